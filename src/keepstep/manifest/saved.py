@@ -1,0 +1,149 @@
+"""Finding one's way around a saved object graph."""
+
+from collections.abc import Iterator
+from enum import IntFlag
+from math import prod
+from typing import NamedTuple
+
+from keepstep.manifest import dtypes, paths
+from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
+
+SEQUENCES = frozenset({"list", "tuple", "deque"})
+RECORDS = frozenset({"namedtuple", "dataclass"})
+# Kinds that are only data, and so can be made without a live object to fill.
+PLAIN = SEQUENCES | RECORDS | {"dict", paths.FLAT, "data"}
+# Kinds whose children belong together, and are handed over as one.
+OPAQUE = frozenset({"object", "data"})
+
+
+class Holds(IntFlag):
+    """What there is in a part of a graph, beside simple values."""
+
+    NOTHING = 0
+    ARRAYS = 1
+    OBJECTS = 2  # Weights, modules, optimizers: things that only their owner can make.
+
+
+class Edge(NamedTuple):
+    """A place in the saved graph: a node, and a position among its children."""
+
+    node: int
+    position: int
+
+
+ROOT, METADATA = Edge(-1, 0), Edge(-1, 1)
+
+# How a restore has claimed an edge: to be matched child by child, or whole.
+OPEN, DONE = 1, 2
+
+
+def size_of(info: ArrayInfo) -> int:
+    """An array's size in bytes."""
+    return prod(info.shape) * dtypes.get(info.dtype).size
+
+
+class SavedGraph:
+    """The graph of a validated manifest."""
+
+    def __init__(self, body: Body) -> None:
+        # The root hangs from a node of its own, at index -1, so that it is an edge like any.
+        self.nodes = [*body.nodes, Node("list", [body.root, body.metadata])]
+        self.arrays = body.arrays
+        self._positions: dict[int, dict[str, int]] = {}
+        self._holds: dict[int, Holds] = {}
+
+    def at(self, edge: Edge) -> Entry:
+        """What an edge leads to."""
+        return self.nodes[edge.node].values[edge.position]
+
+    def node(self, entry: Entry) -> Node | None:
+        """The node that an entry refers to, if it refers to one."""
+        return self.nodes[entry.index] if type(entry) is NodeRef else None
+
+    def array_at(self, edge: Edge) -> int | None:
+        """The array that an edge leads to, if it leads to one."""
+        entry = self.at(edge)
+        return entry.index if type(entry) is ArrayRef else None
+
+    def positions(self, node: int) -> dict[str, int]:
+        """The position of each of a node's children, by its path segment."""
+        found = self._positions.get(node)
+        if found is None:
+            found = {s: i for i, s in enumerate(paths.segments_of(self.nodes[node]))}
+            self._positions[node] = found
+        return found
+
+    def child(self, node: int, segment: str) -> Edge | None:
+        """The edge from a node to the child with that segment."""
+        position = self.positions(node).get(segment)
+        return None if position is None else Edge(node, position)
+
+    def route(self, path: str, start: Edge = ROOT) -> list[Edge] | None:
+        """The edges that a path follows, `start` first, or `None` if it leads nowhere."""
+        route, rest = [start], path
+        while rest:
+            entry = self.at(route[-1])
+            if type(entry) is not NodeRef:
+                return None
+            # A flat name may have slashes of its own, and the longest that exists wins.
+            flat = self.nodes[entry.index].kind == paths.FLAT
+            segment = rest if flat else rest.partition("/")[0]
+            while (edge := self.child(entry.index, segment)) is None:
+                if "/" not in segment:
+                    return None
+                segment = segment.rpartition("/")[0]
+            route.append(edge)
+            rest = rest[len(segment) + 1 :]
+        return route
+
+    def reach(self, entry: Entry) -> Iterator[Entry]:
+        """The entry and all that can be reached from it, each node once."""
+        seen: set[int] = set()
+        stack = [entry]
+        while stack:
+            entry = stack.pop()
+            if type(entry) is NodeRef:
+                if entry.index in seen:
+                    continue
+                seen.add(entry.index)
+                stack.extend(reversed(self.nodes[entry.index].values))
+            yield entry
+
+    def holds(self, entry: Entry) -> Holds:
+        """Whether arrays, objects or neither can be reached from an entry."""
+        if type(entry) is NodeRef and entry.index in self._holds:
+            return self._holds[entry.index]
+        arrays = objects = False
+        for part in self.reach(entry):
+            if type(part) is ArrayRef:
+                arrays, objects = True, objects or bool(self.arrays[part.index].role)
+            elif type(part) is NodeRef:
+                objects = objects or self.nodes[part.index].kind not in PLAIN
+            if arrays and objects:
+                break
+        found = Holds(arrays * Holds.ARRAYS.value | objects * Holds.OBJECTS.value)
+        if type(entry) is NodeRef:
+            self._holds[entry.index] = found
+        return found
+
+    def leaves(self, entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
+        """What a person would call the values under an entry, with their paths.
+
+        An opaque object is one value, and so is a list or a dict of simple values.
+        """
+        seen: set[int] = set()
+        stack = [(path, entry)]
+        while stack:
+            path, entry = stack.pop()
+            if type(entry) is not NodeRef:
+                if entry is not None and entry != UNBUILT:
+                    yield path, entry
+                continue
+            node = self.nodes[entry.index]
+            if node.kind in OPAQUE or (node.kind in PLAIN and not self.holds(entry)):
+                if node.values or node.kind != paths.FLAT:
+                    yield path, entry
+            elif entry.index not in seen:
+                seen.add(entry.index)
+                below = zip(paths.segments_of(node), node.values, strict=True)
+                stack.extend(reversed([(paths.join(path, s), value) for s, value in below]))

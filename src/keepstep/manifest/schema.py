@@ -1,0 +1,154 @@
+"""The records of a manifest. `docs/format.md` is their specification."""
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+MAX_MANIFEST_BYTES = 1 << 30
+MAX_ARRAYS = 5_000_000
+MAX_DEPTH = 200
+MAX_DIMENSIONS = 64
+MAX_CHUNK_BYTES = 16 << 20
+
+Shape = tuple[int, ...]
+
+
+class NodeRef(Struct, tag="node", array_like=True, frozen=True, gc=False):
+    """An edge to `Body.nodes[index]`."""
+
+    index: int
+
+
+class ArrayRef(Struct, tag="array", array_like=True, frozen=True, gc=False):
+    """An edge to `Body.arrays[index]`."""
+
+    index: int
+
+
+class Atom(Struct, tag="atom", array_like=True, frozen=True, gc=False, omit_defaults=True):
+    """An immutable value that JSON has no exact form for, as a kind, a text and parts."""
+
+    kind: str
+    text: str
+    parts: "tuple[Key, ...]" = ()
+
+
+Key = None | bool | int | float | str | Atom
+Entry = None | bool | int | float | str | Atom | NodeRef | ArrayRef
+
+# Stands for an array that did not exist yet, such as a lazy layer's weight.
+UNBUILT = Atom("unbuilt", "")
+
+
+class Owner(Struct, array_like=True, gc=False):
+    """One parameter of an optimizer. With `slots`, it is the edge to that parameter's state.
+
+    Attributes:
+        array: The parameter's index in `Body.arrays`, if it was saved too.
+        name: The optimizer's own name for the parameter, if it has one.
+        shape: The parameter's shape, unless it was not built yet.
+        group: Its position in the optimizer's `param_groups`.
+        slots: The key of its slots in the optimizer's `state`, if it has any.
+    """
+
+    array: int | None
+    name: str | None
+    shape: Shape | None
+    group: int
+    slots: str | None
+
+
+class Node(Struct, gc=False, omit_defaults=True):
+    """A container or an object. Without `keys`, its children are known by position."""
+
+    kind: str
+    values: list[Entry]
+    keys: list[Key] | None = None
+    info: dict[str, Key] | None = None
+    owners: list[Owner] | None = None
+
+
+class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
+    """A whole array, however it is cut into chunks.
+
+    Attributes:
+        key: The first path at which the array was met.
+        origin: The kind of object it came from, such as `numpy` or `torch.parameter`.
+        role: `trainable` or `frozen` for a weight, and empty for plain data.
+        device: The type of device it was on, and empty for the host.
+    """
+
+    key: str
+    dtype: str
+    shape: Shape
+    origin: str
+    role: str = ""
+    device: str = ""
+
+
+class Box(Struct, array_like=True, frozen=True, gc=False):
+    """A rectangular part of an array."""
+
+    start: Shape
+    shape: Shape
+
+
+class Chunk(Struct, array_like=True, gc=False, omit_defaults=True):
+    """Where one box of an array is stored. No box means the whole array."""
+
+    array: int
+    file: int
+    offset: int
+    size: int
+    checksum: str
+    box: Box | None = None
+
+
+class DataFile(Struct, gc=False):
+    """A safetensors file. Its header and its chunks cover every byte of it."""
+
+    name: str
+    size: int
+    header_size: int
+    header_checksum: str
+
+
+class ChunkTable(Struct):
+    """Data files and the chunks in them. `Chunk.file` is an index into `files`."""
+
+    files: list[DataFile]
+    chunks: list[Chunk]
+
+
+class TableFile(Struct, gc=False):
+    """A further `ChunkTable`, kept in a JSON file of its own."""
+
+    name: str
+    size: int
+    checksum: str
+
+
+class Body(Struct, omit_defaults=True):
+    """The object graph, its arrays, and where their bytes are."""
+
+    root: Entry
+    nodes: list[Node]
+    arrays: list[ArrayInfo]
+    table: ChunkTable
+    metadata: Entry = None
+    more_tables: list[TableFile] = []
+
+
+class Head(Struct):
+    """What a listing needs. A metric that is not finite is `"nan"`, `"inf"` or `"-inf"`."""
+
+    version: int
+    save_id: str
+    order: int
+    time: float
+    step: int | None
+    save_counter: int
+    metrics: dict[str, float | str]
+    data_size: int
+    body_size: int = 0
+    body_checksum: str = ""

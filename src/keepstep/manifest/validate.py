@@ -1,0 +1,166 @@
+"""Checks that a parsed manifest makes sense, so that no later code has to doubt it.
+
+A checksum shows that a manifest is as it was written, not that it was written well.
+"""
+
+import re
+from math import prod
+
+from keepstep.errors import CorruptError
+from keepstep.manifest import boxes, codec, dtypes
+from keepstep.manifest.paths import FLAT
+from keepstep.manifest.schema import (
+    MAX_CHUNK_BYTES,
+    MAX_DEPTH,
+    MAX_DIMENSIONS,
+    ArrayInfo,
+    ArrayRef,
+    Atom,
+    Body,
+    Chunk,
+    ChunkTable,
+    Entry,
+    Key,
+    Node,
+    NodeRef,
+)
+
+_FILE_NAME = re.compile(r"[a-z]+-[0-9a-f]+-[0-9A-Za-z_-]{1,64}\.[a-z]+")
+_MAX_ARRAY_BYTES = 1 << 62
+
+
+def check_file_name(name: str) -> None:
+    """Refuse a name that could mean anything but a plain file in the checkpoint's folder."""
+    if not _FILE_NAME.fullmatch(name):
+        raise CorruptError(f"it names the file {name!r}, which no checkpoint can hold")
+
+
+def check_graph(body: Body) -> None:
+    """Check the edges, keys and depth of the object graph."""
+    codec.check_limits(arrays=len(body.arrays))
+    _check_entries([body.root, body.metadata], body)
+    for node in body.nodes:
+        _check_entries(node.values, body)
+        keys = node.keys
+        if keys is not None:
+            _check_atoms(keys)
+            if not len(node.values) == len(keys) == len(set(keys)):
+                raise CorruptError("a node's keys repeat, or are not as many as its values")
+        if node.kind == FLAT and (keys is None or any(type(key) is not str for key in keys)):
+            raise CorruptError("a flat node has a key that is not a string")
+        if node.info:
+            _check_atoms(list(node.info.values()))
+        if node.owners is not None:
+            _check_owners(node, body)
+    if too_deep(body):
+        raise CorruptError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+def _check_entries(entries: list[Entry], body: Body) -> None:
+    nodes, arrays = len(body.nodes), len(body.arrays)
+    for entry in entries:
+        if type(entry) is ArrayRef:
+            if not 0 <= entry.index < arrays:
+                raise CorruptError(f"it refers to array {entry.index}, which it does not have")
+        elif type(entry) is NodeRef:
+            if not 0 <= entry.index < nodes:
+                raise CorruptError(f"it refers to node {entry.index}, which it does not have")
+        elif type(entry) is Atom and entry.parts:
+            _check_atoms([entry])
+
+
+def _check_atoms(level: list[Key]) -> None:
+    for _ in range(MAX_DEPTH + 1):
+        level = [part for key in level if type(key) is Atom for part in key.parts]
+        if not level:
+            return
+    raise CorruptError(f"a key is nested more than {MAX_DEPTH} deep")
+
+
+def _check_owners(node: Node, body: Body) -> None:
+    children = {
+        key: body.nodes[value.index]
+        for key, value in zip(node.keys or (), node.values, strict=False)
+        if type(value) is NodeRef
+    }
+    groups, state = children.get("param_groups"), children.get("state")
+    if groups is None or state is None or groups.keys is not None or state.kind != FLAT:
+        raise CorruptError("an optimizer lacks its groups or its state")
+    for entry in (*groups.values, *state.values):
+        if type(entry) is not NodeRef or not 0 <= entry.index < len(body.nodes):
+            raise CorruptError("an optimizer's group or slots are not a node")
+        if body.nodes[entry.index].keys is None:
+            raise CorruptError("an optimizer's group or slots have no keys")
+    names = {None, *(state.keys or ())}
+    for owner in node.owners or ():
+        known = owner.array is None or 0 <= owner.array < len(body.arrays)
+        if not (known and 0 <= owner.group < len(groups.values) and owner.slots in names):
+            raise CorruptError("an optimizer refers to an array, group or slot that is not there")
+
+
+def too_deep(body: Body) -> bool:
+    """Whether a depth-first walk of the graph passes the limit on nesting."""
+    seen: set[int] = set()
+    stack = [iter([body.root, body.metadata])]
+    while stack:
+        for entry in stack[-1]:
+            if type(entry) is NodeRef and entry.index not in seen:
+                if len(stack) > MAX_DEPTH:
+                    return True
+                seen.add(entry.index)
+                stack.append(iter(body.nodes[entry.index].values))
+                break
+        else:
+            stack.pop()
+    return False
+
+
+def chunks_by_array(arrays: list[ArrayInfo], table: ChunkTable) -> list[list[Chunk]]:
+    """Sort chunks under their arrays, checking that they tile both arrays and files."""
+    found: list[list[Chunk]] = [[] for _ in arrays]
+    ends = [file.header_size for file in table.files]
+    for chunk in table.chunks:
+        if not (0 <= chunk.array < len(arrays) and 0 <= chunk.file < len(ends)):
+            raise CorruptError("a chunk belongs to an array or a file that is not there")
+        if chunk.offset != ends[chunk.file] or not 0 < chunk.size <= MAX_CHUNK_BYTES:
+            raise CorruptError(f"a chunk of {arrays[chunk.array].key!r} is out of place")
+        ends[chunk.file] += chunk.size
+        found[chunk.array].append(chunk)
+    for file, end in zip(table.files, ends, strict=True):
+        check_file_name(file.name)
+        if file.header_size < 0 or end != file.size:
+            raise CorruptError(f"its chunks do not cover {file.name}")
+    if len({file.name for file in table.files}) < len(table.files):
+        raise CorruptError("it names a file twice")
+    sizes: dict[tuple[str, tuple[int, ...]], int] = {}
+    for info, chunks in zip(arrays, found, strict=True):
+        size = sizes.get((info.dtype, info.shape))
+        if size is None:
+            size = sizes[info.dtype, info.shape] = _checked_size(info)
+        if len(chunks) == 1 and chunks[0].box is None and chunks[0].size == size:
+            continue
+        if (size or chunks) and not _covers(chunks, info):
+            raise CorruptError(f"the chunks of {info.key!r} do not make up its shape")
+    return found
+
+
+def _checked_size(info: ArrayInfo) -> int:
+    dtype = dtypes.find(info.dtype)
+    if dtype is None:
+        raise CorruptError(f"{info.key!r} has the unknown dtype {info.dtype!r}")
+    if (
+        len(info.shape) > MAX_DIMENSIONS
+        or min(info.shape, default=0) < 0
+        or prod(filter(None, info.shape)) * dtype.size > _MAX_ARRAY_BYTES
+    ):
+        raise CorruptError(f"{info.key!r} has a shape that no array can have")
+    return prod(info.shape) * dtype.size
+
+
+def _covers(chunks: list[Chunk], info: ArrayInfo) -> bool:
+    item_size = dtypes.get(info.dtype).size
+    parts = [chunk.box or boxes.whole(info.shape) for chunk in chunks]
+    return all(
+        boxes.inside(box, info.shape) and chunk.size == prod(box.shape) * item_size
+        for chunk, box in zip(chunks, parts, strict=True)
+    ) and boxes.tile(parts, info.shape)

@@ -1,0 +1,133 @@
+"""When a `CheckpointManager` saves, and which checkpoints it spares beyond `max_to_keep`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+__all__ = ["Best", "EveryMinutes", "EverySteps", "Overhead"]
+
+
+class Moment(NamedTuple):
+    """What a manager knows when it is asked to save.
+
+    Attributes:
+        step: The step, or without steps the number of this call to `save`.
+        idle: Seconds since the last save let training go on, or since the run began or resumed.
+        cost: Seconds for which the last save held training up, if there has been one.
+        busy: Whether a background save is still being written.
+    """
+
+    step: int
+    idle: float
+    cost: float | None
+    busy: bool
+
+
+class Saved(NamedTuple):
+    """A checkpoint, as a policy for keeping sees it. `time` is in seconds since the epoch."""
+
+    step: int
+    time: float
+    metrics: Mapping[str, float]
+
+
+@runtime_checkable
+class When(Protocol):
+    """A policy for `when=`."""
+
+    def due(self, moment: Moment) -> bool:
+        """Whether to save now."""
+
+
+@runtime_checkable
+class Keep(Protocol):
+    """A policy for `keep=`."""
+
+    def spare(self, saved: Sequence[Saved]) -> list[int]:
+        """The positions of those to keep, among checkpoints that are listed oldest first."""
+
+
+def _check(name: str, value: object, kind: type, below: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not 0 < value < below:  # type: ignore[operator]
+        limit = "" if below == math.inf else f" and below {below:g}"
+        what = "a whole number" if kind is Integral else "a number"
+        raise ValueError(f"{name} must be {what} above 0{limit}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class EverySteps:
+    """Save, or keep, the steps that are multiples of `n`."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        _check("EverySteps' n", self.n, Integral)
+
+    def due(self, moment: Moment) -> bool:
+        return moment.step % self.n == 0
+
+    def spare(self, saved: Sequence[Saved]) -> list[int]:
+        return [index for index, one in enumerate(saved) if one.step % self.n == 0]
+
+
+@dataclass(frozen=True)
+class EveryMinutes:
+    """Save after each `m` minutes of training, or keep checkpoints that are `m` minutes apart."""
+
+    m: float
+
+    def __post_init__(self) -> None:
+        if self.m != 0:
+            _check("EveryMinutes' m", self.m, Real)
+
+    def due(self, moment: Moment) -> bool:
+        return moment.idle >= self.m * 60
+
+    def spare(self, saved: Sequence[Saved]) -> list[int]:
+        # Counting from the oldest means that one that is spared now is spared next time too.
+        spared: list[int] = []
+        for index, one in enumerate(saved):
+            if not spared or one.time - saved[spared[-1]].time >= self.m * 60:
+                spared.append(index)
+        return spared
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """Save as often as possible while saving holds up at most this fraction of the run's time.
+
+    The first call saves, to learn the cost. Each save is then followed by enough training to
+    pay for it, and none begins while a background save is still being written.
+    """
+
+    fraction: float
+
+    def __post_init__(self) -> None:
+        _check("Overhead's fraction", self.fraction, Real, below=1)
+
+    def due(self, moment: Moment) -> bool:
+        if moment.cost is None:
+            return True
+        return not moment.busy and moment.cost <= self.fraction * (moment.cost + moment.idle)
+
+
+@dataclass(frozen=True)
+class Best:
+    """Keep the `n` checkpoints with the best value of a metric. NaN is never best."""
+
+    metric: str
+    mode: Literal["min", "max"] = "min"
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"Best's mode must be 'min' or 'max', not {self.mode!r}.")
+        _check("Best's n", self.n, Integral)
+
+    def spare(self, saved: Sequence[Saved]) -> list[int]:
+        """The best first. Of equals, the older wins."""
+        sign = 1 if self.mode == "min" else -1
+        scores = [(sign * s.metrics.get(self.metric, math.nan), i) for i, s in enumerate(saved)]
+        return [i for _, i in sorted(pair for pair in scores if not math.isnan(pair[0]))][: self.n]
