@@ -1,0 +1,1 @@
+"""keepstep's own format: a manifest, and safetensors files that it checksums."""

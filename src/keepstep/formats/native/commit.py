@@ -1,0 +1,180 @@
+"""The order of file operations that makes a save, and a deletion, safe against any crash.
+
+A manifest means a checkpoint. A marker without one means unfinished work. Data with neither
+means damage. Each sync below is there so that a power cut cannot make one look like another.
+"""
+
+import contextlib
+import errno
+import time
+from collections.abc import Iterator
+
+from keepstep.errors import CorruptError, UnsupportedError, listed, warn
+from keepstep.formats.native import names, reader
+from keepstep.formats.native.reader import Folder, State
+from keepstep.storage.store import Marker, Store, write_whole
+
+# Without locks, a marker counts as held for this long after its save began. Its writer gives
+# up a little sooner, which allows for clocks that disagree.
+LEASE_SECONDS = 6 * 3600
+_LEASE_MARGIN = 600
+_ATTEMPTS = 20
+
+
+def check_target(store: Store, path: str) -> Folder:
+    """Refuse a place that holds anything but a checkpoint, or the remains of one."""
+    folder = reader.inspect(store, path)
+    if folder.state is State.FOREIGN:
+        try:
+            what = f"a folder with other things in it ({listed(names.foreign(store.names(path)))})"
+        except NotADirectoryError:
+            what = "a file, or lies under one"
+        raise FileExistsError(
+            errno.EEXIST, f"Not saving here, since it is {what}. Choose a new path", path
+        )
+    return folder
+
+
+class Commit:
+    """One save into one folder, from its marker to its manifest."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.store, self.path = store, path
+        self.save_id = names.new_id()
+        self._marker = self._begin()
+
+    def file(self, name: str) -> str:
+        """The path of a file in the folder."""
+        return self.store.join(self.path, name)
+
+    def publish(self, manifest: bytes, files: list[str]) -> None:
+        """Make the save the folder's checkpoint. `files` must have durable contents."""
+        store, draft = self.store, self.file(names.draft(self.save_id))
+        write_whole(store, draft, manifest)
+        store.sync_folder(self.path)  # No manifest may outlive a crash that its files do not.
+        self._check_still_ours(files)
+        store.replace(draft, self.file(names.MANIFEST))
+        store.sync_folder(self.path)
+
+    def finish(self) -> None:
+        """Remove the save that was replaced, or else this one, and then the marker."""
+        try:
+            with litter_warning(self.path):
+                tidy(self.store, self.path, {self.save_id: self._marker})
+        finally:
+            self._marker.release()
+
+    def _begin(self) -> Marker:
+        path = self.file(names.marker(self.save_id))
+        for attempt in range(_ATTEMPTS):
+            self.store.make_folder(self.path)
+            try:
+                marker = self.store.mark(path)
+                break
+            except FileNotFoundError:
+                # A sweeper took the empty folder, or the marker before it was locked.
+                if attempt == _ATTEMPTS - 1:
+                    raise
+        try:
+            self.store.sync_folder(self.path)  # No data may outlive a crash without its marker.
+        except BaseException:
+            marker.release()
+            raise
+        return marker
+
+    def _check_still_ours(self, files: list[str]) -> None:
+        age = time.time() - names.started_at(self.save_id)
+        expired = not self._marker.locked and age > LEASE_SECONDS - _LEASE_MARGIN
+        needed = (names.marker(self.save_id), *files)
+        if expired or not all(self.store.exists(self.file(name)) for name in needed):
+            raise OSError(
+                errno.ESTALE,
+                "The save outlasted its lease, or another process removed its files. Save again",
+                self.path,
+            )
+
+
+@contextlib.contextmanager
+def litter_warning(path: str) -> Iterator[None]:
+    """Turn a failure to remove files into a warning, since no state is lost by it."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"Could not remove old files in {path}: {error}. A later save will try again.")
+
+
+def tidy(store: Store, path: str, held: dict[str, Marker] | None = None) -> None:
+    """Remove the files of every save that is neither the checkpoint nor being written.
+
+    `held` are markers that the caller holds, of saves that it has done with.
+    """
+    try:
+        saves = names.by_save(store.names(path))
+    except FileNotFoundError:
+        return
+    with contextlib.ExitStack() as stack:
+        marked = dict(held or {})
+        busy = set()
+        for save_id in saves.keys() - marked.keys():
+            try:
+                marker = store.seize(store.join(path, names.marker(save_id)))
+            except FileNotFoundError:
+                continue
+            if marker is not None:
+                stack.callback(marker.release)
+            if marker is None or not (marker.locked or _lease_over(save_id)):
+                busy.add(save_id)
+            else:
+                marked[save_id] = marker
+        # Only now the manifest: a save that has no writer can no longer be published.
+        try:
+            dead = saves.keys() - busy - {reader.read_head(store, path).save_id}
+        except FileNotFoundError:
+            dead = saves.keys() & marked.keys()  # Data without a marker is damage, and stays.
+            stack.callback(store.remove_folder, path)
+        except (CorruptError, UnsupportedError):
+            dead = {id_ for id_ in held or () if id_ in saves}
+            marked = dict(held or {})
+        if dead:
+            # The writer may have died between its last rename or removal and the sync.
+            store.sync_folder(path)
+            for save_id in sorted(dead):
+                # Listed again, in case the writer made more before it died.
+                for name in names.by_save(store.names(path)).get(save_id, ()):
+                    if name != names.marker(save_id):
+                        store.delete(store.join(path, name))
+            store.sync_folder(path)  # No data may outlive its marker.
+        for save_id in sorted(marked):
+            store.delete(store.join(path, names.marker(save_id)))
+            marked[save_id].release()  # NFS keeps a trace of a deleted file while it is open.
+
+
+def _lease_over(save_id: str) -> bool:
+    return time.time() - names.started_at(save_id) > LEASE_SECONDS
+
+
+def delete(store: Store, folder: Folder) -> None:
+    """Remove a checkpoint, unless another process is at work on its folder."""
+    path, save_id = folder.path, folder.save_id
+    if folder.littered:
+        tidy(store, path)
+    try:
+        marker = store.mark(store.join(path, names.marker(save_id)))
+    except (FileExistsError, FileNotFoundError):
+        return
+    try:
+        store.sync_folder(path)  # Or a crash could leave data with no manifest and no marker.
+        alone = names.by_save(store.names(path)).keys() == {save_id}
+        if alone:
+            store.delete(store.join(path, names.MANIFEST))
+        tidy(store, path, {save_id: marker})
+    finally:
+        marker.release()
+
+
+def flag(store: Store, folder: Folder, fault: str) -> None:
+    """Note in a damaged checkpoint's folder that it is damaged, and why."""
+    with contextlib.suppress(FileExistsError, FileNotFoundError):
+        text = f"{fault}\nDelete this file once the checkpoint is repaired.\n"
+        path = store.join(folder.path, names.flag(folder.save_id))
+        write_whole(store, path, text.encode(errors="backslashreplace"))

@@ -1,0 +1,97 @@
+"""Which array goes into which data file, and the safetensors header that describes it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+
+from keepstep.formats import parts
+from keepstep.manifest import dtypes
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import size_of
+from keepstep.manifest.schema import ArrayInfo, Box, Shape
+from keepstep.storage.buffers import round_up
+from keepstep.storage.writing import Contents
+
+FILE_BYTES = 2 << 30
+# safetensors refuses a header over 100 MB. Both figures err on the safe side.
+_HEADER_BYTES = 90_000_000
+_ENTRY_BYTES = 128
+_LONGEST_NAME = 4096
+
+
+class _Tensor(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[int, int]
+
+
+@dataclass
+class FilePlan:
+    """A data file's arrays in order, and for each of its chunks the array and the box."""
+
+    members: list[int]
+    arrays: list[int]
+    boxes: list[Box | None]
+    contents: Contents
+
+
+def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
+    """Each array's size in bytes."""
+    return [
+        len(payload) if type(payload) is memoryview else size_of(info)
+        for info, payload in zip(arrays, payloads, strict=True)
+    ]
+
+
+def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> list[list[int]]:
+    """Share arrays out over as few files as the limits allow. An array stays in one file."""
+    files: list[list[int]] = []
+    data = header = 0
+    for index in group:
+        info = arrays[index]
+        entry = _ENTRY_BYTES + 6 * len(info.key) + 20 * len(info.shape)
+        data, header = data + sizes[index], header + entry
+        if not files or data > FILE_BYTES or header > _HEADER_BYTES:
+            files.append([])
+            data, header = sizes[index], entry
+        files[-1].append(index)
+    # safetensors allows no padding, so wide elements go first to keep all of them aligned.
+    order = {name: -_alignment(name) for name in {info.dtype for info in arrays}}
+    if len(set(order.values())) > 1:
+        for members in files:
+            members.sort(key=lambda index: order[arrays[index].dtype])
+    return files
+
+
+def _alignment(dtype: str) -> int:
+    size = dtypes.get(dtype).size
+    return min(size & -size, 16)
+
+
+def plan(arrays: list[ArrayInfo], payloads: list[Payload], sizes: list[int]) -> list[FilePlan]:
+    """The files of an ordinary save. There is always one, so that a lost manifest shows."""
+    plans = []
+    for members in split(range(len(arrays)), arrays, sizes) or [[]]:
+        pieces = parts.cut(members, arrays, payloads)
+        plans.append(FilePlan(members, pieces.arrays, pieces.boxes, Contents(pieces.parts)))
+    return plans
+
+
+def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> bytes:
+    """A safetensors header, padded with spaces so that the data starts on a page."""
+    tensors: dict[str, _Tensor] = {}
+    at = 0
+    for index in members:
+        info, end = arrays[index], at + sizes[index]
+        name = info.key
+        if name in tensors or name == "__metadata__" or len(name) > _LONGEST_NAME:
+            name = f"{name[:_LONGEST_NAME]}%{len(tensors)}"
+            while name in tensors:
+                name += "%"
+        code = dtypes.get(info.dtype).code
+        tensors[name] = _Tensor(code or "U8", info.shape if code else (end - at,), (at, end))
+        at = end
+    text = msgspec.json.encode(tensors)
+    size = round_up(8 + len(text)) - 8
+    return size.to_bytes(8, "little") + text.ljust(size)

@@ -1,0 +1,66 @@
+"""The names in a checkpoint's folder. All but the manifest's carry the id of their save."""
+
+import os
+import re
+import time
+
+MANIFEST = "manifest.json"
+
+_ID = "[0-9a-f]{24}"
+_OWN = re.compile(
+    rf"data-({_ID})-[0-9]+\.safetensors|chunks-({_ID})-[0-9]+\.json"
+    rf"|manifest-({_ID})\.tmp|unfinished-({_ID})|damaged-({_ID})\.txt"
+)
+# What file browsers and NFS leave in folders unasked.
+_NOISE = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs[0-9a-f]+")
+
+UNKNOWN_ID = "0" * 24
+
+
+def new_id() -> str:
+    """A save id: the time in milliseconds, then 48 random bits."""
+    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(6).hex()}"
+
+
+def is_id(text: str) -> bool:
+    """Whether the text has the form of a save id."""
+    return re.fullmatch(_ID, text) is not None
+
+
+def started_at(save_id: str) -> float:
+    """When a save began, in seconds since the epoch."""
+    return int(save_id[:12], 16) / 1000
+
+
+def data(save_id: str, index: int) -> str:
+    """A data file."""
+    return f"data-{save_id}-{index:05d}.safetensors"
+
+
+def draft(save_id: str) -> str:
+    """The manifest before it is published."""
+    return f"manifest-{save_id}.tmp"
+
+
+def marker(save_id: str) -> str:
+    """The file that says that a save is being written or deleted."""
+    return f"unfinished-{save_id}"
+
+
+def flag(save_id: str) -> str:
+    """The file that says that a save was found damaged, and why."""
+    return f"damaged-{save_id}.txt"
+
+
+def by_save(names: list[str]) -> dict[str, list[str]]:
+    """Sort the names that are ours under their save ids."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if own := _OWN.fullmatch(name):
+            found.setdefault(own[own.lastindex or 0], []).append(name)
+    return found
+
+
+def foreign(names: list[str]) -> list[str]:
+    """The names that somebody else put there."""
+    return sorted(n for n in names if not (_OWN.fullmatch(n) or _NOISE.fullmatch(n)))

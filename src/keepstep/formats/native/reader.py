@@ -1,0 +1,203 @@
+"""Opening a checkpoint, and telling what a folder holds."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+
+from msgspec import structs
+
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
+from keepstep.formats.native import names
+from keepstep.formats.stored import REMEDY, Source, Stored
+from keepstep.manifest import codec, validate
+from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
+from keepstep.storage.store import Store, read_range
+
+# How often to look again at a folder that a writer keeps changing under us.
+_ATTEMPTS = 20
+
+
+class State(Enum):
+    """What a folder holds."""
+
+    ABSENT = "absent"
+    FOREIGN = "foreign"
+    UNFINISHED = "unfinished"
+    COMMITTED = "committed"
+    DAMAGED = "damaged"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder as its names and its manifest's head show it. The data has not been read.
+
+    A damaged one has a `fault`, and has a `head` only if it was flagged for other damage.
+    """
+
+    path: str
+    state: State
+    save_id: str = names.UNKNOWN_ID
+    head: Head | None = None
+    fault: str = ""
+    flagged: bool = False
+    littered: bool = False
+
+
+def read_head(store: Store, folder: str) -> Head:
+    """Read just the head of a folder's manifest."""
+    path = store.join(folder, names.MANIFEST)
+    try:
+        with closing(store.open(path)) as file:
+            opening = read_range(file, 0, min(file.size, codec.OPENING_SIZE))
+            end = codec.head_end(opening, min(file.size, MAX_MANIFEST_BYTES))
+            head = codec.decode_head(read_range(file, 0, end), file.size)
+        if not names.is_id(head.save_id):
+            raise CorruptError("its save id is malformed")
+    except (CorruptError, UnsupportedError, EOFError, IsADirectoryError) as error:
+        raise _about(path, error) from None
+    return head
+
+
+def inspect(store: Store, path: str) -> Folder:
+    """Tell what a folder holds. I/O errors are raised, and never taken for absence."""
+    previous = None
+    for _ in range(_ATTEMPTS):
+        try:
+            listing = sorted(store.names(path))
+        except FileNotFoundError:
+            return Folder(path, State.ABSENT)
+        except NotADirectoryError:
+            return Folder(path, State.FOREIGN)
+        folder = _judge(store, path, listing)
+        # A listing made during a commit or a deletion can look like damage, but only once.
+        if folder.state is not State.DAMAGED or folder.head is not None or listing == previous:
+            break
+        previous = listing
+    return folder
+
+
+def _judge(store: Store, path: str, listing: list[str]) -> Folder:
+    saves = names.by_save(listing)
+    settled = [id_ for id_, own in saves.items() if names.marker(id_) not in own]
+    found = partial(Folder, path, littered=len(saves) > 1 or len(settled) < len(saves))
+    try:
+        head = read_head(store, path)
+    except (FileNotFoundError, NotADirectoryError):
+        if not settled:
+            foreign = not saves and names.foreign(listing)
+            return found(State.FOREIGN if foreign else State.UNFINISHED)
+        fault = f"{store.join(path, names.MANIFEST)} is missing, though its data is there. {REMEDY}"
+    except CorruptError as error:
+        if not settled and not _looks_ours(store, path, saves):
+            return found(State.FOREIGN)
+        fault = str(error)
+    else:
+        if names.flag(head.save_id) not in listing:
+            return found(State.COMMITTED, head.save_id, head)
+        fault = f"{store.join(path, names.flag(head.save_id))} says that it is damaged."
+        return found(State.DAMAGED, head.save_id, head, fault, flagged=True)
+    save_id = max(settled or saves or [names.UNKNOWN_ID])
+    return found(State.DAMAGED, save_id, None, fault, flagged=names.flag(save_id) in listing)
+
+
+def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
+    # Plenty of other tools write a manifest.json.
+    try:
+        with closing(store.open(store.join(path, names.MANIFEST))) as file:
+            start = read_range(file, 0, min(file.size, len(codec.MAGIC)))
+    except (FileNotFoundError, IsADirectoryError, EOFError):
+        return False
+    return bool(saves) or codec.MAGIC.startswith(start)
+
+
+def open_checkpoint(store: Store, path: str) -> Stored:
+    """Read and check the manifest, and open the files of that same save."""
+    for _ in range(_ATTEMPTS):
+        head, body = _read_manifest(store, path)
+        try:
+            stored = _open_files(store, path, head, body)
+        except CorruptError:
+            if not _replaced(store, path, head):
+                raise
+        else:
+            if all(source.file for source in stored.sources) or not _replaced(store, path, head):
+                return stored
+            stored.close()
+    raise NotFoundError(f"{path} is overwritten faster than it can be opened. Try again.")
+
+
+def _replaced(store: Store, path: str, head: Head) -> bool:
+    try:
+        return read_head(store, path).save_id != head.save_id
+    except FileNotFoundError:
+        return True
+
+
+def _read_manifest(store: Store, folder: str) -> tuple[Head, Body]:
+    path = store.join(folder, names.MANIFEST)
+    try:
+        with closing(store.open(path)) as file:
+            codec.check_limits(size=file.size)
+            head, body = codec.decode_manifest(read_range(file, 0, file.size))
+        validate.check_graph(body)
+    except FileNotFoundError:
+        raise NotFoundError(f"There is no checkpoint at {folder} any more.") from None
+    except (CorruptError, UnsupportedError, EOFError, IsADirectoryError) as error:
+        raise _about(path, error) from None
+    return head, body
+
+
+def _open_files(store: Store, path: str, head: Head, body: Body) -> Stored:
+    try:
+        table = _joined_tables(store, path, body)
+        chunks = validate.chunks_by_array(body.arrays, table)
+    except CorruptError as error:
+        raise _about(store.join(path, names.MANIFEST), error) from None
+    stored = Stored(path, head, body, [], chunks)
+    try:
+        stored.sources.extend(_open_source(store, path, file) for file in table.files)
+    except BaseException:
+        stored.close()
+        raise
+    return stored
+
+
+def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
+    if not body.more_tables:
+        return body.table
+    joined = ChunkTable(list(body.table.files), list(body.table.chunks))
+    if sum(max(entry.size, 0) for entry in body.more_tables) > MAX_MANIFEST_BYTES:
+        raise CorruptError("its chunk tables are larger than a manifest may be")
+    for entry in body.more_tables:
+        validate.check_file_name(entry.name)
+        try:
+            with closing(store.open(store.join(folder, entry.name))) as file:
+                raw = read_range(file, 0, file.size) if file.size == entry.size else b""
+        except (FileNotFoundError, IsADirectoryError, EOFError):
+            raise CorruptError(f"its chunk table {entry.name} is missing") from None
+        if codec.checksum(raw) != entry.checksum:
+            raise CorruptError(f"its chunk table {entry.name} does not match its checksum")
+        table, first = codec.decode(raw, ChunkTable), len(joined.files)
+        joined.files += table.files
+        joined.chunks += [structs.replace(c, file=c.file + first) for c in table.chunks]
+    return joined
+
+
+def _open_source(store: Store, folder: str, entry: DataFile) -> Source:
+    path = store.join(folder, entry.name)
+    try:
+        file = store.open(path)
+    except (FileNotFoundError, IsADirectoryError):
+        return Source(path, None, "it is missing")
+    if file.size != entry.size:
+        file.close()
+        return Source(path, None, f"it has {file.size:,} bytes and should have {entry.size:,}")
+    return Source(path, file, "", entry.header_size, entry.header_checksum)
+
+
+def _about(path: str, error: Exception) -> Exception:
+    if isinstance(error, UnsupportedError):
+        return UnsupportedError(f"Cannot read {path}: {str(error).rstrip('.')}.")
+    cause = error if isinstance(error, CorruptError) else "it cannot be read to its end"
+    return CorruptError(f"{path} is damaged: {cause}. {REMEDY}")

@@ -1,0 +1,43 @@
+"""Cutting arrays into the chunks that the write pipeline takes."""
+
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, Box
+from keepstep.storage.writing import Part, Produced
+
+
+class Pieces(NamedTuple):
+    """Chunks that are yet to be written, as three lists of one length."""
+
+    arrays: list[int]
+    boxes: list[Box | None]
+    parts: list[Part]
+
+
+def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> Pieces:
+    """The chunks of some arrays, in order. An empty array has none."""
+    pieces = Pieces([], [], [])
+    add_array, add_box, add_part = pieces.arrays.append, pieces.boxes.append, pieces.parts.append
+    for index in members:
+        payload = payloads[index]
+        if type(payload) is memoryview and 0 < len(payload) <= MAX_CHUNK_BYTES:
+            add_array(index)
+            add_box(None)
+            add_part(payload)
+            continue
+        info, at = arrays[index], 0
+        item_size = dtypes.get(info.dtype).size
+        for box in boxes.cut(info.shape, item_size):
+            if size := prod(box.shape) * item_size:
+                add_array(index)
+                add_box(None if box.shape == info.shape else box)
+                if isinstance(payload, memoryview):
+                    add_part(payload[at : at + size])
+                else:
+                    add_part(Produced(size, partial(payload, box)))
+                at += size
+    return pieces

@@ -1,0 +1,200 @@
+"""An open checkpoint: its graph, and checked access to the bytes of its arrays."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from math import prod
+
+import numpy as np
+from msgspec import structs
+
+from keepstep.errors import CorruptError, NotFoundError, listed, printable
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.codec import checksum
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import ROOT, Edge, SavedGraph
+from keepstep.manifest.schema import ArrayInfo, Body, Box, Chunk, Head, Shape
+from keepstep.storage import reading
+from keepstep.storage.progress import Progress
+from keepstep.storage.store import ReadFile, read_range
+
+REMEDY = "Restore an earlier checkpoint, or replace the file from a backup."
+
+
+@dataclass
+class Source:
+    """A data file. If it could not be opened, or has the wrong size, `fault` says so."""
+
+    path: str
+    file: ReadFile | None
+    fault: str = ""
+    header_size: int = 0
+    header_checksum: str = checksum(b"")
+
+
+class Stored:
+    """Holds its files open, so that pruning or overwriting the checkpoint cannot harm it."""
+
+    def __init__(
+        self, path: str, head: Head, body: Body, sources: list[Source], chunks: list[list[Chunk]]
+    ) -> None:
+        self.path, self.head, self.body = path, head, body
+        self.graph = SavedGraph(body)
+        self.sources, self.chunks = sources, chunks
+
+    def close(self) -> None:
+        """Close the files. The graph stays usable."""
+        for source in self.sources:
+            if source.file is not None:
+                source.file.close()
+
+    def check_file(self, index: int) -> None:
+        """Check that a file is there, has its size and has its header."""
+        source = self.sources[index]
+        try:
+            header = read_range(self._file(index), 0, source.header_size)
+        except EOFError:
+            header = b""
+        if checksum(header) != source.header_checksum:
+            raise self._damage(index, "its header does not match its checksum")
+
+    def check_files(self) -> None:
+        """Check every file but for its chunks."""
+        for index in range(len(self.sources)):
+            self.check_file(index)
+
+    def fingerprint(self, array: int) -> object:
+        """Something that is equal for arrays only if their contents are."""
+        info = self.graph.arrays[array]
+        return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks[array]]
+
+    def unchanged(self) -> bool:
+        """Whether every file is known to be as it was when it was opened."""
+        return all(s.file is not None and s.file.unchanged() for s in self.sources)
+
+    def verify(self, arrays: Iterable[int], progress: Progress) -> None:
+        """Check arrays against their checksums."""
+        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        for array in arrays:
+            for chunk in self.chunks[array] or self._none(array):
+                reads[chunk.file].append((chunk, None))
+        with self._naming_damage():
+            reading.verify(self._by_file(reads), progress)
+
+    def load(
+        self, targets: Iterable[tuple[int, Payload]], progress: Progress, *, check: bool = True
+    ) -> None:
+        """Read whole arrays into their targets. A failure leaves those partly written."""
+        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        for array, target in targets:
+            for chunk in self.chunks[array] or self._none(array):
+                if chunk.box is None and type(target) is memoryview:
+                    reads[chunk.file].append((chunk, target))
+                else:
+                    reads[chunk.file].append(
+                        (chunk, _sink(chunk, self.graph.arrays[array], target))
+                    )
+        with self._naming_damage():
+            reading.deliver(self._by_file(reads), progress, check=check)
+
+    def read_array(self, array: int) -> dtypes.Array:
+        """Read a whole array into new memory."""
+        info = self.graph.arrays[array]
+        for chunk in self.chunks[array]:
+            self._file(chunk.file)  # Its size vouches for that of the array.
+        values = dtypes.empty(info.dtype, info.shape)
+        self.load([(array, dtypes.bytes_of(values))], Progress())
+        return values
+
+    def find(self, path: str) -> Edge:
+        """The edge at a path, which must exist."""
+        if (route := self.graph.route(path)) is not None:
+            return route[-1]
+        known = [found for found, _ in islice(self.graph.leaves(self.graph.at(ROOT), ""), 5000)]
+        near = [other for other in known if other.endswith(f"/{path}")]
+        near = near or difflib.get_close_matches(path[:200], known)
+        hint = f"Did you mean {listed(near, 3)}?" if near else f"It has {listed(known)}."
+        raise NotFoundError(f"{printable(path)} not found in checkpoint {self.path}. {hint}")
+
+    def read_box(self, array: int, box: Box, out: memoryview) -> None:
+        """Read one box of an array, touching only the chunks that it overlaps."""
+        info = self.graph.arrays[array]
+        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        for chunk in self.chunks[array] or self._none(array):
+            held = chunk.box or boxes.whole(info.shape)
+            if held == box:
+                reads[chunk.file].append((chunk, out))
+            elif boxes.overlap(held, box):
+                reads[chunk.file].append((chunk, partial(_copy_overlap, out, box, held)))
+        with self._naming_damage():
+            reading.deliver(self._by_file(reads), Progress(), check=True)
+
+    def repoint(self, other: "Stored", moved: dict[int, int]) -> None:
+        """From now on read the `moved` arrays from another checkpoint, and no others at all."""
+        self.close()
+        chunks: list[list[Chunk]] = [[] for _ in self.chunks]
+        for old, new in moved.items():
+            chunks[old] = [structs.replace(chunk, array=old) for chunk in other.chunks[new]]
+        self.sources, self.chunks = other.sources, chunks
+
+    def readable(self, array: int) -> bool:
+        """Whether an array's bytes can still be reached, which `repoint` may have ended."""
+        return bool(self.chunks[array]) or 0 in self.graph.arrays[array].shape
+
+    def _none(self, array: int) -> list[Chunk]:
+        if self.readable(array):
+            return []
+        raise NotFoundError(
+            f"{self.graph.arrays[array].key!r} of {self.path} was let go when the values still "
+            "pending were carried into a later save. Restore again to get it."
+        )
+
+    def _file(self, index: int) -> ReadFile:
+        source = self.sources[index]
+        if source.file is None:
+            raise self._damage(index, source.fault)
+        return source.file
+
+    def _by_file(self, reads: dict[int, list[reading.Read]]) -> dict[ReadFile, list[reading.Read]]:
+        return {self._file(index): some for index, some in reads.items()}
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except reading.DamagedChunkError as error:
+            key = self.graph.arrays[error.chunk.array].key
+            raise CorruptError(
+                f"{error.file.path} is damaged: the array {key!r}, at byte "
+                f"{error.chunk.offset:,}, does not match its checksum. {REMEDY}"
+            ) from None
+
+    def _damage(self, file: int, fault: str) -> CorruptError:
+        held = [i for i, some in enumerate(self.chunks) if any(c.file == file for c in some)]
+        what = f" It holds the array {self.graph.arrays[held[0]].key!r}" if held else ""
+        more = f" and {len(held) - 1:,} more." if len(held) > 1 else "." if held else ""
+        return CorruptError(f"{self.sources[file].path} is damaged: {fault}.{what}{more} {REMEDY}")
+
+
+def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> memoryview | Callable[..., None]:
+    box = chunk.box or boxes.whole(info.shape)
+    if not isinstance(target, memoryview):
+        return partial(target, box)
+    first = boxes.flat_start(box, info.shape)
+    if first is None:
+        return partial(_copy_overlap, target, boxes.whole(info.shape), box)
+    return target[first * dtypes.get(info.dtype).size :][: chunk.size]
+
+
+def _copy_overlap(out: memoryview, wanted: Box, held: Box, data: memoryview) -> None:
+    def elements(memory: memoryview, shape: Shape) -> dtypes.Array:
+        return np.frombuffer(memory, f"V{len(memory) // prod(shape)}").reshape(shape)
+
+    shared = boxes.overlap(wanted, held)
+    assert shared is not None
+    source = elements(data, held.shape)[boxes.slices(boxes.within(shared, held))]
+    elements(out, wanted.shape)[boxes.slices(boxes.within(shared, wanted))] = source

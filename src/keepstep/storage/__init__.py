@@ -1,0 +1,1 @@
+"""Stores, buffers, and the parallel pipeline that moves bytes between the two."""

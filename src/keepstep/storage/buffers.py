@@ -1,0 +1,77 @@
+"""Page-aligned memory, and copies that let other threads run."""
+
+import contextlib
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+PAGE = 4096
+
+_MADV_WIPEONFORK = 18
+_SMALL_COPY = 64 << 10
+
+
+def round_up(size: int) -> int:
+    """The size in whole pages, in bytes."""
+    return -(-size // PAGE) * PAGE
+
+
+def allocate(size: int) -> memoryview:
+    """Zeroed, page-aligned memory that goes back to the system with its last view."""
+    size = max(size, PAGE)
+    if sys.platform == "win32":
+        return memoryview(mmap.mmap(-1, size))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        # Huge pages fill several times faster. And a forked data loader worker must not
+        # share these pages, or each would be copied on its next write.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                memory.madvise(advice)
+    return memoryview(memory)
+
+
+class Scratch:
+    """A buffer that is kept between uses, and grows when one needs more."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(b"")
+
+    def take(self, size: int) -> memoryview:
+        """The first `size` bytes, with whatever the last use left in them."""
+        if len(self._memory) < size:
+            self.free()
+            self._memory = allocate(size)
+        return self._memory[:size]
+
+    def free(self) -> None:
+        """Give the memory back."""
+        self._memory = memoryview(b"")
+
+
+def address(data: memoryview) -> int:
+    """Where the bytes are in memory."""
+    return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """Copy bytes, without the interpreter's lock unless they are few."""
+    if len(source) < _SMALL_COPY:
+        target[:] = source
+    else:
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+def cache_budget() -> int:
+    """How much just-read data the page cache can be trusted to hold. Zero if unknown."""
+    try:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 0
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int(Path("/sys/fs/cgroup", limit).read_text("ascii")))
+    return memory // 4

@@ -1,0 +1,104 @@
+"""The store for local and mounted file systems."""
+
+import contextlib
+import errno
+import os
+import sys
+
+from keepstep.storage import syscalls
+from keepstep.storage.local_files import LocalMarker, LocalReadFile, LocalWriteFile
+
+_LINK_REFUSED = syscalls.REFUSED | {errno.EXDEV, errno.EMLINK, errno.EACCES}
+# Some file systems cannot sync a folder, and a parent may be one that we can only pass through.
+_SYNC_REFUSED = syscalls.REFUSED | {errno.EACCES, errno.EROFS, errno.EBADF}
+
+
+class LocalStore:
+    """See `Store`."""
+
+    def __init__(self, *, direct: bool = True) -> None:
+        self._direct = direct
+
+    def join(self, folder: str, name: str) -> str:
+        return os.path.join(folder, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        return os.path.split(path)
+
+    def names(self, folder: str) -> list[str]:
+        return os.listdir(folder)
+
+    def exists(self, path: str) -> bool:
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def is_alias(self, path: str) -> bool:
+        return os.path.islink(path)
+
+    def make_folder(self, folder: str) -> None:
+        parent = os.path.dirname(folder)
+        if not os.path.isdir(folder):
+            if parent != folder:
+                self.make_folder(parent)
+            try:
+                os.mkdir(folder)
+            except FileExistsError:
+                if not os.path.isdir(folder):
+                    raise
+        # Also if it was there: whoever made it may have died before this step.
+        self.sync_folder(parent)
+
+    def sync_folder(self, folder: str) -> None:
+        if sys.platform == "win32":
+            return
+        try:
+            fd = os.open(folder, os.O_RDONLY)
+            try:
+                with syscalls.naming(folder):
+                    syscalls.sync(fd)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if error.errno not in _SYNC_REFUSED:
+                raise
+
+    def remove_folder(self, folder: str) -> None:
+        try:
+            os.rmdir(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+
+    def open(self, path: str) -> LocalReadFile:
+        return LocalReadFile(path)
+
+    def create(self, path: str, size: int) -> LocalWriteFile:
+        return LocalWriteFile(path, size, self._direct)
+
+    def link(self, source: str, path: str) -> bool:
+        try:
+            os.link(source, path)
+        except OSError as error:
+            if error.errno not in _LINK_REFUSED:
+                raise
+            return False
+        return True
+
+    def replace(self, source: str, path: str) -> None:
+        os.replace(source, path)
+
+    def delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def mark(self, path: str) -> LocalMarker:
+        return LocalMarker(path, create=True)
+
+    def seize(self, path: str) -> LocalMarker | None:
+        try:
+            return LocalMarker(path, create=False)
+        except BlockingIOError:
+            return None

@@ -1,0 +1,167 @@
+"""Open files on a local or mounted file system."""
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from keepstep.storage import buffers, syscalls
+from keepstep.storage.buffers import PAGE
+
+_DIRECT_FROM = 1 << 20
+
+
+class _Descriptor:
+    """A descriptor that is closed once, at the latest when it is collected."""
+
+    def __init__(self, path: str, flags: int) -> None:
+        self.path = path
+        self._fd = os.open(path, flags | syscalls.BINARY, 0o666)
+        self._close = weakref.finalize(self, os.close, self._fd)
+        self._close.atexit = False  # A save from a user's exit handler may still need it.
+        self._position: AbstractContextManager[object] = (
+            contextlib.nullcontext() if syscalls.positional() else threading.Lock()
+        )
+
+    def close(self) -> None:
+        self._fd = -1
+        with syscalls.naming(self.path):
+            self._close()
+
+
+class LocalReadFile(_Descriptor):
+    """See `ReadFile`."""
+
+    def __init__(self, path: str) -> None:
+        # Opening a named pipe would otherwise wait for ever.
+        super().__init__(path, os.O_RDONLY | syscalls.NO_WAIT)
+        self._opened = os.fstat(self._fd)
+        self.size = self._opened.st_size
+        if not stat.S_ISREG(self._opened.st_mode):
+            self.close()
+            raise IsADirectoryError(errno.EISDIR, "Not a regular file", path)
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        left = [buffer for buffer in buffers if len(buffer)]
+        with syscalls.naming(self.path):
+            while left:
+                with self._position:
+                    count = syscalls.read_some(self._fd, offset, left)
+                if count == 0:
+                    raise EOFError(self.path)
+                offset += count
+                left = _after(left, count)
+
+    def unchanged(self) -> bool:
+        then, now = self._opened, os.fstat(self._fd)
+        return all(
+            getattr(then, field) == getattr(now, field)
+            for field in ("st_size", "st_mtime_ns", "st_ctime_ns")
+        )
+
+
+def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [buffer[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
+    return []
+
+
+class LocalWriteFile(_Descriptor):
+    """See `WriteFile`.
+
+    Direct I/O takes only whole pages. A range's ragged ends are therefore gathered into
+    seams, the pages that two ranges share, and those are written last.
+    """
+
+    def __init__(self, path: str, size: int, direct: bool) -> None:
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self._size = size
+        self._seams: dict[int, bytearray] = {}
+        self._paged = direct and size >= _DIRECT_FROM and syscalls.set_direct(self._fd, True)
+        if self._paged:
+            syscalls.preallocate(self._fd, buffers.round_up(size))
+
+    def write(self, offset: int, data: memoryview) -> None:
+        if not self._paged:
+            self._write_all(offset, data)
+            return
+        first = min(-offset % PAGE, len(data))
+        last = len(data) - (len(data) - first) % PAGE
+        for at, ragged in ((offset, data[:first]), (offset + last, data[last:])):
+            if len(ragged):
+                seam = self._seams.setdefault(at - at % PAGE, bytearray(PAGE))
+                seam[at % PAGE : at % PAGE + len(ragged)] = ragged
+        if first < last:
+            self._write_pages(offset + first, data[first:last])
+
+    def finish(self) -> None:
+        for offset, seam in sorted(self._seams.items()):
+            self._write_pages(offset, memoryview(seam))
+        with syscalls.naming(self.path):
+            if self._paged:
+                os.ftruncate(self._fd, self._size)
+            syscalls.sync(self._fd)
+
+    def _write_pages(self, offset: int, data: memoryview) -> None:
+        if buffers.address(data) % PAGE:
+            aligned = buffers.allocate(len(data))
+            buffers.copy(aligned, data)
+            data = aligned
+        try:
+            self._write_all(offset, data)
+        except OSError as error:
+            # Some file systems accept the flag and then refuse the write.
+            if error.errno not in syscalls.REFUSED:
+                raise
+            syscalls.set_direct(self._fd, False)
+            self._write_all(offset, data)
+
+    def _write_all(self, offset: int, data: memoryview) -> None:
+        with syscalls.naming(self.path):
+            while len(data):
+                with self._position:
+                    count = syscalls.write_some(self._fd, offset, data)
+                if count == 0:
+                    raise OSError(errno.EIO, "The file system took no bytes")
+                offset, data = offset + count, data[count:]
+
+
+class LocalMarker(_Descriptor):
+    """See `Marker`. The kernel drops the lock when its holder dies, however that happens."""
+
+    def __init__(self, path: str, *, create: bool) -> None:
+        super().__init__(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
+        _markers.add(self)
+        try:
+            with syscalls.naming(path):
+                self.locked = syscalls.lock(self._fd, wait=create)
+                if create:
+                    syscalls.sync(self._fd)
+            os.stat(path)  # Raises if its last holder removed it before we had the lock.
+        except BaseException:
+            self.close()
+            raise
+        if not self.locked:
+            self.close()  # Nothing to hold, and Windows cannot delete an open file.
+
+    def release(self) -> None:
+        self.close()
+
+
+_markers: "weakref.WeakSet[LocalMarker]" = weakref.WeakSet()
+
+
+def _release_inherited_markers() -> None:
+    # A data loader's worker would otherwise keep a dead writer's lock alive.
+    for marker in list(_markers):
+        marker.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_inherited_markers)

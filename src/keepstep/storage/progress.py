@@ -1,0 +1,66 @@
+"""A progress bar that appears only once the work has turned out to be long."""
+
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Self
+
+from keepstep.errors import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Display
+
+_PATIENCE_SECONDS = 1.0
+
+
+class Progress:
+    """Counts bytes from any thread. `show=None` draws only on a terminal, after a second."""
+
+    def __init__(self, label: str = "", total: int = 0, show: bool | None = False) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._from = time.monotonic() + (_PATIENCE_SECONDS if show is None else 0)
+        self._show = _on_terminal() if show is None else show
+        self._display: Display | None = None
+        self._lock = threading.Lock()
+
+    def advance(self, count: int) -> None:
+        """Note that `count` more bytes are done."""
+        if not self._show:
+            return
+        with self._lock:
+            self._done += count
+            if self._display is None and time.monotonic() >= self._from:
+                self._display = self._open()
+            if self._display is not None:
+                self._display.update(self._display.task_ids[0], completed=self._done)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._display is not None:
+            self._display.stop()
+
+    def _open(self) -> "Display":
+        from rich import console, progress
+
+        display = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True, emoji=False),
+            transient=_on_terminal(),
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        display.add_task(printable(self._label), total=self._total)
+        display.start()
+        return display
+
+
+def _on_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # There is no standard error, or it is closed.
+        return False

@@ -1,0 +1,108 @@
+"""What the rest of keepstep asks of a place that holds files."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class ReadFile(Protocol):
+    """An open file that any thread may read. It outlives the removal of its name."""
+
+    path: str
+    size: int
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers, in order, from `offset` on. Raise `EOFError` if the file ends."""
+
+    def unchanged(self) -> bool:
+        """Whether the file is known to be as it was when it was opened."""
+
+    def close(self) -> None:
+        """Let go of the file. Closing twice is harmless."""
+
+
+class WriteFile(Protocol):
+    """A new file of known size. Any thread may write any range, and each is written once."""
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Write a range. It is fastest when its address and offset agree within a page."""
+
+    def finish(self) -> None:
+        """Make the contents durable. The name is durable after `Store.sync_folder`."""
+
+    def close(self) -> None:
+        """Let go of the file, finished or not. Closing twice is harmless."""
+
+
+class Marker(Protocol):
+    """An empty file that is locked for as long as this process holds it, if locks work."""
+
+    locked: bool
+
+    def release(self) -> None:
+        """Unlock the file and leave it in place. Releasing twice is harmless."""
+
+
+class Store(Protocol):
+    """A tree of folders and files."""
+
+    def join(self, folder: str, name: str) -> str:
+        """The path of an entry of a folder."""
+
+    def split(self, path: str) -> tuple[str, str]:
+        """The folder that holds a path, and its name there."""
+
+    def names(self, folder: str) -> list[str]:
+        """The entries of a folder. Raises `FileNotFoundError` or `NotADirectoryError`."""
+
+    def exists(self, path: str) -> bool:
+        """Whether the path exists. If that cannot be found out, raises `OSError`."""
+
+    def is_alias(self, path: str) -> bool:
+        """Whether the path only points at something that lives elsewhere."""
+
+    def make_folder(self, folder: str) -> None:
+        """See to it that the folder and those above it exist, durably."""
+
+    def sync_folder(self, folder: str) -> None:
+        """Make every change to the folder's entries durable."""
+
+    def remove_folder(self, folder: str) -> None:
+        """Remove the folder if it is there and empty."""
+
+    def open(self, path: str) -> ReadFile:
+        """Open a file for reading."""
+
+    def create(self, path: str, size: int) -> WriteFile:
+        """Create a file that does not exist yet."""
+
+    def link(self, source: str, path: str) -> bool:
+        """Give a file a second name without writing it again. `False` if that is refused."""
+
+    def replace(self, source: str, path: str) -> None:
+        """Move a file over another in one atomic step."""
+
+    def delete(self, path: str) -> None:
+        """Remove a file if it is there."""
+
+    def mark(self, path: str) -> Marker:
+        """Create a marker that does not exist yet, and hold it."""
+
+    def seize(self, path: str) -> Marker | None:
+        """Hold an existing marker, or return `None` if another holder has it locked."""
+
+
+def read_range(file: ReadFile, offset: int, size: int) -> bytes:
+    """Read a range whose size has been checked against the file's."""
+    data = bytearray(size)
+    file.read_into(offset, [memoryview(data)])
+    return bytes(data)
+
+
+def write_whole(store: Store, path: str, data: bytes) -> None:
+    """Create a small file and make its contents durable."""
+    file = store.create(path, len(data))
+    try:
+        file.write(0, memoryview(data))
+        file.finish()
+    finally:
+        file.close()

@@ -1,0 +1,104 @@
+"""The system calls whose spelling, or very existence, differs by platform and file system."""
+
+import contextlib
+import ctypes
+import errno
+import io
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+if sys.platform != "win32":
+    import fcntl
+
+BINARY = getattr(os, "O_BINARY", 0)
+NO_WAIT = getattr(os, "O_NONBLOCK", 0)
+
+# The ways in which a file system says that it does not do something.
+REFUSED = frozenset(
+    {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.EPERM}
+)
+_MAX_BUFFERS = 1024
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Add the path to errors from calls that know only a descriptor."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno is not None:
+            error.filename = path
+        raise
+
+
+def positional() -> bool:
+    """Whether threads can read and write one descriptor without a lock around its position."""
+    return hasattr(os, "preadv")
+
+
+def read_some(fd: int, offset: int, buffers: Sequence[memoryview]) -> int:
+    """Read into the first of the buffers, or more of them, and return the count of bytes."""
+    if sys.platform != "win32" and positional():
+        return os.preadv(fd, buffers[:_MAX_BUFFERS], offset)
+    os.lseek(fd, offset, os.SEEK_SET)
+    with io.FileIO(fd, closefd=False) as file:
+        return file.readinto(buffers[0]) or 0
+
+
+def write_some(fd: int, offset: int, data: memoryview) -> int:
+    """Write the data or its beginning, and return the count of bytes."""
+    if sys.platform != "win32" and positional():
+        return os.pwrite(fd, data, offset)
+    os.lseek(fd, offset, os.SEEK_SET)
+    return os.write(fd, data)
+
+
+def sync(fd: int) -> None:
+    """Flush a file or a folder through to the medium."""
+    if sys.platform == "darwin":
+        # Plain fsync stops at the drive's cache there.
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in REFUSED:
+                raise
+    os.fsync(fd)
+
+
+def set_direct(fd: int, direct: bool) -> bool:
+    """Turn direct I/O on or off, and return whether it is now on."""
+    if sys.platform != "linux":
+        return False
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags & ~os.O_DIRECT)
+    except OSError as error:
+        if error.errno not in REFUSED:
+            raise
+        return False
+    return direct
+
+
+def preallocate(fd: int, size: int) -> None:
+    """Reserve the file's blocks where that is cheap, so that writes can run side by side."""
+    # Not `os.posix_fallocate`: without support, that writes to every block, one by one.
+    # A failure is ignored here because the writes that follow meet the same one.
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
+        fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def lock(fd: int, *, wait: bool) -> bool:
+    """Lock a file. `False` means that locks do not work; `BlockingIOError`, that it is taken."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno not in REFUSED:
+            raise
+        return False
+    return True

@@ -1,0 +1,68 @@
+"""Runs a list of tasks on a few threads, each with a scratch buffer of its own."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from keepstep.storage.buffers import Scratch
+
+T = TypeVar("T")
+
+# More threads than cores keep a disk busy. The cap bounds the scratch memory.
+_MOST_THREADS = 8
+
+
+def cores() -> int:
+    """How many threads can copy or hash at once."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_THREADS)
+
+
+def io_threads() -> int:
+    """How many threads to use for work that also waits for a disk."""
+    return max(4, cores())
+
+
+def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) -> None:
+    """Do all tasks, or stop at the first error. No thread is still working when this ends.
+
+    These are plain threads because a save must be able to finish while the interpreter
+    shuts down, when an executor takes no more work. The caller is one of the workers.
+    """
+    queue = iter(tasks)
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        scratch = Scratch()
+        try:
+            for task in queue:
+                if errors:
+                    return
+                work(task, scratch)
+        except BaseException as error:
+            errors.append(error)
+
+    def help_out(done: threading.Event) -> None:
+        drain()
+        done.set()
+
+    helpers: list[threading.Event] = []
+    try:
+        for _ in range(min(threads, len(tasks)) - 1):
+            done = threading.Event()
+            threading.Thread(target=help_out, args=(done,), name="keepstep-io").start()
+            helpers.append(done)
+    except RuntimeError:
+        pass  # No more threads can be had, so those that there are do the work.
+    except BaseException as error:
+        errors.append(error)
+    drain()
+    while helpers:
+        try:
+            helpers[-1].wait()
+            helpers.pop()
+        except BaseException as error:  # Ctrl-C: they stop after the task in hand.
+            errors.append(error)
+    if errors:
+        raise next((e for e in errors if not isinstance(e, Exception)), errors[0])
