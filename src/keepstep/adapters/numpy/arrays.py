@@ -1,0 +1,83 @@
+"""NumPy's arrays, and the values that describe or come out of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keepstep.adapters.strides import may_overlap
+from keepstep.graph.adapter import ArrayAdapter, Fill, RefusedError, ValueAdapter, View
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The format's name for a dtype, which must have one."""
+    name = dtypes.name_of(dtype)
+    if name is None:
+        remedy = "Save a dict of its fields" if dtype.names else "Convert it with astype or tolist"
+        raise RefusedError(f"the dtype {dtype} has no portable form as bytes. {remedy}")
+    return name
+
+
+class NumpyArrayAdapter(ArrayAdapter):
+    """Arrays of any layout and byte order."""
+
+    def view(self, obj: Any) -> View:
+        array = obj
+        if type(obj) is not np.ndarray:
+            if hasattr(obj, "mask"):
+                raise RefusedError("it is a masked array. Save its data and its mask")
+            array = np.asarray(obj)
+        name, flags = dtype_name(array.dtype), array.flags
+        view = View(id(obj), name, array.shape, "numpy")
+        if flags.c_contiguous:
+            if array.dtype == dtypes.to_numpy(name):
+                view.memory = dtypes.bytes_of(array)
+        elif may_overlap(array.shape, array.strides, array.itemsize):
+            view.fill = Fill.REPLACE
+            return view
+        if not flags.writeable:
+            view.fill = Fill.REPLACE
+        return view
+
+    def read(self, obj: Any, box: Box, out: memoryview) -> None:
+        target = dtypes.view(out, dtype_name(obj.dtype), box.shape)
+        target[...] = np.asarray(obj)[boxes.slices(box)]
+
+    def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
+        source = dtypes.view(data, dtype, box.shape)
+        if not np.can_cast(source.dtype, obj.dtype, "unsafe"):
+            source = source.astype(np.float32)  # Not every two small float types convert.
+        with np.errstate(all="ignore"):
+            np.asarray(obj)[boxes.slices(box)] = source
+
+    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+        return dtypes.empty(info.dtype, info.shape)
+
+    def clone(self, obj: Any, *, values: bool = True) -> Any:
+        return np.array(obj, order="K") if values else np.empty_like(obj, subok=False)
+
+
+class ScalarAdapter(ValueAdapter):
+    """NumPy's scalars, which are values like Python's numbers and keep their type."""
+
+    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
+        if isinstance(obj, str | bytes):
+            return encode(np.asarray(obj).item())
+        name = dtype_name(obj.dtype)
+        raw = np.asarray(obj, dtypes.to_numpy(name)).tobytes()
+        return Atom("numpy.scalar", name, (raw.hex(),))
+
+    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
+        return dtypes.view(memoryview(bytes.fromhex(parts[0])), atom.text, ())[()]
+
+
+class DTypeAdapter(ValueAdapter):
+    """Dtypes, as configurations often hold them."""
+
+    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
+        return Atom("numpy.dtype", dtype_name(obj))
+
+    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
+        return dtypes.to_numpy(atom.text)

@@ -1,0 +1,33 @@
+"""PyTorch: tensors, modules, optimizers, schedulers, generators and data loaders."""
+
+import torch
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+
+from keepstep.adapters.torch import (
+    compound,
+    creation,
+    generators,
+    hooks,
+    loader,
+    modules,
+    optimizers,
+    tensors,
+)
+from keepstep.graph import registry
+
+registry.add(tensors.TENSORS, torch.Tensor, names=("torch", "torch.parameter"))
+registry.add(tensors.LazyAdapter(), UninitializedParameter, UninitializedBuffer)
+registry.add(compound.SPARSE, names=(compound.SPARSE.name,))
+registry.add(compound.QUANTIZED, names=(compound.QUANTIZED.name,))
+registry.add(compound.NameAdapter(), torch.dtype, torch.device, torch.qscheme, names=compound.NAMES)
+registry.add(modules.ModuleAdapter(), torch.nn.Module)
+registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
+registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
+registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
+registry.add(generators.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
+registry.capabilities["torch"] = registry.Capabilities(
+    generator=generators.GlobalRandom(),
+    watch=hooks.watch,
+    on_create=creation.on_create,
+    feed=loader.feed_for,
+)

@@ -1,0 +1,79 @@
+"""Naming the tensors of modules that are built inside a block.
+
+A tensor's name is its path from the outermost module, which is known only when building is
+over. That is at the first call of any such module, or else at the end of the block.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from keepstep.adapters.torch import lazy, private
+from keepstep.adapters.torch.wrappers import unwrap
+
+
+class _Creations:
+    def __init__(self, deliver: Callable[[dict[str, Any]], None]) -> None:
+        self._deliver, self._thread = deliver, threading.get_ident()
+        self._modules: dict[int, nn.Module] = {}
+        self._new: set[tuple[int, str]] = set()
+        self._done: set[tuple[int, str]] = set()
+
+    def attached(self, module: nn.Module, name: str, child: Any) -> None:
+        if threading.get_ident() == self._thread and child is not None:
+            self._modules[id(module)] = module
+            if not isinstance(child, nn.Module) and (id(module), name) not in self._done:
+                self._new.add((id(module), name))
+
+    def called(self, module: nn.Module, _: Any) -> None:
+        if self._new and threading.get_ident() == self._thread:
+            self._modules[id(module)] = module
+            self.flush(module)
+
+    def flush(self, called: nn.Module | None = None) -> None:
+        """Deliver the new tensors of each outermost module, or of the one around `called`."""
+        inner = {
+            id(m) for top in self._modules.values() for c in top.children() for m in c.modules()
+        }
+        for top in [module for key, module in self._modules.items() if key not in inner]:
+            if called is not None and not any(module is called for module in top.modules()):
+                continue
+            found = [entry for entry in _tensors(top, "") if (id(entry[1]), entry[2]) in self._new]
+            places = {(id(module), name) for _, module, name, _ in found}
+            self._new -= places
+            self._done |= places
+            unbuilt = {id(m): m for _, m, _, tensor in found if nn.parameter.is_lazy(tensor)}
+            if found:
+                self._deliver({path: tensor for path, _, _, tensor in found})
+            for module in unbuilt.values():
+                lazy.note_input_size(module)
+
+
+def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str, Any]]:
+    module = unwrap(module).module
+    for name, tensor in (private.parameters(module) | private.buffers(module)).items():
+        if tensor is not None and name not in private.non_persistent(module):
+            yield prefix + name, module, name, tensor
+    for name, child in private.submodules(module).items():
+        if child is not None:
+            yield from _tensors(child, f"{prefix}{name}.")
+
+
+@contextmanager
+def on_create(deliver: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Pass the parameters and buffers that are made inside the block to `deliver`, by name."""
+    creations = _Creations(deliver)
+    with ExitStack() as hooks:
+        for register in (
+            module_hooks.register_module_module_registration_hook,
+            module_hooks.register_module_parameter_registration_hook,
+            module_hooks.register_module_buffer_registration_hook,
+        ):
+            hooks.enter_context(register(creations.attached))
+        hooks.enter_context(module_hooks.register_module_forward_pre_hook(creations.called))
+        yield
+    creations.flush()

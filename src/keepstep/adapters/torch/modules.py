@@ -1,0 +1,77 @@
+"""Modules whose state is their parameters, buffers, extra state and submodules."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from keepstep.adapters.torch import lazy, private
+from keepstep.adapters.torch.own_state import OwnStateAdapter
+from keepstep.adapters.torch.wrappers import unwrap
+from keepstep.graph.adapter import Adapter, ContainerAdapter, Info, StateAdapter
+from keepstep.manifest.schema import Shape
+
+_OWN_STATE = OwnStateAdapter()
+
+
+@dataclass
+class ExtraState:
+    """Stands for what a module's `get_extra_state` gives."""
+
+    module: nn.Module
+
+
+class ExtraStateAdapter(StateAdapter):
+    """Saves extra state just as a state dict would hold it."""
+
+    transparent = True
+
+    def get_state(self, obj: Any) -> Any:
+        return obj.module.get_extra_state()
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        obj.module.set_extra_state(state)
+
+
+class ModuleAdapter(ContainerAdapter):
+    """Modules, matched attribute by attribute."""
+
+    kind, typed = "module", True
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        module = unwrap(obj).module
+        return (_OWN_STATE if private.customises_state(module) else self), module
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        children = {name: p for name, p in private.parameters(obj).items() if p is not None}
+        if buffers := private.buffers(obj):
+            # A buffer that is `None` takes a saved one, except where that means "turned off".
+            skipped, optional = private.non_persistent(obj), not isinstance(obj, private.NORMS)
+            children |= {
+                name: buffer
+                for name, buffer in buffers.items()
+                if name not in skipped and (optional or buffer is not None)
+            }
+        if type(obj).get_extra_state is not nn.Module.get_extra_state:
+            children[private.EXTRA_STATE] = ExtraState(obj)
+        return children | private.submodules(obj)
+
+    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+        for name, value in changes.items():
+            held = private.buffers(obj) if name in private.buffers(obj) else private.parameters(obj)
+            held[name] = value
+
+    def info(self, obj: Any) -> Info | None:
+        version = private.version(obj)
+        return None if version == 1 else {"version": version}
+
+    def check(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
+        return lazy.check(obj, shapes)
+
+    def built(self, obj: Any) -> None:
+        lazy.note_input_size(obj)
+
+    def untracked_hollow(self, obj: Any) -> list[str]:
+        unsaved = private.non_persistent(obj)
+        held = vars(obj) | {name: private.buffers(obj).get(name) for name in sorted(unsaved)}
+        return [name for name, value in held.items() if isinstance(value, Tensor) and value.is_meta]

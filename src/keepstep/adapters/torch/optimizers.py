@@ -1,0 +1,133 @@
+"""Optimizers and their schedulers.
+
+Slots are written straight into `optimizer.state`. `load_state_dict` would pair them with
+parameters by position, cast them to the parameter's dtype, and overwrite `fused`.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter
+from keepstep.adapters.torch import private
+from keepstep.graph.adapter import Adapter, Group, OptimizerAdapter, RefusedError
+
+_LOCAL = frozenset({"fused", "foreach", "capturable"})
+_COUNTERS = ("step", "mu_product")
+_STANDARD = ("state", "param_groups")
+# The key, among an optimizer's extras, of what `state` holds for no parameter.
+_SHARED = "state"
+
+
+def _customised(optimizer: Optimizer) -> bool:
+    cls = type(optimizer)
+    inherited = (
+        cls.state_dict is Optimizer.state_dict and cls.load_state_dict is Optimizer.load_state_dict
+    )
+    return not inherited or private.optimizer_has_hooks(optimizer)
+
+
+class TorchOptimizerAdapter(OptimizerAdapter):
+    """Any subclass of `torch.optim.Optimizer`."""
+
+    whole = STATE_DICT
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        if _customised(obj):
+            # A wrapper, or one that packs its state, has to be taken at its word.
+            saved = obj.state_dict()
+            if not (isinstance(saved, dict) and all(key in saved for key in _STANDARD)):
+                return STATE_DICT, obj
+            held = [slots for slots in obj.state.values() if isinstance(slots, dict)]
+            given = [slots for slots in saved["state"].values() if isinstance(slots, dict)]
+            if _identities(held) != _identities(given):
+                return STATE_DICT, obj
+        return self, obj
+
+    def groups(self, obj: Any) -> list[Group]:
+        return [
+            Group(
+                list(group["params"]),
+                group.get("param_names"),
+                {key: v for key, v in group.items() if key not in ("params", "param_names")},
+                _LOCAL,
+            )
+            for group in obj.param_groups
+        ]
+
+    def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
+        slots = obj.state.get(param, {})
+        if not isinstance(slots, dict):
+            raise RefusedError(f"its state for a parameter is a {type(slots).__name__}, not a dict")
+        return slots
+
+    def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
+        if slots:
+            obj.state[param] = slots
+        else:
+            obj.state.pop(param, None)
+
+    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
+        live = obj.param_groups[group]
+        for key, value in settings.items():
+            old = live.get(key)
+            if (
+                isinstance(old, torch.Tensor)
+                and isinstance(value, torch.Tensor)
+                and old is not value
+            ):
+                old.detach().copy_(value)  # A compiled or captured step holds on to this tensor.
+            else:
+                live[key] = value
+
+    def extras(self, obj: Any) -> dict[str, Any]:
+        extras = {}
+        if _customised(obj):
+            extras = {key: v for key, v in obj.state_dict().items() if key not in _STANDARD}
+        if shared := {k: v for k, v in obj.state.items() if not isinstance(k, torch.Tensor)}:
+            extras[_SHARED] = shared
+        return extras
+
+    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
+        if own := {key: value for key, value in extras.items() if key != _SHARED}:
+            # The call replaces the groups and casts the slots, so those are put back.
+            groups, state = list(obj.param_groups), dict(obj.state)
+            try:
+                obj.load_state_dict(obj.state_dict() | own)
+            finally:
+                obj.param_groups[:] = groups
+                obj.state.update(state)
+        for key in [key for key in obj.state if not isinstance(key, torch.Tensor)]:
+            del obj.state[key]
+        obj.state.update(extras.get(_SHARED, {}))
+
+    def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
+        settings = obj.param_groups[group]
+        on_host = name in _COUNTERS and not (settings.get("capturable") or settings.get("fused"))
+        return None if on_host else param
+
+    def is_counter(self, name: Any) -> bool:
+        return name in _COUNTERS or name in ("eta", "mu")
+
+
+def _identities(states: list[dict[Any, Any]]) -> set[tuple[Any, int]]:
+    return {(name, id(value)) for slots in states for name, value in slots.items()}
+
+
+class SchedulerAdapter(StateDictAdapter):
+    """Learning-rate schedulers, whose lists have an entry for each parameter group."""
+
+    def follows(self, obj: Any) -> Any:
+        return getattr(obj, "optimizer", None)
+
+    def regroup(self, state: Any, order: list[int]) -> Any:
+        if not isinstance(state, dict):
+            return state
+        state = dict(state)
+        for key, value in state.items():
+            if key == private.NESTED_SCHEDULERS:
+                state[key] = [self.regroup(inner, order) for inner in value]
+            elif key in private.PER_GROUP and isinstance(value, list) and len(value) == len(order):
+                state[key] = [value[saved] for saved in order]
+        return state

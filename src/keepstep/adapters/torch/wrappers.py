@@ -1,0 +1,36 @@
+"""Seeing through the wrappers that compile, replicate or checkpoint a module."""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from keepstep.adapters.torch import private
+from keepstep.graph.registry import class_name
+
+
+class Unwrapped(NamedTuple):
+    """A module, and what its wrappers add to the keys and the metadata of a state dict."""
+
+    module: nn.Module
+    keys: str = ""
+    metadata: str = ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _wrapping(cls: type) -> tuple[str, str] | None:
+    return next(
+        filter(None, (private.WRAPPERS.get(class_name(base)) for base in cls.__mro__)), None
+    )
+
+
+def unwrap(module: Any) -> Unwrapped:
+    """Remove any number of wrappers."""
+    keys = metadata = ""
+    while (wrapping := _wrapping(module.__class__)) is not None:
+        attribute, prefix = wrapping
+        if attribute not in private.submodules(module):  # It is still being built.
+            break
+        module = private.submodules(module)[attribute]
+        keys, metadata = keys + prefix, f"{metadata}{attribute}."
+    return Unwrapped(module, keys, metadata)

@@ -1,0 +1,72 @@
+"""Looking through live objects without a checkpoint in hand."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from keepstep.graph import registry, values
+from keepstep.graph.adapter import Adapter, ArrayAdapter, ContainerAdapter, StateAdapter
+from keepstep.manifest import paths
+from keepstep.manifest.saved import Holds
+
+
+def survey(root: Any, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
+    """The arrays and stateful objects under `root`, and with `deep` those inside modules too."""
+    seen: dict[int, Any] = {}
+    stack = [(path, root)]
+    while stack:
+        path, obj = stack.pop()
+        adapter, obj = registry.resolve(obj, path)
+        if id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        if adapter.stateful or isinstance(adapter, ArrayAdapter):
+            yield adapter, obj
+        if isinstance(adapter, ContainerAdapter) and (deep or adapter.plain):
+            _, segments, items = values.split(adapter.children(obj), adapter.kind, path)
+            pairs = [
+                pair
+                for pair in zip(segments, items, strict=True)
+                if not values.stands_as_is(pair[1])
+            ]
+            stack.extend((paths.join(path, segment), item) for segment, item in reversed(pairs))
+            stack.append((path, adapter.base(obj)))
+        elif isinstance(adapter, StateAdapter) and not adapter.stateful and not deep:
+            stack.append((path, adapter.get_state(obj)))
+
+
+def holds(root: Any, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
+    """What is under a live object. The search stops once it has found any of `enough`."""
+    found = Holds.NOTHING
+    for adapter, obj in survey(root, path):
+        if isinstance(adapter, ArrayAdapter):
+            found |= Holds.ARRAYS | Holds.OBJECTS if adapter.view(obj).role else Holds.ARRAYS
+        else:
+            found |= Holds.OBJECTS
+        if found & enough:
+            break
+    return found
+
+
+def independent_copy(state: Any) -> Any:
+    """Copy a state's containers and arrays. Modules and the like in it are not copied."""
+    try:
+        memo = {
+            id(obj): adapter.clone(obj) if isinstance(adapter, ArrayAdapter) else obj
+            for adapter, obj in survey(state, "")
+        }
+        return copy.deepcopy(state, memo)
+    except MemoryError:
+        raise
+    except Exception:  # It holds something that cannot be copied, so this is the best there is.
+        return copy.copy(state)
+
+
+def blank_copy(like: Any) -> Any:
+    """A copy to restore into. Its arrays have their place and type, but not their values."""
+    memo = {
+        id(obj): adapter.clone(obj, values=False)
+        for adapter, obj in survey(like, "", deep=True)
+        if isinstance(adapter, ArrayAdapter)
+    }
+    return copy.deepcopy(like, memo)

@@ -1,0 +1,179 @@
+"""Which adapter serves which type, and what else a framework can offer."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from keepstep.errors import UnsupportedError, printable
+from keepstep.graph.adapter import (
+    Adapter,
+    ArrayAdapter,
+    ContainerAdapter,
+    OptimizerAdapter,
+    RefusedError,
+    StateAdapter,
+    ValueAdapter,
+)
+
+
+class GlobalGenerator(Protocol):
+    """A random generator that belongs to the process rather than to an object."""
+
+    def get_state(self) -> Any:
+        """The state, as trackable data."""
+
+    def set_state(self, state: Any) -> None:
+        """Put back what `get_state` gave."""
+
+    def draw(self) -> int:
+        """Draw a seed for some other stream."""
+
+    def seed(self, seed: int) -> None:
+        """Start the stream for a 64-bit seed, on the host only."""
+
+    def host_state(self) -> Any:
+        """Just what `seed` changes, as cheaply as it can be had."""
+
+    def set_host_state(self, state: Any) -> None:
+        """Put back what `host_state` gave."""
+
+
+@dataclass
+class Capabilities:
+    """The optional parts of a framework's support.
+
+    Attributes:
+        watch: Called with whether any value is pending, to add or remove hooks.
+        on_create: Gives a block in which new variables are passed, by name, to a function.
+        feed: Gives a `Feed` for one of the framework's data loaders, or `None`.
+    """
+
+    generator: GlobalGenerator | None = None
+    watch: Callable[[bool], None] | None = None
+    on_create: Callable[[Callable[[dict[str, Any]], None]], AbstractContextManager[None]] | None = (
+        None
+    )
+    feed: Callable[[Any], Any] | None = None
+
+
+_SHAPES = (ValueAdapter, ArrayAdapter, ContainerAdapter, StateAdapter, OptimizerAdapter)
+
+_by_class: dict[type, Adapter] = {}
+_by_rule: list[tuple[Callable[[type], bool], Adapter]] = []
+_by_name: dict[str, Adapter] = {}
+_unloaded: dict[str, Callable[[], object]] = {}
+_found: dict[type, Adapter] = {}
+
+classes: dict[str, type] = {}
+capabilities: dict[str, Capabilities] = {}
+
+
+def register_adapter(type: type, adapter: Adapter | None = None) -> None:
+    """Teach keepstep a type, and its subclasses.
+
+    Args:
+        type: The class. A later call for the same class replaces this one.
+        adapter: An instance of a `StateAdapter` or `ContainerAdapter` subclass. Leave it out
+            for a dataclass that has to come back where no live object shows its class, such
+            as in a list that starts empty.
+    """
+    if not isinstance(type, _CLASS):
+        raise TypeError(f"register_adapter takes a class first, not {type!r}.")
+    if adapter is not None and not isinstance(adapter, _SHAPES):
+        raise TypeError(
+            f"The adapter for {type.__name__} must be an instance of a subclass of "
+            f"keepstep.StateAdapter or keepstep.ContainerAdapter, not {adapter!r}."
+        )
+    _load_frameworks_of(type)
+    classes[class_name(type)] = type
+    if adapter is not None:
+        add(adapter, type)
+
+
+_CLASS = type
+
+
+def add(adapter: Adapter, *types: type, names: tuple[str, ...] = ()) -> None:
+    """Register an adapter for some classes, and under the names that it stores."""
+    _by_class.update(dict.fromkeys(types, adapter))
+    _by_name.update(dict.fromkeys(names, adapter))
+    _found.clear()
+
+
+def add_rule(
+    adapter: Adapter, rule: Callable[[type], bool], *names: str, first: bool = False
+) -> None:
+    """Register an adapter for what no class covers. Earlier rules win."""
+    _by_rule.insert(0 if first else len(_by_rule), (rule, adapter))
+    add(adapter, names=names)
+
+
+def add_framework(package: str, load: Callable[[], object]) -> None:
+    """Call `load` when the first object of that package, or its name in a file, is met."""
+    _unloaded[package] = load
+
+
+def load_imported_frameworks() -> None:
+    """Load the adapters of every framework that the program has imported."""
+    for package in list(_unloaded):
+        if sys.modules.get(package) is not None:
+            _load(package)
+
+
+def class_name(cls: type) -> str:
+    """The name under which a class is noted in a manifest."""
+    return printable(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:
+    """The adapter for an object, and the object without any wrappers."""
+    try:
+        return (_found.get(type(obj)) or _search(type(obj))).resolve(obj)
+    except RefusedError as error:
+        raise refusal(path, error) from None
+
+
+def adapter_for_class(cls: type) -> Adapter:
+    """The adapter that is first asked about objects of a class."""
+    return _found.get(cls) or _search(cls)
+
+
+def refusal(path: str, cause: object) -> UnsupportedError:
+    """The error for an object that cannot be tracked."""
+    return UnsupportedError(f"Cannot track {repr(path) if path else 'the root'}: {cause}.")
+
+
+def named(name: str) -> Adapter | None:
+    """The adapter that stored a name. Only a built-in framework is ever loaded for it."""
+    if name not in _by_name:
+        package = name.partition(".")[0]
+        try:
+            _load(package)
+        except ImportError as error:
+            raise UnsupportedError(
+                f"This needs {package}, which cannot be imported ({error}). Install keepstep "
+                f"with its '{package}' extra, or read the values with keepstep.load(path)."
+            ) from error
+    return _by_name.get(name)
+
+
+def _load(package: str) -> None:
+    if (load := _unloaded.get(package)) is not None:
+        load()
+        _unloaded.pop(package, None)
+
+
+def _load_frameworks_of(cls: type) -> None:
+    for base in cls.__mro__:
+        _load(str(base.__module__).partition(".")[0])
+
+
+def _search(cls: type) -> Adapter:
+    _load_frameworks_of(cls)
+    adapter = next((_by_class[base] for base in cls.__mro__ if base in _by_class), None)
+    if adapter is None:
+        adapter = next(adapter for rule, adapter in _by_rule if rule(cls))
+    _found[cls] = adapter
+    return adapter

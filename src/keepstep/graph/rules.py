@@ -1,0 +1,49 @@
+"""What the caller of a restore allows, and how live paths map to saved ones."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from keepstep.manifest.dtypes import Array
+
+# No real path has a bare percent sign.
+NOWHERE = "%"
+
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
+Transform = Callable[[str, Array, str | None], Array]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The arguments of `Checkpoint.restore` that steer matching."""
+
+    partial: bool = False
+    rename: Rename | None = None
+    transform: Transform | None = None
+    cast: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.rename, Mapping):
+            pairs = [(k, NOWHERE if v is None else v) for k, v in self.rename.items()]
+            if not all(isinstance(path, str) for pair in pairs for path in pair):
+                raise TypeError("rename must map live paths to saved paths, both as strings.")
+            prefixes = {live.strip("/"): saved.strip("/") for live, saved in pairs}
+            object.__setattr__(self, "rename", prefixes or None)
+        elif self.rename is not None and not callable(self.rename):
+            raise TypeError("rename must be a mapping of path prefixes, or a function of a path.")
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError("transform must be a function of (path, array, slot).")
+
+    def leaves_alone(self, path: str) -> bool:
+        """Whether `rename` says that a live path is meant to have no saved value."""
+        return isinstance(self.rename, Mapping) and self.rename.get(path) == NOWHERE
+
+    def saved_path(self, path: str) -> str | None:
+        """Where to look for a live path. `None` means below its parent's saved path."""
+        if self.rename is None:
+            return None
+        if isinstance(self.rename, Mapping):
+            return self.rename.get(path)
+        saved = self.rename(path) if path else None
+        if saved is not None and not isinstance(saved, str):
+            raise TypeError(f"rename gave {saved!r} for {path!r}. It must give a path or None.")
+        return None if saved == path else saved

@@ -1,0 +1,86 @@
+"""Immutable values and keys, to and from their stored form."""
+
+import struct
+from collections.abc import Callable
+from math import isfinite
+from typing import Any
+
+from keepstep.errors import CorruptError, KeepstepError
+from keepstep.graph import registry
+from keepstep.graph.adapter import Children, RefusedError, ValueAdapter
+from keepstep.manifest import paths
+from keepstep.manifest.schema import MAX_DEPTH, UNBUILT, Atom, Key
+
+
+def stands_as_is(obj: object) -> bool:
+    """Whether JSON holds the value exactly."""
+    if type(obj) is str:
+        return obj.isascii()
+    if type(obj) is int:
+        return -(2**63) <= obj < 2**63
+    if type(obj) is float:
+        return isfinite(obj)
+    return obj is None or type(obj) is bool
+
+
+def encode(obj: Any, path: str, depth: int = 0) -> Key:
+    """The stored form of a value, or of a tuple of values."""
+    if stands_as_is(obj):
+        return obj  # type: ignore[no-any-return]
+    if depth > MAX_DEPTH // 4:
+        raise registry.refusal(path, "a key or a frozen set in it is nested too deeply")
+    if isinstance(obj, tuple):
+        return Atom("tuple", "", tuple(encode(part, path, depth + 1) for part in obj))
+    adapter, obj = registry.resolve(obj, path)
+    if not isinstance(adapter, ValueAdapter):
+        raise registry.refusal(
+            path, f"it has a {type(obj).__name__} as a key. Use strings, numbers, tuples or enums"
+        )
+    try:
+        return adapter.encode(obj, lambda part: encode(part, path, depth + 1))
+    except RefusedError as error:
+        raise registry.refusal(path, error) from None
+
+
+def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[str], bool]) -> Any:
+    """The value again. One of a framework that is not wanted comes back as its text."""
+    if type(stored) is not Atom:
+        return stored
+    if stored == UNBUILT:
+        return None
+    parts = [decode(part, find_class, frameworks) for part in stored.parts]
+    if stored.kind == "tuple":
+        return tuple(parts)
+    if not frameworks(stored.kind):
+        return stored.text
+    adapter = registry.named(stored.kind)
+    try:
+        if isinstance(adapter, ValueAdapter):
+            return adapter.decode(stored, parts, find_class)
+    except KeepstepError:
+        raise
+    except (ValueError, TypeError, LookupError, RuntimeError, struct.error):
+        pass
+    raise CorruptError(f"The manifest holds a {stored.kind!r} value that cannot be read.")
+
+
+def split(
+    children: Children, kind: str, path: str
+) -> tuple[list[Key] | None, list[str], list[Any]]:
+    """A container's stored keys, its path segments and its values."""
+    if isinstance(children, list):
+        return None, paths.segments(kind, None, len(children)), children
+    keys: list[Key] = list(children)
+    try:
+        text = "\0".join(keys)  # type: ignore[arg-type]
+    except TypeError:
+        text = "%"
+    # Nearly always every key is a plain string that is its own spelling.
+    simple = text.isascii() and not ("/" in text or "%" in text or "[" in text)
+    if simple and "" not in children and set(map(type, keys)) <= {str}:
+        return keys, keys, list(children.values())  # type: ignore[return-value]
+    keys = [encode(key, path) for key in keys]
+    segments = paths.segments(kind, keys, len(keys))
+    if len(set(segments)) < len(segments) or len(set(keys)) < len(keys):
+        raise registry.refusal(path, "two of its keys cannot be told apart, as with two NaNs")
+    return keys, segments, list(children.values())
