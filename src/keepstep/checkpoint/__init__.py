@@ -1,0 +1,5 @@
+"""Saving, restoring and reading. The only place where objects meet bytes."""
+
+from keepstep import adapters
+
+__all__ = ["adapters"]

@@ -1,0 +1,213 @@
+"""What a run folder holds. It is read afresh each time, so there is no index to go stale."""
+
+import errno
+import re
+import time
+from collections.abc import Callable, Iterator
+
+from keepstep.checkpoint import background
+from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, warn
+from keepstep.formats.native import names, reader
+from keepstep.formats.native.reader import Folder, State
+from keepstep.formats.stored import Stored
+from keepstep.storage.locate import Location, locate
+from keepstep.storage.store import Store
+
+_ATTEMPTS = 20
+_POLL_SECONDS = (0.05, 1.0)
+
+
+def folders(store: Store, run: str, wanted: Callable[[str], object] | None = None) -> list[Folder]:
+    """Inspect the entries of a run folder. A run folder that does not exist has none."""
+    found: list[Folder] | None = None
+    for _ in range(_ATTEMPTS):
+        entries, before = _entries(store, run, wanted), found
+        found = [reader.inspect(store, store.join(run, name)) for name in entries]
+        # All that we listed may have been pruned since, in favour of one that we did not list.
+        if any(folder.head for folder in found) or found == before:
+            break
+    return found or []
+
+
+def _entries(store: Store, run: str, wanted: Callable[[str], object] | None) -> list[str]:
+    try:
+        entries = sorted(store.names(run))
+    except FileNotFoundError:
+        if store.is_alias(run):
+            raise OSError(errno.ENOLINK, "The run folder is a link to nothing", run) from None
+        return []
+    return [name for name in entries if (wanted(name) if wanted else name != "lost+found")]
+
+
+def in_order(store: Store, found: list[Folder]) -> list[Folder]:
+    """The checkpoints among some folders, damaged ones included, oldest first."""
+    by_save: dict[tuple[int, str], list[Folder]] = {}
+    for folder in found:
+        if folder.head is not None:
+            by_save.setdefault((folder.head.order, folder.save_id), []).append(folder)
+    ordered = []
+    for _, same in sorted(by_save.items()):
+        # A link such as `latest` is no further checkpoint. Of copies, the original counts last.
+        real = [folder for folder in same if len(same) == 1 or not store.is_alias(folder.path)]
+        ordered += sorted(real or same[:1], key=lambda folder: (-len(folder.path), folder.path))
+    for folder in sorted(found, key=lambda folder: folder.save_id):
+        if folder.state is State.DAMAGED and folder.head is None:
+            # Its place in the order is lost with its head, but its id tells when it was begun.
+            older = [i for i, other in enumerate(ordered) if other.save_id <= folder.save_id]
+            unknown = folder.save_id == names.UNKNOWN_ID
+            ordered.insert(len(ordered) if unknown else max(older, default=-1) + 1, folder)
+    return ordered
+
+
+def sound(ordered: list[Folder]) -> list[Folder]:
+    """Those not known to be damaged. Warns of each whose head cannot be read."""
+    for folder in ordered:
+        if folder.head is None:
+            warn(f"Passing over {folder.path}. {folder.fault}")
+    return [folder for folder in ordered if folder.state is State.COMMITTED]
+
+
+def all_damaged(run: str, faults: list[str]) -> CorruptError:
+    """The error for a run that has checkpoints, none of which can be used."""
+    return CorruptError(
+        f"Every checkpoint in {run} is damaged, so the run cannot be resumed. Nothing was "
+        "deleted. Repair one, or move them away to start afresh.\n" + "\n".join(faults[:10])
+    )
+
+
+def is_checkpoint(store: Store, path: str) -> bool:
+    """Whether a folder is itself a checkpoint, sound or not."""
+    return reader.inspect(store, path).state in (State.COMMITTED, State.DAMAGED)
+
+
+def next_order(store: Store, run: str) -> int:
+    """One more than the highest order in a folder, which may hold anything else too."""
+    highest = 0
+    try:
+        entries = store.names(run)
+    except (FileNotFoundError, PermissionError):
+        entries = []
+    for name in entries:
+        try:
+            highest = max(highest, reader.read_head(store, store.join(run, name)).order)
+        except (KeepstepError, FileNotFoundError, NotADirectoryError, PermissionError):
+            continue
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+    return highest + 1
+
+
+def open_path(store: Store, path: str) -> Stored:
+    """Open a checkpoint, or the latest one of a run folder."""
+    background.wait_for(path)
+    for _ in range(_ATTEMPTS - 1):
+        target = _resolve(store, path)
+        try:
+            return reader.open_checkpoint(store, target)
+        except NotFoundError:  # It was pruned just now, so there is a newer one or none.
+            continue
+    return reader.open_checkpoint(store, _resolve(store, path))
+
+
+def _resolve(store: Store, path: str) -> str:
+    folder = reader.inspect(store, path)
+    if folder.head is not None:
+        return path
+    if folder.state is State.DAMAGED:
+        raise CorruptError(folder.fault)
+    if folder.state is State.FOREIGN:
+        parent, name = store.split(path)
+        try:
+            ordered = in_order(store, folders(store, path))
+        except NotADirectoryError:
+            if store.exists(path) and (name == names.MANIFEST or names.by_save([name])):
+                return _resolve(store, parent)
+            raise NotFoundError(
+                f"{path} is not a keepstep checkpoint, which is a folder."
+            ) from None
+        if ordered:
+            return _latest_without_fallback(path, ordered)
+    raise _nothing_at(store, folder)
+
+
+def _latest_without_fallback(run: str, ordered: list[Folder]) -> str:
+    candidates = [folder for folder in ordered if not folder.flagged]
+    if not candidates:
+        raise all_damaged(run, [folder.fault for folder in ordered])
+    if candidates[-1].head is None:
+        raise CorruptError(candidates[-1].fault)
+    for folder in ordered[ordered.index(candidates[-1]) + 1 :]:
+        if folder.head is not None:
+            warn(f"Passing over {folder.path}. {folder.fault}")
+    return sound(ordered)[-1].path
+
+
+def _nothing_at(store: Store, folder: Folder) -> NotFoundError:
+    if folder.littered:
+        return NotFoundError(f"The save at {folder.path} is unfinished. Restore an earlier one.")
+    message = f"There is no checkpoint at {folder.path}."
+    if folder.state is State.ABSENT:
+        parent, name = store.split(folder.path)
+        stem = re.sub(r"[0-9]+$", "", name)
+        try:
+            near = in_order(store, folders(store, parent, lambda other: other.startswith(stem)))
+        except (OSError, KeepstepError):
+            near = []
+        if near:
+            message += f" Beside it are {listed([store.split(f.path)[1] for f in near[::-1]])}."
+    return NotFoundError(message)
+
+
+def _sound_in(directory: Location) -> tuple[str, list[Folder], list[Folder]]:
+    store, run = locate(directory)
+    ordered = in_order(store, folders(store, run))
+    return run, ordered, sound(ordered)
+
+
+def list_checkpoints(directory: Location) -> list[str]:
+    """The paths of the committed checkpoints in a folder, in the order they were saved."""
+    return [folder.path for folder in _sound_in(directory)[2]]
+
+
+def _latest(directory: Location) -> Folder | None:
+    run, ordered, usable = _sound_in(directory)
+    if ordered and not usable:
+        raise all_damaged(run, [folder.fault for folder in ordered])
+    return usable[-1] if usable else None
+
+
+def latest_checkpoint(directory: Location) -> str | None:
+    """The path of the checkpoint that was saved last in a folder, or `None` if there are none.
+
+    Raises:
+        CorruptError: There are checkpoints, and all are known to be damaged.
+    """
+    latest = _latest(directory)
+    return None if latest is None else latest.path
+
+
+def checkpoints_iterator(directory: Location, timeout: float | None = None) -> Iterator[str]:
+    """Yield the latest checkpoint of a folder, and again whenever there is a newer one.
+
+    A slow consumer skips those that were overtaken while it worked.
+
+    Args:
+        directory: The run folder, which need not exist yet.
+        timeout: Stop after waiting this many seconds for a new one. `None` waits for ever.
+    """
+    last = (0, "")
+    began, pause = time.monotonic(), _POLL_SECONDS[0]
+    while True:
+        latest = _latest(directory)
+        # A run folder that was emptied starts again at order 1, with a later id.
+        if latest and latest.head and (latest.head.order > last[0] or latest.save_id > last[1]):
+            last = latest.head.order, latest.save_id
+            yield latest.path
+            began, pause = time.monotonic(), _POLL_SECONDS[0]
+            continue
+        left = pause if timeout is None else began + timeout - time.monotonic()
+        if left <= 0:
+            return
+        time.sleep(min(pause, left))
+        pause = min(pause * 2, _POLL_SECONDS[1])

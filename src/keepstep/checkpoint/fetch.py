@@ -1,0 +1,115 @@
+"""The bytes behind a restore: the graph layer's `Fetch`, over an open checkpoint."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import structs
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import parts
+from keepstep.formats.stored import Source, Stored
+from keepstep.graph.rules import Transform
+from keepstep.manifest import dtypes
+from keepstep.manifest.codec import checksum
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import Box, Chunk
+from keepstep.storage import buffers
+from keepstep.storage.progress import Progress
+from keepstep.storage.spool import Spool
+
+
+class StoredFetch:
+    """See `Fetch`. With `owned=False`, closing it leaves the checkpoint open."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        transform: Transform | None = None,
+        progress: bool | None = False,
+        *,
+        owned: bool = True,
+    ) -> None:
+        self.stored, self._transform, self._show, self._owned = stored, transform, progress, owned
+        self._files_checked = False
+        self._spool: tuple[Spool, int] | None = None
+
+    def transformed(self, array: int, path: str, slot: str | None) -> int:
+        if self._transform is None:
+            return array
+        given = self.stored.read_array(array)
+        try:
+            result = self._transform(path, given, slot)
+        except Exception as error:
+            error.add_note(f"This is from transform, called for {path!r}. Nothing has changed.")
+            raise
+        new = np.asarray(result)
+        name = dtypes.name_of(new.dtype)
+        if name is None:
+            raise UnsupportedError(
+                f"transform gave a {type(result).__name__} for {path!r}. It must return an "
+                "array: the one it was given, if that is to stay as it is."
+            )
+        return self._keep(array, np.asarray(new, dtypes.to_numpy(name), order="C"), name)
+
+    def _keep(self, array: int, values: dtypes.Array, dtype: str) -> int:
+        """Add a transformed array to the graph, with its bytes in the spool."""
+        stored = self.stored
+        info = structs.replace(stored.graph.arrays[array], dtype=dtype, shape=values.shape)
+        pieces = parts.cut([0], [info], [dtypes.bytes_of(values)])
+        data = [part for part in pieces.parts if isinstance(part, memoryview)]
+        sums = list(zip(pieces.boxes, map(checksum, data), strict=True))
+        if stored.fingerprint(array) == (dtype, values.shape, sums):
+            return array
+        if self._spool is None:
+            self._spool = Spool(), len(stored.sources)
+            stored.sources.append(Source(Spool.path, self._spool[0]))
+        (spool, file), index = self._spool, len(stored.chunks)
+        stored.chunks.append(
+            [
+                Chunk(index, file, spool.append(part), len(part), digest, box)
+                for part, (box, digest) in zip(data, sums, strict=True)
+            ]
+        )
+        stored.graph.arrays.append(info)
+        return index
+
+    def same(self, first: int, second: int) -> bool:
+        return self.stored.fingerprint(first) == self.stored.fingerprint(second)
+
+    def readable(self, array: int) -> bool:
+        return self.stored.readable(array)
+
+    def verify(self, arrays: list[int]) -> None:
+        if not self._files_checked:
+            self.stored.check_files()
+            self._files_checked = True
+        unique = dict.fromkeys(arrays)
+        with Progress(f"Verifying {self.stored.path}", self._size(unique), self._show) as progress:
+            self.stored.verify(unique, progress)
+
+    def load(self, targets: list[tuple[int, Payload]], *, verified: bool) -> None:
+        if not targets:
+            return
+        stored, size = self.stored, self._size(array for array, _ in targets)
+        # Bytes that were hashed a moment ago, and are still in the page cache, are those bytes.
+        trusted = verified and size <= buffers.cache_budget() and stored.unchanged()
+        with Progress(f"Restoring {stored.path}", size, self._show) as progress:
+            stored.load(targets, progress, check=not trusted)
+            if trusted and not stored.unchanged():
+                stored.load(targets, progress)
+
+    def read_box(self, array: int, box: Box, out: memoryview) -> None:
+        self.stored.read_box(array, box, out)
+
+    def repoint(self, other: Stored, moved: dict[int, int]) -> None:
+        """Read the `moved` arrays from another checkpoint, and let go of this one's files."""
+        self.stored.repoint(other, moved)
+        self._spool = None
+
+    def close(self) -> None:
+        if self._owned:
+            self.stored.close()
+
+    def _size(self, arrays: Iterable[int]) -> int:
+        chunks = self.stored.chunks
+        return sum(chunk.size for array in arrays for chunk in chunks[array])

@@ -1,0 +1,104 @@
+"""Saving and loading a tree of values, with no `Checkpoint` to keep."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from keepstep.checkpoint import restoring
+from keepstep.checkpoint.pause import collector_paused
+from keepstep.checkpoint.saving import Request, SaveQueue
+from keepstep.errors import UnsupportedError
+from keepstep.formats.stored import Stored
+from keepstep.graph import live, registry
+from keepstep.graph.adapter import ArrayAdapter
+from keepstep.graph.apply import apply
+from keepstep.graph.build import Builder
+from keepstep.graph.capture import Capture
+from keepstep.graph.plan import Derived, Plan, make_all, make_checked
+from keepstep.graph.rules import Rules
+from keepstep.manifest import paths
+from keepstep.manifest.saved import Edge
+from keepstep.manifest.schema import NodeRef
+from keepstep.options import CheckpointOptions
+from keepstep.storage.locate import Location, locate
+
+
+def save(
+    path: Location,
+    tree: Any,
+    *,
+    metadata: Mapping[Any, Any] | None = None,
+    options: CheckpointOptions | None = None,
+) -> str:
+    """Save anything that keepstep can track, and return the absolute path once it is durable."""
+    request = Request(*locate(path, options), options, metadata)
+    SaveQueue().save(tree, request)
+    return request.path
+
+
+def load(
+    path: Location,
+    *,
+    like: Any = None,
+    select: str | None = None,
+    framework: str = "numpy",
+    device: Any = None,
+    options: CheckpointOptions | None = None,
+) -> Any:
+    """Read a checkpoint into a new tree.
+
+    Args:
+        path: A checkpoint, or a run folder for its latest.
+        like: A tree whose types, devices and layout the result gets. It is not changed, and
+            it may leave out parts of what was saved. Without it, modules, dataclasses and
+            named tuples come back as dicts, and members of enums as their values.
+        select: A path, such as `"model/encoder"`. Only what is there is read and returned.
+        framework: Without `like`, the kind of array to make: `"numpy"` or `"torch"`.
+        device: Without `like`, the device for those arrays.
+        options: Rarely needed settings.
+    """
+    if like is not None and device is not None:
+        raise ValueError("Pass like= or device=, not both: arrays are placed as those of like are.")
+    if device is not None and framework == "numpy" and str(device) != "cpu":
+        raise ValueError(f"NumPy arrays cannot be on {device}. Pass framework='torch' too.")
+    if "." in framework or not isinstance(registry.named(framework), ArrayAdapter):
+        raise UnsupportedError(f"Unknown framework {framework!r}. Use 'numpy' or 'torch'.")
+    select = (select or "").strip("/")
+    with closing(restoring.open_stored(path, options)) as stored:
+        rules = Rules(rename={"": select} if select else None)
+        fetch = restoring.fetch_for(stored, rules, options)
+        if like is not None:
+            stored.find(select)
+            return restoring.restore_once(live.blank_copy(like), fetch, rules)[0]
+        with collector_paused():
+            builder = Builder(stored.graph, Plan(), framework, device)
+            if parts := _flat_names_under(stored, select):
+                tree = Derived(
+                    make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()}
+                )
+            else:
+                tree = builder.build(stored.find(select), None, select)
+            apply(builder.plan, stored.graph.arrays, fetch)
+            return make_checked(tree)
+
+
+def _flat_names_under(stored: Stored, prefix: str) -> dict[str, Edge]:
+    """The rest of each flat name that a path ends in the middle of."""
+    graph, above = stored.graph, prefix
+    while (route := graph.route(above)) is None:
+        above = above.rpartition("/")[0]
+    entry, start = graph.at(route[-1]), prefix[len(above) :].lstrip("/") + "/"
+    if above == prefix or type(entry) is not NodeRef or graph.nodes[entry.index].kind != paths.FLAT:
+        return {}
+    return {
+        name.removeprefix(start): Edge(entry.index, position)
+        for name, position in graph.positions(entry.index).items()
+        if name.startswith(start)
+    }
+
+
+def list_objects(root: Any) -> dict[str, Any]:
+    """Every object that a save of `root` would hold, by the first path that leads to it."""
+    capture = Capture(listing=True)
+    capture.walk(root)
+    return {path: obj for path, obj in (capture.objects or {}).items() if path}

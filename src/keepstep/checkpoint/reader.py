@@ -1,0 +1,114 @@
+"""Looking into a checkpoint without any live objects."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from keepstep.checkpoint import restoring
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, printable
+from keepstep.formats.stored import Stored
+from keepstep.graph.build import Builder
+from keepstep.graph.plan import Plan, make_checked
+from keepstep.graph.rules import Rules
+from keepstep.manifest import dtypes
+from keepstep.manifest.saved import METADATA
+from keepstep.manifest.schema import ArrayRef, NodeRef
+from keepstep.options import CheckpointOptions
+from keepstep.storage.locate import Location
+
+
+class Reader:
+    """An open checkpoint. Arrays are read, and checked, only when they are asked for.
+
+    It keeps working if the checkpoint is pruned or replaced. Use it in a `with` block, or call
+    `close`, to let go of its files at once.
+    """
+
+    def __init__(self, stored: Stored, options: CheckpointOptions | None = None) -> None:
+        self._stored, self._graph = stored, stored.graph
+        self._fetch = restoring.fetch_for(stored, Rules(), options)
+        self._arrays = {info.key: index for index, info in enumerate(stored.graph.arrays)}
+
+    @property
+    def path(self) -> str:
+        """The checkpoint's folder."""
+        return self._stored.path
+
+    @property
+    def step(self) -> int | None:
+        """The step, if a manager saved it."""
+        return self._stored.head.step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics that a manager was given."""
+        return {name: float(value) for name, value in self._stored.head.metrics.items()}
+
+    @property
+    def save_counter(self) -> int:
+        """The `save_counter` of the `Checkpoint` that wrote it."""
+        return self._stored.head.save_counter
+
+    @property
+    def metadata(self) -> dict[Any, Any]:
+        """What was passed as `metadata=`."""
+        builder = Builder(self._graph, Plan(), "numpy")
+        found = make_checked(builder.build(METADATA, None, "metadata"))
+        if builder.plan.fresh or not isinstance(found, dict | None):
+            raise CorruptError(f"The metadata of {self.path} is not a dict of plain values.")
+        return found or {}
+
+    def keys(self) -> list[str]:
+        """The path of each array. One that was reached by several paths is listed by the first."""
+        return list(self._arrays)
+
+    def get_tensor(self, key: str) -> dtypes.Array:
+        """The array at any path that leads to it. A number or a string gives a 0-d array."""
+        if key in self._arrays:
+            return self._stored.read_array(self._arrays[key])
+        edge = self._stored.find(key)
+        entry = self._graph.at(edge)
+        if isinstance(entry, ArrayRef):
+            return self._stored.read_array(entry.index)
+        if isinstance(entry, NodeRef):
+            raise NotFoundError(f"{key} is no array. Read it with keepstep.load(path, select=...).")
+        return np.array(Builder(self._graph, Plan(), "numpy").value(entry))
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """The shape of each array, by its key."""
+        return {key: list(self._graph.arrays[i].shape) for key, i in self._arrays.items()}
+
+    def get_variable_to_dtype_map(self) -> dict[str, np.dtype[Any] | str]:
+        """The dtype of each array, by its key. One that NumPy lacks is given by its name."""
+        return {key: _dtype(self._graph.arrays[i].dtype) for key, i in self._arrays.items()}
+
+    def verify(self) -> None:
+        """Check every byte of every file, and raise `CorruptError` at the first that is wrong."""
+        self._stored.check_files()
+        self._fetch.verify(list(range(len(self._graph.arrays))))
+
+    def close(self) -> None:
+        """Close the files."""
+        self._stored.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        size = self._stored.head.data_size
+        return f"<Reader of {printable(self.path)}: {len(self._arrays):,} arrays, {size:,} bytes>"
+
+
+def _dtype(name: str) -> np.dtype[Any] | str:
+    try:
+        return dtypes.to_numpy(name)
+    except UnsupportedError:
+        return name
+
+
+def load_checkpoint(path: Location, *, options: CheckpointOptions | None = None) -> Reader:
+    """Open a checkpoint, or the latest of a run folder, reading only its manifest."""
+    return Reader(restoring.open_stored(path, options), options)

@@ -1,0 +1,162 @@
+"""The way of a save: objects, capture, staging if in the background, format, store."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from keepstep.checkpoint import background, catalog
+from keepstep.checkpoint.background import Flight
+from keepstep.checkpoint.fetch import StoredFetch
+from keepstep.checkpoint.pause import collector_paused
+from keepstep.errors import KeepstepError, UnsupportedError
+from keepstep.formats.native import commit, reader, writer
+from keepstep.formats.native.incremental import Baseline
+from keepstep.graph import live, pending
+from keepstep.graph.capture import Capture
+from keepstep.graph.carry import Carrier
+from keepstep.graph.restoration import Restoration
+from keepstep.manifest.schema import FORMAT_VERSION, Head
+from keepstep.options import CheckpointOptions
+from keepstep.storage.buffers import Scratch
+from keepstep.storage.progress import Progress
+from keepstep.storage.store import Store
+
+_Carried = list[tuple[Restoration, Carrier]]
+
+
+@dataclass
+class Request:
+    """One save, but for the objects.
+
+    Attributes:
+        around: Gives a block in which to write. It runs on the saving thread.
+    """
+
+    store: Store
+    path: str
+    options: CheckpointOptions | None = None
+    metadata: Mapping[Any, Any] | None = None
+    save_counter: int = 0
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    baseline: Baseline | None = None
+    around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+class SaveQueue:
+    """Runs saves one at a time, and keeps the staging buffer between background ones."""
+
+    def __init__(self) -> None:
+        self._staging = Scratch()
+        self._flight: Flight | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a background save is still being written."""
+        return self._flight is not None and not self._flight.done
+
+    def wait(self, *, collect: bool = True) -> None:
+        """Wait for the background save, and if `collect`, raise its error."""
+        if (flight := self._flight) is not None:
+            (flight.collect if collect else flight.wait)()
+
+    def free(self) -> None:
+        """Give the staging buffer back."""
+        self._staging.free()
+
+    def save(self, root: Any, request: Request, *, blocking: bool = True) -> None:
+        """Save what is under `root` now. Errors in the objects or the path are raised here."""
+        with self._lock:
+            self.wait()
+            background.wait_for(request.path)
+            commit.check_target(request.store, request.path)
+            with collector_paused():
+                draft, carried = _draft(root, request.metadata)
+                if not blocking:
+                    draft.stage(self._staging)
+            work = partial(_write, request, draft, _head(request), carried, blocking)
+            if blocking:
+                work()
+            else:
+                self._flight = Flight(request.path, work)
+        for restoration, carrier in carried:
+            restoration.warn_once(carried=carrier.complete)
+
+
+def _draft(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[writer.Draft, _Carried]:
+    scans = []
+    for restoration in pending.active():
+        restoration.settle()
+        scans.append((restoration, restoration.scan()))
+    capture, carried = Capture(), []
+    entry = capture.walk(root)
+    for restoration, opened in scans:
+        if restoration.open and not restoration.quiet:
+            carrier = Carrier(
+                capture, restoration.graph, restoration.fetch, restoration.ledger, opened
+            )
+            carrier.graft()
+            if carrier.involved:
+                carried.append((restoration, carrier))
+    notes = None if metadata is None else capture.visit(_checked(metadata), "metadata", 0)
+    return writer.Draft.of(capture.body(entry, notes), capture.payloads), carried
+
+
+def _checked(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.")
+    notes = dict(metadata)
+    if live.holds(notes, "metadata"):
+        raise UnsupportedError(
+            "metadata may hold only plain values. Call .item() or .tolist() on its arrays, or "
+            "track them in the checkpoint itself."
+        )
+    return notes
+
+
+def _head(request: Request) -> Head:
+    metrics = {k: v if math.isfinite(v) else str(v) for k, v in request.metrics.items()}
+    return Head(FORMAT_VERSION, "", 0, time.time(), request.step, request.save_counter, metrics, 0)
+
+
+def _write(
+    request: Request, draft: writer.Draft, head: Head, carried: _Carried, show: bool
+) -> None:
+    store, path = request.store, request.path
+    wanted = request.options.progress if request.options else None
+    with request.around():
+        head.order = catalog.next_order(store, store.split(path)[0])
+        progress = Progress(f"Saving {path}", sum(draft.sizes), wanted if show else False)
+        with progress, _explained(path):
+            writer.write(store, path, draft, head, progress, request.baseline)
+        for restoration, carrier in carried:
+            if carrier.complete:
+                _repoint(restoration, carrier, request, head.save_id)
+
+
+@contextlib.contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, KeepstepError):
+            error.add_note(f"The save to {path!r} failed. Earlier checkpoints are unharmed.")
+        raise
+
+
+def _repoint(restoration: Restoration, carrier: Carrier, request: Request, save_id: str) -> None:
+    """Let pending values be read from the new save, so that the old one can really go."""
+    # If this fails they stay where they are, in files that are still open.
+    with restoration.lock, contextlib.suppress(OSError, KeepstepError):
+        if restoration.open and isinstance(restoration.fetch, StoredFetch):
+            stored = reader.open_checkpoint(request.store, request.path)
+            if stored.head.save_id == save_id and stored.unchanged():
+                restoration.fetch.repoint(stored, carrier.moved)
+            else:
+                stored.close()

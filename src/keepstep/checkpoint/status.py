@@ -1,0 +1,91 @@
+"""What a restore has done so far, and checks on that."""
+
+from typing import Any, Self
+
+from keepstep.errors import listed, printable
+from keepstep.graph import checks
+from keepstep.graph.restoration import Restoration
+
+
+class RestoreStatus:
+    """The outcome of a restore. It is live: each query first delivers to objects that are new.
+
+    The `assert_*` methods raise `AssertionError`, or else return the status.
+    """
+
+    def __init__(self, root: Any, restoration: Restoration | None) -> None:
+        self._root, self._restoration = root, restoration
+
+    @property
+    def restored(self) -> list[str]:
+        """The paths of the live values that have been given their saved ones."""
+        return current.restored() if (current := self._current()) else []
+
+    @property
+    def missing(self) -> list[str]:
+        """The paths of the live values that have been given nothing."""
+        current = self._current()
+        return current.missing(self._root) if current else checks.live_paths(self._root)
+
+    @property
+    def pending(self) -> list[str]:
+        """The saved paths that no live object has claimed yet."""
+        return current.pending() if (current := self._current()) else []
+
+    def assert_consumed(self) -> Self:
+        """Check that every live value was restored, and that every saved one was used."""
+        self.assert_existing_objects_matched()
+        if pending := self.pending:
+            raise AssertionError(
+                f"No live object has claimed these saved values: {listed(pending)}."
+            )
+        return self
+
+    def assert_existing_objects_matched(self) -> Self:
+        """Check that every live value was restored. Saved ones may be left over."""
+        self._assert_given_a_path()
+        if missing := self.missing:
+            raise AssertionError(f"These live values were not restored: {listed(missing)}.")
+        return self
+
+    def assert_nontrivial_match(self) -> Self:
+        """Check that at least one value was restored."""
+        self._assert_given_a_path()
+        if not self.restored:
+            raise AssertionError(
+                f"Nothing was restored. The checkpoint has {listed(self.pending)}."
+            )
+        return self
+
+    def expect_partial(self) -> Self:
+        """Say that pending values are not needed: do not warn of them, or save them again."""
+        if self._restoration is not None:
+            self._restoration.quiet = True
+        return self
+
+    def run_restore_ops(self) -> Self:
+        """Deliver pending values now, to objects that have appeared without any hook seeing it."""
+        self._current()
+        return self
+
+    def initialize_or_restore(self) -> Self:
+        """As `run_restore_ops`. What was not restored keeps the values it was made with."""
+        return self.run_restore_ops()
+
+    def __repr__(self) -> str:
+        if self._restoration is None:
+            return "<RestoreStatus: no checkpoint was given, so nothing was restored>"
+        parts = [f"{len(self.restored):,} restored"]
+        for name, paths in (("missing", self.missing), ("pending", self.pending)):
+            parts.append(f"{len(paths):,} {name}" + (f" ({listed(paths, 3)})" if paths else ""))
+        return f"<RestoreStatus of {printable(self._restoration.source)}: {', '.join(parts)}>"
+
+    def _current(self) -> Restoration | None:
+        if self._restoration is not None:
+            self._restoration.settle()
+            self._restoration.scan()
+        return self._restoration
+
+    def _assert_given_a_path(self) -> None:
+        if self._restoration is None:
+            raise AssertionError("No checkpoint was given, so nothing was restored.")

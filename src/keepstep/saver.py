@@ -1,0 +1,222 @@
+"""Saving and restoring by flat names, in the same format as `Checkpoint`."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, SupportsIndex
+
+from keepstep.checkpoint import background, restoring
+from keepstep.checkpoint.saving import Request, SaveQueue
+from keepstep.checkpoint.status import RestoreStatus
+from keepstep.errors import UnsupportedError
+from keepstep.formats.native import reader
+from keepstep.formats.native.reader import State
+from keepstep.formats.stored import Stored
+from keepstep.graph import pending, registry
+from keepstep.graph.adapter import ArrayAdapter, Fill, OptimizerAdapter, Subtree
+from keepstep.graph.restoration import Restoration
+from keepstep.graph.rules import Rules
+from keepstep.manifest.paths import FLAT
+from keepstep.options import CheckpointOptions
+from keepstep.storage.locate import Location, locate
+from keepstep.storage.store import Store
+
+
+class Saver:
+    """Saves a fixed set of arrays under names of your choosing.
+
+    Args:
+        variables: A dict of arrays by name, or pairs of a name and an array, as from
+            `named_parameters()`. A trailing `:0` is dropped from a name.
+    """
+
+    def __init__(self, variables: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        if isinstance(variables, Mapping):
+            self._variables: Mapping[str, Any] | list[Any] = variables
+        else:
+            self._variables = list(variables)
+        self._pairs()
+        self._last: Restoration | None = None
+
+    def save(
+        self,
+        prefix: Location,
+        global_step: SupportsIndex | None = None,
+        *,
+        options: CheckpointOptions | None = None,
+    ) -> str:
+        """Save to `prefix`, or `<prefix>-<global_step>`, and return that path.
+
+        If `prefix` is an existing folder and no checkpoint, `<prefix>/ckpt` is used for it.
+        """
+        root = self._root()
+        store, path = locate(prefix, options)
+        if _is_plain_folder(store, path):
+            path = store.join(path, "ckpt")
+        if global_step is not None:
+            path = f"{path}-{operator.index(global_step)}"
+        SaveQueue().save(root, Request(store, path, options))
+        if self._last is not None:
+            self._last.warn_once(carried=False)
+        return path
+
+    def restore(self, path: Location, *, options: CheckpointOptions | None = None) -> RestoreStatus:
+        """Fill each array with the one saved under its name.
+
+        Raises:
+            NotFoundError: A name is not in the checkpoint. Nothing has changed.
+        """
+        root = self._root()
+        if not isinstance(self._variables, MutableMapping):
+            _check_fillable(root)
+        before = dict(root)
+        with closing(restoring.open_stored(path, options)) as stored:
+            self._last = _restore_named(stored, root, None, options)
+        pending.track(self._last, [])
+        if isinstance(self._variables, MutableMapping):
+            for name, _ in self._pairs():
+                if root[_plain(name)] is not before[_plain(name)]:
+                    self._variables[name] = root[_plain(name)]
+        return RestoreStatus(root, self._last)
+
+    def _pairs(self) -> list[tuple[str, Any]]:
+        held = self._variables
+        pairs = list(held.items()) if isinstance(held, Mapping) else held
+        for pair in pairs:
+            if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+                raise TypeError(
+                    f"Saver needs a name for each variable, and got a {type(pair).__name__}. "
+                    "Pass a dict with string keys, or model.named_parameters()."
+                )
+            if not _plain(pair[0]) or any("\ud800" <= c <= "\udfff" for c in pair[0]):
+                raise ValueError(f"{pair[0]!r} cannot be a variable's name.")
+        return pairs
+
+    def _root(self) -> Subtree:
+        root = Subtree(FLAT)
+        for name, variable in self._pairs():
+            if root.setdefault(_plain(name), variable) is not variable:
+                raise ValueError(
+                    f"Two different variables are called {_plain(name)!r}. Rename one."
+                )
+        return root
+
+
+def _plain(name: str) -> str:
+    return name.removesuffix(":0")
+
+
+def _is_plain_folder(store: Store, path: str) -> bool:
+    background.wait_for(path)
+    folder = reader.inspect(store, path)
+    if folder.state is State.FOREIGN:
+        try:
+            store.names(path)
+        except NotADirectoryError:
+            return False
+        return True
+    return folder.state is State.UNFINISHED and not folder.littered
+
+
+def _check_fillable(root: Subtree) -> None:
+    for name, variable in root.items():
+        adapter, obj = registry.resolve(variable, name)
+        is_array = isinstance(adapter, ArrayAdapter) and adapter.view(obj).fill is not Fill.REPLACE
+        if not (is_array or adapter.stateful):
+            raise UnsupportedError(
+                f"Cannot restore {name!r} in place, as it is a {type(obj).__name__} that cannot "
+                "be written to. Give the Saver a dict, in which it can be replaced."
+            )
+
+
+def _restore_named(
+    stored: Stored,
+    root: Subtree,
+    map_func: Callable[[str], str] | None,
+    options: CheckpointOptions | None,
+) -> Restoration:
+    wanted = {name: _plain(map_func(name)) if map_func else name for name in root}
+    found = {}
+    for name, saved in wanted.items():
+        # A `Checkpoint` joins with slashes what `named_parameters` joins with dots.
+        spellings = (saved, saved.replace(".", "/"))
+        if route := next((s for s in spellings if stored.graph.route(s)), None):
+            found[name] = route
+    # A tied variable has several names, and needs to have been saved under only one.
+    by_object = {id(root[name]): saved for name, saved in found.items()}
+    for name in wanted:
+        if name not in found:
+            found[name] = by_object.get(id(root[name])) or wanted[name]
+            stored.find(found[name])
+    rules = Rules(rename={name: saved for name, saved in found.items() if name != saved})
+    fetch = restoring.fetch_for(stored, rules, options, owned=False)
+    return restoring.restore_once(root, fetch, rules)[1]
+
+
+@contextmanager
+def restore_variables_on_create(
+    path: Location, map_func: Callable[[str], str] | None = None
+) -> Iterator[None]:
+    """Give the variables that are made inside this block their saved values.
+
+    A PyTorch module has them by its first call or by the end of the block. Its parameters and
+    buffers are named from the outermost module, as in its `state_dict`.
+
+    Args:
+        path: A checkpoint from a `Saver`, or from a `Checkpoint` with the module as its root.
+        map_func: Turns a variable's name into the name under which it was saved.
+
+    Raises:
+        NotFoundError: A new variable's name is not in the checkpoint.
+    """
+
+    def deliver(variables: dict[str, Any]) -> None:
+        root = Subtree(FLAT)
+        root.update(variables)
+        _check_fillable(root)
+        _restore_named(stored, root, map_func, None)
+
+    registry.load_imported_frameworks()
+    watchers = [c.on_create for c in registry.capabilities.values() if c.on_create is not None]
+    if not watchers:
+        raise UnsupportedError("Import torch before entering restore_variables_on_create.")
+    with closing(restoring.open_stored(path)) as stored, ExitStack() as stack:
+        for watch in watchers:
+            stack.enter_context(watch(deliver))
+        yield
+
+
+def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> list[tuple[str, Any]]:
+    """An optimizer's slots as pairs of a name and an array, to add to a `Saver`'s list.
+
+    Names read like `Adam/fc.weight/exp_avg`, with the parameter's position where the optimizer
+    was not given names. Slots exist from the optimizer's first step on. To restore into one that
+    has not stepped, or to restore its settings, use a `Checkpoint`.
+
+    Args:
+        optimizer: The optimizer.
+        prefix: What the names begin with. By default, the name of the optimizer's class.
+    """
+    adapter, optimizer = registry.resolve(optimizer, "optimizer")
+    if not isinstance(adapter, OptimizerAdapter):
+        raise UnsupportedError(
+            f"A {type(optimizer).__name__} has no slots that keepstep can list. Track it in a "
+            "Checkpoint."
+        )
+    prefix = type(optimizer).__name__ if prefix is None else prefix
+    pairs: list[tuple[str, Any]] = []
+    position = 0
+    for group in adapter.groups(optimizer):
+        for index, param in enumerate(group.params):
+            owner = group.names[index] if group.names else position
+            slots = adapter.slots(optimizer, param).items()
+            pairs += [
+                (f"{prefix}/{owner}/{name}", slot) for name, slot in slots if slot is not None
+            ]
+            position += 1
+    for name, slot in pairs:
+        if not isinstance(registry.resolve(slot, name)[0], ArrayAdapter):
+            raise UnsupportedError(
+                f"The slot {name} is no array. Track the optimizer in a Checkpoint."
+            )
+    return pairs

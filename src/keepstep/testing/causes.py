@@ -1,0 +1,114 @@
+"""Working out why a resumed run went another way."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from keepstep.checkpoint.functional import list_objects
+from keepstep.errors import UnsupportedError
+from keepstep.graph import registry
+from keepstep.graph.adapter import StateAdapter
+from keepstep.graph.digest import digest
+from keepstep.run.loader import ResumableLoader
+
+UNREPEATABLE = (
+    "No checkpoint was involved. Seed every generator in build, have build make everything "
+    "that step changes, and use deterministic operations."
+)
+INCOMPLETE_LOAD = (
+    "those paths are wrong straight after the restore, so a load_state_dict skips them."
+)
+_GLOBAL = "step draws from a global random generator. Track rng=keepstep.RandomState()."
+_SCHEDULER = "a scheduler, or other code that sets the optimizer's rate, is not tracked."
+_UNKNOWN = (
+    "something that step uses is not tracked: most often the position in a data loader (wrap it "
+    "in keepstep.ResumableLoader), a random generator, a counter, or a plain attribute of a module."
+)
+
+Difference = tuple[int, list[str]]
+
+
+class Untracked(NamedTuple):
+    """An object that a step can reach and the checkpoint cannot. `state` is a digest, if any."""
+
+    advice: str
+    state: dict[str, str] | None
+
+    def differs_from(self, other: "Untracked | None") -> bool:
+        """Whether it may hold something else than it did in the other run."""
+        return self.state is None or other is None or self.state != other.state
+
+
+def parts(holder: Any) -> dict[str, Any]:
+    """The items or attributes of an object, by how one would write them."""
+    if isinstance(holder, dict):
+        return {f"[{key!r}]": value for key, value in holder.items()}
+    if isinstance(holder, tuple | list):
+        return {f"[{index}]": value for index, value in enumerate(holder)}
+    return {f".{name}": value for name, value in getattr(holder, "__dict__", {}).items()}
+
+
+def untracked(built: Any, step: Callable[..., Any], checkpoint: Any) -> dict[str, Untracked]:
+    """The stateful objects that `build` returned, or `step` closes over, and no save holds."""
+    objects = list_objects(checkpoint).values()
+    tracked = {id(checkpoint), *map(id, objects)}
+    tracked |= {id(obj.iterable) for obj in objects if isinstance(obj, ResumableLoader)}
+    found = {}
+    for name, obj in _reachable(built, step):
+        if id(obj) not in tracked and (entry := _judge(name, obj)) is not None:
+            found[name] = entry
+    return found
+
+
+def _reachable(built: Any, step: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+    roots = {"build()": built}
+    names = getattr(getattr(step, "__code__", None), "co_freevars", ())
+    for name, cell in zip(names, getattr(step, "__closure__", None) or (), strict=False):
+        with contextlib.suppress(ValueError):  # The variable has not been assigned.
+            roots[name] = cell.cell_contents
+    for name, root in roots.items():
+        plain = isinstance(root, dict | tuple | list) or (root is built and not _stateful(root))
+        if plain:
+            yield from ((name + suffix, part) for suffix, part in parts(root).items())
+        else:
+            yield name, root
+
+
+def _stateful(obj: Any) -> bool:
+    return registry.adapter_for_class(type(obj)).stateful
+
+
+def _judge(name: str, obj: Any) -> Untracked | None:
+    what = f"{name}, a {type(obj).__name__},"
+    try:
+        state = digest(obj)
+    except UnsupportedError:
+        if not hasattr(obj, "__iter__") or (
+            hasattr(obj, "__getitem__") and hasattr(obj, "__len__")
+        ):
+            return None
+        advice = "Track a keepstep.ResumableLoader around the loader, and take batches from that."
+        return Untracked(
+            f"{what} may be a data loader whose position is not tracked. {advice}", None
+        )
+    adapter, obj = registry.resolve(obj, name)
+    kind = "data loader" if isinstance(obj, ResumableLoader) else "value"
+    if isinstance(adapter, StateAdapter) and adapter.generator:
+        kind = "random generator"
+    elif isinstance(adapter, StateAdapter) and adapter.follows(obj) is not None:
+        kind = "scheduler"
+    return Untracked(f"{what} is a {kind} that changes and is not tracked. Add it.", state)
+
+
+def explain(
+    with_generators: Difference | None,
+    lost_generators: bool,
+    changed: list[Untracked],
+) -> list[str]:
+    """The likely causes, given also how a resume went with the global generators restored."""
+    if with_generators is None:
+        return [_GLOBAL]
+    reasons = [entry.advice for entry in changed]
+    if not reasons and any("param_groups" in path for path in with_generators[1]):
+        reasons.append(_SCHEDULER)
+    return [*(reasons or [_UNKNOWN]), *[_GLOBAL] * lost_generators]

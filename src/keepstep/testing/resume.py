@@ -1,0 +1,151 @@
+"""`check_resume`: proof that a training loop resumes exactly, or the reason why it does not."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from keepstep.adapters import seeding
+from keepstep.checkpoint.checkpoint import Checkpoint
+from keepstep.errors import UnsupportedError, listed
+from keepstep.graph.digest import digest
+from keepstep.run.random_state import RandomState
+from keepstep.testing import causes
+
+Built = TypeVar("Built")
+Trace = dict[int, dict[str, str]]
+
+
+def check_resume(
+    build: Callable[[], Built],
+    step: Callable[[Built], Any],
+    *,
+    steps: int = 6,
+    save_at: int | None = None,
+    seed: int = 0,
+) -> None:
+    """Train unbroken, and again through a save and a restore, and compare every bit.
+
+    ```python
+    def test_my_training_resumes():
+        keepstep.testing.check_resume(build, step, steps=8, save_at=3)
+    ```
+
+    Args:
+        build: Makes everything afresh, as your script does when it starts. It returns your
+            `Checkpoint`; or a tuple, dict or object that holds it beside what you do not
+            track; or a dict, all of which is then tracked.
+        step: Runs one training step on what `build` returned. Its result is compared too.
+        steps: How many steps to run in all.
+        save_at: After how many steps to save and resume. By default, half of them.
+        seed: Seeds the global generators before each `build`. They are put back at the end.
+
+    Raises:
+        AssertionError: With the first step and the paths that differ, and the likely cause.
+    """
+    save_at = steps // 2 if save_at is None else save_at
+    if not 0 <= save_at < steps:
+        raise ValueError(f"save_at must leave a step to compare, but it is {save_at} of {steps}.")
+    with tempfile.TemporaryDirectory(prefix="keepstep-") as folder:
+        trial = _Trial(build, step, steps, save_at, seed, folder)
+        unbroken = trial.unbroken()
+        if found := _first_difference(unbroken, trial.until_save()):
+            raise AssertionError(
+                f"Two unbroken runs differ {_where(*found)}\n{causes.UNREPEATABLE}"
+            )
+        if found := _first_difference(unbroken, trial.resume()):
+            untracked, lost_generators = trial.untracked_changes, trial.lost_generators
+            with_generators = _first_difference(unbroken, trial.resume(generators=True))
+            if found[0] == save_at:
+                reasons = [causes.INCOMPLETE_LOAD]
+            else:
+                reasons = causes.explain(with_generators, lost_generators, untracked)
+            raise AssertionError(
+                f"The run that was resumed after step {save_at} differs from the unbroken one "
+                f"{_where(*found)}\n" + "\n".join(f"Likely cause: {reason}" for reason in reasons)
+            )
+
+
+@dataclass
+class _Trial(Generic[Built]):
+    build: Callable[[], Built]
+    step: Callable[[Built], Any]
+    steps: int
+    save_at: int
+    seed: int
+    folder: str
+
+    def __post_init__(self) -> None:
+        self.lost_generators = False
+        self.untracked_changes: list[causes.Untracked] = []
+        self._generators: dict[str, Any] = {}
+        self._untracked: dict[str, causes.Untracked] = {}
+
+    def unbroken(self) -> Trace:
+        with self._seeded():
+            built = self.build()
+            return self._run(built, _checkpoint_in(built), 0, self.steps)
+
+    def until_save(self) -> Trace:
+        with self._seeded():
+            built = self.build()
+            checkpoint = _checkpoint_in(built)
+            trace = self._run(built, checkpoint, 0, self.save_at)
+            checkpoint.write(f"{self.folder}/ckpt")
+            self._generators = RandomState().state_dict()
+            self._untracked = causes.untracked(built, self.step, checkpoint)
+        return trace
+
+    def resume(self, *, generators: bool = False) -> Trace:
+        with self._seeded():
+            built = self.build()
+            checkpoint = _checkpoint_in(built)
+            status = checkpoint.restore(f"{self.folder}/ckpt")
+            self.lost_generators = digest(RandomState().state_dict()) != digest(self._generators)
+            if generators:
+                RandomState().load_state_dict(self._generators)
+            now = causes.untracked(built, self.step, checkpoint)
+            self.untracked_changes = [
+                then for name, then in self._untracked.items() if then.differs_from(now.get(name))
+            ]
+            trace = self._run(built, checkpoint, self.save_at, self.steps)
+            status.expect_partial()
+        return trace
+
+    def _seeded(self) -> AbstractContextManager[None]:
+        return seeding.seeded({"": self.seed}, "check_resume", [])
+
+    def _run(self, built: Built, checkpoint: Checkpoint, first: int, last: int) -> Trace:
+        trace = {first: digest(checkpoint)}
+        for number in range(first + 1, last + 1):
+            result = self.step(built)
+            trace[number] = digest(checkpoint)
+            try:
+                trace[number] |= digest({"(the step's result)": result})
+            except UnsupportedError:
+                continue  # A result that cannot be compared is no reason to fail.
+        return trace
+
+
+def _checkpoint_in(built: Any) -> Checkpoint:
+    if isinstance(built, Checkpoint):
+        return built
+    found = [part for part in causes.parts(built).values() if isinstance(part, Checkpoint)]
+    if len(found) > 1:
+        raise TypeError("build returned several Checkpoints. Nest them in one.")
+    return found[0] if found else Checkpoint(built)
+
+
+def _first_difference(expected: Trace, found: Trace) -> tuple[int, list[str]] | None:
+    for position, (number, state) in enumerate(found.items()):
+        wanted = expected[number]
+        # Straight after a restore, values may still be pending, and there is no step's result.
+        names = state if position == 0 else wanted | state
+        if paths := [path for path in names if wanted.get(path) != state.get(path)]:
+            return number, paths
+    return None
+
+
+def _where(number: int, paths: list[str]) -> str:
+    return f"at step {number}, in {listed(paths)}."

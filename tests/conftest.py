@@ -1,0 +1,50 @@
+import gc
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from keepstep.graph import pending
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Tests that collect garbage then need not look through PyTorch's own objects.
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    yield
+    for restoration in (*pending.active(), *pending._unwarned):
+        restoration.quiet = True
+        restoration.close()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ckpt"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"

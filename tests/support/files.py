@@ -1,0 +1,61 @@
+"""Looking at, and damaging, the files of a checkpoint."""
+
+import json
+import os
+from pathlib import Path
+
+import xxhash
+
+
+def data_files(folder):
+    return sorted(Path(folder).glob("data-*.safetensors"))
+
+
+def names(paths):
+    return [Path(path).name for path in paths]
+
+
+def snapshot(root):
+    """Every file under a folder with its contents, and every folder with `None`."""
+    found = {}
+    for folder, _, files in os.walk(root):
+        found[os.path.relpath(folder, root)] = None
+        for name in files:
+            found[os.path.relpath(Path(folder, name), root)] = Path(folder, name).read_bytes()
+    return found
+
+
+def flip(file, offset, bit=0):
+    with open(file, "r+b") as handle:
+        handle.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
+        byte = handle.read(1)[0]
+        handle.seek(-1, os.SEEK_CUR)
+        handle.write(bytes([byte ^ (1 << bit)]))
+
+
+def manifest(folder):
+    return json.loads(Path(folder, "manifest.json").read_bytes())
+
+
+def frame(head, body):
+    """A manifest with right checksums, made from the specification alone."""
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    sums = {"body_size": len(body), "body_checksum": xxhash.xxh3_128_hexdigest(body)}
+    head = json.dumps(head | sums).encode()
+    opening = b'{"format":"keepstep","head_checksum":"%s","head_size":%10d,"head":'
+    opening %= (xxhash.xxh3_128_hexdigest(head).encode(), len(head))
+    return opening + head + b',"body":' + body + b"}"
+
+
+def edit_manifest(folder, change):
+    """Let `change(head, body)` edit a manifest, and give the result right checksums."""
+    parsed = manifest(folder)
+    change(parsed["head"], parsed["body"])
+    Path(folder, "manifest.json").write_bytes(frame(parsed["head"], parsed["body"]))
+
+
+def held_under(root):
+    """The files under a folder that this process has open or mapped."""
+    held = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    held += [line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    return [path for path in held if path.startswith(str(root))]
