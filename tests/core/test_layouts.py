@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 import keepstep
 from keepstep.manifest import boxes
@@ -23,7 +24,7 @@ NUMPY = {
     "reversed": (lambda: np.random.rand(2, 3, 4, 5)[::-1, :, ::-1], True),
     "big-endian": (lambda: np.random.rand(2, 3, 4, 5).astype(">f8"), True),
     "broadcast": (lambda: np.broadcast_to(np.random.rand(5), (2, 3, 4, 5)), False),
-    "windows": (lambda: np.lib.stride_tricks.as_strided(np.random.rand(20), (2, 3, 4, 5), (8,) * 4), False),
+    "windows": (lambda: as_strided(np.random.rand(20), (2, 3, 4, 5), (8,) * 4), False),
     "read-only": (lambda: read_only(np.random.rand(2, 3, 4, 5)), False),
 }  # fmt: skip
 

@@ -136,7 +136,7 @@ def _write(
         with progress, _explained(path):
             writer.write(store, path, draft, head, progress, request.baseline)
         for restoration, carrier in carried:
-            if carrier.complete:
+            if carrier.complete and carrier.movable:
                 _repoint(restoration, carrier, request, head.save_id)
 
 

@@ -20,6 +20,7 @@ class Carrier:
         moved: For each saved array that is carried, its index in the capture.
         involved: Whether the capture holds any object under which a value is pending.
         complete: Whether every pending value found a place.
+        movable: Whether nothing else will be needed from the old checkpoint.
     """
 
     def __init__(
@@ -33,6 +34,8 @@ class Carrier:
         self._capture, self._graph, self._fetch, self._ledger = capture, graph, fetch, ledger
         self.moved: dict[int, int] = {}
         self.involved, self.complete = False, True
+        # An optimizer that is paired anew needs its saved slots once more.
+        self.movable = not any(settled.unsure for settled in ledger.optimizers.values())
         self._holders: dict[int, Opened] = {}
         for holder in opened:
             entry = None if holder.edge is None else graph.at(holder.edge)

@@ -89,4 +89,6 @@ def live_paths(root: Any, ledger: Ledger | None = None) -> list[str]:
     m.dry = True
     m.visit(root, None, "")
     m.finish()
-    return [entry.path for entry in m.missing]
+    found = [entry.path for entry in m.missing]
+    m.release()
+    return found

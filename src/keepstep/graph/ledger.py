@@ -34,12 +34,14 @@ class Settled:
         owners: By the `id` of a live parameter, its position in the saved optimizer.
         groups: By the position of a live group, that of the saved one.
         settings: The restored settings, to put back after a late scheduler resets them.
+        unsure: Whether its model may yet appear, and pair its parameters in another way.
     """
 
     optimizer: "weakref.ref[Any]"
     owners: dict[int, int] = field(default_factory=dict)
     groups: dict[int, int] = field(default_factory=dict)
     settings: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    unsure: bool = False
 
     def copy(self) -> "Settled":
         """A copy for a match that may yet fail."""

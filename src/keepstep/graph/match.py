@@ -96,6 +96,11 @@ class Matcher:
         self.missing = [m for m in self.missing if m.identity not in self.arrays.pairs]
         self.plan.warnings += map(report.lost_class, self.classes.lost)
 
+    def release(self) -> None:
+        """Let go of all objects now. The parts of a matcher refer to each other in cycles."""
+        for part in (self.arrays, self.builder, self.plan, self):
+            vars(part).clear()
+
     def after_walk(self, step: Callable[[], None]) -> None:
         """Run a step when every live object has been paired."""
         self._builds.append((step, self.required))

@@ -181,6 +181,7 @@ class _Pairing:
                 guess = by_position.get((param.group, param.position))
             if guess is None or guess in taken:
                 continue
+            settled.unsure |= self.owners[guess].array is not None and param.path is None
             if self.owners[guess].array is None or settled.owners.get(id(param.obj)) == guess:
                 param.owner = guess
             elif param.path is None and not m.final:

@@ -36,7 +36,7 @@ def track(restoration: Restoration, matched: list[Opened]) -> None:
         _closed(restoration)
 
 
-def offer(holder: Any, key: Any, child: Any, *, provisional: bool = False) -> Any:
+def offer(holder: Any, key: str, child: Any, *, provisional: bool = False) -> Any:
     """Report a child that is about to be attached. Returns what to attach."""
     for restoration in active():
         if restoration.anchors(holder):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from keepstep.errors import UnsupportedError, listed, warn
-from keepstep.graph import checks, match_containers, registry, values
+from keepstep.errors import MismatchError, UnsupportedError, listed, warn
+from keepstep.graph import checks, registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.apply import apply
 from keepstep.graph.ledger import Ledger, Opened
 from keepstep.graph.match import Matcher
+from keepstep.graph.match_containers import child_edge
 from keepstep.graph.plan import Fetch, make, make_checked
 from keepstep.graph.provisional import Provisional
 from keepstep.graph.rules import Rules
@@ -54,57 +55,57 @@ class Restoration:
     def start(self, root: Any, *, verify_pending: bool = False) -> tuple[Any, list[Opened]]:
         """Restore all that exists now. Returns the root or its replacement, and its containers."""
         try:
-            with self._working():
-                m = Matcher(self.graph, self.fetch, self.rules, self.ledger, late=False)
+            with self._matching(late=False) as m:
                 result = m.visit(root, m.locate("", ROOT), "")
                 m.finish()
                 checks.check(m, self.source, root)
                 checks.note_hollow(m)
                 self._apply(m, verify_pending)
+                return make_checked(result), m.opened
         except BaseException:
             self.close()
             raise
-        return make_checked(result), m.opened
 
     def scan(self, *, quick: bool = False, final: bool = True) -> list[Opened]:
         """Give pending values to objects that have appeared. A quick scan skips settled parts."""
         with self.lock:
             if self._busy or not self.open:
                 return []
-            with self._working():
-                m = self._late_matcher(final)
-                m.frontier = self._frontier if quick else None
+            with self._matching(late=True) as m:
+                m.final, m.frontier = final, self._frontier if quick else None
                 for anchor in list(self._anchors.values()):
                     if (obj := anchor.ref()) is not None and not m.has_visited(obj):
                         m.visit(obj, anchor.edge, anchor.path)
                 m.finish()
                 try:
                     checks.check(m, self.source)
-                except ValueError:
+                except MismatchError:
                     checks.reject(m)  # It has been said once. Saves and steps can go on.
                     raise
                 self._apply(m)
                 return m.opened
 
-    def offer(self, holder: Any, key: Any, child: Any, *, provisional: bool = False) -> Any:
+    def offer(self, holder: Any, key: str, child: Any, *, provisional: bool = False) -> Any:
         """Give pending values to a child that is being attached. Returns what to attach."""
         with self.lock:
-            anchor = self._anchors.get(id(holder))
-            if self._busy or anchor is None or anchor.ref() is not holder:
+            if self._busy or not self.anchors(holder):
                 return child
-            with self._working():
-                m = self._late_matcher(final=False)
-                adapter, _ = registry.resolve(holder, anchor.path)
-                segment = paths.spell(values.encode(key, anchor.path))
-                path = paths.join(anchor.path, segment)
-                edge = m.locate(
-                    path, match_containers.child_edge(m, anchor.edge, key, segment, False)
-                )
+            anchor, segment = self._anchors[id(holder)], paths.spell(key)
+            path = paths.join(anchor.path, segment)
+            if path in self.ledger.restored:
+                return child
+            with self._matching(late=True) as m:
+                m.final = False
+                edge = m.locate(path, child_edge(m, anchor.edge, key, segment, flat=False))
                 if edge is None and self.rules.rename is None:
                     return child
                 self.ledger.rejected.pop(path, None)
+                adapter, _ = registry.resolve(holder, anchor.path)
                 typed = isinstance(adapter, ContainerAdapter) and adapter.typed
                 result = m.visit(child, edge, path, typed)
+                for settled in self.ledger.optimizers.values():
+                    if settled.unsure and self.anchors(optimizer := settled.optimizer()):
+                        m.visit(optimizer, *self._anchors[id(optimizer)][1:])
                 m.finish()
                 checks.check(m, self.source)
                 self._apply(m)
@@ -164,10 +165,14 @@ class Restoration:
                 self.fetch.close()
                 self.on_close(self)
 
-    def _late_matcher(self, final: bool) -> Matcher:
-        m = Matcher(self.graph, self.fetch, self.rules, self.ledger, late=True)
-        m.final = final
-        return m
+    @contextmanager
+    def _matching(self, *, late: bool) -> Iterator[Matcher]:
+        m = Matcher(self.graph, self.fetch, self.rules, self.ledger, late=late)
+        try:
+            with self._working():
+                yield m
+        finally:
+            m.release()
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -7,12 +7,14 @@ over. That is at the first call of any such module, or else at the end of the bl
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
 from keepstep.adapters.torch import lazy, private
+from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
 
 
@@ -73,7 +75,9 @@ def on_create(deliver: Callable[[dict[str, Any]], None]) -> Iterator[None]:
             module_hooks.register_module_parameter_registration_hook,
             module_hooks.register_module_buffer_registration_hook,
         ):
-            hooks.enter_context(register(creations.attached))
-        hooks.enter_context(module_hooks.register_module_forward_pre_hook(creations.called))
+            hooks.enter_context(register(partial(eagerly, creations.attached)))
+        called = partial(eagerly, creations.called)
+        hooks.enter_context(module_hooks.register_module_forward_pre_hook(called))
+        hooks.callback(hush_global_hook_warning())
         yield
     creations.flush()

@@ -5,7 +5,6 @@ pickled as before. They exist only while some value is pending.
 """
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,13 +15,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from keepstep.adapters.torch import private
+from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.graph import pending
 from keepstep.graph.restoration import Restoration
 
 _handles: dict[str, RemovableHandle] = {}
 _running: list[str] = []
-_filters: list[Any] = []
+_unhush: list[Callable[[], None]] = []
 _forwarded: "weakref.WeakSet[Restoration]" = weakref.WeakSet()
 _stepped: "weakref.WeakKeyDictionary[Restoration, set[int]]" = weakref.WeakKeyDictionary()
 
@@ -35,7 +35,10 @@ def watch(wanted: bool) -> None:
             _handles[name] = register(hook)
         elif not needed and name in _handles and _removable(name):
             _handles.pop(name).remove()
-    _hush_compile_warning("forward" in _handles)
+    if "forward" in _handles and not _unhush:
+        _unhush.append(hush_global_hook_warning())
+    elif "forward" not in _handles and _unhush:
+        _unhush.pop()()
 
 
 def _removable(name: str) -> bool:
@@ -45,16 +48,6 @@ def _removable(name: str) -> bool:
 
 def _awaits_forward(restoration: Restoration) -> bool:
     return restoration not in _forwarded or bool(restoration.provisional)
-
-
-def _hush_compile_warning(hush: bool) -> None:
-    # It warns that a global hook will fire once more, which is harmless for ours.
-    if hush and not _filters:
-        warnings.filterwarnings("ignore", private.COMPILE_WARNING, UserWarning)
-        _filters.append(warnings.filters[0])
-    elif not hush and _filters:
-        with contextlib.suppress(ValueError):
-            warnings.filters.remove(_filters.pop())  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -68,12 +61,16 @@ def _inside(name: str) -> Iterator[None]:
 
 
 def _on_attach(kind: str) -> Callable[[Any, str, Any], Any]:
-    def hook(module: Any, name: str, child: Any) -> Any:
-        if child is None or torch.compiler.is_compiling():
-            return None
+    def offer(module: Any, name: str, child: Any) -> Any:
         with _inside(kind):
             result = pending.offer(module, name, child, provisional=True)
         return None if result is child else result
+
+    def hook(module: Any, name: str, child: Any) -> Any:
+        # Compiled code assigns to buffers as a matter of course, and must stay in one graph.
+        if child is None or (kind == "buffer" and torch.compiler.is_compiling()):
+            return None
+        return eagerly(offer, module, name, child)
 
     return hook
 

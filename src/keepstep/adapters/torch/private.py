@@ -1,4 +1,4 @@
-"""Every use of a private part of PyTorch. `tests/torch/test_private_api.py` pins each one."""
+"""Every use of a private part of PyTorch. `tests/pytorch/test_private_api.py` pins each one."""
 
 import functools
 from typing import Any
