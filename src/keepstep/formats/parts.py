@@ -7,7 +7,7 @@ from typing import NamedTuple
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, Box
-from keepstep.storage.writing import Part, Produced
+from keepstep.storage.contents import Part, Produced
 
 
 class Pieces(NamedTuple):

@@ -56,6 +56,9 @@ class LocalReadFile(_Descriptor):
                 offset += count
                 left = _after(left, count)
 
+    def lend(self, offset: int, size: int) -> memoryview | None:
+        return syscalls.map_range(self._fd, offset, size)
+
     def unchanged(self) -> bool:
         then, now = self._opened, os.fstat(self._fd)
         return all(
@@ -73,16 +76,11 @@ def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
 
 
 class LocalWriteFile(_Descriptor):
-    """See `WriteFile`.
-
-    Direct I/O takes only whole pages. A range's ragged ends are therefore gathered into
-    seams, the pages that two ranges share, and those are written last.
-    """
+    """See `WriteFile`. Direct I/O takes only whole pages, so the last is padded and cut back."""
 
     def __init__(self, path: str, size: int, direct: bool) -> None:
         super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._size = size
-        self._seams: dict[int, bytearray] = {}
         self._paged = direct and size >= _DIRECT_FROM and syscalls.set_direct(self._fd, True)
         if self._paged:
             syscalls.preallocate(self._fd, buffers.round_up(size))
@@ -91,28 +89,10 @@ class LocalWriteFile(_Descriptor):
         if not self._paged:
             self._write_all(offset, data)
             return
-        first = min(-offset % PAGE, len(data))
-        last = len(data) - (len(data) - first) % PAGE
-        for at, ragged in ((offset, data[:first]), (offset + last, data[last:])):
-            if len(ragged):
-                seam = self._seams.setdefault(at - at % PAGE, bytearray(PAGE))
-                seam[at % PAGE : at % PAGE + len(ragged)] = ragged
-        if first < last:
-            self._write_pages(offset + first, data[first:last])
-
-    def finish(self) -> None:
-        for offset, seam in sorted(self._seams.items()):
-            self._write_pages(offset, memoryview(seam))
-        with syscalls.naming(self.path):
-            if self._paged:
-                os.ftruncate(self._fd, self._size)
-            syscalls.sync(self._fd)
-
-    def _write_pages(self, offset: int, data: memoryview) -> None:
-        if buffers.address(data) % PAGE:
-            aligned = buffers.allocate(len(data))
-            buffers.copy(aligned, data)
-            data = aligned
+        if len(data) % PAGE or buffers.address(data) % PAGE:
+            pages = buffers.allocate(buffers.round_up(len(data)))
+            buffers.copy(pages[: len(data)], data)
+            data = pages
         try:
             self._write_all(offset, data)
         except OSError as error:
@@ -121,6 +101,12 @@ class LocalWriteFile(_Descriptor):
                 raise
             syscalls.set_direct(self._fd, False)
             self._write_all(offset, data)
+
+    def finish(self) -> None:
+        with syscalls.naming(self.path):
+            if self._paged:
+                os.ftruncate(self._fd, self._size)
+            syscalls.sync(self._fd)
 
     def _write_all(self, offset: int, data: memoryview) -> None:
         with syscalls.naming(self.path):

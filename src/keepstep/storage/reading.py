@@ -31,7 +31,7 @@ class DamagedChunkError(Exception):
 
 def verify(reads: dict[ReadFile, list[Read]], progress: Progress) -> None:
     """Check every chunk against its checksum, and deliver nothing."""
-    _each_run(_verify_run, reads, progress)
+    _each_run(_verify_run, reads, progress, workers.read_threads())
 
 
 def deliver(reads: dict[ReadFile, list[Read]], progress: Progress, *, check: bool) -> None:
@@ -46,7 +46,8 @@ def deliver(reads: dict[ReadFile, list[Read]], progress: Progress, *, check: boo
             if callable(sink):
                 sink(data)
 
-    _each_run(deliver_run, reads, progress)
+    # What needs no check has just been verified, so it is in the cache, and no thread will wait.
+    _each_run(deliver_run, reads, progress, workers.read_threads() if check else workers.cores())
 
 
 def _targets(run: list[Read], scratch: Scratch) -> list[memoryview]:
@@ -61,9 +62,11 @@ def _targets(run: list[Read], scratch: Scratch) -> list[memoryview]:
 
 
 def _verify_run(file: ReadFile, run: list[Read], scratch: Scratch) -> None:
-    window = scratch.take(_WINDOW)
-    end = run[-1][0].offset + run[-1][0].size
-    low = high = 0  # The part of the file that the window holds.
+    low, end = run[0][0].offset, run[-1][0].offset + run[-1][0].size
+    window = file.lend(low, end - low) if end - low >= _WINDOW else None
+    high = low if window is None else end  # The window holds the file from `low` to `high`.
+    if window is None:
+        window = scratch.take(_WINDOW)
     for chunk, _ in run:
         start, stop = chunk.offset, chunk.offset + chunk.size
         if stop <= high:
@@ -85,6 +88,7 @@ def _each_run(
     act: Callable[[ReadFile, list[Read], Scratch], None],
     reads: dict[ReadFile, list[Read]],
     progress: Progress,
+    threads: int,
 ) -> None:
     def work(task: tuple[ReadFile, list[Read]], scratch: Scratch) -> None:
         file, run = task
@@ -96,7 +100,7 @@ def _each_run(
         progress.advance(last.offset + last.size - run[0][0].offset)
 
     tasks = [(file, run) for file, some in reads.items() for run in _runs(some)]
-    workers.run(work, tasks, workers.io_threads())
+    workers.run(work, tasks, threads)
 
 
 def _runs(reads: list[Read]) -> Iterator[list[Read]]:

@@ -28,6 +28,9 @@ class Spool:
             if any(self._file.readinto(buffer) < len(buffer) for buffer in buffers):
                 raise EOFError(self.path)
 
+    def lend(self, offset: int, size: int) -> None:
+        return None
+
     def unchanged(self) -> bool:
         return True
 

@@ -13,6 +13,9 @@ class ReadFile(Protocol):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill the buffers, in order, from `offset` on. Raise `EOFError` if the file ends."""
 
+    def lend(self, offset: int, size: int) -> memoryview | None:
+        """A range without a copy, to look at briefly, or `None` if it has to be read."""
+
     def unchanged(self) -> bool:
         """Whether the file is known to be as it was when it was opened."""
 
@@ -24,7 +27,7 @@ class WriteFile(Protocol):
     """A new file of known size. Any thread may write any range, and each is written once."""
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Write a range. It is fastest when its address and offset agree within a page."""
+        """Write a range, which starts on a page, and ends on one or with the file."""
 
     def finish(self) -> None:
         """Make the contents durable. The name is durable after `Store.sync_folder`."""

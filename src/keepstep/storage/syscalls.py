@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import io
+import mmap
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ REFUSED = frozenset(
     {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.EPERM}
 )
 _MAX_BUFFERS = 1024
+_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22
 
 
 @contextlib.contextmanager
@@ -52,6 +55,25 @@ def write_some(fd: int, offset: int, data: memoryview) -> int:
         return os.pwrite(fd, data, offset)
     os.lseek(fd, offset, os.SEEK_SET)
     return os.write(fd, data)
+
+
+def map_range(fd: int, offset: int, size: int) -> memoryview | None:
+    """Map part of a file with all its pages read in, or return `None` if that cannot be done.
+
+    Reading the pages in by a call, not by touching them, turns a bad sector or a short file into
+    an error here instead of a signal later. The mapping ends with its last view.
+    """
+    if sys.platform != "linux":
+        return None
+    start = offset - offset % _HUGE_PAGE
+    try:
+        mapped = mmap.mmap(fd, offset + size - start, prot=mmap.PROT_READ, offset=start)
+        with contextlib.suppress(OSError):
+            mapped.madvise(mmap.MADV_HUGEPAGE)  # Which also makes a cold read go in large steps.
+        mapped.madvise(_MADV_POPULATE_READ)
+    except (OSError, ValueError):
+        return None
+    return memoryview(mapped)[offset - start :]
 
 
 def sync(fd: int) -> None:

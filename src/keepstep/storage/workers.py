@@ -9,18 +9,18 @@ from keepstep.storage.buffers import Scratch
 
 T = TypeVar("T")
 
-# More threads than cores keep a disk busy. The cap bounds the scratch memory.
-_MOST_THREADS = 8
+# The cap bounds the scratch memory. Writing always uses this many, to keep the disk's queue full.
+MOST_THREADS = 8
 
 
 def cores() -> int:
     """How many threads can copy or hash at once."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_THREADS)
+    return min(usable or 1, MOST_THREADS)
 
 
-def io_threads() -> int:
-    """How many threads to use for work that also waits for a disk."""
+def read_threads() -> int:
+    """How many threads to use for reading, which may have to wait for a disk."""
     return max(4, cores())
 
 

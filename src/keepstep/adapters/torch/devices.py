@@ -1,11 +1,14 @@
 """Moving bytes between host memory and tensors on any device."""
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 _CPU = torch.device("cpu")
+# Three chunks at a time fill the bus, and bound the pinned memory.
+_transfers = threading.BoundedSemaphore(3)
 
 
 def choose(like: Any, device: Any, saved: str) -> torch.device:
@@ -35,7 +38,7 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
     # A copy through pinned memory runs at the bus's speed, and on a side stream it neither
     # waits for nor holds up the other threads. PyTorch pools both the memory and the streams.
     stream = torch.cuda.Stream(remote.device)  # type: ignore[no-untyped-call]
-    with torch.cuda.device(remote.device), torch.cuda.stream(stream):
+    with _transfers, torch.cuda.device(remote.device), torch.cuda.stream(stream):
         pinned = torch.empty(host.shape, dtype=host.dtype, device=_CPU, pin_memory=True)
         if target.is_cuda:
             target.copy_(pinned.copy_(source), non_blocking=True)

@@ -64,7 +64,7 @@ class TensorAdapter(ArrayAdapter):
         dtype, shape = _NAMES.get(obj.dtype), tuple(obj.shape)
         if dtype is None:
             raise RefusedError(f"the dtype {obj.dtype} cannot be saved. View it as uint8")
-        if isinstance(obj, Parameter):
+        if type(obj) is not torch.Tensor and isinstance(obj, Parameter):  # The second test is slow.
             origin, role = "torch.parameter", "trainable" if obj.requires_grad else "frozen"
         else:
             origin, role = "torch", "trainable" if obj.requires_grad and obj.is_leaf else ""

@@ -11,7 +11,7 @@ from keepstep.formats.native.layout import FilePlan
 from keepstep.formats.stored import Source, Stored
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box
-from keepstep.storage import writing
+from keepstep.storage.contents import Contents, Part
 from keepstep.storage.progress import Progress
 from keepstep.storage.store import Store
 
@@ -23,7 +23,7 @@ _MOST_SMALL_FILES = 4
 class _Piece(NamedTuple):
     box: Box | None
     checksum: str
-    part: writing.Part
+    part: Part
 
 
 @dataclass
@@ -137,7 +137,7 @@ class Baseline:
 def _hashed_pieces(plans: list[FilePlan]) -> dict[int, list[_Piece]]:
     pieces: dict[int, list[_Piece]] = defaultdict(list)
     for plan in plans:
-        sums = writing.hash_parts(plan.contents)
+        sums = plan.contents.checksums()
         for array, *piece in zip(plan.arrays, plan.boxes, sums, plan.contents.parts, strict=True):
             pieces[array].append(_Piece._make(piece))
     return pieces
@@ -149,5 +149,5 @@ def _plan(members: list[int], pieces: dict[int, list[_Piece]]) -> FilePlan:
         members,
         [index for index, _ in chunks],
         [piece.box for _, piece in chunks],
-        writing.Contents([piece.part for _, piece in chunks]),
+        Contents([piece.part for _, piece in chunks]),
     )

@@ -11,7 +11,7 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 from keepstep.storage.buffers import round_up
-from keepstep.storage.writing import Contents
+from keepstep.storage.contents import Contents
 
 FILE_BYTES = 2 << 30
 # safetensors refuses a header over 100 MB. Both figures err on the safe side.

@@ -9,7 +9,7 @@ from keepstep.formats.native.layout import FilePlan
 from keepstep.manifest import codec
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Chunk, DataFile, Head
-from keepstep.storage import writing
+from keepstep.storage import contents, writing
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import Progress
 from keepstep.storage.store import Store
@@ -31,7 +31,7 @@ class Draft:
 
     def stage(self, staging: Scratch) -> None:
         """Copy all bytes, after which the draft no longer depends on where they came from."""
-        writing.stage([plan.contents for plan in self.files], staging)
+        contents.stage([plan.contents for plan in self.files], staging)
 
 
 def write(

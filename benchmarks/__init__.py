@@ -1,0 +1,1 @@
+"""keepstep beside its peers, in one run. Start it with `make bench`."""

@@ -1,0 +1,45 @@
+"""Time keepstep beside its peers. Needs Linux, about 14 GiB of memory and 4 GiB of disk."""
+
+import argparse
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+
+from benchmarks import extras, workloads
+from benchmarks.compare import compare
+from benchmarks.contenders import PEERS
+
+PARTS = {
+    "large": lambda *args: compare("large", workloads.large(), *args),
+    "many": lambda *args: compare("many", workloads.many(), *args),
+    "incremental": extras.incremental,
+    "slowdown": extras.slowdown,
+    "memory": extras.memory,
+    "scaling": extras.scaling,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
+    args = parser.parse_args()
+    if len(args.parts) > 1:
+        for part in args.parts:  # A process each, so that none inherits another's memory.
+            subprocess.run(
+                [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--parts", part], check=True
+            )
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=args.folder) as folder:
+        peers = [PEERS[name] for name in args.peers]
+        PARTS[args.parts[0]](peers, os.path.abspath(os.path.join(folder, "work")), args.rounds)
+
+
+if __name__ == "__main__":
+    main()

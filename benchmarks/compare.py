@@ -1,0 +1,78 @@
+"""Saves, stalls and restores of one workload, by every contender in turn."""
+
+import os
+from collections import defaultdict
+from functools import partial
+from statistics import median
+
+from benchmarks import timing
+from benchmarks.contenders import Keepstep, Limit
+from benchmarks.tables import table
+
+COLUMNS = ("durable save", "plain call", "stall", "first stall", "warm restore", "cold restore")
+# The most that keepstep may take, as a multiple of the fastest peer or of the limit.
+TARGETS = {
+    "large": [
+        ("durable save", "peer", 0.8),
+        ("durable save", "limit", 1.1),
+        ("stall", "limit", 1.2),
+        ("warm restore", "peer", 1.25),
+        ("cold restore", "peer", 1.25),
+    ],
+    "many": [("durable save", "peer", 0.5), ("stall", "peer", 0.25), ("warm restore", "peer", 0.8)],
+}
+
+
+def time_save(contender, folder):
+    """The plain call's time, and the time until the data is durable."""
+    timing.empty(folder)
+    plain = timing.seconds(partial(contender.save, os.path.join(folder, "ckpt")))
+    return plain, plain + (0 if contender.durable else timing.seconds(partial(timing.sync, folder)))
+
+
+def one_round(contender, folder):
+    path, times = os.path.join(folder, "ckpt"), {}
+    if contender.save:
+        times["plain call"], times["durable save"] = time_save(contender, folder)
+        saved = contender.probe()
+        # The first warm restore reads what the save left in the cache, and the second what
+        # a read did. Each contender gets the better of the two.
+        for kind in ("warm restore", "cold restore", "warm restore"):
+            if kind == "cold restore":
+                timing.evict(folder)
+            contender.spoil()
+            taken = timing.seconds(partial(contender.restore, path))
+            times[kind] = min(taken, times.get(kind, taken))
+            assert contender.probe() == saved, f"{contender.name} did not restore"
+    if contender.start:
+        timing.empty(folder)
+        times["stall"] = timing.seconds(partial(contender.start, path))
+        contender.wait()
+    return times
+
+
+def compare(name, state, peers, folder, rounds):
+    contenders = [cls(state) for cls in (Limit, Keepstep, *peers)]
+    samples = {contender.name: defaultdict(list) for contender in contenders}
+    for number in range(rounds + 1):  # The first round warms everybody up.
+        for contender in contenders[:: -1 if number % 2 else 1]:
+            for column, taken in one_round(contender, folder).items():
+                if number or column == "stall":
+                    samples[contender.name][column if number else "first stall"].append(taken)
+    rows = {who: {c: median(v) for c, v in found.items()} for who, found in samples.items()}
+    print(table([name, *COLUMNS], [[who, *map(row.get, COLUMNS)] for who, row in rows.items()]))
+
+    ours, limit, verdicts = rows.pop(Keepstep.name), rows.pop(Limit.name), []
+    for column, against, most in TARGETS[name]:
+        others = [
+            row[column]
+            for row in ([limit] if against == "limit" else rows.values())
+            if column in row
+        ]
+        if others:
+            ratio = ours[column] / min(others)
+            label = f"{column}, to the {'fastest peer' if against == 'peer' else 'limit'}"
+            verdicts.append(
+                [label, f"{ratio:.2f}x", f"{most}x", "met" if ratio <= most else "missed"]
+            )
+    print(table([name, "keepstep", "target", ""], verdicts))

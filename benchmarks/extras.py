@@ -1,0 +1,102 @@
+"""Incremental saves, the cost to a training loop, memory, and growth with the tensor count."""
+
+import os
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import keepstep
+from benchmarks import timing, workloads
+from benchmarks.compare import time_save
+from benchmarks.contenders import Keepstep
+from benchmarks.tables import table
+
+
+def incremental(peers, folder, rounds):
+    state = workloads.frozen()
+    contenders = [cls(state) for cls in (Keepstep, *peers) if cls.save]
+    run, scratch = os.path.join(folder, "run"), os.path.join(folder, "peer")
+    timing.empty(folder)
+    manager = keepstep.CheckpointManager(keepstep.Checkpoint(state), run, 2, incremental=True)
+    ours, others = [], {contender.name: [] for contender in contenders}
+    for number in range(rounds + 2):
+        state["w0"].data.add_(1)
+        ours.append(timing.seconds(manager.save))
+        for contender in contenders if number > 1 else ():
+            others[contender.name].append(time_save(contender, scratch)[1])
+        timing.empty(scratch)
+    alone = [f.stat() for f in Path(manager.latest_checkpoint).iterdir() if f.stat().st_nlink == 1]
+    share = sum(stat.st_size for stat in alone) / workloads.size_of(state)
+    rows = [
+        ["keepstep, incremental", median(ours[2:]), f"{share:.1%}"],
+        ["keepstep, incremental: the save that verifies the links", ours[1], f"{share:.1%}"],
+        *([name, median(times), "100%"] for name, times in others.items()),
+    ]
+    print(table(["frozen", "durable save", "bytes written"], rows))
+    if fastest := min((row[1] for row in rows[3:]), default=None):
+        print(f"Incremental, to the fastest peer: {rows[0][1] / fastest:.2f}x (target 0.2x)\n")
+
+
+def slowdown(peers, folder, rounds):
+    """Train on all cores from the start of a background save to its end."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
+    optimizer, batch = torch.optim.SGD(model.parameters(), 1e-6), torch.rand(256, 512)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(batch).sum().backward()
+            optimizer.step()
+
+    def with_save(contender):
+        contender.start(os.path.join(folder, "ckpt"))
+        train(steps)
+        contender.wait()
+
+    train(20)
+    steps = round(6 / (timing.seconds(partial(train, 20)) / 20))  # Six seconds outlast any save.
+    state = workloads.large()
+    contenders = [cls(state) for cls in (Keepstep, *peers) if cls.start]
+    times = {contender.name: [] for contender in contenders}
+    alone = []
+    for _ in range(rounds + 1):
+        alone.append(timing.seconds(partial(train, steps)))
+        for contender in contenders:
+            timing.empty(folder)
+            times[contender.name].append(timing.seconds(partial(with_save, contender)))
+    base = median(alone[1:])
+    lost = {name: median(taken[1:]) - base for name, taken in times.items()}
+    rows = [[name, seconds, f"{seconds / base:.0%}"] for name, seconds in lost.items()]
+    print(table(["large", "training time lost to one save", f"of {base:.1f} s"], rows))
+
+
+def memory(_peers, folder, _rounds):
+    state, path = workloads.large(), os.path.join(folder, "ckpt")
+    ours = Keepstep(state)
+    timing.empty(folder)
+    actions = {
+        "blocking save": partial(ours.save, path),
+        "restore": partial(ours.restore, path),
+        "background save": lambda: (ours.start(path), ours.wait()),
+    }
+    rows = [[name, round(timing.extra_mib(action))] for name, action in actions.items()]
+    print(table([f"large ({workloads.size_of(state) >> 20} MiB)", "extra MiB"], rows))
+
+
+def scaling(_peers, folder, rounds):
+    path, counts = os.path.join(folder, "ckpt"), (10_000, 100_000)
+    contenders = [Keepstep(workloads.many(count)) for count in counts]
+    samples = [[], []]
+    for _ in range(rounds + 1):
+        for ours, found in zip(contenders, samples, strict=True):
+            save = time_save(ours, folder)[1]
+            restore = min(timing.seconds(partial(ours.restore, path)) for _ in range(2))
+            timing.empty(folder)
+            found.append((save, timing.seconds(partial(ours.start, path)), restore))
+            ours.wait()
+    few, lots = ([median(column) for column in zip(*found[1:], strict=True)] for found in samples)
+    ratios = [f"{b / a:.1f}x" for a, b in zip(few, lots, strict=True)]
+    rows = [[f"{counts[0]:,}", *few], [f"{counts[1]:,}", *lots], ["ratio (target 12x)", *ratios]]
+    print(table(["tensors of 4 KiB", "durable save", "stall", "warm restore"], rows))
