@@ -18,6 +18,8 @@ def run_python(script, *args, status=0):
     return done
 
 
-def start_python(script, *args):
+def start_python(script, *args, **options):
     pipe = subprocess.PIPE
-    return subprocess.Popen(command(script, *args), stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
+    return subprocess.Popen(
+        command(script, *args), stdin=pipe, stdout=pipe, text=True, cwd=ROOT, **options
+    )

@@ -5,7 +5,6 @@ from contextlib import closing
 from typing import Any
 
 from keepstep.checkpoint import restoring
-from keepstep.checkpoint.pause import collector_paused
 from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.errors import UnsupportedError
 from keepstep.formats.stored import Stored
@@ -16,6 +15,7 @@ from keepstep.graph.build import Builder
 from keepstep.graph.capture import Capture
 from keepstep.graph.plan import Derived, Plan, make_all, make_checked
 from keepstep.graph.rules import Rules
+from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import NodeRef
@@ -70,7 +70,7 @@ def load(
         if like is not None:
             stored.find(select)
             return restoring.restore_once(live.blank_copy(like), fetch, rules)[0]
-        with collector_paused():
+        with walking():
             builder = Builder(stored.graph, Plan(), framework, device)
             if parts := _flat_names_under(stored, select):
                 tree = Derived(

@@ -4,18 +4,18 @@ from typing import Any
 
 from keepstep.checkpoint import catalog
 from keepstep.checkpoint.fetch import StoredFetch
-from keepstep.checkpoint.pause import collector_paused
 from keepstep.formats.stored import Stored
 from keepstep.graph import pending
 from keepstep.graph.restoration import Restoration
 from keepstep.graph.rules import Rules
+from keepstep.graph.walking import walking
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
 
 
 def open_stored(path: Location, options: CheckpointOptions | None = None) -> Stored:
     """Open the checkpoint at a path, or the latest of the run folder there."""
-    with collector_paused():
+    with walking():
         return catalog.open_path(*locate(path, options))
 
 
@@ -31,8 +31,7 @@ def restore(
 ) -> Restoration:
     """Restore into live objects, and go on delivering to those that appear later."""
     restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
-    with collector_paused():
-        _, opened = restoration.start(root, verify_pending=verify_pending)
+    _, opened = restoration.start(root, verify_pending=verify_pending)
     pending.track(restoration, opened)
     return restoration
 
@@ -40,7 +39,6 @@ def restore(
 def restore_once(root: Any, fetch: StoredFetch, rules: Rules) -> tuple[Any, Restoration]:
     """Restore into objects that gain no parts later. Gives the root or its replacement."""
     restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
-    with collector_paused():
-        result, _ = restoration.start(root)
+    result, _ = restoration.start(root)
     restoration.close()
     return result, restoration

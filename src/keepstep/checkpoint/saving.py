@@ -12,7 +12,6 @@ from typing import Any
 from keepstep.checkpoint import background, catalog
 from keepstep.checkpoint.background import Flight
 from keepstep.checkpoint.fetch import StoredFetch
-from keepstep.checkpoint.pause import collector_paused
 from keepstep.errors import KeepstepError, UnsupportedError
 from keepstep.formats.native import commit, reader, writer
 from keepstep.formats.native.incremental import Baseline
@@ -20,6 +19,7 @@ from keepstep.graph import live, pending
 from keepstep.graph.capture import Capture
 from keepstep.graph.carry import Carrier
 from keepstep.graph.restoration import Restoration
+from keepstep.graph.walking import walking
 from keepstep.manifest.schema import FORMAT_VERSION, Head
 from keepstep.options import CheckpointOptions
 from keepstep.storage.buffers import Scratch
@@ -76,7 +76,7 @@ class SaveQueue:
             self.wait()
             background.wait_for(request.path)
             commit.check_target(request.store, request.path)
-            with collector_paused():
+            with walking():
                 draft, carried = _draft(root, request.metadata)
                 if not blocking:
                     draft.stage(self._staging)

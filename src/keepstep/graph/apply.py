@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from keepstep.errors import MismatchError, PartialRestoreError, listed, warn
+from keepstep.errors import CorruptError, MismatchError, PartialRestoreError, listed, warn
 from keepstep.graph.adapter import ArrayAdapter, Leftovers
 from keepstep.graph.digest import digest
 from keepstep.graph.live import independent_copy
-from keepstep.graph.plan import Fetch, Load, Plan, make, make_checked
+from keepstep.graph.plan import MALFORMED, Fetch, Load, Plan, make, make_checked
 from keepstep.manifest import paths
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
@@ -65,6 +65,11 @@ def _load_or_roll_back(loads: list[Load], partial_ok: bool) -> Leftovers:
                 _note_leftovers(load.path, left, leftovers, partial_ok)
         except BaseException as error:
             _roll_back(loads[:count], backups[:count], error)
+            if load.adapter.name and isinstance(error, MALFORMED):
+                raise CorruptError(
+                    f"The saved state of {load.path!r} is not that of a {load.adapter.name} "
+                    f"({error!r}). Nothing has changed."
+                ) from error
             error.add_note(f"keepstep was restoring {load.path or 'the root'!r}. Nothing changed.")
             raise
     return leftovers

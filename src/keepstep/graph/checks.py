@@ -9,6 +9,7 @@ from keepstep.graph.ledger import Ledger
 from keepstep.graph.match import Matcher
 from keepstep.graph.plan import Fetch
 from keepstep.graph.rules import Rules
+from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, Holds, SavedGraph
 from keepstep.manifest.schema import Body, ChunkTable
@@ -87,8 +88,9 @@ def live_paths(root: Any, ledger: Ledger | None = None) -> list[str]:
     nothing = SavedGraph(Body(None, [], [], ChunkTable([], [])))
     m = Matcher(nothing, cast("Fetch", None), Rules(), ledger or Ledger(), late=True)
     m.dry = True
-    m.visit(root, None, "")
-    m.finish()
+    with walking():
+        m.visit(root, None, "")
+        m.finish()
     found = [entry.path for entry in m.missing]
     m.release()
     return found

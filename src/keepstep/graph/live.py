@@ -6,6 +6,7 @@ from typing import Any
 
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import Adapter, ArrayAdapter, ContainerAdapter, StateAdapter
+from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
 
@@ -69,4 +70,5 @@ def blank_copy(like: Any) -> Any:
         for adapter, obj in survey(like, "", deep=True)
         if isinstance(adapter, ArrayAdapter)
     }
-    return copy.deepcopy(like, memo)
+    with walking():
+        return copy.deepcopy(like, memo)

@@ -32,12 +32,8 @@ def match(m: "Matcher", adapter: ContainerAdapter, obj: Any, edge: Edge | None, 
             m.miss(path, type(obj).__name__)
             return obj
     if edge is None or node is None or not _takes_contents(m, adapter, obj, children, edge, path):
-        if (
-            edge is not None
-            and node is not None
-            and node.kind == "data"
-            and adapter.base(obj) is None
-        ):
+        foreign = node is not None and (node.kind == "data" or node.owners is not None)
+        if edge is not None and foreign and adapter.base(obj) is None:
             m.misfit(path, type(obj).__name__, m.graph.at(edge))
             return obj
         return _by_key(m, adapter, obj, children, edge, path)

@@ -11,6 +11,9 @@ from keepstep.graph.adapter import ArrayAdapter, Children, ContainerAdapter, Inf
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
 
+# What built-in types raise when they are made from parts that do not go together.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError)
+
 
 class Fetch(Protocol):
     """The bytes of a checkpoint's arrays. The floor above provides it."""
@@ -129,7 +132,7 @@ def make_checked(value: Any) -> Any:
         raise
     except RecursionError:
         raise UnsupportedError("The saved values are nested too deeply to be rebuilt.") from None
-    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
+    except MALFORMED as error:
         raise CorruptError(
             f"The manifest describes a value that cannot be made: {error}"
         ) from error

@@ -16,6 +16,7 @@ from keepstep.graph.match_containers import child_edge
 from keepstep.graph.plan import Fetch, make, make_checked
 from keepstep.graph.provisional import Provisional
 from keepstep.graph.rules import Rules
+from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, NodeRef
@@ -178,7 +179,8 @@ class Restoration:
     def _working(self) -> Iterator[None]:
         self._busy = True
         try:
-            yield
+            with walking():
+                yield
         except RecursionError:
             raise UnsupportedError(
                 f"The objects to restore from {self.source} nest too deeply."

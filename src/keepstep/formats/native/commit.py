@@ -41,7 +41,7 @@ class Commit:
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
         self.save_id = names.new_id()
-        self._marker = self._begin()
+        self._marker, self._durable = self._begin(), False
 
     def file(self, name: str) -> str:
         """The path of a file in the folder."""
@@ -55,12 +55,13 @@ class Commit:
         self._check_still_ours(files)
         store.replace(draft, self.file(names.MANIFEST))
         store.sync_folder(self.path)
+        self._durable = True
 
     def finish(self) -> None:
         """Remove the save that was replaced, or else this one, and then the marker."""
         try:
             with litter_warning(self.path):
-                tidy(self.store, self.path, {self.save_id: self._marker})
+                tidy(self.store, self.path, {self.save_id: self._marker}, synced=self._durable)
         finally:
             self._marker.release()
 
@@ -103,10 +104,13 @@ def litter_warning(path: str) -> Iterator[None]:
         warn(f"Could not remove old files in {path}: {error}. A later save will try again.")
 
 
-def tidy(store: Store, path: str, held: dict[str, Marker] | None = None) -> None:
+def tidy(
+    store: Store, path: str, held: dict[str, Marker] | None = None, *, synced: bool = False
+) -> None:
     """Remove the files of every save that is neither the checkpoint nor being written.
 
-    `held` are markers that the caller holds, of saves that it has done with.
+    `held` are markers that the caller holds, of saves that it has done with. `synced` says
+    that it has synced the folder since it last changed it.
     """
     try:
         saves = names.by_save(store.names(path))
@@ -135,8 +139,8 @@ def tidy(store: Store, path: str, held: dict[str, Marker] | None = None) -> None
         except (CorruptError, UnsupportedError):
             dead = {id_ for id_ in held or () if id_ in saves}
             marked = dict(held or {})
-        if dead:
-            # The writer may have died between its last rename or removal and the sync.
+        if dead or marked.keys() - ((held or {}).keys() if synced else set()):
+            # A writer may have died between its last rename or removal and the sync.
             store.sync_folder(path)
             for save_id in sorted(dead):
                 # Listed again, in case the writer made more before it died.

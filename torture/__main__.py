@@ -1,0 +1,40 @@
+"""Kill, corrupt, fill up and fuzz. Name trials as `kills=50` to run just those, so many times."""
+
+import argparse
+import random
+import tempfile
+import warnings
+from pathlib import Path
+
+from torture import damage, full_disk, fuzz, kills
+
+TRIALS = {
+    "kills": (kills.run, 1_000),
+    "damage": (damage.run, 10_000),
+    "full-disk": (full_disk.run, 20),
+    "mutations": (fuzz.run_seeded, 50_000),
+    "atheris": (fuzz.run_guided, 100_000),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="torture", description=__doc__)
+    parser.add_argument("trials", nargs="*", default=list(TRIALS), help=", ".join(TRIALS))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--folder", default=None, help="a folder on the disk to try")
+    args = parser.parse_args()
+    warnings.simplefilter("error")
+    for trial in args.trials:
+        name, _, count = trial.partition("=")
+        if name not in TRIALS:
+            parser.error(f"there is no trial called {name!r}")
+        run, default = TRIALS[name]
+        with tempfile.TemporaryDirectory(prefix="torture-", dir=args.folder) as folder:
+            print(
+                f"{name}: {run(Path(folder), int(count or default), random.Random(args.seed))}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
