@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 .PHONY: test quick lint format demo bench torture
 
-test: lint
+test: lint $(VENV)/distilgpt2
 	$(BIN)/pytest -q -n 2
 
 quick: $(VENV)/has-dev
@@ -29,6 +29,12 @@ bench: $(VENV)/has-bench
 
 torture: $(VENV)/has-torture
 	$(BIN)/python -m torture $(ARGS)
+
+# The examples' pretrained model. It is fetched here so that the tests need no network.
+$(VENV)/distilgpt2: | $(VENV)/has-dev
+	$(BIN)/python -c "import huggingface_hub as hub; hub.snapshot_download('distilbert/distilgpt2', \
+		allow_patterns=['*config.json', 'tokenizer.json', 'vocab.json', 'merges.txt', 'model.safetensors'])"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -62,6 +62,7 @@ def test_one_error_lists_every_problem_and_nothing_changes(path):
         ([np.ones(2)], np.ones(2)),
         (np.ones(2), Net()),
         (Net(), 3),
+        (torch.optim.SGD(Net().parameters()), {}),
         (np.random.default_rng(), np.random.Generator(np.random.Philox())),
         (np.random.default_rng(), torch.Generator()),
         (deque(range(5)), deque(maxlen=2)),

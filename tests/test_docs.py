@@ -1,0 +1,71 @@
+"""The code in the manual, and the examples, run as they are printed."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import keepstep
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(folder, *arguments):
+    # `make test` has fetched the pretrained model, so that no test needs the network.
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert "KeepstepWarning" not in done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_pages_code_runs_from_top_to_bottom_and_prints_what_the_page_shows(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    printed = run(tmp_path, "page.py").replace(f"{tmp_path}/", "")
+    for shown in blocks(page, "output"):
+        assert shown in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in keepstep.__all__ if f"`{name}" not in reference] == []
+
+
+@pytest.mark.slow
+def test_the_demo_is_killed_and_ends_on_the_same_bits(tmp_path):
+    printed = run(tmp_path, ROOT / "examples/demo.py")
+    assert "resumed at step 70: epoch 2, batch 10" in printed
+    assert printed.endswith("Equal, bit for bit.\n")
+
+
+@pytest.mark.slow
+def test_fine_tuning_distilgpt2_resumes_with_identical_losses(tmp_path):
+    assert run(tmp_path, ROOT / "examples/finetune_gpt2.py").endswith("The losses are identical.\n")
+
+
+@pytest.mark.slow
+def test_distilgpt2_is_materialised_without_a_second_copy(tmp_path):
+    printed = run(tmp_path, ROOT / "examples/meta_load.py")
+    size, ours, plain, _ = map(int, re.findall(r"(\d+) MiB", printed))
+    assert ours < size + 64 < plain
+    assert re.search(r"keepstep.* s, tied", printed)
