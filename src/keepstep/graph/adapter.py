@@ -1,6 +1,6 @@
 """The protocol through which keepstep sees objects. Every type has one of five shapes."""
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -14,7 +14,12 @@ Children = dict[Any, Any] | list[Any]
 Info = dict[str, Key]
 
 
-class Adapter:
+class _Shape(ABCMeta):
+    # A walk asks every object's adapter for its shape, and the abstract check is slow.
+    __instancecheck__ = type.__instancecheck__
+
+
+class Adapter(metaclass=_Shape):
     """The base of all adapters. Subclass one of its five subclasses."""
 
     @property
@@ -31,7 +36,7 @@ class RefusedError(Exception):
     """An adapter cannot take this particular object. The caller adds the path."""
 
 
-class ValueAdapter(Adapter, ABC):
+class ValueAdapter(Adapter):
     """For an immutable value, which is stored in the manifest and can be a dict's key."""
 
     @abstractmethod
@@ -72,7 +77,7 @@ class View(Struct):
     hollow: bool = False
 
 
-class ArrayAdapter(Adapter, ABC):
+class ArrayAdapter(Adapter):
     """For a framework's arrays. `read` and `write` run on worker threads."""
 
     @abstractmethod
@@ -118,7 +123,7 @@ class ArrayAdapter(Adapter, ABC):
         return False
 
 
-class ContainerAdapter(Adapter, ABC):
+class ContainerAdapter(Adapter):
     """Teaches keepstep a type whose parts are matched one by one, by their keys.
 
     Arrays among the children are filled in place, with their shapes and dtypes checked.
@@ -189,7 +194,7 @@ class Leftovers(NamedTuple):
     unused: list[str]
 
 
-class StateAdapter(Adapter, ABC):
+class StateAdapter(Adapter):
     """Teaches keepstep a type that gives and takes its state whole, as with `state_dict`.
 
     Define `get_state` and `set_state`, and pass an instance to `register_adapter`.
@@ -249,7 +254,7 @@ class Group:
     local: frozenset[str] = field(default_factory=frozenset)
 
 
-class OptimizerAdapter(Adapter, ABC):
+class OptimizerAdapter(Adapter):
     """For an optimizer, whose state follows its parameters wherever they are in the graph."""
 
     # How to hand it a state that was saved whole, without edges to its parameters.

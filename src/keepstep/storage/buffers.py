@@ -11,7 +11,6 @@ import numpy as np
 PAGE = 4096
 
 _MADV_WIPEONFORK = 18
-_SMALL_COPY = 64 << 10
 
 
 def round_up(size: int) -> int:
@@ -58,11 +57,8 @@ def address(data: memoryview) -> int:
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    """Copy bytes, without the interpreter's lock unless they are few."""
-    if len(source) < _SMALL_COPY:
-        target[:] = source
-    else:
-        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+    """Copy bytes, without holding the interpreter's lock."""
+    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
 def cache_budget() -> int:

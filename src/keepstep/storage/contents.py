@@ -1,5 +1,6 @@
 """The chunks of a file that is yet to be written: staging them, and hashing them."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -10,6 +11,7 @@ from keepstep.storage import buffers, workers
 from keepstep.storage.buffers import Scratch
 
 _RUN = 8 << 20
+_SMALL = 64 << 10
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ def put(part: Part, into: memoryview) -> None:
     """Copy a chunk into memory of its size."""
     if isinstance(part, Produced):
         part.fill(into)
+    elif len(part) < _SMALL:
+        into[:] = part  # Quicker than letting other threads run meanwhile.
     else:
         buffers.copy(into, part)
 
@@ -61,13 +65,11 @@ class Contents:
 
     def runs(self) -> Iterator[range]:
         """Runs of chunks that are each worth handing to a thread."""
-        first = 0
-        for end, offset in enumerate(self.offsets):
-            if offset - self.offsets[first] >= _RUN:
-                yield range(first, end)
-                first = end
-        if first < len(self.parts):
-            yield range(first, len(self.parts))
+        first, count = 0, len(self.parts)
+        while first < count:
+            end = min(bisect_left(self.offsets, self.offsets[first] + _RUN), count)
+            yield range(first, end)
+            first = end
 
     def checksums(self) -> list[str]:
         """The checksum of each chunk, without writing anything."""
@@ -84,18 +86,15 @@ def stage(files: Sequence[Contents], staging: Scratch) -> None:
     """Copy all chunks into the staging buffer, so that their sources are free to change."""
     starts = list(accumulate((buffers.round_up(file.size) for file in files), initial=0))
     memory = staging.take(starts[-1])
-    staged: list[list[Part]] = []
-    tasks: list[list[tuple[Part, memoryview]]] = []
+    tasks: list[tuple[list[Part], list[memoryview]]] = []
     for file, start in zip(files, starts, strict=False):
         image = file.image = memory[start : start + file.size]
         places = [image[a:b] for a, b in pairwise(file.offsets)]
-        tasks += [[(file.parts[i], places[i]) for i in run] for run in file.runs()]
-        staged.append(list(places))
+        tasks += [(file.parts[r.start : r.stop], places[r.start : r.stop]) for r in file.runs()]
+        file.parts = list(places)
 
-    def work(task: list[tuple[Part, memoryview]], _: Scratch) -> None:
-        for part, place in task:
+    def work(task: tuple[list[Part], list[memoryview]], _: Scratch) -> None:
+        for part, place in zip(*task, strict=True):
             put(part, place)
 
     workers.run(work, tasks, workers.cores())
-    for file, parts in zip(files, staged, strict=True):
-        file.parts = parts

@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +22,22 @@ DTYPES: dict[str, torch.dtype] = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COMPLEX = frozenset(name for name, dtype in DTYPES.items() if dtype.is_complex)
 _NOTHING = memoryview(bytearray())
+
+
+@functools.lru_cache(maxsize=4096)
+def _bytes_at(size: int) -> Callable[[int], Any]:
+    namespace = {"_type_": ctypes.c_char, "_length_": size, "__slots__": ("owner",)}
+    raw: Any = type("Bytes", (ctypes.Array,), namespace)
+    return raw.from_address  # type: ignore[no-any-return]
 
 
 def _memory(tensor: torch.Tensor, address: int) -> memoryview:
     # Not through `numpy()`, which is slower, lacks some dtypes, and would leave the user's
     # tensor unable to be resized.
-    raw = (ctypes.c_char * tensor.nbytes).from_address(address)
-    raw.owner = tensor  # type: ignore[attr-defined]
+    raw = _bytes_at(tensor.nbytes)(address)
+    raw.owner = tensor
     return memoryview(raw).cast("B")
 
 
@@ -54,6 +63,8 @@ class TensorAdapter(ArrayAdapter):
                 f"a {cls.__name__} does not hold its own values. Track plain tensors, such as "
                 "the result of full_tensor() or to_local() for a DTensor"
             )
+        if obj.layout is torch.strided and obj.dtype in _NAMES and not obj.is_nested:
+            return self, obj
         if obj.is_nested or obj.is_mkldnn:
             raise RefusedError("it is a nested or MKL-DNN tensor. Call unbind() or to_dense()")
         if obj.layout is not torch.strided:
@@ -69,8 +80,8 @@ class TensorAdapter(ArrayAdapter):
         else:
             origin, role = "torch", "trainable" if obj.requires_grad and obj.is_leaf else ""
         address = obj.data_ptr()
-        plain = obj.is_cpu and obj.is_contiguous() and not (obj.is_conj() or obj.is_neg())
-        if plain and address and 0 not in shape:
+        signed = obj.is_neg() or (dtype in _COMPLEX and obj.is_conj())
+        if address and obj.is_cpu and obj.is_contiguous() and not signed and 0 not in shape:
             memory = _memory(obj, address)
             return View((address, dtype, shape), dtype, shape, origin, role, "", memory)
         view = View(id(obj), dtype, shape, origin, role, "" if obj.is_cpu else obj.device.type)
