@@ -7,6 +7,7 @@ killed, and once to resume. `train` is all that a script of your own needs.
 import hashlib
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -15,6 +16,7 @@ EPOCHS, KILL_AT = 4, 73
 
 
 def train(folder, kill_at=None):
+    import numpy as np
     import torch
     from sklearn.datasets import load_digits
     from torch import nn
@@ -22,6 +24,8 @@ def train(folder, kill_at=None):
 
     import keepstep
 
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     pixels, labels = load_digits(return_X_y=True)

@@ -129,19 +129,29 @@ def _check_fillable(root: Subtree) -> None:
             )
 
 
-def _restore_named(
-    stored: Stored,
-    root: Subtree,
-    map_func: Callable[[str], str] | None,
-    options: CheckpointOptions | None,
-) -> Restoration:
-    wanted = {name: _plain(map_func(name)) if map_func else name for name in root}
+def _wanted(root: Subtree, map_func: Callable[[str], str] | None) -> dict[str, str]:
+    return {name: _plain(map_func(name)) if map_func else name for name in root}
+
+
+def _found(stored: Stored, wanted: dict[str, str]) -> dict[str, str]:
+    """The saved path for each name that has one."""
     found = {}
     for name, saved in wanted.items():
         # A `Checkpoint` joins with slashes what `named_parameters` joins with dots.
         spellings = (saved, saved.replace(".", "/"))
         if route := next((s for s in spellings if stored.graph.route(s)), None):
             found[name] = route
+    return found
+
+
+def _restore_named(
+    stored: Stored,
+    root: Subtree,
+    map_func: Callable[[str], str] | None,
+    options: CheckpointOptions | None,
+) -> Restoration:
+    wanted = _wanted(root, map_func)
+    found = _found(stored, wanted)
     # A tied variable has several names, and needs to have been saved under only one.
     by_object = {id(root[name]): saved for name, saved in found.items()}
     for name in wanted:
@@ -170,11 +180,12 @@ def restore_variables_on_create(
         NotFoundError: A new variable's name is not in the checkpoint.
     """
 
-    def deliver(variables: dict[str, Any]) -> None:
+    def deliver(variables: dict[str, Any], optional: bool) -> None:
         root = Subtree(FLAT)
         root.update(variables)
         _check_fillable(root)
-        _restore_named(stored, root, map_func, None)
+        if not optional or _found(stored, _wanted(root, map_func)):
+            _restore_named(stored, root, map_func, None)
 
     registry.load_imported_frameworks()
     watchers = [c.on_create for c in registry.capabilities.values() if c.on_create is not None]

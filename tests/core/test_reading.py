@@ -79,3 +79,7 @@ def test_bad_arguments_say_what_to_do(path, model, tmp_path):
         keepstep.save(path, {}, metadata={"w": np.ones(2)})
     with pytest.raises(ValueError, match="empty"):
         keepstep.save("", {})
+
+
+def test_like_may_be_a_modules_state_dict(path, model):
+    assert_same(keepstep.load(path, like=Net().state_dict(), select="model"), model.state_dict())

@@ -254,3 +254,48 @@ def test_a_newer_restore_supersedes_what_was_pending(path, tmp_path, old):
     Checkpoint(model=model).restore(Checkpoint(model=newer).write(tmp_path / "newer"))
     model.b = nn.Linear(4, 4)
     assert_same(weights(model), weights(newer))
+
+
+def test_a_restore_of_other_things_leaves_what_was_pending(path, tmp_path, old):
+    other, ckpt = Net(), Checkpoint(model=Net())
+    ckpt.restore(path)
+    Checkpoint(model=ckpt.model).restore(Checkpoint(model=other).write(tmp_path / "other"))
+    ckpt.optimizer = optim.Adam(ckpt.model.parameters())
+    assert_same(
+        (weights(ckpt.model), slots(ckpt.model, ckpt.optimizer)), (weights(other), slots(*old))
+    )
+
+
+def test_restoring_again_and_again_holds_one_file(path, old):
+    ckpt = Checkpoint(model=Net())
+    for _ in range(5):
+        ckpt.restore(path)
+    assert len(files.held_under(path)) == 1
+
+
+def test_a_module_put_into_a_plain_dict_has_its_values_at_its_first_call(path):
+    old, ckpt = Net(), Checkpoint(nets={}, other=Net())
+    ckpt.restore(Checkpoint(nets={"g": old}, other=Net()).write(path))
+    ckpt.other(batch())
+    ckpt.nets["g"] = Net()
+    assert_same(ckpt.nets["g"](batch()), old(batch()))
+    assert hook_count() == 0
+
+
+def test_values_that_arrive_after_their_object_was_used_are_pointed_out(path):
+    state = {"w": torch.ones(1)}
+    ckpt = Checkpoint(state)
+    ckpt.restore(keepstep.save(path, state | {"best": 0.5, "p": nn.Parameter(torch.ones(1))}))
+    state |= {"best": 0.1, "p": nn.Parameter(torch.zeros(1))}
+    state["p"].sum().backward()
+    with pytest.warns(keepstep.KeepstepWarning, match="only now.*: p, best"):
+        ckpt.write(path)
+
+
+def test_a_model_that_replaces_the_restored_one_is_missing_and_gets_no_slots(path, old):
+    ckpt = Checkpoint(model=Net(), step=0)
+    status, restored = ckpt.restore(path), ckpt.model
+    ckpt.model = Net()
+    assert status.missing == [f"model/{name.replace('.', '/')}" for name in restored.state_dict()]
+    with pytest.raises(keepstep.MismatchError, match="optimizer/param_groups/0"):
+        ckpt.optimizer = optim.Adam(ckpt.model.parameters())

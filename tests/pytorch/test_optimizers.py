@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -220,9 +221,10 @@ def test_an_optimizer_alone_still_has_its_shapes_checked(path):
         Checkpoint(optimizer=optim.Adam(nn.Linear(4, 3).parameters())).restore(path)
 
 
-def test_another_kind_of_optimizer_is_a_mismatch(path):
-    with pytest.raises(keepstep.MismatchError, match="optimizer: live SGD, saved Adam"):
-        build(optim.SGD, {}).restore(build(optim.Adam, {}).write(path), partial=True)
+@pytest.mark.parametrize("cls", [optim.SGD, optim.Adamax])
+def test_another_kind_of_optimizer_is_a_mismatch(path, cls):
+    with pytest.raises(keepstep.MismatchError, match=f"optimizer: live {cls.__name__}, saved Adam"):
+        build(cls, {}).restore(build(optim.Adam, {}).write(path), partial=True)
 
 
 class Counting(optim.Adam):
@@ -301,3 +303,41 @@ def test_another_kind_of_scheduler_is_not_taken_in_silence(path):
     Checkpoint(scheduler=lrs.StepLR(optimizer, 4)).write(path)
     with pytest.warns(keepstep.KeepstepWarning, match="LinearLR.*state of a .*StepLR"):
         Checkpoint(scheduler=lrs.LinearLR(optimizer)).restore(path)
+
+
+@pytest.mark.parametrize("queried", [False, True])
+@pytest.mark.parametrize(
+    "order", list(itertools.permutations(["model", "optimizer", "scheduler"])), ids="-".join
+)
+def test_reordered_groups_keep_their_rates_in_whatever_order_things_are_attached(
+    path, order, queried
+):
+    ckpt, parts = Checkpoint(), grouped("ab", "ba", {"a": 5.0, "b": 6.0})
+    status = ckpt.restore(grouped("ab", "ab", {"a": 1.0, "b": 0.01}).write(path))
+    for name in order:
+        setattr(ckpt, name, getattr(parts, name))
+        if queried:
+            status.run_restore_ops()
+    ckpt.optimizer.step()
+    ckpt.scheduler.step()
+    assert [group["lr"] for group in ckpt.optimizer.param_groups] == [0.01 * 0.9, 0.9]
+
+
+@pytest.mark.parametrize(("groups", "rates"), [("b", [0.01]), ("cb", [7.0, 0.01])])
+def test_a_scheduler_goes_on_when_a_group_has_been_dropped_or_added(path, groups, rates):
+    ckpt = grouped("abc", groups, {"b": 6.0, "c": 7.0})
+    ckpt.restore(grouped("ab", "ab", {"a": 1.0, "b": 0.01}).write(path), partial=True)
+    ckpt.optimizer.step()
+    ckpt.scheduler.step()
+    assert [group["lr"] for group in ckpt.optimizer.param_groups] == [r * 0.9 for r in rates]
+
+
+def test_adamw_can_take_over_from_adam_and_stays_adamw(path):
+    ckpt = build(optim.AdamW, {})
+    ckpt.restore(build(optim.Adam, {}).write(path)).assert_consumed()
+    assert ckpt.optimizer.param_groups[0]["decoupled_weight_decay"] is True
+
+
+def test_lbfgs_refuses_another_order_of_parameters(path):
+    with pytest.raises(keepstep.MismatchError, match="another order"):
+        build(optim.LBFGS, {}, lambda: Net("ba")).restore(build(optim.LBFGS, {}).write(path))

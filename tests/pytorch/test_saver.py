@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -161,3 +163,16 @@ def test_slots_that_a_fresh_optimizer_lacks_are_not_dropped_in_silence(path):
     fresh.restore(path)
     with pytest.warns(keepstep.KeepstepWarning, match="Adam/a.weight/exp_avg.*not restored"):
         fresh.save(path)
+
+
+def test_copies_made_in_the_block_get_their_values_and_their_pattern_needs_none(path):
+    def build():
+        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+        return layer, nn.TransformerEncoder(layer, 2)
+
+    old = scramble(build()[1])
+    Saver(old.named_parameters()).save(path)
+    with restore_variables_on_create(path):
+        _, new = build()
+        twin = copy.deepcopy(new)
+    assert_same([weights(new), weights(twin)], [weights(old)] * 2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 
 import keepstep
 from keepstep import Checkpoint
@@ -101,3 +102,13 @@ def test_a_meta_model_can_be_the_like_of_a_load(path):
         like = Net()
     assert_same(weights(keepstep.load(keepstep.save(path, old), like=like)), weights(old))
     assert like.a.weight.is_meta
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, lambda m: prune.identity(m, "weight")])
+def test_a_meta_layer_whose_weight_is_computed_from_others(path, wrap):
+    old = wrap(nn.Linear(4, 4))
+    with torch.device("meta"):
+        model = wrap(nn.Linear(4, 4))
+    Checkpoint(model).restore(keepstep.save(path, old)).assert_consumed()
+    assert_same(weights(trained(2, model)[0]), weights(trained(2, old)[0]))

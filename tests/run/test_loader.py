@@ -43,7 +43,7 @@ class Shuffles:
         return iter(self.rng.sample(self.items, 4))
 
 
-class Cursor:
+class Cursor(data.IterableDataset):
     """Has its own state, and rests at the end when an epoch is over."""
 
     def __init__(self):
@@ -60,6 +60,17 @@ class Cursor:
 
     def load_state_dict(self, state):
         self.position, self.resumed = state["position"], True
+
+
+class Endless(Cursor):
+    """Each epoch goes on where the last one stopped."""
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            if self.position % 5 == 0:
+                return
+            yield self.position
 
 
 class Rotating(data.Sampler):
@@ -92,6 +103,7 @@ LOADERS = {
     "list": lambda: [1, 2, 3, 4],
     "own-generator": Shuffles,
     "own-state": Cursor,
+    "datasets-state": lambda: data.DataLoader(Endless(), 2),
 }
 WITH_WORKERS = {
     "workers": lambda: loader(shuffle=True, num_workers=2),

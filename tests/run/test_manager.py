@@ -277,3 +277,12 @@ def test_the_iterator_yields_each_new_latest_and_stops_on_timeout(run):
     save_all(manager, 3)
     assert names([next(found)]) == ["ckpt-3"]
     assert names(keepstep.checkpoints_iterator(run, timeout=0.05)) == ["ckpt-3"]
+
+
+def test_saving_the_last_step_once_more_keeps_its_metrics(run):
+    for restart in (False, True):
+        manager = manager_at(run, 1, keep=Best("loss"))
+        manager.restore_or_initialize() if restart else manager.save(2, metrics={"loss": 0.1})
+        manager.save(2, force=True)
+    manager.save(3, metrics={"loss": 0.5})
+    assert names([manager.best_checkpoint]) == ["ckpt-2"]

@@ -68,20 +68,20 @@ class Feed:
 
 
 class StatefulFeed(Feed):
-    """For an iterable with a `state_dict`, which finds its own way back."""
+    """For an iterable that finds its own way back, by the `state_dict` of some holder."""
 
     method = "state_dict"
 
-    def __init__(self, iterable: Any) -> None:
+    def __init__(self, iterable: Any, holder: Any) -> None:
         super().__init__(iterable, own=[])
-        self._loaded = False
+        self._holder, self._loaded = holder, False
 
     def get_state(self, epoch: int, index: int) -> dict[str, Any]:
         with self.seeded(epoch, -1):  # Some start their iterator when asked for their state.
-            return super().get_state(epoch, index) | {"iterable": self.iterable.state_dict()}
+            return super().get_state(epoch, index) | {"iterable": self._holder.state_dict()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.iterable.load_state_dict(state["iterable"])
+        self._holder.load_state_dict(state["iterable"])
         super().set_state(state)
         self._loaded = True
 
@@ -118,7 +118,7 @@ def samplers_of(loader: Any) -> list[Any]:
 def feed_for(iterable: Any) -> Feed:
     """The cheapest exact way to resume this iterable."""
     if has_state_dict(iterable):
-        return StatefulFeed(iterable)
+        return StatefulFeed(iterable, iterable)
     registry.load_imported_frameworks()
     for capabilities in registry.capabilities.values():
         if capabilities.feed is not None and isinstance(feed := capabilities.feed(iterable), Feed):

@@ -31,6 +31,7 @@ def restore(
 ) -> Restoration:
     """Restore into live objects, and go on delivering to those that appear later."""
     restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
+    pending.catch_up()
     _, opened = restoration.start(root, verify_pending=verify_pending)
     pending.track(restoration, opened)
     return restoration

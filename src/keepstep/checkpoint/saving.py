@@ -93,10 +93,10 @@ def _draft(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[writer.Draft,
     scans = []
     for restoration in pending.active():
         restoration.settle()
-        scans.append((restoration, restoration.scan()))
+        scans.append((restoration, restoration.scan(saving=True)))
     capture, carried = Capture(), []
     entry = capture.walk(root)
-    for restoration, opened in scans:
+    for restoration, opened in reversed(scans):  # The newest restore's values win.
         if restoration.open and not restoration.quiet:
             carrier = Carrier(
                 capture, restoration.graph, restoration.fetch, restoration.ledger, opened

@@ -238,8 +238,8 @@ class StateAdapter(Adapter):
         """The optimizer whose settings this object drives, and resets when it is made."""
         return None
 
-    def regroup(self, state: Any, order: list[int]) -> Any:
-        """The state for an optimizer whose group `i` was saved as group `order[i]`."""
+    def regroup(self, state: Any, saved: Any, live: Any, order: list[int | None]) -> Any:
+        """`state` with item `order[i]` of the saved lists for group `i`, or else the live item."""
         return state
 
 
@@ -252,6 +252,8 @@ class Group:
     settings: dict[Any, Any]
     # Settings that say how to compute rather than what, and so stay as they are live.
     local: frozenset[str] = field(default_factory=frozenset)
+    # Whether the state is one vector over all parameters, so that their order matters.
+    ordered: bool = False
 
 
 class OptimizerAdapter(Adapter):
@@ -263,6 +265,10 @@ class OptimizerAdapter(Adapter):
     @property
     def stateful(self) -> bool:
         return True
+
+    def signature(self, obj: Any) -> str:
+        """The algorithm, if it is a known one. A saved and a live optimizer must agree on it."""
+        return ""
 
     @abstractmethod
     def groups(self, obj: Any) -> list[Group]:

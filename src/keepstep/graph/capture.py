@@ -207,6 +207,8 @@ class Capture:
     ) -> None:
         groups, state = adapter.groups(obj), Subtree(paths.FLAT)
         node.info, node.owners = {"class": registry.class_name(type(obj))}, []
+        if signature := adapter.signature(obj):
+            node.info["signature"] = signature
         for position, group in enumerate(groups):
             for index, param in enumerate(group.params):
                 kind, param = registry.resolve(param, path)

@@ -3,8 +3,8 @@
 from typing import Any, cast
 
 from keepstep.errors import listed
-from keepstep.graph import registry, report, values
-from keepstep.graph.adapter import ContainerAdapter
+from keepstep.graph import live, registry, report, values
+from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.ledger import Ledger
 from keepstep.graph.match import Matcher
 from keepstep.graph.plan import Fetch
@@ -80,6 +80,29 @@ def note_hollow(m: Matcher) -> None:
         m.plan.warnings.append(
             f"These were not saved, so they are still on the meta device: {listed(left)}. "
             "Give them values before using the model."
+        )
+
+
+def note_too_late(m: Matcher, saving: bool) -> None:
+    """Warn where a scan delivers to objects that look as if they have been used already."""
+    weights = {path: obj for obj, path, _ in m.arrays.weights()}
+    trained = [
+        path
+        for path, obj in weights.items()
+        if isinstance(adapter := registry.resolve(obj, path)[0], ArrayAdapter)
+        and adapter.has_gradient(obj)
+    ]
+    holders = {path for obj, _, path in m.opened if isinstance(obj, dict | list)} if saving else ()
+    data = [
+        path
+        for path, obj in m.arrivals.items()
+        if path.rpartition("/")[0] in holders and Holds.OBJECTS not in live.holds(obj, path)
+    ]
+    if late := trained + data:
+        m.plan.warnings.append(
+            f"These get their saved values only now, and may have been used or changed before: "
+            f"{listed(late)}. Create them before the restore, or call run_restore_ops() on its "
+            "status straight after creating them."
         )
 
 

@@ -42,6 +42,11 @@ class Settled:
     groups: dict[int, int] = field(default_factory=dict)
     settings: dict[int, dict[Any, Any]] = field(default_factory=dict)
     unsure: bool = False
+    group_count: int = 0
+
+    def order(self) -> list[int | None]:
+        """For each live group, the saved one that it has been given."""
+        return [self.groups.get(position) for position in range(self.group_count)]
 
     def copy(self) -> "Settled":
         """A copy for a match that may yet fail."""
@@ -107,6 +112,7 @@ class Ledger:
         restored: The live paths that have had their value, and whether each is worth listing.
         arrays: By `id`, live arrays that have a saved one. Kept only while values are pending.
         optimizers: By the path of a live optimizer, what it has been given.
+        weights: By path, the `id` of each restored weight, to tell if it has been replaced.
         rejected: By path, the `id` of a late object that did not fit, and has raised once.
     """
 
@@ -114,6 +120,7 @@ class Ledger:
     restored: dict[str, bool] = field(default_factory=dict)
     arrays: dict[int, tuple["weakref.ref[Any]", str, int]] = field(default_factory=dict)
     optimizers: dict[str, Settled] = field(default_factory=dict)
+    weights: dict[str, int] = field(default_factory=dict)
     rejected: dict[str, int] = field(default_factory=dict)
 
     def saved_array(self, live: Any) -> tuple[str, int] | None:

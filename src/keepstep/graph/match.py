@@ -17,6 +17,7 @@ from keepstep.graph.adapter import (
 )
 from keepstep.graph.build_like import LikeBuilder
 from keepstep.graph.classes import Classes
+from keepstep.graph.followers import Follower
 from keepstep.graph.ledger import Claims, Ledger, Opened, Settled
 from keepstep.graph.match_arrays import ArrayMatcher, is_number
 from keepstep.graph.plan import Fetch, Later, Plan
@@ -68,6 +69,7 @@ class Matcher:
         self.problems: list[Problem] = []
         self.opened: list[Opened] = []
         self.optimizers: dict[str, Settled] = {}
+        self.followers: list[Follower] = []
         self.arrivals: dict[str, Any] = {}
         self.reserved: set[Edge] = set()
         self.required = not late
@@ -164,7 +166,8 @@ class Matcher:
         return False
 
     def _visit_late(self, obj: Any, edge: Edge | None, path: str, typed: bool) -> Any:
-        if path in self.ledger.restored and not _extends(obj):
+        replaced = self.dry and self.ledger.weights.get(path, id(obj)) != id(obj)
+        if path in self.ledger.restored and not (replaced or _extends(obj)):
             return obj
         if self.ledger.rejected.get(path) == id(obj):
             edge = None

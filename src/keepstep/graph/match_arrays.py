@@ -79,7 +79,7 @@ class ArrayMatcher:
         return obj
 
     def weights(self) -> list[tuple[Any, str, int]]:
-        """The weights that a late pass fills, each with its path and its saved array."""
+        """The weights that are to be filled, each with its path and its saved array."""
         return self._weights
 
     def pair(self, obj: Any, view: View, array: int, path: str) -> None:
@@ -139,7 +139,7 @@ class ArrayMatcher:
         fits = self.fits(view, source, path)
         result = self.fill(adapter, obj, view, source, path) if fits else obj
         self.pairs[view.identity] = Pair(obj, path, array, result)
-        if matcher.late and view.role:
+        if view.role and result is obj:
             self._weights.append((obj, path, source))
         matcher.builder.made_arrays.setdefault(array, result)
         return result

@@ -71,8 +71,11 @@ def child_edge(m: "Matcher", edge: Edge | None, key: Any, segment: str, flat: bo
         return None
     if flat:
         return m.follow(m.graph.route(segment, edge)) if segment else None
-    as_given = m.graph.nodes[entry.index].kind == paths.FLAT and type(key) is str
-    return m.graph.child(entry.index, key if as_given else segment)
+    kind = m.graph.nodes[entry.index].kind
+    found = m.graph.child(entry.index, key if kind == paths.FLAT and type(key) is str else segment)
+    if found is None and kind == "module" and "." in segment:  # A key of a module's state dict.
+        return m.follow(m.graph.route(segment.replace(".", "/"), edge))
+    return found
 
 
 def _walk(

@@ -1,16 +1,17 @@
 """Matching opaque objects, which are handed their saved state whole."""
 
+import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from keepstep.graph import report
-from keepstep.graph.adapter import OptimizerAdapter, StateAdapter
+from keepstep.graph.adapter import StateAdapter
 from keepstep.graph.build import is_level
 from keepstep.graph.build_like import LikeBuilder, ModuleStateBuilder
+from keepstep.graph.followers import Follower
 from keepstep.graph.ledger import Settled
-from keepstep.graph.live import independent_copy
 from keepstep.graph.plan import Change, Derived, Load
-from keepstep.graph.registry import class_name, resolve
+from keepstep.graph.registry import class_name
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import Node, NodeRef
 
@@ -83,30 +84,16 @@ def _plan_load(m: "Matcher", adapter: StateAdapter, obj: Any, index: int, path: 
         m.plan.warnings.append(report.other_class(path, type(obj).__name__, str(saved_class)))
     builder = LikeBuilder(m, transform=adapter.holds_user_arrays)
     state = builder.state(index, old, path)
-    if (optimizer := adapter.follows(obj)) is not None:
-        state = Derived(lambda state: _regrouped(m, adapter, optimizer, state), state)
+    if adapter.follows(obj) is not None:
+        follower = Follower(adapter, weakref.ref(obj))
+        m.followers.append(follower)
+        state = Derived(lambda saved: follower.first_state(saved, old, _optimizers(m)), state)
         if m.late:
-            m.plan.changes.append(Change(path, lambda _: _put_settings_back(m, optimizer)))
+            m.plan.changes.append(
+                Change(path, lambda _: follower.put_settings_back(_optimizers(m)))
+            )
     m.plan.loads.append(Load(path, adapter, obj, state, old))
 
 
-def _settled(m: "Matcher", optimizer: Any) -> Settled | None:
-    known = (m.ledger.optimizers | m.optimizers).values()
-    return next((settled for settled in known if settled.optimizer() is optimizer), None)
-
-
-def _regrouped(m: "Matcher", adapter: StateAdapter, optimizer: Any, state: Any) -> Any:
-    settled = _settled(m, optimizer)
-    groups = settled.groups if settled else {}
-    order = [groups.get(position, -1) for position in range(len(groups))]
-    reordered = order != sorted(order) == list(range(len(order)))
-    return adapter.regroup(state, order) if reordered else state
-
-
-def _put_settings_back(m: "Matcher", optimizer: Any) -> None:
-    # Making a scheduler sets its optimizer's rate to that of the first step.
-    if (settled := _settled(m, optimizer)) is not None:
-        adapter, _ = resolve(optimizer, "")
-        if isinstance(adapter, OptimizerAdapter):
-            for group, settings in settled.settings.items():
-                adapter.set_settings(optimizer, group, independent_copy(settings))
+def _optimizers(m: "Matcher") -> dict[str, Settled]:
+    return m.ledger.optimizers | m.optimizers

@@ -103,7 +103,7 @@ class _Pairing:
         )
         if before is None:
             self._extras()
-        params = self._params()
+        params, settled.group_count = self._params(), len(self.groups)
         waiting = self._find_owners(params, settled)
         for param in params:
             if param.owner is None:
@@ -118,7 +118,10 @@ class _Pairing:
     def _same_kind(self) -> bool:
         """Another class is fine if it has the same settings, as a subclass or a renamed one has."""
         graph = self.m.graph
-        name = str((graph.nodes[self.index].info or {}).get("class", ""))
+        info = graph.nodes[self.index].info or {}
+        if "signature" in info and (signature := self.adapter.signature(self.obj)):
+            return info["signature"] == signature
+        name = str(info.get("class", ""))
         if (
             name.rpartition(".")[2] == type(self.obj).__name__
             or not graph.nodes[self.saved_groups].values
@@ -171,6 +174,7 @@ class _Pairing:
         taken = {param.owner for param in params}
         # A late pass sees too little to tell a new parameter from one of an untracked model.
         alone = not m.late or all(param.path is None for param in params)
+        restored = {array for _, _, array in m.ledger.arrays.values()}
         waiting = False
         for param in params:
             if param.owner is not None:
@@ -179,7 +183,7 @@ class _Pairing:
                 guess = by_name.get(param.name)
             else:
                 guess = by_position.get((param.group, param.position))
-            if guess is None or guess in taken:
+            if guess is None or guess in taken or self.owners[guess].array in restored:
                 continue
             settled.unsure |= self.owners[guess].array is not None and param.path is None
             if self.owners[guess].array is None or settled.owners.get(id(param.obj)) == guess:
@@ -242,6 +246,9 @@ class _Pairing:
 
     def _group(self, position: int, params: list[_Param], settled: Settled, waiting: bool) -> None:
         m, path = self.m, f"{paths.join(self.path, 'param_groups')}/{position}"
+        order = [p.owner for p in params if p.owner is not None]
+        if self.groups[position].ordered and order != sorted(order):
+            m.problems.append(Problem(path, "its parameters are in another order", report.REGROUP))
         sources = sorted({self.owners[p.owner].group for p in params if p.owner is not None})
         count = len(m.graph.nodes[self.saved_groups].values)
         if not params and position < count and all(o.group != position for o in self.owners):

@@ -5,9 +5,11 @@ appeared. Hooks are asked for only while some restore is open.
 """
 
 import atexit
+import contextlib
 import os
 from typing import Any
 
+from keepstep.errors import KeepstepError
 from keepstep.graph import registry
 from keepstep.graph.ledger import Opened
 from keepstep.graph.restoration import Restoration
@@ -17,15 +19,23 @@ _unwarned: list[Restoration] = []
 
 
 def active() -> list[Restoration]:
-    """The open restores, newest first."""
-    return _open[::-1]
+    """The open restores, oldest first. Delivering in that order lets the newest win."""
+    return list(_open)
+
+
+def catch_up() -> None:
+    """Before another restore, let older ones deliver, so that none does so on top of it."""
+    for restoration in active():
+        with contextlib.suppress(KeepstepError):  # The new one may be the remedy.
+            restoration.settle()
+            restoration.scan(final=False)
 
 
 def track(restoration: Restoration, matched: list[Opened]) -> None:
-    """Take charge of a restore that has just started, which supersedes older ones."""
+    """Take charge of a restore that has just started, and end those that it repeats."""
     ids = {id(opened.obj) for opened in matched}
     for older in active():
-        if older.waits_under(ids):
+        if older.waits_only_under(ids) and _repeats(restoration, older):
             older.quiet = True
             older.close()
     restoration.on_close = _closed
@@ -43,6 +53,10 @@ def offer(holder: Any, key: str, child: Any, *, provisional: bool = False) -> An
             child = restoration.offer(holder, key, child, provisional=provisional)
             _set_hooks()
     return child
+
+
+def _repeats(newer: Restoration, older: Restoration) -> bool:
+    return set(older.pending()) <= {*newer.pending(), *newer.restored()}
 
 
 def _closed(restoration: Restoration) -> None:

@@ -17,6 +17,9 @@ from keepstep.graph.adapter import (
     ValueAdapter,
 )
 
+# Takes new variables by name, and whether it is fine if none of them was saved.
+Deliver = Callable[[dict[str, Any], bool], None]
+
 
 class GlobalGenerator(Protocol):
     """A random generator that belongs to the process rather than to an object."""
@@ -52,9 +55,7 @@ class Capabilities:
 
     generator: GlobalGenerator | None = None
     watch: Callable[[bool], None] | None = None
-    on_create: Callable[[Callable[[dict[str, Any]], None]], AbstractContextManager[None]] | None = (
-        None
-    )
+    on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
     feed: Callable[[Any], Any] | None = None
 
 

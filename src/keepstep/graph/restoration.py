@@ -10,6 +10,7 @@ from keepstep.errors import MismatchError, UnsupportedError, listed, warn
 from keepstep.graph import checks, registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.apply import apply
+from keepstep.graph.followers import Follower
 from keepstep.graph.ledger import Ledger, Opened
 from keepstep.graph.match import Matcher
 from keepstep.graph.match_containers import child_edge
@@ -49,6 +50,8 @@ class Restoration:
         self._anchors: dict[int, _Anchor] = {}
         self._needed: set[int] = set()
         self._frontier: set[int] = set()
+        self._unwatched: set[int] = set()
+        self._followers: list[Follower] = []
         self._not_loaded: list[str] = []
         self._unused: list[str] = []
         self._busy = False
@@ -67,7 +70,9 @@ class Restoration:
             self.close()
             raise
 
-    def scan(self, *, quick: bool = False, final: bool = True) -> list[Opened]:
+    def scan(
+        self, *, quick: bool = False, final: bool = True, saving: bool = False
+    ) -> list[Opened]:
         """Give pending values to objects that have appeared. A quick scan skips settled parts."""
         with self.lock:
             if self._busy or not self.open:
@@ -83,6 +88,7 @@ class Restoration:
                 except MismatchError:
                     checks.reject(m)  # It has been said once. Saves and steps can go on.
                     raise
+                checks.note_too_late(m, saving)
                 self._apply(m)
                 return m.opened
 
@@ -121,14 +127,19 @@ class Restoration:
                 with self._working():
                     self.provisional.settle(stepping)
 
+    @property
+    def blind(self) -> bool:
+        """Whether values wait under a plain container, to which no hook sees anything added."""
+        return not self._unwatched.isdisjoint(self._frontier)
+
     def anchors(self, obj: Any) -> bool:
         """Whether the object is one under which values can be delivered."""
         anchor = self._anchors.get(id(obj))
         return anchor is not None and anchor.ref() is obj
 
-    def waits_under(self, ids: set[int]) -> bool:
-        """Whether values are pending under any of these objects."""
-        return not self._needed.isdisjoint(ids)
+    def waits_only_under(self, ids: set[int]) -> bool:
+        """Whether all that is pending is so under these objects."""
+        return self._needed <= ids
 
     def pending(self) -> list[str]:
         """The saved paths that no live object has."""
@@ -162,6 +173,7 @@ class Restoration:
                 self.open = False
                 self._anchors.clear()
                 self._needed.clear()
+                self._followers.clear()
                 self.ledger.arrays.clear()
                 self.fetch.close()
                 self.on_close(self)
@@ -204,6 +216,10 @@ class Restoration:
         m.claims.commit()
         ledger.restored |= dict.fromkeys(m.whole, False) | dict.fromkeys(m.restored, True)
         ledger.optimizers |= m.optimizers
+        ledger.weights |= {path: id(obj) for obj, path, _ in m.arrays.weights()}
+        self._followers += m.followers
+        for follower in self._followers:
+            follower.realign(ledger.optimizers)
         self._not_loaded += left.missing
         self._unused += left.unused
         self._track(m)
@@ -225,7 +241,8 @@ class Restoration:
                 try:
                     self._anchors[id(obj)] = _Anchor(self._watch(obj), edge, path)
                 except TypeError:  # Dicts and lists are reached through what holds them.
-                    continue
+                    if edge is not None and type(entry := graph.at(edge)) is NodeRef:
+                        self._unwatched.add(entry.index)
         for pair in m.arrays.pairs.values():
             if isinstance(registry.resolve(pair.obj, pair.path)[0], ArrayAdapter):
                 self.ledger.arrays[id(pair.obj)] = weakref.ref(pair.obj), pair.path, pair.array

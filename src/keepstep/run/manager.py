@@ -81,6 +81,7 @@ class CheckpointManager:
         self._baseline = Baseline(self._run.store) if incremental else None
         self._calls, self._since = 0, time.monotonic()
         self._cost: float | None = None
+        self._last_metrics: dict[int, dict[str, float]] = {}
         self._preemption = Preemption(signals)
 
     @property
@@ -128,6 +129,7 @@ class CheckpointManager:
         Args:
             step: The number in the folder's name. By default, the highest there plus one.
             metrics: Numbers or 0-d arrays by name. They are read only if this call saves.
+                Saving again the step that was last saved or restored keeps its metrics.
             force: Save whatever `when` says.
             metadata: Plain values to store beside the state.
 
@@ -145,8 +147,11 @@ class CheckpointManager:
         if not due:
             return None
         number = self._run.next_number() if step is None else _whole("step", step)
-        request = self._request(number, _numbers(metrics or {}), metadata)
+        # A run often ends by saving its last step once more, which must not unseat the best.
+        numbers = self._last_metrics.get(number, {}) | _numbers(metrics or {})
+        request = self._request(number, numbers, metadata)
         save_counted(self.checkpoint, request, blocking=self._blocking)
+        self._last_metrics = {number: numbers}
         self._since = time.monotonic()
         self._cost = self._since - began
         if self._preemption.received is not None:
@@ -262,6 +267,9 @@ class CheckpointManager:
                     fault = str(error)
                 else:
                     self._run.note_damage(folder, None)
+                    self._last_metrics = {
+                        s.step: dict(s.metrics) for s in self._run.saved([folder])
+                    }
                     for passed in faults:
                         warn(f"Resuming from {folder.path}, since a newer one is damaged. {passed}")
                     catalog.sound(ordered[: ordered.index(folder)])

@@ -5,7 +5,7 @@ over. That is at the first call of any such module, or else at the end of the bl
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,12 +16,14 @@ from torch.nn.modules import module as module_hooks
 from keepstep.adapters.torch import lazy, private
 from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
+from keepstep.graph.registry import Deliver
 
 
 class _Creations:
-    def __init__(self, deliver: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, deliver: Deliver) -> None:
         self._deliver, self._thread = deliver, threading.get_ident()
         self._modules: dict[int, nn.Module] = {}
+        self._copied: set[int] = set()
         self._new: set[tuple[int, str]] = set()
         self._done: set[tuple[int, str]] = set()
 
@@ -30,6 +32,15 @@ class _Creations:
             self._modules[id(module)] = module
             if not isinstance(child, nn.Module) and (id(module), name) not in self._done:
                 self._new.add((id(module), name))
+
+    def copying(self, module: nn.Module) -> None:
+        self._copied.add(id(module))
+
+    def copied(self, module: nn.Module) -> None:
+        for name, tensor in (private.parameters(module) | private.buffers(module)).items():
+            self.attached(module, name, tensor)
+        for name, child in private.submodules(module).items():
+            self.attached(module, name, child)
 
     def called(self, module: nn.Module, _: Any) -> None:
         if self._new and threading.get_ident() == self._thread:
@@ -50,7 +61,10 @@ class _Creations:
             self._done |= places
             unbuilt = {id(m): m for _, m, _, tensor in found if nn.parameter.is_lazy(tensor)}
             if found:
-                self._deliver({path: tensor for path, _, _, tensor in found})
+                # What was only a pattern for copies, as an encoder's layer is, has no name.
+                self._deliver(
+                    {path: tensor for path, _, _, tensor in found}, id(top) in self._copied
+                )
             for module in unbuilt.values():
                 lazy.note_input_size(module)
 
@@ -66,7 +80,7 @@ def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, s
 
 
 @contextmanager
-def on_create(deliver: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+def on_create(deliver: Deliver) -> Iterator[None]:
     """Pass the parameters and buffers that are made inside the block to `deliver`, by name."""
     creations = _Creations(deliver)
     with ExitStack() as hooks:
@@ -78,6 +92,7 @@ def on_create(deliver: Callable[[dict[str, Any]], None]) -> Iterator[None]:
             hooks.enter_context(register(partial(eagerly, creations.attached)))
         called = partial(eagerly, creations.called)
         hooks.enter_context(module_hooks.register_module_forward_pre_hook(called))
+        hooks.enter_context(private.watching_copies(creations.copying, creations.copied))
         hooks.callback(hush_global_hook_warning())
         yield
     creations.flush()

@@ -24,6 +24,7 @@ _handles: dict[str, RemovableHandle] = {}
 _running: list[str] = []
 _unhush: list[Callable[[], None]] = []
 _forwarded: "weakref.WeakSet[Restoration]" = weakref.WeakSet()
+_called: "weakref.WeakKeyDictionary[Restoration, Any]" = weakref.WeakKeyDictionary()
 _stepped: "weakref.WeakKeyDictionary[Restoration, set[int]]" = weakref.WeakKeyDictionary()
 
 
@@ -47,7 +48,7 @@ def _removable(name: str) -> bool:
 
 
 def _awaits_forward(restoration: Restoration) -> bool:
-    return restoration not in _forwarded or bool(restoration.provisional)
+    return restoration not in _forwarded or restoration.blind or bool(restoration.provisional)
 
 
 @contextlib.contextmanager
@@ -80,9 +81,16 @@ def _before_forward(module: Any, _: Any) -> None:
         return
     for restoration in pending.active():
         restoration.settle()
-        if restoration not in _forwarded and restoration.anchors(unwrap(module).module):
-            _forwarded.add(restoration)
-            restoration.scan(final=False)
+        if restoration.anchors(unwrap(module).module):
+            if restoration not in _forwarded:
+                _forwarded.add(restoration)
+                restoration.scan(final=False)
+        elif restoration.blind:
+            # A stranger, which may have been put into a plain dict or list.
+            called = _called.setdefault(restoration, weakref.WeakValueDictionary())
+            if id(module) not in called:
+                called[id(module)] = module
+                restoration.scan(quick=True, final=False)
     watch(bool(pending.active()))
 
 

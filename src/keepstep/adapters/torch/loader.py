@@ -184,8 +184,11 @@ def _extend(order: int, batch: Any) -> int:
 
 
 def feed_for(iterable: Any) -> feeds.Feed | None:
-    """A feed for a map-style loader whose way of iterating is the stock one."""
-    stock = isinstance(iterable, DataLoader) and type(iterable).__iter__ is DataLoader.__iter__
-    return (
-        MapFeed(iterable) if stock and not isinstance(iterable.dataset, IterableDataset) else None
-    )
+    """A feed for a loader whose way of iterating is the stock one, unless it must be replayed."""
+    if not (isinstance(iterable, DataLoader) and type(iterable).__iter__ is DataLoader.__iter__):
+        return None
+    if not isinstance(iterable.dataset, IterableDataset):
+        return MapFeed(iterable)
+    if has_state_dict(iterable.dataset) and iterable.num_workers == 0:  # Workers have copies.
+        return feeds.StatefulFeed(iterable, iterable.dataset)
+    return None

@@ -74,4 +74,8 @@ class ModuleAdapter(ContainerAdapter):
     def untracked_hollow(self, obj: Any) -> list[str]:
         unsaved = private.non_persistent(obj)
         held = vars(obj) | {name: private.buffers(obj).get(name) for name in sorted(unsaved)}
-        return [name for name, value in held.items() if isinstance(value, Tensor) and value.is_meta]
+        return [
+            name
+            for name, value in held.items()
+            if isinstance(value, Tensor) and value.is_meta and value.is_leaf
+        ]

@@ -7,7 +7,7 @@ parameters by position, cast them to the parameter's dtype, and overwrite `fused
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import LBFGS, AdamW, Optimizer
 
 from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter
 from keepstep.adapters.torch import private
@@ -45,13 +45,19 @@ class TorchOptimizerAdapter(OptimizerAdapter):
                 return STATE_DICT, obj
         return self, obj
 
+    def signature(self, obj: Any) -> str:
+        # The most basic stock class, which for AdamW is Adam: their slots are the same.
+        stock = [c for c in type(obj).__mro__ if getattr(torch.optim, c.__name__, None) is c]
+        return stock[-2].__name__ if len(stock) > 1 else ""
+
     def groups(self, obj: Any) -> list[Group]:
         return [
             Group(
                 list(group["params"]),
                 group.get("param_names"),
                 {key: v for key, v in group.items() if key not in ("params", "param_names")},
-                _LOCAL,
+                _LOCAL | {"decoupled_weight_decay"} if isinstance(obj, AdamW) else _LOCAL,
+                ordered=isinstance(obj, LBFGS),
             )
             for group in obj.param_groups
         ]
@@ -121,13 +127,20 @@ class SchedulerAdapter(StateDictAdapter):
     def follows(self, obj: Any) -> Any:
         return getattr(obj, "optimizer", None)
 
-    def regroup(self, state: Any, order: list[int]) -> Any:
-        if not isinstance(state, dict):
+    def regroup(self, state: Any, saved: Any, live: Any, order: list[int | None]) -> Any:
+        if not all(isinstance(part, dict) for part in (state, saved, live)):
             return state
         state = dict(state)
-        for key, value in state.items():
+        for key in state.keys() & saved.keys() & {private.NESTED_SCHEDULERS, *private.PER_GROUP}:
+            if not isinstance(saved[key], list):
+                continue
             if key == private.NESTED_SCHEDULERS:
-                state[key] = [self.regroup(inner, order) for inner in value]
-            elif key in private.PER_GROUP and isinstance(value, list) and len(value) == len(order):
-                state[key] = [value[saved] for saved in order]
+                inner = zip(state[key], saved[key], live.get(key, saved[key]), strict=False)
+                state[key] = [self.regroup(*parts, order) for parts in inner]
+                continue
+            then, now = dict(enumerate(saved[key])), dict(enumerate(live.get(key) or ()))
+            if all(old in then or new in now for new, old in enumerate(order)):
+                state[key] = [
+                    then[old] if old in then else now[new] for new, old in enumerate(order)
+                ]
         return state

@@ -1,6 +1,8 @@
 """Every use of a private part of PyTorch. `tests/pytorch/test_private_api.py` pins each one."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -120,6 +122,39 @@ def quantized(values: torch.Tensor, scale: Any, zero_point: Any, axis: int | Non
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(values, scale, zero_point)
     return torch._make_per_channel_quantized_tensor(values, scale, zero_point, axis)
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange two tensors' contents and classes.
+
+    `torch.utils.swap_tensors` refuses while a graph refers to one, as that of `weight_norm`
+    does. A graph on the meta device computes nothing, so it can be left with the old contents.
+    """
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    torch._C._swap_tensor_impl(first, second)
+
+
+@contextlib.contextmanager
+def watching_copies(
+    source: Callable[[nn.Module], None], result: Callable[[nn.Module], None]
+) -> Iterator[None]:
+    """Report each module that is copied inside the block, and each copy. No hook sees these."""
+    module: Any = nn.Module
+    get_state, set_state = module.__getstate__, module.__setstate__
+
+    def watched_get(self: nn.Module) -> Any:
+        source(self)
+        return get_state(self)
+
+    def watched_set(self: nn.Module, state: Any) -> None:
+        set_state(self, state)
+        result(self)
+
+    module.__getstate__, module.__setstate__ = watched_get, watched_set
+    try:
+        yield
+    finally:
+        module.__getstate__, module.__setstate__ = get_state, set_state
 
 
 def runs_last(handle: RemovableHandle) -> bool:

@@ -157,8 +157,7 @@ class TensorAdapter(ArrayAdapter):
         # Only a swap can take a tensor off the meta device and leave it the same object.
         cls = getattr(obj, "cls_to_become", type(obj))
         new = new.detach().as_subclass(cls).requires_grad_(obj.requires_grad)
-        new.__dict__.update(obj.__dict__)
-        torch.utils.swap_tensors(obj, new)  # type: ignore[no-untyped-call]
+        private.swap(obj, new)
 
     def has_gradient(self, obj: Any) -> bool:
         return obj.grad is not None
