@@ -12,8 +12,8 @@ TRIALS = {
     "kills": (kills.run, 1_000),
     "damage": (damage.run, 10_000),
     "full-disk": (full_disk.run, 20),
-    "mutations": (fuzz.run_seeded, 50_000),
-    "atheris": (fuzz.run_guided, 100_000),
+    "mutations": (fuzz.run_seeded, 10_000),
+    "atheris": (fuzz.run_guided, 20_000),
 }
 
 

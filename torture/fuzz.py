@@ -10,6 +10,7 @@ import copy
 import json
 import os
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -135,7 +136,9 @@ def run_seeded(folder, count, rng):
 def run_guided(folder, count, rng):
     log = _in_a_child("guided", folder, count, rng).stderr
     assert f"Done {count} runs" in log, log[-2000:]
-    return f"{count:,} coverage-guided inputs; only keepstep's own errors, within the memory cap"
+    edges = int(re.findall(r"cov: (\d+)", log)[-1])
+    assert edges > 500, "keepstep's code was not instrumented"
+    return f"{count:,} inputs reached {edges:,} branches; only keepstep's own errors"
 
 
 def _seeded(folder, count, seed):

@@ -261,3 +261,12 @@ def test_a_manifest_over_a_gibibyte_is_refused_without_being_read(path):
     os.truncate(path / "manifest.json", len(start) + size + 1)
     with pytest.raises(keepstep.UnsupportedError, match="the limit is 1,073,741,824"):
         keepstep.load(path)
+
+
+def test_every_bit_of_a_manifest_is_checked(path):
+    sound = Path(keepstep.save(path, {"x": np.ones(1)}), "manifest.json").read_bytes()
+    for offset, bit in itertools.product(range(len(sound)), range(8)):
+        flipped = bytearray(sound)
+        flipped[offset] ^= 1 << bit
+        with pytest.raises(keepstep.CorruptError):
+            codec.decode_manifest(bytes(flipped))

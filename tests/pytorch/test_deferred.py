@@ -299,3 +299,15 @@ def test_a_model_that_replaces_the_restored_one_is_missing_and_gets_no_slots(pat
     assert status.missing == [f"model/{name.replace('.', '/')}" for name in restored.state_dict()]
     with pytest.raises(keepstep.MismatchError, match="optimizer/param_groups/0"):
         ckpt.optimizer = optim.Adam(ckpt.model.parameters())
+
+
+def test_what_was_restored_stays_as_training_leaves_it_while_other_values_are_pending(path):
+    def state():
+        return {"best": None, "log": [], "step": 0, "d": {"w": torch.ones(1), "last": None}}
+
+    ckpt = Checkpoint(**state())
+    status = ckpt.restore(Checkpoint(**state(), forgotten=Net()).write(path))
+    ckpt.best, ckpt.step, ckpt.d["last"] = torch.ones(1), 5, 0.5
+    ckpt.log.append(1)
+    status.assert_existing_objects_matched()
+    assert (ckpt.best.item(), ckpt.step, ckpt.log, ckpt.d["last"]) == (1, 5, [1], 0.5)

@@ -218,6 +218,7 @@ class Matcher:
                 return obj
         if obj is None and entry in (None, UNBUILT):
             self.claims.mark(edge, DONE)
+            self.whole.append(path)
             return obj
         self.claim(edge, path)
         return self.take(edge, path, obj)

@@ -22,7 +22,7 @@ checksum = xxhash.xxh3_128_hexdigest
 MAGIC = b'{"format":"keepstep",'
 _OPENING = MAGIC + b'"head_checksum":"%s","head_size":%10d,"head":'
 _OPENING_PATTERN = re.compile(
-    re.escape(MAGIC) + rb'"head_checksum":"([0-9a-f]{32})","head_size": *([0-9]+),"head":'
+    re.escape(MAGIC) + rb'"head_checksum":"([0-9a-f]{32})","head_size": *([1-9][0-9]*),"head":'
 )
 OPENING_SIZE = len(_OPENING % (b"0" * 32, 0))
 _BETWEEN = b',"body":'
