@@ -25,7 +25,7 @@ def main():
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="by default 5 for large, and else 3")
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     args = parser.parse_args()
     if len(args.parts) > 1:
@@ -38,7 +38,8 @@ def main():
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=args.folder) as folder:
         peers = [PEERS[name] for name in args.peers]
-        PARTS[args.parts[0]](peers, os.path.abspath(os.path.join(folder, "work")), args.rounds)
+        rounds = args.rounds or (5 if args.parts == ["large"] else 3)
+        PARTS[args.parts[0]](peers, os.path.abspath(os.path.join(folder, "work")), rounds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from keepstep.storage.buffers import Scratch
 
 T = TypeVar("T")
 
-# The cap bounds the scratch memory. Writing always uses this many, to keep the disk's queue full.
+# The cap bounds the scratch memory. Writing uses this many, to keep the disk's queue full.
 MOST_THREADS = 8
 
 
@@ -43,25 +43,30 @@ def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) ->
         except BaseException as error:
             errors.append(error)
 
-    def help_out(done: threading.Event) -> None:
-        drain()
-        done.set()
+    # Helpers count themselves in, since Ctrl-C can leave it open whether one was started.
+    helping: set[int] = set()
+    changed = threading.Condition()
 
-    helpers: list[threading.Event] = []
+    def help_out() -> None:
+        with changed:
+            helping.add(threading.get_ident())
+        drain()
+        with changed:
+            helping.remove(threading.get_ident())
+            changed.notify()
+
     try:
         for _ in range(min(threads, len(tasks)) - 1):
-            done = threading.Event()
-            threading.Thread(target=help_out, args=(done,), name="keepstep-io").start()
-            helpers.append(done)
+            threading.Thread(target=help_out, name="keepstep-io").start()
     except RuntimeError:
         pass  # No more threads can be had, so those that there are do the work.
     except BaseException as error:
         errors.append(error)
     drain()
-    while helpers:
+    while helping:
         try:
-            helpers[-1].wait()
-            helpers.pop()
+            with changed:
+                changed.wait_for(lambda: not helping)
         except BaseException as error:  # Ctrl-C: they stop after the task in hand.
             errors.append(error)
     if errors:

@@ -20,6 +20,7 @@ from keepstep.storage.progress import Progress
 from keepstep.storage.store import Store, WriteFile
 
 BLOCK = 4 << 20
+_SMALL_CHUNK = 16 << 10
 
 _Task = Callable[[Scratch], None]
 
@@ -43,7 +44,11 @@ def write_files(store: Store, jobs: Sequence[FileJob], progress: Progress) -> No
     writers = [_Writer(store, job, progress, spare) for job in jobs]
     try:
         tasks = [task for writer in writers for task in writer.tasks()]
-        workers.run(lambda task, scratch: task(scratch), tasks, workers.MOST_THREADS)
+        # Small chunks are bound by the interpreter, so one thread packs while the other writes.
+        small = sum(job.size - _SMALL_CHUNK * len(job.checksums) for job in jobs) < 0
+        workers.run(
+            lambda task, scratch: task(scratch), tasks, 2 if small else workers.MOST_THREADS
+        )
     finally:
         for writer in writers:
             writer.close()

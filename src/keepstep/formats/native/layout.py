@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import msgspec
 
@@ -80,18 +81,32 @@ def plan(arrays: list[ArrayInfo], payloads: list[Payload], sizes: list[int]) -> 
 
 def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> bytes:
     """A safetensors header, padded with spaces so that the data starts on a page."""
-    tensors: dict[str, _Tensor] = {}
-    at = 0
-    for index in members:
-        info, end = arrays[index], at + sizes[index]
-        name = info.key
-        if name in tensors or name == "__metadata__" or len(name) > _LONGEST_NAME:
-            name = f"{name[:_LONGEST_NAME]}%{len(tensors)}"
-            while name in tensors:
-                name += "%"
-        code = dtypes.get(info.dtype).code
-        tensors[name] = _Tensor(code or "U8", info.shape if code else (end - at,), (at, end))
-        at = end
+    infos = [arrays[index] for index in members]
+    codes = {dtype: dtypes.get(dtype).code for dtype in {info.dtype for info in infos}}
+    spans = pairwise(accumulate(map(sizes.__getitem__, members), initial=0))
+    entries = [
+        _Tensor(code, info.shape, span)
+        if (code := codes[info.dtype])
+        else _Tensor("U8", (span[1] - span[0],), span)
+        for info, span in zip(infos, spans, strict=True)
+    ]
+    tensors = dict(zip(_usable([info.key for info in infos]), entries, strict=True))
     text = msgspec.json.encode(tensors)
     size = round_up(8 + len(text)) - 8
     return size.to_bytes(8, "little") + text.ljust(size)
+
+
+def _usable(keys: list[str]) -> Iterable[str]:
+    """The keys, with a suffix on each that safetensors could not take as a tensor's name."""
+    names = dict.fromkeys(keys)
+    longest = max(map(len, keys), default=0)
+    if len(names) == len(keys) and "__metadata__" not in names and longest <= _LONGEST_NAME:
+        return keys
+    names = {}
+    for name in keys:
+        if name in names or name == "__metadata__" or len(name) > _LONGEST_NAME:
+            name = f"{name[:_LONGEST_NAME]}%{len(names)}"
+            while name in names:
+                name += "%"
+        names[name] = None
+    return names
