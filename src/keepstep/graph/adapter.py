@@ -254,6 +254,8 @@ class Group:
     local: frozenset[str] = field(default_factory=frozenset)
     # Whether the state is one vector over all parameters, so that their order matters.
     ordered: bool = False
+    # Whether it takes parameters as they appear, and so those that it had when it was saved.
+    open: bool = False
 
 
 class OptimizerAdapter(Adapter):
@@ -301,6 +303,10 @@ class OptimizerAdapter(Adapter):
     @abstractmethod
     def is_counter(self, name: Any) -> bool:
         """Whether a slot keeps its dtype whatever that of its parameter."""
+
+    def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:
+        """Add parameters, each with its saved name, to a group that is `open`."""
+        raise RefusedError(f"a {type(obj).__name__} cannot take more parameters")
 
 
 class Subtree(dict[Any, Any]):

@@ -103,11 +103,18 @@ class _Pairing:
         )
         if before is None:
             self._extras()
+        for position, group in enumerate(self.groups):
+            if group.open:
+                self._bind(position, group)
         params, settled.group_count = self._params(), len(self.groups)
         waiting = self._find_owners(params, settled)
         for param in params:
             if param.owner is None:
-                if not waiting and param.view.identity not in m.arrays.unpaired:
+                if self.groups[param.group].open and param.array is not None:
+                    if before is None:  # It was bound after the save, and had no state then.
+                        clear = partial(self.adapter.set_slots, self.obj, param.obj)
+                        m.plan.changes.append(Change(self.path, clear, {}))
+                elif not waiting and param.view.identity not in m.arrays.unpaired:
                     m.miss(f"{paths.join(self.path, 'state')}/{param.label}", "parameter")
             elif settled.owners.get(id(param.obj)) != param.owner:
                 settled.owners[id(param.obj)] = param.owner
@@ -138,6 +145,24 @@ class _Pairing:
         if edge is not None or old:
             state = {} if edge is None else LikeBuilder(m).build(edge, old, path)
             m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
+
+    def _bind(self, position: int, group: Group) -> None:
+        """Plan to give an open group the live parameters that the saved one had."""
+        m = self.m
+        live = {array: ref() for ref, _, array in m.ledger.arrays.values()}
+        live |= {pair.array: pair.obj for pair in m.arrays.pairs.values()}
+        held = {id(param) for each in self.groups for param in each.params}
+        new = []
+        for owner in self.owners:
+            param = None if owner.array is None else live.get(owner.array)
+            if owner.group == position and param is not None and id(param) not in held:
+                held.add(id(param))
+                new.append((owner.name, param))
+        if new:
+            group.params += [param for _, param in new]
+            group.names = group.names and group.names + [name or "" for name, _ in new]
+            bind = partial(self.adapter.bind, self.obj, position)
+            m.plan.changes.append(Change(self.path, bind, new))
 
     def _params(self) -> list[_Param]:
         m, params = self.m, []
@@ -251,7 +276,8 @@ class _Pairing:
             m.problems.append(Problem(path, "its parameters are in another order", report.REGROUP))
         sources = sorted({self.owners[p.owner].group for p in params if p.owner is not None})
         count = len(m.graph.nodes[self.saved_groups].values)
-        if not params and position < count and all(o.group != position for o in self.owners):
+        unowned = not params and all(o.group != position for o in self.owners)
+        if position < count and (unowned or (self.groups[position].open and not sources)):
             sources = [position]
         if not sources:
             if not waiting:
