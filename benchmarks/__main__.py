@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import extras, workloads
+from benchmarks import extras, optimizers, workloads
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
 
@@ -18,6 +18,7 @@ PARTS = {
     "slowdown": extras.slowdown,
     "memory": extras.memory,
     "scaling": extras.scaling,
+    "adam": optimizers.adam,
 }
 
 

@@ -11,6 +11,7 @@ from keepstep.adapters.torch import (
     loader,
     modules,
     optimizers,
+    own_optimizers,
     tensors,
 )
 from keepstep.graph import registry
@@ -23,6 +24,7 @@ registry.add(compound.NameAdapter(), torch.dtype, torch.device, torch.qscheme, n
 registry.add(modules.ModuleAdapter(), torch.nn.Module)
 registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
 registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
+registry.add(own_optimizers.OwnOptimizerAdapter(), own_optimizers.Optimizer)
 registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
 registry.add(generators.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
 registry.capabilities["torch"] = registry.Capabilities(

@@ -1,0 +1,41 @@
+"""The optimizers of `keepstep.optim`, whose settings are stored under Keras's names."""
+
+from typing import Any
+
+from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
+from keepstep.graph.adapter import Adapter, Group
+from keepstep.optim.torch import Optimizer as Optimizer
+
+
+class OwnOptimizerAdapter(TorchOptimizerAdapter):
+    """Any subclass of `keepstep.optim.Optimizer`."""
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        return self, obj
+
+    def signature(self, obj: Any) -> str:
+        own = (c for c in type(obj).__mro__ if Optimizer in c.__bases__)
+        return f"keepstep.{next(own).__name__}"
+
+    def groups(self, obj: Any) -> list[Group]:
+        return [
+            Group(
+                list(group["params"]),
+                group.get("param_names"),
+                obj.stored_settings(position),
+                open=obj.binds_late and position == 0,
+            )
+            for position, group in enumerate(obj.param_groups)
+        ]
+
+    def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:
+        obj.bind(params)
+
+    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
+        obj.load_settings(group, settings)
+
+    def extras(self, obj: Any) -> dict[str, Any]:
+        return {"iterations": obj.iterations}
+
+    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
+        obj.iterations = int(extras.get("iterations", 0))

@@ -1,0 +1,138 @@
+"""Keras's Adam, SGD and RMSprop as optax transformations.
+
+Each hyperparameter may be a number, an array or a schedule, optax's included. The state holds
+the step count and, under Keras's name for each slot, a tree like the parameters. A slot that the
+settings do not need is `None`.
+"""
+
+from numbers import Real
+from typing import Any, NamedTuple
+
+from keepstep.optim import rules
+from keepstep.optim.settings import Hyper, Variant, checked, evaluate
+
+try:
+    import jax
+    import jax.numpy as jnp
+    import optax
+except ImportError as error:
+    raise ImportError(
+        f"keepstep.optim.jax needs JAX and optax ({error}). Install keepstep[jax]."
+    ) from error
+
+__all__ = ["AdamState", "RMSpropState", "SGDState", "adam", "rmsprop", "sgd"]
+
+
+class AdamState(NamedTuple):
+    """The state of `adam`."""
+
+    count: Any
+    m: Any = None
+    v: Any = None
+    vhat: Any = None
+
+
+class SGDState(NamedTuple):
+    """The state of `sgd`."""
+
+    count: Any
+    momentum: Any = None
+
+
+class RMSpropState(NamedTuple):
+    """The state of `rmsprop`."""
+
+    count: Any
+    rms: Any = None
+    momentum: Any = None
+    mg: Any = None
+
+
+def adam(
+    learning_rate: Hyper = 0.001,
+    beta_1: Hyper = 0.9,
+    beta_2: Hyper = 0.999,
+    epsilon: Hyper = None,
+    amsgrad: bool = False,
+    *,
+    decay: Hyper = 0.0,
+    variant: Variant = "legacy",
+) -> optax.GradientTransformation:
+    """Keras's Adam. The arguments are those of `keepstep.optim.Adam`."""
+    own = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
+    return _transformation(rules.ADAM, AdamState, learning_rate, decay, variant, own)
+
+
+def sgd(
+    learning_rate: Hyper = 0.01,
+    momentum: Hyper = 0.0,
+    nesterov: bool = False,
+    *,
+    decay: Hyper = 0.0,
+    variant: Variant = "legacy",
+) -> optax.GradientTransformation:
+    """Keras's SGD. The arguments are those of `keepstep.optim.SGD`."""
+    own = {"momentum": momentum, "nesterov": nesterov}
+    return _transformation(rules.SGD, SGDState, learning_rate, decay, variant, own)
+
+
+def rmsprop(
+    learning_rate: Hyper = 0.001,
+    rho: Hyper = 0.9,
+    momentum: Hyper = 0.0,
+    epsilon: Hyper = None,
+    centered: bool = False,
+    *,
+    decay: Hyper = 0.0,
+    variant: Variant = "legacy",
+) -> optax.GradientTransformation:
+    """Keras's RMSprop. The arguments are those of `keepstep.optim.RMSprop`."""
+    own = {"rho": rho, "momentum": momentum, "epsilon": epsilon, "centered": centered}
+    return _transformation(rules.RMSPROP, RMSpropState, learning_rate, decay, variant, own)
+
+
+def _transformation(
+    rule: rules.Rule, state_type: Any, rate: Hyper, decay: Hyper, variant: str, own: rules.Values
+) -> optax.GradientTransformation:
+    given = {"learning_rate": rate, "decay": decay, "variant": variant, **own}
+    if given.get("epsilon", 0.0) is None:
+        given["epsilon"] = rules.default_epsilon(rule, variant)
+    settings = {name: checked(name, value) for name, value in given.items()}
+    firsts = rule.slots(settings)
+
+    def init(params: Any) -> Any:
+        slots = {
+            name: jax.tree.map(lambda p, first=first: jnp.full_like(p, first, p.dtype), params)
+            for name, first in firsts.items()
+        }
+        return state_type(jnp.zeros((), jnp.int32), **slots)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        values = {name: evaluate(value, state.count) for name, value in settings.items()}
+        tree: Any
+        grads, tree = jax.tree.flatten(updates)
+        columns = {name: tree.flatten_up_to(getattr(state, name)) for name in firsts}
+        factors: dict[Any, rules.Values] = {}
+        steps = []
+        for index, grad in enumerate(grads):
+            dtype = jnp.promote_types(grad.dtype, jnp.float32)
+            if dtype not in factors:
+                factors[dtype] = rule.factors(values, state.count.astype(dtype), _cast_to(dtype))
+            slots = {name: column[index].astype(dtype) for name, column in columns.items()}
+            step = rule.apply(jnp, settings, factors[dtype], slots, grad.astype(dtype))
+            steps.append(-step.astype(grad.dtype))
+            for name, column in columns.items():
+                column[index] = slots[name].astype(column[index].dtype)
+        new = {name: tree.unflatten(column) for name, column in columns.items()}
+        return tree.unflatten(steps), state_type(optax.safe_increment(state.count), **new)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _cast_to(dtype: Any) -> rules.Cast:
+    def cast(value: Any, rounded: bool) -> Any:
+        if isinstance(value, Real):
+            return rules.single(float(value)) if rounded else float(value)
+        return jnp.asarray(value, dtype).reshape(())
+
+    return cast

@@ -1,0 +1,167 @@
+"""The update rules, written once for every framework.
+
+A rule changes `slots` by augmented assignment, which PyTorch does in place and JAX by making new
+arrays, and returns what to subtract from the weight. `xp` is `torch` or `jax.numpy`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Values = dict[str, Any]
+# Turns a hyperparameter into a number to compute with. With `True`, a Python number is first
+# rounded to float32, as TensorFlow does to most of them even for float64 weights.
+Cast = Callable[[Any, bool], Any]
+
+
+def single(number: float) -> float:
+    """The nearest float32."""
+    return float(np.float32(number))
+
+
+class Rule(ABC):
+    """One algorithm, in its three variants."""
+
+    # Every slot that it may have, in the order in which Keras lists them.
+    all_slots: tuple[str, ...]
+
+    @abstractmethod
+    def slots(self, settings: Values) -> dict[str, float]:
+        """The slots that these settings need, each with its first value."""
+
+    @abstractmethod
+    def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
+        """The scalars for `apply`, from the settings' values after `step` steps."""
+
+    @abstractmethod
+    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+        """Advance the slots, and return what to subtract. Only switches are read in `settings`."""
+
+    def moves_only_given_rows(self, settings: Values) -> bool:
+        """Whether a sparse gradient leaves other rows alone, rather than counting as 0 there."""
+        return False
+
+
+def _rate(settings: Values, step: Any, cast: Cast) -> Any:
+    return cast(settings["learning_rate"], True) / (1 + cast(settings["decay"], True) * step)
+
+
+def _has_momentum(settings: Values) -> bool:
+    # One that can change counts even while it is 0.
+    return not isinstance(settings["momentum"], int | float) or settings["momentum"] > 0
+
+
+class AdamRule(Rule):
+    """Adam and AMSGrad, with epsilon added to the root before its bias is corrected."""
+
+    all_slots = ("m", "v", "vhat")
+
+    def slots(self, settings: Values) -> dict[str, float]:
+        return dict.fromkeys(self.all_slots[: 3 if settings["amsgrad"] else 2], 0.0)
+
+    def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
+        variant = settings["variant"]
+        first, second = (1 - cast(settings[b], True) ** (step + 1) for b in ("beta_1", "beta_2"))
+        return {
+            "rate": _rate(settings, step, cast) * second**0.5 / first,
+            "beta_1": cast(settings["beta_1"], variant != "current"),
+            "beta_2": cast(settings["beta_2"], variant != "current"),
+            "epsilon": cast(settings["epsilon"], variant == "tf1"),
+        }
+
+    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+        slots["m"] += (grad - slots["m"]) * (1 - factors["beta_1"])
+        slots["v"] += (grad * grad - slots["v"]) * (1 - factors["beta_2"])
+        if "vhat" in slots:
+            slots["vhat"] = xp.maximum(slots["vhat"], slots["v"])
+        root = xp.sqrt(slots.get("vhat", slots["v"]))
+        root += factors["epsilon"]
+        return slots["m"] * factors["rate"] / root
+
+
+class SGDRule(Rule):
+    """Gradient descent. Keras's momentum has the rate folded in, and TF1's does not."""
+
+    all_slots = ("momentum",)
+
+    def slots(self, settings: Values) -> dict[str, float]:
+        return {"momentum": 0.0} if _has_momentum(settings) else {}
+
+    def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
+        return {"rate": _rate(settings, step, cast), "momentum": cast(settings["momentum"], True)}
+
+    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+        if not slots:
+            return grad * factors["rate"]
+        slots["momentum"] *= factors["momentum"]
+        if settings["variant"] == "tf1":
+            slots["momentum"] += grad
+            if settings["nesterov"]:
+                return (grad + slots["momentum"] * factors["momentum"]) * factors["rate"]
+            return slots["momentum"] * factors["rate"]
+        scaled = grad * factors["rate"]
+        slots["momentum"] -= scaled
+        if settings["nesterov"]:
+            return scaled - slots["momentum"] * factors["momentum"]
+        return -slots["momentum"]
+
+    def moves_only_given_rows(self, settings: Values) -> bool:
+        return settings["variant"] != "current" or not _has_momentum(settings)
+
+
+class RMSpropRule(Rule):
+    """RMSprop. Epsilon is under the root, except in legacy Keras without momentum."""
+
+    all_slots = ("rms", "momentum", "mg")
+
+    def slots(self, settings: Values) -> dict[str, float]:
+        tf1 = settings["variant"] == "tf1"
+        slots = {"rms": float(tf1)}
+        if tf1 or _has_momentum(settings):
+            slots["momentum"] = 0.0
+        if settings["centered"]:
+            slots["mg"] = 0.0
+        return slots
+
+    def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
+        variant = settings["variant"]
+        return {
+            "rate": _rate(settings, step, cast),
+            "rho": cast(settings["rho"], variant != "current"),
+            "momentum": cast(settings["momentum"], variant != "current"),
+            "epsilon": cast(settings["epsilon"], variant == "tf1"),
+        }
+
+    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+        slots["rms"] *= factors["rho"]
+        slots["rms"] += grad * grad * (1 - factors["rho"])
+        spread = slots["rms"]
+        if "mg" in slots:
+            slots["mg"] *= factors["rho"]
+            slots["mg"] += grad * (1 - factors["rho"])
+            spread = spread - slots["mg"] * slots["mg"]
+        step = grad * factors["rate"]
+        if "momentum" not in slots and settings["variant"] == "legacy":
+            step /= xp.sqrt(spread) + factors["epsilon"]
+        else:
+            step /= xp.sqrt(spread + factors["epsilon"])
+        if "momentum" not in slots:
+            return step
+        slots["momentum"] *= factors["momentum"]
+        slots["momentum"] += step
+        return slots["momentum"]
+
+    def moves_only_given_rows(self, settings: Values) -> bool:
+        return settings["variant"] != "current" and "momentum" in self.slots(settings)
+
+
+def default_epsilon(rule: Rule, variant: str) -> float:
+    """Keras's epsilon, or that of TF1's optimizer."""
+    if variant != "tf1":
+        return 1e-7
+    return 1e-8 if isinstance(rule, AdamRule) else 1e-10
+
+
+ADAM, SGD, RMSPROP = AdamRule(), SGDRule(), RMSpropRule()

@@ -1,0 +1,195 @@
+"""Keras's learning-rate schedules. Like Keras, they compute in float32.
+
+A schedule is called with the number of steps taken so far. It gives a `float` for a number or
+a PyTorch tensor, and an array for a JAX array, also under `jit`.
+"""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Schedule(ABC):
+    """The base of the schedules that can be stored. Any function of the step also serves."""
+
+    name: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        for key, value in self._fields().items():
+            if key != "name":  # Plain numbers and tuples can be hashed, and written as JSON.
+                plain = np.asarray(value).tolist()
+                parts = plain if isinstance(plain, list) else [plain]
+                if value is not None and not all(isinstance(p, int | float) for p in parts):
+                    raise TypeError(f"{type(self).__name__} needs numbers as {key}: {value!r}.")
+                object.__setattr__(self, key, tuple(plain) if parts is plain else plain)
+        if not getattr(self, "decay_steps", 1) > 0:
+            raise ValueError(f"decay_steps must be above 0 in {self}.")
+
+    def __call__(self, step: Any) -> Any:
+        """The value after `step` steps."""
+        xp = step.__array_namespace__() if hasattr(step, "__array_namespace__") else np
+        if xp is np:
+            with np.errstate(under="ignore"):
+                return float(self._value(np, np.float32(float(step))))
+        return self._value(xp, step.astype(xp.float32))
+
+    @abstractmethod
+    def _value(self, xp: Any, step: Any) -> Any:
+        """The formula, for a float32 step of the array library `xp`."""
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that make this schedule again, here or in Keras."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in self._fields().items()}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """The schedule for a config of its own, or of its namesake in Keras."""
+        return cls(**config)
+
+
+@dataclass(frozen=True)
+class _Decay(Schedule):
+    initial_learning_rate: float
+    decay_steps: float
+    decay_rate: float
+    staircase: bool = False
+
+    def _periods(self, xp: Any, step: Any) -> Any:
+        periods = step / xp.float32(self.decay_steps)
+        return xp.floor(periods) if self.staircase else periods
+
+
+class InverseTimeDecay(_Decay):
+    """`initial_learning_rate / (1 + decay_rate * step / decay_steps)`.
+
+    With `staircase`, `step / decay_steps` is rounded down.
+    """
+
+    def _value(self, xp: Any, step: Any) -> Any:
+        divisor = xp.float32(1) + xp.float32(self.decay_rate) * self._periods(xp, step)
+        return xp.float32(self.initial_learning_rate) / divisor
+
+
+class ExponentialDecay(_Decay):
+    """`initial_learning_rate * decay_rate ** (step / decay_steps)`.
+
+    With `staircase`, `step / decay_steps` is rounded down.
+    """
+
+    def _value(self, xp: Any, step: Any) -> Any:
+        factor = xp.float32(self.decay_rate) ** self._periods(xp, step)
+        return xp.float32(self.initial_learning_rate) * factor
+
+
+@dataclass(frozen=True)
+class PolynomialDecay(Schedule):
+    """Falls to `end_learning_rate` as `(1 - step / decay_steps) ** power`, and stays there.
+
+    With `cycle`, `decay_steps` instead grows to its next multiple each time that it is passed.
+    """
+
+    initial_learning_rate: float
+    decay_steps: float
+    end_learning_rate: float = 0.0001
+    power: float = 1.0
+    cycle: bool = False
+
+    def _value(self, xp: Any, step: Any) -> Any:
+        one, span = xp.float32(1), xp.float32(self.decay_steps)
+        if self.cycle:
+            span = span * xp.maximum(xp.ceil(step / span), one)
+        left = (one - xp.minimum(step, span) / span) ** xp.float32(self.power)
+        end = xp.float32(self.end_learning_rate)
+        return (xp.float32(self.initial_learning_rate) - end) * left + end
+
+
+@dataclass(frozen=True)
+class PiecewiseConstantDecay(Schedule):
+    """`values[i]` up to and including step `boundaries[i]`, and the last value from then on."""
+
+    boundaries: Sequence[float]
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.values) != len(self.boundaries) + 1:
+            raise ValueError(
+                f"There are {len(self.boundaries)} boundaries and {len(self.values)} values. "
+                "Give one value more than there are boundaries."
+            )
+        if any(first > second for first, second in pairwise(self.boundaries)):
+            raise ValueError(f"The boundaries must be in rising order: {list(self.boundaries)}.")
+
+    def _value(self, xp: Any, step: Any) -> Any:
+        passed = xp.sum(step > xp.asarray(self.boundaries, dtype=xp.float32))
+        return xp.asarray(self.values, dtype=xp.float32)[passed]
+
+
+@dataclass(frozen=True)
+class CosineDecay(Schedule):
+    """Falls along half a cosine, over `decay_steps`, to the fraction `alpha` of its peak.
+
+    With a `warmup_target`, that is the peak, and it first rises there in a straight line from
+    `initial_learning_rate`, over `warmup_steps`.
+    """
+
+    initial_learning_rate: float
+    decay_steps: float
+    alpha: float = 0.0
+    warmup_target: float | None = None
+    warmup_steps: float = 0
+
+    def _value(self, xp: Any, step: Any) -> Any:
+        first, span = xp.float32(self.initial_learning_rate), xp.float32(self.decay_steps)
+        peak, warmup = first, xp.float32(0)
+        if self.warmup_target is not None:
+            peak, warmup = xp.float32(self.warmup_target), xp.float32(self.warmup_steps)
+        angle = xp.float32(math.pi) * (xp.minimum(step - warmup, span) / span)
+        cosine = xp.float32(0.5) * (xp.float32(1) + xp.cos(angle))
+        falling = peak * (xp.float32(1 - self.alpha) * cosine + xp.float32(self.alpha))
+        if self.warmup_target is None or not self.warmup_steps:
+            return falling
+        return xp.where(step < warmup, (peak - first) * (step / warmup) + first, falling)
+
+
+_STOCK: dict[str, type[Schedule]] = {
+    cls.__name__: cls
+    for cls in (
+        InverseTimeDecay,
+        ExponentialDecay,
+        PolynomialDecay,
+        PiecewiseConstantDecay,
+        CosineDecay,
+    )
+}
+
+
+def is_stock(value: object) -> bool:
+    """Whether a value is one of these schedules, and so can be stored as data."""
+    return type(value) in _STOCK.values()
+
+
+def serialize(schedule: Schedule) -> dict[str, Any]:
+    """A schedule as plain data, in Keras's form."""
+    return {"class_name": type(schedule).__name__, "config": schedule.get_config()}
+
+
+def deserialize(data: Mapping[str, Any]) -> Schedule:
+    """The schedule that `serialize`, or Keras, gave this data for."""
+    name = data.get("class_name")
+    if name not in _STOCK or "config" not in data:
+        raise ValueError(
+            f"{name!r} is not a stored schedule. Those are {', '.join(_STOCK)}. Pass any other "
+            "as a function of the step."
+        )
+    return _STOCK[name].from_config(data["config"])

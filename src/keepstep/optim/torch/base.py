@@ -1,0 +1,352 @@
+"""What the three optimizers share: PyTorch's interface and Keras's, over one state."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from keepstep.optim import rules, schedules
+from keepstep.optim.settings import checked, evaluate
+from keepstep.optim.torch import configs, gradients, groups, lists, updates
+from keepstep.optim.torch.groups import Group, Setting
+from keepstep.optim.torch.updates import Batch, Update
+
+Gradients = Mapping[Tensor, Tensor | None]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of `Adam`, `SGD` and `RMSprop`.
+
+    A hyperparameter is a number, a scalar tensor, a function of no arguments, or a schedule.
+    Each is also an attribute, which reads from the first group and assigns to all of them.
+
+    Attributes:
+        name: What the names in `variables()` begin with.
+        binds_late: Whether it was built without parameters. A restore then gives it those that
+            it had when it was saved.
+    """
+
+    rule: ClassVar[rules.Rule]
+
+    lr = learning_rate = Setting("learning_rate")
+    decay = Setting("decay")
+    variant = Setting("variant")
+
+    def __init__(self, params: Any, name: str, settings: dict[str, Any]) -> None:
+        if isinstance(params, Real | schedules.Schedule):
+            raise TypeError(
+                f"The first argument of {type(self).__name__} is the parameters, as in PyTorch. "
+                f"Write {type(self).__name__}(learning_rate={params!r})."
+            )
+        if settings.get("epsilon", 0.0) is None:
+            settings["epsilon"] = rules.default_epsilon(self.rule, settings["variant"])
+        defaults: Group = {}
+        groups.write(defaults, {key: checked(key, value) for key, value in settings.items()})
+        self.name, self.binds_late = name, params is None
+        self._keys = tuple(settings)
+        self._iterations = torch.zeros((), dtype=torch.int64, device="cpu")
+        # By group and name, the value that each function among the settings last gave.
+        self._last: dict[tuple[int, str], float] = {}
+        super().__init__([{"params": []}] if params is None else params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("name", "binds_late", "_keys", "_iterations", "_last")
+        return super().__getstate__() | {key: vars(self)[key] for key in own}
+
+    @property
+    def iterations(self) -> Tensor:
+        """The number of steps taken. Assign a number to set it, or a tensor to count in that."""
+        return self._iterations
+
+    @iterations.setter
+    def iterations(self, count: Any) -> None:
+        if not isinstance(count, Tensor):
+            self._iterations.fill_(int(count))
+        elif count.numel() == 1 and not count.requires_grad:
+            self._iterations = count
+        else:
+            raise ValueError("iterations must be a tensor of one element that needs no gradient.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters with settings of their own, under Keras's names or PyTorch's."""
+        given = groups.read(param_group) if isinstance(param_group, dict) else {}
+        own = {key: checked(key, given[key]) for key in self._keys if key in given}
+        super().add_param_group(param_group)
+        groups.write(param_group, groups.read(self.defaults) | given | own)
+
+    def bind(self, var_list: Any) -> None:
+        """Add to the first group whichever of these variables are in none."""
+        known = {param for group in self.param_groups for param in group["params"]}
+        new: dict[Tensor, str | None] = {}
+        for name, param in gradients.named(var_list):
+            if not param.is_leaf:
+                raise ValueError("A variable is the result of an operation. Pass leaf tensors.")
+            if param not in known:
+                new.setdefault(param, name)
+        first = self.param_groups[0]
+        if any(new.values()) or "param_names" in first:  # Either all groups have names, or none.
+            labels = self._labels()
+            for group in self.param_groups:
+                group.setdefault("param_names", [labels[param] for param in group["params"]])
+            first["param_names"] += [n or str(i) for i, n in enumerate(new.values(), len(known))]
+        first["params"] += new
+
+    def build(self, var_list: Any = None) -> None:
+        """Bind these variables and make their slots now. By default, those of all that train."""
+        wanted = None if var_list is None else gradients.named(var_list)
+        self.bind(wanted or [])
+        chosen = {param for _, param in wanted or ()}
+        for group in self.param_groups:
+            firsts = self.rule.slots(groups.read(group))
+            for param in group["params"]:
+                if param.requires_grad if wanted is None else param in chosen:
+                    self._slots(param, firsts)
+
+    def step(self, closure: Callable[[], Any] | None = None, *, grads: Any = None) -> Any:
+        """Take one step with each parameter's `.grad`, or with `grads`, a dict by parameter."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            # Under `torch.compile` only the arithmetic is traced, and it gets its scalars as
+            # tensors. So functions are called at every step, and no new value compiles anew.
+            for settings, factors, dense in _eagerly(self._begin)(grads, _is_compiling()):
+                for update in dense:
+                    updates.apply_dense(self.rule, settings, factors, update)
+        return loss
+
+    def minimize(self, loss: Any, var_list: Any = None, *, process_group: Any = None) -> Tensor:
+        """Take one step down the sum of a loss, and return the loss. No `.grad` changes.
+
+        Args:
+            loss: A function of no arguments that computes the loss, or the loss itself.
+            var_list: Tensors, named ones or a module; or a function that gives them, which is
+                called after the loss. By default, the parameters that are bound.
+            process_group: As in `apply_gradients`.
+        """
+        with torch.enable_grad():
+            value = loss() if callable(loss) else loss
+            if var_list is None:
+                var_list = list(self._labels())
+            elif callable(var_list) and not isinstance(var_list, torch.nn.Module):
+                var_list = var_list()
+            pairs = _eagerly(self._differentiate)(value, var_list)
+        self.apply_gradients(pairs, process_group=process_group)
+        return value.detach()  # type: ignore[no-any-return]
+
+    def apply_gradients(self, grads_and_vars: Iterable[Any], *, process_group: Any = None) -> None:
+        """Take one step for these variables alone, binding any that are new.
+
+        Args:
+            grads_and_vars: Pairs of a gradient, which may be sparse or `None`, and a variable.
+            process_group: Sum the gradients over it first. All its ranks have to call with the
+                same variables in the same order.
+        """
+        self.step(grads=_eagerly(self._gather)(grads_and_vars, process_group))
+
+    def get_slot_names(self) -> list[str]:
+        """The names of the slots that exist."""
+        return [n for n in self.rule.all_slots if any(n in s for s in self.state.values())]
+
+    def get_slot(self, variable: Tensor, name: str) -> Tensor:
+        """One of a variable's slots, which are made by its first step or by `build`."""
+        slots = self.state.get(variable, {})
+        if name not in slots:
+            there = f"has {', '.join(slots)}" if slots else "has none until its first step"
+            raise KeyError(f"{self.name} has no slot {name!r} for this variable, which {there}.")
+        return slots[name]  # type: ignore[no-any-return]
+
+    def named_variables(self) -> list[tuple[str, Tensor]]:
+        """The iteration count and then the slots, each with a name like `Adam/fc.weight/m`."""
+        labels = self._labels()
+        return [(f"{self.name}/iter", self._iterations)] + [
+            (f"{self.name}/{label}/{slot}", self.state[param][slot])
+            for slot in self.rule.all_slots
+            for param, label in labels.items()
+            if slot in self.state.get(param, ())
+        ]
+
+    def variables(self) -> list[Tensor]:
+        """The tensors of `named_variables()`, as views that each have their `.name`."""
+        return [lists.with_name(name, tensor) for name, tensor in self.named_variables()]
+
+    def get_weights(self) -> list[Any]:
+        """Copies of `variables()` as NumPy arrays, in the order of legacy Keras."""
+        return [lists.to_numpy(tensor) for _, tensor in self.named_variables()]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Put back what `get_weights` gave, here or in legacy Keras.
+
+        Raises:
+            ValueError: The list does not fit. Nothing has changed.
+        """
+        fresh = not self.get_slot_names() and len(weights) > 1
+        try:
+            if fresh:
+                self.build()
+            targets = self.named_variables()
+            values = self._fitted([lists.to_tensor(weight) for weight in weights], targets)
+        except BaseException:
+            if fresh:
+                self.state.clear()
+            raise
+        for (_, target), value in zip(targets, values, strict=True):
+            target.copy_(value)
+
+    def get_config(self) -> dict[str, Any]:
+        """The first group's settings, under Keras's names."""
+        settings = groups.read(self.param_groups[0])
+        return {"name": self.name} | {key: configs.stored(settings[key]) for key in self._keys}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], params: Any = None) -> Self:
+        """An optimizer for a config of its own, or of its namesake in Keras."""
+        return cls(params, **configs.arguments(config))
+
+    def stored_settings(self, group: int) -> dict[str, Any]:
+        """A group's settings as data. A function is its last value, or `None`, and is not run."""
+        settings = groups.read(self.param_groups[group])
+        for key, value in settings.items():
+            if groups.is_code(value):
+                settings[key] = self._last.get((group, key))
+            elif schedules.is_stock(value):
+                settings[key] = schedules.serialize(value)
+        return settings
+
+    def load_settings(self, group: int, stored: Mapping[str, Any]) -> None:
+        """Put back what `stored_settings` gave. Functions stay, and tensors are filled."""
+        live = self.param_groups[group]
+        for key, value in groups.read(stored).items():
+            old = groups.read(live).get(key)
+            if key in self._keys and (value is None or groups.is_code(old)):
+                if isinstance(value, float):
+                    self._last[group, key] = value
+            elif isinstance(old, Tensor) and isinstance(value, Tensor):
+                old.detach().copy_(value)
+            elif key in self._keys and isinstance(value, Mapping):
+                groups.assign(live, key, schedules.deserialize(value))
+            else:
+                groups.assign(live, key, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in PyTorch, and of plain data only. Each group also has the count, `iterations`."""
+        state = super().state_dict()
+        for position, packed in enumerate(state["param_groups"]):
+            groups.write(packed, self.stored_settings(position))
+            packed["iterations"] = int(self._iterations)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in PyTorch, by position. So the parameters have to be bound first."""
+        if not all({"iterations", *self._keys} <= {*groups.read(g)} for g in _groups(state_dict)):
+            raise ValueError(f"This is not the state of a keepstep.optim.{type(self).__name__}.")
+        live = self.param_groups
+        super().load_state_dict(state_dict)
+        loaded, self.param_groups = self.param_groups, live
+        for position, group in enumerate(loaded):
+            self.iterations = group.pop("iterations")
+            self.load_settings(position, group)
+
+    def _labels(self) -> dict[Tensor, str]:
+        labels: dict[Tensor, str] = {}
+        for group in self.param_groups:
+            names = group.get("param_names")
+            for index, param in enumerate(group["params"]):
+                labels[param] = names[index] if names else str(len(labels))
+        return labels
+
+    def _fitted(self, values: list[Tensor], targets: list[tuple[str, Tensor]]) -> list[Tensor]:
+        lists.check(values, targets)
+        return values
+
+    def _differentiate(self, loss: Any, var_list: Any) -> list[tuple[Any, Any]]:
+        named = list({pair[1]: pair for pair in gradients.named(var_list)}.values())
+        return list(zip(gradients.of_loss(loss, [p for _, p in named]), named, strict=True))
+
+    def _gather(self, grads_and_vars: Iterable[Any], process_group: Any) -> Gradients:
+        pairs = list(grads_and_vars)
+        named = gradients.named([variable for _, variable in pairs])
+        grads = gradients.by_parameter((g, p) for (g, _), (_, p) in zip(pairs, named, strict=True))
+        if process_group is not None:
+            grads = gradients.summed(grads, process_group)
+        if all(grad is None for grad in grads.values()):
+            raise ValueError(
+                f"None of the {len(grads)} variables has a gradient. Check that the loss depends "
+                "on them, and that they have requires_grad=True."
+            )
+        self.bind(named)
+        return grads
+
+    def _slots(self, param: Tensor, firsts: dict[str, float]) -> dict[str, Tensor]:
+        if not param.is_floating_point():
+            raise TypeError(f"{self.name} takes real floating-point variables, not {param.dtype}.")
+        if not firsts:
+            return {}
+        state = self.state[param]
+        for name, first in firsts.items():
+            if name not in state:
+                state[name] = torch.full_like(param, first, requires_grad=False)
+            elif state[name].device != param.device:  # The model has been moved since.
+                state[name] = state[name].to(param.device)
+        return {name: state[name] for name in firsts}
+
+    def _factors(self, group: int, settings: dict[str, Any], count: int) -> rules.Values:
+        values = {key: evaluate(settings[key], count) for key in self._keys}
+        self._last |= {(group, k): float(v) for k, v in values.items() if callable(settings[k])}
+        return self.rule.factors(values, count, _cast)
+
+    def _begin(self, grads: Gradients | None, compiling: bool) -> list[Batch]:
+        """Count the step and do its sparse and fused parts. Returns the rest."""
+        if grads is None and not any(group["params"] for group in self.param_groups):
+            raise ValueError(
+                f"{self.name} has no parameters to step. Pass them to its constructor, or call "
+                "minimize or apply_gradients."
+            )
+        count, planned = int(self._iterations), []
+        for position, group in enumerate(self.param_groups):  # Whatever can raise comes first.
+            settings = groups.read(group)
+            firsts = self.rule.slots(settings)
+            given = ((p, p.grad if grads is None else grads.get(p)) for p in group["params"])
+            shares = [Update(p, g, self._slots(p, firsts)) for p, g in given if g is not None]
+            planned.append(Batch(settings, self._factors(position, settings, count), shares))
+        self._iterations.add_(1)
+        return [self._narrow(batch, compiling) for batch in planned]
+
+    def _narrow(self, batch: Batch, compiling: bool) -> Batch:
+        settings, factors, dense = batch.settings, batch.factors, []
+        for update in batch.updates:
+            if update.grad.layout is torch.strided:
+                dense.append(update)
+            elif self.rule.moves_only_given_rows(settings):
+                updates.apply_to_rows(self.rule, settings, factors, update)
+            else:
+                dense.append(update._replace(grad=update.grad.to_dense()))
+        dense = self._shortcut(factors, dense)
+        if compiling:
+            factors = {key: torch.tensor(v, dtype=torch.float64) for key, v in factors.items()}
+        switches = {k: settings[k] for k in self._keys if isinstance(settings[k], bool | str)}
+        return Batch(switches, factors, dense)
+
+    def _shortcut(self, factors: rules.Values, dense: list[Update]) -> list[Update]:
+        """Do those updates for which there is a faster way than the rule. Returns the others."""
+        return dense
+
+
+_is_compiling = torch.compiler.is_compiling
+
+
+def _eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function) if _is_compiling() else function  # type: ignore[no-untyped-call]
+
+
+def _groups(state_dict: dict[str, Any]) -> list[Group]:
+    return state_dict.get("param_groups") or [{}]
+
+
+def _cast(value: Any, rounded: bool) -> float:
+    if isinstance(value, Tensor):
+        return float(value.detach())
+    return rules.single(value) if rounded else float(value)

@@ -1,0 +1,71 @@
+"""Settings under Keras's names, kept in parameter groups under PyTorch's.
+
+PyTorch's schedulers and loggers look for `lr` and `betas`, so a group holds those.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from keepstep.optim import schedules
+from keepstep.optim.settings import checked
+
+Group = dict[str, Any]
+
+_BETAS = ("beta_1", "beta_2")
+_MEMBERS = ("params", "param_names")
+
+
+def read(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's settings. If it holds one under both names, Keras's was put there later."""
+    settings = {key: value for key, value in group.items() if key not in _MEMBERS}
+    if "lr" in settings:
+        settings.setdefault("learning_rate", settings.pop("lr"))
+    for name, value in zip(_BETAS, settings.pop("betas", ()), strict=False):
+        settings.setdefault(name, value)
+    return settings
+
+
+def write(group: Group, settings: Mapping[str, Any]) -> None:
+    """Set some of a group's settings."""
+    for name, value in settings.items():
+        if name == "learning_rate":
+            group["lr"] = value
+        elif name in _BETAS:
+            first, second = group.get("betas", (None, None))
+            group["betas"] = (value, second) if name == _BETAS[0] else (first, value)
+        else:
+            group[name] = value
+            continue
+        group.pop(name, None)
+
+
+def assign(group: Group, name: str, value: Any) -> None:
+    """Set one setting. A tensor that is there takes a number in place, as others may hold it."""
+    old = read(group).get(name)
+    if isinstance(old, torch.Tensor) and isinstance(value, int | float):
+        old.detach().fill_(value)
+    else:
+        write(group, {name: value})
+
+
+def is_code(value: Any) -> bool:
+    """Whether a setting is a function, which can be neither stored nor replaced by a restore."""
+    return callable(value) and not schedules.is_stock(value)
+
+
+class Setting:
+    """An optimizer's attribute: read from its first group, and assigned to all of them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        return self if optimizer is None else read(optimizer.param_groups[0])[self._name]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        value = checked(self._name, value)
+        for group in optimizer.param_groups:
+            assign(group, self._name, value)
+        write(optimizer.defaults, {self._name: value})
