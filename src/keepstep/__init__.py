@@ -1,6 +1,6 @@
 """Save the whole state of a training run, and bring it back exactly."""
 
-from keepstep import policies, testing
+from keepstep import optim, policies, testing
 from keepstep.checkpoint.catalog import checkpoints_iterator, latest_checkpoint, list_checkpoints
 from keepstep.checkpoint.checkpoint import Checkpoint
 from keepstep.checkpoint.functional import list_objects, load, save
@@ -50,6 +50,7 @@ __all__ = [
     "list_objects",
     "load",
     "load_checkpoint",
+    "optim",
     "policies",
     "register_adapter",
     "restore_variables_on_create",
