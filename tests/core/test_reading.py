@@ -69,7 +69,7 @@ def test_bad_arguments_say_what_to_do(path, model, tmp_path):
     with pytest.raises(keepstep.NotFoundError, match="Beside it are ckpt"):
         keepstep.load(f"{path}9")
     (tmp_path / "model.pt").write_bytes(b"PK")
-    with pytest.raises(keepstep.NotFoundError, match="not a keepstep checkpoint"):
+    with pytest.raises(keepstep.NotFoundError, match="is not a checkpoint"):
         keepstep.load(tmp_path / "model.pt")
     with pytest.raises(keepstep.UnsupportedError, match="local and mounted"):
         keepstep.save("s3://bucket/run", {})

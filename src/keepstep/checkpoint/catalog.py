@@ -1,15 +1,14 @@
 """What a run folder holds. It is read afresh each time, so there is no index to go stale."""
 
 import errno
-import re
 import time
 from collections.abc import Callable, Iterator
 
-from keepstep.checkpoint import background
-from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, warn
+from keepstep.errors import CorruptError, KeepstepError, warn
+from keepstep.formats import guests
+from keepstep.formats.guests import Guest
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.reader import Folder, State
-from keepstep.formats.stored import Stored
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 
@@ -21,26 +20,32 @@ def folders(store: Store, run: str, wanted: Callable[[str], object] | None = Non
     """Inspect the entries of a run folder. A run folder that does not exist has none."""
     found: list[Folder] | None = None
     for _ in range(_ATTEMPTS):
-        entries, before = _entries(store, run, wanted), found
-        found = [reader.inspect(store, store.join(run, name)) for name in entries]
+        entries, before = _entries(store, run), found
+        chosen = [name for name in entries if (wanted(name) if wanted else name != "lost+found")]
+        native = [reader.inspect(store, store.join(run, name)) for name in chosen]
+        taken = {f.path for f in native if f.state in (State.COMMITTED, State.DAMAGED)}
+        others = {guest.path: guest for guest in guests.find(store, run, entries, taken, wanted)}
+        found = [f for f in native if f.state is not State.FOREIGN or f.path not in others]
+        found += others.values()
         # All that we listed may have been pruned since, in favour of one that we did not list.
         if any(folder.head for folder in found) or found == before:
             break
     return found or []
 
 
-def _entries(store: Store, run: str, wanted: Callable[[str], object] | None) -> list[str]:
+def _entries(store: Store, run: str) -> list[str]:
     try:
-        entries = sorted(store.names(run))
+        return sorted(store.names(run))
     except FileNotFoundError:
         if store.is_alias(run):
             raise OSError(errno.ENOLINK, "The run folder is a link to nothing", run) from None
         return []
-    return [name for name in entries if (wanted(name) if wanted else name != "lost+found")]
 
 
 def in_order(store: Store, found: list[Folder]) -> list[Folder]:
     """The checkpoints among some folders, damaged ones included, oldest first."""
+    strangers = [f for f in found if isinstance(f, Guest) and not f.own]
+    found = [folder for folder in found if not guests.is_strangers(folder)]
     by_save: dict[tuple[int, str], list[Folder]] = {}
     for folder in found:
         if folder.head is not None:
@@ -56,7 +61,7 @@ def in_order(store: Store, found: list[Folder]) -> list[Folder]:
             older = [i for i, other in enumerate(ordered) if other.save_id <= folder.save_id]
             unknown = folder.save_id == names.UNKNOWN_ID
             ordered.insert(len(ordered) if unknown else max(older, default=-1) + 1, folder)
-    return ordered
+    return guests.merge(ordered, strangers)
 
 
 def sound(ordered: list[Folder]) -> list[Folder]:
@@ -89,74 +94,16 @@ def next_order(store: Store, run: str) -> int:
         entries = []
     for name in entries:
         try:
-            highest = max(highest, reader.read_head(store, store.join(run, name)).order)
+            path = store.join(run, name)
+            highest = max(
+                highest, (guests.own_head(store, path) or reader.read_head(store, path)).order
+            )
         except (KeepstepError, FileNotFoundError, NotADirectoryError, PermissionError):
             continue
         except OSError as error:
             if error.errno != errno.ELOOP:
                 raise
     return highest + 1
-
-
-def open_path(store: Store, path: str) -> Stored:
-    """Open a checkpoint, or the latest one of a run folder."""
-    background.wait_for(path)
-    for _ in range(_ATTEMPTS - 1):
-        target = _resolve(store, path)
-        try:
-            return reader.open_checkpoint(store, target)
-        except NotFoundError:  # It was pruned just now, so there is a newer one or none.
-            continue
-    return reader.open_checkpoint(store, _resolve(store, path))
-
-
-def _resolve(store: Store, path: str) -> str:
-    folder = reader.inspect(store, path)
-    if folder.head is not None:
-        return path
-    if folder.state is State.DAMAGED:
-        raise CorruptError(folder.fault)
-    if folder.state is State.FOREIGN:
-        parent, name = store.split(path)
-        try:
-            ordered = in_order(store, folders(store, path))
-        except NotADirectoryError:
-            if store.exists(path) and (name == names.MANIFEST or names.by_save([name])):
-                return _resolve(store, parent)
-            raise NotFoundError(
-                f"{path} is not a keepstep checkpoint, which is a folder."
-            ) from None
-        if ordered:
-            return _latest_without_fallback(path, ordered)
-    raise _nothing_at(store, folder)
-
-
-def _latest_without_fallback(run: str, ordered: list[Folder]) -> str:
-    candidates = [folder for folder in ordered if not folder.flagged]
-    if not candidates:
-        raise all_damaged(run, [folder.fault for folder in ordered])
-    if candidates[-1].head is None:
-        raise CorruptError(candidates[-1].fault)
-    for folder in ordered[ordered.index(candidates[-1]) + 1 :]:
-        if folder.head is not None:
-            warn(f"Passing over {folder.path}. {folder.fault}")
-    return sound(ordered)[-1].path
-
-
-def _nothing_at(store: Store, folder: Folder) -> NotFoundError:
-    if folder.littered:
-        return NotFoundError(f"The save at {folder.path} is unfinished. Restore an earlier one.")
-    message = f"There is no checkpoint at {folder.path}."
-    if folder.state is State.ABSENT:
-        parent, name = store.split(folder.path)
-        stem = re.sub(r"[0-9]+$", "", name)
-        try:
-            near = in_order(store, folders(store, parent, lambda other: other.startswith(stem)))
-        except (OSError, KeepstepError):
-            near = []
-        if near:
-            message += f" Beside it are {listed([store.split(f.path)[1] for f in near[::-1]])}."
-    return NotFoundError(message)
 
 
 def _sound_in(directory: Location) -> tuple[str, list[Folder], list[Folder]]:
@@ -196,12 +143,16 @@ def checkpoints_iterator(directory: Location, timeout: float | None = None) -> I
         directory: The run folder, which need not exist yet.
         timeout: Stop after waiting this many seconds for a new one. `None` waits for ever.
     """
-    last = (0, "")
+    last, yielded = (0, ""), set()
     began, pause = time.monotonic(), _POLL_SECONDS[0]
     while True:
         latest = _latest(directory)
         # A run folder that was emptied starts again at order 1, with a later id.
-        if latest and latest.head and (latest.head.order > last[0] or latest.save_id > last[1]):
+        new = latest and latest.head and (latest.head.order > last[0] or latest.save_id > last[1])
+        if latest and latest.head and guests.is_strangers(latest):  # It has neither.
+            new = (latest.path, latest.head.time) not in yielded
+            yielded.add((latest.path, latest.head.time))
+        if latest and latest.head and new:
             last = latest.head.order, latest.save_id
             yield latest.path
             began, pause = time.monotonic(), _POLL_SECONDS[0]

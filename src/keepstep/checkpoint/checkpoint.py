@@ -157,7 +157,7 @@ def saves_of(checkpoint: Checkpoint) -> SaveQueue:
 
 def save_counted(checkpoint: Checkpoint, request: Request, *, blocking: bool) -> str:
     """Save with the counter raised by one. A save that fails here leaves it as it was."""
-    request.save_counter = checkpoint.save_counter + 1
+    request.save_counter, request.counted = checkpoint.save_counter + 1, True
     saves_of(checkpoint).save(checkpoint, request, blocking=blocking)
     checkpoint.save_counter = request.save_counter
     return request.path

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from keepstep.checkpoint import restoring
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, printable
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, printable, warn
 from keepstep.formats.stored import Stored
 from keepstep.graph.build import Builder
 from keepstep.graph.plan import Plan, make_checked
@@ -31,8 +31,18 @@ class Reader:
 
     @property
     def path(self) -> str:
-        """The checkpoint's folder."""
+        """The checkpoint's folder, file or prefix."""
         return self._stored.path
+
+    @property
+    def format(self) -> str:
+        """`"keepstep"`, `"tensorflow"`, `"safetensors"`, `"torch"` or `"npz"`."""
+        return self._stored.format
+
+    @property
+    def has_checksums(self) -> bool:
+        """Whether the files have checksums. Without them, damage to values cannot be seen."""
+        return self._stored.checksummed
 
     @property
     def step(self) -> int | None:
@@ -59,15 +69,23 @@ class Reader:
         return found or {}
 
     def keys(self) -> list[str]:
-        """The path of each array. One that was reached by several paths is listed by the first."""
-        return list(self._arrays)
+        """The path of each array. One that was reached by several paths is listed by the first.
 
-    def get_tensor(self, key: str) -> dtypes.Array:
-        """The array at any path that leads to it. A number or a string gives a 0-d array."""
+        A checkpoint of TensorFlow, safetensors or NumPy has the keys that it was written with.
+        """
+        return [*self._arrays, *self._stored.ragged]
+
+    def get_tensor(self, key: str) -> Any:
+        """The array at any path that leads to it. A number or a string gives a 0-d array.
+
+        TensorFlow's strings come as they do from TensorFlow: `bytes`, or an array of those.
+        """
+        if ragged := self._stored.ragged.get(key):
+            return ragged.read()[()]
         if key in self._arrays:
             return self._stored.read_array(self._arrays[key])
-        edge = self._stored.find(key)
-        entry = self._graph.at(edge)
+        self._stored.complete()
+        entry = self._stored.graph.at(self._stored.find(key))
         if isinstance(entry, ArrayRef):
             return self._stored.read_array(entry.index)
         if isinstance(entry, NodeRef):
@@ -76,16 +94,26 @@ class Reader:
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         """The shape of each array, by its key."""
-        return {key: list(self._graph.arrays[i].shape) for key, i in self._arrays.items()}
+        shapes = {key: list(self._graph.arrays[i].shape) for key, i in self._arrays.items()}
+        return shapes | {key: list(ragged.shape) for key, ragged in self._stored.ragged.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, np.dtype[Any] | str]:
         """The dtype of each array, by its key. One that NumPy lacks is given by its name."""
-        return {key: _dtype(self._graph.arrays[i].dtype) for key, i in self._arrays.items()}
+        found = {key: _dtype(self._graph.arrays[i].dtype) for key, i in self._arrays.items()}
+        return found | dict.fromkeys(self._stored.ragged, np.dtype(object))
 
     def verify(self) -> None:
-        """Check every byte of every file, and raise `CorruptError` at the first that is wrong."""
+        """Check every byte of every file, and raise `CorruptError` at the first that is wrong.
+
+        Without `has_checksums`, only the layout can be checked, and a warning says so.
+        """
         self._stored.check_files()
         self._fetch.verify(list(range(len(self._graph.arrays))))
+        for ragged in self._stored.ragged.values():
+            ragged.read()
+        self._stored.complete()
+        if not self.has_checksums:
+            warn(f"{self.path} has no checksums. Its layout is sound, but its values may not be.")
 
     def close(self) -> None:
         """Close the files."""
@@ -99,7 +127,7 @@ class Reader:
 
     def __repr__(self) -> str:
         size = self._stored.head.data_size
-        return f"<Reader of {printable(self.path)}: {len(self._arrays):,} arrays, {size:,} bytes>"
+        return f"<Reader of {printable(self.path)}: {len(self.keys()):,} arrays, {size:,} bytes>"
 
 
 def _dtype(name: str) -> np.dtype[Any] | str:
@@ -110,5 +138,5 @@ def _dtype(name: str) -> np.dtype[Any] | str:
 
 
 def load_checkpoint(path: Location, *, options: CheckpointOptions | None = None) -> Reader:
-    """Open a checkpoint, or the latest of a run folder, reading only its manifest."""
-    return Reader(restoring.open_stored(path, options), options)
+    """Open a checkpoint, or the latest of a run folder, reading only its manifest or index."""
+    return Reader(restoring.open_listing(path, options), options)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepstep.checkpoint import catalog
+from keepstep.checkpoint import opening
 from keepstep.checkpoint.fetch import StoredFetch
 from keepstep.formats.stored import Stored
 from keepstep.graph import pending
@@ -15,8 +15,20 @@ from keepstep.storage.locate import Location, locate
 
 def open_stored(path: Location, options: CheckpointOptions | None = None) -> Stored:
     """Open the checkpoint at a path, or the latest of the run folder there."""
+    stored = open_listing(path, options)
+    try:
+        with walking():
+            stored.complete()
+    except BaseException:
+        stored.close()
+        raise
+    return stored
+
+
+def open_listing(path: Location, options: CheckpointOptions | None = None) -> Stored:
+    """As `open_stored`, but reading no more than it takes to list the arrays."""
     with walking():
-        return catalog.open_path(*locate(path, options))
+        return opening.open_path(*locate(path, options))
 
 
 def fetch_for(

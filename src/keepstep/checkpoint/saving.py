@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from keepstep.checkpoint import background, catalog
+from keepstep.checkpoint import background, catalog, exporting
 from keepstep.checkpoint.background import Flight
+from keepstep.checkpoint.exporting import Export
 from keepstep.checkpoint.fetch import StoredFetch
 from keepstep.errors import KeepstepError, UnsupportedError
 from keepstep.formats.native import commit, reader, writer
@@ -20,7 +21,8 @@ from keepstep.graph.capture import Capture
 from keepstep.graph.carry import Carrier
 from keepstep.graph.restoration import Restoration
 from keepstep.graph.walking import walking
-from keepstep.manifest.schema import FORMAT_VERSION, Head
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import FORMAT_VERSION, Body, Head
 from keepstep.options import CheckpointOptions
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import Progress
@@ -35,6 +37,7 @@ class Request:
 
     Attributes:
         around: Gives a block in which to write. It runs on the saving thread.
+        counted: Whether it is one of a series that `save_counter` counts.
     """
 
     store: Store
@@ -46,6 +49,24 @@ class Request:
     metrics: dict[str, float] = field(default_factory=dict)
     baseline: Baseline | None = None
     around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    counted: bool = False
+
+    @property
+    def format(self) -> str:
+        """The format to write."""
+        return self.options.format if self.options else "keepstep"
+
+
+class Captured(NamedTuple):
+    """A graph and the bytes of its arrays, to save in place of live objects.
+
+    Attributes:
+        on_loss: Is told the paths that the format cannot hold, which are otherwise an error.
+    """
+
+    body: Body
+    payloads: list[Payload]
+    on_loss: Callable[[list[str]], None] | None = None
 
 
 class SaveQueue:
@@ -75,9 +96,13 @@ class SaveQueue:
         with self._lock:
             self.wait()
             background.wait_for(request.path)
-            commit.check_target(request.store, request.path)
+            if request.format == "keepstep":
+                commit.check_target(request.store, request.path)
+            else:
+                exporting.check_target(request.store, request.path, request.format)
             with walking():
-                draft, carried = _draft(root, request.metadata)
+                captured, carried = _capture(root, request.metadata)
+                draft = _draft(captured, request.format)
                 if not blocking:
                     draft.stage(self._staging)
             work = partial(_write, request, draft, _head(request), carried, blocking)
@@ -89,7 +114,20 @@ class SaveQueue:
             restoration.warn_once(carried=carrier.complete)
 
 
-def _draft(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[writer.Draft, _Carried]:
+def _draft(captured: Captured, format: str) -> writer.Draft | Export:
+    if format == "keepstep":
+        return writer.Draft.of(captured.body, captured.payloads)
+    export = Export(format, captured.body, captured.payloads)
+    if captured.on_loss is None:
+        export.refuse_loss()
+    elif export.left_out:
+        captured.on_loss(export.left_out)
+    return export
+
+
+def _capture(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[Captured, _Carried]:
+    if type(root) is Captured:
+        return root, []
     scans = []
     for restoration in pending.active():
         restoration.settle()
@@ -105,7 +143,7 @@ def _draft(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[writer.Draft,
             if carrier.involved:
                 carried.append((restoration, carrier))
     notes = None if metadata is None else capture.visit(_checked(metadata), "metadata", 0)
-    return writer.Draft.of(capture.body(entry, notes), capture.payloads), carried
+    return Captured(capture.body(entry, notes), capture.payloads), carried
 
 
 def _checked(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -126,7 +164,7 @@ def _head(request: Request) -> Head:
 
 
 def _write(
-    request: Request, draft: writer.Draft, head: Head, carried: _Carried, show: bool
+    request: Request, draft: writer.Draft | Export, head: Head, carried: _Carried, show: bool
 ) -> None:
     store, path = request.store, request.path
     wanted = request.options.progress if request.options else None
@@ -134,6 +172,9 @@ def _write(
         head.order = catalog.next_order(store, store.split(path)[0])
         progress = Progress(f"Saving {path}", sum(draft.sizes), wanted if show else False)
         with progress, _explained(path):
+            if isinstance(draft, Export):
+                draft.write(store, path, head, progress, request.counted)
+                return  # What is pending stays in the files that it came from, which are open.
             writer.write(store, path, draft, head, progress, request.baseline)
         for restoration, carrier in carried:
             if carrier.complete and carrier.movable:

@@ -1,5 +1,6 @@
 """Cutting arrays into the chunks that the write pipeline takes."""
 
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, Box
-from keepstep.storage.contents import Part, Produced
+from keepstep.storage.buffers import Scratch
+from keepstep.storage.contents import Part, Produced, put
 
 
 class Pieces(NamedTuple):
@@ -41,3 +43,16 @@ def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) ->
                     add_part(Produced(size, partial(payload, box)))
                 at += size
     return pieces
+
+
+class InOrder:
+    """The chunks of arrays one after another, for a format that is written from front to back."""
+
+    def __init__(self, arrays: list[ArrayInfo], payloads: list[Payload]) -> None:
+        self._arrays, self._payloads, self._scratch = arrays, payloads, Scratch()
+
+    def chunks(self, index: int) -> Iterator[memoryview]:
+        """Copies of an array's chunks, so that what is hashed is what is written."""
+        for part in cut([index], self._arrays, self._payloads).parts:
+            put(part, data := self._scratch.take(MAX_CHUNK_BYTES)[: len(part)])
+            yield data

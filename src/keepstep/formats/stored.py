@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, listed, printable
+from keepstep.formats.causes import REMEDY
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
@@ -22,7 +24,14 @@ from keepstep.storage import reading
 from keepstep.storage.progress import Progress
 from keepstep.storage.store import ReadFile, read_range
 
-REMEDY = "Restore an earlier checkpoint, or replace the file from a backup."
+
+class Ragged(NamedTuple):
+    """A tensor whose elements vary in length. `read` gives them, checked, as objects of bytes."""
+
+    dtype: str
+    shape: Shape
+    size: int
+    read: Callable[[], dtypes.Array]
 
 
 @dataclass
@@ -37,7 +46,12 @@ class Source:
 
 
 class Stored:
-    """Holds its files open, so that pruning or overwriting the checkpoint cannot harm it."""
+    """Holds its files open, so that pruning or overwriting the checkpoint cannot harm it.
+
+    Attributes:
+        checksummed: Whether the files have checksums for the bytes of the arrays.
+        ragged: By key, the tensors that are not among the graph's arrays.
+    """
 
     def __init__(
         self, path: str, head: Head, body: Body, sources: list[Source], chunks: list[list[Chunk]]
@@ -45,6 +59,11 @@ class Stored:
         self.path, self.head, self.body = path, head, body
         self.graph = SavedGraph(body)
         self.sources, self.chunks = sources, chunks
+        self.format, self.checksummed = "keepstep", True
+        self.ragged: dict[str, Ragged] = {}
+
+    def complete(self) -> None:
+        """Read the graph, in a format that keeps it with the data rather than with the index."""
 
     def close(self) -> None:
         """Close the files. The graph stays usable."""

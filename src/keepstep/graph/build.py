@@ -137,6 +137,13 @@ class Builder:
         node = self.graph.nodes[index]
         if node.keys is None and all(map(values.stands_as_is, node.values)):
             return list(node.values)
+        if paths.is_dotted(node):
+            named = {k: edge for k, edge in self.graph.dotted_names(index) if not self.omits(edge)}
+            examples = dict(likes.values())
+            return {
+                key: self.build(edge, examples.get(key), paths.join(path, paths.spell(key)))
+                for key, edge in named.items()
+            }
         keys, items = [], []
         for position, segment in enumerate(paths.segments_of(node)):
             edge = Edge(index, position)

@@ -74,7 +74,8 @@ def child_edge(m: "Matcher", edge: Edge | None, key: Any, segment: str, flat: bo
     kind = m.graph.nodes[entry.index].kind
     found = m.graph.child(entry.index, key if kind == paths.FLAT and type(key) is str else segment)
     if found is None and kind == "module" and "." in segment:  # A key of a module's state dict.
-        return m.follow(m.graph.route(segment.replace(".", "/"), edge))
+        route = m.graph.route(segment, edge) or m.graph.route(segment.replace(".", "/"), edge)
+        return m.follow(route)
     return found
 
 

@@ -65,6 +65,11 @@ def find(name: str) -> DType | None:
     return known
 
 
+def safetensors_codes() -> dict[str, str]:
+    """The name in safetensors of each type that has one."""
+    return {name: dtype.code for name, dtype in _KNOWN.items() if dtype.code}
+
+
 @functools.lru_cache(maxsize=256)
 def get(name: str) -> DType:
     """Look up a type that is known to exist."""

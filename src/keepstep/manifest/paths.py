@@ -7,6 +7,8 @@ from keepstep.manifest.schema import Atom, Key, Node
 
 # The kind of node whose keys are whole names, which stand in a path as they were given.
 FLAT = "flat"
+# In the `info` of a module that stands for a state dict, or for a level that its dots imply.
+DOTTED, OUTER, INNER = "dotted", "outer", "inner"
 
 _SPECIAL = re.compile(r"[%/]|\A\[(?=.*\]\Z)", re.DOTALL)
 
@@ -64,3 +66,8 @@ def join(path: str, segment: str) -> str:
 def is_under(path: str, prefix: str) -> bool:
     """Whether `path` is `prefix` or lies below it."""
     return not prefix or path == prefix or path.startswith(prefix + "/")
+
+
+def is_dotted(node: Node) -> bool:
+    """Whether a node's names, joined with dots, are the keys of a state dict."""
+    return node.kind == "module" and node.keys is not None and DOTTED in (node.info or ())

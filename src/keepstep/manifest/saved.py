@@ -88,13 +88,31 @@ class SavedGraph:
             # A flat name may have slashes of its own, and the longest that exists wins.
             flat = self.nodes[entry.index].kind == paths.FLAT
             segment = rest if flat else rest.partition("/")[0]
+            joint = "." if paths.is_dotted(self.nodes[entry.index]) else "/"
             while (edge := self.child(entry.index, segment)) is None:
-                if "/" not in segment:
+                if joint not in segment:
                     return None
-                segment = segment.rpartition("/")[0]
+                segment = segment.rpartition(joint)[0]
             route.append(edge)
             rest = rest[len(segment) + 1 :]
         return route
+
+    def dotted_names(self, node: int) -> Iterator[tuple[str, Edge]]:
+        """The keys of the state dict that a node stands for, each with its edge."""
+        seen = {node}
+
+        def below(index: int, prefix: str) -> Iterator[tuple[str, Edge]]:
+            for position, key in enumerate(self.nodes[index].keys or ()):
+                entry = self.nodes[index].values[position]
+                info = (child := self.node(entry)) and child.info
+                inner = info and info.get(paths.DOTTED) == paths.INNER
+                if inner and type(entry) is NodeRef and entry.index not in seen:
+                    seen.add(entry.index)
+                    yield from below(entry.index, f"{prefix}{key}.")
+                else:
+                    yield f"{prefix}{key}", Edge(index, position)
+
+        return below(node, "")
 
     def reach(self, entry: Entry) -> Iterator[Entry]:
         """The entry and all that can be reached from it, each node once."""

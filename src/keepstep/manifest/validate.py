@@ -136,7 +136,7 @@ def chunks_by_array(arrays: list[ArrayInfo], table: ChunkTable) -> list[list[Chu
     for info, chunks in zip(arrays, found, strict=True):
         size = sizes.get((info.dtype, info.shape))
         if size is None:
-            size = sizes[info.dtype, info.shape] = _checked_size(info)
+            size = sizes[info.dtype, info.shape] = checked_size(info)
         if len(chunks) == 1 and chunks[0].box is None and chunks[0].size == size:
             continue
         if (size or chunks) and not _covers(chunks, info):
@@ -144,7 +144,8 @@ def chunks_by_array(arrays: list[ArrayInfo], table: ChunkTable) -> list[list[Chu
     return found
 
 
-def _checked_size(info: ArrayInfo) -> int:
+def checked_size(info: ArrayInfo) -> int:
+    """An array's size in bytes, provided that there can be such an array."""
     dtype = dtypes.find(info.dtype)
     if dtype is None:
         raise CorruptError(f"{info.key!r} has the unknown dtype {info.dtype!r}")

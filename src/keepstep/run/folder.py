@@ -1,10 +1,13 @@
 """The checkpoints that one manager owns: listing, sweeping, flagging and pruning them."""
 
+import errno
 import re
 from collections.abc import Sequence
 
 from keepstep.checkpoint import catalog
 from keepstep.errors import listed, warn
+from keepstep.formats import guests
+from keepstep.formats.guests import Guest
 from keepstep.formats.native import commit
 from keepstep.formats.native.reader import Folder, State
 from keepstep.policies import Best, Keep, Saved
@@ -62,7 +65,8 @@ class RunFolder:
                 "above it, or restore it with Checkpoint.restore."
             )
         alike = catalog.folders(self.store, self.path, self._pattern.match)
-        if strangers := [self.store.split(f.path)[1] for f in alike if f.state is State.FOREIGN]:
+        others = [f for f in alike if f.state is State.FOREIGN or isinstance(f, Guest)]
+        if strangers := [self.store.split(f.path)[1] for f in others]:
             warn(f"Starting afresh, though {self.path} has {listed(strangers)}: not keepstep's.")
 
     def saved(self, folders: list[Folder]) -> list[Saved]:
@@ -73,11 +77,23 @@ class RunFolder:
             if f.head is not None
         ]
 
+    def check_free(self, path: str, format: str) -> None:
+        """Refuse to save where that would reach into another run, or replace another tool's."""
+        if self.store.is_alias(path):
+            cause = "Not saving through a link, which may lead into another run. Remove it"
+            raise FileExistsError(errno.EEXIST, cause, path)
+        if format != "keepstep" and any(f.path == path for f in self._strangers()):
+            cause = "Not saving over a checkpoint that TensorFlow wrote. Save a later step"
+            raise FileExistsError(errno.EEXIST, cause, path)
+
+    def _strangers(self) -> list[Folder]:
+        return [f for f in self.folders() if guests.is_strangers(f) and f.head is not None]
+
     def sweep(self) -> list[Folder]:
-        """Remove what dead writers left, and flag damage. Returns the sound checkpoints."""
+        """Remove what dead writers left, and flag damage. Returns the sound native ones."""
         found = self.folders()
         for folder in found:
-            if self.store.is_alias(folder.path):
+            if isinstance(folder, Guest) or self.store.is_alias(folder.path):
                 continue
             with commit.litter_warning(folder.path):
                 if folder.littered or folder.state is State.UNFINISHED:
@@ -86,14 +102,14 @@ class RunFolder:
                     commit.flag(self.store, folder, fault)
                     if (folder.path, folder.save_id) not in self._damaged:
                         warn(f"Flagged {folder.path}. {fault}")
-        return self.sound(catalog.in_order(self.store, found))
+        return [f for f in self.sound(catalog.in_order(self.store, found)) if type(f) is Folder]
 
     def prune(self, max_to_keep: int | None, keep: Sequence[Keep], just_saved: str) -> None:
-        """Delete the oldest checkpoints that no policy spares."""
+        """Delete the oldest checkpoints that no policy spares, and never another tool's."""
         if max_to_keep is None:
             return
         with commit.litter_warning(self.path):
-            sound = self.sound(self.ordered())
+            sound = [f for f in self.sound(self.ordered()) if not guests.is_strangers(f)]
             saved = self.saved(sound)
             spared = {index for policy in keep for index in policy.spare(saved)}
             for index, folder in enumerate(sound[:-max_to_keep]):
@@ -101,7 +117,10 @@ class RunFolder:
                     continue
                 self._check_metric_names(keep, saved)
                 with commit.litter_warning(folder.path):
-                    commit.delete(self.store, folder)
+                    if isinstance(folder, Guest):
+                        guests.delete(self.store, folder)
+                    else:
+                        commit.delete(self.store, folder)
 
     def _check_metric_names(self, keep: Sequence[Keep], saved: list[Saved]) -> None:
         known = sorted({name for one in saved for name in one.metrics})
@@ -114,6 +133,6 @@ class RunFolder:
                 )
 
     def _number(self, folder: Folder) -> int:
-        found = self._pattern.fullmatch(self.store.split(folder.path)[1])
-        assert found is not None
-        return int(found[1])
+        name = self.store.split(folder.path)[1]
+        found = self._pattern.fullmatch(name)
+        return int(found[1]) if found else guests.number_of(name) or 0

@@ -1,6 +1,5 @@
 """`CheckpointManager`: when to save, what to keep, and how to resume."""
 
-import errno
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -74,6 +73,14 @@ class CheckpointManager:
         self._keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
         if not all(isinstance(policy, Keep) for policy in self._keep):
             raise TypeError(f"keep= takes EverySteps, EveryMinutes and Best, not {keep!r}.")
+        self._format = options.format if options else "keepstep"
+        if self._format not in ("keepstep", "tensorflow"):
+            raise ValueError(
+                f"A manager cannot keep a run in the {self._format} format, which holds less than "
+                "a run's state. Pass those options to Checkpoint.write."
+            )
+        if incremental and self._format != "keepstep":
+            raise ValueError("incremental=True needs keepstep's own format.")
         self.checkpoint, self.restore_status = checkpoint, RestoreStatus(checkpoint, None)
         self._run = RunFolder(*locate(directory, options), checkpoint_name)
         self._max_to_keep, self._when, self._blocking = max_to_keep, when, blocking
@@ -235,9 +242,7 @@ class CheckpointManager:
         self, step: int, metrics: dict[str, float], metadata: Mapping[Any, Any] | None
     ) -> Request:
         store, path = self._run.store, self._run.path_of(step)
-        if store.is_alias(path):
-            cause = "Not saving through a link, which may lead into another run. Remove it"
-            raise FileExistsError(errno.EEXIST, cause, path)
+        self._run.check_free(path, self._format)
         around = partial(self._housekeeping, path)
         return Request(
             store, path, self._options, metadata, 0, step, metrics, self._baseline, around

@@ -8,8 +8,10 @@ from functools import partial
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
+from keepstep.formats import causes
+from keepstep.formats.causes import REMEDY
 from keepstep.formats.native import names
-from keepstep.formats.stored import REMEDY, Source, Stored
+from keepstep.formats.stored import Source, Stored
 from keepstep.manifest import codec, validate
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
 from keepstep.storage.store import Store, read_range
@@ -50,6 +52,8 @@ def read_head(store: Store, folder: str) -> Head:
     try:
         with closing(store.open(path)) as file:
             opening = read_range(file, 0, min(file.size, codec.OPENING_SIZE))
+            if opening and (cause := causes.stand_in(opening)):
+                raise CorruptError(cause)
             end = codec.head_end(opening, min(file.size, MAX_MANIFEST_BYTES))
             head = codec.decode_head(read_range(file, 0, end), file.size)
         if not names.is_id(head.save_id):
@@ -189,10 +193,10 @@ def _open_source(store: Store, folder: str, entry: DataFile) -> Source:
     try:
         file = store.open(path)
     except (FileNotFoundError, IsADirectoryError):
-        return Source(path, None, "it is missing")
+        return Source(path, None, causes.absence(store, path))
     if file.size != entry.size:
-        file.close()
-        return Source(path, None, f"it has {file.size:,} bytes and should have {entry.size:,}")
+        with closing(file):
+            return Source(path, None, causes.wrong_size(file, entry.size))
     return Source(path, file, "", entry.header_size, entry.header_checksum)
 
 
