@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 
 from keepstep.checkpoint import background, restoring
 from keepstep.checkpoint.saving import Request, SaveQueue
+from keepstep.checkpoint.sessions import within
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import UnsupportedError
 from keepstep.formats.native import reader
@@ -26,15 +27,16 @@ class Saver:
     """Saves a fixed set of arrays under names of your choosing.
 
     Args:
-        variables: A dict of arrays by name, or pairs of a name and an array, as from
-            `named_parameters()`. A trailing `:0` is dropped from a name.
+        variables: A dict of arrays by name; or a list of variables that have names of their own,
+            and of pairs of a name and an array, as from `named_parameters()`. A trailing
+            `:0` is dropped from a name.
     """
 
-    def __init__(self, variables: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, variables: Mapping[str, Any] | Iterable[Any]) -> None:
         if isinstance(variables, Mapping):
             self._variables: Mapping[str, Any] | list[Any] = variables
         else:
-            self._variables = list(variables)
+            self._variables = list(map(_with_name, variables))
         self._pairs()
         self._last: Restoration | None = None
 
@@ -44,6 +46,7 @@ class Saver:
         global_step: SupportsIndex | None = None,
         *,
         options: CheckpointOptions | None = None,
+        session: Any = None,
     ) -> str:
         """Save to `prefix`, or `<prefix>-<global_step>`, and return that path.
 
@@ -55,7 +58,8 @@ class Saver:
             path = store.join(path, "ckpt")
         if global_step is not None:
             path = f"{path}-{operator.index(global_step)}"
-        SaveQueue().save(root, Request(store, path, options))
+        with within(session):
+            SaveQueue().save(root, Request(store, path, options))
         if self._last is not None:
             self._last.warn_once(carried=False)
         return path
@@ -100,6 +104,12 @@ class Saver:
                     f"Two different variables are called {_plain(name)!r}. Rename one."
                 )
         return root
+
+
+def _with_name(item: Any) -> Any:
+    adapter = registry.adapter_for_class(type(item))
+    name = adapter.name(item) if isinstance(adapter, ArrayAdapter) else None
+    return item if name is None else (name, item)
 
 
 def _plain(name: str) -> str:
@@ -169,6 +179,7 @@ def restore_variables_on_create(
 ) -> Iterator[None]:
     """Give the variables that are made inside this block their saved values.
 
+    A TensorFlow variable has its value at once, under its name, and a Keras one under its path.
     A PyTorch module has them by its first call or by the end of the block. Its parameters and
     buffers are named from the outermost module, as in its `state_dict`.
 
@@ -190,23 +201,24 @@ def restore_variables_on_create(
     registry.load_imported_frameworks()
     watchers = [c.on_create for c in registry.capabilities.values() if c.on_create is not None]
     if not watchers:
-        raise UnsupportedError("Import torch before entering restore_variables_on_create.")
+        raise UnsupportedError("Import your framework before restore_variables_on_create.")
     with closing(restoring.open_stored(path)) as stored, ExitStack() as stack:
         for watch in watchers:
             stack.enter_context(watch(deliver))
         yield
 
 
-def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> list[tuple[str, Any]]:
-    """An optimizer's slots as pairs of a name and an array, to add to a `Saver`'s list.
+def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> list[Any]:
+    """An optimizer's variables, to add to a `Saver`'s list.
 
-    Names read like `Adam/fc.weight/exp_avg`, with the parameter's position where the optimizer
-    was not given names. Slots exist from the optimizer's first step on. To restore into one that
+    Those of Keras and TensorFlow have names of their own. PyTorch's come as pairs, with names like
+    `Adam/fc.weight/exp_avg`, or the parameter's position where the optimizer was not given names.
+    Slots exist from the optimizer's first step on. To restore into one that
     has not stepped, or to restore its settings, use a `Checkpoint`.
 
     Args:
         optimizer: The optimizer.
-        prefix: What the names begin with. By default, the name of the optimizer's class.
+        prefix: What the names begin with. In PyTorch, by default, the optimizer's class.
     """
     adapter, optimizer = registry.resolve(optimizer, "optimizer")
     if not isinstance(adapter, OptimizerAdapter):
@@ -214,6 +226,10 @@ def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> lis
             f"A {type(optimizer).__name__} has no slots that keepstep can list. Track it in a "
             "Checkpoint."
         )
+    if (named := adapter.variables(optimizer)) is not None:
+        if prefix is None:
+            return named
+        return [(f"{prefix}/{name}", variable) for name, variable in map(_with_name, named)]
     prefix = type(optimizer).__name__ if prefix is None else prefix
     pairs: list[tuple[str, Any]] = []
     position = 0

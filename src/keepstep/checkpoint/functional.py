@@ -41,7 +41,7 @@ def load(
     *,
     like: Any = None,
     select: str | None = None,
-    framework: str = "numpy",
+    framework: str | None = "numpy",
     device: Any = None,
     options: CheckpointOptions | None = None,
 ) -> Any:
@@ -53,7 +53,8 @@ def load(
             it may leave out parts of what was saved. Without it, modules, dataclasses and
             named tuples come back as dicts, and members of enums as their values.
         select: A path, such as `"model/encoder"`. Only what is there is read and returned.
-        framework: Without `like`, the kind of array to make: `"numpy"` or `"torch"`.
+        framework: Without `like`, the kind of array to make: `"numpy"`, `"torch"`, `"jax"` or
+            `"tensorflow"`. `None` makes each of the kind that was saved.
         device: Without `like`, the device for those arrays.
         options: Rarely needed settings.
     """
@@ -61,8 +62,12 @@ def load(
         raise ValueError("Pass like= or device=, not both: arrays are placed as those of like are.")
     if device is not None and framework == "numpy" and str(device) != "cpu":
         raise ValueError(f"NumPy arrays cannot be on {device}. Pass framework='torch' too.")
-    if "." in framework or not isinstance(registry.named(framework), ArrayAdapter):
-        raise UnsupportedError(f"Unknown framework {framework!r}. Use 'numpy' or 'torch'.")
+    if framework is not None and (
+        "." in framework or not isinstance(registry.named(framework), ArrayAdapter)
+    ):
+        raise UnsupportedError(
+            f"Unknown framework {framework!r}. Use 'numpy', 'torch', 'jax' or 'tensorflow'."
+        )
     select = (select or "").strip("/")
     with closing(restoring.open_stored(path, options)) as stored:
         rules = Rules(rename={"": select} if select else None)

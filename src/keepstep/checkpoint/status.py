@@ -1,9 +1,12 @@
 """What a restore has done so far, and checks on that."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from keepstep.checkpoint.functional import list_objects
+from keepstep.checkpoint.sessions import within
 from keepstep.errors import listed, printable
-from keepstep.graph import checks
+from keepstep.graph import checks, registry
 from keepstep.graph.restoration import Restoration
 
 
@@ -63,14 +66,19 @@ class RestoreStatus:
             self._restoration.quiet = True
         return self
 
-    def run_restore_ops(self) -> Self:
-        """Deliver pending values now, to objects that have appeared without any hook seeing it."""
-        self._current()
-        return self
+    def run_restore_ops(self, session: Any = None) -> Self:
+        """Deliver pending values now, to objects that have appeared without any hook seeing it.
 
-    def initialize_or_restore(self) -> Self:
-        """As `run_restore_ops`. What was not restored keeps the values it was made with."""
-        return self.run_restore_ops()
+        In TensorFlow's graph mode, this puts the values into the session, or the default one.
+        """
+        return self._run_ops(session, list)
+
+    def initialize_or_restore(self, session: Any = None) -> Self:
+        """As `run_restore_ops`. What was not restored keeps the values it was made with.
+
+        In TensorFlow's graph mode, the initializers of those variables are run.
+        """
+        return self._run_ops(session, lambda: list_objects(self._root).values())
 
     def __repr__(self) -> str:
         if self._restoration is None:
@@ -79,6 +87,15 @@ class RestoreStatus:
         for name, paths in (("missing", self.missing), ("pending", self.pending)):
             parts.append(f"{len(paths):,} {name}" + (f" ({listed(paths, 3)})" if paths else ""))
         return f"<RestoreStatus of {printable(self._restoration.source)}: {', '.join(parts)}>"
+
+    def _run_ops(self, session: Any, to_initialise: Callable[[], Iterable[Any]]) -> Self:
+        with within(session):
+            self._current()
+            registry.load_imported_frameworks()
+            for capabilities in list(registry.capabilities.values()):
+                if capabilities.run_ops is not None:
+                    capabilities.run_ops(to_initialise)
+        return self
 
     def _current(self) -> Restoration | None:
         if self._restoration is not None:

@@ -1,13 +1,15 @@
 """The protocol through which keepstep sees objects. Every type has one of five shapes."""
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key, Shape
 
 Children = dict[Any, Any] | list[Any]
@@ -64,6 +66,7 @@ class View(Struct):
         shape: `None` until a lazy array is built.
         memory: The bytes, if they are on the host, in C order and little-endian.
         hollow: Whether it has a shape and no values, as on PyTorch's meta device.
+        accepts: Other dtypes that it takes as they are, leaving it to `finish` to convert.
     """
 
     identity: Hashable
@@ -75,6 +78,7 @@ class View(Struct):
     memory: memoryview | None = None
     fill: Fill = Fill.IN_PLACE
     hollow: bool = False
+    accepts: tuple[str, ...] = ()
 
 
 class ArrayAdapter(Adapter):
@@ -94,7 +98,10 @@ class ArrayAdapter(Adapter):
 
     @abstractmethod
     def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
-        """A new array, yet to be written, placed as `like` is or else on `device`."""
+        """A new array, yet to be written, placed as `like` is or else on `device`.
+
+        A framework whose arrays cannot be written gives a NumPy one, for `finish` to convert.
+        """
 
     @abstractmethod
     def clone(self, obj: Any, *, values: bool = True) -> Any:
@@ -107,10 +114,23 @@ class ArrayAdapter(Adapter):
     def prepare(self, objs: Sequence[Any]) -> None:
         """Wait, on the caller's thread, until other threads may touch these arrays."""
 
+    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+        """For a save, the bytes of arrays that have no `View.memory`, or ways to read them."""
+        self.prepare(objs)
+        return [partial(self.read, obj) for obj in objs]
+
+    def origin(self, live: str, saved: str) -> str:
+        """The origin of an array that takes the place of a live one."""
+        return live
+
+    def name(self, obj: Any) -> str | None:
+        """The name of a variable that has one of its own."""
+        return None
+
     def written(self, objs: Sequence[Any]) -> None:
         """Note that these arrays were changed in place."""
 
-    def finish(self, new: Any, info: ArrayInfo, like: Any) -> Any:
+    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
         """Turn a written array from `allocate` into what the user gets."""
         return new
 
@@ -158,6 +178,10 @@ class ContainerAdapter(Adapter):
     def base(self, obj: Any) -> Any:
         """An object whose children count as this one's too, or `None`."""
         return None
+
+    def structure(self, obj: Any) -> list[Any]:
+        """What it holds that is no state, such as functions, and that a copy has to share."""
+        return []
 
     def reset(self, obj: Any, children: Children) -> None:
         """Replace all children."""
@@ -263,6 +287,8 @@ class OptimizerAdapter(Adapter):
 
     # How to hand it a state that was saved whole, without edges to its parameters.
     whole: StateAdapter | None = None
+    # Whether it makes its slots itself, as variables that can be filled but not replaced.
+    makes_slots = False
 
     @property
     def stateful(self) -> bool:
@@ -303,6 +329,18 @@ class OptimizerAdapter(Adapter):
     @abstractmethod
     def is_counter(self, name: Any) -> bool:
         """Whether a slot keeps its dtype whatever that of its parameter."""
+
+    def children(self, obj: Any) -> dict[str, Any]:
+        """Variables of its own, such as a step count. They are matched as a module's are."""
+        return {}
+
+    def start_over(self, obj: Any, keep: Collection[str]) -> None:
+        """If it `makes_slots`, give them, and the children not kept, their first values."""
+        raise RefusedError(f"a {type(obj).__name__} cannot go back to before its first step")
+
+    def variables(self, obj: Any) -> list[Any] | None:
+        """All its variables, if they have names of their own."""
+        return None
 
     def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:
         """Add parameters, each with its saved name, to a group that is `open`."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from keepstep.errors import CorruptError, MismatchError, PartialRestoreError, listed, warn
+from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Leftovers
 from keepstep.graph.digest import digest
 from keepstep.graph.live import independent_copy
@@ -40,17 +41,18 @@ def _read_fresh(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
     indirect: dict[ArrayAdapter, list[Any]] = defaultdict(list)
     for new in plan.fresh:
         new.value = new.adapter.allocate(new.info, new.like, new.device)
-        memory, dtype = new.adapter.view(new.value).memory, arrays[new.array].dtype
+        adapter = registry.array_adapter(new.value)
+        memory, dtype = adapter.view(new.value).memory, arrays[new.array].dtype
         if memory is None or dtype != new.info.dtype:
-            indirect[new.adapter].append(new.value)
-            targets.append((new.array, partial(new.adapter.write, new.value, dtype)))
+            indirect[adapter].append(new.value)
+            targets.append((new.array, partial(adapter.write, new.value, dtype)))
         else:
             targets.append((new.array, memory))
     for adapter, objs in indirect.items():
         adapter.prepare(objs)
     fetch.load(targets, verified=False)
     for new in plan.fresh:
-        new.value = new.adapter.finish(new.value, new.info, new.like)
+        new.value = new.adapter.finish(new.value, new.info, new.like, new.device)
 
 
 def _load_or_roll_back(loads: list[Load], partial_ok: bool) -> Leftovers:

@@ -74,7 +74,7 @@ class LikeBuilder(Builder):
         adapter, like = try_resolve(like)
         if isinstance(adapter, ContainerAdapter) and adapter.plain:
             self.matcher.classes.met.add(type(like))
-            if adapter is saved or (adapter.kind == "dict" == saved.kind):
+            if adapter.kind == saved.kind:
                 children = adapter.children(like)
                 if adapter.resizable or list(children) == node.keys:
                     return adapter, like, type(like)

@@ -32,6 +32,7 @@ from keepstep.manifest.schema import (
 )
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep. Flatten it"
+_NOT_YET = memoryview(b"")
 
 
 class Capture:
@@ -53,7 +54,7 @@ class Capture:
         self._array_refs: dict[Hashable, ArrayRef] = {}
         self._alive: list[Any] = []  # An id or an address is unique only while its object lives.
         self._optimizers: list[Callable[[], None]] = []
-        self._indirect: dict[ArrayAdapter, list[Any]] = defaultdict(list)
+        self._indirect: dict[ArrayAdapter, dict[int, Any]] = defaultdict(dict)
 
     def walk(self, root: Any) -> Entry:
         """Capture everything under `root`."""
@@ -70,7 +71,12 @@ class Capture:
         if len(self.nodes) > MAX_DEPTH and validate.too_deep(body):
             raise registry.refusal("", _TOO_DEEP)
         for adapter, arrays in self._indirect.items():
-            adapter.prepare(arrays)
+            try:
+                payloads = adapter.payloads(list(arrays.values()))
+            except RefusedError as error:
+                raise registry.refusal(self.arrays[next(iter(arrays))].key, error) from None
+            for index, payload in zip(arrays, payloads, strict=True):
+                self.payloads[index] = payload
         return body
 
     def known(self, obj: Any) -> NodeRef | ArrayRef | None:
@@ -157,8 +163,8 @@ class Capture:
             return UNBUILT
         payload: Payload | None = view.memory
         if payload is None:
-            payload = partial(adapter.read, obj)
-            self._indirect[adapter].append(obj)
+            payload = _NOT_YET
+            self._indirect[adapter][len(self.arrays)] = obj
         info = ArrayInfo(path, view.dtype, view.shape, view.origin, view.role, view.device)
         ref = self._array_refs[view.identity] = self.add_array(info, payload)
         return ref
@@ -225,6 +231,7 @@ class Capture:
         children: dict[str, Any] = {
             "param_groups": [dict(g.settings) for g in groups],
             "state": state,
+            **adapter.children(obj),
         }
         if extras := adapter.extras(obj):
             children["extras"] = extras

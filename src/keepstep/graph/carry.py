@@ -58,7 +58,7 @@ class Carrier:
                 self.complete = False
                 continue
             self.involved = True
-            if self._graph.nodes[pending.above[depth]].owners is not None:
+            if self._is_optimizer_state(pending, depth):
                 optimizers[pending.above[depth]] = None
             elif not self._graft(pending, depth):
                 self.complete = False
@@ -67,6 +67,11 @@ class Carrier:
         for index, ref in self._copies.items():
             if (owners := self._graph.nodes[index].owners) is not None:
                 self._capture.nodes[ref.index].owners = [self._owner(o) for o in owners]
+
+    def _is_optimizer_state(self, pending: Unclaimed, depth: int) -> bool:
+        """Whether a value is among an optimizer's groups or slots, and no child of its own."""
+        node = self._graph.nodes[pending.above[depth]]
+        return node.owners is not None and len(pending.above) > depth + 1
 
     def _graft(self, pending: Unclaimed, depth: int) -> bool:
         node, path = self._capture.containers[id(self._holders[pending.above[depth]].obj)]

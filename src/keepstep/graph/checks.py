@@ -78,8 +78,8 @@ def note_hollow(m: Matcher) -> None:
             left += [paths.join(path, name) for name in adapter.untracked_hollow(obj)]
     if left:
         m.plan.warnings.append(
-            f"These were not saved, so they are still on the meta device: {listed(left)}. "
-            "Give them values before using the model."
+            f"These were not saved, so they are still abstract, or on the meta device: "
+            f"{listed(left)}. Give them values before using the model."
         )
 
 

@@ -1,13 +1,21 @@
 """What a restore has settled so far, and so what is still pending."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import Entry, NodeRef
+
+
+def reference(obj: Any) -> Callable[[], Any]:
+    """A weak reference, or a strong one to an object that allows no other."""
+    try:
+        return weakref.ref(obj)
+    except TypeError:
+        return lambda: obj
 
 
 class Opened(NamedTuple):
@@ -118,7 +126,7 @@ class Ledger:
 
     claims: Claims = field(default_factory=Claims)
     restored: dict[str, bool] = field(default_factory=dict)
-    arrays: dict[int, tuple["weakref.ref[Any]", str, int]] = field(default_factory=dict)
+    arrays: dict[int, tuple[Callable[[], Any], str, int]] = field(default_factory=dict)
     optimizers: dict[str, Settled] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)
     rejected: dict[str, int] = field(default_factory=dict)

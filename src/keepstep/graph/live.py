@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from keepstep.graph import registry, values
-from keepstep.graph.adapter import Adapter, ArrayAdapter, ContainerAdapter, StateAdapter
+from keepstep.graph.adapter import Adapter, ArrayAdapter, ContainerAdapter, Fill, StateAdapter
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
 
 
 def survey(root: Any, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
-    """The arrays and stateful objects under `root`, and with `deep` those inside modules too."""
+    """The arrays and stateful objects under `root`. With `deep`, all, and inside modules too."""
     seen: dict[int, Any] = {}
     stack = [(path, root)]
     while stack:
@@ -21,7 +21,7 @@ def survey(root: Any, path: str, *, deep: bool = False) -> Iterator[tuple[Adapte
         if id(obj) in seen:
             continue
         seen[id(obj)] = obj
-        if adapter.stateful or isinstance(adapter, ArrayAdapter):
+        if deep or adapter.stateful or isinstance(adapter, ArrayAdapter):
             yield adapter, obj
         if isinstance(adapter, ContainerAdapter) and (deep or adapter.plain):
             _, segments, items = values.split(adapter.children(obj), adapter.kind, path)
@@ -49,6 +49,15 @@ def holds(root: Any, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
     return found
 
 
+def only_replaceable(root: Any, path: str) -> bool:
+    """Whether a container holds arrays, and nothing that a restore would fill in place."""
+    found = [
+        isinstance(adapter, ArrayAdapter) and adapter.view(obj).fill is Fill.REPLACE
+        for adapter, obj in survey(root, path)
+    ]
+    return bool(found) and all(found)
+
+
 def independent_copy(state: Any) -> Any:
     """Copy a state's containers and arrays. Modules and the like in it are not copied."""
     try:
@@ -65,10 +74,11 @@ def independent_copy(state: Any) -> Any:
 
 def blank_copy(like: Any) -> Any:
     """A copy to restore into. Its arrays have their place and type, but not their values."""
-    memo = {
-        id(obj): adapter.clone(obj, values=False)
-        for adapter, obj in survey(like, "", deep=True)
-        if isinstance(adapter, ArrayAdapter)
-    }
+    memo = {}
+    for adapter, obj in list(survey(like, "", deep=True)):
+        if isinstance(adapter, ArrayAdapter):
+            memo[id(obj)] = adapter.clone(obj, values=False)
+        elif isinstance(adapter, ContainerAdapter):
+            memo |= {id(part): part for part in adapter.structure(obj)}
     with walking():
         return copy.deepcopy(like, memo)

@@ -1,12 +1,13 @@
 """Matching live objects with a saved graph, by path. The result is a plan; nothing changes."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from keepstep.graph import live, match_containers, match_objects, match_slots, registry, report
+from keepstep.graph import live, match_containers, match_objects, match_optimizers, registry, report
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -166,7 +167,8 @@ class Matcher:
         return False
 
     def _visit_late(self, obj: Any, edge: Edge | None, path: str, typed: bool) -> Any:
-        replaced = self.dry and self.ledger.weights.get(path, id(obj)) != id(obj)
+        weight = self.ledger.weights.get(path) if self.dry else None
+        replaced = weight is not None and weight != id(registry.resolve(obj, path)[1])
         if path in self.ledger.restored and not (replaced or _extends(obj)):
             return obj
         if self.ledger.rejected.get(path) == id(obj):
@@ -238,6 +240,9 @@ class Matcher:
             if first.edge is None:
                 self.missing = [m for m in self.missing if not paths.is_under(m.path, first.path)]
             elif type(entry) is type(first.entry) is NodeRef and self.differ(first.entry, entry):
+                if not adapter.stateful and live.only_replaceable(obj, path):
+                    # Such as `target = params` in JAX, where sharing a value ties nothing.
+                    return self._dispatch(copy.copy(obj), edge, path, False)
                 self.clash(path, first.path)
                 return obj
         visit = self._visits[id(obj)] = _Visit(
@@ -274,7 +279,7 @@ class Matcher:
             match_objects.match(self, adapter, obj, edge, path)
         else:
             assert isinstance(adapter, OptimizerAdapter)
-            step = partial(match_slots.match, self, adapter, obj, edge, path)
+            step = partial(match_optimizers.match, self, adapter, obj, edge, path)
             self._slots.append((step, self.required))
         return obj
 

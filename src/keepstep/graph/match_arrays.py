@@ -9,10 +9,10 @@ from msgspec import structs
 
 from keepstep.graph import report
 from keepstep.graph.adapter import ArrayAdapter, Fill, View
-from keepstep.graph.plan import Change, InPlace, NewArray
+from keepstep.graph.plan import Change, Derived, InPlace, NewArray
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.saved import DONE, Edge
-from keepstep.manifest.schema import UNBUILT, ArrayRef, NodeRef, Shape
+from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, NodeRef, Shape
 
 if TYPE_CHECKING:
     from keepstep.graph.match import Matcher
@@ -90,7 +90,7 @@ class ArrayMatcher:
         """Check a saved array against a live one, and report it if they differ."""
         info, cast = self._graph.arrays[array], self._matcher.rules.cast
         shape_fits = any_shape or view.shape is None or view.shape == info.shape
-        if shape_fits and view.dtype == info.dtype:
+        if shape_fits and (view.dtype == info.dtype or info.dtype in view.accepts):
             return True
         castable = dtypes.get(view.dtype).floating and dtypes.get(info.dtype).floating
         if shape_fits and castable and cast:
@@ -106,7 +106,12 @@ class ArrayMatcher:
             memory = view.memory if view.dtype == info.dtype else None
             self._plan.fills.append(InPlace(path, adapter, obj, array, memory))
             return obj
-        info = structs.replace(info, dtype=view.dtype, origin=view.origin, role=view.role)
+        info = structs.replace(
+            info,
+            dtype=info.dtype if info.dtype in view.accepts else view.dtype,
+            origin=adapter.origin(view.origin, info.origin),
+            role=view.role,
+        )
         new = NewArray(adapter, array, info, obj)
         self._plan.fresh.append(new)
         if view.fill is Fill.REPLACE:
@@ -125,7 +130,8 @@ class ArrayMatcher:
         if earlier is None and matcher.late:
             known = matcher.ledger.saved_array(obj)
             earlier = None if known is None else Pair(obj, *known, obj)
-        if earlier is not None:
+        # What cannot be written ties nothing, so each of its places takes its own saved array.
+        if earlier is not None and (earlier.array == array or view.fill is not Fill.REPLACE):
             if earlier.array != array and not matcher.fetch.same(earlier.array, array):
                 matcher.clash(path, earlier.path)
             if earlier.obj is obj or view.fill is Fill.REPLACE:
@@ -162,6 +168,11 @@ class ArrayMatcher:
                 adapter.written([obj])
 
             self._plan.changes.append(Change(path, assign))
+            return obj
+        if exact and keep and view.fill is Fill.ADOPT and not view.hollow:
+            info = ArrayInfo(path, view.dtype, (), view.origin, view.role)
+            new = Derived(lambda _: adapter.finish(value, info, obj, None))
+            self._plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
             return obj
         if keep:
             self._matcher.misfit(path, report.spec(view.dtype, view.shape), repr(number))

@@ -1,4 +1,4 @@
-"""Matching optimizers. Slots follow their parameter, and settings their group's parameters."""
+"""An optimizer's state. Slots follow their parameter, and settings their group's parameters."""
 
 import weakref
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from keepstep.graph import match_objects, registry, report
+from keepstep.graph import registry, report
 from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter, StateAdapter, View
 from keepstep.graph.build_like import LikeBuilder, try_resolve
 from keepstep.graph.ledger import Opened, Settled
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Param:
+class Param:
     """A live parameter. `path` is set if it is in the graph, and `array` if it was saved too."""
 
     obj: Any
@@ -51,32 +51,15 @@ class _Extras(StateAdapter):
         self._optimizer.set_extras(obj, state)
 
 
-def match(m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge | None, path: str) -> None:
-    """Plan to make an optimizer's state equal the saved one."""
-    entry = None if edge is None else m.graph.at(edge)
-    node = m.graph.node(entry)
-    settled = m.ledger.optimizers.get(path)
-    if m.dry and settled is not None:
-        for position in range(len(adapter.groups(obj))):
-            if position not in settled.groups:
-                m.miss(f"{paths.join(path, 'param_groups')}/{position}", "parameter group")
-    elif edge is None or node is None or type(entry) is not NodeRef:
-        m.miss(path, type(obj).__name__)
-    elif node.owners is not None:
-        if settled is None or settled.optimizer() is obj:
-            _Pairing(m, adapter, obj, entry.index, path).plan(edge, settled)
-    elif adapter.whole is not None and node.kind in ("object", "dict"):
-        match_objects.match(m, adapter.whole, obj, edge, path)
-    else:
-        m.misfit(path, type(obj).__name__, entry)
+class Pairing:
+    """Pairs a live optimizer's parameters and groups with the saved ones."""
 
-
-class _Pairing:
     def __init__(
-        self, m: "Matcher", adapter: OptimizerAdapter, obj: Any, index: int, path: str
+        self, m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge, path: str
     ) -> None:
-        self.m, self.adapter, self.obj, self.index, self.path = m, adapter, obj, index, path
-        self.owners: list[Owner] = m.graph.nodes[index].owners or []
+        self.m, self.adapter, self.obj, self.edge, self.path = m, adapter, obj, edge, path
+        self.index, node = self._node_at(edge)
+        self.owners: list[Owner] = node.owners or []
         self.groups: list[Group] = adapter.groups(obj)
         self.saved_groups, self.saved_state = self._part("param_groups"), self._part("state")
 
@@ -91,8 +74,9 @@ class _Pairing:
         assert type(entry) is NodeRef  # The manifest's validation has seen to that.
         return entry.index, self.m.graph.nodes[entry.index]
 
-    def plan(self, edge: Edge, before: Settled | None) -> None:
-        m = self.m
+    def plan(self, before: Settled | None) -> None:
+        """Plan all that has not been settled before."""
+        m, edge = self.m, self.edge
         if not self._same_kind():
             m.misfit(self.path, type(self.obj).__name__, m.graph.at(edge))
             return
@@ -107,6 +91,7 @@ class _Pairing:
             if group.open:
                 self._bind(position, group)
         params, settled.group_count = self._params(), len(self.groups)
+        params = self._begin(params, first=before is None)
         waiting = self._find_owners(params, settled)
         for param in params:
             if param.owner is None:
@@ -121,6 +106,14 @@ class _Pairing:
                 self._slots(param, self.owners[param.owner])
         for position in range(len(self.groups)):
             self._group(position, [p for p in params if p.group == position], settled, waiting)
+
+    def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
+        """Match what comes before the slots, and return the parameters that need theirs."""
+        return params
+
+    def _takes_own_settings(self, position: int) -> bool:
+        """Whether a group goes by its position while it has no saved parameters."""
+        return self.groups[position].open
 
     def _same_kind(self) -> bool:
         """Another class is fine if it has the same settings, as a subclass or a renamed one has."""
@@ -164,7 +157,7 @@ class _Pairing:
             bind = partial(self.adapter.bind, self.obj, position)
             m.plan.changes.append(Change(self.path, bind, new))
 
-    def _params(self) -> list[_Param]:
+    def _params(self) -> list[Param]:
         m, params = self.m, []
         for number, group in enumerate(self.groups):
             for position, obj in enumerate(group.params):
@@ -182,10 +175,10 @@ class _Pairing:
                 else:
                     path, array = m.arrays.unpaired.get(view.identity), None
                 name = group.names[position] if group.names else None
-                params.append(_Param(obj, view, number, position, name, path, array))
+                params.append(Param(obj, view, number, position, name, path, array))
         return params
 
-    def _find_owners(self, params: list[_Param], settled: Settled) -> bool:
+    def _find_owners(self, params: list[Param], settled: Settled) -> bool:
         """Give each parameter its saved self. Returns whether some wait for their model."""
         m, counts = self.m, Counter[int]()
         by_array = {o.array: i for i, o in enumerate(self.owners) if o.array is not None}
@@ -219,7 +212,7 @@ class _Pairing:
                 param.owner = guess
         return waiting
 
-    def _slots(self, param: _Param, owner: Owner) -> None:
+    def _slots(self, param: Param, owner: Owner) -> None:
         m, view = self.m, param.view
         path = f"{paths.join(self.path, 'state')}/{param.label}"
         by_array = param.array is not None and param.array == owner.array
@@ -247,7 +240,7 @@ class _Pairing:
         m.plan.changes.append(Change(self.path, set_slots, Derived(make_all, slots)))
 
     def _slot(
-        self, builder: LikeBuilder, saved: int, name: Any, old: Any, param: _Param, path: str
+        self, builder: LikeBuilder, saved: int, name: Any, old: Any, param: Param, path: str
     ) -> Any:
         m, view, owner = self.m, param.view, self.owners[param.owner or 0]
         array = builder.converted(saved, path)
@@ -269,7 +262,7 @@ class _Pairing:
                 return m.arrays.fill(adapter, old, live, array, path)
         return builder.new_array(array, builder.beside, dtype, host=builder.beside is None)
 
-    def _group(self, position: int, params: list[_Param], settled: Settled, waiting: bool) -> None:
+    def _group(self, position: int, params: list[Param], settled: Settled, waiting: bool) -> None:
         m, path = self.m, f"{paths.join(self.path, 'param_groups')}/{position}"
         order = [p.owner for p in params if p.owner is not None]
         if self.groups[position].ordered and order != sorted(order):
@@ -277,7 +270,7 @@ class _Pairing:
         sources = sorted({self.owners[p.owner].group for p in params if p.owner is not None})
         count = len(m.graph.nodes[self.saved_groups].values)
         unowned = not params and all(o.group != position for o in self.owners)
-        if position < count and (unowned or (self.groups[position].open and not sources)):
+        if position < count and (unowned or (self._takes_own_settings(position) and not sources)):
             sources = [position]
         if not sources:
             if not waiting:

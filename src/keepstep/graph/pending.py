@@ -55,6 +55,17 @@ def offer(holder: Any, key: str, child: Any, *, provisional: bool = False) -> An
     return child
 
 
+def awaits(holder: Any) -> bool:
+    """Whether any value is pending below an object."""
+    return any(restoration.awaits(holder) for restoration in _open)
+
+
+def look_around() -> None:
+    """Report that objects have been made, in places that cannot be told."""
+    for restoration in active():
+        restoration.scan(quick=True, final=False)
+
+
 def _repeats(newer: Restoration, older: Restoration) -> bool:
     return set(older.pending()) <= {*newer.pending(), *newer.restored()}
 

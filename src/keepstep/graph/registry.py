@@ -1,7 +1,7 @@
 """Which adapter serves which type, and what else a framework can offer."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,7 +25,7 @@ class GlobalGenerator(Protocol):
     """A random generator that belongs to the process rather than to an object."""
 
     def get_state(self) -> Any:
-        """The state, as trackable data."""
+        """The state, as trackable data, or `None` if the generator has not been made yet."""
 
     def set_state(self, state: Any) -> None:
         """Put back what `get_state` gave."""
@@ -51,12 +51,15 @@ class Capabilities:
         watch: Called with whether any value is pending, to add or remove hooks.
         on_create: Gives a block in which new variables are passed, by name, to a function.
         feed: Gives a `Feed` for one of the framework's data loaders, or `None`.
+        run_ops: For variables that live in a session. Puts restored values there, and then
+            initialises the others among the objects that its argument gives.
     """
 
     generator: GlobalGenerator | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
     feed: Callable[[Any], Any] | None = None
+    run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
 
 
 _SHAPES = (ValueAdapter, ArrayAdapter, ContainerAdapter, StateAdapter, OptimizerAdapter)
@@ -136,6 +139,13 @@ def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:
         raise refusal(path, error) from None
 
 
+def array_adapter(array: Any) -> ArrayAdapter:
+    """The adapter for what is known to be a plain array."""
+    adapter = adapter_for_class(type(array))
+    assert isinstance(adapter, ArrayAdapter)
+    return adapter
+
+
 def adapter_for_class(cls: type) -> Adapter:
     """The adapter that is first asked about objects of a class."""
     return _found.get(cls) or _search(cls)
@@ -168,13 +178,17 @@ def _load(package: str) -> None:
 
 def _load_frameworks_of(cls: type) -> None:
     for base in cls.__mro__:
-        _load(str(base.__module__).partition(".")[0])
+        package, _, rest = str(base.__module__).partition(".")
+        _load(package)
+        _load(f"{package}.{rest.partition('.')[0]}")
 
 
 def _search(cls: type) -> Adapter:
     _load_frameworks_of(cls)
     adapter = next((_by_class[base] for base in cls.__mro__ if base in _by_class), None)
     if adapter is None:
+        if cls.__module__ != "builtins":
+            load_imported_frameworks()  # One may have a rule for classes that are not its own.
         adapter = next(adapter for rule, adapter in _by_rule if rule(cls))
     _found[cls] = adapter
     return adapter

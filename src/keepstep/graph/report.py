@@ -15,6 +15,7 @@ TRANSFORM = (
 )
 UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."
 TRACK_MODEL = "Track the model with its optimizer, so that slots can follow their parameters."
+SAME_OPTIMIZER = "Make the optimizer with the arguments that it had when it was saved."
 REGROUP = "Group and order the optimizer's parameters as they were when saved."
 
 _MOST_LINES = 10

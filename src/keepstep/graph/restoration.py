@@ -11,7 +11,7 @@ from keepstep.graph import checks, registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.apply import apply
 from keepstep.graph.followers import Follower
-from keepstep.graph.ledger import Ledger, Opened
+from keepstep.graph.ledger import Ledger, Opened, reference
 from keepstep.graph.match import Matcher
 from keepstep.graph.match_containers import child_edge
 from keepstep.graph.plan import Fetch, make, make_checked
@@ -108,7 +108,7 @@ class Restoration:
                     return child
                 self.ledger.rejected.pop(path, None)
                 adapter, _ = registry.resolve(holder, anchor.path)
-                typed = isinstance(adapter, ContainerAdapter) and adapter.typed
+                typed = not isinstance(adapter, ContainerAdapter) or adapter.typed
                 result = m.visit(child, edge, path, typed)
                 for settled in self.ledger.optimizers.values():
                     if settled.unsure and self.anchors(optimizer := settled.optimizer()):
@@ -136,6 +136,10 @@ class Restoration:
         """Whether the object is one under which values can be delivered."""
         anchor = self._anchors.get(id(obj))
         return anchor is not None and anchor.ref() is obj
+
+    def awaits(self, obj: Any) -> bool:
+        """Whether the object is one under which values are pending."""
+        return id(obj) in self._needed and self.anchors(obj)
 
     def waits_only_under(self, ids: set[int]) -> bool:
         """Whether all that is pending is so under these objects."""
@@ -245,7 +249,7 @@ class Restoration:
                         self._unwatched.add(entry.index)
         for pair in m.arrays.pairs.values():
             if isinstance(registry.resolve(pair.obj, pair.path)[0], ArrayAdapter):
-                self.ledger.arrays[id(pair.obj)] = weakref.ref(pair.obj), pair.path, pair.array
+                self.ledger.arrays[id(pair.obj)] = reference(pair.obj), pair.path, pair.array
         self._needed = {key for key, anchor in self._anchors.items() if self._is_needed(anchor)}
 
     def _is_needed(self, anchor: _Anchor) -> bool:

@@ -144,7 +144,7 @@ class TensorAdapter(ArrayAdapter):
         # So that autograd notices, if a graph that used the old values is still about.
         torch.autograd.graph.increment_version(objs)
 
-    def finish(self, new: Any, info: ArrayInfo, like: Any) -> Any:
+    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
         trainable = info.role == "trainable" and (new.is_floating_point() or new.is_complex())
         if info.origin == "torch.parameter":
             return Parameter(new, trainable)
