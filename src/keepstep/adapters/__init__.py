@@ -1,5 +1,6 @@
 """One package per framework. Each is loaded when the first of its objects is met."""
 
+from functools import partial
 from importlib import import_module
 
 from keepstep.adapters import numpy, python
@@ -7,4 +8,15 @@ from keepstep.graph import registry
 
 __all__ = ["numpy", "python"]
 
-registry.add_framework("torch", lambda: import_module("keepstep.adapters.torch"))
+# By the package that defines a class, the module with its adapters.
+_MODULES = {
+    "torch": "torch",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "flax.nnx": "jax.nnx",
+    "tensorflow": "tensorflow",
+    "tf_keras": "tensorflow.tf_keras",
+    "keras": "keras",
+}
+for _package, _module in _MODULES.items():
+    registry.add_framework(_package, partial(import_module, f"{__name__}.{_module}"))

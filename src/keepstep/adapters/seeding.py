@@ -17,6 +17,26 @@ _SEARCH_WIDTH = 64
 _SEARCH_SIZE = 2000
 
 
+class SavedOnly:
+    """The base of a `GlobalGenerator` that is not seeded for each batch of a loader.
+
+    Its state is on a device, where a forked worker must not touch it.
+    """
+
+    def draw(self) -> int:
+        """There is no stream to seed."""
+        return 0
+
+    def seed(self, seed: int) -> None:
+        """It is left alone."""
+
+    def host_state(self) -> None:
+        """There is none."""
+
+    def set_host_state(self, state: None) -> None:
+        """There is none."""
+
+
 def global_generators() -> dict[str, registry.GlobalGenerator]:
     """The global generators of Python, NumPy and each framework that has been imported."""
     registry.load_imported_frameworks()

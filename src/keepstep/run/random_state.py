@@ -8,15 +8,16 @@ from keepstep.graph import registry
 
 
 class RandomState:
-    """Stands for the global generators of Python, NumPy and PyTorch (CPU and CUDA).
+    """Stands for the global generators of Python, NumPy, PyTorch, Keras and TensorFlow.
 
     It holds nothing itself: a save reads the generators, and a restore sets them. Generator
     objects, such as a `torch.Generator`, are tracked under names of their own.
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of each generator. A framework that has not been imported is left out."""
-        return {name: g.get_state() for name, g in seeding.global_generators().items()}
+        """The state of each generator. One that does not exist yet is left out."""
+        states = {name: g.get_state() for name, g in seeding.global_generators().items()}
+        return {name: state for name, state in states.items() if state is not None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Set the generators that the state has."""

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from keepstep.adapters.patching import is_on_behalf
 from keepstep.adapters.torch import lazy, private
 from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
@@ -28,7 +29,7 @@ class _Creations:
         self._done: set[tuple[int, str]] = set()
 
     def attached(self, module: nn.Module, name: str, child: Any) -> None:
-        if threading.get_ident() == self._thread and child is not None:
+        if threading.get_ident() == self._thread and child is not None and not is_on_behalf():
             self._modules[id(module)] = module
             if not isinstance(child, nn.Module) and (id(module), name) not in self._done:
                 self._new.add((id(module), name))

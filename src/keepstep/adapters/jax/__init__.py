@@ -1,0 +1,10 @@
+"""JAX: arrays, typed keys and pytrees. Flax NNX, whose objects are mutable, is in `nnx`."""
+
+import jax
+
+from keepstep.adapters.jax import arrays, pytrees
+from keepstep.graph import registry
+
+registry.add(arrays.ARRAYS, jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer, names=arrays.ORIGINS)
+for _adapter in pytrees.ADAPTERS:
+    registry.add_rule(_adapter, _adapter.serves, first=True)

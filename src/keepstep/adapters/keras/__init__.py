@@ -1,0 +1,17 @@
+"""Keras 3, on any backend: variables, layers, metrics, seed generators and optimizers."""
+
+import keras
+
+from keepstep.adapters.keras import hooks, layers, optimizers, private, variables
+from keepstep.graph import registry
+
+registry.add(variables.VARIABLES, keras.Variable, names=("keras",))
+registry.add(layers.LayerAdapter(), keras.layers.Layer)
+registry.add(layers.PartAdapter(), keras.metrics.Metric, keras.random.SeedGenerator)
+registry.add(layers.HOLDERS, *private.WRAPPERS)
+# Both, since on TensorFlow a base class of its own comes between the two.
+registry.add(optimizers.KerasOptimizerAdapter(), keras.optimizers.Optimizer, private.BaseOptimizer)
+registry.add(optimizers.FirstScaleAdapter(), optimizers.FirstScale)
+registry.capabilities["keras"] = registry.Capabilities(
+    generator=variables.GlobalRandom(), watch=hooks.watch, on_create=hooks.on_create
+)

@@ -1,0 +1,72 @@
+"""Layers, models, metrics and seed generators. Their parts go by attribute, or else by position.
+
+Keras's own names are no use here: it counts them up for the whole process, as in `dense_7`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from keepstep.adapters import configs
+from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
+from keepstep.adapters.keras import private
+from keepstep.graph.adapter import Info
+
+_TRACKED = (
+    keras.Variable,
+    keras.layers.Layer,
+    keras.metrics.Metric,
+    keras.random.SeedGenerator,
+    private.BaseOptimizer,
+)
+HOLDERS = HolderAdapter(lambda obj: isinstance(obj, _TRACKED))
+
+
+def public(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes without their leading underscore, which Keras adds and drops between versions."""
+    return {
+        name if name.lstrip("_") in ("", *attributes) else name.lstrip("_"): value
+        for name, value in attributes.items()
+    }
+
+
+def inside(value: Any) -> Iterator[Any]:
+    """The tracked objects in a value, however it nests them."""
+    if isinstance(value, _TRACKED):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from inside(part)
+
+
+class PartAdapter(InPlaceAdapter):
+    """Metrics and seed generators, and the base for layers."""
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        attributes = self.attributes(obj)
+        children = HOLDERS.pick(attributes.items())
+        named = {id(part) for name in children for part in inside(attributes[name])}
+        rest = {id(part): part for part in private.tracked(obj) if id(part) not in named}
+        parts = [part for part in rest.values() if not isinstance(part, keras.layers.InputLayer)]
+        return public(children) | {f"part-{index}": part for index, part in enumerate(parts)}
+
+    def attributes(self, obj: Any) -> dict[str, Any]:
+        """The candidates for being children."""
+        return private.attributes(obj)
+
+
+class LayerAdapter(PartAdapter):
+    """Layers and models. A compiled model has its optimizer as a child."""
+
+    def attributes(self, obj: Any) -> dict[str, Any]:
+        if isinstance(obj, keras.Model):
+            private.take_back_state(obj)
+        attributes = private.attributes(obj)
+        return {"layers": obj.layers} | attributes if private.is_graph(obj) else attributes
+
+    def info(self, obj: Any) -> Info | None:
+        if not isinstance(obj, keras.Model):
+            return None
+        private.take_back_state(obj)
+        return configs.describe("keras", obj, keras.saving.serialize_keras_object)

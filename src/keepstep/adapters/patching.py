@@ -1,0 +1,125 @@
+"""Hooks for frameworks that offer none: methods that are wrapped for as long as they are needed.
+
+They are put on classes, so nothing is added to a model, and it can be copied and pickled.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+# Called as `around(original, *args, **kwargs)` in the place of a method.
+Around = Callable[..., Any]
+
+_thread = threading.local()
+
+
+class Patch(NamedTuple):
+    """A method, or a property's getter, to wrap."""
+
+    cls: type
+    name: str
+    around: Around
+
+
+def before(hook: Callable[[Any], None]) -> Around:
+    """Call a hook with the object, and then the method."""
+
+    def around(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hook(self)
+        return original(self, *args, **kwargs)
+
+    return around
+
+
+def after(hook: Callable[[Any], None]) -> Around:
+    """Call the method, and then a hook with the object."""
+
+    def around(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        hook(self)
+        return result
+
+    return around
+
+
+@contextlib.contextmanager
+def patched(*patches: Patch) -> Iterator[None]:
+    """Wrap some methods for a block. Blocks may end in any order."""
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(_patched(patch))
+        yield
+
+
+# For each wrapped method, what its class had, and the wrappers from the innermost on.
+_wrapped: dict[tuple[type, str], tuple[Any, list[Around]]] = {}
+
+
+@contextlib.contextmanager
+def _patched(patch: Patch) -> Iterator[None]:
+    cls, name, around = patch
+    own, arounds = _wrapped.setdefault((cls, name), (vars(cls).get(name), []))
+    arounds.append(around)
+    _install(cls, name, own, arounds)
+    try:
+        yield
+    finally:
+        arounds.remove(around)
+        _install(cls, name, own, arounds)
+        if not arounds:
+            del _wrapped[cls, name]
+
+
+def _install(cls: type, name: str, own: Any, arounds: list[Around]) -> None:
+    if own is None and name in vars(cls):
+        delattr(cls, name)
+    attribute = getattr(cls, name) if own is None else own
+    method: Any = attribute.fget if isinstance(attribute, property) else attribute
+    for around in arounds:
+        method = _wrap(method, around)
+    if arounds:
+        setattr(cls, name, attribute.getter(method) if isinstance(attribute, property) else method)
+    elif own is not None:
+        setattr(cls, name, own)
+
+
+def _wrap(method: Any, around: Around) -> Any:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs)
+
+    # Or `tf.function` would rewrite it, and all of keepstep below it, as graph code.
+    vars(wrapper)["autograph_info__"] = None
+    return wrapper
+
+
+class Switch:
+    """Patches that are turned on while values are pending."""
+
+    def __init__(self, *patches: Patch) -> None:
+        self._patches = patches
+        self._stack: contextlib.ExitStack | None = None
+
+    def __call__(self, wanted: bool) -> None:
+        if wanted and self._stack is None:
+            self._stack = contextlib.ExitStack()
+            self._stack.enter_context(patched(*self._patches))
+        elif not wanted and self._stack is not None:
+            stack, self._stack = self._stack, None
+            stack.close()
+
+
+def on_behalf(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a method in which one framework makes another's variables as parts of its own."""
+    was, _thread.on_behalf = is_on_behalf(), True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _thread.on_behalf = was
+
+
+def is_on_behalf() -> bool:
+    """Whether new variables are parts of another framework's, which has the name for them."""
+    return getattr(_thread, "on_behalf", False)

@@ -1,0 +1,118 @@
+"""What the optimizers of Keras and TensorFlow share: they make their slots, as variables."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.schema import ArrayInfo
+
+Slots = list[tuple[Any, dict[str, Any]]]
+
+
+class SlotMaker(OptimizerAdapter):
+    """An optimizer with one group of weights, whose settings are variables or else code."""
+
+    makes_slots = True
+
+    def __init__(self) -> None:
+        self._last: dict[int, dict[str, Any]] = {}
+
+    @abstractmethod
+    def all_slots(self, obj: Any) -> Slots:
+        """Each weight, in the optimizer's order, with its slots by name."""
+
+    @abstractmethod
+    def twin(self, obj: Any, weights: list[Any]) -> Any:
+        """A new optimizer with the same settings, that has made its variables for the weights."""
+
+    def groups(self, obj: Any) -> list[Group]:
+        found = self.all_slots(obj)
+        # A walk asks for the slots of each weight next, which must not cost a search each.
+        self._last = {id(weight): _weakly(slots) for weight, slots in found}
+        return [Group([weight for weight, _ in found], None, {})]
+
+    def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
+        return {name: ref() for name, ref in self._last[id(param)].items()}
+
+    def start_over(self, obj: Any, keep: Collection[str]) -> None:
+        old = self.all_slots(obj)
+        twin = self.twin(obj, [weight for weight, _ in old])
+        pairs = [
+            (slots, new) for (_, slots), (_, new) in zip(old, self.all_slots(twin), strict=True)
+        ]
+        own = {name: child for name, child in self.children(obj).items() if name not in keep}
+        for variables, fresh in (*pairs, (own, self.children(twin))):
+            for name in variables.keys() & fresh.keys():
+                if isinstance(registry.adapter_for_class(type(fresh[name])), ArrayAdapter):
+                    assign(variables[name], fresh[name].numpy())
+
+    def extras(self, obj: Any) -> dict[str, Any]:
+        return {}
+
+    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
+        """There are none."""
+
+    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
+        """There are none."""
+
+    def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
+        raise AssertionError("its slots are filled, and never replaced")
+
+    def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
+        return param
+
+    def is_counter(self, name: Any) -> bool:
+        return False
+
+
+def _weakly(slots: dict[str, Any]) -> dict[str, Any]:
+    return {name: weakref.ref(slot) for name, slot in slots.items()}
+
+
+def parallel_lists(
+    attributes: Iterable[tuple[str, Any]], weights: list[Any], variable: type
+) -> tuple[Slots, set[str]]:
+    """The slots in the attributes that have an item for each weight, and those attributes."""
+    lists = {
+        name: list(value)
+        for name, value in attributes
+        if isinstance(value, list)
+        and len(value) == len(weights)
+        and all(item is None or isinstance(item, variable) for item in value)
+    }
+    slots = [
+        (weight, {name: items[at] for name, items in lists.items() if items[at] is not None})
+        for at, weight in enumerate(weights)
+    ]
+    return slots, set(lists)
+
+
+def stock_class(obj: Any, *namespaces: Any) -> str:
+    """The name of an optimizer's most basic class, but for the root, that a framework exports."""
+    names = [
+        cls.__name__
+        for cls in type(obj).__mro__
+        if any(getattr(namespace, cls.__name__, None) is cls for namespace in namespaces)
+        and cls.__name__ != "Optimizer"
+    ]
+    return names[-1] if names else ""
+
+
+def assign(variable: Any, values: Any) -> None:
+    """Give a variable of any framework the values of a NumPy array of its dtype."""
+    adapter, variable = registry.resolve(variable, "")
+    assert isinstance(adapter, ArrayAdapter)
+    view = adapter.view(variable)
+    values = np.require(values, dtypes.to_numpy(view.dtype), ["C", "W"])
+    if view.fill is Fill.ADOPT:
+        info = ArrayInfo("", view.dtype, values.shape, view.origin)
+        adapter.adopt(variable, adapter.finish(values, info, variable, None))
+    elif values.size:
+        adapter.write(variable, view.dtype, boxes.whole(values.shape), dtypes.bytes_of(values))
+        adapter.written([variable])

@@ -1,0 +1,29 @@
+"""TensorFlow: tensors, variables, whatever it can track, and the optimizers of TensorFlow 1."""
+
+import tensorflow as tf
+
+from keepstep.adapters.tensorflow import (
+    graph_mode,
+    hooks,
+    optimizers,
+    private,
+    states,
+    tensors,
+    trackables,
+    variables,
+)
+from keepstep.graph import registry
+
+registry.add(tensors.TENSORS, tf.Tensor, names=("tensorflow",))
+registry.add(variables.VARIABLES, tf.Variable)
+registry.add(states.LOOSE, names=(states.LOOSE.name,))
+registry.add(states.RESOURCES, names=(states.RESOURCES.name,))
+registry.add(trackables.TrackableAdapter(), private.Trackable)
+registry.add(trackables.HOLDERS, *private.WRAPPERS)
+registry.add(optimizers.V1Adapter(), tf.compat.v1.train.Optimizer)
+registry.capabilities["tensorflow"] = registry.Capabilities(
+    generator=states.GlobalRandom(),
+    watch=hooks.watch,
+    on_create=hooks.on_create,
+    run_ops=graph_mode.run_ops,
+)

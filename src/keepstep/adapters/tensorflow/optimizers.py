@@ -1,0 +1,39 @@
+"""The optimizers of TensorFlow 1, and what those of tf_keras share with them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import tensorflow as tf
+
+from keepstep.adapters.slots import SlotMaker, Slots, stock_class
+from keepstep.adapters.tensorflow import private, variables
+from keepstep.adapters.tensorflow.trackables import HOLDERS
+
+
+def with_weights(by_key: dict[Hashable, dict[str, Any]]) -> Slots:
+    """Slots beside their weights. For a weight that is not tracked, a slot stands in."""
+    found = []
+    for key, slots in by_key.items():
+        weight = variables.by_key(key)
+        if weight is not None or slots:
+            found.append((next(iter(slots.values())) if weight is None else weight, slots))
+    return found
+
+
+class V1Adapter(SlotMaker):
+    """Subclasses of `tf.compat.v1.train.Optimizer`."""
+
+    def signature(self, obj: Any) -> str:
+        return stock_class(obj, tf.compat.v1.train)
+
+    def all_slots(self, obj: Any) -> Slots:
+        return with_weights(private.v1_slots(obj))
+
+    def children(self, obj: Any) -> dict[str, Any]:
+        return HOLDERS.pick(private.children(obj).items())
+
+    def variables(self, obj: Any) -> list[Any]:
+        return list(obj.variables())
+
+    def twin(self, obj: Any, weights: list[Any]) -> Any:
+        return private.v1_twin(obj, weights)

@@ -1,0 +1,74 @@
+"""TensorFlow's eager tensors, which cannot be written and so are replaced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keepstep.adapters import host
+from keepstep.adapters.tensorflow import private
+from keepstep.graph.adapter import Fill, RefusedError, View
+from keepstep.manifest import dtypes
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import ArrayInfo
+
+_WORTH_SHARING = 1 << 16
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """The format's name for a dtype. Strings, variants and quantized types have none."""
+    numeric = dtype.is_numpy_compatible and dtype != tf.string
+    return dtypes.name_of(np.dtype(dtype.as_numpy_dtype)) if numeric else None
+
+
+def from_host(array: dtypes.Array) -> Any:
+    """A tensor on the host, which may take over the array's memory."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        if (
+            array.nbytes >= _WORTH_SHARING
+            and array.dtype.isbuiltin == 1
+            and array.dtype.kind in "fiu"
+        ):
+            return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        return tf.constant(array)
+
+
+class TensorAdapter(host.HostArrayAdapter):
+    """Eager tensors on any device."""
+
+    def view(self, obj: Any) -> View:
+        if tf.is_symbolic_tensor(obj):
+            raise RefusedError("it is a symbolic tensor, which has no values. Track a tf.Variable")
+        if (dtype := dtype_name(obj.dtype)) is None:
+            raise RefusedError(
+                f"it is a tensor of {obj.dtype.name}. Put it in a tf.Variable, or call numpy()"
+            )
+        return View(id(obj), dtype, tuple(obj.shape), "tensorflow", fill=Fill.REPLACE)
+
+    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+        return [
+            host.payloads_of([private.shared_memory(tensor)])[0]
+            if ":CPU:" in tensor.backing_device
+            else host.by_slices(tensor, self.view(tensor).dtype)
+            for tensor in objs
+        ]
+
+    def supports(self, dtype: str) -> bool:
+        try:
+            return dtype_name(tf.as_dtype(dtypes.to_numpy(dtype))) == dtype
+        except TypeError:
+            return False
+
+    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
+        tensor, device = from_host(new), device if like is None else like.device
+        if not device or device == tensor.device:
+            return tensor
+        with tf.init_scope(), tf.device(device):
+            return tf.identity(tensor)
+
+    def clone(self, obj: Any, *, values: bool = True) -> Any:
+        return obj
+
+
+TENSORS = TensorAdapter()

@@ -1,0 +1,127 @@
+"""Keras 2, which is the package `tf_keras`: its layers, and its legacy and current optimizers."""
+
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from keepstep.adapters import configs, patching
+from keepstep.adapters.holders import InPlaceAdapter
+from keepstep.adapters.patching import Patch
+from keepstep.adapters.slots import SlotMaker, Slots, parallel_lists, stock_class
+from keepstep.adapters.tensorflow import hooks, optimizers, private
+from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
+from keepstep.graph import pending, registry
+from keepstep.graph.adapter import Adapter, Info
+
+_Legacy, _Current = tf_keras.optimizers.legacy.Optimizer, tf_keras.optimizers.Optimizer
+_GENERATOR = "_random_generator"
+
+
+class LayerAdapter(TrackableAdapter):
+    """Layers, models and metrics."""
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        # A weight may have been given no name. And the count of layers with weights changes
+        # while a model is built, so its layers go by their other name, `layer-N`, alone.
+        children = {
+            name: child
+            for name, child in super().children(obj).items()
+            if name is not None and not name.startswith("layer_with_weights-")
+        }
+        if weights := private.own_weights(obj):
+            held = [child for name, child in private.children(obj).items() if name is not None]
+            named = {id(part) for part in tf.nest.flatten(held)}
+            nameless = [weight for weight in weights if id(weight) not in named]
+            children |= {f"weight-{index}": weight for index, weight in enumerate(nameless)}
+        if (generator := private.layer_generator(obj)) is not None:
+            children[_GENERATOR] = generator
+        return children
+
+    def info(self, obj: Any) -> Info | None:
+        if not isinstance(obj, tf_keras.Model):
+            return None
+        return configs.describe("tf_keras", obj, tf_keras.saving.serialize_keras_object)
+
+
+class _LossScaleAdapter(InPlaceAdapter):
+    def children(self, obj: Any) -> dict[Any, Any]:
+        return private.loss_scaling(obj)
+
+
+class _OptimizerAdapter(SlotMaker):
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        scales = isinstance(obj, tf_keras.mixed_precision.LossScaleOptimizer)
+        return (_LOSS_SCALE if scales else self), obj
+
+    def variables(self, obj: Any) -> list[Any]:
+        return list(obj.variables())
+
+
+class LegacyAdapter(_OptimizerAdapter):
+    """`tf_keras.optimizers.legacy`, whose hyperparameters are variables too."""
+
+    def signature(self, obj: Any) -> str:
+        return stock_class(obj, tf_keras.optimizers.legacy)
+
+    def all_slots(self, obj: Any) -> Slots:
+        return optimizers.with_weights(private.legacy_slots(obj))
+
+    def children(self, obj: Any) -> dict[str, Any]:
+        return HOLDERS.pick(private.children(obj).items())
+
+    def twin(self, obj: Any, weights: list[Any]) -> Any:
+        twin = type(obj).from_config(obj.get_config())
+        private.make_legacy_slots(twin, weights)
+        return twin
+
+
+class CurrentAdapter(_OptimizerAdapter):
+    """`tf_keras.optimizers`, which keep a list for each kind of slot."""
+
+    def signature(self, obj: Any) -> str:
+        return stock_class(obj, tf_keras.optimizers, tf_keras.optimizers.experimental)
+
+    def all_slots(self, obj: Any) -> Slots:
+        return optimizers.with_weights(dict(self._lists(obj)[0]))
+
+    def children(self, obj: Any) -> dict[str, Any]:
+        skipped = {*self._lists(obj)[1], *private.NOT_SLOTS}
+        named = (item for item in private.children(obj).items() if item[0] not in skipped)
+        # An empty list is left out too, since it may be about to take slots.
+        return HOLDERS.pick(item for item in named if _filled(item[1]))
+
+    def twin(self, obj: Any, weights: list[Any]) -> Any:
+        twin = type(obj).from_config(obj.get_config())
+        twin.build(weights)
+        return twin
+
+    def _lists(self, obj: Any) -> tuple[Slots, set[str]]:
+        attributes = (item for item in vars(obj).items() if item[0] not in private.NOT_SLOTS)
+        return parallel_lists(attributes, private.weight_keys(obj), tf.Variable)
+
+
+def _filled(child: Any) -> bool:
+    return not isinstance(child, private.WRAPPERS) or bool(len(child))
+
+
+def _build(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Nameless weights and generators are made here, and no hook sees them attached.
+    unbuilt = not layer.built
+    result = original(layer, *args, **kwargs)
+    if unbuilt and pending.awaits(layer):
+        pending.look_around()
+    return result
+
+
+_LOSS_SCALE = _LossScaleAdapter()
+registry.add(LayerAdapter(), tf_keras.layers.Layer)
+registry.add(LegacyAdapter(), _Legacy)
+registry.add(CurrentAdapter(), _Current)
+registry.capabilities["tf_keras"] = registry.Capabilities(
+    watch=patching.Switch(
+        Patch(_Legacy, private.LEGACY_MAKES_SLOTS, patching.after(hooks.deliver_slots)),
+        Patch(_Current, private.BEFORE_UPDATE, patching.before(hooks.deliver_slots)),
+        Patch(tf_keras.layers.Layer, private.LAYER_BUILDS, _build),
+    )
+)
