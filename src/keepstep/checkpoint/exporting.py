@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from keepstep.checkpoint import items
 from keepstep.errors import CorruptError, UnsupportedError, listed
 from keepstep.formats import parts, recognise, safetensors
 from keepstep.formats.streams import Drafts
-from keepstep.graph import values
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import SavedGraph, size_of
@@ -30,7 +30,9 @@ def check_target(store: Store, path: str, format: str) -> None:
         return
     try:
         found = None if format == "tensorflow" else recognise.file(store, path)
-    except (IsADirectoryError, CorruptError, UnsupportedError):
+    except CorruptError:  # Such as an empty file, or what is left of a download.
+        return
+    except (IsADirectoryError, UnsupportedError):
         found = None
     if found is None or found.format != format:
         cause = f"Not saving here, since it holds something other than a {format} checkpoint"
@@ -202,7 +204,7 @@ def _optimizer_state(node: Node, children: dict[Any, Any]) -> dict[str, Any]:
 
 def _plain(entry: Any) -> Any:
     """A stored value as one of the types that any reader has."""
-    value = values.decode(entry, lambda _: None, lambda kind: not kind.startswith("torch."))
+    value = items.plain(entry)
     with contextlib.suppress(AttributeError):
         value = value.item()
     simple = value is None or isinstance(value, int | float | complex | str | bytes | tuple)

@@ -26,7 +26,7 @@ class Reader:
 
     def __init__(self, stored: Stored, options: CheckpointOptions | None = None) -> None:
         self._stored, self._graph = stored, stored.graph
-        self._fetch = restoring.fetch_for(stored, Rules(), options)
+        self._options = options
         self._arrays = {info.key: index for index, info in enumerate(stored.graph.arrays)}
 
     @property
@@ -107,11 +107,7 @@ class Reader:
 
         Without `has_checksums`, only the layout can be checked, and a warning says so.
         """
-        self._stored.check_files()
-        self._fetch.verify(list(range(len(self._graph.arrays))))
-        for ragged in self._stored.ragged.values():
-            ragged.read()
-        self._stored.complete()
+        check_all(self._stored, self._options)
         if not self.has_checksums:
             warn(f"{self.path} has no checksums. Its layout is sound, but its values may not be.")
 
@@ -128,6 +124,14 @@ class Reader:
     def __repr__(self) -> str:
         size = self._stored.head.data_size
         return f"<Reader of {printable(self.path)}: {len(self.keys()):,} arrays, {size:,} bytes>"
+
+
+def check_all(stored: Stored, options: CheckpointOptions | None) -> None:
+    """Check every byte of a checkpoint that can be checked."""
+    restoring.fetch_for(stored, Rules(), options).verify(list(range(len(stored.graph.arrays))))
+    for ragged in stored.ragged.values():
+        ragged.read()
+    stored.complete()
 
 
 def _dtype(name: str) -> np.dtype[Any] | str:

@@ -97,6 +97,20 @@ class SavedGraph:
             rest = rest[len(segment) + 1 :]
         return route
 
+    def flat_names_under(self, prefix: str) -> dict[str, Edge]:
+        """The rest of each flat name that a path ends in the middle of."""
+        above = prefix
+        while (route := self.route(above)) is None:
+            above = above.rpartition("/")[0]
+        entry, start = self.at(route[-1]), prefix[len(above) :].lstrip("/") + "/"
+        if above == prefix or type(entry) is not NodeRef:
+            return {}
+        return {
+            name.removeprefix(start): Edge(entry.index, position)
+            for name, position in self.positions(entry.index).items()
+            if name.startswith(start) and self.nodes[entry.index].kind == paths.FLAT
+        }
+
     def dotted_names(self, node: int) -> Iterator[tuple[str, Edge]]:
         """The keys of the state dict that a node stands for, each with its edge."""
         seen = {node}

@@ -1,0 +1,214 @@
+"""The command line: its arguments, and how results and errors become output and an exit status."""
+
+import contextlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from enum import Enum
+from typing import Annotated, NoReturn
+
+import typer
+
+import keepstep
+from keepstep.cli import convert, diff, runs, show, terminal
+from keepstep.cli.terminal import FAULT, MISUSE, Report, Styled
+from keepstep.errors import CorruptError, KeepstepError, MismatchError
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+app = typer.Typer(
+    help="Look into, check, compare and convert checkpoints of keepstep, TensorFlow, safetensors, "
+    "torch.save and NumPy.\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
+    "and 2 for a wrong call or a path that cannot be read.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Format(Enum):
+    """The formats that can be written."""
+
+    KEEPSTEP = "keepstep"
+    TENSORFLOW = "tensorflow"
+    SAFETENSORS = "safetensors"
+    TORCH = "torch"
+
+
+class Mode(Enum):
+    """Which end of a metric is best."""
+
+    MIN = "min"
+    MAX = "max"
+
+
+Source = Annotated[str, typer.Argument(help="A checkpoint, or a run folder for its latest.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace a checkpoint that is there.")]
+To = Annotated[
+    Format | None,
+    typer.Option(case_sensitive=False, help="By default as the name ends, or else keepstep."),
+]
+Select = Annotated[str, typer.Option(metavar="PATH", help="Take only this part, such as model.")]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OLD=NEW", help="Move a path, after --select. May be repeated."),
+]
+Cast = Annotated[
+    str | None,
+    typer.Option(metavar="DTYPE", help="Convert floating-point arrays, but not scalars."),
+]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        terminal.echo([f"keepstep {keepstep.__version__}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("ls")
+def _ls(
+    run: Annotated[str, typer.Argument(help="A run folder.")] = ".",
+    best: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="By default a loss, or else an accuracy.")
+    ] = None,
+    mode: Annotated[Mode | None, typer.Option(help="By default min, but for an accuracy.")] = None,
+    json: Json = False,
+) -> None:
+    """List a run's checkpoints, oldest first."""
+    _finish(lambda: runs.ls(run, best, mode and mode.value), json)
+
+
+@app.command("show")
+def _show(
+    path: Source,
+    filter: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--filter", "-k", metavar="TEXT", help="Only keys with this text or wildcard."
+        ),
+    ] = None,
+    stats: Annotated[bool, typer.Option("--stats", help="Add range, mean, NaN and Inf.")] = False,
+    depth: Annotated[int | None, typer.Option(min=1, help="Fold what lies deeper.")] = None,
+    json: Json = False,
+) -> None:
+    """Print a checkpoint's tree, with shapes, dtypes and sizes."""
+    _finish(lambda: show.run(path, filter or [], stats, depth), json)
+
+
+@app.command("verify")
+def _verify(
+    path: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for all of its.")],
+    json: Json = False,
+) -> None:
+    """Check every byte against its checksum."""
+    _finish(lambda: runs.verify(path), json)
+
+
+@app.command("diff")
+def _diff(
+    a: Source,
+    b: Source,
+    select: Select = "",
+    select_a: Annotated[str, typer.Option(metavar="PATH", help="As --select, for A alone.")] = "",
+    select_b: Annotated[str, typer.Option(metavar="PATH", help="As --select, for B alone.")] = "",
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="Count arrays this close as the same, in any dtype.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List what was added, removed and changed, and by how much."""
+    _finish(lambda: diff.run(a, b, (select_a or select, select_b or select), tolerance), json)
+
+
+@app.command("convert")
+def _convert(
+    source: Source,
+    target: Annotated[str, typer.Argument(help="Where to write.")],
+    to: To = None,
+    select: Select = "",
+    rename: Rename = None,
+    cast: Cast = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint again, in any format."""
+    job = convert.Job(target, to and to.value, select, rename or [], cast, force)
+    _finish(lambda: convert.run([source], job), json)
+
+
+@app.command("average")
+def _average(
+    sources: Annotated[list[str], typer.Argument(help="Two or more checkpoints.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="Where to write.")],
+    to: To = None,
+    select: Select = "",
+    rename: Rename = None,
+    cast: Cast = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write the mean of the floating-point arrays, and all else as in the last checkpoint."""
+    if len(sources) < 2:
+        raise typer.BadParameter("Name at least two checkpoints.")
+    job = convert.Job(output, to and to.value, select, rename or [], cast, force)
+    _finish(lambda: convert.run(sources, job), json)
+
+
+def _finish(work: Callable[[], Report], json: bool) -> NoReturn:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", keepstep.KeepstepWarning)
+        warnings.showwarning = lambda message, *_, **__: _tell("warning", "yellow", str(message))
+        try:
+            report = work()
+        except KeyboardInterrupt:
+            raise typer.Exit(_INTERRUPTED) from None
+        except Exception as error:
+            status = FAULT if isinstance(error, CorruptError | MismatchError) else MISUSE
+            report = Report([], {"error": _explain(error), "type": type(error).__name__}, status)
+            _tell("error", "red", report.data["error"])
+    try:
+        if json or report.lines:
+            terminal.echo([terminal.as_json(report.data)] if json else report.lines)
+    except BrokenPipeError:  # As under `head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(_PIPE_CLOSED) from None
+    raise typer.Exit(report.status)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, KeepstepError | OSError | ValueError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _tell(kind: str, colour: str, message: str) -> None:
+    lines = list(map(terminal.paint, message.split("\n")))
+    terminal.echo(
+        [f"{terminal.paint(Styled(f'{kind}:', colour))} {lines[0]}", *lines[1:]], errors=True
+    )
+
+
+def main() -> None:
+    """Run the command."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            with contextlib.suppress(OSError):
+                stream.reconfigure(errors="backslashreplace")
+    app(prog_name="keepstep")

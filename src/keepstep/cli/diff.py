@@ -1,0 +1,115 @@
+"""`keepstep diff`: how two checkpoints differ, whatever their formats."""
+
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from keepstep.checkpoint import items, restoring
+from keepstep.checkpoint.items import Item, PieceReader
+from keepstep.checkpoint.reshaping import Reshaped
+from keepstep.cli import measures, terminal
+from keepstep.cli.terminal import FAULT, FINE, Cell, Report, Styled
+from keepstep.formats.stored import Stored
+from keepstep.graph.report import spec
+from keepstep.manifest.saved import size_of
+from keepstep.storage.progress import Progress
+
+_Facts = dict[str, Any]
+
+
+def run(first: str, second: str, selects: tuple[str, str], tolerance: float | None) -> Report:
+    """Compare arrays and plain values by path."""
+    with closing(restoring.open_stored(first)) as a, closing(restoring.open_stored(second)) as b:
+        old, new = _items(a, selects[0]), _items(b, selects[1])
+        pairs = items.pair(old, new)
+        paired = [item for item in old if item.path in pairs]
+        removed = [{"path": i.path} | _facts(a, i) for i in items.unpaired(old, paired)]
+        added = [{"path": i.path} | _facts(b, i) for i in items.unpaired(new, list(pairs.values()))]
+        # Two names for the same pair of tied arrays are one comparison.
+        distinct: dict[object, Item] = {}
+        for item in paired:
+            arrays = item.array, pairs[item.path].array
+            distinct.setdefault(item.path if None in arrays else arrays, item)
+        paired = list(distinct.values())
+        total = sum(_facts(a, item).get("size", 0) for item in paired)
+        readers, changed = (PieceReader(a), PieceReader(b)), []
+        with Progress("Comparing", total, None) as progress:
+            for item in paired:
+                if change := _change(readers, item, pairs[item.path], tolerance, progress):
+                    changed.append(change)
+    same = len(paired) - len(changed)
+    data = {"a": a.path, "b": b.path, "removed": removed, "added": added, "changed": changed}
+    rows: list[list[Cell]] = [[Styled(f"- {r['path']}", "red"), _text(r)] for r in removed]
+    rows += [[Styled(f"+ {r['path']}", "green"), _text(r)] for r in added]
+    rows += [[Styled(f"~ {r['path']}", "yellow"), *_change_text(r)] for r in changed]
+    counts = f"{len(changed):,} changed, {len(added):,} added, {len(removed):,} removed"
+    lines = [*terminal.table(rows), f"{counts}, {same:,} the same"]
+    if removed and added and not paired:
+        lines.append("No path is in both. Line them up with --select-a or --select-b.")
+    return Report(lines, data | {"same": same}, FAULT if rows else FINE)
+
+
+def _items(stored: Stored, select: str) -> list[Item]:
+    part = Reshaped(stored, select)
+    return list(items.items(part.graph(), part.root))
+
+
+def _facts(stored: Stored, item: Item) -> _Facts:
+    if item.array is None:
+        return {"value": item.value}
+    info = stored.graph.arrays[item.array]
+    return {"dtype": info.dtype, "shape": info.shape, "size": size_of(info)}
+
+
+def _change(
+    readers: tuple[PieceReader, PieceReader],
+    old: Item,
+    new: Item,
+    tolerance: float | None,
+    progress: Progress,
+) -> _Facts | None:
+    a, b = _facts(readers[0].stored, old), _facts(readers[1].stored, new)
+    change: _Facts = {"path": old.path, "a": a, "b": b}
+    if old.array is None or new.array is None:
+        # Some formats have only arrays, so a number may stand beside a 0-d one.
+        for reader, item, facts in zip(readers, (old, new), (a, b), strict=True):
+            if (
+                item.array is not None
+                and facts["shape"] == ()
+                and measures.is_numeric(facts["dtype"])
+            ):
+                facts["value"] = reader.stored.read_array(item.array).item()
+        equal = "value" in a and "value" in b and _equal(a["value"], b["value"])
+        return None if equal else change
+    numbers = measures.is_numeric(a["dtype"]) and measures.is_numeric(b["dtype"])
+    if a["shape"] != b["shape"] or not (numbers or a["dtype"] == b["dtype"]):
+        return change
+    found = measures.difference(readers[0], old.array, readers[1], new.array, progress)
+    if tolerance is not None and found.largest is not None:
+        return None if found.largest <= tolerance else change | asdict(found)
+    return change | asdict(found) if found.elements or a["dtype"] != b["dtype"] else None
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    return bool(first == second or (first != first and second != second))
+
+
+def _text(facts: _Facts) -> str:
+    return (
+        terminal.brief(facts["value"]) if "value" in facts else spec(facts["dtype"], facts["shape"])
+    )
+
+
+def _change_text(change: _Facts) -> list[Cell]:
+    before, after = _text(change["a"]), _text(change["b"])
+    cells: list[Cell] = [before if before == after else f"{before} -> {after}"]
+    if "elements" in change:
+        amounts = [f"{change['elements']:,} differ{'s' * (change['elements'] == 1)}"]
+        if change["largest"] is not None:
+            amounts.append(f"by at most {terminal.number(change['largest'])}")
+        if change["relative"] is not None:
+            amounts.append(f"relative {change['relative']:.2g}")
+        cells.append(", ".join(amounts))
+    return cells

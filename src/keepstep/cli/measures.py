@@ -1,0 +1,110 @@
+"""Statistics of one array, and the difference between two, computed a piece at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepstep.checkpoint import items
+from keepstep.checkpoint.items import PieceReader
+from keepstep.manifest import dtypes
+from keepstep.storage.progress import Progress
+
+
+@dataclass
+class Stats:
+    """Range and mean are of the finite elements, and of the magnitudes of complex ones."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    nan: int = 0
+    inf: int = 0
+
+
+@dataclass
+class Difference:
+    """How two arrays of one shape differ.
+
+    Attributes:
+        elements: How many differ. In one dtype, that is by any bit.
+        largest: The largest absolute difference, which is infinite for a NaN beside a number.
+        relative: The norm of the difference over that of the first array.
+    """
+
+    elements: int = 0
+    largest: float | None = None
+    relative: float | None = None
+
+
+def is_numeric(dtype: str) -> bool:
+    """Whether NumPy can do arithmetic on a dtype."""
+    return dtype not in ("complex32", "float4_e2m1fn_x2") and dtype[0] not in "SUdt"
+
+
+def _wide(window: dtypes.Array) -> dtypes.Array:
+    return window.astype(complex if window.dtype.kind == "c" else float)
+
+
+def stats(reader: PieceReader, array: int, progress: Progress) -> Stats:
+    """The statistics of an array. One that is not of numbers is only checked."""
+    info, found = reader.stored.graph.arrays[array], Stats()
+    count, total, scale = 0, 0.0, max(math.prod(info.shape), 1)
+    for box in items.pieces(info.shape, info.dtype):
+        data = reader.raw(array, box)
+        elements = dtypes.view(data, info.dtype, (-1,)) if is_numeric(info.dtype) else np.empty(0)
+        for _, window in items.windows(elements):
+            with np.errstate(all="ignore"):
+                wide = np.abs(_wide(window)) if window.dtype.kind == "c" else _wide(window)
+                if not (finite := np.isfinite(wide)).all():
+                    found.nan += (nans := int(np.isnan(wide).sum()))
+                    found.inf += len(wide) - int(finite.sum()) - nans
+                    wide = wide[finite]
+                if len(wide):
+                    exact: Any = window if window.dtype.kind in "iu" else wide
+                    low, high = exact.min().item(), exact.max().item()
+                    found.min = low if found.min is None else min(low, found.min)
+                    found.max = high if found.max is None else max(high, found.max)
+                    count, total = count + len(wide), total + float((wide / scale).sum())
+        progress.advance(len(data))
+    found.mean = total * (scale / count) if count else None
+    return found
+
+
+def difference(
+    first: PieceReader, a: int, second: PieceReader, b: int, progress: Progress
+) -> Difference:
+    """Compare two arrays of one shape. They have one dtype, or else are both of numbers."""
+    one, other = first.stored.graph.arrays[a], second.stored.graph.arrays[b]
+    numeric, found = is_numeric(one.dtype), Difference()
+    largest = norm = gap_norm = 0.0
+    for box in items.pieces(one.shape, one.dtype, other.dtype):
+        x, y = first.raw(a, box), second.raw(b, box)
+        if one.dtype == other.dtype:
+            width = dtypes.get(one.dtype).size
+            bits = f"u{width}" if width in (1, 2, 4, 8) else f"V{width}"
+            found.elements += int(
+                np.count_nonzero(np.frombuffer(x, bits) != np.frombuffer(y, bits))
+            )
+        progress.advance(len(x))
+        if not numeric:
+            continue
+        others = dtypes.view(y, other.dtype, (-1,))
+        for at, window in items.windows(dtypes.view(x, one.dtype, (-1,))):
+            with np.errstate(all="ignore"):
+                old, new = _wide(window), _wide(others[at])
+                gap, size = np.abs(new - old), np.abs(old)
+                if not np.isfinite(gap).all():
+                    same = (old == new) | (np.isnan(old) & np.isnan(new))
+                    gap = np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
+                    size = size[np.isfinite(size)]
+                if one.dtype != other.dtype:
+                    found.elements += int(np.count_nonzero(gap))
+                largest = max(largest, float(gap.max()))
+                norm += float(np.square(size).sum())
+                gap_norm += float(np.square(gap).sum())
+    if numeric:
+        found.largest = largest
+        found.relative = math.sqrt(gap_norm / norm) if norm else None
+    return found

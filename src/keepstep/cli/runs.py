@@ -1,0 +1,179 @@
+"""`keepstep ls` and `keepstep verify`: the checkpoints of a run, and their health."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+
+from keepstep.checkpoint import catalog, opening, restoring
+from keepstep.checkpoint.reader import check_all
+from keepstep.cli import terminal
+from keepstep.cli.terminal import FAULT, FINE, MISUSE, Cell, Report, Styled
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed
+from keepstep.formats.guests import number_of
+from keepstep.formats.native.reader import Folder, State
+from keepstep.formats.recognise import Found
+from keepstep.formats.stored import Stored
+from keepstep.formats.tensorflow.names import DATA
+from keepstep.policies import Best, Saved
+from keepstep.storage.locate import locate
+from keepstep.storage.store import Store
+
+_COLOURS = {"ok": "green", "incomplete": "yellow", "damaged": "red", "unreadable": "red"}
+_AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+@dataclass
+class _Row:
+    name: str
+    path: str
+    state: str = "ok"
+    fault: str | None = None
+    format: str | None = None
+    checksums: bool | None = None
+    step: int | None = None
+    time: float | None = None
+    size: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def _survey(location: str, check: Callable[[Stored], None]) -> list[_Row]:
+    """Open and check the checkpoint at a path, or each of the run there, oldest first."""
+    store, path = locate(location)
+    try:
+        found = opening.identify(store, path)
+    except CorruptError as error:
+        return [_Row(store.split(path)[1], path, "damaged", str(error))]
+    except NotFoundError:
+        if rows := _incomplete(store, path, []):
+            return rows
+        raise
+    if isinstance(found, Found):
+        return [_examine(store, Folder(found.path, State.COMMITTED), check)]
+    rows = [_examine(store, folder, check) for folder in found]
+    return [row for row in rows if row.state != "gone"] + _incomplete(store, path, found)
+
+
+def _examine(store: Store, folder: Folder, check: Callable[[Stored], None]) -> _Row:
+    name, head = store.split(folder.path)[1], folder.head
+    row = _Row(name, folder.path, step=number_of(name))
+    try:
+        if folder.fault:
+            raise CorruptError(folder.fault)
+        with closing(restoring.open_listing(folder.path)) as stored:
+            head = head or stored.head
+            row.format, row.checksums = stored.format, stored.checksummed
+            row.size = stored.head.data_size
+            check(stored)
+    except CorruptError as error:
+        row.state, row.fault = "damaged", str(error)
+    except (UnsupportedError, OSError) as error:
+        gone = isinstance(error, NotFoundError)  # It was pruned after we listed it.
+        row.state, row.fault = "gone" if gone else "unreadable", str(error)
+    if head is not None:
+        row.step, row.time = row.step if head.step is None else head.step, head.time or None
+        row.metrics = {key: float(value) for key, value in head.metrics.items()}
+    return row
+
+
+def _incomplete(store: Store, run: str, known: list[Folder]) -> list[_Row]:
+    try:
+        entries, folders = store.names(run), catalog.folders(store, run)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    paths = [
+        folder.path
+        for folder in folders
+        if folder.state is State.UNFINISHED
+        and (folder.littered or re.search(r"-[0-9]+\Z", folder.path))
+    ]
+    # TensorFlow writes its index last.
+    data = {store.join(run, found[1]) for name in entries if (found := DATA.fullmatch(name))}
+    paths += sorted(data - {folder.path for folder in known})
+    names = [store.split(path)[1] for path in paths]
+    return [_Row(n, p, "incomplete", step=number_of(n)) for n, p in zip(names, paths, strict=True)]
+
+
+def _status(rows: list[_Row]) -> int:
+    states = {row.state for row in rows}
+    return FAULT if "damaged" in states else MISUSE if "unreadable" in states else FINE
+
+
+def ls(location: str, metric: str | None, mode: str | None) -> Report:
+    """List a run. Files are checked for their sizes and headers, and values are not read."""
+    rows = _survey(location, Stored.check_files)
+    sound = [row for row in rows if row.state == "ok"]
+    names = list(dict.fromkeys(name for row in rows for name in row.metrics))
+    if metric is not None and metric not in names:
+        raise NotFoundError(
+            f"No checkpoint has the metric {metric!r}. They have: {listed(names) or 'none'}."
+        )
+    policy = _policy(metric, mode, names)
+    ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in sound]) if policy else []
+    latest, best = sound[-1] if sound else None, sound[ranked[0]] if ranked else None
+    mixed = {row.format for row in rows} - {None, "keepstep"}
+
+    titles = ["name", "step", "age", "size", *names, *(["format"] if mixed else [])]
+    lines: list[list[Cell]] = [[*(Styled(title, "dim") for title in titles), ""]]
+    for row in rows:
+        marks = ["latest"] * (row is latest)
+        marks += [f"best ({policy.mode} {policy.metric})"] if policy and row is best else []
+        cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
+        cells.append("" if row.size is None else terminal.size(row.size))
+        cells += [terminal.number(row.metrics.get(name)) for name in names]
+        cells += [row.format or ""] if mixed else []
+        lines.append(
+            [*cells, Styled(", ".join(marks) if row in sound else row.state, _COLOURS[row.state])]
+        )
+    trends: list[list[Cell]] = []
+    for name in names:
+        values = [row.metrics.get(name) for row in rows if row.metrics]
+        known = [value for value in values if value is not None]
+        span = f"{terminal.number(known[0])} to {terminal.number(known[-1])}"
+        trends.append([name, Styled(terminal.sparkline(values), "cyan"), span])
+    text = terminal.table(lines, right=range(1, 4 + len(names)))
+    text += ["", *terminal.table(trends)] if trends else []
+    text += [terminal.paint(Styled(row.fault, "red")) for row in rows if row.fault]
+    data = {
+        "checkpoints": list(map(asdict, rows)),
+        "latest": latest and latest.path,
+        "best": best and best.path,
+        "best_by": policy and {"metric": policy.metric, "mode": policy.mode},
+    }
+    return Report(text, data, _status(rows))
+
+
+def _policy(metric: str | None, mode: str | None, names: list[str]) -> Best | None:
+    """A run folder does not say what best means. By default it is the lowest loss."""
+    losses = sorted((n for n in names if "loss" in n.lower()), key=lambda n: "val" not in n.lower())
+    metric = metric or next(iter(losses or [n for n in names if "acc" in n.lower()]), None)
+    if metric is None:
+        return None
+    higher = mode == "max" if mode else "acc" in metric.lower() and "loss" not in metric.lower()
+    return Best(metric, "max" if higher else "min")
+
+
+def _age(saved: float | None) -> str:
+    if saved is None or not math.isfinite(saved):
+        return ""
+    seconds = max(time.time() - saved, 0)
+    unit, length = next((pair for pair in _AGES if seconds >= 2 * pair[1]), _AGES[-1])
+    return f"{seconds // length:.0f} {unit}"
+
+
+def verify(location: str) -> Report:
+    """Read every byte of a checkpoint, or of each in a run."""
+    rows = _survey(location, lambda stored: check_all(stored, None))
+    lines: list[list[Cell]] = []
+    for row in rows:
+        state = Styled(row.state, _COLOURS[row.state])
+        detail = row.fault or "a save that has not finished, and would not be restored"
+        if row.state == "ok":
+            detail = f"{terminal.size(row.size or 0)}, and every checksum matches"
+        if row.state == "ok" and not row.checksums:
+            state = Styled("unchecked", "yellow")
+            detail = "its layout is sound, but it has no checksums to verify its values by"
+        lines.append([row.name, state, detail])
+    return Report(terminal.table(lines), {"checkpoints": list(map(asdict, rows))}, _status(rows))

@@ -1,0 +1,155 @@
+"""`keepstep show`: what one checkpoint holds."""
+
+import fnmatch
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from math import prod
+from typing import Any
+
+from keepstep.checkpoint import items, restoring
+from keepstep.cli import measures, terminal
+from keepstep.cli.terminal import Cell, Report, Styled
+from keepstep.errors import CorruptError, NotFoundError, warn
+from keepstep.formats.stored import Stored
+from keepstep.graph.walking import walking
+from keepstep.manifest.saved import size_of
+from keepstep.storage.progress import Progress
+
+_Row = dict[str, Any]
+
+
+@dataclass
+class _Branch:
+    rows: list[_Row] = field(default_factory=list)
+    children: "dict[str, _Branch]" = field(default_factory=dict)
+    size: int = 0
+    count: int = 0
+
+
+def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Report:
+    """List arrays and values, reading the arrays only for their statistics."""
+    with closing(restoring.open_listing(path)) as stored, walking():
+        rows, indices = _rows(stored)
+        if patterns:
+            rows = [row for row in rows if any(_matches(row["path"], p) for p in patterns)]
+            if not rows:
+                raise NotFoundError(f"No key of {stored.path} matches {' or '.join(patterns)}.")
+        first: dict[int, str] = {}
+        for row in rows:
+            if (index := indices.get(row["path"])) is not None:
+                row |= {"same_as": first[index]} if index in first else {}
+                first.setdefault(index, row["path"])
+        arrays = [row for row in rows if "shape" in row and "same_as" not in row]
+        if stats:
+            reader = items.PieceReader(stored)
+            with Progress(f"Reading {stored.path}", sum(r["size"] for r in arrays), None) as bar:
+                for row in arrays:
+                    if row["path"] in indices:
+                        row["stats"] = asdict(measures.stats(reader, indices[row["path"]], bar))
+        metadata = items.items(stored.graph, stored.body.metadata)
+        data = {
+            "path": stored.path,
+            "format": stored.format,
+            "checksums": stored.checksummed,
+            "step": stored.head.step,
+            "metrics": stored.head.metrics,
+            "metadata": {item.path: item.value for item in metadata},
+            "arrays": len(arrays),
+            "elements": sum(prod(row["shape"]) for row in arrays),
+            "size": sum(row["size"] for row in arrays),
+            "items": rows,
+        }
+        return Report([*_heading(data), *_tree(rows, stats, depth)], data)
+
+
+def _rows(stored: Stored) -> tuple[list[_Row], dict[str, int]]:
+    """A row for each array and value, and by path the index of each array."""
+    faulty, rows = [source for source in stored.sources if source.fault], list[_Row]()
+    for source in faulty[:3]:
+        warn(f"The values in {source.path} cannot be read: {source.fault}.")
+    try:
+        stored.complete()
+        found = list(items.items(stored.graph, stored.body.root))
+    except CorruptError:
+        if not faulty:
+            raise
+        found = [items.Item(info.key, i) for i, info in enumerate(stored.graph.arrays)]
+        rows = [
+            {"path": key, "dtype": ragged.dtype, "shape": ragged.shape, "size": ragged.size}
+            for key, ragged in stored.ragged.items()
+        ]
+    for path, array, value in found:
+        if array is None:
+            rows.append({"path": path, "value": value})
+        else:
+            info = stored.graph.arrays[array]
+            rows.append(
+                {"path": path, "dtype": info.dtype, "shape": info.shape, "size": size_of(info)}
+            )
+    return rows, {item.path: item.array for item in found if item.array is not None}
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Whether a pattern, with or without wildcards, is found in a path or in its dotted form."""
+    return any(
+        pattern in name or fnmatch.fnmatchcase(name, f"*{pattern}")
+        for name in (path, path.replace("/", "."))
+    )
+
+
+def _heading(data: dict[str, Any]) -> list[str]:
+    facts = [data["format"] + ("" if data["checksums"] else " (no checksums)")]
+    facts += [] if data["step"] is None else [f"step {data['step']}"]
+    facts += [f"{name} {terminal.number(float(v))}" for name, v in data["metrics"].items()]
+    facts += [
+        terminal.counted(data["arrays"], "array"),
+        terminal.counted(data["elements"], "element"),
+    ]
+    title = terminal.paint(Styled(terminal.short_path(data["path"]), "bold"))
+    notes = [Styled(f"{k}: {terminal.brief(v)}", "dim") for k, v in data["metadata"].items()]
+    summary = ", ".join([*facts, terminal.size(data["size"])])
+    return [f"{title}: {terminal.paint(summary)}", *map(terminal.paint, notes)]
+
+
+def _tree(rows: list[_Row], stats: bool, depth: int | None) -> list[str]:
+    root = _Branch()
+    for row in rows:
+        branch = root
+        for name in row["path"].split("/", 100):
+            branch = branch.children.get(name) or branch.children.setdefault(name, _Branch())
+            if "size" in row and "same_as" not in row:
+                branch.size, branch.count = branch.size + row["size"], branch.count + 1
+        branch.rows.append(row)
+    lines: list[list[Cell]] = []
+    if stats:
+        lines.append([Styled(t, "dim") for t in ("", "", "", "min", "max", "mean", "NaN", "Inf")])
+
+    def draw(branch: _Branch, level: int) -> None:
+        for name, child in branch.children.items():
+            while len(child.children) == 1 and not child.rows:
+                ((more, child),) = child.children.items()
+                name = f"{name}/{more}"
+            label = "  " * level + name
+            lines.extend(_cells(label, row) for row in child.rows)
+            if child.children:
+                folded = depth is not None and level + 1 >= depth
+                what = terminal.counted(child.count, "array") if folded else ""
+                sizes = [Styled(what, "dim"), Styled(terminal.size(child.size), "dim")]
+                lines.append([Styled(f"{label}/", "bold"), *(sizes if child.count else ())])
+                if not folded:
+                    draw(child, level + 1)
+
+    draw(root, 0)
+    return terminal.table(lines, right=range(2, 8))
+
+
+def _cells(label: str, row: _Row) -> list[Cell]:
+    if "value" in row:
+        return [label, Styled(f"= {terminal.brief(row['value'])}", "cyan")]
+    if "same_as" in row:
+        return [label, Styled(f"same as {row['same_as']}", "dim")]
+    cells: list[Cell] = [label, f"{row['dtype']}{list(row['shape'])}", terminal.size(row["size"])]
+    if found := row.get("stats"):
+        cells += [terminal.number(found[name]) for name in ("min", "max", "mean")]
+        cells += [Styled(f"{found[n]:,}", "red" if found[n] else "dim") for n in ("nan", "inf")]
+    return cells

@@ -1,0 +1,153 @@
+"""What a command prints. All text that came from a file passes through `printable` here."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import typer
+
+from keepstep.errors import printable
+
+FINE, FAULT, MISUSE = 0, 1, 2
+
+
+class Styled(NamedTuple):
+    """Text with a colour, or `bold` or `dim`."""
+
+    text: str
+    style: str = ""
+
+
+Cell = str | Styled
+
+
+@dataclass
+class Report:
+    """A command's result, for a person and for a program."""
+
+    lines: list[str]
+    data: dict[str, Any]
+    status: int = FINE
+
+
+def paint(cell: Cell) -> str:
+    """Text that is safe to print. `echo` takes its colour out again if that is not wanted."""
+    text, style = (cell, "") if isinstance(cell, str) else cell
+    text = printable(text)
+    if not (style and text):
+        return text
+    colour = None if style in ("bold", "dim") else style
+    return typer.style(text, fg=colour, bold=style == "bold" or None, dim=style == "dim" or None)
+
+
+def table(rows: Sequence[Sequence[Cell]], right: Iterable[int] = ()) -> list[str]:
+    """Lines with their cells in columns. Those numbered in `right` are aligned that way."""
+    right = set(right)
+    widths = [[_width(cell) for cell in row] for row in rows]
+    columns = [0] * max(map(len, rows), default=0)
+    for row in widths:
+        for column, width in enumerate(row):
+            # What ends a short row may run on, so that one long value widens nothing.
+            if column < len(row) - 1 or column in right:
+                columns[column] = max(columns[column], width)
+    lines = []
+    for cells, row in zip(rows, widths, strict=True):
+        padded = [
+            " " * (full - own) + paint(cell) if i in right else paint(cell) + " " * (full - own)
+            for i, (cell, own, full) in enumerate(zip(cells, row, columns, strict=False))
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def _width(cell: Cell) -> int:
+    text = printable(cell if isinstance(cell, str) else cell.text)
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def echo(lines: Iterable[str], *, errors: bool = False) -> None:
+    """Print lines, in colour only on a terminal."""
+    colour = False if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" else None
+    typer.echo("\n".join(lines), err=errors, color=colour)
+
+
+def as_json(data: Any) -> str:
+    """Strict JSON, in which numbers that are not finite are `"nan"`, `"inf"` and `"-inf"`."""
+
+    def strict(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(key): strict(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(strict, value))
+        if hasattr(value, "dtype"):
+            value = value.item()
+        if isinstance(value, float):
+            return value if math.isfinite(value) else str(value)
+        if isinstance(value, bytes):
+            return value.decode(errors="backslashreplace")
+        if isinstance(value, int) and value.bit_length() > 1024:
+            return hex(value)
+        return value if value is None or isinstance(value, int | str) else str(value)
+
+    return json.dumps(strict(data), indent=2)
+
+
+def size(count: float) -> str:
+    """A number of bytes in a few characters."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024:
+            break
+        count /= 1024 if unit != "TiB" else 1
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+
+
+def number(value: float | None) -> str:
+    """A measurement to four digits."""
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 array` or `1,200 arrays`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def brief(value: Any) -> str:
+    """A plain value in at most a few words."""
+    if isinstance(value, list) and len(value) > 6:
+        return f"[{', '.join(map(brief, value[:3]))}, ... {len(value):,} in all]"
+    try:
+        text = str(value) if hasattr(value, "dtype") else repr(value)
+    except ValueError:  # An integer of thousands of digits.
+        text = f"a huge {type(value).__name__}"
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def short_path(path: str) -> str:
+    """A path from the current folder, if it lies below that."""
+    try:
+        return path.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:
+        return path
+
+
+def sparkline(values: Sequence[float | None], most: int = 60) -> str:
+    """One character for each value, or for each of `most` of them. A gap is a space."""
+    bars = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-~=+*#"
+    if len(values) > most:
+        values = [values[i * (len(values) - 1) // (most - 1)] for i in range(most)]
+    # Halves, so that the span between the largest floats is still finite.
+    halves = [v / 2 if v is not None and math.isfinite(v) else None for v in values]
+    known = [half for half in halves if half is not None]
+    low, span = min(known, default=0), max(known, default=0) - min(known, default=0)
+    return "".join(
+        " " if half is None else bars[round((half - low) / span * 7) if span else 3]
+        for half in halves
+    )
