@@ -7,7 +7,6 @@ from typing import Any
 from keepstep.checkpoint import restoring
 from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.errors import UnsupportedError
-from keepstep.formats.stored import Stored
 from keepstep.graph import live, registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.apply import apply
@@ -16,9 +15,6 @@ from keepstep.graph.capture import Capture
 from keepstep.graph.plan import Derived, Plan, make_all, make_checked
 from keepstep.graph.rules import Rules
 from keepstep.graph.walking import walking
-from keepstep.manifest import paths
-from keepstep.manifest.saved import Edge
-from keepstep.manifest.schema import NodeRef
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
 
@@ -77,7 +73,7 @@ def load(
             return restoring.restore_once(live.blank_copy(like), fetch, rules)[0]
         with walking():
             builder = Builder(stored.graph, Plan(), framework, device)
-            if parts := _flat_names_under(stored, select):
+            if parts := stored.graph.flat_names_under(select):
                 tree = Derived(
                     make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()}
                 )
@@ -85,21 +81,6 @@ def load(
                 tree = builder.build(stored.find(select), None, select)
             apply(builder.plan, stored.graph.arrays, fetch)
             return make_checked(tree)
-
-
-def _flat_names_under(stored: Stored, prefix: str) -> dict[str, Edge]:
-    """The rest of each flat name that a path ends in the middle of."""
-    graph, above = stored.graph, prefix
-    while (route := graph.route(above)) is None:
-        above = above.rpartition("/")[0]
-    entry, start = graph.at(route[-1]), prefix[len(above) :].lstrip("/") + "/"
-    if above == prefix or type(entry) is not NodeRef or graph.nodes[entry.index].kind != paths.FLAT:
-        return {}
-    return {
-        name.removeprefix(start): Edge(entry.index, position)
-        for name, position in graph.positions(entry.index).items()
-        if name.startswith(start)
-    }
 
 
 def list_objects(root: Any) -> dict[str, Any]:

@@ -158,6 +158,8 @@ class ContainerAdapter(Adapter):
     resizable = False
     # Whether a child that is an array has to stay one, so that `None` means "not there".
     typed = False
+    # Whether a child may have been saved with an underscore before its name.
+    underscored = False
 
     @property
     def stateful(self) -> bool:
@@ -174,6 +176,10 @@ class ContainerAdapter(Adapter):
     def info(self, obj: Any) -> Info | None:
         """Facts to store beside the children."""
         return None
+
+    def unseen(self, obj: Any) -> list[str]:
+        """The keys of children that TensorFlow leaves out of its checkpoints, such as seeds."""
+        return []
 
     def base(self, obj: Any) -> Any:
         """An object whose children count as this one's too, or `None`."""
@@ -233,6 +239,8 @@ class StateAdapter(Adapter):
     holds_user_arrays = True
     # Whether the state is saved in the object's stead, with no node for the object itself.
     transparent = False
+    # Whether it also takes a state that another format holds as one plain value or array.
+    takes_bare_value = False
 
     @property
     def stateful(self) -> bool:

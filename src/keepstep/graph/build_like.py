@@ -55,7 +55,7 @@ class LikeBuilder(Builder):
         node, (adapter, _) = self.graph.nodes[index], try_resolve(like)
         if node.kind not in PLAIN and adapter is not None and adapter.stateful:
             return self.matcher.visit(like, edge, path)  # Only filling it can bring it back.
-        if node.kind not in PLAIN and "type" not in (node.info or ()):
+        if node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(node.info or ()):
             self.lose(node, path)
         transform, self.transform = self.transform, self.transform and node.kind not in OPAQUE
         recipe = super().node(edge, index, like, path)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, ROOT, Edge, SavedGraph
-from keepstep.manifest.schema import Entry, NodeRef
+from keepstep.manifest.schema import ArrayRef, Entry, NodeRef
 
 
 def reference(obj: Any) -> Callable[[], Any]:
@@ -88,12 +88,14 @@ class Claims:
         """The topmost unclaimed edges, in the order of the graph."""
         seen: set[int] = set()
         stack: list[Unclaimed] = [Unclaimed(ROOT, "", ())]
+        taken = self._taken(graph)
         while stack:
             here = stack.pop()
             entry = graph.at(here.edge)
             state = self.of(here.edge.node).get(here.edge.position)
             if state is None:
-                yield here
+                if not taken or _has_values(graph.reach(entry, taken)):
+                    yield here
             elif state == OPEN and type(entry) is NodeRef and entry.index not in seen:
                 seen.add(entry.index)
                 marks, above = self.of(entry.index), (*here.above, entry.index)
@@ -108,8 +110,23 @@ class Claims:
 
     def pending(self, graph: SavedGraph) -> Iterator[tuple[str, Entry]]:
         """The saved values that no live object has, with their saved paths."""
+        taken = self._taken(graph)
         for edge, path, _ in self.unclaimed(graph):
-            yield from graph.leaves(graph.at(edge), path)
+            yield from (leaf for leaf in graph.leaves(graph.at(edge), path) if leaf[1] not in taken)
+
+    def _taken(self, graph: SavedGraph) -> set[Entry]:
+        """The nodes and arrays that are claimed whichever path leads to them."""
+        taken: set[Entry] = set()
+        for node, marks in (self._base | self._marks).items() if graph.by_object else ():
+            for position, state in marks.items():
+                entry = graph.at(Edge(node, position))
+                below = graph.reach(entry) if state == DONE else [entry]
+                taken.update(part for part in below if isinstance(part, NodeRef | ArrayRef))
+        return taken
+
+
+def _has_values(entries: Iterator[Entry]) -> bool:
+    return any(entry is not None and type(entry) is not NodeRef for entry in entries)
 
 
 @dataclass

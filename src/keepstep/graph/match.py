@@ -192,7 +192,7 @@ class Matcher:
         try:
             if isinstance(adapter, ArrayAdapter):
                 result = self.arrays.match(adapter, obj, edge, path, typed)
-            elif isinstance(adapter, StateAdapter) and adapter.transparent:
+            elif isinstance(adapter, StateAdapter) and self._is_bare(adapter, edge):
                 result = match_objects.match_transparent(self, adapter, obj, edge, path)
             elif isinstance(adapter, ContainerAdapter | StateAdapter | OptimizerAdapter):
                 result = self._once(adapter, obj, edge, path)
@@ -201,6 +201,13 @@ class Matcher:
         except RefusedError as error:
             raise registry.refusal(path, error) from None
         return given if result is obj else result
+
+    def _is_bare(self, adapter: StateAdapter, edge: Edge | None) -> bool:
+        """Whether an object's state was saved in its stead."""
+        if not adapter.takes_bare_value or edge is None:
+            return adapter.transparent
+        node = self.graph.node(self.graph.at(edge))
+        return node is None or node.kind == "list"
 
     def _value(self, obj: Any, edge: Edge | None, path: str, typed: bool) -> Any:
         if edge is None:

@@ -118,6 +118,11 @@ def _by_key(
     kind = obj.kind if type(obj) is Subtree else adapter.kind
     changes, taken = {}, []
     for key, child, found, below in _walk(m, kind, children, edge, path):
+        if found is None and adapter.underscored and m.rules.saved_path(below) is None:
+            found = child_edge(m, edge, f"_{key}", f"_{key}", flat=False)
+        if found is None and m.graph.by_object and key in adapter.unseen(obj):
+            m.whole.append(below)
+            continue
         result = m.visit(child, found, below, adapter.typed)
         if result is not child:
             changes[key] = result

@@ -10,8 +10,8 @@ from keepstep.graph.match_slots import Pairing, Param
 from keepstep.graph.plan import Change
 from keepstep.graph.report import Problem
 from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, Edge
-from keepstep.manifest.schema import Owner
+from keepstep.manifest.saved import DONE, Edge, SavedGraph
+from keepstep.manifest.schema import Node, NodeRef, Owner
 
 if TYPE_CHECKING:
     from keepstep.graph.match import Matcher
@@ -22,6 +22,8 @@ def match(m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge | None, 
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     settled = m.ledger.optimizers.get(path)
+    if m.graph.by_object and adapter.makes_slots and type(entry) is NodeRef:
+        node = _as_optimizer(m.graph, entry.index)
     if m.dry and settled is not None:
         for position in range(len(adapter.groups(obj))):
             if position not in settled.groups:
@@ -38,6 +40,18 @@ def match(m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge | None, 
         match_objects.match(m, adapter.whole, obj, edge, path)
     else:
         m.misfit(path, type(obj).__name__, entry)
+
+
+def _as_optimizer(graph: SavedGraph, index: int) -> Node:
+    """In TensorFlow's graph, nothing tells an optimizer without slots from any other object."""
+    node = graph.nodes[index]
+    flat = not any(type(child) is NodeRef for child in node.values)
+    if node.kind == "module" and flat and node.keys is not None and "state" not in node.keys:
+        groups = graph.add_node(Node("list", [graph.add_node(Node("dict", [], []))]))
+        values = [*node.values, groups, graph.add_node(Node(paths.FLAT, [], []))]
+        node = Node("optimizer", values, [*node.keys, "param_groups", "state"], owners=[])
+        graph.set_node(index, node)
+    return node
 
 
 class _VariablePairing(Pairing):

@@ -9,6 +9,9 @@ from keepstep.manifest.schema import Atom, Key, Node
 FLAT = "flat"
 # In the `info` of a module that stands for a state dict, or for a level that its dots imply.
 DOTTED, OUTER, INNER = "dotted", "outer", "inner"
+# In the `info` of the root of a graph that TensorFlow wrote. It tracks objects and not paths, so
+# a value is used once any path to it is.
+BY_OBJECT = "by_object"
 
 _SPECIAL = re.compile(r"[%/]|\A\[(?=.*\]\Z)", re.DOTALL)
 

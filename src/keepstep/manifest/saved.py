@@ -1,6 +1,6 @@
 """Finding one's way around a saved object graph."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import IntFlag
 from math import prod
 from typing import NamedTuple
@@ -43,7 +43,11 @@ def size_of(info: ArrayInfo) -> int:
 
 
 class SavedGraph:
-    """The graph of a validated manifest."""
+    """The graph of a validated manifest.
+
+    Attributes:
+        by_object: Whether a value that several paths lead to needs only one of them claimed.
+    """
 
     def __init__(self, body: Body) -> None:
         # The root hangs from a node of its own, at index -1, so that it is an edge like any.
@@ -51,6 +55,8 @@ class SavedGraph:
         self.arrays = body.arrays
         self._positions: dict[int, dict[str, int]] = {}
         self._holds: dict[int, Holds] = {}
+        root = self.node(body.root)
+        self.by_object = root is not None and paths.BY_OBJECT in (root.info or ())
 
     def at(self, edge: Edge) -> Entry:
         """What an edge leads to."""
@@ -128,12 +134,24 @@ class SavedGraph:
 
         return below(node, "")
 
-    def reach(self, entry: Entry) -> Iterator[Entry]:
+    def add_node(self, node: Node) -> NodeRef:
+        """Append a node. The body that the graph was made from does not get it."""
+        self.nodes.insert(-1, node)
+        return NodeRef(len(self.nodes) - 2)
+
+    def set_node(self, index: int, node: Node) -> None:
+        """Replace a node by one whose children begin with the same ones."""
+        self.nodes[index] = node
+        self._positions.pop(index, None)
+
+    def reach(self, entry: Entry, avoid: Container[Entry] = ()) -> Iterator[Entry]:
         """The entry and all that can be reached from it, each node once."""
         seen: set[int] = set()
         stack = [entry]
         while stack:
             entry = stack.pop()
+            if entry in avoid:
+                continue
             if type(entry) is NodeRef:
                 if entry.index in seen:
                     continue

@@ -40,8 +40,14 @@ def inside(value: Any) -> Iterator[Any]:
             yield from inside(part)
 
 
+def _is_unseen(part: Any) -> bool:
+    return isinstance(part, keras.metrics.Metric | keras.random.SeedGenerator)
+
+
 class PartAdapter(InPlaceAdapter):
     """Metrics and seed generators, and the base for layers."""
+
+    underscored = True
 
     def children(self, obj: Any) -> dict[Any, Any]:
         attributes = self.attributes(obj)
@@ -65,8 +71,20 @@ class LayerAdapter(PartAdapter):
         attributes = private.attributes(obj)
         return {"layers": obj.layers} | attributes if private.is_graph(obj) else attributes
 
+    def unseen(self, obj: Any) -> list[str]:
+        held = {name: list(inside(v)) for name, v in public(private.attributes(obj)).items()}
+        return [name for name, parts in held.items() if parts and all(map(_is_unseen, parts))]
+
     def info(self, obj: Any) -> Info | None:
+        info: Info = {"unseen": names} if (names := " ".join(self.unseen(obj))) else {}
         if not isinstance(obj, keras.Model):
-            return None
+            return info or None
         private.take_back_state(obj)
-        return configs.describe("keras", obj, keras.saving.serialize_keras_object)
+        info |= configs.describe("keras", obj, keras.saving.serialize_keras_object)
+        # Where TensorFlow's format has the layers.
+        if isinstance(obj, keras.Sequential):
+            info["operations"] = "sequential"
+        elif private.is_graph(obj):
+            places = (i for i, op in enumerate(obj.operations) if isinstance(op, keras.Layer))
+            info["operations"] = " ".join(map(str, places))
+        return info

@@ -12,7 +12,8 @@ from keepstep.adapters.patching import Patch
 from keepstep.adapters.tensorflow import private
 from keepstep.adapters.tensorflow.trackables import HOLDERS
 from keepstep.errors import UnsupportedError
-from keepstep.graph import pending
+from keepstep.graph import pending, registry
+from keepstep.graph.adapter import ContainerAdapter
 from keepstep.graph.registry import Deliver
 
 _REPLICA = re.compile(r"/replica_[0-9]+/?(?=:0$)")
@@ -27,6 +28,9 @@ def deliver_slots(optimizer: Any) -> None:
 def _on_attach(original: Callable[..., None], holder: Any, name: Any, trackable: Any) -> None:
     original(holder, name=name, trackable=trackable)
     if isinstance(name, str) and pending.awaits(holder):
+        adapter = registry.adapter_for_class(type(holder))
+        if name.startswith("_") and isinstance(adapter, ContainerAdapter) and adapter.underscored:
+            return  # Its path has another name, and Keras 3's own hooks deliver to that.
         for key, child in HOLDERS.pick([(name, trackable)]).items():
             pending.offer(holder, key, child)
 

@@ -24,6 +24,8 @@ def _encode(tensor: Any) -> Any:
 
 
 def _decode(stored: Any) -> Any:
+    if isinstance(stored, bytes | list):  # As TensorFlow's own format gives strings.
+        return tf.constant(stored, tf.string)
     if not isinstance(stored, dict):
         return tf.constant(np.asarray(stored))
     if "variant" in stored:
@@ -62,6 +64,7 @@ class LooseVariableAdapter(StateAdapter):
     """Variables of strings, and those whose shape may change."""
 
     name, holds_user_arrays = "tensorflow.Variable", False
+    takes_bare_value = True
 
     def get_state(self, obj: Any) -> Any:
         with tf.init_scope():
@@ -69,7 +72,7 @@ class LooseVariableAdapter(StateAdapter):
 
     def set_state(self, obj: Any, state: Any) -> None:
         with tf.init_scope():
-            obj.assign(_decode(state["value"]))
+            obj.assign(_decode(state["value"] if isinstance(state, dict) else state))
 
     def signature(self, obj: Any) -> str:
         return f"{obj.dtype.name}{obj.shape}"

@@ -38,9 +38,12 @@ class LayerAdapter(TrackableAdapter):
             children[_GENERATOR] = generator
         return children
 
+    def unseen(self, obj: Any) -> list[str]:
+        return [_GENERATOR]
+
     def info(self, obj: Any) -> Info | None:
         if not isinstance(obj, tf_keras.Model):
-            return None
+            return None if private.layer_generator(obj) is None else {"unseen": _GENERATOR}
         return configs.describe("tf_keras", obj, tf_keras.saving.serialize_keras_object)
 
 

@@ -31,10 +31,17 @@ _FIELDS = {
         6: "fixed32 crc",
         7: "*Slice slices",
     },
+    "Tensor": {1: "int32 dtype", 2: "Shape shape", 4: "bytes content"},
     "Child": {1: "int32 node", 2: "bytes name"},
     "Attribute": {1: "bytes name", 2: "bytes full_name", 3: "bytes key"},
     "Slot": {1: "int32 variable", 2: "bytes name", 3: "int32 node"},
-    "Object": {1: "*Child children", 2: "*Attribute attributes", 3: "*Slot slots"},
+    "Object": {
+        1: "*Child children",
+        2: "*Attribute attributes",
+        3: "*Slot slots",
+        5: "Flag valued",
+    },
+    "Flag": {1: "bool value"},
     "Graph": {1: "*Object nodes"},
     "State": {
         1: "bytes model_checkpoint_path",
@@ -65,7 +72,8 @@ def _classes() -> dict[str, Any]:
 
 
 _CLASSES = _classes()
-Header, Entry, Graph, State = (_CLASSES[name] for name in ("Header", "Entry", "Graph", "State"))
+Header, Entry, Tensor = _CLASSES["Header"], _CLASSES["Entry"], _CLASSES["Tensor"]
+Graph, State = _CLASSES["Graph"], _CLASSES["State"]
 
 
 def parse(record: Any, data: bytes) -> Any:
@@ -74,6 +82,16 @@ def parse(record: Any, data: bytes) -> Any:
         return record.FromString(data)
     except message.DecodeError:
         raise MalformedError(f"it holds a faulty {record.__name__.lower()} record") from None
+
+
+def shape(lengths: tuple[int, ...]) -> dict[str, Any]:
+    """A shape as a field of a message."""
+    return {"dimensions": [{"size": length} for length in lengths]}
+
+
+def shape_of(record: Any) -> tuple[int, ...]:
+    """The shape in a message."""
+    return tuple(dimension.size for dimension in record.shape.dimensions)
 
 
 def text(name: bytes) -> str:

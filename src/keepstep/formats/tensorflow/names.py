@@ -2,8 +2,6 @@
 
 import re
 
-from keepstep.manifest.paths import spell
-
 MAGIC = bytes.fromhex("57fb808b247547db")
 INDEX = ".index"
 STATE = "checkpoint"
@@ -11,6 +9,7 @@ DATA = re.compile(r"(.+)\.data-[0-9]{5,}-of-[0-9]{5,}", re.DOTALL)
 
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "VARIABLE_VALUE"
+ITERATOR = "ITERATOR"
 COUNTER = "save_counter"
 
 
@@ -34,10 +33,3 @@ def escape(name: str) -> str:
 def key(path: str, attribute: str) -> str:
     """The key of an attribute of the object at an escaped path."""
     return f"{path}/.ATTRIBUTES/{escape(attribute)}"
-
-
-def path_of(key: str) -> str:
-    """The keepstep path of the object that a key belongs to."""
-    escaped = key.rpartition("/.ATTRIBUTES/")[0].split("/")
-    plain = (re.sub(r"\.([.S])", lambda m: "." if m[1] == "." else "/", part) for part in escaped)
-    return "/".join(map(spell, filter(None, plain)))

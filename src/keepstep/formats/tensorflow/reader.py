@@ -86,7 +86,7 @@ class Bundle(ForeignStored):
     def complete(self) -> None:
         if not self._completed:
             with causes.reading(self.path + names.INDEX):
-                self.body.root = object_graph.build(self._entries, self.body, self._describe)
+                object_graph.build(self._entries, self.body, self._describe)
                 validate.check_graph(self.body)
             self.graph, self._completed = SavedGraph(self.body), True
 
@@ -98,7 +98,11 @@ class Bundle(ForeignStored):
         found: Inventory,
         ragged: dict[str, Ragged],
     ) -> None:
-        key, dtype, shape = messages.text(name), tensors.NAMES.get(entry.dtype), _shape(entry)
+        key, dtype, shape = (
+            messages.text(name),
+            tensors.NAMES.get(entry.dtype),
+            messages.shape_of(entry),
+        )
         if dtype is None:
             raise UnsupportedError(f"{key!r} has dtype number {entry.dtype}, which keepstep lacks")
         varying = dtype in (tensors.STRING, tensors.VARIANT)
@@ -137,7 +141,7 @@ class Bundle(ForeignStored):
             )
             box = Box(tuple(start for start, _ in ranges), lengths)
             part = messages.parse(messages.Entry, index[key])
-            if (part.dtype, _shape(part)) != (entry.dtype, lengths):
+            if (part.dtype, messages.shape_of(part)) != (entry.dtype, lengths):
                 raise fault
             if 0 not in lengths:
                 parts.append(box)
@@ -151,7 +155,7 @@ class Bundle(ForeignStored):
         end = entry.offset + entry.size
         self._needed[entry.shard] = max(end, self._needed.get(entry.shard, 0))
         extent = Extent(entry.shard, entry.offset, box, coding.unmask(entry.crc))
-        return _Piece(extent, entry.size, _shape(entry))
+        return _Piece(extent, entry.size, messages.shape_of(entry))
 
     def _open(self, store: Store, prefix: str, shard: int) -> Source:
         path, needed = names.data(prefix, shard, self._header.shards), self._needed.get(shard)
@@ -217,10 +221,6 @@ class _Nothing:
 
 
 _NOTHING = _Nothing()
-
-
-def _shape(entry: Any) -> Shape:
-    return tuple(dimension.size for dimension in entry.shape.dimensions)
 
 
 def _place(piece: _Piece) -> Any:

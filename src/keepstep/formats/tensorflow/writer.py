@@ -11,8 +11,9 @@ from keepstep.formats import parts
 from keepstep.formats.native import commit
 from keepstep.formats.streams import Drafts
 from keepstep.formats.tensorflow import coding, messages, names, reader, state, table, tensors
-from keepstep.formats.tensorflow.layout import Layout, Strings, Tensor
+from keepstep.formats.tensorflow.layout import Layout, Tensor
 from keepstep.formats.tensorflow.notes import Notes
+from keepstep.formats.tensorflow.strings import Strings
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body, Head
@@ -84,7 +85,7 @@ def _write_data(
                     output.write(chunk)
             entry: Any = messages.Entry(
                 dtype=tensors.CODES[dtype],
-                shape={"dimensions": [{"size": length} for length in shape]},
+                shape=messages.shape(shape),
                 offset=start,
                 size=output.tell() - start,
                 crc=coding.mask(checksum),
