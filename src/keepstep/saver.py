@@ -7,7 +7,6 @@ from typing import Any, SupportsIndex
 
 from keepstep.checkpoint import background, restoring
 from keepstep.checkpoint.saving import Request, SaveQueue
-from keepstep.checkpoint.sessions import within
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import UnsupportedError
 from keepstep.formats.native import reader
@@ -58,8 +57,7 @@ class Saver:
             path = store.join(path, "ckpt")
         if global_step is not None:
             path = f"{path}-{operator.index(global_step)}"
-        with within(session):
-            SaveQueue().save(root, Request(store, path, options))
+        SaveQueue().save(root, Request(store, path, options, session=session))
         if self._last is not None:
             self._last.warn_once(carried=False)
         return path

@@ -79,6 +79,7 @@ class Checkpoint:
         blocking: bool = True,
         metadata: Mapping[Any, Any] | None = None,
         options: CheckpointOptions | None = None,
+        session: Any = None,
     ) -> str:
         """Save to exactly this path, after any save that is still in flight.
 
@@ -87,11 +88,14 @@ class Checkpoint:
             blocking: If false, return once the values are copied, and write in the background.
             metadata: Plain values to store beside the state. See `Reader.metadata`.
             options: Rarely needed settings.
+            session: In TensorFlow's graph mode, the session, if it is not the default one.
 
         Returns:
             The absolute path of the checkpoint.
         """
-        request = Request(*locate(path, options), options, metadata, self.save_counter)
+        request = Request(
+            *locate(path, options), options, metadata, self.save_counter, session=session
+        )
         self._saves.save(self, request, blocking=blocking)
         return request.path
 
@@ -102,12 +106,15 @@ class Checkpoint:
         blocking: bool = True,
         metadata: Mapping[Any, Any] | None = None,
         options: CheckpointOptions | None = None,
+        session: Any = None,
     ) -> str:
         """Raise `save_counter` to N, and `write` to `<prefix>-N`."""
         store, path = locate(prefix, options)
         if os.fsdecode(prefix).endswith(("/", os.sep)):  # The name was left out.
             path = store.join(path, "ckpt")
-        request = Request(store, f"{path}-{self.save_counter + 1}", options, metadata)
+        request = Request(
+            store, f"{path}-{self.save_counter + 1}", options, metadata, session=session
+        )
         return save_counted(self, request, blocking=blocking)
 
     def restore(

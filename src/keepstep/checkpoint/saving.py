@@ -13,6 +13,7 @@ from keepstep.checkpoint import background, catalog, exporting
 from keepstep.checkpoint.background import Flight
 from keepstep.checkpoint.exporting import Export
 from keepstep.checkpoint.fetch import StoredFetch
+from keepstep.checkpoint.sessions import within
 from keepstep.errors import KeepstepError, UnsupportedError
 from keepstep.formats.native import commit, reader, writer
 from keepstep.formats.native.incremental import Baseline
@@ -50,6 +51,7 @@ class Request:
     baseline: Baseline | None = None
     around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     counted: bool = False
+    session: Any = None
 
     @property
     def format(self) -> str:
@@ -100,7 +102,7 @@ class SaveQueue:
                 commit.check_target(request.store, request.path)
             else:
                 exporting.check_target(request.store, request.path, request.format)
-            with walking():
+            with walking(), within(request.session):
                 captured, carried = _capture(root, request.metadata)
                 draft = _draft(captured, request.format)
                 if not blocking:

@@ -130,6 +130,7 @@ class CheckpointManager:
         metrics: Mapping[str, Any] | None = None,
         force: bool = False,
         metadata: Mapping[Any, Any] | None = None,
+        session: Any = None,
     ) -> str | None:
         """Save if it is time to, and prune once the save is durable.
 
@@ -139,6 +140,7 @@ class CheckpointManager:
                 Saving again the step that was last saved or restored keeps its metrics.
             force: Save whatever `when` says.
             metadata: Plain values to store beside the state.
+            session: In TensorFlow's graph mode, the session, if it is not the default one.
 
         Returns:
             The checkpoint's path, or `None` if it is not time.
@@ -157,6 +159,7 @@ class CheckpointManager:
         # A run often ends by saving its last step once more, which must not unseat the best.
         numbers = self._last_metrics.get(number, {}) | _numbers(metrics or {})
         request = self._request(number, numbers, metadata)
+        request.session = session
         save_counted(self.checkpoint, request, blocking=self._blocking)
         self._last_metrics = {number: numbers}
         self._since = time.monotonic()
