@@ -16,9 +16,9 @@ _thread = threading.local()
 
 
 class Patch(NamedTuple):
-    """A method, or a property's getter, to wrap."""
+    """A method, a property's getter or a module's function, to wrap."""
 
-    cls: type
+    cls: Any
     name: str
     around: Around
 

@@ -12,7 +12,7 @@ from keepstep.adapters import host, patching
 from keepstep.adapters.jax.arrays import ARRAYS
 from keepstep.adapters.jax.pytrees import as_child
 from keepstep.graph import pending, registry
-from keepstep.graph.adapter import Adapter, ContainerAdapter, Fill, View
+from keepstep.graph.adapter import Adapter, ContainerAdapter, Fill, Info, View
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
 
@@ -73,6 +73,26 @@ class ModuleAdapter(ContainerAdapter):
         vars(obj).update(changes)
 
 
+class StateAdapter(ContainerAdapter):
+    """`nnx.State`, which has the paths of the module that it was taken from."""
+
+    kind, plain = "dict", True
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        return {str(key): obj[key] for key in obj}
+
+    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+        keys = {str(key): key for key in obj}
+        for name, value in changes.items():
+            obj[keys[name]] = value
+
+    def reset(self, obj: Any, children: Any) -> None:
+        self.update(obj, children)
+
+    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+        return nnx.State(like.raw_mapping)
+
+
 def _holds_state(value: Any) -> bool:
     if isinstance(value, _STATE):
         return True
@@ -87,6 +107,7 @@ def _on_attach(original: Callable[..., None], module: Any, name: str, value: Any
 
 _BOXES = _BoxAdapter()
 registry.add(VariableAdapter(), nnx.Variable)
+registry.add(StateAdapter(), nnx.State)
 registry.add(ModuleAdapter(), nnx.Pytree)
 registry.capabilities["flax.nnx"] = registry.Capabilities(
     watch=patching.Switch(patching.Patch(nnx.Pytree, "__setattr__", _on_attach))

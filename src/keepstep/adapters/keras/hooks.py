@@ -1,7 +1,7 @@
 """How pending values reach what Keras builds later, and how new variables are named.
 
 Making a variable only raises a flag, since it has no place yet. The values are delivered when a
-layer has been built, and before a layer or an optimizer is used.
+layer has been built or a metric has been given it, and before a layer or an optimizer is used.
 """
 
 import threading
@@ -31,6 +31,7 @@ watch = patching.Switch(
     Patch(private.Tracker, private.TRACKS, after(lambda _: _made.set())),
     Patch(_Layer, private.AFTER_BUILD, after(_deliver)),
     Patch(_Layer, "__call__", before(_deliver)),
+    Patch(keras.metrics.Metric, "__setattr__", after(_deliver)),
     Patch(keras.Model, "compile", after(_deliver)),
     Patch(private.BaseOptimizer, "variables", before(_deliver)),
     Patch(private.BaseOptimizer, private.BEFORE_UPDATE, before(_deliver)),

@@ -12,8 +12,10 @@ from keepstep.adapters.tensorflow import (
     trackables,
     variables,
 )
+from keepstep.errors import KeepstepError
 from keepstep.graph import registry
 
+private.let_through(KeepstepError)
 registry.add(tensors.TENSORS, tf.Tensor, names=("tensorflow",))
 registry.add(variables.VARIABLES, tf.Variable)
 registry.add(states.LOOSE, names=(states.LOOSE.name,))

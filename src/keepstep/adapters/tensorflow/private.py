@@ -1,6 +1,7 @@
 """Every use of a private part of TensorFlow and tf_keras. `tests/tensorflow` pins each one."""
 
 import copy
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,6 +23,11 @@ LAYER_BUILDS = "_maybe_build"
 
 # Lists in a tf_keras optimizer that hold no slots, whatever their length.
 NOT_SLOTS = ("_variables",)
+
+
+def let_through(error: type[Exception]) -> None:
+    """Keep `tf.function` from raising one of its own errors in the place of these."""
+    error.ag_pass_through = True  # type: ignore[attr-defined]
 
 
 def children(obj: Any) -> dict[Any, Any]:
@@ -127,6 +133,11 @@ def own_weights(layer: Any) -> list[Any]:
 def layer_generator(layer: Any) -> Any:
     """The `tf.random.Generator` of a tf_keras layer such as dropout, if it has made one."""
     return getattr(vars(layer).get("_random_generator"), "_generator", None)
+
+
+def serializer(tf_keras: Any) -> tuple[Any, str]:
+    """The module and the name of the function that calls itself for each part of a config."""
+    return sys.modules[tf_keras.saving.serialize_keras_object.__module__], "serialize_keras_object"
 
 
 def global_generator() -> Any:

@@ -25,11 +25,8 @@ def dtype_name(dtype: Any) -> str | None:
 def from_host(array: dtypes.Array) -> Any:
     """A tensor on the host, which may take over the array's memory."""
     with tf.init_scope(), tf.device("CPU:0"):
-        if (
-            array.nbytes >= _WORTH_SHARING
-            and array.dtype.isbuiltin == 1
-            and array.dtype.kind in "fiu"
-        ):
+        common = array.dtype.kind in "fiu" and array.dtype.type.__module__ == "numpy"
+        if common and array.nbytes >= _WORTH_SHARING:
             return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
         return tf.constant(array)
 

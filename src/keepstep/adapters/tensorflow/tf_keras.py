@@ -44,7 +44,16 @@ class LayerAdapter(TrackableAdapter):
     def info(self, obj: Any) -> Info | None:
         if not isinstance(obj, tf_keras.Model):
             return None if private.layer_generator(obj) is None else {"unseen": _GENERATOR}
-        return configs.describe("tf_keras", obj, tf_keras.saving.serialize_keras_object)
+        return configs.describe("tf_keras", obj, _serialize)
+
+
+def _serialize(model: Any) -> Any:
+    def with_ellipsis(original: Any, obj: Any) -> Any:  # Which a slicing layer may hold.
+        return {"class_name": "__ellipsis__"} if obj is Ellipsis else original(obj)
+
+    module, name = private.serializer(tf_keras)
+    with patching.patched(Patch(module, name, with_ellipsis)):
+        return getattr(module, name)(model)
 
 
 class _LossScaleAdapter(InPlaceAdapter):

@@ -43,12 +43,12 @@ class GlobalRandom:
         }
 
     def set_state(self, state: Any) -> None:
-        torch.set_rng_state(state["cpu"])
+        torch.set_rng_state(torch.as_tensor(state["cpu"], device="cpu"))
         saved, present = state["cuda"], torch.cuda.device_count() if state["cuda"] else 0
         if present:
             # Otherwise the state is only queued, and a seed queued earlier would be set last.
             torch.cuda.init()  # type: ignore[no-untyped-call]
-        torch.cuda.set_rng_state_all(saved[:present])
+        torch.cuda.set_rng_state_all([torch.as_tensor(s, device="cpu") for s in saved[:present]])
         if len(saved) > present:
             warn(f"Generators were saved for {len(saved)} CUDA devices, and there are {present}.")
 

@@ -1,0 +1,1 @@
+"""keepstep inside the training loops of other libraries."""

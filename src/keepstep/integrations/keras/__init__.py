@@ -1,0 +1,9 @@
+"""Resuming `model.fit`, in Keras 3 and in `tf_keras`. Only the model's own Keras is imported."""
+
+from keepstep.integrations.keras.callback import (
+    CheckpointManagerCallback,
+    build_checkpoint_callback,
+)
+from keepstep.integrations.keras.loading import load_model
+
+__all__ = ["CheckpointManagerCallback", "build_checkpoint_callback", "load_model"]

@@ -1,0 +1,330 @@
+"""The callback that saves a run from inside `fit`, and resumes it."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+from keepstep.adapters.slots import assign
+from keepstep.checkpoint.checkpoint import Checkpoint
+from keepstep.checkpoint.status import RestoreStatus
+from keepstep.errors import MismatchError, listed, warn
+from keepstep.integrations.keras import feeding, private, progress
+from keepstep.policies import Moment, When
+from keepstep.run.manager import CheckpointManager
+from keepstep.storage.locate import Location, locate
+
+
+@dataclass
+class _Gate:
+    """A `when` that can be shut, to ask the manager whether a signal has come."""
+
+    when: When | None
+    shut: bool = False
+
+    def due(self, moment: Moment) -> bool:
+        return not self.shut and (self.when is None or self.when.due(moment))
+
+
+class _Manager(CheckpointManager):
+    """Adds the position to the metadata of every save, also of those that the user asks for."""
+
+    def save(
+        self,
+        step: SupportsIndex | None = None,
+        *,
+        metadata: Mapping[Any, Any] | None = None,
+        **rest: Any,
+    ) -> str | None:
+        fit = self.checkpoint.fit
+        position = {"epoch": fit.epoch, "batch": fit.batch}
+        return super().save(step, metadata={**(metadata or {}), **position}, **rest)
+
+
+class CheckpointManagerCallback:
+    """Saves a model during `fit`, and resumes from the folder's latest checkpoint.
+
+    ```python
+    callback = CheckpointManagerCallback(model, "runs/a", max_to_keep=3)
+    model.fit(x, y, epochs=20, initial_epoch=callback.initial_epoch, callbacks=[callback])
+    ```
+
+    The run is restored when `initial_epoch` is first read, or else when `fit` begins, and `fit`
+    then starts at the restored epoch. So weights and epoch never resume apart. The counters of
+    `EarlyStopping`, `ReduceLROnPlateau`, `ModelCheckpoint` and of any callback with `state_dict`
+    and `load_state_dict` resume too.
+
+    Args:
+        model: A model of Keras 3 or of `tf_keras`. It need not be built.
+        directory: The run folder.
+        period: Save after each epoch whose count is a multiple of this, as `ckpt-<epochs>`.
+        save_on_train_end: Also save after the last epoch.
+        every_n_batches: Also save after this many batches. Checkpoints are then numbered by
+            the count of batches, and not of epochs.
+        **manager_arguments: For `CheckpointManager`, such as `max_to_keep`, `keep`, `blocking`
+            and `signals`. `when` can turn down the saves that are due, but for the last.
+
+    Attributes:
+        manager: The `CheckpointManager`. It is closed when `fit` ends.
+        restore_status: The status of the last restore, or `None` before there has been one.
+    """
+
+    params: dict[str, Any]
+    model: Any
+
+    def __new__(cls, model: Any, *_: Any, **__: Any) -> "CheckpointManagerCallback":
+        """Make it a callback of the Keras that the model belongs to."""
+        own: type = cls
+        return object.__new__(_derived(own, private.package_of(model).callbacks.Callback))
+
+    def __init__(
+        self,
+        model: Any,
+        directory: Location,
+        period: int = 1,
+        save_on_train_end: bool = True,
+        *,
+        every_n_batches: int | None = None,
+        **manager_arguments: Any,
+    ) -> None:
+        super().__init__()
+        for name, count in (("period", period), ("every_n_batches", every_n_batches)):
+            if count is not None and operator.index(count) < 1:
+                raise ValueError(f"{name} must be at least 1, not {count}.")
+        self._period, self._at_end, self._batches = period, save_on_train_end, every_n_batches
+        self._fit, self._gate = progress.Progress(model), _Gate(manager_arguments.pop("when", None))
+        self._new_manager = functools.partial(
+            _Manager,
+            Checkpoint(model=model, fit=self._fit),
+            directory,
+            when=self._gate,
+            **manager_arguments,
+        )
+        self.manager, self._closed = self._new_manager(), False
+        self.restore_status: RestoreStatus | None = None
+        self._feed: feeding.Batches | None = None
+        self._undo: list[Callable[[], None]] = []
+        self._first_epoch = True
+        self._supports_tf_logs = True  # Or tf_keras waits for each step, to convert its logs.
+
+    @property
+    def initial_epoch(self) -> int:
+        """How many epochs are finished. The first read restores the run, if there is one."""
+        if self.restore_status is None:
+            self.restore()
+        return self._fit.epoch
+
+    def restore(self, path: Location | None = None, **as_restore: Any) -> RestoreStatus:
+        """Restore a checkpoint, or the folder's newest that verifies, with its epoch.
+
+        Further arguments are those of `Checkpoint.restore`.
+        """
+        if path is None:
+            self.manager.restore_or_initialize(**as_restore)
+            self.restore_status = self.manager.restore_status
+        else:
+            self.restore_status = self.manager.checkpoint.restore(path, **as_restore)
+        return self.restore_status
+
+    def feed(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        seed: int = 0,
+        augment: feeding.Augment | None = None,
+    ) -> dict[str, Any]:
+        """Arguments for `fit` with which shuffled and augmented data resumes exactly.
+
+        ```python
+        model.fit(**callback.feed(x, y, batch_size=64), epochs=20, callbacks=[callback])
+        ```
+
+        Args:
+            x: An array, or a tuple or dict of them. Memory maps and HDF5 datasets work too.
+            y: Likewise, or `None`.
+            sample_weight: Likewise.
+            batch_size: The last batch of an epoch may be smaller.
+            shuffle: Whether each epoch has an order of its own.
+            seed: With the epoch, it fixes that order.
+            augment: Called as `augment(batch, rng)` with a tuple of arrays and a NumPy
+                generator that belongs to that batch. It returns the batch to use.
+        """
+        data = (x, y, sample_weight)[: 3 if sample_weight is not None else 1 if y is None else 2]
+        batches = feeding.Batches(data, batch_size, shuffle, seed, augment, self.initial_epoch)
+        if batches.steps % (per_call := private.steps_per_call(self._fit.model)):
+            raise ValueError(
+                f"An epoch has {batches.steps} batches, so steps_per_execution={per_call} would "
+                "run past its end. Choose one that divides it."
+            )
+        self._feed = batches
+        return {
+            "x": batches.dataset(private.package_of(self._fit.model)),
+            "steps_per_epoch": batches.steps,
+            "initial_epoch": self.initial_epoch,
+            "shuffle": False,
+        }
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._clean_up()
+        if self._closed:
+            self.manager, self._closed = self._new_manager(), False
+        epoch, self._first_epoch = self.initial_epoch, True
+        if self._fit.waiting is not None:
+            self._undo.append(private.start_at(self._fit.model, epoch))
+        if self._feed is not None:
+            self._feed.first_epoch = epoch
+        if (owner := private.callback_list(self._fit.model, self)) is not None:
+            self._take_place(owner)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        fit, saved = self._fit, self._fit.waiting
+        self._clean_up()
+        if saved is not None:
+            fit.resume_callbacks(saved["callbacks"])
+            # Starting an epoch may draw from them, as a shuffling `DataLoader` does.
+            progress.set_generators(saved.get("generators_at_start", saved["generators"]))
+            if fit.batch:
+                self._skip_batches(saved)
+        else:
+            fit.batch = 0
+        fit.epoch, fit.generators_at_start = epoch, progress.generators()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        fit = self._fit
+        if fit.waiting is not None and not fit.batch:
+            if self._feed is not None:  # An unbroken run started its iterator only once.
+                progress.set_generators(fit.waiting["generators"])
+            fit.waiting = None
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        fit, done = self._fit, batch + 1
+        if fit.waiting is not None:
+            if done >= fit.batch:
+                self._catch_up(fit.waiting)
+            return
+        earlier, fit.step = fit.step, fit.step + done - fit.batch
+        fit.batch, fit.logs = done, logs or {}
+        due = self._batches is not None and fit.step // self._batches > earlier // self._batches
+        self._save(due)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        fit = self._fit
+        self._clean_up()
+        if fit.waiting is not None and fit.batch:
+            warn(f"The run stopped after batch {fit.batch}, but epoch {epoch} now has fewer.")
+        fit.epoch, fit.batch, fit.waiting = epoch + 1, 0, None
+        # Saved here, as `fit` goes on to overwrite the weights with their average or their best.
+        last = fit.epoch == self.params.get("epochs") or fit.model.stop_training
+        metrics = {
+            name: v
+            for name, v in (logs or {}).items()
+            if not getattr(v, "shape", ()) and hasattr(v, "__float__")
+        }
+        self._save(fit.epoch % self._period == 0, force=self._at_end and last, metrics=metrics)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._clean_up()
+        self._closed, self._feed = True, None
+        self.manager.close()
+
+    def _save(self, due: bool, *, force: bool = False, metrics: Any = None) -> None:
+        fit = self._fit
+        # A save within an epoch has that epoch's number, and is replaced when it ends.
+        number = fit.step if self._batches else fit.epoch + bool(fit.batch)
+        self._gate.shut = not due
+        try:
+            wanted = force or self.manager.should_save(number)
+        finally:
+            self._gate.shut = False
+        if wanted:
+            self.manager.save(number, metrics=metrics, force=True)
+
+    def _take_place(self, owner: Any) -> None:
+        """Run after the other callbacks have counted, and before any swaps the weights."""
+        others = self._fit.siblings = [other for other in owner.callbacks if other is not self]
+        swaps = [i for i, other in enumerate(others) if getattr(other, "swap_on_epoch", False)]
+        place = min(swaps, default=len(others))
+        owner.callbacks = [*others[:place], self, *others[place:]]
+        if late := [name for name, c in self._fit.stateful().items() if c in others[place:]]:
+            warn(
+                f"The counters of {listed(late)} are saved an epoch behind, since a save has to "
+                "come before the weights are swapped. List SwapEMAWeights after them."
+            )
+
+    def _skip_batches(self, saved: dict[str, Any]) -> None:
+        model = self._fit.model
+
+        def metrics_unbuilt() -> bool:
+            return len(self._fit.metric_variables()) < len(saved["metrics"])
+
+        self._undo.append(
+            functools.partial(private.set_train_function, model, model.train_function)
+        )
+        private.set_train_function(model, private.skipper(model, saved["logs"], metrics_unbuilt))
+        if (owner := private.callback_list(model, self)) is not None:
+            # The other callbacks have seen these batches, and must not count them again.
+            self._undo.append(functools.partial(setattr, owner, "callbacks", owner.callbacks))
+            owner.callbacks = [self]
+
+    def _catch_up(self, saved: dict[str, Any]) -> None:
+        """All that was trained on has been skipped, so the epoch goes on as it was."""
+        self._clean_up()
+        _ = self.model  # On JAX, this takes the variables back from the step.
+        variables, values = self._fit.metric_variables(), saved["metrics"]
+        if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
+            raise MismatchError(
+                "The run stopped within an epoch, and the model now has other metrics. Compile "
+                "it with those that it had, or restore a checkpoint from the end of an epoch."
+            )
+        for variable, value in zip(variables, values, strict=True):
+            assign(variable, value)
+        progress.set_generators(saved["generators"])
+        self._fit.logs, self._fit.waiting = saved["logs"], None
+
+    def _clean_up(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+@functools.cache
+def _derived(cls: type[Any], base: type) -> type[CheckpointManagerCallback]:
+    return (
+        cls
+        if issubclass(cls, base)
+        else type(cls.__name__, (cls, base), {"__module__": cls.__module__})
+    )
+
+
+def build_checkpoint_callback(
+    model: Any, dataset: Any, log_dir: Location, save_period: int, ckpt_path: Location | None
+) -> tuple[CheckpointManagerCallback, int]:
+    """A callback that saves to `<log_dir>/save`, with the run restored, and the epoch to start at.
+
+    Args:
+        model: A compiled model of Keras 3 or of `tf_keras`.
+        dataset: The data for `fit`. A model without weights is called on its first batch, which
+            trains nothing, so that it is built and checked at once. `None` leaves it to `fit`.
+        log_dir: The folder above the run folder.
+        save_period: Save after this many epochs, and after the last.
+        ckpt_path: The checkpoint to resume from. If empty, the folder's latest, if there is one.
+    """
+    store, folder = locate(log_dir)
+    callback = CheckpointManagerCallback(model, store.join(folder, "save"), save_period)
+    if (ckpt_path or callback.manager.latest_checkpoint) and not _has_weights(model):
+        inputs = feeding.first_inputs(dataset)
+        if inputs is not None:
+            model(inputs)
+    callback.restore(ckpt_path or None)
+    return callback, callback.initial_epoch
+
+
+def _has_weights(model: Any) -> bool:
+    try:
+        return bool(model.trainable_weights)
+    except ValueError:  # As tf_keras says that they have not been made.
+        return False

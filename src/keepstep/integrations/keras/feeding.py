@@ -1,0 +1,81 @@
+"""Batches that depend only on a seed and their position, so that `fit` can start at any epoch."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Augment = Callable[[Any, np.random.Generator], Any]
+
+
+@dataclass
+class Batches:
+    """An endless series of epochs over some arrays. `first_epoch` says where it begins."""
+
+    data: tuple[Any, ...]
+    batch_size: int
+    shuffle: bool
+    seed: int
+    augment: Augment | None
+    first_epoch: int = 0
+    _order: tuple[int, Any] = field(default=(-1, None), repr=False)
+
+    def __post_init__(self) -> None:
+        lengths: set[int] = set()
+        _each(lambda array: lengths.add(len(array)), self.data)
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(f"The arrays need one length, above 0, and have {sorted(lengths)}.")
+        if self.batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {self.batch_size}.")
+        self.samples = lengths.pop()
+        self.steps = -(-self.samples // self.batch_size)
+
+    def __getitem__(self, position: int) -> Any:
+        epoch, index = divmod(self.first_epoch * self.steps + position, self.steps)
+        known, order = self._order
+        if known != epoch:
+            order = np.arange(self.samples)
+            if self.shuffle:
+                np.random.default_rng([self.seed, epoch]).shuffle(order)
+            self._order = epoch, order
+        # Sorted, which is faster from a memory map, and which HDF5 insists on.
+        rows = np.sort(order[index * self.batch_size :][: self.batch_size])
+        batch = _each(lambda array: np.asarray(array[rows]), self.data)
+        if self.augment is None:
+            return batch
+        return self.augment(batch, np.random.default_rng([self.seed, epoch, index + 1]))
+
+    def dataset(self, package: Any) -> Any:
+        """These batches as something that `fit` neither shuffles nor takes an end from."""
+        if package.__name__ == "keras":
+            methods = {"__getitem__": lambda _, position: self[position], "num_batches": None}
+            return type("Feed", (package.utils.PyDataset,), methods)()
+        import tensorflow as tf
+
+        def spec(array: Any) -> Any:
+            return tf.TensorSpec((None, *array.shape[1:]), array.dtype)
+
+        return tf.data.Dataset.from_generator(
+            lambda: map(self.__getitem__, itertools.count()), output_signature=_each(spec, self[0])
+        )
+
+
+def _each(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _each(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return tuple(_each(function, item) for item in tree)
+    return function(tree)
+
+
+def first_inputs(dataset: Any) -> Any:
+    """The inputs of a dataset's first batch, or `None` if looking would use them up."""
+    if dataset is None or hasattr(dataset, "__next__"):
+        return None
+    if isinstance(dataset, tuple | dict) or hasattr(dataset, "shape"):
+        batch = _each(lambda array: array[:1], dataset)
+    else:
+        batch = next(iter(dataset), None) if hasattr(dataset, "__iter__") else dataset[0]
+    return batch[0] if isinstance(batch, tuple | list) else batch

@@ -1,0 +1,90 @@
+"""Rebuilding a Keras model from the config that is stored beside its values."""
+
+import importlib
+import json
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from keepstep.checkpoint import restoring
+from keepstep.checkpoint.checkpoint import Checkpoint
+from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
+from keepstep.graph.adapter import Info
+from keepstep.integrations.keras.vetting import Vetter
+from keepstep.manifest import paths
+from keepstep.manifest.saved import ROOT, SavedGraph
+from keepstep.manifest.schema import NodeRef
+from keepstep.storage.locate import Location
+
+_PACKAGES = ("keras", "tf_keras")
+
+
+def load_model(
+    path: Location, custom_objects: Mapping[str, Any] | None = None, *, select: str | None = None
+) -> Any:
+    """Rebuild a model, compiled as it was, with its weights and its optimizer's state.
+
+    No code from the checkpoint is run. Classes and functions come only from Keras itself, from
+    `custom_objects` and from Keras's registry.
+
+    Args:
+        path: Any checkpoint that holds a Keras model, or a run folder for its latest.
+        custom_objects: Your own classes and functions, by name.
+        select: The model's path, such as `"generator"`, if the checkpoint holds several.
+
+    Raises:
+        UnsupportedError: The model has no config, or that names a lambda or an unknown class.
+    """
+    with closing(restoring.open_stored(path)) as stored:
+        if select is not None:
+            stored.find(select)
+        where, info = _find(stored.graph, stored.path, select)
+        source = stored.path
+    if "config" not in info:
+        raise UnsupportedError(
+            f"The model in {source} was saved without a config: {info.get('no_config')}. Build "
+            "it yourself, and restore it with a Checkpoint."
+        )
+    package, custom = importlib.import_module(str(info["package"])), dict(custom_objects or {})
+    try:
+        config = json.loads(
+            str(info["config"]), object_hook=_ellipsis if package.__name__ == "tf_keras" else None
+        )
+    except ValueError as error:
+        raise CorruptError(f"The model's config in {source} is not JSON: {error}.") from None
+    Vetter(package, custom, source).check(config)
+    try:
+        model = package.saving.deserialize_keras_object(config, custom, safe_mode=True)
+    except (TypeError, ValueError) as error:
+        if not isinstance(error, KeepstepError):
+            error.add_note(f"keepstep was rebuilding the model in {source!r} from its config.")
+        raise
+    # What is beside the model is not wanted. Its own pending values still reach it.
+    Checkpoint(model).restore(source, rename={"": where} if where else None).expect_partial()
+    return model
+
+
+def _ellipsis(item: dict[str, Any]) -> Any:
+    return ... if item == {"class_name": "__ellipsis__"} else item
+
+
+def _find(graph: SavedGraph, source: str, select: str | None) -> tuple[str, Info]:
+    """The path and the facts of the outermost model, or of the selected one."""
+    route = graph.route(select or "") or [ROOT]
+    found: dict[str, Info] = {}
+    queue, seen = deque([(select or "", graph.at(route[-1]))]), set()
+    while queue:
+        path, entry = queue.popleft()
+        if type(entry) is NodeRef and entry.index not in seen:
+            seen.add(entry.index)
+            node = graph.nodes[entry.index]
+            if node.info and node.info.get("package") in _PACKAGES:
+                found[path] = node.info
+            else:
+                below = zip(paths.segments_of(node), node.values, strict=True)
+                queue.extend((paths.join(path, segment), child) for segment, child in below)
+    if len(found) != 1:
+        remedy = f"Pass select= with one of {sorted(found)}" if found else "Use keepstep.load"
+        raise UnsupportedError(f"{source} holds {len(found) or 'no'} Keras models. {remedy}.")
+    return found.popitem()

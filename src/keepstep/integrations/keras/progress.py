@@ -1,0 +1,119 @@
+"""How far `fit` has come, and all else of it that is not in the model."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keepstep.run.random_state import RandomState
+
+# The attributes in which Keras's own callbacks count, by the name of their class.
+_COUNTERS = {
+    "EarlyStopping": ("wait", "best", "best_epoch", "best_weights"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "ModelCheckpoint": ("best",),
+}
+
+
+@dataclass
+class Progress:
+    """Tracked beside the model, as `fit`.
+
+    Attributes:
+        epoch: How many epochs are finished.
+        batch: How many batches of the next epoch are.
+        step: How many batches are, in all epochs.
+        waiting: A restored state that `fit` has yet to be given.
+    """
+
+    model: Any
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+    logs: Any = None
+    siblings: list[Any] = field(default_factory=list)
+    generators_at_start: dict[str, Any] = field(default_factory=dict)
+    waiting: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, the generators, the callbacks' counters and the epoch's metrics so far."""
+        if self.waiting is not None:
+            return self.waiting
+        state = {"epoch": self.epoch, "batch": self.batch, "step": self.step}
+        within = {}
+        if self.batch:
+            within = {
+                "generators_at_start": self.generators_at_start,
+                "metrics": [np.asarray(variable.numpy()) for variable in self.metric_variables()],
+                "logs": {
+                    name: np.asarray(value).tolist() for name, value in _hosted(self.logs).items()
+                },
+            }
+        callbacks = {name: _state_of(callback) for name, callback in self.stateful().items()}
+        return state | {"generators": generators(), "callbacks": callbacks} | within
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the position. The rest waits, since `fit` resets it all as it begins."""
+        self.epoch, self.batch, self.step = state["epoch"], state["batch"], state["step"]
+        self.waiting = state
+
+    def metric_variables(self) -> list[Any]:
+        """The variables of all the model's metrics, as far as those are built."""
+        return [variable for metric in self.model.metrics for variable in metric.variables]
+
+    def stateful(self) -> dict[str, Any]:
+        """The other callbacks that have state, by their kind and their place among that kind."""
+        found, seen = {}, Counter[str]()
+        for callback in self.siblings:
+            if kind := _kind_of(callback):
+                found[f"{kind}-{seen[kind]}"] = callback
+                seen[kind] += 1
+        return found
+
+    def resume_callbacks(self, saved: dict[str, Any]) -> None:
+        """Give the other callbacks their counters."""
+        for name, callback in self.stateful().items():
+            if name in saved and hasattr(callback, "load_state_dict"):
+                callback.load_state_dict(saved[name])
+            elif name in saved:
+                vars(callback).update(saved[name])
+
+
+def _kind_of(callback: Any) -> str | None:
+    if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+        return type(callback).__name__
+    return next((cls.__name__ for cls in type(callback).__mro__ if cls.__name__ in _COUNTERS), None)
+
+
+def _state_of(callback: Any) -> Any:
+    if hasattr(callback, "state_dict"):
+        return callback.state_dict()
+    return {
+        name: _hosted(getattr(callback, name, None)) for name in _COUNTERS[str(_kind_of(callback))]
+    }
+
+
+def _hosted(value: Any) -> Any:
+    """A tree with NumPy's arrays for a backend's, so that every other backend can read it."""
+    if isinstance(value, dict):
+        return {key: _hosted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_hosted, value))
+    if hasattr(value, "detach"):
+        return value.detach().cpu().numpy()
+    return np.asarray(value) if hasattr(value, "shape") and not np.isscalar(value) else value
+
+
+def generators() -> dict[str, Any]:
+    """The state of the global random generators."""
+    states: dict[str, Any] = _hosted(RandomState().state_dict())
+    return states
+
+
+def set_generators(states: dict[str, Any]) -> None:
+    """Put back what `generators` gave, but for frameworks that this process does not use."""
+    RandomState().load_state_dict(
+        {name: state for name, state in states.items() if name == "python" or name in sys.modules}
+    )

@@ -1,0 +1,75 @@
+"""Lightning's checkpoints in keepstep's format: durable, checksummed and free of pickle."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from keepstep.adapters.torch import private
+from keepstep.checkpoint import functional
+from keepstep.errors import UnsupportedError
+from keepstep.formats.native import commit, reader
+from keepstep.options import CheckpointOptions
+from keepstep.storage.locate import Location, locate
+
+try:
+    from lightning.pytorch.plugins.io import CheckpointIO
+except ImportError as error:
+    raise UnsupportedError(
+        f"This needs lightning, which cannot be imported ({error}). Install keepstep with its "
+        "'lightning' extra."
+    ) from error
+
+# What modules note about themselves hangs on a state dict as an attribute, and is no item of it.
+_VERSIONS = "state_dict_metadata"
+
+
+class KeepstepIO(CheckpointIO):  # type: ignore[misc]
+    """A plugin for `Trainer(plugins=[KeepstepIO()])`. Each `.ckpt` is then a checkpoint folder.
+
+    It reads Lightning's own `.ckpt` files too, if they hold only weights and plain values.
+
+    Args:
+        options: Rarely needed settings.
+    """
+
+    def __init__(self, options: CheckpointOptions | None = None) -> None:
+        super().__init__()
+        self._options = options
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None
+    ) -> None:
+        """Save, and return once the checkpoint is durable."""
+        if storage_options is not None:
+            raise TypeError("KeepstepIO takes no storage_options. Give it CheckpointOptions.")
+        versions = dict(private.metadata(checkpoint.get("state_dict")))
+        store, target = locate(path, self._options)
+        if store.is_alias(target):  # A `last.ckpt` link must not be written through.
+            store.delete(target)
+        functional.save(target, checkpoint | {_VERSIONS: versions}, options=self._options)
+
+    def load_checkpoint(
+        self,
+        path: Location,
+        map_location: Callable[..., Any] | Any = None,
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        """Read a checkpoint on to the host, or on to the device that `map_location` names."""
+        device = "cpu" if map_location is None or callable(map_location) else map_location
+        loaded: dict[str, Any] = functional.load(
+            path, framework=None, device=device, options=self._options
+        )
+        if versions := loaded.pop(_VERSIONS, None):
+            loaded["state_dict"] = OrderedDict(loaded["state_dict"])
+            private.set_metadata(loaded["state_dict"], versions)
+        return loaded
+
+    def remove_checkpoint(self, path: Location) -> None:
+        """Delete a checkpoint in the order that is safe against a crash."""
+        store, target = locate(path, self._options)
+        folder = reader.inspect(store, target)
+        if store.is_alias(target) or os.path.isfile(target):
+            store.delete(target)
+        elif folder.state in (reader.State.COMMITTED, reader.State.DAMAGED):
+            commit.delete(store, folder)
