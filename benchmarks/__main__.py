@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import extras, optimizers, workloads
+from benchmarks import extras, frameworks, optimizers, workloads
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
 
@@ -18,6 +18,8 @@ PARTS = {
     "slowdown": extras.slowdown,
     "memory": extras.memory,
     "scaling": extras.scaling,
+    "jax": frameworks.jax,
+    "tensorflow": frameworks.tensorflow,
     "adam": optimizers.adam,
 }
 

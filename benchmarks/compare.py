@@ -51,15 +51,19 @@ def one_round(contender, folder):
     return times
 
 
-def compare(name, state, peers, folder, rounds):
-    contenders = [cls(state) for cls in (Limit, Keepstep, *peers)]
+def measure(contenders, folder, rounds):
+    """Each contender's median times."""
     samples = {contender.name: defaultdict(list) for contender in contenders}
     for number in range(rounds + 1):  # The first round warms everybody up.
         for contender in contenders[:: -1 if number % 2 else 1]:
             for column, taken in one_round(contender, folder).items():
                 if number or column == "stall":
                     samples[contender.name][column if number else "first stall"].append(taken)
-    rows = {who: {c: median(v) for c, v in found.items()} for who, found in samples.items()}
+    return {who: {c: median(v) for c, v in found.items()} for who, found in samples.items()}
+
+
+def compare(name, state, peers, folder, rounds):
+    rows = measure([cls(state) for cls in (Limit, Keepstep, *peers)], folder, rounds)
     print(table([name, *COLUMNS], [[who, *map(row.get, COLUMNS)] for who, row in rows.items()]))
 
     ours, limit, verdicts = rows.pop(Keepstep.name), rows.pop(Limit.name), []

@@ -69,3 +69,13 @@ def test_distilgpt2_is_materialised_without_a_second_copy(tmp_path):
     size, ours, plain, _ = map(int, re.findall(r"(\d+) MiB", printed))
     assert ours < size + 64 < plain
     assert re.search(r"keepstep.* s, tied", printed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "step"), [("jax", 31), ("keras", 31), ("tensorflow", 31), ("lightning", 21)]
+)
+def test_each_frameworks_example_is_killed_and_ends_on_the_same_bits(tmp_path, framework, step):
+    printed = run(tmp_path, ROOT / f"examples/resume_{framework}.py")
+    assert f"SIGKILL at step 33\nResumed with step {step}, and finished at 60\n" in printed
+    assert printed.endswith("bit for bit.\n")
