@@ -22,6 +22,7 @@ from keepstep.run.loader import ResumableLoader
 from keepstep.run.manager import CheckpointManager
 from keepstep.run.random_state import RandomState
 from keepstep.saver import Saver, get_optimizer_variables, restore_variables_on_create
+from keepstep.snapshots.api import Snapshotter, create_variables, load_snapshot, save_snapshot
 
 __version__ = "0.1.0"
 
@@ -41,19 +42,23 @@ __all__ = [
     "RestoreStatus",
     "ResumableLoader",
     "Saver",
+    "Snapshotter",
     "StateAdapter",
     "UnsupportedError",
     "checkpoints_iterator",
+    "create_variables",
     "get_optimizer_variables",
     "latest_checkpoint",
     "list_checkpoints",
     "list_objects",
     "load",
     "load_checkpoint",
+    "load_snapshot",
     "optim",
     "policies",
     "register_adapter",
     "restore_variables_on_create",
     "save",
+    "save_snapshot",
     "testing",
 ]

@@ -133,3 +133,17 @@ def test_another_algorithms_state_is_refused(path, other):
     keepstep.Checkpoint(model=model, optimizer=other(model.parameters())).write(path)
     with pytest.raises(keepstep.MismatchError, match="optimizer"):
         keepstep.Checkpoint(model=model, optimizer=optim.Adam(model.parameters())).restore(path)
+
+
+@pytest.mark.parametrize("listed", [keepstep.get_optimizer_variables, optim.Adam.variables])
+def test_a_saver_repeats_the_step_after_a_restore(path, listed):
+    ckpt = keepstep.Checkpoint(model=net(), optimizer=optim.Adam(lr=0.1))
+    train(ckpt)
+    variables = listed(ckpt.optimizer)
+    saver = keepstep.Saver([*ckpt.model.named_parameters(), *variables])
+    saver.save(path)
+    train(ckpt)
+    expected = [p.clone() for p in ckpt.model.parameters()]
+    saver.restore(path)
+    train(ckpt)
+    assert_same(list(ckpt.model.parameters()), expected)

@@ -25,6 +25,7 @@ registry.add(modules.ModuleAdapter(), torch.nn.Module)
 registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
 registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
 registry.add(own_optimizers.OwnOptimizerAdapter(), own_optimizers.Optimizer)
+registry.add(own_optimizers.NamedAdapter(), own_optimizers.Variable)
 registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
 registry.add(generators.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
 registry.capabilities["torch"] = registry.Capabilities(

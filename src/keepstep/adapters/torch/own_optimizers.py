@@ -3,8 +3,10 @@
 from typing import Any
 
 from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
+from keepstep.adapters.torch.tensors import TensorAdapter
 from keepstep.graph.adapter import Adapter, Group
 from keepstep.optim.torch import Optimizer as Optimizer
+from keepstep.optim.torch.lists import Variable as Variable
 
 
 class OwnOptimizerAdapter(TorchOptimizerAdapter):
@@ -28,6 +30,9 @@ class OwnOptimizerAdapter(TorchOptimizerAdapter):
             for position, group in enumerate(obj.param_groups)
         ]
 
+    def variables(self, obj: Any) -> list[Any]:
+        return list(obj.named_variables())
+
     def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:
         obj.bind(params)
 
@@ -39,3 +44,10 @@ class OwnOptimizerAdapter(TorchOptimizerAdapter):
 
     def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
         obj.iterations = int(extras.get("iterations", 0))
+
+
+class NamedAdapter(TensorAdapter):
+    """What an optimizer's `variables()` gives."""
+
+    def name(self, obj: Any) -> str:
+        return str(obj.name)

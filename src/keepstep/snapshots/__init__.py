@@ -1,0 +1,1 @@
+"""Networks that load without their source, and still train."""

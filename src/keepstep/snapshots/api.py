@@ -1,0 +1,188 @@
+"""Saving and loading snapshots. What only they need is imported when they are first used."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from keepstep.errors import KeepstepError, UnsupportedError
+from keepstep.options import CheckpointOptions
+from keepstep.snapshots import backends
+from keepstep.storage.locate import Location, locate
+
+if TYPE_CHECKING:
+    from keepstep.snapshots.schema import Program
+
+Inputs = tuple[Any, ...]
+
+
+def save_snapshot(
+    path: Location,
+    module: Any,
+    example_inputs: Inputs | None = None,
+    *,
+    methods: Mapping[str, Inputs] | None = None,
+    options: CheckpointOptions | None = None,
+) -> str:
+    """Save a network so that it loads without its source, and return the absolute path.
+
+    The network is traced, and the trace is compared with it in outputs and gradients. The
+    network and the random generators are left as they were.
+
+    Args:
+        path: A folder that does not exist yet, or a snapshot to replace.
+        module: A module of PyTorch, TensorFlow, Keras, Flax or Equinox; a function that wraps
+            modules of the first three; or, for JAX, a pair `(function, params)`.
+        example_inputs: Its arguments, with a batch axis. After `create_variables` they can be
+            left out. So can a last argument that `initial_state` gives.
+        methods: More methods to keep, each with its example inputs. `initial_state` is found
+            by itself.
+        options: Rarely needed settings.
+
+    Raises:
+        UnsupportedError: The snapshot would not behave as the network does. Nothing was written.
+    """
+    return _Publisher(None, example_inputs, methods, options).publish(path, module)
+
+
+def load_snapshot(path: Location, *, options: CheckpointOptions | None = None) -> Any:
+    """Load a network that `save_snapshot` or a `Snapshotter` saved.
+
+    A PyTorch snapshot runs only allow-listed operators. One of JAX or TensorFlow is a program,
+    so load those only from a source that you trust.
+
+    Returns:
+        A callable with the saved methods, `variables`, `trainable_variables` and `signatures`:
+        an `nn.Module`, a `tf.Module` or a JAX pytree.
+    """
+    from keepstep.snapshots import storing
+
+    framework = storing.framework_of(path, options)
+    load = backends.loader_for(framework)
+    program, values = storing.read(path, framework, options)
+    try:
+        return load(program, values)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"Cannot load the snapshot at {path}. {error}") from error
+    except KeepstepError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise storing.malformed(path, error) from error
+
+
+def create_variables(module: Any, specs: Any) -> Any:
+    """Build a lazy network by calling it on zeros, and record its inputs for snapshots.
+
+    The record also serves a sequence or a wrapper that has the network as its first part.
+
+    Args:
+        module: The network. If it has an `initial_state`, that gives its last argument.
+        specs: A list with an item for each argument: anything that has a shape, without the
+            batch axis, and a dtype, alone or nested.
+
+    Returns:
+        The output, with the shape and dtype for each array and `None` for each distribution.
+    """
+    from keepstep.snapshots import specs as recording
+
+    return recording.build(backends.network_for(module), specs)
+
+
+class _Publisher:
+    """Saves one network, and traces it only if it is not the one that was traced last."""
+
+    def __init__(
+        self,
+        name: str | None,
+        inputs: Inputs | None,
+        methods: Mapping[str, Inputs] | None,
+        options: CheckpointOptions | None,
+    ) -> None:
+        self._name, self._inputs, self._methods, self._options = name, inputs, methods, options
+        self._traced: tuple[list[Any], Program] | None = None
+
+    def publish(self, path: Location, module: Any) -> str:
+        from keepstep.snapshots import exporting, storing
+
+        locate(path, self._options)  # A bad path should not have to wait for the trace.
+        network = backends.network_for(module)
+        if self._traced is None or self._traced[0] != network.layout(self._traced[1]):
+            label = getattr(network.root, "__name__", type(network.root).__name__)
+            label = label if self._name is None else repr(self._name)
+            program = exporting.export(network, self._inputs, self._methods, label)
+            self._traced = network.layout(program), program
+        program = self._traced[1]
+        saved = storing.write(path, program, network.values(program), self._options)
+        storing.write_beside(saved, network.beside(program), self._options)
+        return saved
+
+
+class Snapshotter:
+    """Keeps snapshots of some networks up to date, for other processes to load.
+
+    Each network is traced at the first save. Later saves write only its weights anew, unless it
+    has been replaced or its weights have changed shape.
+
+    Args:
+        objects_to_save: The networks by name, as `save_snapshot` takes them. It is read at each
+            save, so put an immutable network's new version into it.
+        directory: Each network goes to `<directory>/<name>`.
+        example_inputs: A tuple for all networks, or a dict of those by name.
+        time_delta_minutes: How long to wait between saves.
+        methods: By name, the `methods` of `save_snapshot`.
+        options: Rarely needed settings.
+    """
+
+    def __init__(
+        self,
+        objects_to_save: Mapping[str, Any],
+        *,
+        directory: Location,
+        example_inputs: Inputs | Mapping[str, Inputs] | None = None,
+        time_delta_minutes: float = 30,
+        methods: Mapping[str, Mapping[str, Inputs]] | None = None,
+        options: CheckpointOptions | None = None,
+    ) -> None:
+        if not isinstance(objects_to_save, Mapping):
+            raise TypeError("objects_to_save must be a dict of networks by name.")
+        if not (isinstance(time_delta_minutes, int | float) and time_delta_minutes >= 0):
+            raise ValueError(f"time_delta_minutes must be at least 0, not {time_delta_minutes!r}.")
+        self._objects, self._inputs, self._methods = objects_to_save, example_inputs, methods or {}
+        by_name = example_inputs if isinstance(example_inputs, Mapping) else {}
+        if unknown := [name for name in (*by_name, *self._methods) if name not in objects_to_save]:
+            raise ValueError(
+                f"example_inputs and methods go by the networks' names, {list(objects_to_save)}, "
+                f"and {unknown[0]!r} is none of them."
+            )
+        self._store, self._directory = locate(directory, options)
+        self._options, self._seconds, self._last = options, 60 * time_delta_minutes, -math.inf
+        self._publishers: dict[str, _Publisher] = {}
+        for name in objects_to_save:
+            self._publisher(name)
+
+    @property
+    def directory(self) -> str:
+        """The absolute path of the folder that holds the snapshots."""
+        return self._directory
+
+    def save(self, force: bool = False) -> bool:
+        """Save all networks if it is time, as it is at the first call. Returns whether it was."""
+        if not force and time.monotonic() - self._last < self._seconds:
+            return False
+        for name, module in self._objects.items():
+            self._publisher(name).publish(self._store.join(self._directory, name), module)
+        self._last = time.monotonic()
+        return True
+
+    def _publisher(self, name: str) -> _Publisher:
+        if name not in self._publishers:
+            plain = isinstance(name, str) and name.isprintable() and not set(name) & set("/\\:")
+            if not plain or name in ("", ".", ".."):
+                raise ValueError(
+                    f"{name!r} cannot be a network's name, as it has to name a folder."
+                )
+            inputs = self._inputs.get(name) if isinstance(self._inputs, Mapping) else self._inputs
+            self._publishers[name] = _Publisher(
+                name, inputs, self._methods.get(name), self._options
+            )
+        return self._publishers[name]

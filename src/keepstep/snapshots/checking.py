@@ -1,0 +1,148 @@
+"""Comparing a traced method with the live one, on inputs that the trace has not seen."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keepstep.errors import MismatchError
+from keepstep.snapshots.examples import Dim, Draw
+from keepstep.snapshots.network import Network, Observation, Plan
+from keepstep.snapshots.schema import Program, UnfaithfulError
+
+# As a share of the largest value. Both sides run the same operators, but for their fusion.
+_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
+_BRANCH = (
+    "Tracing keeps one path through Python code, so look for a branch on a size, or for state "
+    "or randomness that is kept outside the framework"
+)
+_BACKWARD = (
+    "A custom backward or a gradient hook is not kept. Write it with ordinary operations, as "
+    "`x + (y - x).detach()` gives y the gradient of x"
+)
+
+
+def brief(error: BaseException) -> str:
+    """The gist of a framework's error."""
+    if isinstance(error, UnfaithfulError):
+        return str(error)
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    wrapped = lines[0].startswith("in user code")  # TensorFlow puts a traceback first.
+    starts = [
+        i for i, line in enumerate(lines) if wrapped and "Error: " in line.split(" ")[0] + " "
+    ]
+    gist = lines[starts[-1]] if starts else f"{type(error).__name__}: {lines[0]}"
+    return gist[:400].rstrip(".")
+
+
+def check(network: Network, plan: Plan, program: Program) -> None:
+    """Raise `UnfaithfulError` unless outputs and gradients are the same at several sizes."""
+    failure, compared = None, 0
+    for sizes, spare in _sizes(plan.dims):
+        if spare and compared > 1:
+            continue
+        try:
+            live, loaded = _observe(network, plan, sizes, program)
+        except Exception as error:  # The network itself does not take these sizes.
+            failure = error
+            continue
+        if isinstance(loaded, MismatchError) and 1 in list(sizes.values())[1:]:
+            continue  # The trace itself says that it needs more than a length of 1.
+        shown = ", ".join(f"{dim.name} size {size}" for dim, size in sizes.items())
+        _compare(live, loaded, f"at {shown}, " if shown else "")
+        compared += 1
+    if not compared:
+        assert failure is not None
+        raise UnfaithfulError(f"it could not be run to check it ({brief(failure)})") from failure
+
+
+def _sizes(dims: tuple[Dim, ...]) -> Iterator[tuple[dict[Dim, int], bool]]:
+    """Sizes to compare at, and whether each only stands in for one that the network refuses."""
+    traced = {dim: dim.size for dim in dims}
+    yield {dim: dim.other for dim in dims}, False
+    for dim in dims:
+        yield traced | {dim: 1}, False
+    for size in (4, 5) if dims else ():
+        yield traced | {dims[0]: size}, True
+
+
+def _observe(
+    network: Network, plan: Plan, sizes: dict[Dim, int], program: Program
+) -> tuple[Observation, Observation | Exception]:
+    """Observe on the least tame values for which the network gives numbers."""
+    for draw in _draws():
+        try:
+            live, loaded = network.observe(plan, plan.example.leaves(sizes, draw), program)
+        except Exception:
+            continue
+        if not any(_inexact(v) and np.isnan(v).any() for v in live.values.values()):
+            return live, loaded
+    return network.observe(plan, plan.example.leaves(sizes), program)
+
+
+def _draws() -> Iterator[Draw]:
+    random = np.random.default_rng(0)
+
+    def drawing(floats: Any) -> Draw:
+        def draw(host: Any) -> Any:
+            if _inexact(host):
+                return floats(host.shape)
+            if host.dtype.kind in "iu" and host.size:  # They may be indices, so stay in range.
+                return random.integers(host.min(), host.max(), host.shape, host.dtype, True)
+            return host
+
+        return draw
+
+    yield drawing(random.standard_normal)
+    yield drawing(lambda shape: random.uniform(0.1, 0.9, shape))
+
+
+def _inexact(array: Any) -> bool:
+    return array.dtype.kind in "fc"
+
+
+def _compare(live: Observation, loaded: Observation | Exception, where: str) -> None:
+    if isinstance(loaded, Exception):
+        raise UnfaithfulError(
+            f"{where}the network runs and its trace does not ({brief(loaded)}). {_BRANCH}"
+        ) from loaded
+    if live.values.keys() != loaded.values.keys() or live.constants != loaded.constants:
+        raise UnfaithfulError(f"{where}its output is not nested as that of its trace. {_BRANCH}")
+    tolerance = np.inf if live.random else _COARSE_TOLERANCE if live.coarse else _TOLERANCE
+    for name, value in live.values.items():
+        if problem := _difference(value, loaded.values[name], tolerance, 1e-3):
+            raise UnfaithfulError(f"{where}{name} of its trace {problem}. {_BRANCH}")
+    if isinstance(live.gradients, Exception):
+        return
+    if isinstance(loaded.gradients, Exception):
+        raise UnfaithfulError(
+            f"its trace has no gradients ({brief(loaded.gradients)}). {_BACKWARD}"
+        ) from loaded.gradients
+    # A gradient that is 0 in theory is rounding noise on the scale of the others.
+    floor = 1e-3 * max(map(_largest, live.gradients.values()), default=0.0)
+    for name in live.gradients | loaded.gradients:
+        ours, theirs = loaded.gradients.get(name), live.gradients.get(name)
+        ours = np.zeros_like(theirs) if ours is None else ours
+        theirs = np.zeros_like(ours) if theirs is None else theirs
+        if problem := _difference(theirs, ours, tolerance, floor):
+            raise UnfaithfulError(f"{where}its trace's gradient for {name} {problem}. {_BACKWARD}")
+
+
+def _largest(array: Any) -> float:
+    sizes = np.abs(array)
+    largest = float(sizes.max(initial=0))
+    return largest if np.isfinite(largest) else float(sizes[np.isfinite(sizes)].max(initial=0))
+
+
+def _difference(expected: Any, found: Any, tolerance: float, floor: float) -> str | None:
+    if (expected.dtype, expected.shape) != (found.dtype, found.shape):
+        return f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
+    if tolerance == np.inf or np.array_equal(expected, found):
+        return None
+    if not _inexact(expected):
+        return "has other values"
+    scale = _largest(expected)
+    if np.allclose(found, expected, rtol=0, atol=tolerance * (scale + floor), equal_nan=True):
+        return None
+    with np.errstate(invalid="ignore"):
+        return f"is off by {np.abs(found - expected).max():.3g}, in values of up to {scale:.3g}"

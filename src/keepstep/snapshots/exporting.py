@@ -1,0 +1,207 @@
+"""From a live network to a program that has been checked against it."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from keepstep.adapters import seeding
+from keepstep.errors import UnsupportedError, warn
+from keepstep.graph import registry
+from keepstep.snapshots import checking, parts, specs
+from keepstep.snapshots.checking import brief
+from keepstep.snapshots.examples import Dim, Example, SizeExample
+from keepstep.snapshots.network import Network, Piece, Plan
+from keepstep.snapshots.schema import CALL, INITIAL_STATE, Program, UnfaithfulError
+
+Inputs = tuple[Any, ...]
+
+_RESERVED = ("forward", "variables", "trainable_variables", "signatures")
+_MOST_ATTEMPTS = 4
+
+
+def export(
+    network: Network, inputs: Inputs | None, methods: Mapping[str, Inputs] | None, label: str
+) -> Program:
+    """Trace a network, and check the result. Nothing changes, the random generators included."""
+    try:
+        # Trials at sizes that the user never asked for, and tracers, warn of much.
+        with _generators_kept(network.root), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program, notes = _export(network, _examples(network, inputs, methods or {}))
+    except UnfaithfulError as error:
+        raise UnsupportedError(f"Cannot save a snapshot of {label}: {error}.") from error.__cause__
+    for note in notes:
+        warn(f"In the snapshot of {label}, {note}.")
+    return program
+
+
+@contextlib.contextmanager
+def _generators_kept(root: Any) -> Iterator[None]:
+    undo = []
+    for generator in seeding.global_generators().values():
+        if (state := generator.get_state()) is not None:
+            undo.append(functools.partial(generator.set_state, state))
+    for own in seeding.own_generators(*(part for _, part in parts.walk(root))):
+        adapter: Any = registry.resolve(own, "")[0]
+        undo.append(functools.partial(adapter.set_state, own, adapter.get_state(own)))
+    try:
+        yield
+    finally:
+        for step in undo:
+            step()
+
+
+def _checked(inputs: Any, what: str) -> Inputs:
+    if hasattr(inputs, "shape"):
+        return (inputs,)
+    if type(inputs) is not tuple:
+        raise TypeError(
+            f"{what} must be a tuple with an item for each argument, not a "
+            f"{type(inputs).__name__}. For one argument, write (x,)."
+        )
+    return inputs
+
+
+def _examples(
+    network: Network, inputs: Inputs | None, methods: Mapping[str, Inputs]
+) -> dict[str, Example]:
+    if not isinstance(methods, Mapping):
+        raise TypeError("methods must be a dict from each method's name to its example inputs.")
+    inputs = None if inputs is None else _checked(inputs, "example_inputs")
+    wanted = {CALL: specs.example_inputs(network, inputs)}
+    if (parameters := network.signature(INITIAL_STATE)) is not None:
+        if parts.takes(parameters, 1):
+            wanted[INITIAL_STATE] = (2,)
+        elif parts.takes(parameters, 0):
+            wanted[INITIAL_STATE] = ()
+    for name, args in methods.items():
+        if not str(name).isidentifier() or name.startswith("_") or name in _RESERVED:
+            raise ValueError(f"A snapshot cannot have an extra method called {name!r}.")
+        wanted[name] = _checked(args, f"The example inputs of {name}")
+    examples: dict[str, Example] = {}
+    for name, args in wanted.items():
+        if (parameters := network.signature(name)) is None:
+            raise UnfaithfulError(f"it has no method {name!r}")
+        names = parts.argument_names(parameters, len(args))
+        if name == INITIAL_STATE and list(map(type, args)) == [int]:
+            examples[name] = SizeExample(network.arrays, names[0])
+        else:
+            examples[name] = Example(network.arrays, names, args)
+    return examples
+
+
+def _free_dims(network: Network, name: str, example: Example) -> tuple[Dim, ...]:
+    network.adapt(name, example)
+    dims = example.free_dims(functools.partial(network.probe, name))
+    if not dims:
+        try:
+            network.probe(name, example.arguments(example.leaves({})))
+        except UnfaithfulError:
+            raise
+        except Exception as error:
+            raise UnfaithfulError(
+                f"{_in(name)}it fails on its example inputs ({brief(error)})"
+            ) from error
+        if name == CALL and any(len(like.shape) for like in example.likes):
+            raise UnfaithfulError(
+                "it runs only at the sizes of its example inputs. Give those a batch axis, and "
+                "see that no batch size is fixed in its code"
+            )
+    return tuple(dims)
+
+
+def _in(name: str) -> str:
+    return "" if name == CALL else f"in {name}, "
+
+
+class _Attempts:
+    """One method in one mode. Each failure fixes more axes, until only the batch is free."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.wanted = self.plan = plan
+        self.piece: Piece | None = None
+        self.checked, self.reason = False, ""
+        batch, others = plan.dims[:1], plan.dims[1:]
+        fewer = (
+            batch + kept
+            for count in reversed(range(1, len(others)))
+            for kept in itertools.combinations(others, count)
+        )
+        self._left = [*itertools.islice(fewer, _MOST_ATTEMPTS - 2), *([batch] if others else [])]
+
+    def retreat(self, error: Exception) -> None:
+        """Move on to the next attempt, or raise."""
+        if not self._left:
+            mine = isinstance(error, UnfaithfulError)
+            reason = brief(error) if mine else f"it cannot be traced ({brief(error)})"
+            cause = error.__cause__ if mine else error
+            raise UnfaithfulError(f"{_in(self.plan.name)}{reason}") from cause
+        self.plan, self.piece = dataclasses.replace(self.plan, dims=self._left.pop(0)), None
+        self.reason = self.reason or brief(error)
+
+    def notes(self) -> Iterator[str]:
+        """What the network takes and the trace does not."""
+        for dim in self.wanted.dims:
+            if dim not in self.plan.dims:
+                leaf, axis = dim.axes[0]
+                example = self.plan.example
+                yield (
+                    f"{_in(self.plan.name)}axis {axis} of {example.paths[leaf]} is fixed at "
+                    f"{example.likes[leaf].shape[axis]}, as it cannot be left free: {self.reason}"
+                )
+
+
+def _export(network: Network, examples: dict[str, Example]) -> tuple[Program, list[str]]:
+    dims = {name: _free_dims(network, name, example) for name, example in examples.items()}
+    modes = network.modes()
+    work = [
+        _Attempts(Plan(name, mode, example, dims[name]))
+        for mode in modes
+        for name, example in examples.items()
+    ]
+    lacking: dict[str, str] = {}
+    program = None
+    while waiting := [w for w in work if w.piece is None] or [w for w in work if not w.checked]:
+        attempts = waiting[0]
+        if attempts.piece is not None and program is None:
+            program = _pack(network, work)
+        try:
+            if attempts.piece is None:
+                attempts.piece, program = network.trace(attempts.plan), None
+            else:
+                assert program is not None
+                if not any(_same(attempts.piece, w.piece) for w in work if w.checked):
+                    checking.check(network, attempts.plan, program)
+                attempts.checked = True
+        except Exception as error:
+            try:
+                attempts.retreat(error)
+            except UnfaithfulError as final:
+                if attempts.plan.mode == modes[0]:
+                    raise
+                lacking[attempts.plan.mode] = str(final)
+                work, program = [w for w in work if w.plan.mode not in lacking], None
+    program = program or _pack(network, work)
+    program.description = dataclasses.replace(program.description, lacking=lacking)
+    notes = [note for attempts in work for note in attempts.notes()] + network.notes
+    return program, list(dict.fromkeys(notes))
+
+
+def _pack(network: Network, work: list[_Attempts]) -> Program:
+    try:
+        return network.pack([attempts.piece for attempts in work if attempts.piece])
+    except UnfaithfulError:
+        raise
+    except Exception as error:
+        raise UnfaithfulError(f"its trace cannot be stored ({brief(error)})") from error
+
+
+def _same(first: Piece, second: Piece | None) -> bool:
+    """Whether a mode makes no difference to a method."""
+    assert second is not None
+    method = dataclasses.replace(first.method, mode=second.method.mode)
+    return method == second.method and first.code == second.code

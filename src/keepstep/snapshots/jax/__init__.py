@@ -1,0 +1,1 @@
+"""JAX: functions with parameters, Flax, Equinox and Keras, through `jax.export`."""

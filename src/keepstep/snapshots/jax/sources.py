@@ -1,0 +1,180 @@
+"""The ways in which a JAX network holds its weights, each as a function of a flat list."""
+
+import functools
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from keepstep.errors import UnsupportedError
+from keepstep.snapshots import parts
+from keepstep.snapshots.jax.arrays import is_inexact
+from keepstep.snapshots.jax.loading import Snapshot
+from keepstep.snapshots.schema import CALL, Role
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _is_instance(obj: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(obj, getattr(sys.modules[module], name))
+
+
+class Source(ABC):
+    """A network's weights as they were when this was made, and a way to call it with others.
+
+    Attributes:
+        root: What has the network's methods.
+        static: All that is no weight. While it stays equal, so does the trace.
+    """
+
+    root: Any
+    static: Any
+    names: list[str]
+    roles: list[Role]
+    values: list[Any]
+
+    def signature(self, name: str) -> inspect.Signature | None:
+        """As `Network.signature`."""
+        function = parts.method(self.root, name)
+        return None if function is None else parts.signature(function)
+
+    @abstractmethod
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+        """A method's output, and the positions of the weights that it changed."""
+
+
+class TreeSource(Source):
+    """A callable pytree, such as an Equinox module. Its arrays are the weights."""
+
+    def __init__(self, root: Any, tree: Any) -> None:
+        self.root = root
+        self._structure: Any
+        pairs, self._structure = jax.tree.flatten_with_path(tree)
+        self._others = {i: leaf for i, (_, leaf) in enumerate(pairs) if not _is_array(leaf)}
+        self._paths = [path for path, leaf in pairs if _is_array(leaf)]
+        self.values = [jax.numpy.asarray(leaf) for _, leaf in pairs if _is_array(leaf)]
+        names = (jax.tree_util.keystr(path, simple=True, separator=".") for path in self._paths)
+        self.names = parts.distinct([name or "params" for name in names])
+        self.roles = ["trainable" if is_inexact(value) else "state" for value in self.values]
+        self.static = self._structure, self._others
+        if isinstance(tree, Snapshot):
+            trained = set(map(id, tree.trainable_variables))
+            self._only([id(variable) in trained for variable in tree.variables])
+
+    def _only(self, trained: Sequence[bool]) -> None:
+        self.roles = [r if keep else "state" for r, keep in zip(self.roles, trained, strict=True)]
+
+    def _tree(self, values: Sequence[Any]) -> Any:
+        given, count = iter(values), len(values) + len(self._others)
+        leaves = [self._others[i] if i in self._others else next(given) for i in range(count)]
+        return self._structure.unflatten(leaves)
+
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+        return parts.method(self._tree(values), name)(*args), []
+
+
+class FunctionSource(TreeSource):
+    """A function whose first argument is the parameters. So is that of its extra methods."""
+
+    def __init__(self, function: Callable[..., Any], params: Any) -> None:
+        super().__init__(function, params)
+        self.static = function, self.static
+        if isinstance(params, Mapping) and "params" in params:  # Flax's collections.
+            self._only([path[0].key == "params" for path in self._paths])
+
+    def signature(self, name: str) -> inspect.Signature | None:
+        if (full := super().signature(name)) is None:
+            return None
+        listed = list(full.parameters.values())
+        first_is_named = bool(listed) and listed[0].kind < inspect.Parameter.VAR_POSITIONAL
+        return full.replace(parameters=listed[first_is_named:])
+
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+        return parts.method(self.root, name)(self._tree(values), *args), []
+
+
+class LinenSource(FunctionSource):
+    """A Flax Linen module and its variables."""
+
+    def signature(self, name: str) -> inspect.Signature | None:
+        return Source.signature(self, name)
+
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+        def method(bound: Any, *args: Any) -> Any:
+            return parts.method(bound, name)(*args)
+
+        return self.root.apply(self._tree(values), *args, method=method), []
+
+
+class NnxSource(TreeSource):
+    """A Flax NNX module."""
+
+    def __init__(self, root: Any) -> None:
+        self._nnx = nnx = sys.modules["flax.nnx"]
+        self._graph, state = nnx.split(root)
+        super().__init__(root, state)
+        self.static = self._graph, self.static
+        self.names = [name.removesuffix(".value") for name in self.names]
+        held = jax.tree.leaves(state, is_leaf=lambda leaf: isinstance(leaf, nnx.Variable))
+        self._only(
+            [isinstance(v, nnx.Param) for v in held for x in jax.tree.leaves(v) if _is_array(x)]
+        )
+
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+        module = self._nnx.merge(self._graph, self._tree(values))
+        output = parts.method(module, name)(*args)
+        after = filter(_is_array, jax.tree.leaves(self._nnx.state(module)))
+        pairs = enumerate(zip(after, values, strict=False))
+        return output, [index for index, (new, old) in pairs if new is not old]
+
+
+class KerasSource(Source):
+    """Keras 3 layers, on the JAX backend."""
+
+    def __init__(self, root: Any) -> None:
+        from keepstep.snapshots import keras
+
+        self._layers = layers = keras.KerasSource(root)
+        self.root = self.static = root
+        self.names, self.roles = layers.names, layers.roles
+        self.values = [variable.value for variable in layers.variables]
+
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+        output, written = self._layers.call(name, values, args)
+        return output, list(written)
+
+
+def source_for(module: Any) -> Source:
+    """The source for any of the forms that `save_snapshot` takes."""
+    if isinstance(module, functools.partial) and len(module.args) == 1:
+        keywords = module.keywords
+        module = (
+            functools.partial(module.func, **keywords) if keywords else module.func,
+            *module.args,
+        )
+    if _is_instance(module, "flax.linen", "Module") and module.scope is not None:
+        module = module.unbind()
+    if type(module) is tuple:
+        function, params = module
+        if getattr(function, "__name__", "") == "apply" and inspect.ismethod(function):
+            owner = function.__self__
+            function = owner if _is_instance(owner, "flax.linen", "Module") else function
+        linen = _is_instance(function, "flax.linen", "Module")
+        return (LinenSource if linen else FunctionSource)(function, params)
+    if _is_instance(module, "flax.nnx", "Module"):
+        return NnxSource(module)
+    if "keras" in (parts.family(part) for _, part in parts.walk(module, parts.family)):
+        return KerasSource(module)
+    if jax.tree.leaves(module) and jax.tree.leaves(module)[0] is module:
+        raise UnsupportedError(
+            f"This {type(module).__name__} does not show its weights. Pass a pair (function, "
+            f"params), in which the function's {CALL} takes params first. For a Linen module, "
+            "that is (module, variables)."
+        )
+    return TreeSource(module, module)

@@ -1,0 +1,35 @@
+"""Keras 3 layers as functions of their weights, for the PyTorch and JAX backends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keepstep.snapshots import parts
+from keepstep.snapshots.schema import Role, UnfaithfulError
+
+
+class KerasSource:
+    """The variables of the layers in a network, and a way to call it with other values."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        found = parts.walk(root, lambda part: isinstance(part, keras.Layer))
+        self._layers = [part for _, part in found if isinstance(part, keras.Layer)]
+        unique = {id(v): v for layer in self._layers for v in layer.variables}
+        self.variables = list(unique.values())
+        self.names = parts.distinct([v.path.replace(".", "_") for v in self.variables])
+        trained = {id(v) for layer in self._layers for v in layer.trainable_variables}
+        self.roles: list[Role] = ["trainable" if key in trained else "state" for key in unique]
+
+    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, dict[int, Any]]:
+        """A method's output, and by position the values that it assigned to variables."""
+        if unbuilt := [layer.name for layer in self._layers if not layer.built]:
+            raise UnfaithfulError(
+                f"{unbuilt[0]} is not built. Call it, or keepstep.create_variables, first"
+            )
+        with keras.StatelessScope(list(zip(self.variables, values, strict=True))) as scope:
+            before = list(map(scope.get_current_value, self.variables))
+            output = parts.method(self._root, name)(*args)
+        after = enumerate(map(scope.get_current_value, self.variables))
+        return output, {index: value for index, value in after if value is not before[index]}

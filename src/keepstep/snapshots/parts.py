@@ -1,0 +1,127 @@
+"""Finding the modules inside a network, whichever framework they are of."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keepstep.snapshots.schema import CALL, INITIAL_STATE
+
+# The base classes of networks, by package and name, which spares importing any.
+_BASES = {
+    ("keras", "Layer"): "keras",
+    ("torch", "Module"): "torch",
+    ("tensorflow", "Module"): "tensorflow",
+    ("flax", "Module"): "jax",
+    ("equinox", "Module"): "jax",
+    ("keepstep", "Snapshot"): "jax",  # Those of the other frameworks are modules too.
+}
+_LONGEST_LIST = 4096
+
+
+@functools.lru_cache(maxsize=4096)
+def _family(cls: type) -> str | None:
+    names = {(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__}
+    return next((family for name, family in _BASES.items() if name in names), None)
+
+
+def family(obj: Any) -> str | None:
+    """`keras`, `torch`, `tensorflow` or `jax` for a module, and else `None`."""
+    cls: type = type(obj)
+    return _family(cls)
+
+
+def _children(obj: Any) -> dict[Any, Any]:
+    if family(obj):
+        return dict(vars(obj))
+    if isinstance(obj, dict):
+        return dict(obj) if len(obj) <= _LONGEST_LIST else {}
+    if isinstance(obj, list | tuple):
+        return dict(enumerate(obj)) if len(obj) <= _LONGEST_LIST else {}
+    if isinstance(obj, functools.partial):
+        return {"func": obj.func, **dict(enumerate(obj.args)), **obj.keywords}
+    if inspect.ismethod(obj):
+        return {"self": obj.__self__}
+    if inspect.isfunction(obj):
+        try:
+            names = inspect.getclosurevars(obj)
+        except ValueError:  # One of its variables has no value yet.
+            return {}
+        return {k: v for k, v in names.globals.items() if family(v)} | dict(names.nonlocals)
+    return {}
+
+
+def walk(
+    root: Any, stop: Callable[[Any], object] = lambda _: False
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The root and the modules that it holds or closes over, each once and with its path.
+
+    They come in the order of their definition. Nothing below one for which `stop` is true does.
+    """
+    seen: dict[int, Any] = {}
+    stack: list[tuple[tuple[Any, ...], Any]] = [((), root)]
+    while stack:
+        path, obj = stack.pop()
+        if id(obj) in seen:
+            continue
+        seen[id(obj)] = obj
+        if not path or family(obj):
+            yield path, obj
+            if stop(obj):
+                continue
+        stack += [((*path, key), child) for key, child in reversed(_children(obj).items())]
+
+
+def method(root: Any, name: str) -> Any:
+    """A network's method, or `None`. `initial_state` may be that of the one part that has it."""
+    if name == CALL:
+        return root
+
+    def has(obj: Any) -> bool:
+        return callable(getattr(obj, name, None))
+
+    if has(root) or name != INITIAL_STATE:
+        return getattr(root, name) if has(root) else None
+    owners = [part for _, part in walk(root, has) if has(part)]
+    return getattr(owners[0], name) if len(owners) == 1 else None
+
+
+def signature(function: Any) -> inspect.Signature:
+    """The parameters of a function, or of the method that calling a module runs."""
+    inner = {"torch": "forward", "keras": "call"}.get(family(function) or "")
+    if inner is None and family(function):
+        inner = "call" if family(function) == "tensorflow" and hasattr(function, "call") else CALL
+    try:
+        return inspect.signature(getattr(function, inner) if inner else function)
+    except (TypeError, ValueError, AttributeError):
+        return inspect.signature(lambda *inputs: None)
+
+
+def takes(parameters: inspect.Signature, count: int) -> bool:
+    """Whether a function can be called with so many positional arguments."""
+    try:
+        parameters.bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def argument_names(parameters: inspect.Signature, count: int) -> list[str]:
+    """The names of the first positional arguments."""
+    names = [p.name for p in parameters.parameters.values() if p.kind < p.VAR_POSITIONAL][:count]
+    for position in range(len(names), count):
+        name = f"input{position}"
+        names.append(f"{name}_" if name in names else name)
+    return names
+
+
+def distinct(names: list[str]) -> list[str]:
+    """Names with a number added to each repeat."""
+    used: dict[str, None] = {}
+    for name in names:
+        unique, count = name, 0
+        while unique in used:
+            count += 1
+            unique = f"{name}_{count}"
+        used[unique] = None
+    return list(used)

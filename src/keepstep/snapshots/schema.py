@@ -1,0 +1,102 @@
+"""What a snapshot says about itself. `docs/format.md` describes the stored form."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+VERSION = 1
+CALL = "__call__"
+INITIAL_STATE = "initial_state"
+
+# A `fixed` weight is one that the network does not count as its state, such as a mask.
+Role = Literal["trainable", "frozen", "state", "fixed"]
+
+
+@dataclass(frozen=True)
+class Node:
+    """One level of nested inputs or outputs.
+
+    Attributes:
+        kind: `array`, `size` (a batch size as a number), `constant`, `tuple`, `list`, `dict`,
+            `record` (a named tuple), or the name of one of a framework's distributions.
+        name: An input array's dtype, or a record's class.
+        shape: For an input array, each axis's size, or the name of a size that may vary.
+    """
+
+    kind: str
+    name: str = ""
+    shape: tuple[int | str, ...] = ()
+    value: bool | int | float | str | None = None
+    keys: tuple[int | str, ...] = ()
+    children: "tuple[Node, ...]" = ()
+
+
+@dataclass(frozen=True)
+class Weight:
+    """An array that all methods share. A tied one has several names, and is stored by the first.
+
+    Attributes:
+        dtype: The framework's name for its dtype.
+    """
+
+    names: tuple[str, ...]
+    role: Role
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Method:
+    """One traced method.
+
+    Attributes:
+        mode: `train` or `eval` where the framework has both, and else empty.
+        inputs: The arguments, as a `dict` node by their names.
+        file: Which of the program's files computes it.
+        reads: The weights that the file takes, before the input arrays.
+        writes: The weights for which it gives new values, after the output arrays.
+    """
+
+    name: str
+    mode: str
+    inputs: Node
+    outputs: Node
+    file: str = ""
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Description:
+    """A snapshot, but for its files and the values of its weights.
+
+    Attributes:
+        mode: The mode that the network was in.
+        lacking: For a mode that could not be traced, the reason.
+        distributions: Whether its files need TensorFlow Probability.
+    """
+
+    version: int
+    framework: Literal["torch", "jax", "tensorflow"]
+    weights: tuple[Weight, ...]
+    methods: tuple[Method, ...]
+    mode: str = ""
+    lacking: dict[str, str] = field(default_factory=dict)
+    distributions: bool = False
+
+
+@dataclass(eq=False)
+class Program:
+    """All that tracing gives. It stays the same from one save to the next.
+
+    Attributes:
+        constants: The values of the weights that only tracing has found.
+        live: Whatever else a framework needs to save the weights again.
+    """
+
+    description: Description
+    files: dict[str, bytes]
+    constants: dict[str, Any] = field(default_factory=dict)
+    live: Any = None
+
+
+class UnfaithfulError(Exception):
+    """Why a snapshot could not behave as its network does. The caller adds which network."""

@@ -1,0 +1,113 @@
+"""Input specs: building a lazy network from them, and using them as its example inputs."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from keepstep.errors import MismatchError
+from keepstep.snapshots import parts, trees
+from keepstep.snapshots.network import Network
+from keepstep.snapshots.schema import CALL, INITIAL_STATE, UnfaithfulError
+
+_BATCH_SIZE = 2
+# What stands for an axis of unknown size, such as a sequence's length.
+_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The shape of an array without its batch axis, and its framework's dtype."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class _Record:
+    specs: tuple[Any, ...]
+    recurrent: bool
+
+
+# By `id`, since modules need not be hashable, and an attribute would become part of their state.
+_records: dict[int, _Record] = {}
+
+
+def _is_spec(obj: Any) -> bool:
+    return hasattr(obj, "shape") and hasattr(obj, "dtype")
+
+
+def _plain(spec: Any) -> Spec:
+    return Spec(tuple(_LENGTH if size is None else int(size) for size in spec.shape), spec.dtype)
+
+
+def _zeros(network: Network, specs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def batch(spec: Spec) -> Any:
+        return network.arrays.zeros((_BATCH_SIZE, *spec.shape), spec.dtype)
+
+    return tuple(trees.mapped(specs, _is_spec, batch))
+
+
+def build(network: Network, specs: Any) -> Any:
+    """Run a network on zeros, record its specs, and return those of its output."""
+    given = tuple(specs) if type(specs) in (list, tuple) else (specs,)
+    if not trees.leaves(given, _is_spec):
+        raise TypeError(
+            "specs must be a list with an item for each argument, made of things that have a "
+            f"shape and a dtype, such as arrays. Got {specs!r}."
+        )
+    given = trees.mapped(given, _is_spec, _plain)
+    args, parameters = _zeros(network, given), network.signature(CALL)
+    assert parameters is not None
+    recurrent = network.signature(INITIAL_STATE) is not None
+    recurrent = recurrent and parts.takes(parameters, len(args) + 1)
+    try:
+        state = (network.build(INITIAL_STATE, (_BATCH_SIZE,)),) if recurrent else ()
+        output = network.build(CALL, args + state)
+    except TypeError:
+        if not (recurrent and parts.takes(parameters, len(args))):
+            raise
+        recurrent, output = False, network.build(CALL, args)  # It only passes `*args` on.
+    if id(network.root) not in _records:
+        weakref.finalize(network.root, _records.pop, id(network.root), None)
+    _records[id(network.root)] = _Record(given, recurrent)
+
+    def spec_of(leaf: Any) -> Spec | None:
+        return None if hasattr(leaf, "log_prob") else Spec(tuple(leaf.shape)[1:], leaf.dtype)
+
+    return trees.mapped(output, lambda obj: _is_spec(obj) or hasattr(obj, "log_prob"), spec_of)
+
+
+def example_inputs(network: Network, given: tuple[Any, ...] | None) -> tuple[Any, ...]:
+    """The arguments to trace with: those given or recorded, and the state if that is lacking."""
+    parameters, recurrent = network.signature(CALL), False
+    assert parameters is not None
+    if given is None:
+        recorded = (_records.get(id(part)) for _, part in parts.walk(network.root))
+        if (record := next(filter(None, recorded), None)) is None:
+            raise UnfaithfulError(
+                "its inputs are not known. Pass example_inputs, or call "
+                "keepstep.create_variables(network, specs) first"
+            )
+        given = _zeros(network, record.specs)
+        recurrent = record.recurrent and parts.takes(parameters, len(given) + 1)
+    if network.signature(INITIAL_STATE) is not None and (recurrent or _lacks_one(network, given)):
+        leaves = trees.leaves(given, _is_spec)
+        size = next((leaf.shape[0] for leaf in leaves if len(leaf.shape)), None)
+        if size is not None:
+            state = network.probe(INITIAL_STATE, (int(size),))
+            arrays = network.arrays
+            return *given, trees.mapped(state, _is_spec, lambda s: arrays.zeros(s.shape, s.dtype))
+    return given
+
+
+def _lacks_one(network: Network, args: tuple[Any, ...]) -> bool:
+    """Whether a call needs another argument. A signature of `*args` does not tell."""
+    parameters = network.signature(CALL)
+    assert parameters is not None
+    if not parts.takes(parameters, len(args) + 1):
+        return False
+    try:
+        network.probe(CALL, trees.converted(args, network.arrays))
+    except Exception as error:
+        return isinstance(error, TypeError | MismatchError)
+    return False

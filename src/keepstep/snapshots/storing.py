@@ -1,0 +1,96 @@
+"""A snapshot as a checkpoint, from which it has its commit scheme and its checksums."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from keepstep.checkpoint import functional
+from keepstep.checkpoint.reader import load_checkpoint
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
+from keepstep.options import CheckpointOptions
+from keepstep.snapshots.schema import CALL, VERSION, Description, Program
+from keepstep.storage.locate import Location, locate
+from keepstep.storage.store import write_whole
+
+_DESCRIPTION = "description.json"
+# The kind of array to read each framework's weights as.
+_READ_AS = {"torch": "torch", "jax": "numpy", "tensorflow": "numpy"}
+
+
+def write(
+    path: Location, program: Program, values: dict[str, Any], options: CheckpointOptions | None
+) -> str:
+    """Save a program with these weights, and return the absolute path once it is durable."""
+    if options is not None and options.format != "keepstep":
+        raise UnsupportedError(f"A snapshot cannot be written in the format {options.format!r}.")
+    description = program.description
+    files = {_DESCRIPTION: msgspec.json.encode(description), **program.files}
+    tree = {
+        "weights": {weight.names[0]: values[weight.names[0]] for weight in description.weights},
+        "program": {name: np.frombuffer(data, np.uint8) for name, data in files.items()},
+    }
+    metadata = {"snapshot": description.version, "framework": description.framework}
+    return functional.save(path, tree, metadata=metadata, options=options)
+
+
+def write_beside(
+    path: str, files: Iterable[tuple[str, bytes]], options: CheckpointOptions | None
+) -> None:
+    """Put files into a snapshot's folder. All are written before the first replaces an old one."""
+    store, path = locate(path, options)
+    moves = []
+    for relative, data in files:
+        folder, (*folders, name) = path, relative.split("/")
+        for below in folders:
+            store.make_folder(folder := store.join(folder, below))
+        spare = store.join(folder, f"{name}.new")
+        store.delete(spare)
+        write_whole(store, spare, data)
+        moves.append((folder, spare, store.join(folder, name)))
+    for _, spare, final in moves:
+        store.replace(spare, final)
+    for folder in dict.fromkeys(folder for folder, _, _ in moves):
+        store.sync_folder(folder)
+
+
+def framework_of(path: Location, options: CheckpointOptions | None) -> str:
+    """The framework of the snapshot at a path, for which only its manifest is read."""
+    with load_checkpoint(path, options=options) as reader:
+        metadata, where = reader.metadata, reader.path
+    version, framework = metadata.get("snapshot"), metadata.get("framework")
+    if type(version) is not int:
+        raise NotFoundError(
+            f"{where} is a checkpoint, and no snapshot. Restore it into the network's own "
+            "classes, or read it with keepstep.load."
+        )
+    if version > VERSION or framework not in tuple(_READ_AS):
+        raise UnsupportedError(
+            f"{where} is a {framework} snapshot of version {version}, and this keepstep reads up "
+            f"to version {VERSION}. Upgrade keepstep."
+        )
+    return str(framework)
+
+
+def read(
+    path: Location, framework: str, options: CheckpointOptions | None
+) -> tuple[Program, dict[str, Any]]:
+    """The program and the weights, both from the same save."""
+    tree = functional.load(path, framework=_READ_AS[framework], options=options)
+    try:
+        files = {name: np.asarray(data).tobytes() for name, data in tree["program"].items()}
+        description = msgspec.json.decode(files.pop(_DESCRIPTION), type=Description)
+        values = {w.names[0]: tree["weights"][w.names[0]] for w in description.weights}
+        if (description.version, description.framework) != (VERSION, framework):
+            raise ValueError("it is not of the kind that its manifest says")
+        if not any((m.name, m.mode) == (CALL, description.mode) for m in description.methods):
+            raise ValueError("it cannot be called")
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise malformed(path, error) from error
+    return Program(description, files), values
+
+
+def malformed(path: Location, error: Exception) -> CorruptError:
+    """The error for a snapshot whose checksums hold, but which keepstep cannot have written."""
+    return CorruptError(f"The snapshot at {path} is malformed ({error!r}). Save it again.")

@@ -1,0 +1,1 @@
+"""TensorFlow: `tf.Module`, Sonnet and Keras, as a SavedModel."""

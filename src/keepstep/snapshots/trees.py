@@ -1,0 +1,170 @@
+"""Nested inputs and outputs, taken apart into arrays and a `Node`, and put together again."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import keyword
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from keepstep.errors import UnsupportedError
+from keepstep.snapshots.arrays import Arrays
+from keepstep.snapshots.schema import Node, UnfaithfulError
+
+Builder = Callable[[Iterator[Any]], Any]
+
+_SEQUENCES = {"tuple": tuple, "list": list}
+_MAX_DEPTH = 50
+
+
+def parts_of(obj: Any) -> tuple[str, dict[Any, Any]] | None:
+    """A container's kind, and its children by key or position."""
+    if isinstance(obj, tuple) and hasattr(obj, "_fields"):
+        return _record(dict(zip(obj._fields, obj, strict=True)))
+    if isinstance(obj, tuple) and hasattr(obj, "__match_args__"):  # As `torch.max` returns.
+        return _record(dict(zip(obj.__match_args__, obj, strict=False)))
+    if isinstance(obj, tuple | list):
+        return "tuple" if isinstance(obj, tuple) else "list", dict(enumerate(obj))
+    if isinstance(obj, Mapping):
+        return _record(dict(obj)) if dataclasses.is_dataclass(obj) else ("dict", dict(obj))
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return _record({f.name: getattr(obj, f.name) for f in dataclasses.fields(obj)})
+    return None
+
+
+def _record(children: dict[Any, Any]) -> tuple[str, dict[Any, Any]]:
+    return "record" if all(map(_is_field, children)) else "dict", children
+
+
+def _is_field(name: Any) -> bool:
+    return str(name).isidentifier() and not (name.startswith("_") or keyword.iskeyword(name))
+
+
+def below(path: str, kind: str, key: Any) -> str:
+    """The path of a child, as Python would write it."""
+    return f"{path}[{key!r}]" if kind in ("dict", *_SEQUENCES) else f"{path}.{key}"
+
+
+def flatten(obj: Any, arrays: Arrays, path: str = "output") -> tuple[Node, dict[str, Any]]:
+    """A tree's structure, and its arrays by path. Of an unknown object, the arrays are kept."""
+    leaves: dict[str, Any] = {}
+    return _flatten(obj, arrays, path, leaves, 0), leaves
+
+
+def _flatten(obj: Any, arrays: Arrays, path: str, leaves: dict[str, Any], depth: int) -> Node:
+    if arrays.is_array(obj):
+        leaves[path] = obj
+        return Node("array")
+    if obj is None or type(obj) in (bool, int, str) or (type(obj) is float and math.isfinite(obj)):
+        return Node("constant", value=obj)
+    found = arrays.split(obj)
+    if found is None and hasattr(obj, "log_prob"):
+        raise UnfaithfulError(
+            f"{path} is a {type(obj).__name__}, which is not among the distributions that can be "
+            "rebuilt. Return its parameters instead"
+        )
+    found = found or parts_of(obj) or _attributes(obj, arrays)
+    if found is None or depth > _MAX_DEPTH:
+        raise UnfaithfulError(
+            f"{path} is a {type(obj).__name__}. Use arrays, alone or in tuples, lists, dicts, "
+            "named tuples or dataclasses"
+        )
+    kind, children = found
+    if odd := [key for key in children if type(key) not in (int, str)]:
+        raise UnfaithfulError(f"{path} has the key {odd[0]!r}. Use strings or integers")
+    nodes = tuple(
+        _flatten(child, arrays, below(path, kind, key), leaves, depth + 1)
+        for key, child in children.items()
+    )
+    name = type(obj).__name__ if kind == "record" else ""
+    return Node(kind, name, keys=tuple(children), children=nodes)
+
+
+def _attributes(obj: Any, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
+    def holds(value: Any, depth: int) -> bool:
+        if arrays.is_array(value) or callable(value) or depth > 4:
+            return arrays.is_array(value)
+        _, children = parts_of(value) or ("", getattr(value, "__dict__", {}))
+        return any(holds(child, depth + 1) for child in children.values())
+
+    if not holds(obj, 0):
+        return None
+    return _record({key: value for key, value in vars(obj).items() if holds(value, 1)})
+
+
+def count(node: Node) -> int:
+    """How many arrays stand for a tree."""
+    return (node.kind in ("array", "size")) + sum(map(count, node.children))
+
+
+def constants(node: Node, path: str = "output") -> dict[str, Any]:
+    """What a tree holds beside arrays, by path."""
+    found = {path: node.value} if node.kind == "constant" else {}
+    for key, child in zip(node.keys, node.children, strict=True):
+        found |= constants(child, below(path, node.kind, key))
+    return found
+
+
+def mapped(obj: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """A copy, in the user's own classes, with each leaf changed in the order of `flatten`."""
+    if is_leaf(obj):
+        return change(obj)
+    if (found := parts_of(obj)) is None:
+        return obj
+    children = {key: mapped(child, is_leaf, change) for key, child in found[1].items()}
+    cls: Any = type(obj)
+    if isinstance(obj, tuple | list):
+        items = children.values()
+        return cls(*items) if hasattr(obj, "_fields") else cls(items)
+    if isinstance(obj, Mapping) and not isinstance(obj, dict):
+        return cls(children)
+    new: Any = copy.copy(obj)
+    for key, child in children.items():
+        if isinstance(obj, dict):
+            new[key] = child
+        else:
+            object.__setattr__(new, key, child)
+    return new
+
+
+def leaves(obj: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    """What `mapped` would change."""
+    found: list[Any] = []
+    mapped(obj, is_leaf, found.append)
+    return found
+
+
+def converted(obj: Any, arrays: Arrays) -> Any:
+    """A copy with a framework's arrays in the place of NumPy's."""
+    return mapped(obj, lambda leaf: isinstance(leaf, np.ndarray | np.generic), arrays.convert)
+
+
+def builder(node: Node, arrays: Arrays) -> Builder:
+    """A function that makes the tree from its arrays. Users' classes become named tuples."""
+    if node.kind in ("array", "size"):
+        return lambda leaves: next(leaves)
+    if node.kind == "constant":
+        return lambda _: node.value
+    keys, children = node.keys, [builder(child, arrays) for child in node.children]
+    if node.kind in _SEQUENCES:
+        sequence = _SEQUENCES[node.kind]
+        return lambda leaves: sequence([child(leaves) for child in children])
+    pairs: list[tuple[Any, Builder]] = list(zip(keys, children, strict=True))
+    if node.kind == "dict":
+        return lambda leaves: {key: child(leaves) for key, child in pairs}
+    make = (
+        _record_class(node.name, keys) if node.kind == "record" else arrays.constructor(node.kind)
+    )
+    if make is None:
+        raise UnsupportedError(f"It returns a {node.kind!r}, which this keepstep cannot make.")
+    return lambda leaves: make(**{key: child(leaves) for key, child in pairs})
+
+
+@functools.cache
+def _record_class(name: str, fields: tuple[Any, ...]) -> Any:
+    name = name if name.isidentifier() and not keyword.iskeyword(name) else "Record"
+    return collections.namedtuple(name, fields)
