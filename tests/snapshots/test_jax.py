@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 import keepstep
 from tests.support import measuring
-from tests.support.snapshots import reloaded
+from tests.support.snapshots import poll_while_publishing, reloaded
 
 pytestmark = pytest.mark.slow
 
@@ -175,3 +175,10 @@ def test_state_that_a_call_changes_is_warned_of(path):
 def test_what_cannot_be_kept_faithfully_is_refused_with_the_reason(path, network, reason):
     with pytest.raises(keepstep.UnsupportedError, match=reason):
         keepstep.save_snapshot(path, network, (X,))
+
+
+def test_a_reader_that_polls_while_the_snapshot_is_replaced_always_gets_a_whole_one(tmp_path):
+    def forward(params, x):
+        return x @ params[0] + params[1]
+
+    poll_while_publishing(tmp_path, lambda v: (forward, [jnp.full((4, 4), v), jnp.full(4, v)]))

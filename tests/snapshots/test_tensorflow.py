@@ -11,8 +11,9 @@ import tensorflow as tf
 import tf_keras
 
 import keepstep
+from keepstep.snapshots.tensorflow import private
 from tests.support import measuring
-from tests.support.snapshots import reloaded
+from tests.support.snapshots import poll_while_publishing, reloaded
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # It uses distutils.
@@ -181,7 +182,7 @@ def test_custom_gradients_and_vocabularies_are_kept(path, tmp_path):
     [
         (lambda net, x: net.fc(x) + (1.0 if x.shape[0] == 1 else 0.0), "at batch size 1.*branch"),
         (lambda net, x: net.fc(x) * (2.0 if x.shape[0] > 5 else 1.0), "cannot be traced.*NoneType"),
-        (lambda net, x: tf.numpy_function(np.sin, [x], tf.float32), "calls Python from its graph"),
+        (lambda net, x: tf.numpy_function(np.sin, [x], tf.float32), "operator PyFunc"),
         (lambda net, x: net.late(x), "not built.*create_variables"),
     ],
 )
@@ -189,3 +190,27 @@ def test_what_cannot_be_kept_faithfully_is_refused_with_the_reason(path, forward
     with pytest.raises(keepstep.UnsupportedError, match=reason):
         reloaded(path, Lambda(forward, late=snt.Linear(2)), (X,))
     assert not path.exists()
+
+
+@pytest.mark.parametrize("name", ["ReadFile", "WriteFile", "EagerPyFunc", "Unheard"])
+def test_an_operator_outside_the_allow_list_is_refused_at_load(folder, path, name):
+    tree = keepstep.load(folder / "core")
+    message = private.parse(tree["program"]["saved_model.pb"].tobytes())
+    for function in message.meta_graphs[0].graph_def.library.function:
+        for node in function.node_def:
+            node.op = name if node.op == "Tanh" else node.op
+    tree["program"]["saved_model.pb"] = np.frombuffer(message.SerializeToString(), np.uint8)
+    keepstep.save(path, tree, metadata={"snapshot": 1, "framework": "tensorflow"})
+    with pytest.raises(keepstep.UnsupportedError, match=f"operator {name} is not among"):
+        keepstep.load_snapshot(path)
+
+
+def test_a_reader_that_polls_while_the_snapshot_is_replaced_always_gets_a_whole_one(tmp_path):
+    network = Lambda(lambda net, x: net.fc(x))
+
+    def filled(value):
+        for variable in network.variables:
+            variable.assign(tf.fill(variable.shape, value))
+        return network
+
+    poll_while_publishing(tmp_path, filled)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keepstep.errors import UnsupportedError
 from keepstep.snapshots import signatures, trees
 from keepstep.snapshots.schema import CALL, Method, Node, Program
+from keepstep.snapshots.tensorflow import operations
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
 GRAPH, ASSETS = "saved_model.pb", "assets"
@@ -71,6 +72,7 @@ def arguments(inputs: Node, leaves: list[Any]) -> list[Any]:
 def load(program: Program, values: dict[str, Any]) -> Snapshot:
     """The module for a program and its weights."""
     description = program.description
+    operations.check(program.files[GRAPH])
     if description.distributions:
         _register_distributions()
     # TensorFlow loads only from a folder. Assets are read from it for as long as the model lives.

@@ -14,7 +14,7 @@ from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import SizeExample
 from keepstep.snapshots.network import Network, Observation, Piece, Plan, cotangent
 from keepstep.snapshots.schema import VERSION, Description, Node, Program, UnfaithfulError, Weight
-from keepstep.snapshots.tensorflow import loading, private
+from keepstep.snapshots.tensorflow import loading, operations, private
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
 # Stateful operations that give other values at each run have one of these in their names.
@@ -95,10 +95,10 @@ class TensorFlowNetwork(Network):
             for shape, like in zip(plan.example.shapes(plan.dims), plan.example.likes, strict=True)
         ]
         function, _ = self._function(plan.name, plan.example.arguments, specs)
-        if any("PyFunc" in op for op in _operations(function)):
+        if refused := sorted(op for op in _operations(function) if not operations.is_allowed(op)):
             raise UnfaithfulError(
-                "it calls Python from its graph, by tf.py_function or tf.numpy_function. Write "
-                "that part with TensorFlow's operations"
+                f"it uses the operator {refused[0]}, which is not among those that a snapshot may "
+                "run. Keep Python functions, printing and files out of the network"
             )
         return Piece(plan.method(Node("array"), file=loading.GRAPH), (function, specs))
 
