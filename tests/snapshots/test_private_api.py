@@ -35,8 +35,8 @@ def test_export_names_its_blocks_and_keeps_what_it_assumed_of_sizes():
     assert (private.size_expression(size) < 9) in conditions
 
 
-@pytest.mark.filterwarnings("ignore")  # The export warns of its own workings.
-@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_recurrent_layers_length_is_free_inside_the_block_and_only_there(cls):
     def length():
         free = [{0: torch.export.Dim.AUTO}]
@@ -47,6 +47,7 @@ def test_a_recurrent_layers_length_is_free_inside_the_block_and_only_there(cls):
     assert length() == "3"
     with private.any_sequence_length():
         assert length() != "3"
+    assert length() == "3"
 
 
 def test_distributions_keep_their_settings_where_they_did():

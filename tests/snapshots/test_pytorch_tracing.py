@@ -183,6 +183,16 @@ def test_time_may_come_first_and_each_sequence_has_its_own_length(path):
     assert_same(loaded(*inputs), network(*inputs))
 
 
+def test_a_recurrent_layers_output_is_traced_with_its_shape_and_layout(path):
+    def forward(net, x):
+        output, (_, cell) = net.lstm(x)
+        return output.contiguous().view(-1, output.shape[2]), cell.view(-1, cell.shape[2])
+
+    lstm = nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True)
+    network, x = Lambda(forward, lstm=lstm), torch.randn(3, 7, 4)
+    assert_same(reloaded(path, network, (torch.zeros(1, 5, 4),))(x), network(x))
+
+
 def test_a_mask_keeps_the_length_of_its_sequence_though_the_network_would_cut_it(path):
     network = Lambda(lambda net, x, mask: net.fc(x) * mask[:, : x.shape[1], None])
     loaded = reloaded(path, network, (torch.zeros(1, 6, 4), torch.ones(1, 6)))

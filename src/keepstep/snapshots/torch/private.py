@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 GRAD_MODE, AUTOCAST, COND = "wrap_with_set_grad_enabled", "wrap_with_autocast", "cond"
 # It pins a tensor to the device and the dtype that it was traced with.
 ASSERT_METADATA = "aten._assert_tensor_metadata.default"
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def is_operator(target: Any) -> bool:
@@ -65,19 +66,32 @@ def no_validation() -> Iterator[None]:
 
 @contextlib.contextmanager
 def any_sequence_length() -> Iterator[None]:
-    """Keep `nn.LSTM` and `nn.GRU` from fixing the length of the sequence that they trace."""
-    from torch.export import _patches
+    """Keep recurrent layers from fixing the length of the sequence that they trace.
+
+    A graph holds such a layer as one operator, which PyTorch unrolls only to learn its shapes.
+    PyTorch's own remedy compiles a loop, whose cache lets one export fix the sizes of the next.
+    """
+    from torch.export._patches import _register_rnn_while_loop_decomposition as replaced
+
+    layers = [getattr(torch.ops.aten, name).input for name in _RECURRENT]
 
     def forget() -> None:
-        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-            operator._dispatch_cache.clear()
+        for layer in layers:
+            layer._dispatch_cache.clear()
 
-    try:
-        with (
-            _patches.register_lstm_while_loop_decomposition(),
-            _patches.register_gru_while_loop_decomposition(),
-        ):
-            forget()
-            yield
-    finally:
+    with contextlib.ExitStack() as stack:
+        stack.callback(forget)
+        for layer in layers:
+            stack.enter_context(replaced(layer, _recurrent_shapes))
         forget()
+        yield
+
+
+def _recurrent_shapes(x: Any, state: Any, weights: Any, *settings: Any) -> tuple[Any, ...]:
+    *_, bidirectional, batch_first = settings
+    states = list(state) if isinstance(state, list | tuple) else [state]
+    length, batch = x.shape[int(batch_first)], x.shape[1 - batch_first]
+    mark = x.sum() + weights[0].sum()  # So that the results require a gradient if they would.
+    output = x.new_empty(length, batch, states[0].shape[2] * (1 + bidirectional)) + mark
+    finals = (x.new_empty(part.shape) + mark for part in states)
+    return output.transpose(0, 1) if batch_first else output, *finals
