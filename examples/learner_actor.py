@@ -19,6 +19,7 @@ CUES, DELAY, STEPS = 4, 5, 80
 ACTOR = f"""
 import sys, time, torch, keepstep
 
+torch.set_num_threads(1)
 seen = None
 while seen != {STEPS}:
     policy = keepstep.load_snapshot(sys.argv[1])
@@ -61,6 +62,7 @@ def learn(policy, optimizer):
 
 
 def main(folder):
+    torch.set_num_threads(1)  # A core for each of the two.
     torch.manual_seed(0)
     policy = Policy()
     keepstep.create_variables(policy, [torch.empty(CUES)])

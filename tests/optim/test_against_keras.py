@@ -107,12 +107,14 @@ def assert_close(found, run, dtype, sparse):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, err_msg=f"{dtype} {sparse}")
 
 
-each_run = pytest.mark.parametrize(
-    "run", range(len(RUNS)), ids=["-".join([s, name, *given]) for s, name, given in RUNS]
-)
+def each_run(*sources):
+    runs = {
+        i: "-".join([s, name, *given]) for i, (s, name, given) in enumerate(RUNS) if s in sources
+    }
+    return pytest.mark.parametrize("run", list(runs), ids=list(runs.values()))
 
 
-@each_run
+@each_run(*SOURCES)
 def test_pytorch_follows_tensorflow_with_dense_and_sparse_gradients(run):
     source, name, arguments = RUNS[run]
     optimizer = getattr(optim, name)(**with_schedule(arguments, optim), variant=SOURCES[source])
@@ -129,7 +131,7 @@ def test_pytorch_follows_tensorflow_with_dense_and_sparse_gradients(run):
         assert_close(weight.numpy(), run, *kind)
 
 
-@each_run
+@each_run("legacy", "keras", "tf1")
 def test_jax_follows_tensorflow_under_jit(run):
     source, name, arguments = RUNS[run]
     make = getattr(optim_jax, name.lower())

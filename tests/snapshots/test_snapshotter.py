@@ -29,6 +29,8 @@ def test_the_first_call_saves_and_later_ones_wait_for_their_time(tmp_path, monke
     for seconds, due in ((100, False), (121, True), (122, False)):
         monkeypatch.setattr(time, "monotonic", lambda seconds=seconds: now + seconds)
         assert snapshotter.save() is due
+    with pytest.raises(keepstep.NotFoundError, match="no snapshot itself. Name one"):
+        keepstep.load_snapshot("out/")
     assert_same(keepstep.load_snapshot("out/policy")(X), networks["policy"](X))
     assert_same(keepstep.load_snapshot("out/critic é")(X, X), networks["critic é"](X, X))
 

@@ -59,6 +59,9 @@ def framework_of(path: Location, options: CheckpointOptions | None) -> str:
     """The framework of the snapshot at a path, for which only its manifest is read."""
     with load_checkpoint(path, options=options) as reader:
         metadata, where = reader.metadata, reader.path
+    store, asked = locate(path, options)
+    if store.split(where)[0] == asked:  # The last saved of several networks would be a guess.
+        raise NotFoundError(f"{asked} is no snapshot itself. Name one in it, such as {where}.")
     version, framework = metadata.get("snapshot"), metadata.get("framework")
     if type(version) is not int:
         raise NotFoundError(
