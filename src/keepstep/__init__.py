@@ -1,6 +1,6 @@
 """Save the whole state of a training run, and bring it back exactly."""
 
-from keepstep import optim, policies, testing
+from keepstep import migrate, optim, policies, testing
 from keepstep.checkpoint.catalog import checkpoints_iterator, latest_checkpoint, list_checkpoints
 from keepstep.checkpoint.checkpoint import Checkpoint
 from keepstep.checkpoint.functional import list_objects, load, save
@@ -54,6 +54,7 @@ __all__ = [
     "load",
     "load_checkpoint",
     "load_snapshot",
+    "migrate",
     "optim",
     "policies",
     "register_adapter",

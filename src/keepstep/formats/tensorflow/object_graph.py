@@ -61,6 +61,13 @@ class _Builder:
             self._fill(self._unfilled.pop())
         keras.from_tensorflow(self._body, self._stored, self._hints)
         shapes.label_slots(self._body)
+        for node in self._body.nodes:
+            # A slot's own name mostly begins with its optimizer's, which nothing else gives.
+            held = (
+                slot for _, slots in shapes.slots_of(self._body, node) for slot in slots.values()
+            )
+            if type(slot := next(held, None)) is ArrayRef:
+                node.info = {"name": self._hints.get(slot.index, "").partition("/")[0]}
 
     def _with_values(self) -> set[int]:
         parents: list[list[int]] = [[] for _ in self._objects]

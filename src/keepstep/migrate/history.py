@@ -1,0 +1,150 @@
+"""A saved optimizer, from any generation of Keras or TensorFlow, in one form."""
+
+import contextlib
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from keepstep.errors import MismatchError, listed
+from keepstep.formats.stored import Stored
+from keepstep.manifest import paths
+from keepstep.manifest.schema import Node
+from keepstep.migrate.layers import Saved, arrays_in, holders, is_optimizer, named
+
+_STEPS = ("iter", "iterations", "global_step")
+_SETTINGS = ("learning_rate", "decay", "beta_1", "beta_2", "momentum", "rho")
+_FROM_CONFIG = ("beta_1", "beta_2", "momentum", "rho", "epsilon", "amsgrad", "nesterov", "centered")
+_UNMATCHED = ("weight_decay", "clipnorm", "global_clipnorm", "clipvalue", "use_ema")
+_ALGORITHMS = (
+    *("adam", "adamw", "sgd", "rmsprop", "nadam", "adamax", "adagrad", "adadelta", "adafactor"),
+    *("ftrl", "lamb", "lion", "muon"),
+)
+# TensorFlow 1 names a slot after its optimizer, and counts up from there.
+_TF1_SLOTS = {
+    "Adam": "m",
+    "Adam_1": "v",
+    "Momentum": "momentum",
+    "RMSProp": "rms",
+    "RMSProp_1": "momentum",
+}
+_TF1_CENTERED = _TF1_SLOTS | {"RMSProp_1": "mg", "RMSProp_2": "momentum"}
+
+
+@dataclass
+class History:
+    """What a checkpoint says of its optimizer.
+
+    Attributes:
+        algorithm: Its name in lower case, or empty if that is not said.
+        variant: As in `keepstep.optim`.
+        slots: By the index of a weight's array, its slots under their stored names.
+        unlinked: Whether it has slots that cannot be told from each other but by position.
+        keras_2: Whether it is one of those that came with Keras 2.11.
+        extras: What it did beside its update rule, such as clipping.
+        read: The arrays that the step and the settings came from.
+    """
+
+    path: str
+    algorithm: str = ""
+    variant: str = "tf1"
+    slots: dict[int, dict[str, Saved]] = field(default_factory=dict)
+    unlinked: bool = False
+    keras_2: bool = False
+    step: int | None = None
+    beta_2_power: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
+    read: set[int] = field(default_factory=set)
+
+    def steps(self, beta_2: float) -> int | None:
+        """The step count. TensorFlow 1's Adam only implies one, in a power of `beta_2`."""
+        power = self.beta_2_power
+        if self.step is None and power is not None and 1e-30 < power < 1 and 0 < beta_2 < 1:
+            return round(math.log(power) / math.log(beta_2)) - 1
+        return self.step
+
+    def take_scalars(self, stored: Stored, own: dict[str, Saved]) -> None:
+        """Read the step count and the settings among some variables."""
+        for name, array in own.items():
+            if array.shape == () and name in (*_STEPS, *_SETTINGS, "beta1_power", "beta2_power"):
+                self.read.add(array.array)
+                value = stored.read_array(array.array)[()]
+                if name in _STEPS:
+                    self.step = int(value)
+                elif name in _SETTINGS:
+                    self.settings[name] = float(str(value))  # 0.01, as typed before float32.
+                elif name == "beta2_power":
+                    self.beta_2_power = float(value)
+
+
+def of_objects(stored: Stored, weights: set[int], path: str | None) -> History:
+    """The optimizer at a path, or else the one that has these weights."""
+    graph = stored.graph
+    everything = {at: node for at, _, node in holders(graph, stored.body.root, "")}
+    found = {
+        at: node
+        for at, node in everything.items()
+        if is_optimizer(node) and "inner_optimizer" not in (node.keys or ())
+        if path is None or paths.is_under(at, path.strip("/"))
+    }
+    owning = [
+        at for at, node in found.items() if any(o.array in weights for o in node.owners or ())
+    ]
+    if len(chosen := owning or list(found)) != 1:
+        has = f"the optimizers {listed(chosen)}. Choose one with saved_optimizer="
+        raise MismatchError(
+            f"{stored.path} has {has if chosen else 'no such optimizer. Leave the live one out'}."
+        )
+    at, node = chosen[0], found[chosen[0]]
+    own, info = arrays_in(graph, node, at), node.info or {}
+    history = History(at, _algorithm(str(info.get("signature") or info.get("name", ""))))
+    history.variant = "legacy" if "iter" in own else "current" if "iterations" in own else "tf1"
+    history.keras_2 = "_iterations" in named(node)
+    state = named(graph.node(named(node).get("state"))) if node.owners else {}
+    for owner in node.owners or ():
+        if owner.slots is not None and owner.array is None:
+            history.unlinked = True
+        elif owner.slots is not None and owner.array is not None:
+            below = f"{paths.join(at, 'state')}/{owner.slots}"
+            history.slots[owner.array] = arrays_in(graph, graph.node(state[owner.slots]), below)
+    _take_config(history, everything, at)
+    history.take_scalars(stored, own)
+    if history.step is None:
+        root = arrays_in(graph, graph.node(stored.body.root), "")
+        history.take_scalars(stored, {k: v for k, v in root.items() if k == "global_step"})
+    return history
+
+
+def _algorithm(name: str) -> str:
+    plain = name.lower().removesuffix("optimizer").rstrip("0123456789_")
+    plain = "sgd" if plain in ("momentum", "gradientdescent") else plain
+    return plain if plain in _ALGORITHMS else ""
+
+
+def _take_config(history: History, everything: dict[str, Node], at: str) -> None:
+    """A keepstep checkpoint of a compiled model has the optimizer's config too."""
+    model, _, name = at.removesuffix("/inner_optimizer").rpartition("/")
+    text = (everything[model].info or {}).get("config") if model in everything else None
+    if name != "optimizer" or not isinstance(text, str):
+        return
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        config = json.loads(text)["compile_config"]["optimizer"]["config"]
+        config = config.get("inner_optimizer", {}).get("config", config)
+        numbers = {key: value for key, value in config.items() if isinstance(value, int | float)}
+        history.settings |= {key: numbers[key] for key in _FROM_CONFIG if key in numbers}
+        history.extras = {key: numbers[key] for key in _UNMATCHED if numbers.get(key)}
+
+
+def of_names(stored: Stored, arrays: dict[str, Saved]) -> History:
+    """The optimizer in a checkpoint of TensorFlow 1's flat names."""
+    history, kinds = History(""), set()
+    for name, array in arrays.items():
+        weight, _, slot = name.rpartition("/")
+        if weight in arrays:
+            names = _TF1_CENTERED if f"{weight}/RMSProp_2" in arrays else _TF1_SLOTS
+            history.slots.setdefault(arrays[weight].array, {})[names.get(slot, slot)] = array
+            kinds.add(_algorithm(slot))
+    history.algorithm = kinds.pop() if len(kinds := kinds - {""}) == 1 else ""
+    history.take_scalars(stored, {name.rpartition("/")[2]: array for name, array in arrays.items()})
+    return history

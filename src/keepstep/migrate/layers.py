@@ -1,0 +1,197 @@
+"""The layers that have weights, as a checkpoint has them and as PyTorch does."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keepstep.manifest import paths
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Shape
+
+DENSE, CONVOLUTION, EMBEDDING = "dense", "convolution", "embedding"
+NORM, BATCH_NORM, UNKNOWN = "normalisation", "batch normalisation", "unknown"
+
+# PyTorch's name for each weight of Keras's and Sonnet's layers.
+_KERNELS = {"kernel": "weight", "depthwise_kernel": "weight", "w": "weight"}
+_BIASES = {"bias": "bias", "b": "bias"}
+_NORMS = {"gamma": "weight", "scale": "weight", "beta": "bias", "offset": "bias"}
+_MOVING = {"moving_mean": "running_mean", "moving_variance": "running_var"}
+# The variables of metrics and of random generators, which are no weights.
+_NOT_WEIGHTS = frozenset({"total", "count", "state", "state_var"})
+_POSITION = re.compile(r"(?:layer-|layer_with_weights-)?([0-9]+)")
+# TensorFlow 1 counts up the names that it chooses, in the order in which layers are made.
+_COUNTED = re.compile(
+    r"(dense|conv[123]d(?:_transpose)?|embedding|(?:batch|layer)_normalization)(?:_([0-9]+))?"
+)
+
+
+class Step(NamedTuple):
+    """One level of the way to a layer. A sequence of layers gives each its position."""
+
+    name: str
+    position: int | None = None
+
+
+class Saved(NamedTuple):
+    """An array in the checkpoint."""
+
+    path: str
+    array: int
+    shape: Shape
+
+
+@dataclass(eq=False)
+class Layer:
+    """A layer, and its weights under PyTorch's names: tensors if it is live, or else `Saved`."""
+
+    name: str
+    steps: tuple[Step, ...]
+    kind: str
+    weights: dict[str, Any] = field(default_factory=dict)
+    module: Any = None
+
+    def __str__(self) -> str:
+        what = self.kind if self.module is None else type(self.module).__name__
+        shapes = ", ".join(f"{name} {list(w.shape)}" for name, w in self.weights.items())
+        return f"{self.name or '(the model)'} ({what}: {shapes})"
+
+
+def live_layers(model: Any) -> list[Layer]:
+    """The modules that have weights of their own. One whose weights are all tied is passed over."""
+    from torch import nn
+
+    kinds = {
+        DENSE: (nn.Linear,),
+        CONVOLUTION: (
+            *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+            *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+        ),
+        EMBEDDING: (nn.Embedding, nn.EmbeddingBag),
+        BATCH_NORM: (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+        NORM: (
+            *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+            *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+        ),
+    }
+    layers, seen = [], set[int]()
+    for steps, module in modules(model):
+        kind = next(
+            (kind for kind, classes in kinds.items() if isinstance(module, classes)), UNKNOWN
+        )
+        weights = dict(module.named_parameters(recurse=False))
+        if kind != UNKNOWN:
+            buffers = dict(module.named_buffers(recurse=False))
+            weights |= {name: buffers[name] for name in _MOVING.values() if name in buffers}
+        name = ".".join(step.name for step in steps)
+        if any(map(nn.parameter.is_lazy, weights.values())):
+            raise ValueError(f"{name!r} is lazy, and has no shape to pair by. Call the model once.")
+        if not seen.issuperset(map(id, weights.values())):
+            seen.update(map(id, weights.values()))
+            plain = weights.keys() <= {"weight", "bias", *_MOVING.values()}
+            layers.append(Layer(name, steps, kind if plain else UNKNOWN, weights, module))
+    return layers
+
+
+def modules(model: Any, steps: tuple[Step, ...] = ()) -> Iterator[tuple[tuple[Step, ...], Any]]:
+    """Each module with the way to it, past wrappers such as `torch.compile`'s."""
+    from torch import nn
+
+    from keepstep.adapters.torch.wrappers import unwrap
+
+    model = unwrap(model).module
+    yield steps, model
+    ordered = isinstance(model, nn.Sequential | nn.ModuleList)
+    for position, (name, child) in enumerate(model.named_children()):
+        yield from modules(child, (*steps, Step(name, position if ordered else None)))
+
+
+def holders(
+    graph: SavedGraph, root: Entry, path: str
+) -> Iterator[tuple[str, tuple[Step, ...], Node]]:
+    """Each saved object, by the first path to it. What is in an optimizer is left out."""
+    seen: set[int] = set()
+    stack = [(path, tuple[Step, ...](), root)]
+    while stack:
+        path, steps, entry = stack.pop()
+        if type(entry) is not NodeRef or entry.index in seen:
+            continue
+        seen.add(entry.index)
+        node = graph.nodes[entry.index]
+        yield path, steps, node
+        unseen = str((node.info or {}).get("unseen", "")).split()
+        for segment, child in reversed(named(node).items()):
+            if segment not in unseen and (not is_optimizer(node) or segment == "inner_optimizer"):
+                found = _POSITION.fullmatch(segment)
+                step = Step(segment.lstrip("_"), int(found[1]) if found else None)
+                stack.append((paths.join(path, segment), (*steps, step), child))
+
+
+def named(node: Node | None) -> dict[str, Entry]:
+    """A saved node's children by their path segment."""
+    return {} if node is None else dict(zip(paths.segments_of(node), node.values, strict=True))
+
+
+def arrays_in(graph: SavedGraph, node: Node | None, path: str) -> dict[str, Saved]:
+    """A saved node's own arrays, by their names without a leading underscore."""
+    return {
+        name.lstrip("_"): Saved(paths.join(path, name), ref.index, graph.arrays[ref.index].shape)
+        for name, ref in named(node).items()
+        if type(ref) is ArrayRef
+    }
+
+
+def is_optimizer(node: Node) -> bool:
+    """Whether a saved object is an optimizer. One that has no slots is known by its variables."""
+    keys = set(node.keys or ())
+    return node.owners is not None or "inner_optimizer" in keys or {"iter", "decay"} <= keys
+
+
+def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
+    """The objects that hold weights, in a checkpoint that has an object graph."""
+    found = [
+        _layer(at, steps, own)
+        for at, steps, node in holders(graph, root, path)
+        if not is_optimizer(node) and node.kind not in ("object", "data")
+        if (own := arrays_in(graph, node, at)) and not own.keys() <= _NOT_WEIGHTS
+    ]
+    known = {w.array for layer in found if layer.kind != UNKNOWN for w in layer.weights.values()}
+
+    def matters(layer: Layer) -> bool:
+        # A SavedModel lists its weights once more, and a root has counters beside the model.
+        new = [weight for weight in layer.weights.values() if weight.array not in known]
+        return any(weight.shape or layer.steps for weight in new)
+
+    return [layer for layer in found if layer.kind != UNKNOWN or matters(layer)]
+
+
+def named_layers(arrays: dict[str, Saved]) -> list[Layer]:
+    """The scopes that hold weights, in a checkpoint of TensorFlow 1's flat names."""
+    scopes: dict[str, dict[str, Saved]] = {}
+    for name, array in arrays.items():
+        scope, _, last = name.rpartition("/")
+        if scope not in arrays and (scope or array.shape):  # Not a slot, and not a counter.
+            scopes.setdefault(scope, {})[last] = array
+    layers = []
+    for scope, own in scopes.items():
+        steps = [
+            Step(name, int(found[2] or 0) if (found := _COUNTED.fullmatch(name)) else None)
+            for name in scope.split("/")
+        ]
+        layers.append(_layer(scope, tuple(steps), own))
+    return layers
+
+
+def _layer(name: str, steps: tuple[Step, ...], own: dict[str, Saved]) -> Layer:
+    kernel = next((own[key] for key in _KERNELS if key in own), None)
+    if kernel is not None:
+        names = _KERNELS | _BIASES
+        kind = {2: DENSE, 3: CONVOLUTION, 4: CONVOLUTION, 5: CONVOLUTION}.get(len(kernel.shape))
+    elif "embeddings" in own:
+        names, kind = {"embeddings": "weight"}, EMBEDDING
+    else:
+        names, kind = _NORMS | _MOVING, BATCH_NORM if own.keys() >= _MOVING.keys() else NORM
+    weights = {names.get(key, ""): array for key, array in own.items()}
+    if kind is None or "" in weights or len(weights) < len(own):
+        return Layer(name, steps, UNKNOWN, own)
+    return Layer(name, steps, kind, weights)

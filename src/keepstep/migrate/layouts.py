@@ -1,0 +1,104 @@
+"""From the layout of a weight in Keras to that in PyTorch. Slots have their weight's."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from keepstep.errors import MismatchError
+from keepstep.manifest.dtypes import Array
+from keepstep.manifest.schema import Shape
+from keepstep.migrate.layers import BATCH_NORM, CONVOLUTION, DENSE, NORM, UNKNOWN, Layer, modules
+
+Convert = Callable[[Array], Array]
+
+
+def fits(live: Layer, saved: Layer) -> bool:
+    """Whether a saved layer has the kind, the weights and the shapes of a live one."""
+    if live.kind == UNKNOWN or (live.kind, live.weights.keys()) != (
+        saved.kind,
+        saved.weights.keys(),
+    ):
+        return False
+    return all(saved.weights[name].shape in _in_keras(live, name) for name in live.weights)
+
+
+def _in_keras(live: Layer, name: str) -> list[Shape]:
+    shape = tuple(live.weights[name].shape)
+    if name != "weight" or live.kind not in (DENSE, CONVOLUTION):
+        return [shape]
+    shapes = [(*shape[2:], shape[1], shape[0])]
+    if live.kind == CONVOLUTION and _is_depthwise(live.module):
+        channels = live.module.in_channels
+        shapes.append((*shape[2:], channels, shape[0] // channels))
+    return shapes
+
+
+def _is_depthwise(module: Any) -> bool:
+    return bool(module.groups == module.in_channels and not module.transposed)
+
+
+def converter(live: Layer, name: str, channels: int | None) -> Convert:
+    """The function for one weight. `channels` are those that were flattened into a dense layer."""
+    shape = tuple(live.weights[name].shape)
+    if name != "weight" or live.kind not in (DENSE, CONVOLUTION):
+        return lambda array: array
+    if channels:  # Keras flattens with the channels last, and PyTorch with them first.
+        return lambda array: array.reshape(-1, channels, shape[0]).T.reshape(shape)
+    # The reshape changes only a depthwise kernel, whose last two axes together are the outputs.
+    keras_shape = (*shape[2:], shape[1], shape[0])
+    return lambda array: np.moveaxis(array.reshape(keras_shape), (-1, -2), (0, 1))
+
+
+def flattened(
+    model: Any, layers: list[Layer], paired: list[Layer], given: Mapping[str, int | None]
+) -> dict[str, int]:
+    """For each dense layer whose input is a flattened feature map, the channels of that map.
+
+    Raises:
+        MismatchError: A layer may be one, and only the model's code could tell.
+    """
+    found, convolution = dict[str, int](), None
+    for layer in layers:
+        if layer.kind == DENSE and layer in paired:
+            inputs, channels = layer.module.in_features, given.get(layer.name)
+            if layer.name not in given and convolution is not None:
+                channels = _channels_into(model, convolution, layer)
+            if channels and inputs % channels:
+                raise MismatchError(
+                    f"flatten= gives {layer.name!r} {channels} channels, for its {inputs} inputs."
+                )
+            found |= {layer.name: channels} if channels else {}
+        if layer.kind not in (NORM, BATCH_NORM):
+            convolution = layer if layer.kind == CONVOLUTION else None
+    return found
+
+
+def _channels_into(model: Any, convolution: Layer, dense: Layer) -> int | None:
+    from torch import nn
+
+    channels, inputs = convolution.module.out_channels, dense.module.in_features
+    if channels in (1, inputs) or inputs % channels:
+        return None
+    walk = list(modules(model))
+    order = [module for _, module in walk]
+    between = walk[order.index(convolution.module) : order.index(dense.module) + 1]
+    stock = all(type(module).__module__.startswith("torch.nn.") for _, module in between)
+    shared = sum(a == b for a, b in zip(convolution.steps, dense.steps, strict=False))
+    holder = dict(walk)[dense.steps[:shared]]
+    in_line = isinstance(holder, nn.Sequential) and all(
+        step.position is not None for steps, _ in between for step in steps[shared:]
+    )
+    flattens = [m for _, m in between if isinstance(m, nn.Flatten) and m.start_dim == 1]
+    normalised_after = flattens and any(
+        list(module.parameters(recurse=False))
+        for _, module in between[[m for _, m in between].index(flattens[0]) : -1]
+    )
+    if stock and in_line and len(flattens) == 1 and not normalised_after:
+        return int(channels)
+    raise MismatchError(
+        f"{dense.name!r} seems to take the flattened output of {convolution.name!r}. Keras "
+        "flattens with the channels last, and PyTorch with them first. If the model flattens as "
+        f"PyTorch does, pass flatten={{{dense.name!r}: {channels}}}. If it moves the channels "
+        f"to the end before, or flattens nothing, pass flatten={{{dense.name!r}: None}}."
+    )

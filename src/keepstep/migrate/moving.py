@@ -1,0 +1,183 @@
+"""`to_torch`: pair the layers, and then make one restore with `rename` and `transform`."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial as bind
+from typing import Any
+
+from keepstep.checkpoint import items, restoring
+from keepstep.errors import MismatchError
+from keepstep.formats.stored import Stored
+from keepstep.graph.rules import Rules
+from keepstep.manifest import paths
+from keepstep.manifest.dtypes import Array
+from keepstep.migrate import history, layouts, optimizers, pairing
+from keepstep.migrate import layers as found
+from keepstep.migrate.layers import BATCH_NORM, NORM, Layer, Saved
+from keepstep.migrate.layouts import Convert
+from keepstep.migrate.report import Pair, Report
+from keepstep.options import CheckpointOptions
+from keepstep.storage.locate import Location
+
+
+def to_torch(
+    path: Location,
+    model: Any,
+    optimizer: Any = None,
+    *,
+    layers: Mapping[str, str | None] | None = None,
+    flatten: Mapping[str, int | None] | None = None,
+    select: str | None = None,
+    saved_optimizer: str | None = None,
+    partial: bool = False,
+    cast: bool = False,
+    options: CheckpointOptions | None = None,
+) -> Report:
+    """Restore a Keras or TensorFlow checkpoint into the matching PyTorch model and optimizer.
+
+    Dense, convolution, embedding and normalisation layers are paired by their attribute names,
+    or else by their shapes, or else by their order in a sequence. All is checked first.
+
+    Args:
+        path: What TensorFlow saved, or what keepstep saved of a Keras model. Or a run folder.
+        model: The `torch.nn.Module`.
+        optimizer: Its `Adam`, `SGD` or `RMSprop`, from `keepstep.optim` or `torch.optim`. It
+            gets the slots, the step count and the stored hyperparameters.
+        layers: Pairs of your own, from a module's name to a saved path, or to `None` to leave
+            that module as it is.
+        flatten: For a dense layer that takes a flattened feature map, the channels of that map,
+            or `None` to leave its inputs in Keras's order. Not needed in an `nn.Sequential`.
+        select: The path of the saved model, if the checkpoint has several.
+        saved_optimizer: The path of the saved optimizer, if several have the model's weights.
+        partial: Allow layers on either side that have no partner. The report lists them.
+        cast: Convert floating-point values to the live dtype.
+        options: Rarely needed settings.
+
+    Raises:
+        MismatchError: A layer is unknown, ambiguous or without a partner, or the optimizers
+            differ. Nothing has changed.
+    """
+    if not hasattr(model, "named_children"):
+        raise TypeError(f"to_torch needs a torch.nn.Module, not a {type(model).__name__}.")
+    live, flatten = found.live_layers(model), flatten or {}
+    if strangers := flatten.keys() - {layer.name for layer in live if layer.kind == found.DENSE}:
+        raise MismatchError(f"flatten= names {min(strangers)!r}, which is no Linear of the model.")
+    with closing(restoring.open_stored(path, options)) as stored:
+        move, flat = _Move(stored), _flat_arrays(stored)
+        saved = _saved_layers(stored, flat, (select or "").strip("/"))
+        matches = pairing.pair(
+            live, saved, layers or {}, bind(_find, stored, saved), partial=partial
+        )
+        matches.sort(key=lambda match: live.index(match.live))
+        channels = layouts.flattened(model, live, [match.live for match in matches], flatten)
+        target = None
+        if optimizer is not None:
+            weights = {weight.array for match in matches for weight in match.saved.weights.values()}
+            past = (
+                history.of_objects(stored, weights, saved_optimizer)
+                if flat is None
+                else history.of_names(stored, flat)
+            )
+            target, move.used = optimizers.target_for(optimizer, past), set(past.read)
+        for match in matches:
+            move.add(match, channels.get(match.live.name), target)
+        report = move.report
+        for layer in live:
+            _note_settings(report, layer, any(match.live is layer for match in matches))
+        move.run(cast, options)
+    if target is not None:
+        target.describe(report)
+        target.install(move.slots)
+    return report
+
+
+def _flat_arrays(stored: Stored) -> dict[str, Saved] | None:
+    root = stored.graph.node(stored.body.root)
+    if root is None or root.kind != paths.FLAT:
+        return None
+    return {array.path: array for array in found.arrays_in(stored.graph, root, "").values()}
+
+
+def _saved_layers(stored: Stored, flat: dict[str, Saved] | None, select: str) -> list[Layer]:
+    if flat is None:
+        return found.saved_layers(stored.graph, stored.graph.at(stored.find(select)), select)
+    return [layer for layer in found.named_layers(flat) if paths.is_under(layer.name, select)]
+
+
+def _find(stored: Stored, saved: list[Layer], path: str) -> Layer | None:
+    """The saved layer at a path, which need not be the first path to it."""
+    graph, path = stored.graph, path.strip("/")
+    route = graph.route(path)
+    own = found.arrays_in(graph, graph.node(graph.at(route[-1])), "") if route else {}
+    arrays = {array.array for array in own.values()}
+    for layer in saved:
+        if layer.name == path or arrays == {weight.array for weight in layer.weights.values()}:
+            return layer
+    return None
+
+
+def _note_settings(report: Report, layer: Layer, paired: bool) -> None:
+    """Note what a layer does not get. Keras and PyTorch have other defaults for these."""
+    module = layer.module
+    if not paired:
+        report.not_held[layer.name] = "no saved layer went into it"
+    elif layer.kind in (NORM, BATCH_NORM):
+        default = 1e-6 if type(module).__name__ == "RMSNorm" else 1e-3
+        if module.eps != default:
+            note = f"it is {module.eps!r}, where Keras's default is {default!r}"
+            report.not_held[f"{layer.name}.eps"] = note
+        if layer.kind == BATCH_NORM and module.momentum != 0.01:
+            note = f"it is {module.momentum!r}, where Keras's default of 0.99 means 0.01"
+            report.not_held[f"{layer.name}.momentum"] = note
+
+
+class _Move:
+    """The tensors to fill, each with its saved path and its conversion."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored, self.report, self.used = stored, Report(stored.path), set[int]()
+        self.slots: dict[Any, dict[str, Any]] = {}
+        self._tensors: dict[str, Any] = {}
+        self._sources: dict[str, tuple[str, Convert, float]] = {}
+
+    def add(
+        self, match: pairing.Match, channels: int | None, target: optimizers.Target | None
+    ) -> None:
+        live, saved, by = match
+        kind = f"{live.kind} of {channels} flattened channels" if channels else live.kind
+        self.report.pairs.append(Pair(live.name, saved.name, kind, by))
+        for name, tensor in live.weights.items():
+            label, source = f"{live.name}.{name}".lstrip("."), saved.weights[name]
+            convert = layouts.converter(live, name, channels)
+            self._want(label, tensor, source, convert)
+            if target is None or name not in ("weight", "bias"):
+                continue
+            self.slots[tensor] = {}
+            for slot, array in target.slots_for(source).items():
+                # New ones, so that the optimizer is not touched until all has been read.
+                new = self.slots[tensor][slot] = tensor.detach().clone()
+                self._want(f"{label}:{slot}", new, array, convert, target.scale(slot))
+                self.report.slots += 1
+
+    def run(self, cast: bool, options: CheckpointOptions | None) -> None:
+        stored = self.stored
+        unused = {
+            item.array: item.path
+            for item in reversed(list(items.items(stored.graph, stored.body.root)))
+            if item.array is not None and item.array not in self.used
+        }
+        self.report.unused += sorted(unused.values())
+        rename = {path: source[0] for path, source in self._sources.items()}
+        rules = Rules(rename=rename, transform=self._transform, cast=cast)
+        restoring.restore_once(self._tensors, restoring.fetch_for(stored, rules, options), rules)
+
+    def _want(
+        self, label: str, tensor: Any, source: Saved, convert: Convert, scale: float = 1
+    ) -> None:
+        self._tensors[label] = tensor
+        self._sources[paths.spell(label)] = source.path, convert, scale
+        self.used.add(source.array)
+
+    def _transform(self, path: str, array: Array, slot: str | None) -> Array:
+        _, convert, scale = self._sources[path]
+        return convert(array if scale == 1 else (array.astype(float) * scale).astype(array.dtype))

@@ -1,0 +1,205 @@
+"""Giving a live optimizer a saved one's step count, settings and slots."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from keepstep import optim
+from keepstep.errors import MismatchError, UnsupportedError
+from keepstep.migrate.history import History
+from keepstep.migrate.layers import Saved
+from keepstep.migrate.report import Report
+
+# For each algorithm, the names that a slot has had, the one of `keepstep.optim` first.
+_SLOTS = {
+    "adam": (("m", "momentums"), ("v", "velocities"), ("vhat", "velocity_hats")),
+    "sgd": (("momentum", "momentums"),),
+    "rmsprop": (("rms", "velocities"), ("momentum", "momentums"), ("mg", "average_gradients")),
+}
+_SETTINGS = {
+    "adam": ("learning_rate", "beta_1", "beta_2", "epsilon", "amsgrad"),
+    "sgd": ("learning_rate", "momentum", "nesterov"),
+    "rmsprop": ("learning_rate", "rho", "momentum", "epsilon", "centered"),
+}
+# Settings that show in whether a slot is there.
+_SWITCHES = {"amsgrad": "vhat", "centered": "mg"}
+
+
+class Target(ABC):
+    """A live optimizer and what it is to be given. Nothing changes before `install`."""
+
+    def __init__(self, optimizer: Any, algorithm: str, history: History) -> None:
+        self.optimizer, self.algorithm, self.history = optimizer, algorithm, history
+        if history.algorithm not in ("", algorithm, type(optimizer).__name__.lower()):
+            raise self._misfit(f"it is {history.algorithm}")
+        if history.unlinked:
+            raise self._misfit("its weights share names, so its slots cannot be told apart")
+        self._names = {name: names[0] for names in _SLOTS[algorithm] for name in names}
+        self.held = {self._names.get(name) for slots in history.slots.values() for name in slots}
+        self.live = self.read()
+        stored = {key: slot in self.held for key, slot in _SWITCHES.items() if history.slots}
+        self.settings = {
+            key: value
+            for key, value in (stored | history.settings).items()
+            if key in _SETTINGS[algorithm] or (key == "decay" and value)
+            if not callable(self.live.get(key))  # A schedule or a function is code, and stays.
+        }
+        self.step = history.steps(float(np.float32(self._number("beta_2"))))
+        if self.step is None and algorithm == "adam":
+            raise self._misfit("it has no step count, which Adam needs")
+
+    @abstractmethod
+    def read(self) -> dict[str, Any]:
+        """The first group's settings, under Keras's names."""
+
+    @abstractmethod
+    def install(self, slots: dict[Any, dict[str, Any]]) -> None:
+        """Set the step count, the settings, and each parameter's slots."""
+
+    def scale(self, slot: str) -> float:
+        """What to multiply a saved slot by."""
+        return 1.0
+
+    def wanted(self) -> set[str]:
+        """The slots that each weight needs."""
+        settings = self.live | self.settings
+        slots = {"adam": {"m", "v"}, "sgd": set[str](), "rmsprop": {"rms"}}[self.algorithm]
+        slots |= {slot for key, slot in _SWITCHES.items() if settings.get(key)}
+        return slots | ({"momentum"} if settings.get("momentum") else set())
+
+    def slots_for(self, weight: Saved) -> dict[str, Saved]:
+        """A weight's saved slots by the names of `keepstep.optim`. A frozen one has none."""
+        stored = self.history.slots.get(weight.array, {})
+        slots = {self._names[name]: slot for name, slot in stored.items() if name in self._names}
+        wanted = self.wanted()
+        # Two optimizers keep this slot even where momentum is off.
+        idle = (self.algorithm, self.history.variant) == ("rmsprop", "tf1")
+        idle |= self.algorithm == "sgd" and self.history.keras_2
+        if idle and "momentum" in slots.keys() - wanted:
+            del slots["momentum"]
+        trained = stored or (self.step and not self.history.slots)
+        if trained and slots.keys() != wanted:
+            raise self._misfit(
+                f"it has the slots {sorted(stored)} for {weight.path}, and the live settings "
+                f"need {sorted(wanted)}"
+            )
+        return slots
+
+    def describe(self, report: Report) -> None:
+        """Note what the optimizer gets, and what it does not."""
+        report.step, report.settings = self.step or 0, dict(self.settings)
+        for key in _SETTINGS[self.algorithm]:
+            if key not in self.settings:
+                report.not_held[f"optimizer.{key}"] = f"it is {self.live[key]!r}"
+        if self.step is None:
+            report.not_held["optimizer.iterations"] = "it starts from 0"
+        for key, value in self.history.extras.items():
+            report.unused.append(f"{self.history.path}: {key}={value!r}")
+
+    def _number(self, key: str) -> float:
+        value = (self.live | self.settings).get(key, 0.0)
+        return 0.0 if callable(value) else float(value)
+
+    def _misfit(self, why: str) -> MismatchError:
+        return MismatchError(
+            f"The saved optimizer does not fit the live {type(self.optimizer).__name__}: {why}. "
+            "Nothing has changed. Build the live one as the saved one was, or leave it out."
+        )
+
+
+class _Own(Target):
+    """One of `keepstep.optim`, which continues as Keras would have."""
+
+    def __init__(self, optimizer: Any, algorithm: str, history: History) -> None:
+        super().__init__(optimizer, algorithm, history)
+        self.settings["variant"] = history.variant
+
+    def read(self) -> dict[str, Any]:
+        return {key: getattr(self.optimizer, key) for key in (*_SETTINGS[self.algorithm], "decay")}
+
+    def install(self, slots: dict[Any, dict[str, Any]]) -> None:
+        if self.optimizer.binds_late:
+            self.optimizer.bind([param for param in slots if param.requires_grad])
+        for key, value in self.settings.items():
+            setattr(self.optimizer, key, value)
+        self.optimizer.iterations = self.step or 0
+        _put(self.optimizer, slots)
+
+
+class _Stock(Target):
+    """One of `torch.optim`, whose rule is a little different."""
+
+    _KEYS = (("learning_rate", "lr"), ("epsilon", "eps"), ("rho", "alpha"))
+    _SLOTS = (
+        *(("m", "exp_avg"), ("v", "exp_avg_sq"), ("vhat", "max_exp_avg_sq")),
+        *(("rms", "square_avg"), ("mg", "grad_avg"), ("momentum", "momentum_buffer")),
+    )
+
+    def read(self) -> dict[str, Any]:
+        group, keys = self.optimizer.param_groups[0], dict(self._KEYS)
+        betas = dict(zip(("beta_1", "beta_2"), group.get("betas", ()), strict=False))
+        return {key: group.get(keys.get(key, key)) for key in _SETTINGS[self.algorithm]} | betas
+
+    def scale(self, slot: str) -> float:
+        # Keras folds the rate into its momentum, and SGD the sign too. PyTorch does neither.
+        if slot != "momentum" or (self.algorithm, self.history.variant) == ("sgd", "tf1"):
+            return 1.0
+        if not (rate := self._number("learning_rate")):
+            raise self._misfit("its momentum cannot be converted at a learning rate of 0")
+        return (-1 if self.algorithm == "sgd" else 1) / rate
+
+    def describe(self, report: Report) -> None:
+        if decay := self.settings.pop("decay", None):
+            self.history.extras["decay"] = decay
+        super().describe(report)
+        report.not_held["optimizer"] = (
+            "its rule is PyTorch's, so the run will drift. keepstep.optim has Keras's"
+        )
+
+    def install(self, slots: dict[Any, dict[str, Any]]) -> None:
+        import torch
+
+        keys, names = dict(self._KEYS), dict(self._SLOTS)
+        settings = {keys.get(key, key): value for key, value in self.settings.items()}
+        first, second = settings.pop("beta_1", None), settings.pop("beta_2", None)
+        states = {}
+        for group in self.optimizer.param_groups:
+            group.update(settings)
+            if first is not None and second is not None:
+                group["betas"] = first, second
+            on_device = group.get("fused") or group.get("capturable")
+            for param in (param for param in group["params"] if param in slots):
+                states[param] = {names[name]: slot for name, slot in slots[param].items()}
+                if states[param] and self.algorithm != "sgd":
+                    device = param.device if on_device else "cpu"
+                    states[param]["step"] = torch.tensor(float(self.step or 0), device=device)
+        _put(self.optimizer, states)
+
+
+def _put(optimizer: Any, slots: dict[Any, dict[str, Any]]) -> None:
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if slots.get(param):
+                optimizer.state[param] = slots[param]
+            elif param in slots:
+                optimizer.state.pop(param, None)
+
+
+def target_for(optimizer: Any, history: History) -> Target:
+    """Plan for a live optimizer.
+
+    Raises:
+        UnsupportedError: It is of another algorithm than the three.
+        MismatchError: The saved one is.
+    """
+    import torch
+
+    for module, target in ((optim, _Own), (torch.optim, _Stock)):
+        for name in ("Adam", "SGD", "RMSprop"):
+            if isinstance(optimizer, getattr(module, name)):
+                return target(optimizer, name.lower(), history)
+    raise UnsupportedError(
+        f"Cannot move a run into a {type(optimizer).__name__}. Use Adam, SGD or RMSprop, from "
+        "keepstep.optim or torch.optim, or leave the optimizer out."
+    )

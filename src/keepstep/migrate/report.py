@@ -1,0 +1,55 @@
+"""What a move has done, and what it could not do."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keepstep.errors import printable
+
+
+class Pair(NamedTuple):
+    """A PyTorch module by its name, the path of its saved layer, and what paired the two."""
+
+    live: str
+    saved: str
+    kind: str
+    by: str
+
+
+@dataclass
+class Report:
+    """The outcome of `to_torch`. Print it.
+
+    Attributes:
+        source: The checkpoint.
+        pairs: The layers that were restored.
+        step: The optimizer's step count, if an optimizer was given.
+        slots: How many of its slots were restored.
+        settings: The hyperparameters that it was given from the checkpoint.
+        not_held: What the checkpoint does not say, each with a note. These stay as they were
+            live, so they are yours to match.
+        unused: The paths of the saved arrays that went nowhere.
+    """
+
+    source: str
+    pairs: list[Pair] = field(default_factory=list)
+    step: int | None = None
+    slots: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    not_held: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"From {self.source}:"]
+        lines += [
+            f"  {p.live or '(the model)'} <- {p.saved} ({p.kind}, by {p.by})" for p in self.pairs
+        ]
+        if self.step is not None:
+            facts = [f"step {self.step:,}", f"{self.slots:,} slots"]
+            facts += [f"{name}={value!r}" for name, value in self.settings.items()]
+            lines.append(f"  optimizer: {', '.join(facts)}")
+        if self.not_held:
+            lines.append("Not in the checkpoint, and left as they were:")
+            lines += [f"  {name}: {note}" for name, note in self.not_held.items()]
+        if self.unused:
+            lines += ["Saved, and not used:", *(f"  {path}" for path in self.unused)]
+        return "\n".join(map(printable, lines))
