@@ -16,6 +16,10 @@ from keepstep.graph.walking import walking
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Box
+from keepstep.storage import workers
+
+# Enough to read, compute and write at once. Each holds a chunk and the blocks that it fills.
+_THREADS = 3
 
 _Parts = list[tuple[PieceReader, int]]
 
@@ -55,7 +59,8 @@ def write(
     request.step, request.save_counter = head.step, head.save_counter
     if len(inputs) == 1:
         request.metrics = {name: float(value) for name, value in head.metrics.items()}
-    SaveQueue().save(Captured(body, payloads, left_out.extend), request)
+    with workers.at_most(_THREADS):
+        SaveQueue().save(Captured(body, payloads, left_out.extend), request)
     if mixer.overflowed:
         warn(f"Values of {listed(sorted(mixer.overflowed))} were too large for {cast}.")
     return body, left_out

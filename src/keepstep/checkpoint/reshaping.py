@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 from msgspec import structs
 
-from keepstep.errors import MismatchError, NotFoundError, printable
+from keepstep.errors import NotFoundError, printable
 from keepstep.formats.stored import Stored
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge, SavedGraph
@@ -106,7 +106,7 @@ class Reshaped:
         if route is None:
             raise self._absent(path)
         if any(graph.nodes[edge.node].owners is not None for edge in route):
-            raise MismatchError(f"Cannot rename {path!r}: an optimizer can only be moved whole.")
+            raise ValueError(f"Cannot rename {path!r}: an optimizer can only be moved whole.")
         entry = graph.at(route[-1])
         for edge in reversed(route[1:]):
             holder = _with_keys(self.nodes[edge.node])
@@ -154,5 +154,5 @@ def _with_keys(node: Node) -> list[Key]:
     return node.keys
 
 
-def _taken(old: str, new: str) -> MismatchError:
-    return MismatchError(f"Cannot rename {old!r} to {new!r}, which would replace another value.")
+def _taken(old: str, new: str) -> ValueError:
+    return ValueError(f"Cannot rename {old!r} to {new!r}, which would replace another value.")

@@ -24,6 +24,7 @@ class _Branch:
     children: "dict[str, _Branch]" = field(default_factory=dict)
     size: int = 0
     count: int = 0
+    values: int = 0
 
 
 def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Report:
@@ -117,6 +118,7 @@ def _tree(rows: list[_Row], stats: bool, depth: int | None) -> list[str]:
         branch = root
         for name in row["path"].split("/", 100):
             branch = branch.children.get(name) or branch.children.setdefault(name, _Branch())
+            branch.values += "value" in row
             if "size" in row and "same_as" not in row:
                 branch.size, branch.count = branch.size + row["size"], branch.count + 1
         branch.rows.append(row)
@@ -133,9 +135,13 @@ def _tree(rows: list[_Row], stats: bool, depth: int | None) -> list[str]:
             lines.extend(_cells(label, row) for row in child.rows)
             if child.children:
                 folded = depth is not None and level + 1 >= depth
-                what = terminal.counted(child.count, "array") if folded else ""
-                sizes = [Styled(what, "dim"), Styled(terminal.size(child.size), "dim")]
-                lines.append([Styled(f"{label}/", "bold"), *(sizes if child.count else ())])
+                what = terminal.counted(
+                    child.count or child.values, "array" if child.count else "value"
+                )
+                facts = (what if folded else "", terminal.size(child.size) if child.count else "")
+                lines.append(
+                    [Styled(f"{label}/", "bold"), *(Styled(fact, "dim") for fact in facts)]
+                )
                 if not folded:
                     draw(child, level + 1)
 

@@ -7,6 +7,7 @@ format offers, and notes chunks with checksums of our own. From then on it is re
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ import numpy as np
 import xxhash
 
 from keepstep.errors import CorruptError
-from keepstep.formats.causes import REMEDY
+from keepstep.formats.causes import damaged
 from keepstep.formats.native.names import UNKNOWN_ID
 from keepstep.formats.stored import Source, Stored
 from keepstep.manifest import boxes, codec, dtypes, validate
@@ -95,6 +96,18 @@ class Inventory:
                 source.file.close()
 
 
+@dataclass
+class _Filling:
+    """An array that threads read straight into its target, and its checksum as far as `checked`."""
+
+    array: int
+    extent: Extent
+    target: memoryview
+    crc: int
+    checked: int = 0
+    arrived: set[int] = field(default_factory=set)
+
+
 class ForeignStored(Stored):
     """See `Stored`."""
 
@@ -127,23 +140,23 @@ class ForeignStored(Stored):
     def load(
         self, targets: Iterable[tuple[int, Payload]], progress: Progress, *, check: bool = True
     ) -> None:
-        direct: list[tuple[int, Extent, memoryview]] = []
+        pieces: list[tuple[_Filling, int]] = []
         others: list[tuple[int, Payload]] = []
         for array, target in targets:
             origin = self._origins.get(array)
             whole = origin[0] if isinstance(origin, list) and origin[0].box is None else None
             if whole is not None and isinstance(target, memoryview):
-                direct.append((array, whole, target))
+                filling = _Filling(array, whole, target, whole.seed)
+                pieces += [(filling, at) for at in range(0, len(target), WINDOW)]
             else:
                 others.append((array, target))
 
-        def read(task: tuple[int, Extent, memoryview], _: Scratch) -> None:
-            array, extent, target = task
-            windows = (target[at : at + WINDOW] for at in range(0, len(target), WINDOW))
-            for window in self._checked(array, extent, windows):
-                progress.advance(len(window))
+        def read(piece: tuple[_Filling, int], _: Scratch) -> None:
+            self._fill(*piece)
+            progress.advance(min(WINDOW, len(piece[0].target) - piece[1]))
 
-        workers.run(read, direct, workers.read_threads())
+        # New memory is slow to fill, so even one array is shared out over the threads.
+        workers.run(read, pieces, workers.cores())
         self._adopt_all([array for array, _ in others], Progress())
         super().load(others, progress, check=check)
 
@@ -159,6 +172,18 @@ class ForeignStored(Stored):
     def repoint(self, other: Stored, moved: dict[int, int]) -> None:
         self._origins.clear()
         super().repoint(other, moved)
+
+    def _fill(self, one: _Filling, at: int) -> None:
+        self._read(one.array, one.extent, at, one.target[at : at + WINDOW])
+        if one.extent.crc is None:
+            return
+        with self._locks[one.array]:
+            one.arrived.add(at)
+            while one.checked in one.arrived:
+                one.crc = self.extend_crc(one.crc, one.target[one.checked : one.checked + WINDOW])
+                one.checked += WINDOW
+            if one.checked >= len(one.target):
+                self._compare(one.array, one.extent, one.crc)
 
     def _adopt_all(self, arrays: list[int], progress: Progress) -> None:
         def work(array: int, scratch: Scratch) -> None:
@@ -190,40 +215,31 @@ class ForeignStored(Stored):
             chunks.append(Chunk(array, extent.file, at, prod(box.shape) * item_size, "", place))
             at += chunks[-1].size
 
-        def windows() -> Iterator[memoryview]:
-            for chunk in chunks:
-                hasher = xxhash.xxh3_128()
-                for done in range(0, chunk.size, WINDOW):
-                    yield (window := scratch.take(WINDOW)[: chunk.size - done])
-                    hasher.update(window)  # The caller has filled it by now.
-                chunk.checksum = hasher.hexdigest()
-
-        for _ in self._checked(array, extent, windows()):
-            pass
+        crc = extent.seed
+        for chunk in chunks:
+            hasher = xxhash.xxh3_128()
+            for done in range(0, chunk.size, WINDOW):
+                window = scratch.take(WINDOW)[: chunk.size - done]
+                self._read(array, extent, chunk.offset - extent.offset + done, window)
+                hasher.update(window)
+                crc = crc if extent.crc is None else self.extend_crc(crc, window)
+            chunk.checksum = hasher.hexdigest()
+        self._compare(array, extent, crc)
         return chunks
 
-    def _checked(
-        self, array: int, extent: Extent, windows: Iterator[memoryview]
-    ) -> Iterator[memoryview]:
-        """Fill each window with the extent's next bytes, and check them all at the end."""
-        file, at, crc = self._file(extent.file), extent.offset, extent.seed
-        fault = "does not match its checksum"
+    def _read(self, array: int, extent: Extent, at: int, into: memoryview) -> None:
         try:
-            for window in windows:
-                file.read_into(at, [window])
-                at += len(window)
-                if extent.crc is not None:
-                    crc = self.extend_crc(crc, window)
-                yield window
+            self._file(extent.file).read_into(extent.offset + at, [into])
         except EOFError:
-            fault = "ends early"
-        else:
-            if extent.crc in (None, crc):
-                return
-        raise CorruptError(
-            f"{file.path} is damaged: the array {self.graph.arrays[array].key!r}, at byte "
-            f"{extent.offset:,}, {fault}. {REMEDY}"
-        )
+            raise self._fault(array, extent, "ends early") from None
+
+    def _compare(self, array: int, extent: Extent, crc: int) -> None:
+        if extent.crc not in (None, crc):
+            raise self._fault(array, extent, "does not match its checksum")
+
+    def _fault(self, array: int, extent: Extent, fault: str) -> CorruptError:
+        key, path = self.graph.arrays[array].key, self.sources[extent.file].path
+        return damaged(path, f"the array {key!r}, at byte {extent.offset:,}, {fault}")
 
     def _spooled(self, array: int, values: dtypes.Array) -> Iterator[Chunk]:
         if self._spool is None:

@@ -1,8 +1,10 @@
 """Runs a list of tasks on a few threads, each with a scratch buffer of its own."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
 from keepstep.storage.buffers import Scratch
@@ -11,6 +13,8 @@ T = TypeVar("T")
 
 # The cap bounds the scratch memory. Writing uses this many, to keep the disk's queue full.
 MOST_THREADS = 8
+
+_limit = ContextVar("keepstep_threads", default=MOST_THREADS)
 
 
 def cores() -> int:
@@ -22,6 +26,16 @@ def cores() -> int:
 def read_threads() -> int:
     """How many threads to use for reading, which may have to wait for a disk."""
     return max(4, cores())
+
+
+@contextlib.contextmanager
+def at_most(threads: int) -> Iterator[None]:
+    """A block in which this thread starts fewer workers, to leave memory for other things."""
+    token = _limit.set(threads)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
 
 
 def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) -> None:
@@ -56,7 +70,7 @@ def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) ->
             changed.notify()
 
     try:
-        for _ in range(min(threads, len(tasks)) - 1):
+        for _ in range(min(threads, len(tasks), _limit.get()) - 1):
             threading.Thread(target=help_out, name="keepstep-io").start()
     except RuntimeError:
         pass  # No more threads can be had, so those that there are do the work.

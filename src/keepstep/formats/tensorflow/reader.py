@@ -75,16 +75,20 @@ class Bundle(ForeignStored):
         if notes is not None:
             self.head, self._completed = notes.head, True
             return
+        with contextlib.suppress(CorruptError):  # The listing must not need the data.
+            self._read_counter()
+
+    def _read_counter(self) -> None:
         counter = self._entries.get(names.key(names.COUNTER, names.VALUE))
         if object_graph.is_counter(counter, self.graph.arrays) and isinstance(counter, ArrayRef):
-            with contextlib.suppress(CorruptError):  # Any further use of the data says so.
-                self.head.save_counter = int(self.read_array(counter.index))
+            self.head.save_counter = int(self.read_array(counter.index))
 
     def extend_crc(self, crc: int, data: memoryview) -> int:
         return coding.crc(data, crc)
 
     def complete(self) -> None:
         if not self._completed:
+            self._read_counter()
             with causes.reading(self.path + names.INDEX):
                 object_graph.build(self._entries, self.body, self._describe)
                 validate.check_graph(self.body)

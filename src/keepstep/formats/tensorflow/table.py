@@ -71,7 +71,9 @@ def _records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
         raise MalformedError("the records of a block do not fill it")
 
 
-class _Block:
+class Block:
+    """A block that is being written. Keys share their beginnings between restarts."""
+
     def __init__(self, restart_every: int) -> None:
         self.last, self.count = b"", 0
         self._data, self._restarts, self._every = bytearray(), [0], restart_every
@@ -99,13 +101,13 @@ class _Block:
 
 def encode(records: Iterable[tuple[bytes, bytes]]) -> bytes:
     """A table of records with distinct keys."""
-    out, index, block = bytearray(), _Block(1), _Block(_RESTART_EVERY)
+    out, index, block = bytearray(), Block(1), Block(_RESTART_EVERY)
     for key, value in sorted(records):
         block.add(key, value)
         if len(block) >= _BLOCK_BYTES:
             index.add(key, block.append_to(out))
-            block = _Block(_RESTART_EVERY)
+            block = Block(_RESTART_EVERY)
     if block.count:
         index.add(block.last, block.append_to(out))
-    handles = _Block(1).append_to(out) + index.append_to(out)
+    handles = Block(1).append_to(out) + index.append_to(out)
     return bytes(out) + handles.ljust(_FOOTER - len(MAGIC), b"\0") + MAGIC
