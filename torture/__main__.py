@@ -4,6 +4,7 @@ import argparse
 import random
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 from torture import damage, full_disk, fuzz, kills
@@ -14,6 +15,8 @@ TRIALS = {
     "full-disk": (full_disk.run, 20),
     "mutations": (fuzz.run_seeded, 10_000),
     "atheris": (fuzz.run_guided, 20_000),
+    "format-mutations": (partial(fuzz.run_seeded, target="foreign"), 10_000),
+    "format-atheris": (partial(fuzz.run_guided, target="foreign"), 10_000),
 }
 
 

@@ -22,6 +22,7 @@ import xxhash
 
 import keepstep
 from tests.support import files
+from torture import fuzz_formats
 from torture.specimen import specimen
 
 HEADROOM = 1 << 30
@@ -42,10 +43,14 @@ class Target:
         self.sound, self.data = files.manifest(self.path), files.data_files(self.path)[0]
         self.sound_data = self.data.read_bytes()
         self.outcomes = Counter()
-        warnings.simplefilter("ignore")
-        os.fsync = lambda _: None
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + HEADROOM,) * 2)
+
+    def random_input(self, rng):
+        return bytes([rng.randrange(2, 8)]) + rng.randbytes(4 * rng.choice([1, 1, 2, 3]))
+
+    def first_inputs(self):
+        body = json.dumps(self.sound["body"], separators=(",", ":")).encode()
+        seeds = [(self.path / "manifest.json").read_bytes(), body, self.sound_data[:4096], bytes(8)]
+        return [bytes([mode]) + data for mode, data in enumerate(seeds)]
 
     def try_bytes(self, data):
         """The first byte says what the rest is: a manifest, a body, a header, or edits."""
@@ -113,12 +118,22 @@ def _edit(manifest, where, how):
         holder[key] = copy.deepcopy(ODD_VALUES[choice % len(ODD_VALUES)])
 
 
-def _in_a_child(kind, folder, count, rng):
+def _capped(name, folder):
+    warnings.simplefilter("ignore")
+    os.fsync = lambda _: None
+    target = {"native": Target, "foreign": fuzz_formats.Target}[name](folder)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + HEADROOM,) * 2)
+    return target
+
+
+def _in_a_child(kind, target, folder, count, rng):
     command = [
         sys.executable,
         "-m",
         "torture.fuzz",
         kind,
+        target,
         folder,
         str(count),
         str(rng.randrange(1, 2**31)),
@@ -128,23 +143,23 @@ def _in_a_child(kind, folder, count, rng):
     return done
 
 
-def run_seeded(folder, count, rng):
-    outcomes = _in_a_child("seeded", folder, count, rng).stdout.strip()
-    return f"{count:,} edited manifests and headers; reads ended as {outcomes}"
+def run_seeded(folder, count, rng, target="native"):
+    outcomes = _in_a_child("seeded", target, folder, count, rng).stdout.strip()
+    return f"{count:,} edited files; reads ended as {outcomes}"
 
 
-def run_guided(folder, count, rng):
-    log = _in_a_child("guided", folder, count, rng).stderr
+def run_guided(folder, count, rng, target="native"):
+    log = _in_a_child("guided", target, folder, count, rng).stderr
     assert f"Done {count} runs" in log, log[-2000:]
     edges = int(re.findall(r"cov: (\d+)", log)[-1])
     assert edges > 500, "keepstep's code was not instrumented"
     return f"{count:,} inputs reached {edges:,} branches; only keepstep's own errors"
 
 
-def _seeded(folder, count, seed):
-    target, rng = Target(folder), random.Random(seed)
+def _seeded(target, folder, count, seed):
+    target, rng = _capped(target, folder), random.Random(seed)
     for _ in range(count):
-        data = bytes([rng.randrange(2, 8)]) + rng.randbytes(4 * rng.choice([1, 1, 2, 3]))
+        data = target.random_input(rng)
         try:
             target.try_bytes(data)
         except Exception as error:
@@ -153,7 +168,7 @@ def _seeded(folder, count, seed):
     print(dict(target.outcomes))
 
 
-def _guided(folder, count, seed):
+def _guided(target, folder, count, seed):
     import atheris
 
     for name, module in list(sys.modules.items()):
@@ -164,16 +179,15 @@ def _guided(folder, count, seed):
                         function, "__code__"
                     ):
                         atheris.instrument_func(function)
-    target, corpus = Target(folder), folder / "corpus"
+    target, corpus = _capped(target, folder), folder / "corpus"
     corpus.mkdir()
-    body = json.dumps(target.sound["body"], separators=(",", ":")).encode()
-    seeds = [(target.path / "manifest.json").read_bytes(), body, target.sound_data[:4096], bytes(8)]
-    for mode, data in enumerate(seeds):
-        (corpus / str(mode)).write_bytes(bytes([mode]) + data)
+    for number, data in enumerate(target.first_inputs()):
+        (corpus / str(number)).write_bytes(data)
     flags = [f"-runs={count}", f"-seed={seed}", "-timeout=20", f"-artifact_prefix={folder.parent}/"]
     atheris.Setup([sys.argv[0], str(corpus), *flags], target.try_bytes)
     atheris.Fuzz()
 
 
 if __name__ == "__main__":
-    {"seeded": _seeded, "guided": _guided}[sys.argv[1]](Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    run = {"seeded": _seeded, "guided": _guided}[sys.argv[1]]
+    run(sys.argv[2], Path(sys.argv[3]), *map(int, sys.argv[4:]))

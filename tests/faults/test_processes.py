@@ -104,7 +104,9 @@ def test_an_open_reader_outlives_its_checkpoint(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trial", ["kills=25", "damage=400", "mutations=2000"])
+@pytest.mark.parametrize(
+    "trial", ["kills=25", "damage=400", "mutations=2000", "format-mutations=400"]
+)
 def test_a_short_torture_run_finds_nothing(tmp_path, trial):
     command = [sys.executable, "-m", "torture", "--folder", tmp_path, trial]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
