@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import extras, frameworks, optimizers, workloads
+from benchmarks import extras, formats, frameworks, optimizers, workloads
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
 
@@ -18,6 +18,8 @@ PARTS = {
     "slowdown": extras.slowdown,
     "memory": extras.memory,
     "scaling": extras.scaling,
+    "formats": formats.reading,
+    "command": formats.command,
     "jax": frameworks.jax,
     "tensorflow": frameworks.tensorflow,
     "adam": optimizers.adam,
