@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import extras, formats, frameworks, optimizers, workloads
+from benchmarks import extras, formats, frameworks, optimizers, snapshots, workloads
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
 
@@ -23,6 +23,7 @@ PARTS = {
     "jax": frameworks.jax,
     "tensorflow": frameworks.tensorflow,
     "adam": optimizers.adam,
+    "snapshots": snapshots.snapshots,
 }
 
 
