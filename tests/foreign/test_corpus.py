@@ -33,7 +33,7 @@ def test_a_real_checkpoint_reads_as_it_does_in_tensorflow(folder):
     expected = json.loads((folder / "expected.json").read_text())
     if not list(folder.rglob("*.index")):
         (file,) = folder.glob("*-of-*")
-        for path in (file, str(file).removesuffix("-00000-of-00001")):
+        for path in (folder, file, str(file).removesuffix("-00000-of-00001")):
             with pytest.raises(keepstep.UnsupportedError, match="single-file V1 format"):
                 keepstep.load_checkpoint(path)
         return

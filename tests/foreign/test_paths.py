@@ -101,3 +101,9 @@ def test_a_manager_refuses_formats_that_hold_less_than_a_run(run):
         keepstep.CheckpointManager(
             keepstep.Checkpoint(), run, options=keepstep.CheckpointOptions("safetensors")
         )
+
+
+def test_a_folder_with_a_file_of_no_usual_name_points_at_it(tmp_path):
+    np.savez(tmp_path / "best.npz", w=np.ones(1))
+    with pytest.raises(keepstep.NotFoundError, match="Did you mean best.npz in it"):
+        keepstep.load(tmp_path)

@@ -196,3 +196,20 @@ def test_a_saved_models_variables_restore_into_the_model_that_it_was_made_from(t
     for typed in (tmp_path, tmp_path / "saved_model.pb", tmp_path / "variables"):
         keepstep.Checkpoint(new).restore(typed).assert_consumed()
     assert_same(new.get_weights(), old.get_weights())
+
+
+def test_slots_that_tensorflow_only_lists_are_loaded_and_never_taken_for_restored(tmp_path):
+    old, new = (keras_3(stacked, keras.optimizers.Adafactor)(n, 4).train(0, 1) for n in (0, 1))
+    path = theirs(old).write(str(tmp_path / "ckpt"))
+    listed = keepstep.load(path, select="model/optimizer/_variables")
+    assert_same(listed, [np.array(variable) for variable in old.ckpt.model.optimizer.variables])
+    with pytest.raises(keepstep.MismatchError, match=r"live slots \['c', 'r', 'v'\], saved \[\]"):
+        new.ckpt.restore(path)
+
+
+def test_the_step_count_of_another_backend_is_written_as_tensorflow_has_it(tmp_path):
+    old, new = (keras_3(stacked, keras.optimizers.SGD)(n, 4).train(0, 2 - n) for n in (0, 1))
+    with keras.name_scope("as_on_jax"):
+        old.ckpt.model.optimizer._iterations = keras.Variable(2, dtype="int32", trainable=False)
+    theirs(new).restore(old.ckpt.write(tmp_path / "ckpt", options=TENSORFLOW))
+    assert new.ckpt.model.optimizer.iterations.numpy() == 2

@@ -18,7 +18,6 @@ from keepstep.storage.store import Store
 _NUMBERED = re.compile(
     r"(ckpt|checkpoint|model|weights|epoch|step|iter)[-_=]?[0-9]+", re.IGNORECASE
 )
-_ENDING = re.compile(r"(\.(pt|pth|ckpt|bin|tar|safetensors|npz))+\Z")
 
 Wanted = Callable[[str], object] | None
 
@@ -44,7 +43,7 @@ def is_strangers(folder: Folder) -> bool:
 
 def number_of(name: str) -> int | None:
     """The number that a checkpoint's name ends in."""
-    found = re.search(r"[0-9]{1,18}\Z", _ENDING.sub("", name))
+    found = re.search(r"[0-9]{1,18}\Z", recognise.ENDING.sub("", name))
     return int(found[0]) if found else None
 
 
@@ -53,7 +52,7 @@ def find(store: Store, run: str, names: list[str], taken: set[str], wanted: Want
     guests = [
         guest
         for name in sorted(names, key=_by_number)
-        if (wanted or _NUMBERED.fullmatch)(_ENDING.sub("", name))
+        if (wanted or _NUMBERED.fullmatch)(recognise.ENDING.sub("", name))
         and store.join(run, name) not in taken
         and name + tf_names.INDEX not in names
         and (guest := _numbered(store, store.join(run, name), number_of(name)))

@@ -26,6 +26,8 @@ _USUAL = [
     for stem in ("model.safetensors", "pytorch_model.bin")
     for ending in ("", ".index.json")
 ]
+_V1_SHARD = re.compile(r".+-0+-of-[0-9]+")
+ENDING = re.compile(r"(\.(pt|pth|ckpt|bin|tar|safetensors|npz))+\Z")
 _MAX_INDEX_BYTES = 100 << 20
 
 _BY_NAME = {
@@ -103,6 +105,13 @@ def refuse_known(store: Store, path: str, names: list[str]) -> None:
             raise UnsupportedError(f"Cannot read {path}: it is from {what}.")
     for name in ("model.safetensors", "variables.index"):
         explain_absence(store, store.join(path, name))
+    for name in sorted(filter(_V1_SHARD.fullmatch, names))[:1]:
+        with contextlib.suppress(IsADirectoryError):
+            file(store, store.join(path, name))
+    if files := sorted(filter(ENDING.search, names)):
+        raise NotFoundError(
+            f"There is no checkpoint at {path}. Did you mean {listed(files)} in it?"
+        )
 
 
 def explain_absence(store: Store, path: str) -> None:

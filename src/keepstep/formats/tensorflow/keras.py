@@ -9,6 +9,7 @@
 | A Keras 2 `LossScaleOptimizer` | The one that it wraps | An object around that |
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -19,8 +20,9 @@ from keepstep.formats.tensorflow.shapes import Children, Slots, children, node_o
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, Entry, Node, NodeRef
 
-# The list in which a Keras 3 optimizer has its weights. It should give no variable its key.
-WEIGHTS = "_trainable_variables"
+# The lists in which an optimizer has its weights, and all its own variables. They mostly repeat
+# what other paths lead to, and should give no variable its key.
+WEIGHTS, EVERYTHING = REPEATS = "_trainable_variables", "_variables"
 
 _SCALE = {"loss_scale": "current_loss_scale", "good_steps": "good_steps"}
 
@@ -40,11 +42,11 @@ def from_tensorflow(body: Body, stored: Mapping[int, list[str]], hints: Mapping[
         node = body.nodes[index]
         if "_functional" in stored[index]:
             _read_sequential(body, node)
-        if "_iterations" in stored[index] and "_variables" in stored[index] and not node.owners:
+        if "_iterations" in stored[index] and EVERYTHING in stored[index] and not node.owners:
             _read_optimizer(body, node, WEIGHTS in stored[index], hints)
         if _SCALE["loss_scale"] in children(node_of(body, children(node).get("loss_scale"))):
             _read_loss_scale(body, node)
-    _drop_repeated_weights(body, [body.nodes[index] for index in stored])
+    _drop_repeats(body)
 
 
 def _read_layers(body: Body, model: Node, stored: Mapping[int, list[str]]) -> None:
@@ -66,11 +68,12 @@ def _read_sequential(body: Body, model: Node) -> None:
 
 
 def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, str]) -> None:
-    named = {name: entry for name, entry in children(node).items() if name != "_variables"}
+    named = children(node)
     lists = {
         name: items
         for name, entry in named.items()
-        if (items := children(node_of(body, entry)))
+        if name != EVERYTHING
+        and (items := children(node_of(body, entry)))
         and all(k.isdecimal() and (v is None or type(v) is ArrayRef) for k, v in items.items())
     }
     count = len(lists.get(WEIGHTS, ())) if keras_3 else max(map(len, lists.values()), default=0)
@@ -86,7 +89,7 @@ def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, s
         for at in places
     ]
     weights = [known.get(at) for at in places] if keras_3 else _by_name(body, slots, hints)
-    own = {k if k == WEIGHTS else plain(k): v for k, v in named.items() if k not in lists}
+    own = {k if k in REPEATS else plain(k): v for k, v in named.items() if k not in lists}
     pairs = zip(weights, slots, strict=True)
     shapes.make_optimizer(
         body, node, own, [Slots(w if type(w) is ArrayRef else None, held) for w, held in pairs]
@@ -119,19 +122,19 @@ def _read_loss_scale(body: Body, node: Node) -> None:
     shapes.put(node, "module", {"inner_optimizer": NodeRef(len(body.nodes) - 1), **counters})
 
 
-def _drop_repeated_weights(body: Body, nodes: list[Node]) -> None:
-    """Keep an optimizer's list of weights only if there is no other way to one of them."""
+def _drop_repeats(body: Body) -> None:
+    """Keep such a list only if there is no other way to something in it."""
     lists = []
-    for node in nodes:
-        if node.owners is not None and node.keys and WEIGHTS in node.keys:
-            position = node.keys.index(WEIGHTS)
-            lists.append((node, node.values.pop(position)))
+    for node, name in itertools.product(body.nodes, REPEATS):
+        if node.owners is not None and node.keys and name in node.keys:
+            position = node.keys.index(name)
+            lists.append((node, name, node.values.pop(position)))
             del node.keys[position]
     graph = SavedGraph(body)
     reached = set(graph.reach(body.root))
-    for node, entry in lists:
+    for node, name, entry in lists:
         if not reached.issuperset(children(node_of(body, entry)).values()):
-            node.keys, node.values = [*(node.keys or ()), WEIGHTS], [*node.values, entry]
+            node.keys, node.values = [*(node.keys or ()), name], [*node.values, entry]
 
 
 def for_tensorflow(saved: Body) -> Body:
@@ -157,6 +160,18 @@ def for_tensorflow(saved: Body) -> Body:
             elif "inner_optimizer" in named and named.keys() <= {"inner_optimizer", *_SCALE}:
                 _write_loss_scale(body, node, named)
     return body
+
+
+def narrow_counts(body: Body) -> set[int]:
+    """The step counts of Keras 3 optimizers that have fewer bits than they have on TensorFlow."""
+    return {
+        entry.index
+        for node in body.nodes
+        if node.owners is not None
+        for entry in node.values
+        if type(entry) is ArrayRef and (info := body.arrays[entry.index]).origin == "keras"
+        if (info.dtype, info.shape) == ("int32", ())
+    }
 
 
 def _keras_3_nodes(body: Body) -> set[int]:

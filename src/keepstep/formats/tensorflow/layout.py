@@ -20,6 +20,11 @@ class Tensor(NamedTuple):
     payload: Payload
 
 
+def _scalar(number: float) -> Tensor:
+    value = np.array(number, np.int64 if type(number) is int else None)
+    return Tensor(ArrayInfo("", value.dtype.name, (), "numpy"), dtypes.bytes_of(value))
+
+
 class Layout:
     """What is written for a graph. Of plain values, only the root's own numbers become variables.
 
@@ -31,6 +36,7 @@ class Layout:
     def __init__(self, body: Body, payloads: list[Payload], counter: int | None) -> None:
         self._body, self._payloads = keras.for_tensorflow(body), payloads
         self.contents: dict[str, Tensor | Strings] = {}
+        self._narrow = keras.narrow_counts(body)
         self._keys: dict[int, str] = {}
         self._proto: Any = messages.Graph()
         self._ids: dict[Entry, int] = {}
@@ -48,18 +54,17 @@ class Layout:
 
     def _objects(self, root: Entry, counter: int | None) -> None:
         self._place(root, "")
-        optimizers, last = [], deque[tuple[int, Entry]]()
+        optimizers, last = [], deque[tuple[int, Entry, str]]()
         while self._queue or last:
             if not self._queue:
-                self._link(*last[0], keras.WEIGHTS)
-                last.popleft()
+                self._link(*last.popleft())
                 continue
             ref = self._queue.popleft()
             node, at = self._body.nodes[ref.index], self._ids[ref]
             optimizers += [(at, node)] if node.owners else []
             for name, entry in shapes.children(node).items():
-                if name == keras.WEIGHTS:
-                    last.append((at, entry))
+                if name in keras.REPEATS and isinstance(entry, NodeRef):
+                    last.append((at, entry, name))
                 elif at == 0 and isinstance(entry, int | float):
                     self._child(at, name, self._number(entry, names.escape(name)))
                 elif isinstance(entry, NodeRef | ArrayRef) or self._variable(entry):
@@ -138,9 +143,8 @@ class Layout:
                     self._note(at, stem or name, key if stem else stored)
 
     def _number(self, number: float, path: str) -> int:
-        value, at = np.array(number), self._new(path)
-        tensor = Tensor(ArrayInfo(path, value.dtype.name, (), "numpy"), dtypes.bytes_of(value))
-        self._note(at, names.VALUE, self._add(names.key(path, names.VALUE), tensor))
+        at = self._new(path)
+        self._note(at, names.VALUE, self._add(names.key(path, names.VALUE), _scalar(number)))
         return at
 
     def _note(self, at: int, attribute: str, key: str) -> None:
@@ -159,6 +163,8 @@ class Layout:
     def _array(self, index: int, key: str) -> str:
         if index not in self._keys:
             tensor = Tensor(self._body.arrays[index], self._payloads[index])
+            if index in self._narrow:
+                tensor = _scalar(int.from_bytes(self._read(index), "little", signed=True))
             self._keys[index] = self._add(key, tensor)
         return self._keys[index]
 

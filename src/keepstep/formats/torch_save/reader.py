@@ -22,7 +22,7 @@ from keepstep.formats.foreign import Describe, Extent, ForeignStored, Inventory,
 from keepstep.formats.torch_save import private
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry, NodeRef
-from keepstep.storage.store import ReadFile
+from keepstep.storage.store import ReadFile, read_range
 
 
 class _NotLazyError(Exception):
@@ -52,9 +52,8 @@ class Shard:
                 self._lazy &= member.compress_type == zipfile.ZIP_STORED
             else:
                 self._check(member)
-                if self._archive and member.filename.endswith("/byteorder"):
-                    with self._archive.open(member) as stream:
-                        self._lazy &= self.checksummed is False or stream.read(6) == b"little"
+                if member.filename.endswith("/byteorder"):
+                    self._lazy &= read_range(file, zips.data_offset(file, member), 6) == b"little"
 
     def entry(self, describe: Describe) -> Entry:
         """Add the file's contents to the graph."""
