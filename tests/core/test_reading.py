@@ -71,8 +71,8 @@ def test_bad_arguments_say_what_to_do(path, model, tmp_path):
     (tmp_path / "model.pt").write_bytes(b"PK")
     with pytest.raises(keepstep.NotFoundError, match="is not a checkpoint"):
         keepstep.load(tmp_path / "model.pt")
-    with pytest.raises(keepstep.UnsupportedError, match="local and mounted"):
-        keepstep.save("s3://bucket/run", {})
+    with pytest.raises(keepstep.UnsupportedError, match="reads and writes folders, and URLs"):
+        keepstep.save("ftp://127.0.0.1/run", {})
     with pytest.raises(keepstep.UnsupportedError, match="Unknown framework"):
         keepstep.load(path, framework="pytorch")
     with pytest.raises(keepstep.UnsupportedError, match="metadata may hold only plain"):

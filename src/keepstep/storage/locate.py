@@ -13,6 +13,7 @@ from keepstep.storage.store import Store
 Location = str | os.PathLike[str]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_BUCKETS = ("s3", "s3a", "gs", "az", "abfs", "abfss", "memory")
 
 
 def locate(location: Location, options: CheckpointOptions | None = None) -> tuple[Store, str]:
@@ -23,18 +24,38 @@ def locate(location: Location, options: CheckpointOptions | None = None) -> tupl
     if not text:
         raise ValueError("The path is empty. Write '.' for the current folder.")
     if scheme := _SCHEME.match(text):
+        if scheme[1].lower() in _BUCKETS:
+            return _in_bucket(text, options)
         text = _file_url_path(text, scheme[1])
     store = LocalStore(direct=options is None or options.direct_io)
     # Unlike `abspath`, this leaves `..` alone, which matters after a symbolic link.
     return store, str(Path(os.path.expanduser(text)).absolute())
 
 
+def _in_bucket(url: str, options: CheckpointOptions | None) -> tuple[Store, str]:
+    # What follows the bucket is a key as it stands, with no query and nothing percent-encoded.
+    scheme, _, rest = url.partition("://")
+    bucket, *names = rest.split("/")
+    names = [name for name in names if name not in ("", ".")]
+    if not bucket or ".." in names or not rest.isprintable():
+        raise ValueError(f"{url!r} needs a bucket, and can have no '..' or control characters.")
+    try:
+        from keepstep.storage.objects import ObjectStore
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Reaching {url} needs obstore, which cannot be imported ({error}). Install keepstep "
+            "with its 'cloud' extra."
+        ) from error
+    root = f"{scheme.lower()}://{bucket}"
+    return ObjectStore(root, options and options.storage), "/".join([root, *names])
+
+
 def _file_url_path(url: str, scheme: str) -> str:
     parts = urlsplit(url)
     if scheme.lower() != "file" or parts.netloc not in ("", "localhost"):
         raise UnsupportedError(
-            f"Cannot reach {url}: keepstep reads and writes local and mounted file systems. "
-            "Use a folder, and copy checkpoints from or to there."
+            f"Cannot reach {url}: keepstep reads and writes folders, and URLs that begin with "
+            "s3://, gs:// or az://. Copy the checkpoint from or to one of those."
         )
     from urllib.request import url2pathname  # Slow to import.
 

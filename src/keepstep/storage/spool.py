@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+import weakref
 from collections.abc import Sequence
 
 
@@ -14,6 +15,7 @@ class Spool:
         self.size = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close).atexit = False
 
     def append(self, data: memoryview) -> int:
         """Add bytes at the end, and return their offset."""

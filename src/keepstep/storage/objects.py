@@ -1,0 +1,143 @@
+"""The store for buckets: S3, Google Cloud Storage and Azure, through obstore.
+
+A bucket has no folders, no locks and no renames. A folder is a prefix that some key has, a marker
+is a lease, and a move is a copy, which appears whole, followed by a deletion.
+"""
+
+import errno
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import obstore
+from obstore.store import MemoryStore, from_url
+
+from keepstep.errors import printable
+from keepstep.storage.object_files import ObjectReadFile, Upload, request
+
+
+@functools.cache
+def _memory(root: str) -> MemoryStore:
+    return MemoryStore()
+
+
+class _Lease:
+    locked = False
+
+    def release(self) -> None:
+        """There is no lock to let go of."""
+
+
+class ObjectStore:
+    """See `Store`. Paths are URLs below `root`, which is a scheme and a bucket."""
+
+    def __init__(self, root: str, settings: Any) -> None:
+        self._root, self._settings = root, settings
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        # Made at the first request, since a rank that relays its I/O needs no credentials.
+        if self._settings is not None and not isinstance(self._settings, Mapping):
+            return self._settings
+        if self._root.startswith("memory:"):
+            return _memory(self._root)
+        try:
+            return from_url(self._root, **(self._settings or {}))
+        except (obstore.exceptions.BaseError, TypeError) as error:
+            cause = printable(str(error).partition("\n")[0])
+            raise ValueError(f"Cannot set up a client for {self._root}: {cause}") from None
+
+    def join(self, folder: str, name: str) -> str:
+        return f"{folder}/{name}"
+
+    def split(self, path: str) -> tuple[str, str]:
+        folder, _, name = path.rpartition("/")
+        return (path, "") if path == self._root else (folder, name)
+
+    def names(self, folder: str) -> list[str]:
+        key = self._key(folder)
+        try:
+            found = request(folder, lambda: obstore.list_with_delimiter(self._client, key or None))
+        except FileNotFoundError as error:  # Which must not pass for a run that has not begun.
+            raise OSError(errno.ENXIO, "There is no such bucket", self._root) from error
+        keys = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
+        # Some tools make an empty object to stand for a folder.
+        names = sorted({other.rpartition("/")[2] for other in keys if other != key})
+        if names or keys or not key:
+            return names
+        if self._is_object(folder):
+            raise NotADirectoryError(errno.ENOTDIR, "Not a folder", folder)
+        raise FileNotFoundError(errno.ENOENT, "No such folder", folder)
+
+    def exists(self, path: str) -> bool:
+        if self._key(path) and self._is_object(path):
+            return True
+        try:
+            self.names(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def is_alias(self, path: str) -> bool:
+        return False
+
+    def make_folder(self, folder: str) -> None:
+        """It is there once it holds a file."""
+
+    def sync_folder(self, folder: str) -> None:
+        """A request is durable when it has been answered."""
+
+    def remove_folder(self, folder: str) -> None:
+        """It goes with its last file."""
+
+    def open(self, path: str) -> ObjectReadFile:
+        if not self._key(path):
+            raise IsADirectoryError(errno.EISDIR, "Not a regular file", path)
+        return ObjectReadFile(self._client, self._key(path), path)
+
+    def create(self, path: str, size: int) -> Upload:
+        return Upload(self._client, self._key(path), path, size)
+
+    def link(self, source: str, path: str) -> bool:
+        try:
+            self._copy(source, path)
+        except FileNotFoundError:
+            raise
+        except OSError:  # Such as for an object that is too large to be copied in one request.
+            return False
+        return True
+
+    def replace(self, source: str, path: str) -> None:
+        self._copy(source, path)
+        self.delete(source)
+
+    def delete(self, path: str) -> None:
+        try:
+            request(path, lambda: obstore.delete(self._client, self._key(path)))
+        except FileNotFoundError:
+            return
+
+    def mark(self, path: str) -> _Lease:
+        # Not a conditional request, which would refuse its own retry if an answer got lost.
+        if self._is_object(path):
+            raise FileExistsError(errno.EEXIST, "File exists", path)
+        request(path, lambda: obstore.put(self._client, self._key(path), b""))
+        return _Lease()
+
+    def seize(self, path: str) -> _Lease:
+        if not self._is_object(path):
+            raise FileNotFoundError(errno.ENOENT, "No such file", path)
+        return _Lease()
+
+    def _key(self, path: str) -> str:
+        return path[len(self._root) + 1 :]
+
+    def _copy(self, source: str, path: str) -> None:
+        request(source, lambda: obstore.copy(self._client, self._key(source), self._key(path)))
+
+    def _is_object(self, path: str) -> bool:
+        try:
+            request(path, lambda: obstore.head(self._client, self._key(path)))
+        except FileNotFoundError:
+            return False
+        return True

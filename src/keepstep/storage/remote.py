@@ -1,0 +1,113 @@
+"""Files that are read by request, and that may go at any time."""
+
+import threading
+from abc import ABC, abstractmethod
+from bisect import bisect_right, insort
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from keepstep.storage import buffers
+from keepstep.storage.spool import Spool
+from keepstep.storage.store import ReadFile
+
+# Bounds the memory of one request.
+_MOST = 32 << 20
+
+
+class RemoteFile(ABC):
+    """A `ReadFile` that can keep what it reads, so that a second pass needs no request.
+
+    Attributes:
+        spool: While this is set, each range that is fetched is kept in it.
+    """
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path, self.size = path, size
+        self.spool: Spool | None = None
+        self._kept: list[tuple[int, int, int, Spool]] = []  # Start, end, and where it is kept.
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def fetch(self, offset: int, size: int) -> memoryview:
+        """Request a range that lies within the file."""
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        end = offset + sum(map(len, buffers))
+        if end > self.size:
+            raise EOFError(self.path)
+        left = [buffer for buffer in reversed(buffers) if len(buffer)]
+        while offset < end:
+            data = self._next(offset, end)
+            offset += len(data)
+            _scatter(data, left)
+
+    def lend(self, offset: int, size: int) -> memoryview | None:
+        if offset + size > self.size or size > _MOST or self._around(offset)[0] is not None:
+            return None
+        return self._fetch(offset, size)  # One request, where reading would make many.
+
+    def unchanged(self) -> bool:
+        return True  # A request for a file that has changed fails.
+
+    def close(self) -> None:
+        self._kept, self.spool = [], None
+
+    def _next(self, offset: int, end: int) -> memoryview:
+        """The bytes from an offset on, as far as they come from one place."""
+        kept, following = self._around(offset)
+        size = min(end, following if kept is None else kept[1], offset + _MOST) - offset
+        if kept is None:
+            return self._fetch(offset, size)
+        data = memoryview(bytearray(size))
+        kept[3].read_into(kept[2] + offset - kept[0], [data])
+        return data
+
+    def _around(self, offset: int) -> tuple[tuple[int, int, int, Spool] | None, int]:
+        """The kept range that holds an offset, if any, and where the next one starts."""
+        with self._lock:
+            index = bisect_right(self._kept, offset, key=lambda kept: kept[0])
+            following = self._kept[index][0] if index < len(self._kept) else self.size
+            inside = index and offset < self._kept[index - 1][1]
+            return self._kept[index - 1] if inside else None, following
+
+    def _fetch(self, offset: int, size: int) -> memoryview:
+        data = self.fetch(offset, size)
+        if len(data) != size:
+            raise EOFError(self.path)
+        if (spool := self.spool) is not None and self.unchanged():
+            kept = offset, offset + size, spool.append(data), spool
+            with self._lock:
+                insort(self._kept, kept, key=lambda kept: kept[0])
+        return data
+
+
+class LazyFile(RemoteFile):
+    """A file that is opened for each request, so that thousands need no descriptors."""
+
+    def __init__(self, path: str, size: int, open_now: Callable[[], ReadFile]) -> None:
+        super().__init__(path, size)
+        self._open_now = open_now
+        self._remote: RemoteFile | None = None  # Which has no descriptor, and so is kept.
+
+    def unchanged(self) -> bool:
+        return self._remote is not None  # A local one is read and checked again, and not spooled.
+
+    def fetch(self, offset: int, size: int) -> memoryview:
+        file = self._remote or self._open_now()
+        if isinstance(file, RemoteFile):
+            self._remote = file
+            return file.fetch(offset, size)
+        with closing(file):
+            file.read_into(offset, [data := memoryview(bytearray(size))])
+        return data
+
+
+def _scatter(data: memoryview, left: list[memoryview]) -> None:
+    """Copy data into buffers, which are listed last first, and drop those that are full."""
+    while len(data):
+        buffer = left.pop()
+        count = min(len(buffer), len(data))
+        buffers.copy(buffer[:count], data[:count])
+        data = data[count:]
+        if count < len(buffer):
+            left.append(buffer[count:])
