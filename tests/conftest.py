@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from keepstep.graph import pending
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 

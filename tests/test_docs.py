@@ -79,3 +79,10 @@ def test_each_frameworks_example_is_killed_and_ends_on_the_same_bits(tmp_path, f
     printed = run(tmp_path, ROOT / f"examples/resume_{framework}.py")
     assert f"SIGKILL at step 33\nResumed with step {step}, and finished at 60\n" in printed
     assert printed.endswith("bit for bit.\n")
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_on_two_ranks_finishes_on_three(tmp_path):
+    printed = run(tmp_path, ROOT / "examples/resume_distributed.py")
+    assert "SIGKILL to rank 1 at step 33\n3 ranks begin at step 30, in epoch 1\n" in printed
+    assert "two epochs: 639 of 640\nUsed a third time, to pad the last batches: 1\n" in printed

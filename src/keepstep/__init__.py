@@ -20,6 +20,7 @@ from keepstep.graph.registry import register_adapter
 from keepstep.options import CheckpointOptions
 from keepstep.run.loader import ResumableLoader
 from keepstep.run.manager import CheckpointManager
+from keepstep.run.per_rank import PerRank
 from keepstep.run.random_state import RandomState
 from keepstep.saver import Saver, get_optimizer_variables, restore_variables_on_create
 from keepstep.snapshots.api import Snapshotter, create_variables, load_snapshot, save_snapshot
@@ -37,6 +38,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "PartialRestoreError",
+    "PerRank",
     "RandomState",
     "Reader",
     "RestoreStatus",

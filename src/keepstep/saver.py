@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, SupportsIndex
 
-from keepstep.checkpoint import background, restoring
+from keepstep.checkpoint import background, restoring, worlds
+from keepstep.checkpoint.fetch import StoredFetch
 from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import UnsupportedError
@@ -53,7 +54,9 @@ class Saver:
         """
         root = self._root()
         store, path = locate(prefix, options)
-        if _is_plain_folder(store, path):
+        with worlds.meet(worlds.world_of(options), options) as meeting:
+            into_folder = meeting.decide("naming a save", lambda: _is_plain_folder(store, path))
+        if into_folder:
             path = store.join(path, "ckpt")
         if global_step is not None:
             path = f"{path}-{operator.index(global_step)}"
@@ -72,8 +75,11 @@ class Saver:
         if not isinstance(self._variables, MutableMapping):
             _check_fillable(root)
         before = dict(root)
-        with closing(restoring.open_stored(path, options)) as stored:
-            self._last = _restore_named(stored, root, None, options)
+        with restoring.opened(locate(path, options)[1], Rules(), options) as fetch:
+            assert fetch is not None
+            with closing(fetch):
+                self._last = _restore_named(fetch, root, None)
+        restoring.report_restored(fetch.stored, self._last)
         pending.track(self._last, [])
         if isinstance(self._variables, MutableMapping):
             for name, _ in self._pairs():
@@ -153,12 +159,9 @@ def _found(stored: Stored, wanted: dict[str, str]) -> dict[str, str]:
 
 
 def _restore_named(
-    stored: Stored,
-    root: Subtree,
-    map_func: Callable[[str], str] | None,
-    options: CheckpointOptions | None,
+    fetch: StoredFetch, root: Subtree, map_func: Callable[[str], str] | None
 ) -> Restoration:
-    wanted = _wanted(root, map_func)
+    stored, wanted = fetch.stored, _wanted(root, map_func)
     found = _found(stored, wanted)
     # A tied variable has several names, and needs to have been saved under only one.
     by_object = {id(root[name]): saved for name, saved in found.items()}
@@ -167,7 +170,6 @@ def _restore_named(
             found[name] = by_object.get(id(root[name])) or wanted[name]
             stored.find(found[name])
     rules = Rules(rename={name: saved for name, saved in found.items() if name != saved})
-    fetch = restoring.fetch_for(stored, rules, options, owned=False)
     return restoring.restore_once(root, fetch, rules)[1]
 
 
@@ -194,7 +196,7 @@ def restore_variables_on_create(
         root.update(variables)
         _check_fillable(root)
         if not optional or _found(stored, _wanted(root, map_func)):
-            _restore_named(stored, root, map_func, None)
+            _restore_named(restoring.fetch_for(stored, Rules(), None, owned=False), root, map_func)
 
     registry.load_imported_frameworks()
     watchers = [c.on_create for c in registry.capabilities.values() if c.on_create is not None]

@@ -266,9 +266,8 @@ def test_a_module_may_leave_things_out_of_its_state_dict(path):
 
 
 @pytest.mark.usefixtures("_process_group")
-def test_a_sharded_tensor_is_refused_rather_than_saved_in_part(path):
+def test_a_sharded_tensor_on_a_mesh_of_one_is_an_ordinary_array(path):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
     sharded = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
-    with pytest.raises(keepstep.UnsupportedError, match="'w'.*DTensor"):
-        keepstep.save(path, {"w": sharded})
+    assert keepstep.load(keepstep.save(path, {"w": sharded}))["w"].tolist() == [1] * 4

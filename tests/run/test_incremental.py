@@ -104,9 +104,9 @@ def test_a_damaged_file_is_not_linked(run, offset):
 
 
 def test_a_file_is_verified_before_its_first_link_in_each_process_and_only_then(run, monkeypatch):
-    calls, verify = [], Stored.verify
+    calls, verify = [], Stored.verify_file
     monkeypatch.setattr(
-        Stored, "verify", lambda self, *a: calls.append(self.head.step) or verify(self, *a)
+        Stored, "verify_file", lambda self, *a: calls.append(self.head.step) or verify(self, *a)
     )
     for steps in ((1, 2, 3), (4, 5)):
         manager = frozen_run(run)

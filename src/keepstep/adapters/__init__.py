@@ -11,6 +11,8 @@ __all__ = ["numpy", "python"]
 # By the package that defines a class, the module with its adapters.
 _MODULES = {
     "torch": "torch",
+    "torch.distributed.tensor": "torch.dtensors",
+    "torch.distributed.optim": "torch.zero",
     "jax": "jax",
     "jaxlib": "jax",
     "flax.nnx": "jax.nnx",

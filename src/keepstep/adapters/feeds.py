@@ -22,6 +22,8 @@ class Feed:
     """
 
     method = "replay"
+    # Whether it can go on from any rank's state, on any number of ranks.
+    portable = False
 
     def __init__(self, iterable: Any, own: list[Any] | None = None) -> None:
         self.iterable = iterable

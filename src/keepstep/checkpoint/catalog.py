@@ -9,6 +9,7 @@ from keepstep.formats import guests
 from keepstep.formats.guests import Guest
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.reader import Folder, State
+from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 
@@ -106,35 +107,41 @@ def next_order(store: Store, run: str) -> int:
     return highest + 1
 
 
-def _sound_in(directory: Location) -> tuple[str, list[Folder], list[Folder]]:
-    store, run = locate(directory)
+def _sound_in(
+    directory: Location, options: CheckpointOptions | None
+) -> tuple[str, list[Folder], list[Folder]]:
+    store, run = locate(directory, options)
     ordered = in_order(store, folders(store, run))
     return run, ordered, sound(ordered)
 
 
-def list_checkpoints(directory: Location) -> list[str]:
+def list_checkpoints(directory: Location, *, options: CheckpointOptions | None = None) -> list[str]:
     """The paths of the committed checkpoints in a folder, in the order they were saved."""
-    return [folder.path for folder in _sound_in(directory)[2]]
+    return [folder.path for folder in _sound_in(directory, options)[2]]
 
 
-def _latest(directory: Location) -> Folder | None:
-    run, ordered, usable = _sound_in(directory)
+def _latest(directory: Location, options: CheckpointOptions | None) -> Folder | None:
+    run, ordered, usable = _sound_in(directory, options)
     if ordered and not usable:
         raise all_damaged(run, [folder.fault for folder in ordered])
     return usable[-1] if usable else None
 
 
-def latest_checkpoint(directory: Location) -> str | None:
+def latest_checkpoint(
+    directory: Location, *, options: CheckpointOptions | None = None
+) -> str | None:
     """The path of the checkpoint that was saved last in a folder, or `None` if there are none.
 
     Raises:
         CorruptError: There are checkpoints, and all are known to be damaged.
     """
-    latest = _latest(directory)
+    latest = _latest(directory, options)
     return None if latest is None else latest.path
 
 
-def checkpoints_iterator(directory: Location, timeout: float | None = None) -> Iterator[str]:
+def checkpoints_iterator(
+    directory: Location, timeout: float | None = None, *, options: CheckpointOptions | None = None
+) -> Iterator[str]:
     """Yield the latest checkpoint of a folder, and again whenever there is a newer one.
 
     A slow consumer skips those that were overtaken while it worked.
@@ -142,11 +149,12 @@ def checkpoints_iterator(directory: Location, timeout: float | None = None) -> I
     Args:
         directory: The run folder, which need not exist yet.
         timeout: Stop after waiting this many seconds for a new one. `None` waits for ever.
+        options: Rarely needed settings, such as `storage`.
     """
     last, yielded = (0, ""), set()
     began, pause = time.monotonic(), _POLL_SECONDS[0]
     while True:
-        latest = _latest(directory)
+        latest = _latest(directory, options)
         # A run folder that was emptied starts again at order 1, with a later id.
         new = latest and latest.head and (latest.head.order > last[0] or latest.save_id > last[1])
         if latest and latest.head and guests.is_strangers(latest):  # It has neither.

@@ -180,12 +180,14 @@ def restore_into(
 ) -> RestoreStatus:
     """`Checkpoint.restore`, which can also verify the values that stay pending."""
     saves_of(checkpoint).wait(collect=False)
-    if path is None:
-        return RestoreStatus(checkpoint, None)
-    stored = restoring.open_stored(path, options)
-    fetch = restoring.fetch_for(stored, rules, options)
-    restoration = restoring.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
-    checkpoint.save_counter = stored.head.save_counter
+    with restoring.opened(path, rules, options) as fetch:
+        if fetch is None:
+            return RestoreStatus(checkpoint, None)
+        # What comes through the first rank can be had only now.
+        verify_pending |= bool(options and options.io_device)
+        restoration = restoring.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
+    checkpoint.save_counter = fetch.stored.head.save_counter
+    restoring.report_restored(fetch.stored, restoration)
     return RestoreStatus(checkpoint, restoration)
 
 

@@ -13,13 +13,19 @@ from keepstep.manifest import dtypes
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Box, Chunk
+from keepstep.ranks.meeting import Meeting
 from keepstep.storage import buffers
 from keepstep.storage.progress import Progress
+from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
 
 
 class StoredFetch:
-    """See `Fetch`. With `owned=False`, closing it leaves the checkpoint open."""
+    """See `Fetch`. With `owned=False`, closing it leaves the checkpoint open.
+
+    Attributes:
+        meeting: The other ranks, for as long as they restore together with this one.
+    """
 
     def __init__(
         self,
@@ -30,6 +36,7 @@ class StoredFetch:
         owned: bool = True,
     ) -> None:
         self.stored, self._transform, self._show, self._owned = stored, transform, progress, owned
+        self.meeting: Meeting | None = None
         self._files_checked = False
         self._spool: tuple[Spool, int] | None = None
 
@@ -73,6 +80,13 @@ class StoredFetch:
         stored.graph.arrays.append(info)
         return index
 
+    def window(self, array: int, box: Box) -> int:
+        return self.stored.window(array, box)
+
+    def agree(self) -> None:
+        if self.meeting is not None:
+            self.meeting.agree("restoring")
+
     def same(self, first: int, second: int) -> bool:
         return self.stored.fingerprint(first) == self.stored.fingerprint(second)
 
@@ -80,8 +94,23 @@ class StoredFetch:
         return self.stored.readable(array)
 
     def verify(self, arrays: list[int]) -> None:
+        # What has to be requested is kept, so that nothing can fail once objects have changed.
+        remote = [s.file for s in self.stored.sources if isinstance(s.file, RemoteFile)]
+        spool = Spool() if remote and arrays else None  # It lives as long as they refer to it.
+        try:
+            for file in remote:
+                file.spool = spool
+            self.check(arrays)
+        finally:
+            for file in remote:
+                file.spool = None
+
+    def check(self, arrays: list[int]) -> None:
+        """Verify arrays that are not going to be read again."""
         if not self._files_checked:
-            self.stored.check_files()
+            self.stored.check_files(
+                *((self.meeting.rank, self.meeting.size) if self.meeting else ())
+            )
             self._files_checked = True
         unique = dict.fromkeys(arrays)
         with Progress(f"Verifying {self.stored.path}", self._size(unique), self._show) as progress:

@@ -15,6 +15,7 @@ from keepstep.graph.capture import Capture
 from keepstep.graph.plan import Derived, Plan, make_all, make_checked
 from keepstep.graph.rules import Rules
 from keepstep.graph.walking import walking
+from keepstep.manifest import paths
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
 
@@ -39,6 +40,7 @@ def load(
     select: str | None = None,
     framework: str | None = "numpy",
     device: Any = None,
+    rank: int | None = None,
     options: CheckpointOptions | None = None,
 ) -> Any:
     """Read a checkpoint into a new tree.
@@ -52,6 +54,7 @@ def load(
         framework: Without `like`, the kind of array to make: `"numpy"`, `"torch"`, `"jax"` or
             `"tensorflow"`. `None` makes each of the kind that was saved.
         device: Without `like`, the device for those arrays.
+        rank: Of a save by several ranks, the one whose values to read where they differed.
         options: Rarely needed settings.
     """
     if like is not None and device is not None:
@@ -65,22 +68,30 @@ def load(
             f"Unknown framework {framework!r}. Use 'numpy', 'torch', 'jax' or 'tensorflow'."
         )
     select = (select or "").strip("/")
-    with closing(restoring.open_stored(path, options)) as stored:
-        rules = Rules(rename={"": select} if select else None)
-        fetch = restoring.fetch_for(stored, rules, options)
-        if like is not None:
-            stored.find(select)
-            return restoring.restore_once(live.blank_copy(like), fetch, rules)[0]
-        with walking():
-            builder = Builder(stored.graph, Plan(), framework, device)
-            if parts := stored.graph.flat_names_under(select):
-                tree = Derived(
-                    make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()}
-                )
-            else:
-                tree = builder.build(stored.find(select), None, select)
-            apply(builder.plan, stored.graph.arrays, fetch)
-            return make_checked(tree)
+    rules = Rules(rename={"": select} if select else None)
+    # Each rank can read for itself, unless all I/O goes through the first.
+    together = bool(options and options.io_device)
+    with restoring.opened(
+        path or locate(path)[1], rules, options, together=together, rank=rank
+    ) as fetch:
+        assert fetch is not None
+        with closing(stored := fetch.stored):
+            if like is not None:
+                stored.find(select)
+                tree, restoration = restoring.restore_once(live.blank_copy(like), fetch, rules)
+                restoring.report_restored(stored, restoration)
+                return tree
+            with walking():
+                builder = Builder(stored.graph, Plan(), framework, device)
+                if parts := stored.graph.flat_names_under(select):
+                    tree = Derived(
+                        make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()}
+                    )
+                else:
+                    tree = builder.build(stored.find(select), None, select)
+                apply(builder.plan, stored.graph.arrays, fetch)
+                restoring.report_ranks(stored, lambda path: paths.is_under(path, select))
+                return make_checked(tree)
 
 
 def list_objects(root: Any) -> dict[str, Any]:

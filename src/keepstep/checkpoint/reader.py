@@ -128,7 +128,7 @@ class Reader:
 
 def check_all(stored: Stored, options: CheckpointOptions | None) -> None:
     """Check every byte of a checkpoint that can be checked."""
-    restoring.fetch_for(stored, Rules(), options).verify(list(range(len(stored.graph.arrays))))
+    restoring.fetch_for(stored, Rules(), options).check(list(range(len(stored.graph.arrays))))
     for ragged in stored.ragged.values():
         ragged.read()
     stored.complete()

@@ -9,22 +9,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from keepstep.checkpoint import background, catalog, exporting
+from keepstep.checkpoint import background, catalog, exporting, worlds
 from keepstep.checkpoint.background import Flight
 from keepstep.checkpoint.exporting import Export
 from keepstep.checkpoint.fetch import StoredFetch
 from keepstep.checkpoint.sessions import within
-from keepstep.errors import KeepstepError, UnsupportedError
-from keepstep.formats.native import commit, reader, writer
+from keepstep.errors import KeepstepError, UnsupportedError, listed, printable
+from keepstep.formats.native import commit, reader, sharing, together, writer
 from keepstep.formats.native.incremental import Baseline
+from keepstep.formats.native.sharing import Share
 from keepstep.graph import live, pending
 from keepstep.graph.capture import Capture
 from keepstep.graph.carry import Carrier
 from keepstep.graph.restoration import Restoration
 from keepstep.graph.walking import walking
-from keepstep.manifest.payload import Payload
+from keepstep.manifest import boxes
+from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.schema import FORMAT_VERSION, Body, Head
 from keepstep.options import CheckpointOptions
+from keepstep.ranks.meeting import Meeting
+from keepstep.ranks.world import World
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import Progress
 from keepstep.storage.store import Store
@@ -37,7 +41,8 @@ class Request:
     """One save, but for the objects.
 
     Attributes:
-        around: Gives a block in which to write. It runs on the saving thread.
+        check: Raises if the path must not be saved to. Only rank 0 calls it.
+        around: Gives a block in which to write. It runs on the saving thread of every rank.
         counted: Whether it is one of a series that `save_counter` counts.
     """
 
@@ -49,7 +54,8 @@ class Request:
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     baseline: Baseline | None = None
-    around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    around: Callable[[Meeting], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    check: Callable[[], None] = lambda: None
     counted: bool = False
     session: Any = None
 
@@ -98,28 +104,67 @@ class SaveQueue:
         with self._lock:
             self.wait()
             background.wait_for(request.path)
-            if request.format == "keepstep":
-                commit.check_target(request.store, request.path)
-            else:
-                exporting.check_target(request.store, request.path, request.format)
-            with walking(), within(request.session):
-                captured, carried = _capture(root, request.metadata)
-                draft = _draft(captured, request.format)
-                if not blocking:
-                    draft.stage(self._staging)
-            work = partial(_write, request, draft, _head(request), carried, blocking)
-            if blocking:
-                work()
-            else:
-                self._flight = Flight(request.path, work)
+            world = worlds.world_of(request.options)
+            with worlds.meet(world, request.options) as meeting:
+                if meeting.rank == 0:
+                    _check_target(request)
+                with walking(), within(request.session):
+                    captured, carried = _capture(root, request.metadata)
+                    draft = _draft(meeting, captured, request)
+                    if not blocking:
+                        (draft.draft if isinstance(draft, Share) else draft).stage(self._staging)
+                work = partial(_write, request, draft, _head(request), carried, blocking)
+                if blocking:
+                    work(meeting)
+                else:
+                    channel = meeting.decide("handing a save over", worlds.take_channel)
+                    self._flight = Flight(
+                        request.path, partial(_apart, work, world, request.options, channel)
+                    )
         for restoration, carrier in carried:
             restoration.warn_once(carried=carrier.complete)
 
 
-def _draft(captured: Captured, format: str) -> writer.Draft | Export:
-    if format == "keepstep":
-        return writer.Draft.of(captured.body, captured.payloads)
-    export = Export(format, captured.body, captured.payloads)
+def _apart(
+    work: Callable[[Meeting], None], world: World, options: CheckpointOptions | None, channel: str
+) -> None:
+    """Write in the background, on a channel that nothing else uses meanwhile."""
+    try:
+        with worlds.meet(world, options, channel) as meeting:
+            work(meeting)
+    finally:
+        worlds.free_channel(channel)
+
+
+def _check_target(request: Request) -> None:
+    request.check()
+    if request.format == "keepstep":
+        commit.check_target(request.store, request.path)
+    else:
+        exporting.check_target(request.store, request.path, request.format)
+
+
+def _draft(meeting: Meeting, captured: Captured, request: Request) -> writer.Draft | Export | Share:
+    body, payloads, _ = captured
+    if meeting.size > 1 and request.format == "keepstep":
+        label = f"saving {printable(request.store.split(request.path)[1])}"
+        return sharing.share(meeting, label, body, payloads)
+    if meeting.size > 1:
+        raise UnsupportedError(
+            f"Only one process can write the {request.format} format. Do so on one rank, with "
+            "CheckpointOptions(local=True); or save in keepstep's format, and convert that."
+        )
+    if partly := [
+        info.key
+        for info, payload in zip(body.arrays, payloads, strict=True)
+        if type(payload) is Sharded and not payload.covers(boxes.whole(info.shape))
+    ]:
+        raise UnsupportedError(
+            f"This process holds only shards of {listed(partly)}. Save on all ranks together."
+        )
+    if request.format == "keepstep":
+        return writer.Draft.of(body, payloads)
+    export = Export(request.format, body, payloads)
     if captured.on_loss is None:
         export.refuse_loss()
     elif export.left_out:
@@ -166,21 +211,36 @@ def _head(request: Request) -> Head:
 
 
 def _write(
-    request: Request, draft: writer.Draft | Export, head: Head, carried: _Carried, show: bool
+    request: Request,
+    draft: writer.Draft | Export | Share,
+    head: Head,
+    carried: _Carried,
+    show: bool,
+    meeting: Meeting,
 ) -> None:
-    store, path = request.store, request.path
-    wanted = request.options.progress if request.options else None
-    with request.around():
-        head.order = catalog.next_order(store, store.split(path)[0])
-        progress = Progress(f"Saving {path}", sum(draft.sizes), wanted if show else False)
-        with progress, _explained(path):
+    path, options, baseline = request.path, request.options, request.baseline
+    size = sum((draft.draft if isinstance(draft, Share) else draft).sizes)
+    wanted = (options.progress if options else None) if show and meeting.rank == 0 else False
+    with request.around(meeting), worlds.reach(meeting, request.store, options) as store:
+        if meeting.rank == 0:
+            head.order = catalog.next_order(store, store.split(path)[0])
+        if options and options.io_device:  # The others may spell it for a disk of their own.
+            path = meeting.decide("placing a save", lambda: request.path)
+        with Progress(f"Saving {path}", size, wanted) as progress, _explained(path):
             if isinstance(draft, Export):
                 draft.write(store, path, head, progress, request.counted)
                 return  # What is pending stays in the files that it came from, which are open.
-            writer.write(store, path, draft, head, progress, request.baseline)
+            if isinstance(draft, Share):
+                together.write(meeting, store, path, draft, head, progress, baseline)
+            else:
+                writer.write(store, path, draft, head, progress, baseline)
         for restoration, carrier in carried:
-            if carrier.complete and carrier.movable:
-                _repoint(restoration, carrier, request, head.save_id)
+            if carrier.complete and carrier.movable and not worlds.relays(meeting.rank, options):
+                moved = carrier.moved
+                if isinstance(draft, Share):
+                    moved = {old: draft.index[new] for old, new in moved.items()}
+                _repoint(restoration, moved, request, head.save_id)
+    meeting.agree("ending a save")
 
 
 @contextlib.contextmanager
@@ -193,13 +253,15 @@ def _explained(path: str) -> Iterator[None]:
         raise
 
 
-def _repoint(restoration: Restoration, carrier: Carrier, request: Request, save_id: str) -> None:
+def _repoint(
+    restoration: Restoration, moved: dict[int, int], request: Request, save_id: str
+) -> None:
     """Let pending values be read from the new save, so that the old one can really go."""
     # If this fails they stay where they are, in files that are still open.
     with restoration.lock, contextlib.suppress(OSError, KeepstepError):
         if restoration.open and isinstance(restoration.fetch, StoredFetch):
             stored = reader.open_checkpoint(request.store, request.path)
-            if stored.head.save_id == save_id and stored.unchanged():
-                restoration.fetch.repoint(stored, carrier.moved)
+            if stored.head.save_id == save_id and all(source.file for source in stored.sources):
+                restoration.fetch.repoint(stored, moved)
             else:
                 stored.close()

@@ -10,16 +10,15 @@ from itertools import islice
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, listed, printable
 from keepstep.formats.causes import REMEDY
-from keepstep.manifest import boxes, dtypes
+from keepstep.manifest import boxes, codec, dtypes, ranks, validate
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import ROOT, Edge, SavedGraph
-from keepstep.manifest.schema import ArrayInfo, Body, Box, Chunk, Head, Shape
+from keepstep.manifest.schema import ArrayInfo, Body, Box, Chunk, Head, RankGraph, Shape
 from keepstep.storage import reading
 from keepstep.storage.progress import Progress
 from keepstep.storage.store import ReadFile, read_range
@@ -51,6 +50,8 @@ class Stored:
     Attributes:
         checksummed: Whether the files have checksums for the bytes of the arrays.
         ragged: By key, the tensors that are not among the graph's arrays.
+        rank_files: By rank, the source that holds its graph.
+        seat: If the graph is one rank's view of what several saved, what that has cost.
     """
 
     def __init__(
@@ -61,6 +62,8 @@ class Stored:
         self.sources, self.chunks = sources, chunks
         self.format, self.checksummed = "keepstep", True
         self.ragged: dict[str, Ragged] = {}
+        self.rank_files: dict[int, int] = {}
+        self.seat: ranks.Seat | None = None
 
     def complete(self) -> None:
         """Read the graph, in a format that keeps it with the data rather than with the index."""
@@ -81,15 +84,52 @@ class Stored:
         if checksum(header) != source.header_checksum:
             raise self._damage(index, "its header does not match its checksum")
 
-    def check_files(self) -> None:
-        """Check every file but for its chunks."""
-        for index in range(len(self.sources)):
+    def check_files(self, rank: int = 0, size: int = 1) -> None:
+        """Check every file but for its chunks, or one rank's share of them."""
+        for index in range(rank, len(self.sources), size):
             self.check_file(index)
 
     def fingerprint(self, array: int) -> object:
         """Something that is equal for arrays only if their contents are."""
         info = self.graph.arrays[array]
         return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks[array]]
+
+    def window(self, array: int, box: Box) -> int:
+        """Add an array that is one box of another, with just the chunks that it overlaps."""
+        self.fingerprint(array)  # In another format, this is when its chunks become known.
+        info, index = self.graph.arrays[array], len(self.chunks)
+        chunks = []
+        for chunk in self.chunks[array] or self._none(array):
+            if boxes.overlap(held := chunk.box or boxes.whole(info.shape), box):
+                place = None if held == box else boxes.within(held, box)
+                chunks.append(structs.replace(chunk, array=index, box=place))
+        self.chunks.append(chunks)
+        self.graph.arrays.append(structs.replace(info, shape=box.shape))
+        return index
+
+    def rank_body(self, rank: int) -> Body:
+        """The graph that one of the ranks saved."""
+        if not self.body.ranks or (entry := self.body.ranks[rank]) is None:
+            return self.body
+        index = self.rank_files[rank]
+        self.check_file(index)
+        try:
+            saved = codec.decode(read_range(self._file(index), 0, entry.size), RankGraph)
+            body = structs.replace(
+                self.body, root=saved.root, nodes=saved.nodes, metadata=saved.metadata
+            )
+            validate.check_graph(body)
+        except CorruptError as error:
+            raise self._damage(index, str(error)) from None
+        return body
+
+    def take_seat(self, rank: int, size: int) -> None:
+        """From now on be the checkpoint of one of so many ranks."""
+        if self.body.ranks or (
+            rank and any(ranks.SCOPE in (n.info or ()) for n in self.body.nodes)
+        ):
+            self.seat = ranks.seat(self.rank_body, len(self.body.ranks) or 1, rank, size)
+            self.body, self.graph = self.seat.body, SavedGraph(self.seat.body)
 
     def unchanged(self) -> bool:
         """Whether every file is known to be as it was when it was opened."""
@@ -103,6 +143,13 @@ class Stored:
                 reads[chunk.file].append((chunk, None))
         with self._naming_damage():
             reading.verify(self._by_file(reads), progress)
+
+    def verify_file(self, index: int) -> None:
+        """Check every byte of one file."""
+        self.check_file(index)
+        held = [chunk for some in self.chunks for chunk in some if chunk.file == index]
+        with self._naming_damage():
+            reading.verify({self._file(index): [(chunk, None) for chunk in held]}, Progress())
 
     def load(
         self, targets: Iterable[tuple[int, Payload]], progress: Progress, *, check: bool = True
@@ -148,7 +195,7 @@ class Stored:
             if held == box:
                 reads[chunk.file].append((chunk, out))
             elif boxes.overlap(held, box):
-                reads[chunk.file].append((chunk, partial(_copy_overlap, out, box, held)))
+                reads[chunk.file].append((chunk, partial(boxes.copy_overlap, out, box, held)))
         with self._naming_damage():
             reading.deliver(self._by_file(reads), Progress(), check=True)
 
@@ -200,20 +247,22 @@ class Stored:
 
 
 def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> memoryview | Callable[..., None]:
-    box = chunk.box or boxes.whole(info.shape)
+    whole = boxes.whole(info.shape)
+    box = chunk.box or whole
+    inside = chunk.box is None or boxes.inside(box, info.shape)  # A window's chunks may stick out.
     if not isinstance(target, memoryview):
-        return partial(target, box)
-    first = boxes.flat_start(box, info.shape)
+        return partial(target, box) if inside else partial(_crop, target, whole, box)
+    first = boxes.flat_start(box, info.shape) if inside else None
     if first is None:
-        return partial(_copy_overlap, target, boxes.whole(info.shape), box)
+        return partial(boxes.copy_overlap, target, whole, box)
     return target[first * dtypes.get(info.dtype).size :][: chunk.size]
 
 
-def _copy_overlap(out: memoryview, wanted: Box, held: Box, data: memoryview) -> None:
-    def elements(memory: memoryview, shape: Shape) -> dtypes.Array:
-        return np.frombuffer(memory, f"V{len(memory) // prod(shape)}").reshape(shape)
-
+def _crop(
+    target: Callable[[Box, memoryview], None], wanted: Box, held: Box, data: memoryview
+) -> None:
     shared = boxes.overlap(wanted, held)
     assert shared is not None
-    source = elements(data, held.shape)[boxes.slices(boxes.within(shared, held))]
-    elements(out, wanted.shape)[boxes.slices(boxes.within(shared, wanted))] = source
+    part = memoryview(bytearray(len(data) // prod(held.shape) * prod(shared.shape)))
+    boxes.copy_overlap(part, shared, held, data)
+    target(shared, part)

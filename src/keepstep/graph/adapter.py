@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from keepstep.manifest import ranks
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key, Shape
 
@@ -118,6 +119,10 @@ class ArrayAdapter(Adapter):
         """For a save, the bytes of arrays that have no `View.memory`, or ways to read them."""
         self.prepare(objs)
         return [partial(self.read, obj) for obj in objs]
+
+    def shards(self, obj: Any) -> list[tuple[Box, Any]] | None:
+        """For an array that is spread over processes, the boxes held here, as arrays to write."""
+        return None
 
     def origin(self, live: str, saved: str) -> str:
         """The origin of an array that takes the place of a live one."""
@@ -254,6 +259,10 @@ class StateAdapter(Adapter):
     def set_state(self, obj: Any, state: Any) -> Leftovers | None:
         """Put a state into the object. If a restore fails, it gets its old state back."""
 
+    def scope(self, obj: Any) -> str:
+        """Whose its state is when the number of ranks changes. See `manifest.ranks`."""
+        return ranks.STREAM if self.generator else ""
+
     def signature(self, obj: Any) -> str:
         """What a saved and a live object must agree on."""
         return ""
@@ -288,6 +297,8 @@ class Group:
     ordered: bool = False
     # Whether it takes parameters as they appear, and so those that it had when it was saved.
     open: bool = False
+    # If ranks share the slots out, the `id` of each parameter whose slots another rank has.
+    elsewhere: frozenset[int] | None = None
 
 
 class OptimizerAdapter(Adapter):

@@ -10,7 +10,7 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Leftovers
 from keepstep.graph.digest import digest
 from keepstep.graph.live import independent_copy
-from keepstep.graph.plan import MALFORMED, Fetch, Load, Plan, make, make_checked
+from keepstep.graph.plan import MALFORMED, Fetch, InPlace, Load, Plan, make, make_checked
 from keepstep.manifest import paths
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
@@ -25,37 +25,60 @@ def apply(
     pending: Iterable[int] = (),
 ) -> Leftovers:
     """Carry out the plan, and return what opaque objects lacked or had no use for."""
-    fetch.verify([*(fill.array for fill in plan.fills), *pending])
+    fills = [part for fill in plan.fills for part in _held_here(fill, fetch)]
+    fetch.verify([*(fill.array for fill in fills), *pending])
     _read_fresh(plan, arrays, fetch)
     for value in (*(load.state for load in plan.loads), *(c.value for c in plan.changes)):
         make_checked(value)
-    leftovers = _load_or_roll_back(plan.loads, partial_ok)
-    _change(plan, arrays, fetch)
+    fetch.agree()
+    leftovers = _load_or_roll_back(plan.loads, partial_ok, fetch)
+    _change(plan, fills, arrays, fetch)
     for message in plan.warnings:
         warn(message)
     return leftovers
 
 
-def _read_fresh(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
-    targets: list[tuple[int, Payload]] = []
+def _held_here(fill: InPlace, fetch: Fetch) -> list[InPlace]:
+    """The fill itself, or for an array that is spread over processes, one for each box held."""
+    shards = None if fill.memory is not None else fill.adapter.shards(fill.obj)
+    if shards is None:
+        return [fill]
+    return [_fill_of(fill.path, part, fetch.window(fill.array, box)) for box, part in shards]
+
+
+def _fill_of(path: str, obj: Any, array: int) -> InPlace:
+    adapter = registry.array_adapter(obj)
+    view = adapter.view(obj)
+    return InPlace(path, adapter, obj, array, view.memory, view.dtype)
+
+
+def _targets(fills: list[InPlace], arrays: list[ArrayInfo]) -> list[tuple[int, Payload]]:
+    """Where the bytes of each fill go, made ready for other threads."""
     indirect: dict[ArrayAdapter, list[Any]] = defaultdict(list)
-    for new in plan.fresh:
-        new.value = new.adapter.allocate(new.info, new.like, new.device)
-        adapter = registry.array_adapter(new.value)
-        memory, dtype = adapter.view(new.value).memory, arrays[new.array].dtype
-        if memory is None or dtype != new.info.dtype:
-            indirect[adapter].append(new.value)
-            targets.append((new.array, partial(adapter.write, new.value, dtype)))
+    targets: list[tuple[int, Payload]] = []
+    for fill in fills:
+        dtype = arrays[fill.array].dtype
+        if fill.memory is None or fill.dtype not in ("", dtype):
+            indirect[fill.adapter].append(fill.obj)
+            targets.append((fill.array, partial(fill.adapter.write, fill.obj, dtype)))
         else:
-            targets.append((new.array, memory))
+            targets.append((fill.array, fill.memory))
     for adapter, objs in indirect.items():
         adapter.prepare(objs)
-    fetch.load(targets, verified=False)
+    return targets
+
+
+def _read_fresh(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
+    fills = []
+    for new in plan.fresh:
+        new.value = new.adapter.allocate(new.info, new.like, new.device)
+        fills += _held_here(_fill_of("", new.value, new.array), fetch)
+    fetch.load(_targets(fills, arrays), verified=False)
     for new in plan.fresh:
         new.value = new.adapter.finish(new.value, new.info, new.like, new.device)
 
 
-def _load_or_roll_back(loads: list[Load], partial_ok: bool) -> Leftovers:
+def _load_or_roll_back(loads: list[Load], partial_ok: bool, fetch: Fetch) -> Leftovers:
     loads = sorted(loads, key=lambda load: load.adapter.generator)
     # A state often shares memory with its object, which loading would overwrite.
     backups = [independent_copy(load.old) for load in loads]
@@ -74,6 +97,11 @@ def _load_or_roll_back(loads: list[Load], partial_ok: bool) -> Leftovers:
                 ) from error
             error.add_note(f"keepstep was restoring {load.path or 'the root'!r}. Nothing changed.")
             raise
+    try:
+        fetch.agree()
+    except BaseException as error:
+        _roll_back(loads, backups, error)
+        raise
     return leftovers
 
 
@@ -112,24 +140,14 @@ def _has_state(load: Load, state: Any) -> bool:
         return False
 
 
-def _change(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
+def _change(plan: Plan, fills: list[InPlace], arrays: list[ArrayInfo], fetch: Fetch) -> None:
     filled: dict[ArrayAdapter, list[Any]] = defaultdict(list)
-    indirect: dict[ArrayAdapter, list[Any]] = defaultdict(list)
-    targets: list[tuple[int, Payload]] = []
     for fill in plan.fills:
         filled[fill.adapter].append(fill.obj)
-        if fill.memory is None:
-            indirect[fill.adapter].append(fill.obj)
-            write = partial(fill.adapter.write, fill.obj, arrays[fill.array].dtype)
-            targets.append((fill.array, write))
-        else:
-            targets.append((fill.array, fill.memory))
     done = 0
     try:
-        for adapter, objs in indirect.items():
-            adapter.prepare(objs)
         try:
-            fetch.load(targets, verified=True)
+            fetch.load(_targets(fills, arrays), verified=True)
         finally:
             for adapter, objs in filled.items():
                 adapter.written(objs)

@@ -16,7 +16,7 @@ from keepstep.graph.adapter import (
     Subtree,
     ValueAdapter,
 )
-from keepstep.manifest import codec, paths, validate
+from keepstep.manifest import codec, paths, ranks, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import (
     MAX_DEPTH,
@@ -179,6 +179,8 @@ class Capture:
         assert node.info is not None
         if signature := adapter.signature(obj):
             node.info["signature"] = signature
+        if scope := adapter.scope(obj):
+            node.info[ranks.SCOPE] = scope
         if isinstance(state, dict):
             return node, state
         node.info["wrapped"] = True
@@ -215,6 +217,8 @@ class Capture:
         node.info, node.owners = {"class": registry.class_name(type(obj))}, []
         if signature := adapter.signature(obj):
             node.info["signature"] = signature
+        if any(group.elsewhere is not None for group in groups):
+            node.info[ranks.SCOPE] = ranks.SPREAD
         for position, group in enumerate(groups):
             for index, param in enumerate(group.params):
                 kind, param = registry.resolve(param, path)

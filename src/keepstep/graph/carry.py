@@ -9,7 +9,7 @@ from keepstep.graph.capture import Capture
 from keepstep.graph.ledger import Ledger, Opened, Unclaimed
 from keepstep.graph.plan import Fetch
 from keepstep.manifest import paths
-from keepstep.manifest.saved import Edge, SavedGraph
+from keepstep.manifest.saved import Edge, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Owner
 
 
@@ -150,8 +150,8 @@ class Carrier:
         holder, graph = self._holders[index], self._graph
         node, path = self._capture.containers[id(holder.obj)]
         settled = self._ledger.optimizers[holder.path]
-        old_groups, old_state = _parts(graph.nodes[index], graph.nodes)
-        groups, state = _parts(node, self._capture.nodes)
+        old_groups, old_state = optimizer_parts(graph.nodes[index], graph.nodes)
+        groups, state = optimizer_parts(node, self._capture.nodes)
         places = {saved: live for live, saved in settled.groups.items()}
         for position, entry in enumerate(old_groups.values):
             if position not in places:
@@ -174,11 +174,3 @@ class Carrier:
                 labels.append(new.slots)
                 state.values.append(self._copy(slots[owner.slots], f"{path}/state/{new.slots}"))
             node.owners.append(new)
-
-
-def _parts(optimizer: Node, nodes: list[Node]) -> tuple[Node, Node]:
-    children = dict(zip(optimizer.keys or (), optimizer.values, strict=True))
-    groups, state = children["param_groups"], children["state"]
-    assert type(groups) is NodeRef
-    assert type(state) is NodeRef
-    return nodes[groups.index], nodes[state.index]

@@ -4,10 +4,11 @@ from math import prod
 from typing import Any
 
 import xxhash
+from msgspec import structs
 
 from keepstep.graph.capture import Capture
 from keepstep.manifest import boxes, dtypes, paths
-from keepstep.manifest.payload import Payload
+from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, NodeRef
 
 
@@ -35,6 +36,12 @@ def digest(root: Any) -> dict[str, str]:
 
 
 def _of_array(info: ArrayInfo, payload: Payload) -> str:
+    if isinstance(payload, Sharded) and not payload.covers(boxes.whole(info.shape)):
+        held = [
+            (s.box, _of_array(structs.replace(info, shape=s.box.shape), s.payload))
+            for s in payload.shards
+        ]
+        return f"{info.dtype}{list(info.shape)} {held}"
     hasher = xxhash.xxh3_128()
     if isinstance(payload, memoryview):
         hasher.update(payload)

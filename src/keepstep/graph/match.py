@@ -26,7 +26,7 @@ from keepstep.graph.report import Missing, Problem
 from keepstep.graph.rules import NOWHERE, Rules
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, Holds, SavedGraph
-from keepstep.manifest.schema import UNBUILT, ArrayRef, Entry, NodeRef
+from keepstep.manifest.schema import UNBUILT, UNMAPPED, ArrayRef, Entry, NodeRef
 
 
 @dataclass(slots=True)
@@ -188,6 +188,10 @@ class Matcher:
             self.required = False
 
     def _dispatch(self, given: Any, edge: Edge | None, path: str, typed: bool) -> Any:
+        if edge is not None and self.graph.at(edge) is UNMAPPED:
+            self.claims.mark(edge, DONE)
+            self.missing.append(Missing(path, "another rank's value", None, required=False))
+            return given
         adapter, obj = registry.resolve(given, path)
         try:
             if isinstance(adapter, ArrayAdapter):

@@ -224,6 +224,9 @@ class Pairing:
         edge = None if owner.slots is None else m.graph.child(self.saved_state, owner.slots)
         if edge is not None:
             m.claims.mark(edge, DONE)
+        if id(param.obj) in (self.groups[param.group].elsewhere or ()):
+            return
+        if edge is not None:
             (index, node), builder = self._node_at(edge), LikeBuilder(m)
             existing = self.adapter.slots(self.obj, param.obj)
             for position, segment in enumerate(paths.segments_of(node)):

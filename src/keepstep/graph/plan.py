@@ -21,6 +21,12 @@ class Fetch(Protocol):
     def transformed(self, array: int, path: str, slot: str | None) -> int:
         """The array to use for a live path. A transformed one is added to the graph's."""
 
+    def window(self, array: int, box: Box) -> int:
+        """A box of an array, which is added to the graph's as an array of its own."""
+
+    def agree(self) -> None:
+        """In a restore that ranks make together, raise if any of them has failed so far."""
+
     def same(self, first: int, second: int) -> bool:
         """Whether two arrays are equal."""
 
@@ -139,13 +145,14 @@ def make_checked(value: Any) -> Any:
 
 
 class InPlace(Struct):
-    """A live array to fill. Without `memory`, the adapter writes it."""
+    """A live array to fill. The adapter writes one that has no `memory`, or another `dtype`."""
 
     path: str
     adapter: ArrayAdapter
     obj: Any
     array: int
     memory: memoryview | None
+    dtype: str = ""
 
 
 @dataclass

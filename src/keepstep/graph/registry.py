@@ -1,5 +1,6 @@
 """Which adapter serves which type, and what else a framework can offer."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from keepstep.graph.adapter import (
     StateAdapter,
     ValueAdapter,
 )
+from keepstep.ranks.world import World
 
 # Takes new variables by name, and whether it is fine if none of them was saved.
 Deliver = Callable[[dict[str, Any], bool], None]
@@ -51,6 +53,7 @@ class Capabilities:
         watch: Called with whether any value is pending, to add or remove hooks.
         on_create: Gives a block in which new variables are passed, by name, to a function.
         feed: Gives a `Feed` for one of the framework's data loaders, or `None`.
+        world: Gives the job's processes, or those of one of its groups, if there are several.
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
     """
@@ -59,6 +62,7 @@ class Capabilities:
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
     feed: Callable[[Any], Any] | None = None
+    world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
 
 
@@ -178,9 +182,8 @@ def _load(package: str) -> None:
 
 def _load_frameworks_of(cls: type) -> None:
     for base in cls.__mro__:
-        package, _, rest = str(base.__module__).partition(".")
-        _load(package)
-        _load(f"{package}.{rest.partition('.')[0]}")
+        for package in itertools.accumulate(str(base.__module__).split("."), "{}.{}".format):
+            _load(package)
 
 
 def _search(cls: type) -> Adapter:

@@ -9,7 +9,7 @@ from keepstep.errors import CorruptError, KeepstepError
 from keepstep.graph import registry
 from keepstep.graph.adapter import Children, RefusedError, ValueAdapter
 from keepstep.manifest import paths
-from keepstep.manifest.schema import MAX_DEPTH, UNBUILT, Atom, Key
+from keepstep.manifest.schema import MAX_DEPTH, UNBUILT, UNMAPPED, Atom, Key
 
 
 def stands_as_is(obj: object) -> bool:
@@ -46,7 +46,7 @@ def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[
     """The value again. One of a framework that is not wanted comes back as its text."""
     if type(stored) is not Atom:
         return stored
-    if stored == UNBUILT:
+    if stored in (UNBUILT, UNMAPPED):
         return None
     parts = [decode(part, find_class, frameworks) for part in stored.parts]
     if stored.kind == "tuple":

@@ -9,7 +9,7 @@ from keepstep.adapters.torch import private
 from keepstep.checkpoint import functional
 from keepstep.errors import UnsupportedError
 from keepstep.formats.native import commit, reader
-from keepstep.options import CheckpointOptions
+from keepstep.options import CheckpointOptions, alone
 from keepstep.storage.locate import Location, locate
 
 try:
@@ -35,7 +35,7 @@ class KeepstepIO(CheckpointIO):  # type: ignore[misc]
 
     def __init__(self, options: CheckpointOptions | None = None) -> None:
         super().__init__()
-        self._options = options
+        self._options = alone(options)  # Lightning gathers the state, and saves on one rank.
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None

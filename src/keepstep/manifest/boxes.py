@@ -4,6 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from math import prod
+from typing import Any
+
+import numpy as np
 
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, Box, Shape
 
@@ -61,6 +64,23 @@ def overlap(first: Box, second: Box) -> Box | None:
 def within(box: Box, outer: Box) -> Box:
     """The box, counted from the corner of one that contains it."""
     return Box(tuple(a - b for a, b in zip(box.start, outer.start, strict=True)), box.shape)
+
+
+def shifted(box: Box, corner: Shape) -> Box:
+    """The box, counted from further out. It undoes `within`."""
+    return Box(tuple(a + b for a, b in zip(box.start, corner, strict=True)), box.shape)
+
+
+def copy_overlap(out: memoryview, wanted: Box, held: Box, data: memoryview) -> None:
+    """Copy the part that two boxes share, from the bytes of one into those of the other."""
+
+    def elements(memory: memoryview, shape: Shape) -> "np.ndarray[Any, Any]":
+        return np.frombuffer(memory, f"V{len(memory) // prod(shape)}").reshape(shape)
+
+    shared = overlap(wanted, held)
+    assert shared is not None
+    source = elements(data, held.shape)[slices(within(shared, held))]
+    elements(out, wanted.shape)[slices(within(shared, wanted))] = source
 
 
 def inside(box: Box, shape: Shape) -> bool:

@@ -1,9 +1,55 @@
 """How an array's bytes pass between objects and files, so that neither knows the other."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
 
+from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import Box
 
 # Either an array's own memory, in C order and little-endian, or a function that moves one
 # box of it: into the given bytes when saving, and out of them when restoring.
 Payload = memoryview | Callable[[Box, memoryview], None]
+
+
+class Shard(NamedTuple):
+    """A box of an array that this process holds, as copy number `copy` of `copies` in the job."""
+
+    box: Box
+    payload: Payload
+    copy: int = 0
+    copies: int = 1
+
+
+@dataclass
+class Sharded:
+    """The payload of an array that is spread over devices. It can be read where it is held."""
+
+    dtype: str
+    shards: list[Shard]
+    # Whether every process holds all of it, and its framework keeps those copies equal.
+    replicated: bool = False
+    # Tells which processes hold it, if that is not all of them.
+    mesh: str = ""
+
+    def covers(self, box: Box) -> bool:
+        """Whether this process holds all of a box."""
+        shared = (boxes.overlap(box, held) for held in {shard.box for shard in self.shards})
+        return sum(prod(part.shape) for part in shared if part) == prod(box.shape)
+
+    def __call__(self, box: Box, out: memoryview) -> None:
+        assert self.covers(box)
+        size = dtypes.get(self.dtype).size
+        for held, payload in {shard.box: shard.payload for shard in self.shards}.items():
+            if (part := boxes.overlap(box, held)) is None:
+                continue
+            if isinstance(payload, memoryview):
+                boxes.copy_overlap(out, box, held, payload)
+            elif part == box:
+                payload(boxes.within(part, held), out)
+            else:
+                payload(
+                    boxes.within(part, held), data := memoryview(bytearray(prod(part.shape) * size))
+                )
+                boxes.copy_overlap(out, box, part, data)

@@ -6,7 +6,16 @@ from math import prod
 from typing import NamedTuple
 
 from keepstep.manifest import dtypes, paths
-from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
+from keepstep.manifest.schema import (
+    UNBUILT,
+    UNMAPPED,
+    ArrayInfo,
+    ArrayRef,
+    Body,
+    Entry,
+    Node,
+    NodeRef,
+)
 
 SEQUENCES = frozenset({"list", "tuple", "deque"})
 RECORDS = frozenset({"namedtuple", "dataclass"})
@@ -40,6 +49,15 @@ OPEN, DONE = 1, 2
 def size_of(info: ArrayInfo) -> int:
     """An array's size in bytes."""
     return prod(info.shape) * dtypes.get(info.dtype).size
+
+
+def optimizer_parts(optimizer: Node, nodes: list[Node]) -> tuple[Node, Node]:
+    """The nodes with an optimizer's groups and with its slots."""
+    children = dict(zip(optimizer.keys or (), optimizer.values, strict=True))
+    groups, state = children["param_groups"], children["state"]
+    assert type(groups) is NodeRef
+    assert type(state) is NodeRef
+    return nodes[groups.index], nodes[state.index]
 
 
 class SavedGraph:
@@ -186,7 +204,7 @@ class SavedGraph:
         while stack:
             path, entry = stack.pop()
             if type(entry) is not NodeRef:
-                if entry is not None and entry != UNBUILT:
+                if entry is not None and entry not in (UNBUILT, UNMAPPED):
                     yield path, entry
                 continue
             node = self.nodes[entry.index]

@@ -38,6 +38,8 @@ Entry = None | bool | int | float | str | Atom | NodeRef | ArrayRef
 
 # Stands for an array that did not exist yet, such as a lazy layer's weight.
 UNBUILT = Atom("unbuilt", "")
+# Stands, in memory only, for a value that belongs to another rank.
+UNMAPPED = Atom("unmapped", "")
 
 
 class Owner(Struct, array_like=True, gc=False):
@@ -121,15 +123,27 @@ class ChunkTable(Struct):
 
 
 class TableFile(Struct, gc=False):
-    """A further `ChunkTable`, kept in a JSON file of its own."""
+    """A further `ChunkTable`, or a `RankGraph`, kept in a JSON file of its own."""
 
     name: str
     size: int
     checksum: str
 
 
+class RankGraph(Struct):
+    """The objects of one rank. Its arrays are among those of the `Body`."""
+
+    root: Entry
+    nodes: list[Node]
+    metadata: Entry
+
+
 class Body(Struct, omit_defaults=True):
-    """The object graph, its arrays, and where their bytes are."""
+    """The object graph, its arrays, and where their bytes are.
+
+    Attributes:
+        ranks: If several processes saved, each one's graph, or `None` if it is this one.
+    """
 
     root: Entry
     nodes: list[Node]
@@ -137,6 +151,7 @@ class Body(Struct, omit_defaults=True):
     table: ChunkTable
     metadata: Entry = None
     more_tables: list[TableFile] = []
+    ranks: list[TableFile | None] = []
 
 
 class Head(Struct):

@@ -8,6 +8,7 @@ from keepstep.adapters.feeds import feed_for
 from keepstep.adapters.python.objects import StateDictAdapter
 from keepstep.errors import MismatchError
 from keepstep.graph import registry
+from keepstep.manifest import ranks
 
 Batch = TypeVar("Batch")
 
@@ -81,6 +82,9 @@ class ResumableLoader(Generic[Batch]):
 
 class _LoaderAdapter(StateDictAdapter):
     holds_user_arrays = False
+
+    def scope(self, obj: Any) -> str:
+        return ranks.PORTABLE if obj._feed.portable else ""
 
 
 registry.add(_LoaderAdapter(), ResumableLoader)

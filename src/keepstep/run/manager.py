@@ -11,14 +11,16 @@ from keepstep.checkpoint import background, catalog
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, save_counted, saves_of
 from keepstep.checkpoint.saving import Request
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import CorruptError, NotFoundError, warn
+from keepstep.errors import CorruptError, warn
 from keepstep.formats.native.incremental import Baseline
 from keepstep.formats.native.reader import Folder, State
 from keepstep.graph.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
-from keepstep.policies import Best, Keep, Moment, When
+from keepstep.policies import Best, EverySteps, Keep, Moment, When
+from keepstep.ranks.meeting import Meeting
 from keepstep.run.folder import RunFolder
 from keepstep.run.preemption import Preemption
+from keepstep.run.team import Team
 from keepstep.storage.locate import Location, locate
 
 
@@ -26,7 +28,7 @@ class CheckpointManager:
     """Keeps the checkpoints of one run in a folder, as `ckpt-<step>`.
 
     Use it in a `with` block, or call `close`. That is optional if saves are blocking and no
-    signals are caught.
+    signals are caught. In a distributed job, every rank makes one and calls the same methods.
 
     Args:
         checkpoint: The objects to save.
@@ -89,7 +91,9 @@ class CheckpointManager:
         self._calls, self._since = 0, time.monotonic()
         self._cost: float | None = None
         self._last_metrics: dict[int, dict[str, float]] = {}
+        self._team = Team(self._run, options)
         self._preemption = Preemption(signals)
+        self._signal: int | None = None  # One that any rank has had, once all know of it.
 
     @property
     def directory(self) -> str:
@@ -117,11 +121,7 @@ class CheckpointManager:
 
     def should_save(self, step: SupportsIndex | None = None) -> bool:
         """Whether `save(step)` would save now."""
-        if self._when is None or self._preemption.received is not None:
-            return True
-        count = self._calls + 1 if step is None else _whole("step", step)
-        busy = saves_of(self.checkpoint).busy
-        return self._when.due(Moment(count, time.monotonic() - self._since, self._cost, busy))
+        return self._poll(self._due(step))
 
     def save(
         self,
@@ -148,14 +148,18 @@ class CheckpointManager:
         Raises:
             SystemExit: One of `signals` has come, and the state is now durable.
         """
-        due = force or self.should_save(step)
+        due = self._poll(force or self._due(step))
         self._calls += 1
         saves, began = saves_of(self.checkpoint), time.monotonic()
-        if due or not saves.busy:
+        if due or (not saves.busy and self._team.alone):  # Ranks must all raise at one step.
             self._collect()
         if not due:
             return None
-        number = self._run.next_number() if step is None else _whole("step", step)
+        number = (
+            self._team.decide("numbering a save", self._run.next_number)
+            if step is None
+            else _whole("step", step)
+        )
         # A run often ends by saving its last step once more, which must not unseat the best.
         numbers = self._last_metrics.get(number, {}) | _numbers(metrics or {})
         request = self._request(number, numbers, metadata)
@@ -164,8 +168,11 @@ class CheckpointManager:
         self._last_metrics = {number: numbers}
         self._since = time.monotonic()
         self._cost = self._since - began
-        if self._preemption.received is not None:
+        if self._preemption.catches:
+            self._poll(False)
+        if self._signal is not None:
             saves.wait()
+            self._preemption.received, self._signal = self._signal, None
             self._preemption.exit()
         return request.path
 
@@ -192,15 +199,17 @@ class CheckpointManager:
         rules = Rules(partial, rename, transform, cast)
         background.wait_for(self.directory)
         while True:
-            ordered = self._run.ordered()
+            ordered = self._team.ordered_for_all()
             try:
                 path = self._restore_newest(ordered, rules, options or self._options)
                 break
-            except NotFoundError:
-                if ordered == self._run.ordered():  # Otherwise another process has pruned it.
+            except FileNotFoundError:
+                if (
+                    ordered == self._team.ordered_for_all()
+                ):  # Otherwise another process has pruned it.
                     raise
         if path is None:
-            self._run.warn_of_strangers()
+            self._team.decide("starting a run", self._run.warn_of_strangers)
             self.restore_status = RestoreStatus(self.checkpoint, None)
             if self._init_fn is not None:
                 self._init_fn()
@@ -225,8 +234,21 @@ class CheckpointManager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _due(self, step: SupportsIndex | None) -> bool:
+        if self._when is None:
+            return True
+        count = self._calls + 1 if step is None else _whole("step", step)
+        busy = saves_of(self.checkpoint).busy
+        return self._when.due(Moment(count, time.monotonic() - self._since, self._cost, busy))
+
+    def _poll(self, due: bool) -> bool:
+        """Whether to save now. Ranks are asked only if clocks or signals could set them apart."""
+        if self._preemption.catches or not isinstance(self._when, EverySteps | None):
+            due, self._signal = self._team.poll(due, self._preemption.received)
+        return due or self._signal is not None
+
     def _sound(self, *, strict: bool) -> list[Folder]:
-        ordered = self._run.ordered()
+        ordered = self._team.ordered()
         sound = self._run.sound(catalog.sound(ordered))
         if strict and ordered and not sound:
             raise catalog.all_damaged(self.directory, list(map(self._run.fault_of, ordered)))
@@ -237,7 +259,7 @@ class CheckpointManager:
         try:
             self.wait()
         except Exception as error:
-            if self._preemption.received is None:
+            if self._signal is None:
                 raise
             warn(f"The last background save failed ({error}). Saving once more before exiting.")
 
@@ -245,20 +267,23 @@ class CheckpointManager:
         self, step: int, metrics: dict[str, float], metadata: Mapping[Any, Any] | None
     ) -> Request:
         store, path = self._run.store, self._run.path_of(step)
-        self._run.check_free(path, self._format)
-        around = partial(self._housekeeping, path)
-        return Request(
-            store, path, self._options, metadata, 0, step, metrics, self._baseline, around
-        )
+        request = Request(store, path, self._options, metadata, 0, step, metrics, self._baseline)
+        request.check = partial(self._run.check_free, path, self._format)
+        request.around = partial(self._housekeeping, path)
+        return request
 
     @contextmanager
-    def _housekeeping(self, path: str) -> Iterator[None]:
-        sound = self._run.sweep()  # First, since litter may be what fills the disk.
-        if self._baseline is not None:
-            own = [folder.path for folder in sound if not self._run.store.is_alias(folder.path)]
-            self._baseline.path = own[-1] if own else None
+    def _housekeeping(self, path: str, meeting: Meeting) -> Iterator[None]:
+        if meeting.rank == 0:
+            sound = self._run.sweep()  # First, since litter may be what fills the disk.
+            if self._baseline is not None:
+                own = [folder.path for folder in sound if not self._run.store.is_alias(folder.path)]
+                self._baseline.path = own[-1] if own else None
         yield
-        self._run.prune(self._max_to_keep, self._keep, path)
+        if meeting.rank == 0:
+            self._run.prune(self._max_to_keep, self._keep, path)
+        if self._options and self._options.io_device:
+            self._team.ordered_for_all(meeting)
 
     def _restore_newest(
         self, ordered: list[Folder], rules: Rules, options: CheckpointOptions | None

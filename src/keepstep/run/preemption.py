@@ -28,6 +28,11 @@ class Preemption:
             self.close()
             raise ValueError(f"{number.name} cannot be caught. Ask for a warning signal.") from None
 
+    @property
+    def catches(self) -> bool:
+        """Whether any signal is being caught."""
+        return bool(self._earlier)
+
     def _handle(self, number: int, _: object) -> None:
         if os.getpid() != self._process and number == signal.SIGTERM:
             # A forked helper has inherited this handler, and its parent is ending it.

@@ -9,7 +9,7 @@ import numpy as np
 from keepstep.checkpoint import functional
 from keepstep.checkpoint.reader import load_checkpoint
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.options import CheckpointOptions
+from keepstep.options import CheckpointOptions, alone
 from keepstep.snapshots.schema import CALL, VERSION, Description, Program
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import write_whole
@@ -32,7 +32,7 @@ def write(
         "program": {name: np.frombuffer(data, np.uint8) for name, data in files.items()},
     }
     metadata = {"snapshot": description.version, "framework": description.framework}
-    return functional.save(path, tree, metadata=metadata, options=options)
+    return functional.save(path, tree, metadata=metadata, options=alone(options))
 
 
 def write_beside(
@@ -80,7 +80,7 @@ def read(
     path: Location, framework: str, options: CheckpointOptions | None
 ) -> tuple[Program, dict[str, Any]]:
     """The program and the weights, both from the same save."""
-    tree = functional.load(path, framework=_READ_AS[framework], options=options)
+    tree = functional.load(path, framework=_READ_AS[framework], options=alone(options))
     try:
         files = {name: np.asarray(data).tobytes() for name, data in tree["program"].items()}
         description = msgspec.json.decode(files.pop(_DESCRIPTION), type=Description)

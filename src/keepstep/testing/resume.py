@@ -10,6 +10,7 @@ from keepstep.adapters import seeding
 from keepstep.checkpoint.checkpoint import Checkpoint
 from keepstep.errors import UnsupportedError, listed
 from keepstep.graph.digest import digest
+from keepstep.options import alone
 from keepstep.run.random_state import RandomState
 from keepstep.testing import causes
 
@@ -92,7 +93,7 @@ class _Trial(Generic[Built]):
             built = self.build()
             checkpoint = _checkpoint_in(built)
             trace = self._run(built, checkpoint, 0, self.save_at)
-            checkpoint.write(f"{self.folder}/ckpt")
+            checkpoint.write(f"{self.folder}/ckpt", options=alone(None))
             self._generators = RandomState().state_dict()
             self._untracked = causes.untracked(built, self.step, checkpoint)
         return trace
@@ -101,7 +102,7 @@ class _Trial(Generic[Built]):
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)
-            status = checkpoint.restore(f"{self.folder}/ckpt")
+            status = checkpoint.restore(f"{self.folder}/ckpt", options=alone(None))
             self.lost_generators = digest(RandomState().state_dict()) != digest(self._generators)
             if generators:
                 RandomState().load_state_dict(self._generators)

@@ -1,6 +1,9 @@
 """JAX's arrays. They cannot be written, so a restore makes new ones, placed as the old were."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -8,11 +11,11 @@ import numpy as np
 
 from keepstep.adapters import host
 from keepstep.adapters.jax import private
-from keepstep.adapters.numpy.arrays import dtype_name
+from keepstep.adapters.numpy.arrays import NumpyArrayAdapter, dtype_name
 from keepstep.graph.adapter import Fill, RefusedError, View
 from keepstep.manifest import dtypes
-from keepstep.manifest.payload import Payload
-from keepstep.manifest.schema import ArrayInfo
+from keepstep.manifest.payload import Payload, Shard, Sharded
+from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
 _PLAIN, _WEAK, _KEY = "jax", "jax.weak", "jax.key."
 _KEY_KINDS = ("threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg")
@@ -39,15 +42,15 @@ class JaxArrayAdapter(host.HostArrayAdapter):
         return View(id(obj), dtype, shape, origin, fill=Fill.REPLACE, hollow=hollow)
 
     def payloads(self, objs: Sequence[Any]) -> list[Payload]:
-        found: list[Payload] = []
-        for obj in objs:
-            array = jax.random.key_data(obj) if _is_key(obj) else obj
-            shards = array.addressable_shards
-            if shards[0].device.platform == "cpu" and array.is_fully_replicated:
-                found += host.payloads_of([np.asarray(shards[0].data)])  # Which copies nothing.
-            else:
-                found.append(host.by_slices(array, dtype_name(array.dtype)))
-        return found
+        return [_payload(jax.random.key_data(obj) if _is_key(obj) else obj) for obj in objs]
+
+    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+        placement = _placement(like, info, device)
+        if not isinstance(placement, jax.sharding.Sharding) or placement.is_fully_replicated:
+            return super().allocate(info, like, device)
+        indices = placement.addressable_devices_indices_map(info.shape).values()
+        held = {_box(index, info.shape) for index in indices}
+        return Held(info, {box: host.aligned(info.dtype, box.shape) for box in held})
 
     def origin(self, live: str, saved: str) -> str:
         # A step turns weak types into what it computes, so the saved ones are those it expects.
@@ -65,14 +68,67 @@ class JaxArrayAdapter(host.HostArrayAdapter):
     def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
         with private.outside_traces():
             placement = _placement(like, info, device)
-            if not info.origin.startswith(_KEY):
+            if not isinstance(placement, jax.sharding.Sharding):
                 array = jax.device_put(new, placement)
-                return private.weakly_typed(array) if info.origin == _WEAK else array
-            key = jax.random.wrap_key_data(new, impl=info.origin.removeprefix(_KEY))
-            return key if placement is None else jax.device_put(key, placement)
+            else:  # Each process gives its own shards, and none waits for another.
+                array = jax.make_array_from_callback(info.shape, placement, partial(_part, new))
+            if info.origin.startswith(_KEY):
+                return jax.random.wrap_key_data(array, impl=info.origin.removeprefix(_KEY))
+            return private.weakly_typed(array) if info.origin == _WEAK else array
 
     def clone(self, obj: Any, *, values: bool = True) -> Any:
         return obj
+
+
+@dataclass
+class Held:
+    """The boxes of a new array that this process's devices are to get, as NumPy arrays."""
+
+    info: ArrayInfo
+    parts: dict[Box, dtypes.Array]
+
+
+class HeldAdapter(NumpyArrayAdapter):
+    """Lets a restore read just those."""
+
+    def view(self, obj: Any) -> View:
+        return View(id(obj), obj.info.dtype, obj.info.shape, "numpy")
+
+    def shards(self, obj: Any) -> list[tuple[Box, Any]]:
+        return list(obj.parts.items())
+
+
+def _box(index: Any, shape: Shape) -> Box:
+    spans = [range(length)[part] for part, length in zip(index, shape, strict=True)]
+    return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
+
+
+def _part(new: Any, index: Any) -> Any:
+    return new.parts[_box(index, new.info.shape)] if isinstance(new, Held) else new[(*index, ...)]
+
+
+def _payload(array: Any) -> Payload:
+    dtype = dtype_name(array.dtype)
+
+    def on_device(data: Any) -> Payload:
+        if data.device.platform == "cpu":
+            return host.payloads_of([np.asarray(data)])[0]  # Which copies nothing.
+        return host.by_slices(data, dtype)
+
+    held = array.addressable_shards
+    if array.is_fully_replicated and array.is_fully_addressable:
+        return on_device(held[0].data)
+    if array.size == 0:
+        return memoryview(b"")
+    copies = (
+        len(array.sharding.device_set) * prod(array.sharding.shard_shape(array.shape)) // array.size
+    )
+    shards = [
+        Shard(_box(s.index, array.shape), on_device(s.data), s.replica_id, copies) for s in held
+    ]
+    sharded = Sharded(dtype, shards, replicated=array.is_fully_replicated and bool(held))
+    # What one process holds alone is one of its plain arrays, which may differ from the others'.
+    return sharded.__call__ if array.is_fully_addressable else sharded
 
 
 def _placement(like: Any, info: ArrayInfo, device: Any) -> Any:

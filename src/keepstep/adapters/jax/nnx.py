@@ -38,6 +38,10 @@ class VariableAdapter(host.HostArrayAdapter):
     def origin(self, live: str, saved: str) -> str:
         return ARRAYS.origin(live, saved)
 
+    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+        value = like.get_raw_value()
+        return ARRAYS.allocate(info, None if isinstance(value, np.ndarray) else value, device)
+
     def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
         value = like.get_raw_value()
         return new if isinstance(value, np.ndarray) else ARRAYS.finish(new, info, value, device)

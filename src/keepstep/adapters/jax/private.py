@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import mesh
+from jax._src import distributed, mesh
 from jax._src.lax import lax
 
 
@@ -22,6 +22,12 @@ def weakly_typed(array: Any) -> Any:
 def current_mesh() -> Any:
     """The mesh of devices that `jax.set_mesh` has set, which may be empty."""
     return mesh.get_concrete_mesh()
+
+
+def coordinator() -> tuple[Any, int, int]:
+    """The client of `jax.distributed`, this process's index, and how many there are."""
+    state = distributed.global_state
+    return state.client, state.process_id, state.num_processes
 
 
 def outside_traces() -> AbstractContextManager[Any]:

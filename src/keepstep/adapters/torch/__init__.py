@@ -6,6 +6,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from keepstep.adapters.torch import (
     compound,
     creation,
+    distributed,
     generators,
     hooks,
     loader,
@@ -33,4 +34,5 @@ registry.capabilities["torch"] = registry.Capabilities(
     watch=hooks.watch,
     on_create=creation.on_create,
     feed=loader.feed_for,
+    world=distributed.world,
 )

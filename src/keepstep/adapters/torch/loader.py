@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from keepstep.adapters import feeds, seeding
 from keepstep.adapters.python.objects import has_state_dict
+from keepstep.adapters.torch import resharding
 from keepstep.errors import warn
 from keepstep.graph.digest import digest
 from keepstep.graph.live import independent_copy
@@ -83,8 +84,11 @@ class MapFeed(feeds.Feed):
         super().__init__(loader, own)
         self._tasks = _Tasks()
         self._inner: DataLoader[Any] | None = None
-        self._order = 0  # A hash of the indices of this epoch's batches so far.
+        # A hash of the indices of this epoch's batches so far, unless they were another rank's.
+        self._order: int | None = 0
         self._samplers_at_start: list[Any] | None = None
+        self._cut = resharding.cut_of(loader)
+        self.portable = self._cut is not None
 
     def first_seeds(self) -> dict[str, int]:
         # As with the bare loader, everything follows from its generator, or else PyTorch's.
@@ -97,18 +101,28 @@ class MapFeed(feeds.Feed):
             "order": self._order if index else 0,
             "samplers": started or self._sampler_states(),
         }
+        if self._cut is not None:
+            state["cut"] = list(self._cut if index else self._cut[:2])
+            state["rank"] = self._rank()
         return super().get_state(epoch, index) | state
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self._order, self._samplers_at_start = state["order"], state["samplers"]
         self._rewind_samplers()
+        self._cut = now = resharding.cut_of(self.iterable)
+        if now is not None and "cut" in state:
+            saved = resharding.Cut(*state["cut"])
+            self._cut = saved.continued(state["index"], now)
+            if self._cut != saved or state["rank"] != self._rank():
+                self._order = None
 
     def batches(self, epoch: int, start: int) -> Generator[Any, None, None]:
         if start:
             self._rewind_samplers()
         else:
             self._order, self._samplers_at_start = 0, self._sampler_states()
+            self._cut = resharding.cut_of(self.iterable)
         feeds.announce_epoch(epoch, self.iterable)
         orders: deque[int] = deque()
         self._tasks.planned = self._plan(epoch, start, orders)
@@ -131,15 +145,20 @@ class MapFeed(feeds.Feed):
         ):
             sampler.load_state_dict(independent_copy(state))
 
-    def _plan(self, epoch: int, start: int, orders: deque[int]) -> Iterator[Any]:
-        # Ranks are often seeded alike, and should not then augment alike.
-        rank = next(
+    def _rank(self) -> int:
+        return next(
             (s.rank for s in self._samplers if isinstance(getattr(s, "rank", None), int)), 0
         )
-        indices, order = self._indices(epoch), 0
-        for batch in itertools.islice(indices, start):
+
+    def _plan(self, epoch: int, start: int, orders: deque[int]) -> Iterator[Any]:
+        # Ranks are often seeded alike, and should not then augment alike.
+        rank, indices, order = self._rank(), self._indices(epoch), 0
+        first = self._cut.first if self._cut else 0
+        if self._cut and first:
+            indices = resharding.rest_of_epoch(self.iterable, self._cut)
+        for batch in itertools.islice(indices, start - first):
             order = _extend(order, batch)
-        if order != self._order:
+        if self._order not in (order, None):
             warn(
                 f"The first {start} batches of epoch {epoch} are not those seen before the save, "
                 "so the rest of this epoch may repeat or miss samples. The dataset, the batch size "

@@ -40,6 +40,7 @@ class ModuleAdapter(ContainerAdapter):
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         module = unwrap(obj).module
+        private.reshard(module)
         return (_OWN_STATE if private.customises_state(module) else self), module
 
     def children(self, obj: Any) -> dict[Any, Any]:

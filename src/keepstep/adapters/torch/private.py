@@ -32,6 +32,7 @@ PER_GROUP = (
     *("base_momentums", "max_momentums"),
 )
 
+_FSDP = "torch.distributed.fsdp._fully_shard"
 _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 # These override one of the methods only to read checkpoints older than keepstep, or for
 # lazy parameters, which keepstep builds itself.
@@ -83,6 +84,35 @@ def _overrides(cls: type) -> bool:
     return scripted or any(name in vars(base) for base in own for name in _METHODS)
 
 
+def _count(hooks: dict[int, Any]) -> int:
+    # Those of FSDP2 only put the sharded parameters in place, as `reshard` does.
+    return len(hooks) and sum(
+        not str(getattr(hook, "hook", hook).__module__).startswith(_FSDP) for hook in hooks.values()
+    )
+
+
+def reshard(module: Any) -> None:
+    """Give a module of FSDP2 its sharded parameters, which a forward pass leaves gathered."""
+    if (
+        hasattr(type(module), "_get_fsdp_state")
+        and module._get_fsdp_state()._training_state.name == "IDLE"
+    ):
+        module.reshard()
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """The part of a `DTensor` that this rank holds, and the same object each time."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def split_indices(placement: Any, indices: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """How a placement shares the indices along its axis out over so many ranks."""
+    factor = getattr(placement, "split_factor", None)
+    along_first = type(placement)(0) if factor is None else type(placement)(0, split_factor=factor)
+    return list(along_first._split_tensor(indices, count, with_padding=False, contiguous=False)[0])
+
+
 def customises_state(module: nn.Module) -> bool:
     """Whether a module's state dict is anything but its parameters, buffers and extra state."""
     own = module.__dict__
@@ -90,9 +120,9 @@ def customises_state(module: nn.Module) -> bool:
     return bool(
         _overrides(cls)
         or own["_state_dict_hooks"]
-        or own["_state_dict_pre_hooks"]
-        or own["_load_state_dict_post_hooks"]
-        or len(own["_load_state_dict_pre_hooks"]) > ("_load_hook" in own)
+        or _count(own["_state_dict_pre_hooks"])
+        or _count(own["_load_state_dict_post_hooks"])
+        or _count(own["_load_state_dict_pre_hooks"]) > ("_load_hook" in own)
         or "state_dict" in own
         or "load_state_dict" in own
     )

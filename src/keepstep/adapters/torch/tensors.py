@@ -60,8 +60,8 @@ class TensorAdapter(ArrayAdapter):
         cls = type(obj)
         if cls is not torch.Tensor and cls is not Parameter and private.is_dispatch_subclass(cls):
             raise RefusedError(
-                f"a {cls.__name__} does not hold its own values. Track plain tensors, such as "
-                "the result of full_tensor() or to_local() for a DTensor"
+                f"a {cls.__name__} does not hold its own values. Track plain tensors, or give "
+                "it an adapter with keepstep.register_adapter"
             )
         if obj.layout is torch.strided and obj.dtype in _NAMES and not obj.is_nested:
             return self, obj

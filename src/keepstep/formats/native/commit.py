@@ -86,8 +86,11 @@ class Commit:
     def _check_still_ours(self, files: list[str]) -> None:
         age = time.time() - names.started_at(self.save_id)
         expired = not self._marker.locked and age > LEASE_SECONDS - _LEASE_MARGIN
-        needed = (names.marker(self.save_id), *files)
-        if expired or not all(self.store.exists(self.file(name)) for name in needed):
+        try:
+            present = set(self.store.names(self.path))
+        except FileNotFoundError:
+            present = set()
+        if expired or not present.issuperset((names.marker(self.save_id), *files)):
             raise OSError(
                 errno.ESTALE,
                 "The save outlasted its lease, or another process removed its files. Save again",

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from keepstep.errors import CorruptError, KeepstepError, warn
 from keepstep.formats.native import layout, reader
-from keepstep.formats.native.layout import FilePlan
+from keepstep.formats.native.layout import FilePlan, Place
 from keepstep.formats.stored import Source, Stored
+from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box
 from keepstep.storage.contents import Contents, Part
-from keepstep.storage.progress import Progress
 from keepstep.storage.store import Store
 
 # Only a few small files are linked. The rest are merged, or they would pile up over a run.
@@ -53,7 +53,7 @@ class Baseline:
     _links: set[str] = field(default_factory=set)
 
     def regroup(
-        self, arrays: list[ArrayInfo], sizes: list[int], plans: list[FilePlan]
+        self, arrays: list[ArrayInfo], sizes: list[int], plans: list[FilePlan], places: list[Place]
     ) -> tuple[list[FilePlan], dict[int, Unchanged]]:
         """Plan the files again, and say by position which of them can be links."""
         pieces = _hashed_pieces(plans)
@@ -61,7 +61,8 @@ class Baseline:
         steady: dict[int, bool] = {}
         if (previous := self._open()) is not None:
             with closing(previous):
-                kept, steady = self._compare(previous, arrays, sizes, pieces)
+                places = places or [Place(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)]
+                kept, steady = self._compare(previous, places, sizes, pieces)
         self._links = {source.header_checksum for _, source in kept}
         linked = {index for members, _ in kept for index in members}
         groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
@@ -90,48 +91,59 @@ class Baseline:
     def _compare(
         self,
         previous: Stored,
-        arrays: list[ArrayInfo],
+        places: list[Place],
         sizes: list[int],
         pieces: dict[int, list[_Piece]],
     ) -> tuple[list[tuple[list[int], Source]], dict[int, bool]]:
         """Find the files that can be linked, and for each known array whether it is unchanged."""
-        by_key = {info.key: index for index, info in enumerate(arrays)}
-        steady: dict[int, bool] = {}
-        held: dict[int, list[tuple[int, int, int | None]]] = defaultdict(list)
-        for old, (info, chunks) in enumerate(
-            zip(previous.graph.arrays, previous.chunks, strict=True)
-        ):
-            new = by_key.get(info.key)
-            if new is not None:
-                now = arrays[new].dtype, arrays[new].shape, [p[:2] for p in pieces[new]]
-                steady[new] = bool(chunks) and previous.fingerprint(old) == now
-            if chunks:
-                held[chunks[0].file].append((chunks[0].offset, old, new))
+        now = [
+            [_identity(place.info, place.of(piece.box), piece.checksum) for piece in pieces[index]]
+            for index, place in enumerate(places)
+        ]
+        held: dict[int, list[tuple[int, object]]] = defaultdict(list)
+        for info, chunks in zip(previous.graph.arrays, previous.chunks, strict=True):
+            for chunk in chunks:
+                held[chunk.file].append((chunk.offset, _identity(info, chunk.box, chunk.checksum)))
+        keys = {ranks.base_key(info.key) for info in previous.graph.arrays}
+        then = {chunk for contents in held.values() for _, chunk in contents}
+        steady = {
+            index: bool(chunks) and then.issuperset(chunks)
+            for index, chunks in enumerate(now)
+            if places[index].info.key in keys
+        }
+        free = {chunk: index for index, chunks in enumerate(now) for chunk in chunks}
         kept, small = [], 0
         for file, contents in sorted(held.items()):
-            members = [new for _, _, new in sorted(contents) if new is not None and steady[new]]
-            if len(set(members)) < len(contents):
+            in_order = [chunk for _, chunk in sorted(contents, key=lambda pair: pair[0])]
+            members = list(dict.fromkeys(free[chunk] for chunk in in_order if chunk in free))
+            if [chunk for index in members for chunk in now[index]] != in_order:
                 continue
             if sum(sizes[index] for index in members) < _SMALL_FILE:
                 small += 1
                 if small > _MOST_SMALL_FILES:
                     continue
-            if self._sound(previous, file, [old for _, old, _ in contents]):
+            if self._sound(previous, file):
                 kept.append((members, previous.sources[file]))
+                for taken in in_order:
+                    free.pop(taken, None)
         return kept, steady
 
-    def _sound(self, previous: Stored, file: int, arrays: list[int]) -> bool:
+    def _sound(self, previous: Stored, file: int) -> bool:
         source = previous.sources[file]
         known = self._verified.get(previous.head.save_id, ())
         if source.file is not None and source.header_checksum in known:
             return True
         try:
-            previous.check_file(file)
-            previous.verify(arrays, Progress())
+            previous.verify_file(file)
         except CorruptError as error:
             warn(f"{error} This save writes its arrays afresh.")
             return False
         return True
+
+
+def _identity(info: ArrayInfo, box: Box | None, digest: str) -> object:
+    """Something that is equal for the chunks of two saves if one can stand for the other."""
+    return ranks.base_key(info.key), info.dtype, info.shape, box, digest
 
 
 def _hashed_pieces(plans: list[FilePlan]) -> dict[int, list[_Piece]]:

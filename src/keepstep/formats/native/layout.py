@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import msgspec
 
 from keepstep.formats import parts
-from keepstep.manifest import dtypes
+from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
@@ -35,6 +36,19 @@ class FilePlan:
     arrays: list[int]
     boxes: list[Box | None]
     contents: Contents
+
+
+class Place(NamedTuple):
+    """A box of an array, which is written as if it were an array of its own."""
+
+    array: int
+    info: ArrayInfo
+    box: Box
+
+    def of(self, chunk: Box | None) -> Box | None:
+        """Where one of its chunks is in the whole array."""
+        box = self.box if chunk is None else boxes.shifted(chunk, self.box.start)
+        return None if box.shape == self.info.shape else box
 
 
 def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:

@@ -8,7 +8,7 @@ MANIFEST = "manifest.json"
 
 _ID = "[0-9a-f]{24}"
 _OWN = re.compile(
-    rf"data-({_ID})-[0-9]+\.safetensors|chunks-({_ID})-[0-9]+\.json"
+    rf"data-({_ID})-[0-9]+\.safetensors|(?:chunks|graph)-({_ID})-[0-9]+\.json"
     rf"|manifest-({_ID})\.tmp|unfinished-({_ID})|damaged-({_ID})\.txt"
 )
 # What file browsers and NFS leave in folders unasked.
@@ -32,9 +32,19 @@ def started_at(save_id: str) -> float:
     return int(save_id[:12], 16) / 1000
 
 
-def data(save_id: str, index: int) -> str:
+def data(save_id: str, index: int, rank: int = 0) -> str:
     """A data file."""
-    return f"data-{save_id}-{index:05d}.safetensors"
+    return f"data-{save_id}-{rank or ''}{index:05d}.safetensors"
+
+
+def table(save_id: str, rank: int) -> str:
+    """The chunk table of one rank."""
+    return f"chunks-{save_id}-{rank}.json"
+
+
+def graph(save_id: str, rank: int) -> str:
+    """The object graph of a rank that has another than the first."""
+    return f"graph-{save_id}-{rank}.json"
 
 
 def draft(save_id: str) -> str:

@@ -14,10 +14,14 @@ from keepstep.formats.native import names
 from keepstep.formats.stored import Source, Stored
 from keepstep.manifest import codec, validate
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
-from keepstep.storage.store import Store, read_range
+from keepstep.storage import workers
+from keepstep.storage.remote import LazyFile
+from keepstep.storage.store import ReadFile, Store, read_range
 
 # How often to look again at a folder that a writer keeps changing under us.
 _ATTEMPTS = 20
+# With more files than this, as from a large job, each is open only while it is read.
+_MOST_OPEN = 128
 
 
 class State(Enum):
@@ -156,11 +160,20 @@ def _open_files(store: Store, path: str, head: Head, body: Body) -> Stored:
     try:
         table = _joined_tables(store, path, body)
         chunks = validate.chunks_by_array(body.arrays, table)
+        for entry in filter(None, body.ranks):
+            validate.check_file_name(entry.name)
+            codec.check_limits(size=entry.size)
     except CorruptError as error:
         raise _about(store.join(path, names.MANIFEST), error) from None
     stored = Stored(path, head, body, [], chunks)
     try:
-        stored.sources.extend(_open_source(store, path, file) for file in table.files)
+        graphs = {rank: entry for rank, entry in enumerate(body.ranks) if entry is not None}
+        stored.rank_files = {rank: len(table.files) + at for at, rank in enumerate(graphs)}
+        files = table.files + [
+            DataFile(e.name, e.size, e.size, e.checksum) for e in graphs.values()
+        ]
+        open_one = _open_source if len(files) <= _MOST_OPEN else _lazy_source
+        stored.sources.extend(open_one(store, path, file) for file in files)
     except BaseException:
         stored.close()
         raise
@@ -173,7 +186,10 @@ def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
     joined = ChunkTable(list(body.table.files), list(body.table.chunks))
     if sum(max(entry.size, 0) for entry in body.more_tables) > MAX_MANIFEST_BYTES:
         raise CorruptError("its chunk tables are larger than a manifest may be")
-    for entry in body.more_tables:
+    tables: dict[int, ChunkTable] = {}
+
+    def read(index: int, _: object) -> None:
+        entry = body.more_tables[index]
         validate.check_file_name(entry.name)
         try:
             with closing(store.open(store.join(folder, entry.name))) as file:
@@ -182,7 +198,11 @@ def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
             raise CorruptError(f"its chunk table {entry.name} is missing") from None
         if codec.checksum(raw) != entry.checksum:
             raise CorruptError(f"its chunk table {entry.name} does not match its checksum")
-        table, first = codec.decode(raw, ChunkTable), len(joined.files)
+        tables[index] = codec.decode(raw, ChunkTable)
+
+    workers.run(read, range(len(body.more_tables)), workers.read_threads())
+    for _, table in sorted(tables.items()):
+        first = len(joined.files)
         joined.files += table.files
         joined.chunks += [structs.replace(c, file=c.file + first) for c in table.chunks]
     return joined
@@ -198,6 +218,17 @@ def _open_source(store: Store, folder: str, entry: DataFile) -> Source:
         with closing(file):
             return Source(path, None, causes.wrong_size(file, entry.size))
     return Source(path, file, "", entry.header_size, entry.header_checksum)
+
+
+def _lazy_source(store: Store, folder: str, entry: DataFile) -> Source:
+    def open_now() -> ReadFile:
+        source = _open_source(store, folder, entry)
+        if source.file is None:
+            raise causes.damaged(source.path, source.fault)
+        return source.file
+
+    file = LazyFile(store.join(folder, entry.name), entry.size, open_now)
+    return Source(file.path, file, "", entry.header_size, entry.header_checksum)
 
 
 def _about(path: str, error: Exception) -> Exception:

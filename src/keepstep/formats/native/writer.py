@@ -1,14 +1,14 @@
 """Writing a checkpoint: data files first, then the manifest that names them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keepstep.formats.native import layout, names
 from keepstep.formats.native.commit import Commit
 from keepstep.formats.native.incremental import Baseline, Unchanged
-from keepstep.formats.native.layout import FilePlan
+from keepstep.formats.native.layout import FilePlan, Place
 from keepstep.manifest import codec
 from keepstep.manifest.payload import Payload
-from keepstep.manifest.schema import Body, Chunk, DataFile, Head
+from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head
 from keepstep.storage import contents, writing
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import Progress
@@ -22,6 +22,8 @@ class Draft:
     body: Body
     sizes: list[int]
     files: list[FilePlan]
+    # If its arrays are one rank's parts of a larger save, where each belongs in that.
+    places: list[Place] = field(default_factory=list)
 
     @classmethod
     def of(cls, body: Body, payloads: list[Payload]) -> "Draft":
@@ -41,11 +43,7 @@ def write(
     commit = Commit(store, path)
     try:
         head.save_id, head.data_size = commit.save_id, sum(draft.sizes)
-        plans = draft.files
-        unchanged: dict[int, Unchanged] = {}
-        if baseline is not None:
-            plans, unchanged = baseline.regroup(draft.body.arrays, draft.sizes, plans)
-        _write_data(commit, draft, plans, unchanged, progress)
+        draft.body.table = write_data(store, path, draft, commit.save_id, 0, progress, baseline)
         files = [file.name for file in draft.body.table.files]
         commit.publish(codec.encode(head, draft.body), files)
     finally:
@@ -54,30 +52,37 @@ def write(
         baseline.trust(head.save_id)
 
 
-def _write_data(
-    commit: Commit,
+def write_data(
+    store: Store,
+    path: str,
     draft: Draft,
-    plans: list[FilePlan],
-    unchanged: dict[int, Unchanged],
+    save_id: str,
+    rank: int,
     progress: Progress,
-) -> None:
+    baseline: Baseline | None,
+) -> ChunkTable:
+    """Write or link one rank's data files, and return where each chunk is."""
+    plans = draft.files
+    unchanged: dict[int, Unchanged] = {}
+    if baseline is not None:
+        plans, unchanged = baseline.regroup(draft.body.arrays, draft.sizes, plans, draft.places)
     jobs, to_write = [], []
     for index, plan in enumerate(plans):
         header = layout.header(plan.members, draft.body.arrays, draft.sizes)
-        job = writing.FileJob(commit.file(names.data(commit.save_id, index)), header, plan.contents)
-        jobs.append(job)
+        target = store.join(path, names.data(save_id, index, rank))
+        jobs.append(job := writing.FileJob(target, header, plan.contents))
         old = unchanged.get(index)
-        if old is not None and old.link(commit.store, header, job.path):
+        if old is not None and old.link(store, header, job.path):
             job.checksums = old.checksums
             progress.advance(plan.contents.size)
         else:
             to_write.append(job)
-    writing.write_files(commit.store, to_write, progress)
+    writing.write_files(store, to_write, progress)
 
-    table = draft.body.table
+    table = ChunkTable([], [])
     for index, (plan, job) in enumerate(zip(plans, jobs, strict=True)):
         start, offsets = len(job.header), plan.contents.offsets
-        name = names.data(commit.save_id, index)
+        name = names.data(save_id, index, rank)
         table.files.append(DataFile(name, start + offsets[-1], start, codec.checksum(job.header)))
         table.chunks += [
             Chunk(array, index, start + at, end - at, checksum, box)
@@ -85,3 +90,7 @@ def _write_data(
                 plan.arrays, offsets, offsets[1:], job.checksums, plan.boxes, strict=False
             )
         ]
+    for chunk in table.chunks if draft.places else ():
+        place = draft.places[chunk.array]
+        chunk.array, chunk.box = place.array, place.of(chunk.box)
+    return table

@@ -15,13 +15,18 @@ from keepstep.integrations.keras.vetting import Vetter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, SavedGraph
 from keepstep.manifest.schema import NodeRef
+from keepstep.options import CheckpointOptions, alone
 from keepstep.storage.locate import Location
 
 _PACKAGES = ("keras", "tf_keras")
 
 
 def load_model(
-    path: Location, custom_objects: Mapping[str, Any] | None = None, *, select: str | None = None
+    path: Location,
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    select: str | None = None,
+    options: CheckpointOptions | None = None,
 ) -> Any:
     """Rebuild a model, compiled as it was, with its weights and its optimizer's state.
 
@@ -32,11 +37,12 @@ def load_model(
         path: Any checkpoint that holds a Keras model, or a run folder for its latest.
         custom_objects: Your own classes and functions, by name.
         select: The model's path, such as `"generator"`, if the checkpoint holds several.
+        options: Rarely needed settings.
 
     Raises:
         UnsupportedError: The model has no config, or that names a lambda or an unknown class.
     """
-    with closing(restoring.open_stored(path)) as stored:
+    with closing(restoring.open_listing(path, options)) as stored:
         if select is not None:
             stored.find(select)
         where, info = _find(stored.graph, stored.path, select)
@@ -61,7 +67,8 @@ def load_model(
             error.add_note(f"keepstep was rebuilding the model in {source!r} from its config.")
         raise
     # What is beside the model is not wanted. Its own pending values still reach it.
-    Checkpoint(model).restore(source, rename={"": where} if where else None).expect_partial()
+    rename = {"": where} if where else None
+    Checkpoint(model).restore(source, rename=rename, options=alone(options)).expect_partial()
     return model
 
 

@@ -1,0 +1,45 @@
+"""`torch.distributed`: finding the ranks of a job."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from keepstep.ranks.world import World
+
+
+class _Board:
+    """The store of a process group. No call on it blocks, so all threads can share it."""
+
+    def __init__(self, store: Any) -> None:
+        # An elastic job's store may outlive its processes, and hold their last messages.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._store: Any = dist.PrefixStore(f"keepstep/{attempt}", store)  # type: ignore[attr-defined]
+        self._known: set[str] = set()
+
+    def put(self, values: dict[str, bytes]) -> None:
+        self._store.multi_set(list(values), list(values.values()))
+
+    def get(self, keys: list[str]) -> list[bytes]:
+        # Asking for a key that is not there would wait for it.
+        if (unknown := [key for key in keys if key not in self._known]) and self._store.check(
+            unknown
+        ):
+            self._known.update(unknown)
+        elif len(unknown) > 1:
+            self._known.update(key for key in unknown if self._store.check([key]))
+        present = [key for key in keys if key in self._known]
+        found = dict(zip(present, self._store.multi_get(present) if present else (), strict=True))
+        return [found.get(key, b"") for key in keys]
+
+
+def world(group: Any) -> World | None:
+    """See `Capabilities`."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("This rank is not in the process_group. Only its members call keepstep.")
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, dist.ProcessGroup) or (group is None and chosen.size() == 1):
+        return None
+    return World(chosen.rank(), chosen.size(), _Board(chosen.get_group_store()))

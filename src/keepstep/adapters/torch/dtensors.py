@@ -1,0 +1,124 @@
+"""`DTensor`, as FSDP2 and tensor parallelism make them. Each rank sees only its own box."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Shard as ShardPlacement
+from torch.nn import Parameter
+
+from keepstep.adapters import host
+from keepstep.adapters.torch import private
+from keepstep.adapters.torch.tensors import DTYPES, TENSORS, TensorAdapter
+from keepstep.graph import registry
+from keepstep.graph.adapter import Adapter, RefusedError, View
+from keepstep.manifest.payload import Payload, Shard, Sharded
+from keepstep.manifest.schema import ArrayInfo, Box
+
+
+class DTensorAdapter(TensorAdapter):
+    """On meshes of any number of dimensions."""
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        if any(placement.is_partial() for placement in obj.placements):
+            raise RefusedError("its ranks hold partial sums. Redistribute it first")
+        if obj.is_meta:
+            raise RefusedError(
+                "it is sharded on the meta device. Call to_empty on its module first"
+            )
+        return self, obj
+
+    def view(self, obj: Any) -> View:
+        local = TENSORS.view(private.local_tensor(obj))
+        weight = isinstance(obj, Parameter)
+        role = "trainable" if obj.requires_grad and obj.is_leaf else "frozen" if weight else ""
+        origin, shape = "torch.parameter" if weight else "torch", tuple(obj.shape)
+        return View((local.identity, shape), local.dtype, shape, origin, role, local.device)
+
+    def shards(self, obj: Any) -> list[tuple[Box, Any]]:
+        local = private.local_tensor(obj).detach()
+        return [(box, local[tuple(map(slice, at, stop))]) for box, at, stop in _boxes(obj)]
+
+    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+        held = [self.shards(obj) for obj in objs]
+        sources = iter(host.payloads_of([part for some in held for _, part in some]))
+        found: list[Payload] = []
+        for obj, some in zip(objs, held, strict=True):
+            mesh, copy, copies = obj.device_mesh, 0, 1
+            for axis, placement in enumerate(obj.placements):
+                if placement.is_replicate() and some:
+                    copy = copy * mesh.size(axis) + mesh.get_coordinate()[axis]
+                    copies *= mesh.size(axis)
+            shards = [Shard(box, next(sources), copy, copies) for box, _ in some]
+            sharded = Sharded(
+                self.view(obj).dtype, shards, copies == torch.distributed.get_world_size()
+            )
+            if mesh.size() < torch.distributed.get_world_size():
+                sharded.mesh = f"{int(mesh.mesh.min())}+{mesh.size()}"
+            found.append(sharded)
+        return found
+
+    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+        if info.shape == like.shape:
+            with torch.inference_mode(False):
+                return torch.empty_like(like, dtype=DTYPES[info.dtype], requires_grad=False)
+        plain = TENSORS.allocate(info, private.local_tensor(like).new_empty(0), device)
+        if not info.shape:
+            return plain
+        # Such as a factored slot, which a step makes whole on every rank.
+        mesh = like.device_mesh
+        return DTensor.from_local(plain, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+    def prepare(self, objs: Sequence[Any]) -> None:
+        TENSORS.prepare(list(map(private.local_tensor, objs)))
+
+    def written(self, objs: Sequence[Any]) -> None:
+        TENSORS.written([*objs, *map(private.local_tensor, objs)])
+
+
+def _boxes(tensor: Any) -> list[tuple[Box, tuple[int, ...], tuple[int, ...]]]:
+    """The boxes of the whole that this rank holds, each with its place in the local tensor."""
+    mesh = tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None or not private.local_tensor(tensor).numel():
+        return []
+    runs = []
+    for axis, length in enumerate(tensor.shape):
+        cuts = [
+            (placement, mesh.size(at), coordinate[at])
+            for at, placement in enumerate(tensor.placements)
+            if not placement.is_replicate() and placement.dim % tensor.ndim == axis
+        ]
+        runs.append(_runs(length, cuts))
+    found = []
+    for choice in itertools.product(*runs):
+        at, start, shape = (tuple(run[field] for run in choice) for field in range(3))
+        found.append((Box(start, shape), at, tuple(map(operator.add, at, shape))))
+    if sum(prod(box.shape) for box, _, _ in found) != private.local_tensor(tensor).numel():
+        raise RefusedError(
+            f"its local shape {list(private.local_tensor(tensor).shape)} is not what its "
+            f"placements make of {list(tensor.shape)}. Pass shape= and stride= to from_local"
+        )
+    return found
+
+
+def _runs(length: int, cuts: list[tuple[Any, int, int]]) -> list[tuple[int, int, int]]:
+    """Along one axis, each run of indices held here: its local start, its start and its length."""
+    if all(type(placement) is ShardPlacement for placement, _, _ in cuts):
+        start = 0
+        for _, count, index in cuts:
+            full = -(-length // count)
+            start, length = start + full * index, max(min(full, length - full * index), 0)
+        return [(0, start, length)]
+    # As when FSDP2 cuts an axis that tensor parallelism has cut already.
+    indices = torch.arange(length, device="cpu")
+    for placement, count, index in cuts:
+        indices = private.split_indices(placement, indices, count)[index]
+    breaks = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist(), len(indices)]
+    return [(a, int(indices[a]), b - a) for a, b in itertools.pairwise(breaks) if a < b]
+
+
+registry.add(DTensorAdapter(), DTensor)

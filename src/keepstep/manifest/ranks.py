@@ -1,0 +1,212 @@
+"""From the graphs that the ranks of a job saved to the one that a rank restores from.
+
+With as many ranks as then, each has its own graph. Otherwise each gets all that any rank had.
+Where their values differed, it gets those of its own number, or else those of rank 0.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from keepstep.manifest import paths
+from keepstep.manifest.saved import OPAQUE, SavedGraph, optimizer_parts
+from keepstep.manifest.schema import UNMAPPED, Body, Entry, Node, NodeRef, Owner
+
+# A node's `info` may give its scope: whose it is when the number of ranks changes.
+SCOPE = "scope"
+OWN = "rank"  # No other rank's.
+STREAM = "stream"  # No other rank's, unless all ranks had the same.
+PORTABLE = "any"  # Any rank's will do.
+SPREAD = "spread"  # An optimizer of which each rank has only some slots.
+
+
+@dataclass
+class Seat:
+    """One rank's graph, and the paths that could not be mapped to it.
+
+    Attributes:
+        source: The rank whose values it has.
+        differing: Where ranks had different values, of which some now go to no rank or to several.
+        unmapped: Where this rank has no saved value, and keeps its own.
+    """
+
+    body: Body
+    saved_size: int
+    source: int
+    differing: dict[str, None] = field(default_factory=dict)
+    unmapped: list[str] = field(default_factory=list)
+
+
+def seat(body_of: Callable[[int], Body], saved_size: int, rank: int, size: int) -> Seat:
+    """The graph for one of `size` ranks. `body_of` gives one object for graphs that are equal."""
+    own = body_of(first := rank if rank < saved_size else 0)
+    spread = any(_scope(node) == SPREAD for node in own.nodes if node.owners)
+    if size == saved_size and not spread:
+        return Seat(own, saved_size, first)
+    nodes = [structs.replace(node, values=list(node.values)) for node in own.nodes]
+    result = Seat(structs.replace(own, nodes=nodes), saved_size, first)
+    for other in range(saved_size):
+        if other != first and (theirs := body_of(other)) is not own:
+            _Merge(result, theirs, resized=size != saved_size).walk(own.root, theirs.root, "")
+    if rank >= saved_size:
+        _unmap(result)
+    return result
+
+
+def _scope(node: Node) -> object:
+    return node.info.get(SCOPE) if node.info else None
+
+
+def _unmap(result: Seat) -> None:
+    body, seen = result.body, set()
+    top = Node("list", [body.root])
+    stack = [(top, [""])]
+    while stack:
+        node, below = stack.pop()
+        for position, (path, entry) in enumerate(zip(below, node.values, strict=True)):
+            if type(entry) is not NodeRef:
+                continue
+            child = body.nodes[entry.index]
+            alike = result.saved_size > 1 and path not in result.differing
+            if _scope(child) == OWN or (_scope(child) == STREAM and not alike):
+                node.values[position] = UNMAPPED
+                result.unmapped.append(path)
+            elif child.kind not in OPAQUE and entry.index not in seen:
+                seen.add(entry.index)
+                stack.append((child, [paths.join(path, s) for s in paths.segments_of(child)]))
+    body.root = top.values[0]
+
+
+class _Merge:
+    """Adds what another rank's graph has and a seat's lacks, and notes where the two differ."""
+
+    def __init__(self, result: Seat, other: Body, *, resized: bool) -> None:
+        self._result, self._nodes, self._resized = result, result.body.nodes, resized
+        self._other = SavedGraph(other)
+        self._ours: dict[int, int] = {}
+
+    def walk(self, ours: Entry, theirs: Entry, path: str) -> None:
+        if type(ours) is not NodeRef or type(theirs) is not NodeRef:
+            if type(ours) is not type(theirs) or ours != theirs:
+                self._differ(path)
+            return
+        if theirs.index in self._ours:
+            return
+        self._ours[theirs.index] = ours.index
+        node, other = self._nodes[ours.index], self._other.nodes[theirs.index]
+        if _scope(node) == PORTABLE:
+            return
+        if node.owners is not None and other.owners is not None:
+            self._optimizer(node, other, path)
+        elif node.kind in OPAQUE or _scope(node) == OWN or not _alike(node, other):
+            if self._resized and not self._same(ours, theirs, set()):
+                self._differ(path)
+        else:
+            self._children(node, theirs.index, path)
+
+    def _differ(self, path: str) -> None:
+        if self._resized:
+            self._result.differing[path] = None
+
+    def _same(self, ours: Entry, theirs: Entry, seen: set[tuple[int, int]]) -> bool:
+        if type(ours) is not NodeRef or type(theirs) is not NodeRef:
+            return type(ours) is type(theirs) and ours == theirs
+        if (ours.index, theirs.index) in seen:
+            return True
+        seen.add((ours.index, theirs.index))
+        node, other = self._nodes[ours.index], self._other.nodes[theirs.index]
+        return (node.keys, len(node.values)) == (other.keys, len(other.values)) and all(
+            self._same(a, b, seen) for a, b in zip(node.values, other.values, strict=True)
+        )
+
+    def _children(self, node: Node, index: int, path: str) -> None:
+        other = self._other.nodes[index]
+        places = {segment: at for at, segment in enumerate(paths.segments_of(node))}
+        for segment, position in self._other.positions(index).items():
+            theirs, below = other.values[position], paths.join(path, segment)
+            if segment in places:
+                self.walk(node.values[places[segment]], theirs, below)
+            elif self._resized and self._other.holds(theirs):  # Such as a stage of a pipeline.
+                assert node.keys is not None
+                assert other.keys is not None
+                node.keys = [*node.keys, other.keys[position]]
+                node.values.append(self._copy(theirs))
+            else:
+                self._differ(below)
+
+    def _optimizer(self, node: Node, other: Node, path: str) -> None:
+        if not self._resized and _scope(node) != SPREAD:
+            return
+        (groups, state), (their_groups, their_state) = (
+            optimizer_parts(node, self._nodes),
+            optimizer_parts(other, self._other.nodes),
+        )
+        owners = node.owners = [structs.replace(owner) for owner in node.owners or ()]
+        labels = state.keys = list(state.keys or ())
+        slots = dict(zip(labels, state.values, strict=True))
+        their_slots = dict(zip(their_state.keys or (), their_state.values, strict=True))
+        known = {self._identity(owner, at): owner for at, owner in enumerate(owners)}
+        added: dict[int, int] = {}
+        for position, theirs in enumerate(other.owners or ()):
+            owner = known.get(self._identity(theirs, position))
+            if owner is None:
+                if theirs.group not in added:
+                    added[theirs.group] = len(groups.values)
+                    groups.values.append(self._copy(their_groups.values[theirs.group]))
+                owners.append(
+                    owner := structs.replace(theirs, group=added[theirs.group], slots=None)
+                )
+            else:
+                below = f"{path}/param_groups/{owner.group}"
+                self.walk(groups.values[owner.group], their_groups.values[theirs.group], below)
+            if theirs.slots is not None and owner.slots is not None:
+                self.walk(
+                    slots[owner.slots], their_slots[theirs.slots], f"{path}/state/{owner.slots}"
+                )
+            elif theirs.slots is not None:
+                owner.slots = theirs.slots
+                while owner.slots in slots:
+                    owner.slots += "'"
+                labels.append(owner.slots)
+                state.values.append(
+                    slots.setdefault(owner.slots, self._copy(their_slots[theirs.slots]))
+                )
+        own = dict(zip(node.keys or (), node.values, strict=True))
+        for key, entry in zip(other.keys or (), other.values, strict=True):
+            if key not in ("param_groups", "state"):
+                self.walk(own.get(key), entry, paths.join(path, paths.spell(key)))
+
+    def _identity(self, owner: Owner, position: int) -> object:
+        if owner.array is None:
+            return position
+        return base_key(self._other.arrays[owner.array].key)
+
+    def _copy(self, entry: Entry) -> Entry:
+        if type(entry) is not NodeRef:
+            return entry
+        if entry.index not in self._ours:
+            theirs = self._other.nodes[entry.index]
+            self._ours[entry.index] = len(self._nodes)
+            self._nodes.append(node := structs.replace(theirs, values=[]))
+            node.values += map(self._copy, theirs.values)
+        return NodeRef(self._ours[entry.index])
+
+
+def _alike(node: Node, other: Node) -> bool:
+    """Whether two containers can be compared child by child."""
+    if (node.owners is None) != (other.owners is None) or (node.keys is None) != (
+        other.keys is None
+    ):
+        return False
+    return node.keys is not None or len(node.values) == len(other.values)
+
+
+def variant_key(key: str, rank: int) -> str:
+    """The key of a rank's array that differs from the one that has this key already."""
+    return f"{key}%rank{rank}"  # No path has a bare percent sign.
+
+
+def base_key(key: str) -> str:
+    """The key without what `variant_key` has added."""
+    return key.partition("%rank")[0]

@@ -1,0 +1,102 @@
+"""A store that a rank reaches through the first one, for hosts that share no disk."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keepstep.storage.remote import RemoteFile
+from keepstep.storage.store import ReadFile, Store, WriteFile, read_range
+
+Call = Callable[[Any], Any]
+_PASSED_ON = ("names", "exists", "is_alias", "sync_folder", "link")
+
+
+class Server:
+    """Does on the first rank's store what the others ask for."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reading: dict[str, ReadFile] = {}
+        self._writing: dict[str, WriteFile] = {}
+
+    def __call__(self, rank: int, request: list[Any]) -> Any:
+        action, path, *rest = request
+        if action in _PASSED_ON:
+            return getattr(self._store, action)(path, *rest)
+        if action == "open":
+            # Once for all ranks, which then read the same file even if it is replaced.
+            if path not in self._reading:
+                self._reading[path] = self._store.open(path)
+            return self._reading[path].size
+        if action == "read":
+            return read_range(self._reading[path], *rest)
+        if action == "create":
+            self._writing[path] = self._store.create(path, *rest)
+        elif action == "write":
+            self._writing[path].write(rest[0], memoryview(rest[1]))
+        else:
+            self._writing[path].finish()
+            self._writing.pop(path).close()
+        return None
+
+    def close(self) -> None:
+        """Close the files that are still open."""
+        files: list[ReadFile | WriteFile] = [*self._reading.values(), *self._writing.values()]
+        for file in files:
+            file.close()
+
+
+class _RelayedRead(RemoteFile):
+    def __init__(self, call: Call, path: str) -> None:
+        super().__init__(path, call(["open", path]))
+        self._call = call
+
+    def fetch(self, offset: int, size: int) -> memoryview:
+        return memoryview(self._call(["read", self.path, offset, size]))
+
+
+class _RelayedWrite:
+    def __init__(self, call: Call, path: str, size: int) -> None:
+        call(["create", path, size])
+        self._call, self._path = call, path
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._call(["write", self._path, offset, data])
+
+    def finish(self) -> None:
+        self._call(["finish", self._path])
+
+    def close(self) -> None:
+        """The first rank closes what was not finished."""
+
+
+class RelayStore:
+    """See `Store`. It can add files to a folder, and leaves all else to the first rank."""
+
+    def __init__(self, local: Store, call: Call) -> None:
+        self.join, self.split, self._call = local.join, local.split, call
+
+    def names(self, folder: str) -> list[str]:
+        return list(self._call(["names", folder]))
+
+    def exists(self, path: str) -> bool:
+        return bool(self._call(["exists", path]))
+
+    def is_alias(self, path: str) -> bool:
+        return bool(self._call(["is_alias", path]))
+
+    def sync_folder(self, folder: str) -> None:
+        self._call(["sync_folder", folder])
+
+    def open(self, path: str) -> ReadFile:
+        return _RelayedRead(self._call, path)
+
+    def create(self, path: str, size: int) -> WriteFile:
+        return _RelayedWrite(self._call, path, size)
+
+    def link(self, source: str, path: str) -> bool:
+        return bool(self._call(["link", source, path]))
+
+    def _not_ours(self, *_: str) -> Any:
+        raise PermissionError("With io_device, only the first rank commits and deletes.")
+
+    make_folder = remove_folder = replace = delete = mark = seize = _not_ours

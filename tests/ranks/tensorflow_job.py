@@ -1,0 +1,76 @@
+"""Strategies on two logical CPUs, which have to be set up before TensorFlow starts."""
+
+import contextlib
+import itertools
+import sys
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+import keepstep
+
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+DEVICES = ["CPU:0", "CPU:1"]
+STRATEGIES = [
+    tf.distribute.MirroredStrategy(DEVICES),
+    tf.distribute.experimental.CentralStorageStrategy(DEVICES, "CPU:0"),
+]
+OPTIMIZERS = [tf_keras.optimizers.legacy.Adam, tf_keras.optimizers.Adam, keras.optimizers.Adam]
+
+
+def build(strategy, make, start):
+    with strategy.scope():
+        weight = (
+            keras.Variable([start, 2.0])
+            if make is keras.optimizers.Adam
+            else tf.Variable([start, 2.0])
+        )
+        on_read = {"synchronization": tf.VariableSynchronization.ON_READ, "trainable": False}
+        seen = tf.Variable(int(start), aggregation=tf.VariableAggregation.SUM, **on_read)
+        ckpt = keepstep.Checkpoint(weight=weight, optimizer=make(0.1), seen=seen)
+
+    def on_replica():
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        seen.assign_add(replica + 1)
+        ckpt.optimizer.apply_gradients([(tf.square(weight) + tf.cast(replica, "float32"), weight)])
+
+    def values():
+        listed = ckpt.optimizer.variables
+        variables = [weight, *(listed() if callable(listed) else listed)]
+        raw = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+        parts = [strategy.experimental_local_results(variable) for variable in raw]
+        return [
+            [(type(v).__name__, p.device, p.numpy().tobytes()) for p in some]
+            for v, some in zip(raw, parts, strict=True)
+        ], seen.numpy()
+
+    return ckpt, tf.function(lambda: strategy.run(on_replica)), values
+
+
+for strategy, make in itertools.product(STRATEGIES, OPTIMIZERS):
+    if make is not OPTIMIZERS[0] and strategy is STRATEGIES[1]:
+        continue  # Only legacy optimizers train under this one.
+    saved, step, values = build(strategy, make, 1.0)
+    step()
+    total = saved.seen.numpy()
+    path = saved.write(sys.argv[1])
+    assert keepstep.load(path)["seen"] == total
+    step()
+    for scope in (strategy.scope, contextlib.nullcontext):
+        fresh, fresh_step, fresh_values = build(strategy, make, 5.0)
+        with scope():
+            status = fresh.restore(path)
+        assert fresh.seen.numpy() == total
+        fresh_step()
+        assert fresh_values() == values(), (strategy, make, fresh_values(), values())
+        status.assert_consumed()
+
+with STRATEGIES[0].scope():
+    named = tf.Variable(3.0, name="named")
+keepstep.Saver([named]).save(path)
+with keepstep.restore_variables_on_create(path), STRATEGIES[0].scope():
+    assert np.all([part.numpy() == 3 for part in tf.Variable(0.0, name="named").values])
+print("restored")

@@ -1,0 +1,147 @@
+"""Jobs whose ranks are threads, for sizes and timings that real processes are too slow for."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import keepstep
+from keepstep.adapters.torch.tensors import TENSORS
+from keepstep.checkpoint import worlds
+from keepstep.ranks.meeting import Answer, Meeting
+from keepstep.ranks.world import World
+from tests.support.files import data_files, edit_manifest, held_under
+
+_here = threading.local()
+
+
+class Board(dict):
+    def put(self, values):
+        assert all(len(value) < 4 << 20 for value in values.values())
+        self.update(values)
+
+    def get(self, keys):
+        return [dict.get(self, key, b"") for key in keys]
+
+
+@pytest.fixture
+def on_threads(monkeypatch):
+    monkeypatch.setattr(worlds, "job", lambda _: getattr(_here, "world", World()))
+
+    def run(size, function):
+        def main(world):
+            _here.world = world
+            return function(world.rank)
+
+        with ThreadPoolExecutor(size) as pool:
+            return list(pool.map(main, [World(rank, size, run.board) for rank in range(size)]))
+
+    run.board = Board()
+    return run
+
+
+def test_large_messages_pass_both_ways_and_keys_do_not_pile_up(on_threads):
+    def talk(rank):
+        with Meeting(_here.world, 10) as meeting:
+            return meeting.round(
+                "a", bytes([rank]) * (5 << 20), lambda all_: Answer(all_[2], all_[::-1])
+            )
+
+    found = on_threads(3, talk)
+    assert found == [(b"\2" * (5 << 20), bytes([2 - rank]) * (5 << 20)) for rank in range(3)]
+    keys = set(on_threads.board)
+    on_threads(3, talk)
+    assert {key for key in on_threads.board if "beat" not in key} <= keys
+
+
+def test_an_error_of_an_unknown_kind_is_its_nearest_known_one_on_the_others(on_threads):
+    class OwnError(ValueError):
+        pass
+
+    def fail(rank):
+        with pytest.raises(ValueError, match="oh") as caught, Meeting(_here.world, 10) as meeting:  # noqa: PT012
+            if rank == 1:
+                raise OwnError("oh \x1b")
+            meeting.agree()
+        return type(caught.value), str(caught.value)
+
+    others = ValueError, "On rank 1: OwnError: oh \\x1b"
+    assert on_threads(3, fail) == [others, (OwnError, "oh \x1b"), others]
+
+
+@pytest.mark.slow
+def test_the_files_of_a_large_job_are_read_with_few_descriptors(on_threads, path):
+    on_threads(70, lambda rank: keepstep.save(path, {"own": np.full(2, rank), "same": np.ones(3)}))
+    assert len(list(path.iterdir())) > 200
+    with keepstep.load_checkpoint(path) as reader:
+        assert held_under(path) == []
+        reader.verify()
+    assert keepstep.load(path, rank=69)["own"].tolist() == [69, 69]
+    with pytest.raises(keepstep.NotFoundError, match="no rank 70"):
+        keepstep.load(path, rank=70)
+    data_files(path)[-1].unlink()
+    with (
+        pytest.raises(keepstep.CorruptError, match="it is missing"),
+        keepstep.load_checkpoint(path) as reader,
+    ):
+        reader.verify()
+
+
+def test_large_weights_on_a_device_are_compared_by_samples(on_threads, path, monkeypatch):
+    import torch
+
+    view, read, fetched = TENSORS.view, TENSORS.read, []
+
+    def as_if_on_a_device(obj):
+        found = view(obj)
+        found.device, found.memory = "cuda", None
+        return found
+
+    monkeypatch.setattr(TENSORS, "view", as_if_on_a_device)
+    monkeypatch.setattr(
+        TENSORS, "read", lambda obj, box, out: fetched.append(len(out)) or read(obj, box, out)
+    )
+
+    def save(rank):
+        same, own = (
+            torch.nn.Parameter(torch.full((512, 1024), value)) for value in (0.0, float(rank))
+        )
+        keepstep.save(path, {"same": same, "own": own})
+
+    on_threads(2, save)
+    assert 3 * (2 << 20) < sum(fetched) < 3 * (2 << 20) + 100_000
+    assert [keepstep.load(path, rank=rank)["own"].max() for rank in (0, 1)] == [0, 1]
+
+
+def test_a_solo_checkpoint_gives_new_ranks_no_copy_of_its_streams(on_threads, path):
+    keepstep.save(path, {"rng": np.random.default_rng(0), "step": 3})
+
+    def restore(rank):
+        ckpt = keepstep.Checkpoint(rng=np.random.default_rng(rank + 1), step=0)
+        return ckpt.restore(path).missing, ckpt.rng.random(), ckpt.step
+
+    with pytest.warns(keepstep.KeepstepWarning, match="stay as they are here: rng"):
+        found = on_threads(2, restore)
+    assert found == [
+        ([], np.random.default_rng(0).random(), 3),
+        (["rng"], np.random.default_rng(2).random(), 3),
+    ]
+
+
+def test_other_formats_are_written_by_one_process_only(on_threads, path):
+    def save(rank):
+        with pytest.raises(keepstep.UnsupportedError, match=r"Only one process.*local=True"):
+            keepstep.save(
+                path, {"w": np.ones(1)}, options=keepstep.CheckpointOptions("safetensors")
+            )
+
+    on_threads(2, save)
+    assert not path.exists()
+
+
+def test_a_ranks_graph_file_cannot_leave_the_folder(on_threads, path):
+    on_threads(2, lambda rank: keepstep.save(path, {"own": rank}))
+    edit_manifest(path, lambda _, body: body["ranks"][1].update(name="../graph-0-1.json"))
+    with pytest.raises(keepstep.CorruptError, match="which no checkpoint can hold"):
+        keepstep.load(path)
