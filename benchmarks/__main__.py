@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import extras, formats, frameworks, optimizers, snapshots, workloads
+from benchmarks import extras, formats, frameworks, optimizers, ranks, snapshots, workloads
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
 
@@ -22,6 +22,8 @@ PARTS = {
     "command": formats.command,
     "jax": frameworks.jax,
     "tensorflow": frameworks.tensorflow,
+    "sharded": ranks.sharded,
+    "commit": ranks.commit,
     "adam": optimizers.adam,
     "snapshots": snapshots.snapshots,
 }

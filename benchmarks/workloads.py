@@ -4,8 +4,7 @@ import torch
 from torch import nn
 
 
-def large():
-    """GPT-2 small with two Adam slots: 444 tensors, 1.39 GiB."""
+def gpt2_shapes():
     width = 768
     shapes = {"wte": (50257, width), "wpe": (1024, width), "ln_f_w": (width,), "ln_f_b": (width,)}
     linear = {"qkv": (1, 3), "proj": (1, 1), "fc": (1, 4), "out": (4, 1)}
@@ -14,6 +13,12 @@ def large():
             shapes[f"h{block}_{name}_w"] = (rows * width, columns * width)
             shapes[f"h{block}_{name}_b"] = (columns * width,)
         shapes |= {f"h{block}_ln{n}_{part}": (width,) for n in (1, 2) for part in "wb"}
+    return shapes
+
+
+def large():
+    """GPT-2 small with two Adam slots: 444 tensors, 1.39 GiB."""
+    shapes = gpt2_shapes()
     return {f"{kind}_{name}": torch.rand(shape) for kind in "pmv" for name, shape in shapes.items()}
 
 
