@@ -333,3 +333,14 @@ def test_a_manager_resumes_from_numbered_files_and_leaves_them_alone(run):
     assert before.items() <= files.snapshot(run).items()
     with pytest.warns(keepstep.KeepstepWarning, match="Passing over"):
         assert files.names(keepstep.list_checkpoints(run)) == ["ckpt-9.pt", "ckpt-10.pt", "ckpt-13"]
+
+
+def test_a_wrappers_prefix_is_renamed_away(path):
+    saved, live = network(), network()
+    torch.save({"model": nn.DataParallel(saved).state_dict()}, path)
+    with pytest.raises(keepstep.MismatchError, match="rename"):
+        keepstep.Checkpoint(model=live).restore(path)
+    keepstep.Checkpoint(model=live).restore(
+        path, rename={"model": "model/module"}
+    ).assert_consumed()
+    assert_same(live.state_dict(), saved.state_dict())

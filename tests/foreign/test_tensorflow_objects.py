@@ -213,3 +213,22 @@ def test_the_step_count_of_another_backend_is_written_as_tensorflow_has_it(tmp_p
         old.ckpt.model.optimizer._iterations = keras.Variable(2, dtype="int32", trainable=False)
     theirs(new).restore(old.ckpt.write(tmp_path / "ckpt", options=TENSORFLOW))
     assert new.ckpt.model.optimizer.iterations.numpy() == 2
+
+
+def test_a_layer_that_tensorflow_missed_is_an_error_and_rename_reaches_its_weights(path):
+    class Listing(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [keras.layers.Dense(2)]
+
+        def call(self, x):
+            return self.blocks[0](x)
+
+    old, new = (keras_3(Listing, keras.optimizers.Adam)(n, 4).train(0, 1) for n in (0, 1))
+    theirs(old).write(str(path))
+    with pytest.raises(keepstep.MismatchError, match="model/blocks/0/kernel"):
+        new.ckpt.restore(path)
+    listed = "model/optimizer/_trainable_variables"
+    rename = {"model/blocks/0/kernel": f"{listed}/0", "model/blocks/0/bias": f"{listed}/1"}
+    new.ckpt.restore(path, rename=rename).assert_consumed()
+    assert_same(new.values(), old.values())

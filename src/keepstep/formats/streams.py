@@ -103,10 +103,10 @@ class Drafts:
         """A block in which to write. What has not been published at its end is removed."""
         store = self.store
         store.make_folder(self._folder)
-        with commit.litter_warning(self._folder):
-            self._sweep()
         marker = store.mark(self._hidden(self.save_id, ".lock"))
         try:
+            with commit.litter_warning(self._folder):
+                self._sweep()
             yield
         finally:
             with commit.litter_warning(self._folder), contextlib.ExitStack() as stack:
@@ -138,7 +138,7 @@ class Drafts:
 
     def _sweep(self) -> None:
         found = [m for name in self.store.names(self._folder) if (m := _DRAFT.fullmatch(name))]
-        for save_id in {match[1] for match in found}:
+        for save_id in {match[1] for match in found} - {self.save_id}:
             with contextlib.ExitStack() as stack:
                 with contextlib.suppress(FileNotFoundError):
                     marker = self.store.seize(self._hidden(save_id, ".lock"))
