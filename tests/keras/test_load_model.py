@@ -135,3 +135,21 @@ if "tf_keras" in PACKAGES:
             assert [each.name for each in loaded.layers] == [each.name for each in model.layers]
             assert_same(loaded(inputs).numpy(), model(inputs).numpy())
             assert_same(loaded.predict(inputs, verbose=0), model.predict(inputs, verbose=0))
+
+
+@pytest.mark.parametrize("built", ["before", "by a call", "by load_model"])
+def test_an_adapted_normalization_computes_with_the_saved_statistics(K, path, built):
+    x = np.arange(12, dtype="float32").reshape(4, 3)
+    saved, fresh = (K.Sequential([K.layers.Normalization()]) for _ in range(2))
+    saved.layers[0].adapt(x)
+    expected = saved.predict(x, verbose=0)
+    keepstep.Checkpoint(model=saved).write(path)
+    if built == "before":
+        fresh(x)
+    if built == "by load_model":
+        fresh = load_model(path)
+    else:
+        keepstep.Checkpoint(model=fresh).restore(path)
+    if built == "by a call":
+        fresh(x)
+    np.testing.assert_array_equal(fresh.predict(x, verbose=0), expected)

@@ -72,6 +72,25 @@ def test_the_first_call_of_an_unbuilt_model_has_the_saved_weights(path, symbolic
     status.assert_consumed()
 
 
+if keras.backend.backend() == "torch":
+
+    def test_a_torch_module_inside_keeps_its_buffers_and_slots(path):
+        import torch
+
+        def build():
+            layer = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(3))
+            return keepstep.Checkpoint(layer=layer, optimizer=keras.optimizers.Adam(0.1))
+
+        saved, fresh = build(), build()
+        saved.layer(torch.rand(4, 3), training=True)
+        step(saved.optimizer, saved.layer.weights)
+        status = fresh.restore(saved.write(path))
+        for ckpt in (saved, fresh):
+            step(ckpt.optimizer, ckpt.layer.weights)
+        assert_same(dict(fresh.layer.module.state_dict()), dict(saved.layer.module.state_dict()))
+        status.assert_consumed()
+
+
 def test_a_model_with_pending_values_can_be_copied_and_pickled(path):
     model, fresh = (keras.Sequential([keras.layers.Dense(2)]) for _ in range(2))
     model(X)

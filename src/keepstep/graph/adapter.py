@@ -217,6 +217,10 @@ class ContainerAdapter(Adapter):
     def built(self, obj: Any) -> None:
         """Note that children that had no shape have been given one."""
 
+    def refresher(self, obj: Any) -> Callable[[], None] | None:
+        """What to call once children are restored, if the object keeps values made from them."""
+        return None
+
     def untracked_hollow(self, obj: Any) -> list[str]:
         """Children that are never saved and, like `View.hollow` arrays, have no values."""
         return []

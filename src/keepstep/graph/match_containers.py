@@ -116,7 +116,7 @@ def _by_key(
         m.opened.append(Opened(obj, edge, path))
     base, shaped = adapter.base(obj), len(m.arrays.shaped)
     kind = obj.kind if type(obj) is Subtree else adapter.kind
-    changes, taken = {}, []
+    changes, taken, restored = {}, [], len(m.restored)
     for key, child, found, below in _walk(m, kind, children, edge, path):
         if found is None and adapter.underscored and m.rules.saved_path(below) is None:
             found = child_edge(m, edge, f"_{key}", f"_{key}", flat=False)
@@ -137,6 +137,8 @@ def _by_key(
             )
     if len(m.arrays.shaped) > shaped and isinstance(children, dict):
         _check_shapes(m, adapter, obj, children, path)
+    if len(m.restored) > restored and (refresh := adapter.refresher(obj)):
+        m.after_walk(lambda: m.plan.changes.append(Change(path, lambda _: refresh())))
     if not changes:
         return obj
     if adapter.mutable:

@@ -3,7 +3,7 @@
 Keras's own names are no use here: it counts them up for the whole process, as in `dense_7`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -64,6 +64,17 @@ class PartAdapter(InPlaceAdapter):
 
 class LayerAdapter(PartAdapter):
     """Layers and models. A compiled model has its optimizer as a child."""
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        if isinstance(obj, keras.layers.TorchModuleWrapper):  # Keras knows only its parameters.
+            return {"module": obj.module}
+        return super().children(obj)
+
+    def refresher(self, obj: Any) -> Callable[[], None] | None:
+        # `Normalization` computes with copies of its variables. Layers that have none would
+        # work their state out again from no data.
+        finalize = getattr(obj, "finalize_state", None)
+        return finalize if finalize and obj.built and obj.variables else None
 
     def attributes(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, keras.Model):

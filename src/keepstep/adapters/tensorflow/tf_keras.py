@@ -1,5 +1,6 @@
 """Keras 2, which is the package `tf_keras`: its layers, and its legacy and current optimizers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +38,16 @@ class LayerAdapter(TrackableAdapter):
         if (generator := private.layer_generator(obj)) is not None:
             children[_GENERATOR] = generator
         return children
+
+    def refresher(self, obj: Any) -> Callable[[], None] | None:
+        def finalize() -> None:
+            with tf.init_scope():
+                if tf.executing_eagerly():  # In a graph, the copies follow their variables.
+                    obj.finalize_state()
+
+        # `Normalization` and `Discretization` compute with values made from their weights.
+        has_copies = type(obj).finalize_state is not tf_keras.layers.Layer.finalize_state
+        return finalize if has_copies and obj.built and private.own_weights(obj) else None
 
     def unseen(self, obj: Any) -> list[str]:
         return [_GENERATOR]
