@@ -1,6 +1,7 @@
 """Jobs whose ranks are threads, for sizes and timings that real processes are too slow for."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import keepstep
 from keepstep.adapters.torch.tensors import TENSORS
 from keepstep.checkpoint import worlds
+from keepstep.formats.native import together
+from keepstep.ranks.mail import Mail
 from keepstep.ranks.meeting import Answer, Meeting
 from keepstep.ranks.world import World
 from tests.support.files import data_files, edit_manifest, held_under
@@ -88,30 +91,73 @@ def test_the_files_of_a_large_job_are_read_with_few_descriptors(on_threads, path
         reader.verify()
 
 
-def test_large_weights_on_a_device_are_compared_by_samples(on_threads, path, monkeypatch):
+def test_large_weights_on_a_device_that_differ_in_one_row_stay_apart(on_threads, path, monkeypatch):
     import torch
 
-    view, read, fetched = TENSORS.view, TENSORS.read, []
+    view = TENSORS.view
 
     def as_if_on_a_device(obj):
         found = view(obj)
         found.device, found.memory = "cuda", None
         return found
 
+    def save(rank):
+        table = torch.zeros(10_000, 64)
+        table[100] = rank
+        keepstep.save(path, {"table": torch.nn.Parameter(table)})
+
     monkeypatch.setattr(TENSORS, "view", as_if_on_a_device)
-    monkeypatch.setattr(
-        TENSORS, "read", lambda obj, box, out: fetched.append(len(out)) or read(obj, box, out)
-    )
+    on_threads(2, save)
+    assert [keepstep.load(path, rank=rank)["table"].max() for rank in (0, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_messages_from_before_a_restart_are_not_heard(on_threads, late):
+    stale = b"12345678", [0, "a", "stale"]
+    Mail(on_threads.board, "main").post({"main/ask/1": stale})
+
+    def talk(rank):
+        time.sleep(0.1 * (rank == late))
+        with Meeting(_here.world, 2) as meeting:
+            return meeting.round("a", rank, Answer)[0]
+
+    assert on_threads(2, talk) == [[0, 1], [0, 1]]
+
+
+def test_files_that_land_after_an_interrupt_are_unfinished_work(on_threads, monkeypatch):
+    write_own, left = together._write_own, threading.Event()
+    options = keepstep.CheckpointOptions(timeout=0.2)
+
+    def interrupted(store, path, share, save_id, rank, *rest):
+        if rank == 0:
+            raise KeyboardInterrupt
+        left.wait()
+        return write_own(store, path, share, save_id, rank, *rest)
+
+    def manager(rank):
+        ckpt = keepstep.Checkpoint(w=np.full(4, rank))
+        return keepstep.CheckpointManager(ckpt, "memory://interrupted/run", options=options)
 
     def save(rank):
-        same, own = (
-            torch.nn.Parameter(torch.full((512, 1024), value)) for value in (0.0, float(rank))
-        )
-        keepstep.save(path, {"same": same, "own": own})
+        with pytest.raises(TimeoutError if rank else KeyboardInterrupt):
+            manager(rank).save(1)
+        left.set()
 
+    monkeypatch.setattr(together, "_write_own", interrupted)
     on_threads(2, save)
-    assert 3 * (2 << 20) < sum(fetched) < 3 * (2 << 20) + 100_000
-    assert [keepstep.load(path, rank=rank)["own"].max() for rank in (0, 1)] == [0, 1]
+    assert on_threads(2, lambda rank: manager(rank).restore_or_initialize()) == [None, None]
+
+
+def test_a_replayed_loader_warns_on_another_number_of_ranks(on_threads):
+    def first_batch(_):
+        loader = keepstep.ResumableLoader(range(9))
+        next(iter(loader))
+        return loader.state_dict()
+
+    state = on_threads(2, first_batch)[0]
+    on_threads(2, lambda _: keepstep.ResumableLoader(range(9)).load_state_dict(state))
+    with pytest.warns(keepstep.KeepstepWarning, match="on 2 ranks, and now there are 1"):
+        keepstep.ResumableLoader(range(9)).load_state_dict(state)
 
 
 def test_a_solo_checkpoint_gives_new_ranks_no_copy_of_its_streams(on_threads, path):

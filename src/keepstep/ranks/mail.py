@@ -1,6 +1,7 @@
 """Messages of any size on a board, and waiting for them."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ TOKEN = 8
 # The engines refuse values that are much larger.
 _PIECE = 2 << 20
 _PATIENCE = 30.0
+_LIFE = os.urandom(TOKEN)
 
 ALONE = (
     "Every rank has to make the same calls to keepstep, in the same order. To save or restore on "
@@ -31,6 +33,15 @@ class Mail:
     def key(self, kind: str, rank: int) -> str:
         """The key of a rank's box of some kind."""
         return f"{self._channel}/{kind}/{rank}"
+
+    def take_over(self, size: int) -> None:
+        """On rank 0, drop what was asked before this process came, and tell the others so.
+
+        An elastic job's store may outlive its processes, and hold their last messages.
+        """
+        host, life = self.key("host", 0), _LIFE + str(os.getpid()).encode()
+        if self.get([host]) != [life]:
+            self.put({self.key("ask", rank): b"" for rank in range(1, size)} | {host: life})
 
     def post(self, messages: dict[str, tuple[bytes, Any]]) -> None:
         """Leave messages, each with its token."""

@@ -34,18 +34,21 @@ class Meeting:
 
     Attributes:
         serve: On rank 0, carries out what another rank asks of it with `call`.
+        scattered: Whether it has failed without word from all ranks, so some may still be at work.
     """
 
     def __init__(self, world: World, timeout: float, channel: str = "main") -> None:
         self.rank, self.size, self._mail = world.rank, world.size, Mail(world.board, channel)
         self.serve: Callable[[int, Any], Any] | None = None
-        self._timeout = timeout
+        self.scattered, self._timeout = False, timeout
         self._answered: dict[int, bytes] = {}
         self._verdict: BaseException | None = None
         self._over, self._calling = threading.Event(), threading.Lock()
 
     def __enter__(self) -> Self:
         if self.size > 1:
+            if self.rank == 0:
+                self._mail.take_over(self.size)
             with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
                 threading.Thread(target=self._beat, name="keepstep-ranks", daemon=True).start()
         return self
@@ -107,20 +110,15 @@ class Meeting:
 
     def _share(self, error: BaseException | None) -> None:
         """Tell the others of an error that has come from no round, and raise what all raise."""
+        self.scattered |= isinstance(error, ConnectionError)
         if error is None or error is self._verdict or self.size == 1:
             return
         self._verdict, packed = error, pack(error, self.rank)
         if not isinstance(error, Exception):  # Ctrl-C waits for nobody.
+            self.scattered, message = True, (os.urandom(TOKEN), [_ERROR, "", packed])
             if self.rank:
                 with contextlib.suppress(OSError):
-                    self._mail.post(
-                        {
-                            self._mail.key("ask", self.rank): (
-                                os.urandom(TOKEN),
-                                [_ERROR, "", packed],
-                            )
-                        }
-                    )
+                    self._mail.post({self._mail.key("ask", self.rank): message})
             return
         try:
             if self.rank:
@@ -143,22 +141,12 @@ class Meeting:
             raise verdict from error
 
     def _ask(self, kind: int, label: str, body: Any) -> tuple[Any, Any]:
-        token, key = os.urandom(TOKEN), self._mail.key("ask", self.rank)
-        reply, watch = (
-            self._mail.key("reply", self.rank),
-            Watch(self._mail, self._timeout * 1.25 + 1),
-        )
-        self._mail.post({key: (token, [kind, label, body])})
+        mail, key = self._mail, self._mail.key("ask", self.rank)
         try:
-            while (raw := self._mail.get([reply])[0])[:TOKEN] != token:
-                if watch.silent([0]):
-                    self._verdict = self._timed_out([0])
-                    raise self._verdict
-            failure, shared, common, own = self._mail.read(reply, raw)
+            raw = self._await_reply({key: (os.urandom(TOKEN), [kind, label, body])})
+            failure, shared, common, own = mail.read(mail.key("reply", self.rank), raw)
             if shared:
-                common = self._mail.read(
-                    self._mail.key("common", 0), self._mail.get([self._mail.key("common", 0)])[0]
-                )
+                common = mail.read(mail.key("common", 0), mail.get([mail.key("common", 0)])[0])
         finally:
             with contextlib.suppress(OSError):  # Rank 0 may leave as soon as it sees this.
                 self._mail.put({key: b""})
@@ -168,6 +156,22 @@ class Meeting:
         if kind != _CALL:
             self._verdict = error
         raise error
+
+    def _await_reply(self, ask: dict[str, tuple[bytes, Any]]) -> bytes:
+        mail, [(key, (token, _))] = self._mail, ask.items()
+        boxes = [mail.key("reply", self.rank), mail.key("host", 0)]
+        known, watch = mail.get(boxes[1:])[0], Watch(mail, self._timeout * 1.25 + 1)
+        mail.post(ask)
+        while True:
+            raw, host = mail.get(boxes)
+            if raw[:TOKEN] == token:
+                return raw
+            if host != known and not mail.get([key])[0]:  # See `Mail.take_over`.
+                mail.post(ask)
+            known = host
+            if watch.silent([0]):
+                self._verdict = self._timed_out([0])
+                raise self._verdict
 
     def _collect(self) -> dict[int, list[Any]]:
         """Wait for the message of every other rank, and serve their calls meanwhile."""
@@ -232,6 +236,7 @@ class Meeting:
                 self._mail.put({self._mail.key("beat", self.rank): os.urandom(TOKEN)})
 
     def _timed_out(self, ranks: list[int]) -> TimeoutError:
+        self.scattered = True
         return TimeoutError(
             f"No sign of rank {errors.listed(list(map(str, ranks)))} for {self._timeout:g} "
             f"seconds (CheckpointOptions.timeout): it has died, or never came. {ALONE}"

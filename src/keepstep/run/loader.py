@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar, cast
 
 from keepstep.adapters.feeds import feed_for
 from keepstep.adapters.python.objects import StateDictAdapter
-from keepstep.errors import MismatchError
+from keepstep.checkpoint import worlds
+from keepstep.errors import MismatchError, warn
 from keepstep.graph import registry
 from keepstep.manifest import ranks
 
@@ -63,6 +64,8 @@ class ResumableLoader(Generic[Batch]):
     def state_dict(self) -> dict[str, Any]:
         """The position, and the seeds from which all batches follow."""
         state = {"epoch": self.epoch, "index": self.index, "resumes_by": self._feed.method}
+        if not self._feed.portable and (size := worlds.job(None).size) > 1:
+            state["ranks"] = size
         return state | self._feed.get_state(self.epoch, self.index)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -72,6 +75,12 @@ class ResumableLoader(Generic[Batch]):
                 f"The saved loader resumes by {state.get('resumes_by')}, and this "
                 f"{type(self.iterable).__name__} by {self._feed.method}. Wrap the same kind of "
                 "iterable, or track the new loader under another name and pass partial=True."
+            )
+        then, now = state.get("ranks", 1), worlds.job(None).size
+        if then != now and state["index"] and not self._feed.portable:
+            warn(
+                f"The loader was saved mid-epoch on {then} ranks, and now there are {now}. If its "
+                "data is split by rank, the rest of that epoch may repeat or miss samples."
             )
         if self._batches is not None:
             with closing(self._batches):

@@ -1,6 +1,5 @@
 """`torch.distributed`: finding the ranks of a job."""
 
-import os
 from typing import Any
 
 import torch.distributed as dist
@@ -12,9 +11,7 @@ class _Board:
     """The store of a process group. No call on it blocks, so all threads can share it."""
 
     def __init__(self, store: Any) -> None:
-        # An elastic job's store may outlive its processes, and hold their last messages.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store: Any = dist.PrefixStore(f"keepstep/{attempt}", store)  # type: ignore[attr-defined]
+        self._store: Any = dist.PrefixStore("keepstep", store)  # type: ignore[attr-defined]
         self._known: set[str] = set()
 
     def put(self, values: dict[str, bytes]) -> None:

@@ -65,6 +65,10 @@ class Commit:
         finally:
             self._marker.release()
 
+    def abandon(self) -> None:
+        """Leave the marker, and all else, for a later save to sweep."""
+        self._marker.release()
+
     def _begin(self) -> Marker:
         path = self.file(names.marker(self.save_id))
         for attempt in range(_ATTEMPTS):

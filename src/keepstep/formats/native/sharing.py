@@ -6,7 +6,6 @@ stay apart, whatever the frameworks assume. No rank sees another's values, graph
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -18,15 +17,11 @@ from keepstep.formats import parts
 from keepstep.formats.native.layout import Place
 from keepstep.formats.native.pooling import REPLICA, SHARDED, Pool, Report, Signature
 from keepstep.formats.native.writer import Draft
-from keepstep.manifest import boxes, codec, dtypes
+from keepstep.manifest import boxes, codec
 from keepstep.manifest.payload import Payload, Sharded
-from keepstep.manifest.saved import SavedGraph, optimizer_parts, size_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Entry, RankGraph
 from keepstep.ranks.meeting import Meeting
-from keepstep.storage.contents import Contents, Produced
-
-_SAMPLED_FROM = 1 << 20
-_SAMPLES, _SAMPLE_BYTES = 4, 4096
+from keepstep.storage.contents import Contents
 
 
 @dataclass
@@ -112,41 +107,13 @@ def _describe(
 def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
     """A hash for each of some boxes of arrays."""
     infos = [structs.replace(body.arrays[at], shape=box.shape) for at, box, _ in held]
-    sources, on_devices = [payload for _, _, payload in held], _on_devices(body)
-    sampled = {position for position, (at, _, _) in enumerate(held) if at in on_devices}
-    pieces = parts.cut([p for p in range(len(held)) if p not in sampled], infos, sources)
-    for position in sorted(sampled):
-        samples = _samples(infos[position], sources[position])
-        pieces.arrays.extend([position] * len(samples))
-        pieces.parts.extend(samples)
+    pieces = parts.cut(list(range(len(held))), infos, [payload for _, _, payload in held])
     sums = [""] * len(held)
     for position, found in zip(pieces.arrays, Contents(pieces.parts).checksums(), strict=True):
         sums[position] = (
             codec.checksum((sums[position] + found).encode()) if sums[position] else found
         )
     return sums
-
-
-def _on_devices(body: Body) -> set[int]:
-    """Large weights and slots on accelerators. To fetch them all on every rank would be slow."""
-    large = {at for at, a in enumerate(body.arrays) if a.device and size_of(a) > _SAMPLED_FROM}
-    found, graph = {at for at in large if body.arrays[at].role}, SavedGraph(body)
-    for node in body.nodes if large else ():
-        for entry in optimizer_parts(node, body.nodes)[1].values if node.owners else ():
-            found |= large & {part.index for part in graph.reach(entry) if type(part) is ArrayRef}
-    return found
-
-
-def _samples(info: ArrayInfo, payload: Any) -> list[Produced]:
-    item_size = dtypes.get(info.dtype).size
-    shape = (*(1,) * (len(info.shape) - 1), min(info.shape[-1], max(_SAMPLE_BYTES // item_size, 1)))
-    corners = (
-        tuple(
-            (full - n) * step // (_SAMPLES - 1) for full, n in zip(info.shape, shape, strict=True)
-        )
-        for step in range(_SAMPLES)
-    )
-    return [Produced(shape[-1] * item_size, partial(payload, Box(c, shape))) for c in corners]
 
 
 def _draft(

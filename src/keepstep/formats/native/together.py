@@ -60,7 +60,8 @@ def write(
             meeting.round("committing a save", mine, publish)
     finally:
         for commit in commits:
-            commit.finish()
+            # Files that others are still writing must not come to lie there without a marker.
+            (commit.abandon if meeting.scattered else commit.finish)()
     if baseline is not None:
         baseline.trust(head.save_id)
 
