@@ -7,12 +7,14 @@ import sys
 import tempfile
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 
 def digits():
-    images, labels = load_digits(return_X_y=True)
-    return (images[:640] / 16).astype("float32"), labels[:640].astype("int32")
+    """640 made-up images of 8 x 8 pixels: one pattern for each of ten classes, with noise."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(10, size=640, dtype="int32")
+    images = rng.random((10, 64))[labels] + rng.normal(0, 0.3, (640, 64))
+    return images.astype("float32"), labels
 
 
 def prove(train, kill_at):

@@ -1,10 +1,10 @@
 import gc
+import importlib.util
 import os
 import random
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from keepstep.graph import pending
@@ -12,7 +12,10 @@ from keepstep.graph import pending
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
-torch.set_num_threads(1)
+# `make versions` runs the tests that need no framework without one. The others import theirs.
+torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
+if torch:
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -34,7 +37,8 @@ def pytest_collection_finish():
 def _isolated():
     random.seed(0)
     np.random.seed(0)
-    torch.manual_seed(0)
+    if torch:
+        torch.manual_seed(0)
     yield
     for restoration in (*pending.active(), *pending._unwarned):
         restoration.quiet = True

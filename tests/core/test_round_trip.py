@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import keepstep
+from tests.conftest import torch
 from tests.support import files
 from tests.support.compare import assert_same, bits
 
@@ -34,7 +34,9 @@ dtypes = (
 )  # fmt: skip
 shapes = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
 arrays = hnp.arrays(dtypes, shapes) | hnp.arrays(dtypes, shapes).map(np.transpose)
-tensors = hnp.arrays(st.sampled_from(["f4", "f2", "i8", "?"]), shapes).map(torch.tensor)
+tensors = hnp.arrays(st.sampled_from(["f4", "f2", "i8", "?"]), shapes).map(
+    torch.tensor if torch else np.array
+)
 values = keys | st.floats() | st.complex_numbers() | st.sets(keys, max_size=3) | arrays
 
 
@@ -58,7 +60,7 @@ def scrambled(tree):
         return np.frombuffer(bytearray(b"\1\0\0\0" * tree.nbytes), tree.dtype, tree.size).reshape(
             tree.shape
         )
-    if isinstance(tree, torch.Tensor):
+    if torch and isinstance(tree, torch.Tensor):
         return (tree == 0).to(tree.dtype)
     if isinstance(tree, dict):
         return type(tree)((key, scrambled(item)) for key, item in tree.items())
@@ -217,8 +219,9 @@ GENERATORS = {
     "philox": (lambda s: np.random.Generator(np.random.Philox(s)), lambda g: g.random()),
     "legacy": (np.random.RandomState, lambda g: g.normal()),
     "bits": (np.random.SFC64, lambda g: g.random_raw()),
-    "torch": (torch.Generator().manual_seed, lambda g: torch.rand(1, generator=g).item()),
 }
+if torch:
+    GENERATORS["torch"] = torch.Generator().manual_seed, lambda g: torch.rand(1, generator=g).item()
 
 
 @pytest.mark.parametrize("name", GENERATORS)
@@ -232,13 +235,13 @@ def test_generators_go_on_where_they_were(path, name):
     live = make(2)
     keepstep.Checkpoint(g=live).restore(path)
     assert [draw(live) for _ in range(3)] == expected
-    loaded = keepstep.load(path, framework="torch")["g"]
+    loaded = keepstep.load(path, framework=None)["g"]
     assert [draw(loaded) for _ in range(3)] == expected
 
 
 def test_the_global_generators_are_saved_without_being_moved(path):
     def draw():
-        return random.random(), np.random.normal(), torch.rand(1).item()
+        return random.random(), np.random.normal(), torch and torch.rand(1).item()
 
     draw()
     keepstep.Checkpoint(rng=keepstep.RandomState()).write(path)
@@ -258,7 +261,7 @@ def test_the_global_generators_are_saved_without_being_moved(path):
         (np.ma.masked_array([1]), "mask"),
         ({object(): 1}, "register_adapter"),
         (random.SystemRandom(), "random.Random"),
-        (torch.empty(1, device="meta"), "no values"),
+        *([(torch.empty(1, device="meta"), "no values")] if torch else []),
     ],
 )
 def test_what_cannot_be_saved_is_refused_by_path_before_any_file_is_made(path, value, remedy):

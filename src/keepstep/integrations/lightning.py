@@ -20,6 +20,8 @@ except ImportError as error:
         "'lightning' extra."
     ) from error
 
+__all__ = ["KeepstepIO"]
+
 # What modules note about themselves hangs on a state dict as an attribute, and is no item of it.
 _VERSIONS = "state_dict_metadata"
 
