@@ -1,5 +1,6 @@
 """One restore, from its first match until the last pending value has found its object."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -258,11 +259,11 @@ class Restoration:
         return anchor.ref() is not None and (above_pending or self.rules.rename is not None)
 
     def _watch(self, obj: Any) -> "weakref.ref[Any]":
-        key = id(obj)
+        key, exiting = id(obj), sys.is_finalizing  # At exit, modules may be gone before objects.
 
         def gone(_: object) -> None:
             self._needed.discard(key)
-            if not self._needed and not self._busy:
+            if not (self._needed or self._busy or exiting()):
                 self.close()
 
         return weakref.ref(obj, gone)

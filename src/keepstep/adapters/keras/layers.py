@@ -67,7 +67,7 @@ class LayerAdapter(PartAdapter):
 
     def children(self, obj: Any) -> dict[Any, Any]:
         if isinstance(obj, keras.layers.TorchModuleWrapper):  # Keras knows only its parameters.
-            return {"module": obj.module}
+            return super().children(obj) | {"module": obj.module}
         return super().children(obj)
 
     def refresher(self, obj: Any) -> Callable[[], None] | None:
