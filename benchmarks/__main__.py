@@ -10,6 +10,7 @@ import tempfile
 from benchmarks import extras, formats, frameworks, optimizers, ranks, snapshots, workloads
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
+from benchmarks.imports import imports
 
 PARTS = {
     "large": lambda *args: compare("large", workloads.large(), *args),
@@ -26,6 +27,7 @@ PARTS = {
     "commit": ranks.commit,
     "adam": optimizers.adam,
     "snapshots": snapshots.snapshots,
+    "imports": imports,
 }
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import keepstep
+from benchmarks import chart
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,6 +45,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_chart_shows_the_figures_of_the_tables():
+    assert (ROOT / "docs/speed.svg").read_text() == chart.draw()
 
 
 def test_the_reference_has_every_public_name():

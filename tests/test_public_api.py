@@ -22,6 +22,8 @@ MODULES = (
 
 def signature(function):
     """The arguments with their kinds and defaults, and without annotations."""
+    if inspect.isclass(function) and inspect.isfunction(function.__init__):
+        function = function.__init__  # Which a `__new__` that takes anything would hide.
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # An exception that takes what the built-in one does.
