@@ -37,7 +37,8 @@ def signature(function):
 
 def members(cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("keepstep")]
-    for name in sorted({name for base in own for name in vars(base) if not name.startswith("_")}):
+    names = {name for base in own for name in vars(base) if not name.startswith("_")}
+    for name in sorted(names - {"ag_pass_through"}):  # A mark that TensorFlow's adapter sets.
         member = getattr(cls, name)
         yield name + (signature(member) if inspect.isfunction(member) else "")
 

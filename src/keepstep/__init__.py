@@ -1,5 +1,6 @@
 """Save the whole state of a training run, and bring it back exactly."""
 
+import threading  # noqa: F401  # Only if it is loaded before the exit does it tell of the exit.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

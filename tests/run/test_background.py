@@ -69,6 +69,18 @@ def test_a_process_that_ends_without_waiting_still_finishes_the_save(path, when)
     assert keepstep.load(path)["x"].sum() == 3 << 20
 
 
+def test_a_save_that_fails_in_an_exit_handler_says_so(path):
+    script = """
+        import atexit, sys, keepstep
+        from keepstep.storage.local import LocalStore
+        def fail(*_):
+            raise OSError("the disk is gone")
+        LocalStore.create = fail
+        atexit.register(lambda: keepstep.Checkpoint(x=1).write(sys.argv[1], blocking=False))
+    """
+    assert "the disk is gone" in run_python(script, path).stderr
+
+
 @pytest.mark.parametrize("call", ["save", "save-not-due", "wait", "close"])
 def test_a_failure_is_raised_once_by_the_next_call_and_nothing_is_pruned(run, monkeypatch, call):
     def fail(*_):

@@ -1,6 +1,7 @@
 """Saves that go on while training does, and seeing to it that none fails unnoticed."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -20,12 +21,12 @@ class Flight:
         self._work: Callable[[], None] | None = work
         self._process = os.getpid()
         _flights.add(self)
-        try:
-            if _exiting.is_set():
-                raise RuntimeError("Nothing would wait for a thread any more.")
-            threading.Thread(target=self._run, name="keepstep-save", daemon=False).start()
-        except RuntimeError:
-            self._run()
+        if threading.main_thread().is_alive():  # In an exit handler, nothing waits for threads.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._run, name="keepstep-save", daemon=False).start()
+                return
+        self._run()
+        self.collect()  # There may be no later call to raise its error.
 
     @property
     def done(self) -> bool:
@@ -62,7 +63,6 @@ class Flight:
 
 
 _flights: set[Flight] = set()
-_exiting = threading.Event()
 
 
 def wait_for(path: str) -> None:
@@ -75,7 +75,6 @@ def wait_for(path: str) -> None:
 
 
 def _report_at_exit() -> None:
-    _exiting.set()
     for flight in list(_flights):
         try:
             flight.collect()
