@@ -180,6 +180,7 @@ def every_layout_into_every_other(rank, path):
     options = keepstep.CheckpointOptions(process_group=halves.get_group())
     with pytest.raises(keepstep.UnsupportedError, match="do not make up w"):
         keepstep.save(f"{path}-{rank // 2}", {"w": sharded}, options=options)
+    dist.barrier()  # Rank 0 hosts the store, which the other pair may still be using.
 
 
 def test_tensors_on_a_two_dimensional_mesh_go_from_any_placement_to_any_other(path):
