@@ -23,10 +23,10 @@ from benchmarks.tables import table
 from keepstep.formats.native import sharing, together
 from keepstep.manifest.payload import Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Head, Node, NodeRef
-from keepstep.ranks.meeting import Meeting
+from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.local import LocalStore
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressListener
 
 PEER = "torch.distributed.checkpoint"
 
@@ -114,7 +114,7 @@ def sharded(_, folder, rounds):
 ARRAYS = 1000
 
 
-class _Simulated(Meeting):
+class _Simulated(Rendezvous):
     """Rank 0 of a job whose other ranks all say what it says. Only the transport is left out."""
 
     def __init__(self, size):
@@ -143,10 +143,16 @@ def _commit(size, path):
         ChunkTable([], []),
     )
     payloads = [Sharded("float32", [Shard(Box((0, 0), (1, 4)), memoryview(bytes(16)))])] * ARRAYS
-    meeting = _Simulated(size)
-    share = sharing.share(meeting, "saving", body, payloads)
+    rendezvous = _Simulated(size)
+    share = sharing.share(rendezvous, "saving", body, payloads)
     together.write(
-        meeting, LocalStore(), path, share, Head(1, "", 0, 0, None, 0, {}, 0), Progress(), None
+        rendezvous,
+        LocalStore(),
+        path,
+        share,
+        Head(1, "", 0, 0, None, 0, {}, 0),
+        ProgressListener(),
+        None,
     )
 
 

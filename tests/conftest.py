@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from keepstep.graph import pending
+from keepstep import pending
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
@@ -40,7 +40,7 @@ def _isolated():
     if torch:
         torch.manual_seed(0)
     yield
-    for restoration in (*pending.active(), *pending._unwarned):
+    for restoration in (*pending.active(), *pending.tracking._unwarned):
         restoration.quiet = True
         restoration.close()
 

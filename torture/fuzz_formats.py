@@ -14,9 +14,17 @@ import numpy as np
 
 import keepstep
 from keepstep.cli import diff, runs, show
-from keepstep.formats import npz
-from keepstep.formats.tensorflow import coding, messages, names, state, table, tensors, writer
-from keepstep.formats.torch_save import reader
+from keepstep.formats.foreign import npz
+from keepstep.formats.foreign.tensorflow import (
+    coding,
+    messages,
+    names,
+    state,
+    table,
+    tensors,
+    writer,
+)
+from keepstep.formats.foreign.torch_save import reader
 from keepstep.storage.local import LocalStore
 
 # These load when their format is met, which would be after the code is instrumented.

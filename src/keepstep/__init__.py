@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from keepstep.graph.adapter import ContainerAdapter, StateAdapter
     from keepstep.graph.registry import register_adapter
     from keepstep.options import CheckpointOptions
-    from keepstep.run.loader import ResumableLoader
     from keepstep.run.manager import CheckpointManager
-    from keepstep.run.per_rank import PerRank
-    from keepstep.run.random_state import RandomState
     from keepstep.saver import Saver, get_optimizer_variables, restore_variables_on_create
     from keepstep.snapshots.api import Snapshotter, create_variables, load_snapshot, save_snapshot
+    from keepstep.state.loader import ResumableLoader
+    from keepstep.state.per_rank import PerRank
+    from keepstep.state.random_state import RandomState
 
 __version__ = "0.1.0"
 
@@ -85,10 +85,10 @@ _HOMES = {
     "graph.adapter": "ContainerAdapter StateAdapter",
     "graph.registry": "register_adapter",
     "options": "CheckpointOptions",
-    "run.loader": "ResumableLoader",
+    "state.loader": "ResumableLoader",
     "run.manager": "CheckpointManager",
-    "run.per_rank": "PerRank",
-    "run.random_state": "RandomState",
+    "state.per_rank": "PerRank",
+    "state.random_state": "RandomState",
     "saver": "Saver get_optimizer_variables restore_variables_on_create",
     "snapshots.api": "Snapshotter create_variables load_snapshot save_snapshot",
 }

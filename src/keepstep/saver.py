@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, SupportsIndex
 
-from keepstep.checkpoint import background, restoring, worlds
+from keepstep import job, pending
+from keepstep.checkpoint import background, restoring
 from keepstep.checkpoint.fetch import StoredFetch
 from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import UnsupportedError
 from keepstep.formats.native import reader
 from keepstep.formats.native.reader import State
-from keepstep.formats.stored import Stored
-from keepstep.graph import pending, registry
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, OptimizerAdapter, Subtree
-from keepstep.graph.restoration import Restoration
-from keepstep.graph.rules import Rules
 from keepstep.manifest.paths import FLAT
+from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
+from keepstep.pending.restoration import Restoration
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 
@@ -54,8 +55,8 @@ class Saver:
         """
         root = self._root()
         store, path = locate(prefix, options)
-        with worlds.meet(worlds.world_of(options), options) as meeting:
-            into_folder = meeting.decide("naming a save", lambda: _is_plain_folder(store, path))
+        with job.meet(job.world_of(options), options) as rendezvous:
+            into_folder = rendezvous.decide("naming a save", lambda: _is_plain_folder(store, path))
         if into_folder:
             path = store.join(path, "ckpt")
         if global_step is not None:
@@ -147,7 +148,7 @@ def _wanted(root: Subtree, map_func: Callable[[str], str] | None) -> dict[str, s
     return {name: _plain(map_func(name)) if map_func else name for name in root}
 
 
-def _found(stored: Stored, wanted: dict[str, str]) -> dict[str, str]:
+def _found(stored: OpenCheckpoint, wanted: dict[str, str]) -> dict[str, str]:
     """The saved path for each name that has one."""
     found = {}
     for name, saved in wanted.items():

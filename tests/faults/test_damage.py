@@ -7,7 +7,7 @@ import pytest
 
 import keepstep
 from keepstep import Checkpoint
-from keepstep.formats.stored import Stored
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
 from tests.support.files import names
@@ -138,12 +138,14 @@ def test_a_file_that_changes_between_verifying_and_applying_is_caught(
     path, monkeypatch, noticed_by
 ):
     keepstep.save(path, {"x": np.ones(9)})
-    file, verify = files.data_files(path)[0], Stored.verify
+    file, verify = files.data_files(path)[0], OpenCheckpoint.verify
     os.utime(file, (0, 0))
-    monkeypatch.setattr(Stored, "verify", lambda *args: verify(*args) or files.flip(file, -1))
+    monkeypatch.setattr(
+        OpenCheckpoint, "verify", lambda *args: verify(*args) or files.flip(file, -1)
+    )
     if noticed_by == "hashing again":
         monkeypatch.setattr("keepstep.storage.buffers.cache_budget", lambda: 0)
-        monkeypatch.setattr(Stored, "unchanged", lambda _: True)
+        monkeypatch.setattr(OpenCheckpoint, "unchanged", lambda _: True)
     with pytest.raises(keepstep.PartialRestoreError, match="may have changed: x"):
         Checkpoint(x=np.zeros(9)).restore(path)
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep.formats.torch_save import private
+from keepstep.formats.foreign.torch_save import private
 from tests.support import files
 from tests.support.compare import assert_same
 

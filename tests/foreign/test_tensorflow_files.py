@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keepstep
-from keepstep.formats.tensorflow import coding, messages, table, tensors
+from keepstep.formats.foreign.tensorflow import coding, messages, table, tensors
 from keepstep.storage.local import LocalStore
 from tests.support import files
 from tests.support.compare import assert_same

@@ -9,7 +9,7 @@ from torch import nn
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
-from keepstep.formats.stored import Stored
+from keepstep.formats.opened import OpenCheckpoint
 from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.models import weights
@@ -104,9 +104,11 @@ def test_a_damaged_file_is_not_linked(run, offset):
 
 
 def test_a_file_is_verified_before_its_first_link_in_each_process_and_only_then(run, monkeypatch):
-    calls, verify = [], Stored.verify_file
+    calls, verify = [], OpenCheckpoint.verify_file
     monkeypatch.setattr(
-        Stored, "verify_file", lambda self, *a: calls.append(self.head.step) or verify(self, *a)
+        OpenCheckpoint,
+        "verify_file",
+        lambda self, *a: calls.append(self.head.step) or verify(self, *a),
     )
     for steps in ((1, 2, 3), (4, 5)):
         manager = frozen_run(run)

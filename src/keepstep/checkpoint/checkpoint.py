@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from keepstep import pending
 from keepstep.checkpoint import restoring
 from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import listed
-from keepstep.graph import pending, registry
+from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter
-from keepstep.graph.rules import Rename, Rules, Transform
+from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
 

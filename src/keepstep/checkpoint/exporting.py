@@ -5,17 +5,18 @@ from collections.abc import Callable, Container
 from itertools import accumulate
 from typing import NamedTuple
 
-from keepstep.checkpoint.state_dicts import StateDicts
 from keepstep.errors import CorruptError, UnsupportedError, listed
-from keepstep.formats import parts, recognise, safetensors
-from keepstep.formats.streams import Drafts
+from keepstep.formats import parts, recognise
+from keepstep.formats.foreign import safetensors
+from keepstep.formats.foreign.state_dicts import StateDicts
+from keepstep.formats.foreign.streams import TempFiles
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body, Head
 from keepstep.storage import contents
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store
 
 
@@ -39,37 +40,43 @@ class _Target(NamedTuple):
 
     dtypes: Container[str]
     left_out: list[str]
-    write: Callable[[Drafts, str, Head, bool, Progress], None]
+    write: Callable[[TempFiles, str, Head, bool, ProgressListener], None]
 
 
 def _as_safetensors(body: Body, payloads: list[Payload]) -> _Target:
     flat = StateDicts(body)
     flat.flatten()
 
-    def write(drafts: Drafts, path: str, _: Head, __: bool, progress: Progress) -> None:
+    def write(
+        temp_files: TempFiles, path: str, _: Head, __: bool, progress: ProgressListener
+    ) -> None:
         tensors = {name: (body.arrays[i], payloads[i]) for name, i in flat.named.items()}
-        safetensors.write(drafts, path, tensors | flat.numbers, flat.notes, progress)
+        safetensors.write(temp_files, path, tensors | flat.numbers, flat.notes, progress)
 
     return _Target(safetensors.CODES, flat.left_out, write)
 
 
 def _as_torch(body: Body, payloads: list[Payload]) -> _Target:
-    from keepstep.formats.torch_save import writer
+    from keepstep.formats.foreign.torch_save import writer
 
     nested = StateDicts(body)
     tree = nested.tree()
 
-    def write(drafts: Drafts, path: str, _: Head, __: bool, progress: Progress) -> None:
-        writer.write(drafts, path, tree, body.arrays, payloads, progress)
+    def write(
+        temp_files: TempFiles, path: str, _: Head, __: bool, progress: ProgressListener
+    ) -> None:
+        writer.write(temp_files, path, tree, body.arrays, payloads, progress)
 
     return _Target(writer.DTYPES, nested.left_out, write)
 
 
 def _as_tensorflow(body: Body, payloads: list[Payload]) -> _Target:
-    from keepstep.formats.tensorflow import tensors, writer
+    from keepstep.formats.foreign.tensorflow import tensors, writer
 
-    def write(drafts: Drafts, path: str, head: Head, counted: bool, progress: Progress) -> None:
-        writer.write(drafts, path, head, body, payloads, counted, progress)
+    def write(
+        temp_files: TempFiles, path: str, head: Head, counted: bool, progress: ProgressListener
+    ) -> None:
+        writer.write(temp_files, path, head, body, payloads, counted, progress)
 
     return _Target(tensors.CODES, [], write)
 
@@ -113,9 +120,11 @@ class Export:
         for index, end in zip(order, accumulate(self.sizes[i] for i in order), strict=True):
             self._payloads[index] = staged.image[end - self.sizes[index] : end]
 
-    def write(self, store: Store, path: str, head: Head, progress: Progress, counted: bool) -> None:
+    def write(
+        self, store: Store, path: str, head: Head, progress: ProgressListener, counted: bool
+    ) -> None:
         """Write durably, in place of what is there. `counted` is for one save of a series."""
-        drafts = Drafts(store, store.split(path)[0])
-        head.save_id, head.data_size = drafts.save_id, sum(self.sizes)
-        with drafts.held():
-            self._write(drafts, path, head, counted, progress)
+        temp_files = TempFiles(store, store.split(path)[0])
+        head.save_id, head.data_size = temp_files.save_id, sum(self.sizes)
+        with temp_files.held():
+            self._write(temp_files, path, head, counted, progress)

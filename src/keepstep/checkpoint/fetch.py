@@ -7,15 +7,15 @@ from msgspec import structs
 
 from keepstep.errors import UnsupportedError
 from keepstep.formats import parts
-from keepstep.formats.stored import Source, Stored
-from keepstep.graph.rules import Transform
+from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest import dtypes
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Box, Chunk
-from keepstep.ranks.meeting import Meeting
+from keepstep.match.rules import Transform
+from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.storage import buffers
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressBar
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
 
@@ -29,14 +29,14 @@ class StoredFetch:
 
     def __init__(
         self,
-        stored: Stored,
+        stored: OpenCheckpoint,
         transform: Transform | None = None,
         progress: bool | None = False,
         *,
         owned: bool = True,
     ) -> None:
         self.stored, self._transform, self._show, self._owned = stored, transform, progress, owned
-        self.meeting: Meeting | None = None
+        self.rendezvous: Rendezvous | None = None
         self._files_checked = False
         self._spool: tuple[Spool, int] | None = None
 
@@ -69,7 +69,7 @@ class StoredFetch:
             return array
         if self._spool is None:
             self._spool = Spool(), len(stored.sources)
-            stored.sources.append(Source(Spool.path, self._spool[0]))
+            stored.sources.append(OpenFile(Spool.path, self._spool[0]))
         (spool, file), index = self._spool, len(stored.chunks)
         stored.chunks.append(
             [
@@ -84,8 +84,8 @@ class StoredFetch:
         return self.stored.window(array, box)
 
     def agree(self) -> None:
-        if self.meeting is not None:
-            self.meeting.agree("restoring")
+        if self.rendezvous is not None:
+            self.rendezvous.agree("restoring")
 
     def same(self, first: int, second: int) -> bool:
         return self.stored.fingerprint(first) == self.stored.fingerprint(second)
@@ -109,11 +109,13 @@ class StoredFetch:
         """Verify arrays that are not going to be read again."""
         if not self._files_checked:
             self.stored.check_files(
-                *((self.meeting.rank, self.meeting.size) if self.meeting else ())
+                *((self.rendezvous.rank, self.rendezvous.size) if self.rendezvous else ())
             )
             self._files_checked = True
         unique = dict.fromkeys(arrays)
-        with Progress(f"Verifying {self.stored.path}", self._size(unique), self._show) as progress:
+        with ProgressBar(
+            f"Verifying {self.stored.path}", self._size(unique), self._show
+        ) as progress:
             self.stored.verify(unique, progress)
 
     def load(self, targets: list[tuple[int, Payload]], *, verified: bool) -> None:
@@ -122,7 +124,7 @@ class StoredFetch:
         stored, size = self.stored, self._size(array for array, _ in targets)
         # Bytes that were hashed a moment ago, and are still in the page cache, are those bytes.
         trusted = verified and size <= buffers.cache_budget() and stored.unchanged()
-        with Progress(f"Restoring {stored.path}", size, self._show) as progress:
+        with ProgressBar(f"Restoring {stored.path}", size, self._show) as progress:
             stored.load(targets, progress, check=not trusted)
             if trusted and not stored.unchanged():
                 stored.load(targets, progress)
@@ -130,7 +132,7 @@ class StoredFetch:
     def read_box(self, array: int, box: Box, out: memoryview) -> None:
         self.stored.read_box(array, box, out)
 
-    def repoint(self, other: Stored, moved: dict[int, int]) -> None:
+    def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
         """Read the `moved` arrays from another checkpoint, and let go of this one's files."""
         self.stored.repoint(other, moved)
         self._spool = None

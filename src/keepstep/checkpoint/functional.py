@@ -9,13 +9,13 @@ from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.errors import UnsupportedError
 from keepstep.graph import live, registry
 from keepstep.graph.adapter import ArrayAdapter
-from keepstep.graph.apply import apply
-from keepstep.graph.build import Builder
 from keepstep.graph.capture import Capture
-from keepstep.graph.plan import Derived, Plan, make_all, make_checked
-from keepstep.graph.rules import Rules
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
+from keepstep.match.apply import apply
+from keepstep.match.build import Builder
+from keepstep.match.plan import Derived, Plan, make_all, make_checked
+from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
 

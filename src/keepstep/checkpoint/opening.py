@@ -3,22 +3,22 @@
 import re
 
 from keepstep.checkpoint import background, catalog
-from keepstep.checkpoint.describing import describe
 from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, warn
 from keepstep.formats import guests, recognise
+from keepstep.formats.foreign.describing import describe
+from keepstep.formats.foreign.tensorflow.names import STATE
 from keepstep.formats.guests import Guest
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.reader import Folder, State
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.recognise import Found
-from keepstep.formats.stored import Stored
-from keepstep.formats.tensorflow.names import STATE
 from keepstep.storage.store import Store
 
 _ATTEMPTS = 20
 _READABLE = "keepstep, TensorFlow, safetensors, torch.save or .npz"
 
 
-def open_path(store: Store, path: str) -> Stored:
+def open_path(store: Store, path: str) -> OpenCheckpoint:
     """Open a checkpoint, or the latest one of a run folder."""
     background.wait_for(path)
     for _ in range(_ATTEMPTS - 1):

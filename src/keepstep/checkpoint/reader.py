@@ -6,13 +6,13 @@ import numpy as np
 
 from keepstep.checkpoint import restoring
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, printable, warn
-from keepstep.formats.stored import Stored
-from keepstep.graph.build import Builder
-from keepstep.graph.plan import Plan, make_checked
-from keepstep.graph.rules import Rules
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.saved import METADATA
 from keepstep.manifest.schema import ArrayRef, NodeRef
+from keepstep.match.build import Builder
+from keepstep.match.plan import Plan, make_checked
+from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location
 
@@ -24,7 +24,7 @@ class Reader:
     `close`, to let go of its files at once.
     """
 
-    def __init__(self, stored: Stored, options: CheckpointOptions | None = None) -> None:
+    def __init__(self, stored: OpenCheckpoint, options: CheckpointOptions | None = None) -> None:
         self._stored, self._graph = stored, stored.graph
         self._options = options
         self._arrays = {info.key: index for index, info in enumerate(stored.graph.arrays)}
@@ -126,7 +126,7 @@ class Reader:
         return f"<Reader of {printable(self.path)}: {len(self.keys()):,} arrays, {size:,} bytes>"
 
 
-def check_all(stored: Stored, options: CheckpointOptions | None) -> None:
+def check_all(stored: OpenCheckpoint, options: CheckpointOptions | None) -> None:
     """Check every byte of a checkpoint that can be checked."""
     restoring.fetch_for(stored, Rules(), options).check(list(range(len(stored.graph.arrays))))
     for ragged in stored.ragged.values():

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from keepstep.checkpoint import opening, worlds
+from keepstep import job, pending
+from keepstep.checkpoint import opening
 from keepstep.checkpoint.fetch import StoredFetch
 from keepstep.errors import NotFoundError, listed, warn
-from keepstep.formats.stored import Stored
-from keepstep.graph import pending
-from keepstep.graph.restoration import Restoration
-from keepstep.graph.rules import Rules
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
+from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
-from keepstep.ranks.meeting import Meeting
+from keepstep.pending.restoration import Restoration
+from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
@@ -25,28 +25,28 @@ _NO_SHARED_DISK = (
 )
 
 
-def open_stored(path: Location, options: CheckpointOptions | None = None) -> Stored:
+def open_stored(path: Location, options: CheckpointOptions | None = None) -> OpenCheckpoint:
     """Open the checkpoint at a path, or the latest of the run folder there, in this process."""
     stored = _open(*locate(path, options), lambda _: (0, 1))
     report_ranks(stored)
     return stored
 
 
-def open_listing(path: Location, options: CheckpointOptions | None = None) -> Stored:
+def open_listing(path: Location, options: CheckpointOptions | None = None) -> OpenCheckpoint:
     """As `open_stored`, but reading no more than it takes to list the arrays."""
     return _open(*locate(path, options), lambda _: (0, 1), complete=False)
 
 
 def _open(
-    store: Store, path: str, seat: Callable[[int], tuple[int, int]], *, complete: bool = True
-) -> Stored:
-    """`seat` gives the rank and the number of ranks to read as, from the number that saved."""
+    store: Store, path: str, rank_view: Callable[[int], tuple[int, int]], *, complete: bool = True
+) -> OpenCheckpoint:
+    """`rank_view` gives the rank and the number of ranks to read as, from the number that saved."""
     with walking():
         stored = opening.open_path(store, path)
         try:
             if complete:
                 stored.complete()
-            stored.take_seat(*seat(len(stored.body.ranks) or 1))
+            stored.view_as_rank(*rank_view(len(stored.body.ranks) or 1))
         except BaseException:
             stored.close()
             raise
@@ -66,55 +66,59 @@ def opened(
 
     The files are closed if the block fails. There are none if the path is `None`.
     """
-    job = worlds.job(options)
-    world = job if together and not (options and options.local) else World()
+    everyone = job.all_ranks(options)
+    world = everyone if together and not (options and options.local) else World()
 
-    def seat(saved: int) -> tuple[int, int]:
+    def rank_view(saved: int) -> tuple[int, int]:
         if rank is not None and not 0 <= rank < saved:
             raise NotFoundError(f"{path} has no rank {rank}. It was saved by {saved}.")
         if rank is not None:
             return rank, saved
-        return (job.rank, job.size) if world.size > 1 or saved == job.size else (0, 1)
+        return (
+            (everyone.rank, everyone.size) if world.size > 1 or saved == everyone.size else (0, 1)
+        )
 
-    with worlds.meet(world, options) as meeting, ExitStack() as stack:
-        stored = _open_on_all(meeting, stack, path, options, seat)
+    with job.meet(world, options) as rendezvous, ExitStack() as stack:
+        stored = _open_on_all(rendezvous, stack, path, options, rank_view)
         if stored is None:
             yield None
         else:
             fetch = fetch_for(stored, rules, options)
-            fetch.meeting = meeting
+            fetch.rendezvous = rendezvous
             try:
                 yield fetch
             except BaseException:
                 stored.close()
                 raise
             finally:
-                fetch.meeting = None
-        meeting.agree("ending a restore")
+                fetch.rendezvous = None
+        rendezvous.agree("ending a restore")
 
 
 def _open_on_all(
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     stack: ExitStack,
     path: Location | None,
     options: CheckpointOptions | None,
-    seat: Callable[[int], tuple[int, int]],
-) -> Stored | None:
+    rank_view: Callable[[int], tuple[int, int]],
+) -> OpenCheckpoint | None:
     """Rank 0 chooses the checkpoint, so that a save in between cannot set the ranks apart."""
-    first: list[Stored] = []
+    first: list[OpenCheckpoint] = []
 
     def choose() -> tuple[str, str, str] | None:
         if path is None:
             return None
         store, given = locate(path, options)
-        first.append(_open(stack.enter_context(worlds.reach(meeting, store, options)), given, seat))
+        first.append(
+            _open(stack.enter_context(job.reach(rendezvous, store, options)), given, rank_view)
+        )
         folder, name = store.split(first[0].path)
         return first[0].path, name if folder == given else "", first[0].head.save_id
 
-    chosen = meeting.decide("beginning a restore", choose)
-    if meeting.rank == 0:
+    chosen = rendezvous.decide("beginning a restore", choose)
+    if rendezvous.rank == 0:
         return first[0] if first else None
-    if worlds.relays(meeting.rank, options):
+    if job.relays(rendezvous.rank, options):
         store, own = locate(chosen[0], options) if chosen else (None, "")
     elif (path is None) != (chosen is None):
         raise NotFoundError(f"Only some ranks were given a checkpoint. {_NO_SHARED_DISK}")
@@ -124,7 +128,7 @@ def _open_on_all(
     if store is None or chosen is None:
         return None
     try:
-        stored = _open(stack.enter_context(worlds.reach(meeting, store, options)), own, seat)
+        stored = _open(stack.enter_context(job.reach(rendezvous, store, options)), own, rank_view)
     except NotFoundError as error:
         raise NotFoundError(f"{error} {_NO_SHARED_DISK}") from None
     if stored.head.save_id != chosen[2]:
@@ -136,16 +140,16 @@ def _open_on_all(
     return stored
 
 
-def report_ranks(stored: Stored, wanted: Callable[[str], bool] = lambda _: True) -> None:
+def report_ranks(stored: OpenCheckpoint, wanted: Callable[[str], bool] = lambda _: True) -> None:
     """Warn of the values that a change in the number of ranks has left without their own."""
-    if (seat := stored.seat) is None:
+    if (rank_view := stored.rank_view) is None:
         return
-    kept = list(filter(wanted, seat.unmapped))
-    chosen = [path for path in seat.differing if wanted(path) and path not in kept]
-    notes = [f"{stored.path} was saved by another number of ranks, {seat.saved_size}."]
+    kept = list(filter(wanted, rank_view.unmapped))
+    chosen = [path for path in rank_view.differing if wanted(path) and path not in kept]
+    notes = [f"{stored.path} was saved by another number of ranks, {rank_view.saved_size}."]
     if chosen:
         notes.append(
-            f"These differed between them, and are rank {seat.source}'s: {listed(chosen)}."
+            f"These differed between them, and are rank {rank_view.source}'s: {listed(chosen)}."
         )
     if kept:
         notes.append(f"These were each rank's own, and stay as they are here: {listed(kept)}.")
@@ -154,7 +158,7 @@ def report_ranks(stored: Stored, wanted: Callable[[str], bool] = lambda _: True)
 
 
 def fetch_for(
-    stored: Stored, rules: Rules, options: CheckpointOptions | None, *, owned: bool = True
+    stored: OpenCheckpoint, rules: Rules, options: CheckpointOptions | None, *, owned: bool = True
 ) -> StoredFetch:
     """Access to a checkpoint's bytes, as a restore needs it."""
     return StoredFetch(stored, rules.transform, options.progress if options else None, owned=owned)
@@ -179,8 +183,8 @@ def restore_once(root: Any, fetch: StoredFetch, rules: Rules) -> tuple[Any, Rest
     return result, restoration
 
 
-def report_restored(stored: Stored, restoration: Restoration) -> None:
+def report_restored(stored: OpenCheckpoint, restoration: Restoration) -> None:
     """`report_ranks`, for just what a restore has used."""
-    if stored.seat is not None:
+    if stored.rank_view is not None:
         unused = [found.path for found in restoration.ledger.claims.unclaimed(restoration.graph)]
         report_ranks(stored, lambda path: not any(paths.is_under(path, top) for top in unused))

@@ -9,31 +9,32 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from keepstep.checkpoint import background, catalog, exporting, worlds
+from keepstep import job, pending
+from keepstep.adapters.sessions import within
+from keepstep.checkpoint import background, catalog, exporting
 from keepstep.checkpoint.background import Flight
 from keepstep.checkpoint.exporting import Export
 from keepstep.checkpoint.fetch import StoredFetch
-from keepstep.checkpoint.sessions import within
 from keepstep.errors import KeepstepError, UnsupportedError, listed, printable
 from keepstep.formats.native import commit, reader, sharing, together, writer
 from keepstep.formats.native.incremental import Baseline
 from keepstep.formats.native.sharing import Share
-from keepstep.graph import live, pending
+from keepstep.graph import live
 from keepstep.graph.capture import Capture
-from keepstep.graph.carry import Carrier
-from keepstep.graph.restoration import Restoration
 from keepstep.graph.walking import walking
 from keepstep.manifest import boxes
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.schema import FORMAT_VERSION, Body, Head
 from keepstep.options import CheckpointOptions
-from keepstep.ranks.meeting import Meeting
+from keepstep.pending.graft import PendingGraft
+from keepstep.pending.restoration import Restoration
+from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressBar
 from keepstep.storage.store import Store
 
-_Carried = list[tuple[Restoration, Carrier]]
+_Carried = list[tuple[Restoration, PendingGraft]]
 
 
 @dataclass
@@ -54,7 +55,9 @@ class Request:
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     baseline: Baseline | None = None
-    around: Callable[[Meeting], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    around: Callable[[Rendezvous], contextlib.AbstractContextManager[object]] = (
+        contextlib.nullcontext
+    )
     check: Callable[[], None] = lambda: None
     counted: bool = False
     session: Any = None
@@ -104,36 +107,39 @@ class SaveQueue:
         with self._lock:
             self.wait()
             background.wait_for(request.path)
-            world = worlds.world_of(request.options)
-            with worlds.meet(world, request.options) as meeting:
-                if meeting.rank == 0:
+            world = job.world_of(request.options)
+            with job.meet(world, request.options) as rendezvous:
+                if rendezvous.rank == 0:
                     _check_target(request)
                 with walking(), within(request.session):
                     captured, carried = _capture(root, request.metadata)
-                    draft = _draft(meeting, captured, request)
+                    draft = _draft(rendezvous, captured, request)
                     if not blocking:
                         (draft.draft if isinstance(draft, Share) else draft).stage(self._staging)
                 work = partial(_write, request, draft, _head(request), carried, blocking)
                 if blocking:
-                    work(meeting)
+                    work(rendezvous)
                 else:
-                    channel = meeting.decide("handing a save over", worlds.take_channel)
+                    channel = rendezvous.decide("handing a save over", job.take_channel)
                     self._flight = Flight(
                         request.path, partial(_apart, work, world, request.options, channel)
                     )
-        for restoration, carrier in carried:
-            restoration.warn_once(carried=carrier.complete)
+        for restoration, graft in carried:
+            restoration.warn_once(carried=graft.complete)
 
 
 def _apart(
-    work: Callable[[Meeting], None], world: World, options: CheckpointOptions | None, channel: str
+    work: Callable[[Rendezvous], None],
+    world: World,
+    options: CheckpointOptions | None,
+    channel: str,
 ) -> None:
     """Write in the background, on a channel that nothing else uses meanwhile."""
     try:
-        with worlds.meet(world, options, channel) as meeting:
-            work(meeting)
+        with job.meet(world, options, channel) as rendezvous:
+            work(rendezvous)
     finally:
-        worlds.free_channel(channel)
+        job.free_channel(channel)
 
 
 def _check_target(request: Request) -> None:
@@ -144,12 +150,14 @@ def _check_target(request: Request) -> None:
         exporting.check_target(request.store, request.path, request.format)
 
 
-def _draft(meeting: Meeting, captured: Captured, request: Request) -> writer.Draft | Export | Share:
+def _draft(
+    rendezvous: Rendezvous, captured: Captured, request: Request
+) -> writer.Draft | Export | Share:
     body, payloads, _ = captured
-    if meeting.size > 1 and request.format == "keepstep":
+    if rendezvous.size > 1 and request.format == "keepstep":
         label = f"saving {printable(request.store.split(request.path)[1])}"
-        return sharing.share(meeting, label, body, payloads)
-    if meeting.size > 1:
+        return sharing.share(rendezvous, label, body, payloads)
+    if rendezvous.size > 1:
         raise UnsupportedError(
             f"Only one process can write the {request.format} format. Do so on one rank, with "
             "CheckpointOptions(local=True); or save in keepstep's format, and convert that."
@@ -183,12 +191,12 @@ def _capture(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[Captured, _
     entry = capture.walk(root)
     for restoration, opened in reversed(scans):  # The newest restore's values win.
         if restoration.open and not restoration.quiet:
-            carrier = Carrier(
+            graft = PendingGraft(
                 capture, restoration.graph, restoration.fetch, restoration.ledger, opened
             )
-            carrier.graft()
-            if carrier.involved:
-                carried.append((restoration, carrier))
+            graft.graft()
+            if graft.involved:
+                carried.append((restoration, graft))
     notes = None if metadata is None else capture.visit(_checked(metadata), "metadata", 0)
     return Captured(capture.body(entry, notes), capture.payloads), carried
 
@@ -216,31 +224,31 @@ def _write(
     head: Head,
     carried: _Carried,
     show: bool,
-    meeting: Meeting,
+    rendezvous: Rendezvous,
 ) -> None:
     path, options, baseline = request.path, request.options, request.baseline
     size = sum((draft.draft if isinstance(draft, Share) else draft).sizes)
-    wanted = (options.progress if options else None) if show and meeting.rank == 0 else False
-    with request.around(meeting), worlds.reach(meeting, request.store, options) as store:
-        if meeting.rank == 0:
+    wanted = (options.progress if options else None) if show and rendezvous.rank == 0 else False
+    with request.around(rendezvous), job.reach(rendezvous, request.store, options) as store:
+        if rendezvous.rank == 0:
             head.order = catalog.next_order(store, store.split(path)[0])
         if options and options.io_device:  # The others may spell it for a disk of their own.
-            path = meeting.decide("placing a save", lambda: request.path)
-        with Progress(f"Saving {path}", size, wanted) as progress, _explained(path):
+            path = rendezvous.decide("placing a save", lambda: request.path)
+        with ProgressBar(f"Saving {path}", size, wanted) as progress, _explained(path):
             if isinstance(draft, Export):
                 draft.write(store, path, head, progress, request.counted)
                 return  # What is pending stays in the files that it came from, which are open.
             if isinstance(draft, Share):
-                together.write(meeting, store, path, draft, head, progress, baseline)
+                together.write(rendezvous, store, path, draft, head, progress, baseline)
             else:
                 writer.write(store, path, draft, head, progress, baseline)
-        for restoration, carrier in carried:
-            if carrier.complete and carrier.movable and not worlds.relays(meeting.rank, options):
-                moved = carrier.moved
+        for restoration, graft in carried:
+            if graft.complete and graft.movable and not job.relays(rendezvous.rank, options):
+                moved = graft.moved
                 if isinstance(draft, Share):
                     moved = {old: draft.index[new] for old, new in moved.items()}
                 _repoint(restoration, moved, request, head.save_id)
-    meeting.agree("ending a save")
+    rendezvous.agree("ending a save")
 
 
 @contextlib.contextmanager

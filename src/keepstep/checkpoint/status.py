@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from keepstep.adapters.sessions import within
 from keepstep.checkpoint.functional import list_objects
-from keepstep.checkpoint.sessions import within
 from keepstep.errors import listed, printable
-from keepstep.graph import checks, registry
-from keepstep.graph.restoration import Restoration
+from keepstep.graph import registry
+from keepstep.match import checks
+from keepstep.pending.restoration import Restoration
 
 
 class RestoreStatus:

@@ -13,7 +13,7 @@ import typer
 
 import keepstep
 from keepstep.cli import convert, diff, runs, show, terminal
-from keepstep.cli.terminal import FAULT, MISUSE, Report, Styled
+from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
 from keepstep.errors import CorruptError, KeepstepError, MismatchError
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -46,7 +46,9 @@ class Mode(Enum):
     MAX = "max"
 
 
-Source = Annotated[str, typer.Argument(help="A checkpoint, or a run folder for its latest.")]
+CheckpointPath = Annotated[
+    str, typer.Argument(help="A checkpoint, or a run folder for its latest.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace a checkpoint that is there.")]
 To = Annotated[
@@ -94,7 +96,7 @@ def _ls(
 
 @app.command("show")
 def _show(
-    path: Source,
+    path: CheckpointPath,
     filter: Annotated[
         list[str] | None,
         typer.Option(
@@ -120,8 +122,8 @@ def _verify(
 
 @app.command("diff")
 def _diff(
-    a: Source,
-    b: Source,
+    a: CheckpointPath,
+    b: CheckpointPath,
     select: Select = "",
     select_a: Annotated[str, typer.Option(metavar="PATH", help="As --select, for A alone.")] = "",
     select_b: Annotated[str, typer.Option(metavar="PATH", help="As --select, for B alone.")] = "",
@@ -136,7 +138,7 @@ def _diff(
 
 @app.command("convert")
 def _convert(
-    source: Source,
+    source: CheckpointPath,
     target: Annotated[str, typer.Argument(help="Where to write.")],
     to: To = None,
     select: Select = "",
@@ -168,7 +170,7 @@ def _average(
     _finish(lambda: convert.run(sources, job), json)
 
 
-def _finish(work: Callable[[], Report], json: bool) -> NoReturn:
+def _finish(work: Callable[[], CommandResult], json: bool) -> NoReturn:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", keepstep.KeepstepWarning)
@@ -179,7 +181,9 @@ def _finish(work: Callable[[], Report], json: bool) -> NoReturn:
             raise typer.Exit(_INTERRUPTED) from None
         except Exception as error:
             status = FAULT if isinstance(error, CorruptError | MismatchError) else MISUSE
-            report = Report([], {"error": _explain(error), "type": type(error).__name__}, status)
+            report = CommandResult(
+                [], {"error": _explain(error), "type": type(error).__name__}, status
+            )
             _tell("error", "red", report.data["error"])
     try:
         if json or report.lines:

@@ -5,13 +5,14 @@ import os
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from keepstep.checkpoint import converting, restoring
-from keepstep.checkpoint.reshaping import Reshaped
+from keepstep.checkpoint import restoring
 from keepstep.checkpoint.saving import Request
 from keepstep.cli import terminal
-from keepstep.cli.terminal import Report
+from keepstep.cli.terminal import CommandResult
+from keepstep.convert import converting
+from keepstep.convert.reshaping import Reshaped
 from keepstep.errors import UnsupportedError, listed, warn
-from keepstep.formats.tensorflow.names import INDEX
+from keepstep.formats.foreign.tensorflow.names import INDEX
 from keepstep.manifest import dtypes
 from keepstep.manifest.saved import size_of
 from keepstep.options import CheckpointOptions
@@ -38,7 +39,7 @@ class Job(NamedTuple):
     force: bool
 
 
-def run(sources: list[str], job: Job) -> Report:
+def run(sources: list[str], job: Job) -> CommandResult:
     """Write the mean of the sources, which for one source is that one."""
     target, format, select, renames, cast, force = job
     ending = os.path.splitext(target)[1].lower()
@@ -66,7 +67,7 @@ def run(sources: list[str], job: Job) -> Report:
         "size": size,
         "left_out": left_out,
     }
-    return Report([terminal.paint(f"Wrote {terminal.short_path(path)}: {what}")], data)
+    return CommandResult([terminal.paint(f"Wrote {terminal.short_path(path)}: {what}")], data)
 
 
 def _move(rename: str) -> tuple[str, str]:

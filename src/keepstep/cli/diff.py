@@ -4,20 +4,23 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from keepstep.checkpoint import items, restoring
-from keepstep.checkpoint.items import Item, PieceReader
-from keepstep.checkpoint.reshaping import Reshaped
+from keepstep.checkpoint import restoring
 from keepstep.cli import measures, terminal
-from keepstep.cli.terminal import FAULT, FINE, Cell, Report, Styled
-from keepstep.formats.stored import Stored
-from keepstep.graph.report import spec
+from keepstep.cli.terminal import FAULT, FINE, Cell, CommandResult, Styled
+from keepstep.convert import items
+from keepstep.convert.items import Item, PieceReader
+from keepstep.convert.reshaping import Reshaped
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest.saved import size_of
-from keepstep.storage.progress import Progress
+from keepstep.match.report import spec
+from keepstep.storage.progress import ProgressBar, ProgressListener
 
 _Facts = dict[str, Any]
 
 
-def run(first: str, second: str, selects: tuple[str, str], tolerance: float | None) -> Report:
+def run(
+    first: str, second: str, selects: tuple[str, str], tolerance: float | None
+) -> CommandResult:
     """Compare arrays and plain values by path."""
     with closing(restoring.open_stored(first)) as a, closing(restoring.open_stored(second)) as b:
         old, new = _items(a, selects[0]), _items(b, selects[1])
@@ -33,7 +36,7 @@ def run(first: str, second: str, selects: tuple[str, str], tolerance: float | No
         paired = list(distinct.values())
         total = sum(_facts(a, item).get("size", 0) for item in paired)
         readers, changed = (PieceReader(a), PieceReader(b)), []
-        with Progress("Comparing", total, None) as progress:
+        with ProgressBar("Comparing", total, None) as progress:
             for item in paired:
                 if change := _change(readers, item, pairs[item.path], tolerance, progress):
                     changed.append(change)
@@ -46,15 +49,15 @@ def run(first: str, second: str, selects: tuple[str, str], tolerance: float | No
     lines = [*terminal.table(rows), f"{counts}, {same:,} the same"]
     if removed and added and not paired:
         lines.append("No path is in both. Line them up with --select-a or --select-b.")
-    return Report(lines, data | {"same": same}, FAULT if rows else FINE)
+    return CommandResult(lines, data | {"same": same}, FAULT if rows else FINE)
 
 
-def _items(stored: Stored, select: str) -> list[Item]:
+def _items(stored: OpenCheckpoint, select: str) -> list[Item]:
     part = Reshaped(stored, select)
     return list(items.items(part.graph(), part.root))
 
 
-def _facts(stored: Stored, item: Item) -> _Facts:
+def _facts(stored: OpenCheckpoint, item: Item) -> _Facts:
     if item.array is None:
         return {"value": item.value}
     info = stored.graph.arrays[item.array]
@@ -66,7 +69,7 @@ def _change(
     old: Item,
     new: Item,
     tolerance: float | None,
-    progress: Progress,
+    progress: ProgressListener,
 ) -> _Facts | None:
     a, b = _facts(readers[0].stored, old), _facts(readers[1].stored, new)
     change: _Facts = {"path": old.path, "a": a, "b": b}

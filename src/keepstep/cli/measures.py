@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.checkpoint import items
-from keepstep.checkpoint.items import PieceReader
+from keepstep.convert import items
+from keepstep.convert.items import PieceReader
 from keepstep.manifest import dtypes
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressListener
 
 
 @dataclass
@@ -47,7 +47,7 @@ def _wide(window: dtypes.Array) -> dtypes.Array:
     return window.astype(complex if window.dtype.kind == "c" else float)
 
 
-def stats(reader: PieceReader, array: int, progress: Progress) -> Stats:
+def stats(reader: PieceReader, array: int, progress: ProgressListener) -> Stats:
     """The statistics of an array. One that is not of numbers is only checked."""
     info, found = reader.stored.graph.arrays[array], Stats()
     count, total, scale = 0, 0.0, max(math.prod(info.shape), 1)
@@ -73,7 +73,7 @@ def stats(reader: PieceReader, array: int, progress: Progress) -> Stats:
 
 
 def difference(
-    first: PieceReader, a: int, second: PieceReader, b: int, progress: Progress
+    first: PieceReader, a: int, second: PieceReader, b: int, progress: ProgressListener
 ) -> Difference:
     """Compare two arrays of one shape. They have one dtype, or else are both of numbers."""
     one, other = first.stored.graph.arrays[a], second.stored.graph.arrays[b]

@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass, field
 from keepstep.checkpoint import catalog, opening, restoring
 from keepstep.checkpoint.reader import check_all
 from keepstep.cli import terminal
-from keepstep.cli.terminal import FAULT, FINE, MISUSE, Cell, Report, Styled
+from keepstep.cli.terminal import FAULT, FINE, MISUSE, Cell, CommandResult, Styled
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed
+from keepstep.formats.foreign.tensorflow.names import DATA
 from keepstep.formats.guests import number_of
 from keepstep.formats.native.reader import Folder, State
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.recognise import Found
-from keepstep.formats.stored import Stored
-from keepstep.formats.tensorflow.names import DATA
 from keepstep.policies import Best, Saved
 from keepstep.storage.locate import locate
 from keepstep.storage.store import Store
@@ -39,7 +39,7 @@ class _Row:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def _survey(location: str, check: Callable[[Stored], None]) -> list[_Row]:
+def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row]:
     """Open and check the checkpoint at a path, or each of the run there, oldest first."""
     store, path = locate(location)
     try:
@@ -56,7 +56,7 @@ def _survey(location: str, check: Callable[[Stored], None]) -> list[_Row]:
     return [row for row in rows if row.state != "gone"] + _incomplete(store, path, found)
 
 
-def _examine(store: Store, folder: Folder, check: Callable[[Stored], None]) -> _Row:
+def _examine(store: Store, folder: Folder, check: Callable[[OpenCheckpoint], None]) -> _Row:
     name, head = store.split(folder.path)[1], folder.head
     row = _Row(name, folder.path, step=number_of(name))
     try:
@@ -101,9 +101,9 @@ def _status(rows: list[_Row]) -> int:
     return FAULT if "damaged" in states else MISUSE if "unreadable" in states else FINE
 
 
-def ls(location: str, metric: str | None, mode: str | None) -> Report:
+def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
     """List a run. Files are checked for their sizes and headers, and values are not read."""
-    rows = _survey(location, Stored.check_files)
+    rows = _survey(location, OpenCheckpoint.check_files)
     sound = [row for row in rows if row.state == "ok"]
     names = list(dict.fromkeys(name for row in rows for name in row.metrics))
     if metric is not None and metric not in names:
@@ -142,7 +142,7 @@ def ls(location: str, metric: str | None, mode: str | None) -> Report:
         "best": best and best.path,
         "best_by": policy and {"metric": policy.metric, "mode": policy.mode},
     }
-    return Report(text, data, _status(rows))
+    return CommandResult(text, data, _status(rows))
 
 
 def _policy(metric: str | None, mode: str | None, names: list[str]) -> Best | None:
@@ -163,7 +163,7 @@ def _age(saved: float | None) -> str:
     return f"{seconds // length:.0f} {unit}"
 
 
-def verify(location: str) -> Report:
+def verify(location: str) -> CommandResult:
     """Read every byte of a checkpoint, or of each in a run."""
     rows = _survey(location, lambda stored: check_all(stored, None))
     lines: list[list[Cell]] = []
@@ -176,4 +176,6 @@ def verify(location: str) -> Report:
             state = Styled("unchecked", "yellow")
             detail = "its layout is sound, but it has no checksums to verify its values by"
         lines.append([row.name, state, detail])
-    return Report(terminal.table(lines), {"checkpoints": list(map(asdict, rows))}, _status(rows))
+    return CommandResult(
+        terminal.table(lines), {"checkpoints": list(map(asdict, rows))}, _status(rows)
+    )

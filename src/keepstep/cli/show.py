@@ -6,14 +6,15 @@ from dataclasses import asdict, dataclass, field
 from math import prod
 from typing import Any
 
-from keepstep.checkpoint import items, restoring
+from keepstep.checkpoint import restoring
 from keepstep.cli import measures, terminal
-from keepstep.cli.terminal import Cell, Report, Styled
+from keepstep.cli.terminal import Cell, CommandResult, Styled
+from keepstep.convert import items
 from keepstep.errors import CorruptError, NotFoundError, warn
-from keepstep.formats.stored import Stored
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph.walking import walking
 from keepstep.manifest.saved import size_of
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressBar
 
 _Row = dict[str, Any]
 
@@ -27,7 +28,7 @@ class _Branch:
     values: int = 0
 
 
-def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Report:
+def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> CommandResult:
     """List arrays and values, reading the arrays only for their statistics."""
     with closing(restoring.open_listing(path)) as stored, walking():
         rows, indices = _rows(stored)
@@ -43,7 +44,7 @@ def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Repor
         arrays = [row for row in rows if "shape" in row and "same_as" not in row]
         if stats:
             reader = items.PieceReader(stored)
-            with Progress(f"Reading {stored.path}", sum(r["size"] for r in arrays), None) as bar:
+            with ProgressBar(f"Reading {stored.path}", sum(r["size"] for r in arrays), None) as bar:
                 for row in arrays:
                     if row["path"] in indices:
                         row["stats"] = asdict(measures.stats(reader, indices[row["path"]], bar))
@@ -60,10 +61,10 @@ def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Repor
             "size": sum(row["size"] for row in arrays),
             "items": rows,
         }
-        return Report([*_heading(data), *_tree(rows, stats, depth)], data)
+        return CommandResult([*_heading(data), *_tree(rows, stats, depth)], data)
 
 
-def _rows(stored: Stored) -> tuple[list[_Row], dict[str, int]]:
+def _rows(stored: OpenCheckpoint) -> tuple[list[_Row], dict[str, int]]:
     """A row for each array and value, and by path the index of each array."""
     faulty, rows = [source for source in stored.sources if source.fault], list[_Row]()
     for source in faulty[:3]:

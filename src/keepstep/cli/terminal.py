@@ -26,7 +26,7 @@ Cell = str | Styled
 
 
 @dataclass
-class Report:
+class CommandResult:
     """A command's result, for a person and for a program."""
 
     lines: list[str]

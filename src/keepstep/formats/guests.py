@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, warn
-from keepstep.formats import causes, recognise
-from keepstep.formats.foreign import blank_head
+from keepstep.formats import diagnose, recognise
+from keepstep.formats.foreign.opened import blank_head
+from keepstep.formats.foreign.tensorflow import names as tf_names
 from keepstep.formats.native.reader import Folder, State
-from keepstep.formats.tensorflow import names as tf_names
 from keepstep.manifest.schema import Head
 from keepstep.storage.store import Store
 
@@ -87,7 +87,7 @@ def _bundles(store: Store, run: str, names: list[str], wanted: Wanted) -> list[G
     real = {n for n in present if n in with_data or _is_table(store, store.join(run, n))}
     if not (real or has_state):
         return []
-    from keepstep.formats.tensorflow import state
+    from keepstep.formats.foreign.tensorflow import state
 
     try:
         listed = {one.name: one.time for one in state.read(store, run).listed} if has_state else {}
@@ -104,8 +104,8 @@ def _bundles(store: Store, run: str, names: list[str], wanted: Wanted) -> list[G
                 guests.append(guest)
         elif name == list(listed)[-1] and not any(name == other for other in names):
             index = store.join(run, name + tf_names.INDEX)
-            fault = causes.damaged(
-                index, f"{causes.absence(store, index)}, though it is the latest"
+            fault = diagnose.damaged(
+                index, f"{diagnose.absence(store, index)}, though it is the latest"
             )
             guests.append(Guest(store.join(run, name), State.DAMAGED, fault=str(fault)))
     return guests
@@ -115,7 +115,7 @@ def _is_state(store: Store, run: str, expected: bool) -> bool:
     # Plenty of other tools write something called checkpoint.
     try:
         with closing(store.open(store.join(run, tf_names.STATE))) as file:
-            return expected or b"model_checkpoint_path" in causes.start_of(file)
+            return expected or b"model_checkpoint_path" in diagnose.start_of(file)
     except (FileNotFoundError, IsADirectoryError):
         return False
 
@@ -129,7 +129,7 @@ def _is_table(store: Store, prefix: str) -> bool:
 
 
 def _bundle(store: Store, prefix: str, time: float) -> Guest:
-    from keepstep.formats.tensorflow import reader
+    from keepstep.formats.foreign.tensorflow import reader
 
     guest = partial(Guest, prefix)
     try:
@@ -154,7 +154,7 @@ def own_head(store: Store, path: str) -> Head | None:
 
 def delete(store: Store, guest: Guest) -> None:
     """Remove a checkpoint that is `own`."""
-    from keepstep.formats.tensorflow import writer
+    from keepstep.formats.foreign.tensorflow import writer
 
     writer.delete(store, guest.path)
 

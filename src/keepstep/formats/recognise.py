@@ -9,12 +9,13 @@ from typing import NamedTuple
 import msgspec
 
 from keepstep.errors import NotFoundError, UnsupportedError, listed
-from keepstep.formats import causes, safetensors
-from keepstep.formats.causes import MalformedError
-from keepstep.formats.foreign import Describe, Inventory
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign import safetensors
+from keepstep.formats.foreign.opened import Describe, ForeignIndex
+from keepstep.formats.foreign.tensorflow import names as tf_names
 from keepstep.formats.native.names import by_save
-from keepstep.formats.stored import Source, Stored
-from keepstep.formats.tensorflow import names as tf_names
+from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.storage.store import ReadFile, Store, read_range
 
 # How a file from before PyTorch 1.6 begins: a pickled number.
@@ -46,7 +47,7 @@ class Found(NamedTuple):
 
     format: str
     path: str
-    open: Callable[[Describe], Stored]
+    open: Callable[[Describe], OpenCheckpoint]
 
 
 class _ShardIndex(msgspec.Struct):
@@ -68,10 +69,10 @@ def file(store: Store, path: str) -> Found | None:
         return found
     if prefix and tf_names.DATA.fullmatch(name):
         index = store.join(folder, prefix + tf_names.INDEX)
-        raise causes.damaged(index, f"{causes.absence(store, index)}, though its data is there")
-    with causes.reading(path), contextlib.closing(store.open(path)) as opened:
-        start = causes.start_of(opened)
-        if cause := causes.stand_in(start):
+        raise diagnose.damaged(index, f"{diagnose.absence(store, index)}, though its data is there")
+    with diagnose.reading(path), contextlib.closing(store.open(path)) as opened:
+        start = diagnose.start_of(opened)
+        if cause := diagnose.stand_in(start):
             raise MalformedError(cause)
         if _SHARD_INDEX.fullmatch(name):
             return _sharded(store, path, opened)
@@ -117,8 +118,8 @@ def refuse_known(store: Store, path: str, names: list[str]) -> None:
 def explain_absence(store: Store, path: str) -> None:
     """Say why nothing is at a path, if what lies beside it tells."""
     for wanted in (path, path + tf_names.INDEX):
-        if causes.download_beside(store, wanted):
-            raise causes.damaged(wanted, causes.absence(store, wanted))
+        if diagnose.download_beside(store, wanted):
+            raise diagnose.damaged(wanted, diagnose.absence(store, wanted))
     folder, name = store.split(path)
     beside = re.compile(re.escape(name) + r"(\.data)?-0+-of-[0-9]+")
     try:
@@ -141,7 +142,7 @@ def _format_of(opened: ReadFile, start: bytes) -> str | None:
     if _OLD_TORCH.match(start):
         return "torch"
     if start.startswith((b"PK\3\4", b"PK\5\6")):
-        from keepstep.formats import zips
+        from keepstep.formats.foreign import zips
 
         members = zips.open_archive(opened).namelist()
         if any(member.endswith("/data.pkl") for member in members):
@@ -158,7 +159,7 @@ def _format_of(opened: ReadFile, start: bytes) -> str | None:
             "been renamed. Load a V1 file with tf.compat.v1.train.Saver and save it again"
         )
     if start == bytes(len(start)):
-        raise MalformedError(f"it begins with nothing but zeros, {causes.CUT_SHORT}")
+        raise MalformedError(f"it begins with nothing but zeros, {diagnose.CUT_SHORT}")
     return None
 
 
@@ -173,27 +174,29 @@ def _sharded(store: Store, path: str, opened: ReadFile) -> Found:
         raise MalformedError("it names no shards, or one that is not in its folder")
     format = "torch" if shards[0].endswith(".bin") else "safetensors"
 
-    def read(store: Store, path: str, found: Inventory, describe: Describe) -> Stored:
+    def read(store: Store, path: str, found: ForeignIndex, describe: Describe) -> OpenCheckpoint:
         stored = _READERS[format](store, path, found, describe)
         if lost := [name for name in places if stored.graph.route(name) is None]:
-            raise causes.damaged(path, f"its shards lack {listed(lost)}")
+            raise diagnose.damaged(path, f"its shards lack {listed(lost)}")
         return stored
 
     paths = [store.join(store.split(path)[0], name) for name in shards]
     return Found(format, path, partial(_open, read, store, path, paths))
 
 
-_Read = Callable[[Store, str, Inventory, Describe], Stored]
+_Read = Callable[[Store, str, ForeignIndex, Describe], OpenCheckpoint]
 
 
-def _open(read: _Read, store: Store, path: str, files: list[str], describe: Describe) -> Stored:
-    found = Inventory()
+def _open(
+    read: _Read, store: Store, path: str, files: list[str], describe: Describe
+) -> OpenCheckpoint:
+    found = ForeignIndex()
     try:
         for name in files:
             try:
-                found.sources.append(Source(name, store.open(name)))
+                found.sources.append(OpenFile(name, store.open(name)))
             except (FileNotFoundError, IsADirectoryError):
-                raise causes.damaged(name, causes.absence(store, name)) from None
+                raise diagnose.damaged(name, diagnose.absence(store, name)) from None
         return read(store, path, found, describe)
     except BaseException:
         found.close()
@@ -201,22 +204,24 @@ def _open(read: _Read, store: Store, path: str, files: list[str], describe: Desc
 
 
 # A format's code is imported when it is met, which keeps `import keepstep` quick.
-def _read_bundle(store: Store, path: str, found: Inventory, describe: Describe) -> Stored:
-    from keepstep.formats.tensorflow import reader
+def _read_bundle(
+    store: Store, path: str, found: ForeignIndex, describe: Describe
+) -> OpenCheckpoint:
+    from keepstep.formats.foreign.tensorflow import reader
 
     return reader.Bundle(store, path, found, describe)
 
 
-def _read_torch(_: Store, path: str, found: Inventory, describe: Describe) -> Stored:
-    from keepstep.formats.torch_save import reader
+def _read_torch(_: Store, path: str, found: ForeignIndex, describe: Describe) -> OpenCheckpoint:
+    from keepstep.formats.foreign.torch_save import reader
 
     return reader.read(path, found, describe)
 
 
-def _read_npz(_: Store, path: str, found: Inventory, __: Describe) -> Stored:
-    from keepstep.formats import npz
+def _read_npz(_: Store, path: str, found: ForeignIndex, __: Describe) -> OpenCheckpoint:
+    from keepstep.formats.foreign import npz
 
-    with causes.reading(path):
+    with diagnose.reading(path):
         return npz.read(found)
 
 

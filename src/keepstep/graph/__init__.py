@@ -1,1 +1,1 @@
-"""Object graphs: the adapter protocol, capture, matching and pending values. No I/O."""
+"""How keepstep sees objects: the adapter protocol, and walks that capture or copy them."""

@@ -75,6 +75,8 @@ _unloaded: dict[str, Callable[[], object]] = {}
 _found: dict[type, Adapter] = {}
 
 classes: dict[str, type] = {}
+# Classes that checkpoints know by another name than that of their module.
+stored_names: dict[type, str] = {}
 capabilities: dict[str, Capabilities] = {}
 
 
@@ -132,7 +134,7 @@ def load_imported_frameworks() -> None:
 
 def class_name(cls: type) -> str:
     """The name under which a class is noted in a manifest."""
-    return printable(f"{cls.__module__}.{cls.__qualname__}")
+    return stored_names.get(cls) or printable(f"{cls.__module__}.{cls.__qualname__}")
 
 
 def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:

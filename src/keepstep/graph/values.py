@@ -64,6 +64,11 @@ def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[
     raise CorruptError(f"The manifest holds a {stored.kind!r} value that cannot be read.")
 
 
+def plain(stored: Any) -> Any:
+    """A stored value, made without any class of the user's or of a framework's."""
+    return decode(stored, lambda _: None, lambda kind: "." not in kind or "numpy" in kind)
+
+
 def split(
     children: Children, kind: str, path: str
 ) -> tuple[list[Key] | None, list[str], list[Any]]:

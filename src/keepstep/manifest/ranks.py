@@ -22,7 +22,7 @@ SPREAD = "spread"  # An optimizer of which each rank has only some slots.
 
 
 @dataclass
-class Seat:
+class RankView:
     """One rank's graph, and the paths that could not be mapped to it.
 
     Attributes:
@@ -38,14 +38,14 @@ class Seat:
     unmapped: list[str] = field(default_factory=list)
 
 
-def seat(body_of: Callable[[int], Body], saved_size: int, rank: int, size: int) -> Seat:
+def rank_view(body_of: Callable[[int], Body], saved_size: int, rank: int, size: int) -> RankView:
     """The graph for one of `size` ranks. `body_of` gives one object for graphs that are equal."""
     own = body_of(first := rank if rank < saved_size else 0)
     spread = any(_scope(node) == SPREAD for node in own.nodes if node.owners)
     if size == saved_size and not spread:
-        return Seat(own, saved_size, first)
+        return RankView(own, saved_size, first)
     nodes = [structs.replace(node, values=list(node.values)) for node in own.nodes]
-    result = Seat(structs.replace(own, nodes=nodes), saved_size, first)
+    result = RankView(structs.replace(own, nodes=nodes), saved_size, first)
     for other in range(saved_size):
         if other != first and (theirs := body_of(other)) is not own:
             _Merge(result, theirs, resized=size != saved_size).walk(own.root, theirs.root, "")
@@ -58,7 +58,7 @@ def _scope(node: Node) -> object:
     return node.info.get(SCOPE) if node.info else None
 
 
-def _unmap(result: Seat) -> None:
+def _unmap(result: RankView) -> None:
     body, seen = result.body, set()
     top = Node("list", [body.root])
     stack = [(top, [""])]
@@ -81,7 +81,7 @@ def _unmap(result: Seat) -> None:
 class _Merge:
     """Adds what another rank's graph has and a seat's lacks, and notes where the two differ."""
 
-    def __init__(self, result: Seat, other: Body, *, resized: bool) -> None:
+    def __init__(self, result: RankView, other: Body, *, resized: bool) -> None:
         self._result, self._nodes, self._resized = result, result.body.nodes, resized
         self._other = SavedGraph(other)
         self._ours: dict[int, int] = {}

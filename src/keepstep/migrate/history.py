@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keepstep.errors import MismatchError, listed
-from keepstep.formats.stored import Stored
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import paths
 from keepstep.manifest.schema import Node
-from keepstep.migrate.layers import Saved, arrays_in, holders, is_optimizer, named
+from keepstep.migrate.layers import SavedArray, arrays_in, holders, is_optimizer, named
 
 _STEPS = ("iter", "iterations", "global_step")
 _SETTINGS = ("learning_rate", "decay", "beta_1", "beta_2", "momentum", "rho")
@@ -48,7 +48,7 @@ class History:
     path: str
     algorithm: str = ""
     variant: str = "tf1"
-    slots: dict[int, dict[str, Saved]] = field(default_factory=dict)
+    slots: dict[int, dict[str, SavedArray]] = field(default_factory=dict)
     unlinked: bool = False
     keras_2: bool = False
     step: int | None = None
@@ -64,7 +64,7 @@ class History:
             return round(math.log(power) / math.log(beta_2)) - 1
         return self.step
 
-    def take_scalars(self, stored: Stored, own: dict[str, Saved]) -> None:
+    def take_scalars(self, stored: OpenCheckpoint, own: dict[str, SavedArray]) -> None:
         """Read the step count and the settings among some variables."""
         for name, array in own.items():
             if array.shape == () and name in (*_STEPS, *_SETTINGS, "beta1_power", "beta2_power"):
@@ -78,7 +78,7 @@ class History:
                     self.beta_2_power = float(value)
 
 
-def of_objects(stored: Stored, weights: set[int], path: str | None) -> History:
+def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> History:
     """The optimizer at a path, or else the one that has these weights."""
     graph = stored.graph
     everything = {at: node for at, _, node in holders(graph, stored.body.root, "")}
@@ -136,7 +136,7 @@ def _take_config(history: History, everything: dict[str, Node], at: str) -> None
         history.extras = {key: numbers[key] for key in _UNMATCHED if numbers.get(key)}
 
 
-def of_names(stored: Stored, arrays: dict[str, Saved]) -> History:
+def of_names(stored: OpenCheckpoint, arrays: dict[str, SavedArray]) -> History:
     """The optimizer in a checkpoint of TensorFlow 1's flat names."""
     history, kinds = History(""), set()
     for name, array in arrays.items():

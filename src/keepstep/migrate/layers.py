@@ -26,14 +26,14 @@ _COUNTED = re.compile(
 )
 
 
-class Step(NamedTuple):
+class Level(NamedTuple):
     """One level of the way to a layer. A sequence of layers gives each its position."""
 
     name: str
     position: int | None = None
 
 
-class Saved(NamedTuple):
+class SavedArray(NamedTuple):
     """An array in the checkpoint."""
 
     path: str
@@ -43,10 +43,10 @@ class Saved(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    """A layer, and its weights under PyTorch's names: tensors if it is live, or else `Saved`."""
+    """A layer, and its weights under PyTorch's names: tensors, or each a `SavedArray`."""
 
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[Level, ...]
     kind: str
     weights: dict[str, Any] = field(default_factory=dict)
     module: Any = None
@@ -93,7 +93,7 @@ def live_layers(model: Any) -> list[Layer]:
     return layers
 
 
-def modules(model: Any, steps: tuple[Step, ...] = ()) -> Iterator[tuple[tuple[Step, ...], Any]]:
+def modules(model: Any, steps: tuple[Level, ...] = ()) -> Iterator[tuple[tuple[Level, ...], Any]]:
     """Each module with the way to it, past wrappers such as `torch.compile`'s."""
     from torch import nn
 
@@ -103,15 +103,15 @@ def modules(model: Any, steps: tuple[Step, ...] = ()) -> Iterator[tuple[tuple[St
     yield steps, model
     ordered = isinstance(model, nn.Sequential | nn.ModuleList)
     for position, (name, child) in enumerate(model.named_children()):
-        yield from modules(child, (*steps, Step(name, position if ordered else None)))
+        yield from modules(child, (*steps, Level(name, position if ordered else None)))
 
 
 def holders(
     graph: SavedGraph, root: Entry, path: str
-) -> Iterator[tuple[str, tuple[Step, ...], Node]]:
+) -> Iterator[tuple[str, tuple[Level, ...], Node]]:
     """Each saved object, by the first path to it. What is in an optimizer is left out."""
     seen: set[int] = set()
-    stack = [(path, tuple[Step, ...](), root)]
+    stack = [(path, tuple[Level, ...](), root)]
     while stack:
         path, steps, entry = stack.pop()
         if type(entry) is not NodeRef or entry.index in seen:
@@ -123,7 +123,7 @@ def holders(
         for segment, child in reversed(named(node).items()):
             if segment not in unseen and (not is_optimizer(node) or segment == "inner_optimizer"):
                 found = _POSITION.fullmatch(segment)
-                step = Step(segment.lstrip("_"), int(found[1]) if found else None)
+                step = Level(segment.lstrip("_"), int(found[1]) if found else None)
                 stack.append((paths.join(path, segment), (*steps, step), child))
 
 
@@ -132,10 +132,12 @@ def named(node: Node | None) -> dict[str, Entry]:
     return {} if node is None else dict(zip(paths.segments_of(node), node.values, strict=True))
 
 
-def arrays_in(graph: SavedGraph, node: Node | None, path: str) -> dict[str, Saved]:
+def arrays_in(graph: SavedGraph, node: Node | None, path: str) -> dict[str, SavedArray]:
     """A saved node's own arrays, by their names without a leading underscore."""
     return {
-        name.lstrip("_"): Saved(paths.join(path, name), ref.index, graph.arrays[ref.index].shape)
+        name.lstrip("_"): SavedArray(
+            paths.join(path, name), ref.index, graph.arrays[ref.index].shape
+        )
         for name, ref in named(node).items()
         if type(ref) is ArrayRef
     }
@@ -165,9 +167,9 @@ def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
     return [layer for layer in found if layer.kind != UNKNOWN or matters(layer)]
 
 
-def named_layers(arrays: dict[str, Saved]) -> list[Layer]:
+def named_layers(arrays: dict[str, SavedArray]) -> list[Layer]:
     """The scopes that hold weights, in a checkpoint of TensorFlow 1's flat names."""
-    scopes: dict[str, dict[str, Saved]] = {}
+    scopes: dict[str, dict[str, SavedArray]] = {}
     for name, array in arrays.items():
         scope, _, last = name.rpartition("/")
         if scope not in arrays and (scope or array.shape):  # Not a slot, and not a counter.
@@ -175,14 +177,14 @@ def named_layers(arrays: dict[str, Saved]) -> list[Layer]:
     layers = []
     for scope, own in scopes.items():
         steps = [
-            Step(name, int(found[2] or 0) if (found := _COUNTED.fullmatch(name)) else None)
+            Level(name, int(found[2] or 0) if (found := _COUNTED.fullmatch(name)) else None)
             for name in scope.split("/")
         ]
         layers.append(_layer(scope, tuple(steps), own))
     return layers
 
 
-def _layer(name: str, steps: tuple[Step, ...], own: dict[str, Saved]) -> Layer:
+def _layer(name: str, steps: tuple[Level, ...], own: dict[str, SavedArray]) -> Layer:
     kernel = next((own[key] for key in _KERNELS if key in own), None)
     if kernel is not None:
         names = _KERNELS | _BIASES

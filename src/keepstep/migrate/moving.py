@@ -5,15 +5,16 @@ from contextlib import closing
 from functools import partial as bind
 from typing import Any
 
-from keepstep.checkpoint import items, restoring
+from keepstep.checkpoint import restoring
+from keepstep.convert import items
 from keepstep.errors import MismatchError
-from keepstep.formats.stored import Stored
-from keepstep.graph.rules import Rules
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import paths
 from keepstep.manifest.dtypes import Array
+from keepstep.match.rules import Rules
 from keepstep.migrate import history, layouts, optimizers, pairing
 from keepstep.migrate import layers as found
-from keepstep.migrate.layers import BATCH_NORM, NORM, Layer, Saved
+from keepstep.migrate.layers import BATCH_NORM, NORM, Layer, SavedArray
 from keepstep.migrate.layouts import Convert
 from keepstep.migrate.report import Pair, Report
 from keepstep.options import CheckpointOptions
@@ -91,20 +92,22 @@ def to_torch(
     return report
 
 
-def _flat_arrays(stored: Stored) -> dict[str, Saved] | None:
+def _flat_arrays(stored: OpenCheckpoint) -> dict[str, SavedArray] | None:
     root = stored.graph.node(stored.body.root)
     if root is None or root.kind != paths.FLAT:
         return None
     return {array.path: array for array in found.arrays_in(stored.graph, root, "").values()}
 
 
-def _saved_layers(stored: Stored, flat: dict[str, Saved] | None, select: str) -> list[Layer]:
+def _saved_layers(
+    stored: OpenCheckpoint, flat: dict[str, SavedArray] | None, select: str
+) -> list[Layer]:
     if flat is None:
         return found.saved_layers(stored.graph, stored.graph.at(stored.find(select)), select)
     return [layer for layer in found.named_layers(flat) if paths.is_under(layer.name, select)]
 
 
-def _find(stored: Stored, saved: list[Layer], path: str) -> Layer | None:
+def _find(stored: OpenCheckpoint, saved: list[Layer], path: str) -> Layer | None:
     """The saved layer at a path, which need not be the first path to it."""
     graph, path = stored.graph, path.strip("/")
     route = graph.route(path)
@@ -134,7 +137,7 @@ def _note_settings(report: Report, layer: Layer, paired: bool) -> None:
 class _Move:
     """The tensors to fill, each with its saved path and its conversion."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: OpenCheckpoint) -> None:
         self.stored, self.report, self.used = stored, Report(stored.path), set[int]()
         self.slots: dict[Any, dict[str, Any]] = {}
         self._tensors: dict[str, Any] = {}
@@ -172,7 +175,7 @@ class _Move:
         restoring.restore_once(self._tensors, restoring.fetch_for(stored, rules, options), rules)
 
     def _want(
-        self, label: str, tensor: Any, source: Saved, convert: Convert, scale: float = 1
+        self, label: str, tensor: Any, source: SavedArray, convert: Convert, scale: float = 1
     ) -> None:
         self._tensors[label] = tensor
         self._sources[paths.spell(label)] = source.path, convert, scale

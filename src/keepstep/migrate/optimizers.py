@@ -8,7 +8,7 @@ import numpy as np
 from keepstep import optim
 from keepstep.errors import MismatchError, UnsupportedError
 from keepstep.migrate.history import History
-from keepstep.migrate.layers import Saved
+from keepstep.migrate.layers import SavedArray
 from keepstep.migrate.report import Report
 
 # For each algorithm, the names that a slot has had, the one of `keepstep.optim` first.
@@ -68,7 +68,7 @@ class Target(ABC):
         slots |= {slot for key, slot in _SWITCHES.items() if settings.get(key)}
         return slots | ({"momentum"} if settings.get("momentum") else set())
 
-    def slots_for(self, weight: Saved) -> dict[str, Saved]:
+    def slots_for(self, weight: SavedArray) -> dict[str, SavedArray]:
         """A weight's saved slots by the names of `keepstep.optim`. A frozen one has none."""
         stored = self.history.slots.get(weight.array, {})
         slots = {self._names[name]: slot for name, slot in stored.items() if name in self._names}

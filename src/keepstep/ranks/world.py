@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 
-class Board(Protocol):
+class KeyValueStore(Protocol):
     """A key-value store that all ranks see, and that any thread may use."""
 
     def put(self, values: dict[str, bytes]) -> None:
@@ -20,4 +20,4 @@ class World:
 
     rank: int = 0
     size: int = 1
-    board: Board | None = None
+    key_value_store: KeyValueStore | None = None

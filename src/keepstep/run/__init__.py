@@ -1,1 +1,1 @@
-"""A run over time: its folder, its signals, its place in the data and its random streams."""
+"""A run over time: when to save, what to keep, how to resume, and how to leave."""

@@ -14,10 +14,10 @@ from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import CorruptError, warn
 from keepstep.formats.native.incremental import Baseline
 from keepstep.formats.native.reader import Folder, State
-from keepstep.graph.rules import Rename, Rules, Transform
+from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, EverySteps, Keep, Moment, When
-from keepstep.ranks.meeting import Meeting
+from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.run.folder import RunFolder
 from keepstep.run.preemption import Preemption
 from keepstep.run.team import Team
@@ -273,17 +273,17 @@ class CheckpointManager:
         return request
 
     @contextmanager
-    def _housekeeping(self, path: str, meeting: Meeting) -> Iterator[None]:
-        if meeting.rank == 0:
+    def _housekeeping(self, path: str, rendezvous: Rendezvous) -> Iterator[None]:
+        if rendezvous.rank == 0:
             sound = self._run.sweep()  # First, since litter may be what fills the disk.
             if self._baseline is not None:
                 own = [folder.path for folder in sound if not self._run.store.is_alias(folder.path)]
                 self._baseline.path = own[-1] if own else None
         yield
-        if meeting.rank == 0:
+        if rendezvous.rank == 0:
             self._run.prune(self._max_to_keep, self._keep, path)
         if self._options and self._options.io_device:
-            self._team.ordered_for_all(meeting)
+            self._team.ordered_for_all(rendezvous)
 
     def _restore_newest(
         self, ordered: list[Folder], rules: Rules, options: CheckpointOptions | None

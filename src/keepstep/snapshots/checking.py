@@ -7,7 +7,7 @@ import numpy as np
 
 from keepstep.errors import MismatchError
 from keepstep.snapshots.examples import Dim, Draw
-from keepstep.snapshots.network import Network, Observation, Plan
+from keepstep.snapshots.network import Network, Observation, TraceRequest
 from keepstep.snapshots.schema import Program, UnfaithfulError
 
 # As a share of the largest value. Both sides run the same operators, but for their fusion.
@@ -35,7 +35,7 @@ def brief(error: BaseException) -> str:
     return gist[:400].rstrip(".")
 
 
-def check(network: Network, plan: Plan, program: Program) -> None:
+def check(network: Network, plan: TraceRequest, program: Program) -> None:
     """Raise `UnfaithfulError` unless outputs and gradients are the same at several sizes."""
     failure, compared = None, 0
     for sizes, spare in _sizes(plan.dims):
@@ -67,7 +67,7 @@ def _sizes(dims: tuple[Dim, ...]) -> Iterator[tuple[dict[Dim, int], bool]]:
 
 
 def _observe(
-    network: Network, plan: Plan, sizes: dict[Dim, int], program: Program
+    network: Network, plan: TraceRequest, sizes: dict[Dim, int], program: Program
 ) -> tuple[Observation, Observation | Exception]:
     """Observe on the least tame values for which the network gives numbers."""
     for draw in _draws():

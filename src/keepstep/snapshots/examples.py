@@ -10,7 +10,7 @@ import numpy as np
 
 from keepstep.snapshots import trees
 from keepstep.snapshots.arrays import Arrays
-from keepstep.snapshots.schema import Node, UnfaithfulError
+from keepstep.snapshots.schema import TreeNode, UnfaithfulError
 
 Axis = tuple[int, int]
 Draw = Callable[[Any], Any]
@@ -48,7 +48,7 @@ class Example:
             nodes.append(node)
             self.paths += leaves
             self.likes += leaves.values()
-        self._node = Node("dict", keys=tuple(names), children=tuple(nodes))
+        self._node = TreeNode("dict", keys=tuple(names), children=tuple(nodes))
         if len(trees.leaves(self._args, arrays.is_array)) != len(self.likes):
             raise UnfaithfulError(
                 "an input is an object that holds arrays. Pass them in tuples, lists, dicts, named "
@@ -78,13 +78,13 @@ class Example:
             for leaf, like in enumerate(self.likes)
         ]
 
-    def signature(self, dims: Sequence[Dim]) -> Node:
+    def signature(self, dims: Sequence[Dim]) -> TreeNode:
         """The arguments by name, with dtypes and shapes."""
         specs = zip(map(self._arrays.dtype, self.likes), self.shapes(dims), strict=True)
 
-        def filled(node: Node) -> Node:
+        def filled(node: TreeNode) -> TreeNode:
             if node.kind == "array":
-                return Node("array", *next(specs))
+                return TreeNode("array", *next(specs))
             return dataclasses.replace(node, children=tuple(map(filled, node.children)))
 
         return filled(self._node)
@@ -146,8 +146,8 @@ class SizeExample(Example):
     def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         return (self._arrays.to_size(leaves[0]),)
 
-    def signature(self, dims: Sequence[Dim]) -> Node:
-        return dataclasses.replace(self._node, children=(Node("size"),))
+    def signature(self, dims: Sequence[Dim]) -> TreeNode:
+        return dataclasses.replace(self._node, children=(TreeNode("size"),))
 
     def free_dims(self, run: Callable[[tuple[Any, ...]], object]) -> list[Dim]:
         return [Dim(BATCH, ((0, 0),), 2, 3)]

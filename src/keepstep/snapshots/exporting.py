@@ -14,7 +14,7 @@ from keepstep.graph import registry
 from keepstep.snapshots import checking, parts, specs
 from keepstep.snapshots.checking import brief
 from keepstep.snapshots.examples import Dim, Example, SizeExample
-from keepstep.snapshots.network import Network, Piece, Plan
+from keepstep.snapshots.network import Network, Piece, TraceRequest
 from keepstep.snapshots.schema import CALL, INITIAL_STATE, Program, UnfaithfulError
 
 Inputs = tuple[Any, ...]
@@ -121,7 +121,7 @@ def _in(name: str) -> str:
 class _Attempts:
     """One method in one mode. Each failure fixes more axes, until only the batch is free."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: TraceRequest) -> None:
         self.wanted = self.plan = plan
         self.piece: Piece | None = None
         self.checked, self.reason = False, ""
@@ -159,7 +159,7 @@ def _export(network: Network, examples: dict[str, Example]) -> tuple[Program, li
     dims = {name: _free_dims(network, name, example) for name, example in examples.items()}
     modes = network.modes()
     work = [
-        _Attempts(Plan(name, mode, example, dims[name]))
+        _Attempts(TraceRequest(name, mode, example, dims[name]))
         for mode in modes
         for name, example in examples.items()
     ]

@@ -9,7 +9,7 @@ from keepstep.snapshots import parts
 from keepstep.snapshots.schema import Role, UnfaithfulError
 
 
-class KerasSource:
+class KerasTraceable:
     """The variables of the layers in a network, and a way to call it with other values."""
 
     def __init__(self, root: Any) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 from keepstep.snapshots import parts
 from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.examples import Dim, Example
-from keepstep.snapshots.schema import Method, Node, Program
+from keepstep.snapshots.schema import Method, Program, TreeNode
 
 
 @dataclass(frozen=True)
-class Plan:
+class TraceRequest:
     """One method to trace, in one mode, with these axes left free."""
 
     name: str
@@ -27,7 +27,7 @@ class Plan:
         """The arrays to trace with."""
         return self.example.leaves({dim: dim.size for dim in self.dims})
 
-    def method(self, outputs: Node, **where: Any) -> Method:
+    def method(self, outputs: TreeNode, **where: Any) -> Method:
         """The description of what was traced."""
         return Method(self.name, self.mode, self.example.signature(self.dims), outputs, **where)
 
@@ -105,7 +105,7 @@ class Network(ABC):
         """Raise unless a method takes these arguments. What it returns has the right shapes."""
 
     @abstractmethod
-    def trace(self, plan: Plan) -> Piece:
+    def trace(self, plan: TraceRequest) -> Piece:
         """Trace one method."""
 
     @abstractmethod
@@ -118,6 +118,6 @@ class Network(ABC):
 
     @abstractmethod
     def observe(
-        self, plan: Plan, leaves: list[Any], program: Program
+        self, plan: TraceRequest, leaves: list[Any], program: Program
     ) -> tuple[Observation, Observation | Exception]:
         """Call the network, and then the program as it would be loaded, from the same state."""

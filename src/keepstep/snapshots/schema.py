@@ -12,7 +12,7 @@ Role = Literal["trainable", "frozen", "state", "fixed"]
 
 
 @dataclass(frozen=True)
-class Node:
+class TreeNode:
     """One level of nested inputs or outputs.
 
     Attributes:
@@ -27,7 +27,7 @@ class Node:
     shape: tuple[int | str, ...] = ()
     value: bool | int | float | str | None = None
     keys: tuple[int | str, ...] = ()
-    children: "tuple[Node, ...]" = ()
+    children: "tuple[TreeNode, ...]" = ()
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Method:
 
     name: str
     mode: str
-    inputs: Node
-    outputs: Node
+    inputs: TreeNode
+    outputs: TreeNode
     file: str = ""
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ from typing import Any
 from keepstep.errors import MismatchError
 from keepstep.snapshots import trees
 from keepstep.snapshots.arrays import Arrays
-from keepstep.snapshots.schema import CALL, Method, Node
+from keepstep.snapshots.schema import CALL, Method, TreeNode
 
 
 def show(method: Method) -> str:
@@ -16,7 +16,7 @@ def show(method: Method) -> str:
     return f"{'snapshot' if method.name == CALL else method.name}({', '.join(shown)})"
 
 
-def _show(node: Node) -> str:
+def _show(node: TreeNode) -> str:
     if node.kind == "array":
         return _show_array(node.name, node.shape)
     if node.kind in ("constant", "size"):
@@ -70,7 +70,7 @@ class Call:
         """The error for a call that does not fit."""
         return MismatchError(f"Expected {show(self._method)}, but {problem}.")
 
-    def _take(self, node: Node, obj: Any, path: str) -> None:
+    def _take(self, node: TreeNode, obj: Any, path: str) -> None:
         if node.kind == "array":
             self._array(node, obj, path)
         elif node.kind == "size":
@@ -82,7 +82,7 @@ class Call:
             for key, child, part in self._children(node, obj, path):
                 self._take(child, part, trees.below(path, node.kind, key))
 
-    def _children(self, node: Node, obj: Any, path: str) -> Any:
+    def _children(self, node: TreeNode, obj: Any, path: str) -> Any:
         if isinstance(obj, tuple | list) and node.kind != "dict":
             by_name = node.kind == "record" and set(getattr(obj, "_fields", ())) == set(node.keys)
             parts = [getattr(obj, str(key)) for key in node.keys] if by_name else list(obj)
@@ -103,7 +103,7 @@ class Call:
         self.sizes["batch"] = obj
         self.leaves.append(self._arrays.from_size(obj))
 
-    def _array(self, node: Node, obj: Any, path: str) -> None:
+    def _array(self, node: TreeNode, obj: Any, path: str) -> None:
         if not self._arrays.is_array(obj):
             try:
                 obj = self._arrays.convert(obj, node.name)

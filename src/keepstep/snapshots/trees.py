@@ -1,4 +1,4 @@
-"""Nested inputs and outputs, taken apart into arrays and a `Node`, and put together again."""
+"""Nested inputs and outputs, taken apart into arrays and a `TreeNode`, and put together again."""
 
 import collections
 import copy
@@ -13,7 +13,7 @@ import numpy as np
 
 from keepstep.errors import UnsupportedError
 from keepstep.snapshots.arrays import Arrays
-from keepstep.snapshots.schema import Node, UnfaithfulError
+from keepstep.snapshots.schema import TreeNode, UnfaithfulError
 
 Builder = Callable[[Iterator[Any]], Any]
 
@@ -49,18 +49,18 @@ def below(path: str, kind: str, key: Any) -> str:
     return f"{path}[{key!r}]" if kind in ("dict", *_SEQUENCES) else f"{path}.{key}"
 
 
-def flatten(obj: Any, arrays: Arrays, path: str = "output") -> tuple[Node, dict[str, Any]]:
+def flatten(obj: Any, arrays: Arrays, path: str = "output") -> tuple[TreeNode, dict[str, Any]]:
     """A tree's structure, and its arrays by path. Of an unknown object, the arrays are kept."""
     leaves: dict[str, Any] = {}
     return _flatten(obj, arrays, path, leaves, 0), leaves
 
 
-def _flatten(obj: Any, arrays: Arrays, path: str, leaves: dict[str, Any], depth: int) -> Node:
+def _flatten(obj: Any, arrays: Arrays, path: str, leaves: dict[str, Any], depth: int) -> TreeNode:
     if arrays.is_array(obj):
         leaves[path] = obj
-        return Node("array")
+        return TreeNode("array")
     if obj is None or type(obj) in (bool, int, str) or (type(obj) is float and math.isfinite(obj)):
-        return Node("constant", value=obj)
+        return TreeNode("constant", value=obj)
     found = arrays.split(obj)
     if found is None and hasattr(obj, "log_prob"):
         raise UnfaithfulError(
@@ -81,7 +81,7 @@ def _flatten(obj: Any, arrays: Arrays, path: str, leaves: dict[str, Any], depth:
         for key, child in children.items()
     )
     name = type(obj).__name__ if kind == "record" else ""
-    return Node(kind, name, keys=tuple(children), children=nodes)
+    return TreeNode(kind, name, keys=tuple(children), children=nodes)
 
 
 def _attributes(obj: Any, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
@@ -96,12 +96,12 @@ def _attributes(obj: Any, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
     return _record({key: value for key, value in vars(obj).items() if holds(value, 1)})
 
 
-def count(node: Node) -> int:
+def count(node: TreeNode) -> int:
     """How many arrays stand for a tree."""
     return (node.kind in ("array", "size")) + sum(map(count, node.children))
 
 
-def constants(node: Node, path: str = "output") -> dict[str, Any]:
+def constants(node: TreeNode, path: str = "output") -> dict[str, Any]:
     """What a tree holds beside arrays, by path."""
     found = {path: node.value} if node.kind == "constant" else {}
     for key, child in zip(node.keys, node.children, strict=True):
@@ -143,7 +143,7 @@ def converted(obj: Any, arrays: Arrays) -> Any:
     return mapped(obj, lambda leaf: isinstance(leaf, np.ndarray | np.generic), arrays.convert)
 
 
-def builder(node: Node, arrays: Arrays) -> Builder:
+def builder(node: TreeNode, arrays: Arrays) -> Builder:
     """A function that makes the tree from its arrays. Users' classes become named tuples."""
     if node.kind in ("array", "size"):
         return lambda leaves: next(leaves)

@@ -1,4 +1,4 @@
-"""A progress bar that appears only once the work has turned out to be long."""
+"""Being told how far a transfer has come, and a bar that shows it."""
 
 import sys
 import threading
@@ -13,10 +13,17 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 1.0
 
 
-class Progress:
-    """Counts bytes from any thread. `show=None` draws only on a terminal, after a second."""
+class ProgressListener:
+    """Is told of bytes as they are read or written, from any thread. This one ignores them."""
 
-    def __init__(self, label: str = "", total: int = 0, show: bool | None = False) -> None:
+    def advance(self, count: int) -> None:
+        """Note that `count` more bytes are done."""
+
+
+class ProgressBar(ProgressListener):
+    """Draws a bar on standard error. With `show=None`, only on a terminal, after a second."""
+
+    def __init__(self, label: str, total: int, show: bool | None) -> None:
         self._label, self._total, self._done = label, total, 0
         self._from = time.monotonic() + (_PATIENCE_SECONDS if show is None else 0)
         self._show = _on_terminal() if show is None else show
@@ -24,7 +31,6 @@ class Progress:
         self._lock = threading.Lock()
 
     def advance(self, count: int) -> None:
-        """Note that `count` more bytes are done."""
         if not self._show:
             return
         with self._lock:

@@ -9,7 +9,7 @@ from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, Chunk
 from keepstep.storage import workers
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import ReadFile
 
 # Where a chunk goes: straight into memory, or to a function that is lent its bytes.
@@ -29,12 +29,12 @@ class DamagedChunkError(Exception):
     chunk: Chunk
 
 
-def verify(reads: dict[ReadFile, list[Read]], progress: Progress) -> None:
+def verify(reads: dict[ReadFile, list[Read]], progress: ProgressListener) -> None:
     """Check every chunk against its checksum, and deliver nothing."""
     _each_run(_verify_run, reads, progress, workers.read_threads())
 
 
-def deliver(reads: dict[ReadFile, list[Read]], progress: Progress, *, check: bool) -> None:
+def deliver(reads: dict[ReadFile, list[Read]], progress: ProgressListener, *, check: bool) -> None:
     """Send each chunk to its sink. A sink that is memory holds even a damaged chunk."""
 
     def deliver_run(file: ReadFile, run: list[Read], scratch: Scratch) -> None:
@@ -87,7 +87,7 @@ def _verify_run(file: ReadFile, run: list[Read], scratch: Scratch) -> None:
 def _each_run(
     act: Callable[[ReadFile, list[Read], Scratch], None],
     reads: dict[ReadFile, list[Read]],
-    progress: Progress,
+    progress: ProgressListener,
     threads: int,
 ) -> None:
     def work(task: tuple[ReadFile, list[Read]], scratch: Scratch) -> None:

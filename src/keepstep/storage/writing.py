@@ -16,7 +16,7 @@ from keepstep.manifest.codec import checksum
 from keepstep.storage import buffers, workers
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Contents, Part, bytes_of, put
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store, WriteFile
 
 BLOCK = 4 << 20
@@ -38,7 +38,7 @@ class FileJob:
         self.size = len(self.header) + self.contents.size
 
 
-def write_files(store: Store, jobs: Sequence[FileJob], progress: Progress) -> None:
+def write_files(store: Store, jobs: Sequence[FileJob], progress: ProgressListener) -> None:
     """Write the files, and make their contents durable."""
     spare: list[memoryview] = []
     writers = [_Writer(store, job, progress, spare) for job in jobs]
@@ -58,7 +58,7 @@ class _Writer:
     """Writes one file, which is open only from its first block to its last."""
 
     def __init__(
-        self, store: Store, job: FileJob, progress: Progress, spare: list[memoryview]
+        self, store: Store, job: FileJob, progress: ProgressListener, spare: list[memoryview]
     ) -> None:
         self._store, self._job, self._progress, self._spare = store, job, progress, spare
         self._file: WriteFile | None = None

@@ -9,7 +9,7 @@ from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import StateAdapter
 from keepstep.graph.digest import digest
-from keepstep.run.loader import ResumableLoader
+from keepstep.state.loader import ResumableLoader
 
 UNREPEATABLE = (
     "No checkpoint was involved. Seed every generator in build, have build make everything "

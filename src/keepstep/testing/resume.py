@@ -11,7 +11,7 @@ from keepstep.checkpoint.checkpoint import Checkpoint
 from keepstep.errors import UnsupportedError, listed
 from keepstep.graph.digest import digest
 from keepstep.options import alone
-from keepstep.run.random_state import RandomState
+from keepstep.state.random_state import RandomState
 from keepstep.testing import causes
 
 Built = TypeVar("Built")

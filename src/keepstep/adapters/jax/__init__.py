@@ -6,7 +6,7 @@ from keepstep.adapters.jax import arrays, distributed, pytrees
 from keepstep.graph import registry
 
 registry.add(arrays.ARRAYS, jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer, names=arrays.ORIGINS)
-registry.add(arrays.HeldAdapter(), arrays.Held)
+registry.add(arrays.LocalShardsAdapter(), arrays.LocalShards)
 registry.capabilities["jax"] = registry.Capabilities(world=distributed.world)
 for _adapter in pytrees.ADAPTERS:
     registry.add_rule(_adapter, _adapter.serves, first=True)

@@ -50,7 +50,7 @@ class JaxArrayAdapter(host.HostArrayAdapter):
             return super().allocate(info, like, device)
         indices = placement.addressable_devices_indices_map(info.shape).values()
         held = {_box(index, info.shape) for index in indices}
-        return Held(info, {box: host.aligned(info.dtype, box.shape) for box in held})
+        return LocalShards(info, {box: host.aligned(info.dtype, box.shape) for box in held})
 
     def origin(self, live: str, saved: str) -> str:
         # A step turns weak types into what it computes, so the saved ones are those it expects.
@@ -81,14 +81,14 @@ class JaxArrayAdapter(host.HostArrayAdapter):
 
 
 @dataclass
-class Held:
+class LocalShards:
     """The boxes of a new array that this process's devices are to get, as NumPy arrays."""
 
     info: ArrayInfo
     parts: dict[Box, dtypes.Array]
 
 
-class HeldAdapter(NumpyArrayAdapter):
+class LocalShardsAdapter(NumpyArrayAdapter):
     """Lets a restore read just those."""
 
     def view(self, obj: Any) -> View:
@@ -104,7 +104,11 @@ def _box(index: Any, shape: Shape) -> Box:
 
 
 def _part(new: Any, index: Any) -> Any:
-    return new.parts[_box(index, new.info.shape)] if isinstance(new, Held) else new[(*index, ...)]
+    return (
+        new.parts[_box(index, new.info.shape)]
+        if isinstance(new, LocalShards)
+        else new[(*index, ...)]
+    )
 
 
 def _payload(array: Any) -> Payload:

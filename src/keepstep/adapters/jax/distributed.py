@@ -8,7 +8,7 @@ from keepstep.adapters.jax import private
 from keepstep.ranks.world import World
 
 
-class _Board:
+class _KeyValueStore:
     """The key-value store of JAX's coordinator."""
 
     def __init__(self, client: Any) -> None:
@@ -35,4 +35,4 @@ def world(group: Any) -> World | None:
     if group is not None or not jax.distributed.is_initialized():
         return None
     client, index, count = private.coordinator()
-    return World(index, count, _Board(client)) if count > 1 else None
+    return World(index, count, _KeyValueStore(client)) if count > 1 else None

@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 from msgspec import structs
 
+from keepstep import pending
 from keepstep.adapters import host, patching
 from keepstep.adapters.jax.arrays import ARRAYS
 from keepstep.adapters.jax.pytrees import as_child
-from keepstep.graph import pending, registry
+from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, ContainerAdapter, Fill, Info, View
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo

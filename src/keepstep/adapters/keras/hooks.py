@@ -11,10 +11,10 @@ from typing import Any
 
 import keras
 
+from keepstep import pending
 from keepstep.adapters import patching
 from keepstep.adapters.keras import private
 from keepstep.adapters.patching import Patch, after, before
-from keepstep.graph import pending
 from keepstep.graph.registry import Deliver
 
 _Layer = keras.layers.Layer

@@ -7,12 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from keepstep import pending
 from keepstep.adapters import patching
 from keepstep.adapters.patching import Patch
 from keepstep.adapters.tensorflow import private
 from keepstep.adapters.tensorflow.trackables import HOLDERS
 from keepstep.errors import UnsupportedError
-from keepstep.graph import pending, registry
+from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter
 from keepstep.graph.registry import Deliver
 

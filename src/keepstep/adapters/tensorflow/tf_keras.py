@@ -6,13 +6,14 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
+from keepstep import pending
 from keepstep.adapters import configs, patching
 from keepstep.adapters.holders import InPlaceAdapter
 from keepstep.adapters.patching import Patch
 from keepstep.adapters.slots import SlotMaker, Slots, parallel_lists, stock_class
 from keepstep.adapters.tensorflow import hooks, optimizers, private
 from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
-from keepstep.graph import pending, registry
+from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Info
 
 _Legacy, _Current = tf_keras.optimizers.legacy.Optimizer, tf_keras.optimizers.Optimizer

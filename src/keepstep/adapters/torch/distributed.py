@@ -7,7 +7,7 @@ import torch.distributed as dist
 from keepstep.ranks.world import World
 
 
-class _Board:
+class _KeyValueStore:
     """The store of a process group. No call on it blocks, so all threads can share it."""
 
     def __init__(self, store: Any) -> None:
@@ -39,4 +39,4 @@ def world(group: Any) -> World | None:
     chosen = dist.group.WORLD if group is None else group
     if not isinstance(chosen, dist.ProcessGroup) or (group is None and chosen.size() == 1):
         return None
-    return World(chosen.rank(), chosen.size(), _Board(chosen.get_group_store()))
+    return World(chosen.rank(), chosen.size(), _KeyValueStore(chosen.get_group_store()))

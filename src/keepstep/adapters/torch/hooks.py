@@ -14,11 +14,11 @@ from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from keepstep import pending
 from keepstep.adapters.torch import private
 from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.graph import pending
-from keepstep.graph.restoration import Restoration
+from keepstep.pending.restoration import Restoration
 
 _handles: dict[str, RemovableHandle] = {}
 _running: list[str] = []

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from keepstep.errors import CorruptError, KeepstepError, warn
 from keepstep.formats.native import layout, reader
-from keepstep.formats.native.layout import FilePlan, Place
-from keepstep.formats.stored import Source, Stored
+from keepstep.formats.native.layout import FilePlan, Region
+from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -30,7 +30,7 @@ class _Piece(NamedTuple):
 class Unchanged:
     """A data file of the previous checkpoint whose chunks are all still right."""
 
-    source: Source
+    source: OpenFile
     checksums: list[str]
 
     def link(self, store: Store, header: bytes, path: str) -> bool:
@@ -53,15 +53,17 @@ class Baseline:
     _links: set[str] = field(default_factory=set)
 
     def regroup(
-        self, arrays: list[ArrayInfo], sizes: list[int], plans: list[FilePlan], places: list[Place]
+        self, arrays: list[ArrayInfo], sizes: list[int], plans: list[FilePlan], places: list[Region]
     ) -> tuple[list[FilePlan], dict[int, Unchanged]]:
         """Plan the files again, and say by position which of them can be links."""
         pieces = _hashed_pieces(plans)
-        kept: list[tuple[list[int], Source]] = []
+        kept: list[tuple[list[int], OpenFile]] = []
         steady: dict[int, bool] = {}
         if (previous := self._open()) is not None:
             with closing(previous):
-                places = places or [Place(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)]
+                places = places or [
+                    Region(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)
+                ]
                 kept, steady = self._compare(previous, places, sizes, pieces)
         self._links = {source.header_checksum for _, source in kept}
         linked = {index for members, _ in kept for index in members}
@@ -82,7 +84,7 @@ class Baseline:
         """Note a finished save. Its linked files are the ones that were verified for it."""
         self._verified = {save_id: self._links}
 
-    def _open(self) -> Stored | None:
+    def _open(self) -> OpenCheckpoint | None:
         try:
             return reader.open_checkpoint(self.store, self.path) if self.path else None
         except KeepstepError:
@@ -90,11 +92,11 @@ class Baseline:
 
     def _compare(
         self,
-        previous: Stored,
-        places: list[Place],
+        previous: OpenCheckpoint,
+        places: list[Region],
         sizes: list[int],
         pieces: dict[int, list[_Piece]],
-    ) -> tuple[list[tuple[list[int], Source]], dict[int, bool]]:
+    ) -> tuple[list[tuple[list[int], OpenFile]], dict[int, bool]]:
         """Find the files that can be linked, and for each known array whether it is unchanged."""
         now = [
             [_identity(place.info, place.of(piece.box), piece.checksum) for piece in pieces[index]]
@@ -128,7 +130,7 @@ class Baseline:
                     free.pop(taken, None)
         return kept, steady
 
-    def _sound(self, previous: Stored, file: int) -> bool:
+    def _sound(self, previous: OpenCheckpoint, file: int) -> bool:
         source = previous.sources[file]
         known = self._verified.get(previous.head.save_id, ())
         if source.file is not None and source.header_checksum in known:

@@ -38,7 +38,7 @@ class FilePlan:
     contents: Contents
 
 
-class Place(NamedTuple):
+class Region(NamedTuple):
     """A box of an array, which is written as if it were an array of its own."""
 
     array: int

@@ -8,10 +8,10 @@ from functools import partial
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.formats import causes
-from keepstep.formats.causes import REMEDY
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import REMEDY
 from keepstep.formats.native import names
-from keepstep.formats.stored import Source, Stored
+from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest import codec, validate
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
 from keepstep.storage import workers
@@ -56,7 +56,7 @@ def read_head(store: Store, folder: str) -> Head:
     try:
         with closing(store.open(path)) as file:
             opening = read_range(file, 0, min(file.size, codec.OPENING_SIZE))
-            if opening and (cause := causes.stand_in(opening)):
+            if opening and (cause := diagnose.stand_in(opening)):
                 raise CorruptError(cause)
             end = codec.head_end(opening, min(file.size, MAX_MANIFEST_BYTES))
             head = codec.decode_head(read_range(file, 0, end), file.size)
@@ -119,7 +119,7 @@ def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
     return bool(saves) or codec.MAGIC.startswith(start)
 
 
-def open_checkpoint(store: Store, path: str) -> Stored:
+def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
     """Read and check the manifest, and open the files of that same save."""
     for _ in range(_ATTEMPTS):
         head, body = _read_manifest(store, path)
@@ -156,7 +156,7 @@ def _read_manifest(store: Store, folder: str) -> tuple[Head, Body]:
     return head, body
 
 
-def _open_files(store: Store, path: str, head: Head, body: Body) -> Stored:
+def _open_files(store: Store, path: str, head: Head, body: Body) -> OpenCheckpoint:
     try:
         table = _joined_tables(store, path, body)
         chunks = validate.chunks_by_array(body.arrays, table)
@@ -165,7 +165,7 @@ def _open_files(store: Store, path: str, head: Head, body: Body) -> Stored:
             codec.check_limits(size=entry.size)
     except CorruptError as error:
         raise _about(store.join(path, names.MANIFEST), error) from None
-    stored = Stored(path, head, body, [], chunks)
+    stored = OpenCheckpoint(path, head, body, [], chunks)
     try:
         graphs = {rank: entry for rank, entry in enumerate(body.ranks) if entry is not None}
         stored.rank_files = {rank: len(table.files) + at for at, rank in enumerate(graphs)}
@@ -208,27 +208,27 @@ def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
     return joined
 
 
-def _open_source(store: Store, folder: str, entry: DataFile) -> Source:
+def _open_source(store: Store, folder: str, entry: DataFile) -> OpenFile:
     path = store.join(folder, entry.name)
     try:
         file = store.open(path)
     except (FileNotFoundError, IsADirectoryError):
-        return Source(path, None, causes.absence(store, path))
+        return OpenFile(path, None, diagnose.absence(store, path))
     if file.size != entry.size:
         with closing(file):
-            return Source(path, None, causes.wrong_size(file, entry.size))
-    return Source(path, file, "", entry.header_size, entry.header_checksum)
+            return OpenFile(path, None, diagnose.wrong_size(file, entry.size))
+    return OpenFile(path, file, "", entry.header_size, entry.header_checksum)
 
 
-def _lazy_source(store: Store, folder: str, entry: DataFile) -> Source:
+def _lazy_source(store: Store, folder: str, entry: DataFile) -> OpenFile:
     def open_now() -> ReadFile:
         source = _open_source(store, folder, entry)
         if source.file is None:
-            raise causes.damaged(source.path, source.fault)
+            raise diagnose.damaged(source.path, source.fault)
         return source.file
 
     file = LazyFile(store.join(folder, entry.name), entry.size, open_now)
-    return Source(file.path, file, "", entry.header_size, entry.header_checksum)
+    return OpenFile(file.path, file, "", entry.header_size, entry.header_checksum)
 
 
 def _about(path: str, error: Exception) -> Exception:

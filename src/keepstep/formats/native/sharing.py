@@ -14,13 +14,19 @@ import numpy as np
 from msgspec import structs
 
 from keepstep.formats import parts
-from keepstep.formats.native.layout import Place
-from keepstep.formats.native.pooling import REPLICA, SHARDED, Pool, Report, Signature
+from keepstep.formats.native.assignment import (
+    REPLICA,
+    SHARDED,
+    RankArrays,
+    Signature,
+    WriterAssignment,
+)
+from keepstep.formats.native.layout import Region
 from keepstep.formats.native.writer import Draft
 from keepstep.manifest import boxes, codec
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Entry, RankGraph
-from keepstep.ranks.meeting import Meeting
+from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.storage.contents import Contents
 
 
@@ -41,11 +47,11 @@ class Share:
     draft: Draft
 
 
-def share(meeting: Meeting, label: str, body: Body, payloads: list[Payload]) -> Share:
+def share(rendezvous: Rendezvous, label: str, body: Body, payloads: list[Payload]) -> Share:
     """Agree with the other ranks on who writes what."""
     shards = {at: _to_write(body.arrays[at], p) for at, p in enumerate(payloads) if _is_split(p)}
     mine, totals = _describe(body, payloads, shards)
-    theirs, first_graph = meeting.decide(label, lambda: (mine, codec.checksum(_graph(body))))
+    theirs, first_graph = rendezvous.decide(label, lambda: (mine, codec.checksum(_graph(body))))
     places = {Signature.of(signature): at for at, signature in enumerate(theirs)}
     extras = [signature for signature in mine if signature not in places]
     lacking = [places[signature] for signature in places.keys() - set(mine)]
@@ -54,13 +60,13 @@ def share(meeting: Meeting, label: str, body: Body, payloads: list[Payload]) -> 
     laid_out = np.zeros((len(places), 2), np.uint64)
     laid_out[own] = totals
 
-    pool, report = Pool(mine), Report(extras, lacking, laid_out.tobytes())
-    added, assigned, repeated = meeting.round(label, report, pool.decide)[1]
+    pool, report = WriterAssignment(mine), RankArrays(extras, lacking, laid_out.tobytes())
+    added, assigned, repeated = rendezvous.round(label, report, pool.decide)[1]
     index = [at if at < len(theirs) else added[at - len(theirs)] for at in own]
     left_out = {len(theirs) + at for at in repeated}
     shards = {at: some for at, some in shards.items() if own[at] not in left_out}
     draft = _draft(body.arrays, payloads, index, set(assigned), shards)
-    if meeting.rank == 0:
+    if rendezvous.rank == 0:
         return Share(structs.replace(body, arrays=pool.arrays), None, index, draft)
     graph = _graph(_renumbered(body, index))
     return Share(body, None if codec.checksum(graph) == first_graph else graph, index, draft)
@@ -79,7 +85,7 @@ def _to_write(info: ArrayInfo, payload: Any) -> list[tuple[Box, Payload]]:
 def _describe(
     body: Body, payloads: list[Payload], shards: dict[int, list[tuple[Box, Payload]]]
 ) -> tuple[list[Signature], Any]:
-    """The signature of each array, and its totals as a `Report` has them."""
+    """The signature of each array, and its totals as a `RankArrays` has them."""
     meshes = [payload.mesh if isinstance(payload, Sharded) else "" for payload in payloads]
     plain = [
         (at, boxes.whole(body.arrays[at].shape), p)
@@ -139,7 +145,7 @@ def _draft(
             key = info.key if box.shape == info.shape else f"{info.key}[{spans}]"
             infos.append(structs.replace(info, key=key, shape=box.shape))
             sources.append(source)
-            places.append(Place(index[at], info, box))
+            places.append(Region(index[at], info, box))
     draft = Draft.of(Body(None, [], infos, ChunkTable([], [])), sources)
     draft.places = places
     return draft

@@ -13,8 +13,8 @@ from keepstep.formats.native.sharing import Share
 from keepstep.manifest import codec
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Head, TableFile
-from keepstep.ranks.meeting import Answer, Meeting
-from keepstep.storage.progress import Progress
+from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store, write_whole
 
 # A network file system may take a moment to show what another host has made.
@@ -22,12 +22,12 @@ _LOOKS, _BETWEEN_LOOKS = 10, 0.3
 
 
 def write(
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     store: Store,
     path: str,
     share: Share,
     head: Head,
-    progress: Progress,
+    progress: ProgressListener,
     baseline: Baseline | None,
 ) -> None:
     """As `writer.write`. The manifest appears only when every rank's files are durable."""
@@ -49,19 +49,19 @@ def write(
         return Answer()
 
     try:
-        with meeting.together():
-            head.save_id, previous = meeting.decide("beginning a save", begin)
-            if meeting.rank:
+        with rendezvous.sharing_errors():
+            head.save_id, previous = rendezvous.decide("beginning a save", begin)
+            if rendezvous.rank:
                 _check_shared(store, path, head.save_id)
             if baseline is not None:
                 baseline.store = store
                 baseline.path = previous and store.join(store.split(path)[0], previous)
-            mine = _write_own(store, path, share, head.save_id, meeting.rank, progress, baseline)
-            meeting.round("committing a save", mine, publish)
+            mine = _write_own(store, path, share, head.save_id, rendezvous.rank, progress, baseline)
+            rendezvous.round("committing a save", mine, publish)
     finally:
         for commit in commits:
             # Files that others are still writing must not come to lie there without a marker.
-            (commit.abandon if meeting.scattered else commit.finish)()
+            (commit.abandon if rendezvous.scattered else commit.finish)()
     if baseline is not None:
         baseline.trust(head.save_id)
 
@@ -86,7 +86,7 @@ def _write_own(
     share: Share,
     save_id: str,
     rank: int,
-    progress: Progress,
+    progress: ProgressListener,
     baseline: Baseline | None,
 ) -> tuple[Any, Any, list[str]]:
     """Write a rank's files. Gives the entries for its table and its graph, and the other names."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from keepstep.formats.native import layout, names
 from keepstep.formats.native.commit import Commit
 from keepstep.formats.native.incremental import Baseline, Unchanged
-from keepstep.formats.native.layout import FilePlan, Place
+from keepstep.formats.native.layout import FilePlan, Region
 from keepstep.manifest import codec
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head
 from keepstep.storage import contents, writing
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.progress import Progress
+from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store
 
 
@@ -23,7 +23,7 @@ class Draft:
     sizes: list[int]
     files: list[FilePlan]
     # If its arrays are one rank's parts of a larger save, where each belongs in that.
-    places: list[Place] = field(default_factory=list)
+    places: list[Region] = field(default_factory=list)
 
     @classmethod
     def of(cls, body: Body, payloads: list[Payload]) -> "Draft":
@@ -37,7 +37,12 @@ class Draft:
 
 
 def write(
-    store: Store, path: str, draft: Draft, head: Head, progress: Progress, baseline: Baseline | None
+    store: Store,
+    path: str,
+    draft: Draft,
+    head: Head,
+    progress: ProgressListener,
+    baseline: Baseline | None,
 ) -> None:
     """Write and commit a checkpoint, and set its id in `head`. A failure leaves no trace."""
     commit = Commit(store, path)
@@ -58,7 +63,7 @@ def write_data(
     draft: Draft,
     save_id: str,
     rank: int,
-    progress: Progress,
+    progress: ProgressListener,
     baseline: Baseline | None,
 ) -> ChunkTable:
     """Write or link one rank's data files, and return where each chunk is."""

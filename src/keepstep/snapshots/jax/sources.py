@@ -25,7 +25,7 @@ def _is_instance(obj: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(obj, getattr(sys.modules[module], name))
 
 
-class Source(ABC):
+class Traceable(ABC):
     """A network's weights as they were when this was made, and a way to call it with others.
 
     Attributes:
@@ -49,7 +49,7 @@ class Source(ABC):
         """A method's output, and the positions of the weights that it changed."""
 
 
-class TreeSource(Source):
+class TreeSource(Traceable):
     """A callable pytree, such as an Equinox module. Its arrays are the weights."""
 
     def __init__(self, root: Any, tree: Any) -> None:
@@ -103,7 +103,7 @@ class LinenSource(FunctionSource):
     """A Flax Linen module and its variables."""
 
     def signature(self, name: str) -> inspect.Signature | None:
-        return Source.signature(self, name)
+        return Traceable.signature(self, name)
 
     def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
         def method(bound: Any, *args: Any) -> Any:
@@ -134,13 +134,13 @@ class NnxSource(TreeSource):
         return output, [index for index, (new, old) in pairs if new is not old]
 
 
-class KerasSource(Source):
+class KerasTraceable(Traceable):
     """Keras 3 layers, on the JAX backend."""
 
     def __init__(self, root: Any) -> None:
         from keepstep.snapshots import keras
 
-        self._layers = layers = keras.KerasSource(root)
+        self._layers = layers = keras.KerasTraceable(root)
         self.root = self.static = root
         self.names, self.roles = layers.names, layers.roles
         self.values = [variable.value for variable in layers.variables]
@@ -150,7 +150,7 @@ class KerasSource(Source):
         return output, list(written)
 
 
-def source_for(module: Any) -> Source:
+def source_for(module: Any) -> Traceable:
     """The source for any of the forms that `save_snapshot` takes."""
     if isinstance(module, functools.partial) and len(module.args) == 1:
         keywords = module.keywords
@@ -170,7 +170,7 @@ def source_for(module: Any) -> Source:
     if _is_instance(module, "flax.nnx", "Module"):
         return NnxSource(module)
     if "keras" in (parts.family(part) for _, part in parts.walk(module, parts.family)):
-        return KerasSource(module)
+        return KerasTraceable(module)
     if jax.tree.leaves(module) and jax.tree.leaves(module)[0] is module:
         raise UnsupportedError(
             f"This {type(module).__name__} does not show its weights. Pass a pair (function, "

@@ -11,9 +11,9 @@ from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import Dim, Example, SizeExample
 from keepstep.snapshots.jax import loading
 from keepstep.snapshots.jax.arrays import ARRAYS, is_inexact, stored
-from keepstep.snapshots.jax.sources import KerasSource, source_for
-from keepstep.snapshots.network import Network, Observation, Piece, Plan, cotangent
-from keepstep.snapshots.schema import CALL, VERSION, Description, Node, Program, Weight
+from keepstep.snapshots.jax.sources import KerasTraceable, source_for
+from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
+from keepstep.snapshots.schema import CALL, VERSION, Description, Program, TreeNode, Weight
 
 _Shape: Any = jax.ShapeDtypeStruct
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -61,7 +61,7 @@ class JaxNetwork(Network):
             self._single.add(name)
 
     def build(self, name: str, args: tuple[Any, ...]) -> Any:
-        if isinstance(self._source, KerasSource):
+        if isinstance(self._source, KerasTraceable):
             return parts.method(self.root, name)(*args)
         if name == CALL:
             self.adapt(name, Example(ARRAYS, list(map(str, range(len(args)))), args))
@@ -79,8 +79,8 @@ class JaxNetwork(Network):
         jax.eval_shape(run, self._source.values, trees.leaves(args, ARRAYS.is_array))
         return outputs[0]
 
-    def trace(self, plan: Plan) -> Piece:
-        seen: list[tuple[Node, list[int]]] = []
+    def trace(self, plan: TraceRequest) -> Piece:
+        seen: list[tuple[TreeNode, list[int]]] = []
 
         def flat(values: list[Any], leaves: list[Any]) -> list[Any]:
             output, changed = self._call(plan.name, values, plan.example.arguments(leaves))
@@ -116,7 +116,7 @@ class JaxNetwork(Network):
         return {weight.names[0]: stored(value)[0] for weight, value in pairs}
 
     def observe(
-        self, plan: Plan, leaves: list[Any], program: Program
+        self, plan: TraceRequest, leaves: list[Any], program: Program
     ) -> tuple[Observation, Observation | Exception]:
         expected = self._observe(plan, leaves, lambda *args: self._call(plan.name, *args)[0])
         try:
@@ -129,7 +129,9 @@ class JaxNetwork(Network):
         except Exception as error:
             return expected, error
 
-    def _observe(self, plan: Plan, leaves: list[Any], run: Callable[..., Any]) -> Observation:
+    def _observe(
+        self, plan: TraceRequest, leaves: list[Any], run: Callable[..., Any]
+    ) -> Observation:
         source, count = self._source, len(self._source.values)
         names, arrays = [*source.names, *plan.example.paths], [*source.values, *leaves]
         roles = [*source.roles, *["trainable"] * len(leaves)]

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keepstep.errors import UnsupportedError
 from keepstep.snapshots import signatures, trees
-from keepstep.snapshots.schema import CALL, Method, Node, Program
+from keepstep.snapshots.schema import CALL, Method, Program, TreeNode
 from keepstep.snapshots.tensorflow import operations
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
@@ -63,7 +63,7 @@ class Snapshot(tf.Module):  # type: ignore[misc]
         return getattr(self.saved_model, name)(*arguments(method.inputs, leaves))
 
 
-def arguments(inputs: Node, leaves: list[Any]) -> list[Any]:
+def arguments(inputs: TreeNode, leaves: list[Any]) -> list[Any]:
     """What the SavedModel's function takes: those arguments that hold arrays, as plain data."""
     given = iter(leaves)
     return [trees.builder(node, ARRAYS)(given) for node in inputs.children if trees.count(node)]

@@ -12,8 +12,15 @@ import tensorflow as tf
 from keepstep.adapters.tensorflow.private import has_own_state
 from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import SizeExample
-from keepstep.snapshots.network import Network, Observation, Piece, Plan, cotangent
-from keepstep.snapshots.schema import VERSION, Description, Node, Program, UnfaithfulError, Weight
+from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
+from keepstep.snapshots.schema import (
+    VERSION,
+    Description,
+    Program,
+    TreeNode,
+    UnfaithfulError,
+    Weight,
+)
 from keepstep.snapshots.tensorflow import loading, operations, private
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
@@ -89,7 +96,7 @@ class TensorFlowNetwork(Network):
         specs = list(map(_spec_of, trees.leaves(args, ARRAYS.is_array)))
         return trees.mapped(self._function(name, arguments, specs)[1], ARRAYS.is_array, _spec_of)
 
-    def trace(self, plan: Plan) -> Piece:
+    def trace(self, plan: TraceRequest) -> Piece:
         specs = [
             tf.TensorSpec([None if isinstance(size, str) else size for size in shape], like.dtype)
             for shape, like in zip(plan.example.shapes(plan.dims), plan.example.likes, strict=True)
@@ -100,7 +107,7 @@ class TensorFlowNetwork(Network):
                 f"it uses the operator {refused[0]}, which is not among those that a snapshot may "
                 "run. Keep Python functions, printing and files out of the network"
             )
-        return Piece(plan.method(Node("array"), file=loading.GRAPH), (function, specs))
+        return Piece(plan.method(TreeNode("array"), file=loading.GRAPH), (function, specs))
 
     def pack(self, pieces: list[Piece]) -> Program:
         trainable, every = self._variables()
@@ -151,7 +158,7 @@ class TensorFlowNetwork(Network):
         yield from program.files.items()
 
     def observe(
-        self, plan: Plan, leaves: list[Any], program: Program
+        self, plan: TraceRequest, leaves: list[Any], program: Program
     ) -> tuple[Observation, Observation | Exception]:
         variables = list(program.live.variables)
         if isinstance(plan.example, SizeExample):
@@ -214,7 +221,11 @@ def _is_random(function: Any) -> bool:
 
 
 def _observe(
-    plan: Plan, leaves: list[Any], run: Callable[..., Any], variables: list[Any], program: Program
+    plan: TraceRequest,
+    leaves: list[Any],
+    run: Callable[..., Any],
+    variables: list[Any],
+    program: Program,
 ) -> Observation:
     named = dict(zip((w.names[0] for w in program.description.weights), variables, strict=True))
     inputs = dict(zip(plan.example.paths, leaves, strict=True))

@@ -49,14 +49,14 @@ class Traced:
     conditions: list[str]
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where a call computes. `floats` maps a dtype that the weights had to what they have now."""
 
     device: torch.device
     floats: dict[torch.dtype, torch.dtype]
 
 
-_Get = Callable[[list[Any], Place], Any]
+_Get = Callable[[list[Any], Placement], Any]
 
 
 @dataclasses.dataclass
@@ -86,7 +86,7 @@ class Runner:
             if position < len(self._steps):
                 self._steps[position].dead.append(value)
 
-    def __call__(self, inputs: Sequence[Any], place: Place) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any], place: Placement) -> list[Any]:
         values = list(inputs)
         for step in self._steps:
             args = [get(values, place) for get in step.args]
@@ -132,7 +132,7 @@ def _constant(kind: str, content: Any) -> Any:
 
 
 def _grad_mode(body: Runner) -> Callable[..., Any]:
-    def run(place: Place, enabled: bool, inputs: list[Any]) -> Any:
+    def run(place: Placement, enabled: bool, inputs: list[Any]) -> Any:
         with torch.set_grad_enabled(enabled):
             return body(inputs, place)
 
@@ -140,7 +140,7 @@ def _grad_mode(body: Runner) -> Callable[..., Any]:
 
 
 def _autocast(body: Runner) -> Callable[..., Any]:
-    def run(place: Place, device: Any, dtype: Any, enabled: bool, inputs: list[Any]) -> Any:
+    def run(place: Placement, device: Any, dtype: Any, enabled: bool, inputs: list[Any]) -> Any:
         with torch.autocast(device.type, dtype, enabled):
             return body(inputs, place)
 
@@ -148,7 +148,7 @@ def _autocast(body: Runner) -> Callable[..., Any]:
 
 
 def _cond(then: Runner, otherwise: Runner) -> Callable[..., Any]:
-    def run(place: Place, condition: Any, inputs: list[Any]) -> Any:
+    def run(place: Placement, condition: Any, inputs: list[Any]) -> Any:
         return (then if condition else otherwise)(inputs, place)
 
     return run

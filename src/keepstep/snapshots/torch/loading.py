@@ -12,7 +12,7 @@ from keepstep.errors import UnsupportedError
 from keepstep.snapshots import signatures, trees
 from keepstep.snapshots.schema import CALL, Method, Program, Weight
 from keepstep.snapshots.torch.arrays import TorchArrays, dtype_name, named_dtype
-from keepstep.snapshots.torch.graphs import Place, Runner, Traced
+from keepstep.snapshots.torch.graphs import Placement, Runner, Traced
 
 _HOST = torch.device("cpu")
 
@@ -40,10 +40,10 @@ class Routine:
         if not self._conditions:
             return None
         # Tracing takes every size for at least 2. That 1 works too was checked when saving.
-        met = self._guards([max(sizes[name], 2) for name in self._sizes], Place(_HOST, {}))
+        met = self._guards([max(sizes[name], 2) for name in self._sizes], Placement(_HOST, {}))
         return next((text for text, ok in zip(self._conditions, met, strict=True) if not ok), None)
 
-    def __call__(self, weights: list[Tensor], leaves: list[Tensor], place: Place) -> Any:
+    def __call__(self, weights: list[Tensor], leaves: list[Tensor], place: Placement) -> Any:
         """The output, and the new values of the weights that the method replaces."""
         results = self._run(weights + leaves, place)
         return self._build(iter(results)), results[len(results) - len(self.method.writes) :]
@@ -160,7 +160,7 @@ class Snapshot(nn.Module):
         if self._marker is None and call.leaves:
             device = call.leaves[0].device
         weights = [self.weight_named(weight) for weight in routine.method.reads]
-        output, written = routine(weights, call.leaves, Place(device, floats))
+        output, written = routine(weights, call.leaves, Placement(device, floats))
         for weight, value in zip(routine.method.writes, written, strict=True):
             for alias in self._weights[weight].names:
                 holder, key = self._holder(alias)

@@ -14,7 +14,7 @@ from keepstep.snapshots import parts
 from keepstep.snapshots.schema import Role
 
 
-class Held(NamedTuple):
+class HeldWeight(NamedTuple):
     """A weight. One that is not `listed` in the state dict is kept only if a method reads it."""
 
     names: tuple[str, ...]
@@ -23,10 +23,10 @@ class Held(NamedTuple):
     listed: bool = True
 
 
-class Source(Protocol):
+class Traceable(Protocol):
     """A network's weights as they were when this was made, and a way to call it with others."""
 
-    weights: list[Held]
+    weights: list[HeldWeight]
 
     def modes(self) -> list[str]:
         """As `Network.modes`."""
@@ -45,7 +45,7 @@ class ModuleSource:
         self._modules: dict[int, nn.Module] = {}
         self._places: list[list[tuple[dict[str, Any], str]]] = []
         self._index: dict[int, int] = {}
-        self.weights: list[Held] = []
+        self.weights: list[HeldWeight] = []
         for path, top in parts.walk(root):
             if isinstance(top, nn.Module) and id(top) not in self._modules:
                 prefix = ".".join(str(key).replace(".", "_") for key in path if key != "_modules")
@@ -72,7 +72,7 @@ class ModuleSource:
                 index = self._index.setdefault(id(value), len(self.weights))
                 if index == len(self.weights):
                     in_state = listed and role != "fixed" and holder is not vars(module)
-                    self.weights.append(Held((), role, value, in_state))
+                    self.weights.append(HeldWeight((), role, value, in_state))
                     self._places.append([])
                 held = self.weights[index]
                 self.weights[index] = held._replace(names=(*held.names, prefix + key))
@@ -137,15 +137,15 @@ def _put_back(container: Any, content: Any) -> None:
     (container.update if hasattr(container, "update") else container.extend)(content)
 
 
-class KerasSource:
+class KerasTraceable:
     """Keras 3 layers, on the PyTorch backend."""
 
     def __init__(self, root: Any) -> None:
         from keepstep.snapshots import keras
 
-        self._layers = layers = keras.KerasSource(root)
+        self._layers = layers = keras.KerasTraceable(root)
         self.weights = [
-            Held((name.replace("/", "."),), role, variable.value)
+            HeldWeight((name.replace("/", "."),), role, variable.value)
             for name, role, variable in zip(
                 layers.names, layers.roles, layers.variables, strict=True
             )

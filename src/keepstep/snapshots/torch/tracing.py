@@ -16,13 +16,20 @@ from keepstep.adapters.torch.generators import GlobalRandom
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import BATCH
-from keepstep.snapshots.network import Network, Observation, Piece, Plan, cotangent
-from keepstep.snapshots.schema import VERSION, Description, Node, Program, UnfaithfulError, Weight
+from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
+from keepstep.snapshots.schema import (
+    VERSION,
+    Description,
+    Program,
+    TreeNode,
+    UnfaithfulError,
+    Weight,
+)
 from keepstep.snapshots.torch import encoding, private
 from keepstep.snapshots.torch.arrays import TorchArrays, dtype_name
 from keepstep.snapshots.torch.graphs import Traced
 from keepstep.snapshots.torch.loading import Routine, Snapshot
-from keepstep.snapshots.torch.sources import KerasSource, ModuleSource, Source
+from keepstep.snapshots.torch.sources import KerasTraceable, ModuleSource, Traceable
 
 # Some kernels take no more than 65,535, so a trace may say so of a network that never branches.
 _BATCH_SIZES = (*range(2, 258), *(2**n + d for n in range(9, 16) for d in (-1, 0, 1)), 65_535)
@@ -61,7 +68,7 @@ class TorchNetwork(Network):
     def __init__(self, root: Any) -> None:
         super().__init__(unwrap(root).module if isinstance(root, nn.Module) else root)
         keras = "keras" in (parts.family(part) for _, part in parts.walk(self.root, parts.family))
-        self._source: Source = (KerasSource if keras else ModuleSource)(self.root)
+        self._source: Traceable = (KerasTraceable if keras else ModuleSource)(self.root)
         self._weights = self._source.weights
         self.arrays = TorchArrays(
             next((w.value.device for w in self._weights), torch.device("cpu"))
@@ -123,8 +130,8 @@ class TorchNetwork(Network):
         with _plainly(grad=False):
             return self._call(name, self.modes()[0], self._spare, args)[0]
 
-    def trace(self, plan: Plan) -> Piece:
-        seen: list[tuple[Node, list[int]]] = []
+    def trace(self, plan: TraceRequest) -> Piece:
+        seen: list[tuple[TreeNode, list[int]]] = []
 
         def flat(weights: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
             args = plan.example.arguments(leaves)
@@ -148,10 +155,10 @@ class TorchNetwork(Network):
 
     def _piece(
         self,
-        plan: Plan,
+        plan: TraceRequest,
         exported: Any,
         free: list[dict[int, str]],
-        outputs: Node,
+        outputs: TreeNode,
         written: list[int],
     ) -> Piece:
         nodes = encoding.placeholders(exported.graph_module)
@@ -220,7 +227,7 @@ class TorchNetwork(Network):
         return {w.names[0]: w.value.detach() for w in self._weights} | program.constants
 
     def observe(
-        self, plan: Plan, leaves: list[Any], program: Program
+        self, plan: TraceRequest, leaves: list[Any], program: Program
     ) -> tuple[Observation, Observation | Exception]:
         names = [weight.names[0] for weight in self._weights]
         stored = [weight.names[0] for weight in program.description.weights]
@@ -249,7 +256,7 @@ class TorchNetwork(Network):
             return expected, error
 
     def _observe(
-        self, plan: Plan, leaves: list[Tensor], run: Callable[..., Any], states: list[str]
+        self, plan: TraceRequest, leaves: list[Tensor], run: Callable[..., Any], states: list[str]
     ) -> Observation:
         with _plainly(grad=True), private.no_validation():
             inputs = [leaf.clone().requires_grad_(_differentiable(leaf)) for leaf in leaves]
@@ -283,7 +290,7 @@ class TorchNetwork(Network):
         return {name: self.arrays.to_host(grad) for name, grad in found if grad is not None}
 
 
-def _require_free(routine: Routine, plan: Plan) -> None:
+def _require_free(routine: Routine, plan: TraceRequest) -> None:
     traced = {dim.name: dim.size for dim in plan.dims}
     for size in _BATCH_SIZES if plan.dims else ():
         if condition := routine.unmet(traced | {BATCH: size}):

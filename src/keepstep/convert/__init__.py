@@ -1,0 +1,1 @@
+"""Working on stored checkpoints without live objects: listing, reshaping and averaging."""

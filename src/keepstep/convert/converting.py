@@ -1,0 +1,136 @@
+"""Writing a checkpoint from others, a chunk at a time: converting one, or averaging several."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from keepstep.checkpoint.saving import Captured, Request, SaveQueue
+from keepstep.convert import items
+from keepstep.convert.items import PieceReader
+from keepstep.convert.reshaping import Reshaped
+from keepstep.errors import MismatchError, listed, warn
+from keepstep.graph.walking import walking
+from keepstep.manifest import dtypes
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import ArrayInfo, Body, Box
+from keepstep.match.report import spec
+from keepstep.storage import workers
+
+# Enough to read, compute and write at once. Each holds a chunk and the blocks that it fills.
+_THREADS = 3
+
+_Parts = list[tuple[PieceReader, int]]
+
+
+def write(
+    inputs: Sequence[Reshaped], request: Request, cast: str | None = None
+) -> tuple[Body, list[str]]:
+    """Save the mean of the inputs. What cannot be averaged is taken from the last one.
+
+    Args:
+        inputs: Graphs that have the same floating-point arrays.
+        request: Where and how to save.
+        cast: The dtype for floating-point arrays. Scalars, which are often counts, keep theirs.
+
+    Returns:
+        The graph that was saved, and the paths of the values that the format could not hold.
+    """
+    last = inputs[-1]
+    with walking():
+        body, sources = last.compact()
+    readers = [PieceReader(one.stored) for one in inputs]
+    partners = [_partners(one, last) for one in inputs[:-1]]
+    mixer, payloads, left_out = _Mixer(), list[Payload](), list[str]()
+    for info, source in zip(body.arrays, sources, strict=True):
+        parts = [(readers[-1], source)]
+        if _is_averaged(info, info.key):
+            parts[:0] = [(r, found[source]) for r, found in zip(readers, partners, strict=False)]
+        if cast not in (None, info.dtype) and info.shape and dtypes.get(info.dtype).floating:
+            info.dtype = str(cast)
+        elif len(parts) == 1:
+            payloads.append(partial(last.stored.read_box, source))
+            continue
+        payloads.append(partial(mixer.fill, info, parts))
+    for one in inputs:
+        one.stored.check_files()
+    head = last.stored.head
+    request.step, request.save_counter = head.step, head.save_counter
+    if len(inputs) == 1:
+        request.metrics = {name: float(value) for name, value in head.metrics.items()}
+    with workers.at_most(_THREADS):
+        SaveQueue().save(Captured(body, payloads, left_out.extend), request)
+    if mixer.overflowed:
+        warn(f"Values of {listed(sorted(mixer.overflowed))} were too large for {cast}.")
+    return body, left_out
+
+
+def _is_averaged(info: ArrayInfo, path: str) -> bool:
+    counts = not info.shape and path.replace(".", "/").rpartition("/")[2] == "step"
+    return not counts and (
+        dtypes.get(info.dtype).floating or info.dtype in ("complex64", "complex128")
+    )
+
+
+def _partners(one: Reshaped, last: Reshaped) -> dict[int, int]:
+    """For each array of the last input that is to be averaged, the same one of another input."""
+    ours, theirs = _averaged(last), _averaged(one)
+    pairs = items.pair(ours, theirs)
+    paired = [item for item in ours if item.path in pairs]
+    problems = [
+        f"{item.path} is only in {owner.stored.path}"
+        for owner, left in (
+            (last, items.unpaired(ours, paired)),
+            (one, items.unpaired(theirs, list(pairs.values()))),
+        )
+        for item in left
+    ]
+    found = {}
+    for item in paired:
+        index, other = item.array or 0, pairs[item.path].array or 0
+        a, b = one.stored.graph.arrays[other], last.stored.graph.arrays[index]
+        found[index] = other
+        if a.shape != b.shape or dtypes.get(a.dtype).floating != dtypes.get(b.dtype).floating:
+            problems.append(f"{item.path} is {spec(a.dtype, a.shape)} and {spec(b.dtype, b.shape)}")
+    if problems:
+        raise MismatchError(
+            f"Cannot average {one.stored.path} with {last.stored.path}: {listed(problems, 5)}. "
+            "Select a part that they share."
+        )
+    return found
+
+
+def _averaged(one: Reshaped) -> list[items.Item]:
+    graph = one.graph()
+    return [
+        item
+        for item in items.items(graph, one.root)
+        if item.array is not None and _is_averaged(graph.arrays[item.array], item.path)
+    ]
+
+
+class _Mixer:
+    """Computes boxes of the output, one at a time so that its memory stays small."""
+
+    def __init__(self) -> None:
+        self.overflowed: set[str] = set()
+        self._lock = threading.Lock()
+
+    def fill(self, info: ArrayInfo, parts: _Parts, box: Box, out: memoryview) -> None:
+        target = dtypes.view(out, info.dtype, (-1,))
+        with self._lock, np.errstate(all="ignore"):
+            if len(parts) == 1:
+                values = parts[0][0].elements(parts[0][1], box)
+            else:
+                values = np.zeros(len(target), complex if target.dtype.kind == "c" else float)
+                for reader, array in parts:
+                    for at, window in items.windows(reader.elements(array, box)):
+                        values[at] += window.astype(values.dtype) / len(parts)
+            for at, window in items.windows(values):
+                # Not every two small float types convert, and all of them fit in a float32.
+                target[at] = window if window.itemsize > 2 else window.astype(np.float32)
+                if np.count_nonzero(np.isfinite(target[at])) < np.count_nonzero(
+                    np.isfinite(window)
+                ):
+                    self.overflowed.add(info.key)

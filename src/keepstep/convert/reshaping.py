@@ -1,0 +1,158 @@
+"""Changing a saved graph, without touching its arrays: selecting a part, and renaming."""
+
+import re
+from urllib.parse import unquote
+
+from msgspec import structs
+
+from keepstep.errors import NotFoundError, printable
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.manifest import paths
+from keepstep.manifest.saved import Edge, SavedGraph
+from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
+
+
+class Reshaped:
+    """A copy of a checkpoint's graph. Its arrays are still the checkpoint's, by index."""
+
+    def __init__(self, stored: OpenCheckpoint, select: str = "") -> None:
+        self.stored, body = stored, stored.body
+        self.nodes = [
+            structs.replace(node, values=list(node.values), keys=node.keys and list(node.keys))
+            for node in body.nodes
+        ]
+        self.root = body.root
+        if select := select.strip("/"):
+            self._select(select)
+
+    def graph(self) -> SavedGraph:
+        """The graph as it is now."""
+        table, metadata = ChunkTable([], []), self.stored.body.metadata
+        return SavedGraph(Body(self.root, self.nodes, self.stored.graph.arrays, table, metadata))
+
+    def rename(self, old: str, new: str) -> None:
+        """Move what is at or under one path to another. Either may be empty, for the root."""
+        old, new = old.strip("/"), new.strip("/")
+        root = self.graph().node(self.root)
+        if root is not None and root.kind == paths.FLAT:
+            self._rename_flat(root, old, new)
+            return
+        dotted = root is not None and paths.is_dotted(root)
+        if dotted:
+            old, new = old.strip("."), new.strip(".")
+        entry = self._detach(old)
+        names = [unquote(name) for name in re.split("[/.]" if dotted else "/", new) if name]
+        self._attach(names, entry, old)
+
+    def compact(self) -> tuple[Body, list[int]]:
+        """A body of just what can be reached, and for each of its arrays the checkpoint's."""
+        body = Body(None, [], [], ChunkTable([], []))
+        refs: dict[Entry, Entry] = {}
+        sources: list[int] = []
+
+        def copy(entry: Entry, path: str) -> Entry:
+            if type(entry) is ArrayRef and entry not in refs:
+                refs[entry] = ArrayRef(len(sources))
+                sources.append(entry.index)
+                body.arrays.append(structs.replace(self.stored.graph.arrays[entry.index], key=path))
+            elif type(entry) is NodeRef and entry not in refs:
+                refs[entry], old = NodeRef(len(body.nodes)), self.nodes[entry.index]
+                body.nodes.append(node := structs.replace(old))
+                below = zip(paths.segments_of(old), old.values, strict=True)
+                node.values = [copy(child, paths.join(path, segment)) for segment, child in below]
+            return refs[entry] if isinstance(entry, ArrayRef | NodeRef) else entry
+
+        body.root = copy(self.root, "")
+        body.metadata = copy(self.stored.body.metadata, "metadata")
+        moved = {old: new for new, old in enumerate(sources)}
+        for node in body.nodes:
+            if node.owners is not None:
+                node.owners = [
+                    structs.replace(o, array=None if o.array is None else moved.get(o.array))
+                    for o in node.owners
+                ]
+        return body, sources
+
+    def _select(self, path: str) -> None:
+        graph = self.stored.graph
+        if named := graph.flat_names_under(path):
+            self.root = self._add(paths.FLAT, {k: graph.at(edge) for k, edge in named.items()})
+        elif type(entry := graph.at(self.stored.find(path))) is NodeRef:
+            self.root = entry
+        else:  # A lone value keeps its own name.
+            self.root = self._add("dict", {unquote(path.rpartition("/")[2]): entry})
+
+    def _add(self, kind: str, children: dict[str, Entry]) -> NodeRef:
+        self.nodes.append(Node(kind, list(children.values()), list(children)))
+        return NodeRef(len(self.nodes) - 1)
+
+    def _rename_flat(self, node: Node, old: str, new: str) -> None:
+        names = [str(key) for key in node.keys or ()]
+        if not any(paths.is_under(name, old) for name in names):
+            raise self._absent(old)
+        keys: list[Key] = [
+            "/".join(filter(None, (new, name[len(old) :].lstrip("/"))))
+            if paths.is_under(name, old)
+            else name
+            for name in names
+        ]
+        if len(set(keys)) < len(keys) or "" in keys:
+            raise _taken(old, new)
+        node.keys = keys
+
+    def _detach(self, path: str) -> Entry:
+        graph = self.graph()
+        route: list[Edge] | None = graph.route(path)
+        if route is None:
+            raise self._absent(path)
+        if any(graph.nodes[edge.node].owners is not None for edge in route):
+            raise ValueError(f"Cannot rename {path!r}: an optimizer can only be moved whole.")
+        entry = graph.at(route[-1])
+        for edge in reversed(route[1:]):
+            holder = _with_keys(self.nodes[edge.node])
+            del holder[edge.position], self.nodes[edge.node].values[edge.position]
+            if holder:
+                return entry
+        self.root = None  # Nothing else was there.
+        return entry
+
+    def _attach(self, names: list[str], entry: Entry, old: str) -> None:
+        graph, new = self.graph(), "/".join(names)
+        moving = graph.node(entry)
+        kind = "dict" if moving is not None and moving.kind != "module" else "module"
+        holder, depth = graph.node(self.root), 0
+        while holder is not None and depth < len(names):
+            spelled = [str(k) for k in holder.keys or range(len(holder.values))]
+            if names[depth] not in spelled:
+                break
+            holder, depth = graph.node(holder.values[spelled.index(names[depth])]), depth + 1
+        for name in reversed(names[depth:]):
+            entry = self._add(kind, {name: entry})
+        if self.root is None:
+            self.root = entry
+            return
+        source = self.graph().node(entry)
+        if holder is None or source is None or None is not (holder.owners or source.owners):
+            raise _taken(old, new)
+        keys, more = _with_keys(holder), _with_keys(source)
+        if not set(keys).isdisjoint(more):
+            raise _taken(old, new)
+        keys += more
+        holder.values += source.values
+
+    def _absent(self, path: str) -> NotFoundError:
+        return NotFoundError(
+            f"There is nothing to rename at {printable(path)} in {self.stored.path}. Paths start "
+            "from what was selected, after any earlier renames."
+        )
+
+
+def _with_keys(node: Node) -> list[Key]:
+    """A node's keys. A list gets its positions for keys, so that none of them shifts."""
+    if node.keys is None:
+        node.kind, node.keys = "dict", [str(position) for position in range(len(node.values))]
+    return node.keys
+
+
+def _taken(old: str, new: str) -> ValueError:
+    return ValueError(f"Cannot rename {old!r} to {new!r}, which would replace another value.")

@@ -1,0 +1,267 @@
+"""An open checkpoint of another format.
+
+Other formats checksum whole tensors or nothing. So the first pass over an array checks what its
+format offers, and notes chunks with checksums of our own. From then on it is read as any other.
+"""
+
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from keepstep.errors import CorruptError
+from keepstep.formats.diagnose import damaged
+from keepstep.formats.native.names import UNKNOWN_ID
+from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.manifest import boxes, codec, dtypes, validate
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import size_of
+from keepstep.manifest.schema import (
+    FORMAT_VERSION,
+    ArrayInfo,
+    ArrayRef,
+    Body,
+    Box,
+    Chunk,
+    ChunkTable,
+    Entry,
+    Head,
+)
+from keepstep.storage import workers
+from keepstep.storage.buffers import Scratch
+from keepstep.storage.progress import ProgressListener
+from keepstep.storage.spool import Spool
+
+# Small enough that the bytes are still in the processor's cache when they are hashed.
+WINDOW = 2 << 20
+
+
+class Extent(NamedTuple):
+    """A box of an array that lies in a file in C order, little-endian. No box means all of it.
+
+    Attributes:
+        crc: What the format's checksum must come to, when it is continued from `seed`.
+    """
+
+    file: int
+    offset: int
+    box: Box | None = None
+    crc: int | None = None
+    seed: int = 0
+
+
+# Where an array is: as it stands in files, or from a function that decodes and checks it whole.
+Origin = list[Extent] | Callable[[], dtypes.Array]
+
+
+class Describe(Protocol):
+    """Turns Python values into entries of a graph. The floor above provides it."""
+
+    def __call__(
+        self, tree: Any, body: Body, array: Callable[[Any, ArrayInfo], ArrayRef] | None = None
+    ) -> Entry:
+        """Add a tree's containers to `body`, and hand each array in it to `array`."""
+
+
+def blank_head(step: int | None = None, time: float = 0.0) -> Head:
+    """The head of a checkpoint whose format has none."""
+    return Head(FORMAT_VERSION, UNKNOWN_ID, 0, time, step, 0, {}, 0)
+
+
+class ForeignIndex:
+    """What a format's reader has found so far."""
+
+    def __init__(self) -> None:
+        self.body = Body(None, [], [], ChunkTable([], []))
+        self.sources: list[OpenFile] = []
+        self.origins: list[Origin] = []
+
+    def add(self, info: ArrayInfo, origin: Origin) -> ArrayRef:
+        """Note an array. Raises `CorruptError` if no array can be like it."""
+        validate.checked_size(info)
+        codec.check_limits(arrays=len(self.origins) + 1)
+        self.body.arrays.append(info)
+        self.origins.append(origin)
+        return ArrayRef(len(self.origins) - 1)
+
+    def close(self) -> None:
+        """Close the files, after a failure."""
+        for source in self.sources:
+            if source.file is not None:
+                source.file.close()
+
+
+@dataclass
+class _Filling:
+    """An array that threads read straight into its target, and its checksum as far as `checked`."""
+
+    array: int
+    extent: Extent
+    target: memoryview
+    crc: int
+    checked: int = 0
+    arrived: set[int] = field(default_factory=set)
+
+
+class ForeignCheckpoint(OpenCheckpoint):
+    """See `OpenCheckpoint`."""
+
+    def __init__(self, path: str, format: str, found: ForeignIndex, *, checksummed: bool) -> None:
+        # Until an array's first pass, its chunks have checksums that nothing can match.
+        arrays = found.body.arrays
+        chunks = [_outline(i, arrays[i], origin) for i, origin in enumerate(found.origins)]
+        super().__init__(path, blank_head(), found.body, found.sources, chunks)
+        self.format, self.checksummed = format, checksummed
+        self.head.data_size = sum(chunk.size for some in chunks for chunk in some)
+        self._origins = {i: origin for i, origin in enumerate(found.origins) if chunks[i]}
+        self._locks = {array: threading.Lock() for array in self._origins}
+        self._decoding = threading.Lock()  # One at a time, since each is in memory whole.
+        self._spool: tuple[Spool, int] | None = None
+
+    def extend_crc(self, crc: int, data: memoryview) -> int:
+        """Continue the format's checksum over more bytes."""
+        return zlib.crc32(data, crc)
+
+    def fingerprint(self, array: int) -> object:
+        self._adopt(array, Scratch())
+        return super().fingerprint(array)
+
+    def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
+        arrays = list(arrays)
+        known = [array for array in arrays if array not in self._origins]
+        self._adopt_all(arrays, progress)
+        super().verify(known, progress)
+
+    def load(
+        self,
+        targets: Iterable[tuple[int, Payload]],
+        progress: ProgressListener,
+        *,
+        check: bool = True,
+    ) -> None:
+        pieces: list[tuple[_Filling, int]] = []
+        others: list[tuple[int, Payload]] = []
+        for array, target in targets:
+            origin = self._origins.get(array)
+            whole = origin[0] if isinstance(origin, list) and origin[0].box is None else None
+            if whole is not None and isinstance(target, memoryview):
+                filling = _Filling(array, whole, target, whole.seed)
+                pieces += [(filling, at) for at in range(0, len(target), WINDOW)]
+            else:
+                others.append((array, target))
+
+        def read(piece: tuple[_Filling, int], _: Scratch) -> None:
+            self._fill(*piece)
+            progress.advance(min(WINDOW, len(piece[0].target) - piece[1]))
+
+        # New memory is slow to fill, so even one array is shared out over the threads.
+        workers.run(read, pieces, workers.cores())
+        self._adopt_all([array for array, _ in others], ProgressListener())
+        super().load(others, progress, check=check)
+
+    def read_array(self, array: int) -> dtypes.Array:
+        if callable(origin := self._origins.get(array)):
+            return np.array(origin(), dtypes.to_numpy(self.graph.arrays[array].dtype), order="C")
+        return super().read_array(array)
+
+    def read_box(self, array: int, box: Box, out: memoryview) -> None:
+        self._adopt(array, Scratch())
+        super().read_box(array, box, out)
+
+    def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
+        self._origins.clear()
+        super().repoint(other, moved)
+
+    def _fill(self, one: _Filling, at: int) -> None:
+        self._read(one.array, one.extent, at, one.target[at : at + WINDOW])
+        if one.extent.crc is None:
+            return
+        with self._locks[one.array]:
+            one.arrived.add(at)
+            while one.checked in one.arrived:
+                one.crc = self.extend_crc(one.crc, one.target[one.checked : one.checked + WINDOW])
+                one.checked += WINDOW
+            if one.checked >= len(one.target):
+                self._compare(one.array, one.extent, one.crc)
+
+    def _adopt_all(self, arrays: list[int], progress: ProgressListener) -> None:
+        def work(array: int, scratch: Scratch) -> None:
+            self._adopt(array, scratch)
+            progress.advance(size_of(self.graph.arrays[array]))
+
+        workers.run(work, [a for a in arrays if a in self._origins], workers.read_threads())
+
+    def _adopt(self, array: int, scratch: Scratch) -> None:
+        """Make the first pass over an array, unless that has been done."""
+        if array not in self._origins:
+            return
+        with self._locks[array]:
+            origin = self._origins.get(array)
+            if isinstance(origin, list):
+                self.chunks[array] = [c for e in origin for c in self._in_place(array, e, scratch)]
+            elif origin is not None:
+                with self._decoding:
+                    self.chunks[array] = list(self._spooled(array, origin()))
+            self._origins.pop(array, None)
+
+    def _in_place(self, array: int, extent: Extent, scratch: Scratch) -> list[Chunk]:
+        info, at = self.graph.arrays[array], extent.offset
+        outer, item_size = extent.box or boxes.whole(info.shape), dtypes.get(info.dtype).size
+        chunks = []
+        for box in boxes.cut(outer.shape, item_size):
+            start = tuple(a + b for a, b in zip(outer.start, box.start, strict=True))
+            place = None if box.shape == info.shape else Box(start, box.shape)
+            chunks.append(Chunk(array, extent.file, at, prod(box.shape) * item_size, "", place))
+            at += chunks[-1].size
+
+        crc = extent.seed
+        for chunk in chunks:
+            hasher = xxhash.xxh3_128()
+            for done in range(0, chunk.size, WINDOW):
+                window = scratch.take(WINDOW)[: chunk.size - done]
+                self._read(array, extent, chunk.offset - extent.offset + done, window)
+                hasher.update(window)
+                crc = crc if extent.crc is None else self.extend_crc(crc, window)
+            chunk.checksum = hasher.hexdigest()
+        self._compare(array, extent, crc)
+        return chunks
+
+    def _read(self, array: int, extent: Extent, at: int, into: memoryview) -> None:
+        try:
+            self._file(extent.file).read_into(extent.offset + at, [into])
+        except EOFError:
+            raise self._fault(array, extent, "ends early") from None
+
+    def _compare(self, array: int, extent: Extent, crc: int) -> None:
+        if extent.crc not in (None, crc):
+            raise self._fault(array, extent, "does not match its checksum")
+
+    def _fault(self, array: int, extent: Extent, fault: str) -> CorruptError:
+        key, path = self.graph.arrays[array].key, self.sources[extent.file].path
+        return damaged(path, f"the array {key!r}, at byte {extent.offset:,}, {fault}")
+
+    def _spooled(self, array: int, values: dtypes.Array) -> Iterator[Chunk]:
+        if self._spool is None:
+            self._spool = Spool(), len(self.sources)
+            self.sources.append(OpenFile(Spool.path, self._spool[0]))
+        (spool, file), little = self._spool, values.dtype.newbyteorder("<")
+        for box in boxes.cut(values.shape, values.itemsize):
+            part = values[boxes.slices(box)] if box.shape else values
+            data = dtypes.bytes_of(np.asarray(part, little, order="C"))
+            place = None if box.shape == values.shape else box
+            yield Chunk(array, file, spool.append(data), len(data), codec.checksum(data), place)
+
+
+def _outline(array: int, info: ArrayInfo, origin: Origin) -> list[Chunk]:
+    if 0 in info.shape:
+        return []
+    item_size = dtypes.get(info.dtype).size
+    return [
+        Chunk(array, e.file, e.offset, prod(e.box.shape if e.box else info.shape) * item_size, "")
+        for e in (origin if isinstance(origin, list) else [Extent(0, 0)])
+    ]

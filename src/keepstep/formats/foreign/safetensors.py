@@ -1,0 +1,120 @@
+"""safetensors: one file, or the shards that a Hugging Face index names. It has no checksums."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import msgspec
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import diagnose, parts
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign import dotted
+from keepstep.formats.foreign.opened import Describe, Extent, ForeignCheckpoint, ForeignIndex
+from keepstep.formats.foreign.streams import TempFiles
+from keepstep.manifest import dtypes, validate
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import size_of
+from keepstep.manifest.schema import ArrayInfo, Entry, Shape
+from keepstep.storage import writing
+from keepstep.storage.contents import Contents
+from keepstep.storage.progress import ProgressListener
+from keepstep.storage.store import ReadFile, read_range
+
+NOTES = "__metadata__"
+_MAX_HEADER = 100_000_000
+
+CODES = dtypes.safetensors_codes() | {
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_NAMES = {code: name for name, code in CODES.items()}
+
+
+class _Tensor(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[int, int]
+
+
+def looks_like(start: bytes) -> bool:
+    """Whether a file begins with a header's size, and then a header."""
+    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER
+
+
+def read(path: str, found: ForeignIndex, describe: Describe) -> ForeignCheckpoint:
+    """List the arrays of the files in `found`."""
+    entries: dict[str, Entry] = {}
+    notes: dict[str, str] = {}
+    for index, source in enumerate(found.sources):
+        assert source.file is not None
+        with diagnose.reading(source.path):
+            start, tensors = _header(source.file, notes)
+            end = 0
+            for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
+                info = _info(key, tensor)
+                if (
+                    tensor.data_offsets != (end, end + validate.checked_size(info))
+                    or key in entries
+                ):
+                    raise MalformedError(f"{key!r} is out of place, or in another shard too")
+                entries[key] = found.add(info, [Extent(index, start + end)])
+                end = tensor.data_offsets[1]
+            if source.file.size != start + end:
+                raise MalformedError(diagnose.wrong_size(source.file, start + end))
+    found.body.root = dotted.add(found.body.nodes, entries)
+    found.body.metadata = describe(notes, found.body)
+    return ForeignCheckpoint(path, "safetensors", found, checksummed=False)
+
+
+def _header(file: ReadFile, notes: dict[str, str]) -> tuple[int, dict[str, _Tensor]]:
+    first = diagnose.start_of(file)
+    if not looks_like(first):
+        raise MalformedError(diagnose.stand_in(first) or "it does not begin as safetensors does")
+    size = int.from_bytes(first[:8], "little")
+    if 8 + size > file.size:
+        raise EOFError
+    try:
+        raw = msgspec.json.decode(read_range(file, 8, size), type=dict[str, msgspec.Raw])
+        if NOTES in raw:
+            notes.update(msgspec.json.decode(raw.pop(NOTES), type=dict[str, str] | None) or {})
+        decode = msgspec.json.Decoder(_Tensor).decode
+        return 8 + size, {key: decode(text) for key, text in raw.items()}
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise MalformedError(f"its header is not laid out as safetensors' is ({error})") from None
+
+
+def _info(key: str, tensor: _Tensor) -> ArrayInfo:
+    if tensor.dtype == "F4" and tensor.shape and tensor.shape[-1] % 2 == 0:
+        pairs = (*tensor.shape[:-1], tensor.shape[-1] // 2)
+        return ArrayInfo(key, "float4_e2m1fn_x2", pairs, "numpy")
+    if tensor.dtype not in _NAMES:
+        raise UnsupportedError(f"{key!r} has the dtype {tensor.dtype!r}, which keepstep lacks")
+    return ArrayInfo(key, _NAMES[tensor.dtype], tensor.shape, "numpy")
+
+
+def write(
+    temp_files: TempFiles,
+    path: str,
+    tensors: Mapping[str, tuple[ArrayInfo, Payload]],
+    notes: Mapping[str, str],
+    progress: ProgressListener,
+) -> None:
+    """Write arrays whose dtypes are all in `CODES`."""
+    # There can be no padding, so wide elements go first to keep all of them aligned.
+    keys = sorted(tensors, key=lambda key: -dtypes.get(tensors[key][0].dtype).size)
+    infos, payloads = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
+    ends = list(accumulate(map(size_of, infos), initial=0))
+    header: dict[str, object] = {NOTES: {"format": "pt", **notes}}  # transformers looks for it.
+    for key, info, start, end in zip(keys, infos, ends, ends[1:], strict=False):
+        header[key] = _Tensor(CODES[info.dtype], info.shape, (start, end))
+    text = msgspec.json.encode(header)
+    text = text.ljust(-(-len(text) // 8) * 8)
+    if len(text) > _MAX_HEADER:
+        raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")
+    contents = Contents(parts.cut(list(range(len(keys))), infos, payloads).parts)
+    job = writing.FileJob(
+        temp_files.name_for(path), len(text).to_bytes(8, "little") + text, contents
+    )
+    writing.write_files(temp_files.store, [job], progress)
+    temp_files.publish(path)

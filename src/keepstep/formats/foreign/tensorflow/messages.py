@@ -1,0 +1,99 @@
+"""The protocol buffers of the format, in a pool of our own so that TensorFlow's cannot clash.
+
+Only the fields that matter are declared. Text is declared as bytes, since it need not be UTF-8.
+"""
+
+from typing import Any
+
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign.tensorflow.libraries import (
+    descriptor_pb2,
+    descriptor_pool,
+    message,
+    message_factory,
+)
+
+# For each message its fields by number, as a type and a name. A star means repeated.
+_FIELDS = {
+    "Version": {1: "int32 producer", 2: "int32 min_consumer", 3: "*int32 bad_consumers"},
+    # TensorFlow skips the last, in which keepstep notes the step, order and metrics of a save.
+    "Header": {1: "int32 shards", 2: "int32 big_endian", 3: "Version version", 2000: "bytes notes"},
+    "Dimension": {1: "int64 size"},
+    "Shape": {2: "*Dimension dimensions"},
+    "Range": {1: "int64 start", 2: "int64 length"},
+    "Slice": {1: "*Range ranges"},
+    "Entry": {
+        1: "int32 dtype",
+        2: "Shape shape",
+        3: "int32 shard",
+        4: "int64 offset",
+        5: "int64 size",
+        6: "fixed32 crc",
+        7: "*Slice slices",
+    },
+    "Tensor": {1: "int32 dtype", 2: "Shape shape", 4: "bytes content"},
+    "Child": {1: "int32 node", 2: "bytes name"},
+    "Attribute": {1: "bytes name", 2: "bytes full_name", 3: "bytes key"},
+    "Slot": {1: "int32 variable", 2: "bytes name", 3: "int32 node"},
+    "Object": {
+        1: "*Child children",
+        2: "*Attribute attributes",
+        3: "*Slot slots",
+        5: "Flag valued",
+    },
+    "Flag": {1: "bool value"},
+    "Graph": {1: "*Object nodes"},
+    "State": {
+        1: "bytes model_checkpoint_path",
+        2: "*bytes all_model_checkpoint_paths",
+        3: "*double all_model_checkpoint_timestamps",
+        4: "double last_preserved_timestamp",
+    },
+}
+
+
+def _classes() -> dict[str, Any]:
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="bundle.proto", package="bundle")
+    for name, fields in _FIELDS.items():
+        record = file.message_type.add(name=name)
+        for number, text in fields.items():
+            kind, label = text.lstrip("*").split()
+            added = record.field.add(name=label, number=number)
+            added.label = field.LABEL_REPEATED if text[0] == "*" else field.LABEL_OPTIONAL
+            if kind in _FIELDS:
+                added.type, added.type_name = field.TYPE_MESSAGE, f".bundle.{kind}"
+            else:
+                added.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    find = pool.FindMessageTypeByName
+    return {name: message_factory.GetMessageClass(find(f"bundle.{name}")) for name in _FIELDS}
+
+
+_CLASSES = _classes()
+Header, Entry, Tensor = _CLASSES["Header"], _CLASSES["Entry"], _CLASSES["Tensor"]
+Graph, State = _CLASSES["Graph"], _CLASSES["State"]
+
+
+def parse(record: Any, data: bytes) -> Any:
+    """Parse one of the messages."""
+    try:
+        return record.FromString(data)
+    except message.DecodeError:
+        raise MalformedError(f"it holds a faulty {record.__name__.lower()} record") from None
+
+
+def shape(lengths: tuple[int, ...]) -> dict[str, Any]:
+    """A shape as a field of a message."""
+    return {"dimensions": [{"size": length} for length in lengths]}
+
+
+def shape_of(record: Any) -> tuple[int, ...]:
+    """The shape in a message."""
+    return tuple(dimension.size for dimension in record.shape.dimensions)
+
+
+def text(name: bytes) -> str:
+    """A stored name as text."""
+    return name.decode(errors="backslashreplace")

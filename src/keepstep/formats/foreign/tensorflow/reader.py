@@ -1,0 +1,249 @@
+"""Opening a checkpoint: its index, and the data files that are there."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keepstep.errors import CorruptError, UnsupportedError
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign.opened import (
+    Describe,
+    Extent,
+    ForeignCheckpoint,
+    ForeignIndex,
+    Origin,
+)
+from keepstep.formats.foreign.tensorflow import (
+    coding,
+    messages,
+    names,
+    object_graph,
+    table,
+    tensors,
+)
+from keepstep.formats.foreign.tensorflow.notes import Notes
+from keepstep.formats.opened import OpenFile, Ragged
+from keepstep.manifest import boxes, dtypes, validate
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Shape
+from keepstep.storage.store import Store, read_range
+
+_VERSION = 1
+_MOST_SHARDS = 99_999
+
+
+class _Piece(NamedTuple):
+    extent: Extent
+    size: int
+    shape: Shape
+
+
+def read_header(store: Store, prefix: str) -> tuple[int, Notes | None]:
+    """The number of data files, and keepstep's notes if it wrote the checkpoint."""
+    path = prefix + names.INDEX
+    with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
+        header = _header(table.read(file))
+        return header.shards, Notes.of(header.notes)
+
+
+def _header(records: Iterator[tuple[bytes, bytes]]) -> Any:
+    key, value = next(records, (None, b""))
+    if key != b"":
+        raise MalformedError("it has no header")
+    header = messages.parse(messages.Header, value)
+    if header.version.min_consumer > _VERSION or _VERSION in header.version.bad_consumers:
+        raise UnsupportedError("it is in a newer version of TensorFlow's format. Upgrade keepstep")
+    if not 0 <= header.shards <= _MOST_SHARDS:
+        raise MalformedError(f"it claims to have {header.shards:,} data files")
+    return header
+
+
+class Bundle(ForeignCheckpoint):
+    """Lists its arrays under TensorFlow's keys. Only `complete` needs the data files."""
+
+    def __init__(self, store: Store, prefix: str, found: ForeignIndex, describe: Describe) -> None:
+        self._describe, self._completed = describe, False
+        self._needed: dict[int, int] = {}
+        ragged: dict[str, Ragged] = {}
+        self._entries: dict[str, ArrayRef | Ragged] = {}
+        path = prefix + names.INDEX
+        with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
+            records = table.read(file)
+            self._header = _header(records)
+            notes, index = Notes.of(self._header.notes), dict(records)
+            for name, value in index.items():
+                if name[0] != 0:  # Those that begin so are slices.
+                    self._add(name, messages.parse(messages.Entry, value), index, found, ragged)
+            if notes is not None:
+                notes.put_graph(self._entries, found.body)
+        for shard in range(self._header.shards):
+            found.sources.append(self._open(store, prefix, shard))
+        super().__init__(prefix, "tensorflow", found, checksummed=True)
+        self.ragged = ragged
+        if notes is not None:
+            self.head, self._completed = notes.head, True
+            return
+        with contextlib.suppress(CorruptError):  # The listing must not need the data.
+            self._read_counter()
+
+    def _read_counter(self) -> None:
+        counter = self._entries.get(names.key(names.COUNTER, names.VALUE))
+        if object_graph.is_counter(counter, self.graph.arrays) and isinstance(counter, ArrayRef):
+            self.head.save_counter = int(self.read_array(counter.index))
+
+    def extend_crc(self, crc: int, data: memoryview) -> int:
+        return coding.crc(data, crc)
+
+    def complete(self) -> None:
+        if not self._completed:
+            self._read_counter()
+            with diagnose.reading(self.path + names.INDEX):
+                object_graph.build(self._entries, self.body, self._describe)
+                validate.check_graph(self.body)
+            self.graph, self._completed = SavedGraph(self.body), True
+
+    def _add(
+        self,
+        name: bytes,
+        entry: Any,
+        index: dict[bytes, bytes],
+        found: ForeignIndex,
+        ragged: dict[str, Ragged],
+    ) -> None:
+        key, dtype, shape = (
+            messages.text(name),
+            tensors.NAMES.get(entry.dtype),
+            messages.shape_of(entry),
+        )
+        if dtype is None:
+            raise UnsupportedError(f"{key!r} has dtype number {entry.dtype}, which keepstep lacks")
+        varying = dtype in (tensors.STRING, tensors.VARIANT)
+        info = ArrayInfo(key, "uint64" if varying else dtype, shape, "numpy", "frozen")
+        validate.checked_size(info)
+        pieces = list(self._pieces(name, entry, shape, index))
+        if varying:
+            read = partial(self._read_ragged, key, dtype, shape, pieces)
+            self._entries[key] = ragged[key] = Ragged(
+                dtype, shape, sum(piece.size for piece in pieces), read
+            )
+            return
+        if any(piece.size != prod(piece.shape) * dtypes.get(dtype).size for piece in pieces):
+            raise MalformedError(f"{key!r} does not have the size of its shape")
+        origin: Origin = [piece.extent for piece in pieces]
+        if self._header.big_endian:
+            origin = partial(self._read_swapped, info, pieces)
+        self._entries[key] = found.add(info, origin)
+
+    def _pieces(
+        self, name: bytes, entry: Any, shape: Shape, index: dict[bytes, bytes]
+    ) -> Iterator[_Piece]:
+        if not entry.slices:
+            yield self._piece(entry, None)
+            return
+        parts, fault = (
+            [],
+            MalformedError(f"the slices of {messages.text(name)!r} do not make it up"),
+        )
+        for one in entry.slices:
+            ranges = [(r.start, r.length if r.HasField("length") else -1) for r in one.ranges]
+            if len(ranges) != len(shape) or (key := coding.slice_key(name, ranges)) not in index:
+                raise fault
+            lengths = tuple(
+                n if n != -1 else full for (_, n), full in zip(ranges, shape, strict=True)
+            )
+            box = Box(tuple(start for start, _ in ranges), lengths)
+            part = messages.parse(messages.Entry, index[key])
+            if (part.dtype, messages.shape_of(part)) != (entry.dtype, lengths):
+                raise fault
+            if 0 not in lengths:
+                parts.append(box)
+                yield self._piece(part, None if lengths == shape else box)
+        if not (all(boxes.inside(box, shape) for box in parts) and boxes.tile(parts, shape)):
+            raise fault
+
+    def _piece(self, entry: Any, box: Box | None) -> _Piece:
+        if not 0 <= entry.shard < self._header.shards or min(entry.offset, entry.size) < 0:
+            raise MalformedError("it places a tensor outside its data files")
+        end = entry.offset + entry.size
+        self._needed[entry.shard] = max(end, self._needed.get(entry.shard, 0))
+        extent = Extent(entry.shard, entry.offset, box, coding.unmask(entry.crc))
+        return _Piece(extent, entry.size, messages.shape_of(entry))
+
+    def _open(self, store: Store, prefix: str, shard: int) -> OpenFile:
+        path, needed = names.data(prefix, shard, self._header.shards), self._needed.get(shard)
+        if needed is None:  # TensorFlow never opens a shard that holds nothing.
+            return OpenFile(path, _NOTHING)
+        try:
+            file = store.open(path)
+        except (FileNotFoundError, IsADirectoryError):
+            return OpenFile(path, None, diagnose.absence(store, path))
+        if file.size >= needed:
+            return OpenFile(path, file)
+        with contextlib.closing(file):
+            return OpenFile(path, None, diagnose.wrong_size(file, needed))
+
+    def _bytes(self, piece: _Piece) -> bytes:
+        return read_range(self._file(piece.extent.file), piece.extent.offset, piece.size)
+
+    def _read_ragged(
+        self, key: str, dtype: str, shape: Shape, pieces: list[_Piece]
+    ) -> dtypes.Array:
+        decoded = []
+        for piece in pieces:
+            with diagnose.reading(self.sources[piece.extent.file].path):
+                data, checksum = self._bytes(piece), piece.extent.crc or 0
+                try:
+                    decoded.append(tensors.decode(dtype, data, prod(piece.shape), checksum))
+                except MalformedError:
+                    raise _mismatch(key, piece) from None
+        values = np.empty(shape, object)
+        for piece, items in zip(pieces, decoded, strict=True):
+            values[_place(piece)] = np.array(items, object).reshape(piece.shape)
+        return values
+
+    def _read_swapped(self, info: ArrayInfo, pieces: list[_Piece]) -> dtypes.Array:
+        for piece in pieces:
+            self._file(piece.extent.file)  # Its size vouches for that of the array.
+        values = dtypes.empty(info.dtype, info.shape)
+        width = values.itemsize // (2 if values.dtype.kind == "c" else 1)
+        for piece in pieces:
+            with diagnose.reading(self.sources[piece.extent.file].path):
+                if coding.crc(data := self._bytes(piece)) != piece.extent.crc:
+                    raise _mismatch(info.key, piece)
+            swapped = np.frombuffer(data, f">u{width}").astype(f"<u{width}")
+            values[_place(piece)] = swapped.view(values.dtype).reshape(piece.shape)
+        return values
+
+
+class _Nothing:
+    path, size = "", 0
+
+    def read_into(self, offset: int, buffers: Any) -> None:
+        if any(map(len, buffers)):
+            raise EOFError
+
+    def lend(self, offset: int, size: int) -> None:
+        return None
+
+    def unchanged(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+_NOTHING = _Nothing()
+
+
+def _place(piece: _Piece) -> Any:
+    return boxes.slices(piece.extent.box) if piece.extent.box else ...
+
+
+def _mismatch(key: str, piece: _Piece) -> MalformedError:
+    at = piece.extent.offset
+    return MalformedError(f"the array {key!r}, at byte {at:,}, does not match its checksum")

@@ -1,0 +1,80 @@
+"""Tensors of strings and variants, to and from the forms that they have in a keepstep graph."""
+
+import base64
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keepstep.formats.foreign.tensorflow import coding, messages, shapes, tensors
+from keepstep.formats.opened import Ragged
+from keepstep.manifest.schema import MAX_DIMENSIONS, ArrayRef, Atom, Body, Entry, Shape
+
+
+class Strings(NamedTuple):
+    """A tensor of strings or variants to write."""
+
+    dtype: str
+    shape: Shape
+    items: list[bytes]
+
+
+def as_value(tensor: Ragged) -> Any:
+    """Strings as nested lists of bytes, and variants as `tf.io.serialize_tensor` gives them."""
+    values = tensor.read()
+    if tensor.dtype == tensors.STRING:
+        return values.tolist() if values.size else []
+    items = list(values.ravel())
+    record = messages.Tensor(
+        dtype=tensors.CODES[tensors.VARIANT],
+        shape=messages.shape(tensor.shape),
+        content=b"".join((*(coding.varint(len(item)) for item in items), *items)),
+    )
+    return {tensors.VARIANT: record.SerializeToString()}
+
+
+def of_entry(body: Body, entry: Entry, read: Callable[[int], bytes]) -> Strings | None:
+    """The tensor that an entry stands for, if any. `read` gives the bytes of an array."""
+
+    def data(part: Entry) -> bytes:
+        return read(part.index) if type(part) is ArrayRef else _bytes(part) or b""
+
+    node = shapes.node_of(body, entry)
+    if node is None or node.keys is None:
+        return _from_lists(body, entry)
+    parts = shapes.children(node)
+    if list(parts) == [tensors.VARIANT]:
+        record = messages.parse(messages.Tensor, data(parts[tensors.VARIANT]))
+        shape, content = messages.shape_of(record), record.content
+        lengths, at = [], 0
+        for _ in range(prod(shape)):
+            length, at = coding.read_varint(content, at)
+            lengths.append(length)
+        return Strings(tensors.VARIANT, shape, _split(content[at:], lengths))
+    if list(parts) == ["lengths", "bytes"] and type(sizes := parts["lengths"]) is ArrayRef:
+        items = _split(data(parts["bytes"]), np.frombuffer(data(sizes), "<i8").tolist())
+        return Strings(tensors.STRING, body.arrays[sizes.index].shape, items)
+    return None
+
+
+def _split(data: bytes, lengths: list[int]) -> list[bytes]:
+    return [data[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+
+
+def _bytes(entry: Entry) -> bytes | None:
+    return base64.b64decode(entry.text) if type(entry) is Atom and entry.kind == "bytes" else None
+
+
+def _from_lists(body: Body, entry: Entry) -> Strings | None:
+    level, shape = [entry], list[int]()
+    while level and len(shape) < MAX_DIMENSIONS and shapes.node_of(body, level[0]):
+        rows = [shapes.node_of(body, one) for one in level]
+        lists = [row.values for row in rows if row is not None and row.kind == "list"]
+        if len(lists) < len(rows) or len(set(map(len, lists))) > 1 or len(set(level)) < len(level):
+            return None
+        shape.append(len(lists[0]))
+        level = [item for row in lists for item in row]
+    items = [item for item in map(_bytes, level) if item is not None]
+    return Strings(tensors.STRING, tuple(shape), items) if len(items) == len(level) else None

@@ -1,0 +1,62 @@
+"""Zip archives, which `.npz` and `torch.save` files both are."""
+
+import contextlib
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign import streams
+from keepstep.formats.foreign.opened import WINDOW
+from keepstep.storage.store import ReadFile, read_range
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+# Deflate cannot pack more than this many bytes into one.
+_BEST_RATIO = 1032
+
+
+@contextlib.contextmanager
+def faults() -> Iterator[None]:
+    """Turn all that `zipfile` raises for a faulty archive into one error."""
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, NotImplementedError, UnicodeError) as error:
+        raise MalformedError(f"its zip archive is faulty ({error})") from None
+
+
+def open_archive(file: ReadFile) -> zipfile.ZipFile:
+    """Read an archive's directory, and check its sizes against the file's."""
+    try:
+        with faults():
+            archive = zipfile.ZipFile(streams.as_stream(file))
+    except (MalformedError, EOFError):
+        raise MalformedError(
+            f"it begins as a zip archive and does not end as one, {diagnose.CUT_SHORT}"
+        ) from None
+    for member in archive.infolist():
+        ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_RATIO}.get(member.compress_type)
+        if ratio is None or member.flag_bits & 1:
+            raise MalformedError(f"{member.filename!r} is encrypted, or packed in an unusual way")
+        inside = 0 <= member.header_offset <= file.size - member.compress_size
+        if not inside or member.file_size > member.compress_size * ratio:
+            raise MalformedError(f"{member.filename!r} is larger than the file can hold")
+    return archive
+
+
+def data_offset(file: ReadFile, member: zipfile.ZipInfo) -> int:
+    """Where a member's bytes begin."""
+    header = read_range(file, member.header_offset, _LOCAL_HEADER.size)
+    magic, name, extra = _LOCAL_HEADER.unpack(header)
+    offset: int = member.header_offset + _LOCAL_HEADER.size + name + extra
+    if magic != b"PK\3\4" or offset + member.compress_size > file.size:
+        raise MalformedError(f"{member.filename!r} is not where its directory says")
+    return offset
+
+
+def check(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    """Check a member against its checksum."""
+    with faults(), archive.open(member) as stream:
+        while stream.read(WINDOW):
+            pass

@@ -1,0 +1,274 @@
+"""An open checkpoint: its graph, and checked access to the bytes of its arrays."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from math import prod
+from typing import NamedTuple
+
+from msgspec import structs
+
+from keepstep.errors import CorruptError, NotFoundError, listed, printable
+from keepstep.formats.diagnose import REMEDY
+from keepstep.manifest import boxes, codec, dtypes, ranks, validate
+from keepstep.manifest.codec import checksum
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import ROOT, Edge, SavedGraph
+from keepstep.manifest.schema import ArrayInfo, Body, Box, Chunk, Head, RankGraph, Shape
+from keepstep.storage import reading
+from keepstep.storage.progress import ProgressListener
+from keepstep.storage.store import ReadFile, read_range
+
+
+class Ragged(NamedTuple):
+    """A tensor whose elements vary in length. `read` gives them, checked, as objects of bytes."""
+
+    dtype: str
+    shape: Shape
+    size: int
+    read: Callable[[], dtypes.Array]
+
+
+@dataclass
+class OpenFile:
+    """A data file. If it could not be opened, or has the wrong size, `fault` says so."""
+
+    path: str
+    file: ReadFile | None
+    fault: str = ""
+    header_size: int = 0
+    header_checksum: str = checksum(b"")
+
+
+class OpenCheckpoint:
+    """Holds its files open, so that pruning or overwriting the checkpoint cannot harm it.
+
+    Attributes:
+        checksummed: Whether the files have checksums for the bytes of the arrays.
+        ragged: By key, the tensors that are not among the graph's arrays.
+        rank_files: By rank, the source that holds its graph.
+        seat: If the graph is one rank's view of what several saved, what that has cost.
+    """
+
+    def __init__(
+        self, path: str, head: Head, body: Body, sources: list[OpenFile], chunks: list[list[Chunk]]
+    ) -> None:
+        self.path, self.head, self.body = path, head, body
+        self.graph = SavedGraph(body)
+        self.sources, self.chunks = sources, chunks
+        self.format, self.checksummed = "keepstep", True
+        self.ragged: dict[str, Ragged] = {}
+        self.rank_files: dict[int, int] = {}
+        self.rank_view: ranks.RankView | None = None
+
+    def complete(self) -> None:
+        """Read the graph, in a format that keeps it with the data rather than with the index."""
+
+    def close(self) -> None:
+        """Close the files. The graph stays usable."""
+        for source in self.sources:
+            if source.file is not None:
+                source.file.close()
+
+    def check_file(self, index: int) -> None:
+        """Check that a file is there, has its size and has its header."""
+        source = self.sources[index]
+        try:
+            header = read_range(self._file(index), 0, source.header_size)
+        except EOFError:
+            header = b""
+        if checksum(header) != source.header_checksum:
+            raise self._damage(index, "its header does not match its checksum")
+
+    def check_files(self, rank: int = 0, size: int = 1) -> None:
+        """Check every file but for its chunks, or one rank's share of them."""
+        for index in range(rank, len(self.sources), size):
+            self.check_file(index)
+
+    def fingerprint(self, array: int) -> object:
+        """Something that is equal for arrays only if their contents are."""
+        info = self.graph.arrays[array]
+        return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks[array]]
+
+    def window(self, array: int, box: Box) -> int:
+        """Add an array that is one box of another, with just the chunks that it overlaps."""
+        self.fingerprint(array)  # In another format, this is when its chunks become known.
+        info, index = self.graph.arrays[array], len(self.chunks)
+        chunks = []
+        for chunk in self.chunks[array] or self._none(array):
+            if boxes.overlap(held := chunk.box or boxes.whole(info.shape), box):
+                place = None if held == box else boxes.within(held, box)
+                chunks.append(structs.replace(chunk, array=index, box=place))
+        self.chunks.append(chunks)
+        self.graph.arrays.append(structs.replace(info, shape=box.shape))
+        return index
+
+    def rank_body(self, rank: int) -> Body:
+        """The graph that one of the ranks saved."""
+        if not self.body.ranks or (entry := self.body.ranks[rank]) is None:
+            return self.body
+        index = self.rank_files[rank]
+        self.check_file(index)
+        try:
+            saved = codec.decode(read_range(self._file(index), 0, entry.size), RankGraph)
+            body = structs.replace(
+                self.body, root=saved.root, nodes=saved.nodes, metadata=saved.metadata
+            )
+            validate.check_graph(body)
+        except CorruptError as error:
+            raise self._damage(index, str(error)) from None
+        return body
+
+    def view_as_rank(self, rank: int, size: int) -> None:
+        """From now on be the checkpoint of one of so many ranks."""
+        if self.body.ranks or (
+            rank and any(ranks.SCOPE in (n.info or ()) for n in self.body.nodes)
+        ):
+            self.rank_view = ranks.rank_view(self.rank_body, len(self.body.ranks) or 1, rank, size)
+            self.body, self.graph = self.rank_view.body, SavedGraph(self.rank_view.body)
+
+    def unchanged(self) -> bool:
+        """Whether every file is known to be as it was when it was opened."""
+        return all(s.file is not None and s.file.unchanged() for s in self.sources)
+
+    def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
+        """Check arrays against their checksums."""
+        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        for array in arrays:
+            for chunk in self.chunks[array] or self._none(array):
+                reads[chunk.file].append((chunk, None))
+        with self._naming_damage():
+            reading.verify(self._by_file(reads), progress)
+
+    def verify_file(self, index: int) -> None:
+        """Check every byte of one file."""
+        self.check_file(index)
+        held = [chunk for some in self.chunks for chunk in some if chunk.file == index]
+        with self._naming_damage():
+            reading.verify(
+                {self._file(index): [(chunk, None) for chunk in held]}, ProgressListener()
+            )
+
+    def load(
+        self,
+        targets: Iterable[tuple[int, Payload]],
+        progress: ProgressListener,
+        *,
+        check: bool = True,
+    ) -> None:
+        """Read whole arrays into their targets. A failure leaves those partly written."""
+        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        for array, target in targets:
+            for chunk in self.chunks[array] or self._none(array):
+                if chunk.box is None and type(target) is memoryview:
+                    reads[chunk.file].append((chunk, target))
+                else:
+                    reads[chunk.file].append(
+                        (chunk, _sink(chunk, self.graph.arrays[array], target))
+                    )
+        with self._naming_damage():
+            reading.deliver(self._by_file(reads), progress, check=check)
+
+    def read_array(self, array: int) -> dtypes.Array:
+        """Read a whole array into new memory."""
+        info = self.graph.arrays[array]
+        for chunk in self.chunks[array]:
+            self._file(chunk.file)  # Its size vouches for that of the array.
+        values = dtypes.empty(info.dtype, info.shape)
+        self.load([(array, dtypes.bytes_of(values))], ProgressListener())
+        return values
+
+    def find(self, path: str) -> Edge:
+        """The edge at a path, which must exist."""
+        if (route := self.graph.route(path)) is not None:
+            return route[-1]
+        known = [found for found, _ in islice(self.graph.leaves(self.graph.at(ROOT), ""), 5000)]
+        near = [other for other in known if other.endswith(f"/{path}")]
+        near = near or difflib.get_close_matches(path[:200], known)
+        hint = f"Did you mean {listed(near, 3)}?" if near else f"It has {listed(known)}."
+        raise NotFoundError(f"{printable(path)} not found in checkpoint {self.path}. {hint}")
+
+    def read_box(self, array: int, box: Box, out: memoryview) -> None:
+        """Read one box of an array, touching only the chunks that it overlaps."""
+        info = self.graph.arrays[array]
+        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        for chunk in self.chunks[array] or self._none(array):
+            held = chunk.box or boxes.whole(info.shape)
+            if held == box:
+                reads[chunk.file].append((chunk, out))
+            elif boxes.overlap(held, box):
+                reads[chunk.file].append((chunk, partial(boxes.copy_overlap, out, box, held)))
+        with self._naming_damage():
+            reading.deliver(self._by_file(reads), ProgressListener(), check=True)
+
+    def repoint(self, other: "OpenCheckpoint", moved: dict[int, int]) -> None:
+        """From now on read the `moved` arrays from another checkpoint, and no others at all."""
+        self.close()
+        chunks: list[list[Chunk]] = [[] for _ in self.chunks]
+        for old, new in moved.items():
+            chunks[old] = [structs.replace(chunk, array=old) for chunk in other.chunks[new]]
+        self.sources, self.chunks = other.sources, chunks
+
+    def readable(self, array: int) -> bool:
+        """Whether an array's bytes can still be reached, which `repoint` may have ended."""
+        return bool(self.chunks[array]) or 0 in self.graph.arrays[array].shape
+
+    def _none(self, array: int) -> list[Chunk]:
+        if self.readable(array):
+            return []
+        raise NotFoundError(
+            f"{self.graph.arrays[array].key!r} of {self.path} was let go when the values still "
+            "pending were carried into a later save. Restore again to get it."
+        )
+
+    def _file(self, index: int) -> ReadFile:
+        source = self.sources[index]
+        if source.file is None:
+            raise self._damage(index, source.fault)
+        return source.file
+
+    def _by_file(self, reads: dict[int, list[reading.Read]]) -> dict[ReadFile, list[reading.Read]]:
+        return {self._file(index): some for index, some in reads.items()}
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except reading.DamagedChunkError as error:
+            key = self.graph.arrays[error.chunk.array].key
+            raise CorruptError(
+                f"{error.file.path} is damaged: the array {key!r}, at byte "
+                f"{error.chunk.offset:,}, does not match its checksum. {REMEDY}"
+            ) from None
+
+    def _damage(self, file: int, fault: str) -> CorruptError:
+        held = [i for i, some in enumerate(self.chunks) if any(c.file == file for c in some)]
+        what = f" It holds the array {self.graph.arrays[held[0]].key!r}" if held else ""
+        more = f" and {len(held) - 1:,} more." if len(held) > 1 else "." if held else ""
+        return CorruptError(f"{self.sources[file].path} is damaged: {fault}.{what}{more} {REMEDY}")
+
+
+def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> memoryview | Callable[..., None]:
+    whole = boxes.whole(info.shape)
+    box = chunk.box or whole
+    inside = chunk.box is None or boxes.inside(box, info.shape)  # A window's chunks may stick out.
+    if not isinstance(target, memoryview):
+        return partial(target, box) if inside else partial(_crop, target, whole, box)
+    first = boxes.flat_start(box, info.shape) if inside else None
+    if first is None:
+        return partial(boxes.copy_overlap, target, whole, box)
+    return target[first * dtypes.get(info.dtype).size :][: chunk.size]
+
+
+def _crop(
+    target: Callable[[Box, memoryview], None], wanted: Box, held: Box, data: memoryview
+) -> None:
+    shared = boxes.overlap(wanted, held)
+    assert shared is not None
+    part = memoryview(bytearray(len(data) // prod(held.shape) * prod(shared.shape)))
+    boxes.copy_overlap(part, shared, held, data)
+    target(shared, part)

@@ -1,0 +1,167 @@
+"""Planning new objects during a restore, typed and placed as their live counterparts are."""
+
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from keepstep.errors import UnsupportedError
+from keepstep.graph import registry, values
+from keepstep.graph.adapter import Adapter, ArrayAdapter, Children, ContainerAdapter, Subtree
+from keepstep.manifest import paths
+from keepstep.manifest.saved import DONE, OPAQUE, PLAIN, RECORDS, Edge
+from keepstep.manifest.schema import Node, NodeRef
+from keepstep.match.build import Builder, is_level
+from keepstep.match.plan import NewContainer
+
+if TYPE_CHECKING:
+    from keepstep.match.matcher import Matcher
+
+
+class LikeBuilder(Builder):
+    """A builder for one scope, within which shared values stay shared.
+
+    Attributes:
+        slot: The optimizer slot being built, as (its parameter's path, its name).
+        beside: An array beside which to place those that have no live counterpart.
+        transform: Whether the user's `transform` sees the arrays.
+    """
+
+    def __init__(self, matcher: "Matcher", *, transform: bool = True) -> None:
+        super().__init__(matcher.graph, matcher.plan)
+        self.matcher, self.transform = matcher, transform
+        self.slot: tuple[str, str] | None = None
+        self.beside: Any = None
+
+    def find_class(self, name: str, like: Any) -> Any:
+        return type(like) if isinstance(like, Enum) else self.matcher.classes.find(name)
+
+    def omits(self, edge: Edge) -> bool:
+        return edge in self.matcher.reserved
+
+    def array(self, index: int, like: Any, path: str) -> Any:
+        adapter, like = try_resolve(like)
+        if not isinstance(adapter, ArrayAdapter):
+            like = self.beside
+        if index not in self.made_arrays:
+            self.made_arrays[index] = self.new_array(self.converted(index, path), like)
+        return self.made_arrays[index]
+
+    def converted(self, index: int, path: str) -> int:
+        """The array after the user's `transform`."""
+        if not self.transform:
+            return index
+        return self.matcher.fetch.transformed(index, *(self.slot or (path, None)))
+
+    def node(self, edge: Edge, index: int, like: Any, path: str) -> Any:
+        node, (adapter, _) = self.graph.nodes[index], try_resolve(like)
+        if node.kind not in PLAIN and adapter is not None and adapter.stateful:
+            return self.matcher.visit(like, edge, path)  # Only filling it can bring it back.
+        if node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(node.info or ()):
+            self.lose(node, path)
+        transform, self.transform = self.transform, self.transform and node.kind not in OPAQUE
+        recipe = super().node(edge, index, like, path)
+        self.transform = transform
+        return recipe
+
+    def lose(self, node: Node, path: str) -> None:
+        """Note that a saved object has to come back as a dict."""
+        self.plan.warnings.append(
+            f"The saved {node.kind} at {path!r} has no live object to go into, so it came back "
+            "as a dict. Build that object before restoring."
+        )
+
+    def container_type(self, node: Node, like: Any) -> tuple[ContainerAdapter, Any, Any]:
+        saved, _, _ = super().container_type(node, like)
+        adapter, like = try_resolve(like)
+        if isinstance(adapter, ContainerAdapter) and adapter.plain:
+            self.matcher.classes.met.add(type(like))
+            if adapter.kind == saved.kind:
+                children = adapter.children(like)
+                if adapter.resizable or list(children) == node.keys:
+                    return adapter, like, type(like)
+        name = (node.info or {}).get("class") if node.kind in RECORDS else None
+        cls = self.matcher.classes.find(name) if isinstance(name, str) else None
+        if cls is not None and not saved.describes(cls, node.keys or []):
+            self.matcher.classes.lost[str(name)], cls = None, None
+        return saved, None, cls
+
+
+class ModuleStateBuilder(LikeBuilder):
+    """Builds the nested state dict of a module that loads its own, and applies `rename` in it."""
+
+    def __init__(self, matcher: "Matcher", like: Subtree, path: str) -> None:
+        super().__init__(matcher)
+        self._moved: dict[str, Edge | None] = {}
+        self._taken: set[Edge | None] = set()
+        self._above: set[str] = set()
+        if matcher.rules.rename is not None:
+            self._find_moves(like, path)
+
+    @property
+    def has_moves(self) -> bool:
+        """Whether `rename` sends anything inside the module to a saved value."""
+        return any(self._taken)
+
+    def _find_moves(self, level: Subtree, path: str) -> None:
+        for key, like in level.items():
+            below = paths.join(path, paths.spell(key))
+            if self.matcher.rules.saved_path(below) is not None:
+                edge = self._moved[below] = self.matcher.locate(below, None)
+                self._taken.add(edge)
+                self._above.update(below[:i] for i, c in enumerate(below) if c == "/")
+                if edge is not None:
+                    self.matcher.claims.mark(edge, DONE)
+            if is_level(like):
+                self._find_moves(like, below)
+
+    def level(self, edge: Edge | None, like: Subtree | None, path: str) -> NewContainer:
+        """The recipe for one module's entries: the saved ones, and those renamed into it."""
+        entry = None if edge is None else self.graph.at(edge)
+        index = entry.index if isinstance(entry, NodeRef) else None
+        node = self.graph.nodes[index] if index is not None else Node("module", [], [])
+        sources: dict[Any, Edge | None] = {}
+        for position, key in enumerate(node.keys or ()):
+            child = Edge(index or 0, position)
+            if child not in self._taken and not self.omits(child):
+                sources[self.value(key)] = child
+        for key in like or ():
+            below = paths.join(path, paths.spell(key))
+            if below in self._moved:
+                sources[key] = self._moved[below]
+            elif below in self._above:
+                sources.setdefault(key, None)
+        children: Children = {}
+        for key, source in sources.items():
+            below = paths.join(path, paths.spell(values.encode(key, path)))
+            example = (like or {}).get(key)
+            saved = None if source is None else self.graph.node(self.graph.at(source))
+            if is_level(example) and (source is None or saved is not None):
+                children[key] = self.level(source, example, below)
+            elif saved is not None and saved.kind == "module":
+                children[key] = self.level(source, None, below)
+            elif source is not None:
+                children[key] = self._entry(source, example, below)
+        adapter, _ = registry.resolve(Subtree("module"), path)
+        assert isinstance(adapter, ContainerAdapter)
+        return NewContainer(adapter, Subtree("module"), Subtree, node.info or {}, children)
+
+    def _entry(self, edge: Edge, like: Any, path: str) -> Any:
+        adapter, like = try_resolve(like)
+        self.matcher.restored.append(path)
+        if isinstance(adapter, ArrayAdapter) and (index := self.graph.array_at(edge)) is not None:
+            # Shapes are for the module to judge, since it may resize itself to fit.
+            view = adapter.view(like)
+            self.matcher.arrays.pair(like, view, index, path)
+            index = self.converted(index, path)
+            self.matcher.arrays.fits(view, index, path, any_shape=True)
+            return self.new_array(index, like, view.dtype)
+        return self.build(edge, like, path)
+
+
+def try_resolve(like: Any) -> tuple[Adapter | None, Any]:
+    """The adapter for a live example, if there is one, and the example unwrapped."""
+    if like is None:
+        return None, None
+    try:
+        return registry.resolve(like, "")
+    except UnsupportedError:  # It is only an example, and the saved value replaces it.
+        return None, None

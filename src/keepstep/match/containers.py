@@ -1,0 +1,223 @@
+"""Matching containers: key by key where the keys are structure, whole where they are data."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from keepstep.errors import UnsupportedError
+from keepstep.graph import live, values
+from keepstep.graph.adapter import Children, ContainerAdapter, Subtree
+from keepstep.manifest import paths
+from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
+from keepstep.manifest.schema import Node, NodeRef
+from keepstep.match.build import keyed
+from keepstep.match.ledger import MatchedContainer
+from keepstep.match.plan import Change, Derived, NewContainer, make_all
+from keepstep.match.report import Problem, dropped_keys
+
+if TYPE_CHECKING:
+    from keepstep.match.matcher import Matcher
+
+_ANY = Holds.ARRAYS | Holds.OBJECTS
+
+
+def match(m: "Matcher", adapter: ContainerAdapter, obj: Any, edge: Edge | None, path: str) -> Any:
+    """Match a live container with the saved node, if any, that the edge leads to."""
+    m.classes.met.add(type(obj))
+    children = adapter.children(obj)
+    node = None if edge is None else m.graph.node(m.graph.at(edge))
+    if edge is None and adapter.resizable and type(obj) is not Subtree:
+        inside = children and (m.dry or m.rules.rename or live.holds(obj, path, enough=_ANY))
+        if not inside:
+            m.miss(path, type(obj).__name__)
+            return obj
+    if edge is None or node is None or not _takes_contents(m, adapter, obj, children, edge, path):
+        foreign = node is not None and (node.kind == "data" or node.owners is not None)
+        if edge is not None and foreign and adapter.base(obj) is None:
+            m.misfit(path, type(obj).__name__, m.graph.at(edge))
+            return obj
+        return _by_key(m, adapter, obj, children, edge, path)
+    if node.kind == "data" or (node.keys is None) != isinstance(children, list):
+        m.claim(edge, path)
+        return m.take(edge, path)
+    return _resize(m, adapter, obj, children, edge, node, path)
+
+
+def _takes_contents(
+    m: "Matcher", adapter: ContainerAdapter, obj: Any, children: Children, edge: Edge, path: str
+) -> bool:
+    """Whether the saved keys or length win over the live ones."""
+    if not adapter.resizable or (type(obj) is Subtree and obj.kind == paths.FLAT):
+        return False
+    if m.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
+        return False
+    entry = m.graph.at(edge)
+    node, saved = m.graph.node(entry), m.graph.holds(entry)
+    assert node is not None
+    if Holds.OBJECTS in saved:
+        return False
+    if not children:
+        return True
+    if isinstance(children, list) and node.keys is None:
+        same_length = len(children) == len(node.values)
+        return not (saved and same_length) and Holds.OBJECTS not in live.holds(obj, path)
+    return not saved and not live.holds(obj, path, enough=_ANY)
+
+
+def child_edge(m: "Matcher", edge: Edge | None, key: Any, segment: str, flat: bool) -> Edge | None:
+    """The saved edge for a live container's child, before any `rename`."""
+    entry = None if edge is None else m.graph.at(edge)
+    if edge is None or type(entry) is not NodeRef:
+        return None
+    if flat:
+        return m.follow(m.graph.route(segment, edge)) if segment else None
+    kind = m.graph.nodes[entry.index].kind
+    found = m.graph.child(entry.index, key if kind == paths.FLAT and type(key) is str else segment)
+    if found is None and kind == "module" and "." in segment:  # A key of a module's state dict.
+        route = m.graph.route(segment, edge) or m.graph.route(segment.replace(".", "/"), edge)
+        return m.follow(route)
+    return found
+
+
+def _walk(
+    m: "Matcher", kind: str, children: Children, edge: Edge | None, path: str
+) -> Iterator[tuple[Any, Any, Edge | None, str]]:
+    """Each live child with its key, its saved edge and its path."""
+    stored, segments, items = values.split(children, kind, path)
+    keys = range(len(items)) if isinstance(children, list) else children
+    entry = None if edge is None else m.graph.at(edge)
+    node, prefix = m.graph.node(entry), paths.join(path, "")
+    simple = stored is None or stored is segments
+    index = None  # Set if the saved children are the live ones, in the same order.
+    if type(entry) is NodeRef and node and simple and len(node.values) == len(items):
+        index = entry.index if node.keys == stored else None
+    for position, (key, segment, item) in enumerate(zip(keys, segments, items, strict=True)):
+        below = prefix + segment
+        if index is None:
+            found = child_edge(m, edge, key, segment, kind == paths.FLAT)
+        else:
+            found = Edge(index, position)
+        if m.reserved and found in m.reserved:
+            found = None
+        yield key, item, found if m.rules.rename is None else m.locate(below, found), below
+
+
+def _by_key(
+    m: "Matcher",
+    adapter: ContainerAdapter,
+    obj: Any,
+    children: Children,
+    edge: Edge | None,
+    path: str,
+) -> Any:
+    if edge is not None:
+        m.claims.mark(edge, OPEN)
+    if adapter.mutable:
+        m.opened.append(MatchedContainer(obj, edge, path))
+    base, shaped = adapter.base(obj), len(m.arrays.shaped)
+    kind = obj.kind if type(obj) is Subtree else adapter.kind
+    changes, taken, restored = {}, [], len(m.restored)
+    for key, child, found, below in _walk(m, kind, children, edge, path):
+        if found is None and adapter.underscored and m.rules.saved_path(below) is None:
+            found = child_edge(m, edge, f"_{key}", f"_{key}", flat=False)
+        if found is None and m.graph.by_object and key in adapter.unseen(obj):
+            m.whole.append(below)
+            continue
+        result = m.visit(child, found, below, adapter.typed)
+        if result is not child:
+            changes[key] = result
+        if base is not None and found is not None:
+            taken.append(found)
+    if base is not None:
+        m.reserved.update(taken)
+        if m.visit(base, edge, path) is not base:
+            raise UnsupportedError(
+                f"Cannot restore into the root {type(base).__name__}, which would have to be "
+                "replaced. Give it a name, as in Checkpoint(state=...), or use keepstep.load."
+            )
+    if len(m.arrays.shaped) > shaped and isinstance(children, dict):
+        _check_shapes(m, adapter, obj, children, path)
+    if len(m.restored) > restored and (refresh := adapter.refresher(obj)):
+        m.after_walk(lambda: m.plan.changes.append(Change(path, lambda _: refresh())))
+    if not changes:
+        return obj
+    if adapter.mutable:
+        m.plan.changes.append(
+            Change(path, partial(adapter.update, obj), Derived(make_all, changes))
+        )
+        return obj
+    children = children.copy()
+    for key, result in changes.items():
+        children[key] = result
+    return NewContainer(adapter, obj, type(obj), adapter.info(obj) or {}, children)
+
+
+def _check_shapes(
+    m: "Matcher", adapter: ContainerAdapter, obj: Any, children: dict[Any, Any], path: str
+) -> None:
+    shaped = m.arrays.shaped
+    if shapes := {key: shaped[id(c)] for key, c in children.items() if id(c) in shaped}:
+        if fault := adapter.check(obj, shapes):
+            m.problems.append(Problem(path, fault))
+        m.plan.changes.append(Change(path, adapter.built, obj))
+
+
+def _resize(
+    m: "Matcher",
+    adapter: ContainerAdapter,
+    obj: Any,
+    children: Children,
+    edge: Edge,
+    node: Node,
+    path: str,
+) -> Any:
+    entry, before = m.graph.at(edge), len(m.restored)
+    assert type(entry) is NodeRef
+    as_is = values.stands_as_is
+    new: Children
+    if isinstance(children, list) and all(map(as_is, children)) and all(map(as_is, node.values)):
+        new = list(node.values)
+    else:
+        new = _saved_contents(m, adapter, children, edge, entry.index, path)
+    if m.graph.holds(entry):
+        m.claims.mark(edge, DONE)
+        m.whole.append(path)
+    else:
+        del m.restored[before:]  # Simple values are reported by their container.
+        m.claim(edge, path)
+    if not adapter.mutable:
+        return NewContainer(adapter, obj, type(obj), node.info or {}, new)
+    if fault := adapter.room(obj, len(new)):
+        m.problems.append(Problem(path, fault))
+    m.plan.changes.append(Change(path, partial(adapter.reset, obj), Derived(make_all, new)))
+    return obj
+
+
+def _saved_contents(
+    m: "Matcher", adapter: ContainerAdapter, children: Children, edge: Edge, index: int, path: str
+) -> Children:
+    """The saved children, with the live ones that both sides have filled in place."""
+    node = m.graph.nodes[index]
+    shared: dict[Edge, tuple[Any, Any]] = {}
+    moved, dropped = [], []
+    for key, child, found, below in _walk(m, adapter.kind, children, edge, path):
+        if found is None:
+            dropped.append(below)
+        elif found.node == index and found not in shared:
+            shared[found] = key, m.visit(child, found, below)
+        else:
+            moved.append((key, m.visit(child, found, below)))
+    pairs = []
+    for position, segment in enumerate(paths.segments_of(node)):
+        found, below = Edge(index, position), paths.join(path, segment)
+        if found in shared:
+            pairs.append(shared[found])
+        elif found not in m.reserved:
+            key = None if node.keys is None else m.builder.value(node.keys[position])
+            pairs.append((key, m.take(found, below)))
+            m.restored.append(below)
+    if node.keys is None:
+        return [item for _, item in pairs + moved]
+    if dropped:
+        m.plan.warnings.append(dropped_keys(path, dropped))
+    return keyed([key for key, _ in pairs], [item for _, item in pairs], path) | dict(moved)

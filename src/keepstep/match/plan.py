@@ -1,0 +1,186 @@
+"""What a restore is going to do, written down before any of it is done."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
+from keepstep.graph.adapter import ArrayAdapter, Children, ContainerAdapter, Info, StateAdapter
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import ArrayInfo, Box
+
+# What built-in types raise when they are made from parts that do not go together.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError)
+
+
+class Fetch(Protocol):
+    """The bytes of a checkpoint's arrays. The floor above provides it."""
+
+    def transformed(self, array: int, path: str, slot: str | None) -> int:
+        """The array to use for a live path. A transformed one is added to the graph's."""
+
+    def window(self, array: int, box: Box) -> int:
+        """A box of an array, which is added to the graph's as an array of its own."""
+
+    def agree(self) -> None:
+        """In a restore that ranks make together, raise if any of them has failed so far."""
+
+    def same(self, first: int, second: int) -> bool:
+        """Whether two arrays are equal."""
+
+    def readable(self, array: int) -> bool:
+        """Whether the array can still be read."""
+
+    def verify(self, arrays: list[int]) -> None:
+        """Check arrays, and the files as a whole."""
+
+    def load(self, targets: list[tuple[int, Payload]], *, verified: bool) -> None:
+        """Read arrays into their targets, and check them unless `verify` has just done so."""
+
+    def read_box(self, array: int, box: Box, out: memoryview) -> None:
+        """Read part of an array."""
+
+    def close(self) -> None:
+        """Let go of all files."""
+
+
+class Recipe:
+    """A value that can be made once all arrays have been read."""
+
+    def make(self) -> Any:
+        """The value, which is the same object every time."""
+        raise AssertionError(f"{type(self).__name__} does not say how it is made")
+
+
+def make(value: Any) -> Any:
+    """A recipe's value, or the value itself."""
+    return value.make() if isinstance(value, Recipe) else value
+
+
+def make_all(children: Children) -> Children:
+    """The children with their recipes made."""
+    if isinstance(children, list):
+        return list(map(make, children))
+    return dict(zip(children, map(make, children.values()), strict=True))
+
+
+@dataclass(eq=False)
+class NewArray(Recipe):
+    """A new array with the values of a saved one. `info` has the dtype that it is to have."""
+
+    adapter: ArrayAdapter
+    array: int
+    info: ArrayInfo
+    like: Any = None
+    device: Any = None
+    value: Any = None
+
+    def make(self) -> Any:
+        return self.value
+
+
+@dataclass(eq=False)
+class NewContainer(Recipe):
+    """A new container. It may be among its own descendants."""
+
+    adapter: ContainerAdapter
+    like: Any
+    cls: Any
+    info: Info
+    children: Children
+    _made: list[Any] = field(default_factory=list)
+
+    def make(self) -> Any:
+        if self._made:
+            return self._made[0]
+        adapter = self.adapter
+        if adapter.mutable:
+            self._made.append(adapter.create(self.like, self.cls, self.info, type(self.children)()))
+            adapter.reset(self._made[0], make_all(self.children))
+        else:
+            children = make_all(self.children)
+            if not self._made:  # A cycle through a mutable child has made it by now.
+                self._made.append(adapter.create(self.like, self.cls, self.info, children))
+        return self._made[0]
+
+
+@dataclass(eq=False)
+class Derived(Recipe):
+    """A function of another value or recipe."""
+
+    function: Callable[[Any], Any]
+    source: Any = None
+    _made: list[Any] = field(default_factory=list)
+
+    def make(self) -> Any:
+        if not self._made:
+            self._made.append(self.function(make(self.source)))
+        return self._made[0]
+
+
+@dataclass(eq=False)
+class Deferred(Recipe):
+    """Stands for a value or a recipe that is chosen when matching is over."""
+
+    value: Any = None
+
+    def make(self) -> Any:
+        return make(self.value)
+
+
+def make_checked(value: Any) -> Any:
+    """Make a value, blaming the checkpoint if its parts do not go together."""
+    try:
+        return make(value)
+    except KeepstepError:
+        raise
+    except RecursionError:
+        raise UnsupportedError("The saved values are nested too deeply to be rebuilt.") from None
+    except MALFORMED as error:
+        raise CorruptError(
+            f"The manifest describes a value that cannot be made: {error}"
+        ) from error
+
+
+class InPlace(Struct):
+    """A live array to fill. The adapter writes one that has no `memory`, or another `dtype`."""
+
+    path: str
+    adapter: ArrayAdapter
+    obj: Any
+    array: int
+    memory: memoryview | None
+    dtype: str = ""
+
+
+@dataclass
+class Load:
+    """An opaque object to hand its state to. `old` is the state that it has now."""
+
+    path: str
+    adapter: StateAdapter
+    obj: Any
+    state: Any
+    old: Any
+
+
+@dataclass
+class Change:
+    """A step that cannot fail by any fault of the checkpoint, such as setting a number."""
+
+    path: str
+    act: Callable[[Any], None]
+    value: Any = None
+
+
+@dataclass
+class Plan:
+    """The steps of a restore, by kind."""
+
+    fresh: list[NewArray] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    fills: list[InPlace] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,113 @@
+"""The words for a mismatch: every problem with both sides, and what would mend it."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from keepstep.errors import MismatchError, listed, printable
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import ArrayRef, Atom, Entry, Shape
+from keepstep.match import suggest
+
+CAST = "Pass cast=True to convert floating-point values to the live dtype."
+TRANSFORM = (
+    "Pass transform= to convert a saved array, or rename={path: None} and partial=True to "
+    "leave a live one as it is."
+)
+UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."
+TRACK_MODEL = "Track the model with its optimizer, so that slots can follow their parameters."
+SAME_OPTIMIZER = "Make the optimizer with the arguments that it had when it was saved."
+REGROUP = "Group and order the optimizer's parameters as they were when saved."
+
+_MOST_LINES = 10
+
+
+class Problem(NamedTuple):
+    """A live value that cannot take its saved one."""
+
+    path: str
+    text: str
+    remedy: str = ""
+
+
+class Missing(NamedTuple):
+    """A live value that has no saved one. It is an error only if `required`."""
+
+    path: str
+    what: str
+    identity: Hashable
+    required: bool
+
+
+def spec(dtype: str, shape: Shape | None) -> str:
+    """An array in a few characters, such as `float32[3, 4]`."""
+    return f"{dtype}{'[?]' if shape is None else list(shape)}"
+
+
+def describe(graph: SavedGraph, entry: Entry) -> str:
+    """A saved value in a few words."""
+    if type(entry) is ArrayRef:
+        return spec(graph.arrays[entry.index].dtype, graph.arrays[entry.index].shape)
+    if (node := graph.node(entry)) is not None:
+        info = node.info or {}
+        name = str(info.get("class", "")).rpartition(".")[2]
+        return str(info.get("signature") or info.get("type") or name or node.kind)
+    return entry.kind if type(entry) is Atom else "None" if entry is None else type(entry).__name__
+
+
+def mismatch(
+    source: str,
+    problems: list[Problem],
+    missing: list[Missing],
+    unclaimed: dict[str, str],
+    wrong_names: str = "",
+) -> MismatchError:
+    """One error for all that is wrong. `unclaimed` describes the saved values by path."""
+    lines = [f"{source} does not fit the live objects. Nothing has changed."]
+    lines += _section("Different", [(p.path, p.text) for p in problems])
+    lines += _section("Live, and not saved", [(m.path, m.what) for m in missing])
+    remedies = dict.fromkeys(filter(None, (wrong_names, *(p.remedy for p in problems))))
+    if missing:
+        lines += _section("Saved, and not live", list(unclaimed.items()))
+        remedies.update(
+            dict.fromkeys(suggest.remedies({m.path: m.what for m in missing}, unclaimed))
+        )
+        if not wrong_names:
+            remedies["Pass partial=True to leave what was not saved as it is."] = None
+    error = MismatchError("\n".join([*lines, *remedies]))
+    error.problems = [(p.path, p.text) for p in problems]
+    error.problems += [(m.path, f"live {m.what}, not saved") for m in missing]
+    return error
+
+
+def _section(title: str, rows: list[tuple[str, str]]) -> list[str]:
+    if not rows:
+        return []
+    lines = [f"{title} ({len(rows):,}):"]
+    lines += [
+        f"  {_short(path) or '(the root)'}: {_short(text)}" for path, text in rows[:_MOST_LINES]
+    ]
+    if rest := [path for path, _ in rows[_MOST_LINES:]]:
+        lines.append(f"  and {len(rest):,} more, {suggest.whereabouts(rest)}")
+    return lines
+
+
+def _short(text: str) -> str:
+    return printable(text if len(text) <= 200 else f"{text[:120]}...{text[-60:]}")
+
+
+def dropped_keys(path: str, dropped: list[str]) -> str:
+    """The warning for live keys that a dict lost by taking its saved contents."""
+    return f"Restoring {path or 'the root'!r} removed keys that were not saved: {listed(dropped)}."
+
+
+def lost_class(name: str) -> str:
+    """The warning for values that came back as plain data."""
+    return (
+        f"Saved values of the class {name} came back as plain data, since no such class with "
+        "the saved fields is known. Define it, and pass it to keepstep.register_adapter."
+    )
+
+
+def other_class(path: str, live: str, saved: str) -> str:
+    """The warning for an opaque object that got another kind of object's state."""
+    return f"The {live} at {path!r} was given the state of a {saved}, which has other keys."

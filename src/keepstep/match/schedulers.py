@@ -1,0 +1,50 @@
+"""Objects, such as schedulers, that keep a list with an item for each group of an optimizer."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from keepstep.graph.adapter import OptimizerAdapter, StateAdapter
+from keepstep.graph.live import independent_copy
+from keepstep.graph.registry import resolve
+from keepstep.match.ledger import OptimizerPairing
+
+
+@dataclass
+class SchedulerState:
+    """A restored follower, with its saved state and the order of groups that it now has."""
+
+    adapter: StateAdapter
+    ref: "weakref.ref[Any]"
+    saved: Any = None
+    order: list[int | None] | None = None
+
+    def pairing(self, optimizers: dict[str, OptimizerPairing]) -> OptimizerPairing | None:
+        """What its optimizer has been given, if anything yet."""
+        optimizer = None if self.ref() is None else self.adapter.follows(self.ref())
+        known = (s for s in optimizers.values() if optimizer is not None)
+        return next((pairing for pairing in known if pairing.optimizer() is optimizer), None)
+
+    def first_state(self, saved: Any, live: Any, optimizers: dict[str, OptimizerPairing]) -> Any:
+        """The state to load: the saved one, with its lists in the order of the live groups."""
+        self.saved = independent_copy(saved)
+        if (pairing := self.pairing(optimizers)) is None or not pairing.groups:
+            return saved
+        self.order = pairing.order()
+        return self.adapter.regroup(saved, saved, live, self.order)
+
+    def realign(self, optimizers: dict[str, OptimizerPairing]) -> None:
+        """Follow groups that were paired, or paired anew, after this object was restored."""
+        pairing, obj = self.pairing(optimizers), self.ref()
+        if pairing is not None and pairing.groups and pairing.order() != self.order:
+            self.order, live = pairing.order(), self.adapter.get_state(obj)
+            saved = independent_copy(self.saved)
+            self.adapter.set_state(obj, self.adapter.regroup(live, saved, live, self.order))
+
+    def put_settings_back(self, optimizers: dict[str, OptimizerPairing]) -> None:
+        """Undo what making it did: a new scheduler sets the rate to that of the first step."""
+        if (pairing := self.pairing(optimizers)) is not None:
+            adapter, optimizer = resolve(pairing.optimizer(), "")
+            if isinstance(adapter, OptimizerAdapter):
+                for group, settings in pairing.settings.items():
+                    adapter.set_settings(optimizer, group, independent_copy(settings))

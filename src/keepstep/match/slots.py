@@ -1,0 +1,320 @@
+"""An optimizer's state. Slots follow their parameter, and settings their group's parameters."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter, StateAdapter, View
+from keepstep.graph.live import independent_copy
+from keepstep.manifest import dtypes, paths
+from keepstep.manifest.saved import DONE, OPEN, Edge
+from keepstep.manifest.schema import ArrayRef, Node, NodeRef, Owner
+from keepstep.match import report
+from keepstep.match.arrays import is_number
+from keepstep.match.build_like import LikeBuilder, try_resolve
+from keepstep.match.ledger import MatchedContainer, OptimizerPairing
+from keepstep.match.plan import Change, Derived, Load, make_all
+from keepstep.match.report import Problem
+
+if TYPE_CHECKING:
+    from keepstep.match.matcher import Matcher
+
+
+@dataclass
+class Param:
+    """A live parameter. `path` is set if it is in the graph, and `array` if it was saved too."""
+
+    obj: Any
+    view: View
+    group: int
+    position: int
+    name: str | None
+    path: str | None
+    array: int | None
+    owner: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.path or self.name or f"[{self.group}][{self.position}]"
+
+
+class _Extras(StateAdapter):
+    def __init__(self, optimizer: OptimizerAdapter) -> None:
+        self._optimizer = optimizer
+
+    def get_state(self, obj: Any) -> Any:
+        return self._optimizer.extras(obj)
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        self._optimizer.set_extras(obj, state)
+
+
+class OptimizerMatch:
+    """Pairs a live optimizer's parameters and groups with the saved ones."""
+
+    def __init__(
+        self, m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge, path: str
+    ) -> None:
+        self.m, self.adapter, self.obj, self.edge, self.path = m, adapter, obj, edge, path
+        self.index, node = self._node_at(edge)
+        self.owners: list[Owner] = node.owners or []
+        self.groups: list[Group] = adapter.groups(obj)
+        self.saved_groups, self.saved_state = self._part("param_groups"), self._part("state")
+
+    def _part(self, name: str) -> int:
+        edge = self.m.graph.child(self.index, name)
+        assert edge is not None
+        self.m.claims.mark(edge, OPEN)
+        return self._node_at(edge)[0]
+
+    def _node_at(self, edge: Edge) -> tuple[int, Node]:
+        entry = self.m.graph.at(edge)
+        assert type(entry) is NodeRef  # The manifest's validation has seen to that.
+        return entry.index, self.m.graph.nodes[entry.index]
+
+    def plan(self, before: OptimizerPairing | None) -> None:
+        """Plan all that has not been settled before."""
+        m, edge = self.m, self.edge
+        if not self._same_kind():
+            m.misfit(self.path, type(self.obj).__name__, m.graph.at(edge))
+            return
+        m.claims.mark(edge, OPEN)
+        m.opened.append(MatchedContainer(self.obj, edge, self.path))
+        pairing = m.optimizers[self.path] = (
+            before.copy() if before else OptimizerPairing(weakref.ref(self.obj))
+        )
+        if before is None:
+            self._extras()
+        for position, group in enumerate(self.groups):
+            if group.open:
+                self._bind(position, group)
+        params, pairing.group_count = self._params(), len(self.groups)
+        params = self._begin(params, first=before is None)
+        waiting = self._find_owners(params, pairing)
+        for param in params:
+            if param.owner is None:
+                if self.groups[param.group].open and param.array is not None:
+                    if before is None:  # It was bound after the save, and had no state then.
+                        clear = partial(self.adapter.set_slots, self.obj, param.obj)
+                        m.plan.changes.append(Change(self.path, clear, {}))
+                elif not waiting and param.view.identity not in m.arrays.unpaired:
+                    m.miss(f"{paths.join(self.path, 'state')}/{param.label}", "parameter")
+            elif pairing.owners.get(id(param.obj)) != param.owner:
+                pairing.owners[id(param.obj)] = param.owner
+                self._slots(param, self.owners[param.owner])
+        for position in range(len(self.groups)):
+            self._group(position, [p for p in params if p.group == position], pairing, waiting)
+
+    def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
+        """Match what comes before the slots, and return the parameters that need theirs."""
+        return params
+
+    def _takes_own_settings(self, position: int) -> bool:
+        """Whether a group goes by its position while it has no saved parameters."""
+        return self.groups[position].open
+
+    def _same_kind(self) -> bool:
+        """Another class is fine if it has the same settings, as a subclass or a renamed one has."""
+        graph = self.m.graph
+        info = graph.nodes[self.index].info or {}
+        if "signature" in info and (signature := self.adapter.signature(self.obj)):
+            return info["signature"] == signature
+        name = str(info.get("class", ""))
+        if (
+            name.rpartition(".")[2] == type(self.obj).__name__
+            or not graph.nodes[self.saved_groups].values
+        ):
+            return True
+        saved = set(self._node_at(Edge(self.saved_groups, 0))[1].keys or ())
+        return all(group.settings.keys() - group.local <= saved for group in self.groups[:1])
+
+    def _extras(self) -> None:
+        m, old = self.m, self.adapter.extras(self.obj)
+        edge, path = m.graph.child(self.index, "extras"), paths.join(self.path, "extras")
+        if edge is not None:
+            m.claim(edge, path)
+        if edge is not None or old:
+            state = {} if edge is None else LikeBuilder(m).build(edge, old, path)
+            m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
+
+    def _bind(self, position: int, group: Group) -> None:
+        """Plan to give an open group the live parameters that the saved one had."""
+        m = self.m
+        live = {array: ref() for ref, _, array in m.ledger.arrays.values()}
+        live |= {pair.array: pair.obj for pair in m.arrays.pairs.values()}
+        held = {id(param) for each in self.groups for param in each.params}
+        new = []
+        for owner in self.owners:
+            param = None if owner.array is None else live.get(owner.array)
+            if owner.group == position and param is not None and id(param) not in held:
+                held.add(id(param))
+                new.append((owner.name, param))
+        if new:
+            group.params += [param for _, param in new]
+            group.names = group.names and group.names + [name or "" for name, _ in new]
+            bind = partial(self.adapter.bind, self.obj, position)
+            m.plan.changes.append(Change(self.path, bind, new))
+
+    def _params(self) -> list[Param]:
+        m, params = self.m, []
+        for number, group in enumerate(self.groups):
+            for position, obj in enumerate(group.params):
+                adapter, obj = registry.resolve(obj, self.path)
+                if isinstance(adapter, ArrayAdapter):
+                    view = adapter.view(obj)
+                else:  # Such as a sparse parameter, which is known by name or position only.
+                    view = View(id(obj), "", None, "")
+                path: str | None
+                array: int | None
+                if pair := m.arrays.pairs.get(view.identity):
+                    path, array = pair.path, pair.array
+                elif known := m.ledger.saved_array(obj):
+                    path, array = known
+                else:
+                    path, array = m.arrays.unpaired.get(view.identity), None
+                name = group.names[position] if group.names else None
+                params.append(Param(obj, view, number, position, name, path, array))
+        return params
+
+    def _find_owners(self, params: list[Param], pairing: OptimizerPairing) -> bool:
+        """Give each parameter its saved self. Returns whether some wait for their model."""
+        m, counts = self.m, Counter[int]()
+        by_array = {o.array: i for i, o in enumerate(self.owners) if o.array is not None}
+        by_name = {o.name: i for i, o in enumerate(self.owners) if o.name is not None}
+        by_position = {}
+        for index, owner in enumerate(self.owners):
+            by_position[owner.group, counts[owner.group]] = index
+            counts[owner.group] += 1
+        for param in params:
+            param.owner = by_array.get(param.array) if param.array is not None else None
+        taken = {param.owner for param in params}
+        # A late pass sees too little to tell a new parameter from one of an untracked model.
+        alone = not m.late or all(param.path is None for param in params)
+        restored = {array for _, _, array in m.ledger.arrays.values()}
+        waiting = False
+        for param in params:
+            if param.owner is not None:
+                continue
+            if param.name is not None and by_name:
+                guess = by_name.get(param.name)
+            else:
+                guess = by_position.get((param.group, param.position))
+            if guess is None or guess in taken or self.owners[guess].array in restored:
+                continue
+            pairing.unsure |= self.owners[guess].array is not None and param.path is None
+            if self.owners[guess].array is None or pairing.owners.get(id(param.obj)) == guess:
+                param.owner = guess
+            elif param.path is None and not m.final:
+                waiting = True
+            elif param.path is None and alone:
+                param.owner = guess
+        return waiting
+
+    def _slots(self, param: Param, owner: Owner) -> None:
+        m, view = self.m, param.view
+        path = f"{paths.join(self.path, 'state')}/{param.label}"
+        by_array = param.array is not None and param.array == owner.array
+        if not by_array and None not in (owner.shape, view.shape) and owner.shape != view.shape:
+            text = f"live parameter {list(view.shape or ())}, saved for {list(owner.shape or ())}"
+            m.problems.append(Problem(path, text, report.TRACK_MODEL))
+            return
+        slots: dict[Any, Any] = {}
+        edge = None if owner.slots is None else m.graph.child(self.saved_state, owner.slots)
+        if edge is not None:
+            m.claims.mark(edge, DONE)
+        if id(param.obj) in (self.groups[param.group].elsewhere or ()):
+            return
+        if edge is not None:
+            (index, node), builder = self._node_at(edge), LikeBuilder(m)
+            existing = self.adapter.slots(self.obj, param.obj)
+            for position, segment in enumerate(paths.segments_of(node)):
+                name = builder.value((node.keys or [])[position])
+                builder.slot = param.label, str(name)
+                builder.beside = self.adapter.placement(self.obj, param.obj, param.group, name)
+                slot, below = Edge(index, position), f"{path}/{segment}"
+                m.restored.append(below)
+                if (array := m.graph.array_at(slot)) is None:
+                    slots[name] = builder.build(slot, None, below)
+                else:
+                    slots[name] = self._slot(builder, array, name, existing.get(name), param, below)
+        set_slots = partial(self.adapter.set_slots, self.obj, param.obj)
+        m.plan.changes.append(Change(self.path, set_slots, Derived(make_all, slots)))
+
+    def _slot(
+        self, builder: LikeBuilder, saved: int, name: Any, old: Any, param: Param, path: str
+    ) -> Any:
+        m, view, owner = self.m, param.view, self.owners[param.owner or 0]
+        array = builder.converted(saved, path)
+        info, counter = m.graph.arrays[array], self.adapter.is_counter(name)
+        follows = m.graph.arrays[saved].shape == owner.shape and not counter
+        if follows and view.shape is not None and info.shape != view.shape:
+            m.misfit(path, f"parameter {list(view.shape)}", ArrayRef(array), report.TRANSFORM)
+        dtype = info.dtype
+        if m.rules.cast and owner.array is not None and not counter and view.dtype:
+            was = m.graph.arrays[owner.array].dtype
+            if dtype == was and dtypes.get(dtype).floating and dtypes.get(view.dtype).floating:
+                dtype = view.dtype
+        adapter, old = try_resolve(old)
+        if isinstance(adapter, ArrayAdapter):
+            live = adapter.view(old)
+            usable = live.fill is Fill.IN_PLACE and live.identity not in m.arrays.pairs
+            if usable and (live.dtype, live.shape) == (dtype, info.shape):
+                m.arrays.pair(old, live, saved, path)
+                return m.arrays.fill(adapter, old, live, array, path)
+        return builder.new_array(array, builder.beside, dtype, host=builder.beside is None)
+
+    def _group(
+        self, position: int, params: list[Param], pairing: OptimizerPairing, waiting: bool
+    ) -> None:
+        m, path = self.m, f"{paths.join(self.path, 'param_groups')}/{position}"
+        order = [p.owner for p in params if p.owner is not None]
+        if self.groups[position].ordered and order != sorted(order):
+            m.problems.append(Problem(path, "its parameters are in another order", report.REGROUP))
+        sources = sorted({self.owners[p.owner].group for p in params if p.owner is not None})
+        count = len(m.graph.nodes[self.saved_groups].values)
+        unowned = not params and all(o.group != position for o in self.owners)
+        if position < count and (unowned or (self._takes_own_settings(position) and not sources)):
+            sources = [position]
+        if not sources:
+            if not waiting:
+                m.miss(path, "parameter group")
+            return
+        edges = [Edge(self.saved_groups, source) for source in sources]
+        if any(m.differ(m.graph.at(edges[0]), m.graph.at(edge)) for edge in edges[1:]):
+            text = f"its parameters were saved in groups {sources}, whose settings differ"
+            m.problems.append(Problem(path, text, report.REGROUP))
+            return
+        for edge in edges:
+            m.claims.mark(edge, DONE)
+        if pairing.groups.get(position) not in sources:
+            pairing.groups[position] = sources[0]
+            settings = self._settings(self.groups[position], edges[0], path)
+            m.restored.append(path)
+            m.plan.changes.append(
+                Change(path, partial(self._set, position, pairing), Derived(make_all, settings))
+            )
+
+    def _settings(self, group: Group, edge: Edge, path: str) -> dict[Any, Any]:
+        m, (index, node) = self.m, self._node_at(edge)
+        builder, settings = LikeBuilder(m, transform=False), {}
+        for position, segment in enumerate(paths.segments_of(node)):
+            key = builder.value((node.keys or [])[position])
+            if key in group.local:
+                continue
+            old, saved, below = group.settings.get(key), Edge(index, position), f"{path}/{segment}"
+            array = m.graph.array_at(saved)
+            adapter, _ = try_resolve(old)
+            if isinstance(adapter, ArrayAdapter):
+                settings[key] = m.arrays.match(adapter, old, saved, below, typed=True)
+            elif array is not None and is_number(old) and m.graph.arrays[array].shape == ():
+                settings[key] = Derived(lambda new: new.item(), builder.new_array(array))
+            else:
+                settings[key] = builder.build(saved, old, below)
+        return settings
+
+    def _set(self, position: int, pairing: OptimizerPairing, settings: dict[Any, Any]) -> None:
+        self.adapter.set_settings(self.obj, position, settings)
+        pairing.settings[position] = independent_copy(settings)

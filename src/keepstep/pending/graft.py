@@ -1,0 +1,176 @@
+"""Copying pending values into a new save, so that restoring and saving loses nothing."""
+
+from functools import partial
+from typing import Any
+
+from msgspec import structs
+
+from keepstep.graph.capture import Capture
+from keepstep.manifest import paths
+from keepstep.manifest.saved import Edge, SavedGraph, optimizer_parts
+from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Owner
+from keepstep.match.ledger import Ledger, MatchedContainer, Unclaimed
+from keepstep.match.plan import Fetch
+
+
+class PendingGraft:
+    """Grafts the unclaimed parts of a saved graph on to a capture of the live objects.
+
+    Attributes:
+        moved: For each saved array that is carried, its index in the capture.
+        involved: Whether the capture holds any object under which a value is pending.
+        complete: Whether every pending value found a place.
+        movable: Whether nothing else will be needed from the old checkpoint.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        graph: SavedGraph,
+        fetch: Fetch,
+        ledger: Ledger,
+        opened: list[MatchedContainer],
+    ) -> None:
+        self._capture, self._graph, self._fetch, self._ledger = capture, graph, fetch, ledger
+        self.moved: dict[int, int] = {}
+        self.involved, self.complete = False, True
+        # An optimizer that is paired anew needs its saved slots once more.
+        self.movable = not any(pairing.unsure for pairing in ledger.optimizers.values())
+        self._holders: dict[int, MatchedContainer] = {}
+        for holder in opened:
+            entry = None if holder.edge is None else graph.at(holder.edge)
+            if type(entry) is NodeRef and id(holder.obj) in capture.containers:
+                self._holders.setdefault(entry.index, holder)
+        self._live: dict[int, Any] = {array: ref() for ref, _, array in ledger.arrays.values()}
+        self._copies: dict[int, NodeRef] = {}
+        self._between: dict[int, tuple[Node, str]] = {}
+
+    def graft(self) -> None:
+        """Add every pending value to the capture, below the nearest live object."""
+        optimizers: dict[int, None] = {}
+        for pending in list(self._ledger.claims.unclaimed(self._graph)):
+            if not any(self._graph.leaves(self._graph.at(pending.edge), "")):
+                continue
+            depth = max(
+                (i for i, n in enumerate(pending.above) if n in self._holders), default=None
+            )
+            if depth is None:
+                self.complete = False
+                continue
+            self.involved = True
+            if self._is_optimizer_state(pending, depth):
+                optimizers[pending.above[depth]] = None
+            elif not self._graft(pending, depth):
+                self.complete = False
+        for index in optimizers:
+            self._extend_optimizer(index)
+        for index, ref in self._copies.items():
+            if (owners := self._graph.nodes[index].owners) is not None:
+                self._capture.nodes[ref.index].owners = [self._owner(o) for o in owners]
+
+    def _is_optimizer_state(self, pending: Unclaimed, depth: int) -> bool:
+        """Whether a value is among an optimizer's groups or slots, and no child of its own."""
+        node = self._graph.nodes[pending.above[depth]]
+        return node.owners is not None and len(pending.above) > depth + 1
+
+    def _graft(self, pending: Unclaimed, depth: int) -> bool:
+        node, path = self._capture.containers[id(self._holders[pending.above[depth]].obj)]
+        # `rename` can reach into saved containers for which there is no live one.
+        for parent, child in zip(pending.above[depth:], pending.above[depth + 1 :], strict=False):
+            if child not in self._between:
+                edge = Edge(parent, self._graph.nodes[parent].values.index(NodeRef(child)))
+                saved, place = self._graph.nodes[child], self._place(node, edge)
+                if place is None or saved.owners is not None:
+                    return False
+                new = Node(saved.kind, [], None if saved.keys is None else [], saved.info)
+                node.values[place] = self._capture.add_node(new)
+                self._between[child] = new, paths.join(path, paths.segment_at(node, place))
+            node, path = self._between[child]
+        place = self._place(node, pending.edge)
+        if place is not None:
+            segment = paths.segment_at(node, place)
+            node.values[place] = self._copy(self._graph.at(pending.edge), paths.join(path, segment))
+        return place is not None
+
+    def _place(self, node: Node, edge: Edge) -> int | None:
+        """Make room in a new node for a saved child, unless a live one has its key."""
+        keys = self._graph.nodes[edge.node].keys
+        if node.keys is None:
+            place = edge.position if keys is None else -1
+            node.values += [None] * (place + 1 - len(node.values))
+        else:
+            key = str(edge.position) if keys is None else keys[edge.position]
+            if key not in node.keys:
+                node.keys = [*node.keys, key]
+                node.values.append(None)
+            place = node.keys.index(key)
+        return place if place >= 0 and node.values[place] is None else None
+
+    def _copy(self, entry: Entry, path: str) -> Entry:
+        if type(entry) is ArrayRef:
+            known = self._array(entry.index)
+            if known is None:
+                info = structs.replace(self._graph.arrays[entry.index], key=path)
+                payload = partial(self._fetch.read_box, entry.index)
+                known = self._capture.add_array(info, payload).index
+            self._note_move(entry.index, known)
+            return ArrayRef(known)
+        if type(entry) is not NodeRef:
+            return entry
+        if holder := self._holders.get(entry.index):
+            return self._capture.known(holder.obj)
+        if entry.index not in self._copies:
+            saved = self._graph.nodes[entry.index]
+            node = Node(saved.kind, [], saved.keys, saved.info)
+            self._copies[entry.index] = self._capture.add_node(node)
+            for segment, child in zip(paths.segments_of(saved), saved.values, strict=True):
+                node.values.append(self._copy(child, paths.join(path, segment)))
+        return self._copies[entry.index]
+
+    def _array(self, index: int | None) -> int | None:
+        """A saved array's index in the capture. A live one stands for it, which keeps ties."""
+        if index is None or index in self.moved:
+            return None if index is None else self.moved[index]
+        obj = self._live.get(index)
+        known = None if obj is None else self._capture.known(obj)
+        return known.index if type(known) is ArrayRef else None
+
+    def _note_move(self, old: int, new: int) -> None:
+        was, now = self._graph.arrays[old], self._capture.arrays[new]
+        if (was.dtype, was.shape) == (now.dtype, now.shape):
+            self.moved[old] = new
+        else:
+            self.complete = False
+
+    def _owner(self, owner: Owner) -> Owner:
+        return structs.replace(owner, array=self._array(owner.array))
+
+    def _extend_optimizer(self, index: int) -> None:
+        """Add the saved groups and parameters that a live optimizer does not have yet."""
+        holder, graph = self._holders[index], self._graph
+        node, path = self._capture.containers[id(holder.obj)]
+        pairing = self._ledger.optimizers[holder.path]
+        old_groups, old_state = optimizer_parts(graph.nodes[index], graph.nodes)
+        groups, state = optimizer_parts(node, self._capture.nodes)
+        places = {saved: live for live, saved in pairing.groups.items()}
+        for position, entry in enumerate(old_groups.values):
+            if position not in places:
+                places[position] = len(groups.values)
+                groups.values.append(self._copy(entry, f"{path}/param_groups/{len(groups.values)}"))
+        given = set(pairing.owners.values())
+        slots = dict(zip(old_state.keys or (), old_state.values, strict=True))
+        assert node.owners is not None
+        labels = state.keys = list(state.keys or ())
+        used = set(labels)
+        for position, owner in enumerate(graph.nodes[index].owners or ()):
+            if position in given:
+                continue
+            new = structs.replace(self._owner(owner), group=places[owner.group])
+            if owner.slots is not None:
+                new.slots = f"[{len(node.owners)}]" if owner.slots in used else owner.slots
+                while new.slots in used:
+                    new.slots += "'"
+                used.add(new.slots)
+                labels.append(new.slots)
+                state.values.append(self._copy(slots[owner.slots], f"{path}/state/{new.slots}"))
+            node.owners.append(new)

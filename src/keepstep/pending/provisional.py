@@ -1,0 +1,63 @@
+"""Weights that got their saved values as they were attached, and may yet be initialised.
+
+In `self.head = Linear(...)` followed by `init.zeros_(self.head.weight)`, the second line
+overwrites what the first has just restored. Had the model been built before the restore, the
+saved values would have won. So such weights are looked at once more, before their first use.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+from keepstep.errors import listed, warn
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter
+from keepstep.graph.digest import digest
+from keepstep.manifest.saved import SavedGraph
+from keepstep.match.apply import apply
+from keepstep.match.plan import Fetch, InPlace, Plan
+
+
+class _Weight(NamedTuple):
+    ref: "weakref.ref[Any]"
+    path: str
+    array: int
+    digest: dict[str, str]
+
+
+class Provisional:
+    """The weights that have been delivered since the last use of any."""
+
+    def __init__(self, graph: SavedGraph, fetch: Fetch) -> None:
+        self._graph, self._fetch = graph, fetch
+        self._weights: list[_Weight] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._weights)
+
+    def add(self, weights: list[tuple[Any, str, int]]) -> None:
+        """Remember weights, each with its path and the saved array that it now holds."""
+        self._weights += [
+            _Weight(weakref.ref(w), path, array, digest(w)) for w, path, array in weights
+        ]
+
+    def settle(self, stepping: bool) -> None:
+        """Put back the saved values of those that have changed, and forget them all."""
+        weights, self._weights, plan = self._weights, [], Plan()
+        for ref, path, array, before in weights:
+            adapter, obj = registry.resolve(ref(), path)
+            if not isinstance(adapter, ArrayAdapter):
+                continue
+            view, info = adapter.view(obj), self._graph.arrays[array]
+            converted = not before[""].startswith(f"{view.dtype}{list(info.shape)} ")
+            # With a gradient and no optimizer about to step, a change may be training.
+            trained = adapter.has_gradient(obj) and not stepping
+            if not (converted or trained or view.shape != info.shape) and digest(obj) != before:
+                memory = view.memory if view.dtype == info.dtype else None
+                plan.fills.append(InPlace(path, adapter, obj, array, memory))
+        if plan.fills:
+            apply(plan, self._graph.arrays, self._fetch)
+            warn(
+                f"These were initialised after they were attached and restored, and have their "
+                f"saved values again: {listed([fill.path for fill in plan.fills])}. Anything "
+                "computed from them in between is wrong. Initialise first, then attach."
+            )

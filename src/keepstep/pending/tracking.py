@@ -1,0 +1,101 @@
+"""The restores of this process that still have values to deliver.
+
+Checkpoints, saves and the hooks of each framework all report here when objects may have
+appeared. Hooks are asked for only while some restore is open.
+"""
+
+import atexit
+import contextlib
+import os
+from typing import Any
+
+from keepstep.errors import KeepstepError
+from keepstep.graph import registry
+from keepstep.match.ledger import MatchedContainer
+from keepstep.pending.restoration import Restoration
+
+_open: list[Restoration] = []
+_unwarned: list[Restoration] = []
+
+
+def active() -> list[Restoration]:
+    """The open restores, oldest first. Delivering in that order lets the newest win."""
+    return list(_open)
+
+
+def catch_up() -> None:
+    """Before another restore, let older ones deliver, so that none does so on top of it."""
+    for restoration in active():
+        with contextlib.suppress(KeepstepError):  # The new one may be the remedy.
+            restoration.settle()
+            restoration.scan(final=False)
+
+
+def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
+    """Take charge of a restore that has just started, and end those that it repeats."""
+    ids = {id(opened.obj) for opened in matched}
+    for older in active():
+        if older.waits_only_under(ids) and _repeats(restoration, older):
+            older.quiet = True
+            older.close()
+    restoration.on_close = _closed
+    if restoration.open:
+        _open.append(restoration)
+        _set_hooks()
+    else:
+        _closed(restoration)
+
+
+def offer(holder: Any, key: str, child: Any, *, provisional: bool = False) -> Any:
+    """Report a child that is about to be attached. Returns what to attach."""
+    for restoration in active():
+        if restoration.anchors(holder):
+            child = restoration.offer(holder, key, child, provisional=provisional)
+            _set_hooks()
+    return child
+
+
+def awaits(holder: Any) -> bool:
+    """Whether any value is pending below an object."""
+    return any(restoration.awaits(holder) for restoration in _open)
+
+
+def look_around() -> None:
+    """Report that objects have been made, in places that cannot be told."""
+    for restoration in active():
+        restoration.scan(quick=True, final=False)
+
+
+def _repeats(newer: Restoration, older: Restoration) -> bool:
+    return set(older.pending()) <= {*newer.pending(), *newer.restored()}
+
+
+def _closed(restoration: Restoration) -> None:
+    if restoration in _open:
+        _open.remove(restoration)
+        _set_hooks()
+    if not (restoration.quiet or restoration.warned) and restoration.pending():
+        # Only the latest few are kept for the warning at exit, since each holds a manifest.
+        _unwarned[:] = [r for r in _unwarned[-7:] if not r.quiet] + [restoration]
+
+
+def _set_hooks() -> None:
+    for capabilities in list(registry.capabilities.values()):
+        if capabilities.watch is not None:
+            capabilities.watch(bool(_open))
+
+
+def _warn_at_exit() -> None:
+    for restoration in (*_unwarned, *_open):
+        restoration.warn_once(carried=False)
+
+
+def _forget() -> None:
+    # A forked child must neither warn for its parent nor wait for a lock that a thread held.
+    _open.clear()
+    _unwarned.clear()
+
+
+atexit.register(_warn_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

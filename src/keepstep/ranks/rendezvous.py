@@ -1,0 +1,249 @@
+"""One operation of all ranks, as rounds in which they agree."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from msgspec import msgpack
+
+from keepstep import errors
+from keepstep.ranks.channel import ALONE, TOKEN, Channel, Watch, pause
+from keepstep.ranks.failures import gravest, pack, unpack
+from keepstep.ranks.world import World
+
+T = TypeVar("T")
+
+_FAREWELL = 10.0
+_ROUND, _CALL, _ERROR = range(3)
+
+
+@dataclass
+class Answer:
+    """What rank 0 decides in a round: something for all ranks, and perhaps more for each."""
+
+    common: Any = None
+    each: Sequence[Any] | None = None
+
+
+class Rendezvous:
+    """One operation of all ranks, such as a save. Messages are anything that msgspec encodes.
+
+    Attributes:
+        serve: On rank 0, carries out what another rank asks of it with `call`.
+        scattered: Whether it has failed without word from all ranks, so some may still be at work.
+    """
+
+    def __init__(self, world: World, timeout: float, channel: str = "main") -> None:
+        self.rank, self.size, self._channel = (
+            world.rank,
+            world.size,
+            Channel(world.key_value_store, channel),
+        )
+        self.serve: Callable[[int, Any], Any] | None = None
+        self.scattered, self._timeout = False, timeout
+        self._answered: dict[int, bytes] = {}
+        self._verdict: BaseException | None = None
+        self._over, self._calling = threading.Event(), threading.Lock()
+
+    def __enter__(self) -> Self:
+        if self.size > 1:
+            if self.rank == 0:
+                self._channel.take_over(self.size)
+            with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+                threading.Thread(target=self._beat, name="keepstep-ranks", daemon=True).start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            self._share(error)
+        finally:
+            self._over.set()
+            self._await_departures()
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """A block that no rank leaves with an error before the others have stopped too."""
+        try:
+            yield
+        except BaseException as error:
+            self._share(error)
+            raise
+
+    def agree(self, label: str = "") -> None:
+        """Go on only if no rank has failed."""
+        self.round(label, None, lambda _: Answer())
+
+    def decide(self, label: str, work: Callable[[], T]) -> T:
+        """Have rank 0 do something. The others get the result in msgpack's plain types."""
+        result: T = self.round(label, None, lambda _: Answer(work()))[0]
+        return result
+
+    def round(
+        self, label: str, mine: Any, decide: Callable[[list[Any]], Answer]
+    ) -> tuple[Any, Any]:
+        """Send a message to rank 0, and return the common answer and this rank's own."""
+        if self.rank:
+            return self._ask(_ROUND, label, mine)
+        asks = self._collect() if self.size > 1 else {}
+        failures = {rank: body for rank, (kind, _, body) in asks.items() if kind == _ERROR}
+        try:
+            if failures:
+                raise unpack(gravest(failures))
+            if others := [(rank, ask[1]) for rank, ask in asks.items() if ask[1] != label]:
+                raise RuntimeError(
+                    f"Rank 0 is at {label!r}, and rank {others[0][0]} at {others[0][1]!r}. {ALONE}"
+                )
+            answer = decide([mine, *(asks[rank][2] for rank in range(1, self.size))])
+            if asks:
+                self._answer(answer)
+        except Exception as error:
+            self._refuse(list(asks), gravest(failures) if failures else pack(error, 0), error)
+            raise
+        return answer.common, None if answer.each is None else answer.each[0]
+
+    def call(self, request: Any) -> Any:
+        """Have rank 0 serve a request. It does so while it waits for the next round."""
+        if self._over.is_set():
+            raise OSError("Only the first rank reaches storage, and only in a save or a restore.")
+        with self._calling:
+            return self._ask(_CALL, "", request)[1]
+
+    def _share(self, error: BaseException | None) -> None:
+        """Tell the others of an error that has come from no round, and raise what all raise."""
+        self.scattered |= isinstance(error, ConnectionError)
+        if error is None or error is self._verdict or self.size == 1:
+            return
+        self._verdict, packed = error, pack(error, self.rank)
+        if not isinstance(error, Exception):  # Ctrl-C waits for nobody.
+            self.scattered, message = True, (os.urandom(TOKEN), [_ERROR, "", packed])
+            if self.rank:
+                with contextlib.suppress(OSError):
+                    self._channel.post({self._channel.key("ask", self.rank): message})
+            return
+        try:
+            if self.rank:
+                self._ask(_ERROR, "", packed)
+            asks = self._collect()
+            worst = gravest(
+                {0: packed} | {r: ask[2] for r, ask in asks.items() if ask[0] == _ERROR}
+            )
+            self._refuse(list(asks), worst, unpack(worst))
+            raise unpack(worst)
+        except Exception as verdict:
+            # Its own error says more, where that leads to the same outcome.
+            if (
+                isinstance(verdict, TimeoutError | ConnectionError)
+                or pack(verdict, 0)[0] == packed[0]
+            ):
+                self._verdict = error
+                return
+            self._verdict = verdict
+            raise verdict from error
+
+    def _ask(self, kind: int, label: str, body: Any) -> tuple[Any, Any]:
+        channel, key = self._channel, self._channel.key("ask", self.rank)
+        try:
+            raw = self._await_reply({key: (os.urandom(TOKEN), [kind, label, body])})
+            failure, shared, common, own = channel.read(channel.key("reply", self.rank), raw)
+            if shared:
+                common = channel.read(
+                    channel.key("common", 0), channel.get([channel.key("common", 0)])[0]
+                )
+        finally:
+            with contextlib.suppress(OSError):  # Rank 0 may leave as soon as it sees this.
+                self._channel.put({key: b""})
+        if failure is None:
+            return common, own
+        error = unpack(failure, remote=kind != _CALL)
+        if kind != _CALL:
+            self._verdict = error
+        raise error
+
+    def _await_reply(self, ask: dict[str, tuple[bytes, Any]]) -> bytes:
+        channel, [(key, (token, _))] = self._channel, ask.items()
+        boxes = [channel.key("reply", self.rank), channel.key("host", 0)]
+        known, watch = channel.get(boxes[1:])[0], Watch(channel, self._timeout * 1.25 + 1)
+        channel.post(ask)
+        while True:
+            raw, host = channel.get(boxes)
+            if raw[:TOKEN] == token:
+                return raw
+            if host != known and not channel.get([key])[0]:  # See `Channel.take_over`.
+                channel.post(ask)
+            known = host
+            if watch.silent([0]):
+                self._verdict = self._timed_out([0])
+                raise self._verdict
+
+    def _collect(self) -> dict[int, list[Any]]:
+        """Wait for the message of every other rank, and serve their calls meanwhile."""
+        asks: dict[int, list[Any]] = {}
+        missing, watch = list(range(1, self.size)), Watch(self._channel, self._timeout)
+        while True:
+            keys = [self._channel.key("ask", rank) for rank in missing]
+            for rank, key, raw in zip(missing, keys, self._channel.get(keys), strict=True):
+                if raw and raw[:TOKEN] != self._answered.get(rank):
+                    self._answered[rank], ask = raw[:TOKEN], self._channel.read(key, raw)
+                    if ask[0] == _CALL:
+                        self._serve(rank, ask[2])
+                        watch = Watch(self._channel, self._timeout)
+                    else:
+                        asks[rank] = ask
+            if not (missing := [rank for rank in missing if rank not in asks]):
+                return asks
+            if silent := watch.silent(missing):
+                error = self._timed_out(silent)
+                self._refuse(list(asks), pack(error, 0), error)
+                raise error
+
+    def _serve(self, rank: int, request: Any) -> None:
+        try:
+            assert self.serve is not None
+            reply = [None, False, None, self.serve(rank, request)]
+        except Exception as error:
+            reply = [pack(error, 0), False, None, None]
+        self._channel.post({self._channel.key("reply", rank): (self._answered[rank], reply)})
+
+    def _answer(self, answer: Answer) -> None:
+        shared = len(msgpack.encode(answer.common)) > 256
+        posts = {self._channel.key("common", 0): (bytes(TOKEN), answer.common)} if shared else {}
+        for rank in range(1, self.size):
+            own = None if answer.each is None else answer.each[rank]
+            reply = [None, shared, None if shared else answer.common, own]
+            posts[self._channel.key("reply", rank)] = self._answered[rank], reply
+        self._channel.post(posts)
+
+    def _refuse(self, ranks: list[int], packed: Any, error: BaseException) -> None:
+        self._verdict, reply = error, [packed, False, None, None]
+        if ranks:
+            self._channel.post(
+                {self._channel.key("reply", rank): (self._answered[rank], reply) for rank in ranks}
+            )
+
+    def _await_departures(self) -> None:
+        """Rank 0 may be hosting the store, so it stays until the others have their answers."""
+        began, left = time.monotonic(), dict(self._answered)
+        with contextlib.suppress(OSError):
+            while left and time.monotonic() - began < min(_FAREWELL, self._timeout):
+                found = self._channel.get([self._channel.key("ask", rank) for rank in left])
+                pairs = zip(left.items(), found, strict=True)
+                if left := {rank: token for (rank, token), raw in pairs if raw[:TOKEN] == token}:
+                    pause(began)
+            if left:  # Those that are gone must not seem to have come to the next meeting.
+                self._channel.put({self._channel.key("ask", rank): b"" for rank in left})
+
+    def _beat(self) -> None:
+        with contextlib.suppress(OSError):
+            while not self._over.wait(min(self._timeout / 8, 5.0)):
+                self._channel.put({self._channel.key("beat", self.rank): os.urandom(TOKEN)})
+
+    def _timed_out(self, ranks: list[int]) -> TimeoutError:
+        self.scattered = True
+        return TimeoutError(
+            f"No sign of rank {errors.listed(list(map(str, ranks)))} for {self._timeout:g} "
+            f"seconds (CheckpointOptions.timeout): it has died, or never came. {ALONE}"
+        )

@@ -1,0 +1,1 @@
+"""Objects to track that stand for state which has no object of its own."""
