@@ -19,7 +19,7 @@ from keepstep.graph.adapter import ArrayAdapter, Fill, OptimizerAdapter, Subtree
 from keepstep.manifest.paths import FLAT
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
-from keepstep.pending.restoration import Restoration
+from keepstep.pending import Restoration
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 

@@ -1,15 +1,16 @@
 """The way through NumPy, for frameworks whose arrays cannot be read or written in place."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from keepstep.adapters import slots
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter
+from keepstep.graph.adapter import ArrayAdapter, Fill
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -57,6 +58,20 @@ class HostArrayAdapter(ArrayAdapter):
             dtypes.view(out, view.dtype, box.shape)[...] = whole[boxes.slices(box)]
         else:
             payload(box, out)
+
+    def backup(self, obj: Any) -> Callable[[], Any]:
+        view = self.view(obj)
+        if view.fill is Fill.REPLACE or view.shape is None or 0 in view.shape:
+            return super().backup(obj)  # Nothing writes to it, so its clone needs no memory.
+        values = dtypes.empty(view.dtype, view.shape)
+        self.read(obj, boxes.whole(view.shape), dtypes.bytes_of(values))
+
+        def rebuild() -> Any:
+            variable = self.clone(obj)
+            slots.assign(variable, values)
+            return variable
+
+        return rebuild
 
     @abstractmethod
     def payloads(self, objs: Sequence[Any]) -> list[Payload]: ...

@@ -53,46 +53,57 @@ def patched(*patches: Patch) -> Iterator[None]:
         yield
 
 
-# For each wrapped method, what its class had, and the wrappers from the innermost on.
-_wrapped: dict[tuple[type, str], tuple[Any, list[Around]]] = {}
+class _Wrapper:
+    """One wrapper around a method. Once it is no longer `wanted`, it only passes calls on."""
+
+    def __init__(self, patch: Patch) -> None:
+        cls, name, around = patch
+        self.wanted = True
+        self.replaced = vars(cls).get(name)
+        attribute = getattr(cls, name) if self.replaced is None else self.replaced
+        method = attribute.fget if isinstance(attribute, property) else attribute
+        assert method is not None
+
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(method, *args, **kwargs) if self.wanted else method(*args, **kwargs)
+
+        # Or `tf.function` would rewrite it, and all of keepstep below it, as graph code.
+        vars(wrapper)["autograph_info__"] = None
+        self.attribute = attribute.getter(wrapper) if isinstance(attribute, property) else wrapper
+
+
+# For each wrapped method, our wrappers from the innermost on.
+_wrapped: dict[tuple[type, str], list[_Wrapper]] = {}
 
 
 @contextlib.contextmanager
 def _patched(patch: Patch) -> Iterator[None]:
-    cls, name, around = patch
-    own, arounds = _wrapped.setdefault((cls, name), (vars(cls).get(name), []))
-    arounds.append(around)
-    _install(cls, name, own, arounds)
+    wrapper = _Wrapper(patch)
+    _wrapped.setdefault((patch.cls, patch.name), []).append(wrapper)
+    setattr(patch.cls, patch.name, wrapper.attribute)
     try:
         yield
     finally:
-        arounds.remove(around)
-        _install(cls, name, own, arounds)
-        if not arounds:
-            del _wrapped[cls, name]
+        wrapper.wanted = False
+        _unwrap(patch.cls, patch.name)
 
 
-def _install(cls: type, name: str, own: Any, arounds: list[Around]) -> None:
-    if own is None and name in vars(cls):
-        delattr(cls, name)
-    attribute = getattr(cls, name) if own is None else own
-    method: Any = attribute.fget if isinstance(attribute, property) else attribute
-    for around in arounds:
-        method = _wrap(method, around)
-    if arounds:
-        setattr(cls, name, attribute.getter(method) if isinstance(attribute, property) else method)
-    elif own is not None:
-        setattr(cls, name, own)
+def _unwrap(cls: type, name: str) -> None:
+    """Take off the unwanted wrappers that are outermost.
 
-
-def _wrap(method: Any, around: Around) -> Any:
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(method, *args, **kwargs)
-
-    # Or `tf.function` would rewrite it, and all of keepstep below it, as graph code.
-    vars(wrapper)["autograph_info__"] = None
-    return wrapper
+    One that another library has wrapped in turn has to stay, or that library's patch would go.
+    """
+    wrappers = _wrapped[cls, name]
+    for wrapper in wrappers[::-1]:
+        if not wrapper.wanted and vars(cls).get(name) is wrapper.attribute:
+            wrappers.remove(wrapper)
+            if wrapper.replaced is None:
+                delattr(cls, name)
+            else:
+                setattr(cls, name, wrapper.replaced)
+    if not wrappers:
+        del _wrapped[cls, name]
 
 
 class Switch:

@@ -11,16 +11,15 @@ from keepstep.formats.native import names, reader
 from keepstep.formats.native.reader import Folder, State
 from keepstep.options import CheckpointOptions
 from keepstep.storage.locate import Location, locate
-from keepstep.storage.store import Store
+from keepstep.storage.store import ATTEMPTS, Store
 
-_ATTEMPTS = 20
 _POLL_SECONDS = (0.05, 1.0)
 
 
 def folders(store: Store, run: str, wanted: Callable[[str], object] | None = None) -> list[Folder]:
     """Inspect the entries of a run folder. A run folder that does not exist has none."""
     found: list[Folder] | None = None
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         entries, before = _entries(store, run), found
         chosen = [name for name in entries if (wanted(name) if wanted else name != "lost+found")]
         native = [reader.inspect(store, store.join(run, name)) for name in chosen]

@@ -187,7 +187,7 @@ def restore_into(
         # What comes through the first rank can be had only now.
         verify_pending |= bool(options and options.io_device)
         restoration = restoring.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
-    checkpoint.save_counter = fetch.stored.head.save_counter
+    checkpoint.save_counter = fetch.stored.head.save_counter or checkpoint.save_counter
     restoring.report_restored(fetch.stored, restoration)
     return RestoreStatus(checkpoint, restoration)
 

@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 
 import numpy as np
-from msgspec import structs
 
 from keepstep.errors import UnsupportedError
-from keepstep.formats import parts
-from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
-from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
-from keepstep.manifest.schema import Box, Chunk
+from keepstep.manifest.schema import Box
 from keepstep.match.rules import Transform
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.storage import buffers
 from keepstep.storage.progress import ProgressBar
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
+
+# Pending arrays up to this many bytes in all are copied, to outlive the files that are released.
+_MOST_COPIED = 64 << 20
 
 
 class StoredFetch:
@@ -38,7 +38,6 @@ class StoredFetch:
         self.stored, self._transform, self._show, self._owned = stored, transform, progress, owned
         self.rendezvous: Rendezvous | None = None
         self._files_checked = False
-        self._spool: tuple[Spool, int] | None = None
 
     def transformed(self, array: int, path: str, slot: str | None) -> int:
         if self._transform is None:
@@ -56,29 +55,9 @@ class StoredFetch:
                 f"transform gave a {type(result).__name__} for {path!r}. It must return an "
                 "array: the one it was given, if that is to stay as it is."
             )
-        return self._keep(array, np.asarray(new, dtypes.to_numpy(name), order="C"), name)
-
-    def _keep(self, array: int, values: dtypes.Array, dtype: str) -> int:
-        """Add a transformed array to the graph, with its bytes in the spool."""
-        stored = self.stored
-        info = structs.replace(stored.graph.arrays[array], dtype=dtype, shape=values.shape)
-        pieces = parts.cut([0], [info], [dtypes.bytes_of(values)])
-        data = [part for part in pieces.parts if isinstance(part, memoryview)]
-        sums = list(zip(pieces.boxes, map(checksum, data), strict=True))
-        if stored.fingerprint(array) == (dtype, values.shape, sums):
-            return array
-        if self._spool is None:
-            self._spool = Spool(), len(stored.sources)
-            stored.sources.append(OpenFile(Spool.path, self._spool[0]))
-        (spool, file), index = self._spool, len(stored.chunks)
-        stored.chunks.append(
-            [
-                Chunk(index, file, spool.append(part), len(part), digest, box)
-                for part, (box, digest) in zip(data, sums, strict=True)
-            ]
+        return self.stored.add_variant(
+            array, np.asarray(new, dtypes.to_numpy(name), order="C"), name
         )
-        stored.graph.arrays.append(info)
-        return index
 
     def window(self, array: int, box: Box) -> int:
         return self.stored.window(array, box)
@@ -135,7 +114,10 @@ class StoredFetch:
     def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
         """Read the `moved` arrays from another checkpoint, and let go of this one's files."""
         self.stored.repoint(other, moved)
-        self._spool = None
+
+    def release(self, wanted: list[int]) -> None:
+        wanted = list(dict.fromkeys(wanted))
+        self.stored.release_files(wanted if self._size(wanted) <= _MOST_COPIED else [])
 
     def close(self) -> None:
         if self._owned:

@@ -7,12 +7,13 @@ from typing import Any
 from keepstep.checkpoint import restoring
 from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.errors import UnsupportedError
-from keepstep.graph import live, registry
+from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.capture import Capture
+from keepstep.graph.copies import blank_copy
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
-from keepstep.match.apply import apply
+from keepstep.match.apply import verify
 from keepstep.match.build import Builder
 from keepstep.match.plan import Derived, Plan, make_all, make_checked
 from keepstep.match.rules import Rules
@@ -78,7 +79,7 @@ def load(
         with closing(stored := fetch.stored):
             if like is not None:
                 stored.find(select)
-                tree, restoration = restoring.restore_once(live.blank_copy(like), fetch, rules)
+                tree, restoration = restoring.restore_once(blank_copy(like), fetch, rules)
                 restoring.report_restored(stored, restoration)
                 return tree
             with walking():
@@ -89,7 +90,7 @@ def load(
                     )
                 else:
                     tree = builder.build(stored.find(select), None, select)
-                apply(builder.plan, stored.graph.arrays, fetch)
+                verify(builder.plan, stored.graph.arrays, fetch)
                 restoring.report_ranks(stored, lambda path: paths.is_under(path, select))
                 return make_checked(tree)
 

@@ -12,16 +12,15 @@ from keepstep.formats.native import names, reader
 from keepstep.formats.native.reader import Folder, State
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.recognise import Found
-from keepstep.storage.store import Store
+from keepstep.storage.store import ATTEMPTS, Store
 
-_ATTEMPTS = 20
 _READABLE = "keepstep, TensorFlow, safetensors, torch.save or .npz"
 
 
 def open_path(store: Store, path: str) -> OpenCheckpoint:
     """Open a checkpoint, or the latest one of a run folder."""
     background.wait_for(path)
-    for _ in range(_ATTEMPTS - 1):
+    for _ in range(ATTEMPTS - 1):
         found = _checkpoint(store, path)
         try:
             return found.open(describe)

@@ -143,4 +143,6 @@ def _dtype(name: str) -> np.dtype[Any] | str:
 
 def load_checkpoint(path: Location, *, options: CheckpointOptions | None = None) -> Reader:
     """Open a checkpoint, or the latest of a run folder, reading only its manifest or index."""
-    return Reader(restoring.open_listing(path, options), options)
+    stored = restoring.open_listing(path, options)
+    stored.hold_files()
+    return Reader(stored, options)

@@ -11,9 +11,14 @@ from keepstep.errors import NotFoundError, listed, warn
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
+from keepstep.manifest.saved import ROOT
+from keepstep.match import checks
+from keepstep.match.apply import verify
+from keepstep.match.plan import make_checked
 from keepstep.match.rules import Rules
+from keepstep.match.state import Pass
 from keepstep.options import CheckpointOptions
-from keepstep.pending.restoration import Restoration
+from keepstep.pending import Restoration
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.locate import Location, locate
@@ -170,7 +175,7 @@ def restore(
     """Restore into live objects, and go on delivering to those that appear later."""
     restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
     pending.catch_up()
-    _, opened = restoration.start(root, verify_pending=verify_pending)
+    _, opened = _start(restoration, root, verify_pending)
     pending.track(restoration, opened)
     return restoration
 
@@ -178,7 +183,7 @@ def restore(
 def restore_once(root: Any, fetch: StoredFetch, rules: Rules) -> tuple[Any, Restoration]:
     """Restore into objects that gain no parts later. Gives the root or its replacement."""
     restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
-    result, _ = restoration.start(root)
+    result, _ = _start(restoration, root, False)
     restoration.close()
     return result, restoration
 
@@ -188,3 +193,21 @@ def report_restored(stored: OpenCheckpoint, restoration: Restoration) -> None:
     if stored.rank_view is not None:
         unused = [found.path for found in restoration.ledger.claims.unclaimed(restoration.graph)]
         report_ranks(stored, lambda path: not any(paths.is_under(path, top) for top in unused))
+
+
+def _start(restoration: Restoration, root: Any, verify_pending: bool) -> tuple[Any, Any]:
+    try:
+        with restoration.matching(Pass()) as matcher:
+            m = matcher.state
+            with walking():
+                result = matcher.visit(root, m.locate("", ROOT), "")
+                m.finish()
+                checks.check(m, restoration.source, root)
+                checks.note_hollow(m)
+            also = m.claims.unclaimed_arrays(m.graph) if verify_pending else []
+            restoration.apply(m, verify(m.plan, m.graph.arrays, m.fetch, also))
+            with walking():
+                return make_checked(result), m.containers
+    except BaseException:
+        restoration.close()
+        raise

@@ -26,8 +26,7 @@ from keepstep.manifest import boxes
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.schema import FORMAT_VERSION, Body, Head
 from keepstep.options import CheckpointOptions
-from keepstep.pending.graft import PendingGraft
-from keepstep.pending.restoration import Restoration
+from keepstep.pending import PendingGraft, Restoration
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.buffers import Scratch
@@ -183,22 +182,18 @@ def _draft(
 def _capture(root: Any, metadata: Mapping[Any, Any] | None) -> tuple[Captured, _Carried]:
     if type(root) is Captured:
         return root, []
-    scans = []
-    for restoration in pending.active():
-        restoration.settle()
-        scans.append((restoration, restoration.scan(saving=True)))
+    scans = pending.deliver_before_save(root)
     capture, carried = Capture(), []
-    entry = capture.walk(root)
-    for restoration, opened in reversed(scans):  # The newest restore's values win.
+    capture.walk(root, None if metadata is None else _checked(metadata))
+    for restoration, containers in reversed(scans):  # The newest restore's values win.
         if restoration.open and not restoration.quiet:
             graft = PendingGraft(
-                capture, restoration.graph, restoration.fetch, restoration.ledger, opened
+                capture, restoration.graph, restoration.fetch, restoration.ledger, containers
             )
-            graft.graft()
+            graft.add()
             if graft.involved:
                 carried.append((restoration, graft))
-    notes = None if metadata is None else capture.visit(_checked(metadata), "metadata", 0)
-    return Captured(capture.body(entry, notes), capture.payloads), carried
+    return Captured(capture.body(), capture.payloads), carried
 
 
 def _checked(metadata: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -1,14 +1,15 @@
 """What a restore has done so far, and checks on that."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any, Self
 
 from keepstep.adapters.sessions import within
 from keepstep.checkpoint.functional import list_objects
 from keepstep.errors import listed, printable
 from keepstep.graph import registry
-from keepstep.match import checks
-from keepstep.pending.restoration import Restoration
+from keepstep.match.unrestored import unrestored_paths
+from keepstep.pending import Restoration
 
 
 class RestoreStatus:
@@ -17,7 +18,7 @@ class RestoreStatus:
     The `assert_*` methods raise `AssertionError`, or else return the status.
     """
 
-    def __init__(self, root: Any, restoration: Restoration | None) -> None:
+    def __init__(self, root: object, restoration: Restoration | None) -> None:
         self._root, self._restoration = root, restoration
 
     @property
@@ -29,7 +30,7 @@ class RestoreStatus:
     def missing(self) -> list[str]:
         """The paths of the live values that have been given nothing."""
         current = self._current()
-        return current.missing(self._root) if current else checks.live_paths(self._root)
+        return current.missing(self._root) if current else unrestored_paths(self._root)
 
     @property
     def pending(self) -> list[str]:
@@ -62,10 +63,29 @@ class RestoreStatus:
         return self
 
     def expect_partial(self) -> Self:
-        """Say that pending values are not needed: do not warn of them, or save them again."""
+        """Say that pending values are not needed: do not warn of them, or save them again.
+
+        The checkpoint's files are no longer held open, so pruning frees their space. An object
+        that appears later still gets its values. If those are over 64 MiB and the checkpoint
+        has been deleted by then, a warning says that it does not.
+        """
+        if self._restoration is not None:
+            self._restoration.expect_partial()
+        return self
+
+    def close(self) -> None:
+        """End the restore. Values that are still pending are dropped, without a warning.
+
+        No file stays open and no hook remains in any framework. The status can still be read.
+
+        ```python
+        ckpt.restore("runs/pretrained", partial=True).close()
+        ```
+        """
         if self._restoration is not None:
             self._restoration.quiet = True
-        return self
+            with closing(self._restoration):
+                self._current()
 
     def run_restore_ops(self, session: Any = None) -> Self:
         """Deliver pending values now, to objects that have appeared without any hook seeing it.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import values
-from keepstep.manifest import boxes, dtypes, paths
+from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import UNBUILT, ArrayRef, Box, Entry, NodeRef, Shape
 from keepstep.storage.buffers import Scratch
@@ -24,26 +24,19 @@ class Item(NamedTuple):
 
 def items(graph: SavedGraph, root: Entry) -> Iterator[Item]:
     """All that is under an entry: a tied array at each path, and an object at its first."""
-    seen: set[int] = set()
-    stack = [("", root)]
-    while stack:
-        path, entry = stack.pop()
+
+    def has_parts(ref: NodeRef) -> bool:
+        node = graph.nodes[ref.index]
+        return node.keys is not None or any(isinstance(v, NodeRef | ArrayRef) for v in node.values)
+
+    for path, entry in graph.walk(root, enter=has_parts):
         if type(entry) is ArrayRef:
             yield Item(path, entry.index)
-        elif type(entry) is not NodeRef:
-            if entry is not None and entry != UNBUILT:
-                yield Item(path, None, values.plain(entry))
-        elif entry.index not in seen:
-            node = graph.nodes[entry.index]
-            if node.keys is None and not any(
-                isinstance(v, NodeRef | ArrayRef) for v in node.values
-            ):
-                if node.values:
-                    yield Item(path, None, list(map(values.plain, node.values)))
-                continue
-            seen.add(entry.index)
-            below = zip(paths.segments_of(node), node.values, strict=True)
-            stack += reversed([(paths.join(path, segment), value) for segment, value in below])
+        elif type(entry) is NodeRef:
+            if simple := graph.nodes[entry.index].values:
+                yield Item(path, None, list(map(values.plain, simple)))
+        elif entry is not None and entry != UNBUILT:
+            yield Item(path, None, values.plain(entry))
 
 
 def pair(first: list[Item], second: list[Item]) -> dict[str, Item]:

@@ -8,6 +8,7 @@ from msgspec import structs
 from keepstep.errors import NotFoundError, printable
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import paths
+from keepstep.manifest.copying import GraphCopier
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
 
@@ -47,31 +48,24 @@ class Reshaped:
     def compact(self) -> tuple[Body, list[int]]:
         """A body of just what can be reached, and for each of its arrays the checkpoint's."""
         body = Body(None, [], [], ChunkTable([], []))
-        refs: dict[Entry, Entry] = {}
-        sources: list[int] = []
+        moved: dict[int, int] = {}
 
-        def copy(entry: Entry, path: str) -> Entry:
-            if type(entry) is ArrayRef and entry not in refs:
-                refs[entry] = ArrayRef(len(sources))
-                sources.append(entry.index)
-                body.arrays.append(structs.replace(self.stored.graph.arrays[entry.index], key=path))
-            elif type(entry) is NodeRef and entry not in refs:
-                refs[entry], old = NodeRef(len(body.nodes)), self.nodes[entry.index]
-                body.nodes.append(node := structs.replace(old))
-                below = zip(paths.segments_of(old), old.values, strict=True)
-                node.values = [copy(child, paths.join(path, segment)) for segment, child in below]
-            return refs[entry] if isinstance(entry, ArrayRef | NodeRef) else entry
+        def copy_array(ref: ArrayRef, path: str) -> Entry:
+            if ref.index not in moved:
+                moved[ref.index] = len(body.arrays)
+                body.arrays.append(structs.replace(self.stored.graph.arrays[ref.index], key=path))
+            return ArrayRef(moved[ref.index])
 
-        body.root = copy(self.root, "")
-        body.metadata = copy(self.stored.body.metadata, "metadata")
-        moved = {old: new for new, old in enumerate(sources)}
+        copier = GraphCopier(self.nodes, body.nodes, copy_array)
+        body.root = copier.copy(self.root)
+        body.metadata = copier.copy(self.stored.body.metadata, "metadata")
         for node in body.nodes:
             if node.owners is not None:
                 node.owners = [
                     structs.replace(o, array=None if o.array is None else moved.get(o.array))
                     for o in node.owners
                 ]
-        return body, sources
+        return body, list(moved)
 
     def _select(self, path: str) -> None:
         graph = self.stored.graph
@@ -132,7 +126,7 @@ class Reshaped:
             self.root = entry
             return
         source = self.graph().node(entry)
-        if holder is None or source is None or None is not (holder.owners or source.owners):
+        if holder is None or source is None or holder.owners or source.owners is not None:
             raise _taken(old, new)
         keys, more = _with_keys(holder), _with_keys(source)
         if not set(keys).isdisjoint(more):

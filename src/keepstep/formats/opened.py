@@ -3,7 +3,7 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepstep.errors import CorruptError, NotFoundError, listed, printable
+from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, printable
+from keepstep.formats import parts
 from keepstep.formats.diagnose import REMEDY
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
 from keepstep.manifest.codec import checksum
@@ -20,7 +21,11 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayInfo, Body, Box, Chunk, Head, RankGraph, Shape
 from keepstep.storage import reading
+from keepstep.storage.buffers import Scratch
+from keepstep.storage.contents import Contents, bytes_of
 from keepstep.storage.progress import ProgressListener
+from keepstep.storage.remote import LazyFile, RemoteFile
+from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile, read_range
 
 
@@ -45,13 +50,13 @@ class OpenFile:
 
 
 class OpenCheckpoint:
-    """Holds its files open, so that pruning or overwriting the checkpoint cannot harm it.
+    """A checkpoint of any format. It holds its files open, so that pruning cannot harm it.
 
     Attributes:
         checksummed: Whether the files have checksums for the bytes of the arrays.
         ragged: By key, the tensors that are not among the graph's arrays.
         rank_files: By rank, the source that holds its graph.
-        seat: If the graph is one rank's view of what several saved, what that has cost.
+        rank_view: After `view_as_rank`, which values this rank could not be given as its own.
     """
 
     def __init__(
@@ -64,6 +69,8 @@ class OpenCheckpoint:
         self.ragged: dict[str, Ragged] = {}
         self.rank_files: dict[int, int] = {}
         self.rank_view: ranks.RankView | None = None
+        self._windows: dict[tuple[int, Box], int] = {}
+        self._spool: tuple[Spool, int] | None = None
 
     def complete(self) -> None:
         """Read the graph, in a format that keeps it with the data rather than with the index."""
@@ -73,6 +80,42 @@ class OpenCheckpoint:
         for source in self.sources:
             if source.file is not None:
                 source.file.close()
+
+    def hold_files(self) -> None:
+        """Open now the files that would be opened at their first read, as far as they fit."""
+        for source in self.sources:
+            with suppress(KeepstepError):  # Whoever reads that file will be told.
+                if isinstance(source.file, LazyFile) and not source.file.hold():
+                    return
+
+    def release_files(self, keep: Iterable[int]) -> None:
+        """Stop holding files open, after copying the arrays to `keep` into a temporary file."""
+        for array in keep:
+            with suppress(KeepstepError, OSError):  # It stays where it is, like any other.
+                if not any(self._is_remote(chunk.file) for chunk in self.chunks[array]):
+                    info = self.graph.arrays[array]
+                    self.chunks[array] = self._spool_array(
+                        array, info, partial(self.read_box, array)
+                    )
+        for source in self.sources:
+            if source.file is not None:
+                source.file.release()
+
+    def add_variant(self, array: int, values: dtypes.Array, dtype: str) -> int:
+        """Add an array with other values than `array`, and return its index.
+
+        If the values are the same after all, that index is `array`.
+        """
+        info = structs.replace(self.graph.arrays[array], dtype=dtype, shape=values.shape)
+        data = dtypes.bytes_of(values)
+        pieces = parts.cut([0], [info], [data])
+        sums = list(zip(pieces.boxes, Contents(pieces.parts).checksums(), strict=True))
+        if self.fingerprint(array) == (dtype, values.shape, sums):
+            return array
+        index = len(self.chunks)
+        self.chunks.append(self._spool_array(index, info, data))
+        self.graph.arrays.append(info)
+        return index
 
     def check_file(self, index: int) -> None:
         """Check that a file is there, has its size and has its header."""
@@ -96,6 +139,8 @@ class OpenCheckpoint:
 
     def window(self, array: int, box: Box) -> int:
         """Add an array that is one box of another, with just the chunks that it overlaps."""
+        if (array, box) in self._windows:
+            return self._windows[array, box]
         self.fingerprint(array)  # In another format, this is when its chunks become known.
         info, index = self.graph.arrays[array], len(self.chunks)
         chunks = []
@@ -105,6 +150,7 @@ class OpenCheckpoint:
                 chunks.append(structs.replace(chunk, array=index, box=place))
         self.chunks.append(chunks)
         self.graph.arrays.append(structs.replace(info, shape=box.shape))
+        self._windows[array, box] = index
         return index
 
     def rank_body(self, rank: int) -> Body:
@@ -124,7 +170,7 @@ class OpenCheckpoint:
         return body
 
     def view_as_rank(self, rank: int, size: int) -> None:
-        """From now on be the checkpoint of one of so many ranks."""
+        """From now on have the graph that one of `size` ranks is to restore from."""
         if self.body.ranks or (
             rank and any(ranks.SCOPE in (n.info or ()) for n in self.body.nodes)
         ):
@@ -212,10 +258,27 @@ class OpenCheckpoint:
         for old, new in moved.items():
             chunks[old] = [structs.replace(chunk, array=old) for chunk in other.chunks[new]]
         self.sources, self.chunks = other.sources, chunks
+        self._windows, self._spool = {}, None
 
     def readable(self, array: int) -> bool:
         """Whether an array's bytes can still be reached, which `repoint` may have ended."""
         return bool(self.chunks[array]) or 0 in self.graph.arrays[array].shape
+
+    def _spool_array(self, array: int, info: ArrayInfo, payload: Payload) -> list[Chunk]:
+        """Put an array's bytes into a temporary file, and return its chunks there."""
+        if self._spool is None:
+            self._spool = Spool(), len(self.sources)
+            self.sources.append(OpenFile(Spool.path, self._spool[0]))
+        (spool, file), scratch = self._spool, Scratch()
+        pieces, chunks = parts.cut([0], [info], [payload]), []
+        for box, part in zip(pieces.boxes, pieces.parts, strict=True):
+            data = bytes_of(part, scratch)
+            chunks.append(Chunk(array, file, spool.append(data), len(data), checksum(data), box))
+        return chunks
+
+    def _is_remote(self, index: int) -> bool:
+        file = self.sources[index].file
+        return isinstance(file, RemoteFile) and file.unchanged()
 
     def _none(self, array: int) -> list[Chunk]:
         if self.readable(array):

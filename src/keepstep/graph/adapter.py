@@ -65,7 +65,8 @@ class View(Struct):
     Attributes:
         identity: Equal for arrays that are the same elements of the same memory.
         shape: `None` until a lazy array is built.
-        memory: The bytes, if they are on the host, in C order and little-endian.
+        memory: The bytes, if they are on the host, in C order and little-endian. It must keep
+            that memory alive, even if the array is given other memory.
         hollow: Whether it has a shape and no values, as on PyTorch's meta device.
         accepts: Other dtypes that it takes as they are, leaving it to `finish` to convert.
     """
@@ -107,6 +108,15 @@ class ArrayAdapter(Adapter):
     @abstractmethod
     def clone(self, obj: Any, *, values: bool = True) -> Any:
         """An array like this one that shares no memory with it, with its values or without."""
+
+    def refresh(self, obj: Any, view: View) -> View:
+        """The view again, after the user's code has run. It may be `view`, if that still holds."""
+        return self.view(obj)
+
+    def backup(self, obj: Any) -> Callable[[], Any]:
+        """Keep the values in host memory. The result makes an array of them, placed as `obj` is."""
+        copy = self.clone(obj)
+        return lambda: copy
 
     def supports(self, dtype: str) -> bool:
         """Whether the framework has arrays of this dtype."""
@@ -312,6 +322,9 @@ class OptimizerAdapter(Adapter):
     whole: StateAdapter | None = None
     # Whether it makes its slots itself, as variables that can be filled but not replaced.
     makes_slots = False
+    # Whether the optimizer holds only keys of its weights, so that `groups` can find just those
+    # weights that their own adapter has viewed.
+    finds_viewed_weights = False
 
     @property
     def stateful(self) -> bool:

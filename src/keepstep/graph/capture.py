@@ -15,8 +15,11 @@ from keepstep.graph.adapter import (
     StateAdapter,
     Subtree,
     ValueAdapter,
+    View,
 )
+from keepstep.graph.walking import walking
 from keepstep.manifest import codec, paths, ranks, validate
+from keepstep.manifest.copying import renumbered
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import (
     MAX_DEPTH,
@@ -29,6 +32,7 @@ from keepstep.manifest.schema import (
     Node,
     NodeRef,
     Owner,
+    Shape,
 )
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep. Flatten it"
@@ -38,35 +42,52 @@ _NOT_YET = memoryview(b"")
 class Capture:
     """One walk over live objects. An object that is reached twice becomes one entry.
 
+    The walk runs the user's code, such as `state_dict`, which may give any array other memory or
+    another shape. So it only notes the arrays that it meets, and looks into them at its end.
+
+    Args:
+        listing: Only list the objects. Arrays then need not have values.
+
     Attributes:
+        root: The entry of what was walked.
         payloads: For each array, its bytes or a way to get them.
         containers: By its `id`, the node and the path of each container that was met.
-        objects: If asked for, each object by the first path to it.
+        objects: If `listing`, each object by the first path to it.
     """
 
     def __init__(self, *, listing: bool = False) -> None:
+        self.root: Entry = None
+        self.metadata: Entry = None
         self.nodes: list[Node] = []
         self.arrays: list[ArrayInfo] = []
         self.payloads: list[Payload] = []
         self.containers: dict[int, tuple[Node, str]] = {}
-        self.objects: dict[str, Any] | None = {} if listing else None
+        self.objects: dict[str, object] | None = {} if listing else None
         self._node_refs: dict[int, NodeRef] = {}
-        self._array_refs: dict[Hashable, ArrayRef] = {}
-        self._alive: list[Any] = []  # An id or an address is unique only while its object lives.
+        self._alive: list[object] = []  # An id is unique only while its object lives.
         self._optimizers: list[Callable[[], None]] = []
-        self._indirect: dict[ArrayAdapter, dict[int, Any]] = defaultdict(dict)
+        # During the walk, an `ArrayRef` is a position in `_met`.
+        self._met: list[tuple[ArrayAdapter, object, str]] = []
+        self._met_by_id: dict[int, ArrayRef] = {}
+        self._met_by_memory: dict[Hashable, ArrayRef] | None = None
+        self._array_refs: dict[Hashable, ArrayRef] = {}
+        self._indirect: dict[ArrayAdapter, dict[int, object]] = defaultdict(dict)
 
-    def walk(self, root: Any) -> Entry:
-        """Capture everything under `root`."""
-        entry = self.visit(root, "", 0)
-        # Optimizers come last, since their state is named after parameters found elsewhere.
-        while self._optimizers:
-            self._optimizers.pop(0)()
-        return entry
+    def walk(self, root: object, metadata: object = None) -> Entry:
+        """Capture everything under `root`, and return its entry."""
+        with walking():
+            self.root = self.visit(root, "", 0)
+            # Optimizers come last, since their state is named after parameters found elsewhere.
+            while self._optimizers:
+                self._optimizers.pop(0)()
+            if metadata is not None:
+                self.metadata = self.visit(metadata, "metadata", 0)
+            self._look_into_arrays()
+        return self.root
 
-    def body(self, root: Entry, metadata: Entry) -> Body:
+    def body(self) -> Body:
         """The manifest's body, as yet without chunks. Payloads may be used from here on."""
-        body = Body(root, self.nodes, self.arrays, ChunkTable([], []), metadata)
+        body = self._body()
         codec.check_limits(arrays=len(self.arrays))
         if len(self.nodes) > MAX_DEPTH and validate.too_deep(body):
             raise registry.refusal("", _TOO_DEEP)
@@ -79,12 +100,21 @@ class Capture:
                 self.payloads[index] = payload
         return body
 
-    def known(self, obj: Any) -> NodeRef | ArrayRef | None:
-        """The entry of an object, if it has been captured."""
-        adapter, obj = registry.resolve(obj, "")
-        if isinstance(adapter, ArrayAdapter):
-            return self._array_refs.get(adapter.view(obj).identity)
-        return self._node_refs.get(id(obj))
+    def ids(self) -> set[int]:
+        """The `id` of every container, object and array that was met."""
+        return self.containers.keys() | self._met_by_id.keys()
+
+    def node_of(self, container: object) -> NodeRef:
+        """The entry of one of the `containers`."""
+        return self._node_refs[id(container)]
+
+    def index_of(self, array: object) -> int | None:
+        """The index of a live array, if it has been captured."""
+        adapter, array = registry.resolve(array, "")
+        if not isinstance(adapter, ArrayAdapter):
+            return None
+        ref = self._array_refs.get(adapter.view(array).identity)
+        return None if ref is None else ref.index
 
     def add_node(self, node: Node) -> NodeRef:
         """Append a node."""
@@ -97,7 +127,7 @@ class Capture:
         self.payloads.append(payload)
         return ArrayRef(len(self.arrays) - 1)
 
-    def visit(self, obj: Any, path: str, depth: int) -> Entry:
+    def visit(self, obj: object, path: str, depth: int) -> Entry:
         """Capture one object and what is under it."""
         adapter, obj = registry.resolve(obj, path)
         try:
@@ -135,7 +165,7 @@ class Capture:
         self._fill(node, children, path, depth)
         return ref
 
-    def _list(self, path: str, obj: Any) -> None:
+    def _list(self, path: str, obj: object) -> None:
         if self.objects is not None:
             self.objects.setdefault(path, obj)
 
@@ -149,27 +179,74 @@ class Capture:
             else:
                 add(self.visit(item, prefix + segment, depth + 1))
 
-    def _array(self, adapter: ArrayAdapter, obj: Any, path: str) -> Entry:
-        view = adapter.view(obj)
-        ref = self._array_refs.get(view.identity)
-        if ref is not None:
-            return ref
-        self._alive.append(obj)
-        if self.objects is not None:
-            self._list(path, obj)
-        elif view.hollow:
-            raise RefusedError("it has a shape but no values. Restore or initialise it first")
-        if view.shape is None:
-            return UNBUILT
-        payload: Payload | None = view.memory
-        if payload is None:
-            payload = _NOT_YET
-            self._indirect[adapter][len(self.arrays)] = obj
-        info = ArrayInfo(path, view.dtype, view.shape, view.origin, view.role, view.device)
-        ref = self._array_refs[view.identity] = self.add_array(info, payload)
+    def _body(self) -> Body:
+        return Body(self.root, self.nodes, self.arrays, ChunkTable([], []), self.metadata)
+
+    def _array(self, adapter: ArrayAdapter, obj: object, path: str) -> Entry:
+        ref = self._met_by_id.get(id(obj))
+        if ref is None:
+            ref = self._met_by_id[id(obj)] = ArrayRef(len(self._met))
+            self._met.append((adapter, obj, path))
+            if self.objects is not None:
+                self._list(path, obj)
         return ref
 
-    def _state(self, adapter: StateAdapter, obj: Any) -> tuple[Node, Children]:
+    def _look_into_arrays(self) -> None:
+        """Describe the arrays that were met, and make one of those that are the same memory."""
+        entries: list[Entry] = []
+        for (adapter, obj, path), ref in zip(self._met, self._met_by_id.values(), strict=True):
+            view = _view(adapter, obj, path)
+            if view.hollow and self.objects is None:
+                cause = "it has a shape but no values. Restore or initialise it first"
+                raise registry.refusal(path, cause)
+            if view.shape is None:
+                entries.append(UNBUILT)
+            elif (same := self._array_refs.get(view.identity)) is not None:
+                entries.append(same)
+                if self.objects is not None:
+                    self.objects.pop(path, None)
+            else:
+                index = len(self.arrays)
+                entry = self._array_refs[view.identity] = (
+                    ref if ref.index == index else ArrayRef(index)
+                )
+                entries.append(entry)
+                self.arrays.append(
+                    ArrayInfo(path, view.dtype, view.shape, view.origin, view.role, view.device)
+                )
+                self.payloads.append(_NOT_YET if view.memory is None else view.memory)
+                if view.memory is None:
+                    self._indirect[adapter][index] = obj
+        if len(self.arrays) < len(entries):
+            body = renumbered(self._body(), entries)
+            self.root = body.root
+            for node, new in zip(self.nodes, body.nodes, strict=True):
+                node.values, node.owners = new.values, new.owners
+        for node in self.nodes:
+            for owner in node.owners or ():
+                if owner.array is not None:
+                    owner.shape = self.arrays[owner.array].shape
+
+    def _parameter(self, param: object, path: str) -> tuple[ArrayRef | None, Shape | None]:
+        """Where the walk has met an optimizer's parameter, or else that parameter's shape."""
+        adapter, param = registry.resolve(param, path)
+        if not isinstance(adapter, ArrayAdapter):
+            return None, None
+        if id(param) in self._met_by_id:
+            return self._met_by_id[id(param)], None
+        # It may have been met as another object for the same memory, as in a state dict.
+        view = _view(adapter, param, path)
+        return self._view_all().get(view.identity), view.shape
+
+    def _view_all(self) -> dict[Hashable, ArrayRef]:
+        """The arrays met so far, by their views' identity. No view is kept."""
+        if self._met_by_memory is None:
+            self._met_by_memory = {}
+            for index, met in enumerate(self._met):
+                self._met_by_memory.setdefault(_view(*met).identity, ArrayRef(index))
+        return self._met_by_memory
+
+    def _state(self, adapter: StateAdapter, obj: object) -> tuple[Node, Children]:
         state = adapter.get_state(obj)
         self._alive.append(state)
         if type(state) is Subtree:
@@ -186,7 +263,7 @@ class Capture:
         node.info["wrapped"] = True
         return node, {"state": state}
 
-    def _extended(self, adapter: ContainerAdapter, obj: Any, path: str, depth: int) -> Entry:
+    def _extended(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
         """Capture a container that adds its own children to those of a base object."""
         entry, own = self.visit(adapter.base(obj), path, depth), adapter.children(obj)
         if type(entry) is not NodeRef and not own:
@@ -211,8 +288,11 @@ class Capture:
         return ref
 
     def _optimizer(
-        self, adapter: OptimizerAdapter, obj: Any, node: Node, path: str, depth: int
+        self, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
     ) -> None:
+        self._met_by_memory = None  # The user's code has run since it was worked out.
+        if adapter.finds_viewed_weights:
+            self._view_all()
         groups, state = adapter.groups(obj), Subtree(paths.FLAT)
         node.info, node.owners = {"class": registry.class_name(type(obj))}, []
         if signature := adapter.signature(obj):
@@ -221,16 +301,13 @@ class Capture:
             node.info[ranks.SCOPE] = ranks.SPREAD
         for position, group in enumerate(groups):
             for index, param in enumerate(group.params):
-                kind, param = registry.resolve(param, path)
-                view = kind.view(param) if isinstance(kind, ArrayAdapter) else None
-                ref = view and self._array_refs.get(view.identity)
+                ref, shape = self._parameter(param, path)
                 name, label = group.names[index] if group.names else None, None
                 if slots := adapter.slots(obj, param):
-                    label = self.arrays[ref.index].key if ref else name and paths.spell(name)
+                    label = self._met[ref.index][2] if ref else name and paths.spell(name)
                     if not label or label in state:
                         label = f"[{len(node.owners)}]"
                     state[label] = dict(slots)
-                shape = view.shape if view else None
                 node.owners.append(Owner(ref.index if ref else None, name, shape, position, label))
         children: dict[str, Any] = {
             "param_groups": [dict(g.settings) for g in groups],
@@ -240,3 +317,10 @@ class Capture:
         if extras := adapter.extras(obj):
             children["extras"] = extras
         self._fill(node, children, path, depth)
+
+
+def _view(adapter: ArrayAdapter, array: object, path: str) -> View:
+    try:
+        return adapter.view(array)
+    except RefusedError as error:
+        raise registry.refusal(path, error) from None

@@ -7,32 +7,22 @@ import xxhash
 from msgspec import structs
 
 from keepstep.graph.capture import Capture
-from keepstep.manifest import boxes, dtypes, paths
+from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload, Sharded
-from keepstep.manifest.schema import ArrayInfo, ArrayRef, NodeRef
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import ArrayInfo, ArrayRef
 
 
 def digest(root: Any) -> dict[str, str]:
     """For every path under `root`, a text that is equal exactly when the bits there are."""
     capture = Capture()
-    entry = capture.walk(root)
-    capture.body(entry, None)
+    capture.walk(root)
+    body = capture.body()
     sums = list(map(_of_array, capture.arrays, capture.payloads))
-    found: dict[str, str] = {}
-    seen: set[int] = set()
-    stack = [("", entry)]
-    while stack:
-        path, entry = stack.pop()
-        if type(entry) is ArrayRef:
-            found[path] = sums[entry.index]
-        elif type(entry) is not NodeRef:
-            found[path] = repr(entry)
-        elif entry.index not in seen:
-            seen.add(entry.index)
-            node = capture.nodes[entry.index]
-            below = zip(paths.segments_of(node), node.values, strict=True)
-            stack.extend(reversed([(paths.join(path, name), child) for name, child in below]))
-    return found
+    return {
+        path: sums[entry.index] if type(entry) is ArrayRef else repr(entry)
+        for path, entry in SavedGraph(body).walk(body.root)
+    }
 
 
 def _of_array(info: ArrayInfo, payload: Payload) -> str:

@@ -1,17 +1,15 @@
 """Looking through live objects without a checkpoint in hand."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import Adapter, ArrayAdapter, ContainerAdapter, Fill, StateAdapter
-from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
 
 
-def survey(root: Any, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
+def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
     """The arrays and stateful objects under `root`. With `deep`, all, and inside modules too."""
     seen: dict[int, Any] = {}
     stack = [(path, root)]
@@ -36,7 +34,7 @@ def survey(root: Any, path: str, *, deep: bool = False) -> Iterator[tuple[Adapte
             stack.append((path, adapter.get_state(obj)))
 
 
-def holds(root: Any, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
+def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
     """What is under a live object. The search stops once it has found any of `enough`."""
     found = Holds.NOTHING
     for adapter, obj in survey(root, path):
@@ -49,7 +47,7 @@ def holds(root: Any, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
     return found
 
 
-def only_replaceable(root: Any, path: str) -> bool:
+def only_replaceable(root: object, path: str) -> bool:
     """Whether a container holds arrays, and nothing that a restore would fill in place."""
     found = [
         isinstance(adapter, ArrayAdapter) and adapter.view(obj).fill is Fill.REPLACE
@@ -58,27 +56,7 @@ def only_replaceable(root: Any, path: str) -> bool:
     return bool(found) and all(found)
 
 
-def independent_copy(state: Any) -> Any:
-    """Copy a state's containers and arrays. Modules and the like in it are not copied."""
-    try:
-        memo = {
-            id(obj): adapter.clone(obj) if isinstance(adapter, ArrayAdapter) else obj
-            for adapter, obj in survey(state, "")
-        }
-        return copy.deepcopy(state, memo)
-    except MemoryError:
-        raise
-    except Exception:  # It holds something that cannot be copied, so this is the best there is.
-        return copy.copy(state)
-
-
-def blank_copy(like: Any) -> Any:
-    """A copy to restore into. Its arrays have their place and type, but not their values."""
-    memo = {}
-    for adapter, obj in list(survey(like, "", deep=True)):
-        if isinstance(adapter, ArrayAdapter):
-            memo[id(obj)] = adapter.clone(obj, values=False)
-        elif isinstance(adapter, ContainerAdapter):
-            memo |= {id(part): part for part in adapter.structure(obj)}
-    with walking():
-        return copy.deepcopy(like, memo)
+def extends_another(obj: object) -> bool:
+    """Whether a container shares its path with a base object, as a `Checkpoint` may."""
+    adapter = registry.adapter_for_class(type(obj))
+    return isinstance(adapter, ContainerAdapter) and adapter.base(obj) is not None

@@ -56,6 +56,7 @@ class Capabilities:
         world: Gives the job's processes, or those of one of its groups, if there are several.
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
+        out_of_memory: Tells whether an error is the framework's way to say that memory ran out.
     """
 
     generator: GlobalGenerator | None = None
@@ -64,6 +65,7 @@ class Capabilities:
     feed: Callable[[Any], Any] | None = None
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
+    out_of_memory: Callable[[BaseException], bool] | None = None
 
 
 _SHAPES = (ValueAdapter, ArrayAdapter, ContainerAdapter, StateAdapter, OptimizerAdapter)
@@ -130,6 +132,12 @@ def load_imported_frameworks() -> None:
     for package in list(_unloaded):
         if sys.modules.get(package) is not None:
             _load(package)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that the host or a device has run out of memory."""
+    tests = (found.out_of_memory for found in list(capabilities.values()))
+    return isinstance(error, MemoryError) or any(test(error) for test in tests if test)
 
 
 def class_name(cls: type) -> str:

@@ -12,7 +12,8 @@ from keepstep.manifest.schema import MAX_DEPTH
 _FRAMES_PER_LEVEL = 12
 
 _lock = threading.RLock()
-_walks: list[tuple[bool, int]] = []
+# For each walk under way, whether the collector was on and what the limit was before the first.
+_walks: dict[object, tuple[bool, int]] = {}
 
 
 @contextmanager
@@ -22,32 +23,36 @@ def walking() -> Iterator[None]:
     A few records for each of ten thousand tensors set off a full collection, which takes
     longer in a process that has imported a framework than all the rest of the work.
     """
-    with _lock:
-        _walks.append(_walks[0] if _walks else (gc.isenabled(), sys.getrecursionlimit()))
-        sys.setrecursionlimit(_walks[0][1] + MAX_DEPTH * _FRAMES_PER_LEVEL)
-        gc.disable()
+    walk = object()
     try:
-        yield
-    finally:
         with _lock:
-            _end()
+            before = next(iter(_walks.values()), (gc.isenabled(), sys.getrecursionlimit()))
+            _walks[walk] = before
+            sys.setrecursionlimit(before[1] + MAX_DEPTH * _FRAMES_PER_LEVEL)
+            gc.disable()
+        yield
+        _end(walk)
+    except BaseException:  # Not `finally`: Ctrl-C may also come within the line above.
+        _end(walk)
+        raise
 
 
-def _end() -> None:
-    if len(_walks) == 1:
-        collecting, limit = _walks[0]
-        sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()
-    del _walks[-1:]
+def _end(walk: object) -> None:
+    with _lock:
+        if list(_walks) == [walk]:
+            collecting, limit = _walks[walk]
+            sys.setrecursionlimit(limit)
+            if collecting:
+                gc.enable()
+        _walks.pop(walk, None)
 
 
 def _after_fork() -> None:
     # The threads that were walking are not in the child.
     global _lock
     _lock = threading.RLock()
-    while _walks:
-        _end()
+    for walk in list(_walks):
+        _end(walk)
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from keepstep.manifest import paths
+from keepstep.manifest.copying import GraphCopier, add_slots
 from keepstep.manifest.saved import OPAQUE, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import UNMAPPED, Body, Entry, Node, NodeRef, Owner
 
@@ -79,21 +80,21 @@ def _unmap(result: RankView) -> None:
 
 
 class _Merge:
-    """Adds what another rank's graph has and a seat's lacks, and notes where the two differ."""
+    """Adds what another rank's graph has and a view's lacks, and notes where the two differ."""
 
     def __init__(self, result: RankView, other: Body, *, resized: bool) -> None:
         self._result, self._nodes, self._resized = result, result.body.nodes, resized
         self._other = SavedGraph(other)
-        self._ours: dict[int, int] = {}
+        self._copier = GraphCopier(self._other.nodes, self._nodes)
 
     def walk(self, ours: Entry, theirs: Entry, path: str) -> None:
         if type(ours) is not NodeRef or type(theirs) is not NodeRef:
             if type(ours) is not type(theirs) or ours != theirs:
                 self._differ(path)
             return
-        if theirs.index in self._ours:
+        if theirs.index in self._copier.copies:
             return
-        self._ours[theirs.index] = ours.index
+        self._copier.copies[theirs.index] = ours
         node, other = self._nodes[ours.index], self._other.nodes[theirs.index]
         if _scope(node) == PORTABLE:
             return
@@ -131,7 +132,7 @@ class _Merge:
                 assert node.keys is not None
                 assert other.keys is not None
                 node.keys = [*node.keys, other.keys[position]]
-                node.values.append(self._copy(theirs))
+                node.values.append(self._copier.copy(theirs))
             else:
                 self._differ(below)
 
@@ -143,8 +144,7 @@ class _Merge:
             optimizer_parts(other, self._other.nodes),
         )
         owners = node.owners = [structs.replace(owner) for owner in node.owners or ()]
-        labels = state.keys = list(state.keys or ())
-        slots = dict(zip(labels, state.values, strict=True))
+        slots = dict(zip(state.keys or (), state.values, strict=True))
         their_slots = dict(zip(their_state.keys or (), their_state.values, strict=True))
         known = {self._identity(owner, at): owner for at, owner in enumerate(owners)}
         added: dict[int, int] = {}
@@ -153,7 +153,7 @@ class _Merge:
             if owner is None:
                 if theirs.group not in added:
                     added[theirs.group] = len(groups.values)
-                    groups.values.append(self._copy(their_groups.values[theirs.group]))
+                    groups.values.append(self._copier.copy(their_groups.values[theirs.group]))
                 owners.append(
                     owner := structs.replace(theirs, group=added[theirs.group], slots=None)
                 )
@@ -165,13 +165,9 @@ class _Merge:
                     slots[owner.slots], their_slots[theirs.slots], f"{path}/state/{owner.slots}"
                 )
             elif theirs.slots is not None:
-                owner.slots = theirs.slots
-                while owner.slots in slots:
-                    owner.slots += "'"
-                labels.append(owner.slots)
-                state.values.append(
-                    slots.setdefault(owner.slots, self._copy(their_slots[theirs.slots]))
-                )
+                copied = self._copier.copy(their_slots[theirs.slots])
+                owner.slots = add_slots(state, theirs.slots, copied)
+                slots[owner.slots] = copied
         own = dict(zip(node.keys or (), node.values, strict=True))
         for key, entry in zip(other.keys or (), other.values, strict=True):
             if key not in ("param_groups", "state"):
@@ -181,16 +177,6 @@ class _Merge:
         if owner.array is None:
             return position
         return base_key(self._other.arrays[owner.array].key)
-
-    def _copy(self, entry: Entry) -> Entry:
-        if type(entry) is not NodeRef:
-            return entry
-        if entry.index not in self._ours:
-            theirs = self._other.nodes[entry.index]
-            self._ours[entry.index] = len(self._nodes)
-            self._nodes.append(node := structs.replace(theirs, values=[]))
-            node.values += map(self._copy, theirs.values)
-        return NodeRef(self._ours[entry.index])
 
 
 def _alike(node: Node, other: Node) -> bool:

@@ -1,6 +1,6 @@
 """Finding one's way around a saved object graph."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from enum import IntFlag
 from math import prod
 from typing import NamedTuple
@@ -58,6 +58,12 @@ def optimizer_parts(optimizer: Node, nodes: list[Node]) -> tuple[Node, Node]:
     assert type(groups) is NodeRef
     assert type(state) is NodeRef
     return nodes[groups.index], nodes[state.index]
+
+
+def children_of(node: Node, path: str) -> list[tuple[str, Entry]]:
+    """The path and the entry of each child of the node at `path`."""
+    below = zip(paths.segments_of(node), node.values, strict=True)
+    return [(paths.join(path, segment), child) for segment, child in below]
 
 
 class SavedGraph:
@@ -194,24 +200,35 @@ class SavedGraph:
             self._holds[entry.index] = found
         return found
 
-    def leaves(self, entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
-        """What a person would call the values under an entry, with their paths.
+    def walk(
+        self, entry: Entry, path: str = "", enter: Callable[[NodeRef], bool] | None = None
+    ) -> Iterator[tuple[str, Entry]]:
+        """The paths and entries of all that ends a branch, depth first.
 
-        An opaque object is one value, and so is a list or a dict of simple values.
+        A node is entered once, at the first path to it. One for which `enter` is false ends
+        its branch, and is given at each path to it.
         """
         seen: set[int] = set()
         stack = [(path, entry)]
         while stack:
             path, entry = stack.pop()
-            if type(entry) is not NodeRef:
-                if entry is not None and entry not in (UNBUILT, UNMAPPED):
-                    yield path, entry
-                continue
-            node = self.nodes[entry.index]
-            if node.kind in OPAQUE or (node.kind in PLAIN and not self.holds(entry)):
-                if node.values or node.kind != paths.FLAT:
-                    yield path, entry
+            if type(entry) is not NodeRef or (enter is not None and not enter(entry)):
+                yield path, entry
             elif entry.index not in seen:
                 seen.add(entry.index)
-                below = zip(paths.segments_of(node), node.values, strict=True)
-                stack.extend(reversed([(paths.join(path, s), value) for s, value in below]))
+                stack.extend(reversed(children_of(self.nodes[entry.index], path)))
+
+    def leaves(self, entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
+        """What a person would call the values under an entry, with their paths.
+
+        An opaque object is one value, and so is a list or a dict of simple values.
+        """
+        for below, leaf in self.walk(entry, path, self._has_parts):
+            node = self.node(leaf)
+            no_slots = node is not None and node.kind == paths.FLAT and not node.values
+            if leaf not in (None, UNBUILT, UNMAPPED) and not no_slots:
+                yield below, leaf
+
+    def _has_parts(self, ref: NodeRef) -> bool:
+        kind = self.nodes[ref.index].kind
+        return kind not in OPAQUE and (kind not in PLAIN or bool(self.holds(ref)))

@@ -1,153 +1,142 @@
-"""Carrying out a plan: verify, load opaque objects, and only then change anything else."""
+"""Carrying out a plan. `verify` does all that can fail for the files' sake, and changes nothing."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
-from keepstep.errors import CorruptError, MismatchError, PartialRestoreError, listed, warn
+from keepstep.errors import PartialRestoreError, listed, warn
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, Leftovers
-from keepstep.graph.digest import digest
-from keepstep.graph.live import independent_copy
-from keepstep.manifest import paths
+from keepstep.graph.adapter import ArrayAdapter, Fill, Leftovers, RefusedError
+from keepstep.graph.walking import walking
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
-from keepstep.match.plan import MALFORMED, Fetch, InPlace, Load, Plan, make, make_checked
+from keepstep.match import report
+from keepstep.match.loading import Loading
+from keepstep.match.plan import Fetch, InPlace, Plan, make, make_checked
+
+
+def verify(
+    plan: Plan, arrays: list[ArrayInfo], fetch: Fetch, also: Iterable[int] = ()
+) -> frozenset[int]:
+    """Check the arrays that the plan fills in place, and `also` others, and make all new values.
+
+    Returns:
+        The arrays that have been checked.
+    """
+    checked = [*(fill.array for fill in _held_here(plan.fills, fetch)), *also]
+    fetch.verify(checked)
+    _read_fresh(plan, arrays, fetch)
+    with walking():
+        for value in (*(load.state for load in plan.loads), *(c.value for c in plan.changes)):
+            make_checked(value)
+    return frozenset(checked)
 
 
 def apply(
     plan: Plan,
     arrays: list[ArrayInfo],
     fetch: Fetch,
+    checked: frozenset[int],
     *,
     partial_ok: bool = False,
-    pending: Iterable[int] = (),
 ) -> Leftovers:
-    """Carry out the plan, and return what opaque objects lacked or had no use for."""
-    fills = [part for fill in plan.fills for part in _held_here(fill, fetch)]
-    fetch.verify([*(fill.array for fill in fills), *pending])
-    _read_fresh(plan, arrays, fetch)
-    for value in (*(load.state for load in plan.loads), *(c.value for c in plan.changes)):
-        make_checked(value)
+    """Change the live objects, after `verify`. Returns what opaque ones lacked or did not use."""
+    loading = Loading(plan.loads)
     fetch.agree()
-    leftovers = _load_or_roll_back(plan.loads, partial_ok, fetch)
-    _change(plan, fills, arrays, fetch)
+    leftovers = loading.run(partial_ok)
+    try:
+        # The user's code has now run for the last time before the fills.
+        fills = _held_here(_refreshed(plan.fills), fetch)
+        fetch.agree()
+    except BaseException as error:
+        loading.roll_back(error)
+        raise
+    verified = checked.issuperset([fill.array for fill in fills])
+    _change(plan, fills, arrays, fetch, verified)
     for message in plan.warnings:
         warn(message)
     return leftovers
 
 
-def _held_here(fill: InPlace, fetch: Fetch) -> list[InPlace]:
-    """The fill itself, or for an array that is spread over processes, one for each box held."""
-    shards = None if fill.memory is not None else fill.adapter.shards(fill.obj)
-    if shards is None:
-        return [fill]
-    return [_fill_of(fill.path, part, fetch.window(fill.array, box)) for box, part in shards]
+def _refreshed(fills: list[InPlace]) -> list[InPlace]:
+    """The fills, each with a view of where its array is now. Shared memory is filled once."""
+    for fill in fills:
+        before = fill.view
+        try:
+            now = fill.view = fill.adapter.refresh(fill.obj, before)
+        except RefusedError as error:
+            raise _changed_meanwhile(fill.path, str(error)) from None
+        if now is before:
+            continue
+        if (now.dtype, now.shape) != (before.dtype, before.shape):
+            specs = report.spec(before.dtype, before.shape), report.spec(now.dtype, now.shape)
+            raise _changed_meanwhile(fill.path, "it was {} and is now {}".format(*specs))
+        if now.fill is not Fill.IN_PLACE:
+            raise _changed_meanwhile(fill.path, "it can no longer be written to")
+    return [f for f in fills if f.same_as is None or f.same_as.view.identity != f.view.identity]
 
 
-def _fill_of(path: str, obj: Any, array: int) -> InPlace:
+def _changed_meanwhile(path: str, how: str) -> PartialRestoreError:
+    return PartialRestoreError(
+        f"Code that ran during the restore, such as a state_dict or load_state_dict, changed "
+        f"{path!r}: {how}. The restore has changed nothing else. Restore the object that does "
+        "this first, with a Checkpoint of its own."
+    )
+
+
+def _held_here(fills: list[InPlace], fetch: Fetch) -> list[InPlace]:
+    """The fills, with one for each box held here in place of an array that is sharded."""
+    held = []
+    for fill in fills:
+        shards = None if fill.view.memory is not None else fill.adapter.shards(fill.obj)
+        if shards is None:
+            held.append(fill)
+        else:
+            held += [_fill_of(part, fetch.window(fill.array, box)) for box, part in shards]
+    return held
+
+
+def _fill_of(obj: object, array: int) -> InPlace:
     adapter = registry.array_adapter(obj)
-    view = adapter.view(obj)
-    return InPlace(path, adapter, obj, array, view.memory, view.dtype)
+    return InPlace("", adapter, obj, array, adapter.view(obj))
 
 
 def _targets(fills: list[InPlace], arrays: list[ArrayInfo]) -> list[tuple[int, Payload]]:
     """Where the bytes of each fill go, made ready for other threads."""
-    indirect: dict[ArrayAdapter, list[Any]] = defaultdict(list)
+    indirect: dict[ArrayAdapter, list[object]] = defaultdict(list)
     targets: list[tuple[int, Payload]] = []
     for fill in fills:
-        dtype = arrays[fill.array].dtype
-        if fill.memory is None or fill.dtype not in ("", dtype):
+        view, dtype = fill.view, arrays[fill.array].dtype
+        if view.memory is None or view.dtype != dtype:
             indirect[fill.adapter].append(fill.obj)
             targets.append((fill.array, partial(fill.adapter.write, fill.obj, dtype)))
         else:
-            targets.append((fill.array, fill.memory))
+            targets.append((fill.array, view.memory))
     for adapter, objs in indirect.items():
         adapter.prepare(objs)
     return targets
 
 
 def _read_fresh(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
-    fills = []
     for new in plan.fresh:
         new.value = new.adapter.allocate(new.info, new.like, new.device)
-        fills += _held_here(_fill_of("", new.value, new.array), fetch)
+    fills = _held_here([_fill_of(new.value, new.array) for new in plan.fresh], fetch)
     fetch.load(_targets(fills, arrays), verified=False)
     for new in plan.fresh:
         new.value = new.adapter.finish(new.value, new.info, new.like, new.device)
 
 
-def _load_or_roll_back(loads: list[Load], partial_ok: bool, fetch: Fetch) -> Leftovers:
-    loads = sorted(loads, key=lambda load: load.adapter.generator)
-    # A state often shares memory with its object, which loading would overwrite.
-    backups = [independent_copy(load.old) for load in loads]
-    leftovers = Leftovers([], [])
-    for count, load in enumerate(loads, 1):
-        try:
-            left = load.adapter.set_state(load.obj, make(load.state))
-            if isinstance(left, Leftovers) and any(left):
-                _note_leftovers(load.path, left, leftovers, partial_ok)
-        except BaseException as error:
-            _roll_back(loads[:count], backups[:count], error)
-            if load.adapter.name and isinstance(error, MALFORMED):
-                raise CorruptError(
-                    f"The saved state of {load.path!r} is not that of a {load.adapter.name} "
-                    f"({error!r}). Nothing has changed."
-                ) from error
-            error.add_note(f"keepstep was restoring {load.path or 'the root'!r}. Nothing changed.")
-            raise
-    try:
-        fetch.agree()
-    except BaseException as error:
-        _roll_back(loads, backups, error)
-        raise
-    return leftovers
-
-
-def _note_leftovers(path: str, left: Leftovers, total: Leftovers, partial_ok: bool) -> None:
-    missing, unused = ([paths.join(path, name) for name in names] for names in left)
-    if not partial_ok:
-        raise MismatchError(
-            f"{path or 'The root'} loads its own state dict, and the saved one does not fit. "
-            f"Not saved: {listed(missing) or 'nothing'}. Not used: {listed(unused) or 'nothing'}. "
-            "Pass rename= for what has moved, or partial=True to restore the rest."
-        )
-    total.missing.extend(missing)
-    total.unused.extend(unused)
-
-
-def _roll_back(loads: list[Load], backups: list[Any], cause: BaseException) -> None:
-    stuck = []
-    for load, backup in zip(reversed(loads), reversed(backups), strict=True):
-        try:
-            load.adapter.set_state(load.obj, backup)
-        except Exception:
-            if not _has_state(load, backup):
-                stuck.append(load.path)
-    if stuck:
-        raise PartialRestoreError(
-            f"Restoring {loads[-1].path!r} failed ({cause!r}), and the old state could not be put "
-            f"back into {listed(stuck)}. Nothing else has changed. Build those objects again."
-        ) from cause
-
-
-def _has_state(load: Load, state: Any) -> bool:
-    """Whether an object that refuses every state has at least kept the one that it had."""
-    try:
-        return digest(load.adapter.get_state(load.obj)) == digest(state)
-    except Exception:
-        return False
-
-
-def _change(plan: Plan, fills: list[InPlace], arrays: list[ArrayInfo], fetch: Fetch) -> None:
-    filled: dict[ArrayAdapter, list[Any]] = defaultdict(list)
+def _change(
+    plan: Plan, fills: list[InPlace], arrays: list[ArrayInfo], fetch: Fetch, verified: bool
+) -> None:
+    """Take the steps that cannot be rolled back."""
+    filled: dict[ArrayAdapter, list[object]] = defaultdict(list)
     for fill in plan.fills:
         filled[fill.adapter].append(fill.obj)
     done = 0
     try:
         try:
-            fetch.load(_targets(fills, arrays), verified=True)
+            fetch.load(_targets(fills, arrays), verified=verified)
         finally:
             for adapter, objs in filled.items():
                 adapter.written(objs)

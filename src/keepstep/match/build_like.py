@@ -1,19 +1,17 @@
 """Planning new objects during a restore, typed and placed as their live counterparts are."""
 
-from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keepstep.errors import UnsupportedError
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import Adapter, ArrayAdapter, Children, ContainerAdapter, Subtree
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPAQUE, PLAIN, RECORDS, Edge
-from keepstep.manifest.schema import Node, NodeRef
+from keepstep.manifest.schema import ArrayRef, Node, NodeRef
+from keepstep.match import arrays
 from keepstep.match.build import Builder, is_level
-from keepstep.match.plan import NewContainer
-
-if TYPE_CHECKING:
-    from keepstep.match.matcher import Matcher
+from keepstep.match.plan import Deferred, NewContainer
+from keepstep.match.state import MatchState, Visit
 
 
 class LikeBuilder(Builder):
@@ -25,17 +23,17 @@ class LikeBuilder(Builder):
         transform: Whether the user's `transform` sees the arrays.
     """
 
-    def __init__(self, matcher: "Matcher", *, transform: bool = True) -> None:
-        super().__init__(matcher.graph, matcher.plan)
-        self.matcher, self.transform = matcher, transform
+    def __init__(self, m: MatchState, visit: Visit, *, transform: bool = True) -> None:
+        super().__init__(m.graph, m.plan)
+        self.m, self._visit, self.transform = m, visit, transform
         self.slot: tuple[str, str] | None = None
         self.beside: Any = None
 
     def find_class(self, name: str, like: Any) -> Any:
-        return type(like) if isinstance(like, Enum) else self.matcher.classes.find(name)
+        return self.m.find_class(name, like)
 
     def omits(self, edge: Edge) -> bool:
-        return edge in self.matcher.reserved
+        return edge in self.m.reserved
 
     def array(self, index: int, like: Any, path: str) -> Any:
         adapter, like = try_resolve(like)
@@ -49,12 +47,12 @@ class LikeBuilder(Builder):
         """The array after the user's `transform`."""
         if not self.transform:
             return index
-        return self.matcher.fetch.transformed(index, *(self.slot or (path, None)))
+        return self.m.fetch.transformed(index, *(self.slot or (path, None)))
 
     def node(self, edge: Edge, index: int, like: Any, path: str) -> Any:
         node, (adapter, _) = self.graph.nodes[index], try_resolve(like)
         if node.kind not in PLAIN and adapter is not None and adapter.stateful:
-            return self.matcher.visit(like, edge, path)  # Only filling it can bring it back.
+            return self._visit(like, edge, path)  # Only filling it can bring it back.
         if node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(node.info or ()):
             self.lose(node, path)
         transform, self.transform = self.transform, self.transform and node.kind not in OPAQUE
@@ -73,27 +71,27 @@ class LikeBuilder(Builder):
         saved, _, _ = super().container_type(node, like)
         adapter, like = try_resolve(like)
         if isinstance(adapter, ContainerAdapter) and adapter.plain:
-            self.matcher.classes.met.add(type(like))
+            self.m.classes.met.add(type(like))
             if adapter.kind == saved.kind:
                 children = adapter.children(like)
                 if adapter.resizable or list(children) == node.keys:
                     return adapter, like, type(like)
         name = (node.info or {}).get("class") if node.kind in RECORDS else None
-        cls = self.matcher.classes.find(name) if isinstance(name, str) else None
+        cls = self.m.classes.find(name) if isinstance(name, str) else None
         if cls is not None and not saved.describes(cls, node.keys or []):
-            self.matcher.classes.lost[str(name)], cls = None, None
+            self.m.classes.lost[str(name)], cls = None, None
         return saved, None, cls
 
 
 class ModuleStateBuilder(LikeBuilder):
     """Builds the nested state dict of a module that loads its own, and applies `rename` in it."""
 
-    def __init__(self, matcher: "Matcher", like: Subtree, path: str) -> None:
-        super().__init__(matcher)
+    def __init__(self, m: MatchState, visit: Visit, like: Subtree, path: str) -> None:
+        super().__init__(m, visit)
         self._moved: dict[str, Edge | None] = {}
         self._taken: set[Edge | None] = set()
         self._above: set[str] = set()
-        if matcher.rules.rename is not None:
+        if m.rules.rename is not None:
             self._find_moves(like, path)
 
     @property
@@ -104,12 +102,12 @@ class ModuleStateBuilder(LikeBuilder):
     def _find_moves(self, level: Subtree, path: str) -> None:
         for key, like in level.items():
             below = paths.join(path, paths.spell(key))
-            if self.matcher.rules.saved_path(below) is not None:
-                edge = self._moved[below] = self.matcher.locate(below, None)
+            if self.m.rules.saved_path(below) is not None:
+                edge = self._moved[below] = self.m.locate(below, None)
                 self._taken.add(edge)
                 self._above.update(below[:i] for i, c in enumerate(below) if c == "/")
                 if edge is not None:
-                    self.matcher.claims.mark(edge, DONE)
+                    self.m.claims.mark(edge, DONE)
             if is_level(like):
                 self._find_moves(like, below)
 
@@ -146,15 +144,30 @@ class ModuleStateBuilder(LikeBuilder):
 
     def _entry(self, edge: Edge, like: Any, path: str) -> Any:
         adapter, like = try_resolve(like)
-        self.matcher.restored.append(path)
+        self.m.restored.append(path)
         if isinstance(adapter, ArrayAdapter) and (index := self.graph.array_at(edge)) is not None:
             # Shapes are for the module to judge, since it may resize itself to fit.
             view = adapter.view(like)
-            self.matcher.arrays.pair(like, view, index, path)
+            self.m.arrays.pair(like, view, index, path)
             index = self.converted(index, path)
-            self.matcher.arrays.fits(view, index, path, any_shape=True)
+            arrays.fits(self.m, view, index, path, any_shape=True)
             return self.new_array(index, like, view.dtype)
         return self.build(edge, like, path)
+
+
+def take(m: MatchState, visit: Visit, edge: Edge, path: str, like: object = None) -> Any:
+    """The value or the recipe for saved data that has no live object to fill."""
+    entry = m.graph.at(edge)
+    if not isinstance(entry, NodeRef | ArrayRef):
+        return m.value(entry, like)
+    builder, deferred = LikeBuilder(m, visit), Deferred()
+    builder.made_nodes, builder.made_arrays = m.made_nodes, m.made_arrays
+
+    def build() -> None:
+        deferred.value = builder.build(edge, None, path)
+
+    m.after_walk(build)
+    return deferred
 
 
 def try_resolve(like: Any) -> tuple[Adapter | None, Any]:

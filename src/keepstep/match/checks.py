@@ -1,22 +1,15 @@
 """Judging a finished match: whether it may be applied, and what the user should hear of it."""
 
-from typing import Any, cast
-
 from keepstep.errors import listed
 from keepstep.graph import live, registry, values
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
-from keepstep.graph.walking import walking
 from keepstep.manifest import paths
-from keepstep.manifest.saved import ROOT, Holds, SavedGraph
-from keepstep.manifest.schema import Body, ChunkTable
+from keepstep.manifest.saved import ROOT, Holds
 from keepstep.match import report
-from keepstep.match.ledger import Ledger
-from keepstep.match.matcher import Matcher
-from keepstep.match.plan import Fetch
-from keepstep.match.rules import Rules
+from keepstep.match.state import MatchState
 
 
-def check(m: Matcher, source: str, root: Any = None) -> None:
+def check(m: MatchState, source: str, root: object = None) -> None:
     """Raise one `MismatchError` for everything that stands in the way."""
     missing = [entry for entry in m.missing if entry.required]
     wrong_names = _wrong_names(m, root) if missing else ""
@@ -27,7 +20,7 @@ def check(m: Matcher, source: str, root: Any = None) -> None:
         raise report.mismatch(source, m.problems, missing, saved, wrong_names)
 
 
-def _wrong_names(m: Matcher, root: Any) -> str:
+def _wrong_names(m: MatchState, root: object) -> str:
     """Spot an object that found none of its arrays, while saved ones lie wholly unclaimed."""
     adapter, root = registry.resolve(root, "")
     if not isinstance(adapter, ContainerAdapter) or adapter.kind != "checkpoint":
@@ -57,23 +50,23 @@ def _wrong_names(m: Matcher, root: Any) -> str:
     )
 
 
-def reject(m: Matcher) -> None:
+def reject(m: MatchState) -> None:
     """Keep late objects that did not fit out of later scans."""
     faulty = [p.path for p in m.problems] + [entry.path for entry in m.missing if entry.required]
     candidates = m.arrivals | {
-        opened.path: opened.obj for opened in m.opened if opened.path in m.optimizers
+        found.path: found.obj for found in m.containers if found.path in m.optimizers
     }
     for path, obj in candidates.items():
         if any(paths.is_under(fault, path) for fault in faulty):
             m.ledger.rejected[path] = id(obj)
 
 
-def note_hollow(m: Matcher) -> None:
+def note_hollow(m: MatchState) -> None:
     """Warn of arrays that are left without values in a model that is being materialised."""
     if not m.arrays.hollow:
         return
     left = [entry.path for entry in m.missing if entry.identity in m.arrays.hollow_unpaired]
-    for obj, _, path in m.opened:
+    for obj, _, path in m.containers:
         adapter, _ = registry.resolve(obj, path)
         if isinstance(adapter, ContainerAdapter):
             left += [paths.join(path, name) for name in adapter.untracked_hollow(obj)]
@@ -84,16 +77,18 @@ def note_hollow(m: Matcher) -> None:
         )
 
 
-def note_too_late(m: Matcher, saving: bool) -> None:
+def note_too_late(m: MatchState, saving: bool) -> None:
     """Warn where a scan delivers to objects that look as if they have been used already."""
-    weights = {path: obj for obj, path, _ in m.arrays.weights()}
+    weights = {path: obj for obj, path, _ in m.arrays.weights}
     trained = [
         path
         for path, obj in weights.items()
         if isinstance(adapter := registry.resolve(obj, path)[0], ArrayAdapter)
         and adapter.has_gradient(obj)
     ]
-    holders = {path for obj, _, path in m.opened if isinstance(obj, dict | list)} if saving else ()
+    holders = (
+        {path for obj, _, path in m.containers if isinstance(obj, dict | list)} if saving else ()
+    )
     data = [
         path
         for path, obj in m.arrivals.items()
@@ -105,16 +100,3 @@ def note_too_late(m: Matcher, saving: bool) -> None:
             f"{listed(late)}. Create them before the restore, or call run_restore_ops() on its "
             "status straight after creating them."
         )
-
-
-def live_paths(root: Any, ledger: Ledger | None = None) -> list[str]:
-    """The paths of the live values that the ledger does not have as restored."""
-    nothing = SavedGraph(Body(None, [], [], ChunkTable([], [])))
-    m = Matcher(nothing, cast("Fetch", None), Rules(), ledger or Ledger(), late=True)
-    m.dry = True
-    with walking():
-        m.visit(root, None, "")
-        m.finish()
-    found = [entry.path for entry in m.missing]
-    m.release()
-    return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keepstep.errors import UnsupportedError
 from keepstep.graph import live, values
@@ -11,23 +11,29 @@ from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
 from keepstep.match.build import keyed
+from keepstep.match.build_like import take
 from keepstep.match.ledger import MatchedContainer
 from keepstep.match.plan import Change, Derived, NewContainer, make_all
 from keepstep.match.report import Problem, dropped_keys
-
-if TYPE_CHECKING:
-    from keepstep.match.matcher import Matcher
+from keepstep.match.state import MatchState, Visit
 
 _ANY = Holds.ARRAYS | Holds.OBJECTS
 
 
-def match(m: "Matcher", adapter: ContainerAdapter, obj: Any, edge: Edge | None, path: str) -> Any:
+def match(
+    m: MatchState,
+    visit: Visit,
+    adapter: ContainerAdapter,
+    obj: object,
+    edge: Edge | None,
+    path: str,
+) -> Any:
     """Match a live container with the saved node, if any, that the edge leads to."""
     m.classes.met.add(type(obj))
     children = adapter.children(obj)
     node = None if edge is None else m.graph.node(m.graph.at(edge))
     if edge is None and adapter.resizable and type(obj) is not Subtree:
-        inside = children and (m.dry or m.rules.rename or live.holds(obj, path, enough=_ANY))
+        inside = children and (m.rules.rename or live.holds(obj, path, enough=_ANY))
         if not inside:
             m.miss(path, type(obj).__name__)
             return obj
@@ -36,20 +42,20 @@ def match(m: "Matcher", adapter: ContainerAdapter, obj: Any, edge: Edge | None, 
         if edge is not None and foreign and adapter.base(obj) is None:
             m.misfit(path, type(obj).__name__, m.graph.at(edge))
             return obj
-        return _by_key(m, adapter, obj, children, edge, path)
+        return _by_key(m, visit, adapter, obj, children, edge, path)
     if node.kind == "data" or (node.keys is None) != isinstance(children, list):
         m.claim(edge, path)
-        return m.take(edge, path)
-    return _resize(m, adapter, obj, children, edge, node, path)
+        return take(m, visit, edge, path)
+    return _resize(m, visit, adapter, obj, children, edge, node, path)
 
 
 def _takes_contents(
-    m: "Matcher", adapter: ContainerAdapter, obj: Any, children: Children, edge: Edge, path: str
+    m: MatchState, adapter: ContainerAdapter, obj: object, children: Children, edge: Edge, path: str
 ) -> bool:
     """Whether the saved keys or length win over the live ones."""
     if not adapter.resizable or (type(obj) is Subtree and obj.kind == paths.FLAT):
         return False
-    if m.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
+    if m.kind.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
         return False
     entry = m.graph.at(edge)
     node, saved = m.graph.node(entry), m.graph.holds(entry)
@@ -64,7 +70,7 @@ def _takes_contents(
     return not saved and not live.holds(obj, path, enough=_ANY)
 
 
-def child_edge(m: "Matcher", edge: Edge | None, key: Any, segment: str, flat: bool) -> Edge | None:
+def child_edge(m: MatchState, edge: Edge | None, key: Any, segment: str, flat: bool) -> Edge | None:
     """The saved edge for a live container's child, before any `rename`."""
     entry = None if edge is None else m.graph.at(edge)
     if edge is None or type(entry) is not NodeRef:
@@ -80,7 +86,7 @@ def child_edge(m: "Matcher", edge: Edge | None, key: Any, segment: str, flat: bo
 
 
 def _walk(
-    m: "Matcher", kind: str, children: Children, edge: Edge | None, path: str
+    m: MatchState, kind: str, children: Children, edge: Edge | None, path: str
 ) -> Iterator[tuple[Any, Any, Edge | None, str]]:
     """Each live child with its key, its saved edge and its path."""
     stored, segments, items = values.split(children, kind, path)
@@ -103,9 +109,10 @@ def _walk(
 
 
 def _by_key(
-    m: "Matcher",
+    m: MatchState,
+    visit: Visit,
     adapter: ContainerAdapter,
-    obj: Any,
+    obj: object,
     children: Children,
     edge: Edge | None,
     path: str,
@@ -113,7 +120,7 @@ def _by_key(
     if edge is not None:
         m.claims.mark(edge, OPEN)
     if adapter.mutable:
-        m.opened.append(MatchedContainer(obj, edge, path))
+        m.containers.append(MatchedContainer(obj, edge, path))
     base, shaped = adapter.base(obj), len(m.arrays.shaped)
     kind = obj.kind if type(obj) is Subtree else adapter.kind
     changes, taken, restored = {}, [], len(m.restored)
@@ -123,14 +130,14 @@ def _by_key(
         if found is None and m.graph.by_object and key in adapter.unseen(obj):
             m.whole.append(below)
             continue
-        result = m.visit(child, found, below, adapter.typed)
+        result = visit(child, found, below, adapter.typed)
         if result is not child:
             changes[key] = result
         if base is not None and found is not None:
             taken.append(found)
     if base is not None:
         m.reserved.update(taken)
-        if m.visit(base, edge, path) is not base:
+        if visit(base, edge, path) is not base:
             raise UnsupportedError(
                 f"Cannot restore into the root {type(base).__name__}, which would have to be "
                 "replaced. Give it a name, as in Checkpoint(state=...), or use keepstep.load."
@@ -153,7 +160,7 @@ def _by_key(
 
 
 def _check_shapes(
-    m: "Matcher", adapter: ContainerAdapter, obj: Any, children: dict[Any, Any], path: str
+    m: MatchState, adapter: ContainerAdapter, obj: object, children: dict[Any, Any], path: str
 ) -> None:
     shaped = m.arrays.shaped
     if shapes := {key: shaped[id(c)] for key, c in children.items() if id(c) in shaped}:
@@ -163,9 +170,10 @@ def _check_shapes(
 
 
 def _resize(
-    m: "Matcher",
+    m: MatchState,
+    visit: Visit,
     adapter: ContainerAdapter,
-    obj: Any,
+    obj: object,
     children: Children,
     edge: Edge,
     node: Node,
@@ -178,7 +186,7 @@ def _resize(
     if isinstance(children, list) and all(map(as_is, children)) and all(map(as_is, node.values)):
         new = list(node.values)
     else:
-        new = _saved_contents(m, adapter, children, edge, entry.index, path)
+        new = _saved_contents(m, visit, adapter, children, edge, entry.index, path)
     if m.graph.holds(entry):
         m.claims.mark(edge, DONE)
         m.whole.append(path)
@@ -194,7 +202,13 @@ def _resize(
 
 
 def _saved_contents(
-    m: "Matcher", adapter: ContainerAdapter, children: Children, edge: Edge, index: int, path: str
+    m: MatchState,
+    visit: Visit,
+    adapter: ContainerAdapter,
+    children: Children,
+    edge: Edge,
+    index: int,
+    path: str,
 ) -> Children:
     """The saved children, with the live ones that both sides have filled in place."""
     node = m.graph.nodes[index]
@@ -204,17 +218,17 @@ def _saved_contents(
         if found is None:
             dropped.append(below)
         elif found.node == index and found not in shared:
-            shared[found] = key, m.visit(child, found, below)
+            shared[found] = key, visit(child, found, below)
         else:
-            moved.append((key, m.visit(child, found, below)))
+            moved.append((key, visit(child, found, below)))
     pairs = []
     for position, segment in enumerate(paths.segments_of(node)):
         found, below = Edge(index, position), paths.join(path, segment)
         if found in shared:
             pairs.append(shared[found])
         elif found not in m.reserved:
-            key = None if node.keys is None else m.builder.value(node.keys[position])
-            pairs.append((key, m.take(found, below)))
+            key = None if node.keys is None else m.value(node.keys[position])
+            pairs.append((key, take(m, visit, found, below)))
             m.restored.append(below)
     if node.keys is None:
         return [item for _, item in pairs + moved]

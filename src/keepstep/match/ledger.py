@@ -21,7 +21,7 @@ def reference(obj: Any) -> Callable[[], Any]:
 class MatchedContainer(NamedTuple):
     """A live object that was matched child by child, and so may gain children later."""
 
-    obj: Any
+    obj: object
     edge: Edge | None
     path: str
 
@@ -109,6 +109,11 @@ class Claims:
                     for segment, position in reversed(graph.positions(entry.index).items())
                     if marks.get(position) != DONE
                 )
+
+    def unclaimed_arrays(self, graph: SavedGraph) -> list[int]:
+        """The arrays under the unclaimed edges."""
+        below = (graph.reach(graph.at(edge)) for edge, _, _ in self.unclaimed(graph))
+        return [entry.index for entries in below for entry in entries if type(entry) is ArrayRef]
 
     def pending(self, graph: SavedGraph) -> Iterator[tuple[str, Entry]]:
         """The saved values that no live object has, with their saved paths."""

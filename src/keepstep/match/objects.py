@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keepstep.graph.adapter import StateAdapter
 from keepstep.graph.registry import class_name
@@ -14,34 +14,36 @@ from keepstep.match.build_like import LikeBuilder, ModuleStateBuilder
 from keepstep.match.ledger import OptimizerPairing
 from keepstep.match.plan import Change, Derived, Load
 from keepstep.match.schedulers import SchedulerState
-
-if TYPE_CHECKING:
-    from keepstep.match.matcher import Matcher
+from keepstep.match.state import MatchState, Visit
 
 
-def match(m: "Matcher", adapter: StateAdapter, obj: Any, edge: Edge | None, path: str) -> None:
+def match(
+    m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, edge: Edge | None, path: str
+) -> None:
     """Plan to hand an object the state under the edge."""
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     if adapter.kind == "module" and (node is None or _fits(adapter, obj, node)):
-        _match_module(m, adapter, obj, edge, path)
+        _match_module(m, visit, adapter, obj, edge, path)
     elif edge is None or node is None or type(entry) is not NodeRef:
         m.miss(path, adapter.signature(obj) or type(obj).__name__)
     elif not _fits(adapter, obj, node):
         m.misfit(path, adapter.signature(obj) or type(obj).__name__, entry)
     else:
         m.claim(edge, path)
-        m.after_walk(lambda: _plan_load(m, adapter, obj, entry.index, path))
+        m.after_walk(lambda: _plan_load(m, visit, adapter, obj, entry.index, path))
 
 
 def match_transparent(
-    m: "Matcher", adapter: StateAdapter, obj: Any, edge: Edge | None, path: str
+    m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, edge: Edge | None, path: str
 ) -> Any:
     """Plan to hand an object whatever the edge leads to, and return the object."""
 
     def plan(edge: Edge) -> None:
         old = adapter.get_state(obj)
-        m.plan.loads.append(Load(path, adapter, obj, LikeBuilder(m).build(edge, old, path), old))
+        m.plan.loads.append(
+            Load(path, adapter, obj, LikeBuilder(m, visit).build(edge, old, path), old)
+        )
 
     if edge is None:
         m.miss(path, "state")
@@ -51,7 +53,7 @@ def match_transparent(
     return obj
 
 
-def _fits(adapter: StateAdapter, obj: Any, node: Node) -> bool:
+def _fits(adapter: StateAdapter, obj: object, node: Node) -> bool:
     info = node.info or {}
     if adapter.name or "type" in info:
         same_type = info.get("type") == adapter.name
@@ -60,13 +62,13 @@ def _fits(adapter: StateAdapter, obj: Any, node: Node) -> bool:
 
 
 def _match_module(
-    m: "Matcher", adapter: StateAdapter, obj: Any, edge: Edge | None, path: str
+    m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, edge: Edge | None, path: str
 ) -> None:
     old = adapter.get_state(obj)
     assert is_level(old)
-    builder = ModuleStateBuilder(m, old, path)
+    builder = ModuleStateBuilder(m, visit, old, path)
     if edge is None and not builder.has_moves:
-        m.visit(old, None, path)  # Which reports each of its arrays as missing.
+        visit(old, None, path)  # Which reports each of its arrays as missing.
         return
     if edge is not None:
         m.claims.mark(edge, DONE)
@@ -76,24 +78,26 @@ def _match_module(
     )
 
 
-def _plan_load(m: "Matcher", adapter: StateAdapter, obj: Any, index: int, path: str) -> None:
+def _plan_load(
+    m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, index: int, path: str
+) -> None:
     old, node = adapter.get_state(obj), m.graph.nodes[index]
     saved_class = (node.info or {}).get("class")
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
     if other and isinstance(old, dict) and set(old) != set(node.keys or ()):
         m.plan.warnings.append(report.other_class(path, type(obj).__name__, str(saved_class)))
-    builder = LikeBuilder(m, transform=adapter.holds_user_arrays)
+    builder = LikeBuilder(m, visit, transform=adapter.holds_user_arrays)
     state = builder.state(index, old, path)
     if adapter.follows(obj) is not None:
         scheduler = SchedulerState(adapter, weakref.ref(obj))
         m.schedulers.append(scheduler)
         state = Derived(lambda saved: scheduler.first_state(saved, old, _optimizers(m)), state)
-        if m.late:
+        if m.kind.late:
             m.plan.changes.append(
                 Change(path, lambda _: scheduler.put_settings_back(_optimizers(m)))
             )
     m.plan.loads.append(Load(path, adapter, obj, state, old))
 
 
-def _optimizers(m: "Matcher") -> dict[str, OptimizerPairing]:
+def _optimizers(m: MatchState) -> dict[str, OptimizerPairing]:
     return m.ledger.optimizers | m.optimizers

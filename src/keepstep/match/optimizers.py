@@ -1,44 +1,43 @@
 """Matching optimizers: those that are handed their slots, and those that make their own."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge, SavedGraph
 from keepstep.manifest.schema import Node, NodeRef, Owner
-from keepstep.match import objects, report
+from keepstep.match import arrays, objects, report
 from keepstep.match.containers import child_edge
 from keepstep.match.plan import Change
 from keepstep.match.report import Problem
 from keepstep.match.slots import OptimizerMatch, Param
-
-if TYPE_CHECKING:
-    from keepstep.match.matcher import Matcher
+from keepstep.match.state import MatchState, Visit
 
 
-def match(m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge | None, path: str) -> None:
+def match(
+    m: MatchState,
+    visit: Visit,
+    adapter: OptimizerAdapter,
+    obj: object,
+    edge: Edge | None,
+    path: str,
+) -> None:
     """Plan to make an optimizer's state equal the saved one."""
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     pairing = m.ledger.optimizers.get(path)
     if m.graph.by_object and adapter.makes_slots and type(entry) is NodeRef:
         node = _as_optimizer(m.graph, entry.index)
-    if m.dry and pairing is not None:
-        for position in range(len(adapter.groups(obj))):
-            if position not in pairing.groups:
-                m.miss(f"{paths.join(path, 'param_groups')}/{position}", "parameter group")
-        for key, child in adapter.children(obj).items():
-            m.visit(child, None, paths.join(path, paths.spell(key)), True)
-    elif edge is None or node is None:
+    if edge is None or node is None:
         m.miss(path, type(obj).__name__)
     elif node.owners is not None:
         if pairing is None or pairing.optimizer() is obj:
             rule = _VariableOptimizerMatch if adapter.makes_slots else OptimizerMatch
-            rule(m, adapter, obj, edge, path).plan(pairing)
+            rule(m, visit, adapter, obj, edge, path).plan(pairing)
     elif adapter.whole is not None and node.kind in ("object", "dict"):
-        objects.match(m, adapter.whole, obj, edge, path)
+        objects.match(m, visit, adapter.whole, obj, edge, path)
     else:
         m.misfit(path, type(obj).__name__, entry)
 
@@ -69,7 +68,7 @@ class _VariableOptimizerMatch(OptimizerMatch):
                 unsaved.append(path)
             else:
                 saved.append(key)
-                m.visit(child, edge, path, True)
+                self.visit(child, edge, path, True)
         if not unstepped:
             return params
         if first and (params or unsaved):
@@ -91,19 +90,19 @@ class _VariableOptimizerMatch(OptimizerMatch):
             index, node = self._node_at(edge)
             saved = {name: Edge(index, at) for at, name in enumerate(node.keys or ())}
         live = self.adapter.slots(self.obj, param.obj)
-        arrays = {name: m.graph.array_at(slot) for name, slot in saved.items()}
-        if live.keys() != arrays.keys() or None in arrays.values():
+        indices = {name: m.graph.array_at(slot) for name, slot in saved.items()}
+        if live.keys() != indices.keys() or None in indices.values():
             text = f"live slots {sorted(live)}, saved {sorted(map(str, saved))}"
             m.problems.append(Problem(path, text, report.SAME_OPTIMIZER))
             return
         for name, given in live.items():
-            below, array = f"{path}/{paths.spell(name)}", arrays[name]
+            below, array = f"{path}/{paths.spell(name)}", indices[name]
             adapter, slot = registry.resolve(given, below)
             assert isinstance(adapter, ArrayAdapter)
             assert array is not None
             view, source = adapter.view(slot), m.fetch.transformed(array, param.label, name)
             m.restored.append(below)
             # One that the ledger has was reached by another path, and may have been trained since.
-            if m.ledger.saved_array(slot) is None and m.arrays.fits(view, source, below):
+            if m.ledger.saved_array(slot) is None and arrays.fits(m, view, source, below):
                 m.arrays.pair(slot, view, array, below)
-                m.arrays.fill(adapter, slot, view, source, below)
+                arrays.fill(m, adapter, slot, view, source, below)

@@ -7,7 +7,15 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
-from keepstep.graph.adapter import ArrayAdapter, Children, ContainerAdapter, Info, StateAdapter
+from keepstep.graph import registry
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    Children,
+    ContainerAdapter,
+    Info,
+    StateAdapter,
+    View,
+)
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
 
@@ -41,6 +49,9 @@ class Fetch(Protocol):
 
     def read_box(self, array: int, box: Box, out: memoryview) -> None:
         """Read part of an array."""
+
+    def release(self, wanted: list[int]) -> None:
+        """Stop holding files open. `wanted` are the arrays that may yet be read."""
 
     def close(self) -> None:
         """Let go of all files."""
@@ -139,20 +150,27 @@ def make_checked(value: Any) -> Any:
     except RecursionError:
         raise UnsupportedError("The saved values are nested too deeply to be rebuilt.") from None
     except MALFORMED as error:
+        if registry.is_out_of_memory(error):
+            raise
         raise CorruptError(
             f"The manifest describes a value that cannot be made: {error}"
         ) from error
 
 
 class InPlace(Struct):
-    """A live array to fill. The adapter writes one that has no `memory`, or another `dtype`."""
+    """A live array to fill with a saved one.
+
+    Attributes:
+        view: The array as it was matched. The user's code may move it before it is filled.
+        same_as: For another object that has the same memory, the fill that covers both.
+    """
 
     path: str
     adapter: ArrayAdapter
-    obj: Any
+    obj: object
     array: int
-    memory: memoryview | None
-    dtype: str = ""
+    view: View
+    same_as: "InPlace | None" = None
 
 
 @dataclass
@@ -177,7 +195,14 @@ class Change:
 
 @dataclass
 class Plan:
-    """The steps of a restore, by kind."""
+    """The steps of a restore, by kind.
+
+    Attributes:
+        fresh: New arrays to read.
+        loads: Opaque objects to hand their state. These can fail, and are then rolled back.
+        fills: Live arrays to write to.
+        changes: All other steps, which come last.
+    """
 
     fresh: list[NewArray] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from keepstep.graph.adapter import OptimizerAdapter, StateAdapter
-from keepstep.graph.live import independent_copy
+from keepstep.graph.copies import independent_copy
 from keepstep.graph.registry import resolve
 from keepstep.match.ledger import OptimizerPairing
 
 
 @dataclass
 class SchedulerState:
-    """A restored follower, with its saved state and the order of groups that it now has."""
+    """A restored scheduler, with its saved state and the order of groups that it now has."""
 
     adapter: StateAdapter
     ref: "weakref.ref[Any]"
@@ -20,7 +20,7 @@ class SchedulerState:
     order: list[int | None] | None = None
 
     def pairing(self, optimizers: dict[str, OptimizerPairing]) -> OptimizerPairing | None:
-        """What its optimizer has been given, if anything yet."""
+        """How its optimizer has been paired with the saved one, if it has been yet."""
         optimizer = None if self.ref() is None else self.adapter.follows(self.ref())
         known = (s for s in optimizers.values() if optimizer is not None)
         return next((pairing for pairing in known if pairing.optimizer() is optimizer), None)

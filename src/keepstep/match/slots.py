@@ -4,30 +4,28 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter, StateAdapter, View
-from keepstep.graph.live import independent_copy
+from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import ArrayRef, Node, NodeRef, Owner
-from keepstep.match import report
+from keepstep.match import arrays, report
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import LikeBuilder, try_resolve
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
 from keepstep.match.plan import Change, Derived, Load, make_all
 from keepstep.match.report import Problem
-
-if TYPE_CHECKING:
-    from keepstep.match.matcher import Matcher
+from keepstep.match.state import ArrayPair, MatchState, Visit
 
 
 @dataclass
 class Param:
     """A live parameter. `path` is set if it is in the graph, and `array` if it was saved too."""
 
-    obj: Any
+    obj: object
     view: View
     group: int
     position: int
@@ -48,7 +46,7 @@ class _Extras(StateAdapter):
     def get_state(self, obj: Any) -> Any:
         return self._optimizer.extras(obj)
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: object, state: Any) -> None:
         self._optimizer.set_extras(obj, state)
 
 
@@ -56,9 +54,16 @@ class OptimizerMatch:
     """Pairs a live optimizer's parameters and groups with the saved ones."""
 
     def __init__(
-        self, m: "Matcher", adapter: OptimizerAdapter, obj: Any, edge: Edge, path: str
+        self,
+        m: MatchState,
+        visit: Visit,
+        adapter: OptimizerAdapter,
+        obj: object,
+        edge: Edge,
+        path: str,
     ) -> None:
-        self.m, self.adapter, self.obj, self.edge, self.path = m, adapter, obj, edge, path
+        self.m, self.visit = m, visit
+        self.adapter, self.obj, self.edge, self.path = adapter, obj, edge, path
         self.index, node = self._node_at(edge)
         self.owners: list[Owner] = node.owners or []
         self.groups: list[Group] = adapter.groups(obj)
@@ -82,7 +87,7 @@ class OptimizerMatch:
             m.misfit(self.path, type(self.obj).__name__, m.graph.at(edge))
             return
         m.claims.mark(edge, OPEN)
-        m.opened.append(MatchedContainer(self.obj, edge, self.path))
+        m.containers.append(MatchedContainer(self.obj, edge, self.path))
         pairing = m.optimizers[self.path] = (
             before.copy() if before else OptimizerPairing(weakref.ref(self.obj))
         )
@@ -137,7 +142,7 @@ class OptimizerMatch:
         if edge is not None:
             m.claim(edge, path)
         if edge is not None or old:
-            state = {} if edge is None else LikeBuilder(m).build(edge, old, path)
+            state = {} if edge is None else LikeBuilder(m, self.visit).build(edge, old, path)
             m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
 
     def _bind(self, position: int, group: Group) -> None:
@@ -160,6 +165,7 @@ class OptimizerMatch:
 
     def _params(self) -> list[Param]:
         m, params = self.m, []
+        by_object: dict[int, ArrayPair] | None = None
         for number, group in enumerate(self.groups):
             for position, obj in enumerate(group.params):
                 adapter, obj = registry.resolve(obj, self.path)
@@ -169,7 +175,11 @@ class OptimizerMatch:
                     view = View(id(obj), "", None, "")
                 path: str | None
                 array: int | None
-                if pair := m.arrays.pairs.get(view.identity):
+                pair = m.arrays.pairs.get(view.identity)
+                if pair is None:  # The user's code may have moved it since it was paired.
+                    by_object = by_object or {id(p.obj): p for p in m.arrays.pairs.values()}
+                    pair = by_object.get(id(obj))
+                if pair is not None:
                     path, array = pair.path, pair.array
                 elif known := m.ledger.saved_array(obj):
                     path, array = known
@@ -192,7 +202,7 @@ class OptimizerMatch:
             param.owner = by_array.get(param.array) if param.array is not None else None
         taken = {param.owner for param in params}
         # A late pass sees too little to tell a new parameter from one of an untracked model.
-        alone = not m.late or all(param.path is None for param in params)
+        alone = not m.kind.late or all(param.path is None for param in params)
         restored = {array for _, _, array in m.ledger.arrays.values()}
         waiting = False
         for param in params:
@@ -207,7 +217,7 @@ class OptimizerMatch:
             pairing.unsure |= self.owners[guess].array is not None and param.path is None
             if self.owners[guess].array is None or pairing.owners.get(id(param.obj)) == guess:
                 param.owner = guess
-            elif param.path is None and not m.final:
+            elif param.path is None and not m.kind.final:
                 waiting = True
             elif param.path is None and alone:
                 param.owner = guess
@@ -228,7 +238,7 @@ class OptimizerMatch:
         if id(param.obj) in (self.groups[param.group].elsewhere or ()):
             return
         if edge is not None:
-            (index, node), builder = self._node_at(edge), LikeBuilder(m)
+            (index, node), builder = self._node_at(edge), LikeBuilder(m, self.visit)
             existing = self.adapter.slots(self.obj, param.obj)
             for position, segment in enumerate(paths.segments_of(node)):
                 name = builder.value((node.keys or [])[position])
@@ -263,7 +273,7 @@ class OptimizerMatch:
             usable = live.fill is Fill.IN_PLACE and live.identity not in m.arrays.pairs
             if usable and (live.dtype, live.shape) == (dtype, info.shape):
                 m.arrays.pair(old, live, saved, path)
-                return m.arrays.fill(adapter, old, live, array, path)
+                return arrays.fill(m, adapter, old, live, array, path)
         return builder.new_array(array, builder.beside, dtype, host=builder.beside is None)
 
     def _group(
@@ -299,7 +309,7 @@ class OptimizerMatch:
 
     def _settings(self, group: Group, edge: Edge, path: str) -> dict[Any, Any]:
         m, (index, node) = self.m, self._node_at(edge)
-        builder, settings = LikeBuilder(m, transform=False), {}
+        builder, settings = LikeBuilder(m, self.visit, transform=False), {}
         for position, segment in enumerate(paths.segments_of(node)):
             key = builder.value((node.keys or [])[position])
             if key in group.local:
@@ -308,7 +318,7 @@ class OptimizerMatch:
             array = m.graph.array_at(saved)
             adapter, _ = try_resolve(old)
             if isinstance(adapter, ArrayAdapter):
-                settings[key] = m.arrays.match(adapter, old, saved, below, typed=True)
+                settings[key] = arrays.match(m, adapter, old, saved, below, typed=True)
             elif array is not None and is_number(old) and m.graph.arrays[array].shape == ():
                 settings[key] = Derived(lambda new: new.item(), builder.new_array(array))
             else:

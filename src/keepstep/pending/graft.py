@@ -1,12 +1,12 @@
 """Copying pending values into a new save, so that restoring and saving loses nothing."""
 
 from functools import partial
-from typing import Any
 
 from msgspec import structs
 
 from keepstep.graph.capture import Capture
 from keepstep.manifest import paths
+from keepstep.manifest.copying import GraphCopier, add_slots
 from keepstep.manifest.saved import Edge, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Owner
 from keepstep.match.ledger import Ledger, MatchedContainer, Unclaimed
@@ -14,7 +14,7 @@ from keepstep.match.plan import Fetch
 
 
 class PendingGraft:
-    """Grafts the unclaimed parts of a saved graph on to a capture of the live objects.
+    """Adds the pending values of one restore to a capture of the live objects.
 
     Attributes:
         moved: For each saved array that is carried, its index in the capture.
@@ -29,7 +29,7 @@ class PendingGraft:
         graph: SavedGraph,
         fetch: Fetch,
         ledger: Ledger,
-        opened: list[MatchedContainer],
+        containers: list[MatchedContainer],
     ) -> None:
         self._capture, self._graph, self._fetch, self._ledger = capture, graph, fetch, ledger
         self.moved: dict[int, int] = {}
@@ -37,17 +37,19 @@ class PendingGraft:
         # An optimizer that is paired anew needs its saved slots once more.
         self.movable = not any(pairing.unsure for pairing in ledger.optimizers.values())
         self._holders: dict[int, MatchedContainer] = {}
-        for holder in opened:
+        for holder in containers:
             entry = None if holder.edge is None else graph.at(holder.edge)
             if type(entry) is NodeRef and id(holder.obj) in capture.containers:
                 self._holders.setdefault(entry.index, holder)
-        self._live: dict[int, Any] = {array: ref() for ref, _, array in ledger.arrays.values()}
-        self._copies: dict[int, NodeRef] = {}
+        self._live: dict[int, object] = {array: ref() for ref, _, array in ledger.arrays.values()}
         self._between: dict[int, tuple[Node, str]] = {}
 
-    def graft(self) -> None:
+    def add(self) -> None:
         """Add every pending value to the capture, below the nearest live object."""
         optimizers: dict[int, None] = {}
+        copier = GraphCopier(self._graph.nodes, self._capture.nodes, self._copy_array)
+        for index, holder in self._holders.items():
+            copier.copies[index] = self._capture.node_of(holder.obj)
         for pending in list(self._ledger.claims.unclaimed(self._graph)):
             if not any(self._graph.leaves(self._graph.at(pending.edge), "")):
                 continue
@@ -60,12 +62,13 @@ class PendingGraft:
             self.involved = True
             if self._is_optimizer_state(pending, depth):
                 optimizers[pending.above[depth]] = None
-            elif not self._graft(pending, depth):
+            elif not self._graft(copier, pending, depth):
                 self.complete = False
         for index in optimizers:
-            self._extend_optimizer(index)
-        for index, ref in self._copies.items():
-            if (owners := self._graph.nodes[index].owners) is not None:
+            self._extend_optimizer(copier, index)
+        for index, ref in copier.copies.items():
+            owners = self._graph.nodes[index].owners
+            if owners is not None and index not in self._holders:
                 self._capture.nodes[ref.index].owners = [self._owner(o) for o in owners]
 
     def _is_optimizer_state(self, pending: Unclaimed, depth: int) -> bool:
@@ -73,7 +76,7 @@ class PendingGraft:
         node = self._graph.nodes[pending.above[depth]]
         return node.owners is not None and len(pending.above) > depth + 1
 
-    def _graft(self, pending: Unclaimed, depth: int) -> bool:
+    def _graft(self, copier: GraphCopier, pending: Unclaimed, depth: int) -> bool:
         node, path = self._capture.containers[id(self._holders[pending.above[depth]].obj)]
         # `rename` can reach into saved containers for which there is no live one.
         for parent, child in zip(pending.above[depth:], pending.above[depth + 1 :], strict=False):
@@ -89,7 +92,9 @@ class PendingGraft:
         place = self._place(node, pending.edge)
         if place is not None:
             segment = paths.segment_at(node, place)
-            node.values[place] = self._copy(self._graph.at(pending.edge), paths.join(path, segment))
+            node.values[place] = copier.copy(
+                self._graph.at(pending.edge), paths.join(path, segment)
+            )
         return place is not None
 
     def _place(self, node: Node, edge: Edge) -> int | None:
@@ -106,34 +111,20 @@ class PendingGraft:
             place = node.keys.index(key)
         return place if place >= 0 and node.values[place] is None else None
 
-    def _copy(self, entry: Entry, path: str) -> Entry:
-        if type(entry) is ArrayRef:
-            known = self._array(entry.index)
-            if known is None:
-                info = structs.replace(self._graph.arrays[entry.index], key=path)
-                payload = partial(self._fetch.read_box, entry.index)
-                known = self._capture.add_array(info, payload).index
-            self._note_move(entry.index, known)
-            return ArrayRef(known)
-        if type(entry) is not NodeRef:
-            return entry
-        if holder := self._holders.get(entry.index):
-            return self._capture.known(holder.obj)
-        if entry.index not in self._copies:
-            saved = self._graph.nodes[entry.index]
-            node = Node(saved.kind, [], saved.keys, saved.info)
-            self._copies[entry.index] = self._capture.add_node(node)
-            for segment, child in zip(paths.segments_of(saved), saved.values, strict=True):
-                node.values.append(self._copy(child, paths.join(path, segment)))
-        return self._copies[entry.index]
+    def _copy_array(self, ref: ArrayRef, path: str) -> Entry:
+        known = self._array(ref.index)
+        if known is None:
+            info = structs.replace(self._graph.arrays[ref.index], key=path)
+            known = self._capture.add_array(info, partial(self._fetch.read_box, ref.index)).index
+        self._note_move(ref.index, known)
+        return ArrayRef(known)
 
     def _array(self, index: int | None) -> int | None:
         """A saved array's index in the capture. A live one stands for it, which keeps ties."""
         if index is None or index in self.moved:
             return None if index is None else self.moved[index]
         obj = self._live.get(index)
-        known = None if obj is None else self._capture.known(obj)
-        return known.index if type(known) is ArrayRef else None
+        return None if obj is None else self._capture.index_of(obj)
 
     def _note_move(self, old: int, new: int) -> None:
         was, now = self._graph.arrays[old], self._capture.arrays[new]
@@ -145,7 +136,7 @@ class PendingGraft:
     def _owner(self, owner: Owner) -> Owner:
         return structs.replace(owner, array=self._array(owner.array))
 
-    def _extend_optimizer(self, index: int) -> None:
+    def _extend_optimizer(self, copier: GraphCopier, index: int) -> None:
         """Add the saved groups and parameters that a live optimizer does not have yet."""
         holder, graph = self._holders[index], self._graph
         node, path = self._capture.containers[id(holder.obj)]
@@ -156,21 +147,17 @@ class PendingGraft:
         for position, entry in enumerate(old_groups.values):
             if position not in places:
                 places[position] = len(groups.values)
-                groups.values.append(self._copy(entry, f"{path}/param_groups/{len(groups.values)}"))
+                groups.values.append(
+                    copier.copy(entry, f"{path}/param_groups/{len(groups.values)}")
+                )
         given = set(pairing.owners.values())
         slots = dict(zip(old_state.keys or (), old_state.values, strict=True))
         assert node.owners is not None
-        labels = state.keys = list(state.keys or ())
-        used = set(labels)
         for position, owner in enumerate(graph.nodes[index].owners or ()):
             if position in given:
                 continue
             new = structs.replace(self._owner(owner), group=places[owner.group])
             if owner.slots is not None:
-                new.slots = f"[{len(node.owners)}]" if owner.slots in used else owner.slots
-                while new.slots in used:
-                    new.slots += "'"
-                used.add(new.slots)
-                labels.append(new.slots)
-                state.values.append(self._copy(slots[owner.slots], f"{path}/state/{new.slots}"))
+                copied = copier.copy(slots[owner.slots], f"{path}/state/{owner.slots}")
+                new.slots = add_slots(state, owner.slots, copied)
             node.owners.append(new)

@@ -6,6 +6,7 @@ saved values would have won. So such weights are looked at once more, before the
 """
 
 import weakref
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from keepstep.errors import listed, warn
@@ -13,7 +14,7 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.digest import digest
 from keepstep.manifest.saved import SavedGraph
-from keepstep.match.apply import apply
+from keepstep.match.apply import apply, verify
 from keepstep.match.plan import Fetch, InPlace, Plan
 
 
@@ -40,22 +41,28 @@ class Provisional:
             _Weight(weakref.ref(w), path, array, digest(w)) for w, path, array in weights
         ]
 
-    def settle(self, stepping: bool) -> None:
-        """Put back the saved values of those that have changed, and forget them all."""
-        weights, self._weights, plan = self._weights, [], Plan()
+    def settle(self, stepping: bool, within: Set[int] | None) -> None:
+        """Put back the saved values of those that have changed, and forget them.
+
+        Args:
+            stepping: Whether an optimizer is about to step.
+            within: If given, only the weights with these `id`s are looked at.
+        """
+        weights = [w for w in self._weights if within is None or id(w.ref()) in within]
+        self._weights = [w for w in self._weights if not (within is None or id(w.ref()) in within)]
+        plan, arrays = Plan(), self._graph.arrays
         for ref, path, array, before in weights:
             adapter, obj = registry.resolve(ref(), path)
             if not isinstance(adapter, ArrayAdapter):
                 continue
-            view, info = adapter.view(obj), self._graph.arrays[array]
+            view, info = adapter.view(obj), arrays[array]
             converted = not before[""].startswith(f"{view.dtype}{list(info.shape)} ")
             # With a gradient and no optimizer about to step, a change may be training.
             trained = adapter.has_gradient(obj) and not stepping
             if not (converted or trained or view.shape != info.shape) and digest(obj) != before:
-                memory = view.memory if view.dtype == info.dtype else None
-                plan.fills.append(InPlace(path, adapter, obj, array, memory))
+                plan.fills.append(InPlace(path, adapter, obj, array, view))
         if plan.fills:
-            apply(plan, self._graph.arrays, self._fetch)
+            apply(plan, arrays, self._fetch, verify(plan, arrays, self._fetch))
             warn(
                 f"These were initialised after they were attached and restored, and have their "
                 f"saved values again: {listed([fill.path for fill in plan.fills])}. Anything "

@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,27 +12,32 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
-from keepstep.manifest.saved import ROOT, Edge, SavedGraph
-from keepstep.manifest.schema import ArrayRef, NodeRef
+from keepstep.manifest.saved import Edge, SavedGraph
+from keepstep.manifest.schema import NodeRef
 from keepstep.match import checks
-from keepstep.match.apply import apply
+from keepstep.match.apply import apply, verify
 from keepstep.match.containers import child_edge
 from keepstep.match.ledger import Ledger, MatchedContainer, reference
 from keepstep.match.matcher import Matcher
-from keepstep.match.plan import Fetch, make, make_checked
+from keepstep.match.plan import Fetch, make
 from keepstep.match.rules import Rules
 from keepstep.match.schedulers import SchedulerState
+from keepstep.match.state import MatchState, Pass
+from keepstep.match.unrestored import unrestored_paths
 from keepstep.pending.provisional import Provisional
+from keepstep.storage.store import DeletedFileError
 
 
 class _Anchor(NamedTuple):
+    """A live container under which pending values can be delivered, held weakly."""
+
     ref: "weakref.ref[Any]"
     edge: Edge | None
     path: str
 
 
 class Restoration:
-    """Matches and applies, at first and whenever more live objects may have appeared.
+    """What a restore has done so far. It delivers pending values as live objects appear.
 
     It refers to live objects only weakly, so it keeps none of them alive.
 
@@ -52,51 +57,66 @@ class Restoration:
         self._anchors: dict[int, _Anchor] = {}
         self._needed: set[int] = set()
         self._frontier: set[int] = set()
+        # Dicts and lists allow no weak reference. These are their saved nodes, and their `id`s.
         self._unwatched: set[int] = set()
+        self._plain_containers: set[int] = set()
         self._schedulers: list[SchedulerState] = []
         self._not_loaded: list[str] = []
         self._unused: list[str] = []
         self._busy = False
 
-    def start(
-        self, root: Any, *, verify_pending: bool = False
-    ) -> tuple[Any, list[MatchedContainer]]:
-        """Restore all that exists now. Returns the root or its replacement, and its containers."""
+    @contextmanager
+    def matching(self, kind: Pass) -> Iterator[Matcher]:
+        """A block for one pass: matching, and then perhaps `verify` and `apply`."""
+        state = MatchState(self.graph, self.fetch, self.rules, self.ledger, kind)
         try:
-            with self._matching(late=False) as m:
-                result = m.visit(root, m.locate("", ROOT), "")
-                m.finish()
-                checks.check(m, self.source, root)
-                checks.note_hollow(m)
-                self._apply(m, verify_pending)
-                return make_checked(result), m.opened
-        except BaseException:
-            self.close()
-            raise
+            with self._working():
+                yield Matcher(state)
+        finally:
+            state.drop_steps()
 
-    def scan(
-        self, *, quick: bool = False, final: bool = True, saving: bool = False
-    ) -> list[MatchedContainer]:
-        """Give pending values to objects that have appeared. A quick scan skips settled parts."""
+    def apply(self, m: MatchState, checked: frozenset[int]) -> None:
+        """Carry out a pass whose plan has been verified, and note what is still pending."""
+        ledger, partial_ok = self.ledger, self.rules.partial
+        left = apply(m.plan, self.graph.arrays, self.fetch, checked, partial_ok=partial_ok)
+        m.claims.commit()
+        ledger.restored |= dict.fromkeys(m.whole, False) | dict.fromkeys(m.restored, True)
+        ledger.optimizers |= m.optimizers
+        ledger.weights |= {path: id(obj) for obj, path, _ in m.arrays.weights}
+        self._schedulers += m.schedulers
+        for scheduler in self._schedulers:
+            scheduler.realign(ledger.optimizers)
+        self._not_loaded += left.missing
+        self._unused += left.unused
+        self._track(m)
+
+    def scan(self, *, quick: bool = False, final: bool = True) -> None:
+        """Give pending values to objects that have appeared.
+
+        Args:
+            quick: Look only where values are pending, and not for renamed paths elsewhere.
+            final: As in `Pass`.
+        """
         with self.lock:
-            if self._busy or not self.open:
-                return []
-            with self._matching(late=True) as m:
-                m.final, m.frontier = final, self._frontier if quick else None
-                for anchor in list(self._anchors.values()):
-                    if (obj := anchor.ref()) is not None and not m.has_visited(obj):
-                        m.visit(obj, anchor.edge, anchor.path)
-                m.finish()
-                try:
-                    checks.check(m, self.source)
-                except MismatchError:
-                    checks.reject(m)  # It has been said once. Saves and steps can go on.
-                    raise
-                checks.note_too_late(m, saving)
-                self._apply(m)
-                return m.opened
+            kind = Pass(late=True, final=final, frontier=self._frontier if quick else None)
+            self._deliver(self._live_anchors(), kind, saving=False)
 
-    def offer(self, holder: Any, key: str, child: Any, *, provisional: bool = False) -> Any:
+    def deliver_before_save(self, within: Set[int] | None) -> list[MatchedContainer]:
+        """Give their pending values to the objects of a save, and return its containers.
+
+        Args:
+            within: The `id` of each of those objects, or `None` if the save has all of ours.
+        """
+        with self.lock:
+            self.settle(within=within)
+            starts = self._live_anchors()
+            if within is not None:
+                if not self._plain_containers.isdisjoint(within):
+                    starts = self._all_containers()
+                starts = [start for start in starts if id(start.obj) in within]
+            return self._deliver(starts, Pass(late=True), saving=True) if starts else []
+
+    def offer(self, holder: object, key: str, child: Any, *, provisional: bool = False) -> Any:
         """Give pending values to a child that is being attached. Returns what to attach."""
         with self.lock:
             if self._busy or not self.anchors(holder):
@@ -105,43 +125,57 @@ class Restoration:
             path = paths.join(anchor.path, segment)
             if path in self.ledger.restored:
                 return child
-            with self._matching(late=True) as m:
-                m.final = False
+            with self.matching(Pass(late=True, final=False)) as matcher:
+                m = matcher.state
                 edge = m.locate(path, child_edge(m, anchor.edge, key, segment, flat=False))
                 if edge is None and self.rules.rename is None:
                     return child
                 self.ledger.rejected.pop(path, None)
                 adapter, _ = registry.resolve(holder, anchor.path)
                 typed = not isinstance(adapter, ContainerAdapter) or adapter.typed
-                result = m.visit(child, edge, path, typed)
-                for pairing in self.ledger.optimizers.values():
-                    if pairing.unsure and self.anchors(optimizer := pairing.optimizer()):
-                        m.visit(optimizer, *self._anchors[id(optimizer)][1:])
-                m.finish()
-                checks.check(m, self.source)
-                self._apply(m)
+                with walking():
+                    result = matcher.visit(child, edge, path, typed)
+                    for pairing in self.ledger.optimizers.values():
+                        if pairing.unsure and self.anchors(optimizer := pairing.optimizer()):
+                            matcher.visit(optimizer, *self._anchors[id(optimizer)][1:])
+                    m.finish()
+                    checks.check(m, self.source)
+                self._apply_late(m)
                 if provisional:
-                    self.provisional.add(m.arrays.weights())
-                return make(result)
+                    self.provisional.add(m.arrays.weights)
+                with walking():
+                    child = make(result)
+            return child
 
-    def settle(self, *, stepping: bool = False) -> None:
+    def settle(self, *, stepping: bool = False, within: Set[int] | None = None) -> None:
         """Make final what was delivered through hooks. See `Provisional`."""
         with self.lock:
-            if self.provisional and not self._busy:
+            if self.provisional and self.open and not self._busy:
                 with self._working():
-                    self.provisional.settle(stepping)
+                    self.provisional.settle(stepping, within)
+
+    def expect_partial(self) -> None:
+        """Stop warning of pending values, saving them, and holding their files open."""
+        with self.lock:
+            self.quiet = True
+            if self.open:
+                self.fetch.release(self.ledger.claims.unclaimed_arrays(self.graph))
+
+    def is_root(self, obj: object) -> bool:
+        """Whether the object is the one that was restored into."""
+        return self.anchors(obj) and next(iter(self._anchors)) == id(obj)
 
     @property
     def blind(self) -> bool:
         """Whether values wait under a plain container, to which no hook sees anything added."""
         return not self._unwatched.isdisjoint(self._frontier)
 
-    def anchors(self, obj: Any) -> bool:
+    def anchors(self, obj: object) -> bool:
         """Whether the object is one under which values can be delivered."""
         anchor = self._anchors.get(id(obj))
         return anchor is not None and anchor.ref() is obj
 
-    def awaits(self, obj: Any) -> bool:
+    def awaits(self, obj: object) -> bool:
         """Whether the object is one under which values are pending."""
         return id(obj) in self._needed and self.anchors(obj)
 
@@ -159,10 +193,10 @@ class Restoration:
         hidden = set(self._unused)
         return [p for p, shown in self.ledger.restored.items() if shown and p not in hidden]
 
-    def missing(self, root: Any) -> list[str]:
+    def missing(self, root: object) -> list[str]:
         """The live paths, as they are now, that have been given nothing."""
         with self.lock:
-            return checks.live_paths(root, self.ledger) + self._not_loaded
+            return unrestored_paths(root, self.ledger) + self._not_loaded
 
     def warn_once(self, carried: bool) -> None:
         """Say what is still pending, unless that is expected or has been said."""
@@ -187,52 +221,64 @@ class Restoration:
                 self.on_close(self)
 
     @contextmanager
-    def _matching(self, *, late: bool) -> Iterator[Matcher]:
-        m = Matcher(self.graph, self.fetch, self.rules, self.ledger, late=late)
-        try:
-            with self._working():
-                yield m
-        finally:
-            m.release()
-
-    @contextmanager
     def _working(self) -> Iterator[None]:
-        self._busy = True
         try:
-            with walking():
-                yield
+            self._busy = True
+            yield
         except RecursionError:
             raise UnsupportedError(
                 f"The objects to restore from {self.source} nest too deeply."
             ) from None
+        except DeletedFileError:
+            if not self.quiet:
+                raise
+            self.close()
+            warn(
+                f"{self.source} was deleted after expect_partial() let go of it, so objects made "
+                f"since then keep their own values in place of {listed(self.pending())}. Build "
+                "them before calling expect_partial(), or restore a later checkpoint."
+            )
         finally:
             self._busy = False
         if not self._needed and not self.provisional:
             self.close()
 
-    def _apply(self, m: Matcher, verify_pending: bool = False) -> None:
-        ledger, graph = self.ledger, self.graph
-        if m.late and not (m.restored or m.whole or m.plan.changes or m.arrivals):
-            return
-        pending: list[int] = []
-        if verify_pending:
-            below = (graph.reach(graph.at(edge)) for edge, _, _ in m.claims.unclaimed(graph))
-            pending = [e.index for entries in below for e in entries if type(e) is ArrayRef]
-        left = apply(
-            m.plan, graph.arrays, self.fetch, partial_ok=self.rules.partial, pending=pending
-        )
-        m.claims.commit()
-        ledger.restored |= dict.fromkeys(m.whole, False) | dict.fromkeys(m.restored, True)
-        ledger.optimizers |= m.optimizers
-        ledger.weights |= {path: id(obj) for obj, path, _ in m.arrays.weights()}
-        self._schedulers += m.schedulers
-        for scheduler in self._schedulers:
-            scheduler.realign(ledger.optimizers)
-        self._not_loaded += left.missing
-        self._unused += left.unused
-        self._track(m)
+    def _live_anchors(self) -> list[MatchedContainer]:
+        anchors = [MatchedContainer(a.ref(), a.edge, a.path) for a in list(self._anchors.values())]
+        return [anchor for anchor in anchors if anchor.obj is not None]
 
-    def _track(self, m: Matcher) -> None:
+    def _all_containers(self) -> list[MatchedContainer]:
+        """The anchors, and the plain dicts and lists that are under them now."""
+        if self._busy or not self.open:
+            return []
+        with self.matching(Pass(late=True)) as matcher, walking():
+            _visit_all(matcher, self._live_anchors())
+        return matcher.state.containers
+
+    def _deliver(
+        self, starts: list[MatchedContainer], kind: Pass, *, saving: bool
+    ) -> list[MatchedContainer]:
+        if self._busy or not self.open:
+            return []
+        with self.matching(kind) as matcher:
+            m = matcher.state
+            with walking():
+                _visit_all(matcher, starts)
+                m.finish()
+                try:
+                    checks.check(m, self.source)
+                except MismatchError:
+                    checks.reject(m)  # It has been said once. Saves and steps can go on.
+                    raise
+                checks.note_too_late(m, saving)
+            self._apply_late(m)
+        return m.containers
+
+    def _apply_late(self, m: MatchState) -> None:
+        if m.restored or m.whole or m.plan.changes or m.arrivals:
+            self.apply(m, verify(m.plan, self.graph.arrays, self.fetch))
+
+    def _track(self, m: MatchState) -> None:
         """Work out under which live objects values are still pending, and watch those."""
         graph = self.graph
         self._frontier = {
@@ -241,14 +287,15 @@ class Restoration:
             if any(graph.leaves(graph.at(edge), ""))
             for node in above
         }
-        if not self._frontier:
+        if not self._frontier or not self.open:
             self._needed.clear()
             return
-        for obj, edge, path in m.opened:
+        for obj, edge, path in m.containers:
             if not self.anchors(obj):
                 try:
                     self._anchors[id(obj)] = _Anchor(self._watch(obj), edge, path)
                 except TypeError:  # Dicts and lists are reached through what holds them.
+                    self._plain_containers.add(id(obj))
                     if edge is not None and type(entry := graph.at(edge)) is NodeRef:
                         self._unwatched.add(entry.index)
         for pair in m.arrays.pairs.values():
@@ -261,7 +308,7 @@ class Restoration:
         above_pending = type(entry) is NodeRef and entry.index in self._frontier
         return anchor.ref() is not None and (above_pending or self.rules.rename is not None)
 
-    def _watch(self, obj: Any) -> "weakref.ref[Any]":
+    def _watch(self, obj: object) -> "weakref.ref[Any]":
         key, exiting = id(obj), sys.is_finalizing  # At exit, modules may be gone before objects.
 
         def gone(_: object) -> None:
@@ -270,3 +317,9 @@ class Restoration:
                 self.close()
 
         return weakref.ref(obj, gone)
+
+
+def _visit_all(matcher: Matcher, starts: list[MatchedContainer]) -> None:
+    for obj, edge, path in starts:
+        if not matcher.has_visited(obj):
+            matcher.visit(obj, edge, path)

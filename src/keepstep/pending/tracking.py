@@ -11,6 +11,7 @@ from typing import Any
 
 from keepstep.errors import KeepstepError
 from keepstep.graph import registry
+from keepstep.graph.capture import Capture
 from keepstep.match.ledger import MatchedContainer
 from keepstep.pending.restoration import Restoration
 
@@ -31,9 +32,24 @@ def catch_up() -> None:
             restoration.scan(final=False)
 
 
+def deliver_before_save(root: object) -> list[tuple[Restoration, list[MatchedContainer]]]:
+    """Give the objects under `root` their pending values, and leave all other objects alone.
+
+    Returns:
+        The restores that are anchored in those objects, oldest first, each with its containers.
+    """
+    listing = Capture(listing=True)  # It keeps what it lists alive, so that no `id` is reused.
+    restorations, ids = active(), None
+    if not all(restoration.is_root(root) for restoration in restorations):
+        listing.walk(root)
+        ids = listing.ids()
+    found = [(r, r.deliver_before_save(None if r.is_root(root) else ids)) for r in restorations]
+    return [(restoration, containers) for restoration, containers in found if containers]
+
+
 def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
     """Take charge of a restore that has just started, and end those that it repeats."""
-    ids = {id(opened.obj) for opened in matched}
+    ids = {id(container.obj) for container in matched}
     for older in active():
         if older.waits_only_under(ids) and _repeats(restoration, older):
             older.quiet = True
@@ -46,7 +62,7 @@ def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
         _closed(restoration)
 
 
-def offer(holder: Any, key: str, child: Any, *, provisional: bool = False) -> Any:
+def offer(holder: object, key: str, child: Any, *, provisional: bool = False) -> Any:
     """Report a child that is about to be attached. Returns what to attach."""
     for restoration in active():
         if restoration.anchors(holder):
@@ -55,7 +71,7 @@ def offer(holder: Any, key: str, child: Any, *, provisional: bool = False) -> An
     return child
 
 
-def awaits(holder: Any) -> bool:
+def awaits(holder: object) -> bool:
     """Whether any value is pending below an object."""
     return any(restoration.awaits(holder) for restoration in _open)
 

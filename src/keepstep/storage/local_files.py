@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 
 from keepstep.storage import buffers, syscalls
 from keepstep.storage.buffers import PAGE
+from keepstep.storage.store import DeletedFileError
 
 _DIRECT_FROM = 1 << 20
 
@@ -40,12 +41,16 @@ class LocalReadFile(_Descriptor):
         # Opening a named pipe would otherwise wait for ever.
         super().__init__(path, os.O_RDONLY | syscalls.NO_WAIT)
         self._opened = os.fstat(self._fd)
-        self.size = self._opened.st_size
+        self.size, self._released = self._opened.st_size, False
         if not stat.S_ISREG(self._opened.st_mode):
             self.close()
             raise IsADirectoryError(errno.EISDIR, "Not a regular file", path)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if self._released:
+            with contextlib.closing(self._open_again()) as file:
+                file.read_into(offset, buffers)
+            return
         left = [buffer for buffer in buffers if len(buffer)]
         with syscalls.naming(self.path):
             while left:
@@ -57,14 +62,29 @@ class LocalReadFile(_Descriptor):
                 left = _after(left, count)
 
     def lend(self, offset: int, size: int) -> memoryview | None:
-        return syscalls.map_range(self._fd, offset, size)
+        return None if self._released else syscalls.map_range(self._fd, offset, size)
 
     def unchanged(self) -> bool:
-        then, now = self._opened, os.fstat(self._fd)
-        return all(
-            getattr(then, field) == getattr(now, field)
-            for field in ("st_size", "st_mtime_ns", "st_ctime_ns")
-        )
+        if self._released:
+            return False
+        return _same(self._opened, os.fstat(self._fd), "st_size", "st_mtime_ns", "st_ctime_ns")
+
+    def release(self) -> None:
+        self._released = True
+        self.close()
+
+    def _open_again(self) -> "LocalReadFile":
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            file = LocalReadFile(self.path)
+            # Not the time of the last change, which a new link to the file moves too.
+            if _same(self._opened, file._opened, "st_ino", "st_size", "st_mtime_ns"):
+                return file
+            file.close()
+        raise DeletedFileError(f"{self.path} has been deleted or replaced since it was opened.")
+
+
+def _same(then: os.stat_result, now: os.stat_result, *fields: str) -> bool:
+    return all(getattr(then, field) == getattr(now, field) for field in fields)
 
 
 def _after(buffers: list[memoryview], count: int) -> list[memoryview]:

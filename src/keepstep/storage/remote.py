@@ -1,12 +1,13 @@
 """Files that are read by request, and that may go at any time."""
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_right, insort
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 
-from keepstep.storage import buffers
+from keepstep.storage import buffers, syscalls
 from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile
 
@@ -49,6 +50,9 @@ class RemoteFile(ABC):
     def unchanged(self) -> bool:
         return True  # A request for a file that has changed fails.
 
+    def release(self) -> None:  # noqa: B027
+        """Nothing holds it, so it can be deleted at any time."""
+
     def close(self) -> None:
         self._kept, self.spool = [], None
 
@@ -82,24 +86,56 @@ class RemoteFile(ABC):
 
 
 class LazyFile(RemoteFile):
-    """A file that is opened for each request, so that thousands need no descriptors."""
+    """One of thousands of files, which is opened only when it is first read.
+
+    It then stays open, so that deleting it does no harm, unless that would take more than half
+    of the descriptors that the process may have. In that case each request opens it anew.
+    """
 
     def __init__(self, path: str, size: int, open_now: Callable[[], ReadFile]) -> None:
         super().__init__(path, size)
         self._open_now = open_now
-        self._remote: RemoteFile | None = None  # Which has no descriptor, and so is kept.
+        self._file: ReadFile | None = None
+        self._may_hold = True
+
+    def hold(self) -> bool:
+        """Open it now if it can stay open, and return whether that keeps it readable."""
+        with self._lock:
+            if self._file is None and self._may_hold and len(_held) < syscalls.open_limit() // 2:
+                self._file = self._open_now()
+                if not isinstance(self._file, RemoteFile):
+                    _held.add(self)
+            return self in _held
 
     def unchanged(self) -> bool:
-        return self._remote is not None  # A local one is read and checked again, and not spooled.
+        # A local one is read and checked again, and not spooled.
+        return isinstance(self._file, RemoteFile)
 
     def fetch(self, offset: int, size: int) -> memoryview:
-        file = self._remote or self._open_now()
+        self.hold()
+        file = self._file or self._open_now()
         if isinstance(file, RemoteFile):
-            self._remote = file
+            self._file = file  # It takes no descriptor.
             return file.fetch(offset, size)
-        with closing(file):
-            file.read_into(offset, [data := memoryview(bytearray(size))])
+        data = memoryview(bytearray(size))
+        with nullcontext() if file is self._file else closing(file):
+            file.read_into(offset, [data])
         return data
+
+    def release(self) -> None:
+        with self._lock:
+            self._may_hold = False
+            if self._file is not None and self in _held:
+                _held.discard(self)
+                self._file.close()
+                self._file = None
+
+    def close(self) -> None:
+        self.release()
+        super().close()
+
+
+_held: "weakref.WeakSet[LazyFile]" = weakref.WeakSet()
 
 
 def _scatter(data: memoryview, left: list[memoryview]) -> None:

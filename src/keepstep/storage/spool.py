@@ -36,5 +36,8 @@ class Spool:
     def unchanged(self) -> bool:
         return True
 
+    def release(self) -> None:
+        """It has no name to be opened by again, so it stays open."""
+
     def close(self) -> None:
         self._file.close()

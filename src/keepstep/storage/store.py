@@ -3,6 +3,15 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from keepstep.errors import NotFoundError
+
+# How often to look again at a folder that another process keeps changing under us.
+ATTEMPTS = 20
+
+
+class DeletedFileError(NotFoundError):
+    """A file that was not being held open has been deleted or replaced since it was found."""
+
 
 class ReadFile(Protocol):
     """An open file that any thread may read. It outlives the removal of its name."""
@@ -18,6 +27,9 @@ class ReadFile(Protocol):
 
     def unchanged(self) -> bool:
         """Whether the file is known to be as it was when it was opened."""
+
+    def release(self) -> None:
+        """Stop keeping the file's space taken. Reads go on working for as long as it exists."""
 
     def close(self) -> None:
         """Let go of the file. Closing twice is harmless."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 if sys.platform != "win32":
     import fcntl
+    import resource
 
 BINARY = getattr(os, "O_BINARY", 0)
 NO_WAIT = getattr(os, "O_NONBLOCK", 0)
@@ -33,6 +34,14 @@ def naming(path: str) -> Iterator[None]:
         if error.filename is None and error.errno is not None:
             error.filename = path
         raise
+
+
+def open_limit() -> int:
+    """How many files the process may have open at once."""
+    if sys.platform == "win32":
+        return 512
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def positional() -> bool:

@@ -28,4 +28,5 @@ registry.capabilities["tensorflow"] = registry.Capabilities(
     watch=hooks.watch,
     on_create=hooks.on_create,
     run_ops=graph_mode.run_ops,
+    out_of_memory=lambda error: isinstance(error, tf.errors.ResourceExhaustedError),
 )

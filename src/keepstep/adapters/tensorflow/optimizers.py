@@ -23,6 +23,8 @@ def with_weights(by_key: dict[Hashable, dict[str, Any]]) -> Slots:
 class V1Adapter(SlotMaker):
     """Subclasses of `tf.compat.v1.train.Optimizer`."""
 
+    finds_viewed_weights = True
+
     def signature(self, obj: Any) -> str:
         return stock_class(obj, tf.compat.v1.train)
 

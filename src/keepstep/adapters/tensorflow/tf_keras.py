@@ -74,6 +74,8 @@ class _LossScaleAdapter(InPlaceAdapter):
 
 
 class _OptimizerAdapter(SlotMaker):
+    finds_viewed_weights = True
+
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         scales = isinstance(obj, tf_keras.mixed_precision.LossScaleOptimizer)
         return (_LOSS_SCALE if scales else self), obj

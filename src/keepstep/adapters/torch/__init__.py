@@ -6,6 +6,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from keepstep.adapters.torch import (
     compound,
     creation,
+    devices,
     distributed,
     generators,
     hooks,
@@ -35,4 +36,5 @@ registry.capabilities["torch"] = registry.Capabilities(
     on_create=creation.on_create,
     feed=loader.feed_for,
     world=distributed.world,
+    out_of_memory=devices.is_out_of_memory,
 )

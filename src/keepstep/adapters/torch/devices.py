@@ -47,3 +47,9 @@ def copy(target: torch.Tensor, source: torch.Tensor) -> None:
             pinned.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
             stream.synchronize()
             target.copy_(pinned)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed. Only its text tells that of the CPU's allocator."""
+    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_host or isinstance(error, torch.OutOfMemoryError)

@@ -18,7 +18,7 @@ from keepstep import pending
 from keepstep.adapters.torch import private
 from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.pending.restoration import Restoration
+from keepstep.pending import Restoration
 
 _handles: dict[str, RemovableHandle] = {}
 _running: list[str] = []

@@ -18,8 +18,8 @@ from keepstep.adapters import feeds, seeding
 from keepstep.adapters.python.objects import has_state_dict
 from keepstep.adapters.torch import resharding
 from keepstep.errors import warn
+from keepstep.graph.copies import independent_copy
 from keepstep.graph.digest import digest
-from keepstep.graph.live import independent_copy
 
 # How many batches of indices to draw under one seed. Seeding costs more than drawing does.
 _DRAW = 64

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.modules import batchnorm, instancenorm, lazy
 from torch.utils.hooks import RemovableHandle
 
+from keepstep.adapters import patching
+
 EXTRA_STATE = "_extra_state"
 
 # Wrappers by the name of their class, which spares importing them: the attribute that holds
@@ -169,22 +171,11 @@ def watching_copies(
     source: Callable[[nn.Module], None], result: Callable[[nn.Module], None]
 ) -> Iterator[None]:
     """Report each module that is copied inside the block, and each copy. No hook sees these."""
-    module: Any = nn.Module
-    get_state, set_state = module.__getstate__, module.__setstate__
-
-    def watched_get(self: nn.Module) -> Any:
-        source(self)
-        return get_state(self)
-
-    def watched_set(self: nn.Module, state: Any) -> None:
-        set_state(self, state)
-        result(self)
-
-    module.__getstate__, module.__setstate__ = watched_get, watched_set
-    try:
+    with patching.patched(
+        patching.Patch(nn.Module, "__getstate__", patching.before(source)),
+        patching.Patch(nn.Module, "__setstate__", patching.after(result)),
+    ):
         yield
-    finally:
-        module.__getstate__, module.__setstate__ = get_state, set_state
 
 
 def runs_last(handle: RemovableHandle) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 
 from keepstep.adapters.strides import may_overlap
 from keepstep.adapters.torch import compound, devices, private
@@ -24,6 +25,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPLEX = frozenset(name for name, dtype in DTYPES.items() if dtype.is_complex)
 _NOTHING = memoryview(bytearray())
+_FREED = "its memory has been freed. Gather or reload it first"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,9 +38,21 @@ def _bytes_at(size: int) -> Callable[[int], Any]:
 def _memory(tensor: torch.Tensor, address: int) -> memoryview:
     # Not through `numpy()`, which is slower, lacks some dtypes, and would leave the user's
     # tensor unable to be resized.
-    raw = _bytes_at(tensor.nbytes)(address)
-    raw.owner = tensor
+    size, storage = tensor.nbytes, tensor.untyped_storage()
+    if address + size > storage.data_ptr() + storage.nbytes():
+        raise RefusedError(_FREED)
+    raw = _bytes_at(size)(address)
+    raw.owner = storage  # Not the tensor, which `tensor.data = ...` gives another storage.
     return memoryview(raw).cast("B")
+
+
+def _in_role_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """New values as a parameter, or as a tensor that takes gradients, if `tensor` is one."""
+    if isinstance(tensor, Parameter):
+        new = Parameter(new, tensor.requires_grad)
+        new.__dict__.update(tensor.__dict__)
+        return new
+    return new.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
 def _host(data: memoryview, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
@@ -90,7 +104,7 @@ class TensorAdapter(ArrayAdapter):
         elif 0 in shape:
             view.memory = _NOTHING
         elif obj.untyped_storage().nbytes() == 0:
-            raise RefusedError("its memory has been freed. Gather or reload it first")
+            raise RefusedError(_FREED)
         else:
             view.identity = (
                 address,
@@ -128,11 +142,26 @@ class TensorAdapter(ArrayAdapter):
     def clone(self, obj: Any, *, values: bool = True) -> Any:
         with _trainable_mode():
             new = obj.detach().clone() if values else torch.empty_like(obj, requires_grad=False)
-        if isinstance(obj, Parameter):
-            new = Parameter(new, obj.requires_grad)
-            new.__dict__.update(obj.__dict__)
-            return new
-        return new.requires_grad_(obj.requires_grad and obj.is_leaf)
+        return _in_role_of(obj, new)
+
+    def refresh(self, obj: Any, view: View) -> View:
+        # The view holds its storage, so no other storage can have come to be at that address.
+        if view.memory and obj.is_contiguous():
+            now = obj.data_ptr(), _NAMES.get(obj.dtype), obj.shape
+            if now == view.identity:
+                return view
+        return self.view(obj)
+
+    def backup(self, obj: Any) -> Callable[[], Any]:
+        device = obj.device
+        if device.type in ("cpu", "meta") or is_lazy(obj):
+            return super().backup(obj)
+
+        def moved(tensor: torch.Tensor, to: torch.device | str) -> torch.Tensor:
+            with _trainable_mode():
+                return _in_role_of(tensor, tensor.detach().to(to))
+
+        return functools.partial(moved, moved(obj, "cpu"), device)
 
     def supports(self, dtype: str) -> bool:
         return dtype in DTYPES

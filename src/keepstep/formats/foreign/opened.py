@@ -6,8 +6,9 @@ format offers, and notes chunks with checksums of our own. From then on it is re
 
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -35,7 +36,6 @@ from keepstep.manifest.schema import (
 from keepstep.storage import workers
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import ProgressListener
-from keepstep.storage.spool import Spool
 
 # Small enough that the bytes are still in the processor's cache when they are hashed.
 WINDOW = 2 << 20
@@ -121,20 +121,19 @@ class ForeignCheckpoint(OpenCheckpoint):
         self._origins = {i: origin for i, origin in enumerate(found.origins) if chunks[i]}
         self._locks = {array: threading.Lock() for array in self._origins}
         self._decoding = threading.Lock()  # One at a time, since each is in memory whole.
-        self._spool: tuple[Spool, int] | None = None
 
     def extend_crc(self, crc: int, data: memoryview) -> int:
         """Continue the format's checksum over more bytes."""
         return zlib.crc32(data, crc)
 
     def fingerprint(self, array: int) -> object:
-        self._adopt(array, Scratch())
+        self._index(array, Scratch())
         return super().fingerprint(array)
 
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
         arrays = list(arrays)
         known = [array for array in arrays if array not in self._origins]
-        self._adopt_all(arrays, progress)
+        self._index_all(arrays, progress)
         super().verify(known, progress)
 
     def load(
@@ -161,7 +160,7 @@ class ForeignCheckpoint(OpenCheckpoint):
 
         # New memory is slow to fill, so even one array is shared out over the threads.
         workers.run(read, pieces, workers.cores())
-        self._adopt_all([array for array, _ in others], ProgressListener())
+        self._index_all([array for array, _ in others], ProgressListener())
         super().load(others, progress, check=check)
 
     def read_array(self, array: int) -> dtypes.Array:
@@ -170,7 +169,7 @@ class ForeignCheckpoint(OpenCheckpoint):
         return super().read_array(array)
 
     def read_box(self, array: int, box: Box, out: memoryview) -> None:
-        self._adopt(array, Scratch())
+        self._index(array, Scratch())
         super().read_box(array, box, out)
 
     def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
@@ -189,14 +188,14 @@ class ForeignCheckpoint(OpenCheckpoint):
             if one.checked >= len(one.target):
                 self._compare(one.array, one.extent, one.crc)
 
-    def _adopt_all(self, arrays: list[int], progress: ProgressListener) -> None:
+    def _index_all(self, arrays: list[int], progress: ProgressListener) -> None:
         def work(array: int, scratch: Scratch) -> None:
-            self._adopt(array, scratch)
+            self._index(array, scratch)
             progress.advance(size_of(self.graph.arrays[array]))
 
         workers.run(work, [a for a in arrays if a in self._origins], workers.read_threads())
 
-    def _adopt(self, array: int, scratch: Scratch) -> None:
+    def _index(self, array: int, scratch: Scratch) -> None:
         """Make the first pass over an array, unless that has been done."""
         if array not in self._origins:
             return
@@ -206,7 +205,10 @@ class ForeignCheckpoint(OpenCheckpoint):
                 self.chunks[array] = [c for e in origin for c in self._in_place(array, e, scratch)]
             elif origin is not None:
                 with self._decoding:
-                    self.chunks[array] = list(self._spooled(array, origin()))
+                    info = self.graph.arrays[array]
+                    self.chunks[array] = self._spool_array(
+                        array, info, partial(_copy_box, origin())
+                    )
             self._origins.pop(array, None)
 
     def _in_place(self, array: int, extent: Extent, scratch: Scratch) -> list[Chunk]:
@@ -245,16 +247,10 @@ class ForeignCheckpoint(OpenCheckpoint):
         key, path = self.graph.arrays[array].key, self.sources[extent.file].path
         return damaged(path, f"the array {key!r}, at byte {extent.offset:,}, {fault}")
 
-    def _spooled(self, array: int, values: dtypes.Array) -> Iterator[Chunk]:
-        if self._spool is None:
-            self._spool = Spool(), len(self.sources)
-            self.sources.append(OpenFile(Spool.path, self._spool[0]))
-        (spool, file), little = self._spool, values.dtype.newbyteorder("<")
-        for box in boxes.cut(values.shape, values.itemsize):
-            part = values[boxes.slices(box)] if box.shape else values
-            data = dtypes.bytes_of(np.asarray(part, little, order="C"))
-            place = None if box.shape == values.shape else box
-            yield Chunk(array, file, spool.append(data), len(data), codec.checksum(data), place)
+
+def _copy_box(values: dtypes.Array, box: Box, out: memoryview) -> None:
+    target = np.frombuffer(out, values.dtype.newbyteorder("<")).reshape(box.shape)
+    target[...] = values[boxes.slices(box)]
 
 
 def _outline(array: int, info: ArrayInfo, origin: Origin) -> list[Chunk]:

@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from keepstep.errors import CorruptError, UnsupportedError, listed, warn
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.reader import Folder, State
-from keepstep.storage.store import Marker, Store, write_whole
+from keepstep.storage.store import ATTEMPTS, Marker, Store, write_whole
 
 # Without locks, a marker counts as held for this long after its save began. Its writer gives
 # up a little sooner, which allows for clocks that disagree.
 LEASE_SECONDS = 6 * 3600
 _LEASE_MARGIN = 600
-_ATTEMPTS = 20
 
 
 def check_target(store: Store, path: str) -> Folder:
@@ -71,14 +70,14 @@ class Commit:
 
     def _begin(self) -> Marker:
         path = self.file(names.marker(self.save_id))
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             self.store.make_folder(self.path)
             try:
                 marker = self.store.mark(path)
                 break
             except FileNotFoundError:
                 # A sweeper took the empty folder, or the marker before it was locked.
-                if attempt == _ATTEMPTS - 1:
+                if attempt == ATTEMPTS - 1:
                     raise
         try:
             self.store.sync_folder(self.path)  # No data may outlive a crash without its marker.

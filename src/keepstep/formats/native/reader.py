@@ -16,11 +16,9 @@ from keepstep.manifest import codec, validate
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
 from keepstep.storage import workers
 from keepstep.storage.remote import LazyFile
-from keepstep.storage.store import ReadFile, Store, read_range
+from keepstep.storage.store import ATTEMPTS, DeletedFileError, ReadFile, Store, read_range
 
-# How often to look again at a folder that a writer keeps changing under us.
-_ATTEMPTS = 20
-# With more files than this, as from a large job, each is open only while it is read.
+# With more files than this, as from a large job, each is opened only when it is read.
 _MOST_OPEN = 128
 
 
@@ -70,7 +68,7 @@ def read_head(store: Store, folder: str) -> Head:
 def inspect(store: Store, path: str) -> Folder:
     """Tell what a folder holds. I/O errors are raised, and never taken for absence."""
     previous = None
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         try:
             listing = sorted(store.names(path))
         except FileNotFoundError:
@@ -121,7 +119,7 @@ def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
 
 def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
     """Read and check the manifest, and open the files of that same save."""
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         head, body = _read_manifest(store, path)
         try:
             stored = _open_files(store, path, head, body)
@@ -172,7 +170,7 @@ def _open_files(store: Store, path: str, head: Head, body: Body) -> OpenCheckpoi
         files = table.files + [
             DataFile(e.name, e.size, e.size, e.checksum) for e in graphs.values()
         ]
-        open_one = _open_source if len(files) <= _MOST_OPEN else _lazy_source
+        open_one = _open_source if len(files) <= _MOST_OPEN else partial(_lazy_source, head)
         stored.sources.extend(open_one(store, path, file) for file in files)
     except BaseException:
         stored.close()
@@ -220,9 +218,15 @@ def _open_source(store: Store, folder: str, entry: DataFile) -> OpenFile:
     return OpenFile(path, file, "", entry.header_size, entry.header_checksum)
 
 
-def _lazy_source(store: Store, folder: str, entry: DataFile) -> OpenFile:
+def _lazy_source(head: Head, store: Store, folder: str, entry: DataFile) -> OpenFile:
     def open_now() -> ReadFile:
         source = _open_source(store, folder, entry)
+        if source.file is None and _replaced(store, folder, head):
+            raise DeletedFileError(
+                f"{folder} was pruned or replaced after it was opened, and not all of its many "
+                "files were being held open. Open a later checkpoint. With a higher limit on open "
+                "files (ulimit -n), a Reader can hold more."
+            )
         if source.file is None:
             raise diagnose.damaged(source.path, source.fault)
         return source.file

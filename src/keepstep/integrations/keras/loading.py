@@ -2,7 +2,6 @@
 
 import importlib
 import json
-from collections import deque
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
@@ -12,7 +11,6 @@ from keepstep.checkpoint.checkpoint import Checkpoint
 from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
 from keepstep.graph.adapter import Info
 from keepstep.integrations.keras.vetting import Vetter
-from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, SavedGraph
 from keepstep.manifest.schema import NodeRef
 from keepstep.options import CheckpointOptions, alone
@@ -79,18 +77,15 @@ def _ellipsis(item: dict[str, Any]) -> Any:
 def _find(graph: SavedGraph, source: str, select: str | None) -> tuple[str, Info]:
     """The path and the facts of the outermost model, or of the selected one."""
     route = graph.route(select or "") or [ROOT]
-    found: dict[str, Info] = {}
-    queue, seen = deque([(select or "", graph.at(route[-1]))]), set()
-    while queue:
-        path, entry = queue.popleft()
-        if type(entry) is NodeRef and entry.index not in seen:
-            seen.add(entry.index)
-            node = graph.nodes[entry.index]
-            if node.info and node.info.get("package") in _PACKAGES:
-                found[path] = node.info
-            else:
-                below = zip(paths.segments_of(node), node.values, strict=True)
-                queue.extend((paths.join(path, segment), child) for segment, child in below)
+
+    def is_model(ref: NodeRef) -> bool:
+        return (graph.nodes[ref.index].info or {}).get("package") in _PACKAGES
+
+    models: dict[int, str] = {}
+    for path, entry in graph.walk(graph.at(route[-1]), select or "", lambda r: not is_model(r)):
+        if type(entry) is NodeRef:
+            models.setdefault(entry.index, path)
+    found = {path: graph.nodes[index].info or {} for index, path in models.items()}
     if len(found) != 1:
         remedy = f"Pass select= with one of {sorted(found)}" if found else "Use keepstep.load"
         raise UnsupportedError(f"{source} holds {len(found) or 'no'} Keras models. {remedy}.")

@@ -10,7 +10,8 @@ from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.tensorflow.object_graph import Tensors
 from keepstep.formats.native.names import is_id
 from keepstep.manifest import codec, validate
-from keepstep.manifest.schema import ArrayRef, Body, Entry, Head
+from keepstep.manifest.copying import renumbered
+from keepstep.manifest.schema import ArrayRef, Body, Head
 
 
 class Notes(msgspec.Struct):
@@ -42,12 +43,5 @@ class Notes(msgspec.Struct):
             body.arrays[ref.index] = structs.replace(
                 body.arrays[ref.index], origin=info.origin, role=info.role, device=info.device
             )
-
-        def moved(entry: Entry) -> Entry:
-            return refs[entry.index] if type(entry) is ArrayRef else entry
-
-        for node in saved.nodes:
-            node.values = list(map(moved, node.values))
-            for owner in node.owners or ():
-                owner.array = None if owner.array is None else refs[owner.array].index
-        body.root, body.metadata, body.nodes = moved(saved.root), moved(saved.metadata), saved.nodes
+        saved = renumbered(saved, refs)
+        body.root, body.metadata, body.nodes = saved.root, saved.metadata, saved.nodes

@@ -233,6 +233,9 @@ class _Nothing:
     def unchanged(self) -> bool:
         return True
 
+    def release(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 

@@ -1,0 +1,69 @@
+"""Copies of live state: to keep beside it, to roll back to, and to restore into."""
+
+import copy
+from collections.abc import Callable
+from typing import TypeVar
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
+from keepstep.graph.live import survey
+from keepstep.graph.walking import walking
+
+T = TypeVar("T")
+
+
+def independent_copy(state: T) -> T:
+    """Copy a state's containers and arrays. Modules and the like in it are not copied."""
+    return _copy(state, lambda adapter, array: adapter.clone(array))[0]
+
+
+class Backup:
+    """A state as it is now, with the values of its arrays in host memory.
+
+    Attributes:
+        complete: Whether all of it could be copied. If not, it shares parts with the live state.
+    """
+
+    def __init__(self, state: object) -> None:
+        self._rebuilders: dict[int, tuple[object, Callable[[], object]]] = {}
+        self._containers, self.complete = _copy(state, self._keep)
+
+    def state(self) -> object:
+        """The state again, with each array on the device that it was on."""
+        return _copy(self._containers, self._rebuild)[0]
+
+    def _keep(self, adapter: ArrayAdapter, array: object) -> object:
+        self._rebuilders[id(array)] = array, adapter.backup(array)
+        return array  # Which from now on only marks its place.
+
+    def _rebuild(self, _: ArrayAdapter, array: object) -> object:
+        known = self._rebuilders.get(id(array))
+        return array if known is None else known[1]()
+
+
+def _copy(state: T, copy_array: Callable[[ArrayAdapter, object], object]) -> tuple[T, bool]:
+    """A deep copy and `True`, or a shallow one and `False` if some part cannot be copied."""
+    try:
+        with walking():
+            parts = list(survey(state, ""))
+            memo = {
+                id(part): copy_array(adapter, part) if isinstance(adapter, ArrayAdapter) else part
+                for adapter, part in parts
+            }
+            return copy.deepcopy(state, memo), True
+    except Exception as error:
+        if registry.is_out_of_memory(error):
+            raise
+        return copy.copy(state), False
+
+
+def blank_copy(like: T) -> T:
+    """A copy to restore into. Its arrays have their place and type, but not their values."""
+    memo = {}
+    for adapter, obj in list(survey(like, "", deep=True)):
+        if isinstance(adapter, ArrayAdapter):
+            memo[id(obj)] = adapter.clone(obj, values=False)
+        elif isinstance(adapter, ContainerAdapter):
+            memo |= {id(part): part for part in adapter.structure(obj)}
+    with walking():
+        return copy.deepcopy(like, memo)

@@ -1,0 +1,88 @@
+"""Listing the live values that a restore has given nothing, as they are now."""
+
+from keepstep.graph import live, registry, values
+from keepstep.graph.adapter import (
+    Children,
+    ContainerAdapter,
+    OptimizerAdapter,
+    RefusedError,
+    StateAdapter,
+    Subtree,
+)
+from keepstep.graph.walking import walking
+from keepstep.manifest import paths
+from keepstep.match.ledger import Ledger
+
+
+def unrestored_paths(root: object, ledger: Ledger | None = None) -> list[str]:
+    """The paths of the values under `root` that the ledger does not have as restored."""
+    search = _Search(ledger or Ledger())
+    with walking():
+        search.visit(root, "")
+        # Optimizers come last, as they do in a restore.
+        for adapter, optimizer, path in search.optimizers:
+            search.visit_optimizer(adapter, optimizer, path)
+    return search.found
+
+
+class _Search:
+    def __init__(self, ledger: Ledger) -> None:
+        self.found: list[str] = []
+        self.optimizers: list[tuple[OptimizerAdapter, object, str]] = []
+        self._ledger = ledger
+        self._seen: dict[int, object] = {}
+
+    def visit(self, given: object, path: str) -> None:
+        if self._is_restored(given, path):
+            return
+        adapter, obj = registry.resolve(given, path)
+        if not isinstance(adapter, ContainerAdapter | StateAdapter | OptimizerAdapter):
+            if obj is not None:
+                self.found.append(path)
+            return
+        if id(obj) in self._seen:
+            return
+        self._seen[id(obj)] = obj
+        try:
+            if isinstance(adapter, ContainerAdapter):
+                self._visit_container(adapter, obj, path)
+            elif isinstance(adapter, OptimizerAdapter):
+                self.optimizers.append((adapter, obj, path))
+            elif adapter.kind == "module":
+                self.visit(adapter.get_state(obj), path)
+            else:
+                self.found.append(path)
+        except RefusedError as error:
+            raise registry.refusal(path, error) from None
+
+    def visit_optimizer(self, adapter: OptimizerAdapter, obj: object, path: str) -> None:
+        pairing = self._ledger.optimizers.get(path)
+        if pairing is None:
+            self.found.append(path)
+            return
+        for position in range(len(adapter.groups(obj))):
+            if position not in pairing.groups:
+                self.found.append(paths.join(path, f"param_groups/{position}"))
+        self._visit_children(adapter.children(obj), "optimizer", path)
+
+    def _is_restored(self, obj: object, path: str) -> bool:
+        if path not in self._ledger.restored or live.extends_another(obj):
+            return False
+        weight = self._ledger.weights.get(path)  # Another may have been put in its place.
+        return weight is None or weight == id(registry.resolve(obj, path)[1])
+
+    def _visit_container(self, adapter: ContainerAdapter, obj: object, path: str) -> None:
+        children = adapter.children(obj)
+        if isinstance(obj, Subtree):
+            self._visit_children(children, obj.kind, path)
+        elif adapter.resizable and not children:
+            self.found.append(path)  # Being empty is its value.
+        else:
+            self._visit_children(children, adapter.kind, path)
+        if (base := adapter.base(obj)) is not None:
+            self.visit(base, path)
+
+    def _visit_children(self, children: Children, kind: str, path: str) -> None:
+        _, segments, items = values.split(children, kind, path)
+        for segment, item in zip(segments, items, strict=True):
+            self.visit(item, paths.join(path, segment))
