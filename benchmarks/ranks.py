@@ -5,6 +5,7 @@ import socket
 import time
 import tracemalloc
 from collections import defaultdict
+from contextlib import closing
 from statistics import median
 
 import torch
@@ -20,7 +21,8 @@ from torch.distributed.fsdp import fully_shard
 import keepstep
 from benchmarks import timing, workloads
 from benchmarks.tables import table
-from keepstep.formats.native import sharing, together
+from keepstep.formats.native import distributed
+from keepstep.formats.plan import ArrayData, WriteJob
 from keepstep.manifest.payload import Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Head, Node, NodeRef
 from keepstep.ranks.rendezvous import Rendezvous
@@ -144,16 +146,12 @@ def _commit(size, path):
     )
     payloads = [Sharded("float32", [Shard(Box((0, 0), (1, 4)), memoryview(bytes(16)))])] * ARRAYS
     rendezvous = _Simulated(size)
-    share = sharing.share(rendezvous, "saving", body, payloads)
-    together.write(
-        rendezvous,
-        LocalStore(),
-        path,
-        share,
-        Head(1, "", 0, 0, None, 0, {}, 0),
-        ProgressListener(),
-        None,
-    )
+    plan = distributed.plan(body, payloads, rendezvous, "saving")
+    head = Head(1, "", 0, 0, None, 0, {}, 0)
+    job = WriteJob(LocalStore(), path, head, rendezvous, ProgressListener())
+    with closing(plan.writer(job)) as writer:
+        writer.write(ArrayData(plan.select(payloads)))
+        writer.commit()
 
 
 def _local_plans(size):

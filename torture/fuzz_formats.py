@@ -14,7 +14,6 @@ import numpy as np
 
 import keepstep
 from keepstep.cli import diff, runs, show
-from keepstep.formats.foreign import npz
 from keepstep.formats.foreign.tensorflow import (
     coding,
     messages,
@@ -24,11 +23,11 @@ from keepstep.formats.foreign.tensorflow import (
     tensors,
     writer,
 )
-from keepstep.formats.foreign.torch_save import reader
+from keepstep.formats.table import formats
 from keepstep.storage.local import LocalStore
 
 # These load when their format is met, which would be after the code is instrumented.
-PRELOADED = (npz, reader, state, writer)
+PRELOADED = (*formats(), state, writer)
 ODD_BYTES = [
     b"",
     b"\0",

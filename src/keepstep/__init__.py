@@ -4,105 +4,87 @@ import threading  # noqa: F401  # Only if it is loaded before the exit does it t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from keepstep import migrate, optim, policies, testing
-    from keepstep.checkpoint.catalog import (
-        checkpoints_iterator,
-        latest_checkpoint,
-        list_checkpoints,
-    )
-    from keepstep.checkpoint.checkpoint import Checkpoint
-    from keepstep.checkpoint.functional import list_objects, load, save
-    from keepstep.checkpoint.reader import Reader, load_checkpoint
-    from keepstep.checkpoint.status import RestoreStatus
-    from keepstep.errors import (
-        CorruptError,
-        KeepstepError,
-        KeepstepWarning,
-        MismatchError,
-        NotFoundError,
-        PartialRestoreError,
-        UnsupportedError,
-    )
-    from keepstep.graph.adapter import ContainerAdapter, StateAdapter
-    from keepstep.graph.registry import register_adapter
-    from keepstep.options import CheckpointOptions
-    from keepstep.run.manager import CheckpointManager
-    from keepstep.saver import Saver, get_optimizer_variables, restore_variables_on_create
-    from keepstep.snapshots.api import Snapshotter, create_variables, load_snapshot, save_snapshot
-    from keepstep.state.loader import ResumableLoader
-    from keepstep.state.per_rank import PerRank
-    from keepstep.state.random_state import RandomState
+if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
+    from keepstep import optim as optim
+    from keepstep import policies as policies
+    from keepstep.catalog.public import checkpoints_iterator as checkpoints_iterator
+    from keepstep.catalog.public import delete as delete
+    from keepstep.catalog.public import latest_checkpoint as latest_checkpoint
+    from keepstep.catalog.public import list_checkpoints as list_checkpoints
+    from keepstep.checkpoint.checkpoint import Checkpoint as Checkpoint
+    from keepstep.checkpoint.functional import list_objects as list_objects
+    from keepstep.checkpoint.functional import load as load
+    from keepstep.checkpoint.functional import save as save
+    from keepstep.checkpoint.reader import Reader as Reader
+    from keepstep.checkpoint.reader import load_checkpoint as load_checkpoint
+    from keepstep.checkpoint.status import RestoreStatus as RestoreStatus
+    from keepstep.errors import CorruptError as CorruptError
+    from keepstep.errors import KeepstepError as KeepstepError
+    from keepstep.errors import KeepstepWarning as KeepstepWarning
+    from keepstep.errors import MismatchError as MismatchError
+    from keepstep.errors import NotFoundError as NotFoundError
+    from keepstep.errors import PartialRestoreError as PartialRestoreError
+    from keepstep.errors import UnsupportedError as UnsupportedError
+    from keepstep.graph.adapter import ContainerAdapter as ContainerAdapter
+    from keepstep.graph.adapter import StateAdapter as StateAdapter
+    from keepstep.graph.registry import register_adapter as register_adapter
+    from keepstep.options import CheckpointOptions as CheckpointOptions
+    from keepstep.run.manager import CheckpointManager as CheckpointManager
+    from keepstep.saver import Saver as Saver
+    from keepstep.saver import get_optimizer_variables as get_optimizer_variables
+    from keepstep.saver import restore_variables_on_create as restore_variables_on_create
+    from keepstep.saving.report import SaveReport as SaveReport
+    from keepstep.snapshots.api import Snapshotter as Snapshotter
+    from keepstep.snapshots.api import create_variables as create_variables
+    from keepstep.snapshots.api import load_snapshot as load_snapshot
+    from keepstep.snapshots.api import save_snapshot as save_snapshot
+    from keepstep.state.loader import ResumableLoader as ResumableLoader
+    from keepstep.state.per_rank import PerRank as PerRank
+    from keepstep.state.random_state import RandomState as RandomState
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Checkpoint",
-    "CheckpointManager",
-    "CheckpointOptions",
-    "ContainerAdapter",
-    "CorruptError",
-    "KeepstepError",
-    "KeepstepWarning",
-    "MismatchError",
-    "NotFoundError",
-    "PartialRestoreError",
-    "PerRank",
-    "RandomState",
-    "Reader",
-    "RestoreStatus",
-    "ResumableLoader",
-    "Saver",
-    "Snapshotter",
-    "StateAdapter",
-    "UnsupportedError",
-    "checkpoints_iterator",
-    "create_variables",
-    "get_optimizer_variables",
-    "latest_checkpoint",
-    "list_checkpoints",
-    "list_objects",
-    "load",
-    "load_checkpoint",
-    "load_snapshot",
-    "migrate",
-    "optim",
-    "policies",
-    "register_adapter",
-    "restore_variables_on_create",
-    "save",
-    "save_snapshot",
-    "testing",
-]
-
 # Each name is imported when it is first used, so a program pays only for what it uses.
-_HOMES = {
-    "checkpoint.catalog": "checkpoints_iterator latest_checkpoint list_checkpoints",
-    "checkpoint.checkpoint": "Checkpoint",
-    "checkpoint.functional": "list_objects load save",
-    "checkpoint.reader": "Reader load_checkpoint",
-    "checkpoint.status": "RestoreStatus",
-    "graph.adapter": "ContainerAdapter StateAdapter",
-    "graph.registry": "register_adapter",
-    "options": "CheckpointOptions",
-    "state.loader": "ResumableLoader",
-    "run.manager": "CheckpointManager",
-    "state.per_rank": "PerRank",
-    "state.random_state": "RandomState",
-    "saver": "Saver get_optimizer_variables restore_variables_on_create",
-    "snapshots.api": "Snapshotter create_variables load_snapshot save_snapshot",
+_NAMES_BY_MODULE = {
+    "catalog.public": ("checkpoints_iterator", "delete", "latest_checkpoint", "list_checkpoints"),
+    "checkpoint.checkpoint": ("Checkpoint",),
+    "checkpoint.functional": ("list_objects", "load", "save"),
+    "checkpoint.reader": ("Reader", "load_checkpoint"),
+    "checkpoint.status": ("RestoreStatus",),
+    "errors": (
+        "CorruptError",
+        "KeepstepError",
+        "KeepstepWarning",
+        "MismatchError",
+        "NotFoundError",
+        "PartialRestoreError",
+        "UnsupportedError",
+    ),
+    "graph.adapter": ("ContainerAdapter", "StateAdapter"),
+    "graph.registry": ("register_adapter",),
+    "options": ("CheckpointOptions",),
+    "run.manager": ("CheckpointManager",),
+    "saving.report": ("SaveReport",),
+    "saver": ("Saver", "get_optimizer_variables", "restore_variables_on_create"),
+    "snapshots.api": ("Snapshotter", "create_variables", "load_snapshot", "save_snapshot"),
+    "state.loader": ("ResumableLoader",),
+    "state.per_rank": ("PerRank",),
+    "state.random_state": ("RandomState",),
 }
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+_SUBMODULES = ("migrate", "optim", "policies", "testing")
+
+__all__ = sorted([*_MODULE_OF, *_SUBMODULES])
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = next((home for home, names in _HOMES.items() if name in names.split()), None)
-    if home is not None:
-        import_module("keepstep.adapters")  # The built-in ones, before any of the user's.
-    elif name.islower():
+    if name in _SUBMODULES:
         return import_module(f"keepstep.{name}")
-    value = globals()[name] = getattr(import_module(f"keepstep.{home or 'errors'}"), name)
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _MODULE_OF[name] != "errors":
+        import_module("keepstep.adapters")  # The built-in ones, before any of the user's.
+    value = globals()[name] = getattr(import_module(f"keepstep.{_MODULE_OF[name]}"), name)
     return value
 
 

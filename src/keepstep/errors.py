@@ -21,10 +21,15 @@ def _printable_lines(message: str) -> str:
 
 
 class KeepstepError(Exception):
-    """The base of keepstep's own errors."""
+    """The base of keepstep's own errors.
 
-    def __init__(self, message: str) -> None:
+    Attributes:
+        file: The path of the file that is damaged or cannot be read, if it is about one.
+    """
+
+    def __init__(self, message: str, *, file: str | None = None) -> None:
         super().__init__(_printable_lines(message))
+        self.file = file
 
 
 class NotFoundError(KeepstepError, FileNotFoundError):

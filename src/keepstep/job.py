@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from keepstep.graph import registry
 from keepstep.options import CheckpointOptions
@@ -12,10 +12,11 @@ from keepstep.ranks.world import World
 from keepstep.storage.relay import RelayStore, Server
 from keepstep.storage.store import Store
 
-_DEFAULT = CheckpointOptions()
+T = TypeVar("T")
 
-_channels: set[str] = set()
-_channels_lock = threading.Lock()
+# The channels in use, each with an object that stands for its user. There is no lock, since a
+# signal handler that saves could find it held.
+_channels: dict[str, object] = {}
 
 
 def all_ranks(options: CheckpointOptions | None) -> World:
@@ -35,9 +36,17 @@ def world_of(options: CheckpointOptions | None) -> World:
     return World() if options and options.local else all_ranks(options)
 
 
-def meet(world: World, options: CheckpointOptions | None, channel: str = "main") -> Rendezvous:
-    """A meeting of a world, to be entered."""
-    return Rendezvous(world, (options or _DEFAULT).timeout, channel)
+def meet(
+    options: CheckpointOptions | None, world: World | None = None, channel: str = "main"
+) -> Rendezvous:
+    """A rendezvous to enter, by default of the processes that save and restore together."""
+    return Rendezvous(world or world_of(options), (options or CheckpointOptions).timeout, channel)
+
+
+def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T]) -> T:
+    """Have rank 0 do something, and give all ranks its result or its error."""
+    with meet(options) as rendezvous:
+        return rendezvous.decide(label, work)
 
 
 def relays(rank: int, options: CheckpointOptions | None) -> bool:
@@ -49,7 +58,7 @@ def relays(rank: int, options: CheckpointOptions | None) -> bool:
 def reach(
     rendezvous: Rendezvous, store: Store, options: CheckpointOptions | None
 ) -> Iterator[Store]:
-    """The store that this rank is to use during a meeting."""
+    """The store that this rank is to use during a rendezvous."""
     if rendezvous.size == 1 or not (options and options.io_device):
         yield store
     elif rendezvous.rank:
@@ -62,12 +71,11 @@ def reach(
 
 def take_channel() -> str:
     """On rank 0, a channel that no other background save is using."""
-    with _channels_lock:
-        free = next(name for n in itertools.count() if (name := f"save-{n}") not in _channels)
-        _channels.add(free)
-    return free
+    user = object()
+    names = (f"save-{number}" for number in itertools.count())
+    return next(name for name in names if _channels.setdefault(name, user) is user)
 
 
 def free_channel(name: str) -> None:
     """Give a channel back."""
-    _channels.discard(name)
+    _channels.pop(name, None)

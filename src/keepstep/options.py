@@ -3,14 +3,16 @@
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from typing import Any
 
-from keepstep.errors import UnsupportedError
-
-FORMATS = ("keepstep", "tensorflow", "safetensors", "torch")
+from keepstep.formats import table
 
 
 @dataclass(frozen=True)
 class CheckpointOptions:
     """Settings that most runs leave alone.
+
+    ```python
+    ckpt.write("model.safetensors", options=keepstep.CheckpointOptions(format="safetensors"))
+    ```
 
     Attributes:
         format: The format to write: `"keepstep"`, `"tensorflow"`, `"safetensors"` or `"torch"`.
@@ -46,11 +48,16 @@ class CheckpointOptions:
             raise ValueError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
         if self.local and self.process_group is not None:
             raise ValueError("Pass local=True or a process_group, not both.")
-        if self.format not in FORMATS:
-            known = ", ".join(map(repr, FORMATS))
-            raise UnsupportedError(f"Cannot write the format {self.format!r}. Use one of {known}.")
+        table.writable(self.format)
 
 
 def alone(options: CheckpointOptions | None) -> CheckpointOptions:
     """The same settings, for something that one process does whatever job it is part of."""
     return replace(options or CheckpointOptions(), local=True, process_group=None, io_device=None)
+
+
+def __getattr__(name: str) -> tuple[str, ...]:
+    # `FORMATS` is worked out when it is asked for, since that imports every format.
+    if name != "FORMATS":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return table.writable_names()

@@ -6,13 +6,10 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, SupportsIndex
 
 from keepstep import job, pending
-from keepstep.checkpoint import background, restoring
-from keepstep.checkpoint.fetch import StoredFetch
-from keepstep.checkpoint.saving import Request, SaveQueue
+from keepstep.catalog import scanning
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import UnsupportedError
-from keepstep.formats.native import reader
-from keepstep.formats.native.reader import State
+from keepstep.errors import UnsupportedError, listed
+from keepstep.formats.entries import EntryState
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, OptimizerAdapter, Subtree
@@ -20,6 +17,11 @@ from keepstep.manifest.paths import FLAT
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.pending import Restoration
+from keepstep.restoring import opening, pipeline
+from keepstep.restoring.fetch import StoredFetch
+from keepstep.saving.queue import SaveQueue
+from keepstep.saving.request import Destination, SaveRequest
+from keepstep.storage import background
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 
@@ -40,6 +42,11 @@ class Saver:
             self._variables = list(map(_with_name, variables))
         self._pairs()
         self._last: Restoration | None = None
+        self._restored_order = 0
+
+    def __repr__(self) -> str:
+        names = [_plain(name) for name, _ in self._pairs()]
+        return f"<Saver of {len(names):,} variables: {listed(names, 3)}>"
 
     def save(
         self,
@@ -55,13 +62,13 @@ class Saver:
         """
         root = self._root()
         store, path = locate(prefix, options)
-        with job.meet(job.world_of(options), options) as rendezvous:
-            into_folder = rendezvous.decide("naming a save", lambda: _is_plain_folder(store, path))
-        if into_folder:
+        if job.decide(options, "naming a save", lambda: _is_plain_folder(store, path)):
             path = store.join(path, "ckpt")
         if global_step is not None:
             path = f"{path}-{operator.index(global_step)}"
-        SaveQueue().save(root, Request(store, path, options, session=session))
+        destination, order = Destination(store, path), self._restored_order
+        request = SaveRequest(destination, options, restored_order=order, session=session)
+        SaveQueue().save(root, request)
         if self._last is not None:
             self._last.warn_once(carried=False)
         return path
@@ -76,12 +83,13 @@ class Saver:
         if not isinstance(self._variables, MutableMapping):
             _check_fillable(root)
         before = dict(root)
-        with restoring.opened(locate(path, options)[1], Rules(), options) as fetch:
+        with opening.opened(locate(path, options)[1], Rules(), options) as fetch:
             assert fetch is not None
             with closing(fetch):
                 self._last = _restore_named(fetch, root, None)
-        restoring.report_restored(fetch.stored, self._last)
+        pipeline.report_restored(fetch.stored, self._last)
         pending.track(self._last, [])
+        self._restored_order = max(self._restored_order, fetch.stored.head.order)
         if isinstance(self._variables, MutableMapping):
             for name, _ in self._pairs():
                 if root[_plain(name)] is not before[_plain(name)]:
@@ -123,14 +131,14 @@ def _plain(name: str) -> str:
 
 def _is_plain_folder(store: Store, path: str) -> bool:
     background.wait_for(path)
-    folder = reader.inspect(store, path)
-    if folder.state is State.FOREIGN:
+    folder = scanning.inspect(store, path)
+    if folder.state is EntryState.UNRELATED:
         try:
             store.names(path)
         except NotADirectoryError:
             return False
         return True
-    return folder.state is State.UNFINISHED and not folder.littered
+    return folder.state is EntryState.UNFINISHED and not folder.littered
 
 
 def _check_fillable(root: Subtree) -> None:
@@ -171,7 +179,7 @@ def _restore_named(
             found[name] = by_object.get(id(root[name])) or wanted[name]
             stored.find(found[name])
     rules = Rules(rename={name: saved for name, saved in found.items() if name != saved})
-    return restoring.restore_once(root, fetch, rules)[1]
+    return pipeline.restore_once(root, fetch, rules)[1]
 
 
 @contextmanager
@@ -197,13 +205,13 @@ def restore_variables_on_create(
         root.update(variables)
         _check_fillable(root)
         if not optional or _found(stored, _wanted(root, map_func)):
-            _restore_named(restoring.fetch_for(stored, Rules(), None, owned=False), root, map_func)
+            _restore_named(opening.fetch_for(stored, Rules(), None, owned=False), root, map_func)
 
     registry.load_imported_frameworks()
     watchers = [c.on_create for c in registry.capabilities.values() if c.on_create is not None]
     if not watchers:
         raise UnsupportedError("Import your framework before restore_variables_on_create.")
-    with closing(restoring.open_stored(path)) as stored, ExitStack() as stack:
+    with closing(opening.open_stored(path)) as stored, ExitStack() as stack:
         for watch in watchers:
             stack.enter_context(watch(deliver))
         yield

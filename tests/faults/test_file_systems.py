@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import keepstep
+from keepstep.formats import leases
 from keepstep.formats.native import commit
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
@@ -110,7 +111,7 @@ def test_without_locks_an_unfinished_save_is_swept_only_after_its_lease(run, mon
     commit.Commit(LocalStore(), str(run / "ckpt-1"))
     runs.save(runs.manager_for(run), 2, 2)
     assert sorted(os.listdir(run)) == ["ckpt-1", "ckpt-2"]
-    pass_time(monkeypatch, commit.LEASE_SECONDS + 1)
+    pass_time(monkeypatch, leases.LEASE_SECONDS + 1)
     with pytest.raises(OSError, match="outlasted its lease"):
         runs.save(runs.manager_for(run), 3, 3)
     assert os.listdir(run) == ["ckpt-2"]

@@ -10,7 +10,7 @@ import pytest
 import keepstep
 from keepstep import job
 from keepstep.adapters.torch.tensors import TENSORS
-from keepstep.formats.native import together
+from keepstep.formats.native.writer import NativeWriter
 from keepstep.ranks.channel import Channel
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.ranks.world import World
@@ -130,14 +130,14 @@ def test_messages_from_before_a_restart_are_not_heard(on_threads, late):
 
 
 def test_files_that_land_after_an_interrupt_are_unfinished_work(on_threads, monkeypatch):
-    write_own, left = together._write_own, threading.Event()
+    write_own, left = NativeWriter._write_own, threading.Event()
     options = keepstep.CheckpointOptions(timeout=0.2)
 
-    def interrupted(store, path, share, save_id, rank, *rest):
-        if rank == 0:
+    def interrupted(writer, data):
+        if _here.world.rank == 0:
             raise KeyboardInterrupt
         left.wait()
-        return write_own(store, path, share, save_id, rank, *rest)
+        return write_own(writer, data)
 
     def manager(rank):
         ckpt = keepstep.Checkpoint(w=np.full(4, rank))
@@ -148,7 +148,7 @@ def test_files_that_land_after_an_interrupt_are_unfinished_work(on_threads, monk
             manager(rank).save(1)
         left.set()
 
-    monkeypatch.setattr(together, "_write_own", interrupted)
+    monkeypatch.setattr(NativeWriter, "_write_own", interrupted)
     on_threads(2, save)
     assert on_threads(2, lambda rank: manager(rank).restore_or_initialize()) == [None, None]
 

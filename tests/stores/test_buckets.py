@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import keepstep
-from keepstep.checkpoint.fetch import StoredFetch
+from keepstep.restoring.fetch import StoredFetch
 from tests.support.compare import assert_same
 from tests.support.files import names, snapshot
 from tests.support.processes import run_python, start_python

@@ -158,7 +158,7 @@ def test_an_unfinished_save_is_swept_once_its_writer_is_known_to_be_gone(place, 
     manager.save(2)
     assert sorted(store.names(store.top)) == ["ckpt-1", "ckpt-2"]
     unfinished._marker.release()
-    monkeypatch.setattr(commit, "LEASE_SECONDS", 0)
+    monkeypatch.setattr("keepstep.formats.leases.LEASE_SECONDS", 0)
     monkeypatch.setattr(commit, "_LEASE_MARGIN", -60)
     manager.save(3)
     assert folders(store, store.top) == ["ckpt-2", "ckpt-3"]

@@ -1,5 +1,1 @@
-"""Saving, restoring and reading. The only place where objects meet bytes."""
-
-from keepstep import adapters
-
-__all__ = ["adapters"]
+"""`Checkpoint`, `save` and `load`, the reader, and the status of a restore."""

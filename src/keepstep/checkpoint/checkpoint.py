@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from keepstep import pending
-from keepstep.checkpoint import restoring
-from keepstep.checkpoint.saving import Request, SaveQueue
+from keepstep.checkpoint.attributes import OverridableProperty
+from keepstep.checkpoint.saves import Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import listed
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
+from keepstep.restoring import opening, pipeline
+from keepstep.saving.report import SaveReport
+from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
 
 
@@ -40,10 +44,10 @@ class Checkpoint:
 
     root: Any
     save_counter: int
-    _saves: SaveQueue
+    _saves: Saves
 
     def __init__(self, root: Any = None, **named: Any) -> None:
-        self.root, self.save_counter, self._saves = root, 0, SaveQueue()
+        self.root, self.save_counter, self._saves = root, 0, Saves()
         for name, value in named.items():
             if name in Checkpoint.__slots__:
                 raise _reserved(name)
@@ -52,7 +56,7 @@ class Checkpoint:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Checkpoint.__slots__ or hasattr(getattr(type(self), name, None), "__set__"):
             object.__setattr__(self, name, value)
-        elif name in vars(Checkpoint):
+        elif name in vars(Checkpoint) and name != "last_save":
             raise _reserved(name)
         else:
             self.__dict__[name] = pending.offer(self, name, value)
@@ -65,13 +69,18 @@ class Checkpoint:
         return self.root, self.save_counter, self.__dict__
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        (self.root, self.save_counter), self._saves = state[:2], SaveQueue()
+        (self.root, self.save_counter), self._saves = state[:2], Saves()
         self.__dict__.update(state[2])
 
     def __repr__(self) -> str:
         root = [] if self.root is None else [f"root={type(self.root).__name__}"]
         names = root + [f"{name}={type(value).__name__}" for name, value in vars(self).items()]
         return f"Checkpoint({listed(names, 12)})"
+
+    @OverridableProperty
+    def last_save(self) -> SaveReport | None:
+        """What the last finished save cost, or `None` before there has been one."""
+        return self._saves.last
 
     def write(
         self,
@@ -82,7 +91,7 @@ class Checkpoint:
         options: CheckpointOptions | None = None,
         session: Any = None,
     ) -> str:
-        """Save to exactly this path, after any save that is still in flight.
+        """Save to exactly this path, after any earlier `write` or `save` that is still in flight.
 
         Args:
             path: A folder that does not exist yet, or a checkpoint to replace.
@@ -94,9 +103,8 @@ class Checkpoint:
         Returns:
             The absolute path of the checkpoint.
         """
-        request = Request(
-            *locate(path, options), options, metadata, self.save_counter, session=session
-        )
+        destination = Destination(*locate(path, options))
+        request = SaveRequest(destination, options, metadata, self.save_counter, session=session)
         self._saves.save(self, request, blocking=blocking)
         return request.path
 
@@ -113,9 +121,8 @@ class Checkpoint:
         store, path = locate(prefix, options)
         if os.fsdecode(prefix).endswith(("/", os.sep)):  # The name was left out.
             path = store.join(path, "ckpt")
-        request = Request(
-            store, f"{path}-{self.save_counter + 1}", options, metadata, session=session
-        )
+        destination = Destination(store, f"{path}-{self.save_counter + 1}")
+        request = SaveRequest(destination, options, metadata, session=session)
         return save_counted(self, request, blocking=blocking)
 
     def restore(
@@ -150,7 +157,7 @@ class Checkpoint:
         return restore_into(self, path, Rules(partial, rename, transform, cast), options)
 
     def wait(self) -> None:
-        """Wait until a background save is durable, and raise its error if it failed."""
+        """Wait until all background saves are durable, and raise the error of one that failed."""
         self._saves.wait()
 
 
@@ -158,16 +165,17 @@ def _reserved(name: str) -> ValueError:
     return ValueError(f"{name!r} is one of Checkpoint's own attributes. Track it by another name.")
 
 
-def saves_of(checkpoint: Checkpoint) -> SaveQueue:
-    """The queue of a checkpoint's saves."""
+def saves_of(checkpoint: Checkpoint) -> Saves:
+    """The queues of a checkpoint's saves."""
     return checkpoint._saves
 
 
-def save_counted(checkpoint: Checkpoint, request: Request, *, blocking: bool) -> str:
+def save_counted(checkpoint: Checkpoint, request: SaveRequest, *, blocking: bool) -> str:
     """Save with the counter raised by one. A save that fails here leaves it as it was."""
-    request.save_counter, request.counted = checkpoint.save_counter + 1, True
+    request = replace(request, save_counter=checkpoint.save_counter + 1, counted=True)
     saves_of(checkpoint).save(checkpoint, request, blocking=blocking)
-    checkpoint.save_counter = request.save_counter
+    # A signal handler may have saved more than once meanwhile.
+    checkpoint.save_counter = max(checkpoint.save_counter, request.save_counter)
     return request.path
 
 
@@ -180,15 +188,17 @@ def restore_into(
     verify_pending: bool = False,
 ) -> RestoreStatus:
     """`Checkpoint.restore`, which can also verify the values that stay pending."""
-    saves_of(checkpoint).wait(collect=False)
-    with restoring.opened(path, rules, options) as fetch:
+    saves = saves_of(checkpoint)
+    saves.wait(collect=False)
+    with opening.opened(path, rules, options) as fetch:
         if fetch is None:
             return RestoreStatus(checkpoint, None)
         # What comes through the first rank can be had only now.
         verify_pending |= bool(options and options.io_device)
-        restoration = restoring.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
+        restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
     checkpoint.save_counter = fetch.stored.head.save_counter or checkpoint.save_counter
-    restoring.report_restored(fetch.stored, restoration)
+    saves.restored_order = max(saves.restored_order, fetch.stored.head.order)
+    pipeline.report_restored(fetch.stored, restoration)
     return RestoreStatus(checkpoint, restoration)
 
 

@@ -4,20 +4,16 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from keepstep.checkpoint import restoring
-from keepstep.checkpoint.saving import Request, SaveQueue
 from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.capture import Capture
 from keepstep.graph.copies import blank_copy
-from keepstep.graph.walking import walking
-from keepstep.manifest import paths
-from keepstep.match.apply import verify
-from keepstep.match.build import Builder
-from keepstep.match.plan import Derived, Plan, make_all, make_checked
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
+from keepstep.restoring import opening, pipeline
+from keepstep.saving.queue import SaveQueue
+from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
 
 
@@ -28,8 +24,13 @@ def save(
     metadata: Mapping[Any, Any] | None = None,
     options: CheckpointOptions | None = None,
 ) -> str:
-    """Save anything that keepstep can track, and return the absolute path once it is durable."""
-    request = Request(*locate(path, options), options, metadata)
+    """Save anything that keepstep can track, and return the absolute path once it is durable.
+
+    ```python
+    keepstep.save("runs/a/final", {"model": model, "step": 100})
+    ```
+    """
+    request = SaveRequest(Destination(*locate(path, options)), options, metadata)
     SaveQueue().save(tree, request)
     return request.path
 
@@ -45,6 +46,10 @@ def load(
     options: CheckpointOptions | None = None,
 ) -> Any:
     """Read a checkpoint into a new tree.
+
+    ```python
+    weights = keepstep.load("runs/a", select="model", framework="torch")
+    ```
 
     Args:
         path: A checkpoint, or a run folder for its latest.
@@ -68,31 +73,20 @@ def load(
         raise UnsupportedError(
             f"Unknown framework {framework!r}. Use 'numpy', 'torch', 'jax' or 'tensorflow'."
         )
+    locate(path, options)  # Refuses `None`, which would mean restoring nothing.
     select = (select or "").strip("/")
     rules = Rules(rename={"": select} if select else None)
     # Each rank can read for itself, unless all I/O goes through the first.
     together = bool(options and options.io_device)
-    with restoring.opened(
-        path or locate(path)[1], rules, options, together=together, rank=rank
-    ) as fetch:
+    with opening.opened(path, rules, options, together=together, rank=rank) as fetch:
         assert fetch is not None
         with closing(stored := fetch.stored):
-            if like is not None:
-                stored.find(select)
-                tree, restoration = restoring.restore_once(blank_copy(like), fetch, rules)
-                restoring.report_restored(stored, restoration)
-                return tree
-            with walking():
-                builder = Builder(stored.graph, Plan(), framework, device)
-                if parts := stored.graph.flat_names_under(select):
-                    tree = Derived(
-                        make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()}
-                    )
-                else:
-                    tree = builder.build(stored.find(select), None, select)
-                verify(builder.plan, stored.graph.arrays, fetch)
-                restoring.report_ranks(stored, lambda path: paths.is_under(path, select))
-                return make_checked(tree)
+            if like is None:
+                return pipeline.build(fetch, select, framework, device)
+            stored.find(select)
+            tree, restoration = pipeline.restore_once(blank_copy(like), fetch, rules)
+            pipeline.report_restored(stored, restoration)
+            return tree
 
 
 def list_objects(root: Any) -> dict[str, Any]:

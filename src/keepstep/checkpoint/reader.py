@@ -4,7 +4,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from keepstep.checkpoint import restoring
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, printable, warn
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
@@ -14,6 +13,7 @@ from keepstep.match.build import Builder
 from keepstep.match.plan import Plan, make_checked
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
+from keepstep.restoring import opening
 from keepstep.storage.locate import Location
 
 
@@ -128,7 +128,7 @@ class Reader:
 
 def check_all(stored: OpenCheckpoint, options: CheckpointOptions | None) -> None:
     """Check every byte of a checkpoint that can be checked."""
-    restoring.fetch_for(stored, Rules(), options).check(list(range(len(stored.graph.arrays))))
+    opening.fetch_for(stored, Rules(), options).check(list(range(len(stored.graph.arrays))))
     for ragged in stored.ragged.values():
         ragged.read()
     stored.complete()
@@ -142,7 +142,13 @@ def _dtype(name: str) -> np.dtype[Any] | str:
 
 
 def load_checkpoint(path: Location, *, options: CheckpointOptions | None = None) -> Reader:
-    """Open a checkpoint, or the latest of a run folder, reading only its manifest or index."""
-    stored = restoring.open_listing(path, options)
+    """Open a checkpoint, or the latest of a run folder, reading only its manifest or index.
+
+    ```python
+    with keepstep.load_checkpoint("runs/a") as reader:
+        print(reader.step, reader.keys())
+    ```
+    """
+    stored = opening.open_listing(path, options)
     stored.hold_files()
     return Reader(stored, options)

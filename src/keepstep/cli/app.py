@@ -12,15 +12,16 @@ from typing import Annotated, NoReturn
 import typer
 
 import keepstep
+from keepstep import CorruptError, KeepstepError, MismatchError
 from keepstep.cli import convert, diff, runs, show, terminal
 from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
-from keepstep.errors import CorruptError, KeepstepError, MismatchError
+from keepstep.expert import format_table
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 app = typer.Typer(
-    help="Look into, check, compare and convert checkpoints of keepstep, TensorFlow, safetensors, "
-    "torch.save and NumPy.\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
+    help=f"Look into, check, compare and convert checkpoints of {format_table.titles('and')}."
+    "\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
     "and 2 for a wrong call or a path that cannot be read.",
     no_args_is_help=True,
     add_completion=False,
@@ -30,13 +31,8 @@ app = typer.Typer(
 )
 
 
-class Format(Enum):
-    """The formats that can be written."""
-
-    KEEPSTEP = "keepstep"
-    TENSORFLOW = "tensorflow"
-    SAFETENSORS = "safetensors"
-    TORCH = "torch"
+# Typer takes an option's choices from an enum.
+Format = Enum("Format", {name: name for name in format_table.writable_names()})  # type: ignore[misc]
 
 
 class Mode(Enum):

@@ -5,26 +5,24 @@ import os
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from keepstep.checkpoint import restoring
-from keepstep.checkpoint.saving import Request
+from keepstep import CheckpointOptions, UnsupportedError
 from keepstep.cli import terminal
 from keepstep.cli.terminal import CommandResult
-from keepstep.convert import converting
-from keepstep.convert.reshaping import Reshaped
-from keepstep.errors import UnsupportedError, listed, warn
-from keepstep.formats.foreign.tensorflow.names import INDEX
-from keepstep.manifest import dtypes
-from keepstep.manifest.saved import size_of
-from keepstep.options import CheckpointOptions
-from keepstep.storage.locate import locate
-from keepstep.storage.store import Store
+from keepstep.expert import (
+    NATIVE,
+    Format,
+    Reshaped,
+    detect_by_path,
+    dtypes,
+    format_table,
+    listed,
+    locate,
+    open_stored,
+    size_of,
+    warn,
+    write_mean,
+)
 
-_BY_ENDING = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
-_IN_A_FOLDER = {
-    "safetensors": "model.safetensors",
-    "torch": "pytorch_model.bin",
-    "tensorflow": "ckpt",
-}
 _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -42,19 +40,17 @@ class Job(NamedTuple):
 def run(sources: list[str], job: Job) -> CommandResult:
     """Write the mean of the sources, which for one source is that one."""
     target, format, select, renames, cast, force = job
-    ending = os.path.splitext(target)[1].lower()
-    if format is None and ending == ".npz":
-        raise UnsupportedError("keepstep reads .npz, and does not write it. Use .safetensors.")
-    options = CheckpointOptions(format or _BY_ENDING.get(ending, "keepstep"))
+    chosen = format_table.writable(format) if format else _by_ending(target)
+    options = CheckpointOptions(chosen.name)
     moves, dtype = list(map(_move, renames)), cast and _floating(cast)
-    store, path = _place(target, options, force)
+    path = _place(target, chosen, force)
     with ExitStack() as stack:
-        opened = [stack.enter_context(closing(restoring.open_stored(s))) for s in sources]
+        opened = [stack.enter_context(closing(open_stored(s))) for s in sources]
         inputs = [Reshaped(stored, select) for stored in opened]
         for one in inputs:
             for old, new in moves:
                 one.rename(old, new)
-        body, left_out = converting.write(inputs, Request(store, path, options), dtype)
+        body, left_out = write_mean(inputs, path, options, dtype)
     if left_out:
         warn(f"Left out, since {options.format} cannot hold them: {listed(left_out)}.")
     size = sum(map(size_of, body.arrays))
@@ -68,6 +64,19 @@ def run(sources: list[str], job: Job) -> CommandResult:
         "left_out": left_out,
     }
     return CommandResult([terminal.paint(f"Wrote {terminal.short_path(path)}: {what}")], data)
+
+
+def _by_ending(target: str) -> Format:
+    ending = os.path.splitext(target)[1].lower()
+    for format in format_table.formats():
+        if ending in format.suffixes:
+            if format.writable:
+                return format
+            usable = [f.suffixes[0] for f in format_table.formats() if f.writable and f.suffixes]
+            raise UnsupportedError(
+                f"keepstep reads {ending}, and does not write it. Use {' or '.join(usable)}."
+            )
+    return format_table.writable(NATIVE)
 
 
 def _move(rename: str) -> tuple[str, str]:
@@ -86,16 +95,17 @@ def _floating(name: str) -> str:
     return dtype
 
 
-def _place(target: str, options: CheckpointOptions, force: bool) -> tuple[Store, str]:
-    store, path = locate(target, options)
+def _place(target: str, format: Format, force: bool) -> str:
+    store, path = locate(target)
     try:
         entries: list[str] | None = store.names(path)
     except (FileNotFoundError, NotADirectoryError):
         entries = None
-    if options.format != "keepstep" and (entries is not None or target.endswith(("/", os.sep))):
-        path, entries = store.join(path, _IN_A_FOLDER[options.format]), None
-    if not force and (
-        entries or (entries is None and store.exists(path)) or store.exists(path + INDEX)
-    ):
+    if format.default_name and (entries is not None or target.endswith(("/", os.sep))):
+        path, entries = store.join(path, format.default_name), None
+    if force:
+        return path
+    occupied = store.exists(path) if entries is None else bool(entries)
+    if occupied or detect_by_path(store, path):
         raise FileExistsError(errno.EEXIST, "It exists. Pass --force to replace it", path)
-    return store, path
+    return path

@@ -4,16 +4,20 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from keepstep.checkpoint import restoring
 from keepstep.cli import measures, terminal
 from keepstep.cli.terminal import FAULT, FINE, Cell, CommandResult, Styled
-from keepstep.convert import items
-from keepstep.convert.items import Item, PieceReader
-from keepstep.convert.reshaping import Reshaped
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.manifest.saved import size_of
-from keepstep.match.report import spec
-from keepstep.storage.progress import ProgressBar, ProgressListener
+from keepstep.expert import (
+    Item,
+    OpenCheckpoint,
+    PieceReader,
+    ProgressBar,
+    ProgressListener,
+    Reshaped,
+    items,
+    open_stored,
+    size_of,
+    spec,
+)
 
 _Facts = dict[str, Any]
 
@@ -22,7 +26,7 @@ def run(
     first: str, second: str, selects: tuple[str, str], tolerance: float | None
 ) -> CommandResult:
     """Compare arrays and plain values by path."""
-    with closing(restoring.open_stored(first)) as a, closing(restoring.open_stored(second)) as b:
+    with closing(open_stored(first)) as a, closing(open_stored(second)) as b:
         old, new = _items(a, selects[0]), _items(b, selects[1])
         pairs = items.pair(old, new)
         paired = [item for item in old if item.path in pairs]

@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.convert import items
-from keepstep.convert.items import PieceReader
-from keepstep.manifest import dtypes
-from keepstep.storage.progress import ProgressListener
+from keepstep.expert import PieceReader, ProgressListener, dtypes, items
 
 
 @dataclass

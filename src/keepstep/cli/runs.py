@@ -4,22 +4,27 @@ import math
 import re
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 
-from keepstep.checkpoint import catalog, opening, restoring
-from keepstep.checkpoint.reader import check_all
+from keepstep import CorruptError, NotFoundError, UnsupportedError
 from keepstep.cli import terminal
 from keepstep.cli.terminal import FAULT, FINE, MISUSE, Cell, CommandResult, Styled
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed
-from keepstep.formats.foreign.tensorflow.names import DATA
-from keepstep.formats.guests import number_of
-from keepstep.formats.native.reader import Folder, State
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.formats.recognise import Found
+from keepstep.expert import (
+    NATIVE,
+    EntryState,
+    Listing,
+    OpenCheckpoint,
+    RunEntry,
+    check_all,
+    identify,
+    listed,
+    locate,
+    number_of,
+    open_listing,
+    scan,
+)
 from keepstep.policies import Best, Saved
-from keepstep.storage.locate import locate
-from keepstep.storage.store import Store
 
 _COLOURS = {"ok": "green", "incomplete": "yellow", "damaged": "red", "unreadable": "red"}
 _AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -43,26 +48,27 @@ def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row
     """Open and check the checkpoint at a path, or each of the run there, oldest first."""
     store, path = locate(location)
     try:
-        found = opening.identify(store, path)
+        found = identify(store, path)
     except CorruptError as error:
         return [_Row(store.split(path)[1], path, "damaged", str(error))]
     except NotFoundError:
-        if rows := _incomplete(store, path, []):
-            return rows
+        with suppress(NotADirectoryError):
+            if rows := _incomplete(scan(store, path)):
+                return rows
         raise
-    if isinstance(found, Found):
-        return [_examine(store, Folder(found.path, State.COMMITTED), check)]
-    rows = [_examine(store, folder, check) for folder in found]
-    return [row for row in rows if row.state != "gone"] + _incomplete(store, path, found)
+    if not isinstance(found, Listing):
+        return [_examine(RunEntry(found.path, EntryState.COMMITTED), check)]
+    rows = [_examine(entry, check) for entry in found.checkpoints]
+    return [row for row in rows if row.state != "gone"] + _incomplete(found)
 
 
-def _examine(store: Store, folder: Folder, check: Callable[[OpenCheckpoint], None]) -> _Row:
-    name, head = store.split(folder.path)[1], folder.head
-    row = _Row(name, folder.path, step=number_of(name))
+def _examine(entry: RunEntry, check: Callable[[OpenCheckpoint], None]) -> _Row:
+    name, head = entry.name, entry.head
+    row = _Row(name, entry.path, step=number_of(name))
     try:
-        if folder.fault:
-            raise CorruptError(folder.fault)
-        with closing(restoring.open_listing(folder.path)) as stored:
+        if entry.fault:
+            raise CorruptError(entry.fault)
+        with closing(open_listing(entry.path)) as stored:
             head = head or stored.head
             row.format, row.checksums = stored.format, stored.checksummed
             row.size = stored.head.data_size
@@ -78,22 +84,14 @@ def _examine(store: Store, folder: Folder, check: Callable[[OpenCheckpoint], Non
     return row
 
 
-def _incomplete(store: Store, run: str, known: list[Folder]) -> list[_Row]:
-    try:
-        entries, folders = store.names(run), catalog.folders(store, run)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    paths = [
-        folder.path
-        for folder in folders
-        if folder.state is State.UNFINISHED
-        and (folder.littered or re.search(r"-[0-9]+\Z", folder.path))
+def _incomplete(listing: Listing) -> list[_Row]:
+    """The saves that have not finished. An empty folder counts only if it is named like one."""
+    return [
+        _Row(entry.name, entry.path, "incomplete", step=number_of(entry.name))
+        for entry in listing.entries
+        if entry.state is EntryState.UNFINISHED
+        and (entry.littered or entry.format != NATIVE or re.search(r"-[0-9]+\Z", entry.name))
     ]
-    # TensorFlow writes its index last.
-    data = {store.join(run, found[1]) for name in entries if (found := DATA.fullmatch(name))}
-    paths += sorted(data - {folder.path for folder in known})
-    names = [store.split(path)[1] for path in paths]
-    return [_Row(n, p, "incomplete", step=number_of(n)) for n, p in zip(names, paths, strict=True)]
 
 
 def _status(rows: list[_Row]) -> int:
@@ -113,12 +111,12 @@ def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
     policy = _policy(metric, mode, names)
     ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in sound]) if policy else []
     latest, best = sound[-1] if sound else None, sound[ranked[0]] if ranked else None
-    mixed = {row.format for row in rows} - {None, "keepstep"}
+    mixed = {row.format for row in rows} - {None, NATIVE}
 
     titles = ["name", "step", "age", "size", *names, *(["format"] if mixed else [])]
     lines: list[list[Cell]] = [[*(Styled(title, "dim") for title in titles), ""]]
     for row in rows:
-        marks = ["latest"] * (row is latest)
+        marks = ["latest"] if row is latest else []
         marks += [f"best ({policy.mode} {policy.metric})"] if policy and row is best else []
         cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
         cells.append("" if row.size is None else terminal.size(row.size))

@@ -6,15 +6,10 @@ from dataclasses import asdict, dataclass, field
 from math import prod
 from typing import Any
 
-from keepstep.checkpoint import restoring
+from keepstep import CorruptError, NotFoundError
 from keepstep.cli import measures, terminal
 from keepstep.cli.terminal import Cell, CommandResult, Styled
-from keepstep.convert import items
-from keepstep.errors import CorruptError, NotFoundError, warn
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph.walking import walking
-from keepstep.manifest.saved import size_of
-from keepstep.storage.progress import ProgressBar
+from keepstep.expert import OpenCheckpoint, ProgressBar, items, open_listing, size_of, walking, warn
 
 _Row = dict[str, Any]
 
@@ -30,7 +25,7 @@ class _Branch:
 
 def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> CommandResult:
     """List arrays and values, reading the arrays only for their statistics."""
-    with closing(restoring.open_listing(path)) as stored, walking():
+    with closing(open_listing(path)) as stored, walking():
         rows, indices = _rows(stored)
         if patterns:
             rows = [row for row in rows if any(_matches(row["path"], p) for p in patterns)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import typer
 
-from keepstep.errors import printable
+from keepstep.expert import printable
 
 FINE, FAULT, MISUSE = 0, 1, 2
 

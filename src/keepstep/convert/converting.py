@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from keepstep.checkpoint.saving import Captured, Request, SaveQueue
 from keepstep.convert import items
 from keepstep.convert.items import PieceReader
 from keepstep.convert.reshaping import Reshaped
@@ -16,7 +15,12 @@ from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Box
 from keepstep.match.report import spec
+from keepstep.options import CheckpointOptions
+from keepstep.saving.capturing import Captured
+from keepstep.saving.queue import SaveQueue
+from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage import workers
+from keepstep.storage.locate import locate
 
 # Enough to read, compute and write at once. Each holds a chunk and the blocks that it fills.
 _THREADS = 3
@@ -24,14 +28,15 @@ _THREADS = 3
 _Parts = list[tuple[PieceReader, int]]
 
 
-def write(
-    inputs: Sequence[Reshaped], request: Request, cast: str | None = None
+def write_mean(
+    inputs: Sequence[Reshaped], path: str, options: CheckpointOptions, cast: str | None = None
 ) -> tuple[Body, list[str]]:
     """Save the mean of the inputs. What cannot be averaged is taken from the last one.
 
     Args:
         inputs: Graphs that have the same floating-point arrays.
-        request: Where and how to save.
+        path: Where to save.
+        options: How to save.
         cast: The dtype for floating-point arrays. Scalars, which are often counts, keep theirs.
 
     Returns:
@@ -56,9 +61,15 @@ def write(
     for one in inputs:
         one.stored.check_files()
     head = last.stored.head
-    request.step, request.save_counter = head.step, head.save_counter
-    if len(inputs) == 1:
-        request.metrics = {name: float(value) for name, value in head.metrics.items()}
+    metrics = {name: float(value) for name, value in head.metrics.items()}
+    request = SaveRequest(
+        Destination(*locate(path, options)),
+        options,
+        save_counter=head.save_counter,
+        step=head.step,
+        metrics=metrics if len(inputs) == 1 else {},
+        restored_order=max(one.stored.head.order for one in inputs),
+    )
     with workers.at_most(_THREADS):
         SaveQueue().save(Captured(body, payloads, left_out.extend), request)
     if mixer.overflowed:

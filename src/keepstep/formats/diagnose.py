@@ -62,9 +62,20 @@ def absence(store: Store, path: str) -> str:
     )
 
 
+def refuse_unfinished_download(store: Store, path: str) -> None:
+    """Raise if a file is missing because its download did not finish."""
+    if download_beside(store, path):
+        raise damaged(path, absence(store, path))
+
+
 def damaged(path: str, cause: object) -> CorruptError:
     """The error for a file that cannot be used."""
-    return CorruptError(f"{path} is damaged: {str(cause).rstrip('.')}. {REMEDY}")
+    return CorruptError(f"{path} is damaged: {str(cause).rstrip('.')}. {REMEDY}", file=path)
+
+
+def unreadable(path: str, cause: object) -> UnsupportedError:
+    """The error for a file that may be sound, and is beyond keepstep."""
+    return UnsupportedError(f"Cannot read {path}: {str(cause).rstrip('.')}.", file=path)
 
 
 @contextlib.contextmanager
@@ -77,8 +88,8 @@ def reading(path: str) -> Iterator[None]:
     except EOFError:
         raise damaged(path, f"it ends early, {CUT_SHORT}") from None
     except (CorruptError, UnsupportedError) as error:
-        if str(error).startswith(("Cannot read ", path)) or REMEDY in str(error):
+        if error.file is not None:
             raise
         if isinstance(error, CorruptError):
             raise damaged(path, error) from None
-        raise UnsupportedError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
+        raise unreadable(path, error) from None

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, printable
 from keepstep.formats import parts
-from keepstep.formats.diagnose import REMEDY
+from keepstep.formats.diagnose import damaged
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
@@ -303,16 +303,18 @@ class OpenCheckpoint:
             yield
         except reading.DamagedChunkError as error:
             key = self.graph.arrays[error.chunk.array].key
-            raise CorruptError(
-                f"{error.file.path} is damaged: the array {key!r}, at byte "
-                f"{error.chunk.offset:,}, does not match its checksum. {REMEDY}"
-            ) from None
+            cause = (
+                f"the array {key!r}, at byte {error.chunk.offset:,}, does not match its checksum"
+            )
+            raise damaged(error.file.path, cause) from None
 
     def _damage(self, file: int, fault: str) -> CorruptError:
         held = [i for i, some in enumerate(self.chunks) if any(c.file == file for c in some)]
-        what = f" It holds the array {self.graph.arrays[held[0]].key!r}" if held else ""
-        more = f" and {len(held) - 1:,} more." if len(held) > 1 else "." if held else ""
-        return CorruptError(f"{self.sources[file].path} is damaged: {fault}.{what}{more} {REMEDY}")
+        if held:
+            fault += f". It holds the array {self.graph.arrays[held[0]].key!r}"
+        if len(held) > 1:
+            fault += f" and {len(held) - 1:,} more"
+        return damaged(self.sources[file].path, fault)
 
 
 def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> memoryview | Callable[..., None]:

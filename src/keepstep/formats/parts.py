@@ -5,8 +5,10 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
+from keepstep.errors import UnsupportedError, listed
 from keepstep.manifest import boxes, dtypes
-from keepstep.manifest.payload import Payload
+from keepstep.manifest.payload import Payload, Sharded
+from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, Box
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Part, Produced, put
@@ -43,6 +45,27 @@ def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) ->
                     add_part(Produced(size, partial(payload, box)))
                 at += size
     return pieces
+
+
+def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
+    """Each array's size in bytes. Where its memory is at hand, that is quicker to ask."""
+    return [
+        len(payload) if type(payload) is memoryview else size_of(info)
+        for info, payload in zip(arrays, payloads, strict=True)
+    ]
+
+
+def refuse_partly_held(arrays: list[ArrayInfo], payloads: list[Payload]) -> None:
+    """Raise if a process that saves alone has only some shards of an array."""
+    partly_held = [
+        info.key
+        for info, payload in zip(arrays, payloads, strict=True)
+        if type(payload) is Sharded and not payload.covers(boxes.whole(info.shape))
+    ]
+    if partly_held:
+        raise UnsupportedError(
+            f"This process holds only shards of {listed(partly_held)}. Save on all ranks together."
+        )
 
 
 class InOrder:

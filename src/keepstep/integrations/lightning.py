@@ -3,14 +3,12 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from keepstep.adapters.torch import private
-from keepstep.checkpoint import functional
-from keepstep.errors import UnsupportedError
-from keepstep.formats.native import commit, reader
-from keepstep.options import CheckpointOptions, alone
-from keepstep.storage.locate import Location, locate
+import keepstep
+from keepstep import CheckpointOptions, UnsupportedError
+from keepstep.expert import Location, alone, locate, set_state_dict_metadata, state_dict_metadata
 
 try:
     from lightning.pytorch.plugins.io import CheckpointIO
@@ -39,17 +37,20 @@ class KeepstepIO(CheckpointIO):  # type: ignore[misc]
         super().__init__()
         self._options = alone(options)  # Lightning gathers the state, and saves on one rank.
 
+    def __repr__(self) -> str:
+        return f"KeepstepIO({self._options!r})"
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None
     ) -> None:
         """Save, and return once the checkpoint is durable."""
         if storage_options is not None:
             raise TypeError("KeepstepIO takes no storage_options. Give it CheckpointOptions.")
-        versions = dict(private.metadata(checkpoint.get("state_dict")))
+        versions = dict(state_dict_metadata(checkpoint.get("state_dict")))
         store, target = locate(path, self._options)
         if store.is_alias(target):  # A `last.ckpt` link must not be written through.
             store.delete(target)
-        functional.save(target, checkpoint | {_VERSIONS: versions}, options=self._options)
+        keepstep.save(target, checkpoint | {_VERSIONS: versions}, options=self._options)
 
     def load_checkpoint(
         self,
@@ -59,19 +60,19 @@ class KeepstepIO(CheckpointIO):  # type: ignore[misc]
     ) -> dict[str, Any]:
         """Read a checkpoint on to the host, or on to the device that `map_location` names."""
         device = "cpu" if map_location is None or callable(map_location) else map_location
-        loaded: dict[str, Any] = functional.load(
+        loaded: dict[str, Any] = keepstep.load(
             path, framework=None, device=device, options=self._options
         )
         if versions := loaded.pop(_VERSIONS, None):
             loaded["state_dict"] = OrderedDict(loaded["state_dict"])
-            private.set_metadata(loaded["state_dict"], versions)
+            set_state_dict_metadata(loaded["state_dict"], versions)
         return loaded
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint in the order that is safe against a crash."""
         store, target = locate(path, self._options)
-        folder = reader.inspect(store, target)
-        if store.is_alias(target) or os.path.isfile(target):
+        if os.path.isfile(target):  # One of Lightning's own, which may be cut short.
             store.delete(target)
-        elif folder.state in (reader.State.COMMITTED, reader.State.DAMAGED):
-            commit.delete(store, folder)
+            return
+        with suppress(keepstep.NotFoundError):
+            keepstep.delete(target, options=self._options)

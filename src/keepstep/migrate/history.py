@@ -6,10 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from keepstep.errors import MismatchError, listed
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.manifest import paths
-from keepstep.manifest.schema import Node
+from keepstep import MismatchError
+from keepstep.expert import Node, OpenCheckpoint, listed, paths
 from keepstep.migrate.layers import SavedArray, arrays_in, holders, is_optimizer, named
 
 _STEPS = ("iter", "iterations", "global_step")

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keepstep.manifest import paths
-from keepstep.manifest.saved import SavedGraph
-from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Shape
+from keepstep.expert import ArrayRef, Entry, Node, NodeRef, SavedGraph, Shape, paths, unwrap_module
 
 DENSE, CONVOLUTION, EMBEDDING = "dense", "convolution", "embedding"
 NORM, BATCH_NORM, UNKNOWN = "normalisation", "batch normalisation", "unknown"
@@ -97,9 +95,7 @@ def modules(model: Any, steps: tuple[Level, ...] = ()) -> Iterator[tuple[tuple[L
     """Each module with the way to it, past wrappers such as `torch.compile`'s."""
     from torch import nn
 
-    from keepstep.adapters.torch.wrappers import unwrap
-
-    model = unwrap(model).module
+    model = unwrap_module(model).module
     yield steps, model
     ordered = isinstance(model, nn.Sequential | nn.ModuleList)
     for position, (name, child) in enumerate(model.named_children()):

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import MismatchError
-from keepstep.manifest.dtypes import Array
-from keepstep.manifest.schema import Shape
+from keepstep import MismatchError
+from keepstep.expert import Array, Shape
 from keepstep.migrate.layers import BATCH_NORM, CONVOLUTION, DENSE, NORM, UNKNOWN, Layer, modules
 
 Convert = Callable[[Array], Array]

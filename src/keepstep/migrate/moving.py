@@ -5,20 +5,23 @@ from contextlib import closing
 from functools import partial as bind
 from typing import Any
 
-from keepstep.checkpoint import restoring
-from keepstep.convert import items
-from keepstep.errors import MismatchError
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.manifest import paths
-from keepstep.manifest.dtypes import Array
-from keepstep.match.rules import Rules
+from keepstep import CheckpointOptions, MismatchError
+from keepstep.expert import (
+    Array,
+    Location,
+    OpenCheckpoint,
+    Rules,
+    fetch_for,
+    items,
+    open_stored,
+    paths,
+    restore_once,
+)
 from keepstep.migrate import history, layouts, optimizers, pairing
 from keepstep.migrate import layers as found
 from keepstep.migrate.layers import BATCH_NORM, NORM, Layer, SavedArray
 from keepstep.migrate.layouts import Convert
 from keepstep.migrate.report import Pair, Report
-from keepstep.options import CheckpointOptions
-from keepstep.storage.locate import Location
 
 
 def to_torch(
@@ -63,7 +66,7 @@ def to_torch(
     live, flatten = found.live_layers(model), flatten or {}
     if strangers := flatten.keys() - {layer.name for layer in live if layer.kind == found.DENSE}:
         raise MismatchError(f"flatten= names {min(strangers)!r}, which is no Linear of the model.")
-    with closing(restoring.open_stored(path, options)) as stored:
+    with closing(open_stored(path, options)) as stored:
         move, flat = _Move(stored), _flat_arrays(stored)
         saved = _saved_layers(stored, flat, (select or "").strip("/"))
         matches = pairing.pair(
@@ -172,7 +175,7 @@ class _Move:
         self.report.unused += sorted(unused.values())
         rename = {path: source[0] for path, source in self._sources.items()}
         rules = Rules(rename=rename, transform=self._transform, cast=cast)
-        restoring.restore_once(self._tensors, restoring.fetch_for(stored, rules, options), rules)
+        restore_once(self._tensors, fetch_for(stored, rules, options), rules)
 
     def _want(
         self, label: str, tensor: Any, source: SavedArray, convert: Convert, scale: float = 1

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep import optim
-from keepstep.errors import MismatchError, UnsupportedError
+from keepstep import MismatchError, UnsupportedError, optim
 from keepstep.migrate.history import History
 from keepstep.migrate.layers import SavedArray
 from keepstep.migrate.report import Report

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from os.path import commonprefix
 from typing import NamedTuple
 
-from keepstep.errors import MismatchError, listed
+from keepstep import MismatchError
+from keepstep.expert import listed
 from keepstep.migrate.layers import UNKNOWN, Layer
 from keepstep.migrate.layouts import fits
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keepstep.errors import printable
+from keepstep.expert import printable
 
 
 class Pair(NamedTuple):

@@ -24,6 +24,7 @@ from keepstep.match.rules import Rules
 from keepstep.match.schedulers import SchedulerState
 from keepstep.match.state import MatchState, Pass
 from keepstep.match.unrestored import unrestored_paths
+from keepstep.pending.graft import PendingGraft
 from keepstep.pending.provisional import Provisional
 from keepstep.storage.store import DeletedFileError
 
@@ -44,6 +45,7 @@ class Restoration:
     Attributes:
         open: Whether it still holds its files, for values that may yet be claimed.
         quiet: Whether the user expects values to stay pending.
+        grafts: Those of the saves under way that are reading pending values.
         on_close: Called once, when it stops being open.
     """
 
@@ -53,6 +55,7 @@ class Restoration:
         self.open, self.quiet, self.warned = True, False, False
         self.on_close: Callable[[Restoration], None] = lambda _: None
         self.lock = threading.RLock()
+        self.grafts: weakref.WeakSet[PendingGraft] = weakref.WeakSet()
         self.provisional = Provisional(graph, fetch)
         self._anchors: dict[int, _Anchor] = {}
         self._needed: set[int] = set()

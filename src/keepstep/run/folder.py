@@ -1,138 +1,207 @@
-"""The checkpoints that one manager owns: listing, sweeping, flagging and pruning them."""
+"""The one owner of a manager's run folder: listing, sweeping, flagging and pruning it."""
 
 import errno
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from keepstep.checkpoint import catalog
+import msgspec
+
+from keepstep import job
+from keepstep.catalog import scanning
+from keepstep.catalog.listing import Listing, number_of
 from keepstep.errors import listed, warn
-from keepstep.formats import guests
-from keepstep.formats.guests import Guest
-from keepstep.formats.native import commit
-from keepstep.formats.native.reader import Folder, State
+from keepstep.formats import table
+from keepstep.formats.entries import NATIVE, EntryState, RunEntry
+from keepstep.formats.format import Format
+from keepstep.formats.leases import litter_warning
+from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, Keep, Saved
-from keepstep.storage.store import Store
+from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.saving.request import Destination
+from keepstep.storage.locate import Location, locate
 
 
 class RunFolder:
-    """The folders called `<name>-<number>` in a directory. Nothing else there is touched."""
+    """The entries called `<name>-<number>` in a directory. Nothing else there is touched."""
 
-    def __init__(self, store: Store, path: str, name: str) -> None:
+    def __init__(
+        self,
+        directory: Location,
+        name: str,
+        max_to_keep: int | None,
+        keep: Sequence[Keep],
+        options: CheckpointOptions | None,
+    ) -> None:
         if not isinstance(name, str) or not name or re.search(r"[/\\\0]", name):
             raise ValueError(f"checkpoint_name must be a plain file name, not {name!r}.")
-        self.store, self.path, self._name = store, path, name
-        self._pattern = re.compile(re.escape(name) + "-(-?[0-9]+)")
+        self.store, self.path = locate(directory, options)
+        self.max_to_keep, self.keep, self.options = max_to_keep, keep, options
+        self._name, self._pattern = name, re.compile(re.escape(name) + "-(-?[0-9]+)")
         self._damaged: dict[tuple[str, str], str] = {}
-        self._told_of: set[str] = set()
+        self._warned: set[str] = set()
+        self._from_first_rank = Listing(self.path)
+        if options and options.io_device:
+            self.scan_on_first_rank()
 
-    def path_of(self, step: int) -> str:
-        """Where a step is saved."""
-        return self.store.join(self.path, f"{self._name}-{step}")
+    def listing(self) -> Listing:
+        """What is there now. A rank that must not touch storage has it as it was last told."""
+        if job.relays(job.world_of(self.options).rank, self.options):
+            listing = self._from_first_rank
+        else:
+            listing = self._scan()
+        return listing.with_damage(self._damaged)
 
-    def folders(self) -> list[Folder]:
-        """Every entry with one of our names."""
-        return catalog.folders(self.store, self.path, self._pattern.fullmatch)
+    def scan_on_first_rank(self) -> Listing:
+        """What rank 0 finds there now, without the damage that was noted. All ranks have to ask."""
+        with job.meet(self.options) as rendezvous:
+            return self.share(rendezvous, self._scan)
 
-    def ordered(self) -> list[Folder]:
-        """The checkpoints, damaged ones included, oldest first."""
-        return catalog.in_order(self.store, self.folders())
+    def share(self, rendezvous: Rendezvous, get: Callable[[], Listing]) -> Listing:
+        """Give all ranks a listing of rank 0's, each with the paths as it spells them."""
+        entries = rendezvous.decide("listing a run", lambda: get().checkpoints)
+        if rendezvous.rank:
+            entries = [
+                replace(entry, path=self.store.join(self.path, entry.name))
+                for entry in msgspec.convert(entries, list[RunEntry])
+            ]
+        self._from_first_rank = Listing(self.path, entries)
+        return self._from_first_rank
 
-    def sound(self, ordered: list[Folder]) -> list[Folder]:
-        """Those that are not known to be damaged."""
-        return [f for f in ordered if f.state is State.COMMITTED and not self.fault_of(f)]
-
-    def fault_of(self, folder: Folder) -> str:
-        """What is known to be wrong with a checkpoint, if anything."""
-        return self._damaged.get((folder.path, folder.save_id), folder.fault)
-
-    def note_damage(self, folder: Folder, fault: str | None) -> None:
+    def note_damage(self, entry: RunEntry, fault: str | None) -> None:
         """Remember damage that only reading the data shows, or with `None` that there is none."""
         if fault is None:
-            self._damaged.pop((folder.path, folder.save_id), None)
+            self._damaged.pop((entry.path, entry.save_id), None)
         else:
-            self._damaged[folder.path, folder.save_id] = fault
+            self._damaged[entry.path, entry.save_id] = fault
 
-    def next_number(self) -> int:
-        """One more than the highest number that is taken."""
-        free = (State.UNFINISHED, State.ABSENT)
-        return max((self._number(f) for f in self.folders() if f.state not in free), default=0) + 1
+    def destination(self, step: int | None) -> "RunDestination":
+        """Where a step is saved. With `None`, all ranks agree on the next number that is free."""
+        scanned: list[Listing] = []
 
-    def warn_of_strangers(self) -> None:
-        """Before a fresh start, point out what may be another tool's checkpoints of this run."""
-        if catalog.is_checkpoint(self.store, self.path):
+        def next_number() -> int:
+            scanned.append(self.scan_for_save())
+            free = (EntryState.UNFINISHED, EntryState.ABSENT)
+            taken = [self._number(e) for e in scanned[0].entries if e.state not in free]
+            return max(taken, default=0) + 1
+
+        number = job.decide(self.options, "numbering a save", next_number) if step is None else step
+        path = self.store.join(self.path, f"{self._name}-{number}")
+        return RunDestination(self, path, number, scanned[0] if scanned else None)
+
+    def warn_before_fresh_start(self) -> None:
+        """Point out what may be another tool's checkpoints of this run."""
+        if scanning.inspect(self.store, self.path).is_checkpoint:
             raise ValueError(
                 f"{self.path} is a checkpoint, not a run folder. Give the manager the folder "
                 "above it, or restore it with Checkpoint.restore."
             )
-        alike = catalog.folders(self.store, self.path, self._pattern.match)
-        others = [f for f in alike if f.state is State.FOREIGN or isinstance(f, Guest)]
-        if strangers := [self.store.split(f.path)[1] for f in others]:
-            warn(f"Starting afresh, though {self.path} has {listed(strangers)}: not keepstep's.")
+        others = [
+            entry.name
+            for entry in scanning.scan(self.store, self.path, self._pattern.match).entries
+            if entry.state is EntryState.UNRELATED
+            or (entry.is_checkpoint and entry.format != NATIVE)
+        ]
+        if others:
+            warn(f"Starting afresh, though {self.path} has {listed(others)}: not keepstep's.")
 
-    def saved(self, folders: list[Folder]) -> list[Saved]:
+    def saved(self, entries: list[RunEntry]) -> list[Saved]:
         """Checkpoints as policies see them."""
         return [
-            Saved(self._number(f), f.head.time, {k: float(v) for k, v in f.head.metrics.items()})
-            for f in folders
-            if f.head is not None
+            Saved(self._number(e), e.head.time, {k: float(v) for k, v in e.head.metrics.items()})
+            for e in entries
+            if e.head is not None
         ]
 
-    def check_free(self, path: str, format: str) -> None:
-        """Refuse to save where that would reach into another run, or replace another tool's."""
-        if self.store.is_alias(path):
-            cause = "Not saving through a link, which may lead into another run. Remove it"
-            raise FileExistsError(errno.EEXIST, cause, path)
-        if format != "keepstep" and any(f.path == path for f in self._strangers()):
-            cause = "Not saving over a checkpoint that TensorFlow wrote. Save a later step"
-            raise FileExistsError(errno.EEXIST, cause, path)
+    def scan_for_save(self) -> Listing:
+        """The one scan of a save, which no entry can fail."""
+        listing = scanning.scan_for_save(self.store, self.path, self._pattern.fullmatch)
+        return listing.with_damage(self._damaged)
 
-    def _strangers(self) -> list[Folder]:
-        return [f for f in self.folders() if guests.is_strangers(f) and f.head is not None]
-
-    def sweep(self) -> list[Folder]:
-        """Remove what dead writers left, and flag damage. Returns the sound native ones."""
-        found = self.folders()
-        for folder in found:
-            if isinstance(folder, Guest) or self.store.is_alias(folder.path):
+    def sweep(self, listing: Listing) -> None:
+        """Remove what dead writers left, flag damage, and say what cannot be looked at."""
+        for entry in listing.entries:
+            if entry.state is EntryState.UNREADABLE:
+                self._warn_once(
+                    f"{entry.path} cannot be read, so it is not pruned, and this run cannot be "
+                    f"resumed while it is there. Repair it or move it away. {entry.fault}"
+                )
+            if not entry.ours or entry.alias:
                 continue
-            with commit.litter_warning(folder.path):
-                if folder.littered or folder.state is State.UNFINISHED:
-                    commit.tidy(self.store, folder.path)
-                if (fault := self.fault_of(folder)) and not folder.flagged:
-                    commit.flag(self.store, folder, fault)
-                    if (folder.path, folder.save_id) not in self._damaged:
-                        warn(f"Flagged {folder.path}. {fault}")
-        return [f for f in self.sound(catalog.in_order(self.store, found)) if type(f) is Folder]
+            format = table.writable(entry.format)
+            with litter_warning(entry.path):
+                format.sweep(self.store, entry)
+                if entry.state is EntryState.DAMAGED and not entry.flagged:
+                    told = (entry.path, entry.save_id) in self._damaged  # By a restore.
+                    if format.flag(self.store, entry, entry.fault) and not told:
+                        warn(f"Flagged {entry.path}. {entry.fault}")
 
-    def prune(self, max_to_keep: int | None, keep: Sequence[Keep], just_saved: str) -> None:
-        """Delete the oldest checkpoints that no policy spares, and never another tool's."""
-        if max_to_keep is None:
-            return
-        with commit.litter_warning(self.path):
-            sound = [f for f in self.sound(self.ordered()) if not guests.is_strangers(f)]
-            saved = self.saved(sound)
-            spared = {index for policy in keep for index in policy.spare(saved)}
-            for index, folder in enumerate(sound[:-max_to_keep]):
-                if index in spared or folder.path == just_saved or self.store.is_alias(folder.path):
-                    continue
-                self._check_metric_names(keep, saved)
-                with commit.litter_warning(folder.path):
-                    if isinstance(folder, Guest):
-                        guests.delete(self.store, folder)
-                    else:
-                        commit.delete(self.store, folder)
+    def prune(self, listing: Listing) -> list[str]:
+        """Delete the checkpoints that are no longer to be kept, and return their paths."""
+        if self.max_to_keep is None:
+            return []
+        saved, deleted = self.saved(listing.own), []
+        for entry in listing.prunable(self.max_to_keep, self.keep, saved):
+            self._check_metric_names(saved)
+            with litter_warning(entry.path):
+                if table.writable(entry.format).delete(self.store, entry):
+                    deleted.append(entry.path)
+        return deleted
 
-    def _check_metric_names(self, keep: Sequence[Keep], saved: list[Saved]) -> None:
+    def _scan(self) -> Listing:
+        return scanning.scan(self.store, self.path, self._pattern.fullmatch)
+
+    def _check_metric_names(self, saved: list[Saved]) -> None:
         known = sorted({name for one in saved for name in one.metrics})
-        for policy in keep:
-            if isinstance(policy, Best) and policy.metric not in (*known, *self._told_of):
-                self._told_of.add(policy.metric)
-                warn(
+        for policy in self.keep:
+            if isinstance(policy, Best) and policy.metric not in known:
+                self._warn_once(
                     f"Pruning {self.path} with none kept as best: no save has the metric "
-                    f"{policy.metric!r}. The saved metrics are: {listed(known) or 'none'}."
+                    f"{policy.metric!r}. The saved metrics are: {listed(known) or 'none'}.",
+                    cause=policy.metric,
                 )
 
-    def _number(self, folder: Folder) -> int:
-        name = self.store.split(folder.path)[1]
-        found = self._pattern.fullmatch(name)
-        return int(found[1]) if found else guests.number_of(name) or 0
+    def _warn_once(self, message: str, cause: str | None = None) -> None:
+        if (cause or message) not in self._warned:
+            self._warned.add(cause or message)
+            warn(message)
+
+    def _number(self, entry: RunEntry) -> int:
+        found = self._pattern.fullmatch(entry.name)
+        return int(found[1]) if found else number_of(entry.name) or 0
+
+
+class RunDestination(Destination):
+    """One step's place in a run folder. The folder is scanned once, swept, and then pruned.
+
+    Attributes:
+        step: The number in its name.
+    """
+
+    def __init__(self, run: RunFolder, path: str, step: int, listing: Listing | None) -> None:
+        super().__init__(run.store, path)
+        self.step, self._run, self._listing = step, run, listing
+
+    def check(self, format: Format) -> None:
+        if self.store.is_alias(self.path):
+            cause = "Not saving through a link, which may lead into another run. Remove it"
+            raise FileExistsError(errno.EEXIST, cause, self.path)
+        there = None if format.native else format.inspect(self.store, self.path)
+        if there is not None and there.head is not None and not there.ours:
+            cause = f"Not saving over a checkpoint that {format.title} wrote. Save a later step"
+            raise FileExistsError(errno.EEXIST, cause, self.path)
+        super().check(format)
+
+    def prepare(self) -> Listing:
+        self._listing = self._listing or self._run.scan_for_save()
+        self._run.sweep(self._listing)  # Before writing, since litter may be what fills the disk.
+        return self._listing
+
+    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> list[str]:
+        listing, deleted = Listing(self._run.path), []
+        if self._listing is not None:  # Only rank 0 has scanned.
+            listing = self._listing.with_saved(saved)
+            deleted = self._run.prune(listing)
+        if self._run.options and self._run.options.io_device:
+            self._run.share(rendezvous, lambda: listing.without(deleted))
+        return deleted

@@ -2,30 +2,44 @@
 
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, SupportsIndex
 
-from keepstep.checkpoint import background, catalog
+from keepstep import job, log
+from keepstep.catalog import scanning
+from keepstep.catalog.listing import Listing
+from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, save_counted, saves_of
-from keepstep.checkpoint.saving import Request
+from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import CorruptError, warn
-from keepstep.formats.native.incremental import Baseline
-from keepstep.formats.native.reader import Folder, State
+from keepstep.errors import CorruptError, printable, warn
+from keepstep.formats import table
+from keepstep.formats.entries import NATIVE
+from keepstep.formats.plan import VerifiedLinks
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, EverySteps, Keep, Moment, When
-from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.ranks.rendezvous import Answer
 from keepstep.run.folder import RunFolder
 from keepstep.run.preemption import Preemption
-from keepstep.run.team import Team
-from keepstep.storage.locate import Location, locate
+from keepstep.saving.queue import SaveQueue
+from keepstep.saving.report import SaveReport
+from keepstep.saving.request import SaveRequest
+from keepstep.storage import background
+from keepstep.storage.locate import Location
 
 
 class CheckpointManager:
     """Keeps the checkpoints of one run in a folder, as `ckpt-<step>`.
+
+    ```python
+    with keepstep.CheckpointManager(ckpt, "runs/a", max_to_keep=3) as manager:
+        manager.restore_or_initialize()
+        while ckpt.step < 1000:
+            train_one_step()
+            ckpt.step += 1
+            manager.save(ckpt.step)
+    ```
 
     Use it in a `with` block, or call `close`. That is optional if saves are blocking and no
     signals are caught. In a distributed job, every rank makes one and calls the same methods.
@@ -42,6 +56,8 @@ class CheckpointManager:
         checkpoint_name: What the folders' names begin with.
         init_fn: Called by `restore_or_initialize` when there is nothing to restore.
         options: Rarely needed settings, for saves and restores alike.
+        on_save: Is given the `SaveReport` of each save that has become durable. For a background
+            save it runs on that save's thread. If it raises, that becomes a warning.
 
     Attributes:
         checkpoint: As given.
@@ -62,6 +78,7 @@ class CheckpointManager:
         checkpoint_name: str = "ckpt",
         init_fn: Callable[[], object] | None = None,
         options: CheckpointOptions | None = None,
+        on_save: Callable[[SaveReport], object] | None = None,
     ) -> None:
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(
@@ -75,25 +92,39 @@ class CheckpointManager:
         self._keep = tuple(keep) if isinstance(keep, Iterable) else (keep,)
         if not all(isinstance(policy, Keep) for policy in self._keep):
             raise TypeError(f"keep= takes EverySteps, EveryMinutes and Best, not {keep!r}.")
-        self._format = options.format if options else "keepstep"
-        if self._format not in ("keepstep", "tensorflow"):
+        if on_save is not None and not callable(on_save):
+            raise TypeError(f"on_save= takes a function of a SaveReport, not {on_save!r}.")
+        format = table.writable(options.format if options else NATIVE)
+        if not format.keeps_runs:
             raise ValueError(
-                f"A manager cannot keep a run in the {self._format} format, which holds less than "
+                f"A manager cannot keep a run in the {format.name} format, which holds less than "
                 "a run's state. Pass those options to Checkpoint.write."
             )
-        if incremental and self._format != "keepstep":
+        if incremental and not format.incremental:
             raise ValueError("incremental=True needs keepstep's own format.")
         self.checkpoint, self.restore_status = checkpoint, RestoreStatus(checkpoint, None)
-        self._run = RunFolder(*locate(directory, options), checkpoint_name)
-        self._max_to_keep, self._when, self._blocking = max_to_keep, when, blocking
-        self._init_fn, self._options = init_fn, options
-        self._baseline = Baseline(self._run.store) if incremental else None
+        self._run = RunFolder(directory, checkpoint_name, max_to_keep, self._keep, options)
+        self._when, self._blocking = when, blocking
+        self._init_fn, self._on_save, self._options = init_fn, on_save, options
+        self._links = VerifiedLinks() if incremental else None
         self._calls, self._since = 0, time.monotonic()
         self._cost: float | None = None
         self._last_metrics: dict[int, dict[str, float]] = {}
-        self._team = Team(self._run, options)
+        self._last_report: SaveReport | None = None
         self._preemption = Preemption(signals)
         self._signal: int | None = None  # One that any rank has had, once all know of it.
+
+    def __repr__(self) -> str:
+        parts = [f"max_to_keep={self._run.max_to_keep}"]
+        if self._when is not None:
+            parts.append(f"when={self._when!r}")
+        if self._keep:
+            parts.append(f"keep={list(self._keep)!r}")
+        if not self._blocking:
+            parts.append("blocking=False")
+        if self._last_report is not None:
+            parts.append(f"last saved step {self._last_report.step}")
+        return printable(f"<CheckpointManager of {self.directory}: {', '.join(parts)}>")
 
     @property
     def directory(self) -> str:
@@ -103,21 +134,35 @@ class CheckpointManager:
     @property
     def checkpoints(self) -> list[str]:
         """The committed checkpoints, oldest first, without those known to be damaged."""
-        return [folder.path for folder in self._sound(strict=False)]
+        return [entry.path for entry in self._listing().sound]
 
     @property
     def latest_checkpoint(self) -> str | None:
         """The one that was saved last, whatever its step. `None` only if the run is new."""
-        sound = self._sound(strict=True)
-        return sound[-1].path if sound else None
+        latest = self._listing().latest()
+        return None if latest is None else latest.path
 
     @property
     def best_checkpoint(self) -> str | None:
         """The best one by the first `Best` in `keep`, or `None` if there is no such one."""
         policy = next((policy for policy in self._keep if isinstance(policy, Best)), None)
-        sound = self._sound(strict=False)
+        sound = self._listing().sound
         ranked = policy.spare(self._run.saved(sound)) if policy else []
         return sound[ranked[0]].path if ranked else None
+
+    @OverridableProperty
+    def last_save(self) -> SaveReport | None:
+        """What this manager's last finished save cost, or `None` before there has been one."""
+        return self._last_report
+
+    @OverridableProperty
+    def preempted(self) -> bool:
+        """Whether one of `signals` has come, so that `save` saves and then exits.
+
+        In a distributed job it is the same on all ranks: they hear of any one's signal in
+        `should_save` or `save`. Reading it never waits for them.
+        """
+        return self._signal is not None or (self._alone and self._preemption.received is not None)
 
     def should_save(self, step: SupportsIndex | None = None) -> bool:
         """Whether `save(step)` would save now."""
@@ -150,29 +195,34 @@ class CheckpointManager:
         """
         due = self._poll(force or self._due(step))
         self._calls += 1
-        saves, began = saves_of(self.checkpoint), time.monotonic()
-        if due or (not saves.busy and self._team.alone):  # Ranks must all raise at one step.
+        called_at, began = time.perf_counter(), time.monotonic()
+        if due or (not self._queue.busy and self._alone):  # Ranks must all raise at one step.
             self._collect()
         if not due:
             return None
-        number = (
-            self._team.decide("numbering a save", self._run.next_number)
-            if step is None
-            else _whole("step", step)
-        )
+        destination = self._run.destination(None if step is None else _whole("step", step))
         # A run often ends by saving its last step once more, which must not unseat the best.
-        numbers = self._last_metrics.get(number, {}) | _numbers(metrics or {})
-        request = self._request(number, numbers, metadata)
-        request.session = session
+        numbers = self._last_metrics.get(destination.step, {}) | _numbers(metrics or {})
+        request = SaveRequest(
+            destination,
+            self._options,
+            metadata,
+            step=destination.step,
+            metrics=numbers,
+            links=self._links,
+            session=session,
+            listeners=(self._on_report,),
+            called_at=called_at,
+        )
         save_counted(self.checkpoint, request, blocking=self._blocking)
-        self._last_metrics = {number: numbers}
+        self._last_metrics = {destination.step: numbers}
         self._since = time.monotonic()
         self._cost = self._since - began
         if self._preemption.catches:
             self._poll(False)
         if self._signal is not None:
-            saves.wait()
-            self._preemption.received, self._signal = self._signal, None
+            self._queue.wait()
+            self._preemption.received = self._signal
             self._preemption.exit()
         return request.path
 
@@ -199,17 +249,16 @@ class CheckpointManager:
         rules = Rules(partial, rename, transform, cast)
         background.wait_for(self.directory)
         while True:
-            ordered = self._team.ordered_for_all()
+            listing = self._run.scan_on_first_rank()
             try:
-                path = self._restore_newest(ordered, rules, options or self._options)
+                path = self._restore_newest(listing, rules, options or self._options)
                 break
             except FileNotFoundError:
-                if (
-                    ordered == self._team.ordered_for_all()
-                ):  # Otherwise another process has pruned it.
+                # If the listing has changed, another process has pruned it.
+                if listing == self._run.scan_on_first_rank():
                     raise
         if path is None:
-            self._team.decide("starting a run", self._run.warn_of_strangers)
+            job.decide(self._options, "starting a run", self._run.warn_before_fresh_start)
             self.restore_status = RestoreStatus(self.checkpoint, None)
             if self._init_fn is not None:
                 self._init_fn()
@@ -218,14 +267,15 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Wait until a background save is durable and pruned after, and raise its error."""
-        self.checkpoint.wait()
+        wait_for_all([self._queue, saves_of(self.checkpoint).direct])
 
     def close(self) -> None:
         """Wait, free the staging buffer, and put back the earlier signal handlers."""
         try:
             self.wait()
         finally:
-            saves_of(self.checkpoint).free()
+            self._queue.free()
+            saves_of(self.checkpoint).direct.free()
             self._preemption.close()
 
     def __enter__(self) -> Self:
@@ -234,84 +284,83 @@ class CheckpointManager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _queue(self) -> SaveQueue:
+        return saves_of(self.checkpoint).of_run(self.directory)
+
+    @property
+    def _alone(self) -> bool:
+        return job.world_of(self._options).size == 1
+
     def _due(self, step: SupportsIndex | None) -> bool:
         if self._when is None:
             return True
         count = self._calls + 1 if step is None else _whole("step", step)
-        busy = saves_of(self.checkpoint).busy
-        return self._when.due(Moment(count, time.monotonic() - self._since, self._cost, busy))
+        idle = time.monotonic() - self._since
+        return self._when.due(Moment(count, idle, self._cost, self._queue.busy))
 
     def _poll(self, due: bool) -> bool:
         """Whether to save now. Ranks are asked only if clocks or signals could set them apart."""
-        if self._preemption.catches or not isinstance(self._when, EverySteps | None):
-            due, self._signal = self._team.poll(due, self._preemption.received)
-        return due or self._signal is not None
+        if not self._preemption.catches and isinstance(self._when, EverySteps | None):
+            self._signal = None
+            return due
 
-    def _sound(self, *, strict: bool) -> list[Folder]:
-        ordered = self._team.ordered()
-        sound = self._run.sound(catalog.sound(ordered))
-        if strict and ordered and not sound:
-            raise catalog.all_damaged(self.directory, list(map(self._run.fault_of, ordered)))
-        return sound
+        def decide(signals: list[int | None]) -> Answer:
+            return Answer((due, next(filter(None, signals), None)))
+
+        with job.meet(self._options) as rendezvous:
+            answer, _ = rendezvous.round(
+                "deciding whether to save", self._preemption.received, decide
+            )
+        due_on_first_rank, self._signal = answer
+        return bool(due_on_first_rank) or self._signal is not None
+
+    def _listing(self) -> Listing:
+        listing = self._run.listing()
+        scanning.warn_of_damage(listing.checkpoints)
+        return listing
 
     def _collect(self) -> None:
         """Raise the last background save's error, unless that would cost a final save."""
         try:
-            self.wait()
+            self._queue.wait()
         except Exception as error:
             if self._signal is None:
                 raise
             warn(f"The last background save failed ({error}). Saving once more before exiting.")
 
-    def _request(
-        self, step: int, metrics: dict[str, float], metadata: Mapping[Any, Any] | None
-    ) -> Request:
-        store, path = self._run.store, self._run.path_of(step)
-        request = Request(store, path, self._options, metadata, 0, step, metrics, self._baseline)
-        request.check = partial(self._run.check_free, path, self._format)
-        request.around = partial(self._housekeeping, path)
-        return request
-
-    @contextmanager
-    def _housekeeping(self, path: str, rendezvous: Rendezvous) -> Iterator[None]:
-        if rendezvous.rank == 0:
-            sound = self._run.sweep()  # First, since litter may be what fills the disk.
-            if self._baseline is not None:
-                own = [folder.path for folder in sound if not self._run.store.is_alias(folder.path)]
-                self._baseline.path = own[-1] if own else None
-        yield
-        if rendezvous.rank == 0:
-            self._run.prune(self._max_to_keep, self._keep, path)
-        if self._options and self._options.io_device:
-            self._team.ordered_for_all(rendezvous)
+    def _on_report(self, report: SaveReport) -> None:
+        self._last_report = report
+        try:
+            if self._on_save is not None:
+                self._on_save(report)
+        except Exception as error:  # A run is worth more than a report of it.
+            warn(f"on_save raised {error!r} for {report.path}. The checkpoint itself is saved.")
 
     def _restore_newest(
-        self, ordered: list[Folder], rules: Rules, options: CheckpointOptions | None
+        self, listing: Listing, rules: Rules, options: CheckpointOptions | None
     ) -> str | None:
-        faults: list[str] = []
-        for folder in reversed(ordered):
-            fault = folder.fault
-            if folder.state is State.COMMITTED:
-                try:
-                    self.restore_status = restore_into(
-                        self.checkpoint, folder.path, rules, options, verify_pending=True
-                    )
-                except CorruptError as error:
-                    fault = str(error)
-                else:
-                    self._run.note_damage(folder, None)
-                    self._last_metrics = {
-                        s.step: dict(s.metrics) for s in self._run.saved([folder])
-                    }
-                    for passed in faults:
-                        warn(f"Resuming from {folder.path}, since a newer one is damaged. {passed}")
-                    catalog.sound(ordered[: ordered.index(folder)])
-                    return folder.path
-            self._run.note_damage(folder, fault)
-            faults.append(fault)
-        if faults:
-            raise catalog.all_damaged(self.directory, faults)
-        return None
+        """Restore the latest checkpoint, and after each that proves damaged the one before."""
+        while (latest := listing.latest()) is not None:
+            try:
+                self.restore_status = restore_into(
+                    self.checkpoint, latest.path, rules, options, verify_pending=True
+                )
+                break
+            except CorruptError as error:
+                self._run.note_damage(latest, str(error))
+                listing = listing.with_damage({(latest.path, latest.save_id): str(error)})
+        if latest is None:
+            return None
+        self._run.note_damage(latest, None)
+        self._last_metrics = {s.step: dict(s.metrics) for s in self._run.saved([latest])}
+        position = listing.checkpoints.index(latest)
+        for newer in reversed(listing.checkpoints[position + 1 :]):
+            self._run.note_damage(newer, newer.fault)
+            log.info(f"Fell back to {latest.path}, since {newer.path} is damaged")
+            warn(f"Resuming from {latest.path}, since a newer one is damaged. {newer.fault}")
+        scanning.warn_of_damage(listing.checkpoints[:position])
+        return latest.path
 
 
 def _whole(name: str, value: Any) -> int:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from keepstep.errors import KeepstepError, UnsupportedError
+from keepstep.errors import KeepstepError, UnsupportedError, listed, printable
 from keepstep.options import CheckpointOptions
 from keepstep.snapshots import backends
 from keepstep.storage.locate import Location, locate
@@ -159,6 +159,10 @@ class Snapshotter:
         self._publishers: dict[str, _Publisher] = {}
         for name in objects_to_save:
             self._publisher(name)
+
+    def __repr__(self) -> str:
+        names, minutes = listed(list(self._objects)), self._seconds / 60
+        return f"<Snapshotter of {names} in {printable(self._directory)}, every {minutes:g} min>"
 
     @property
     def directory(self) -> str:

@@ -42,6 +42,10 @@ class ResumableLoader(Generic[Batch]):
         """The number of batches in a whole epoch."""
         return len(cast("list[Batch]", self.iterable))
 
+    def __repr__(self) -> str:
+        wrapped = type(self.iterable).__name__
+        return f"<ResumableLoader of a {wrapped}: epoch {self.epoch}, batch {self.index}>"
+
     def __bool__(self) -> bool:
         return True
 

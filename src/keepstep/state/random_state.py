@@ -14,6 +14,9 @@ class RandomState:
     objects, such as a `torch.Generator`, are tracked under names of their own.
     """
 
+    def __repr__(self) -> str:
+        return f"<RandomState of {', '.join(seeding.global_generators())}>"
+
     def state_dict(self) -> dict[str, Any]:
         """The state of each generator. One that does not exist yet is left out."""
         states = {name: g.get_state() for name, g in seeding.global_generators().items()}

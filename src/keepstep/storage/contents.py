@@ -1,9 +1,9 @@
-"""The chunks of a file that is yet to be written: staging them, and hashing them."""
+"""The chunks of a file that is yet to be written, and their checksums."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import MAX_CHUNK_BYTES
@@ -80,21 +80,3 @@ class Contents:
 
         workers.run(work, list(self.runs()), workers.cores())
         return sums
-
-
-def stage(files: Sequence[Contents], staging: Scratch) -> None:
-    """Copy all chunks into the staging buffer, so that their sources are free to change."""
-    starts = list(accumulate((buffers.round_up(file.size) for file in files), initial=0))
-    memory = staging.take(starts[-1])
-    tasks: list[tuple[list[Part], list[memoryview]]] = []
-    for file, start in zip(files, starts, strict=False):
-        image = file.image = memory[start : start + file.size]
-        places = [image[a:b] for a, b in pairwise(file.offsets)]
-        tasks += [(file.parts[r.start : r.stop], places[r.start : r.stop]) for r in file.runs()]
-        file.parts = list(places)
-
-    def work(task: tuple[list[Part], list[memoryview]], _: Scratch) -> None:
-        for part, place in zip(*task, strict=True):
-            put(part, place)
-
-    workers.run(work, tasks, workers.cores())

@@ -38,6 +38,9 @@ class LocalStore:
     def is_alias(self, path: str) -> bool:
         return os.path.islink(path)
 
+    def survey(self, folder: str) -> "LocalStore":
+        return self
+
     def make_folder(self, folder: str) -> None:
         parent = os.path.dirname(folder)
         if not os.path.isdir(folder):

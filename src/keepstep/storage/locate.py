@@ -3,10 +3,10 @@
 import os
 import re
 from pathlib import Path
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from keepstep.errors import UnsupportedError
-from keepstep.options import CheckpointOptions
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
@@ -16,7 +16,17 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _BUCKETS = ("s3", "s3a", "gs", "az", "abfs", "abfss", "memory")
 
 
-def locate(location: Location, options: CheckpointOptions | None = None) -> tuple[Store, str]:
+class StoreOptions(Protocol):
+    """The fields of `CheckpointOptions` that concern stores."""
+
+    @property
+    def direct_io(self) -> bool: ...
+
+    @property
+    def storage(self) -> object: ...
+
+
+def locate(location: Location, options: StoreOptions | None = None) -> tuple[Store, str]:
     """Find the store for a location, and an absolute path that a later `chdir` cannot move."""
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(f"A path must be a str or a PathLike, not {type(location).__name__}.")
@@ -32,7 +42,7 @@ def locate(location: Location, options: CheckpointOptions | None = None) -> tupl
     return store, str(Path(os.path.expanduser(text)).absolute())
 
 
-def _in_bucket(url: str, options: CheckpointOptions | None) -> tuple[Store, str]:
+def _in_bucket(url: str, options: StoreOptions | None) -> tuple[Store, str]:
     # What follows the bucket is a key as it stands, with no query and nothing percent-encoded.
     scheme, _, rest = url.partition("://")
     bucket, *names = rest.split("/")

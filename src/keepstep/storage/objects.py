@@ -14,6 +14,8 @@ from obstore.store import MemoryStore, from_url
 
 from keepstep.errors import printable
 from keepstep.storage.object_files import ObjectReadFile, Upload, request
+from keepstep.storage.object_survey import RememberedFile, Survey
+from keepstep.storage.store import ReadFile, Store
 
 
 @functools.cache
@@ -31,7 +33,7 @@ class _Lease:
 class ObjectStore:
     """See `Store`. Paths are URLs below `root`, which is a scheme and a bucket."""
 
-    def __init__(self, root: str, settings: Any) -> None:
+    def __init__(self, root: str, settings: object) -> None:
         self._root, self._settings = root, settings
 
     @functools.cached_property
@@ -81,6 +83,9 @@ class ObjectStore:
     def is_alias(self, path: str) -> bool:
         return False
 
+    def survey(self, folder: str) -> Store:
+        return _SurveyedStore(self, folder)
+
     def make_folder(self, folder: str) -> None:
         """It is there once it holds a file."""
 
@@ -90,7 +95,7 @@ class ObjectStore:
     def remove_folder(self, folder: str) -> None:
         """It goes with its last file."""
 
-    def open(self, path: str) -> ObjectReadFile:
+    def open(self, path: str) -> ReadFile:
         if not self._key(path):
             raise IsADirectoryError(errno.EISDIR, "Not a regular file", path)
         return ObjectReadFile(self._client, self._key(path), path)
@@ -141,3 +146,35 @@ class ObjectStore:
         except FileNotFoundError:
             return False
         return True
+
+
+class _SurveyedStore(ObjectStore):
+    """Answers for the entries of one folder from a listing, and for all else by request."""
+
+    def __init__(self, store: ObjectStore, folder: str) -> None:
+        super().__init__(store._root, store._client)
+        self._folder, self._entries = folder, store.names(folder)
+        self._survey = Survey(self._client, folder, self._key(folder))
+
+    def names(self, folder: str) -> list[str]:
+        if folder == self._folder:
+            return list(self._entries)
+        if (names := self._survey.names(self._key(folder))) is not None:
+            return names
+        if self._survey.find(self._key(folder)) is not None:
+            raise NotADirectoryError(errno.ENOTDIR, "Not a folder", folder)
+        return super().names(folder)
+
+    def exists(self, path: str) -> bool:
+        key = self._key(path)
+        if self._survey.covers(key):
+            return self._survey.find(key) is not None or self._survey.names(key) is not None
+        return super().exists(path)
+
+    def open(self, path: str) -> ReadFile:
+        key = self._key(path)
+        if (version := self._survey.find(key)) is not None:
+            return RememberedFile(path, version, functools.partial(super().open, path))
+        if self._survey.covers(key):
+            raise FileNotFoundError(errno.ENOENT, "No such object", path)
+        return super().open(path)

@@ -84,6 +84,9 @@ class RelayStore:
     def is_alias(self, path: str) -> bool:
         return bool(self._call(["is_alias", path]))
 
+    def survey(self, folder: str) -> "RelayStore":
+        return self
+
     def sync_folder(self, folder: str) -> None:
         self._call(["sync_folder", folder])
 

@@ -75,6 +75,12 @@ class Store(Protocol):
     def is_alias(self, path: str) -> bool:
         """Whether the path only points at something that lives elsewhere."""
 
+    def survey(self, folder: str) -> "Store":
+        """A store through which to look at all entries of a folder once, as cheaply as can be.
+
+        It may answer from what the folder held when it was made, so write nothing through it.
+        """
+
     def make_folder(self, folder: str) -> None:
         """See to it that the folder and those above it exist, durably."""
 

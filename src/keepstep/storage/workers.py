@@ -1,11 +1,12 @@
 """Runs a list of tasks on a few threads, each with a scratch buffer of its own."""
 
+import _thread
 import contextlib
+import itertools
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from keepstep.storage.buffers import Scratch
 
@@ -38,50 +39,71 @@ def at_most(threads: int) -> Iterator[None]:
         _limit.reset(token)
 
 
-def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) -> None:
-    """Do all tasks, or stop at the first error. No thread is still working when this ends.
+class Workers(Generic[T]):
+    """Tasks that some threads work through. The first error stops them.
 
-    These are plain threads because a save must be able to finish while the interpreter
-    shuts down, when an executor takes no more work. The caller is one of the workers.
+    The threads are those of `_thread`. An executor takes no work while the interpreter shuts down,
+    when a save must still finish. And Ctrl-C within `threading.Thread.start` can leave a lock held.
     """
-    queue = iter(tasks)
-    errors: list[BaseException] = []
 
-    def drain() -> None:
+    def __init__(self, work: Callable[[T, Scratch], None], tasks: Sequence[T]) -> None:
+        self._work, self._tasks = work, tasks
+        self._positions = itertools.count()
+        self._errors: list[BaseException] = []
+        self._stopped = False
+        # Each helper holds its own while it works. One that starts late finds nothing to do.
+        self._locks: list[_thread.LockType] = []
+
+    def start(self, threads: int) -> None:
+        """Start helpers, so that there are this many threads once the caller joins in `wait`."""
+        for _ in range(min(threads, len(self._tasks), _limit.get()) - 1):
+            self._locks.append(lock := _thread.allocate_lock())
+            try:
+                _thread.start_new_thread(self._help, (lock,))
+            except RuntimeError:
+                return  # No more threads can be had, so those that there are do the work.
+
+    def wait(self) -> None:
+        """Help until all tasks are done, and raise the first error."""
+        self._drain()
+        self.cancel()
+        if self._errors:
+            raise next((e for e in self._errors if not isinstance(e, Exception)), self._errors[0])
+
+    def cancel(self) -> None:
+        """Begin no further task, and wait for those in hand. A Ctrl-C is raised after that."""
+        self._stopped = True
+        interrupt: BaseException | None = None
+        while self._locks:
+            try:
+                with self._locks[-1]:
+                    self._locks.pop()
+            except BaseException as error:
+                interrupt = error
+        if interrupt is not None:
+            raise interrupt
+
+    def _help(self, lock: _thread.LockType) -> None:
+        with lock:
+            self._drain()
+
+    def _drain(self) -> None:
         scratch = Scratch()
         try:
-            for task in queue:
-                if errors:
+            while not (self._stopped or self._errors):
+                if (position := next(self._positions)) >= len(self._tasks):
                     return
-                work(task, scratch)
+                self._work(self._tasks[position], scratch)
         except BaseException as error:
-            errors.append(error)
+            self._errors.append(error)
 
-    # Helpers count themselves in, since Ctrl-C can leave it open whether one was started.
-    helping: set[int] = set()
-    changed = threading.Condition()
 
-    def help_out() -> None:
-        with changed:
-            helping.add(threading.get_ident())
-        drain()
-        with changed:
-            helping.remove(threading.get_ident())
-            changed.notify()
-
+def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) -> None:
+    """Do all tasks, or stop at the first error. No thread is still working when this ends."""
+    workers = Workers(work, tasks)
     try:
-        for _ in range(min(threads, len(tasks), _limit.get()) - 1):
-            threading.Thread(target=help_out, name="keepstep-io").start()
-    except RuntimeError:
-        pass  # No more threads can be had, so those that there are do the work.
-    except BaseException as error:
-        errors.append(error)
-    drain()
-    while helping:
-        try:
-            with changed:
-                changed.wait_for(lambda: not helping)
-        except BaseException as error:  # Ctrl-C: they stop after the task in hand.
-            errors.append(error)
-    if errors:
-        raise next((e for e in errors if not isinstance(e, Exception)), errors[0])
+        workers.start(threads)
+        workers.wait()
+    except BaseException:
+        workers.cancel()
+        raise

@@ -4,12 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from keepstep.checkpoint.functional import list_objects
-from keepstep.errors import UnsupportedError
-from keepstep.graph import registry
-from keepstep.graph.adapter import StateAdapter
-from keepstep.graph.digest import digest
-from keepstep.state.loader import ResumableLoader
+from keepstep import ResumableLoader, StateAdapter, UnsupportedError, list_objects
+from keepstep.expert import digest, registry
 
 UNREPEATABLE = (
     "No checkpoint was involved. Seed every generator in build, have build make everything "

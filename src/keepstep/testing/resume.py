@@ -6,12 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from keepstep.adapters import seeding
-from keepstep.checkpoint.checkpoint import Checkpoint
-from keepstep.errors import UnsupportedError, listed
-from keepstep.graph.digest import digest
-from keepstep.options import alone
-from keepstep.state.random_state import RandomState
+from keepstep import Checkpoint, RandomState, UnsupportedError
+from keepstep.expert import alone, digest, listed, seeding
 from keepstep.testing import causes
 
 Built = TypeVar("Built")

@@ -26,5 +26,5 @@ class _Describer(Capture):
 
 
 def describe(tree: Any, body: Body, array: _Place | None = None) -> Entry:
-    """See `Describe`."""
+    """Add a tree's containers to `body`, and hand each array in it to `array`."""
     return _Describer(body, array).walk(tree)

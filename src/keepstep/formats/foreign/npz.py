@@ -15,6 +15,8 @@ from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import dotted, zips
 from keepstep.formats.foreign.opened import Extent, ForeignCheckpoint, ForeignIndex, Origin
+from keepstep.formats.foreign.reading import detected
+from keepstep.formats.format import Detected, Format, Probe
 from keepstep.manifest import dtypes
 from keepstep.manifest.schema import ArrayInfo, Entry
 from keepstep.storage.store import read_range
@@ -22,8 +24,28 @@ from keepstep.storage.store import read_range
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
 
-def read(found: ForeignIndex) -> ForeignCheckpoint:
+class NpzFormat(Format):
+    """Arrays under flat names, as `numpy.savez` writes them."""
+
+    name, title, suffixes = "npz", ".npz", (".npz",)
+
+    def detect_file(self, probe: Probe) -> Detected | None:
+        members = zips.member_names(probe)
+        if members is None or not all(member.endswith(".npy") for member in members):
+            return None
+        return detected(self.name, probe.store, probe.file.path, [probe.file.path], read)
+
+
+FORMAT = NpzFormat()
+
+
+def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     """List the arrays of the one file in `found`."""
+    with diagnose.reading(path):
+        return _read(found)
+
+
+def _read(found: ForeignIndex) -> ForeignCheckpoint:
     file = found.sources[0].file
     assert file is not None
     archive = zips.open_archive(file)

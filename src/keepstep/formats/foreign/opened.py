@@ -10,28 +10,25 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from keepstep.errors import CorruptError
 from keepstep.formats.diagnose import damaged
-from keepstep.formats.native.names import UNKNOWN_ID
+from keepstep.formats.entries import blank_head
 from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest import boxes, codec, dtypes, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import (
-    FORMAT_VERSION,
     ArrayInfo,
     ArrayRef,
     Body,
     Box,
     Chunk,
     ChunkTable,
-    Entry,
-    Head,
 )
 from keepstep.storage import workers
 from keepstep.storage.buffers import Scratch
@@ -57,20 +54,6 @@ class Extent(NamedTuple):
 
 # Where an array is: as it stands in files, or from a function that decodes and checks it whole.
 Origin = list[Extent] | Callable[[], dtypes.Array]
-
-
-class Describe(Protocol):
-    """Turns Python values into entries of a graph. The floor above provides it."""
-
-    def __call__(
-        self, tree: Any, body: Body, array: Callable[[Any, ArrayInfo], ArrayRef] | None = None
-    ) -> Entry:
-        """Add a tree's containers to `body`, and hand each array in it to `array`."""
-
-
-def blank_head(step: int | None = None, time: float = 0.0) -> Head:
-    """The head of a checkpoint whose format has none."""
-    return Head(FORMAT_VERSION, UNKNOWN_ID, 0, time, step, 0, {}, 0)
 
 
 class ForeignIndex:

@@ -1,7 +1,7 @@
-"""safetensors: one file, or the shards that a Hugging Face index names. It has no checksums."""
+"""safetensors: a header and then the arrays. It has no checksums."""
 
-from collections.abc import Mapping
-from itertools import accumulate
+from collections.abc import Container
+from itertools import accumulate, pairwise
 
 import msgspec
 
@@ -9,15 +9,21 @@ from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose, parts
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import dotted
-from keepstep.formats.foreign.opened import Describe, Extent, ForeignCheckpoint, ForeignIndex
-from keepstep.formats.foreign.streams import TempFiles
+from keepstep.formats.foreign.describing import describe
+from keepstep.formats.foreign.exporting import ExportFormat
+from keepstep.formats.foreign.opened import Extent, ForeignCheckpoint, ForeignIndex
+from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.state_dicts import StateDicts
+from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.format import Detected, Probe
+from keepstep.formats.plan import WriteJob
+from keepstep.formats.safetensors_header import TensorEntry, encode_header
 from keepstep.manifest import dtypes, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
-from keepstep.manifest.schema import ArrayInfo, Entry, Shape
+from keepstep.manifest.schema import ArrayInfo, Body, Entry
 from keepstep.storage import writing
 from keepstep.storage.contents import Contents
-from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import ReadFile, read_range
 
 NOTES = "__metadata__"
@@ -31,18 +37,12 @@ CODES = dtypes.safetensors_codes() | {
 _NAMES = {code: name for name, code in CODES.items()}
 
 
-class _Tensor(msgspec.Struct, gc=False):
-    dtype: str
-    shape: Shape
-    data_offsets: tuple[int, int]
-
-
-def looks_like(start: bytes) -> bool:
+def _looks_like(start: bytes) -> bool:
     """Whether a file begins with a header's size, and then a header."""
     return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER
 
 
-def read(path: str, found: ForeignIndex, describe: Describe) -> ForeignCheckpoint:
+def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     """List the arrays of the files in `found`."""
     entries: dict[str, Entry] = {}
     notes: dict[str, str] = {}
@@ -67,9 +67,9 @@ def read(path: str, found: ForeignIndex, describe: Describe) -> ForeignCheckpoin
     return ForeignCheckpoint(path, "safetensors", found, checksummed=False)
 
 
-def _header(file: ReadFile, notes: dict[str, str]) -> tuple[int, dict[str, _Tensor]]:
+def _header(file: ReadFile, notes: dict[str, str]) -> tuple[int, dict[str, TensorEntry]]:
     first = diagnose.start_of(file)
-    if not looks_like(first):
+    if not _looks_like(first):
         raise MalformedError(diagnose.stand_in(first) or "it does not begin as safetensors does")
     size = int.from_bytes(first[:8], "little")
     if 8 + size > file.size:
@@ -78,13 +78,13 @@ def _header(file: ReadFile, notes: dict[str, str]) -> tuple[int, dict[str, _Tens
         raw = msgspec.json.decode(read_range(file, 8, size), type=dict[str, msgspec.Raw])
         if NOTES in raw:
             notes.update(msgspec.json.decode(raw.pop(NOTES), type=dict[str, str] | None) or {})
-        decode = msgspec.json.Decoder(_Tensor).decode
+        decode = msgspec.json.Decoder(TensorEntry).decode
         return 8 + size, {key: decode(text) for key, text in raw.items()}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise MalformedError(f"its header is not laid out as safetensors' is ({error})") from None
 
 
-def _info(key: str, tensor: _Tensor) -> ArrayInfo:
+def _info(key: str, tensor: TensorEntry) -> ArrayInfo:
     if tensor.dtype == "F4" and tensor.shape and tensor.shape[-1] % 2 == 0:
         pairs = (*tensor.shape[:-1], tensor.shape[-1] // 2)
         return ArrayInfo(key, "float4_e2m1fn_x2", pairs, "numpy")
@@ -93,28 +93,50 @@ def _info(key: str, tensor: _Tensor) -> ArrayInfo:
     return ArrayInfo(key, _NAMES[tensor.dtype], tensor.shape, "numpy")
 
 
-def write(
-    temp_files: TempFiles,
-    path: str,
-    tensors: Mapping[str, tuple[ArrayInfo, Payload]],
-    notes: Mapping[str, str],
-    progress: ProgressListener,
-) -> None:
-    """Write arrays whose dtypes are all in `CODES`."""
-    # There can be no padding, so wide elements go first to keep all of them aligned.
-    keys = sorted(tensors, key=lambda key: -dtypes.get(tensors[key][0].dtype).size)
-    infos, payloads = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
-    ends = list(accumulate(map(size_of, infos), initial=0))
-    header: dict[str, object] = {NOTES: {"format": "pt", **notes}}  # transformers looks for it.
-    for key, info, start, end in zip(keys, infos, ends, ends[1:], strict=False):
-        header[key] = _Tensor(CODES[info.dtype], info.shape, (start, end))
-    text = msgspec.json.encode(header)
-    text = text.ljust(-(-len(text) // 8) * 8)
-    if len(text) > _MAX_HEADER:
-        raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")
-    contents = Contents(parts.cut(list(range(len(keys))), infos, payloads).parts)
-    job = writing.FileJob(
-        temp_files.name_for(path), len(text).to_bytes(8, "little") + text, contents
-    )
-    writing.write_files(temp_files.store, [job], progress)
-    temp_files.publish(path)
+class SafetensorsFormat(ExportFormat[StateDicts]):
+    """Arrays under flat names, as in a state dict."""
+
+    name = title = "safetensors"
+    suffixes = (".safetensors",)
+    default_name = "model.safetensors"
+
+    def detect_file(self, probe: Probe) -> Detected | None:
+        if not _looks_like(probe.start):
+            return None
+        return detected(self.name, probe.store, probe.file.path, [probe.file.path], read)
+
+    def known_dtypes(self) -> Container[str]:
+        return CODES
+
+    def arrange(self, body: Body) -> tuple[StateDicts, list[str]]:
+        flat = StateDicts(body)
+        flat.flatten(reserved=NOTES)
+        return flat, flat.left_out
+
+    def write(
+        self,
+        files: TempFiles,
+        job: WriteJob,
+        body: Body,
+        arranged: StateDicts,
+        payloads: list[Payload],
+    ) -> None:
+        tensors = {name: (body.arrays[i], payloads[i]) for name, i in arranged.named.items()}
+        tensors |= arranged.numbers
+        # There can be no padding, so wide elements go first to keep all of them aligned.
+        keys = sorted(tensors, key=lambda key: -dtypes.get(tensors[key][0].dtype).size)
+        infos, sources = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
+        spans = pairwise(accumulate(map(size_of, infos), initial=0))
+        # transformers looks for the note "format".
+        entries: dict[str, object] = {NOTES: {"format": "pt", **arranged.notes}}
+        for key, info, span in zip(keys, infos, spans, strict=True):
+            entries[key] = TensorEntry(CODES[info.dtype], info.shape, span)
+        header = encode_header(entries, 8)
+        if len(header) > _MAX_HEADER:
+            raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")
+        contents = Contents(parts.cut(list(range(len(keys))), infos, sources).parts)
+        output = writing.FileJob(files.name_for(job.path), header, contents)
+        writing.write_files(job.store, [output], job.progress)
+
+
+FORMAT = SafetensorsFormat()

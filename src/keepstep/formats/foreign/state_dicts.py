@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from keepstep.errors import UnsupportedError
-from keepstep.formats.foreign import safetensors
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.payload import Payload
@@ -18,7 +17,7 @@ from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry, Node, Nod
 
 
 class StateDicts:
-    """Either view of one graph.
+    """Turns a graph into flat names with `flatten`, or into plain containers with `tree`.
 
     Attributes:
         left_out: The paths of the values that the view had no place for.
@@ -37,7 +36,8 @@ class StateDicts:
     def tree(self) -> Any:
         """The root as plain containers, with an `ArrayRef` for each array."""
         tree = self._value(self.body.root, "", set())
-        self.left_out += ["metadata"] * any(self._graph.leaves(self.body.metadata, ""))
+        if any(self._graph.leaves(self.body.metadata, "")):
+            self.left_out.append("metadata")
         return tree
 
     def _children(self, node: Node) -> Iterator[tuple[Any, str, Entry]]:
@@ -45,13 +45,17 @@ class StateDicts:
         keys = range(len(node.values)) if node.keys is None else map(_plain, node.keys)
         return zip(keys, paths.segments_of(node), node.values, strict=True)
 
-    def flatten(self) -> None:
-        """Name each array as a state dict would. One that is tied gets its first name."""
+    def flatten(self, reserved: str = "") -> None:
+        """Name each array as a state dict would. One that is tied gets its first name.
+
+        Args:
+            reserved: A name that the format keeps for itself.
+        """
         seen: set[Entry] = set()
         stack: list[tuple[str, str, Entry]] = [("", "", self.body.root)]
         while stack:
             name, path, entry = stack.pop()
-            taken = name in self.named or name in self.numbers or name == safetensors.NOTES
+            taken = name in self.named or name in self.numbers or (reserved and name == reserved)
             if entry is None or entry in seen:
                 continue
             if isinstance(entry, NodeRef | ArrayRef):
@@ -63,7 +67,7 @@ class StateDicts:
                 ][::-1]
             elif taken:
                 raise UnsupportedError(
-                    f"{path!r} cannot be called {name!r} in safetensors. Rename it."
+                    f"{path!r} cannot be called {name!r} in this format. Rename it."
                 )
             elif type(entry) is ArrayRef:
                 self.named[name] = entry.index

@@ -1,22 +1,15 @@
 """Files of a store as streams, for formats that are read or written from front to back."""
 
-import contextlib
 import io
-import re
-import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from keepstep.formats.native import commit, names
 from keepstep.storage import buffers
 from keepstep.storage.progress import ProgressListener
-from keepstep.storage.store import ReadFile, Store, WriteFile
+from keepstep.storage.store import ReadFile, WriteFile
 from keepstep.storage.writing import BLOCK
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
-
-_DRAFT = re.compile(r"\.keepstep-([0-9a-f]{24})(-[0-9]+\.tmp|\.lock)")
 
 
 class _Input(io.RawIOBase):
@@ -88,69 +81,3 @@ class Output:
         if self._file is not None and (count or not self._size):
             self._file.write(self._size - count, self._block[:count])
             self._progress.advance(count)
-
-
-class TempFiles:
-    """Files of one folder that are written under hidden names, and then moved into place.
-
-    Their writer holds a marker, by which a later one tells the drafts of the dead from others.
-    """
-
-    def __init__(self, store: Store, folder: str) -> None:
-        self.store, self._folder, self.save_id = store, folder, names.new_id()
-        self._paths: dict[str, str] = {}
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """A block in which to write. What has not been published at its end is removed."""
-        store = self.store
-        store.make_folder(self._folder)
-        marker = store.mark(self._hidden(self.save_id, ".lock"))
-        try:
-            with commit.litter_warning(self._folder):
-                self._sweep()
-            yield
-        finally:
-            with commit.litter_warning(self._folder), contextlib.ExitStack() as stack:
-                stack.callback(marker.release)
-                for path in (*self._paths.values(), self._hidden(self.save_id, ".lock")):
-                    store.delete(path)
-
-    def name_for(self, path: str) -> str:
-        """Where to write what is to be at a path."""
-        return self._paths.setdefault(path, self._hidden(self.save_id, f"-{len(self._paths)}.tmp"))
-
-    @contextlib.contextmanager
-    def output(
-        self, path: str, size: int, progress: ProgressListener | None = None
-    ) -> Iterator[Output]:
-        """Write the draft for a path, and make it durable."""
-        with contextlib.closing(self.store.create(self.name_for(path), size)) as file:
-            output = Output(file, progress)
-            yield output
-            assert output.tell() == size
-            output.finish()
-
-    def publish(self, *paths: str) -> None:
-        """Move drafts into place, durably."""
-        for path in paths:
-            self.store.replace(self._paths[path], path)
-        self.store.sync_folder(self._folder)
-
-    def _hidden(self, save_id: str, ending: str) -> str:
-        return self.store.join(self._folder, f".keepstep-{save_id}{ending}")
-
-    def _sweep(self) -> None:
-        found = [m for name in self.store.names(self._folder) if (m := _DRAFT.fullmatch(name))]
-        for save_id in {match[1] for match in found} - {self.save_id}:
-            with contextlib.ExitStack() as stack:
-                with contextlib.suppress(FileNotFoundError):
-                    marker = self.store.seize(self._hidden(save_id, ".lock"))
-                    if marker is None:
-                        continue
-                    stack.callback(marker.release)
-                    age = time.time() - names.started_at(save_id)
-                    if not marker.locked and age < commit.LEASE_SECONDS:
-                        continue
-                for ending in sorted(match[2] for match in found if match[1] == save_id):
-                    self.store.delete(self._hidden(save_id, ending))

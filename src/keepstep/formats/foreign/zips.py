@@ -10,6 +10,7 @@ from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams
 from keepstep.formats.foreign.opened import WINDOW
+from keepstep.formats.format import Probe
 from keepstep.storage.store import ReadFile, read_range
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -43,6 +44,13 @@ def open_archive(file: ReadFile) -> zipfile.ZipFile:
         if not inside or member.file_size > member.compress_size * ratio:
             raise MalformedError(f"{member.filename!r} is larger than the file can hold")
     return archive
+
+
+def member_names(probe: Probe) -> list[str] | None:
+    """The names in a file, or `None` if it does not begin as a zip archive."""
+    if not probe.start.startswith((b"PK\3\4", b"PK\5\6")):
+        return None
+    return open_archive(probe.file).namelist()
 
 
 def data_offset(file: ReadFile, member: zipfile.ZipInfo) -> int:

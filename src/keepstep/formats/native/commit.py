@@ -6,24 +6,18 @@ means damage. Each sync below is there so that a power cut cannot make one look 
 
 import contextlib
 import errno
-import time
-from collections.abc import Iterator
 
-from keepstep.errors import CorruptError, UnsupportedError, listed, warn
-from keepstep.formats.native import names, reader
-from keepstep.formats.native.reader import Folder, State
+from keepstep.errors import CorruptError, UnsupportedError, listed
+from keepstep.formats import leases
+from keepstep.formats.entries import EntryState, RunEntry
+from keepstep.formats.leases import litter_warning
+from keepstep.formats.native import folders, names, reader
 from keepstep.storage.store import ATTEMPTS, Marker, Store, write_whole
 
-# Without locks, a marker counts as held for this long after its save began. Its writer gives
-# up a little sooner, which allows for clocks that disagree.
-LEASE_SECONDS = 6 * 3600
-_LEASE_MARGIN = 600
 
-
-def check_target(store: Store, path: str) -> Folder:
+def check_target(store: Store, path: str) -> None:
     """Refuse a place that holds anything but a checkpoint, or the remains of one."""
-    folder = reader.inspect(store, path)
-    if folder.state is State.FOREIGN:
+    if folders.inspect(store, path).state is EntryState.UNRELATED:
         try:
             what = f"a folder with other things in it ({listed(names.foreign(store.names(path)))})"
         except NotADirectoryError:
@@ -31,7 +25,6 @@ def check_target(store: Store, path: str) -> Folder:
         raise FileExistsError(
             errno.EEXIST, f"Not saving here, since it is {what}. Choose a new path", path
         )
-    return folder
 
 
 class Commit:
@@ -39,7 +32,7 @@ class Commit:
 
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
-        self.save_id = names.new_id()
+        self.save_id = leases.new_id()
         self._marker, self._durable = self._begin(), False
 
     def file(self, name: str) -> str:
@@ -48,11 +41,11 @@ class Commit:
 
     def publish(self, manifest: bytes, files: list[str]) -> None:
         """Make the save the folder's checkpoint. `files` must have durable contents."""
-        store, draft = self.store, self.file(names.draft(self.save_id))
-        write_whole(store, draft, manifest)
+        store, temp = self.store, self.file(names.temp_manifest(self.save_id))
+        write_whole(store, temp, manifest)
         store.sync_folder(self.path)  # No manifest may outlive a crash that its files do not.
         self._check_still_ours(files)
-        store.replace(draft, self.file(names.MANIFEST))
+        store.replace(temp, self.file(names.MANIFEST))
         store.sync_folder(self.path)
         self._durable = True
 
@@ -87,8 +80,7 @@ class Commit:
         return marker
 
     def _check_still_ours(self, files: list[str]) -> None:
-        age = time.time() - names.started_at(self.save_id)
-        expired = not self._marker.locked and age > LEASE_SECONDS - _LEASE_MARGIN
+        expired = leases.has_expired(self._marker, self.save_id)
         try:
             present = set(self.store.names(self.path))
         except FileNotFoundError:
@@ -99,15 +91,6 @@ class Commit:
                 "The save outlasted its lease, or another process removed its files. Save again",
                 self.path,
             )
-
-
-@contextlib.contextmanager
-def litter_warning(path: str) -> Iterator[None]:
-    """Turn a failure to remove files into a warning, since no state is lost by it."""
-    try:
-        yield
-    except OSError as error:
-        warn(f"Could not remove old files in {path}: {error}. A later save will try again.")
 
 
 def tidy(
@@ -127,14 +110,15 @@ def tidy(
         busy = set()
         for save_id in saves.keys() - marked.keys():
             try:
-                marker = store.seize(store.join(path, names.marker(save_id)))
+                marker = leases.seize_abandoned(
+                    store, store.join(path, names.marker(save_id)), save_id
+                )
             except FileNotFoundError:
                 continue
-            if marker is not None:
-                stack.callback(marker.release)
-            if marker is None or not (marker.locked or _lease_over(save_id)):
+            if marker is None:
                 busy.add(save_id)
             else:
+                stack.callback(marker.release)
                 marked[save_id] = marker
         # Only now the manifest: a save that has no writer can no longer be published.
         try:
@@ -159,19 +143,17 @@ def tidy(
             marked[save_id].release()  # NFS keeps a trace of a deleted file while it is open.
 
 
-def _lease_over(save_id: str) -> bool:
-    return time.time() - names.started_at(save_id) > LEASE_SECONDS
-
-
-def delete(store: Store, folder: Folder) -> None:
-    """Remove a checkpoint, unless another process is at work on its folder."""
+def delete(store: Store, folder: RunEntry) -> bool:
+    """Remove a checkpoint. Returns `False` if another process is at work on its folder."""
     path, save_id = folder.path, folder.save_id
     if folder.littered:
         tidy(store, path)
     try:
         marker = store.mark(store.join(path, names.marker(save_id)))
-    except (FileExistsError, FileNotFoundError):
-        return
+    except FileExistsError:
+        return False
+    except FileNotFoundError:
+        return True
     try:
         store.sync_folder(path)  # Or a crash could leave data with no manifest and no marker.
         alone = names.by_save(store.names(path)).keys() == {save_id}
@@ -180,9 +162,10 @@ def delete(store: Store, folder: Folder) -> None:
         tidy(store, path, {save_id: marker})
     finally:
         marker.release()
+    return alone
 
 
-def flag(store: Store, folder: Folder, fault: str) -> None:
+def flag(store: Store, folder: RunEntry, fault: str) -> None:
     """Note in a damaged checkpoint's folder that it is damaged, and why."""
     with contextlib.suppress(FileExistsError, FileNotFoundError):
         text = f"{fault}\nDelete this file once the checkpoint is repaired.\n"

@@ -1,14 +1,17 @@
 """Incremental saves: keep what does not change in files of its own, and link those files."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from keepstep.errors import CorruptError, KeepstepError, warn
 from keepstep.formats.native import layout, reader
-from keepstep.formats.native.layout import FilePlan, Region
+from keepstep.formats.native.data_files import FileChunks
+from keepstep.formats.native.layout import Region
 from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.formats.plan import VerifiedLinks
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -43,20 +46,22 @@ class Unchanged:
             return False
 
 
-@dataclass
 class Baseline:
-    """The checkpoint that the next save builds on, and what is known of its files."""
+    """The checkpoint that one incremental save builds on, if there is one."""
 
-    store: Store
-    path: str | None = None
-    _verified: dict[str, set[str]] = field(default_factory=dict)
-    _links: set[str] = field(default_factory=set)
+    def __init__(self, store: Store, path: str | None, verified: VerifiedLinks) -> None:
+        self.store, self.path, self._verified = store, path, verified
+        self._links: set[str] = set()
 
     def regroup(
-        self, arrays: list[ArrayInfo], sizes: list[int], plans: list[FilePlan], places: list[Region]
-    ) -> tuple[list[FilePlan], dict[int, Unchanged]]:
-        """Plan the files again, and say by position which of them can be links."""
-        pieces = _hashed_pieces(plans)
+        self,
+        arrays: list[ArrayInfo],
+        sizes: list[int],
+        planned: list[FileChunks],
+        places: Sequence[Region],
+    ) -> tuple[list[FileChunks], dict[int, Unchanged]]:
+        """Share the arrays out over files anew, and say by position which of them can be links."""
+        pieces = _hashed_pieces(planned)
         kept: list[tuple[list[int], OpenFile]] = []
         steady: dict[int, bool] = {}
         if (previous := self._open()) is not None:
@@ -78,11 +83,11 @@ class Baseline:
             position: Unchanged(source, [p.checksum for i in members for p in pieces[i]])
             for position, (members, source) in enumerate(kept)
         }
-        return [_plan(members, pieces) for members in files or [[]]], unchanged
+        return [_file_of(members, pieces) for members in files or [[]]], unchanged
 
     def trust(self, save_id: str) -> None:
         """Note a finished save. Its linked files are the ones that were verified for it."""
-        self._verified = {save_id: self._links}
+        self._verified.by_save = {save_id: self._links}
 
     def _open(self) -> OpenCheckpoint | None:
         try:
@@ -93,7 +98,7 @@ class Baseline:
     def _compare(
         self,
         previous: OpenCheckpoint,
-        places: list[Region],
+        places: Sequence[Region],
         sizes: list[int],
         pieces: dict[int, list[_Piece]],
     ) -> tuple[list[tuple[list[int], OpenFile]], dict[int, bool]]:
@@ -132,7 +137,7 @@ class Baseline:
 
     def _sound(self, previous: OpenCheckpoint, file: int) -> bool:
         source = previous.sources[file]
-        known = self._verified.get(previous.head.save_id, ())
+        known = self._verified.by_save.get(previous.head.save_id, ())
         if source.file is not None and source.header_checksum in known:
             return True
         try:
@@ -148,18 +153,18 @@ def _identity(info: ArrayInfo, box: Box | None, digest: str) -> object:
     return ranks.base_key(info.key), info.dtype, info.shape, box, digest
 
 
-def _hashed_pieces(plans: list[FilePlan]) -> dict[int, list[_Piece]]:
+def _hashed_pieces(files: list[FileChunks]) -> dict[int, list[_Piece]]:
     pieces: dict[int, list[_Piece]] = defaultdict(list)
-    for plan in plans:
-        sums = plan.contents.checksums()
-        for array, *piece in zip(plan.arrays, plan.boxes, sums, plan.contents.parts, strict=True):
+    for file in files:
+        sums = file.contents.checksums()
+        for array, *piece in zip(file.arrays, file.boxes, sums, file.contents.parts, strict=True):
             pieces[array].append(_Piece._make(piece))
     return pieces
 
 
-def _plan(members: list[int], pieces: dict[int, list[_Piece]]) -> FilePlan:
+def _file_of(members: list[int], pieces: dict[int, list[_Piece]]) -> FileChunks:
     chunks = [(index, piece) for index in members for piece in pieces[index]]
-    return FilePlan(
+    return FileChunks(
         members,
         [index for index, _ in chunks],
         [piece.box for _, piece in chunks],

@@ -1,41 +1,19 @@
 """Which array goes into which data file, and the safetensors header that describes it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import msgspec
-
-from keepstep.formats import parts
+from keepstep.formats.safetensors_header import TensorEntry, encode_header
 from keepstep.manifest import boxes, dtypes
-from keepstep.manifest.payload import Payload
-from keepstep.manifest.saved import size_of
-from keepstep.manifest.schema import ArrayInfo, Box, Shape
-from keepstep.storage.buffers import round_up
-from keepstep.storage.contents import Contents
+from keepstep.manifest.schema import ArrayInfo, Box
+from keepstep.storage.buffers import PAGE
 
 FILE_BYTES = 2 << 30
 # safetensors refuses a header over 100 MB. Both figures err on the safe side.
 _HEADER_BYTES = 90_000_000
 _ENTRY_BYTES = 128
 _LONGEST_NAME = 4096
-
-
-class _Tensor(msgspec.Struct, gc=False):
-    dtype: str
-    shape: Shape
-    data_offsets: tuple[int, int]
-
-
-@dataclass
-class FilePlan:
-    """A data file's arrays in order, and for each of its chunks the array and the box."""
-
-    members: list[int]
-    arrays: list[int]
-    boxes: list[Box | None]
-    contents: Contents
 
 
 class Region(NamedTuple):
@@ -49,14 +27,6 @@ class Region(NamedTuple):
         """Where one of its chunks is in the whole array."""
         box = self.box if chunk is None else boxes.shifted(chunk, self.box.start)
         return None if box.shape == self.info.shape else box
-
-
-def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
-    """Each array's size in bytes."""
-    return [
-        len(payload) if type(payload) is memoryview else size_of(info)
-        for info, payload in zip(arrays, payloads, strict=True)
-    ]
 
 
 def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> list[list[int]]:
@@ -84,30 +54,19 @@ def _alignment(dtype: str) -> int:
     return min(size & -size, 16)
 
 
-def plan(arrays: list[ArrayInfo], payloads: list[Payload], sizes: list[int]) -> list[FilePlan]:
-    """The files of an ordinary save. There is always one, so that a lost manifest shows."""
-    plans = []
-    for members in split(range(len(arrays)), arrays, sizes) or [[]]:
-        pieces = parts.cut(members, arrays, payloads)
-        plans.append(FilePlan(members, pieces.arrays, pieces.boxes, Contents(pieces.parts)))
-    return plans
-
-
 def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> bytes:
     """A safetensors header, padded with spaces so that the data starts on a page."""
     infos = [arrays[index] for index in members]
     codes = {dtype: dtypes.get(dtype).code for dtype in {info.dtype for info in infos}}
     spans = pairwise(accumulate(map(sizes.__getitem__, members), initial=0))
     entries = [
-        _Tensor(code, info.shape, span)
+        TensorEntry(code, info.shape, span)
         if (code := codes[info.dtype])
-        else _Tensor("U8", (span[1] - span[0],), span)
+        else TensorEntry("U8", (span[1] - span[0],), span)
         for info, span in zip(infos, spans, strict=True)
     ]
     tensors = dict(zip(_usable([info.key for info in infos]), entries, strict=True))
-    text = msgspec.json.encode(tensors)
-    size = round_up(8 + len(text)) - 8
-    return size.to_bytes(8, "little") + text.ljust(size)
+    return encode_header(tensors, PAGE)
 
 
 def _usable(keys: list[str]) -> Iterable[str]:

@@ -1,35 +1,17 @@
 """The names in a checkpoint's folder. All but the manifest's carry the id of their save."""
 
-import os
 import re
-import time
+
+from keepstep.formats.leases import ID_PATTERN as _ID
 
 MANIFEST = "manifest.json"
 
-_ID = "[0-9a-f]{24}"
 _OWN = re.compile(
     rf"data-({_ID})-[0-9]+\.safetensors|(?:chunks|graph)-({_ID})-[0-9]+\.json"
     rf"|manifest-({_ID})\.tmp|unfinished-({_ID})|damaged-({_ID})\.txt"
 )
 # What file browsers and NFS leave in folders unasked.
 _NOISE = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs[0-9a-f]+")
-
-UNKNOWN_ID = "0" * 24
-
-
-def new_id() -> str:
-    """A save id: the time in milliseconds, then 48 random bits."""
-    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(6).hex()}"
-
-
-def is_id(text: str) -> bool:
-    """Whether the text has the form of a save id."""
-    return re.fullmatch(_ID, text) is not None
-
-
-def started_at(save_id: str) -> float:
-    """When a save began, in seconds since the epoch."""
-    return int(save_id[:12], 16) / 1000
 
 
 def data(save_id: str, index: int, rank: int = 0) -> str:
@@ -47,7 +29,7 @@ def graph(save_id: str, rank: int) -> str:
     return f"graph-{save_id}-{rank}.json"
 
 
-def draft(save_id: str) -> str:
+def temp_manifest(save_id: str) -> str:
     """The manifest before it is published."""
     return f"manifest-{save_id}.tmp"
 

@@ -1,15 +1,12 @@
-"""Opening a checkpoint, and telling what a folder holds."""
+"""Opening a checkpoint: its manifest, and the files that this names."""
 
 from contextlib import closing
-from dataclasses import dataclass
-from enum import Enum
 from functools import partial
 
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.formats import diagnose
-from keepstep.formats.diagnose import REMEDY
+from keepstep.formats import diagnose, leases
 from keepstep.formats.native import names
 from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest import codec, validate
@@ -22,32 +19,6 @@ from keepstep.storage.store import ATTEMPTS, DeletedFileError, ReadFile, Store, 
 _MOST_OPEN = 128
 
 
-class State(Enum):
-    """What a folder holds."""
-
-    ABSENT = "absent"
-    FOREIGN = "foreign"
-    UNFINISHED = "unfinished"
-    COMMITTED = "committed"
-    DAMAGED = "damaged"
-
-
-@dataclass(frozen=True)
-class Folder:
-    """A folder as its names and its manifest's head show it. The data has not been read.
-
-    A damaged one has a `fault`, and has a `head` only if it was flagged for other damage.
-    """
-
-    path: str
-    state: State
-    save_id: str = names.UNKNOWN_ID
-    head: Head | None = None
-    fault: str = ""
-    flagged: bool = False
-    littered: bool = False
-
-
 def read_head(store: Store, folder: str) -> Head:
     """Read just the head of a folder's manifest."""
     path = store.join(folder, names.MANIFEST)
@@ -58,63 +29,11 @@ def read_head(store: Store, folder: str) -> Head:
                 raise CorruptError(cause)
             end = codec.head_end(opening, min(file.size, MAX_MANIFEST_BYTES))
             head = codec.decode_head(read_range(file, 0, end), file.size)
-        if not names.is_id(head.save_id):
+        if not leases.is_id(head.save_id):
             raise CorruptError("its save id is malformed")
     except (CorruptError, UnsupportedError, EOFError, IsADirectoryError) as error:
         raise _about(path, error) from None
     return head
-
-
-def inspect(store: Store, path: str) -> Folder:
-    """Tell what a folder holds. I/O errors are raised, and never taken for absence."""
-    previous = None
-    for _ in range(ATTEMPTS):
-        try:
-            listing = sorted(store.names(path))
-        except FileNotFoundError:
-            return Folder(path, State.ABSENT)
-        except NotADirectoryError:
-            return Folder(path, State.FOREIGN)
-        folder = _judge(store, path, listing)
-        # A listing made during a commit or a deletion can look like damage, but only once.
-        if folder.state is not State.DAMAGED or folder.head is not None or listing == previous:
-            break
-        previous = listing
-    return folder
-
-
-def _judge(store: Store, path: str, listing: list[str]) -> Folder:
-    saves = names.by_save(listing)
-    settled = [id_ for id_, own in saves.items() if names.marker(id_) not in own]
-    found = partial(Folder, path, littered=len(saves) > 1 or len(settled) < len(saves))
-    try:
-        head = read_head(store, path)
-    except (FileNotFoundError, NotADirectoryError):
-        if not settled:
-            foreign = not saves and names.foreign(listing)
-            return found(State.FOREIGN if foreign else State.UNFINISHED)
-        fault = f"{store.join(path, names.MANIFEST)} is missing, though its data is there. {REMEDY}"
-    except CorruptError as error:
-        if not settled and not _looks_ours(store, path, saves):
-            return found(State.FOREIGN)
-        fault = str(error)
-    else:
-        if names.flag(head.save_id) not in listing:
-            return found(State.COMMITTED, head.save_id, head)
-        fault = f"{store.join(path, names.flag(head.save_id))} says that it is damaged."
-        return found(State.DAMAGED, head.save_id, head, fault, flagged=True)
-    save_id = max(settled or saves or [names.UNKNOWN_ID])
-    return found(State.DAMAGED, save_id, None, fault, flagged=names.flag(save_id) in listing)
-
-
-def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
-    # Plenty of other tools write a manifest.json.
-    try:
-        with closing(store.open(store.join(path, names.MANIFEST))) as file:
-            start = read_range(file, 0, min(file.size, len(codec.MAGIC)))
-    except (FileNotFoundError, IsADirectoryError, EOFError):
-        return False
-    return bool(saves) or codec.MAGIC.startswith(start)
 
 
 def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
@@ -237,6 +156,6 @@ def _lazy_source(head: Head, store: Store, folder: str, entry: DataFile) -> Open
 
 def _about(path: str, error: Exception) -> Exception:
     if isinstance(error, UnsupportedError):
-        return UnsupportedError(f"Cannot read {path}: {str(error).rstrip('.')}.")
+        return diagnose.unreadable(path, error)
     cause = error if isinstance(error, CorruptError) else "it cannot be read to its end"
-    return CorruptError(f"{path} is damaged: {cause}. {REMEDY}")
+    return diagnose.damaged(path, cause)

@@ -1,101 +1,192 @@
-"""Writing a checkpoint: data files first, then the manifest that names them."""
+"""Writing a checkpoint: each rank its own data files, and then rank 0 the manifest.
 
-from dataclasses import dataclass, field
+One process goes through the same steps, as a job of one rank.
+"""
+
+import errno
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+from msgspec import structs
 
 from keepstep.formats.native import layout, names
 from keepstep.formats.native.commit import Commit
+from keepstep.formats.native.data_files import cut_files
 from keepstep.formats.native.incremental import Baseline, Unchanged
-from keepstep.formats.native.layout import FilePlan, Region
+from keepstep.formats.native.layout import Region
+from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import codec
-from keepstep.manifest.payload import Payload
-from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head
-from keepstep.storage import contents, writing
-from keepstep.storage.buffers import Scratch
-from keepstep.storage.progress import ProgressListener
-from keepstep.storage.store import Store
+from keepstep.manifest.saved import size_of
+from keepstep.manifest.schema import Chunk, ChunkTable, DataFile, TableFile
+from keepstep.ranks.rendezvous import Answer
+from keepstep.storage import writing
+from keepstep.storage.store import Store, write_whole
+
+# A network file system may take a moment to show what another host has made.
+_LOOKS, _BETWEEN_LOOKS = 10, 0.3
+
+# The fields of a `TableFile`: its name, its size and its checksum.
+_FileFields = tuple[str, int, str]
 
 
-@dataclass
-class Draft:
-    """A checkpoint in memory: a body without chunks, and the plan of its files."""
+@dataclass(frozen=True, kw_only=True)
+class NativePlan(WritePlan):
+    """A plan in keepstep's format.
 
-    body: Body
-    sizes: list[int]
-    files: list[FilePlan]
-    # If its arrays are one rank's parts of a larger save, where each belongs in that.
-    places: list[Region] = field(default_factory=list)
+    Attributes:
+        places: On several ranks, where each of `arrays` belongs among the arrays of all ranks.
+        graph: On several ranks, this one's `RankGraph` as JSON, unless that equals rank 0's.
+    """
 
-    @classmethod
-    def of(cls, body: Body, payloads: list[Payload]) -> "Draft":
-        """Plan the files for a graph and the bytes of its arrays."""
-        sizes = layout.sizes_of(body.arrays, payloads)
-        return cls(body, sizes, layout.plan(body.arrays, payloads, sizes))
+    places: Sequence[Region] = ()
+    graph: bytes | None = None
 
-    def stage(self, staging: Scratch) -> None:
-        """Copy all bytes, after which the draft no longer depends on where they came from."""
-        contents.stage([plan.contents for plan in self.files], staging)
+    def writer(self, job: WriteJob) -> "NativeWriter":
+        return NativeWriter(self, job)
 
 
-def write(
-    store: Store,
-    path: str,
-    draft: Draft,
-    head: Head,
-    progress: ProgressListener,
-    baseline: Baseline | None,
-) -> None:
-    """Write and commit a checkpoint, and set its id in `head`. A failure leaves no trace."""
-    commit = Commit(store, path)
-    try:
-        head.save_id, head.data_size = commit.save_id, sum(draft.sizes)
-        draft.body.table = write_data(store, path, draft, commit.save_id, 0, progress, baseline)
-        files = [file.name for file in draft.body.table.files]
-        commit.publish(codec.encode(head, draft.body), files)
-    finally:
-        commit.finish()
-    if baseline is not None:
-        baseline.trust(head.save_id)
+class _RankFiles(NamedTuple):
+    """What a rank tells rank 0 once its files are durable."""
+
+    table: _FileFields | None
+    graph: _FileFields | None
+    data: list[str]
+    bytes_written: int
 
 
-def write_data(
-    store: Store,
-    path: str,
-    draft: Draft,
-    save_id: str,
-    rank: int,
-    progress: ProgressListener,
-    baseline: Baseline | None,
-) -> ChunkTable:
-    """Write or link one rank's data files, and return where each chunk is."""
-    plans = draft.files
-    unchanged: dict[int, Unchanged] = {}
-    if baseline is not None:
-        plans, unchanged = baseline.regroup(draft.body.arrays, draft.sizes, plans, draft.places)
-    jobs, to_write = [], []
-    for index, plan in enumerate(plans):
-        header = layout.header(plan.members, draft.body.arrays, draft.sizes)
-        target = store.join(path, names.data(save_id, index, rank))
-        jobs.append(job := writing.FileJob(target, header, plan.contents))
-        old = unchanged.get(index)
-        if old is not None and old.link(store, header, job.path):
-            job.checksums = old.checksums
-            progress.advance(plan.contents.size)
+class NativeWriter:
+    """See `Writer`. The manifest appears only when every rank's files are durable."""
+
+    def __init__(self, plan: NativePlan, job: WriteJob) -> None:
+        self._plan, self._job = plan, job
+        self._commit: Commit | None = None  # Only rank 0 has one.
+        self._baseline: Baseline | None = None
+        self._save_id = ""
+        self._manifest_table = ChunkTable([], [])
+        self._own = _RankFiles(None, None, [], 0)
+
+    def write(self, data: ArrayData) -> None:
+        job, store = self._job, self._job.store
+        with job.rendezvous.sharing_errors():
+            self._save_id, previous = job.rendezvous.decide("beginning a save", self._begin)
+            if job.rendezvous.rank:
+                _check_shared(store, job.path, self._save_id)
+            if job.links is not None:
+                beside = previous and store.join(store.split(job.path)[0], previous)
+                self._baseline = Baseline(store, beside, job.links)
+            self._own = self._write_own(data)
+
+    def commit(self) -> Committed:
+        rendezvous = self._job.rendezvous
+        with rendezvous.sharing_errors():
+            (size, written), _ = rendezvous.round("committing a save", self._own, self._publish)
+        if self._baseline is not None:
+            self._baseline.trust(self._save_id)
+        head = structs.replace(self._job.head, save_id=self._save_id, data_size=size)
+        return Committed(head, written)
+
+    def close(self) -> None:
+        if self._commit is None:
+            return
+        if self._job.rendezvous.scattered:
+            # Files that others are still writing must not come to lie there without a marker.
+            self._commit.abandon()
         else:
-            to_write.append(job)
-    writing.write_files(store, to_write, progress)
+            self._commit.finish()
 
-    table = ChunkTable([], [])
-    for index, (plan, job) in enumerate(zip(plans, jobs, strict=True)):
-        start, offsets = len(job.header), plan.contents.offsets
-        name = names.data(save_id, index, rank)
-        table.files.append(DataFile(name, start + offsets[-1], start, codec.checksum(job.header)))
-        table.chunks += [
-            Chunk(array, index, start + at, end - at, checksum, box)
-            for array, at, end, checksum, box in zip(
-                plan.arrays, offsets, offsets[1:], job.checksums, plan.boxes, strict=False
-            )
-        ]
-    for chunk in table.chunks if draft.places else ():
-        place = draft.places[chunk.array]
-        chunk.array, chunk.box = place.array, place.of(chunk.box)
-    return table
+    def _begin(self) -> tuple[str, str | None]:
+        """Set the marker. Returns the save's id, and the name of the checkpoint to build on."""
+        job = self._job
+        self._commit = Commit(job.store, job.path)
+        return self._commit.save_id, job.previous and job.store.split(job.previous)[1]
+
+    def _write_own(self, data: ArrayData) -> _RankFiles:
+        job, plan, rank = self._job, self._plan, self._job.rendezvous.rank
+        table, written = self._write_data(data)
+        data_names = [file.name for file in table.files]
+        if job.rendezvous.size == 1:
+            self._manifest_table = table
+            return _RankFiles(None, None, data_names, written)
+        # Tables go into files of their own, so that no rank has to hold those of all.
+        table_file = graph_file = None
+        if table.files:
+            table_file = self._put(names.table(self._save_id, rank), msgspec.json.encode(table))
+        if plan.graph is not None:
+            graph_file = self._put(names.graph(self._save_id, rank), plan.graph)
+        job.store.sync_folder(job.path)
+        return _RankFiles(table_file, graph_file, data_names, written)
+
+    def _put(self, name: str, data: bytes) -> _FileFields:
+        write_whole(self._job.store, self._job.store.join(self._job.path, name), data)
+        return name, len(data), codec.checksum(data)
+
+    def _write_data(self, data: ArrayData) -> tuple[ChunkTable, int]:
+        """Write or link the data files. Returns where each chunk is, and the bytes not linked."""
+        job, plan, store = self._job, self._plan, self._job.store
+        files = cut_files(plan, data)
+        unchanged: dict[int, Unchanged] = {}
+        if self._baseline is not None and files:
+            files, unchanged = self._baseline.regroup(plan.arrays, plan.sizes, files, plan.places)
+        outputs, to_write = [], []
+        for index, file in enumerate(files):
+            name = names.data(self._save_id, index, job.rendezvous.rank)
+            header = layout.header(file.members, plan.arrays, plan.sizes)
+            output = writing.FileJob(store.join(job.path, name), header, file.contents)
+            outputs.append(output)
+            old = unchanged.get(index)
+            if old is not None and old.link(store, header, output.path):
+                output.checksums = old.checksums
+                job.progress.advance(file.contents.size)
+            else:
+                to_write.append(output)
+        writing.write_files(store, to_write, job.progress)
+
+        table = ChunkTable([], [])
+        for index, (file, output) in enumerate(zip(files, outputs, strict=True)):
+            name, start = store.split(output.path)[1], len(output.header)
+            table.files.append(DataFile(name, output.size, start, codec.checksum(output.header)))
+            offsets = file.contents.offsets
+            table.chunks += [
+                Chunk(array, index, start + at, end - at, checksum, box)
+                for array, at, end, checksum, box in zip(
+                    file.arrays, offsets, offsets[1:], output.checksums, file.boxes, strict=False
+                )
+            ]
+        if plan.places:
+            for chunk in table.chunks:
+                place = plan.places[chunk.array]
+                chunk.array, chunk.box = place.array, place.of(chunk.box)
+        return table, sum(output.contents.size for output in to_write)
+
+    def _publish(self, messages: list[_RankFiles]) -> Answer:
+        """Write the manifest. All ranks are told the bytes of all arrays, and those written."""
+        plan, ranks = self._plan, list(map(_RankFiles._make, messages))
+        body = structs.replace(plan.body, table=self._manifest_table)
+        size = sum(plan.sizes)
+        if len(ranks) > 1:
+            body.more_tables = [TableFile(*rank.table) for rank in ranks if rank.table]
+            body.ranks = [TableFile(*rank.graph) if rank.graph else None for rank in ranks]
+            size = sum(map(size_of, body.arrays))
+        files = [name for rank in ranks for name in rank.data]
+        files += [file.name for file in (*body.more_tables, *body.ranks) if file is not None]
+        head = structs.replace(self._job.head, save_id=self._save_id, data_size=size)
+        assert self._commit is not None
+        self._commit.publish(codec.encode(head, body), files)
+        return Answer((size, sum(rank.bytes_written for rank in ranks)))
+
+
+def _check_shared(store: Store, path: str, save_id: str) -> None:
+    for _ in range(_LOOKS):
+        if store.exists(store.join(path, names.marker(save_id))):
+            return
+        time.sleep(_BETWEEN_LOOKS)
+    raise OSError(
+        errno.EXDEV,
+        "This rank does not see the folder that rank 0 is saving to. Give all ranks one path. For "
+        "hosts that share no disk, pass options=CheckpointOptions(io_device='/job:localhost'), and "
+        "to save each rank by itself, CheckpointOptions(local=True)",
+        path,
+    )

@@ -3,28 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
-from keepstep.adapters.slots import assign
-from keepstep.checkpoint.checkpoint import Checkpoint
-from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import MismatchError, listed, warn
+from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
+from keepstep.expert import Location, assign, listed, locate, warn
 from keepstep.integrations.keras import feeding, private, progress
-from keepstep.policies import Moment, When
-from keepstep.run.manager import CheckpointManager
-from keepstep.storage.locate import Location, locate
-
-
-@dataclass
-class _Gate:
-    """A `when` that can be shut, to ask the manager whether a signal has come."""
-
-    when: When | None
-    shut: bool = False
-
-    def due(self, moment: Moment) -> bool:
-        return not self.shut and (self.when is None or self.when.due(moment))
 
 
 class _Manager(CheckpointManager):
@@ -93,12 +76,11 @@ class CheckpointManagerCallback:
             if count is not None and operator.index(count) < 1:
                 raise ValueError(f"{name} must be at least 1, not {count}.")
         self._period, self._at_end, self._batches = period, save_on_train_end, every_n_batches
-        self._fit, self._gate = progress.Progress(model), _Gate(manager_arguments.pop("when", None))
+        self._fit = progress.Progress(model)
         self._new_manager = functools.partial(
             _Manager,
             Checkpoint(model=model, fit=self._fit),
             directory,
-            when=self._gate,
             **manager_arguments,
         )
         self.manager, self._closed = self._new_manager(), False
@@ -107,6 +89,9 @@ class CheckpointManagerCallback:
         self._undo: list[Callable[[], None]] = []
         self._first_epoch = True
         self._supports_tf_logs = True  # Or tf_keras waits for each step, to convert its logs.
+
+    def __repr__(self) -> str:
+        return f"<CheckpointManagerCallback at epoch {self._fit.epoch}, with {self.manager!r}>"
 
     @property
     def initial_epoch(self) -> int:
@@ -236,12 +221,8 @@ class CheckpointManagerCallback:
         fit = self._fit
         # A save within an epoch has that epoch's number, and is replaced when it ends.
         number = fit.step if self._batches else fit.epoch + bool(fit.batch)
-        self._gate.shut = not due
-        try:
-            wanted = force or self.manager.should_save(number)
-        finally:
-            self._gate.shut = False
-        if wanted:
+        # The manager is asked even if no save is due, since that is when ranks hear of signals.
+        if force or (self.manager.should_save(number) and (due or self.manager.preempted)):
             self.manager.save(number, metrics=metrics, force=True)
 
     def _take_place(self, owner: Any) -> None:

@@ -6,15 +6,9 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from keepstep.checkpoint import restoring
-from keepstep.checkpoint.checkpoint import Checkpoint
-from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
-from keepstep.graph.adapter import Info
+from keepstep import Checkpoint, CheckpointOptions, CorruptError, KeepstepError, UnsupportedError
+from keepstep.expert import ROOT, Info, Location, NodeRef, SavedGraph, alone, open_listing
 from keepstep.integrations.keras.vetting import Vetter
-from keepstep.manifest.saved import ROOT, SavedGraph
-from keepstep.manifest.schema import NodeRef
-from keepstep.options import CheckpointOptions, alone
-from keepstep.storage.locate import Location
 
 _PACKAGES = ("keras", "tf_keras")
 
@@ -40,7 +34,7 @@ def load_model(
     Raises:
         UnsupportedError: The model has no config, or that names a lambda or an unknown class.
     """
-    with closing(restoring.open_listing(path, options)) as stored:
+    with closing(open_listing(path, options)) as stored:
         if select is not None:
             stored.find(select)
         where, info = _find(stored.graph, stored.path, select)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.state.random_state import RandomState
+from keepstep import RandomState
 
 # The attributes in which Keras's own callbacks count, by the name of their class.
 _COUNTERS = {

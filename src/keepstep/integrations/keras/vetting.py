@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from keepstep.errors import UnsupportedError
+from keepstep import UnsupportedError
 
 # How Keras spells plain values.
 _VALUES = frozenset(

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.tensorflow.object_graph import Tensors
-from keepstep.formats.native.names import is_id
+from keepstep.formats.leases import is_id
 from keepstep.manifest import codec, validate
 from keepstep.manifest.copying import renumbered
 from keepstep.manifest.schema import ArrayRef, Body, Head

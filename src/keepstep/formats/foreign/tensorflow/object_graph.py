@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.opened import Describe
+from keepstep.formats.foreign.describing import describe
 from keepstep.formats.foreign.tensorflow import keras, messages, names, shapes, strings, tensors
 from keepstep.formats.foreign.tensorflow.shapes import Slots
 from keepstep.formats.opened import Ragged
@@ -22,31 +22,31 @@ def is_counter(tensor: object, arrays: list[ArrayInfo]) -> bool:
     return info is not None and (info.dtype, info.shape) == ("int64", ())
 
 
-def build(found: Tensors, body: Body, describe: Describe) -> None:
+def build(found: Tensors, body: Body) -> None:
     """Give a body that lists the checkpoint's arrays its objects."""
     graph = found.get(names.GRAPH)
     if graph is None:
-        entries = {key: _value(tensor, body, describe) for key, tensor in found.items()}
+        entries = {key: _value(tensor, body) for key, tensor in found.items()}
         body.root = shapes.add(body, FLAT, entries)
     elif not isinstance(graph, Ragged) or (graph.dtype, graph.shape) != (tensors.STRING, ()):
         raise MalformedError("its object graph is not a string")
     elif objects := messages.parse(messages.Graph, graph.read().item()).nodes:
-        _Builder(objects, found, body, describe).build()
+        _Builder(objects, found, body).build()
     else:
         raise MalformedError("its object graph is empty")
     if (root := shapes.node_of(body, body.root)) is not None:
         root.info = (root.info or {}) | {BY_OBJECT: True}
 
 
-def _value(tensor: ArrayRef | Ragged, body: Body, describe: Describe) -> Entry:
+def _value(tensor: ArrayRef | Ragged, body: Body) -> Entry:
     return tensor if isinstance(tensor, ArrayRef) else describe(strings.as_value(tensor), body)
 
 
 class _Builder:
     """Most objects that lead to no value, such as Keras's bookkeeping, are left out."""
 
-    def __init__(self, objects: Any, found: Tensors, body: Body, describe: Describe) -> None:
-        self._objects, self._found, self._body, self._describe = objects, found, body, describe
+    def __init__(self, objects: Any, found: Tensors, body: Body) -> None:
+        self._objects, self._found, self._body = objects, found, body
         self._sorted = sorted(found)
         self._own = [self._attributes(one) for one in objects]
         self._valued = self._with_values()
@@ -121,7 +121,7 @@ class _Builder:
         return entry
 
     def _tensor(self, key: str) -> Entry:
-        return _value(self._found[key], self._body, self._describe)
+        return _value(self._found[key], self._body)
 
     def _fill(self, at: int) -> None:
         one, ref = self._objects[at], self._entries[at]

@@ -12,7 +12,6 @@ from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.opened import (
-    Describe,
     Extent,
     ForeignCheckpoint,
     ForeignIndex,
@@ -66,8 +65,8 @@ def _header(records: Iterator[tuple[bytes, bytes]]) -> Any:
 class Bundle(ForeignCheckpoint):
     """Lists its arrays under TensorFlow's keys. Only `complete` needs the data files."""
 
-    def __init__(self, store: Store, prefix: str, found: ForeignIndex, describe: Describe) -> None:
-        self._describe, self._completed = describe, False
+    def __init__(self, store: Store, prefix: str, found: ForeignIndex) -> None:
+        self._completed = False
         self._needed: dict[int, int] = {}
         ragged: dict[str, Ragged] = {}
         self._entries: dict[str, ArrayRef | Ragged] = {}
@@ -103,7 +102,7 @@ class Bundle(ForeignCheckpoint):
         if not self._completed:
             self._read_counter()
             with diagnose.reading(self.path + names.INDEX):
-                object_graph.build(self._entries, self.body, self._describe)
+                object_graph.build(self._entries, self.body)
                 validate.check_graph(self.body)
             self.graph, self._completed = SavedGraph(self.body), True
 

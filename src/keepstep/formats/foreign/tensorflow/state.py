@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.streams import TempFiles
+from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.tensorflow import messages, names
 from keepstep.formats.foreign.tensorflow.libraries import text_format
 from keepstep.storage.store import Store, read_range
@@ -70,10 +70,6 @@ def write(temp_files: TempFiles, folder: str, state: StateFile) -> None:
         # TensorFlow's manager takes over only those that are later than this.
         record.last_preserved_timestamp = preserved = state.preserved or min(known) - 1
         record.all_model_checkpoint_timestamps.extend(time or preserved for time in times)
-    text, path = (
-        text_format.MessageToString(record).encode(),
-        temp_files.store.join(folder, names.STATE),
-    )
-    with temp_files.output(path, len(text)) as output:
-        output.write(text)
+    path = temp_files.store.join(folder, names.STATE)
+    temp_files.put(path, text_format.MessageToString(record).encode())
     temp_files.publish(path)

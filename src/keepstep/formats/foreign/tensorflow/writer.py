@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from keepstep.errors import CorruptError, UnsupportedError
-from keepstep.formats import parts
-from keepstep.formats.foreign.streams import TempFiles
+from keepstep.formats import leases, parts
+from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.tensorflow import (
     coding,
     messages,
@@ -21,53 +21,38 @@ from keepstep.formats.foreign.tensorflow import (
 from keepstep.formats.foreign.tensorflow.layout import Layout, Tensor
 from keepstep.formats.foreign.tensorflow.notes import Notes
 from keepstep.formats.foreign.tensorflow.strings import Strings
-from keepstep.formats.native import commit
+from keepstep.formats.plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
-from keepstep.manifest.schema import Body, Head
+from keepstep.manifest.schema import Body
 from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store
 
 
-def write(
-    temp_files: TempFiles,
-    prefix: str,
-    head: Head,
-    body: Body,
-    payloads: list[Payload],
-    counted: bool,
-    progress: ProgressListener,
-) -> None:
-    """Write a graph in place of any checkpoint with that prefix.
-
-    One that is `counted` has a `save_counter`, and becomes the latest in the state file.
-    """
-    layout = Layout(body, payloads, head.save_counter if counted else None)
-    contents = layout.contents
-    notes = Notes(head, layout.keys, msgspec.Raw(msgspec.json.encode(body)))
-    store, old = temp_files.store, _data_files(temp_files.store, prefix)
+def write(files: TempFiles, job: WriteJob, body: Body, payloads: list[Payload]) -> None:
+    """Write the data files and then the index. A counted save has a `save_counter`."""
+    layout = Layout(body, payloads, job.head.save_counter if job.counted else None)
+    notes = Notes(job.head, layout.keys, msgspec.Raw(msgspec.json.encode(body)))
     # The count is in the data files' names. With another one, the old checkpoint stays whole
     # until its index is replaced.
-    shards = 2 if _shards(store, prefix) == 1 else 1
-    paths = [names.data(prefix, shard, shards) for shard in range(shards)]
+    shards = 2 if _shards(job.store, job.path) == 1 else 1
+    paths = [names.data(job.path, shard, shards) for shard in range(shards)]
     header = messages.Header(shards=shards, notes=msgspec.json.encode(notes))
     header.version.producer = 1
-    records = [
-        (b"", header.SerializeToString()),
-        *_write_data(temp_files, paths[0], contents, progress),
-    ]
-    index = table.encode(records)
-    for path, data in (*((path, b"") for path in paths[1:]), (prefix + names.INDEX, index)):
-        with temp_files.output(path, len(data)) as output:
-            output.write(data)
-    temp_files.publish(*paths)
-    temp_files.publish(prefix + names.INDEX)
-    if counted:
-        folder, name = store.split(prefix)
-        _relist(temp_files, folder, state.Listed(name, head.time))
-    with commit.litter_warning(prefix):
-        for path in sorted(set(old) - set(paths)):
-            store.delete(path)
+    records = _write_data(files, paths[0], layout.contents, job.progress)
+    for path in paths[1:]:
+        files.put(path, b"")
+    files.put(job.path + names.INDEX, table.encode([(b"", header.SerializeToString()), *records]))
+
+
+def after_commit(files: TempFiles, job: WriteJob) -> None:
+    """Make a counted save the latest in the state file, and remove the data that was replaced."""
+    if job.counted:
+        folder, name = job.store.split(job.path)
+        _relist(files, folder, state.Listed(name, job.head.time))
+    with leases.litter_warning(job.path):
+        for path in sorted(set(_data_files(job.store, job.path)) - set(files.paths)):
+            job.store.delete(path)
 
 
 def _write_data(
@@ -138,5 +123,6 @@ def delete(store: Store, prefix: str) -> None:
     store.sync_folder(folder)
     for path in _data_files(store, prefix):
         store.delete(path)
-    with (temp_files := TempFiles(store, folder)).held():
+    with contextlib.closing(TempFiles(store, folder)) as temp_files:
+        temp_files.begin()
         _relist(temp_files, folder, None)

@@ -19,8 +19,8 @@ from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import dotted, streams, zips
+from keepstep.formats.foreign.describing import describe
 from keepstep.formats.foreign.opened import (
-    Describe,
     Extent,
     ForeignCheckpoint,
     ForeignIndex,
@@ -62,19 +62,19 @@ class TorchFile:
                 if member.filename.endswith("/byteorder"):
                     self._lazy &= read_range(file, zips.data_offset(file, member), 6) == b"little"
 
-    def entry(self, describe: Describe) -> Entry:
+    def entry(self) -> Entry:
         """Add the file's contents to the graph."""
         body, origins = self._found.body, self._found.origins
         nodes, arrays = len(body.nodes), len(body.arrays)
         if self._lazy:
             try:
-                return _with_state_dicts(self._load("meta"), body, describe, self._locate)
+                return _with_state_dicts(self._load("meta"), body, self._locate)
             except (_NotLazyError, MalformedError, UnsupportedError, RuntimeError):
                 del body.nodes[nodes:], body.arrays[arrays:], origins[arrays:]
                 self._refs.clear()
         for member in self._storages.values():
             self._check(member)
-        return _with_state_dicts(self._load("cpu"), body, describe, self._hold)
+        return _with_state_dicts(self._load("cpu"), body, self._hold)
 
     def _check_member(self, member: zipfile.ZipInfo) -> None:
         if self._archive is not None and self.checksummed:
@@ -162,9 +162,7 @@ def _element(info: ArrayInfo) -> np.dtype[Any]:
         return np.dtype(f"V{dtypes.get(info.dtype).size}")
 
 
-def _with_state_dicts(
-    tree: Any, body: Body, describe: Describe, array: Callable[[Any, ArrayInfo], ArrayRef]
-) -> Entry:
+def _with_state_dicts(tree: Any, body: Body, array: Callable[[Any, ArrayInfo], ArrayRef]) -> Entry:
     """Describe a tree, and nest the state dicts among its dicts and lists."""
     root = describe(tree, body, array)
     if isinstance(tree, dict) and type(root) is NodeRef:
@@ -199,7 +197,7 @@ def _versions(state: dict[Any, Any]) -> dict[str, int]:
     }
 
 
-def read(path: str, found: ForeignIndex, describe: Describe) -> ForeignCheckpoint:
+def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     """List what the files in `found` hold. Several are the shards of one state dict."""
     roots, checksummed = [], True
     for index, source in enumerate(found.sources):
@@ -208,7 +206,7 @@ def read(path: str, found: ForeignIndex, describe: Describe) -> ForeignCheckpoin
             if cause := diagnose.stand_in(diagnose.start_of(source.file)):
                 raise MalformedError(cause)
             shard = TorchFile(source.file, index, found)
-            roots.append(shard.entry(describe))
+            roots.append(shard.entry())
             checksummed &= shard.checksummed
     with diagnose.reading(path):
         found.body.root = roots[0] if len(roots) == 1 else dotted.merge(found.body, roots)

@@ -13,7 +13,8 @@ from operator import mul
 from typing import IO, Any, cast
 
 from keepstep.formats import parts
-from keepstep.formats.foreign.streams import Output, TempFiles
+from keepstep.formats.foreign.streams import Output
+from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, ArrayRef
@@ -69,7 +70,6 @@ def write(
     reader = parts.InOrder(arrays, payloads)
     with temp_files.output(path, rehearsal.tell(), progress) as output:
         archive(output, reader.chunks)
-    temp_files.publish(path)
 
 
 def _opcodes(value: Any, arrays: list[ArrayInfo], used: dict[int, None]) -> Iterator[bytes]:

@@ -1,19 +1,20 @@
 """Sharing a save out among ranks, so that each distinct array, or shard of one, is written once.
 
-Ranks compare their arrays by content. So those that are equal are pooled, and those that differ
-stay apart, whatever the frameworks assume. No rank sees another's values, graph or chunks.
+Ranks compare their arrays by content. So those that are equal are written once, and those that
+differ stay apart, whatever the frameworks assume. No rank sees another's values, graph or chunks.
 """
 
 from collections import Counter
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from keepstep.formats import parts
+from keepstep.formats.native import layout
 from keepstep.formats.native.assignment import (
     REPLICA,
     SHARDED,
@@ -22,34 +23,49 @@ from keepstep.formats.native.assignment import (
     WriterAssignment,
 )
 from keepstep.formats.native.layout import Region
-from keepstep.formats.native.writer import Draft
+from keepstep.formats.native.writer import NativePlan
 from keepstep.manifest import boxes, codec
+from keepstep.manifest.copying import renumbered
 from keepstep.manifest.payload import Payload, Sharded
-from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Entry, RankGraph
+from keepstep.manifest.saved import size_of
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, RankGraph
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.storage.contents import Contents
 
 
-@dataclass
-class Share:
-    """One rank's part of a save.
+@dataclass(frozen=True, kw_only=True)
+class RankPlan(NativePlan):
+    """One rank's part of a save. On rank 0, `body` lists the arrays of all ranks.
 
     Attributes:
-        body: Its objects. On rank 0, with the arrays of all ranks.
-        graph: Its `RankGraph` as JSON, unless that equals rank 0's.
-        index: For each array that it captured, the place among those of all ranks.
-        draft: What it writes, with each shard as an array of its own.
+        sources: For each of `arrays`, the captured array that it is from, and which of its shards.
+        saved_indices: For each captured array, its index among those of all ranks.
     """
 
-    body: Body
-    graph: bytes | None
-    index: list[int]
-    draft: Draft
+    sources: list[tuple[int, Box | None]]
+    saved_indices: list[int]
+
+    def select(self, captured: list[Payload]) -> list[Payload]:
+        return [_part_of(captured[at], box) for at, box in self.sources]
+
+    def saved_index(self, captured: int) -> int:
+        return self.saved_indices[captured]
 
 
-def share(rendezvous: Rendezvous, label: str, body: Body, payloads: list[Payload]) -> Share:
+def _part_of(payload: Payload, box: Box | None) -> Payload:
+    """The payload of one shard, or with `None` of a whole array of which this rank has a copy."""
+    if not isinstance(payload, Sharded) or not payload.shards:
+        return payload
+    return next(shard.payload for shard in payload.shards if box in (None, shard.box))
+
+
+def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str) -> RankPlan:
     """Agree with the other ranks on who writes what."""
-    shards = {at: _to_write(body.arrays[at], p) for at, p in enumerate(payloads) if _is_split(p)}
+    shards = {
+        at: _to_write(body.arrays[at], payload)
+        for at, payload in enumerate(payloads)
+        if isinstance(payload, Sharded) and not payload.replicated
+    }
     mine, totals = _describe(body, payloads, shards)
     theirs, first_graph = rendezvous.decide(label, lambda: (mine, codec.checksum(_graph(body))))
     places = {Signature.of(signature): at for at, signature in enumerate(theirs)}
@@ -60,23 +76,43 @@ def share(rendezvous: Rendezvous, label: str, body: Body, payloads: list[Payload
     laid_out = np.zeros((len(places), 2), np.uint64)
     laid_out[own] = totals
 
-    pool, report = WriterAssignment(mine), RankArrays(extras, lacking, laid_out.tobytes())
-    added, assigned, repeated = rendezvous.round(label, report, pool.decide)[1]
+    assignment, report = WriterAssignment(mine), RankArrays(extras, lacking, laid_out.tobytes())
+    added, assigned, repeated = rendezvous.round(label, report, assignment.decide)[1]
     index = [at if at < len(theirs) else added[at - len(theirs)] for at in own]
-    left_out = {len(theirs) + at for at in repeated}
-    shards = {at: some for at, some in shards.items() if own[at] not in left_out}
-    draft = _draft(body.arrays, payloads, index, set(assigned), shards)
+    left_out, whole = {len(theirs) + at for at in repeated}, set(assigned)
+    sources: list[tuple[int, Box | None]] = []
+    for at in range(len(body.arrays)):
+        if index[at] in whole:
+            sources.append((at, None))
+        elif own[at] not in left_out:
+            sources += [(at, box) for box, _ in shards.get(at, ())]
+    regions = [
+        Region(index[at], body.arrays[at], box or boxes.whole(body.arrays[at].shape))
+        for at, box in sources
+    ]
+    arrays = list(map(_as_array, regions))
+    sizes = list(map(size_of, arrays))
+    files, graph = layout.split(range(len(arrays)), arrays, sizes), None
     if rendezvous.rank == 0:
-        return Share(structs.replace(body, arrays=pool.arrays), None, index, draft)
-    graph = _graph(_renumbered(body, index))
-    return Share(body, None if codec.checksum(graph) == first_graph else graph, index, draft)
+        body = structs.replace(body, arrays=assignment.arrays)
+        files = files or [[]]  # There is always a data file, so that a lost manifest shows.
+    else:
+        body = renumbered(body, list(map(ArrayRef, index)))
+        if codec.checksum(text := _graph(body)) != first_graph:
+            graph = text
+    return RankPlan(
+        body=body,
+        arrays=arrays,
+        sizes=sizes,
+        files=files,
+        places=regions,
+        graph=graph,
+        sources=sources,
+        saved_indices=index,
+    )
 
 
-def _is_split(payload: Payload) -> bool:
-    return isinstance(payload, Sharded) and not payload.replicated
-
-
-def _to_write(info: ArrayInfo, payload: Any) -> list[tuple[Box, Payload]]:
+def _to_write(info: ArrayInfo, payload: Sharded) -> list[tuple[Box, Payload]]:
     """The shards of which this rank has the copy whose turn it is."""
     turn = int(codec.checksum(info.key.encode(errors="replace")), 16)
     return [(s.box, s.payload) for s in payload.shards if s.copy == turn % s.copies]
@@ -84,7 +120,7 @@ def _to_write(info: ArrayInfo, payload: Any) -> list[tuple[Box, Payload]]:
 
 def _describe(
     body: Body, payloads: list[Payload], shards: dict[int, list[tuple[Box, Payload]]]
-) -> tuple[list[Signature], Any]:
+) -> tuple[list[Signature], NDArray[np.uint64]]:
     """The signature of each array, and its totals as a `RankArrays` has them."""
     meshes = [payload.mesh if isinstance(payload, Sharded) else "" for payload in payloads]
     plain = [
@@ -122,46 +158,14 @@ def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
     return sums
 
 
-def _draft(
-    arrays: list[ArrayInfo],
-    payloads: list[Payload],
-    index: list[int],
-    assigned: set[int],
-    shards: dict[int, list[tuple[Box, Payload]]],
-) -> Draft:
-    infos, sources, places = [], [], []
-    for at, (info, payload) in enumerate(zip(arrays, payloads, strict=True)):
-        if index[at] in assigned:
-            whole = (
-                payload.shards[0].payload
-                if isinstance(payload, Sharded) and payload.shards
-                else payload
-            )
-            some = [(boxes.whole(info.shape), whole)]
-        else:
-            some = shards.get(at, [])
-        for box, source in some:
-            spans = ",".join(f"{part.start}:{part.stop}" for part in boxes.slices(box))
-            key = info.key if box.shape == info.shape else f"{info.key}[{spans}]"
-            infos.append(structs.replace(info, key=key, shape=box.shape))
-            sources.append(source)
-            places.append(Region(index[at], info, box))
-    draft = Draft.of(Body(None, [], infos, ChunkTable([], [])), sources)
-    draft.places = places
-    return draft
+def _as_array(region: Region) -> ArrayInfo:
+    """How a data file lists a region: a shard has its box in its key."""
+    info, box = region.info, region.box
+    if box.shape == info.shape:
+        return info
+    spans = ",".join(f"{part.start}:{part.stop}" for part in boxes.slices(box))
+    return structs.replace(info, key=f"{info.key}[{spans}]", shape=box.shape)
 
 
 def _graph(body: Body) -> bytes:
     return msgspec.json.encode(RankGraph(body.root, body.nodes, body.metadata))
-
-
-def _renumbered(body: Body, index: list[int]) -> Body:
-    def moved(entry: Entry) -> Entry:
-        return ArrayRef(index[entry.index]) if type(entry) is ArrayRef else entry
-
-    for node in body.nodes:
-        node.values = list(map(moved, node.values))
-        for owner in node.owners or ():
-            owner.array = None if owner.array is None else index[owner.array]
-    body.root = moved(body.root)
-    return body

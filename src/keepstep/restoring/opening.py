@@ -1,26 +1,19 @@
-"""The way of a restore: store, format, manifest, match, verify, apply."""
+"""The first phase of a restore: opening one checkpoint, the same on all ranks."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from keepstep import job, pending
-from keepstep.checkpoint import opening
-from keepstep.checkpoint.fetch import StoredFetch
+from keepstep import job, log
+from keepstep.catalog import finding
 from keepstep.errors import NotFoundError, listed, warn
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph.walking import walking
-from keepstep.manifest import paths
-from keepstep.manifest.saved import ROOT
-from keepstep.match import checks
-from keepstep.match.apply import verify
-from keepstep.match.plan import make_checked
 from keepstep.match.rules import Rules
-from keepstep.match.state import Pass
 from keepstep.options import CheckpointOptions
-from keepstep.pending import Restoration
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
+from keepstep.restoring.fetch import StoredFetch
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 
@@ -43,15 +36,15 @@ def open_listing(path: Location, options: CheckpointOptions | None = None) -> Op
 
 
 def _open(
-    store: Store, path: str, rank_view: Callable[[int], tuple[int, int]], *, complete: bool = True
+    store: Store, path: str, read_as: Callable[[int], tuple[int, int]], *, complete: bool = True
 ) -> OpenCheckpoint:
-    """`rank_view` gives the rank and the number of ranks to read as, from the number that saved."""
+    """`read_as` gives the rank and the number of ranks to read as, from the number that saved."""
     with walking():
-        stored = opening.open_path(store, path)
+        stored = finding.open_path(store, path)
         try:
             if complete:
                 stored.complete()
-            stored.view_as_rank(*rank_view(len(stored.body.ranks) or 1))
+            stored.view_as_rank(*read_as(len(stored.body.ranks) or 1))
         except BaseException:
             stored.close()
             raise
@@ -71,20 +64,20 @@ def opened(
 
     The files are closed if the block fails. There are none if the path is `None`.
     """
-    everyone = job.all_ranks(options)
+    began, everyone = time.perf_counter(), job.all_ranks(options)
     world = everyone if together and not (options and options.local) else World()
 
-    def rank_view(saved: int) -> tuple[int, int]:
+    def read_as(saved: int) -> tuple[int, int]:
         if rank is not None and not 0 <= rank < saved:
             raise NotFoundError(f"{path} has no rank {rank}. It was saved by {saved}.")
         if rank is not None:
             return rank, saved
-        return (
-            (everyone.rank, everyone.size) if world.size > 1 or saved == everyone.size else (0, 1)
-        )
+        if world.size > 1 or saved == everyone.size:
+            return everyone.rank, everyone.size
+        return 0, 1
 
-    with job.meet(world, options) as rendezvous, ExitStack() as stack:
-        stored = _open_on_all(rendezvous, stack, path, options, rank_view)
+    with job.meet(options, world) as rendezvous, ExitStack() as stack:
+        stored = _open_on_all(rendezvous, stack, path, options, read_as)
         if stored is None:
             yield None
         else:
@@ -98,6 +91,8 @@ def opened(
             finally:
                 fetch.rendezvous = None
         rendezvous.agree("ending a restore")
+    if stored is not None:
+        log.info(f"Restored {stored.path} in {time.perf_counter() - began:.2f} s")
 
 
 def _open_on_all(
@@ -105,7 +100,7 @@ def _open_on_all(
     stack: ExitStack,
     path: Location | None,
     options: CheckpointOptions | None,
-    rank_view: Callable[[int], tuple[int, int]],
+    read_as: Callable[[int], tuple[int, int]],
 ) -> OpenCheckpoint | None:
     """Rank 0 chooses the checkpoint, so that a save in between cannot set the ranks apart."""
     first: list[OpenCheckpoint] = []
@@ -115,7 +110,7 @@ def _open_on_all(
             return None
         store, given = locate(path, options)
         first.append(
-            _open(stack.enter_context(job.reach(rendezvous, store, options)), given, rank_view)
+            _open(stack.enter_context(job.reach(rendezvous, store, options)), given, read_as)
         )
         folder, name = store.split(first[0].path)
         return first[0].path, name if folder == given else "", first[0].head.save_id
@@ -123,20 +118,20 @@ def _open_on_all(
     chosen = rendezvous.decide("beginning a restore", choose)
     if rendezvous.rank == 0:
         return first[0] if first else None
-    if job.relays(rendezvous.rank, options):
-        store, own = locate(chosen[0], options) if chosen else (None, "")
-    elif (path is None) != (chosen is None):
+    relays = job.relays(rendezvous.rank, options)
+    if not relays and (path is None) != (chosen is None):
         raise NotFoundError(f"Only some ranks were given a checkpoint. {_NO_SHARED_DISK}")
-    else:
-        store, own = (None, "") if path is None else locate(path, options)
-        own = store.join(own, chosen[1]) if store and chosen and chosen[1] else own
-    if store is None or chosen is None:
+    if chosen is None:
         return None
+    first_path, name_in_run, save_id = chosen
+    store, own = locate(first_path if relays or path is None else path, options)
+    if name_in_run and not relays:
+        own = store.join(own, name_in_run)
     try:
-        stored = _open(stack.enter_context(job.reach(rendezvous, store, options)), own, rank_view)
+        stored = _open(stack.enter_context(job.reach(rendezvous, store, options)), own, read_as)
     except NotFoundError as error:
         raise NotFoundError(f"{error} {_NO_SHARED_DISK}") from None
-    if stored.head.save_id != chosen[2]:
+    if stored.head.save_id != save_id:
         stored.close()
         raise NotFoundError(
             f"{own} is not the checkpoint that rank 0 has opened. To restore another one on each "
@@ -167,47 +162,3 @@ def fetch_for(
 ) -> StoredFetch:
     """Access to a checkpoint's bytes, as a restore needs it."""
     return StoredFetch(stored, rules.transform, options.progress if options else None, owned=owned)
-
-
-def restore(
-    root: Any, fetch: StoredFetch, rules: Rules, *, verify_pending: bool = False
-) -> Restoration:
-    """Restore into live objects, and go on delivering to those that appear later."""
-    restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
-    pending.catch_up()
-    _, opened = _start(restoration, root, verify_pending)
-    pending.track(restoration, opened)
-    return restoration
-
-
-def restore_once(root: Any, fetch: StoredFetch, rules: Rules) -> tuple[Any, Restoration]:
-    """Restore into objects that gain no parts later. Gives the root or its replacement."""
-    restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
-    result, _ = _start(restoration, root, False)
-    restoration.close()
-    return result, restoration
-
-
-def report_restored(stored: OpenCheckpoint, restoration: Restoration) -> None:
-    """`report_ranks`, for just what a restore has used."""
-    if stored.rank_view is not None:
-        unused = [found.path for found in restoration.ledger.claims.unclaimed(restoration.graph)]
-        report_ranks(stored, lambda path: not any(paths.is_under(path, top) for top in unused))
-
-
-def _start(restoration: Restoration, root: Any, verify_pending: bool) -> tuple[Any, Any]:
-    try:
-        with restoration.matching(Pass()) as matcher:
-            m = matcher.state
-            with walking():
-                result = matcher.visit(root, m.locate("", ROOT), "")
-                m.finish()
-                checks.check(m, restoration.source, root)
-                checks.note_hollow(m)
-            also = m.claims.unclaimed_arrays(m.graph) if verify_pending else []
-            restoration.apply(m, verify(m.plan, m.graph.arrays, m.fetch, also))
-            with walking():
-                return make_checked(result), m.containers
-    except BaseException:
-        restoration.close()
-        raise

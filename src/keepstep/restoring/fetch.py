@@ -1,4 +1,4 @@
-"""The bytes behind a restore: the graph layer's `Fetch`, over an open checkpoint."""
+"""The bytes behind a restore: the matcher's `Fetch`, over an open checkpoint."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ class StoredFetch:
     """See `Fetch`. With `owned=False`, closing it leaves the checkpoint open.
 
     Attributes:
-        meeting: The other ranks, for as long as they restore together with this one.
+        rendezvous: The other ranks, for as long as they restore together with this one.
     """
 
     def __init__(

@@ -1,0 +1,1 @@
+"""What a run folder holds: one scan, and then pure functions of its result."""

@@ -1,0 +1,100 @@
+"""From whatever path a user typed to a checkpoint of any format."""
+
+import re
+
+from keepstep import log
+from keepstep.catalog import scanning
+from keepstep.catalog.listing import Listing
+from keepstep.errors import KeepstepError, NotFoundError, listed, warn
+from keepstep.formats import detect, table
+from keepstep.formats.entries import EntryState, RunEntry
+from keepstep.formats.format import Detected
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.storage import background
+from keepstep.storage.store import ATTEMPTS, Store
+
+
+def open_path(store: Store, path: str) -> OpenCheckpoint:
+    """Open a checkpoint, or the latest one of a run folder."""
+    background.wait_for(path)
+    for _ in range(ATTEMPTS - 1):
+        found = identify(store, path)
+        try:
+            return _open(store, found)
+        except FileNotFoundError:  # It was pruned just now, so there is a newer one or none.
+            continue
+    return _open(store, identify(store, path))
+
+
+def identify(store: Store, path: str) -> Detected | Listing:
+    """The checkpoint that a path means, or else the listing of the run there."""
+    if found := detect.by_path(store, path):
+        return found
+    entry = scanning.inspect(store, path)
+    if entry.state is EntryState.UNRELATED and store.exists(path):
+        try:
+            names = store.names(path)
+        except NotADirectoryError:
+            return _identify_file(store, path)
+        listing = scanning.scan(store, path)
+        if _may_be_a_model(listing, names) and (found := detect.in_folder(store, path, names)):
+            return found
+        if listing.checkpoints:
+            return listing
+        detect.explain_folder(store, path, names)
+    elif entry.is_checkpoint:  # Its save was committed just now.
+        return identify(store, path)
+    elif entry.state is EntryState.ABSENT:
+        detect.explain_absence(store, path)
+    raise _nothing_at(store, entry)
+
+
+def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
+    if isinstance(found, Detected):
+        return found.open()
+    latest = found.latest(past_damage=False)
+    assert latest is not None
+    for entry in found.checkpoints[found.checkpoints.index(latest) + 1 :]:
+        log.info(f"Falling back past {entry.path}, which is damaged")
+        if entry.head is not None:
+            warn(f"Passing over {entry.path}. {entry.fault}")
+    scanning.warn_of_damage(found.checkpoints)
+    return _open(store, identify(store, latest.path))
+
+
+def _may_be_a_model(listing: Listing, names: list[str]) -> bool:
+    """Another tool's output folder often has the final model beside its checkpoints."""
+    if any(entry.ours for entry in listing.checkpoints):
+        return False
+    if any(format.model_marker in names for format in table.formats()):
+        return True
+    runs = {format.name for format in table.keeping_runs()}
+    return not any(entry.format in runs for entry in listing.checkpoints)
+
+
+def _identify_file(store: Store, path: str) -> Detected | Listing:
+    try:
+        if found := detect.in_file(store, path):
+            return found
+    except IsADirectoryError:  # Such as a pipe.
+        pass
+    folder, name = store.split(path)
+    if any(name in format.folder_markers for format in table.formats()):
+        return identify(store, folder)
+    raise NotFoundError(f"{path} is not a checkpoint. Its contents are not {table.titles('or')}.")
+
+
+def _nothing_at(store: Store, entry: RunEntry) -> NotFoundError:
+    if entry.littered:
+        return NotFoundError(f"The save at {entry.path} is unfinished. Restore an earlier one.")
+    message = f"There is no checkpoint at {entry.path}."
+    if entry.state is EntryState.ABSENT:
+        folder, name = store.split(entry.path)
+        stem = re.sub(r"[0-9]+$", "", name)
+        try:
+            near = scanning.scan(store, folder, lambda other: other.startswith(stem)).checkpoints
+        except (OSError, KeepstepError):
+            near = []
+        if near:
+            message += f" Beside it are {listed([other.name for other in reversed(near)])}."
+    return NotFoundError(message)

@@ -1,0 +1,151 @@
+"""The public functions that list, follow and delete the checkpoints of a folder."""
+
+import errno
+import time
+from collections.abc import Iterator
+
+from keepstep import log
+from keepstep.catalog import finding, scanning
+from keepstep.catalog.listing import Listing
+from keepstep.errors import UnsupportedError
+from keepstep.formats import table
+from keepstep.formats.entries import RunEntry
+from keepstep.formats.format import Detected
+from keepstep.options import CheckpointOptions
+from keepstep.storage import background
+from keepstep.storage.locate import Location, locate
+from keepstep.storage.store import Store
+
+_POLL_SECONDS = (0.05, 1.0)
+
+
+def _listing(directory: Location, options: CheckpointOptions | None) -> Listing:
+    listing = scanning.scan(*locate(directory, options))
+    scanning.warn_of_damage(listing.checkpoints)
+    return listing
+
+
+def list_checkpoints(directory: Location, *, options: CheckpointOptions | None = None) -> list[str]:
+    """The paths of the committed checkpoints in a folder, in the order they were saved.
+
+    ```python
+    first, *later = keepstep.list_checkpoints("runs/a")
+    ```
+    """
+    return [entry.path for entry in _listing(directory, options).sound]
+
+
+def latest_checkpoint(
+    directory: Location, *, options: CheckpointOptions | None = None
+) -> str | None:
+    """The path of the checkpoint that was saved last in a folder, or `None` if there are none.
+
+    ```python
+    ckpt.restore(keepstep.latest_checkpoint("runs/a"))
+    ```
+
+    Raises:
+        CorruptError: There are checkpoints, and all are known to be damaged.
+    """
+    latest = _listing(directory, options).latest()
+    return None if latest is None else latest.path
+
+
+def checkpoints_iterator(
+    directory: Location, timeout: float | None = None, *, options: CheckpointOptions | None = None
+) -> Iterator[str]:
+    """Yield the latest checkpoint of a folder, and again whenever there is a newer one.
+
+    ```python
+    for path in keepstep.checkpoints_iterator("runs/a", timeout=3600):
+        evaluate(path)
+    ```
+
+    A slow consumer skips those that were overtaken while it worked.
+
+    Args:
+        directory: The run folder, which need not exist yet.
+        timeout: Stop after waiting this many seconds for a new one. `None` waits for ever.
+        options: Rarely needed settings, such as `storage`.
+    """
+    yielded = _Yielded()
+    began, pause = time.monotonic(), _POLL_SECONDS[0]
+    while True:
+        latest = _listing(directory, options).latest()
+        if latest is not None and yielded.add(latest):
+            yield latest.path
+            began, pause = time.monotonic(), _POLL_SECONDS[0]
+            continue
+        left = pause if timeout is None else began + timeout - time.monotonic()
+        if left <= 0:
+            return
+        time.sleep(min(pause, left))
+        pause = min(pause * 2, _POLL_SECONDS[1])
+
+
+class _Yielded:
+    """What `checkpoints_iterator` has handed out."""
+
+    def __init__(self) -> None:
+        self._order, self._save_id = 0, ""
+        self._others: set[tuple[str, float]] = set()
+
+    def add(self, entry: RunEntry) -> bool:
+        """Note a checkpoint, if it is newer than those before. Returns whether it is."""
+        assert entry.head is not None
+        if not entry.ours:  # It has neither an order nor an id.
+            is_new = (entry.path, entry.head.time) not in self._others
+            self._others.add((entry.path, entry.head.time))
+            return is_new
+        # In a run folder that was emptied, the order may start again. The id is later even so.
+        is_new = entry.head.order > self._order or entry.save_id > self._save_id
+        if is_new:
+            self._order, self._save_id = entry.head.order, entry.save_id
+        return is_new
+
+
+def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
+    """Delete one checkpoint, in an order that a crash cannot turn into damage.
+
+    ```python
+    keepstep.delete("runs/a/ckpt-100")
+    ```
+
+    Only the checkpoint's own files go: others in its folder stay. Of a link, only the link goes.
+    In a distributed job, call this on one rank.
+
+    Raises:
+        NotFoundError: There is no checkpoint at the path.
+        UnsupportedError: It is a run folder, a part of a checkpoint, or a model's folder.
+        OSError: Another process is saving to it.
+    """
+    store, target = locate(path, options)
+    background.wait_for(target)
+    if store.is_alias(target):
+        _delete_file(store, target)
+    elif (entry := scanning.inspect(store, target)).is_checkpoint or entry.littered:
+        if not table.writable(entry.format).delete(store, entry):
+            cause = "Not deleted, since another save may be at work there. Try again after it"
+            raise OSError(errno.EBUSY, cause, target)
+    else:
+        _check_one_file(finding.identify(store, target), target)
+        _delete_file(store, target)
+    log.info(f"Deleted {target}")
+
+
+def _delete_file(store: Store, path: str) -> None:
+    store.delete(path)
+    store.sync_folder(store.split(path)[0])
+
+
+def _check_one_file(found: Detected | Listing, path: str) -> None:
+    if isinstance(found, Listing):
+        raise UnsupportedError(
+            f"{path} stands for a whole run, so nothing was deleted. Pass one of its checkpoints, "
+            "as from keepstep.list_checkpoints."
+        )
+    if not (found.one_file and found.path == path):
+        raise UnsupportedError(
+            f"{path} is not one whole checkpoint that keepstep can delete, so nothing was deleted. "
+            f"It leads to {found.path}. Pass that path, or remove the files yourself."
+        )

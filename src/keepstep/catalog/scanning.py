@@ -1,0 +1,157 @@
+"""Scanning a run folder. It is read afresh each time, so there is no index to go stale."""
+
+import errno
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from keepstep.catalog.listing import Listing, number_of
+from keepstep.errors import CorruptError, KeepstepError, UnsupportedError, warn
+from keepstep.formats import detect, table
+from keepstep.formats.entries import EntryState, OnError, RunEntry, blank_head
+from keepstep.storage.store import ATTEMPTS, Store
+
+# Is true of the names that belong to a run.
+Wanted = Callable[[str], object]
+
+# Files and folders with nothing to say that they form a run, but for being named as one's are.
+_NUMBERED = re.compile(
+    r"(ckpt|checkpoint|model|weights|epoch|step|iter)[-_=]?[0-9]+", re.IGNORECASE
+)
+
+
+def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
+    """Inspect all entries of a run folder, or the wanted ones. A folder that is not there is empty.
+
+    An entry that cannot be looked at is an error, since it may be the latest checkpoint.
+    """
+    before: Listing | None = None
+    for _ in range(ATTEMPTS):
+        survey, names = _survey(store, run)
+        listing = Listing(run, _entries(survey, run, names, wanted, _raise))
+        # All that we listed may have been pruned since, in favour of one that we did not list.
+        has_latest = any(entry.head for entry in listing.entries)
+        if listing == before or (has_latest and _damage_is_real(listing, before)):
+            break
+        before = listing
+    return listing
+
+
+def scan_for_save(store: Store, run: str, wanted: Wanted | None) -> Listing:
+    """Inspect the wanted entries, if any, and find the highest order among all others.
+
+    An entry that cannot be looked at is listed as unreadable, since it must not stop a save.
+    """
+    before: Listing | None = None
+    for _ in range(ATTEMPTS):
+        survey, names = _survey(store, run)
+        entries = [] if wanted is None else _entries(survey, run, names, wanted, _unreadable)
+        listing = Listing(run, entries)
+        if _damage_is_real(listing, before):
+            break
+        before = listing
+    known = {entry.name for entry in entries}
+    others = [name for name in names if known.isdisjoint((name, name.rpartition(".")[0]))]
+    orders = [_order_of(survey, store.join(run, name)) for name in others]
+    return replace(listing, other_order=max(orders, default=0))
+
+
+def inspect(store: Store, path: str) -> RunEntry:
+    """What is at a path, as far as the formats that keep runs can tell."""
+    formats = (format for format in table.formats() if format.keeps_runs)
+    own = next(formats).inspect(store, path)
+    assert own is not None  # keepstep's format has a word for everything.
+    if own.state in (EntryState.ABSENT, EntryState.UNRELATED):
+        for format in formats:
+            if (entry := format.inspect(store, path)) is not None:
+                return entry
+    return own
+
+
+def warn_of_damage(entries: list[RunEntry]) -> None:
+    """Warn of each checkpoint whose head cannot be read."""
+    for entry in entries:
+        if entry.head is None:
+            warn(f"Passing over {entry.path}. {entry.fault}")
+
+
+def _survey(store: Store, run: str) -> tuple[Store, list[str]]:
+    try:
+        survey = store.survey(run)
+        return survey, sorted(survey.names(run))
+    except FileNotFoundError:
+        if store.is_alias(run):
+            raise OSError(errno.ENOLINK, "The run folder is a link to nothing", run) from None
+        return store, []
+
+
+def _damage_is_real(listing: Listing, before: Listing | None) -> bool:
+    """A scan during a commit or a deletion can see damage, but not the same damage twice."""
+    fresh = [e for e in listing.entries if e.state is EntryState.DAMAGED and not e.flagged]
+    return all(before is not None and entry in before.entries for entry in fresh)
+
+
+def _raise(_: str, error: Exception) -> NoReturn:
+    raise error
+
+
+def _unreadable(path: str, error: Exception) -> RunEntry:
+    return RunEntry(path, EntryState.UNREADABLE, fault=str(error), format="", ours=False)
+
+
+def _entries(
+    store: Store, run: str, names: list[str], wanted: Wanted | None, on_error: OnError
+) -> list[RunEntry]:
+    by_prefix = [
+        entry
+        for format in table.keeping_runs()
+        for entry in format.list_run(store, run, names, on_error)
+        if wanted is None or wanted(entry.name) or entry.listed
+    ]
+    taken = {entry.name for entry in by_prefix if entry.is_checkpoint}
+    suffixes = table.suffix_pattern()
+    entries = []
+    for name in names:
+        path = store.join(run, name)
+        chosen = wanted(name) if wanted else name != "lost+found"
+        numbered = (wanted or _NUMBERED.fullmatch)(suffixes.sub("", name)) and name not in taken
+        if not (chosen or numbered):
+            continue
+        try:
+            entry = inspect(store, path)
+            if entry.state is EntryState.UNRELATED and numbered:
+                entry = _numbered(store, path) or entry
+            entry = replace(entry, alias=True) if store.is_alias(path) else entry
+        except (OSError, UnsupportedError) as error:
+            entry = on_error(path, error)
+        if name in taken and not entry.ours:
+            continue  # `list_run` has it, in its place.
+        if chosen or not entry.ours:
+            entries.append(entry)
+    entries.sort(key=lambda entry: 0 if entry.ours else number_of(entry.name) or 0)
+    checkpoints = {entry.path for entry in entries if entry.is_checkpoint}
+    return entries + [entry for entry in by_prefix if entry.path not in checkpoints]
+
+
+def _numbered(store: Store, path: str) -> RunEntry | None:
+    """Another tool's file or folder, which has no head. Its step is the number in its name."""
+    try:
+        found = detect.in_file_or_folder(store, path)
+    except CorruptError as error:
+        return RunEntry(path, EntryState.DAMAGED, fault=str(error), format="", ours=False)
+    except (FileNotFoundError, IsADirectoryError, UnsupportedError):
+        return None
+    if found is None:
+        return None
+    head = blank_head(number_of(store.split(path)[1]))
+    return RunEntry(path, EntryState.COMMITTED, head=head, format=found.format, ours=False)
+
+
+def _order_of(store: Store, path: str) -> int:
+    with suppress(OSError, KeepstepError):  # The clock keeps a new save above one that is missed.
+        for format in table.formats():
+            if format.keeps_runs and (head := format.read_head(store, path)) is not None:
+                return head.order
+    return 0

@@ -1,0 +1,51 @@
+"""The saves of one `Checkpoint`: a queue for each destination, and what it last saved."""
+
+import os
+from dataclasses import replace
+
+from keepstep.saving.queue import SaveQueue
+from keepstep.saving.report import SaveReport
+from keepstep.saving.request import SaveRequest
+
+
+class Saves:
+    """Each manager's folder has its own queue, so a slow or failing one holds up no other.
+
+    Attributes:
+        direct: The queue for `write` and `save` to any other folder.
+        last: The report of the save that finished last.
+        restored_order: The highest order of the checkpoints that have been restored.
+    """
+
+    def __init__(self) -> None:
+        self.direct = SaveQueue()
+        self.last: SaveReport | None = None
+        self.restored_order = 0
+        self._by_folder: dict[str, SaveQueue] = {}
+
+    def of_run(self, folder: str) -> SaveQueue:
+        """The queue for a manager's folder."""
+        return self._by_folder.setdefault(folder, SaveQueue())
+
+    def save(self, root: object, request: SaveRequest, *, blocking: bool) -> None:
+        """Run a save in the queue of its folder."""
+        queue = self._by_folder.get(os.path.dirname(request.path), self.direct)
+        listeners = (self._record, *request.listeners)
+        request = replace(request, restored_order=self.restored_order, listeners=listeners)
+        queue.save(root, request, blocking=blocking)
+
+    def wait(self, *, collect: bool = True) -> None:
+        """Wait for all queues, also if one has failed. If `collect`, raise their errors."""
+        wait_for_all([self.direct, *self._by_folder.values()], collect=collect)
+
+    def _record(self, report: SaveReport) -> None:
+        self.last = report
+
+
+def wait_for_all(queues: list[SaveQueue], *, collect: bool = True) -> None:
+    """Wait for some queues. If `collect`, then raise the first error; a later call has the next."""
+    for queue in queues:
+        queue.wait(collect=False)
+    if collect:
+        for queue in queues:
+            queue.wait()

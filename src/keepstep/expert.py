@@ -1,0 +1,117 @@
+"""keepstep's insides, as far as the command, the integrations and `migrate` need them.
+
+Front ends import the public names and this module, and nothing else. These names can change from
+one release to the next, so a program that uses them should pin keepstep's version.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from keepstep.adapters import seeding
+from keepstep.adapters.slots import assign
+from keepstep.catalog.finding import identify
+from keepstep.catalog.listing import Listing, number_of
+from keepstep.catalog.scanning import scan
+from keepstep.checkpoint.reader import check_all
+from keepstep.convert import items
+from keepstep.convert.converting import write_mean
+from keepstep.convert.items import Item, PieceReader
+from keepstep.convert.reshaping import Reshaped
+from keepstep.errors import listed, printable, warn
+from keepstep.formats import table as format_table
+from keepstep.formats.detect import by_path as detect_by_path
+from keepstep.formats.entries import NATIVE, EntryState, RunEntry
+from keepstep.formats.format import Format
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.graph import registry
+from keepstep.graph.adapter import Info
+from keepstep.graph.digest import digest
+from keepstep.graph.walking import walking
+from keepstep.manifest import dtypes, paths
+from keepstep.manifest.dtypes import Array
+from keepstep.manifest.saved import ROOT, SavedGraph, size_of
+from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Shape
+from keepstep.match.report import spec
+from keepstep.match.rules import Rules
+from keepstep.options import alone
+from keepstep.restoring.opening import fetch_for, open_listing, open_stored
+from keepstep.restoring.pipeline import restore_once
+from keepstep.storage.locate import Location, locate
+from keepstep.storage.progress import ProgressBar, ProgressListener
+
+__all__ = [
+    "NATIVE",
+    "ROOT",
+    "Array",
+    "ArrayRef",
+    "Entry",
+    "EntryState",
+    "Format",
+    "Info",
+    "Item",
+    "Listing",
+    "Location",
+    "Node",
+    "NodeRef",
+    "OpenCheckpoint",
+    "PieceReader",
+    "ProgressBar",
+    "ProgressListener",
+    "Reshaped",
+    "Rules",
+    "RunEntry",
+    "SavedGraph",
+    "Shape",
+    "alone",
+    "assign",
+    "check_all",
+    "detect_by_path",
+    "digest",
+    "dtypes",
+    "fetch_for",
+    "format_table",
+    "identify",
+    "items",
+    "listed",
+    "locate",
+    "number_of",
+    "open_listing",
+    "open_stored",
+    "paths",
+    "printable",
+    "registry",
+    "restore_once",
+    "scan",
+    "seeding",
+    "set_state_dict_metadata",
+    "size_of",
+    "spec",
+    "state_dict_metadata",
+    "unwrap_module",
+    "walking",
+    "warn",
+    "write_mean",
+]
+
+# These three import PyTorch, which the others must not.
+
+
+def unwrap_module(module: Any) -> Any:
+    """The module inside wrappers such as `DistributedDataParallel` and `torch.compile`'s."""
+    from keepstep.adapters.torch.wrappers import unwrap
+
+    return unwrap(module)
+
+
+def state_dict_metadata(state_dict: object) -> Mapping[str, Any]:
+    """What PyTorch's modules note about themselves on a state dict, such as their versions."""
+    from keepstep.adapters.torch import private
+
+    return private.metadata(state_dict)
+
+
+def set_state_dict_metadata(state_dict: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """Put back what `state_dict_metadata` gave."""
+    from keepstep.adapters.torch import private
+
+    private.set_metadata(state_dict, metadata)

@@ -1,0 +1,70 @@
+"""Telling which format a path is in, by asking each format of the table in turn."""
+
+from contextlib import closing
+
+from keepstep.errors import NotFoundError, listed
+from keepstep.formats import diagnose, table
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.format import Detected, Probe
+from keepstep.storage.store import Store
+
+
+def by_path(store: Store, path: str) -> Detected | None:
+    """The checkpoint that a path names whatever else is there, such as one of keepstep's own."""
+    for format in table.formats():
+        if found := format.detect_path(store, path):
+            return found
+    return None
+
+
+def in_file(store: Store, path: str) -> Detected | None:
+    """The checkpoint that a file is, or is part of. Raises if it is known to be unusable."""
+    for format in table.formats():
+        if found := format.detect_member(store, path):
+            return found
+    with diagnose.reading(path), closing(store.open(path)) as file:
+        probe = Probe(store, file, diagnose.start_of(file))
+        if cause := diagnose.stand_in(probe.start):
+            raise MalformedError(cause)
+        for format in table.formats():
+            if found := format.detect_file(probe):
+                return found
+        for format in table.formats():
+            format.explain_file(probe)
+        if not any(probe.start):
+            raise MalformedError(f"it begins with nothing but zeros, {diagnose.CUT_SHORT}")
+    return None
+
+
+def in_folder(store: Store, folder: str, names: list[str]) -> Detected | None:
+    """The checkpoint that a folder with these entries holds."""
+    for format in table.formats():
+        if found := format.detect_folder(store, folder, names):
+            return found
+    return None
+
+
+def in_file_or_folder(store: Store, path: str) -> Detected | None:
+    """`in_file` or `in_folder`, whichever the path is."""
+    try:
+        names = store.names(path)
+    except NotADirectoryError:
+        return in_file(store, path)
+    return in_folder(store, path, names)
+
+
+def explain_folder(store: Store, folder: str, names: list[str]) -> None:
+    """Raise an error that says what a folder without a checkpoint is, if that is known."""
+    for format in table.formats():
+        format.explain_folder(store, folder, names)
+    if files := sorted(filter(table.suffix_pattern().search, names)):
+        raise NotFoundError(
+            f"There is no checkpoint at {folder}. Did you mean {listed(files)} in it?"
+        )
+
+
+def explain_absence(store: Store, path: str) -> None:
+    """Raise an error that says why nothing is at a path, if what lies beside it tells."""
+    diagnose.refuse_unfinished_download(store, path)
+    for format in table.formats():
+        format.explain_absence(store, path)

@@ -1,0 +1,135 @@
+"""What the writers of other formats share: the plan, and files that appear only when whole."""
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from msgspec import structs
+
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
+from keepstep.formats import detect, parts
+from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.format import Format
+from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
+from keepstep.manifest import dtypes
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import Body
+from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.storage.store import Store
+
+# A graph in a format's own terms, such as flat names or a tree. It refers to arrays by index.
+Arranged = TypeVar("Arranged")
+
+
+class ExportFormat(Format, ABC, Generic[Arranged]):
+    """Another tool's format that one process can write."""
+
+    writable = True
+
+    @abstractmethod
+    def known_dtypes(self) -> Container[str]:
+        """The names of the dtypes that the format has."""
+
+    @abstractmethod
+    def arrange(self, body: Body) -> tuple[Arranged, Sequence[str]]:
+        """The graph as the format holds it, and the paths of the values that it cannot hold."""
+
+    @abstractmethod
+    def write(
+        self,
+        files: TempFiles,
+        job: WriteJob,
+        body: Body,
+        arranged: Arranged,
+        payloads: list[Payload],
+    ) -> None:
+        """Write the checkpoint through `files`. The file that makes it complete comes last."""
+
+    def commit(self, files: TempFiles, job: WriteJob) -> None:
+        """Move the files into place: the last one only when the others are durable.
+
+        To replace a checkpoint of several files safely, the others need names that it lacks.
+        """
+        *others, last = files.paths
+        files.publish(*others)
+        files.publish(last)
+
+    def check_target(self, store: Store, path: str) -> None:
+        if store.exists(path) and not self._may_replace(store, path):
+            cause = f"Not saving here, since it holds something other than a {self.name} checkpoint"
+            raise FileExistsError(errno.EEXIST, f"{cause}. Choose a new path", path)
+
+    def plan(
+        self, body: Body, payloads: list[Payload], rendezvous: Rendezvous, name: str
+    ) -> WritePlan:
+        if rendezvous.size > 1:
+            raise UnsupportedError(
+                f"Only one process can write the {self.name} format. Do so on one rank, with "
+                "CheckpointOptions(local=True); or save in keepstep's format, and convert that."
+            )
+        arrays = body.arrays
+        parts.refuse_partly_held(arrays, payloads)
+        arranged, left_out = self.arrange(body)
+        known = self.known_dtypes()
+        for info in arrays:
+            if info.dtype not in known:
+                raise UnsupportedError(
+                    f"{info.key!r} has the dtype {info.dtype}, which the {self.name} format "
+                    "lacks. Convert it, or leave it out."
+                )
+        # Wide elements go first, so that all are aligned in a copy.
+        order = sorted(range(len(arrays)), key=lambda index: -dtypes.get(arrays[index].dtype).size)
+        return _ExportPlan(
+            body=body,
+            arrays=arrays,
+            sizes=parts.sizes_of(arrays, payloads),
+            files=[order],
+            left_out=left_out,
+            format=self,
+            arranged=arranged,
+        )
+
+    def _may_replace(self, store: Store, path: str) -> bool:
+        is_folder = not self.default_name
+        try:
+            if not is_folder:
+                found = detect.in_file(store, path)
+            elif names := store.names(path):
+                found = self.detect_folder(store, path, names)
+            else:
+                return True
+        except CorruptError:  # Such as an empty file, or what is left of a download.
+            return True
+        except (IsADirectoryError, NotADirectoryError, NotFoundError, UnsupportedError):
+            return False
+        return found is not None and (found.format, found.path) == (self.name, path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExportPlan(WritePlan, Generic[Arranged]):
+    format: ExportFormat[Arranged]
+    arranged: Arranged
+
+    def writer(self, job: WriteJob) -> "_ExportWriter[Arranged]":
+        return _ExportWriter(self, job)
+
+
+class _ExportWriter(Generic[Arranged]):
+    def __init__(self, plan: _ExportPlan[Arranged], job: WriteJob) -> None:
+        self._plan, self._files = plan, TempFiles(job.store, job.store.split(job.path)[0])
+        head = structs.replace(job.head, save_id=self._files.save_id, data_size=sum(plan.sizes))
+        self._job = replace(job, head=head)
+
+    def write(self, data: ArrayData) -> None:
+        plan = self._plan
+        self._files.begin()
+        plan.format.write(self._files, self._job, plan.body, plan.arranged, data.payloads)
+
+    def commit(self) -> Committed:
+        self._plan.format.commit(self._files, self._job)
+        return Committed(self._job.head, self._job.head.data_size)
+
+    def close(self) -> None:
+        self._files.close()

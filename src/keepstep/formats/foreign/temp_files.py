@@ -1,0 +1,92 @@
+"""Writing files under hidden names, and moving them into place once they are whole."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from keepstep.formats import leases
+from keepstep.formats.foreign.streams import Output
+from keepstep.storage.progress import ProgressListener
+from keepstep.storage.store import Marker, Store
+
+_HIDDEN = re.compile(rf"\.keepstep-({leases.ID_PATTERN})(-[0-9]+\.tmp|\.lock)")
+
+
+class TempFiles:
+    """The hidden files of one save, all in one folder. Call `begin` first, and `close` last.
+
+    The save holds a marker meanwhile, by which a later one tells whether it has died.
+    """
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self.store, self._folder, self.save_id = store, folder, leases.new_id()
+        self._hidden_paths: dict[str, str] = {}
+        self._marker: Marker | None = None
+
+    def begin(self) -> None:
+        """Set the marker, and remove the hidden files of dead writers."""
+        self.store.make_folder(self._folder)
+        self._marker = self.store.mark(self._hidden(self.save_id, ".lock"))
+        with leases.litter_warning(self._folder):
+            self._sweep()
+
+    def close(self) -> None:
+        """Remove the marker, and the files that have not been published."""
+        if self._marker is None:
+            return
+        with leases.litter_warning(self._folder), contextlib.ExitStack() as stack:
+            stack.callback(self._marker.release)
+            for path in (*self._hidden_paths.values(), self._hidden(self.save_id, ".lock")):
+                self.store.delete(path)
+
+    @property
+    def paths(self) -> list[str]:
+        """Where the files are to be, in the order in which they were begun."""
+        return list(self._hidden_paths)
+
+    def name_for(self, path: str) -> str:
+        """The hidden path at which to write what is to be at `path`."""
+        hidden = self._hidden(self.save_id, f"-{len(self._hidden_paths)}.tmp")
+        return self._hidden_paths.setdefault(path, hidden)
+
+    @contextlib.contextmanager
+    def output(
+        self, path: str, size: int, progress: ProgressListener | None = None
+    ) -> Iterator[Output]:
+        """A block in which to write what is to be at `path`. It is durable at the block's end."""
+        with contextlib.closing(self.store.create(self.name_for(path), size)) as file:
+            output = Output(file, progress)
+            yield output
+            assert output.tell() == size
+            output.finish()
+
+    def put(self, path: str, data: bytes) -> None:
+        """Write a small file that is to be at `path`."""
+        with self.output(path, len(data)) as output:
+            output.write(data)
+
+    def publish(self, *paths: str) -> None:
+        """Move files into place, durably. Folders are made for them as needed."""
+        folders = sorted({self.store.split(path)[0] for path in paths})
+        for folder in folders:
+            if folder != self._folder:
+                self.store.make_folder(folder)
+        for path in paths:
+            self.store.replace(self._hidden_paths[path], path)
+        for folder in folders:
+            self.store.sync_folder(folder)
+
+    def _hidden(self, save_id: str, ending: str) -> str:
+        return self.store.join(self._folder, f".keepstep-{save_id}{ending}")
+
+    def _sweep(self) -> None:
+        found = [m for name in self.store.names(self._folder) if (m := _HIDDEN.fullmatch(name))]
+        for save_id in {match[1] for match in found} - {self.save_id}:
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(FileNotFoundError):
+                    lock = self._hidden(save_id, ".lock")
+                    if (marker := leases.seize_abandoned(self.store, lock, save_id)) is None:
+                        continue
+                    stack.callback(marker.release)
+                for ending in sorted(match[2] for match in found if match[1] == save_id):
+                    self.store.delete(self._hidden(save_id, ending))

@@ -1,0 +1,138 @@
+"""TensorFlow's format, as the table of formats sees it.
+
+The reader and the writer need the `formats` extra, so they are imported only when they are used.
+"""
+
+import contextlib
+import re
+from collections.abc import Container
+from functools import partial
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import detect, diagnose
+from keepstep.formats.entries import OnError, RunEntry
+from keepstep.formats.foreign.exporting import ExportFormat
+from keepstep.formats.foreign.opened import ForeignIndex
+from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.foreign.tensorflow import names as tf_names
+from keepstep.formats.foreign.tensorflow import runs
+from keepstep.formats.format import Detected, Probe
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.plan import WriteJob
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import Body, Head
+from keepstep.storage.store import Store
+
+_V1_SHARD = re.compile(r".+-0+-of-[0-9]+")
+
+
+class TensorFlowFormat(ExportFormat[None]):
+    """An index and data files that share a prefix."""
+
+    name, title = runs.NAME, "TensorFlow"
+    default_name = "ckpt"
+    model_marker = "saved_model.pb"
+    folder_markers = (tf_names.STATE, model_marker)
+    keeps_runs = True
+
+    def detect_path(self, store: Store, path: str) -> Detected | None:
+        if not store.exists(path + tf_names.INDEX):
+            return None
+        return detected(self.name, store, path, [], partial(_read, store))
+
+    def detect_member(self, store: Store, path: str) -> Detected | None:
+        folder, name = store.split(path)
+        prefix = tf_names.prefix_of(name)
+        if prefix is None:
+            return None
+        found = self.detect_path(store, store.join(folder, prefix))
+        if found is None and tf_names.DATA.fullmatch(name):
+            index = store.join(folder, prefix + tf_names.INDEX)
+            cause = f"{diagnose.absence(store, index)}, though its data is there"
+            raise diagnose.damaged(index, cause)
+        return found
+
+    def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
+        """The variables of a SavedModel, from its folder or from the one below."""
+        below = store.join(folder, "variables")
+        if "variables" in names and (
+            found := self.detect_path(store, store.join(below, "variables"))
+        ):
+            return found
+        return self.detect_path(store, below) if "variables" + tf_names.INDEX in names else None
+
+    def explain_file(self, probe: Probe) -> None:
+        if runs.is_table(probe.file):
+            raise UnsupportedError(
+                "it is in TensorFlow's single-file V1 format of before 2017, or is an index that "
+                "has been renamed. Load a V1 file with tf.compat.v1.train.Saver and save it again"
+            )
+
+    def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
+        diagnose.refuse_unfinished_download(store, store.join(folder, "variables.index"))
+        if shards := sorted(filter(_V1_SHARD.fullmatch, names)):
+            with contextlib.suppress(IsADirectoryError):
+                detect.in_file(store, store.join(folder, shards[0]))
+
+    def explain_absence(self, store: Store, path: str) -> None:
+        diagnose.refuse_unfinished_download(store, path + tf_names.INDEX)
+        folder, name = store.split(path)
+        shard = re.compile(re.escape(name) + r"(\.data)?-0+-of-[0-9]+")
+        try:
+            shards = sorted(filter(shard.fullmatch, store.names(folder)))
+        except OSError:
+            return
+        if shards:  # Its error names a lost index, or the V1 format.
+            detect.in_file(store, store.join(folder, shards[0]))
+
+    def inspect(self, store: Store, path: str) -> RunEntry | None:
+        return runs.inspect(store, path) if store.exists(path + tf_names.INDEX) else None
+
+    def list_run(
+        self, store: Store, run: str, names: list[str], on_error: OnError
+    ) -> list[RunEntry]:
+        return runs.list_run(store, run, names, on_error)
+
+    def read_head(self, store: Store, path: str) -> Head | None:
+        prefix = path.removesuffix(tf_names.INDEX)
+        if prefix == path or not runs.has_index(store, prefix):
+            return None
+        entry = runs.inspect(store, prefix)
+        return entry.head if entry.ours else None
+
+    def delete(self, store: Store, entry: RunEntry) -> bool:
+        from keepstep.formats.foreign.tensorflow import writer
+
+        writer.delete(store, entry.path)
+        return True
+
+    def known_dtypes(self) -> Container[str]:
+        from keepstep.formats.foreign.tensorflow import tensors
+
+        return tensors.CODES
+
+    def arrange(self, body: Body) -> tuple[None, list[str]]:
+        return None, []  # keepstep's own graph is stored too, so nothing is left out.
+
+    def write(
+        self, files: TempFiles, job: WriteJob, body: Body, arranged: None, payloads: list[Payload]
+    ) -> None:
+        from keepstep.formats.foreign.tensorflow import writer
+
+        writer.write(files, job, body, payloads)
+
+    def commit(self, files: TempFiles, job: WriteJob) -> None:
+        from keepstep.formats.foreign.tensorflow import writer
+
+        super().commit(files, job)
+        writer.after_commit(files, job)
+
+
+def _read(store: Store, prefix: str, found: ForeignIndex) -> OpenCheckpoint:
+    from keepstep.formats.foreign.tensorflow import reader
+
+    return reader.Bundle(store, prefix, found)
+
+
+FORMAT = TensorFlowFormat()

@@ -1,0 +1,47 @@
+"""`torch.save` files, as the table of formats sees them."""
+
+import re
+from collections.abc import Container
+
+from keepstep.formats.foreign import zips
+from keepstep.formats.foreign.exporting import ExportFormat
+from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.state_dicts import StateDicts
+from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.foreign.torch_save import reader, writer
+from keepstep.formats.format import Detected, Probe
+from keepstep.formats.plan import WriteJob
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import Body
+
+# How a file from before PyTorch 1.6 begins: a pickled number.
+_OLD_START = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
+
+
+class TorchFormat(ExportFormat[object]):
+    """A tree of plain containers, in which modules and optimizers are state dicts."""
+
+    name, title = "torch", "torch.save"
+    suffixes, other_suffixes = (".pt", ".pth", ".bin"), (".ckpt", ".tar")
+    default_name = "pytorch_model.bin"
+
+    def detect_file(self, probe: Probe) -> Detected | None:
+        members = zips.member_names(probe) or []
+        if not (_OLD_START.match(probe.start) or any(m.endswith("/data.pkl") for m in members)):
+            return None
+        return detected(self.name, probe.store, probe.file.path, [probe.file.path], reader.read)
+
+    def known_dtypes(self) -> Container[str]:
+        return writer.DTYPES
+
+    def arrange(self, body: Body) -> tuple[object, list[str]]:
+        nested = StateDicts(body)
+        return nested.tree(), nested.left_out
+
+    def write(
+        self, files: TempFiles, job: WriteJob, body: Body, arranged: object, payloads: list[Payload]
+    ) -> None:
+        writer.write(files, job.path, arranged, body.arrays, payloads, job.progress)
+
+
+FORMAT = TorchFormat()

@@ -1,0 +1,62 @@
+"""Save ids, and telling whether the writer of an unfinished save is still alive.
+
+Every save holds a marker file while it writes. Where files can be locked, a marker that nobody has
+locked is a dead writer's. Elsewhere, as in a bucket, the marker is a lease that runs out.
+"""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from keepstep.errors import warn
+from keepstep.storage.store import Marker, Store
+
+ID_PATTERN = "[0-9a-f]{24}"
+UNKNOWN_ID = "0" * 24
+
+LEASE_SECONDS = 6 * 3600
+# A writer gives up this much sooner, which allows for clocks that disagree.
+_LEASE_MARGIN = 600
+
+
+def new_id() -> str:
+    """A save id: the time in milliseconds, then 48 random bits."""
+    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(6).hex()}"
+
+
+def is_id(text: str) -> bool:
+    """Whether the text has the form of a save id."""
+    return re.fullmatch(ID_PATTERN, text) is not None
+
+
+def has_expired(marker: Marker, save_id: str) -> bool:
+    """Whether a writer has taken so long that others may soon take it for dead."""
+    return not marker.locked and _age(save_id) > LEASE_SECONDS - _LEASE_MARGIN
+
+
+def seize_abandoned(store: Store, path: str, save_id: str) -> Marker | None:
+    """Hold the marker at a path if its writer is dead, or else return `None`.
+
+    Raises:
+        FileNotFoundError: There is no such marker.
+    """
+    marker = store.seize(path)
+    if marker is not None and not marker.locked and _age(save_id) <= LEASE_SECONDS:
+        marker.release()
+        return None
+    return marker
+
+
+@contextlib.contextmanager
+def litter_warning(path: str) -> Iterator[None]:
+    """Turn a failure to remove files into a warning, since no state is lost by it."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"Could not remove old files in {path}: {error}. A later save will try again.")
+
+
+def _age(save_id: str) -> float:
+    return time.time() - int(save_id[:12], 16) / 1000

@@ -1,0 +1,65 @@
+"""Telling from its names and its manifest's head what a checkpoint's folder holds."""
+
+from contextlib import closing
+from functools import partial
+
+from keepstep.errors import CorruptError
+from keepstep.formats.diagnose import REMEDY
+from keepstep.formats.entries import EntryState, RunEntry
+from keepstep.formats.leases import UNKNOWN_ID
+from keepstep.formats.native import names
+from keepstep.formats.native.reader import read_head
+from keepstep.manifest import codec
+from keepstep.storage.store import ATTEMPTS, Store, read_range
+
+
+def inspect(store: Store, path: str) -> RunEntry:
+    """Tell what a folder holds. I/O errors are raised, and never taken for absence."""
+    previous = None
+    for _ in range(ATTEMPTS):
+        try:
+            listing = sorted(store.names(path))
+        except FileNotFoundError:
+            return RunEntry(path, EntryState.ABSENT)
+        except NotADirectoryError:
+            return RunEntry(path, EntryState.UNRELATED)
+        folder = _judge(store, path, listing)
+        # A listing made during a commit or a deletion can look like damage, but only once.
+        if folder.state is not EntryState.DAMAGED or folder.head is not None or listing == previous:
+            break
+        previous = listing
+    return folder
+
+
+def _judge(store: Store, path: str, listing: list[str]) -> RunEntry:
+    saves = names.by_save(listing)
+    settled = [id_ for id_, own in saves.items() if names.marker(id_) not in own]
+    found = partial(RunEntry, path, littered=len(saves) > 1 or len(settled) < len(saves))
+    try:
+        head = read_head(store, path)
+    except (FileNotFoundError, NotADirectoryError):
+        if not settled:
+            foreign = not saves and names.foreign(listing)
+            return found(EntryState.UNRELATED if foreign else EntryState.UNFINISHED)
+        fault = f"{store.join(path, names.MANIFEST)} is missing, though its data is there. {REMEDY}"
+    except CorruptError as error:
+        if not settled and not _looks_ours(store, path, saves):
+            return found(EntryState.UNRELATED)
+        fault = str(error)
+    else:
+        if names.flag(head.save_id) not in listing:
+            return found(EntryState.COMMITTED, head.save_id, head)
+        fault = f"{store.join(path, names.flag(head.save_id))} says that it is damaged."
+        return found(EntryState.DAMAGED, head.save_id, head, fault, flagged=True)
+    save_id = max(settled or saves or [UNKNOWN_ID])
+    return found(EntryState.DAMAGED, save_id, None, fault, flagged=names.flag(save_id) in listing)
+
+
+def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
+    # Plenty of other tools write a manifest.json.
+    try:
+        with closing(store.open(store.join(path, names.MANIFEST))) as file:
+            start = read_range(file, 0, min(file.size, len(codec.MAGIC)))
+    except (FileNotFoundError, IsADirectoryError, EOFError):
+        return False
+    return bool(saves) or codec.MAGIC.startswith(start)

@@ -1,0 +1,73 @@
+"""keepstep's own format, as the table of formats sees it."""
+
+from functools import partial
+
+from keepstep.errors import CorruptError, printable
+from keepstep.formats import parts
+from keepstep.formats.entries import NATIVE, EntryState, RunEntry
+from keepstep.formats.format import Detected, Format
+from keepstep.formats.native import commit, distributed, folders, layout, names, reader
+from keepstep.formats.native.writer import NativePlan
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import Body, Head
+from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.storage.store import Store
+
+
+class NativeFormat(Format):
+    """A folder with a manifest and safetensors files."""
+
+    name = title = NATIVE
+    folder_markers = (names.MANIFEST,)
+    writable = keeps_runs = incremental = native = True
+
+    def detect_path(self, store: Store, path: str) -> Detected | None:
+        entry = folders.inspect(store, path)
+        if entry.head is not None:
+            return Detected(self.name, path, partial(reader.open_checkpoint, store, path))
+        if entry.state is EntryState.DAMAGED:
+            raise CorruptError(entry.fault)
+        return None
+
+    def detect_member(self, store: Store, path: str) -> Detected | None:
+        folder, name = store.split(path)
+        if name == names.MANIFEST or names.by_save([name]):
+            return self.detect_path(store, folder)
+        return None
+
+    def inspect(self, store: Store, path: str) -> RunEntry:
+        return folders.inspect(store, path)
+
+    def read_head(self, store: Store, path: str) -> Head | None:
+        try:
+            return reader.read_head(store, path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def sweep(self, store: Store, entry: RunEntry) -> None:
+        if entry.littered or entry.state is EntryState.UNFINISHED:
+            commit.tidy(store, entry.path)
+
+    def flag(self, store: Store, entry: RunEntry, fault: str) -> bool:
+        commit.flag(store, entry, fault)
+        return True
+
+    def delete(self, store: Store, entry: RunEntry) -> bool:
+        return commit.delete(store, entry)
+
+    def check_target(self, store: Store, path: str) -> None:
+        commit.check_target(store, path)
+
+    def plan(
+        self, body: Body, payloads: list[Payload], rendezvous: Rendezvous, name: str
+    ) -> NativePlan:
+        if rendezvous.size > 1:
+            return distributed.plan(body, payloads, rendezvous, f"saving {printable(name)}")
+        parts.refuse_partly_held(body.arrays, payloads)
+        sizes = parts.sizes_of(body.arrays, payloads)
+        # There is always a data file, so that a lost manifest shows.
+        files = layout.split(range(len(sizes)), body.arrays, sizes) or [[]]
+        return NativePlan(body=body, arrays=body.arrays, sizes=sizes, files=files)
+
+
+FORMAT = NativeFormat()

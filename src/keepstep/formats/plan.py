@@ -1,0 +1,109 @@
+"""How a save and a format work together: the format makes a plan, and then a writer for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.schema import ArrayInfo, Body, Head
+from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.storage.progress import ProgressListener
+from keepstep.storage.store import Store
+
+
+@dataclass
+class VerifiedLinks:
+    """What one incremental save leaves for the next: the files that it checked before linking.
+
+    Attributes:
+        by_save: By the id of a save, the checksums of the headers of those files.
+    """
+
+    by_save: dict[str, set[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WriteJob:
+    """Where a plan is written, and what is stored beside its arrays.
+
+    Attributes:
+        head: The head, but for its `save_id` and `data_size`, which the writer fills in.
+        counted: Whether the save is one of a series that `save_counter` counts.
+        links: Set if the save is incremental.
+        previous: On rank 0, the checkpoint whose unchanged files an incremental save may link.
+    """
+
+    store: Store
+    path: str
+    head: Head
+    rendezvous: Rendezvous
+    progress: ProgressListener
+    counted: bool = False
+    links: VerifiedLinks | None = None
+    previous: str | None = None
+
+
+@dataclass(frozen=True)
+class ArrayData:
+    """The bytes of a plan's arrays: in live memory, or in a copy of that.
+
+    Attributes:
+        payloads: One for each of the plan's `arrays`.
+        images: If they are a copy, the arrays of each of the plan's `files`, end to end.
+    """
+
+    payloads: list[Payload]
+    images: list[memoryview] | None = None
+
+
+@dataclass(frozen=True)
+class Committed:
+    """A save that has become durable, and how many bytes of arrays all ranks wrote for it."""
+
+    head: Head
+    bytes_written: int
+
+
+class Writer(Protocol):
+    """Carries out a plan, once. Until `commit`, readers see what was at the path before."""
+
+    def write(self, data: ArrayData) -> None:
+        """Write the arrays, and make their files' contents durable."""
+
+    def commit(self) -> Committed:
+        """Make what was written the checkpoint at the path, durably."""
+
+    def close(self) -> None:
+        """Remove what is not needed: the save that was replaced, or this one if it failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritePlan(ABC):
+    """What one process writes for a graph. It never changes, and refers to no live memory.
+
+    Attributes:
+        body: The graph to save.
+        arrays: The arrays that this process writes. On several ranks, a shard counts as one.
+        sizes: The size of each of those, in bytes.
+        files: For each data file, the positions in `arrays` of what it holds, in order.
+        left_out: The paths of the values that the format cannot hold.
+    """
+
+    body: Body
+    arrays: list[ArrayInfo]
+    sizes: list[int]
+    files: list[list[int]]
+    left_out: Sequence[str] = ()
+
+    def select(self, captured: list[Payload]) -> list[Payload]:
+        """From the payloads of all captured arrays, one for each of `arrays`."""
+        return captured
+
+    def saved_index(self, captured: int) -> int:
+        """The index that a captured array has in the finished checkpoint."""
+        return captured
+
+    @abstractmethod
+    def writer(self, job: WriteJob) -> Writer:
+        """A writer for this plan. Making it touches no file."""

@@ -1,0 +1,99 @@
+"""The phases of a restore that follow opening: match, verify, apply.
+
+Matching changes nothing and reads no array. Verifying reads and checks, and changes nothing. Only
+applying changes live objects. Restoring into objects and loading a new tree differ only in how
+they match.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from keepstep import pending
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.graph.walking import walking
+from keepstep.manifest import paths
+from keepstep.manifest.saved import ROOT
+from keepstep.match import checks
+from keepstep.match.apply import verify
+from keepstep.match.build import Builder
+from keepstep.match.ledger import MatchedContainer
+from keepstep.match.matcher import Matcher
+from keepstep.match.plan import Derived, make_all, make_checked
+from keepstep.match.rules import Rules
+from keepstep.match.state import Pass
+from keepstep.pending import Restoration
+from keepstep.restoring.fetch import StoredFetch
+from keepstep.restoring.opening import report_ranks
+
+
+def restore(
+    root: object, fetch: StoredFetch, rules: Rules, *, verify_pending: bool = False
+) -> Restoration:
+    """Restore into live objects, and go on delivering to those that appear later."""
+    restoration = _restoration(fetch, rules)
+    pending.catch_up()
+    match = partial(_match_objects, root, restoration.source)
+    pending.track(restoration, _run(restoration, match, verify_pending)[1])
+    return restoration
+
+
+def restore_once(root: object, fetch: StoredFetch, rules: Rules) -> tuple[object, Restoration]:
+    """Restore into objects that gain no parts later. Returns the root or its replacement."""
+    restoration = _restoration(fetch, rules)
+    result, _ = _run(restoration, partial(_match_objects, root, restoration.source))
+    restoration.close()
+    return result, restoration
+
+
+def build(fetch: StoredFetch, select: str, framework: str | None, device: object) -> object:
+    """Make a new tree of what was saved under a path."""
+    stored = fetch.stored
+
+    def match(matcher: Matcher) -> object:
+        builder = Builder(stored.graph, matcher.state.plan, framework, device)
+        if parts := stored.graph.flat_names_under(select):
+            return Derived(make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()})
+        return builder.build(stored.find(select), None, select)
+
+    tree, _ = _run(_restoration(fetch, Rules()), match)
+    report_ranks(stored, lambda path: paths.is_under(path, select))
+    return tree
+
+
+def report_restored(stored: OpenCheckpoint, restoration: Restoration) -> None:
+    """`report_ranks`, for just what a restore has used."""
+    if stored.rank_view is not None:
+        unused = [found.path for found in restoration.ledger.claims.unclaimed(restoration.graph)]
+        report_ranks(stored, lambda path: not any(paths.is_under(path, top) for top in unused))
+
+
+def _restoration(fetch: StoredFetch, rules: Rules) -> Restoration:
+    return Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
+
+
+def _match_objects(root: object, source: str, matcher: Matcher) -> object:
+    state = matcher.state
+    result = matcher.visit(root, state.locate("", ROOT), "")
+    state.finish()
+    checks.check(state, source, root)
+    checks.note_hollow(state)
+    return result
+
+
+def _run(
+    restoration: Restoration, match: Callable[[Matcher], object], verify_pending: bool = False
+) -> tuple[object, list[MatchedContainer]]:
+    """Go through the phases. Returns the new root, and the live containers that were matched."""
+    try:
+        with restoration.matching(Pass()) as matcher:
+            state = matcher.state
+            with walking():
+                result = match(matcher)
+            unclaimed = state.claims.unclaimed_arrays(state.graph) if verify_pending else []
+            checked = verify(state.plan, state.graph.arrays, state.fetch, unclaimed)
+            restoration.apply(state, checked)
+            with walking():
+                return make_checked(result), state.containers
+    except BaseException:
+        restoration.close()
+        raise

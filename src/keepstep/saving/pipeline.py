@@ -1,0 +1,206 @@
+"""One save, as it goes through its phases.
+
+Every save takes the same steps. What differs are its parts: the format plans and writes, the
+`Copy` stages the arrays or does nothing, the `Destination` looks after the folder, and the
+rendezvous has one rank or many.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+from keepstep import job, log
+from keepstep.adapters.sessions import within
+from keepstep.errors import KeepstepError, UnsupportedError, listed
+from keepstep.formats.entries import EntryState, RunEntry
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.plan import Committed, WriteJob, WritePlan
+from keepstep.graph.walking import walking
+from keepstep.manifest.schema import FORMAT_VERSION, Head
+from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.saving.capturing import Captured, Carried, capture
+from keepstep.saving.copying import Copy
+from keepstep.saving.report import PHASES, SaveReport, summary
+from keepstep.saving.request import SaveRequest
+from keepstep.storage.progress import ProgressBar
+from keepstep.storage.store import Store
+
+
+class Save:
+    """One save. `begin` needs the live objects, and `finish` may then run on any thread.
+
+    Attributes:
+        carried: The pending values that it stores again.
+    """
+
+    def __init__(self, request: SaveRequest, copy: Copy, *, shows_progress: bool) -> None:
+        self.request, self._format, self._copy = request, request.format, copy
+        self.carried: Sequence[Carried] = ()
+        self._shows_progress = shows_progress
+        self._plan: WritePlan | None = None
+        self._phases = dict.fromkeys(PHASES, 0.0)
+        self._began = time.perf_counter()
+        self._captured_at = 0.0
+        self._held_seconds: float | None = None
+        self._deleted: list[str] = []
+        self._report: SaveReport | None = None
+
+    def begin(self, root: object, rendezvous: Rendezvous) -> None:
+        """Capture, plan and copy. Errors in the objects or in the path are raised here."""
+        request = self.request
+        with self._phase("plan"):
+            if rendezvous.rank == 0:
+                request.destination.check(self._format)
+        try:
+            with walking(), within(request.session):
+                with self._phase("capture"):
+                    captured = capture(root, request.metadata)
+                    self.carried, self._captured_at = captured.carried, time.time()
+                with self._phase("plan"):
+                    plan = self._plan = self._make_plan(captured, rendezvous)
+                with self._phase("copy"):
+                    self._copy.start(plan, plan.select(captured.payloads))
+                    self._copy.wait()
+        except BaseException:
+            self._copy.cancel()
+            raise
+
+    def release_caller(self) -> None:
+        """Note that training goes on from here, while the save is still to be finished."""
+        self._held_seconds = time.perf_counter() - self._began
+
+    def finish(self, rendezvous: Rendezvous) -> None:
+        """Write, commit and tidy."""
+        request = self.request
+        with job.reach(rendezvous, request.destination.store, request.options) as store:
+            with _explained(request.path):
+                committed = self._write_and_commit(store, rendezvous)
+            with self._phase("tidy"):
+                self._tidy(committed.head, rendezvous)
+                rendezvous.agree("ending a save")
+        seconds = time.perf_counter() - self._began
+        self._report = SaveReport(
+            request.path,
+            request.step,
+            committed.head.data_size,
+            committed.bytes_written,
+            seconds if self._held_seconds is None else self._held_seconds,
+            seconds,
+            dict(self._phases),
+            self._began - request.called_at,
+        )
+
+    def announce(self) -> None:
+        """Tell the log and the request's listeners of the finished save."""
+        assert self._report is not None
+        log.info(f"Saved {summary(self._report)}")
+        for path in self._deleted:
+            log.info(f"Deleted {path}")
+        for listener in self.request.listeners:
+            listener(self._report)
+
+    def _make_plan(self, captured: Captured, rendezvous: Rendezvous) -> WritePlan:
+        name = self.request.destination.store.split(self.request.path)[1]
+        plan = self._format.plan(captured.body, captured.payloads, rendezvous, name)
+        if plan.left_out:
+            if captured.on_loss is None:
+                raise UnsupportedError(
+                    f"The {self._format.name} format cannot hold {listed(list(plan.left_out))}. "
+                    "Leave that out, or save in keepstep's format."
+                )
+            captured.on_loss(plan.left_out)
+        return plan
+
+    def _write_and_commit(self, store: Store, rendezvous: Rendezvous) -> Committed:
+        request, plan = self.request, self._plan
+        assert plan is not None
+        with self._phase("tidy"):
+            order, previous = self._prepare() if rendezvous.rank == 0 else (0, None)
+        path = request.path
+        if request.options and request.options.io_device:
+            # The others may spell it for a disk of their own.
+            path = rendezvous.decide("placing a save", lambda: request.path)
+        wanted = request.options.progress if request.options else None
+        shown = wanted if self._shows_progress and rendezvous.rank == 0 else False
+        with ProgressBar(f"Saving {path}", sum(plan.sizes), shown) as progress:
+            head = self._head(order)
+            writer = plan.writer(
+                WriteJob(
+                    store,
+                    path,
+                    head,
+                    rendezvous,
+                    progress,
+                    request.counted,
+                    request.links,
+                    previous,
+                )
+            )
+            try:
+                with self._phase("write"):
+                    writer.write(self._copy.data())
+                with self._phase("commit"):
+                    return writer.commit()
+            finally:
+                with self._phase("tidy"):
+                    writer.close()
+
+    def _prepare(self) -> tuple[int, str | None]:
+        """Scan the folder. Returns this save's order, and the checkpoint that it may build on."""
+        listing = self.request.destination.prepare()
+        alike = [e.path for e in listing.own if e.format == self._format.name and not e.alias]
+        order = listing.next_order(self.request.restored_order, self._captured_at)
+        return order, alike[-1] if alike else None
+
+    def _head(self, order: int) -> Head:
+        request = self.request
+        metrics = {k: v if math.isfinite(v) else str(v) for k, v in request.metrics.items()}
+        return Head(
+            FORMAT_VERSION,
+            "",
+            order,
+            self._captured_at,
+            request.step,
+            request.save_counter,
+            metrics,
+            0,
+        )
+
+    def _tidy(self, head: Head, rendezvous: Rendezvous) -> None:
+        request, plan = self.request, self._plan
+        assert plan is not None
+        if self._format.native and not job.relays(rendezvous.rank, request.options):
+            for carried in self.carried:
+                carried.move(lambda: self._open_saved(head.save_id), plan.saved_index)
+        saved = RunEntry(
+            request.path, EntryState.COMMITTED, head.save_id, head, format=self._format.name
+        )
+        self._deleted = request.destination.tidy(rendezvous, saved)
+
+    def _open_saved(self, save_id: str) -> OpenCheckpoint | None:
+        """Open what this save has written, unless that has been replaced already."""
+        found = self._format.detect_path(self.request.destination.store, self.request.path)
+        if found is None:
+            return None
+        stored = found.open()
+        if stored.head.save_id == save_id and all(source.file for source in stored.sources):
+            return stored
+        stored.close()
+        return None
+
+    @contextlib.contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._phases[name] += time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, KeepstepError):
+            error.add_note(f"The save to {path!r} failed. Earlier checkpoints are unharmed.")
+        raise

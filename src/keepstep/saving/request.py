@@ -1,0 +1,77 @@
+"""What a caller asks of a save: where it goes, and what is stored beside the state."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from keepstep.catalog import scanning
+from keepstep.catalog.listing import Listing
+from keepstep.formats import table
+from keepstep.formats.entries import NATIVE, RunEntry
+from keepstep.formats.format import Format
+from keepstep.formats.plan import VerifiedLinks
+from keepstep.options import CheckpointOptions
+from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.saving.report import SaveReport
+from keepstep.storage.store import Store
+
+
+class Destination:
+    """The path of one save, and the care that its folder needs. This one is a lone path."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.store, self.path = store, path
+
+    def check(self, format: Format) -> None:
+        """On rank 0, before anything is captured: raise if the path must not be saved to."""
+        format.check_target(self.store, self.path)
+
+    def prepare(self) -> Listing:
+        """On rank 0, before writing: scan the folder above the path."""
+        folder = self.store.split(self.path)[0]
+        try:
+            return scanning.scan_for_save(self.store, folder, None)
+        except PermissionError:  # One can be allowed to write into a folder, and not to list it.
+            return Listing(folder)
+
+    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> list[str]:
+        """On all ranks, once the save is durable. Returns the checkpoints that it has deleted."""
+        return []
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """Everything about one save, except the objects to be saved.
+
+    Attributes:
+        counted: Whether it is one of a series that `save_counter` counts.
+        restored_order: The order of the checkpoint that the objects were restored from.
+        links: Set for an incremental save.
+        session: In TensorFlow's graph mode, the session, if it is not the default one.
+        listeners: Are given the report, on the thread that has written the save.
+        called_at: When the user asked for it, by `time.perf_counter`.
+    """
+
+    destination: Destination
+    options: CheckpointOptions | None = None
+    metadata: Mapping[Any, Any] | None = None
+    save_counter: int = 0
+    counted: bool = False
+    step: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    restored_order: int = 0
+    links: VerifiedLinks | None = None
+    session: object = None
+    listeners: tuple[Callable[[SaveReport], None], ...] = ()
+    called_at: float = field(default_factory=time.perf_counter)
+
+    @property
+    def path(self) -> str:
+        """Where the checkpoint is to be."""
+        return self.destination.path
+
+    @property
+    def format(self) -> Format:
+        """The format to write."""
+        return table.writable(self.options.format if self.options else NATIVE)

@@ -1,0 +1,117 @@
+"""Looking at all checkpoints of a run in a bucket, without a request for each.
+
+One listing gives the name, size and version of a thousand objects. What is read of an object,
+which is the head of a manifest, is remembered for as long as the listing shows the same version.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import obstore
+
+from keepstep.storage.object_files import request
+from keepstep.storage.remote import RemoteFile
+from keepstep.storage.store import ReadFile, read_range
+
+_PAGE = 1000
+_MOST_REMEMBERED = 32 << 20
+
+
+class Version(NamedTuple):
+    """What tells one version of an object from another."""
+
+    size: int
+    tag: str | None
+    modified: object
+
+
+class Survey:
+    """The objects below a folder. An entry with very many, such as a dataset, is left out."""
+
+    def __init__(self, client: Any, folder: str, key: str) -> None:
+        self._prefix = f"{key}/" if key else ""
+        self._objects: dict[str, Version] = {}
+        self._skipped: set[str] = set()
+        self._complete = request(folder, lambda: self._list(client))
+        self._folders: dict[str, set[str]] = defaultdict(set)
+        for below in self._objects:
+            while len(below) > len(key):
+                below, _, name = below.rpartition("/")
+                self._folders[below].add(name)
+
+    def covers(self, key: str) -> bool:
+        """Whether all that is at or below a key has been listed."""
+        inside = self._complete and key.startswith(self._prefix)
+        return inside and self._entry_of(key) not in self._skipped
+
+    def find(self, key: str) -> Version | None:
+        """The object with a key, if it has been listed."""
+        # Some tools make an empty object to stand for a folder.
+        return self._objects.get(key) if self.covers(key) and key not in self._folders else None
+
+    def names(self, key: str) -> list[str] | None:
+        """The entries of a folder, if it has been listed."""
+        return sorted(self._folders[key]) if self.covers(key) and key in self._folders else None
+
+    def _list(self, client: Any) -> bool:
+        """List the folder. Returns `False` if a large entry was met and cannot be skipped."""
+        self._objects.clear()
+        offset: str | None = None
+        while large := self._list_from(client, offset):
+            keys = list(self._objects)
+            if keys != sorted(keys):
+                return False
+            self._skipped.add(large)
+            offset = f"{self._prefix}{large}/\U0010ffff"
+        return True
+
+    def _list_from(self, client: Any, offset: str | None) -> str | None:
+        """List until the end, or until one entry fills a page. Returns that entry's name."""
+        for page in obstore.list(client, self._prefix or None, offset=offset, chunk_size=_PAGE):
+            for meta in page:
+                version = Version(meta["size"], meta["e_tag"], meta["last_modified"])
+                self._objects[meta["path"]] = version
+            entries = {self._entry_of(meta["path"]) for meta in page}
+            if len(page) >= _PAGE and len(entries) == 1 and entries.isdisjoint(self._skipped):
+                return entries.pop()
+        return None
+
+    def _entry_of(self, key: str) -> str:
+        return key[len(self._prefix) :].partition("/")[0]
+
+
+class _Memory:
+    """Ranges of objects that have been read. It is emptied when it is full."""
+
+    def __init__(self) -> None:
+        self.ranges: dict[tuple[str, Version, int, int], bytes] = {}
+        self._size = 0
+
+    def add(self, key: tuple[str, Version, int, int], data: bytes) -> None:
+        if self._size + len(data) > _MOST_REMEMBERED:
+            self.ranges, self._size = {}, 0
+        self.ranges[key] = data
+        self._size += len(data)
+
+
+_memory = _Memory()
+
+
+class RememberedFile(RemoteFile):
+    """A listed object, which is requested only for ranges that this process has not read yet."""
+
+    def __init__(self, path: str, version: Version, open_now: Callable[[], ReadFile]) -> None:
+        super().__init__(path, version.size)
+        self._version, self._open_now = version, open_now
+        self._file: ReadFile | None = None
+
+    def fetch(self, offset: int, size: int) -> memoryview:
+        key = self.path, self._version, offset, size
+        data = _memory.ranges.get(key)
+        if data is None:
+            self._file = self._file or self._open_now()
+            data = read_range(self._file, offset, size)
+            if self._version.tag is not None and self._file.size == self.size:
+                _memory.add(key, data)
+        return memoryview(data)
