@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from keepstep import pending
+from tests.support.hooks import installed_hooks
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
@@ -40,9 +41,15 @@ def _isolated():
     if torch:
         torch.manual_seed(0)
     yield
-    for restoration in (*pending.active(), *pending.tracking._unwarned):
-        restoration.quiet = True
-        restoration.close()
+    # A restore must end by itself once its objects are gone, and take its hooks with it.
+    if pending.active():
+        gc.collect()
+    leaked = pending.active()
+    for restoration in leaked:
+        restoration.close()  # So that the next test is not blamed too.
+    pending.tracking._unwarned.clear()  # Or they would be told of when pytest exits.
+    assert [restoration.source for restoration in leaked] == []
+    assert installed_hooks() == []
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import weakref
 import pytest
 
 import keepstep
-from keepstep.adapters import patching
 from tests.specimens import CATALOGUE, of_jax, of_keras, of_tensorflow, of_torch  # noqa: F401
 from tests.support.compare import assert_same
 from tests.support.files import data_files, flip
+from tests.support.hooks import installed_hooks
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def test_a_new_unbuilt_run_resumes_on_the_same_bits_and_leaves_no_hook(make, unb
     run = make(1)
     status = run.ckpt.restore(unbroken.saved)
     assert_same(run.train(3, 5).values(), unbroken.at_5)
-    assert not patching._wrapped
+    assert installed_hooks() == []
     status.assert_consumed()
 
 
@@ -90,6 +90,13 @@ def test_another_shape_changes_nothing(make, unbroken, path):
     assert_same(unbroken.values(), before)
 
 
+def test_closing_a_restore_takes_its_hooks_away(unbroken):
+    status = keepstep.Checkpoint().restore(unbroken.saved)
+    assert installed_hooks()
+    status.close()
+    assert installed_hooks() == []
+
+
 def test_pending_values_keep_no_model_alive(make, unbroken):
     run = make(1)
     run.ckpt.restore(unbroken.saved).expect_partial()
@@ -97,4 +104,4 @@ def test_pending_values_keep_no_model_alive(make, unbroken):
     del run
     gc.collect()
     assert [ref() for ref in watched] == [None] * len(watched)
-    assert not patching._wrapped
+    assert installed_hooks() == []

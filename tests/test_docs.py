@@ -51,9 +51,9 @@ def test_the_chart_shows_the_figures_of_the_tables():
     assert (ROOT / "docs/speed.svg").read_text() == chart.draw()
 
 
-def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in keepstep.__all__ if f"`{name}" not in reference] == []
+def test_the_overview_has_every_public_name():
+    named = set(re.findall(r"`(\w+)[`(.]", (ROOT / "docs/api.md").read_text()))
+    assert set(keepstep.__all__) - named == set()
 
 
 @pytest.mark.slow

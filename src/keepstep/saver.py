@@ -46,7 +46,7 @@ class Saver:
 
     def __repr__(self) -> str:
         names = [_plain(name) for name, _ in self._pairs()]
-        return f"<Saver of {len(names):,} variables: {listed(names, 3)}>"
+        return f"<Saver of {listed(names, 3) or 'nothing'}>"
 
     def save(
         self,

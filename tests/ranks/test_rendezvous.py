@@ -196,3 +196,41 @@ def test_a_ranks_graph_file_cannot_leave_the_folder(on_threads, path):
     edit_manifest(path, lambda _, body: body["ranks"][1].update(name="../graph-0-1.json"))
     with pytest.raises(keepstep.CorruptError, match="which no checkpoint can hold"):
         keepstep.load(path)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_every_rank_reports_the_bytes_of_the_whole_job(on_threads, run, blocking):
+    def save(rank):
+        ckpt = keepstep.Checkpoint(shared=np.ones(100), own=np.full(10, rank))
+        with keepstep.CheckpointManager(ckpt, run, blocking=blocking) as manager:
+            manager.save(1)
+        return manager.last_save.bytes, manager.last_save.bytes_written
+
+    assert on_threads(3, save) == [(800 + 3 * 80,) * 2] * 3
+
+
+def test_a_save_from_within_a_save_is_refused_on_several_ranks(on_threads, run):
+    class Saves:
+        def state_dict(self):
+            return {"path": self.manager.save(2)}
+
+        def load_state_dict(self, state):
+            pass
+
+    def save(rank):
+        manager = keepstep.CheckpointManager(keepstep.Checkpoint(inner=Saves()), run)
+        manager.checkpoint.inner.manager = manager
+        with pytest.raises(keepstep.UnsupportedError, match="in the middle of another"):
+            manager.save(1)
+
+    on_threads(2, save)
+
+
+def test_a_reader_of_very_many_files_outlives_their_deletion(on_threads, path):
+    on_threads(70, lambda rank: keepstep.save(path, {"own": np.full(2, rank)}))
+    with keepstep.load_checkpoint(path) as reader:
+        assert len(held_under(path)) > 128
+        keepstep.delete(path)
+        reader.verify()
+        assert sorted(reader.get_tensor(key)[0] for key in reader.keys()) == list(range(70))  # noqa: SIM118
+    assert held_under(path) == []

@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -196,3 +197,49 @@ def test_bad_urls_and_settings_and_a_missing_extra_say_what_to_do(faulty, monkey
     monkeypatch.setitem(sys.modules, "keepstep.storage.objects", None)
     with pytest.raises(keepstep.UnsupportedError, match="'cloud' extra"):
         keepstep.save(faulty.url, {}, options=faulty.options)
+
+
+@pytest.mark.parametrize("way", ["manager", "numbered", "checkpoint", "tensorflow"])
+def test_requests_for_a_save_do_not_grow_with_the_checkpoints_kept(faulty, way):
+    ckpt, counts = keepstep.Checkpoint(w=np.ones(3)), []
+    options = replace(faulty.options, format="tensorflow" if way == "tensorflow" else "keepstep")
+    every = keepstep.policies.EverySteps(1)
+    manager = keepstep.CheckpointManager(ckpt, f"{faulty.url}/a", 2, keep=every, options=options)
+    for step in range(1, 9):
+        faulty.faults.requests.clear()
+        if way == "checkpoint":
+            ckpt.save(f"{faulty.url}/a/ckpt", options=options)
+        else:
+            manager.save(None if way == "numbered" else step)
+        counts.append(len(faulty.faults.requests))
+    assert counts[-1] == counts[2] <= 30
+    assert names(manager.checkpoints) == [f"ckpt-{step}" for step in range(1, 9)]
+
+
+def test_what_another_process_changes_in_a_bucket_is_seen(bucket):
+    def manager():
+        ckpt = keepstep.Checkpoint(w=np.ones(3))
+        return keepstep.CheckpointManager(ckpt, f"{bucket.url}/a", None, options=bucket.options)
+
+    watcher = manager()
+    for step in (1, 2, 3):
+        watcher.save(step)
+    assert names(watcher.checkpoints) == ["ckpt-1", "ckpt-2", "ckpt-3"]
+    manager().save(1)
+    bucket.client.delete_object(Bucket=bucket.name, Key="a/ckpt-3/manifest.json")
+    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-3/manifest.json is missing"):
+        assert names(watcher.checkpoints) == ["ckpt-2", "ckpt-1"]
+
+
+def test_a_large_sibling_is_not_listed_to_its_end(faulty, monkeypatch):
+    monkeypatch.setattr("keepstep.storage.object_survey._PAGE", 4)
+    for index in range(60):
+        faulty.client.put_object(Bucket=faulty.name, Key=f"a/audio/{index}", Body=b"x")
+    ckpt = keepstep.Checkpoint(w=np.ones(3))
+    manager = keepstep.CheckpointManager(ckpt, f"{faulty.url}/a", 2, options=faulty.options)
+    faulty.faults.page = 4
+    for step in (1, 2, 3):
+        faulty.faults.requests.clear()
+        manager.save(step)
+    assert sum("continuation-token" in r["QUERY_STRING"] for r in faulty.faults.requests) < 5
+    assert names(manager.checkpoints) == ["ckpt-2", "ckpt-3"]

@@ -159,7 +159,7 @@ def test_an_unfinished_save_is_swept_once_its_writer_is_known_to_be_gone(place, 
     assert sorted(store.names(store.top)) == ["ckpt-1", "ckpt-2"]
     unfinished._marker.release()
     monkeypatch.setattr("keepstep.formats.leases.LEASE_SECONDS", 0)
-    monkeypatch.setattr(commit, "_LEASE_MARGIN", -60)
+    monkeypatch.setattr("keepstep.formats.leases._LEASE_MARGIN", -60)
     manager.save(3)
     assert folders(store, store.top) == ["ckpt-2", "ckpt-3"]
     assert names([manager.save(1), manager.latest_checkpoint]) == ["ckpt-1"] * 2
