@@ -100,6 +100,34 @@ def test_a_restore_fills_the_tensor_and_nothing_else(path, move, method, meddler
     assert all((other == -1).all() for other in ckpt.meddler.others)
 
 
+@pytest.mark.parametrize("way", ["transform", "rename", "adapter"])
+def test_functions_and_adapters_may_move_a_tensor_too(path, way):
+    class Box:
+        pass
+
+    class BoxAdapter(keepstep.ContainerAdapter):
+        def children(self, obj):
+            return meddle("adapter", {})
+
+        def update(self, obj, changes):
+            pass
+
+    def meddle(now, result):
+        if now == way:
+            rebind(ckpt.w)
+        return result
+
+    keepstep.register_adapter(Box, BoxAdapter())
+    keepstep.save(path, {"w": torch.ones(4), "z": {}})
+    ckpt = Checkpoint(w=torch.zeros(4), z=Box() if way == "adapter" else {})
+    functions = {
+        "transform": lambda _, array, __: meddle("transform", array),
+        "rename": lambda path: meddle("rename", path),
+    }
+    ckpt.restore(path, **{name: f for name, f in functions.items() if name == way})
+    assert ckpt.w.tolist() == [1] * 4
+
+
 def test_a_tensor_that_is_resized_during_a_restore_is_named(path):
     def shrink(tensor):
         tensor.data = torch.zeros(3)

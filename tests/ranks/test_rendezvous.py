@@ -79,12 +79,13 @@ def test_an_error_of_an_unknown_kind_is_its_nearest_known_one_on_the_others(on_t
 
 
 @pytest.mark.slow
-def test_the_files_of_a_large_job_are_read_with_few_descriptors(on_threads, path):
+def test_the_files_of_a_large_job_are_read_with_few_descriptors(on_threads, path, monkeypatch):
+    monkeypatch.setattr("keepstep.storage.syscalls.open_limit", lambda: 20)
     on_threads(70, lambda rank: keepstep.save(path, {"own": np.full(2, rank), "same": np.ones(3)}))
     assert len(list(path.iterdir())) > 200
     with keepstep.load_checkpoint(path) as reader:
-        assert held_under(path) == []
         reader.verify()
+        assert len(held_under(path)) <= 10
     assert keepstep.load(path, rank=69)["own"].tolist() == [69, 69]
     with pytest.raises(keepstep.NotFoundError, match="no rank 70"):
         keepstep.load(path, rank=70)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from keepstep.errors import UnsupportedError, listed
 from keepstep.manifest import boxes, dtypes
@@ -24,6 +24,12 @@ class Pieces(NamedTuple):
 
 def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> Pieces:
     """The chunks of some arrays, in order. An empty array has none."""
+    whole = [payloads[index] for index in members]
+    if set(map(type, whole)) == {memoryview}:
+        # The usual case for many small arrays, where a loop in Python would cost the most.
+        views = cast("list[Part]", whole)
+        if min(map(len, views)) > 0 and max(map(len, views)) <= MAX_CHUNK_BYTES:
+            return Pieces(list(members), [None] * len(members), views)
     pieces = Pieces([], [], [])
     add_array, add_box, add_part = pieces.arrays.append, pieces.boxes.append, pieces.parts.append
     for index in members:

@@ -59,7 +59,7 @@ class Fill(Enum):
     REPLACE = "replace"  # It is replaced in its parent.
 
 
-class View(Struct):
+class View(Struct, gc=False):
     """What an adapter sees in an array.
 
     Attributes:

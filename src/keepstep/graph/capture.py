@@ -195,7 +195,10 @@ class Capture:
         """Describe the arrays that were met, and make one of those that are the same memory."""
         entries: list[Entry] = []
         for (adapter, obj, path), ref in zip(self._met, self._met_by_id.values(), strict=True):
-            view = _view(adapter, obj, path)
+            try:
+                view = adapter.view(obj)
+            except RefusedError as error:
+                raise registry.refusal(path, error) from None
             if view.hollow and self.objects is None:
                 cause = "it has a shape but no values. Restore or initialise it first"
                 raise registry.refusal(path, cause)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Container, Iterator
 from enum import IntFlag
 from math import prod
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.schema import (
@@ -33,7 +34,7 @@ class Holds(IntFlag):
     OBJECTS = 2  # Weights, modules, optimizers: things that only their owner can make.
 
 
-class Edge(NamedTuple):
+class Edge(Struct, frozen=True, gc=False):
     """A place in the saved graph: a node, and a position among its children."""
 
     node: int

@@ -46,7 +46,9 @@ def apply(
     leftovers = loading.run(partial_ok)
     try:
         # The user's code has now run for the last time before the fills.
-        fills = _held_here(_refreshed(plan.fills), fetch)
+        if plan.runs_user_code or plan.loads or plan.changes:
+            _refresh(plan.fills)
+        fills = _held_here(_without_repeats(plan.fills), fetch)
         fetch.agree()
     except BaseException as error:
         loading.roll_back(error)
@@ -58,8 +60,8 @@ def apply(
     return leftovers
 
 
-def _refreshed(fills: list[InPlace]) -> list[InPlace]:
-    """The fills, each with a view of where its array is now. Shared memory is filled once."""
+def _refresh(fills: list[InPlace]) -> None:
+    """Give each fill a view of where its array is now."""
     for fill in fills:
         before = fill.view
         try:
@@ -73,6 +75,10 @@ def _refreshed(fills: list[InPlace]) -> list[InPlace]:
             raise _changed_meanwhile(fill.path, "it was {} and is now {}".format(*specs))
         if now.fill is not Fill.IN_PLACE:
             raise _changed_meanwhile(fill.path, "it can no longer be written to")
+
+
+def _without_repeats(fills: list[InPlace]) -> list[InPlace]:
+    """The fills, with just one for memory that several objects still share."""
     return [f for f in fills if f.same_as is None or f.same_as.view.identity != f.view.identity]
 
 

@@ -107,8 +107,10 @@ def _match_array(
     source = array if m.rules.transform is None else m.fetch.transformed(array, path, None)
     result, in_place = obj, None
     if fits(m, view, source, path):
-        result = fill(m, adapter, obj, view, source, path)
-        in_place = m.plan.fills[-1] if view.fill is Fill.IN_PLACE else None
+        if view.fill is Fill.IN_PLACE:
+            m.plan.fills.append(in_place := InPlace(path, adapter, obj, source, view))
+        else:
+            result = fill(m, adapter, obj, view, source, path)
     m.arrays.pairs[view.identity] = ArrayPair(obj, path, array, result, in_place)
     if view.role and result is obj:
         m.arrays.weights.append((obj, path, source))

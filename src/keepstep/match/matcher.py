@@ -82,6 +82,7 @@ class Matcher:
             if isinstance(adapter, ArrayAdapter):
                 result = arrays.match(m, adapter, obj, edge, path, typed)
             elif isinstance(adapter, StateAdapter) and self._is_bare(adapter, edge):
+                m.plan.runs_user_code = True
                 result = objects.match_transparent(m, self.visit, adapter, obj, edge, path)
             elif isinstance(adapter, ContainerAdapter | StateAdapter | OptimizerAdapter):
                 result = self._once(adapter, obj, edge, path)
@@ -126,6 +127,8 @@ class Matcher:
     def _once(self, adapter: Adapter, obj: object, edge: Edge | None, path: str) -> Any:
         """Match a container or an object, which may well be reached by more than one path."""
         m = self.state
+        built_in = type(adapter).__module__.startswith("keepstep.")
+        m.plan.runs_user_code |= not (built_in and isinstance(adapter, ContainerAdapter))
         entry = UNBUILT if edge is None else m.graph.at(edge)
         mutable = not isinstance(adapter, ContainerAdapter) or adapter.mutable
         first = self._seen.get(id(obj))

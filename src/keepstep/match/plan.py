@@ -157,7 +157,7 @@ def make_checked(value: Any) -> Any:
         ) from error
 
 
-class InPlace(Struct):
+class InPlace(Struct, gc=False):
     """A live array to fill with a saved one.
 
     Attributes:
@@ -202,6 +202,7 @@ class Plan:
         loads: Opaque objects to hand their state. These can fail, and are then rolled back.
         fills: Live arrays to write to.
         changes: All other steps, which come last.
+        runs_user_code: Whether matching has called code that may have moved an array.
     """
 
     fresh: list[NewArray] = field(default_factory=list)
@@ -209,3 +210,4 @@ class Plan:
     fills: list[InPlace] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    runs_user_code: bool = False

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from keepstep.graph import values
 from keepstep.graph.adapter import View
@@ -44,7 +46,7 @@ class Visit(Protocol):
         """
 
 
-class ArrayPair(NamedTuple):
+class ArrayPair(Struct, gc=False):
     """A live array, the path at which it met its saved one, and what its parent is to hold."""
 
     obj: object
@@ -97,6 +99,7 @@ class MatchState:
         self.graph, self.fetch, self.rules, self.ledger = graph, fetch, rules, ledger
         self.kind = kind
         self.plan, self.claims = Plan(), Claims(ledger.claims)
+        self.plan.runs_user_code = rules.transform is not None or callable(rules.rename)
         self.classes, self.arrays = Classes(), ArrayPairs()
         self.restored: list[str] = []
         self.whole: list[str] = []

@@ -1,4 +1,4 @@
-"""Messages of any size on a board, and waiting for them."""
+"""Messages of any size in a key-value store, and waiting for them."""
 
 import contextlib
 import os

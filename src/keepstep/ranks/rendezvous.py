@@ -233,7 +233,7 @@ class Rendezvous:
                 pairs = zip(left.items(), found, strict=True)
                 if left := {rank: token for (rank, token), raw in pairs if raw[:TOKEN] == token}:
                     pause(began)
-            if left:  # Those that are gone must not seem to have come to the next meeting.
+            if left:  # Those that are gone must not seem to have come to the next one.
                 self._channel.put({self._channel.key("ask", rank): b"" for rank in left})
 
     def _beat(self) -> None:

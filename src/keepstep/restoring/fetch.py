@@ -1,6 +1,8 @@
 """The bytes behind a restore: the matcher's `Fetch`, over an open checkpoint."""
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
@@ -124,5 +126,5 @@ class StoredFetch:
             self.stored.close()
 
     def _size(self, arrays: Iterable[int]) -> int:
-        chunks = self.stored.chunks
-        return sum(chunk.size for array in arrays for chunk in chunks[array])
+        chunks = chain.from_iterable(map(self.stored.chunks.__getitem__, arrays))
+        return sum(map(attrgetter("size"), chunks))

@@ -74,10 +74,9 @@ class StagedCopy(Copy):
         sizes = self._plan.sizes
         payloads: list[Payload] = [memoryview(b"")] * len(sizes)
         for members, image in zip(self._plan.files, self._images, strict=True):
-            start = 0
-            for index in members:
-                payloads[index] = image[start : start + sizes[index]]
-                start += sizes[index]
+            spans = pairwise(accumulate(map(sizes.__getitem__, members), initial=0))
+            for index, (start, end) in zip(members, spans, strict=True):
+                payloads[index] = image[start:end]
         return ArrayData(payloads, self._images)
 
 

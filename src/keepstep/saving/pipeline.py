@@ -54,14 +54,7 @@ class Save:
                 request.destination.check(self._format)
         try:
             with walking(), within(request.session):
-                with self._phase("capture"):
-                    captured = capture(root, request.metadata)
-                    self.carried, self._captured_at = captured.carried, time.time()
-                with self._phase("plan"):
-                    plan = self._plan = self._make_plan(captured, rendezvous)
-                with self._phase("copy"):
-                    self._copy.start(plan, plan.select(captured.payloads))
-                    self._copy.wait()
+                self._capture_plan_and_copy(root, rendezvous)
         except BaseException:
             self._copy.cancel()
             raise
@@ -99,6 +92,17 @@ class Save:
             log.info(f"Deleted {path}")
         for listener in self.request.listeners:
             listener(self._report)
+
+    def _capture_plan_and_copy(self, root: object, rendezvous: Rendezvous) -> None:
+        # The views of live arrays go when this returns, before the collector can look at them all.
+        with self._phase("capture"):
+            captured = capture(root, self.request.metadata)
+            self.carried, self._captured_at = captured.carried, time.time()
+        with self._phase("plan"):
+            plan = self._plan = self._make_plan(captured, rendezvous)
+        with self._phase("copy"):
+            self._copy.start(plan, plan.select(captured.payloads))
+            self._copy.wait()
 
     def _make_plan(self, captured: Captured, rendezvous: Rendezvous) -> WritePlan:
         name = self.request.destination.store.split(self.request.path)[1]

@@ -67,8 +67,10 @@ class Workers(Generic[T]):
         """Help until all tasks are done, and raise the first error."""
         self._drain()
         self.cancel()
-        if self._errors:
-            raise next((e for e in self._errors if not isinstance(e, Exception)), self._errors[0])
+        # A helper that starts late holds on to this object, and must not hold tracebacks too.
+        errors, self._errors = self._errors, []
+        if errors:
+            raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
 
     def cancel(self) -> None:
         """Begin no further task, and wait for those in hand. A Ctrl-C is raised after that."""

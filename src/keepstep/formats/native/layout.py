@@ -1,5 +1,6 @@
 """Which array goes into which data file, and the safetensors header that describes it."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -31,21 +32,24 @@ class Region(NamedTuple):
 
 def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> list[list[int]]:
     """Share arrays out over as few files as the limits allow. An array stays in one file."""
+    members = list(group)
+    infos = [arrays[index] for index in members]
+    entries = [_ENTRY_BYTES + 6 * len(info.key) + 20 * len(info.shape) for info in infos]
+    data_ends = list(accumulate(map(sizes.__getitem__, members), initial=0))
+    header_ends = list(accumulate(entries, initial=0))
     files: list[list[int]] = []
-    data = header = 0
-    for index in group:
-        info = arrays[index]
-        entry = _ENTRY_BYTES + 6 * len(info.key) + 20 * len(info.shape)
-        data, header = data + sizes[index], header + entry
-        if not files or data > FILE_BYTES or header > _HEADER_BYTES:
-            files.append([])
-            data, header = sizes[index], entry
-        files[-1].append(index)
+    start = 0
+    while start < len(members):
+        data_fits = bisect_right(data_ends, data_ends[start] + FILE_BYTES) - 1
+        header_fits = bisect_right(header_ends, header_ends[start] + _HEADER_BYTES) - 1
+        end = max(min(data_fits, header_fits), start + 1)
+        files.append(members[start:end])
+        start = end
     # safetensors allows no padding, so wide elements go first to keep all of them aligned.
-    order = {name: -_alignment(name) for name in {info.dtype for info in arrays}}
+    order = {name: -_alignment(name) for name in {info.dtype for info in infos}}
     if len(set(order.values())) > 1:
-        for members in files:
-            members.sort(key=lambda index: order[arrays[index].dtype])
+        for file in files:
+            file.sort(key=lambda index: order[arrays[index].dtype])
     return files
 
 
