@@ -48,7 +48,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_chart_shows_the_figures_of_the_tables():
-    assert (ROOT / "docs/speed.svg").read_text() == chart.draw()
+    picture, page = (ROOT / "docs/speed.svg").read_text(), (ROOT / "docs/performance.md").read_text()
+    assert picture == chart.draw(), "Run python -m benchmarks.chart"
+    # Read again here, so that a fault in the drawing cannot hide itself.
+    large, many = (row.split("|") for row in re.findall(r"^\| \*\*keepstep\*\* .*", page, re.M)[:2])
+    ours = re.findall(r'fill="#0969da"/>\n<text[^>]*>(.*) s<', picture)
+    assert ours == [f"{float(c):.2f}" for c in (large[2], large[6], many[2])]
+    bars = re.findall(r'width="([0-9.]+)" height="17"[^>]*>\n<text[^>]*>(.*) s<', picture)
+    scales = [float(width) / float(label) for width, label in bars[: len(bars) // 3]]
+    assert max(scales) < 1.02 * min(scales)
 
 
 def test_the_overview_has_every_public_name():

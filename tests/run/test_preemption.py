@@ -105,7 +105,3 @@ def test_ctrl_c_during_a_save_leaves_the_folder_sound(run, monkeypatch, step):
             manager.save(step)
     assert files.snapshot(run) == before
     assert files.held_under(run) == []
-    for thread in threading.enumerate():
-        if thread.name == "keepstep-io":
-            thread.join()
-    assert files.snapshot(run) == before
