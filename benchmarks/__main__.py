@@ -24,6 +24,8 @@ PARTS = {
     "jax": frameworks.jax,
     "tensorflow": frameworks.tensorflow,
     "sharded": ranks.sharded,
+    "polling": ranks.polling,
+    "finite": extras.finite_check,
     "commit": ranks.commit,
     "adam": optimizers.adam,
     "snapshots": snapshots.snapshots,

@@ -1,9 +1,11 @@
 """Incremental saves, the cost to a training loop, memory, and growth with the tensor count."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
 
@@ -12,6 +14,7 @@ from benchmarks import timing, workloads
 from benchmarks.compare import time_save
 from benchmarks.contenders import Keepstep
 from benchmarks.tables import table
+from keepstep.formats.native import writer
 
 
 def incremental(peers, folder, rounds):
@@ -100,3 +103,28 @@ def scaling(_peers, folder, rounds):
     ratios = [f"{b / a:.1f}x" for a, b in zip(few, lots, strict=True)]
     rows = [[f"{counts[0]:,}", *few], [f"{counts[1]:,}", *lots], ["ratio (target 12x)", *ratios]]
     print(table(["tensors of 4 KiB", "durable save", "stall", "warm restore"], rows))
+
+
+def finite_check(_, folder, rounds):
+    """What looking for NaN and infinity adds to a durable save, in alternating rounds."""
+    rows = []
+    for name, repeats in (("large", 3), ("many", 9)):
+        ckpt, times = keepstep.Checkpoint(state=getattr(workloads, name)()), {True: [], False: []}
+        for number in range(rounds * repeats):
+            for looks in (True, False) if number % 2 else (False, True):
+                timing.empty(folder)
+                with nullcontext() if looks else mock.patch.object(writer, "FileScan", _NoScan):
+                    times[looks].append(timing.seconds(partial(ckpt.write, f"{folder}/ckpt")))
+        without, checked = median(times[False]), median(times[True])
+        rows.append([name, without, checked, f"{checked / without:.2f}x"])
+    print(table(["durable save", "without the check", "with it", "ratio (target 1.1x)"], rows))
+
+
+class _NoScan:
+    look = None
+
+    def __init__(self, *_):
+        pass
+
+    def found(self):
+        return {}

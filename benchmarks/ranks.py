@@ -1,6 +1,7 @@
 """Sharded saves and restores on real processes, and the committing rank of a simulated job."""
 
 import os
+import signal
 import socket
 import time
 import tracemalloc
@@ -111,6 +112,43 @@ def sharded(_, folder, rounds):
         )
         verdicts.append([column, f"{ratio:.2f}x", f"{most}x", "met" if ratio <= most else "missed"])
     print(table(["to the peer", "keepstep", "target", ""], verdicts))
+
+
+def _poll(rank, port, folder, results):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    when = keepstep.policies.EveryMinutes(30)
+    manager = keepstep.CheckpointManager(
+        keepstep.Checkpoint(), folder, when=when, signals=signal.SIGTERM
+    )
+    for label, late in (
+        ("in step", None),
+        ("rank 0 is 10 ms late", 0),
+        ("rank 1 is 10 ms late", 1),
+    ):
+        times = []
+        for step in range(300):
+            dist.barrier()
+            time.sleep(0.01 if rank == late else 0)
+            began = time.perf_counter()
+            manager.save(step)
+            times.append(time.perf_counter() - began)
+        results.put((label, rank, 1000 * median(times)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def polling(_, folder, __):
+    """What a call to `save` costs two ranks when no save is due, with a timer and signals."""
+    results, times = multiprocessing.get_context("spawn").SimpleQueue(), defaultdict(dict)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    multiprocessing.spawn(_poll, (port, folder, results), 2)
+    while not results.empty():
+        label, rank, milliseconds = results.get()
+        times[label][rank] = milliseconds
+    rows = [[label, by_rank[0], by_rank[1]] for label, by_rank in times.items()]
+    print(table(["save, not due", "rank 0, ms", "rank 1, ms"], rows))
 
 
 ARRAYS = 1000

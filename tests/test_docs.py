@@ -48,7 +48,10 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_chart_shows_the_figures_of_the_tables():
-    picture, page = (ROOT / "docs/speed.svg").read_text(), (ROOT / "docs/performance.md").read_text()
+    picture, page = (
+        (ROOT / "docs/speed.svg").read_text(),
+        (ROOT / "docs/performance.md").read_text(),
+    )
     assert picture == chart.draw(), "Run python -m benchmarks.chart"
     # Read again here, so that a fault in the drawing cannot hide itself.
     large, many = (row.split("|") for row in re.findall(r"^\| \*\*keepstep\*\* .*", page, re.M)[:2])
@@ -99,3 +102,10 @@ def test_a_job_that_is_killed_on_two_ranks_finishes_on_three(tmp_path):
     printed = run(tmp_path, ROOT / "examples/resume_distributed.py")
     assert "SIGKILL to rank 1 at step 33\n3 ranks begin at step 30, in epoch 1\n" in printed
     assert "two epochs: 639 of 640\nUsed a third time, to pad the last batches: 1\n" in printed
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_rolls_back_and_finishes(tmp_path):
+    first, last = run(tmp_path, ROOT / "examples/rollback.py").splitlines()
+    assert re.fullmatch(r"Diverged at step \d+\. Back to \d+, with rate 0.5.", first)
+    assert last == "Finished at step 400, with loss 0.01."

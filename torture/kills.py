@@ -53,7 +53,7 @@ def run(folder, count, rng):
         for path in keepstep.list_checkpoints(run):
             runs.version_of(keepstep.load(path))
         acknowledged += len(acks)
-    runs.save(runs.manager_for(run, size=SIZE), 0, version)
+    runs.save(runs.resumed_manager(run, size=SIZE), 0, version)
     runs.assert_no_litter(run)
     return (
         f"{count:,} SIGKILLs, {mid_save:,} of them with a save or a deletion under way; "

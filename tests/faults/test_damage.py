@@ -66,7 +66,7 @@ def test_the_manager_falls_back_flags_and_does_not_count_the_damaged(run, newest
         files.snapshot(run).items() >= {k: v for k, v in before.items() if "ckpt-20" in k}.items()
     )
 
-    runs.save(manager, 20, 4)
+    runs.save(manager := runs.manager_for(run, 2), 20, 4)
     assert (runs.resume(run), names(manager.checkpoints)) == (4, ["ckpt-17", "ckpt-20"])
     runs.assert_no_litter(run)
 

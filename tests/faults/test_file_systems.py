@@ -5,13 +5,16 @@ import fcntl
 import os
 import stat
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import keepstep
 from keepstep.formats import leases
+from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.native import commit
+from keepstep.storage import buffers, syscalls
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
 
@@ -130,3 +133,92 @@ def test_a_save_whose_files_were_taken_away_is_not_published(run, monkeypatch, p
     with pytest.raises(OSError, match="another process removed its files"):
         runs.save(runs.manager_for(run), 2, 2)
     assert (os.listdir(run), runs.resume(run)) == (["ckpt-1"], 1)
+
+
+@pytest.mark.parametrize("host", ["this", "another"])
+@pytest.mark.parametrize("format", ["keepstep", "safetensors"])
+def test_a_free_lock_proves_nothing_of_a_writer_on_another_host(run, monkeypatch, host, format):
+    with monkeypatch.context() as patch:
+        if host == "another":
+            patch.setattr("socket.gethostname", lambda: "elsewhere")
+        if format == "keepstep":
+            commit.Commit(LocalStore(), str(run / "ckpt-1")).abandon()
+        else:
+            (temp_files := TempFiles(LocalStore(), str(run))).begin()
+            temp_files._marker.release()
+
+    def entries_after_a_save():
+        if format == "keepstep":
+            runs.manager_for(run).save(2)
+        else:
+            keepstep.save(run / "a", {}, options=keepstep.CheckpointOptions(format))
+        return len(os.listdir(run))
+
+    assert entries_after_a_save() == (2 if host == "another" else 1)
+    pass_time(monkeypatch, leases.LEASE_SECONDS + 1)
+    assert entries_after_a_save() == 1
+
+
+def test_a_marker_has_been_closed_once_before_others_look_for_it(path, monkeypatch):
+    closed, close = [], os.close
+    monkeypatch.setattr(
+        os, "close", lambda fd: closed.append(os.readlink(f"/proc/self/fd/{fd}")) or close(fd)
+    )
+    writer = commit.Commit(LocalStore(), str(path))
+    assert str(path / f"unfinished-{writer.save_id}") in closed
+    assert LocalStore().seize(str(path / f"unfinished-{writer.save_id}")) is None
+    writer.finish()
+
+
+@pytest.mark.parametrize(("call", "code"), [("replace", errno.ENOSYS), ("pwrite", errno.EINVAL)])
+def test_a_mounted_bucket_that_refuses_points_to_the_buckets_url(path, monkeypatch, call, code):
+    monkeypatch.setattr(os, call, refusing(code))
+    with pytest.raises(OSError, match="mountpoint-s3.*s3://"):
+        keepstep.save(path, {"x": 1})
+
+
+def test_macos_falls_back_to_fsync_where_the_full_one_is_no_such_call(path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(syscalls, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", refusing(errno.ENOTTY))
+    monkeypatch.setattr(os, "fsync", synced.append)
+    assert keepstep.load(keepstep.save(path, {"x": 1})) == {"x": 1}
+    assert synced
+
+
+def test_on_windows_a_file_that_is_open_is_named_as_the_cause(run, monkeypatch):
+    manager = runs.manager_for(run)
+    manager.save(1)
+    monkeypatch.setattr(syscalls, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(os, "unlink", refusing(errno.EACCES))
+    with pytest.warns(keepstep.KeepstepWarning, match="Windows cannot delete .* file that is open"):
+        manager.save(2)
+
+
+@pytest.mark.parametrize("deleted", [True, False])
+def test_a_stale_handle_is_a_deletion_only_if_the_file_is_gone(path, monkeypatch, deleted):
+    with keepstep.load_checkpoint(keepstep.save(path, {"x": np.ones(2)})) as reader:
+        if deleted:
+            keepstep.delete(path)
+        monkeypatch.setattr(os, "preadv", refusing(errno.ESTALE))
+        with pytest.raises(OSError, match="has been deleted" if deleted else "Stale") as caught:
+            reader.get_tensor("x")
+    assert isinstance(caught.value, keepstep.NotFoundError) == deleted
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [
+        ("0::/slurm/job_1/step_0", "slurm/job_1/memory.max"),
+        ("4:memory:/slurm/job_1/step_0", "memory/slurm/job_1/memory.limit_in_bytes"),
+    ],
+)
+def test_the_memory_limit_of_a_group_above_the_process_counts(tmp_path, monkeypatch, line, limit):
+    (tmp_path / "own").write_text(f"1:cpu:/other\n{line}\n")
+    (tmp_path / limit).parent.mkdir(parents=True)
+    (tmp_path / limit).write_text("4000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    monkeypatch.setattr(buffers, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(buffers, "_GROUPS", tmp_path)
+    assert buffers.cache_budget() == 1000

@@ -36,7 +36,7 @@ def check(tree, allowed, root):
     """Warnings are errors here, so a crash may not even look like damage."""
     materialise(tree, root)
     run = root / "runs/a"
-    assert runs.resume(run) in allowed
+    assert runs.resume_after_crash(run) in allowed
     for path in keepstep.list_checkpoints(run):
         runs.version_of(keepstep.load(path))
     runs.save(runs.manager_for(run), 9, 9)

@@ -61,6 +61,7 @@ def test_two_writers_and_a_reader_never_see_a_mixture(run, steps):
         import sys, warnings
         from tests.support import runs
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "There is another writer|.* without having restored")
         who = int(sys.argv[2])
         manager = runs.manager_for(sys.argv[1], 2, incremental=bool(who))
         for n in range(1, 150):
@@ -105,7 +106,7 @@ def test_an_open_reader_outlives_its_checkpoint(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "trial", ["kills=25", "damage=400", "mutations=2000", "format-mutations=400"]
+    "trial", ["kills=25", "lost-runs=22", "damage=400", "mutations=2000", "format-mutations=400"]
 )
 def test_a_short_torture_run_finds_nothing(tmp_path, trial):
     command = [sys.executable, "-m", "torture", "--folder", tmp_path, trial]

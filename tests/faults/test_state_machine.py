@@ -39,7 +39,7 @@ class Run(RuleBasedStateMachine):
     @rule(keep=st.integers(1, 3), incremental=st.booleans(), blocking=st.booleans())
     def reopen(self, keep, incremental, blocking):
         self.keep, self.settings = keep, {"incremental": incremental, "blocking": blocking}
-        self.manager = runs.manager_for(self.run, keep, **self.settings)
+        self.manager = runs.resumed_manager(self.run, keep, **self.settings)
 
     def attempt(self, step):
         self.version += 1
@@ -74,7 +74,7 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def restores_the_last_acknowledged_save_or_a_later_one(self):
-        assert runs.resume(self.run) in self.may_resume_from
+        assert runs.resume_after_crash(self.run) in self.may_resume_from
 
     @invariant()
     def every_checkpoint_is_whole_and_none_is_lost(self):

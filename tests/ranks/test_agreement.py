@@ -188,25 +188,61 @@ def test_groups_save_apart(run):
     assert on_ranks(3, in_groups, run) == [1, 2, 4]
 
 
-def preempted(rank, run):
+def preempted(rank, run, signalled):
     when = keepstep.policies.EverySteps(100)
     with CheckpointManager(
         state(rank), run, when=when, signals=[signal.SIGTERM], blocking=False
     ) as manager:
         for step in range(1, 10):
-            if (rank, step) == (1, 4):
+            dist.barrier()  # As a step's collectives would.
+            if step == 4 and rank in signalled:
                 signal.raise_signal(signal.SIGTERM)
             if isinstance(found := outcome(lambda step=step: manager.save(step)), tuple):
-                return found, step
+                return found, step, manager.preempted
     return None
 
 
-def test_a_signal_to_one_rank_stops_all_at_one_saved_step(run):
-    assert on_ranks(3, preempted, run) == [(("SystemExit", "143"), 4)] * 3
-    assert names(keepstep.list_checkpoints(run)) == ["ckpt-4"]
+@pytest.mark.parametrize(("signalled", "latest"), [([0], 5), ([1], 6), ([0, 1, 2], 4)])
+def test_a_signal_to_any_rank_stops_all_at_one_saved_step(run, signalled, latest):
+    first, *others = on_ranks(3, preempted, run, signalled)
+    assert others == [first] * 2
+    assert (first[0], 4 <= first[1] <= latest, first[2]) == (("SystemExit", "143"), True, True)
+    assert names(keepstep.list_checkpoints(run)) == [f"ckpt-{first[1]}"]
+
+
+def one_at_a_time(rank, run):
+    """Each rank makes all its calls while the other is in a collective that waits for it."""
+    when, options = keepstep.policies.EveryMinutes(30), keepstep.CheckpointOptions(timeout=5)
+    manager = CheckpointManager(
+        state(rank), run, when=when, signals=signal.SIGTERM, options=options
+    )
+    for turn in range(2):
+        if turn == rank:
+            saved = [manager.save(step) or manager.should_save(step) for step in range(20)]
+        dist.barrier()
+    return any(saved), names([manager.save(20, force=True)])
+
+
+def test_while_no_save_is_due_no_rank_waits_for_another(run):
+    assert on_ranks(2, one_at_a_time, run) == [(False, ["ckpt-20"])] * 2
+
+
+def diverging(rank, run):
+    ckpt = keepstep.Checkpoint(own=torch.nn.Parameter(torch.zeros(2)), shared=np.zeros(2), step=0)
+    manager = CheckpointManager(ckpt, run, 1)
+    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-3 is not finite.* in own"):  # noqa: PT031
+        for ckpt.step in range(1, 6):
+            ckpt.own.data += float("inf") if (rank, ckpt.step) == (1, 3) else rank + 1
+            manager.save(ckpt.step)
+    return manager.last_save.finite, names([manager.rollback()]), ckpt.step, ckpt.own[0].item()
+
+
+def test_divergence_on_one_rank_is_seen_and_rolled_back_on_all(run):
+    assert on_ranks(2, diverging, run) == [(False, ["ckpt-2"], 2, 2.0 * n) for n in (1, 2)]
 
 
 def by_the_clock(rank, run, when):
+    CheckpointManager(state(rank), run.with_name("warm-up")).save()
     manager, saved = CheckpointManager(state(rank), run, when=when, blocking=False), []
     for step in range(60):
         time.sleep(0.002 * (1 + 2 * rank))

@@ -151,7 +151,8 @@ def test_files_that_land_after_an_interrupt_are_unfinished_work(on_threads, monk
 
     monkeypatch.setattr(NativeWriter, "_write_own", interrupted)
     on_threads(2, save)
-    assert on_threads(2, lambda rank: manager(rank).restore_or_initialize()) == [None, None]
+    with pytest.warns(keepstep.KeepstepWarning, match="Starting afresh"):
+        assert on_threads(2, lambda rank: manager(rank).restore_or_initialize()) == [None, None]
 
 
 def test_a_replayed_loader_warns_on_another_number_of_ranks(on_threads):
@@ -235,3 +236,32 @@ def test_a_reader_of_very_many_files_outlives_their_deletion(on_threads, path):
         reader.verify()
         assert sorted(reader.get_tensor(key)[0] for key in reader.keys()) == list(range(70))  # noqa: SIM118
     assert held_under(path) == []
+
+
+@pytest.mark.parametrize("asks_first", [True, False])
+def test_ranks_at_any_pace_pick_the_same_steps_for_each_of_two_managers(
+    on_threads, run, asks_first
+):
+    each_step = threading.Barrier(4, timeout=30)
+
+    def train(rank):
+        rng, saved = np.random.default_rng(rank), []
+        ckpt, every = keepstep.Checkpoint(w=np.ones(2)), keepstep.policies.EveryMinutes
+        managers = [
+            keepstep.CheckpointManager(ckpt, run / str(n), when=every(n / 2e3)) for n in (1, 2)
+        ]
+        for step in range(150):
+            if step % 5 == 0:
+                each_step.wait()
+            for manager in managers:
+                time.sleep(rng.random() * 0.002)
+                if not asks_first:
+                    saved += filter(None, [manager.save(step)])
+                elif manager.should_save(step):
+                    saved.append(manager.save(step))
+        return saved
+
+    first, *others = on_threads(4, train)
+    assert others == [first] * 3
+    assert None not in first
+    assert len(first) >= 4

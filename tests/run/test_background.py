@@ -78,7 +78,7 @@ def test_a_save_that_fails_in_an_exit_handler_says_so(path):
         LocalStore.create = fail
         atexit.register(lambda: keepstep.Checkpoint(x=1).write(sys.argv[1], blocking=False))
     """
-    assert "the disk is gone" in run_python(script, path).stderr
+    assert "the disk is gone" in run_python(script, path, status=1).stderr
 
 
 @pytest.mark.parametrize("call", ["save", "save-not-due", "wait", "close"])
@@ -107,7 +107,7 @@ def test_a_failure_that_nobody_collects_is_printed_at_exit(path):
         LocalStore.replace = lambda *_: open("/no/such/file")
         keepstep.Checkpoint(x=1).write(sys.argv[1], blocking=False)
     """
-    printed = run_python(script, path).stderr
+    printed = run_python(script, path, status=1).stderr
     assert all(part in printed for part in ("background save failed", "/no/such/file", str(path)))
 
 

@@ -42,7 +42,7 @@ def test_a_later_checkpoint_that_is_copied_into_a_run_is_its_latest(tmp_path, mo
         away.checkpoint.restore(tmp_path / "home")
         shutil.copytree(runs.save(away, 40, 40), tmp_path / "home/ckpt-40")
     assert runs.resume(tmp_path / "home") == 40
-    runs.save(home, 50, 50)
+    runs.save(home := runs.manager_for(tmp_path / "home", 3), 50, 50)
     assert names(home.checkpoints) == ["ckpt-30", "ckpt-40", "ckpt-50"]
 
 

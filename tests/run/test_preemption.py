@@ -1,7 +1,6 @@
 import errno
 import os
 import signal
-import threading
 
 import numpy as np
 import pytest

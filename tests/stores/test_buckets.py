@@ -225,7 +225,8 @@ def test_what_another_process_changes_in_a_bucket_is_seen(bucket):
     for step in (1, 2, 3):
         watcher.save(step)
     assert names(watcher.checkpoints) == ["ckpt-1", "ckpt-2", "ckpt-3"]
-    manager().save(1)
+    (other := manager()).restore_or_initialize()
+    other.save(1)
     bucket.client.delete_object(Bucket=bucket.name, Key="a/ckpt-3/manifest.json")
     with pytest.warns(keepstep.KeepstepWarning, match="ckpt-3/manifest.json is missing"):
         assert names(watcher.checkpoints) == ["ckpt-2", "ckpt-1"]

@@ -1,6 +1,7 @@
 """A tiny run whose every value tells which save it came from, and checks on its folder."""
 
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,30 @@ def resume(run, size=8):
     return manager.restore_or_initialize() and version_of(vars(manager.checkpoint))
 
 
+def resume_after_crash(run):
+    """As `resume`. If the crash has left only an unfinished first save, a warning names that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Starting afresh")
+        return resume(run)
+
+
+def resumed_manager(run, *args, **settings):
+    """A manager that has restored what there is, and so may prune all of it."""
+    manager = manager_for(run, *args, **settings)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Starting afresh")
+        manager.restore_or_initialize()
+    return manager
+
+
 def assert_no_litter(run):
     for folder in Path(run).iterdir():
         named = [file["name"] for file in files.manifest(folder)["body"]["table"]["files"]]
         assert sorted(os.listdir(folder)) == sorted(["manifest.json", *named])
+
+
+def month(run):
+    """Fill a folder with a run that has come far."""
+    manager = manager_for(run, 3)
+    for step in (98, 99, 100):
+        save(manager, step, step)

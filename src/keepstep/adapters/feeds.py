@@ -1,10 +1,10 @@
 """Ways to start an epoch of some iterable at a given batch."""
 
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from keepstep.adapters import seeding
+from keepstep.adapters import seeding, shielding
 from keepstep.adapters.python.objects import has_state_dict
 from keepstep.errors import warn
 from keepstep.graph import registry
@@ -57,11 +57,12 @@ class Feed:
             warn(f"The loader stopped after batch {start}, but epoch {epoch} now has only {count}.")
 
     def _run(self, epoch: int, index: int) -> Iterator[Any]:
-        with self.seeded(epoch, -1):
+        with self.seeded(epoch, -1), starting_workers(self.iterable):
             announce_epoch(epoch, self.iterable)
             iterator = iter(self.iterable)
         while True:
-            with self.seeded(epoch, index):
+            # A generator starts its workers only when it is asked for a batch.
+            with self.seeded(epoch, index), shielding.forks_shielded():
                 batch = next(iterator, _END)
             if batch is _END:
                 return
@@ -79,7 +80,8 @@ class StatefulFeed(Feed):
         self._holder, self._loaded = holder, False
 
     def get_state(self, epoch: int, index: int) -> dict[str, Any]:
-        with self.seeded(epoch, -1):  # Some start their iterator when asked for their state.
+        # Some start their iterator when asked for their state.
+        with self.seeded(epoch, -1), starting_workers(self.iterable):
             return super().get_state(epoch, index) | {"iterable": self._holder.state_dict()}
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -95,6 +97,16 @@ class StatefulFeed(Feed):
             yield batch
         if again:
             yield from self._run(epoch, start)
+
+
+@contextmanager
+def starting_workers(iterable: object) -> Iterator[None]:
+    """A block in which an iterable may start workers, which are then to outlast a preemption."""
+    with shielding.forks_shielded(), ExitStack() as stack:
+        for capabilities in list(registry.capabilities.values()):
+            if capabilities.shield_workers is not None:
+                stack.enter_context(capabilities.shield_workers(iterable))
+        yield
 
 
 def announce_epoch(epoch: int, iterable: Any) -> None:
@@ -119,9 +131,9 @@ def samplers_of(loader: Any) -> list[Any]:
 
 def feed_for(iterable: Any) -> Feed:
     """The cheapest exact way to resume this iterable."""
+    registry.load_imported_frameworks()
     if has_state_dict(iterable):
         return StatefulFeed(iterable, iterable)
-    registry.load_imported_frameworks()
     for capabilities in registry.capabilities.values():
         if capabilities.feed is not None and isinstance(feed := capabilities.feed(iterable), Feed):
             return feed

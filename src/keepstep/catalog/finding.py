@@ -11,13 +11,16 @@ from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Detected
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.storage import background
-from keepstep.storage.store import ATTEMPTS, Store
+from keepstep.storage.store import Store
+
+# A busy machine can lose the race against a quick writer many times in a row.
+_MOST_LOOKS = 200
 
 
 def open_path(store: Store, path: str) -> OpenCheckpoint:
     """Open a checkpoint, or the latest one of a run folder."""
     background.wait_for(path)
-    for _ in range(ATTEMPTS - 1):
+    for _ in range(_MOST_LOOKS):
         found = identify(store, path)
         try:
             return _open(store, found)

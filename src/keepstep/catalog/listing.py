@@ -69,7 +69,9 @@ class Listing:
     def prunable(
         self, max_to_keep: int, keep: Sequence[Keep], saved: Sequence[Saved]
     ) -> list[RunEntry]:
-        """The oldest checkpoints that no policy spares. Never a link, or another tool's.
+        """The oldest checkpoints that no policy spares.
+
+        Never among them are a link, another tool's checkpoint, and the newest finite one.
 
         Args:
             max_to_keep: How many of the latest stay in any case.
@@ -77,6 +79,10 @@ class Listing:
             saved: What the policies see of each of `own`.
         """
         spared = {index for policy in keep for index in policy.spare(saved)}
+        # One that has no record may be finite, and does not stand in for one that is known to be.
+        for acceptable in ((True,), (True, None)):
+            finite = [i for i, e in enumerate(self.own) if e.head and e.head.finite in acceptable]
+            spared.update(finite[-1:])
         older = enumerate(self.own[:-max_to_keep])
         return [entry for index, entry in older if index not in spared and not entry.alias]
 

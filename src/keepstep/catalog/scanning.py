@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
 
 from keepstep.catalog.listing import Listing, number_of
 from keepstep.errors import CorruptError, KeepstepError, UnsupportedError, warn
@@ -17,25 +16,39 @@ from keepstep.storage.store import ATTEMPTS, Store
 Wanted = Callable[[str], object]
 
 # Files and folders with nothing to say that they form a run, but for being named as one's are.
-_NUMBERED = re.compile(
-    r"(ckpt|checkpoint|model|weights|epoch|step|iter)[-_=]?[0-9]+", re.IGNORECASE
-)
+NUMBERED = re.compile(r"(ckpt|checkpoint|model|weights|epoch|step|iter)[-_=]?[0-9]+", re.IGNORECASE)
+_OUT_OF_REACH = (errno.ENOLINK, errno.EACCES)
 
 
 def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
     """Inspect all entries of a run folder, or the wanted ones. A folder that is not there is empty.
 
-    An entry that cannot be looked at is an error, since it may be the latest checkpoint.
+    An entry that cannot be looked at is an error, since it may be the latest checkpoint. One that
+    is out of reach for good is only warned of, if a sound checkpoint has a higher number.
     """
     before: Listing | None = None
+    out_of_reach: dict[str, Exception] = {}
+
+    def on_error(path: str, error: Exception) -> RunEntry:
+        if not (isinstance(error, OSError) and error.errno in _OUT_OF_REACH):
+            raise error
+        out_of_reach[path] = error
+        return _unreadable(path, error)
+
     for _ in range(ATTEMPTS):
         survey, names = _survey(store, run)
-        listing = Listing(run, _entries(survey, run, names, wanted, _raise))
+        listing = Listing(run, _entries(survey, run, names, wanted, on_error))
         # All that we listed may have been pruned since, in favour of one that we did not list.
         has_latest = any(entry.head for entry in listing.entries)
         if listing == before or (has_latest and _damage_is_real(listing, before)):
             break
         before = listing
+    for entry in listing.entries:
+        if entry.state is EntryState.UNREADABLE:
+            number = number_of(entry.name)
+            if number is None or all((number_of(e.name) or 0) <= number for e in listing.sound):
+                raise out_of_reach[entry.path]
+            warn(f"Passing over {entry.path}, which cannot be read. {entry.fault}")
     return listing
 
 
@@ -82,8 +95,6 @@ def _survey(store: Store, run: str) -> tuple[Store, list[str]]:
         survey = store.survey(run)
         return survey, sorted(survey.names(run))
     except FileNotFoundError:
-        if store.is_alias(run):
-            raise OSError(errno.ENOLINK, "The run folder is a link to nothing", run) from None
         return store, []
 
 
@@ -91,10 +102,6 @@ def _damage_is_real(listing: Listing, before: Listing | None) -> bool:
     """A scan during a commit or a deletion can see damage, but not the same damage twice."""
     fresh = [e for e in listing.entries if e.state is EntryState.DAMAGED and not e.flagged]
     return all(before is not None and entry in before.entries for entry in fresh)
-
-
-def _raise(_: str, error: Exception) -> NoReturn:
-    raise error
 
 
 def _unreadable(path: str, error: Exception) -> RunEntry:
@@ -116,14 +123,18 @@ def _entries(
     for name in names:
         path = store.join(run, name)
         chosen = wanted(name) if wanted else name != "lost+found"
-        numbered = (wanted or _NUMBERED.fullmatch)(suffixes.sub("", name)) and name not in taken
+        numbered = (wanted or NUMBERED.fullmatch)(suffixes.sub("", name)) and name not in taken
         if not (chosen or numbered):
             continue
         try:
             entry = inspect(store, path)
             if entry.state is EntryState.UNRELATED and numbered:
                 entry = _numbered(store, path) or entry
-            entry = replace(entry, alias=True) if store.is_alias(path) else entry
+            if store.is_alias(path):
+                if entry.state is EntryState.ABSENT and numbered:
+                    cause = "It is a link to nothing. Mount what it leads to, or remove the link"
+                    raise OSError(errno.ENOLINK, cause, path)
+                entry = replace(entry, alias=True)
         except (OSError, UnsupportedError) as error:
             entry = on_error(path, error)
         if name in taken and not entry.ours:

@@ -197,7 +197,7 @@ def restore_into(
         verify_pending |= bool(options and options.io_device)
         restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
     checkpoint.save_counter = fetch.stored.head.save_counter or checkpoint.save_counter
-    saves.restored_order = max(saves.restored_order, fetch.stored.head.order)
+    saves.note_restore(fetch.stored)
     pipeline.report_restored(fetch.stored, restoration)
     return RestoreStatus(checkpoint, restoration)
 

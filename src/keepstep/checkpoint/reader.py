@@ -55,6 +55,11 @@ class Reader:
         return {name: float(value) for name, value in self._stored.head.metrics.items()}
 
     @property
+    def finite(self) -> bool | None:
+        """Whether its save found no sign of divergence, or `None` if that was not recorded."""
+        return self._stored.head.finite
+
+    @property
     def save_counter(self) -> int:
         """The `save_counter` of the `Checkpoint` that wrote it."""
         return self._stored.head.save_counter

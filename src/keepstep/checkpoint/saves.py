@@ -3,6 +3,8 @@
 import os
 from dataclasses import replace
 
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.saving.divergence import DivergenceWatch
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import SaveRequest
@@ -15,12 +17,16 @@ class Saves:
         direct: The queue for `write` and `save` to any other folder.
         last: The report of the save that finished last.
         restored_order: The highest order of the checkpoints that have been restored.
+        restored_ids: The save ids of those.
+        divergence: Knows which arrays held NaN when they were last saved or restored.
     """
 
     def __init__(self) -> None:
         self.direct = SaveQueue()
         self.last: SaveReport | None = None
         self.restored_order = 0
+        self.restored_ids: set[str] = set()
+        self.divergence = DivergenceWatch(warns=True)
         self._by_folder: dict[str, SaveQueue] = {}
 
     def of_run(self, folder: str) -> SaveQueue:
@@ -31,8 +37,19 @@ class Saves:
         """Run a save in the queue of its folder."""
         queue = self._by_folder.get(os.path.dirname(request.path), self.direct)
         listeners = (self._record, *request.listeners)
-        request = replace(request, restored_order=self.restored_order, listeners=listeners)
+        request = replace(
+            request,
+            restored_order=self.restored_order,
+            divergence=self.divergence,
+            listeners=listeners,
+        )
         queue.save(root, request, blocking=blocking)
+
+    def note_restore(self, stored: OpenCheckpoint) -> None:
+        """Note the checkpoint that later saves descend from."""
+        self.restored_order = max(self.restored_order, stored.head.order)
+        self.restored_ids.add(stored.head.save_id)
+        self.divergence.note(stored.head, stored.graph.arrays)
 
     def wait(self, *, collect: bool = True) -> None:
         """Wait for all queues, also if one has failed. If `collect`, raise their errors."""

@@ -42,6 +42,7 @@ class _Row:
     time: float | None = None
     size: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    finite: bool | None = None
 
 
 def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row]:
@@ -81,6 +82,7 @@ def _examine(entry: RunEntry, check: Callable[[OpenCheckpoint], None]) -> _Row:
     if head is not None:
         row.step, row.time = row.step if head.step is None else head.step, head.time or None
         row.metrics = {key: float(value) for key, value in head.metrics.items()}
+        row.finite = head.finite
     return row
 
 
@@ -118,13 +120,13 @@ def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
     for row in rows:
         marks = ["latest"] if row is latest else []
         marks += [f"best ({policy.mode} {policy.metric})"] if policy and row is best else []
+        marks += ["not finite"] if row.finite is False else []
+        colour = "yellow" if row.state == "ok" and row.finite is False else _COLOURS[row.state]
         cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
         cells.append("" if row.size is None else terminal.size(row.size))
         cells += [terminal.number(row.metrics.get(name)) for name in names]
         cells += [row.format or ""] if mixed else []
-        lines.append(
-            [*cells, Styled(", ".join(marks) if row in sound else row.state, _COLOURS[row.state])]
-        )
+        lines.append([*cells, Styled(", ".join(marks) if row in sound else row.state, colour)])
     trends: list[list[Cell]] = []
     for name in names:
         values = [row.metrics.get(name) for row in rows if row.metrics]
@@ -173,7 +175,11 @@ def verify(location: str) -> CommandResult:
         if row.state == "ok" and not row.checksums:
             state = Styled("unchecked", "yellow")
             detail = "its layout is sound, but it has no checksums to verify its values by"
+        if row.state == "ok" and row.finite is False:
+            detail += ", but it is not finite"
         lines.append([row.name, state, detail])
-    return CommandResult(
-        terminal.table(lines), {"checkpoints": list(map(asdict, rows))}, _status(rows)
-    )
+    text, status = terminal.table(lines), _status(rows)
+    if all(row.state != "ok" for row in rows):
+        text.append(terminal.paint(Styled("There is nothing to restore.", "red")))
+        status = status or FAULT
+    return CommandResult(text, {"checkpoints": list(map(asdict, rows))}, status)

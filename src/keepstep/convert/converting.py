@@ -70,6 +70,7 @@ def write_mean(
         metrics=metrics if len(inputs) == 1 else {},
         restored_order=max(one.stored.head.order for one in inputs),
     )
+    request.divergence.note(head, last.stored.graph.arrays)
     with workers.at_most(_THREADS):
         SaveQueue().save(Captured(body, payloads, left_out.extend), request)
     if mixer.overflowed:

@@ -1,17 +1,19 @@
 """Save ids, and telling whether the writer of an unfinished save is still alive.
 
-Every save holds a marker file while it writes. Where files can be locked, a marker that nobody has
-locked is a dead writer's. Elsewhere, as in a bucket, the marker is a lease that runs out.
+Every save holds a marker file while it writes. A marker of this host that nobody has locked is a
+dead writer's. Another host's, or one in a place without locks, is a lease that runs out.
 """
 
 import contextlib
+import errno
 import os
 import re
 import time
 from collections.abc import Iterator
 
 from keepstep.errors import warn
-from keepstep.storage.store import Marker, Store
+from keepstep.storage import syscalls
+from keepstep.storage.store import ATTEMPTS, Marker, Store
 
 ID_PATTERN = "[0-9a-f]{24}"
 UNKNOWN_ID = "0" * 24
@@ -29,6 +31,16 @@ def new_id() -> str:
 def is_id(text: str) -> bool:
     """Whether the text has the form of a save id."""
     return re.fullmatch(ID_PATTERN, text) is not None
+
+
+def set_marker(store: Store, path: str) -> Marker:
+    """Create and hold a marker, and its folder if need be."""
+    for _ in range(ATTEMPTS - 1):
+        store.make_folder(store.split(path)[0])
+        # A sweeper may take the empty folder, or the marker before it is locked.
+        with contextlib.suppress(FileNotFoundError):
+            return store.mark(path)
+    return store.mark(path)
 
 
 def has_expired(marker: Marker, save_id: str) -> bool:
@@ -55,7 +67,9 @@ def litter_warning(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        warn(f"Could not remove old files in {path}: {error}. A later save will try again.")
+        hint = syscalls.hint_for(error) if error.errno == errno.EACCES else None
+        remedy = hint or "A later save will try again."
+        warn(f"Could not remove old files in {path}: {error}. {remedy}")
 
 
 def _age(save_id: str) -> float:

@@ -1,10 +1,11 @@
 """How a save and a format work together: the format makes a plan, and then a writer for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from keepstep.formats.finite import Findings
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Head
 from keepstep.ranks.rendezvous import Rendezvous
@@ -12,15 +13,30 @@ from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store
 
 
-@dataclass
-class VerifiedLinks:
-    """What one incremental save leaves for the next: the files that it checked before linking.
+@dataclass(frozen=True)
+class LinkCheck:
+    """When the bytes of a linked file were last verified, and what is known of its values.
 
     Attributes:
-        by_save: By the id of a save, the checksums of the headers of those files.
+        at: The time, in seconds since the epoch.
+        saves_since: How many saves have linked it since then.
+        not_finite: As from `FileScan.found`.
     """
 
-    by_save: dict[str, set[str]] = field(default_factory=dict)
+    at: float
+    saves_since: int
+    not_finite: dict[int, int]
+
+
+@dataclass
+class VerifiedLinks:
+    """What one incremental save leaves for the next.
+
+    Attributes:
+        by_save: By the id of a save, and then by the checksum of its header, each linked file.
+    """
+
+    by_save: dict[str, dict[str, LinkCheck]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,8 @@ class WriteJob:
 
     Attributes:
         head: The head, but for its `save_id` and `data_size`, which the writer fills in.
+        conclude: A writer that looks for NaN calls this on rank 0 before it commits, with the
+            filled-in head and what all ranks found. It returns the head to store, or raises.
         counted: Whether the save is one of a series that `save_counter` counts.
         links: Set if the save is incremental.
         previous: On rank 0, the checkpoint whose unchanged files an incremental save may link.
@@ -39,6 +57,7 @@ class WriteJob:
     head: Head
     rendezvous: Rendezvous
     progress: ProgressListener
+    conclude: Callable[[Head, Findings], Head] = lambda head, _: head
     counted: bool = False
     links: VerifiedLinks | None = None
     previous: str | None = None

@@ -53,6 +53,7 @@ class Capabilities:
         watch: Called with whether any value is pending, to add or remove hooks.
         on_create: Gives a block in which new variables are passed, by name, to a function.
         feed: Gives a `Feed` for one of the framework's data loaders, or `None`.
+        shield_workers: Gives a block in which a loader may start workers without forking them.
         world: Gives the job's processes, or those of one of its groups, if there are several.
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
@@ -63,6 +64,7 @@ class Capabilities:
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
     feed: Callable[[Any], Any] | None = None
+    shield_workers: Callable[[object], AbstractContextManager[None]] | None = None
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None

@@ -155,7 +155,13 @@ class Body(Struct, omit_defaults=True):
 
 
 class Head(Struct):
-    """What a listing needs. A metric that is not finite is `"nan"`, `"inf"` or `"-inf"`."""
+    """What a listing needs. A metric that is not finite is `"nan"`, `"inf"` or `"-inf"`.
+
+    Attributes:
+        finite: Whether the state shows no sign of divergence, or `None` if nobody looked.
+        not_finite: The keys of the first few arrays that do show it.
+        harmless_nan: The keys of the arrays that held NaN before, and so show nothing by it.
+    """
 
     version: int
     save_id: str
@@ -167,3 +173,6 @@ class Head(Struct):
     data_size: int
     body_size: int = 0
     body_checksum: str = ""
+    finite: bool | None = None
+    not_finite: list[str] = []
+    harmless_nan: list[str] = []

@@ -24,6 +24,11 @@ ALONE = (
 )
 
 
+def this_process() -> bytes:
+    """Something that tells this process from any other, also from an earlier one with its id."""
+    return _LIFE + str(os.getpid()).encode()
+
+
 class Channel:
     """The keys of one channel. Each is written over again and again, so none pile up."""
 
@@ -39,7 +44,7 @@ class Channel:
 
         An elastic job's store may outlive its processes, and hold their last messages.
         """
-        host, life = self.key("host", 0), _LIFE + str(os.getpid()).encode()
+        host, life = self.key("host", 0), this_process()
         if self.get([host]) != [life]:
             self.put({self.key("ask", rank): b"" for rank in range(1, size)} | {host: life})
 

@@ -33,6 +33,7 @@ class Rendezvous:
     """One operation of all ranks, such as a save. Messages are anything that msgspec encodes.
 
     Attributes:
+        timeout: Seconds to wait for a rank that gives no sign of life.
         serve: On rank 0, carries out what another rank asks of it with `call`.
         scattered: Whether it has failed without word from all ranks, so some may still be at work.
     """
@@ -44,7 +45,7 @@ class Rendezvous:
             Channel(world.key_value_store, channel),
         )
         self.serve: Callable[[int, Any], Any] | None = None
-        self.scattered, self._timeout = False, timeout
+        self.scattered, self.timeout = False, timeout
         self._answered: dict[int, bytes] = {}
         self._verdict: BaseException | None = None
         self._over, self._calling = threading.Event(), threading.Lock()
@@ -166,7 +167,7 @@ class Rendezvous:
     def _await_reply(self, ask: dict[str, tuple[bytes, Any]]) -> bytes:
         channel, [(key, (token, _))] = self._channel, ask.items()
         boxes = [channel.key("reply", self.rank), channel.key("host", 0)]
-        known, watch = channel.get(boxes[1:])[0], Watch(channel, self._timeout * 1.25 + 1)
+        known, watch = channel.get(boxes[1:])[0], Watch(channel, self.timeout * 1.25 + 1)
         channel.post(ask)
         while True:
             raw, host = channel.get(boxes)
@@ -182,7 +183,7 @@ class Rendezvous:
     def _collect(self) -> dict[int, list[Any]]:
         """Wait for the message of every other rank, and serve their calls meanwhile."""
         asks: dict[int, list[Any]] = {}
-        missing, watch = list(range(1, self.size)), Watch(self._channel, self._timeout)
+        missing, watch = list(range(1, self.size)), Watch(self._channel, self.timeout)
         while True:
             keys = [self._channel.key("ask", rank) for rank in missing]
             for rank, key, raw in zip(missing, keys, self._channel.get(keys), strict=True):
@@ -190,7 +191,7 @@ class Rendezvous:
                     self._answered[rank], ask = raw[:TOKEN], self._channel.read(key, raw)
                     if ask[0] == _CALL:
                         self._serve(rank, ask[2])
-                        watch = Watch(self._channel, self._timeout)
+                        watch = Watch(self._channel, self.timeout)
                     else:
                         asks[rank] = ask
             if not (missing := [rank for rank in missing if rank not in asks]):
@@ -228,7 +229,7 @@ class Rendezvous:
         """Rank 0 may be hosting the store, so it stays until the others have their answers."""
         began, left = time.monotonic(), dict(self._answered)
         with contextlib.suppress(OSError):
-            while left and time.monotonic() - began < min(_FAREWELL, self._timeout):
+            while left and time.monotonic() - began < min(_FAREWELL, self.timeout):
                 found = self._channel.get([self._channel.key("ask", rank) for rank in left])
                 pairs = zip(left.items(), found, strict=True)
                 if left := {rank: token for (rank, token), raw in pairs if raw[:TOKEN] == token}:
@@ -238,12 +239,12 @@ class Rendezvous:
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):
-            while not self._over.wait(min(self._timeout / 8, 5.0)):
+            while not self._over.wait(min(self.timeout / 8, 5.0)):
                 self._channel.put({self._channel.key("beat", self.rank): os.urandom(TOKEN)})
 
     def _timed_out(self, ranks: list[int]) -> TimeoutError:
         self.scattered = True
         return TimeoutError(
-            f"No sign of rank {errors.listed(list(map(str, ranks)))} for {self._timeout:g} "
+            f"No sign of rank {errors.listed(list(map(str, ranks)))} for {self.timeout:g} "
             f"seconds (CheckpointOptions.timeout): it has died, or never came. {ALONE}"
         )

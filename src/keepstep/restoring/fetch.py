@@ -27,6 +27,7 @@ class StoredFetch:
 
     Attributes:
         rendezvous: The other ranks, for as long as they restore together with this one.
+        ranks: How many processes the job has.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class StoredFetch:
     ) -> None:
         self.stored, self._transform, self._show, self._owned = stored, transform, progress, owned
         self.rendezvous: Rendezvous | None = None
+        self.ranks = 1
         self._files_checked = False
 
     def transformed(self, array: int, path: str, slot: str | None) -> int:
@@ -104,7 +106,8 @@ class StoredFetch:
             return
         stored, size = self.stored, self._size(array for array, _ in targets)
         # Bytes that were hashed a moment ago, and are still in the page cache, are those bytes.
-        trusted = verified and size <= buffers.cache_budget() and stored.unchanged()
+        # All ranks may be on this host, and share that cache.
+        trusted = verified and size * self.ranks <= buffers.cache_budget() and stored.unchanged()
         with ProgressBar(f"Restoring {stored.path}", size, self._show) as progress:
             stored.load(targets, progress, check=not trusted)
             if trusted and not stored.unchanged():

@@ -82,7 +82,7 @@ def opened(
             yield None
         else:
             fetch = fetch_for(stored, rules, options)
-            fetch.rendezvous = rendezvous
+            fetch.rendezvous, fetch.ranks = rendezvous, everyone.size
             try:
                 yield fetch
             except BaseException:

@@ -10,14 +10,17 @@ import msgspec
 from keepstep import job
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing, number_of
+from keepstep.catalog.lookalikes import lookalikes
 from keepstep.errors import listed, warn
 from keepstep.formats import table
-from keepstep.formats.entries import NATIVE, EntryState, RunEntry
+from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.leases import litter_warning
+from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, Keep, Saved
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.run.ownership import Ownership
 from keepstep.saving.request import Destination
 from keepstep.storage.locate import Location, locate
 
@@ -32,11 +35,13 @@ class RunFolder:
         max_to_keep: int | None,
         keep: Sequence[Keep],
         options: CheckpointOptions | None,
+        ownership: Ownership,
     ) -> None:
         if not isinstance(name, str) or not name or re.search(r"[/\\\0]", name):
             raise ValueError(f"checkpoint_name must be a plain file name, not {name!r}.")
         self.store, self.path = locate(directory, options)
         self.max_to_keep, self.keep, self.options = max_to_keep, keep, options
+        self.ownership = ownership
         self._name, self._pattern = name, re.compile(re.escape(name) + "-(-?[0-9]+)")
         self._damaged: dict[tuple[str, str], str] = {}
         self._warned: set[str] = set()
@@ -82,7 +87,7 @@ class RunFolder:
         def next_number() -> int:
             scanned.append(self.scan_for_save())
             free = (EntryState.UNFINISHED, EntryState.ABSENT)
-            taken = [self._number(e) for e in scanned[0].entries if e.state not in free]
+            taken = [self.step_of(e) for e in scanned[0].entries if e.state not in free]
             return max(taken, default=0) + 1
 
         number = job.decide(self.options, "numbering a save", next_number) if step is None else step
@@ -90,25 +95,25 @@ class RunFolder:
         return RunDestination(self, path, number, scanned[0] if scanned else None)
 
     def warn_before_fresh_start(self) -> None:
-        """Point out what may be another tool's checkpoints of this run."""
+        """Point out what may be the checkpoints of this run, though none can be resumed from."""
         if scanning.inspect(self.store, self.path).is_checkpoint:
             raise ValueError(
                 f"{self.path} is a checkpoint, not a run folder. Give the manager the folder "
                 "above it, or restore it with Checkpoint.restore."
             )
-        others = [
-            entry.name
-            for entry in scanning.scan(self.store, self.path, self._pattern.match).entries
-            if entry.state is EntryState.UNRELATED
-            or (entry.is_checkpoint and entry.format != NATIVE)
-        ]
-        if others:
-            warn(f"Starting afresh, though {self.path} has {listed(others)}: not keepstep's.")
+        if others := lookalikes(self.store, self.path, self._pattern.match):
+            warn(
+                f"Starting afresh, though {self.path} has {listed(others)}: not keepstep's, or not "
+                f"finished checkpoints called {self._name}-<step>. If they are this run's, stop "
+                "it: wait for a copy or a mount to complete, pass their prefix as "
+                "checkpoint_name=, or restore one in init_fn. If not, give this run a folder of "
+                "its own. What a first save that was killed has left needs nothing done."
+            )
 
     def saved(self, entries: list[RunEntry]) -> list[Saved]:
         """Checkpoints as policies see them."""
         return [
-            Saved(self._number(e), e.head.time, {k: float(v) for k, v in e.head.metrics.items()})
+            Saved(self.step_of(e), e.head.time, {k: float(v) for k, v in e.head.metrics.items()})
             for e in entries
             if e.head is not None
         ]
@@ -116,6 +121,7 @@ class RunFolder:
     def scan_for_save(self) -> Listing:
         """The one scan of a save, which no entry can fail."""
         listing = scanning.scan_for_save(self.store, self.path, self._pattern.fullmatch)
+        self.ownership.note_look(listing)
         return listing.with_damage(self._damaged)
 
     def sweep(self, listing: Listing) -> None:
@@ -123,8 +129,8 @@ class RunFolder:
         for entry in listing.entries:
             if entry.state is EntryState.UNREADABLE:
                 self._warn_once(
-                    f"{entry.path} cannot be read, so it is not pruned, and this run cannot be "
-                    f"resumed while it is there. Repair it or move it away. {entry.fault}"
+                    f"{entry.path} cannot be read, so it is neither pruned nor counted, and may "
+                    f"stop this run from being resumed. Repair it or move it away. {entry.fault}"
                 )
             if not entry.ours or entry.alias:
                 continue
@@ -136,8 +142,9 @@ class RunFolder:
                     if format.flag(self.store, entry, entry.fault) and not told:
                         warn(f"Flagged {entry.path}. {entry.fault}")
 
-    def prune(self, listing: Listing) -> list[str]:
-        """Delete the checkpoints that are no longer to be kept, and return their paths."""
+    def prune(self, listing: Listing, step: int) -> list[str]:
+        """After a save, delete the checkpoints that are not to be kept. Returns their paths."""
+        listing = listing.without(self.ownership.spared(listing, step, self.step_of))
         if self.max_to_keep is None:
             return []
         saved, deleted = self.saved(listing.own), []
@@ -149,7 +156,9 @@ class RunFolder:
         return deleted
 
     def _scan(self) -> Listing:
-        return scanning.scan(self.store, self.path, self._pattern.fullmatch)
+        listing = scanning.scan(self.store, self.path, self._pattern.fullmatch)
+        self.ownership.note_look(listing)
+        return listing
 
     def _check_metric_names(self, saved: list[Saved]) -> None:
         known = sorted({name for one in saved for name in one.metrics})
@@ -166,7 +175,8 @@ class RunFolder:
             self._warned.add(cause or message)
             warn(message)
 
-    def _number(self, entry: RunEntry) -> int:
+    def step_of(self, entry: RunEntry) -> int:
+        """The number in an entry's name."""
         found = self._pattern.fullmatch(entry.name)
         return int(found[1]) if found else number_of(entry.name) or 0
 
@@ -197,11 +207,22 @@ class RunDestination(Destination):
         self._run.sweep(self._listing)  # Before writing, since litter may be what fills the disk.
         return self._listing
 
+    def before_commit(self, head: Head) -> None:
+        assert self._listing is not None
+        finite = [entry for entry in self._listing.sound if entry.head and entry.head.finite]
+        if head.finite is False and [entry.path for entry in finite] == [self.path]:
+            cause = (
+                f"Not replacing the run's only finite checkpoint with one that has NaN or infinity "
+                f"in {listed(head.not_finite, 3)}. Call manager.rollback(), or save another step"
+            )
+            raise FileExistsError(errno.EEXIST, cause, self.path)
+        self._run.ownership.note_written(self.store.split(self.path)[1], head.save_id)
+
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> list[str]:
         listing, deleted = Listing(self._run.path), []
         if self._listing is not None:  # Only rank 0 has scanned.
             listing = self._listing.with_saved(saved)
-            deleted = self._run.prune(listing)
+            deleted = self._run.prune(listing, self.step)
         if self._run.options and self._run.options.io_device:
             self._run.share(rendezvous, lambda: listing.without(deleted))
         return deleted

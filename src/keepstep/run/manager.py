@@ -5,23 +5,25 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, SupportsIndex
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
 from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, save_counted, saves_of
 from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import CorruptError, printable, warn
+from keepstep.errors import printable, warn
 from keepstep.formats import table
-from keepstep.formats.entries import NATIVE
+from keepstep.formats.entries import NATIVE, RunEntry
 from keepstep.formats.plan import VerifiedLinks
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
-from keepstep.policies import Best, EverySteps, Keep, Moment, When
-from keepstep.ranks.rendezvous import Answer
+from keepstep.policies import Best, Keep, When
+from keepstep.run import resuming
 from keepstep.run.folder import RunFolder
+from keepstep.run.ownership import Ownership
 from keepstep.run.preemption import Preemption
+from keepstep.run.timing import Timing
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import SaveRequest
@@ -103,21 +105,24 @@ class CheckpointManager:
         if incremental and not format.incremental:
             raise ValueError("incremental=True needs keepstep's own format.")
         self.checkpoint, self.restore_status = checkpoint, RestoreStatus(checkpoint, None)
-        self._run = RunFolder(directory, checkpoint_name, max_to_keep, self._keep, options)
-        self._when, self._blocking = when, blocking
+        saves = saves_of(checkpoint)
+        ownership = Ownership(lambda: saves.restored_ids)
+        self._run = RunFolder(
+            directory, checkpoint_name, max_to_keep, self._keep, options, ownership
+        )
+        self._blocking = blocking
         self._init_fn, self._on_save, self._options = init_fn, on_save, options
         self._links = VerifiedLinks() if incremental else None
-        self._calls, self._since = 0, time.monotonic()
-        self._cost: float | None = None
+        self._calls = 0
         self._last_metrics: dict[int, dict[str, float]] = {}
         self._last_report: SaveReport | None = None
         self._preemption = Preemption(signals)
-        self._signal: int | None = None  # One that any rank has had, once all know of it.
+        self._timing = Timing(when, self._preemption, options)
 
     def __repr__(self) -> str:
         parts = [f"max_to_keep={self._run.max_to_keep}"]
-        if self._when is not None:
-            parts.append(f"when={self._when!r}")
+        if self._timing.when is not None:
+            parts.append(f"when={self._timing.when!r}")
         if self._keep:
             parts.append(f"keep={list(self._keep)!r}")
         if not self._blocking:
@@ -160,13 +165,13 @@ class CheckpointManager:
         """Whether one of `signals` has come, so that `save` saves and then exits.
 
         In a distributed job it is the same on all ranks: they hear of any one's signal in
-        `should_save` or `save`. Reading it never waits for them.
+        one of their next calls to `should_save` or `save`. Reading it never waits for them.
         """
-        return self._signal is not None or (self._alone and self._preemption.received is not None)
+        return self._is_preempted()
 
     def should_save(self, step: SupportsIndex | None = None) -> bool:
         """Whether `save(step)` would save now."""
-        return self._poll(self._due(step))
+        return self._is_due(None if step is None else _whole("step", step))
 
     def save(
         self,
@@ -191,40 +196,28 @@ class CheckpointManager:
             The checkpoint's path, or `None` if it is not time.
 
         Raises:
-            SystemExit: One of `signals` has come, and the state is now durable.
+            SystemExit: One of `signals` has come. The status is 128 plus its number if the state
+                is now durable, and 1 if the save failed, whose traceback has been printed.
         """
-        due = self._poll(force or self._due(step))
-        self._calls += 1
-        called_at, began = time.perf_counter(), time.monotonic()
-        if due or (not self._queue.busy and self._alone):  # Ranks must all raise at one step.
-            self._collect()
-        if not due:
-            return None
-        destination = self._run.destination(None if step is None else _whole("step", step))
-        # A run often ends by saving its last step once more, which must not unseat the best.
-        numbers = self._last_metrics.get(destination.step, {}) | _numbers(metrics or {})
-        request = SaveRequest(
-            destination,
-            self._options,
-            metadata,
-            step=destination.step,
-            metrics=numbers,
-            links=self._links,
-            session=session,
-            listeners=(self._on_report,),
-            called_at=called_at,
-        )
-        save_counted(self.checkpoint, request, blocking=self._blocking)
-        self._last_metrics = {destination.step: numbers}
-        self._since = time.monotonic()
-        self._cost = self._since - began
-        if self._preemption.catches:
-            self._poll(False)
-        if self._signal is not None:
-            self._queue.wait()
-            self._preemption.received = self._signal
+        number = None if step is None else _whole("step", step)
+        try:
+            due = self._is_due(number, force)
+            self._calls += 1
+            if not due:
+                if not self._queue.busy and self._alone:  # Ranks must all raise at one step.
+                    self._collect()
+                return None
+            path = self._save_now(number, metrics, metadata, session)
+            if self._timing.signal is not None:
+                self._queue.wait()
+        except Exception as error:
+            if self._timing.signal is not None or self._preemption.received is not None:
+                self._preemption.fail(error)
+            raise
+        if self._timing.signal is not None:
+            self._preemption.received = self._timing.signal
             self._preemption.exit()
-        return request.path
+        return path
 
     def restore_or_initialize(
         self,
@@ -248,22 +241,43 @@ class CheckpointManager:
         """
         rules = Rules(partial, rename, transform, cast)
         background.wait_for(self.directory)
-        while True:
-            listing = self._run.scan_on_first_rank()
-            try:
-                path = self._restore_newest(listing, rules, options or self._options)
-                break
-            except FileNotFoundError:
-                # If the listing has changed, another process has pruned it.
-                if listing == self._run.scan_on_first_rank():
-                    raise
-        if path is None:
+        restored = resuming.restore_latest(self._run, self._restorer(rules, options))
+        if restored is None:
             job.decide(self._options, "starting a run", self._run.warn_before_fresh_start)
             self.restore_status = RestoreStatus(self.checkpoint, None)
             if self._init_fn is not None:
                 self._init_fn()
-        self._since = time.monotonic()
-        return path
+        self._timing.note_restore()
+        return None if restored is None else restored.path
+
+    def rollback(self, *, before: SupportsIndex | None = None, **as_restore: Any) -> str:
+        """Restore the newest finite checkpoint that verifies, and return its path.
+
+        ```python
+        if not loss.isfinite():
+            manager.rollback()
+            optimizer.param_groups[0]["lr"] /= 2
+        ```
+
+        Nothing is deleted. The next save becomes the run's latest, whatever its step.
+
+        Args:
+            before: Take only a checkpoint whose step is below this.
+            **as_restore: The keywords of `Checkpoint.restore`.
+
+        Raises:
+            NotFoundError: There is no such checkpoint. Nothing has changed.
+            CorruptError: There are some, and all are damaged.
+        """
+        options = as_restore.pop("options", None)
+        restore = self._restorer(Rules(**as_restore), options)
+        limit = None if before is None else _whole("before", before)
+        background.wait_for(self.directory)
+        earlier = saves_of(self.checkpoint).divergence.earlier
+        harmless_nan = earlier.head.harmless_nan if earlier else []
+        restored = resuming.restore_finite(self._run, limit, harmless_nan, restore)
+        self._timing.note_restore()
+        return restored.path
 
     def wait(self) -> None:
         """Wait until a background save is durable and pruned after, and raise its error."""
@@ -292,28 +306,41 @@ class CheckpointManager:
     def _alone(self) -> bool:
         return job.world_of(self._options).size == 1
 
-    def _due(self, step: SupportsIndex | None) -> bool:
-        if self._when is None:
-            return True
-        count = self._calls + 1 if step is None else _whole("step", step)
-        idle = time.monotonic() - self._since
-        return self._when.due(Moment(count, idle, self._cost, self._queue.busy))
+    def _is_preempted(self) -> bool:
+        has_own = self._preemption.received is not None
+        return self._timing.signal is not None or (has_own and self._alone)
 
-    def _poll(self, due: bool) -> bool:
-        """Whether to save now. Ranks are asked only if clocks or signals could set them apart."""
-        if not self._preemption.catches and isinstance(self._when, EverySteps | None):
-            self._signal = None
-            return due
+    def _is_due(self, step: int | None, force: bool = False) -> bool:
+        count = self._calls + 1 if step is None else step
+        return self._timing.is_due(count, busy=self._queue.busy, force=force)
 
-        def decide(signals: list[int | None]) -> Answer:
-            return Answer((due, next(filter(None, signals), None)))
-
-        with job.meet(self._options) as rendezvous:
-            answer, _ = rendezvous.round(
-                "deciding whether to save", self._preemption.received, decide
-            )
-        due_on_first_rank, self._signal = answer
-        return bool(due_on_first_rank) or self._signal is not None
+    def _save_now(
+        self,
+        step: int | None,
+        metrics: Mapping[str, Any] | None,
+        metadata: Mapping[Any, Any] | None,
+        session: object,
+    ) -> str:
+        called_at, began = time.perf_counter(), time.monotonic()
+        self._collect()
+        destination = self._run.destination(step)
+        # A run often ends by saving its last step once more, which must not unseat the best.
+        numbers = self._last_metrics.get(destination.step, {}) | _numbers(metrics or {})
+        request = SaveRequest(
+            destination,
+            self._options,
+            metadata,
+            step=destination.step,
+            metrics=numbers,
+            links=self._links,
+            session=session,
+            listeners=(self._on_report,),
+            called_at=called_at,
+        )
+        save_counted(self.checkpoint, request, blocking=self._blocking)
+        self._last_metrics = {destination.step: numbers}
+        self._timing.note_save(began)
+        return request.path
 
     def _listing(self) -> Listing:
         listing = self._run.listing()
@@ -325,7 +352,7 @@ class CheckpointManager:
         try:
             self._queue.wait()
         except Exception as error:
-            if self._signal is None:
+            if not self._is_preempted():
                 raise
             warn(f"The last background save failed ({error}). Saving once more before exiting.")
 
@@ -337,30 +364,14 @@ class CheckpointManager:
         except Exception as error:  # A run is worth more than a report of it.
             warn(f"on_save raised {error!r} for {report.path}. The checkpoint itself is saved.")
 
-    def _restore_newest(
-        self, listing: Listing, rules: Rules, options: CheckpointOptions | None
-    ) -> str | None:
-        """Restore the latest checkpoint, and after each that proves damaged the one before."""
-        while (latest := listing.latest()) is not None:
-            try:
-                self.restore_status = restore_into(
-                    self.checkpoint, latest.path, rules, options, verify_pending=True
-                )
-                break
-            except CorruptError as error:
-                self._run.note_damage(latest, str(error))
-                listing = listing.with_damage({(latest.path, latest.save_id): str(error)})
-        if latest is None:
-            return None
-        self._run.note_damage(latest, None)
-        self._last_metrics = {s.step: dict(s.metrics) for s in self._run.saved([latest])}
-        position = listing.checkpoints.index(latest)
-        for newer in reversed(listing.checkpoints[position + 1 :]):
-            self._run.note_damage(newer, newer.fault)
-            log.info(f"Fell back to {latest.path}, since {newer.path} is damaged")
-            warn(f"Resuming from {latest.path}, since a newer one is damaged. {newer.fault}")
-        scanning.warn_of_damage(listing.checkpoints[:position])
-        return latest.path
+    def _restorer(self, rules: Rules, options: CheckpointOptions | None) -> resuming.Restore:
+        def restore(entry: RunEntry) -> None:
+            self.restore_status = restore_into(
+                self.checkpoint, entry.path, rules, options or self._options, verify_pending=True
+            )
+            self._last_metrics = {s.step: dict(s.metrics) for s in self._run.saved([entry])}
+
+        return restore
 
 
 def _whole(name: str, value: Any) -> int:

@@ -2,9 +2,12 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
+
+from keepstep import exits
 
 
 class Preemption:
@@ -47,11 +50,20 @@ class Preemption:
         if number is not None:
             raise SystemExit(128 + number)
 
+    def fail(self, error: Exception) -> NoReturn:
+        """Leave after a last save that failed, with a status that cannot pass for a good exit."""
+        self.received = None
+        exits.print_failure("the save after a signal failed, so this step is not saved.", error)
+        raise SystemExit(exits.FAILED) from error
+
     def close(self) -> None:
-        """Put the earlier handlers back, and pass on a signal that no save has acted on."""
+        """Put the earlier handlers back, and pass on a signal that no save has acted on.
+
+        While an exception is on its way out the signal is dropped, since it would hide that.
+        """
         while self._earlier:
             number, earlier = self._earlier.popitem()
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
         unheeded, self.received = self.received, None
-        if unheeded is not None:
+        if unheeded is not None and sys.exception() is None:
             signal.raise_signal(unheeded)

@@ -9,11 +9,13 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from keepstep import job, log
 from keepstep.adapters.sessions import within
 from keepstep.errors import KeepstepError, UnsupportedError, listed
 from keepstep.formats.entries import EntryState, RunEntry
+from keepstep.formats.finite import Findings
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import Committed, WriteJob, WritePlan
 from keepstep.graph.walking import walking
@@ -21,8 +23,10 @@ from keepstep.manifest.schema import FORMAT_VERSION, Head
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.saving.capturing import Captured, Carried, capture
 from keepstep.saving.copying import Copy
+from keepstep.saving.divergence import Earlier
 from keepstep.saving.report import PHASES, SaveReport, summary
 from keepstep.saving.request import SaveRequest
+from keepstep.storage import syscalls
 from keepstep.storage.progress import ProgressBar
 from keepstep.storage.store import Store
 
@@ -44,6 +48,7 @@ class Save:
         self._captured_at = 0.0
         self._held_seconds: float | None = None
         self._deleted: list[str] = []
+        self._saved_head: Head | None = None
         self._report: SaveReport | None = None
 
     def begin(self, root: object, rendezvous: Rendezvous) -> None:
@@ -82,6 +87,7 @@ class Save:
             seconds,
             dict(self._phases),
             self._began - request.called_at,
+            committed.head.finite,
         )
 
     def announce(self) -> None:
@@ -92,6 +98,8 @@ class Save:
             log.info(f"Deleted {path}")
         for listener in self.request.listeners:
             listener(self._report)
+        assert self._saved_head is not None
+        self.request.divergence.warn_if_first(self.request.path, self._saved_head)
 
     def _capture_plan_and_copy(self, root: object, rendezvous: Rendezvous) -> None:
         # The views of live arrays go when this returns, before the collector can look at them all.
@@ -128,19 +136,18 @@ class Save:
         wanted = request.options.progress if request.options else None
         shown = wanted if self._shows_progress and rendezvous.rank == 0 else False
         with ProgressBar(f"Saving {path}", sum(plan.sizes), shown) as progress:
-            head = self._head(order)
-            writer = plan.writer(
-                WriteJob(
-                    store,
-                    path,
-                    head,
-                    rendezvous,
-                    progress,
-                    request.counted,
-                    request.links,
-                    previous,
-                )
+            write_job = WriteJob(
+                store,
+                path,
+                self._head(order),
+                rendezvous,
+                progress,
+                conclude=partial(self._conclude, previous),
+                counted=request.counted,
+                links=request.links,
+                previous=previous,
             )
+            writer = plan.writer(write_job)
             try:
                 with self._phase("write"):
                     writer.write(self._copy.data())
@@ -156,6 +163,18 @@ class Save:
         alike = [e.path for e in listing.own if e.format == self._format.name and not e.alias]
         order = listing.next_order(self.request.restored_order, self._captured_at)
         return order, alike[-1] if alike else None
+
+    def _conclude(self, previous: str | None, head: Head, findings: Findings) -> Head:
+        head = self.request.divergence.judge(head, findings, partial(self._read_earlier, previous))
+        self.request.destination.before_commit(head)
+        return head
+
+    def _read_earlier(self, path: str | None) -> Earlier | None:
+        with contextlib.suppress(OSError, KeepstepError):  # Then nothing earlier is known.
+            if path and (found := self._format.detect_path(self.request.destination.store, path)):
+                with contextlib.closing(found.open()) as stored:
+                    return Earlier(stored.head, stored.graph.arrays)
+        return None
 
     def _head(self, order: int) -> Head:
         request = self.request
@@ -174,6 +193,8 @@ class Save:
     def _tidy(self, head: Head, rendezvous: Rendezvous) -> None:
         request, plan = self.request, self._plan
         assert plan is not None
+        self._saved_head = head
+        request.divergence.note(head, plan.body.arrays)
         if self._format.native and not job.relays(rendezvous.rank, request.options):
             for carried in self.carried:
                 carried.move(lambda: self._open_saved(head.save_id), plan.saved_index)
@@ -207,4 +228,6 @@ def _explained(path: str) -> Iterator[None]:
     except OSError as error:
         if not isinstance(error, KeepstepError):
             error.add_note(f"The save to {path!r} failed. Earlier checkpoints are unharmed.")
+            if hint := syscalls.hint_for(error):
+                error.add_note(hint)
         raise

@@ -27,6 +27,7 @@ class SaveReport:
         phases: The seconds of `capture`, `plan`, `copy`, `write`, `commit` and `tidy`.
         waited_seconds: For how long the call waited for an earlier background save before this
             one could start. That is part of none of the other figures.
+        finite: Whether it shows no sign of divergence. `None` in a format that cannot record that.
     """
 
     path: str
@@ -37,6 +38,7 @@ class SaveReport:
     seconds: float
     phases: dict[str, float]
     waited_seconds: float = 0.0
+    finite: bool | None = None
 
     def __repr__(self) -> str:
         return f"<SaveReport of {summary(self)}>"
@@ -50,4 +52,4 @@ def summary(report: SaveReport) -> str:
     text += f" in {report.seconds:.2f} s, training held for {report.held_seconds:.2f} s"
     if report.waited_seconds >= 0.01:
         text += f" after waiting {report.waited_seconds:.2f} s for the save before"
-    return text
+    return f"{text}, not finite" if report.finite is False else text

@@ -11,8 +11,10 @@ from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.plan import VerifiedLinks
+from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.saving.divergence import DivergenceWatch
 from keepstep.saving.report import SaveReport
 from keepstep.storage.store import Store
 
@@ -35,6 +37,9 @@ class Destination:
         except PermissionError:  # One can be allowed to write into a folder, and not to list it.
             return Listing(folder)
 
+    def before_commit(self, head: Head) -> None:
+        """On rank 0, once the save's id and contents are known: raise if it must not be kept."""
+
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> list[str]:
         """On all ranks, once the save is durable. Returns the checkpoints that it has deleted."""
         return []
@@ -48,6 +53,7 @@ class SaveRequest:
         counted: Whether it is one of a series that `save_counter` counts.
         restored_order: The order of the checkpoint that the objects were restored from.
         links: Set for an incremental save.
+        divergence: Knows what the state held before.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
         listeners: Are given the report, on the thread that has written the save.
         called_at: When the user asked for it, by `time.perf_counter`.
@@ -62,6 +68,7 @@ class SaveRequest:
     metrics: Mapping[str, float] = field(default_factory=dict)
     restored_order: int = 0
     links: VerifiedLinks | None = None
+    divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
     session: object = None
     listeners: tuple[Callable[[SaveReport], None], ...] = ()
     called_at: float = field(default_factory=time.perf_counter)

@@ -7,13 +7,14 @@ that it runs, and nothing here uses a lock that Python code holds while others n
 
 import _thread
 import atexit
+import functools
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 
-from keepstep import log
+from keepstep import exits, log
 from keepstep.errors import printable
 
 # Writes a save, and returns a function that tells the user's code of it.
@@ -65,8 +66,11 @@ class BackgroundSave:
 
     def start(self) -> None:
         """Run it on a new thread. If there can be none, run it now, and raise its error."""
+        _watch_end_of_child(self._process)
         if not self._start_thread():
             self._run()
+            if self._error is not None and not threading.main_thread().is_alive():
+                exits.fail_at_the_end()  # An error in an exit handler leaves the status alone.
             self.collect()  # There may be no later call to raise its error.
 
     def wait(self) -> None:
@@ -156,16 +160,38 @@ def wait_for(path: str) -> None:
                 save.wait()
 
 
-def _report_at_exit() -> None:
+def _report_failures() -> bool:
+    """Wait for all saves, and print the errors that nobody has seen. Returns whether any were."""
+    failed = False
     for save in list(_uncollected):
         try:
             save.collect()
         except BaseException as error:
-            lines = "".join(traceback.format_exception(error)).splitlines()
-            print("keepstep: a background save failed.", file=sys.stderr)
-            print(*map(printable, lines), sep="\n", file=sys.stderr)
+            exits.print_failure("a background save failed.", error)
+            failed = True
+    return failed
 
 
-atexit.register(_report_at_exit)
+def _at_exit() -> None:
+    if _report_failures():
+        exits.fail_at_the_end()
+
+
+def _at_end_of_child() -> None:
+    if _report_failures():
+        raise SystemExit(exits.FAILED)
+
+
+@functools.cache
+def _watch_end_of_child(process: int) -> None:
+    """A child that `multiprocessing` has forked runs no exit handlers, but only these."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _at_end_of_child, exitpriority=-sys.maxsize)
+
+
+atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_uncollected.clear)

@@ -11,6 +11,7 @@ import numpy as np
 PAGE = 4096
 
 _MADV_WIPEONFORK = 18
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def round_up(size: int) -> int:
@@ -67,7 +68,20 @@ def cache_budget() -> int:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return 0
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+    for limit in _memory_limit_files():
         with contextlib.suppress(OSError, ValueError):
-            memory = min(memory, int(Path("/sys/fs/cgroup", limit).read_text("ascii")))
+            memory = min(memory, int(limit.read_text("ascii")))
     return memory // 4
+
+
+def _memory_limit_files() -> list[Path]:
+    """Where the limits are of this process's control groups, and of all groups above them."""
+    groups = [Path("/")]
+    with contextlib.suppress(OSError):
+        for line in _OWN_GROUPS.read_text(errors="replace").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                groups += [Path(group), *Path(group).parents]
+    below = {group.relative_to("/") for group in groups}
+    version_2 = [_GROUPS / group / "memory.max" for group in below]
+    return version_2 + [_GROUPS / "memory" / group / "memory.limit_in_bytes" for group in below]

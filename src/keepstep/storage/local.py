@@ -26,6 +26,12 @@ class LocalStore:
         return os.path.split(path)
 
     def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(folder)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        # On NFS, another host may have deleted it just now. A stale mount fails again.
         return os.listdir(folder)
 
     def exists(self, path: str) -> bool:
@@ -39,6 +45,16 @@ class LocalStore:
         return os.path.islink(path)
 
     def survey(self, folder: str) -> "LocalStore":
+        # A run behind a link to nothing is out of reach, and must not pass for one that is new.
+        nearest = folder
+        while not self.exists(nearest) and nearest != os.path.dirname(nearest):
+            nearest = os.path.dirname(nearest)
+        try:
+            os.stat(nearest)
+        except FileNotFoundError:
+            if self.is_alias(nearest):
+                cause = f"{folder} is behind a link to nothing. Mount or create what it leads to"
+                raise OSError(errno.ENOLINK, cause, nearest) from None
         return self
 
     def make_folder(self, folder: str) -> None:

@@ -3,10 +3,11 @@
 import contextlib
 import errno
 import os
+import socket
 import stat
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from keepstep.storage import buffers, syscalls
@@ -14,6 +15,7 @@ from keepstep.storage.buffers import PAGE
 from keepstep.storage.store import DeletedFileError
 
 _DIRECT_FROM = 1 << 20
+_LONGEST_HOST = 1024
 
 
 class _Descriptor:
@@ -52,7 +54,7 @@ class LocalReadFile(_Descriptor):
                 file.read_into(offset, buffers)
             return
         left = [buffer for buffer in buffers if len(buffer)]
-        with syscalls.naming(self.path):
+        with syscalls.naming(self.path), self._telling_deletion():
             while left:
                 with self._position:
                     count = syscalls.read_some(self._fd, offset, left)
@@ -72,6 +74,16 @@ class LocalReadFile(_Descriptor):
     def release(self) -> None:
         self._released = True
         self.close()
+
+    @contextlib.contextmanager
+    def _telling_deletion(self) -> Iterator[None]:
+        """On NFS, an open file does not outlive its deletion by another host."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                self._open_again().close()  # It raises if the file is gone, and not the mount.
+            raise
 
     def _open_again(self) -> "LocalReadFile":
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -139,16 +151,27 @@ class LocalWriteFile(_Descriptor):
 
 
 class LocalMarker(_Descriptor):
-    """See `Marker`. The kernel drops the lock when its holder dies, however that happens."""
+    """See `Marker`. The kernel drops the lock when its holder dies, however that happens.
+
+    On some file systems a lock holds on one host only. So the file has its maker's host name in it,
+    and getting the lock on another host proves nothing.
+    """
 
     def __init__(self, path: str, *, create: bool) -> None:
-        super().__init__(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0))
+        host = os.fsencode(socket.gethostname()) + b"\n"
+        if create:
+            _create_marker(path, host)
+        super().__init__(path, os.O_RDWR)
         _markers.add(self)
         try:
             with syscalls.naming(path):
                 self.locked = syscalls.lock(self._fd, wait=create)
                 if create:
                     syscalls.sync(self._fd)
+                else:
+                    maker = os.read(self._fd, _LONGEST_HOST)
+                    # One that is cut short was left by a crash.
+                    self.locked &= maker == host or not maker.endswith(b"\n")
             os.stat(path)  # Raises if its last holder removed it before we had the lock.
         except BaseException:
             self.close()
@@ -158,6 +181,14 @@ class LocalMarker(_Descriptor):
 
     def release(self) -> None:
         self.close()
+
+
+def _create_marker(path: str, host: bytes) -> None:
+    # It is closed before it is locked, since gcsfuse shows a file to others only from then on.
+    file = LocalWriteFile(path, len(host), direct=False)
+    # On a full disk it stays empty, since deleting a checkpoint takes a marker too.
+    with contextlib.suppress(OSError), contextlib.closing(file):
+        file.write(0, memoryview(host))
 
 
 _markers: "weakref.WeakSet[LocalMarker]" = weakref.WeakSet()

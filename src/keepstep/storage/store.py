@@ -49,7 +49,11 @@ class WriteFile(Protocol):
 
 
 class Marker(Protocol):
-    """An empty file that is locked for as long as this process holds it, if locks work."""
+    """A small file that is locked for as long as this process holds it, if locks work.
+
+    Attributes:
+        locked: Whether holding it shows that no other process does.
+    """
 
     locked: bool
 

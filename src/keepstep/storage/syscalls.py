@@ -36,6 +36,21 @@ def naming(path: str) -> Iterator[None]:
         raise
 
 
+def hint_for(error: OSError) -> str | None:
+    """What to do about an error by which a file system says that it works in another way."""
+    if error.errno in (*REFUSED, errno.ESPIPE):
+        return (
+            "This file system may not allow writes out of order, or renames. If it is a mounted "
+            "bucket, as with mountpoint-s3, save to the bucket's own URL: s3://bucket/folder."
+        )
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        return (
+            "Windows cannot delete or replace a file that is open. Close any Reader of this "
+            "checkpoint, and call close() on the status of a restore from it."
+        )
+    return None
+
+
 def open_limit() -> int:
     """How many files the process may have open at once."""
     if sys.platform == "win32":
@@ -93,7 +108,7 @@ def sync(fd: int) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
         except OSError as error:
-            if error.errno not in REFUSED:
+            if error.errno not in (*REFUSED, errno.ENOTTY):
                 raise
     os.fsync(fd)
 

@@ -27,11 +27,16 @@ _Task = Callable[[Scratch], None]
 
 @dataclass
 class FileJob:
-    """One file to write. Writing it fills in the checksums of its chunks."""
+    """One file to write. Writing it fills in the checksums of its chunks.
+
+    Attributes:
+        inspect: Is shown each part of the contents, with its offset there, as it is written.
+    """
 
     path: str
     header: bytes
     contents: Contents
+    inspect: Callable[[int, memoryview], None] | None = None
 
     def __post_init__(self) -> None:
         self.checksums = [""] * len(self.contents.parts)
@@ -158,6 +163,9 @@ class _Writer:
             if self._file is None:
                 self._file = self._store.create(self._job.path, self._job.size)
             file = self._file
+        header_left = len(self._job.header) - offset
+        if self._job.inspect is not None and header_left < len(data):
+            self._job.inspect(max(-header_left, 0), data[max(header_left, 0) :])
         file.write(offset, data)
         self._progress.advance(len(data))
         with self._lock:

@@ -15,6 +15,7 @@ from keepstep.adapters.torch import (
     optimizers,
     own_optimizers,
     tensors,
+    workers,
 )
 from keepstep.graph import registry
 
@@ -35,6 +36,7 @@ registry.capabilities["torch"] = registry.Capabilities(
     watch=hooks.watch,
     on_create=creation.on_create,
     feed=loader.feed_for,
+    shield_workers=workers.spawns_shielded,
     world=distributed.world,
     out_of_memory=devices.is_out_of_memory,
 )

@@ -129,7 +129,9 @@ class MapFeed(feeds.Feed):
         inner = self._inner_loader()
         assert inner.generator is not None
         inner.generator.manual_seed(seeding.mix(self.seeds[""], epoch))
-        for batch in inner:
+        with feeds.starting_workers(inner):
+            loaded = iter(inner)
+        for batch in loaded:
             self._order = orders.popleft()
             yield batch
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.formats import detect, parts
+from keepstep.formats import detect, finite, parts
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.format import Format
 from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
@@ -124,6 +124,9 @@ class _ExportWriter(Generic[Arranged]):
 
     def write(self, data: ArrayData) -> None:
         plan = self._plan
+        if plan.format.keeps_runs:  # Others store no head.
+            findings = finite.scan_whole(plan.body, data.payloads)
+            self._job = replace(self._job, head=self._job.conclude(self._job.head, findings))
         self._files.begin()
         plan.format.write(self._files, self._job, plan.body, plan.arranged, data.payloads)
 

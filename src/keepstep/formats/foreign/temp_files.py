@@ -25,8 +25,7 @@ class TempFiles:
 
     def begin(self) -> None:
         """Set the marker, and remove the hidden files of dead writers."""
-        self.store.make_folder(self._folder)
-        self._marker = self.store.mark(self._hidden(self.save_id, ".lock"))
+        self._marker = leases.set_marker(self.store, self._hidden(self.save_id, ".lock"))
         with leases.litter_warning(self._folder):
             self._sweep()
 

@@ -12,7 +12,7 @@ from keepstep.formats import leases
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import litter_warning
 from keepstep.formats.native import folders, names, reader
-from keepstep.storage.store import ATTEMPTS, Marker, Store, write_whole
+from keepstep.storage.store import Marker, Store, write_whole
 
 
 def check_target(store: Store, path: str) -> None:
@@ -62,16 +62,7 @@ class Commit:
         self._marker.release()
 
     def _begin(self) -> Marker:
-        path = self.file(names.marker(self.save_id))
-        for attempt in range(ATTEMPTS):
-            self.store.make_folder(self.path)
-            try:
-                marker = self.store.mark(path)
-                break
-            except FileNotFoundError:
-                # A sweeper took the empty folder, or the marker before it was locked.
-                if attempt == ATTEMPTS - 1:
-                    raise
+        marker = leases.set_marker(self.store, self.file(names.marker(self.save_id)))
         try:
             self.store.sync_folder(self.path)  # No data may outlive a crash without its marker.
         except BaseException:
@@ -152,8 +143,8 @@ def delete(store: Store, folder: RunEntry) -> bool:
         marker = store.mark(store.join(path, names.marker(save_id)))
     except FileExistsError:
         return False
-    except FileNotFoundError:
-        return True
+    except FileNotFoundError:  # The folder is gone, or a sweeper took the marker.
+        return not store.exists(store.join(path, names.MANIFEST))
     try:
         store.sync_folder(path)  # Or a crash could leave data with no manifest and no marker.
         alone = names.by_save(store.names(path)).keys() == {save_id}

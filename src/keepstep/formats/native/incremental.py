@@ -1,9 +1,10 @@
 """Incremental saves: keep what does not change in files of its own, and link those files."""
 
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from keepstep.errors import CorruptError, KeepstepError, warn
@@ -11,7 +12,7 @@ from keepstep.formats.native import layout, reader
 from keepstep.formats.native.data_files import FileChunks
 from keepstep.formats.native.layout import Region
 from keepstep.formats.opened import OpenCheckpoint, OpenFile
-from keepstep.formats.plan import VerifiedLinks
+from keepstep.formats.plan import LinkCheck, VerifiedLinks
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -21,6 +22,8 @@ from keepstep.storage.store import Store
 # Only a few small files are linked. The rest are merged, or they would pile up over a run.
 _SMALL_FILE = 1 << 20
 _MOST_SMALL_FILES = 4
+# A linked file is read again after this many saves, or seconds, in case it has been damaged.
+_VERIFY_AFTER_SAVES, _VERIFY_AFTER_SECONDS = 100, 3600
 
 
 class _Piece(NamedTuple):
@@ -51,7 +54,8 @@ class Baseline:
 
     def __init__(self, store: Store, path: str | None, verified: VerifiedLinks) -> None:
         self.store, self.path, self._verified = store, path, verified
-        self._links: set[str] = set()
+        self._checks: dict[str, LinkCheck] = {}
+        self._still_valid: dict[str, LinkCheck] = {}
 
     def regroup(
         self,
@@ -70,7 +74,6 @@ class Baseline:
                     Region(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)
                 ]
                 kept, steady = self._compare(previous, places, sizes, pieces)
-        self._links = {source.header_checksum for _, source in kept}
         linked = {index for members, _ in kept for index in members}
         groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
         for index, info in enumerate(arrays):
@@ -85,9 +88,17 @@ class Baseline:
         }
         return [_file_of(members, pieces) for members in files or [[]]], unchanged
 
+    def note_link(self, old: Unchanged, scan: Callable[[], dict[int, int]]) -> dict[int, int]:
+        """Note a linked file. Returns what `scan` finds in it, or found at its last check."""
+        check = self._still_valid.get(old.source.header_checksum)
+        if check is None:
+            check = LinkCheck(time.time(), 0, scan())
+        self._checks[old.source.header_checksum] = replace(check, saves_since=check.saves_since + 1)
+        return check.not_finite
+
     def trust(self, save_id: str) -> None:
         """Note a finished save. Its linked files are the ones that were verified for it."""
-        self._verified.by_save = {save_id: self._links}
+        self._verified.by_save = {save_id: self._checks}
 
     def _open(self) -> OpenCheckpoint | None:
         try:
@@ -137,15 +148,22 @@ class Baseline:
 
     def _sound(self, previous: OpenCheckpoint, file: int) -> bool:
         source = previous.sources[file]
-        known = self._verified.by_save.get(previous.head.save_id, ())
-        if source.file is not None and source.header_checksum in known:
-            return True
+        check = self._verified.by_save.get(previous.head.save_id, {}).get(source.header_checksum)
         try:
-            previous.verify_file(file)
+            if check is not None and _is_recent(check):
+                previous.check_file(file)  # Its size and its header.
+                self._still_valid[source.header_checksum] = check
+            else:
+                previous.verify_file(file)
         except CorruptError as error:
             warn(f"{error} This save writes its arrays afresh.")
             return False
         return True
+
+
+def _is_recent(check: LinkCheck) -> bool:
+    age = time.time() - check.at
+    return check.saves_since < _VERIFY_AFTER_SAVES and 0 <= age < _VERIFY_AFTER_SECONDS
 
 
 def _identity(info: ArrayInfo, box: Box | None, digest: str) -> object:

@@ -7,26 +7,30 @@ import errno
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 from msgspec import structs
 
+from keepstep.formats import finite
+from keepstep.formats.finite import FileScan, Findings
 from keepstep.formats.native import layout, names
 from keepstep.formats.native.commit import Commit
-from keepstep.formats.native.data_files import cut_files
+from keepstep.formats.native.data_files import FileChunks, cut_files
 from keepstep.formats.native.incremental import Baseline, Unchanged
 from keepstep.formats.native.layout import Region
 from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import codec
 from keepstep.manifest.saved import size_of
-from keepstep.manifest.schema import Chunk, ChunkTable, DataFile, TableFile
+from keepstep.manifest.schema import Chunk, ChunkTable, DataFile, Head, TableFile
 from keepstep.ranks.rendezvous import Answer
 from keepstep.storage import writing
 from keepstep.storage.store import Store, write_whole
 
-# A network file system may take a moment to show what another host has made.
-_LOOKS, _BETWEEN_LOOKS = 10, 0.3
+# A network file system may take a while to show what another host has made. NFS remembers for up
+# to a minute that a name was not there.
+_LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
 
 # The fields of a `TableFile`: its name, its size and its checksum.
 _FileFields = tuple[str, int, str]
@@ -55,6 +59,7 @@ class _RankFiles(NamedTuple):
     graph: _FileFields | None
     data: list[str]
     bytes_written: int
+    findings: Findings
 
 
 class NativeWriter:
@@ -66,14 +71,15 @@ class NativeWriter:
         self._baseline: Baseline | None = None
         self._save_id = ""
         self._manifest_table = ChunkTable([], [])
-        self._own = _RankFiles(None, None, [], 0)
+        self._own = _RankFiles(None, None, [], 0, Findings([], []))
+        self._not_finite: dict[int, int] = {}
 
     def write(self, data: ArrayData) -> None:
         job, store = self._job, self._job.store
         with job.rendezvous.sharing_errors():
             self._save_id, previous = job.rendezvous.decide("beginning a save", self._begin)
             if job.rendezvous.rank:
-                _check_shared(store, job.path, self._save_id)
+                _check_shared(store, job.path, self._save_id, job.rendezvous.timeout)
             if job.links is not None:
                 beside = previous and store.join(store.split(job.path)[0], previous)
                 self._baseline = Baseline(store, beside, job.links)
@@ -82,11 +88,10 @@ class NativeWriter:
     def commit(self) -> Committed:
         rendezvous = self._job.rendezvous
         with rendezvous.sharing_errors():
-            (size, written), _ = rendezvous.round("committing a save", self._own, self._publish)
+            (head, written), _ = rendezvous.round("committing a save", self._own, self._publish)
         if self._baseline is not None:
             self._baseline.trust(self._save_id)
-        head = structs.replace(self._job.head, save_id=self._save_id, data_size=size)
-        return Committed(head, written)
+        return Committed(msgspec.convert(head, Head), written)
 
     def close(self) -> None:
         if self._commit is None:
@@ -107,9 +112,10 @@ class NativeWriter:
         job, plan, rank = self._job, self._plan, self._job.rendezvous.rank
         table, written = self._write_data(data)
         data_names = [file.name for file in table.files]
+        findings = self._findings()
         if job.rendezvous.size == 1:
             self._manifest_table = table
-            return _RankFiles(None, None, data_names, written)
+            return _RankFiles(None, None, data_names, written, findings)
         # Tables go into files of their own, so that no rank has to hold those of all.
         table_file = graph_file = None
         if table.files:
@@ -117,7 +123,16 @@ class NativeWriter:
         if plan.graph is not None:
             graph_file = self._put(names.graph(self._save_id, rank), plan.graph)
         job.store.sync_folder(job.path)
-        return _RankFiles(table_file, graph_file, data_names, written)
+        return _RankFiles(table_file, graph_file, data_names, written, findings)
+
+    def _findings(self) -> Findings:
+        plan, found = self._plan, []
+        for index, kind in sorted(self._not_finite.items()):
+            if plan.places:
+                found.append((plan.places[index].array, plan.places[index].info, kind))
+            else:
+                found.append((index, plan.arrays[index], kind))
+        return finite.classify(plan.body, found)
 
     def _put(self, name: str, data: bytes) -> _FileFields:
         write_whole(self._job.store, self._job.store.join(self._job.path, name), data)
@@ -130,23 +145,38 @@ class NativeWriter:
         unchanged: dict[int, Unchanged] = {}
         if self._baseline is not None and files:
             files, unchanged = self._baseline.regroup(plan.arrays, plan.sizes, files, plan.places)
-        outputs, to_write = [], []
+        outputs, to_write, scans = [], [], []
         for index, file in enumerate(files):
             name = names.data(self._save_id, index, job.rendezvous.rank)
             header = layout.header(file.members, plan.arrays, plan.sizes)
-            output = writing.FileJob(store.join(job.path, name), header, file.contents)
+            infos = [plan.arrays[member] for member in file.members]
+            scan = FileScan(infos, map(plan.sizes.__getitem__, file.members))
+            output = writing.FileJob(store.join(job.path, name), header, file.contents, scan.look)
             outputs.append(output)
             old = unchanged.get(index)
-            if old is not None and old.link(store, header, output.path):
+            if (
+                self._baseline is not None
+                and old is not None
+                and old.link(store, header, output.path)
+            ):
                 output.checksums = old.checksums
+                self._note(file, self._baseline.note_link(old, partial(_scan_now, scan, file)))
                 job.progress.advance(file.contents.size)
             else:
                 to_write.append(output)
+                scans.append((file, scan))
         writing.write_files(store, to_write, job.progress)
+        for file, scan in scans:
+            self._note(file, scan.found())
+        return self._table(files, outputs), sum(output.contents.size for output in to_write)
 
-        table = ChunkTable([], [])
+    def _note(self, file: FileChunks, found: dict[int, int]) -> None:
+        self._not_finite |= {file.members[position]: kind for position, kind in found.items()}
+
+    def _table(self, files: list[FileChunks], outputs: list[writing.FileJob]) -> ChunkTable:
+        table, places = ChunkTable([], []), self._plan.places
         for index, (file, output) in enumerate(zip(files, outputs, strict=True)):
-            name, start = store.split(output.path)[1], len(output.header)
+            name, start = self._job.store.split(output.path)[1], len(output.header)
             table.files.append(DataFile(name, output.size, start, codec.checksum(output.header)))
             offsets = file.contents.offsets
             table.chunks += [
@@ -155,14 +185,14 @@ class NativeWriter:
                     file.arrays, offsets, offsets[1:], output.checksums, file.boxes, strict=False
                 )
             ]
-        if plan.places:
+        if places:
             for chunk in table.chunks:
-                place = plan.places[chunk.array]
+                place = places[chunk.array]
                 chunk.array, chunk.box = place.array, place.of(chunk.box)
-        return table, sum(output.contents.size for output in to_write)
+        return table
 
     def _publish(self, messages: list[_RankFiles]) -> Answer:
-        """Write the manifest. All ranks are told the bytes of all arrays, and those written."""
+        """Write the manifest. All ranks are told its head, and how many bytes they have written."""
         plan, ranks = self._plan, list(map(_RankFiles._make, messages))
         body = structs.replace(plan.body, table=self._manifest_table)
         size = sum(plan.sizes)
@@ -173,15 +203,26 @@ class NativeWriter:
         files = [name for rank in ranks for name in rank.data]
         files += [file.name for file in (*body.more_tables, *body.ranks) if file is not None]
         head = structs.replace(self._job.head, save_id=self._save_id, data_size=size)
+        diverged = [key for rank in ranks for key in rank.findings[0]]
+        with_nan = [key for rank in ranks for key in rank.findings[1]]
+        head = self._job.conclude(head, Findings(diverged, with_nan))
         assert self._commit is not None
         self._commit.publish(codec.encode(head, body), files)
-        return Answer((size, sum(rank.bytes_written for rank in ranks)))
+        return Answer((head, sum(rank.bytes_written for rank in ranks)))
 
 
-def _check_shared(store: Store, path: str, save_id: str) -> None:
-    for _ in range(_LOOKS):
+def _scan_now(scan: FileScan, file: FileChunks) -> dict[int, int]:
+    scan.look_at_chunks(file.contents.parts)
+    return scan.found()
+
+
+def _check_shared(store: Store, path: str, save_id: str, timeout: float) -> None:
+    deadline = time.monotonic() + min(_LONGEST_WAIT, timeout / 4)
+    while True:
         if store.exists(store.join(path, names.marker(save_id))):
             return
+        if time.monotonic() >= deadline:
+            break
         time.sleep(_BETWEEN_LOOKS)
     raise OSError(
         errno.EXDEV,

@@ -1,0 +1,62 @@
+"""Shielding the workers of a `DataLoader` that does not fork them. See `adapters/shielding.py`."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from keepstep.adapters import shielding
+from keepstep.errors import warn
+
+
+class _Init:
+    """A `worker_init_fn` that has the worker follow its parent, and then calls the user's."""
+
+    def __init__(self, own: Callable[[int], None] | None) -> None:
+        self._own, self._parent = own, os.getpid()
+        self.signals = shielding.shielded_signals()
+
+    def __call__(self, worker: int) -> None:
+        shielding.follow_parent(self._parent, self.signals)
+        if self._own is not None:
+            self._own(worker)
+
+
+@contextmanager
+def spawns_shielded(loader: Any) -> Iterator[None]:
+    """A block in which a loader may start its workers."""
+    method = _start_method(loader)
+    if method != "spawn" or not shielding.AVAILABLE:
+        exposed = method is not None and (method != "fork" or not shielding.AVAILABLE)
+        if exposed and callable(signal.getsignal(signal.SIGTERM)):
+            warn(
+                "A SIGTERM to the whole process group would end this DataLoader's workers before "
+                "the step is saved. On Linux, give it multiprocessing_context='fork' or 'spawn'. "
+                "Elsewhere, send the signal to the training process alone."
+            )
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it would unblock the signals again.
+    own, init = loader.worker_init_fn, _Init(loader.worker_init_fn)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, init.signals)  # A new process inherits it.
+    try:
+        loader.worker_init_fn = init
+        yield
+    finally:
+        loader.worker_init_fn = own
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _start_method(loader: Any) -> str | None:
+    """How a loader starts its workers, or `None` if it has none."""
+    if not isinstance(loader, DataLoader) or not loader.num_workers:
+        return None
+    if loader.multiprocessing_context is not None:
+        return str(loader.multiprocessing_context.get_start_method())
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]

@@ -1,0 +1,63 @@
+"""What in a folder looks like the checkpoints of some run, though none can be resumed from."""
+
+import re
+from collections.abc import Callable
+
+from keepstep.catalog import scanning
+from keepstep.errors import CorruptError, UnsupportedError
+from keepstep.formats import detect, table
+from keepstep.formats.entries import EntryState
+from keepstep.storage.store import Store
+
+# As trainers and other libraries name theirs.
+_NAMED = re.compile(
+    r"(ckpt|checkpoint|model|weights|epoch|(global_)?step|iter)[-_=]?[0-9]+([-_]?tmp)?"
+    r"|.*\.(ckpt|keras|distcp|weights\.h5)|.*\.orbax-checkpoint-tmp.*|.*\.data-[0-9]+-of-[0-9]+",
+    re.IGNORECASE,
+)
+# Data sets come in files with these endings too.
+_ALSO_DATA = (".npz", ".bin", ".tar")
+
+
+def lookalikes(store: Store, run: str, ours: Callable[[str], object]) -> list[str]:
+    """The names of such entries. `ours` is true of names that begin as the run's own do."""
+    try:
+        names = sorted(store.names(run))
+    except FileNotFoundError:
+        return []
+    found = [
+        n for n in names if ours(n) or _is_named_so(n) or _holds_one(store, store.join(run, n))
+    ]
+    return found or (names[:1] if _is_unsupported(store, run, names) else [])
+
+
+def _is_named_so(name: str) -> bool:
+    return any(map(_NAMED.fullmatch, (name, table.suffix_pattern().sub("", name))))
+
+
+def _holds_one(store: Store, path: str) -> bool:
+    try:
+        try:
+            names = store.names(path)
+        except NotADirectoryError:
+            by_name = table.suffix_pattern().search(path) and not path.endswith(_ALSO_DATA)
+            return bool(by_name and detect.in_file(store, path))
+        entry = scanning.inspect(store, path)
+        if entry.state is not EntryState.UNRELATED:
+            return entry.is_checkpoint or entry.littered
+        # Folders of samples and logs have epochs and steps in their names too.
+        runs_below = any(re.fullmatch(r"(ckpt|checkpoint)-[0-9]+|.*\.ckpt", name) for name in names)
+        return runs_below or _is_unsupported(store, path, names)
+    except (CorruptError, UnsupportedError):
+        return True
+    except OSError:  # What cannot be looked into is not named as a checkpoint is, either.
+        return False
+
+
+def _is_unsupported(store: Store, folder: str, names: list[str]) -> bool:
+    try:
+        for format in table.formats():
+            format.explain_folder(store, folder, names)
+    except (CorruptError, UnsupportedError):
+        return True
+    return False

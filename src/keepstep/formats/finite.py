@@ -1,0 +1,169 @@
+"""Finding NaN and infinity in arrays, and telling the arrays in which they mean divergence."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from keepstep.formats import parts
+from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import SavedGraph, optimizer_parts
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry
+from keepstep.storage.buffers import Scratch
+from keepstep.storage.contents import Part, bytes_of
+
+# What some values hold at worst. These are ordered.
+FINITE, INFINITE, NAN = range(3)
+
+# For each type with a sign bit: its size, its largest finite value, and its infinity, as integers.
+# Above the last of these lie the NaNs. Integers compare faster, and NumPy lacks some of the types.
+_HALF, _SINGLE = (2, 0x7BFF, 0x7C00), (4, 0x7F7FFFFF, 0x7F800000)
+_DOUBLE = 8, 0x7FEFFFFFFFFFFFFF, 0x7FF0000000000000
+_SIGNED = {
+    "float16": _HALF,
+    "complex32": _HALF,
+    "float32": _SINGLE,
+    "complex64": _SINGLE,
+    "float64": _DOUBLE,
+    "complex128": _DOUBLE,
+    "bfloat16": (2, 0x7F7F, 0x7F80),
+    "float8_e5m2": (1, 0x7B, 0x7C),
+    "float8_e4m3": (1, 0x77, 0x78),
+    "float8_e3m4": (1, 0x6F, 0x70),
+    "float8_e4m3fn": (1, 0x7E, 0x7E),
+}
+# These have no infinity, and one byte that is NaN.
+_ONE_NAN = {
+    "float8_e4m3fnuz": 0x80,
+    "float8_e4m3b11fnuz": 0x80,
+    "float8_e5m2fnuz": 0x80,
+    "float8_e8m0fnu": 0xFF,
+    "float8_e5m3fnu": 0xFF,
+}
+# Small enough that the second pass over it finds it in the processor's cache.
+_WINDOW = 512 << 10
+# optax's states have other fields too, such as a best loss that starts at infinity.
+_OPTAX_SLOTS = ("mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "v", "v_row", "v_col")
+_GRADIENT = re.compile(r"(^|[/_.])grad(ient)?s?($|[/_.])")
+
+
+def worst(data: memoryview, dtype: str) -> int:
+    """`FINITE`, `INFINITE` or `NAN`, for the bytes of some values."""
+    if dtype in _ONE_NAN:
+        return NAN if (np.frombuffer(data, np.uint8) == _ONE_NAN[dtype]).any() else FINITE
+    if dtype not in _SIGNED:
+        return FINITE
+    size, largest_finite, infinity = _SIGNED[dtype]
+    sign, magnitude = 1 << (8 * size - 1), 0
+    for start in range(0, len(data), _WINDOW):
+        window = data[start : start + _WINDOW]
+        largest_positive = int(np.frombuffer(window, f"<i{size}").max())
+        largest_negative = int(np.frombuffer(window, f"<u{size}").max()) - sign
+        magnitude = max(magnitude, largest_positive, largest_negative)
+    return NAN if magnitude > infinity else INFINITE if magnitude > largest_finite else FINITE
+
+
+class FileScan:
+    """Looks at the data of one file, in any order and on any thread.
+
+    Neighbours of one dtype are looked at together, and one by one only if that finds something.
+    """
+
+    def __init__(self, arrays: Sequence[ArrayInfo], sizes: Iterable[int]) -> None:
+        self._starts = list(accumulate(sizes, initial=0))
+        self._runs: list[tuple[str, int, int]] = []
+        self._found: list[tuple[int, int]] = []
+        first = 0
+        for dtype, run in groupby(map(attrgetter("dtype"), arrays)):
+            after = first + len(list(run))
+            self._runs.append((dtype, self._starts[first], self._starts[after]))
+            first = after
+        self._run_starts = [start for _, start, _ in self._runs]
+
+    def look(self, offset: int, data: memoryview) -> None:
+        """Look at some whole values, which lie at an offset from the first array's start."""
+        end = offset + len(data)
+        first, after = (
+            bisect_right(self._run_starts, offset) - 1,
+            bisect_right(self._run_starts, end),
+        )
+        for dtype, run_start, run_end in self._runs[max(first, 0) : after]:
+            low, high = max(run_start, offset), min(run_end, end)
+            if low >= high or worst(data[low - offset : high - offset], dtype) == FINITE:
+                continue
+            while low < high:
+                position = bisect_right(self._starts, low) - 1
+                stop = min(self._starts[position + 1], high)
+                self._found.append((position, worst(data[low - offset : stop - offset], dtype)))
+                low = stop
+
+    def look_at_chunks(self, chunks: Iterable[Part]) -> None:
+        """Look at all of the file's chunks, for a file that is not being written."""
+        scratch, offset = Scratch(), 0
+        for chunk in chunks:
+            self.look(offset, bytes_of(chunk, scratch))
+            offset += len(chunk)
+
+    def found(self) -> dict[int, int]:
+        """By its position in the file, the worst of each array that is not finite."""
+        return {position: kind for position, kind in sorted(self._found) if kind != FINITE}
+
+
+class Findings(NamedTuple):
+    """The keys of arrays that are not finite.
+
+    Attributes:
+        diverged: Parameters and optimizer slots with NaN or infinity.
+        with_nan: Other arrays with NaN, which may be a placeholder. Gradients are left out.
+    """
+
+    diverged: list[str]
+    with_nan: list[str]
+
+
+def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Findings:
+    """Sort arrays that are not finite, each given with its index in the graph and its worst."""
+    findings = Findings([], [])
+    slots = _slots(body) if found else set()
+    for index, info, kind in found:
+        if index in slots or _is_parameter(info):
+            findings.diverged.append(info.key)
+        elif kind == NAN and not _GRADIENT.search(info.key):
+            findings.with_nan.append(info.key)
+    return findings
+
+
+def scan_whole(body: Body, payloads: list[Payload]) -> Findings:
+    """Read all floating-point arrays of a graph just to look at them."""
+    found = []
+    for index, info in enumerate(body.arrays):
+        if info.dtype in _SIGNED or info.dtype in _ONE_NAN:
+            scratch, chunks = Scratch(), parts.cut([index], body.arrays, payloads).parts
+            kinds = [worst(bytes_of(chunk, scratch), info.dtype) for chunk in chunks]
+            if any(kinds):
+                found.append((index, info, max(kinds)))
+    return classify(body, found)
+
+
+def _is_parameter(info: ArrayInfo) -> bool:
+    if info.role == "trainable" or info.origin == "torch.parameter":
+        return True
+    return info.origin.startswith("jax") and "params" in info.key.split("/")  # By convention.
+
+
+def _slots(body: Body) -> set[int]:
+    """The arrays that are an optimizer's state for some parameter."""
+    holders: list[Entry] = []
+    for node in body.nodes:
+        if node.owners is not None:
+            holders += optimizer_parts(node, body.nodes)[1].values
+        elif str((node.info or {}).get("class", "")).startswith("optax."):
+            named = zip(node.keys or (), node.values, strict=False)
+            holders += [entry for key, entry in named if key in _OPTAX_SLOTS]
+    graph = SavedGraph(body)
+    reached = (entry for holder in holders for entry in graph.reach(holder))
+    return {entry.index for entry in reached if type(entry) is ArrayRef}

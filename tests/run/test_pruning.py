@@ -1,0 +1,108 @@
+"""A manager deletes only what it can account for, and does not link damage for ever."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+
+import keepstep
+from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from tests.support import runs
+from tests.support.files import data_files, flip, names
+from tests.support.runs import month
+
+
+def steps_in(run):
+    return sorted(int(name.removeprefix("ckpt-")) for name in os.listdir(run))
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.parametrize("first", [1, 200])
+def test_a_run_that_appears_later_is_spared_and_told_once(tmp_path, blocking, first):
+    month(tmp_path / "volume")
+    manager = runs.manager_for(tmp_path / "run", 2, blocking=blocking)
+    assert manager.restore_or_initialize() is None
+    (tmp_path / "run").symlink_to(tmp_path / "volume")
+    with pytest.warns(KeepstepWarning, match="another writer.*ckpt-100, ckpt-99") as told, manager:
+        [manager.save(step) for step in range(first, first + 4)]
+    assert len(told) == 1
+    assert set(steps_in(tmp_path / "run")) == {98, 99, 100, first + 2, first + 3}
+
+
+def test_two_writers_each_prune_only_their_own(run):
+    first, second = runs.manager_for(run), runs.manager_for(run)
+    assert (first.checkpoints, second.checkpoints) == ([], [])
+    with pytest.warns(KeepstepWarning, match="another writer"):
+        [manager.save(step) for step, manager in enumerate([first, second] * 3)]
+    assert steps_in(run) == [4, 5]
+
+
+def test_a_script_that_forgot_to_restore_spares_what_is_ahead(run):
+    month(run)
+    manager = runs.manager_for(run, 2)
+    with pytest.warns(KeepstepWarning, match="without having restored.*ckpt-100") as told:
+        [manager.save(step) for step in range(4)]
+    assert (len(told), steps_in(run)) == (1, [2, 3, 98, 99, 100])
+    manager.save(101)
+    assert steps_in(run) == [3, 101]
+
+
+def test_restoring_from_another_run_does_not_count(run, path):
+    month(run)
+    manager = runs.manager_for(run)
+    manager.checkpoint.restore(manager.checkpoint.write(path))
+    with pytest.warns(KeepstepWarning, match="without having restored"):
+        manager.save(1)
+
+
+@pytest.mark.parametrize("way", ["manager", "checkpoint", "rollback", "later-step"])
+def test_a_run_that_goes_on_prunes_what_was_there_and_draws_no_warning(run, way):
+    month(run)
+    manager = runs.manager_for(run, 1)
+    if way == "manager":
+        manager.restore_or_initialize()
+    elif way == "checkpoint":
+        manager.checkpoint.restore(run / "ckpt-98")
+    elif way == "rollback":
+        manager.rollback(before=99)
+    manager.save(101 if way == "later-step" else 50)
+    assert len(steps_in(run)) == 1
+
+
+def test_a_save_that_seemed_to_fail_is_still_the_managers_own(run, monkeypatch):
+    def interrupted(source, target, real=os.replace):
+        real(source, target)
+        raise KeyboardInterrupt
+
+    manager = runs.manager_for(run)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(os, "replace", interrupted)
+        manager.save(1)
+    assert steps_in(run) == [1]
+    manager.save(2)
+    assert steps_in(run) == [2]
+
+
+@pytest.mark.parametrize(("damage", "within"), [("cut", 1), ("flip", 100), ("flip-an-hour", 1)])
+def test_a_damaged_linked_file_is_found_and_written_afresh(run, monkeypatch, damage, within):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    ckpt = Checkpoint(base=np.arange(1 << 17, dtype=np.float64), head=np.zeros(4))
+    manager = CheckpointManager(ckpt, run, 2, incremental=True)
+
+    def save(count):
+        for _ in range(count):
+            ckpt.head += 1
+            manager.save()
+
+    save(4)
+    assert manager.last_save.bytes_written == 32
+    linked = max(data_files(manager.latest_checkpoint), key=os.path.getsize)
+    os.truncate(linked, 100_000) if damage == "cut" else flip(linked, 100_000)
+    if damage == "flip-an-hour":
+        monkeypatch.setattr(time, "time", lambda real=time.time: real() + 3601)
+    with pytest.warns(KeepstepWarning, match="writes its arrays afresh"):
+        save(within)
+    with keepstep.load_checkpoint(run) as reader:
+        assert names([reader.path]) == [f"ckpt-{4 + within}"]
+        reader.verify()
