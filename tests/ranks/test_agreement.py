@@ -158,7 +158,7 @@ def only_one_saves(rank, run, saver):
     return (
         found,
         outcome(lambda: ckpt.write(run / f"name-{rank}")),
-        outcome(lambda: ckpt.write(run / f"folder-{rank}/a")),
+        outcome(lambda: ckpt.write(run / f"folder-{rank}/a", options=CheckpointOptions(timeout=8))),
     )
 
 

@@ -37,7 +37,9 @@ def test_the_extremes_of_a_wide_type_are_told_apart(dtype):
     most = np.finfo(dtype).max
     for value, kind in ((most, finite.FINITE), (INF, finite.INFINITE), (NAN, finite.NAN)):
         for signed in (value, -value):
-            assert finite.worst(dtypes.bytes_of(np.array([1, signed, -1], dtype)), dtype) == kind
+            assert (
+                finite.worst(dtypes.bytes_of(np.array([1, signed, signed], dtype)), dtype) == kind
+            )
 
 
 def trained():

@@ -44,8 +44,6 @@ _ONE_NAN = {
     "float8_e8m0fnu": 0xFF,
     "float8_e5m3fnu": 0xFF,
 }
-# Small enough that the second pass over it finds it in the processor's cache.
-_WINDOW = 512 << 10
 # optax's states have other fields too, such as a best loss that starts at infinity.
 _OPTAX_SLOTS = ("mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "v", "v_row", "v_col")
 _GRADIENT = re.compile(r"(^|[/_.])grad(ient)?s?($|[/_.])")
@@ -58,12 +56,13 @@ def worst(data: memoryview, dtype: str) -> int:
     if dtype not in _SIGNED:
         return FINITE
     size, largest_finite, infinity = _SIGNED[dtype]
-    sign, magnitude = 1 << (8 * size - 1), 0
-    for start in range(0, len(data), _WINDOW):
-        window = data[start : start + _WINDOW]
-        largest_positive = int(np.frombuffer(window, f"<i{size}").max())
-        largest_negative = int(np.frombuffer(window, f"<u{size}").max()) - sign
-        magnitude = max(magnitude, largest_positive, largest_negative)
+    # A sum is finite only if all its terms are, and takes one pass where the rest takes two.
+    if size >= 4 and np.isfinite(np.einsum("i->", np.frombuffer(data, f"<f{size}"))):
+        return FINITE
+    sign = 1 << (8 * size - 1)
+    largest_positive = int(np.frombuffer(data, f"<i{size}").max(initial=0))
+    largest_negative = int(np.frombuffer(data, f"<u{size}").max(initial=0)) - sign
+    magnitude = max(largest_positive, largest_negative)
     return NAN if magnitude > infinity else INFINITE if magnitude > largest_finite else FINITE
 
 
