@@ -29,6 +29,11 @@ from keepstep.storage.store import Store
 class Saver:
     """Saves a fixed set of arrays under names of your choosing.
 
+    ```python
+    saver = keepstep.Saver(model.named_parameters())
+    saver.restore(saver.save("runs/a/weights"))
+    ```
+
     Args:
         variables: A dict of arrays by name; or a list of variables that have names of their own,
             and of pairs of a name and an array, as from `named_parameters()`. A trailing

@@ -48,6 +48,16 @@ def test_a_script_that_forgot_to_restore_spares_what_is_ahead(run):
     assert steps_in(run) == [3, 101]
 
 
+def test_rolling_back_to_its_own_save_does_not_make_the_old_run_prunable(run):
+    month(run)
+    manager = runs.manager_for(run)
+    with pytest.warns(KeepstepWarning, match="without having restored"):
+        manager.save(1)
+    manager.rollback()
+    manager.save(2)
+    assert steps_in(run) == [2, 98, 99, 100]
+
+
 def test_restoring_from_another_run_does_not_count(run, path):
     month(run)
     manager = runs.manager_for(run)

@@ -97,6 +97,9 @@ def test_verify_fails_where_there_is_nothing_to_restore(run):
     month(run)
     script = "from keepstep.cli import main; main()"
     run_python(script, "verify", run)
+    (run / "ckpt-1").symlink_to(run / "unmounted")
+    assert "ckpt-1    unreadable" in run_python(script, "verify", run, status=2).stdout
+    (run / "ckpt-1").unlink()
     for file in run.glob("*/*"):
         file.unlink()
     assert "nothing to restore" in run_python(script, "verify", run, status=1).stdout

@@ -15,6 +15,11 @@ from keepstep.pending import Restoration
 class RestoreStatus:
     """The outcome of a restore. It is live: each query first delivers to objects that are new.
 
+    ```python
+    status = ckpt.restore("runs/pretrained", partial=True)
+    print(status.missing, status.pending)
+    ```
+
     The `assert_*` methods raise `AssertionError`, or else return the status.
     """
 

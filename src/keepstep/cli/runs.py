@@ -54,13 +54,13 @@ def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row
         return [_Row(store.split(path)[1], path, "damaged", str(error))]
     except NotFoundError:
         with suppress(NotADirectoryError):
-            if rows := _incomplete(scan(store, path)):
+            if rows := _other_rows(scan(store, path)):
                 return rows
         raise
     if not isinstance(found, Listing):
         return [_examine(RunEntry(found.path, EntryState.COMMITTED), check)]
     rows = [_examine(entry, check) for entry in found.checkpoints]
-    return [row for row in rows if row.state != "gone"] + _incomplete(found)
+    return [row for row in rows if row.state != "gone"] + _other_rows(found)
 
 
 def _examine(entry: RunEntry, check: Callable[[OpenCheckpoint], None]) -> _Row:
@@ -86,9 +86,17 @@ def _examine(entry: RunEntry, check: Callable[[OpenCheckpoint], None]) -> _Row:
     return row
 
 
-def _incomplete(listing: Listing) -> list[_Row]:
-    """The saves that have not finished. An empty folder counts only if it is named like one."""
-    return [
+def _other_rows(listing: Listing) -> list[_Row]:
+    """What cannot be read, and the saves that have not finished.
+
+    An empty folder counts only if it is named like a checkpoint.
+    """
+    unreadable = [
+        _Row(entry.name, entry.path, "unreadable", entry.fault, step=number_of(entry.name))
+        for entry in listing.entries
+        if entry.state is EntryState.UNREADABLE
+    ]
+    return unreadable + [
         _Row(entry.name, entry.path, "incomplete", step=number_of(entry.name))
         for entry in listing.entries
         if entry.state is EntryState.UNFINISHED

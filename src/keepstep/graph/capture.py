@@ -7,6 +7,7 @@ from typing import Any
 
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
+    Adapter,
     ArrayAdapter,
     Children,
     ContainerAdapter,
@@ -129,7 +130,9 @@ class Capture:
 
     def visit(self, obj: object, path: str, depth: int) -> Entry:
         """Capture one object and what is under it."""
-        adapter, obj = registry.resolve(obj, path)
+        return self._visit_resolved(*registry.resolve(obj, path), path, depth)
+
+    def _visit_resolved(self, adapter: Adapter, obj: object, path: str, depth: int) -> Entry:
         try:
             if isinstance(adapter, ArrayAdapter):
                 return self._array(adapter, obj, path)
@@ -176,8 +179,13 @@ class Capture:
         for segment, item in zip(segments, items, strict=True):
             if as_is(item) and not listing:
                 add(item)
+                continue
+            path = prefix + segment
+            adapter, item = registry.resolve(item, path)
+            if isinstance(adapter, ArrayAdapter):  # Most are, so they take the shortest way.
+                add(self._array(adapter, item, path))
             else:
-                add(self.visit(item, prefix + segment, depth + 1))
+                add(self._visit_resolved(adapter, item, path, depth + 1))
 
     def _body(self) -> Body:
         return Body(self.root, self.nodes, self.arrays, ChunkTable([], []), self.metadata)
@@ -194,6 +202,7 @@ class Capture:
     def _look_into_arrays(self) -> None:
         """Describe the arrays that were met, and make one of those that are the same memory."""
         entries: list[Entry] = []
+        arrays, payloads, by_identity = self.arrays, self.payloads, self._array_refs
         for (adapter, obj, path), ref in zip(self._met, self._met_by_id.values(), strict=True):
             try:
                 view = adapter.view(obj)
@@ -204,27 +213,24 @@ class Capture:
                 raise registry.refusal(path, cause)
             if view.shape is None:
                 entries.append(UNBUILT)
-            elif (same := self._array_refs.get(view.identity)) is not None:
-                entries.append(same)
-                if self.objects is not None:
-                    self.objects.pop(path, None)
-            else:
-                index = len(self.arrays)
-                entry = self._array_refs[view.identity] = (
-                    ref if ref.index == index else ArrayRef(index)
-                )
-                entries.append(entry)
-                self.arrays.append(
+                continue
+            index = len(arrays)
+            new = ref if ref.index == index else ArrayRef(index)
+            entries.append(entry := by_identity.setdefault(view.identity, new))
+            if entry is new:
+                arrays.append(
                     ArrayInfo(path, view.dtype, view.shape, view.origin, view.role, view.device)
                 )
-                self.payloads.append(_NOT_YET if view.memory is None else view.memory)
+                payloads.append(_NOT_YET if view.memory is None else view.memory)
                 if view.memory is None:
                     self._indirect[adapter][index] = obj
+            elif self.objects is not None:
+                self.objects.pop(path, None)
         if len(self.arrays) < len(entries):
             body = renumbered(self._body(), entries)
             self.root = body.root
-            for node, new in zip(self.nodes, body.nodes, strict=True):
-                node.values, node.owners = new.values, new.owners
+            for node, copy in zip(self.nodes, body.nodes, strict=True):
+                node.values, node.owners = copy.values, copy.owners
         for node in self.nodes:
             for owner in node.owners or ():
                 if owner.array is not None:

@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 import msgspec
@@ -35,13 +35,12 @@ class RunFolder:
         max_to_keep: int | None,
         keep: Sequence[Keep],
         options: CheckpointOptions | None,
-        ownership: Ownership,
     ) -> None:
         if not isinstance(name, str) or not name or re.search(r"[/\\\0]", name):
             raise ValueError(f"checkpoint_name must be a plain file name, not {name!r}.")
         self.store, self.path = locate(directory, options)
         self.max_to_keep, self.keep, self.options = max_to_keep, keep, options
-        self.ownership = ownership
+        self.ownership = Ownership()
         self._name, self._pattern = name, re.compile(re.escape(name) + "-(-?[0-9]+)")
         self._damaged: dict[tuple[str, str], str] = {}
         self._warned: set[str] = set()
@@ -80,7 +79,7 @@ class RunFolder:
         else:
             self._damaged[entry.path, entry.save_id] = fault
 
-    def destination(self, step: int | None) -> "RunDestination":
+    def destination(self, step: int | None, restored_ids: Set[str]) -> "RunDestination":
         """Where a step is saved. With `None`, all ranks agree on the next number that is free."""
         scanned: list[Listing] = []
 
@@ -92,7 +91,7 @@ class RunFolder:
 
         number = job.decide(self.options, "numbering a save", next_number) if step is None else step
         path = self.store.join(self.path, f"{self._name}-{number}")
-        return RunDestination(self, path, number, scanned[0] if scanned else None)
+        return RunDestination(self, path, number, restored_ids, scanned[0] if scanned else None)
 
     def warn_before_fresh_start(self) -> None:
         """Point out what may be the checkpoints of this run, though none can be resumed from."""
@@ -142,9 +141,10 @@ class RunFolder:
                     if format.flag(self.store, entry, entry.fault) and not told:
                         warn(f"Flagged {entry.path}. {entry.fault}")
 
-    def prune(self, listing: Listing, step: int) -> list[str]:
+    def prune(self, listing: Listing, step: int, restored_ids: Set[str]) -> list[str]:
         """After a save, delete the checkpoints that are not to be kept. Returns their paths."""
-        listing = listing.without(self.ownership.spared(listing, step, self.step_of))
+        spared = self.ownership.spared(listing, lambda e: self.step_of(e) > step, restored_ids)
+        listing = listing.without(spared)
         if self.max_to_keep is None:
             return []
         saved, deleted = self.saved(listing.own), []
@@ -188,9 +188,12 @@ class RunDestination(Destination):
         step: The number in its name.
     """
 
-    def __init__(self, run: RunFolder, path: str, step: int, listing: Listing | None) -> None:
+    def __init__(
+        self, run: RunFolder, path: str, step: int, restored_ids: Set[str], listing: Listing | None
+    ) -> None:
         super().__init__(run.store, path)
         self.step, self._run, self._listing = step, run, listing
+        self._restored_ids = frozenset(restored_ids)
 
     def check(self, format: Format) -> None:
         if self.store.is_alias(self.path):
@@ -222,7 +225,7 @@ class RunDestination(Destination):
         listing, deleted = Listing(self._run.path), []
         if self._listing is not None:  # Only rank 0 has scanned.
             listing = self._listing.with_saved(saved)
-            deleted = self._run.prune(listing, self.step)
+            deleted = self._run.prune(listing, self.step, self._restored_ids)
         if self._run.options and self._run.options.io_device:
             self._run.share(rendezvous, lambda: listing.without(deleted))
         return deleted

@@ -21,7 +21,6 @@ from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, Keep, When
 from keepstep.run import resuming
 from keepstep.run.folder import RunFolder
-from keepstep.run.ownership import Ownership
 from keepstep.run.preemption import Preemption
 from keepstep.run.timing import Timing
 from keepstep.saving.queue import SaveQueue
@@ -105,11 +104,7 @@ class CheckpointManager:
         if incremental and not format.incremental:
             raise ValueError("incremental=True needs keepstep's own format.")
         self.checkpoint, self.restore_status = checkpoint, RestoreStatus(checkpoint, None)
-        saves = saves_of(checkpoint)
-        ownership = Ownership(lambda: saves.restored_ids)
-        self._run = RunFolder(
-            directory, checkpoint_name, max_to_keep, self._keep, options, ownership
-        )
+        self._run = RunFolder(directory, checkpoint_name, max_to_keep, self._keep, options)
         self._blocking = blocking
         self._init_fn, self._on_save, self._options = init_fn, on_save, options
         self._links = VerifiedLinks() if incremental else None
@@ -242,12 +237,13 @@ class CheckpointManager:
         rules = Rules(partial, rename, transform, cast)
         background.wait_for(self.directory)
         restored = resuming.restore_latest(self._run, self._restorer(rules, options))
+        self._timing.note_restore()
         if restored is None:
             job.decide(self._options, "starting a run", self._run.warn_before_fresh_start)
             self.restore_status = RestoreStatus(self.checkpoint, None)
             if self._init_fn is not None:
                 self._init_fn()
-        self._timing.note_restore()
+                self._timing.start_clock()
         return None if restored is None else restored.path
 
     def rollback(self, *, before: SupportsIndex | None = None, **as_restore: Any) -> str:
@@ -323,7 +319,7 @@ class CheckpointManager:
     ) -> str:
         called_at, began = time.perf_counter(), time.monotonic()
         self._collect()
-        destination = self._run.destination(step)
+        destination = self._run.destination(step, saves_of(self.checkpoint).restored_ids)
         # A run often ends by saving its last step once more, which must not unseat the best.
         numbers = self._last_metrics.get(destination.step, {}) | _numbers(metrics or {})
         request = SaveRequest(

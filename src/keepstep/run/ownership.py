@@ -8,14 +8,9 @@ from keepstep.formats.entries import RunEntry
 
 
 class Ownership:
-    """A manager accounts for what it wrote, and for what was there when it first looked.
+    """A manager accounts for what it wrote, and for what was there when it first looked."""
 
-    Args:
-        restored_ids: Gives the ids of the saves that its objects have been restored from.
-    """
-
-    def __init__(self, restored_ids: Callable[[], Set[str]]) -> None:
-        self._restored_ids = restored_ids
+    def __init__(self) -> None:
         self._at_first_look: set[tuple[str, str]] | None = None
         self._written: set[tuple[str, str]] = set()
         self._told_of_writer = self._told_of_restore = False
@@ -29,13 +24,21 @@ class Ownership:
         """Note a save before its commit, since it may be there even if that seems to fail."""
         self._written.add((name, save_id))
 
-    def spared(self, listing: Listing, step: int, step_of: Callable[[RunEntry], int]) -> list[str]:
-        """The paths that must stay after a save of this step. Warns once of each cause."""
+    def spared(
+        self, listing: Listing, is_ahead: Callable[[RunEntry], bool], restored_ids: Set[str]
+    ) -> list[str]:
+        """The paths that must stay after a save. Warns once of each cause.
+
+        Args:
+            listing: The folder, with that save in it.
+            is_ahead: Whether a checkpoint has a higher step than that save.
+            restored_ids: The ids of the saves that the objects have been restored from.
+        """
         first = self._at_first_look or set()
         others = [e for e in listing.own if _key(e) not in self._written and not e.alias]
         appeared = [entry for entry in others if _key(entry) not in first]
-        ahead = [entry for entry in others if _key(entry) in first and step_of(entry) > step]
-        if not self._restored_ids().isdisjoint(save_id for _, save_id in first | self._written):
+        ahead = [entry for entry in others if _key(entry) in first and is_ahead(entry)]
+        if not restored_ids.isdisjoint(save_id for _, save_id in first):
             ahead = []
         if appeared and not self._told_of_writer:
             self._told_of_writer = True
@@ -47,7 +50,7 @@ class Ownership:
         if ahead and not self._told_of_restore:
             self._told_of_restore = True
             warn(
-                f"Saving step {step} to {listing.path} without having restored from it, though it "
+                f"Saving to {listing.path} without having restored from it, though it "
                 f"has {_names(ahead)}. They are not pruned while they are ahead. If the script "
                 f"forgot to call restore_or_initialize(), stop it. {_REMEDY}"
             )

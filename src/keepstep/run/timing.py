@@ -58,6 +58,10 @@ class Timing:
         """Note that the run starts, or starts again, from here."""
         if self._may_differ():
             self._was_due = self._meet(False)  # The others stop going by what an earlier job left.
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        """Count the time until the next save from now."""
         self._since = time.monotonic()
 
     def _may_differ(self) -> bool:

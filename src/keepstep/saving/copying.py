@@ -7,7 +7,7 @@ from keepstep.formats.plan import ArrayData, WritePlan
 from keepstep.manifest.payload import Payload
 from keepstep.storage import buffers, workers
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import Contents, Part, put
+from keepstep.storage.contents import SMALL, Contents, Part, put
 
 # Some chunks, their offsets and the end of the last, and the image of their file.
 _Task = tuple[list[Part], list[int], memoryview]
@@ -60,7 +60,9 @@ class StagedCopy(Copy):
             for run in file.runs()
         ]
         self._workers = workers.Workers(_copy_run, tasks)
-        self._workers.start(workers.cores())
+        # Small chunks are copied under the interpreter's lock, for which helpers would only fight.
+        has_large = any(max(map(len, file.parts), default=0) >= SMALL for file in files)
+        self._workers.start(workers.cores() if has_large else 1)
 
     def wait(self) -> None:
         self._workers.wait()

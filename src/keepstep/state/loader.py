@@ -17,6 +17,12 @@ Batch = TypeVar("Batch")
 class ResumableLoader(Generic[Batch]):
     """Wraps a data loader, or any iterable, so that an epoch can go on where it stopped.
 
+    ```python
+    ckpt = keepstep.Checkpoint(data=keepstep.ResumableLoader(loader))
+    for batch in ckpt.data:
+        train_on(batch)
+    ```
+
     Each `for` loop over it gives the rest of the current epoch. Shuffling and augmentation are
     seeded from the epoch and the batch's index, so they differ from the bare loader's, and they
     leave the global generators alone. `set_epoch` is called on samplers that have it.

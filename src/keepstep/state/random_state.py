@@ -10,6 +10,10 @@ from keepstep.graph import registry
 class RandomState:
     """Stands for the global generators of Python, NumPy, PyTorch, Keras and TensorFlow.
 
+    ```python
+    ckpt = keepstep.Checkpoint(model=model, rng=keepstep.RandomState())
+    ```
+
     It holds nothing itself: a save reads the generators, and a restore sets them. Generator
     objects, such as a `torch.Generator`, are tracked under names of their own.
     """

@@ -11,7 +11,7 @@ from keepstep.storage import buffers, workers
 from keepstep.storage.buffers import Scratch
 
 _RUN = 8 << 20
-_SMALL = 64 << 10
+SMALL = 64 << 10
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ def put(part: Part, into: memoryview) -> None:
     """Copy a chunk into memory of its size."""
     if isinstance(part, Produced):
         part.fill(into)
-    elif len(part) < _SMALL:
+    elif len(part) < SMALL:
         into[:] = part  # Quicker than letting other threads run meanwhile.
     else:
         buffers.copy(into, part)

@@ -15,7 +15,7 @@ import xxhash
 from keepstep.manifest.codec import checksum
 from keepstep.storage import buffers, workers
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import Contents, Part, bytes_of, put
+from keepstep.storage.contents import SMALL, Contents, Part, bytes_of, put
 from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store, WriteFile
 
@@ -120,7 +120,11 @@ class _Writer:
         block, at = self._block(index), first
         for part in parts:
             if (end := at + len(part)) <= len(block):
-                put(part, place := block[at:end])
+                place = block[at:end]
+                if type(part) is memoryview and end - at < SMALL:
+                    place[:] = part  # As `put` would, without the cost of a call.
+                else:
+                    put(part, place)
                 sums.append(checksum(place))
                 at = end
                 continue

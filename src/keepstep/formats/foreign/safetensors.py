@@ -17,7 +17,7 @@ from keepstep.formats.foreign.state_dicts import StateDicts
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.format import Detected, Probe
 from keepstep.formats.plan import WriteJob
-from keepstep.formats.safetensors_header import TensorEntry, encode_header
+from keepstep.formats.safetensors_header import Span, TensorEntry, encode_header
 from keepstep.manifest import dtypes, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
@@ -54,12 +54,12 @@ def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
             for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
                 info = _info(key, tensor)
                 if (
-                    tensor.data_offsets != (end, end + validate.checked_size(info))
+                    tensor.data_offsets != Span(end, end + validate.checked_size(info))
                     or key in entries
                 ):
                     raise MalformedError(f"{key!r} is out of place, or in another shard too")
                 entries[key] = found.add(info, [Extent(index, start + end)])
-                end = tensor.data_offsets[1]
+                end = tensor.data_offsets.end
             if source.file.size != start + end:
                 raise MalformedError(diagnose.wrong_size(source.file, start + end))
     found.body.root = dotted.add(found.body.nodes, entries)
@@ -130,7 +130,7 @@ class SafetensorsFormat(ExportFormat[StateDicts]):
         # transformers looks for the note "format".
         entries: dict[str, object] = {NOTES: {"format": "pt", **arranged.notes}}
         for key, info, span in zip(keys, infos, spans, strict=True):
-            entries[key] = TensorEntry(CODES[info.dtype], info.shape, span)
+            entries[key] = TensorEntry(CODES[info.dtype], info.shape, Span(*span))
         header = encode_header(entries, 8)
         if len(header) > _MAX_HEADER:
             raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")

@@ -2,10 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
-from keepstep.formats.safetensors_header import TensorEntry, encode_header
+from keepstep.formats.safetensors_header import Span, TensorEntry, encode_header
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import ArrayInfo, Box
 from keepstep.storage.buffers import PAGE
@@ -62,12 +62,12 @@ def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> byt
     """A safetensors header, padded with spaces so that the data starts on a page."""
     infos = [arrays[index] for index in members]
     codes = {dtype: dtypes.get(dtype).code for dtype in {info.dtype for info in infos}}
-    spans = pairwise(accumulate(map(sizes.__getitem__, members), initial=0))
+    offsets = list(accumulate(map(sizes.__getitem__, members), initial=0))
     entries = [
         TensorEntry(code, info.shape, span)
         if (code := codes[info.dtype])
-        else TensorEntry("U8", (span[1] - span[0],), span)
-        for info, span in zip(infos, spans, strict=True)
+        else TensorEntry("U8", (span.end - span.start,), span)
+        for info, span in zip(infos, map(Span, offsets, offsets[1:]), strict=True)
     ]
     tensors = dict(zip(_usable([info.key for info in infos]), entries, strict=True))
     return encode_header(tensors, PAGE)
