@@ -35,10 +35,12 @@ def _kill_one(run, rng):
     os.close(writing)
     with open(reading) as acknowledgements:
         acknowledgements.readline()
+        # On a slow machine no save fits into the pause, so some kills wait for one to be done.
+        first = [acknowledgements.readline()] if rng.random() < 0.5 else []
         time.sleep(rng.uniform(0, 0.08))
         os.kill(child, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-        return [int(line) for line in acknowledgements]
+        return [int(line) for line in (*first, *acknowledgements)]
 
 
 def run(folder, count, rng):
