@@ -84,6 +84,7 @@ class Job:
 
     def _main(self):
         os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
         sys.stderr = open(self._errors, "w", buffering=1)  # noqa: SIM115
         warnings.simplefilter("always")
         self._told = open(self._acks, "a", buffering=1)  # noqa: SIM115
@@ -167,9 +168,10 @@ def _disturb(job, folder, rng):
             os.killpg(job.process.pid, signal.SIGTERM)
         else:
             # Python drops one that comes within a finalizer, so a user presses it again.
-            while job.process.exitcode is None:
-                os.kill(job.process.pid, signal.SIGINT)
-                job.process.join(5)
+            for _ in range(3):
+                if job.process.exitcode is None:
+                    os.kill(job.process.pid, signal.SIGINT)
+                    job.process.join(10)
     return [job]
 
 
