@@ -13,7 +13,9 @@ import torch
 from torch import nn
 
 import keepstep
+from keepstep.formats.foreign.describing import describe
 from keepstep.formats.foreign.torch_save import private
+from keepstep.manifest.schema import Body, ChunkTable, Node, NodeRef, Owner
 from tests.support import files
 from tests.support.compare import assert_same
 
@@ -344,3 +346,10 @@ def test_a_wrappers_prefix_is_renamed_away(path):
         path, rename={"model": "model/module"}
     ).assert_consumed()
     assert_same(live.state_dict(), saved.state_dict())
+
+
+def test_describing_a_value_leaves_the_optimizers_of_a_graph_alone():
+    owner = Owner(0, "w", (3,), 0, None)
+    body = Body(None, [Node("optimizer", [], owners=[owner])], [], ChunkTable([], []))
+    assert describe([b"text"], body) == NodeRef(1)
+    assert owner.shape == (3,)

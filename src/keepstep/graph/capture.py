@@ -231,7 +231,8 @@ class Capture:
             self.root = body.root
             for node, copy in zip(self.nodes, body.nodes, strict=True):
                 node.values, node.owners = copy.values, copy.owners
-        for node in self.nodes:
+        # Not all of `nodes`, which may be shared with a graph that was read from a file.
+        for node, _ in self.containers.values():
             for owner in node.owners or ():
                 if owner.array is not None:
                     owner.shape = self.arrays[owner.array].shape
