@@ -1,18 +1,23 @@
 # Each target makes the virtual environment, and installs into it just what that target needs.
 PYTHON ?= python3
-PYTHONS ?= python3.13
+# For `versions`. If these have no PyTorch of their own, pip fetches one.
+OLDEST ?= python3.11
+NEWEST ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER := $(VENV)-other
 TESTING := hypothesis pytest pytest-timeout pytest-xdist safetensors
 
-.PHONY: test quick lint format docs installs versions demo bench torture
+.PHONY: test matrices quick lint format docs installs versions lowest-numpy oldest newest demo bench torture
 
-test: lint docs $(VENV)/distilgpt2
-	$(BIN)/pytest -q -n 2
+test: lint docs $(VENV)/distilgpt2 $(VENV)/timm
+	$(BIN)/pytest -q -n 2 -m "not matrix"
+
+matrices: $(VENV)/distilgpt2 $(VENV)/timm
+	$(BIN)/pytest -q -n 2 -m matrix
 
 quick: $(VENV)/has-dev
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 -m "not slow and not matrix"
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -30,17 +35,39 @@ docs: $(VENV)/has-dev
 installs:
 	$(PYTHON) tools/installs.py $(ARGS)
 
-# The lowest NumPy that pyproject.toml allows, with PyTorch; then other interpreters, without it.
-versions:
+versions: lowest-numpy oldest newest
+
+lowest-numpy:
 	$(PYTHON) -m venv --clear $(OTHER)
 	$(OTHER)/bin/pip install --quiet --no-compile -e . numpy==1.26.0 \
 		$$(for name in torch $(TESTING); do grep "^$$name==" constraints.txt; done)
 	$(OTHER)/bin/pytest -q -n 2 -m "not slow" tests/core tests/format
-	for python in $(PYTHONS); do \
-		$$python -m venv --clear $(OTHER) && \
-		$(OTHER)/bin/pip install --quiet --no-compile -c constraints.txt -e . $(TESTING) && \
-		$(OTHER)/bin/pytest -q -n 2 -m "not slow" tests/core/test_round_trip.py tests/faults || exit 1; \
-	done
+
+# The oldest frameworks that pyproject.toml admits. Then checkpoints pass to them and back.
+oldest: $(VENV)/has-dev
+	$(OLDEST) -m venv --clear --system-site-packages $(OTHER)
+	$(OTHER)/bin/pip install --quiet --no-compile -c constraints-oldest.txt \
+		-e ".[formats,jax,keras,tensorflow,torch]" $(TESTING) \
+		dm-sonnet equinox flax grain tensorboard tensorflow-probability tf-keras torchdata
+	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/test_tracing.py \
+		$(addprefix tests/,core format jax keras optim pytorch snapshots tensorflow)
+	$(OTHER)/bin/pytest -q -n 2 -rs -m slow tests/jax tests/keras/test_callback.py \
+		tests/test_conformance.py tests/test_tracing.py \
+		$(addprefix tests/snapshots/test_,jax.py pytorch_loaded.py pytorch_tracing.py)
+	$(OTHER)/bin/pytest -q -n 2 tests/ranks/test_agreement.py -k "any_rank or groups or damage"
+	KERAS_BACKEND=jax $(OTHER)/bin/pytest -q -n 2 tests/keras/test_callback.py -k "feed or signal"
+	$(BIN)/python -m tests.support.crossing $(OTHER)/newest
+	$(OTHER)/bin/python -m tests.support.crossing $(OTHER)/oldest $(OTHER)/newest
+	$(BIN)/python -m tests.support.crossing $(OTHER)/newest $(OTHER)/oldest
+
+# The newest Python: with no framework, and then with PyTorch.
+newest:
+	$(NEWEST) -m venv --clear $(OTHER)
+	$(OTHER)/bin/pip install --quiet --no-compile -c constraints.txt -e . $(TESTING)
+	$(OTHER)/bin/pytest -q -n 2 -m "not slow" tests/core/test_round_trip.py tests/faults
+	$(NEWEST) -m venv --upgrade --system-site-packages $(OTHER)
+	$(OTHER)/bin/pip install --quiet --no-compile -e ".[torch]"
+	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/core tests/pytorch
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
@@ -59,6 +86,11 @@ $(VENV)/distilgpt2: | $(VENV)/has-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# timm is installed alone, since it asks for torchvision and the tests use only its schedulers.
+$(VENV)/timm: constraints.txt | $(VENV)/has-dev
+	$(BIN)/python -m pip install --quiet --no-deps -c constraints.txt timm
+	touch $@
 
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"

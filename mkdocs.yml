@@ -18,7 +18,8 @@ plugins:
 nav:
   - index.md
   - Start: [tutorial.md, migrating.md]
-  - Tasks: [managing.md, restoring.md, state.md, data.md, distributed.md, buckets.md, snapshots.md, optimizers.md, command.md, formats.md]
-  - Frameworks: [jax.md, keras.md, tensorflow.md, lightning.md]
-  - Reference: [api.md, reference.md, reliability.md, performance.md, format.md]
+  - Tasks: [managing.md, restoring.md, state.md, data.md, distributed.md, buckets.md, mirror.md, snapshots.md, optimizers.md, command.md, formats.md]
+  - Frameworks: [jax.md, keras.md, tensorflow.md]
+  - Trainers: [transformers.md, accelerate.md, lightning.md]
+  - Reference: [troubleshooting.md, api.md, reference.md, reliability.md, performance.md, format.md]
   - Project: [architecture.md, contributing.md]

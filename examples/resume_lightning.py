@@ -1,4 +1,4 @@
-"""A Lightning `Trainer`, killed and resumed from the end of its last whole epoch."""
+"""A Lightning `Trainer`, killed and resumed in the middle of an epoch."""
 
 import lightning
 import torch
@@ -6,8 +6,7 @@ from kill_and_resume import digits, prove
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
-import keepstep
-from keepstep.integrations.lightning import KeepstepIO
+from keepstep.integrations.lightning import ExactResume, KeepstepIO
 
 
 class Net(lightning.LightningModule):
@@ -18,7 +17,6 @@ class Net(lightning.LightningModule):
         )
 
     def training_step(self, batch):
-        torch.manual_seed(self.global_step)  # Lightning saves no random generator.
         return nn.functional.cross_entropy(self.layers(batch[0]), batch[1].long())
 
     def configure_optimizers(self):
@@ -29,17 +27,16 @@ def train(folder, tick):
     torch.manual_seed(0)
     model, data = Net(), torch.utils.data.TensorDataset(*map(torch.from_numpy, digits()))
     count = LambdaCallback(on_train_batch_end=lambda trainer, *_: tick(trainer.global_step))
+    saves = ModelCheckpoint(folder, every_n_train_steps=10, save_last=True)
     trainer = lightning.Trainer(
         max_epochs=3,
         plugins=[KeepstepIO()],
-        callbacks=[ModelCheckpoint(folder), count],
+        callbacks=[ExactResume(), saves, count],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(
-        model, torch.utils.data.DataLoader(data, 32), ckpt_path=keepstep.latest_checkpoint(folder)
-    )
+    trainer.fit(model, torch.utils.data.DataLoader(data, 32, shuffle=True), ckpt_path="last")
     return [tensor.cpu() for tensor in model.state_dict().values()]
 
 

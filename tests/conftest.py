@@ -2,6 +2,8 @@ import gc
 import importlib.util
 import os
 import random
+import re
+import threading
 
 import numpy as np
 import pytest
@@ -24,8 +26,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+# The slow tests of other libraries, which `make matrices` runs.
+MATRICES = re.compile(
+    r"tests/(trainers/|data/test_pipelines|state/test_(killed_runs|stock_objects)"
+    r"|keras/test_objects.py::.*other_backends|test_docs.py::.*(distilgpt2|each_frameworks))"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if MATRICES.match(item.nodeid):
+            item.add_marker(pytest.mark.matrix)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
@@ -50,6 +62,17 @@ def _isolated():
     pending.tracking._unwarned.clear()  # Or they would be told of when pytest exits.
     assert [restoration.source for restoration in leaked] == []
     assert installed_hooks() == []
+
+
+@pytest.fixture
+def held_copy(monkeypatch):
+    """An event before which overlapped saves do not begin to copy."""
+    from keepstep.saving.overlapping import OverlappedCopy
+
+    released, finish = threading.Event(), OverlappedCopy.finish
+    monkeypatch.setattr(OverlappedCopy, "finish", lambda copy: (released.wait(60), finish(copy)))
+    yield released
+    released.set()
 
 
 @pytest.fixture

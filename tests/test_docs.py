@@ -88,12 +88,18 @@ def test_distilgpt2_is_materialised_without_a_second_copy(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("framework", "step"), [("jax", 31), ("keras", 31), ("tensorflow", 31), ("lightning", 21)]
-)
-def test_each_frameworks_example_is_killed_and_ends_on_the_same_bits(tmp_path, framework, step):
+def test_lora_on_distilgpt2_writes_its_base_once_and_ends_on_the_same_bits(tmp_path):
+    printed = run(tmp_path, ROOT / "examples/finetune_lora.py")
+    assert re.findall(r"wrote (\d+) of", printed)[:4] == ["314", "1", "1", "1"]
+    assert "Resumed with step 5, and finished at 8\n" in printed
+    assert printed.endswith("bit for bit.\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["jax", "keras", "tensorflow", "lightning", "accelerate"])
+def test_each_frameworks_example_is_killed_and_ends_on_the_same_bits(tmp_path, framework):
     printed = run(tmp_path, ROOT / f"examples/resume_{framework}.py")
-    assert f"SIGKILL at step 33\nResumed with step {step}, and finished at 60\n" in printed
+    assert "SIGKILL at step 33\nResumed with step 31, and finished at 60\n" in printed
     assert printed.endswith("bit for bit.\n")
 
 

@@ -17,6 +17,8 @@ MODULES = (
     ".optim.jax",
     ".integrations.keras",
     ".integrations.lightning",
+    ".integrations.accelerate",
+    ".integrations.transformers",
 )
 
 

@@ -16,15 +16,22 @@ ckpt = keepstep.Checkpoint(w=np.zeros(3))
 ckpt.restore(keepstep.save(path, {"w": np.arange(3.0)}, options=options)).assert_consumed()
 assert ckpt.w.tolist() == [0, 1, 2]
 """
-FIRST_SCREEN = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+
+
+def first_example(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[0]
+
+
 # What to run with each extra. Keras has no backend of its own, so it gets the smallest.
 EXTRAS = {
     "formats": ["-c", ROUND_TRIP, "ckpt", "tensorflow"],
     "cloud": ["-c", ROUND_TRIP, "memory://bucket/ckpt", "keepstep"],
-    "torch": ["-c", FIRST_SCREEN],
+    "torch": ["-c", first_example("README.md")],
     "jax": [ROOT / "examples/resume_jax.py"],
     "keras,jax": [ROOT / "examples/resume_keras.py"],
     "tensorflow": [ROOT / "examples/resume_tensorflow.py"],
+    "accelerate": [ROOT / "examples/resume_accelerate.py"],
+    "transformers": ["-c", first_example("docs/transformers.md")],
     "lightning": [ROOT / "examples/resume_lightning.py"],
 }
 

@@ -7,11 +7,12 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from torture import damage, full_disk, fuzz, kills, lost_runs
+from torture import damage, full_disk, fuzz, kills, lost_runs, mirrors
 
 TRIALS = {
     "kills": (kills.run, 1_000),
     "lost-runs": (lost_runs.run, 1_000),
+    "mirrors": (mirrors.run, 200),
     "damage": (damage.run, 10_000),
     "full-disk": (full_disk.run, 20),
     "mutations": (fuzz.run_seeded, 10_000),

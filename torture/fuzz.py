@@ -139,7 +139,7 @@ def _in_a_child(kind, target, folder, count, rng):
         str(rng.randrange(1, 2**31)),
     ]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done
 
 

@@ -9,6 +9,7 @@ import json
 import shutil
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -38,6 +39,7 @@ ODD_BYTES = [
     b"[]",
     b"../",
 ]
+SPECIMENS = sorted(Path(__file__).with_name("specimens").iterdir())
 STATE = b"""model_checkpoint_path: "ckpt"
 all_model_checkpoint_paths: "ckpt"
 all_model_checkpoint_timestamps: 1.5"""
@@ -110,8 +112,9 @@ class Target:
                 for name in ("a.npz", "torch")
             ),
             *((self._write_zip, self._members(folder / name)) for name in ("a.npz", "torch")),
+            *map(self._stored, SPECIMENS),
         ]
-        for number in range(len(self.specimens)):  # This imports PyTorch before memory is capped.
+        for number in range(len(self.specimens)):  # This imports libraries before memory is capped.
             self.try_bytes(bytes([number]))
         assert set(self.outcomes) == {"loaded"}, f"An unedited specimen is refused: {self.outcomes}"
 
@@ -133,7 +136,9 @@ class Target:
                 data[start + 2 : start + 5],
             )
             at %= len(part) or 1
-            if how % 4:
+            if how % 32 == 31:
+                del part[at:]
+            elif how % 4:
                 part[at : at + 1] = [
                     byte if how % 4 == 1 else (sum(part[at : at + 1]) + byte % 5 - 2) % 256
                 ]
@@ -210,6 +215,20 @@ class Target:
     def _write_shards(self, parts):
         (self.folder / "1.safetensors").write_bytes(self.tensors)
         (self.folder / "model.safetensors.index.json").write_bytes(parts[b""])
+        return self.folder
+
+    def _stored(self, path):
+        if path.is_dir():
+            files = sorted(filter(Path.is_file, path.rglob("*")))
+            return self._write_folder, {file.relative_to(path): file.read_bytes() for file in files}
+        if zipfile.is_zipfile(path):
+            return self._write_zip, self._members(path)
+        return self._write_file, {b"": path.read_bytes()}
+
+    def _write_folder(self, parts):
+        for name, data in parts.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_bytes(data)
         return self.folder
 
     def _members(self, path):

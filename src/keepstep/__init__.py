@@ -1,6 +1,6 @@
 """Save the whole state of a training run, and bring it back exactly."""
 
-import threading  # noqa: F401  # Only if it is loaded before the exit does it tell of the exit.
+import threading  # noqa: F401  # Imported early, so that it can tell when the exit has begun.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,14 +30,18 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.graph.registry import register_adapter as register_adapter
     from keepstep.options import CheckpointOptions as CheckpointOptions
     from keepstep.run.manager import CheckpointManager as CheckpointManager
+    from keepstep.run.mirror.settings import Mirror as Mirror
     from keepstep.saver import Saver as Saver
     from keepstep.saver import get_optimizer_variables as get_optimizer_variables
     from keepstep.saver import restore_variables_on_create as restore_variables_on_create
+    from keepstep.saving.report import MirrorStatus as MirrorStatus
     from keepstep.saving.report import SaveReport as SaveReport
     from keepstep.snapshots.api import Snapshotter as Snapshotter
     from keepstep.snapshots.api import create_variables as create_variables
     from keepstep.snapshots.api import load_snapshot as load_snapshot
     from keepstep.snapshots.api import save_snapshot as save_snapshot
+    from keepstep.state.attributes import Attributes as Attributes
+    from keepstep.state.gradients import Gradients as Gradients
     from keepstep.state.loader import ResumableLoader as ResumableLoader
     from keepstep.state.per_rank import PerRank as PerRank
     from keepstep.state.random_state import RandomState as RandomState
@@ -64,9 +68,12 @@ _NAMES_BY_MODULE = {
     "graph.registry": ("register_adapter",),
     "options": ("CheckpointOptions",),
     "run.manager": ("CheckpointManager",),
-    "saving.report": ("SaveReport",),
+    "run.mirror.settings": ("Mirror",),
+    "saving.report": ("MirrorStatus", "SaveReport"),
     "saver": ("Saver", "get_optimizer_variables", "restore_variables_on_create"),
     "snapshots.api": ("Snapshotter", "create_variables", "load_snapshot", "save_snapshot"),
+    "state.attributes": ("Attributes",),
+    "state.gradients": ("Gradients",),
     "state.loader": ("ResumableLoader",),
     "state.per_rank": ("PerRank",),
     "state.random_state": ("RandomState",),

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+# `torch.compiler.disable` puts a frame of this file between two of keepstep's.
+_COMPILER = os.path.join("torch", "_dynamo", "eval_frame.py")
 
 
 def printable(text: str) -> str:
@@ -25,6 +27,13 @@ class KeepstepError(Exception):
 
     Attributes:
         file: The path of the file that is damaged or cannot be read, if it is about one.
+
+    Examples:
+        >>> try:
+        ...     keepstep.load("runs/none")
+        ... except keepstep.KeepstepError as error:
+        ...     print(type(error).__name__)
+        NotFoundError
     """
 
     def __init__(self, message: str, *, file: str | None = None) -> None:
@@ -33,11 +42,31 @@ class KeepstepError(Exception):
 
 
 class NotFoundError(KeepstepError, FileNotFoundError):
-    """There is no checkpoint at a path, or no such key in a checkpoint."""
+    """There is no checkpoint at a path, or no such key in a checkpoint.
+
+    Examples:
+        >>> try:
+        ...     keepstep.load("runs/none")
+        ... except keepstep.NotFoundError as error:
+        ...     print(error)
+        There is no checkpoint at .../runs/none...
+    """
 
 
 class CorruptError(KeepstepError, ValueError):
-    """A checkpoint is damaged. Nothing was loaded from it."""
+    """A checkpoint is damaged. Nothing was loaded from it.
+
+    Examples:
+        >>> import pathlib
+        >>> path = pathlib.Path(keepstep.save("runs/final", {"bias": np.ones(2)}))
+        >>> data = next(path.glob("*.safetensors"))
+        >>> size = data.write_bytes(data.read_bytes()[:-1] + b"!")
+        >>> try:
+        ...     keepstep.load(path)
+        ... except keepstep.CorruptError as error:
+        ...     print(error.file == str(data))
+        True
+    """
 
 
 class MismatchError(KeepstepError, ValueError):
@@ -45,30 +74,77 @@ class MismatchError(KeepstepError, ValueError):
 
     Attributes:
         problems: Every problem as a live path and a text, however many the message shows.
+
+    Examples:
+        >>> path = keepstep.save("runs/final", {"bias": np.ones(2)})
+        >>> try:
+        ...     keepstep.Checkpoint(bias=np.ones(3)).restore(path)
+        ... except keepstep.MismatchError as error:
+        ...     print([path for path, _ in error.problems])
+        ['bias']
     """
 
     problems: Sequence[tuple[str, str]] = ()
 
 
 class UnsupportedError(KeepstepError, TypeError):
-    """An object, a location or a format version is beyond what keepstep handles."""
+    """An object, a location or a format version is beyond what keepstep handles.
+
+    Examples:
+        >>> try:
+        ...     keepstep.save("runs/final", {"lock": object()})
+        ... except keepstep.UnsupportedError as error:
+        ...     print(error)
+        Cannot track 'lock': ...
+    """
 
 
 class PartialRestoreError(KeepstepError, RuntimeError):
-    """A restore failed after it had begun to change objects. The message names them."""
+    """A restore failed after it had begun to change objects. The message names them.
+
+    Examples:
+        >>> class Broken:
+        ...     count = 1
+        ...     def state_dict(self):
+        ...         return {"count": self.count}
+        ...     def load_state_dict(self, state):
+        ...         self.count += 1
+        ...         raise RuntimeError("It takes no state, not even its old one")
+        >>> ckpt = keepstep.Checkpoint(broken=Broken())
+        >>> try:
+        ...     ckpt.restore(ckpt.write("runs/final"))
+        ... except keepstep.PartialRestoreError as error:
+        ...     print(error)
+        Restoring 'broken' failed ... Build those objects again.
+    """
 
 
 class KeepstepWarning(UserWarning):
-    """Something was skipped, dropped or worked around."""
+    """A resume may not be exact, or something was skipped, dropped or worked around.
+
+    An exact run draws none. Each names the path and the remedy.
+
+    Examples:
+        >>> import warnings
+        >>> path = keepstep.save("runs/final", {"step": 1})
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     status = keepstep.Checkpoint(step=0).restore(path, keep_live="stpe")
+        >>> print(caught[0].category.__name__, caught[0].message)
+        KeepstepWarning Nothing matches keep_live's stpe, ...
+    """
 
 
 def warn(message: str) -> None:
     """Issue a `KeepstepWarning` that points at the nearest caller outside the package."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and _is_inside(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(_printable_lines(message), KeepstepWarning, stacklevel=level)
+
+
+def _is_inside(file: str) -> bool:
+    return file.startswith(_PACKAGE) or file.endswith(_COMPILER)
 
 
 def listed(names: list[str], most: int = 8) -> str:

@@ -5,16 +5,25 @@ one release to the next, so a program that uses them should pin keepstep's versi
 """
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from keepstep.adapters import seeding
+from keepstep.adapters.feeds.parts import samplers_of
+from keepstep.adapters.python.objects import has_state_dict
 from keepstep.adapters.slots import assign
+from keepstep.audit.audit import Audit, remedy
 from keepstep.catalog.finding import identify
 from keepstep.catalog.listing import Listing, number_of
+from keepstep.catalog.scanning import inspect as inspect_entry
 from keepstep.catalog.scanning import scan
+from keepstep.checkpoint.checkpoint import restore_into, saves_of
+from keepstep.checkpoint.functional import save_tree
 from keepstep.checkpoint.reader import check_all
 from keepstep.convert import items
 from keepstep.convert.converting import write_mean
+from keepstep.convert.copying import Copied
+from keepstep.convert.copying import copy as copy_checkpoints
 from keepstep.convert.items import Item, PieceReader
 from keepstep.convert.reshaping import Reshaped
 from keepstep.errors import listed, printable, warn
@@ -24,11 +33,17 @@ from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.adapter import Info
+from keepstep.graph.adapter import ArrayAdapter, Info, OptimizerAdapter
+from keepstep.graph.attributes import attributes_of
+from keepstep.graph.capture import Capture
 from keepstep.graph.digest import digest
+from keepstep.graph.registry import class_name
 from keepstep.graph.walking import walking
+from keepstep.job import decide
+from keepstep.log import byte_count
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.dtypes import Array
+from keepstep.manifest.patterns import PathPatterns, Patterns
 from keepstep.manifest.saved import ROOT, SavedGraph, size_of
 from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Shape
 from keepstep.match.report import spec
@@ -36,6 +51,7 @@ from keepstep.match.rules import Rules
 from keepstep.options import alone
 from keepstep.restoring.opening import fetch_for, open_listing, open_stored
 from keepstep.restoring.pipeline import restore_once
+from keepstep.run.manager import reach_named, record_settings, resume_with
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.progress import ProgressBar, ProgressListener
 
@@ -43,7 +59,11 @@ __all__ = [
     "NATIVE",
     "ROOT",
     "Array",
+    "ArrayAdapter",
     "ArrayRef",
+    "Audit",
+    "Capture",
+    "Copied",
     "Entry",
     "EntryState",
     "Format",
@@ -54,6 +74,9 @@ __all__ = [
     "Node",
     "NodeRef",
     "OpenCheckpoint",
+    "OptimizerAdapter",
+    "PathPatterns",
+    "Patterns",
     "PieceReader",
     "ProgressBar",
     "ProgressListener",
@@ -64,25 +87,42 @@ __all__ = [
     "Shape",
     "alone",
     "assign",
+    "attributes_of",
+    "byte_count",
     "check_all",
+    "class_name",
+    "copy_checkpoints",
+    "decide",
     "detect_by_path",
     "digest",
     "dtypes",
     "fetch_for",
     "format_table",
+    "has_state_dict",
     "identify",
+    "inspect_entry",
     "items",
     "listed",
     "locate",
+    "metric_state",
     "number_of",
     "open_listing",
     "open_stored",
     "paths",
     "printable",
+    "reach_named",
+    "record_settings",
     "registry",
+    "remedy",
+    "restore_into",
     "restore_once",
+    "resume_with",
+    "samplers_of",
+    "save_tree",
+    "saves_of",
     "scan",
     "seeding",
+    "set_metric_state",
     "set_state_dict_metadata",
     "size_of",
     "spec",
@@ -93,7 +133,7 @@ __all__ = [
     "write_mean",
 ]
 
-# These three import PyTorch, which the others must not.
+# These import PyTorch, which the others must not.
 
 
 def unwrap_module(module: Any) -> Any:
@@ -115,3 +155,17 @@ def set_state_dict_metadata(state_dict: dict[str, Any], metadata: dict[str, Any]
     from keepstep.adapters.torch import private
 
     private.set_metadata(state_dict, metadata)
+
+
+def metric_state(metric: object) -> Mapping[str, Any]:
+    """A copy of what a metric of torchmetrics has added up."""
+    from keepstep.adapters.torch import supplements
+
+    return deepcopy(supplements.metric_state(metric))
+
+
+def set_metric_state(metric: object, state: Mapping[str, Any]) -> None:
+    """Put back what `metric_state` gave."""
+    from keepstep.adapters.torch import supplements
+
+    supplements.load_metric(metric, state)

@@ -14,13 +14,12 @@ def info(message: str) -> None:
     _logger.info("%s", printable(message), stacklevel=2)
 
 
-def size(count: int) -> str:
-    """A number of bytes, for a person to read."""
-    amount, units = float(count), ["KiB", "MiB", "GiB", "TiB"]
-    unit = "B"
-    while amount >= 1024 and units:
-        amount, unit = amount / 1024, units.pop(0)
-    return f"{count} B" if unit == "B" else f"{amount:.1f} {unit}"
+def byte_count(count: float) -> str:
+    """A number of bytes in a few characters."""
+    unit, larger = "B", ["KiB", "MiB", "GiB", "TiB"]
+    while count >= 1024 and larger:
+        count, unit = count / 1024, larger.pop(0)
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
 
 
 def is_interrupted() -> bool:
@@ -32,3 +31,8 @@ def is_interrupted() -> bool:
     while frame is not None and frame.f_globals is not vars(logging):
         frame = frame.f_back
     return frame is not None
+
+
+def notice(message: str) -> None:
+    """Log one line that a user should see without asking, though nothing is wrong."""
+    _logger.warning("%s", printable(message), stacklevel=2)

@@ -58,7 +58,18 @@ def _check(name: str, value: object, kind: type, below: float = math.inf) -> Non
 
 @dataclass(frozen=True)
 class EverySteps:
-    """Save, or keep, the steps that are multiples of `n`."""
+    """Save, or keep, the steps that are multiples of `n`.
+
+    Raises:
+        ValueError: `n` is not a whole number above 0.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(bias=np.ones(2))
+        >>> policy = keepstep.policies.EverySteps(3)
+        >>> manager = keepstep.CheckpointManager(ckpt, "runs/a", when=policy)
+        >>> [step for step in range(1, 8) if manager.save(step)]
+        [3, 6]
+    """
 
     n: int
 
@@ -74,7 +85,18 @@ class EverySteps:
 
 @dataclass(frozen=True)
 class EveryMinutes:
-    """Save after each `m` minutes of training, or keep checkpoints that are `m` minutes apart."""
+    """Save after each `m` minutes of training, or keep checkpoints that are `m` minutes apart.
+
+    Raises:
+        ValueError: `m` is not a number of at least 0.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(bias=np.ones(2))
+        >>> policy = keepstep.policies.EveryMinutes(5)
+        >>> manager = keepstep.CheckpointManager(ckpt, "runs/a", when=policy)
+        >>> manager.should_save()
+        False
+    """
 
     m: float
 
@@ -100,6 +122,16 @@ class Overhead:
 
     The first call saves, to learn the cost. Each save is then followed by enough training to
     pay for it, and none begins while a background save is still being written.
+
+    Raises:
+        ValueError: `fraction` is not between 0 and 1.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(bias=np.ones(2))
+        >>> policy = keepstep.policies.Overhead(1e-6)
+        >>> manager = keepstep.CheckpointManager(ckpt, "runs/a", when=policy)
+        >>> [step for step in range(1, 4) if manager.save(step)]
+        [1]
     """
 
     fraction: float
@@ -115,7 +147,25 @@ class Overhead:
 
 @dataclass(frozen=True)
 class Best:
-    """Keep the `n` checkpoints with the best value of a metric. NaN is never best."""
+    """Keep the `n` checkpoints with the best value of a metric. NaN is never best.
+
+    Attributes:
+        metric: A name among the `metrics` of a save.
+        mode: Whether the lowest value is the best, or the highest.
+        n: How many to keep.
+
+    Raises:
+        ValueError: `mode` is neither of those, or `n` is not a whole number above 0.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(bias=np.ones(2))
+        >>> policy = keepstep.policies.Best("loss")
+        >>> manager = keepstep.CheckpointManager(ckpt, "runs/a", 1, keep=policy)
+        >>> for step, loss in enumerate([0.9, 0.2, 0.5]):
+        ...     path = manager.save(step, metrics={"loss": loss})
+        >>> manager.best_checkpoint
+        '.../runs/a/ckpt-1'
+    """
 
     metric: str
     mode: Literal["min", "max"] = "min"

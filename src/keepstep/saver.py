@@ -1,11 +1,12 @@
 """Saving and restoring by flat names, in the same format as `Checkpoint`."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, SupportsIndex
 
-from keepstep import job, pending
+from keepstep import job, pending, tf_spellings
+from keepstep.adapters.sessions import within
+from keepstep.adapters.tracing import never_traced
 from keepstep.catalog import scanning
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import UnsupportedError, listed
@@ -13,6 +14,7 @@ from keepstep.formats.entries import EntryState
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, OptimizerAdapter, Subtree
+from keepstep.graph.counts import whole_number
 from keepstep.manifest.paths import FLAT
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
@@ -29,15 +31,16 @@ from keepstep.storage.store import Store
 class Saver:
     """Saves a fixed set of arrays under names of your choosing.
 
-    ```python
-    saver = keepstep.Saver(model.named_parameters())
-    saver.restore(saver.save("runs/a/weights"))
-    ```
-
     Args:
         variables: A dict of arrays by name; or a list of variables that have names of their own,
             and of pairs of a name and an array, as from `named_parameters()`. A trailing
             `:0` is dropped from a name.
+
+    Examples:
+        >>> saver = keepstep.Saver(torch.nn.Linear(2, 2).named_parameters())
+        >>> path = saver.save("runs/weights", global_step=7)
+        >>> path, saver.restore(path).restored
+        ('.../runs/weights-7', ['weight', 'bias'])
     """
 
     def __init__(self, variables: Mapping[str, Any] | Iterable[Any]) -> None:
@@ -53,6 +56,8 @@ class Saver:
         names = [_plain(name) for name, _ in self._pairs()]
         return f"<Saver of {listed(names, 3) or 'nothing'}>"
 
+    @never_traced
+    @tf_spellings.keywords(save_path="prefix")
     def save(
         self,
         prefix: Location,
@@ -65,12 +70,13 @@ class Saver:
 
         If `prefix` is an existing folder and no checkpoint, `<prefix>/ckpt` is used for it.
         """
-        root = self._root()
+        root, options = self._root(), tf_spellings.own_options(options)
         store, path = locate(prefix, options)
         if job.decide(options, "naming a save", lambda: _is_plain_folder(store, path)):
             path = store.join(path, "ckpt")
         if global_step is not None:
-            path = f"{path}-{operator.index(global_step)}"
+            with within(session):
+                path = f"{path}-{whole_number('global_step', global_step)}"
         destination, order = Destination(store, path), self._restored_order
         request = SaveRequest(destination, options, restored_order=order, session=session)
         SaveQueue().save(root, request)
@@ -78,13 +84,15 @@ class Saver:
             self._last.warn_once(carried=False)
         return path
 
+    @never_traced
+    @tf_spellings.keywords(save_path="path")
     def restore(self, path: Location, *, options: CheckpointOptions | None = None) -> RestoreStatus:
         """Fill each array with the one saved under its name.
 
         Raises:
             NotFoundError: A name is not in the checkpoint. Nothing has changed.
         """
-        root = self._root()
+        root, options = self._root(), tf_spellings.own_options(options)
         if not isinstance(self._variables, MutableMapping):
             _check_fillable(root)
         before = dict(root)
@@ -203,6 +211,13 @@ def restore_variables_on_create(
 
     Raises:
         NotFoundError: A new variable's name is not in the checkpoint.
+
+    Examples:
+        >>> old = torch.nn.Linear(2, 2)
+        >>> with keepstep.restore_variables_on_create(keepstep.save("runs/layer", old)):
+        ...     new = torch.nn.Linear(2, 2)
+        >>> torch.equal(new.weight, old.weight)
+        True
     """
 
     def deliver(variables: dict[str, Any], optional: bool) -> None:
@@ -233,6 +248,17 @@ def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> lis
     Args:
         optimizer: The optimizer.
         prefix: What the names begin with. In PyTorch, by default, the optimizer's class.
+
+    Raises:
+        UnsupportedError: Its state is not a set of arrays that can be listed.
+
+    Examples:
+        >>> model = torch.nn.Linear(2, 2, bias=False)
+        >>> optimizer = torch.optim.SGD(model.named_parameters(), momentum=0.9)
+        >>> model(torch.ones(2)).sum().backward()
+        >>> optimizer.step()
+        >>> [name for name, _ in keepstep.get_optimizer_variables(optimizer)]
+        ['SGD/weight/momentum_buffer']
     """
     adapter, optimizer = registry.resolve(optimizer, "optimizer")
     if not isinstance(adapter, OptimizerAdapter):

@@ -13,8 +13,7 @@ import torch
 import keepstep
 from tests.support import files
 from tests.support.command import as_json, keepstep_command
-
-FORMATS = keepstep.options.FORMATS
+from tests.support.files import FORMATS
 
 
 @pytest.fixture

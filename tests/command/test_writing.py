@@ -13,9 +13,8 @@ import keepstep
 from tests.support import files
 from tests.support.command import as_json, keepstep_command
 from tests.support.compare import assert_same
+from tests.support.files import FORMATS
 from tests.support.processes import run_python
-
-FORMATS = keepstep.options.FORMATS
 
 
 def trained():

@@ -10,6 +10,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.adapters import patching
 from tests.support.files import held_under
 from tests.support.hooks import installed_hooks
+from tests.support.processes import run_python
 
 
 @pytest.fixture
@@ -104,8 +105,10 @@ def test_another_librarys_patch_outlives_ours():
         wrapped = Layer.call
         Layer.call = lambda self: [*wrapped(self), "theirs"]
         assert Layer().call() == ["original", "ours", "theirs"]
-    assert Layer().call() == ["original", "theirs"]
+        assert installed_hooks() == ["Layer.call"]
+    assert (Layer().call(), installed_hooks()) == (["original", "theirs"], [])
     Layer.call = wrapped  # They take theirs off, and the next of ours clears up.
+    assert installed_hooks() == ["Layer.call"]
     with patching.patched(patching.Patch(Layer, "call", ours)):
         assert Layer().call() == ["original", "ours"]
     assert (Layer().call(), installed_hooks()) == (["original"], [])
@@ -125,3 +128,15 @@ def test_a_file_without_a_counter_leaves_the_counter_alone(tmp_path, source):
     assert os.path.basename(ckpt.save(tmp_path / "ckpt")) == "ckpt-3"
     ckpt.restore(first)
     assert ckpt.save_counter == 1
+
+
+@pytest.mark.slow
+def test_hooks_that_are_still_in_place_at_the_exit_print_nothing(path):
+    script = """
+        import sys, keepstep, torch
+        from flax import nnx
+        tree = {"nnx": nnx.Linear(2, 2, rngs=nnx.Rngs(0)), "torch": torch.nn.Linear(2, 2)}
+        ckpt = keepstep.Checkpoint(**tree)
+        status = ckpt.restore(keepstep.save(sys.argv[1], tree | {"late": 1})).expect_partial()
+    """
+    assert run_python(script, path).stderr == ""

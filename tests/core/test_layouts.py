@@ -102,8 +102,8 @@ def test_arrays_larger_than_a_chunk_and_of_odd_sizes(path, blocking, direct_io):
 
 TORCH_DTYPES = [
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "float4_e2m1fn_x2"),
-    *(name for name in dir(torch) if name.startswith("float8")),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *(name for name in dir(torch) if name.startswith(("float8", "float4"))),
 ]
 
 

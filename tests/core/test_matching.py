@@ -132,9 +132,15 @@ def test_an_immutable_root_is_refused(path):
 
 def test_one_live_container_cannot_take_two_different_saved_ones(path):
     shared = []
-    with pytest.raises(keepstep.MismatchError, match="x/1: is tied to x/0"):
-        restored(path, [[1], [2]], [shared, shared])
+    keepstep.save(path, {"a": [1], "b": [2]})
+    with pytest.raises(keepstep.MismatchError, match="b: is tied to a"):
+        Checkpoint(a=shared, b=shared).restore(path)
     assert restored(path, [[1], [1]], [shared, shared]) == [[1], [1]]
+
+
+def test_a_list_of_data_gets_new_items_where_the_live_ones_are_one_object(path):
+    shared = []
+    assert restored(path, [[1], [2]], [shared, shared]) == [[1], [2]]
 
 
 class Buffer:

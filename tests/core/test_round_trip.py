@@ -254,7 +254,8 @@ def test_the_global_generators_are_saved_without_being_moved(path):
     ("value", "remedy"),
     [
         (object(), "register_adapter"),
-        (lambda: 0, "state_dict"),
+        (object(), r"Attributes\(obj"),
+        (lambda: 0, "code and not state.*state_dict"),
         (iter([]), "ResumableLoader"),
         (np.array([None]), "astype"),
         (np.zeros(1, [("x", "f4")]), "fields"),

@@ -222,3 +222,14 @@ def test_the_memory_limit_of_a_group_above_the_process_counts(tmp_path, monkeypa
     monkeypatch.setattr(buffers, "_OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(buffers, "_GROUPS", tmp_path)
     assert buffers.cache_budget() == 1000
+
+
+@pytest.mark.filterwarnings("ignore:Could not remove old files")
+def test_a_disk_that_turns_read_only_at_the_commit_fails_the_save(path, monkeypatch):
+    def sync(fd):
+        if (path / "manifest.json").exists():
+            raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(syscalls, "sync", sync)
+    with pytest.raises(OSError, match="Read-only"):
+        keepstep.save(path, {"step": 1})

@@ -74,6 +74,7 @@ def test_no_sync_can_be_left_out(tmp_path):
 @pytest.mark.filterwarnings("ignore:Could not remove old files")
 @pytest.mark.parametrize("kill", [True, False], ids=["kill", "full-disk"])
 @pytest.mark.parametrize("step", [1, 2], ids=["overwrite", "prune"])
+@pytest.mark.slow
 def test_a_fault_at_any_operation_then_a_save_then_a_power_cut(tmp_path, step, kill):
     for after in itertools.count():
         disk, run = Disk(tmp_path / "disk"), tmp_path / "disk/runs/a"

@@ -84,7 +84,7 @@ def test_two_writers_and_a_reader_never_see_a_mixture(run, steps):
 
 @pytest.mark.parametrize("step", [1, 2], ids=["overwritten", "pruned"])
 def test_a_reader_that_loses_the_race_for_the_files_reads_the_newer_save(run, monkeypatch, step):
-    manager, read, races = runs.manager_for(run), reader._read_manifest, [step]
+    manager, read, races = runs.manager_for(run), reader.read_manifest, [step]
     runs.save(manager, 1, 1)
 
     def overtaken(*args):
@@ -93,7 +93,7 @@ def test_a_reader_that_loses_the_race_for_the_files_reads_the_newer_save(run, mo
             runs.save(manager, races.pop(), 2)
         return found
 
-    monkeypatch.setattr(reader, "_read_manifest", overtaken)
+    monkeypatch.setattr(reader, "read_manifest", overtaken)
     assert runs.resume(run) == 2
 
 
@@ -106,7 +106,15 @@ def test_an_open_reader_outlives_its_checkpoint(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "trial", ["kills=25", "lost-runs=22", "damage=400", "mutations=2000", "format-mutations=400"]
+    "trial",
+    [
+        "kills=25",
+        "lost-runs=22",
+        "mirrors=8",
+        "damage=400",
+        "mutations=2000",
+        "format-mutations=400",
+    ],
 )
 def test_a_short_torture_run_finds_nothing(tmp_path, trial):
     command = [sys.executable, "-m", "torture", "--folder", tmp_path, trial]

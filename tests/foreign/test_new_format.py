@@ -44,9 +44,9 @@ def test_it_is_saved_listed_and_restored(tmp_path, toy, place, blocking):
 
 def test_errors_and_checks_know_of_it(tmp_path, toy):
     (tmp_path / "notes.txt").write_text("no checkpoint")
-    with pytest.raises(keepstep.NotFoundError, match=r"\.npz or toy"):
+    with pytest.raises(keepstep.NotFoundError, match=" or toy"):
         keepstep.load(tmp_path / "notes.txt")
-    with pytest.raises(keepstep.UnsupportedError, match="'torch', 'toy'"):
+    with pytest.raises(keepstep.UnsupportedError, match="'huggingface', 'toy'"):
         CheckpointOptions("other")
     with pytest.raises(keepstep.UnsupportedError, match="toy format cannot hold step"):
         keepstep.save(tmp_path / "a", {"step": 1}, options=toy)
@@ -67,6 +67,6 @@ def test_the_command_offers_it(path, tmp_path):
         main()
     """
     keepstep.save(path, {"w": np.ones(2)})
-    assert "torch|toy" in run_python(script, "convert", "--help").stdout
+    assert "|toy" in run_python(script, "convert", "--help").stdout
     assert ": toy, 1 array" in run_python(script, "convert", path, tmp_path / "a.toy").stdout
     run_python(script, "diff", path, tmp_path / "a.toy")

@@ -25,7 +25,7 @@ def parts(run):
     return [file for file in run.rglob("*") if file.is_file()]
 
 
-every_format = pytest.mark.parametrize("format", keepstep.options.FORMATS)
+every_format = pytest.mark.parametrize("format", ["keepstep", "tensorflow", "safetensors", "torch"])
 
 
 @every_format
@@ -74,26 +74,17 @@ def test_a_download_under_its_temporary_name_is_pointed_out(format, run):
 
 
 def test_formats_that_cannot_be_read_are_named_with_a_way_out(tmp_path):
-    for name in ("dcp/.metadata", "orbax/_CHECKPOINT_METADATA", "weights.h5"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(b"\x89HDF\r\n")
-    for name, members in {
-        "a.keras": ["model.weights.h5"],
-        "jit": ["m/data.pkl", "m/constants.pkl"],
-    }.items():
-        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+    archives = {
+        "torch.jit.load": (["m/data.pkl", "m/constants.pkl"], zipfile.ZIP_STORED),
+        "save it again": (["model.weights.npz"], zipfile.ZIP_STORED),
+        "zip it again": (["m/data.pkl"], zipfile.ZIP_LZMA),
+    }
+    for way, (members, method) in archives.items():
+        with zipfile.ZipFile(tmp_path / "file", "w", method) as archive:
             for member in members:
                 archive.writestr(member, "")
-    ways = {
-        "dcp": "dcp_to_torch",
-        "orbax": "Orbax",
-        "weights.h5": "HDF5",
-        "a.keras": "Keras's own",
-        "jit": "torch.jit.load",
-    }
-    for name, way in ways.items():
         with pytest.raises(keepstep.UnsupportedError, match=way):
-            keepstep.load(tmp_path / name)
+            keepstep.load(tmp_path / "file")
 
 
 def test_a_manager_refuses_formats_that_hold_less_than_a_run(run):

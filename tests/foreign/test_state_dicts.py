@@ -14,7 +14,6 @@ from torch import nn
 
 import keepstep
 from keepstep.formats.foreign.describing import describe
-from keepstep.formats.foreign.torch_save import private
 from keepstep.manifest.schema import Body, ChunkTable, Node, NodeRef, Owner
 from tests.support import files
 from tests.support.compare import assert_same
@@ -202,12 +201,6 @@ def test_a_pickle_that_would_run_code_is_refused(path, tmp_path):
     with pytest.raises(keepstep.UnsupportedError, match="'trap' holds pickled objects"):
         keepstep.load(path)
     assert not (tmp_path / "ran").exists()
-
-
-def test_torch_still_tells_where_a_meta_tensors_bytes_are(path):
-    torch.save([torch.ones(9), torch.arange(4, dtype=torch.uint8)], path)
-    at = private.storage_offset(torch.load(path, "meta")[1])
-    assert path.read_bytes()[at : at + 4] == bytes(range(4))
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -93,9 +93,10 @@ def test_the_state_file_names_the_latest_however_it_has_travelled(run, rewrite):
     assert files.names(keepstep.list_checkpoints(run)) == ["é-10", "é-9"]
 
 
-def test_without_a_sound_state_file_the_numbers_give_the_order(run):
+@pytest.mark.parametrize("rest", ["", 'th: "ck\\0pt"', f'th: "{"c" * 300}"'])
+def test_without_a_sound_state_file_the_numbers_give_the_order(run, rest):
     their_saves(run, 10, 9)
-    (run / "checkpoint").write_text("model_checkpoint_pa")
+    (run / "checkpoint").write_text("model_checkpoint_pa" + rest)
     with pytest.warns(keepstep.KeepstepWarning, match="Going by the numbers"):
         assert keepstep.latest_checkpoint(run) == str(run / "ckpt-10")
     os.remove(run / "checkpoint")

@@ -5,13 +5,13 @@ import json
 
 import numpy as np
 
-from keepstep.formats.foreign import dotted
 from keepstep.formats.foreign.exporting import ExportFormat
 from keepstep.formats.foreign.opened import ForeignCheckpoint
 from keepstep.formats.foreign.reading import detected
-from keepstep.formats.foreign.state_dicts import StateDicts
+from keepstep.formats.foreign.state_dicts import FlatNames
 from keepstep.formats.foreign.streams import as_stream
 from keepstep.formats.parts import InOrder
+from keepstep.manifest import dotted
 from keepstep.manifest.schema import ArrayInfo
 
 LIST = "toy.json"
@@ -31,8 +31,7 @@ class ToyFormat(ExportFormat):
         return {"float32", "float64"}
 
     def arrange(self, body):
-        flat = StateDicts(body)
-        flat.flatten()
+        flat = FlatNames(body, reserved=LIST)
         return flat.named, [*flat.left_out, *flat.numbers]
 
     def write(self, files, job, body, arranged, payloads):

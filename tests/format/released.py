@@ -134,6 +134,37 @@ def two_more_epochs(ckpt):
     return [np.array(list(loader)) for loader in vars(ckpt).values() for _ in range(2)]
 
 
+def libraries(seed):
+    """Objects of which a release may have saved less than a later one does."""
+    import torchmetrics
+    from accelerate import Accelerator
+
+    from tests.state.wrappers import Delegating, Sharing
+
+    torch.manual_seed(seed)
+    ckpt = keepstep.Checkpoint(model=nn.Linear(3, 2), mean=torchmetrics.MeanMetric())
+    adams = [torch.optim.Adam(ckpt.model.parameters(), 0.1) for _ in range(3)]
+    schedule = torch.optim.lr_scheduler.ExponentialLR(adams[0], 0.5)
+    ckpt.prepared, ckpt.schedule = Accelerator(cpu=True).prepare(adams[0], schedule)
+    ckpt.delegating, ckpt.sharing = Delegating(adams[1]), Sharing(adams[2])
+    return ckpt
+
+
+def step_with_libraries(ckpt):
+    """The weight after one more step of those that every release has saved whole."""
+    ckpt.model(torch.tensor(X)).square().sum().backward()
+    ckpt.prepared.step(), ckpt.schedule.step(), ckpt.delegating.step()
+    ckpt.model.zero_grad()
+    return [ckpt.model.weight.detach().numpy().copy()]
+
+
+def write_libraries(release):
+    ckpt = libraries(0)
+    step_with_libraries(ckpt)
+    keepstep.CheckpointManager(ckpt, release / "libraries").save(1)
+    np.savez(release / "libraries.npz", *step_with_libraries(ckpt))
+
+
 def jax_network():
     import jax
 
@@ -188,6 +219,7 @@ def write(release):
     ckpt.write(release / "loaders")
     np.savez(release / "loaders.npz", *two_more_epochs(ckpt))
 
+    write_libraries(release)
     for name, make in NETWORKS.items():
         network, call = make()
         keepstep.save_snapshot(release / name, network, (X[:1],))

@@ -35,6 +35,18 @@ def test_each_frameworks_run_resumes(release, folder):
     assert_same(resumed(run, release / folder).values(), expected(release, name))
 
 
+def test_state_that_was_not_tracked_then_stays_as_it_is_and_needs_no_partial(release):
+    ckpt = released.libraries(1)
+    ckpt.mean.update(3.0)
+    manager = keepstep.CheckpointManager(ckpt, release / "libraries")
+    manager.restore_or_initialize()
+    manager.restore_status.assert_consumed()
+    assert ckpt.mean.compute() == 3
+    # This takes a step, whose last bits depend on the processor that the release ran on.
+    found = released.step_with_libraries(ckpt)
+    np.testing.assert_allclose(found, expected(release, "libraries"), rtol=1e-5)
+
+
 def resume_on_rank(rank, folder):
     run = resumed(released.sharded_run(1, rank), folder)
     return run.values(), run.ckpt.own.value.tolist()
@@ -71,7 +83,8 @@ def test_loaders_go_on_mid_epoch_and_keep_their_stored_class_name(release, path)
     nodes = [
         manifest(folder)["body"]["nodes"] for folder in (release / "loaders", ckpt.write(path))
     ]
-    assert nodes[0] == nodes[1]
+    then, now = ([node["info"] for node in each if node["kind"] == "object"] for each in nodes)
+    assert then == now == [{"class": "keepstep.run.loader.ResumableLoader"}] * 2
     assert_same(released.two_more_epochs(ckpt), expected(release, "loaders"))
 
 

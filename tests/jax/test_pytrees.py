@@ -158,7 +158,7 @@ def test_a_users_own_pytrees_need_no_adapter(path):
 
 def test_a_traced_or_donated_array_is_refused_and_a_donated_one_can_be_restored(path):
     with pytest.raises(keepstep.UnsupportedError, match="'w': it is being traced"):
-        jax.jit(lambda w: keepstep.save(path, {"w": w}))(1.0)
+        jax.grad(lambda w: keepstep.save(path, {"w": w}))(1.0)
     ckpt = keepstep.Checkpoint(w=jnp.arange(3.0))
     ckpt.write(path)
     jax.jit(lambda w: w + 1, donate_argnums=0)(ckpt.w)

@@ -1,8 +1,11 @@
+import itertools
 import os
 import signal
+import warnings
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keepstep
 from keepstep.integrations.keras import CheckpointManagerCallback, build_checkpoint_callback
@@ -66,6 +69,61 @@ def test_a_shuffled_augmented_feed_resumes_exactly_also_within_an_epoch(K, run, 
     assert history == {name: values[stop[0] :] for name, values in expected.items()}
 
 
+def dataset():
+    return tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+# What `fit` is given, and the cause that a resume names if it is not exact.
+INPUTS = {
+    "arrays": (lambda: {"x": X, "y": Y, "batch_size": 8}, "shuffle=True"),
+    "dataset": (lambda: {"x": dataset().batch(8), "steps_per_epoch": 3}, None),
+    "shuffled once": (lambda: {"x": dataset().shuffle(22, 0, False).batch(8)}, None),
+    "reshuffled": (lambda: {"x": dataset().shuffle(22, 0).batch(8)}, "reshuffles"),
+    "repeated": (lambda: {"x": dataset().batch(8).repeat(), "steps_per_epoch": 2}, "starts over"),
+    "generator": (
+        lambda: {"x": (b for b in itertools.cycle([(X, Y), (-X, Y)])), "steps_per_epoch": 3},
+        "generator",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.filterwarnings("ignore:.*`shuffle=True` was passed")
+def test_a_resume_warns_if_and_only_if_it_gets_other_batches(K, run, kind):
+    def fit(folder, epochs, **arguments):
+        model = model_of(K)
+        model(X)
+        callback = CheckpointManagerCallback(model, folder, **arguments)
+        model.fit(**given(), epochs=epochs, callbacks=[callback], verbose=0)
+        return model.get_weights()[0]
+
+    given, cause = INPUTS[kind]
+    unbroken = fit(run / "a", 2)
+    fit(run / "b", 1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", keepstep.KeepstepWarning)
+        resumed = fit(run / "b", 2)
+    told = [cause in str(warning.message) for warning in caught]
+    assert told == ([] if np.array_equal(resumed, unbroken) else [True])
+    if kind == "reshuffled":
+        fit(run / "b", 2)  # Nothing is left to train.
+        fit(run / "b", 3, harmless="fit/data")
+
+
+def test_a_resume_names_the_dropout_of_tf_keras_that_has_no_generator(run):
+    import tf_keras
+
+    def fit(epochs, **arguments):
+        model = model_of(tf_keras)
+        callback = CheckpointManagerCallback(model, run, **arguments)
+        model.fit(X, Y, epochs=epochs, callbacks=[callback], **IN_ORDER)
+
+    fit(1)
+    with pytest.warns(keepstep.KeepstepWarning, match="cannot be saved.*dropout"):
+        fit(2)
+    fit(3, harmless="fit/generators")
+
+
 def test_a_feed_gives_each_sample_once_an_epoch_in_a_new_order(K, run):
     seen = []
     model = model_of(K)
@@ -81,6 +139,8 @@ def test_a_feed_gives_each_sample_once_an_epoch_in_a_new_order(K, run):
     assert list(first) != list(second)
     with pytest.raises(ValueError, match=r"one length.*\[3, 22\]"):
         callback.feed(X, Y[:3])
+    with pytest.raises(ValueError, match="sample_weight needs y"):
+        callback.feed(X, sample_weight=Y)
     with pytest.raises(ValueError, match="steps_per_execution=4 would run past"):
         CheckpointManagerCallback(model_of(K, steps_per_execution=4), run).feed(X, batch_size=4)
 

@@ -12,6 +12,7 @@ import keepstep
 from tests.specimens import CATALOGUE, of_keras
 from tests.support.compare import assert_same
 from tests.support.processes import ROOT
+from tests.support.versions import has
 
 X = np.ones((2, 3), "float32")
 STOCK = [
@@ -19,6 +20,7 @@ STOCK = [
     for name, cls in sorted(vars(keras.optimizers).items())
     if isinstance(cls, type)
     and name not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer", "OptimizerMap")
+    and (name != "Muon" or has("keras", "3.12"))  # Before, it cannot step on TensorFlow.
 ]
 
 

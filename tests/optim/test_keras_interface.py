@@ -178,7 +178,7 @@ def test_the_oldest_keras_list_and_a_bare_count_are_accepted():
 @pytest.mark.parametrize(
     ("action", "error", "text"),
     [
-        (lambda w: optim.Adam(0.1), TypeError, r"Write Adam\(learning_rate=0.1\)"),
+        (lambda w: optim.Adam(0.1).step(), ValueError, "has no parameters to step"),
         (lambda w: optim.Adam(beta_2=1), ValueError, "beta_2 must be at least 0 and below 1"),
         (lambda w: optim.SGD(lr=float("nan")), ValueError, "learning_rate must be"),
         (lambda w: optim.SGD(lr="0.1"), TypeError, "must be a number"),
@@ -201,3 +201,24 @@ def test_bad_input_is_refused_with_the_reason(action, error, text):
     with pytest.raises(error, match=text):
         action(w)
     assert w.item() == 1
+
+
+@pytest.mark.parametrize("name", ["Adam", "SGD", "RMSprop"])
+@pytest.mark.parametrize(
+    "rate", [1, 0.5, torch.tensor(0.5), lambda: 0.5, optim.InverseTimeDecay(0.5, 1, 0.1)]
+)
+def test_the_rate_may_come_first_as_in_keras(name, rate):
+    first, second = weight(1.0, 2.0), weight(1.0, 2.0)
+    late, bound = getattr(optim, name)(rate, 0.5), getattr(optim, name)([second], rate, 0.5)
+    for _ in range(2):
+        late.minimize(first.square().sum(), [first])
+        bound.minimize(second.square().sum())
+    assert first.tolist() == second.tolist() != [1, 2]
+
+
+def test_no_weights_fit_only_an_optimizer_that_has_taken_no_step():
+    w, adam = weight(1.0), optim.Adam(1.0)
+    adam.set_weights([])
+    adam.apply_gradients([(torch.ones(1), w)])
+    with pytest.raises(ValueError, match="0"):
+        adam.set_weights([])

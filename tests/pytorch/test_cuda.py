@@ -46,3 +46,17 @@ def test_the_devices_generator_is_part_of_the_random_state(path):
     expected = torch.rand(3, device="cuda")
     ckpt.restore(path)
     assert_same(torch.rand(3, device="cuda"), expected)
+
+
+def test_overlapped_saves_equal_their_steps(run):
+    model, expected = torch.nn.Linear(2000, 2000, device="cuda"), {}
+    optimizer = torch.optim.Adam(model.parameters())
+    ckpt = Checkpoint(model=model, optimizer=optimizer)
+    with keepstep.CheckpointManager(ckpt, run, overlap=True) as manager:
+        for step in range(4):
+            model(torch.rand(64, 2000, device="cuda")).square().mean().backward()
+            optimizer.step()
+            expected[manager.save(step)] = model.weight.detach().clone()
+    for path, weight in expected.items():
+        ckpt.restore(path)
+        assert_same(model.weight.detach(), weight)

@@ -20,8 +20,10 @@ from tests.support.models import Net, batch, slots, train, trained, weights
 
 def hook_count():
     kinds = ("module_registration", "parameter_registration", "buffer_registration", "forward_pre")
-    counts = (len(getattr(module_hooks, f"_global_{kind}_hooks")) for kind in kinds)
-    return sum(counts) + len(_global_optimizer_pre_hooks)
+    tables = [getattr(module_hooks, f"_global_{kind}_hooks") for kind in kinds]
+    hooks = [hook for table in (*tables, _global_optimizer_pre_hooks) for hook in table.values()]
+    # An export that fails in PyTorch 2.6 leaves one of its own.
+    return sum(not hook.__module__.startswith("torch.") for hook in hooks)
 
 
 @pytest.fixture

@@ -266,6 +266,7 @@ def test_a_module_may_leave_things_out_of_its_state_dict(path):
 
 
 @pytest.mark.usefixtures("_process_group")
+@pytest.mark.filterwarnings("ignore:DTensor random operators")
 def test_a_sharded_tensor_on_a_mesh_of_one_is_an_ordinary_array(path):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 

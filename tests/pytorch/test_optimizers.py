@@ -36,7 +36,7 @@ class Sparse(nn.Embedding):
 
 def build(cls, settings, make=Net):
     model = Sparse() if cls is optim.SparseAdam else make()
-    params = [p for p in model.parameters() if p.ndim == 2 or cls is not optim.Muon]
+    params = [p for p in model.parameters() if p.ndim == 2 or cls.__name__ != "Muon"]
     return Checkpoint(model=model, optimizer=cls(params, lr=0.01, **settings))
 
 
@@ -279,6 +279,7 @@ SCHEDULERS = [
 
 @pytest.mark.parametrize("late", [False, True], ids=["before", "after"])
 @pytest.mark.parametrize("make", SCHEDULERS)
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # In 2.6, `SequentialLR` passes it.
 def test_rates_go_on_whether_the_scheduler_comes_before_or_after_the_restore(path, make, late):
     def rates(ckpt, count):
         found = []
@@ -335,7 +336,18 @@ def test_a_scheduler_goes_on_when_a_group_has_been_dropped_or_added(path, groups
 def test_adamw_can_take_over_from_adam_and_stays_adamw(path):
     ckpt = build(optim.AdamW, {})
     ckpt.restore(build(optim.Adam, {}).write(path)).assert_consumed()
-    assert ckpt.optimizer.param_groups[0]["decoupled_weight_decay"] is True
+    assert ckpt.optimizer.param_groups[0].get("decoupled_weight_decay", True) is True
+
+
+def test_adam_takes_over_the_decay_of_adamw_or_says_that_it_cannot(path):
+    ckpt = build(optim.Adam, {})
+    build(optim.AdamW, {}).write(path)
+    if issubclass(optim.AdamW, optim.Adam):
+        ckpt.restore(path)
+        assert ckpt.optimizer.param_groups[0]["decoupled_weight_decay"] is True
+    else:
+        with pytest.warns(keepstep.KeepstepWarning, match="this PyTorch's Adam cannot do"):
+            ckpt.restore(path)
 
 
 def test_lbfgs_refuses_another_order_of_parameters(path):

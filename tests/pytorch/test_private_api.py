@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim import lr_scheduler as lrs
 
 from keepstep.adapters.torch import private
+from tests.support.versions import needs
 
 
 def test_a_modules_registries_hold_what_its_state_dict_does():
@@ -83,6 +84,7 @@ def test_the_last_hook_is_told_from_the_others():
             assert not private.runs_last(first)
 
 
+@needs("torch", "2.9")
 def test_compile_still_words_its_warning_so():
     source = inspect.getsource(torch._dynamo.eval_frame.OptimizedModule.__call__)
     assert re.search(private.COMPILE_WARNING, source)
@@ -93,3 +95,21 @@ def test_only_subclasses_that_dispatch_are_told_apart():
 
     assert private.is_dispatch_subclass(FakeTensor)
     assert not private.is_dispatch_subclass(type("Tagged", (nn.Parameter,), {}))
+
+
+def test_a_tensors_version_counts_its_writes():
+    tensor = torch.zeros(2)
+    before = private.tensor_version(tensor)
+    tensor[0].add_(1)
+    assert private.tensor_version(tensor) == before + 1
+    with torch.inference_mode():
+        assert private.tensor_version(torch.zeros(2)) == 0
+    assert private.tensor_version(nn.LazyLinear(2).weight) >= 0
+
+
+def test_only_an_optimizer_that_was_initialised_takes_step_hooks():
+    assert private.takes_step_hooks(optim.SGD(nn.Linear(2, 2).parameters()))
+    bare = optim.SGD.__new__(optim.SGD)
+    assert not private.takes_step_hooks(bare)
+    with pytest.raises(AttributeError):
+        bare.register_step_post_hook(print)

@@ -244,7 +244,9 @@ def test_divergence_on_one_rank_is_seen_and_rolled_back_on_all(run):
 def by_the_clock(rank, run, when):
     CheckpointManager(state(rank), run.with_name("warm-up")).save()
     manager, saved = CheckpointManager(state(rank), run, when=when, blocking=False), []
-    for step in range(60):
+    for step in range(10_000):
+        if step >= 60 and len(saved) > 1:  # On a busy machine, a save takes longer to pay for.
+            break
         time.sleep(0.002 * (1 + 2 * rank))
         manager.checkpoint.shared += 1
         if manager.save():

@@ -14,7 +14,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.formats.native.commit import Commit
 from keepstep.storage.local import LocalStore
 from tests.support import runs
-from tests.support.files import edit_manifest, manifest, names, snapshot
+from tests.support.files import FORMATS, edit_manifest, manifest, names, snapshot
 
 
 def order_of(path):
@@ -85,7 +85,7 @@ SIBLINGS = ["loop", "long-link", "index", "newer-version", "stale-mount"]
 
 
 @pytest.mark.parametrize("kind", SIBLINGS)
-@pytest.mark.parametrize("format", keepstep.options.FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_no_sibling_fails_a_save(tmp_path, monkeypatch, format, kind):
     break_sibling(kind, tmp_path / "other", monkeypatch)
     options = CheckpointOptions(format)
@@ -132,7 +132,7 @@ def test_a_slow_and_failing_folder_holds_up_no_other_manager(tmp_path, monkeypat
     slow.close()
 
 
-@pytest.mark.parametrize("format", keepstep.options.FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_delete_removes_one_checkpoint_and_nothing_else(tmp_path, format):
     options = CheckpointOptions(format)
     keepstep.save(tmp_path / "ckpt-10", {"w": np.ones(1)}, options=options)

@@ -94,6 +94,7 @@ def at_line(number, action, call):
 
 @pytest.mark.parametrize("blocking", [True, False], ids=["blocking", "background"])
 @pytest.mark.parametrize("action", ["raise", "save"])
+@pytest.mark.slow
 def test_every_line_of_the_handover_can_be_interrupted(tmp_path, monkeypatch, action, blocking):
     monkeypatch.setattr("os.fsync", lambda _: None)
 
@@ -111,6 +112,76 @@ def test_every_line_of_the_handover_can_be_interrupted(tmp_path, monkeypatch, ac
         if not reached:
             break
     assert number > 80
+
+
+@pytest.mark.parametrize("blocking", [True, False], ids=["blocking", "background"])
+@pytest.mark.parametrize("action", ["save", "restore"])
+def test_a_handler_that_changes_the_state_leaves_no_mixture(
+    tmp_path, monkeypatch, action, blocking
+):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    other = runs.save(runs.manager_for(tmp_path / "other"), 2, 2)
+
+    def interrupt():
+        if action == "save":
+            runs.save(manager, 2, 2)
+        else:
+            manager.checkpoint.restore(other)
+
+    for number in itertools.count(step=3):
+        manager = runs.manager_for(tmp_path / str(number), None, blocking=blocking)
+        reached = at_line(number, interrupt, lambda m=manager: runs.save(m, 1, 1))
+        manager.close()
+        assert {runs.version_of(keepstep.load(path)) for path in manager.checkpoints} <= {1, 2}
+        assert "ckpt-1" in names(manager.checkpoints)
+        if not reached:
+            break
+    assert number > 80
+
+
+def test_a_save_that_is_disturbed_again_and_again_is_given_up(run):
+    class Disturbing:
+        inside = False
+
+        def state_dict(self):
+            if not self.inside:
+                self.inside = True
+                manager.save(2)
+                self.inside = False
+            return {}
+
+        def load_state_dict(self, state):
+            raise AssertionError
+
+    manager = keepstep.CheckpointManager(keepstep.Checkpoint(it=Disturbing()), run, harmless="it")
+    with pytest.raises(keepstep.UnsupportedError, match="ckpt-1 was given up"):
+        manager.save(1)
+    assert names(manager.checkpoints) == ["ckpt-2"]
+
+
+@pytest.mark.parametrize("related", [True, False])
+def test_a_save_in_the_middle_of_a_restore_is_refused_if_it_has_its_objects(run, path, related):
+    class Interrupting:
+        action = None
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            if action := vars(self).pop("action", None):
+                action()
+
+    manager = runs.manager_for(run)
+    ckpt = manager.checkpoint
+    ckpt.it = Interrupting()
+    runs.save(manager, 1, 1)
+    ckpt.it.action = lambda: keepstep.save(path, {"x": ckpt.moving if related else 1})
+    if related:
+        with pytest.raises(keepstep.UnsupportedError, match="in the middle of the restore"):
+            manager.restore_or_initialize()
+    else:
+        manager.restore_or_initialize()
+    assert path.exists() != related
 
 
 def test_a_save_whose_thread_did_not_start_is_written_before_the_next(run, monkeypatch):

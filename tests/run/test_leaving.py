@@ -1,5 +1,6 @@
 """How a process ends: with an honest status, and after a signal to its whole group."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -102,15 +103,23 @@ class Stream(IterableDataset):
     def __iter__(self):
         return iter(os.getpid, 0)
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
 if __name__ == "__main__":
     run, kind = sys.argv[1:3]
     if kind == "stateful":
         from torchdata.stateful_dataloader import StatefulDataLoader as DataLoader
-    context = "spawn" if kind == "spawn" else "fork"
+    context = "spawn" if "spawn" in kind else "fork"
     dataset = Stream() if kind == "iterable" else Pids()
     loader = DataLoader(
         dataset, num_workers=1, multiprocessing_context=context, persistent_workers=True
     )
+    loader = Wrapper(loader) if "wrapped" in kind else loader
     ckpt = keepstep.Checkpoint(data=keepstep.ResumableLoader(loader), step=0)
     worker = int(next(iter(ckpt.data)))  # Before there is a manager.
     when = keepstep.policies.EveryMinutes(30)
@@ -145,6 +154,7 @@ def has_ended(pid, within=5):
         ("iterable", signal.SIGUSR1, "busy"),
         ("stateful", signal.SIGTERM, "busy"),
         ("spawn", signal.SIGTERM, "busy"),
+        ("wrapped spawn", signal.SIGTERM, "busy"),
         ("map", signal.SIGKILL, "stuck"),
     ],
 )
@@ -172,6 +182,20 @@ def test_workers_that_cannot_be_shielded_are_told_of_if_it_matters(run, catches,
     with keepstep.CheckpointManager(keepstep.Checkpoint(), run, signals=[signal.SIGTERM][:catches]):
         assert len(list(keepstep.ResumableLoader(loader))) == 2
     assert sum("whole process group" in str(w.message) for w in recwarn) == catches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_that_an_iterable_starts_by_itself_are_shielded_or_told_of(run, method, recwarn):
+    class Pooled:
+        def __iter__(self):
+            yield 0
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                yield from pool.imap(abs, [-1, -2])
+
+    with keepstep.CheckpointManager(keepstep.Checkpoint(), run, signals=signal.SIGTERM):
+        assert list(keepstep.ResumableLoader(Pooled())) == [0, 1, 2]
+    assert sum("whole process group" in str(w.message) for w in recwarn) == (method == "spawn")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A manager deletes only what it can account for, and does not link damage for ever."""
 
+import contextlib
 import os
 import time
 
@@ -8,6 +9,7 @@ import pytest
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from keepstep.formats.native import reader
 from tests.support import runs
 from tests.support.files import data_files, flip, names
 from tests.support.runs import month
@@ -48,14 +50,59 @@ def test_a_script_that_forgot_to_restore_spares_what_is_ahead(run):
     assert steps_in(run) == [3, 101]
 
 
-def test_rolling_back_to_its_own_save_does_not_make_the_old_run_prunable(run):
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_rolling_back_to_its_own_save_does_not_make_the_old_run_prunable(run, path, mirrored):
     month(run)
-    manager = runs.manager_for(run)
+    manager = runs.manager_for(run, mirror=keepstep.Mirror(path) if mirrored else None)
     with pytest.warns(KeepstepWarning, match="without having restored"):
         manager.save(1)
     manager.rollback()
-    manager.save(2)
+    with manager:
+        manager.save(2)
     assert steps_in(run) == [2, 98, 99, 100]
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_without_steps_the_count_of_saves_tells_what_is_ahead(run, restores):
+    old, new = runs.manager_for(run, 2), runs.manager_for(run, 2)
+    [old.save() for _ in range(6)]
+    if restores:
+        new.restore_or_initialize()
+    warns = pytest.warns(KeepstepWarning, match="without having restored.*ckpt-5")
+    with contextlib.nullcontext() if restores else warns:
+        [new.save() for _ in range(3)]
+    assert steps_in(run) == ([8, 9] if restores else [5, 6, 8, 9])
+
+
+def test_restoring_another_librarys_file_does_not_count(run, tmp_path):
+    month(run)
+    manager, options = runs.manager_for(run), keepstep.CheckpointOptions("safetensors")
+    manager.checkpoint.write(run / "ckpt-5", options)
+    manager.checkpoint.restore(manager.checkpoint.write(tmp_path / "pretrained", options))
+    with pytest.warns(KeepstepWarning, match="without having restored"):
+        manager.save(6)
+
+
+def test_a_run_that_vanishes_during_a_restore_is_not_taken_for_new(run, path, monkeypatch):
+    month(run)
+    manager, read = runs.manager_for(run), reader.read_manifest
+
+    def after_the_mount_has_gone(*arguments):
+        if run.exists():
+            run.rename(path)
+        return read(*arguments)
+
+    monkeypatch.setattr(reader, "read_manifest", after_the_mount_has_gone)
+    with pytest.raises(FileNotFoundError):
+        manager.restore_or_initialize()
+
+
+def test_delete_refuses_a_link_to_a_whole_run(run, path):
+    month(run)
+    path.symlink_to(run)
+    with pytest.raises(keepstep.UnsupportedError, match="whole run"):
+        keepstep.delete(path)
+    assert path.is_symlink()
 
 
 def test_restoring_from_another_run_does_not_count(run, path):

@@ -15,7 +15,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.policies import EverySteps
 from keepstep.storage.local import LocalStore
 from tests.support import runs
-from tests.support.files import data_files, flip, names
+from tests.support.files import FORMATS, data_files, flip, names
 from tests.support.processes import run_python
 
 PHASES = ["capture", "plan", "copy", "write", "commit", "tidy"]
@@ -34,7 +34,7 @@ def logged():
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-@pytest.mark.parametrize("format", keepstep.options.FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_report_accounts_for_the_bytes_and_the_time(path, monkeypatch, format, blocking):
     create = LocalStore.create
     monkeypatch.setattr(LocalStore, "create", lambda *args: time.sleep(0.05) or create(*args))

@@ -63,7 +63,7 @@ LOOKALIKES = {
     "other-3": lambda path: keepstep.save(path, 1),
     "final": lambda path: keepstep.save(path, 1),
     "checkpoints": month,
-    "100": lambda path: path.mkdir() or (path / "_CHECKPOINT_METADATA").touch(),
+    "100.orbax-checkpoint-tmp": lambda path: path.mkdir(),
     "sharded": lambda path: path.mkdir() or (path / ".metadata").touch(),
     "checkpoint-500": lambda path: path.mkdir(),
     "global_step20": lambda path: path.mkdir(),

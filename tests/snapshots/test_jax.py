@@ -73,14 +73,14 @@ def cases():
     key, core = jax.random.key(0), NnxCore()
     keepstep.create_variables(core, [jax.ShapeDtypeStruct((4,), jnp.float32)])
     wrapper = NnxWrapper(core, jnp.sin)
-    graph, state = nnx.split(wrapper)
+    graph, state, rest = nnx.split(wrapper, nnx.Param, ...)
     model, params = LinenCore(), {"w": jax.random.normal(key, (4, 2))}
     variables = model.init(key, X, zeros(1))
     single = EquinoxCore(eqx.nn.LSTMCell(4, 3, key=key))
     return {
         "function": ((dense, params), (X[None],), params, lambda p: functools.partial(dense, p)),
         "linen": ((model.apply, variables), (X,), variables, model.bind),
-        "nnx": (wrapper, None, state, lambda s: nnx.merge(graph, s)),
+        "nnx": (wrapper, None, state, lambda s: nnx.merge(graph, s, rest)),
         "equinox": (single, (X,), single, jax.vmap),
     }
 

@@ -16,6 +16,7 @@ from keepstep.snapshots.torch import operators
 from tests.support.compare import assert_same
 from tests.support.processes import run_python
 from tests.support.snapshots import reloaded
+from tests.support.versions import needs
 
 STORED = Path(__file__).parent / "stored/version-1"
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
@@ -103,6 +104,7 @@ def test_it_takes_numpy_arrays_lists_and_autocast(loaded):
 
 
 @pytest.mark.slow
+@needs("torch", "2.10")
 def test_it_compiles_into_one_graph(loaded):
     compiled = torch.compile(loaded, backend="aot_eager", fullgraph=True)
     for x in (X, X[:2]):

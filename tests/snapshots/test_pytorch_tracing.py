@@ -14,6 +14,7 @@ from torch import nn
 import keepstep
 from tests.support.compare import assert_same
 from tests.support.snapshots import Lambda, reloaded
+from tests.support.versions import needs
 
 pytestmark = pytest.mark.slow
 
@@ -200,6 +201,7 @@ def test_a_mask_keeps_the_length_of_its_sequence_though_the_network_would_cut_it
     assert_same(loaded(*inputs), network(*inputs))
 
 
+@needs("torch", "2.10")
 def test_an_image_may_have_any_size_that_its_strides_allow(path):
     def forward(net, x):
         return x + nn.functional.interpolate(net.down(x), scale_factor=2.0)
@@ -281,6 +283,7 @@ def test_a_network_that_is_not_built_or_has_no_inputs_is_told_what_to_do(path):
         keepstep.save_snapshot(path, {}, (X,))
 
 
+@needs("torch", "2.13")
 def test_saving_leaves_the_network_and_the_generators_as_they_were(path, monkeypatch):
     def forward(net, x, tokens):
         net.calls += 1

@@ -214,3 +214,38 @@ def test_a_reader_that_polls_while_the_snapshot_is_replaced_always_gets_a_whole_
         return network
 
     poll_while_publishing(tmp_path, filled)
+
+
+# A core, its input for a batch size, and the network around it.
+SIGNED = {
+    "a sequence": (
+        lambda: snt.nets.MLP([3, 2]),
+        lambda x: x,
+        lambda c: snt.Sequential([c, tf.tanh]),
+    ),
+    "a dict": (lambda: Lambda(lambda m, d: m.fc(d["x"])), lambda x: {"x": x}, lambda c: c),
+    "a core": (lambda: snt.LSTM(3), lambda x: x, lambda c: c),
+    "a deep core": (lambda: snt.LSTM(3), lambda x: x, lambda c: snt.DeepRNN([c, tf.tanh])),
+}
+
+
+@pytest.mark.parametrize("kind", SIGNED)
+def test_a_recorded_input_signature_stands_for_example_inputs(kind, path):
+    make, nest, wrap = SIGNED[kind]
+
+    def arguments(network, x):
+        state = [network.initial_state(len(x))] if hasattr(network, "initial_state") else []
+        return [nest(tf.constant(x)), *state]
+
+    core = make()
+    core(*arguments(core, ROWS[0]))
+    # As Acme's `create_variables` leaves it.
+    core._input_signature = tf.nest.map_structure(
+        lambda tensor: tf.TensorSpec((None, *tensor.shape[1:]), tensor.dtype),
+        arguments(core, ROWS[0]),
+    )
+    network = wrap(core)
+    loaded = keepstep.load_snapshot(keepstep.save_snapshot(path, network))
+    given = arguments(network, ROWS[1])
+    found, expected = (tf.nest.flatten(net(*given)) for net in (loaded, network))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

@@ -10,6 +10,7 @@ from flax.training.train_state import TrainState
 
 import keepstep
 from tests.specimens import Run, specimen
+from tests.support.versions import has
 
 TX = optax.chain(
     optax.clip(1.0), optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0.01, 9))
@@ -118,7 +119,8 @@ def equinox(seed, width):
 class Nnx(nnx.Module):
     def __init__(self, seed, width):
         rngs = nnx.Rngs(seed)
-        self.blocks = nnx.List([nnx.Linear(3, width, rngs=rngs), nnx.BatchNorm(width, rngs=rngs)])
+        blocks = [nnx.Linear(3, width, rngs=rngs), nnx.BatchNorm(width, rngs=rngs)]
+        self.blocks = nnx.List(blocks) if has("flax", "0.12") else blocks
         self.dropout = nnx.Dropout(0.3, rngs=rngs)
         self.head = nnx.Linear(width, 2, rngs=rngs)
 
@@ -128,7 +130,8 @@ class Nnx(nnx.Module):
 
 @nnx.jit
 def nnx_step(model, optimizer, x, y):
-    optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(x) - y) ** 2))(model))
+    grads = nnx.grad(lambda model: jnp.mean((model(x) - y) ** 2))(model)
+    optimizer.update(*((model, grads) if has("flax", "0.11") else (grads,)))
 
 
 @specimen

@@ -1,117 +1,30 @@
-"""Real S3 servers on loopback: moto always, and SeaweedFS if `KEEPSTEP_WEED` names its program."""
+"""Real servers on loopback.
 
+moto always runs. SeaweedFS and Azurite do if `KEEPSTEP_WEED` and `KEEPSTEP_AZURITE` name them.
+"""
+
+import base64
 import itertools
 import json
 import os
-import socket
 import subprocess
-import threading
 import time
-from datetime import timedelta
 
-import boto3
 import pytest
-from botocore.config import Config
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import WSGIRequestHandler, make_server
+from azure.storage.blob import BlobServiceClient
 
 from keepstep import CheckpointOptions
 from tests.support.ranks import free_port
+from tests.support.s3 import KEY, SECRET, Bucket, Faults, serve
 
-KEY, SECRET = "dummy-key", "dummy-secret"
 SERVERS = ["moto", *(["seaweedfs"] if "KEEPSTEP_WEED" in os.environ else [])]
+OTHER_CLOUDS = ["azure"] if "KEEPSTEP_AZURITE" in os.environ else []
 _buckets = itertools.count()
-
-
-class Bucket:
-    """A new bucket, with boto3 as a second opinion on what it holds."""
-
-    def __init__(self, port, faults=None):
-        endpoint, self.name, self.faults = (
-            f"http://127.0.0.1:{port}",
-            f"bucket-{next(_buckets)}",
-            faults,
-        )
-        self.url = f"s3://{self.name}"
-        self.client = boto3.client(
-            "s3",
-            "us-east-1",
-            endpoint_url=endpoint,
-            aws_access_key_id=KEY,
-            aws_secret_access_key=SECRET,
-            config=Config(
-                retries={"max_attempts": 0}, request_checksum_calculation="when_required"
-            ),
-        )
-        self.client.create_bucket(Bucket=self.name)
-        self.environment = {
-            "AWS_ENDPOINT": endpoint,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_REGION": "us-east-1",
-            "AWS_ALLOW_HTTP": "true",
-        }
-        pause = timedelta(milliseconds=2)
-        backoff = {"init_backoff": pause, "max_backoff": 5 * pause, "base": 2}
-        storage = {
-            "endpoint": endpoint,
-            "access_key_id": KEY,
-            "secret_access_key": SECRET,
-            "region": "us-east-1",
-            "client_options": {"allow_http": True},
-            "retry_config": {
-                "max_retries": 5,
-                "backoff": backoff,
-                "retry_timeout": timedelta(minutes=1),
-            },
-        }
-        self.options = CheckpointOptions(storage=storage)
-
-    def keys(self):
-        return sorted(
-            item["Key"]
-            for item in self.client.list_objects_v2(Bucket=self.name).get("Contents", ())
-        )
-
-
-class Faults:
-    """Stands before moto. `choose(environ)` gives `None`, `"500"`, `"reset"` or `"cut"`."""
-
-    def __init__(self):
-        self.app, self.requests = DomainDispatcherApplication(create_backend_app), []
-        self.choose, self.page = lambda _: None, None
-
-    def __call__(self, environ, respond):
-        if self.page and "list-type" in environ["QUERY_STRING"]:
-            environ["QUERY_STRING"] += f"&max-keys={self.page}"
-            environ["RAW_URI"] += f"&max-keys={self.page}"
-        self.requests.append(environ)
-        fault = self.choose(environ)
-        if fault == "500":
-            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-            respond("500 Internal Server Error", [("Content-Length", "0")])
-            return
-        # The request is carried out, and only its answer is lost.
-        answer = self.app(environ, respond)
-        body = b"".join(answer)
-        getattr(answer, "close", list)()
-        if fault == "cut" and len(body) > 1:
-            yield body[: len(body) // 2]
-        if fault:
-            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
-            raise ConnectionResetError
-        yield body
-
-
-class Quiet(WSGIRequestHandler):
-    def log(self, *_):
-        pass
 
 
 @pytest.fixture(scope="session")
 def moto():
-    server = make_server("127.0.0.1", 0, faults := Faults(), True, request_handler=Quiet)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server = serve(faults := Faults())
     yield server.port, faults
     server.shutdown()
 
@@ -154,6 +67,32 @@ def seaweedfs(tmp_path_factory):
             server.kill()  # It takes its time over SIGTERM.
 
 
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    """Makes a container, and gives the options for it."""
+    folder, port = tmp_path_factory.mktemp("azurite"), free_port()
+    key, endpoint = base64.b64encode(SECRET.encode()).decode(), f"http://127.0.0.1:{port}/dummy"
+    command = [
+        *(os.environ["KEEPSTEP_AZURITE"], "--blobHost", "127.0.0.1", "--blobPort", str(port)),
+        *("--location", folder, "--disableTelemetry", "--skipApiVersionCheck", "--silent"),
+    ]
+    credentials = {"account_name": "dummy", "account_key": key}
+
+    def container(name):
+        with BlobServiceClient(endpoint, credentials, initial_backoff=1) as client:
+            client.create_container(name)
+        storage = credentials | {"endpoint": endpoint, "client_options": {"allow_http": True}}
+        return CheckpointOptions(storage=storage)
+
+    environment = os.environ | {"AZURITE_ACCOUNTS": f"dummy:{key}"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("listens on" in line for line in server.stdout)
+            yield container
+        finally:
+            server.kill()
+
+
 def _bucket(request, server):
     port, faults = request.getfixturevalue(server)
     bucket = Bucket(port, faults)
@@ -161,6 +100,7 @@ def _bucket(request, server):
     bucket.client.close()
     if faults:
         faults.choose, faults.page, faults.requests = lambda _: None, None, []
+        faults.headers = []
 
 
 @pytest.fixture(params=SERVERS)
@@ -173,12 +113,15 @@ def faulty(request):
     yield from _bucket(request, "moto")
 
 
-@pytest.fixture(params=["local", "memory", *SERVERS])
+@pytest.fixture(params=["local", "memory", *SERVERS, *OTHER_CLOUDS])
 def place(request, tmp_path):
     """A folder that does not exist yet, and the options for it, in each kind of store."""
     if request.param in SERVERS:
         for bucket in _bucket(request, request.param):
             yield f"{bucket.url}/top", bucket.options
+    elif request.param == "azure":
+        container = f"container-{next(_buckets)}"
+        yield f"az://{container}/top", request.getfixturevalue("azurite")(container)
     elif request.param == "memory":
         yield f"memory://{next(_buckets)}/top", None
     else:

@@ -39,9 +39,7 @@ def test_retries_survive_errors_resets_and_paged_listings(faulty):
     kinds = itertools.cycle(["500", "reset", "cut"])
 
     def choose(environ):
-        # A lost answer to a POST cannot be asked for again, so those only get errors.
-        kind = next(kinds) if rng.random() < 0.15 else None
-        return kind and "500" if environ["REQUEST_METHOD"] == "POST" else kind
+        return next(kinds) if rng.random() < 0.15 else None
 
     faulty.faults.choose, faulty.faults.page = choose, 2
     ckpt = keepstep.Checkpoint(big=BIG.copy(), step=0)

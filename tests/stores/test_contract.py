@@ -1,5 +1,6 @@
 """What `Store` promises, and what the library makes of it, in every kind of store."""
 
+import dataclasses
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,12 @@ import pytest
 import keepstep
 from keepstep.formats.native import commit
 from keepstep.storage.locate import locate
-from keepstep.storage.store import read_range, write_whole
+from keepstep.storage.store import read_range, write_out, write_whole
+from tests.support import runs
 from tests.support.compare import assert_same
 from tests.support.files import names
 
+NO_OPTIONS = keepstep.CheckpointOptions()
 ODD = "lr=[1,2] *?%20#é+"
 
 
@@ -32,6 +35,13 @@ def put(store, *parts, data=b"data"):
     store.make_folder(folder)
     write_whole(store, path := store.join(folder, parts[-1]), data)
     return path
+
+
+def replace(store, path, data):
+    file = store.replacement(path, path + ".hidden")
+    write_out(file.create(len(data)), data)
+    file.publish()
+    file.discard()
 
 
 def folders(store, path):
@@ -85,11 +95,11 @@ def test_a_file_is_written_in_any_order_by_any_thread_and_read_by_ranges(store, 
 
 
 def test_files_are_replaced_linked_and_deleted(store):
-    old, new = put(store, "old", data=b"old"), put(store, "new", data=b"new")
+    old = put(store, "old", data=b"old")
     linked = store.join(store.top, ODD)
     assert store.link(old, linked)
-    store.replace(new, old)
-    assert (contents(store, old), contents(store, linked), store.exists(new)) == (
+    replace(store, old, b"new")
+    assert (contents(store, old), contents(store, linked), store.exists(old + ".hidden")) == (
         b"new",
         b"old",
         False,
@@ -100,10 +110,24 @@ def test_files_are_replaced_linked_and_deleted(store):
     assert not store.exists(store.top)
 
 
+@pytest.mark.parametrize("size", [5, 9 << 20])
+def test_a_replacement_is_out_of_sight_until_it_is_published(store, size):
+    path, new = put(store, "file", data=b"old"), random.randbytes(size)
+    for is_published in (False, True):
+        file = store.replacement(path, path + ".hidden")
+        write_out(file.create(size), new)
+        assert contents(store, path) == b"old"
+        if is_published:
+            file.publish()
+        file.discard()
+        assert store.names(store.top) == ["file"]
+    assert contents(store, path) == new
+
+
 def test_an_open_file_never_gives_the_bytes_of_its_successor(store):
     path = put(store, "file", data=bytes(200_000))
     with closing(store.open(path)) as file:
-        store.replace(put(store, "next", data=b"\1" * 200_000), path)
+        replace(store, path, b"\1" * 200_000)
         try:
             assert read_range(file, 100_000, 5) == bytes(5)
         except FileNotFoundError:
@@ -142,7 +166,7 @@ def test_a_manager_saves_prunes_links_and_falls_back(place, store):
     )
     name = max(name for name in store.names(f"{run}/ckpt-4") if name.startswith("data-"))
     damaged = contents(store, f"{run}/ckpt-4/{name}")[:-1] + b"\1"
-    store.replace(put(store, "spare", data=damaged), f"{run}/ckpt-4/{name}")
+    replace(store, f"{run}/ckpt-4/{name}", damaged)
     second = manager(0)
     with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*ckpt-3"):
         second.restore_or_initialize()
@@ -163,3 +187,24 @@ def test_an_unfinished_save_is_swept_once_its_writer_is_known_to_be_gone(place, 
     manager.save(3)
     assert folders(store, store.top) == ["ckpt-2", "ckpt-3"]
     assert names([manager.save(1), manager.latest_checkpoint]) == ["ckpt-1"] * 2
+
+
+def test_it_is_a_mirror_that_a_run_comes_back_from(place, tmp_path):
+    mirror = keepstep.Mirror(place[0], 2, options=place[1])
+    size = 1_200_000  # Which is uploaded in parts.
+    with runs.manager_for(tmp_path / "a", size=size, mirror=mirror, incremental=True) as manager:
+        for step in range(1, 5):
+            runs.save(manager, step, step)
+            manager.wait_for_mirror()
+    assert names(keepstep.list_checkpoints(place[0], options=place[1])) == ["ckpt-3", "ckpt-4"]
+    with runs.manager_for(tmp_path / "b", size=size, mirror=mirror) as manager:
+        assert manager.restore_or_initialize() == f"{place[0]}/ckpt-4"
+        assert runs.version_of(vars(manager.checkpoint)) == 4
+
+
+@pytest.mark.parametrize("format", ["safetensors", "tensorflow", "torch"])
+def test_other_formats_are_written_and_replaced(format, place):
+    path, options = f"{place[0]}/model", dataclasses.replace(place[1] or NO_OPTIONS, format=format)
+    for value in (1, 2):
+        keepstep.save(path, tree := {"w": np.full(1_200_000, value)}, options=options)
+        assert_same(keepstep.load(path, options=options), tree)

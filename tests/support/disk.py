@@ -22,7 +22,7 @@ from pathlib import Path
 from keepstep.storage import local, local_files, syscalls
 
 _GONE = object()
-_HELPERS = ("sync", "sync_folder", "finish", "write_whole")
+_HELPERS = ("sync", "sync_folder", "finish", "write_whole", "write_out")
 
 
 class Killed(BaseException):

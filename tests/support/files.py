@@ -6,6 +6,11 @@ from pathlib import Path
 
 import xxhash
 
+import keepstep.options
+
+# Those that hold any state. A Hugging Face folder needs a model of that library.
+FORMATS = [name for name in keepstep.options.FORMATS if name != "huggingface"]
+
 
 def data_files(folder):
     return sorted(Path(folder).glob("data-*.safetensors"))

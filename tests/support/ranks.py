@@ -9,6 +9,8 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from tests.support.versions import has
+
 # The ranks are forked from one process that has done the slow imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -21,15 +23,21 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def join_job(rank, size, port):
+    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+    limit = datetime.timedelta(seconds=60)
+    # With libuv, PyTorch 2.6 does not serve on a socket that it is given.
+    serving = {"master_listen_fd": listener, "use_libuv": has("torch", "2.10")}
+    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, limit, **serving)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+    dist.barrier()
+
+
 def _main(rank, size, port, pipe, function, args):
     warnings.simplefilter("error", UserWarning)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-    limit = datetime.timedelta(seconds=60)
-    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, limit, master_listen_fd=listener)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
-    dist.barrier()
+    join_job(rank, size, port)
     try:
         pipe.send((True, function(rank, *args)))
     except BaseException:

@@ -13,12 +13,15 @@ _MODULES = {
     "torch": "torch",
     "torch.distributed.tensor": "torch.dtensors",
     "torch.distributed.optim": "torch.zero",
+    "accelerate.optimizer": "torch.accelerate",
+    "accelerate.scheduler": "torch.accelerate",
     "jax": "jax",
     "jaxlib": "jax",
     "flax.nnx": "jax.nnx",
     "tensorflow": "tensorflow",
     "tf_keras": "tensorflow.tf_keras",
     "keras": "keras",
+    "omegaconf": "omegaconf",
 }
 for _package, _module in _MODULES.items():
     registry.add_framework(_package, partial(import_module, f"{__name__}.{_module}"))

@@ -16,4 +16,7 @@ def describe(package: str, model: Any, serialize: Callable[[Any], Any]) -> Info:
             warnings.simplefilter("ignore")  # They are about loading it, which may never be done.
             return {"package": package, "config": json.dumps(serialize(model))}
     except Exception as error:
-        return {"package": package, "no_config": printable(" ".join(str(error).split())[:300])}
+        return {
+            "package": package,
+            "no_config": printable(" ".join(str(error).split())[:300] or repr(error)),
+        }

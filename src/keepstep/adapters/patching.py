@@ -6,7 +6,7 @@ They are put on classes, so nothing is added to a model, and it can be copied an
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # Called as `around(original, *args, **kwargs)` in the place of a method.
@@ -44,13 +44,13 @@ def after(hook: Callable[[Any], None]) -> Around:
     return around
 
 
-@contextlib.contextmanager
-def patched(*patches: Patch) -> Iterator[None]:
-    """Wrap some methods for a block. Blocks may end in any order."""
+def patched(*patches: Patch) -> contextlib.ExitStack:
+    """Wrap some methods until the result is closed, or its block ends. That may be in any order."""
+    # No generator, which the interpreter would close at its exit, when this module is half gone.
     with contextlib.ExitStack() as stack:
         for patch in patches:
-            stack.enter_context(_patched(patch))
-        yield
+            stack.callback(_release, patch, _wrap(patch))
+        return stack.pop_all()
 
 
 class _Wrapper:
@@ -77,16 +77,16 @@ class _Wrapper:
 _wrapped: dict[tuple[type, str], list[_Wrapper]] = {}
 
 
-@contextlib.contextmanager
-def _patched(patch: Patch) -> Iterator[None]:
+def _wrap(patch: Patch) -> _Wrapper:
     wrapper = _Wrapper(patch)
     _wrapped.setdefault((patch.cls, patch.name), []).append(wrapper)
     setattr(patch.cls, patch.name, wrapper.attribute)
-    try:
-        yield
-    finally:
-        wrapper.wanted = False
-        _unwrap(patch.cls, patch.name)
+    return wrapper
+
+
+def _release(patch: Patch, wrapper: _Wrapper) -> None:
+    wrapper.wanted = False
+    _unwrap(patch.cls, patch.name)
 
 
 def _unwrap(cls: type, name: str) -> None:
@@ -115,8 +115,7 @@ class Switch:
 
     def __call__(self, wanted: bool) -> None:
         if wanted and self._stack is None:
-            self._stack = contextlib.ExitStack()
-            self._stack.enter_context(patched(*self._patches))
+            self._stack = patched(*self._patches)
         elif not wanted and self._stack is not None:
             stack, self._stack = self._stack, None
             stack.close()

@@ -1,8 +1,8 @@
 """Random streams that depend only on a seed and a position, and disturb no other stream."""
 
+import inspect
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 import xxhash
@@ -10,11 +10,13 @@ import xxhash
 from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import StateAdapter
+from keepstep.graph.attributes import attributes_of
 from keepstep.graph.values import stands_as_is
 
 _SEARCH_DEPTH = 5
 _SEARCH_WIDTH = 64
 _SEARCH_SIZE = 2000
+_METHODS = ("__getitem__", "__getitems__", "__call__")
 
 
 class SavedOnly:
@@ -60,11 +62,45 @@ def own_generators(*roots: Any, besides: Any = None) -> list[Any]:
         if _generator_adapter(obj) is not None:
             found.append(obj)
         elif depth < _SEARCH_DEPTH:
-            held = obj if isinstance(obj, list | tuple | dict) else getattr(obj, "__dict__", ())
-            if len(held) <= _SEARCH_WIDTH:
+            is_container = isinstance(obj, list | tuple | dict)
+            held = obj if is_container else attributes_of(obj)
+            if not is_container or len(held) <= _SEARCH_WIDTH:  # A longer one holds data.
                 items = held.values() if isinstance(held, dict) else held
                 queue.extend((item, depth + 1) for item in items)
     return found
+
+
+def named_generators(*users: Any) -> list[Any]:
+    """The generators that functions, or objects' methods, name as global or enclosed variables."""
+    found: dict[int, Any] = {}
+    for user in users:
+        methods = (getattr(type(user), name, None) for name in _METHODS)
+        for function in filter(inspect.isfunction, (user, *methods)):
+            named = [function.__globals__.get(name) for name in function.__code__.co_names]
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # The variable has no value yet.
+                    named.append(cell.cell_contents)
+            found |= {id(obj): obj for obj in named if _generator_adapter(obj) is not None}
+    return list(found.values())
+
+
+def without(generators: list[Any], others: list[Any]) -> list[Any]:
+    """Those generators that are not among the others."""
+    return [one for one in generators if not any(one is other for other in others)]
+
+
+def states_of(generators: list[Any]) -> list[Any]:
+    """The state of each of some generators."""
+    return [adapter.get_state(obj) for obj in generators if (adapter := _generator_adapter(obj))]
+
+
+def set_states(generators: list[Any], states: list[Any]) -> None:
+    """Put back what `states_of` gave, unless it was for another number of generators."""
+    for obj, state in (
+        zip(generators, states, strict=True) if len(states) == len(generators) else ()
+    ):
+        if (adapter := _generator_adapter(obj)) is not None:
+            adapter.set_state(obj, state)
 
 
 def _generator_adapter(obj: Any) -> StateAdapter | None:
@@ -78,24 +114,31 @@ def _generator_adapter(obj: Any) -> StateAdapter | None:
     return adapter
 
 
-@contextmanager
-def seeded(seeds: dict[str, int], position: object, own: list[Any]) -> Iterator[None]:
-    """Seed all global generators and the `own` ones for a block, and then put them back.
+class Seeded:
+    """A block for which all global generators and the `own` ones are seeded, and then put back.
 
     `seeds` has a base seed for each global generator by name, and one under `""` for the rest.
     """
-    shared = global_generators()
-    adapters = [(adapter, obj) for obj in own if (adapter := _generator_adapter(obj))]
-    shared_states = [generator.host_state() for generator in shared.values()]
-    own_states = [adapter.get_state(obj) for adapter, obj in adapters]
-    try:
-        for index, (adapter, obj) in enumerate(adapters):
-            adapter.reseed(obj, mix(seeds[""], index, position))
-        for name, generator in shared.items():
-            generator.seed(mix(seeds.get(name, seeds[""]), name, position))
-        yield
-    finally:
-        for (adapter, obj), state in zip(adapters, own_states, strict=True):
+
+    def __init__(self, seeds: dict[str, int], position: object, own: list[Any]) -> None:
+        self._seeds, self._position, self._own = seeds, position, own
+
+    def __enter__(self) -> None:
+        seeds, position, shared = self._seeds, self._position, global_generators()
+        self._shared_states = [(generator, generator.host_state()) for generator in shared.values()]
+        adapters = [(adapter, obj) for obj in self._own if (adapter := _generator_adapter(obj))]
+        self._own_states = [(adapter, obj, adapter.get_state(obj)) for adapter, obj in adapters]
+        try:
+            for index, (adapter, obj) in enumerate(adapters):
+                adapter.reseed(obj, mix(seeds[""], index, position))
+            for name, generator in shared.items():
+                generator.seed(mix(seeds.get(name, seeds[""]), name, position))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for adapter, obj, state in self._own_states:
             adapter.set_state(obj, state)
-        for generator, state in zip(shared.values(), shared_states, strict=True):
+        for generator, state in self._shared_states:
             generator.set_host_state(state)

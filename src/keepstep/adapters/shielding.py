@@ -7,11 +7,15 @@ own parent says so, or is gone.
 
 import _thread
 import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from keepstep.errors import warn
 
 # It takes a call that says who has sent a signal.
 AVAILABLE = sys.platform == "linux"
@@ -47,6 +51,35 @@ def forks_shielded() -> Iterator[None]:
         yield
     finally:
         _starting.workers = was
+
+
+@contextmanager
+def telling_of_exposed() -> Iterator[None]:
+    """A block after which there is a warning if it has started workers that are not shielded."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or not callable(signal.getsignal(signal.SIGTERM)):
+        yield
+        return
+    before = multiprocessing.active_children()
+    yield
+    if any(_is_exposed(p.pid) for p in multiprocessing.active_children() if p not in before):
+        warn(
+            "A SIGTERM to the whole process group would end this loader's workers before the "
+            "step is saved. On Linux, start them by forking, as with a DataLoader's "
+            "multiprocessing_context='fork'. Elsewhere, send the signal to the training process "
+            "alone."
+        )
+
+
+def _is_exposed(process: int) -> bool:
+    if not AVAILABLE:
+        return True
+    try:
+        status = Path(f"/proc/{process}/status").read_text(errors="replace")
+    except OSError:  # It has ended.
+        return False
+    masks = re.findall(r"^Sig(?:Blk|Ign):\s*(\w+)", status, re.MULTILINE)
+    return not any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
 
 
 def follow_parent(parent: int, signals: frozenset[int]) -> None:

@@ -1,5 +1,6 @@
 """What the optimizers of Keras and TensorFlow share: they make their slots, as variables."""
 
+import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
@@ -21,7 +22,7 @@ class SlotMaker(OptimizerAdapter):
     makes_slots = True
 
     def __init__(self) -> None:
-        self._last: dict[int, dict[str, Any]] = {}
+        self._last = threading.local()  # One adapter serves the saves of all threads.
 
     @abstractmethod
     def all_slots(self, obj: Any) -> Slots:
@@ -34,11 +35,11 @@ class SlotMaker(OptimizerAdapter):
     def groups(self, obj: Any) -> list[Group]:
         found = self.all_slots(obj)
         # A walk asks for the slots of each weight next, which must not cost a search each.
-        self._last = {id(weight): _weakly(slots) for weight, slots in found}
+        self._last.slots = {id(weight): _weakly(slots) for weight, slots in found}
         return [Group([weight for weight, _ in found], None, {})]
 
     def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
-        return {name: ref() for name, ref in self._last[id(param)].items()}
+        return {name: ref() for name, ref in self._last.slots[id(param)].items()}
 
     def start_over(self, obj: Any, keep: Collection[str]) -> None:
         old = self.all_slots(obj)

@@ -140,7 +140,9 @@ def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
     for _, same in sorted(by_save.items()):
         # A link such as `latest` is no further checkpoint. Of copies, the original counts last.
         real = [entry for entry in same if not entry.alias] or same[:1]
-        ordered += sorted(real, key=lambda entry: (-len(entry.path), entry.path))
+        ordered += sorted(
+            real, key=lambda entry: (not entry.mirrored, -len(entry.path), entry.path)
+        )
     for entry in sorted(ours, key=lambda entry: entry.save_id):
         if entry.head is None:
             # Its place in the order is lost with its head, but its id tells when it was begun.

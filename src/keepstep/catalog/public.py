@@ -2,14 +2,14 @@
 
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from keepstep import log
+from keepstep import log, tf_spellings
 from keepstep.catalog import finding, scanning
 from keepstep.catalog.listing import Listing
 from keepstep.errors import UnsupportedError
 from keepstep.formats import table
-from keepstep.formats.entries import RunEntry
+from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Detected
 from keepstep.options import CheckpointOptions
 from keepstep.storage import background
@@ -28,38 +28,52 @@ def _listing(directory: Location, options: CheckpointOptions | None) -> Listing:
 def list_checkpoints(directory: Location, *, options: CheckpointOptions | None = None) -> list[str]:
     """The paths of the committed checkpoints in a folder, in the order they were saved.
 
-    ```python
-    first, *later = keepstep.list_checkpoints("runs/a")
-    ```
+    Args:
+        directory: The run folder, which need not exist.
+        options: Rarely needed settings, such as `storage`.
+
+    Examples:
+        >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
+        >>> paths = [manager.save(step) for step in (10, 20)]
+        >>> keepstep.list_checkpoints("runs/a")
+        ['.../runs/a/ckpt-10', '.../runs/a/ckpt-20']
     """
     return [entry.path for entry in _listing(directory, options).sound]
 
 
+@tf_spellings.keywords(checkpoint_dir="directory")
 def latest_checkpoint(
     directory: Location, *, options: CheckpointOptions | None = None
 ) -> str | None:
     """The path of the checkpoint that was saved last in a folder, or `None` if there are none.
 
-    ```python
-    ckpt.restore(keepstep.latest_checkpoint("runs/a"))
-    ```
+    Args:
+        directory: The run folder, which need not exist.
+        options: Rarely needed settings, such as `storage`.
 
     Raises:
         CorruptError: There are checkpoints, and all are known to be damaged.
+
+    Examples:
+        >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
+        >>> paths = [manager.save(step) for step in (10, 20)]
+        >>> keepstep.latest_checkpoint("runs/a")
+        '.../runs/a/ckpt-20'
     """
     latest = _listing(directory, options).latest()
     return None if latest is None else latest.path
 
 
+@tf_spellings.keywords(checkpoint_dir="directory")
 def checkpoints_iterator(
-    directory: Location, timeout: float | None = None, *, options: CheckpointOptions | None = None
+    directory: Location,
+    timeout: float | None = None,
+    *,
+    options: CheckpointOptions | None = None,
+    min_interval_secs: float = 0,
+    timeout_fn: Callable[[], bool] | None = None,
 ) -> Iterator[str]:
     """Yield the latest checkpoint of a folder, and again whenever there is a newer one.
-
-    ```python
-    for path in keepstep.checkpoints_iterator("runs/a", timeout=3600):
-        evaluate(path)
-    ```
 
     A slow consumer skips those that were overtaken while it worked.
 
@@ -67,19 +81,34 @@ def checkpoints_iterator(
         directory: The run folder, which need not exist yet.
         timeout: Stop after waiting this many seconds for a new one. `None` waits for ever.
         options: Rarely needed settings, such as `storage`.
+        min_interval_secs: The least time from one path to the next.
+        timeout_fn: Is asked after each timeout whether to stop. If it says no, waiting goes on.
+
+    Examples:
+        >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
+        >>> paths = [manager.save(step) for step in (10, 20)]
+        >>> for path in keepstep.checkpoints_iterator("runs/a", timeout=0.1):
+        ...     print(path)
+        /.../runs/a/ckpt-20
     """
     yielded = _Yielded()
     began, pause = time.monotonic(), _POLL_SECONDS[0]
     while True:
         latest = _listing(directory, options).latest()
         if latest is not None and yielded.add(latest):
+            not_before = time.monotonic() + min_interval_secs
             yield latest.path
+            if (early := not_before - time.monotonic()) > 0:
+                time.sleep(early)
             began, pause = time.monotonic(), _POLL_SECONDS[0]
             continue
         left = pause if timeout is None else began + timeout - time.monotonic()
-        if left <= 0:
+        if left > 0:
+            time.sleep(min(pause, left))
+        elif timeout_fn is None or timeout_fn():
             return
-        time.sleep(min(pause, left))
+        else:
+            began = time.monotonic()
         pause = min(pause * 2, _POLL_SECONDS[1])
 
 
@@ -107,21 +136,30 @@ class _Yielded:
 def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
     """Delete one checkpoint, in an order that a crash cannot turn into damage.
 
-    ```python
-    keepstep.delete("runs/a/ckpt-100")
-    ```
-
     Only the checkpoint's own files go: others in its folder stay. Of a link, only the link goes.
     In a distributed job, call this on one rank.
+
+    Args:
+        path: The checkpoint.
+        options: Rarely needed settings, such as `storage`.
 
     Raises:
         NotFoundError: There is no checkpoint at the path.
         UnsupportedError: It is a run folder, a part of a checkpoint, or a model's folder.
         OSError: Another process is saving to it.
+
+    Examples:
+        >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
+        >>> paths = [manager.save(step) for step in (10, 20)]
+        >>> keepstep.delete("runs/a/ckpt-20")
+        >>> manager.latest_checkpoint
+        '.../runs/a/ckpt-10'
     """
     store, target = locate(path, options)
     background.wait_for(target)
     if store.is_alias(target):
+        if scanning.inspect(store, target).state is EntryState.UNRELATED:
+            _check_one_file(finding.identify(store, target), target)  # It may lead to a whole run.
         _delete_file(store, target)
     elif (entry := scanning.inspect(store, target)).is_checkpoint or entry.littered:
         if not table.writable(entry.format).delete(store, entry):

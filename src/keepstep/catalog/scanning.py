@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from keepstep.catalog import other_runs
 from keepstep.catalog.listing import Listing, number_of
-from keepstep.errors import CorruptError, KeepstepError, UnsupportedError, warn
-from keepstep.formats import detect, table
-from keepstep.formats.entries import EntryState, OnError, RunEntry, blank_head
+from keepstep.errors import KeepstepError, UnsupportedError, warn
+from keepstep.formats import table
+from keepstep.formats.entries import EntryState, OnError, RunEntry
 from keepstep.storage.store import ATTEMPTS, Store
 
 # Is true of the names that belong to a run.
@@ -24,7 +25,8 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
     """Inspect all entries of a run folder, or the wanted ones. A folder that is not there is empty.
 
     An entry that cannot be looked at is an error, since it may be the latest checkpoint. One that
-    is out of reach for good is only warned of, if a sound checkpoint has a higher number.
+    is out of reach for good, or in a format that cannot be read, is only warned of if a sound
+    checkpoint has a higher number.
     """
     before: Listing | None = None
     out_of_reach: dict[str, Exception] = {}
@@ -37,7 +39,8 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
 
     for _ in range(ATTEMPTS):
         survey, names = _survey(store, run)
-        listing = Listing(run, _entries(survey, run, names, wanted, on_error))
+        entries = _entries(survey, run, names, wanted, on_error)
+        listing = Listing(run, _other_steps(survey, run, names, entries) + entries)
         # All that we listed may have been pruned since, in favour of one that we did not list.
         has_latest = any(entry.head for entry in listing.entries)
         if listing == before or (has_latest and _damage_is_real(listing, before)):
@@ -47,7 +50,7 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
         if entry.state is EntryState.UNREADABLE:
             number = number_of(entry.name)
             if number is None or all((number_of(e.name) or 0) <= number for e in listing.sound):
-                raise out_of_reach[entry.path]
+                raise out_of_reach.get(entry.path) or UnsupportedError(entry.fault)
             warn(f"Passing over {entry.path}, which cannot be read. {entry.fault}")
     return listing
 
@@ -129,7 +132,7 @@ def _entries(
         try:
             entry = inspect(store, path)
             if entry.state is EntryState.UNRELATED and numbered:
-                entry = _numbered(store, path) or entry
+                entry = other_runs.inspect(store, path) or entry
             if store.is_alias(path):
                 if entry.state is EntryState.ABSENT and numbered:
                     cause = "It is a link to nothing. Mount what it leads to, or remove the link"
@@ -146,18 +149,13 @@ def _entries(
     return entries + [entry for entry in by_prefix if entry.path not in checkpoints]
 
 
-def _numbered(store: Store, path: str) -> RunEntry | None:
-    """Another tool's file or folder, which has no head. Its step is the number in its name."""
-    try:
-        found = detect.in_file_or_folder(store, path)
-    except CorruptError as error:
-        return RunEntry(path, EntryState.DAMAGED, fault=str(error), format="", ours=False)
-    except (FileNotFoundError, IsADirectoryError, UnsupportedError):
-        return None
-    if found is None:
-        return None
-    head = blank_head(number_of(store.split(path)[1]))
-    return RunEntry(path, EntryState.COMMITTED, head=head, format=found.format, ours=False)
+def _other_steps(store: Store, run: str, names: list[str], known: list[RunEntry]) -> list[RunEntry]:
+    """The steps that another library has saved here, under names of its own."""
+    found = {entry.name for entry in known if entry.state is not EntryState.UNRELATED}
+    steps = other_runs.steps(store, run, [name for name in names if name not in found])
+    if any(entry.is_checkpoint and entry.ours for entry in known):  # The run has moved on.
+        steps = [entry for entry in steps if entry.state is EntryState.COMMITTED]
+    return sorted(steps, key=lambda entry: number_of(entry.name) or 0)
 
 
 def _order_of(store: Store, path: str) -> int:

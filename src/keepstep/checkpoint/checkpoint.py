@@ -5,29 +5,30 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from keepstep import pending
+from keepstep import pending, tf_spellings
+from keepstep.adapters.tracing import never_traced
 from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.saves import Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.errors import listed
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter
+from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
+from keepstep.graph.counts import whole_number
+from keepstep.graph.settings import watch_steps
+from keepstep.manifest.patterns import PathPatterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
-from keepstep.restoring import opening, pipeline
+from keepstep.restoring import opening, pipeline, views
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
 
+# Attributes of the class under whose names a program may still track something of its own.
+_FREE_NAMES = ("last_save", "read", "sync")
+
 
 class Checkpoint:
     """Objects to save and restore together. They are also set and read as attributes.
-
-    ```python
-    ckpt = keepstep.Checkpoint(model=model, optimizer=optimizer, step=0)
-    ckpt.write("runs/a/final")
-    ckpt.restore("runs/a/final")
-    ```
 
     Arrays, modules and other mutable things are restored in place. Numbers and other immutable
     things are replaced, so read them back from the checkpoint, as in `ckpt.step`.
@@ -37,7 +38,19 @@ class Checkpoint:
         **named: Objects to save under these names. Checkpoints nest.
 
     Attributes:
-        save_counter: How often `save`, or a manager, has saved. It is restored too.
+        save_counter: How often `save`, or a manager, has saved. It is restored too. It is an
+            `int`, which also has TensorFlow's `numpy()`.
+
+    Raises:
+        ValueError: A name is one of the class's own attributes, such as `save`.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(model=torch.nn.Linear(2, 2), step=7)
+        >>> path = ckpt.write("runs/final")
+        >>> ckpt.step = 0
+        >>> status = ckpt.restore(path)
+        >>> ckpt.step
+        7
     """
 
     __slots__ = ("__dict__", "__weakref__", "_saves", "root", "save_counter")
@@ -54,19 +67,23 @@ class Checkpoint:
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in Checkpoint.__slots__ or hasattr(getattr(type(self), name, None), "__set__"):
+        if name == "save_counter":
+            object.__setattr__(self, name, tf_spellings.SaveCounter(whole_number(name, value)))
+        elif name in Checkpoint.__slots__ or hasattr(getattr(type(self), name, None), "__set__"):
             object.__setattr__(self, name, value)
-        elif name in vars(Checkpoint) and name != "last_save":
+        elif name in vars(Checkpoint) and name not in _FREE_NAMES:
             raise _reserved(name)
         else:
             self.__dict__[name] = pending.offer(self, name, value)
+            if isinstance(registry.adapter_for_class(type(value)), OptimizerAdapter):
+                watch_steps(value)
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.root, self.save_counter, self.__dict__
+        return self.root, int(self.save_counter), self.__dict__
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         (self.root, self.save_counter), self._saves = state[:2], Saves()
@@ -82,42 +99,67 @@ class Checkpoint:
         """What the last finished save cost, or `None` before there has been one."""
         return self._saves.last
 
+    @never_traced
+    @tf_spellings.keywords(file_prefix="path")
     def write(
         self,
         path: Location,
+        options: CheckpointOptions | None = None,
         *,
         blocking: bool = True,
         metadata: Mapping[Any, Any] | None = None,
-        options: CheckpointOptions | None = None,
         session: Any = None,
     ) -> str:
         """Save to exactly this path, after any earlier `write` or `save` that is still in flight.
 
         Args:
             path: A folder that does not exist yet, or a checkpoint to replace.
+            options: Rarely needed settings.
             blocking: If false, return once the values are copied, and write in the background.
             metadata: Plain values to store beside the state. See `Reader.metadata`.
-            options: Rarely needed settings.
             session: In TensorFlow's graph mode, the session, if it is not the default one.
 
         Returns:
             The absolute path of the checkpoint.
+
+        Raises:
+            UnsupportedError: An object cannot be tracked. Nothing was written.
+            OSError: Writing failed, or the path holds something that is no checkpoint.
+
+        Examples:
+            >>> path = keepstep.Checkpoint(step=7).write("runs/final", metadata={"commit": "a1b2"})
+            >>> keepstep.load(path)
+            {'step': 7}
         """
-        destination = Destination(*locate(path, options))
-        request = SaveRequest(destination, options, metadata, self.save_counter, session=session)
+        options = tf_spellings.own_options(options)
+        destination, counter = Destination(*locate(path, options)), int(self.save_counter)
+        request = SaveRequest(destination, options, metadata, counter, session=session)
         self._saves.save(self, request, blocking=blocking)
         return request.path
 
+    @never_traced
+    @tf_spellings.keywords(file_prefix="prefix")
     def save(
         self,
         prefix: Location,
+        options: CheckpointOptions | None = None,
         *,
         blocking: bool = True,
         metadata: Mapping[Any, Any] | None = None,
-        options: CheckpointOptions | None = None,
         session: Any = None,
     ) -> str:
-        """Raise `save_counter` to N, and `write` to `<prefix>-N`."""
+        """Raise `save_counter` to N, and `write` to `<prefix>-N`.
+
+        The other arguments, the result and the errors are those of `write`.
+
+        Examples:
+            >>> ckpt = keepstep.Checkpoint(step=7)
+            >>> ckpt.save("runs/a/ckpt")
+            '.../runs/a/ckpt-1'
+            >>> ckpt.save_counter
+            1
+        """
+        options = tf_spellings.own_options(options)
         store, path = locate(prefix, options)
         if os.fsdecode(prefix).endswith(("/", os.sep)):  # The name was left out.
             path = store.join(path, "ckpt")
@@ -125,15 +167,19 @@ class Checkpoint:
         request = SaveRequest(destination, options, metadata, session=session)
         return save_counted(self, request, blocking=blocking)
 
+    @never_traced
+    @tf_spellings.keywords(save_path="path")
     def restore(
         self,
         path: Location | None,
+        options: CheckpointOptions | None = None,
         *,
         partial: bool = False,
         rename: Rename | None = None,
         transform: Transform | None = None,
         cast: bool = False,
-        options: CheckpointOptions | None = None,
+        keep_live: PathPatterns = (),
+        resize: PathPatterns = (),
     ) -> RestoreStatus:
         """Give the tracked objects their saved state. All is checked before anything changes.
 
@@ -141,24 +187,56 @@ class Checkpoint:
 
         Args:
             path: A checkpoint, a run folder for its latest, or `None` to restore nothing.
+            options: Rarely needed settings.
             partial: Allow live values that were not saved, and leave them as they are.
             rename: From live paths to saved ones: a mapping of path prefixes, or a function of
                 a path. Mapping a prefix to `None` says that it has no saved value.
             transform: Called as `transform(path, array, slot)` with a live path, a NumPy array
                 and an optimizer slot's name or `None`. It returns the array to use.
             cast: Convert floating-point values to the live dtype.
-            options: Rarely needed settings.
+            keep_live: Paths, or patterns with `*`, whose live values stay. They count as neither
+                missing nor pending. A parameter that stays keeps its live slots too.
+            resize: Paths or patterns whose live arrays take the saved shape, with their slots.
 
         Raises:
             NotFoundError: There is no checkpoint at the path.
             CorruptError: It is damaged.
             MismatchError: It does not fit the live objects.
+
+        Examples:
+            >>> path = keepstep.save("runs/old", {"body": np.ones(2)})
+            >>> ckpt = keepstep.Checkpoint(encoder=np.zeros(2), head=np.zeros(3))
+            >>> ckpt.restore(path, rename={"encoder": "body"}, partial=True).missing
+            ['head']
+            >>> ckpt.encoder
+            array([1., 1.])
         """
-        return restore_into(self, path, Rules(partial, rename, transform, cast), options)
+        rules = Rules(partial, rename, transform, cast, keep_live, resize)
+        return restore_into(self, path, rules, tf_spellings.own_options(options))
+
+    @never_traced
+    @tf_spellings.keywords(save_path="path")
+    def read(
+        self, path: Location | None, options: CheckpointOptions | None = None, **as_restore: Any
+    ) -> RestoreStatus:
+        """TensorFlow's other name for `restore`."""
+        return self.restore(path, options=options, **as_restore)
 
     def wait(self) -> None:
-        """Wait until all background saves are durable, and raise the error of one that failed."""
+        """Wait until all background saves are durable, and raise the error of one that failed.
+
+        Examples:
+            >>> ckpt = keepstep.Checkpoint(weights=np.ones(4))
+            >>> path = ckpt.write("runs/final", blocking=False)
+            >>> ckpt.wait()
+            >>> ckpt.last_save.bytes
+            32
+        """
         self._saves.wait()
+
+    def sync(self) -> None:
+        """TensorFlow's name for `wait`."""
+        self.wait()
 
 
 def _reserved(name: str) -> ValueError:
@@ -185,20 +263,28 @@ def restore_into(
     rules: Rules,
     options: CheckpointOptions | None,
     *,
-    verify_pending: bool = False,
+    resuming: bool = False,
 ) -> RestoreStatus:
-    """`Checkpoint.restore`, which can also verify the values that stay pending."""
+    """`Checkpoint.restore`, or a manager's.
+
+    Args:
+        resuming: Also verify the values that stay pending, and freeze what the run had frozen.
+    """
     saves = saves_of(checkpoint)
     saves.wait(collect=False)
-    with opening.opened(path, rules, options) as fetch:
+    if not resuming:  # The manager has seen to it.
+        saves.start.record_again(checkpoint)
+    view = views.for_objects(checkpoint, rules)
+    with opening.opened(path, rules, options, view=view) as fetch:
         if fetch is None:
             return RestoreStatus(checkpoint, None)
         # What comes through the first rank can be had only now.
-        verify_pending |= bool(options and options.io_device)
+        verify_pending = resuming or bool(options and options.io_device)
         restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
     checkpoint.save_counter = fetch.stored.head.save_counter or checkpoint.save_counter
     saves.note_restore(fetch.stored)
     pipeline.report_restored(fetch.stored, restoration)
+    saves.start.compare(checkpoint, restoration, resuming=resuming)
     return RestoreStatus(checkpoint, restoration)
 
 

@@ -4,7 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, printable, warn
+from keepstep import tf_spellings
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed, printable, warn
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.saved import METADATA
@@ -18,10 +19,19 @@ from keepstep.storage.locate import Location
 
 
 class Reader:
-    """An open checkpoint. Arrays are read, and checked, only when they are asked for.
+    """An open checkpoint, from `load_checkpoint`. Arrays are read and checked only on request.
 
     It keeps working if the checkpoint is pruned or replaced. Use it in a `with` block, or call
     `close`, to let go of its files at once.
+
+    Examples:
+        >>> path = keepstep.save("runs/final", {"bias": np.ones(2)}, metadata={"seed": 3})
+        >>> with keepstep.load_checkpoint(path) as reader:
+        ...     reader.verify()
+        ...     print(reader.format, reader.metadata, reader.get_variable_to_shape_map())
+        ...     print(reader.get_tensor("bias"))
+        keepstep {'seed': 3} {'bias': [2]}
+        [1. 1.]
     """
 
     def __init__(self, stored: OpenCheckpoint, options: CheckpointOptions | None = None) -> None:
@@ -36,7 +46,7 @@ class Reader:
 
     @property
     def format(self) -> str:
-        """`"keepstep"`, `"tensorflow"`, `"safetensors"`, `"torch"` or `"npz"`."""
+        """The name of its format, such as `"keepstep"`, `"safetensors"`, `"dcp"` or `"orbax"`."""
         return self._stored.format
 
     @property
@@ -84,6 +94,10 @@ class Reader:
         """The array at any path that leads to it. A number or a string gives a 0-d array.
 
         TensorFlow's strings come as they do from TensorFlow: `bytes`, or an array of those.
+
+        Raises:
+            NotFoundError: The key leads to nothing, or to a container.
+            CorruptError: The array is damaged.
         """
         if ragged := self._stored.ragged.get(key):
             return ragged.read()[()]
@@ -110,11 +124,14 @@ class Reader:
     def verify(self) -> None:
         """Check every byte of every file, and raise `CorruptError` at the first that is wrong.
 
-        Without `has_checksums`, only the layout can be checked, and a warning says so.
+        Without `has_checksums`, only the layout can be checked, and a warning says so. Another
+        names the files of a trainer's folder that cannot be checked.
         """
         check_all(self._stored, self._options)
         if not self.has_checksums:
             warn(f"{self.path} has no checksums. Its layout is sound, but its values may not be.")
+        if self._stored.other_parts and (names := self._stored.unchecked):
+            warn(f"These files of {self.path} cannot be checked: {listed(names)}.")
 
     def close(self) -> None:
         """Close the files."""
@@ -137,6 +154,7 @@ def check_all(stored: OpenCheckpoint, options: CheckpointOptions | None) -> None
     for ragged in stored.ragged.values():
         ragged.read()
     stored.complete()
+    stored.check_rest()
 
 
 def _dtype(name: str) -> np.dtype[Any] | str:
@@ -146,13 +164,24 @@ def _dtype(name: str) -> np.dtype[Any] | str:
         return name
 
 
+@tf_spellings.keywords(ckpt_dir_or_file="path")
 def load_checkpoint(path: Location, *, options: CheckpointOptions | None = None) -> Reader:
     """Open a checkpoint, or the latest of a run folder, reading only its manifest or index.
 
-    ```python
-    with keepstep.load_checkpoint("runs/a") as reader:
-        print(reader.step, reader.keys())
-    ```
+    Args:
+        path: A checkpoint of any format that keepstep reads, or a run folder.
+        options: Rarely needed settings, such as `storage`.
+
+    Raises:
+        NotFoundError: There is no checkpoint at the path.
+        CorruptError: Its manifest or index is damaged.
+
+    Examples:
+        >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
+        >>> paths = [manager.save(step) for step in (10, 20)]
+        >>> with keepstep.load_checkpoint("runs/a") as reader:
+        ...     print(reader.step, reader.keys())
+        20 ['bias']
     """
     stored = opening.open_listing(path, options)
     stored.hold_files()

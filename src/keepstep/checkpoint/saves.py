@@ -3,8 +3,10 @@
 import os
 from dataclasses import replace
 
+from keepstep.checkpoint.start import Start
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.saving.divergence import DivergenceWatch
+from keepstep.saving.inspecting import GradientCheck, Inspector
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import SaveRequest
@@ -19,6 +21,8 @@ class Saves:
         restored_order: The highest order of the checkpoints that have been restored.
         restored_ids: The save ids of those.
         divergence: Knows which arrays held NaN when they were last saved or restored.
+        start: What the script started with, once a manager has recorded that.
+        inspectors: Look at the live objects in each save.
     """
 
     def __init__(self) -> None:
@@ -27,11 +31,15 @@ class Saves:
         self.restored_order = 0
         self.restored_ids: set[str] = set()
         self.divergence = DivergenceWatch(warns=True)
+        self.start = Start()
+        self.inspectors: list[Inspector] = [self.start, GradientCheck()]
         self._by_folder: dict[str, SaveQueue] = {}
 
     def of_run(self, folder: str) -> SaveQueue:
         """The queue for a manager's folder."""
-        return self._by_folder.setdefault(folder, SaveQueue())
+        if folder not in self._by_folder:
+            self._by_folder[folder] = SaveQueue()
+        return self._by_folder[folder]
 
     def save(self, root: object, request: SaveRequest, *, blocking: bool) -> None:
         """Run a save in the queue of its folder."""
@@ -41,9 +49,11 @@ class Saves:
             request,
             restored_order=self.restored_order,
             divergence=self.divergence,
+            inspectors=(*self.inspectors, *request.inspectors),
             listeners=listeners,
         )
-        queue.save(root, request, blocking=blocking)
+        is_async = request.options is not None and request.options.enable_async
+        queue.save(root, request, blocking=blocking and not is_async)
 
     def note_restore(self, stored: OpenCheckpoint) -> None:
         """Note the checkpoint that later saves descend from."""

@@ -15,12 +15,17 @@ from keepstep.pending import Restoration
 class RestoreStatus:
     """The outcome of a restore. It is live: each query first delivers to objects that are new.
 
-    ```python
-    status = ckpt.restore("runs/pretrained", partial=True)
-    print(status.missing, status.pending)
-    ```
-
     The `assert_*` methods raise `AssertionError`, or else return the status.
+
+    Examples:
+        >>> path = keepstep.save("runs/old", {"body": np.ones(2), "head": np.ones(3)})
+        >>> ckpt = keepstep.Checkpoint(body=np.zeros(2))
+        >>> status = ckpt.restore(path).assert_existing_objects_matched()
+        >>> status.restored, status.missing, status.pending
+        (['body'], [], ['head'])
+        >>> ckpt.head = np.zeros(3)
+        >>> status.assert_consumed().pending
+        []
     """
 
     def __init__(self, root: object, restoration: Restoration | None) -> None:
@@ -73,6 +78,13 @@ class RestoreStatus:
         The checkpoint's files are no longer held open, so pruning frees their space. An object
         that appears later still gets its values. If those are over 64 MiB and the checkpoint
         has been deleted by then, a warning says that it does not.
+
+        Examples:
+            >>> path = keepstep.save("runs/old", {"body": np.ones(2), "head": np.ones(3)})
+            >>> ckpt = keepstep.Checkpoint(body=np.zeros(2))
+            >>> status = ckpt.restore(path).expect_partial()
+            >>> list(keepstep.load(ckpt.write("runs/new")))
+            ['body']
         """
         if self._restoration is not None:
             self._restoration.expect_partial()
@@ -83,9 +95,13 @@ class RestoreStatus:
 
         No file stays open and no hook remains in any framework. The status can still be read.
 
-        ```python
-        ckpt.restore("runs/pretrained", partial=True).close()
-        ```
+        Examples:
+            >>> path = keepstep.save("runs/old", {"body": np.ones(2), "head": np.ones(3)})
+            >>> ckpt = keepstep.Checkpoint(body=np.zeros(2))
+            >>> ckpt.restore(path).close()
+            >>> ckpt.head = np.zeros(3)
+            >>> ckpt.head
+            array([0., 0., 0.])
         """
         if self._restoration is not None:
             self._restoration.quiet = True

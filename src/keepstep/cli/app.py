@@ -13,14 +13,14 @@ import typer
 
 import keepstep
 from keepstep import CorruptError, KeepstepError, MismatchError
-from keepstep.cli import convert, diff, runs, show, terminal
+from keepstep.cli import convert, copy, diff, runs, show, terminal
 from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
 from keepstep.expert import format_table
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 app = typer.Typer(
-    help=f"Look into, check, compare and convert checkpoints of {format_table.titles('and')}."
+    help=f"Look into, check, compare, copy and convert checkpoints of {format_table.titles('and')}."
     "\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
     "and 2 for a wrong call or a path that cannot be read.",
     no_args_is_help=True,
@@ -49,7 +49,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace a checkpoint that is there.")]
 To = Annotated[
     Format | None,
-    typer.Option(case_sensitive=False, help="By default as the name ends, or else keepstep."),
+    typer.Option(
+        "--to",
+        "--format",
+        case_sensitive=False,
+        help="By default as the name ends, or else keepstep.",
+    ),
 ]
 Select = Annotated[str, typer.Option(metavar="PATH", help="Take only this part, such as model.")]
 Rename = Annotated[
@@ -130,6 +135,20 @@ def _diff(
 ) -> None:
     """List what was added, removed and changed, and by how much."""
     _finish(lambda: diff.run(a, b, (select_a or select, select_b or select), tolerance), json)
+
+
+@app.command("copy")
+def _copy(
+    source: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for all of its.")],
+    target: Annotated[str, typer.Argument(help="The path of the copy, perhaps in a bucket.")],
+    force: Force = False,
+    progress: Annotated[
+        bool | None, typer.Option(help="Show a progress bar. By default, on a terminal.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Copy a checkpoint or a live run. Each appears verified and whole, or not at all."""
+    _finish(lambda: copy.run(source, target, force, progress), json)
 
 
 @app.command("convert")

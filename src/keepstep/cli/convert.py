@@ -12,6 +12,7 @@ from keepstep.expert import (
     NATIVE,
     Format,
     Reshaped,
+    byte_count,
     detect_by_path,
     dtypes,
     format_table,
@@ -45,16 +46,18 @@ def run(sources: list[str], job: Job) -> CommandResult:
     moves, dtype = list(map(_move, renames)), cast and _floating(cast)
     path = _place(target, chosen, force)
     with ExitStack() as stack:
-        opened = [stack.enter_context(closing(open_stored(s))) for s in sources]
+        opened = [stack.enter_context(closing(open_stored(s, select=select))) for s in sources]
         inputs = [Reshaped(stored, select) for stored in opened]
         for one in inputs:
             for old, new in moves:
                 one.rename(old, new)
         body, left_out = write_mean(inputs, path, options, dtype)
+    if not select and (others := opened[-1].other_parts) and opened[-1].open_whole:
+        warn(f"Only the weights were written, and not {listed(others)}. For all, add --select .")
     if left_out:
         warn(f"Left out, since {options.format} cannot hold them: {listed(left_out)}.")
     size = sum(map(size_of, body.arrays))
-    what = f"{options.format}, {terminal.counted(len(body.arrays), 'array')}, {terminal.size(size)}"
+    what = f"{options.format}, {terminal.counted(len(body.arrays), 'array')}, {byte_count(size)}"
     data = {
         "sources": [stored.path for stored in opened],
         "path": path,

@@ -26,7 +26,10 @@ def run(
     first: str, second: str, selects: tuple[str, str], tolerance: float | None
 ) -> CommandResult:
     """Compare arrays and plain values by path."""
-    with closing(open_stored(first)) as a, closing(open_stored(second)) as b:
+    with (
+        closing(open_stored(first, select=selects[0])) as a,
+        closing(open_stored(second, select=selects[1])) as b,
+    ):
         old, new = _items(a, selects[0]), _items(b, selects[1])
         pairs = items.pair(old, new)
         paired = [item for item in old if item.path in pairs]

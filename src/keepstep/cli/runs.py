@@ -16,6 +16,7 @@ from keepstep.expert import (
     Listing,
     OpenCheckpoint,
     RunEntry,
+    byte_count,
     check_all,
     identify,
     listed,
@@ -43,6 +44,7 @@ class _Row:
     size: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     finite: bool | None = None
+    unchecked: list[str] = field(default_factory=list)
 
 
 def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row]:
@@ -58,21 +60,22 @@ def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row
                 return rows
         raise
     if not isinstance(found, Listing):
-        return [_examine(RunEntry(found.path, EntryState.COMMITTED), check)]
-    rows = [_examine(entry, check) for entry in found.checkpoints]
+        return [_examine(RunEntry(found.path, EntryState.COMMITTED), path, check)]
+    rows = [_examine(entry, entry.path, check) for entry in found.checkpoints]
     return [row for row in rows if row.state != "gone"] + _other_rows(found)
 
 
-def _examine(entry: RunEntry, check: Callable[[OpenCheckpoint], None]) -> _Row:
+def _examine(entry: RunEntry, path: str, check: Callable[[OpenCheckpoint], None]) -> _Row:
+    """`path` leads to the entry. It may be a folder that has more files than those of the entry."""
     name, head = entry.name, entry.head
     row = _Row(name, entry.path, step=number_of(name))
     try:
         if entry.fault:
             raise CorruptError(entry.fault)
-        with closing(open_listing(entry.path)) as stored:
+        with closing(open_listing(path)) as stored:
             head = head or stored.head
             row.format, row.checksums = stored.format, stored.checksummed
-            row.size = stored.head.data_size
+            row.size, row.unchecked = stored.head.data_size, stored.unchecked
             check(stored)
     except CorruptError as error:
         row.state, row.fault = "damaged", str(error)
@@ -131,7 +134,7 @@ def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
         marks += ["not finite"] if row.finite is False else []
         colour = "yellow" if row.state == "ok" and row.finite is False else _COLOURS[row.state]
         cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
-        cells.append("" if row.size is None else terminal.size(row.size))
+        cells.append("" if row.size is None else byte_count(row.size))
         cells += [terminal.number(row.metrics.get(name)) for name in names]
         cells += [row.format or ""] if mixed else []
         lines.append([*cells, Styled(", ".join(marks) if row in sound else row.state, colour)])
@@ -179,13 +182,15 @@ def verify(location: str) -> CommandResult:
         state = Styled(row.state, _COLOURS[row.state])
         detail = row.fault or "a save that has not finished, and would not be restored"
         if row.state == "ok":
-            detail = f"{terminal.size(row.size or 0)}, and every checksum matches"
+            detail = f"{byte_count(row.size or 0)}, and every checksum matches"
         if row.state == "ok" and not row.checksums:
             state = Styled("unchecked", "yellow")
             detail = "its layout is sound, but it has no checksums to verify its values by"
         if row.state == "ok" and row.finite is False:
             detail += ", but it is not finite"
         lines.append([row.name, state, detail])
+        if row.state == "ok" and row.unchecked:
+            lines.append(["", Styled("unchecked", "yellow"), listed(row.unchecked, 100)])
     text, status = terminal.table(lines), _status(rows)
     if all(row.state != "ok" for row in rows):
         text.append(terminal.paint(Styled("There is nothing to restore.", "red")))

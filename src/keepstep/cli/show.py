@@ -9,7 +9,16 @@ from typing import Any
 from keepstep import CorruptError, NotFoundError
 from keepstep.cli import measures, terminal
 from keepstep.cli.terminal import Cell, CommandResult, Styled
-from keepstep.expert import OpenCheckpoint, ProgressBar, items, open_listing, size_of, walking, warn
+from keepstep.expert import (
+    OpenCheckpoint,
+    ProgressBar,
+    byte_count,
+    items,
+    open_listing,
+    size_of,
+    walking,
+    warn,
+)
 
 _Row = dict[str, Any]
 
@@ -104,7 +113,7 @@ def _heading(data: dict[str, Any]) -> list[str]:
     ]
     title = terminal.paint(Styled(terminal.short_path(data["path"]), "bold"))
     notes = [Styled(f"{k}: {terminal.brief(v)}", "dim") for k, v in data["metadata"].items()]
-    summary = ", ".join([*facts, terminal.size(data["size"])])
+    summary = ", ".join([*facts, byte_count(data["size"])])
     return [f"{title}: {terminal.paint(summary)}", *map(terminal.paint, notes)]
 
 
@@ -134,7 +143,7 @@ def _tree(rows: list[_Row], stats: bool, depth: int | None) -> list[str]:
                 what = terminal.counted(
                     child.count or child.values, "array" if child.count else "value"
                 )
-                facts = (what if folded else "", terminal.size(child.size) if child.count else "")
+                facts = (what if folded else "", byte_count(child.size) if child.count else "")
                 lines.append(
                     [Styled(f"{label}/", "bold"), *(Styled(fact, "dim") for fact in facts)]
                 )
@@ -150,7 +159,7 @@ def _cells(label: str, row: _Row) -> list[Cell]:
         return [label, Styled(f"= {terminal.brief(row['value'])}", "cyan")]
     if "same_as" in row:
         return [label, Styled(f"same as {row['same_as']}", "dim")]
-    cells: list[Cell] = [label, f"{row['dtype']}{list(row['shape'])}", terminal.size(row["size"])]
+    cells: list[Cell] = [label, f"{row['dtype']}{list(row['shape'])}", byte_count(row["size"])]
     if found := row.get("stats"):
         cells += [terminal.number(found[name]) for name in ("min", "max", "mean")]
         cells += [Styled(f"{found[n]:,}", "red" if found[n] else "dim") for n in ("nan", "inf")]

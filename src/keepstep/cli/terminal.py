@@ -100,15 +100,6 @@ def as_json(data: Any) -> str:
     return json.dumps(strict(data), indent=2)
 
 
-def size(count: float) -> str:
-    """A number of bytes in a few characters."""
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if count < 1024:
-            break
-        count /= 1024 if unit != "TiB" else 1
-    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
-
-
 def number(value: float | None) -> str:
     """A measurement to four digits."""
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"

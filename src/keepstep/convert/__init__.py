@@ -1,1 +1,1 @@
-"""Working on stored checkpoints without live objects: listing, reshaping and averaging."""
+"""Working on stored checkpoints without live objects: converting, averaging and copying."""

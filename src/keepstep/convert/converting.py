@@ -47,7 +47,7 @@ def write_mean(
         body, sources = last.compact()
     readers = [PieceReader(one.stored) for one in inputs]
     partners = [_partners(one, last) for one in inputs[:-1]]
-    mixer, payloads, left_out = _Mixer(), list[Payload](), list[str]()
+    mixer, payloads, left_out = _Mixer(), list[Payload](), list(last.unreadable)
     for info, source in zip(body.arrays, sources, strict=True):
         parts = [(readers[-1], source)]
         if _is_averaged(info, info.key):

@@ -18,12 +18,13 @@ class Reshaped:
 
     def __init__(self, stored: OpenCheckpoint, select: str = "") -> None:
         self.stored, body = stored, stored.body
+        self.unreadable: list[str] = []
         self.nodes = [
             structs.replace(node, values=list(node.values), keys=node.keys and list(node.keys))
             for node in body.nodes
         ]
         self.root = body.root
-        if select := select.strip("/"):
+        if select := stored.selected(select):
             self._select(select)
 
     def graph(self) -> SavedGraph:
@@ -59,6 +60,7 @@ class Reshaped:
         copier = GraphCopier(self.nodes, body.nodes, copy_array)
         body.root = copier.copy(self.root)
         body.metadata = copier.copy(self.stored.body.metadata, "metadata")
+        self.unreadable = copier.unreadable
         for node in body.nodes:
             if node.owners is not None:
                 node.owners = [

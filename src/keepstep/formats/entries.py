@@ -35,6 +35,7 @@ class RunEntry:
         ours: Whether keepstep wrote it. If not, it has no order and is never pruned.
         listed: Whether another tool's own list of the run has it, whatever it is called.
         alias: Whether its path is a link to somewhere else.
+        mirrored: Whether it is in a run's mirror, in a listing that has the local ones too.
     """
 
     path: str
@@ -48,6 +49,7 @@ class RunEntry:
     ours: bool = True
     listed: bool = False
     alias: bool = False
+    mirrored: bool = False
 
     @property
     def name(self) -> str:

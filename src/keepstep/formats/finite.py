@@ -11,7 +11,7 @@ import numpy as np
 
 from keepstep.formats import parts
 from keepstep.manifest.payload import Payload
-from keepstep.manifest.saved import SavedGraph, optimizer_parts
+from keepstep.manifest.saved import GRADIENTS, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Part, bytes_of
@@ -127,7 +127,7 @@ class Findings(NamedTuple):
 def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Findings:
     """Sort arrays that are not finite, each given with its index in the graph and its worst."""
     findings = Findings([], [])
-    slots = _slots(body) if found else set()
+    slots = slots_of(body) if found else set()
     for index, info, kind in found:
         if index in slots or _is_parameter(info):
             findings.diverged.append(info.key)
@@ -154,11 +154,11 @@ def _is_parameter(info: ArrayInfo) -> bool:
     return info.origin.startswith("jax") and "params" in info.key.split("/")  # By convention.
 
 
-def _slots(body: Body) -> set[int]:
+def slots_of(body: Body) -> set[int]:
     """The arrays that are an optimizer's state for some parameter."""
     holders: list[Entry] = []
     for node in body.nodes:
-        if node.owners is not None:
+        if node.owners is not None and (node.info or {}).get("signature") != GRADIENTS:
             holders += optimizer_parts(node, body.nodes)[1].values
         elif str((node.info or {}).get("class", "")).startswith("optax."):
             named = zip(node.keys or (), node.values, strict=False)

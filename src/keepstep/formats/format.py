@@ -18,12 +18,14 @@ class Detected(NamedTuple):
 
     Attributes:
         one_file: Whether the file at `path` is all of it.
+        is_step: Whether, with a number in its name, it is one step of another library's run.
     """
 
     format: str
     path: str
     open: Callable[[], OpenCheckpoint]
     one_file: bool = False
+    is_step: bool = False
 
 
 class Probe(NamedTuple):

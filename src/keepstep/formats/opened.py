@@ -16,10 +16,21 @@ from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, 
 from keepstep.formats import parts
 from keepstep.formats.diagnose import damaged
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
+from keepstep.manifest.bus import OnDevice
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import ROOT, Edge, SavedGraph
-from keepstep.manifest.schema import ArrayInfo, Body, Box, Chunk, Head, RankGraph, Shape
+from keepstep.manifest.schema import (
+    ArrayInfo,
+    Body,
+    Box,
+    Chunk,
+    Head,
+    Node,
+    NodeRef,
+    RankGraph,
+    Shape,
+)
 from keepstep.storage import reading
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Contents, bytes_of
@@ -27,6 +38,9 @@ from keepstep.storage.progress import ProgressListener
 from keepstep.storage.remote import LazyFile, RemoteFile
 from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile, read_range
+
+# As `select`, all parts of a trainer's folder. Among those, the weights are called `MODEL`.
+EVERYTHING, MODEL = ".", "model"
 
 
 class Ragged(NamedTuple):
@@ -57,6 +71,10 @@ class OpenCheckpoint:
         ragged: By key, the tensors that are not among the graph's arrays.
         rank_files: By rank, the source that holds its graph.
         rank_view: After `view_as_rank`, which values this rank could not be given as its own.
+        open_whole: If this is one model's weights, opens them as `MODEL`, beside any other parts.
+        other_parts: The names of those.
+        is_one_object: Whether its library saves a single model or state, and gives that no name.
+        unchecked: The names of the files in its folder that are not read, and cannot be checked.
     """
 
     def __init__(
@@ -69,11 +87,29 @@ class OpenCheckpoint:
         self.ragged: dict[str, Ragged] = {}
         self.rank_files: dict[int, int] = {}
         self.rank_view: ranks.RankView | None = None
+        self.open_whole: Callable[[], OpenCheckpoint] | None = None
+        self.other_parts: list[str] = []
+        self.is_one_object = False
+        self.unchecked: list[str] = []
         self._windows: dict[tuple[int, Box], int] = {}
         self._spool: tuple[Spool, int] | None = None
 
     def complete(self) -> None:
         """Read the graph, in a format that keeps it with the data rather than with the index."""
+
+    def check_rest(self) -> None:
+        """Check what the format has a checksum for, though it is neither graph nor array."""
+
+    def put_under(self, name: str) -> None:
+        """From now on have a graph in which all that was saved has one name."""
+        nodes = [*self.body.nodes, Node("dict", [self.body.root], [name])]
+        self.body = structs.replace(self.body, root=NodeRef(len(nodes) - 1), nodes=nodes)
+        self.graph = SavedGraph(self.body)
+
+    def selected(self, path: str) -> str:
+        """A path that a user has selected, as the graph spells it."""
+        first, _, rest = path.strip("/").partition("/")
+        return rest if first == EVERYTHING and self.graph.route(first) is None else path.strip("/")
 
     def close(self) -> None:
         """Close the files. The graph stays usable."""
@@ -153,6 +189,23 @@ class OpenCheckpoint:
         self._windows[array, box] = index
         return index
 
+    def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
+        """Add an array that others make up. Each fills a box, which may have more axes in front."""
+        index, chunks = len(self.chunks), []
+        for array, place in pieces:
+            self.fingerprint(array)
+            shape = self.graph.arrays[array].shape
+            more = len(place.shape) - len(shape)
+            for chunk in self.chunks[array] or self._none(array):
+                held = chunk.box or boxes.whole(shape)
+                box = Box((0,) * more + held.start, (1,) * more + held.shape)
+                chunks.append(
+                    structs.replace(chunk, array=index, box=boxes.shifted(box, place.start))
+                )
+        self.chunks.append(chunks)
+        self.graph.arrays.append(info)
+        return index
+
     def rank_body(self, rank: int) -> Body:
         """The graph that one of the ranks saved."""
         if not self.body.ranks or (entry := self.body.ranks[rank]) is None:
@@ -205,8 +258,12 @@ class OpenCheckpoint:
         progress: ProgressListener,
         *,
         check: bool = True,
+        once: bool = False,
     ) -> None:
-        """Read whole arrays into their targets. A failure leaves those partly written."""
+        """Read whole arrays into their targets. A failure leaves those partly written.
+
+        `once` says that nobody is about to read the same bytes again.
+        """
         reads: dict[int, list[reading.Read]] = defaultdict(list)
         for array, target in targets:
             for chunk in self.chunks[array] or self._none(array):
@@ -217,7 +274,7 @@ class OpenCheckpoint:
                         (chunk, _sink(chunk, self.graph.arrays[array], target))
                     )
         with self._naming_damage():
-            reading.deliver(self._by_file(reads), progress, check=check)
+            reading.deliver(self._by_file(reads), progress, check=check, once=once)
 
     def read_array(self, array: int) -> dtypes.Array:
         """Read a whole array into new memory."""
@@ -317,10 +374,12 @@ class OpenCheckpoint:
         return damaged(self.sources[file].path, fault)
 
 
-def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> memoryview | Callable[..., None]:
+def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> reading.Sink:
     whole = boxes.whole(info.shape)
     box = chunk.box or whole
     inside = chunk.box is None or boxes.inside(box, info.shape)  # A window's chunks may stick out.
+    if isinstance(target, OnDevice) and inside:
+        return reading.Upload(target.bus, partial(target.begin, box))
     if not isinstance(target, memoryview):
         return partial(target, box) if inside else partial(_crop, target, whole, box)
     first = boxes.flat_start(box, info.shape) if inside else None

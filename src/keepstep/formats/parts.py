@@ -1,7 +1,6 @@
 """Cutting arrays into the chunks that the write pipeline takes."""
 
 from collections.abc import Iterator
-from functools import partial
 from math import prod
 from typing import NamedTuple, cast
 
@@ -24,11 +23,12 @@ class Pieces(NamedTuple):
 
 def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> Pieces:
     """The chunks of some arrays, in order. An empty array has none."""
-    whole = [payloads[index] for index in members]
+    whole = list(map(payloads.__getitem__, members))
     if set(map(type, whole)) == {memoryview}:
         # The usual case for many small arrays, where a loop in Python would cost the most.
         views = cast("list[Part]", whole)
-        if min(map(len, views)) > 0 and max(map(len, views)) <= MAX_CHUNK_BYTES:
+        sizes = set(map(len, views))
+        if min(sizes) > 0 and max(sizes) <= MAX_CHUNK_BYTES:
             return Pieces(list(members), [None] * len(members), views)
     pieces = Pieces([], [], [])
     add_array, add_box, add_part = pieces.arrays.append, pieces.boxes.append, pieces.parts.append
@@ -48,13 +48,15 @@ def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) ->
                 if isinstance(payload, memoryview):
                     add_part(payload[at : at + size])
                 else:
-                    add_part(Produced(size, partial(payload, box)))
+                    add_part(Produced(size, payload, box))
                 at += size
     return pieces
 
 
 def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
     """Each array's size in bytes. Where its memory is at hand, that is quicker to ask."""
+    if set(map(type, payloads)) == {memoryview}:
+        return list(map(len, cast("list[memoryview]", payloads)))
     return [
         len(payload) if type(payload) is memoryview else size_of(info)
         for info, payload in zip(arrays, payloads, strict=True)
@@ -63,6 +65,8 @@ def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
 
 def refuse_partly_held(arrays: list[ArrayInfo], payloads: list[Payload]) -> None:
     """Raise if a process that saves alone has only some shards of an array."""
+    if Sharded not in set(map(type, payloads)):
+        return
     partly_held = [
         info.key
         for info, payload in zip(arrays, payloads, strict=True)

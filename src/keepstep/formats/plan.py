@@ -8,9 +8,12 @@ from typing import Protocol
 from keepstep.formats.finite import Findings
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Head
+from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store
+
+MAX_SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class WriteJob:
         counted: Whether the save is one of a series that `save_counter` counts.
         links: Set if the save is incremental.
         previous: On rank 0, the checkpoint whose unchanged files an incremental save may link.
+        disk: The disk that this rank writes to.
+        max_shard_bytes: As in `CheckpointOptions`.
     """
 
     store: Store
@@ -61,6 +66,8 @@ class WriteJob:
     counted: bool = False
     links: VerifiedLinks | None = None
     previous: str | None = None
+    disk: Disk = field(default_factory=Disk)
+    max_shard_bytes: int = MAX_SHARD_BYTES
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,7 @@ class WritePlan(ABC):
         sizes: The size of each of those, in bytes.
         files: For each data file, the positions in `arrays` of what it holds, in order.
         left_out: The paths of the values that the format cannot hold.
+        only_for_keepstep: The paths of those that it holds, and that its own tool will not find.
     """
 
     body: Body
@@ -114,10 +122,19 @@ class WritePlan(ABC):
     sizes: list[int]
     files: list[list[int]]
     left_out: Sequence[str] = ()
+    only_for_keepstep: Sequence[str] = ()
+
+    def again(self, body: Body, payloads: list[Payload]) -> "WritePlan | None":
+        """This plan for a later graph of one process, if that can be told to fit it cheaply."""
+        return None
 
     def select(self, captured: list[Payload]) -> list[Payload]:
         """From the payloads of all captured arrays, one for each of `arrays`."""
         return captured
+
+    def source(self, position: int) -> int:
+        """The index of the captured array that one of `arrays` is, or is a shard of."""
+        return position
 
     def saved_index(self, captured: int) -> int:
         """The index that a captured array has in the finished checkpoint."""

@@ -14,8 +14,11 @@ MODULES = [
     "keepstep.formats.foreign.safetensors",
     "keepstep.formats.foreign.torch_save.format",
     "keepstep.formats.foreign.npz",
-    "keepstep.formats.foreign.huggingface",
-    "keepstep.formats.foreign.unsupported",
+    "keepstep.formats.foreign.dcp",
+    "keepstep.formats.foreign.orbax.format",
+    "keepstep.formats.foreign.keras.format",
+    "keepstep.formats.foreign.huggingface.format",
+    "keepstep.formats.foreign.flax",
 ]
 
 

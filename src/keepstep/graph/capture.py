@@ -3,13 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from itertools import compress, count, groupby, repeat
+from operator import attrgetter, is_, itemgetter
+from typing import Any, NamedTuple
 
+from keepstep.errors import UnsupportedError
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
     Children,
+    CodeAdapter,
     ContainerAdapter,
     OptimizerAdapter,
     RefusedError,
@@ -23,6 +27,7 @@ from keepstep.manifest import codec, paths, ranks, validate
 from keepstep.manifest.copying import renumbered
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import (
+    CODE,
     MAX_DEPTH,
     UNBUILT,
     ArrayInfo,
@@ -38,6 +43,22 @@ from keepstep.manifest.schema import (
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep. Flatten it"
 _NOT_YET = memoryview(b"")
+# So many arrays are worth handling at once, in loops that the interpreter does not run.
+_MANY, _BATCH = 32, 512
+# The fields of an `ArrayInfo` after its key.
+_FACTS = ("dtype", "shape", "origin", "role", "device")
+
+# An array that the walk has met, with its adapter before it and its path after it.
+Met = tuple[ArrayAdapter, object, str]
+
+
+class Holder(NamedTuple):
+    """An object that has state, and the children or the state that it gave to the walk."""
+
+    adapter: Adapter
+    obj: object
+    path: str
+    parts: object
 
 
 class Capture:
@@ -52,7 +73,9 @@ class Capture:
     Attributes:
         root: The entry of what was walked.
         payloads: For each array, its bytes or a way to get them.
+        live: For each array that the walk has met, the live one.
         containers: By its `id`, the node and the path of each container that was met.
+        holders: The modules, optimizers, dataclasses and other objects that were met.
         objects: If `listing`, each object by the first path to it.
     """
 
@@ -62,13 +85,17 @@ class Capture:
         self.nodes: list[Node] = []
         self.arrays: list[ArrayInfo] = []
         self.payloads: list[Payload] = []
+        self.live: list[Met] = []
         self.containers: dict[int, tuple[Node, str]] = {}
+        self.holders: list[Holder] = []
         self.objects: dict[str, object] | None = {} if listing else None
         self._node_refs: dict[int, NodeRef] = {}
         self._alive: list[object] = []  # An id is unique only while its object lives.
+        self._slots: dict[int, object] = {}  # By its `id`, each dict of slots that was copied.
         self._optimizers: list[Callable[[], None]] = []
+        self._states_entered = 0  # How many objects' states the walk is inside.
         # During the walk, an `ArrayRef` is a position in `_met`.
-        self._met: list[tuple[ArrayAdapter, object, str]] = []
+        self._met: list[Met] = []
         self._met_by_id: dict[int, ArrayRef] = {}
         self._met_by_memory: dict[Hashable, ArrayRef] | None = None
         self._array_refs: dict[Hashable, ArrayRef] = {}
@@ -105,16 +132,27 @@ class Capture:
         """The `id` of every container, object and array that was met."""
         return self.containers.keys() | self._met_by_id.keys()
 
+    def has(self, obj: object) -> bool:
+        """Whether this very container, object or array was met."""
+        return id(obj) in self._met_by_id or id(obj) in self.containers or id(obj) in self._slots
+
+    def identities(self) -> set[Hashable]:
+        """The `View.identity` of every array that was met."""
+        return set(self._view_all())
+
     def node_of(self, container: object) -> NodeRef:
         """The entry of one of the `containers`."""
         return self._node_refs[id(container)]
 
     def index_of(self, array: object) -> int | None:
         """The index of a live array, if it has been captured."""
-        adapter, array = registry.resolve(array, "")
-        if not isinstance(adapter, ArrayAdapter):
+        try:
+            adapter, array = registry.resolve(array, "")
+            if not isinstance(adapter, ArrayAdapter):
+                return None
+            ref = self._array_refs.get(_view(adapter, array, "").identity)
+        except UnsupportedError:  # Then no capture can hold it.
             return None
-        ref = self._array_refs.get(adapter.view(array).identity)
         return None if ref is None else ref.index
 
     def add_node(self, node: Node) -> NodeRef:
@@ -137,10 +175,12 @@ class Capture:
             if isinstance(adapter, ArrayAdapter):
                 return self._array(adapter, obj, path)
             if isinstance(adapter, ValueAdapter):
+                if self._states_entered and isinstance(adapter, CodeAdapter):
+                    return CODE
                 self._list(path, obj)
                 return values.encode(obj, path)
             if isinstance(adapter, StateAdapter) and adapter.transparent:
-                return self.visit(adapter.get_state(obj), path, depth)
+                return self._transparent(adapter, obj, path, depth)
             ref = self._node_refs.get(id(obj))
             if ref is not None:
                 return ref
@@ -155,8 +195,11 @@ class Capture:
                 node.info, children = adapter.info(obj), adapter.children(obj)
                 if adapter.typed and isinstance(children, dict):
                     children = {k: child for k, child in children.items() if child is not None}
+                if not adapter.plain or adapter.kind == "dataclass":
+                    self.holders.append(Holder(adapter, obj, path, children))
             elif isinstance(adapter, StateAdapter):
                 node, children = self._state(adapter, obj)
+                self.holders.append(Holder(adapter, obj, path, children))
             else:
                 assert isinstance(adapter, OptimizerAdapter)
                 node, children = Node("optimizer", []), {}
@@ -165,8 +208,24 @@ class Capture:
             raise registry.refusal(path, error) from None
         ref = self._node_refs[id(obj)] = self.add_node(node)
         self.containers[id(obj)] = node, path
-        self._fill(node, children, path, depth)
+        if isinstance(adapter, StateAdapter):
+            self._fill_with_state(node, children, path, depth)
+        else:
+            self._fill(node, children, path, depth)
         return ref
+
+    def _transparent(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
+        state = adapter.get_state(obj)
+        self.holders.append(Holder(adapter, obj, path, state))
+        self._states_entered += 1
+        entry = self.visit(state, path, depth)
+        self._states_entered -= 1
+        return entry
+
+    def _fill_with_state(self, node: Node, state: Children, path: str, depth: int) -> None:
+        self._states_entered += 1
+        self._fill(node, state, path, depth)
+        self._states_entered -= 1
 
     def _list(self, path: str, obj: object) -> None:
         if self.objects is not None:
@@ -175,6 +234,12 @@ class Capture:
     def _fill(self, node: Node, children: Children, path: str, depth: int) -> None:
         node.keys, segments, items = values.split(children, node.kind, path)
         prefix, listing = paths.join(path, ""), self.objects is not None
+        if (
+            len(items) >= _MANY
+            and not listing
+            and self._fill_with_arrays(node, prefix, segments, items)
+        ):
+            return
         add, as_is = node.values.append, values.stands_as_is
         for segment, item in zip(segments, items, strict=True):
             if as_is(item) and not listing:
@@ -186,6 +251,21 @@ class Capture:
                 add(self._array(adapter, item, path))
             else:
                 add(self._visit_resolved(adapter, item, path, depth + 1))
+
+    def _fill_with_arrays(
+        self, node: Node, prefix: str, segments: list[str], items: list[Any]
+    ) -> bool:
+        """Note all children at once, if they are arrays of one kind that have not been met."""
+        adapter = registry.adapter_for_class(type(items[0]))
+        if not (isinstance(adapter, ArrayAdapter) and adapter.takes_all(items)):
+            return False
+        refs = dict(zip(map(id, items), map(ArrayRef, count(len(self._met))), strict=False))
+        if len(refs) < len(items) or not refs.keys().isdisjoint(self._met_by_id.keys()):
+            return False
+        self._met_by_id |= refs
+        self._met += zip(repeat(adapter), items, map(prefix.__add__, segments), strict=False)
+        node.values += refs.values()
+        return True
 
     def _body(self) -> Body:
         return Body(self.root, self.nodes, self.arrays, ChunkTable([], []), self.metadata)
@@ -201,41 +281,50 @@ class Capture:
 
     def _look_into_arrays(self) -> None:
         """Describe the arrays that were met, and make one of those that are the same memory."""
-        entries: list[Entry] = []
-        arrays, payloads, by_identity = self.arrays, self.payloads, self._array_refs
-        for (adapter, obj, path), ref in zip(self._met, self._met_by_id.values(), strict=True):
-            try:
-                view = adapter.view(obj)
-            except RefusedError as error:
-                raise registry.refusal(path, error) from None
-            if view.hollow and self.objects is None:
-                cause = "it has a shape but no values. Restore or initialise it first"
-                raise registry.refusal(path, cause)
-            if view.shape is None:
-                entries.append(UNBUILT)
-                continue
-            index = len(arrays)
-            new = ref if ref.index == index else ArrayRef(index)
-            entries.append(entry := by_identity.setdefault(view.identity, new))
-            if entry is new:
-                arrays.append(
-                    ArrayInfo(path, view.dtype, view.shape, view.origin, view.role, view.device)
-                )
-                payloads.append(_NOT_YET if view.memory is None else view.memory)
-                if view.memory is None:
-                    self._indirect[adapter][index] = obj
-            elif self.objects is not None:
-                self.objects.pop(path, None)
-        if len(self.arrays) < len(entries):
-            body = renumbered(self._body(), entries)
-            self.root = body.root
-            for node, copy in zip(self.nodes, body.nodes, strict=True):
-                node.values, node.owners = copy.values, copy.owners
+        views = _views(self._met)
+        identities = list(map(attrgetter("identity"), views))
+        self._array_refs = dict(zip(identities, self._met_by_id.values(), strict=True))
+        self.live = self._met
+        is_odd = any(map(attrgetter("hollow"), views)) or None in map(attrgetter("shape"), views)
+        if is_odd or len(self._array_refs) < len(views):
+            views = self._keep_distinct(views)
+        facts = (map(attrgetter(name), views) for name in _FACTS)
+        self.arrays += map(ArrayInfo, map(itemgetter(2), self.live), *facts)
+        self.payloads += map(attrgetter("memory"), views)
+        for index in compress(count(), map(is_, self.payloads, repeat(None))):
+            adapter, obj, _ = self.live[index]
+            self._indirect[adapter][index], self.payloads[index] = obj, _NOT_YET
         # Not all of `nodes`, which may be shared with a graph that was read from a file.
         for node, _ in self.containers.values():
             for owner in node.owners or ():
                 if owner.array is not None:
                     owner.shape = self.arrays[owner.array].shape
+
+    def _keep_distinct(self, views: list[View]) -> list[View]:
+        """Renumber the graph, so that it has each array with a shape once. Returns their views."""
+        entries: list[Entry] = []
+        kept: list[View] = []
+        self.live, self._array_refs = [], {}
+        for met, view in zip(self._met, views, strict=True):
+            if view.hollow and self.objects is None:
+                cause = "it has a shape but no values. Restore or initialise it first"
+                raise registry.refusal(met[2], cause)
+            if view.shape is None:
+                entries.append(UNBUILT)
+                continue
+            new = ArrayRef(len(kept))
+            entries.append(self._array_refs.setdefault(view.identity, new))
+            if entries[-1] is new:
+                kept.append(view)
+                self.live.append(met)
+            elif self.objects is not None:
+                self.objects.pop(met[2], None)
+        if len(kept) < len(entries):
+            body = renumbered(self._body(), entries)
+            self.root = body.root
+            for node, copy in zip(self.nodes, body.nodes, strict=True):
+                node.values, node.owners = copy.values, copy.owners
+        return kept
 
     def _parameter(self, param: object, path: str) -> tuple[ArrayRef | None, Shape | None]:
         """Where the walk has met an optimizer's parameter, or else that parameter's shape."""
@@ -268,10 +357,12 @@ class Capture:
             node.info["signature"] = signature
         if scope := adapter.scope(obj):
             node.info[ranks.SCOPE] = scope
-        if isinstance(state, dict):
-            return node, state
-        node.info["wrapped"] = True
-        return node, {"state": state}
+        children = state
+        if not isinstance(state, dict):
+            node.info["wrapped"], children = True, {"state": state}
+        if inner := adapter.inner_optimizers(obj, state):
+            children = {**children, paths.INNER_OPTIMIZERS: inner}
+        return node, children
 
     def _extended(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
         """Capture a container that adds its own children to those of a base object."""
@@ -317,7 +408,7 @@ class Capture:
                     label = self._met[ref.index][2] if ref else name and paths.spell(name)
                     if not label or label in state:
                         label = f"[{len(node.owners)}]"
-                    state[label] = dict(slots)
+                    state[label], self._slots[id(slots)] = dict(slots), slots
                 node.owners.append(Owner(ref.index if ref else None, name, shape, position, label))
         children: dict[str, Any] = {
             "param_groups": [dict(g.settings) for g in groups],
@@ -326,7 +417,24 @@ class Capture:
         }
         if extras := adapter.extras(obj):
             children["extras"] = extras
-        self._fill(node, children, path, depth)
+        if inner := adapter.inner_optimizers(obj):
+            children[paths.INNER_OPTIMIZERS] = inner
+        self.holders.append(Holder(adapter, obj, path, extras))
+        self._fill_with_state(node, children, path, depth)
+
+
+def _views(met: list[Met]) -> list[View]:
+    views: list[View] = []
+    for adapter, group in groupby(met, itemgetter(0)):
+        alike = list(group)
+        # In batches, since one odd array among them makes its adapter look at each by itself.
+        for start in range(0, len(alike), _BATCH):
+            batch = alike[start : start + _BATCH]
+            try:
+                views += adapter.views(list(map(itemgetter(1), batch)))
+            except RefusedError:
+                views += [_view(*one) for one in batch]  # Which tells whose fault it is.
+    return views
 
 
 def _view(adapter: ArrayAdapter, array: object, path: str) -> View:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
+from keepstep.graph.adapter import ArrayAdapter, CodeAdapter, ContainerAdapter
 from keepstep.graph.live import survey
 from keepstep.graph.walking import walking
 
@@ -63,6 +63,8 @@ def blank_copy(like: T) -> T:
     for adapter, obj in list(survey(like, "", deep=True)):
         if isinstance(adapter, ArrayAdapter):
             memo[id(obj)] = adapter.clone(obj, values=False)
+        elif isinstance(adapter, CodeAdapter):
+            memo[id(obj)] = obj
         elif isinstance(adapter, ContainerAdapter):
             memo |= {id(part): part for part in adapter.structure(obj)}
     with walking():

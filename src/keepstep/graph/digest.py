@@ -1,5 +1,6 @@
 """Telling whether live objects hold the same values, without keeping a copy of them."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -9,8 +10,8 @@ from msgspec import structs
 from keepstep.graph.capture import Capture
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload, Sharded
-from keepstep.manifest.saved import SavedGraph
-from keepstep.manifest.schema import ArrayInfo, ArrayRef
+from keepstep.manifest.saved import Holds, SavedGraph, children_of
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Entry, NodeRef
 
 
 def digest(root: Any) -> dict[str, str]:
@@ -21,8 +22,24 @@ def digest(root: Any) -> dict[str, str]:
     sums = list(map(_of_array, capture.arrays, capture.payloads))
     return {
         path: sums[entry.index] if type(entry) is ArrayRef else repr(entry)
-        for path, entry in SavedGraph(body).walk(body.root)
+        for path, entry in _values(SavedGraph(body), body.root)
     }
+
+
+def _values(graph: SavedGraph, root: Entry) -> Iterator[tuple[str, Entry]]:
+    """As `SavedGraph.walk`, but data is given at each path to it, whether it is shared or not."""
+    seen: set[int] = set()
+    stack: list[tuple[str, Entry, tuple[int, ...]]] = [("", root, ())]
+    while stack:
+        path, entry, above = stack.pop()
+        if type(entry) is not NodeRef:
+            yield path, entry
+            continue
+        is_new = entry.index not in seen
+        if is_new or (entry.index not in above and Holds.OBJECTS not in graph.holds(entry)):
+            seen.add(entry.index)
+            children = reversed(children_of(graph.nodes[entry.index], path))
+            stack += [(below, child, (*above, entry.index)) for below, child in children]
 
 
 def _of_array(info: ArrayInfo, payload: Payload) -> str:

@@ -4,13 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from keepstep.graph import registry, values
-from keepstep.graph.adapter import Adapter, ArrayAdapter, ContainerAdapter, Fill, StateAdapter
+from keepstep.graph.adapter import (
+    Adapter,
+    ArrayAdapter,
+    CodeAdapter,
+    ContainerAdapter,
+    Fill,
+    StateAdapter,
+)
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
 
 
 def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
-    """The arrays and stateful objects under `root`. With `deep`, all, and inside modules too."""
+    """The arrays, code and stateful objects under `root`. With `deep`, all, and in modules too."""
     seen: dict[int, Any] = {}
     stack = [(path, root)]
     while stack:
@@ -19,7 +26,7 @@ def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Ada
         if id(obj) in seen:
             continue
         seen[id(obj)] = obj
-        if deep or adapter.stateful or isinstance(adapter, ArrayAdapter):
+        if deep or adapter.stateful or isinstance(adapter, ArrayAdapter | CodeAdapter):
             yield adapter, obj
         if isinstance(adapter, ContainerAdapter) and (deep or adapter.plain):
             _, segments, items = values.split(adapter.children(obj), adapter.kind, path)
@@ -40,11 +47,23 @@ def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
     for adapter, obj in survey(root, path):
         if isinstance(adapter, ArrayAdapter):
             found |= Holds.ARRAYS | Holds.OBJECTS if adapter.view(obj).role else Holds.ARRAYS
-        else:
+        elif adapter.stateful:
             found |= Holds.OBJECTS
         if found & enough:
             break
     return found
+
+
+def is_empty(root: object, path: str) -> bool:
+    """Whether a plain container holds nothing, or only other such containers."""
+    for adapter, obj in survey(root, path, deep=True):
+        if isinstance(adapter, ContainerAdapter) and adapter.resizable:
+            items = values.split(adapter.children(obj), adapter.kind, path)[2]
+            if any(map(values.stands_as_is, items)):
+                return False
+        elif obj is not None:  # Which stands for the base of each container.
+            return False
+    return True
 
 
 def only_replaceable(root: object, path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -52,22 +52,24 @@ class Capabilities:
     Attributes:
         watch: Called with whether any value is pending, to add or remove hooks.
         on_create: Gives a block in which new variables are passed, by name, to a function.
-        feed: Gives a `Feed` for one of the framework's data loaders, or `None`.
+        feeds: Gives the feeds for an iterable, if it is one of the framework's data loaders.
         shield_workers: Gives a block in which a loader may start workers without forking them.
         world: Gives the job's processes, or those of one of its groups, if there are several.
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
         out_of_memory: Tells whether an error is the framework's way to say that memory ran out.
+        tell: Warns of what had to wait until a save or a restore was over.
     """
 
     generator: GlobalGenerator | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
-    feed: Callable[[Any], Any] | None = None
+    feeds: Callable[[Any], list[Any]] | None = None
     shield_workers: Callable[[object], AbstractContextManager[None]] | None = None
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None
+    tell: Callable[[], None] | None = None
 
 
 _SHAPES = (ValueAdapter, ArrayAdapter, ContainerAdapter, StateAdapter, OptimizerAdapter)
@@ -92,6 +94,20 @@ def register_adapter(type: type, adapter: Adapter | None = None) -> None:
         adapter: An instance of a `StateAdapter` or `ContainerAdapter` subclass. Leave it out
             for a dataclass that has to come back where no live object shows its class, such
             as in a list that starts empty.
+
+    Raises:
+        TypeError: The first argument is no class, or the second no such instance.
+
+    Examples:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass
+        ... class Episode:
+        ...     reward: float
+        >>> keepstep.register_adapter(Episode)
+        >>> ckpt = keepstep.Checkpoint(seen=[])
+        >>> status = ckpt.restore(keepstep.save("runs/seen", {"seen": [Episode(0.5)]}))
+        >>> ckpt.seen
+        [Episode(reward=0.5)]
     """
     if not isinstance(type, _CLASS):
         raise TypeError(f"register_adapter takes a class first, not {type!r}.")
@@ -142,9 +158,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(test(error) for test in tests if test)
 
 
+def tell() -> None:
+    """Have the frameworks give the warnings that they have held back."""
+    for found in list(capabilities.values()):
+        if found.tell is not None:
+            found.tell()
+
+
 def class_name(cls: type) -> str:
     """The name under which a class is noted in a manifest."""
     return stored_names.get(cls) or printable(f"{cls.__module__}.{cls.__qualname__}")
+
+
+def subclasses(cls: type) -> Iterator[type]:
+    """All classes that derive from one, of those that the program has defined."""
+    direct: list[type] = type.__subclasses__(cls)
+    for subclass in direct:
+        yield subclass
+        yield from subclasses(subclass)
 
 
 def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:
@@ -165,6 +196,11 @@ def array_adapter(array: Any) -> ArrayAdapter:
 def adapter_for_class(cls: type) -> Adapter:
     """The adapter that is first asked about objects of a class."""
     return _found.get(cls) or _search(cls)
+
+
+def knows(cls: type) -> bool:
+    """Whether there is an adapter for a class."""
+    return adapter_for_class(cls) is not _by_rule[-1][1]
 
 
 def refusal(path: str, cause: object) -> UnsupportedError:

@@ -5,11 +5,22 @@ from collections.abc import Callable
 from math import isfinite
 from typing import Any
 
-from keepstep.errors import CorruptError, KeepstepError
+from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import Children, RefusedError, ValueAdapter
 from keepstep.manifest import paths
-from keepstep.manifest.schema import MAX_DEPTH, UNBUILT, UNMAPPED, Atom, Key
+from keepstep.manifest.schema import (
+    ABSENT,
+    CODE,
+    LOST,
+    MAX_DEPTH,
+    UNBUILT,
+    UNMAPPED,
+    UNREADABLE,
+    Atom,
+    Key,
+    is_unreadable,
+)
 
 
 def stands_as_is(obj: object) -> bool:
@@ -46,8 +57,13 @@ def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[
     """The value again. One of a framework that is not wanted comes back as its text."""
     if type(stored) is not Atom:
         return stored
-    if stored in (UNBUILT, UNMAPPED):
+    if stored in (ABSENT, CODE, LOST, UNBUILT, UNMAPPED):
         return None
+    if stored.kind == UNREADABLE:
+        raise UnsupportedError(
+            f"{stored.text}. Read the rest with select= or keep_live=. If you trust the file and "
+            "need that value, load it with the library that wrote it."
+        )
     parts = [decode(part, find_class, frameworks) for part in stored.parts]
     if stored.kind == "tuple":
         return tuple(parts)
@@ -59,13 +75,15 @@ def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[
             return adapter.decode(stored, parts, find_class)
     except KeepstepError:
         raise
-    except (ValueError, TypeError, LookupError, RuntimeError, struct.error):
+    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error):
         pass
     raise CorruptError(f"The manifest holds a {stored.kind!r} value that cannot be read.")
 
 
 def plain(stored: Any) -> Any:
     """A stored value, made without any class of the user's or of a framework's."""
+    if is_unreadable(stored):
+        return "<cannot be read>"
     return decode(stored, lambda _: None, lambda kind: "." not in kind or "numpy" in kind)
 
 

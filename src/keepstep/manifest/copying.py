@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec import structs
 
 from keepstep.manifest.saved import children_of
-from keepstep.manifest.schema import ArrayRef, Body, Entry, Node, NodeRef
+from keepstep.manifest.schema import ArrayRef, Body, Entry, Node, NodeRef, is_unreadable
 
 
 class GraphCopier:
@@ -19,6 +19,7 @@ class GraphCopier:
     Attributes:
         copies: By its index in the source, the entry of each node in the target. Add to it to
             have a node that the target has already stand for one of the source's.
+        unreadable: The paths of the values that cannot be read. They have become `None`.
     """
 
     def __init__(
@@ -28,12 +29,16 @@ class GraphCopier:
         array: Callable[[ArrayRef, str], Entry] = lambda ref, _: ref,
     ) -> None:
         self._source, self._target, self._array = source, target, array
-        self.copies: dict[int, NodeRef] = {}
+        self.copies: dict[int, Entry] = {}
+        self.unreadable: list[str] = []
 
     def copy(self, entry: Entry, path: str = "") -> Entry:
         """Copy all that is under an entry, and return its entry in the target."""
         if type(entry) is ArrayRef:
             return self._array(entry, path)
+        if is_unreadable(entry):
+            self.unreadable.append(path)
+            return None
         if type(entry) is not NodeRef:
             return entry
         if entry.index not in self.copies:

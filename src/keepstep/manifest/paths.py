@@ -12,6 +12,15 @@ DOTTED, OUTER, INNER = "dotted", "outer", "inner"
 # In the `info` of the root of a graph that TensorFlow wrote. It tracks objects and not paths, so
 # a value is used once any path to it is.
 BY_OBJECT = "by_object"
+# In the `info` of a stack of layers: their numbers, in the order in which data reaches them.
+FLOW = "flow"
+# In the `info` of a dict from a format that has turned all keys into text.
+TEXT_KEYS = "text_keys"
+# In the `info` of a node whose names only a live model can make sense of: whose layout it is in.
+LAYOUT = "layout"
+# Children that keepstep adds to an object's own state. A checkpoint may lack them.
+METRIC_STATE, INNER_OPTIMIZERS = "_metric_state", "_inner_optimizers"
+ADDED = (METRIC_STATE, INNER_OPTIMIZERS)
 
 _SPECIAL = re.compile(r"[%/]|\A\[(?=.*\]\Z)", re.DOTALL)
 

@@ -53,3 +53,7 @@ class Sharded:
                     boxes.within(part, held), data := memoryview(bytearray(prod(part.shape) * size))
                 )
                 boxes.copy_overlap(out, box, part, data)
+
+
+class GoneError(Exception):
+    """A payload's array has been deleted since it was captured, as by a donation in JAX."""

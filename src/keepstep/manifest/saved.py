@@ -1,19 +1,26 @@
 """Finding one's way around a saved object graph."""
 
+import re
+from collections import deque
 from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from enum import IntFlag
 from math import prod
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from keepstep.manifest import dtypes, paths
+from keepstep.manifest import dtypes, notes, paths
 from keepstep.manifest.schema import (
+    ABSENT,
+    CODE,
+    LOST,
     UNBUILT,
     UNMAPPED,
     ArrayInfo,
     ArrayRef,
     Body,
     Entry,
+    Key,
     Node,
     NodeRef,
 )
@@ -24,6 +31,8 @@ RECORDS = frozenset({"namedtuple", "dataclass"})
 PLAIN = SEQUENCES | RECORDS | {"dict", paths.FLAT, "data"}
 # Kinds whose children belong together, and are handed over as one.
 OPAQUE = frozenset({"object", "data"})
+# The signature of an optimizer node whose slots are gradients.
+GRADIENTS = "keepstep.Gradients"
 
 
 class Holds(IntFlag):
@@ -109,6 +118,12 @@ class SavedGraph:
         position = self.positions(node).get(segment)
         return None if position is None else Edge(node, position)
 
+    def inside_box(self, edge: Edge, key: str) -> Edge | None:
+        """If an edge leads to a node that has this key and no other, the edge to its child."""
+        entry = self.at(edge)
+        is_box = type(entry) is NodeRef and self.nodes[entry.index].keys == [key]
+        return Edge(entry.index, 0) if is_box and type(entry) is NodeRef else None
+
     def route(self, path: str, start: Edge = ROOT) -> list[Edge] | None:
         """The edges that a path follows, `start` first, or `None` if it leads nowhere."""
         route, rest = [start], path
@@ -142,11 +157,18 @@ class SavedGraph:
             if name.startswith(start) and self.nodes[entry.index].kind == paths.FLAT
         }
 
-    def dotted_names(self, node: int) -> Iterator[tuple[str, Edge]]:
-        """The keys of the state dict that a node stands for, each with its edge."""
+    def dotted_names(
+        self, node: int, noted: notes.Notes | None = None
+    ) -> Iterator[tuple[str, Edge]]:
+        """The keys of the state dict that a node stands for, each with its edge.
+
+        What its modules have noted is added to `noted`.
+        """
         seen = {node}
 
         def below(index: int, prefix: str) -> Iterator[tuple[str, Edge]]:
+            if noted is not None:
+                noted[prefix[:-1]] = notes.of_module(self.nodes[index].info or {})
             for position, key in enumerate(self.nodes[index].keys or ()):
                 entry = self.nodes[index].values[position]
                 info = (child := self.node(entry)) and child.info
@@ -159,15 +181,46 @@ class SavedGraph:
 
         return below(node, "")
 
+    def dotted_info(self, node: int) -> dict[str, Key]:
+        """The `info` that such a state dict would have if it had been saved as a dict."""
+        noted: notes.Notes = {}
+        deque(self.dotted_names(node, noted), maxlen=0)
+        return notes.dict_info(noted)
+
+    def replace(self, edge: Edge, entry: Entry) -> None:
+        """Have an edge lead somewhere else. The body that the graph was made from stays."""
+        values = list(self.nodes[edge.node].values)
+        values[edge.position] = entry
+        self.nodes[edge.node] = structs.replace(self.nodes[edge.node], values=values)
+
     def add_node(self, node: Node) -> NodeRef:
         """Append a node. The body that the graph was made from does not get it."""
         self.nodes.insert(-1, node)
         return NodeRef(len(self.nodes) - 2)
 
+    @contextmanager
+    def growing(self) -> Iterator[list[Node]]:
+        """A block with a list of the nodes, to which more can be appended."""
+        nodes = self.nodes[:-1]
+        count = len(nodes)
+        yield nodes
+        self.nodes[-1:-1] = nodes[count:]
+
     def set_node(self, index: int, node: Node) -> None:
         """Replace a node by one whose children begin with the same ones."""
         self.nodes[index] = node
         self._positions.pop(index, None)
+
+    def number_keys(self, index: int, live: object) -> None:
+        """Turn keys back into numbers, if a format has made text of them and the live ones are."""
+        node = self.nodes[index]
+        if paths.TEXT_KEYS not in (node.info or ()) or not isinstance(live, dict):
+            return
+        if set(map(type, live)) == {int} and all(
+            re.fullmatch("0|-?[1-9][0-9]{0,17}", str(k)) for k in node.keys or ()
+        ):
+            keys: list[Key] = [int(str(key)) for key in node.keys or ()]
+            self.set_node(index, structs.replace(node, keys=keys))
 
     def reach(self, entry: Entry, avoid: Container[Entry] = ()) -> Iterator[Entry]:
         """The entry and all that can be reached from it, each node once."""
@@ -227,7 +280,7 @@ class SavedGraph:
         for below, leaf in self.walk(entry, path, self._has_parts):
             node = self.node(leaf)
             no_slots = node is not None and node.kind == paths.FLAT and not node.values
-            if leaf not in (None, UNBUILT, UNMAPPED) and not no_slots:
+            if leaf not in (None, ABSENT, CODE, LOST, UNBUILT, UNMAPPED) and not no_slots:
                 yield below, leaf
 
     def _has_parts(self, ref: NodeRef) -> bool:

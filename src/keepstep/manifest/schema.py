@@ -38,8 +38,21 @@ Entry = None | bool | int | float | str | Atom | NodeRef | ArrayRef
 
 # Stands for an array that did not exist yet, such as a lazy layer's weight.
 UNBUILT = Atom("unbuilt", "")
+# Stands for a function inside an object's state. A restore keeps the live one.
+CODE = Atom("code", "")
 # Stands, in memory only, for a value that belongs to another rank.
 UNMAPPED = Atom("unmapped", "")
+# Stands, in memory only, for state that another library's format leaves out on purpose.
+ABSENT = Atom("absent", "")
+# Likewise, for state without which a run does not go on exactly.
+LOST = Atom("absent", "lost")
+# The kind of atom that stands, in memory only, for a value that cannot be read. Its text says why.
+UNREADABLE = "unreadable"
+
+
+def is_unreadable(entry: Entry) -> bool:
+    """Whether an entry stands for a value that cannot be read."""
+    return type(entry) is Atom and entry.kind == UNREADABLE
 
 
 class Owner(Struct, array_like=True, gc=False):

@@ -115,8 +115,10 @@ def too_deep(body: Body) -> bool:
     return False
 
 
-def chunks_by_array(arrays: list[ArrayInfo], table: ChunkTable) -> list[list[Chunk]]:
-    """Sort chunks under their arrays, checking that they tile both arrays and files."""
+def chunks_by_array(
+    arrays: list[ArrayInfo], table: ChunkTable, *, whole: bool = True
+) -> list[list[Chunk]]:
+    """Sort chunks under their arrays, checking that they tile the files, and if `whole` those."""
     found: list[list[Chunk]] = [[] for _ in arrays]
     ends = [file.header_size for file in table.files]
     for chunk in table.chunks:
@@ -132,6 +134,8 @@ def chunks_by_array(arrays: list[ArrayInfo], table: ChunkTable) -> list[list[Chu
             raise CorruptError(f"its chunks do not cover {file.name}")
     if len({file.name for file in table.files}) < len(table.files):
         raise CorruptError("it names a file twice")
+    if not whole:
+        return found
     sizes: dict[tuple[str, tuple[int, ...]], int] = {}
     for info, chunks in zip(arrays, found, strict=True):
         size = sizes.get((info.dtype, info.shape))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 
 from keepstep.errors import PartialRestoreError, listed, warn
 from keepstep.graph import registry
@@ -109,17 +108,18 @@ def _fill_of(obj: object, array: int) -> InPlace:
 
 def _targets(fills: list[InPlace], arrays: list[ArrayInfo]) -> list[tuple[int, Payload]]:
     """Where the bytes of each fill go, made ready for other threads."""
-    indirect: dict[ArrayAdapter, list[object]] = defaultdict(list)
+    indirect: dict[ArrayAdapter, list[InPlace]] = defaultdict(list)
     targets: list[tuple[int, Payload]] = []
     for fill in fills:
         view, dtype = fill.view, arrays[fill.array].dtype
         if view.memory is None or view.dtype != dtype:
-            indirect[fill.adapter].append(fill.obj)
-            targets.append((fill.array, partial(fill.adapter.write, fill.obj, dtype)))
+            indirect[fill.adapter].append(fill)
         else:
             targets.append((fill.array, view.memory))
-    for adapter, objs in indirect.items():
-        adapter.prepare(objs)
+    for adapter, some in indirect.items():
+        indices = [fill.array for fill in some]
+        ways = adapter.targets([fill.obj for fill in some], [arrays[at].dtype for at in indices])
+        targets += zip(indices, ways, strict=True)
     return targets
 
 

@@ -9,10 +9,11 @@ from msgspec import structs
 from keepstep.graph.adapter import ArrayAdapter, Fill, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.saved import DONE, Edge
-from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, NodeRef
+from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, NodeRef, Shape
 from keepstep.match import report
 from keepstep.match.plan import Change, Derived, InPlace, NewArray
-from keepstep.match.state import ArrayPair, MatchState
+from keepstep.match.report import Problem
+from keepstep.match.state import ArrayPair, MatchState, Reshaping
 
 
 def match(
@@ -20,11 +21,15 @@ def match(
 ) -> Any:
     """Match one array, and return it or what is to replace it."""
     view = adapter.view(obj)
+    if adapter.boxed_as and edge and (inside := m.graph.inside_box(edge, adapter.boxed_as)):
+        edge = m.follow([edge, inside])
     entry = UNBUILT if edge is None else m.graph.at(edge)
     if edge is not None and type(entry) is ArrayRef:
         if not m.kind.late or m.fetch.readable(entry.index):
             m.claim(edge, path)
-            return _match_array(m, adapter, obj, view, entry.index, path)
+            result = _match_array(m, adapter, obj, view, entry.index, path, typed)
+            m.arrays.resizings += view.identity in m.arrays.resized
+            return result
         entry = UNBUILT
     if entry == UNBUILT or (entry is None and (typed or view.role)):
         if edge is not None:
@@ -48,8 +53,20 @@ def match(
     return obj
 
 
-def fits(m: MatchState, view: View, array: int, path: str, *, any_shape: bool = False) -> bool:
-    """Check a saved array against a live one, and report it if they differ."""
+def fits(
+    m: MatchState,
+    view: View,
+    array: int,
+    path: str,
+    *,
+    any_shape: bool = False,
+    resizes: bool = False,
+) -> bool:
+    """Check a saved array against a live one, and report it if they differ.
+
+    Args:
+        resizes: Whether `resize` would work on it.
+    """
     info, cast = m.graph.arrays[array], m.rules.cast
     shape_fits = any_shape or view.shape is None or view.shape == info.shape
     if shape_fits and (view.dtype == info.dtype or info.dtype in view.accepts):
@@ -58,6 +75,8 @@ def fits(m: MatchState, view: View, array: int, path: str, *, any_shape: bool = 
     if shape_fits and castable and cast:
         return True
     remedy = report.CAST if shape_fits and castable else report.TRANSFORM
+    if resizes and not shape_fits:
+        remedy = f"{report.RESIZE}\n{remedy}"
     m.misfit(path, report.spec(view.dtype, view.shape), ArrayRef(array), remedy)
     return False
 
@@ -88,12 +107,22 @@ def fill(
 
 
 def _match_array(
-    m: MatchState, adapter: ArrayAdapter, obj: object, view: View, array: int, path: str
+    m: MatchState,
+    adapter: ArrayAdapter,
+    obj: object,
+    view: View,
+    array: int,
+    path: str,
+    typed: bool,
 ) -> Any:
     earlier = m.arrays.pairs.get(view.identity)
     if earlier is None and m.kind.late:
         known = m.ledger.saved_array(obj)
         earlier = None if known is None else ArrayPair(obj, *known, obj)
+    is_item = earlier is not None and (m.in_sequence or earlier.in_sequence)
+    if earlier is not None and is_item and earlier.array != array and not (view.role or typed):
+        # The items of a replay buffer share arrays by chance, and the saved ones did not.
+        view, earlier = structs.replace(view, identity=object(), fill=Fill.REPLACE), None
     # What cannot be written ties nothing, so each of its places takes its own saved array.
     if earlier is not None and (earlier.array == array or view.fill is not Fill.REPLACE):
         if earlier.array != array and not m.fetch.same(earlier.array, array):
@@ -106,16 +135,39 @@ def _match_array(
         return obj
     source = array if m.rules.transform is None else m.fetch.transformed(array, path, None)
     result, in_place = obj, None
-    if fits(m, view, source, path):
+    if m.rules.resizable:
+        view = _resized(m, adapter, view, m.graph.arrays[source].shape, path)
+    if fits(m, view, source, path, resizes=adapter.resizes is not None):
         if view.fill is Fill.IN_PLACE:
             m.plan.fills.append(in_place := InPlace(path, adapter, obj, source, view))
         else:
             result = fill(m, adapter, obj, view, source, path)
-    m.arrays.pairs[view.identity] = ArrayPair(obj, path, array, result, in_place)
+    m.arrays.pairs[view.identity] = ArrayPair(obj, path, array, result, in_place, m.in_sequence)
     if view.role and result is obj:
         m.arrays.weights.append((obj, path, source))
     m.made_arrays.setdefault(array, result)
     return result
+
+
+def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, path: str) -> View:
+    """The view with the saved shape, if `resize` allows that."""
+    if view.shape in (None, shape) or adapter.resizes is None:
+        return view
+    change = path.rpartition("/")[2], view.shape, shape
+    if m.rules.resizable.covering(path):
+        m.arrays.reshapings.add(change)
+    elif adapter.may_be_slot:
+        m.after_walk(partial(_check_slot, m, change, view, path))
+    else:
+        return view
+    m.arrays.resized[view.identity] = shape
+    return structs.replace(view, shape=shape, memory=None, fill=adapter.resizes)
+
+
+def _check_slot(m: MatchState, change: Reshaping, view: View, path: str) -> None:
+    if change not in m.arrays.reshapings:
+        live, saved = (report.spec(view.dtype, shape) for shape in change[1:])
+        m.problems.append(Problem(path, f"live {live}, saved {saved}", report.RESIZE))
 
 
 def _match_number(
@@ -137,9 +189,11 @@ def _match_number(
 
         m.plan.changes.append(Change(path, assign))
         return obj
-    if exact and keep and view.fill is Fill.ADOPT and not view.hollow:
+    if exact and keep and not view.hollow:
         info = ArrayInfo(path, view.dtype, (), view.origin, view.role)
         new = Derived(lambda _: adapter.finish(value, info, obj, None))
+        if view.fill is Fill.REPLACE:
+            return new
         m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
         return obj
     if keep:

@@ -1,5 +1,6 @@
 """Planning new objects for saved values, where there is no live object to fill."""
 
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -16,7 +17,7 @@ from keepstep.graph.adapter import (
 )
 from keepstep.manifest import paths
 from keepstep.manifest.saved import OPAQUE, PLAIN, SEQUENCES, Edge, SavedGraph
-from keepstep.manifest.schema import ArrayRef, Key, Node, NodeRef
+from keepstep.manifest.schema import CODE, ArrayRef, Key, Node, NodeRef
 from keepstep.match.plan import Derived, NewArray, NewContainer, Plan
 
 
@@ -31,6 +32,7 @@ class Builder:
     ) -> None:
         self.graph, self.plan = graph, plan
         self.framework, self.device = framework, device
+        self.selective = False  # Whether `stays` may hold for a plain value.
         self.made_nodes: dict[int, Any] = {}
         self.made_arrays: dict[int, Any] = {}
 
@@ -95,7 +97,9 @@ class Builder:
         adapter = registry.named(name) if name and self.wants(name) else None
         recipe = self.made_nodes[index] = Derived(lambda state: state)
         framework, device = self.framework, self.device
-        if isinstance(adapter, StateAdapter):
+        if isinstance(adapter, ContainerAdapter):
+            recipe.function = partial(adapter.create, None, None, node.info or {})
+        elif isinstance(adapter, StateAdapter):
             recipe.function = adapter.create
             if not adapter.holds_user_arrays:
                 self.framework = self.device = None  # Its parts are as it wrote them.
@@ -114,10 +118,12 @@ class Builder:
         """The recipe for a node as a container, noted in `made` before its children are."""
         node = self.graph.nodes[index]
         adapter, like, cls = self.container_type(node, like)
-        recipe = made[index] = NewContainer(adapter, like, cls, node.info or {}, [])
+        info = self.graph.dotted_info(index) if paths.is_dotted(node) else node.info or {}
+        recipe = made[index] = NewContainer(adapter, like, cls, info, [])
         likes: dict[str, tuple[Any, Any]] = {}
         if like is not None:
             children = adapter.children(like)
+            self.graph.number_keys(index, children)
             _, segments, items = values.split(children, adapter.kind, path)
             likes = dict(zip(segments, zip(_keys(children), items, strict=True), strict=True))
         recipe.children = self.children(index, likes, path)
@@ -135,25 +141,35 @@ class Builder:
     def children(self, index: int, likes: dict[str, tuple[Any, Any]], path: str) -> Children:
         """Recipes for a node's children. `likes` has live keys and values by their segment."""
         node = self.graph.nodes[index]
-        if node.keys is None and all(map(values.stands_as_is, node.values)):
+        if node.keys is None and all(map(values.stands_as_is, node.values)) and not self.selective:
             return list(node.values)
         if paths.is_dotted(node):
             named = {k: edge for k, edge in self.graph.dotted_names(index) if not self.omits(edge)}
-            examples = dict(likes.values())
-            return {
-                key: self.build(edge, examples.get(key), paths.join(path, paths.spell(key)))
-                for key, edge in named.items()
-            }
+            examples, built = dict(likes.values()), {}
+            for key, edge in named.items():
+                below = paths.join(path, paths.spell(key))
+                if not self.stays(edge, below):
+                    built[key] = self.build(edge, examples.get(key), below)
+                elif key in examples:
+                    built[key] = examples[key]
+            return built
         keys, items = [], []
         for position, segment in enumerate(paths.segments_of(node)):
-            edge = Edge(index, position)
+            edge, below = Edge(index, position), paths.join(path, segment)
             if self.omits(edge):
+                continue
+            stays = self.stays(edge, below)
+            if stays and node.keys is not None and segment not in likes:
                 continue
             key, like = likes.get(segment, (None, None))
             if node.keys is not None:
                 keys.append(key if segment in likes else self.value(node.keys[position]))
-            items.append(self.build(edge, like, paths.join(path, segment)))
+            items.append(like if stays else self.build(edge, like, below))
         return items if node.keys is None else keyed(keys, items, path)
+
+    def stays(self, edge: Edge, path: str) -> bool:
+        """Whether the live counterpart of a saved child stays, as a function does."""
+        return self.graph.at(edge) == CODE
 
     def omits(self, edge: Edge) -> bool:
         """Whether a saved child belongs to some other live object."""

@@ -4,11 +4,11 @@ from typing import Any
 
 from keepstep.errors import UnsupportedError
 from keepstep.graph import registry, values
-from keepstep.graph.adapter import Adapter, ArrayAdapter, Children, ContainerAdapter, Subtree
+from keepstep.graph.adapter import Adapter, ArrayAdapter, Children, ContainerAdapter, Fill, Subtree
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPAQUE, PLAIN, RECORDS, Edge
-from keepstep.manifest.schema import ArrayRef, Node, NodeRef
-from keepstep.match import arrays
+from keepstep.manifest.schema import ABSENT, CODE, LOST, ArrayRef, Node, NodeRef
+from keepstep.match import arrays, keeping, report
 from keepstep.match.build import Builder, is_level
 from keepstep.match.plan import Deferred, NewContainer
 from keepstep.match.state import MatchState, Visit
@@ -26,6 +26,7 @@ class LikeBuilder(Builder):
     def __init__(self, m: MatchState, visit: Visit, *, transform: bool = True) -> None:
         super().__init__(m.graph, m.plan)
         self.m, self._visit, self.transform = m, visit, transform
+        self.selective = m.selective
         self.slot: tuple[str, str] | None = None
         self.beside: Any = None
 
@@ -34,6 +35,9 @@ class LikeBuilder(Builder):
 
     def omits(self, edge: Edge) -> bool:
         return edge in self.m.reserved
+
+    def stays(self, edge: Edge, path: str) -> bool:
+        return super().stays(edge, path) or (self.selective and self.m.stays(path))
 
     def array(self, index: int, like: Any, path: str) -> Any:
         adapter, like = try_resolve(like)
@@ -53,7 +57,10 @@ class LikeBuilder(Builder):
         node, (adapter, _) = self.graph.nodes[index], try_resolve(like)
         if node.kind not in PLAIN and adapter is not None and adapter.stateful:
             return self._visit(like, edge, path)  # Only filling it can bring it back.
-        if node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(node.info or ()):
+        info = node.info or {}
+        is_object = node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(info)
+        is_config = node.kind == "dict" and "class" in info
+        if is_object or (is_config and like is None):
             self.lose(node, path)
         transform, self.transform = self.transform, self.transform and node.kind not in OPAQUE
         recipe = super().node(edge, index, like, path)
@@ -62,8 +69,9 @@ class LikeBuilder(Builder):
 
     def lose(self, node: Node, path: str) -> None:
         """Note that a saved object has to come back as a dict."""
+        what = report.describe_node(node) if node.kind == "dict" else node.kind
         self.plan.warnings.append(
-            f"The saved {node.kind} at {path!r} has no live object to go into, so it came back "
+            f"The saved {what} at {path!r} has no live object to go into, so it came back "
             "as a dict. Build that object before restoring."
         )
 
@@ -74,7 +82,7 @@ class LikeBuilder(Builder):
             self.m.classes.met.add(type(like))
             if adapter.kind == saved.kind:
                 children = adapter.children(like)
-                if adapter.resizable or list(children) == node.keys:
+                if adapter.resizable or adapter.merges or list(children) == node.keys:
                     return adapter, like, type(like)
         name = (node.info or {}).get("class") if node.kind in RECORDS else None
         cls = self.m.classes.find(name) if isinstance(name, str) else None
@@ -91,6 +99,9 @@ class ModuleStateBuilder(LikeBuilder):
         self._moved: dict[str, Edge | None] = {}
         self._taken: set[Edge | None] = set()
         self._above: set[str] = set()
+        self._path = path
+        # The live arrays that are to take the saved shape, by their paths below the module.
+        self.resized: dict[str, object] = {}
         if m.rules.rename is not None:
             self._find_moves(like, path)
 
@@ -125,14 +136,22 @@ class ModuleStateBuilder(LikeBuilder):
             below = paths.join(path, paths.spell(key))
             if below in self._moved:
                 sources[key] = self._moved[below]
-            elif below in self._above:
+            elif below in self._above or self.m.keeps(below):
                 sources.setdefault(key, None)
+            elif key in paths.ADDED and key not in sources:
+                self.m.excuse(below)
+            elif self.m.rules.kept and is_level((like or {})[key]):
+                sources.setdefault(key, None)  # Something in it may be kept.
         children: Children = {}
         for key, source in sources.items():
             below = paths.join(path, paths.spell(values.encode(key, path)))
             example = (like or {}).get(key)
             saved = None if source is None else self.graph.node(self.graph.at(source))
-            if is_level(example) and (source is None or saved is not None):
+            if self.m.keeps(below):
+                keeping.keep(self.m, example, source, below)
+                if key in (like or ()):
+                    children[key] = example
+            elif is_level(example) and (source is None or saved is not None):
                 children[key] = self.level(source, example, below)
             elif saved is not None and saved.kind == "module":
                 children[key] = self.level(source, None, below)
@@ -143,6 +162,9 @@ class ModuleStateBuilder(LikeBuilder):
         return NewContainer(adapter, Subtree("module"), Subtree, node.info or {}, children)
 
     def _entry(self, edge: Edge, like: Any, path: str) -> Any:
+        if (entry := self.graph.at(edge)) in (ABSENT, LOST):
+            self.m.excuse(path, lost=entry == LOST)
+            return like
         adapter, like = try_resolve(like)
         self.m.restored.append(path)
         if isinstance(adapter, ArrayAdapter) and (index := self.graph.array_at(edge)) is not None:
@@ -151,8 +173,13 @@ class ModuleStateBuilder(LikeBuilder):
             self.m.arrays.pair(like, view, index, path)
             index = self.converted(index, path)
             arrays.fits(self.m, view, index, path, any_shape=True)
+            shape = self.graph.arrays[index].shape
+            may_resize = adapter.resizes is Fill.ADOPT and self.m.rules.resizable.covering(path)
+            if may_resize and view.shape not in (None, shape):
+                self.m.arrays.resized[view.identity] = shape
+                self.resized[path[len(self._path) :].lstrip("/")] = like
             return self.new_array(index, like, view.dtype)
-        return self.build(edge, like, path)
+        return like if self.graph.at(edge) == CODE else self.build(edge, like, path)
 
 
 def take(m: MatchState, visit: Visit, edge: Edge, path: str, like: object = None) -> Any:
@@ -161,6 +188,7 @@ def take(m: MatchState, visit: Visit, edge: Edge, path: str, like: object = None
     if not isinstance(entry, NodeRef | ArrayRef):
         return m.value(entry, like)
     builder, deferred = LikeBuilder(m, visit), Deferred()
+    builder.selective = False  # It has no live parts to keep.
     builder.made_nodes, builder.made_arrays = m.made_nodes, m.made_arrays
 
     def build() -> None:

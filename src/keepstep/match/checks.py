@@ -1,11 +1,16 @@
 """Judging a finished match: whether it may be applied, and what the user should hear of it."""
 
+import itertools
+
 from keepstep.errors import listed
 from keepstep.graph import live, registry, values
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
+from keepstep.graph.capture import Capture
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, Holds
-from keepstep.match import report
+from keepstep.manifest.schema import ArrayRef
+from keepstep.match import report, suggest
+from keepstep.match.layout import Layout
 from keepstep.match.state import MatchState
 
 
@@ -16,29 +21,45 @@ def check(m: MatchState, source: str, root: object = None) -> None:
     if m.rules.partial and not wrong_names:
         missing = []
     if m.problems or missing:
-        saved = {path: report.describe(m.graph, e) for path, e in m.claims.pending(m.graph)}
-        raise report.mismatch(source, m.problems, missing, saved, wrong_names)
+        layout = _layout(m, root) if missing and root is not None else None
+        raise report.mismatch(source, m.problems, missing, _unclaimed(m), wrong_names, layout)
+
+
+def _unclaimed(m: MatchState) -> dict[str, str]:
+    return {path: report.describe(m.graph, entry) for path, entry in m.claims.pending(m.graph)}
+
+
+def _layout(m: MatchState, root: object) -> Layout:
+    capture = Capture(listing=True)
+    capture.walk(root)
+    saved = (found for found in m.graph.walk(m.graph.at(ROOT)) if type(found[1]) is ArrayRef)
+    return Layout(
+        {info.key: report.spec(info.dtype, info.shape) for info in capture.arrays},
+        {path: report.describe(m.graph, entry) for path, entry in saved},
+    )
 
 
 def _wrong_names(m: MatchState, root: object) -> str:
-    """Spot an object that found none of its arrays, while saved ones lie wholly unclaimed."""
+    """Spot a model that found none of its arrays, while some that may be its lie unclaimed."""
     adapter, root = registry.resolve(root, "")
     if not isinstance(adapter, ContainerAdapter) or adapter.kind != "checkpoint":
         return ""
     _, names, _ = values.split(adapter.children(root), adapter.kind, "")
-
-    def top(path: str) -> str:
-        name = path.partition("/")[0]
-        return name if name in names else ""
-
-    lost = {top(entry.path) for entry in m.missing if entry.identity is not None}
-    lost -= {top(pair.path) for pair in m.arrays.pairs.values()}
-    lost = {name for name in lost if not m.rules.leaves_alone(name)}
+    lost = _without_any_array(m, names)
+    with_arrays = {
+        path: len(above)
+        for edge, path, above in m.claims.unclaimed(m.graph)
+        if lost and Holds.ARRAYS in m.graph.holds(m.graph.at(edge))
+    }
     unclaimed = [
         path
-        for edge, path, above in m.claims.unclaimed(m.graph)
-        if len(above) <= 1 and Holds.ARRAYS in m.graph.holds(m.graph.at(edge))
+        for path, depth in with_arrays.items()
+        if depth <= 1 or any(_is_near(path, m.rules.whole_saved_path(model)) for model in lost)
     ]
+    if with_arrays and not unclaimed:
+        saved_values = _unclaimed(m)
+        lost = {k: arrays for k, arrays in lost.items() if suggest.has_rename(arrays, saved_values)}
+        unclaimed = list(with_arrays)
     if not (lost and unclaimed):
         return ""
     node = m.graph.node(m.graph.at(ROOT))
@@ -46,8 +67,31 @@ def _wrong_names(m: MatchState, root: object) -> str:
     return (
         f"Nothing in {listed(sorted(lost))} was saved, and nothing live takes {listed(unclaimed)}, "
         f"so a name is probably wrong. Live names: {listed(names, 20) or 'none'}. "
-        f"Saved names: {listed(saved, 20)}."
+        f"Saved names: {listed(saved, 20)}. If it is meant to start afresh, pass it as keep_live=."
     )
+
+
+def _without_any_array(m: MatchState, names: list[str]) -> dict[str, dict[str, str]]:
+    """The missing arrays of each top-level object, and each model, that has got none."""
+    models = set(m.models) - {""}
+
+    def owners(path: str) -> list[str]:
+        top, *rest = path.split("/")
+        above = itertools.accumulate(rest, paths.join, initial=top)
+        return [top if top in names else "", *(each for each in above if each in models)]
+
+    lost: dict[str, dict[str, str]] = {}
+    for entry in m.missing:
+        if entry.identity is not None and not m.rules.leaves_alone(entry.path):
+            for owner in owners(entry.path):
+                lost.setdefault(owner, {})[entry.path] = entry.what
+    found = {owner for pair in m.arrays.pairs.values() for owner in owners(pair.path)}
+    return {owner: arrays for owner, arrays in lost.items() if owner not in found}
+
+
+def _is_near(path: str, model: str) -> bool:
+    """Whether a saved path lies under a model's, or beside it."""
+    return paths.is_under(path, model) or path.rpartition("/")[0] == model.rpartition("/")[0]
 
 
 def reject(m: MatchState) -> None:

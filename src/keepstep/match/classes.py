@@ -1,6 +1,5 @@
 """Finding a user's class by its stored name. Nothing is ever imported for it."""
 
-from collections.abc import Iterator
 from enum import Enum
 
 from keepstep.graph import registry
@@ -22,16 +21,9 @@ class Classes:
         """The class, or `None`, in which case its name is added to `lost`."""
         if name not in self._found:
             short = name.rpartition(".")[2]
-            candidates = [*_subclasses(Enum), *_subclasses(tuple), *self.met]
+            candidates = [*registry.subclasses(Enum), *registry.subclasses(tuple), *self.met]
             named = {registry.class_name(c): c for c in candidates if c.__name__ == short}
             self._found[name] = registry.classes.get(name) or named.get(name)
             if self._found[name] is None:
                 self.lost[name] = None
         return self._found[name]
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    direct: list[type] = type.__subclasses__(cls)
-    for subclass in direct:
-        yield subclass
-        yield from _subclasses(subclass)

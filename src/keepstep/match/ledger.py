@@ -1,5 +1,6 @@
 """What a restore has settled so far, and so what is still pending."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -136,6 +137,26 @@ def _has_values(entries: Iterator[Entry]) -> bool:
     return any(entry is not None and type(entry) is not NodeRef for entry in entries)
 
 
+class Overtaken:
+    """The live objects that a later restore has given values, which an earlier one leaves alone."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, str], weakref.ref[Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def add(self, obj: object, child: str = "") -> None:
+        """Note a whole object, or the child of a container that has this path segment."""
+        with contextlib.suppress(TypeError):  # Such as a list, which its holder stands for.
+            self._known[id(obj), child] = weakref.ref(obj)
+
+    def has(self, obj: object, child: str = "") -> bool:
+        """Whether `add` was called for it."""
+        known = self._known.get((id(obj), child))
+        return known is not None and known() is obj
+
+
 @dataclass
 class Ledger:
     """The outcome of all matches of one restore.
@@ -146,6 +167,9 @@ class Ledger:
         optimizers: By the path of a live optimizer, what it has been given.
         weights: By path, the `id` of each restored weight, to tell if it has been replaced.
         rejected: By path, the `id` of a late object that did not fit, and has raised once.
+        kept: The `id` of each live array that `keep_live` covers.
+        passed_over: The saved arrays that those would have been given.
+        overtaken: What later restores have filled while this one was waiting.
     """
 
     claims: Claims = field(default_factory=Claims)
@@ -154,6 +178,9 @@ class Ledger:
     optimizers: dict[str, OptimizerPairing] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)
     rejected: dict[str, int] = field(default_factory=dict)
+    kept: set[int] = field(default_factory=set)
+    passed_over: set[int] = field(default_factory=set)
+    overtaken: Overtaken = field(default_factory=Overtaken)
 
     def saved_array(self, live: Any) -> tuple[str, int] | None:
         """The path at which a live array was restored, and the saved array that it got."""

@@ -6,6 +6,7 @@ from keepstep.graph.adapter import Leftovers
 from keepstep.graph.copies import Backup
 from keepstep.graph.digest import digest
 from keepstep.manifest import paths
+from keepstep.match import suggest
 from keepstep.match.plan import MALFORMED, Load, make
 
 
@@ -28,11 +29,11 @@ class Loading:
                 self._begun += 1
                 left = load.adapter.set_state(load.obj, make(load.state))
                 if isinstance(left, Leftovers) and any(left):
-                    _note_leftovers(load.path, left, leftovers, partial_ok)
+                    _note_leftovers(load, left, leftovers, partial_ok)
             except BaseException as error:
                 self.roll_back(error)
                 malformed = isinstance(error, MALFORMED) and not registry.is_out_of_memory(error)
-                if load.adapter.name and malformed:
+                if load.adapter.name and malformed and not isinstance(error, MismatchError):
                     raise CorruptError(
                         f"The saved state of {load.path!r} is not that of a {load.adapter.name} "
                         f"({error!r}). Nothing has changed."
@@ -80,8 +81,16 @@ def _has_state(load: Load, backup: Backup) -> bool:
         return False
 
 
-def _note_leftovers(path: str, left: Leftovers, total: Leftovers, partial_ok: bool) -> None:
-    missing, unused = ([paths.join(path, name) for name in names] for names in left)
+def _note_leftovers(load: Load, left: Leftovers, total: Leftovers, partial_ok: bool) -> None:
+    path = load.path
+    missing, unused = ([paths.join(path, name) for name in names] for names in left[:2])
+    if load.is_model and left.took_nothing and unused:
+        advice = suggest.remedies(dict.fromkeys(missing, ""), dict.fromkeys(unused, "")).lines
+        raise MismatchError(
+            f"Nothing in {path or 'the root'} was saved, and it has no use for {listed(unused)}, "
+            f"so a name is probably wrong. {' '.join(advice)} If it is meant to start afresh, "
+            "pass it as keep_live=."
+        )
     if not partial_ok:
         raise MismatchError(
             f"{path or 'The root'} loads its own state dict, and the saved one does not fit. "

@@ -9,17 +9,19 @@ from keepstep.graph import live, registry
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
+    CodeAdapter,
     ContainerAdapter,
     OptimizerAdapter,
     RefusedError,
     StateAdapter,
 )
 from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
-from keepstep.manifest.schema import UNBUILT, UNMAPPED, ArrayRef, Entry, NodeRef
-from keepstep.match import arrays, containers, objects, optimizers
+from keepstep.manifest.saved import DONE, OPEN, RECORDS, SEQUENCES, Edge, Holds
+from keepstep.manifest.schema import ABSENT, CODE, LOST, UNBUILT, UNMAPPED, ArrayRef, Entry, NodeRef
+from keepstep.match import arrays, containers, keeping, objects, optimizers, translating
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import take
+from keepstep.match.overtaking import pass_over
 from keepstep.match.plan import Deferred
 from keepstep.match.report import Missing
 from keepstep.match.state import MatchState
@@ -32,6 +34,7 @@ class _Seen:
     edge: Edge | None
     path: str
     result: Any
+    in_sequence: bool
 
 
 class Matcher:
@@ -73,19 +76,35 @@ class Matcher:
 
     def _dispatch(self, given: object, edge: Edge | None, path: str, typed: bool) -> Any:
         m = self.state
-        if edge is not None and m.graph.at(edge) is UNMAPPED:
+        if m.selective and m.keeps(path):
+            keeping.keep(m, given, edge, path)
+            return given
+        entry = None if edge is None else m.graph.at(edge)
+        if edge is not None and entry is UNMAPPED:
             m.claims.mark(edge, DONE)
             m.missing.append(Missing(path, "another rank's value", None, required=False))
             return given
+        if edge is not None and (entry is ABSENT or entry is LOST):
+            m.claims.mark(edge, DONE)
+            m.excuse(path, lost=entry is LOST)
+            return given
         adapter, obj = registry.resolve(given, path)
         try:
-            if isinstance(adapter, ArrayAdapter):
+            if edge is not None and m.ledger.overtaken and m.ledger.overtaken.has(obj):
+                pass_over(m, obj, edge, path)
+                result = obj
+            elif isinstance(adapter, ArrayAdapter):
                 result = arrays.match(m, adapter, obj, edge, path, typed)
             elif isinstance(adapter, StateAdapter) and self._is_bare(adapter, edge):
                 m.plan.runs_user_code = True
                 result = objects.match_transparent(m, self.visit, adapter, obj, edge, path)
             elif isinstance(adapter, ContainerAdapter | StateAdapter | OptimizerAdapter):
                 result = self._once(adapter, obj, edge, path)
+            elif edge is not None and entry == CODE:
+                m.claim(edge, path)
+                result = obj
+            elif isinstance(adapter, CodeAdapter):
+                raise RefusedError(adapter.refusal)
             else:
                 result = self._value(obj, edge, path, typed)
         except RefusedError as error:
@@ -129,6 +148,8 @@ class Matcher:
         m = self.state
         built_in = type(adapter).__module__.startswith("keepstep.")
         m.plan.runs_user_code |= not (built_in and isinstance(adapter, ContainerAdapter))
+        if edge is not None and adapter.translates and not m.kind.late:
+            translating.translate(m, adapter, obj, edge, path)
         entry = UNBUILT if edge is None else m.graph.at(edge)
         mutable = not isinstance(adapter, ContainerAdapter) or adapter.mutable
         first = self._seen.get(id(obj))
@@ -146,10 +167,14 @@ class Matcher:
                 if not adapter.stateful and live.only_replaceable(obj, path):
                     # Such as `target = params` in JAX, where sharing a value ties nothing.
                     return self._dispatch(copy.copy(obj), edge, path, False)
+                is_item = m.in_sequence or first.in_sequence
+                if edge and is_item and Holds.OBJECTS not in live.holds(obj, path):
+                    m.claim(edge, path)  # Such as one transition that a buffer holds twice.
+                    return take(m, self.visit, edge, path)
                 m.clash(path, first.path)
                 return obj
         seen = self._seen[id(obj)] = _Seen(
-            obj, entry, edge, path, obj if mutable else Deferred(obj)
+            obj, entry, edge, path, obj if mutable else Deferred(obj), m.in_sequence
         )
         result = self._branch(adapter, obj, edge, entry, path)
         if isinstance(seen.result, Deferred):
@@ -163,10 +188,15 @@ class Matcher:
         self, adapter: Adapter, obj: object, edge: Edge | None, entry: Entry, path: str
     ) -> Any:
         m = self.state
-        if edge is not None and not isinstance(entry, NodeRef) and not live.extends_another(obj):
+        is_box = isinstance(adapter, ContainerAdapter) and bool(adapter.boxes)
+        if edge and not isinstance(entry, NodeRef) and not (is_box or live.extends_another(obj)):
             # A container against a single value: only plain data may change its kind.
             holds = Holds.OBJECTS if adapter.stateful else live.holds(obj, path)
             empty = isinstance(adapter, ContainerAdapter) and not adapter.children(obj)
+            is_marker = isinstance(adapter, ContainerAdapter) and adapter.kind in RECORDS and empty
+            if is_marker and entry is None:  # As Orbax writes optax's empty states.
+                m.claim(edge, path)
+                return obj
             if Holds.OBJECTS not in holds | m.graph.holds(entry) and (
                 entry is None or (empty if type(entry) is ArrayRef else not holds)
             ):
@@ -177,8 +207,14 @@ class Matcher:
                 return obj
             m.claims.mark(edge, DONE)
             edge = None
+        if isinstance(adapter, ContainerAdapter | StateAdapter) and adapter.kind == "module":
+            m.note_module(path)
         if isinstance(adapter, ContainerAdapter):
-            return containers.match(m, self.visit, adapter, obj, edge, path)
+            outer = m.in_sequence
+            m.in_sequence = adapter.plain and (outer or adapter.kind in SEQUENCES)
+            result = containers.match(m, self.visit, adapter, obj, edge, path)
+            m.in_sequence = outer
+            return result
         if isinstance(adapter, StateAdapter):
             objects.match(m, self.visit, adapter, obj, edge, path)
         else:

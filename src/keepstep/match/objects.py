@@ -1,14 +1,17 @@
 """Matching opaque objects, which are handed their saved state whole."""
 
+import functools
 import weakref
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
-from keepstep.graph.adapter import StateAdapter
-from keepstep.graph.registry import class_name
+from keepstep.graph.adapter import Leftovers, StateAdapter
+from keepstep.graph.registry import array_adapter, class_name
+from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match import report
+from keepstep.match import inner, report
 from keepstep.match.build import is_level
 from keepstep.match.build_like import LikeBuilder, ModuleStateBuilder
 from keepstep.match.ledger import OptimizerPairing
@@ -55,7 +58,7 @@ def match_transparent(
 
 def _fits(adapter: StateAdapter, obj: object, node: Node) -> bool:
     info = node.info or {}
-    if adapter.name or "type" in info:
+    if (adapter.name and not adapter.takes_untyped) or "type" in info:
         same_type = info.get("type") == adapter.name
         return same_type and info.get("signature", "") == adapter.signature(obj)
     return node.keys is not None and node.kind != "optimizer"
@@ -73,9 +76,31 @@ def _match_module(
     if edge is not None:
         m.claims.mark(edge, DONE)
     m.whole.append(path)
-    m.after_walk(
-        lambda: m.plan.loads.append(Load(path, adapter, obj, builder.level(edge, old, path), old))
-    )
+
+    def plan() -> None:
+        state = builder.level(edge, old, path)
+        loader = _Resizing(adapter, builder.resized) if builder.resized else adapter
+        is_model = not m.kind.late and path in m.models
+        m.plan.loads.append(Load(path, loader, obj, state, old, is_model))
+
+    m.after_walk(plan)
+
+
+class _Resizing(StateAdapter):
+    """Gives some of a module's arrays the shapes that a state has, before it loads that state."""
+
+    def __init__(self, adapter: StateAdapter, arrays: dict[str, object]) -> None:
+        self._adapter, self._arrays = adapter, arrays
+
+    def get_state(self, obj: Any) -> Any:
+        return self._adapter.get_state(obj)
+
+    def set_state(self, obj: Any, state: Any) -> Leftovers | None:
+        for path, array in self._arrays.items():
+            value = functools.reduce(lambda level, key: level[unquote(key)], path.split("/"), state)
+            adapter = array_adapter(array)
+            adapter.adopt(array, adapter.clone(value))
+        return self._adapter.set_state(obj, state)
 
 
 def _plan_load(
@@ -84,8 +109,10 @@ def _plan_load(
     old, node = adapter.get_state(obj), m.graph.nodes[index]
     saved_class = (node.info or {}).get("class")
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
-    if other and isinstance(old, dict) and set(old) != set(node.keys or ()):
+    if other and isinstance(old, dict) and set(old) != set(node.keys or ()) - {*paths.ADDED}:
         m.plan.warnings.append(report.other_class(path, type(obj).__name__, str(saved_class)))
+    if not inner.match(m, visit, adapter.inner_optimizers(obj, old), index, path):
+        inner.check_not_sharded(m, old, index, path)
     builder = LikeBuilder(m, visit, transform=adapter.holds_user_arrays)
     state = builder.state(index, old, path)
     if adapter.follows(obj) is not None:

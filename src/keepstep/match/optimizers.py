@@ -8,7 +8,7 @@ from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge, SavedGraph
 from keepstep.manifest.schema import Node, NodeRef, Owner
-from keepstep.match import arrays, objects, report
+from keepstep.match import arrays, named_slots, objects, report
 from keepstep.match.containers import child_edge
 from keepstep.match.plan import Change
 from keepstep.match.report import Problem
@@ -25,12 +25,16 @@ def match(
     path: str,
 ) -> None:
     """Plan to make an optimizer's state equal the saved one."""
+    if edge is not None and adapter.whole is not None:
+        named_slots.convert(m, adapter, obj, edge)
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     pairing = m.ledger.optimizers.get(path)
     if m.graph.by_object and adapter.makes_slots and type(entry) is NodeRef:
         node = _as_optimizer(m.graph, entry.index)
-    if edge is None or node is None:
+    if edge is None and adapter.optional:
+        m.excuse(path)
+    elif edge is None or node is None:
         m.miss(path, type(obj).__name__)
     elif node.owners is not None:
         if pairing is None or pairing.optimizer() is obj:
@@ -89,6 +93,8 @@ class _VariableOptimizerMatch(OptimizerMatch):
             m.claims.mark(edge, DONE)
             index, node = self._node_at(edge)
             saved = {name: Edge(index, at) for at, name in enumerate(node.keys or ())}
+        if m.stays(path):
+            return
         live = self.adapter.slots(self.obj, param.obj)
         indices = {name: m.graph.array_at(slot) for name, slot in saved.items()}
         if live.keys() != indices.keys() or None in indices.values():
@@ -97,6 +103,8 @@ class _VariableOptimizerMatch(OptimizerMatch):
             return
         for name, given in live.items():
             below, array = f"{path}/{paths.spell(name)}", indices[name]
+            if m.stays(below):
+                continue
             adapter, slot = registry.resolve(given, below)
             assert isinstance(adapter, ArrayAdapter)
             assert array is not None

@@ -32,6 +32,9 @@ class Fetch(Protocol):
     def window(self, array: int, box: Box) -> int:
         """A box of an array, which is added to the graph's as an array of its own."""
 
+    def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
+        """An array that is made of others, and is added to the graph's."""
+
     def agree(self) -> None:
         """In a restore that ranks make together, raise if any of them has failed so far."""
 
@@ -175,13 +178,19 @@ class InPlace(Struct, gc=False):
 
 @dataclass
 class Load:
-    """An opaque object to hand its state to. `old` is the state that it has now."""
+    """An opaque object to hand its state to.
+
+    Attributes:
+        old: The state that it has now.
+        is_model: Whether it is a module that is part of no other.
+    """
 
     path: str
     adapter: StateAdapter
     obj: Any
     state: Any
     old: Any
+    is_model: bool = False
 
 
 @dataclass

@@ -5,14 +5,18 @@ from typing import NamedTuple
 
 from keepstep.errors import MismatchError, listed, printable
 from keepstep.manifest.saved import SavedGraph
-from keepstep.manifest.schema import ArrayRef, Atom, Entry, Shape
+from keepstep.manifest.schema import ArrayRef, Atom, Entry, Node, Shape
 from keepstep.match import suggest
+from keepstep.match.layout import Layout
 
 CAST = "Pass cast=True to convert floating-point values to the live dtype."
 TRANSFORM = (
     "Pass transform= to convert a saved array, or rename={path: None} and partial=True to "
     "leave a live one as it is."
 )
+RESIZE = "If the run itself has grown or shrunk a parameter or an array, pass its path as resize=."
+KEEP_BOTH = "Pass all paths of a tied array as keep_live=, or none."
+TRACK_SHARDED = "Track the sharded optimizer itself, or have the wrapper hold it as an attribute."
 UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."
 TRACK_MODEL = "Track the model with its optimizer, so that slots can follow their parameters."
 SAME_OPTIMIZER = "Make the optimizer with the arguments that it had when it was saved."
@@ -48,10 +52,15 @@ def describe(graph: SavedGraph, entry: Entry) -> str:
     if type(entry) is ArrayRef:
         return spec(graph.arrays[entry.index].dtype, graph.arrays[entry.index].shape)
     if (node := graph.node(entry)) is not None:
-        info = node.info or {}
-        name = str(info.get("class", "")).rpartition(".")[2]
-        return str(info.get("signature") or info.get("type") or name or node.kind)
+        return describe_node(node)
     return entry.kind if type(entry) is Atom else "None" if entry is None else type(entry).__name__
+
+
+def describe_node(node: Node) -> str:
+    """A saved container or object in a few words."""
+    info = node.info or {}
+    name = str(info.get("class", "")).rpartition(".")[2]
+    return str(info.get("signature") or info.get("type") or name or node.kind)
 
 
 def mismatch(
@@ -60,18 +69,19 @@ def mismatch(
     missing: list[Missing],
     unclaimed: dict[str, str],
     wrong_names: str = "",
+    layout: Layout | None = None,
 ) -> MismatchError:
     """One error for all that is wrong. `unclaimed` describes the saved values by path."""
     lines = [f"{source} does not fit the live objects. Nothing has changed."]
     lines += _section("Different", [(p.path, p.text) for p in problems])
     lines += _section("Live, and not saved", [(m.path, m.what) for m in missing])
-    remedies = dict.fromkeys(filter(None, (wrong_names, *(p.remedy for p in problems))))
+    advice = (wrong_names, *(line for p in problems for line in p.remedy.splitlines()))
+    remedies = dict.fromkeys(filter(None, advice))
     if missing:
         lines += _section("Saved, and not live", list(unclaimed.items()))
-        remedies.update(
-            dict.fromkeys(suggest.remedies({m.path: m.what for m in missing}, unclaimed))
-        )
-        if not wrong_names:
+        suggestion = suggest.remedies({m.path: m.what for m in missing}, unclaimed, layout)
+        remedies.update(dict.fromkeys(suggestion.lines))
+        if not (wrong_names or suggestion.shifted):
             remedies["Pass partial=True to leave what was not saved as it is."] = None
     error = MismatchError("\n".join([*lines, *remedies]))
     error.problems = [(p.path, p.text) for p in problems]
@@ -111,3 +121,11 @@ def lost_class(name: str) -> str:
 def other_class(path: str, live: str, saved: str) -> str:
     """The warning for an opaque object that got another kind of object's state."""
     return f"The {live} at {path!r} was given the state of a {saved}, which has other keys."
+
+
+def not_in_file(lost: list[str]) -> str:
+    """The warning for state that another library has left out of its file."""
+    return (
+        f"The library that wrote this checkpoint left out {listed(lost)}. They stay as they are "
+        "live, so the run may not go on exactly. If that is fine, pass them as keep_live=."
+    )

@@ -1,9 +1,10 @@
 """What the caller of a restore allows, and how live paths map to saved ones."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keepstep.manifest.dtypes import Array
+from keepstep.manifest.patterns import PathPatterns, Patterns, without_inner
 
 # No real path has a bare percent sign.
 NOWHERE = "%"
@@ -20,8 +21,14 @@ class Rules:
     rename: Rename | None = None
     transform: Transform | None = None
     cast: bool = False
+    keep_live: PathPatterns = ()
+    resize: PathPatterns = ()
+    kept: Patterns = field(init=False)
+    resizable: Patterns = field(init=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "kept", Patterns(self.keep_live, "keep_live"))
+        object.__setattr__(self, "resizable", Patterns(self.resize, "resize"))
         if isinstance(self.rename, Mapping):
             pairs = [(k, NOWHERE if v is None else v) for k, v in self.rename.items()]
             if not all(isinstance(path, str) for pair in pairs for path in pair):
@@ -35,7 +42,18 @@ class Rules:
 
     def leaves_alone(self, path: str) -> bool:
         """Whether `rename` says that a live path is meant to have no saved value."""
-        return isinstance(self.rename, Mapping) and self.rename.get(path) == NOWHERE
+        if not isinstance(self.rename, Mapping):
+            return False
+        return NOWHERE in (self.whole_saved_path(path), self.whole_saved_path(without_inner(path)))
+
+    def whole_saved_path(self, path: str) -> str:
+        """Where a live path is looked for, with all that `rename` does to those above it."""
+        above = path
+        while (saved := self.saved_path(above)) is None:
+            if not above:
+                return path
+            above = above.rpartition("/")[0]
+        return saved if saved == NOWHERE else f"{saved}/{path[len(above) :].lstrip('/')}".strip("/")
 
     def saved_path(self, path: str) -> str | None:
         """Where to look for a live path. `None` means below its parent's saved path."""

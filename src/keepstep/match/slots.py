@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter, StateAdapter, View
 from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import ArrayRef, Node, NodeRef, Owner
-from keepstep.match import arrays, report
+from keepstep.match import arrays, inner, report
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import LikeBuilder, try_resolve
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
@@ -33,6 +35,7 @@ class Param:
     path: str | None
     array: int | None
     owner: int | None = None
+    kept: bool = False  # By `keep_live`, and so are its slots.
 
     @property
     def label(self) -> str:
@@ -93,13 +96,17 @@ class OptimizerMatch:
         )
         if before is None:
             self._extras()
+            m.after_builds(self._watch_steps)
+        inner.match(m, self.visit, self.adapter.inner_optimizers(self.obj), self.index, self.path)
         for position, group in enumerate(self.groups):
             if group.open:
                 self._bind(position, group)
         params, pairing.group_count = self._params(), len(self.groups)
         params = self._begin(params, first=before is None)
-        waiting = self._find_owners(params, pairing)
+        waiting = self._find_owners([param for param in params if not param.kept], pairing)
         for param in params:
+            if param.kept:
+                continue
             if param.owner is None:
                 if self.groups[param.group].open and param.array is not None:
                     if before is None:  # It was bound after the save, and had no state then.
@@ -112,6 +119,9 @@ class OptimizerMatch:
                 self._slots(param, self.owners[param.owner])
         for position in range(len(self.groups)):
             self._group(position, [p for p in params if p.group == position], pairing, waiting)
+
+    def _watch_steps(self) -> None:
+        self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
 
     def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
         """Match what comes before the slots, and return the parameters that need theirs."""
@@ -141,7 +151,7 @@ class OptimizerMatch:
         edge, path = m.graph.child(self.index, "extras"), paths.join(self.path, "extras")
         if edge is not None:
             m.claim(edge, path)
-        if edge is not None or old:
+        if (edge is not None or old) and not m.stays(path):
             state = {} if edge is None else LikeBuilder(m, self.visit).build(edge, old, path)
             m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
 
@@ -186,7 +196,10 @@ class OptimizerMatch:
                 else:
                     path, array = m.arrays.unpaired.get(view.identity), None
                 name = group.names[position] if group.names else None
-                params.append(Param(obj, view, number, position, name, path, array))
+                kept = pair is None and (id(obj) in m.ledger.kept or view.identity in m.arrays.kept)
+                if view.identity in m.arrays.resized:
+                    view = structs.replace(view, shape=m.arrays.resized[view.identity])
+                params.append(Param(obj, view, number, position, name, path, array, kept=kept))
         return params
 
     def _find_owners(self, params: list[Param], pairing: OptimizerPairing) -> bool:
@@ -235,7 +248,7 @@ class OptimizerMatch:
         edge = None if owner.slots is None else m.graph.child(self.saved_state, owner.slots)
         if edge is not None:
             m.claims.mark(edge, DONE)
-        if id(param.obj) in (self.groups[param.group].elsewhere or ()):
+        if id(param.obj) in (self.groups[param.group].elsewhere or ()) or m.stays(path):
             return
         if edge is not None:
             (index, node), builder = self._node_at(edge), LikeBuilder(m, self.visit)
@@ -245,6 +258,9 @@ class OptimizerMatch:
                 builder.slot = param.label, str(name)
                 builder.beside = self.adapter.placement(self.obj, param.obj, param.group, name)
                 slot, below = Edge(index, position), f"{path}/{segment}"
+                if builder.stays(slot, below):
+                    slots |= {name: existing[name]} if name in existing else {}
+                    continue
                 m.restored.append(below)
                 if (array := m.graph.array_at(slot)) is None:
                     slots[name] = builder.build(slot, None, below)
@@ -261,7 +277,8 @@ class OptimizerMatch:
         info, counter = m.graph.arrays[array], self.adapter.is_counter(name)
         follows = m.graph.arrays[saved].shape == owner.shape and not counter
         if follows and view.shape is not None and info.shape != view.shape:
-            m.misfit(path, f"parameter {list(view.shape)}", ArrayRef(array), report.TRANSFORM)
+            remedy = f"{report.RESIZE}\n{report.TRANSFORM}" if param.path else report.TRANSFORM
+            m.misfit(path, f"parameter {list(view.shape)}", ArrayRef(array), remedy)
         dtype = info.dtype
         if m.rules.cast and owner.array is not None and not counter and view.dtype:
             was = m.graph.arrays[owner.array].dtype
@@ -288,8 +305,14 @@ class OptimizerMatch:
         unowned = not params and all(o.group != position for o in self.owners)
         if position < count and (unowned or (self._takes_own_settings(position) and not sources)):
             sources = [position]
+        all_kept = bool(params) and all(param.kept for param in params)
+        if all_kept:
+            passed = {o.group for o in self.owners if o.array in m.ledger.passed_over}
+            sources = sorted(passed & {position} or passed)[:1]
         if not sources:
-            if not waiting:
+            if all_kept or m.keeps(path):
+                m.whole.append(path)
+            elif not waiting:
                 m.miss(path, "parameter group")
             return
         edges = [Edge(self.saved_groups, source) for source in sources]
@@ -312,9 +335,9 @@ class OptimizerMatch:
         builder, settings = LikeBuilder(m, self.visit, transform=False), {}
         for position, segment in enumerate(paths.segments_of(node)):
             key = builder.value((node.keys or [])[position])
-            if key in group.local:
-                continue
             old, saved, below = group.settings.get(key), Edge(index, position), f"{path}/{segment}"
+            if builder.stays(saved, below) or key in group.local:
+                continue
             array = m.graph.array_at(saved)
             adapter, _ = try_resolve(old)
             if isinstance(adapter, ArrayAdapter):

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from keepstep.graph import values
 from keepstep.graph.adapter import View
+from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, Key, NodeRef, Shape
 from keepstep.match import report
@@ -19,6 +20,9 @@ from keepstep.match.plan import Fetch, InPlace, Plan
 from keepstep.match.report import Missing, Problem
 from keepstep.match.rules import NOWHERE, Rules
 from keepstep.match.schedulers import SchedulerState
+
+# The last segment of an array's path, its live shape and its saved shape.
+Reshaping = tuple[str, Shape | None, Shape]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class ArrayPair(Struct, gc=False):
     array: int
     result: object
     fill: InPlace | None = None
+    in_sequence: bool = False
 
 
 class ArrayPairs:
@@ -63,6 +68,10 @@ class ArrayPairs:
         unpaired: The path of every live array that has none.
         shaped: By `id`, the shapes that lazy arrays are to get.
         hollow: Whether any live array had a shape and no values.
+        kept: For each array that `keep_live` covers, the path that was kept.
+        resized: The saved shape of each array that is to take it.
+        resizings: How often one of those has been met. A tied one counts at each of its paths.
+        reshapings: What `resize` has done to the arrays that it names.
         weights: The weights that are to be filled, each with its path and its saved array.
     """
 
@@ -70,6 +79,10 @@ class ArrayPairs:
         self.pairs: dict[Hashable, ArrayPair] = {}
         self.unpaired: dict[Hashable, str] = {}
         self.shaped: dict[int, Shape] = {}
+        self.kept: dict[Hashable, str] = {}
+        self.resized: dict[Hashable, Shape] = {}
+        self.resizings = 0
+        self.reshapings: set[Reshaping] = set()
         self.hollow = False
         self.hollow_unpaired: set[Hashable] = set()
         self.weights: list[tuple[object, str, int]] = []
@@ -90,6 +103,9 @@ class MatchState:
         reserved: Saved edges that a `Checkpoint`'s own names take from its root object.
         made_nodes: By index, what stands for a saved node, so that shared ones stay shared.
         made_arrays: Likewise for saved arrays.
+        models: The paths of the live modules that are part of no other.
+        patterns_used: Those of `keep_live` that have matched.
+        in_sequence: Whether the walk is now inside a list, a tuple or a deque.
         required: Whether a live value without a saved one is an error, where the walk is now.
     """
 
@@ -112,7 +128,14 @@ class MatchState:
         self.reserved: set[Edge] = set()
         self.made_nodes: dict[int, object] = {}
         self.made_arrays: dict[int, object] = {}
+        self.excused: list[str] = []
+        self._lost: list[str] = []
+        self.models: list[str] = []
+        self.patterns_used: set[str] = set()
+        self.in_sequence = False
         self.required = not kind.late
+        # Whether the rules can single out a value inside a state that is otherwise taken whole.
+        self.selective = bool(rules.kept) or rules.rename is not None
         # Builds wait for the walk, and optimizers for both, to know what is paired with what.
         self._builds: deque[tuple[Callable[[], None], bool]] = deque()
         self._slots: deque[tuple[Callable[[], None], bool]] = deque()
@@ -125,6 +148,8 @@ class MatchState:
         self.restored += [m.path for m in self.missing if m.identity in self.arrays.pairs]
         self.missing = [m for m in self.missing if m.identity not in self.arrays.pairs]
         self.plan.warnings += map(report.lost_class, self.classes.lost)
+        if self._lost:
+            self.plan.warnings.append(report.not_in_file(self._lost))
 
     def drop_steps(self) -> None:
         """Forget the plan. Its steps refer back to this, which would keep live objects alive."""
@@ -132,6 +157,12 @@ class MatchState:
         self.plan.changes.clear()
         self._builds.clear()
         self._slots.clear()
+
+    def reached(self) -> set[int]:
+        """The `id` of each live container, object and array that this pass has plans for."""
+        objects = [container.obj for container in self.containers]
+        objects += [step.obj for step in self.plan.loads] + [step.obj for step in self.plan.fills]
+        return set(map(id, objects))
 
     def value(self, stored: Key, like: object = None) -> Any:
         """An immutable value or a key, of the class of `like` if that is an enum."""
@@ -173,6 +204,36 @@ class MatchState:
         """Note that a live path takes all that is under an edge."""
         self.claims.of(edge.node)[edge.position] = DONE
         self.restored.append(path)
+
+    def note_module(self, path: str) -> None:
+        """Note that the walk has come to a module."""
+        if not (self.models and paths.is_under(path, self.models[-1])):
+            self.models.append(path)
+
+    def keeps(self, path: str) -> bool:
+        """Whether `keep_live` covers a path."""
+        found = self.rules.kept.covering(path) if self.rules.kept else ()
+        self.patterns_used.update(found)
+        return bool(found)
+
+    def stays(self, path: str) -> bool:
+        """Whether the rules leave alone a part of a state that is otherwise taken whole."""
+        if not self.selective:
+            return False
+        if self.keeps(path):
+            self.whole.append(path)
+            return True
+        if unsaved := self.rules.leaves_alone(path):
+            self.miss(path, "value")
+        return unsaved
+
+    def excuse(self, path: str, *, lost: bool = False) -> None:
+        """Note state that has no saved value, as in a checkpoint from before it was tracked.
+
+        If it is `lost`, the run needs it, and the user is warned.
+        """
+        self.whole.append(path)
+        (self._lost if lost else self.excused).append(path)
 
     def miss(self, path: str, what: str, identity: Hashable = None) -> None:
         """Note a live value that has no saved one."""

@@ -2,19 +2,42 @@
 
 import difflib
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from keepstep.errors import listed, printable
 from keepstep.manifest import paths
+from keepstep.match.layout import Layout, Specs
 
 _MOST_RULES = 8
 _MOST_CANDIDATES = 12
 
-Specs = dict[str, str]
+
+class Suggestion(NamedTuple):
+    """Lines of advice. `shifted` says that layers with equal names seem not to be the same."""
+
+    lines: list[str]
+    shifted: bool = False
 
 
-def remedies(missing: Specs, saved: Specs) -> list[str]:
+def remedies(missing: Specs, saved: Specs, layout: Layout | None = None) -> Suggestion:
     """Advice for live paths that were not saved, given the saved paths that nothing claimed."""
     prefixes, fixed = _prefix_rules(missing, saved)
+    if layout is None or layout.keeps_order(prefixes):
+        return Suggestion(_advice(missing, saved, prefixes, fixed))
+    if in_order := layout.in_order(prefixes):
+        fixed = sum(any(paths.is_under(path, live) for live in in_order) for path in missing)
+        line = f"rename={in_order!r} would match {_share(fixed, missing)}, and keep their order."
+    else:
+        line = "The layers seem to have moved. Pass rename= with the saved path of each."
+    return Suggestion([line], shifted=True)
+
+
+def has_rename(missing: Specs, saved: Specs) -> bool:
+    """Whether some `rename` would give all of these live paths a saved value."""
+    return _prefix_rules(missing, saved)[1] == len(missing)
+
+
+def _advice(missing: Specs, saved: Specs, prefixes: dict[str, str], fixed: int) -> list[str]:
     swap, swapped = _swap_rule(missing, saved, prefixes)
     if swapped > fixed or (swapped == fixed and len(prefixes) > 2):
         return [f"{swap} would match {_share(swapped, missing)}."]

@@ -14,9 +14,15 @@ from keepstep.manifest import paths
 from keepstep.match.ledger import Ledger
 
 
-def unrestored_paths(root: object, ledger: Ledger | None = None) -> list[str]:
-    """The paths of the values under `root` that the ledger does not have as restored."""
-    search = _Search(ledger or Ledger())
+def unrestored_paths(
+    root: object, ledger: Ledger | None = None, *, by_object: bool = False
+) -> list[str]:
+    """The paths of the values under `root` that the ledger does not have as restored.
+
+    Args:
+        by_object: Whether TensorFlow wrote the checkpoint, which then lacks what it does not see.
+    """
+    search = _Search(ledger or Ledger(), by_object)
     with walking():
         search.visit(root, "")
         # Optimizers come last, as they do in a restore.
@@ -26,10 +32,10 @@ def unrestored_paths(root: object, ledger: Ledger | None = None) -> list[str]:
 
 
 class _Search:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, by_object: bool) -> None:
         self.found: list[str] = []
         self.optimizers: list[tuple[OptimizerAdapter, object, str]] = []
-        self._ledger = ledger
+        self._ledger, self._by_object = ledger, by_object
         self._seen: dict[int, object] = {}
 
     def visit(self, given: object, path: str) -> None:
@@ -61,8 +67,9 @@ class _Search:
             self.found.append(path)
             return
         for position in range(len(adapter.groups(obj))):
-            if position not in pairing.groups:
-                self.found.append(paths.join(path, f"param_groups/{position}"))
+            below = paths.join(path, f"param_groups/{position}")
+            if position not in pairing.groups and below not in self._ledger.restored:
+                self.found.append(below)
         self._visit_children(adapter.children(obj), "optimizer", path)
 
     def _is_restored(self, obj: object, path: str) -> bool:
@@ -73,10 +80,10 @@ class _Search:
 
     def _visit_container(self, adapter: ContainerAdapter, obj: object, path: str) -> None:
         children = adapter.children(obj)
+        if self._by_object and isinstance(children, dict) and (unseen := adapter.unseen(obj)):
+            children = {key: child for key, child in children.items() if key not in unseen}
         if isinstance(obj, Subtree):
             self._visit_children(children, obj.kind, path)
-        elif adapter.resizable and not children:
-            self.found.append(path)  # Being empty is its value.
         else:
             self._visit_children(children, adapter.kind, path)
         if (base := adapter.base(obj)) is not None:

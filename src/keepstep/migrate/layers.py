@@ -9,6 +9,9 @@ from keepstep.expert import ArrayRef, Entry, Node, NodeRef, SavedGraph, Shape, p
 
 DENSE, CONVOLUTION, EMBEDDING = "dense", "convolution", "embedding"
 NORM, BATCH_NORM, UNKNOWN = "normalisation", "batch normalisation", "unknown"
+LSTM, GRU, ATTENTION = "LSTM", "GRU", "attention"
+# The dense layers inside Keras's `MultiHeadAttention`, each called `<name>_dense`.
+PROJECTIONS = ("query", "key", "value", "output")
 
 # PyTorch's name for each weight of Keras's and Sonnet's layers.
 _KERNELS = {"kernel": "weight", "depthwise_kernel": "weight", "w": "weight"}
@@ -17,6 +20,8 @@ _NORMS = {"gamma": "weight", "scale": "weight", "beta": "bias", "offset": "bias"
 _MOVING = {"moving_mean": "running_mean", "moving_variance": "running_var"}
 # The variables of metrics and of random generators, which are no weights.
 _NOT_WEIGHTS = frozenset({"total", "count", "state", "state_var"})
+_RECURRENT = frozenset({"kernel", "recurrent_kernel", "bias"})
+_DIRECTIONS = {"forward_layer": 0, "backward_layer": 1}
 _POSITION = re.compile(r"(?:layer-|layer_with_weights-)?([0-9]+)")
 # TensorFlow 1 counts up the names that it chooses, in the order in which layers are made.
 _COUNTED = re.compile(
@@ -41,7 +46,11 @@ class SavedArray(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    """A layer, and its weights under PyTorch's names: tensors, or each a `SavedArray`."""
+    """A layer, and its weights by name: tensors, or each a `SavedArray`.
+
+    Where a weight has one counterpart, both go by PyTorch's name. A recurrent module of PyTorch
+    is one of these for each of its levels and directions.
+    """
 
     name: str
     steps: tuple[Level, ...]
@@ -74,6 +83,11 @@ def live_layers(model: Any) -> list[Layer]:
     }
     layers, seen = [], set[int]()
     for steps, module in modules(model):
+        if composite := _composite_layers(steps, module):
+            if not seen.issuperset(map(id, module.parameters())):
+                seen.update(map(id, module.parameters()))
+                layers += composite
+            continue
         kind = next(
             (kind for kind, classes in kinds.items() if isinstance(module, classes)), UNKNOWN
         )
@@ -88,6 +102,31 @@ def live_layers(model: Any) -> list[Layer]:
             seen.update(map(id, weights.values()))
             plain = weights.keys() <= {"weight", "bias", *_MOVING.values()}
             layers.append(Layer(name, steps, kind if plain else UNKNOWN, weights, module))
+    return layers
+
+
+def _composite_layers(steps: tuple[Level, ...], module: Any) -> list[Layer]:
+    """The layers of a recurrent or an attention module, if Keras has their like."""
+    from torch import nn
+
+    name = ".".join(step.name for step in steps)
+    if isinstance(module, nn.MultiheadAttention):
+        weights = dict(module.named_parameters())
+        is_plain = all(key.endswith(("weight", "bias")) for key in weights)
+        is_plain = is_plain and not module.add_zero_attn
+        return [Layer(name, steps, ATTENTION, weights, module)] if is_plain else []
+    if not isinstance(module, nn.LSTM | nn.GRU) or module.proj_size:
+        return []
+    weights, layers = dict(module.named_parameters()), []
+    directions = ("", "_reverse") if module.bidirectional else ("",)
+    places = [f"l{level}{way}" for level in range(module.num_layers) for way in directions]
+    for position, place in enumerate(places):
+        own = {k.removesuffix(f"_{place}"): w for k, w in weights.items() if k.endswith(place)}
+        if not own.keys() >= {"weight_ih", "weight_hh"}:  # They are computed from others.
+            return []
+        label = name if len(places) == 1 else f"{name}.{place}".lstrip(".")
+        kind = LSTM if isinstance(module, nn.LSTM) else GRU
+        layers.append(Layer(label, (*steps, Level(place, position)), kind, own, module))
     return layers
 
 
@@ -119,7 +158,8 @@ def holders(
         for segment, child in reversed(named(node).items()):
             if segment not in unseen and (not is_optimizer(node) or segment == "inner_optimizer"):
                 found = _POSITION.fullmatch(segment)
-                step = Level(segment.lstrip("_"), int(found[1]) if found else None)
+                position = int(found[1]) if found else _DIRECTIONS.get(segment)
+                step = Level(segment.lstrip("_"), position)
                 stack.append((paths.join(path, segment), (*steps, step), child))
 
 
@@ -147,12 +187,23 @@ def is_optimizer(node: Node) -> bool:
 
 def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
     """The objects that hold weights, in a checkpoint that has an object graph."""
-    found = [
-        _layer(at, steps, own)
+    objects = [
+        (at, steps, node)
         for at, steps, node in holders(graph, root, path)
         if not is_optimizer(node) and node.kind not in ("object", "data")
-        if (own := arrays_in(graph, node, at)) and not own.keys() <= _NOT_WEIGHTS
     ]
+    attentions = {at: _attention(graph, at, steps, node) for at, steps, node in objects}
+    projections = {
+        w.array for layer in attentions.values() if layer for w in layer.weights.values()
+    }
+    found = []
+    for at, steps, node in objects:
+        own = arrays_in(graph, node, at)
+        is_projection = projections.issuperset(weight.array for weight in own.values())
+        if attention := attentions[at]:
+            found.append(attention)
+        elif not (own.keys() <= _NOT_WEIGHTS or is_projection):
+            found.append(_layer(at, steps, own))
     known = {w.array for layer in found if layer.kind != UNKNOWN for w in layer.weights.values()}
 
     def matters(layer: Layer) -> bool:
@@ -161,6 +212,29 @@ def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
         return any(weight.shape or layer.steps for weight in new)
 
     return [layer for layer in found if layer.kind != UNKNOWN or matters(layer)]
+
+
+def _attention(graph: SavedGraph, path: str, steps: tuple[Level, ...], node: Node) -> Layer | None:
+    """The layer for a saved `MultiHeadAttention`, whose weights are those of its projections."""
+    children = {name.lstrip("_"): (name, entry) for name, entry in named(node).items()}
+    weights: dict[str, SavedArray] = {}
+    for projection in PROJECTIONS:
+        name, entry = children.get(f"{projection}_dense", ("", None))
+        own = arrays_in(graph, graph.node(entry), paths.join(path, name))
+        if "kernel" not in own or len(own["kernel"].shape) != 3:
+            return None
+        weights |= {f"{projection}_{key}": array for key, array in own.items()}
+    return Layer(path, steps, ATTENTION, weights)
+
+
+def _recurrent(name: str, steps: tuple[Level, ...], own: dict[str, SavedArray]) -> Layer:
+    """The layer for a saved cell, which its number of gates tells."""
+    shape = own["recurrent_kernel"].shape
+    gates = shape[1] / shape[0] if len(shape) == 2 and shape[0] else 0
+    kind = {4.0: LSTM, 3.0: GRU}.get(gates, UNKNOWN) if own.keys() <= _RECURRENT else UNKNOWN
+    # The cell's own name says nothing, and PyTorch has no such level.
+    outer = tuple(step for step in steps if step.name not in ("cell", "cells"))
+    return Layer(name.removesuffix("/cell"), outer, kind, own)
 
 
 def named_layers(arrays: dict[str, SavedArray]) -> list[Layer]:
@@ -181,6 +255,8 @@ def named_layers(arrays: dict[str, SavedArray]) -> list[Layer]:
 
 
 def _layer(name: str, steps: tuple[Level, ...], own: dict[str, SavedArray]) -> Layer:
+    if "recurrent_kernel" in own:
+        return _recurrent(name, steps, own)
     kernel = next((own[key] for key in _KERNELS if key in own), None)
     if kernel is not None:
         names = _KERNELS | _BIASES

@@ -1,25 +1,120 @@
 """From the layout of a weight in Keras to that in PyTorch. Slots have their weight's."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keepstep import MismatchError
 from keepstep.expert import Array, Shape
-from keepstep.migrate.layers import BATCH_NORM, CONVOLUTION, DENSE, NORM, UNKNOWN, Layer, modules
+from keepstep.migrate.layers import (
+    ATTENTION,
+    BATCH_NORM,
+    CONVOLUTION,
+    DENSE,
+    GRU,
+    LSTM,
+    NORM,
+    PROJECTIONS,
+    UNKNOWN,
+    Layer,
+    modules,
+)
 
 Convert = Callable[[Array], Array]
 
 
+class Piece(NamedTuple):
+    """A live weight, or some of its rows, and how to make that from a saved one.
+
+    Attributes:
+        weight: The live weight's name.
+        source: The saved one's.
+        shapes: The shapes that the saved one may have.
+    """
+
+    weight: str
+    source: str
+    shapes: Sequence[Shape]
+    convert: Convert
+    rows: slice | None = None
+
+
 def fits(live: Layer, saved: Layer) -> bool:
     """Whether a saved layer has the kind, the weights and the shapes of a live one."""
-    if live.kind == UNKNOWN or (live.kind, live.weights.keys()) != (
-        saved.kind,
-        saved.weights.keys(),
-    ):
+    if live.kind == UNKNOWN or live.kind != saved.kind:
         return False
-    return all(saved.weights[name].shape in _in_keras(live, name) for name in live.weights)
+    wanted = pieces(live)
+    return {piece.source for piece in wanted} == saved.weights.keys() and all(
+        saved.weights[piece.source].shape in piece.shapes for piece in wanted
+    )
+
+
+def pieces(live: Layer, channels: int | None = None) -> list[Piece]:
+    """What a layer is filled with. `channels` are those that were flattened into a dense one."""
+    if live.kind == LSTM:
+        return _recurrent(live, lambda array: array.T)
+    if live.kind == GRU:
+        return _recurrent(live, lambda array: _swap_first_gates(array.T))
+    if live.kind == ATTENTION:
+        return _attention(live)
+    return [
+        Piece(name, name, _in_keras(live, name), _converter(live, name, channels))
+        for name in live.weights
+    ]
+
+
+def spare_bias(live: Layer) -> Any:
+    """The second bias of PyTorch's LSTM, which Keras's lacks. For other layers, `None`."""
+    return live.weights.get("bias_hh") if live.kind == LSTM else None
+
+
+def _recurrent(live: Layer, convert: Convert) -> list[Piece]:
+    found = [
+        Piece(name, source, [tuple(live.weights[name].shape)[::-1]], convert)
+        for name, source in (("weight_ih", "kernel"), ("weight_hh", "recurrent_kernel"))
+    ]
+    if "bias_ih" not in live.weights:
+        return found
+    size = len(live.weights["bias_ih"])
+    if live.kind == LSTM:
+        return [*found, Piece("bias_ih", "bias", [(size,)], convert)]
+    # With `reset_after=False`, Keras's GRU has one row, and computes what PyTorch's cannot.
+    return [
+        *found,
+        Piece("bias_ih", "bias", [(2, size)], lambda array: convert(array[0])),
+        Piece("bias_hh", "bias", [(2, size)], lambda array: convert(array[1])),
+    ]
+
+
+def _swap_first_gates(array: Array) -> Array:
+    """A GRU's gates are update, reset, new in Keras, and reset, update, new in PyTorch."""
+    update, reset, new = np.split(array, 3)
+    return np.concatenate([reset, update, new])
+
+
+def _attention(live: Layer) -> list[Piece]:
+    module = live.module
+    size, heads = module.embed_dim, (module.num_heads, module.head_dim)
+
+    def as_matrix(kernel: Array) -> Array:
+        return kernel.reshape(-1, size).T
+
+    found = [
+        Piece("out_proj.weight", "output_kernel", [(*heads, size)], as_matrix),
+        Piece("out_proj.bias", "output_bias", [(size,)], np.ravel),
+    ]
+    widths = size, module.kdim, module.vdim
+    for index, (name, width) in enumerate(zip(PROJECTIONS[:3], widths, strict=True)):
+        rows = slice(index * size, (index + 1) * size)
+        kernel, shapes = f"{name}_kernel", [(width, *heads)]
+        # PyTorch packs the three into one tensor if their inputs are equally wide.
+        found += [
+            Piece("in_proj_weight", kernel, shapes, as_matrix, rows),
+            Piece(f"{name[0]}_proj_weight", kernel, shapes, as_matrix),
+            Piece("in_proj_bias", f"{name}_bias", [heads], np.ravel, rows),
+        ]
+    return [piece for piece in found if piece.weight in live.weights]
 
 
 def _in_keras(live: Layer, name: str) -> list[Shape]:
@@ -37,8 +132,7 @@ def _is_depthwise(module: Any) -> bool:
     return bool(module.groups == module.in_channels and not module.transposed)
 
 
-def converter(live: Layer, name: str, channels: int | None) -> Convert:
-    """The function for one weight. `channels` are those that were flattened into a dense layer."""
+def _converter(live: Layer, name: str, channels: int | None) -> Convert:
     shape = tuple(live.weights[name].shape)
     if name != "weight" or live.kind not in (DENSE, CONVOLUTION):
         return lambda array: array

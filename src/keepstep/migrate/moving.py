@@ -8,6 +8,7 @@ from typing import Any
 from keepstep import CheckpointOptions, MismatchError
 from keepstep.expert import (
     Array,
+    ArrayRef,
     Location,
     OpenCheckpoint,
     Rules,
@@ -39,8 +40,9 @@ def to_torch(
 ) -> Report:
     """Restore a Keras or TensorFlow checkpoint into the matching PyTorch model and optimizer.
 
-    Dense, convolution, embedding and normalisation layers are paired by their attribute names,
-    or else by their shapes, or else by their order in a sequence. All is checked first.
+    Dense, convolution, embedding, normalisation, LSTM, GRU and attention layers are paired by
+    their attribute names, or else by their shapes, or else by their order in a sequence. All is
+    checked first. An LSTM's second bias, which Keras's lacks, is set to zero and frozen.
 
     Args:
         path: What TensorFlow saved, or what keepstep saved of a Keras model. Or a run folder.
@@ -60,6 +62,15 @@ def to_torch(
     Raises:
         MismatchError: A layer is unknown, ambiguous or without a partner, or the optimizers
             differ. Nothing has changed.
+
+    Examples:
+        >>> import keras
+        >>> old = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> path = keepstep.Checkpoint(model=old).write("runs/keras")
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+        >>> report = keepstep.migrate.to_torch(path, model)
+        >>> np.array_equal(model[0].weight.detach().T, old.get_weights()[0])
+        True
     """
     if not hasattr(model, "named_children"):
         raise TypeError(f"to_torch needs a torch.nn.Module, not a {type(model).__name__}.")
@@ -89,6 +100,12 @@ def to_torch(
         for layer in live:
             _note_settings(report, layer, any(match.live is layer for match in matches))
         move.run(cast, options)
+    for match in matches:
+        if (bias := layouts.spare_bias(match.live)) is not None:
+            # If it trained too, the sum of the two would move twice as fast as Keras's one.
+            bias.requires_grad_(False).zero_()
+            bias.grad, move.slots[bias] = None, {}
+            report.frozen.append(f"{match.live.name}.bias_hh".lstrip("."))
     if target is not None:
         target.describe(report)
         target.install(move.slots)
@@ -119,7 +136,11 @@ def _find(stored: OpenCheckpoint, saved: list[Layer], path: str) -> Layer | None
     for layer in saved:
         if layer.name == path or arrays == {weight.array for weight in layer.weights.values()}:
             return layer
-    return None
+    # The weights of a recurrent or an attention layer lie further down.
+    reached = graph.reach(graph.at(route[-1])) if route else ()
+    below = {entry.index for entry in reached if type(entry) is ArrayRef}
+    inside = [one for one in saved if below.issuperset(w.array for w in one.weights.values())]
+    return inside[0] if len(inside) == 1 else None
 
 
 def _note_settings(report: Report, layer: Layer, paired: bool) -> None:
@@ -137,6 +158,12 @@ def _note_settings(report: Report, layer: Layer, paired: bool) -> None:
             report.not_held[f"{layer.name}.momentum"] = note
 
 
+def _rows(tensor: Any, rows: slice | None) -> Any:
+    if rows is not None and tensor.is_meta:
+        raise ValueError("Attention on the meta device cannot be filled. Call to_empty() first.")
+    return tensor if rows is None else tensor.detach()[rows]
+
+
 class _Move:
     """The tensors to fill, each with its saved path and its conversion."""
 
@@ -152,18 +179,22 @@ class _Move:
         live, saved, by = match
         kind = f"{live.kind} of {channels} flattened channels" if channels else live.kind
         self.report.pairs.append(Pair(live.name, saved.name, kind, by))
-        for name, tensor in live.weights.items():
-            label, source = f"{live.name}.{name}".lstrip("."), saved.weights[name]
-            convert = layouts.converter(live, name, channels)
-            self._want(label, tensor, source, convert)
-            if target is None or name not in ("weight", "bias"):
+        for piece in layouts.pieces(live, channels):
+            tensor, source = live.weights[piece.weight], saved.weights[piece.source]
+            label = f"{live.name}.{piece.weight}".lstrip(".")
+            if piece.rows is not None:
+                label += f"[{piece.source}]"
+            self._want(label, _rows(tensor, piece.rows), source, piece.convert)
+            if target is None or piece.weight.startswith("running_"):
                 continue
-            self.slots[tensor] = {}
+            slots = self.slots.setdefault(tensor, {})
             for slot, array in target.slots_for(source).items():
-                # New ones, so that the optimizer is not touched until all has been read.
-                new = self.slots[tensor][slot] = tensor.detach().clone()
-                self._want(f"{label}:{slot}", new, array, convert, target.scale(slot))
-                self.report.slots += 1
+                if slot not in slots:
+                    # New ones, so that the optimizer is not touched until all has been read.
+                    slots[slot] = tensor.detach().clone().zero_()
+                    self.report.slots += 1
+                rows = _rows(slots[slot], piece.rows)
+                self._want(f"{label}:{slot}", rows, array, piece.convert, target.scale(slot))
 
     def run(self, cast: bool, options: CheckpointOptions | None) -> None:
         stored = self.stored

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from keepstep import MismatchError
 from keepstep.expert import listed
-from keepstep.migrate.layers import UNKNOWN, Layer
+from keepstep.migrate.layers import GRU, UNKNOWN, Layer
 from keepstep.migrate.layouts import fits
 
 _MOST_LINES = 10
@@ -144,6 +144,11 @@ def _mismatch(
     if undecided:
         ours, theirs = undecided[0]
         lines.append(f"Say which is which, as in layers={{{ours[0].name!r}: {theirs[0].name!r}}}.")
+    if any(
+        layer.kind == GRU and "bias" in layer.weights and len(layer.weights["bias"].shape) == 1
+        for layer in saved
+    ):
+        lines.append("PyTorch has no GRU like one that Keras made with reset_after=False.")
     if live or saved:
         lines.append(
             "Pass select= if the checkpoint has several models, or partial=True to move the rest. "

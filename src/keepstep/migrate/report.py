@@ -7,7 +7,23 @@ from keepstep.expert import printable
 
 
 class Pair(NamedTuple):
-    """A PyTorch module by its name, the path of its saved layer, and what paired the two."""
+    """A PyTorch module and the saved layer that it has its values from.
+
+    Attributes:
+        live: The module's name.
+        saved: The path of the saved layer.
+        kind: What kind of layer both are.
+        by: What paired the two, such as their names or their shapes.
+
+    Examples:
+        >>> import keras
+        >>> old = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> path = keepstep.Checkpoint(model=old).write("runs/keras")
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+        >>> report = keepstep.migrate.to_torch(path, model)
+        >>> report.pairs[0].live, report.pairs[0].kind
+        ('0', 'dense')
+    """
 
     live: str
     saved: str
@@ -28,6 +44,16 @@ class Report:
         not_held: What the checkpoint does not say, each with a note. These stay as they were
             live, so they are yours to match.
         unused: The paths of the saved arrays that went nowhere.
+        frozen: The weights that Keras's layers lack, which were set to zero and frozen.
+
+    Examples:
+        >>> import keras
+        >>> old = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+        >>> path = keepstep.Checkpoint(model=old).write("runs/keras")
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+        >>> report = keepstep.migrate.to_torch(path, model)
+        >>> len(report.pairs), report.unused
+        (1, [])
     """
 
     source: str
@@ -37,6 +63,7 @@ class Report:
     settings: dict[str, Any] = field(default_factory=dict)
     not_held: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"From {self.source}:"]
@@ -50,6 +77,11 @@ class Report:
         if self.not_held:
             lines.append("Not in the checkpoint, and left as they were:")
             lines += [f"  {name}: {note}" for name, note in self.not_held.items()]
+        if self.frozen:
+            lines.append(
+                "Not in Keras, so set to zero and frozen. Freeze them at each restart too:"
+            )
+            lines += [f"  {name}" for name in self.frozen]
         if self.unused:
             lines += ["Saved, and not used:", *(f"  {path}" for path in self.unused)]
         return "\n".join(map(printable, lines))

@@ -24,7 +24,15 @@ __all__ = ["AdamState", "RMSpropState", "SGDState", "adam", "rmsprop", "sgd"]
 
 
 class AdamState(NamedTuple):
-    """The state of `adam`."""
+    """The state of `adam`: the `count` of steps, and its slots.
+
+    Those are `m`, `v` and, with `amsgrad`, `vhat`.
+
+    Examples:
+        >>> optimizer, params = keepstep.optim.jax.adam(0.1), np.ones(1, "float32")
+        >>> int(optimizer.init(params).count)
+        0
+    """
 
     count: Any
     m: Any = None
@@ -33,14 +41,28 @@ class AdamState(NamedTuple):
 
 
 class SGDState(NamedTuple):
-    """The state of `sgd`."""
+    """The state of `sgd`: the `count` of steps, and the slot `momentum`.
+
+    Examples:
+        >>> optimizer, params = keepstep.optim.jax.sgd(0.1, momentum=0.9), np.ones(1, "float32")
+        >>> int(optimizer.init(params).count)
+        0
+    """
 
     count: Any
     momentum: Any = None
 
 
 class RMSpropState(NamedTuple):
-    """The state of `rmsprop`."""
+    """The state of `rmsprop`: the `count` of steps, and its slots.
+
+    Those are `rms`, `momentum` and, if it is centered, `mg`.
+
+    Examples:
+        >>> optimizer, params = keepstep.optim.jax.rmsprop(0.1, rho=0.75), np.ones(1, "float32")
+        >>> int(optimizer.init(params).count)
+        0
+    """
 
     count: Any
     rms: Any = None
@@ -58,7 +80,14 @@ def adam(
     decay: Hyper = 0.0,
     variant: Variant = "legacy",
 ) -> optax.GradientTransformation:
-    """Keras's Adam. The arguments are those of `keepstep.optim.Adam`."""
+    """Keras's Adam. The arguments are those of `keepstep.optim.Adam`.
+
+    Examples:
+        >>> optimizer, params = keepstep.optim.jax.adam(0.1), np.ones(1, "float32")
+        >>> updates, state = optimizer.update(2 * params, optimizer.init(params), params)
+        >>> round(float(updates[0]), 4)
+        -0.1
+    """
     own = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
     return _transformation(rules.ADAM, AdamState, learning_rate, decay, variant, own)
 
@@ -71,7 +100,14 @@ def sgd(
     decay: Hyper = 0.0,
     variant: Variant = "legacy",
 ) -> optax.GradientTransformation:
-    """Keras's SGD. The arguments are those of `keepstep.optim.SGD`."""
+    """Keras's SGD. The arguments are those of `keepstep.optim.SGD`.
+
+    Examples:
+        >>> optimizer, params = keepstep.optim.jax.sgd(0.1, momentum=0.9), np.ones(1, "float32")
+        >>> updates, state = optimizer.update(2 * params, optimizer.init(params), params)
+        >>> round(float(updates[0]), 4)
+        -0.2
+    """
     own = {"momentum": momentum, "nesterov": nesterov}
     return _transformation(rules.SGD, SGDState, learning_rate, decay, variant, own)
 
@@ -86,7 +122,14 @@ def rmsprop(
     decay: Hyper = 0.0,
     variant: Variant = "legacy",
 ) -> optax.GradientTransformation:
-    """Keras's RMSprop. The arguments are those of `keepstep.optim.RMSprop`."""
+    """Keras's RMSprop. The arguments are those of `keepstep.optim.RMSprop`.
+
+    Examples:
+        >>> optimizer, params = keepstep.optim.jax.rmsprop(0.1, rho=0.75), np.ones(1, "float32")
+        >>> updates, state = optimizer.update(2 * params, optimizer.init(params), params)
+        >>> round(float(updates[0]), 4)
+        -0.2
+    """
     own = {"rho": rho, "momentum": momentum, "epsilon": epsilon, "centered": centered}
     return _transformation(rules.RMSPROP, RMSpropState, learning_rate, decay, variant, own)
 

@@ -73,6 +73,11 @@ class InverseTimeDecay(_Decay):
     """`initial_learning_rate / (1 + decay_rate * step / decay_steps)`.
 
     With `staircase`, `step / decay_steps` is rounded down.
+
+    Examples:
+        >>> schedule = keepstep.optim.InverseTimeDecay(1.0, decay_steps=10, decay_rate=1.0)
+        >>> [schedule(step) for step in (0, 10, 30)]
+        [1.0, 0.5, 0.25]
     """
 
     def _value(self, xp: Any, step: Any) -> Any:
@@ -84,6 +89,11 @@ class ExponentialDecay(_Decay):
     """`initial_learning_rate * decay_rate ** (step / decay_steps)`.
 
     With `staircase`, `step / decay_steps` is rounded down.
+
+    Examples:
+        >>> schedule = keepstep.optim.ExponentialDecay(1.0, decay_steps=10, decay_rate=0.5)
+        >>> [schedule(step) for step in (0, 10, 20)]
+        [1.0, 0.5, 0.25]
     """
 
     def _value(self, xp: Any, step: Any) -> Any:
@@ -96,6 +106,11 @@ class PolynomialDecay(Schedule):
     """Falls to `end_learning_rate` as `(1 - step / decay_steps) ** power`, and stays there.
 
     With `cycle`, `decay_steps` instead grows to its next multiple each time that it is passed.
+
+    Examples:
+        >>> schedule = keepstep.optim.PolynomialDecay(1.0, decay_steps=10, end_learning_rate=0.5)
+        >>> [schedule(step) for step in (0, 5, 20)]
+        [1.0, 0.75, 0.5]
     """
 
     initial_learning_rate: float
@@ -115,7 +130,13 @@ class PolynomialDecay(Schedule):
 
 @dataclass(frozen=True)
 class PiecewiseConstantDecay(Schedule):
-    """`values[i]` up to and including step `boundaries[i]`, and the last value from then on."""
+    """`values[i]` up to and including step `boundaries[i]`, and the last value from then on.
+
+    Examples:
+        >>> schedule = keepstep.optim.PiecewiseConstantDecay(boundaries=[10], values=[1.0, 0.5])
+        >>> [schedule(step) for step in (0, 10, 11)]
+        [1.0, 1.0, 0.5]
+    """
 
     boundaries: Sequence[float]
     values: Sequence[float]
@@ -141,6 +162,11 @@ class CosineDecay(Schedule):
 
     With a `warmup_target`, that is the peak, and it first rises there in a straight line from
     `initial_learning_rate`, over `warmup_steps`.
+
+    Examples:
+        >>> schedule = keepstep.optim.CosineDecay(1.0, decay_steps=10, alpha=0.25)
+        >>> [schedule(step) for step in (0, 10, 20)]
+        [1.0, 0.25, 0.25]
     """
 
     initial_learning_rate: float
@@ -180,12 +206,26 @@ def is_stock(value: object) -> bool:
 
 
 def serialize(schedule: Schedule) -> dict[str, Any]:
-    """A schedule as plain data, in Keras's form."""
+    """A schedule as plain data, in Keras's form.
+
+    Examples:
+        >>> keepstep.optim.schedules.serialize(keepstep.optim.CosineDecay(1.0, 10))["class_name"]
+        'CosineDecay'
+    """
     return {"class_name": type(schedule).__name__, "config": schedule.get_config()}
 
 
 def deserialize(data: Mapping[str, Any]) -> Schedule:
-    """The schedule that `serialize`, or Keras, gave this data for."""
+    """The schedule that `serialize`, or Keras, gave this data for.
+
+    Raises:
+        ValueError: It names no schedule of this module.
+
+    Examples:
+        >>> from keepstep.optim.schedules import CosineDecay, deserialize, serialize
+        >>> deserialize(serialize(CosineDecay(1.0, 10))) == CosineDecay(1.0, 10)
+        True
+    """
     name = data.get("class_name")
     if name not in _STOCK or "config" not in data:
         raise ValueError(

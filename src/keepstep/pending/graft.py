@@ -68,7 +68,7 @@ class PendingGraft:
             self._extend_optimizer(copier, index)
         for index, ref in copier.copies.items():
             owners = self._graph.nodes[index].owners
-            if owners is not None and index not in self._holders:
+            if owners is not None and index not in self._holders and type(ref) is NodeRef:
                 self._capture.nodes[ref.index].owners = [self._owner(o) for o in owners]
 
     def _is_optimizer_state(self, pending: Unclaimed, depth: int) -> bool:

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from keepstep.errors import MismatchError, UnsupportedError, listed, warn
-from keepstep.graph import registry
+from keepstep.graph import nesting, registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import NodeRef
-from keepstep.match import checks
+from keepstep.match import checks, overtaking
 from keepstep.match.apply import apply, verify
 from keepstep.match.containers import child_edge
 from keepstep.match.ledger import Ledger, MatchedContainer, reference
@@ -47,9 +47,11 @@ class Restoration:
         quiet: Whether the user expects values to stay pending.
         grafts: Those of the saves under way that are reading pending values.
         on_close: Called once, when it stops being open.
+        earlier: The restores that were open when it began.
     """
 
     def __init__(self, source: str, graph: SavedGraph, fetch: Fetch, rules: Rules) -> None:
+        self.earlier: weakref.WeakSet[Restoration] = weakref.WeakSet()
         self.source, self.graph, self.fetch, self.rules = source, graph, fetch, rules
         self.ledger = Ledger()
         self.open, self.quiet, self.warned = True, False, False
@@ -72,8 +74,9 @@ class Restoration:
     def matching(self, kind: Pass) -> Iterator[Matcher]:
         """A block for one pass: matching, and then perhaps `verify` and `apply`."""
         state = MatchState(self.graph, self.fetch, self.rules, self.ledger, kind)
+        work = nesting.Restoring(self.source, lambda: state.reached() | self._anchors.keys())
         try:
-            with self._working():
+            with self._working(), nesting.doing(work):
                 yield Matcher(state)
         finally:
             state.drop_steps()
@@ -83,6 +86,9 @@ class Restoration:
         ledger, partial_ok = self.ledger, self.rules.partial
         left = apply(m.plan, self.graph.arrays, self.fetch, checked, partial_ok=partial_ok)
         m.claims.commit()
+        for restoration in self.earlier:
+            if restoration.open:
+                overtaking.note(m, restoration.ledger.overtaken)
         ledger.restored |= dict.fromkeys(m.whole, False) | dict.fromkeys(m.restored, True)
         ledger.optimizers |= m.optimizers
         ledger.weights |= {path: id(obj) for obj, path, _ in m.arrays.weights}
@@ -199,7 +205,8 @@ class Restoration:
     def missing(self, root: object) -> list[str]:
         """The live paths, as they are now, that have been given nothing."""
         with self.lock:
-            return unrestored_paths(root, self.ledger) + self._not_loaded
+            unrestored = unrestored_paths(root, self.ledger, by_object=self.graph.by_object)
+            return unrestored + self._not_loaded
 
     def warn_once(self, carried: bool) -> None:
         """Say what is still pending, unless that is expected or has been said."""

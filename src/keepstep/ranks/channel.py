@@ -65,6 +65,11 @@ class Channel:
         pieces = (self.get([f"{key}+{index}"])[0] for index in range(count))
         return msgpack.decode(b"".join([raw[TOKEN + 4 :], *pieces]))
 
+    def clear(self, key: str, raw: bytes) -> None:
+        """Free the memory of a message that has been read."""
+        count = int.from_bytes(raw[TOKEN : TOKEN + 4], "big")
+        self.put(dict.fromkeys([key, *(f"{key}+{index}" for index in range(count))], b""))
+
     def put(self, values: dict[str, bytes]) -> None:
         """Set keys as they are."""
         with self._connected() as key_value_store:

@@ -44,7 +44,7 @@ class Rendezvous:
             world.size,
             Channel(world.key_value_store, channel),
         )
-        self.serve: Callable[[int, Any], Any] | None = None
+        self.serve: Callable[[Any], Any] | None = None
         self.scattered, self.timeout = False, timeout
         self._answered: dict[int, bytes] = {}
         self._verdict: BaseException | None = None
@@ -204,7 +204,7 @@ class Rendezvous:
     def _serve(self, rank: int, request: Any) -> None:
         try:
             assert self.serve is not None
-            reply = [None, False, None, self.serve(rank, request)]
+            reply = [None, False, None, self.serve(request)]
         except Exception as error:
             reply = [pack(error, 0), False, None, None]
         self._channel.post({self._channel.key("reply", rank): (self._answered[rank], reply)})

@@ -10,7 +10,7 @@ from keepstep.errors import UnsupportedError
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
-from keepstep.manifest.schema import Box
+from keepstep.manifest.schema import ArrayInfo, Box
 from keepstep.match.rules import Transform
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.storage import buffers
@@ -66,6 +66,9 @@ class StoredFetch:
     def window(self, array: int, box: Box) -> int:
         return self.stored.window(array, box)
 
+    def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
+        return self.stored.joined(info, pieces)
+
     def agree(self) -> None:
         if self.rendezvous is not None:
             self.rendezvous.agree("restoring")
@@ -108,8 +111,13 @@ class StoredFetch:
         # Bytes that were hashed a moment ago, and are still in the page cache, are those bytes.
         # All ranks may be on this host, and share that cache.
         trusted = verified and size * self.ranks <= buffers.cache_budget() and stored.unchanged()
+        # New arrays are checked as they are read. Other ranks may want the same bytes after us.
+        once = not verified and self.ranks == 1
+        for _, target in () if verified else targets:
+            if isinstance(target, memoryview):
+                buffers.prepare_new(target)
         with ProgressBar(f"Restoring {stored.path}", size, self._show) as progress:
-            stored.load(targets, progress, check=not trusted)
+            stored.load(targets, progress, check=not trusted, once=once)
             if trusted and not stored.unchanged():
                 stored.load(targets, progress)
 

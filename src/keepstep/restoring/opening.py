@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from keepstep import job, log
 from keepstep.catalog import finding
@@ -13,6 +14,7 @@ from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
+from keepstep.restoring import views
 from keepstep.restoring.fetch import StoredFetch
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
@@ -23,28 +25,39 @@ _NO_SHARED_DISK = (
 )
 
 
-def open_stored(path: Location, options: CheckpointOptions | None = None) -> OpenCheckpoint:
+class _Reading(NamedTuple):
+    """How a checkpoint is to be seen.
+
+    Attributes:
+        rank: Gives the rank and the number of ranks to read as, from the number that saved.
+    """
+
+    view: views.Viewer
+    rank: Callable[[int], tuple[int, int]] = lambda _: (0, 1)
+
+
+def open_stored(
+    path: Location, options: CheckpointOptions | None = None, select: str = ""
+) -> OpenCheckpoint:
     """Open the checkpoint at a path, or the latest of the run folder there, in this process."""
-    stored = _open(*locate(path, options), lambda _: (0, 1))
+    stored = _open(*locate(path, options), _Reading(views.for_path(select)))
     report_ranks(stored)
     return stored
 
 
 def open_listing(path: Location, options: CheckpointOptions | None = None) -> OpenCheckpoint:
     """As `open_stored`, but reading no more than it takes to list the arrays."""
-    return _open(*locate(path, options), lambda _: (0, 1), complete=False)
+    return _open(*locate(path, options), _Reading(views.with_all_parts), complete=False)
 
 
-def _open(
-    store: Store, path: str, read_as: Callable[[int], tuple[int, int]], *, complete: bool = True
-) -> OpenCheckpoint:
-    """`read_as` gives the rank and the number of ranks to read as, from the number that saved."""
+def _open(store: Store, path: str, read_as: _Reading, *, complete: bool = True) -> OpenCheckpoint:
     with walking():
         stored = finding.open_path(store, path)
         try:
+            stored = read_as.view(stored)
             if complete:
                 stored.complete()
-            stored.view_as_rank(*read_as(len(stored.body.ranks) or 1))
+            stored.view_as_rank(*read_as.rank(len(stored.body.ranks) or 1))
         except BaseException:
             stored.close()
             raise
@@ -59,6 +72,7 @@ def opened(
     *,
     together: bool = True,
     rank: int | None = None,
+    view: views.Viewer = views.as_it_is,
 ) -> Iterator[StoredFetch | None]:
     """A block in which to restore. If `together`, an error on any rank is raised on all.
 
@@ -77,7 +91,7 @@ def opened(
         return 0, 1
 
     with job.meet(options, world) as rendezvous, ExitStack() as stack:
-        stored = _open_on_all(rendezvous, stack, path, options, read_as)
+        stored = _open_on_all(rendezvous, stack, path, options, _Reading(view, read_as))
         if stored is None:
             yield None
         else:
@@ -100,7 +114,7 @@ def _open_on_all(
     stack: ExitStack,
     path: Location | None,
     options: CheckpointOptions | None,
-    read_as: Callable[[int], tuple[int, int]],
+    read_as: _Reading,
 ) -> OpenCheckpoint | None:
     """Rank 0 chooses the checkpoint, so that a save in between cannot set the ranks apart."""
     first: list[OpenCheckpoint] = []

@@ -8,12 +8,14 @@ they match.
 from collections.abc import Callable
 from functools import partial
 
-from keepstep import pending
+from keepstep import log, pending
+from keepstep.errors import listed
 from keepstep.formats.opened import OpenCheckpoint
+from keepstep.graph import nesting, registry
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT
-from keepstep.match import checks
+from keepstep.match import checks, keeping
 from keepstep.match.apply import verify
 from keepstep.match.build import Builder
 from keepstep.match.ledger import MatchedContainer
@@ -31,6 +33,7 @@ def restore(
 ) -> Restoration:
     """Restore into live objects, and go on delivering to those that appear later."""
     restoration = _restoration(fetch, rules)
+    nesting.disturb(root)
     pending.catch_up()
     match = partial(_match_objects, root, restoration.source)
     pending.track(restoration, _run(restoration, match, verify_pending)[1])
@@ -68,13 +71,17 @@ def report_restored(stored: OpenCheckpoint, restoration: Restoration) -> None:
 
 
 def _restoration(fetch: StoredFetch, rules: Rules) -> Restoration:
-    return Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
+    restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
+    restoration.earlier.update(pending.active())
+    return restoration
 
 
 def _match_objects(root: object, source: str, matcher: Matcher) -> object:
     state = matcher.state
     result = matcher.visit(root, state.locate("", ROOT), "")
     state.finish()
+    if state.rules.kept:
+        keeping.conclude(state)
     checks.check(state, source, root)
     checks.note_hollow(state)
     return result
@@ -92,8 +99,14 @@ def _run(
             unclaimed = state.claims.unclaimed_arrays(state.graph) if verify_pending else []
             checked = verify(state.plan, state.graph.arrays, state.fetch, unclaimed)
             restoration.apply(state, checked)
+            if state.excused:
+                log.info(
+                    f"{restoration.source} has no {listed(state.excused)}, which stay as they are"
+                )
             with walking():
-                return make_checked(result), state.containers
+                result = make_checked(result)
+        registry.tell()
     except BaseException:
         restoration.close()
         raise
+    return result, state.containers

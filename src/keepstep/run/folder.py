@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
+from typing import Protocol
 
 import msgspec
 
@@ -19,14 +20,30 @@ from keepstep.formats.leases import litter_warning
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, Keep, Saved
+from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.run.ownership import Ownership
-from keepstep.saving.request import Destination
+from keepstep.saving.report import MirrorStatus
+from keepstep.saving.request import Destination, Tidied
 from keepstep.storage.locate import Location, locate
 
 
+class Follower(Protocol):
+    """What reads a folder's checkpoints after they are saved."""
+
+    def note_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
+        """On all ranks. Returns the ids of the saves that it still needs, and how it is doing."""
+
+
 class RunFolder:
-    """The entries called `<name>-<number>` in a directory. Nothing else there is touched."""
+    """The entries called `<name>-<number>` in a directory. Nothing else there is touched.
+
+    Attributes:
+        disk: Set if it has been found out which ranks see the same folder as this one.
+        follower: Is told of each save, and can keep checkpoints from being pruned.
+        steps_elsewhere: The steps that the run has in another place.
+        incomplete: The ids of the saves of which some disk's part is gone.
+    """
 
     def __init__(
         self,
@@ -41,25 +58,39 @@ class RunFolder:
         self.store, self.path = locate(directory, options)
         self.max_to_keep, self.keep, self.options = max_to_keep, keep, options
         self.ownership = Ownership()
-        self._name, self._pattern = name, re.compile(re.escape(name) + "-(-?[0-9]+)")
+        self.disk: Disk | None = None
+        self.follower: Follower | None = None
+        self.steps_elsewhere: list[int] = []
+        self.incomplete: set[str] = set()
+        self.name, self._pattern = name, re.compile(re.escape(name) + "-(-?[0-9]+)")
         self._damaged: dict[tuple[str, str], str] = {}
         self._warned: set[str] = set()
+        self._other_steps: list[int] = []  # A save's own scan passes over other libraries' names.
         self._from_first_rank = Listing(self.path)
-        if options and options.io_device:
-            self.scan_on_first_rank()
 
     def listing(self) -> Listing:
         """What is there now. A rank that must not touch storage has it as it was last told."""
         if job.relays(job.world_of(self.options).rank, self.options):
             listing = self._from_first_rank
         else:
-            listing = self._scan()
+            listing = self.scan()
+        return self.with_damage(listing)
+
+    def with_damage(self, listing: Listing) -> Listing:
+        """A listing with the damage that has been noted."""
         return listing.with_damage(self._damaged)
+
+    def scan(self) -> Listing:
+        """What this rank finds there now, without the damage that was noted."""
+        listing = scanning.scan(self.store, self.path, self._pattern.fullmatch)
+        self.ownership.note_look(listing)
+        self._other_steps = [self.step_of(e) for e in listing.checkpoints if not e.ours]
+        return listing
 
     def scan_on_first_rank(self) -> Listing:
         """What rank 0 finds there now, without the damage that was noted. All ranks have to ask."""
         with job.meet(self.options) as rendezvous:
-            return self.share(rendezvous, self._scan)
+            return self.share(rendezvous, self.scan)
 
     def share(self, rendezvous: Rendezvous, get: Callable[[], Listing]) -> Listing:
         """Give all ranks a listing of rank 0's, each with the paths as it spells them."""
@@ -87,10 +118,11 @@ class RunFolder:
             scanned.append(self.scan_for_save())
             free = (EntryState.UNFINISHED, EntryState.ABSENT)
             taken = [self.step_of(e) for e in scanned[0].entries if e.state not in free]
-            return max(taken, default=0) + 1
+            return max([*taken, *self.steps_elsewhere, *self._other_steps], default=0) + 1
 
         number = job.decide(self.options, "numbering a save", next_number) if step is None else step
-        path = self.store.join(self.path, f"{self._name}-{number}")
+        path = self.store.join(self.path, f"{self.name}-{number}")
+        self.ownership.has_steps = step is not None
         return RunDestination(self, path, number, restored_ids, scanned[0] if scanned else None)
 
     def warn_before_fresh_start(self) -> None:
@@ -103,7 +135,7 @@ class RunFolder:
         if others := lookalikes(self.store, self.path, self._pattern.match):
             warn(
                 f"Starting afresh, though {self.path} has {listed(others)}: not keepstep's, or not "
-                f"finished checkpoints called {self._name}-<step>. If they are this run's, stop "
+                f"finished checkpoints called {self.name}-<step>. If they are this run's, stop "
                 "it: wait for a copy or a mount to complete, pass their prefix as "
                 "checkpoint_name=, or restore one in init_fn. If not, give this run a folder of "
                 "its own. What a first save that was killed has left needs nothing done."
@@ -141,24 +173,42 @@ class RunFolder:
                     if format.flag(self.store, entry, entry.fault) and not told:
                         warn(f"Flagged {entry.path}. {entry.fault}")
 
-    def prune(self, listing: Listing, step: int, restored_ids: Set[str]) -> list[str]:
-        """After a save, delete the checkpoints that are not to be kept. Returns their paths."""
-        spared = self.ownership.spared(listing, lambda e: self.step_of(e) > step, restored_ids)
+    def prune(
+        self,
+        listing: Listing,
+        last: RunEntry,
+        restored_ids: Set[str],
+        needed: Set[str] = frozenset(),
+    ) -> list[str]:
+        """After the save `last`, delete the checkpoints that are not kept. Returns their paths.
+
+        The saves whose ids are `needed` stay for now.
+        """
+        spared = self.ownership.spared(listing, self._ahead_of(last, listing), restored_ids)
         listing = listing.without(spared)
         if self.max_to_keep is None:
             return []
+        useless = [entry for entry in listing.own if entry.save_id in self.incomplete]
+        listing = listing.without({entry.path for entry in useless})
         saved, deleted = self.saved(listing.own), []
-        for entry in listing.prunable(self.max_to_keep, self.keep, saved):
+        for entry in useless + listing.prunable(self.max_to_keep, self.keep, saved):
+            if entry.save_id in needed:
+                continue
             self._check_metric_names(saved)
             with litter_warning(entry.path):
                 if table.writable(entry.format).delete(self.store, entry):
                     deleted.append(entry.path)
         return deleted
 
-    def _scan(self) -> Listing:
-        listing = scanning.scan(self.store, self.path, self._pattern.fullmatch)
-        self.ownership.note_look(listing)
-        return listing
+    def _ahead_of(self, last: RunEntry, listing: Listing) -> list[RunEntry]:
+        """The checkpoints from further on in training than a save."""
+        if self.ownership.has_steps or last.head is None:
+            return [entry for entry in listing.own if self.step_of(entry) > self.step_of(last)]
+        # The next free number is always the highest. The count of saves is a weaker sign, so it
+        # is heeded only for those that would go.
+        kept = self.max_to_keep or len(listing.own)
+        would_go = listing.prunable(kept, self.keep, self.saved(listing.own))
+        return [e for e in would_go if e.head and e.head.save_counter > last.head.save_counter]
 
     def _check_metric_names(self, saved: list[Saved]) -> None:
         known = sorted({name for one in saved for name in one.metrics})
@@ -195,6 +245,9 @@ class RunDestination(Destination):
         self.step, self._run, self._listing = step, run, listing
         self._restored_ids = frozenset(restored_ids)
 
+    def disk(self, rendezvous: Rendezvous) -> Disk:
+        return self._run.disk or super().disk(rendezvous)
+
     def check(self, format: Format) -> None:
         if self.store.is_alias(self.path):
             cause = "Not saving through a link, which may lead into another run. Remove it"
@@ -221,11 +274,16 @@ class RunDestination(Destination):
             raise FileExistsError(errno.EEXIST, cause, self.path)
         self._run.ownership.note_written(self.store.split(self.path)[1], head.save_id)
 
-    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> list[str]:
-        listing, deleted = Listing(self._run.path), []
-        if self._listing is not None:  # Only rank 0 has scanned.
+    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
+        run = self._run
+        needed, mirror = (
+            run.follower.note_save(rendezvous, saved) if run.follower else (set(), None)
+        )
+        listing, deleted = Listing(run.path), []
+        if self._listing is not None:  # Only a leader has scanned.
+            run.ownership.note_written(saved.name, saved.save_id)
             listing = self._listing.with_saved(saved)
-            deleted = self._run.prune(listing, self.step, self._restored_ids)
-        if self._run.options and self._run.options.io_device:
-            self._run.share(rendezvous, lambda: listing.without(deleted))
-        return deleted
+            deleted = run.prune(listing, saved, self._restored_ids, needed)
+        if run.options and run.options.io_device:
+            run.share(rendezvous, lambda: listing.without(deleted))
+        return Tidied(tuple(deleted), mirror)

@@ -1,4 +1,4 @@
-"""The path by which checkpoints and pickles of release 0.1.0 know `PerRank`."""
+"""The path by which pickles of release 0.1.0 know `PerRank`."""
 
 from keepstep.state.per_rank import PerRank
 

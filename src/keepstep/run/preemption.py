@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from keepstep import exits
 
+_NOT_SAVED = "the save after a signal failed, so this step is not saved."
+
 
 class Preemption:
     """Catches some signals until it is closed.
@@ -50,10 +52,10 @@ class Preemption:
         if number is not None:
             raise SystemExit(128 + number)
 
-    def fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: Exception, headline: str = _NOT_SAVED) -> NoReturn:
         """Leave after a last save that failed, with a status that cannot pass for a good exit."""
         self.received = None
-        exits.print_failure("the save after a signal failed, so this step is not saved.", error)
+        exits.print_failure(headline, error)
         raise SystemExit(exits.FAILED) from error
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The path by which checkpoints and pickles of release 0.1.0 know `RandomState`."""
+"""The path by which pickles of release 0.1.0 know `RandomState`."""
 
 from keepstep.state.random_state import RandomState
 

@@ -12,7 +12,8 @@ from keepstep.formats import finite
 from keepstep.formats.entries import RunEntry
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.ranks import base_key
-from keepstep.run.folder import RunFolder
+from keepstep.run.places import Places
+from keepstep.storage.store import Store
 
 # Restores a checkpoint. It raises `CorruptError` if that is damaged, and has then changed nothing.
 Restore = Callable[[RunEntry], None]
@@ -22,9 +23,9 @@ class _NotFiniteError(Exception):
     """A checkpoint that has no record of it has turned out not to be finite."""
 
 
-def restore_latest(run: RunFolder, restore: Restore) -> RunEntry | None:
+def restore_latest(places: Places, restore: Restore) -> RunEntry | None:
     """Restore the newest checkpoint that verifies. Returns `None` if there are none."""
-    entry = _restore_newest(run, lambda listing: listing, restore)
+    entry = _restore_newest(places, places.scan(), lambda listing: listing, restore)
     if entry is not None and entry.head is not None and entry.head.finite is False:
         warn(
             f"Resuming from {entry.path}, which is not finite: there is NaN or infinity in "
@@ -35,9 +36,10 @@ def restore_latest(run: RunFolder, restore: Restore) -> RunEntry | None:
 
 
 def restore_finite(
-    run: RunFolder, before: int | None, harmless_nan: Collection[str], restore: Restore
+    places: Places, before: int | None, harmless_nan: Collection[str], restore: Restore
 ) -> RunEntry:
     """Restore the newest finite checkpoint that verifies, below the step `before` if given."""
+    run = places.run
 
     def candidates(listing: Listing) -> Listing:
         unfit = {
@@ -50,12 +52,14 @@ def restore_finite(
 
     def restore_if_finite(entry: RunEntry) -> None:
         if entry.head is not None and entry.head.finite is None:
-            look = partial(_reads_as_finite, run, entry.path, harmless_nan)
+            look = partial(
+                _reads_as_finite, places.folder_of(entry).store, entry.path, harmless_nan
+            )
             if not job.decide(run.options, "looking for NaN", look):
                 raise _NotFiniteError
         restore(entry)
 
-    entry = _restore_newest(run, candidates, restore_if_finite)
+    entry = _restore_newest(places, places.scan(afresh=False), candidates, restore_if_finite)
     if entry is None:
         below = "" if before is None else f" below step {before}"
         raise NotFoundError(
@@ -65,8 +69,8 @@ def restore_finite(
     return entry
 
 
-def _reads_as_finite(run: RunFolder, path: str, harmless_nan: Collection[str]) -> bool:
-    with closing(finding.open_path(run.store, path)) as stored:
+def _reads_as_finite(store: Store, path: str, harmless_nan: Collection[str]) -> bool:
+    with closing(finding.open_path(store, path)) as stored:
         stored.complete()
         count = len(stored.body.arrays)
         payloads: list[Payload] = [partial(stored.read_box, index) for index in range(count)]
@@ -75,36 +79,41 @@ def _reads_as_finite(run: RunFolder, path: str, harmless_nan: Collection[str]) -
 
 
 def _restore_newest(
-    run: RunFolder, candidates: Callable[[Listing], Listing], restore: Restore
+    places: Places, listing: Listing, candidates: Callable[[Listing], Listing], restore: Restore
 ) -> RunEntry | None:
     while True:
-        listing = run.scan_on_first_rank()
         try:
-            return _fall_back(run, candidates(listing), restore)
+            return _fall_back(places, candidates(listing), restore)
         except FileNotFoundError:
             # If the listing has changed, another process has pruned it.
-            if listing == run.scan_on_first_rank():
+            before, listing = listing, places.scan()
+            if listing == before or not listing.checkpoints:  # A run that vanishes is not new.
                 raise
 
 
-def _fall_back(run: RunFolder, listing: Listing, restore: Restore) -> RunEntry | None:
+def _fall_back(places: Places, listing: Listing, restore: Restore) -> RunEntry | None:
     """Restore the latest checkpoint, and after each that proves unfit the one before."""
     while (latest := listing.latest()) is not None:
         try:
             restore(latest)
             break
         except CorruptError as error:
-            run.note_damage(latest, str(error))
+            places.folder_of(latest).note_damage(latest, str(error))
             listing = listing.with_damage({(latest.path, latest.save_id): str(error)})
         except _NotFiniteError:
             listing = listing.without({latest.path})
     if latest is None:
         return None
-    run.note_damage(latest, None)
+    places.folder_of(latest).note_damage(latest, None)
     position = listing.checkpoints.index(latest)
     for newer in reversed(listing.checkpoints[position + 1 :]):
-        run.note_damage(newer, newer.fault)
+        places.folder_of(newer).note_damage(newer, newer.fault)
         log.info(f"Fell back to {latest.path}, since {newer.path} is damaged")
-        warn(f"Resuming from {latest.path}, since a newer one is damaged. {newer.fault}")
+        other = (
+            "the local copy"
+            if latest.mirrored and newer.save_id == latest.save_id
+            else "a newer one"
+        )
+        warn(f"Resuming from {latest.path}, since {other} is damaged. {newer.fault}")
     scanning.warn_of_damage(listing.checkpoints[:position])
     return latest

@@ -54,6 +54,10 @@ class Timing:
         if self._preemption.catches:
             self._was_due = self._meet(False)
 
+    def note_cost(self, seconds: float) -> None:
+        """Note for how long the last save held training up in all, the next step included."""
+        self._cost = max(self._cost or 0.0, seconds)
+
     def note_restore(self) -> None:
         """Note that the run starts, or starts again, from here."""
         if self._may_differ():

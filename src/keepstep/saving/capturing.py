@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keepstep import pending
+from keepstep.adapters.python.configs import ConfigAdapter
 from keepstep.errors import KeepstepError, UnsupportedError
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph import live
-from keepstep.graph.capture import Capture
+from keepstep.graph import live, nesting, registry
+from keepstep.graph.capture import Capture, Met
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.pending import PendingGraft, Restoration
 from keepstep.restoring.fetch import StoredFetch
+from keepstep.saving.inspecting import Inspector
 
 # A signal handler can wait for a background save while the code it interrupted holds the lock.
 _LOCK_SECONDS = 1.0
@@ -55,21 +57,28 @@ class Captured(NamedTuple):
 
     Attributes:
         on_loss: Is told the paths that the format cannot hold, which are otherwise an error.
+        live: For the first arrays of the graph, or for all, the live ones.
     """
 
     body: Body
     payloads: list[Payload]
     on_loss: Callable[[Sequence[str]], None] | None = None
     carried: Sequence[Carried] = ()
+    live: Sequence[Met] = ()
 
 
-def capture(root: object, metadata: Mapping[Any, Any] | None) -> Captured:
+def capture(
+    root: object, metadata: Mapping[Any, Any] | None, inspectors: Sequence[Inspector] = ()
+) -> Captured:
     """Walk the objects under a root. No array is copied."""
     if isinstance(root, Captured):
         return root
     anchored = pending.deliver_before_save(root)
     walk, carried = Capture(), []
     walk.walk(root, None if metadata is None else _checked(metadata))
+    nesting.check_not_restoring(walk.ids)
+    for inspector in inspectors:
+        inspector.look(walk)
     for restoration, containers in reversed(anchored):  # The newest restore's values win.
         with restoration.lock:
             if restoration.open and not restoration.quiet:
@@ -80,13 +89,15 @@ def capture(root: object, metadata: Mapping[Any, Any] | None) -> Captured:
                 if graft.involved:
                     restoration.grafts.add(graft)
                     carried.append(Carried(restoration, graft))
-    return Captured(walk.body(), walk.payloads, carried=carried)
+    return Captured(walk.body(), walk.payloads, carried=carried, live=walk.live)
 
 
 def _checked(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
-    if not isinstance(metadata, Mapping):
-        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.")
-    notes = dict(metadata)
+    adapter = registry.adapter_for_class(type(metadata))
+    notes = adapter.children(metadata) if isinstance(adapter, ConfigAdapter) else metadata
+    if not isinstance(notes, Mapping):
+        raise TypeError(f"metadata must be a dict or a config, not a {type(metadata).__name__}.")
+    notes = dict(notes)
     if live.holds(notes, "metadata"):
         raise UnsupportedError(
             "metadata may hold only plain values. Call .item() or .tolist() on its arrays, or "

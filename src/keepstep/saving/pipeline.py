@@ -1,8 +1,8 @@
 """One save, as it goes through its phases.
 
 Every save takes the same steps. What differs are its parts: the format plans and writes, the
-`Copy` stages the arrays or does nothing, the `Destination` looks after the folder, and the
-rendezvous has one rank or many.
+`Copy` stages the arrays now, later or never, the `Destination` looks after the folder, and
+the rendezvous has one rank or many.
 """
 
 import contextlib
@@ -13,19 +13,22 @@ from functools import partial
 
 from keepstep import job, log
 from keepstep.adapters.sessions import within
-from keepstep.errors import KeepstepError, UnsupportedError, listed
+from keepstep.errors import KeepstepError, UnsupportedError, listed, warn
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.finite import Findings
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import Committed, WriteJob, WritePlan
+from keepstep.graph.nesting import Reading
 from keepstep.graph.walking import walking
 from keepstep.manifest.schema import FORMAT_VERSION, Head
+from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.saving import overlapping
 from keepstep.saving.capturing import Captured, Carried, capture
 from keepstep.saving.copying import Copy
 from keepstep.saving.divergence import Earlier
 from keepstep.saving.report import PHASES, SaveReport, summary
-from keepstep.saving.request import SaveRequest
+from keepstep.saving.request import SaveRequest, Tidied
 from keepstep.storage import syscalls
 from keepstep.storage.progress import ProgressBar
 from keepstep.storage.store import Store
@@ -36,18 +39,31 @@ class Save:
 
     Attributes:
         carried: The pending values that it stores again.
+        notice: What to warn of, if the format's own tool will not find everything.
+        plan: After `begin`, its plan. Until then an earlier one, which it keeps if that fits.
     """
 
-    def __init__(self, request: SaveRequest, copy: Copy, *, shows_progress: bool) -> None:
+    def __init__(
+        self,
+        request: SaveRequest,
+        copy: Copy,
+        reading: Reading,
+        earlier: WritePlan | None,
+        *,
+        shows_progress: bool,
+    ) -> None:
+        self._reading = reading
         self.request, self._format, self._copy = request, request.format, copy
         self.carried: Sequence[Carried] = ()
+        self.notice = ""
         self._shows_progress = shows_progress
-        self._plan: WritePlan | None = None
+        self.plan = earlier
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._began = time.perf_counter()
         self._captured_at = 0.0
         self._held_seconds: float | None = None
-        self._deleted: list[str] = []
+        self._tidied = Tidied()
+        self._changed: list[str] = []
         self._saved_head: Head | None = None
         self._report: SaveReport | None = None
 
@@ -55,14 +71,10 @@ class Save:
         """Capture, plan and copy. Errors in the objects or in the path are raised here."""
         request = self.request
         with self._phase("plan"):
-            if rendezvous.rank == 0:
+            if request.destination.disk(rendezvous).leads:
                 request.destination.check(self._format)
-        try:
-            with walking(), within(request.session):
-                self._capture_plan_and_copy(root, rendezvous)
-        except BaseException:
-            self._copy.cancel()
-            raise
+        with walking(), within(request.session):
+            self._capture_plan_and_copy(root, rendezvous)
 
     def release_caller(self) -> None:
         """Note that training goes on from here, while the save is still to be finished."""
@@ -71,30 +83,41 @@ class Save:
     def finish(self, rendezvous: Rendezvous) -> None:
         """Write, commit and tidy."""
         request = self.request
+        with self._phase("copy"):
+            self._copy.finish()
         with job.reach(rendezvous, request.destination.store, request.options) as store:
             with _explained(request.path):
                 committed = self._write_and_commit(store, rendezvous)
             with self._phase("tidy"):
-                self._tidy(committed.head, rendezvous)
+                if committed is not None:
+                    self._tidy(committed.head, rendezvous)
                 rendezvous.agree("ending a save")
+        if committed is None:
+            assert request.overlap is not None
+            request.overlap.is_on = False
+            return
         seconds = time.perf_counter() - self._began
         self._report = SaveReport(
             request.path,
             request.step,
             committed.head.data_size,
             committed.bytes_written,
-            seconds if self._held_seconds is None else self._held_seconds,
+            seconds if self._held_seconds is None else self._held_seconds + self._copy.held_later,
             seconds,
             dict(self._phases),
             self._began - request.called_at,
             committed.head.finite,
+            *self._tidied,
         )
 
     def announce(self) -> None:
         """Tell the log and the request's listeners of the finished save."""
+        if self._changed:
+            warn(overlapping.dropped(self.request.path, self._changed))
+            return
         assert self._report is not None
         log.info(f"Saved {summary(self._report)}")
-        for path in self._deleted:
+        for path in self._tidied.deleted:
             log.info(f"Deleted {path}")
         for listener in self.request.listeners:
             listener(self._report)
@@ -104,17 +127,19 @@ class Save:
     def _capture_plan_and_copy(self, root: object, rendezvous: Rendezvous) -> None:
         # The views of live arrays go when this returns, before the collector can look at them all.
         with self._phase("capture"):
-            captured = capture(root, self.request.metadata)
+            captured = capture(root, self.request.metadata, self.request.inspectors)
             self.carried, self._captured_at = captured.carried, time.time()
         with self._phase("plan"):
-            plan = self._plan = self._make_plan(captured, rendezvous)
+            plan = self.plan = self._make_plan(captured, rendezvous)
         with self._phase("copy"):
-            self._copy.start(plan, plan.select(captured.payloads))
-            self._copy.wait()
+            self._copy.begin(plan, captured)
 
     def _make_plan(self, captured: Captured, rendezvous: Rendezvous) -> WritePlan:
         name = self.request.destination.store.split(self.request.path)[1]
-        plan = self._format.plan(captured.body, captured.payloads, rendezvous, name)
+        earlier = self.plan if rendezvous.size == 1 and self._format.native else None
+        plan = (earlier and earlier.again(captured.body, captured.payloads)) or self._format.plan(
+            captured.body, captured.payloads, rendezvous, name
+        )
         if plan.left_out:
             if captured.on_loss is None:
                 raise UnsupportedError(
@@ -122,16 +147,24 @@ class Save:
                     "Leave that out, or save in keepstep's format."
                 )
             captured.on_loss(plan.left_out)
+        if plan.only_for_keepstep:
+            self.notice = (
+                f"{self._format.title} will not restore {listed(list(plan.only_for_keepstep))} "
+                "from what is written in its format. keepstep will. If it needs them, hold them in "
+                "variables or arrays, or restore with keepstep."
+            )
         return plan
 
-    def _write_and_commit(self, store: Store, rendezvous: Rendezvous) -> Committed:
-        request, plan = self.request, self._plan
+    def _write_and_commit(self, store: Store, rendezvous: Rendezvous) -> Committed | None:
+        """Returns `None` if the copy may be a mixture of two states, and has been dropped."""
+        request, plan = self.request, self.plan
         assert plan is not None
+        disk = request.destination.disk(rendezvous)
         with self._phase("tidy"):
-            order, previous = self._prepare() if rendezvous.rank == 0 else (0, None)
+            order, previous = self._prepare() if disk.leads else (0, None)
         path = request.path
         if request.options and request.options.io_device:
-            # The others may spell it for a disk of their own.
+            # Rank 0 does all I/O, so its spelling of the path counts.
             path = rendezvous.decide("placing a save", lambda: request.path)
         wanted = request.options.progress if request.options else None
         shown = wanted if self._shows_progress and rendezvous.rank == 0 else False
@@ -146,13 +179,16 @@ class Save:
                 counted=request.counted,
                 links=request.links,
                 previous=previous,
+                disk=disk,
+                max_shard_bytes=(request.options or CheckpointOptions).max_shard_bytes,
             )
             writer = plan.writer(write_job)
             try:
                 with self._phase("write"):
                     writer.write(self._copy.data())
                 with self._phase("commit"):
-                    return writer.commit()
+                    self._changed = self._copy.changed(rendezvous)
+                    return None if self._changed else writer.commit()
             finally:
                 with self._phase("tidy"):
                     writer.close()
@@ -165,6 +201,7 @@ class Save:
         return order, alike[-1] if alike else None
 
     def _conclude(self, previous: str | None, head: Head, findings: Findings) -> Head:
+        self._reading.check()
         head = self.request.divergence.judge(head, findings, partial(self._read_earlier, previous))
         self.request.destination.before_commit(head)
         return head
@@ -191,17 +228,18 @@ class Save:
         )
 
     def _tidy(self, head: Head, rendezvous: Rendezvous) -> None:
-        request, plan = self.request, self._plan
+        request, plan = self.request, self.plan
         assert plan is not None
         self._saved_head = head
         request.divergence.note(head, plan.body.arrays)
-        if self._format.native and not job.relays(rendezvous.rank, request.options):
+        has_all = request.destination.disk(rendezvous).total == 1
+        if self._format.native and has_all and not job.relays(rendezvous.rank, request.options):
             for carried in self.carried:
                 carried.move(lambda: self._open_saved(head.save_id), plan.saved_index)
         saved = RunEntry(
             request.path, EntryState.COMMITTED, head.save_id, head, format=self._format.name
         )
-        self._deleted = request.destination.tidy(rendezvous, saved)
+        self._tidied = request.destination.tidy(rendezvous, saved)
 
     def _open_saved(self, save_id: str) -> OpenCheckpoint | None:
         """Open what this save has written, unless that has been replaced already."""

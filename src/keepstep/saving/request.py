@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
@@ -13,10 +13,20 @@ from keepstep.formats.format import Format
 from keepstep.formats.plan import VerifiedLinks
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
+from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.saving.divergence import DivergenceWatch
-from keepstep.saving.report import SaveReport
+from keepstep.saving.inspecting import Inspector
+from keepstep.saving.overlapping import Overlap
+from keepstep.saving.report import MirrorStatus, SaveReport
 from keepstep.storage.store import Store
+
+
+class Tidied(NamedTuple):
+    """What a destination has to report: the checkpoints that it has deleted, and its mirror."""
+
+    deleted: tuple[str, ...] = ()
+    mirror: MirrorStatus | None = None
 
 
 class Destination:
@@ -25,12 +35,16 @@ class Destination:
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
 
+    def disk(self, rendezvous: Rendezvous) -> Disk:
+        """The disk that the path is on for this rank. The rank that leads it looks after it."""
+        return Disk.shared(rendezvous.rank, rendezvous.size)
+
     def check(self, format: Format) -> None:
-        """On rank 0, before anything is captured: raise if the path must not be saved to."""
+        """On a leader, before anything is captured: raise if the path must not be saved to."""
         format.check_target(self.store, self.path)
 
     def prepare(self) -> Listing:
-        """On rank 0, before writing: scan the folder above the path."""
+        """On a leader, before writing: scan the folder above the path."""
         folder = self.store.split(self.path)[0]
         try:
             return scanning.scan_for_save(self.store, folder, None)
@@ -40,9 +54,9 @@ class Destination:
     def before_commit(self, head: Head) -> None:
         """On rank 0, once the save's id and contents are known: raise if it must not be kept."""
 
-    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> list[str]:
-        """On all ranks, once the save is durable. Returns the checkpoints that it has deleted."""
-        return []
+    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
+        """On all ranks, once the save is durable."""
+        return Tidied()
 
 
 @dataclass(frozen=True)
@@ -53,8 +67,10 @@ class SaveRequest:
         counted: Whether it is one of a series that `save_counter` counts.
         restored_order: The order of the checkpoint that the objects were restored from.
         links: Set for an incremental save.
+        overlap: Set if a background save may go on copying after the call.
         divergence: Knows what the state held before.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
+        inspectors: Look at the live objects, and may warn.
         listeners: Are given the report, on the thread that has written the save.
         called_at: When the user asked for it, by `time.perf_counter`.
     """
@@ -68,8 +84,10 @@ class SaveRequest:
     metrics: Mapping[str, float] = field(default_factory=dict)
     restored_order: int = 0
     links: VerifiedLinks | None = None
+    overlap: Overlap | None = None
     divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
     session: object = None
+    inspectors: tuple[Inspector, ...] = ()
     listeners: tuple[Callable[[SaveReport], None], ...] = ()
     called_at: float = field(default_factory=time.perf_counter)
 

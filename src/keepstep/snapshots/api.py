@@ -41,6 +41,11 @@ def save_snapshot(
 
     Raises:
         UnsupportedError: The snapshot would not behave as the network does. Nothing was written.
+
+    Examples:
+        >>> path = keepstep.save_snapshot("policy", torch.nn.Linear(4, 2), (torch.ones(3, 4),))
+        >>> keepstep.load_snapshot(path)(torch.ones(5, 4)).shape
+        torch.Size([5, 2])
     """
     return _Publisher(None, example_inputs, methods, options).publish(path, module)
 
@@ -51,9 +56,22 @@ def load_snapshot(path: Location, *, options: CheckpointOptions | None = None) -
     A PyTorch snapshot runs only allow-listed operators. One of JAX or TensorFlow is a program,
     so load those only from a source that you trust.
 
+    Args:
+        path: The snapshot.
+        options: Rarely needed settings, such as `storage`.
+
+    Raises:
+        NotFoundError: There is no snapshot at the path.
+        CorruptError: It is damaged.
+
     Returns:
         A callable with the saved methods, `variables`, `trainable_variables` and `signatures`:
         an `nn.Module`, a `tf.Module` or a JAX pytree.
+
+    Examples:
+        >>> path = keepstep.save_snapshot("policy", torch.nn.Linear(4, 2), (torch.ones(3, 4),))
+        >>> [tuple(weight.shape) for weight in keepstep.load_snapshot(path).trainable_variables]
+        [(2, 4), (2,)]
     """
     from keepstep.snapshots import storing
 
@@ -82,6 +100,12 @@ def create_variables(module: Any, specs: Any) -> Any:
 
     Returns:
         The output, with the shape and dtype for each array and `None` for each distribution.
+
+    Examples:
+        >>> network = torch.nn.LazyLinear(2)
+        >>> output = keepstep.create_variables(network, [np.zeros(4, "float32")])
+        >>> tuple(output.shape), network.weight.shape
+        ((2,), torch.Size([2, 4]))
     """
     from keepstep.snapshots import specs as recording
 
@@ -131,6 +155,12 @@ class Snapshotter:
         time_delta_minutes: How long to wait between saves.
         methods: By name, the `methods` of `save_snapshot`.
         options: Rarely needed settings.
+
+    Examples:
+        >>> networks, inputs = {"policy": torch.nn.Linear(4, 2)}, (torch.ones(3, 4),)
+        >>> snapshotter = keepstep.Snapshotter(networks, directory="actors", example_inputs=inputs)
+        >>> snapshotter.save(), snapshotter.save()
+        (True, False)
     """
 
     def __init__(

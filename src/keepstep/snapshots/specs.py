@@ -77,12 +77,42 @@ def build(network: Network, specs: Any) -> Any:
     return trees.mapped(output, lambda obj: _is_spec(obj) or hasattr(obj, "log_prob"), spec_of)
 
 
+def _record_of(module: Any) -> _Record | None:
+    """The specs that `create_variables` has noted, or else those that Acme's has."""
+    if id(module) in _records:
+        return _records[id(module)]
+    signature = _unwrapped(getattr(module, "_input_signature", None))
+    if not isinstance(signature, list | tuple) or not trees.leaves(signature, _is_spec):
+        return None
+
+    def without_batch(spec: Any) -> Spec:
+        return Spec(_plain(spec).shape[1:], spec.dtype)
+
+    specs = tuple(trees.mapped(signature, _is_spec, without_batch))
+    # A recurrent core's state comes last, and a network around the core has another.
+    recurrent = hasattr(module, INITIAL_STATE) and len(specs) > 1
+    return _Record(specs[:-1] if recurrent else specs, recurrent)
+
+
+def _unwrapped(tree: Any) -> Any:
+    """A tree without the wrappers that a `tf.Module` puts around its lists, tuples and dicts."""
+    tree = getattr(tree, "__wrapped__", tree)
+    if isinstance(tree, dict):
+        return {key: _unwrapped(item) for key, item in tree.items()}
+    if not isinstance(tree, list | tuple):
+        return tree
+    items = list(map(_unwrapped, tree))
+    if hasattr(tree, "_fields"):
+        return type(tree)(*items)
+    return items if isinstance(tree, list) else tuple(items)
+
+
 def example_inputs(network: Network, given: tuple[Any, ...] | None) -> tuple[Any, ...]:
     """The arguments to trace with: those given or recorded, and the state if that is lacking."""
     parameters, recurrent = network.signature(CALL), False
     assert parameters is not None
     if given is None:
-        recorded = (_records.get(id(part)) for _, part in parts.walk(network.root))
+        recorded = (_record_of(part) for _, part in parts.walk(network.root))
         if (record := next(filter(None, recorded), None)) is None:
             raise UnfaithfulError(
                 "its inputs are not known. Pass example_inputs, or call "

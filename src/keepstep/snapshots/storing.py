@@ -1,6 +1,7 @@
 """A snapshot as a checkpoint, from which it has its commit scheme and its checksums."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.options import CheckpointOptions, alone
 from keepstep.snapshots.schema import CALL, VERSION, Description, Program
 from keepstep.storage.locate import Location, locate
-from keepstep.storage.store import write_whole
+from keepstep.storage.store import write_out
 
 _DESCRIPTION = "description.json"
 # The kind of array to read each framework's weights as.
@@ -40,18 +41,20 @@ def write_beside(
 ) -> None:
     """Put files into a snapshot's folder. All are written before the first replaces an old one."""
     store, path = locate(path, options)
-    moves = []
-    for relative, data in files:
-        folder, (*folders, name) = path, relative.split("/")
-        for below in folders:
-            store.make_folder(folder := store.join(folder, below))
-        spare = store.join(folder, f"{name}.new")
-        store.delete(spare)
-        write_whole(store, spare, data)
-        moves.append((folder, spare, store.join(folder, name)))
-    for _, spare, final in moves:
-        store.replace(spare, final)
-    for folder in dict.fromkeys(folder for folder, _, _ in moves):
+    written = []
+    with ExitStack() as stack:
+        for relative, data in files:
+            folder, (*folders, name) = path, relative.split("/")
+            for below in folders:
+                store.make_folder(folder := store.join(folder, below))
+            store.delete(hidden := store.join(folder, f"{name}.new"))
+            file = store.replacement(store.join(folder, name), hidden)
+            stack.callback(file.discard)
+            write_out(file.create(len(data)), data)
+            written.append((folder, file))
+        for _, file in written:
+            file.publish()
+    for folder in dict.fromkeys(folder for folder, _ in written):
         store.sync_folder(folder)
 
 

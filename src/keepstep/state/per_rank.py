@@ -14,17 +14,20 @@ T = TypeVar("T")
 class PerRank(Generic[T]):
     """Marks a value as one rank's own, so that it never goes to another.
 
-    ```python
-    ckpt = keepstep.Checkpoint(tokens=keepstep.PerRank(0))
-    ckpt.tokens.value += len(batch)
-    ```
-
     Any value that differs between ranks is saved for each, and goes back to the same rank. When
     there are more ranks than saved, the new ones get rank 0's values. One in a `PerRank` stays as
     it is instead, with a warning, and is listed in the status's `missing`.
 
     Attributes:
         value: Anything that keepstep can track. Read numbers back from here after a restore.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(tokens=keepstep.PerRank(512))
+        >>> path = ckpt.write("runs/final")
+        >>> ckpt.tokens.value += 512
+        >>> status = ckpt.restore(path)
+        >>> ckpt.tokens.value
+        512
     """
 
     value: T

@@ -10,12 +10,15 @@ from keepstep.graph import registry
 class RandomState:
     """Stands for the global generators of Python, NumPy, PyTorch, Keras and TensorFlow.
 
-    ```python
-    ckpt = keepstep.Checkpoint(model=model, rng=keepstep.RandomState())
-    ```
-
     It holds nothing itself: a save reads the generators, and a restore sets them. Generator
     objects, such as a `torch.Generator`, are tracked under names of their own.
+
+    Examples:
+        >>> ckpt = keepstep.Checkpoint(rng=keepstep.RandomState())
+        >>> path, drawn = ckpt.write("runs/final"), torch.rand(3)
+        >>> status = ckpt.restore(path)
+        >>> torch.equal(torch.rand(3), drawn)
+        True
     """
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from keepstep.errors import printable
 Work = Callable[[], Callable[[], None]]
 
 
-class _Latch:
+class Latch:
     """Like `threading.Event`, whose `wait` is not safe against signals."""
 
     def __init__(self) -> None:
@@ -30,11 +30,13 @@ class _Latch:
         self._lock.acquire()
 
     def set(self) -> None:
+        """Let all who wait go on. Only one thread may call this."""
         if not self.is_set:
             self.is_set = True
             self._lock.release()
 
     def wait(self) -> None:
+        """Wait until it is set."""
         if not self.is_set:
             with self._lock:
                 pass
@@ -47,7 +49,7 @@ class BackgroundSave:
         self.path = path
         self._work: Work | None = work
         self._error: BaseException | None = None
-        self._written, self._announced = _Latch(), _Latch()
+        self._written, self._announced = Latch(), Latch()
         self._process = os.getpid()
         self._has_thread = False
         # After an interrupted `start` there may be two threads. The first to claim it runs it.
@@ -73,12 +75,16 @@ class BackgroundSave:
                 exits.fail_at_the_end()  # An error in an exit handler leaves the status alone.
             self.collect()  # There may be no later call to raise its error.
 
+    def keep_going(self) -> None:
+        """See to it that it runs, even if `start` was interrupted."""
+        if not (self._has_thread or self._claims or self._start_thread()):
+            self._run()
+
     def wait(self) -> None:
         """Wait until it has ended, well or not."""
         if self.done or self.runs_here:
             return
-        if not (self._has_thread or self._claims or self._start_thread()):
-            self._run()
+        self.keep_going()
         self._written.wait()
         if not log.is_interrupted():
             self._announced.wait()
@@ -98,7 +104,7 @@ class BackgroundSave:
             return False  # In an exit handler, nothing waits for threads.
         thread = threading.Thread(target=self._run, name="keepstep-save", daemon=False)
         failures: list[BaseException] = []
-        tried = _Latch()
+        tried = Latch()
 
         def start() -> None:
             try:
@@ -160,14 +166,42 @@ def wait_for(path: str) -> None:
                 save.wait()
 
 
+# What has to be done after the last of those, before the process ends.
+_last_tasks: dict[Callable[[], None], None] = {}
+_has_ended = False
+
+
+def do_at_the_end(task: Callable[[], None]) -> None:
+    """Have something done when the process ends. If it raises, the process fails."""
+    _watch_end_of_child(os.getpid())
+    _last_tasks[task] = None
+
+
+def forget(task: Callable[[], None]) -> None:
+    """Take back `do_at_the_end`."""
+    _last_tasks.pop(task, None)
+
+
+def has_ended() -> bool:
+    """Whether it is too late for `do_at_the_end`, as in an exit handler that runs after ours."""
+    return _has_ended
+
+
 def _report_failures() -> bool:
     """Wait for all saves, and print the errors that nobody has seen. Returns whether any were."""
-    failed = False
+    global _has_ended
+    _has_ended, failed = True, False
     for save in list(_uncollected):
         try:
             save.collect()
         except BaseException as error:
             exits.print_failure("a background save failed.", error)
+            failed = True
+    for task in list(_last_tasks):
+        try:
+            task()
+        except BaseException as error:
+            exits.print_failure("the last save did not reach a safe place.", error)
             failed = True
     return failed
 
@@ -195,3 +229,4 @@ def _watch_end_of_child(process: int) -> None:
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_uncollected.clear)
+    os.register_at_fork(after_in_child=_last_tasks.clear)

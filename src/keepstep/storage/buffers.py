@@ -8,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from keepstep.storage import syscalls
+
 PAGE = 4096
 
+_LARGE = 2 << 20
 _MADV_WIPEONFORK = 18
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -55,6 +58,12 @@ class Scratch:
 def address(data: memoryview) -> int:
     """Where the bytes are in memory."""
     return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
+
+
+def prepare_new(memory: memoryview) -> None:
+    """Make it cheaper to fill memory that has not been touched yet."""
+    if len(memory) >= _LARGE:
+        syscalls.prefer_huge_pages(address(memory), len(memory))
 
 
 def copy(target: memoryview, source: memoryview) -> None:

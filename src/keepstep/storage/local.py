@@ -10,7 +10,7 @@ from keepstep.storage.local_files import LocalMarker, LocalReadFile, LocalWriteF
 
 _LINK_REFUSED = syscalls.REFUSED | {errno.EXDEV, errno.EMLINK, errno.EACCES}
 # Some file systems cannot sync a folder, and a parent may be one that we can only pass through.
-_SYNC_REFUSED = syscalls.REFUSED | {errno.EACCES, errno.EROFS, errno.EBADF}
+_SYNC_REFUSED = syscalls.REFUSED | {errno.EACCES, errno.EBADF}
 
 
 class LocalStore:
@@ -68,7 +68,11 @@ class LocalStore:
                 if not os.path.isdir(folder):
                     raise
         # Also if it was there: whoever made it may have died before this step.
-        self.sync_folder(parent)
+        try:
+            self.sync_folder(parent)
+        except OSError as error:
+            if error.errno != errno.EROFS:  # A volume may be mounted on a read-only root.
+                raise
 
     def sync_folder(self, folder: str) -> None:
         if sys.platform == "win32":
@@ -92,7 +96,7 @@ class LocalStore:
                 raise
 
     def open(self, path: str) -> LocalReadFile:
-        return LocalReadFile(path)
+        return LocalReadFile(path, direct=self._direct)
 
     def create(self, path: str, size: int) -> LocalWriteFile:
         return LocalWriteFile(path, size, self._direct)
@@ -107,7 +111,11 @@ class LocalStore:
         return True
 
     def replace(self, source: str, path: str) -> None:
+        """Move a file over another in one atomic step."""
         os.replace(source, path)
+
+    def replacement(self, path: str, hidden: str) -> "LocalReplacement":
+        return LocalReplacement(self, path, hidden)
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -121,3 +129,22 @@ class LocalStore:
             return LocalMarker(path, create=False)
         except BlockingIOError:
             return None
+
+
+class LocalReplacement:
+    """See `Replacement`."""
+
+    def __init__(self, store: LocalStore, path: str, hidden: str) -> None:
+        self._store, self._path, self._hidden = store, path, hidden
+        self._is_published = False
+
+    def create(self, size: int) -> LocalWriteFile:
+        return self._store.create(self._hidden, size)
+
+    def publish(self) -> None:
+        self._store.replace(self._hidden, self._path)
+        self._is_published = True
+
+    def discard(self) -> None:
+        if not self._is_published:
+            self._store.delete(self._hidden)

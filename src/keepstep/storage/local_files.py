@@ -39,11 +39,12 @@ class _Descriptor:
 class LocalReadFile(_Descriptor):
     """See `ReadFile`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, direct: bool = False) -> None:
         # Opening a named pipe would otherwise wait for ever.
         super().__init__(path, os.O_RDONLY | syscalls.NO_WAIT)
         self._opened = os.fstat(self._fd)
         self.size, self._released = self._opened.st_size, False
+        self._may_bypass_cache = direct
         if not stat.S_ISREG(self._opened.st_mode):
             self.close()
             raise IsADirectoryError(errno.EISDIR, "Not a regular file", path)
@@ -62,6 +63,18 @@ class LocalReadFile(_Descriptor):
                     raise EOFError(self.path)
                 offset += count
                 left = _after(left, count)
+
+    def read_uncached(self, offset: int, size: int, pages: memoryview) -> bool:
+        """Read a range that starts on a page straight from the disk, unless it is in the cache.
+
+        Returns whether it has been read. If not, `read_into` will do, or say what is wrong.
+        """
+        if not self._may_bypass_cache or self._released or size < _DIRECT_FROM:
+            return False
+        whole = pages[: buffers.round_up(size)]
+        if syscalls.is_cached(self._fd, offset, size):
+            return False
+        return syscalls.read_directly(self._fd, offset, whole) >= size
 
     def lend(self, offset: int, size: int) -> memoryview | None:
         return None if self._released else syscalls.map_range(self._fd, offset, size)

@@ -3,10 +3,11 @@
 import os
 import re
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 from urllib.parse import urlsplit
 
 from keepstep.errors import UnsupportedError
+from keepstep.storage import forks, outages  # noqa: F401  # `forks` has to see every fork.
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
@@ -25,11 +26,30 @@ class StoreOptions(Protocol):
     @property
     def storage(self) -> object: ...
 
+    @property
+    def retry_seconds(self) -> float: ...
+
+
+class Located(str):
+    """A path that brings its store along, for one that the options at hand do not lead to."""
+
+    store: Store
+
+    def __new__(cls, store: Store, path: str) -> Self:
+        """`path` is absolute."""
+        located = super().__new__(cls, path)
+        located.store = store
+        return located
+
 
 def locate(location: Location, options: StoreOptions | None = None) -> tuple[Store, str]:
     """Find the store for a location, and an absolute path that a later `chdir` cannot move."""
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(f"A path must be a str or a PathLike, not {type(location).__name__}.")
+    if options is not None and not hasattr(options, "direct_io"):
+        raise TypeError(f"options= takes a keepstep.CheckpointOptions here, not {options!r}.")
+    if isinstance(location, Located):
+        return location.store, str(location)
     text = os.fsdecode(location)
     if not text:
         raise ValueError("The path is empty. Write '.' for the current folder.")
@@ -50,6 +70,7 @@ def _in_bucket(url: str, options: StoreOptions | None) -> tuple[Store, str]:
     if not bucket or ".." in names or not rest.isprintable():
         raise ValueError(f"{url!r} needs a bucket, and can have no '..' or control characters.")
     try:
+        from keepstep.storage.object_clients import Connection
         from keepstep.storage.objects import ObjectStore
     except ImportError as error:
         raise UnsupportedError(
@@ -57,7 +78,9 @@ def _in_bucket(url: str, options: StoreOptions | None) -> tuple[Store, str]:
             "with its 'cloud' extra."
         ) from error
     root = f"{scheme.lower()}://{bucket}"
-    return ObjectStore(root, options and options.storage), "/".join([root, *names])
+    retry_seconds = options.retry_seconds if options else outages.RETRY_SECONDS
+    connection = Connection(root, options and options.storage, retry_seconds)
+    return ObjectStore(root, connection), "/".join([root, *names])
 
 
 def _file_url_path(url: str, scheme: str) -> str:

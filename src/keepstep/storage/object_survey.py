@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import obstore
 
-from keepstep.storage.object_files import request
+from keepstep.storage.object_clients import Connection
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.store import ReadFile, read_range
 
@@ -29,11 +29,11 @@ class Version(NamedTuple):
 class Survey:
     """The objects below a folder. An entry with very many, such as a dataset, is left out."""
 
-    def __init__(self, client: Any, folder: str, key: str) -> None:
+    def __init__(self, connection: Connection, folder: str, key: str) -> None:
         self._prefix = f"{key}/" if key else ""
         self._objects: dict[str, Version] = {}
         self._skipped: set[str] = set()
-        self._complete = request(folder, lambda: self._list(client))
+        self._complete = connection.request(folder, self._list)
         self._folders: dict[str, set[str]] = defaultdict(set)
         for below in self._objects:
             while len(below) > len(key):

@@ -1,26 +1,19 @@
 """The store for buckets: S3, Google Cloud Storage and Azure, through obstore.
 
-A bucket has no folders, no locks and no renames. A folder is a prefix that some key has, a marker
-is a lease, and a move is a copy, which appears whole, followed by a deletion.
+A bucket has no folders, no locks and no renames. A folder is a prefix that some key has, and a
+marker is a lease. An upload appears whole, so it needs no hidden name.
 """
 
 import errno
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import obstore
-from obstore.store import MemoryStore, from_url
 
-from keepstep.errors import printable
-from keepstep.storage.object_files import ObjectReadFile, Upload, request
+from keepstep.storage.object_clients import Connection
+from keepstep.storage.object_files import ObjectReadFile
 from keepstep.storage.object_survey import RememberedFile, Survey
+from keepstep.storage.object_uploads import ObjectReplacement, Upload
 from keepstep.storage.store import ReadFile, Store
-
-
-@functools.cache
-def _memory(root: str) -> MemoryStore:
-    return MemoryStore()
 
 
 class _Lease:
@@ -33,21 +26,8 @@ class _Lease:
 class ObjectStore:
     """See `Store`. Paths are URLs below `root`, which is a scheme and a bucket."""
 
-    def __init__(self, root: str, settings: object) -> None:
-        self._root, self._settings = root, settings
-
-    @functools.cached_property
-    def _client(self) -> Any:
-        # Made at the first request, since a rank that relays its I/O needs no credentials.
-        if self._settings is not None and not isinstance(self._settings, Mapping):
-            return self._settings
-        if self._root.startswith("memory:"):
-            return _memory(self._root)
-        try:
-            return from_url(self._root, **(self._settings or {}))
-        except (obstore.exceptions.BaseError, TypeError) as error:
-            cause = printable(str(error).partition("\n")[0])
-            raise ValueError(f"Cannot set up a client for {self._root}: {cause}") from None
+    def __init__(self, root: str, connection: Connection) -> None:
+        self._root, self._connection, self._request = root, connection, connection.request
 
     def join(self, folder: str, name: str) -> str:
         return f"{folder}/{name}"
@@ -59,7 +39,9 @@ class ObjectStore:
     def names(self, folder: str) -> list[str]:
         key = self._key(folder)
         try:
-            found = request(folder, lambda: obstore.list_with_delimiter(self._client, key or None))
+            found = self._request(
+                folder, lambda bucket: obstore.list_with_delimiter(bucket, key or None)
+            )
         except FileNotFoundError as error:  # Which must not pass for a run that has not begun.
             raise OSError(errno.ENXIO, "There is no such bucket", self._root) from error
         keys = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
@@ -98,10 +80,13 @@ class ObjectStore:
     def open(self, path: str) -> ReadFile:
         if not self._key(path):
             raise IsADirectoryError(errno.EISDIR, "Not a regular file", path)
-        return ObjectReadFile(self._client, self._key(path), path)
+        return ObjectReadFile(self._connection, self._key(path), path)
 
     def create(self, path: str, size: int) -> Upload:
-        return Upload(self._client, self._key(path), path, size)
+        return Upload(self._connection, self._key(path), path, size)
+
+    def replacement(self, path: str, hidden: str) -> ObjectReplacement:
+        return ObjectReplacement(self._connection, self._key(path), path)
 
     def link(self, source: str, path: str) -> bool:
         try:
@@ -112,13 +97,9 @@ class ObjectStore:
             return False
         return True
 
-    def replace(self, source: str, path: str) -> None:
-        self._copy(source, path)
-        self.delete(source)
-
     def delete(self, path: str) -> None:
         try:
-            request(path, lambda: obstore.delete(self._client, self._key(path)))
+            self._request(path, lambda bucket: obstore.delete(bucket, self._key(path)))
         except FileNotFoundError:
             return
 
@@ -126,7 +107,7 @@ class ObjectStore:
         # Not a conditional request, which would refuse its own retry if an answer got lost.
         if self._is_object(path):
             raise FileExistsError(errno.EEXIST, "File exists", path)
-        request(path, lambda: obstore.put(self._client, self._key(path), b""))
+        self._request(path, lambda bucket: obstore.put(bucket, self._key(path), b""))
         return _Lease()
 
     def seize(self, path: str) -> _Lease:
@@ -138,11 +119,22 @@ class ObjectStore:
         return path[len(self._root) + 1 :]
 
     def _copy(self, source: str, path: str) -> None:
-        request(source, lambda: obstore.copy(self._client, self._key(source), self._key(path)))
+        keys = self._key(source), self._key(path)
+        self._request(source, lambda bucket: obstore.copy(bucket, *keys), bulk=True)
+        # Azure may answer while the copy is still pending. The object is then empty.
+        retries = self._connection.retries(path)
+        while self._connection.is_azure and self._size(path) != self._size(source):
+            if not retries.has_time:
+                self.delete(path)
+                raise OSError(errno.ETIMEDOUT, "The copy on the server did not end", path)
+            retries.pause()
+
+    def _size(self, path: str) -> int:
+        return self._request(path, lambda bucket: obstore.head(bucket, self._key(path)))["size"]
 
     def _is_object(self, path: str) -> bool:
         try:
-            request(path, lambda: obstore.head(self._client, self._key(path)))
+            self._size(path)
         except FileNotFoundError:
             return False
         return True
@@ -152,9 +144,9 @@ class _SurveyedStore(ObjectStore):
     """Answers for the entries of one folder from a listing, and for all else by request."""
 
     def __init__(self, store: ObjectStore, folder: str) -> None:
-        super().__init__(store._root, store._client)
+        super().__init__(store._root, store._connection)
         self._folder, self._entries = folder, store.names(folder)
-        self._survey = Survey(self._client, folder, self._key(folder))
+        self._survey = Survey(self._connection, folder, self._key(folder))
 
     def names(self, folder: str) -> list[str]:
         if folder == self._folder:

@@ -18,7 +18,7 @@ class Server:
         self._reading: dict[str, ReadFile] = {}
         self._writing: dict[str, WriteFile] = {}
 
-    def __call__(self, rank: int, request: list[Any]) -> Any:
+    def __call__(self, request: list[Any]) -> Any:
         action, path, *rest = request
         if action in _PASSED_ON:
             return getattr(self._store, action)(path, *rest)
@@ -45,7 +45,9 @@ class Server:
             file.close()
 
 
-class _RelayedRead(RemoteFile):
+class RelayedRead(RemoteFile):
+    """A file that another rank's `Server` reads."""
+
     def __init__(self, call: Call, path: str) -> None:
         super().__init__(path, call(["open", path]))
         self._call = call
@@ -91,7 +93,7 @@ class RelayStore:
         self._call(["sync_folder", folder])
 
     def open(self, path: str) -> ReadFile:
-        return _RelayedRead(self._call, path)
+        return RelayedRead(self._call, path)
 
     def create(self, path: str, size: int) -> WriteFile:
         return _RelayedWrite(self._call, path, size)
@@ -102,4 +104,4 @@ class RelayStore:
     def _not_ours(self, *_: str) -> Any:
         raise PermissionError("With io_device, only the first rank commits and deletes.")
 
-    make_folder = remove_folder = replace = delete = mark = seize = _not_ours
+    make_folder = remove_folder = replacement = delete = mark = seize = _not_ours

@@ -42,6 +42,13 @@ class RemoteFile(ABC):
             offset += len(data)
             _scatter(data, left)
 
+    def keep(self, offset: int, data: memoryview, spool: Spool) -> None:
+        """Keep a range that has just been read, so that it is not requested again."""
+        if self.unchanged() and self._around(offset)[0] is None:
+            kept = offset, offset + len(data), spool.append(data), spool
+            with self._lock:
+                insort(self._kept, kept, key=lambda kept: kept[0])
+
     def lend(self, offset: int, size: int) -> memoryview | None:
         if offset + size > self.size or size > _MOST or self._around(offset)[0] is not None:
             return None
@@ -78,10 +85,8 @@ class RemoteFile(ABC):
         data = self.fetch(offset, size)
         if len(data) != size:
             raise EOFError(self.path)
-        if (spool := self.spool) is not None and self.unchanged():
-            kept = offset, offset + size, spool.append(data), spool
-            with self._lock:
-                insort(self._kept, kept, key=lambda kept: kept[0])
+        if (spool := self.spool) is not None:
+            self.keep(offset, data, spool)
         return data
 
 

@@ -48,6 +48,19 @@ class WriteFile(Protocol):
         """Let go of the file, finished or not. Closing twice is harmless."""
 
 
+class Replacement(Protocol):
+    """A new file that is written out of sight, and then appears at its path in one atomic step."""
+
+    def create(self, size: int) -> WriteFile:
+        """Begin the file. Finish and close it before it is published."""
+
+    def publish(self) -> None:
+        """Put it in the place of whatever is at the path. That is durable after `sync_folder`."""
+
+    def discard(self) -> None:
+        """Drop it, unless it has been published."""
+
+
 class Marker(Protocol):
     """A small file that is locked for as long as this process holds it, if locks work.
 
@@ -103,8 +116,8 @@ class Store(Protocol):
     def link(self, source: str, path: str) -> bool:
         """Give a file a second name without writing it again. `False` if that is refused."""
 
-    def replace(self, source: str, path: str) -> None:
-        """Move a file over another in one atomic step."""
+    def replacement(self, path: str, hidden: str) -> Replacement:
+        """A new file for a path. Until it is published, it may lie at the free path `hidden`."""
 
     def delete(self, path: str) -> None:
         """Remove a file if it is there."""
@@ -125,7 +138,11 @@ def read_range(file: ReadFile, offset: int, size: int) -> bytes:
 
 def write_whole(store: Store, path: str, data: bytes) -> None:
     """Create a small file and make its contents durable."""
-    file = store.create(path, len(data))
+    write_out(store.create(path, len(data)), data)
+
+
+def write_out(file: WriteFile, data: bytes) -> None:
+    """Give a new file all its contents, make them durable, and close it."""
     try:
         file.write(0, memoryview(data))
         file.finish()

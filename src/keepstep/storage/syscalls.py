@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import io
 import mmap
 import os
@@ -73,6 +74,48 @@ def read_some(fd: int, offset: int, buffers: Sequence[memoryview]) -> int:
         return file.readinto(buffers[0]) or 0
 
 
+def is_cached(fd: int, offset: int, size: int) -> bool:
+    """Whether most of a range that starts on a page is in the page cache, or that is unknown."""
+    if sys.platform != "linux":
+        return True
+    try:
+        mapped = mmap.mmap(fd, size, access=mmap.ACCESS_COPY, offset=offset)
+    except (OSError, ValueError):
+        return True
+    flags = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    start = ctypes.byref(ctypes.c_char.from_buffer(mapped))
+    failed = _libc().mincore(start, ctypes.c_size_t(size), flags)
+    return bool(failed) or flags.raw.count(0) <= len(flags) // 2
+
+
+def read_directly(fd: int, offset: int, pages: memoryview) -> int:
+    """Read whole pages past the page cache. Returns the count of bytes, or 0 if that fails."""
+    if sys.platform != "linux":
+        return 0
+    try:
+        # The flag belongs to an open file, which other threads are reading in the usual way.
+        direct = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
+        try:
+            return os.preadv(direct, [pages], offset)
+        finally:
+            os.close(direct)
+    except OSError:
+        return 0
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask that new memory be given in huge pages, which fill several times faster."""
+    start, end = -(-address // _HUGE_PAGE) * _HUGE_PAGE, address + size
+    if sys.platform == "linux" and end - start >= _HUGE_PAGE:
+        length = (end - start) // _HUGE_PAGE * _HUGE_PAGE
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def write_some(fd: int, offset: int, data: memoryview) -> int:
     """Write the data or its beginning, and return the count of bytes."""
     if sys.platform != "win32" and positional():
@@ -132,7 +175,7 @@ def preallocate(fd: int, size: int) -> None:
     # Not `os.posix_fallocate`: without support, that writes to every block, one by one.
     # A failure is ignored here because the writes that follow meet the same one.
     if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
+        libc = _libc()
         fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
         fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 

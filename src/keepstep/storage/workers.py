@@ -24,6 +24,11 @@ def cores() -> int:
     return min(usable or 1, MOST_THREADS)
 
 
+def spare_cores() -> int:
+    """How many threads can copy or hash at once, and leave a core to training."""
+    return max(cores() - 1, 1)
+
+
 def read_threads() -> int:
     """How many threads to use for reading, which may have to wait for a disk."""
     return max(4, cores())

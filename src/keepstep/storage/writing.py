@@ -15,14 +15,16 @@ import xxhash
 from keepstep.manifest.codec import checksum
 from keepstep.storage import buffers, workers
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import SMALL, Contents, Part, bytes_of, put
+from keepstep.storage.contents import SMALL, Contents, Part, bytes_of, checksums_of, fetched, put
 from keepstep.storage.progress import ProgressListener
-from keepstep.storage.store import Store, WriteFile
+from keepstep.storage.store import WriteFile
 
 BLOCK = 4 << 20
 _SMALL_CHUNK = 16 << 10
 
 _Task = Callable[[Scratch], None]
+# Creates the file for a path, with a size.
+Create = Callable[[str, int], WriteFile]
 
 
 @dataclass
@@ -43,10 +45,10 @@ class FileJob:
         self.size = len(self.header) + self.contents.size
 
 
-def write_files(store: Store, jobs: Sequence[FileJob], progress: ProgressListener) -> None:
+def write_files(create: Create, jobs: Sequence[FileJob], progress: ProgressListener) -> None:
     """Write the files, and make their contents durable."""
     spare: list[memoryview] = []
-    writers = [_Writer(store, job, progress, spare) for job in jobs]
+    writers = [_Writer(create, job, progress, spare) for job in jobs]
     try:
         tasks = [task for writer in writers for task in writer.tasks()]
         # Small chunks are bound by the interpreter, so one thread packs while the other writes.
@@ -63,9 +65,9 @@ class _Writer:
     """Writes one file, which is open only from its first block to its last."""
 
     def __init__(
-        self, store: Store, job: FileJob, progress: ProgressListener, spare: list[memoryview]
+        self, create: Create, job: FileJob, progress: ProgressListener, spare: list[memoryview]
     ) -> None:
-        self._store, self._job, self._progress, self._spare = store, job, progress, spare
+        self._create, self._job, self._progress, self._spare = create, job, progress, spare
         self._file: WriteFile | None = None
         self._unwritten = job.size
         self._blocks: dict[int, memoryview] = {}
@@ -97,7 +99,7 @@ class _Writer:
 
     def _hash(self, run: range, scratch: Scratch) -> None:
         parts = self._job.contents.parts[run.start : run.stop]
-        self._job.checksums[run.start : run.stop] = [checksum(bytes_of(p, scratch)) for p in parts]
+        self._job.checksums[run.start : run.stop] = checksums_of(parts, scratch)
 
     def _pack_header(self, scratch: Scratch) -> None:
         self._pack(0, [memoryview(self._job.header)], scratch)
@@ -105,9 +107,8 @@ class _Writer:
     def _pack_run(self, run: range, scratch: Scratch) -> None:
         job = self._job
         offset, parts = len(job.header) + job.contents.offsets[run.start], job.contents.parts
-        job.checksums[run.start : run.stop] = self._pack(
-            offset, parts[run.start : run.stop], scratch
-        )
+        with fetched(parts[run.start : run.stop]) as on_host:
+            job.checksums[run.start : run.stop] = self._pack(offset, on_host, scratch)
 
     def _pack(self, offset: int, parts: Sequence[Part], scratch: Scratch) -> list[str]:
         """Copy chunks into their blocks, and return their checksums.
@@ -165,7 +166,7 @@ class _Writer:
     def _write(self, offset: int, data: memoryview, _: Scratch | None = None) -> None:
         with self._lock:
             if self._file is None:
-                self._file = self._store.create(self._job.path, self._job.size)
+                self._file = self._create(self._job.path, self._job.size)
             file = self._file
         header_left = len(self._job.header) - offset
         if self._job.inspect is not None and header_left < len(data):

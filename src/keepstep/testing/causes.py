@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from keepstep import ResumableLoader, StateAdapter, UnsupportedError, list_objects
-from keepstep.expert import digest, registry
+from keepstep.expert import Audit, Capture, attributes_of, digest, listed, registry, remedy
 
 UNREPEATABLE = (
     "No checkpoint was involved. Seed every generator in build, have build make everything "
@@ -41,7 +41,7 @@ def parts(holder: Any) -> dict[str, Any]:
         return {f"[{key!r}]": value for key, value in holder.items()}
     if isinstance(holder, tuple | list):
         return {f"[{index}]": value for index, value in enumerate(holder)}
-    return {f".{name}": value for name, value in getattr(holder, "__dict__", {}).items()}
+    return {f".{name}": value for name, value in attributes_of(holder).items()}
 
 
 def untracked(built: Any, step: Callable[..., Any], checkpoint: Any) -> dict[str, Untracked]:
@@ -96,15 +96,31 @@ def _judge(name: str, obj: Any) -> Untracked | None:
     return Untracked(f"{what} is a {kind} that changes and is not tracked. Add it.", state)
 
 
+def look(audit: Audit, checkpoint: Any) -> None:
+    """Have the audit look at all objects of a checkpoint."""
+    capture = Capture()
+    capture.walk(checkpoint)
+    audit.look_at_all(capture)
+
+
+def unsaved(audit: Audit) -> list[str]:
+    """The cause that an audit has found, if any."""
+    paths = list(dict.fromkeys(attribute.path for attribute in audit.found))
+    if not paths:
+        return []
+    return [f"these change and are in no checkpoint: {listed(paths)}. {remedy(audit.found[0])}"]
+
+
 def explain(
     with_generators: Difference | None,
     lost_generators: bool,
     changed: list[Untracked],
+    audited: list[str],
 ) -> list[str]:
     """The likely causes, given also how a resume went with the global generators restored."""
     if with_generators is None:
         return [_GLOBAL]
-    reasons = [entry.advice for entry in changed]
+    reasons = [*(entry.advice for entry in changed), *audited]
     if not reasons and any("param_groups" in path for path in with_generators[1]):
         reasons.append(_SCHEDULER)
     return [*(reasons or [_UNKNOWN]), *[_GLOBAL] * lost_generators]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from keepstep import Checkpoint, RandomState, UnsupportedError
-from keepstep.expert import alone, digest, listed, seeding
+from keepstep.expert import Audit, alone, digest, listed, seeding
 from keepstep.testing import causes
 
 Built = TypeVar("Built")
@@ -24,11 +24,6 @@ def check_resume(
 ) -> None:
     """Train unbroken, and again through a save and a restore, and compare every bit.
 
-    ```python
-    def test_my_training_resumes():
-        keepstep.testing.check_resume(build, step, steps=8, save_at=3)
-    ```
-
     Args:
         build: Makes everything afresh, as your script does when it starts. It returns your
             `Checkpoint`; or a tuple, dict or object that holds it beside what you do not
@@ -36,10 +31,18 @@ def check_resume(
         step: Runs one training step on what `build` returned. Its result is compared too.
         steps: How many steps to run in all.
         save_at: After how many steps to save and resume. By default, half of them.
-        seed: Seeds the global generators before each `build`. They are put back at the end.
+        seed: Seeds the global generators of Python, NumPy and PyTorch's CPU before each `build`.
+            They are put back at the end. Seed any others in `build`.
 
     Raises:
         AssertionError: With the first step and the paths that differ, and the likely cause.
+
+    Examples:
+        >>> def build():
+        ...     return keepstep.Checkpoint(weights=np.zeros(2), rng=keepstep.RandomState())
+        >>> def step(ckpt):
+        ...     ckpt.weights += np.random.rand(2)
+        >>> keepstep.testing.check_resume(build, step, steps=4)
     """
     save_at = steps // 2 if save_at is None else save_at
     if not 0 <= save_at < steps:
@@ -57,7 +60,9 @@ def check_resume(
             if found[0] == save_at:
                 reasons = [causes.INCOMPLETE_LOAD]
             else:
-                reasons = causes.explain(with_generators, lost_generators, untracked)
+                reasons = causes.explain(
+                    with_generators, lost_generators, untracked, trial.audited()
+                )
             raise AssertionError(
                 f"The run that was resumed after step {save_at} differs from the unbroken one "
                 f"{_where(*found)}\n" + "\n".join(f"Likely cause: {reason}" for reason in reasons)
@@ -83,6 +88,18 @@ class _Trial(Generic[Built]):
         with self._seeded():
             built = self.build()
             return self._run(built, _checkpoint_in(built), 0, self.steps)
+
+    def audited(self) -> list[str]:
+        """What an audit says of one more unbroken run, up to the save."""
+        audit = Audit()
+        with self._seeded():
+            built = self.build()
+            checkpoint = _checkpoint_in(built)
+            causes.look(audit, checkpoint)
+            for _ in range(self.save_at):
+                self.step(built)
+                causes.look(audit, checkpoint)
+        return causes.unsaved(audit)
 
     def until_save(self) -> Trace:
         with self._seeded():
@@ -111,7 +128,7 @@ class _Trial(Generic[Built]):
         return trace
 
     def _seeded(self) -> AbstractContextManager[None]:
-        return seeding.seeded({"": self.seed}, "check_resume", [])
+        return seeding.Seeded({"": self.seed}, "check_resume", [])
 
     def _run(self, built: Built, checkpoint: Checkpoint, first: int, last: int) -> Trace:
         trace = {first: digest(checkpoint)}

@@ -13,8 +13,8 @@ from keepstep.adapters import host
 from keepstep.adapters.jax import private
 from keepstep.adapters.numpy.arrays import NumpyArrayAdapter, dtype_name
 from keepstep.graph.adapter import Fill, RefusedError, View
-from keepstep.manifest import dtypes
-from keepstep.manifest.payload import Payload, Shard, Sharded
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.payload import GoneError, Payload, Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
 _PLAIN, _WEAK, _KEY = "jax", "jax.weak", "jax.key."
@@ -28,6 +28,11 @@ def _is_key(array: Any) -> bool:
 
 class JaxArrayAdapter(host.HostArrayAdapter):
     """Arrays, and the `ShapeDtypeStruct`s that stand for them."""
+
+    may_be_slot = True
+    resizes, boxed_as = Fill.REPLACE, "value"
+    # On the CPU a payload holds on to the memory, so JAX copies an array that is then donated.
+    immutable = True
 
     def view(self, obj: Any) -> View:
         if isinstance(obj, jax.core.Tracer):
@@ -111,13 +116,31 @@ def _part(new: Any, index: Any) -> Any:
     )
 
 
+def _is_on_host(shard: Any) -> bool:
+    return bool(shard.device.platform == "cpu")
+
+
+def _fetch(shard: Any, dtype: str, box: Box, out: memoryview) -> None:
+    """Copy a box of an array on one device."""
+    try:
+        # A mesh that the user has set would claim the slice for all its devices.
+        with private.without_mesh(), private.outside_traces():
+            # Always a new array, so that the host copy which JAX caches goes with it.
+            part = shard.copy() if box.shape == shard.shape else shard[boxes.slices(box)]
+            dtypes.view(out, dtype, box.shape)[...] = np.asarray(part)
+    except (RuntimeError, ValueError) as error:
+        if shard.is_deleted():
+            raise GoneError from error
+        raise
+
+
 def _payload(array: Any) -> Payload:
     dtype = dtype_name(array.dtype)
 
     def on_device(data: Any) -> Payload:
-        if data.device.platform == "cpu":
+        if _is_on_host(data):
             return host.payloads_of([np.asarray(data)])[0]  # Which copies nothing.
-        return host.by_slices(data, dtype)
+        return partial(_fetch, data, dtype)
 
     held = array.addressable_shards
     if array.is_fully_replicated and array.is_fully_addressable:
@@ -144,7 +167,7 @@ def _placement(like: Any, info: ArrayInfo, device: Any) -> Any:
     abstract = isinstance(like, jax.ShapeDtypeStruct)
     if abstract and isinstance(getattr(like.sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = private.current_mesh()
-        return None if mesh.empty else jax.NamedSharding(mesh, like.sharding.spec)
+        return None if mesh is None else jax.NamedSharding(mesh, like.sharding.spec)
     return like.sharding if abstract or like.committed else None
 
 

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from keepstep import pending
 from keepstep.adapters import host, patching
+from keepstep.adapters.jax import private
 from keepstep.adapters.jax.arrays import ARRAYS
 from keepstep.adapters.jax.pytrees import as_child
 from keepstep.graph import registry
@@ -18,37 +19,42 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray)
-_STATE = (nnx.Variable, nnx.Pytree, *_ARRAYS)
+_OBJECT, _VARIABLES = private.nnx_classes(nnx)
+_STATE = (*_VARIABLES, _OBJECT, *_ARRAYS)
+# The key under which Orbax stores the contents of a variable.
+_VALUE = ARRAYS.boxed_as
 
 
 class VariableAdapter(host.HostArrayAdapter):
     """A variable that holds one array."""
 
+    resizes, boxed_as, may_be_slot = Fill.ADOPT, _VALUE, True
+
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
-        return (self if isinstance(obj.get_raw_value(), _ARRAYS) else _BOXES), obj
+        return (self if isinstance(private.nnx_value(obj), _ARRAYS) else _BOXES), obj
 
     def view(self, obj: Any) -> View:
-        value = obj.get_raw_value()
+        value = private.nnx_value(obj)
         view = registry.array_adapter(value).view(value)
-        role = "trainable" if isinstance(obj, nnx.Param) else "frozen"
+        role = "trainable" if issubclass(private.nnx_kind(obj), nnx.Param) else "frozen"
         return structs.replace(view, identity=id(obj), role=role, memory=None, fill=Fill.ADOPT)
 
     def payloads(self, objs: Sequence[Any]) -> list[Payload]:
-        return host.payloads_of([obj.get_raw_value() for obj in objs])
+        return host.payloads_of([private.nnx_value(obj) for obj in objs])
 
     def origin(self, live: str, saved: str) -> str:
         return ARRAYS.origin(live, saved)
 
     def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
-        value = like.get_raw_value()
+        value = private.nnx_value(like)
         return ARRAYS.allocate(info, None if isinstance(value, np.ndarray) else value, device)
 
     def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
-        value = like.get_raw_value()
+        value = private.nnx_value(like)
         return new if isinstance(value, np.ndarray) else ARRAYS.finish(new, info, value, device)
 
     def adopt(self, obj: Any, new: Any) -> None:
-        obj.set_raw_value(new)
+        private.set_nnx_value(obj, new)
 
     def clone(self, obj: Any, *, values: bool = True) -> Any:
         return obj.copy()
@@ -57,22 +63,28 @@ class VariableAdapter(host.HostArrayAdapter):
 class _BoxAdapter(ContainerAdapter):
     """A variable that holds a number, or a tree."""
 
-    kind = "module"
+    kind, boxes = "module", _VALUE
 
     def children(self, obj: Any) -> dict[Any, Any]:
-        return {"value": as_child(obj.get_raw_value())}
+        return {_VALUE: as_child(private.nnx_value(obj))}
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
-        obj.set_raw_value(changes["value"])
+        private.set_nnx_value(obj, changes[_VALUE])
 
 
 class ModuleAdapter(ContainerAdapter):
-    """Modules, optimizers, metrics and streams: the attributes that hold variables or arrays."""
+    """Modules, optimizers, metrics and streams: the attributes that NNX counts as state."""
 
-    kind, typed = "module", True
+    kind, typed, numbered = "module", True, True
 
     def children(self, obj: Any) -> dict[Any, Any]:
-        return {name: as_child(value) for name, value in vars(obj).items() if _holds_state(value)}
+        numbers = self.optional(obj)
+        held = (item for item in vars(obj).items() if item[0] in numbers or _holds_state(item[1]))
+        return {name: as_child(value) for name, value in held}
+
+    def optional(self, obj: Any) -> list[str]:
+        """The attributes that hold no array, and that `nnx.data` has made state."""
+        return [name for name in private.nnx_data_names(obj) if _is_plain_data(vars(obj).get(name))]
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         vars(obj).update(changes)
@@ -81,7 +93,7 @@ class ModuleAdapter(ContainerAdapter):
 class StateAdapter(ContainerAdapter):
     """`nnx.State`, which has the paths of the module that it was taken from."""
 
-    kind, plain = "dict", True
+    kind, plain, numbered = "dict", True, True
 
     def children(self, obj: Any) -> dict[Any, Any]:
         return {str(key): obj[key] for key in obj}
@@ -105,15 +117,24 @@ def _holds_state(value: Any) -> bool:
     return any(isinstance(leaf, _STATE) for leaf in leaves)
 
 
+def _is_plain_data(value: Any) -> bool:
+    if _holds_state(value):
+        return False
+    leaves = jax.tree.leaves(value)
+    return bool(leaves) and all(
+        isinstance(leaf, int | float | complex | str | np.generic) for leaf in leaves
+    )
+
+
 def _on_attach(original: Callable[..., None], module: Any, name: str, value: Any) -> None:
-    stateful = isinstance(value, nnx.Variable | nnx.Pytree)
+    stateful = isinstance(value, (*_VARIABLES, _OBJECT))
     original(module, name, pending.offer(module, name, value) if stateful else value)
 
 
 _BOXES = _BoxAdapter()
-registry.add(VariableAdapter(), nnx.Variable)
+registry.add(VariableAdapter(), *_VARIABLES)
 registry.add(StateAdapter(), nnx.State)
-registry.add(ModuleAdapter(), nnx.Pytree)
+registry.add(ModuleAdapter(), _OBJECT)
 registry.capabilities["flax.nnx"] = registry.Capabilities(
-    watch=patching.Switch(patching.Patch(nnx.Pytree, "__setattr__", _on_attach))
+    watch=patching.Switch(patching.Patch(_OBJECT, "__setattr__", _on_attach))
 )

@@ -12,6 +12,7 @@ from typing import Any
 
 from jax import tree_util
 
+from keepstep.adapters.jax import private
 from keepstep.adapters.python.containers import is_named_tuple
 from keepstep.adapters.python.objects import Unknown, has_state_dict
 from keepstep.graph import registry
@@ -37,7 +38,7 @@ def _name(key: Any) -> Any:
 
 def _is_code(part: Any) -> bool:
     if not callable(part) or has_state_dict(part):
-        return False
+        return private.is_shared_marker(part)
     adapter = registry.adapter_for_class(type(part))
     return isinstance(adapter, Unknown)
 
@@ -64,7 +65,7 @@ registry.add(_BranchAdapter(), _Branch)
 
 def as_child(part: Any) -> Any:
     """What to track for a part of a pytree. Containers of simple values stay plain data."""
-    if not isinstance(part, dict | list | tuple) or not tree_util.is_tree_node(type(part)):
+    if not isinstance(part, dict | list | tuple) or not private.is_tree_node(type(part)):
         return part
     return part if all(map(stands_as_is, tree_util.tree_leaves(part))) else _Branch(part)
 
@@ -81,7 +82,7 @@ class PytreeAdapter(ContainerAdapter):
         """Whether this adapter is for the class. Python's own containers have their own."""
         if issubclass(cls, dict | list | tuple | type(None)) or has_state_dict(cls):
             return False
-        return tree_util.is_tree_node(cls) and self is _adapter_for(cls)
+        return private.is_tree_node(cls) and self is _adapter_for(cls)
 
     def children(self, obj: Any) -> Children:
         parts, _, positional = _parts(obj)

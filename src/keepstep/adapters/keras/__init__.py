@@ -8,6 +8,8 @@ from keepstep.graph import registry
 registry.add(variables.VARIABLES, keras.Variable, names=("keras",))
 registry.add(layers.LayerAdapter(), keras.layers.Layer)
 registry.add(layers.PartAdapter(), keras.metrics.Metric, keras.random.SeedGenerator)
+registry.add(layers.StackAdapter(), layers.Stack)
+registry.add(layers.BoundariesAdapter(), layers.Boundaries, names=(layers.BoundariesAdapter.name,))
 registry.add(layers.HOLDERS, *private.WRAPPERS)
 # Both, since on TensorFlow a base class of its own comes between the two.
 registry.add(optimizers.KerasOptimizerAdapter(), keras.optimizers.Optimizer, private.BaseOptimizer)

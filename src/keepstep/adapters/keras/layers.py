@@ -3,15 +3,20 @@
 Keras's own names are no use here: it counts them up for the whole process, as in `dense_7`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 
-from keepstep.adapters import configs
+from keepstep.adapters import configs, flow, keras_files, retracing
 from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
 from keepstep.adapters.keras import private
-from keepstep.graph.adapter import Info
+from keepstep.graph.adapter import Info, Refresh, StateAdapter
+from keepstep.graph.translation import ModelFile
+from keepstep.manifest.schema import Entry
 
 _TRACKED = (
     keras.Variable,
@@ -44,6 +49,60 @@ def _is_unseen(part: Any) -> bool:
     return isinstance(part, keras.metrics.Metric | keras.random.SeedGenerator)
 
 
+class Stack(list[Any]):
+    """The layers of a sequential or a functional model, and the outputs of a functional one."""
+
+    __slots__ = ("outputs",)
+    outputs: list[Any]
+
+
+class StackAdapter(HolderAdapter):
+    """Has those layers paired by more than their position."""
+
+    stack_prefix = ""
+
+    def __init__(self) -> None:
+        super().__init__(lambda obj: isinstance(obj, _TRACKED))
+
+    def flow(self, obj: Any) -> Info:
+        return flow.describe(obj.outputs, obj) if obj.outputs else {}
+
+    def info(self, obj: Any) -> Info | None:
+        return self.flow(obj) or None
+
+
+@dataclass(eq=False)
+class Boundaries:
+    """Stands for the bins that a `Discretization` has from `adapt`."""
+
+    layer: Any
+
+
+class BoundariesAdapter(StateAdapter):
+    """The state has them as an array, which is empty before `adapt`."""
+
+    name, holds_user_arrays = "keras.Boundaries", False
+    takes_untyped = True
+
+    def get_state(self, obj: Any) -> Any:
+        return {"values": np.array(obj.layer.bin_boundaries or [], np.float64)}
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        obj.layer.bin_boundaries = np.asarray(state["values"]).tolist() or None
+
+
+def _adapted(layer: Any) -> dict[str, Any]:
+    """What `adapt` gives a layer, where that is in none of its variables."""
+    if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+        # These layers need TensorFlow on every backend. The others must not import it.
+        from keepstep.adapters.tensorflow.vocabularies import Vocabulary
+
+        return {"vocabulary": Vocabulary(layer)}
+    if isinstance(layer, keras.layers.Discretization) and layer.num_bins is not None:
+        return {"bin_boundaries": Boundaries(layer)}
+    return {}
+
+
 class PartAdapter(InPlaceAdapter):
     """Metrics and seed generators, and the base for layers."""
 
@@ -62,19 +121,56 @@ class PartAdapter(InPlaceAdapter):
         return private.attributes(obj)
 
 
+def _stored_variables(part: Any) -> dict[str, Any]:
+    if isinstance(part, keras.layers.TorchModuleWrapper):  # It would give copies.
+        return dict(part.module.state_dict(keep_vars=True))
+    store: dict[str, Any] = {}
+    if hasattr(part, "save_own_variables"):
+        part.save_own_variables(store)
+    return store
+
+
+_KERAS = keras_files.Keras(private.saved_attributes, _stored_variables, private.snake_case)
+
+
 class LayerAdapter(PartAdapter):
     """Layers and models. A compiled model has its optimizer as a child."""
+
+    translates = True
+
+    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+        if not isinstance(obj, keras.Model):
+            return None
+        private.take_back_state(obj)
+        return keras_files.translate(_KERAS, obj, saved)
 
     def children(self, obj: Any) -> dict[Any, Any]:
         if isinstance(obj, keras.layers.TorchModuleWrapper):  # Keras knows only its parameters.
             return super().children(obj) | {"module": obj.module}
-        return super().children(obj)
+        children = super().children(obj) | _adapted(obj)
+        if private.is_graph(obj) and "layers" in children:
+            stack = children["layers"] = Stack(obj.layers)
+            stack.outputs = [] if isinstance(obj, keras.Sequential) else obj.outputs
+        return children
 
-    def refresher(self, obj: Any) -> Callable[[], None] | None:
+    def optional(self, obj: Any) -> list[str]:
+        return list(_adapted(obj))
+
+    def may_add_weights(self, obj: Any) -> bool:
+        return not obj.built
+
+    def refresher(self, obj: Any) -> Refresh | None:
+        if isinstance(obj, keras.Model):
+            return retracing.refresher(obj, private.all_layers(obj))
         # `Normalization` computes with copies of its variables. Layers that have none would
         # work their state out again from no data.
         finalize = getattr(obj, "finalize_state", None)
-        return finalize if finalize and obj.built and obj.variables else None
+        finalize = finalize if obj.built and obj.variables else None
+        if not (hasattr(obj, "adapt") and "tensorflow" in sys.modules):
+            return finalize
+        from keepstep.adapters.tensorflow import constants  # `tf.data` traces on any backend.
+
+        return constants.refresher(obj, finalize)
 
     def attributes(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, keras.Model):
@@ -84,7 +180,8 @@ class LayerAdapter(PartAdapter):
 
     def unseen(self, obj: Any) -> list[str]:
         held = {name: list(inside(v)) for name, v in public(private.attributes(obj)).items()}
-        return [name for name, parts in held.items() if parts and all(map(_is_unseen, parts))]
+        unseen = [name for name, parts in held.items() if parts and all(map(_is_unseen, parts))]
+        return unseen + self.optional(obj)
 
     def info(self, obj: Any) -> Info | None:
         info: Info = {"unseen": names} if (names := " ".join(self.unseen(obj))) else {}

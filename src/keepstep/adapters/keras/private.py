@@ -1,6 +1,9 @@
-"""Every use of a private part of Keras 3. `tests/keras/test_private_api.py` pins each one."""
+"""Every use of a private part of Keras 3, and all that differs between its versions.
 
-from collections.abc import Callable
+`tests/keras/test_private_api.py` pins each one.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -8,13 +11,17 @@ from keras.src.backend.common import global_state, stateless_scope
 from keras.src.backend.common import variables as common
 from keras.src.optimizers import base_optimizer
 from keras.src.random import seed_generator
-from keras.src.utils import tracking
+from keras.src.saving import keras_saveable, saving_lib
+from keras.src.utils import naming, tracking
 
 BaseOptimizer: Any = base_optimizer.BaseOptimizer
 BaseVariable: Any = common.Variable
 Tracker: Any = tracking.Tracker
 # What Keras puts in the place of the lists and dicts that a layer is given.
-WRAPPERS = (tracking.TrackedList, tracking.TrackedDict, tracking.TrackedOrderedDict)
+WRAPPERS: tuple[type, ...] = (tracking.TrackedList, tracking.TrackedDict)
+if hasattr(tracking, "TrackedOrderedDict"):  # Keras 3.10 has none.
+    WRAPPERS += (tracking.TrackedOrderedDict,)
+snake_case: Callable[[str], str] = naming.to_snake_case
 
 # The methods to hook.
 TRACKS = "add_to_store"
@@ -54,6 +61,17 @@ def tracked(obj: Any) -> list[Any]:
     return [part for store in (*_STORES, *_PART_STORES) for part in vars(obj).get(store, ())]
 
 
+def saved_attributes(obj: Any) -> Iterator[tuple[str, Any]] | None:
+    """What Keras goes through to save an object, or `None` if it saves no such object."""
+    is_saved = isinstance(obj, keras_saveable.KerasSaveable)
+    return saving_lib._walk_saveable(obj) if is_saved else None
+
+
+def all_layers(model: Any) -> list[Any]:
+    """The layers of a model, at any depth."""
+    return list(model._flatten_layers())
+
+
 def is_graph(layer: Any) -> bool:
     """Whether a model's layers are known by their position in it."""
     return isinstance(layer, keras.Sequential | keras.Function)
@@ -91,12 +109,14 @@ def set_initializer(variable: Any, initializer: Callable[..., Any]) -> None:
 
 def take_back_state(model: Any) -> None:
     """On JAX, `fit` lends a model's arrays to its step. This puts the latest ones back."""
-    if hasattr(model, "state_sync") and not stateless_scope.in_stateless_scope():
-        model.state_sync()
+    if keras.backend.backend() == "jax" and not stateless_scope.in_stateless_scope():
+        # Keras 3.10 has only the second name.
+        sync = model.state_sync if hasattr(model, "state_sync") else model.jax_state_sync
+        sync()
 
 
 def global_seeds(*, make: bool) -> Any:
     """The generator behind `keras.random`, or `None` if it has not been used."""
     if make:
         return seed_generator.global_seed_generator()
-    return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    return global_state.get_global_attribute("global_seed_generator")

@@ -23,6 +23,8 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 class NumpyArrayAdapter(ArrayAdapter):
     """Arrays of any layout and byte order."""
 
+    resizes = Fill.REPLACE
+
     def view(self, obj: Any) -> View:
         array = obj
         if type(obj) is not np.ndarray:
@@ -51,6 +53,9 @@ class NumpyArrayAdapter(ArrayAdapter):
             source = source.astype(np.float32)  # Not every two small float types convert.
         with np.errstate(all="ignore"):
             np.asarray(obj)[boxes.slices(box)] = source
+
+    def on_host(self, obj: Any) -> bool:
+        return True
 
     def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
         return dtypes.empty(info.dtype, info.shape)

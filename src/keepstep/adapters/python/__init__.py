@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import PurePath
 
-from keepstep.adapters.python import containers, objects, values
+from keepstep.adapters.python import configs, containers, objects, values
 from keepstep.graph import registry
 from keepstep.graph.adapter import Subtree
 
@@ -27,6 +27,8 @@ registry.capabilities["python"] = registry.Capabilities(generator=objects.Global
 # In order of precedence: an enum may also be an int, and a dict may have a `state_dict`.
 registry.add_rule(values.EnumAdapter(), _is(Enum), "enum")
 registry.add_rule(objects.STATE_DICT, objects.has_state_dict)
+for _adapter, _rule in configs.RULES:
+    registry.add_rule(_adapter, _rule)
 registry.add_rule(containers.NamedTupleAdapter(), containers.is_named_tuple, "namedtuple")
 registry.add_rule(containers.FrozenDataclassAdapter(), _is_frozen_dataclass)
 registry.add_rule(containers.DataclassAdapter(), dataclasses.is_dataclass, "dataclass")
@@ -41,4 +43,9 @@ registry.add_rule(
 )
 registry.add_rule(values.FrozensetAdapter(), _is(frozenset), "frozenset")
 registry.add_rule(values.PathAdapter(), _is(PurePath), *values.PATH_KINDS)
+# Not their subclasses, which may be more precise than these are.
+registry.add_rule(
+    values.TimeAdapter(), lambda cls: cls in values.TIME_KINDS.values(), *values.TIME_KINDS
+)
+registry.add_rule(objects.GetStateAdapter(), objects.has_get_state)
 registry.add_rule(objects.Unknown(), _is(object))

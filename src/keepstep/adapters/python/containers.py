@@ -7,6 +7,7 @@ from typing import Any
 
 from keepstep.graph.adapter import ContainerAdapter, Info, Subtree
 from keepstep.graph.registry import class_name
+from keepstep.manifest import notes
 from keepstep.manifest.schema import Key
 
 _DICT_TYPES: dict[Key, type[Any]] = {"OrderedDict": OrderedDict, "Counter": Counter}
@@ -41,7 +42,8 @@ class DictAdapter(_Collection):
             factory = next((k for k, v in _FACTORIES.items() if v is obj.default_factory), None)
             return {"container": "defaultdict", "factory": factory}
         name = next((name for name, cls in _DICT_TYPES.items() if isinstance(obj, cls)), None)
-        return {"container": name} if name else None
+        noted = getattr(obj, "__dict__", {}).get(notes.ATTRIBUTE) if name else None
+        return {"container": name, **notes.dict_info(noted)} if name else None
 
     def reset(self, obj: Any, children: Any) -> None:
         obj.clear()
@@ -52,6 +54,10 @@ class DictAdapter(_Collection):
             return copy.copy(like)  # Which keeps its factory, or a state dict's `_metadata`.
         if info.get("container") == "defaultdict":
             return defaultdict(_FACTORIES.get(info.get("factory")))
+        if noted := notes.of_dict(info):
+            state_dict: OrderedDict[Any, Any] = OrderedDict()
+            setattr(state_dict, notes.ATTRIBUTE, noted)
+            return state_dict
         return _DICT_TYPES.get(info.get("container"), dict)()
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from keepstep.graph import values
-from keepstep.graph.adapter import Adapter, RefusedError, StateAdapter
+from keepstep.graph.adapter import Adapter, CodeAdapter, RefusedError, StateAdapter
+from keepstep.graph.attributes import held_optimizers, is_code, optimizer_states
 from keepstep.manifest.paths import spell
 
 
@@ -24,8 +25,29 @@ class StateDictAdapter(StateAdapter):
     def set_state(self, obj: Any, state: Any) -> None:
         obj.load_state_dict(state)
 
+    def inner_optimizers(self, obj: Any, state: Any) -> dict[str, Any]:
+        # A scheduler holds an optimizer too, but does not stand in for it.
+        wraps = hasattr(type(obj), "zero_grad") or optimizer_states(state)
+        return held_optimizers(obj) if wraps else {}
+
 
 STATE_DICT = StateDictAdapter()
+_CODE = CodeAdapter()
+
+
+def has_get_state(cls: type) -> bool:
+    """Whether a class has both `get_state` and `set_state`."""
+    return all(callable(getattr(cls, name, None)) for name in ("get_state", "set_state"))
+
+
+class GetStateAdapter(StateAdapter):
+    """Anything with `get_state` and `set_state`."""
+
+    def get_state(self, obj: Any) -> Any:
+        return obj.get_state()
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        obj.set_state(state)
 
 
 class Unknown(Adapter):
@@ -34,14 +56,17 @@ class Unknown(Adapter):
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         if not isinstance(obj, type) and has_state_dict(obj):
             return STATE_DICT, obj
+        if is_code(obj):
+            return _CODE, obj
         name = type(obj).__qualname__
         if hasattr(obj, "__iter__") and not isinstance(obj, type):
-            hint = "If it gives batches, wrap it in keepstep.ResumableLoader. Otherwise give"
+            hint = "If it gives batches, wrap it in keepstep.ResumableLoader. Otherwise track"
         else:
-            hint = "Leave it out, or give"
+            hint = "Leave it out, or track"
         raise RefusedError(
-            f"keepstep does not know how to save a {name}, and never pickles. {hint} it "
-            f"state_dict and load_state_dict methods, or call keepstep.register_adapter for it"
+            f"keepstep does not know how to save a {name}, and never pickles. {hint} its "
+            "attributes with keepstep.Attributes(obj), give it state_dict and load_state_dict "
+            "methods, or call keepstep.register_adapter for it"
         )
 
 

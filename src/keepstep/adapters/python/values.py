@@ -2,8 +2,11 @@
 
 import base64
 import contextlib
+import functools
 import struct
+import zoneinfo
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
 from enum import Enum, Flag
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -26,6 +29,7 @@ SCALAR_KINDS: dict[str, Callable[[str, list[Any]], Any]] = {
     "bytes": lambda text, _: base64.b64decode(text, validate=True),
 }
 PATH_KINDS = {"path": Path, "posixpath": PurePosixPath, "windowspath": PureWindowsPath}
+TIME_KINDS: dict[str, Any] = {cls.__name__: cls for cls in (date, datetime, time, timedelta)}
 
 
 class ScalarAdapter(ValueAdapter):
@@ -72,6 +76,34 @@ class PathAdapter(ValueAdapter):
 
     def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
         return PATH_KINDS[atom.kind](parts[0])
+
+
+class TimeAdapter(ValueAdapter):
+    """Dates, times and durations. A named time zone is kept where the reading system has it."""
+
+    def encode(self, obj: Any, encode: Encode) -> Key:
+        if isinstance(obj, timedelta):
+            return Atom("timedelta", "", (obj.days, obj.seconds, obj.microseconds))
+        zone = getattr(getattr(obj, "tzinfo", None), "key", None)
+        parts = () if type(obj) is date else (obj.fold, zone)
+        return Atom(type(obj).__name__, obj.isoformat(), parts)
+
+    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
+        if atom.kind == "timedelta":
+            return timedelta(*parts)
+        value = TIME_KINDS[atom.kind].fromisoformat(atom.text)
+        if atom.kind == "date":
+            return value
+        fold, zone = parts
+        # Only a listed zone is looked up, since that opens a file by its name.
+        if zone is not None and zone in _zones():
+            value = value.replace(tzinfo=zoneinfo.ZoneInfo(zone))
+        return value.replace(fold=fold)
+
+
+@functools.cache
+def _zones() -> set[str]:
+    return zoneinfo.available_timezones()
 
 
 class EnumAdapter(ValueAdapter):

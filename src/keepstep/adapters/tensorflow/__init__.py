@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import (
+    data,
     graph_mode,
     hooks,
     optimizers,
@@ -11,6 +12,7 @@ from keepstep.adapters.tensorflow import (
     tensors,
     trackables,
     variables,
+    vocabularies,
 )
 from keepstep.errors import KeepstepError
 from keepstep.graph import registry
@@ -20,13 +22,16 @@ registry.add(tensors.TENSORS, tf.Tensor, names=("tensorflow",))
 registry.add(variables.VARIABLES, tf.Variable)
 registry.add(states.LOOSE, names=(states.LOOSE.name,))
 registry.add(states.RESOURCES, names=(states.RESOURCES.name,))
+registry.add(vocabularies.VOCABULARIES, vocabularies.Vocabulary, names=(vocabularies.NAME,))
 registry.add(trackables.TrackableAdapter(), private.Trackable)
+registry.add(states.PythonStateAdapter(), tf.train.experimental.PythonState)
 registry.add(trackables.HOLDERS, *private.WRAPPERS)
 registry.add(optimizers.V1Adapter(), tf.compat.v1.train.Optimizer)
 registry.capabilities["tensorflow"] = registry.Capabilities(
     generator=states.GlobalRandom(),
     watch=hooks.watch,
     on_create=hooks.on_create,
+    feeds=data.feeds_for,
     run_ops=graph_mode.run_ops,
     out_of_memory=lambda error: isinstance(error, tf.errors.ResourceExhaustedError),
 )

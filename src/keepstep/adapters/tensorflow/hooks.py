@@ -1,6 +1,7 @@
 """How pending values reach what TensorFlow makes later, and how new variables are named."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,18 +18,22 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter
 from keepstep.graph.registry import Deliver
 
+_STACKED = re.compile(r"layer(_with_weights)?-[0-9]+")
 _REPLICA = re.compile(r"/replica_[0-9]+/?(?=:0$)")
 
 
-def deliver_slots(optimizer: Any) -> None:
-    """Give pending values to an optimizer that may just have made its variables."""
-    if pending.awaits(optimizer):
+def deliver_below(holder: Any) -> None:
+    """Give pending values to an optimizer or a model that may just have got more variables."""
+    if pending.awaits(holder):
         pending.look_around()
 
 
 def _on_attach(original: Callable[..., None], holder: Any, name: Any, trackable: Any) -> None:
     original(holder, name=name, trackable=trackable)
     if isinstance(name, str) and pending.awaits(holder):
+        if _STACKED.fullmatch(name):  # Which saved layer is its own depends on those before it.
+            pending.look_around()
+            return
         adapter = registry.adapter_for_class(type(holder))
         if name.startswith("_") and isinstance(adapter, ContainerAdapter) and adapter.underscored:
             return  # Its path has another name, and Keras 3's own hooks deliver to that.
@@ -38,7 +43,7 @@ def _on_attach(original: Callable[..., None], holder: Any, name: Any, trackable:
 
 def _v1_step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Each subclass has its own way to make slots, so it is wrapped only when it is known.
-    makes_slots = Patch(type(optimizer), private.V1_MAKES_SLOTS, patching.after(deliver_slots))
+    makes_slots = Patch(type(optimizer), private.V1_MAKES_SLOTS, patching.after(deliver_below))
     with patching.patched(makes_slots):
         return original(optimizer, *args, **kwargs)
 
@@ -53,16 +58,24 @@ watch = patching.Switch(
 def on_create(deliver: Deliver) -> Iterator[None]:
     """Pass each variable that is made inside the block to `deliver`, by its name."""
 
+    thread = threading.get_ident()
+
+    def arrive(variable: Any) -> None:
+        if patching.is_on_behalf() or threading.get_ident() != thread:
+            return
+        if private.in_graph_mode(variable):
+            raise UnsupportedError(
+                f"Cannot give {variable.name} its value as it is made, since in graph mode it "
+                "has none yet. Restore it with a Saver, and call run_restore_ops(session)."
+            )
+        deliver({_REPLICA.sub("", variable.name).removesuffix(":0"): variable}, False)
+
     def create(make: Callable[..., Any], **arguments: Any) -> Any:
-        variable = make(**arguments)
-        if not patching.is_on_behalf():
-            if private.in_graph_mode(variable):
-                raise UnsupportedError(
-                    f"Cannot give {variable.name} its value as it is made, since in graph mode it "
-                    "has none yet. Restore it with a Saver, and call run_restore_ops(session)."
-                )
-            deliver({_REPLICA.sub("", variable.name).removesuffix(":0"): variable}, False)
+        variable = patching.on_behalf(make, **arguments)
+        arrive(variable)
         return variable
 
-    with tf.variable_creator_scope(create):
+    direct = Patch(private.ResourceVariable, "__init__", patching.after(arrive))
+    copies = Patch(private.ResourceVariable, "__deepcopy__", patching.on_behalf)
+    with tf.variable_creator_scope(create), patching.patched(direct, copies):
         yield

@@ -1,16 +1,22 @@
 """Every use of a private part of TensorFlow and tf_keras. `tests/tensorflow` pins each one."""
 
 import copy
+import gc
+import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import stateful_random_ops
+from tensorflow.python.framework import ops
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 from tensorflow.python.trackable import base, data_structures
 
 Trackable: Any = base.Trackable
+# What `tf.Variable` makes. Calling it directly passes by every variable creator.
+ResourceVariable: Any = resource_variable_ops.ResourceVariable
 # What TensorFlow puts in the place of the lists, dicts and tuples that a module is given.
 WRAPPERS = (data_structures.List, data_structures._DictWrapper, data_structures._TupleWrapper)
 
@@ -23,6 +29,10 @@ LAYER_BUILDS = "_maybe_build"
 
 # Lists in a tf_keras optimizer that hold no slots, whatever their length.
 NOT_SLOTS = ("_variables",)
+# How the names of the functions that either Keras traces for itself end.
+_TRACED_BY_KERAS = re.compile(
+    r"(_step_on_\w+|(train|test|predict)_function|adapt_step|scratch_graph(_\d+)?|keras_graph)$"
+)
 
 
 def let_through(error: type[Exception]) -> None:
@@ -130,6 +140,11 @@ def own_weights(layer: Any) -> list[Any]:
     return [weight for weight in weights if isinstance(weight, tf.Variable)]
 
 
+def all_layers(model: Any) -> list[Any]:
+    """The layers of a tf_keras model, at any depth."""
+    return list(model._flatten_layers())
+
+
 def layer_generator(layer: Any) -> Any:
     """The `tf.random.Generator` of a tf_keras layer such as dropout, if it has made one."""
     return getattr(vars(layer).get("_random_generator"), "_generator", None)
@@ -143,3 +158,92 @@ def serializer(tf_keras: Any) -> tuple[Any, str]:
 def global_generator() -> Any:
     """The global `tf.random.Generator`, or `None` if nothing has asked for it yet."""
     return stateful_random_ops.global_generator
+
+
+def first_token_index(lookup: Any) -> int:
+    """How many indices a lookup layer gives to its mask and to tokens that it does not know."""
+    return int(lookup._token_start_index())
+
+
+def is_from_file(table: Any) -> bool:
+    """Whether a table was read from a file. All that were read from one share their contents."""
+    return isinstance(table._initializer, tf.lookup.TextFileInitializer)
+
+
+def replace_tokens(lookup: Any, tokens: Any) -> None:
+    """Give a lookup layer other tokens, in the table that it has.
+
+    `set_vocabulary` would make a new table, and what has been traced, such as a dataset's `map`,
+    would go on with the old one. Those refer to the table by a name, which is kept here.
+    """
+    table, first = lookup.lookup_table, first_token_index(lookup)
+    count = int(tf.size(tokens))
+    dtype = table.key_dtype if lookup.invert else table.value_dtype
+    indices = tf.range(first, first + count, dtype=dtype)
+    pair = (indices, tokens) if lookup.invert else (tokens, indices)
+    initializer = tf.lookup.KeyValueTensorInitializer(*pair, table.key_dtype, table.value_dtype)
+    tf.raw_ops.DestroyResourceOp(resource=table.resource_handle)
+    table._initializer = table._track_trackable(initializer, "_initializer", overwrite=True)
+    table._create_resource()
+    table._initialize()
+    lookup._frozen_vocab_size = first + count if count else None
+    if lookup.input_vocabulary is not None:  # The layer's config has it.
+        given = tokens.numpy().tolist()
+        lookup.input_vocabulary = [t.decode() if isinstance(t, bytes) else t for t in given]
+
+
+def idf_weights(lookup: Any) -> Any:
+    """The weights with which a layer in `tf_idf` mode computes, or `None`."""
+    return getattr(lookup, "idf_weights_const", None)
+
+
+def set_idf_weights(lookup: Any, weights: Any) -> None:
+    """Put back what `idf_weights` gave."""
+    variable = getattr(lookup, "idf_weights", None)
+    if variable is not None and variable.shape.is_compatible_with(weights.shape):
+        variable.assign(weights)
+    else:
+        lookup.idf_weights = tf.Variable(weights, trainable=False)
+    lookup.idf_weights_const = lookup.idf_weights.value()
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a function that is traced with this value keeps it, as it does no variable."""
+    return isinstance(value, ops.EagerTensor | list)
+
+
+def functions_holding(constants: list[Any]) -> list[str]:
+    """The names of the user's traced functions that have captured one of some constants."""
+    if not _functions_holding(constants):
+        return []
+    gc.collect()  # A function that is no longer used lingers, since it refers to itself.
+    return _functions_holding(constants)
+
+
+def _functions_holding(constants: list[Any]) -> list[str]:
+    tensors = {id(constant) for constant in constants}
+    bins = [
+        np.array(constant, np.float32).tolist()
+        for constant in constants
+        if isinstance(constant, list)
+    ]
+    names = set()
+    # TensorFlow keeps no list of what has been traced.
+    for graph in [obj for obj in gc.get_objects() if issubclass(type(obj), FuncGraph)]:
+        bucketing = (op for op in graph.get_operations() if op.type == "Bucketize")
+        has_bins = any(op.get_attr("boundaries") in bins for op in bucketing)
+        if has_bins or not tensors.isdisjoint(map(id, graph.external_captures)):
+            while graph.is_control_flow_graph and isinstance(graph.outer_graph, FuncGraph):
+                graph = graph.outer_graph
+            names.add(graph.name)
+    return sorted(name for name in names if not _TRACED_BY_KERAS.search(name))
+
+
+def keras_saving(tf_keras: Any) -> tuple[Callable[[Any], Any], Callable[[str], str]]:
+    """How Keras 2 goes through an object to save it, and how it names a group after a class."""
+    saving = tf_keras.src.saving.saving_lib
+
+    def attributes(obj: Any) -> Any:
+        return saving._walk_trackable(obj) if saving._is_keras_trackable(obj) else None
+
+    return attributes, tf_keras.src.utils.generic_utils.to_snake_case

@@ -1,5 +1,6 @@
 """TensorFlow's state that is no array of a fixed shape: iterators, tables, strings, generators."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from keepstep.adapters.tensorflow import private
 from keepstep.graph.adapter import RefusedError, StateAdapter
 
 
-def _encode(tensor: Any) -> Any:
+def encode(tensor: Any) -> Any:
+    """A tensor of any dtype, as NumPy arrays."""
     if tf.is_symbolic_tensor(tensor):
         raise RefusedError("its state can be read only with eager execution. Leave it out")
     if tensor.dtype == tf.variant:
@@ -23,7 +25,8 @@ def _encode(tensor: Any) -> Any:
     return {"lengths": lengths, "bytes": np.frombuffer(b"".join(items), np.uint8)}
 
 
-def _decode(stored: Any) -> Any:
+def decode(stored: Any) -> Any:
+    """The tensor for what `encode` gave."""
     if isinstance(stored, bytes | list):  # As TensorFlow's own format gives strings.
         return tf.constant(stored, tf.string)
     if not isinstance(stored, dict):
@@ -45,7 +48,7 @@ class ResourceAdapter(StateAdapter):
         try:
             with tf.init_scope():
                 tensors = private.own_state(obj)
-                return {key: _encode(tf.convert_to_tensor(t)) for key, t in tensors.items()}
+                return {key: encode(tf.convert_to_tensor(t)) for key, t in tensors.items()}
         except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
             raise RefusedError(
                 f"TensorFlow cannot give its state ({error.message.strip().splitlines()[0]}). For "
@@ -54,10 +57,32 @@ class ResourceAdapter(StateAdapter):
 
     def set_state(self, obj: Any, state: Any) -> None:
         with tf.init_scope():
-            private.set_own_state(obj, {key: _decode(stored) for key, stored in state.items()})
+            private.set_own_state(obj, {key: decode(stored) for key, stored in state.items()})
 
     def signature(self, obj: Any) -> str:
         return "iterator" if isinstance(obj, tf.data.Iterator) else "resource"
+
+
+class _Text(str):
+    """Text that can still be decoded, since TensorFlow hands `deserialize` bytes even for text."""
+
+    __slots__ = ()
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self.encode().decode(encoding, errors)
+
+
+class PythonStateAdapter(ResourceAdapter):
+    """A `PythonState`, which gets back text or bytes, whichever its `serialize` gives."""
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        [stored] = state.values()
+        with tf.init_scope():
+            value = decode(stored).numpy()
+        if isinstance(obj.serialize(), str):
+            with contextlib.suppress(UnicodeDecodeError):
+                value = _Text(value.decode())
+        obj.deserialize(value)
 
 
 class LooseVariableAdapter(StateAdapter):
@@ -68,11 +93,11 @@ class LooseVariableAdapter(StateAdapter):
 
     def get_state(self, obj: Any) -> Any:
         with tf.init_scope():
-            return {"value": _encode(obj.value())}
+            return {"value": encode(obj.value())}
 
     def set_state(self, obj: Any, state: Any) -> None:
         with tf.init_scope():
-            obj.assign(_decode(state["value"] if isinstance(state, dict) else state))
+            obj.assign(decode(state["value"] if isinstance(state, dict) else state))
 
     def signature(self, obj: Any) -> str:
         return f"{obj.dtype.name}{obj.shape}"

@@ -46,10 +46,13 @@ class TensorAdapter(host.HostArrayAdapter):
     def payloads(self, objs: Sequence[Any]) -> list[Payload]:
         return [
             host.payloads_of([private.shared_memory(tensor)])[0]
-            if ":CPU:" in tensor.backing_device
+            if self.on_host(tensor)
             else host.by_slices(tensor, self.view(tensor).dtype)
             for tensor in objs
         ]
+
+    def on_host(self, obj: Any) -> bool:
+        return ":CPU:" in obj.backing_device
 
     def supports(self, dtype: str) -> bool:
         try:

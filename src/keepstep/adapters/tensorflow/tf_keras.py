@@ -1,23 +1,28 @@
 """Keras 2, which is the package `tf_keras`: its layers, and its legacy and current optimizers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
 from keepstep import pending
-from keepstep.adapters import configs, patching
+from keepstep.adapters import configs, flow, keras_files, patching, retracing
 from keepstep.adapters.holders import InPlaceAdapter
 from keepstep.adapters.patching import Patch
 from keepstep.adapters.slots import SlotMaker, Slots, parallel_lists, stock_class
-from keepstep.adapters.tensorflow import hooks, optimizers, private
+from keepstep.adapters.tensorflow import constants, hooks, optimizers, private
 from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
+from keepstep.adapters.tensorflow.vocabularies import Vocabulary
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, Info
+from keepstep.graph.adapter import Adapter, Info, Refresh
+from keepstep.graph.translation import ModelFile
+from keepstep.manifest.schema import Entry
 
 _Legacy, _Current = tf_keras.optimizers.legacy.Optimizer, tf_keras.optimizers.Optimizer
-_GENERATOR = "_random_generator"
+_GENERATOR, _VOCABULARY = "_random_generator", "vocabulary"
+_LOOKUPS = tf_keras.layers.StringLookup, tf_keras.layers.IntegerLookup
+# The `build` methods that make no weights.
+_IDLE_BUILDS = tf_keras.layers.Layer.build, tf_keras.layers.Dropout.build
 
 
 class LayerAdapter(TrackableAdapter):
@@ -38,9 +43,18 @@ class LayerAdapter(TrackableAdapter):
             children |= {f"weight-{index}": weight for index, weight in enumerate(nameless)}
         if (generator := private.layer_generator(obj)) is not None:
             children[_GENERATOR] = generator
-        return children
+        return children | {key: Vocabulary(obj) for key in self.optional(obj)}
 
-    def refresher(self, obj: Any) -> Callable[[], None] | None:
+    def optional(self, obj: Any) -> list[str]:
+        # In graph mode, a table has contents only in a session.
+        is_lookup = isinstance(obj, _LOOKUPS) and tf.compat.v1.executing_eagerly_outside_functions()
+        return [_VOCABULARY] if is_lookup else []
+
+    def may_add_weights(self, obj: Any) -> bool:
+        is_stock = type(obj).__module__.startswith("tf_keras.")
+        return not (obj.built or (is_stock and type(obj).build in _IDLE_BUILDS))
+
+    def refresher(self, obj: Any) -> Refresh | None:
         def finalize() -> None:
             with tf.init_scope():
                 if tf.executing_eagerly():  # In a graph, the copies follow their variables.
@@ -48,15 +62,46 @@ class LayerAdapter(TrackableAdapter):
 
         # `Normalization` and `Discretization` compute with values made from their weights.
         has_copies = type(obj).finalize_state is not tf_keras.layers.Layer.finalize_state
-        return finalize if has_copies and obj.built and private.own_weights(obj) else None
+        is_due = has_copies and obj.built and private.own_weights(obj)
+        return constants.refresher(obj, finalize if is_due else None)
 
     def unseen(self, obj: Any) -> list[str]:
-        return [_GENERATOR]
+        return [_GENERATOR, *self.optional(obj)]
 
     def info(self, obj: Any) -> Info | None:
-        if not isinstance(obj, tf_keras.Model):
-            return None if private.layer_generator(obj) is None else {"unseen": _GENERATOR}
-        return configs.describe("tf_keras", obj, _serialize)
+        names = self.optional(obj) if private.layer_generator(obj) is None else [_GENERATOR]
+        return {"unseen": " ".join(names)} if names else None
+
+
+class ModelAdapter(LayerAdapter):
+    """Models. Sequential and functional ones have their layers as `layer-N`."""
+
+    stack_prefix, translates = "layer-", True
+
+    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+        attributes, snake_case = private.keras_saving(tf_keras)
+        keras = keras_files.Keras(attributes, _stored_variables, snake_case)
+        return keras_files.translate(keras, obj, saved)
+
+    def refresher(self, obj: Any) -> Refresh | None:
+        return retracing.refresher(obj, private.all_layers(obj))
+
+    def flow(self, obj: Any) -> Info:
+        has_graph = getattr(obj, "outputs", None) and not isinstance(obj, tf_keras.Sequential)
+        return flow.describe(obj.outputs, obj.layers) if has_graph else {}
+
+    def info(self, obj: Any) -> Info | None:
+        return configs.describe("tf_keras", obj, _serialize) | self.flow(obj)
+
+
+def _stored_variables(layer: Any) -> dict[str, Any]:
+    if not isinstance(layer, tf_keras.layers.Layer):
+        return {}
+    if type(layer).save_own_variables is tf_keras.layers.Layer.save_own_variables:
+        return {str(at): weight for at, weight in enumerate(private.own_weights(layer))}
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    return store
 
 
 def _serialize(model: Any) -> Any:
@@ -135,19 +180,21 @@ def _build(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Nameless weights and generators are made here, and no hook sees them attached.
     unbuilt = not layer.built
     result = original(layer, *args, **kwargs)
-    if unbuilt and pending.awaits(layer):
+    if unbuilt:  # It may be only now that the layer is known to have a saved partner.
         pending.look_around()
     return result
 
 
 _LOSS_SCALE = _LossScaleAdapter()
 registry.add(LayerAdapter(), tf_keras.layers.Layer)
+registry.add(ModelAdapter(), tf_keras.Model)
 registry.add(LegacyAdapter(), _Legacy)
 registry.add(CurrentAdapter(), _Current)
 registry.capabilities["tf_keras"] = registry.Capabilities(
     watch=patching.Switch(
-        Patch(_Legacy, private.LEGACY_MAKES_SLOTS, patching.after(hooks.deliver_slots)),
-        Patch(_Current, private.BEFORE_UPDATE, patching.before(hooks.deliver_slots)),
+        Patch(_Legacy, private.LEGACY_MAKES_SLOTS, patching.after(hooks.deliver_below)),
+        Patch(_Current, private.BEFORE_UPDATE, patching.before(hooks.deliver_below)),
         Patch(tf_keras.layers.Layer, private.LAYER_BUILDS, _build),
+        Patch(tf_keras.Sequential, "add", patching.after(hooks.deliver_below)),
     )
 )

@@ -4,16 +4,18 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from keepstep.adapters.torch import (
+    bus,
     compound,
     creation,
     devices,
     distributed,
+    feeds,
     generators,
     hooks,
-    loader,
     modules,
     optimizers,
     own_optimizers,
+    subclasses,
     tensors,
     workers,
 )
@@ -23,10 +25,12 @@ registry.add(tensors.TENSORS, torch.Tensor, names=("torch", "torch.parameter"))
 registry.add(tensors.LazyAdapter(), UninitializedParameter, UninitializedBuffer)
 registry.add(compound.SPARSE, names=(compound.SPARSE.name,))
 registry.add(compound.QUANTIZED, names=(compound.QUANTIZED.name,))
+registry.add(subclasses.SUBCLASSES, names=(subclasses.NAME,))
 registry.add(compound.NameAdapter(), torch.dtype, torch.device, torch.qscheme, names=compound.NAMES)
 registry.add(modules.ModuleAdapter(), torch.nn.Module)
 registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
 registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
+registry.add(optimizers.OwnSlotsAdapter(), optimizers.OwnSlots)
 registry.add(own_optimizers.OwnOptimizerAdapter(), own_optimizers.Optimizer)
 registry.add(own_optimizers.NamedAdapter(), own_optimizers.Variable)
 registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
@@ -35,8 +39,9 @@ registry.capabilities["torch"] = registry.Capabilities(
     generator=generators.GlobalRandom(),
     watch=hooks.watch,
     on_create=creation.on_create,
-    feed=loader.feed_for,
+    feeds=feeds.feeds_for,
     shield_workers=workers.spawns_shielded,
     world=distributed.world,
     out_of_memory=devices.is_out_of_memory,
+    tell=bus.tell,
 )

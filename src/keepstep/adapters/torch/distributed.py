@@ -4,6 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from keepstep.adapters.torch import private
 from keepstep.ranks.world import World
 
 
@@ -39,4 +40,4 @@ def world(group: Any) -> World | None:
     chosen = dist.group.WORLD if group is None else group
     if not isinstance(chosen, dist.ProcessGroup) or (group is None and chosen.size() == 1):
         return None
-    return World(chosen.rank(), chosen.size(), _KeyValueStore(chosen.get_group_store()))
+    return World(chosen.rank(), chosen.size(), _KeyValueStore(private.store_of(chosen)))

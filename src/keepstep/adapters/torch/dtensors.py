@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from torch.nn import Parameter
 
 from keepstep.adapters import host
-from keepstep.adapters.torch import private
+from keepstep.adapters.torch import private, subclasses
 from keepstep.adapters.torch.tensors import DTYPES, TENSORS, TensorAdapter
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, RefusedError, View
@@ -23,7 +23,11 @@ from keepstep.manifest.schema import ArrayInfo, Box
 class DTensorAdapter(TensorAdapter):
     """On meshes of any number of dimensions."""
 
+    resizes = None
+
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        if subclasses.can_flatten(local := private.local_tensor(obj)):
+            raise RefusedError(f"its shards are each a {type(local).__name__}. Shard plain tensors")
         if any(placement.is_partial() for placement in obj.placements):
             raise RefusedError("its ranks hold partial sums. Redistribute it first")
         if obj.is_meta:
@@ -75,6 +79,9 @@ class DTensorAdapter(TensorAdapter):
 
     def prepare(self, objs: Sequence[Any]) -> None:
         TENSORS.prepare(list(map(private.local_tensor, objs)))
+
+    def version(self, obj: Any) -> int:
+        return TENSORS.version(obj) + TENSORS.version(private.local_tensor(obj))
 
     def written(self, objs: Sequence[Any]) -> None:
         TENSORS.written([*objs, *map(private.local_tensor, objs)])

@@ -4,8 +4,12 @@ from typing import Any
 
 import torch
 
-from keepstep.errors import warn
+from keepstep.adapters.torch import devices, distributed
+from keepstep.errors import printable, warn
 from keepstep.graph.adapter import StateAdapter
+
+# The index of the device that the process was working on.
+_OWN = "own_device"
 
 
 class GeneratorAdapter(StateAdapter):
@@ -32,25 +36,26 @@ class GeneratorAdapter(StateAdapter):
 
 
 class GlobalRandom:
-    """The default generators of the CPU and of each CUDA device. See `GlobalGenerator`."""
+    """The default generators of the CPU and of each accelerator. See `GlobalGenerator`.
+
+    The state has a list for each kind of accelerator, by device index.
+    """
 
     def get_state(self) -> Any:
-        # Asking an unused CUDA for its state would start it, and take memory on a device.
-        used = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        return {
-            "cpu": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state_all() if used else [],
-        }
+        state: dict[str, Any] = {"cpu": torch.get_rng_state(), "cuda": []}
+        kind = devices.accelerator_kind()
+        module = _module_of(kind)
+        # Asking an unused device for its state would start it, and take some of its memory.
+        if module is not None and getattr(module, "is_initialized", module.is_available)():
+            state[kind] = [module.get_rng_state(index) for index in range(module.device_count())]
+            state[_OWN] = _own_index(module)
+        return state
 
     def set_state(self, state: Any) -> None:
         torch.set_rng_state(torch.as_tensor(state["cpu"], device="cpu"))
-        saved, present = state["cuda"], torch.cuda.device_count() if state["cuda"] else 0
-        if present:
-            # Otherwise the state is only queued, and a seed queued earlier would be set last.
-            torch.cuda.init()  # type: ignore[no-untyped-call]
-        torch.cuda.set_rng_state_all([torch.as_tensor(s, device="cpu") for s in saved[:present]])
-        if len(saved) > present:
-            warn(f"Generators were saved for {len(saved)} CUDA devices, and there are {present}.")
+        for kind, saved in state.items():
+            if kind not in ("cpu", _OWN) and saved:
+                _set_devices(kind, saved, state.get(_OWN))
 
     def draw(self) -> int:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
@@ -63,3 +68,33 @@ class GlobalRandom:
 
     def set_host_state(self, state: Any) -> None:
         torch.set_rng_state(state)
+
+
+def _module_of(kind: str) -> Any:
+    """The module of this build's accelerator, if it is of that kind and has generators."""
+    module = torch.get_device_module(kind) if kind and kind == devices.accelerator_kind() else None
+    return module if hasattr(module, "get_rng_state") else None
+
+
+def _own_index(module: Any) -> int:
+    return int(module.current_device()) if hasattr(module, "current_device") else 0
+
+
+def _set_devices(kind: str, saved: list[Any], own_then: int | None) -> None:
+    module = _module_of(kind)
+    present = module.device_count() if module is not None and module.is_available() else 0
+    states = dict(enumerate(saved))
+    if present and hasattr(module, "init"):
+        module.init()  # Otherwise a state is only queued, and a seed queued earlier is set last.
+    if present and own_then is not None:
+        # A rank may have come back on another device. The two change places.
+        own = _own_index(module)
+        states |= {own_then: states.get(own), own: states[own_then]}
+    for index in range(present):
+        if states.get(index) is not None:
+            module.set_rng_state(torch.as_tensor(states[index], device="cpu"), index)
+    # A rank of a job draws on its own device alone.
+    has_all_it_needs = present and own_then is not None and distributed.world(None) is not None
+    if len(saved) > present and not has_all_it_needs:
+        name = printable(kind.upper())
+        warn(f"Generators were saved for {len(saved)} {name} devices, and there are {present}.")

@@ -1,4 +1,4 @@
-"""Lazy layers, which a restore builds without a forward pass."""
+"""The sizes of layers that a restore builds without a forward pass, or gives another shape."""
 
 from typing import Any
 
@@ -52,3 +52,17 @@ def note_input_size(module: Any) -> None:
     elif isinstance(module, private.NORMS):
         sized: Any = module.running_mean if module.weight is None else module.weight
         module.num_features = len(sized)
+
+
+def note_sizes(module: Any) -> None:
+    """Set all attributes that repeat the shape of a stock layer's weight."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.num_embeddings, module.embedding_dim = module.weight.shape
+    elif isinstance(module, nn.Linear):
+        module.out_features = module.weight.shape[0]
+    elif isinstance(module, _CONVOLUTIONS):
+        shape = module.weight.shape
+        module.out_channels = shape[1] * module.groups if module.transposed else shape[0]
+    elif isinstance(module, nn.LayerNorm | nn.RMSNorm) and module.weight is not None:
+        module.normalized_shape = tuple(module.weight.shape)
+    note_input_size(module)

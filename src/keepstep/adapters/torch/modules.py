@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from keepstep.adapters.torch import lazy, private
-from keepstep.adapters.torch.own_state import OwnStateAdapter
+from keepstep.adapters.torch import huggingface, lazy, private
+from keepstep.adapters.torch.own_state import OwnStateAdapter, members
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.graph.adapter import Adapter, ContainerAdapter, Info, StateAdapter
-from keepstep.manifest.schema import Shape
+from keepstep.graph.translation import ModelFile
+from keepstep.manifest.schema import Entry, Shape
 
 _OWN_STATE = OwnStateAdapter()
 
@@ -36,7 +37,10 @@ class ExtraStateAdapter(StateAdapter):
 class ModuleAdapter(ContainerAdapter):
     """Modules, matched attribute by attribute."""
 
-    kind, typed = "module", True
+    kind, typed, translates = "module", True, True
+
+    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+        return huggingface.translate(obj, saved)
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         module = unwrap(obj).module
@@ -57,6 +61,18 @@ class ModuleAdapter(ContainerAdapter):
             children[private.EXTRA_STATE] = ExtraState(obj)
         return children | private.submodules(obj)
 
+    def hides_gradients(self, obj: Any) -> bool:
+        return private.holds_back_gradients(obj)
+
+    def optional(self, obj: Any) -> tuple[str, ...]:
+        return (private.NORM_COUNTER,) if isinstance(obj, private.NORMS) else ()
+
+    def needs_optional(self, obj: Any) -> bool:
+        return isinstance(obj, private.NORMS) and obj.momentum is None  # It then averages over it.
+
+    def members(self, obj: Any) -> dict[str, Any]:
+        return members(obj)
+
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         for name, value in changes.items():
             held = private.buffers(obj) if name in private.buffers(obj) else private.parameters(obj)
@@ -64,13 +80,17 @@ class ModuleAdapter(ContainerAdapter):
 
     def info(self, obj: Any) -> Info | None:
         version = private.version(obj)
-        return None if version == 1 else {"version": version}
+        info = huggingface.info(obj)
+        return (info or None) if version == 1 else info | {"version": version}
 
     def check(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
         return lazy.check(obj, shapes)
 
     def built(self, obj: Any) -> None:
         lazy.note_input_size(obj)
+
+    def resized(self, obj: Any) -> None:
+        lazy.note_sizes(obj)
 
     def untracked_hollow(self, obj: Any) -> list[str]:
         unsaved = private.non_persistent(obj)

@@ -7,11 +7,15 @@ parameters by position, cast them to the parameter's dtype, and overwrite `fused
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, AdamW, Optimizer
+from torch.optim import LBFGS, SGD, Adagrad, AdamW, Optimizer
 
 from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter
-from keepstep.adapters.torch import private
+from keepstep.adapters.slots import stock_class
+from keepstep.adapters.torch import private, steps, subclasses
+from keepstep.errors import warn
+from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Group, OptimizerAdapter, RefusedError
+from keepstep.graph.attributes import held_optimizers
 
 _LOCAL = frozenset({"fused", "foreach", "capturable"})
 _COUNTERS = ("step", "mu_product")
@@ -38,24 +42,50 @@ class TorchOptimizerAdapter(OptimizerAdapter):
             # A wrapper, or one that packs its state, has to be taken at its word.
             saved = obj.state_dict()
             if not (isinstance(saved, dict) and all(key in saved for key in _STANDARD)):
-                return STATE_DICT, obj
-            held = [slots for slots in obj.state.values() if isinstance(slots, dict)]
+                return _OPAQUE, obj
+            held = [slots for slots in _state(obj).values() if isinstance(slots, dict)]
             given = [slots for slots in saved["state"].values() if isinstance(slots, dict)]
-            if _identities(held) != _identities(given):
-                return STATE_DICT, obj
+            if _identities(held) != _identities(given) or _hides_slots(obj):
+                return _OPAQUE, obj
         return self, obj
 
     def signature(self, obj: Any) -> str:
-        # The most basic stock class, which for AdamW is Adam: their slots are the same.
-        stock = [c for c in type(obj).__mro__ if getattr(torch.optim, c.__name__, None) is c]
-        return stock[-2].__name__ if len(stock) > 1 else ""
+        if name := stock_class(obj, torch.optim):
+            return "Adam" if name == "AdamW" else name  # Their slots are the same.
+        sharing = (each for each in held_optimizers(obj).values() if _state(each) is _state(obj))
+        return next(map(self.signature, sharing), "")
+
+    def members(self, obj: Any) -> dict[str, Any]:
+        return {"slots": list(_state(obj).values())}
+
+    def inner_optimizers(self, obj: Any) -> dict[str, Any]:
+        held = held_optimizers(obj)
+        return {name: inner for name, inner in held.items() if _state(inner) is not obj.state}
+
+    def has_stepped(self, obj: Any) -> bool:
+        if isinstance(obj, Adagrad):  # It makes its slots at once.
+            return any(slots["step"] for slots in obj.state.values())
+        return super().has_stepped(obj)
+
+    def watch_steps(self, obj: Any) -> None:
+        steps.watch(obj)
+
+    def unused_gradient(self, obj: Any) -> Any:
+        if steps.is_watched(obj):
+            gradients = steps.new_gradients(obj)
+        elif self.signature(obj) not in ("", SGD.__name__) and not self.has_stepped(obj):
+            gradients = [param.grad for param in steps.samples(obj) if param.grad is not None]
+        else:
+            return None
+        return next(filter(steps.would_count, gradients), None)
 
     def groups(self, obj: Any) -> list[Group]:
         return [
             Group(
                 list(group["params"]),
                 group.get("param_names"),
-                {key: v for key, v in group.items() if key not in ("params", "param_names")},
+                private.implied_settings(obj)
+                | {key: v for key, v in group.items() if key not in ("params", "param_names")},
                 _LOCAL | {"decoupled_weight_decay"} if isinstance(obj, AdamW) else _LOCAL,
                 ordered=isinstance(obj, LBFGS),
             )
@@ -76,6 +106,12 @@ class TorchOptimizerAdapter(OptimizerAdapter):
 
     def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
         live = obj.param_groups[group]
+        for key, implied in private.implied_settings(obj).items():
+            if settings.get(key, implied) != implied:
+                warn(
+                    f"The saved optimizer has {key}={settings[key]}, which this PyTorch's "
+                    f"{type(obj).__name__} cannot do. Resume with the class that the run had."
+                )
         for key, value in settings.items():
             old = live.get(key)
             if (
@@ -111,7 +147,7 @@ class TorchOptimizerAdapter(OptimizerAdapter):
     def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
         settings = obj.param_groups[group]
         on_host = name in _COUNTERS and not (settings.get("capturable") or settings.get("fused"))
-        return None if on_host else param
+        return None if on_host else subclasses.plain_part(param)
 
     def is_counter(self, name: Any) -> bool:
         return name in _COUNTERS or name in ("eta", "mu")
@@ -121,11 +157,69 @@ def _identities(states: list[dict[Any, Any]]) -> set[tuple[Any, int]]:
     return {(name, id(value)) for slots in states for name, value in slots.items()}
 
 
+def _state(optimizer: Any) -> dict[Any, Any]:
+    state = getattr(optimizer, "state", None)
+    return state if isinstance(state, dict) else {}
+
+
+def _hides_slots(optimizer: Any) -> bool:
+    """Whether it has no `state`, and so keeps its slots in something that it wraps."""
+    return not isinstance(getattr(optimizer, "state", None), dict)
+
+
+class OwnSlots:
+    """Stands for the slots that a wrapper keeps beside those of the optimizer inside it."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    @property
+    def state(self) -> Any:
+        return self._wrapper.state
+
+    @property
+    def param_groups(self) -> Any:
+        return self._wrapper.param_groups
+
+
+class OwnSlotsAdapter(TorchOptimizerAdapter):
+    """Has those slots follow their parameters, whatever the wrapper's state dict does with them."""
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        return self, obj
+
+    def inner_optimizers(self, obj: Any) -> dict[str, Any]:
+        return {}
+
+    def extras(self, obj: Any) -> dict[str, Any]:
+        return {}
+
+    def watch_steps(self, obj: Any) -> None:
+        """The optimizer inside is watched."""
+
+
+class _OpaqueAdapter(StateDictAdapter):
+    """An optimizer that has to be saved through its own state dict."""
+
+    def inner_optimizers(self, obj: Any, state: Any) -> dict[str, Any]:
+        inner = held_optimizers(obj)
+        shares = any(_state(each) is _state(obj) for each in inner.values())
+        if inner and not shares and not _hides_slots(obj) and hasattr(obj, "param_groups"):
+            inner["self"] = OwnSlots(obj)
+        return inner
+
+
+_OPAQUE = _OpaqueAdapter()
+
+
 class SchedulerAdapter(StateDictAdapter):
     """Learning-rate schedulers, whose lists have an entry for each parameter group."""
 
     def follows(self, obj: Any) -> Any:
-        return getattr(obj, "optimizer", None)
+        optimizer = getattr(obj, "optimizer", None)
+        if isinstance(optimizer, Optimizer) and held_optimizers(optimizer):  # It may be a wrapper.
+            return registry.resolve(optimizer, "")[1]
+        return optimizer
 
     def regroup(self, state: Any, saved: Any, live: Any, order: list[int | None]) -> Any:
         if not all(isinstance(part, dict) for part in (state, saved, live)):

@@ -5,7 +5,6 @@ module is, so a class can gain or lose its hooks between a save and a restore.
 """
 
 import inspect
-import json
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,12 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepstep.adapters.torch import private
+from keepstep.adapters.torch import huggingface, private, supplements
 from keepstep.adapters.torch.tensors import TENSORS
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.errors import MismatchError
 from keepstep.graph.adapter import Info, Leftovers, RefusedError, StateAdapter, Subtree
-from keepstep.manifest import paths
+from keepstep.graph.translation import ModelFile
+from keepstep.manifest import notes, paths
+from keepstep.manifest.schema import Entry
+
+_RESIZE = "If the run itself has grown or shrunk these, pass their paths as resize=."
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,20 @@ class _Level:
 class OwnStateAdapter(StateAdapter):
     """Goes through `state_dict` and `load_state_dict`, for the module and all below it."""
 
-    kind = "module"
+    kind, translates = "module", True
+
+    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+        return huggingface.translate(obj, saved)
 
     def get_state(self, obj: Any) -> Any:
         flat = _state_dict(obj)
-        return _nest(dict(flat), private.metadata(flat), _Level(obj))
+        tree = _nest(dict(flat), private.metadata(flat), _Level(obj))
+        for level, subtree, supplement in _supplemented(tree, _Level(obj)):
+            subtree.update(supplement.more(level.module))
+        return tree
+
+    def members(self, obj: Any) -> dict[str, Any]:
+        return members(obj)
 
     def set_state(self, obj: Any, state: Any) -> Leftovers:
         flat: OrderedDict[str, Any] = OrderedDict()
@@ -57,6 +69,14 @@ class OwnStateAdapter(StateAdapter):
         saved = {}
         for key, path, value in _flatten(state, metadata, _Level(obj), ""):
             flat[key], saved[key] = value, path
+        supplemented = [
+            (
+                supplement,
+                level.module,
+                {k: flat.pop(level.keys + k) for k in subtree if supplement.owns(k)},
+            )
+            for level, subtree, supplement in _supplemented(state, _Level(obj))
+        ]
         private.set_metadata(flat, metadata)
         live = _state_dict(obj)
         _match_meta(live, flat)
@@ -67,14 +87,47 @@ class OwnStateAdapter(StateAdapter):
             )
         except RuntimeError as error:
             if str(error).startswith("Error(s) in loading state_dict"):
-                raise MismatchError(" ".join(str(error).split())) from None
+                text = " ".join(str(error).split())
+                raise MismatchError(
+                    f"{text} {_RESIZE}" if "size mismatch" in text else text
+                ) from None
             raise
+        for supplement, module, entries in supplemented:
+            supplement.load(module, entries)
         # What the module leaves out of its own state dict, it does not expect back.
         missing = [key for key in getattr(result, "missing_keys", ()) if key in live]
         unused = getattr(result, "unexpected_keys", ())
         tree = _nest(dict(live), {}, _Level(obj))
         known = {key: path for key, path, _ in _flatten(tree, {}, _Level(obj), "")}
-        return Leftovers([known[key] for key in missing], [saved.get(key, key) for key in unused])
+        return Leftovers(
+            [known[key] for key in missing],
+            [saved.get(key, key) for key in unused],
+            took_nothing=bool(missing)
+            and {*missing} >= {key for key in live if _is_weight(live[key])},
+        )
+
+
+def members(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters, buffers and submodules, whether they are saved or not."""
+    module = unwrap(module).module
+    return private.parameters(module) | private.buffers(module) | private.submodules(module)
+
+
+def _supplemented(
+    tree: Subtree, level: _Level
+) -> Iterator[tuple[_Level, Subtree, supplements.Supplement]]:
+    """The levels of a state whose modules need a supplement."""
+    cls: type = type(level.module)
+    if (supplement := supplements.for_class(cls)) is not None:
+        yield level, tree, supplement
+    for name, value in list(tree.items()):
+        if type(value) is Subtree:
+            yield from _supplemented(value, level.child(name))
+
+
+def _is_weight(value: object) -> bool:
+    # A batch norm makes up its counter if that is missing.
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _state_dict(module: nn.Module) -> Any:
@@ -85,7 +138,8 @@ def _state_dict(module: nn.Module) -> Any:
 
 
 def _nest(flat: dict[str, Any], metadata: dict[str, dict[str, Any]], level: _Level) -> Subtree:
-    tree = Subtree("module", _info(metadata.get(level.metadata[:-1])))
+    info = _info(metadata.get(level.metadata[:-1]))
+    tree = Subtree("module", info | huggingface.info(level.module))
     names = [] if level.module is None else [n for n, _ in private.submodules(level.module).items()]
     children = {name: level.child(name) for name in names}
     below: dict[str, dict[str, Any]] = {n: {} for n, c in children.items() if c.module is not None}
@@ -104,11 +158,8 @@ def _nest(flat: dict[str, Any], metadata: dict[str, dict[str, Any]], level: _Lev
 
 
 def _info(metadata: dict[str, Any] | None) -> Info:
-    rest = dict(metadata or {})
-    version = rest.pop("version", 1)
-    info: Info = {} if version == 1 else {"version": version}
     try:
-        return info | ({"metadata": json.dumps(rest)} if rest else {})
+        return notes.module_info(metadata or {})
     except (TypeError, ValueError) as error:
         raise RefusedError(f"its state dict's metadata is not plain JSON ({error})") from None
 
@@ -117,8 +168,7 @@ def _flatten(
     tree: Subtree, metadata: dict[str, dict[str, Any]], level: _Level, path: str
 ) -> Iterator[tuple[str, str, Any]]:
     """Each entry with its key and its path. Fills in `metadata` on the way."""
-    rest = json.loads(str(tree.info.get("metadata", "{}")))
-    metadata[level.metadata[:-1]] = {"version": tree.info.get("version", 1), **rest}
+    metadata[level.metadata[:-1]] = notes.of_module(tree.info)
     for name, value in tree.items():
         below = paths.join(path, paths.spell(str(name)))
         if type(value) is Subtree:

@@ -1,8 +1,11 @@
-"""Every use of a private part of PyTorch. `tests/pytorch/test_private_api.py` pins each one."""
+"""Every use of a private part of PyTorch, and all that differs between its versions.
+
+`tests/pytorch/test_private_api.py` pins each one.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch.nn.modules import batchnorm, instancenorm, lazy
 from torch.utils.hooks import RemovableHandle
 
 from keepstep.adapters import patching
+from keepstep.manifest import notes
 
 EXTRA_STATE = "_extra_state"
 
@@ -26,6 +30,8 @@ WRAPPERS = {
     ),
 }
 NORMS = (batchnorm._NormBase,)
+# Their buffer that files from before PyTorch 0.4.1 lack.
+NORM_COUNTER = "num_batches_tracked"
 
 # The entries of a scheduler's state that hold other schedulers, and an item for each group.
 NESTED_SCHEDULERS = "_schedulers"
@@ -40,6 +46,7 @@ _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_
 # lazy parameters, which keepstep builds itself.
 _HARMLESS = (nn.Module, batchnorm._NormBase, instancenorm._InstanceNorm, lazy.LazyModuleMixin)
 
+_BREAKS_TAKE_REASONS = torch.__version__ >= "2.7"
 # What `torch.compile` says when it finds a global forward hook.
 COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
@@ -71,12 +78,12 @@ def version(module: nn.Module) -> int:
 
 def metadata(state_dict: Any) -> dict[str, dict[str, Any]]:
     """What each module noted about itself in a state dict, by its prefix."""
-    return getattr(state_dict, "_metadata", None) or {}
+    return getattr(state_dict, notes.ATTRIBUTE, None) or {}
 
 
 def set_metadata(state_dict: Any, entries: dict[str, dict[str, Any]]) -> None:
     """Attach what `metadata` gave."""
-    state_dict._metadata = entries
+    setattr(state_dict, notes.ATTRIBUTE, entries)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,6 +107,22 @@ def reshard(module: Any) -> None:
         and module._get_fsdp_state()._training_state.name == "IDLE"
     ):
         module.reshard()
+
+
+def holds_back_gradients(module: Any) -> bool:
+    """Whether a module of FSDP2 has gradients that it has not yet given to its parameters."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    # PyTorch 2.6 has at most one group.
+    has_many = hasattr(state, "_fsdp_param_groups")
+    groups = state._fsdp_param_groups if has_many else filter(None, [state._fsdp_param_group])
+    return any(
+        param.unsharded_accumulated_grad is not None
+        or getattr(getattr(param, "_unsharded_param", None), "grad", None) is not None
+        for group in groups
+        for param in group.fsdp_params
+    )
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -139,9 +162,33 @@ def optimizer_has_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def implied_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What later versions have among an optimizer's settings, and PyTorch 2.6 only in its class."""
+    is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+    if not is_adam or issubclass(torch.optim.AdamW, torch.optim.Adam):
+        return {}
+    return {"decoupled_weight_decay": isinstance(optimizer, torch.optim.AdamW)}
+
+
+def takes_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `Optimizer.__init__` has run for it, as it has not for some wrappers."""
+    return "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """How often a tensor has been written to. One that was made for inference does not count."""
+    with torch._C.DisableTorchFunctionSubclass():  # A lazy parameter would refuse to say.
+        return 0 if tensor.is_inference() else tensor._version
+
+
 def is_dispatch_subclass(cls: type[torch.Tensor]) -> bool:
     """Whether tensors of a class only stand for values that are kept elsewhere."""
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def viewed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which this one is a view, or else this one."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -166,19 +213,56 @@ def swap(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-@contextlib.contextmanager
 def watching_copies(
     source: Callable[[nn.Module], None], result: Callable[[nn.Module], None]
-) -> Iterator[None]:
+) -> contextlib.ExitStack:
     """Report each module that is copied inside the block, and each copy. No hook sees these."""
-    with patching.patched(
+    return patching.patched(
         patching.Patch(nn.Module, "__getstate__", patching.before(source)),
         patching.Patch(nn.Module, "__setstate__", patching.after(result)),
-    ):
-        yield
+    )
 
 
 def runs_last(handle: RemovableHandle) -> bool:
     """Whether no hook follows this one, so that it can remove itself while it runs."""
     hooks = handle.hooks_dict_ref()
     return not hooks or next(reversed(hooks)) == handle.id
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that `torch.compile` is tracing. With `fullgraph`, its error has the reason."""
+    if _BREAKS_TAKE_REASONS:
+        torch._dynamo.graph_break(msg=reason)
+    else:
+        torch._dynamo.graph_break()
+
+
+def is_recording() -> bool:
+    """Whether `torch.jit.trace` or `torch.export` is recording a function."""
+    # PyTorch 2.6 lacks the first. This runs uncompiled, where the second is true only in an export.
+    is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+    return bool(torch.jit.is_tracing() or is_exporting())  # type: ignore[attr-defined,no-untyped-call]
+
+
+def built_for() -> torch.device | None:
+    """The kind of accelerator that this build drives, whether or not there is one."""
+    if torch.__version__ < "2.7" and not torch.accelerator.is_available():
+        return None  # It would raise.
+    return torch.accelerator.current_accelerator()
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store of a process group."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def drop_workers(loader: Any) -> None:
+    """Have a `DataLoader` start new workers for its next pass, even if they are persistent."""
+    loader._iterator = None
+    if hasattr(loader, "_initial_iter_for_state_dict"):  # torchdata's may have begun one early.
+        loader._initial_iter_for_state_dict = False
+
+
+def inside_fabric(loader: Any) -> Any:
+    """The loader that `Fabric.setup_dataloaders` has wrapped, or `None` for any other object."""
+    return loader._dataloader if type(loader).__name__ == "_FabricDataLoader" else None

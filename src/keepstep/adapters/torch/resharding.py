@@ -29,19 +29,24 @@ class Cut(NamedTuple):
 
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:
-    batches = loader.batch_sampler
+    batches: Any = loader.batch_sampler
     if batches is None:
         return loader.sampler
-    return batches.sampler if type(batches) is BatchSampler else None
+    return batches.sampler if _is_stock(batches, BatchSampler) else None
+
+
+def _is_stock(sampler: object, base: Any) -> bool:
+    """Whether a sampler picks as its base does. torchdata's subclasses only count beside that."""
+    if not isinstance(sampler, base):
+        return False
+    cls: Any = type(sampler)
+    return bool(cls.__iter__ is base.__iter__ or cls.__iter__.__module__.startswith("torchdata."))
 
 
 def cut_of(loader: DataLoader[Any]) -> Cut | None:
     """How a loader shares out a whole epoch, or `None` if it has no stock `DistributedSampler`."""
     sampler = _sampler_of(loader)
-    if not (
-        isinstance(sampler, DistributedSampler)
-        and type(sampler).__iter__ is DistributedSampler.__iter__
-    ):
+    if not _is_stock(sampler, DistributedSampler):
         return None
     return Cut(sampler.num_replicas, getattr(loader.batch_sampler, "batch_size", 1))
 

@@ -1,9 +1,10 @@
 """Dense tensors: on any device, of any layout, lazy, or on the meta device."""
 
 import contextlib
-import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter, is_, not_
 from typing import Any
 
 import torch
@@ -11,9 +12,20 @@ from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
 from keepstep.adapters.strides import may_overlap
-from keepstep.adapters.torch import compound, devices, private
+from keepstep.adapters.torch import (
+    before_step,
+    bits,
+    bus,
+    compound,
+    devices,
+    memory,
+    private,
+    subclasses,
+)
 from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, RefusedError, View
 from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.bus import OnDevice
+from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
 DTYPES: dict[str, torch.dtype] = {
@@ -22,28 +34,10 @@ DTYPES: dict[str, torch.dtype] = {
     if isinstance(dtype, torch.dtype) and dtypes.find(name := str(dtype).removeprefix("torch."))
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPLEX = frozenset(name for name, dtype in DTYPES.items() if dtype.is_complex)
+_REAL_NAMES = {dtype: name for dtype, name in _NAMES.items() if not dtype.is_complex}
 _NOTHING = memoryview(bytearray())
-_FREED = "its memory has been freed. Gather or reload it first"
-
-
-@functools.lru_cache(maxsize=4096)
-def _bytes_at(size: int) -> Callable[[int], Any]:
-    namespace = {"_type_": ctypes.c_char, "_length_": size, "__slots__": ("owner",)}
-    raw: Any = type("Bytes", (ctypes.Array,), namespace)
-    return raw.from_address  # type: ignore[no-any-return]
-
-
-def _memory(tensor: torch.Tensor, address: int) -> memoryview:
-    # Not through `numpy()`, which is slower, lacks some dtypes, and would leave the user's
-    # tensor unable to be resized.
-    size, storage = tensor.nbytes, tensor.untyped_storage()
-    if address + size > storage.data_ptr() + storage.nbytes():
-        raise RefusedError(_FREED)
-    raw = _bytes_at(size)(address)
-    raw.owner = storage  # Not the tensor, which `tensor.data = ...` gives another storage.
-    return memoryview(raw).cast("B")
+_PLAIN_CLASSES: dict[type, str] = {torch.Tensor: "torch", Parameter: "torch.parameter"}
 
 
 def _in_role_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
@@ -59,20 +53,59 @@ def _host(data: memoryview, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copy the bits where no conversion is due, since not every dtype has a copy kernel."""
-    lazy = any(t.is_conj() or t.is_neg() for t in (target, source))
-    if target.dtype == source.dtype and not lazy and (bits := _INTEGERS.get(target.itemsize)):
-        target, source = target.view(bits), source.view(bits)
-    devices.copy(target, source)
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)  # Which is slow.
+
+
+def _role(tensor: torch.Tensor) -> str:
+    if _is_parameter(tensor):
+        return "trainable" if tensor.requires_grad else "frozen"
+    return "trainable" if tensor.requires_grad and tensor.is_leaf else ""
+
+
+def _payload(tensor: torch.Tensor) -> Payload:
+    if (way := bus.of(tensor.device)) is None:
+        return functools.partial(_read, tensor)
+    is_dense = tensor.is_contiguous() and not bits.is_signed_lazily(tensor)
+    return OnDevice(way, tensor, functools.partial(way.download_box, tensor), is_dense)
+
+
+def _read(tensor: torch.Tensor, box: Box, out: memoryview) -> None:
+    bits.copy(_host(out, tensor.dtype, box.shape), tensor[boxes.slices(box)])
+
+
+def _target(tensor: torch.Tensor, dtype: str) -> Payload:
+    if (way := bus.of(tensor.device)) is None:
+        return functools.partial(_write, bits.copy, tensor, dtype)
+    return OnDevice(way, tensor, functools.partial(_write, way.upload, tensor, dtype))
+
+
+def _write(
+    copy: Callable[[torch.Tensor, torch.Tensor], None],
+    tensor: torch.Tensor,
+    dtype: str,
+    box: Box,
+    data: memoryview,
+) -> None:
+    if dtype in DTYPES:
+        source = _host(data, DTYPES[dtype], box.shape)
+    else:  # A float type that PyTorch lacks, to be cast.
+        source = torch.from_numpy(dtypes.view(data, dtype, box.shape).astype("float32"))
+    with torch.inference_mode(tensor.is_inference()):
+        copy(tensor.detach()[boxes.slices(box)], source)
 
 
 class TensorAdapter(ArrayAdapter):
     """Tensors and parameters."""
 
+    resizes: Fill | None = Fill.ADOPT
+    hooks_steps = True
+
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         cls = type(obj)
         if cls is not torch.Tensor and cls is not Parameter and private.is_dispatch_subclass(cls):
+            if subclasses.can_flatten(obj) and not obj.is_meta:
+                return subclasses.SUBCLASSES, obj
             raise RefusedError(
                 f"a {cls.__name__} does not hold its own values. Track plain tensors, or give "
                 "it an adapter with keepstep.register_adapter"
@@ -89,22 +122,19 @@ class TensorAdapter(ArrayAdapter):
         dtype, shape = _NAMES.get(obj.dtype), tuple(obj.shape)
         if dtype is None:
             raise RefusedError(f"the dtype {obj.dtype} cannot be saved. View it as uint8")
-        if type(obj) is not torch.Tensor and isinstance(obj, Parameter):  # The second test is slow.
-            origin, role = "torch.parameter", "trainable" if obj.requires_grad else "frozen"
-        else:
-            origin, role = "torch", "trainable" if obj.requires_grad and obj.is_leaf else ""
+        origin, role = "torch.parameter" if _is_parameter(obj) else "torch", _role(obj)
         address = obj.data_ptr()
         signed = obj.is_neg() or (dtype in _COMPLEX and obj.is_conj())
         if address and obj.is_cpu and obj.is_contiguous() and not signed and 0 not in shape:
-            memory = _memory(obj, address)
-            return View((address, dtype, shape), dtype, shape, origin, role, "", memory)
+            own = memory.of(obj, address)
+            return View((address, dtype, shape), dtype, shape, origin, role, "", own)
         view = View(id(obj), dtype, shape, origin, role, "" if obj.is_cpu else obj.device.type)
         if obj.is_meta:
             view.fill, view.hollow = Fill.ADOPT, True
         elif 0 in shape:
             view.memory = _NOTHING
         elif obj.untyped_storage().nbytes() == 0:
-            raise RefusedError(_FREED)
+            raise RefusedError(memory.FREED)
         else:
             view.identity = (
                 address,
@@ -119,16 +149,57 @@ class TensorAdapter(ArrayAdapter):
                 view.fill = Fill.ADOPT if role else Fill.REPLACE
         return view
 
+    def takes_all(self, objs: Sequence[Any]) -> bool:
+        return (
+            set(map(type, objs)) <= _PLAIN_CLASSES.keys()
+            and all(map(is_, map(attrgetter("layout"), objs), repeat(torch.strided)))
+            and set(map(attrgetter("dtype"), objs)) <= _NAMES.keys()
+            and not any(map(attrgetter("is_nested"), objs))
+        )
+
+    def views(self, objs: Sequence[Any]) -> list[View]:
+        # Each fact is asked of all tensors at once, which takes a third of the time.
+        classes = list(map(type, objs))
+        if not set(classes) <= _PLAIN_CLASSES.keys():
+            return super().views(objs)
+        names = list(map(_REAL_NAMES.get, map(attrgetter("dtype"), objs), repeat("")))
+        shapes = list(map(tuple, map(attrgetter("shape"), objs)))
+        addresses = list(map(torch.Tensor.data_ptr, objs))
+        sizes = list(map(attrgetter("nbytes"), objs))
+        conditions: tuple[Iterable[object], ...] = (
+            names,
+            addresses,
+            sizes,
+            map(attrgetter("is_cpu"), objs),
+            map(torch.Tensor.is_contiguous, objs),
+            map(not_, map(torch.Tensor.is_neg, objs)),
+        )
+        if not all(map(all, conditions)):
+            return super().views(objs)
+        roles = [""] * len(objs)
+        if Parameter in classes or any(map(attrgetter("requires_grad"), objs)):
+            roles = list(map(_role, objs))
+        identities = zip(addresses, names, shapes, strict=True)
+        origins, memories = (
+            map(_PLAIN_CLASSES.__getitem__, classes),
+            memory.of_all(objs, addresses, sizes),
+        )
+        return list(map(View, identities, names, shapes, origins, roles, repeat(""), memories))
+
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
-        _copy(_host(out, obj.dtype, box.shape), obj.detach()[boxes.slices(box)])
+        self.payloads([obj])[0](box, out)  # type: ignore[operator]
 
     def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
-        if dtype in DTYPES:
-            source = _host(data, DTYPES[dtype], box.shape)
-        else:  # A float type that PyTorch lacks, to be cast.
-            source = torch.from_numpy(dtypes.view(data, dtype, box.shape).astype("float32"))
-        with torch.inference_mode(obj.is_inference()):
-            _copy(obj.detach()[boxes.slices(box)], source)
+        self.targets([obj], [dtype])[0](box, data)  # type: ignore[operator]
+
+    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+        self.prepare(objs)
+        # Detached, so that each keeps the memory that it has now.
+        return [_payload(obj.detach()) for obj in objs]
+
+    def targets(self, objs: Sequence[Any], dtypes: Sequence[str]) -> list[Payload]:
+        self.prepare(objs)
+        return list(map(_target, objs, dtypes))
 
     def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
         dtype, where = DTYPES[info.dtype], devices.choose(like, device, info.device)
@@ -167,7 +238,9 @@ class TensorAdapter(ArrayAdapter):
         return dtype in DTYPES
 
     def prepare(self, objs: Sequence[Any]) -> None:
-        devices.wait(objs)
+        for device in set(map(attrgetter("device"), objs)):
+            if (way := bus.of(device)) is not None:
+                way.follow()
 
     def written(self, objs: Sequence[Any]) -> None:
         # So that autograd notices, if a graph that used the old values is still about.
@@ -181,6 +254,8 @@ class TensorAdapter(ArrayAdapter):
 
     def adopt(self, obj: Any, new: Any) -> None:
         if obj.device == new.device:
+            if obj.requires_grad and obj.is_leaf and obj.shape != new.shape:
+                _forget_shape(obj)
             obj.data = new
             return
         # Only a swap can take a tensor off the meta device and leave it the same object.
@@ -188,8 +263,33 @@ class TensorAdapter(ArrayAdapter):
         new = new.detach().as_subclass(cls).requires_grad_(obj.requires_grad)
         private.swap(obj, new)
 
+    def is_parameter(self, obj: Any) -> bool:
+        return _is_parameter(obj)
+
+    def before_step(self, action: Callable[[], None]) -> Callable[[], None]:
+        return before_step.call(action)
+
     def has_gradient(self, obj: Any) -> bool:
         return obj.grad is not None
+
+    def set_trainable(self, obj: Any, trainable: bool) -> bool:
+        obj.requires_grad_(trainable)
+        if not trainable:
+            obj.grad = None  # Or an optimizer would go on stepping it.
+        return True
+
+    def on_host(self, obj: Any) -> bool:
+        return bool(obj.is_cpu) and not private.is_dispatch_subclass(type(obj))
+
+    def version(self, obj: Any) -> int:
+        return private.tensor_version(obj)
+
+
+def _forget_shape(weight: torch.Tensor) -> None:
+    """Drop a weight's gradient, and the shape that autograd keeps until the dtype changes."""
+    other = torch.float32 if weight.dtype is torch.float64 else torch.float64
+    weight.grad = None
+    weight.data = torch.empty(0, dtype=other, device=weight.device)
 
 
 TENSORS = TensorAdapter()

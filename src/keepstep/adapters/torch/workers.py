@@ -10,8 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from keepstep.adapters import shielding
-from keepstep.errors import warn
+from keepstep.adapters import patching, shielding
 
 
 class _Init:
@@ -28,17 +27,21 @@ class _Init:
 
 
 @contextmanager
-def spawns_shielded(loader: Any) -> Iterator[None]:
-    """A block in which a loader may start its workers."""
-    method = _start_method(loader)
-    if method != "spawn" or not shielding.AVAILABLE:
-        exposed = method is not None and (method != "fork" or not shielding.AVAILABLE)
-        if exposed and callable(signal.getsignal(signal.SIGTERM)):
-            warn(
-                "A SIGTERM to the whole process group would end this DataLoader's workers before "
-                "the step is saved. On Linux, give it multiprocessing_context='fork' or 'spawn'. "
-                "Elsewhere, send the signal to the training process alone."
-            )
+def spawns_shielded(iterable: object) -> Iterator[None]:
+    """A block in which a loader, or any loader that an iterable wraps, may start its workers."""
+    with _shielded(iterable), patching.patched(patching.Patch(DataLoader, "__iter__", _start)):
+        yield
+
+
+def _start(original: Callable[[object], object], loader: object) -> object:
+    with _shielded(loader):
+        return original(loader)
+
+
+@contextmanager
+def _shielded(loader: Any) -> Iterator[None]:
+    spawns = shielding.AVAILABLE and _start_method(loader) == "spawn"
+    if not spawns or isinstance(loader.worker_init_fn, _Init):
         yield
         return
     resource_tracker.ensure_running()  # Starting it would unblock the signals again.

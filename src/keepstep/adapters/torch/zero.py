@@ -29,6 +29,9 @@ class ZeroAdapter(TorchOptimizerAdapter):
             group.elsewhere = frozenset(map(id, group.params)) - held
         return groups
 
+    def inner_optimizers(self, obj: Any) -> dict[str, Any]:
+        return {}
+
     def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
         return super().slots(obj.optim, param)
 

@@ -47,6 +47,10 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
     ) -> None:
         """Write the checkpoint through `files`. The file that makes it complete comes last."""
 
+    def only_for_keepstep(self, body: Body) -> Sequence[str]:
+        """The paths of the values that are stored where the format's own tool does not look."""
+        return ()
+
     def commit(self, files: TempFiles, job: WriteJob) -> None:
         """Move the files into place: the last one only when the others are durable.
 
@@ -87,6 +91,7 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
             sizes=parts.sizes_of(arrays, payloads),
             files=[order],
             left_out=left_out,
+            only_for_keepstep=self.only_for_keepstep(body),
             format=self,
             arranged=arranged,
         )

@@ -13,11 +13,12 @@ from numpy.lib import format as npy
 from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import dotted, zips
-from keepstep.formats.foreign.opened import Extent, ForeignCheckpoint, ForeignIndex, Origin
+from keepstep.formats.foreign import zips
+from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
 from keepstep.formats.foreign.reading import detected
 from keepstep.formats.format import Detected, Format, Probe
-from keepstep.manifest import dtypes
+from keepstep.manifest import dotted, dtypes
 from keepstep.manifest.schema import ArrayInfo, Entry
 from keepstep.storage.store import read_range
 

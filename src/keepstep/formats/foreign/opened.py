@@ -8,9 +8,8 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,65 +17,26 @@ import xxhash
 from keepstep.errors import CorruptError
 from keepstep.formats.diagnose import damaged
 from keepstep.formats.entries import blank_head
-from keepstep.formats.opened import OpenCheckpoint, OpenFile
-from keepstep.manifest import boxes, codec, dtypes, validate
+from keepstep.formats.foreign.origins import Decoder, Extent, ForeignIndex, Later, Origin
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import (
     ArrayInfo,
-    ArrayRef,
-    Body,
     Box,
     Chunk,
-    ChunkTable,
 )
 from keepstep.storage import workers
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import ProgressListener
+from keepstep.storage.remote import RemoteFile
+from keepstep.storage.spool import Spool
 
 # Small enough that the bytes are still in the processor's cache when they are hashed.
 WINDOW = 2 << 20
-
-
-class Extent(NamedTuple):
-    """A box of an array that lies in a file in C order, little-endian. No box means all of it.
-
-    Attributes:
-        crc: What the format's checksum must come to, when it is continued from `seed`.
-    """
-
-    file: int
-    offset: int
-    box: Box | None = None
-    crc: int | None = None
-    seed: int = 0
-
-
-# Where an array is: as it stands in files, or from a function that decodes and checks it whole.
-Origin = list[Extent] | Callable[[], dtypes.Array]
-
-
-class ForeignIndex:
-    """What a format's reader has found so far."""
-
-    def __init__(self) -> None:
-        self.body = Body(None, [], [], ChunkTable([], []))
-        self.sources: list[OpenFile] = []
-        self.origins: list[Origin] = []
-
-    def add(self, info: ArrayInfo, origin: Origin) -> ArrayRef:
-        """Note an array. Raises `CorruptError` if no array can be like it."""
-        validate.checked_size(info)
-        codec.check_limits(arrays=len(self.origins) + 1)
-        self.body.arrays.append(info)
-        self.origins.append(origin)
-        return ArrayRef(len(self.origins) - 1)
-
-    def close(self) -> None:
-        """Close the files, after a failure."""
-        for source in self.sources:
-            if source.file is not None:
-                source.file.close()
+# Each is in memory whole.
+_DECODED_AT_ONCE = 2
 
 
 @dataclass
@@ -92,22 +52,41 @@ class _Filling:
 
 
 class ForeignCheckpoint(OpenCheckpoint):
-    """See `OpenCheckpoint`."""
+    """See `OpenCheckpoint`.
+
+    Attributes:
+        index: What its reader has found.
+    """
 
     def __init__(self, path: str, format: str, found: ForeignIndex, *, checksummed: bool) -> None:
         # Until an array's first pass, its chunks have checksums that nothing can match.
         arrays = found.body.arrays
         chunks = [_outline(i, arrays[i], origin) for i, origin in enumerate(found.origins)]
         super().__init__(path, blank_head(), found.body, found.sources, chunks)
-        self.format, self.checksummed = format, checksummed
+        self.format, self.checksummed, self.index = format, checksummed, found
+        self._checking = threading.Lock()
         self.head.data_size = sum(chunk.size for some in chunks for chunk in some)
         self._origins = {i: origin for i, origin in enumerate(found.origins) if chunks[i]}
         self._locks = {array: threading.Lock() for array in self._origins}
         self._decoding = threading.Lock()  # One at a time, since each is in memory whole.
 
+    @cached_property
+    def _downloaded(self) -> Spool:
+        return Spool()
+
     def extend_crc(self, crc: int, data: memoryview) -> int:
         """Continue the format's checksum over more bytes."""
         return zlib.crc32(data, crc)
+
+    def complete(self) -> None:
+        with self._checking:
+            while self.index.checks:
+                self.index.checks[0]()
+                del self.index.checks[0]
+
+    def check_rest(self) -> None:
+        for check in self.index.other_checks:
+            check()
 
     def fingerprint(self, array: int) -> object:
         self._index(array, Scratch())
@@ -116,7 +95,7 @@ class ForeignCheckpoint(OpenCheckpoint):
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
         arrays = list(arrays)
         known = [array for array in arrays if array not in self._origins]
-        self._index_all(arrays, progress)
+        self._index_all(arrays, progress, keep=False)  # A restore has its own way to keep them.
         super().verify(known, progress)
 
     def load(
@@ -125,17 +104,31 @@ class ForeignCheckpoint(OpenCheckpoint):
         progress: ProgressListener,
         *,
         check: bool = True,
+        once: bool = False,
     ) -> None:
         pieces: list[tuple[_Filling, int]] = []
         others: list[tuple[int, Payload]] = []
+        decoded: list[tuple[int, Callable[[], dtypes.Array], memoryview]] = []
         for array, target in targets:
-            origin = self._origins.get(array)
-            whole = origin[0] if isinstance(origin, list) and origin[0].box is None else None
-            if whole is not None and isinstance(target, memoryview):
-                filling = _Filling(array, whole, target, whole.seed)
-                pieces += [(filling, at) for at in range(0, len(target), WINDOW)]
+            origin, info = self._origin(array), self.graph.arrays[array]
+            if origin is None or not isinstance(target, memoryview):
+                others.append((array, target))
+            elif callable(origin):
+                decoded.append((array, origin, target))
+            elif places := _places_in(target, info, origin):
+                for extent, place in zip(origin, places, strict=True):
+                    filling = _Filling(array, extent, place, extent.seed)
+                    pieces += [(filling, at) for at in range(0, len(place), WINDOW)]
             else:
                 others.append((array, target))
+
+        def decode(task: tuple[int, Callable[[], dtypes.Array], memoryview], _: Scratch) -> None:
+            array, origin, target = task
+            if isinstance(origin, Decoder):
+                origin.read_into(target)
+            else:
+                _copy_box(origin(), boxes.whole(self.graph.arrays[array].shape), target)
+            progress.advance(len(target))
 
         def read(piece: tuple[_Filling, int], _: Scratch) -> None:
             self._fill(*piece)
@@ -143,11 +136,12 @@ class ForeignCheckpoint(OpenCheckpoint):
 
         # New memory is slow to fill, so even one array is shared out over the threads.
         workers.run(read, pieces, workers.cores())
+        workers.run(decode, decoded, _DECODED_AT_ONCE)
         self._index_all([array for array, _ in others], ProgressListener())
-        super().load(others, progress, check=check)
+        super().load(others, progress, check=check, once=once)
 
     def read_array(self, array: int) -> dtypes.Array:
-        if callable(origin := self._origins.get(array)):
+        if callable(origin := self._origin(array)):
             return np.array(origin(), dtypes.to_numpy(self.graph.arrays[array].dtype), order="C")
         return super().read_array(array)
 
@@ -158,6 +152,13 @@ class ForeignCheckpoint(OpenCheckpoint):
     def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
         self._origins.clear()
         super().repoint(other, moved)
+
+    def _origin(self, array: int) -> Origin | None:
+        """Where an array is, unless it has had its first pass."""
+        origin = self._origins.get(array)
+        if origin is not None and self.index.checks:
+            ForeignCheckpoint.complete(self)
+        return origin.find() if isinstance(origin, Later) else origin
 
     def _fill(self, one: _Filling, at: int) -> None:
         self._read(one.array, one.extent, at, one.target[at : at + WINDOW])
@@ -171,21 +172,25 @@ class ForeignCheckpoint(OpenCheckpoint):
             if one.checked >= len(one.target):
                 self._compare(one.array, one.extent, one.crc)
 
-    def _index_all(self, arrays: list[int], progress: ProgressListener) -> None:
+    def _index_all(self, arrays: list[int], progress: ProgressListener, keep: bool = True) -> None:
         def work(array: int, scratch: Scratch) -> None:
-            self._index(array, scratch)
+            self._index(array, scratch, keep)
             progress.advance(size_of(self.graph.arrays[array]))
 
         workers.run(work, [a for a in arrays if a in self._origins], workers.read_threads())
 
-    def _index(self, array: int, scratch: Scratch) -> None:
-        """Make the first pass over an array, unless that has been done."""
+    def _index(self, array: int, scratch: Scratch, keep: bool = True) -> None:
+        """Make the first pass over an array, unless that has been done.
+
+        If `keep`, what has to be downloaded for that is kept for the second.
+        """
         if array not in self._origins:
             return
         with self._locks[array]:
-            origin = self._origins.get(array)
+            origin = self._origin(array)
             if isinstance(origin, list):
-                self.chunks[array] = [c for e in origin for c in self._in_place(array, e, scratch)]
+                passes = (self._in_place(array, extent, scratch, keep) for extent in origin)
+                self.chunks[array] = [chunk for chunks in passes for chunk in chunks]
             elif origin is not None:
                 with self._decoding:
                     info = self.graph.arrays[array]
@@ -194,7 +199,7 @@ class ForeignCheckpoint(OpenCheckpoint):
                     )
             self._origins.pop(array, None)
 
-    def _in_place(self, array: int, extent: Extent, scratch: Scratch) -> list[Chunk]:
+    def _in_place(self, array: int, extent: Extent, scratch: Scratch, keep: bool) -> list[Chunk]:
         info, at = self.graph.arrays[array], extent.offset
         outer, item_size = extent.box or boxes.whole(info.shape), dtypes.get(info.dtype).size
         chunks = []
@@ -210,6 +215,8 @@ class ForeignCheckpoint(OpenCheckpoint):
             for done in range(0, chunk.size, WINDOW):
                 window = scratch.take(WINDOW)[: chunk.size - done]
                 self._read(array, extent, chunk.offset - extent.offset + done, window)
+                if keep and isinstance(file := self._file(extent.file), RemoteFile):
+                    file.keep(chunk.offset + done, window, self._downloaded)
                 hasher.update(window)
                 crc = crc if extent.crc is None else self.extend_crc(crc, window)
             chunk.checksum = hasher.hexdigest()
@@ -236,7 +243,18 @@ def _copy_box(values: dtypes.Array, box: Box, out: memoryview) -> None:
     target[...] = values[boxes.slices(box)]
 
 
-def _outline(array: int, info: ArrayInfo, origin: Origin) -> list[Chunk]:
+def _places_in(target: memoryview, info: ArrayInfo, extents: list[Extent]) -> list[memoryview]:
+    """The stretch of an array's memory for each extent, or nothing unless each has one."""
+    places, item_size = [], dtypes.get(info.dtype).size
+    for extent in extents:
+        box = extent.box or boxes.whole(info.shape)
+        if (first := boxes.flat_start(box, info.shape)) is None:
+            return []
+        places.append(target[first * item_size :][: prod(box.shape) * item_size])
+    return places
+
+
+def _outline(array: int, info: ArrayInfo, origin: Origin | Later) -> list[Chunk]:
     if 0 in info.shape:
         return []
     item_size = dtypes.get(info.dtype).size

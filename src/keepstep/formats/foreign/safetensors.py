@@ -8,23 +8,26 @@ import msgspec
 from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose, parts
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import dotted
 from keepstep.formats.foreign.describing import describe
 from keepstep.formats.foreign.exporting import ExportFormat
-from keepstep.formats.foreign.opened import Extent, ForeignCheckpoint, ForeignIndex
+from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.origins import Extent, ForeignIndex
 from keepstep.formats.foreign.reading import detected
-from keepstep.formats.foreign.state_dicts import StateDicts
+from keepstep.formats.foreign.state_dicts import FlatNames
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.format import Detected, Probe
 from keepstep.formats.plan import WriteJob
 from keepstep.formats.safetensors_header import Span, TensorEntry, encode_header
-from keepstep.manifest import dtypes, validate
+from keepstep.manifest import dotted, dtypes, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, Body, Entry
 from keepstep.storage import writing
 from keepstep.storage.contents import Contents
+from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import ReadFile, read_range
+
+Tensors = dict[str, tuple[ArrayInfo, Payload]]
 
 NOTES = "__metadata__"
 _MAX_HEADER = 100_000_000
@@ -93,7 +96,7 @@ def _info(key: str, tensor: TensorEntry) -> ArrayInfo:
     return ArrayInfo(key, _NAMES[tensor.dtype], tensor.shape, "numpy")
 
 
-class SafetensorsFormat(ExportFormat[StateDicts]):
+class SafetensorsFormat(ExportFormat[FlatNames]):
     """Arrays under flat names, as in a state dict."""
 
     name = title = "safetensors"
@@ -108,9 +111,8 @@ class SafetensorsFormat(ExportFormat[StateDicts]):
     def known_dtypes(self) -> Container[str]:
         return CODES
 
-    def arrange(self, body: Body) -> tuple[StateDicts, list[str]]:
-        flat = StateDicts(body)
-        flat.flatten(reserved=NOTES)
+    def arrange(self, body: Body) -> tuple[FlatNames, list[str]]:
+        flat = FlatNames(body, reserved=NOTES)
         return flat, flat.left_out
 
     def write(
@@ -118,25 +120,31 @@ class SafetensorsFormat(ExportFormat[StateDicts]):
         files: TempFiles,
         job: WriteJob,
         body: Body,
-        arranged: StateDicts,
+        arranged: FlatNames,
         payloads: list[Payload],
     ) -> None:
         tensors = {name: (body.arrays[i], payloads[i]) for name, i in arranged.named.items()}
-        tensors |= arranged.numbers
-        # There can be no padding, so wide elements go first to keep all of them aligned.
-        keys = sorted(tensors, key=lambda key: -dtypes.get(tensors[key][0].dtype).size)
-        infos, sources = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
-        spans = pairwise(accumulate(map(size_of, infos), initial=0))
-        # transformers looks for the note "format".
-        entries: dict[str, object] = {NOTES: {"format": "pt", **arranged.notes}}
-        for key, info, span in zip(keys, infos, spans, strict=True):
-            entries[key] = TensorEntry(CODES[info.dtype], info.shape, Span(*span))
-        header = encode_header(entries, 8)
-        if len(header) > _MAX_HEADER:
-            raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")
-        contents = Contents(parts.cut(list(range(len(keys))), infos, sources).parts)
-        output = writing.FileJob(files.name_for(job.path), header, contents)
-        writing.write_files(job.store, [output], job.progress)
+        write(files, job.path, tensors | arranged.numbers, arranged.notes, job.progress)
 
 
 FORMAT = SafetensorsFormat()
+
+
+def write(
+    files: TempFiles, path: str, tensors: Tensors, notes: dict[str, str], progress: ProgressListener
+) -> None:
+    """Write one file."""
+    # There can be no padding, so wide elements go first to keep all of them aligned.
+    keys = sorted(tensors, key=lambda key: -dtypes.get(tensors[key][0].dtype).size)
+    infos, sources = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
+    spans = pairwise(accumulate(map(size_of, infos), initial=0))
+    # transformers looks for the note "format".
+    entries: dict[str, object] = {NOTES: {"format": "pt", **notes}}
+    for key, info, span in zip(keys, infos, spans, strict=True):
+        entries[key] = TensorEntry(CODES[info.dtype], info.shape, Span(*span))
+    header = encode_header(entries, 8)
+    if len(header) > _MAX_HEADER:
+        raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")
+    contents = Contents(parts.cut(list(range(len(keys))), infos, sources).parts)
+    output = writing.FileJob(path, header, contents)
+    writing.write_files(files.create, [output], progress)

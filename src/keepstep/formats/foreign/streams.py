@@ -1,6 +1,7 @@
 """Files of a store as streams, for formats that are read or written from front to back."""
 
 import io
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from keepstep.storage import buffers
@@ -35,6 +36,29 @@ class _Input(io.RawIOBase):
             self._file.read_into(self._at, [view])
         self._at += len(view)
         return len(view)
+
+
+class Stretch:
+    """See `ReadFile`. A part of a file, as if it were a file. Closing it leaves the file open."""
+
+    def __init__(self, file: ReadFile, offset: int, size: int) -> None:
+        self._file, self.offset, self.size, self.path = file, offset, size, file.path
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if offset + sum(map(len, buffers)) > self.size:
+            raise EOFError(self.path)
+        self._file.read_into(self.offset + offset, buffers)
+
+    def lend(self, offset: int, size: int) -> None:
+        return None
+
+    def unchanged(self) -> bool:
+        return self._file.unchanged()
+
+    def release(self) -> None:
+        """The whole file is released by its owner."""
+
+    close = release
 
 
 def as_stream(file: ReadFile) -> io.BufferedReader:

@@ -1,4 +1,4 @@
-"""Writing files under hidden names, and moving them into place once they are whole."""
+"""Writing files out of sight, and putting them into place once they are whole."""
 
 import contextlib
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from keepstep.formats import leases
 from keepstep.formats.foreign.streams import Output
 from keepstep.storage.progress import ProgressListener
-from keepstep.storage.store import Marker, Store
+from keepstep.storage.store import Marker, Replacement, Store, WriteFile
 
 _HIDDEN = re.compile(rf"\.keepstep-({leases.ID_PATTERN})(-[0-9]+\.tmp|\.lock)")
 
@@ -20,7 +20,7 @@ class TempFiles:
 
     def __init__(self, store: Store, folder: str) -> None:
         self.store, self._folder, self.save_id = store, folder, leases.new_id()
-        self._hidden_paths: dict[str, str] = {}
+        self._files: dict[str, Replacement] = {}
         self._marker: Marker | None = None
 
     def begin(self) -> None:
@@ -35,25 +35,26 @@ class TempFiles:
             return
         with leases.litter_warning(self._folder), contextlib.ExitStack() as stack:
             stack.callback(self._marker.release)
-            for path in (*self._hidden_paths.values(), self._hidden(self.save_id, ".lock")):
-                self.store.delete(path)
+            for file in self._files.values():
+                file.discard()
+            self.store.delete(self._hidden(self.save_id, ".lock"))
 
     @property
     def paths(self) -> list[str]:
         """Where the files are to be, in the order in which they were begun."""
-        return list(self._hidden_paths)
+        return list(self._files)
 
-    def name_for(self, path: str) -> str:
-        """The hidden path at which to write what is to be at `path`."""
-        hidden = self._hidden(self.save_id, f"-{len(self._hidden_paths)}.tmp")
-        return self._hidden_paths.setdefault(path, hidden)
+    def create(self, path: str, size: int) -> WriteFile:
+        """Begin the file that is to be at `path`."""
+        hidden = self._hidden(self.save_id, f"-{len(self._files)}.tmp")
+        return self._files.setdefault(path, self.store.replacement(path, hidden)).create(size)
 
     @contextlib.contextmanager
     def output(
         self, path: str, size: int, progress: ProgressListener | None = None
     ) -> Iterator[Output]:
         """A block in which to write what is to be at `path`. It is durable at the block's end."""
-        with contextlib.closing(self.store.create(self.name_for(path), size)) as file:
+        with contextlib.closing(self.create(path, size)) as file:
             output = Output(file, progress)
             yield output
             assert output.tell() == size
@@ -71,7 +72,7 @@ class TempFiles:
             if folder != self._folder:
                 self.store.make_folder(folder)
         for path in paths:
-            self.store.replace(self._hidden_paths[path], path)
+            self._files[path].publish()
         for folder in folders:
             self.store.sync_folder(folder)
 

@@ -1,4 +1,4 @@
-"""Zip archives, which `.npz` and `torch.save` files both are."""
+"""Zip archives, which `.npz`, `.keras` and `torch.save` files are."""
 
 import contextlib
 import struct
@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
+from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams
@@ -16,6 +17,8 @@ from keepstep.storage.store import ReadFile, read_range
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 # Deflate cannot pack more than this many bytes into one.
 _BEST_RATIO = 1032
+# Deflate64, bzip2, LZMA and Zstandard.
+_OTHER_METHODS = (9, 12, 14, 93)
 
 
 @contextlib.contextmanager
@@ -39,7 +42,10 @@ def open_archive(file: ReadFile) -> zipfile.ZipFile:
     for member in archive.infolist():
         ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_RATIO}.get(member.compress_type)
         if ratio is None or member.flag_bits & 1:
-            raise MalformedError(f"{member.filename!r} is encrypted, or packed in an unusual way")
+            cause = f"{member.filename!r} is encrypted, or packed in an unusual way"
+            if member.compress_type in _OTHER_METHODS:
+                raise UnsupportedError(f"{cause}. Unpack the archive, and zip it again")
+            raise MalformedError(cause)
         inside = 0 <= member.header_offset <= file.size - member.compress_size
         if not inside or member.file_size > member.compress_size * ratio:
             raise MalformedError(f"{member.filename!r} is larger than the file can hold")

@@ -6,13 +6,19 @@ means damage. Each sync below is there so that a power cut cannot make one look 
 
 import contextlib
 import errno
+import time
 
 from keepstep.errors import CorruptError, UnsupportedError, listed
 from keepstep.formats import leases
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import litter_warning
 from keepstep.formats.native import folders, names, reader
-from keepstep.storage.store import Marker, Store, write_whole
+from keepstep.storage.local import LocalStore
+from keepstep.storage.store import Marker, Store, write_out, write_whole
+
+# A network file system may take a while to show what another host has made. NFS remembers for up
+# to a minute that a name was not there.
+_LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
 
 
 def check_target(store: Store, path: str) -> None:
@@ -28,41 +34,93 @@ def check_target(store: Store, path: str) -> None:
 
 
 class Commit:
-    """One save into one folder, from its marker to its manifest."""
+    """One save into one folder, from its marker to its manifest.
 
-    def __init__(self, store: Store, path: str) -> None:
+    Args:
+        store: Where the folder is.
+        path: The folder.
+        save_id: The id of a save that exists elsewhere. If a dead writer has left its marker
+            here, that is taken over.
+    """
+
+    def __init__(self, store: Store, path: str, save_id: str | None = None) -> None:
         self.store, self.path = store, path
-        self.save_id = leases.new_id()
+        self.save_id = self._lease_id = save_id or leases.new_id()
         self._marker, self._durable = self._begin(), False
+        temp = self.file(names.temp_manifest(self.save_id))
+        self._manifest = store.replacement(self.file(names.MANIFEST), temp)
+        self._files: list[str] = []
 
     def file(self, name: str) -> str:
         """The path of a file in the folder."""
         return self.store.join(self.path, name)
 
-    def publish(self, manifest: bytes, files: list[str]) -> None:
-        """Make the save the folder's checkpoint. `files` must have durable contents."""
-        store, temp = self.store, self.file(names.temp_manifest(self.save_id))
-        write_whole(store, temp, manifest)
-        store.sync_folder(self.path)  # No manifest may outlive a crash that its files do not.
-        self._check_still_ours(files)
-        store.replace(temp, self.file(names.MANIFEST))
-        store.sync_folder(self.path)
+    def close(self, *, scattered: bool) -> None:
+        """Clear up, unless the ranks are `scattered`, so that some may still be writing here."""
+        if scattered:
+            self.abandon()  # Their files must not come to lie there without a marker.
+        else:
+            self.finish()
+
+    def begin_copy(self) -> bool:
+        """Date the marker from now, and remove what an earlier copy of the same save has left.
+
+        Returns `False`, and removes nothing, if the folder has that save already.
+        """
+        self._lease_id = leases.new_id()
+        lease = names.copy_lease(self.save_id, self._lease_id)
+        write_whole(self.store, self.file(lease), b"")
+        # Without a lock the other copy may be alive. It then fails, since its lease is gone.
+        left = self._own_names()
+        for other in set(names.lease_ids(left)) - {self._lease_id}:
+            self.store.delete(self.file(names.copy_lease(self.save_id, other)))
+        with contextlib.suppress(FileNotFoundError, CorruptError):
+            if reader.read_head(self.store, self.path).save_id == self.save_id:
+                return False
+        if isinstance(self.store, LocalStore):  # An upload replaces them in one step.
+            for name in sorted(set(left) - {lease, names.marker(self.save_id)}):
+                self.store.delete(self.file(name))
+        return True
+
+    def prepare(self, manifest: bytes, files: list[str]) -> None:
+        """Write the manifest, out of sight. `files` must have durable contents."""
+        self._files = files
+        write_out(self._manifest.create(len(manifest)), manifest)
+        self.store.sync_folder(self.path)  # No manifest may outlive a crash that its files do not.
+
+    def publish(self) -> None:
+        """Make the save the folder's checkpoint."""
+        self._check_still_ours(self._files)
+        self._manifest.publish()
+        self.store.sync_folder(self.path)
         self._durable = True
 
     def finish(self) -> None:
         """Remove the save that was replaced, or else this one, and then the marker."""
         try:
             with litter_warning(self.path):
-                tidy(self.store, self.path, {self.save_id: self._marker}, synced=self._durable)
+                self._manifest.discard()
+                if self._lease_id == self.save_id or self._end_copy():
+                    tidy(self.store, self.path, {self.save_id: self._marker}, synced=self._durable)
         finally:
             self._marker.release()
 
     def abandon(self) -> None:
         """Leave the marker, and all else, for a later save to sweep."""
         self._marker.release()
+        self._manifest.discard()
 
     def _begin(self) -> Marker:
-        marker = leases.set_marker(self.store, self.file(names.marker(self.save_id)))
+        path = self.file(names.marker(self.save_id))
+        try:
+            marker = leases.set_marker(self.store, path)
+        except FileExistsError:
+            if not self.store.exists(path):  # A file is where a folder should be.
+                raise
+            if (seized := self.store.seize(path)) is None:
+                cause = "Another process is writing the same checkpoint here. Try again after it"
+                raise OSError(errno.EBUSY, cause, self.path) from None
+            marker = seized
         try:
             self.store.sync_folder(self.path)  # No data may outlive a crash without its marker.
         except BaseException:
@@ -70,8 +128,22 @@ class Commit:
             raise
         return marker
 
+    def _own_names(self) -> list[str]:
+        try:
+            return names.by_save(self.store.names(self.path)).get(self.save_id, [])
+        except FileNotFoundError:
+            return []
+
+    def _end_copy(self) -> bool:
+        """Give the lease up. Returns `False` if another copy has taken the marker over."""
+        others = set(names.lease_ids(self._own_names())) - {self._lease_id}
+        self.store.delete(self.file(names.copy_lease(self.save_id, self._lease_id)))
+        return self._marker.locked or not others
+
     def _check_still_ours(self, files: list[str]) -> None:
-        expired = leases.has_expired(self._marker, self.save_id)
+        expired = leases.has_expired(self._marker, self._lease_id)
+        if self._lease_id != self.save_id:
+            files = [*files, names.copy_lease(self.save_id, self._lease_id)]
         try:
             present = set(self.store.names(self.path))
         except FileNotFoundError:
@@ -82,6 +154,16 @@ class Commit:
                 "The save outlasted its lease, or another process removed its files. Save again",
                 self.path,
             )
+
+
+def sees_marker(store: Store, path: str, save_id: str, timeout: float) -> bool:
+    """Whether a marker that another rank has set comes into sight, well within a job's timeout."""
+    deadline = time.monotonic() + min(_LONGEST_WAIT, timeout / 4)
+    while not store.exists(store.join(path, names.marker(save_id))):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_BETWEEN_LOOKS)
+    return True
 
 
 def tidy(
@@ -100,9 +182,10 @@ def tidy(
         marked = dict(held or {})
         busy = set()
         for save_id in saves.keys() - marked.keys():
+            dated_by = max([save_id, *names.lease_ids(saves[save_id])])
             try:
                 marker = leases.seize_abandoned(
-                    store, store.join(path, names.marker(save_id)), save_id
+                    store, store.join(path, names.marker(save_id)), dated_by
                 )
             except FileNotFoundError:
                 continue

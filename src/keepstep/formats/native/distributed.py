@@ -4,7 +4,7 @@ Ranks compare their arrays by content. So those that are equal are written once,
 differ stay apart, whatever the frameworks assume. No rank sees another's values, graph or chunks.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import prod
 
@@ -25,12 +25,13 @@ from keepstep.formats.native.assignment import (
 from keepstep.formats.native.layout import Region
 from keepstep.formats.native.writer import NativePlan
 from keepstep.manifest import boxes, codec
+from keepstep.manifest.bus import Bus
 from keepstep.manifest.copying import renumbered
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, RankGraph
 from keepstep.ranks.rendezvous import Rendezvous
-from keepstep.storage.contents import Contents
+from keepstep.storage.contents import Contents, Part, bus_of, piece_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,14 @@ class RankPlan(NativePlan):
     sources: list[tuple[int, Box | None]]
     saved_indices: list[int]
 
+    def again(self, body: Body, payloads: list[Payload]) -> None:
+        """Who writes what depends on the values, which ranks compare at each save."""
+
     def select(self, captured: list[Payload]) -> list[Payload]:
         return [_part_of(captured[at], box) for at, box in self.sources]
+
+    def source(self, position: int) -> int:
+        return self.sources[position][0]
 
     def saved_index(self, captured: int) -> int:
         return self.saved_indices[captured]
@@ -151,11 +158,24 @@ def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
     infos = [structs.replace(body.arrays[at], shape=box.shape) for at, box, _ in held]
     pieces = parts.cut(list(range(len(held))), infos, [payload for _, _, payload in held])
     sums = [""] * len(held)
-    for position, found in zip(pieces.arrays, Contents(pieces.parts).checksums(), strict=True):
+    for position, found in zip(pieces.arrays, _chunk_hashes(pieces.parts), strict=True):
         sums[position] = (
             codec.checksum((sums[position] + found).encode()) if sums[position] else found
         )
     return sums
+
+
+def _chunk_hashes(chunks: list[Part]) -> list[str]:
+    """Those on a device are hashed there, so that a rank fetches only what it is to write."""
+    by_bus: dict[Bus | None, list[int]] = defaultdict(list)
+    for at, chunk in enumerate(chunks):
+        by_bus[bus_of(chunk)].append(at)
+    found: dict[int, str] = {}
+    for bus, positions in by_bus.items():
+        some = [chunks[at] for at in positions]
+        hashes = bus and bus.fingerprints(list(map(piece_of, some)))
+        found.update(zip(positions, hashes or Contents(some).checksums(), strict=True))
+    return [found[at] for at in range(len(chunks))]
 
 
 def _as_array(region: Region) -> ArrayInfo:

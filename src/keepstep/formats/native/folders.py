@@ -63,3 +63,11 @@ def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
     except (FileNotFoundError, IsADirectoryError, EOFError):
         return False
     return bool(saves) or codec.MAGIC.startswith(start)
+
+
+def other_files(store: Store, path: str) -> list[str]:
+    """The names of what others have put into a checkpoint's folder, if that is still there."""
+    try:
+        return [name for name in names.foreign(store.names(path)) if name != names.MANIFEST]
+    except FileNotFoundError:
+        return []

@@ -23,7 +23,7 @@ from keepstep.storage.store import Store
 _SMALL_FILE = 1 << 20
 _MOST_SMALL_FILES = 4
 # A linked file is read again after this many saves, or seconds, in case it has been damaged.
-_VERIFY_AFTER_SAVES, _VERIFY_AFTER_SECONDS = 100, 3600
+_VERIFY_AFTER_SAVES, VERIFY_AFTER_SECONDS = 100, 3600
 
 
 class _Piece(NamedTuple):
@@ -102,8 +102,8 @@ class Baseline:
 
     def _open(self) -> OpenCheckpoint | None:
         try:
-            return reader.open_checkpoint(self.store, self.path) if self.path else None
-        except KeepstepError:
+            return reader.open_on_disk(self.store, self.path) if self.path else None
+        except (KeepstepError, FileNotFoundError):
             return None  # Then everything is written, which is always right.
 
     def _compare(
@@ -149,21 +149,31 @@ class Baseline:
     def _sound(self, previous: OpenCheckpoint, file: int) -> bool:
         source = previous.sources[file]
         check = self._verified.by_save.get(previous.head.save_id, {}).get(source.header_checksum)
-        try:
-            if check is not None and _is_recent(check):
-                previous.check_file(file)  # Its size and its header.
-                self._still_valid[source.header_checksum] = check
-            else:
-                previous.verify_file(file)
-        except CorruptError as error:
-            warn(f"{error} This save writes its arrays afresh.")
+        recent = check if check is not None and _is_recent(check) else None
+        remedy = "This save writes its arrays afresh."
+        if not can_be_linked(previous, file, recent is not None, remedy):
             return False
+        if recent is not None:
+            self._still_valid[source.header_checksum] = recent
         return True
+
+
+def can_be_linked(stored: OpenCheckpoint, file: int, is_recent: bool, remedy: str) -> bool:
+    """Whether a file is sound, with a warning if not. After a recent check, its header will do."""
+    try:
+        if is_recent:
+            stored.check_file(file)
+        else:
+            stored.verify_file(file)
+    except CorruptError as error:
+        warn(f"{error} {remedy}")
+        return False
+    return True
 
 
 def _is_recent(check: LinkCheck) -> bool:
     age = time.time() - check.at
-    return check.saves_since < _VERIFY_AFTER_SAVES and 0 <= age < _VERIFY_AFTER_SECONDS
+    return check.saves_since < _VERIFY_AFTER_SAVES and 0 <= age < VERIFY_AFTER_SECONDS
 
 
 def _identity(info: ArrayInfo, box: Box | None, digest: str) -> object:

@@ -9,6 +9,7 @@ MANIFEST = "manifest.json"
 _OWN = re.compile(
     rf"data-({_ID})-[0-9]+\.safetensors|(?:chunks|graph)-({_ID})-[0-9]+\.json"
     rf"|manifest-({_ID})\.tmp|unfinished-({_ID})|damaged-({_ID})\.txt"
+    rf"|copying-({_ID})-{_ID}|part-({_ID})-[0-9]{{1,9}}-of-[0-9]{{1,9}}"
 )
 # What file browsers and NFS leave in folders unasked.
 _NOISE = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs[0-9a-f]+")
@@ -42,6 +43,32 @@ def marker(save_id: str) -> str:
 def flag(save_id: str) -> str:
     """The file that says that a save was found damaged, and why."""
     return f"damaged-{save_id}.txt"
+
+
+def copy_lease(save_id: str, lease_id: str) -> str:
+    """The file that dates a copy's marker, since the save's own id may be old."""
+    return f"copying-{save_id}-{lease_id}"
+
+
+def lease_ids(names: list[str]) -> list[str]:
+    """The ids of the copies' leases among the names of one save."""
+    return [name.rpartition("-")[2] for name in names if name.startswith("copying-")]
+
+
+def part(save_id: str, disk: int, total: int) -> str:
+    """The file that says that a folder has the files of only one of several disks."""
+    return f"part-{save_id}-{disk}-of-{total}"
+
+
+def parts_in(names: list[str]) -> dict[int, int]:
+    """From the names of one save, the disks whose files they are, each with the number of disks."""
+    notes = (name.split("-") for name in names if name.startswith("part-"))
+    return {int(disk): int(total) for _, _, disk, _, total in notes}
+
+
+def lacks_parts(parts: dict[int, int]) -> bool:
+    """Whether some disks' files, as from `parts_in`, are not the whole checkpoint."""
+    return len(parts) < max(parts.values(), default=0)
 
 
 def by_save(names: list[str]) -> dict[str, list[str]]:

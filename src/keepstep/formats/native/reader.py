@@ -1,5 +1,6 @@
 """Opening a checkpoint: its manifest, and the files that this names."""
 
+from collections.abc import Container
 from contextlib import closing
 from functools import partial
 
@@ -39,17 +40,53 @@ def read_head(store: Store, folder: str) -> Head:
 def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
     """Read and check the manifest, and open the files of that same save."""
     for _ in range(ATTEMPTS):
-        head, body = _read_manifest(store, path)
+        _, head, body = read_manifest(store, path)
         try:
             stored = _open_files(store, path, head, body)
         except CorruptError:
             if not _replaced(store, path, head):
+                _refuse_part(store, path, head)
                 raise
         else:
             if all(source.file for source in stored.sources) or not _replaced(store, path, head):
                 return stored
             stored.close()
     raise NotFoundError(f"{path} is overwritten faster than it can be opened. Try again.")
+
+
+def files_of_ranks(body: Body) -> list[str]:
+    """The names of the chunk tables and graphs that a manifest refers to."""
+    return [entry.name for entry in (*body.more_tables, *body.ranks) if entry is not None]
+
+
+def open_part(
+    store: Store, path: str, head: Head, body: Body, chosen: Container[str]
+) -> OpenCheckpoint:
+    """Open some tables and graphs of a checkpoint, and those tables' data files.
+
+    The manifest's name stands for the table in it. The arrays may lack chunks.
+    """
+    tables = [entry for entry in body.more_tables if entry.name in chosen]
+    graphs = [entry for entry in body.ranks if entry is not None and entry.name in chosen]
+    table = body.table if names.MANIFEST in chosen else ChunkTable([], [])
+    # Listed as graphs are, the tables are among the sources too.
+    body = structs.replace(body, table=table, more_tables=tables, ranks=[*graphs, *tables])
+    return _open_files(store, path, head, body, whole=False)
+
+
+def open_on_disk(store: Store, path: str) -> OpenCheckpoint:
+    """Open as much of a checkpoint as a folder has, which may be one disk's part of it."""
+    _, head, body = read_manifest(store, path)
+    return open_part(store, path, head, body, set(store.names(path)))
+
+
+def _refuse_part(store: Store, path: str, head: Head) -> None:
+    own = names.by_save(store.names(path)).get(head.save_id, [])
+    if names.lacks_parts(names.parts_in(own)):
+        raise UnsupportedError(
+            f"{path} is one disk's part of a checkpoint that lies on several disks. Restore it "
+            "through a manager with mirror= on all ranks, or open the whole one in the mirror."
+        )
 
 
 def _replaced(store: Store, path: str, head: Head) -> bool:
@@ -59,24 +96,28 @@ def _replaced(store: Store, path: str, head: Head) -> bool:
         return True
 
 
-def _read_manifest(store: Store, folder: str) -> tuple[Head, Body]:
+def read_manifest(store: Store, folder: str) -> tuple[bytes, Head, Body]:
+    """A folder's manifest, checked: its bytes, and what they say."""
     path = store.join(folder, names.MANIFEST)
     try:
         with closing(store.open(path)) as file:
             codec.check_limits(size=file.size)
-            head, body = codec.decode_manifest(read_range(file, 0, file.size))
+            raw = read_range(file, 0, file.size)
+        head, body = codec.decode_manifest(raw)
         validate.check_graph(body)
     except FileNotFoundError:
         raise NotFoundError(f"There is no checkpoint at {folder} any more.") from None
     except (CorruptError, UnsupportedError, EOFError, IsADirectoryError) as error:
         raise _about(path, error) from None
-    return head, body
+    return raw, head, body
 
 
-def _open_files(store: Store, path: str, head: Head, body: Body) -> OpenCheckpoint:
+def _open_files(
+    store: Store, path: str, head: Head, body: Body, *, whole: bool = True
+) -> OpenCheckpoint:
     try:
         table = _joined_tables(store, path, body)
-        chunks = validate.chunks_by_array(body.arrays, table)
+        chunks = validate.chunks_by_array(body.arrays, table, whole=whole)
         for entry in filter(None, body.ranks):
             validate.check_file_name(entry.name)
             codec.check_limits(size=entry.size)

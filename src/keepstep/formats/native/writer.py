@@ -1,36 +1,36 @@
 """Writing a checkpoint: each rank its own data files, and then rank 0 the manifest.
 
-One process goes through the same steps, as a job of one rank.
+One process goes through the same steps, as a job of one rank. Where ranks have several disks, the
+first rank of each commits there the same manifest, with a note that the folder has only a part.
 """
 
 import errno
-import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
+from operator import sub
 from typing import NamedTuple
 
 import msgspec
 from msgspec import structs
 
-from keepstep.formats import finite
+from keepstep.formats import finite, parts
 from keepstep.formats.finite import FileScan, Findings
 from keepstep.formats.native import layout, names
-from keepstep.formats.native.commit import Commit
+from keepstep.formats.native.commit import Commit, sees_marker
 from keepstep.formats.native.data_files import FileChunks, cut_files
 from keepstep.formats.native.incremental import Baseline, Unchanged
 from keepstep.formats.native.layout import Region
 from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import codec
+from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
-from keepstep.manifest.schema import Chunk, ChunkTable, DataFile, Head, TableFile
+from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head, TableFile
 from keepstep.ranks.rendezvous import Answer
 from keepstep.storage import writing
-from keepstep.storage.store import Store, write_whole
-
-# A network file system may take a while to show what another host has made. NFS remembers for up
-# to a minute that a name was not there.
-_LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
+from keepstep.storage.store import write_whole
 
 # The fields of a `TableFile`: its name, its size and its checksum.
 _FileFields = tuple[str, int, str]
@@ -43,10 +43,26 @@ class NativePlan(WritePlan):
     Attributes:
         places: On several ranks, where each of `arrays` belongs among the arrays of all ranks.
         graph: On several ranks, this one's `RankGraph` as JSON, unless that equals rank 0's.
+        headers: By their place in `files`, the headers that have been worked out so far.
     """
 
     places: Sequence[Region] = ()
     graph: bytes | None = None
+    headers: dict[int, bytes] = field(default_factory=dict, compare=False)
+
+    def again(self, body: Body, payloads: list[Payload]) -> "NativePlan | None":
+        if body.arrays != self.arrays:
+            return None
+        parts.refuse_partly_held(body.arrays, payloads)
+        return replace(self, body=body, arrays=body.arrays)
+
+    def header(self, index: int, members: list[int]) -> bytes:
+        """The header of a data file. An incremental save may not have the planned ones."""
+        if index >= len(self.files) or members != self.files[index]:
+            return layout.header(members, self.arrays, self.sizes)
+        if index not in self.headers:
+            self.headers[index] = layout.header(members, self.arrays, self.sizes)
+        return self.headers[index]
 
     def writer(self, job: WriteJob) -> "NativeWriter":
         return NativeWriter(self, job)
@@ -60,6 +76,7 @@ class _RankFiles(NamedTuple):
     data: list[str]
     bytes_written: int
     findings: Findings
+    disk: int = 0
 
 
 class NativeWriter:
@@ -67,7 +84,7 @@ class NativeWriter:
 
     def __init__(self, plan: NativePlan, job: WriteJob) -> None:
         self._plan, self._job = plan, job
-        self._commit: Commit | None = None  # Only rank 0 has one.
+        self._commit: Commit | None = None  # Only a rank that leads its disk has one.
         self._baseline: Baseline | None = None
         self._save_id = ""
         self._manifest_table = ChunkTable([], [])
@@ -78,29 +95,31 @@ class NativeWriter:
         job, store = self._job, self._job.store
         with job.rendezvous.sharing_errors():
             self._save_id, previous = job.rendezvous.decide("beginning a save", self._begin)
-            if job.rendezvous.rank:
-                _check_shared(store, job.path, self._save_id, job.rendezvous.timeout)
+            if job.disk.total > 1:
+                if job.disk.leads and job.rendezvous.rank:
+                    self._commit = Commit(store, job.path, self._save_id)
+                job.rendezvous.agree("beginning a save on each disk")
+            timeout = job.rendezvous.timeout
+            if self._commit is None and not sees_marker(store, job.path, self._save_id, timeout):
+                raise _not_shared(job.path)
             if job.links is not None:
                 beside = previous and store.join(store.split(job.path)[0], previous)
                 self._baseline = Baseline(store, beside, job.links)
-            self._own = self._write_own(data)
+            self._own = self._write_own(data)._replace(disk=job.disk.number)
 
     def commit(self) -> Committed:
         rendezvous = self._job.rendezvous
         with rendezvous.sharing_errors():
-            (head, written), _ = rendezvous.round("committing a save", self._own, self._publish)
+            (head, written), part = rendezvous.round("committing a save", self._own, self._publish)
+            if self._job.disk.total > 1:
+                self._publish_part(part)
         if self._baseline is not None:
             self._baseline.trust(self._save_id)
         return Committed(msgspec.convert(head, Head), written)
 
     def close(self) -> None:
-        if self._commit is None:
-            return
-        if self._job.rendezvous.scattered:
-            # Files that others are still writing must not come to lie there without a marker.
-            self._commit.abandon()
-        else:
-            self._commit.finish()
+        if self._commit is not None:
+            self._commit.close(scattered=self._job.rendezvous.scattered)
 
     def _begin(self) -> tuple[str, str | None]:
         """Set the marker. Returns the save's id, and the name of the checkpoint to build on."""
@@ -148,8 +167,8 @@ class NativeWriter:
         outputs, to_write, scans = [], [], []
         for index, file in enumerate(files):
             name = names.data(self._save_id, index, job.rendezvous.rank)
-            header = layout.header(file.members, plan.arrays, plan.sizes)
-            infos = [plan.arrays[member] for member in file.members]
+            header = plan.header(index, file.members)
+            infos = list(map(plan.arrays.__getitem__, file.members))
             scan = FileScan(infos, map(plan.sizes.__getitem__, file.members))
             output = writing.FileJob(store.join(job.path, name), header, file.contents, scan.look)
             outputs.append(output)
@@ -165,7 +184,7 @@ class NativeWriter:
             else:
                 to_write.append(output)
                 scans.append((file, scan))
-        writing.write_files(store, to_write, job.progress)
+        writing.write_files(store.create, to_write, job.progress)
         for file, scan in scans:
             self._note(file, scan.found())
         return self._table(files, outputs), sum(output.contents.size for output in to_write)
@@ -179,12 +198,9 @@ class NativeWriter:
             name, start = self._job.store.split(output.path)[1], len(output.header)
             table.files.append(DataFile(name, output.size, start, codec.checksum(output.header)))
             offsets = file.contents.offsets
-            table.chunks += [
-                Chunk(array, index, start + at, end - at, checksum, box)
-                for array, at, end, checksum, box in zip(
-                    file.arrays, offsets, offsets[1:], output.checksums, file.boxes, strict=False
-                )
-            ]
+            starts, sizes = map(start.__add__, offsets), map(sub, offsets[1:], offsets)
+            columns = file.arrays, repeat(index), starts, sizes, output.checksums, file.boxes
+            table.chunks += map(Chunk, *columns)
         if places:
             for chunk in table.chunks:
                 place = places[chunk.array]
@@ -200,15 +216,32 @@ class NativeWriter:
             body.more_tables = [TableFile(*rank.table) for rank in ranks if rank.table]
             body.ranks = [TableFile(*rank.graph) if rank.graph else None for rank in ranks]
             size = sum(map(size_of, body.arrays))
-        files = [name for rank in ranks for name in rank.data]
-        files += [file.name for file in (*body.more_tables, *body.ranks) if file is not None]
+        files: dict[int, list[str]] = defaultdict(list)
+        for rank in ranks:
+            files[rank.disk] += [*rank.data, *(one[0] for one in (rank.table, rank.graph) if one)]
         head = structs.replace(self._job.head, save_id=self._save_id, data_size=size)
         diverged = [key for rank in ranks for key in rank.findings[0]]
         with_nan = [key for rank in ranks for key in rank.findings[1]]
         head = self._job.conclude(head, Findings(diverged, with_nan))
         assert self._commit is not None
-        self._commit.publish(codec.encode(head, body), files)
-        return Answer((head, sum(rank.bytes_written for rank in ranks)))
+        manifest, result = codec.encode(head, body), (head, sum(r.bytes_written for r in ranks))
+        if self._job.disk.total > 1:
+            for_disk = {disk: (manifest, own) for disk, own in files.items()}
+            return Answer(result, [for_disk.pop(rank.disk, None) for rank in ranks])
+        self._commit.prepare(manifest, files[0])
+        self._commit.publish()
+        return Answer(result)
+
+    def _publish_part(self, part: tuple[bytes, list[str]] | None) -> None:
+        """No disk gives up what it had before all have written everything."""
+        commit, disk, rendezvous = self._commit, self._job.disk, self._job.rendezvous
+        if commit is not None and part is not None:
+            self._put(names.part(self._save_id, disk.number, disk.total), b"")
+            commit.prepare(*part)
+        rendezvous.agree("preparing each disk")
+        if commit is not None:
+            commit.publish()
+        rendezvous.agree("committing on each disk")
 
 
 def _scan_now(scan: FileScan, file: FileChunks) -> dict[int, int]:
@@ -216,18 +249,12 @@ def _scan_now(scan: FileScan, file: FileChunks) -> dict[int, int]:
     return scan.found()
 
 
-def _check_shared(store: Store, path: str, save_id: str, timeout: float) -> None:
-    deadline = time.monotonic() + min(_LONGEST_WAIT, timeout / 4)
-    while True:
-        if store.exists(store.join(path, names.marker(save_id))):
-            return
-        if time.monotonic() >= deadline:
-            break
-        time.sleep(_BETWEEN_LOOKS)
-    raise OSError(
+def _not_shared(path: str) -> OSError:
+    return OSError(
         errno.EXDEV,
         "This rank does not see the folder that rank 0 is saving to. Give all ranks one path. For "
-        "hosts that share no disk, pass options=CheckpointOptions(io_device='/job:localhost'), and "
-        "to save each rank by itself, CheckpointOptions(local=True)",
+        "hosts that share no disk, pass options=CheckpointOptions(io_device='/job:localhost'), or "
+        "give the manager a mirror. To save each rank by itself, pass "
+        "CheckpointOptions(local=True)",
         path,
     )

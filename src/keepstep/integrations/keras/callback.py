@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
-from keepstep.expert import Location, assign, listed, locate, warn
-from keepstep.integrations.keras import feeding, private, progress
+from keepstep.expert import Location, Patterns, assign, listed, locate, record_settings, warn
+from keepstep.integrations.keras import feeding, inputs, private, progress
+
+# The name under which the user can mark the draws of layers as harmless.
+_GENERATORS = "fit/generators"
 
 
 class _Manager(CheckpointManager):
@@ -28,11 +31,6 @@ class _Manager(CheckpointManager):
 class CheckpointManagerCallback:
     """Saves a model during `fit`, and resumes from the folder's latest checkpoint.
 
-    ```python
-    callback = CheckpointManagerCallback(model, "runs/a", max_to_keep=3)
-    model.fit(x, y, epochs=20, initial_epoch=callback.initial_epoch, callbacks=[callback])
-    ```
-
     The run is restored when `initial_epoch` is first read, or else when `fit` begins, and `fit`
     then starts at the restored epoch. So weights and epoch never resume apart. The counters of
     `EarlyStopping`, `ReduceLROnPlateau`, `ModelCheckpoint` and of any callback with `state_dict`
@@ -51,6 +49,21 @@ class CheckpointManagerCallback:
     Attributes:
         manager: The `CheckpointManager`. It is closed when `fit` ends.
         restore_status: The status of the last restore, or `None` before there has been one.
+
+    Raises:
+        TypeError: `model` is no Keras model.
+        ValueError: A count is below 1.
+
+    Examples:
+        >>> import keras
+        >>> from keepstep.integrations.keras import CheckpointManagerCallback
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x, y = np.ones((8, 3)), np.ones((8, 1))
+        >>> callback = CheckpointManagerCallback(model, "runs/a", max_to_keep=3)
+        >>> history = model.fit(**callback.feed(x, y), epochs=2, callbacks=[callback], verbose=0)
+        >>> CheckpointManagerCallback(model, "runs/a").initial_epoch
+        2
     """
 
     params: dict[str, Any]
@@ -77,6 +90,7 @@ class CheckpointManagerCallback:
                 raise ValueError(f"{name} must be at least 1, not {count}.")
         self._period, self._at_end, self._batches = period, save_on_train_end, every_n_batches
         self._fit = progress.Progress(model)
+        self._harmless = Patterns(manager_arguments.get("harmless", ()), "harmless")
         self._new_manager = functools.partial(
             _Manager,
             Checkpoint(model=model, fit=self._fit),
@@ -87,7 +101,7 @@ class CheckpointManagerCallback:
         self.restore_status: RestoreStatus | None = None
         self._feed: feeding.Batches | None = None
         self._undo: list[Callable[[], None]] = []
-        self._first_epoch = True
+        self._first_batch = True
         self._supports_tf_logs = True  # Or tf_keras waits for each step, to convert its logs.
 
     def __repr__(self) -> str:
@@ -125,10 +139,6 @@ class CheckpointManagerCallback:
     ) -> dict[str, Any]:
         """Arguments for `fit` with which shuffled and augmented data resumes exactly.
 
-        ```python
-        model.fit(**callback.feed(x, y, batch_size=64), epochs=20, callbacks=[callback])
-        ```
-
         Args:
             x: An array, or a tuple or dict of them. Memory maps and HDF5 datasets work too.
             y: Likewise, or `None`.
@@ -138,7 +148,22 @@ class CheckpointManagerCallback:
             seed: With the epoch, it fixes that order.
             augment: Called as `augment(batch, rng)` with a tuple of arrays and a NumPy
                 generator that belongs to that batch. It returns the batch to use.
+
+        Raises:
+            ValueError: The lengths differ, or `steps_per_execution` does not divide an epoch.
+
+        Examples:
+            >>> import keras
+            >>> from keepstep.integrations.keras import CheckpointManagerCallback
+            >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+            >>> model.compile("sgd", "mse")
+            >>> x, y = np.ones((8, 3)), np.ones((8, 1))
+            >>> callback = CheckpointManagerCallback(model, "runs/a")
+            >>> callback.feed(x, y, batch_size=3)["steps_per_epoch"]
+            3
         """
+        if y is None and sample_weight is not None:
+            raise ValueError("sample_weight needs y. Pass the targets too.")
         data = (x, y, sample_weight)[: 3 if sample_weight is not None else 1 if y is None else 2]
         batches = feeding.Batches(data, batch_size, shuffle, seed, augment, self.initial_epoch)
         if batches.steps % (per_call := private.steps_per_call(self._fit.model)):
@@ -158,11 +183,14 @@ class CheckpointManagerCallback:
         self._clean_up()
         if self._closed:
             self.manager, self._closed = self._new_manager(), False
-        epoch, self._first_epoch = self.initial_epoch, True
+        epoch, self._first_batch = self.initial_epoch, True
+        record_settings(self.manager, Checkpoint(model=self._fit.model))
         if self._fit.waiting is not None:
             self._undo.append(private.start_at(self._fit.model, epoch))
         if self._feed is not None:
             self._feed.first_epoch = epoch
+        if self._fit.waiting is not None and self._fit.step and epoch < self.params["epochs"]:
+            self._check_resume()
         if (owner := private.callback_list(self._fit.model, self)) is not None:
             self._take_place(owner)
 
@@ -182,12 +210,16 @@ class CheckpointManagerCallback:
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         fit = self._fit
         if fit.waiting is not None and not fit.batch:
-            if self._feed is not None:  # An unbroken run started its iterator only once.
+            # With `steps_per_epoch`, an unbroken run had started its iterator before the save.
+            if private.fit_arguments(fit.model).get("steps_per_epoch") is not None:
                 progress.set_generators(fit.waiting["generators"])
             fit.waiting = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        fit, done = self._fit, batch + 1
+        fit, done = self._fit, private.batches_done(self._fit.model, batch)
+        if self._first_batch and fit.waiting is None:  # The model may have been built only now.
+            self._first_batch = False
+            record_settings(self.manager, Checkpoint(model=self._fit.model))
         if fit.waiting is not None:
             if done >= fit.batch:
                 self._catch_up(fit.waiting)
@@ -224,6 +256,23 @@ class CheckpointManagerCallback:
         # The manager is asked even if no save is due, since that is when ranks hear of signals.
         if force or (self.manager.should_save(number) and (due or self.manager.preempted)):
             self.manager.save(number, metrics=metrics, force=True)
+
+    def _check_resume(self) -> None:
+        model, is_harmless = self._fit.model, self._harmless.covering
+        if not is_harmless(_GENERATORS) and (layers := private.hidden_generators(model)):
+            warn(
+                f"These layers draw from generators that cannot be saved, so this fit is not "
+                f"exact: {listed(layers)}. Before building the model for a new run, call "
+                "tf_keras.backend.experimental.enable_tf_random_generator(). If their draws do "
+                f"not matter, pass harmless={_GENERATORS!r} to the callback."
+            )
+        has_own_data = self._feed is None and not is_harmless(inputs.PATH)
+        if has_own_data and (cause := inputs.why_inexact(model)):
+            warn(
+                f"This fit gets other batches than the run in {self.manager.directory} would have: "
+                f"{cause}. To resume exactly, pass the data through callback.feed. If its order "
+                f"does not matter, pass harmless={inputs.PATH!r} to the callback."
+            )
 
     def _take_place(self, owner: Any) -> None:
         """Run after the other callbacks have counted, and before any swaps the weights."""
@@ -293,13 +342,22 @@ def build_checkpoint_callback(
         log_dir: The folder above the run folder.
         save_period: Save after this many epochs, and after the last.
         ckpt_path: The checkpoint to resume from. If empty, the folder's latest, if there is one.
+
+    Examples:
+        >>> import keras
+        >>> from keepstep.integrations.keras import build_checkpoint_callback
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> callback, epoch = build_checkpoint_callback(model, None, "logs", 5, ckpt_path=None)
+        >>> callback.manager.directory, epoch
+        ('.../logs/save', 0)
     """
     store, folder = locate(log_dir)
     callback = CheckpointManagerCallback(model, store.join(folder, "save"), save_period)
     if (ckpt_path or callback.manager.latest_checkpoint) and not _has_weights(model):
-        inputs = feeding.first_inputs(dataset)
-        if inputs is not None:
-            model(inputs)
+        first = feeding.first_inputs(dataset)
+        if first is not None:
+            model(first)
     callback.restore(ckpt_path or None)
     return callback, callback.initial_epoch
 

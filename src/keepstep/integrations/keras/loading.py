@@ -33,6 +33,14 @@ def load_model(
 
     Raises:
         UnsupportedError: The model has no config, or that names a lambda or an unknown class.
+
+    Examples:
+        >>> import keras
+        >>> from keepstep.integrations.keras import load_model
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> load_model(keepstep.Checkpoint(model=model).write("runs/final")).count_params()
+        4
     """
     with closing(open_listing(path, options)) as stored:
         if select is not None:

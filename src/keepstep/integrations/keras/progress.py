@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keepstep import RandomState
+from keepstep.expert import has_state_dict
 
 # The attributes in which Keras's own callbacks count, by the name of their class.
 _COUNTERS = {
@@ -75,20 +76,20 @@ class Progress:
     def resume_callbacks(self, saved: dict[str, Any]) -> None:
         """Give the other callbacks their counters."""
         for name, callback in self.stateful().items():
-            if name in saved and hasattr(callback, "load_state_dict"):
+            if name in saved and has_state_dict(callback):
                 callback.load_state_dict(saved[name])
             elif name in saved:
                 vars(callback).update(saved[name])
 
 
 def _kind_of(callback: Any) -> str | None:
-    if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+    if has_state_dict(callback):
         return type(callback).__name__
     return next((cls.__name__ for cls in type(callback).__mro__ if cls.__name__ in _COUNTERS), None)
 
 
 def _state_of(callback: Any) -> Any:
-    if hasattr(callback, "state_dict"):
+    if has_state_dict(callback):
         return callback.state_dict()
     return {
         name: _hosted(getattr(callback, name, None)) for name in _COUNTERS[str(_kind_of(callback))]

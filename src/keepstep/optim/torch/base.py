@@ -1,7 +1,6 @@
 """What the three optimizers share: PyTorch's interface and Keras's, over one state."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import torch
@@ -26,6 +25,15 @@ class Optimizer(torch.optim.Optimizer):
         name: What the names in `variables()` begin with.
         binds_late: Whether it was built without parameters. A restore then gives it those that
             it had when it was saved.
+
+    Examples:
+        >>> weight, optimizer = torch.ones((), requires_grad=True), keepstep.optim.Adam(0.1)
+        >>> loss = optimizer.minimize(lambda: weight**2, {"w": weight})
+        >>> int(optimizer.iterations), optimizer.get_slot_names()
+        (1, ['m', 'v'])
+        >>> optimizer.learning_rate = 0.01
+        >>> optimizer.param_groups[0]["lr"]
+        0.01
     """
 
     rule: ClassVar[rules.Rule]
@@ -35,11 +43,6 @@ class Optimizer(torch.optim.Optimizer):
     variant = Setting("variant")
 
     def __init__(self, params: Any, name: str, settings: dict[str, Any]) -> None:
-        if isinstance(params, Real | schedules.Schedule):
-            raise TypeError(
-                f"The first argument of {type(self).__name__} is the parameters, as in PyTorch. "
-                f"Write {type(self).__name__}(learning_rate={params!r})."
-            )
         if settings.get("epsilon", 0.0) is None:
             settings["epsilon"] = rules.default_epsilon(self.rule, settings["variant"])
         defaults: Group = {}
@@ -183,6 +186,8 @@ class Optimizer(torch.optim.Optimizer):
         Raises:
             ValueError: The list does not fit. Nothing has changed.
         """
+        if not len(weights) and not self.get_slot_names() and not self._iterations:
+            return  # What Keras gives for an optimizer that has taken no step.
         fresh = not self.get_slot_names() and len(weights) > 1
         try:
             if fresh:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.export
 
 from keepstep.errors import MismatchError, UnsupportedError
 from keepstep.snapshots import signatures, trees

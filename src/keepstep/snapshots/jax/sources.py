@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from keepstep.adapters.jax import private
 from keepstep.errors import UnsupportedError
 from keepstep.snapshots import parts
 from keepstep.snapshots.jax.arrays import is_inexact
@@ -121,10 +122,10 @@ class NnxSource(TreeSource):
         super().__init__(root, state)
         self.static = self._graph, self.static
         self.names = [name.removesuffix(".value") for name in self.names]
-        held = jax.tree.leaves(state, is_leaf=lambda leaf: isinstance(leaf, nnx.Variable))
-        self._only(
-            [isinstance(v, nnx.Param) for v in held for x in jax.tree.leaves(v) if _is_array(x)]
-        )
+        _, variables = private.nnx_classes(nnx)
+        held = jax.tree.leaves(state, is_leaf=lambda leaf: isinstance(leaf, variables))
+        kinds = [private.nnx_kind(v) for v in held for x in jax.tree.leaves(v) if _is_array(x)]
+        self._only([issubclass(kind, nnx.Param) for kind in kinds])
 
     def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
         module = self._nnx.merge(self._graph, self._tree(values))

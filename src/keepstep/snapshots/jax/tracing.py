@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.export
 
 from keepstep.errors import listed
 from keepstep.snapshots import parts, trees

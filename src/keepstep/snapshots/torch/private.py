@@ -71,9 +71,12 @@ def any_sequence_length() -> Iterator[None]:
     A graph holds such a layer as one operator, which PyTorch unrolls only to learn its shapes.
     PyTorch's own remedy compiles a loop, whose cache lets one export fix the sizes of the next.
     """
-    from torch.export._patches import _register_rnn_while_loop_decomposition as replaced
+    from unittest import mock
+
+    from torch._decomp import global_decomposition_table
 
     layers = [getattr(torch.ops.aten, name).input for name in _RECURRENT]
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
 
     def forget() -> None:
         for layer in layers:
@@ -82,7 +85,11 @@ def any_sequence_length() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(forget)
         for layer in layers:
-            stack.enter_context(replaced(layer, _recurrent_shapes))
+            for table, key in (
+                (global_decomposition_table["post_autograd"], layer),
+                (layer.py_kernels, composite),
+            ):
+                stack.enter_context(mock.patch.dict(table, {key: _recurrent_shapes}))
         forget()
         yield
 

@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.export import Dim
 
+from keepstep.adapters.torch import devices
 from keepstep.adapters.torch.generators import GlobalRandom
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.snapshots import parts, trees
@@ -53,7 +54,7 @@ def _differentiable(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def _plainly(grad: bool) -> Iterator[None]:
     """Keep the caller's gradient and autocast modes out of a trace."""
-    device = torch.accelerator.current_accelerator(check_available=True)
+    device = devices.accelerator()
     with torch.inference_mode(False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
         for kind in {"cpu", device.type if device else "cpu"}:
             stack.enter_context(torch.autocast(kind, enabled=False))
@@ -150,7 +151,9 @@ class TorchNetwork(Network):
             contextlib.redirect_stderr(io.StringIO()),  # A failure prints the graph so far.
         ):
             inputs = self._spare, plan.leaves()
-            exported = torch.export.export(_Function(flat), inputs, dynamic_shapes=dynamic)
+            exported = torch.export.export(
+                _Function(flat), inputs, dynamic_shapes=dynamic, strict=False
+            )
         return self._piece(plan, exported, free, *seen[-1])
 
     def _piece(

@@ -12,11 +12,11 @@ from keepstep.errors import UnsupportedError
 from keepstep.formats import detect, diagnose
 from keepstep.formats.entries import OnError, RunEntry
 from keepstep.formats.foreign.exporting import ExportFormat
-from keepstep.formats.foreign.opened import ForeignIndex
+from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.reading import detected
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.tensorflow import names as tf_names
-from keepstep.formats.foreign.tensorflow import runs
+from keepstep.formats.foreign.tensorflow import omissions, runs
 from keepstep.formats.format import Detected, Probe
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import WriteJob
@@ -114,6 +114,9 @@ class TensorFlowFormat(ExportFormat[None]):
 
     def arrange(self, body: Body) -> tuple[None, list[str]]:
         return None, []  # keepstep's own graph is stored too, so nothing is left out.
+
+    def only_for_keepstep(self, body: Body) -> list[str]:
+        return omissions.find(body)
 
     def write(
         self, files: TempFiles, job: WriteJob, body: Body, arranged: None, payloads: list[Payload]

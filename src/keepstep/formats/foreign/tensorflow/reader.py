@@ -11,12 +11,8 @@ import numpy as np
 from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.opened import (
-    Extent,
-    ForeignCheckpoint,
-    ForeignIndex,
-    Origin,
-)
+from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
 from keepstep.formats.foreign.tensorflow import (
     coding,
     messages,

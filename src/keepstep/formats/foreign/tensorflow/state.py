@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from keepstep.formats.foreign.tensorflow.libraries import text_format
 from keepstep.storage.store import Store, read_range
 
 _MAX_BYTES = 16 << 20
+# A file's name has up to 255 bytes, and that of a checkpoint's data is this much longer.
+_MAX_NAME_BYTES = 255 - len(".data-00000-of-00001")
 
 
 class Listed(NamedTuple):
@@ -58,6 +61,8 @@ def _parse(raw: bytes) -> StateFile:
         raise MalformedError("it does not name the latest checkpoint")
     by_path[found.model_checkpoint_path] = by_path.pop(found.model_checkpoint_path, None)
     listed = [Listed(path.decode(errors="surrogateescape"), t) for path, t in by_path.items()]
+    if any("\0" in one.name or len(os.fsencode(one.name)) > _MAX_NAME_BYTES for one in listed):
+        raise MalformedError("it lists a name that no file can have")
     return StateFile(listed, found.last_preserved_timestamp or None)
 
 

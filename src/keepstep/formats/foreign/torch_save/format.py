@@ -3,19 +3,24 @@
 import re
 from collections.abc import Container
 
+from keepstep.errors import UnsupportedError
 from keepstep.formats.foreign import zips
 from keepstep.formats.foreign.exporting import ExportFormat
 from keepstep.formats.foreign.reading import detected
-from keepstep.formats.foreign.state_dicts import StateDicts
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.torch_save import reader, writer
+from keepstep.formats.foreign.torch_save.arranging import Arrangement
 from keepstep.formats.format import Detected, Probe
 from keepstep.formats.plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 
 # How a file from before PyTorch 1.6 begins: a pickled number.
-_OLD_START = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
+_OLD_START = re.compile(
+    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19|L119547037146038801333356L",
+    re.DOTALL,
+)
+_ANY_PICKLE = re.compile(rb"\x80[\x02-\x05][]}(c\x95]")
 
 
 class TorchFormat(ExportFormat[object]):
@@ -31,12 +36,19 @@ class TorchFormat(ExportFormat[object]):
             return None
         return detected(self.name, probe.store, probe.file.path, [probe.file.path], reader.read)
 
+    def explain_file(self, probe: Probe) -> None:
+        if _ANY_PICKLE.match(probe.start):
+            raise UnsupportedError(
+                "it is a pickle that torch.save did not write. If you trust it, unpickle it "
+                "yourself, and pass the result to keepstep.save"
+            )
+
     def known_dtypes(self) -> Container[str]:
         return writer.DTYPES
 
     def arrange(self, body: Body) -> tuple[object, list[str]]:
-        nested = StateDicts(body)
-        return nested.tree(), nested.left_out
+        arranged = Arrangement(body)
+        return arranged.tree, arranged.left_out
 
     def write(
         self, files: TempFiles, job: WriteJob, body: Body, arranged: object, payloads: list[Payload]

@@ -6,15 +6,18 @@ The file is a zip archive: a pickle in which each tensor refers to a storage, an
 import pickle
 import struct
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
+from math import prod
 from operator import mul
 from typing import IO, Any, cast
 
 from keepstep.formats import parts
+from keepstep.formats.foreign.pickles.parsing import PERSISTENT, Global, Instance
 from keepstep.formats.foreign.streams import Output
 from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.foreign.torch_save.arranging import Quantized, StateDict
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, ArrayRef
@@ -32,6 +35,7 @@ DTYPES = frozenset(
 _ALIGNMENT = 64
 # A member's own header and its 64-bit sizes, and the head of the field that pads it.
 _HEADER_BYTES = 30 + 20 + 4
+_EMPTY_ORDERED = Instance("collections.OrderedDict")
 
 
 def write(
@@ -42,9 +46,9 @@ def write(
     payloads: list[Payload],
     progress: ProgressListener,
 ) -> None:
-    """Write a tree of plain values, in which an `ArrayRef` stands for a tensor."""
-    used: dict[int, None] = {}
-    pickled = b"".join((pickle.PROTO, b"\2", *_opcodes(tree, arrays, used), pickle.STOP))
+    """Write the tree of an `Arrangement`."""
+    pickler = _Pickler(arrays)
+    pickled = b"".join((pickle.PROTO, b"\2", *pickler.opcodes(tree), pickle.STOP))
     blank = memoryview(bytes(MAX_CHUNK_BYTES))
 
     def zeros(index: int) -> Iterator[memoryview]:
@@ -54,7 +58,7 @@ def write(
         members: list[tuple[str, Iterable[bytes | memoryview]]] = [
             ("data.pkl", [pickled]),
             ("byteorder", [b"little"]),
-            *((f"data/{index}", storage(index)) for index in used),
+            *((f"data/{index}", storage(index)) for index in pickler.used),
             ("version", [b"3\n"]),
         ]
         with zipfile.ZipFile(cast("IO[bytes]", output), "w") as file:
@@ -72,42 +76,66 @@ def write(
         archive(output, reader.chunks)
 
 
-def _opcodes(value: Any, arrays: list[ArrayInfo], used: dict[int, None]) -> Iterator[bytes]:
-    if type(value) is ArrayRef:
-        used[value.index] = None
-        yield from _tensor(value.index, arrays[value.index])
-    elif isinstance(value, dict):
-        ordered = isinstance(value, OrderedDict)
-        yield (_plain(OrderedDict()) if ordered else pickle.EMPTY_DICT) + pickle.MARK
-        for item in value.items():
-            for part in item:
-                yield from _opcodes(part, arrays, used)
-        yield pickle.SETITEMS
-        if ordered and vars(value):  # A state dict's `_metadata`.
-            yield from (*_opcodes(vars(value), arrays, used), pickle.BUILD)
-    elif isinstance(value, list | tuple):
-        listed = isinstance(value, list)
-        yield (pickle.EMPTY_LIST if listed else b"") + pickle.MARK
-        for item in value:
-            yield from _opcodes(item, arrays, used)
-        yield pickle.APPENDS if listed else pickle.TUPLE
-    else:
-        yield _plain(value)
+class _Pickler:
+    """Gives the opcodes for the values of an `Arrangement`.
 
+    Attributes:
+        used: The arrays that they refer to, in order.
+    """
 
-def _tensor(index: int, info: ArrayInfo) -> Iterator[bytes]:
-    strides = tuple(accumulate((max(n, 1) for n in info.shape[:0:-1]), mul, initial=1))[::-1]
-    yield _name("torch._utils", "_rebuild_tensor_v3") + pickle.MARK
-    yield pickle.MARK + _plain("storage") + _name("torch.storage", "UntypedStorage")
-    yield from map(_plain, (str(index), "cpu", size_of(info)))
-    yield pickle.TUPLE + pickle.BINPERSID
-    yield from map(_plain, (0, info.shape, strides[: len(info.shape)], False, OrderedDict()))
-    yield _name("torch", info.dtype) + pickle.TUPLE + pickle.REDUCE
+    def __init__(self, arrays: list[ArrayInfo]) -> None:
+        self._arrays = arrays
+        self.used: dict[int, None] = {}
 
+    def opcodes(self, value: Any) -> Iterator[bytes]:
+        if isinstance(value, ArrayRef | Quantized):
+            yield from self.opcodes(self._tensor(value))
+        elif isinstance(value, Global):
+            yield pickle.GLOBAL + "{0}\n{2}\n".format(*value.name.rpartition(".")).encode()
+        elif isinstance(value, Instance) and value.name == PERSISTENT:
+            yield from (*self.opcodes(value.arguments), pickle.BINPERSID)
+        elif isinstance(value, Instance):
+            yield from self.opcodes(Global(value.name))
+            yield from (*self.opcodes(value.arguments), pickle.REDUCE)
+        elif isinstance(value, bytes):
+            yield from self.opcodes(Instance("_codecs.encode", (value.decode("latin1"), "latin1")))
+        elif isinstance(value, dict):
+            yield from self._dict(value)
+        elif isinstance(value, list):
+            yield from (pickle.EMPTY_LIST, *self._marked(value), pickle.APPENDS)
+        elif isinstance(value, tuple):
+            yield from (*self._marked(value), pickle.TUPLE)
+        else:
+            yield pickle.dumps(value, 2)[2:-1]
 
-def _plain(value: Any) -> bytes:
-    return pickle.dumps(value, 2)[2:-1]
+    def _marked(self, items: Iterable[Any]) -> Iterator[bytes]:
+        yield pickle.MARK
+        for item in items:
+            yield from self.opcodes(item)
 
+    def _dict(self, value: dict[Any, Any]) -> Iterator[bytes]:
+        if isinstance(value, Counter):
+            yield from self.opcodes(Instance("collections.Counter", (dict(value),)))
+            return
+        is_ordered = isinstance(value, OrderedDict)
+        yield from self.opcodes(_EMPTY_ORDERED) if is_ordered else [pickle.EMPTY_DICT]
+        yield from (*self._marked(chain.from_iterable(value.items())), pickle.SETITEMS)
+        if isinstance(value, StateDict):
+            yield from (*self.opcodes(vars(value)), pickle.BUILD)
 
-def _name(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+    def _tensor(self, tensor: ArrayRef | Quantized) -> Instance:
+        index = (tensor.values if isinstance(tensor, Quantized) else tensor).index
+        self.used[index], info = None, self._arrays[index]
+        strides = tuple(accumulate((max(n, 1) for n in info.shape[:0:-1]), mul, initial=1))[::-1]
+
+        def view(storage: str, length: int) -> tuple[Any, ...]:
+            stored = Instance(PERSISTENT, ("storage", Global(storage), str(index), "cpu", length))
+            return stored, 0, info.shape, strides[: len(info.shape)]
+
+        if isinstance(tensor, Quantized):
+            place = view(f"torch.{tensor.storage}", prod(info.shape))
+            arguments = (*place, tensor.scaling, False, _EMPTY_ORDERED)
+            return Instance("torch._utils._rebuild_qtensor", arguments)
+        place = view("torch.storage.UntypedStorage", size_of(info))
+        arguments = (*place, False, _EMPTY_ORDERED, Global(f"torch.{info.dtype}"))
+        return Instance("torch._utils._rebuild_tensor_v3", arguments)

@@ -1,0 +1,36 @@
+"""Telling tensors apart on their device, so that ranks need not fetch them to compare them.
+
+Each block's words are multiplied by numbers that look random, and added up modulo 2**64. A plain
+sum would not do: the rounding errors by which replicas drift apart cancel too easily. Two blocks
+that differ have the same sum with a chance of 2**-33 at worst, and about 2**-64 as a rule.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import torch
+
+# In words. It bounds the device memory that this takes to 24 MiB.
+_BLOCK = 1 << 20
+# The constants of the SplitMix64 generator, as signed numbers.
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+_MIXES = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+def of(all_bytes: Iterable[torch.Tensor], device: torch.device) -> list[str]:
+    """A fingerprint for each of some flat tensors of bytes. It is the same in every process."""
+    factors, sums, counts = _factors(device), [], []
+    for data in all_bytes:
+        is_aligned = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
+        blocks = torch.split(data.view(torch.int32) if is_aligned else data, _BLOCK)
+        sums += [(block * factors[: len(block)]).sum() for block in blocks]
+        counts.append(len(blocks))
+    totals = iter(torch.stack(sums).tolist())
+    return [",".join(map(str, islice(totals, count))) for count in counts]
+
+
+def _factors(device: torch.device) -> torch.Tensor:
+    numbers = torch.ones(_BLOCK, dtype=torch.int64, device=device).cumsum(0).mul_(_STEP)
+    for shift, factor in _MIXES:
+        numbers = numbers.bitwise_xor_(numbers >> shift).mul_(factor)
+    return numbers.bitwise_xor_(numbers >> 31).bitwise_or_(1)

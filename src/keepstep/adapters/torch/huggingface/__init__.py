@@ -1,0 +1,18 @@
+"""Models of transformers and PEFT, whose folders have other keys than their modules do."""
+
+from typing import Any
+
+from keepstep.adapters.torch.huggingface import describing, libraries, reading
+from keepstep.graph.adapter import Info
+from keepstep.graph.translation import ModelFile
+from keepstep.manifest.schema import Entry
+
+
+def info(module: Any) -> Info:
+    """For a save: what it takes to write a module as a folder, if it is such a model."""
+    return describing.describe(module).as_info() if libraries.is_model(module.__class__) else {}
+
+
+def translate(module: Any, saved: ModelFile) -> Entry:
+    """See `Adapter.translate`."""
+    return reading.translate(module, saved) if libraries.is_model(module.__class__) else None

@@ -1,0 +1,196 @@
+"""Telling what the run has changed from what the user has edited.
+
+A manager records the settings that the script starts with, and each save stores that record. When
+a script later starts with another value, somebody has edited it.
+"""
+
+import json
+import os
+import re
+
+import msgspec
+
+from keepstep import log
+from keepstep.errors import listed, warn
+from keepstep.graph import settings
+from keepstep.graph.capture import Capture
+from keepstep.manifest.patterns import Patterns, generalised, without_inner
+from keepstep.manifest.saved import ROOT, SavedGraph
+from keepstep.manifest.schema import NodeRef
+from keepstep.match.rules import Rules
+from keepstep.pending import Restoration
+
+_INFO_KEY = "started"
+_MOST_SHOWN = 4
+_GROUP = re.compile(r"(.*)/?param_groups/(\d+)/(.*)")
+
+
+class _Record(msgspec.Struct):
+    """What a checkpoint stores.
+
+    Attributes:
+        settings: The values that the run started with, as text.
+        trainable: The weights that the run has thawed or frozen, and whether it trains them now.
+    """
+
+    settings: dict[str, str] = {}
+    trainable: dict[str, bool] = {}
+
+
+class Start:
+    """What the script that has one `Checkpoint` started with."""
+
+    def __init__(self) -> None:
+        self._settings: dict[str, str] | None = None  # Until there is a manager.
+        self._trainable: dict[str, bool] = {}
+        self._harmless = Patterns()
+        self._in_use = False  # Whether there has been a save or a restore since the record.
+        self._restored: tuple[str, _Record | None] = "", None
+        # Where a restore has overwritten an edit, the value that the run goes on from.
+        self._overwritten: dict[str, str] = {}
+
+    def record(self, root: object, folder: str, harmless: Patterns) -> None:
+        """Record the settings for the manager of a folder, unless another has done so."""
+        self._harmless = harmless
+        if self._settings is not None:
+            return
+        self._read(root)
+        source, saved = self._restored
+        self._in_use = saved is not None and os.path.dirname(source) == folder
+        if saved is not None and self._in_use:  # The live values are the run's by now.
+            self._settings, self._overwritten = {}, dict(saved.settings)
+
+    def record_again(self, root: object) -> None:
+        """Before the first restore, take in what was attached after the manager was made."""
+        if self._settings is not None and not self._in_use:
+            self._read(root)
+
+    def look(self, capture: Capture) -> None:
+        """Store the record in a save."""
+        self._in_use = True
+        if self._settings is None or type(capture.root) is not NodeRef:
+            return
+        started = self._trainable
+        changed = {
+            info.key: not started[info.key]
+            for info in capture.arrays
+            if info.key in started and started[info.key] != (info.role == "trainable")
+        }
+        record = _Record(self._settings | self._overwritten, changed)
+        if record.settings or started:
+            root = capture.nodes[capture.root.index]
+            root.info = {**(root.info or {}), _INFO_KEY: json.dumps(msgspec.to_builtins(record))}
+
+    def tell(self) -> None:
+        """A save has nothing to tell of."""
+
+    def compare(self, root: object, restoration: Restoration, *, resuming: bool) -> None:
+        """After a restore: warn of the edits that it has overwritten, and set what is frozen."""
+        saved = _record_in(restoration.graph)
+        self._in_use, self._restored = True, (restoration.source, saved)
+        if self._settings is None:
+            return
+        if resuming and saved is not None:
+            self._set_trainable(root, saved, restoration.rules)
+        elif resuming:
+            self._warn_of_unexplained_flags(restoration)
+        if saved is not None:
+            self._warn_of_edits(root, self._settings, saved, restoration)
+
+    def _read(self, root: object) -> None:
+        now = settings.read(root)
+        settings.watch_steps(root)
+        if not now.begun or self._settings is None:
+            self._settings = now.of_configs | ({} if now.begun else now.of_training)
+            self._trainable = now.trainable
+
+    def _set_trainable(self, root: object, saved: _Record, rules: Rules) -> None:
+        done: list[str] = []
+        stuck: list[str] = []
+        for path, adapter, weight in settings.weights(root) if self._trainable else ():
+            wanted = saved.trainable.get(rules.whole_saved_path(path), self._trainable.get(path))
+            if wanted is None or rules.kept.covering(path):
+                continue
+            if wanted != (adapter.view(weight).role == "trainable"):
+                (done if adapter.set_trainable(weight, wanted) else stuck).append(path)
+        if done:
+            log.info(f"Froze or thawed {listed(done)}, as the run had")
+        if stuck := [path for path in stuck if not self._harmless.covering(path)]:
+            warn(
+                f"The run had frozen or thawed {listed(stuck)}, which a restore cannot do for you. "
+                "Set their layers' trainable as it was, and compile again. If your script does so "
+                "after the restore, pass their paths as harmless= to the manager."
+            )
+
+    def _warn_of_unexplained_flags(self, restoration: Restoration) -> None:
+        rules, arrays = restoration.rules, restoration.graph.arrays
+        saved = {a.key: a.role == "trainable" for a in arrays if a.origin == "torch.parameter"}
+        different = [
+            path
+            for path, trainable in (self._trainable.items() if saved else ())
+            if saved.get(rules.whole_saved_path(path), trainable) != trainable
+            and not (rules.kept.covering(path) or self._harmless.covering(path))
+        ]
+        if different:
+            warn(
+                f"{listed(different)} had another requires_grad in {restoration.source}, which has "
+                "no record of whether the run or an edit changed that. They stay as they are now. "
+                "If the run froze or thawed them, do so again after this restore."
+            )
+
+    def _warn_of_edits(
+        self, root: object, started: dict[str, str], saved: _Record, restoration: Restoration
+    ) -> None:
+        edits = _edits(started, saved.settings, restoration)
+        told, self._overwritten = self._overwritten, {} if started else self._overwritten
+        if not edits:
+            return
+        after = settings.read(root)
+        now = after.of_configs | after.of_training
+        self._overwritten = {
+            path: text
+            for path, text in edits.items()
+            if now.get(path, started[path]) != started[path]
+        }
+        lost = [p for p in self._overwritten if p not in told and not self._harmless.covering(p)]
+        if lost:
+            changes = [f"{p} ({_short(edits[p])} then, {_short(started[p])} now)" for p in lost]
+            warn(
+                "The script starts with other settings than the run did, and restoring "
+                f"{restoration.source} has overwritten these edits: "
+                f"{listed(changes, _MOST_SHOWN)}. "
+                f"To keep them, pass keep_live={generalised(lost)!r} for one restart. To go on "
+                "with the run's values, undo the edits or pass their paths as harmless= to the "
+                "manager."
+            )
+
+
+def _record_in(graph: SavedGraph) -> _Record | None:
+    root = graph.node(graph.at(ROOT))
+    text = (root.info or {}).get(_INFO_KEY) if root else None
+    try:
+        return msgspec.convert(json.loads(text), _Record) if isinstance(text, str) else None
+    except (ValueError, RecursionError):
+        return None  # The record only serves warnings, and can be done without.
+
+
+def _edits(now: dict[str, str], then: dict[str, str], restoration: Restoration) -> dict[str, str]:
+    """The settings that have another value now, with the one that they had then."""
+    optimizers = restoration.ledger.optimizers
+    orders = {without_inner(path): pairing.order() for path, pairing in optimizers.items()}
+    regrouped = any(order != list(range(len(order))) for order in orders.values())
+    edits = {}
+    for path, text in now.items():
+        saved = restoration.rules.whole_saved_path(path)
+        if found := _GROUP.fullmatch(path):
+            group = dict(enumerate(orders.get(found[1].rstrip("/"), ()))).get(int(found[2]))
+            saved = saved.replace(f"param_groups/{found[2]}/", f"param_groups/{group}/")
+        elif regrouped and text.startswith("["):  # Such as a scheduler's rate for each group.
+            continue
+        if then.get(saved, text) != text:
+            edits[path] = then[saved]
+    return edits
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 40 else f"{text[:37]}..."

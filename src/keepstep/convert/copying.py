@@ -1,0 +1,131 @@
+"""Copying a checkpoint, or all those of a run that may still be saving and pruning."""
+
+import errno
+from typing import NamedTuple
+
+from keepstep import job
+from keepstep.catalog import finding, scanning
+from keepstep.catalog.listing import Listing
+from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed, warn
+from keepstep.formats import table
+from keepstep.formats.entries import NATIVE, EntryState, RunEntry
+from keepstep.formats.native import folders, reader
+from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
+from keepstep.options import alone
+from keepstep.ranks.disks import Disk
+from keepstep.storage.locate import Located, Location, locate
+from keepstep.storage.progress import ProgressBar
+from keepstep.storage.store import ATTEMPTS, Store
+
+
+class Copied(NamedTuple):
+    """What became of one checkpoint.
+
+    Attributes:
+        bytes_written: `None` if the target had it already.
+        fault: Why it could not be copied, if it is damaged.
+    """
+
+    source: str
+    target: str
+    bytes_written: int | None = None
+    fault: str = ""
+
+
+def copy(source: Location, target: Location, *, force: bool, progress: bool | None) -> list[Copied]:
+    """Copy a checkpoint to a path, or the checkpoints of a run into a folder, newest first.
+
+    Nothing in the target is deleted, and other checkpoints are replaced only with `force`.
+    """
+    store, path = locate(source)
+    copier = _Copier(store, *locate(target), force, progress)
+    for _ in range(ATTEMPTS):
+        found = finding.identify(store, path)
+        if isinstance(found, Listing):
+            done = copier.copy_run(found)
+        else:
+            done = copier.copy_alone(scanning.inspect(store, found.path))
+        if done:  # Otherwise all that was listed has been pruned or replaced since.
+            return done
+    raise NotFoundError(f"{path} is pruned faster than it can be copied. Keep more checkpoints.")
+
+
+class _Copier:
+    def __init__(
+        self, source: Store, store: Store, target: str, force: bool, progress: bool | None
+    ) -> None:
+        self._source, self._store, self._target = source, store, target
+        self._force, self._progress, self._known = force, progress, KnownFiles()
+
+    def copy_alone(self, entry: RunEntry) -> list[Copied]:
+        if not _is_native(entry):
+            raise _not_native([entry.path])
+        self._check(entry, self._target)
+        return self._copy(entry, self._target, None)
+
+    def copy_run(self, listing: Listing) -> list[Copied]:
+        store = self._store
+        if scanning.inspect(store, self._target).is_checkpoint:
+            cause = "It is a checkpoint, and the source is a run. Name a folder for the run"
+            raise FileExistsError(errno.EEXIST, cause, self._target)
+        own = [entry for entry in reversed(listing.checkpoints) if _is_native(entry)]
+        if others := [entry.path for entry in listing.checkpoints if not _is_native(entry)]:
+            if not own:
+                raise _not_native(others)
+            warn(str(_not_native(others)))
+        for entry in own:
+            self._check(entry, store.join(self._target, entry.name))
+        there = [e.name for e in scanning.scan(store, self._target).own if _is_native(e)]
+        done: list[Copied] = []
+        for entry in own:
+            path = store.join(self._target, entry.name)
+            for copied in self._copy(entry, path, there[-1] if there else None):
+                done.append(copied)
+                if not copied.fault:
+                    there.append(entry.name)
+        return done
+
+    def _check(self, entry: RunEntry, path: str) -> None:
+        table.writable(NATIVE).check_target(self._store, path)
+        there = scanning.inspect(self._store, path)
+        is_same = there.state is EntryState.COMMITTED and there.save_id == entry.save_id
+        if there.is_checkpoint and not is_same and not self._force:
+            cause = "It holds another checkpoint, or a damaged one. Pass --force to replace it"
+            raise FileExistsError(errno.EEXIST, cause, path)
+
+    def _copy(self, entry: RunEntry, path: str, beside: str | None) -> list[Copied]:
+        """Returns nothing if it has been pruned."""
+        if entry.head is None or entry.state is EntryState.DAMAGED:
+            return [Copied(entry.path, path, fault=entry.fault)]
+        there = scanning.inspect(self._store, path)
+        if there.is_checkpoint and there.save_id == entry.save_id:
+            if there.state is EntryState.COMMITTED:
+                return [Copied(entry.path, path)]
+            table.writable(NATIVE).delete(self._store, there)
+        if others := folders.other_files(self._source, entry.path):
+            warn(f"Left out, since they are not keepstep's: {listed(others)} in {entry.path}.")
+        source, target = Located(self._source, entry.path), Located(self._store, path)
+        bar = ProgressBar(f"Copying {entry.name}", entry.head.data_size, self._progress)
+        try:
+            with bar, job.meet(alone(None)) as rendezvous:
+                # This tells one disk's part of a checkpoint from damage.
+                reader.open_checkpoint(self._source, entry.path).close()
+                copy = CopyJob(
+                    source, target, entry.save_id, rendezvous, bar, Disk(), beside, self._known
+                )
+                return [Copied(entry.path, path, copy_checkpoint(copy))]
+        except NotFoundError:
+            return []
+        except CorruptError as error:
+            return [Copied(entry.path, path, fault=str(error))]
+
+
+def _is_native(entry: RunEntry) -> bool:
+    return entry.is_checkpoint and entry.ours and entry.format == NATIVE
+
+
+def _not_native(paths: list[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"Only keepstep's own format can be copied, and not {listed(paths, 3)}. Use `keepstep "
+        "convert` for that."
+    )

@@ -1,0 +1,238 @@
+"""The folders of `torch.distributed.checkpoint`, from any number of ranks.
+
+`.metadata` is a pickle that says where each shard and each plain value is. Each of those is a whole
+`torch.save` archive, in the middle of a rank's file.
+"""
+
+import io
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from keepstep.errors import KeepstepError, NotFoundError, UnsupportedError
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign import origins, reading, trees
+from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.origins import ForeignIndex, Later, Origin
+from keepstep.formats.foreign.pickles import plain
+from keepstep.formats.foreign.pickles.parsing import Instance, Parser
+from keepstep.formats.foreign.pickles.translating import MALFORMED
+from keepstep.formats.foreign.streams import Stretch
+from keepstep.formats.foreign.torch_save import reader as torch_reader
+from keepstep.formats.foreign.torch_save.archives import Archive, open_archive
+from keepstep.formats.foreign.torch_save.tensors import numbers
+from keepstep.formats.format import Detected, Format
+from keepstep.formats.opened import OpenFile
+from keepstep.manifest import boxes, dotted, dtypes, validate
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, Shape
+from keepstep.storage.remote import LazyFile
+from keepstep.storage.store import Store, read_range
+
+NAME, INDEX, DATA = "dcp", ".metadata", ".distcp"
+# With more files than this, each is opened only when it is read.
+_MOST_OPEN = 128
+# A shard that repeats its elements may be this much larger than its archive.
+_MOST_REPEATED = 256 << 20
+
+
+class DcpFormat(Format):
+    """A folder with `.metadata`, and files that end in `.distcp`."""
+
+    name, title = NAME, "torch.distributed.checkpoint"
+
+    def detect_member(self, store: Store, path: str) -> Detected | None:
+        folder, name = store.split(path)
+        if name == INDEX or name.endswith(DATA):
+            return self.detect_folder(store, folder, store.names(folder))
+        return None
+
+    def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
+        if INDEX not in names:
+            return None
+        index = store.join(folder, INDEX)
+        found = reading.detected(NAME, store, folder, [index], partial(_read, store))
+        return found._replace(is_step=True)
+
+    def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
+        if any(name.endswith(INDEX) for name in names):
+            raise diagnose.unreadable(folder, "each rank has saved by itself, with its own index")
+        if any(name.endswith(DATA) for name in names):
+            raise NotFoundError(
+                f"{folder} lacks {INDEX}, which torch.distributed.checkpoint writes last. Its save "
+                "did not finish, or a copy has left hidden files out."
+            )
+
+
+FORMAT = DcpFormat()
+
+
+class _Range(NamedTuple):
+    file: str
+    offset: int
+    size: int
+
+
+@dataclass
+class _Item:
+    """A tensor with its shards, or with no `info` a plain value."""
+
+    keys: trees.Keys
+    info: ArrayInfo | None
+    shards: list[tuple[Box, _Range]]
+
+
+def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
+    index = found.sources[0]
+    assert index.file is not None
+    with diagnose.reading(index.path):
+        if cause := diagnose.stand_in(diagnose.start_of(index.file)):
+            raise MalformedError(cause)
+        pickled = read_range(index.file, 0, index.file.size)
+        try:
+            items = _items(Parser(io.BytesIO(pickled), len(pickled)).parse())
+        except KeepstepError:
+            raise
+        except (*MALFORMED, plain.UnknownError) as error:
+            raise MalformedError(f"it is no index of shards ({error!r})") from None
+        files = _Files(store, found, [place for item in items for _, place in item.shards])
+        leaves = [(item.keys, files.entry(item)) for item in items]
+        first = len(found.body.nodes)
+        found.body.root = trees.unflatten(found.body.nodes, leaves)
+    for node in range(first, len(found.body.nodes)):
+        dotted.nest(found.body.nodes, node)
+    return ForeignCheckpoint(folder, NAME, found, checksummed=files.has_checksums())
+
+
+def _items(metadata: Instance) -> list[_Item]:
+    fields = plain.attributes(metadata)
+    ranges: dict[tuple[str, Shape | None], _Range] = {}
+    for key, place in plain.pairs(fields["storage_data"]):
+        key, place = plain.attributes(key), plain.attributes(place)
+        if place.get("transform_descriptors"):
+            raise UnsupportedError("its shards are compressed, or transformed in another way")
+        start = None if key.get("offset") is None else numbers(key["offset"])
+        ranges[_text(key["fqn"]), start] = _Range(
+            _text(place["relative_path"]), *numbers((place["offset"], place["length"]))
+        )
+    nested = fields.get("planner_data")
+    keys_of = dict(map(plain.value, plain.pairs(nested))) if type(nested) is Instance else {}
+    items = []
+    for name, described in plain.pairs(fields["state_dict_metadata"]):
+        keys = keys_of.get(_text(name), (name,))
+        if not all(type(key) in (str, int) for key in keys):
+            raise TypeError(f"the path of {name!r} is not of names and positions")
+        if described.name.endswith(".BytesStorageMetadata"):
+            items.append(_Item(keys, None, [(Box((), ()), ranges[name, None])]))
+        else:
+            info, places = _tensor(trees.spelled(keys), plain.attributes(described))
+            items.append(_Item(keys, info, [(box, ranges[name, box.start]) for box in places]))
+    return items
+
+
+def _tensor(path: str, fields: dict[str, Any]) -> tuple[ArrayInfo, list[Box]]:
+    properties = fields["properties"]
+    is_packed = type(properties.state) is tuple
+    dtype = properties.state[0] if is_packed else plain.attributes(properties)["dtype"]
+    info = ArrayInfo(path, dtype.name.removeprefix("torch."), numbers(fields["size"]), "torch")
+    if dtypes.find(info.dtype) is None:
+        raise UnsupportedError(f"{path!r} has the dtype {info.dtype}, which keepstep lacks")
+    size, chunks = validate.checked_size(info), map(plain.attributes, fields["chunks"])
+    places = [Box(numbers(chunk["offsets"]), numbers(chunk["sizes"])) for chunk in chunks]
+    places = [box for box in places if size and 0 not in box.shape]
+    if size and not (
+        all(boxes.inside(b, info.shape) for b in places) and boxes.tile(places, info.shape)
+    ):
+        raise MalformedError(f"the shards of {path!r} do not make up its shape")
+    return info, places
+
+
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise TypeError("a name is no text")
+    value.encode()
+    return value
+
+
+class _Files:
+    """The ranks' files, which are added to an index's sources."""
+
+    def __init__(self, store: Store, found: ForeignIndex, ranges: list[_Range]) -> None:
+        self._found, self._first = found, ranges[:1]
+        ends: dict[str, int] = {}
+        for name, offset, size in ranges:
+            ends[name] = max(ends.get(name, 0), offset + size)
+        self._sources = {name: len(found.sources) + at for at, name in enumerate(ends)}
+        for name, end in ends.items():
+            path = reading.beside(store, found.sources[0].path, name)
+            open_now = partial(reading.open_needed, store, path)
+            file = open_now() if len(ends) <= _MOST_OPEN else LazyFile(path, end, open_now)
+            found.sources.append(OpenFile(path, file))
+            if file.size < end:
+                raise diagnose.damaged(path, diagnose.wrong_size(file, end))
+
+    def has_checksums(self) -> bool:
+        """They are turned on or off for a whole process, so the first archive speaks for all."""
+        return all(self._archive(place).checksummed for place in self._first)
+
+    def entry(self, item: _Item) -> Entry:
+        """Add an item to the graph. A plain value is read now, and a tensor when it is needed."""
+        if item.info is None:
+            place, own = item.shards[0][1], ForeignIndex()
+            with diagnose.reading(self._path(place)):
+                entry = torch_reader.add(own, self._archive(place), 0, "")
+            # Its files are ours, so `absorb` must not count on from them.
+            back = -len(self._found.sources)
+            own.origins = [
+                origins.shifted(self._in_file(o, place), files=back) for o in own.origins
+            ]
+            return self._found.absorb(own, entry, trees.spelled(item.keys))
+        size = dtypes.get(item.info.dtype).size
+        if any(prod(box.shape) * size > place.size + _MOST_REPEATED for box, place in item.shards):
+            raise MalformedError(f"{item.info.key!r} is larger than its file can hold")
+        return self._found.add(item.info, Later(partial(self._origin, item.info, item.shards)))
+
+    def _path(self, place: _Range) -> str:
+        return self._found.sources[self._sources[place.file]].path
+
+    def _archive(self, place: _Range) -> Archive:
+        file = self._found.sources[self._sources[place.file]].file
+        assert file is not None
+        with diagnose.reading(file.path):
+            if diagnose.start_of(file)[8:10] == b'{"':
+                raise UnsupportedError("its shards were written as safetensors")
+            return open_archive(Stretch(file, place.offset, place.size))
+
+    def _in_file(self, origin: Origin | Later, place: _Range) -> Origin:
+        assert not isinstance(origin, Later)
+        return origins.shifted(origin, files=self._sources[place.file], offset=place.offset)
+
+    def _origin(self, info: ArrayInfo, shards: list[tuple[Box, _Range]]) -> Origin:
+        parts = [(box, self._shard(info, box, place)) for box, place in shards]
+        extents = [
+            origin[0]._replace(box=None if box.shape == info.shape else box)
+            for box, origin in parts
+            if isinstance(origin, list)
+        ]
+        return extents if len(extents) == len(parts) else partial(self._put_together, info, parts)
+
+    def _shard(self, info: ArrayInfo, box: Box, place: _Range) -> Origin:
+        own = ForeignIndex()
+        with diagnose.reading(self._path(place)):
+            entry = torch_reader.add(own, self._archive(place), 0, info.key)
+            held = own.body.arrays[0] if type(entry) is ArrayRef else None
+            if held is None or (held.dtype, held.shape) != (info.dtype, box.shape):
+                raise MalformedError(f"a shard of {info.key!r} is not what {INDEX} says")
+        return self._in_file(own.origins[0], place)
+
+    def _put_together(self, info: ArrayInfo, parts: list[tuple[Box, Origin]]) -> dtypes.Array:
+        """An array of which some shard is not stored in order."""
+        whole = dtypes.empty(info.dtype, info.shape)
+        for box, origin in parts:
+            own = ForeignIndex()
+            own.sources = self._found.sources
+            own.add(ArrayInfo(info.key, info.dtype, box.shape, info.origin), origin)
+            shard = ForeignCheckpoint("", NAME, own, checksummed=True)
+            whole[boxes.slices(box)] = shard.read_array(0)
+        return whole

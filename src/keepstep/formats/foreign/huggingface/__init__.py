@@ -1,0 +1,1 @@
+"""The folders of transformers, PEFT, `Trainer` and Accelerate."""

@@ -1,0 +1,182 @@
+"""All that lies beside a model's weights: its config, and what a trainer has saved with it.
+
+Such a folder opens as its weights, as a model's folder does. With its other parts it is one
+checkpoint too, in which the weights are `model` and each other part is named as its file is.
+"""
+
+import contextlib
+import re
+from functools import partial
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import detect, diagnose
+from keepstep.formats.foreign import reading
+from keepstep.formats.foreign.describing import describe
+from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.origins import ForeignIndex
+from keepstep.formats.foreign.torch_save.archives import open_archive
+from keepstep.formats.format import Detected
+from keepstep.formats.opened import MODEL, OpenCheckpoint
+from keepstep.graph import values
+from keepstep.manifest.pretrained import Pretrained
+from keepstep.manifest.saved import Edge
+from keepstep.manifest.schema import UNREADABLE, Atom, Entry, Node, NodeRef
+from keepstep.storage.store import Store, read_range
+
+_MOST_CONFIG = 16 << 20
+CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
+_TRAINING = re.compile(
+    r"(?P<part>(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states"
+    r"|custom_checkpoint)(_[0-9]+)?)\.(pt|pth|bin|pkl)|(?P<json>trainer_state)\.json"
+    r"|(pytorch_)?(?P<model>model_[0-9]+)\.(safetensors|bin)"
+    r"|(?P<shards>optimizer|pytorch_model_fsdp)_(?P<number>[0-9]+)"
+)
+# It is a pickled object, which nobody resumes from.
+_ARGUMENTS = "training_args.bin"
+
+
+class _InParts(ForeignCheckpoint):
+    """A model's weights under the name `MODEL`, beside any other parts that were saved with it."""
+
+    def __init__(
+        self,
+        path: str,
+        format: str,
+        found: ForeignIndex,
+        parts: dict[str, Entry],
+        *,
+        checksummed: bool,
+    ) -> None:
+        found.body.nodes.append(Node("dict", list(parts.values()), list(parts)))
+        found.body.root = NodeRef(len(found.body.nodes) - 1)
+        super().__init__(path, format, found, checksummed=checksummed)
+        self.other_parts = [name for name in parts if name != MODEL]
+
+    def find(self, path: str) -> Edge:
+        """A weight is also found by its own path."""
+        route = self.graph.route(path) or self.graph.route(f"{MODEL}/{path}")
+        return route[-1] if route else super().find(path)
+
+
+def of_training(names: list[str]) -> dict[str, str]:
+    """Among a folder's entries, those that a trainer has saved, by the name of their part."""
+    parts = {}
+    for found in filter(None, map(_TRAINING.fullmatch, sorted(names))):
+        name = found["part"] or found["json"] or found["model"]
+        if found["shards"]:
+            name = "optimizer" if found["shards"] == "optimizer" else MODEL
+            name += f"_{found['number']}" if found["number"] != "0" else ""
+        parts[name] = found[0]
+    return parts
+
+
+def with_parts(
+    store: Store, folder: str, names: list[str], weights: Detected | None
+) -> Detected | None:
+    """The checkpoint in a folder that has these weights, or that has them in shards of FSDP's."""
+    parts = of_training(names)
+    open_whole = partial(_open_whole, store, folder, names, weights, parts)
+    if weights is None:
+        return Detected("dcp", folder, open_whole, is_step=True) if MODEL in parts else None
+
+    def open_weights() -> OpenCheckpoint:
+        stored = _open_weights(store, folder, names, weights)
+        stored.open_whole, stored.other_parts = open_whole, [n for n in parts if n != MODEL]
+        return stored
+
+    # Accelerate writes optimizer.bin. Trainer writes optimizer.pt, and its own state last.
+    is_step = "optimizer" in parts and ("trainer_state" in parts or "optimizer.pt" not in names)
+    path = folder if parts else weights.path
+    return weights._replace(path=path, open=open_weights, one_file=False, is_step=is_step)
+
+
+def _open_weights(store: Store, folder: str, names: list[str], weights: Detected) -> OpenCheckpoint:
+    stored = weights.open()
+    if (root := stored.graph.node(stored.body.root)) is not None:
+        texts = {name: _text(store, store.join(folder, name)) for name in CONFIGS if name in names}
+        if files := {name: text for name, text in texts.items() if text}:
+            described = Pretrained(files, is_adapter=CONFIGS[2] in files)
+            root.info = {**(root.info or {}), **described.as_info()}
+    read = {store.split(path)[1] for path in (weights.path, *(s.path for s in stored.sources))}
+    stored.unchecked = sorted(name for name in set(names) - read if not name.startswith("."))
+    return stored
+
+
+def _text(store: Store, path: str) -> str:
+    try:
+        with contextlib.closing(store.open(path)) as file:
+            return read_range(file, 0, min(file.size, _MOST_CONFIG)).decode("utf-8-sig")
+    except (OSError, ValueError):  # The weights are sound all the same.
+        return ""
+
+
+def _open_whole(
+    store: Store, folder: str, names: list[str], weights: Detected | None, parts: dict[str, str]
+) -> OpenCheckpoint:
+    found, children, checksummed = ForeignIndex(), dict[str, Entry](), []
+    unchecked = set(names)
+
+    def take(name: str, stored: OpenCheckpoint, root: Entry, prefix: str) -> None:
+        assert isinstance(stored, ForeignCheckpoint)
+        children[name] = found.absorb(stored.index, root, prefix)
+        checksummed.append(stored.checksummed)
+
+    try:
+        if weights is not None:
+            stored = _open_weights(store, folder, names, weights)
+            take(MODEL, stored, stored.body.root, "")
+            found.body.metadata = describe(_notes(stored), found.body)
+            unchecked = set(stored.unchecked)
+        for name, file in parts.items():
+            path = store.join(folder, file)
+            if name in children:
+                continue
+            unchecked.discard(file)
+            if file.endswith(".json"):
+                with diagnose.reading(path):
+                    children[name] = describe(
+                        reading.json_at(store, path, object, "JSON"), found.body
+                    )
+                continue
+            try:
+                stored = _open_part(store, path)
+            except UnsupportedError as error:
+                children[name] = Atom(UNREADABLE, str(error).rstrip("."))
+                unchecked.add(file)
+            else:
+                top = stored.graph.node(stored.body.root)
+                # FSDP's shards are under one more name.
+                if stored.format == "dcp" and top is not None and len(top.values) == 1:
+                    take(name, stored, top.values[0], "" if top.keys == [name] else name)
+                else:
+                    take(name, stored, stored.body.root, name)
+    except BaseException:
+        found.close()
+        raise
+    if _ARGUMENTS in unchecked:
+        unchecked.remove(_ARGUMENTS)
+        found.other_checks.append(partial(_check_zip, store, store.join(folder, _ARGUMENTS)))
+    format = "dcp" if weights is None else weights.format
+    whole = _InParts(folder, format, found, children, checksummed=all(checksummed))
+    whole.unchecked = sorted(name for name in unchecked if not name.startswith("."))
+    return whole
+
+
+def _notes(stored: OpenCheckpoint) -> dict[object, object]:
+    node = stored.graph.node(stored.body.metadata)
+    return (
+        {}
+        if node is None
+        else dict(zip(node.keys or (), map(values.plain, node.values), strict=False))
+    )
+
+
+def _open_part(store: Store, path: str) -> OpenCheckpoint:
+    if (found := detect.in_file_or_folder(store, path)) is None:
+        raise diagnose.damaged(path, "it is not what a trainer writes under that name")
+    return found.open()
+
+
+def _check_zip(store: Store, path: str) -> None:
+    with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
+        open_archive(file).check_rest()

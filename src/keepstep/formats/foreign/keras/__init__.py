@@ -1,0 +1,1 @@
+"""The files of Keras, read through h5py. Keras is not imported."""

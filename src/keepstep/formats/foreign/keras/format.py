@@ -1,0 +1,130 @@
+"""`.keras`, `.weights.h5` with or without shards, and the older `.h5`.
+
+Their variables have numbers and no names, so only a live model can tell which is which.
+"""
+
+import zipfile
+from functools import partial
+
+import msgspec
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import detect, diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign import reading, trees, zips
+from keepstep.formats.foreign.keras import hdf5
+from keepstep.formats.foreign.opened import WINDOW, ForeignCheckpoint
+from keepstep.formats.foreign.origins import ForeignIndex
+from keepstep.formats.format import Detected, Format, Probe
+from keepstep.formats.opened import OpenFile
+from keepstep.graph import values
+from keepstep.manifest import paths
+from keepstep.manifest.schema import Entry, NodeRef
+from keepstep.storage.spool import Spool
+from keepstep.storage.store import ReadFile, Store
+
+NAME, _WEIGHTS, _SHARDS = "keras", "model.weights.h5", ".weights.json"
+
+_Leaves = list[tuple[trees.Keys, Entry]]
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str | list[str]]
+
+
+class KerasFormat(Format):
+    """An HDF5 file, an index of several, or a zip archive around them."""
+
+    name, title = NAME, "Keras"
+    suffixes, other_suffixes = (".keras", ".h5", ".hdf5"), (".weights.h5", _SHARDS)
+
+    def detect_file(self, probe: Probe) -> Detected | None:
+        store, path = probe.store, probe.file.path
+        members = zips.member_names(probe) or []
+        if probe.start.startswith(hdf5.SIGNATURE):
+            found = reading.detected(NAME, store, path, [path], _read_files)
+        elif _WEIGHTS in members or f"model{_SHARDS}" in members:
+            found = reading.detected(NAME, store, path, [path], _read_archive)
+        elif path.endswith(_SHARDS):
+            index = reading.read_json(probe.file, _ShardIndex, "an index of shards")
+            named = ([one] if isinstance(one, str) else one for one in index.weight_map.values())
+            shards = [reading.beside(store, path, name) for name in sorted(set().union(*named))]
+            found = reading.detected(NAME, store, path, shards, _read_files)
+        else:
+            return None
+        return found._replace(is_step=True)
+
+    def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
+        is_unzipped = {_WEIGHTS, "config.json"} <= set(names)
+        return detect.in_file(store, store.join(folder, _WEIGHTS)) if is_unzipped else None
+
+    def explain_file(self, probe: Probe) -> None:
+        if "model.weights.npz" in (zips.member_names(probe) or []):
+            raise UnsupportedError("Keras has pickled its weights. Load it, and save it again")
+
+
+FORMAT = KerasFormat()
+
+
+def _read_files(path: str, found: ForeignIndex) -> ForeignCheckpoint:
+    leaves: _Leaves = []
+    layout = NAME
+    for number, source in enumerate(found.sources):
+        assert source.file is not None
+        with diagnose.reading(source.path):
+            layout, more = hdf5.leaves(found, number, 0, source.file.size)
+        leaves += more
+    return _checkpoint(path, found, layout, leaves, checksummed=False)
+
+
+def _read_archive(path: str, found: ForeignIndex) -> ForeignCheckpoint:
+    file, leaves = found.sources[0].file, _Leaves()
+    assert file is not None
+    with diagnose.reading(path):
+        archive = zips.open_archive(file)
+        for member in archive.infolist():
+            check = partial(_check, path, archive, member)
+            if member.filename.endswith(".h5") and "/" not in member.filename:
+                found.checks.append(check)
+                try:
+                    leaves += hdf5.leaves(found, *_place(found, file, archive, member))[1]
+                except (MalformedError, UnsupportedError):
+                    check()  # If that fails, it is the better explanation.
+                    raise
+            elif member.filename.endswith("/vocabulary.txt"):
+                with zips.faults():
+                    text = archive.read(member).decode(errors="surrogateescape")
+                leaves.append((member.filename.split("/"), values.encode(text, member.filename)))
+            else:
+                found.other_checks.append(check)
+    return _checkpoint(path, found, NAME, leaves, checksummed=True)
+
+
+def _check(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    with diagnose.reading(path):
+        zips.check(archive, member)
+
+
+def _place(
+    found: ForeignIndex, file: ReadFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+) -> tuple[int, int, int]:
+    """A member's source, offset and size. One that somebody has compressed is unpacked first."""
+    if member.compress_type == zipfile.ZIP_STORED:
+        return 0, zips.data_offset(file, member), member.file_size
+    found.sources.append(OpenFile(file.path, spool := Spool()))
+    with zips.faults(), archive.open(member) as stream:
+        while block := stream.read(WINDOW):
+            spool.append(memoryview(block))
+    return len(found.sources) - 1, 0, spool.size
+
+
+def _checkpoint(
+    path: str, found: ForeignIndex, layout: str, leaves: _Leaves, *, checksummed: bool
+) -> ForeignCheckpoint:
+    with diagnose.reading(path):
+        root = found.body.root = trees.unflatten(found.body.nodes, leaves)
+    assert type(root) is NodeRef
+    found.body.nodes[root.index].info = {paths.LAYOUT: layout}
+    stored = ForeignCheckpoint(path, NAME, found, checksummed=checksummed)
+    stored.is_one_object = True
+    return stored

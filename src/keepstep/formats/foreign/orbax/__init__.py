@@ -1,0 +1,1 @@
+"""The folders of Orbax, read through tensorstore. Neither Orbax nor JAX is imported."""

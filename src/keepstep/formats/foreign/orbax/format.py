@@ -1,0 +1,162 @@
+"""Orbax's steps and items, as the table of formats sees them."""
+
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from keepstep.errors import NotFoundError
+from keepstep.formats import diagnose
+from keepstep.formats.foreign import reading, streams, trees
+from keepstep.formats.foreign.describing import describe
+from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.orbax import pytrees
+from keepstep.formats.foreign.origins import ForeignIndex
+from keepstep.formats.format import Detected, Format
+from keepstep.manifest.schema import UNREADABLE, Atom, Entry
+from keepstep.storage.local import LocalStore
+from keepstep.storage.store import Store
+
+NAME, STEP_INDEX = "orbax", "_CHECKPOINT_METADATA"
+# The name of an item that was given none, and of the one in which a manager keeps metrics.
+_DEFAULT, _METRICS = "default", "metrics"
+_BLOCK = 16 << 20
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class _Step(msgspec.Struct):
+    item_handlers: dict[str, Any] | str | None = None
+    metrics: Any = None
+    custom_metadata: Any = None
+    commit_timestamp_nsecs: int | None = 0
+
+
+class OrbaxFormat(Format):
+    """A step with its items, or one tree."""
+
+    name, title = NAME, "Orbax"
+    folder_markers = (STEP_INDEX, pytrees.INDEX, pytrees.DATABASE)
+
+    def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
+        indices = [
+            store.join(folder, name) for name in (STEP_INDEX, pytrees.INDEX) if name in names
+        ]
+        if not indices and _DEFAULT in names:  # Steps had no index of their own at first.
+            indices = list(
+                filter(store.exists, [store.join(store.join(folder, _DEFAULT), pytrees.INDEX)])
+            )
+        if (
+            not indices
+            or _UNFINISHED in folder
+            or _step(store, folder, names).commit_timestamp_nsecs is None
+        ):
+            return None
+        found = reading.detected(NAME, store, folder, indices[:1], partial(_read, store))
+        return found._replace(is_step=True)
+
+    def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
+        if STEP_INDEX in names or pytrees.INDEX in names:
+            raise NotFoundError(
+                f"Orbax has not finished the save at {folder}. Take an earlier one."
+            )
+        if pytrees.DATABASE in names:
+            raise diagnose.damaged(store.join(folder, pytrees.INDEX), "it is missing")
+
+
+FORMAT = OrbaxFormat()
+
+
+def _step(store: Store, folder: str, names: list[str]) -> _Step:
+    if STEP_INDEX not in names:
+        return _Step()
+    return reading.json_at(store, store.join(folder, STEP_INDEX), _Step, "the index of a step")
+
+
+def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
+    names, index = store.names(folder), found.sources[0].path
+    step, files = _step(store, folder, names), _files_under(store, folder, index)
+    local = folder if isinstance(store, LocalStore) else _download(store, folder, files, found)
+    with diagnose.reading(folder):
+        if pytrees.INDEX in names:
+            found.body.root = pytrees.add(found, local, folder, "")
+        else:
+            found.body.root = _add_items(found, step, local, folder, files)
+        if isinstance(step.custom_metadata, dict):
+            found.body.metadata = describe(step.custom_metadata, found.body)
+    stored = ForeignCheckpoint(folder, NAME, found, checksummed=False)
+    stored.is_one_object = pytrees.INDEX in names or set(_items(files)) == {_DEFAULT}
+    if number := re.search(r"[0-9]{1,18}\Z", folder):
+        stored.head.step = int(number[0])
+    stored.head.time = min(max(step.commit_timestamp_nsecs or 0, 0), 1 << 62) / 1e9
+    metrics = step.metrics
+    if f"{_METRICS}/{_METRICS}" in files:
+        metrics = reading.json_at(store, f"{folder}/{_METRICS}/{_METRICS}", object, "JSON")
+    if isinstance(metrics, dict):
+        stored.head.metrics = {
+            k: float(v) for k, v in metrics.items() if isinstance(v, int | float) and abs(v) < 1e300
+        }
+    return stored
+
+
+def _items(files: list[str]) -> list[str]:
+    """The names of a step's items, but for the manager's own."""
+    items = list(dict.fromkeys(name.partition("/")[0] for name in files if "/" in name))
+    if f"{_METRICS}/{_METRICS}" in files:
+        items.remove(_METRICS)
+    return items
+
+
+def _add_items(
+    found: ForeignIndex, step: _Step, local: str, folder: str, files: list[str]
+) -> Entry:
+    items = _items(files)
+    expected = step.item_handlers if isinstance(step.item_handlers, dict) else {}
+    if lacking := sorted(expected.keys() - {*items, _METRICS}):
+        raise diagnose.MalformedError(f"it lacks its item {lacking[0]!r}")
+    leaves: list[tuple[trees.Keys, Entry]] = []
+    for item in items:
+        keys = () if items == [_DEFAULT] else (item,)
+        path, shown = trees.spelled(keys), f"{folder}/{item}"
+        if f"{item}/{pytrees.INDEX}" in files or f"{item}/{pytrees.DATABASE}" in files:
+            leaves.append((keys, pytrees.add(found, f"{local}/{item}", shown, path)))
+        elif texts := [n for n in ("metadata", "data.json") if f"{item}/{n}" in files]:
+            value = reading.json_at(LocalStore(), f"{local}/{item}/{texts[0]}", object, "JSON")
+            leaves.append((keys, describe(value, found.body)))
+        else:
+            leaves.append(
+                (keys, Atom(UNREADABLE, f"{shown} is an item that is no tree and no JSON"))
+            )
+    return trees.unflatten(found.body.nodes, leaves)
+
+
+def _files_under(store: Store, folder: str, index: str, depth: int = 0) -> list[str]:
+    """All files, relative to a folder. tensorstore would follow links, so those are checked."""
+    if depth > pytrees.DEEPEST_FOLDER:
+        raise diagnose.unreadable(folder, "its folders are nested too deeply, or in a circle")
+    files = []
+    for name in sorted(store.names(folder)):
+        reading.refuse_link_out(store, path := store.join(folder, name), index)
+        if store.is_alias(path) and os.path.isdir(path):
+            raise diagnose.unreadable(path, "it is a link to a folder. Copy it with cp -rL")
+        try:
+            files += [f"{name}/{below}" for below in _files_under(store, path, index, depth + 1)]
+        except (NotADirectoryError, FileNotFoundError):
+            files.append(name)
+    return files
+
+
+def _download(store: Store, folder: str, files: list[str], found: ForeignIndex) -> str:
+    """Copy a step to a temporary folder, since tensorstore cannot use our way to a bucket."""
+    local = tempfile.mkdtemp(prefix="keepstep-")
+    weakref.finalize(found, shutil.rmtree, local, ignore_errors=True)
+    for name in files:
+        os.makedirs(os.path.dirname(target := os.path.join(local, name)), exist_ok=True)
+        with closing(store.open(f"{folder}/{name}")) as file, open(target, "wb") as output:
+            shutil.copyfileobj(streams.as_stream(file), output, _BLOCK)
+    return local

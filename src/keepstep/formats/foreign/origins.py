@@ -1,0 +1,112 @@
+"""Where the arrays of another format are, as its reader finds out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import structs
+
+from keepstep.formats.opened import OpenFile
+from keepstep.manifest import codec, dtypes, paths, validate
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Entry, NodeRef
+
+
+class Extent(NamedTuple):
+    """A box of an array that lies in a file in C order, little-endian. No box means all of it.
+
+    Attributes:
+        crc: What the format's checksum must come to, when it is continued from `seed`.
+    """
+
+    file: int
+    offset: int
+    box: Box | None = None
+    crc: int | None = None
+    seed: int = 0
+
+
+# Where an array is: as it stands in files, or from a function that decodes and checks it whole.
+Origin = list[Extent] | Callable[[], dtypes.Array]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """An origin that can also decode its array straight into memory, which spares a copy."""
+
+    read: Callable[[], dtypes.Array]
+    read_into: Callable[[memoryview], None]
+
+    def __call__(self) -> dtypes.Array:
+        return self.read()
+
+
+@dataclass(frozen=True)
+class Later:
+    """An origin that is looked up only when the array is read, so that listing stays quick."""
+
+    find: Callable[[], Origin]
+
+
+class ForeignIndex:
+    """What a format's reader has found so far.
+
+    Attributes:
+        checks: Each checks a checksum that covers many arrays. They run before any is read.
+        other_checks: Each checks something that is never read. Only `verify` runs them.
+    """
+
+    def __init__(self) -> None:
+        self.body = Body(None, [], [], ChunkTable([], []))
+        self.sources: list[OpenFile] = []
+        self.origins: list[Origin | Later] = []
+        self.checks: list[Callable[[], None]] = []
+        self.other_checks: list[Callable[[], None]] = []
+
+    def add(self, info: ArrayInfo, origin: Origin | Later) -> ArrayRef:
+        """Note an array. Raises `CorruptError` if no array can be like it."""
+        validate.checked_size(info)
+        codec.check_limits(arrays=len(self.origins) + 1)
+        self.body.arrays.append(info)
+        self.origins.append(origin)
+        return ArrayRef(len(self.origins) - 1)
+
+    def absorb(self, other: "ForeignIndex", root: Entry, path: str) -> Entry:
+        """Take over the files of another index, and the part of its graph under an entry."""
+        first_file, first_node = len(self.sources), len(self.body.nodes)
+        first_array = len(self.origins)
+        self.sources += other.sources
+        self.checks += other.checks
+        self.other_checks += other.other_checks
+        for info, origin in zip(other.body.arrays, other.origins, strict=True):
+            self.add(
+                structs.replace(info, key=paths.join(path, info.key)), _moved(origin, first_file)
+            )
+
+        def moved(entry: Entry) -> Entry:
+            if type(entry) is ArrayRef:
+                return ArrayRef(entry.index + first_array)
+            return NodeRef(entry.index + first_node) if type(entry) is NodeRef else entry
+
+        self.body.nodes += [
+            structs.replace(n, values=list(map(moved, n.values))) for n in other.body.nodes
+        ]
+        return moved(root)
+
+    def close(self) -> None:
+        """Close the files, after a failure."""
+        for source in self.sources:
+            if source.file is not None:
+                source.file.close()
+
+
+def _moved(origin: Origin | Later, files: int) -> Origin | Later:
+    if isinstance(origin, Later):
+        return Later(lambda: shifted(origin.find(), files=files))
+    return shifted(origin, files=files)
+
+
+def shifted(origin: Origin, *, files: int = 0, offset: int = 0) -> Origin:
+    """An origin in a later one of the sources, or further on in its file."""
+    if callable(origin):
+        return origin
+    return [e._replace(file=e.file + files, offset=e.offset + offset) for e in origin]

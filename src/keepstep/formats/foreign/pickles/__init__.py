@@ -1,0 +1,1 @@
+"""Reading pickles without importing or calling anything that they name."""

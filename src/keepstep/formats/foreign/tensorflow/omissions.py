@@ -1,0 +1,65 @@
+"""What TensorFlow will not find in a checkpoint that keepstep writes for it.
+
+keepstep itself reads all of it back, from its own graph in the index.
+"""
+
+from keepstep.formats.foreign.tensorflow import shapes
+from keepstep.manifest import paths
+from keepstep.manifest.saved import ROOT, SavedGraph
+from keepstep.manifest.schema import CODE, UNBUILT, ArrayRef, Body, Entry, Node, NodeRef
+
+# In Keras 3 these hold their slots where TensorFlow finds them only by the order of their making.
+_WITH_HIDDEN_SLOTS = ("Adafactor", "Muon")
+_FROM_ADAPT = ("tensorflow.Vocabulary", "keras.Boundaries")
+
+
+def find(body: Body) -> list[str]:
+    """The paths of the values that TensorFlow cannot restore."""
+    if any(_is_pytorch_optimizer(body, node) for node in body.nodes):
+        return []  # Only keepstep can resume such a run, and it lacks nothing.
+    graph, found, seen = SavedGraph(body), [], set[int]()
+    stack: list[tuple[str, Entry]] = [("", graph.at(ROOT))]
+    while stack:
+        path, entry = stack.pop()
+        if type(entry) is not NodeRef:
+            if not _is_found(graph, entry, path):
+                found.append(path)
+        elif entry.index not in seen:
+            seen.add(entry.index)
+            node = graph.nodes[entry.index]
+            if (node.info or {}).get("type") in _FROM_ADAPT or _is_plain_data(graph, entry, path):
+                found.append(path)
+            elif (node.info or {}).get("type") not in (shapes.RESOURCE, shapes.LOOSE):
+                if _hides_slots(node):
+                    found.append(paths.join(path, "state"))
+                below = shapes.children(node).items()
+                stack += reversed([(paths.join(path, name), child) for name, child in below])
+    return found
+
+
+def _is_found(graph: SavedGraph, entry: Entry, path: str) -> bool:
+    if type(entry) is ArrayRef or entry in (None, CODE, UNBUILT):
+        return True
+    if graph.by_object:  # It came from TensorFlow, so it is a variable of strings.
+        return True
+    root = graph.node(graph.at(ROOT))
+    in_root = root is not None and root.kind != paths.FLAT and "/" not in path
+    return in_root and isinstance(entry, int | float)
+
+
+def _is_plain_data(graph: SavedGraph, entry: NodeRef, path: str) -> bool:
+    """Whether it is a container of simple values, which is named in their stead."""
+    if not path or graph.by_object or graph.holds(entry):
+        return False
+    return any(part is not None and type(part) is not NodeRef for part in graph.reach(entry))
+
+
+def _hides_slots(node: Node) -> bool:
+    is_keras_3 = "iterations" in (node.keys or ())
+    has_slots = any(owner.slots is not None for owner in node.owners or ())
+    return is_keras_3 and has_slots and (node.info or {}).get("signature") in _WITH_HIDDEN_SLOTS
+
+
+def _is_pytorch_optimizer(body: Body, node: Node) -> bool:
+    weights = (body.arrays[owner.array] for owner in node.owners or () if owner.array is not None)
+    return any(weight.origin.startswith("torch") for weight in weights)

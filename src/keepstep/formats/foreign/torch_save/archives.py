@@ -1,0 +1,210 @@
+"""The two ways in which `torch.save` lays out a pickle and the storages that it refers to."""
+
+import contextlib
+import functools
+import io
+import re
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign import streams, zips
+from keepstep.formats.foreign.pickles import plain
+from keepstep.formats.foreign.pickles.parsing import Instance, Parser
+from keepstep.formats.foreign.pickles.plain import UnknownError
+from keepstep.formats.foreign.pickles.translating import MALFORMED
+from keepstep.manifest import dtypes
+from keepstep.storage.store import ReadFile, read_range
+
+# The dtype of the elements of each class of storage.
+DTYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
+}
+# The first protocol can refer to a storage only by text.
+_AS_TEXT = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', ([0-9]{1,18})")
+
+
+@dataclass(eq=False)
+class Storage:
+    """The memory behind some tensors.
+
+    Attributes:
+        offset: Where it is in the file, unless it is compressed.
+        crc: Its checksum, if it has one.
+        read: Gives some of its bytes, from a first one on. All are checked before that.
+    """
+
+    size: int
+    offset: int | None
+    crc: int | None
+    read: Callable[[int, int], dtypes.Array]
+
+
+def described(reference: Instance) -> tuple[str, str, int]:
+    """From a reference to a storage: its class as in `DTYPES`, its key, and its first element."""
+    [fields] = reference.arguments
+    if type(fields) is str and (found := _AS_TEXT.match(fields)):
+        name, key, view = found[1], found[2], None
+    elif fields[0] == "storage":
+        name, key, view = fields[1].name, fields[2], fields[5] if len(fields) > 5 else None
+    else:
+        raise UnknownError
+    if type(key) is not str:
+        raise TypeError("the key of a storage is no text")
+    kind = name.rpartition(".")[2].removesuffix("Storage")
+    return kind, key, 0 if view is None else int(view[1])
+
+
+class Archive:
+    """One file.
+
+    Attributes:
+        root: The records of its pickle.
+        checksummed: False if it was saved without checksums, or is in the old layout.
+    """
+
+    root: Any
+    checksummed = False
+    is_big_endian = False
+
+    def __init__(self, file: ReadFile) -> None:
+        self.file = file
+        self._storages: dict[str, Storage] = {}
+
+    def storage(self, key: str) -> Storage:
+        """The storage with a key."""
+        if key not in self._storages:
+            raise MalformedError(f"it lacks the storage {key!r}")
+        return self._storages[key]
+
+    def check_rest(self) -> None:
+        """Check all that has a checksum, but for the storages that have been asked for."""
+
+    def _read(self, offset: int, size: int) -> dtypes.Array:
+        memory = np.empty(size, np.uint8)
+        self.file.read_into(offset, [memory.data])
+        return memory
+
+
+class ZipArchive(Archive):
+    """The layout since PyTorch 1.6."""
+
+    def __init__(self, file: ReadFile) -> None:
+        super().__init__(file)
+        self._zip = zips.open_archive(file)
+        members = self._zip.infolist()
+        top = next((m.filename[:-8] for m in members if m.filename.endswith("/data.pkl")), None)
+        if top is None:
+            raise MalformedError("it lacks its pickle")
+        self._members = {m.filename.removeprefix(top): m for m in members}
+        if "constants.pkl" in self._members:
+            raise UnsupportedError(
+                "it is a TorchScript archive, which holds code. If you trust it, load it with "
+                "torch.jit.load and save its state_dict()"
+            )
+        self.checksummed = any(member.CRC for member in members)
+        self._check = functools.cache(self._check_member)
+        self.is_big_endian = "byteorder" in self._members and self._whole("byteorder") == b"big"
+        pickled = self._whole("data.pkl")
+        self.root = Parser(io.BytesIO(pickled), len(pickled)).parse()
+
+    def storage(self, key: str) -> Storage:
+        if key not in self._storages and (member := self._members.get(f"data/{key}")):
+            is_plain = member.compress_type == zipfile.ZIP_STORED
+            offset = zips.data_offset(self.file, member) if is_plain else None
+            read = functools.partial(self._read_storage, member, offset)
+            crc = member.CRC if self.checksummed else None
+            self._storages[key] = Storage(member.file_size, offset, crc, read)
+        return super().storage(key)
+
+    def check_rest(self) -> None:
+        with diagnose.reading(self.file.path):
+            for name, member in self._members.items():
+                if name.removeprefix("data/") not in self._storages:
+                    self._check(member)
+
+    def _whole(self, name: str) -> bytes:
+        member = self._members[name]
+        if member.compress_type == zipfile.ZIP_STORED and not self.checksummed:
+            return read_range(self.file, zips.data_offset(self.file, member), member.file_size)
+        with zips.faults():
+            return self._zip.read(member)
+
+    def _check_member(self, member: zipfile.ZipInfo) -> None:
+        if self.checksummed:
+            zips.check(self._zip, member)
+
+    def _read_storage(
+        self, member: zipfile.ZipInfo, offset: int | None, first: int, size: int
+    ) -> dtypes.Array:
+        self._check(member)
+        if offset is not None:
+            return self._read(offset + first, size)
+        with zips.faults(), self._zip.open(member) as stream:
+            stream.seek(first)
+            if len(data := stream.read(size)) < size:
+                raise EOFError
+        return np.frombuffer(data, np.uint8)
+
+
+class OldArchive(Archive):
+    """The layout from before: five pickles, and then each storage after its length."""
+
+    def __init__(self, file: ReadFile) -> None:
+        super().__init__(file)
+        stream = streams.as_stream(file)
+        parser = Parser(stream, file.size)
+        _, _, _, self.root, keys = (parser.parse() for _ in range(5))
+        try:
+            self._locate(keys, parser.persistent, stream.tell())
+        except UnsupportedError:
+            raise
+        except (*MALFORMED, UnknownError) as error:
+            raise MalformedError(f"its list of storages is faulty ({error!r})") from None
+
+    def _locate(self, keys: list[str], references: list[Instance], offset: int) -> None:
+        kinds = {}
+        for reference in references:
+            with contextlib.suppress(UnknownError):  # It is the source code of a module.
+                kind, key, _ = described(reference)
+                kinds[key] = kind
+        for key in map(plain.value, keys):
+            if kinds[key] not in DTYPES:
+                raise UnsupportedError(f"it has a {kinds[key]}Storage")
+            count = int.from_bytes(read_range(self.file, offset, 8), "little")
+            start, size = offset + 8, count * dtypes.get(DTYPES[kinds[key]]).size
+            if (offset := start + size) > self.file.size:
+                raise EOFError
+            self._storages[key] = Storage(size, start, None, functools.partial(self._part, start))
+
+    def _part(self, start: int, first: int, size: int) -> dtypes.Array:
+        return self._read(start + first, size)
+
+
+def open_archive(file: ReadFile) -> Archive:
+    """Read a file's pickle, and find its storages."""
+    start = diagnose.start_of(file)
+    if cause := diagnose.stand_in(start):
+        raise MalformedError(cause)
+    return ZipArchive(file) if start.startswith(b"PK") else OldArchive(file)

@@ -1,0 +1,221 @@
+"""PyTorch's values among a pickle's records: tensors, and the names of dtypes and devices."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats import diagnose
+from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
+from keepstep.formats.foreign.pickles import plain
+from keepstep.formats.foreign.pickles.parsing import Global, Instance
+from keepstep.formats.foreign.pickles.plain import UnknownError
+from keepstep.formats.foreign.pickles.translating import Translator
+from keepstep.formats.foreign.torch_save import archives
+from keepstep.formats.foreign.torch_save.archives import Archive, Storage
+from keepstep.manifest import dtypes, validate
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Atom, Entry, Node, Shape
+
+_REBUILD = "torch._utils._rebuild_"
+_DENSE = tuple(_REBUILD + name for name in ("tensor", "tensor_v2", "tensor_v3"))
+_PARAMETERS = (
+    f"{_REBUILD}parameter",
+    f"{_REBUILD}parameter_with_state",
+    "torch.nn.parameter.Parameter",
+)
+_QUANTIZED_DTYPE = re.compile(r"qu?int(8|32|4x2|2x4)")
+_SCHEME = re.compile(r"per_(tensor|channel)_(affine|symmetric)(_float_qparams)?")
+_SPARSE = re.compile(r"torch\.sparse_(coo|csr|csc|bsr|bsc)")
+# A tensor that repeats its elements may be this much larger than its file.
+_MOST_REPEATED = 256 << 20
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """A view of a storage. `first` and `strides` count bytes."""
+
+    storage: Storage
+    dtype: str
+    first: int
+    shape: Shape
+    strides: Shape
+    flags: frozenset[str] = frozenset()
+    origin: str = "torch"
+    role: str = ""
+
+
+class TorchTranslator(Translator):
+    """Adds what one `torch.save` file holds to a graph.
+
+    Args:
+        found: The graph.
+        archive: The file.
+        source: Its place among the sources.
+    """
+
+    def __init__(self, found: ForeignIndex, archive: Archive, source: int) -> None:
+        super().__init__(found, archive.file.path)
+        self._archive, self._source = archive, source
+        self._refs: dict[Hashable, ArrayRef] = {}
+
+    def translate(self, record: Any, path: str) -> Entry:
+        if type(record) is _Tensor:
+            return self._add(record, path)
+        if type(record) is Global:
+            return _named(record.name)
+        if type(record) is not Instance or not record.name.startswith("torch."):
+            return super().translate(record, path)
+        if record.name == "torch.Size":
+            return self.container(record, Node("tuple", []), record.arguments[0], path)
+        if record.name == "torch.device":
+            return Atom("torch.device", ":".join(map(str, plain.value(record.arguments))))
+        if record.name == f"{_REBUILD}qtensor":
+            return self._quantized(record, path)
+        if record.name == f"{_REBUILD}sparse_tensor":
+            return self._sparse(record, path)
+        if record.name in _PARAMETERS and record.arguments[0].name not in _DENSE:
+            return self.entry(record.arguments[0], path)
+        if record.name == f"{_REBUILD}device_tensor_from_numpy":
+            return self.entry(record.arguments[0], path)
+        return self._add(self._tensor(record), path)
+
+    def _tensor(self, record: Instance) -> _Tensor:
+        name, arguments = record.name, record.arguments
+        if name == "torch._tensor._rebuild_from_type_v2":  # A tensor that has attributes.
+            if arguments[1].name != "torch.Tensor":
+                raise UnknownError(f"a pickled {arguments[1].name}, and making that could run code")
+            name, arguments = arguments[0].name, arguments[2]
+        if name == f"{_REBUILD}device_tensor_from_cpu_tensor":
+            name, arguments = arguments[0].name, arguments[0].arguments
+        if name in _PARAMETERS and arguments[0].name in _DENSE:
+            role = "trainable" if arguments[1] else "frozen"
+            return replace(self._tensor(arguments[0]), origin="torch.parameter", role=role)
+        if name == f"{_REBUILD}meta_tensor_no_storage":
+            raise UnknownError("a tensor that was saved from the meta device, without values")
+        if name not in _DENSE:
+            raise UnknownError
+        more, dtype = list(arguments[6:]), None
+        if name.endswith("v3"):
+            dtype = more.pop(0).name.removeprefix("torch.")
+        flags = (
+            frozenset(key for key, on in more[0].pairs if on is True and type(key) is str)
+            if more and more[0]
+            else frozenset()
+        )
+        role = "trainable" if len(arguments) > 4 and arguments[4] is True else ""
+        return replace(self._view(arguments, dtype), flags=flags, role=role)
+
+    def _view(self, arguments: tuple[Any, ...], dtype: str | None) -> _Tensor:
+        reference, first, shape, strides = arguments[:4]
+        kind, key, skipped = archives.described(reference)
+        dtype = dtype or archives.DTYPES.get(kind, f"{kind}Storage")
+        if (element := dtypes.find(dtype)) is None:
+            raise UnknownError(f"a tensor of {dtype}, which keepstep lacks")
+        shape, strides = numbers(shape), numbers(strides)
+        [first] = numbers((first + skipped,))
+        if len(shape) != len(strides):
+            raise ValueError("its strides do not go with its shape")
+        in_bytes = tuple(stride * element.size for stride in strides)
+        return _Tensor(self._archive.storage(key), dtype, first * element.size, shape, in_bytes)
+
+    def _add(self, tensor: _Tensor, path: str) -> ArrayRef:
+        info = ArrayInfo(path, tensor.dtype, tensor.shape, tensor.origin, tensor.role)
+        size, identity = validate.checked_size(info), replace(tensor, origin="", role="")
+        if identity in self._refs and size:
+            return self._refs[identity]
+        storage, span = tensor.storage, _span(tensor) if size else 0
+        if size and tensor.first + span > storage.size:
+            raise MalformedError(f"{path!r} reaches past the end of its storage")
+        if size > span and size > self._archive.file.size + _MOST_REPEATED:
+            raise UnknownError("a tensor that repeats a few values too often")
+        origin: Origin = partial(self._gather, tensor, span)
+        as_stored = _is_contiguous(tensor) and not (tensor.flags or self._archive.is_big_endian)
+        if (
+            as_stored
+            and storage.offset is not None
+            and (storage.crc is None or span == storage.size)
+        ):
+            origin = [Extent(self._source, storage.offset + tensor.first, None, storage.crc)]
+        self._refs[identity] = self.found.add(info, origin)
+        return self._refs[identity]
+
+    def _gather(self, tensor: _Tensor, span: int) -> dtypes.Array:
+        with diagnose.reading(self._archive.file.path):
+            memory = tensor.storage.read(tensor.first, span)
+        try:
+            element = dtypes.to_numpy(tensor.dtype)
+        except UnsupportedError:
+            if tensor.flags or self._archive.is_big_endian:
+                raise
+            element = np.dtype(f"V{dtypes.get(tensor.dtype).size}")
+        strides = [s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.strides, strict=True)]
+        array: dtypes.Array = np.ndarray(
+            tensor.shape, element, memory, 0, strides if span else None
+        )
+        if self._archive.is_big_endian:
+            array = array.byteswap()
+        if "conj" in tensor.flags and element.kind == "c":
+            array = np.asarray(array.conj())
+        return np.asarray(-array) if "neg" in tensor.flags and element.kind in "fc" else array
+
+    def _quantized(self, record: Instance, path: str) -> Entry:
+        values = self._view(record.arguments, None)
+        _, scale, zero_point, *axis = record.arguments[4]
+        if axis and type(scale) is list:
+            raise UnknownError("a quantized tensor from before PyTorch 1.3")
+        parts = {"values": values, "scale": scale, "zero_point": zero_point}
+        signature = f"q{values.dtype}{list(values.shape)}"
+        return self.compound("torch.quantized", signature, parts | {"axis": [*axis, None][0]}, path)
+
+    def _sparse(self, record: Instance, path: str) -> Entry:
+        layout, data = record.arguments
+        name = layout.arguments[0] if type(layout) is Instance else layout.name
+        if not _SPARSE.fullmatch(name):
+            raise UnknownError
+        if name.endswith("coo"):
+            indices, values, shape, *coalesced = data
+            parts = {"indices": indices, "values": values, "coalesced": any(coalesced)}
+        else:
+            compressed, indices, values, shape = data
+            parts = {"compressed": compressed, "indices": indices, "values": values}
+        shape = numbers(shape)
+        signature = f"{name.removeprefix('torch.')} {self._tensor(values).dtype}{list(shape)}"
+        return self.compound(
+            "torch.sparse", signature, {"layout": name, "shape": shape} | parts, path
+        )
+
+
+def _named(name: str) -> Atom:
+    module, _, short = name.rpartition(".")
+    if module == "torch" and (dtypes.find(short) or _QUANTIZED_DTYPE.fullmatch(short)):
+        return Atom("torch.dtype", short)
+    if module == "torch" and _SCHEME.fullmatch(short):
+        return Atom("torch.qscheme", short)
+    raise UnknownError
+
+
+def numbers(record: Any) -> Shape:
+    """A shape or strides, which may be a `torch.Size`."""
+    counts = tuple(record.arguments[0] if type(record) is Instance else record)
+    if not all(type(number) is int and 0 <= number < 1 << 62 for number in counts):
+        raise ValueError("a size is no count")
+    return counts
+
+
+def _span(tensor: _Tensor) -> int:
+    steps = zip(tensor.shape, tensor.strides, strict=True)
+    return dtypes.get(tensor.dtype).size + sum((length - 1) * stride for length, stride in steps)
+
+
+def _is_contiguous(tensor: _Tensor) -> bool:
+    size = dtypes.get(tensor.dtype).size
+    return all(
+        length == 1 or stride == size * prod(tensor.shape[axis + 1 :])
+        for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True))
+    )

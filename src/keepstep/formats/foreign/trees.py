@@ -1,0 +1,54 @@
+"""A tree that a format has flattened into paths, put together again."""
+
+from collections.abc import Iterable, Sequence
+
+from keepstep.errors import UnsupportedError
+from keepstep.formats.diagnose import MalformedError
+from keepstep.manifest import paths
+from keepstep.manifest.schema import MAX_DEPTH, Entry, Node, NodeRef
+
+# Names in dicts, and positions in lists.
+Keys = Sequence[str | int]
+_Level = dict[str | int, "Entry | _Level"]
+# A list may lack items that were empty, and so were not saved.
+_MOST_GAPS = 1000
+
+
+def spelled(keys: Keys) -> str:
+    """The path that some keys make."""
+    return "/".join(str(key) if isinstance(key, int) else paths.spell(key) for key in keys)
+
+
+def unflatten(nodes: list[Node], leaves: Iterable[tuple[Keys, Entry]]) -> Entry:
+    """Add the containers that lead to some leaves, and return the root."""
+    top: _Level = {}
+    for keys, entry in leaves:
+        if len(keys) > MAX_DEPTH // 2:
+            raise UnsupportedError(f"it is nested more than {MAX_DEPTH // 2} deep")
+        level, (*above, last) = top, (0, *keys)
+        for key in above:
+            below = level.setdefault(key, {})
+            if not isinstance(below, dict):
+                raise MalformedError(f"it has a value at {spelled(keys)!r}, and one above that")
+            level = below
+        if last in level:
+            raise MalformedError(f"it has {spelled(keys)!r} twice")
+        level[last] = entry
+    return _add(nodes, top.get(0, {}))
+
+
+def _add(nodes: list[Node], level: "Entry | _Level") -> Entry:
+    if not isinstance(level, dict):
+        return level
+    positions = [key for key in level if isinstance(key, int)]
+    if not positions:
+        values = [_add(nodes, below) for below in level.values()]
+        nodes.append(Node("dict", values, list(level), {paths.TEXT_KEYS: True}))
+    elif (
+        len(positions) == len(level)
+        and 0 <= min(positions) <= max(positions) < len(level) + _MOST_GAPS
+    ):
+        nodes.append(Node("list", [_add(nodes, level.get(at)) for at in range(max(positions) + 1)]))
+    else:
+        raise MalformedError("one of its lists has names, or positions that it cannot have")
+    return NodeRef(len(nodes) - 1)

@@ -1,0 +1,283 @@
+"""Copying a committed checkpoint, byte for byte, from its files.
+
+The copy keeps the save's id and manifest, and is committed as a save is. Each byte is checked as
+it is read, and only a few blocks are in memory at a time. Ranks share the files out.
+"""
+
+import contextlib
+import errno
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import xxhash
+
+from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed
+from keepstep.formats.diagnose import damaged
+from keepstep.formats.native import names, reader
+from keepstep.formats.native.commit import Commit, sees_marker
+from keepstep.formats.native.incremental import VERIFY_AFTER_SECONDS, can_be_linked
+from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.manifest.schema import Body, Chunk, Head
+from keepstep.ranks.disks import Disk
+from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.storage import workers
+from keepstep.storage.buffers import Scratch
+from keepstep.storage.local_files import LocalReadFile
+from keepstep.storage.locate import Located
+from keepstep.storage.progress import ProgressListener
+
+_BLOCK = 4 << 20
+# Each file that is being uploaded holds up to 90 MiB.
+_FILES_AT_ONCE = 2
+
+
+class _Span(NamedTuple):
+    """A stretch of a file that has one checksum. It begins where the one before ends."""
+
+    end: int
+    checksum: str
+
+
+# Equal for two files only if their bytes are.
+_Contents = tuple[_Span, ...]
+
+
+@dataclass
+class KnownFiles:
+    """When each file of the last copy was last known to be sound in the target, by contents."""
+
+    since: dict[_Contents, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CopyJob:
+    """One checkpoint to copy.
+
+    Attributes:
+        save_id: The save that the source is expected to hold.
+        disk: Where this rank finds the source, or `None` if it must not touch storage.
+        beside: The name of a checkpoint beside the target, whose equal files are linked.
+        known: Spares reading those files first.
+    """
+
+    source: Located
+    target: Located
+    save_id: str
+    rendezvous: Rendezvous
+    progress: ProgressListener
+    disk: Disk | None
+    beside: str | None = None
+    known: KnownFiles = field(default_factory=KnownFiles)
+
+
+def copy_checkpoint(job: CopyJob) -> int:
+    """Copy a checkpoint, on all ranks. Returns how many bytes were not linked.
+
+    Raises:
+        NotFoundError: The source has been pruned or replaced.
+        CorruptError: It is damaged.
+    """
+    copy = _Copy(job)
+    with contextlib.closing(copy), job.rendezvous.sharing_errors():
+        mine = job.rendezvous.round("beginning a copy", copy.offer(), copy.begin)[1]
+        if mine is None:
+            return 0
+        copied = copy.write(set(mine))
+        written: int = job.rendezvous.round("committing a copy", copied, copy.publish)[0]
+    return written
+
+
+class _Copy:
+    """One rank's part in a copy. What is shared out are chunk tables, each with its data files."""
+
+    def __init__(self, job: CopyJob) -> None:
+        self._job = job
+        self._manifest: tuple[bytes, Head, Body] | None = None
+        self._commit: Commit | None = None  # Only rank 0 has one.
+
+    def offer(self) -> list[str]:
+        """The tables and graphs on this rank's disk that it is its turn to copy."""
+        source, disk = self._job.source, self._job.disk
+        if disk is None:
+            return []
+        try:
+            manifest = reader.read_manifest(source.store, source)
+            present = set(source.store.names(source))
+        except FileNotFoundError:
+            return []
+        if manifest[1].save_id != self._job.save_id:
+            return []
+        self._manifest = manifest
+        held = [name for name in _pieces(manifest[2]) if name in present]
+        return held[disk.position :: disk.users]
+
+    def begin(self, offers: list[list[str]]) -> Answer:
+        """Set the marker, and tell each rank what to copy, or `None` if all is there already."""
+        job = self._job
+        if self._manifest is None:
+            raise self._gone()
+        rank_of = {name: rank for rank, offered in enumerate(offers) for name in offered}
+        if lacking := [name for name in _pieces(self._manifest[2]) if name not in rank_of]:
+            raise self._fault(damaged(job.source, f"it lacks {listed(lacking)}"))
+        self._commit = Commit(job.target.store, job.target, job.save_id)
+        if not self._commit.begin_copy():
+            return Answer()
+        each = [[n for n in offered if rank_of[n] == rank] for rank, offered in enumerate(offers)]
+        return Answer(None, each)
+
+    def write(self, mine: set[str]) -> tuple[list[str], int]:
+        """Copy or link this rank's files. Returns their names, and the bytes not linked."""
+        job, target = self._job, self._job.target
+        if self._manifest is None or not mine:
+            return [], 0
+        timeout = job.rendezvous.timeout
+        if self._commit is None and not sees_marker(target.store, target, job.save_id, timeout):
+            cause = "This rank does not see what rank 0 has put there. All must share the mirror"
+            raise OSError(errno.EXDEV, cause, str(target))
+        with self._reading():
+            stored = reader.open_part(job.source.store, job.source, *self._manifest[1:], mine)
+        with contextlib.closing(stored):
+            files = list(zip(stored.sources, self._checked_contents(stored), strict=True))
+            linked = self._link(mine, files)
+            rest = [(file, contents) for file, contents in files if file.path not in linked]
+            workers.run(self._copy_file, rest, _FILES_AT_ONCE)
+        target.store.sync_folder(target)
+        now, known = time.time(), job.known.since
+        job.known.since = {c: known[c] if file.path in linked else now for file, c in files}
+        return [self._name(file) for file, _ in files], sum(c[-1].end for _, c in rest)
+
+    def publish(self, copied: list[tuple[list[str], int]]) -> Answer:
+        """Write the manifest. All ranks are told how many bytes they have written."""
+        assert self._commit is not None
+        assert self._manifest is not None
+        self._commit.prepare(self._manifest[0], [name for files, _ in copied for name in files])
+        self._commit.publish()
+        return Answer(sum(count for _, count in copied))
+
+    def close(self) -> None:
+        """Remove what was replaced, or else the copy."""
+        if self._commit is not None:
+            self._commit.close(scattered=self._job.rendezvous.scattered)
+
+    def _checked_contents(self, stored: OpenCheckpoint) -> list[_Contents]:
+        with self._reading():
+            for source in stored.sources:
+                if source.file is None:
+                    raise damaged(source.path, source.fault)
+        return _contents(stored)
+
+    def _link(self, mine: set[str], files: list[tuple[OpenFile, _Contents]]) -> set[str]:
+        """Link the files that the checkpoint beside the target has too. Returns their paths."""
+        job, store, linked = self._job, self._job.target.store, set[str]()
+        if job.beside is None:
+            return linked
+        path = store.join(store.split(job.target)[0], job.beside)
+        # If it cannot be opened, everything is copied, which is always right.
+        with contextlib.suppress(KeepstepError, FileNotFoundError):
+            _, head, body = reader.read_manifest(store, path)
+            chosen = {name.replace(job.save_id, head.save_id) for name in mine}
+            with contextlib.closing(reader.open_part(store, path, head, body, chosen)) as earlier:
+                there = {contents: index for index, contents in enumerate(_contents(earlier))}
+                for file, contents in files:
+                    index, new = there.get(contents), store.join(job.target, self._name(file))
+                    if (
+                        index is not None
+                        and self._is_sound(earlier, index, contents)
+                        and store.link(earlier.sources[index].path, new)
+                    ):
+                        linked.add(file.path)
+                        job.progress.advance(contents[-1].end)
+        return linked
+
+    def _is_sound(self, earlier: OpenCheckpoint, index: int, contents: _Contents) -> bool:
+        since = self._job.known.since
+        is_recent = 0 <= time.time() - since.get(contents, 0) < VERIFY_AFTER_SECONDS
+        if not can_be_linked(earlier, index, is_recent, "It is copied afresh."):
+            return False
+        if not is_recent:
+            since[contents] = time.time()
+        return True
+
+    def _copy_file(self, task: tuple[OpenFile, _Contents], scratch: Scratch) -> None:
+        (source, contents), store = task, self._job.target.store
+        path, size = store.join(self._job.target, self._name(source)), contents[-1].end
+        blocks = _checked_blocks(source, contents, scratch.take(_BLOCK))
+        with contextlib.closing(store.create(path, size)) as file:
+            for offset in range(0, size, _BLOCK):
+                with self._reading():
+                    block = next(blocks)
+                file.write(offset, block)
+                self._job.progress.advance(len(block))
+            file.finish()
+
+    def _name(self, file: OpenFile) -> str:
+        return self._job.source.store.split(file.path)[1]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise self._gone() from None
+        except CorruptError as error:
+            raise self._fault(error) from None
+
+    def _fault(self, error: CorruptError) -> KeepstepError:
+        """What looks like damage is none if the source has been pruned meanwhile."""
+        source = self._job.source
+        with contextlib.suppress(FileNotFoundError):
+            if reader.read_head(source.store, source).save_id == self._job.save_id:
+                return error
+        return self._gone()
+
+    def _gone(self) -> NotFoundError:
+        return NotFoundError(f"{self._job.source} was pruned or replaced before it was copied.")
+
+
+def _pieces(body: Body) -> list[str]:
+    return [names.MANIFEST, *reader.files_of_ranks(body)]
+
+
+def _contents(stored: OpenCheckpoint) -> list[_Contents]:
+    by_file: dict[int, list[Chunk]] = defaultdict(list)
+    for chunks in stored.chunks:
+        for chunk in chunks:
+            by_file[chunk.file].append(chunk)
+    return [
+        (
+            _Span(source.header_size, source.header_checksum),
+            *sorted(_Span(chunk.offset + chunk.size, chunk.checksum) for chunk in by_file[index]),
+        )
+        for index, source in enumerate(stored.sources)
+    ]
+
+
+def _checked_blocks(
+    source: OpenFile, contents: _Contents, room: memoryview
+) -> Iterator[memoryview]:
+    """A file's blocks in turn. Damage is raised at the latest in place of the last one."""
+    file, size = source.file, contents[-1].end
+    assert file is not None
+    hasher, hashed, spans = xxhash.xxh3_128(), 0, list(reversed(contents))
+    for offset in range(0, size, len(room)):
+        block = room[: size - offset]
+        try:
+            if not (
+                isinstance(file, LocalReadFile) and file.read_uncached(offset, len(block), room)
+            ):
+                file.read_into(offset, [block])
+        except EOFError:
+            raise damaged(source.path, "it ends early") from None
+        while spans and spans[-1].end <= offset + len(block):
+            end, checksum = spans.pop()
+            hasher.update(block[hashed - offset : end - offset])
+            if hasher.hexdigest() != checksum:
+                raise damaged(source.path, f"the bytes before {end:,} do not match their checksum")
+            hasher.reset()
+            hashed = end
+        hasher.update(block[hashed - offset :])
+        hashed = offset + len(block)
+        yield block

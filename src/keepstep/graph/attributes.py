@@ -1,0 +1,87 @@
+"""Looking at the attributes of an object that keepstep has no adapter for."""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import OptimizerAdapter
+
+# Longer containers hold data, and are not searched for optimizers.
+_MOST_OPTIMIZERS = 1000
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    """An object's own attributes, with those in `__slots__`. None of its code is run."""
+    cls: type = type(obj)
+    try:
+        found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
+    except AttributeError:  # A class that is written in C may have one that it does not show.
+        found = {}
+    for name, slot in _slots(cls).items():
+        try:
+            found[name] = slot.__get__(obj)
+        except AttributeError:  # It has not been set.
+            continue
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if inspect.ismemberdescriptor(slot)
+    }
+
+
+def is_code(obj: object) -> bool:
+    """Whether something is a function or a class, rather than an object with state of its own."""
+    if not callable(obj):
+        return False
+    if inspect.isroutine(obj) or isinstance(obj, type | functools.partial):
+        return True
+    if registry.knows(type(obj)):
+        return False
+    held = attributes_of(obj)
+    return not held or "__wrapped__" in held or type(obj).__module__ == "numpy"
+
+
+def package_of(cls: type) -> str:
+    """The top-level package that defines a class."""
+    return str(cls.__module__).partition(".")[0]
+
+
+def is_standard(cls: type) -> bool:
+    """Whether a class is from Python's standard library, as a lock, a file or a logger is."""
+    return package_of(cls) in sys.stdlib_module_names
+
+
+def held_optimizers(obj: object) -> dict[str, Any]:
+    """The PyTorch optimizers among an object's attributes, or in its lists and dicts, by name."""
+    found: dict[str, Any] = {}
+    for name, value in attributes_of(obj).items():
+        candidates = {name: value}
+        if type(value) in (list, tuple, dict) and len(value) <= _MOST_OPTIMIZERS:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            candidates = {f"{name}.{key}": item for key, item in items if type(key) in (str, int)}
+        found |= {key: item for key, item in candidates.items() if _is_optimizer(item)}
+    return {name: optimizer for name, optimizer in found.items() if optimizer is not obj}
+
+
+def _is_optimizer(obj: object) -> bool:
+    adapter = registry.adapter_for_class(type(obj))
+    return isinstance(adapter, OptimizerAdapter) and adapter.whole is not None
+
+
+def optimizer_states(state: object, depth: int = 2) -> list[dict[Any, Any]]:
+    """The parts of a state that look like an optimizer's `state_dict`."""
+    if isinstance(state, dict) and "state" in state and "param_groups" in state:
+        return [state]
+    if not depth or not isinstance(state, dict | list | tuple) or len(state) > _MOST_OPTIMIZERS:
+        return []
+    parts = state.values() if isinstance(state, dict) else state
+    return [found for part in parts for found in optimizer_states(part, depth - 1)]

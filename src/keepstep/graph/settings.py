@@ -1,0 +1,162 @@
+"""Reading the settings of live objects: rates, schedule lengths, configs, and what is frozen."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keepstep.graph import registry, values
+from keepstep.graph.adapter import (
+    Adapter,
+    ArrayAdapter,
+    Children,
+    ContainerAdapter,
+    OptimizerAdapter,
+    StateAdapter,
+    ValueAdapter,
+)
+from keepstep.graph.attributes import held_optimizers
+from keepstep.manifest import paths
+from keepstep.manifest.patterns import without_inner
+
+# A plain container with more items holds data, and no settings.
+_MOST_ITEMS = 2000
+_DEPTH = 8
+
+
+@dataclass
+class Settings:
+    """The settings under a root, by their paths.
+
+    Attributes:
+        of_training: Those of optimizers and schedulers, as text. Training moves some of them.
+        of_configs: Those in config objects, as text.
+        trainable: For each weight, whether it is trained.
+        begun: Whether an optimizer or a scheduler has taken a step.
+    """
+
+    of_training: dict[str, str] = field(default_factory=dict)
+    of_configs: dict[str, str] = field(default_factory=dict)
+    trainable: dict[str, bool] = field(default_factory=dict)
+    begun: bool = False
+
+
+def read(root: object) -> Settings:
+    """Read the settings. What cannot be saved yet is passed over: a save will say why."""
+    found = Settings()
+    for path, adapter, obj in _objects(root):
+        with contextlib.suppress(Exception):
+            if isinstance(adapter, ArrayAdapter) and (role := adapter.view(obj).role):
+                found.trainable[path] = role == "trainable"
+            elif isinstance(adapter, OptimizerAdapter):
+                _read_optimizer(found, adapter, obj, without_inner(path))
+            elif isinstance(adapter, ContainerAdapter) and adapter.merges:
+                found.of_configs.update(_texts(obj, path))
+            elif isinstance(adapter, StateAdapter) and held_optimizers(obj):
+                _read_scheduler(found, adapter, obj, path)
+    return found
+
+
+def weights(root: object) -> Iterator[tuple[str, ArrayAdapter, Any]]:
+    """The arrays that `read` looks at, each with its path and its adapter."""
+    for path, adapter, obj in _objects(root):
+        if isinstance(adapter, ArrayAdapter):
+            yield path, adapter, obj
+
+
+def watch_steps(root: object) -> None:
+    """Have the optimizers under a root note their steps from now on."""
+    for _, adapter, obj in _objects(root):
+        if isinstance(adapter, OptimizerAdapter):
+            adapter.watch_steps(obj)
+
+
+def _objects(root: object) -> Iterator[tuple[str, Adapter, Any]]:
+    """Each object once, at the path that a save gives it. No module's state is asked for."""
+    seen: dict[int, object] = {}
+    stack = [("", root)]
+    while stack:
+        path, given = stack.pop()
+        try:
+            adapter, obj = registry.resolve(given, path)
+            if id(obj) in seen or isinstance(adapter, ValueAdapter):
+                continue
+            seen[id(obj)] = obj
+            if not isinstance(adapter, ArrayAdapter):
+                _, segments, items = values.split(_parts(adapter, obj), "", path)
+                below = [paths.join(path, segment) for segment in segments]
+                stack += reversed(list(zip(below, items, strict=True)))
+            if isinstance(adapter, ContainerAdapter):
+                stack.append((path, adapter.base(obj)))
+        except Exception:
+            continue
+        yield path, adapter, obj
+
+
+def _parts(adapter: Adapter, obj: Any) -> Children:
+    if isinstance(adapter, ContainerAdapter):
+        return [] if adapter.resizable and len(obj) > _MOST_ITEMS else adapter.children(obj)
+    if isinstance(adapter, OptimizerAdapter):
+        return {paths.INNER_OPTIMIZERS: adapter.inner_optimizers(obj)}
+    assert isinstance(adapter, StateAdapter)
+    if adapter.kind != "module" and held_optimizers(obj):
+        return {paths.INNER_OPTIMIZERS: adapter.inner_optimizers(obj, adapter.get_state(obj))}
+    return adapter.members(obj)
+
+
+def _read_optimizer(found: Settings, adapter: OptimizerAdapter, obj: object, path: str) -> None:
+    if adapter.optional:
+        return
+    if adapter.makes_slots:
+        variables = adapter.children(obj)
+        found.begun |= _text(variables.get("iterations", 0)) != "0"
+        if "learning_rate" in variables and (rate := _text(variables["learning_rate"])):
+            found.of_training[paths.join(path, "learning_rate")] = rate
+        return
+    found.begun |= adapter.has_stepped(obj)
+    for position, group in enumerate(adapter.groups(obj)):
+        for below, text in _texts(group.settings, paths.join(path, f"param_groups/{position}")):
+            found.of_training.setdefault(below, text)  # A wrapper's own come first.
+
+
+def _read_scheduler(found: Settings, adapter: StateAdapter, obj: object, path: str) -> None:
+    state = adapter.get_state(obj)
+    if adapter.kind != "module" and not adapter.inner_optimizers(obj, state):
+        found.of_training.update(_texts(state, path))
+        found.begun |= isinstance(state, dict) and state.get("last_epoch", 0) > 0
+
+
+def _texts(value: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, str]]:
+    """The settings in a value. A list of plain values is one setting."""
+    if (text := _text(value)) is not None:
+        yield path, text
+        return
+    adapter = registry.adapter_for_class(type(value))
+    if depth and isinstance(adapter, ContainerAdapter) and adapter.plain:
+        _, segments, items = values.split(_parts(adapter, value), adapter.kind, path)
+        for segment, item in zip(segments, items, strict=True):
+            yield from _texts(item, paths.join(path, segment), depth - 1)
+
+
+def _text(value: Any, *, nested: bool = False) -> str | None:
+    """A simple value, or a list of them, in a form that is equal for equal numbers."""
+    adapter = registry.adapter_for_class(type(value))
+    if isinstance(adapter, ArrayAdapter):
+        if adapter.view(value).shape != ():
+            return None
+        return _text(np.asarray(value.item() if hasattr(value, "item") else value.numpy()).item())
+    if isinstance(value, int | float | np.number) and not isinstance(value, bool):
+        return str(value).removesuffix(".0")
+    if isinstance(adapter, ValueAdapter):
+        return str(value) if not isinstance(value, frozenset) else None
+    if nested or not isinstance(adapter, ContainerAdapter) or not adapter.resizable:
+        return None
+    children = _parts(adapter, value)
+    if isinstance(children, dict):
+        if all(type(key) is str for key in children):
+            return None
+        children = [part for pair in children.items() for part in pair]  # Such as milestones.
+    texts = [_text(child, nested=True) for child in children]
+    return None if None in texts else f"[{', '.join(map(str, texts))}]"

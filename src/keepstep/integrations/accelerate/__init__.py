@@ -1,0 +1,5 @@
+"""A `Checkpoint` of all that an `Accelerator` has prepared."""
+
+from keepstep.integrations.accelerate.tracking import checkpoint
+
+__all__ = ["checkpoint"]

@@ -1,0 +1,212 @@
+"""One `fit`: the state that a save adds at each stage of its loops, and resuming from that."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from keepstep import UnsupportedError
+from keepstep.expert import Audit, Capture, listed, warn
+from keepstep.integrations.lightning import private, rank_state
+from keepstep.integrations.lightning.packages import package_of
+from keepstep.integrations.lightning.private import Stage
+from keepstep.integrations.lightning.requeue import HeldSignal
+from keepstep.integrations.shared import overrides, shadowed
+
+_IN_EPOCH = (Stage.IN_A_STEP, Stage.BATCH, Stage.VALIDATION, Stage.BETWEEN_BATCHES)
+
+
+class Fit:
+    """One call to `fit`, or to another of the trainer's methods.
+
+    Attributes:
+        hooks: Takes off what has been put on the trainer's parts.
+    """
+
+    def __init__(self, trainer: Any, audit: Audit) -> None:
+        self._trainer, self._audit = trainer, audit
+        self.hooks, self.has_started = ExitStack(), False
+        self.signal: HeldSignal | None = None
+        self._first_settings: dict[str, Any] = {}
+        self._before_validation: dict[str, Any] | None = None
+        self._at_stop: dict[str, Any] | None = None
+        self._has_validated = self._is_forced = self._module_has_heard = False
+        self._epoch_has_ended = False
+        self._skipping = self.hooks.enter_context(ExitStack())
+
+    def note_start(self) -> None:
+        """Note the settings that the script starts with."""
+        self._first_settings, self.has_started = self._settings(), True
+
+    def note_batch_start(self) -> None:
+        """Forget what was noted of the last batch."""
+        self._before_validation = self._at_stop = None
+        self._has_validated = self._module_has_heard = self._epoch_has_ended = False
+
+    def note_batch_end(self, *arguments: Any) -> None:
+        """Come to the state that a save after this batch is to have."""
+        trainer = self._trainer
+        self._call_module_now("on_train_batch_end", *arguments)
+        self._module_has_heard = True
+        if private.will_validate(trainer):
+            self._before_validation = rank_state.capture(trainer, in_epoch=True)
+            with shadowed(trainer, should_stop=False):
+                self._is_forced = not private.will_validate(trainer)
+        self.pass_signal_on()
+
+    def note_validation_end(self) -> None:
+        """Come to the state that a save after this validation is to have."""
+        self._call_module_now("on_validation_end")
+        # One that only a stop has brought about would not have been in an unbroken run.
+        self._has_validated = not self._is_forced
+
+    def note_epoch_end(self) -> None:
+        """If the fit is stopped in the middle of an epoch, later saves resume from there."""
+        self._epoch_has_ended = True
+        if private.has_batches_left(self._trainer):
+            self._at_stop = self._capture_at(Stage.BETWEEN_BATCHES)
+
+    def pass_signal_on(self) -> None:
+        """Let Lightning save and requeue, if it has been told to."""
+        if self.signal is not None:
+            self.signal.pass_on()
+
+    def capture(self) -> dict[str, Any]:
+        """The state for a checkpoint. All ranks have to ask."""
+        trainer = self._trainer
+        stage = private.stage_of(trainer, has_validated=self._has_validated)
+        state = dict(self._at_stop or self._capture_at(stage))
+        gathered = _gathered(trainer, state["ranks"][0])
+        state["ranks"] = [rank_state.storable(own) for own in gathered if own is not None]
+        self._look_for_unsaved()
+        return state | {"metrics": private.logged_metrics(trainer)}
+
+    def resume(self, saved: dict[str, Any] | None) -> None:
+        """Have the fit go on from a checkpoint's state."""
+        trainer = self._trainer
+        if saved is None:
+            warn(
+                f"{trainer.ckpt_path} was saved without ExactResume, so it has no generators and "
+                "no place in the data. This resume is not exact. Checkpoints from now on are."
+            )
+            return
+        if saved["stage"] == Stage.IN_A_STEP:
+            warn(
+                f"{trainer.ckpt_path} was saved in the middle of a training step, as after an "
+                "exception. That batch is trained on again, so this resume is not exact. To be "
+                "exact, resume from a checkpoint that was saved after a step."
+            )
+        ranks = saved["ranks"]
+        own = ranks[trainer.global_rank if trainer.global_rank < len(ranks) else 0]
+        if len(ranks) != trainer.world_size:
+            own = own | {"gradients": {}, "logs": [], "metrics": {}}
+            own |= {} if trainer.global_rank < len(ranks) else {"generators": {}}
+            warn(
+                f"{trainer.ckpt_path} was saved by {len(ranks)} ranks, and now there are "
+                f"{trainer.world_size}. The run goes on, but not on the same bits."
+            )
+
+        def take_up() -> None:
+            self._apply(saved["settings"])
+            private.set_logged_metrics(trainer, saved["metrics"])
+            trainer.should_stop = saved["stops"] and _has_stopped_early(trainer)
+            rank_state.put_back(trainer, own)
+
+        def run() -> None:
+            once.close()
+            private.go_on(
+                trainer, Stage(saved["stage"]), saved["counters"], own["loaders"], take_up
+            )
+
+        once = self.hooks.enter_context(ExitStack())
+        once.enter_context(shadowed(trainer.fit_loop, run=run))
+
+    def _capture_at(self, stage: Stage) -> dict[str, Any]:
+        trainer = self._trainer
+        is_early = stage is Stage.BATCH and not self._module_has_heard
+        if is_early and self._module_overrides("on_train_batch_end"):
+            stage = Stage.IN_A_STEP
+        if stage is Stage.EPOCH_END and not self._epoch_has_ended:
+            stage = Stage.BETWEEN_BATCHES  # An earlier callback saves, so hooks are still to come.
+        own = rank_state.capture(trainer, in_epoch=stage in _IN_EPOCH)
+        if self._before_validation is not None and not self._has_validated and stage in _IN_EPOCH:
+            own = self._before_validation
+        now, first = self._settings(), self._first_settings
+        return {
+            "stage": str(stage),
+            "counters": private.counters(trainer, stage),
+            "settings": {name: value for name, value in now.items() if first.get(name) != value},
+            "stops": trainer.should_stop,
+            "ranks": [own],
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        """What hooks set at the start of an epoch, which a resume within it does not call again."""
+        trainer = self._trainer
+        weights = trainer.lightning_module.named_parameters()
+        return (
+            {"accumulate_grad_batches": trainer.accumulate_grad_batches}
+            | {f"training/{name}": mode for name, mode in private.training_modes(trainer).items()}
+            | {f"requires_grad/{name}": weight.requires_grad for name, weight in weights}
+        )
+
+    def _apply(self, settings: dict[str, Any]) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        accumulated = settings.get("accumulate_grad_batches", trainer.accumulate_grad_batches)
+        trainer.accumulate_grad_batches = accumulated
+        for name, part in module.named_modules():
+            part.training = settings.get(f"training/{name}", part.training)
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(settings.get(f"requires_grad/{name}", weight.requires_grad))
+
+    def _look_for_unsaved(self) -> None:
+        if self._module_overrides("on_save_checkpoint"):  # It may be saving anything.
+            return
+        capture, module = Capture(), self._trainer.lightning_module
+        with suppress(UnsupportedError):  # That is for the plugin to say, if it minds.
+            capture.walk(module)
+            self._audit.look_at_all(capture)
+        # Lists are how Lightning has modules collect their steps' outputs for logging.
+        found = [one.path for one in self._audit.take() if not _is_list(module, one.path)]
+        if found:
+            warn(
+                f"These attributes of {type(module).__name__} change from save to save and are in "
+                f"no checkpoint, so a resumed run would lack them: {listed(found)}. Save them in "
+                "on_save_checkpoint and on_load_checkpoint. If the run does not depend on them, "
+                f"pass ExactResume(harmless={found[:8]!r})."
+            )
+
+    def _module_overrides(self, hook: str) -> bool:
+        cls = type(self._trainer.lightning_module)
+        return overrides(cls, package_of(cls).LightningModule, hook)
+
+    def _call_module_now(self, hook: str, *arguments: Any) -> None:
+        """Lightning calls this hook of the module's after the save, which would lack its work."""
+        if self._module_overrides(hook):
+            private.call_module_hook(self._trainer, hook, *arguments)
+            skip_once = {hook: lambda *_: self._skipping.close()}
+            self._skipping.enter_context(shadowed(self._trainer.lightning_module, **skip_once))
+
+
+def _gathered(trainer: Any, own: dict[str, Any]) -> list[Any]:
+    """Each rank's state, on the ranks that save."""
+    if trainer.world_size == 1:
+        return [own]
+    states = [None] * trainer.world_size
+    if isinstance(trainer.strategy, package_of(type(trainer)).strategies.ModelParallelStrategy):
+        dist.all_gather_object(states, own)
+    else:
+        dist.gather_object(own, states if trainer.is_global_zero else None)
+    return states
+
+
+def _is_list(module: object, path: str) -> bool:
+    found = module
+    for name in path.split("/"):
+        found = getattr(found, name, None)
+    return isinstance(found, list)
+
+
+def _has_stopped_early(trainer: Any) -> bool:
+    """Other callbacks that stop a fit, such as a timer, mean the next one to go on."""
+    return any(one.wait_count >= one.patience for one in trainer.early_stopping_callbacks)

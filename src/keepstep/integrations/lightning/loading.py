@@ -1,0 +1,84 @@
+"""`load_from_checkpoint`, which in Lightning goes past plugins."""
+
+import inspect
+from typing import Any, TypeVar
+
+import torch
+
+from keepstep import CheckpointOptions, UnsupportedError
+from keepstep.expert import Location, alone
+from keepstep.integrations.lightning import hyperparameters, plugin, private
+from keepstep.integrations.lightning.packages import package_of
+
+Module = TypeVar("Module")
+
+
+def load_from_checkpoint(
+    cls: type[Module],
+    path: Location,
+    *,
+    map_location: Any = None,
+    strict: bool | None = None,
+    checkpoint_options: CheckpointOptions | None = None,
+    **overrides: Any,
+) -> Module:
+    """Make a module, or a data module, with a checkpoint's hyperparameters and state.
+
+    Args:
+        cls: A subclass of `LightningModule` or `LightningDataModule`.
+        path: A checkpoint, or a folder of them for the latest.
+        map_location: The device to load on to, or a dict from the saved devices to the wanted
+            ones. By default it is the CPU.
+        strict: Whether the saved keys have to be just those of the module.
+        checkpoint_options: Rarely needed settings.
+        **overrides: Arguments for the constructor, in the place of the saved ones.
+
+    Raises:
+        UnsupportedError: A hyperparameter is an object, or a class or function that is neither
+            PyTorch's nor mentioned by the constructor. Pass it as an override.
+
+    Examples:
+        >>> import lightning
+        >>> from keepstep.integrations.lightning import KeepstepIO, load_from_checkpoint
+        >>> class Net(lightning.LightningModule):
+        ...     def __init__(self, width, dropout=0.1):
+        ...         super().__init__()
+        ...         self.save_hyperparameters()
+        >>> trainer = lightning.Trainer(plugins=[KeepstepIO()], logger=False)
+        >>> trainer.strategy.connect(Net(width=16))
+        >>> trainer.save_checkpoint("runs/last.ckpt")
+        >>> model = load_from_checkpoint(Net, "runs/last.ckpt", dropout=0.0)
+        >>> model.hparams.width, model.hparams.dropout
+        (16, 0.0)
+    """
+    package_of(cls)
+    options, key = alone(checkpoint_options), cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
+    checkpoint = plugin.load_latest(
+        path, lambda at: plugin.load(at, map_location, options, cls), options
+    )
+    saved = checkpoint.setdefault(key, {})
+    if isinstance(saved, dict):
+        _refuse_lost(cls, path, {name: saved[name] for name in saved.keys() - overrides.keys()})
+    module: Any = private.make_module(cls, checkpoint, strict, overrides)
+    tensors = (value for value in checkpoint["state_dict"].values() if torch.is_tensor(value))
+    if isinstance(module, torch.nn.Module) and (first := next(tensors, None)) is not None:
+        module.to(first.device)
+    return module  # type: ignore[no-any-return]
+
+
+def _refuse_lost(cls: type, path: Location, saved: dict[str, Any]) -> None:
+    parameters = inspect.signature(cls).parameters
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    lost = {
+        name: found.name
+        for name, value in sorted(saved.items())
+        if (takes_all or name in parameters)
+        and (found := next(hyperparameters.not_loaded(value), None))
+    }
+    if lost:
+        raise UnsupportedError(
+            f"{path} has hyperparameters that keepstep does not make again, since it runs no code "
+            f"that a file names: {', '.join(f'{name} ({what})' for name, what in lost.items())}. "
+            f"Pass them yourself, as in load_from_checkpoint({cls.__name__}, path, "
+            f"{next(iter(lost))}=...)."
+        )

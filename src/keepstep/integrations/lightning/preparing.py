@@ -1,0 +1,60 @@
+"""What `ExactResume` changes about a trainer before it loads a checkpoint or any data."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from keepstep import UnsupportedError
+from keepstep.expert import alone, warn
+from keepstep.integrations.lightning import fallback, plugin, private
+from keepstep.integrations.lightning.packages import package_of
+from keepstep.integrations.lightning.plugin import KeepstepIO
+from keepstep.integrations.lightning.sharded import ShardedIO
+from keepstep.integrations.shared import resumable, seed_workers_apart, shadowed
+
+
+def take_over_strategy(trainer: Any) -> None:
+    """Lead a strategy that goes past plugins back to keepstep, or refuse it."""
+    strategy, strategies = trainer.strategy, package_of(type(trainer)).strategies
+    if isinstance(strategy, (strategies.DeepSpeedStrategy, strategies.FSDPStrategy)):
+        raise UnsupportedError(
+            f"{type(strategy).__name__} saves in a way of its own, so keepstep cannot resume it. "
+            "Use DDP, or ModelParallelStrategy for FSDP2."
+        )
+    if isinstance(strategy, strategies.ModelParallelStrategy) and (io := _plugin_of(trainer)):
+        vars(strategy).update(ShardedIO(strategy, plugin.options_of(io)).methods())
+
+
+def move_before_savers(trainer: Any, callback: object) -> None:
+    """Put a callback just before those that save, where all others have had their say."""
+    others = [other for other in trainer.callbacks if other is not callback]
+    place = len(others) - len(trainer.checkpoint_callbacks)
+    trainer.callbacks = [*others[:place], callback, *others[place:]]
+
+
+def wrapping_loaders(trainer: Any) -> AbstractContextManager[None]:
+    """A block in which training loaders are wrapped, after Lightning has shared them out."""
+    process = trainer.strategy.process_dataloader
+
+    def wrap(loader: Any) -> Any:
+        if trainer.training:
+            return resumable(process(loader))
+        seed_workers_apart(loader)
+        return process(loader)
+
+    return shadowed(trainer.strategy, process_dataloader=wrap)
+
+
+def finding_last(trainer: Any) -> AbstractContextManager[None]:
+    """A block in which `ckpt_path="last"` finds a run that was killed before its `last.ckpt`."""
+    if private.found_no_last() and (io := _plugin_of(trainer)):
+        options = alone(plugin.options_of(io))
+        if path := fallback.newest(plugin.checkpoint_folders(trainer), options):
+            warn(f"Resuming from {path}, since there is no last.ckpt beside it.")
+            return private.resuming_from(trainer, path)
+    return nullcontext()
+
+
+def _plugin_of(trainer: Any) -> KeepstepIO | None:
+    io = trainer.strategy.checkpoint_io
+    io = getattr(io, "checkpoint_io", io)  # It may be inside an `AsyncCheckpointIO`.
+    return io if isinstance(io, KeepstepIO) else None

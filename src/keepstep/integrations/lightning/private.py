@@ -1,0 +1,333 @@
+"""Every use of a private part of Lightning. `tests/trainers/test_lightning_exact.py` pins them.
+
+Lightning saves in the middle of its loops, and resumes at the next batch. What lay in between is
+lost: a validation, a plateau scheduler's step, the end of the epoch. `go_on` makes up for it.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from enum import StrEnum
+from types import FrameType
+from typing import Any
+
+import torch
+
+from keepstep.integrations.lightning.packages import ATTRIBUTE_DICT, module_of, package_of
+from keepstep.integrations.shared import check_hooks, shadowed
+
+_TESTED = "2.6.6"
+_MODULES = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.")
+HOOKS = dict.fromkeys(
+    (
+        "_accelerator_connector.cluster_environment",
+        "_checkpoint_connector.resume_start",
+        "_logger_connector._first_loop_iter",
+        "_logger_connector._callback_metrics",
+        "fit_loop._combined_loader_states_to_load",
+        "fit_loop._data_fetcher",
+        "fit_loop._last_train_dl_reload_epoch",
+        "fit_loop._resuming_from_checkpoint",
+        "fit_loop.on_iteration_done",
+        "fit_loop.epoch_loop._batches_that_stepped",
+        "fit_loop.epoch_loop._num_ready_batches_reached",
+        "fit_loop.epoch_loop._results",
+        "fit_loop.epoch_loop._should_accumulate",
+        "fit_loop.epoch_loop.val_loop._module_mode.mode",
+    ),
+    (),
+) | {
+    "fit_loop.epoch_loop._should_check_val_fx": ("data_fetcher",),
+    "fit_loop.epoch_loop.on_advance_end": ("data_fetcher",),
+    "fit_loop.epoch_loop.on_run_start": ("data_fetcher",),
+    "fit_loop.epoch_loop.update_lr_schedulers": ("interval", "update_plateau_schedulers"),
+}
+_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
+
+
+class Stage(StrEnum):
+    """What the loops had last done at a save."""
+
+    IN_A_STEP = "in a step"
+    BATCH = "batch"  # Its validation, if one is due, is still to come.
+    VALIDATION = "validation"
+    BETWEEN_BATCHES = "between batches"
+    EPOCH_END = "epoch end"
+    BETWEEN_EPOCHS = "between epochs"
+
+
+def check(trainer: Any) -> None:
+    """Raise if this version of Lightning lacks any of them."""
+    check_hooks(trainer, HOOKS, package_of(type(trainer)).__name__.partition(".")[0], _TESTED)
+
+
+def _frames(function: str) -> list[FrameType]:
+    """The calls of one of the trainer's functions that are under way, from the nearest on."""
+    found, frame = [], sys._getframe().f_back
+    while frame is not None:
+        is_lightning = frame.f_globals.get("__name__", "").startswith(_MODULES)
+        found += [frame] if is_lightning and frame.f_code.co_name == function else []
+        frame = frame.f_back
+    return found
+
+
+def calling_trainer() -> Any:
+    """The trainer that is saving or loading, if any. A plugin is not told of it."""
+    for frame in [*_frames("save_checkpoint"), *_frames("resume_start")]:
+        caller = frame.f_locals["self"]
+        return getattr(caller, "trainer", caller)
+    return None
+
+
+def found_no_last() -> bool:
+    """Whether `fit` was asked for the last checkpoint, and has found none."""
+    asked = [frame.f_locals.get("ckpt_path") for frame in (*_frames("fit"), *_frames("_run"))]
+    return asked == ["last", None]
+
+
+def resuming_from(trainer: Any, path: str) -> AbstractContextManager[None]:
+    """A block in which a trainer resumes from this checkpoint, whichever it has chosen."""
+    connector, start = trainer._checkpoint_connector, trainer._checkpoint_connector.resume_start
+    return shadowed(connector, resume_start=lambda _, **kwargs: start(path, **kwargs))
+
+
+class _NoCheckpoint(dict[str, Any]):
+    def __bool__(self) -> bool:
+        return False
+
+
+def no_checkpoint(trainer: Any) -> dict[str, Any]:
+    """What a plugin can load so that nothing is restored. Lightning asks for its version first."""
+    return _NoCheckpoint({"pytorch-lightning_version": package_of(type(trainer)).__version__})
+
+
+def make_module(
+    cls: Any, checkpoint: dict[str, Any], strict: bool | None, overrides: dict[str, Any]
+) -> Any:
+    """Make a module from a checkpoint that has been loaded, as Lightning does."""
+    saving = module_of(cls, "core.saving")
+    check_hooks(saving, {"_load_state": ("strict",)}, saving.__name__.partition(".")[0], _TESTED)
+    checkpoint = saving._pl_migrate_checkpoint(checkpoint)
+    # One `Namespace` for all was saved as a dict, and the constructor will ask it for attributes.
+    checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_TYPE, ATTRIBUTE_DICT)
+    # They come as one argument, if that is how the constructor took them.
+    if checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) not in overrides:
+        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].update(overrides)
+    return saving._load_state(cls, checkpoint, strict=strict, **overrides)
+
+
+def call_module_hook(trainer: Any, name: str, *args: Any) -> None:
+    """Call a hook of the module's, so that it can log."""
+    module_of(type(trainer), "trainer.call")._call_lightning_module_hook(trainer, name, *args)
+
+
+def logged_metrics(trainer: Any) -> dict[str, torch.Tensor]:
+    """`callback_metrics`, but an epoch's are not worked out anew, which would need all ranks."""
+    connector = trainer._logger_connector
+    in_batches = connector._first_loop_iter is not None
+    metrics = trainer.callback_metrics if in_batches else connector._callback_metrics
+    return {name: value.cpu() for name, value in metrics.items() if torch.is_tensor(value)}
+
+
+def set_logged_metrics(trainer: Any, metrics: dict[str, torch.Tensor]) -> None:
+    """Put back what `logged_metrics` gave."""
+    trainer._logger_connector._callback_metrics.update(metrics)
+
+
+def running_logs(trainer: Any) -> list[dict[str, Any]]:
+    """What `log` has added up so far, for the values that it reduces over a training epoch."""
+    return [
+        {
+            "fx": one.meta.fx,
+            "name": one.meta.name,
+            "reduce_fx": one.meta.reduce_fx.__name__,
+            "metric_attribute": one.meta.metric_attribute,
+            "sync_dist": one.meta.sync.should,
+            "rank_zero_only": one.meta.sync.rank_zero_only,
+            "sums": {name: getattr(one, name).cpu() for name in one._defaults},
+        }
+        | {option: getattr(one.meta, option) for option in _LOG_OPTIONS}
+        for one in trainer.fit_loop.epoch_loop._results.values()
+        if (one.meta.on_epoch or not one.is_tensor)
+        and not one.has_reset
+        and one.meta.sync.group is None
+    ]
+
+
+def set_running_logs(trainer: Any, logs: list[dict[str, Any]]) -> None:
+    """Put back what `running_logs` gave."""
+    results, module = trainer.fit_loop.epoch_loop._results, trainer.lightning_module
+    for log in logs:
+        options = {name: value for name, value in log.items() if name != "sums"}
+        metric = log["metric_attribute"]
+        value = module.get_submodule(metric) if metric else torch.zeros((), device=module.device)
+        results.log(value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce, **options)
+        entry = results[f"{log['fx']}.{log['name']}"]
+        entry._forward_cache = None  # That was no value of a step.
+        for name, total in log["sums"].items():
+            setattr(entry, name, total.to(module.device))
+
+
+def metrics_about_to_reset(trainer: Any) -> list[Any]:
+    """The metrics of torchmetrics that the validation which is running has logged."""
+    results = trainer.fit_loop.epoch_loop.val_loop._results.values() if trainer.validating else ()
+    return [one.value for one in results if not one.is_tensor]
+
+
+def requeue_signal(trainer: Any) -> int | None:
+    """The signal on which Lightning saves, and has SLURM start the job again."""
+    environment = trainer._accelerator_connector.cluster_environment
+    return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
+
+
+def training_modes(trainer: Any) -> dict[str, bool]:
+    """Whether each submodule is in training mode, while no validation is running."""
+    if trainer.validating:
+        modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
+        return dict(modes)
+    return {name: module.training for name, module in trainer.lightning_module.named_modules()}
+
+
+def loader_states(trainer: Any) -> list[Any]:
+    """The states of this rank's training loaders."""
+    loader = trainer.fit_loop._combined_loader
+    return [] if loader is None else list(loader._state_dicts())
+
+
+def drop_loader_states(checkpoint: dict[str, Any]) -> None:
+    """Take the first rank's out of a checkpoint, from which Lightning would give them to all."""
+    checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether the last batch's gradients wait for those of the next."""
+    return bool(trainer.fit_loop.epoch_loop._should_accumulate())
+
+
+def has_batches_left(trainer: Any) -> bool:
+    """Whether the epoch would go on, if nothing stopped it."""
+    return not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def will_validate(trainer: Any) -> bool:
+    """Whether a validation follows the batch that has just been trained on."""
+    loop = trainer.fit_loop
+    return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+
+
+def stage_of(trainer: Any, *, has_validated: bool) -> Stage:
+    """Where the loops are now."""
+    epochs = trainer.fit_loop.epoch_progress.total
+    batches = trainer.fit_loop.epoch_loop.batch_progress.total
+    if epochs.processed > epochs.completed:
+        return Stage.EPOCH_END
+    if epochs.started == epochs.processed:
+        return Stage.BETWEEN_EPOCHS
+    if batches.started > batches.processed:
+        return Stage.IN_A_STEP
+    if trainer.validating:
+        return Stage.VALIDATION if has_validated else Stage.BATCH
+    return Stage.BATCH if batches.processed > batches.completed else Stage.BETWEEN_BATCHES
+
+
+def counters(trainer: Any, stage: Stage) -> dict[str, Any]:
+    """The loops' counters, as `go_on` needs them to carry on from a stage."""
+    fit = trainer.fit_loop
+    epochs, batches = fit.epoch_progress.state_dict(), fit.epoch_loop.batch_progress.state_dict()
+    for span in ("total", "current"):
+        batches[span] = dict.fromkeys(batches[span], batches[span]["processed"])
+        done = epochs[span]["completed"]
+        begun = done + (stage is not Stage.BETWEEN_EPOCHS)
+        processed = done + (stage is Stage.EPOCH_END)
+        epochs[span] = {"ready": begun, "started": begun, "processed": processed, "completed": done}
+    if fit.epoch_loop.batch_progress.total.ready > batches["total"]["ready"]:
+        batches["is_last_batch"] = False  # That was said of a batch that has not been trained on.
+    return {
+        "epochs": epochs,
+        "batches": batches,
+        "stepped": fit.epoch_loop._batches_that_stepped,
+        "loaded_in": fit._last_train_dl_reload_epoch,
+    }
+
+
+def go_on(
+    trainer: Any,
+    stage: Stage,
+    saved: dict[str, Any],
+    loaders: list[Any] | None,
+    take_up: Callable[[], None],
+) -> None:
+    """Run in the place of the fit loop: finish what the save came in the middle of, and carry on.
+
+    Args:
+        trainer: Lightning has restored it, and its own `run` is back in place.
+        stage: What the loops had last done.
+        saved: What `counters` gave.
+        loaders: What `loader_states` gave, if there are any for this rank.
+        take_up: Puts back the rest of the state, once nothing else can disturb that.
+    """
+    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    _set_counters(fit, saved)
+    fit._combined_loader_states_to_load = loaders or []
+    if fit._data_fetcher is not None and fit._data_fetcher.length is None:
+        fit._combined_loader = None  # `estimated_stepping_batches` has had it fetch a batch.
+    fit.setup_data()
+    if fit._combined_loader is None or (stage is Stage.BETWEEN_EPOCHS and fit.skip):
+        return
+    fit._combined_loader._load_state_dicts(fit._combined_loader_states_to_load)
+    fit._combined_loader_states_to_load = []
+    torch.set_grad_enabled(True)
+    fit.on_run_start()
+    _set_counters(fit, saved)
+    fit._last_train_dl_reload_epoch = saved["loaded_in"]
+    take_up()
+    if stage is Stage.EPOCH_END:
+        _finish_epoch_end(trainer)
+    elif stage is not Stage.BETWEEN_EPOCHS:
+        if trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        trainer._logger_connector._first_loop_iter = False  # Metrics are those of a step.
+        loop.on_run_start(fit._data_fetcher)
+        _finish_batch(loop, stage, fit._data_fetcher)
+        with shadowed(loop, reset=_nothing, on_run_start=_nothing):
+            fit.advance()
+        fit.on_advance_end()
+        fit.on_iteration_done()
+    if fit.done:
+        fit.on_run_end()
+    else:
+        with shadowed(fit, reset=_nothing, on_run_start=_nothing):
+            fit.run()
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+def _set_counters(fit: Any, saved: dict[str, Any]) -> None:
+    fit.epoch_progress.load_state_dict(saved["epochs"])
+    fit.epoch_loop.batch_progress.load_state_dict(saved["batches"])
+    fit.epoch_loop._batches_that_stepped = saved["stepped"]
+    # The loops are to behave as if they had never stopped, but not to begin the data again.
+    for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
+        loop.on_iteration_done()
+    fit._resuming_from_checkpoint = True
+
+
+def _finish_batch(loop: Any, stage: Stage, fetcher: Any) -> None:
+    if stage is Stage.BATCH:
+        loop.on_advance_end(fetcher)
+    elif stage is Stage.VALIDATION:
+        with shadowed(loop, _should_check_val_fx=lambda _: False):
+            loop.on_advance_end(fetcher)
+
+
+def _finish_epoch_end(trainer: Any) -> None:
+    """Run the end of an epoch without its hooks, which have been called."""
+    fit = trainer.fit_loop
+    with (
+        shadowed(fit.epoch_progress, increment_processed=_nothing),
+        shadowed(trainer, callbacks=[]),
+        shadowed(trainer.lightning_module, on_train_epoch_end=None),
+    ):
+        fit.on_advance_end()

@@ -1,0 +1,85 @@
+"""What each rank has that Lightning's checkpoints lack, as tensors and plain values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torchmetrics import Metric
+
+from keepstep import RandomState
+from keepstep.expert import OptimizerAdapter, metric_state, registry, set_metric_state
+from keepstep.integrations.lightning import private
+
+
+def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
+    """This rank's state now."""
+    spent = {id(metric) for metric in private.metrics_about_to_reset(trainer)}
+    metrics = _metrics(trainer.lightning_module).items()
+    return {
+        "generators": RandomState().state_dict(),
+        "loaders": private.loader_states(trainer),
+        "gradients": _gradients(trainer) if _has_unused_gradients(trainer, in_epoch) else {},
+        "logs": private.running_logs(trainer),
+        "metrics": {
+            name: metric_state(metric) for name, metric in metrics if id(metric) not in spent
+        },
+    }
+
+
+def storable(state: dict[str, Any]) -> dict[str, Any]:
+    """What `capture` gave, with tensors for NumPy's generator, or `torch.load` would refuse it."""
+    return state | {"generators": _as_tensors(state["generators"])}
+
+
+def put_back(trainer: Any, state: dict[str, Any]) -> None:
+    """Put back what `capture` gave, but for the loaders."""
+    module = trainer.lightning_module
+    for name, param in module.named_parameters():
+        saved = state["gradients"].get(name)
+        if saved is not None and saved.is_sparse:
+            param.grad = saved.to(param.device)
+        elif saved is not None:
+            param.grad = torch.zeros_like(param)
+            _local(param.grad).copy_(saved)
+    for name, metric in _metrics(module).items():
+        if name in state["metrics"]:
+            set_metric_state(metric, state["metrics"][name])
+    private.set_running_logs(trainer, state["logs"])
+    RandomState().load_state_dict(state["generators"])
+
+
+def watch_steps(trainer: Any) -> None:
+    """Under manual optimization, only an optimizer's steps tell which gradients have been used."""
+    if not trainer.lightning_module.automatic_optimization:
+        for adapter, optimizer in _optimizers(trainer):
+            adapter.watch_steps(optimizer)
+
+
+def _as_tensors(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _as_tensors(part) for key, part in tree.items()}
+    return torch.tensor(tree) if isinstance(tree, np.ndarray) else tree
+
+
+def _has_unused_gradients(trainer: Any, in_epoch: bool) -> bool:
+    if trainer.lightning_module.automatic_optimization:
+        return in_epoch and private.is_accumulating(trainer)
+    return any(adapter.unused_gradient(one) is not None for adapter, one in _optimizers(trainer))
+
+
+def _optimizers(trainer: Any) -> list[tuple[OptimizerAdapter, Any]]:
+    resolved = (registry.resolve(optimizer, "") for optimizer in trainer.optimizers)
+    return [(adapter, obj) for adapter, obj in resolved if isinstance(adapter, OptimizerAdapter)]
+
+
+def _gradients(trainer: Any) -> dict[str, torch.Tensor]:
+    named = trainer.lightning_module.named_parameters()
+    return {name: _local(param.grad).cpu() for name, param in named if param.grad is not None}
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _metrics(module: Any) -> dict[str, Any]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}

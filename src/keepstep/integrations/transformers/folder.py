@@ -1,0 +1,124 @@
+"""A `Trainer`'s run folder: what `TrainingArguments` say is kept there, and what has to go."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import keepstep
+from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, Mirror, SaveReport
+from keepstep.expert import NATIVE, alone, decide, number_of, warn
+from keepstep.integrations.transformers import stock
+from keepstep.integrations.transformers.arguments import BestSoFar, TotalLimit
+from keepstep.policies import EverySteps, Keep
+
+# The Trainer says when to save, so unless the user has a policy too, the manager has none.
+_NEVER = EverySteps(sys.maxsize)
+
+
+class TrainerFolder:
+    """The manager of a run folder, and what `Trainer` would do there that a manager does not.
+
+    Args:
+        checkpoint: The objects to save.
+        directory: The run folder.
+        total_limit: `save_total_limit`.
+        has_frozen: Whether the model has frozen weights, which incremental saves write only once.
+        keywords: The user's own, for the manager.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        directory: str,
+        total_limit: int | None,
+        has_frozen: bool,
+        keywords: dict[str, Any],
+    ) -> None:
+        self.options: CheckpointOptions | None = keywords.get("options")
+        self._on_save = keywords.get("on_save")
+        self._limit = TotalLimit(limit := max(total_limit or 0, 0))
+        is_native = self.options is None or self.options.format == NATIVE
+        defaults: dict[str, Any] = {
+            "directory": directory,
+            "when": _NEVER,
+            "incremental": has_frozen and is_native,
+        }
+        own: dict[str, Any] = {
+            "checkpoint_name": "checkpoint",
+            "max_to_keep": 1 if limit else None,
+            "keep": [*_policies(keywords.get("keep", ())), self._limit],
+            "on_save": self._after_save,
+        }
+        self.has_mirror = isinstance(mirror := keywords.get("mirror"), Mirror)
+        if isinstance(mirror, Mirror):
+            own["mirror"] = replace(mirror, keep=[*_policies(mirror.keep), BestSoFar(self._limit)])
+        given = {name: value for name, value in keywords.items() if value is not None}
+        self.manager = CheckpointManager(checkpoint, **defaults | given | own)
+        names = decide(
+            self.options, "listing a run", lambda: stock.names_in(self.manager.directory)
+        )
+        self._stock = [os.path.join(self.manager.directory, name) for name in names]
+
+    def stock_checkpoints(self) -> list[str]:
+        """The checkpoints that `Trainer` had finished here before this run began, oldest first."""
+        return [path for path in self._stock if os.path.exists(os.path.join(path, stock.STATE))]
+
+    def path_of(self, step: int) -> str:
+        """Where a step is saved."""
+        return os.path.join(self.manager.directory, f"checkpoint-{step}")
+
+    def save(self, step: int, metrics: dict[str, float], best: str | None) -> None:
+        """Save a step, at which the best checkpoint is the one at `best`."""
+        path = self.path_of(step)
+        if path in self._stock:
+            self._stock.remove(path)
+            decide(self.options, "making room", lambda: _set_aside(path))
+        earlier = list(self._limit.best_at.items())[-1:]  # That save may still be in flight.
+        self._limit.best_at = dict([*earlier, (step, number_of(best) if best else None)])
+        self.manager.save(step, metrics=metrics, force=True)
+
+    def keep_only(self, best: str) -> None:
+        """Delete keepstep's checkpoints but the best, if that is sound."""
+        if self.has_mirror:  # It has yet to get the last one.
+            return
+
+        def delete_others() -> None:
+            if stock.is_stock(best):
+                stock.read_checked(best)
+            else:
+                with keepstep.load_checkpoint(best, options=alone(self.options)) as reader:
+                    reader.verify()
+            others = set(self.manager.checkpoints) - {best, *self._stock}
+            for path in others:
+                keepstep.delete(path, options=alone(self.options))
+            _remove_remains(others)
+
+        decide(self.options, "keeping only the best checkpoint", delete_others)
+
+    def _after_save(self, report: SaveReport) -> None:
+        _remove_remains(report.deleted)
+        if self._on_save is not None:
+            self._on_save(report)
+
+
+def _policies(keep: Iterable[Keep] | Keep) -> list[Keep]:
+    return list(keep) if isinstance(keep, Iterable) else [keep]
+
+
+def _remove_remains(deleted: Iterable[str]) -> None:
+    """Remove what callbacks had put into checkpoints that are gone, as `Trainer` would."""
+    for path in filter(stock.is_stock, deleted):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _set_aside(path: str) -> None:
+    """`Trainer` would write over its own checkpoint, but keepstep deletes only its own."""
+    aside = os.path.join(os.path.dirname(path), f"replaced-{os.path.basename(path)}")
+    while os.path.lexists(aside):
+        aside += "_"
+    if os.path.lexists(path):
+        os.rename(path, aside)
+        warn(f"Trainer had saved {path}, which is now {aside}. Delete it if you do not need it.")

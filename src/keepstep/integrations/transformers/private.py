@@ -1,0 +1,323 @@
+"""Every use of a private part of `Trainer`. `tests/trainers/test_trainer_hooks.py` pins them.
+
+`Trainer` fixes the epoch and the batch to start at before it has an optimizer, and before any
+callback is called. So a callback cannot resume a run, and these methods have to be replaced.
+"""
+
+import tempfile
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import keepstep
+from keepstep import CheckpointManager, KeepstepError, MismatchError, RandomState
+from keepstep.expert import alone, listed, warn
+from keepstep.integrations.accelerate.tracking import refuse_unsupported
+from keepstep.integrations.shared import (
+    check_hooks,
+    overrides,
+    require,
+    resumable,
+    seed_workers_apart,
+    shadowed,
+)
+from keepstep.integrations.transformers import arguments, callbacks, stock
+from keepstep.integrations.transformers.progress import Place
+from keepstep.integrations.transformers.run import Run
+
+torch = require("torch", "transformers")
+transformers = require("transformers", "transformers")
+
+_TESTED = "5.27.1"
+# The methods that are replaced or called here, with the arguments that are passed by name.
+HOOKS = {
+    "set_initial_training_values": ("args", "dataloader"),
+    "get_resumed_dataloader": (),
+    "_init_training_state": (
+        "max_steps",
+        "num_update_steps_per_epoch",
+        "num_train_epochs",
+        "trial",
+    ),
+    "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
+    "_run_epoch": ("epoch", "train_dataloader", "steps_in_epoch", "resume_from_checkpoint"),
+    "_maybe_log_save_evaluate": (),
+    "_finalize_training": (),
+    "_get_output_dir": ("trial",),
+    "_save_checkpoint": ("model", "trial"),
+    "_push_from_checkpoint": (),
+    "_load_best_model": (),
+    "_load_callback_state": (),
+    "_load_from_checkpoint": (),
+    "_load_optimizer_and_scheduler": (),
+    "_load_rng_state": (),
+    "_load_scaler": (),
+    "_issue_warnings_after_load": ("load_result",),
+    "save_model": ("_internal_call",),
+}
+# The steps of `Trainer`'s own save, which a subclass may have extended.
+_NOT_CALLED = (
+    "_save_optimizer_and_scheduler",
+    "_save_rng_state",
+    "_save_scaler",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+)
+
+
+def check() -> None:
+    """Raise if this version of transformers lacks any of them."""
+    check_hooks(transformers.Trainer, HOOKS, "transformers", _TESTED)
+
+
+class _Saving(transformers.Trainer):  # type: ignore[misc,name-defined]
+    """Comes just before `Trainer` in a class's order, so that subclasses can add to a save."""
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._keepstep_save(trial)
+
+
+class _Boundaries(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
+    """Tells the hooks where epochs begin and end, before any other callback hears of it."""
+
+    def __init__(self, hooks: "Hooks") -> None:
+        self._hooks = hooks
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._hooks._keepstep_take_up()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._hooks._keepstep_note_place(ended=True)
+
+
+class Hooks:
+    """The methods of `Trainer` that keepstep replaces."""
+
+    checkpointing: arguments.Checkpointing
+    _keepstep_run: Run | None = None
+    # While `train` runs: what to resume from, and what to close afterwards.
+    _keepstep_source: str | bool | None = None
+    _keepstep_closing: ExitStack
+    _keepstep_resuming = False  # Until the first epoch after a restore runs.
+    _keepstep_has_saved = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        if transformers.Trainer in order and _Saving not in order:
+            if order.index(transformers.Trainer) < order.index(Hooks):
+                raise TypeError(
+                    f"KeepstepMixin has to come first among the bases of {cls.__name__}."
+                )
+            others = (base for base in cls.__bases__ if base is not transformers.Trainer)
+            cls.__bases__ = (*others, _Saving)
+
+    @property
+    def checkpoint_manager(self) -> CheckpointManager | None:
+        """The manager of the last call to `train`, or `None` before there has been one."""
+        return None if self._keepstep_run is None else self._keepstep_run.manager
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer.train`. When it returns or raises, the last save is durable."""
+        arguments.refuse_unsupported(self.args)
+        refuse_unsupported(self.accelerator)
+        self._keepstep_warn_of_overrides()
+        self._keepstep_source = resume_from_checkpoint or None
+        if self._keepstep_source and self.args.auto_find_batch_size:
+            self._keepstep_take_saved_batch_size()
+        with ExitStack() as self._keepstep_closing:
+            self.callback_handler.callbacks.insert(0, _Boundaries(self))
+            self._keepstep_closing.callback(self.remove_callback, _Boundaries)
+            return super().train(None, *args, **kwargs)  # type: ignore[misc]
+
+    def set_initial_training_values(self: Any, args: Any, dataloader: Any) -> Any:
+        self._keepstep_loader = dataloader
+        return super().set_initial_training_values(args, dataloader)  # type: ignore[misc]
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().get_eval_dataloader(*args, **kwargs)  # type: ignore[misc]
+        seed_workers_apart(loader)
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # It is at its place already.
+
+    def _init_training_state(
+        self: Any,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        """Prepare all, restore it, and return the epoch and the batch to start at."""
+        stock_way: Any = super()
+        stock_way._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial
+        )
+        model, loader = stock_way._prepare_for_training(max_steps, self._keepstep_loader, None)
+        if self._keepstep_run is not None:  # `auto_find_batch_size` tries more than once.
+            self._keepstep_run.manager.close()
+        directory, data = self._get_output_dir(trial=trial), resumable(loader)
+        run = Run(self, data, directory, num_update_steps_per_epoch, self._keepstep_load_stock)
+        self._keepstep_run, self._keepstep_prepared = run, (model, data)
+        # The workers of an epoch that is left unfinished end with it.
+        self._keepstep_closing.callback(lambda: data.set_epoch(data.epoch + 1))
+        self._keepstep_closing.enter_context(run.manager)
+        source = self._keepstep_source
+        self._keepstep_resuming = source is not None and run.resume(source) is not None
+        run.start_saving()
+        if not self._keepstep_resuming:
+            return 0, 0
+        if self.args.restore_callback_states_from_checkpoint:
+            with shadowed(self.state, stateful_callbacks=run.progress.exported):
+                self._load_callback_state()
+            self.control = transformers.TrainerControl()
+            run.progress.callbacks.follow(self.callback_handler.callbacks)
+        return run.starting_point()
+
+    def _prepare_for_training(self: Any, *_: Any, **__: Any) -> Any:
+        return self._keepstep_prepared
+
+    def _run_epoch(self: Any, **asked: Any) -> None:
+        run, epoch = self._keepstep_run, asked["epoch"]
+        self._keepstep_steps_in_epoch = asked["steps_in_epoch"]
+        is_under_way = self._keepstep_resuming and asked["steps_trained_in_current_epoch"] > 0
+        if is_under_way:
+            self._keepstep_take_up()  # Callbacks have heard this epoch begin a second time.
+            asked["resume_from_checkpoint"] = run.manager.directory  # Or no batch is skipped.
+            self.control.should_training_stop = run.is_finished()
+            run.progress.place.ended = False
+            if run.progress.place.out_of_batches or run.is_finished():
+                asked["train_dataloader"] = []
+        else:
+            run.progress.place = Place(epoch)
+            # A bare loader draws a seed here. Doing so too gives the bits that `Trainer` gives.
+            torch.empty((), dtype=torch.int64, device="cpu").random_()
+        self._keepstep_resuming = False
+        with shadowed(self, _load_rng_state=lambda path: None):
+            super()._run_epoch(**asked)  # type: ignore[misc]
+
+    def _maybe_log_save_evaluate(
+        self: Any, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._keepstep_has_saved = False
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)  # type: ignore[misc]
+        manager = self._keepstep_run.manager
+        is_new = not self._keepstep_has_saved and not self._keepstep_run.progress.place.ended
+        if is_new and manager.should_save(self.state.global_step):  # By `when`, or for a signal.
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+
+    def _finalize_training(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self._keepstep_run
+        run.manager.wait()
+        run.find_best(run.manager.directory)  # An overlapped save may have been dropped.
+        # With a limit of 1, `Trainer` would remove all but the best in no safe order.
+        with shadowed(self.args, save_total_limit=None):
+            output = super()._finalize_training(*args, **kwargs)  # type: ignore[misc]
+        if self.args.save_total_limit == 1 and self.state.best_model_checkpoint is not None:
+            run.folder.keep_only(self.state.best_model_checkpoint)
+        return output
+
+    def _load_best_model(self: Any) -> None:
+        best = self.state.best_model_checkpoint
+        if stock.is_stock(best):
+            stock.read_checked(best)
+            self._keepstep_load_stock_weights(best)
+        else:
+            self._keepstep_run.load_weights(best)
+
+    def _keepstep_save(self: Any, trial: Any) -> None:
+        run, handler = self._keepstep_run, self.callback_handler
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        self._keepstep_note_place(ended=run.progress.place.ended)
+        run.progress.unlogged = self._tr_loss.item(), self._globalstep_last_logged
+        exporting = [
+            c
+            for c in handler.callbacks
+            if isinstance(c, transformers.trainer_callback.ExportableState)
+        ]
+        exported = transformers.TrainerState(stateful_callbacks=[*exporting, self.control])
+        self.state.stateful_callbacks = exported.stateful_callbacks
+        run.save()
+        self._keepstep_has_saved = True
+        if callbacks.any_reads_checkpoints(handler.callbacks):
+            run.manager.wait()
+        if self.args.push_to_hub and self.args.hub_strategy != "end":
+            with tempfile.TemporaryDirectory(prefix="_model-", dir=self.args.output_dir) as folder:
+                self.save_model(folder, _internal_call=True)
+                self._push_from_checkpoint(folder)
+
+    def _keepstep_note_place(self: Any, *, ended: bool) -> None:
+        data, place = self._keepstep_run.data, self._keepstep_run.progress.place
+        has_run_out = data.epoch > place.epoch or data.index >= self._keepstep_steps_in_epoch
+        place.out_of_batches |= has_run_out or self.control.should_epoch_stop
+        place.ended = ended
+
+    def _keepstep_take_up(self: Any) -> None:
+        """Undo what has happened between the restore and the first epoch, such as an evaluation."""
+        if not self._keepstep_resuming:
+            return
+        run = self._keepstep_run
+        run.progress.restore_callbacks()
+        self.control.should_training_stop = False
+        loss, self._globalstep_last_logged = run.progress.unlogged
+        self._tr_loss.fill_(loss)
+        self._total_loss_scalar = -loss  # The mean at the end is of this call's steps alone.
+        if run.generators is not None:
+            RandomState().load_state_dict(run.generators)
+
+    def _keepstep_load_stock(self: Any, path: str) -> None:
+        self._keepstep_load_stock_weights(path)
+        self._load_optimizer_and_scheduler(path)
+        self._load_scaler(path)
+        self._load_rng_state(path)
+
+    def _keepstep_load_stock_weights(self: Any, path: str) -> None:
+        results: list[Any] = []
+        with shadowed(self, _issue_warnings_after_load=results.append):
+            self._load_from_checkpoint(path, self.model)
+        lacking = [key for result in results for key in _lacking(self.model, result.missing_keys)]
+        if lacking and isinstance(self.model, transformers.PreTrainedModel):
+            # Some models' weights have other names on disk, which only this translates.
+            loaded, report = type(self.model).from_pretrained(path, output_loading_info=True)
+            lacking = [key for key in lacking if key not in loaded.state_dict()]
+            lacking += report["missing_keys"]
+            self.model.load_state_dict(loaded.state_dict(), strict=False)
+        if lacking:
+            raise MismatchError(
+                f"Trainer's checkpoint {path} lacks {listed(lacking)}, so it is of another model. "
+                "The other weights have been loaded. Make the model as that run did."
+            )
+
+    def _keepstep_take_saved_batch_size(self: Any) -> None:
+        source, options = self._keepstep_source, self.checkpointing.for_manager.get("options")
+        folder = self.checkpointing.for_manager.get("directory", self.args.output_dir)
+        places = [(folder if source is True else source, options)]
+        if source is True and (mirror := self.checkpointing.for_manager.get("mirror")):
+            places.append((mirror.directory, mirror.options or options))
+        for path, settings in places:
+            # Whatever is wrong with the checkpoint, the restore will tell of.
+            with suppress(KeepstepError):
+                self._train_batch_size = keepstep.load(
+                    path, select="trainer/train_batch_size", rank=0, options=alone(settings)
+                )
+                return
+
+    def _keepstep_warn_of_overrides(self: Any) -> None:
+        cls, harmless = type(self), self.checkpointing.for_manager.get("harmless", ())
+        names = [n for n in _NOT_CALLED if overrides(cls, transformers.Trainer, n)]
+        if names := [name for name in names if name not in harmless]:
+            warn(
+                f"{cls.__name__} overrides {listed(names)}, which keepstep's checkpoints do not go "
+                "through. Put what it saves into trainer.tracked, and then pass "
+                f"checkpointing={{'harmless': {names}}}."
+            )
+
+
+def _lacking(model: Any, missing: list[str]) -> list[str]:
+    """Those keys that are neither tied to one that was loaded, nor meant not to be saved."""
+    state, left_out = model.state_dict(), getattr(model, "_keys_to_ignore_on_save", None) or ()
+    loaded = {tensor.data_ptr() for key, tensor in state.items() if key not in missing}
+    return [key for key in missing if key not in left_out and state[key].data_ptr() not in loaded]

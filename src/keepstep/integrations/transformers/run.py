@@ -1,0 +1,280 @@
+"""One call to `Trainer.train`: what is tracked, where the run resumes, and its saves."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any
+
+import torch
+
+from keepstep import Checkpoint, NotFoundError, RandomState, RestoreStatus, ResumableLoader
+from keepstep.expert import (
+    alone,
+    decide,
+    inspect_entry,
+    locate,
+    open_listing,
+    reach_named,
+    restore_into,
+    resume_with,
+    samplers_of,
+    scan,
+    warn,
+)
+from keepstep.integrations.transformers import callbacks, stock
+from keepstep.integrations.transformers.folder import TrainerFolder
+from keepstep.integrations.transformers.progress import Place, Progress
+
+# What `save_only_model` leaves out.
+_OF_TRAINING = ("optimizer", "scheduler", "scaler", "rng", "data")
+# Samplers whose order follows from the number of the epoch, or that have none of their own.
+_REPEATABLE = {
+    *("SeedableRandomSampler", "SequentialSampler", "BatchRebalanceSampler"),
+    *("BatchSampler", "BatchSamplerShard", "_InfiniteConstantSampler"),
+}
+
+
+class Run:
+    """The checkpoints of one call to `train`.
+
+    Args:
+        trainer: Its model, optimizer and scheduler have been prepared.
+        data: Its training loader.
+        directory: The run folder.
+        steps_per_epoch: How many optimizer steps an epoch has.
+        load_stock: Loads a folder of `Trainer`'s into the model, the optimizer and the generators.
+
+    Attributes:
+        generators: The state of the global generators that was restored, if any was.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        data: ResumableLoader[Any],
+        directory: str,
+        steps_per_epoch: int,
+        load_stock: Callable[[str], None],
+    ) -> None:
+        self._trainer, self.data, self._steps_per_epoch = trainer, data, steps_per_epoch
+        self._load_stock, self._saved_step = load_stock, -1
+        self.generators: dict[str, Any] | None = None
+        all_callbacks = list(trainer.callback_handler.callbacks)
+        self.progress = Progress(trainer.state, callbacks.CallbackStates(all_callbacks))
+        self._checkpoint = Checkpoint(**self._objects())
+        self._watched = callbacks.watched(trainer)
+        self.folder = TrainerFolder(
+            self._checkpoint,
+            directory,
+            trainer.args.save_total_limit,
+            not all(weight.requires_grad for weight in trainer.model.parameters()),
+            trainer.checkpointing.for_manager,
+        )
+        self.manager = self.folder.manager
+
+    def resume(self, source: str | bool) -> str | None:
+        """Restore a checkpoint, or with `True` the newest. Returns its path, if there is one."""
+        is_newest = source is True or locate(str(source))[1] == self.manager.directory
+        path = self._resume_newest() if is_newest else self._resume_from(str(source))
+        if path is not None:
+            self._saved_step = self._trainer.state.global_step if is_newest else -1
+            self.find_best(self.manager.directory if is_newest else os.path.dirname(path))
+        return path
+
+    def is_finished(self) -> bool:
+        """Whether the run has reached its last step, or has been stopped early for good."""
+        state, handler = self._trainer.state, self._trainer.callback_handler
+        return state.global_step >= state.max_steps or callbacks.has_stopped_early(
+            handler.callbacks
+        )
+
+    def starting_point(self) -> tuple[int, int]:
+        """After a restore, the epoch to go on in and how many of its batches to pass over."""
+        args, place = self._trainer.args, self.progress.place
+        accumulated = args.gradient_accumulation_steps
+        if self.is_finished() and (place.ended or args.ignore_data_skip):
+            return self._trainer.state.num_train_epochs, 0
+        if place.out_of_batches and (place.ended or args.ignore_data_skip):
+            return place.epoch + 1, 0
+        if place.out_of_batches or self.is_finished():  # Only the epoch's end is left to call.
+            return place.epoch, self._steps_per_epoch * accumulated
+        return place.epoch, self.data.index // accumulated * accumulated
+
+    def start_saving(self) -> None:
+        """From here on, the checkpoint has what is to be saved, not what may be restored."""
+        for name in _OF_TRAINING if self._trainer.args.save_only_model else ():
+            vars(self._checkpoint).pop(name, None)
+        self._checkpoint.watched = self._watched
+
+    def save(self) -> None:
+        """Save the step that the trainer is at."""
+        state = self._trainer.state
+        if state.best_global_step in (state.global_step, self._saved_step):
+            state.best_model_checkpoint = self.folder.path_of(state.best_global_step)
+        self._saved_step = state.global_step
+        vars(self._checkpoint).update(self._trainer.tracked)
+        self.folder.save(state.global_step, self.progress.metrics(), state.best_model_checkpoint)
+
+    def load_weights(self, path: str) -> None:
+        """Restore the model alone."""
+        with self._in_any_place(path) as found:
+            Checkpoint(model=self._trainer.model).restore(
+                found or path, self.folder.options
+            ).close()
+
+    def find_best(self, folder: str) -> None:
+        """Look for the best checkpoint in a folder. The run may have moved, or have lost it."""
+        state = self._trainer.state
+        if (recorded := state.best_model_checkpoint) is None:
+            return
+        with self._in_any_place(recorded) as found:
+            if found is not None:
+                state.best_model_checkpoint = str(found)
+                return
+        store, beside = locate(
+            os.path.join(folder, os.path.basename(recorded)), self.folder.options
+        )
+
+        def find() -> str | None:
+            return next((path for path in (beside, recorded) if store.exists(path)), None)
+
+        state.best_model_checkpoint = decide(self.folder.options, "finding the best", find)
+        if state.best_model_checkpoint is None:
+            warn(
+                f"The run's best checkpoint, {recorded}, is gone. Until an evaluation beats it "
+                "there is no best model to load at the end. Put it back if you have it."
+            )
+
+    def _in_any_place(self, path: str) -> AbstractContextManager[str | None]:
+        """With a mirror, a checkpoint may be only there, or lie on several disks."""
+        if not self.folder.has_mirror:
+            return nullcontext()
+        return reach_named(self.manager, os.path.basename(path))
+
+    def _objects(self) -> dict[str, Any]:
+        trainer = self._trainer
+        own = {
+            "model": trainer.model,
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "scaler": trainer.accelerator.scaler,
+            "rng": RandomState(),
+            "data": self.data,
+            "trainer": self.progress,
+            "watched": None,
+        }
+        for name in own.keys() & trainer.tracked.keys():
+            raise ValueError(f"The trainer tracks its own {name!r}. Give yours another name.")
+        return {name: obj for name, obj in own.items() if obj is not None} | dict(trainer.tracked)
+
+    def _resume_newest(self) -> str | None:
+        # FSDP's shards are in no format that a manager lists.
+        unlisted = self.folder.stock_checkpoints()
+        if unlisted and not decide(
+            self.folder.options,
+            "listing",
+            lambda: self.manager.checkpoints or self.manager.latest_checkpoint,
+        ):
+            return self._resume_from(unlisted[-1])
+        return resume_with(self.manager, self._restore)
+
+    def _resume_from(self, source: str) -> str:
+        store, path = locate(source, self.folder.options)
+        if not (inspect_entry(store, path).is_checkpoint or os.path.isfile(path)):
+            # A run folder stands for its latest checkpoint, whatever model lies beside that.
+            latest = scan(store, path, stock.NAME.fullmatch).latest()
+            path = path if latest is None else latest.path
+        self.manager.restore_status = self._restore(path)
+        return path
+
+    def _restore(self, path: str) -> RestoreStatus:
+        if stock.is_stock(path):
+            self._restore_stock(path)
+            return RestoreStatus(self._checkpoint, None)
+        args = self._trainer.args
+        has_only_weights = decide(
+            self.folder.options, "opening", lambda: self._lacks_training(path)
+        )
+        live = [
+            name for name in _OF_TRAINING if has_only_weights and name in vars(self._checkpoint)
+        ]
+        live += ["data"] if args.ignore_data_skip and not has_only_weights else []
+        rules = self._trainer.checkpointing.rules(live)
+        status = restore_into(self._checkpoint, path, rules, self.folder.options, resuming=True)
+        self._trainer.tracked.update(
+            {n: getattr(self._checkpoint, n) for n in self._trainer.tracked}
+        )
+        if has_only_weights:
+            self._go_on_from_weights(path)
+        else:
+            self.generators = RandomState().state_dict()
+            if rules.kept.covering("optimizer/param_groups/0/lr"):
+                self._follow_schedule()
+        return status
+
+    def _follow_schedule(self) -> None:
+        """Set the rates that a schedule gives at the restored step. Those kept are its first."""
+        schedule = self._trainer.lr_scheduler
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+            parts = schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas
+            for group, base, factor in zip(*parts, strict=True):
+                group["lr"] = base * factor(schedule.last_epoch)
+
+    def _lacks_training(self, path: str) -> bool:
+        with closing(open_listing(path, alone(self.folder.options))) as stored:
+            has_trainer = stored.graph.route("trainer") is not None
+            has_optimizer = stored.graph.route("optimizer") is not None
+        if not has_trainer:
+            raise NotFoundError(
+                f"{path} is not a checkpoint of a Trainer, so no run can be resumed from it. To "
+                "start from its weights, load them into the model, and call train() without it."
+            )
+        return not has_optimizer
+
+    def _restore_stock(self, path: str) -> None:
+        saved = stock.read_checked(path)
+        self._load_stock(path)
+        args, steps = self._trainer.args, saved["global_step"] % self._steps_per_epoch
+        epoch = saved["global_step"] // self._steps_per_epoch
+        # A save by steps comes before the end of its epoch is called.
+        before_end = bool(epoch) and not steps and args.save_strategy == "steps"
+        place = Place(epoch - before_end, out_of_batches=before_end)
+        exported = saved.get("stateful_callbacks") or {}
+        self.progress.load_state_dict(
+            saved
+            | {
+                "log_history": json.dumps(saved["log_history"]),
+                "stateful_callbacks": json.dumps(exported),
+                "place": vars(place),
+                "unlogged": (0.0, saved["global_step"]),
+                "callbacks": callbacks.exported_attributes(exported),
+            }
+        )
+        if stock.has_only_weights(path):
+            self._go_on_from_weights(path)
+            return
+        self.generators = RandomState().state_dict()
+        self._skip_trained_batches()
+        samplers = {type(sampler).__name__ for sampler in samplers_of(self.data.iterable)}
+        if self.data.index and samplers - _REPEATABLE:
+            warn(
+                f"Trainer did not save the order of the samples in {path}, so the rest of this "
+                "epoch may repeat or miss some. Checkpoints from now on have it."
+            )
+        if self._trainer.tracked:
+            warn(f"Trainer did not save {', '.join(self._trainer.tracked)} in {path}.")
+
+    def _go_on_from_weights(self, path: str) -> None:
+        self._skip_trained_batches()
+        warn(
+            f"{path} was saved with save_only_model, so this run goes on with a new optimizer, "
+            "scheduler and generators, and is not exact. Turn that off for runs that may resume."
+        )
+
+    def _skip_trained_batches(self) -> None:
+        trainer = self._trainer
+        self.data.set_epoch(self.progress.place.epoch)
+        if not (self.progress.place.out_of_batches or trainer.args.ignore_data_skip):
+            steps = trainer.state.global_step % self._steps_per_epoch
+            self.data.skip(steps * trainer.args.gradient_accumulation_steps)

@@ -1,0 +1,94 @@
+"""The checkpoint folders that `Trainer` itself writes.
+
+It writes their files one after another, and resumes without a word from whichever are there. So
+they are checked here, before anything is loaded.
+"""
+
+import glob
+import json
+import os
+import re
+import zipfile
+from contextlib import closing
+from typing import Any
+
+from keepstep import CorruptError, NotFoundError
+from keepstep.expert import EntryState, inspect_entry, listed, locate, open_listing
+
+NAME = re.compile("checkpoint-([0-9]+)")
+STATE = "trainer_state.json"
+# The files that a resume needs beside the weights, each as a pattern.
+_TRAINING_FILES = ("optimizer*", "scheduler.pt", "rng_state*.pth")
+_REMEDY = "Resume from an earlier checkpoint, or load its weights with from_pretrained."
+
+
+def names_in(run: str) -> list[str]:
+    """The folders of a run that are named as checkpoints and are not keepstep's, oldest first."""
+    found = {}
+    for path in glob.glob(os.path.join(glob.escape(run), "checkpoint-*")):
+        number = NAME.fullmatch(os.path.basename(path))
+        if number and is_stock(path):
+            found[int(number[1])] = number[0]
+    return [found[step] for step in sorted(found)]
+
+
+def is_stock(path: str) -> bool:
+    """Whether a folder has files, and no sign of a save of keepstep's."""
+    return os.path.isdir(path) and inspect_entry(*locate(path)).state is EntryState.UNRELATED
+
+
+def read_checked(folder: str) -> dict[str, Any]:
+    """Check a folder's files as far as they can be, and return its `TrainerState` as a dict.
+
+    Raises:
+        CorruptError: One is missing or damaged.
+    """
+    path = os.path.join(folder, STATE)
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            state: dict[str, Any] = json.load(file)
+    except FileNotFoundError:
+        raise _damaged(folder, f"it lacks {STATE}, which Trainer writes last") from None
+    except ValueError as error:
+        raise _damaged(folder, f"{STATE} cannot be read ({error})") from None
+    lacking = [pattern for pattern in _TRAINING_FILES if not _files(folder, pattern)]
+    if 0 < len(lacking) < len(_TRAINING_FILES):
+        raise _damaged(folder, f"it lacks {listed([name.replace('*', '') for name in lacking])}")
+    for pattern in (*_TRAINING_FILES, "scaler.pt"):
+        for path in filter(os.path.isfile, _files(folder, pattern)):
+            _check_archive(folder, path)
+    _check_weights(folder)
+    return state
+
+
+def has_only_weights(folder: str) -> bool:
+    """Whether a folder that has been checked was saved with `save_only_model`."""
+    return not _files(folder, _TRAINING_FILES[0])
+
+
+def _files(folder: str, pattern: str) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(folder), pattern))
+
+
+def _check_archive(folder: str, path: str) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            is_sound = archive.testzip() is None
+    except zipfile.BadZipFile:
+        is_sound = False
+    if not is_sound:
+        raise _damaged(folder, f"{os.path.basename(path)} is cut short, or fails its checksum")
+
+
+def _check_weights(folder: str) -> None:
+    try:
+        with closing(open_listing(folder)) as weights:
+            weights.check_files()
+    except NotFoundError:
+        # FSDP's shards and further adapters lie in folders of their own.
+        if not (_files(folder, "pytorch_model_fsdp*") or _files(folder, "*/adapter_model.*")):
+            raise _damaged(folder, "it lacks the model's weights") from None
+
+
+def _damaged(folder: str, cause: str) -> CorruptError:
+    return CorruptError(f"Trainer's checkpoint {folder} is damaged: {cause}. {_REMEDY}")

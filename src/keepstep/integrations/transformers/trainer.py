@@ -1,0 +1,65 @@
+"""`KeepstepTrainer`, and `KeepstepMixin` for other subclasses of `Trainer`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from keepstep.integrations.shared import require
+from keepstep.integrations.transformers import arguments, private
+
+transformers = require("transformers", "transformers")
+
+
+class KeepstepMixin(private.Hooks):
+    """Gives any subclass of `Trainer` what `KeepstepTrainer` has. Put it first among the bases.
+
+    Examples:
+        >>> import transformers
+        >>> from keepstep.integrations.transformers import KeepstepMixin
+        >>> class Trainer(KeepstepMixin, transformers.Seq2SeqTrainer):
+        ...     pass
+    """
+
+    def __init__(
+        self, *args: Any, checkpointing: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        private.check()
+        self.checkpointing = arguments.Checkpointing.of(checkpointing or {})
+        self.tracked: dict[str, Any] = {}
+        # Before DeepSpeed or a signal handler is set up for them.
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, transformers.TrainingArguments):
+                arguments.refuse_unsupported(value)
+        super().__init__(*args, **kwargs)
+
+
+class KeepstepTrainer(KeepstepMixin, transformers.Trainer):  # type: ignore[misc,name-defined]
+    """A `Trainer` whose checkpoints survive a kill, and whose runs resume on the same bits.
+
+    It takes `Trainer`'s arguments, and they mean the same. `resume_from_checkpoint=True` takes
+    the newest checkpoint that verifies, `Trainer`'s own included, and starts afresh if the run
+    is new.
+
+    Args:
+        checkpointing: Keywords of `CheckpointManager`, such as `blocking`, `incremental`,
+            `signals` and `when`, and of its `restore_or_initialize`, such as `keep_live`.
+
+    Attributes:
+        tracked: More objects to save and restore, by name. Add them before `train`.
+        checkpoint_manager: The manager of the last call to `train`.
+
+    Raises:
+        UnsupportedError: An argument cannot be honoured, such as `deepspeed`.
+
+    Examples:
+        >>> import transformers
+        >>> from keepstep.integrations.transformers import KeepstepTrainer
+        >>> config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)
+        >>> model = transformers.GPT2LMHeadModel(config)
+        >>> data = [{"input_ids": row, "labels": row} for row in torch.randint(100, (16, 4))]
+        >>> args = transformers.TrainingArguments("runs/a", max_steps=2, use_cpu=True)
+        >>> trainer = KeepstepTrainer(model, args, train_dataset=data)
+        >>> output = trainer.train(resume_from_checkpoint=True)
+        {'train_runtime': ...}
+        >>> trainer.checkpoint_manager.checkpoints
+        ['.../runs/a/checkpoint-2']
+    """

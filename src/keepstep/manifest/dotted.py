@@ -1,0 +1,69 @@
+"""State dicts. Their dotted names are nested, so that they match a module as a saved one does."""
+
+from collections.abc import Mapping
+
+from keepstep.errors import CorruptError
+from keepstep.manifest.paths import DOTTED, FLAT, INNER, OUTER
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import MAX_DEPTH, ArrayRef, Body, Entry, Key, Node, NodeRef
+
+Info = dict[str, Key]
+
+
+def add(nodes: list[Node], entries: Mapping[str, Entry]) -> NodeRef:
+    """Add a node for arrays by name."""
+    nodes.append(Node(FLAT, list(entries.values()), list(entries)))
+    ref = NodeRef(len(nodes) - 1)
+    if not any("/" in name for name in entries):
+        nest(nodes, ref.index)
+    return ref
+
+
+def nest(nodes: list[Node], index: int, versions: Mapping[str, Info] | None = None) -> None:
+    """Turn a dict into levels, if it is a state dict.
+
+    `versions` has, by their prefix, what modules have noted about themselves.
+    """
+    node = nodes[index]
+    names = [key for key in node.keys or () if isinstance(key, str)]
+    entries = dict(zip(names, node.values, strict=False))
+    dotted = any("." in name and type(entry) is ArrayRef for name, entry in entries.items())
+    if len(names) == len(node.values) and (dotted or versions):
+        nodes[index] = _level(nodes, entries, versions or {}, "", 0)
+        nodes[index].info = (node.info or {}) | (nodes[index].info or {}) | {DOTTED: OUTER}
+
+
+def _level(
+    nodes: list[Node], entries: dict[str, Entry], versions: Mapping[str, Info], at: str, depth: int
+) -> Node:
+    children: dict[str, Entry | dict[str, Entry]] = {}
+    for name, entry in entries.items():
+        first, _, rest = name.partition(".")
+        # A name stays whole if splitting it would lose something, or go too deep.
+        splits = rest and all(name.split(".")) and not first.startswith("[")
+        if splits and first not in entries and depth < MAX_DEPTH // 4:
+            below = children.setdefault(first, {})
+            assert isinstance(below, dict)
+            below[rest] = entry
+        else:
+            children[name] = entry
+    node = Node("module", [], list(children), {DOTTED: INNER, **versions.get(at[:-1], {})})
+    for name, child in children.items():
+        if isinstance(child, dict):
+            nodes.append(_level(nodes, child, versions, f"{at}{name}.", depth + 1))
+            child = NodeRef(len(nodes) - 1)
+        node.values.append(child)
+    return node
+
+
+def merge(body: Body, roots: list[Entry]) -> NodeRef:
+    """One state dict for several, which are its shards."""
+    graph, entries = SavedGraph(body), dict[str, Entry]()
+    for root in roots:
+        if type(root) is not NodeRef or body.nodes[root.index].keys is None:
+            raise CorruptError("one of its shards is not a state dict")
+        for name, edge in graph.dotted_names(root.index):
+            if name in entries:
+                raise CorruptError(f"{name!r} is in two of its shards")
+            entries[name] = graph.at(edge)
+    return add(body.nodes, entries)

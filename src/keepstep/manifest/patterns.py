@@ -1,0 +1,59 @@
+"""Sets of paths, as users give them: each is a path or a pattern, and covers all below it."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from keepstep.manifest.paths import INNER_OPTIMIZERS
+
+PathPatterns = Iterable[str] | str
+
+# The settings and slots of a wrapped optimizer are also known by the wrapper's path.
+_INNER = re.compile(f"/{INNER_OPTIMIZERS}/[^/]+")
+
+
+class Patterns:
+    """Paths in which `*` stands for any characters, `/` included.
+
+    Args:
+        argument: The name under which the user gave them, for an error.
+    """
+
+    def __init__(self, given: PathPatterns = (), argument: str = "") -> None:
+        texts = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
+        if not all(isinstance(text, str) and text.strip("/") for text in texts):
+            raise TypeError(f"{argument}= takes paths, such as ['model/head'], not {given!r}.")
+        self._compiled = {text: _compile(text.strip("/")) for text in texts}
+
+    def __bool__(self) -> bool:
+        return bool(self._compiled)
+
+    @property
+    def texts(self) -> list[str]:
+        """The patterns as they were given."""
+        return list(self._compiled)
+
+    def covering(self, path: str) -> list[str]:
+        """Those that match the path, or a path above it."""
+        spellings = {path, without_inner(path)}
+        return [text for text, regex in self._compiled.items() if any(map(regex.match, spellings))]
+
+
+def without_inner(path: str) -> str:
+    """A path into a wrapped optimizer, as if the wrapper were that optimizer."""
+    return _INNER.sub("", path)
+
+
+def generalised(paths: Iterable[str]) -> list[str]:
+    """Fewer patterns for some paths, with `*` where they differ only in a position."""
+    alike: dict[str, list[str]] = {}
+    for path in paths:
+        alike.setdefault(re.sub(r"(?<=/)\d+(?=/|$)", "*", path), []).append(path)
+    return [pattern if len(found) > 1 else found[0] for pattern, found in alike.items()]
+
+
+def _compile(text: str) -> re.Pattern[str]:
+    literal = text.replace("[", "[[]").replace("?", "[?]")
+    return re.compile("|".join(fnmatch.translate(literal + rest) for rest in ("", "/*")))

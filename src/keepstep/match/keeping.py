@@ -1,0 +1,64 @@
+"""`keep_live`: live values that stay, and saved ones that are passed over."""
+
+from keepstep.errors import listed
+from keepstep.graph.capture import Capture
+from keepstep.manifest.saved import DONE, Edge
+from keepstep.manifest.schema import ArrayRef
+from keepstep.match import report
+from keepstep.match.report import Problem
+from keepstep.match.state import MatchState
+
+
+def keep(m: MatchState, obj: object, edge: Edge | None, path: str) -> None:
+    """Leave an object as it is. The slots of the parameters in it then stay too."""
+    m.whole.append(path)
+    _discard_saved(m, edge)
+    capture = Capture(listing=True)
+    capture.walk(obj)
+    m.plan.runs_user_code = True
+    m.ledger.kept.update(capture.ids())
+    m.arrays.kept.update(dict.fromkeys(capture.identities(), path))
+
+
+def _discard_saved(m: MatchState, edge: Edge | None) -> None:
+    if edge is not None:
+        m.claims.mark(edge, DONE)
+        below = m.graph.reach(m.graph.at(edge))
+        m.ledger.passed_over.update(entry.index for entry in below if type(entry) is ArrayRef)
+
+
+def conclude(m: MatchState) -> None:
+    """After the first walk: pass over what has no live object, and tell of what cannot be kept."""
+    waiting = []
+    for edge, path, _ in list(m.claims.unclaimed(m.graph)):
+        if m.keeps(path):
+            _discard_saved(m, edge)
+        else:
+            waiting.append(path)
+    for index, node in enumerate(m.graph.nodes):
+        state = None if node.owners is None else m.graph.child(index, "state")
+        for owner in node.owners or ():
+            if state is not None and owner.slots and owner.array in m.ledger.passed_over:
+                _discard_saved(
+                    m, route[-1] if (route := m.graph.route(owner.slots, state)) else None
+                )
+    for identity, path in m.arrays.kept.items():
+        if (pair := m.arrays.pairs.get(identity)) is not None and pair.result is pair.obj:
+            m.problems.append(Problem(path, f"is tied to {pair.path}", report.KEEP_BOTH))
+    idle = [
+        text
+        for text in m.rules.kept.texts
+        if text not in m.patterns_used
+        and len(m.rules.kept.covering(text.strip("/"))) == 1
+        and not any(_may_lie_under(text, path) for path in waiting)
+    ]
+    if idle:
+        m.plan.warnings.append(
+            f"Nothing matches keep_live's {listed(idle)}, so nothing was kept for it. "
+            "keepstep.list_objects shows the paths."
+        )
+
+
+def _may_lie_under(pattern: str, path: str) -> bool:
+    fixed, star, _ = pattern.strip("/").partition("*")
+    return fixed.startswith(path + "/") or bool(star and path.startswith(fixed))

@@ -1,0 +1,148 @@
+"""Pairing the layers of a Keras model, which have positions and no lasting names.
+
+The nth layer with weights takes the nth saved one that has weights, so that adding or removing a
+dropout or an activation shifts nothing. A layer that has other state, such as seeds or a
+vocabulary, is paired with its like between the same two layers with weights.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from keepstep.graph import registry, values
+from keepstep.graph.adapter import ContainerAdapter, Info, ValueAdapter
+from keepstep.manifest import paths
+from keepstep.manifest.saved import Edge, SavedGraph
+from keepstep.manifest.schema import Entry, NodeRef
+
+
+class _Layer(NamedTuple):
+    """A live or a saved layer.
+
+    Attributes:
+        others: The keys of its state that is no weight.
+        undecided: Whether it has no weights, but may get some when it is built.
+    """
+
+    segment: str
+    has_weights: bool
+    others: frozenset[object]
+    undecided: bool = False
+
+
+def pair(
+    graph: SavedGraph, adapter: ContainerAdapter, obj: object, node: int
+) -> dict[str, Edge | None]:
+    """The saved edge for each live layer, by its path segment. Others keep their position."""
+    prefix = adapter.stack_prefix
+    assert prefix is not None
+    if not graph.by_object and (
+        graph.nodes[node].kind != "module" or paths.is_dotted(graph.nodes[node])
+    ):
+        return {}  # A state dict or a plain tree does not say which of its arrays are weights.
+    _, segments, items = values.split(adapter.children(obj), adapter.kind, "")
+    live = [_live(s, item) for s, item in zip(segments, items, strict=True) if _is_layer(s, prefix)]
+    edges = {s: Edge(node, at) for s, at in graph.positions(node).items() if _is_layer(s, prefix)}
+    saved = [_saved(graph, segment, graph.at(edge)) for segment, edge in edges.items()]
+    if not live or _stand_as_saved(live, saved, complete=not graph.by_object):
+        return {}
+    saved_info = graph.nodes[node].info or {}
+    same_count = len(_with_weights(live)) == len(_with_weights(saved))
+    # With branches, a new layer can change the order in which Keras lists the others.
+    if same_count and paths.FLOW in saved_info and (info := adapter.flow(obj)):
+        live, saved = _by_flow(live, info, prefix), _by_flow(saved, saved_info, prefix)
+    by_place = {place: edges[layer.segment] for place, layer in _places(saved).items()}
+    # One that is undecided waits. By the time that it is built, all before it are.
+    return {
+        layer.segment: None if layer.undecided else by_place.get(place)
+        for place, layer in _places(live).items()
+    }
+
+
+def _is_layer(segment: str, prefix: str) -> bool:
+    return segment.startswith(prefix) and segment.removeprefix(prefix).isdecimal()
+
+
+def _with_weights(layers: list[_Layer]) -> list[str]:
+    return [layer.segment for layer in layers if layer.has_weights]
+
+
+def _stand_as_saved(live: list[_Layer], saved: list[_Layer], *, complete: bool) -> bool:
+    """Whether a model that is not yet built shows no sign of having changed.
+
+    Args:
+        complete: Whether the saved layers include those without any state.
+    """
+    if not any(layer.undecided for layer in live) or (complete and len(live) != len(saved)):
+        return False
+    known, undecided = set(_with_weights(live)), {one.segment for one in live if one.undecided}
+    return known == set(_with_weights(saved)) - undecided
+
+
+def _by_flow(layers: list[_Layer], info: Info, prefix: str) -> list[_Layer]:
+    order = {prefix + number: at for at, number in enumerate(str(info[paths.FLOW]).split())}
+    return sorted(layers, key=lambda layer: order.get(layer.segment, -1))
+
+
+def _places(layers: list[_Layer]) -> dict[Hashable, _Layer]:
+    """The layers under keys that are equal for a live one and its saved partner."""
+    places: dict[Hashable, _Layer] = {}
+    weighted, seen = 0, Counter[Hashable]()
+    for layer in layers:
+        if layer.has_weights or layer.undecided:
+            weighted += 1
+            places[weighted] = layer
+        else:
+            seen[weighted, layer.others] += 1
+            places[weighted, layer.others, seen[weighted, layer.others]] = layer
+    return places
+
+
+def _live(segment: str, given: object) -> _Layer:
+    adapter, layer = registry.resolve(given, segment)
+    if (has_weights := _live_has_weights(layer, set())) or not isinstance(
+        adapter, ContainerAdapter
+    ):
+        return _Layer(segment, has_weights, frozenset())
+    others = frozenset(key for key in adapter.unseen(layer) if key in adapter.children(layer))
+    return _Layer(segment, False, others, adapter.may_add_weights(layer))
+
+
+def _live_has_weights(given: object, seen: set[int]) -> bool:
+    adapter, obj = registry.resolve(given, "")
+    if not isinstance(adapter, ContainerAdapter):
+        return not isinstance(adapter, ValueAdapter)
+    if id(obj) in seen:
+        return False
+    children, unseen = adapter.children(obj), adapter.unseen(obj)
+    if isinstance(children, dict):
+        children = [child for key, child in children.items() if key not in unseen]
+    return any(_live_has_weights(child, seen | {id(obj)}) for child in children)
+
+
+def _saved(graph: SavedGraph, segment: str, entry: Entry) -> _Layer:
+    node = graph.node(entry)
+    others = _unseen(node.info) if node is not None else frozenset()
+    return _Layer(segment, _saved_has_weights(graph, entry), others)
+
+
+def _saved_has_weights(graph: SavedGraph, root: Entry) -> bool:
+    seen, stack = set[int](), [root]
+    while stack:
+        entry = stack.pop()
+        if type(entry) is not NodeRef:
+            if entry is not None:
+                return True
+        elif entry.index not in seen:
+            seen.add(entry.index)
+            node = graph.nodes[entry.index]
+            named, unseen = (
+                zip(paths.segments_of(node), node.values, strict=True),
+                _unseen(node.info),
+            )
+            stack += [child for key, child in named if key not in unseen]
+    return False
+
+
+def _unseen(info: Info | None) -> frozenset[object]:
+    return frozenset(str((info or {}).get("unseen", "")).split())

@@ -1,0 +1,57 @@
+"""Letting a model's adapter translate a file that the model's own library has written."""
+
+from collections.abc import Mapping
+
+from keepstep.graph.adapter import Adapter
+from keepstep.manifest import paths
+from keepstep.manifest.saved import Edge
+from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, NodeRef
+from keepstep.match.report import Problem
+from keepstep.match.rules import NOWHERE
+from keepstep.match.state import MatchState
+
+
+def translate(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
+    """Have an edge lead to what the object's adapter makes of it, unless the user says how."""
+    entry, rename = m.graph.at(edge), m.rules.rename
+    if type(entry) is not NodeRef:
+        return
+    info = m.graph.nodes[entry.index].info or {}
+    if paths.LAYOUT not in info and info.get(paths.DOTTED) != paths.OUTER:
+        return
+    inner = (
+        [k for k, v in rename.items() if k != path and v != NOWHERE]
+        if isinstance(rename, Mapping)
+        else []
+    )
+    if callable(rename) or any(paths.is_under(live, path) for live in inner):
+        return
+    if (translated := adapter.translate(obj, _ModelFile(m, entry, path))) is not None:
+        m.graph.replace(edge, translated)
+
+
+class _ModelFile:
+    """See `ModelFile`."""
+
+    def __init__(self, m: MatchState, entry: NodeRef, path: str) -> None:
+        self._m, self._entry, self._path = m, entry, path
+        self.graph, self.node = m.graph, m.graph.nodes[entry.index]
+
+    def entries(self) -> dict[str, Entry]:
+        graph = self.graph
+        if not paths.is_dotted(self.node):
+            return dict(graph.walk(self._entry))
+        # A `Checkpoint` may have taken some for the names that it has beside its root.
+        reserved = {
+            paths.segment_at(self.node, e.position)
+            for e in self._m.reserved
+            if e.node == self._entry.index
+        }
+        names = graph.dotted_names(self._entry.index)
+        return {key: graph.at(edge) for key, edge in names if key.partition(".")[0] not in reserved}
+
+    def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> ArrayRef:
+        return ArrayRef(self._m.fetch.joined(info, pieces))
+
+    def misfit(self, text: str, remedy: str) -> None:
+        self._m.problems.append(Problem(self._path, text, remedy))

@@ -1,0 +1,82 @@
+"""Asking another rank for something, which a thread of that rank answers."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keepstep.ranks.channel import TOKEN, Channel, pause
+from keepstep.ranks.failures import pack, unpack
+from keepstep.ranks.world import World
+
+
+class Peers:
+    """Requests between any two ranks. Each rank has one in flight at a time.
+
+    Args:
+        world: The ranks.
+        timeout: Seconds to wait for an answer.
+        occasion: The same on all ranks, and new, so that what a dead job has asked is ignored.
+    """
+
+    def __init__(self, world: World, timeout: float, occasion: bytes) -> None:
+        self._world, self._timeout, self._occasion = world, timeout, occasion
+        self._channel = Channel(world.key_value_store, "peers")
+        self._asking = threading.Lock()
+
+    def ask(self, rank: int, request: Any) -> Any:
+        """The answer of a rank that is `serving`. Its error is raised here."""
+        channel, token = self._channel, os.urandom(TOKEN)
+        question, reply = (channel.key(kind, self._world.rank) for kind in ("ask", "reply"))
+        with self._asking:
+            channel.post({question: (token, [self._occasion, rank, request])})
+            began = time.monotonic()
+            while (raw := channel.get([reply])[0])[:TOKEN] != token:
+                if time.monotonic() - began > self._timeout:
+                    raise TimeoutError(f"Rank {rank} has not answered for {self._timeout:g} s.")
+                pause(began)
+            failure, answer = channel.read(reply, raw)
+            channel.put({question: b""})
+            channel.clear(reply, raw)
+        if failure is not None:
+            raise unpack(failure)
+        return answer
+
+    @contextlib.contextmanager
+    def serving(self, answer: Callable[[Any], Any]) -> Iterator[None]:
+        """A block during which this rank answers the others."""
+        over = threading.Event()
+        thread = threading.Thread(
+            target=self._serve, args=(answer, over), name="keepstep-peers", daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+    def _serve(self, answer: Callable[[Any], Any], over: threading.Event) -> None:
+        keys = [self._channel.key("ask", rank) for rank in range(self._world.size)]
+        seen: set[bytes] = set()
+        idle_since = time.monotonic()
+        with contextlib.suppress(ConnectionError):  # Whoever asks is told so too.
+            while not over.is_set():
+                found = self._channel.get(keys)
+                for rank, raw in enumerate(found):
+                    if raw and raw[:TOKEN] not in seen:
+                        occasion, asked, request = self._channel.read(keys[rank], raw)
+                        if (occasion, asked) == (self._occasion, self._world.rank):
+                            self._reply(rank, raw[:TOKEN], answer, request)
+                            idle_since = time.monotonic()
+                seen = {raw[:TOKEN] for raw in found}
+                pause(idle_since)
+
+    def _reply(self, rank: int, token: bytes, answer: Callable[[Any], Any], request: Any) -> None:
+        try:
+            reply = [None, answer(request)]
+        except Exception as error:
+            reply = [pack(error, self._world.rank), None]
+        self._channel.post({self._channel.key("reply", rank): (token, reply)})

@@ -1,0 +1,53 @@
+"""Checking what a manager is given."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from keepstep.formats import table
+from keepstep.formats.entries import NATIVE
+from keepstep.graph.counts import whole_number
+from keepstep.options import CheckpointOptions
+from keepstep.policies import Keep, When
+
+
+def retention(
+    max_to_keep: int | None, when: When | None, keep: Iterable[Keep] | Keep
+) -> tuple[Keep, ...]:
+    """Check the policies of a run folder, and return those of `keep`."""
+    if max_to_keep is not None and whole_number("max_to_keep", max_to_keep) < 1:
+        raise ValueError(f"max_to_keep must be at least 1, or None for all, not {max_to_keep}.")
+    if when is not None and not isinstance(when, When):
+        raise TypeError(f"when= takes EverySteps, EveryMinutes or Overhead, not {when!r}.")
+    policies = tuple(keep) if isinstance(keep, Iterable) else (keep,)
+    if not all(isinstance(policy, Keep) for policy in policies):
+        raise TypeError(f"keep= takes EverySteps, EveryMinutes and Best, not {keep!r}.")
+    return policies
+
+
+def check_format(options: CheckpointOptions | None, incremental: bool) -> None:
+    """Raise unless the format can hold a run."""
+    format = table.writable(options.format if options else NATIVE)
+    if not format.keeps_runs:
+        raise ValueError(
+            f"A manager cannot keep a run in the {format.name} format, which holds less than "
+            "a run's state. Pass those options to Checkpoint.write."
+        )
+    if incremental and not format.incremental:
+        raise ValueError("incremental=True needs keepstep's own format.")
+
+
+def metric_values(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Metrics as plain numbers."""
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError(name)
+            name.encode()
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise TypeError(
+                f"Metrics are single numbers under string names, but {name!r} is a "
+                f"{type(value).__name__}. Reduce it to one number, or pass it as metadata."
+            ) from None
+    return numbers

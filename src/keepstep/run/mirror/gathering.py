@@ -1,0 +1,136 @@
+"""Reading a checkpoint whose files lie on several disks, and perhaps partly only in the mirror."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+from keepstep import job
+from keepstep.errors import CorruptError
+from keepstep.formats.entries import RunEntry
+from keepstep.formats.native import names, reader
+from keepstep.formats.native.commit import Commit
+from keepstep.options import CheckpointOptions
+from keepstep.ranks.peers import Peers
+from keepstep.run.folder import RunFolder
+from keepstep.storage.locate import Located
+from keepstep.storage.relay import RelayedRead, Server
+from keepstep.storage.store import ReadFile
+
+
+class GatheredStore:
+    """See `Store`. It shows one checkpoint's folder as if all its files were on this rank's disk.
+
+    Args:
+        run: This rank's run folder.
+        entry: The checkpoint.
+        holders: For each file that is on any disk, a rank that has it.
+        peers: The way to those ranks.
+        mirrored: If some disk's part is gone, the same checkpoint in the mirror.
+    """
+
+    def __init__(
+        self,
+        run: RunFolder,
+        entry: RunEntry,
+        holders: dict[str, int],
+        peers: Peers,
+        mirrored: Located | None,
+    ) -> None:
+        self._local, self._path, self._peers, self._mirrored = (
+            run.store,
+            entry.path,
+            peers,
+            mirrored,
+        )
+        self.join, self.split = run.store.join, run.store.split
+        self._holders = {n: rank for n, rank in holders.items() if not names.parts_in([n])}
+        self._own = set(_names_here(run, entry))
+
+    def names(self, folder: str) -> list[str]:
+        return list(self._holders) if folder == self._path else self._local.names(folder)
+
+    def exists(self, path: str) -> bool:
+        folder, name = self.split(path)
+        if folder == self._path:
+            return name in self._holders
+        return path == self._path or self._local.exists(path)
+
+    def is_alias(self, path: str) -> bool:
+        return False
+
+    def survey(self, folder: str) -> "GatheredStore":
+        return self
+
+    def open(self, path: str) -> ReadFile:
+        folder, name = self.split(path)
+        if folder != self._path or name in self._own:
+            return self._local.open(path)
+        if (mirrored := self._mirrored) is not None:
+            return mirrored.store.open(mirrored.store.join(mirrored, name))
+        if name not in self._holders:
+            raise FileNotFoundError(errno.ENOENT, "No disk has it", path)
+        return RelayedRead(partial(self._peers.ask, self._holders[name]), path)
+
+    def _only_reads(self, *_: object) -> NoReturn:
+        raise PermissionError("A checkpoint on several disks can only be read here.")
+
+    make_folder = sync_folder = remove_folder = _only_reads
+    create = link = replacement = delete = mark = seize = _only_reads
+
+
+@contextlib.contextmanager
+def gathered(
+    run: RunFolder, entry: RunEntry, holders: dict[str, int], mirrored: Located | None
+) -> Iterator[Located]:
+    """On all ranks, a block in which each can read the whole checkpoint at the path it gives."""
+    options = run.options or CheckpointOptions()
+    occasion = job.decide(options, "gathering a checkpoint", lambda: os.urandom(8))
+    peers = Peers(job.world_of(options), options.timeout, occasion)
+    store, server = GatheredStore(run, entry, holders, peers, mirrored), Server(run.store)
+    rank = job.world_of(options).rank
+
+    def answer(request: list[Any]) -> Any:
+        action, path, *rest = request  # Each rank has its own spelling of the folder.
+        return server([action, run.store.join(entry.path, run.store.split(path)[1]), *rest])
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(server.close)
+        if rank in holders.values() and mirrored is None:
+            stack.enter_context(peers.serving(answer))
+        yield Located(store, entry.path)
+        with job.meet(options) as rendezvous:
+            if run.disk is not None and run.disk.leads:
+                _finish_commit(run, entry, store)
+            rendezvous.agree("ending a gathering")
+
+
+def _names_here(run: RunFolder, entry: RunEntry) -> list[str]:
+    """The checkpoint's files on this rank's disk. The manifest there may be another save's."""
+    try:
+        own = names.by_save(run.store.names(entry.path)).get(entry.save_id, [])
+    except FileNotFoundError:
+        return []
+    with contextlib.suppress(FileNotFoundError, CorruptError):
+        if reader.read_head(run.store, entry.path).save_id == entry.save_id:
+            return [*own, names.MANIFEST]
+    return own if names.parts_in(own) else []
+
+
+def _finish_commit(run: RunFolder, entry: RunEntry, store: GatheredStore) -> None:
+    """If this disk died before its manifest was in place, its files must not pass for litter."""
+    own = _names_here(run, entry)
+    if own and names.MANIFEST not in own:
+        manifest, _, _ = reader.read_manifest(store, entry.path)
+        commit = Commit(run.store, entry.path, entry.save_id)
+        try:
+            run.store.delete(commit.file(names.temp_manifest(entry.save_id)))
+            commit.prepare(manifest, [])
+            commit.publish()
+        except BaseException:
+            commit.abandon()
+            raise
+        commit.finish()
+        run.ownership.note_written(entry.name, entry.save_id)

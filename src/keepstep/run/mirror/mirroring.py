@@ -1,0 +1,252 @@
+"""Keeping a mirror up to date while training goes on, and finishing that at the end.
+
+All ranks copy together, each on a thread of its own. They stay in step because each is asked for
+the same number of *passes*, and a pass ends only when rank 0 says so: once nothing is waiting.
+"""
+
+import _thread
+import contextlib
+import errno
+import itertools
+import math
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Set
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
+
+from keepstep import job, log
+from keepstep.errors import KeepstepWarning, warn
+from keepstep.formats.entries import RunEntry
+from keepstep.options import CheckpointOptions
+from keepstep.policies import When
+from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.ranks.world import World
+from keepstep.run.folder import RunFolder
+from keepstep.run.mirror.backlog import Backlog
+from keepstep.run.mirror.copier import Copier, Interruptible
+from keepstep.saving.report import MirrorStatus
+from keepstep.storage import background, outages
+
+# A pass tries again for ever, so its first look at a bucket need not be patient.
+_LOOK_SECONDS = 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
+# A rank that is failing waits no longer for the others, which may be stuck without it.
+_FAILING_TIMEOUT = 15.0
+
+
+class _News(NamedTuple):
+    """What rank 0 knows. Two threads pass it on, so each message has a number."""
+
+    number: int = 0
+    status: MirrorStatus = MirrorStatus()
+    is_waiting: bool = False
+
+
+class Mirroring:
+    """The copies of one manager. See `Follower`.
+
+    Args:
+        local: The manager's folder.
+        folder: The mirror's.
+        when: Which saves are due.
+        links: Whether equal files are linked.
+        restored_ids: The ids of the saves that the objects have been restored from.
+    """
+
+    def __init__(
+        self,
+        local: RunFolder,
+        folder: RunFolder,
+        when: When | None,
+        links: bool,
+        restored_ids: Set[str],
+    ) -> None:
+        self._local, self.folder, self._restored_ids = local, folder, restored_ids
+        self.backlog = Backlog(folder, when)
+        self._copier = Copier(local, folder, self.backlog, links, restored_ids)
+        self._options = local.options or CheckpointOptions()
+        self._world, self._channel, self._process = World(), "", os.getpid()
+        self._numbers, self._news = itertools.count(1), _News()
+        self._last_saved: RunEntry | None = None
+        self._error: str | None = None
+        self._asked = self._passes = 0
+        self._is_closing = self._is_urgent = False
+        # Both are written in C, and so are safe against signal handlers.
+        self._working = threading.RLock()
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def status(self) -> MirrorStatus:
+        """How far the mirror is behind."""
+        return self.backlog.status(self._error) if self._world.rank == 0 else self._news.status
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the run has been resumed, or has saved."""
+        return bool(self._channel)
+
+    def note_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
+        def add() -> None:
+            self.backlog.add(saved)
+
+        self._last_saved = saved
+        return self._update(rendezvous, add), self._news.status
+
+    def note_resume(self, local: list[RunEntry], mirrored: list[RunEntry]) -> None:
+        """On all ranks, with the sound checkpoints of both places: catch up."""
+        with job.meet(self._options) as rendezvous:
+            self._update(rendezvous, lambda: self.backlog.start_from(local, mirrored))
+
+    def finish(self, *, urgent: bool = False) -> None:
+        """On all ranks: copy the last save and all that is waiting, or raise.
+
+        If that is `urgent`, the copy of an older one is given up.
+        """
+        if not self.has_begun or self._process != os.getpid():
+            return
+        background.forget(self.finish)
+        self.backlog.want_last()
+        self._is_closing, self._is_urgent = True, urgent
+        self._alarm.put(None)
+        try:
+            with self._working:
+                self._serve()
+                self._is_closing = False
+                if self._news.is_waiting or self._news.status.saves_behind:
+                    self._last_pass()
+        finally:
+            self._is_closing = self._is_urgent = False
+        self._prune_what_was_held_back()
+
+    def _update(self, rendezvous: Rendezvous, change: Callable[[], None]) -> set[str]:
+        """Change the backlog on rank 0, and start a pass if need be. Returns what it needs."""
+        if self._process != os.getpid():  # A thread of the parent's may have held the lock.
+            self._process, self._working = os.getpid(), threading.RLock()
+
+        def on_first_rank() -> tuple[str, list[str], Any]:
+            change()
+            needed = list(self.backlog.needed())
+            return self._channel or job.take_channel(), needed, self._tell()
+
+        self._channel, needed, news = rendezvous.decide("offering to the mirror", on_first_rank)
+        if self._world.size != rendezvous.size:
+            self._world = job.world_of(self._options)
+        background.do_at_the_end(self.finish)
+        if self._hear(news).is_waiting:
+            self._asked += 1
+            with contextlib.suppress(RuntimeError):  # Without a thread, `finish` does it.
+                _thread.start_new_thread(self._serve, ())
+        return set(needed)
+
+    def _tell(self) -> tuple[int, tuple[Any, ...], bool]:
+        backlog = self.backlog
+        return next(self._numbers), astuple(backlog.status(self._error)), bool(backlog.wanted())
+
+    def _hear(self, sent: Any) -> _News:
+        news = _News(sent[0], MirrorStatus(*sent[1]), sent[2])
+        self._news = max(self._news, news, key=lambda one: one.number)
+        return news
+
+    def _serve(self) -> None:
+        """Make the passes that have been asked for, unless another thread is doing so."""
+        while self._passes < self._asked and self._working.acquire(blocking=False):
+            try:
+                if self._passes < self._asked:
+                    self._passes += 1
+                    self._pass_in_background()
+            finally:
+                self._working.release()
+
+    def _pass_in_background(self) -> None:
+        """Copy all that is waiting. After a failure try again, until any rank is closing."""
+        pause = _FIRST_PAUSE
+        while True:
+            rendezvous = job.meet(self._options, self._world, self._channel)
+            try:
+                if not self._copy_next(rendezvous, _LOOK_SECONDS, may_stop=True):
+                    return
+                pause = _FIRST_PAUSE
+            except InterruptedError:
+                continue
+            except Exception as error:
+                self._note_failure(error)
+                if rendezvous.scattered and self._is_closing:
+                    self._passes = self._asked
+                    return
+                if not self._is_closing:
+                    with contextlib.suppress(queue.Empty):
+                        self._alarm.get(timeout=pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _last_pass(self) -> None:
+        options = self._options
+        if _is_failing():
+            options = replace(options, timeout=min(options.timeout, _FAILING_TIMEOUT))
+        try:
+            while self._copy_next(job.meet(options, self._world, self._channel), math.inf):
+                pass
+        except Exception as error:
+            self._error = str(error)
+            error.add_note(self._not_arrived())
+            raise
+        if self._news.status.saves_behind:
+            raise OSError(errno.EIO, f"It is damaged or gone. {self._not_arrived()}")
+
+    def _copy_next(self, rendezvous: Rendezvous, patience: float, may_stop: bool = False) -> bool:
+        """Copy one checkpoint. Returns `False` if the pass is over."""
+
+        def choose(closing: list[bool]) -> Answer:
+            if may_stop and any(closing) and (self._error or self._is_urgent):
+                return Answer((None, self._tell()))
+            with outages.at_most(patience):
+                return Answer((self._copier.choose(newest=self._is_urgent), self._tell()))
+
+        def is_overtaken() -> bool:
+            last = self._last_saved
+            return may_stop and self._is_urgent and last is not None and choice[1] != last.save_id
+
+        with rendezvous:
+            (choice, news), _ = rendezvous.round("mirroring", self._is_closing, choose)
+            self._hear(news)
+            if choice is not None:
+                self._copier.copy(rendezvous, choice, Interruptible(is_overtaken))
+        if choice is not None and self._error is not None:
+            self._error = None
+            log.info(f"The mirror {self.folder.path} works again")
+        return choice is not None
+
+    def _note_failure(self, error: Exception) -> None:
+        is_new, self._error = self._error is None, str(error) or repr(error)
+        if is_new and self._world.rank == 0:
+            message = (
+                f"Cannot copy to the mirror {self.folder.path}: {self._error.rstrip('.')}. Saves "
+                f"to {self._local.path} go on, and keep what it still needs. It catches up by "
+                "itself once it works again. manager.mirror_status tells how far behind it is."
+            )
+            try:
+                warn(message)
+            except KeepstepWarning:  # A filter has made it an error, which nobody could catch.
+                log.notice(message)
+
+    def _not_arrived(self) -> str:
+        status = self.status
+        has = "has no checkpoint" if status.path is None else f"has {status.path} as its newest"
+        return (
+            f"Not every save that was due has reached the mirror, which {has}. Keep "
+            f"{self._local.path} until a restart or `keepstep copy` has caught up."
+        )
+
+    def _prune_what_was_held_back(self) -> None:
+        local, last = self._local, self._last_saved
+        leads = local.disk.leads if local.disk else self._world.rank == 0
+        if last is not None and leads:
+            for path in local.prune(local.scan_for_save(), last, self._restored_ids):
+                log.info(f"Deleted {path}")
+
+
+def _is_failing() -> bool:
+    """Whether an exception is on its way out, or has ended the program."""
+    return sys.exception() is not None or hasattr(sys, "last_value")

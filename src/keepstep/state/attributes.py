@@ -1,0 +1,117 @@
+"""`Attributes`: the attributes of any object, as something to track."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import Adapter, ContainerAdapter
+from keepstep.graph.attributes import attributes_of, is_code, is_standard
+from keepstep.graph.bookkeeping import is_bookkeeping
+
+
+class Attributes:
+    """Tracks the attributes of an object that has no `state_dict`, or whose own forgets some.
+
+    A restore fills arrays in place, and sets other values on the object. An attribute that is
+    itself a plain object is tracked with all of its own.
+
+    Args:
+        obj: Any object.
+        *names: The attributes to track. By default all are, but for functions and for what a
+            framework keeps on its modules and optimizers for itself.
+
+    Raises:
+        AttributeError: The object lacks one of the names.
+
+    Examples:
+        >>> class Stopper:
+        ...     def __init__(self):
+        ...         self.best, self.bad_epochs, self.patience = 0.5, 2, 10
+        >>> tracked = keepstep.Attributes(Stopper(), "best", "bad_epochs")
+        >>> keepstep.load(keepstep.save("runs/stopper", tracked))
+        {'best': 0.5, 'bad_epochs': 2}
+    """
+
+    def __init__(self, obj: object, *names: str) -> None:
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"Attributes takes each name as a string of its own, not {name!r}.")
+            if not hasattr(obj, name):
+                raise AttributeError(
+                    f"The {type(obj).__name__} has no attribute {name!r} to track. If it gets one "
+                    "later, set it to None first."
+                )
+        if not names and not (hasattr(obj, "__dict__") or hasattr(obj, "__slots__")):
+            raise TypeError(
+                f"A {type(obj).__name__} does not list its attributes. Name those to track."
+            )
+        self.obj, self.names = obj, names
+
+    def __repr__(self) -> str:
+        return f"Attributes({', '.join([type(self.obj).__name__, *map(repr, self.names)])})"
+
+
+@dataclass
+class _Plain:
+    """An attribute that is a plain object."""
+
+    obj: object
+
+
+class _PlainAdapter(ContainerAdapter):
+    """All attributes of an object."""
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        return self, obj.obj  # The object itself, so that one that is reached twice is known.
+
+    def names(self, obj: Any) -> tuple[str, ...]:
+        return ()
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        subject, names = self.subject(obj), self.names(obj)
+        if names:
+            return {name: _as_child(getattr(subject, name)) for name in names}
+        cls: type = type(subject)
+        return {
+            name: _as_child(value)
+            for name, value in attributes_of(subject).items()
+            if not is_code(value) and not is_bookkeeping(cls, name)
+        }
+
+    def takes(self, obj: Any, key: Any) -> bool:
+        if names := self.names(obj):
+            return key in names
+        # A name from a file must not hide a method, or set off a property.
+        cls = type(self.subject(obj))
+        is_free = isinstance(key, str) and not hasattr(getattr(cls, key, None), "__get__")
+        return (
+            is_free
+            and not key.startswith("__")
+            and not is_code(getattr(self.subject(obj), key, None))
+        )
+
+    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+        for name, value in changes.items():
+            setattr(self.subject(obj), name, value)
+
+
+class _AttributesAdapter(_PlainAdapter):
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        return self, obj
+
+    def subject(self, obj: Any) -> Any:
+        return obj.obj
+
+    def names(self, obj: Any) -> tuple[str, ...]:
+        return tuple(obj.names)
+
+
+def _as_child(value: object) -> object:
+    cls = type(value)
+    is_plain = not (registry.knows(cls) or is_standard(cls) or hasattr(value, "state_dict"))
+    # Slots or a dict that are empty may belong to an object that keeps its state out of sight.
+    return _Plain(value) if is_plain and not is_code(value) and attributes_of(value) else value
+
+
+registry.add(_PlainAdapter(), _Plain)
+registry.add(_AttributesAdapter(), Attributes)

@@ -1,0 +1,101 @@
+"""What boto3 knows of an S3 bucket and obstore does not: profiles, SSO and the bucket's region."""
+
+import errno
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any
+
+from keepstep.errors import printable
+
+_CREDENTIALS = ("access_key_id", "credential_provider", "skip_signature")
+_ENDPOINTS = ("endpoint", "endpoint_url")
+# botocore's temporary credentials always have ten minutes left.
+_KEPT_FOR = timedelta(minutes=9)
+
+
+def completed(root: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a client, with what is missing in them taken from the AWS profile."""
+    found = _plain(settings)
+    profile = found.pop("profile", None)
+    has_own = any(name in found for name in _CREDENTIALS) or "AWS_SKIP_SIGNATURE" in os.environ
+    only_keys = "AWS_ACCESS_KEY_ID" in os.environ and "AWS_PROFILE" not in os.environ
+    if profile is None and (has_own or only_keys or find_spec("boto3") is None):
+        return found
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        return _with_profile(found, profile, needs_credentials=not has_own)
+    except (BotoCoreError, ClientError) as error:
+        cause = printable(str(error).rstrip("."))
+        remedy = "Set AWS_PROFILE or the keys, or log in again with `aws sso login`"
+        raise OSError(errno.EACCES, f"{cause}. {remedy}", root) from None
+
+
+def region_of(root: str, settings: Mapping[str, Any]) -> str | None:
+    """The region that the bucket says that it is in, if that can be found out."""
+    if find_spec("boto3") is None:
+        return None
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        # S3 names the region also when it refuses a request, so this one needs no credentials.
+        client = boto3.Session().client(
+            "s3", endpoint_url=_endpoint(settings), config=Config(signature_version=UNSIGNED)
+        )
+        answer = client.head_bucket(Bucket=root.partition("://")[2])
+    except ClientError as error:
+        answer = error.response
+    except BotoCoreError:
+        return None
+    region: str | None = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
+    return region
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in one spelling. obstore takes several, and also takes them under `config`."""
+    given = {**(settings.get("config") or {}), **settings, "config": None}
+    return {k.lower().removeprefix("aws_"): v for k, v in given.items() if v is not None}
+
+
+def _endpoint(settings: Mapping[str, Any]) -> str | None:
+    given = [settings.get(name) for name in _ENDPOINTS]
+    given += [os.environ.get(f"AWS_{name.upper()}") for name in _ENDPOINTS]
+    return next(filter(None, given), None)
+
+
+def _with_profile(
+    settings: dict[str, Any], profile: str | None, *, needs_credentials: bool
+) -> dict[str, Any]:
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.exceptions import NoCredentialsError
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    session, found = boto3.Session(profile_name=profile), dict(settings)
+    if needs_credentials:
+        if session.get_credentials() is None:
+            raise NoCredentialsError
+        provider = found["credential_provider"] = Boto3CredentialProvider(session, ttl=_KEPT_FOR)
+        provider.config = {}  # Its region must not overrule one that is given.
+        provider()  # So that a login that has expired is told of in botocore's words.
+    if session.region_name and "AWS_REGION" not in os.environ:
+        found.setdefault("region", session.region_name)
+    if _endpoint(settings) is None:
+        configured, usual = (
+            session.client(
+                "s3",
+                config=Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=ignores),
+            ).meta.endpoint_url
+            for ignores in (False, True)
+        )
+        if configured != usual:
+            found["endpoint"] = configured
+    if (_endpoint(found) or "").startswith("http:"):  # Which boto3 allows.
+        found["client_options"] = {"allow_http": True, **found.get("client_options", {})}
+    return found

@@ -1,0 +1,156 @@
+"""How programs written for `tf.train` spell things, translated into keepstep's own terms.
+
+Nothing here imports TensorFlow. `docs/tensorflow.md` has the table of names.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from keepstep.errors import UnsupportedError
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter, Fill
+from keepstep.graph.counts import whole_number
+from keepstep.options import CheckpointOptions
+from keepstep.policies import Moment, Saved
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TENSORFLOW_OPTIONS = (
+    "enable_async",
+    "experimental_io_device",
+    "experimental_sharding_callback",
+    "experimental_skip_slot_variables",
+    "experimental_write_callbacks",
+)
+
+
+def keywords(**ours_by_theirs: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Let a function take TensorFlow's names for its arguments, beside its own."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+            for theirs, ours in ours_by_theirs.items():
+                if theirs in kwargs and ours in kwargs:
+                    raise TypeError(f"Pass {ours}= or {theirs}=, not both. They are the same.")
+                if theirs in kwargs:
+                    kwargs[ours] = kwargs.pop(theirs)
+            return function(*args, **kwargs)
+
+        vars(wrapper)["tensorflow_keywords"] = ours_by_theirs
+        return wrapper
+
+    return decorate
+
+
+def own_options(options: Any) -> CheckpointOptions | None:
+    """keepstep's options for its own or for a `tf.train.CheckpointOptions`."""
+    if options is None or isinstance(options, CheckpointOptions):
+        return options
+    if not hasattr(options, "experimental_io_device"):
+        raise TypeError(f"options= takes a keepstep.CheckpointOptions, not {options!r}.")
+    device = options.experimental_io_device or ""
+    if "/job:" in device and "/job:localhost" not in device:
+        raise UnsupportedError(
+            f"CheckpointOptions(experimental_io_device={device!r}) names another job, through "
+            "which keepstep cannot read or write. Use '/job:localhost', or a shared folder."
+        )
+    return CheckpointOptions(**{name: getattr(options, name) for name in _TENSORFLOW_OPTIONS})
+
+
+def options_of_save(
+    given: Any, managers: CheckpointOptions | None, *, alone: bool
+) -> CheckpointOptions | None:
+    """The options of one of a manager's saves, which can change only what the run does not share.
+
+    Args:
+        alone: Whether there are no other ranks, so that it is all one who touches storage.
+    """
+    own, plain = own_options(given), CheckpointOptions()
+    if own is None:
+        return managers
+    shared = managers or plain
+    rest = replace(own, enable_async=False, io_device=None if alone else own.io_device)
+    if rest != plain and replace(own, enable_async=shared.enable_async) != shared:
+        raise ValueError(
+            "A single save can only choose enable_async. Give the other CheckpointOptions to the "
+            "CheckpointManager, since they hold for the whole run."
+        )
+    return replace(shared, enable_async=own.enable_async or shared.enable_async)
+
+
+class SaveCounter(int):
+    """An `int` that can also be read as TensorFlow's variable is."""
+
+    __slots__ = ()
+
+    def numpy(self) -> np.int64:
+        """The count as a NumPy number."""
+        return np.int64(self)
+
+
+class StepInterval:
+    """`checkpoint_interval`: a policy that saves once a counter has gone so far since last time."""
+
+    def __init__(self, counter: Any, interval: int, last: int | None) -> None:
+        if not (callable(counter) or _changes_in_place(counter)):
+            raise ValueError(
+                "checkpoint_interval needs a step_counter that counts on in place, such as a "
+                f"tf.Variable, and not {counter!r}. For a number, pass a function that gives it, "
+                "as in step_counter=lambda: ckpt.step."
+            )
+        self._counter, self.interval = counter, whole_number("checkpoint_interval", interval)
+        self._last = None if last is None else whole_number("last_checkpoint_step", last)
+
+    def __repr__(self) -> str:
+        return f"every {self.interval} of step_counter"
+
+    def due(self, moment: Moment) -> bool:
+        return self._last is None or self._step() >= self._last + max(self.interval, 1)
+
+    def has_moved(self) -> bool:
+        """Whether the counter stands elsewhere than at the last save or restore."""
+        return self._step() != self._last
+
+    def start_again(self) -> None:
+        """Count from where the counter stands now."""
+        self._last = self._step()
+
+    def _step(self) -> int:
+        is_variable = _changes_in_place(self._counter)
+        return whole_number("step_counter", self._counter if is_variable else self._counter())
+
+
+def _changes_in_place(counter: Any) -> bool:
+    adapter = registry.adapter_for_class(type(counter))
+    return isinstance(adapter, ArrayAdapter) and adapter.view(counter).fill is not Fill.REPLACE
+
+
+@dataclass(frozen=True)
+class EveryHours:
+    """`keep_checkpoint_every_n_hours`: unlike `EveryMinutes`, it does not keep the first save.
+
+    A run that was there before the manager is counted from its oldest checkpoint, so that what
+    an earlier process kept stays.
+    """
+
+    hours: float
+    began: float = field(default_factory=time.time, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.hours > 0:
+            raise ValueError(f"keep_checkpoint_every_n_hours must be above 0, not {self.hours!r}.")
+
+    def spare(self, saved: Sequence[Saved]) -> list[int]:
+        spared: list[int] = []
+        for index, one in enumerate(saved):
+            last = saved[spared[-1]].time if spared else self.began
+            if one.time - last >= self.hours * 3600 or (not spared and one.time < self.began):
+                spared.append(index)
+        return spared

@@ -1,0 +1,282 @@
+"""The path for accelerators, on a stand-in whose copies happen only when they are waited for."""
+
+import pytest
+import torch
+from torch import nn
+
+import keepstep
+from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from keepstep.adapters.torch import bus, fingerprints
+from tests.devices import standin
+from tests.devices.standin import counting, limited
+from tests.support.compare import assert_same
+from tests.support.files import data_files, flip
+from tests.support.ranks import on_ranks
+
+numbers = standin.load()
+MIB = 1 << 20
+BOTH_WAYS = pytest.mark.parametrize("blocking", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_and_the_device_is_never_waited_for():
+    yield
+    torch.accelerator.set_device_index(0)
+    assert (numbers.queued, numbers.device_waits) == (0, 0)
+
+
+def on_device(*shape, device="acc"):
+    return torch.rand(shape).to(device)
+
+
+def on_host(tree):
+    return {k: torch.empty(v.shape, dtype=v.dtype).copy_(v.detach()) for k, v in tree.items()}
+
+
+def mixed():
+    """40 MiB in a tensor of two chunks, one of middle size, and many small ones."""
+    small = {f"small{index}": on_device(256) for index in range(1024)}
+    return {"large": on_device(8 * MIB), "middle": on_device(7 * MIB // 4)} | small
+
+
+def test_the_standin_shows_a_missing_wait():
+    source, target = torch.ones(4).to("acc"), torch.zeros(4).pin_memory()
+    with torch.Stream("acc") as stream:
+        target.copy_(source, non_blocking=True)
+    source.add_(1)
+    assert target.tolist() == [0] * 4
+    stream.synchronize()
+    assert target.tolist() == [2] * 4
+
+
+def test_a_background_save_copies_straight_into_reused_pinned_memory_and_waits_once(path):
+    ckpt = Checkpoint(state := mixed())
+    ckpt.write(path, blocking=False)
+    expected = on_host(state)
+    with counting() as grown:
+        ckpt.write(path, blocking=False)
+        state["large"].zero_()
+        ckpt.wait()
+    assert (grown.bytes_to_host, grown.unpinned_bytes, grown.default_stream_bytes) == (
+        40 * MIB,
+        0,
+        0,
+    )
+    assert (grown.waits, grown.streams, grown.pinned_allocations) == (1, 0, 0)
+    assert grown.copies <= 5
+    assert_same(keepstep.load(path, framework="torch", device="cpu"), expected)
+
+
+def test_a_blocking_save_and_a_restore_move_runs_through_a_few_pinned_buffers(path):
+    ckpt = Checkpoint(state := mixed())
+    expected = on_host(state)
+    with counting() as grown:
+        ckpt.write(path)
+        for tensor in state.values():
+            tensor.zero_()
+        ckpt.restore(path)
+    assert (grown.bytes_to_host, grown.bytes_to_device) == (40 * MIB, 40 * MIB)
+    assert (grown.unpinned_bytes, grown.default_stream_bytes) == (0, 0)
+    assert grown.waits <= 12
+    assert grown.pinned_allocations <= 4
+    assert_same(on_host(state), expected)
+    loaded = keepstep.load(path, framework="torch", device="acc")
+    assert {tensor.device.type for tensor in loaded.values()} == {"acc"}
+    assert_same(on_host(loaded), expected)
+
+
+def odd_tensors(device):
+    base, numbers = torch.rand(6, 8), torch.rand(5, dtype=torch.complex64)
+    dtypes = (torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.bool, torch.int16)
+    found = {str(dtype): (base * 2).to(dtype).to(device) for dtype in dtypes}
+    return found | {
+        "transposed": base.to(device).T,
+        "stepped": base.to(device)[::2, 1::3],
+        "one": base.to(device)[2:3, 3],
+        "scalar": torch.rand(()).to(device),
+        "three bytes": torch.randint(99, (3,), dtype=torch.uint8).to(device),
+        "empty": torch.rand(0, 2).to(device),
+        "conjugate": numbers.to(device).conj(),
+        "channels last": torch.rand(2, 3, 4, 5).to(device, memory_format=torch.channels_last),
+        "on the host": torch.rand(3),
+        "on another": torch.rand(3).to("acc:1" if device != "cpu" else device),
+    }
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("format", ["keepstep", "safetensors"])
+def test_every_layout_and_dtype_comes_back(blocking, format, path):
+    torch.manual_seed(1)
+    expected = odd_tensors("cpu")
+    torch.manual_seed(1)
+    ckpt, other = Checkpoint(odd_tensors("acc")), odd_tensors("acc")
+    ckpt.write(path, keepstep.CheckpointOptions(format), blocking=blocking)
+    ckpt.wait()
+    Checkpoint(other).restore(path)
+    assert_same(on_host(other), on_host(expected))
+
+
+def test_a_restore_casts_and_damage_changes_nothing(path):
+    keepstep.save(path, {"x": (x := on_device(1000))})
+    half = torch.zeros(1000, dtype=torch.bfloat16).to("acc")
+    Checkpoint(x=half).restore(path, cast=True)
+    assert_same(half.cpu(), x.cpu().bfloat16())
+    flip(data_files(path)[0], -1)
+    with pytest.raises(keepstep.CorruptError):
+        Checkpoint(x=x.zero_()).restore(path)
+    assert not x.cpu().any()
+
+
+@BOTH_WAYS
+def test_copies_come_after_the_work_that_is_queued_on_the_callers_stream(blocking, path):
+    x, ones, twos = on_device(9), torch.ones(9).pin_memory(), torch.full((9,), 2.0).pin_memory()
+    ckpt = Checkpoint(x=x)
+    with torch.Stream("acc"):
+        x.copy_(ones, non_blocking=True)
+        ckpt.write(path, blocking=blocking)
+        x.copy_(twos, non_blocking=True)
+        ckpt.restore(path)
+        assert x.tolist() == [1] * 9
+
+
+@BOTH_WAYS
+def test_memory_that_cannot_be_pinned_is_told_of_once(blocking, path, monkeypatch):
+    monkeypatch.setattr(bus, "_buses", {})
+    ckpt = Checkpoint(state := mixed())
+    expected = on_host(state)
+    with limited(pinning_fails=1):
+        with pytest.warns(KeepstepWarning, match="could not be pinned for acc:0"):
+            ckpt.write(path, blocking=blocking)
+        state["middle"].zero_()
+        ckpt.restore(path)
+    assert_same(on_host(state), expected)
+
+
+@BOTH_WAYS
+def test_a_device_that_is_full_can_be_saved_and_restored(blocking, path):
+    ckpt = Checkpoint(state := mixed())
+    expected = on_host(state)
+    with limited(most_used=numbers.used):
+        ckpt.write(path, blocking=blocking)
+        ckpt.restore(path)
+        with pytest.raises(torch.OutOfMemoryError):
+            keepstep.load(path, framework="torch", device="acc")
+    assert_same(on_host(state), expected)
+
+
+def training(seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(400, 400), nn.Linear(400, 1)).to("acc")
+    ckpt = Checkpoint(model=model, optimizer=torch.optim.AdamW(model.parameters()))
+    step(ckpt)
+    return ckpt
+
+
+def step(ckpt):
+    ckpt.optimizer.zero_grad()
+    ckpt.model(torch.ones(2, 400).to("acc")).square().sum().backward()
+    ckpt.optimizer.step()
+
+
+def values(ckpt):
+    slots = ckpt.optimizer.state[ckpt.model[0].weight]
+    return on_host(ckpt.model.state_dict() | slots)
+
+
+def test_overlapped_saves_equal_their_steps_and_training_goes_on_exactly(run):
+    ckpt, expected = training(), []
+    with CheckpointManager(ckpt, run, overlap=True) as manager:
+        for number in range(3):
+            expected.append(values(ckpt))
+            manager.save(number)
+            step(ckpt)
+    for number in range(3):
+        (resumed := training(seed=1)).restore(run / f"ckpt-{number}")
+        assert_same(values(resumed), expected[number])
+    step(resumed)
+    assert_same(values(resumed), values(ckpt))
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_write_that_overtakes_the_copy_drops_the_save(through_data, run, held_copy):
+    weight = (ckpt := training()).model[0].weight
+    with CheckpointManager(ckpt, run, overlap=True) as manager:
+        with counting() as grown:
+            manager.save(1)
+        assert grown.bytes_to_host < weight.nbytes / 10
+        (weight.data if through_data else weight.detach()).mul_(2)
+        with pytest.warns(KeepstepWarning, match="model/0/weight changed"):
+            held_copy.set(), manager.wait()
+        assert manager.checkpoints == []
+
+
+def test_a_full_device_has_no_room_for_samples_and_is_copied_first(run, held_copy):
+    expected = values(ckpt := training())
+    with CheckpointManager(ckpt, run, overlap=True) as manager:
+        with limited(most_used=numbers.used):
+            manager.save(1)
+        ckpt.model[0].weight.data.zero_()
+        held_copy.set()
+    ckpt.restore(run)
+    assert_same(values(ckpt), expected)
+
+
+def test_the_generator_follows_the_process_to_another_device(path):
+    ckpt = Checkpoint(rng=keepstep.RandomState())
+    standin.generators[0].manual_seed(5)
+    standin.generators[1].manual_seed(6)
+    ckpt.write(path)
+    own = standin.draw()
+    torch.accelerator.set_device_index(1)
+    other = standin.draw()
+    for index in (0, 1):
+        torch.accelerator.set_device_index(index)
+        ckpt.restore(path)
+        assert_same(standin.draw(), own)
+        torch.accelerator.set_device_index(1 - index)
+        assert_same(standin.draw(), other)
+
+
+def test_generators_of_devices_that_are_not_there_are_told_of():
+    state = keepstep.RandomState().state_dict()
+    state["torch"]["acc"] *= 2
+    with pytest.warns(KeepstepWarning, match="4 ACC devices, and there are 2"):
+        keepstep.RandomState().load_state_dict(state)
+
+
+def test_fingerprints_tell_apart_what_sums_would_not():
+    x = torch.rand(3 << 20)
+    nudged = x.view(torch.int32).clone()
+    nudged[7] += 1
+    nudged[9] -= 1
+    variants = [x, nudged, -x, x.flip(0), x.roll(1 << 20), x.double(), -x.double(), x[:-1]]
+    flat = [one.view(torch.uint8).to("acc") for one in [*variants, x.clone()]]
+    *distinct, again = fingerprints.of(flat, torch.device("acc"))
+    assert len(set(distinct)) == len(variants)
+    assert again == distinct[0]
+
+
+def _replicas(rank, path, blocking, has_room):
+    standin.load()
+    torch.accelerator.set_device_index(rank)
+    state = {f"w{index}": on_device(MIB) for index in range(8)}
+    state["drifted"] = torch.cat([torch.ones(999), torch.full((1,), 1 + rank * 2e-7)]).to("acc")
+    expected, ckpt = on_host(state), Checkpoint(state)
+    room = {} if has_room else {"most_used": standin.load().used}
+    with counting() as grown, limited(**room):
+        ckpt.write(path, blocking=blocking)
+        ckpt.wait()
+    for tensor in state.values():
+        tensor.zero_()
+    ckpt.restore(path)
+    assert_same(on_host(state), expected)
+    return grown.bytes_to_host // MIB, ckpt.last_save.bytes_written // MIB
+
+
+@BOTH_WAYS
+def test_a_rank_fetches_only_the_share_of_the_replicas_that_it_writes(blocking, path):
+    assert on_ranks(2, _replicas, path, blocking, True) == [(16, 32)] * 2
+
+
+def test_ranks_without_room_for_fingerprints_compare_on_the_host(path):
+    assert on_ranks(2, _replicas, path, True, False) == [(48, 32)] * 2

@@ -1,0 +1,25 @@
+"""Runs `on_standin.py`, in a process that has the stand-in accelerator."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.devices import standin
+from tests.support.processes import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_path_for_accelerators(tmp_path):
+    standin.build(library := tmp_path / "standin.so")
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, "tests/devices/on_standin.py"],
+        env=os.environ | {standin.LIBRARY: str(library)},
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,163 @@
+"""A save between two optimizer steps holds the gradients, or warns that it does not."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn, optim
+
+import keepstep
+from keepstep import Checkpoint, CheckpointManager, Gradients, KeepstepWarning
+from tests.support.compare import assert_same
+from tests.support.models import Net, batch
+
+UNUSED = "of optimizer have gradients that no step has used.*keepstep.Gradients"
+algorithms = pytest.mark.parametrize("algorithm", [optim.SGD, optim.Adam, optim.Adagrad])
+
+
+def build(algorithm=optim.Adam, model=None):
+    model = Net() if model is None else model
+    return Checkpoint(model=model, optimizer=algorithm(model.parameters(), lr=0.01))
+
+
+def backward(model, number=0):
+    model(batch(number)).square().mean().backward()
+
+
+def gradients(model):
+    return {name: param.grad for name, param in sorted(model.named_parameters())}
+
+
+@pytest.mark.parametrize("track", [lambda model: model, nn.Module.parameters])
+def test_gradients_follow_their_parameters(path, track):
+    old, new = Net(), Net(order=("b", "a"))
+    backward(old), backward(new, 1)
+    old.b.bias.grad = new.a.bias.grad = None
+    Checkpoint(model=old, grads=Gradients(track(old))).write(path)
+    Checkpoint(model=new, grads=Gradients(track(new))).restore(path).assert_consumed()
+    assert_same(gradients(new), gradients(old))
+
+
+def test_sparse_gradients_come_back(path):
+    old, new = nn.Embedding(5, 2, sparse=True), nn.Embedding(5, 2, sparse=True)
+    old(torch.tensor([1, 3, 1])).sum().backward()
+    Checkpoint(model=old, grads=Gradients(old)).write(path)
+    Checkpoint(model=new, grads=Gradients(new)).restore(path).assert_consumed()
+    assert_same(gradients(new), gradients(old))
+
+
+def test_a_checkpoint_without_them_restores_with_no_partial(path):
+    new = build()
+    new.grads = Gradients(new.model)
+    new.restore(build().write(path)).assert_consumed()
+    assert new.model.a.weight.grad is None
+
+
+def test_infinite_gradients_are_no_divergence(run):
+    ckpt = build()
+    ckpt.accumulated = Gradients(ckpt.model)
+    manager = CheckpointManager(ckpt, run)
+    backward(ckpt.model)
+    manager.save(1)
+    ckpt.model.a.bias.grad[:2] = torch.tensor([torch.inf, torch.nan])
+    manager.save(2)
+    assert manager.last_save.finite
+
+
+@pytest.mark.parametrize("given", [None, [], [1.0], {"w": 1}])
+def test_what_has_no_gradients_is_refused(given):
+    with pytest.raises(TypeError, match="Gradients takes a PyTorch module"):
+        Gradients(given)
+
+
+@algorithms
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_save_between_accumulated_batches_warns_once(run, algorithm, set_to_none, steps_before):
+    ckpt = build(algorithm)
+    manager = CheckpointManager(ckpt, run)
+    for _ in range(steps_before):
+        backward(ckpt.model)
+        ckpt.optimizer.step()
+        ckpt.optimizer.zero_grad(set_to_none)
+    backward(ckpt.model)
+    with pytest.warns(KeepstepWarning, match=UNUSED):
+        manager.save(1)
+    backward(ckpt.model)
+    manager.save(2)
+
+
+def test_a_save_without_a_manager_warns_too(tmp_path):
+    ckpt = build()
+    backward(ckpt.model)
+    with pytest.warns(KeepstepWarning, match=UNUSED):
+        ckpt.write(tmp_path / "a")
+    model = Net()
+    backward(model)
+    with pytest.warns(KeepstepWarning, match=UNUSED):
+        keepstep.save(tmp_path / "b", {"model": model, "optimizer": optim.Adam(model.parameters())})
+
+
+def test_there_is_no_warning_when_they_are_tracked(run):
+    ckpt = build()
+    ckpt.grads = Gradients(ckpt.model)
+    backward(ckpt.model)
+    assert CheckpointManager(ckpt, run).save(1)
+
+
+@algorithms
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("order", ["zero back step", "back step zero", "zero back back clip step"])
+def test_the_usual_loops_draw_no_warning(run, algorithm, set_to_none, order):
+    ckpt = build(algorithm)
+    actions = {
+        "zero": lambda: ckpt.optimizer.zero_grad(set_to_none),
+        "back": lambda: backward(ckpt.model),
+        "clip": lambda: nn.utils.clip_grad_norm_(ckpt.model.parameters(), 0.01),
+        "step": ckpt.optimizer.step,
+    }
+    manager = CheckpointManager(ckpt, run)
+    for number in range(3):
+        for action in order.split():
+            actions[action]()
+        assert manager.save(number)
+
+
+def test_a_gan_draws_no_warning(run):
+    maker, critic = build(), build()
+    manager = CheckpointManager(Checkpoint(maker=maker, critic=critic), run)
+    for number in range(3):
+        critic.optimizer.zero_grad()
+        backward(critic.model)
+        critic.optimizer.step()
+        maker.optimizer.zero_grad()
+        backward(nn.Sequential(maker.model, critic.model))
+        maker.optimizer.step()
+        assert manager.save(number)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_step_draws_no_warning(run):
+    ckpt = build()
+    manager = CheckpointManager(ckpt, run)
+    step = torch.compile(lambda: ckpt.optimizer.step(), backend="eager")
+    for number in range(3):
+        ckpt.optimizer.zero_grad()
+        backward(ckpt.model)
+        step()
+        assert manager.save(number)
+
+
+def test_watching_the_steps_keeps_nothing_alive_and_lets_an_optimizer_be_copied(path):
+    ckpt = build()
+    backward(ckpt.model)
+    ckpt.optimizer.step()
+    ckpt.write(path)
+    copy.deepcopy(ckpt.optimizer).step()
+    weight = ckpt.model.a.weight
+    references = [weakref.ref(obj) for obj in (ckpt.optimizer, weight, weight.grad)]
+    del ckpt, weight
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3

@@ -1,0 +1,132 @@
+"""One call tracks all that an accelerator holds, and tells of what it cannot."""
+
+import os
+
+import accelerate
+import pytest
+import torch
+from accelerate import Accelerator, DistributedType
+from torch.utils.data import DataLoader
+
+import keepstep
+from keepstep import KeepstepWarning, ResumableLoader
+from keepstep.integrations.accelerate import checkpoint, private
+from tests.support.compare import assert_same
+from tests.support.ranks import on_ranks
+from tests.trainers.with_accelerate import Count, prepare, sharding, train
+from tests.trainers.with_trainer import Net, Samples
+
+
+def with_scaler():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+    return accelerator
+
+
+@pytest.mark.parametrize("make", [lambda: None, with_scaler], ids=["plain", "scaler"])
+def test_a_loop_resumes_from_each_batch(make, run):
+    unbroken = train(run / "a", accelerator=make())
+    assert unbroken[2] == 6
+    for batch in range(1, 15):
+        train(run / f"b{batch}", until=batch, accelerator=make())
+        assert_same(train(run / f"b{batch}", seed=1, accelerator=make()), unbroken)
+
+
+def names(ckpt, path):
+    return set(keepstep.load(ckpt.write(path)))
+
+
+def test_all_is_tracked_also_what_is_prepared_later(path):
+    ckpt = checkpoint(accelerator := with_scaler())
+    assert names(ckpt, path) == {"scaler", "accumulation", "rng"}
+    *_, loader = prepare(accelerator)
+    ckpt.data = ResumableLoader(loader)
+    accelerator.prepare(Net())
+    accelerator.register_for_checkpointing(Count())
+    assert names(ckpt, path) == {
+        *("model", "model_1", "model_gradients", "model_1_gradients", "optimizer", "scheduler"),
+        *("registered", "scaler", "accumulation", "rng", "data"),
+    }
+
+
+def test_named_models_do_not_depend_on_the_order_of_preparing(path):
+    accelerator = Accelerator(cpu=True)
+    critic, actor = accelerator.prepare(Net(), Net())
+    ckpt = checkpoint(accelerator, actor=actor, critic=critic)
+    assert names(ckpt, path) == {"actor", "critic", "accumulation", "rng"}
+    accelerator = Accelerator(cpu=True)
+    new_actor, new_critic = accelerator.prepare(Net(), Net())
+    checkpoint(accelerator, actor=new_actor, critic=new_critic).restore(path).assert_consumed()
+    assert_same(new_actor.state_dict(), actor.state_dict())
+
+
+def test_a_loader_that_is_not_tracked_is_told_of_once(path):
+    prepare(accelerator := Accelerator(cpu=True))
+    with pytest.warns(KeepstepWarning, match="loader 1 of 1, over a Samples, is not tracked"):
+        ckpt = checkpoint(accelerator)
+    ckpt.write(path)
+    accelerator.prepare(DataLoader(Samples(), shuffle=True))
+    with pytest.warns(KeepstepWarning, match="loader 2 of 2"):
+        ckpt.write(path)
+
+
+def test_a_loader_in_order_is_for_evaluation_unless_a_save_comes_in_its_loop(path):
+    *_, loader = prepare(accelerator := Accelerator(cpu=True))
+    in_order = accelerator.prepare(DataLoader(Samples(), 7))
+    ckpt = checkpoint(accelerator, data=ResumableLoader(loader))
+    list(in_order)
+    ckpt.write(path)
+    next(batches := iter(in_order))
+    with pytest.warns(KeepstepWarning, match="loader 2 of 2"):
+        ckpt.write(path)
+    list(batches)
+
+
+def test_a_bare_loader_and_a_wrong_first_argument_are_refused():
+    *_, loader = prepare(accelerator := Accelerator(cpu=True))
+    with pytest.raises(TypeError, match=r"data=keepstep.ResumableLoader\(loader\)"):
+        checkpoint(accelerator, data=loader)
+    with pytest.raises(TypeError, match="takes an Accelerator first"):
+        checkpoint(Net())
+
+
+def test_the_hooks_of_save_state_are_told_of():
+    def save_average(models, weights, folder):
+        raise AssertionError
+
+    (accelerator := Accelerator(cpu=True)).register_save_state_pre_hook(save_average)
+    with pytest.warns(KeepstepWarning, match="save_average"):
+        checkpoint(accelerator)
+
+
+def _save_between_sharded_batches(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    with pytest.warns(KeepstepWarning, match="FSDP keeps out of reach"):
+        train(folder, until=1, accelerator=sharding(sync_each_batch=False))
+
+
+def test_gradients_that_fsdp_holds_back_are_told_of(run):
+    assert on_ranks(2, _save_between_sharded_batches, run) == [None, None]
+
+
+@pytest.mark.parametrize("kind", ["DEEPSPEED", "MEGATRON_LM", "XLA"])
+def test_state_that_is_out_of_reach_is_refused(kind):
+    (accelerator := Accelerator(cpu=True)).state.distributed_type = DistributedType(kind)
+    with pytest.raises(keepstep.UnsupportedError, match=kind):
+        checkpoint(accelerator)
+
+
+@pytest.mark.parametrize("hook", [name for name in private.HOOKS if "." not in name])
+def test_a_version_that_lacks_a_hook_is_refused(hook):
+    delattr(accelerator := Accelerator(cpu=True), hook)
+    with pytest.raises(keepstep.UnsupportedError, match=f"lacks {hook}.*accelerate=="):
+        checkpoint(accelerator)
+
+
+def test_accelerates_own_save_holds_nothing_that_is_unknown():
+    used = set(accelerate.Accelerator.save_state.__code__.co_names)
+    assert {name for name in used if name in vars(Accelerator(cpu=True))} == {
+        *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "scaler"),
+        *("_save_model_state_pre_hook", "step", "state", "project_configuration"),
+    }
