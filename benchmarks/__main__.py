@@ -7,25 +7,46 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import extras, formats, frameworks, optimizers, ranks, snapshots, workloads
+from benchmarks import (
+    audit,
+    extras,
+    formats,
+    frameworks,
+    loader,
+    loading,
+    lost,
+    mirror,
+    optimizers,
+    peers_files,
+    ranks,
+    snapshots,
+    trainer,
+    workloads,
+)
 from benchmarks.compare import compare
 from benchmarks.contenders import PEERS
 from benchmarks.imports import imports
 
 PARTS = {
+    "lost": lost.lost,
     "large": lambda *args: compare("large", workloads.large(), *args),
     "many": lambda *args: compare("many", workloads.many(), *args),
+    "cold": loading.cold,
     "incremental": extras.incremental,
-    "slowdown": extras.slowdown,
+    "mirror": mirror.cost,
     "memory": extras.memory,
     "scaling": extras.scaling,
     "formats": formats.reading,
+    "files": peers_files.reading,
     "command": formats.command,
     "jax": frameworks.jax,
     "tensorflow": frameworks.tensorflow,
     "sharded": ranks.sharded,
     "polling": ranks.polling,
     "finite": extras.finite_check,
+    "audit": audit.cost,
+    "loader": loader.cost,
+    "trainer": trainer.cost,
     "commit": ranks.commit,
     "adam": optimizers.adam,
     "snapshots": snapshots.snapshots,
@@ -37,7 +58,7 @@ def main():
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, help="by default 5 for large, and else 3")
+    parser.add_argument("--rounds", type=int, help="by default 7 for large and many, and else 3")
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     args = parser.parse_args()
     if len(args.parts) > 1:
@@ -50,7 +71,7 @@ def main():
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=args.folder) as folder:
         peers = [PEERS[name] for name in args.peers]
-        rounds = args.rounds or (5 if args.parts == ["large"] else 3)
+        rounds = args.rounds or (7 if args.parts[0] in ("large", "many") else 3)
         PARTS[args.parts[0]](peers, os.path.abspath(os.path.join(folder, "work")), rounds)
 
 

@@ -1,25 +1,30 @@
 """Saves, stalls and restores of one workload, by every contender in turn."""
 
 import os
+import random
 from collections import defaultdict
 from functools import partial
 from statistics import median
 
 from benchmarks import timing
 from benchmarks.contenders import Keepstep, Limit
-from benchmarks.tables import table
+from benchmarks.tables import table, verdicts
 
 COLUMNS = ("durable save", "plain call", "stall", "first stall", "warm restore", "cold restore")
-# The most that keepstep may take, as a multiple of the fastest peer or of the limit.
+# The most that keepstep may take, as a multiple of a peer or of the limit.
 TARGETS = {
     "large": [
-        ("durable save", "peer", 0.8),
+        ("durable save", "fastest peer", 0.8),
         ("durable save", "limit", 1.1),
         ("stall", "limit", 1.2),
-        ("warm restore", "peer", 1.25),
-        ("cold restore", "peer", 1.25),
+        ("warm restore", "fastest peer", 1.25),
+        ("cold restore", "fastest peer", 1.25),
     ],
-    "many": [("durable save", "peer", 0.5), ("stall", "peer", 0.25), ("warm restore", "peer", 0.8)],
+    "many": [
+        ("durable save", "safetensors", 0.25),
+        ("stall", "torch.distributed.checkpoint", 0.06),
+        ("warm restore", "fastest peer", 0.8),
+    ],
 }
 
 
@@ -35,11 +40,10 @@ def one_round(contender, folder):
     if contender.save:
         times["plain call"], times["durable save"] = time_save(contender, folder)
         saved = contender.probe()
-        # The first warm restore reads what the save left in the cache, and the second what
-        # a read did. Each contender gets the better of the two.
+        # The first warm restore may read what the save left in the cache, and the second reads
+        # what a read did. Each contender gets the better of the two.
         for kind in ("warm restore", "cold restore", "warm restore"):
-            if kind == "cold restore":
-                timing.evict(folder)
+            (timing.evict if kind == "cold restore" else timing.warm)(folder)
             contender.spoil()
             taken = timing.seconds(partial(contender.restore, path))
             times[kind] = min(taken, times.get(kind, taken))
@@ -54,8 +58,9 @@ def one_round(contender, folder):
 def measure(contenders, folder, rounds):
     """Each contender's median times."""
     samples = {contender.name: defaultdict(list) for contender in contenders}
+    order = random.Random(0)
     for number in range(rounds + 1):  # The first round warms everybody up.
-        for contender in contenders[:: -1 if number % 2 else 1]:
+        for contender in order.sample(contenders, len(contenders)):
             for column, taken in one_round(contender, folder).items():
                 if number or column == "stall":
                     samples[contender.name][column if number else "first stall"].append(taken)
@@ -66,17 +71,12 @@ def compare(name, state, peers, folder, rounds):
     rows = measure([cls(state) for cls in (Limit, Keepstep, *peers)], folder, rounds)
     print(table([name, *COLUMNS], [[who, *map(row.get, COLUMNS)] for who, row in rows.items()]))
 
-    ours, limit, verdicts = rows.pop(Keepstep.name), rows.pop(Limit.name), []
+    ours, limit, ratios = rows.pop(Keepstep.name), rows.pop(Limit.name), []
     for column, against, most in TARGETS[name]:
-        others = [
-            row[column]
-            for row in ([limit] if against == "limit" else rows.values())
-            if column in row
+        chosen = [row for who, row in rows.items() if against == "fastest peer" or against in who]
+        times = [
+            row[column] for row in ([limit] if against == "limit" else chosen) if column in row
         ]
-        if others:
-            ratio = ours[column] / min(others)
-            label = f"{column}, to the {'fastest peer' if against == 'peer' else 'limit'}"
-            verdicts.append(
-                [label, f"{ratio:.2f}x", f"{most}x", "met" if ratio <= most else "missed"]
-            )
-    print(table([name, "keepstep", "target", ""], verdicts))
+        if times:
+            ratios.append((f"{column}, to {against}", ours[column] / min(times), most))
+    print(verdicts(name, ratios))

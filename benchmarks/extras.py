@@ -1,4 +1,4 @@
-"""Incremental saves, the cost to a training loop, memory, and growth with the tensor count."""
+"""Incremental saves, memory, and growth with the tensor count."""
 
 import os
 from contextlib import nullcontext
@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from unittest import mock
-
-import torch
 
 import keepstep
 from benchmarks import timing, workloads
@@ -40,39 +38,6 @@ def incremental(peers, folder, rounds):
     print(table(["frozen", "durable save", "bytes written"], rows))
     if fastest := min((row[1] for row in rows[3:]), default=None):
         print(f"Incremental, to the fastest peer: {rows[0][1] / fastest:.2f}x (target 0.2x)\n")
-
-
-def slowdown(peers, folder, rounds):
-    """Train on all cores from the start of a background save to its end."""
-    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
-    optimizer, batch = torch.optim.SGD(model.parameters(), 1e-6), torch.rand(256, 512)
-
-    def train(steps):
-        for _ in range(steps):
-            optimizer.zero_grad()
-            model(batch).sum().backward()
-            optimizer.step()
-
-    def with_save(contender):
-        contender.start(os.path.join(folder, "ckpt"))
-        train(steps)
-        contender.wait()
-
-    train(20)
-    steps = round(6 / (timing.seconds(partial(train, 20)) / 20))  # Six seconds outlast any save.
-    state = workloads.large()
-    contenders = [cls(state) for cls in (Keepstep, *peers) if cls.start]
-    times = {contender.name: [] for contender in contenders}
-    alone = []
-    for _ in range(rounds + 1):
-        alone.append(timing.seconds(partial(train, steps)))
-        for contender in contenders:
-            timing.empty(folder)
-            times[contender.name].append(timing.seconds(partial(with_save, contender)))
-    base = median(alone[1:])
-    lost = {name: median(taken[1:]) - base for name, taken in times.items()}
-    rows = [[name, seconds, f"{seconds / base:.0%}"] for name, seconds in lost.items()]
-    print(table(["large", "training time lost to one save", f"of {base:.1f} s"], rows))
 
 
 def memory(_peers, folder, _rounds):

@@ -4,7 +4,7 @@ import keepstep
 from benchmarks import workloads
 from benchmarks.compare import measure
 from benchmarks.contenders import Keepstep, Orbax, TensorFlow
-from benchmarks.tables import table
+from benchmarks.tables import table, verdicts
 
 COLUMNS = ("durable save", "warm restore", "cold restore")
 
@@ -38,12 +38,12 @@ def _report(name, classes, targets, folder, rounds):
             contender.start = None
     rows = measure(contenders, folder, rounds)
     print(table([name, *COLUMNS], [[who, *map(row.get, COLUMNS)] for who, row in rows.items()]))
-    verdicts = []
-    for column, other, most in targets:
-        ratio = rows[classes[0].name][column] / rows[other.name][column]
-        label = f"{column}, to {other.name}"
-        verdicts.append([label, f"{ratio:.2f}x", f"{most}x", "met" if ratio <= most else "missed"])
-    print(table([name, "keepstep", "target", ""], verdicts))
+    ours = rows[classes[0].name]
+    ratios = [
+        (f"{column}, to {other.name}", ours[column] / rows[other.name][column], most)
+        for column, other, most in targets
+    ]
+    print(verdicts(name, ratios))
 
 
 def jax(_, folder, rounds):

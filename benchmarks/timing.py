@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 
-def seconds(action):
-    gc.collect()
-    gc.freeze()  # So that nobody pays for collecting the objects of the other frameworks.
+def seconds(action, *, collect=True):
+    if collect:
+        gc.collect()
+        gc.freeze()  # So that nobody pays for collecting the objects of the other frameworks.
     began = time.perf_counter()
     action()
     return time.perf_counter() - began
@@ -31,6 +32,15 @@ def evict(folder):
     _each_descriptor(
         folder, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED), folders=False
     )
+
+
+def warm(folder):
+    """Bring a folder's files into the page cache."""
+    for path in filter(Path.is_file, Path(folder).rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            block = bytearray(8 << 20)
+            while file.readinto(block):
+                pass
 
 
 def empty(folder):

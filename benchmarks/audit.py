@@ -1,0 +1,60 @@
+"""What the audit adds to the time for which a manager's background save holds training up."""
+
+import time
+from statistics import median
+from unittest import mock
+
+import torch
+from torch import nn
+
+import keepstep
+from benchmarks import timing
+from benchmarks.tables import table
+from keepstep.audit.audit import FULL_LOOKS, Audit
+
+
+def transformer():
+    """The size of GPT-2 small's blocks."""
+    return nn.Sequential(*(nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(12)))
+
+
+def small_layers():
+    return nn.Sequential(*(nn.Linear(32, 32) for _ in range(1000)))
+
+
+def cost(_, folder, rounds):
+    rows = []
+    for name, make in (
+        ("12 transformer layers", transformer),
+        ("1,000 small layers", small_layers),
+    ):
+        timing.empty(folder)
+        looks, stalls = _save_often(make(), folder, FULL_LOOKS + 10 * rounds)
+        share = sum(looks[FULL_LOOKS:]) / sum(stalls[FULL_LOOKS:])
+        first, stall = median(looks[:FULL_LOOKS]), median(stalls[FULL_LOOKS:])
+        rows.append([name, first, stall, f"{share:.1%}"])
+    titles = ["with Adam", "audit at each first save", "later stall", "audit's share (target 5%)"]
+    print(table(titles, rows))
+
+
+def _save_often(model, folder, count):
+    """The seconds that the audit took at each save, and those of each stall."""
+    optimizer = torch.optim.Adam(model.parameters())
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    looks, stalls, look = [], [], Audit.look
+
+    def timed_look(audit, capture):
+        began = time.perf_counter()
+        look(audit, capture)
+        looks.append(time.perf_counter() - began)
+
+    ckpt = keepstep.Checkpoint(model=model, optimizer=optimizer)
+    manager = keepstep.CheckpointManager(ckpt, folder, 1, blocking=False)
+    with manager, mock.patch.object(Audit, "look", timed_look):
+        for step in range(count):
+            manager.save(step)
+            manager.wait()
+            stalls.append(manager.last_save.held_seconds)
+    return looks, stalls
