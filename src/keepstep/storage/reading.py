@@ -101,63 +101,79 @@ def _read(file: ReadFile, run: list[Read], room: memoryview) -> list[memoryview]
     return targets
 
 
+class _Window:
+    """A small buffer that moves along a file, so that no thread needs room for whole chunks.
+
+    It holds the file from `low` to `high`, and moves on with `read`, up to `end`.
+    """
+
+    def __init__(
+        self, memory: memoryview, low: int, high: int, end: int, read: Callable[[int, int], None]
+    ) -> None:
+        self._memory, self._low, self._high, self._end, self._read = memory, low, high, end, read
+
+    def checksum(self, chunk: Chunk, sink: memoryview | None = None) -> str:
+        """The checksum of the next chunk, which is copied to `sink` on the way."""
+        start, stop = chunk.offset, chunk.offset + chunk.size
+        if stop <= self._high and sink is None:
+            return checksum(self._memory[start - self._low : stop - self._low])
+        hasher = xxhash.xxh3_128()
+        while start < stop:
+            if start >= self._high:
+                self._low, self._high = start, min(start + len(self._memory), self._end)
+                self._read(start, self._high - start)
+            data = self._memory[start - self._low : min(stop, self._high) - self._low]
+            hasher.update(data)
+            if sink is not None:
+                put(data, sink[start - chunk.offset :][: len(data)])
+            start += len(data)
+        return hasher.hexdigest()
+
+
 def _stream_directly(file: ReadFile, run: list[Read], scratch: Scratch) -> bool:
-    """Read into memory through a small window, so that no thread needs room for whole chunks.
+    """Check a run and copy it into memory, past the page cache.
 
     Returns whether it has. It leaves alone a run that begins in the page cache.
     """
     sinks = [sink for _, sink in run if isinstance(sink, memoryview)]
     if not isinstance(file, LocalReadFile) or len(sinks) < len(run):
         return False
-    window, end = scratch.take(_DIRECT_WINDOW), run[-1][0].offset + run[-1][0].size
-    first = run[0][0].offset // PAGE * PAGE
-    low = high = first  # The window holds the file from `low` to `high`.
+    memory, low, end = scratch.take(_DIRECT_WINDOW), run[0][0].offset // PAGE * PAGE, _end(run)
+    high = min(low + _DIRECT_WINDOW, end)
+    if not file.read_uncached(low, high - low, memory):
+        return False
+
+    def read(offset: int, size: int) -> None:
+        if not file.read_uncached(offset, size, memory):
+            file.read_into(offset, [memory[:size]])
+
+    window = _Window(memory, low, high, end, read)
     for (chunk, _), sink in zip(run, sinks, strict=True):
-        hasher, done = xxhash.xxh3_128(), 0
-        while done < chunk.size:
-            if chunk.offset + done >= high:
-                low, high = high, min(high + _DIRECT_WINDOW, end)
-                if not file.read_uncached(low, high - low, window):
-                    if low == first:
-                        return False
-                    file.read_into(low, [window[: high - low]])
-            data = window[chunk.offset + done - low : high - low][: chunk.size - done]
-            hasher.update(data)
-            put(data, sink[done : done + len(data)])
-            done += len(data)
-        if hasher.hexdigest() != chunk.checksum:
+        if window.checksum(chunk, sink) != chunk.checksum:
             raise DamagedChunkError(file, chunk)
     return True
 
 
 def _read_directly(file: ReadFile, run: list[Read], room: memoryview) -> list[memoryview] | None:
-    base, end = run[0][0].offset // PAGE * PAGE, run[-1][0].offset + run[-1][0].size
+    """A run's chunks, read whole and past the page cache, for sinks that are lent their bytes."""
+    base, end = run[0][0].offset // PAGE * PAGE, _end(run)
     if not isinstance(file, LocalReadFile) or not file.read_uncached(base, end - base, room):
         return None
     return [room[chunk.offset - base :][: chunk.size] for chunk, _ in run]
 
 
 def _verify_run(file: ReadFile, run: list[Read], scratch: Scratch) -> None:
-    low, end = run[0][0].offset, run[-1][0].offset + run[-1][0].size
-    window = file.lend(low, end - low) if end - low >= _WINDOW else None
-    high = low if window is None else end  # The window holds the file from `low` to `high`.
-    if window is None:
-        window = scratch.take(_WINDOW)
+    low, end = run[0][0].offset, _end(run)
+    lent = file.lend(low, end - low) if end - low >= _WINDOW else None
+    memory, high = (scratch.take(_WINDOW), low) if lent is None else (lent, end)
+    window = _Window(memory, low, high, end, lambda at, size: file.read_into(at, [memory[:size]]))
     for chunk, _ in run:
-        start, stop = chunk.offset, chunk.offset + chunk.size
-        if stop <= high:
-            found = checksum(window[start - low : stop - low])
-        else:
-            hasher = xxhash.xxh3_128()
-            while start < stop:
-                if start >= high:
-                    low, high = start, min(start + _WINDOW, end)
-                    file.read_into(low, [window[: high - low]])
-                hasher.update(window[start - low : min(stop, high) - low])
-                start = min(stop, high)
-            found = hasher.hexdigest()
-        if found != chunk.checksum:
+        if window.checksum(chunk) != chunk.checksum:
             raise DamagedChunkError(file, chunk)
+
+
+def _end(run: list[Read]) -> int:
+    return run[-1][0].offset + run[-1][0].size
 
 
 def _each_run(
@@ -168,12 +184,11 @@ def _each_run(
 ) -> None:
     def work(task: tuple[ReadFile, list[Read]], scratch: Scratch) -> None:
         file, run = task
-        last = run[-1][0]
         try:
             act(file, run, scratch)
         except EOFError:
-            raise DamagedChunkError(file, last) from None
-        progress.advance(last.offset + last.size - run[0][0].offset)
+            raise DamagedChunkError(file, run[-1][0]) from None
+        progress.advance(_end(run) - run[0][0].offset)
 
     tasks = [(file, run) for file, some in reads.items() for run in _runs(some)]
     workers.run(work, tasks, threads)
