@@ -49,9 +49,14 @@ def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T])
         return rendezvous.decide(label, work)
 
 
+def is_relayed(options: CheckpointOptions | None) -> bool:
+    """Whether the first rank does the I/O of all."""
+    return bool(options and options.io_device)
+
+
 def relays(rank: int, options: CheckpointOptions | None) -> bool:
     """Whether a rank leaves all its I/O to the first."""
-    return bool(rank and options and options.io_device)
+    return rank > 0 and is_relayed(options)
 
 
 @contextlib.contextmanager
@@ -59,7 +64,7 @@ def reach(
     rendezvous: Rendezvous, store: Store, options: CheckpointOptions | None
 ) -> Iterator[Store]:
     """The store that this rank is to use during a rendezvous."""
-    if rendezvous.size == 1 or not (options and options.io_device):
+    if rendezvous.size == 1 or not is_relayed(options):
         yield store
     elif rendezvous.rank:
         yield RelayStore(store, rendezvous.call)

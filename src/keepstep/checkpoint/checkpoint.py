@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from keepstep import pending, tf_spellings
+from keepstep import job, pending, tf_spellings
 from keepstep.adapters.tracing import never_traced
 from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.saves import Saves
@@ -279,7 +279,7 @@ def restore_into(
         if fetch is None:
             return RestoreStatus(checkpoint, None)
         # What comes through the first rank can be had only now.
-        verify_pending = resuming or bool(options and options.io_device)
+        verify_pending = resuming or job.is_relayed(options)
         restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
     checkpoint.save_counter = fetch.stored.head.save_counter or checkpoint.save_counter
     saves.note_restore(fetch.stored)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from keepstep import job
 from keepstep.adapters.tracing import never_traced
 from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
@@ -108,7 +109,7 @@ def load(
     select = (select or "").strip("/")
     view = views.for_path(select) if select or like is None else views.for_objects(like, Rules())
     # Each rank can read for itself, unless all I/O goes through the first.
-    together = bool(options and options.io_device)
+    together = job.is_relayed(options)
     with opening.opened(path, Rules(), options, together=together, rank=rank, view=view) as fetch:
         assert fetch is not None
         with closing(stored := fetch.stored):

@@ -76,6 +76,10 @@ class RunFolder:
             listing = self.scan()
         return self.with_damage(listing)
 
+    def disk_of(self, rank: int, size: int) -> Disk:
+        """The disk of one of a job's ranks. They share one, unless it has been found otherwise."""
+        return self.disk or Disk.shared(rank, size)
+
     def with_damage(self, listing: Listing) -> Listing:
         """A listing with the damage that has been noted."""
         return listing.with_damage(self._damaged)
@@ -246,7 +250,7 @@ class RunDestination(Destination):
         self._restored_ids = frozenset(restored_ids)
 
     def disk(self, rendezvous: Rendezvous) -> Disk:
-        return self._run.disk or super().disk(rendezvous)
+        return self._run.disk_of(rendezvous.rank, rendezvous.size)
 
     def check(self, format: Format) -> None:
         if self.store.is_alias(self.path):
@@ -284,6 +288,6 @@ class RunDestination(Destination):
             run.ownership.note_written(saved.name, saved.save_id)
             listing = self._listing.with_saved(saved)
             deleted = run.prune(listing, saved, self._restored_ids, needed)
-        if run.options and run.options.io_device:
+        if job.is_relayed(run.options):
             run.share(rendezvous, lambda: listing.without(deleted))
         return Tidied(tuple(deleted), mirror)

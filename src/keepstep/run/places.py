@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from keepstep import job
 from keepstep.catalog.listing import Listing
 from keepstep.formats.entries import RunEntry
 from keepstep.run.folder import RunFolder
@@ -10,7 +11,9 @@ from keepstep.saving.report import MirrorStatus
 
 
 class Places:
-    """The places of a run without a mirror. All ranks make the same calls, but to `listing`.
+    """The places of a run without a mirror.
+
+    Any rank may call `listing` by itself. All ranks have to call the other methods together.
 
     Attributes:
         run: The manager's own folder.
@@ -18,7 +21,7 @@ class Places:
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
-        if run.options and run.options.io_device:
+        if job.is_relayed(run.options):
             run.scan_on_first_rank()
 
     @property

@@ -163,7 +163,7 @@ class Save:
         with self._phase("tidy"):
             order, previous = self._prepare() if disk.leads else (0, None)
         path = request.path
-        if request.options and request.options.io_device:
+        if job.is_relayed(request.options):
             # Rank 0 does all I/O, so its spelling of the path counts.
             path = rendezvous.decide("placing a save", lambda: request.path)
         wanted = request.options.progress if request.options else None

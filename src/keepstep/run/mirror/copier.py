@@ -113,9 +113,9 @@ class Copier:
 
     def _disk(self, rendezvous: Rendezvous) -> Disk | None:
         options = self._local.options
-        if options and options.io_device:
+        if job.is_relayed(options):
             return None if job.relays(rendezvous.rank, options) else Disk()
-        return self._local.disk or Disk.shared(rendezvous.rank, rendezvous.size)
+        return self._local.disk_of(rendezvous.rank, rendezvous.size)
 
     def _give_up(self, error: Exception) -> None:
         if self._chosen is None:

@@ -241,7 +241,7 @@ class Mirroring:
 
     def _prune_what_was_held_back(self) -> None:
         local, last = self._local, self._last_saved
-        leads = local.disk.leads if local.disk else self._world.rank == 0
+        leads = local.disk_of(self._world.rank, self._world.size).leads
         if last is not None and leads:
             for path in local.prune(local.scan_for_save(), last, self._restored_ids):
                 log.info(f"Deleted {path}")

@@ -30,7 +30,7 @@ class MirroredPlaces(Places):
         self._mirror = mirroring.folder
         self._holdings, self._mirrored = disks.Holdings([]), Listing(self._mirror.path)
         self._ranks = 1
-        if run.options and run.options.io_device:
+        if job.is_relayed(run.options):
             self.scan()
 
     @property
@@ -116,11 +116,10 @@ class MirroredPlaces(Places):
     def _disk(self, rendezvous: Rendezvous) -> Disk:
         run = self.run
         if rendezvous.size != self._ranks:
-            is_relayed = run.options is not None and run.options.io_device
-            may_differ = isinstance(run.store, LocalStore) and not is_relayed
+            may_differ = isinstance(run.store, LocalStore) and not job.is_relayed(run.options)
             run.disk = disks.find(run, rendezvous) if may_differ else None
             self._ranks = rendezvous.size
-        return run.disk or Disk.shared(rendezvous.rank, rendezvous.size)
+        return run.disk_of(rendezvous.rank, rendezvous.size)
 
     def _can_be_copied(self, entry: RunEntry, restored: RunEntry | None) -> bool:
         """Whether rank 0's disk has a checkpoint's manifest, which a copy starts from."""
