@@ -1,10 +1,11 @@
 """The errors and the warning that keepstep raises. Plain I/O errors stay `OSError`."""
 
+import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 # `torch.compiler.disable` puts a frame of this file between two of keepstep's.
@@ -145,6 +146,17 @@ def warn(message: str) -> None:
 
 def _is_inside(file: str) -> bool:
     return file.startswith(_PACKAGE) or file.endswith(_COMPILER)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"This needs {module.partition('.')[0]}, which cannot be imported ({error}). Install "
+            f"keepstep with its {extra!r} extra."
+        ) from error
 
 
 def listed(names: list[str], most: int = 8) -> str:

@@ -26,7 +26,7 @@ from keepstep.convert.copying import Copied
 from keepstep.convert.copying import copy as copy_checkpoints
 from keepstep.convert.items import Item, PieceReader
 from keepstep.convert.reshaping import Reshaped
-from keepstep.errors import listed, printable, warn
+from keepstep.errors import listed, printable, require, warn
 from keepstep.formats import table as format_table
 from keepstep.formats.detect import by_path as detect_by_path
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
@@ -114,6 +114,7 @@ __all__ = [
     "record_settings",
     "registry",
     "remedy",
+    "require",
     "restore_into",
     "restore_once",
     "resume_with",

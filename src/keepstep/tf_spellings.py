@@ -70,7 +70,7 @@ def options_of_save(
     """The options of one of a manager's saves, which can change only what the run does not share.
 
     Args:
-        alone: Whether there are no other ranks, so that it is all one who touches storage.
+        alone: Whether there are no other ranks, so that `io_device` makes no difference.
     """
     own, plain = own_options(given), CheckpointOptions()
     if own is None:

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from keepstep.adapters.tracing import keep_from_autograph
+
 # Called as `around(original, *args, **kwargs)` in the place of a method.
 Around = Callable[..., Any]
 
@@ -68,8 +70,7 @@ class _Wrapper:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(method, *args, **kwargs) if self.wanted else method(*args, **kwargs)
 
-        # Or `tf.function` would rewrite it, and all of keepstep below it, as graph code.
-        vars(wrapper)["autograph_info__"] = None
+        keep_from_autograph(wrapper)
         self.attribute = attribute.getter(wrapper) if isinstance(attribute, property) else wrapper
 
 

@@ -53,9 +53,13 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
         eager: Callable[P, T] = compiler.disable(checked)
         return eager(*args, **kwargs)
 
-    # Or `tf.function` would rewrite it, and all of keepstep below it, as graph code.
-    vars(wrapper)["autograph_info__"] = None
+    keep_from_autograph(wrapper)
     return wrapper
+
+
+def keep_from_autograph(function: Callable[..., object]) -> None:
+    """Stop `tf.function` from rewriting a function, and all of keepstep below it, as graph code."""
+    vars(function)["autograph_info__"] = None
 
 
 def _tracer() -> tuple[str, str] | None:

@@ -124,6 +124,10 @@ def all_damaged(run: str, faults: list[str]) -> CorruptError:
     )
 
 
+# The words that trainers and other libraries put before the number of a step, as a pattern.
+STEP_WORDS = "ckpt|checkpoint|model|weights|epoch|step|iter"
+
+
 def number_of(name: str) -> int | None:
     """The number that a checkpoint's name ends in, before any suffix such as `.pt`."""
     stem = table.suffix_pattern().sub("", name)

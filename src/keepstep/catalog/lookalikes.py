@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from keepstep.catalog import scanning
+from keepstep.catalog.listing import STEP_WORDS
 from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import detect, table
 from keepstep.formats.entries import EntryState
@@ -11,7 +12,7 @@ from keepstep.storage.store import Store
 
 # As trainers and other libraries name theirs.
 _NAMED = re.compile(
-    r"(ckpt|checkpoint|model|weights|epoch|(global_)?step|iter)[-_=]?[0-9]+([-_]?tmp)?"
+    rf"({STEP_WORDS}|global_step)[-_=]?[0-9]+([-_]?tmp)?"
     r"|.*\.(ckpt|keras|distcp|weights\.h5)|.*\.orbax-checkpoint-tmp.*|.*\.data-[0-9]+-of-[0-9]+",
     re.IGNORECASE,
 )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from keepstep.catalog.listing import number_of
+from keepstep.catalog.listing import STEP_WORDS, number_of
 from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import detect, table
 from keepstep.formats.entries import EntryState, RunEntry, blank_head
@@ -14,7 +14,7 @@ from keepstep.storage.store import Store
 
 # Orbax's steps are bare numbers. A number after another, as in `epoch_3-0.25`, may be a loss.
 _STEP = re.compile(
-    r"(?P<prefix>([^0-9]*(ckpt|checkpoint|cp|model|weights|epoch|step|iter)[-_=.]?)?)[0-9]+",
+    rf"(?P<prefix>([^0-9]*({STEP_WORDS}|cp)[-_=.]?)?)[0-9]+",
     re.IGNORECASE,
 )
 

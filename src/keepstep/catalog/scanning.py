@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from keepstep.catalog import other_runs
-from keepstep.catalog.listing import Listing, number_of
+from keepstep.catalog.listing import STEP_WORDS, Listing, number_of
 from keepstep.errors import KeepstepError, UnsupportedError, warn
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, OnError, RunEntry
@@ -17,7 +17,7 @@ from keepstep.storage.store import ATTEMPTS, Store
 Wanted = Callable[[str], object]
 
 # Files and folders with nothing to say that they form a run, but for being named as one's are.
-NUMBERED = re.compile(r"(ckpt|checkpoint|model|weights|epoch|step|iter)[-_=]?[0-9]+", re.IGNORECASE)
+NUMBERED = re.compile(rf"({STEP_WORDS})[-_=]?[0-9]+", re.IGNORECASE)
 _OUT_OF_REACH = (errno.ENOLINK, errno.EACCES)
 
 

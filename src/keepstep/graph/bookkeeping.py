@@ -38,9 +38,9 @@ _DERIVED = {
 @functools.lru_cache(maxsize=65536)
 def is_bookkeeping(cls: type, name: str) -> bool:
     """Whether an attribute of a class's objects is the library's own affair."""
-    if any(name in _DERIVED.get(registry.class_name(base), ()) for base in cls.__mro__):
+    if any(name in _DERIVED.get(base, ()) for base in registry.lineage(cls)):
         return True
-    if _TRAINER in map(registry.class_name, cls.__mro__):  # Only what a subclass adds is unknown.
+    if _TRAINER in registry.lineage(cls):  # Only what a subclass adds is unknown.
         known = [base for base in cls.__mro__ if package_of(base) in ("keepstep", "transformers")]
         return any(name in _code_by_name(base) for base in known)
     if not isinstance(registry.adapter_for_class(cls), ContainerAdapter | OptimizerAdapter):

@@ -61,7 +61,7 @@ def is_empty(root: object, path: str) -> bool:
             items = values.split(adapter.children(obj), adapter.kind, path)[2]
             if any(map(values.stands_as_is, items)):
                 return False
-        elif obj is not None:  # Which stands for the base of each container.
+        elif obj is not None:  # A container that extends no other object has `None` as its base.
             return False
     return True
 

@@ -170,6 +170,11 @@ def class_name(cls: type) -> str:
     return stored_names.get(cls) or printable(f"{cls.__module__}.{cls.__qualname__}")
 
 
+def lineage(cls: type) -> list[str]:
+    """The `class_name` of a class and of each of its bases, to know it without importing it."""
+    return [class_name(base) for base in cls.__mro__]
+
+
 def subclasses(cls: type) -> Iterator[type]:
     """All classes that derive from one, of those that the program has defined."""
     direct: list[type] = type.__subclasses__(cls)

@@ -5,21 +5,9 @@ import inspect
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 from keepstep import RandomState, ResumableLoader, UnsupportedError
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import a module, or say which extra installs it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UnsupportedError(
-            f"This needs {module.partition('.')[0]}, which cannot be imported ({error}). Install "
-            f"keepstep with its {extra!r} extra."
-        ) from error
 
 
 def check_hooks(obj: object, hooks: Mapping[str, Iterable[str]], package: str, tested: str) -> None:

@@ -162,7 +162,7 @@ class Matcher:
             return first.result
         if first is not None and mutable:
             if first.edge is None:
-                m.missing = [m for m in m.missing if not paths.is_under(m.path, first.path)]
+                m.missing = [one for one in m.missing if not paths.is_under(one.path, first.path)]
             elif type(entry) is type(first.entry) is NodeRef and m.differ(first.entry, entry):
                 if not adapter.stateful and live.only_replaceable(obj, path):
                     # Such as `target = params` in JAX, where sharing a value ties nothing.

@@ -11,12 +11,12 @@ from typing import Any
 
 from keepstep.graph.adapter import Adapter, ContainerAdapter, Info
 from keepstep.graph.attributes import is_code
-from keepstep.graph.registry import class_name
+from keepstep.graph.registry import class_name, lineage
 
 
 def derives_from(*names: str) -> Callable[[type], bool]:
     """A test for subclasses of classes that are known by name, which spares importing them."""
-    return lambda cls: any(class_name(base) in names for base in cls.__mro__)
+    return lambda cls: any(base in names for base in lineage(cls))
 
 
 class ConfigAdapter(ContainerAdapter):

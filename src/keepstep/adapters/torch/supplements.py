@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from keepstep.errors import MismatchError
-from keepstep.graph.registry import class_name
+from keepstep.graph.registry import lineage
 from keepstep.manifest.paths import METRIC_STATE
 
 Entries = Mapping[str, Any]
@@ -97,4 +97,4 @@ _SUPPLEMENTS = {
 @functools.lru_cache(maxsize=4096)
 def for_class(cls: type) -> Supplement | None:
     """The supplement for a class of module, if it needs one."""
-    return next(filter(None, (_SUPPLEMENTS.get(class_name(base)) for base in cls.__mro__)), None)
+    return next(filter(None, map(_SUPPLEMENTS.get, lineage(cls))), None)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from keepstep.adapters.torch import private
-from keepstep.graph.registry import class_name
+from keepstep.graph.registry import lineage
 
 
 class Unwrapped(NamedTuple):
@@ -19,9 +19,7 @@ class Unwrapped(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _wrapping(cls: type) -> tuple[str, str] | None:
-    return next(
-        filter(None, (private.WRAPPERS.get(class_name(base)) for base in cls.__mro__)), None
-    )
+    return next(filter(None, map(private.WRAPPERS.get, lineage(cls))), None)
 
 
 def unwrap(module: Any) -> Unwrapped:

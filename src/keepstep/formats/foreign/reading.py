@@ -1,6 +1,5 @@
 """What the readers of other formats share: opening the files, and closing them after a failure."""
 
-import importlib
 import json
 import os
 import re
@@ -8,12 +7,10 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import TypeVar
 
 import msgspec
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.origins import ForeignIndex
@@ -91,14 +88,3 @@ def refuse_link_out(store: Store, path: str, index: str) -> None:
             raise diagnose.unreadable(
                 path, "it is a link that leaves its checkpoint. If you trust it, copy with cp -rL"
             )
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import a library that a format needs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UnsupportedError(
-            f"that needs {module}, which cannot be imported ({error}). Install keepstep with its "
-            f"{extra!r} extra"
-        ) from None

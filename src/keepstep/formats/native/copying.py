@@ -69,8 +69,8 @@ class CopyJob:
     rendezvous: Rendezvous
     progress: ProgressListener
     disk: Disk | None
-    beside: str | None = None
-    known: KnownFiles = field(default_factory=KnownFiles)
+    beside: str | None
+    known: KnownFiles
 
 
 def copy_checkpoint(job: CopyJob) -> int:

@@ -14,9 +14,8 @@ from keepstep import (
     list_objects,
     register_adapter,
 )
-from keepstep.expert import Capture, listed, registry, samplers_of, saves_of, warn
+from keepstep.expert import Capture, listed, registry, require, samplers_of, saves_of, warn
 from keepstep.integrations.accelerate import private
-from keepstep.integrations.shared import require
 
 accelerate = require("accelerate", "accelerate")
 

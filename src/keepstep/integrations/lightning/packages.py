@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from keepstep.integrations.shared import require
+from keepstep.expert import require
 
 _NAMES = ("lightning.pytorch", "pytorch_lightning")
 _INSTALLED = [name for name in _NAMES if importlib.util.find_spec(name.partition(".")[0])]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from keepstep import ContainerAdapter, register_adapter
-from keepstep.expert import ArrayAdapter, attributes_of, has_state_dict, registry
-from keepstep.integrations.shared import overrides, require
+from keepstep.expert import ArrayAdapter, attributes_of, has_state_dict, registry, require
+from keepstep.integrations.shared import overrides
 
 trainer_callback = require("transformers.trainer_callback", "transformers")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import keepstep
 from keepstep import CheckpointManager, KeepstepError, MismatchError, RandomState
-from keepstep.expert import alone, listed, warn
+from keepstep.expert import alone, listed, require, warn
 from keepstep.integrations.accelerate.tracking import refuse_unsupported
 from keepstep.integrations.shared import (
     check_hooks,

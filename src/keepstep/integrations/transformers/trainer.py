@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keepstep.integrations.shared import require
+from keepstep.expert import require
 from keepstep.integrations.transformers import arguments, private
 
 transformers = require("transformers", "transformers")

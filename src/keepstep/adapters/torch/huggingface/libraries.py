@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from keepstep.graph.adapter import RefusedError
-from keepstep.graph.registry import class_name
+from keepstep.graph.registry import lineage
 
 Tensors = dict[str, torch.Tensor]
 
@@ -22,12 +22,12 @@ _TRANSFORMERS, _PEFT = "transformers.modeling_utils.PreTrainedModel", "peft.peft
 @functools.lru_cache(maxsize=4096)
 def is_model(cls: type) -> bool:
     """Whether a class of module has a `save_pretrained` of either library's."""
-    return any(class_name(base) in (_TRANSFORMERS, _PEFT) for base in cls.__mro__)
+    return any(base in (_TRANSFORMERS, _PEFT) for base in lineage(cls))
 
 
 def is_adapter(model: Any) -> bool:
     """Whether a model is PEFT's."""
-    return _PEFT in map(class_name, type(model).__mro__)
+    return _PEFT in lineage(type(model))
 
 
 def on_disk(model: Any, tensors: Tensors) -> Tensors:

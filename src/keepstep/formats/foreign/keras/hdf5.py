@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import KeepstepError, UnsupportedError
+from keepstep.errors import KeepstepError, UnsupportedError, require
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import reading, streams, trees
+from keepstep.formats.foreign import streams, trees
 from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
 from keepstep.formats.foreign.streams import Stretch
 from keepstep.manifest import dtypes, validate
@@ -46,7 +46,7 @@ def leaves(
 
 @contextlib.contextmanager
 def _opened(file: Stretch) -> Iterator[Any]:
-    h5py = reading.require("h5py", "formats")
+    h5py = require("h5py", "formats")
     try:
         with h5py.File(streams.as_stream(file), "r") as top:
             yield top
@@ -63,7 +63,7 @@ def _opened(file: Stretch) -> Iterator[Any]:
 class _Walk:
     def __init__(self, found: ForeignIndex, source: int, file: Stretch) -> None:
         self._found, self._source, self._file = found, source, file
-        self._h5py = reading.require("h5py", "formats")
+        self._h5py = require("h5py", "formats")
         self._seen: set[object] = set()
 
     def datasets(self, group: Any, keys: _Keys) -> Iterator[tuple[_Keys, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keepstep.errors import UnsupportedError
+from keepstep.errors import UnsupportedError, require
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import reading, trees
@@ -101,7 +101,7 @@ class _Tree:
         """Read the shapes and dtypes of some arrays, all at once."""
         if not names:
             return
-        tensorstore = reading.require("tensorstore", "formats")
+        tensorstore = require("tensorstore", "formats")
         base: dict[str, Any] = {"driver": "file", "path": f"{self._local}/"}
         if os.path.exists(os.path.join(self._local, DATABASE)):
             base = {"driver": "ocdbt", "base": base}
@@ -166,7 +166,7 @@ class _Tree:
             return np.asarray(self._arrays[name].read().result())
 
     def _read_into(self, name: str, memory: memoryview) -> None:
-        array, tensorstore = self._arrays[name], reading.require("tensorstore", "formats")
+        array, tensorstore = self._arrays[name], require("tensorstore", "formats")
         target = np.frombuffer(memory, array.dtype.numpy_dtype).reshape(array.shape)
         with diagnose.reading(self._shown), self._faults(repr(name)):
             tensorstore.array(target, copy=False, write=True).write(array).result()
