@@ -5,7 +5,6 @@ format offers, and notes chunks with checksums of our own. From then on it is re
 """
 
 import threading
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ from math import prod
 
 import numpy as np
 import xxhash
+from zlib_ng import zlib_ng
 
 from keepstep.errors import CorruptError
 from keepstep.formats.diagnose import damaged
@@ -76,7 +76,7 @@ class ForeignCheckpoint(OpenCheckpoint):
 
     def extend_crc(self, crc: int, data: memoryview) -> int:
         """Continue the format's checksum over more bytes."""
-        return zlib.crc32(data, crc)
+        return zlib_ng.crc32(data, crc)  # Four times as quick as zlib's.
 
     def complete(self) -> None:
         with self._checking:
