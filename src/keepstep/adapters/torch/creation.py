@@ -16,7 +16,7 @@ from torch.nn.modules import module as module_hooks
 from keepstep.adapters.patching import is_on_behalf
 from keepstep.adapters.torch import lazy, private
 from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
-from keepstep.adapters.torch.wrappers import unwrap
+from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.graph.registry import Deliver
 
 
@@ -56,7 +56,9 @@ class _Creations:
         for top in [module for key, module in self._modules.items() if key not in inner]:
             if called is not None and not any(module is called for module in top.modules()):
                 continue
-            found = [entry for entry in _tensors(top, "") if (id(entry[1]), entry[2]) in self._new]
+            found = [
+                entry for entry in named_tensors(top, "") if (id(entry[1]), entry[2]) in self._new
+            ]
             places = {(id(module), name) for _, module, name, _ in found}
             self._new -= places
             self._done |= places
@@ -68,16 +70,6 @@ class _Creations:
                 )
             for module in unbuilt.values():
                 lazy.note_input_size(module)
-
-
-def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str, Any]]:
-    module = unwrap(module).module
-    for name, tensor in (private.parameters(module) | private.buffers(module)).items():
-        if tensor is not None and name not in private.non_persistent(module):
-            yield prefix + name, module, name, tensor
-    for name, child in private.submodules(module).items():
-        if child is not None:
-            yield from _tensors(child, f"{prefix}{name}.")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Seeing through the wrappers that compile, replicate or checkpoint a module."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -32,3 +33,18 @@ def unwrap(module: Any) -> Unwrapped:
         module = private.submodules(module)[attribute]
         keys, metadata = keys + prefix, f"{metadata}{attribute}."
     return Unwrapped(module, keys, metadata)
+
+
+def named_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, str, Any]]:
+    """A module's parameters and saved buffers under all their keys, without running any hook.
+
+    Each comes as its key, the module that holds it, its name there, and the tensor.
+    """
+    module = unwrap(module).module
+    skipped = private.non_persistent(module)
+    for name, tensor in (private.parameters(module) | private.buffers(module)).items():
+        if tensor is not None and name not in skipped:
+            yield prefix + name, module, name, tensor
+    for name, child in private.submodules(module).items():
+        if child is not None:
+            yield from named_tensors(child, f"{prefix}{name}.")

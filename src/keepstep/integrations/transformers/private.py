@@ -15,7 +15,6 @@ from keepstep.integrations.accelerate.tracking import refuse_unsupported
 from keepstep.integrations.shared import (
     check_hooks,
     overrides,
-    require,
     resumable,
     seed_workers_apart,
     shadowed,

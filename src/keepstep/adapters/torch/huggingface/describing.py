@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from keepstep.adapters.torch import private
 from keepstep.adapters.torch.huggingface import libraries
 from keepstep.adapters.torch.huggingface.libraries import Tensors
-from keepstep.adapters.torch.wrappers import unwrap
+from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.errors import listed, printable
 from keepstep.manifest.pretrained import Pretrained, Source
 from keepstep.manifest.schema import Box
@@ -64,16 +64,9 @@ def _describe(model: Any, tensors: Tensors) -> Pretrained:
     return Pretrained(files, moved, libraries.tied_keys(model, tensors))
 
 
-def tensors_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """A module's parameters and saved buffers under all their keys, without running any hook."""
-    module = unwrap(module).module
-    skipped = private.non_persistent(module)
-    for name, tensor in (private.parameters(module) | private.buffers(module)).items():
-        if tensor is not None and name not in skipped:
-            yield prefix + name, tensor
-    for name, child in private.submodules(module).items():
-        if child is not None:
-            yield from tensors_of(child, f"{prefix}{name}.")
+def tensors_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """A module's parameters and saved buffers under all their keys."""
+    return ((key, tensor) for key, _, _, tensor in named_tensors(module))
 
 
 def layout_of(model: Any, tensors: Tensors) -> Layout:
