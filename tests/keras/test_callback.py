@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 
 import keepstep
 from keepstep.integrations.keras import CheckpointManagerCallback, build_checkpoint_callback
@@ -73,6 +74,12 @@ def dataset():
     return tf.data.Dataset.from_tensor_slices((X, Y))
 
 
+def torch_loader(*, seeded=False, **how):
+    samples = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    generator = torch.Generator().manual_seed(0) if seeded else None
+    return {"x": torch.utils.data.DataLoader(samples, 8, generator=generator, **how)}
+
+
 # What `fit` is given, and the cause that a resume names if it is not exact.
 INPUTS = {
     "arrays": (lambda: {"x": X, "y": Y, "batch_size": 8}, "shuffle=True"),
@@ -83,6 +90,13 @@ INPUTS = {
     "generator": (
         lambda: {"x": (b for b in itertools.cycle([(X, Y), (-X, Y)])), "steps_per_epoch": 3},
         "generator",
+    ),
+    "loader": (lambda: torch_loader(shuffle=True), None),
+    "loader in order": (lambda: torch_loader(seeded=True), None),
+    "loader with a generator": (lambda: torch_loader(shuffle=True, seeded=True), "of its own"),
+    "loader with lasting workers": (
+        lambda: torch_loader(shuffle=True, num_workers=1, persistent_workers=True),
+        "persistent",
     ),
 }
 
@@ -97,6 +111,8 @@ def test_a_resume_warns_if_and_only_if_it_gets_other_batches(K, run, kind):
         model.fit(**given(), epochs=epochs, callbacks=[callback], verbose=0)
         return model.get_weights()[0]
 
+    if "loader" in kind and K.__name__ == "tf_keras":
+        pytest.skip("tf_keras takes no DataLoader.")
     given, cause = INPUTS[kind]
     unbroken = fit(run / "a", 2)
     fit(run / "b", 1)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sized
 from typing import Any
 
+from keepstep.expert import samplers_of, seeding
 from keepstep.integrations.keras import private
 
 # The name under which the user can mark them as harmless.
@@ -24,6 +25,8 @@ def why_inexact(model: Any) -> str | None:
             return "its dataset reshuffles as if the run had just begun"
         batches = int(x.cardinality())
     elif torch is not None and isinstance(x, torch.utils.data.DataLoader):
+        if cause := _why_loader_differs(x):
+            return cause
         # The callback restores the generator that it shuffles with, as of the epoch's start. With
         # `steps_per_epoch`, Keras draws from that earlier.
         batches = len(x) if isinstance(x.sampler, torch.utils.data.SequentialSampler) else -1
@@ -36,3 +39,13 @@ def why_inexact(model: Any) -> str | None:
     else:
         return None if steps is None else _STARTS_OVER
     return None if steps in (None, batches) else _STARTS_OVER
+
+
+def _why_loader_differs(loader: Any) -> str | None:
+    if loader.persistent_workers:
+        return "its persistent workers are seeded anew"
+    # The loader's own generator also seeds its workers.
+    for_workers = loader.generator if loader.num_workers else None
+    if seeding.own_generators(for_workers, *samplers_of(loader), loader.dataset, loader.collate_fn):
+        return "its loader draws from a generator of its own, which starts over"
+    return None
