@@ -6,6 +6,7 @@ Keras's own names are no use here: it counts them up for the whole process, as i
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
@@ -130,6 +131,16 @@ def _stored_variables(part: Any) -> dict[str, Any]:
     return store
 
 
+def _finalize_for_jit(layer: Any) -> None:
+    """Have a layer copy its variables again, and `jax.jit` forget the traces of the old copies."""
+    import jax
+
+    before = {name: held for name, held in vars(layer).items() if isinstance(held, jax.Array)}
+    layer.finalize_state()
+    if any(not np.array_equal(old, getattr(layer, name)) for name, old in before.items()):
+        jax.clear_caches()
+
+
 _KERAS = keras_files.Keras(private.saved_attributes, _stored_variables, private.snake_case)
 
 
@@ -166,6 +177,8 @@ class LayerAdapter(PartAdapter):
         # work their state out again from no data.
         finalize = getattr(obj, "finalize_state", None)
         finalize = finalize if obj.built and obj.variables else None
+        if finalize is not None and keras.backend.backend() == "jax":
+            finalize = partial(_finalize_for_jit, obj)
         if not (hasattr(obj, "adapt") and "tensorflow" in sys.modules):
             return finalize
         from keepstep.adapters.tensorflow import constants  # `tf.data` traces on any backend.
