@@ -170,3 +170,21 @@ def test_reading_it_needs_no_framework(K, path):
     keepstep.save(path, [model_of(K, kind, 0)[0] for kind in ("strings", "bins")])
     script = f"import sys, keepstep; keepstep.load({str(path)!r}); print(*sys.modules)"
     assert {"keras", "tensorflow"}.isdisjoint(run_python(script).stdout.split())
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_tensorflows_own_checkpoint_has_no_vocabulary(K, is_given, path):
+    def build(words):
+        lookup = K.layers.StringLookup(vocabulary=["red", "blue"] if is_given else None)
+        if not is_given:
+            lookup.adapt(np.array(words))
+        return {"lookup": lookup, "weight": tf.Variable(1.0)}
+
+    tf.train.Checkpoint(**build(WORDS[0])).write(str(path))
+    ckpt = Checkpoint(**build(WORDS[1]))
+    if is_given:
+        ckpt.restore(path).assert_existing_objects_matched()
+    else:
+        with pytest.warns(keepstep.KeepstepWarning, match="left out lookup/vocabulary"):
+            ckpt.restore(path).expect_partial()
+        ckpt.restore(path, keep_live="lookup/vocabulary").assert_existing_objects_matched()

@@ -182,7 +182,7 @@ def _by_key(
         if found is None and adapter.underscored and m.rules.saved_path(below) is None:
             found = child_edge(m, edge, f"_{key}", f"_{key}", flat=False)
         if found is None and m.graph.by_object and key in adapter.unseen(obj):
-            m.whole.append(below)
+            m.excuse(below, lost=key in adapter.adapted(obj) and not m.keeps(below))
             continue
         if found is None and _may_be_absent(adapter, obj, key, edge):
             if not m.keeps(below):

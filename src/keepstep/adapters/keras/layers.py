@@ -167,6 +167,9 @@ class LayerAdapter(PartAdapter):
     def optional(self, obj: Any) -> list[str]:
         return list(_adapted(obj))
 
+    def adapted(self, obj: Any) -> list[str]:
+        return self.optional(obj) if getattr(obj, "input_vocabulary", None) is None else []
+
     def may_add_weights(self, obj: Any) -> bool:
         return not obj.built
 

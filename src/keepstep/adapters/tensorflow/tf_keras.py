@@ -50,6 +50,9 @@ class LayerAdapter(TrackableAdapter):
         is_lookup = isinstance(obj, _LOOKUPS) and tf.compat.v1.executing_eagerly_outside_functions()
         return [_VOCABULARY] if is_lookup else []
 
+    def adapted(self, obj: Any) -> list[str]:
+        return self.optional(obj) if getattr(obj, "input_vocabulary", None) is None else []
+
     def may_add_weights(self, obj: Any) -> bool:
         is_stock = type(obj).__module__.startswith("tf_keras.")
         return not (obj.built or (is_stock and type(obj).build in _IDLE_BUILDS))

@@ -79,6 +79,10 @@ class ContainerAdapter(Adapter):
         """The keys of children that TensorFlow leaves out of its checkpoints, such as seeds."""
         return []
 
+    def adapted(self, obj: Any) -> Collection[str]:
+        """The keys of those `unseen` children that were worked out from data, as a vocabulary is."""
+        return ()
+
     def optional(self, obj: Any) -> Collection[Any]:
         """The keys of children that older checkpoints lack. Those stay as they are."""
         return ()
