@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from keepstep.audit.accounting import Attribute, Reader, Reading
 from keepstep.audit.fingerprints import is_helper
 from keepstep.audit.settings import FirstSettings
+from keepstep.audit.streams import HiddenStreams
 from keepstep.errors import listed, warn
 from keepstep.graph.capture import Capture, Holder
 from keepstep.manifest.patterns import Patterns, generalised
@@ -27,12 +28,14 @@ class Audit:
     Attributes:
         found: The attributes that have changed, and have not been told of yet.
         settings: Those of Keras's objects, once someone has recorded them.
+        streams: Looks for random draws that no checkpoint can repeat.
     """
 
     def __init__(self, harmless: Patterns | None = None) -> None:
         self.found: list[Attribute] = []
         self.settings = FirstSettings()
         self._harmless = harmless or Patterns()
+        self.streams = HiddenStreams(self._harmless)
         self._readings: dict[str, Reading] = {}
         self._helpers: set[int] = set()
         self._told: set[tuple[str, str]] = set()

@@ -46,6 +46,19 @@ class GlobalGenerator(Protocol):
 
 
 @dataclass
+class HiddenDraws:
+    """A run's use of random streams that its framework gives no way to save.
+
+    Attributes:
+        functions: The names of the traced functions that draw from them.
+        eager_mark: Changes with each draw outside such a function.
+    """
+
+    functions: list[str]
+    eager_mark: object
+
+
+@dataclass
 class Capabilities:
     """The optional parts of a framework's support.
 
@@ -58,6 +71,8 @@ class Capabilities:
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
         out_of_memory: Tells whether an error is the framework's way to say that memory ran out.
+        hidden_draws: Tells where a run draws from random streams that cannot be saved. It is given
+            a test of whether an array is tracked.
         tell: Warns of what had to wait until a save or a restore was over.
     """
 
@@ -69,6 +84,7 @@ class Capabilities:
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None
+    hidden_draws: Callable[[Callable[[object], bool]], HiddenDraws] | None = None
     tell: Callable[[], None] | None = None
 
 

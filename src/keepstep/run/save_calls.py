@@ -144,7 +144,7 @@ class SaveCalls:
             metrics=numbers,
             links=self._links,
             overlap=self.overlap if self.overlap.is_on else None,
-            inspectors=(self.audit,),
+            inspectors=(self.audit, self.audit.streams),
             listeners=(self._on_report,),
             called_at=called_at,
         )

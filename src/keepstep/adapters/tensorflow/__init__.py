@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from keepstep.adapters.tensorflow import (
     data,
+    draws,
     graph_mode,
     hooks,
     optimizers,
@@ -32,6 +33,7 @@ registry.capabilities["tensorflow"] = registry.Capabilities(
     watch=hooks.watch,
     on_create=hooks.on_create,
     feeds=data.feeds_for,
+    hidden_draws=draws.hidden_draws,
     run_ops=graph_mode.run_ops,
     out_of_memory=lambda error: isinstance(error, tf.errors.ResourceExhaustedError),
 )

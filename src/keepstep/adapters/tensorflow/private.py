@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
@@ -214,29 +215,44 @@ def is_constant(value: Any) -> bool:
 
 def functions_holding(constants: list[Any]) -> list[str]:
     """The names of the user's traced functions that have captured one of some constants."""
-    if not _functions_holding(constants):
-        return []
-    gc.collect()  # A function that is no longer used lingers, since it refers to itself.
-    return _functions_holding(constants)
-
-
-def _functions_holding(constants: list[Any]) -> list[str]:
     tensors = {id(constant) for constant in constants}
     bins = [
         np.array(constant, np.float32).tolist()
         for constant in constants
         if isinstance(constant, list)
     ]
+
+    def holds_one(graph: Any) -> bool:
+        bucketing = (op for op in graph.get_operations() if op.type == "Bucketize")
+        has_bins = any(op.get_attr("boundaries") in bins for op in bucketing)
+        return has_bins or not tensors.isdisjoint(map(id, graph.external_captures))
+
+    return [name for name in traced_functions(holds_one) if not _TRACED_BY_KERAS.search(name)]
+
+
+def traced_functions(test: Callable[[Any], bool]) -> list[str]:
+    """The names of the live functions that have a traced graph which passes a test."""
+    if not _traced_functions(test):
+        return []
+    gc.collect()  # A function that is no longer used lingers, since it refers to itself.
+    return _traced_functions(test)
+
+
+def _traced_functions(test: Callable[[Any], bool]) -> list[str]:
     names = set()
     # TensorFlow keeps no list of what has been traced.
     for graph in [obj for obj in gc.get_objects() if issubclass(type(obj), FuncGraph)]:
-        bucketing = (op for op in graph.get_operations() if op.type == "Bucketize")
-        has_bins = any(op.get_attr("boundaries") in bins for op in bucketing)
-        if has_bins or not tensors.isdisjoint(map(id, graph.external_captures)):
+        if test(graph):
             while graph.is_control_flow_graph and isinstance(graph.outer_graph, FuncGraph):
                 graph = graph.outer_graph
             names.add(graph.name)
-    return sorted(name for name in names if not _TRACED_BY_KERAS.search(name))
+    return sorted(names)
+
+
+def eager_seeds() -> object:
+    """The state from which eager random operations get their seeds after `tf.random.set_seed`."""
+    seeds = getattr(context.context(), "_rng", None)
+    return None if seeds is None else hash(seeds.getstate())
 
 
 def keras_saving(tf_keras: Any) -> tuple[Callable[[Any], Any], Callable[[str], str]]:

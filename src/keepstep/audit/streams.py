@@ -1,0 +1,53 @@
+"""Draws from random streams that `RandomState` cannot reach, as those of `tf.random.normal`."""
+
+from keepstep.errors import listed, warn
+from keepstep.graph import registry
+from keepstep.graph.capture import Capture
+from keepstep.manifest.patterns import Patterns
+
+# Looking for traced functions is slow, and a run has traced its step by then.
+_LOOKS = 3
+
+
+class HiddenStreams:
+    """Warns once of such draws, if the run tracks `RandomState` and so means to repeat its own."""
+
+    def __init__(self, harmless: Patterns) -> None:
+        self._harmless, self._looks_left = harmless, _LOOKS
+        self._marks: dict[str, object] = {}
+        self._message = ""
+
+    def look(self, capture: Capture) -> None:
+        if not self._looks_left:
+            return
+        self._looks_left -= 1
+        path = next((h.path for h in capture.holders if _is_random_state(h.adapter)), None)
+        if path is None or self._harmless.covering(path):
+            return
+        origins = {info.origin for info in capture.arrays}
+        for name, capabilities in list(registry.capabilities.items()):
+            if capabilities.hidden_draws is None or origins.isdisjoint((name, "keras")):
+                continue
+            draws = capabilities.hidden_draws(lambda array: capture.index_of(array) is not None)
+            has_moved = self._marks.setdefault(name, draws.eager_mark) != draws.eager_mark
+            if places := draws.functions + ["eager code"] * has_moved:
+                self._message, self._looks_left = _message(places, path), 0
+
+    def tell(self) -> None:
+        message, self._message = self._message, ""
+        if message:
+            warn(message)
+
+
+def _is_random_state(adapter: object) -> bool:
+    return getattr(adapter, "name", None) == "RandomState"
+
+
+def _message(places: list[str], path: str) -> str:
+    return (
+        f"This run draws from TensorFlow's own random streams, in {listed(places)}. Those cannot "
+        "be saved, so a resumed run would draw other numbers. Draw from a tracked "
+        "tf.random.Generator, and for tf_keras's layers call "
+        "tf_keras.backend.experimental.enable_tf_random_generator() before making them. If those "
+        f"draws do not matter, pass harmless={path!r} to the manager."
+    )

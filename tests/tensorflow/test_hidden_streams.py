@@ -1,0 +1,67 @@
+"""A run that draws from TensorFlow's own streams is told so, and an exact one is not."""
+
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import keepstep
+from keepstep import Checkpoint, CheckpointManager, RandomState
+
+
+@pytest.fixture(autouse=True)
+def _unseeded_afterwards():
+    yield
+    tf.random.set_seed(None)
+
+
+class Net(tf.Module):
+    def __init__(self, noise):
+        self.noise, self.weight = noise, None
+        self.generator, self.dropout = (
+            tf.random.Generator.from_seed(1),
+            tf_keras.layers.Dropout(0.5),
+        )
+
+    def step(self):
+        if self.weight is None:
+            self.weight = tf.Variable(tf.random.normal([32]))
+        self.weight.assign_add(self.noise(self))
+
+
+NOISES = {
+    "none": lambda net: tf.ones([32]),
+    "generator": lambda net: net.generator.normal([32]),
+    "normal": lambda net: tf.random.normal([32]),
+    "nested": lambda net: tf.function(lambda: tf.random.uniform([32]))(),
+    "dropout": lambda net: tf.nn.dropout(tf.ones([32]), 0.5),
+    "layer": lambda net: net.dropout(tf.ones([32]), training=True),
+}
+
+
+def train(folder, noise, is_traced, steps, **arguments):
+    tf.random.set_seed(0)
+    ckpt = Checkpoint(net=Net(NOISES[noise]), rng=RandomState(), step=0)
+    step = tf.function(ckpt.net.step) if is_traced else ckpt.net.step
+    manager = CheckpointManager(ckpt, folder, **arguments)
+    manager.restore_or_initialize()
+    while ckpt.step < steps:
+        step()
+        ckpt.step += 1
+        manager.save(ckpt.step)
+    return ckpt.net.weight.numpy()
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_run_is_warned_once_if_and_only_if_its_resume_differs(noise, is_traced, run):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", keepstep.KeepstepWarning)
+        unbroken = train(run / "a", noise, is_traced, 4)
+    train(run / "b", noise, is_traced, 2, harmless="rng")
+    resumed = train(run / "b", noise, is_traced, 4, harmless="rng")
+    told = ["own random streams" in str(warning.message) for warning in caught]
+    assert told == ([] if np.array_equal(resumed, unbroken) else [True])
+    assert bool(told) == (noise not in ("none", "generator"))
