@@ -10,6 +10,7 @@ from typing import Any
 
 from keepstep.adapters import seeding
 from keepstep.adapters.feeds.parts import samplers_of
+from keepstep.adapters.feeds.witness import fingerprint
 from keepstep.adapters.python.objects import has_state_dict
 from keepstep.adapters.slots import assign
 from keepstep.audit.audit import Audit, remedy
@@ -97,6 +98,7 @@ __all__ = [
     "digest",
     "dtypes",
     "fetch_for",
+    "fingerprint",
     "format_table",
     "has_state_dict",
     "identify",

@@ -16,7 +16,7 @@ from keepstep import KeepstepWarning
 from tests.support.compare import assert_same
 from tests.support.files import flip
 from tests.trainers.test_trainer import BY_STEPS, PLAIN, RUNS, gpt2, tokens
-from tests.trainers.with_trainer import Net, build, killed, train
+from tests.trainers.with_trainer import Net, Samples, build, killed, train
 
 train, killed = partial(train, data=PLAIN), partial(killed, data=PLAIN)
 
@@ -112,3 +112,11 @@ def test_what_trainer_did_not_save_is_told_of(run):
     killed(run / "b", 1, Trainer, **how)
     with pytest.warns(KeepstepWarning, match="order of the samples"):
         train(run / "b", resume=True, **how)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_augmentation_that_trainer_has_no_seeds_for_is_told_of(workers, run):
+    how = {"data": Samples, "dataloader_num_workers": workers}
+    killed(run, 2, Trainer, **how)
+    with pytest.warns(KeepstepWarning, match="seeds for loading data"):
+        train(run, resume=True, **how)

@@ -255,6 +255,11 @@ class Run:
             self._go_on_from_weights(path)
             return
         self.generators = RandomState().state_dict()
+        if stock.loads_at_random(self.data):
+            warn(
+                f"Trainer did not save the seeds for loading data in {path}, so this run augments "
+                "its samples with other draws than it would have. Checkpoints from now on have them."
+            )
         self._skip_trained_batches()
         samplers = {type(sampler).__name__ for sampler in samplers_of(self.data.iterable)}
         if self.data.index and samplers - _REPEATABLE:
