@@ -76,6 +76,18 @@ class Manual(Net):
         return super().configure_optimizers()[0]
 
 
+class Sparse(Net):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(3, 1, sparse=True)
+
+    def loss(self, batch):
+        return super().loss(batch) + self.table((batch[:, 0] > 1).long()).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
 class Estimating(Net):
     def configure_optimizers(self):
         assert self.trainer.estimated_stepping_batches
@@ -120,6 +132,7 @@ FITS = {
     "metric": {"module": ByMetric, "callbacks": each_batch, "saves": EPOCH_END},
     "hooks": {"module": WithHooks, "callbacks": each_batch, "saves": VALIDATION_END},
     "manual": {"module": Manual, "callbacks": each_batch, "accumulate_grad_batches": 1},
+    "sparse gradients": {"module": Sparse, "callbacks": each_batch, "saves": EPOCH_END},
     "stream": {"data": streams, "callbacks": each_batch, "saves": EPOCH_END},
     "estimating": {"module": Estimating},
     "estimating a stream": {"module": Estimating, "data": streams, "max_steps": 5},

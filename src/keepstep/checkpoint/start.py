@@ -24,6 +24,11 @@ _INFO_KEY = "started"
 _MOST_SHOWN = 4
 _GROUP = re.compile(r"(.*)/?param_groups/(\d+)/(.*)")
 
+_UNDER_SCHEDULE = (
+    " A rate that is kept is the schedule's first, so in a loop of your own set it after the "
+    "restore to what the new schedule gives at this step."
+)
+
 
 class _Record(msgspec.Struct):
     """What a checkpoint stores.
@@ -155,13 +160,14 @@ class Start:
         lost = [p for p in self._overwritten if p not in told and not self._harmless.covering(p)]
         if lost:
             changes = [f"{p} ({_short(edits[p])} then, {_short(started[p])} now)" for p in lost]
+            is_scheduled = any(path.endswith("/initial_lr") for path in lost)
             warn(
                 "The script starts with other settings than the run did, and restoring "
                 f"{restoration.source} has overwritten these edits: "
                 f"{listed(changes, _MOST_SHOWN)}. "
                 f"To keep them, pass keep_live={generalised(lost)!r} for one restart. To go on "
                 "with the run's values, undo the edits or pass their paths as harmless= to the "
-                "manager."
+                f"manager.{_UNDER_SCHEDULE if is_scheduled else ''}"
             )
 
 
