@@ -75,11 +75,18 @@ def dataset():
 
 
 def torch_loader(*, seeded=False, **how):
+    torch.manual_seed(0)
     samples = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
     generator = torch.Generator().manual_seed(0) if seeded else None
     return {"x": torch.utils.data.DataLoader(samples, 8, generator=generator, **how)}
 
 
+def jitter(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return x + torch.rand(x.shape), y
+
+
+LASTING = {"num_workers": 1, "persistent_workers": True}
 # What `fit` is given, and the cause that a resume names if it is not exact.
 INPUTS = {
     "arrays": (lambda: {"x": X, "y": Y, "batch_size": 8}, "shuffle=True"),
@@ -94,8 +101,10 @@ INPUTS = {
     "loader": (lambda: torch_loader(shuffle=True), None),
     "loader in order": (lambda: torch_loader(seeded=True), None),
     "loader with a generator": (lambda: torch_loader(shuffle=True, seeded=True), "of its own"),
-    "loader with lasting workers": (
-        lambda: torch_loader(shuffle=True, num_workers=1, persistent_workers=True),
+    "loader with lasting workers": (lambda: torch_loader(shuffle=True, **LASTING), None),
+    "loader that augments": (lambda: torch_loader(collate_fn=jitter, num_workers=1), None),
+    "lasting loader that augments": (
+        lambda: torch_loader(collate_fn=jitter, **LASTING),
         "persistent",
     ),
 }

@@ -35,7 +35,11 @@ NOISES = {
     "none": lambda net: tf.ones([32]),
     "generator": lambda net: net.generator.normal([32]),
     "normal": lambda net: tf.random.normal([32]),
-    "nested": lambda net: tf.function(lambda: tf.random.uniform([32]))(),
+    "nested": lambda net: tf.cond(
+        tf.reduce_sum(net.weight) > 0,
+        lambda: tf.random.uniform([32]),
+        lambda: tf.random.normal([32]),
+    ),
     "dropout": lambda net: tf.nn.dropout(tf.ones([32]), 0.5),
     "layer": lambda net: net.dropout(tf.ones([32]), training=True),
 }

@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keepstep.adapters.tracing import keep_from_autograph
-
 # Called as `around(original, *args, **kwargs)` in the place of a method.
 Around = Callable[..., Any]
 
@@ -53,6 +51,11 @@ def patched(*patches: Patch) -> contextlib.ExitStack:
         for patch in patches:
             stack.callback(_release, patch, _wrap(patch))
         return stack.pop_all()
+
+
+def keep_from_autograph(function: Callable[..., object]) -> None:
+    """Stop `tf.function` from rewriting a function, and all of keepstep below it, as graph code."""
+    vars(function)["autograph_info__"] = None
 
 
 class _Wrapper:

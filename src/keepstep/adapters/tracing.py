@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from keepstep.adapters.patching import keep_from_autograph
 from keepstep.errors import UnsupportedError
 
 P = ParamSpec("P")
@@ -55,11 +56,6 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 
     keep_from_autograph(wrapper)
     return wrapper
-
-
-def keep_from_autograph(function: Callable[..., object]) -> None:
-    """Stop `tf.function` from rewriting a function, and all of keepstep below it, as graph code."""
-    vars(function)["autograph_info__"] = None
 
 
 def _tracer() -> tuple[str, str] | None:

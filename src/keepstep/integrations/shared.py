@@ -1,4 +1,4 @@
-"""What the integrations with PyTorch's trainers have in common."""
+"""What the integrations with trainers have in common."""
 
 import importlib
 import inspect
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from keepstep import RandomState, ResumableLoader, UnsupportedError
+from keepstep.expert import fingerprint
 
 
 def check_hooks(obj: object, hooks: Mapping[str, Iterable[str]], package: str, tested: str) -> None:
@@ -72,6 +73,25 @@ def seed_workers_apart(loader: Any) -> None:
     inner = getattr(loader, "base_dataloader", loader)
     if getattr(inner, "persistent_workers", False) and inner.generator is None:
         inner.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+
+def loads_at_random(loader: Any) -> bool:
+    """Whether a loader's first batch differs between two tries. No global generator moves."""
+    import torch
+
+    probe = torch.utils.data.DataLoader(
+        loader.dataset,
+        loader.batch_size or 1,
+        collate_fn=loader.collate_fn,
+        num_workers=min(loader.num_workers, 1),  # A dataset may open its files only in a worker.
+        worker_init_fn=loader.worker_init_fn,
+    )
+    generators = RandomState()
+    before = generators.state_dict()
+    try:
+        return fingerprint(next(iter(probe), None)) != fingerprint(next(iter(probe), None))
+    finally:
+        generators.load_state_dict(before)
 
 
 def overrides(cls: type, base: type, method: str) -> bool:

@@ -169,6 +169,7 @@ class Ledger:
         rejected: By path, the `id` of a late object that did not fit, and has raised once.
         kept: The `id` of each live array that `keep_live` covers.
         passed_over: The saved arrays that those would have been given.
+        lost: The live paths of which the user has been told that the file lacks them.
         overtaken: What later restores have filled while this one was waiting.
     """
 
@@ -180,6 +181,7 @@ class Ledger:
     rejected: dict[str, int] = field(default_factory=dict)
     kept: set[int] = field(default_factory=set)
     passed_over: set[int] = field(default_factory=set)
+    lost: set[str] = field(default_factory=set)
     overtaken: Overtaken = field(default_factory=Overtaken)
 
     def saved_array(self, live: Any) -> tuple[str, int] | None:

@@ -148,8 +148,9 @@ class MatchState:
         self.restored += [m.path for m in self.missing if m.identity in self.arrays.pairs]
         self.missing = [m for m in self.missing if m.identity not in self.arrays.pairs]
         self.plan.warnings += map(report.lost_class, self.classes.lost)
-        if self._lost:
-            self.plan.warnings.append(report.not_in_file(self._lost))
+        if untold := [path for path in self._lost if path not in self.ledger.lost]:
+            self.ledger.lost.update(untold)
+            self.plan.warnings.append(report.not_in_file(untold))
 
     def drop_steps(self) -> None:
         """Forget the plan. Its steps refer back to this, which would keep live objects alive."""

@@ -89,7 +89,10 @@ class BoundariesAdapter(StateAdapter):
         return {"values": np.array(obj.layer.bin_boundaries or [], np.float64)}
 
     def set_state(self, obj: Any, state: Any) -> None:
+        before = obj.layer.bin_boundaries
         obj.layer.bin_boundaries = np.asarray(state["values"]).tolist() or None
+        if before is not None and before != obj.layer.bin_boundaries:
+            _forget_traces()
 
 
 def _adapted(layer: Any) -> dict[str, Any]:
@@ -132,13 +135,19 @@ def _stored_variables(part: Any) -> dict[str, Any]:
 
 
 def _finalize_for_jit(layer: Any) -> None:
-    """Have a layer copy its variables again, and `jax.jit` forget the traces of the old copies."""
+    """Have a layer on the JAX backend copy its variables again."""
     import jax
 
     before = {name: held for name, held in vars(layer).items() if isinstance(held, jax.Array)}
     layer.finalize_state()
     if any(not np.array_equal(old, getattr(layer, name)) for name, old in before.items()):
-        jax.clear_caches()
+        _forget_traces()
+
+
+def _forget_traces() -> None:
+    """`jax.jit` keeps what `adapt` has worked out as constants, and does not see them change."""
+    if keras.backend.backend() == "jax":
+        sys.modules["jax"].clear_caches()
 
 
 _KERAS = keras_files.Keras(private.saved_attributes, _stored_variables, private.snake_case)

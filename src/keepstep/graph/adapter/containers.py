@@ -80,7 +80,7 @@ class ContainerAdapter(Adapter):
         return []
 
     def adapted(self, obj: Any) -> Collection[str]:
-        """The keys of those `unseen` children that were worked out from data, as a vocabulary is."""
+        """The keys of those `unseen` children that were worked out from data, as vocabularies."""
         return ()
 
     def optional(self, obj: Any) -> Collection[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from keepstep.expert import samplers_of, seeding
 from keepstep.integrations.keras import private
+from keepstep.integrations.shared import loads_at_random
 
 # The name under which the user can mark them as harmless.
 PATH = "fit/data"
@@ -42,10 +43,10 @@ def why_inexact(model: Any) -> str | None:
 
 
 def _why_loader_differs(loader: Any) -> str | None:
-    if loader.persistent_workers:
-        return "its persistent workers are seeded anew"
     # The loader's own generator also seeds its workers.
     for_workers = loader.generator if loader.num_workers else None
     if seeding.own_generators(for_workers, *samplers_of(loader), loader.dataset, loader.collate_fn):
         return "its loader draws from a generator of its own, which starts over"
+    if loader.persistent_workers and loads_at_random(loader):
+        return "its persistent workers start their random draws over"
     return None

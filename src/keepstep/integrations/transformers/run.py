@@ -22,6 +22,7 @@ from keepstep.expert import (
     scan,
     warn,
 )
+from keepstep.integrations.shared import loads_at_random
 from keepstep.integrations.transformers import callbacks, stock
 from keepstep.integrations.transformers.folder import TrainerFolder
 from keepstep.integrations.transformers.progress import Place, Progress
@@ -255,10 +256,10 @@ class Run:
             self._go_on_from_weights(path)
             return
         self.generators = RandomState().state_dict()
-        if stock.loads_at_random(self.data):
+        if loads_at_random(self.data):
             warn(
                 f"Trainer did not save the seeds for loading data in {path}, so this run augments "
-                "its samples with other draws than it would have. Checkpoints from now on have them."
+                "its samples with other draws than it would have. Later checkpoints have them."
             )
         self._skip_trained_batches()
         samplers = {type(sampler).__name__ for sampler in samplers_of(self.data.iterable)}

@@ -12,10 +12,8 @@ import zipfile
 from contextlib import closing
 from typing import Any
 
-import torch
-
-from keepstep import CorruptError, NotFoundError, RandomState
-from keepstep.expert import EntryState, fingerprint, inspect_entry, listed, locate, open_listing
+from keepstep import CorruptError, NotFoundError
+from keepstep.expert import EntryState, inspect_entry, listed, locate, open_listing
 
 NAME = re.compile("checkpoint-([0-9]+)")
 STATE = "trainer_state.json"
@@ -66,23 +64,6 @@ def read_checked(folder: str) -> dict[str, Any]:
 def has_only_weights(folder: str) -> bool:
     """Whether a folder that has been checked was saved with `save_only_model`."""
     return not _files(folder, _TRAINING_FILES[0])
-
-
-def loads_at_random(loader: Any) -> bool:
-    """Whether a loader's first batch differs between two tries. No global generator moves."""
-    probe = torch.utils.data.DataLoader(
-        loader.dataset,
-        loader.batch_size or 1,
-        collate_fn=loader.collate_fn,
-        num_workers=min(loader.num_workers, 1),  # A dataset may open its files only in a worker.
-        worker_init_fn=loader.worker_init_fn,
-    )
-    generators = RandomState()
-    before = generators.state_dict()
-    try:
-        return fingerprint(next(iter(probe), None)) != fingerprint(next(iter(probe), None))
-    finally:
-        generators.load_state_dict(before)
 
 
 def _files(folder: str, pattern: str) -> list[str]:
