@@ -61,7 +61,9 @@ def measure(contenders, folder, rounds):
     order = random.Random(0)
     for number in range(rounds + 1):  # The first round warms everybody up.
         for contender in order.sample(contenders, len(contenders)):
-            for column, taken in one_round(contender, folder).items():
+            tries = [one_round(way, folder) for way in contender.ways(is_first_round=not number)]
+            for column in tries[0]:
+                taken = min(times[column] for times in tries)
                 if number or column == "stall":
                     samples[contender.name][column if number else "first stall"].append(taken)
     return {who: {c: median(v) for c, v in found.items()} for who, found in samples.items()}

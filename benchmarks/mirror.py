@@ -27,7 +27,7 @@ def _stall(manager):
 
 
 def _bare_upload(bucket, size):
-    """The limit: as many bytes, straight from memory."""
+    """As many bytes, straight from memory. It too waits for the server to join its parts."""
     store, part = obstore.store.from_url(bucket.url, **bucket.options.storage), bytes(PART)
     parts = (part for _ in range(size // PART))
     obstore.put(store, "bare", parts, use_multipart=True, chunk_size=PART, max_concurrency=6)
@@ -41,7 +41,7 @@ def cost(_, folder, rounds):
     make = partial(keepstep.CheckpointManager, ckpt, max_to_keep=1, blocking=False)
     plain, never = make(os.path.join(folder, "plain")), keepstep.policies.EverySteps(1000)
     with in_a_process("", BANDWIDTH) as bucket:
-        limit = timing.seconds(partial(_bare_upload, bucket, size))
+        bare = timing.seconds(partial(_bare_upload, bucket, size))
         mirror = keepstep.Mirror(f"{bucket.url}/copy", 1, when=never, options=bucket.options)
         with make(os.path.join(folder, "copied"), mirror=mirror) as manager:
             manager.save()
@@ -56,13 +56,23 @@ def cost(_, folder, rounds):
     with contextlib.suppress(OSError):  # Its server is gone, which is quicker than waiting.
         mirrored.close()
     without = (before + _stall(plain)) / 2
-    row = [without, during, size / limit / 2**20, size / seconds / 2**20, round(memory)]
+    row = [
+        without,
+        during,
+        BANDWIDTH >> 20,
+        size / bare / 2**20,
+        size / seconds / 2**20,
+        round(memory),
+    ]
     print(
-        table(["stall", "with a mirror", "limit, MiB/s", "copy, MiB/s", "its memory, MiB"], [row])
+        table(
+            ["stall", "with a mirror", "limit, MiB/s", "bare upload", "copy", "its memory, MiB"],
+            [row],
+        )
     )
     ratios = [
         ("stall, to that without", during / without, 1.1),
-        ("time of the copy, to the limit", seconds / limit, 1.25),
+        ("time of the copy, to a bare upload's", seconds / bare, 1.25),
         ("memory, to 256 MiB", memory / 256, 1),
     ]
     print(verdicts("mirror", ratios))
