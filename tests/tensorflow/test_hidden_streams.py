@@ -45,13 +45,17 @@ NOISES = {
 }
 
 
-def train(folder, noise, is_traced, steps, **arguments):
+def train(folder, noise, is_traced, steps, seeds_each_step=False, **arguments):
     tf.random.set_seed(0)
     ckpt = Checkpoint(net=Net(NOISES[noise]), rng=RandomState(), step=0)
+    if seeds_each_step:  # Or the first step after a restart would draw once more, to make it.
+        ckpt.net.weight = tf.Variable(tf.zeros([32]))
     step = tf.function(ckpt.net.step) if is_traced else ckpt.net.step
     manager = CheckpointManager(ckpt, folder, **arguments)
     manager.restore_or_initialize()
     while ckpt.step < steps:
+        if seeds_each_step:
+            tf.random.set_seed(ckpt.step)
         step()
         ckpt.step += 1
         manager.save(ckpt.step)
@@ -69,3 +73,11 @@ def test_a_run_is_warned_once_if_and_only_if_its_resume_differs(noise, is_traced
     told = ["own random streams" in str(warning.message) for warning in caught]
     assert told == ([] if np.array_equal(resumed, unbroken) else [True])
     assert bool(told) == (noise not in ("none", "generator"))
+
+
+def test_a_run_that_seeds_each_step_is_exact_and_not_warned(run):
+    def go(folder, steps):
+        return train(folder, "normal", False, steps, seeds_each_step=True)
+
+    go(run / "b", 2)
+    np.testing.assert_array_equal(go(run / "b", 4), go(run / "a", 4))

@@ -1,8 +1,11 @@
 """Draws from random streams that `RandomState` cannot reach, as those of `tf.random.normal`."""
 
+import contextlib
+
 from keepstep.errors import listed, warn
 from keepstep.graph import registry
 from keepstep.graph.capture import Capture
+from keepstep.graph.registry import HiddenDraws
 from keepstep.manifest.patterns import Patterns
 
 # Looking for traced functions is slow, and a run has traced its step by then.
@@ -14,6 +17,7 @@ class HiddenStreams:
 
     def __init__(self, harmless: Patterns) -> None:
         self._harmless, self._looks_left = harmless, _LOOKS
+        self._seedings = {name: draws.seeding() for name, draws in _frameworks().items()}
         self._marks: dict[str, object] = {}
         self._message = ""
 
@@ -25,18 +29,32 @@ class HiddenStreams:
         if path is None or self._harmless.covering(path):
             return
         origins = {info.origin for info in capture.arrays}
-        for name, capabilities in list(registry.capabilities.items()):
-            if capabilities.hidden_draws is None or origins.isdisjoint((name, "keras")):
-                continue
-            draws = capabilities.hidden_draws(lambda array: capture.index_of(array) is not None)
-            has_moved = self._marks.setdefault(name, draws.eager_mark) != draws.eager_mark
-            if places := draws.functions + ["eager code"] * has_moved:
-                self._message, self._looks_left = _message(places, path), 0
+        for name, draws in _frameworks().items():
+            # A graph may be too large to look into, and that must not cost a save.
+            with contextlib.suppress(Exception):
+                if origins & {name, "keras"} and (places := self._places(name, draws, capture)):
+                    self._message, self._looks_left = _message(places, path), 0
+
+    def _places(self, name: str, draws: HiddenDraws, capture: Capture) -> list[str]:
+        """Where a framework's streams are drawn from."""
+        seeding, mark = draws.seeding(), draws.eager_mark()
+        is_seeded_anew = self._seedings.get(name) is not seeding
+        has_drawn = self._marks.get(name, mark) != mark
+        self._seedings[name], self._marks[name] = seeding, mark
+        if is_seeded_anew:  # A run that seeds each step or epoch repeats its draws by itself.
+            return []
+        functions = draws.functions(lambda array: capture.index_of(array) is not None)
+        return [*functions, "eager code"] if has_drawn else functions
 
     def tell(self) -> None:
         message, self._message = self._message, ""
         if message:
             warn(message)
+
+
+def _frameworks() -> dict[str, HiddenDraws]:
+    able = list(registry.capabilities.items())
+    return {name: found.hidden_draws for name, found in able if found.hidden_draws}
 
 
 def _is_random_state(adapter: object) -> bool:

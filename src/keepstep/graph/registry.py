@@ -47,15 +47,18 @@ class GlobalGenerator(Protocol):
 
 @dataclass
 class HiddenDraws:
-    """A run's use of random streams that its framework gives no way to save.
+    """Ways to notice draws from random streams that a framework gives no way to save.
 
     Attributes:
-        functions: The names of the traced functions that draw from them.
-        eager_mark: Changes with each draw outside such a function.
+        seeding: Gives an object that is replaced each time that the streams are seeded.
+        eager_mark: Gives a value that changes with each draw outside a traced function.
+        functions: Gives the names of the traced functions that draw, and use a tracked array.
+            It is given a test of whether an array is tracked.
     """
 
-    functions: list[str]
-    eager_mark: object
+    seeding: Callable[[], object]
+    eager_mark: Callable[[], object]
+    functions: Callable[[Callable[[object], bool]], list[str]]
 
 
 @dataclass
@@ -71,8 +74,7 @@ class Capabilities:
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
         out_of_memory: Tells whether an error is the framework's way to say that memory ran out.
-        hidden_draws: Tells where a run draws from random streams that cannot be saved. It is given
-            a test of whether an array is tracked.
+        hidden_draws: For a framework with random streams that cannot be saved.
         tell: Warns of what had to wait until a save or a restore was over.
     """
 
@@ -84,7 +86,7 @@ class Capabilities:
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None
-    hidden_draws: Callable[[Callable[[object], bool]], HiddenDraws] | None = None
+    hidden_draws: HiddenDraws | None = None
     tell: Callable[[], None] | None = None
 
 

@@ -79,17 +79,19 @@ def loads_at_random(loader: Any) -> bool:
     """Whether a loader's first batch differs between two tries. No global generator moves."""
     import torch
 
-    probe = torch.utils.data.DataLoader(
-        loader.dataset,
-        loader.batch_size or 1,
-        collate_fn=loader.collate_fn,
-        num_workers=min(loader.num_workers, 1),  # A dataset may open its files only in a worker.
-        worker_init_fn=loader.worker_init_fn,
-    )
-    generators = RandomState()
+    generators, batches = RandomState(), loader.batch_sampler
     before = generators.state_dict()
     try:
+        probe = torch.utils.data.DataLoader(
+            loader.dataset,
+            None if batches is None else getattr(batches, "batch_size", None) or 1,
+            collate_fn=loader.collate_fn,
+            num_workers=min(loader.num_workers, 1),  # A dataset may open files only in a worker.
+            worker_init_fn=loader.worker_init_fn,
+        )
         return fingerprint(next(iter(probe), None)) != fingerprint(next(iter(probe), None))
+    except Exception:  # A dataset may take only its own sampler's keys. That must not stop a run.
+        return False
     finally:
         generators.load_state_dict(before)
 

@@ -33,7 +33,7 @@ registry.capabilities["tensorflow"] = registry.Capabilities(
     watch=hooks.watch,
     on_create=hooks.on_create,
     feeds=data.feeds_for,
-    hidden_draws=draws.hidden_draws,
+    hidden_draws=draws.HIDDEN_DRAWS,
     run_ops=graph_mode.run_ops,
     out_of_memory=lambda error: isinstance(error, tf.errors.ResourceExhaustedError),
 )

@@ -16,9 +16,12 @@ _DRAWING = {
 }
 
 
-def hidden_draws(is_tracked: Callable[[object], bool]) -> HiddenDraws:
-    """Of the traced functions, only those count that use a tracked variable."""
+def _eager_mark() -> object:
+    seeds = private.eager_seeds()
+    return None if seeds is None else seeds.getstate()
 
+
+def _functions(is_tracked: Callable[[object], bool]) -> list[str]:
     def draws(graph: Any) -> bool:
         if not any(map(is_tracked, _variables(graph))):
             return False
@@ -29,7 +32,7 @@ def hidden_draws(is_tracked: Callable[[object], bool]) -> HiddenDraws:
         makes_variables = any(node.op == "VarIsInitializedOp" for node in nodes)
         return not makes_variables and any(map(_is_seeded_draw, nodes))
 
-    return HiddenDraws(private.traced_functions(draws), private.eager_seeds())
+    return private.traced_functions(draws)
 
 
 def _variables(graph: Any) -> list[Any]:
@@ -41,3 +44,6 @@ def _variables(graph: Any) -> list[Any]:
 
 def _is_seeded_draw(node: Any) -> bool:
     return node.op in _DRAWING and bool(node.attr["seed"].i or node.attr["seed2"].i)
+
+
+HIDDEN_DRAWS = HiddenDraws(private.eager_seeds, _eager_mark, _functions)

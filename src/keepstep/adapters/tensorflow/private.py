@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import re
 import sys
 from collections.abc import Callable, Hashable
@@ -249,10 +250,9 @@ def _traced_functions(test: Callable[[Any], bool]) -> list[str]:
     return sorted(names)
 
 
-def eager_seeds() -> object:
-    """The state from which eager random operations get their seeds after `tf.random.set_seed`."""
-    seeds = getattr(context.context(), "_rng", None)
-    return None if seeds is None else hash(seeds.getstate())
+def eager_seeds() -> random.Random | None:
+    """What gives eager random operations their seeds. `tf.random.set_seed` makes a new one."""
+    return getattr(context.context(), "_rng", None)
 
 
 def keras_saving(tf_keras: Any) -> tuple[Callable[[Any], Any], Callable[[str], str]]:
