@@ -4,6 +4,7 @@ Peers are left out where a part allows that. Rows that do not involve keepstep s
 """
 
 import argparse
+import compileall
 import os
 import re
 import subprocess
@@ -24,6 +25,8 @@ def check_out(revision, folder):
     )
     folder.mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    # As pip does, so that no figure includes the time to compile what is imported.
+    compileall.compile_dir(folder / "src", quiet=1)
     return folder
 
 
