@@ -15,6 +15,9 @@ from keepstep.match.plan import Change, Derived, InPlace, NewArray
 from keepstep.match.report import Problem
 from keepstep.match.state import ArrayPair, MatchState, Reshaping
 
+# Made once, since every child of a container is asked whether it is a number.
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
 
 def match(
     m: MatchState, adapter: ArrayAdapter, obj: object, edge: Edge | None, path: str, typed: bool
@@ -203,4 +206,4 @@ def _match_number(
 
 def is_number(value: Any) -> bool:
     """Whether a value can stand for a 0-d array."""
-    return isinstance(value, int | float | complex | np.number | np.bool_)
+    return isinstance(value, _NUMBERS)
