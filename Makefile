@@ -52,7 +52,7 @@ oldest: $(VENV)/has-dev
 	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/test_tracing.py \
 		$(addprefix tests/,core format jax keras optim pytorch snapshots tensorflow)
 	$(OTHER)/bin/pytest -q -n 2 -rs -m slow tests/jax tests/keras/test_callback.py \
-		tests/test_conformance.py tests/test_tracing.py \
+		tests/keras/test_inputs.py tests/test_conformance.py tests/test_tracing.py \
 		$(addprefix tests/snapshots/test_,jax.py pytorch_loaded.py pytorch_tracing.py)
 	$(OTHER)/bin/pytest -q -n 2 tests/ranks/test_agreement.py -k "any_rank or groups or damage"
 	KERAS_BACKEND=jax $(OTHER)/bin/pytest -q -n 2 tests/keras/test_callback.py -k "feed or signal"

@@ -1,12 +1,8 @@
-import itertools
 import os
 import signal
-import warnings
 
 import numpy as np
 import pytest
-import tensorflow as tf
-import torch
 
 import keepstep
 from keepstep.integrations.keras import CheckpointManagerCallback, build_checkpoint_callback
@@ -68,71 +64,6 @@ def test_a_shuffled_augmented_feed_resumes_exactly_also_within_an_epoch(K, run, 
     resumed, history = fit(run / "b", 1)
     assert_same_run(resumed, unbroken)
     assert history == {name: values[stop[0] :] for name, values in expected.items()}
-
-
-def dataset():
-    return tf.data.Dataset.from_tensor_slices((X, Y))
-
-
-def torch_loader(*, seeded=False, **how):
-    torch.manual_seed(0)
-    samples = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
-    generator = torch.Generator().manual_seed(0) if seeded else None
-    return {"x": torch.utils.data.DataLoader(samples, 8, generator=generator, **how)}
-
-
-def jitter(samples):
-    x, y = torch.utils.data.default_collate(samples)
-    return x + torch.rand(x.shape), y
-
-
-LASTING = {"num_workers": 1, "persistent_workers": True}
-# What `fit` is given, and the cause that a resume names if it is not exact.
-INPUTS = {
-    "arrays": (lambda: {"x": X, "y": Y, "batch_size": 8}, "shuffle=True"),
-    "dataset": (lambda: {"x": dataset().batch(8), "steps_per_epoch": 3}, None),
-    "shuffled once": (lambda: {"x": dataset().shuffle(22, 0, False).batch(8)}, None),
-    "reshuffled": (lambda: {"x": dataset().shuffle(22, 0).batch(8)}, "reshuffles"),
-    "repeated": (lambda: {"x": dataset().batch(8).repeat(), "steps_per_epoch": 2}, "starts over"),
-    "generator": (
-        lambda: {"x": (b for b in itertools.cycle([(X, Y), (-X, Y)])), "steps_per_epoch": 3},
-        "generator",
-    ),
-    "loader": (lambda: torch_loader(shuffle=True), None),
-    "loader in order": (lambda: torch_loader(seeded=True), None),
-    "loader with a generator": (lambda: torch_loader(shuffle=True, seeded=True), "of its own"),
-    "loader with lasting workers": (lambda: torch_loader(shuffle=True, **LASTING), None),
-    "loader that augments": (lambda: torch_loader(collate_fn=jitter, num_workers=1), None),
-    "lasting loader that augments": (
-        lambda: torch_loader(collate_fn=jitter, **LASTING),
-        "persistent",
-    ),
-}
-
-
-@pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.filterwarnings("ignore:.*`shuffle=True` was passed")
-def test_a_resume_warns_if_and_only_if_it_gets_other_batches(K, run, kind):
-    def fit(folder, epochs, **arguments):
-        model = model_of(K)
-        model(X)
-        callback = CheckpointManagerCallback(model, folder, **arguments)
-        model.fit(**given(), epochs=epochs, callbacks=[callback], verbose=0)
-        return model.get_weights()[0]
-
-    if "loader" in kind and K.__name__ == "tf_keras":
-        pytest.skip("tf_keras takes no DataLoader.")
-    given, cause = INPUTS[kind]
-    unbroken = fit(run / "a", 2)
-    fit(run / "b", 1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", keepstep.KeepstepWarning)
-        resumed = fit(run / "b", 2)
-    told = [cause in str(warning.message) for warning in caught]
-    assert told == ([] if np.array_equal(resumed, unbroken) else [True])
-    if kind == "reshuffled":
-        fit(run / "b", 2)  # Nothing is left to train.
-        fit(run / "b", 3, harmless="fit/data")
 
 
 def test_a_resume_names_the_dropout_of_tf_keras_that_has_no_generator(run):

@@ -102,6 +102,7 @@ class CheckpointManagerCallback:
         self._feed: feeding.Batches | None = None
         self._undo: list[Callable[[], None]] = []
         self._first_batch = True
+        self._generators_ahead: set[str] = set()
         self._supports_tf_logs = True  # Or tf_keras waits for each step, to convert its logs.
 
     def __repr__(self) -> str:
@@ -191,6 +192,8 @@ class CheckpointManagerCallback:
             self._feed.first_epoch = epoch
         if self._fit.waiting is not None and self._fit.step and epoch < self.params["epochs"]:
             self._check_resume()
+            if self._fit.batch:
+                self._generators_ahead = inputs.generators_ahead(self._fit.model)
         if (owner := private.callback_list(self._fit.model, self)) is not None:
             self._take_place(owner)
 
@@ -313,7 +316,10 @@ class CheckpointManagerCallback:
             )
         for variable, value in zip(variables, values, strict=True):
             assign(variable, value)
-        progress.set_generators(saved["generators"])
+        # A thread that loads ahead was caught at any point by the save, and is at any point now.
+        # The skipped batches have made its draws again, so its generators are right as they are.
+        right = self._generators_ahead & progress.moved_since(self._fit.generators_at_start)
+        progress.set_generators({n: s for n, s in saved["generators"].items() if n not in right})
         self._fit.logs, self._fit.waiting = saved["logs"], None
 
     def _clean_up(self) -> None:

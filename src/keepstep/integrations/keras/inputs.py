@@ -1,12 +1,13 @@
 """The inputs of `fit` that a resumed run gets in another order than an unbroken one."""
 
+import itertools
 import sys
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from keepstep.expert import samplers_of, seeding
-from keepstep.integrations.keras import private
-from keepstep.integrations.shared import loads_at_random
+from keepstep.integrations.keras import private, progress
+from keepstep.integrations.shared import loads_at_random, overrides
 
 # The name under which the user can mark them as harmless.
 PATH = "fit/data"
@@ -34,6 +35,10 @@ def why_inexact(model: Any) -> str | None:
     elif isinstance(x, private.package_of(model).utils.Sequence):
         if arguments.get("shuffle"):
             return _SHUFFLES
+        # tf_keras takes the number of workers in `fit`, and Keras 3 in the dataset.
+        workers = arguments.get("workers", getattr(x, "workers", 1))
+        if cause := _why_sequence_differs(x, private.package_of(model).utils.Sequence, workers):
+            return cause
         batches = len(x) if isinstance(x, Sized) else -1
     elif arguments.get("shuffle") and not private.shuffles_arrays_alike(model):
         return _SHUFFLES
@@ -49,4 +54,45 @@ def _why_loader_differs(loader: Any) -> str | None:
         return "its loader draws from a generator of its own, which starts over"
     if loader.persistent_workers and loads_at_random(loader):
         return "its persistent workers start their random draws over"
+    shuffles = hasattr(loader.sampler, "set_epoch") and getattr(loader.sampler, "shuffle", True)
+    if shuffles and private.sets_sampler_epochs():
+        return "Keras counts its sampler's epochs as if the run had just begun"
     return None
+
+
+def _why_sequence_differs(sequence: Any, base: type, workers: int) -> str | None:
+    if seeding.own_generators(sequence):
+        return "its dataset draws from a generator of its own, which starts over"
+    for hook in ("on_epoch_begin", "on_epoch_end"):
+        if overrides(type(sequence), base, hook):
+            return (
+                f"its dataset has an {hook}, and what that changes, such as an order, starts over"
+            )
+    if workers > 1 and _drawn_by(lambda: sequence[0]):
+        return "its workers draw from the global generators in no fixed order"
+    return None
+
+
+def generators_ahead(model: Any) -> set[str]:
+    """The names of the global generators that a thread may draw from as it loads batches ahead."""
+    x, names = private.fit_arguments(model).get("x"), set(progress.generators())
+    tf, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
+    if private.backend_of(model) != "tensorflow":
+        # Only tf.data has such a thread here. PyTorch's generator belongs to the step.
+        return names - {"torch"} if tf is not None and isinstance(x, tf.data.Dataset) else set()
+    if torch is not None and isinstance(x, torch.utils.data.DataLoader):
+        batches = itertools.chain(x)  # It starts the loader only when a batch is asked for.
+        at_start = _drawn_by(lambda: next(batches, None))
+        only_at_start = at_start - _drawn_by(lambda: next(batches, None))
+        return names - only_at_start
+    return names
+
+
+def _drawn_by(load: Callable[[], object]) -> set[str]:
+    """The names of the global generators that a call draws from. They are put back."""
+    before = progress.generators()
+    try:
+        load()
+        return progress.moved_since(before)
+    finally:
+        progress.set_generators(before)

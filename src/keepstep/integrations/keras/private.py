@@ -1,4 +1,4 @@
-"""Every use of a private part of `fit`. `tests/keras/test_callback.py` depends on each one."""
+"""Every use of a private part of `fit`. `test_callback.py` or `test_inputs.py` needs each one."""
 
 import inspect
 import sys
@@ -67,6 +67,13 @@ def shuffles_arrays_alike(model: Any) -> bool:
 
     # Keras 3.10 does so only under a global seed.
     return hasattr(ArrayDataAdapter, "_tf_shuffle") or context.global_seed() is not None
+
+
+def sets_sampler_epochs() -> bool:
+    """Whether Keras calls `set_epoch` on a `DataLoader`'s sampler. Keras 3.10 does not."""
+    from keras.src.trainers.data_adapters.torch_data_loader_adapter import TorchDataLoaderAdapter
+
+    return "on_epoch_begin" in vars(TorchDataLoaderAdapter)
 
 
 def hidden_generators(model: Any) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keepstep import RandomState
-from keepstep.expert import has_state_dict
+from keepstep.expert import digest, has_state_dict
 
 # The attributes in which Keras's own callbacks count, by the name of their class.
 _COUNTERS = {
@@ -111,6 +111,12 @@ def generators() -> dict[str, Any]:
     """The state of the global random generators."""
     states: dict[str, Any] = _hosted(RandomState().state_dict())
     return states
+
+
+def moved_since(states: dict[str, Any]) -> set[str]:
+    """The names of the global generators that have been drawn from since `generators` gave this."""
+    now = generators()
+    return {name for name in now if digest(now[name]) != digest(states.get(name))}
 
 
 def set_generators(states: dict[str, Any]) -> None:
