@@ -4,6 +4,7 @@ import gc
 import itertools
 import multiprocessing.util
 import os
+import random
 import time
 import warnings
 
@@ -192,3 +193,30 @@ def test_a_callbacks_draws_resume_where_a_loader_takes_only_a_seed_from_that_gen
     with pytest.raises(Killed):
         fit(K, given, run / "b", 2, draws, kill_at(K, 0, 5), every_n_batches=1)
     assert np.array_equal(fit(K, given, run / "b", 2, draws, every_n_batches=1), unbroken)
+
+
+def shuffled_in_numpy(K):
+    def batches():
+        for index in np.random.permutation(len(X)):
+            yield X[[index]], Y[[index]]
+
+    specs = tf.TensorSpec((1, 3)), tf.TensorSpec((1, 2))
+    data = tf.data.Dataset.from_generator(batches, output_signature=specs)
+    return {"x": data.apply(tf.data.experimental.assert_cardinality(len(X)))}
+
+
+@pytest.mark.parametrize("given", [shuffled_in_numpy, AUGMENTED["dataset"]])
+@pytest.mark.parametrize("generator", ["the same", "another", "harmless"])
+def test_a_resume_warns_of_a_callback_that_shares_a_generator_with_the_input(
+    K, run, given, generator
+):
+    draw = random.random if generator == "another" else np.random.random
+    draws = K.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: draw())
+    with pytest.raises(Killed):
+        fit(K, given, run, 2, draws, kill_at(K, 0, 5), every_n_batches=1)
+    harmless = "fit/data" if generator == "harmless" else ()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", keepstep.KeepstepWarning)
+        fit(K, given, run, 2, draws, harmless=harmless)
+    told = ["global generator of numpy" in str(warning.message) for warning in caught]
+    assert told == ([True] if generator == "the same" else [])

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
 from keepstep.expert import Location, Patterns, assign, listed, locate, record_settings, warn
-from keepstep.integrations.keras import feeding, inputs, private, progress
+from keepstep.integrations.keras import feeding, inputs, private, progress, sharing
 
 # The name under which the user can mark the draws of layers as harmless.
 _GENERATORS = "fit/generators"
@@ -299,10 +299,8 @@ class CheckpointManagerCallback:
             functools.partial(private.set_train_function, model, model.train_function)
         )
         private.set_train_function(model, private.skipper(model, saved["logs"], metrics_unbuilt))
-        if (owner := private.callback_list(model, self)) is not None:
-            # The other callbacks have seen these batches, and must not count them again.
-            self._undo.append(functools.partial(setattr, owner, "callbacks", owner.callbacks))
-            owner.callbacks = [self]
+        # The other callbacks have seen these batches, and must not count them again.
+        self._set_callbacks(lambda _: [self])
 
     def _catch_up(self, saved: dict[str, Any]) -> None:
         """All that was trained on has been skipped, so the epoch goes on as it was."""
@@ -318,9 +316,19 @@ class CheckpointManagerCallback:
             assign(variable, value)
         # A thread that loads ahead was caught at any point by the save, and is at any point now.
         # The skipped batches have made its draws again, so its generators are right as they are.
-        right = self._generators_ahead & progress.moved_since(self._fit.generators_at_start)
+        moved = progress.moved(self._fit.generators_at_start, progress.generators())
+        right = self._generators_ahead & moved
         progress.set_generators({n: s for n, s in saved["generators"].items() if n not in right})
         self._fit.logs, self._fit.waiting = saved["logs"], None
+        if right and not self._harmless.covering(inputs.PATH):
+            # What a callback drew from them was not made again.
+            self._set_callbacks(lambda callbacks: sharing.watched(self.model, callbacks, right))
+
+    def _set_callbacks(self, change: Callable[[list[Any]], list[Any]]) -> None:
+        """Change the list of callbacks that `fit` calls, until the next `_clean_up`."""
+        if (owner := private.callback_list(self._fit.model, self)) is not None:
+            self._undo.append(functools.partial(setattr, owner, "callbacks", owner.callbacks))
+            owner.callbacks = change(owner.callbacks)
 
     def _clean_up(self) -> None:
         while self._undo:

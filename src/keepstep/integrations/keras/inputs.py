@@ -93,6 +93,6 @@ def _drawn_by(load: Callable[[], object]) -> set[str]:
     before = progress.generators()
     try:
         load()
-        return progress.moved_since(before)
+        return progress.moved(before, progress.generators())
     finally:
         progress.set_generators(before)

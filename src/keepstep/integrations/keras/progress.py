@@ -113,10 +113,9 @@ def generators() -> dict[str, Any]:
     return states
 
 
-def moved_since(states: dict[str, Any]) -> set[str]:
-    """The names of the global generators that have been drawn from since `generators` gave this."""
-    now = generators()
-    return {name for name in now if digest(now[name]) != digest(states.get(name))}
+def moved(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+    """The names of the global generators that differ between two results of `generators`."""
+    return {name for name in after if digest(after[name]) != digest(before.get(name))}
 
 
 def set_generators(states: dict[str, Any]) -> None:
