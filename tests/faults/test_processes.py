@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pytest
 
 import keepstep
 from keepstep.formats.native import reader
+from keepstep.storage.local import LocalStore
 from tests.support import files, runs
 from tests.support.processes import ROOT, start_python
 
@@ -121,3 +124,20 @@ def test_a_short_torture_run_finds_nothing(tmp_path, trial):
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert f"{int(trial.partition('=')[2]):,}" in done.stdout
+
+
+def test_a_deletion_that_is_held_up_does_not_take_the_manifest_of_a_newer_save(path, monkeypatch):
+    keepstep.save(path, {"version": np.array(1)})
+    writer = threading.Thread(target=keepstep.save, args=(path, {"version": np.array(2)}))
+    delete = LocalStore.delete
+
+    def held_up(store, file):
+        if file.endswith("manifest.json") and writer.ident is None:
+            writer.start()
+            writer.join(1)  # Time for the whole save, unless that waits for this deletion.
+        delete(store, file)
+
+    monkeypatch.setattr(LocalStore, "delete", held_up)
+    keepstep.delete(path)
+    writer.join()
+    assert keepstep.load(path)["version"] == 2

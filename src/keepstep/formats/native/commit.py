@@ -19,6 +19,8 @@ from keepstep.storage.store import Marker, Store, write_out, write_whole
 # A network file system may take a while to show what another host has made. NFS remembers for up
 # to a minute that a name was not there.
 _LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
+# A deletion needs two calls. The wait has a limit, since in a bucket a dead process looks alive.
+_WAIT_FOR_DELETION, _BETWEEN_CHECKS = 5.0, 0.01
 
 
 def check_target(store: Store, path: str) -> None:
@@ -90,7 +92,9 @@ class Commit:
 
     def publish(self) -> None:
         """Make the save the folder's checkpoint."""
-        self._check_still_ours(self._files)
+        present = self._check_still_ours(self._files)
+        if self._outwait_deletion(present):
+            self._check_still_ours(self._files)
         self._manifest.publish()
         self.store.sync_folder(self.path)
         self._durable = True
@@ -140,7 +144,30 @@ class Commit:
         self.store.delete(self.file(names.copy_lease(self.save_id, self._lease_id)))
         return self._marker.locked or not others
 
-    def _check_still_ours(self, files: list[str]) -> None:
+    def _outwait_deletion(self, present: set[str]) -> bool:
+        """Wait while another process holds the marker of the checkpoint that is here now.
+
+        A deletion that looked before this save began is about to remove the manifest, whichever
+        that is. One that looks later sees this save, and leaves it. Returns whether it has waited.
+        """
+        others = names.by_save(sorted(present)).keys() - {self.save_id}
+        marked = {save_id for save_id in others if names.marker(save_id) in present}
+        deadline, has_waited = time.monotonic() + _WAIT_FOR_DELETION, False
+        with contextlib.suppress(FileNotFoundError, CorruptError, UnsupportedError):
+            while marked and time.monotonic() < deadline:
+                current = reader.read_head(self.store, self.path).save_id
+                if current not in marked:
+                    break
+                path = self.file(names.marker(current))
+                if (marker := leases.seize_abandoned(self.store, path, current)) is not None:
+                    marker.release()
+                    break
+                time.sleep(_BETWEEN_CHECKS)
+                has_waited = True
+        return has_waited
+
+    def _check_still_ours(self, files: list[str]) -> set[str]:
+        """Raise if this save has lost its marker or a file. Returns the names in the folder."""
         expired = leases.has_expired(self._marker, self._lease_id)
         if self._lease_id != self.save_id:
             files = [*files, names.copy_lease(self.save_id, self._lease_id)]
@@ -154,6 +181,7 @@ class Commit:
                 "The save outlasted its lease, or another process removed its files. Save again",
                 self.path,
             )
+        return present
 
 
 def sees_marker(store: Store, path: str, save_id: str, timeout: float) -> bool:
