@@ -14,10 +14,13 @@ from keepstep.adapters.feeds.witness import fingerprint
 from keepstep.adapters.python.objects import has_state_dict
 from keepstep.adapters.slots import assign
 from keepstep.audit.audit import Audit, remedy
+from keepstep.catalog import lineage
 from keepstep.catalog.finding import identify
+from keepstep.catalog.lineage import series_of
 from keepstep.catalog.listing import Listing, number_of
+from keepstep.catalog.public import delete_run
 from keepstep.catalog.scanning import inspect as inspect_entry
-from keepstep.catalog.scanning import scan
+from keepstep.catalog.scanning import scan, warn_of_fork
 from keepstep.checkpoint.checkpoint import restore_into, saves_of
 from keepstep.checkpoint.functional import save_tree
 from keepstep.checkpoint.reader import check_all
@@ -52,11 +55,20 @@ from keepstep.match.rules import Rules
 from keepstep.options import alone
 from keepstep.restoring.opening import fetch_for, open_listing, open_stored
 from keepstep.restoring.pipeline import restore_once
-from keepstep.run.manager import reach_named, record_settings, resume_with
+from keepstep.run.named import NamedSaves, listing_like
+from keepstep.run.retention import MILESTONE
+from keepstep.run.trainers import (
+    has_checkpoints,
+    reach_step,
+    record_settings,
+    resume_with,
+    superseded_checkpoints,
+)
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.progress import ProgressBar, ProgressListener
 
 __all__ = [
+    "MILESTONE",
     "NATIVE",
     "ROOT",
     "Array",
@@ -72,6 +84,7 @@ __all__ = [
     "Item",
     "Listing",
     "Location",
+    "NamedSaves",
     "Node",
     "NodeRef",
     "OpenCheckpoint",
@@ -94,17 +107,21 @@ __all__ = [
     "class_name",
     "copy_checkpoints",
     "decide",
+    "delete_run",
     "detect_by_path",
     "digest",
     "dtypes",
     "fetch_for",
     "fingerprint",
     "format_table",
+    "has_checkpoints",
     "has_state_dict",
     "identify",
     "inspect_entry",
     "items",
+    "lineage",
     "listed",
+    "listing_like",
     "locate",
     "metric_state",
     "number_of",
@@ -112,7 +129,7 @@ __all__ = [
     "open_stored",
     "paths",
     "printable",
-    "reach_named",
+    "reach_step",
     "record_settings",
     "registry",
     "remedy",
@@ -125,14 +142,17 @@ __all__ = [
     "saves_of",
     "scan",
     "seeding",
+    "series_of",
     "set_metric_state",
     "set_state_dict_metadata",
     "size_of",
     "spec",
     "state_dict_metadata",
+    "superseded_checkpoints",
     "unwrap_module",
     "walking",
     "warn",
+    "warn_of_fork",
     "write_mean",
 ]
 

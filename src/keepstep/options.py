@@ -30,8 +30,8 @@ class CheckpointOptions:
         storage: For a bucket, the keywords of `obstore.store.from_url`, such as `endpoint` and
             `region`, or an obstore store for the whole bucket. By default they come from the
             environment, and for S3 from the AWS profile, which `profile` can name.
-        retry_seconds: For how long to try a request again while a bucket does not answer. A
-            `retry_config` in `storage` takes its place.
+        retry_seconds: For how long to try again while a bucket, or a mirror on a mounted file
+            system, does not answer. A `retry_config` in `storage` takes its place.
         process_group: The `torch.distributed` group that saves and restores together. By default
             it is all processes of PyTorch, or else of JAX.
         local: Save and restore in this process alone, as under `if rank == 0:`.

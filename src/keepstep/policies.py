@@ -17,20 +17,28 @@ class Moment(NamedTuple):
         idle: Seconds since the last save let training go on, or since the run began or resumed.
         cost: Seconds for which the last save held training up, if there has been one.
         busy: Whether a background save is still being written.
+        previous_step: The step that was last saved or restored, if that is known.
     """
 
     step: int
     idle: float
     cost: float | None
     busy: bool
+    previous_step: int | None = None
 
 
 class Saved(NamedTuple):
-    """A checkpoint, as a policy for keeping sees it. `time` is in seconds since the epoch."""
+    """A checkpoint, as a policy for keeping sees it.
+
+    Attributes:
+        time: When it was saved, in seconds since the epoch.
+        previous_step: The step that its run had saved or restored before it, if that is known.
+    """
 
     step: int
     time: float
     metrics: Mapping[str, float]
+    previous_step: int | None = None
 
 
 @runtime_checkable
@@ -58,7 +66,7 @@ def _check(name: str, value: object, kind: type, below: float = math.inf) -> Non
 
 @dataclass(frozen=True)
 class EverySteps:
-    """Save, or keep, the steps that are multiples of `n`.
+    """Save, or keep, the first step that reaches or passes each multiple of `n`.
 
     Raises:
         ValueError: `n` is not a whole number above 0.
@@ -69,6 +77,8 @@ class EverySteps:
         >>> manager = keepstep.CheckpointManager(ckpt, "runs/a", when=policy)
         >>> [step for step in range(1, 8) if manager.save(step)]
         [3, 6]
+        >>> [step for step in (8, 10, 11, 20) if manager.save(step)]
+        [10, 20]
     """
 
     n: int
@@ -77,10 +87,14 @@ class EverySteps:
         _check("EverySteps' n", self.n, Integral)
 
     def due(self, moment: Moment) -> bool:
-        return moment.step % self.n == 0
+        return self._reaches_multiple(moment)
 
     def spare(self, saved: Sequence[Saved]) -> list[int]:
-        return [index for index, one in enumerate(saved) if one.step % self.n == 0]
+        return [index for index, one in enumerate(saved) if self._reaches_multiple(one)]
+
+    def _reaches_multiple(self, at: Moment | Saved) -> bool:
+        has_passed = at.previous_step is not None and at.step // self.n > at.previous_step // self.n
+        return has_passed or at.step % self.n == 0
 
 
 @dataclass(frozen=True)

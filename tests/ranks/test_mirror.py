@@ -27,7 +27,7 @@ def manager_on(rank, top, disks, layout="fsdp", max_to_keep=2, **how):
     model = nn.Sequential(nn.Linear(600, 600), nn.Linear(600, 600), nn.Linear(600, 600))
     model[0].requires_grad_(False)
     ckpt = Checkpoint(model=WRAPPERS[layout](model), step=0)
-    mirror = Mirror(top / "safe", when=EverySteps(2))
+    mirror = Mirror(top / "safe", when=EverySteps(2), options=CheckpointOptions(retry_seconds=0.2))
     return CheckpointManager(ckpt, top / disks[rank], max_to_keep, mirror=mirror, **how)
 
 

@@ -33,7 +33,7 @@ def train(run, mirror, numbers, max_to_keep=1, **how):
         manager.restore_or_initialize()
         for step in numbers:
             runs.save(manager, step, step)
-            until(lambda: mirror is None or not manager._places._mirroring.backlog.wanted())
+            until(lambda: mirror is None or not manager._run.tiers._mirroring.backlog.wanted())
     return manager
 
 
@@ -68,6 +68,9 @@ class Gate:
 def gate(monkeypatch):
     yield (held := Gate(monkeypatch))
     held.open.set()
+
+
+IMPATIENT = CheckpointOptions(retry_seconds=0.1)
 
 
 def go_down(safe):
@@ -201,7 +204,9 @@ def test_a_script_that_forgot_to_restore_does_not_prune_the_mirror(run, safe):
 def test_a_mirror_that_cannot_be_reached_is_not_taken_for_an_empty_one(has_local, run, safe):
     train(run if has_local else run.with_name("other node"), Mirror(safe), [1])
     go_down(safe)
-    with runs.manager_for(run, mirror=Mirror(safe), init_fn=pytest.fail) as manager:
+    with runs.manager_for(
+        run, mirror=Mirror(safe, options=IMPATIENT), init_fn=pytest.fail
+    ) as manager:
         for ask in (manager.restore_or_initialize, lambda: manager.latest_checkpoint):
             with pytest.raises(OSError, match="may have the run's newest"):
                 ask()
@@ -237,7 +242,7 @@ def caplog_lines():
 
 
 def test_close_raises_if_the_last_save_never_arrived_and_can_try_again(run, safe):
-    manager = runs.manager_for(run, mirror=Mirror(safe, when=EverySteps(9)))
+    manager = runs.manager_for(run, mirror=Mirror(safe, when=EverySteps(9), options=IMPATIENT))
     go_down(safe)
     manager.save(1)
     with pytest.raises(OSError, match="has no checkpoint. Keep .*run"):
@@ -275,7 +280,10 @@ def test_a_preemption_gives_up_an_older_copy_for_its_own_save(run, safe, gate):
         manager.save(2)
         until(lambda: gate.begun)
         threading.Thread(
-            target=lambda: (until(lambda: manager._places._mirroring._is_urgent), gate.open.set())
+            target=lambda: (
+                until(lambda: manager._run.tiers._mirroring._is_urgent),
+                gate.open.set(),
+            )
         ).start()
         signal.raise_signal(signal.SIGUSR1)
         with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
@@ -284,7 +292,7 @@ def test_a_preemption_gives_up_an_older_copy_for_its_own_save(run, safe, gate):
 
 
 def test_a_preemption_whose_save_does_not_arrive_is_no_good_exit(run, safe, capsys):
-    how = {"mirror": Mirror(safe, when=EverySteps(2)), "signals": signal.SIGUSR1}
+    how = {"mirror": Mirror(safe, when=EverySteps(2), options=IMPATIENT), "signals": signal.SIGUSR1}
     go_down(safe)
     with pytest.raises(SystemExit, match="^1$"), runs.manager_for(run, **how) as manager:
         signal.raise_signal(signal.SIGUSR1), manager.save(1)
@@ -301,7 +309,8 @@ def test_a_process_that_just_ends_mirrors_its_last_save_or_fails(ending, run, sa
         atexit.register(lambda: ending == "exit handler" and train())
         import keepstep
 
-        mirror = keepstep.Mirror(safe, when=keepstep.policies.EverySteps(9))
+        options = keepstep.CheckpointOptions(retry_seconds=0.1)
+        mirror = keepstep.Mirror(safe, when=keepstep.policies.EverySteps(9), options=options)
         def train():
             how = {"mirror": mirror, "blocking": ending != "background"}
             keepstep.CheckpointManager(keepstep.Checkpoint(step=0), run, **how).save(1)

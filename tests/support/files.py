@@ -20,6 +20,11 @@ def names(paths):
     return [Path(path).name for path in paths]
 
 
+def entries(run):
+    """The names in a run folder, without its history."""
+    return sorted(set(os.listdir(run)) - {".keepstep"})
+
+
 def snapshot(root):
     """Every file under a folder with its contents, and every folder with `None`."""
     found = {}

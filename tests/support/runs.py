@@ -52,7 +52,7 @@ def resumed_manager(run, *args, **settings):
 
 
 def assert_no_litter(run):
-    for folder in Path(run).iterdir():
+    for folder in (Path(run, name) for name in files.entries(run)):
         named = [file["name"] for file in files.manifest(folder)["body"]["table"]["files"]]
         assert sorted(os.listdir(folder)) == sorted(["manifest.json", *named])
 

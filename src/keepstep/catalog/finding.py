@@ -57,7 +57,8 @@ def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
         return found.open()
     latest = found.latest(past_damage=False)
     assert latest is not None
-    for entry in found.checkpoints[found.checkpoints.index(latest) + 1 :]:
+    scanning.warn_of_fork(found, latest)
+    for entry in found.damaged_before(latest):
         log.info(f"Falling back past {entry.path}, which is damaged")
         if entry.head is not None:
             warn(f"Passing over {entry.path}. {entry.fault}")

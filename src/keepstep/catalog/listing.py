@@ -1,14 +1,15 @@
 """The result of scanning a run folder, and what follows from it. Nothing here touches a file."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
+from keepstep.catalog import lineage
 from keepstep.errors import CorruptError
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import UNKNOWN_ID
-from keepstep.policies import Keep, Saved
 
 _MOST_DIGITS = 18
 
@@ -21,11 +22,15 @@ class Listing:
         path: The run folder.
         entries: What was inspected. Other tools' checkpoints are in the order they were saved.
         other_order: The highest order among the entries that were not inspected.
+        decisions: The latest rollbacks and choices between runs, from the folder's history.
+        run_id: Set if the checkpoints of all other runs have been left out.
     """
 
     path: str
     entries: Sequence[RunEntry] = ()
     other_order: int = 0
+    decisions: lineage.Decisions = ()
+    run_id: str | None = None
 
     @cached_property
     def checkpoints(self) -> list[RunEntry]:
@@ -39,23 +44,97 @@ class Listing:
         """The checkpoints that are not known to be damaged, oldest first."""
         return [entry for entry in self.checkpoints if entry.state is EntryState.COMMITTED]
 
+    @cached_property
+    def runs(self) -> lineage.Runs:
+        """By run id, keepstep's checkpoints whose head can be read.
+
+        A folder can also hold another manager's checkpoints, or lone saves. Only those that are
+        named like the one that was saved last are included.
+        """
+        known = _with_heads(self.checkpoints)
+        if self.run_id is not None:
+            return {self.run_id: known} if known else {}
+        return lineage.by_run(_last_series(known))
+
+    @property
+    def all_runs(self) -> lineage.Runs:
+        """Like `runs`, whatever the checkpoints are called. A lone save belongs to no run."""
+        by_series: dict[str, list[RunEntry]] = {}
+        for entry in _with_heads(self.checkpoints):
+            by_series.setdefault(lineage.series_of(entry.name), []).append(entry)
+        runs: lineage.Runs = {}
+        for entries in by_series.values():
+            if any(head.lineage or head.step is not None for head in map(lineage.head_of, entries)):
+                for run_id, of_run in lineage.by_run(entries).items():
+                    runs.setdefault(run_id, []).extend(of_run)
+        return runs
+
+    def of_run(self, run_id: str, entries: Sequence[RunEntry] | None = None) -> "Listing":
+        """The listing without the checkpoints of other runs. `entries` are that run's."""
+        own = set(map(id, self.runs[run_id] if entries is None else entries))
+        others = {id(entry) for entry in _with_heads(self.entries)} - own
+        return replace(
+            self, entries=[e for e in self.entries if id(e) not in others], run_id=run_id
+        )
+
+    def candidates(self) -> Iterator[RunEntry]:
+        """The checkpoints in the order in which a restart tries them, damaged ones included.
+
+        Raises:
+            KeepstepError: There are several runs, and the user has to choose.
+        """
+        left = self.checkpoints
+        if len(runs := self.runs) > 1:
+            chosen = lineage.choose(self.path, runs, self.decisions)
+            others = {id(entry) for other in runs.keys() - {chosen} for entry in runs[other]}
+            left = [entry for entry in left if id(entry) not in others]
+        while left:
+            yield (first := self._first_of(left))
+            left = [entry for entry in left if entry is not first]
+
     def latest(self, *, past_damage: bool = True) -> RunEntry | None:
-        """The sound checkpoint that was saved last, or `None` if there are no checkpoints.
+        """The valid checkpoint that a restart takes, or `None` if there are no checkpoints.
 
         Args:
             past_damage: If false, damage to a newer one is an error until that has been flagged.
 
         Raises:
             CorruptError: There are checkpoints, and none can be used.
+            KeepstepError: There are several runs, and the user has to choose.
         """
-        for entry in reversed(self.checkpoints):
+        faults = []
+        for entry in self.candidates():
             if entry.state is EntryState.COMMITTED:
                 return entry
             if not (past_damage or entry.flagged):
                 raise CorruptError(entry.fault)
-        if self.checkpoints:
-            raise all_damaged(self.path, [entry.fault for entry in self.checkpoints])
+            faults.append(entry.fault)
+        if faults:
+            raise all_damaged(self.path, faults)
         return None
+
+    def damaged_before(self, latest: RunEntry) -> list[RunEntry]:
+        """The damaged checkpoints that a restart would have preferred to `latest`."""
+        return list(takewhile(lambda entry: entry is not latest, self.candidates()))
+
+    def other_tips(self, latest: RunEntry) -> list[RunEntry]:
+        """Where `latest`'s run has forked, the newest checkpoints of the other branches."""
+        for entries in self.runs.values():
+            if any(entry is latest for entry in entries):
+                tips = lineage.tips([e for e in entries if e.state is EntryState.COMMITTED])
+                if lineage.decision_for(tips, self.decisions) is None:
+                    return [tip for tip in tips if tip.save_id != latest.save_id]
+        return []
+
+    def _first_of(self, left: list[RunEntry]) -> RunEntry:
+        if left[-1].head is None or not left[-1].ours:
+            return left[-1]
+        known = _last_series(_with_heads(left))
+        if (decision := lineage.decision_for(known, self.decisions)) is not None:
+            for entry in left:  # Another library's checkpoint has no id.
+                if not entry.ours and entry.name == decision.restored_name:
+                    return entry
+        return lineage.to_resume(known, self.decisions)
 
     def next_order(self, restored: int, now: float) -> int:
         """The order for a new save: above all here, and above that of what was restored.
@@ -66,26 +145,6 @@ class Listing:
         orders = [entry.head.order for entry in self.entries if entry.head is not None]
         return max(max(self.other_order, restored, *orders) + 1, int(now * 1000))
 
-    def prunable(
-        self, max_to_keep: int, keep: Sequence[Keep], saved: Sequence[Saved]
-    ) -> list[RunEntry]:
-        """The oldest checkpoints that no policy spares.
-
-        Never among them are a link, another tool's checkpoint, and the newest finite one.
-
-        Args:
-            max_to_keep: How many of the latest stay in any case.
-            keep: Policies that spare older ones.
-            saved: What the policies see of each of `own`.
-        """
-        spared = {index for policy in keep for index in policy.spare(saved)}
-        # One that has no record may be finite, and does not stand in for one that is known to be.
-        for acceptable in ((True,), (True, None)):
-            finite = [i for i, e in enumerate(self.own) if e.head and e.head.finite in acceptable]
-            spared.update(finite[-1:])
-        older = enumerate(self.own[:-max_to_keep])
-        return [entry for index, entry in older if index not in spared and not entry.alias]
-
     @property
     def own(self) -> list[RunEntry]:
         """The sound checkpoints that keepstep wrote, oldest first."""
@@ -93,13 +152,15 @@ class Listing:
 
     def with_saved(self, saved: RunEntry) -> "Listing":
         """The listing after a save, which replaces what was at its path."""
-        replaced = {e.save_id for e in self.entries if e.path == saved.path} - {UNKNOWN_ID}
+        there = [entry for entry in self.entries if entry.path == saved.path]
+        replaced = {entry.save_id for entry in there} - {UNKNOWN_ID}
+        pins = saved.pins.union(*(entry.pins for entry in there if entry.is_checkpoint))
         others = [
             entry
             for entry in self.entries
             if entry.path != saved.path and not (entry.alias and entry.save_id in replaced)
         ]
-        return replace(self, entries=[*others, saved])
+        return replace(self, entries=[*others, replace(saved, pins=pins)])
 
     def without(self, paths: Collection[str]) -> "Listing":
         """The listing after some entries have been deleted."""
@@ -114,6 +175,15 @@ class Listing:
             for entry in self.entries
         ]
         return replace(self, entries=entries)
+
+
+def _with_heads(entries: Sequence[RunEntry]) -> list[RunEntry]:
+    return [entry for entry in entries if entry.ours and entry.head is not None]
+
+
+def _last_series(entries: list[RunEntry]) -> list[RunEntry]:
+    series = [lineage.series_of(entry.name) for entry in entries]
+    return [entry for entry, own in zip(entries, series, strict=True) if own == series[-1]]
 
 
 def all_damaged(run: str, faults: list[str]) -> CorruptError:
@@ -144,9 +214,7 @@ def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
     for _, same in sorted(by_save.items()):
         # A link such as `latest` is no further checkpoint. Of copies, the original counts last.
         real = [entry for entry in same if not entry.alias] or same[:1]
-        ordered += sorted(
-            real, key=lambda entry: (not entry.mirrored, -len(entry.path), entry.path)
-        )
+        ordered += sorted(real, key=lambda entry: (-entry.tier, -len(entry.path), entry.path))
     for entry in sorted(ours, key=lambda entry: entry.save_id):
         if entry.head is None:
             # Its place in the order is lost with its head, but its id tells when it was begun.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from keepstep import log, tf_spellings
-from keepstep.catalog import finding, scanning
+from keepstep.catalog import finding, history, lineage, scanning
 from keepstep.catalog.listing import Listing
 from keepstep.errors import UnsupportedError
 from keepstep.formats import table
@@ -45,7 +45,9 @@ def list_checkpoints(directory: Location, *, options: CheckpointOptions | None =
 def latest_checkpoint(
     directory: Location, *, options: CheckpointOptions | None = None
 ) -> str | None:
-    """The path of the checkpoint that was saved last in a folder, or `None` if there are none.
+    """The path of the checkpoint that a restart would take, or `None` if a folder has none.
+
+    That is the one that was saved last, unless the run has been rolled back or has forked.
 
     Args:
         directory: The run folder, which need not exist.
@@ -53,6 +55,7 @@ def latest_checkpoint(
 
     Raises:
         CorruptError: There are checkpoints, and all are known to be damaged.
+        KeepstepError: The folder holds several runs, and the one saved last is behind another.
 
     Examples:
         >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
@@ -60,8 +63,11 @@ def latest_checkpoint(
         >>> keepstep.latest_checkpoint("runs/a")
         '.../runs/a/ckpt-20'
     """
-    latest = _listing(directory, options).latest()
-    return None if latest is None else latest.path
+    listing = _listing(directory, options)
+    if (latest := listing.latest()) is None:
+        return None
+    scanning.warn_of_fork(listing, latest)
+    return latest.path
 
 
 @tf_spellings.keywords(checkpoint_dir="directory")
@@ -94,7 +100,12 @@ def checkpoints_iterator(
     yielded = _Yielded()
     began, pause = time.monotonic(), _POLL_SECONDS[0]
     while True:
-        latest = _listing(directory, options).latest()
+        listing = _listing(directory, options)
+        if len(listing.runs) > 1:
+            # A stray save must not end an evaluator, so it follows the run that is furthest on.
+            contenders = lineage.contenders(listing.runs, listing.decisions)
+            listing = listing.of_run(list(contenders)[-1])
+        latest = listing.latest()
         if latest is not None and yielded.add(latest):
             not_before = time.monotonic() + min_interval_secs
             yield latest.path
@@ -171,6 +182,24 @@ def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
     log.info(f"Deleted {target}")
 
 
+def delete_run(directory: Location, run_id: str) -> list[str]:
+    """Delete the checkpoints and the history of one run in a folder. Returns the checkpoints.
+
+    The oldest go first, so what an interruption leaves can still be resumed.
+
+    Raises:
+        NotFoundError: The folder has no such run.
+    """
+    store, folder = locate(directory)
+    runs = scanning.scan(store, folder).all_runs
+    if run_id not in runs:
+        raise lineage.no_such_run(folder, run_id, list(runs))
+    for entry in runs[run_id]:
+        delete(entry.path)
+    history.delete(store, folder, run_id)
+    return [entry.path for entry in runs[run_id]]
+
+
 def _delete_file(store: Store, path: str) -> None:
     store.delete(path)
     store.sync_folder(store.split(path)[0])
@@ -180,7 +209,7 @@ def _check_one_file(found: Detected | Listing, path: str) -> None:
     if isinstance(found, Listing):
         raise UnsupportedError(
             f"{path} stands for a whole run, so nothing was deleted. Pass one of its checkpoints, "
-            "as from keepstep.list_checkpoints."
+            "or delete one run with `keepstep rm PATH --run ID`. `keepstep ls` shows both."
         )
     if not (found.one_file and found.path == path):
         raise UnsupportedError(

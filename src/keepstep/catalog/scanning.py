@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from keepstep.catalog import other_runs
+from keepstep.catalog import history, other_runs
 from keepstep.catalog.listing import STEP_WORDS, Listing, number_of
-from keepstep.errors import KeepstepError, UnsupportedError, warn
+from keepstep.errors import KeepstepError, UnsupportedError, listed, warn
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, OnError, RunEntry
 from keepstep.storage.store import ATTEMPTS, Store
@@ -42,7 +42,8 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
         entries = _entries(survey, run, names, wanted, on_error)
         listing = Listing(run, _other_steps(survey, run, names, entries) + entries)
         # All that we listed may have been pruned since, in favour of one that we did not list.
-        has_latest = any(entry.head for entry in listing.entries)
+        has_gap = any(entry.state is EntryState.ABSENT for entry in entries)
+        has_latest = any(entry.head for entry in listing.entries) and not has_gap
         if listing == before or (has_latest and _damage_is_real(listing, before)):
             break
         before = listing
@@ -52,6 +53,8 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
             if number is None or all((number_of(e.name) or 0) <= number for e in listing.sound):
                 raise out_of_reach.get(entry.path) or UnsupportedError(entry.fault)
             warn(f"Passing over {entry.path}, which cannot be read. {entry.fault}")
+    if history.FOLDER in names:
+        listing = replace(listing, decisions=history.decisions(survey, run))
     return listing
 
 
@@ -68,7 +71,7 @@ def scan_for_save(store: Store, run: str, wanted: Wanted | None) -> Listing:
         if _damage_is_real(listing, before):
             break
         before = listing
-    known = {entry.name for entry in entries}
+    known = {history.FOLDER, *(entry.name for entry in entries)}
     others = [name for name in names if known.isdisjoint((name, name.rpartition(".")[0]))]
     orders = [_order_of(survey, store.join(run, name)) for name in others]
     return replace(listing, other_order=max(orders, default=0))
@@ -91,6 +94,17 @@ def warn_of_damage(entries: list[RunEntry]) -> None:
     for entry in entries:
         if entry.head is None:
             warn(f"Passing over {entry.path}. {entry.fault}")
+
+
+def warn_of_fork(listing: Listing, latest: RunEntry) -> None:
+    """Warn if other checkpoints of its run have as good a claim to be the latest."""
+    if others := [entry.path for entry in listing.other_tips(latest)]:
+        warn(
+            f"Two jobs have continued the same run without seeing each other's saves, as when a "
+            f"hung job wakes up after its replacement has started. Taking {latest.path}, which is "
+            f"furthest on, and not {listed(others, 3)}. Make sure that only one job is running. To "
+            "continue from another checkpoint, restore it by its path."
+        )
 
 
 def _survey(store: Store, run: str) -> tuple[Store, list[str]]:
@@ -125,7 +139,7 @@ def _entries(
     entries = []
     for name in names:
         path = store.join(run, name)
-        chosen = wanted(name) if wanted else name != "lost+found"
+        chosen = wanted(name) if wanted else name not in ("lost+found", history.FOLDER)
         numbered = (wanted or NUMBERED.fullmatch)(suffixes.sub("", name)) and name not in taken
         if not (chosen or numbered):
             continue

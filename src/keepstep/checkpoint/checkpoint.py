@@ -1,6 +1,7 @@
 """`Checkpoint`: the objects to track, under their names."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -8,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 from keepstep import job, pending, tf_spellings
 from keepstep.adapters.tracing import never_traced
 from keepstep.checkpoint.attributes import OverridableProperty
-from keepstep.checkpoint.saves import Saves
+from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import listed
+from keepstep.errors import CorruptError, listed, warn
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
 from keepstep.graph.counts import whole_number
 from keepstep.graph.settings import watch_steps
-from keepstep.manifest.patterns import PathPatterns
+from keepstep.manifest.patterns import PathPatterns, Patterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
-from keepstep.restoring import opening, pipeline, views
+from keepstep.restoring import opening, pipeline, repairing, views
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
@@ -134,7 +136,7 @@ class Checkpoint:
         options = tf_spellings.own_options(options)
         destination, counter = Destination(*locate(path, options)), int(self.save_counter)
         request = SaveRequest(destination, options, metadata, counter, session=session)
-        self._saves.save(self, request, blocking=blocking)
+        self._saves.save(self, self._saves.unmanaged(request), blocking=blocking)
         return request.path
 
     @never_traced
@@ -165,7 +167,7 @@ class Checkpoint:
             path = store.join(path, "ckpt")
         destination = Destination(store, f"{path}-{self.save_counter + 1}")
         request = SaveRequest(destination, options, metadata, session=session)
-        return save_counted(self, request, blocking=blocking)
+        return save_counted(self, self._saves.unmanaged(request), blocking=blocking)
 
     @never_traced
     @tf_spellings.keywords(save_path="path")
@@ -264,28 +266,76 @@ def restore_into(
     options: CheckpointOptions | None,
     *,
     resuming: bool = False,
+    harmless: Patterns | None = None,
 ) -> RestoreStatus:
     """`Checkpoint.restore`, or a manager's.
 
     Args:
-        resuming: Also verify the values that stay pending, and freeze what the run had frozen.
+        resuming: Also verify the values that stay pending, freeze what the run had frozen, and go
+            on past damage where the live arrays hold the saved values already.
+        harmless: The manager's. By default, those of all managers of the checkpoint.
     """
-    saves = saves_of(checkpoint)
+    saves, began = saves_of(checkpoint), time.time()
     saves.wait(collect=False)
     if not resuming:  # The manager has seen to it.
         saves.start.record_again(checkpoint)
-    view = views.for_objects(checkpoint, rules)
+    try:
+        done = _restore(checkpoint, path, rules, options, resuming)
+    except CorruptError as damage:
+        if not resuming:
+            raise
+        done = _restore(checkpoint, path, rules, options, resuming, damage)
+    if done is None:
+        return RestoreStatus(checkpoint, None)
+    stored, restoration, repaired = done
+    checkpoint.save_counter = stored.head.save_counter or checkpoint.save_counter
+    is_whole = not (rules.partial or rules.kept)
+    is_on_all = job.world_of(options).size == job.all_ranks(options).size
+    saves.note_restore(
+        Restored(
+            stored.path,
+            stored.head,
+            stored.graph.arrays,
+            began,
+            is_whole,
+            is_on_all,
+            bool(repaired),
+        )
+    )
+    if repaired:
+        warn(
+            f"There is damage in {listed(repaired, 3)}, but the live arrays already held the saved "
+            f"values, so {stored.path} has been restored exactly. The next save writes those "
+            "arrays again. Check the disk."
+        )
+    pipeline.report_restored(stored, restoration)
+    harmless = saves.harmless if harmless is None else harmless
+    saves.start.compare(checkpoint, restoration, harmless, resuming=resuming)
+    return RestoreStatus(checkpoint, restoration)
+
+
+def _restore(
+    checkpoint: Checkpoint,
+    path: Location | None,
+    rules: Rules,
+    options: CheckpointOptions | None,
+    resuming: bool,
+    damage: CorruptError | None = None,
+) -> tuple[OpenCheckpoint, pending.Restoration, list[str]] | None:
+    """Restore once. After `damage`, also returns the files that live arrays have stood in for."""
+    view, repaired = views.for_objects(checkpoint, rules), []
     with opening.opened(path, rules, options, view=view) as fetch:
         if fetch is None:
-            return RestoreStatus(checkpoint, None)
+            return None
+        if damage is not None:
+            assert fetch.rendezvous is not None
+            repaired = repairing.use_live_chunks(checkpoint, fetch.stored, fetch.rendezvous)
+            if not repaired:
+                raise damage
         # What comes through the first rank can be had only now.
         verify_pending = resuming or job.is_relayed(options)
         restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
-    checkpoint.save_counter = fetch.stored.head.save_counter or checkpoint.save_counter
-    saves.note_restore(fetch.stored)
-    pipeline.report_restored(fetch.stored, restoration)
-    saves.start.compare(checkpoint, restoration, resuming=resuming)
-    return RestoreStatus(checkpoint, restoration)
+    return fetch.stored, restoration, repaired
 
 
 class _CheckpointAdapter(ContainerAdapter):

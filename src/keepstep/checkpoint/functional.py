@@ -44,12 +44,14 @@ def save(
         >>> keepstep.save("runs/final", {"model": torch.nn.Linear(2, 2), "step": 100})
         '.../runs/final'
     """
-    return save_tree(path, tree, options, metadata=metadata, inspectors=(GradientCheck(),))
-
-
-def save_tree(path: Location, tree: Any, options: CheckpointOptions | None, **request: Any) -> str:
-    """`save`, with any fields of a `SaveRequest`, such as the step and the metrics."""
     destination = Destination(*locate(path, options))
+    return save_tree(destination, tree, options, metadata=metadata, inspectors=(GradientCheck(),))
+
+
+def save_tree(
+    destination: Destination, tree: Any, options: CheckpointOptions | None, **request: Any
+) -> str:
+    """`save`, with any fields of a `SaveRequest`, such as the step and the metrics."""
     asked = SaveRequest(destination, options, **request)
     SaveQueue().save(tree, asked)
     return asked.path

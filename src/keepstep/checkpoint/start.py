@@ -48,15 +48,13 @@ class Start:
     def __init__(self) -> None:
         self._settings: dict[str, str] | None = None  # Until there is a manager.
         self._trainable: dict[str, bool] = {}
-        self._harmless = Patterns()
         self._in_use = False  # Whether there has been a save or a restore since the record.
         self._restored: tuple[str, _Record | None] = "", None
         # Where a restore has overwritten an edit, the value that the run goes on from.
         self._overwritten: dict[str, str] = {}
 
-    def record(self, root: object, folder: str, harmless: Patterns) -> None:
+    def record(self, root: object, folder: str) -> None:
         """Record the settings for the manager of a folder, unless another has done so."""
-        self._harmless = harmless
         if self._settings is not None:
             return
         self._read(root)
@@ -89,18 +87,20 @@ class Start:
     def tell(self) -> None:
         """A save has nothing to tell of."""
 
-    def compare(self, root: object, restoration: Restoration, *, resuming: bool) -> None:
+    def compare(
+        self, root: object, restoration: Restoration, harmless: Patterns, *, resuming: bool
+    ) -> None:
         """After a restore: warn of the edits that it has overwritten, and set what is frozen."""
         saved = _record_in(restoration.graph)
         self._in_use, self._restored = True, (restoration.source, saved)
         if self._settings is None:
             return
         if resuming and saved is not None:
-            self._set_trainable(root, saved, restoration.rules)
+            self._set_trainable(root, saved, restoration.rules, harmless)
         elif resuming:
-            self._warn_of_unexplained_flags(restoration)
+            self._warn_of_unexplained_flags(restoration, harmless)
         if saved is not None:
-            self._warn_of_edits(root, self._settings, saved, restoration)
+            self._warn_of_edits(root, self._settings, saved, restoration, harmless)
 
     def _read(self, root: object) -> None:
         now = settings.read(root)
@@ -109,7 +109,9 @@ class Start:
             self._settings = now.of_configs | ({} if now.begun else now.of_training)
             self._trainable = now.trainable
 
-    def _set_trainable(self, root: object, saved: _Record, rules: Rules) -> None:
+    def _set_trainable(
+        self, root: object, saved: _Record, rules: Rules, harmless: Patterns
+    ) -> None:
         done: list[str] = []
         stuck: list[str] = []
         for path, adapter, weight in settings.weights(root) if self._trainable else ():
@@ -120,21 +122,21 @@ class Start:
                 (done if adapter.set_trainable(weight, wanted) else stuck).append(path)
         if done:
             log.info(f"Froze or thawed {listed(done)}, as the run had")
-        if stuck := [path for path in stuck if not self._harmless.covering(path)]:
+        if stuck := [path for path in stuck if not harmless.covering(path)]:
             warn(
                 f"The run had frozen or thawed {listed(stuck)}, which a restore cannot do for you. "
                 "Set their layers' trainable as it was, and compile again. If your script does so "
                 "after the restore, pass their paths as harmless= to the manager."
             )
 
-    def _warn_of_unexplained_flags(self, restoration: Restoration) -> None:
+    def _warn_of_unexplained_flags(self, restoration: Restoration, harmless: Patterns) -> None:
         rules, arrays = restoration.rules, restoration.graph.arrays
         saved = {a.key: a.role == "trainable" for a in arrays if a.origin == "torch.parameter"}
         different = [
             path
             for path, trainable in (self._trainable.items() if saved else ())
             if saved.get(rules.whole_saved_path(path), trainable) != trainable
-            and not (rules.kept.covering(path) or self._harmless.covering(path))
+            and not (rules.kept.covering(path) or harmless.covering(path))
         ]
         if different:
             warn(
@@ -144,7 +146,12 @@ class Start:
             )
 
     def _warn_of_edits(
-        self, root: object, started: dict[str, str], saved: _Record, restoration: Restoration
+        self,
+        root: object,
+        started: dict[str, str],
+        saved: _Record,
+        restoration: Restoration,
+        harmless: Patterns,
     ) -> None:
         edits = _edits(started, saved.settings, restoration)
         told, self._overwritten = self._overwritten, {} if started else self._overwritten
@@ -157,7 +164,7 @@ class Start:
             for path, text in edits.items()
             if now.get(path, started[path]) != started[path]
         }
-        lost = [p for p in self._overwritten if p not in told and not self._harmless.covering(p)]
+        lost = [p for p in self._overwritten if p not in told and not harmless.covering(p)]
         if lost:
             changes = [f"{p} ({_short(edits[p])} then, {_short(started[p])} now)" for p in lost]
             is_scheduled = any(path.endswith("/initial_lr") for path in lost)

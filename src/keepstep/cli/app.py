@@ -13,14 +13,15 @@ import typer
 
 import keepstep
 from keepstep import CorruptError, KeepstepError, MismatchError
-from keepstep.cli import convert, copy, diff, runs, show, terminal
+from keepstep.cli import convert, copy, diff, remove, runs, show, terminal
 from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
 from keepstep.expert import format_table
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 app = typer.Typer(
-    help=f"Look into, check, compare, copy and convert checkpoints of {format_table.titles('and')}."
+    help="Look into, check, compare, copy, convert and delete checkpoints of "
+    f"{format_table.titles('and')}."
     "\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
     "and 2 for a wrong call or a path that cannot be read.",
     no_args_is_help=True,
@@ -149,6 +150,18 @@ def _copy(
 ) -> None:
     """Copy a checkpoint or a live run. Each appears verified and whole, or not at all."""
     _finish(lambda: copy.run(source, target, force, progress), json)
+
+
+@app.command("rm")
+def _rm(
+    path: Annotated[str, typer.Argument(help="A checkpoint, or with --run a run folder.")],
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="Delete this run, as `ls` shows its id.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Delete a checkpoint, or all those of one run in a folder."""
+    _finish(lambda: remove.run(path, run), json)
 
 
 @app.command("convert")

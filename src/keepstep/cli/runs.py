@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 
-from keepstep import CorruptError, NotFoundError, UnsupportedError
+from keepstep import CorruptError, KeepstepError, NotFoundError, UnsupportedError
 from keepstep.cli import terminal
 from keepstep.cli.terminal import FAULT, FINE, MISUSE, Cell, CommandResult, Styled
 from keepstep.expert import (
+    MILESTONE,
     NATIVE,
     EntryState,
     Listing,
@@ -45,30 +46,35 @@ class _Row:
     metrics: dict[str, float] = field(default_factory=dict)
     finite: bool | None = None
     unchecked: list[str] = field(default_factory=list)
+    run: str | None = None
+    milestone: bool = False
 
 
-def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> list[_Row]:
+def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> tuple[list[_Row], Listing]:
     """Open and check the checkpoint at a path, or each of the run there, oldest first."""
     store, path = locate(location)
     try:
         found = identify(store, path)
     except CorruptError as error:
-        return [_Row(store.split(path)[1], path, "damaged", str(error))]
+        return [_Row(store.split(path)[1], path, "damaged", str(error))], Listing(path)
     except NotFoundError:
         with suppress(NotADirectoryError):
             if rows := _other_rows(scan(store, path)):
-                return rows
+                return rows, Listing(path)
         raise
     if not isinstance(found, Listing):
-        return [_examine(RunEntry(found.path, EntryState.COMMITTED), path, check)]
+        return [_examine(RunEntry(found.path, EntryState.COMMITTED), path, check)], Listing(path)
     rows = [_examine(entry, entry.path, check) for entry in found.checkpoints]
-    return [row for row in rows if row.state != "gone"] + _other_rows(found)
+    run_of = {entry.path: run for run, entries in found.all_runs.items() for entry in entries}
+    for row in rows:
+        row.run = run_of.get(row.path)
+    return [row for row in rows if row.state != "gone"] + _other_rows(found), found
 
 
 def _examine(entry: RunEntry, path: str, check: Callable[[OpenCheckpoint], None]) -> _Row:
     """`path` leads to the entry. It may be a folder that has more files than those of the entry."""
     name, head = entry.name, entry.head
-    row = _Row(name, entry.path, step=number_of(name))
+    row = _Row(name, entry.path, step=number_of(name), milestone=MILESTONE in entry.pins)
     try:
         if entry.fault:
             raise CorruptError(entry.fault)
@@ -85,7 +91,7 @@ def _examine(entry: RunEntry, path: str, check: Callable[[OpenCheckpoint], None]
     if head is not None:
         row.step, row.time = row.step if head.step is None else head.step, head.time or None
         row.metrics = {key: float(value) for key, value in head.metrics.items()}
-        row.finite = head.finite
+        row.finite, row.run = head.finite, head.lineage.run if head.lineage else None
     return row
 
 
@@ -114,29 +120,36 @@ def _status(rows: list[_Row]) -> int:
 
 def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
     """List a run. Files are checked for their sizes and headers, and values are not read."""
-    rows = _survey(location, OpenCheckpoint.check_files)
+    rows, listing = _survey(location, OpenCheckpoint.check_files)
     sound = [row for row in rows if row.state == "ok"]
+    latest, problem = _latest(sound, listing)
+    run_ids = list(listing.all_runs)
+    several = len(run_ids) > 1
     names = list(dict.fromkeys(name for row in rows for name in row.metrics))
     if metric is not None and metric not in names:
         raise NotFoundError(
             f"No checkpoint has the metric {metric!r}. They have: {listed(names) or 'none'}."
         )
     policy = _policy(metric, mode, names)
-    ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in sound]) if policy else []
-    latest, best = sound[-1] if sound else None, sound[ranked[0]] if ranked else None
+    rivals = [row for row in sound if not several or (latest and row.run == latest.run)]
+    ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in rivals]) if policy else []
+    best = rivals[ranked[0]] if ranked else None
     mixed = {row.format for row in rows} - {None, NATIVE}
 
     titles = ["name", "step", "age", "size", *names, *(["format"] if mixed else [])]
+    titles += ["run"] if several else []
     lines: list[list[Cell]] = [[*(Styled(title, "dim") for title in titles), ""]]
     for row in rows:
         marks = ["latest"] if row is latest else []
         marks += [f"best ({policy.mode} {policy.metric})"] if policy and row is best else []
+        marks += ["milestone"] if row.milestone else []
         marks += ["not finite"] if row.finite is False else []
         colour = "yellow" if row.state == "ok" and row.finite is False else _COLOURS[row.state]
         cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
         cells.append("" if row.size is None else byte_count(row.size))
         cells += [terminal.number(row.metrics.get(name)) for name in names]
         cells += [row.format or ""] if mixed else []
+        cells += [row.run or ""] if several else []
         lines.append([*cells, Styled(", ".join(marks) if row in sound else row.state, colour)])
     trends: list[list[Cell]] = []
     for name in names:
@@ -147,13 +160,30 @@ def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
     text = terminal.table(lines, right=range(1, 4 + len(names)))
     text += ["", *terminal.table(trends)] if trends else []
     text += [terminal.paint(Styled(row.fault, "red")) for row in rows if row.fault]
+    if several:
+        note = problem or (
+            f"This folder holds {len(run_ids)} runs: {listed(run_ids)}. `keepstep rm {location} "
+            "--run ID` deletes one."
+        )
+        text += ["", terminal.paint(Styled(note, "yellow"))]
     data = {
         "checkpoints": list(map(asdict, rows)),
+        "runs": run_ids,
         "latest": latest and latest.path,
         "best": best and best.path,
         "best_by": policy and {"metric": policy.metric, "mode": policy.mode},
     }
     return CommandResult(text, data, _status(rows))
+
+
+def _latest(valid: list[_Row], listing: Listing) -> tuple[_Row | None, str]:
+    """The row that a restart would take, or else why the user has to choose."""
+    by_path = {row.path: row for row in valid}
+    try:
+        in_order = (by_path[entry.path] for entry in listing.candidates() if entry.path in by_path)
+        return next(in_order, valid[-1] if valid and not listing.entries else None), ""
+    except KeepstepError as error:
+        return None, str(error)
 
 
 def _policy(metric: str | None, mode: str | None, names: list[str]) -> Best | None:
@@ -176,7 +206,7 @@ def _age(saved: float | None) -> str:
 
 def verify(location: str) -> CommandResult:
     """Read every byte of a checkpoint, or of each in a run."""
-    rows = _survey(location, lambda stored: check_all(stored, None))
+    rows, _ = _survey(location, lambda stored: check_all(stored, None))
     lines: list[list[Cell]] = []
     for row in rows:
         state = Styled(row.state, _COLOURS[row.state])

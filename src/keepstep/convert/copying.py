@@ -4,7 +4,7 @@ import errno
 from typing import NamedTuple
 
 from keepstep import job
-from keepstep.catalog import finding, scanning
+from keepstep.catalog import finding, history, scanning
 from keepstep.catalog.listing import Listing
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed, warn
 from keepstep.formats import table
@@ -83,6 +83,9 @@ class _Copier:
                 done.append(copied)
                 if not copied.fault:
                     there.append(entry.name)
+                    for pin in entry.pins - scanning.inspect(store, path).pins:
+                        table.writable(NATIVE).pin(store, path, pin)
+        history.copy(self._source, listing.path, store, self._target)
         return done
 
     def _check(self, entry: RunEntry, path: str) -> None:

@@ -9,6 +9,8 @@ from keepstep.formats.leases import UNKNOWN_ID
 from keepstep.manifest.schema import FORMAT_VERSION, Head
 
 NATIVE = "keepstep"
+# A pin is an empty file that keeps a checkpoint from being pruned. This matches its name.
+PIN = "keep-(?:milestone|best-[0-9a-f]{8})"
 
 
 class EntryState(Enum):
@@ -35,7 +37,8 @@ class RunEntry:
         ours: Whether keepstep wrote it. If not, it has no order and is never pruned.
         listed: Whether another tool's own list of the run has it, whatever it is called.
         alias: Whether its path is a link to somewhere else.
-        mirrored: Whether it is in a run's mirror, in a listing that has the local ones too.
+        tier: In a listing of all of a run's storage tiers, the one that it is in. A mirror is 1.
+        pins: The names of the empty files which record that a policy keeps it. See `PIN`.
     """
 
     path: str
@@ -49,7 +52,8 @@ class RunEntry:
     ours: bool = True
     listed: bool = False
     alias: bool = False
-    mirrored: bool = False
+    tier: int = 0
+    pins: frozenset[str] = frozenset()
 
     @property
     def name(self) -> str:

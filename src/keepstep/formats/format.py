@@ -1,5 +1,6 @@
 """What keepstep asks of a format. Every method has a default that says "not mine"."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from keepstep.formats.plan import WritePlan
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
 from keepstep.ranks.rendezvous import Rendezvous
-from keepstep.storage.store import ReadFile, Store
+from keepstep.storage.store import ReadFile, Store, write_whole
 
 
 class Detected(NamedTuple):
@@ -114,6 +115,21 @@ class Format:
 
     def flag(self, store: Store, entry: RunEntry, fault: str) -> bool:
         """Record in an entry that it is damaged. Returns `False` if the format has no way to."""
+        return False
+
+    def pin_path(self, store: Store, path: str, pin: str) -> str:
+        """Where the pin of some name lies for the checkpoint at a path."""
+        return store.join(path, pin)
+
+    def pin(self, store: Store, path: str, pin: str) -> None:
+        """Durably give the checkpoint at a path a pin."""
+        file = self.pin_path(store, path, pin)
+        with contextlib.suppress(FileExistsError):
+            write_whole(store, file, b"")
+        store.sync_folder(store.split(file)[0])
+
+    def has_rival(self, store: Store, path: str, save_id: str) -> bool:
+        """Whether a save that is under way should leave its path to another process's work."""
         return False
 
     def delete(self, store: Store, entry: RunEntry) -> bool:

@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from keepstep.errors import warn
 from keepstep.storage import syscalls
@@ -21,6 +21,8 @@ UNKNOWN_ID = "0" * 24
 LEASE_SECONDS = 6 * 3600
 # A writer gives up this much sooner, which allows for clocks that disagree.
 _LEASE_MARGIN = 600
+# How long a save waits for a deletion of its path before it gives up.
+_WAIT_FOR_DELETION, _BETWEEN_CHECKS = 30.0, 0.02
 
 
 def new_id() -> str:
@@ -59,6 +61,61 @@ def seize_abandoned(store: Store, path: str, save_id: str) -> Marker | None:
         marker.release()
         return None
     return marker
+
+
+def may_be_held(store: Store, path: str, lease_id: str) -> bool:
+    """Whether there is a marker at a path whose holder is not known to be dead."""
+    with contextlib.suppress(FileNotFoundError):
+        if (marker := seize_abandoned(store, path, lease_id)) is None:
+            return True
+        marker.release()
+    return False
+
+
+def has_rival(store: Store, markers: Mapping[str, str], save_id: str) -> bool:
+    """Whether one of some other writers' markers, given by path with its id, takes precedence.
+
+    Each writer sets its marker before it looks, so of two that overlap at least one gives way. A
+    marker without a lock may be a dead writer's, so there the writer that began later goes on.
+    """
+    for path, other_id in markers.items():
+        with contextlib.suppress(FileNotFoundError):
+            if (marker := store.seize(path)) is None:
+                return True
+            marker.release()
+            if not marker.locked and other_id > save_id:
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def holding(store: Store, path: str) -> Iterator[None]:
+    """A block that holds a new marker, and removes it at the end."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(store.mark(path).release)
+        stack.callback(store.delete, path)
+        yield
+
+
+def wait_for_deletions(store: Store, markers: Mapping[str, str], target: str) -> None:
+    """Wait until the deletions with some markers, given by path with their ids, have ended.
+
+    A deletion that looked at `target` before a save began would remove whatever that save
+    publishes. One that looks later sees the save, and leaves the path alone.
+
+    Raises:
+        OSError: One may still be running.
+    """
+    deadline = time.monotonic() + _WAIT_FOR_DELETION
+    for path, lease_id in markers.items():
+        while may_be_held(store, path, lease_id):
+            if time.monotonic() > deadline:
+                cause = (
+                    "Not saving here, since another process has not finished deleting what was "
+                    f"here. Save again later or, if that process has died, remove {path}"
+                )
+                raise OSError(errno.EBUSY, cause, target)
+            time.sleep(_BETWEEN_CHECKS)
 
 
 @contextlib.contextmanager

@@ -74,6 +74,7 @@ class OpenCheckpoint:
         open_whole: If this is one model's weights, opens them as `MODEL`, beside any other parts.
         other_parts: The names of those.
         is_one_object: Whether its library saves a single model or state, and gives that no name.
+        unneeded_files: The sources that are damaged, and whose chunks have all been replaced.
         unchecked: The names of the files in its folder that are not read, and cannot be checked.
     """
 
@@ -90,6 +91,7 @@ class OpenCheckpoint:
         self.open_whole: Callable[[], OpenCheckpoint] | None = None
         self.other_parts: list[str] = []
         self.is_one_object = False
+        self.unneeded_files: set[int] = set()
         self.unchecked: list[str] = []
         self._windows: dict[tuple[int, Box], int] = {}
         self._spool: tuple[Spool, int] | None = None
@@ -166,7 +168,8 @@ class OpenCheckpoint:
     def check_files(self, rank: int = 0, size: int = 1) -> None:
         """Check every file but for its chunks, or one rank's share of them."""
         for index in range(rank, len(self.sources), size):
-            self.check_file(index)
+            if index not in self.unneeded_files:
+                self.check_file(index)
 
     def fingerprint(self, array: int) -> object:
         """Something that is equal for arrays only if their contents are."""
@@ -321,17 +324,20 @@ class OpenCheckpoint:
         """Whether an array's bytes can still be reached, which `repoint` may have ended."""
         return bool(self.chunks[array]) or 0 in self.graph.arrays[array].shape
 
-    def _spool_array(self, array: int, info: ArrayInfo, payload: Payload) -> list[Chunk]:
-        """Put an array's bytes into a temporary file, and return its chunks there."""
+    def spool_chunk(self, array: int, box: Box | None, data: memoryview) -> Chunk:
+        """Put one box of an array into a temporary file, and return its chunk there."""
         if self._spool is None:
             self._spool = Spool(), len(self.sources)
             self.sources.append(OpenFile(Spool.path, self._spool[0]))
-        (spool, file), scratch = self._spool, Scratch()
-        pieces, chunks = parts.cut([0], [info], [payload]), []
-        for box, part in zip(pieces.boxes, pieces.parts, strict=True):
-            data = bytes_of(part, scratch)
-            chunks.append(Chunk(array, file, spool.append(data), len(data), checksum(data), box))
-        return chunks
+        spool, file = self._spool
+        return Chunk(array, file, spool.append(data), len(data), checksum(data), box)
+
+    def _spool_array(self, array: int, info: ArrayInfo, payload: Payload) -> list[Chunk]:
+        pieces, scratch = parts.cut([0], [info], [payload]), Scratch()
+        return [
+            self.spool_chunk(array, box, bytes_of(part, scratch))
+            for box, part in zip(pieces.boxes, pieces.parts, strict=True)
+        ]
 
     def _is_remote(self, index: int) -> bool:
         file = self.sources[index].file

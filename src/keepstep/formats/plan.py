@@ -50,6 +50,7 @@ class WriteJob:
         head: The head, but for its `save_id` and `data_size`, which the writer fills in.
         conclude: A writer that looks for NaN calls this on rank 0 before it commits, with the
             filled-in head and what all ranks found. It returns the head to store, or raises.
+        needs_weights_checksum: Whether the writer fills in the head's `weights_checksum` too.
         counted: Whether the save is one of a series that `save_counter` counts.
         links: Set if the save is incremental.
         previous: On rank 0, the checkpoint whose unchanged files an incremental save may link.
@@ -63,6 +64,7 @@ class WriteJob:
     rendezvous: Rendezvous
     progress: ProgressListener
     conclude: Callable[[Head, Findings], Head] = lambda head, _: head
+    needs_weights_checksum: bool = False
     counted: bool = False
     links: VerifiedLinks | None = None
     previous: str | None = None

@@ -167,6 +167,31 @@ class Body(Struct, omit_defaults=True):
     ranks: list[TableFile | None] = []
 
 
+class Lineage(Struct, frozen=True, omit_defaults=True):
+    """Which run a checkpoint belongs to, and what its writer knew of that run's folder.
+
+    Attributes:
+        run: The run's id.
+        attempt: The id of the stretch of training that wrote it. Each process begins a new attempt,
+            and so does each restore.
+        resumed_from: The save id of the checkpoint that the attempt restored.
+        seen: For earlier attempts of the run, the highest order of theirs that this one had seen.
+        seen_up_to: An order up to which it counts as having seen all. This keeps `seen` short.
+        adopted: The checkpoints without a lineage that it took over, by the last half of their ids.
+        passed_over: Like `seen`, for the other runs that this one was chosen over.
+        mirror: A hash of the mirror's location, if the attempt had one.
+    """
+
+    run: str
+    attempt: str
+    resumed_from: str = ""
+    seen: dict[str, int] = {}
+    seen_up_to: int = 0
+    adopted: frozenset[str] = frozenset()
+    passed_over: dict[str, int] = {}
+    mirror: str = ""
+
+
 class Head(Struct):
     """What a listing needs. A metric that is not finite is `"nan"`, `"inf"` or `"-inf"`.
 
@@ -174,6 +199,11 @@ class Head(Struct):
         finite: Whether the state shows no sign of divergence, or `None` if nobody looked.
         not_finite: The keys of the first few arrays that do show it.
         harmless_nan: The keys of the arrays that held NaN before, and so show nothing by it.
+        lineage: Set if a manager or a trainer saved it, or if it was saved into their folder.
+        linked_runs: The ids of the runs to which other managers were saving the same objects.
+        previous_step: The step that the run had saved or restored before this one.
+        auto_numbered: Whether `step` is only the next free number, and not a count of steps.
+        weights_checksum: If it has metrics, a checksum of the weights that they were measured on.
     """
 
     version: int
@@ -189,3 +219,8 @@ class Head(Struct):
     finite: bool | None = None
     not_finite: list[str] = []
     harmless_nan: list[str] = []
+    lineage: Lineage | None = None
+    linked_runs: list[str] = []
+    previous_step: int | None = None
+    auto_numbered: bool = False
+    weights_checksum: str = ""

@@ -33,10 +33,12 @@ class Loading:
             except BaseException as error:
                 self.roll_back(error)
                 malformed = isinstance(error, MALFORMED) and not registry.is_out_of_memory(error)
-                if load.adapter.name and malformed and not isinstance(error, MismatchError):
-                    raise CorruptError(
-                        f"The saved state of {load.path!r} is not that of a {load.adapter.name} "
-                        f"({error!r}). Nothing has changed."
+                # A `CorruptError` from the object must not pass for damage to this checkpoint.
+                is_refusal = (load.adapter.name and malformed) or isinstance(error, CorruptError)
+                if is_refusal and not isinstance(error, MismatchError):
+                    raise MismatchError(
+                        f"The object at {load.path!r} refused its saved state ({error!r}). Nothing "
+                        "has changed. Build it as the run did, or pass its path as keep_live=."
                     ) from error
                 where = load.path or "the root"
                 error.add_note(f"keepstep was restoring {where!r}. Nothing changed.")

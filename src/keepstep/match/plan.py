@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
+from keepstep.errors import CorruptError, KeepstepError, MismatchError, UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
@@ -145,18 +145,19 @@ class Deferred(Recipe):
 
 
 def make_checked(value: Any) -> Any:
-    """Make a value, blaming the checkpoint if its parts do not go together."""
+    """Make a value. A class that refuses its saved parts is a mismatch, and never damage."""
     try:
         return make(value)
-    except KeepstepError:
-        raise
     except RecursionError:
         raise UnsupportedError("The saved values are nested too deeply to be rebuilt.") from None
     except MALFORMED as error:
-        if registry.is_out_of_memory(error):
+        is_clear = isinstance(error, KeepstepError) and not isinstance(error, CorruptError)
+        if is_clear or registry.is_out_of_memory(error):
             raise
-        raise CorruptError(
-            f"The manifest describes a value that cannot be made: {error}"
+        raise MismatchError(
+            f"A saved value could not be rebuilt: {error!r}. Nothing has changed. If its class "
+            "has changed since the save, make it accept the saved value, or pass its path as "
+            "keep_live=."
         ) from error
 
 

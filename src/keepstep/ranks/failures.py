@@ -9,7 +9,15 @@ _KINDS: dict[str, type[Exception]] = {
     for cls in (
         *errors.KeepstepError.__subclasses__(),
         *OSError.__subclasses__(),
-        *(OSError, EOFError, MemoryError, TypeError, ValueError, RuntimeError),
+        *(
+            errors.KeepstepError,
+            OSError,
+            EOFError,
+            MemoryError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+        ),
     )
     if cls.__module__ in ("builtins", errors.__name__)
 }

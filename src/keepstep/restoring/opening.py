@@ -1,5 +1,6 @@
 """The first phase of a restore: opening one checkpoint, the same on all ranks."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -133,7 +134,12 @@ def _open_on_all(
     if rendezvous.rank == 0:
         return first[0] if first else None
     relays = job.relays(rendezvous.rank, options)
-    if not relays and (path is None) != (chosen is None):
+    if chosen is None and path is not None:
+        raise NotFoundError(
+            f"This rank was given {os.fsdecode(path)}, and rank 0 no checkpoint, so the run would "
+            "start from scratch. Give all ranks one shared folder, or start rank 0 on this host."
+        )
+    if not relays and path is None and chosen is not None:
         raise NotFoundError(f"Only some ranks were given a checkpoint. {_NO_SHARED_DISK}")
     if chosen is None:
         return None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from keepstep import log, pending
-from keepstep.errors import listed
+from keepstep.errors import CorruptError, MismatchError, listed
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import nesting, registry
 from keepstep.graph.walking import walking
@@ -106,7 +106,19 @@ def _run(
             with walking():
                 result = make_checked(result)
         registry.tell()
-    except BaseException:
+    except BaseException as error:
         restoration.close()
+        if isinstance(error, CorruptError) and _is_about_another(error, restoration):
+            raise MismatchError(
+                f"Code that ran while {restoration.source} was being restored failed: {error}"
+            ) from error
         raise
     return result, state.containers
+
+
+def _is_about_another(error: CorruptError, restoration: Restoration) -> bool:
+    """Whether the damaged file is one that the user's code was reading, as in `transform`."""
+    assert isinstance(restoration.fetch, StoredFetch)
+    stored = restoration.fetch.stored
+    is_read_here = any(source.path == error.file for source in stored.sources)
+    return not (error.file is None or is_read_here or error.file.startswith(stored.path))

@@ -8,19 +8,28 @@ from keepstep.formats.entries import NATIVE
 from keepstep.graph.counts import whole_number
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Keep, When
+from keepstep.run.retention import Retention
 
 
-def retention(
-    max_to_keep: int | None, when: When | None, keep: Iterable[Keep] | Keep
-) -> tuple[Keep, ...]:
-    """Check the policies of a run folder, and return those of `keep`."""
+def retention(max_to_keep: int | None, keep: Iterable[Keep] | Keep) -> Retention:
+    """Check what a tier is to keep."""
     if max_to_keep is not None and whole_number("max_to_keep", max_to_keep) < 1:
         raise ValueError(f"max_to_keep must be at least 1, or None for all, not {max_to_keep}.")
-    if when is not None and not isinstance(when, When):
-        raise TypeError(f"when= takes EverySteps, EveryMinutes or Overhead, not {when!r}.")
     policies = tuple(keep) if isinstance(keep, Iterable) else (keep,)
     if not all(isinstance(policy, Keep) for policy in policies):
         raise TypeError(f"keep= takes EverySteps, EveryMinutes and Best, not {keep!r}.")
+    return Retention(max_to_keep, policies)
+
+
+def save_policies(when: Iterable[When] | When | None) -> tuple[When, ...]:
+    """Check `when=`, and return its policies. There are none if every call is to save."""
+    if when is None:
+        return ()
+    policies = tuple(when) if isinstance(when, Iterable) else (when,)
+    if not policies or not all(isinstance(policy, When) for policy in policies):
+        raise TypeError(
+            f"when= takes EverySteps, EveryMinutes or Overhead, or a list of them, not {when!r}."
+        )
     return policies
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Collection
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from keepstep import job, log
-from keepstep.catalog import finding, scanning
+from keepstep.catalog import finding, lineage, scanning
 from keepstep.catalog.listing import Listing
 from keepstep.errors import CorruptError, NotFoundError, listed, warn
 from keepstep.formats import finite
 from keepstep.formats.entries import RunEntry
+from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.ranks import base_key
-from keepstep.run.places import Places
+from keepstep.run.retention import step_of
+from keepstep.run.state import RunState
+from keepstep.saving.divergence import has_diverged, without_harmless
 from keepstep.storage.store import Store
 
 # Restores a checkpoint. It raises `CorruptError` if that is damaged, and has then changed nothing.
@@ -23,97 +27,121 @@ class _NotFiniteError(Exception):
     """A checkpoint that has no record of it has turned out not to be finite."""
 
 
-def restore_latest(places: Places, restore: Restore) -> RunEntry | None:
-    """Restore the newest checkpoint that verifies. Returns `None` if there are none."""
-    entry = _restore_newest(places, places.scan(), lambda listing: listing, restore)
-    if entry is not None and entry.head is not None and entry.head.finite is False:
+def restore_latest(run: RunState, run_id: str | None, restore: Restore) -> RunEntry | None:
+    """Restore the newest checkpoint that verifies. If there are none, start a new run."""
+    decision: lineage.Decision = "" if run_id is None else "choice"
+    entry = _restore_newest(run, run.scan(), run_id, lambda _: False, restore, decision)
+    if entry is None:
+        run.start()
+    elif has_diverged(head := lineage.head_of(entry), run.harmless):
         warn(
             f"Resuming from {entry.path}, which is not finite: there is NaN or infinity in "
-            f"{listed(entry.head.not_finite, 3)}. To go back to the newest finite checkpoint, "
+            f"{listed(head.not_finite, 3)}. To go back to the newest finite checkpoint, "
             "call manager.rollback()."
         )
     return entry
 
 
-def restore_finite(
-    places: Places, before: int | None, harmless_nan: Collection[str], restore: Restore
-) -> RunEntry:
+def restore_finite(run: RunState, before: int | None, restore: Restore) -> RunEntry:
     """Restore the newest finite checkpoint that verifies, below the step `before` if given."""
-    run = places.run
+    earlier = run.attempt.divergence.earlier
+    placeholders = earlier.head.harmless_nan if earlier else []
 
-    def candidates(listing: Listing) -> Listing:
-        unfit = {
-            entry.path
-            for entry in listing.checkpoints
-            if (entry.head is not None and entry.head.finite is False)
-            or (before is not None and run.step_of(entry) >= before)
-        }
-        return listing.without(unfit)
+    def is_unfit(entry: RunEntry) -> bool:
+        is_too_late = before is not None and step_of(entry) >= before
+        return is_too_late or (entry.head is not None and has_diverged(entry.head, run.harmless))
 
     def restore_if_finite(entry: RunEntry) -> None:
         if entry.head is not None and entry.head.finite is None:
-            look = partial(
-                _reads_as_finite, places.folder_of(entry).store, entry.path, harmless_nan
-            )
-            if not job.decide(run.options, "looking for NaN", look):
+            store = run.tiers.tier_of(entry).store
+            look = partial(_reads_as_finite, store, entry.path, placeholders, run.harmless)
+            if not job.decide(run.tiers.options, "looking for NaN", look):
                 raise _NotFiniteError
         restore(entry)
 
-    entry = _restore_newest(places, places.scan(afresh=False), candidates, restore_if_finite)
+    listing = run.scan(afresh=False)
+    entry = _restore_newest(run, listing, None, is_unfit, restore_if_finite, "rollback")
     if entry is None:
         below = "" if before is None else f" below step {before}"
         raise NotFoundError(
-            f"{run.path} has no finite checkpoint{below} to roll back to. Nothing has changed. "
-            "`keepstep ls` shows what it has, and Checkpoint.restore takes any of those."
+            f"{run.tiers.local.path} has no finite checkpoint{below} to roll back to. Nothing has "
+            "changed. `keepstep ls` shows what it has, and Checkpoint.restore takes any of those."
         )
     return entry
 
 
-def _reads_as_finite(store: Store, path: str, harmless_nan: Collection[str]) -> bool:
+def _reads_as_finite(
+    store: Store, path: str, placeholders: Collection[str], harmless: Patterns
+) -> bool:
     with closing(finding.open_path(store, path)) as stored:
         stored.complete()
         count = len(stored.body.arrays)
         payloads: list[Payload] = [partial(stored.read_box, index) for index in range(count)]
-        findings = finite.scan_whole(stored.body, payloads)
-    return not findings.diverged and all(base_key(key) in harmless_nan for key in findings.with_nan)
+        findings = without_harmless(finite.scan_whole(stored.body, payloads), harmless)
+    return not findings.diverged and all(base_key(key) in placeholders for key in findings.with_nan)
 
 
 def _restore_newest(
-    places: Places, listing: Listing, candidates: Callable[[Listing], Listing], restore: Restore
+    run: RunState,
+    listing: Listing,
+    run_id: str | None,
+    is_unfit: Callable[[RunEntry], bool],
+    restore: Restore,
+    decision: lineage.Decision,
 ) -> RunEntry | None:
     while True:
+        chosen = run.select(listing, run_id)
+        fit = replace(
+            chosen, entries=[entry for entry in chosen.checkpoints if not is_unfit(entry)]
+        )
         try:
-            return _fall_back(places, candidates(listing), restore)
+            with run.restoring():
+                found = _fall_back(run, fit, restore)
+            break
         except FileNotFoundError:
             # If the listing has changed, another process has pruned it.
-            before, listing = listing, places.scan()
+            before, listing = listing, run.scan()
             if listing == before or not listing.checkpoints:  # A run that vanishes is not new.
                 raise
+    if found is None:
+        return None
+    latest, fit = found
+    run.resume(listing, chosen, latest, decision)
+    _report(run, fit, latest)
+    return latest
 
 
-def _fall_back(places: Places, listing: Listing, restore: Restore) -> RunEntry | None:
-    """Restore the latest checkpoint, and after each that proves unfit the one before."""
+def _fall_back(
+    run: RunState, listing: Listing, restore: Restore
+) -> tuple[RunEntry, Listing] | None:
+    """Restore the latest checkpoint, and after each that proves unfit the one before.
+
+    Returns:
+        The checkpoint, and the listing with the damage that was found.
+    """
     while (latest := listing.latest()) is not None:
         try:
             restore(latest)
-            break
         except CorruptError as error:
-            places.folder_of(latest).note_damage(latest, str(error))
+            run.tiers.tier_of(latest).note_damage(latest, str(error))
             listing = listing.with_damage({(latest.path, latest.save_id): str(error)})
         except _NotFiniteError:
             listing = listing.without({latest.path})
-    if latest is None:
-        return None
-    places.folder_of(latest).note_damage(latest, None)
-    position = listing.checkpoints.index(latest)
-    for newer in reversed(listing.checkpoints[position + 1 :]):
-        places.folder_of(newer).note_damage(newer, newer.fault)
+        else:
+            run.tiers.tier_of(latest).note_damage(latest, None)
+            return latest, listing
+    return None
+
+
+def _report(run: RunState, listing: Listing, latest: RunEntry) -> None:
+    damaged = listing.damaged_before(latest)
+    for newer in damaged:
+        run.tiers.tier_of(newer).note_damage(newer, newer.fault)
+    for newer in damaged:
         log.info(f"Fell back to {latest.path}, since {newer.path} is damaged")
         other = (
-            "the local copy"
-            if latest.mirrored and newer.save_id == latest.save_id
-            else "a newer one"
+            "the local copy" if latest.tier and newer.save_id == latest.save_id else "a newer one"
         )
         warn(f"Resuming from {latest.path}, since {other} is damaged. {newer.fault}")
-    scanning.warn_of_damage(listing.checkpoints[:position])
-    return latest
+    scanning.warn_of_damage([entry for entry in listing.checkpoints if entry not in damaged])
+    scanning.warn_of_fork(listing, latest)

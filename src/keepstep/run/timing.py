@@ -1,7 +1,8 @@
-"""When a manager saves: by its policy, or after a signal. All ranks come to the same answer."""
+"""When a manager saves: by its policies, or after a signal. All ranks come to the same answer."""
 
 import os
 import time
+from collections.abc import Sequence
 
 from keepstep import job
 from keepstep.options import CheckpointOptions
@@ -13,14 +14,14 @@ from keepstep.run.preemption import Preemption
 
 
 class Timing:
-    """Decides whether a call saves.
+    """Decides whether a call saves. It does if any policy says so, or if there is none.
 
     Attributes:
-        signal: A signal that any rank has had, once all know of it.
+        signal: A request to save and exit that any rank has had, once all know of it.
     """
 
     def __init__(
-        self, when: When | None, preemption: Preemption, options: CheckpointOptions | None
+        self, when: Sequence[When], preemption: Preemption, options: CheckpointOptions | None
     ) -> None:
         self.when, self._preemption, self._options = when, preemption, options
         self.signal: int | None = None
@@ -28,22 +29,24 @@ class Timing:
         self._cost: float | None = None
         self._appointment = Appointment((options or CheckpointOptions).timeout)
         self._was_due = False
+        self._are_known = all(isinstance(p, EverySteps | EveryMinutes | Overhead) for p in when)
+        self._go_by_step = all(isinstance(policy, EverySteps) for policy in when)
 
-    def is_due(self, step: int, *, busy: bool, force: bool = False) -> bool:
+    def is_due(self, step: int, previous_step: int, *, busy: bool, force: bool = False) -> bool:
         """Whether to save now. While no save is due, this waits for no other rank."""
-        moment = Moment(step, time.monotonic() - self._since, self._cost, busy)
-        due = force or self.when is None or self.when.due(moment)
-        self.signal = None
-        if not self._may_differ():
-            return due
-        world = job.world_of(self._options)
+        moment = Moment(step, time.monotonic() - self._since, self._cost, busy, previous_step)
+        due_by = [] if force else [policy for policy in self.when if policy.due(moment)]
+        due, world = force or not self.when or bool(due_by), job.world_of(self._options)
+        self.signal = self._preemption.received if world.size == 1 else None
+        if world.size == 1:
+            return due or self.signal is not None
+        due_on_all = due and not (due_by and all(map(self._goes_by_clock, due_by)))
         # Nothing is known of a user's own policy, so rank 0 is asked at each call.
-        is_known = isinstance(self.when, EverySteps | EveryMinutes | Overhead | None)
-        due_on_all = due and (force or not self._goes_by_clock())
-        if world.size > 1 and is_known and not (due_on_all or self._was_due):
-            wanted = self._preemption.received is not None or (due and world.rank == 0)
+        if self._are_known and not self._was_due and not (due_on_all and self._may_differ()):
+            is_first_ranks_turn = due and not due_on_all and world.rank == 0
+            wanted = self._preemption.received is not None or is_first_ranks_turn
             if not self._appointment.poll(world, wanted):
-                return False
+                return due_on_all
         self._was_due = self._meet(due)
         return self._was_due
 
@@ -51,7 +54,9 @@ class Timing:
         """Note that training goes on after a save, and hear of signals that came during it."""
         self._since, self._was_due = time.monotonic(), False
         self._cost = self._since - began
-        if self._preemption.catches:
+        if job.world_of(self._options).size == 1:
+            self.signal = self._preemption.received
+        elif self._preemption.catches:
             self._was_due = self._meet(False)
 
     def note_cost(self, seconds: float) -> None:
@@ -60,7 +65,7 @@ class Timing:
 
     def note_restore(self) -> None:
         """Note that the run starts, or starts again, from here."""
-        if self._may_differ():
+        if job.world_of(self._options).size > 1:
             self._was_due = self._meet(False)  # The others stop going by what an earlier job left.
         self.start_clock()
 
@@ -69,19 +74,19 @@ class Timing:
         self._since = time.monotonic()
 
     def _may_differ(self) -> bool:
-        """Whether clocks or signals could set the ranks apart."""
-        return self._preemption.catches or not isinstance(self.when, EverySteps | None)
+        """Whether clocks or signals could set the ranks apart at a save that is due on all."""
+        return self._preemption.catches or not self._go_by_step
 
-    def _goes_by_clock(self) -> bool:
-        if isinstance(self.when, EveryMinutes):
-            return self.when.m != 0
-        return isinstance(self.when, Overhead) and self._cost is not None
+    def _goes_by_clock(self, policy: When) -> bool:
+        if isinstance(policy, EveryMinutes):
+            return policy.m != 0
+        return isinstance(policy, Overhead) and self._cost is not None
 
     def _meet(self, due: bool) -> bool:
         """Wait for all ranks. Returns whether a save is due on rank 0, or any has had a signal."""
 
         def decide(signals: list[int | None]) -> Answer:
-            return Answer((due, next(filter(None, signals), None), os.urandom(TOKEN)))
+            return Answer((due, max(filter(None, signals), default=None), os.urandom(TOKEN)))
 
         with job.meet(self._options) as rendezvous:
             answer, _ = rendezvous.round(

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from keepstep.errors import listed, warn
 from keepstep.formats.finite import Findings
+from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.ranks import base_key
 from keepstep.manifest.schema import ArrayInfo, Head
 
@@ -36,8 +37,15 @@ class DivergenceWatch:
         self.earlier: Earlier | None = None
         self._warns, self._warned = warns, False
 
-    def judge(self, head: Head, findings: Findings, previous: Callable[[], Earlier | None]) -> Head:
+    def judge(
+        self,
+        head: Head,
+        findings: Findings,
+        harmless: Patterns,
+        previous: Callable[[], Earlier | None],
+    ) -> Head:
         """A head with the verdict. `previous` gives what to go by if nothing earlier is known."""
+        findings = without_harmless(findings, harmless)
         with_nan = list(dict.fromkeys(findings.with_nan))
         new: set[str] = set()
         if with_nan and (earlier := self.earlier or previous()) and earlier.head.finite is not None:
@@ -53,6 +61,8 @@ class DivergenceWatch:
 
     def note(self, head: Head, arrays: Sequence[ArrayInfo]) -> None:
         """Note that the state has been saved as this, or restored from it."""
+        if head.finite is None and self.earlier is not None:
+            return  # An export has no verdict, and says nothing of which NaN is new.
         self.earlier = Earlier(head, arrays)
         if head.finite:
             self._warned = False
@@ -64,5 +74,18 @@ class DivergenceWatch:
             warn(
                 f"{path} is not finite: there is NaN or infinity in {listed(head.not_finite, 3)}. "
                 "It is saved, and a manager keeps the newest finite checkpoint too. To go back to "
-                "that one, call manager.rollback()."
+                "that one, call manager.rollback(). If the run does not depend on those arrays, "
+                "pass their paths as harmless= to the manager."
             )
+
+
+def without_harmless(findings: Findings, harmless: Patterns) -> Findings:
+    """The findings without the paths that the user has called harmless."""
+    return Findings(*([k for k in keys if not harmless.covering(base_key(k))] for keys in findings))
+
+
+def has_diverged(head: Head, harmless: Patterns) -> bool:
+    """Whether a checkpoint is recorded as not finite, in more than harmless paths."""
+    names_all = 0 < len(head.not_finite) < _MOST_NAMED
+    is_excused = names_all and all(map(harmless.covering, head.not_finite))
+    return head.finite is False and not is_excused

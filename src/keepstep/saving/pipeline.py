@@ -6,6 +6,7 @@ the rendezvous has one rank or many.
 """
 
 import contextlib
+import errno
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -71,8 +72,7 @@ class Save:
         """Capture, plan and copy. Errors in the objects or in the path are raised here."""
         request = self.request
         with self._phase("plan"):
-            if request.destination.disk(rendezvous).leads:
-                request.destination.check(self._format)
+            request.destination.settle(rendezvous, self._format)
         with walking(), within(request.session):
             self._capture_plan_and_copy(root, rendezvous)
 
@@ -87,7 +87,7 @@ class Save:
             self._copy.finish()
         with job.reach(rendezvous, request.destination.store, request.options) as store:
             with _explained(request.path):
-                committed = self._write_and_commit(store, rendezvous)
+                committed = self._write_where_free(store, rendezvous)
             with self._phase("tidy"):
                 if committed is not None:
                     self._tidy(committed.head, rendezvous)
@@ -155,13 +155,25 @@ class Save:
             )
         return plan
 
-    def _write_and_commit(self, store: Store, rendezvous: Rendezvous) -> Committed | None:
+    def _write_where_free(self, store: Store, rendezvous: Rendezvous) -> Committed | None:
+        """Write and commit, and do so again elsewhere if the path turns out to be taken."""
+        destination = self.request.destination
+        with self._phase("tidy"):
+            prepared = self._prepare() if destination.disk(rendezvous).leads else (0, None)
+        try:
+            return self._write_and_commit(store, rendezvous, *prepared)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not destination.move(rendezvous):
+                raise
+        return self._write_and_commit(store, rendezvous, *prepared)
+
+    def _write_and_commit(
+        self, store: Store, rendezvous: Rendezvous, order: int, previous: str | None
+    ) -> Committed | None:
         """Returns `None` if the copy may be a mixture of two states, and has been dropped."""
         request, plan = self.request, self.plan
         assert plan is not None
         disk = request.destination.disk(rendezvous)
-        with self._phase("tidy"):
-            order, previous = self._prepare() if disk.leads else (0, None)
         path = request.path
         if job.is_relayed(request.options):
             # Rank 0 does all I/O, so its spelling of the path counts.
@@ -176,6 +188,7 @@ class Save:
                 rendezvous,
                 progress,
                 conclude=partial(self._conclude, previous),
+                needs_weights_checksum=request.destination.needs_weights_checksum,
                 counted=request.counted,
                 links=request.links,
                 previous=previous,
@@ -195,16 +208,16 @@ class Save:
 
     def _prepare(self) -> tuple[int, str | None]:
         """Scan the folder. Returns this save's order, and the checkpoint that it may build on."""
-        listing = self.request.destination.prepare()
-        alike = [e.path for e in listing.own if e.format == self._format.name and not e.alias]
+        listing, earlier = self.request.destination.prepare()
+        alike = [e.path for e in earlier if e.format == self._format.name and not e.alias]
         order = listing.next_order(self.request.restored_order, self._captured_at)
         return order, alike[-1] if alike else None
 
     def _conclude(self, previous: str | None, head: Head, findings: Findings) -> Head:
         self._reading.check()
-        head = self.request.divergence.judge(head, findings, partial(self._read_earlier, previous))
-        self.request.destination.before_commit(head)
-        return head
+        request, read_earlier = self.request, partial(self._read_earlier, previous)
+        head = request.divergence.judge(head, findings, request.harmless, read_earlier)
+        return request.destination.conclude(head, self._format)
 
     def _read_earlier(self, path: str | None) -> Earlier | None:
         with contextlib.suppress(OSError, KeepstepError):  # Then nothing earlier is known.
@@ -225,6 +238,8 @@ class Save:
             request.save_counter,
             metrics,
             0,
+            lineage=request.lineage,
+            linked_runs=list(request.linked_runs),
         )
 
     def _tidy(self, head: Head, rendezvous: Rendezvous) -> None:

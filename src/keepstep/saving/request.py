@@ -1,7 +1,7 @@
 """What a caller asks of a save: where it goes, and what is stored beside the state."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.plan import VerifiedLinks
-from keepstep.manifest.schema import Head
+from keepstep.manifest.patterns import Patterns
+from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
@@ -29,30 +30,57 @@ class Tidied(NamedTuple):
     mirror: MirrorStatus | None = None
 
 
+class Prepared(NamedTuple):
+    """What a save learns from its folder before it writes.
+
+    Attributes:
+        listing: The folder.
+        earlier: The checkpoints there that the save may build on, oldest first.
+    """
+
+    listing: Listing
+    earlier: list[RunEntry]
+
+
 class Destination:
-    """The path of one save, and the care that its folder needs. This one is a lone path."""
+    """The path of one save, and the care that its folder needs. This one is a lone path.
+
+    Attributes:
+        needs_weights_checksum: After `settle`, whether the head has to identify the weights.
+    """
 
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
+        self.needs_weights_checksum = False
 
     def disk(self, rendezvous: Rendezvous) -> Disk:
         """The disk that the path is on for this rank. The rank that leads it looks after it."""
         return Disk.shared(rendezvous.rank, rendezvous.size)
 
-    def check(self, format: Format) -> None:
-        """On a leader, before anything is captured: raise if the path must not be saved to."""
-        format.check_target(self.store, self.path)
+    def settle(self, rendezvous: Rendezvous, format: Format) -> None:
+        """On all ranks, before anything is captured: fix the path, or raise if it is refused."""
+        if self.disk(rendezvous).leads:
+            format.check_target(self.store, self.path)
 
-    def prepare(self) -> Listing:
+    def prepare(self) -> Prepared:
         """On a leader, before writing: scan the folder above the path."""
         folder = self.store.split(self.path)[0]
         try:
-            return scanning.scan_for_save(self.store, folder, None)
+            return Prepared(scanning.scan_for_save(self.store, folder, None), [])
         except PermissionError:  # One can be allowed to write into a folder, and not to list it.
-            return Listing(folder)
+            return Prepared(Listing(folder), [])
 
-    def before_commit(self, head: Head) -> None:
-        """On rank 0, once the save's id and contents are known: raise if it must not be kept."""
+    def conclude(self, head: Head, format: Format) -> Head:
+        """On rank 0, once the save's id and contents are known: the head to store.
+
+        Raises:
+            OSError: The save must not be kept. With `EBUSY`, it may be kept at another path.
+        """
+        return head
+
+    def move(self, rendezvous: Rendezvous) -> bool:
+        """On all ranks, after `EBUSY`: take another path. Returns `False` if there is none."""
+        return False
 
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
         """On all ranks, once the save is durable."""
@@ -66,9 +94,12 @@ class SaveRequest:
     Attributes:
         counted: Whether it is one of a series that `save_counter` counts.
         restored_order: The order of the checkpoint that the objects were restored from.
+        lineage: The run that it belongs to, unless the destination decides that.
+        linked_runs: As in `Head`.
         links: Set for an incremental save.
         overlap: Set if a background save may go on copying after the call.
         divergence: Knows what the state held before.
+        harmless: The paths whose NaN is no sign of divergence.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
         inspectors: Look at the live objects, and may warn.
         listeners: Are given the report, on the thread that has written the save.
@@ -83,9 +114,12 @@ class SaveRequest:
     step: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     restored_order: int = 0
+    lineage: Lineage | None = None
+    linked_runs: Sequence[str] = ()
     links: VerifiedLinks | None = None
     overlap: Overlap | None = None
     divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
+    harmless: Patterns = field(default_factory=Patterns)
     session: object = None
     inspectors: tuple[Inspector, ...] = ()
     listeners: tuple[Callable[[SaveReport], None], ...] = ()

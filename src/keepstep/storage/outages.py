@@ -1,19 +1,27 @@
-"""For how long a request is tried again while a bucket does not answer."""
+"""For how long a request is tried again while a bucket or a mount does not answer."""
 
 import contextlib
+import errno
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import TypeVar
 
 from keepstep import log
+
+T = TypeVar("T")
 
 # Which outlasts an outage of two minutes.
 RETRY_SECONDS = 180.0
 LONGEST_PAUSE = 5.0
 _FIRST_PAUSE = 0.05
 _TELL_AFTER = 10.0
+_FOR_GOOD = {
+    *(errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.EINVAL, errno.EXDEV),
+    *(errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EFBIG),
+}
 
 _at_most = ContextVar("keepstep_retry_seconds", default=math.inf)
 
@@ -57,3 +65,20 @@ class Retries:
         # Not the global generator, which is part of the run's state.
         time.sleep(self._pause * random.SystemRandom().uniform(0.5, 1))
         self._pause = min(self._pause * 2, LONGEST_PAUSE)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether a file system's error may be an outage, and not a refusal or a mistake."""
+    return isinstance(error, OSError) and error.errno is not None and error.errno not in _FOR_GOOD
+
+
+def retrying(path: str, seconds: float, work: Callable[[], T]) -> T:
+    """Do something on a mounted file system, and try again while that may be having an outage."""
+    retries = Retries(path, seconds)
+    while True:
+        try:
+            return work()
+        except OSError as error:
+            if not (may_pass(error) and retries.has_time):
+                raise
+        retries.pause()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
@@ -99,12 +100,15 @@ class DequeAdapter(_Collection):
 
 
 class TupleAdapter(_Collection):
-    """Tuples, and subclasses that are made from a sequence."""
+    """Tuples and their subclasses."""
 
     kind = "tuple"
     mutable = False
 
     def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+        # A subclass's own `__new__` may take any arguments. It is needed only to set attributes.
+        if cls and inspect.isfunction(cls.__new__) and not getattr(like, "__dict__", None):
+            return tuple.__new__(cls, children)
         return (cls or tuple)(children)
 
 

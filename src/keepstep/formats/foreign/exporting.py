@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 from msgspec import structs
 
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.formats import detect, finite, parts
-from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats import detect, finite, parts, weights
+from keepstep.formats.foreign.temp_files import SAVING, TempFiles
 from keepstep.formats.format import Format
 from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import dtypes
@@ -129,10 +129,14 @@ class _ExportWriter(Generic[Arranged]):
 
     def write(self, data: ArrayData) -> None:
         plan = self._plan
-        if plan.format.keeps_runs:  # Others store no head.
-            findings = finite.scan_whole(plan.body, data.payloads)
-            self._job = replace(self._job, head=self._job.conclude(self._job.head, findings))
         self._files.begin()
+        if plan.format.keeps_runs:  # Others store no head.
+            self._files.claim(self._job.path, SAVING)
+            head, findings = self._job.head, finite.scan_whole(plan.body, data.payloads)
+            if self._job.needs_weights_checksum:
+                checksum = weights.checksum_of_payloads(plan.body, data.payloads)
+                head = structs.replace(head, weights_checksum=checksum)
+            self._job = replace(self._job, head=self._job.conclude(head, findings))
         plan.format.write(self._files, self._job, plan.body, plan.arranged, data.payloads)
 
     def commit(self) -> Committed:

@@ -1,15 +1,18 @@
 """Writing files out of sight, and putting them into place once they are whole."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 
 from keepstep.formats import leases
 from keepstep.formats.foreign.streams import Output
+from keepstep.manifest.codec import checksum
 from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Marker, Replacement, Store, WriteFile
 
-_HIDDEN = re.compile(rf"\.keepstep-({leases.ID_PATTERN})(-[0-9]+\.tmp|\.lock)")
+_HIDDEN = re.compile(rf"\.keepstep-({leases.ID_PATTERN})(-[0-9]+\.tmp|\.lock|-\w+\.\w+ing)")
+SAVING, DELETING = "saving", "deleting"
 
 
 class TempFiles:
@@ -22,6 +25,7 @@ class TempFiles:
         self.store, self._folder, self.save_id = store, folder, leases.new_id()
         self._files: dict[str, Replacement] = {}
         self._marker: Marker | None = None
+        self._claims = contextlib.ExitStack()
 
     def begin(self) -> None:
         """Set the marker, and remove the hidden files of dead writers."""
@@ -29,12 +33,18 @@ class TempFiles:
         with leases.litter_warning(self._folder):
             self._sweep()
 
+    def claim(self, path: str, activity: str) -> None:
+        """Until `close`, tell other processes that this one is `SAVING` or `DELETING` a path."""
+        marker = self._hidden(self.save_id, _claim_ending(self.store, path, activity))
+        self._claims.enter_context(leases.holding(self.store, marker))
+
     def close(self) -> None:
         """Remove the marker, and the files that have not been published."""
         if self._marker is None:
             return
         with leases.litter_warning(self._folder), contextlib.ExitStack() as stack:
             stack.callback(self._marker.release)
+            self._claims.close()
             for file in self._files.values():
                 file.discard()
             self.store.delete(self._hidden(self.save_id, ".lock"))
@@ -90,3 +100,14 @@ class TempFiles:
                     stack.callback(marker.release)
                 for ending in sorted(match[2] for match in found if match[1] == save_id):
                     self.store.delete(self._hidden(save_id, ending))
+
+
+def claims(store: Store, path: str, activity: str, own_id: str) -> dict[str, str]:
+    """The markers by which others have claimed a path, each with the id of its holder."""
+    folder, ending = store.split(path)[0], _claim_ending(store, path, activity)
+    found = filter(None, map(_HIDDEN.fullmatch, store.names(folder)))
+    return {store.join(folder, m[0]): m[1] for m in found if m[2] == ending and m[1] != own_id}
+
+
+def _claim_ending(store: Store, path: str, activity: str) -> str:
+    return f"-{checksum(os.fsencode(store.split(path)[1]))[:12]}.{activity}"

@@ -19,8 +19,6 @@ from keepstep.storage.store import Marker, Store, write_out, write_whole
 # A network file system may take a while to show what another host has made. NFS remembers for up
 # to a minute that a name was not there.
 _LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
-# A deletion needs two calls. The wait has a limit, since in a bucket a dead process looks alive.
-_WAIT_FOR_DELETION, _BETWEEN_CHECKS = 5.0, 0.01
 
 
 def check_target(store: Store, path: str) -> None:
@@ -74,13 +72,13 @@ class Commit:
         write_whole(self.store, self.file(lease), b"")
         # Without a lock the other copy may be alive. It then fails, since its lease is gone.
         left = self._own_names()
-        for other in set(names.lease_ids(left)) - {self._lease_id}:
-            self.store.delete(self.file(names.copy_lease(self.save_id, other)))
+        for other in names.leases(left, "copying-").keys() - {lease}:
+            self.store.delete(self.file(other))
         with contextlib.suppress(FileNotFoundError, CorruptError):
             if reader.read_head(self.store, self.path).save_id == self.save_id:
                 return False
         if isinstance(self.store, LocalStore):  # An upload replaces them in one step.
-            for name in sorted(set(left) - {lease, names.marker(self.save_id)}):
+            for name in sorted(set(left) - {*names.leases(left), names.marker(self.save_id)}):
                 self.store.delete(self.file(name))
         return True
 
@@ -93,7 +91,10 @@ class Commit:
     def publish(self) -> None:
         """Make the save the folder's checkpoint."""
         present = self._check_still_ours(self._files)
-        if self._outwait_deletion(present):
+        ours = [name for own in names.by_save(list(present)).values() for name in own]
+        if deletions := names.leases(ours, "deleting-"):
+            markers = {self.file(name): lease_id for name, lease_id in deletions.items()}
+            leases.wait_for_deletions(self.store, markers, self.path)
             self._check_still_ours(self._files)
         self._manifest.publish()
         self.store.sync_folder(self.path)
@@ -140,31 +141,9 @@ class Commit:
 
     def _end_copy(self) -> bool:
         """Give the lease up. Returns `False` if another copy has taken the marker over."""
-        others = set(names.lease_ids(self._own_names())) - {self._lease_id}
+        others = set(names.leases(self._own_names(), "copying-").values()) - {self._lease_id}
         self.store.delete(self.file(names.copy_lease(self.save_id, self._lease_id)))
         return self._marker.locked or not others
-
-    def _outwait_deletion(self, present: set[str]) -> bool:
-        """Wait while another process holds the marker of the checkpoint that is here now.
-
-        A deletion that looked before this save began is about to remove the manifest, whichever
-        that is. One that looks later sees this save, and leaves it. Returns whether it has waited.
-        """
-        others = names.by_save(sorted(present)).keys() - {self.save_id}
-        marked = {save_id for save_id in others if names.marker(save_id) in present}
-        deadline, has_waited = time.monotonic() + _WAIT_FOR_DELETION, False
-        with contextlib.suppress(FileNotFoundError, CorruptError, UnsupportedError):
-            while marked and time.monotonic() < deadline:
-                current = reader.read_head(self.store, self.path).save_id
-                if current not in marked:
-                    break
-                path = self.file(names.marker(current))
-                if (marker := leases.seize_abandoned(self.store, path, current)) is not None:
-                    marker.release()
-                    break
-                time.sleep(_BETWEEN_CHECKS)
-                has_waited = True
-        return has_waited
 
     def _check_still_ours(self, files: list[str]) -> set[str]:
         """Raise if this save has lost its marker or a file. Returns the names in the folder."""
@@ -182,6 +161,23 @@ class Commit:
                 self.path,
             )
         return present
+
+
+def has_rival(store: Store, path: str, save_id: str) -> bool:
+    """Whether another process is at work in a save's folder, and takes precedence."""
+    saves = names.by_save(store.names(path))
+    began = _dated_by(save_id, saves.pop(save_id, []))
+    markers = {
+        store.join(path, names.marker(other_id)): _dated_by(other_id, own)
+        for other_id, own in saves.items()
+        if names.marker(other_id) in own
+    }
+    return leases.has_rival(store, markers, began)
+
+
+def _dated_by(save_id: str, own: list[str]) -> str:
+    """The id that tells when the work on a save began. A copy or a deletion may be much later."""
+    return max([save_id, *names.leases(own).values()])
 
 
 def sees_marker(store: Store, path: str, save_id: str, timeout: float) -> bool:
@@ -203,14 +199,15 @@ def tidy(
     that it has synced the folder since it last changed it.
     """
     try:
-        saves = names.by_save(store.names(path))
+        listing = store.names(path)
     except FileNotFoundError:
         return
+    saves = names.by_save(listing)
     with contextlib.ExitStack() as stack:
         marked = dict(held or {})
         busy = set()
         for save_id in saves.keys() - marked.keys():
-            dated_by = max([save_id, *names.lease_ids(saves[save_id])])
+            dated_by = _dated_by(save_id, saves[save_id])
             try:
                 marker = leases.seize_abandoned(
                     store, store.join(path, names.marker(save_id)), dated_by
@@ -228,6 +225,8 @@ def tidy(
         except FileNotFoundError:
             dead = saves.keys() & marked.keys()  # Data without a marker is damage, and stays.
             stack.callback(store.remove_folder, path)
+            for pin in names.pins(listing) if dead == saves.keys() else ():
+                store.delete(store.join(path, pin))
         except (CorruptError, UnsupportedError):
             dead = {id_ for id_ in held or () if id_ in saves}
             marked = dict(held or {})
@@ -241,6 +240,8 @@ def tidy(
                         store.delete(store.join(path, name))
             store.sync_folder(path)  # No data may outlive its marker.
         for save_id in sorted(marked):
+            for name in names.leases(saves.get(save_id, [])) if save_id not in dead else ():
+                store.delete(store.join(path, name))
             store.delete(store.join(path, names.marker(save_id)))
             marked[save_id].release()  # NFS keeps a trace of a deleted file while it is open.
 
@@ -258,9 +259,12 @@ def delete(store: Store, folder: RunEntry) -> bool:
         return not store.exists(store.join(path, names.MANIFEST))
     try:
         store.sync_folder(path)  # Or a crash could leave data with no manifest and no marker.
-        alone = names.by_save(store.names(path)).keys() == {save_id}
-        if alone:
-            store.delete(store.join(path, names.MANIFEST))
+        lease = store.join(path, names.deletion_lease(save_id, leases.new_id()))
+        with leases.holding(store, lease):
+            listing = store.names(path)
+            is_as_listed = names.pins(listing) <= folder.pins
+            if alone := is_as_listed and names.by_save(listing).keys() == {save_id}:
+                store.delete(store.join(path, names.MANIFEST))
         tidy(store, path, {save_id: marker})
     finally:
         marker.release()

@@ -8,7 +8,7 @@ import contextlib
 import errno
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,6 +61,7 @@ class CopyJob:
         disk: Where this rank finds the source, or `None` if it must not touch storage.
         beside: The name of a checkpoint beside the target, whose equal files are linked.
         known: Spares reading those files first.
+        before_commit: On rank 0, raises if the copy must not replace what is at the target now.
     """
 
     source: Located
@@ -71,6 +72,7 @@ class CopyJob:
     disk: Disk | None
     beside: str | None
     known: KnownFiles
+    before_commit: Callable[[], None] = lambda: None
 
 
 def copy_checkpoint(job: CopyJob) -> int:
@@ -153,6 +155,7 @@ class _Copy:
         """Write the manifest. All ranks are told how many bytes they have written."""
         assert self._commit is not None
         assert self._manifest is not None
+        self._job.before_commit()
         self._commit.prepare(self._manifest[0], [name for files, _ in copied for name in files])
         self._commit.publish()
         return Answer(sum(count for _, count in copied))

@@ -34,7 +34,8 @@ def inspect(store: Store, path: str) -> RunEntry:
 def _judge(store: Store, path: str, listing: list[str]) -> RunEntry:
     saves = names.by_save(listing)
     settled = [id_ for id_, own in saves.items() if names.marker(id_) not in own]
-    found = partial(RunEntry, path, littered=len(saves) > 1 or len(settled) < len(saves))
+    littered = len(saves) > 1 or len(settled) < len(saves)
+    found = partial(RunEntry, path, littered=littered, pins=names.pins(listing))
     try:
         head = read_head(store, path)
     except (FileNotFoundError, NotADirectoryError):

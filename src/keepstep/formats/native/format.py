@@ -52,6 +52,9 @@ class NativeFormat(Format):
         commit.flag(store, entry, fault)
         return True
 
+    def has_rival(self, store: Store, path: str, save_id: str) -> bool:
+        return commit.has_rival(store, path, save_id)
+
     def delete(self, store: Store, entry: RunEntry) -> bool:
         return commit.delete(store, entry)
 

@@ -2,6 +2,7 @@
 
 import re
 
+from keepstep.formats.entries import PIN
 from keepstep.formats.leases import ID_PATTERN as _ID
 
 MANIFEST = "manifest.json"
@@ -9,8 +10,9 @@ MANIFEST = "manifest.json"
 _OWN = re.compile(
     rf"data-({_ID})-[0-9]+\.safetensors|(?:chunks|graph)-({_ID})-[0-9]+\.json"
     rf"|manifest-({_ID})\.tmp|unfinished-({_ID})|damaged-({_ID})\.txt"
-    rf"|copying-({_ID})-{_ID}|part-({_ID})-[0-9]{{1,9}}-of-[0-9]{{1,9}}"
+    rf"|(?:copying|deleting)-({_ID})-{_ID}|part-({_ID})-[0-9]{{1,9}}-of-[0-9]{{1,9}}"
 )
+_PIN = re.compile(PIN)
 # What file browsers and NFS leave in folders unasked.
 _NOISE = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|\.nfs[0-9a-f]+")
 
@@ -50,9 +52,21 @@ def copy_lease(save_id: str, lease_id: str) -> str:
     return f"copying-{save_id}-{lease_id}"
 
 
-def lease_ids(names: list[str]) -> list[str]:
-    """The ids of the copies' leases among the names of one save."""
-    return [name.rpartition("-")[2] for name in names if name.startswith("copying-")]
+def deletion_lease(save_id: str, lease_id: str) -> str:
+    """The marker that a deletion holds until it has removed the manifest."""
+    return f"deleting-{save_id}-{lease_id}"
+
+
+def leases(
+    names: list[str], kind: str | tuple[str, ...] = ("copying-", "deleting-")
+) -> dict[str, str]:
+    """Among names of ours, the leases of copies and deletions, each with its id."""
+    return {name: name.rpartition("-")[2] for name in names if name.startswith(kind)}
+
+
+def pins(names: list[str]) -> frozenset[str]:
+    """The pins among a folder's names. They outlast a save that replaces the checkpoint."""
+    return frozenset(filter(_PIN.fullmatch, names))
 
 
 def part(save_id: str, disk: int, total: int) -> str:
@@ -82,4 +96,4 @@ def by_save(names: list[str]) -> dict[str, list[str]]:
 
 def foreign(names: list[str]) -> list[str]:
     """The names that somebody else put there."""
-    return sorted(n for n in names if not (_OWN.fullmatch(n) or _NOISE.fullmatch(n)))
+    return sorted(n for n in names if not any(kind.fullmatch(n) for kind in (_OWN, _PIN, _NOISE)))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import structs
 
-from keepstep.formats import finite, parts
+from keepstep.formats import finite, parts, weights
 from keepstep.formats.finite import FileScan, Findings
 from keepstep.formats.native import layout, names
 from keepstep.formats.native.commit import Commit, sees_marker
@@ -76,6 +76,7 @@ class _RankFiles(NamedTuple):
     data: list[str]
     bytes_written: int
     findings: Findings
+    weights: str = ""
     disk: int = 0
 
 
@@ -132,9 +133,10 @@ class NativeWriter:
         table, written = self._write_data(data)
         data_names = [file.name for file in table.files]
         findings = self._findings()
+        of_weights = self._weights_checksum(table) if job.needs_weights_checksum else ""
         if job.rendezvous.size == 1:
             self._manifest_table = table
-            return _RankFiles(None, None, data_names, written, findings)
+            return _RankFiles(None, None, data_names, written, findings, of_weights)
         # Tables go into files of their own, so that no rank has to hold those of all.
         table_file = graph_file = None
         if table.files:
@@ -142,7 +144,7 @@ class NativeWriter:
         if plan.graph is not None:
             graph_file = self._put(names.graph(self._save_id, rank), plan.graph)
         job.store.sync_folder(job.path)
-        return _RankFiles(table_file, graph_file, data_names, written, findings)
+        return _RankFiles(table_file, graph_file, data_names, written, findings, of_weights)
 
     def _findings(self) -> Findings:
         plan, found = self._plan, []
@@ -152,6 +154,12 @@ class NativeWriter:
             else:
                 found.append((index, plan.arrays[index], kind))
         return finite.classify(plan.body, found)
+
+    def _weights_checksum(self, table: ChunkTable) -> str:
+        plan = self._plan
+        infos = {place.array: place.info for place in plan.places} or dict(enumerate(plan.arrays))
+        chunks = ((infos[chunk.array], chunk.checksum) for chunk in table.chunks)
+        return weights.checksum_of_chunks(plan.body, chunks)
 
     def _put(self, name: str, data: bytes) -> _FileFields:
         write_whole(self._job.store, self._job.store.join(self._job.path, name), data)
@@ -220,6 +228,8 @@ class NativeWriter:
         for rank in ranks:
             files[rank.disk] += [*rank.data, *(one[0] for one in (rank.table, rank.graph) if one)]
         head = structs.replace(self._job.head, save_id=self._save_id, data_size=size)
+        if self._job.needs_weights_checksum:
+            head.weights_checksum = codec.checksum("".join(r.weights for r in ranks).encode())
         diverged = [key for rank in ranks for key in rank.findings[0]]
         with_nan = [key for rank in ranks for key in rank.findings[1]]
         head = self._job.conclude(head, Findings(diverged, with_nan))

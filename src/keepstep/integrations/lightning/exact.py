@@ -79,6 +79,10 @@ class ExactResume(*CALLBACKS):  # type: ignore[misc]
     ) -> None:
         self._current.note_batch_end(outputs, batch, batch_idx)
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if _validates_in_fit(trainer):
+            self._current.note_validation_start()
+
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if _validates_in_fit(trainer) and math.isfinite(sum(trainer.num_val_batches)):
             self._current.pass_signal_on()

@@ -1,5 +1,6 @@
-"""Going back to an older checkpoint, where Lightning has picked one by its name alone."""
+"""Choosing the checkpoint to resume from, where Lightning has picked one by its name or its age."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -7,11 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from keepstep import CheckpointOptions, CorruptError, NotFoundError
-from keepstep.expert import EntryState, Listing, RunEntry, locate, open_listing, scan, warn
+from keepstep.expert import (
+    EntryState,
+    Listing,
+    RunEntry,
+    inspect_entry,
+    lineage,
+    listing_like,
+    locate,
+    open_listing,
+    warn,
+    warn_of_fork,
+)
 
-_NAMED = re.compile(r".*\.ckpt", re.DOTALL)
 # The names that stand for the latest state of a run, and not for any one step.
-_LATEST = re.compile(r"(last(-v?[0-9]+)?|hpc_ckpt_[0-9]+)\.ckpt")
+_LATEST = re.compile(r"(last(-v?[0-9]+)?|hpc_ckpt_[0-9]+)(-alt[0-9a-f]{6})?\.ckpt")
 
 
 def load_or_fall_back(
@@ -19,22 +30,35 @@ def load_or_fall_back(
     load: Callable[[str], dict[str, Any]],
     other_folders: Iterable[str],
     options: CheckpointOptions | None,
-) -> dict[str, Any] | None:
-    """Load a checkpoint. In the place of a bad `last.ckpt` or HPC one, load the newest good one.
+    *,
+    is_users_choice: bool,
+) -> tuple[str, dict[str, Any]] | None:
+    """Load a checkpoint. For `last.ckpt` or an HPC one, load the run's real latest that is valid.
+
+    Args:
+        is_users_choice: Whether the user gave the path, and so has chosen between runs.
 
     Returns:
-        `None` if the save at the path is the run's first, and was never finished.
+        The path and its contents, or `None` if the run's first save was never finished.
     """
+    store, target = locate(path, options)
+    folder, name = store.split(target)
+    if not (_LATEST.fullmatch(name) and (store.exists(target) or store.is_alias(target))):
+        return path, load(path)
+    asked, listing = (
+        inspect_entry(store, target),
+        listing_like(target, [folder, *other_folders], options),
+    )
+    for run_id, entries in listing.runs.items() if is_users_choice else ():
+        if any(entry.save_id == asked.save_id for entry in entries):
+            listing = listing.of_run(run_id)
+    if asked.head is not None and asked.ours and (better := _instead_of(asked, listing, options)):
+        path = target = better.path
     try:
-        return load(path)
+        return path, load(path)
     except (CorruptError, NotFoundError) as error:
-        store, target = locate(path, options)
-        folder, name = store.split(target)
-        is_there = store.exists(target) or store.is_alias(target)
-        if not (_LATEST.fullmatch(name) and is_there):
-            raise
-        others = [e for e in _checkpoints_in([folder, *other_folders], options) if e.path != target]
-        for entry in reversed(others):
+        others = [entry for entry in listing.candidates() if entry.path != target]
+        for entry in others:
             try:
                 if not _has_optimizers(entry.path, options):
                     continue
@@ -43,24 +67,40 @@ def load_or_fall_back(
                 warn(f"Passing over {entry.path}. {damage}")
                 continue
             warn(f"Resuming from {entry.path}, since {target} cannot be used. {error}")
-            return loaded
+            return entry.path, loaded
         is_unfinished = isinstance(error, NotFoundError) and not store.is_alias(target)
         if others or _has_lightnings_own(folder) or not is_unfinished:
             raise
         return None
 
 
-def newest(folders: Iterable[str], options: CheckpointOptions | None) -> str | None:
+def newest(folders: list[str], options: CheckpointOptions | None) -> str | None:
     """The newest checkpoint in some folders from which a run can be resumed, if there is one."""
-    sound = [e for e in _checkpoints_in(folders, options) if e.state is EntryState.COMMITTED]
-    return next((e.path for e in reversed(sound) if _has_optimizers(e.path, options)), None)
+    if not folders:
+        return None
+    listing = listing_like(os.path.join(folders[0], "last.ckpt"), folders, options)
+    found = _newest_in(listing, options)
+    return None if found is None else found.path
 
 
-def _checkpoints_in(folders: Iterable[str], options: CheckpointOptions | None) -> list[RunEntry]:
-    """The `.ckpt` checkpoints of keepstep's in some folders, oldest first."""
-    listings = (scan(*locate(folder, options), _NAMED.fullmatch) for folder in folders)
-    entries = {e.path: e for listing in listings for e in listing.entries if e.ours and not e.alias}
-    return Listing("", list(entries.values())).checkpoints
+def _newest_in(listing: Listing, options: CheckpointOptions | None) -> RunEntry | None:
+    valid = (entry for entry in listing.candidates() if entry.state is EntryState.COMMITTED)
+    return next((entry for entry in valid if _has_optimizers(entry.path, options)), None)
+
+
+def _instead_of(
+    asked: RunEntry, listing: Listing, options: CheckpointOptions | None
+) -> RunEntry | None:
+    """What a restart has to take, if another run or a job that was replaced has saved `asked`."""
+    if all(entry.save_id != asked.save_id for entry in listing.entries):
+        return None  # It is a link that leads out of the run's folders.
+    if (latest := _newest_in(listing, options)) is None:
+        return None
+    warn_of_fork(listing, latest)
+    own, other = (lineage.head_of(entry).lineage for entry in (latest, asked))
+    if own == other or (own is not None and lineage.supersedes(own, asked)):
+        return None
+    return latest
 
 
 def _has_lightnings_own(folder: str) -> bool:

@@ -32,6 +32,9 @@ class Fit:
         self._at_stop: dict[str, Any] | None = None
         self._has_validated = self._is_forced = self._module_has_heard = False
         self._epoch_has_ended = False
+        # For each metric that a validation has logged, the step of the weights that it measured.
+        self._validated: dict[str, int] = {}
+        self._metrics_before_validation: dict[str, Any] = {}
         self._skipping = self.hooks.enter_context(ExitStack())
 
     def note_start(self) -> None:
@@ -54,9 +57,16 @@ class Fit:
                 self._is_forced = not private.will_validate(trainer)
         self.pass_signal_on()
 
+    def note_validation_start(self) -> None:
+        """Note the metrics so far, to tell which ones the validation logs."""
+        self._metrics_before_validation = private.logged_metrics(self._trainer)
+
     def note_validation_end(self) -> None:
         """Come to the state that a save after this validation is to have."""
         self._call_module_now("on_validation_end")
+        before, now = self._metrics_before_validation, private.logged_metrics(self._trainer)
+        new = [name for name in now if name not in before or not now[name].equal(before[name])]
+        self._validated = dict.fromkeys([*self._validated, *new], self._trainer.global_step)
         # One that only a stop has brought about would not have been in an unbroken run.
         self._has_validated = not self._is_forced
 
@@ -79,7 +89,7 @@ class Fit:
         gathered = _gathered(trainer, state["ranks"][0])
         state["ranks"] = [rank_state.storable(own) for own in gathered if own is not None]
         self._look_for_unsaved()
-        return state | {"metrics": private.logged_metrics(trainer)}
+        return state | {"metrics": private.logged_metrics(trainer), "validated": self._validated}
 
     def resume(self, saved: dict[str, Any] | None) -> None:
         """Have the fit go on from a checkpoint's state."""
@@ -109,6 +119,7 @@ class Fit:
         def take_up() -> None:
             self._apply(saved["settings"])
             private.set_logged_metrics(trainer, saved["metrics"])
+            self._validated = saved.get("validated", {})
             trainer.should_stop = saved["stops"] and _has_stopped_early(trainer)
             rank_state.put_back(trainer, own)
 

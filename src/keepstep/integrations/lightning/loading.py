@@ -54,7 +54,7 @@ def load_from_checkpoint(
     package_of(cls)
     options, key = alone(checkpoint_options), cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
     checkpoint = plugin.load_latest(
-        path, lambda at: plugin.load(at, map_location, options, cls), options
+        plugin.KeepstepIO(options), path, lambda at: plugin.load(at, map_location, options, cls)
     )
     saved = checkpoint.setdefault(key, {})
     if isinstance(saved, dict):

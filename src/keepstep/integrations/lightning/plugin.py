@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from numbers import Integral
@@ -9,7 +10,7 @@ from typing import Any
 
 import keepstep
 from keepstep import CheckpointOptions, NotFoundError
-from keepstep.expert import Location, alone, locate, open_listing, save_tree, warn
+from keepstep.expert import Location, NamedSaves, alone, locate, open_listing, save_tree, warn
 from keepstep.integrations.lightning import contents, fallback, private
 from keepstep.integrations.lightning.packages import CHECKPOINT_IOS
 
@@ -40,6 +41,11 @@ class KeepstepIO(*CHECKPOINT_IOS):  # type: ignore[misc]
         super().__init__()
         self._shared_options = options
         self._options = alone(options)  # Lightning gathers the state, and saves on one rank.
+        self._saves = NamedSaves(options)
+        self._trainer: weakref.ref[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trainer": None}
 
     def __repr__(self) -> str:
         return f"KeepstepIO({self._options!r})"
@@ -53,7 +59,7 @@ class KeepstepIO(*CHECKPOINT_IOS):  # type: ignore[misc]
         store, target = locate(path, self._options)
         if store.is_alias(target):  # A `last.ckpt` link must not be written through.
             store.delete(target)
-        save(target, checkpoint, self._options)
+        save(self, target, checkpoint, self._options)
 
     def load_checkpoint(
         self,
@@ -62,16 +68,25 @@ class KeepstepIO(*CHECKPOINT_IOS):  # type: ignore[misc]
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
         """Read a checkpoint on to the host, or on to the devices that `map_location` names."""
-        return load_latest(path, lambda at: load(at, map_location, self._options), self._options)
+        return load_latest(self, path, lambda at: load(at, map_location, self._options))
 
     def remove_checkpoint(self, path: Location) -> None:
-        """Delete a checkpoint in the order that is safe against a crash."""
+        """Delete a checkpoint of this run, in the order that is safe against a crash."""
         store, target = locate(path, self._options)
         if os.path.isfile(target):  # One of Lightning's own, which may be cut short.
             store.delete(target)
             return
         with suppress(NotFoundError):
-            keepstep.delete(target, options=self._options)
+            if store.is_alias(target) or self._saves.may_delete(target):
+                keepstep.delete(target, options=self._options)
+
+    def _saves_of(self, trainer: Any) -> NamedSaves:
+        """Another trainer with the same plugin has a run of its own."""
+        if trainer is not None:
+            if self._trainer is not None and self._trainer() is not trainer:
+                self._saves = NamedSaves(self._options)
+            self._trainer = weakref.ref(trainer)
+        return self._saves
 
 
 def options_of(plugin: KeepstepIO) -> CheckpointOptions | None:
@@ -79,16 +94,21 @@ def options_of(plugin: KeepstepIO) -> CheckpointOptions | None:
     return plugin._shared_options
 
 
-def save(path: str, checkpoint: dict[str, Any], options: CheckpointOptions | None) -> None:
+def save(
+    plugin: KeepstepIO, path: str, checkpoint: dict[str, Any], options: CheckpointOptions | None
+) -> None:
     """Save a checkpoint, with its step and its metrics where `keepstep ls` finds them."""
-    steps = (checkpoint.get(key) for key in _STEP_KEYS)
+    steps, trainer = (checkpoint.get(key) for key in _STEP_KEYS), private.calling_trainer()
     step = next((int(step) for step in steps if isinstance(step, Integral)), None)
-    if EXACT_RESUME in checkpoint:
-        logged = checkpoint[EXACT_RESUME]["metrics"]
+    if (exact := checkpoint.get(EXACT_RESUME)) is not None:
+        measured_at = exact.get("validated", {})
+        logged = {n: v for n, v in exact["metrics"].items() if measured_at.get(n, step) == step}
     else:
-        logged = private.logged_metrics(trainer) if (trainer := private.calling_trainer()) else {}
+        logged = private.logged_metrics(trainer) if trainer else {}
     metrics = {name: float(value) for name, value in logged.items() if value.numel() == 1}
-    save_tree(path, contents.to_stored(checkpoint), options, step=step, metrics=metrics)
+    is_in_run_folder = trainer is not None and _lies_in(path, checkpoint_folders(trainer))
+    destination = plugin._saves_of(trainer).destination(path, is_in_run_folder=is_in_run_folder)
+    save_tree(destination, contents.to_stored(checkpoint), options, step=step, metrics=metrics)
 
 
 def load(
@@ -108,13 +128,24 @@ def load(
 
 
 def load_latest(
-    path: Location, load_one: Callable[[str], dict[str, Any]], options: CheckpointOptions | None
+    plugin: KeepstepIO, path: Location, load_one: Callable[[str], dict[str, Any]]
 ) -> dict[str, Any]:
-    """Load a checkpoint, or the one to fall back to."""
+    """Load a checkpoint, or the one to take in its place. A `fit` then continues that run."""
     trainer = private.calling_trainer()
-    folders = checkpoint_folders(trainer) if trainer else []
-    loaded = fallback.load_or_fall_back(os.fsdecode(path), load_one, folders, options)
-    if loaded is not None:
+    folders, is_users = (
+        checkpoint_folders(trainer) if trainer else [],
+        not private.picks_checkpoint(),
+    )
+    found = fallback.load_or_fall_back(
+        os.fsdecode(path), load_one, folders, plugin._options, is_users_choice=is_users
+    )
+    if found is not None:
+        source, loaded = found
+        # A checkpoint from any other folder is only the starting point of a new run.
+        if trainer is None or (
+            trainer.state.fn == "fit" and _lies_in(source, [*folders, trainer.default_root_dir])
+        ):
+            plugin._saves_of(trainer).note_resume(source, folders)
         return loaded
     if trainer is None or trainer.state.fn != "fit":
         raise NotFoundError(f"The save at {path} is unfinished, and there is none beside it.")
@@ -126,3 +157,7 @@ def checkpoint_folders(trainer: Any) -> list[str]:
     """The folders that a trainer's callbacks save to."""
     folders = (getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks)
     return [os.fspath(folder) for folder in folders if folder]
+
+
+def _lies_in(path: str, folders: list[str]) -> bool:
+    return os.path.realpath(os.path.dirname(path)) in map(os.path.realpath, folders)

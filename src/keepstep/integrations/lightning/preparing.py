@@ -21,7 +21,7 @@ def take_over_strategy(trainer: Any) -> None:
             "Use DDP, or ModelParallelStrategy for FSDP2."
         )
     if isinstance(strategy, strategies.ModelParallelStrategy) and (io := _plugin_of(trainer)):
-        vars(strategy).update(ShardedIO(strategy, plugin.options_of(io)).methods())
+        vars(strategy).update(ShardedIO(strategy, io).methods())
 
 
 def move_before_savers(trainer: Any, callback: object) -> None:

@@ -85,6 +85,11 @@ def found_no_last() -> bool:
     return asked == ["last", None]
 
 
+def picks_checkpoint() -> bool:
+    """Whether `fit` is picking the checkpoint to resume from, and was not given a path."""
+    return any(frame.f_locals.get("ckpt_path") in (None, "last", "hpc") for frame in _frames("fit"))
+
+
 def resuming_from(trainer: Any, path: str) -> AbstractContextManager[None]:
     """A block in which a trainer resumes from this checkpoint, whichever it has chosen."""
     connector, start = trainer._checkpoint_connector, trainer._checkpoint_connector.resume_start

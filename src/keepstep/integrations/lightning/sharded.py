@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Any
 
 import keepstep
-from keepstep import Checkpoint, CheckpointOptions
+from keepstep import Checkpoint
 from keepstep.expert import (
     ROOT,
     EntryState,
@@ -23,8 +23,8 @@ _OPTIMIZERS = "optimizer_states"
 class ShardedIO:
     """Stands in for a strategy's methods. The module and its optimizers are restored in place."""
 
-    def __init__(self, strategy: Any, options: CheckpointOptions | None) -> None:
-        self._strategy, self._options = strategy, options
+    def __init__(self, strategy: Any, io: plugin.KeepstepIO) -> None:
+        self._strategy, self._io, self._options = strategy, io, plugin.options_of(io)
 
     def methods(self) -> dict[str, Any]:
         """The methods to replace, by name."""
@@ -43,13 +43,15 @@ class ShardedIO:
             self._options, "saving", lambda: store.delete(path) if store.is_alias(path) else None
         )
         rest = {key: value for key, value in checkpoint.items() if key != "state_dict"}
-        plugin.save(path, {contents.MODULE: self._strategy.lightning_module} | rest, self._options)
+        plugin.save(
+            self._io, path, {contents.MODULE: self._strategy.lightning_module} | rest, self._options
+        )
 
     def _load(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         store, path = locate(self._strategy.broadcast(str(checkpoint_path)), self._options)
         if inspect_entry(store, path).state is EntryState.UNRELATED:  # One of Lightning's own.
             return dict(type(self._strategy).load_checkpoint(self._strategy, path, weights_only))
-        return plugin.load_latest(path, self._restore, alone(self._options))
+        return plugin.load_latest(self._io, path, self._restore)
 
     def _restore(self, path: str) -> dict[str, Any]:
         strategy, options = self._strategy, alone(self._options)

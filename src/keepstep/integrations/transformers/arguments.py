@@ -42,7 +42,8 @@ class Checkpointing:
         """The rules of a restore in which some more paths keep their live values."""
         given = self.for_restore.get("keep_live", ())
         keep_live = [*([given] if isinstance(given, str) else given), *also_live]
-        return replace(Rules(**self.for_restore), keep_live=keep_live)
+        of_rules = {name: value for name, value in self.for_restore.items() if name != "run_id"}
+        return replace(Rules(**of_rules), keep_live=keep_live)
 
 
 def refuse_unsupported(args: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, Mirror, SaveReport
-from keepstep.expert import NATIVE, alone, decide, number_of, warn
+from keepstep.expert import NATIVE, alone, decide, number_of, superseded_checkpoints, warn
 from keepstep.integrations.transformers import stock
 from keepstep.integrations.transformers.arguments import BestSoFar, TotalLimit
 from keepstep.policies import EverySteps, Keep
@@ -38,6 +38,7 @@ class TrainerFolder:
         keywords: dict[str, Any],
     ) -> None:
         self.options: CheckpointOptions | None = keywords.get("options")
+        self._saved = -1, ""
         self._on_save = keywords.get("on_save")
         self._limit = TotalLimit(limit := max(total_limit or 0, 0))
         is_native = self.options is None or self.options.format == NATIVE
@@ -49,12 +50,13 @@ class TrainerFolder:
         own: dict[str, Any] = {
             "checkpoint_name": "checkpoint",
             "max_to_keep": 1 if limit else None,
-            "keep": [*_policies(keywords.get("keep", ())), self._limit],
+            "keep": [*_policies(keywords.get("keep")), self._limit],
             "on_save": self._after_save,
         }
         self.has_mirror = isinstance(mirror := keywords.get("mirror"), Mirror)
         if isinstance(mirror, Mirror):
-            own["mirror"] = replace(mirror, keep=[*_policies(mirror.keep), BestSoFar(self._limit)])
+            keep = keywords.get("keep") if mirror.keep is None else mirror.keep
+            own["mirror"] = replace(mirror, keep=[*_policies(keep), BestSoFar(self._limit)])
         given = {name: value for name, value in keywords.items() if value is not None}
         self.manager = CheckpointManager(checkpoint, **defaults | given | own)
         names = decide(
@@ -67,7 +69,9 @@ class TrainerFolder:
         return [path for path in self._stock if os.path.exists(os.path.join(path, stock.STATE))]
 
     def path_of(self, step: int) -> str:
-        """Where a step is saved."""
+        """Where a step has been saved, or else its usual path."""
+        if step == self._saved[0]:
+            return self._saved[1]
         return os.path.join(self.manager.directory, f"checkpoint-{step}")
 
     def save(self, step: int, metrics: dict[str, float], best: str | None) -> None:
@@ -78,10 +82,10 @@ class TrainerFolder:
             decide(self.options, "making room", lambda: _set_aside(path))
         earlier = list(self._limit.best_at.items())[-1:]  # That save may still be in flight.
         self._limit.best_at = dict([*earlier, (step, number_of(best) if best else None)])
-        self.manager.save(step, metrics=metrics, force=True)
+        self._saved = step, self.manager.save(step, metrics=metrics, force=True) or path
 
     def keep_only(self, best: str) -> None:
-        """Delete keepstep's checkpoints but the best, if that is sound."""
+        """Delete this run's checkpoints but the best, if that is valid."""
         if self.has_mirror:  # It has yet to get the last one.
             return
 
@@ -91,7 +95,7 @@ class TrainerFolder:
             else:
                 with keepstep.load_checkpoint(best, options=alone(self.options)) as reader:
                     reader.verify()
-            others = set(self.manager.checkpoints) - {best, *self._stock}
+            others = set(superseded_checkpoints(self.manager)) - {best}
             for path in others:
                 keepstep.delete(path, options=alone(self.options))
             _remove_remains(others)
@@ -104,8 +108,8 @@ class TrainerFolder:
             self._on_save(report)
 
 
-def _policies(keep: Iterable[Keep] | Keep) -> list[Keep]:
-    return list(keep) if isinstance(keep, Iterable) else [keep]
+def _policies(keep: Iterable[Keep] | Keep | None) -> list[Keep]:
+    return [] if keep is None else list(keep) if isinstance(keep, Iterable) else [keep]
 
 
 def _remove_remains(deleted: Iterable[str]) -> None:

@@ -12,14 +12,17 @@ from keepstep import Checkpoint, NotFoundError, RandomState, RestoreStatus, Resu
 from keepstep.expert import (
     alone,
     decide,
+    has_checkpoints,
     inspect_entry,
     locate,
+    number_of,
     open_listing,
-    reach_named,
+    reach_step,
     restore_into,
     resume_with,
     samplers_of,
     scan,
+    series_of,
     warn,
 )
 from keepstep.integrations.shared import loads_at_random
@@ -111,11 +114,14 @@ class Run:
     def save(self) -> None:
         """Save the step that the trainer is at."""
         state = self._trainer.state
-        if state.best_global_step in (state.global_step, self._saved_step):
+        best_step = number_of(state.best_model_checkpoint or "")
+        if state.best_global_step in {state.global_step, self._saved_step} - {best_step}:
             state.best_model_checkpoint = self.folder.path_of(state.best_global_step)
         self._saved_step = state.global_step
         vars(self._checkpoint).update(self._trainer.tracked)
         self.folder.save(state.global_step, self.progress.metrics(), state.best_model_checkpoint)
+        if state.best_global_step == state.global_step:  # Another run may have the usual name.
+            state.best_model_checkpoint = self.folder.path_of(state.global_step)
 
     def load_weights(self, path: str) -> None:
         """Restore the model alone."""
@@ -138,7 +144,12 @@ class Run:
         )
 
         def find() -> str | None:
-            return next((path for path in (beside, recorded) if store.exists(path)), None)
+            # keepstep's checkpoints in the run folder that were not found above are another run's.
+            paths = [p for p in (beside, recorded) if store.exists(p)]
+            own_folder = self.manager.directory
+            return next(
+                (p for p in paths if os.path.dirname(p) != own_folder or stock.is_stock(p)), None
+            )
 
         state.best_model_checkpoint = decide(self.folder.options, "finding the best", find)
         if state.best_model_checkpoint is None:
@@ -148,10 +159,9 @@ class Run:
             )
 
     def _in_any_place(self, path: str) -> AbstractContextManager[str | None]:
-        """With a mirror, a checkpoint may be only there, or lie on several disks."""
-        if not self.folder.has_mirror:
-            return nullcontext()
-        return reach_named(self.manager, os.path.basename(path))
+        """The run's own checkpoint of that step. It may be in a mirror, or under another name."""
+        step = number_of(os.path.basename(path))
+        return nullcontext() if step is None else reach_step(self.manager, step)
 
     def _objects(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -172,19 +182,16 @@ class Run:
     def _resume_newest(self) -> str | None:
         # FSDP's shards are in no format that a manager lists.
         unlisted = self.folder.stock_checkpoints()
-        if unlisted and not decide(
-            self.folder.options,
-            "listing",
-            lambda: self.manager.checkpoints or self.manager.latest_checkpoint,
-        ):
+        if unlisted and not has_checkpoints(self.manager):
             return self._resume_from(unlisted[-1])
-        return resume_with(self.manager, self._restore)
+        run_id = self._trainer.checkpointing.for_restore.get("run_id")
+        return resume_with(self.manager, self._restore, run_id)
 
     def _resume_from(self, source: str) -> str:
         store, path = locate(source, self.folder.options)
         if not (inspect_entry(store, path).is_checkpoint or os.path.isfile(path)):
             # A run folder stands for its latest checkpoint, whatever model lies beside that.
-            latest = scan(store, path, stock.NAME.fullmatch).latest()
+            latest = scan(store, path, lambda name: series_of(name) == "checkpoint").latest()
             path = path if latest is None else latest.path
         self.manager.restore_status = self._restore(path)
         return path

@@ -4,26 +4,35 @@ The thread that saves adds to it while another takes from it. There is no lock, 
 handler could find that held: each change is one assignment, or one operation on a dict.
 """
 
+import bisect
+import itertools
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
+from keepstep.catalog.lineage import head_of
 from keepstep.formats.entries import RunEntry
 from keepstep.policies import Moment, When
-from keepstep.run.folder import RunFolder
+from keepstep.run.retention import Retention, step_of
 from keepstep.saving.report import MirrorStatus
 
 
 class Backlog:
-    """The local checkpoints that are waiting for a mirror.
+    """The local checkpoints of one run that are waiting for its mirror.
+
+    Args:
+        retention: The mirror's.
+        when: Which saves are due. Without any policy, all are.
+        inherits_pins: Whether the mirror keeps whatever the local folder has pinned.
 
     Attributes:
-        mirrored: The mirror's sound checkpoints, oldest first, as they were last seen.
         last: The last local save.
         copy_seconds: How long the last copy took.
     """
 
-    def __init__(self, folder: RunFolder, when: When | None) -> None:
-        self._folder, self._when = folder, when
-        self.mirrored: list[RunEntry] = []
+    def __init__(self, retention: Retention, when: Sequence[When], *, inherits_pins: bool) -> None:
+        self._retention, self._when, self._inherits_pins = retention, when, inherits_pins
+        self._mirrored: list[RunEntry] = []
         self.last: RunEntry | None = None
         self.copy_seconds: float | None = None
         self._last_finite: RunEntry | None = None
@@ -35,6 +44,20 @@ class Backlog:
         self._took_newest = False
         # The order of each save since the newest that has arrived.
         self._unmirrored: dict[int, None] = {}
+        # Working out what is wanted takes a look at every checkpoint, so it is not done per copy.
+        self._versions = itertools.count(1)
+        self._version = 0
+        self._wanted: tuple[int, dict[str, RunEntry]] = 0, {}
+
+    @property
+    def mirrored(self) -> list[RunEntry]:
+        """The run's valid checkpoints in the mirror, oldest first, as they were last seen."""
+        return self._mirrored
+
+    @mirrored.setter
+    def mirrored(self, entries: list[RunEntry]) -> None:
+        self._mirrored = entries
+        self._note_change()
 
     def start_from(self, local: list[RunEntry], mirrored: list[RunEntry]) -> None:
         """Take up what an earlier process has left undone."""
@@ -44,24 +67,33 @@ class Backlog:
         if mirrored:
             self._due_at = _time(mirrored[-1])
         for entry in local:
+            if not self._inherits_pins:
+                entry = replace(entry, pins=frozenset())
             if mirrored and _order(entry) <= _order(mirrored[-1]):
                 self._waiting[entry.save_id] = entry  # Only `keep` can want it now.
             else:
                 self._began = min(self._began, _time(entry))
-                self.add(entry)
+                self._append(entry)
         if not mirrored:  # Or a job that never lives until the first copy is due would have none.
             self.want_last()
+        self._note_change()
 
     def add(self, saved: RunEntry) -> None:
-        """Note a local save."""
+        """Note a local save, which replaces any of the same name."""
+        replaced = [old.save_id for old in list(self._waiting.values()) if old.name == saved.name]
+        was_due = not self._due.isdisjoint(replaced)
+        self._append(saved)
+        for save_id in replaced:
+            self._waiting.pop(save_id, None)
+        if was_due:
+            self.want_last()
+        self._note_change()
+
+    def _append(self, saved: RunEntry) -> None:
         is_due = self._is_due(saved)
-        for old in list(self._waiting.values()):
-            if old.name == saved.name:
-                self._waiting.pop(old.save_id, None)
-                is_due |= old.save_id in self._due
         if self._last_finite is not None and self._last_finite.name == saved.name:
             self._last_finite = None
-        if saved.head is not None and saved.head.finite is not False:
+        if head_of(saved).finite is not False:
             self._last_finite = saved
         self.last = self._waiting[saved.save_id] = saved
         self._unmirrored[_order(saved)] = None
@@ -71,24 +103,22 @@ class Backlog:
     def want_last(self) -> None:
         """Make the last save due, and with it the last finite one, to roll back to."""
         if self.last is not None:
-            due = {entry.save_id: entry for entry in (self._last_finite, self.last) if entry}
-            self._due, self._due_at = set(due), _time(self.last)
-            self._waiting.update(due)
+            due = [entry for entry in (self._last_finite, self.last) if entry]
+            self._due, self._due_at = {entry.save_id for entry in due}, _time(self.last)
+            self._waiting.update({entry.save_id: entry for entry in due})
+            self._note_change()
 
-    def wanted(self) -> list[RunEntry]:
-        """The checkpoints to copy, oldest first."""
-        mirrored = self.mirrored
-        settled = self._lost | {entry.save_id for entry in mirrored}
-        waiting = [e for e in list(self._waiting.values()) if e.save_id not in settled]
-        replaced = {entry.name for entry in waiting}
-        every = sorted([*(e for e in mirrored if e.name not in replaced), *waiting], key=_order)
-        saved = self._folder.saved(every)
-        kept = {every[at].save_id for policy in self._folder.keep for at in policy.spare(saved)}
-        return [e for e in every if e.save_id in (kept | self._due) - settled]
+    def wanted(self) -> dict[str, RunEntry]:
+        """By save id, the checkpoints to copy, oldest first, each with the pins that it needs."""
+        version, (known, wanted) = self._version, self._wanted
+        if known != version:
+            wanted = self._work_out_wanted()
+            self._wanted = version, wanted
+        return wanted
 
     def needed(self) -> set[str]:
         """Forget the saves that are skipped. Returns the ids of those that must not be pruned."""
-        wanted = {entry.save_id for entry in self.wanted()}
+        wanted = set(self.wanted())
         for save_id in set(self._waiting) - wanted:
             self._waiting.pop(save_id, None)
         copying = self._copying
@@ -97,10 +127,12 @@ class Backlog:
     def take(self, *, newest: bool) -> RunEntry | None:
         """The next to copy. The newest and the oldest take turns, so that neither waits long."""
         while wanted := self.wanted():
-            self._copying = entry = wanted[-1 if newest or not self._took_newest else 0]
-            if entry.save_id in self._waiting:  # Or it has been let go of just now.
-                self._took_newest = entry is wanted[-1]
+            takes_newest = newest or not self._took_newest or len(wanted) == 1
+            self._copying = entry = wanted[next(reversed(wanted) if takes_newest else iter(wanted))]
+            if entry.save_id in self._waiting:
+                self._took_newest = takes_newest
                 return entry
+            wanted.pop(entry.save_id, None)  # It has been let go of just now.
         self._copying = None
         return None
 
@@ -108,41 +140,70 @@ class Backlog:
         """Note that no copy is going on."""
         self._copying = None
 
-    def note_arrival(self, entry: RunEntry) -> None:
-        """Note that a checkpoint is in the mirror, from where it may be pruned at any time."""
+    def note_arrival(self, entry: RunEntry, replaced: RunEntry | None) -> None:
+        """Note a checkpoint that is in the mirror now, from where it may be pruned at any time."""
+        mirrored = list(self._mirrored)
+        if replaced is not None:
+            mirrored = [other for other in mirrored if other.path != replaced.path]
+        bisect.insort(mirrored, entry, key=_order)
+        self._mirrored = mirrored
         self._waiting.pop(entry.save_id, None)
+        self._wanted[1].pop(entry.save_id, None)
         if self._last_finite is not None and self._last_finite.save_id == entry.save_id:
             self._last_finite = None
 
     def note_loss(self, entry: RunEntry) -> None:
         """Give up a checkpoint that is damaged or gone. The next save is due in its place."""
         self._lost = self._lost | {entry.save_id}
+        self._note_change()
+
+    def clear(self) -> None:
+        """Forget all that is waiting."""
+        self.last = self._last_finite = None
+        self._waiting, self._unmirrored = {}, {}
+        self._note_change()
 
     def status(self, error: str | None) -> MirrorStatus:
         """How far the mirror is behind."""
-        newest, last = self.mirrored[-1] if self.mirrored else None, self.last
+        newest, last = self._mirrored[-1] if self._mirrored else None, self.last
         for order in list(self._unmirrored):
             if newest is not None and order <= _order(newest):
                 self._unmirrored.pop(order, None)
         behind, since = len(self._unmirrored), self._began if newest is None else _time(newest)
         return MirrorStatus(
             None if newest is None else newest.path,
-            None if newest is None else self._folder.step_of(newest),
+            None if newest is None else step_of(newest),
             behind,
             max(_time(last) - since, 0.0) if behind and last else 0.0,
             error,
         )
 
+    def _work_out_wanted(self) -> dict[str, RunEntry]:
+        mirrored = self._mirrored
+        settled = self._lost | {entry.save_id for entry in mirrored}
+        waiting = [entry for entry in list(self._waiting.values()) if entry.save_id not in settled]
+        replaced = {entry.name for entry in waiting}
+        every = sorted([*(e for e in mirrored if e.name not in replaced), *waiting], key=_order)
+        return {
+            entry.save_id: replace(entry, pins=verdict.pins)
+            for entry, verdict in zip(every, self._retention.review(every), strict=True)
+            if entry.save_id not in settled and (verdict.is_kept or entry.save_id in self._due)
+        }
+
+    def _note_change(self) -> None:
+        self._version = next(self._versions)
+
     def _is_due(self, saved: RunEntry) -> bool:
-        if self._when is None or not self._due.isdisjoint(self._lost):
+        if not self._when or not self._due.isdisjoint(self._lost):
             return True
         idle, busy = _time(saved) - self._due_at, self._copying is not None
-        return self._when.due(Moment(self._folder.step_of(saved), idle, self.copy_seconds, busy))
+        moment = Moment(step_of(saved), idle, self.copy_seconds, busy, head_of(saved).previous_step)
+        return any(policy.due(moment) for policy in self._when)
 
 
 def _order(entry: RunEntry) -> int:
-    return entry.head.order if entry.head else 0
+    return head_of(entry).order
 
 
 def _time(entry: RunEntry) -> float:
-    return entry.head.time if entry.head else 0.0
+    return head_of(entry).time

@@ -1,11 +1,15 @@
 """One copy to the mirror, by all ranks: choosing it, making it, and pruning after it."""
 
+import contextlib
 import errno
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from keepstep import job, log
+from keepstep.catalog import history, lineage
 from keepstep.catalog.listing import Listing
 from keepstep.errors import CorruptError, NotFoundError, listed, warn
 from keepstep.formats import table
@@ -14,13 +18,25 @@ from keepstep.formats.native import folders
 from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
-from keepstep.run.folder import RunDestination, RunFolder
+from keepstep.run.attempt import Attempt
 from keepstep.run.mirror.backlog import Backlog
+from keepstep.run.mirror.disks import Disks
+from keepstep.run.retention import step_of
+from keepstep.run.tier import Tier
 from keepstep.storage.locate import Located
 from keepstep.storage.progress import ProgressListener
 
-# A checkpoint's name and save id, and the name of one in the mirror to link files from.
-Choice = tuple[str, str, str | None]
+# What a copy fails with when another process is copying or saving to the same path.
+CONTENTION = (errno.EBUSY, errno.ESTALE)
+
+
+class Choice(NamedTuple):
+    """A checkpoint to copy: its name in both tiers, and one in the mirror to link files from."""
+
+    name: str
+    save_id: str
+    name_there: str
+    beside: str | None
 
 
 class Interruptible(ProgressListener):
@@ -37,91 +53,165 @@ class Interruptible(ProgressListener):
 class Copier:
     """Copies from a local run folder to its mirror. Only rank 0 chooses, and keeps the backlog.
 
+    A manager that has not saved may be an evaluator beside a running job. It catches up, but it
+    prunes nothing, and it gives way to that job.
+
     Args:
-        local: The manager's folder.
-        folder: The mirror's.
+        disks: The local tier, as the ranks see it.
+        tier: The mirror.
         backlog: What is waiting.
+        attempt: Whose checkpoints they are.
         links: Whether equal files are linked.
-        restored_ids: The ids of the saves that the objects have been restored from.
     """
 
     def __init__(
-        self,
-        local: RunFolder,
-        folder: RunFolder,
-        backlog: Backlog,
-        links: bool,
-        restored_ids: Set[str],
+        self, disks: Disks, tier: Tier, backlog: Backlog, attempt: Attempt, *, links: bool
     ) -> None:
-        self._local, self._folder, self._backlog = local, folder, backlog
-        self._links, self._restored_ids = links, restored_ids
-        self._known = KnownFiles()
-        self._chosen: tuple[RunEntry, Listing] | None = None
-        self._has_told_of_others = False
+        self._disks, self._local, self._tier = disks, disks.tier, tier
+        self._backlog, self._attempt = backlog, attempt
+        self._links, self._known = links, KnownFiles()
+        self._others = Listing(tier.path)  # All but the run's valid checkpoints.
+        # By step, what is in the mirror. A series of copies shares one scan, until that is stale.
+        self._by_step: dict[int, list[RunEntry]] = {}
+        self._is_stale = True
+        self._chosen: tuple[RunEntry, RunEntry | None] | None = None
+        self._history_sent: object = None
+        self._has_saved = self._has_reported_other_files = False
+
+    @property
+    def last_seen(self) -> Listing:
+        """The mirror, as far as the copies have shown it."""
+        own = self._backlog.mirrored
+        others = self._others.without({entry.path for entry in own})
+        return replace(others, entries=[*others.entries, *own])
+
+    def note_resume(self, local: list[RunEntry], listing: Listing) -> None:
+        """Catch up with some local checkpoints, given what the mirror holds."""
+        self._is_stale = True
+        self._leave_other_runs()
+        own = [entry for entry in local if lineage.belongs_to(self._attempt.lineage, entry)]
+        self._backlog.start_from(own, self._take_in(listing))
+
+    def note_save(self, saved: RunEntry) -> None:
+        """Note a local save."""
+        self._has_saved = self._is_stale = True
+        self._leave_other_runs()
+        self._backlog.add(saved)
 
     def choose(self, *, newest: bool) -> Choice | None:
-        """On rank 0: look at the mirror, and choose a checkpoint that is waiting, if any is."""
-        folder, backlog, native = self._folder, self._backlog, table.writable(NATIVE)
+        """On rank 0: choose a checkpoint that is waiting, if any is."""
+        backlog, tier = self._backlog, self._tier
         self._chosen = None
         if not backlog.wanted():
+            self._is_stale = True
             return None
-        listing = folder.scan_for_save()
-        backlog.mirrored = listing.own
-        folder.sweep(listing)
+        if self._is_stale:
+            self._scan()
         if (entry := backlog.take(newest=newest)) is None:
             return None
-        assert entry.head is not None
-        path = folder.store.join(folder.path, entry.name)
-        destination = RunDestination(folder, path, folder.step_of(entry), frozenset(), listing)
-        destination.check(native)
-        destination.before_commit(entry.head)
-        for there in listing.checkpoints:
-            if there.state is EntryState.DAMAGED and (there.path, there.save_id) == (
-                path,
-                entry.save_id,
-            ):
-                native.delete(folder.store, there)
-        self._chosen = entry, listing
-        earlier = [e.name for e in listing.own if e.format == NATIVE and not e.alias]
-        return entry.name, entry.save_id, earlier[-1] if earlier and self._links else None
+        self._is_stale = True  # Unless the copy succeeds.
+        path, there = self._place_for(entry)
+        if (
+            there is not None
+            and there.state is EntryState.DAMAGED
+            and there.save_id == entry.save_id
+        ):
+            table.writable(NATIVE).delete(tier.store, there)
+        self._chosen, self._is_stale = (entry, there), False
+        earlier = (e for e in reversed(backlog.mirrored) if e.format == NATIVE and not e.alias)
+        beside = next((e.name for e in earlier), None) if self._links else None
+        return Choice(entry.name, entry.save_id, tier.store.split(path)[1], beside)
 
     def copy(self, rendezvous: Rendezvous, choice: Choice, progress: ProgressListener) -> None:
         """On all ranks: copy what was chosen."""
-        (name, save_id, beside), began = choice, time.monotonic()
-        source, target = (
-            Located(run.store, run.store.join(run.path, name))
-            for run in (self._local, self._folder)
-        )
+        began, local, tier = time.monotonic(), self._local, self._tier
+        source = Located(local.store, local.store.join(local.path, choice.name))
+        target = Located(tier.store, tier.store.join(tier.path, choice.name_there))
         copy = CopyJob(
             source,
             target,
-            save_id,
+            choice.save_id,
             rendezvous,
             progress,
             self._disk(rendezvous),
-            beside,
+            choice.beside,
             self._known,
+            partial(self._check_before_commit, str(target)),
         )
         try:
             written = copy_checkpoint(copy)
-        except (CorruptError, NotFoundError) as error:
-            self._give_up(error)
+        except BaseException as error:
+            self._is_stale = True
+            is_contended = isinstance(error, OSError) and error.errno in CONTENTION
+            if not self._has_saved and (is_contended or isinstance(error, NotFoundError)):
+                self._backlog.clear()
+            elif isinstance(error, CorruptError | NotFoundError):
+                self._give_up(error)
+            else:
+                raise
         else:
             self._conclude(str(target), written, time.monotonic() - began)
         finally:
             self._backlog.put_back()
 
+    def _leave_other_runs(self) -> None:
+        """The objects may have been restored from another run since the last save."""
+        last = self._backlog.last
+        if last is not None and not lineage.belongs_to(self._attempt.lineage, last):
+            self._backlog.clear()
+
+    def _scan(self) -> None:
+        tier, self._is_stale = self._tier, False
+        try:
+            listing = tier.scan_for_save()
+            self._backlog.mirrored = self._take_in(listing)
+            tier.sweep(listing)
+        except BaseException:
+            self._is_stale = True
+            raise
+        self._by_step = {}
+        for entry in listing.entries:
+            self._by_step.setdefault(step_of(entry), []).append(entry)
+
+    def _take_in(self, listing: Listing) -> list[RunEntry]:
+        """Sort a listing of the mirror into the run's valid checkpoints and `others`."""
+        own = [entry for entry in listing.own if lineage.belongs_to(self._attempt.lineage, entry)]
+        decisions = listing.decisions or self._others.decisions
+        self._others = replace(listing.without({entry.path for entry in own}), decisions=decisions)
+        return own
+
+    def _place_for(self, entry: RunEntry) -> tuple[str, RunEntry | None]:
+        """Where a checkpoint goes in the mirror, and what is there now."""
+        tier, step, head = self._tier, step_of(entry), lineage.head_of(entry)
+        there = {other.path: other for other in self._by_step.get(step, ())}
+        saves = [other for other in there.values() if other.is_checkpoint]
+        same = [other.path for other in saves if other.save_id == entry.save_id]
+        for path in (*same, tier.path_for(step), *(other.path for other in saves)):
+            other = there.get(path)
+            is_ours = other is None or (
+                other.ours and not other.alias and other.state is not EntryState.UNRELATED
+            )
+            if other is None or (is_ours and tier.may_replace(other, head)):
+                return path, other
+        path = tier.path_for(step, entry.save_id[-6:])
+        return path, there.get(path)
+
+    def _check_before_commit(self, path: str) -> None:
+        assert self._chosen is not None
+        entry, there = self._chosen
+        self._tier.check_before_commit(path, lineage.head_of(entry), table.writable(NATIVE), there)
+
     def _disk(self, rendezvous: Rendezvous) -> Disk | None:
         options = self._local.options
         if job.is_relayed(options):
             return None if job.relays(rendezvous.rank, options) else Disk()
-        return self._local.disk_of(rendezvous.rank, rendezvous.size)
+        return self._disks.own(rendezvous.rank, rendezvous.size)
 
     def _give_up(self, error: Exception) -> None:
         if self._chosen is None:
             return
         entry = self._chosen[0]
-        is_still_wanted = entry in self._backlog.wanted()
+        is_still_wanted = entry.save_id in self._backlog.wanted()
         self._backlog.note_loss(entry)
         if isinstance(error, CorruptError):
             self._local.note_damage(entry, str(error))
@@ -131,25 +221,49 @@ class Copier:
     def _conclude(self, path: str, written: int, seconds: float) -> None:
         if self._chosen is None:
             return
-        (entry, listing), folder, backlog = self._chosen, self._folder, self._backlog
-        listing = listing.with_saved(replace(entry, path=path))
-        backlog.mirrored, backlog.copy_seconds = listing.own, seconds
-        backlog.note_arrival(entry)
+        (entry, there), backlog = self._chosen, self._backlog
+        pins = there.pins if there is not None and there.is_checkpoint else frozenset()
+        copy = replace(entry, path=path, pins=entry.pins | pins)
+        self._tier.pin(copy, entry.pins - pins)
+        self._send_history()
+        alike = [other for other in self._by_step.get(step_of(copy), ()) if other.path != path]
+        self._by_step[step_of(copy)], backlog.copy_seconds = [*alike, copy], seconds
+        backlog.note_arrival(copy, there)
         log.info(
             f"Mirrored {entry.path} to {path}: {log.byte_count(written)} in {seconds:.2f} s; "
             f"{backlog.status(None)}"
         )
-        folder.ownership.has_steps = self._local.ownership.has_steps
-        deleted = folder.prune(listing, backlog.last or entry, self._restored_ids)
-        backlog.mirrored = listing.without(deleted).own
-        for gone in deleted:
-            log.info(f"Deleted {gone}")
-        self._tell_of_other_files(entry)
+        if backlog.mirrored[-1] is copy or not backlog.wanted():
+            self._prune()
+        self._report_other_files(entry)
 
-    def _tell_of_other_files(self, entry: RunEntry) -> None:
+    def _prune(self) -> None:
+        """Prune what the newest save of this attempt that has arrived supersedes."""
+        attempt, mirrored, tier = self._attempt.lineage.attempt, self._backlog.mirrored, self._tier
+        lineages = ((entry, lineage.head_of(entry).lineage) for entry in reversed(mirrored))
+        if (
+            last := next((e for e, own in lineages if own and own.attempt == attempt), None)
+        ) is None:
+            return
+        deleted = set(tier.prune(Listing(tier.path, mirrored), last))
+        self._backlog.mirrored = [entry for entry in mirrored if entry.path not in deleted]
+        self._is_stale = True  # Pins may have changed too.
+        for gone in sorted(deleted):
+            log.info(f"Deleted {gone}")
+        self._attempt.warn_of_strangers(tier.path, self.last_seen.own)
+
+    def _send_history(self) -> None:
+        """Copy the run's history when it may have grown. A failure must not hold up checkpoints."""
+        own, local, tier = self._attempt.lineage, self._local, self._tier
+        if (state := (own.attempt, self._attempt.has_saved)) != self._history_sent:
+            with contextlib.suppress(OSError):
+                history.copy(local.store, local.path, tier.store, tier.path, own.run)
+                self._history_sent = state
+
+    def _report_other_files(self, entry: RunEntry) -> None:
         others = folders.other_files(self._local.store, entry.path)
-        if others and not self._has_told_of_others:
-            self._has_told_of_others = True
+        if others and not self._has_reported_other_files:
+            self._has_reported_other_files = True
             log.notice(
                 f"The mirror gets only keepstep's files, and not {listed(others)} in "
                 f"{entry.path}. Track what the run needs, or pass it as metadata"

@@ -14,7 +14,8 @@ from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.peers import Peers
-from keepstep.run.folder import RunFolder
+from keepstep.run.mirror.disks import Disks
+from keepstep.run.tier import Tier
 from keepstep.storage.locate import Located
 from keepstep.storage.relay import RelayedRead, Server
 from keepstep.storage.store import ReadFile
@@ -33,7 +34,7 @@ class GatheredStore:
 
     def __init__(
         self,
-        run: RunFolder,
+        run: Tier,
         entry: RunEntry,
         holders: dict[str, int],
         peers: Peers,
@@ -83,9 +84,10 @@ class GatheredStore:
 
 @contextlib.contextmanager
 def gathered(
-    run: RunFolder, entry: RunEntry, holders: dict[str, int], mirrored: Located | None
+    disks: Disks, entry: RunEntry, holders: dict[str, int], mirrored: Located | None
 ) -> Iterator[Located]:
     """On all ranks, a block in which each can read the whole checkpoint at the path it gives."""
+    run = disks.tier
     options = run.options or CheckpointOptions()
     occasion = job.decide(options, "gathering a checkpoint", lambda: os.urandom(8))
     peers = Peers(job.world_of(options), options.timeout, occasion)
@@ -102,12 +104,12 @@ def gathered(
             stack.enter_context(peers.serving(answer))
         yield Located(store, entry.path)
         with job.meet(options) as rendezvous:
-            if run.disk is not None and run.disk.leads:
+            if disks.leads:
                 _finish_commit(run, entry, store)
             rendezvous.agree("ending a gathering")
 
 
-def _names_here(run: RunFolder, entry: RunEntry) -> list[str]:
+def _names_here(run: Tier, entry: RunEntry) -> list[str]:
     """The checkpoint's files on this rank's disk. The manifest there may be another save's."""
     try:
         own = names.by_save(run.store.names(entry.path)).get(entry.save_id, [])
@@ -119,7 +121,7 @@ def _names_here(run: RunFolder, entry: RunEntry) -> list[str]:
     return own if names.parts_in(own) else []
 
 
-def _finish_commit(run: RunFolder, entry: RunEntry, store: GatheredStore) -> None:
+def _finish_commit(run: Tier, entry: RunEntry, store: GatheredStore) -> None:
     """If this disk died before its manifest was in place, its files must not pass for litter."""
     own = _names_here(run, entry)
     if own and names.MANIFEST not in own:
@@ -133,4 +135,3 @@ def _finish_commit(run: RunFolder, entry: RunEntry, store: GatheredStore) -> Non
             commit.abandon()
             raise
         commit.finish()
-        run.ownership.note_written(entry.name, entry.save_id)

@@ -18,17 +18,21 @@ from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 from keepstep import job, log
-from keepstep.errors import KeepstepWarning, warn
+from keepstep.catalog.listing import Listing
+from keepstep.errors import KeepstepError, KeepstepWarning, warn
 from keepstep.formats.entries import RunEntry
 from keepstep.options import CheckpointOptions
-from keepstep.policies import When
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.ranks.world import World
-from keepstep.run.folder import RunFolder
+from keepstep.run.arguments import save_policies
+from keepstep.run.attempt import Attempt
 from keepstep.run.mirror.backlog import Backlog
-from keepstep.run.mirror.copier import Copier, Interruptible
+from keepstep.run.mirror.copier import CONTENTION, Choice, Copier, Interruptible
+from keepstep.run.mirror.disks import Disks
+from keepstep.run.mirror.settings import Mirror, mirror_tier
 from keepstep.saving.report import MirrorStatus
-from keepstep.storage import background, outages
+from keepstep.storage import outages
+from keepstep.storage.local import LocalStore
 
 # A pass tries again for ever, so its first look at a bucket need not be patient.
 _LOOK_SECONDS = 5.0
@@ -46,28 +50,26 @@ class _News(NamedTuple):
 
 
 class Mirroring:
-    """The copies of one manager. See `Follower`.
+    """The copies of one manager.
 
     Args:
-        local: The manager's folder.
-        folder: The mirror's.
-        when: Which saves are due.
+        disks: The manager's folder, as the ranks see it.
+        mirror: The user's settings.
+        attempt: Whose checkpoints are copied.
         links: Whether equal files are linked.
-        restored_ids: The ids of the saves that the objects have been restored from.
+
+    Attributes:
+        tier: The mirror.
     """
 
-    def __init__(
-        self,
-        local: RunFolder,
-        folder: RunFolder,
-        when: When | None,
-        links: bool,
-        restored_ids: Set[str],
-    ) -> None:
-        self._local, self.folder, self._restored_ids = local, folder, restored_ids
-        self.backlog = Backlog(folder, when)
-        self._copier = Copier(local, folder, self.backlog, links, restored_ids)
-        self._options = local.options or CheckpointOptions()
+    def __init__(self, disks: Disks, mirror: Mirror, attempt: Attempt, *, links: bool) -> None:
+        self._local, self.tier = disks.tier, mirror_tier(mirror, disks.tier)
+        when, inherits = save_policies(mirror.when), mirror.keep is None
+        self.backlog = Backlog(self.tier.retention, when, inherits_pins=inherits)
+        self._copier = Copier(disks, self.tier, self.backlog, attempt, links=links)
+        self._options = self._local.options or CheckpointOptions()
+        self._retry_seconds = (self.tier.options or self._options).retry_seconds
+        self._is_mounted = isinstance(self.tier.store, LocalStore)
         self._world, self._channel, self._process = World(), "", os.getpid()
         self._numbers, self._news = itertools.count(1), _News()
         self._last_saved: RunEntry | None = None
@@ -88,26 +90,44 @@ class Mirroring:
         """Whether the run has been resumed, or has saved."""
         return bool(self._channel)
 
+    def listing(self, *, afresh: bool, waits: bool) -> Listing:
+        """What the mirror holds.
+
+        Args:
+            afresh: If false, a run that is under way has it as it was last seen.
+            waits: Whether to try again during an outage of a mount. A bucket always does.
+        """
+        if self.has_begun and not afresh:
+            return self._copier.last_seen
+        try:
+            seconds = self._retry_seconds if waits and self._is_mounted else 0
+            return outages.retrying(self.tier.path, seconds, self.tier.scan)
+        except (OSError, KeepstepError) as error:
+            error.add_note(
+                f"The mirror {self.tier.path} cannot be listed, and may have the run's newest "
+                "checkpoint. Nothing has changed. Start again once it can be reached."
+            )
+            raise
+
     def note_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
-        def add() -> None:
-            self.backlog.add(saved)
-
+        """On all ranks. Returns the ids of the saves that it still needs, and how it is doing."""
         self._last_saved = saved
-        return self._update(rendezvous, add), self._news.status
+        return self._update(rendezvous, lambda: self._copier.note_save(saved)), self._news.status
 
-    def note_resume(self, local: list[RunEntry], mirrored: list[RunEntry]) -> None:
-        """On all ranks, with the sound checkpoints of both places: catch up."""
+    def note_resume(self, local: list[RunEntry]) -> None:
+        """On all ranks, after a scan, with the valid local checkpoints: catch up."""
+        listing = self.tier.with_damage(self.tier.shared)
         with job.meet(self._options) as rendezvous:
-            self._update(rendezvous, lambda: self.backlog.start_from(local, mirrored))
+            self._update(rendezvous, lambda: self._copier.note_resume(local, listing))
 
-    def finish(self, *, urgent: bool = False) -> None:
+    def finish(self, *, urgent: bool = False) -> bool:
         """On all ranks: copy the last save and all that is waiting, or raise.
 
-        If that is `urgent`, the copy of an older one is given up.
+        If that is `urgent`, the copy of an older one is given up. Returns `False` if this process
+        has had nothing to do with the mirror.
         """
         if not self.has_begun or self._process != os.getpid():
-            return
-        background.forget(self.finish)
+            return False
         self.backlog.want_last()
         self._is_closing, self._is_urgent = True, urgent
         self._alarm.put(None)
@@ -119,7 +139,7 @@ class Mirroring:
                     self._last_pass()
         finally:
             self._is_closing = self._is_urgent = False
-        self._prune_what_was_held_back()
+        return True
 
     def _update(self, rendezvous: Rendezvous, change: Callable[[], None]) -> set[str]:
         """Change the backlog on rank 0, and start a pass if need be. Returns what it needs."""
@@ -134,7 +154,6 @@ class Mirroring:
         self._channel, needed, news = rendezvous.decide("offering to the mirror", on_first_rank)
         if self._world.size != rendezvous.size:
             self._world = job.world_of(self._options)
-        background.do_at_the_end(self.finish)
         if self._hear(news).is_waiting:
             self._asked += 1
             with contextlib.suppress(RuntimeError):  # Without a thread, `finish` does it.
@@ -172,7 +191,10 @@ class Mirroring:
             except InterruptedError:
                 continue
             except Exception as error:
-                self._note_failure(error)
+                # Another process that has copied the same checkpoint is no outage.
+                is_contended = isinstance(error, OSError) and error.errno in CONTENTION
+                if not is_contended or pause > _FIRST_PAUSE:
+                    self._note_failure(error)
                 if rendezvous.scattered and self._is_closing:
                     self._passes = self._asked
                     return
@@ -185,15 +207,32 @@ class Mirroring:
         options = self._options
         if _is_failing():
             options = replace(options, timeout=min(options.timeout, _FAILING_TIMEOUT))
-        try:
-            while self._copy_next(job.meet(options, self._world, self._channel), math.inf):
-                pass
-        except Exception as error:
-            self._error = str(error)
-            error.add_note(self._not_arrived())
-            raise
+        retries: outages.Retries | None = None
+        while True:
+            rendezvous = job.meet(options, self._world, self._channel)
+            try:
+                if not self._copy_next(rendezvous, math.inf):
+                    break
+                retries = None
+            except Exception as error:
+                self._error = str(error)
+                retries = retries or outages.Retries(self.tier.path, self._retry_seconds)
+                if rendezvous.scattered or not self._tries_again(error, retries, options):
+                    error.add_note(self._not_arrived())
+                    raise
+                retries.pause()
         if self._news.status.saves_behind:
             raise OSError(errno.EIO, f"It is damaged or gone. {self._not_arrived()}")
+
+    def _tries_again(
+        self, error: Exception, retries: outages.Retries, options: CheckpointOptions
+    ) -> bool:
+        """On all ranks, after a failed copy. A bucket's requests have had their retries already."""
+        if not isinstance(error, OSError) or error.errno is None:  # Such as a rank's silence.
+            return False
+        may_pass = outages.may_pass(error) if self._is_mounted else error.errno in CONTENTION
+        with job.meet(options, self._world, self._channel) as rendezvous:
+            return rendezvous.decide("retrying a copy", lambda: may_pass and retries.has_time)
 
     def _copy_next(self, rendezvous: Rendezvous, patience: float, may_stop: bool = False) -> bool:
         """Copy one checkpoint. Returns `False` if the pass is over."""
@@ -212,17 +251,17 @@ class Mirroring:
             (choice, news), _ = rendezvous.round("mirroring", self._is_closing, choose)
             self._hear(news)
             if choice is not None:
-                self._copier.copy(rendezvous, choice, Interruptible(is_overtaken))
+                self._copier.copy(rendezvous, Choice(*choice), Interruptible(is_overtaken))
         if choice is not None and self._error is not None:
             self._error = None
-            log.info(f"The mirror {self.folder.path} works again")
+            log.info(f"The mirror {self.tier.path} works again")
         return choice is not None
 
     def _note_failure(self, error: Exception) -> None:
         is_new, self._error = self._error is None, str(error) or repr(error)
         if is_new and self._world.rank == 0:
             message = (
-                f"Cannot copy to the mirror {self.folder.path}: {self._error.rstrip('.')}. Saves "
+                f"Cannot copy to the mirror {self.tier.path}: {self._error.rstrip('.')}. Saves "
                 f"to {self._local.path} go on, and keep what it still needs. It catches up by "
                 "itself once it works again. manager.mirror_status tells how far behind it is."
             )
@@ -238,13 +277,6 @@ class Mirroring:
             f"Not every save that was due has reached the mirror, which {has}. Keep "
             f"{self._local.path} until a restart or `keepstep copy` has caught up."
         )
-
-    def _prune_what_was_held_back(self) -> None:
-        local, last = self._local, self._last_saved
-        leads = local.disk_of(self._world.rank, self._world.size).leads
-        if last is not None and leads:
-            for path in local.prune(local.scan_for_save(), last, self._restored_ids):
-                log.info(f"Deleted {path}")
 
 
 def _is_failing() -> bool:

@@ -1,17 +1,14 @@
 """`Mirror`: where a run's second copy goes, and which saves it gets."""
 
 import os
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 
 from keepstep.formats.entries import NATIVE
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Keep, When
-from keepstep.run.arguments import retention
-from keepstep.run.folder import RunFolder
-from keepstep.run.mirror.mirroring import Mirroring
-from keepstep.run.mirror.places import MirroredPlaces
-from keepstep.run.places import Places
+from keepstep.run.arguments import retention, save_policies
+from keepstep.run.tier import Tier
 from keepstep.storage.locate import Location, locate
 
 
@@ -27,8 +24,8 @@ class Mirror:
         max_to_keep: How many of the latest checkpoints to keep there. `None` keeps all.
         when: Which saves to copy. By default all, as far as it can keep up. The last save before
             `close` or a preemption is always copied.
-        keep: Policies that spare older checkpoints there. A save that one of them wants is
-            copied whatever `when` says, and is never skipped.
+        keep: Policies that spare older checkpoints there. By default the manager's, and with `()`
+            none. A save that one of them wants is copied whatever `when` says.
         options: `storage`, `retry_seconds` and `direct_io` for that place. By default the
             manager's.
 
@@ -45,12 +42,14 @@ class Mirror:
     directory: Location
     max_to_keep: int | None = 5
     _: KW_ONLY
-    when: When | None = None
-    keep: Iterable[Keep] | Keep = ()
+    when: Iterable[When] | When | None = None
+    keep: Iterable[Keep] | Keep | None = None
     options: CheckpointOptions | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "keep", retention(self.max_to_keep, self.when, self.keep))
+        policies = retention(self.max_to_keep, () if self.keep is None else self.keep).policies
+        object.__setattr__(self, "keep", None if self.keep is None else policies)
+        object.__setattr__(self, "when", save_policies(self.when) or None)
         locate(self.directory, self.options)
         given = self.options or CheckpointOptions()
         if given.local or given.io_device or given.process_group or given.format != NATIVE:
@@ -60,17 +59,8 @@ class Mirror:
             )
 
 
-def places_of(
-    local: RunFolder, mirror: Mirror | None, incremental: bool, restored_ids: Set[str]
-) -> Places:
-    """The places of a manager's run."""
-    if mirror is None:
-        return Places(local)
-    folder = _folder_of(mirror, local)
-    return MirroredPlaces(local, Mirroring(local, folder, mirror.when, incremental, restored_ids))
-
-
-def _folder_of(mirror: Mirror, local: RunFolder) -> RunFolder:
+def mirror_tier(mirror: Mirror, local: Tier) -> Tier:
+    """The tier that a mirror's settings describe, for a manager with some local one."""
     if not isinstance(mirror, Mirror):
         raise TypeError(f"mirror= takes a keepstep.Mirror(directory), not {mirror!r}.")
     options = local.options or CheckpointOptions()
@@ -80,8 +70,8 @@ def _folder_of(mirror: Mirror, local: RunFolder) -> RunFolder:
     options = replace(
         options, storage=own.storage, retry_seconds=own.retry_seconds, direct_io=own.direct_io
     )
-    keep = retention(mirror.max_to_keep, mirror.when, mirror.keep)
-    folder = RunFolder(mirror.directory, local.name, mirror.max_to_keep, keep, options)
+    keep = local.retention.policies if mirror.keep is None else mirror.keep
+    folder = Tier(mirror.directory, local.name, retention(mirror.max_to_keep, keep), options)
     is_other_server = "://" in folder.path and own.storage != (
         local.options and local.options.storage
     )

@@ -9,12 +9,12 @@ from collections.abc import Container
 from functools import partial
 
 from keepstep.errors import UnsupportedError
-from keepstep.formats import detect, diagnose
+from keepstep.formats import detect, diagnose, leases
 from keepstep.formats.entries import OnError, RunEntry
 from keepstep.formats.foreign.exporting import ExportFormat
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.reading import detected
-from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.foreign.temp_files import DELETING, SAVING, TempFiles, claims
 from keepstep.formats.foreign.tensorflow import names as tf_names
 from keepstep.formats.foreign.tensorflow import omissions, runs
 from keepstep.formats.format import Detected, Probe
@@ -101,11 +101,16 @@ class TensorFlowFormat(ExportFormat[None]):
         entry = runs.inspect(store, prefix)
         return entry.head if entry.ours else None
 
+    def pin_path(self, store: Store, path: str, pin: str) -> str:
+        return f"{path}.{pin}"
+
+    def has_rival(self, store: Store, path: str, save_id: str) -> bool:
+        return leases.has_rival(store, claims(store, path, SAVING, save_id), save_id)
+
     def delete(self, store: Store, entry: RunEntry) -> bool:
         from keepstep.formats.foreign.tensorflow import writer
 
-        writer.delete(store, entry.path)
-        return True
+        return writer.delete(store, entry)
 
     def known_dtypes(self) -> Container[str]:
         from keepstep.formats.foreign.tensorflow import tensors
@@ -128,6 +133,8 @@ class TensorFlowFormat(ExportFormat[None]):
     def commit(self, files: TempFiles, job: WriteJob) -> None:
         from keepstep.formats.foreign.tensorflow import writer
 
+        deletions = claims(job.store, job.path, DELETING, files.save_id)
+        leases.wait_for_deletions(job.store, deletions, job.path)
         super().commit(files, job)
         writer.after_commit(files, job)
 

@@ -59,12 +59,14 @@ def list_run(store: Store, run: str, entries: list[str], on_error: OnError) -> l
             listed = _listed(store, run)
     except (OSError, UnsupportedError) as error:
         found_entries.append(on_error(store.join(run, names.STATE), error))
+    pins = names.pins(entries)
     dropped = sorted(indexed - listed.keys(), key=lambda name: (_number(name) or 0, name))
     for name in [*dropped, *(name for name in listed if name in indexed)]:
         prefix = store.join(run, name)
         try:
             if name in listed or name in with_data or has_index(store, prefix):
                 entry = inspect(store, prefix, listed.get(name, 0.0))
+                entry = replace(entry, pins=pins.get(name, frozenset()))
                 found_entries.append(replace(entry, listed=name in listed and not entry.ours))
         except (OSError, UnsupportedError) as error:
             found_entries.append(on_error(prefix, error))

@@ -8,12 +8,14 @@ import msgspec
 
 from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import leases, parts
-from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.entries import RunEntry
+from keepstep.formats.foreign.temp_files import DELETING, SAVING, TempFiles, claims
 from keepstep.formats.foreign.tensorflow import (
     coding,
     messages,
     names,
     reader,
+    runs,
     state,
     table,
     tensors,
@@ -116,13 +118,25 @@ def _relist(temp_files: TempFiles, folder: str, latest: state.Listed | None) -> 
         state.write(temp_files, folder, state.StateFile(listed, old.preserved))
 
 
-def delete(store: Store, prefix: str) -> None:
-    """Remove a checkpoint, its index first, and take it off the state file."""
-    folder = store.split(prefix)[0]
-    store.delete(prefix + names.INDEX)
-    store.sync_folder(folder)
-    for path in _data_files(store, prefix):
-        store.delete(path)
+def delete(store: Store, entry: RunEntry) -> bool:
+    """Remove a checkpoint, its index first, and take it off the state file.
+
+    Returns `False` if another process is replacing it, or has done so.
+    """
+    prefix, (folder, name) = entry.path, store.split(entry.path)
     with contextlib.closing(TempFiles(store, folder)) as temp_files:
         temp_files.begin()
+        temp_files.claim(prefix, DELETING)
+        writers = claims(store, prefix, SAVING, temp_files.save_id)
+        if any(leases.may_be_held(store, *writer) for writer in writers.items()):
+            return False
+        now = runs.inspect(store, prefix)
+        if now.is_checkpoint and now.save_id != entry.save_id:
+            return False
+        store.delete(prefix + names.INDEX)
+        store.sync_folder(folder)
+        pins = names.pins(store.names(folder)).get(name, ())
+        for path in [*_data_files(store, prefix), *(f"{prefix}.{pin}" for pin in pins)]:
+            store.delete(path)
         _relist(temp_files, folder, None)
+    return True

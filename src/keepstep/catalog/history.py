@@ -1,0 +1,83 @@
+"""A run folder's history: one small file in `.keepstep/` for each attempt.
+
+Checkpoints carry their own lineage, so nothing is pruned on the history's word, and a file that is
+lost or damaged costs no checkpoint. The history adds what no checkpoint can record: a rollback or a
+choice between runs that no save has followed yet.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import msgspec
+
+from keepstep.catalog.lineage import AttemptRecord
+from keepstep.formats.leases import ID_PATTERN, is_id
+from keepstep.storage.store import Store, read_range, write_whole
+
+FOLDER = ".keepstep"
+
+# The name tells which attempts began with a decision, so that a scan reads no other file.
+_NAME = re.compile(rf"{ID_PATTERN}(?P<decision>-rollback|-choice)?\.json")
+_MOST_DECISIONS = 8
+_MOST_BYTES = 16 << 20
+
+
+def write(store: Store, run: str, record: AttemptRecord) -> None:
+    """Record an attempt durably. An attempt's record never changes."""
+    store.make_folder(folder := store.join(run, FOLDER))
+    name = f"{record.lineage.attempt}{record.decision and '-'}{record.decision}.json"
+    path = store.join(folder, name)
+    try:
+        write_whole(store, path, msgspec.json.encode(record) + b"\n")
+    except FileExistsError:  # Another process has copied it.
+        return
+    except OSError:
+        store.delete(path)
+        raise
+    store.sync_folder(folder)
+
+
+def decisions(store: Store, run: str) -> list[AttemptRecord]:
+    """The latest decisions. Earlier ones have been followed by saves or by later decisions."""
+    names = [name for name, is_decision in _names(store, run).items() if is_decision]
+    return [record for _, record in _read_all(store, run, names[-_MOST_DECISIONS:])]
+
+
+def copy(source: Store, run: str, target: Store, other: str, run_id: str | None = None) -> None:
+    """Copy the files that another run folder lacks: all of them, or those of one run."""
+    if names := _names(source, run):
+        missing = sorted(names.keys() - _names(target, other).keys())
+        for _, record in _read_all(source, run, missing):
+            if run_id in (None, record.lineage.run):
+                write(target, other, record)
+
+
+def delete(store: Store, run: str, run_id: str) -> None:
+    """Delete the files of one run."""
+    folder = store.join(run, FOLDER)
+    for name, record in _read_all(store, run, list(_names(store, run))):
+        if record.lineage.run == run_id:
+            store.delete(store.join(folder, name))
+    store.remove_folder(folder)
+
+
+def _names(store: Store, run: str) -> dict[str, bool]:
+    """The files, oldest first, and whether each has a decision."""
+    try:
+        names = sorted(store.names(store.join(run, FOLDER)))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return {}
+    return {found[0]: bool(found["decision"]) for found in map(_NAME.fullmatch, names) if found}
+
+
+def _read_all(store: Store, run: str, names: list[str]) -> Iterator[tuple[str, AttemptRecord]]:
+    """Files that are gone or damaged are left out. An outage is raised, since it will pass."""
+    lost = FileNotFoundError, IsADirectoryError, PermissionError, EOFError
+    for name in names:
+        with contextlib.suppress(*lost, ValueError, RecursionError):
+            with contextlib.closing(store.open(store.join(store.join(run, FOLDER), name))) as file:
+                raw = read_range(file, 0, min(file.size, _MOST_BYTES))
+            record = msgspec.json.decode(raw, type=AttemptRecord)
+            if is_id(record.lineage.attempt):  # A copy of it is named after that.
+                yield name, record

@@ -1,0 +1,116 @@
+"""Resuming from a damaged checkpoint when the live arrays already hold what is damaged.
+
+Incremental saves share the files of frozen weights, so damage to one of those is damage to every
+checkpoint of the run. The script has usually loaded the same weights again before it resumes. A
+live chunk that has the stored checksum is the stored chunk, so it can take that one's place.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+from keepstep.errors import CorruptError, KeepstepError
+from keepstep.formats.entries import NATIVE
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.graph.capture import Capture
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.codec import checksum
+from keepstep.manifest.payload import Payload, Sharded
+from keepstep.manifest.ranks import base_key
+from keepstep.manifest.schema import ArrayInfo, Box, Shape
+from keepstep.ranks.rendezvous import Answer, Rendezvous
+
+
+def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous) -> list[str]:
+    """On all ranks: read each damaged chunk from the live arrays, where they have its checksum.
+
+    Returns:
+        The paths of the files in which that has been done, on any rank.
+    """
+    own = _replace_damaged(_LiveArrays(root), stored) if stored.format == NATIVE else ([], [])
+
+    def join(sent: list[tuple[list[int], list[int]]]) -> Answer:
+        return Answer(
+            [sorted({file for files in kind for file in files}) for kind in zip(*sent, strict=True)]
+        )
+
+    (repaired, unneeded), _ = rendezvous.round("repairing a checkpoint", own, join)
+    stored.unneeded_files.update(unneeded)
+    return [stored.sources[file].path for file in repaired]
+
+
+def _replace_damaged(live: "_LiveArrays", stored: OpenCheckpoint) -> tuple[list[int], list[int]]:
+    """Returns the files in which chunks were replaced, and those in which all were."""
+    broken = {file for file in range(len(stored.sources)) if not _opens(stored, file)}
+    replaced: set[int] = set()
+    still_read: set[int] = set()
+    for info, chunks in zip(stored.graph.arrays, stored.chunks, strict=True):
+        for position, chunk in enumerate(chunks):
+            box = chunk.box or boxes.whole(info.shape)
+            is_damaged = live.may_hold(info, box) and (
+                chunk.file in broken or not _verifies(stored, chunk.array, box, chunk.size)
+            )
+            if is_damaged and (data := live.find(info, box, chunk.checksum)) is not None:
+                chunks[position] = stored.spool_chunk(chunk.array, chunk.box, data)
+                replaced.add(chunk.file)
+            else:
+                still_read.add(chunk.file)
+    return sorted(replaced), sorted(replaced - still_read)
+
+
+def _opens(stored: OpenCheckpoint, file: int) -> bool:
+    try:
+        stored.check_file(file)
+    except CorruptError:
+        return False
+    return True
+
+
+def _verifies(stored: OpenCheckpoint, array: int, box: Box, size: int) -> bool:
+    try:
+        stored.read_box(array, box, memoryview(bytearray(size)))
+    except CorruptError:
+        return False
+    return True
+
+
+class _LiveArrays:
+    """The arrays under a root, to be searched by contents. Each box is hashed at most once."""
+
+    def __init__(self, root: object) -> None:
+        self._by_type: dict[tuple[str, Shape], dict[str, Payload]] = defaultdict(dict)
+        self._checksums: dict[tuple[str, Box], str] = {}
+        capture = Capture()
+        try:
+            capture.walk(root)
+            capture.body()
+        except KeepstepError:  # Objects that have no values yet, as on the meta device.
+            return
+        for info, payload in zip(capture.arrays, capture.payloads, strict=True):
+            self._by_type[info.dtype, info.shape][info.key] = payload
+
+    def may_hold(self, info: ArrayInfo, box: Box) -> bool:
+        """Whether this process has that box of any array of the same dtype and shape."""
+        return next(self._candidates(info, box), None) is not None
+
+    def find(self, info: ArrayInfo, box: Box, wanted: str) -> memoryview | None:
+        """The bytes of such a box that have a checksum."""
+        for key, payload in self._candidates(info, box):
+            if self._checksums.get((key, box), wanted) != wanted:
+                continue
+            data = memoryview(bytearray(prod(box.shape) * dtypes.get(info.dtype).size))
+            if isinstance(payload, memoryview):
+                boxes.copy_overlap(data, box, boxes.whole(info.shape), payload)
+            else:
+                payload(box, data)
+            if self._checksums.setdefault((key, box), checksum(data)) == wanted:
+                return data
+        return None
+
+    def _candidates(self, info: ArrayInfo, box: Box) -> Iterator[tuple[str, Payload]]:
+        """The array at the same path comes first. The others matter after a `rename=`."""
+        alike, key = self._by_type[info.dtype, info.shape], base_key(info.key)
+        for name in itertools.chain([key] if key in alike else [], alike):
+            if not isinstance(payload := alike[name], Sharded) or payload.covers(box):
+                yield name, payload

@@ -1,0 +1,129 @@
+"""The attempt that a process is making at a run: whose saves it writes, and what they follow."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from keepstep import job
+from keepstep.catalog import history, lineage
+from keepstep.catalog.lineage import AttemptRecord
+from keepstep.catalog.listing import Listing
+from keepstep.errors import listed, warn
+from keepstep.formats.entries import RunEntry
+from keepstep.manifest.schema import Head, Lineage
+from keepstep.options import CheckpointOptions
+from keepstep.saving.divergence import DivergenceWatch
+from keepstep.storage.store import Store
+
+_BOTH_ARE_KEPT = (
+    "Neither job deletes or replaces the other's checkpoints. `keepstep ls` shows the runs, and "
+    "`keepstep rm --run` deletes one."
+)
+
+
+class Attempt:
+    """One set of live objects' place in a run. It begins as a new run, and changes at a restore.
+
+    Attributes:
+        last: The head of the run's checkpoint that the objects were last saved as or restored from.
+        has_saved: Whether it has saved since it last began.
+        is_settled: Whether the run's id has been chosen, by a resume, a start or a save.
+        divergence: Knows which arrays held NaN at `last`.
+    """
+
+    def __init__(self) -> None:
+        self._lineage, self._process = lineage.new_run(), os.getpid()
+        self.last: Head | None = None
+        self.has_saved = self.is_settled = False
+        self.divergence = DivergenceWatch(warns=True)
+        self._recorded: set[tuple[str, str]] = set()
+        self._expected: set[str] = set()
+        self._has_looked, self._looked_at = False, set[str]()
+        self._warned: set[tuple[str, bool]] = set()
+
+    @property
+    def lineage(self) -> Lineage:
+        """The lineage of the next save. A forked child continues as an attempt of its own."""
+        if self._process != os.getpid():
+            self._process, parent, last = os.getpid(), self._lineage, self.last
+            if last is None:
+                self._lineage = lineage.new_run(parent.run if self.is_settled else None)
+            else:
+                self._lineage = lineage.resumed(
+                    parent.run, last, [last], parent.passed_over, parent
+                )
+        return self._lineage
+
+    def with_order_floor(self, listing: Listing) -> Listing:
+        """A listing whose next order is above all that it has seen, whatever the clock says."""
+        own, last = self.lineage, 0 if self.last is None else self.last.order
+        seen = (own.seen_up_to, *own.seen.values(), *own.passed_over.values())
+        return replace(listing, other_order=max(listing.other_order, last, *seen))
+
+    def resume(self, listing: Listing, chosen: Listing, restored: Head) -> None:
+        """Begin again after a restore. `chosen` is the part of a listing that is of its run."""
+        before = self.lineage
+        run_id = chosen.run_id or before.run
+        seen = [lineage.head_of(entry) for entries in chosen.runs.values() for entry in entries]
+        if self.last is not None and run_id == before.run:
+            # Going back within a run is no choice between runs, so a stray cannot win that way.
+            own = lineage.resumed(run_id, restored, seen, before.passed_over, before)
+        else:
+            own = lineage.resumed(run_id, restored, seen, lineage.others_than(run_id, listing.runs))
+        self.begin(own, restored, listing.checkpoints)
+
+    def begin(self, own: Lineage, restored: Head | None, present: Sequence[RunEntry] = ()) -> None:
+        """Begin again, after a restore or as a new run. `present` is what the folders hold now."""
+        self._lineage, self._process, self.last = own, os.getpid(), restored
+        self.has_saved, self.is_settled, self._has_looked = False, True, True
+        self._expected = {entry.save_id for entry in present}
+
+    def agree(self, options: CheckpointOptions) -> None:
+        """On all ranks: take rank 0's lineage, which alone may have followed a restore."""
+        own, last = job.decide(options, "agreeing on the run", lambda: (self.lineage, self.last))
+        if job.world_of(options).rank:
+            self._lineage, self.last = msgspec.convert([own, last], tuple[Lineage, Head | None])
+
+    def note_save(self, head: Head) -> None:
+        """Note a durable save. Its head also tells the other ranks what rank 0's lineage is."""
+        assert head.lineage is not None
+        self._lineage, self._process, self.last = head.lineage, os.getpid(), head
+        self.has_saved = self.is_settled = True
+
+    def record(self, store: Store, folder: str, record: AttemptRecord | None = None) -> None:
+        """Add the attempt to a folder's history, unless it is there. `record` has a decision."""
+        record = record or AttemptRecord(self.lineage, time.time())
+        if (key := (folder, record.lineage.attempt)) not in self._recorded:
+            history.write(store, folder, record)
+            self._recorded = {key, *(old for old in self._recorded if old[1] == key[1])}
+
+    def strangers(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
+        """The checkpoints that it does not supersede, and that were not there when it began."""
+        own = self.lineage
+        unexpected = (e for e in entries if e.save_id not in self._expected and not e.alias)
+        return [entry for entry in unexpected if not lineage.supersedes(own, entry)]
+
+    def warn_of_strangers(self, folder: str, entries: Sequence[RunEntry]) -> None:
+        """After a save has reached a folder, warn once of other jobs' checkpoints there."""
+        has_looked = self._has_looked or folder in self._looked_at
+        self._looked_at.add(folder)
+        if not (strangers := self.strangers(entries)) or (folder, has_looked) in self._warned:
+            return
+        self._warned.add((folder, has_looked))
+        self._expected = self._expected | {entry.save_id for entry in strangers}
+        names = listed([entry.name for entry in reversed(strangers)], 3)
+        if has_looked:
+            warn(
+                f"There is another writer in {folder}, or a volume or a copy has arrived late: "
+                f"{names} appeared after this job began. If that is the real run, stop this job. "
+                f"{_BOTH_ARE_KEPT}"
+            )
+        else:
+            warn(
+                f"Saving to {folder} without having restored from it, so this is a new run beside "
+                f"the one that has {names}. If the script was meant to resume, stop it and make it "
+                f"restore first. {_BOTH_ARE_KEPT}"
+            )

@@ -1,0 +1,158 @@
+"""One save of a manager: its name in the run folder, its lineage, and the pruning after it."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import structs
+
+from keepstep import job
+from keepstep.catalog import lineage, scanning
+from keepstep.catalog.listing import Listing
+from keepstep.errors import listed
+from keepstep.formats.entries import EntryState, RunEntry
+from keepstep.formats.format import Format
+from keepstep.manifest.schema import Head
+from keepstep.ranks.disks import Disk
+from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.run.retention import step_of
+from keepstep.run.state import RunState
+from keepstep.saving.request import Destination, Prepared, Tidied
+
+
+class RunDestination(Destination):
+    """One step's place in a run folder. The folder is scanned once, swept, and then pruned.
+
+    Args:
+        run: The run.
+        step: The step. With `None`, all ranks agree on the next number that is free.
+        has_metrics: Whether the save was given any.
+
+    Attributes:
+        step: The number in its name.
+        may_move: After `settle`, whether what is at its path may turn out to be worth keeping.
+    """
+
+    def __init__(self, run: RunState, step: int | None, *, has_metrics: bool) -> None:
+        self._run, self._tier, self._is_auto_numbered = run, run.tiers.local, step is None
+        self._listing: Listing | None = None
+        self._has_metrics, self.may_move = has_metrics, False
+        run.tiers.disks.find()
+        if step is None:
+            step = job.decide(self._tier.options, "numbering a save", self._next_number)
+        self.step: int = step
+        super().__init__(self._tier.store, self._tier.path_for(step))
+        self._lineage, self._last = run.lineage, run.attempt.last
+
+    def disk(self, rendezvous: Rendezvous) -> Disk:
+        return self._run.tiers.disks.own(rendezvous.rank, rendezvous.size)
+
+    def settle(self, rendezvous: Rendezvous, format: Format) -> None:
+        label = f"saving {self.store.split(self.path)[1]}"
+        path = self._run.tiers.paths.get(self.step, self.path)
+        there = self._look(path, format) if self.disk(rendezvous).leads else None
+
+        def choose(sent: list[object]) -> Answer:
+            found = [msgspec.convert(entry, RunEntry) for entry in sent[1:] if entry is not None]
+            assert there is not None
+            is_free = all(e.name == there.name and self._is_ours(e) for e in (there, *found))
+            has_metrics = bool(there.head and there.head.metrics)
+            needs_checksum = self._has_metrics or bool(self._earlier_metrics())
+            return Answer(
+                (
+                    there.name if is_free else self._new_name(),
+                    needs_checksum,
+                    is_free and has_metrics,
+                )
+            )
+
+        name, self.needs_weights_checksum, self.may_move = rendezvous.round(label, there, choose)[0]
+        self.path = self.store.join(self._tier.path, name)
+
+    def prepare(self) -> Prepared:
+        listing = self._listing = self._listing or self._tier.scan_for_save()
+        self._tier.sweep(listing)  # Before writing, since leftovers may be what fills the disk.
+        own = [entry for entry in listing.own if lineage.belongs_to(self._lineage, entry)]
+        earlier = own or self._run.attempt.strangers(listing.own)
+        return Prepared(self._run.attempt.with_order_floor(listing), earlier)
+
+    def conclude(self, head: Head, format: Format) -> Head:
+        assert self._listing is not None
+        last = self._last
+        head = structs.replace(
+            head,
+            lineage=self._lineage,
+            previous_step=self._previous_step(),
+            auto_numbered=self._is_auto_numbered,
+        )
+        # A run often ends by saving its last step once more, which must not unseat the best.
+        if last is not None and last.weights_checksum == head.weights_checksum:
+            head.metrics = {**self._earlier_metrics(), **head.metrics}
+        own = [entry for entry in self._listing.own if lineage.supersedes(self._lineage, entry)]
+        if head.finite is False and [e.path for e in own if e.head and e.head.finite] == [
+            self.path
+        ]:
+            cause = (
+                f"Not replacing the run's only finite checkpoint with one that has NaN or infinity "
+                f"in {listed(head.not_finite, 3)}. Call manager.rollback(), or save another step"
+            )
+            raise FileExistsError(errno.EEXIST, cause, self.path)
+        old = next((entry for entry in self._listing.entries if entry.path == self.path), None)
+        self._tier.check_before_commit(self.path, head, format, old)
+        return head
+
+    def move(self, rendezvous: Rendezvous) -> bool:
+        name = rendezvous.decide("choosing another name", self._new_name)
+        self.path = self.store.join(self._tier.path, name)
+        return True
+
+    def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
+        attempt, tier = self._run.attempt, self._tier
+        attempt.note_save(lineage.head_of(saved))
+        if rendezvous.rank == 0:
+            with contextlib.suppress(OSError):  # The checkpoint has it all. The next save retries.
+                attempt.record(tier.store, tier.path)
+        listing = self._listing and self._listing.with_saved(saved)  # Only a leader has scanned.
+        deleted, status = self._run.tiers.note_save(rendezvous, saved, listing)
+        if listing is not None and rendezvous.rank == 0:
+            attempt.warn_of_strangers(tier.path, listing.own)
+        return Tidied(tuple(deleted), status)
+
+    def _next_number(self) -> int:
+        self._listing = self._tier.scan_for_save()
+        free = (EntryState.UNFINISHED, EntryState.ABSENT)
+        taken = [step_of(entry) for entry in self._listing.entries if entry.state not in free]
+        return max([*taken, self._run.tiers.step_elsewhere], default=0) + 1
+
+    def _look(self, path: str, format: Format) -> RunEntry:
+        """What is at a path. Raises if that is something which no manager has put there."""
+        if self.store.is_alias(path):
+            cause = "Not saving through a link, which may lead into another run. Remove it"
+            raise FileExistsError(errno.EEXIST, cause, path)
+        there = scanning.inspect(self.store, path)
+        if there.format == format.name and there.head is not None and not there.ours:
+            cause = f"Not saving over a checkpoint that {format.title} wrote. Save a later step"
+            raise FileExistsError(errno.EEXIST, cause, path)
+        if not (there.is_checkpoint and there.format == format.name and format.native):
+            format.check_target(self.store, path)
+        return there
+
+    def _is_ours(self, there: RunEntry) -> bool:
+        """Whether a path is free or has what this save supersedes. `conclude` has the last word."""
+        if there.is_checkpoint and there.head is None:
+            return bool(self._lineage.resumed_from)
+        return not there.is_checkpoint or lineage.supersedes(self._lineage, there)
+
+    def _new_name(self) -> str:
+        return self.store.split(self._tier.path_for(self.step, os.urandom(3).hex()))[1]
+
+    def _earlier_metrics(self) -> Mapping[str, float | str]:
+        return self._last.metrics if self._last and self._last.step == self.step else {}
+
+    def _previous_step(self) -> int | None:
+        """A step that is saved again has passed the same multiples as the first time."""
+        if self._last is None:
+            return 0
+        return self._last.previous_step if self._last.step == self.step else self._last.step

@@ -1,0 +1,109 @@
+"""Which of a run's checkpoints one tier keeps. Nothing here touches a file.
+
+What a policy has kept is recorded by a *pin* beside the checkpoint, so that it stays when a later
+manager lacks that policy. A milestone's pin is for good. A pin of `Best` is taken off again only by
+a manager that ranks by the same metric.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keepstep.catalog import lineage
+from keepstep.catalog.listing import number_of
+from keepstep.formats.entries import RunEntry
+from keepstep.manifest.codec import checksum
+from keepstep.manifest.schema import Head
+from keepstep.policies import Best, EveryMinutes, EverySteps, Keep, Saved
+from keepstep.tf_spellings import EveryHours
+
+MILESTONE = "keep-milestone"
+
+
+class Verdict(NamedTuple):
+    """The pins that a checkpoint should have, and whether those or any policy keep it."""
+
+    pins: frozenset[str]
+    is_kept: bool
+
+
+class Retention:
+    """`max_to_keep` and `keep=`. Entries are checkpoints of one run, oldest first."""
+
+    def __init__(self, max_to_keep: int | None, policies: Sequence[Keep]) -> None:
+        self.max_to_keep, self.policies = max_to_keep, tuple(policies)
+        self._best = {_pin_of(policy): policy for policy in policies if isinstance(policy, Best)}
+
+    def review(self, entries: Sequence[RunEntry]) -> list[Verdict]:
+        """What the policies and the pins say of each entry."""
+        saved, spared = list(map(as_saved, entries)), set[int]()
+        pins = [entry.pins.difference(self._best) for entry in entries]
+        for policy in self.policies:
+            pin = _pin_of(policy)
+            for index in policy.spare(saved):
+                spared.add(index)
+                if pin:
+                    pins[index] |= {pin}
+        return [Verdict(own, bool(own) or index in spared) for index, own in enumerate(pins)]
+
+    def prunable(self, entries: Sequence[RunEntry], verdicts: Sequence[Verdict]) -> list[RunEntry]:
+        """The old checkpoints that nothing keeps. The last entry is the latest save."""
+        if self.max_to_keep is None:
+            return []
+        needed = _to_roll_back_to(entries)
+        older = zip(entries[: -self.max_to_keep], verdicts, strict=False)
+        return [
+            e for e, verdict in older if not (verdict.is_kept or e.alias or e.save_id in needed)
+        ]
+
+    def would_lose_best(self, old: RunEntry, new: Head) -> bool:
+        """Whether a save would replace a best checkpoint by other weights that are not as good."""
+        head = lineage.head_of(old)
+        if head.weights_checksum and head.weights_checksum == new.weights_checksum:
+            return False
+        both = [Saved(0, 0.0, _metrics(one)) for one in (new, head)]
+        return any(
+            pin not in self._best or self._best[pin].spare(both)[:1] == [1]
+            for pin in old.pins - {MILESTONE}
+        )
+
+
+def as_saved(entry: RunEntry) -> Saved:
+    """A checkpoint as policies see it."""
+    head = lineage.head_of(entry)
+    return Saved(step_of(entry), head.time, _metrics(head), head.previous_step)
+
+
+def step_of(entry: RunEntry) -> int:
+    """The number in an entry's name."""
+    if entry.head is not None and entry.name.endswith(f"-{entry.head.step}"):
+        return entry.head.step or 0  # The name alone is ambiguous if its prefix ends in a dash.
+    step = lineage.step_in(entry.name)
+    return (number_of(entry.name) or 0) if step is None else step
+
+
+def _metrics(head: Head) -> dict[str, float]:
+    return {name: float(value) for name, value in head.metrics.items()}
+
+
+def _pin_of(policy: Keep) -> str:
+    """It is empty for a policy that keepstep does not know, which may change its mind."""
+    if isinstance(policy, Best):
+        return f"keep-best-{checksum(ascii((policy.metric, policy.mode)).encode())[:8]}"
+    return MILESTONE if isinstance(policy, EverySteps | EveryMinutes | EveryHours) else ""
+
+
+def _to_roll_back_to(entries: Sequence[RunEntry]) -> set[str]:
+    """The ids of the newest finite checkpoints, by each meaning that "newest" has."""
+    last, needed = lineage.head_of(entries[-1]), set[str]()
+    # One that has no record may be finite, and does not stand in for one that is known to be.
+    for acceptable in ((True,), (True, None)):
+        finite = [entry for entry in entries if lineage.head_of(entry).finite in acceptable]
+        if not finite:
+            continue
+        newest = lineage.head_of(finite[-1])
+        needed.add(newest.save_id)
+        if last.lineage is not None and newest.lineage != last.lineage:
+            # The newest may be from a branch that the run has left by a rollback or a fork.
+            needed.add(lineage.tips(finite)[-1].save_id)
+            needed.update({entry.save_id for entry in finite} & {last.lineage.resumed_from})
+    return needed

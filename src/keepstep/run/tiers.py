@@ -1,0 +1,249 @@
+"""A run's storage tiers, fastest first, seen as one place by all ranks."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Set
+from dataclasses import replace
+
+from keepstep import job, log
+from keepstep.catalog import lineage
+from keepstep.catalog.listing import Listing
+from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed
+from keepstep.formats.entries import RunEntry
+from keepstep.manifest.codec import checksum
+from keepstep.options import CheckpointOptions
+from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.run.attempt import Attempt
+from keepstep.run.mirror.disks import Disks
+from keepstep.run.mirror.gathering import gathered
+from keepstep.run.mirror.mirroring import Mirroring
+from keepstep.run.mirror.settings import Mirror
+from keepstep.run.retention import step_of
+from keepstep.run.tier import Tier
+from keepstep.saving.report import MirrorStatus
+from keepstep.storage import background
+from keepstep.storage.local import LocalStore
+from keepstep.storage.locate import Located
+
+
+class Tiers:
+    """The run folder, and its mirror if it has one. Of two copies of a save, the local one wins.
+
+    Any rank may call `listing` by itself. All ranks have to call `scan`, `reach`, `note_resume`,
+    `note_save` and `finish` together.
+
+    Attributes:
+        local: The tier that saves are written to.
+        disks: Which ranks see the same local tier.
+        mirror_id: A hash of the mirror's location. It is empty without a mirror.
+        step_elsewhere: The highest step that a save's own scan would not find.
+        paths: By step, where the run has a checkpoint under another name than the usual.
+    """
+
+    def __init__(
+        self, local: Tier, mirror: Mirror | None, attempt: Attempt, *, incremental: bool
+    ) -> None:
+        self.local, self.options = local, local.options or CheckpointOptions()
+        self._attempt = attempt
+        self.disks = Disks(local, may_differ=mirror is not None)
+        self._tiers, self._mirroring, self.mirror_id = [local], None, ""
+        if mirror is not None:
+            self._mirroring = Mirroring(self.disks, mirror, attempt, links=incremental)
+            self._tiers.append(safe := self._mirroring.tier)
+            self.mirror_id = checksum(os.fsencode(safe.path))[:12]
+        self.step_elsewhere = 0
+        self.paths: dict[int, str] = {}
+        self._last_saved: RunEntry | None = None
+        self._repaired = ""
+        if job.is_relayed(local.options):
+            self.scan()
+
+    def __iter__(self) -> Iterator[Tier]:
+        return iter(self._tiers)
+
+    @property
+    def is_first_rank(self) -> bool:
+        """Whether this process is rank 0 of those that save together."""
+        return job.world_of(self.options).rank == 0
+
+    @property
+    def mirror_status(self) -> MirrorStatus | None:
+        """How far the mirror is behind, if there is one."""
+        return None if self._mirroring is None else self._mirroring.status
+
+    def tier_of(self, entry: RunEntry) -> Tier:
+        """The tier that an entry of a listing is in."""
+        return self._tiers[entry.tier]
+
+    def holder_of(self, path: str) -> Tier | None:
+        """The tier whose folder has a path, if any has."""
+        return next((tier for tier in self._tiers if tier.holds(path)), None)
+
+    def listing(self) -> Listing:
+        """The checkpoints that this rank knows of."""
+        local = self.local.listing()
+        if (mirroring := self._mirroring) is None:
+            return local
+        rank = job.world_of(self.options).rank
+        # A run that is under way must not wait for the mirror, or fail with it.
+        if job.relays(rank, self.options) or (rank and mirroring.has_begun):
+            return self._joined(local, mirroring.tier.shared)
+        return self._joined(local, mirroring.listing(afresh=False, waits=False))
+
+    def scan(self, *, afresh: bool = True) -> Listing:
+        """The checkpoints to choose from. If not `afresh`, the mirror may be as last seen."""
+        self.disks.find()
+        with job.meet(self.options) as rendezvous:
+            if self._mirroring is None:
+                listing = self.local.share(rendezvous, self.local.scan)
+            else:
+                listing = self._scan_with_mirror(rendezvous, self._mirroring, afresh)
+            if not listing.checkpoints:
+                self._check_that_no_rank_sees_a_run(rendezvous)
+        return listing
+
+    def eligible_runs(self, listing: Listing) -> lineage.Runs:
+        """The runs that a restart may take. With a mirror, those on the local disk alone are not.
+
+        Raises:
+            KeepstepError: The mirror is empty, and the local checkpoints were meant for another.
+        """
+        if self._mirroring is None:
+            return listing.runs
+        chosen = {d.lineage.run for d in listing.decisions if d.lineage.mirror == self.mirror_id}
+        if mirrored := {run for run, own in listing.runs.items() if any(e.tier for e in own)}:
+            return {run: own for run, own in listing.runs.items() if run in mirrored | chosen}
+        lineages = {run: lineage.head_of(own[-1]).lineage for run, own in listing.runs.items()}
+        unsent = {
+            r for r, one in lineages.items() if one is None or one.mirror in ("", self.mirror_id)
+        }
+        if runs := {run: own for run, own in listing.runs.items() if run in unsent | chosen}:
+            return runs
+        run_id, own = list(listing.runs.items())[-1]
+        raise KeepstepError(
+            f"{self.local.path} has run {run_id}, at {own[-1].name}, which was saved for another "
+            f"mirror than {self._mirroring.tier.path}, and that one is empty. Nothing has changed. "
+            f"If you have moved the run's mirror, pass run_id={run_id!r} to restore_or_initialize. "
+            "If these are another experiment's leftovers, give this run a local folder of its own, "
+            f"or delete them with `keepstep rm {self.local.path} --run {run_id}`."
+        )
+
+    @contextlib.contextmanager
+    def reach(self, entry: RunEntry) -> Iterator[str]:
+        """A block in which a checkpoint of the last scan can be restored from the path it gives."""
+        holders = self.disks.holdings.holders.get(entry.save_id)
+        if entry.tier or holders is None:
+            yield Located(self.tier_of(entry).store, entry.path)
+            return
+        whole = None
+        if entry.save_id in self.disks.holdings.incomplete:
+            safe = self._tiers[-1]
+            path = next(e.path for e in safe.shared.sound if e.save_id == entry.save_id)
+            whole = Located(safe.store, path)
+        with gathered(self.disks, entry, holders, whole) as located:
+            yield located
+
+    def note_listing(self, listing: Listing) -> None:
+        """Note the names that a later save has to know of."""
+        others = (entry for entry in listing.checkpoints if entry.tier or not entry.ours)
+        self.step_elsewhere = max([self.step_elsewhere, *map(step_of, others)])
+        local = [
+            e for e in listing.own if not e.tier and lineage.supersedes(self._attempt.lineage, e)
+        ]
+        paths = {step_of(entry): entry.path for entry in local}
+        self.paths = {
+            step: path for step, path in paths.items() if path != self.local.path_for(step)
+        }
+
+    def note_repair(self, save_id: str) -> None:
+        """Note that a checkpoint was restored though it is damaged, so that none builds on it."""
+        self._repaired, self.local.links.by_save = save_id, {}
+
+    def note_resume(self, restored: RunEntry | None) -> None:
+        """After a scan, note where the run goes on from. A mirror then catches up."""
+        if (mirroring := self._mirroring) is None:
+            self.note_listing(self.local.shared)
+            return
+        local = Listing(self.local.path, self.disks.holdings.entries)
+        self.note_listing(self._joined(local, mirroring.tier.shared))
+        self.step_elsewhere = max([self.step_elsewhere, *map(step_of, local.checkpoints)])
+        if restored is not None:
+            self.disks.report_lost_parts(self._attempt.lineage, restored)
+        copyable = [e for e in self.disks.copyable(restored) if e.save_id != self._repaired]
+        mirroring.note_resume(copyable)
+        background.do_at_the_end(self.finish)
+
+    def note_save(
+        self, rendezvous: Rendezvous, saved: RunEntry, listing: Listing | None
+    ) -> tuple[list[str], MirrorStatus | None]:
+        """Offer a durable save to the mirror, and prune. Only a disk's leader has a `listing`.
+
+        Returns:
+            The paths that were deleted, and how far the mirror is behind.
+        """
+        needed: Set[str] = frozenset()
+        self._last_saved, status, deleted = saved, None, []
+        if self._mirroring is not None:
+            needed, status = self._mirroring.note_save(rendezvous, saved)
+            background.do_at_the_end(self.finish)
+        if listing is not None:
+            deleted = self._prune(listing, saved, needed)
+            listing = listing.without(deleted)
+            self.note_listing(listing)
+        if job.is_relayed(self.options):
+            self.local.share(rendezvous, lambda: listing or Listing(self.local.path))
+        return deleted, status
+
+    def finish(self, *, urgent: bool = False) -> None:
+        """Wait until the last save is in all tiers, or raise. Then prune what was held back."""
+        background.forget(self.finish)
+        has_copied = self._mirroring is not None and self._mirroring.finish(urgent=urgent)
+        # After a rollback, what the last save supersedes may be what the run continues from.
+        last = self._last_saved if self._attempt.has_saved else None
+        if has_copied and last is not None and self.disks.leads:
+            for path in self._prune(self.local.scan_for_save(), last, frozenset()):
+                log.info(f"Deleted {path}")
+
+    def _prune(self, listing: Listing, last: RunEntry, needed: Set[str]) -> list[str]:
+        return self.local.prune(listing, last, needed, set(self.disks.holdings.incomplete))
+
+    def _scan_with_mirror(
+        self, rendezvous: Rendezvous, mirroring: Mirroring, afresh: bool
+    ) -> Listing:
+        holdings, safe = self.disks.survey(rendezvous), mirroring.tier
+        mirrored = safe.share(rendezvous, lambda: mirroring.listing(afresh=afresh, waits=True))
+        useless = set(holdings.incomplete) - {entry.save_id for entry in mirrored.sound}
+        local = [entry for entry in holdings.entries if entry.save_id not in useless]
+        listing = self._joined(Listing("", local, decisions=holdings.decisions), mirrored)
+        if useless and not listing.checkpoints:
+            parts = [entry.name for entry in holdings.entries]
+            raise CorruptError(
+                f"{self.local.path} has only parts of {listed(parts)}, whose other parts were on "
+                f"disks that this job does not have, and the mirror {safe.path} has nothing. Start "
+                "on the same nodes, or move those folders away to start afresh."
+            )
+        return listing
+
+    def _joined(self, local: Listing, mirrored: Listing) -> Listing:
+        entries = [*(replace(entry, tier=1) for entry in mirrored.checkpoints), *local.checkpoints]
+        return Listing(self.local.path, entries, decisions=[*mirrored.decisions, *local.decisions])
+
+    def _check_that_no_rank_sees_a_run(self, rendezvous: Rendezvous) -> None:
+        """Rank 0 has found nothing. It may have landed on another host than the one it saved on."""
+        seen = None
+        for tier in self._tiers if rendezvous.rank else ():
+            with contextlib.suppress(OSError, KeepstepError):
+                if isinstance(tier.store, LocalStore) and (found := tier.scan().checkpoints):
+                    seen = found[-1].path
+
+        def refuse(paths: list[str | None]) -> Answer:
+            for rank, path in enumerate(paths):
+                if path is not None:
+                    raise NotFoundError(
+                        f"Rank 0 sees no checkpoint in {self.local.path}, but rank {rank} sees "
+                        f"{path}, so the run is not new. Nothing has changed. Start rank 0 on that "
+                        "host, copy the run to rank 0's, or give all ranks one shared folder."
+                    )
+            return Answer()
+
+        rendezvous.round("looking for the run on all ranks", seen, refuse)
