@@ -14,7 +14,7 @@ from keepstep.formats.native import commit, copying
 from tests.support import runs
 from tests.support.command import as_json, keepstep_command
 from tests.support.disk import Disk, materialise
-from tests.support.files import data_files, flip, names, snapshot
+from tests.support.files import data_files, entries, flip, names, snapshot
 
 
 def test_a_run_is_copied_newest_first_and_only_once(run, path):
@@ -36,6 +36,8 @@ def test_one_checkpoint_goes_to_a_bucket_and_back_with_progress(run, path):
 def test_checkpoints_of_each_release_are_copied(path):
     stored = Path(__file__).parents[1] / "format/stored"
     for number, manifest in enumerate(sorted(stored.rglob("manifest.json"))):
+        if any(manifest.parent.glob("part-*")):
+            continue  # One disk's part opens only through a manager.
         keepstep_command("copy", manifest.parent, path / str(number))
         keepstep_command("verify", path / str(number))
     assert number > 2
@@ -120,7 +122,7 @@ def test_a_power_cut_at_any_point_leaves_a_copy_that_can_be_made_again(run, tmp_
         keepstep_command("copy", run, after / "run")
         assert runs.resume(after / "run") == 1
         runs.save(runs.resumed_manager(after / "run"), 2, 2)
-        assert names((after / "run").iterdir()) == ["ckpt-2"]
+        assert entries(after / "run") == ["ckpt-2"]
 
 
 def test_in_a_bucket_the_copy_of_an_old_save_has_a_lease_of_its_own(run, monkeypatch):

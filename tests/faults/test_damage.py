@@ -1,5 +1,6 @@
 import errno
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from keepstep import Checkpoint
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
-from tests.support.files import names
+from tests.support.files import entries, names
 
 DAMAGE = {
     "first-byte": lambda file: files.flip(file, 0),
@@ -47,26 +48,33 @@ def test_asking_for_a_damaged_checkpoint_raises_and_changes_nothing(run, newest,
     assert (runs.version_of(vars(ckpt)), files.held_under(run)) == (0, [])
 
 
+def restarted(run):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(Passing over|Resuming from) .*ckpt-20")
+        return runs.resumed_manager(run, 2)
+
+
 @each_damage
 @each_file
 def test_the_manager_falls_back_flags_and_does_not_count_the_damaged(run, newest, damage, pattern):
     damage(next(newest.glob(pattern)))
     before, manager = files.snapshot(run), runs.manager_for(run, 2)
+    manager.checkpoint.still[:] = -1  # Or the live values would stand in for the damaged ones.
     with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*ckpt-10.*ckpt-20"):
         assert manager.restore_or_initialize() == str(run / "ckpt-10")
     assert (runs.version_of(vars(manager.checkpoint)), files.snapshot(run)) == (1, before)
 
     runs.save(manager, 15, 3)
-    assert sorted(os.listdir(run)) == ["ckpt-10", "ckpt-15", "ckpt-20"]
+    assert entries(run) == ["ckpt-10", "ckpt-15", "ckpt-20"]
     assert "ckpt-20" in next(newest.glob("damaged-*.txt")).read_text()
     for step in (16, 17):  # By a later process, which has only the flag to go by.
-        runs.save(runs.manager_for(run, 2), step, step)
-    assert sorted(os.listdir(run)) == ["ckpt-16", "ckpt-17", "ckpt-20"]
+        runs.save(restarted(run), step, step)
+    assert entries(run) == ["ckpt-16", "ckpt-17", "ckpt-20"]
     assert (
         files.snapshot(run).items() >= {k: v for k, v in before.items() if "ckpt-20" in k}.items()
     )
 
-    runs.save(manager := runs.manager_for(run, 2), 20, 4)
+    runs.save(manager := restarted(run), 20, 4)
     assert (runs.resume(run), names(manager.checkpoints)) == (4, ["ckpt-17", "ckpt-20"])
     runs.assert_no_litter(run)
 
@@ -125,7 +133,9 @@ def test_an_io_error_is_raised_rather_than_taken_for_absence(
 
 
 def test_a_mismatch_or_a_newer_format_never_causes_a_fallback(run, newest):
-    runs.save(runs.manager_for(run, 9, size=3), 30, 3)
+    manager = runs.resumed_manager(run, 9)
+    manager.checkpoint.moving = np.zeros(3)
+    runs.save(manager, 30, 3)
     with pytest.raises(keepstep.MismatchError, match="ckpt-30"):
         runs.resume(run)
     files.edit_manifest(run / "ckpt-30", lambda head, _: head.update(version=2))

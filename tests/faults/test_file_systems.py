@@ -17,6 +17,7 @@ from keepstep.formats.native import commit
 from keepstep.storage import buffers, syscalls
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
+from tests.support.files import entries
 
 SIZE = 700_001  # Enough for direct I/O and several blocks, and no multiple of a page.
 
@@ -68,7 +69,7 @@ def test_all_works_without(run, monkeypatch, lack, blocking):
         for version, step in enumerate((1, 2, 3, 3), 1):
             runs.save(manager, step, version)
     assert runs.resume(run, SIZE) == 4
-    assert (os.listdir(run), files.held_under(run)) == (["ckpt-3"], [])
+    assert (entries(run), files.held_under(run)) == (["ckpt-3"], [])
     runs.assert_no_litter(run)
 
 
@@ -102,7 +103,7 @@ def test_a_failure_to_prune_is_a_warning_and_is_made_up_for(run, monkeypatch):
         with pytest.warns(keepstep.KeepstepWarning, match="Could not remove old files in .*ckpt-1"):
             runs.save(manager, 2, 2)
     runs.save(manager, 3, 3)
-    assert os.listdir(run) == ["ckpt-3"]
+    assert entries(run) == ["ckpt-3"]
 
 
 def pass_time(monkeypatch, seconds, real=time.time):
@@ -113,11 +114,11 @@ def test_without_locks_an_unfinished_save_is_swept_only_after_its_lease(run, mon
     monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOSYS))
     commit.Commit(LocalStore(), str(run / "ckpt-1"))
     runs.save(runs.manager_for(run), 2, 2)
-    assert sorted(os.listdir(run)) == ["ckpt-1", "ckpt-2"]
+    assert entries(run) == ["ckpt-1", "ckpt-2"]
     pass_time(monkeypatch, leases.LEASE_SECONDS + 1)
     with pytest.raises(OSError, match="outlasted its lease"):
         runs.save(runs.manager_for(run), 3, 3)
-    assert os.listdir(run) == ["ckpt-2"]
+    assert entries(run) == ["ckpt-2"]
 
 
 @pytest.mark.parametrize("pattern", ["unfinished-*", "data-*"])
@@ -132,7 +133,7 @@ def test_a_save_whose_files_were_taken_away_is_not_published(run, monkeypatch, p
     monkeypatch.setattr(commit.Commit, "publish", robbed)
     with pytest.raises(OSError, match="another process removed its files"):
         runs.save(runs.manager_for(run), 2, 2)
-    assert (os.listdir(run), runs.resume(run)) == (["ckpt-1"], 1)
+    assert (entries(run), runs.resume(run)) == (["ckpt-1"], 1)
 
 
 @pytest.mark.parametrize("host", ["this", "another"])
@@ -149,10 +150,10 @@ def test_a_free_lock_proves_nothing_of_a_writer_on_another_host(run, monkeypatch
 
     def entries_after_a_save():
         if format == "keepstep":
-            runs.manager_for(run).save(2)
+            runs.resumed_manager(run).save(2)
         else:
             keepstep.save(run / "a", {}, options=keepstep.CheckpointOptions(format))
-        return len(os.listdir(run))
+        return len(entries(run))
 
     assert entries_after_a_save() == (2 if host == "another" else 1)
     pass_time(monkeypatch, leases.LEASE_SECONDS + 1)

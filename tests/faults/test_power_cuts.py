@@ -8,6 +8,7 @@ import pytest
 import keepstep
 from tests.support import runs
 from tests.support.disk import Disk, Killed, materialise
+from tests.support.files import entries
 
 # Pairs of a step and a version: a first save, a save that prunes, and two that overwrite.
 SAVES = [(1, 1), (2, 2), (2, 3), (2, 4)]
@@ -39,8 +40,8 @@ def check(tree, allowed, root):
     assert runs.resume_after_crash(run) in allowed
     for path in keepstep.list_checkpoints(run):
         runs.version_of(keepstep.load(path))
-    runs.save(runs.manager_for(run), 9, 9)
-    assert [folder.name for folder in run.iterdir()] == ["ckpt-9"]
+    runs.save(runs.resumed_manager(run), 9, 9)
+    assert entries(run) == ["ckpt-9"]
     runs.assert_no_litter(run)
 
 
@@ -60,8 +61,10 @@ def test_a_crash_at_any_point_costs_only_the_save_in_flight(tmp_path, incrementa
 def test_no_sync_can_be_left_out(tmp_path):
     disk = Disk(tmp_path / "disk")
     crash_states(disk, SAVES)
-    assert len(disk.sync_sites) == 10
-    for site in sorted(disk.sync_sites):
+    # No checkpoint depends on the history. Its syncs are for a rollback, which is tested below.
+    sites = [site for site in disk.sync_sites if not site.startswith("history.py")]
+    assert len(sites) == 10
+    for site in sorted(sites):
         states = crash_states(Disk(tmp_path / "disk", ignored_site=site), SAVES[:3])
         try:
             for tree, allowed in states.items():
@@ -69,6 +72,20 @@ def test_no_sync_can_be_left_out(tmp_path):
         except (AssertionError, keepstep.CorruptError, keepstep.KeepstepWarning):
             continue
         pytest.fail(f"Nothing goes wrong without the sync at {site}.")
+
+
+def test_a_rollback_and_a_milestone_outlast_a_power_cut_right_after_their_call(tmp_path):
+    disk, run = Disk(tmp_path / "disk"), tmp_path / "after/runs/a"
+    with disk.installed():
+        manager = runs.manager_for(disk.root / "runs/a", 3, keep=keepstep.policies.EverySteps(3))
+        for step in (1, 2, 3):
+            runs.save(manager, step, step)
+        manager.rollback(before=3)
+    for tree in disk.outcomes():
+        materialise(tree, tmp_path / "after")
+        assert runs.resume(run) == 2
+        runs.save(runs.resumed_manager(run), 9, 9)
+        assert entries(run) == ["ckpt-3", "ckpt-9"]
 
 
 @pytest.mark.filterwarnings("ignore:Could not remove old files")
@@ -79,14 +96,15 @@ def test_a_fault_at_any_operation_then_a_save_then_a_power_cut(tmp_path, step, k
     for after in itertools.count():
         disk, run = Disk(tmp_path / "disk"), tmp_path / "disk/runs/a"
         with disk.installed():
-            runs.save(runs.manager_for(run, 2), 0, 1)
-            runs.save(runs.manager_for(run, 2), 1, 1)
+            manager = runs.manager_for(run, 2)
+            runs.save(manager, 0, 1), runs.save(manager, 1, 1)
+            manager = runs.resumed_manager(run, 2)
             disk.arm(after, kill=kill)
             with contextlib.suppress(Killed, OSError):
-                runs.save(runs.manager_for(run, 2), step, 2)
+                runs.save(manager, step, 2)
             disk.disarm()
             assert runs.resume(run) in (1, 2)
-            runs.save(runs.manager_for(run, 2), 3, 3)
+            runs.save(runs.resumed_manager(run, 2), 3, 3)
             runs.assert_no_litter(run)
         for tree in disk.outcomes():
             check(tree, {3}, tmp_path / "after")

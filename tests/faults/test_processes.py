@@ -12,6 +12,7 @@ import keepstep
 from keepstep.formats.native import reader
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
+from tests.support.files import entries
 from tests.support.processes import ROOT, start_python
 
 STALLED = """
@@ -50,7 +51,7 @@ def test_a_save_in_flight_is_swept_only_when_its_writer_is_gone(run, killed):
             assert writer.wait() == (-9 if killed else 0)
             assert runs.resume(run) == 2
             assert (run / "ckpt-1").exists()  # Readers change nothing.
-            runs.save(runs.manager_for(run, 9), 3, 3)
+            runs.save(runs.resumed_manager(run, 9), 3, 3)
             assert (run / "ckpt-1").exists() != killed
         finally:
             os.close(release_end)
@@ -58,15 +59,17 @@ def test_a_save_in_flight_is_swept_only_when_its_writer_is_gone(run, killed):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Two jobs have continued")
 @pytest.mark.parametrize("steps", ["own", "shared"])
 def test_two_writers_and_a_reader_never_see_a_mixture(run, steps):
     script = """
         import sys, warnings
         from tests.support import runs
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "There is another writer|.* without having restored")
+        warnings.filterwarnings("ignore", "There is another writer|Two jobs have continued")
         who = int(sys.argv[2])
         manager = runs.manager_for(sys.argv[1], 2, incremental=bool(who))
+        manager.restore_or_initialize()
         for n in range(1, 150):
             runs.save(manager, 2 * n + who if sys.argv[3] == "own" else n % 3, 2 * n + who)
     """
@@ -81,8 +84,8 @@ def test_two_writers_and_a_reader_never_see_a_mixture(run, steps):
     assert (first.returncode, second.returncode) == (0, 0)
     assert None not in seen
     assert len(seen) > 5
-    runs.save(runs.manager_for(run), 999, 999)
-    assert os.listdir(run) == ["ckpt-999"]
+    runs.save(runs.resumed_manager(run), 999, 999)
+    assert entries(run) == ["ckpt-999"]
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["overwritten", "pruned"])
@@ -104,7 +107,7 @@ def test_an_open_reader_outlives_its_checkpoint(run):
     manager = runs.manager_for(run)
     with keepstep.load_checkpoint(runs.save(manager, 1, 1)) as opened:
         runs.save(manager, 2, 2)
-        assert (os.listdir(run), opened.get_tensor("moving")[0]) == (["ckpt-2"], 1)
+        assert (entries(run), opened.get_tensor("moving")[0]) == (["ckpt-2"], 1)
 
 
 @pytest.mark.slow

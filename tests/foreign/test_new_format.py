@@ -1,7 +1,5 @@
 """A new format takes one module, `toy_format.py`, and one line of the table."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ import keepstep
 from keepstep import Checkpoint, CheckpointOptions
 from keepstep.formats import table
 from tests.support.compare import assert_same
+from tests.support.files import entries
 from tests.support.processes import run_python
 
 LINE = "tests.foreign.toy_format"
@@ -38,7 +37,7 @@ def test_it_is_saved_listed_and_restored(tmp_path, toy, place, blocking):
     with keepstep.load_checkpoint(run) as reader:
         assert reader.format == "toy"
     if place == "disk":
-        assert sorted(os.listdir(run)) == ["ckpt-10", "ckpt-2"]
+        assert entries(run) == ["ckpt-10", "ckpt-2"]
         assert_same(np.load(run / "ckpt-10/model.bias.npy"), old.bias.detach().numpy())
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 import keepstep
 from keepstep.storage.local import LocalStore
 from tests.support import files
+from tests.support.files import entries
 
 TENSORFLOW = keepstep.CheckpointOptions("tensorflow")
 
@@ -128,7 +129,7 @@ def test_a_manager_in_tensorflows_format_prunes_only_its_own_and_tensorflow_take
     our_saves(manager, 5, 6, 9, 7, 7).close()
     kept = ["ckpt-1", "ckpt-5", "ckpt-9", "ckpt-7"]
     assert files.names(manager.checkpoints) == kept
-    assert {name.partition(".")[0] for name in os.listdir(run)} == {"checkpoint", *kept}
+    assert {name.partition(".")[0] for name in entries(run)} == {"checkpoint", *kept}
     theirs = their_saves(run, keep=4)
     assert files.names(theirs.checkpoints) == kept
     theirs.checkpoint.restore(theirs.latest_checkpoint).assert_consumed()

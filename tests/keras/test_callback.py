@@ -8,7 +8,7 @@ import keepstep
 from keepstep.integrations.keras import CheckpointManagerCallback, build_checkpoint_callback
 from tests.keras.fitting import Killed, X, Y, assert_same_run, kill_at, model_of, state_of
 from tests.support.compare import assert_same
-from tests.support.files import data_files, flip, names
+from tests.support.files import data_files, entries, flip, names
 
 pytestmark = pytest.mark.slow
 IN_ORDER = {"batch_size": 8, "shuffle": False, "verbose": 0}
@@ -26,7 +26,7 @@ def test_an_unbuilt_model_resumes_at_the_saved_epoch_and_ends_as_an_unbroken_run
     callback, epoch = build_checkpoint_callback(model, (X, Y), run, save_period=5, ckpt_path="")
     assert epoch == 0
     model.fit(X, Y, epochs=10, callbacks=[callback], **IN_ORDER)
-    assert sorted(os.listdir(run / "save")) == ["ckpt-10", "ckpt-5"]
+    assert entries(run / "save") == ["ckpt-10", "ckpt-5"]
 
     os.rename(run / "save/ckpt-10", run / "ckpt-99")  # The name does not give the epoch.
     resumed = model_of(K, seed=1, method=method)

@@ -1,7 +1,5 @@
 """The status of a restore, and what becomes of values that stay pending."""
 
-import os
-
 import pytest
 import torch
 from torch import nn, optim
@@ -10,6 +8,7 @@ import keepstep
 from keepstep import Checkpoint
 from tests.support import files
 from tests.support.compare import assert_same
+from tests.support.files import entries
 from tests.support.models import Net, slots, trained, weights
 from tests.support.processes import run_python
 
@@ -134,7 +133,7 @@ def test_pruning_cannot_strand_a_pending_value_or_be_held_up_by_one(run, blockin
         manager.restore_or_initialize()
         for step in (1, 2, 3):
             manager.save(step)
-    assert os.listdir(run) == ["ckpt-3"]
+    assert entries(run) == ["ckpt-3"]
     assert files.held_under(run) == [str(files.data_files(run / "ckpt-3")[0])]
     ckpt.model.b = nn.Linear(4, 4)
     assert_same(weights(ckpt.model), weights(old))

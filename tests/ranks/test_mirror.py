@@ -16,7 +16,7 @@ import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning, Mirror
 from keepstep.formats.native.commit import Commit
 from keepstep.policies import EverySteps
-from tests.support.files import data_files, flip, names
+from tests.support.files import data_files, entries, flip, names
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -65,7 +65,7 @@ def job(rank, top, disks, steps=(), layout="fsdp", dies=False, how=None):
 
 
 def steps_in(folder):
-    return sorted(int(path.name[5:]) for path in folder.iterdir())
+    return sorted(int(name[5:]) for name in entries(folder))
 
 
 @pytest.mark.parametrize("disks", ["aa", "ab", "aab"])

@@ -11,7 +11,7 @@ from keepstep import Checkpoint, CheckpointManager
 from keepstep.policies import EverySteps, Overhead
 from keepstep.storage.local import LocalStore
 from tests.support.compare import assert_same
-from tests.support.files import names
+from tests.support.files import entries, names
 from tests.support.processes import run_python
 
 
@@ -97,7 +97,7 @@ def test_a_failure_is_raised_once_by_the_next_call_and_nothing_is_pruned(run, mo
     with pytest.raises(OSError, match="background save to .*ckpt-4"):
         calls.get(call, getattr(manager, call, None))()
     manager.close()
-    assert os.listdir(run) == names(manager.checkpoints) == ["ckpt-2"]
+    assert entries(run) == names(manager.checkpoints) == ["ckpt-2"]
 
 
 def test_a_failure_that_nobody_collects_is_printed_at_exit(path):

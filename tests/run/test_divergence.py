@@ -1,7 +1,6 @@
 """Saves record whether they are finite, the last finite one stays, and a run can go back to it."""
 
 import json
-import os
 import warnings
 
 import ml_dtypes
@@ -13,7 +12,7 @@ import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning
 from keepstep.formats import finite
 from keepstep.manifest import dtypes
-from tests.support.files import data_files, edit_manifest, flip, names
+from tests.support.files import data_files, edit_manifest, entries, flip, names
 from tests.support.processes import run_python
 
 NAN, INF = float("nan"), float("inf")
@@ -141,6 +140,7 @@ def test_rollback_takes_the_newest_finite_and_the_run_goes_on_from_it(diverged, 
 
 def test_rollback_passes_over_damage_and_says_when_nothing_is_left(diverged, run):
     flip(data_files(run / "ckpt-3")[0], -1)
+    diverged.checkpoint.gaps[:] = diverged.checkpoint.w[:] = 0  # Or they could stand in.
     with pytest.warns(KeepstepWarning, match="ckpt-3.*damaged"):
         assert names([diverged.rollback()]) == ["ckpt-2"]
     with pytest.raises(keepstep.NotFoundError, match="no finite checkpoint below step 1"):
@@ -155,22 +155,26 @@ def test_rollback_takes_the_keywords_of_restore(diverged, run):
 
 
 def test_rollback_reads_checkpoints_that_have_no_record(diverged, run):
-    for folder in run.iterdir():
+    for folder in run.glob("ckpt-*"):
         edit_manifest(folder, lambda head, _: head.pop("finite"))
     assert names([diverged.rollback()]) == ["ckpt-3"]
 
 
-@pytest.mark.parametrize("restores", [True, False])
-def test_a_new_process_does_not_take_the_nan_for_a_placeholder(diverged, run, restores):
+def test_a_new_process_does_not_take_the_nan_for_a_placeholder(diverged, run):
     manager = anew(run, max_to_keep=1)
-    if restores:
-        with pytest.warns(KeepstepWarning, match="Resuming from .*ckpt-5, which is not finite"):
-            manager.restore_or_initialize()
-    else:
-        vars(manager.checkpoint).update(keepstep.load(run))
+    with pytest.warns(KeepstepWarning, match="Resuming from .*ckpt-5, which is not finite"):
+        manager.restore_or_initialize()
     with pytest.warns(KeepstepWarning, match=r"infinity in w\."):
         manager.save(6)
-    assert sorted(os.listdir(run)) == ["ckpt-3", "ckpt-6"]
+    assert entries(run) == ["ckpt-3", "ckpt-6"]
+
+
+def test_nor_does_one_that_has_loaded_the_values_by_itself(diverged, run):
+    manager = anew(run, max_to_keep=1)
+    vars(manager.checkpoint).update(keepstep.load(run))
+    with pytest.warns(KeepstepWarning, match=r"infinity in w\.|without having restored"):
+        manager.save(6)
+    assert manager.last_save.finite is False
 
 
 def test_the_only_finite_checkpoint_is_not_overwritten_by_one_that_is_not(run):

@@ -14,7 +14,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.formats.native.commit import Commit
 from keepstep.storage.local import LocalStore
 from tests.support import runs
-from tests.support.files import FORMATS, edit_manifest, manifest, names, snapshot
+from tests.support.files import FORMATS, edit_manifest, entries, manifest, names, snapshot
 
 
 def order_of(path):
@@ -29,7 +29,7 @@ def test_a_save_lists_the_run_folder_once(run, monkeypatch, given):
     monkeypatch.setattr(LocalStore, "names", lambda s, path: listed.append(path) or real(s, path))
     manager.save(3 if given else None)
     assert listed.count(str(run)) == 1
-    assert sorted(os.listdir(run)) == ["ckpt-2", "ckpt-3"]
+    assert entries(run) == ["ckpt-2", "ckpt-3"]
 
 
 @pytest.mark.parametrize("clock", [0, -3600], ids=["true-clock", "slow-clock"])
@@ -42,8 +42,9 @@ def test_a_later_checkpoint_that_is_copied_into_a_run_is_its_latest(tmp_path, mo
         away.checkpoint.restore(tmp_path / "home")
         shutil.copytree(runs.save(away, 40, 40), tmp_path / "home/ckpt-40")
     assert runs.resume(tmp_path / "home") == 40
-    runs.save(home := runs.manager_for(tmp_path / "home", 3), 50, 50)
-    assert names(home.checkpoints) == ["ckpt-30", "ckpt-40", "ckpt-50"]
+    runs.save(home := runs.resumed_manager(tmp_path / "home", 3), 50, 50)
+    assert names(home.checkpoints) == ["ckpt-40", "ckpt-50"]
+    assert len(keepstep.list_checkpoints(tmp_path / "home")) == 5  # It is another run.
 
 
 def test_a_saves_order_is_above_its_siblings_and_what_was_restored(tmp_path):
@@ -104,7 +105,7 @@ def test_an_unreadable_checkpoint_of_the_run_is_told_once_and_stops_only_a_resum
     with pytest.warns(keepstep.KeepstepWarning, match="ckpt-7 cannot be read"):
         manager.save()
     assert names([manager.save()]) == ["ckpt-9"]
-    assert [name.removesuffix(".index") for name in sorted(os.listdir(run))] == ["ckpt-7", "ckpt-9"]
+    assert [name.removesuffix(".index") for name in entries(run)] == ["ckpt-7", "ckpt-9"]
     with pytest.raises((OSError, keepstep.UnsupportedError), match="ckpt-7"):
         manager.restore_or_initialize()
 
@@ -148,7 +149,7 @@ def test_delete_takes_a_damaged_checkpoint_and_spares_links_targets_and_stranger
     path = runs.manager_for(run).save(1)
     os.symlink(path, run / "latest")
     keepstep.delete(run / "latest")
-    assert names(keepstep.list_checkpoints(run)) == os.listdir(run) == ["ckpt-1"]
+    assert names(keepstep.list_checkpoints(run)) == entries(run) == ["ckpt-1"]
     (run / "ckpt-1/manifest.json").write_bytes(b"")
     (run / "ckpt-1/notes.txt").write_text("mine")
     keepstep.delete(path)

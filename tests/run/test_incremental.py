@@ -12,6 +12,7 @@ from keepstep import Checkpoint, CheckpointManager
 from keepstep.formats.opened import OpenCheckpoint
 from tests.support import files
 from tests.support.compare import assert_same
+from tests.support.files import entries
 from tests.support.models import weights
 
 
@@ -41,6 +42,7 @@ def test_later_saves_add_only_what_changed_and_each_folder_stands_alone(run, tmp
             manager = CheckpointManager(
                 Checkpoint(model), run, 2, incremental=True, blocking=blocking
             )
+            manager.restore_or_initialize()
         step(model)
         path = manager.save(number)
         manager.wait()
@@ -50,7 +52,7 @@ def test_later_saves_add_only_what_changed_and_each_folder_stands_alone(run, tmp
         shutil.rmtree(tmp_path / "alone")
     assert sizes[0] > 20_000_000
     assert all(20_000 < size < 32_000 for size in sizes[1:])
-    assert sorted(os.listdir(run)) == ["ckpt-3", "ckpt-4"]
+    assert entries(run) == ["ckpt-3", "ckpt-4"]
 
     model[0].weight.data[4321, 987] += 1
     assert keepstep.load(manager.save(5))["0"]["weight"][4321, 987] == model[0].weight[4321, 987]
@@ -97,9 +99,10 @@ def frozen_run(run):
 
 @pytest.mark.parametrize("offset", [9, -1], ids=["header", "data"])
 def test_a_damaged_file_is_not_linked(run, offset):
-    files.flip(files.data_files(frozen_run(run).save(1))[0], offset)
+    manager = frozen_run(run)
+    files.flip(files.data_files(manager.save(1))[0], offset)
     with pytest.warns(keepstep.KeepstepWarning, match="damaged.*afresh"):
-        path = frozen_run(run).save(2)
+        path = manager.save(2)
     assert keepstep.load(path)["w"].all()
 
 
@@ -112,6 +115,7 @@ def test_a_file_is_verified_before_its_first_link_in_each_process_and_only_then(
     )
     for steps in ((1, 2, 3), (4, 5)):
         manager = frozen_run(run)
+        manager.restore_or_initialize()
         for number in steps:
             manager.save(number)
     assert calls == [1, 3]

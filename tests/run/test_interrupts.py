@@ -108,7 +108,9 @@ def test_every_line_of_the_handover_can_be_interrupted(tmp_path, monkeypatch, ac
         reached = at_line(number, interrupt, lambda m=manager: runs.save(m, 1, 1))
         runs.save(manager, 2, 2)
         manager.close()
-        assert [runs.version_of(keepstep.load(p)) for p in manager.checkpoints] in ([1, 2], [2])
+        # A save that interrupts another of the same step leaves that one's name alone.
+        found = [runs.version_of(keepstep.load(p)) for p in manager.checkpoints]
+        assert found in ([1, 1, 2], [1, 2], [2])
         if not reached:
             break
     assert number > 80

@@ -13,7 +13,7 @@ import keepstep
 from keepstep import Checkpoint, CheckpointManager
 from keepstep.policies import Best, EveryMinutes, EverySteps, Overhead
 from tests.support import files
-from tests.support.files import names
+from tests.support.files import entries, names
 from tests.support.models import train, trained
 
 
@@ -38,7 +38,7 @@ def test_three_runs_on_one_folder_count_on(run):
         train(model, optimizer, 10)
         assert manager.save() == str(run / f"ckpt-{count}")
         assert (optimizer.state[model.a.bias]["step"], ckpt.save_counter) == (10 * count, count)
-    assert sorted(os.listdir(run)) == ["ckpt-2", "ckpt-3"]
+    assert entries(run) == ["ckpt-2", "ckpt-3"]
 
 
 def test_save_numbers_its_prefix_and_write_does_not_count(run):
@@ -71,7 +71,9 @@ def test_order_is_that_of_saving_whatever_the_names_and_the_mtimes(run):
     for age, name in enumerate(["ckpt-900", "ckpt-9900"]):
         for entry in (run / name, *(run / name).iterdir()):
             os.utime(entry, (4e9 - age * 1e6,) * 2)
-    manager = save_all(manager_at(run, 2), 10000)
+    manager = manager_at(run, 2)
+    manager.restore_or_initialize()
+    save_all(manager, 10000)
     assert names(manager.checkpoints) == ["ckpt-9900", "ckpt-10000"]
 
     manager.checkpoint.restore(run / "ckpt-9900")
@@ -100,7 +102,8 @@ def test_nothing_else_is_ever_touched(run, tmp_path):
         with pytest.raises(FileExistsError):
             manager.save(taken)
     after = files.snapshot(tmp_path)
-    assert {name: data for name, data in after.items() if "ckpt-4" not in name} == before
+    new = {name for name in after.keys() - before.keys() if "ckpt-4" in name or ".keepstep" in name}
+    assert {name: data for name, data in after.items() if name not in new} == before
 
 
 def test_a_users_file_in_a_checkpoint_outlives_overwriting_and_pruning(run):
@@ -171,6 +174,7 @@ def test_the_best_survives_nan_and_a_restart(run):
     manager.save(metrics={"loss": np.float32(0.5)})
     manager.save(metrics={"loss": torch.tensor(0.2, requires_grad=True)})
     manager = manager_at(run, 1, keep=Best("loss"))
+    manager.restore_or_initialize()
     manager.save(metrics={"loss": 0.4, "grad": float("inf")})
     assert names([manager.best_checkpoint, manager.latest_checkpoint]) == ["ckpt-3", "ckpt-4"]
     assert names(manager.checkpoints) == ["ckpt-3", "ckpt-4"]
@@ -194,10 +198,10 @@ def test_a_misspelt_metric_is_pointed_out_before_pruning(run):
 
 def test_every_steps_means_multiples(run):
     manager = manager_at(run, when=EverySteps(3))
-    assert [manager.should_save(step) for step in (5, 6)] == [False, True]
+    assert [manager.should_save(step) for step in (2, 3)] == [False, True]
     assert [step for step in range(1, 8) if manager.save(step)] == [3, 6]
     assert names([manager.save(7, force=True)]) == ["ckpt-7"]
-    counting = manager_at(run, when=EverySteps(2))
+    counting = manager_at(run / "other", when=EverySteps(2))
     assert [bool(counting.save()) for _ in range(4)] == [False, True, False, True]
 
 

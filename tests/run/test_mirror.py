@@ -15,7 +15,7 @@ from keepstep import CheckpointOptions, KeepstepWarning, Mirror, MirrorStatus
 from keepstep.formats.native import copying
 from keepstep.policies import Best, EveryMinutes, EverySteps
 from tests.support import runs
-from tests.support.files import data_files, flip, names, snapshot
+from tests.support.files import data_files, entries, flip, names, snapshot
 from tests.support.processes import run_python
 
 
@@ -46,6 +46,7 @@ def until(condition):
 
 def resumed(run, mirror):
     with runs.manager_for(run, mirror=mirror) as manager:
+        manager.checkpoint.still[:] = -1
         path = manager.restore_or_initialize()
     return Path(path), runs.version_of(vars(manager.checkpoint))
 
@@ -288,7 +289,7 @@ def test_a_preemption_gives_up_an_older_copy_for_its_own_save(run, safe, gate):
         signal.raise_signal(signal.SIGUSR1)
         with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
             manager.save(3)
-        assert names(safe.iterdir()) == ["ckpt-3"]
+        assert entries(safe) == ["ckpt-3"]
 
 
 def test_a_preemption_whose_save_does_not_arrive_is_no_good_exit(run, safe, capsys):

@@ -19,6 +19,7 @@ from keepstep.policies import Overhead
 from keepstep.saving import sampling
 from keepstep.saving.overlapping import OverlappedCopy
 from tests.support.compare import assert_same
+from tests.support.files import entries
 from tests.support.hooks import installed_hooks
 from tests.support.processes import run_python
 from tests.support.ranks import on_ranks
@@ -135,7 +136,7 @@ def test_a_change_drops_that_save_and_later_ones_copy_first(kind, run, held_copy
         meddle(ckpt)
         with pytest.warns(KeepstepWarning, match=r"ckpt-1 was not saved: .*0/weight.* changed"):
             held_copy.set(), manager.wait()
-        assert [entry.name for entry in run.iterdir()] == ["ckpt-0"]
+        assert entries(run) == ["ckpt-0"]
         assert manager.last_save is None
         held_copy.clear()
         step(ckpt)
@@ -199,7 +200,7 @@ def test_overhead_counts_the_wait_in_the_next_step(run, held_copy):
         threading.Timer(0.3, held_copy.set).start()
         step(ckpt)
         manager.wait()
-        assert manager._calls.timing._cost >= manager.last_save.held_seconds > 0.2
+        assert manager._timing._cost >= manager.last_save.held_seconds > 0.2
 
 
 @pytest.mark.parametrize("meddles", [False, True])

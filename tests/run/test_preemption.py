@@ -11,6 +11,7 @@ from keepstep.policies import EverySteps
 from keepstep.storage.local import LocalStore
 from keepstep.storage.local_files import LocalWriteFile
 from tests.support import files
+from tests.support.files import entries
 from tests.support.processes import start_python
 
 
@@ -36,7 +37,7 @@ def test_sigterm_in_mid_step_finishes_that_step_saves_it_and_exits_with_143(run,
         process.terminate()
         process.communicate("go on\n")
     assert process.returncode == 143
-    assert (os.listdir(run), keepstep.load(run)) == (["ckpt-3"], {"begun": 3, "ended": 3})
+    assert (entries(run), keepstep.load(run)) == (["ckpt-3"], {"begun": 3, "ended": 3})
 
 
 @pytest.fixture
@@ -76,8 +77,8 @@ def test_an_earlier_failure_does_not_cost_the_last_save(run, earlier, monkeypatc
             pytest.raises(SystemExit) as caught,
         ):
             manager.save(11)
-        assert (caught.value.code, os.listdir(run)) == (128 + signal.SIGUSR1, ["ckpt-11"])
-    assert earlier == []
+        assert (caught.value.code, entries(run)) == (128 + signal.SIGUSR1, ["ckpt-11"])
+    assert earlier == [signal.SIGUSR1]
 
 
 def test_signals_that_cannot_be_caught_are_refused_and_no_handler_is_left(run):

@@ -11,12 +11,12 @@ import keepstep
 from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
 from keepstep.formats.native import reader
 from tests.support import runs
-from tests.support.files import data_files, flip, names
+from tests.support.files import data_files, entries, flip, names
 from tests.support.runs import month
 
 
 def steps_in(run):
-    return sorted(int(name.removeprefix("ckpt-")) for name in os.listdir(run))
+    return sorted(int(name.removeprefix("ckpt-")) for name in entries(run))
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -34,20 +34,20 @@ def test_a_run_that_appears_later_is_spared_and_told_once(tmp_path, blocking, fi
 
 def test_two_writers_each_prune_only_their_own(run):
     first, second = runs.manager_for(run), runs.manager_for(run)
-    assert (first.checkpoints, second.checkpoints) == ([], [])
+    assert (first.restore_or_initialize(), second.restore_or_initialize()) == (None, None)
     with pytest.warns(KeepstepWarning, match="another writer"):
         [manager.save(step) for step, manager in enumerate([first, second] * 3)]
     assert steps_in(run) == [4, 5]
 
 
-def test_a_script_that_forgot_to_restore_spares_what_is_ahead(run):
+def test_a_script_that_forgot_to_restore_prunes_only_its_own(run):
     month(run)
     manager = runs.manager_for(run, 2)
     with pytest.warns(KeepstepWarning, match="without having restored.*ckpt-100") as told:
         [manager.save(step) for step in range(4)]
     assert (len(told), steps_in(run)) == (1, [2, 3, 98, 99, 100])
     manager.save(101)
-    assert steps_in(run) == [3, 101]
+    assert steps_in(run) == [3, 98, 99, 100, 101]
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -63,7 +63,7 @@ def test_rolling_back_to_its_own_save_does_not_make_the_old_run_prunable(run, pa
 
 
 @pytest.mark.parametrize("restores", [False, True])
-def test_without_steps_the_count_of_saves_tells_what_is_ahead(run, restores):
+def test_without_steps_the_numbers_go_on_above_those_of_any_run(run, restores):
     old, new = runs.manager_for(run, 2), runs.manager_for(run, 2)
     [old.save() for _ in range(6)]
     if restores:
@@ -113,7 +113,7 @@ def test_restoring_from_another_run_does_not_count(run, path):
         manager.save(1)
 
 
-@pytest.mark.parametrize("way", ["manager", "checkpoint", "rollback", "later-step"])
+@pytest.mark.parametrize("way", ["manager", "checkpoint", "rollback"])
 def test_a_run_that_goes_on_prunes_what_was_there_and_draws_no_warning(run, way):
     month(run)
     manager = runs.manager_for(run, 1)
@@ -123,7 +123,7 @@ def test_a_run_that_goes_on_prunes_what_was_there_and_draws_no_warning(run, way)
         manager.checkpoint.restore(run / "ckpt-98")
     elif way == "rollback":
         manager.rollback(before=99)
-    manager.save(101 if way == "later-step" else 50)
+    manager.save(50)
     assert len(steps_in(run)) == 1
 
 

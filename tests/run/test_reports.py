@@ -141,6 +141,7 @@ def test_there_is_one_line_for_each_save_deletion_restore_and_fallback(run, logg
         for step in (1, 2, 3):
             manager.save(step)
     flip(data_files(run / "ckpt-3")[0], -1)
+    manager.checkpoint.still[:] = -1  # Or the live values would stand in for the damaged ones.
     with pytest.warns(keepstep.KeepstepWarning):
         manager.restore_or_initialize()
     keepstep.delete(run / "ckpt-3")

@@ -161,7 +161,7 @@ FITS = {
 def test_a_fit_resumes_from_each_save(kind, run):
     unbroken = fit(run / "a", **FITS[kind])
     assert 0 < unbroken[2] < 20
-    paths = sorted((run / "a").iterdir())
+    paths = sorted((run / "a").glob("*.ckpt"))
     assert len(paths) >= 2
     for path in paths:
         try:

@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 import keepstep
 from keepstep.integrations.lightning import KeepstepIO, load_from_checkpoint
 from tests.support.compare import assert_same
-from tests.support.files import data_files, flip
+from tests.support.files import data_files, entries, flip
 from tests.support.processes import run_python
 from tests.trainers import with_lightning
 
@@ -63,7 +63,7 @@ def fit(folder, epochs, seed, resume=None, save_last=True, plugin=True):
 def test_a_trainer_resumes_on_the_same_bits_and_old_checkpoints_go(run, save_last):
     fit(run / "a", 2, 0, save_last=save_last)
     assert_same(fit(run / "a", 5, 1, "last", save_last), fit(run / "b", 5, 0))
-    assert sorted(os.listdir(run / "a")) == ["epoch=3.ckpt", "epoch=4.ckpt", "last.ckpt"]
+    assert entries(run / "a") == ["epoch=3.ckpt", "epoch=4.ckpt", "last.ckpt"]
     loaded = KeepstepIO().load_checkpoint(run / "a/last.ckpt")
     assert loaded["hyper_parameters"] == {"width": 4}
     assert loaded["state_dict"]._metadata == Net().state_dict()._metadata
@@ -79,7 +79,7 @@ def test_what_the_plugin_of_a_release_stored_loads_and_resumes(run):
     in_file = safetensors.torch.load_file(data_files(stored)[0])["state_dict/layers.0.weight"]
     assert_same(load_from_checkpoint(Net, stored).layers[0].weight, in_file)
     assert fit(run, 3, 0, stored)[1] == 9
-    assert sorted(os.listdir(run)) == ["epoch=2.ckpt", "last.ckpt"]
+    assert entries(run) == ["epoch=2.ckpt", "last.ckpt"]
 
 
 def test_damage_never_loads(run):

@@ -20,7 +20,7 @@ from keepstep import KeepstepWarning
 from keepstep.integrations.transformers import KeepstepMixin, KeepstepTrainer
 from keepstep.policies import EverySteps
 from tests.support.compare import assert_same
-from tests.support.files import data_files, flip
+from tests.support.files import data_files, entries, flip
 from tests.trainers.with_trainer import (
     Kill,
     KilledError,
@@ -253,7 +253,7 @@ class Noting(TrainerCallback):
 def test_on_save_finds_the_checkpoint_and_its_files_go_with_it(blocking, run):
     more = {"callbacks": [Noting()], "checkpointing": {"blocking": blocking}}
     train(run, save_total_limit=2, more=more, eval_strategy="steps", eval_steps=1)
-    assert sorted(os.listdir(run)) == ["checkpoint-7", "checkpoint-8"]
+    assert entries(run) == ["checkpoint-7", "checkpoint-8"]
     with keepstep.load_checkpoint(run / "checkpoint-8") as reader:
         assert (reader.step, list(reader.metrics)) == (8, ["eval_loss"])
 

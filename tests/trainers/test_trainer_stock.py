@@ -14,7 +14,7 @@ from transformers import Trainer
 import keepstep
 from keepstep import KeepstepWarning
 from tests.support.compare import assert_same
-from tests.support.files import flip
+from tests.support.files import entries, flip
 from tests.trainers.test_trainer import BY_STEPS, PLAIN, RUNS, gpt2, tokens
 from tests.trainers.with_trainer import Net, Samples, build, killed, train
 
@@ -101,7 +101,7 @@ def test_trainers_best_is_loaded_and_its_folders_are_not_pruned(run):
     killed(run / "b", 5, Trainer, **how)
     resumed = train(run / "b", resume=True, seed=1, save_total_limit=1, **how)
     assert_same(resumed[0], train(run / "a", Trainer, **how)[0])
-    assert sorted(os.listdir(run / "b")) == [f"checkpoint-{step}" for step in range(1, 6)]
+    assert entries(run / "b") == [f"checkpoint-{step}" for step in range(1, 6)]
 
 
 def test_what_trainer_did_not_save_is_told_of(run):

@@ -170,7 +170,9 @@ def tips(entries: Sequence[RunEntry]) -> list[RunEntry]:
 
 def decision_for(entries: Sequence[RunEntry], decisions: Decisions) -> AttemptRecord | None:
     """The latest decision that had seen all of some checkpoints of one run."""
-    valid = (one for one in decisions if all(supersedes(one.lineage, e) for e in entries))
+    attempts = {_attempt(head_of(entry)) for entry in entries}
+    unsaved = (one for one in decisions if one.lineage.attempt not in attempts)
+    valid = (one for one in unsaved if all(supersedes(one.lineage, e) for e in entries))
     return max(valid, key=lambda one: one.order, default=None)
 
 

@@ -100,6 +100,13 @@ class Attempt:
             history.write(store, folder, record)
             self._recorded = {key, *(old for old in self._recorded if old[1] == key[1])}
 
+    def continues_from(self, entry: RunEntry) -> bool:
+        """Whether it has saved a checkpoint or resumed from it, and so has not left it behind."""
+        own, other = self.lineage, lineage.head_of(entry).lineage
+        return entry.save_id == own.resumed_from or (
+            other is not None and other.attempt == own.attempt
+        )
+
     def strangers(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
         """The checkpoints that it does not supersede, and that were not there when it began."""
         own = self.lineage

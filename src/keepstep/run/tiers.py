@@ -198,9 +198,9 @@ class Tiers:
         """Wait until the last save is in all tiers, or raise. Then prune what was held back."""
         background.forget(self.finish)
         has_copied = self._mirroring is not None and self._mirroring.finish(urgent=urgent)
+        last = self._last_saved
         # After a rollback, what the last save supersedes may be what the run continues from.
-        last = self._last_saved if self._attempt.has_saved else None
-        if has_copied and last is not None and self.disks.leads:
+        if has_copied and last and self.disks.leads and self._attempt.continues_from(last):
             for path in self._prune(self.local.scan_for_save(), last, frozenset()):
                 log.info(f"Deleted {path}")
 

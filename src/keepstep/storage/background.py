@@ -168,7 +168,8 @@ def wait_for(path: str) -> None:
 
 # What has to be done after the last of those, before the process ends.
 _last_tasks: dict[Callable[[], None], None] = {}
-_has_ended = False
+# Python does not run an exit handler that is registered by another, as by a first import there.
+_has_ended = not threading.main_thread().is_alive()
 
 
 def do_at_the_end(task: Callable[[], None]) -> None:

@@ -239,11 +239,9 @@ class Copier:
 
     def _prune(self) -> None:
         """Prune what the newest save of this attempt that has arrived supersedes."""
-        attempt, mirrored, tier = self._attempt.lineage.attempt, self._backlog.mirrored, self._tier
-        lineages = ((entry, lineage.head_of(entry).lineage) for entry in reversed(mirrored))
-        if (
-            last := next((e for e, own in lineages if own and own.attempt == attempt), None)
-        ) is None:
+        mirrored, tier = self._backlog.mirrored, self._tier
+        last = next(filter(self._attempt.continues_from, reversed(mirrored)), None)
+        if not self._has_saved or last is None or lineage.head_of(last).lineage is None:
             return
         deleted = set(tier.prune(Listing(tier.path, mirrored), last))
         self._backlog.mirrored = [entry for entry in mirrored if entry.path not in deleted]
