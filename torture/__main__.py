@@ -7,11 +7,13 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from torture import damage, full_disk, fuzz, kills, lost_runs, mirrors
+from torture import damage, full_disk, fuzz, kills, lost_runs, mirrors, power_cuts, shared_folders
 
 TRIALS = {
     "kills": (kills.run, 1_000),
     "lost-runs": (lost_runs.run, 1_000),
+    "shared-folders": (shared_folders.run, 2_000),
+    "power-cuts": (power_cuts.run, 180),
     "mirrors": (mirrors.run, 200),
     "damage": (damage.run, 10_000),
     "full-disk": (full_disk.run, 20),

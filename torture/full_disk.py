@@ -29,7 +29,7 @@ def _inside(folder, count, rng):
     run, ballast = folder / "run", folder / "ballast"
     runs.save(runs.manager_for(run, size=SIZE), 1, 1)
     for version in range(2, count + 2):
-        manager = runs.manager_for(run, size=SIZE, blocking=rng.random() < 0.5)
+        manager = runs.resumed_manager(run, size=SIZE, blocking=rng.random() < 0.5)
         step, before = version // 2, os.listdir(run)
         ballast.write_bytes(bytes(shutil.disk_usage(folder).free - rng.randrange(16 * SIZE)))
         try:

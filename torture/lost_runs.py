@@ -206,7 +206,10 @@ def _check_restorable(jobs, folder):
         assert step_of(keepstep.load(folder / f"volume/a/ckpt-{EARLIER}")) == EARLIER
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        keepstep.CheckpointManager(ckpt, folder / "volume/a").rollback()
+        manager = keepstep.CheckpointManager(ckpt, folder / "volume/a")
+        if job.fault in ("late mount", "no restore"):  # The job has begun a second run.
+            ckpt.restore(keepstep.list_checkpoints(manager.directory)[-1])
+        manager.rollback()
     # One that was not acknowledged may have been committed all the same.
     allowed = set()
     for one in jobs:

@@ -116,6 +116,7 @@ def test_an_open_reader_outlives_its_checkpoint(run):
     [
         "kills=25",
         "lost-runs=22",
+        "shared-folders=12",
         "mirrors=8",
         "damage=400",
         "mutations=2000",

@@ -5,13 +5,16 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import keepstep
 from tests.support import runs
+from tests.support.cluster import STARTS, Cluster
 from tests.support.disk import Disk, Killed
+from tests.support.jobs import Local
 
 steps = st.integers(1, 4)
 
@@ -86,3 +89,95 @@ class Run(RuleBasedStateMachine):
 
 TestRun = Run.TestCase
 TestRun.settings = settings(max_examples=60, stateful_step_count=25)
+
+
+has_jobs = precondition(lambda machine: machine.cluster.running)
+jobs, nodes = st.integers(0, 2), st.integers(0, 1)
+
+
+class SharedFolders(RuleBasedStateMachine):
+    """Strays, hung jobs and reused scratch folders. `Cluster` checks each step, and each resume."""
+
+    def __init__(self):
+        super().__init__()
+        self.stack = contextlib.ExitStack()
+        self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        self.stack.enter_context(pytest.MonkeyPatch.context()).setattr("os.fsync", lambda _: None)
+
+    def teardown(self):
+        self.stack.close()
+
+    @initialize(has_mirrors=st.booleans())
+    def set_up(self, has_mirrors):
+        self.disk = Disk(self.folder / "disk")
+        if not has_mirrors:  # A mirror's thread would outlive a simulated kill.
+            self.stack.enter_context(self.disk.installed())
+        self.cluster = Cluster(self.disk.root, has_mirrors, Local)
+        self.stack.callback(self.cluster.kill_all)
+        self.start("resume", 0, 0, 1, True, False)
+
+    def job(self, number):
+        return self.cluster.running[number % len(self.cluster.running)]
+
+    @rule(
+        how=st.sampled_from(STARTS),
+        experiment=nodes,
+        node=nodes,
+        max_to_keep=st.integers(1, 2),
+        has_milestones=st.booleans(),
+        incremental=st.booleans(),
+    )
+    def start(self, how, experiment, node, max_to_keep, has_milestones, incremental):
+        if len(self.cluster.running) > 2:
+            self.cluster.kill(self.job(0))
+        self.cluster.start(
+            how, experiment, node, max_to_keep, has_milestones, incremental=incremental
+        )
+
+    @has_jobs
+    @rule(
+        job=jobs,
+        saves=st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=1, max_size=3),
+    )
+    def save(self, job, saves):
+        for steps, has_nan in saves:
+            self.cluster.save((self.job(job), steps, not has_nan))
+            self.cluster.check()
+
+    @precondition(lambda machine: machine.cluster.running and not machine.cluster.has_mirrors)
+    @rule(job=jobs, steps=st.integers(0, 3), after=st.integers(0, 30))
+    def die_in_a_save(self, job, steps, after):
+        self.disk.arm(after, kill=True)
+        self.cluster.save((self.job(job), steps, True))
+        self.disk.disarm()
+
+    @has_jobs
+    @rule(job=jobs, steps_back=st.integers(0, 3), dies=st.booleans())
+    def roll_back(self, job, steps_back, dies):
+        self.cluster.rollback(one := self.job(job), steps_back)
+        if dies:
+            self.cluster.kill(one)
+            self.start("resume", one.experiment, one.node, 1, False, False)
+
+    @has_jobs
+    @rule(job=jobs, format=st.sampled_from(["keepstep", "torch"]))
+    def export(self, job, format):
+        self.cluster.export(self.job(job), format)
+
+    @has_jobs
+    @rule(job=jobs, on_same_folder=st.booleans())
+    def use_a_second_manager(self, job, on_same_folder):
+        self.cluster.use_a_second_manager(self.job(job), on_same_folder)
+
+    @precondition(lambda machine: machine.cluster.has_mirrors)
+    @rule(node=nodes)
+    def lose_a_node(self, node):
+        self.cluster.lose_node(node)
+
+    @invariant()
+    def no_run_has_lost_its_newest_finite_checkpoint_or_a_milestone(self):
+        self.cluster.check()
+
+
+TestSharedFolders = SharedFolders.TestCase
+TestSharedFolders.settings = settings(max_examples=60, stateful_step_count=25)

@@ -187,7 +187,8 @@ def test_weights_and_epoch_fall_back_together_past_damage(K, run):
     model.fit(X, Y, epochs=4, callbacks=[callback, watch], **IN_ORDER)
     assert names(callback.manager.checkpoints)[-2:] == ["ckpt-3", "ckpt-4"]
     assert callback.manager.best_checkpoint is not None
-    flip(data_files(run / "ckpt-4")[0], -1)
+    flip(data_files(run / "ckpt-4")[0], 20)
+    model.set_weights([weight + 1 for weight in model.get_weights()])  # Or they could stand in.
     with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*ckpt-3"):
         assert CheckpointManagerCallback(model, run).initial_epoch == 3
     assert_same(state_of(model), seen[2])
@@ -199,3 +200,17 @@ def test_what_is_no_model_or_no_period_is_refused(K, run):
     with pytest.raises(ValueError, match="period must be at least 1"):
         CheckpointManagerCallback(model_of(K), run, 0)
     assert isinstance(CheckpointManagerCallback(model_of(K), run), K.callbacks.Callback)
+
+
+def test_a_second_fit_continues_the_run_and_a_stray_costs_it_nothing(K, run):
+    callback = CheckpointManagerCallback(model := model_of(K), run, max_to_keep=1)
+    for epochs in (2, 3):
+        model.fit(X, Y, epochs=epochs, initial_epoch=epochs - 2, callbacks=[callback], **IN_ORDER)
+    assert entries(run) == ["ckpt-3"]
+    with pytest.warns(keepstep.KeepstepWarning, match="without having restored"):
+        keepstep.CheckpointManager(keepstep.Checkpoint(step=1), run, 1).save(1)
+    again = CheckpointManagerCallback(model_of(K, seed=1), run)
+    with pytest.raises(keepstep.KeepstepError, match="more than one run"):
+        again.restore()
+    again.restore(run_id=callback.manager.run_id)
+    assert again.initial_epoch == 3

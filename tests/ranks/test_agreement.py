@@ -35,8 +35,13 @@ def outcome(action):
 
 
 def save_twice(rank, run):
+    manager = CheckpointManager(state(rank), run)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*another number of ranks")
+        manager.restore_or_initialize()
     for step in (1, 2):
-        CheckpointManager(state(rank, step), run).save(step)
+        vars(manager.checkpoint).update(vars(state(rank, step)))
+        manager.save(step)
 
 
 def resume(rank, run):

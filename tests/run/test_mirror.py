@@ -17,6 +17,7 @@ from keepstep.policies import Best, EveryMinutes, EverySteps
 from tests.support import runs
 from tests.support.files import data_files, entries, flip, names, snapshot
 from tests.support.processes import run_python
+from tests.support.runs import until
 
 
 @pytest.fixture
@@ -35,13 +36,6 @@ def train(run, mirror, numbers, max_to_keep=1, **how):
             runs.save(manager, step, step)
             until(lambda: mirror is None or not manager._run.tiers._mirroring.backlog.wanted())
     return manager
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def resumed(run, mirror):

@@ -1,6 +1,8 @@
 import errno
+import itertools
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from keepstep.storage.local import LocalStore
 from keepstep.storage.local_files import LocalWriteFile
 from tests.support import files
 from tests.support.files import entries
-from tests.support.processes import start_python
+from tests.support.processes import run_python, start_python
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -105,3 +107,87 @@ def test_ctrl_c_during_a_save_leaves_the_folder_sound(run, monkeypatch, step):
             manager.save(step)
     assert files.snapshot(run) == before
     assert files.held_under(run) == []
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_several_managers_all_listen_and_may_close_in_any_order(run, earlier, order):
+    before = signal.getsignal(signal.SIGUSR1)
+    managers = [catching(run / str(number)) for number in range(3)]
+    managers[order[0]].close()
+    signal.raise_signal(signal.SIGUSR1)
+    assert [manager.preempted for manager in managers] == [n != order[0] for n in range(3)]
+    managers[order[1]].close()
+    assert earlier == []
+    managers[order[2]].close()
+    assert (earlier, signal.getsignal(signal.SIGUSR1)) == ([signal.SIGUSR1], before)
+
+
+def test_the_earlier_handler_is_called_once_and_only_when_the_save_is_durable(run, earlier):
+    signal.signal(signal.SIGUSR1, lambda *_: earlier.append(keepstep.list_checkpoints(run / "a")))
+    with catching(run / "a", blocking=False) as first, catching(run / "b") as second:
+        signal.raise_signal(signal.SIGUSR1)
+        for manager in (first, second):
+            with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
+                manager.save(3)
+    assert (earlier, entries(run / "b")) == ([[str(run / "a/ckpt-3")]], ["ckpt-3"])
+
+
+def test_it_is_not_called_after_a_save_that_failed(run, earlier, capsys):
+    with catching(run) as manager, pytest.raises(SystemExit, match="^1$"):
+        manager.checkpoint.x = object()
+        signal.raise_signal(signal.SIGUSR1), manager.save(3)
+    assert (earlier, "not saved" in capsys.readouterr().err) == ([], True)
+
+
+def test_sigint_exits_with_its_status_and_not_with_pythons_own_exception(run):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    manager = CheckpointManager(Checkpoint(), run, signals=signal.SIGINT)
+    with manager, pytest.raises(SystemExit, match="130"):
+        signal.raise_signal(signal.SIGINT), manager.save(1)
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_handler_that_was_installed_after_ours_stays_and_can_still_call_ours(run, earlier):
+    with catching(run):
+        ours = signal.signal(signal.SIGUSR1, later := lambda *arguments: ours(*arguments))
+    assert signal.getsignal(signal.SIGUSR1) is later
+    signal.raise_signal(signal.SIGUSR1)
+    assert earlier == [signal.SIGUSR1]
+
+
+def test_any_thread_can_preempt_a_manager_that_catches_no_signal(run):
+    with CheckpointManager(Checkpoint(x=1), run, when=EverySteps(10), blocking=False) as manager:
+        assert manager.save(1) is None
+        (watcher := threading.Thread(target=manager.preempt)).start()
+        watcher.join()
+        assert manager.preempted
+        with pytest.raises(SystemExit, match="143"):
+            manager.save(2)
+        assert entries(run) == ["ckpt-2"]
+
+
+@pytest.mark.slow
+def test_submitit_requeues_a_job_that_has_saved_on_its_signal(tmp_path):
+    script = """
+        import signal, sys
+        import keepstep, submitit
+
+        class Training:
+            def __call__(self, run):
+                ckpt, when = keepstep.Checkpoint(step=0), keepstep.policies.EverySteps(100)
+                with keepstep.CheckpointManager(ckpt, run, when=when, signals=signal.SIGUSR2) as manager:
+                    if manager.restore_or_initialize() is None:
+                        ckpt.step = 3
+                        signal.raise_signal(signal.SIGUSR2)
+                        manager.save(ckpt.step)
+                        return "not preempted"
+                return ckpt.step
+
+            def checkpoint(self, run):
+                return submitit.helpers.DelayedSubmission(self, run)
+
+        executor = submitit.LocalExecutor(sys.argv[1] + "/logs")
+        executor.update_parameters(timeout_min=2)
+        print(executor.submit(Training(), sys.argv[1] + "/run").result())
+    """
+    assert run_python(script, tmp_path).stdout == "3\n"

@@ -46,7 +46,8 @@ def replace(store, path, data):
 
 def folders(store, path):
     """Some servers go on listing a folder for a while after its last file has gone."""
-    return sorted(name for name in store.names(path) if store.exists(store.join(path, name)))
+    names = set(store.names(path)) - {".keepstep"}
+    return sorted(name for name in names if store.exists(store.join(path, name)))
 
 
 def contents(store, path):
@@ -180,7 +181,7 @@ def test_an_unfinished_save_is_swept_once_its_writer_is_known_to_be_gone(place, 
     )
     manager = keepstep.CheckpointManager(keepstep.Checkpoint(step=0), place[0], options=place[1])
     manager.save(2)
-    assert sorted(store.names(store.top)) == ["ckpt-1", "ckpt-2"]
+    assert sorted(store.names(store.top)) == [".keepstep", "ckpt-1", "ckpt-2"]
     unfinished._marker.release()
     monkeypatch.setattr("keepstep.formats.leases.LEASE_SECONDS", 0)
     monkeypatch.setattr("keepstep.formats.leases._LEASE_MARGIN", -60)

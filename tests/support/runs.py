@@ -1,6 +1,7 @@
 """A tiny run whose every value tells which save it came from, and checks on its folder."""
 
 import os
+import time
 import warnings
 from pathlib import Path
 
@@ -62,3 +63,10 @@ def month(run):
     manager = manager_for(run, 3)
     for step in (98, 99, 100):
         save(manager, step, step)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import structs
 
 from keepstep import job
-from keepstep.catalog import lineage, scanning
+from keepstep.catalog import lineage
 from keepstep.catalog.listing import Listing
 from keepstep.errors import listed
 from keepstep.formats.entries import EntryState, RunEntry
@@ -131,11 +131,11 @@ class RunDestination(Destination):
         if self.store.is_alias(path):
             cause = "Not saving through a link, which may lead into another run. Remove it"
             raise FileExistsError(errno.EEXIST, cause, path)
-        there = scanning.inspect(self.store, path)
-        if there.format == format.name and there.head is not None and not there.ours:
+        there = format.inspect(self.store, path) or RunEntry(path, EntryState.ABSENT)
+        if there.head is not None and not there.ours:
             cause = f"Not saving over a checkpoint that {format.title} wrote. Save a later step"
             raise FileExistsError(errno.EEXIST, cause, path)
-        if not (there.is_checkpoint and there.format == format.name and format.native):
+        if not (there.is_checkpoint and format.native):
             format.check_target(self.store, path)
         return there
 

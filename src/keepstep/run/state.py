@@ -154,7 +154,7 @@ class RunState:
         head = lineage.head_of(restored)
 
         def on_first_rank() -> Lineage:
-            self.attempt.resume(listing, chosen, head)
+            self.attempt.resume(listing, self.tiers.with_lost_parts(chosen), head)
             if decision and not self._restart_takes(restored, listing):
                 self._record(decision, restored, listing)
             return self.attempt.lineage

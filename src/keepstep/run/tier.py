@@ -160,7 +160,7 @@ class Tier:
         """Raise `EBUSY` unless a save may be published. `old` is what a scan found at its path."""
         # In this order: a rival that has just finished is then seen by its checkpoint.
         has_rival = format.has_rival(self.store, path, new.save_id)
-        now = scanning.inspect(self.store, path)
+        now = format.inspect(self.store, path) or RunEntry(path, EntryState.ABSENT)
         if old is not None and now.is_checkpoint and old.save_id == now.save_id:
             now = old  # It has the damage that was noted, and the pins in any format.
         if has_rival or not self.may_replace(now, new):

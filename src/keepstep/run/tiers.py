@@ -22,7 +22,6 @@ from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
 from keepstep.saving.report import MirrorStatus
 from keepstep.storage import background
-from keepstep.storage.local import LocalStore
 from keepstep.storage.locate import Located
 
 
@@ -101,6 +100,14 @@ class Tiers:
             if not listing.checkpoints:
                 self._check_that_no_rank_sees_a_run(rendezvous)
         return listing
+
+    def with_lost_parts(self, chosen: Listing) -> Listing:
+        """One run's listing, with its checkpoints that `scan` left out for lack of a disk."""
+        holdings, known = self.disks.holdings, {entry.save_id for entry in chosen.entries}
+        runs = {_run_named_in(entry) for entries in chosen.runs.values() for entry in entries}
+        parts = [e for e in holdings.entries if e.save_id in set(holdings.incomplete) - known]
+        own = [entry for entry in parts if entry.head and _run_named_in(entry) in runs]
+        return replace(chosen, entries=[*chosen.entries, *own])
 
     def eligible_runs(self, listing: Listing) -> lineage.Runs:
         """The runs that a restart may take. With a mirror, those on the local disk alone are not.
@@ -233,7 +240,7 @@ class Tiers:
         seen = None
         for tier in self._tiers if rendezvous.rank else ():
             with contextlib.suppress(OSError, KeepstepError):
-                if isinstance(tier.store, LocalStore) and (found := tier.scan().checkpoints):
+                if os.path.isdir(tier.path) and (found := tier.scan().checkpoints):
                     seen = found[-1].path
 
         def refuse(paths: list[str | None]) -> Answer:
@@ -247,3 +254,8 @@ class Tiers:
             return Answer()
 
         rendezvous.round("looking for the run on all ranks", seen, refuse)
+
+
+def _run_named_in(entry: RunEntry) -> str | None:
+    own = lineage.head_of(entry).lineage
+    return None if own is None else own.run

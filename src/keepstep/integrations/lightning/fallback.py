@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def load_or_fall_back(
         return path, load(path)
     asked, listing = (
         inspect_entry(store, target),
-        listing_like(target, [folder, *other_folders], options),
+        _listing(target, [folder, *other_folders], options),
     )
     for run_id, entries in listing.runs.items() if is_users_choice else ():
         if any(entry.save_id == asked.save_id for entry in entries):
@@ -78,9 +78,20 @@ def newest(folders: list[str], options: CheckpointOptions | None) -> str | None:
     """The newest checkpoint in some folders from which a run can be resumed, if there is one."""
     if not folders:
         return None
-    listing = listing_like(os.path.join(folders[0], "last.ckpt"), folders, options)
+    listing = _listing(os.path.join(folders[0], "last.ckpt"), folders, options)
     found = _newest_in(listing, options)
     return None if found is None else found.path
+
+
+def _listing(path: str, folders: list[str], options: CheckpointOptions | None) -> Listing:
+    """The checkpoints in some folders. Weights that were saved by themselves make no second run."""
+    listing = listing_like(path, folders, options)
+    for entries in listing.runs.values() if len(listing.runs) > 1 else ():
+        valid = [entry for entry in reversed(entries) if entry.state is EntryState.COMMITTED]
+        with suppress(CorruptError, NotFoundError):
+            if valid and not any(_has_optimizers(entry.path, options) for entry in valid):
+                listing = listing.without({entry.path for entry in entries})
+    return listing
 
 
 def _newest_in(listing: Listing, options: CheckpointOptions | None) -> RunEntry | None:

@@ -116,6 +116,8 @@ def _relist(temp_files: TempFiles, folder: str, latest: state.Listed | None) -> 
     kept = [state.Listed(o.name, o.time) for o in old.listed if o.name + names.INDEX in present]
     if listed := kept + ([latest] if latest else []):
         state.write(temp_files, folder, state.StateFile(listed, old.preserved))
+    elif old.listed:  # Or it would name a latest checkpoint that seems to have been lost.
+        temp_files.store.delete(temp_files.store.join(folder, names.STATE))
 
 
 def delete(store: Store, entry: RunEntry) -> bool:
