@@ -45,6 +45,7 @@ def test_a_run_on_several_disks_goes_on_from_them(top):
     assert listed(top / "disks/node-0") == listed(top / "disks/node-1") == ["ckpt-3", "ckpt-4"]
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 def test_a_trainers_run_goes_on(top):
     trainer = released.with_trainer(top, 4, resume=True)
@@ -52,6 +53,7 @@ def test_a_trainers_run_goes_on(top):
     assert listed(top / "trainer") == ["checkpoint-3", "checkpoint-4"]
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_a_lightning_run_goes_on(top):

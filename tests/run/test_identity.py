@@ -113,6 +113,29 @@ def test_a_run_that_was_passed_over_does_not_come_back_by_saving_again(run):
     assert runs.resume(run) == 10
 
 
+def test_a_choice_between_two_runs_does_not_help_a_third(run):
+    train(started(run), 9)
+    chosen = runs.manager_for(run)
+    chosen.restore_or_initialize(run_id=stray(run, 1).run_id)
+    train(chosen, 2)
+    stray(run, 3)
+    with pytest.raises(keepstep.KeepstepError, match=r"ckpt-3.*ckpt-9"):
+        runs.resume(run)
+
+
+def test_a_save_with_nan_leaves_each_branch_of_a_fork_its_finite_checkpoint(run):
+    train(started(run), 1)
+    hung = started(run, 1)
+    train(started(run, 1), 3)
+    with pytest.warns(KeepstepWarning, match="another writer"):
+        train(hung, 2)
+    with pytest.warns(KeepstepWarning, match="Two jobs have continued"):
+        manager = started(run, 1)
+    with pytest.warns(KeepstepWarning, match="not finite"):
+        train(manager, 4, offset=np.nan)
+    assert sorted(names(keepstep.list_checkpoints(run))) == ["ckpt-2", "ckpt-3", "ckpt-4"]
+
+
 def test_a_stray_does_not_win_by_rolling_back(run):
     month(run)
     (other := stray(run, 1, 2)).rollback(before=2)
@@ -449,6 +472,15 @@ class TestWithAMirror:
             manager.rollback(before=3)
         shutil.rmtree(run)
         assert train(started(run, mirror=Mirror(safe))).checkpoint.version == 2
+
+    def test_a_rollback_finds_what_another_node_has_copied_meanwhile(self, run, safe, path):
+        train(started(run, mirror=Mirror(safe)), 1)
+        other = started(path, mirror=Mirror(safe))
+        manager = train(started(run, 1, mirror=Mirror(safe, 1)), 5)
+        with pytest.warns(KeepstepWarning, match="another writer"):
+            train(other, 3)
+        with manager:
+            assert names([manager.rollback(before=5)]) == ["ckpt-3"]
 
     def test_returning_to_an_old_node_is_no_fork(self, run, safe, path):
         for node, steps in ((run, [1]), (path / "b", [2]), (path / "c", [3]), (run, [4])):

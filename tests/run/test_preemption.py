@@ -133,9 +133,11 @@ def test_the_earlier_handler_is_called_once_and_only_when_the_save_is_durable(ru
 
 
 def test_it_is_not_called_after_a_save_that_failed(run, earlier, capsys):
-    with catching(run) as manager, pytest.raises(SystemExit, match="^1$"):
+    with catching(run) as manager:
         manager.checkpoint.x = object()
-        signal.raise_signal(signal.SIGUSR1), manager.save(3)
+        signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(SystemExit, match=r"^1$"):
+            manager.save(3)
     assert (earlier, "not saved" in capsys.readouterr().err) == ([], True)
 
 
@@ -175,7 +177,8 @@ def test_submitit_requeues_a_job_that_has_saved_on_its_signal(tmp_path):
         class Training:
             def __call__(self, run):
                 ckpt, when = keepstep.Checkpoint(step=0), keepstep.policies.EverySteps(100)
-                with keepstep.CheckpointManager(ckpt, run, when=when, signals=signal.SIGUSR2) as manager:
+                manager = keepstep.CheckpointManager(ckpt, run, when=when, signals=signal.SIGUSR2)
+                with manager:
                     if manager.restore_or_initialize() is None:
                         ckpt.step = 3
                         signal.raise_signal(signal.SIGUSR2)

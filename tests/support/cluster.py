@@ -75,7 +75,7 @@ class Cluster:
         return one
 
     def save(self, *requests):
-        """Have some jobs save at once. Each request is a job, its steps, and whether it is finite."""
+        """Have some jobs save at once. A request is a job, its steps, and whether it is finite."""
         sent = []
         for one, steps, is_finite in requests:
             # In a run's first save, NaN counts as a placeholder.
@@ -131,7 +131,7 @@ class Cluster:
             self.kill(one)
 
     def lose_node(self, node):
-        """Only what has reached a mirror, or lies on the other node, can be asked for after this."""
+        """Only what has reached a mirror, or lies on the other node, is expected after this."""
         if self.has_mirrors:
             self.counts["lost nodes"] += 1
             for one in [one for one in self.running if one.node == node]:
@@ -166,9 +166,9 @@ class Cluster:
         labels = sorted({self._saves[s].label for s in eligible})
         try:
             serial, run_id = one.job.send("start", how, one.label)()
-        except keepstep.KeepstepError as error:
+        except keepstep.KeepstepError:
             self.counts["refusals"] += 1
-            assert len(labels) > 1 or (visible and not labels), error
+            assert len(labels) > 1 or (visible and not labels)
             if not (known := [label for label in labels if label in self._run_ids]):
                 one.job.send("start", "stray", one.label)()
                 return
@@ -215,11 +215,6 @@ class Cluster:
     def _note_commit(self, serial):
         if (save := self._saves[serial]).is_finite:
             self._newest -= save.supersedes
-        elif gone := (self._newest & save.supersedes) - (found := self._everywhere()):
-            # It has joined the branches of a fork, and needs only one of them to roll back to.
-            finite = {s for s in save.supersedes if self._saves[s].is_finite}
-            assert self._tips(finite) & found, f"a save with NaN has cost {gone}"
-            self._newest -= gone
 
     def _note_acknowledged(self, one, serial, run_id):
         save = self._saves[serial]
@@ -265,7 +260,7 @@ class Cluster:
         return set().union(*map(self._read, folders))
 
     def _read(self, folder):
-        """The serial numbers in a folder. Each checkpoint must verify, and be wholly of one save."""
+        """The serial numbers in a folder. Each checkpoint must verify, and be of one save."""
         found = set()
         for path in keepstep.list_checkpoints(folder) if folder else ():
             state = keepstep.load(path)

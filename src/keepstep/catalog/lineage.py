@@ -197,11 +197,9 @@ def contenders(runs: Runs, decisions: Decisions) -> dict[str, RunEntry]:
         is_current = chosen in runs and decision_for(others.pop(chosen), [decision]) is not None
         if is_current and all(_had_passed_over(decision.lineage, e) for e in others.values()):
             return {chosen: tip_of[chosen]}
-    lineages = filter(None, (head_of(tip).lineage for tip in tip_of.values()))
-    rejected = {attempt for lineage in lineages for attempt in lineage.passed_over}
-    left = {run: tip for run, tip in tip_of.items() if _attempt(head_of(tip)) not in rejected}
-    *earlier, (last_id, last) = (left or tip_of).items()
-    ahead = [(run, tip) for run, tip in earlier if _is_further_on(tip, last)]
+    last_id, last = list((_not_passed_over(tip_of, tip_of.values()) or tip_of).items())[-1]
+    rivals = _not_passed_over(tip_of, [last]).items()
+    ahead = [(run, tip) for run, tip in rivals if _is_further_on(tip, last)]
     by_step = _have_steps(tip for _, tip in ahead)
     return dict([(last_id, last), *sorted(ahead, key=lambda pair: _progress(pair[1], by_step))])
 
@@ -232,6 +230,13 @@ def no_such_run(folder: str, run_id: str, known: list[str]) -> NotFoundError:
         f"{folder} has no checkpoint of a run with the id {run_id!r}. Nothing has changed. The "
         f"runs there are: {listed(known) or 'none'}. Check the id, and that the folder is mounted."
     )
+
+
+def _not_passed_over(tip_of: dict[str, RunEntry], by: Iterable[RunEntry]) -> dict[str, RunEntry]:
+    """The runs, each with its tip, over which the writers of some checkpoints were not chosen."""
+    lineages = filter(None, (head_of(entry).lineage for entry in by))
+    rejected = {attempt for lineage in lineages for attempt in lineage.passed_over}
+    return {run: tip for run, tip in tip_of.items() if _attempt(head_of(tip)) not in rejected}
 
 
 def _had_passed_over(lineage: Lineage, entries: Sequence[RunEntry]) -> bool:

@@ -58,15 +58,10 @@ class RunDestination(Destination):
             found = [msgspec.convert(entry, RunEntry) for entry in sent[1:] if entry is not None]
             assert there is not None
             is_free = all(e.name == there.name and self._is_ours(e) for e in (there, *found))
-            has_metrics = bool(there.head and there.head.metrics)
+            name = there.name if is_free else self._new_name()
             needs_checksum = self._has_metrics or bool(self._earlier_metrics())
-            return Answer(
-                (
-                    there.name if is_free else self._new_name(),
-                    needs_checksum,
-                    is_free and has_metrics,
-                )
-            )
+            may_move = is_free and bool(there.head and there.head.metrics)
+            return Answer((name, needs_checksum, may_move))
 
         name, self.needs_weights_checksum, self.may_move = rendezvous.round(label, there, choose)[0]
         self.path = self.store.join(self._tier.path, name)
@@ -91,9 +86,8 @@ class RunDestination(Destination):
         if last is not None and last.weights_checksum == head.weights_checksum:
             head.metrics = {**self._earlier_metrics(), **head.metrics}
         own = [entry for entry in self._listing.own if lineage.supersedes(self._lineage, entry)]
-        if head.finite is False and [e.path for e in own if e.head and e.head.finite] == [
-            self.path
-        ]:
+        finite = [entry.path for entry in own if lineage.head_of(entry).finite]
+        if head.finite is False and finite == [self.path]:
             cause = (
                 f"Not replacing the run's only finite checkpoint with one that has NaN or infinity "
                 f"in {listed(head.not_finite, 3)}. Call manager.rollback(), or save another step"

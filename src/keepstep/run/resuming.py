@@ -59,15 +59,15 @@ def restore_finite(run: RunState, before: int | None, restore: Restore) -> RunEn
                 raise _NotFiniteError
         restore(entry)
 
-    listing = run.scan(afresh=False)
-    entry = _restore_newest(run, listing, None, is_unfit, restore_if_finite, "rollback")
-    if entry is None:
-        below = "" if before is None else f" below step {before}"
-        raise NotFoundError(
-            f"{run.tiers.local.path} has no finite checkpoint{below} to roll back to. Nothing has "
-            "changed. `keepstep ls` shows what it has, and Checkpoint.restore takes any of those."
-        )
-    return entry
+    for afresh in (False, True):  # It waits for a mirror only if nothing else will do.
+        listing = run.scan(afresh=afresh)
+        if entry := _restore_newest(run, listing, None, is_unfit, restore_if_finite, "rollback"):
+            return entry
+    below = "" if before is None else f" below step {before}"
+    raise NotFoundError(
+        f"{run.tiers.local.path} has no finite checkpoint{below} to roll back to. Nothing has "
+        "changed. `keepstep ls` shows what it has, and Checkpoint.restore takes any of those."
+    )
 
 
 def _reads_as_finite(

@@ -104,6 +104,6 @@ def _to_roll_back_to(entries: Sequence[RunEntry]) -> set[str]:
         needed.add(newest.save_id)
         if last.lineage is not None and newest.lineage != last.lineage:
             # The newest may be from a branch that the run has left by a rollback or a fork.
-            needed.add(lineage.tips(finite)[-1].save_id)
+            needed.update(tip.save_id for tip in lineage.tips(finite))
             needed.update({entry.save_id for entry in finite} & {last.lineage.resumed_from})
     return needed

@@ -203,13 +203,13 @@ class RunState:
         if is_member and head.order and all(e.save_id != head.save_id for e in entries):
             entries = [*entries, RunEntry(restored.path, EntryState.COMMITTED, head.save_id, head)]
         listing = Listing(self.tiers.local.path, entries)
-        for run_id, of_run in listing.runs.items():
-            has_it = holder is not None and any(e.save_id == head.save_id for e in of_run)
-            if has_it or run_id in head.linked_runs:
-                self.attempt.resume(listing, listing.of_run(run_id), head)
-                self.tiers.note_listing(listing)
-                return True
-        return False
+        runs = listing.runs if holder is not None else {}
+        with_it = [run for run, own in runs.items() if any(e.save_id == head.save_id for e in own)]
+        if not (found := with_it or [run for run in head.linked_runs if run in listing.runs]):
+            return False
+        self.attempt.resume(listing, listing.of_run(found[0]), head)
+        self.tiers.note_listing(listing)
+        return True
 
     def _select_for_restart(self, listing: Listing) -> Listing:
         if not listing.runs:
