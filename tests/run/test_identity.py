@@ -126,9 +126,9 @@ def test_a_choice_between_two_runs_does_not_help_a_third(run):
 def test_a_save_with_nan_leaves_each_branch_of_a_fork_its_finite_checkpoint(run):
     train(started(run), 1)
     hung = started(run, 1)
-    train(started(run, 1), 3)
+    train(started(run, 1), 2)
     with pytest.warns(KeepstepWarning, match="another writer"):
-        train(hung, 2)
+        train(hung, 3)
     with pytest.warns(KeepstepWarning, match="Two jobs have continued"):
         manager = started(run, 1)
     with pytest.warns(KeepstepWarning, match="not finite"):
@@ -476,10 +476,10 @@ class TestWithAMirror:
     def test_a_rollback_finds_what_another_node_has_copied_meanwhile(self, run, safe, path):
         train(started(run, mirror=Mirror(safe)), 1)
         other = started(path, mirror=Mirror(safe))
-        manager = train(started(run, 1, mirror=Mirror(safe, 1)), 5)
-        with pytest.warns(KeepstepWarning, match="another writer"):
-            train(other, 3)
-        with manager:
+        with started(run, 1, mirror=Mirror(safe, 1)) as manager:
+            runs.save(manager, 5, 5), manager.wait_for_mirror()
+            with pytest.warns(KeepstepWarning, match="another writer"):
+                train(other, 3)
             assert names([manager.rollback(before=5)]) == ["ckpt-3"]
 
     def test_returning_to_an_old_node_is_no_fork(self, run, safe, path):
