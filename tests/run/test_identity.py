@@ -330,6 +330,17 @@ def test_a_rollback_is_remembered_until_the_next_save(place):
     assert runs.resume(run) == 22
 
 
+@pytest.mark.parametrize(("step", "resumed"), [(2, 3), (4, 1004)])
+def test_a_hung_job_that_saves_after_a_rollback_does_not_undo_it(run, step, resumed):
+    train(started(run), 1)
+    hung = started(run)
+    train(started(run), 3, 9).rollback(before=9)
+    with pytest.warns(KeepstepWarning, match="another writer"):
+        train(hung, step, offset=1000)
+    with pytest.warns(KeepstepWarning, match="Two jobs have continued"):
+        assert runs.resume(run) == resumed
+
+
 def test_after_a_rollback_damage_falls_back_to_where_it_went_and_not_to_what_it_left(run):
     manager = train(started(run, 5), 1, 2, 3)
     manager.rollback(before=2)

@@ -49,7 +49,7 @@ class Cluster:
         self._serials, self._saves = itertools.count(1), {}
         self._experiments, self._run_ids = {}, {}  # By label.
         self._newest, self._milestones, self._mirrored = set(), set(), set()
-        self._rollbacks, self._chosen = [], set()
+        self._rollbacks, self._chosen, self._unsure = [], set(), set()
 
     # What happens.
 
@@ -108,8 +108,10 @@ class Cluster:
             return
         assert serial in fit
         self.counts["rollbacks"] += 1
+        if own - one.known - self._read(self._node(one.node)):
+            self._unsure.add(one.label)  # A rollback goes by the mirror as it was last seen.
         self._take_up(one, serial, visible)
-        self._rollbacks.append((one.node, own, one.known, serial))
+        self._rollbacks.append((one.known, serial))
 
     def export(self, one, format):
         self.counts["exports"] += 1
@@ -185,13 +187,10 @@ class Cluster:
         assert not is_behind or save.label in self._chosen, "it has taken a stray for the run"
         if len({self._saves[s].label for s in visible}) > 1:
             self._chosen.add(save.label)
-        rollbacks = [r for r in self._rollbacks if own <= r[2]]
-        if not rollbacks:
-            assert serial in self._tips(own)
-            assert save.step == self._highest_tip(own)
-            self.counts["forks"] += len(self._tips(own)) > 1
-        elif rollbacks[-1][:2] == (one.node, own):
-            assert serial == rollbacks[-1][3], "a rollback was forgotten"
+        if (ends := self._branch_ends(own)) <= own and save.label not in self._unsure:
+            assert serial in ends
+            assert save.step == max(self._saves[end].step for end in ends)
+            self.counts["forks"] += len(ends) > 1
         self._take_up(one, serial, visible)
 
     def _choose(self, one, label):
@@ -240,6 +239,11 @@ class Cluster:
 
     def _tips(self, serials):
         return serials.difference(*(self._saves[s].supersedes for s in serials))
+
+    def _branch_ends(self, serials):
+        """The tips, or for one that a job has rolled back from, where that went."""
+        went_to = {s: restored for known, restored in self._rollbacks for s in known}
+        return {went_to.get(tip, tip) for tip in self._tips(serials)}
 
     def _highest_tip(self, serials):
         return max(self._saves[s].step for s in self._tips(serials))

@@ -34,7 +34,7 @@ class AttemptRecord(Struct, frozen=True, omit_defaults=True):
     Attributes:
         time: When it was recorded, in seconds since the epoch.
         decision: Set if the attempt restored another checkpoint than a restart would have. Restarts
-            follow it until a checkpoint is saved that the attempt had not seen.
+            follow it until the checkpoints that it had seen are superseded.
         order: Where the decision comes among the folder's saves and other decisions.
         restored_name: The checkpoint that was restored. `lineage.resumed_from` has its id.
         restored_order: That checkpoint's order.
@@ -163,26 +163,26 @@ def tips(entries: Sequence[RunEntry]) -> list[RunEntry]:
         return head.order <= max(orders.get(head.lineage.attempt, 0), up_to)
 
     found = [entry for entry in newest.values() if not is_superseded(head_of(entry))]
-    found = found or list(entries[-1:])  # Only edited manifests can supersede each other.
-    by_step = _have_steps(found)
-    return sorted(found, key=lambda entry: (_progress(entry, by_step), head_of(entry).order))
+    return _by_progress(found or entries[-1:])  # Only edited manifests can supersede each other.
 
 
 def decision_for(entries: Sequence[RunEntry], decisions: Decisions) -> AttemptRecord | None:
     """The latest decision that had seen all of some checkpoints of one run."""
-    attempts = {_attempt(head_of(entry)) for entry in entries}
-    unsaved = (one for one in decisions if one.lineage.attempt not in attempts)
-    valid = (one for one in unsaved if all(supersedes(one.lineage, e) for e in entries))
+    valid = (one for one in decisions if all(_overrules(one, entry) for entry in entries))
     return max(valid, key=lambda one: one.order, default=None)
 
 
-def to_resume(entries: Sequence[RunEntry], decisions: Decisions) -> RunEntry:
-    """Of some checkpoints of one run, the one that a restart takes."""
-    if (decision := decision_for(entries, decisions)) is not None:
-        restored = [entry for entry in entries if entry.save_id == decision.lineage.resumed_from]
-        earlier = [entry for entry in entries if head_of(entry).order < decision.restored_order]
-        entries = restored or earlier or entries
-    return tips(entries)[-1]
+def branch_ends(entries: Sequence[RunEntry], decisions: Decisions) -> list[RunEntry]:
+    """One run's tips, or what a rollback from a tip went back to. A restart takes the last."""
+    ends: dict[str, RunEntry] = {}
+    for end in tips(entries):
+        if (decision := decision_for([end], decisions)) is not None:
+            seen = [entry for entry in entries if _overrules(decision, entry)]
+            restored = [entry for entry in seen if entry.save_id == decision.lineage.resumed_from]
+            earlier = [entry for entry in seen if head_of(entry).order < decision.restored_order]
+            end = tips(restored or earlier or seen)[-1]
+        ends[end.save_id] = end
+    return _by_progress(list(ends.values()))
 
 
 def contenders(runs: Runs, decisions: Decisions) -> dict[str, RunEntry]:
@@ -232,6 +232,12 @@ def no_such_run(folder: str, run_id: str, known: list[str]) -> NotFoundError:
     )
 
 
+def _overrules(decision: AttemptRecord, entry: RunEntry) -> bool:
+    """Whether a checkpoint was there when a decision was made, unlike that attempt's own saves."""
+    own = decision.lineage
+    return _attempt(head_of(entry)) != own.attempt and supersedes(own, entry)
+
+
 def _not_passed_over(tip_of: dict[str, RunEntry], by: Iterable[RunEntry]) -> dict[str, RunEntry]:
     """The runs, each with its tip, over which the writers of some checkpoints were not chosen."""
     lineages = filter(None, (head_of(entry).lineage for entry in by))
@@ -255,6 +261,11 @@ def _merged(lineages: Iterable[Lineage]) -> tuple[dict[str, int], int, set[str]]
         up_to = max(up_to, lineage.seen_up_to)
         adopted |= lineage.adopted
     return orders, up_to, adopted
+
+
+def _by_progress(entries: Sequence[RunEntry]) -> list[RunEntry]:
+    by_step = _have_steps(entries)
+    return sorted(entries, key=lambda entry: (_progress(entry, by_step), head_of(entry).order))
 
 
 def _is_further_on(entry: RunEntry, other: RunEntry) -> bool:

@@ -121,9 +121,9 @@ class Listing:
         """Where `latest`'s run has forked, the newest checkpoints of the other branches."""
         for entries in self.runs.values():
             if any(entry is latest for entry in entries):
-                tips = lineage.tips([e for e in entries if e.state is EntryState.COMMITTED])
-                if lineage.decision_for(tips, self.decisions) is None:
-                    return [tip for tip in tips if tip.save_id != latest.save_id]
+                sound = [entry for entry in entries if entry.state is EntryState.COMMITTED]
+                ends = lineage.branch_ends(sound, self.decisions)
+                return [end for end in ends if end.save_id != latest.save_id]
         return []
 
     def _first_of(self, left: list[RunEntry]) -> RunEntry:
@@ -134,7 +134,7 @@ class Listing:
             for entry in left:  # Another library's checkpoint has no id.
                 if not entry.ours and entry.name == decision.restored_name:
                     return entry
-        return lineage.to_resume(known, self.decisions)
+        return lineage.branch_ends(known, self.decisions)[-1]
 
     def next_order(self, restored: int, now: float) -> int:
         """The order for a new save: above all here, and above that of what was restored.
