@@ -19,6 +19,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepW
 from keepstep.formats import leases
 from keepstep.formats.native import commit, copying
 from keepstep.policies import Best, EverySteps
+from keepstep.run.mirror import copier
 from keepstep.storage.local import LocalStore
 from tests.support import runs
 from tests.support.command import as_json, keepstep_command
@@ -483,6 +484,32 @@ class TestWithAMirror:
             manager.rollback(before=3)
         shutil.rmtree(run)
         assert train(started(run, mirror=Mirror(safe))).checkpoint.version == 2
+
+    def test_a_copy_that_ends_during_a_rollback_spares_where_it_goes(self, run, safe, monkeypatch):
+        may_copy, copy = threading.Event(), copier.copy_checkpoint
+
+        class SlowToLoad:
+            def state_dict(self):
+                return {"seed": 1}
+
+            def load_state_dict(self, state):
+                may_copy.set()
+                manager.wait_for_mirror()
+
+        def start():
+            manager = runs.manager_for(run, 1, mirror=Mirror(safe, 1))
+            manager.checkpoint.slow = SlowToLoad()
+            manager.restore_or_initialize()
+            return manager
+
+        monkeypatch.setattr(copier, "copy_checkpoint", lambda job: may_copy.wait(60) and copy(job))
+        with start() as manager:
+            may_copy.set(), runs.save(manager, 1, 1), manager.wait_for_mirror()
+            may_copy.clear(), runs.save(manager, 2, 2)
+            assert manager.rollback(before=2) == str(safe / "ckpt-1")
+            assert train(start()).checkpoint.version == 1
+            runs.save(manager, 3, 3)
+        assert versions(run) == versions(safe) == [3]
 
     def test_a_rollback_finds_what_another_node_has_copied_meanwhile(self, run, safe, path):
         train(started(run, mirror=Mirror(safe)), 1)

@@ -139,6 +139,8 @@ class Tiers:
     def reach(self, entry: RunEntry) -> Iterator[str]:
         """A block in which a checkpoint of the last scan can be restored from the path it gives."""
         holders = self.disks.holdings.holders.get(entry.save_id)
+        if entry.tier and self._mirroring is not None:
+            self._mirroring.spare(entry)
         if entry.tier or holders is None:
             yield Located(self.tier_of(entry).store, entry.path)
             return

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -77,6 +79,8 @@ class Copier:
         self._chosen: tuple[RunEntry, RunEntry | None] | None = None
         self._history_sent: object = None
         self._has_saved = self._has_reported_other_files = False
+        self._spared: set[str] = set()
+        self._locks: dict[int, threading.RLock] = {}
 
     @property
     def last_seen(self) -> Listing:
@@ -95,8 +99,17 @@ class Copier:
     def note_save(self, saved: RunEntry) -> None:
         """Note a local save."""
         self._has_saved = self._is_stale = True
+        self._spared = set()
         self._leave_other_runs()
         self._backlog.add(saved)
+
+    def spare(self, entry: RunEntry) -> None:
+        """Keep a checkpoint that is about to be restored, until the next save.
+
+        A copy that ends during a rollback would prune it, since the attempt has not moved yet.
+        """
+        with self._pruning():
+            self._spared = {entry.save_id}
 
     def choose(self, *, newest: bool) -> Choice | None:
         """On rank 0: choose a checkpoint that is waiting, if any is."""
@@ -243,12 +256,17 @@ class Copier:
         last = next(filter(self._attempt.continues_from, reversed(mirrored)), None)
         if not self._has_saved or last is None or lineage.head_of(last).lineage is None:
             return
-        deleted = set(tier.prune(Listing(tier.path, mirrored), last))
+        with self._pruning():
+            deleted = set(tier.prune(Listing(tier.path, mirrored), last, self._spared))
         self._backlog.mirrored = [entry for entry in mirrored if entry.path not in deleted]
         self._is_stale = True  # Pins may have changed too.
         for gone in sorted(deleted):
             log.info(f"Deleted {gone}")
         self._attempt.warn_of_strangers(tier.path, self.last_seen.own)
+
+    def _pruning(self) -> threading.RLock:
+        """A forked child gets a lock of its own, since a thread of its parent may have held one."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def _send_history(self) -> None:
         """Copy the run's history when it may have grown. A failure must not hold up checkpoints."""

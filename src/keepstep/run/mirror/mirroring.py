@@ -120,6 +120,10 @@ class Mirroring:
         with job.meet(self._options) as rendezvous:
             self._update(rendezvous, lambda: self._copier.note_resume(local, listing))
 
+    def spare(self, entry: RunEntry) -> None:
+        """Keep one of the mirror's checkpoints, which is about to be restored."""
+        self._copier.spare(entry)
+
     def finish(self, *, urgent: bool = False) -> bool:
         """On all ranks: copy the last save and all that is waiting, or raise.
 
