@@ -69,9 +69,8 @@ def _work(top, has_mirror, pipe, rng):
     manager.restore_or_initialize()
     version = manager.checkpoint.version
     while True:
-        if rng.random() < 0.1 and len(paths := manager.checkpoints) > 1:
-            for path in paths[:-1]:
-                os.write(pipe, b"trying %d\n" % keepstep.load(path, select="version"))
+        if rng.random() < 0.1 and len(manager.checkpoints) > 1:
+            os.write(pipe, b"leaving %d\n" % version)
             manager.rollback(before=version // 2)
             os.write(pipe, b"done %d\n" % manager.checkpoint.version)
             time.sleep(rng.uniform(0, 0.05))
@@ -87,7 +86,7 @@ def _cut_during_work(top, has_mirror, rng):
     if (child := os.fork()) == 0:
         try:
             _work(top, has_mirror, writing, rng)
-        except OSError:  # The disk is gone.
+        except (OSError, keepstep.KeepstepWarning):  # The disk is gone.
             time.sleep(60)
         except BaseException:
             traceback.print_exc()
@@ -114,11 +113,15 @@ def _trial(image, top, rng):
     in_flight = any(top.glob("*/*/unfinished-*"))
     done = [version for word, version in said if word == "done"]
     last = max(at for at, (word, _) in enumerate(said) if word == "done")
-    manager = runs.manager_for(top / "run", 1, SIZE)  # It has no policy for milestones.
-    manager.restore_or_initialize()
-    version = runs.version_of(vars(manager.checkpoint))
-    assert version in [number for _, number in said[last:]], (version, said)
-    runs.save(manager, 10**6, 10**6)
+    mirror = keepstep.Mirror(top / "mirror", 1) if has_mirror else None
+    with runs.manager_for(top / "run", 1, SIZE, mirror=mirror) as manager:  # With no `keep`.
+        manager.restore_or_initialize()
+        version = runs.version_of(vars(manager.checkpoint))
+        if said[-1][0] == "leaving":  # A rollback was under way, so any earlier save will do.
+            assert version in done, (version, said)
+        else:
+            assert version in [number for _, number in said[last:]], (version, said)
+        runs.save(manager, 10**6, 10**6)
     kept = {runs.version_of(keepstep.load(path)) // 2 for path in manager.checkpoints}
     assert kept >= {v // 2 for v in done if v // 2 % MILESTONE_EVERY == 0}, (kept, said)
     for path in keepstep.list_checkpoints(top / "mirror"):
@@ -138,7 +141,9 @@ def _inside(folder, kind, count, rng):
     for command in ([f"mkfs.{kind}", image], ["mount", "-o", "loop", image, top]):
         if subprocess.run(command, **quiet).returncode:
             sys.exit(_UNAVAILABLE)
-    warnings.filterwarnings("ignore", "Cannot copy|Could not (remove|record)")
+    warnings.filterwarnings("ignore", "Cannot copy|Could not remove")
+    # A call that says it could not record something has not acknowledged it.
+    warnings.filterwarnings("error", "Could not record")
     try:
         results = [_trial(image, top, random.Random(rng.random())) for _ in range(count)]
     finally:

@@ -3,6 +3,7 @@
 `tests/support/cluster.py` has the model that each step is checked against.
 """
 
+import logging
 import random
 import shutil
 from collections import Counter
@@ -84,6 +85,7 @@ def _import_everything(folder):
 
 
 def run(folder, count, rng):
+    logging.getLogger("keepstep").setLevel(logging.ERROR)  # Most checks meet several runs.
     _import_everything(folder / "imports")
     counts = Counter()
     for _ in range(count):
