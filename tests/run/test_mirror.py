@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import keepstep
 from keepstep import CheckpointOptions, KeepstepWarning, Mirror, MirrorStatus
 from keepstep.formats.native import copying
 from keepstep.policies import Best, EveryMinutes, EverySteps
+from keepstep.run.mirror.mirroring import Mirroring
 from tests.support import runs
 from tests.support.files import data_files, entries, flip, names, snapshot
 from tests.support.processes import run_python
@@ -245,6 +247,39 @@ def test_close_raises_if_the_last_save_never_arrived_and_can_try_again(run, safe
     come_up(safe)
     manager.close()
     assert steps(safe) == [1]
+
+
+@pytest.mark.parametrize("when", [None, EverySteps(2)])
+def test_saving_a_step_again_during_its_copy_is_no_loss(run, safe, gate, monkeypatch, when):
+    note_save = Mirroring.note_save
+
+    def after_the_copy_has_failed(mirroring, *arguments):
+        gate.open.set()
+        until(lambda: not mirroring.backlog.needed())
+        return note_save(mirroring, *arguments)
+
+    manager = runs.manager_for(run, mirror=Mirror(safe, when=when))
+    with warnings.catch_warnings(record=True, action="always") as caught, manager:
+        runs.save(manager, 2, 1)
+        until(lambda: gate.begun)
+        monkeypatch.setattr(Mirroring, "note_save", after_the_copy_has_failed)
+        runs.save(manager, 2, 2)
+        until(lambda: manager.mirror_status.step == 2)
+    assert [str(warning.message) for warning in caught] == []
+    assert runs.version_of(keepstep.load(safe)) == 2
+
+
+def test_a_checkpoint_that_is_deleted_during_its_copy_warns(run, safe, gate):
+    with runs.manager_for(run, mirror=Mirror(safe)) as manager:
+        manager.save(1)
+        until(lambda: gate.begun)
+        shutil.rmtree(run / "ckpt-1")
+        with pytest.warns(KeepstepWarning, match="ckpt-1 is not mirrored"):  # noqa: PT031
+            gate.open.set()
+            with pytest.raises(OSError, match="damaged or gone"):
+                manager.wait_for_mirror()
+        manager.save(2)
+    assert steps(safe) == [2]
 
 
 def test_damage_is_not_copied_and_the_next_save_goes_instead(run, safe, gate):

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from keepstep import job, log
-from keepstep.catalog import history, lineage
+from keepstep.catalog import history, lineage, scanning
 from keepstep.catalog.listing import Listing
 from keepstep.errors import CorruptError, NotFoundError, listed, warn
 from keepstep.formats import table
@@ -224,7 +224,11 @@ class Copier:
         if self._chosen is None:
             return
         entry = self._chosen[0]
-        is_still_wanted = entry.save_id in self._backlog.wanted()
+        # The backlog hears of a save only after it has replaced the checkpoint at its path.
+        now = scanning.inspect(self._local.store, entry.path)
+        is_own = lineage.supersedes(self._attempt.lineage, now)
+        was_saved_again = is_own and now.save_id != entry.save_id
+        is_still_wanted = not was_saved_again and entry.save_id in self._backlog.wanted()
         self._backlog.note_loss(entry)
         if isinstance(error, CorruptError):
             self._local.note_damage(entry, str(error))
