@@ -63,6 +63,9 @@ def _manager(top, max_to_keep, has_mirror, **settings):
 
 def _work(top, has_mirror, pipe, rng):
     """Says what it is about to do, and what has been acknowledged. Versions only ever grow."""
+    # The cut causes warnings. A call that could not record something has not acknowledged it.
+    warnings.simplefilter("ignore", keepstep.KeepstepWarning)
+    warnings.filterwarnings("error", "Could not record")
     options = keepstep.CheckpointOptions(direct_io=rng.random() < 0.7)
     how = {"blocking": rng.random() < 0.5, "incremental": rng.random() < 0.5, "options": options}
     manager = _manager(top, rng.randint(1, 2), has_mirror, **how)
@@ -141,9 +144,7 @@ def _inside(folder, kind, count, rng):
     for command in ([f"mkfs.{kind}", image], ["mount", "-o", "loop", image, top]):
         if subprocess.run(command, **quiet).returncode:
             sys.exit(_UNAVAILABLE)
-    warnings.filterwarnings("ignore", "Cannot copy|Could not remove")
-    # A call that says it could not record something has not acknowledged it.
-    warnings.filterwarnings("error", "Could not record")
+    warnings.simplefilter("error")
     try:
         results = [_trial(image, top, random.Random(rng.random())) for _ in range(count)]
     finally:
