@@ -1,6 +1,7 @@
 """Kill, corrupt, fill up and fuzz. Name trials as `kills=50` to run just those, so many times."""
 
 import argparse
+import logging
 import random
 import tempfile
 import warnings
@@ -31,6 +32,7 @@ def main():
     parser.add_argument("--folder", default=None, help="a folder on the disk to try")
     args = parser.parse_args()
     warnings.simplefilter("error")
+    logging.getLogger("keepstep").setLevel(logging.ERROR)  # Many trials meet several runs.
     for trial in args.trials:
         name, _, count = trial.partition("=")
         if name not in TRIALS:

@@ -3,7 +3,6 @@
 `tests/support/cluster.py` has the model that each step is checked against.
 """
 
-import logging
 import random
 import shutil
 from collections import Counter
@@ -85,7 +84,6 @@ def _import_everything(folder):
 
 
 def run(folder, count, rng):
-    logging.getLogger("keepstep").setLevel(logging.ERROR)  # Most checks meet several runs.
     _import_everything(folder / "imports")
     counts = Counter()
     for _ in range(count):
