@@ -3,6 +3,7 @@ import importlib.util
 import os
 import random
 import re
+import signal
 import threading
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.support.hooks import installed_hooks
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 # `make versions` runs the tests that need no framework without one. The others import theirs.
 torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 if torch:
