@@ -142,11 +142,9 @@ def test_it_is_not_called_after_a_save_that_failed(run, earlier, capsys):
 
 
 def test_sigint_exits_with_its_status_and_not_with_pythons_own_exception(run):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     manager = CheckpointManager(Checkpoint(), run, signals=signal.SIGINT)
     with manager, pytest.raises(SystemExit, match="130"):
         signal.raise_signal(signal.SIGINT), manager.save(1)
-    signal.signal(signal.SIGINT, before)
 
 
 def test_a_handler_that_was_installed_after_ours_stays_and_can_still_call_ours(run, earlier):
