@@ -106,6 +106,8 @@ def resumed(
         max([up_to, *(order for _, order in newest_first[_MOST_ATTEMPTS:])]),
         adopted | before.adopted if before else adopted,
         passed_over,
+        # Another library's checkpoints have no order. A rollback to one continues that run.
+        began_beside=before.began_beside if before and restored.order else "",
     )
 
 
@@ -222,6 +224,17 @@ def choose(folder: str, runs: Runs, decisions: Decisions) -> str:
         "other id to restore_or_initialize, or resume from a checkpoint by its path. To delete a "
         f"run, use `keepstep rm {folder} --run ID`."
     )
+
+
+def ignored_though_ahead(
+    entries: Sequence[RunEntry], others: Iterable[RunEntry], decisions: Decisions
+) -> RunEntry | None:
+    """Of another library's checkpoints, one that a run began beside and has not yet reached."""
+    tip, decision = tips(entries)[-1], decision_for(entries, decisions)
+    own = decision.lineage if decision else head_of(tip).lineage
+    reached = _progress(tip, _have_steps([tip]))
+    ignored = (entry for entry in others if own and entry.name == own.began_beside)
+    return next((entry for entry in ignored if (head_of(entry).step or 0) > reached), None)
 
 
 def no_such_run(folder: str, run_id: str, known: list[str]) -> NotFoundError:

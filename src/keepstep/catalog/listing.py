@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import takewhile
 
 from keepstep.catalog import lineage
-from keepstep.errors import CorruptError
+from keepstep.errors import CorruptError, KeepstepError
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import UNKNOWN_ID
@@ -77,6 +77,33 @@ class Listing:
             self, entries=[e for e in self.entries if id(e) not in others], run_id=run_id
         )
 
+    def choose_run(self, runs: lineage.Runs) -> str:
+        """The id of the run that a restart takes, out of some of `runs`.
+
+        Raises:
+            KeepstepError: The run that was saved last is behind another, or another library's.
+        """
+        run_id = lineage.choose(self.path, runs, self.decisions)
+        if (ahead := self.other_library_ahead_of(run_id)) is not None:
+            raise KeepstepError(
+                f"{self.path} holds more than one run, and the one that was saved last is behind: "
+                f"run {run_id} is at {runs[run_id][-1].name}, and began without restoring "
+                f"{ahead.name}, which another library wrote. Nothing has changed. To continue "
+                f"from {ahead.name}, restore it by its path, or delete the new run with `keepstep "
+                f"rm {self.path} --run {run_id}`. To continue the new run, pass run_id={run_id!r} "
+                "to restore_or_initialize."
+            )
+        return run_id
+
+    def other_library_ahead_of(self, run_id: str) -> RunEntry | None:
+        """Another library's checkpoint that a run did not restore, and that is further on."""
+        if not self.checkpoints[-1].ours:  # That library has saved since, so a restart takes it.
+            return None
+        own = self.runs[run_id]
+        tier = max(entry.tier for entry in own)  # Local leftovers do not count against a mirror.
+        others = (entry for entry in self.of_other_libraries if entry.tier >= tier)
+        return lineage.ignored_though_ahead(own, others, self.decisions)
+
     def candidates(self) -> Iterator[RunEntry]:
         """The checkpoints in the order in which a restart tries them, damaged ones included.
 
@@ -84,8 +111,8 @@ class Listing:
             KeepstepError: There are several runs, and the user has to choose.
         """
         left = self.checkpoints
-        if len(runs := self.runs) > 1:
-            chosen = lineage.choose(self.path, runs, self.decisions)
+        if self.run_id is None and (runs := self.runs):
+            chosen = self.choose_run(runs)
             others = {id(entry) for other in runs.keys() - {chosen} for entry in runs[other]}
             left = [entry for entry in left if id(entry) not in others]
         while left:
@@ -149,6 +176,11 @@ class Listing:
     def own(self) -> list[RunEntry]:
         """The sound checkpoints that keepstep wrote, oldest first."""
         return [entry for entry in self.sound if entry.ours]
+
+    @property
+    def of_other_libraries(self) -> list[RunEntry]:
+        """The sound checkpoints that keepstep did not write, oldest first."""
+        return [entry for entry in self.sound if not entry.ours]
 
     def with_saved(self, saved: RunEntry) -> "Listing":
         """The listing after a save, which replaces what was at its path."""

@@ -100,12 +100,7 @@ def checkpoints_iterator(
     yielded = _Yielded()
     began, pause = time.monotonic(), _POLL_SECONDS[0]
     while True:
-        listing = _listing(directory, options)
-        if len(listing.runs) > 1:
-            # A stray save must not end an evaluator, so it follows the run that is furthest on.
-            contenders = lineage.contenders(listing.runs, listing.decisions)
-            listing = listing.of_run(list(contenders)[-1])
-        latest = listing.latest()
+        latest = _furthest_on(_listing(directory, options))
         if latest is not None and yielded.add(latest):
             not_before = time.monotonic() + min_interval_secs
             yield latest.path
@@ -121,6 +116,14 @@ def checkpoints_iterator(
         else:
             began = time.monotonic()
         pause = min(pause * 2, _POLL_SECONDS[1])
+
+
+def _furthest_on(listing: Listing) -> RunEntry | None:
+    """A stray save must not end an evaluator, so this takes a run where a restart would raise."""
+    if not listing.runs:
+        return listing.latest()
+    run_id = list(lineage.contenders(listing.runs, listing.decisions))[-1]
+    return listing.other_library_ahead_of(run_id) or listing.of_run(run_id).latest()
 
 
 class _Yielded:

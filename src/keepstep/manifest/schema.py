@@ -180,6 +180,8 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
         adopted: The checkpoints without a lineage that it took over, by the last half of their ids.
         passed_over: Like `seen`, for the other runs that this one was chosen over.
         mirror: A hash of the mirror's location, if the attempt had one.
+        began_beside: The name of another library's latest checkpoint, if the run began in that
+            folder without restoring it, and has not been resumed since.
     """
 
     run: str
@@ -190,6 +192,7 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
     adopted: frozenset[str] = frozenset()
     passed_over: dict[str, int] = {}
     mirror: str = ""
+    began_beside: str = ""
 
 
 class Head(Struct):

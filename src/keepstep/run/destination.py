@@ -11,7 +11,7 @@ from msgspec import structs
 from keepstep import job
 from keepstep.catalog import lineage
 from keepstep.catalog.listing import Listing
-from keepstep.errors import listed
+from keepstep.errors import KeepstepError, listed
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.manifest.schema import Head
@@ -69,6 +69,8 @@ class RunDestination(Destination):
     def prepare(self) -> Prepared:
         listing = self._listing = self._listing or self._tier.scan_for_save()
         self._tier.sweep(listing)  # Before writing, since leftovers may be what fills the disk.
+        if self._last is None:
+            self._lineage = structs.replace(self._lineage, began_beside=self._unrestored(listing))
         own = [entry for entry in listing.own if lineage.belongs_to(self._lineage, entry)]
         earlier = own or self._run.attempt.strangers(listing.own)
         return Prepared(self._run.attempt.with_order_floor(listing), earlier)
@@ -119,6 +121,15 @@ class RunDestination(Destination):
         free = (EntryState.UNFINISHED, EntryState.ABSENT)
         taken = [step_of(entry) for entry in self._listing.entries if entry.state not in free]
         return max([*taken, self._run.tiers.step_elsewhere], default=0) + 1
+
+    def _unrestored(self, listing: Listing) -> str:
+        """At a run's first save, the name of another library's latest checkpoint in the folder."""
+        # A save lists only names like the manager's. If the folder was empty at the run's start,
+        # any others are the run's own exports.
+        if not self._run.attempt.is_settled:
+            with contextlib.suppress(OSError, KeepstepError):
+                listing = self._tier.scan()
+        return next((entry.name for entry in reversed(listing.of_other_libraries)), "")
 
     def _look(self, path: str, format: Format) -> RunEntry:
         """What is at a path. Raises if that is something which no manager has put there."""

@@ -205,17 +205,22 @@ class RunState:
         listing = Listing(self.tiers.local.path, entries)
         runs = listing.runs if holder is not None else {}
         with_it = [run for run, own in runs.items() if any(e.save_id == head.save_id for e in own)]
-        if not (found := with_it or [run for run in head.linked_runs if run in listing.runs]):
+        name = os.path.basename(restored.path)
+        is_other_librarys = any(entry.name == name for entry in listing.of_other_libraries)
+        if found := with_it or [run for run in head.linked_runs if run in listing.runs]:
+            chosen = listing.of_run(found[0])
+        elif is_other_librarys and self.attempt.last is None:
+            chosen = Listing(listing.path)  # That run has no id, so it goes on under a new one.
+        else:
             return False
-        self.attempt.resume(listing, listing.of_run(found[0]), head)
+        self.attempt.resume(listing, chosen, head)
         self.tiers.note_listing(listing)
         return True
 
     def _select_for_restart(self, listing: Listing) -> Listing:
         if not listing.runs:
             return listing
-        runs = self.tiers.eligible_runs(listing)
-        return listing.of_run(lineage.choose(listing.path, runs, listing.decisions))
+        return listing.of_run(listing.choose_run(self.tiers.eligible_runs(listing)))
 
     def _restart_takes(self, entry: RunEntry, listing: Listing) -> bool:
         try:
