@@ -1,10 +1,12 @@
 """The errors and the warning that keepstep raises. Plain I/O errors stay `OSError`."""
 
+import contextlib
 import importlib
 import os
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType, ModuleType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -141,11 +143,49 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and _is_inside(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
-    warnings.warn(_printable_lines(message), KeepstepWarning, stacklevel=level)
+    try:
+        warnings.warn(_printable_lines(message), KeepstepWarning, stacklevel=level)
+    except KeepstepWarning as error:
+        raise_warning(error)
+
+
+# By process and thread, the warnings that a filter has made errors and that are yet to be raised.
+_postponed: dict[tuple[int, int], list[KeepstepWarning]] = {}
+
+
+def raise_warning(error: KeepstepWarning) -> None:
+    """Raise a warning that a filter has made an error, now or when `warnings_raised_last` ends."""
+    postponed = _postponed.get((os.getpid(), threading.get_ident()))
+    if postponed is None:
+        raise error
+    postponed.append(error)
+
+
+@contextlib.contextmanager
+def warnings_raised_last() -> Iterator[None]:
+    """A block that runs to its end even if a filter makes keepstep's warnings errors.
+
+    Without it, a save could be committed and not counted, or a restore applied and not recorded.
+    The first such warning is raised after the outermost block. Any others are shown.
+    """
+    thread = os.getpid(), threading.get_ident()
+    if thread in _postponed:
+        yield
+        return
+    postponed: list[KeepstepWarning] = []
+    try:
+        _postponed[thread] = postponed
+        yield
+        if postponed:
+            raise postponed.pop(0)
+    finally:
+        _postponed.pop(thread, None)
+        for error in postponed:
+            warnings.showwarning(error, KeepstepWarning, __file__, 0)
 
 
 def _is_inside(file: str) -> bool:
-    return file.startswith(_PACKAGE) or file.endswith(_COMPILER)
+    return file.startswith(_PACKAGE) or file.endswith(_COMPILER) or file == contextlib.__file__
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """`Checkpoint`: the objects to track, under their names."""
 
 import os
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from keepstep.adapters.tracing import never_traced
 from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import CorruptError, listed, warn
+from keepstep.errors import CorruptError, listed, warn, warnings_raised_last
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
@@ -250,15 +251,23 @@ def saves_of(checkpoint: Checkpoint) -> Saves:
     return checkpoint._saves
 
 
+@warnings_raised_last()
 def save_counted(checkpoint: Checkpoint, request: SaveRequest, *, blocking: bool) -> str:
-    """Save with the counter raised by one. A save that fails here leaves it as it was."""
-    request = replace(request, save_counter=checkpoint.save_counter + 1, counted=True)
-    saves_of(checkpoint).save(checkpoint, request, blocking=blocking)
-    # A signal handler may have saved more than once meanwhile.
-    checkpoint.save_counter = max(checkpoint.save_counter, request.save_counter)
+    """Save with the counter raised by one. A save that fails before its commit is not counted."""
+    counter, committed = checkpoint.save_counter + 1, threading.Event()
+    request = replace(request, save_counter=counter, counted=True, on_commit=committed.set)
+    is_under_way = False
+    try:
+        saves_of(checkpoint).save(checkpoint, request, blocking=blocking)
+        is_under_way = True
+    finally:
+        if is_under_way or committed.is_set():
+            # A signal handler may have saved more than once meanwhile.
+            checkpoint.save_counter = max(checkpoint.save_counter, counter)
     return request.path
 
 
+@warnings_raised_last()
 def restore_into(
     checkpoint: Checkpoint,
     path: Location | None,

@@ -16,7 +16,7 @@ from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, save_counted, saves_of
 from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import printable, warn
+from keepstep.errors import printable, warn, warnings_raised_last
 from keepstep.formats.entries import RunEntry
 from keepstep.graph.counts import whole_number
 from keepstep.manifest.patterns import PathPatterns, Patterns
@@ -361,6 +361,7 @@ class CheckpointManager:
         return self._resume(self._restorer(rules, options), run_id)
 
     @never_traced
+    @warnings_raised_last()
     def rollback(self, *, before: SupportsIndex | None = None, **as_restore: Any) -> str:
         """Restore the newest finite checkpoint that verifies, and return its path.
 
@@ -473,14 +474,22 @@ class CheckpointManager:
     def _save_if_due(
         self, step: int | None, force: bool, save_now: Callable[[], SaveRequest]
     ) -> str | None:
-        timing, queue = self._timing, self._queue
         try:
             due = self._is_due(step, force)
             self._calls += 1
             if not due:
-                if not queue.busy and self._is_alone:  # Ranks must all raise at one step.
+                if not self._queue.busy and self._is_alone:  # Ranks must all raise at one step.
                     self._collect()
                 return None
+        except Exception as error:
+            self._fail_if_preempted(error)
+            raise
+        return self._save_and_exit_if_preempted(save_now)
+
+    @warnings_raised_last()
+    def _save_and_exit_if_preempted(self, save_now: Callable[[], SaveRequest]) -> str:
+        timing, queue = self._timing, self._queue
+        try:
             request = save_now()
             if timing.signal is not None:
                 queue.wait()
@@ -489,14 +498,17 @@ class CheckpointManager:
                     request = save_now()
                     queue.wait()
         except Exception as error:
-            if timing.signal is not None or self._preemption.received is not None:
-                self._preemption.fail(error)
+            self._fail_if_preempted(error)
             raise
         if timing.signal is not None:
             self._exit(timing.signal)
         if background.has_ended():
             self._run.tiers.finish()
         return request.path
+
+    def _fail_if_preempted(self, error: Exception) -> None:
+        if self._timing.signal is not None or self._preemption.received is not None:
+            self._preemption.fail(error)
 
     def _save_now(
         self,
@@ -561,6 +573,7 @@ class CheckpointManager:
             self._preemption.fail(error, "the save after a signal did not reach the mirror.")
         self._preemption.exit(signal)
 
+    @warnings_raised_last()
     def _resume(self, restore: RestorePath, run_id: str | None) -> str | None:
         saves_of(self.checkpoint).start.record_again(self.checkpoint)
         background.wait_for(self.directory)

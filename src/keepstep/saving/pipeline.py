@@ -90,6 +90,8 @@ class Save:
                 committed = self._write_where_free(store, rendezvous)
             with self._phase("tidy"):
                 if committed is not None:
+                    if request.on_commit is not None:
+                        request.on_commit()
                     self._tidy(committed.head, rendezvous)
                 rendezvous.agree("ending a save")
         if committed is None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from keepstep import job
-from keepstep.errors import UnsupportedError, warn
+from keepstep.errors import UnsupportedError, warn, warnings_raised_last
 from keepstep.formats.plan import WritePlan
 from keepstep.graph import nesting, registry
 from keepstep.ranks.world import World
@@ -62,6 +62,7 @@ class SaveQueue:
         """Give the staging buffer back."""
         self._staging, self._plan = Staging(), None
 
+    @warnings_raised_last()
     def save(self, root: object, request: SaveRequest, *, blocking: bool = True) -> None:
         """Save what is under `root` now. Errors in the objects or the path are raised here."""
         nesting.disturb(root)

@@ -102,6 +102,7 @@ class SaveRequest:
         harmless: The paths whose NaN is no sign of divergence.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
         inspectors: Look at the live objects, and may warn.
+        on_commit: Is called as soon as the checkpoint exists, before anything else can fail.
         listeners: Are given the report, on the thread that has written the save.
         called_at: When the user asked for it, by `time.perf_counter`.
     """
@@ -122,6 +123,7 @@ class SaveRequest:
     harmless: Patterns = field(default_factory=Patterns)
     session: object = None
     inspectors: tuple[Inspector, ...] = ()
+    on_commit: Callable[[], None] | None = None
     listeners: tuple[Callable[[SaveReport], None], ...] = ()
     called_at: float = field(default_factory=time.perf_counter)
 

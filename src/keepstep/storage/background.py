@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 
 from keepstep import exits, log
-from keepstep.errors import printable
+from keepstep.errors import KeepstepWarning, printable, raise_warning, warnings_raised_last
 
 # Writes a save, and returns a function that tells the user's code of it.
 Work = Callable[[], Callable[[], None]]
@@ -95,7 +95,9 @@ class BackgroundSave:
         if self._written.is_set or self.done:
             error, self._error = self._error, None
             _uncollected.pop(self, None)
-            if error is not None:
+            if isinstance(error, KeepstepWarning):  # The save itself has succeeded.
+                raise_warning(error)
+            elif error is not None:
                 raise error
 
     def _start_thread(self) -> bool:
@@ -140,9 +142,10 @@ class BackgroundSave:
     def _write_and_announce(self) -> None:
         try:
             assert self._work is not None
-            announce = self._work()
-            self._written.set()
-            announce()
+            with warnings_raised_last():
+                announce = self._work()
+                self._written.set()
+                announce()
         except BaseException as error:
             error.add_note(f"This is from the background save to {printable(self.path)}.")
             traceback.clear_frames(error.__traceback__)  # They hold the staged copy.
