@@ -9,33 +9,76 @@ import numpy as np
 
 from keepstep.errors import UnsupportedError
 from keepstep.graph.adapter import StateAdapter
+from keepstep.manifest import ranks
 
 _TWISTER = struct.Struct("625I")  # Its 624 words, and the position among them.
 _ALGORITHMS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_SEED_SEQUENCE = "seed_sequence"
+_SEQUENCE_FIELDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
+# Mixing a pool takes quadratic time. NumPy's documentation suggests 4 or 8 words.
+_LARGEST_POOL = 4096
 
 
-class BitGeneratorAdapter(StateAdapter):
-    """A source of random bits. The other two kinds of generator are built around one."""
+class _RandomAdapter(StateAdapter):
+    """For the class of `numpy.random` that its `name` ends with."""
 
-    name, generator, holds_user_arrays = "numpy.BitGenerator", True, False
+    holds_user_arrays = False
 
     def serves(self, cls: type) -> bool:
         """Whether this adapter is for the class."""
         module = sys.modules.get("numpy.random")
         return module is not None and issubclass(cls, getattr(module, self.name.partition(".")[2]))
 
+
+class SeedSequenceAdapter(_RandomAdapter):
+    """`numpy.random.SeedSequence`, which counts its children so that `spawn` gives new streams."""
+
+    name = "numpy.SeedSequence"
+
     def get_state(self, obj: Any) -> Any:
-        return obj.state
+        # The entropy may be a number, or any sequence of them.
+        entropy = np.array(obj.entropy, object).tolist()
+        return {name: getattr(obj, name) for name in _SEQUENCE_FIELDS} | {"entropy": entropy}
 
     def set_state(self, obj: Any, state: Any) -> None:
-        obj.state = _checked(state)
+        np.random.SeedSequence.__init__(
+            obj, **_checked_sequence(state)
+        )  # Its fields are read-only.
+
+    def scope(self, obj: Any) -> str:
+        return ranks.STREAM
+
+    def create(self, state: Any) -> Any:
+        return np.random.SeedSequence(**_checked_sequence(state))
+
+
+class BitGeneratorAdapter(_RandomAdapter):
+    """A source of random bits. The other two kinds of generator are built around one."""
+
+    name, generator = "numpy.BitGenerator", True
+
+    def bits(self, obj: Any) -> Any:
+        """The bit generator of an object."""
+        return obj
+
+    def get_state(self, obj: Any) -> Any:
+        bits = self.bits(obj)
+        if not isinstance(bits.seed_seq, np.random.SeedSequence):  # Then it cannot spawn.
+            return bits.state
+        return bits.state | {_SEED_SEQUENCE: _SEQUENCES.get_state(bits.seed_seq)}
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        bits, state = self.bits(obj), dict(_checked(state))
+        if (saved := state.pop(_SEED_SEQUENCE, None)) is not None:
+            _set_seed_sequence(bits, saved)
+        bits.state = state
 
     def signature(self, obj: Any) -> str:
         return f"{self.name}({self.get_state(obj)['bit_generator']})"
 
     def reseed(self, obj: Any, seed: int) -> None:
         state = self.get_state(obj)
-        fresh = _bit_generator(state, seed).state
+        fresh = _BITS.get_state(_bit_generator(state, seed))
         self.set_state(obj, fresh | {key: 0 for key in ("has_gauss", "gauss") if key in state})
 
     def create(self, state: Any) -> Any:
@@ -51,11 +94,8 @@ class GeneratorAdapter(BitGeneratorAdapter):
 
     name = "numpy.Generator"
 
-    def get_state(self, obj: Any) -> Any:
-        return obj.bit_generator.state
-
-    def set_state(self, obj: Any, state: Any) -> None:
-        obj.bit_generator.state = _checked(state)
+    def bits(self, obj: Any) -> Any:
+        return obj.bit_generator
 
 
 class RandomStateAdapter(BitGeneratorAdapter):
@@ -70,7 +110,20 @@ class RandomStateAdapter(BitGeneratorAdapter):
         obj.set_state(_checked(state))
 
 
-ADAPTERS = (BitGeneratorAdapter(), GeneratorAdapter(), RandomStateAdapter())
+_BITS, _SEQUENCES = BitGeneratorAdapter(), SeedSequenceAdapter()
+ADAPTERS = (_BITS, _SEQUENCES, GeneratorAdapter(), RandomStateAdapter())
+
+
+def _set_seed_sequence(bits: Any, saved: dict[str, Any]) -> None:
+    live = bits.seed_seq
+    is_same_seed = isinstance(live, np.random.SeedSequence) and np.array_equal(
+        live.pool, _SEQUENCES.create(saved).pool
+    )
+    if is_same_seed:  # The program may spawn from that object too.
+        _SEQUENCES.set_state(live, saved)
+    else:  # Other generators may share the live one, and `seed_seq` is read-only.
+        stock: Any = next((c for c in type(bits).__mro__ if c.__name__ in _ALGORITHMS), type(bits))
+        stock.__init__(bits, _SEQUENCES.create(saved))
 
 
 def _checked(state: Any) -> Any:
@@ -79,6 +132,12 @@ def _checked(state: Any) -> Any:
     if not (0 <= inner.get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("The generator's position is out of range.")
     return state
+
+
+def _checked_sequence(state: Any) -> dict[str, Any]:
+    if state["pool_size"] > _LARGEST_POOL:
+        raise ValueError("The seed sequence's pool is too large.")
+    return {name: state[name] for name in _SEQUENCE_FIELDS}
 
 
 def _bit_generator(state: Any, seed: int) -> Any:
