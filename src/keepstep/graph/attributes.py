@@ -3,6 +3,8 @@
 import functools
 import inspect
 import sys
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 from keepstep.graph import registry
@@ -25,6 +27,11 @@ def attributes_of(obj: object) -> dict[str, Any]:
         except AttributeError:  # It has not been set.
             continue
     return found
+
+
+def read_at_once(obj: object, names: Sequence[str]) -> dict[str, Any]:
+    """Some attributes by name, read in one call so that no other thread changes one in between."""
+    return dict(zip(names, map(getattr, repeat(obj), names), strict=False))
 
 
 @functools.lru_cache(maxsize=4096)

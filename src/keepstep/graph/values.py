@@ -1,5 +1,6 @@
 """Immutable values and keys, to and from their stored form."""
 
+import contextlib
 import struct
 from collections.abc import Callable
 from math import isfinite
@@ -21,6 +22,8 @@ from keepstep.manifest.schema import (
     Key,
     is_unreadable,
 )
+
+_SNAPSHOT_ATTEMPTS = 20
 
 
 def stands_as_is(obj: object) -> bool:
@@ -87,10 +90,24 @@ def plain(stored: Any) -> Any:
     return decode(stored, lambda _: None, lambda kind: "." not in kind or "numpy" in kind)
 
 
+def snapshot(children: Children) -> Children:
+    """A list or a dict as it is at one moment, even if another thread is changing it."""
+    if isinstance(children, list):
+        return list(children)
+    if type(children).items is dict.items and type(children).__iter__ is dict.__iter__:
+        return dict.copy(children)  # Which runs no Python code, so no other thread gets a turn.
+    # An `OrderedDict` hashes each key that it passes, and raises if it has changed meanwhile.
+    for _ in range(_SNAPSHOT_ATTEMPTS - 1):
+        with contextlib.suppress(RuntimeError, KeyError):
+            return dict(list(children.items()))
+    return dict(list(children.items()))
+
+
 def split(
     children: Children, kind: str, path: str
 ) -> tuple[list[Key] | None, list[str], list[Any]]:
     """A container's stored keys, its path segments and its values."""
+    children = snapshot(children)
     if isinstance(children, list):
         return None, paths.segments(kind, None, len(children)), children
     keys: list[Key] = list(children)

@@ -7,7 +7,9 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 from keepstep.graph.adapter import ContainerAdapter, Info, Subtree
+from keepstep.graph.attributes import read_at_once
 from keepstep.graph.registry import class_name
+from keepstep.graph.values import snapshot
 from keepstep.manifest import notes
 from keepstep.manifest.schema import Key
 
@@ -36,7 +38,7 @@ class DictAdapter(_Collection):
     kind = "dict"
 
     def children(self, obj: Any) -> Any:
-        return obj if type(obj) is dict else dict(obj.items())
+        return snapshot(obj)
 
     def info(self, obj: Any) -> Info | None:
         if isinstance(obj, defaultdict):
@@ -155,8 +157,8 @@ class DataclassAdapter(_Record):
     kind = "dataclass"
 
     def children(self, obj: Any) -> Any:
-        names = (field.name for field in dataclasses.fields(obj))
-        return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
+        names = [field.name for field in dataclasses.fields(obj) if hasattr(obj, field.name)]
+        return read_at_once(obj, names)
 
     def describes(self, cls: type, keys: list[Key]) -> bool:
         if not dataclasses.is_dataclass(cls):
