@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from keepstep.audit.bookkeeping import FRAMEWORKS, is_bookkeeping
 from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
@@ -25,7 +26,6 @@ from keepstep.graph.adapter import (
     View,
 )
 from keepstep.graph.attributes import attributes_of, is_code, is_standard, package_of
-from keepstep.graph.bookkeeping import FRAMEWORKS, is_bookkeeping
 from keepstep.graph.capture import Capture
 from keepstep.manifest import boxes, dtypes
 

@@ -1,12 +1,14 @@
 """`Attributes`: the attributes of any object, as something to track."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, ContainerAdapter
-from keepstep.graph.attributes import attributes_of, is_code, is_standard
-from keepstep.graph.bookkeeping import is_bookkeeping
+from keepstep.graph.attributes import attributes_of, is_code, is_standard, read_at_once
+from keepstep.state.internals import internal_names
 
 
 class Attributes:
@@ -17,8 +19,8 @@ class Attributes:
 
     Args:
         obj: Any object.
-        *names: The attributes to track. By default all are, but for functions and for what a
-            framework keeps on its modules and optimizers for itself.
+        *names: The attributes to track. By default all are, but for functions and for the
+            hooks, caches and flags that a framework's own classes keep, such as `training`.
 
     Raises:
         AttributeError: The object lacks one of the names.
@@ -70,13 +72,18 @@ class _PlainAdapter(ContainerAdapter):
     def children(self, obj: Any) -> dict[Any, Any]:
         subject, names = self.subject(obj), self.names(obj)
         if names:
-            return {name: _as_child(getattr(subject, name)) for name in names}
-        cls: type = type(subject)
+            return {name: _as_child(value) for name, value in read_at_once(subject, names).items()}
+        internal = _internal_names(subject)
         return {
             name: _as_child(value)
             for name, value in attributes_of(subject).items()
-            if not is_code(value) and not is_bookkeeping(cls, name)
+            if not is_code(value) and not (internal and internal.match(name))
         }
+
+    def optional(self, obj: Any) -> Collection[Any]:
+        # Which attributes a framework's object has depends on that framework's version.
+        subject = self.subject(obj)
+        return attributes_of(subject) if _internal_names(subject) and not self.names(obj) else ()
 
     def takes(self, obj: Any, key: Any) -> bool:
         if names := self.names(obj):
@@ -104,6 +111,11 @@ class _AttributesAdapter(_PlainAdapter):
 
     def names(self, obj: Any) -> tuple[str, ...]:
         return tuple(obj.names)
+
+
+def _internal_names(obj: object) -> re.Pattern[str] | None:
+    cls: type = type(obj)
+    return internal_names(cls)
 
 
 def _as_child(value: object) -> object:

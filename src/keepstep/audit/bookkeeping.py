@@ -3,6 +3,7 @@
 A framework's modules and optimizers are full of caches, hooks and flags, whose names change from
 one version to the next. So they are not listed here, but read from the code of its classes: a
 private name that the framework uses, or any name that it sets outside `__init__`, is its own.
+That is a guess, so it only decides what the audit warns of, and never what is saved.
 """
 
 import dis
@@ -20,7 +21,7 @@ FRAMEWORKS = frozenset(
     | {"lightning", "pytorch_lightning"}
 )
 # Whether a layer is training or evaluating, which a loop sets whenever it needs to.
-_MODES = frozenset({"training", "deterministic", "use_running_average", "decode"})
+_MODE, _FLAX_MODES = "training", ("deterministic", "use_running_average", "decode")
 _TRAINER = "transformers.trainer.Trainer"
 # What some classes work out again before they use it, or only log.
 _DERIVED = {
@@ -49,7 +50,9 @@ def is_bookkeeping(cls: type, name: str) -> bool:
     users = [code for base in bases for code in _code_by_name(base).get(name, ())]
     if name.startswith("_"):
         return bool(users)
-    return bool(bases) and (name in _MODES or any(_sets_later(code, name) for code in users))
+    if name in _FLAX_MODES and "flax" in map(package_of, bases):
+        return True
+    return bool(bases) and (name == _MODE or any(_sets_later(code, name) for code in users))
 
 
 @functools.lru_cache(maxsize=4096)
