@@ -1,8 +1,9 @@
 """Copies of live state: to keep beside it, to roll back to, and to restore into."""
 
 import copy
+import inspect
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, CodeAdapter, ContainerAdapter
@@ -59,8 +60,9 @@ def _copy(state: T, copy_array: Callable[[ArrayAdapter, object], object]) -> tup
 
 def blank_copy(like: T) -> T:
     """A copy to restore into. Its arrays have their place and type, but not their values."""
-    memo = {}
-    for adapter, obj in list(survey(like, "", deep=True)):
+    memo: dict[int, Any] = {}
+    parts = list(survey(like, "", deep=True))
+    for adapter, obj in parts:
         if isinstance(adapter, ArrayAdapter):
             memo[id(obj)] = adapter.clone(obj, values=False)
         elif isinstance(adapter, CodeAdapter):
@@ -68,4 +70,12 @@ def blank_copy(like: T) -> T:
         elif isinstance(adapter, ContainerAdapter):
             memo |= {id(part): part for part in adapter.structure(obj)}
     with walking():
+        for _, obj in reversed(parts):
+            # `deepcopy` would call such a class with the items, whatever arguments it takes.
+            is_subclass = isinstance(obj, tuple) and inspect.isfunction(type(obj).__new__)
+            if is_subclass and not hasattr(obj, "_fields") and id(obj) not in memo:
+                new = memo[id(obj)] = tuple.__new__(type(obj), copy.deepcopy(list(obj), memo))
+                getattr(new, "__dict__", {}).update(
+                    copy.deepcopy(getattr(obj, "__dict__", {}), memo)
+                )
         return copy.deepcopy(like, memo)

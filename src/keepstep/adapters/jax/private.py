@@ -51,6 +51,11 @@ def is_tree_node(cls: type) -> bool:
     return cls in tree_util._registry or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
+def is_custom_node(cls: type) -> bool:
+    """Whether a class was registered as a pytree, which named tuples need not be."""
+    return cls in tree_util._registry and cls.__module__ not in ("builtins", "collections")
+
+
 def coordinator() -> tuple[Any, int, int]:
     """The client of `jax.distributed`, this process's index, and how many there are."""
     state = distributed.global_state

@@ -17,17 +17,20 @@ from keepstep.adapters.python.containers import is_named_tuple
 from keepstep.adapters.python.objects import Unknown, has_state_dict
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Children, ContainerAdapter, Info
-from keepstep.graph.values import stands_as_is
+from keepstep.graph.values import snapshot, stands_as_is
 
 
 def _parts(obj: Any) -> tuple[dict[Any, Any], Any, bool]:
     """One level of a pytree by key, its structure, and whether the keys are just positions."""
+    if type(obj) in (dict, list):  # JAX reads them item by item, while other threads may run.
+        obj = snapshot(obj)
     pairs, structure = tree_util.tree_flatten_with_path(obj, is_leaf=lambda part: part is not obj)
     keys = [path[0] for path, _ in pairs]
     positional = tree_util.SequenceKey, tree_util.FlattenedIndexKey
-    if isinstance(obj, list) or (keys and all(isinstance(key, positional) for key in keys)):
-        return dict(enumerate(part for _, part in pairs)), structure, True
     names = [_name(key) for key in keys]
+    is_positional = keys and all(isinstance(key, positional) for key in keys)
+    if isinstance(obj, list) or is_positional or len(set(names)) < len(names):
+        return dict(enumerate(part for _, part in pairs)), structure, True
     return dict(zip(names, (part for _, part in pairs), strict=True)), structure, False
 
 
@@ -95,10 +98,13 @@ class PytreeAdapter(ContainerAdapter):
         return {"class": registry.class_name(type(obj))} if records else None
 
     def structure(self, obj: Any) -> list[Any]:
-        parts = list(_parts(obj)[0].values())
+        by_key, structure, _ = _parts(obj)
+        parts = list(by_key.values())
         held = {id(part) for part in parts}
         static = [value for value in getattr(obj, "__dict__", {}).values() if id(value) not in held]
-        return [*filter(_is_code, parts), *(static if dataclasses.is_dataclass(obj) else ())]
+        auxiliary = tree_util.tree_leaves((structure.node_data() or (None, None))[1])
+        fields = static if dataclasses.is_dataclass(obj) else ()
+        return [*filter(_is_code, parts), *fields, *auxiliary]
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         for name, value in changes.items():
@@ -118,11 +124,37 @@ class _MutableAdapter(PytreeAdapter):
 
     mutable = True
 
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        parts = _parts(obj)[0].items()
+        are_fields = all(type(k) is str and getattr(obj, k, None) is part for k, part in parts)
+        return (self if are_fields else _RECORDS), obj
+
     def reset(self, obj: Any, children: Any) -> None:
         self.update(obj, children)
 
     def create(self, like: Any, cls: Any, info: Info, children: Children) -> Any:
         return copy.copy(like)
+
+
+class _SubclassAdapter(PytreeAdapter):
+    """A subclass of dict, list or tuple that flattens itself, as `OptimizerState` does.
+
+    It is tracked by its items if those are all its state and can be saved, and else as a pytree.
+    """
+
+    def serves(self, cls: type) -> bool:
+        is_container = issubclass(cls, dict | list | tuple) and not has_state_dict(cls)
+        return is_container and private.is_custom_node(cls)
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        in_items = tree_util.tree_leaves(list(obj.values() if isinstance(obj, dict) else obj))
+        leaves, held = {id(leaf) for leaf in tree_util.tree_leaves(obj)}, set(map(id, in_items))
+        if not (leaves <= held and all(registry.knows(type(item)) for item in in_items)):
+            return _RECORDS, obj
+        kind = next(cls.__name__ for cls in (dict, list, tuple) if isinstance(obj, cls))
+        adapter = registry.named("namedtuple" if is_named_tuple(type(obj)) else kind)
+        assert adapter is not None
+        return adapter, obj
 
 
 def _adapter_for(cls: Any) -> PytreeAdapter:
@@ -136,4 +168,4 @@ _MAPPINGS, _LISTS, _TUPLES, _NAMED_TUPLES, _RECORDS = map(
     PytreeAdapter, ("dict", "list", "tuple", "namedtuple", "dataclass")
 )
 _MUTABLE = _MutableAdapter("dataclass")
-ADAPTERS = (_MAPPINGS, _RECORDS, _MUTABLE)
+ADAPTERS = (_MAPPINGS, _RECORDS, _MUTABLE, _SubclassAdapter("dataclass"))
