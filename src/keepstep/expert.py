@@ -36,7 +36,7 @@ from keepstep.formats.detect import by_path as detect_by_path
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph import registry
+from keepstep.graph import helpers, registry
 from keepstep.graph.adapter import ArrayAdapter, Info, OptimizerAdapter
 from keepstep.graph.attributes import attributes_of
 from keepstep.graph.capture import Capture
@@ -116,6 +116,7 @@ __all__ = [
     "format_table",
     "has_checkpoints",
     "has_state_dict",
+    "helpers",
     "identify",
     "inspect_entry",
     "items",

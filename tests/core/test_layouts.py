@@ -16,11 +16,11 @@ def read_only(array):
     return array
 
 
-# Each makes a (2, 3, 4, 5) array over new memory. The flag says whether it can be written.
+# Each makes a (2, 3, 4, 5) array over new memory. The flag says whether it is filled in place.
 NUMPY = {
     "contiguous": (lambda: np.random.rand(2, 3, 4, 5), True),
     "transposed": (lambda: np.random.rand(5, 4, 3, 2).T, True),
-    "strided": (lambda: np.random.rand(4, 3, 4, 15)[::2, ..., ::3], True),
+    "strided": (lambda: np.random.rand(4, 3, 4, 15)[::2, ..., ::3], False),
     "reversed": (lambda: np.random.rand(2, 3, 4, 5)[::-1, :, ::-1], True),
     "big-endian": (lambda: np.random.rand(2, 3, 4, 5).astype(">f8"), True),
     "broadcast": (lambda: np.broadcast_to(np.random.rand(5), (2, 3, 4, 5)), False),
@@ -36,7 +36,7 @@ def rand(*shape):
 TORCH = {
     "contiguous": (lambda: rand(2, 3, 4, 5), True),
     "transposed": (lambda: rand(5, 3, 4, 2).transpose(0, 3), True),
-    "strided": (lambda: rand(4, 3, 4, 15)[::2, ..., 1::3], True),
+    "strided": (lambda: rand(4, 3, 4, 15)[::2, ..., 1::3], False),
     "channels-last": (lambda: rand(2, 3, 4, 5).to(memory_format=torch.channels_last), True),
     "conjugate": (lambda: rand(2, 3, 4, 5).conj(), True),
     "negative": (lambda: torch._neg_view(rand(2, 3, 4, 5)), True),
@@ -69,6 +69,14 @@ def test_any_layout_comes_back_equal(path, source, target):
     assert (ckpt.x is live) == writable
 
 
+@pytest.mark.usefixtures("_chunking")
+@pytest.mark.parametrize("kinds", [NUMPY, TORCH], ids=["numpy", "torch"])
+def test_a_strided_view_is_filled_where_it_lay(path, kinds):
+    saved, live = kinds["strided"][0](), kinds["strided"][0]()
+    keepstep.Checkpoint(x=live).restore(keepstep.Checkpoint(x=saved).write(path))
+    assert_same(live, saved)
+
+
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
 def test_a_slice_costs_only_its_own_size(path, arange):
     million = arange(1_000_000)
@@ -77,7 +85,7 @@ def test_a_slice_costs_only_its_own_size(path, arange):
 
 
 def test_filling_a_view_leaves_the_rest_of_its_base_alone(path):
-    keepstep.save(path, {"x": torch.ones(3)})
+    keepstep.save(path, {"x": torch.ones(7)[1::2]})
     base = torch.zeros(7)
     keepstep.Checkpoint(x=base[1::2]).restore(path)
     assert base.tolist() == [0, 1, 0, 1, 0, 1, 0]

@@ -1,4 +1,4 @@
-"""Whether a strided array can be written element by element."""
+"""How the elements of a strided array lie in memory."""
 
 from collections.abc import Sequence
 
@@ -11,3 +11,8 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int], item_size: int) ->
             return 0 not in shape
         extent += stride * (length - 1)
     return False
+
+
+def long_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
+    """The strides in bytes, without those of axes of length 1, which may have any value."""
+    return tuple(stride * unit for stride, n in zip(strides, shape, strict=True) if n > 1)

@@ -8,7 +8,7 @@ from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
 from keepstep.errors import UnsupportedError
-from keepstep.graph import registry, values
+from keepstep.graph import helpers, places, registry, values
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -22,6 +22,7 @@ from keepstep.graph.adapter import (
     ValueAdapter,
     View,
 )
+from keepstep.graph.coverage import Coverage
 from keepstep.graph.walking import walking
 from keepstep.manifest import codec, paths, ranks, validate
 from keepstep.manifest.copying import renumbered
@@ -69,9 +70,12 @@ class Capture:
 
     Args:
         listing: Only list the objects. Arrays then need not have values.
+        is_part: Whether the root is only a part of what is tracked, so that other objects may hold
+            the parameters of its optimizers.
 
     Attributes:
-        root: The entry of what was walked.
+        walked: What was walked.
+        root: Its entry.
         payloads: For each array, its bytes or a way to get them.
         live: For each array that the walk has met, the live one.
         containers: By its `id`, the node and the path of each container that was met.
@@ -79,7 +83,9 @@ class Capture:
         objects: If `listing`, each object by the first path to it.
     """
 
-    def __init__(self, *, listing: bool = False) -> None:
+    def __init__(self, *, listing: bool = False, is_part: bool = False) -> None:
+        self._is_part = is_part
+        self.walked: object = None
         self.root: Entry = None
         self.metadata: Entry = None
         self.nodes: list[Node] = []
@@ -94,15 +100,19 @@ class Capture:
         self._slots: dict[int, object] = {}  # By its `id`, each dict of slots that was copied.
         self._optimizers: list[Callable[[], None]] = []
         self._states_entered = 0  # How many objects' states the walk is inside.
+        self._helpers: helpers.HelperClasses | None = None  # Set inside an optimizer's state.
+        self._coverage: Coverage | None = None
         # During the walk, an `ArrayRef` is a position in `_met`.
         self._met: list[Met] = []
         self._met_by_id: dict[int, ArrayRef] = {}
+        self._plain: set[int] = set()  # The `id` of each that is no model's or object's own.
         self._met_by_memory: dict[Hashable, ArrayRef] | None = None
         self._array_refs: dict[Hashable, ArrayRef] = {}
         self._indirect: dict[ArrayAdapter, dict[int, object]] = defaultdict(dict)
 
     def walk(self, root: object, metadata: object = None) -> Entry:
         """Capture everything under `root`, and return its entry."""
+        self.walked = root
         with walking():
             self.root = self.visit(root, "", 0)
             # Optimizers come last, since their state is named after parameters found elsewhere.
@@ -168,7 +178,18 @@ class Capture:
 
     def visit(self, obj: object, path: str, depth: int) -> Entry:
         """Capture one object and what is under it."""
-        return self._visit_resolved(*registry.resolve(obj, path), path, depth)
+        return self._visit_resolved(*self._resolve(obj, path), path, depth)
+
+    def _resolve(self, obj: object, path: str) -> tuple[Adapter, Any]:
+        if self._helpers is None or not helpers.is_candidate(obj):
+            return registry.resolve(obj, path)
+        has_own_state = hasattr(obj, "state_dict") or registry.knows(type(obj))
+        if self._helpers.allows(type(obj)):
+            if not has_own_state or helpers.has_plain_attributes(obj, self._helpers):
+                return helpers.ADAPTER, obj
+        elif not has_own_state:
+            raise registry.refusal(path, helpers.refusal(obj))
+        return registry.resolve(obj, path)
 
     def _visit_resolved(self, adapter: Adapter, obj: object, path: str, depth: int) -> Entry:
         try:
@@ -192,7 +213,9 @@ class Capture:
                 if adapter.base(obj) is not None:
                     return self._extended(adapter, obj, path, depth)
                 node = Node(obj.kind if type(obj) is Subtree else adapter.kind, [])
-                node.info, children = adapter.info(obj), adapter.children(obj)
+                node.info, children = adapter.info(obj), values.snapshot(adapter.children(obj))
+                if self._helpers is not None and node.kind == "container":  # To make it again.
+                    node.info = {"class": registry.class_name(type(obj))} | (node.info or {})
                 if adapter.typed and isinstance(children, dict):
                     children = {k: child for k, child in children.items() if child is not None}
                 if not adapter.plain or adapter.kind == "dataclass":
@@ -209,9 +232,15 @@ class Capture:
         ref = self._node_refs[id(obj)] = self.add_node(node)
         self.containers[id(obj)] = node, path
         if isinstance(adapter, StateAdapter):
-            self._fill_with_state(node, children, path, depth)
+            classes = helpers.classes_for(adapter, obj, children)
+            self._fill_with_state(node, children, path, depth, classes or self._helpers)
+            if params := adapter.parameters(obj):
+                self._optimizers.append(partial(self._add_parameters, node, params, path, depth))
         else:
-            self._fill(node, children, path, depth)
+            is_plain = isinstance(adapter, ContainerAdapter) and not (
+                self._states_entered or places.holds_variables(adapter, obj)
+            )
+            self._fill(node, children, path, depth, is_plain=is_plain)
         return ref
 
     def _transparent(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
@@ -222,16 +251,27 @@ class Capture:
         self._states_entered -= 1
         return entry
 
-    def _fill_with_state(self, node: Node, state: Children, path: str, depth: int) -> None:
+    def _fill_with_state(
+        self,
+        node: Node,
+        state: Children,
+        path: str,
+        depth: int,
+        classes: helpers.HelperClasses | None,
+    ) -> None:
+        outer, self._helpers = self._helpers, classes
         self._states_entered += 1
         self._fill(node, state, path, depth)
         self._states_entered -= 1
+        self._helpers = outer
 
     def _list(self, path: str, obj: object) -> None:
         if self.objects is not None:
             self.objects.setdefault(path, obj)
 
-    def _fill(self, node: Node, children: Children, path: str, depth: int) -> None:
+    def _fill(
+        self, node: Node, children: Children, path: str, depth: int, *, is_plain: bool = False
+    ) -> None:
         node.keys, segments, items = values.split(children, node.kind, path)
         prefix, listing = paths.join(path, ""), self.objects is not None
         if (
@@ -239,16 +279,20 @@ class Capture:
             and not listing
             and self._fill_with_arrays(node, prefix, segments, items)
         ):
+            self._plain.update(map(id, items) if is_plain else ())
             return
         add, as_is = node.values.append, values.stands_as_is
+        resolve = registry.resolve if self._helpers is None else self._resolve
         for segment, item in zip(segments, items, strict=True):
             if as_is(item) and not listing:
                 add(item)
                 continue
             path = prefix + segment
-            adapter, item = registry.resolve(item, path)
+            adapter, item = resolve(item, path)
             if isinstance(adapter, ArrayAdapter):  # Most are, so they take the shortest way.
                 add(self._array(adapter, item, path))
+                if is_plain:
+                    self._plain.add(id(item))
             else:
                 add(self._visit_resolved(adapter, item, path, depth + 1))
 
@@ -290,6 +334,8 @@ class Capture:
             views = self._keep_distinct(views)
         facts = (map(attrgetter(name), views) for name in _FACTS)
         self.arrays += map(ArrayInfo, map(itemgetter(2), self.live), *facts)
+        if self._plain and self.objects is None:
+            places.record(self.arrays, views, self.live, self._plain, self.walked)
         self.payloads += map(attrgetter("memory"), views)
         for index in compress(count(), map(is_, self.payloads, repeat(None))):
             adapter, obj, _ = self.live[index]
@@ -337,6 +383,32 @@ class Capture:
         view = _view(adapter, param, path)
         return self._view_all().get(view.identity), view.shape
 
+    def _unsaved(self, params: list[Any], path: str, depth: int) -> dict[str, Any]:
+        """Capture the parameters that only an optimizer holds, and return them by position."""
+        found = {}
+        for position, param in enumerate(() if self._is_part else params):
+            if self.has(param) or self._parameter(param, path)[0] is not None:
+                continue
+            if self._coverage is None:
+                states = (h for h in self.holders if isinstance(h.adapter, StateAdapter))
+                modules = [h.obj for h in states if getattr(h.adapter, "kind", "") == "module"]
+                self._coverage = Coverage((met[:2] for met in self._met), modules)
+            if self._coverage.lacks(param):
+                below = f"{paths.join(path, paths.PARAMETER_VALUES)}/{position}"
+                self.visit(param, below, depth + 2)
+                found[str(position)] = param
+        return found
+
+    def _add_parameters(self, node: Node, params: list[Any], path: str, depth: int) -> None:
+        """Add `_unsaved` to the node of an optimizer that gives its state whole."""
+        self._met_by_memory = None
+        if (unsaved := self._unsaved(params, path, depth)) and node.keys is not None:
+            below = paths.join(path, paths.PARAMETER_VALUES)
+            node.keys = [*node.keys, paths.PARAMETER_VALUES]
+            self._states_entered += 1
+            node.values.append(self.visit(unsaved, below, depth + 1))
+            self._states_entered -= 1
+
     def _view_all(self) -> dict[Hashable, ArrayRef]:
         """The arrays met so far, by their views' identity. No view is kept."""
         if self._met_by_memory is None:
@@ -378,7 +450,7 @@ class Capture:
             return entry
         node = Node(base.kind, [], info=base.info)
         ref = self._node_refs[id(obj)] = self.add_node(node)
-        self._fill(node, own, path, depth)
+        self._fill(node, own, path, depth, is_plain=not self._states_entered)
         if clash := set(node.keys or ()) & set(base.keys or ()):
             raise RefusedError(f"its root already has a child called {clash.pop()!r}")
         node.keys, node.values = [*(base.keys or ()), *(node.keys or ())], base.values + node.values
@@ -400,12 +472,16 @@ class Capture:
             node.info["signature"] = signature
         if any(group.elsewhere is not None for group in groups):
             node.info[ranks.SCOPE] = ranks.SPREAD
+        params = [] if adapter.optional else [param for g in groups for param in g.params]
+        unsaved = self._unsaved(params, path, depth)
         for position, group in enumerate(groups):
             for index, param in enumerate(group.params):
                 ref, shape = self._parameter(param, path)
                 name, label = group.names[index] if group.names else None, None
                 if slots := adapter.slots(obj, param):
-                    label = self._met[ref.index][2] if ref else name and paths.spell(name)
+                    label = name and paths.spell(name)
+                    if ref and paths.PARAMETER_VALUES not in self._met[ref.index][2]:
+                        label = self._met[ref.index][2]
                     if not label or label in state:
                         label = f"[{len(node.owners)}]"
                     state[label], self._slots[id(slots)] = dict(slots), slots
@@ -419,8 +495,16 @@ class Capture:
             children["extras"] = extras
         if inner := adapter.inner_optimizers(obj):
             children[paths.INNER_OPTIMIZERS] = inner
+        if unsaved:
+            children[paths.PARAMETER_VALUES] = unsaved
         self.holders.append(Holder(adapter, obj, path, extras))
-        self._fill_with_state(node, children, path, depth)
+        self._fill_with_state(node, children, path, depth, helpers.HelperClasses([type(obj)]))
+        for owner, param in zip(node.owners, params, strict=False):
+            if owner.array is None and id(param) in self._met_by_id:  # A helper refers to it.
+                owner.array = self._met_by_id[id(param)].index
+        for position, group in enumerate(groups):
+            if (known := self.containers.get(id(group.live))) and paths.is_under(known[1], path):
+                known[0].info = {helpers.GROUP: position}
 
 
 def _views(met: list[Met]) -> list[View]:

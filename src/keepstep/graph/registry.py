@@ -226,6 +226,11 @@ def knows(cls: type) -> bool:
     return adapter_for_class(cls) is not _by_rule[-1][1]
 
 
+def is_registered(cls: type) -> bool:
+    """Whether a class has an adapter by its name or a base's, and not by a rule."""
+    return any(base in _by_class for base in cls.__mro__)
+
+
 def refusal(path: str, cause: object) -> UnsupportedError:
     """The error for an object that cannot be tracked."""
     return UnsupportedError(f"Cannot track {repr(path) if path else 'the root'}: {cause}.")

@@ -21,6 +21,8 @@ LAYOUT = "layout"
 # Children that keepstep adds to an object's own state. A checkpoint may lack them.
 METRIC_STATE, INNER_OPTIMIZERS = "_metric_state", "_inner_optimizers"
 ADDED = (METRIC_STATE, INNER_OPTIMIZERS)
+# The child of an optimizer with the parameters that nothing else holds, by their position.
+PARAMETER_VALUES = "_parameter_values"
 
 _SPECIAL = re.compile(r"[%/]|\A\[(?=.*\]\Z)", re.DOTALL)
 

@@ -91,6 +91,7 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
         origin: The kind of object it came from, such as `numpy` or `torch.parameter`.
         role: `trainable` or `frozen` for a weight, and empty for plain data.
         device: The type of device it was on, and empty for the host.
+        place: For plain data, where it lay in the memory that it viewed. See `graph.places`.
     """
 
     key: str
@@ -99,6 +100,7 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
     origin: str
     role: str = ""
     device: str = ""
+    place: str = ""
 
 
 class Box(Struct, array_like=True, frozen=True, gc=False):

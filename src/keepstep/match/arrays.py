@@ -10,8 +10,8 @@ from keepstep.graph.adapter import ArrayAdapter, Fill, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, NodeRef, Shape
-from keepstep.match import report
-from keepstep.match.plan import Change, Derived, InPlace, NewArray
+from keepstep.match import filling, report, views
+from keepstep.match.plan import Change, Derived, InPlace
 from keepstep.match.report import Problem
 from keepstep.match.state import ArrayPair, MatchState, Reshaping
 
@@ -84,31 +84,6 @@ def fits(
     return False
 
 
-def fill(
-    m: MatchState, adapter: ArrayAdapter, obj: object, view: View, array: int, path: str
-) -> Any:
-    """Plan to give a live array the values of a saved one that fits it."""
-    info = m.graph.arrays[array]
-    if view.fill is Fill.IN_PLACE:
-        m.plan.fills.append(InPlace(path, adapter, obj, array, view))
-        return obj
-    info = structs.replace(
-        info,
-        dtype=info.dtype if info.dtype in view.accepts else view.dtype,
-        origin=adapter.origin(view.origin, info.origin),
-        role=view.role,
-    )
-    new = NewArray(adapter, array, info, obj)
-    m.plan.fresh.append(new)
-    if view.fill is Fill.REPLACE:
-        return new
-    m.arrays.hollow |= view.hollow
-    if view.shape is None:
-        m.arrays.shaped[id(obj)] = info.shape
-    m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
-    return obj
-
-
 def _match_array(
     m: MatchState,
     adapter: ArrayAdapter,
@@ -126,6 +101,12 @@ def _match_array(
     if earlier is not None and is_item and earlier.array != array and not (view.role or typed):
         # The items of a replay buffer share arrays by chance, and the saved ones did not.
         view, earlier = structs.replace(view, identity=object(), fill=Fill.REPLACE), None
+    if earlier is not None and earlier.is_view:
+        is_variable = view.role or typed or m.in_variables
+        if earlier.array == array and not is_variable:
+            return earlier.result
+        if is_variable or m.graph.arrays[array].place:  # The other one may be replaced.
+            earlier = None
     # What cannot be written ties nothing, so each of its places takes its own saved array.
     if earlier is not None and (earlier.array == array or view.fill is not Fill.REPLACE):
         if earlier.array != array and not m.fetch.same(earlier.array, array):
@@ -137,19 +118,22 @@ def _match_array(
             m.plan.fills.append(InPlace(path, adapter, obj, earlier.fill.array, view, earlier.fill))
         return obj
     source = array if m.rules.transform is None else m.fetch.transformed(array, path, None)
-    result, in_place = obj, None
+    pair = ArrayPair(obj, path, array, obj, None, m.in_sequence)
     if m.rules.resizable:
         view = _resized(m, adapter, view, m.graph.arrays[source].shape, path)
     if fits(m, view, source, path, resizes=adapter.resizes is not None):
-        if view.fill is Fill.IN_PLACE:
-            m.plan.fills.append(in_place := InPlace(path, adapter, obj, source, view))
+        if view.fill is not Fill.IN_PLACE:
+            pair.result = filling.fill(m, adapter, obj, view, source, path)
+        elif views.match(m, adapter, view, pair, source, typed):
+            pair.is_view = True
         else:
-            result = fill(m, adapter, obj, view, source, path)
-    m.arrays.pairs[view.identity] = ArrayPair(obj, path, array, result, in_place, m.in_sequence)
-    if view.role and result is obj:
+            pair.fill = InPlace(path, adapter, obj, source, view)
+            m.plan.fills.append(pair.fill)
+    m.arrays.pairs[view.identity] = pair
+    if view.role and pair.result is obj:
         m.arrays.weights.append((obj, path, source))
-    m.made_arrays.setdefault(array, result)
-    return result
+    m.made_arrays.setdefault(array, pair.result)
+    return pair.result
 
 
 def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, path: str) -> View:
@@ -184,7 +168,8 @@ def _match_number(
         exact = value.item() == number or (keep and dtypes.get(view.dtype).floating)
     except (TypeError, ValueError, OverflowError):
         exact = False
-    if exact and view.fill is Fill.IN_PLACE:
+    # A saved number was no view, so a live view has moved.
+    if exact and views.may_write(m, adapter, obj, view) and (view.owns or keep or m.in_variables):
 
         def assign(_: None) -> None:
             adapter.write(obj, view.dtype, boxes.whole(()), dtypes.bytes_of(value))
@@ -195,7 +180,7 @@ def _match_number(
     if exact and keep and not view.hollow:
         info = ArrayInfo(path, view.dtype, (), view.origin, view.role)
         new = Derived(lambda _: adapter.finish(value, info, obj, None))
-        if view.fill is Fill.REPLACE:
+        if view.fill is not Fill.ADOPT:
             return new
         m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
         return obj

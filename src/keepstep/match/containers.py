@@ -16,7 +16,7 @@ from keepstep.match.build import keyed
 from keepstep.match.build_like import take
 from keepstep.match.ledger import MatchedContainer
 from keepstep.match.overtaking import pass_over
-from keepstep.match.plan import Change, Derived, NewContainer, Plan, make_all
+from keepstep.match.plan import Change, Derived, NewContainer, Plan, Undecided, make_all, stays
 from keepstep.match.report import Problem, dropped_keys
 from keepstep.match.state import MatchState, Visit
 
@@ -33,7 +33,7 @@ def match(
 ) -> Any:
     """Match a live container with the saved node, if any, that the edge leads to."""
     m.classes.met.add(type(obj))
-    children = adapter.children(obj)
+    children = values.snapshot(adapter.children(obj))
     if edge is not None and type(entry := m.graph.at(edge)) is NodeRef:
         m.graph.number_keys(entry.index, children)
     node = None if edge is None else m.graph.node(m.graph.at(edge))
@@ -206,17 +206,45 @@ def _by_key(
         m.plan.changes.append(Change(path, adapter.resized, obj))
     if base is not None:
         m.reserved.update(taken)
-        if visit(base, edge, path) is not base:
-            raise UnsupportedError(
-                f"Cannot restore into the root {type(base).__name__}, which would have to be "
-                "replaced. Give it a name, as in Checkpoint(state=...), or use keepstep.load."
-            )
+        m.after_walk(partial(_check_root_stays, visit(base, edge, path), base))
     if len(m.arrays.shaped) > shaped and isinstance(children, dict):
         _check_shapes(m, adapter, obj, children, path)
+    updated = partial(_updated, m, adapter, obj, children, changes, path)
+    if any(type(change) is Undecided for change in changes.values()):
+        undecided = Undecided(obj)
+        m.after_walk(lambda: setattr(undecided, "value", updated()))
+        result = obj if adapter.mutable else undecided
+    else:
+        result = updated()
     if len(m.restored) > restored and (refresh := adapter.refresher(obj)):
         m.after_walk(
             lambda: m.plan.changes.append(Change(path, partial(_refresh, m.plan, refresh, path)))
         )
+    return result
+
+
+def _check_root_stays(result: object, root: object) -> None:
+    if not stays(result, root):
+        raise UnsupportedError(
+            f"Cannot restore into the root {type(root).__name__}, which would have to be "
+            "replaced. Give it a name, as in Checkpoint(state=...), or use keepstep.load."
+        )
+
+
+def _updated(
+    m: MatchState,
+    adapter: ContainerAdapter,
+    obj: object,
+    children: Children,
+    changes: dict[Any, Any],
+    path: str,
+) -> Any:
+    """Plan to replace some of a container's children. Returns it, or what is to replace it."""
+    changes = {
+        key: new
+        for key, new in changes.items()
+        if not (type(new) is Undecided and stays(new, children[key]))
+    }
     if not changes:
         return obj
     if adapter.mutable:

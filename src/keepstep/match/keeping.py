@@ -13,7 +13,7 @@ def keep(m: MatchState, obj: object, edge: Edge | None, path: str) -> None:
     """Leave an object as it is. The slots of the parameters in it then stay too."""
     m.whole.append(path)
     _discard_saved(m, edge)
-    capture = Capture(listing=True)
+    capture = Capture(listing=True, is_part=True)
     capture.walk(obj)
     m.plan.runs_user_code = True
     m.ledger.kept.update(capture.ids())

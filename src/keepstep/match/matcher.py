@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from keepstep.graph import live, registry
+from keepstep.graph import live, places, registry
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -210,10 +210,13 @@ class Matcher:
         if isinstance(adapter, ContainerAdapter | StateAdapter) and adapter.kind == "module":
             m.note_module(path)
         if isinstance(adapter, ContainerAdapter):
-            outer = m.in_sequence
-            m.in_sequence = adapter.plain and (outer or adapter.kind in SEQUENCES)
+            outer = m.in_sequence, m.in_variables
+            if not m.in_sequence:
+                m.views.sequence = path
+            m.in_sequence = adapter.plain and (m.in_sequence or adapter.kind in SEQUENCES)
+            m.in_variables = places.holds_variables(adapter, obj)
             result = containers.match(m, self.visit, adapter, obj, edge, path)
-            m.in_sequence = outer
+            m.in_sequence, m.in_variables = outer
             return result
         if isinstance(adapter, StateAdapter):
             objects.match(m, self.visit, adapter, obj, edge, path)

@@ -6,18 +6,20 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+from keepstep.graph import helpers
 from keepstep.graph.adapter import Leftovers, StateAdapter
 from keepstep.graph.registry import array_adapter, class_name
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match import inner, report
+from keepstep.match import inner, parameter_values, report
 from keepstep.match.build import is_level
 from keepstep.match.build_like import LikeBuilder, ModuleStateBuilder
 from keepstep.match.ledger import OptimizerPairing
 from keepstep.match.plan import Change, Derived, Load
 from keepstep.match.schedulers import SchedulerState
 from keepstep.match.state import MatchState, Visit
+from keepstep.match.state_builder import OptimizerStateBuilder
 
 
 def match(
@@ -109,11 +111,15 @@ def _plan_load(
     old, node = adapter.get_state(obj), m.graph.nodes[index]
     saved_class = (node.info or {}).get("class")
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
-    if other and isinstance(old, dict) and set(old) != set(node.keys or ()) - {*paths.ADDED}:
+    own_keys = set(node.keys or ()) - {*paths.ADDED, paths.PARAMETER_VALUES}
+    if other and isinstance(old, dict) and set(old) != own_keys:
         m.plan.warnings.append(report.other_class(path, type(obj).__name__, str(saved_class)))
     if not inner.match(m, visit, adapter.inner_optimizers(obj, old), index, path):
         inner.check_not_sharded(m, old, index, path)
+    parameter_values.match_by_position(m, visit, adapter.parameters(obj), index, path)
     builder = LikeBuilder(m, visit, transform=adapter.holds_user_arrays)
+    if (classes := helpers.classes_for(adapter, obj, old)) is not None:
+        builder = OptimizerStateBuilder(m, visit, classes, node)
     state = builder.state(index, old, path)
     if adapter.follows(obj) is not None:
         scheduler = SchedulerState(adapter, weakref.ref(obj))

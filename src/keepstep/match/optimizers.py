@@ -8,7 +8,7 @@ from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge, SavedGraph
 from keepstep.manifest.schema import Node, NodeRef, Owner
-from keepstep.match import arrays, named_slots, objects, report
+from keepstep.match import arrays, filling, named_slots, objects, report
 from keepstep.match.containers import child_edge
 from keepstep.match.plan import Change
 from keepstep.match.report import Problem
@@ -113,4 +113,4 @@ class _VariableOptimizerMatch(OptimizerMatch):
             # One that the ledger has was reached by another path, and may have been trained since.
             if m.ledger.saved_array(slot) is None and arrays.fits(m, view, source, below):
                 m.arrays.pair(slot, view, array, below)
-                arrays.fill(m, adapter, slot, view, source, below)
+                filling.fill(m, adapter, slot, view, source, below)

@@ -144,6 +144,17 @@ class Deferred(Recipe):
         return make(self.value)
 
 
+class Undecided(Deferred):
+    """Stands for a live object until it is known whether that stays or is replaced."""
+
+
+def stays(result: object, live: object) -> bool:
+    """Whether the result of matching a live object is that object, once all has been decided."""
+    while isinstance(result, Undecided):
+        result = result.value
+    return result is live
+
+
 def make_checked(value: Any) -> Any:
     """Make a value. A class that refuses its saved parts is a mismatch, and never damage."""
     try:

@@ -20,6 +20,10 @@ TRACK_SHARDED = "Track the sharded optimizer itself, or have the wrapper hold it
 UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."
 TRACK_MODEL = "Track the model with its optimizer, so that slots can follow their parameters."
 SAME_OPTIMIZER = "Make the optimizer with the arguments that it had when it was saved."
+STEP_FIRST = (
+    "Take one optimizer step before restoring, on any batch, so that the optimizer makes those "
+    "objects. The restore then overwrites what that step has changed."
+)
 REGROUP = "Group and order the optimizer's parameters as they were when saved."
 
 _MOST_LINES = 10
@@ -121,6 +125,24 @@ def lost_class(name: str) -> str:
 def other_class(path: str, live: str, saved: str) -> str:
     """The warning for an opaque object that got another kind of object's state."""
     return f"The {live} at {path!r} was given the state of a {saved}, which has other keys."
+
+
+def no_parameter_values(optimizer: str, positions: list[str]) -> str:
+    """The warning for parameters that only an optimizer holds, and that a checkpoint lacks."""
+    return (
+        f"Only {optimizer or 'the optimizer'} holds its parameters {listed(positions)}, and the "
+        "checkpoint does not have their values. They stay as they are live, so the run may not go "
+        "on exactly. Set them yourself after this restore. Later saves include them."
+    )
+
+
+def late_parameter(path: str) -> str:
+    """The warning for a parameter that only an optimizer holds, which was built after a restore."""
+    return (
+        f"Only an optimizer that was not built at the restore holds {path}, so it gets its saved "
+        "value only now, and a gradient may have been computed without it. Track the variable "
+        "itself, or build the optimizer before restoring."
+    )
 
 
 def not_in_file(lost: list[str]) -> str:

@@ -8,19 +8,20 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter, StateAdapter, View
+from keepstep.graph import helpers, registry
+from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, StateAdapter, View
 from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import ArrayRef, Node, NodeRef, Owner
-from keepstep.match import arrays, inner, report
+from keepstep.match import arrays, inner, parameter_values, report
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import LikeBuilder, try_resolve
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
 from keepstep.match.plan import Change, Derived, Load, make_all
 from keepstep.match.report import Problem
 from keepstep.match.state import ArrayPair, MatchState, Visit
+from keepstep.match.state_builder import OptimizerStateBuilder
 
 
 @dataclass
@@ -71,6 +72,22 @@ class OptimizerMatch:
         self.owners: list[Owner] = node.owners or []
         self.groups: list[Group] = adapter.groups(obj)
         self.saved_groups, self.saved_state = self._part("param_groups"), self._part("state")
+        self._values = self._values_by_owner()
+        classes = helpers.HelperClasses([type(obj)])
+        self._builder = OptimizerStateBuilder(m, visit, classes, node, self.groups)
+        self._extras_builder = OptimizerStateBuilder(m, visit, classes, node)
+
+    def _values_by_owner(self) -> dict[int, Edge]:
+        """The saved values of the parameters that only the optimizer held."""
+        graph, saved = self.m.graph, parameter_values.saved_in(self.m, self.index)
+        by_array = {graph.array_at(edge): edge for edge in saved.values()}
+        # One that is made of several arrays, such as a sparse one, is known by its position.
+        found = {at: edge for at, edge in saved.items() if graph.array_at(edge) is None}
+        return found | {
+            at: by_array[owner.array]
+            for at, owner in enumerate(self.owners)
+            if owner.array is not None and owner.array in by_array
+        }
 
     def _part(self, name: str) -> int:
         edge = self.m.graph.child(self.index, name)
@@ -105,6 +122,9 @@ class OptimizerMatch:
         params = self._begin(params, first=before is None)
         waiting = self._find_owners([param for param in params if not param.kept], pairing)
         for param in params:
+            if param.owner is not None and (array := self.owners[param.owner].array) is not None:
+                self._builder.parameters[array] = param.obj
+        for position, param in enumerate(params):
             if param.kept:
                 continue
             if param.owner is None:
@@ -116,9 +136,46 @@ class OptimizerMatch:
                     m.miss(f"{paths.join(self.path, 'state')}/{param.label}", "parameter")
             elif pairing.owners.get(id(param.obj)) != param.owner:
                 pairing.owners[id(param.obj)] = param.owner
+                self._value(param, position)
                 self._slots(param, self.owners[param.owner])
         for position in range(len(self.groups)):
             self._group(position, [p for p in params if p.group == position], pairing, waiting)
+        if before is None:
+            self._note_unsaved_values(params)
+
+    def _value(self, param: Param, position: int) -> None:
+        """Plan to restore a parameter that only the optimizer held."""
+        if param.owner is not None and (edge := self._values.get(param.owner)) is not None:
+            path = parameter_values.path_of(self.path, position)
+            parameter_values.match(self.m, self.visit, param.obj, edge, path)
+            if param.path is None:  # Its slots now follow it as they follow a model's parameter.
+                shape = self.m.arrays.resized.get(param.view.identity, param.view.shape)
+                param.array = self.owners[param.owner].array
+                param.view = structs.replace(param.view, shape=shape)
+            if self.m.kind.late and self.adapter.makes_slots and param.path is None:
+                self.m.plan.warnings.append(report.late_parameter(path))
+
+    def _note_unsaved_values(self, params: list[Param]) -> None:
+        """Report the parameters that only the optimizer holds, if an earlier release saved it."""
+        m = self.m
+        is_native = "class" in (m.graph.nodes[self.index].info or ())
+        if not is_native or self.adapter.optional:
+            return
+        viewed = m.views.bases
+        lacking = [
+            str(position)
+            for position, param in enumerate(params)
+            if param.owner is not None
+            and param.owner not in self._values
+            and self.owners[param.owner].array is None
+            and not (param.path or param.kept or param.view.base in viewed)
+        ]
+        # Such a module may hold them in another form.
+        if lacking and not any(load.adapter.kind == "module" for load in m.plan.loads):
+            if any(info.role for info in m.graph.arrays):
+                m.plan.warnings.append(report.no_parameter_values(self.path, lacking))
+            else:  # The model is restored from elsewhere.
+                m.excuse(paths.join(self.path, paths.PARAMETER_VALUES))
 
     def _watch_steps(self) -> None:
         self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
@@ -152,7 +209,7 @@ class OptimizerMatch:
         if edge is not None:
             m.claim(edge, path)
         if (edge is not None or old) and not m.stays(path):
-            state = {} if edge is None else LikeBuilder(m, self.visit).build(edge, old, path)
+            state = {} if edge is None else self._extras_builder.build(edge, old, path)
             m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
 
     def _bind(self, position: int, group: Group) -> None:
@@ -217,24 +274,37 @@ class OptimizerMatch:
         # A late pass sees too little to tell a new parameter from one of an untracked model.
         alone = not m.kind.late or all(param.path is None for param in params)
         restored = {array for _, _, array in m.ledger.arrays.values()}
-        waiting = False
+        waiting, in_order = False, self._own_parameters_in_order(params, taken)
         for param in params:
             if param.owner is not None:
                 continue
             if param.name is not None and by_name:
                 guess = by_name.get(param.name)
+            elif id(param) in in_order:
+                guess = in_order[id(param)]
             else:
                 guess = by_position.get((param.group, param.position))
+                guess = None if guess in in_order.values() else guess
             if guess is None or guess in taken or self.owners[guess].array in restored:
                 continue
-            pairing.unsure |= self.owners[guess].array is not None and param.path is None
-            if self.owners[guess].array is None or pairing.owners.get(id(param.obj)) == guess:
+            is_in_model = self.owners[guess].array is not None and guess not in self._values
+            pairing.unsure |= is_in_model and param.path is None
+            if not is_in_model or pairing.owners.get(id(param.obj)) == guess:
                 param.owner = guess
             elif param.path is None and not m.kind.final:
                 waiting = True
             elif param.path is None and alone:
                 param.owner = guess
         return waiting
+
+    def _own_parameters_in_order(self, params: list[Param], taken: set[Any]) -> dict[int, int]:
+        """By `id`, the owners of the parameters that only the optimizer holds, if it has as many.
+
+        They keep their order when the model beside them gains or loses parameters.
+        """
+        live = [param for param in params if param.owner is None and param.path is None]
+        saved = sorted(self._values.keys() - taken)
+        return dict(zip(map(id, live), saved, strict=True)) if len(live) == len(saved) else {}
 
     def _slots(self, param: Param, owner: Owner) -> None:
         m, view = self.m, param.view
@@ -251,7 +321,7 @@ class OptimizerMatch:
         if id(param.obj) in (self.groups[param.group].elsewhere or ()) or m.stays(path):
             return
         if edge is not None:
-            (index, node), builder = self._node_at(edge), LikeBuilder(m, self.visit)
+            (index, node), builder = self._node_at(edge), self._builder
             existing = self.adapter.slots(self.obj, param.obj)
             for position, segment in enumerate(paths.segments_of(node)):
                 name = builder.value((node.keys or [])[position])
@@ -263,16 +333,26 @@ class OptimizerMatch:
                     continue
                 m.restored.append(below)
                 if (array := m.graph.array_at(slot)) is None:
-                    slots[name] = builder.build(slot, None, below)
+                    slots[name] = builder.build(slot, existing.get(name), below)
                 else:
                     slots[name] = self._slot(builder, array, name, existing.get(name), param, below)
         set_slots = partial(self.adapter.set_slots, self.obj, param.obj)
         m.plan.changes.append(Change(self.path, set_slots, Derived(make_all, slots)))
 
     def _slot(
-        self, builder: LikeBuilder, saved: int, name: Any, old: Any, param: Param, path: str
+        self,
+        builder: OptimizerStateBuilder,
+        saved: int,
+        name: Any,
+        old: Any,
+        param: Param,
+        path: str,
     ) -> Any:
         m, view, owner = self.m, param.view, self.owners[param.owner or 0]
+        if saved in builder.parameters:
+            return builder.parameters[saved]
+        if saved in builder.made_arrays and m.rules.transform is None:
+            return builder.made_arrays[saved]  # Such as one step count for all parameters.
         array = builder.converted(saved, path)
         info, counter = m.graph.arrays[array], self.adapter.is_counter(name)
         follows = m.graph.arrays[saved].shape == owner.shape and not counter
@@ -284,14 +364,9 @@ class OptimizerMatch:
             was = m.graph.arrays[owner.array].dtype
             if dtype == was and dtypes.get(dtype).floating and dtypes.get(view.dtype).floating:
                 dtype = view.dtype
-        adapter, old = try_resolve(old)
-        if isinstance(adapter, ArrayAdapter):
-            live = adapter.view(old)
-            usable = live.fill is Fill.IN_PLACE and live.identity not in m.arrays.pairs
-            if usable and (live.dtype, live.shape) == (dtype, info.shape):
-                m.arrays.pair(old, live, saved, path)
-                return arrays.fill(m, adapter, old, live, array, path)
-        return builder.new_array(array, builder.beside, dtype, host=builder.beside is None)
+        new = builder.fill_or_make(saved, array, dtype, old, path, host=builder.beside is None)
+        builder.made_arrays[saved] = new
+        return new
 
     def _group(
         self, position: int, params: list[Param], pairing: OptimizerPairing, waiting: bool

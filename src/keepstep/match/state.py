@@ -1,6 +1,6 @@
 """What one pass over live objects has found so far. The rules for each kind of object add to it."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass
 from enum import Enum
@@ -9,13 +9,15 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from keepstep.graph import values
-from keepstep.graph.adapter import View
+from keepstep.graph.adapter import ArrayAdapter, View
+from keepstep.graph.places import Lenders
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, Key, NodeRef, Shape
 from keepstep.match import report
 from keepstep.match.classes import Classes
 from keepstep.match.ledger import Claims, Ledger, MatchedContainer, OptimizerPairing
+from keepstep.match.mapped_files import MappedFiles
 from keepstep.match.plan import Fetch, InPlace, Plan
 from keepstep.match.report import Missing, Problem
 from keepstep.match.rules import NOWHERE, Rules
@@ -59,6 +61,7 @@ class ArrayPair(Struct, gc=False):
     result: object
     fill: InPlace | None = None
     in_sequence: bool = False
+    is_view: bool = False  # Whether `match.views` chooses between filling and replacing it.
 
 
 class ArrayPairs:
@@ -92,6 +95,28 @@ class ArrayPairs:
         self.pairs.setdefault(view.identity, ArrayPair(obj, path, array, obj))
 
 
+class ViewState:
+    """What `match.views` has found.
+
+    Attributes:
+        bases: The `View.base` of each array that is to be filled in any case.
+        waiting: The views that are to be decided on after the walk.
+        replaced: The paths of the views that are to be replaced, but for the items of sequences.
+        moved: For each kind of view, the bases in which one has moved.
+        sequence: The path of the outermost sequence that the walk is in.
+        in_models: What each adapter's `variables_in_process` has given.
+    """
+
+    def __init__(self) -> None:
+        self.bases: set[Hashable] = set()
+        self.waiting: list[Any] = []
+        self.replaced: list[str] = []
+        self.moved: dict[Hashable, set[Hashable]] = defaultdict(set)
+        self.sequence = ""
+        self.in_models: dict[ArrayAdapter, Set[Hashable]] = {}
+        self.lenders, self.files = Lenders(), MappedFiles()
+
+
 class MatchState:
     """The plan of one pass, and all else that it has found. Nothing live has changed yet.
 
@@ -106,6 +131,7 @@ class MatchState:
         models: The paths of the live modules that are part of no other.
         patterns_used: Those of `keep_live` that have matched.
         in_sequence: Whether the walk is now inside a list, a tuple or a deque.
+        in_variables: Whether the container that it is in `holds_variables`.
         required: Whether a live value without a saved one is an error, where the walk is now.
     """
 
@@ -116,7 +142,7 @@ class MatchState:
         self.kind = kind
         self.plan, self.claims = Plan(), Claims(ledger.claims)
         self.plan.runs_user_code = rules.transform is not None or callable(rules.rename)
-        self.classes, self.arrays = Classes(), ArrayPairs()
+        self.classes, self.arrays, self.views = Classes(), ArrayPairs(), ViewState()
         self.restored: list[str] = []
         self.whole: list[str] = []
         self.missing: list[Missing] = []
@@ -132,7 +158,7 @@ class MatchState:
         self._lost: list[str] = []
         self.models: list[str] = []
         self.patterns_used: set[str] = set()
-        self.in_sequence = False
+        self.in_sequence = self.in_variables = False
         self.required = not kind.late
         # Whether the rules can single out a value inside a state that is otherwise taken whole.
         self.selective = bool(rules.kept) or rules.rename is not None
@@ -158,6 +184,7 @@ class MatchState:
         self.plan.changes.clear()
         self._builds.clear()
         self._slots.clear()
+        self.views.waiting.clear()
 
     def reached(self) -> set[int]:
         """The `id` of each live container, object and array that this pass has plans for."""

@@ -136,6 +136,19 @@ class PendingGraft:
     def _owner(self, owner: Owner) -> Owner:
         return structs.replace(owner, array=self._array(owner.array))
 
+    def _add_parameter(self, optimizer: Node, saved: ArrayRef, path: str) -> None:
+        """Carry the value of a parameter that is to be the optimizer's next."""
+        keys, position = optimizer.keys or [], str(len(optimizer.owners or ()))
+        if paths.PARAMETER_VALUES not in keys:
+            keys = optimizer.keys = [*keys, paths.PARAMETER_VALUES]
+            optimizer.values.append(self._capture.add_node(Node("dict", [], [])))
+        entry = optimizer.values[keys.index(paths.PARAMETER_VALUES)]
+        assert type(entry) is NodeRef
+        values = self._capture.nodes[entry.index]
+        values.keys = [*(values.keys or ()), position]
+        below = f"{paths.join(path, paths.PARAMETER_VALUES)}/{position}"
+        values.values.append(self._copy_array(saved, below))
+
     def _extend_optimizer(self, copier: GraphCopier, index: int) -> None:
         """Add the saved groups and parameters that a live optimizer does not have yet."""
         holder, graph = self._holders[index], self._graph
@@ -152,10 +165,15 @@ class PendingGraft:
                 )
         given = set(pairing.owners.values())
         slots = dict(zip(old_state.keys or (), old_state.values, strict=True))
+        edge = graph.child(index, paths.PARAMETER_VALUES)
+        below = () if edge is None else graph.reach(graph.at(edge))
+        values = {entry.index for entry in below if type(entry) is ArrayRef}
         assert node.owners is not None
         for position, owner in enumerate(graph.nodes[index].owners or ()):
             if position in given:
                 continue
+            if owner.array is not None and owner.array in values:
+                self._add_parameter(node, ArrayRef(owner.array), path)
             new = structs.replace(self._owner(owner), group=places[owner.group])
             if owner.slots is not None:
                 copied = copier.copy(slots[owner.slots], f"{path}/state/{owner.slots}")

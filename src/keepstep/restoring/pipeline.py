@@ -103,6 +103,11 @@ def _run(
                 log.info(
                     f"{restoration.source} has no {listed(state.excused)}, which stay as they are"
                 )
+            if state.views.replaced:
+                log.info(
+                    f"Replaced the views {listed(state.views.replaced)} by new arrays, since "
+                    "filling them would have changed the arrays that they are a part of"
+                )
             with walking():
                 result = make_checked(result)
         registry.tell()

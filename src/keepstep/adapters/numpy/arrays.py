@@ -1,12 +1,15 @@
 """NumPy's arrays, and the values that describe or come out of them."""
 
+import contextlib
+import mmap
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from keepstep.adapters.strides import may_overlap
-from keepstep.graph.adapter import ArrayAdapter, Fill, RefusedError, ValueAdapter, View
+from keepstep.adapters.strides import long_strides, may_overlap
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter, Fill, Placement, RefusedError, ValueAdapter, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key
 
@@ -18,6 +21,24 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
         remedy = "Save a dict of its fields" if dtype.names else "Convert it with astype or tolist"
         raise RefusedError(f"the dtype {dtype} has no portable form as bytes. {remedy}")
     return name
+
+
+def _outermost(array: Any) -> tuple[Any, Any]:
+    """The last array among those that one is a view of, and what lends that its memory."""
+    lender = array.base
+    while True:
+        if isinstance(lender, np.ndarray):
+            array, lender = lender, lender.base
+        elif isinstance(lender, memoryview):
+            lender = lender.obj
+        elif hasattr(lender, "__array_interface__") and hasattr(lender, "base"):
+            lender = lender.base  # What `as_strided` puts in between.
+        else:
+            return array, lender
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
 class NumpyArrayAdapter(ArrayAdapter):
@@ -32,7 +53,9 @@ class NumpyArrayAdapter(ArrayAdapter):
                 raise RefusedError("it is a masked array. Save its data and its mask")
             array = np.asarray(obj)
         name, flags = dtype_name(array.dtype), array.flags
-        view = View(id(obj), name, array.shape, "numpy")
+        view = View(id(obj), name, array.shape, "numpy", base=id(obj))
+        if obj.base is not None and array.size:
+            view.base, view.owns = self.locate(obj).base, False
         if flags.c_contiguous:
             if array.dtype == dtypes.to_numpy(name):
                 view.memory = dtypes.bytes_of(array)
@@ -42,6 +65,27 @@ class NumpyArrayAdapter(ArrayAdapter):
         if not flags.writeable:
             view.fill = Fill.REPLACE
         return view
+
+    def locate(self, obj: Any) -> Placement:
+        root, lender = _outermost(obj)
+        base = Placement(id(root), root.nbytes, 0, 0, (), _address(root))
+        adapter = registry.adapter_for_class(type(lender))
+        if isinstance(root, np.memmap) and isinstance(lender, mmap.mmap):
+            if root.mode != "c":  # With copy-on-write, the file does not change.
+                base = base._replace(file=str(root.filename or ""), file_offset=root.offset)
+        elif isinstance(adapter, ArrayAdapter):  # As after `tensor.numpy()`.
+            base = adapter.locate(lender) or base
+        elif lender is not None:
+            with contextlib.suppress(TypeError, ValueError, BufferError):  # It shows no bytes.
+                raw = np.frombuffer(lender, np.uint8)
+                base = Placement(id(lender), raw.nbytes, 0, 0, (), _address(raw))
+        address = _address(obj)
+        return base._replace(
+            offset=base.offset + address - base.address,
+            size=obj.nbytes,
+            strides=() if obj.flags.c_contiguous else long_strides(obj.shape, obj.strides, 1),
+            address=address,
+        )
 
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
         target = dtypes.view(out, dtype_name(obj.dtype), box.shape)

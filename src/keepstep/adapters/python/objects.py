@@ -30,6 +30,12 @@ class StateDictAdapter(StateAdapter):
         wraps = hasattr(type(obj), "zero_grad") or optimizer_states(state)
         return held_optimizers(obj) if wraps else {}
 
+    def parameters(self, obj: Any) -> list[Any]:
+        groups = getattr(obj, "param_groups", None) if hasattr(type(obj), "zero_grad") else None
+        if not isinstance(groups, list) or held_optimizers(obj):
+            return []
+        return [param for group in groups for param in group.get("params", ())]
+
 
 STATE_DICT = StateDictAdapter()
 _CODE = CodeAdapter()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from keepstep.adapters.torch import private
-from keepstep.graph.adapter import StateAdapter, ValueAdapter
+from keepstep.graph.adapter import Adapter, RefusedError, StateAdapter, ValueAdapter
 from keepstep.manifest.schema import Atom, Key
 
 NAMES = ("torch.dtype", "torch.device", "torch.qscheme")
@@ -91,7 +91,39 @@ class QuantizedAdapter(StateAdapter):
         )
 
 
-SPARSE, QUANTIZED = SparseAdapter(), QuantizedAdapter()
+class PackedAdapter(StateAdapter):
+    """The packed weights of dynamically quantized recurrent layers."""
+
+    kind, name, holds_user_arrays = "data", "torch.packed", False
+
+    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+        name, state = private.packed_state(obj)
+        if state is None:
+            raise RefusedError(f"it is an object of the C++ class {name}. Save its tensors instead")
+        return self, obj
+
+    def get_state(self, obj: Any) -> Any:
+        return dict(zip(("class", "parts"), private.packed_state(obj), strict=True))
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        private.set_packed(obj, state["parts"])
+
+    def signature(self, obj: Any) -> str:
+        return f"packed {_shapes(obj)}".replace("torch.", "")
+
+    def create(self, state: Any) -> Any:
+        return private.new_packed(state["class"], state["parts"])
+
+
+def _shapes(part: Any) -> str:
+    if isinstance(part, torch.ScriptObject):
+        return _shapes(private.packed_state(part)[1])
+    if isinstance(part, list | tuple):
+        return ", ".join(filter(None, map(_shapes, part)))
+    return f"{part.dtype}{list(part.shape)}" if isinstance(part, torch.Tensor) else ""
+
+
+SPARSE, QUANTIZED, PACKED = SparseAdapter(), QuantizedAdapter(), PackedAdapter()
 
 
 class NameAdapter(ValueAdapter):

@@ -8,12 +8,13 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from operator import add, le
+from operator import add, and_, eq, le
 from typing import Any
 
 import torch
 
-from keepstep.graph.adapter import RefusedError
+from keepstep.adapters.strides import long_strides
+from keepstep.graph.adapter import Placement, RefusedError
 
 FREED = "its memory has been freed. Gather or reload it first"
 
@@ -37,13 +38,39 @@ def of(tensor: torch.Tensor, address: int) -> memoryview:
 
 def of_all(
     tensors: Sequence[torch.Tensor], addresses: list[int], sizes: list[int]
-) -> list[memoryview]:
-    """`of` for many tensors, without a loop in Python. Each view keeps all their memory alive."""
+) -> tuple[list[memoryview], list[int], list[bool]]:
+    """`of` for many tensors, without a loop in Python, and the `base` and `owns` of their views.
+
+    Each memory view keeps the memory of all alive.
+    """
     storages = list(map(torch.Tensor.untyped_storage, tensors))
     ends = list(map(add, addresses, sizes))
-    starts = map(torch.UntypedStorage.data_ptr, storages)
-    if not all(map(le, ends, map(add, starts, map(torch.UntypedStorage.nbytes, storages)))):
+    starts = list(map(torch.UntypedStorage.data_ptr, storages))
+    capacities = list(map(torch.UntypedStorage.nbytes, storages))
+    if not all(map(le, ends, map(add, starts, capacities))):
         raise RefusedError(FREED)
+    owns = map(and_, map(eq, sizes, capacities), map(torch.UntypedStorage.resizable, storages))
     everything = _bytes_at(sys.maxsize // 2)(0)  # Slicing this is far quicker than making views.
     everything.owner = storages
-    return list(map(memoryview(everything).cast("B").__getitem__, map(slice, addresses, ends)))
+    memories = map(memoryview(everything).cast("B").__getitem__, map(slice, addresses, ends))
+    return list(memories), starts, list(owns)
+
+
+def base_of(tensor: torch.Tensor) -> tuple[int, bool]:
+    """A view's `base` and `owns`. A storage that cannot be resized may be borrowed."""
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), tensor.nbytes == storage.nbytes() and storage.resizable()
+
+
+def locate(tensor: torch.Tensor) -> Placement:
+    """Where a tensor lies in its storage."""
+    storage, unit = tensor.untyped_storage(), tensor.element_size()
+    return Placement(
+        storage.data_ptr(),
+        storage.nbytes(),
+        int(tensor.storage_offset()) * unit,
+        tensor.nbytes,
+        () if tensor.is_contiguous() else long_strides(tensor.shape, tensor.stride(), unit),
+        tensor.data_ptr() if tensor.is_cpu else 0,
+        is_borrowed=tensor.is_cpu and not storage.resizable(),
+    )

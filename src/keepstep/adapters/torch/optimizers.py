@@ -14,7 +14,7 @@ from keepstep.adapters.slots import stock_class
 from keepstep.adapters.torch import private, steps, subclasses
 from keepstep.errors import warn
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, Group, OptimizerAdapter, RefusedError
+from keepstep.graph.adapter import Adapter, Group, OptimizerAdapter
 from keepstep.graph.attributes import held_optimizers
 
 _LOCAL = frozenset({"fused", "foreach", "capturable"})
@@ -22,6 +22,8 @@ _COUNTERS = ("step", "mu_product")
 _STANDARD = ("state", "param_groups")
 # The key, among an optimizer's extras, of what `state` holds for no parameter.
 _SHARED = "state"
+# The one slot of a parameter whose state is not a dict of slots.
+_WHOLE_STATE = "_whole_state"
 
 
 def _customised(optimizer: Optimizer) -> bool:
@@ -88,19 +90,18 @@ class TorchOptimizerAdapter(OptimizerAdapter):
                 | {key: v for key, v in group.items() if key not in ("params", "param_names")},
                 _LOCAL | {"decoupled_weight_decay"} if isinstance(obj, AdamW) else _LOCAL,
                 ordered=isinstance(obj, LBFGS),
+                live=group,
             )
             for group in obj.param_groups
         ]
 
     def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
         slots = obj.state.get(param, {})
-        if not isinstance(slots, dict):
-            raise RefusedError(f"its state for a parameter is a {type(slots).__name__}, not a dict")
-        return slots
+        return slots if isinstance(slots, dict) else {_WHOLE_STATE: slots}
 
     def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
         if slots:
-            obj.state[param] = slots
+            obj.state[param] = slots.get(_WHOLE_STATE, slots)
         else:
             obj.state.pop(param, None)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepstep.adapters.torch import huggingface, private, supplements
+from keepstep.adapters.torch import compound, huggingface, private, supplements
 from keepstep.adapters.torch.tensors import TENSORS
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.errors import MismatchError
@@ -79,6 +79,7 @@ class OwnStateAdapter(StateAdapter):
         ]
         private.set_metadata(flat, metadata)
         live = _state_dict(obj)
+        _check_packed(live, flat)
         _match_meta(live, flat)
         try:
             lenient = "strict" in inspect.signature(obj.load_state_dict).parameters
@@ -175,6 +176,18 @@ def _flatten(
             yield from _flatten(value, metadata, level.child(name), below)
         else:
             yield f"{level.keys}{name}", below, value
+
+
+def _check_packed(live: dict[str, Any], new: dict[str, Any]) -> None:
+    """A quantized recurrent layer would take weights of any shape."""
+    for key in live.keys() & new.keys():
+        if isinstance(live[key], torch.ScriptObject) and isinstance(new[key], torch.ScriptObject):
+            now, saved = map(compound.PACKED.signature, (live[key], new[key]))
+            if now != saved:
+                raise MismatchError(
+                    f"{key} is {now} live, and was saved as {saved}. Build and quantize the layer "
+                    "as the run did."
+                )
 
 
 def _match_meta(live: dict[str, Any], new: dict[str, Any]) -> None:

@@ -40,6 +40,10 @@ PER_GROUP = (
     *("base_momentums", "max_momentums"),
 )
 
+# The C++ classes in the state dicts of dynamically quantized recurrent layers and cells.
+PACKED_CLASSES = ("rnn.CellParamsBase", "quantized.LinearPackedParamsBase")
+_CUSTOM_CLASSES = "__torch__.torch.classes."
+
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 # These override one of the methods only to read checkpoints older than keepstep, or for
@@ -201,6 +205,24 @@ def quantized(values: torch.Tensor, scale: Any, zero_point: Any, axis: int | Non
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(values, scale, zero_point)
     return torch._make_per_channel_quantized_tensor(values, scale, zero_point, axis)
+
+
+def packed_state(packed: Any) -> tuple[str, Any]:
+    """The C++ class of a quantized layer's packed weights, and what they are made of."""
+    name = str(packed._type().qualified_name()).removeprefix(_CUSTOM_CLASSES)
+    return name, packed.__getstate__()[0] if name in PACKED_CLASSES else None
+
+
+def new_packed(name: str, state: Any) -> Any:
+    """Packed weights, from what `packed_state` gave."""
+    packed: Any = torch.ScriptObject.__new__(torch.ScriptObject)
+    packed.__setstate__((state, _CUSTOM_CLASSES + PACKED_CLASSES[PACKED_CLASSES.index(name)]))
+    return packed
+
+
+def set_packed(packed: Any, state: Any) -> None:
+    """Give packed weights another state. Python's `__setstate__` ignores all but its first call."""
+    packed._get_method("__setstate__")(state)
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from itertools import repeat
 from operator import attrgetter, is_, not_
 from typing import Any
@@ -22,7 +22,8 @@ from keepstep.adapters.torch import (
     private,
     subclasses,
 )
-from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, RefusedError, View
+from keepstep.graph import heap
+from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, Placement, RefusedError, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.bus import OnDevice
 from keepstep.manifest.payload import Payload
@@ -61,6 +62,16 @@ def _role(tensor: torch.Tensor) -> str:
     if _is_parameter(tensor):
         return "trainable" if tensor.requires_grad else "frozen"
     return "trainable" if tensor.requires_grad and tensor.is_leaf else ""
+
+
+def _variables_of(holder: Any) -> list[Any]:
+    if isinstance(holder, torch.nn.Module):
+        return list(private.buffers(holder).values())
+    if isinstance(holder, torch.optim.Optimizer):
+        states = [state for state in list(holder.state.values()) if isinstance(state, dict)]
+        params = [param for group in holder.param_groups for param in group["params"]]
+        return params + [value for state in states for value in state.values()]
+    return [holder]
 
 
 def _payload(tensor: torch.Tensor) -> Payload:
@@ -126,8 +137,8 @@ class TensorAdapter(ArrayAdapter):
         address = obj.data_ptr()
         signed = obj.is_neg() or (dtype in _COMPLEX and obj.is_conj())
         if address and obj.is_cpu and obj.is_contiguous() and not signed and 0 not in shape:
-            own = memory.of(obj, address)
-            return View((address, dtype, shape), dtype, shape, origin, role, "", own)
+            own, base = memory.of(obj, address), memory.base_of(obj)
+            return View((address, dtype, shape), dtype, shape, origin, role, "", own, *base)
         view = View(id(obj), dtype, shape, origin, role, "" if obj.is_cpu else obj.device.type)
         if obj.is_meta:
             view.fill, view.hollow = Fill.ADOPT, True
@@ -145,6 +156,8 @@ class TensorAdapter(ArrayAdapter):
                 obj.is_conj(),
                 obj.is_neg(),
             )
+            if address:
+                view.base, view.owns = memory.base_of(obj)
             if may_overlap(shape, obj.stride(), 1):
                 view.fill = Fill.ADOPT if role else Fill.REPLACE
         return view
@@ -180,11 +193,24 @@ class TensorAdapter(ArrayAdapter):
         if Parameter in classes or any(map(attrgetter("requires_grad"), objs)):
             roles = list(map(_role, objs))
         identities = zip(addresses, names, shapes, strict=True)
-        origins, memories = (
-            map(_PLAIN_CLASSES.__getitem__, classes),
-            memory.of_all(objs, addresses, sizes),
-        )
-        return list(map(View, identities, names, shapes, origins, roles, repeat(""), memories))
+        origins = map(_PLAIN_CLASSES.__getitem__, classes)
+        memories = memory.of_all(objs, addresses, sizes)
+        return list(map(View, identities, names, shapes, origins, roles, repeat(""), *memories))
+
+    def locate(self, obj: Any) -> Placement:
+        return memory.locate(obj)
+
+    def variables_in_process(self) -> Set[Hashable]:
+        held: list[Any] = []
+        for holder in heap.instances(Parameter, torch.nn.Module, torch.optim.Optimizer):
+            with contextlib.suppress(AttributeError, KeyError):  # It is still being built.
+                held += _variables_of(holder)
+        found = set()
+        for tensor in held:
+            if type(tensor) in _PLAIN_CLASSES and self.takes_all([tensor]):
+                with contextlib.suppress(RefusedError, RuntimeError):
+                    found.add(self.view(tensor).identity)
+        return found
 
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
         self.payloads([obj])[0](box, out)  # type: ignore[operator]

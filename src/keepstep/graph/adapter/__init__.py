@@ -3,7 +3,7 @@
 Every type has one of five shapes: a value, an array, a container, a whole state or an optimizer.
 """
 
-from keepstep.graph.adapter.arrays import ArrayAdapter, Fill, View
+from keepstep.graph.adapter.arrays import ArrayAdapter, Fill, Placement, View
 from keepstep.graph.adapter.base import Adapter, CodeAdapter, Info, RefusedError, ValueAdapter
 from keepstep.graph.adapter.containers import Children, ContainerAdapter, Refresh, Subtree
 from keepstep.graph.adapter.optimizers import Group, OptimizerAdapter
@@ -20,6 +20,7 @@ __all__ = [
     "Info",
     "Leftovers",
     "OptimizerAdapter",
+    "Placement",
     "Refresh",
     "RefusedError",
     "StateAdapter",

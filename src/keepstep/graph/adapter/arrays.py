@@ -1,10 +1,10 @@
 """The adapter for a framework's arrays."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -31,6 +31,8 @@ class View(Struct, gc=False):
             that memory alive, even if the array is given other memory.
         hollow: Whether it has a shape and no values, as on PyTorch's meta device.
         accepts: Other dtypes that it takes as they are, leaving it to `finish` to convert.
+        base: Equal for arrays that lie in the same allocation, if the framework has views.
+        owns: Whether it is known to be all of that allocation. If not, `locate` tells more.
     """
 
     identity: Hashable
@@ -40,9 +42,39 @@ class View(Struct, gc=False):
     role: str = ""
     device: str = ""
     memory: memoryview | None = None
+    base: Hashable = None
+    owns: bool = True
     fill: Fill = Fill.IN_PLACE
     hollow: bool = False
     accepts: tuple[str, ...] = ()
+
+
+class Placement(NamedTuple):
+    """Where an array lies in its base, which is the allocation that it views. All is in bytes.
+
+    Attributes:
+        base: As in `View`.
+        strides: Those of the axes that are longer than 1, or none if it is in C order.
+        address: Of its first element, if it is on the host.
+        is_borrowed: Whether the base may itself be a part of some NumPy array.
+        file: The file that the base maps for writing, if that is known.
+        file_offset: Where in that file the base begins.
+    """
+
+    base: Hashable
+    base_size: int
+    offset: int
+    size: int
+    strides: tuple[int, ...]
+    address: int
+    is_borrowed: bool = False
+    file: str = ""
+    file_offset: int = 0
+
+    @property
+    def covers_base(self) -> bool:
+        """Whether the array is all of its base."""
+        return self.size >= self.base_size
 
 
 class ArrayAdapter(Adapter):
@@ -88,6 +120,14 @@ class ArrayAdapter(Adapter):
     def views(self, objs: Sequence[Any]) -> list[View]:
         """`view` for many arrays. A view may keep the memory of the others alive too."""
         return list(map(self.view, objs))
+
+    def locate(self, obj: Any) -> Placement | None:
+        """Where an array lies, if its view has a `base`."""
+        return None
+
+    def variables_in_process(self) -> Set[Hashable]:
+        """The `View.identity` of each view that any model or optimizer holds, tracked or not."""
+        return frozenset()
 
     def refresh(self, obj: Any, view: View) -> View:
         """The view again, after the user's code has run. It may be `view`, if that still holds."""

@@ -24,6 +24,8 @@ class Group:
     open: bool = False
     # If ranks share the slots out, the `id` of each parameter whose slots another rank has.
     elsewhere: frozenset[int] | None = None
+    # The optimizer's own object for the group, to which its state may refer.
+    live: Any = None
 
 
 class OptimizerAdapter(Adapter):

@@ -88,6 +88,10 @@ class StateAdapter(Adapter):
         """The optimizers that it wraps, by name. They are saved and matched beside its state."""
         return {}
 
+    def parameters(self, obj: Any) -> list[Any]:
+        """If it is an optimizer that wraps no other, the parameters that it trains."""
+        return []
+
     def regroup(self, state: Any, saved: Any, live: Any, order: list[int | None]) -> Any:
         """`state` with item `order[i]` of the saved lists for group `i`, or else the live item."""
         return state

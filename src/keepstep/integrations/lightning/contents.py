@@ -8,13 +8,14 @@ import torch
 
 from keepstep import UnsupportedError
 from keepstep.expert import ROOT, SavedGraph, paths, set_state_dict_metadata, state_dict_metadata
-from keepstep.integrations.lightning import hyperparameters
+from keepstep.integrations.lightning import hyperparameters, optimizer_states
 from keepstep.integrations.lightning.packages import ATTRIBUTE_DICT
 
 # What modules note about themselves hangs on a state dict as an attribute, and is no item of it.
 _VERSIONS = "state_dict_metadata"
 _NOTES = "hyper_parameter_notes"
 _DEVICES = "tensor_devices"
+_OPTIMIZERS = "optimizer_states"
 # In the place of `state_dict`, where the module itself was saved by all ranks.
 MODULE = "module"
 # Those of the module and of the data module, each with the key under which its class goes.
@@ -31,6 +32,8 @@ def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if key in stored:
             stored.pop(type_key, None)
             stored[key], notes[key] = hyperparameters.flatten(stored[key])
+    if _OPTIMIZERS in stored:
+        stored[_OPTIMIZERS] = optimizer_states.pack(stored[_OPTIMIZERS])
 
     def note_device(path: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device.type != "cpu":
@@ -57,6 +60,8 @@ def from_stored(
         stored = _map_tensors(
             stored, lambda path, tensor: tensor.to(targets.get(devices.get(path, "cpu"), "cpu"))
         )
+    if _OPTIMIZERS in stored:
+        stored[_OPTIMIZERS] = optimizer_states.unpack(stored[_OPTIMIZERS])
     known = hyperparameters.known_to(cls) | {"attributes": ATTRIBUTE_DICT}
     for key, note in stored.pop(_NOTES, {}).items():
         stored[key] = hyperparameters.rebuild(stored[key], note, known)

@@ -1,0 +1,61 @@
+"""Telling whether the objects of a save already hold a parameter that the walk has not met."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from keepstep.errors import UnsupportedError
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter, RefusedError
+
+
+class Coverage:
+    """What some arrays and modules hold.
+
+    Args:
+        arrays: Each array that the walk has met, with its adapter.
+        modules: The modules that make their own state dict, and so may convert their parameters.
+    """
+
+    def __init__(self, arrays: Iterable[tuple[ArrayAdapter, Any]], modules: list[Any]) -> None:
+        self._by_base: dict[Hashable, list[tuple[ArrayAdapter, Any]]] = defaultdict(list)
+        for adapter, array in arrays:
+            if (base := adapter.view(array).base) is not None:
+                self._by_base[base].append((adapter, array))
+        self._spans: dict[Hashable, list[tuple[int, int]]] = {}
+        self._in_modules: set[int] = set()
+        while modules:
+            if id(member := modules.pop()) not in self._in_modules:
+                self._in_modules.add(id(member))
+                modules += registry.adapter_for_class(type(member)).members(member).values()
+
+    def lacks(self, param: Any) -> bool:
+        """Whether a parameter has values, and nothing else in the save has them all."""
+        try:
+            adapter, param = registry.resolve(param, "")
+            view = adapter.view(param) if isinstance(adapter, ArrayAdapter) else None
+        except (UnsupportedError, RefusedError):  # Such as a parameter whose memory is freed.
+            return False
+        if id(param) in self._in_modules or (view and (view.hollow or view.shape is None)):
+            return False
+        if view is None or view.base not in self._by_base:
+            return True
+        assert isinstance(adapter, ArrayAdapter)
+        placement = adapter.locate(param)
+        if placement is None or placement.strides:
+            return True
+        start, end = placement.offset, placement.offset + placement.size
+        return not any(low <= start and end <= high for low, high in self._spans_of(view.base))
+
+    def _spans_of(self, base: Hashable) -> list[tuple[int, int]]:
+        """The ranges of a base that the arrays fill without a gap."""
+        if base not in self._spans:
+            found = filter(None, (adapter.locate(array) for adapter, array in self._by_base[base]))
+            spans: list[tuple[int, int]] = []
+            for low, size in sorted((p.offset, p.size) for p in found if not p.strides):
+                if spans and low <= spans[-1][1]:
+                    spans[-1] = spans[-1][0], max(spans[-1][1], low + size)
+                else:
+                    spans.append((low, low + size))
+            self._spans[base] = spans
+        return self._spans[base]

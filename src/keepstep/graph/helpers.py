@@ -1,0 +1,151 @@
+"""Helper objects in an optimizer's state, such as GaLore's projector.
+
+An optimizer makes them at its first step, so a restore has no live ones to fill. They are saved as
+their attributes, and made again without `__init__`. Only classes that the optimizer's own code uses
+can be made so, and none is ever imported.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import ContainerAdapter, Info, StateAdapter
+from keepstep.graph.attributes import attributes_of, is_code, is_standard, package_of
+
+# In the `info` of a helper's node, and in that of a parameter group which a helper refers to.
+HELPER, GROUP = "helper", "param_group"
+_FRAMEWORKS = ("builtins", "keepstep", "numpy", "torch")
+
+
+class _HelperAdapter(ContainerAdapter):
+    def children(self, obj: Any) -> dict[Any, Any]:
+        return attributes_of(obj)
+
+    def info(self, obj: Any) -> Info:
+        return {"class": registry.class_name(type(obj)), HELPER: True}
+
+    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+        cls: type = type(obj)
+        for name, value in changes.items():
+            # Not `setattr`, since a name from a file must not set off a property.
+            slot: Any = getattr(cls, name, None)
+            if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
+                slot.__set__(obj, value)
+            else:
+                vars(obj)[name] = value
+
+    def reset(self, obj: Any, children: Any) -> None:
+        for name in attributes_of(obj).keys() - children.keys():
+            object.__delattr__(obj, name)
+        self.update(obj, children)
+
+    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+        return object.__new__(cls)
+
+
+ADAPTER = _HelperAdapter()
+
+
+def is_candidate(obj: object) -> bool:
+    """Whether an object has no adapter of its own. It may have `state_dict` or `get_state`."""
+    cls = type(obj)
+    if not registry.knows(cls):
+        return not is_code(obj)
+    adapter = registry.adapter_for_class(cls)
+    return isinstance(adapter, StateAdapter) and not (adapter.name or registry.is_registered(cls))
+
+
+class HelperClasses:
+    """The classes of which a restore may make objects for some classes of optimizer."""
+
+    def __init__(self, optimizers: Iterable[type]) -> None:
+        self._bases = {base for optimizer in optimizers for base in optimizer.__mro__}
+        self._packages: set[str] | None = None
+        self._found: dict[str, type | None] = {}
+
+    def allows(self, cls: type) -> bool:
+        """Whether a class is registered or is the optimizer's, and making one runs no code."""
+        is_registered = registry.classes.get(registry.class_name(cls)) is cls
+        return _is_inert(cls) and (is_registered or package_of(cls) in self._own_packages())
+
+    def find(self, name: str) -> type | None:
+        """The class with a stored name, if the program has defined it and it is allowed."""
+        if name not in self._found:
+            short = name.rpartition(".")[2]
+            defined = [cls for cls in _all_classes() if cls.__name__ == short and self.allows(cls)]
+            exact = [cls for cls in defined if registry.class_name(cls) == name]
+            # A script's classes have another module's name when it is imported.
+            candidates = exact or (defined if len(defined) == 1 else [])
+            registered = registry.classes.get(name)
+            latest = next(reversed(candidates), None)
+            self._found[name] = registered if registered in defined else latest
+        return self._found[name]
+
+    def _own_packages(self) -> set[str]:
+        """The optimizer's packages, and those of the classes that its modules have imported."""
+        if self._packages is None:
+            own = [base for base in self._bases if package_of(base) not in _FRAMEWORKS]
+            modules = (sys.modules.get(base.__module__) for base in own)
+            named = [value for module in modules if module for value in vars(module).values()]
+            classes = own + [value for value in named if issubclass(type(value), type)]
+            self._packages = {package_of(cls) for cls in classes if not is_standard(cls)}
+            self._packages.difference_update(_FRAMEWORKS)
+        return self._packages
+
+
+def has_plain_attributes(obj: object, classes: HelperClasses) -> bool:
+    """Whether a helper that has a state of its own can be saved as its attributes instead.
+
+    That is better, since a new object can take them without its `__init__`.
+    """
+    seen: set[int] = set()
+    stack = list(attributes_of(obj).values())
+    while stack:
+        part = stack.pop()
+        adapter = registry.adapter_for_class(type(part))
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if is_candidate(part) and classes.allows(type(part)):
+            stack += attributes_of(part).values()
+        elif not registry.knows(type(part)):
+            return False
+        elif isinstance(part, dict | list | tuple) and isinstance(adapter, ContainerAdapter):
+            stack += part.values() if isinstance(part, dict) else part
+    return True
+
+
+def classes_for(adapter: StateAdapter, obj: object, state: object) -> HelperClasses | None:
+    """The classes for an object that gives its state whole, if it is or wraps an optimizer."""
+    inner = adapter.inner_optimizers(obj, state).values()
+    is_optimizer = adapter.kind != "module" and hasattr(type(obj), "zero_grad")
+    return HelperClasses(map(type, (obj, *inner))) if inner or is_optimizer else None
+
+
+def _is_inert(cls: Any) -> bool:
+    """Whether making and dropping an object of a class runs none of its code."""
+    return cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
+
+
+def _all_classes() -> list[type]:
+    found: dict[int, type] = {}
+    stack: list[type] = [object]
+    while stack:
+        direct: list[type] = type.__subclasses__(stack.pop())
+        for cls in direct:
+            if id(cls) not in found:
+                found[id(cls)] = cls
+                stack.append(cls)
+    return list(found.values())
+
+
+def refusal(obj: object) -> str:
+    """Why an object in an optimizer's state cannot be saved, and what to do."""
+    name = type(obj).__qualname__
+    if _is_inert(type(obj)):
+        remedy = f"Call keepstep.register_adapter({name}) to have its attributes saved"
+    else:
+        remedy = "Register a keepstep.StateAdapter for it that defines `create`"
+    return f"an optimizer's state holds a {name}, which a restore could not make again. {remedy}"

@@ -1,0 +1,140 @@
+"""Recording where arrays lie in the memory that they view.
+
+A restore must fill `flat[8:16]`, which is state, and must not write through `dataset[i]`, which is
+a sample. What tells them apart is that the first lies where it lay at the save. `match.views` makes
+that comparison.
+"""
+
+import bisect
+import contextlib
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Sequence, Set
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from keepstep.graph import heap, registry
+from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Placement, Subtree, View
+from keepstep.manifest import notes, ranks
+from keepstep.manifest.schema import ArrayInfo
+
+# The place of an array that has its memory to itself.
+OWN = "own"
+_FILE = "file "
+
+
+def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
+    """Whether a container's arrays are a model's own, and so are filled wherever they lie."""
+    is_state_dict = isinstance(obj, dict) and notes.ATTRIBUTE in getattr(obj, "__dict__", ())
+    return adapter.typed or is_state_dict or type(obj) is Subtree
+
+
+class Lenders:
+    """Finds the NumPy arrays whose memory a tensor uses. A tensor does not say which that is."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._arrays: list[tuple[weakref.ref[Any], Placement]] = []
+        self._has_searched = False
+
+    def resolve(self, placement: Placement) -> Placement:
+        """A placement within the array that lends the memory, if there is one."""
+        if not placement.is_borrowed:
+            return placement
+        if not self._has_searched:
+            self._search()
+        at = bisect.bisect_right(self._starts, placement.address) - 1
+        if at < 0 or self._arrays[at][0]() is None:
+            return placement
+        lender, offset = self._arrays[at][1], placement.address - self._starts[at]
+        if offset + placement.size > lender.base_size:
+            return placement
+        return lender._replace(
+            offset=offset, size=placement.size, strides=placement.strides, address=placement.address
+        )
+
+    def _search(self) -> None:
+        self._has_searched, bases = True, {}
+        for array in heap.numpy_arrays():
+            while isinstance(array.base, np.ndarray):  # The outermost array lives longest.
+                array = array.base
+            bases[id(array)] = array
+        found = {}
+        for array in bases.values():
+            placement = registry.array_adapter(array).locate(array)
+            if placement is not None and placement.base_size and not placement.is_borrowed:
+                found[placement.address - placement.offset] = weakref.ref(array), placement
+        self._starts = sorted(found)
+        self._arrays = [found[start] for start in self._starts]
+
+
+# By the root of a save. Searching at each of its saves would hold training up, so a root that
+# cannot be remembered, such as a dict, gets no search.
+_lenders: weakref.WeakKeyDictionary[Any, Lenders] = weakref.WeakKeyDictionary()
+
+
+def record(
+    infos: Sequence[ArrayInfo],
+    views: Sequence[View],
+    live: Sequence[tuple[ArrayAdapter, object, str]],
+    plain: Set[int],
+    root: object,
+) -> None:
+    """Set the `place` of each captured array that is plain data, as `plain` says by its `id`."""
+    chosen = [at for at, (_, obj, _) in enumerate(live) if id(obj) in plain and not views[at].role]
+    for at in chosen:
+        infos[at].place = OWN
+    bases = [base for base in map(attrgetter("base"), views) if base is not None] if chosen else []
+    if len(set(bases)) == len(bases) and all(views[at].owns for at in chosen):
+        return
+    lenders = None
+    with contextlib.suppress(TypeError):
+        lenders = _lenders.setdefault(root, Lenders())
+    placements: dict[int, Placement] = {}
+    members: dict[Hashable, list[int]] = defaultdict(list)
+    for at, (adapter, obj, _) in enumerate(live):
+        if views[at].base is not None and (found := adapter.locate(obj)) is not None:
+            placements[at] = lenders.resolve(found) if lenders and infos[at].place else found
+            members[placements[at].base].append(at)
+    for sharing in members.values():
+        # A parameter has no place, so a base that has one is named after it.
+        anchor = min(sharing, key=lambda at: bool(infos[at].place))
+        label = _hash(infos[anchor].key)
+        for at in (at for at in sharing if infos[at].place):
+            infos[at].place = _place(placements[at], label, is_alone=len(sharing) == 1)
+
+
+def _place(placement: Placement, label: str, *, is_alone: bool) -> str:
+    if not (is_alone and placement.covers_base):
+        return f"{label} {position(placement)}"
+    if placement.is_borrowed:
+        return ""  # Its lender may have been made after the search.
+    return file_place(placement) if placement.file else OWN
+
+
+def position(placement: Placement) -> str:
+    """Where an array lies in its base, in a form that is the same in another process."""
+    return " ".join(map(str, (placement.base_size, placement.offset, *placement.strides)))
+
+
+def file_place(placement: Placement) -> str:
+    """The place of an array that is all of a mapped file, in whichever folder that is."""
+    return _FILE + _hash(os.path.basename(placement.file))
+
+
+def saved_position(info: ArrayInfo) -> str | None:
+    """The `position` that a saved array had, if it shared its memory."""
+    return None if info.place.startswith(_FILE) else info.place.partition(" ")[2] or None
+
+
+def saved_base(info: ArrayInfo) -> str:
+    """A name that is equal for the saved arrays that shared their memory."""
+    return info.place.partition(" ")[0] if saved_position(info) else _hash(ranks.base_key(info.key))
+
+
+def _hash(text: str) -> str:
+    return xxhash.xxh32_hexdigest(text.encode("utf-8", "surrogatepass"))

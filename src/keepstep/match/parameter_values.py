@@ -1,0 +1,52 @@
+"""Restoring the parameters that only an optimizer holds, such as float32 master weights."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import ArrayAdapter
+from keepstep.manifest import paths
+from keepstep.manifest.saved import DONE, OPEN, Edge
+from keepstep.manifest.schema import NodeRef
+from keepstep.match.state import MatchState, Visit
+
+_POSITION = re.compile("[0-9]{1,9}")
+
+
+def saved_in(m: MatchState, optimizer: int) -> dict[int, Edge]:
+    """The values under an optimizer's node, by the position of their parameter among all."""
+    edge = m.graph.child(optimizer, paths.PARAMETER_VALUES)
+    if edge is None or type(entry := m.graph.at(edge)) is not NodeRef:
+        return {}
+    m.claims.mark(edge, OPEN)
+    m.reserved.add(edge)  # It is no part of what `load_state_dict` is given.
+    keys = enumerate(m.graph.nodes[entry.index].keys or ())
+    return {
+        int(str(key)): Edge(entry.index, at) for at, key in keys if _POSITION.fullmatch(str(key))
+    }
+
+
+def path_of(optimizer: str, position: int) -> str:
+    """The live path of a parameter's value."""
+    return f"{paths.join(optimizer, paths.PARAMETER_VALUES)}/{position}"
+
+
+def match(m: MatchState, visit: Visit, param: Any, edge: Edge, path: str) -> None:
+    """Plan to fill a parameter, unless a tracked object now holds it and has dealt with it."""
+    adapter, obj = registry.resolve(param, path)
+    identity = adapter.view(obj).identity if isinstance(adapter, ArrayAdapter) else None
+    is_kept = id(obj) in m.ledger.kept or identity in m.arrays.kept
+    if is_kept or identity in m.arrays.pairs or m.ledger.saved_array(obj) or m.stays(path):
+        m.claims.mark(edge, DONE)
+    else:
+        visit(param, edge, path, True)
+
+
+def match_by_position(
+    m: MatchState, visit: Visit, params: Sequence[Any], optimizer: int, path: str
+) -> None:
+    """For an optimizer that is handed its state whole, and pairs it with its parameters so too."""
+    for position, edge in saved_in(m, optimizer).items():
+        if position < len(params):
+            match(m, visit, params[position], edge, path_of(path, position))
