@@ -1,45 +1,34 @@
 """Telling what the run has changed from what the user has edited.
 
 A manager records the settings that the script starts with, and each save stores that record. When
-a script later starts with another value, somebody has edited it.
+a script later starts with another value, somebody has edited it. The record has only digests, since
+a setting may be a secret that the script removes before it saves.
 """
 
-import json
 import os
 import re
-
-import msgspec
 
 from keepstep import log
 from keepstep.errors import listed, warn
 from keepstep.graph import settings
 from keepstep.graph.capture import Capture
+from keepstep.manifest import paths, started
 from keepstep.manifest.patterns import Patterns, generalised, without_inner
-from keepstep.manifest.saved import ROOT, SavedGraph
+from keepstep.manifest.saved import ROOT
 from keepstep.manifest.schema import NodeRef
+from keepstep.manifest.started import StartRecord
 from keepstep.match.rules import Rules
 from keepstep.pending import Restoration
 
-_INFO_KEY = "started"
 _MOST_SHOWN = 4
+# Any other text may be a secret, and stays out of warnings.
+_SHOWN = re.compile(r"(?:True|False|None|[][, .e\d+-])+")
 _GROUP = re.compile(r"(.*)/?param_groups/(\d+)/(.*)")
 
 _UNDER_SCHEDULE = (
     " A rate that is kept is the schedule's first, so in a loop of your own set it after the "
     "restore to what the new schedule gives at this step."
 )
-
-
-class _Record(msgspec.Struct):
-    """What a checkpoint stores.
-
-    Attributes:
-        settings: The values that the run started with, as text.
-        trainable: The weights that the run has thawed or frozen, and whether it trains them now.
-    """
-
-    settings: dict[str, str] = {}
-    trainable: dict[str, bool] = {}
 
 
 class Start:
@@ -49,19 +38,21 @@ class Start:
         self._settings: dict[str, str] | None = None  # Until there is a manager.
         self._trainable: dict[str, bool] = {}
         self._in_use = False  # Whether there has been a save or a restore since the record.
-        self._restored: tuple[str, _Record | None] = "", None
-        # Where a restore has overwritten an edit, the value that the run goes on from.
-        self._overwritten: dict[str, str] = {}
+        self._restored: tuple[str, StartRecord | None] = "", None
+        # The key for digests and, where a restore has overwritten an edit, the digest of the value
+        # that the run goes on from.
+        self._carried = StartRecord()
 
     def record(self, root: object, folder: str) -> None:
         """Record the settings for the manager of a folder, unless another has done so."""
         if self._settings is not None:
             return
         self._read(root)
+        self._carried = StartRecord(started.key_for(folder))
         source, saved = self._restored
         self._in_use = saved is not None and os.path.dirname(source) == folder
         if saved is not None and self._in_use:  # The live values are the run's by now.
-            self._settings, self._overwritten = {}, dict(saved.settings)
+            self._settings, self._carried = {}, saved
 
     def record_again(self, root: object) -> None:
         """Before the first restore, take in what was attached after the manager was made."""
@@ -73,16 +64,21 @@ class Start:
         self._in_use = True
         if self._settings is None or type(capture.root) is not NodeRef:
             return
-        started = self._trainable
-        changed = {
-            info.key: not started[info.key]
-            for info in capture.arrays
-            if info.key in started and started[info.key] != (info.role == "trainable")
+        first, carried, root = self._trainable, self._carried, capture.nodes[capture.root.index]
+        now = {info.key: info.role == "trainable" for info in capture.arrays if info.role}
+        if not first.keys() <= now.keys():  # A module's own state dict may give copies.
+            weights = settings.weights(capture.walked)
+            now |= {path: adapter.view(obj).role == "trainable" for path, adapter, obj in weights}
+        changed = {path: now[path] for path, was in first.items() if now.get(path, was) != was}
+        digests = {path: carried.digest(text) for path, text in self._settings.items()}
+        tracked = set(paths.segments_of(root))
+        digests = {
+            path: digest
+            for path, digest in (digests | carried.digests).items()
+            if path.partition("/")[0] in tracked
         }
-        record = _Record(self._settings | self._overwritten, changed)
-        if record.settings or started:
-            root = capture.nodes[capture.root.index]
-            root.info = {**(root.info or {}), _INFO_KEY: json.dumps(msgspec.to_builtins(record))}
+        if digests or first:
+            started.store(StartRecord(carried.key, digests, changed), root)
 
     def tell(self) -> None:
         """A save has nothing to tell of."""
@@ -91,7 +87,7 @@ class Start:
         self, root: object, restoration: Restoration, harmless: Patterns, *, resuming: bool
     ) -> None:
         """After a restore: warn of the edits that it has overwritten, and set what is frozen."""
-        saved = _record_in(restoration.graph)
+        saved = started.read(restoration.graph.node(restoration.graph.at(ROOT)))
         self._in_use, self._restored = True, (restoration.source, saved)
         if self._settings is None:
             return
@@ -110,7 +106,7 @@ class Start:
             self._trainable = now.trainable
 
     def _set_trainable(
-        self, root: object, saved: _Record, rules: Rules, harmless: Patterns
+        self, root: object, saved: StartRecord, rules: Rules, harmless: Patterns
     ) -> None:
         done: list[str] = []
         stuck: list[str] = []
@@ -148,25 +144,23 @@ class Start:
     def _warn_of_edits(
         self,
         root: object,
-        started: dict[str, str],
-        saved: _Record,
+        first: dict[str, str],
+        saved: StartRecord,
         restoration: Restoration,
         harmless: Patterns,
     ) -> None:
-        edits = _edits(started, saved.settings, restoration)
-        told, self._overwritten = self._overwritten, {} if started else self._overwritten
+        edits, told = _edits(first, saved, restoration), self._carried.digests
+        if first:
+            self._carried = StartRecord(saved.key)
         if not edits:
             return
         after = settings.read(root)
         now = after.of_configs | after.of_training
-        self._overwritten = {
-            path: text
-            for path, text in edits.items()
-            if now.get(path, started[path]) != started[path]
-        }
-        lost = [p for p in self._overwritten if p not in told and not harmless.covering(p)]
+        overwritten = {p: digest for p, digest in edits.items() if now.get(p, first[p]) != first[p]}
+        self._carried = StartRecord(saved.key, overwritten)
+        lost = [p for p in overwritten if p not in told and not harmless.covering(p)]
         if lost:
-            changes = [f"{p} ({_short(edits[p])} then, {_short(started[p])} now)" for p in lost]
+            changes = [_change(p, now[p], first[p], saved.digest(now[p]) == edits[p]) for p in lost]
             is_scheduled = any(path.endswith("/initial_lr") for path in lost)
             warn(
                 "The script starts with other settings than the run did, and restoring "
@@ -178,17 +172,8 @@ class Start:
             )
 
 
-def _record_in(graph: SavedGraph) -> _Record | None:
-    root = graph.node(graph.at(ROOT))
-    text = (root.info or {}).get(_INFO_KEY) if root else None
-    try:
-        return msgspec.convert(json.loads(text), _Record) if isinstance(text, str) else None
-    except (ValueError, RecursionError):
-        return None  # The record only serves warnings, and can be done without.
-
-
-def _edits(now: dict[str, str], then: dict[str, str], restoration: Restoration) -> dict[str, str]:
-    """The settings that have another value now, with the one that they had then."""
+def _edits(now: dict[str, str], then: StartRecord, restoration: Restoration) -> dict[str, str]:
+    """The settings that have another value now, with the digest of the one that they had then."""
     optimizers = restoration.ledger.optimizers
     orders = {without_inner(path): pairing.order() for path, pairing in optimizers.items()}
     regrouped = any(order != list(range(len(order))) for order in orders.values())
@@ -200,9 +185,18 @@ def _edits(now: dict[str, str], then: dict[str, str], restoration: Restoration) 
             saved = saved.replace(f"param_groups/{found[2]}/", f"param_groups/{group}/")
         elif regrouped and text.startswith("["):  # Such as a scheduler's rate for each group.
             continue
-        if then.get(saved, text) != text:
-            edits[path] = then[saved]
+        if saved in then.digests and then.digests[saved] != then.digest(text):
+            edits[path] = then.digests[saved]
     return edits
+
+
+def _change(path: str, restored: str, edited: str, is_first_value: bool) -> str:
+    """Describe an edit. The run's first value is known only if the run has not changed it."""
+    if not (_SHOWN.fullmatch(restored) and _SHOWN.fullmatch(edited)):
+        return path
+    return (
+        f"{path} ({_short(restored)} {'then' if is_first_value else 'saved'}, {_short(edited)} now)"
+    )
 
 
 def _short(text: str) -> str:

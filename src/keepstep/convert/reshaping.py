@@ -7,7 +7,7 @@ from msgspec import structs
 
 from keepstep.errors import NotFoundError, printable
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.manifest import paths
+from keepstep.manifest import paths, started
 from keepstep.manifest.copying import GraphCopier
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
@@ -62,6 +62,8 @@ class Reshaped:
         body.metadata = copier.copy(self.stored.body.metadata, "metadata")
         self.unreadable = copier.unreadable
         for node in body.nodes:
+            if (record := started.read(node)) is not None:
+                started.store(record, node)  # An earlier release's has the values themselves.
             if node.owners is not None:
                 node.owners = [
                     structs.replace(o, array=None if o.array is None else moved.get(o.array))

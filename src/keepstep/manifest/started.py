@@ -1,0 +1,59 @@
+"""The record, in the `info` of a checkpoint's root, of what its run started with."""
+
+import hashlib
+import json
+import os
+
+import msgspec
+
+from keepstep.manifest.schema import Node
+
+_INFO_KEY = "started"
+_DIGEST_BYTES = 6
+
+
+class StartRecord(msgspec.Struct):
+    """What a later start is compared with. It has no setting's value.
+
+    Attributes:
+        key: The key of the digests, so that equal values look different in different runs.
+        digests: By path, the digest of each setting that the run started with.
+        trainable: The weights that the run has thawed or frozen, and whether it trains them now.
+    """
+
+    key: str = ""
+    digests: dict[str, str] = {}
+    trainable: dict[str, bool] = {}
+
+    def digest(self, text: str) -> str:
+        """The digest of a setting's value."""
+        data, key = (part.encode("utf-8", "surrogatepass") for part in (text, self.key))
+        return hashlib.blake2b(data, digest_size=_DIGEST_BYTES, key=key[:64]).hexdigest()
+
+
+class _Stored(StartRecord):
+    settings: dict[str, str] = {}  # Earlier releases stored the values here.
+
+
+def key_for(folder: str) -> str:
+    """A key for a run's digests. It is the same on all ranks, so that they can share one graph."""
+    return hashlib.blake2b(os.fsencode(folder), digest_size=16).hexdigest()
+
+
+def read(root: Node | None) -> StartRecord | None:
+    """The record in a root node, if there is one."""
+    text = (root.info or {}).get(_INFO_KEY) if root else None
+    if not isinstance(text, str):
+        return None
+    try:
+        stored = msgspec.convert(json.loads(text), _Stored)
+    except (ValueError, RecursionError):
+        return None  # The record only serves warnings, and can be done without.
+    record = StartRecord(stored.key or key_for(ascii(text)), stored.digests, stored.trainable)
+    record.digests |= {path: record.digest(value) for path, value in stored.settings.items()}
+    return record
+
+
+def store(record: StartRecord, root: Node) -> None:
+    """Put a record into a root node."""
+    root.info = {**(root.info or {}), _INFO_KEY: json.dumps(msgspec.to_builtins(record))}
