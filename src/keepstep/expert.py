@@ -66,6 +66,7 @@ from keepstep.run.trainers import (
 )
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.progress import ProgressBar, ProgressListener
+from keepstep.storage.urls import without_secrets
 
 __all__ = [
     "MILESTONE",
@@ -154,6 +155,7 @@ __all__ = [
     "walking",
     "warn",
     "warn_of_fork",
+    "without_secrets",
     "write_mean",
 ]
 

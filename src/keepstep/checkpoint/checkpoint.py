@@ -25,6 +25,7 @@ from keepstep.restoring import opening, pipeline, repairing, views
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
+from keepstep.storage.urls import without_secrets
 
 # Attributes of the class under whose names a program may still track something of its own.
 _FREE_NAMES = ("last_save", "read", "sync")
@@ -164,7 +165,7 @@ class Checkpoint:
         """
         options = tf_spellings.own_options(options)
         store, path = locate(prefix, options)
-        if os.fsdecode(prefix).endswith(("/", os.sep)):  # The name was left out.
+        if without_secrets(prefix).endswith(("/", os.sep)):  # The name was left out.
             path = store.join(path, "ckpt")
         destination = Destination(store, f"{path}-{self.save_counter + 1}")
         request = SaveRequest(destination, options, metadata, session=session)

@@ -7,19 +7,42 @@ import sys
 import warnings
 from collections.abc import Callable
 from enum import Enum
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 import keepstep
 from keepstep import CorruptError, KeepstepError, MismatchError
 from keepstep.cli import convert, copy, diff, remove, runs, show, terminal
 from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
-from keepstep.expert import format_table
+from keepstep.expert import format_table, without_secrets
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
+
+class _Commands(TyperGroup):
+    """Usage errors quote arguments, and a URL among those may hold a secret."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.obj = list(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # The class is Click's, or that of the copy of Click in newer versions of Typer.
+            if isinstance(message := vars(error).get("message"), str):
+                for argument in ctx.obj:
+                    for quoted in (argument, repr(argument)[1:-1]):
+                        message = message.replace(quoted, without_secrets(argument))
+                vars(error)["message"] = message
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Look into, check, compare, copy, convert and delete checkpoints of "
     f"{format_table.titles('and')}."
     "\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "

@@ -21,6 +21,7 @@ from keepstep.expert import (
     open_stored,
     size_of,
     warn,
+    without_secrets,
     write_mean,
 )
 
@@ -41,7 +42,7 @@ class Job(NamedTuple):
 def run(sources: list[str], job: Job) -> CommandResult:
     """Write the mean of the sources, which for one source is that one."""
     target, format, select, renames, cast, force = job
-    chosen = format_table.writable(format) if format else _by_ending(target)
+    chosen = format_table.writable(format) if format else _by_ending(without_secrets(target))
     options = CheckpointOptions(chosen.name)
     moves, dtype = list(map(_move, renames)), cast and _floating(cast)
     path = _place(target, chosen, force)
@@ -104,7 +105,8 @@ def _place(target: str, format: Format, force: bool) -> str:
         entries: list[str] | None = store.names(path)
     except (FileNotFoundError, NotADirectoryError):
         entries = None
-    if format.default_name and (entries is not None or target.endswith(("/", os.sep))):
+    is_folder = entries is not None or without_secrets(target).endswith(("/", os.sep))
+    if format.default_name and is_folder:
         path, entries = store.join(path, format.default_name), None
     if force:
         return path

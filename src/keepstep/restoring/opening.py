@@ -1,6 +1,5 @@
 """The first phase of a restore: opening one checkpoint, the same on all ranks."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +18,7 @@ from keepstep.restoring import views
 from keepstep.restoring.fetch import StoredFetch
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
+from keepstep.storage.urls import without_secrets
 
 _NO_SHARED_DISK = (
     "Rank 0 has opened it. For hosts that share no disk, pass "
@@ -136,8 +136,9 @@ def _open_on_all(
     relays = job.relays(rendezvous.rank, options)
     if chosen is None and path is not None:
         raise NotFoundError(
-            f"This rank was given {os.fsdecode(path)}, and rank 0 no checkpoint, so the run would "
-            "start from scratch. Give all ranks one shared folder, or start rank 0 on this host."
+            f"This rank was given {without_secrets(path)}, and rank 0 no checkpoint, so the run "
+            "would start from scratch. Give all ranks one shared folder, or start rank 0 on this "
+            "host."
         )
     if not relays and path is None and chosen is not None:
         raise NotFoundError(f"Only some ranks were given a checkpoint. {_NO_SHARED_DISK}")

@@ -75,6 +75,7 @@ def load_snapshot(path: Location, *, options: CheckpointOptions | None = None) -
     """
     from keepstep.snapshots import storing
 
+    path = locate(path, options)[1]  # The errors below must not show a URL's token.
     framework = storing.framework_of(path, options)
     load = backends.loader_for(framework)
     program, values = storing.read(path, framework, options)

@@ -2,19 +2,20 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol, Self
-from urllib.parse import urlsplit
 
 from keepstep.errors import UnsupportedError
-from keepstep.storage import forks, outages  # noqa: F401  # `forks` has to see every fork.
+from keepstep.storage import forks, outages, sas_tokens, urls  # noqa: F401  # `forks` sees forks.
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
 Location = str | os.PathLike[str]
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-_BUCKETS = ("s3", "s3a", "gs", "az", "abfs", "abfss", "memory")
+# The files by which a folder is known to hold a checkpoint in a format that keepstep writes.
+_CHECKPOINT_FILE = re.compile(r"manifest\.json|.*\.(safetensors|index|pt|pth|ckpt)")
+_CREDENTIALS = "Give credentials in the environment, or in CheckpointOptions(storage={...})."
 
 
 class StoreOptions(Protocol):
@@ -53,43 +54,122 @@ def locate(location: Location, options: StoreOptions | None = None) -> tuple[Sto
     text = os.fsdecode(location)
     if not text:
         raise ValueError("The path is empty. Write '.' for the current folder.")
-    if scheme := _SCHEME.match(text):
-        if scheme[1].lower() in _BUCKETS:
-            return _in_bucket(text, options)
-        text = _file_url_path(text, scheme[1])
+    url = urls.find(text)
+    if url is not None and (url.is_intact or not _is_local(text, url)):
+        if url.scheme in urls.BUCKETS:
+            return _in_bucket(url, options)
+        text = _file_url_path(url)
     store = LocalStore(direct=options is None or options.direct_io)
     # Unlike `abspath`, this leaves `..` alone, which matters after a symbolic link.
-    return store, str(Path(os.path.expanduser(text)).absolute())
+    path = str(Path(os.path.expanduser(text)).absolute())
+    # Callers pass the result in again, perhaps before anything has been saved there.
+    is_clear = urls.find(path) is None or _is_among_checkpoints(path)
+    return store, path if is_clear else urls.as_local(path)
 
 
-def _in_bucket(url: str, options: StoreOptions | None) -> tuple[Store, str]:
-    # What follows the bucket is a key as it stands, with no query and nothing percent-encoded.
-    scheme, _, rest = url.partition("://")
+def _is_local(text: str, url: urls.Url) -> bool:
+    """Whether a path with the remains of a URL in it means a local folder, and not that URL.
+
+    Raises:
+        ValueError: It could mean either.
+    """
+    path, name = os.path.expanduser(text), text[url.start :].partition(":")[0] + ":"
+    if not url.is_known:
+        return os.path.isdir(name) or not url.rest
+    if url.start == 0:
+        if _holds_checkpoints(path):
+            raise ValueError(
+                f"{urls.without_secrets(text)} may be the URL {url!r} after it has been through "
+                f"pathlib, but the local folder {name!r} has checkpoints at that path. Nothing has "
+                f"changed. To use those, begin the path with './{name}/' and pass it as a str. To "
+                "use the URL, move them there with `keepstep copy`, and then remove the folder."
+            )
+        return False
+    if _is_among_checkpoints(path):
+        return True
+    raise ValueError(
+        f"The URL {url!r} has been joined on to the local path {text[: url.start]!r}, as "
+        "Path.resolve() and os.path.abspath() do. Pass the URL as a str, as it was written. For a "
+        f"local folder that is called {name!r}, write './{name}/' in its place, in a str."
+    )
+
+
+def _holds_checkpoints(path: str) -> bool:
+    """Whether something has been saved at or below a local path, or with it as the prefix.
+
+    That a folder exists is not enough, since scripts and trainers create their output folders.
+    """
+    prefixed = (f"{path}.index", f"{path}-1", f"{path}-1.index")
+    if os.path.isfile(path) or any(map(os.path.exists, prefixed)):
+        return True
+    return any(_CHECKPOINT_FILE.fullmatch(name) for *_, names in os.walk(path) for name in names)
+
+
+def _is_among_checkpoints(path: str) -> bool:
+    """Whether a local path holds checkpoints, or is a new name in a folder of checkpoints."""
+    folder = Path(path).parent
+    beside = (file for pattern in ("*", "*/manifest.json") for file in folder.glob(pattern))
+    return _holds_checkpoints(path) or (
+        urls.find(str(folder)) is not None
+        and any(_CHECKPOINT_FILE.fullmatch(file.name) for file in beside)
+    )
+
+
+def _in_bucket(url: urls.Url, options: StoreOptions | None) -> tuple[Store, str]:
+    if url.has_credentials:
+        raise ValueError(
+            f"{url!r} was given with a user or a password, which keepstep does not take from a "
+            f"URL. {_CREDENTIALS}"
+        )
+    # What follows the bucket is a key as it stands, with nothing percent-encoded.
+    rest, parameters = url.split_parameters()
     bucket, *names = rest.split("/")
     names = [name for name in names if name not in ("", ".")]
     if not bucket or ".." in names or not rest.isprintable():
-        raise ValueError(f"{url!r} needs a bucket, and can have no '..' or control characters.")
+        raise ValueError(
+            f"{repr(url)!r} needs a bucket, and can have no '..' or control characters."
+        )
+    root, storage = f"{url.scheme}://{bucket}", options and options.storage
+    path = "/".join([root, *map(urls.literal, names)])
+    if parameters:
+        sas_tokens.remember(path, _token_in(url, parameters, storage), storage)
     try:
         from keepstep.storage.object_clients import Connection
         from keepstep.storage.objects import ObjectStore
     except ImportError as error:
         raise UnsupportedError(
-            f"Reaching {url} needs obstore, which cannot be imported ({error}). Install keepstep "
+            f"Reaching {path} needs obstore, which cannot be imported ({error}). Install keepstep "
             "with its 'cloud' extra."
         ) from error
-    root = f"{scheme.lower()}://{bucket}"
     retry_seconds = options.retry_seconds if options else outages.RETRY_SECONDS
-    connection = Connection(root, options and options.storage, retry_seconds)
-    return ObjectStore(root, connection), "/".join([root, *names])
+    connection = Connection(root, sas_tokens.added_to(storage, path), retry_seconds)
+    return ObjectStore(root, connection), path
 
 
-def _file_url_path(url: str, scheme: str) -> str:
-    parts = urlsplit(url)
-    if scheme.lower() != "file" or parts.netloc not in ("", "localhost"):
+def _token_in(url: urls.Url, parameters: str, storage: object) -> sas_tokens.Token:
+    """The token in a URL's query. Any other query, and a fragment, is refused."""
+    takes_token = url.scheme in urls.AZURE and (storage is None or isinstance(storage, Mapping))
+    if takes_token and (token := sas_tokens.parse(parameters)):
+        return token
+    raise ValueError(
+        f"{url!r} was given with a query or a fragment that keepstep cannot use. It takes only an "
+        "Azure SAS token, at the very end of an az:// URL, and not beside a store of your own. "
+        f"{_CREDENTIALS} If the '{parameters[0]}' is part of a name, write './' before that name."
+    )
+
+
+def _file_url_path(url: urls.Url) -> str:
+    host, slash, path = re.split("[?#]", url.rest)[0].partition("/")
+    if url.scheme != "file" or host not in ("", "localhost"):
+        local = (
+            "" if url.is_intact else " For a local folder of that name, begin the path with './'."
+        )
+        has_secrets = url.has_credentials or "?" in url.rest
         raise UnsupportedError(
-            f"Cannot reach {url}: keepstep reads and writes folders, and URLs that begin with "
+            f"Cannot reach {url!r}: keepstep reads and writes folders, and URLs that begin with "
             "s3://, gs:// or az://. Copy the checkpoint from or to one of those."
+            + (f" {_CREDENTIALS}" if has_secrets else local)
         )
     from urllib.request import url2pathname  # Slow to import.
 
-    return url2pathname(parts.path)
+    return url2pathname(slash + path)

@@ -89,8 +89,11 @@ class Connection:
                     continue
                 is_lost = _is_cut(text) and retries.count < _LOST_ANSWERS
                 if not (is_lost or (_may_pass(text) and retries.has_time)):
-                    raise as_os_error(error, path) from None
+                    failure = as_os_error(error, path)
+                    break
             retries.pause()
+        # Outside the handler, so that it has no context: obstore's error has the request's query.
+        raise failure
 
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
@@ -124,8 +127,8 @@ class Connection:
         try:
             return from_url(self._root, **settings)
         except (exceptions.BaseError, TypeError) as error:
-            cause = printable(str(error).partition("\n")[0])
-            raise ValueError(f"Cannot set up a client for {self._root}: {cause}") from None
+            cause = printable(_text_of(error).partition("\n")[0])
+        raise ValueError(f"Cannot set up a client for {self._root}: {cause}")
 
     def _follow_region(self) -> bool:
         """Go to the bucket's own region from now on. Returns whether that is a change."""
@@ -160,8 +163,8 @@ def as_os_error(error: Exception, path: str) -> OSError:
 
 
 def _text_of(error: Exception) -> str:
-    """An error's message without any query, which may be a secret."""
-    return re.sub(r"\?\S+", "", str(error).partition("\n\nDebug")[0])
+    """An error's message without the query, user and password of any URL in it."""
+    return re.sub(r"\?\S+|(?<=://)[^\s/]*@", "", str(error).partition("\n\nDebug")[0])
 
 
 def _status_in(text: str) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from keepstep import CheckpointOptions, UnsupportedError
-from keepstep.expert import Location, alone
+from keepstep.expert import Location, alone, locate
 from keepstep.integrations.lightning import hyperparameters, plugin, private
 from keepstep.integrations.lightning.packages import package_of
 
@@ -53,6 +53,7 @@ def load_from_checkpoint(
     """
     package_of(cls)
     options, key = alone(checkpoint_options), cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
+    path = locate(path, options)[1]  # An error must not show a URL's token.
     checkpoint = plugin.load_latest(
         plugin.KeepstepIO(options), path, lambda at: plugin.load(at, map_location, options, cls)
     )

@@ -131,13 +131,13 @@ def load_latest(
     plugin: KeepstepIO, path: Location, load_one: Callable[[str], dict[str, Any]]
 ) -> dict[str, Any]:
     """Load a checkpoint, or the one to take in its place. A `fit` then continues that run."""
-    trainer = private.calling_trainer()
+    path, trainer = locate(path, plugin._options)[1], private.calling_trainer()
     folders, is_users = (
         checkpoint_folders(trainer) if trainer else [],
         not private.picks_checkpoint(),
     )
     found = fallback.load_or_fall_back(
-        os.fsdecode(path), load_one, folders, plugin._options, is_users_choice=is_users
+        path, load_one, folders, plugin._options, is_users_choice=is_users
     )
     if found is not None:
         source, loaded = found

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 
 from keepstep.formats.entries import NATIVE
 from keepstep.options import CheckpointOptions
@@ -10,6 +10,7 @@ from keepstep.policies import Keep, When
 from keepstep.run.arguments import retention, save_policies
 from keepstep.run.tier import Tier
 from keepstep.storage.locate import Location, locate
+from keepstep.storage.urls import without_secrets
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Mirror:
     when: Iterable[When] | When | None = None
     keep: Iterable[Keep] | Keep | None = None
     options: CheckpointOptions | None = None
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values["directory"] = without_secrets(self.directory)
+        return f"Mirror({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     def __post_init__(self) -> None:
         policies = retention(self.max_to_keep, () if self.keep is None else self.keep).policies
