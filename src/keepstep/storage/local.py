@@ -4,9 +4,15 @@ import contextlib
 import errno
 import os
 import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+from keepstep.storage import permissions as local_permissions
 from keepstep.storage import syscalls
 from keepstep.storage.local_files import LocalMarker, LocalReadFile, LocalWriteFile
+from keepstep.storage.store import Permissions
+
+T = TypeVar("T")
 
 _LINK_REFUSED = syscalls.REFUSED | {errno.EXDEV, errno.EMLINK, errno.EACCES}
 # Some file systems cannot sync a folder, and a parent may be one that we can only pass through.
@@ -16,8 +22,8 @@ _SYNC_REFUSED = syscalls.REFUSED | {errno.EACCES, errno.EBADF}
 class LocalStore:
     """See `Store`."""
 
-    def __init__(self, *, direct: bool = True) -> None:
-        self._direct = direct
+    def __init__(self, *, direct: bool = True, permissions: Permissions | None = None) -> None:
+        self._direct, self._permissions = direct, permissions
 
     def join(self, folder: str, name: str) -> str:
         return os.path.join(folder, name)
@@ -26,13 +32,10 @@ class LocalStore:
         return os.path.split(path)
 
     def names(self, folder: str) -> list[str]:
-        try:
-            return os.listdir(folder)
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-        # On NFS, another host may have deleted it just now. A stale mount fails again.
-        return os.listdir(folder)
+        return _listed(os.listdir, folder)
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        return _listed(_entries, folder)
 
     def exists(self, path: str) -> bool:
         try:
@@ -44,7 +47,7 @@ class LocalStore:
     def is_alias(self, path: str) -> bool:
         return os.path.islink(path)
 
-    def survey(self, folder: str) -> "LocalStore":
+    def survey(self, folder: str, prefixes: Sequence[str] = ()) -> "LocalStore":
         # A run behind a link to nothing is out of reach, and must not pass for one that is new.
         nearest = folder
         while not self.exists(nearest) and nearest != os.path.dirname(nearest):
@@ -57,13 +60,24 @@ class LocalStore:
                 raise OSError(errno.ENOLINK, cause, nearest) from None
         return self
 
-    def make_folder(self, folder: str) -> None:
+    def permissions(self, paths: Iterable[str]) -> Permissions | None:
+        return local_permissions.common_to(paths)
+
+    def with_permissions(self, permissions: Permissions | None) -> "LocalStore":
+        return LocalStore(direct=self._direct, permissions=permissions)
+
+    def writable(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        return local_permissions.writable(folder)
+
+    def make_folder(self, folder: str, permissions: Permissions | None = None) -> None:
         parent = os.path.dirname(folder)
         if not os.path.isdir(folder):
             if parent != folder:
                 self.make_folder(parent)
             try:
                 os.mkdir(folder)
+                if permissions is not None:
+                    local_permissions.apply(folder, permissions)
             except FileExistsError:
                 if not os.path.isdir(folder):
                     raise
@@ -99,9 +113,11 @@ class LocalStore:
         return LocalReadFile(path, direct=self._direct)
 
     def create(self, path: str, size: int) -> LocalWriteFile:
-        return LocalWriteFile(path, size, self._direct)
+        return LocalWriteFile(path, size, self._direct, self._permissions)
 
     def link(self, source: str, path: str) -> bool:
+        if self._permissions is not None and self.permissions([source]) != self._permissions:
+            return False
         try:
             os.link(source, path)
         except OSError as error:
@@ -115,20 +131,36 @@ class LocalStore:
         os.replace(source, path)
 
     def replacement(self, path: str, hidden: str) -> "LocalReplacement":
-        return LocalReplacement(self, path, hidden)
+        store = self.with_permissions(self.permissions([path]) or self._permissions)
+        return LocalReplacement(store, path, hidden)
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
     def mark(self, path: str) -> LocalMarker:
-        return LocalMarker(path, create=True)
+        return LocalMarker(path, create=True, permissions=self._permissions)
 
     def seize(self, path: str) -> LocalMarker | None:
         try:
             return LocalMarker(path, create=False)
         except BlockingIOError:
             return None
+
+
+def _listed(list_folder: Callable[[str], T], folder: str) -> T:
+    try:
+        return list_folder(folder)
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    # On NFS, another host may have deleted it just now. A stale mount fails again.
+    return list_folder(folder)
+
+
+def _entries(folder: str) -> dict[str, bool]:
+    with os.scandir(folder) as found:
+        return {entry.name: not entry.is_file(follow_symlinks=False) for entry in found}
 
 
 class LocalReplacement:

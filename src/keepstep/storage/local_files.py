@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager
 
 from keepstep.storage import buffers, syscalls
 from keepstep.storage.buffers import PAGE
-from keepstep.storage.store import DeletedFileError
+from keepstep.storage.permissions import apply, mode_in_any_group
+from keepstep.storage.store import DeletedFileError, Permissions
 
 _DIRECT_FROM = 1 << 20
 _LONGEST_HOST = 1024
@@ -21,9 +22,9 @@ _LONGEST_HOST = 1024
 class _Descriptor:
     """A descriptor that is closed once, at the latest when it is collected."""
 
-    def __init__(self, path: str, flags: int) -> None:
+    def __init__(self, path: str, flags: int, mode: int = 0o666) -> None:
         self.path = path
-        self._fd = os.open(path, flags | syscalls.BINARY, 0o666)
+        self._fd = os.open(path, flags | syscalls.BINARY, mode)
         self._close = weakref.finalize(self, os.close, self._fd)
         self._close.atexit = False  # A save from a user's exit handler may still need it.
         self._position: AbstractContextManager[object] = (
@@ -123,8 +124,14 @@ def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
 class LocalWriteFile(_Descriptor):
     """See `WriteFile`. Direct I/O takes only whole pages, so the last is padded and cut back."""
 
-    def __init__(self, path: str, size: int, direct: bool) -> None:
-        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    def __init__(
+        self, path: str, size: int, direct: bool, permissions: Permissions | None = None
+    ) -> None:
+        # Whoever opens a file while it allows too much can go on reading it after a `chmod`.
+        mode = 0o666 if permissions is None else mode_in_any_group(permissions)
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        if permissions is not None:
+            apply(self._fd, permissions)
         self._size = size
         self._paged = direct and size >= _DIRECT_FROM and syscalls.set_direct(self._fd, True)
         if self._paged:
@@ -170,10 +177,10 @@ class LocalMarker(_Descriptor):
     and getting the lock on another host proves nothing.
     """
 
-    def __init__(self, path: str, *, create: bool) -> None:
+    def __init__(self, path: str, *, create: bool, permissions: Permissions | None = None) -> None:
         host = os.fsencode(socket.gethostname()) + b"\n"
         if create:
-            _create_marker(path, host)
+            _create_marker(path, host, permissions)
         super().__init__(path, os.O_RDWR)
         _markers.add(self)
         try:
@@ -196,9 +203,11 @@ class LocalMarker(_Descriptor):
         self.close()
 
 
-def _create_marker(path: str, host: bytes) -> None:
+def _create_marker(path: str, host: bytes, permissions: Permissions | None) -> None:
+    if permissions is not None:  # NFS locks only a file that is open for writing.
+        permissions = permissions._replace(mode=permissions.mode | stat.S_IRUSR | stat.S_IWUSR)
     # It is closed before it is locked, since gcsfuse shows a file to others only from then on.
-    file = LocalWriteFile(path, len(host), direct=False)
+    file = LocalWriteFile(path, len(host), direct=False, permissions=permissions)
     # On a full disk it stays empty, since deleting a checkpoint takes a marker too.
     with contextlib.suppress(OSError), contextlib.closing(file):
         file.write(0, memoryview(host))

@@ -5,7 +5,7 @@ which is the head of a manifest, is remembered for as long as the listing shows 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import obstore
@@ -27,12 +27,19 @@ class Version(NamedTuple):
 
 
 class Survey:
-    """The objects below a folder. An entry with very many, such as a dataset, is left out."""
+    """The objects below a folder. An entry with very many, such as a dataset, is left out.
 
-    def __init__(self, connection: Connection, folder: str, key: str) -> None:
-        self._prefix = f"{key}/" if key else ""
+    If `beginnings` are given and the folder has more than a page of objects, only the entries that
+    begin with one of them are listed.
+    """
+
+    def __init__(
+        self, connection: Connection, folder: str, key: str, beginnings: Sequence[str] = ()
+    ) -> None:
+        self._prefix, self._beginnings = f"{key}/" if key else "", tuple(beginnings)
         self._objects: dict[str, Version] = {}
         self._skipped: set[str] = set()
+        self._listed: tuple[str, ...] = ("",)
         self._complete = connection.request(folder, self._list)
         self._folders: dict[str, set[str]] = defaultdict(set)
         for below in self._objects:
@@ -43,7 +50,16 @@ class Survey:
     def covers(self, key: str) -> bool:
         """Whether all that is at or below a key has been listed."""
         inside = self._complete and key.startswith(self._prefix)
-        return inside and self._entry_of(key) not in self._skipped
+        entry = self._entry_of(key)
+        # The object that is named just like a beginning comes before the start of its listing.
+        is_listed = entry.startswith(self._listed) and key[len(self._prefix) :] not in self._listed
+        return inside and is_listed and entry not in self._skipped
+
+    def entries(self) -> list[str] | None:
+        """The folder's entries that have been listed, or `None` if the listing tells nothing."""
+        if not (self._complete and (names := self._folders.get(self._prefix[:-1]))):
+            return None
+        return sorted(name for name in names if name.startswith(self._listed))
 
     def find(self, key: str) -> Version | None:
         """The object with a key, if it has been listed."""
@@ -56,26 +72,46 @@ class Survey:
 
     def _list(self, client: Any) -> bool:
         """List the folder. Returns `False` if a large entry was met and cannot be skipped."""
-        self._objects.clear()
-        offset: str | None = None
-        while large := self._list_from(client, offset):
-            keys = list(self._objects)
-            if keys != sorted(keys):
+        self._objects, self._skipped, self._listed = {}, set(), ("",)
+        if self._beginnings:
+            first = next(obstore.list(client, self._prefix or None, chunk_size=_PAGE), [])
+            self._add(first)
+            if len(first) < _PAGE:
+                return True
+            if not self._is_sorted():
+                return False
+            if all(beginning.strip(".") for beginning in self._beginnings):
+                self._listed = self._beginnings
+        return all(self._list_beginning(client, beginning) for beginning in set(self._listed))
+
+    def _list_beginning(self, client: Any, beginning: str) -> bool:
+        offset = self._prefix + beginning if beginning else None
+        while large := self._list_from(client, offset, beginning):
+            if not (self._beginnings or self._is_sorted()):
                 return False
             self._skipped.add(large)
             offset = f"{self._prefix}{large}/\U0010ffff"
         return True
 
-    def _list_from(self, client: Any, offset: str | None) -> str | None:
-        """List until the end, or until one entry fills a page. Returns that entry's name."""
+    def _list_from(self, client: Any, offset: str | None, beginning: str) -> str | None:
+        """List past a beginning, or until one entry fills a page. Returns that entry's name."""
         for page in obstore.list(client, self._prefix or None, offset=offset, chunk_size=_PAGE):
-            for meta in page:
-                version = Version(meta["size"], meta["e_tag"], meta["last_modified"])
-                self._objects[meta["path"]] = version
+            self._add(page)
             entries = {self._entry_of(meta["path"]) for meta in page}
+            if any(entry[: len(beginning)] > beginning for entry in entries):
+                break
             if len(page) >= _PAGE and len(entries) == 1 and entries.isdisjoint(self._skipped):
                 return entries.pop()
         return None
+
+    def _add(self, page: Sequence[Any]) -> None:
+        for meta in page:
+            version = Version(meta["size"], meta["e_tag"], meta["last_modified"])
+            self._objects[meta["path"]] = version
+
+    def _is_sorted(self) -> bool:
+        """Some services list in no order, and then a listing cannot begin in the middle."""
+        return list(self._objects) == sorted(self._objects)
 
     def _entry_of(self, key: str) -> str:
         return key[len(self._prefix) :].partition("/")[0]

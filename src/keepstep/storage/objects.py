@@ -4,16 +4,19 @@ A bucket has no folders, no locks and no renames. A folder is a prefix that some
 marker is a lease. An upload appears whole, so it needs no hidden name.
 """
 
+import contextlib
 import errno
 import functools
+from collections.abc import Iterable, Sequence
 
 import obstore
 
+from keepstep.storage import urls
 from keepstep.storage.object_clients import Connection
 from keepstep.storage.object_files import ObjectReadFile
 from keepstep.storage.object_survey import RememberedFile, Survey
 from keepstep.storage.object_uploads import ObjectReplacement, Upload
-from keepstep.storage.store import ReadFile, Store
+from keepstep.storage.store import Permissions, ReadFile, Store
 
 
 class _Lease:
@@ -30,11 +33,11 @@ class ObjectStore:
         self._root, self._connection, self._request = root, connection, connection.request
 
     def join(self, folder: str, name: str) -> str:
-        return f"{folder}/{name}"
+        return f"{folder}/{urls.literal(name)}"
 
     def split(self, path: str) -> tuple[str, str]:
         folder, _, name = path.rpartition("/")
-        return (path, "") if path == self._root else (folder, name)
+        return (path, "") if path == self._root else (folder.removesuffix("/."), name)
 
     def names(self, folder: str) -> list[str]:
         key = self._key(folder)
@@ -53,6 +56,9 @@ class ObjectStore:
             raise NotADirectoryError(errno.ENOTDIR, "Not a folder", folder)
         raise FileNotFoundError(errno.ENOENT, "No such folder", folder)
 
+    def entries(self, folder: str) -> dict[str, bool]:
+        return dict.fromkeys(self.names(folder), True)
+
     def exists(self, path: str) -> bool:
         if self._key(path) and self._is_object(path):
             return True
@@ -65,10 +71,19 @@ class ObjectStore:
     def is_alias(self, path: str) -> bool:
         return False
 
-    def survey(self, folder: str) -> Store:
-        return _SurveyedStore(self, folder)
+    def survey(self, folder: str, prefixes: Sequence[str] = ()) -> Store:
+        return _SurveyedStore(self, folder, prefixes)
 
-    def make_folder(self, folder: str) -> None:
+    def permissions(self, paths: Iterable[str]) -> None:
+        """The bucket's policy decides."""
+
+    def with_permissions(self, permissions: Permissions | None) -> Store:
+        return self
+
+    def writable(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def make_folder(self, folder: str, permissions: Permissions | None = None) -> None:
         """It is there once it holds a file."""
 
     def sync_folder(self, folder: str) -> None:
@@ -116,7 +131,7 @@ class ObjectStore:
         return _Lease()
 
     def _key(self, path: str) -> str:
-        return path[len(self._root) + 1 :]
+        return path[len(self._root) :].replace("/./", "/")[1:]
 
     def _copy(self, source: str, path: str) -> None:
         keys = self._key(source), self._key(path)
@@ -143,10 +158,16 @@ class ObjectStore:
 class _SurveyedStore(ObjectStore):
     """Answers for the entries of one folder from a listing, and for all else by request."""
 
-    def __init__(self, store: ObjectStore, folder: str) -> None:
+    def __init__(self, store: ObjectStore, folder: str, prefixes: Sequence[str]) -> None:
         super().__init__(store._root, store._connection)
-        self._folder, self._entries = folder, store.names(folder)
-        self._survey = Survey(self._connection, folder, self._key(folder))
+        self._folder, entries = folder, None if prefixes else store.names(folder)
+        self._survey = Survey(self._connection, folder, self._key(folder), prefixes)
+        entries = self._survey.entries() if entries is None else entries
+        self._entries = store.names(folder) if entries is None else entries
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        keys = {name: self._key(self.join(folder, name)) for name in self.names(folder)}
+        return {name: self._survey.find(key) is None for name, key in keys.items()}
 
     def names(self, folder: str) -> list[str]:
         if folder == self._folder:

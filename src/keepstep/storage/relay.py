@@ -1,13 +1,13 @@
 """A store that a rank reaches through the first one, for hosts that share no disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keepstep.storage.remote import RemoteFile
-from keepstep.storage.store import ReadFile, Store, WriteFile, read_range
+from keepstep.storage.store import Permissions, ReadFile, Store, WriteFile, read_range
 
 Call = Callable[[Any], Any]
-_PASSED_ON = ("names", "exists", "is_alias", "sync_folder", "link")
+_PASSED_ON = ("names", "entries", "exists", "is_alias", "sync_folder")
 
 
 class Server:
@@ -29,8 +29,10 @@ class Server:
             return self._reading[path].size
         if action == "read":
             return read_range(self._reading[path], *rest)
+        if action == "link":
+            return self._store_with(rest[1]).link(path, rest[0])
         if action == "create":
-            self._writing[path] = self._store.create(path, *rest)
+            self._writing[path] = self._store_with(rest[1]).create(path, rest[0])
         elif action == "write":
             self._writing[path].write(rest[0], memoryview(rest[1]))
         else:
@@ -43,6 +45,9 @@ class Server:
         files: list[ReadFile | WriteFile] = [*self._reading.values(), *self._writing.values()]
         for file in files:
             file.close()
+
+    def _store_with(self, sent: list[object] | None) -> Store:
+        return self._store.with_permissions(None if sent is None else Permissions._make(sent))
 
 
 class RelayedRead(RemoteFile):
@@ -57,8 +62,8 @@ class RelayedRead(RemoteFile):
 
 
 class _RelayedWrite:
-    def __init__(self, call: Call, path: str, size: int) -> None:
-        call(["create", path, size])
+    def __init__(self, call: Call, path: str, size: int, permissions: Permissions | None) -> None:
+        call(["create", path, size, permissions])
         self._call, self._path = call, path
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -74,11 +79,15 @@ class _RelayedWrite:
 class RelayStore:
     """See `Store`. It can add files to a folder, and leaves all else to the first rank."""
 
-    def __init__(self, local: Store, call: Call) -> None:
+    def __init__(self, local: Store, call: Call, permissions: Permissions | None = None) -> None:
         self.join, self.split, self._call = local.join, local.split, call
+        self._local, self._permissions = local, permissions
 
     def names(self, folder: str) -> list[str]:
         return list(self._call(["names", folder]))
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        return dict(self._call(["entries", folder]))
 
     def exists(self, path: str) -> bool:
         return bool(self._call(["exists", path]))
@@ -86,8 +95,11 @@ class RelayStore:
     def is_alias(self, path: str) -> bool:
         return bool(self._call(["is_alias", path]))
 
-    def survey(self, folder: str) -> "RelayStore":
+    def survey(self, folder: str, prefixes: Sequence[str] = ()) -> "RelayStore":
         return self
+
+    def with_permissions(self, permissions: Permissions | None) -> "RelayStore":
+        return RelayStore(self._local, self._call, permissions)
 
     def sync_folder(self, folder: str) -> None:
         self._call(["sync_folder", folder])
@@ -96,12 +108,13 @@ class RelayStore:
         return RelayedRead(self._call, path)
 
     def create(self, path: str, size: int) -> WriteFile:
-        return _RelayedWrite(self._call, path, size)
+        return _RelayedWrite(self._call, path, size, self._permissions)
 
     def link(self, source: str, path: str) -> bool:
-        return bool(self._call(["link", source, path]))
+        return bool(self._call(["link", source, path, self._permissions]))
 
-    def _not_ours(self, *_: str) -> Any:
+    def _not_ours(self, *_: object) -> Any:
         raise PermissionError("With io_device, only the first rank commits and deletes.")
 
     make_folder = remove_folder = replacement = delete = mark = seize = _not_ours
+    permissions = writable = _not_ours

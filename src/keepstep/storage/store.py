@@ -1,7 +1,8 @@
 """What the rest of keepstep asks of a place that holds files."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
 
 from keepstep.errors import NotFoundError
 
@@ -11,6 +12,15 @@ ATTEMPTS = 20
 
 class DeletedFileError(NotFoundError):
     """A file that was not being held open has been deleted or replaced since it was found."""
+
+
+class Permissions(NamedTuple):
+    """Who may use a file. `acl` is its POSIX access control list, or empty if it has none."""
+
+    mode: int
+    owner: int
+    group: int
+    acl: bytes
 
 
 class ReadFile(Protocol):
@@ -86,20 +96,39 @@ class Store(Protocol):
     def names(self, folder: str) -> list[str]:
         """The entries of a folder. Raises `FileNotFoundError` or `NotADirectoryError`."""
 
+    def entries(self, folder: str) -> dict[str, bool]:
+        """Like `names`, with whether each may be a folder. That takes no look at any of them."""
+
     def exists(self, path: str) -> bool:
         """Whether the path exists. If that cannot be found out, raises `OSError`."""
 
     def is_alias(self, path: str) -> bool:
         """Whether the path only points at something that lives elsewhere."""
 
-    def survey(self, folder: str) -> "Store":
+    def survey(self, folder: str, prefixes: Sequence[str] = ()) -> "Store":
         """A store through which to look at all entries of a folder once, as cheaply as can be.
 
         It may answer from what the folder held when it was made, so write nothing through it.
+        If `prefixes` are given, it may leave out the entries that begin with none of them.
         """
 
-    def make_folder(self, folder: str) -> None:
-        """See to it that the folder and those above it exist, durably."""
+    def permissions(self, paths: Iterable[str]) -> Permissions | None:
+        """The most that all of some files allow. `None` if none exists, or if files have none."""
+
+    def with_permissions(self, permissions: Permissions | None) -> "Store":
+        """A store whose new files get some permissions, and never allow more than those.
+
+        It links only files that have them already, since a link shares its source's.
+        """
+
+    def writable(self, folder: str) -> AbstractContextManager[None]:
+        """A block in which the owner of a read-only folder can change its entries."""
+
+    def make_folder(self, folder: str, permissions: Permissions | None = None) -> None:
+        """See to it that the folder and those above it exist, durably.
+
+        If the folder itself is new, it gets the `permissions`.
+        """
 
     def sync_folder(self, folder: str) -> None:
         """Make every change to the folder's entries durable."""
@@ -117,7 +146,10 @@ class Store(Protocol):
         """Give a file a second name without writing it again. `False` if that is refused."""
 
     def replacement(self, path: str, hidden: str) -> Replacement:
-        """A new file for a path. Until it is published, it may lie at the free path `hidden`."""
+        """A new file for a path. Until it is published, it may lie at the free path `hidden`.
+
+        It gets the permissions of the file that it replaces, if there is one.
+        """
 
     def delete(self, path: str) -> None:
         """Remove a file if it is there."""
@@ -127,6 +159,12 @@ class Store(Protocol):
 
     def seize(self, path: str) -> Marker | None:
         """Hold an existing marker, or return `None` if another holder has it locked."""
+
+
+def names_beginning(store: Store, folder: str, prefix: str) -> list[str]:
+    """The entries of a folder that are longer than a prefix and begin with it."""
+    names = store.survey(folder, [prefix]).names(folder)
+    return [name for name in names if name.startswith(prefix) and name != prefix]
 
 
 def read_range(file: ReadFile, offset: int, size: int) -> bytes:

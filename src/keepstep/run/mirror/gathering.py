@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -53,6 +53,9 @@ class GatheredStore:
     def names(self, folder: str) -> list[str]:
         return list(self._holders) if folder == self._path else self._local.names(folder)
 
+    def entries(self, folder: str) -> dict[str, bool]:
+        return dict.fromkeys(self.names(folder), True)
+
     def exists(self, path: str) -> bool:
         folder, name = self.split(path)
         if folder == self._path:
@@ -62,7 +65,7 @@ class GatheredStore:
     def is_alias(self, path: str) -> bool:
         return False
 
-    def survey(self, folder: str) -> "GatheredStore":
+    def survey(self, folder: str, prefixes: Sequence[str] = ()) -> "GatheredStore":
         return self
 
     def open(self, path: str) -> ReadFile:
@@ -79,6 +82,7 @@ class GatheredStore:
         raise PermissionError("A checkpoint on several disks can only be read here.")
 
     make_folder = sync_folder = remove_folder = _only_reads
+    permissions = with_permissions = writable = _only_reads
     create = link = replacement = delete = mark = seize = _only_reads
 
 
