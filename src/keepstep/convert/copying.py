@@ -11,6 +11,7 @@ from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import folders, reader
 from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
+from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.options import alone
 from keepstep.ranks.disks import Disk
 from keepstep.storage.locate import Located, Location, locate
@@ -100,11 +101,11 @@ class _Copier:
         """Returns nothing if it has been pruned."""
         if entry.head is None or entry.state is EntryState.DAMAGED:
             return [Copied(entry.path, path, fault=entry.fault)]
-        there = scanning.inspect(self._store, path)
+        there, kept = scanning.inspect(self._store, path), None
         if there.is_checkpoint and there.save_id == entry.save_id:
             if there.state is EntryState.COMMITTED:
                 return [Copied(entry.path, path)]
-            table.writable(NATIVE).delete(self._store, there)
+            kept = self._empty(there)
         if others := folders.other_files(self._source, entry.path):
             warn(f"Left out, since they are not keepstep's: {listed(others)} in {entry.path}.")
         source, target = Located(self._source, entry.path), Located(self._store, path)
@@ -113,14 +114,22 @@ class _Copier:
             with bar, job.meet(alone(None)) as rendezvous:
                 # This tells one disk's part of a checkpoint from damage.
                 reader.open_checkpoint(self._source, entry.path).close()
-                copy = CopyJob(
-                    source, target, entry.save_id, rendezvous, bar, Disk(), beside, self._known
-                )
+                how = rendezvous, bar, Disk(), beside, self._known
+                copy = CopyJob(source, target, entry.save_id, *how, kept=kept)
                 return [Copied(entry.path, path, copy_checkpoint(copy))]
         except NotFoundError:
             return []
         except CorruptError as error:
             return [Copied(entry.path, path, fault=str(error))]
+
+    def _empty(self, damaged: RunEntry) -> KeptPermissions:
+        """Delete the files of a damaged copy, whose names the new one needs."""
+        store, path = self._store, damaged.path
+        of_folder, kept = store.permissions([path]), KeptPermissions.of(store, path)
+        with store.writable(path):
+            table.writable(NATIVE).delete(store, damaged)
+        store.make_folder(path, of_folder)
+        return kept
 
 
 def _is_native(entry: RunEntry) -> bool:

@@ -1,7 +1,7 @@
 """What keepstep asks of a format. Every method has a default that says "not mine"."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from keepstep.errors import UnsupportedError
@@ -105,6 +105,14 @@ class Format:
         Each entry is given to `inspect` too. Only a format whose files share a prefix needs this.
         """
         return []
+
+    def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
+        """Of a folder's `Store.entries`, those that may have a head, going by name and kind."""
+        return []
+
+    def has_head(self, store: Store, path: str) -> bool:
+        """Whether an entry of a folder has the file that would hold its head."""
+        return False
 
     def read_head(self, store: Store, path: str) -> Head | None:
         """The head that keepstep wrote into one entry of a folder, read as cheaply as can be."""

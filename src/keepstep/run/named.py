@@ -13,6 +13,7 @@ from keepstep.errors import CorruptError, NotFoundError
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
+from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions, alone
@@ -108,10 +109,13 @@ class _NamedDestination(Destination):
         stem, suffix = os.path.splitext(self._name)
         aside = Located(self.store, self.store.join(self._folder, f"{stem}-alt{tag}{suffix}"))
         source, progress = Located(self.store, self.path), ProgressListener()
+        self.store.make_folder(aside, self.store.permissions([self.path]))
+        kept = KeptPermissions.of(self.store, self.path)
         try:
             with job.meet(alone(None)) as rendezvous:
                 how = rendezvous, progress, Disk(), None, KnownFiles()
-                copy_checkpoint(CopyJob(source, aside, there.save_id, *how))
+                copy_checkpoint(CopyJob(source, aside, there.save_id, *how, kept=kept))
         except (CorruptError, NotFoundError):  # Then there is nothing left to keep.
+            self.store.remove_folder(aside)
             return
         log.notice(f"{self.path} held another job's checkpoint, which is now at {aside}")

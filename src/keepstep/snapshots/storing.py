@@ -10,6 +10,7 @@ import numpy as np
 from keepstep.checkpoint import functional
 from keepstep.checkpoint.reader import load_checkpoint
 from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
+from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.options import CheckpointOptions, alone
 from keepstep.snapshots.schema import CALL, VERSION, Description, Program
 from keepstep.storage.locate import Location, locate
@@ -41,12 +42,15 @@ def write_beside(
 ) -> None:
     """Put files into a snapshot's folder. All are written before the first replaces an old one."""
     store, path = locate(path, options)
+    store = store.with_permissions(KeptPermissions.of(store, path).data)
     written = []
     with ExitStack() as stack:
         for relative, data in files:
             folder, (*folders, name) = path, relative.split("/")
+            stack.enter_context(store.writable(folder))
             for below in folders:
                 store.make_folder(folder := store.join(folder, below))
+                stack.enter_context(store.writable(folder))
             store.delete(hidden := store.join(folder, f"{name}.new"))
             file = store.replacement(store.join(folder, name), hidden)
             stack.callback(file.discard)

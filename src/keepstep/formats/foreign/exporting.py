@@ -1,8 +1,9 @@
 """What the writers of other formats share: the plan, and files that appear only when whole."""
 
+import contextlib
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -50,6 +51,13 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
     def only_for_keepstep(self, body: Body) -> Sequence[str]:
         """The paths of the values that are stored where the format's own tool does not look."""
         return ()
+
+    def replaced_weights(self, store: Store, path: str) -> Iterable[str]:
+        """The files with the arrays of the checkpoint at a path, if there is one.
+
+        A new file gets their permissions, unless it replaces a file of its own name.
+        """
+        return [path]
 
     def commit(self, files: TempFiles, job: WriteJob) -> None:
         """Move the files into place: the last one only when the others are durable.
@@ -123,7 +131,13 @@ class _ExportPlan(WritePlan, Generic[Arranged]):
 
 class _ExportWriter(Generic[Arranged]):
     def __init__(self, plan: _ExportPlan[Arranged], job: WriteJob) -> None:
-        self._plan, self._files = plan, TempFiles(job.store, job.store.split(job.path)[0])
+        store, self._stack = job.store, contextlib.ExitStack()
+        kept = store.permissions(plan.format.replaced_weights(store, job.path))
+        folder = store.split(job.path)[0]
+        if not plan.format.default_name and store.permissions([job.path]) is not None:
+            # The checkpoint's own folder may be all that keeps others away from its files.
+            self._stack.enter_context(store.writable(folder := job.path))
+        self._plan, self._files = plan, TempFiles(store.with_permissions(kept), folder)
         head = structs.replace(job.head, save_id=self._files.save_id, data_size=sum(plan.sizes))
         self._job = replace(job, head=head)
 
@@ -144,4 +158,5 @@ class _ExportWriter(Generic[Arranged]):
         return Committed(self._job.head, self._job.head.data_size)
 
     def close(self) -> None:
-        self._files.close()
+        with self._stack:
+            self._files.close()

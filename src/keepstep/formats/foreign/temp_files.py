@@ -9,9 +9,12 @@ from keepstep.formats import leases
 from keepstep.formats.foreign.streams import Output
 from keepstep.manifest.codec import checksum
 from keepstep.storage.progress import ProgressListener
-from keepstep.storage.store import Marker, Replacement, Store, WriteFile
+from keepstep.storage.store import Marker, Replacement, Store, WriteFile, names_beginning
 
-_HIDDEN = re.compile(rf"\.keepstep-({leases.ID_PATTERN})(-[0-9]+\.tmp|\.lock|-\w+\.\w+ing)")
+_PREFIX = ".keepstep-"
+_HIDDEN = re.compile(
+    rf"{re.escape(_PREFIX)}({leases.ID_PATTERN})(-[0-9]+\.tmp|\.lock|-\w+\.\w+ing)"
+)
 SAVING, DELETING = "saving", "deleting"
 
 
@@ -87,10 +90,10 @@ class TempFiles:
             self.store.sync_folder(folder)
 
     def _hidden(self, save_id: str, ending: str) -> str:
-        return self.store.join(self._folder, f".keepstep-{save_id}{ending}")
+        return self.store.join(self._folder, f"{_PREFIX}{save_id}{ending}")
 
     def _sweep(self) -> None:
-        found = [m for name in self.store.names(self._folder) if (m := _HIDDEN.fullmatch(name))]
+        found = _hidden_files(self.store, self._folder)
         for save_id in {match[1] for match in found} - {self.save_id}:
             with contextlib.ExitStack() as stack:
                 with contextlib.suppress(FileNotFoundError):
@@ -105,8 +108,12 @@ class TempFiles:
 def claims(store: Store, path: str, activity: str, own_id: str) -> dict[str, str]:
     """The markers by which others have claimed a path, each with the id of its holder."""
     folder, ending = store.split(path)[0], _claim_ending(store, path, activity)
-    found = filter(None, map(_HIDDEN.fullmatch, store.names(folder)))
+    found = _hidden_files(store, folder)
     return {store.join(folder, m[0]): m[1] for m in found if m[2] == ending and m[1] != own_id}
+
+
+def _hidden_files(store: Store, folder: str) -> list[re.Match[str]]:
+    return list(filter(None, map(_HIDDEN.fullmatch, names_beginning(store, folder, _PREFIX))))
 
 
 def _claim_ending(store: Store, path: str, activity: str) -> str:

@@ -13,6 +13,7 @@ from keepstep.formats import leases
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import litter_warning
 from keepstep.formats.native import folders, names, reader
+from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Marker, Store, write_out, write_whole
 
@@ -41,14 +42,26 @@ class Commit:
         path: The folder.
         save_id: The id of a save that exists elsewhere. If a dead writer has left its marker
             here, that is taken over.
+        kept: The permissions for its files. By default, those of the checkpoint that it replaces.
     """
 
-    def __init__(self, store: Store, path: str, save_id: str | None = None) -> None:
-        self.store, self.path = store, path
+    def __init__(
+        self,
+        store: Store,
+        path: str,
+        save_id: str | None = None,
+        kept: KeptPermissions | None = None,
+    ) -> None:
         self.save_id = self._lease_id = save_id or leases.new_id()
-        self._marker, self._durable = self._begin(), False
+        self.kept = kept or KeptPermissions.of(store, path, self.save_id)
+        self.store, self.path = store.with_permissions(self.kept.manifest), path
         temp = self.file(names.temp_manifest(self.save_id))
-        self._manifest = store.replacement(self.file(names.MANIFEST), temp)
+        self._manifest = self.store.replacement(self.file(names.MANIFEST), temp)
+        with contextlib.ExitStack() as stack:
+            if self.kept.manifest is not None:
+                stack.enter_context(store.writable(path))
+            self._marker, self._durable = self._begin(), False
+            self._writable = stack.pop_all()
         self._files: list[str] = []
 
     def file(self, name: str) -> str:
@@ -103,7 +116,7 @@ class Commit:
     def finish(self) -> None:
         """Remove the save that was replaced, or else this one, and then the marker."""
         try:
-            with litter_warning(self.path):
+            with self._writable, litter_warning(self.path):
                 self._manifest.discard()
                 if self._lease_id == self.save_id or self._end_copy():
                     tidy(self.store, self.path, {self.save_id: self._marker}, synced=self._durable)
@@ -113,7 +126,8 @@ class Commit:
     def abandon(self) -> None:
         """Leave the marker, and all else, for a later save to sweep."""
         self._marker.release()
-        self._manifest.discard()
+        with self._writable:
+            self._manifest.discard()
 
     def _begin(self) -> Marker:
         path = self.file(names.marker(self.save_id))

@@ -19,6 +19,7 @@ from keepstep.formats.diagnose import damaged
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit, sees_marker
 from keepstep.formats.native.incremental import VERIFY_AFTER_SECONDS, can_be_linked
+from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest.schema import Body, Chunk, Head
 from keepstep.ranks.disks import Disk
@@ -28,6 +29,7 @@ from keepstep.storage.buffers import Scratch
 from keepstep.storage.local_files import LocalReadFile
 from keepstep.storage.locate import Located
 from keepstep.storage.progress import ProgressListener
+from keepstep.storage.store import Store
 
 _BLOCK = 4 << 20
 # Each file that is being uploaded holds up to 90 MiB.
@@ -62,6 +64,7 @@ class CopyJob:
         beside: The name of a checkpoint beside the target, whose equal files are linked.
         known: Spares reading those files first.
         before_commit: On rank 0, raises if the copy must not replace what is at the target now.
+        kept: The permissions for the copy. By default, those of the checkpoint that it replaces.
     """
 
     source: Located
@@ -73,6 +76,7 @@ class CopyJob:
     beside: str | None
     known: KnownFiles
     before_commit: Callable[[], None] = lambda: None
+    kept: KeptPermissions | None = None
 
 
 def copy_checkpoint(job: CopyJob) -> int:
@@ -84,9 +88,10 @@ def copy_checkpoint(job: CopyJob) -> int:
     """
     copy = _Copy(job)
     with contextlib.closing(copy), job.rendezvous.sharing_errors():
-        mine = job.rendezvous.round("beginning a copy", copy.offer(), copy.begin)[1]
+        kept, mine = job.rendezvous.round("beginning a copy", copy.offer(), copy.begin)
         if mine is None:
             return 0
+        copy.kept = KeptPermissions.received(kept)
         copied = copy.write(set(mine))
         written: int = job.rendezvous.round("committing a copy", copied, copy.publish)[0]
     return written
@@ -99,6 +104,7 @@ class _Copy:
         self._job = job
         self._manifest: tuple[bytes, Head, Body] | None = None
         self._commit: Commit | None = None  # Only rank 0 has one.
+        self.kept = KeptPermissions()
 
     def offer(self) -> list[str]:
         """The tables and graphs on this rank's disk that it is its turn to copy."""
@@ -124,11 +130,11 @@ class _Copy:
         rank_of = {name: rank for rank, offered in enumerate(offers) for name in offered}
         if lacking := [name for name in _pieces(self._manifest[2]) if name not in rank_of]:
             raise self._fault(damaged(job.source, f"it lacks {listed(lacking)}"))
-        self._commit = Commit(job.target.store, job.target, job.save_id)
+        self._commit = Commit(job.target.store, job.target, job.save_id, job.kept)
         if not self._commit.begin_copy():
             return Answer()
         each = [[n for n in offered if rank_of[n] == rank] for rank, offered in enumerate(offers)]
-        return Answer(None, each)
+        return Answer(self._commit.kept, each)
 
     def write(self, mine: set[str]) -> tuple[list[str], int]:
         """Copy or link this rank's files. Returns their names, and the bytes not linked."""
@@ -189,7 +195,7 @@ class _Copy:
                     if (
                         index is not None
                         and self._is_sound(earlier, index, contents)
-                        and store.link(earlier.sources[index].path, new)
+                        and self._store_for(file).link(earlier.sources[index].path, new)
                     ):
                         linked.add(file.path)
                         job.progress.advance(contents[-1].end)
@@ -205,7 +211,8 @@ class _Copy:
         return True
 
     def _copy_file(self, task: tuple[OpenFile, _Contents], scratch: Scratch) -> None:
-        (source, contents), store = task, self._job.target.store
+        source, contents = task
+        store = self._store_for(source)
         path, size = store.join(self._job.target, self._name(source)), contents[-1].end
         blocks = _checked_blocks(source, contents, scratch.take(_BLOCK))
         with contextlib.closing(store.create(path, size)) as file:
@@ -215,6 +222,10 @@ class _Copy:
                 file.write(offset, block)
                 self._job.progress.advance(len(block))
             file.finish()
+
+    def _store_for(self, file: OpenFile) -> Store:
+        kept = self.kept.data if names.is_data(self._name(file)) else self.kept.manifest
+        return self._job.target.store.with_permissions(kept)
 
     def _name(self, file: OpenFile) -> str:
         return self._job.source.store.split(file.path)[1]

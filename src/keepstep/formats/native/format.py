@@ -1,5 +1,6 @@
 """keepstep's own format, as the table of formats sees it."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from keepstep.errors import CorruptError, printable
@@ -37,6 +38,12 @@ class NativeFormat(Format):
 
     def inspect(self, store: Store, path: str) -> RunEntry:
         return folders.inspect(store, path)
+
+    def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
+        return [name for name, may_be_folder in entries.items() if may_be_folder]
+
+    def has_head(self, store: Store, path: str) -> bool:
+        return store.exists(store.join(path, names.MANIFEST))
 
     def read_head(self, store: Store, path: str) -> Head | None:
         try:

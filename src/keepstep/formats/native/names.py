@@ -22,6 +22,11 @@ def data(save_id: str, index: int, rank: int = 0) -> str:
     return f"data-{save_id}-{rank or ''}{index:05d}.safetensors"
 
 
+def is_data(name: str) -> bool:
+    """Whether a name of ours is a data file's."""
+    return name.startswith("data-")
+
+
 def table(save_id: str, rank: int) -> str:
     """The chunk table of one rank."""
     return f"chunks-{save_id}-{rank}.json"

@@ -23,6 +23,7 @@ from keepstep.formats.native.commit import Commit, sees_marker
 from keepstep.formats.native.data_files import FileChunks, cut_files
 from keepstep.formats.native.incremental import Baseline, Unchanged
 from keepstep.formats.native.layout import Region
+from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import codec
 from keepstep.manifest.payload import Payload
@@ -87,7 +88,7 @@ class NativeWriter:
         self._plan, self._job = plan, job
         self._commit: Commit | None = None  # Only a rank that leads its disk has one.
         self._baseline: Baseline | None = None
-        self._save_id = ""
+        self._save_id, self._kept = "", KeptPermissions()
         self._manifest_table = ChunkTable([], [])
         self._own = _RankFiles(None, None, [], 0, Findings([], []))
         self._not_finite: dict[int, int] = {}
@@ -95,11 +96,13 @@ class NativeWriter:
     def write(self, data: ArrayData) -> None:
         job, store = self._job, self._job.store
         with job.rendezvous.sharing_errors():
-            self._save_id, previous = job.rendezvous.decide("beginning a save", self._begin)
+            self._save_id, previous, kept = job.rendezvous.decide("beginning a save", self._begin)
+            self._kept = KeptPermissions.received(kept)
             if job.disk.total > 1:
                 if job.disk.leads and job.rendezvous.rank:
                     self._commit = Commit(store, job.path, self._save_id)
                 job.rendezvous.agree("beginning a save on each disk")
+                self._kept = KeptPermissions.of(store, job.path, self._save_id)
             timeout = job.rendezvous.timeout
             if self._commit is None and not sees_marker(store, job.path, self._save_id, timeout):
                 raise _not_shared(job.path)
@@ -122,11 +125,12 @@ class NativeWriter:
         if self._commit is not None:
             self._commit.close(scattered=self._job.rendezvous.scattered)
 
-    def _begin(self) -> tuple[str, str | None]:
-        """Set the marker. Returns the save's id, and the name of the checkpoint to build on."""
+    def _begin(self) -> tuple[str, str | None, KeptPermissions]:
+        """Set the marker. Returns the id, the name of the checkpoint to build on, and `kept`."""
         job = self._job
         self._commit = Commit(job.store, job.path)
-        return self._commit.save_id, job.previous and job.store.split(job.previous)[1]
+        previous = job.previous and job.store.split(job.previous)[1]
+        return self._commit.save_id, previous, self._commit.kept
 
     def _write_own(self, data: ArrayData) -> _RankFiles:
         job, plan, rank = self._job, self._plan, self._job.rendezvous.rank
@@ -162,12 +166,13 @@ class NativeWriter:
         return weights.checksum_of_chunks(plan.body, chunks)
 
     def _put(self, name: str, data: bytes) -> _FileFields:
-        write_whole(self._job.store, self._job.store.join(self._job.path, name), data)
+        store = self._job.store.with_permissions(self._kept.manifest)
+        write_whole(store, store.join(self._job.path, name), data)
         return name, len(data), codec.checksum(data)
 
     def _write_data(self, data: ArrayData) -> tuple[ChunkTable, int]:
         """Write or link the data files. Returns where each chunk is, and the bytes not linked."""
-        job, plan, store = self._job, self._plan, self._job.store
+        job, plan, store = self._job, self._plan, self._job.store.with_permissions(self._kept.data)
         files = cut_files(plan, data)
         unchanged: dict[int, Unchanged] = {}
         if self._baseline is not None and files:

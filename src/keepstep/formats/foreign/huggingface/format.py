@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import msgspec
 
@@ -110,6 +110,11 @@ class HuggingFaceFormat(ExportFormat[writer.Folder]):
         payloads: list[Payload],
     ) -> None:
         writer.write(files, job, body, arranged, payloads)
+
+    def replaced_weights(self, store: Store, path: str) -> Iterator[str]:
+        for name in store.names(path) if store.exists(path) else ():
+            if _WEIGHTS.fullmatch(name) or name in _USUAL:
+                yield store.join(path, name)
 
     def commit(self, files: TempFiles, job: WriteJob) -> None:
         super().commit(files, job)

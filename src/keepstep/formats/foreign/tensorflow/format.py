@@ -5,7 +5,7 @@ The reader and the writer need the `formats` extra, so they are imported only wh
 
 import contextlib
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping
 from functools import partial
 
 from keepstep.errors import UnsupportedError
@@ -94,11 +94,17 @@ class TensorFlowFormat(ExportFormat[None]):
     ) -> list[RunEntry]:
         return runs.list_run(store, run, names, on_error)
 
-    def read_head(self, store: Store, path: str) -> Head | None:
+    def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
+        return [name for name in entries if name.endswith(tf_names.INDEX)]
+
+    def has_head(self, store: Store, path: str) -> bool:
         prefix = path.removesuffix(tf_names.INDEX)
-        if prefix == path or not runs.has_index(store, prefix):
+        return prefix != path and runs.has_index(store, prefix)
+
+    def read_head(self, store: Store, path: str) -> Head | None:
+        if not self.has_head(store, path):
             return None
-        entry = runs.inspect(store, prefix)
+        entry = runs.inspect(store, path.removesuffix(tf_names.INDEX))
         return entry.head if entry.ours else None
 
     def pin_path(self, store: Store, path: str, pin: str) -> str:
@@ -122,6 +128,12 @@ class TensorFlowFormat(ExportFormat[None]):
 
     def only_for_keepstep(self, body: Body) -> list[str]:
         return omissions.find(body)
+
+    def replaced_weights(self, store: Store, path: str) -> Iterator[str]:
+        from keepstep.formats.foreign.tensorflow import writer
+
+        if store.exists(index := path + tf_names.INDEX):
+            yield from writer.data_files(store, path) or [index]
 
     def write(
         self, files: TempFiles, job: WriteJob, body: Body, arranged: None, payloads: list[Payload]

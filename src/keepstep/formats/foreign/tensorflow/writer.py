@@ -1,6 +1,7 @@
 """Writing a checkpoint: the data, then the index that commits it, then the folder's state file."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body
 from keepstep.storage.progress import ProgressListener
-from keepstep.storage.store import Store
+from keepstep.storage.store import Store, names_beginning
 
 
 def write(files: TempFiles, job: WriteJob, body: Body, payloads: list[Payload]) -> None:
@@ -53,7 +54,7 @@ def after_commit(files: TempFiles, job: WriteJob) -> None:
         folder, name = job.store.split(job.path)
         _relist(files, folder, state.Listed(name, job.head.time))
     with leases.litter_warning(job.path):
-        for path in sorted(set(_data_files(job.store, job.path)) - set(files.paths)):
+        for path in sorted(set(data_files(job.store, job.path)) - set(files.paths)):
             job.store.delete(path)
 
 
@@ -98,19 +99,21 @@ def _shards(store: Store, prefix: str) -> int:
     return 0
 
 
-def _data_files(store: Store, prefix: str) -> list[str]:
+def data_files(store: Store, prefix: str) -> list[str]:
+    """The paths of the data files that have a prefix."""
     folder, name = store.split(prefix)
-    found = map(names.DATA.fullmatch, store.names(folder))
+    found = map(names.DATA.fullmatch, names_beginning(store, folder, f"{name}.data"))
     return [store.join(folder, match[0]) for match in found if match and match[1] == name]
 
 
 def _relist(temp_files: TempFiles, folder: str, latest: state.Listed | None) -> None:
     """Drop from the state file the checkpoints that are gone, and perhaps name a new latest."""
-    present = set(temp_files.store.names(folder))
     try:
         old = state.read(temp_files.store, folder)
     except CorruptError:
         old = state.StateFile([])
+    beginning = os.path.commonprefix([one.name for one in old.listed])  # noqa: RUF071
+    present = set(names_beginning(temp_files.store, folder, beginning) if old.listed else ())
     if latest is not None:
         present.discard(latest.name + names.INDEX)
     kept = [state.Listed(o.name, o.time) for o in old.listed if o.name + names.INDEX in present]
@@ -137,8 +140,8 @@ def delete(store: Store, entry: RunEntry) -> bool:
             return False
         store.delete(prefix + names.INDEX)
         store.sync_folder(folder)
-        pins = names.pins(store.names(folder)).get(name, ())
-        for path in [*_data_files(store, prefix), *(f"{prefix}.{pin}" for pin in pins)]:
+        pins = names.pins(names_beginning(store, folder, name)).get(name, ())
+        for path in [*data_files(store, prefix), *(f"{prefix}.{pin}" for pin in pins)]:
             store.delete(path)
         _relist(temp_files, folder, None)
     return True
