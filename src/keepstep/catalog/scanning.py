@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from keepstep.catalog import history, other_runs
+from keepstep.catalog import history, other_runs, siblings
 from keepstep.catalog.listing import STEP_WORDS, Listing, number_of
-from keepstep.errors import KeepstepError, UnsupportedError, listed, warn
+from keepstep.errors import UnsupportedError, listed, warn
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, OnError, RunEntry
 from keepstep.storage.store import ATTEMPTS, Store
@@ -58,23 +58,37 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
     return listing
 
 
-def scan_for_save(store: Store, run: str, wanted: Wanted | None) -> Listing:
-    """Inspect the wanted entries, if any, and find the highest order among all others.
+def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
+    """Inspect the wanted entries, and find the highest order among the others.
 
     An entry that cannot be looked at is listed as unreadable, since it must not stop a save.
     """
     before: Listing | None = None
     for _ in range(ATTEMPTS):
         survey, names = _survey(store, run)
-        entries = [] if wanted is None else _entries(survey, run, names, wanted, _unreadable)
-        listing = Listing(run, entries)
+        listing = Listing(run, _entries(survey, run, names, wanted, _unreadable))
         if _damage_is_real(listing, before):
             break
         before = listing
-    known = {history.FOLDER, *(entry.name for entry in entries)}
-    others = [name for name in names if known.isdisjoint((name, name.rpartition(".")[0]))]
-    orders = [_order_of(survey, store.join(run, name)) for name in others]
-    return replace(listing, other_order=max(orders, default=0))
+    known = {history.FOLDER, *(entry.name for entry in listing.entries)}
+    if others := [name for name in names if known.isdisjoint((name, name.rpartition(".")[0]))]:
+        with suppress(FileNotFoundError):
+            kinds = survey.entries(run)
+            entries = {name: kinds.get(name, False) for name in others}
+            return replace(listing, other_order=siblings.highest_order(survey, run, entries, ""))
+    return listing
+
+
+def scan_beside(store: Store, path: str) -> Listing:
+    """For a save to a lone path, find the highest order in the folder above it."""
+    folder, name = store.split(path)
+    try:
+        survey = store.survey(folder, siblings.prefixes(name))
+        entries = survey.entries(folder)
+    except (FileNotFoundError, PermissionError):  # One may write into a folder, and not list it.
+        return Listing(folder)
+    entries.pop(history.FOLDER, None)
+    return Listing(folder, other_order=siblings.highest_order(survey, folder, entries, name))
 
 
 def inspect(store: Store, path: str) -> RunEntry:
@@ -170,11 +184,3 @@ def _other_steps(store: Store, run: str, names: list[str], known: list[RunEntry]
     if any(entry.is_checkpoint and entry.ours for entry in known):  # The run has moved on.
         steps = [entry for entry in steps if entry.state is EntryState.COMMITTED]
     return sorted(steps, key=lambda entry: number_of(entry.name) or 0)
-
-
-def _order_of(store: Store, path: str) -> int:
-    with suppress(OSError, KeepstepError):  # The clock keeps a new save above one that is missed.
-        for format in table.formats():
-            if format.keeps_runs and (head := format.read_head(store, path)) is not None:
-                return head.order
-    return 0

@@ -51,7 +51,7 @@ class Destination:
 
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
-        self.needs_weights_checksum = False
+        self.needs_weights_checksum, self._has_order = False, True
 
     def disk(self, rendezvous: Rendezvous) -> Disk:
         """The disk that the path is on for this rank. The rank that leads it looks after it."""
@@ -59,16 +59,15 @@ class Destination:
 
     def settle(self, rendezvous: Rendezvous, format: Format) -> None:
         """On all ranks, before anything is captured: fix the path, or raise if it is refused."""
+        self._has_order = format.keeps_runs  # Other formats store no head.
         if self.disk(rendezvous).leads:
             format.check_target(self.store, self.path)
 
     def prepare(self) -> Prepared:
         """On a leader, before writing: scan the folder above the path."""
-        folder = self.store.split(self.path)[0]
-        try:
-            return Prepared(scanning.scan_for_save(self.store, folder, None), [])
-        except PermissionError:  # One can be allowed to write into a folder, and not to list it.
-            return Prepared(Listing(folder), [])
+        if not self._has_order:
+            return Prepared(Listing(self.store.split(self.path)[0]), [])
+        return Prepared(scanning.scan_beside(self.store, self.path), [])
 
     def conclude(self, head: Head, format: Format) -> Head:
         """On rank 0, once the save's id and contents are known: the head to store.
