@@ -288,3 +288,21 @@ def test_one_of_lightnings_own_files_loads_though_a_hyperparameter_is_pickled(ru
     with pytest.raises(keepstep.UnsupportedError, match="activation .a pickled object"):
         load_from_checkpoint(Activated, path)
     assert load_from_checkpoint(Activated, path, activation=torch.nn.ReLU).hparams.width == 5
+
+
+@pytest.mark.parametrize("is_root", [True, False], ids=["default_root_dir", "dirpath"])
+def test_a_url_that_lightning_takes_for_a_folder_is_refused(tmp_path, monkeypatch, is_root):
+    monkeypatch.chdir(tmp_path)
+    folder = pathlib.Path("memory://lightning/run")
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        default_root_dir=folder if is_root else None,
+        plugins=[KeepstepIO()],
+        callbacks=[ModelCheckpoint(None if is_root else folder)],
+        logger=False,
+        enable_progress_bar=False,
+    )
+    with pytest.raises(ValueError, match="memory://lightning/run.* as a str"):
+        trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(8, 3), 4))
+    assert os.listdir() == []

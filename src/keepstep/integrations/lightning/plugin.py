@@ -107,6 +107,11 @@ def save(
         logged = private.logged_metrics(trainer) if trainer else {}
     metrics = {name: float(value) for name, value in logged.items() if value.numel() == 1}
     is_in_run_folder = trainer is not None and _lies_in(path, checkpoint_folders(trainer))
+    if is_in_run_folder and "://" in path and "://" not in "".join(checkpoint_folders(trainer)):
+        raise ValueError(
+            f"Lightning takes the folder of {path} for a local one, since its URL has been through "
+            "pathlib, and so would not find the run again. Pass default_root_dir as a str."
+        )
     destination = plugin._saves_of(trainer).destination(path, is_in_run_folder=is_in_run_folder)
     save_tree(destination, contents.to_stored(checkpoint), options, step=step, metrics=metrics)
 
