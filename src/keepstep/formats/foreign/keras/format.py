@@ -4,6 +4,8 @@ Their variables have numbers and no names, so only a live model can tell which i
 """
 
 import zipfile
+from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 
 import msgspec
@@ -13,6 +15,7 @@ from keepstep.formats import detect, diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import reading, trees, zips
 from keepstep.formats.foreign.keras import hdf5
+from keepstep.formats.foreign.keras.hdf5_process import Hdf5Process
 from keepstep.formats.foreign.opened import WINDOW, ForeignCheckpoint
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.format import Detected, Format, Probe
@@ -66,28 +69,43 @@ class KerasFormat(Format):
 FORMAT = KerasFormat()
 
 
+class _KerasCheckpoint(ForeignCheckpoint):
+    """Ends the process that decodes compressed datasets, if one has been started."""
+
+    process: Hdf5Process
+
+    def close(self) -> None:
+        self.process.close()
+        super().close()
+
+    def release_files(self, keep: Iterable[int]) -> None:
+        super().release_files(keep)
+        self.process.close()
+
+
 def _read_files(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     leaves: _Leaves = []
     layout = NAME
-    for number, source in enumerate(found.sources):
-        assert source.file is not None
-        with diagnose.reading(source.path):
-            layout, more = hdf5.leaves(found, number, 0, source.file.size)
-        leaves += more
-    return _checkpoint(path, found, layout, leaves, checksummed=False)
+    with closing(Hdf5Process()) as process:
+        for number, source in enumerate(found.sources):
+            assert source.file is not None
+            with diagnose.reading(source.path):
+                layout, more = hdf5.leaves(process, found, number, 0, source.file.size)
+            leaves += more
+    return _checkpoint(path, found, process, layout, leaves, checksummed=False)
 
 
 def _read_archive(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     file, leaves = found.sources[0].file, _Leaves()
     assert file is not None
-    with diagnose.reading(path):
+    with diagnose.reading(path), closing(Hdf5Process()) as process:
         archive = zips.open_archive(file)
         for member in archive.infolist():
             check = partial(_check, path, archive, member)
             if member.filename.endswith(".h5") and "/" not in member.filename:
                 found.checks.append(check)
                 try:
-                    leaves += hdf5.leaves(found, *_place(found, file, archive, member))[1]
+                    leaves += hdf5.leaves(process, found, *_place(found, file, archive, member))[1]
                 except (MalformedError, UnsupportedError):
                     check()  # If that fails, it is the better explanation.
                     raise
@@ -97,7 +115,7 @@ def _read_archive(path: str, found: ForeignIndex) -> ForeignCheckpoint:
                 leaves.append((member.filename.split("/"), values.encode(text, member.filename)))
             else:
                 found.other_checks.append(check)
-    return _checkpoint(path, found, NAME, leaves, checksummed=True)
+    return _checkpoint(path, found, process, NAME, leaves, checksummed=True)
 
 
 def _check(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
@@ -119,12 +137,19 @@ def _place(
 
 
 def _checkpoint(
-    path: str, found: ForeignIndex, layout: str, leaves: _Leaves, *, checksummed: bool
+    path: str,
+    found: ForeignIndex,
+    process: Hdf5Process,
+    layout: str,
+    leaves: _Leaves,
+    *,
+    checksummed: bool,
 ) -> ForeignCheckpoint:
     with diagnose.reading(path):
         root = found.body.root = trees.unflatten(found.body.nodes, leaves)
     assert type(root) is NodeRef
     found.body.nodes[root.index].info = {paths.LAYOUT: layout}
-    stored = ForeignCheckpoint(path, NAME, found, checksummed=checksummed)
+    stored = _KerasCheckpoint(path, NAME, found, checksummed=checksummed)
+    stored.process = process
     stored.is_one_object = True
     return stored
