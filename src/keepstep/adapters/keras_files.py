@@ -6,17 +6,29 @@ result is the graph that keepstep would have saved, with the file's arrays in it
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from keepstep.adapters.slots import SlotMaker
 from keepstep.graph import registry, values
 from keepstep.graph.capture import Capture, Holder
 from keepstep.graph.translation import ModelFile
-from keepstep.manifest import paths
+from keepstep.manifest import dtypes, paths
 from keepstep.manifest.copying import GraphCopier, renumbered
-from keepstep.manifest.schema import ABSENT, LOST, UNBUILT, Body, ChunkTable, Entry, Node, NodeRef
+from keepstep.manifest.schema import (
+    ABSENT,
+    LOST,
+    UNBUILT,
+    ArrayRef,
+    Body,
+    ChunkTable,
+    Entry,
+    Node,
+    NodeRef,
+)
 
 _CURRENT, _OLDER = "keras", "keras.h5"
 # The key for what the file has and the model lacks. No attribute can be called so.
@@ -25,9 +37,28 @@ _TOP_LEVEL = "top_level_model_weights"
 _BUILD = (
     "Build the model first, as by calling it once. Only its variables tell what the file's are."
 )
+_SAME_ARGUMENTS = "Make the layer with the arguments that it had."
+_USE_KERAS = "Load the file with Keras, and then save the model with keepstep."
 
 # Saved values by their names in one group of the file.
 _Group = dict[str, Entry]
+# Gives the variables that a layer would assign if it loaded some arrays, with their new values.
+_DryRun = Callable[[Any, Mapping[str, dtypes.Array]], list[tuple[Any, dtypes.Array]]]
+
+
+class CannotLoadError(Exception):
+    """A restore cannot do what a layer's own loader does. The text follows the layer's name."""
+
+
+def has_custom_storage(layer: Any) -> bool:
+    """Whether code from outside Keras decides how a layer's variables are saved or loaded."""
+    methods = (getattr(layer, f"{verb}_own_variables", None) for verb in ("save", "load"))
+    modules = (getattr(method, "__module__", None) or "" for method in methods if method)
+    return any(module.partition(".")[0] not in ("keras", "tf_keras") for module in modules)
+
+
+def _no_dry_run(layer: Any, store: Mapping[str, dtypes.Array]) -> list[tuple[Any, dtypes.Array]]:
+    raise CannotLoadError("saves or loads its variables in its own way")
 
 
 @dataclass(frozen=True)
@@ -38,11 +69,15 @@ class Keras:
         attributes: Gives the names and values under an object, or `None` if it is not saved.
         own_variables: Gives what a layer stores, by the names that it stores it under.
         snake_case: Turns the name of a class into that of a group.
+        needs_dry_run: Whether only a layer's own loader can tell what becomes of its group.
+        dry_run: Runs that loader, and changes nothing.
     """
 
     attributes: Callable[[Any], Iterator[tuple[str, Any]] | None]
     own_variables: Callable[[Any], dict[str, Any]]
     snake_case: Callable[[str], str]
+    needs_dry_run: Callable[[Any], bool] = has_custom_storage
+    dry_run: _DryRun = _no_dry_run
 
 
 def translate(keras: Keras, model: Any, saved: ModelFile) -> Entry:
@@ -58,6 +93,8 @@ def translate(keras: Keras, model: Any, saved: ModelFile) -> Entry:
             pairing.paths[id(part)] = path
             if _is_optimizer(part):
                 pairing.optimizer(part, paths.join(path, "vars"))
+            elif keras.needs_dry_run(part):
+                pairing.loaded(part, keras.dry_run, paths.join(path, "vars"))
             else:
                 pairing.layer(part, keras.own_variables(part), paths.join(path, "vars"))
     return pairing.graph()
@@ -126,6 +163,41 @@ def _is_optimizer(obj: object) -> bool:
     return isinstance(registry.adapter_for_class(type(obj)), SlotMaker)
 
 
+def _is_cast(saved: dtypes.Array, new: dtypes.Array) -> bool:
+    """Whether an array has the same bits as a saved one, once that is given its dtype."""
+    if saved.shape != new.shape:
+        return False
+    with np.errstate(all="ignore"):
+        return saved.astype(new.dtype, copy=False).tobytes() == new.tobytes()
+
+
+def _stands_for(saved: dtypes.Array, new: dtypes.Array) -> bool:
+    """Whether to restore a saved array itself, in place of the value that a loader has made.
+
+    Keras would cast quantized integers to floats. This way they are reported as a mismatch.
+    """
+    is_quantized = saved.dtype.kind in "iu" and bool(saved.any())
+    return (saved.dtype == new.dtype or is_quantized) and _is_cast(saved, new)
+
+
+class _Store(Mapping[str, dtypes.Array]):
+    """A group's arrays as Keras gives them to a layer. It notes which ones the layer takes."""
+
+    def __init__(self, arrays: dict[str, dtypes.Array]) -> None:
+        self.arrays = arrays
+        self.used: set[str] = set()
+
+    def __getitem__(self, name: str) -> dtypes.Array:
+        self.used.add(name)
+        return self.arrays[name].copy()  # The layer may change it.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+
 class _Pairing:
     """Which saved entry each of a model's variables gets.
 
@@ -155,9 +227,41 @@ class _Pairing:
             self.saved.misfit(f"its layer {layer.name} has not been built", _BUILD)
         elif group and (count != len(group) or own.keys() != group.keys()):
             text = f"its layer {layer.name} has {count} variables, and {path} has {len(group)}"
-            self.saved.misfit(text, "Make the layer with the arguments that it had.")
+            self.saved.misfit(text, _SAME_ARGUMENTS)
         else:
-            self._variables += [(own[name], entry) for name, entry in group.items()]
+            for name, entry in group.items():
+                if not isinstance(own[name], np.ndarray):
+                    self._variables.append((own[name], self._widened(layer, own[name], entry)))
+                elif not self._holds(entry, own[name]):  # Such as the weights of tf-idf.
+                    text = f"its layer {layer.name} has other {name}, which are not a variable"
+                    self.saved.misfit(text, _USE_KERAS)
+
+    def loaded(self, layer: Any, dry_run: _DryRun, path: str) -> None:
+        """Give a layer's variables the values that its own loader makes of a group."""
+        if not (group := self.groups.pop(path, {})):
+            return
+        if not getattr(layer, "built", True):
+            self.saved.misfit(f"its layer {layer.name} has not been built", _BUILD)
+            return
+        refs = {name: entry for name, entry in group.items() if type(entry) is ArrayRef}
+        store = _Store({name: self.saved.read(ref) for name, ref in refs.items()})
+        try:
+            assigned = dry_run(layer, store)
+        except CannotLoadError as error:
+            remedy = _USE_KERAS if has_custom_storage(layer) else _SAME_ARGUMENTS
+            self.saved.misfit(f"its layer {layer.name} {error}", remedy)
+            return
+        if store.used < group.keys() and not has_custom_storage(layer):
+            # With LoRA, Keras does not count the arrays, and would take a scale for a bias.
+            text = f"its layer {layer.name} loads {len(store.used)} arrays, and {path} has more"
+            self.saved.misfit(text, _SAME_ARGUMENTS)
+            return
+        for variable, new in assigned:
+            same = (refs[name] for name, array in store.arrays.items() if _stands_for(array, new))
+            entry = next(same, None)
+            if entry is None and refs:
+                entry = self.saved.variant(next(iter(refs.values())), new)
+            self._variables.append((variable, UNBUILT if entry is None else entry))
 
     def optimizer(self, optimizer: Any, path: str) -> None:
         """Pair an optimizer's variables with a group, in their order."""
@@ -197,6 +301,18 @@ class _Pairing:
                 top.values.append(NodeRef(len(nodes)))
                 nodes.append(Node(paths.FLAT, list(unused.values()), list(unused)))
         return root
+
+    def _widened(self, layer: Any, variable: Any, entry: Entry) -> Entry:
+        """With mixed precision, Keras saves a kernel that has LoRA merged in as 16-bit floats."""
+        if type(entry) is not ArrayRef or not hasattr(layer, "enable_lora"):
+            return entry
+        dtype = self.saved.graph.arrays[entry.index].dtype
+        if dtype != layer.compute_dtype or "16" not in dtype or variable.dtype != "float32":
+            return entry
+        return self.saved.variant(entry, self.saved.read(entry).astype(np.float32))
+
+    def _holds(self, entry: Entry, array: dtypes.Array) -> bool:
+        return type(entry) is ArrayRef and _is_cast(self.saved.read(entry), array)
 
     def _copy(self, capture: Capture, copier: GraphCopier) -> NodeRef:
         others = self._unpaired + [(h.obj, e) for h in capture.holders if (e := self._adapted(h))]

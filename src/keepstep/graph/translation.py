@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from keepstep.manifest import dtypes
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, Node
 
@@ -22,6 +23,12 @@ class ModelFile(Protocol):
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> ArrayRef:
         """An array that saved ones make up. Each fills a box, which may have more axes in front."""
+
+    def read(self, array: ArrayRef) -> dtypes.Array:
+        """The values of a saved array, checked as far as its format allows."""
+
+    def variant(self, array: ArrayRef, values: dtypes.Array) -> ArrayRef:
+        """An array that has been computed from a saved one."""
 
     def misfit(self, text: str, remedy: str) -> None:
         """Have the restore fail, with these words."""

@@ -16,6 +16,7 @@ from keepstep.graph.adapter import (
     StateAdapter,
     View,
 )
+from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
 
@@ -34,6 +35,9 @@ class Fetch(Protocol):
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
         """An array that is made of others, and is added to the graph's."""
+
+    def variant(self, array: int, values: dtypes.Array) -> int:
+        """An array that has been computed from another, and is added to the graph's."""
 
     def agree(self) -> None:
         """In a restore that ranks make together, raise if any of them has failed so far."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from keepstep.graph.adapter import Adapter
-from keepstep.manifest import paths
+from keepstep.manifest import boxes, dtypes, paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, NodeRef
 from keepstep.match.report import Problem
@@ -52,6 +52,16 @@ class _ModelFile:
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> ArrayRef:
         return ArrayRef(self._m.fetch.joined(info, pieces))
+
+    def read(self, array: ArrayRef) -> dtypes.Array:
+        info = self.graph.arrays[array.index]
+        values = dtypes.empty(info.dtype, info.shape)
+        if values.size:
+            self._m.fetch.read_box(array.index, boxes.whole(info.shape), dtypes.bytes_of(values))
+        return values
+
+    def variant(self, array: ArrayRef, values: dtypes.Array) -> ArrayRef:
+        return ArrayRef(self._m.fetch.variant(array.index, values))
 
     def misfit(self, text: str, remedy: str) -> None:
         self._m.problems.append(Problem(self._path, text, remedy))

@@ -69,6 +69,11 @@ class StoredFetch:
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
         return self.stored.joined(info, pieces)
 
+    def variant(self, array: int, values: dtypes.Array) -> int:
+        name = dtypes.name_of(values.dtype)
+        assert name is not None
+        return self.stored.add_variant(array, np.asarray(values, order="C"), name)
+
     def agree(self) -> None:
         if self.rendezvous is not None:
             self.rendezvous.agree("restoring")

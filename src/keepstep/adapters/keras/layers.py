@@ -3,6 +3,7 @@
 Keras's own names are no use here: it counts them up for the whole process, as in `dense_7`.
 """
 
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy as np
 
 from keepstep.adapters import configs, flow, keras_files, retracing
 from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
-from keepstep.adapters.keras import private
+from keepstep.adapters.keras import dry_run, private
 from keepstep.graph.adapter import Info, Refresh, StateAdapter
 from keepstep.graph.translation import ModelFile
 from keepstep.manifest.schema import Entry
@@ -150,7 +151,13 @@ def _forget_traces() -> None:
         sys.modules["jax"].clear_caches()
 
 
-_KERAS = keras_files.Keras(private.saved_attributes, _stored_variables, private.snake_case)
+_KERAS = keras_files.Keras(
+    private.saved_attributes,
+    _stored_variables,
+    private.snake_case,
+    dry_run.is_needed,
+    dry_run.assignments,
+)
 
 
 class LayerAdapter(PartAdapter):
@@ -210,6 +217,9 @@ class LayerAdapter(PartAdapter):
 
     def info(self, obj: Any) -> Info | None:
         info: Info = {"unseen": names} if (names := " ".join(self.unseen(obj))) else {}
+        # A model's config lacks these for a layer inside another, as in `MultiHeadAttention`.
+        if all(getattr(obj, name, None) for name in ("lora_enabled", "lora_rank", "lora_alpha")):
+            info["lora"] = json.dumps([int(obj.lora_rank), float(obj.lora_alpha)])
         if not isinstance(obj, keras.Model):
             return info or None
         private.take_back_state(obj)

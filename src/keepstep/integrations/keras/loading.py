@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from keepstep import Checkpoint, CheckpointOptions, CorruptError, KeepstepError, UnsupportedError
+from keepstep import (
+    Checkpoint,
+    CheckpointOptions,
+    CorruptError,
+    KeepstepError,
+    UnsupportedError,
+    list_objects,
+)
 from keepstep.expert import ROOT, Info, Location, NodeRef, SavedGraph, alone, open_listing
 from keepstep.integrations.keras.vetting import Vetter
 
@@ -46,7 +53,7 @@ def load_model(
         if select is not None:
             stored.find(select)
         where, info = _find(stored.graph, stored.path, select)
-        source = stored.path
+        source, graph = stored.path, stored.graph
     if "config" not in info:
         raise UnsupportedError(
             f"The model in {source} was saved without a config: {info.get('no_config')}. Build "
@@ -66,10 +73,52 @@ def load_model(
         if not isinstance(error, KeepstepError):
             error.add_note(f"keepstep was rebuilding the model in {source!r} from its config.")
         raise
+    if _enable_lora(model, graph, where, source) and getattr(model, "optimizer", None):
+        with package.utils.custom_object_scope(custom):  # The optimizer has other weights now.
+            model.compile_from_config(config["compile_config"])
     # What is beside the model is not wanted. Its own pending values still reach it.
     rename = {"": where} if where else None
-    Checkpoint(model).restore(source, rename=rename, options=alone(options)).expect_partial()
+    status = Checkpoint(model).restore(source, rename=rename, options=alone(options))
+    _check_complete(model, status.expect_partial().pending, where, source)
     return model
+
+
+def _enable_lora(model: Any, graph: SavedGraph, where: str, source: str) -> bool:
+    """Enable LoRA where the checkpoint has it and the config does not, and say if any was."""
+    changed = False
+    for path, layer in list_objects(model).items():
+        if not hasattr(layer, "enable_lora") or getattr(layer, "lora_enabled", True):
+            continue
+        route = graph.route(f"{where}/{path}".strip("/"))
+        node = graph.node(graph.at(route[-1])) if route else None
+        if node is None or not any(str(key).startswith("lora_") for key in node.keys or ()):
+            continue
+        try:
+            rank, alpha = json.loads(str((node.info or {})["lora"]))
+            layer.enable_lora(rank, lora_alpha=alpha)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UnsupportedError(
+                f"The model in {source} has LoRA at {path}, which cannot be enabled from its "
+                "config. Build the model yourself, enable LoRA, and restore it with a Checkpoint."
+            ) from error
+        changed = True
+    return changed
+
+
+def _check_complete(model: Any, pending: list[str], where: str, source: str) -> None:
+    """Raise if one of Keras's own layers has been built without some of its saved variables."""
+    objects = list_objects(model)
+    for path in pending:
+        if not where or path.startswith(f"{where}/"):
+            layer = objects.get(path[len(where) :].strip("/").rpartition("/")[0])
+            if type(layer).__module__.startswith("keras.src.layers.") and getattr(
+                layer, "built", False
+            ):
+                raise UnsupportedError(
+                    f"The model in {source} has {path}, which its config does not create, as when "
+                    "a layer inside another was quantized. Build the model yourself, and restore "
+                    "it with a Checkpoint."
+                )
 
 
 def _ellipsis(item: dict[str, Any]) -> Any:
