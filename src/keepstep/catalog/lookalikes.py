@@ -16,8 +16,6 @@ _NAMED = re.compile(
     r"|.*\.(ckpt|keras|distcp|weights\.h5)|.*\.orbax-checkpoint-tmp.*|.*\.data-[0-9]+-of-[0-9]+",
     re.IGNORECASE,
 )
-# Data sets come in files with these endings too.
-_ALSO_DATA = (".npz", ".bin", ".tar")
 
 
 def lookalikes(store: Store, run: str, ours: Callable[[str], object]) -> list[str]:
@@ -41,14 +39,17 @@ def _holds_one(store: Store, path: str) -> bool:
         try:
             names = store.names(path)
         except NotADirectoryError:
-            by_name = table.suffix_pattern().search(path) and not path.endswith(_ALSO_DATA)
-            return bool(by_name and detect.in_file(store, path))
+            by_name = table.suffix_pattern().search(path) and not path.endswith(table.ALSO_DATA)
+            is_candidate = by_name or detect.is_named_as_packed(path)
+            return bool(is_candidate and detect.in_file(store, path))
         entry = scanning.inspect(store, path)
         if entry.state is not EntryState.UNRELATED:
             return entry.is_checkpoint or entry.littered
         # Folders of samples and logs have epochs and steps in their names too.
-        runs_below = any(re.fullmatch(r"(ckpt|checkpoint)-[0-9]+|.*\.ckpt", name) for name in names)
-        return runs_below or _is_unsupported(store, path, names)
+        if any(re.fullmatch(r"(ckpt|checkpoint)-[0-9]+|.*\.ckpt", name) for name in names):
+            return True
+        found = detect.in_folder(store, path, names) if path[-1].isdigit() else None
+        return bool(found and found.is_step) or _is_unsupported(store, path, names)
     except (CorruptError, UnsupportedError):
         return True
     except OSError:  # What cannot be looked into is not named as a checkpoint is, either.

@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from keepstep.catalog.listing import STEP_WORDS, number_of
 from keepstep.errors import CorruptError, UnsupportedError
-from keepstep.formats import detect, table
+from keepstep.formats import detect, diagnose, table
 from keepstep.formats.entries import EntryState, RunEntry, blank_head
 from keepstep.formats.format import Detected
 from keepstep.storage.store import Store
@@ -17,52 +18,104 @@ _STEP = re.compile(
     rf"(?P<prefix>([^0-9]*({STEP_WORDS}|cp)[-_=.]?)?)[0-9]+",
     re.IGNORECASE,
 )
+# An Orbax manager's `step_prefix` can be any text.
+_PREFIXED = re.compile(r"(?P<prefix>.+_)[0-9]+")
+# Stands in place of the format of an entry that has to be unpacked.
+_PACKED = "archive"
+
+
+class _Candidate(NamedTuple):
+    """An entry of a folder that is named as a step is."""
+
+    path: str
+    entry: RunEntry | None
+    found: Detected | None = None
+
+    @property
+    def is_step(self) -> bool:
+        return self.found is not None and self.found.is_step
+
+    @property
+    def is_step_by_any_prefix(self) -> bool:
+        return self.found is not None and self.found.any_prefix
+
+    @property
+    def is_packed(self) -> bool:
+        return self.entry is not None and self.entry.format == _PACKED
 
 
 def inspect(store: Store, path: str) -> RunEntry | None:
     """Another tool's file or folder, if it is a checkpoint or the wreck of one."""
-    return _inspect(store, path)[0]
+    return _inspect(store, path).entry
 
 
 def steps(store: Store, run: str, names: list[str]) -> list[RunEntry]:
     """Among some entries of a folder, the steps of one run that another library has saved.
 
-    There are none if entries with several prefixes could be those.
+    There are none if entries with several prefixes could be those. If there is no such run, the
+    archives that are named as steps stand for it.
     """
-    groups: dict[str, list[tuple[str, RunEntry | None, bool]]] = defaultdict(list)
     suffixes = table.suffix_pattern()
-    for name in names:
-        if named := _STEP.fullmatch(suffixes.sub("", name)):
-            path = store.join(run, name)
-            groups[named["prefix"]].append((path, *_inspect(store, path, any_error=True)))
-    runs = [group for group in groups.values() if any(is_step for _, _, is_step in group)]
-    return [_as_step(*member) for member in runs[0]] if len(runs) == 1 else []
+    usual = _by_prefix(store, run, {n: _STEP.fullmatch(suffixes.sub("", n)) for n in names})
+    runs = [group for group in usual if any(one.is_step for one in group)]
+    if not runs:
+        others = (name for name in names if not _STEP.fullmatch(name))
+        unusual = _by_prefix(store, run, {name: _PREFIXED.fullmatch(name) for name in others})
+        runs = [group for group in unusual if any(one.is_step_by_any_prefix for one in group)]
+    if not runs:
+        return [_as_step(one) for group in usual for one in group if one.is_packed]
+    return list(map(_as_step, runs[0])) if len(runs) == 1 else []
 
 
-def _as_step(path: str, entry: RunEntry | None, is_step: bool) -> RunEntry:
-    if entry is not None and (is_step or entry.state is not EntryState.COMMITTED):
-        return entry
-    fault = f"{path} lacks files that the other steps have, as after a save that did not finish."
-    return RunEntry(path, EntryState.DAMAGED, fault=fault, format="", ours=False)
+def without_backups(entries: list[RunEntry]) -> list[RunEntry]:
+    """Leave out the archives that are no further on than a valid checkpoint.
+
+    Such an archive is a backup, or has been unpacked already, so a restart has no need of it.
+    """
+    numbers = (number_of(e.name) for e in entries if e.state is EntryState.COMMITTED)
+    reached = max((number for number in numbers if number is not None), default=-1)
+    return [e for e in entries if e.format != _PACKED or (number_of(e.name) or 0) > reached]
 
 
-def _inspect(store: Store, path: str, *, any_error: bool = False) -> tuple[RunEntry | None, bool]:
-    """The entry, and whether it is one step of a run."""
+def _by_prefix(
+    store: Store, run: str, matches: dict[str, re.Match[str] | None]
+) -> list[list[_Candidate]]:
+    groups: dict[str, list[_Candidate]] = defaultdict(list)
+    for name, named in matches.items():
+        if named:
+            groups[named["prefix"]].append(_inspect(store, store.join(run, name), any_error=True))
+    return list(groups.values())
+
+
+def _as_step(one: _Candidate) -> RunEntry:
+    if one.entry is not None and (one.is_step or one.entry.state is not EntryState.COMMITTED):
+        return one.entry
+    fault = (
+        f"{one.path} lacks files that the other steps have, as after a save that did not finish."
+    )
+    return RunEntry(one.path, EntryState.DAMAGED, fault=fault, format="", ours=False)
+
+
+def _inspect(store: Store, path: str, *, any_error: bool = False) -> _Candidate:
     entry = RunEntry(path, EntryState.COMMITTED, format="", ours=False)
     try:
         found = _detect(store, path)
     except CorruptError as error:
-        return replace(entry, state=EntryState.DAMAGED, fault=str(error)), False
+        return _Candidate(path, replace(entry, state=EntryState.DAMAGED, fault=str(error)))
     except (FileNotFoundError, IsADirectoryError):
-        return None, False
+        return _Candidate(path, None)
     except (UnsupportedError, OSError) as error:
         if isinstance(error, OSError) and not any_error:
             raise
-        return replace(entry, state=EntryState.UNREADABLE, fault=str(error)), False
+        entry = replace(entry, state=EntryState.UNREADABLE, fault=str(error))
+        if diagnose.is_packed(error):
+            fault = f"{error} If it is not a checkpoint of this run, move it to another folder."
+            entry = replace(entry, fault=fault, format=_PACKED)
+        return _Candidate(path, entry)
     if found is None:
-        return None, False
+        return _Candidate(path, None)
     head = blank_head(number_of(entry.name))
-    return replace(entry, head=head, format=found.format), found.is_step
+    return _Candidate(path, replace(entry, head=head, format=found.format), found)
 
 
 def _detect(store: Store, path: str) -> Detected | None:

@@ -40,7 +40,8 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
     for _ in range(ATTEMPTS):
         survey, names = _survey(store, run)
         entries = _entries(survey, run, names, wanted, on_error)
-        listing = Listing(run, _other_steps(survey, run, names, entries) + entries)
+        found = _other_steps(survey, run, names, entries) + entries
+        listing = Listing(run, other_runs.without_backups(found))
         # All that we listed may have been pruned since, in favour of one that we did not list.
         has_gap = any(entry.state is EntryState.ABSENT for entry in entries)
         has_latest = any(entry.head for entry in listing.entries) and not has_gap
@@ -66,7 +67,8 @@ def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
     before: Listing | None = None
     for _ in range(ATTEMPTS):
         survey, names = _survey(store, run)
-        listing = Listing(run, _entries(survey, run, names, wanted, _unreadable))
+        entries = _entries(survey, run, names, wanted, _unreadable)
+        listing = Listing(run, other_runs.without_backups(entries))
         if _damage_is_real(listing, before):
             break
         before = listing

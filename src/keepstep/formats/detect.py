@@ -1,9 +1,9 @@
 """Telling which format a path is in, by asking each format of the table in turn."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from keepstep.errors import NotFoundError, listed
-from keepstep.formats import diagnose, table
+from keepstep.formats import archives, diagnose, table
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.format import Detected, Probe
 from keepstep.storage.store import Store
@@ -23,7 +23,10 @@ def in_file(store: Store, path: str) -> Detected | None:
         if found := format.detect_member(store, path):
             return found
     with diagnose.reading(path), closing(store.open(path)) as file:
-        probe = Probe(store, file, diagnose.start_of(file))
+        start = diagnose.start_of(file, archives.HEADER_SIZE)
+        if cause := archives.packing(start):
+            raise diagnose.packed(path, cause)
+        probe = Probe(store, file, start[: diagnose.LOOK])
         if cause := diagnose.stand_in(probe.start):
             raise MalformedError(cause)
         for format in table.formats():
@@ -31,6 +34,8 @@ def in_file(store: Store, path: str) -> Detected | None:
                 return found
         for format in table.formats():
             format.explain_file(probe)
+        if probe.start.startswith(archives.ZIP_SIGNATURES):
+            raise diagnose.packed(path, archives.ZIP)
         if not any(probe.start):
             raise MalformedError(f"it begins with nothing but zeros, {diagnose.CUT_SHORT}")
     return None
@@ -57,10 +62,23 @@ def explain_folder(store: Store, folder: str, names: list[str]) -> None:
     """Raise an error that says what a folder without a checkpoint is, if that is known."""
     for format in table.formats():
         format.explain_folder(store, folder, names)
-    if files := sorted(filter(table.suffix_pattern().search, names)):
+    files = sorted(filter(table.suffix_pattern().search, names))
+    for name in filter(is_named_as_packed, files):
+        with suppress(IsADirectoryError):
+            in_file(store, store.join(folder, name))
+    if files:
+        has_archive = any(name.endswith(archives.SUFFIXES) for name in files)
+        unpack = " Unpack it first, if it is an archive." if has_archive else ""
         raise NotFoundError(
-            f"There is no checkpoint at {folder}. Did you mean {listed(files)} in it?"
+            f"There is no checkpoint at {folder}. Did you mean {listed(files)} in it?{unpack}"
         )
+
+
+def is_named_as_packed(name: str) -> bool:
+    """Whether a name is that of a checkpoint's file after packing, such as `best.pt.gz`."""
+    unpacked = archives.unpacked_name(name)
+    is_data = unpacked.endswith(table.ALSO_DATA)
+    return unpacked != name and not is_data and bool(table.suffix_pattern().search(unpacked))
 
 
 def explain_absence(store: Store, path: str) -> None:
@@ -68,3 +86,13 @@ def explain_absence(store: Store, path: str) -> None:
     diagnose.refuse_unfinished_download(store, path)
     for format in table.formats():
         format.explain_absence(store, path)
+    folder, name = store.split(path)
+    try:
+        names = store.names(folder)
+    except OSError:
+        return
+    if packed := sorted(n for n in names if n != name and archives.unpacked_name(n) == name):
+        raise NotFoundError(
+            f"There is no checkpoint at {path}, but {listed(packed)} is beside it. Unpack that "
+            "first."
+        )

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 
 from keepstep.errors import CorruptError, UnsupportedError
+from keepstep.formats import archives
 from keepstep.storage.store import ReadFile, Store, read_range
 
 REMEDY = "Restore an earlier checkpoint, or replace the file from a backup."
 CUT_SHORT = "as after a download or a copy that did not finish"
 
-_LOOK = 64
+LOOK = 64
 # What browsers and download tools add to a name until they have the whole file.
 _UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2")
 
@@ -18,10 +19,10 @@ class MalformedError(Exception):
     """A file breaks its format's rules. The text says how, and the caller adds the path."""
 
 
-def start_of(file: ReadFile) -> bytes:
+def start_of(file: ReadFile, size: int = LOOK) -> bytes:
     """The first few bytes of a file."""
     try:
-        return read_range(file, 0, min(file.size, _LOOK))
+        return read_range(file, 0, min(file.size, size))
     except EOFError:
         return b""
 
@@ -34,7 +35,7 @@ def stand_in(start: bytes) -> str | None:
         return "it is a Git LFS pointer, and 'git lfs pull' would fetch the real file"
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html", b"<?xml")):
         return "it is a web page, which a server sent in place of the file"
-    return None
+    return archives.packing(start)
 
 
 def wrong_size(file: ReadFile, expected: int) -> str:
@@ -71,6 +72,18 @@ def refuse_unfinished_download(store: Store, path: str) -> None:
 def damaged(path: str, cause: object) -> CorruptError:
     """The error for a file that cannot be used."""
     return CorruptError(f"{path} is damaged: {str(cause).rstrip('.')}. {REMEDY}", file=path)
+
+
+def packed(path: str, cause: str) -> UnsupportedError:
+    """The error for a file that has to be unpacked."""
+    error = unreadable(path, cause)
+    vars(error)["_is_packed"] = True  # Not a subclass, since the command prints an error's type.
+    return error
+
+
+def is_packed(error: Exception) -> bool:
+    """Whether an error is from `packed`."""
+    return "_is_packed" in vars(error)
 
 
 def unreadable(path: str, cause: object) -> UnsupportedError:

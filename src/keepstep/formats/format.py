@@ -20,6 +20,7 @@ class Detected(NamedTuple):
     Attributes:
         one_file: Whether the file at `path` is all of it.
         is_step: Whether, with a number in its name, it is one step of another library's run.
+        any_prefix: Whether that also holds if the text before the number is not a usual one.
     """
 
     format: str
@@ -27,6 +28,7 @@ class Detected(NamedTuple):
     open: Callable[[], OpenCheckpoint]
     one_file: bool = False
     is_step: bool = False
+    any_prefix: bool = False
 
 
 class Probe(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from keepstep.errors import UnsupportedError
+from keepstep.formats import archives
 from keepstep.formats.format import Format
 
 # Each module has a `FORMAT`. They are asked in this order, and imported when they are first asked.
@@ -20,6 +21,8 @@ MODULES = [
     "keepstep.formats.foreign.huggingface.format",
     "keepstep.formats.foreign.flax",
 ]
+# Data sets come in files with these endings too.
+ALSO_DATA = (".npz", ".bin", *archives.SUFFIXES)
 
 
 def formats() -> Iterator[Format]:
@@ -54,6 +57,7 @@ def titles(conjunction: str) -> str:
 
 
 def suffix_pattern() -> re.Pattern[str]:
-    """Finds the endings of a checkpoint's file name, such as `.pt` or `.pth.tar`."""
+    """Finds the endings of a checkpoint's file name, such as `.pt` or `.tar.gz`."""
     suffixes = [s for format in formats() for s in (*format.suffixes, *format.other_suffixes)]
+    suffixes += archives.SUFFIXES
     return re.compile(f"({'|'.join(map(re.escape, suffixes))})+\\Z")

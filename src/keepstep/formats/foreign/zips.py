@@ -6,8 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from keepstep.errors import UnsupportedError
-from keepstep.formats import diagnose
+from keepstep.formats import archives, diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams
 from keepstep.formats.foreign.opened import WINDOW
@@ -43,8 +42,9 @@ def open_archive(file: ReadFile) -> zipfile.ZipFile:
         ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_RATIO}.get(member.compress_type)
         if ratio is None or member.flag_bits & 1:
             cause = f"{member.filename!r} is encrypted, or packed in an unusual way"
-            if member.compress_type in _OTHER_METHODS:
-                raise UnsupportedError(f"{cause}. Unpack the archive, and zip it again")
+            if member.compress_type in _OTHER_METHODS or _is_encrypted(file, member):
+                remedy = "Unpack the archive. If it is itself the checkpoint, zip it again"
+                raise diagnose.packed(file.path, f"{cause}. {remedy}")
             raise MalformedError(cause)
         inside = 0 <= member.header_offset <= file.size - member.compress_size
         if not inside or member.file_size > member.compress_size * ratio:
@@ -52,9 +52,16 @@ def open_archive(file: ReadFile) -> zipfile.ZipFile:
     return archive
 
 
+def _is_encrypted(file: ReadFile, member: zipfile.ZipInfo) -> bool:
+    """Both copies of the flag must say so, or else one of them is damaged."""
+    flags_at = member.header_offset + 6
+    is_flagged = member.flag_bits & 1 and 0 <= flags_at < file.size
+    return bool(is_flagged and read_range(file, flags_at, 1)[0] & 1)
+
+
 def member_names(probe: Probe) -> list[str] | None:
     """The names in a file, or `None` if it does not begin as a zip archive."""
-    if not probe.start.startswith((b"PK\3\4", b"PK\5\6")):
+    if not probe.start.startswith(archives.ZIP_SIGNATURES):
         return None
     return open_archive(probe.file).namelist()
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container
 
 from keepstep.errors import UnsupportedError
+from keepstep.formats import table
 from keepstep.formats.foreign import zips
 from keepstep.formats.foreign.exporting import ExportFormat
 from keepstep.formats.foreign.reading import detected
@@ -27,12 +28,11 @@ class TorchFormat(ExportFormat[object]):
     """A tree of plain containers, in which modules and optimizers are state dicts."""
 
     name, title = "torch", "torch.save"
-    suffixes, other_suffixes = (".pt", ".pth", ".bin"), (".ckpt", ".tar")
+    suffixes, other_suffixes = (".pt", ".pth", ".bin"), (".ckpt",)
     default_name = "pytorch_model.bin"
 
     def detect_file(self, probe: Probe) -> Detected | None:
-        members = zips.member_names(probe) or []
-        if not (_OLD_START.match(probe.start) or any(m.endswith("/data.pkl") for m in members)):
+        if not (_OLD_START.match(probe.start) or _is_torch_zip(zips.member_names(probe) or [])):
             return None
         return detected(self.name, probe.store, probe.file.path, [probe.file.path], reader.read)
 
@@ -57,3 +57,10 @@ class TorchFormat(ExportFormat[object]):
 
 
 FORMAT = TorchFormat()
+
+
+def _is_torch_zip(members: list[str]) -> bool:
+    """A zipped folder may have a `data.pkl` too, beside the files of a checkpoint."""
+    has_pickle = any(member.endswith("/data.pkl") for member in members)
+    has_version = any(member.endswith("/version") for member in members)
+    return has_pickle and (has_version or not any(map(table.suffix_pattern().search, members)))
