@@ -1,53 +1,18 @@
-"""Flax's msgpack files: nested maps, in which each array is an extension. They have no checksums.
-
-The library `msgpack` would read every array just to list them, so this passes over their bytes.
-"""
+"""Flax's msgpack files. They have no checksums."""
 
 import re
-import struct
-from dataclasses import dataclass
-from functools import partial
-from math import prod
-from typing import IO, Any
-
-import numpy as np
 
 from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
-from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import streams
+from keepstep.formats.foreign import msgpack_trees
 from keepstep.formats.foreign.opened import ForeignCheckpoint
-from keepstep.formats.foreign.origins import Extent, ForeignIndex
+from keepstep.formats.foreign.orbax import aggregate
+from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.reading import detected
 from keepstep.formats.format import Detected, Format, Probe
-from keepstep.graph import values
-from keepstep.manifest import dtypes, paths, validate
-from keepstep.manifest.schema import MAX_DEPTH, ArrayInfo, Entry, Node, NodeRef, Shape
-from keepstep.storage.store import ReadFile
 
 # A map that has entries, and whose first key is a text.
 _START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
-_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
-# Marks an array of over 1 GiB, which is stored flat and in pieces.
-_IN_PIECES = "__msgpack_chunked_array__"
-
-_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
-_NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
-# What follows a first byte after a length, and how that length is packed.
-_WITH_LENGTH = {
-    **{0xC4 + at: ("bytes", code) for at, code in enumerate("BHI")},
-    **{0xC7 + at: ("extension", code) for at, code in enumerate("BHI")},
-    **{0xD9 + at: ("text", code) for at, code in enumerate("BHI")},
-    **{0xDC + at: ("list", code) for at, code in enumerate("HI")},
-    **{0xDE + at: ("map", code) for at, code in enumerate("HI")},
-}
-# What follows a first byte that has the length in it.
-_SHORT = {
-    **{0x80 + length: ("map", length) for length in range(16)},
-    **{0x90 + length: ("list", length) for length in range(16)},
-    **{0xA0 + length: ("text", length) for length in range(32)},
-    **{0xD4 + power: ("extension", 1 << power) for power in range(5)},
-}
 
 
 class FlaxFormat(Format):
@@ -65,140 +30,17 @@ class FlaxFormat(Format):
 FORMAT = FlaxFormat()
 
 
-@dataclass
-class _Stored:
-    """An array, and where its bytes are."""
-
-    dtype: str
-    shape: Shape
-    offset: int
-    size: int
-
-
-class _Parser:
-    def __init__(self, file: ReadFile) -> None:
-        self._file = file
-        self.stream: IO[bytes] = streams.as_stream(file)
-
-    def value(self, depth: int = 0) -> Any:
-        if depth > MAX_DEPTH // 2:
-            raise UnsupportedError(f"it is nested more than {MAX_DEPTH // 2} deep")
-        kind, held = self._head()
-        if kind == "map":
-            return {self._key(depth): self.value(depth + 1) for _ in range(held)}
-        if kind == "list":
-            return [self.value(depth + 1) for _ in range(held)]
-        if kind == "extension":
-            return self._extension(held, depth + 1)
-        if kind == "text":
-            return self._take(held).decode(errors="surrogateescape")
-        return self._take(held) if kind == "bytes" else held
-
-    def _head(self) -> tuple[str, Any]:
-        """The kind of the next value, with its length or else with the value itself."""
-        first = self._take(1)[0]
-        if first in _SHORT:
-            return _SHORT[first]
-        if first in _WITH_LENGTH:
-            return _WITH_LENGTH[first][0], self._number(_WITH_LENGTH[first][1])
-        if first in _NUMBERS:
-            return "value", self._number(_NUMBERS[first])
-        if first == 0xC1:
-            raise MalformedError("it has a byte that msgpack never uses")
-        return "value", _CONSTANTS.get(first, first if first < 0x80 else first - 256)
-
-    def _key(self, depth: int) -> str | int:
-        if not isinstance(key := self.value(depth + 1), str | int):
-            raise MalformedError("it has a key that is neither a text nor a number")
-        return key
-
-    def _extension(self, size: int, depth: int) -> Any:
-        code, end = self._take(1)[0], self.stream.tell() + size
-        if code not in (_ARRAY, _COMPLEX, _SCALAR):
-            raise UnsupportedError(f"it has a value of the extension {code}, which is not Flax's")
-        if self._head() != ("list", 2 if code == _COMPLEX else 3):
-            raise MalformedError("one of its arrays is malformed")
-        first, second = self.value(depth), self.value(depth)
-        if code == _COMPLEX and type(first) is type(second) is float:
-            return complex(first, second)
-        (kind, length), start = self._head(), self.stream.tell()
-        is_shape = type(first) is list and all(type(count) is int for count in first)
-        if not is_shape or type(second) is not str or kind != "bytes" or start + length != end:
-            raise MalformedError("one of its arrays is malformed")
-        if end > self._file.size:
-            raise EOFError
-        if dtypes.find(second) is None:
-            raise UnsupportedError(f"it has an array of {second[:50]}, which keepstep lacks")
-        if validate.checked_size(ArrayInfo("an array", second, tuple(first), "")) != length:
-            raise MalformedError("one of its arrays does not have the size of its shape")
-        if code == _SCALAR and not first:
-            return np.frombuffer(self._take(length), dtypes.to_numpy(second))[0]
-        self.stream.seek(end)
-        return _Stored(second, tuple(first), start, length)
-
-    def _number(self, code: str) -> Any:
-        return struct.unpack(f">{code}", self._take(struct.calcsize(f">{code}")))[0]
-
-    def _take(self, size: int) -> bytes:
-        if len(data := self.stream.read(min(size, self._file.size))) < size:
-            raise EOFError
-        return data
-
-
 def _read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     file = found.sources[0].file
     assert file is not None
     with diagnose.reading(path):
-        parser = _Parser(file)
-        tree = parser.value()
-        if parser.stream.tell() != file.size:
-            raise MalformedError("it goes on after its end")
-        found.body.root = _add(found, file, tree, "")
+        tree = msgpack_trees.parse(file)
+        if any(aggregate.is_placeholder(value) for _, value in aggregate.leaves(tree)):
+            raise UnsupportedError(
+                "it is one file of an Orbax checkpoint, whose arrays are in other files. Give the "
+                "folder that Orbax wrote"
+            )
+        found.body.root = msgpack_trees.add(found, 0, tree, "")
     stored = ForeignCheckpoint(path, "flax", found, checksummed=False)
     stored.is_one_object = True
     return stored
-
-
-def _add(found: ForeignIndex, file: ReadFile, value: Any, path: str) -> Entry:
-    if type(value) is _Stored:
-        return found.add(
-            ArrayInfo(path, value.dtype, value.shape, "numpy"), [Extent(0, value.offset)]
-        )
-    if type(value) is dict and _IN_PIECES in value:
-        info, pieces = _pieces(value, path)
-        return found.add(info, partial(_join, file, info, pieces))
-    if not isinstance(value, dict | list):
-        return values.encode(value, path)
-    kind = type(value).__name__
-    keys, segments, items = values.split(value, kind, path)
-    below = [
-        _add(found, file, v, paths.join(path, s)) for s, v in zip(segments, items, strict=True)
-    ]
-    found.body.nodes.append(
-        Node(kind, below, keys, None if keys is None else {paths.TEXT_KEYS: True})
-    )
-    return NodeRef(len(found.body.nodes) - 1)
-
-
-def _pieces(stored: dict[str, Any], path: str) -> tuple[ArrayInfo, list[_Stored]]:
-    try:
-        shape, pieces = (
-            [stored[k][str(at)] for at in range(len(stored[k]))] for k in ("shape", "chunks")
-        )
-        [dtype] = {piece.dtype for piece in pieces}
-        is_shape = all(type(count) is int for count in shape)
-        if is_shape and prod(shape) * dtypes.get(dtype).size == sum(piece.size for piece in pieces):
-            return ArrayInfo(path, dtype, tuple(shape), "numpy"), pieces
-    except (LookupError, TypeError, ValueError, AttributeError):
-        pass
-    raise MalformedError(f"the pieces of {path!r} do not make up its shape")
-
-
-def _join(file: ReadFile, info: ArrayInfo, pieces: list[_Stored]) -> dtypes.Array:
-    whole = dtypes.empty(info.dtype, info.shape)
-    rest = dtypes.bytes_of(whole)
-    with diagnose.reading(file.path):
-        for piece in pieces:
-            file.read_into(piece.offset, [rest[: piece.size]])
-            rest = rest[piece.size :]
-    return whole

@@ -16,18 +16,18 @@ from keepstep.formats import diagnose
 from keepstep.formats.foreign import reading, streams, trees
 from keepstep.formats.foreign.describing import describe
 from keepstep.formats.foreign.opened import ForeignCheckpoint
-from keepstep.formats.foreign.orbax import pytrees
+from keepstep.formats.foreign.orbax import layouts, pytrees
+from keepstep.formats.foreign.orbax.layouts import AGGREGATE, DATABASE, DEFAULT, INDEX, STEP_INDEX
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.format import Detected, Format
 from keepstep.manifest.schema import UNREADABLE, Atom, Entry
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
-NAME, STEP_INDEX = "orbax", "_CHECKPOINT_METADATA"
-# The name of an item that was given none, and of the one in which a manager keeps metrics.
-_DEFAULT, _METRICS = "default", "metrics"
+NAME = "orbax"
+# The item in which a manager keeps metrics.
+_METRICS = "metrics"
 _BLOCK = 16 << 20
-_UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 class _Step(msgspec.Struct):
@@ -41,32 +41,35 @@ class OrbaxFormat(Format):
     """A step with its items, or one tree."""
 
     name, title = NAME, "Orbax"
-    folder_markers = (STEP_INDEX, pytrees.INDEX, pytrees.DATABASE)
+    folder_markers = (STEP_INDEX, INDEX, DATABASE)
+
+    def detect_member(self, store: Store, path: str) -> Detected | None:
+        folder, name = store.split(path)
+        if name != AGGREGATE:
+            return None
+        names = store.names(folder)
+        # By itself, an aggregate file has all values, and is read as Flax's files are.
+        is_part = INDEX in names or layouts.has_arrays(store, folder, names)
+        return self.detect_folder(store, folder, names) if is_part else None
 
     def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
-        indices = [
-            store.join(folder, name) for name in (STEP_INDEX, pytrees.INDEX) if name in names
-        ]
-        if not indices and _DEFAULT in names:  # Steps had no index of their own at first.
-            indices = list(
-                filter(store.exists, [store.join(store.join(folder, _DEFAULT), pytrees.INDEX)])
-            )
-        if (
-            not indices
-            or _UNFINISHED in folder
-            or _step(store, folder, names).commit_timestamp_nsecs is None
-        ):
+        tree = layouts.tree_marker(store, folder, names)
+        if STEP_INDEX in names:
+            marker: str | None = store.join(folder, STEP_INDEX)
+        else:
+            marker = tree or layouts.step_marker(store, folder, names)
+        if marker is None or _is_unfinished(store, folder, names):
             return None
-        found = reading.detected(NAME, store, folder, indices[:1], partial(_read, store))
-        return found._replace(is_step=True)
+        read = partial(_read, store, tree is not None)
+        found = reading.detected(NAME, store, folder, [marker], read)
+        return found._replace(is_step=True, any_prefix=tree is None)
 
     def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
-        if STEP_INDEX in names or pytrees.INDEX in names:
+        if STEP_INDEX in names or INDEX in names or layouts.is_unfinished(store, folder, names):
             raise NotFoundError(
                 f"Orbax has not finished the save at {folder}. Take an earlier one."
             )
-        if pytrees.DATABASE in names:
-            raise diagnose.damaged(store.join(folder, pytrees.INDEX), "it is missing")
+        layouts.refuse_remains(store, folder, names)
 
 
 FORMAT = OrbaxFormat()
@@ -78,19 +81,26 @@ def _step(store: Store, folder: str, names: list[str]) -> _Step:
     return reading.json_at(store, store.join(folder, STEP_INDEX), _Step, "the index of a step")
 
 
-def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
+def _is_unfinished(store: Store, folder: str, names: list[str]) -> bool:
+    return (
+        layouts.is_unfinished(store, folder, names)
+        or _step(store, folder, names).commit_timestamp_nsecs is None
+    )
+
+
+def _read(store: Store, is_tree: bool, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
     names, index = store.names(folder), found.sources[0].path
     step, files = _step(store, folder, names), _files_under(store, folder, index)
     local = folder if isinstance(store, LocalStore) else _download(store, folder, files, found)
     with diagnose.reading(folder):
-        if pytrees.INDEX in names:
+        if is_tree:
             found.body.root = pytrees.add(found, local, folder, "")
         else:
             found.body.root = _add_items(found, step, local, folder, files)
         if isinstance(step.custom_metadata, dict):
             found.body.metadata = describe(step.custom_metadata, found.body)
     stored = ForeignCheckpoint(folder, NAME, found, checksummed=False)
-    stored.is_one_object = pytrees.INDEX in names or set(_items(files)) == {_DEFAULT}
+    stored.is_one_object = is_tree or set(_items(files)) == {DEFAULT}
     if number := re.search(r"[0-9]{1,18}\Z", folder):
         stored.head.step = int(number[0])
     stored.head.time = min(max(step.commit_timestamp_nsecs or 0, 0), 1 << 62) / 1e9
@@ -117,15 +127,18 @@ def _add_items(
 ) -> Entry:
     items = _items(files)
     expected = step.item_handlers if isinstance(step.item_handlers, dict) else {}
+    if step.item_handlers is None:  # Then only its folder shows that an item was saved.
+        folders = (name for name in os.listdir(local) if os.path.isdir(f"{local}/{name}"))
+        expected = dict.fromkeys(name for name in folders if not name.startswith("."))
     if lacking := sorted(expected.keys() - {*items, _METRICS}):
         raise diagnose.MalformedError(f"it lacks its item {lacking[0]!r}")
     leaves: list[tuple[trees.Keys, Entry]] = []
     for item in items:
-        keys = () if items == [_DEFAULT] else (item,)
+        keys = () if items == [DEFAULT] else (item,)
         path, shown = trees.spelled(keys), f"{folder}/{item}"
-        if f"{item}/{pytrees.INDEX}" in files or f"{item}/{pytrees.DATABASE}" in files:
+        if layouts.is_tree_item(LocalStore(), f"{local}/{item}"):
             leaves.append((keys, pytrees.add(found, f"{local}/{item}", shown, path)))
-        elif texts := [n for n in ("metadata", "data.json") if f"{item}/{n}" in files]:
+        elif texts := [n for n in layouts.JSON_FILES if f"{item}/{n}" in files]:
             value = reading.json_at(LocalStore(), f"{local}/{item}/{texts[0]}", object, "JSON")
             leaves.append((keys, describe(value, found.body)))
         else:

@@ -1,4 +1,8 @@
-"""One tree that Orbax has saved. `_METADATA` has its paths, and zarr has its arrays."""
+"""One tree that Orbax has saved. `_METADATA` has its paths, and zarr has its arrays.
+
+Older versions also wrote an aggregate file, which has some or all of the values. The oldest have
+the paths only there.
+"""
 
 import contextlib
 import errno
@@ -15,19 +19,22 @@ import numpy as np
 from keepstep.errors import UnsupportedError, require
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import reading, trees
+from keepstep.formats.foreign import msgpack_trees, reading, trees
+from keepstep.formats.foreign.orbax import aggregate, layouts
+from keepstep.formats.foreign.orbax.layouts import AGGREGATE, DATABASE, INDEX, NO_PATHS, STRINGS
 from keepstep.formats.foreign.origins import Decoder, ForeignIndex
+from keepstep.formats.opened import OpenFile
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths, validate
 from keepstep.manifest.schema import UNREADABLE, ArrayInfo, Atom, Entry, Node, NodeRef
 from keepstep.storage.local import LocalStore
 
-INDEX, DATABASE = "_METADATA", "manifest.ocdbt"
 # An array of zarr 3 has a folder for each axis.
 DEEPEST_FOLDER = 80
-_POSITION = 1
+_POSITION, _NAME = 1, 2
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _EMPTY = {"Dict": "dict", "List": "list", "Tuple": "tuple"}
+_NOTHING = ("None", "NamedTuple")
 # Zstandard packs zeros about this tightly.
 _BEST_RATIO = 40_000
 
@@ -47,8 +54,12 @@ class _Leaf(msgspec.Struct):
     value_metadata: _Value
 
     @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(str(part.key) for part in self.key_metadata)
+
+    @property
     def name(self) -> str:
-        return ".".join(str(part.key) for part in self.key_metadata)
+        return ".".join(self.texts)
 
     @property
     def keys(self) -> trees.Keys:
@@ -67,18 +78,20 @@ class _Index(msgspec.Struct):
 
 def add(found: ForeignIndex, local: str, shown: str, path: str) -> Entry:
     """Add the tree in a local folder to a graph. Messages call that folder `shown`."""
-    store = LocalStore()
-    index = reading.json_at(store, store.join(local, INDEX), _Index, "the index of a tree")
-    leaves = list(index.tree_metadata.values())
-    stored = [leaf for leaf in leaves if not leaf.value_metadata.skip_deserialize]
+    tree = _Tree(found, local, shown)
+    if tree.index is None:
+        return tree.lone_array(path)
+    leaves = list(tree.index.tree_metadata.values())
+    stored = [leaf for leaf in leaves if tree.is_in_own_file(leaf)]
     names: set[str] = set()
     for leaf in stored:
         if leaf.name in names:
             raise UnsupportedError(f"two of its values are stored as {leaf.name!r}, so one is lost")
         if "\0" in leaf.name or {".."} & set(leaf.name.split("/")) or leaf.name.startswith("/"):
             raise MalformedError(f"{leaf.name!r} is not in its folder")
+        if re.search("[\ud800-\udfff]", leaf.name):
+            raise MalformedError(f"the name {leaf.name!r} is not UTF-8")
         names.add(leaf.name)
-    tree = _Tree(found, local, shown, index)
     tree.open([leaf.name for leaf in stored if leaf.value_metadata.value_type in _ARRAYS])
     entries = [
         (leaf.keys, tree.entry(leaf, paths.join(path, trees.spelled(leaf.keys)))) for leaf in leaves
@@ -87,8 +100,14 @@ def add(found: ForeignIndex, local: str, shown: str, path: str) -> Entry:
 
 
 class _Tree:
-    def __init__(self, found: ForeignIndex, local: str, shown: str, index: _Index) -> None:
-        self._found, self._local, self._shown, self._index = found, local, shown, index
+    """The files of one tree.
+
+    Attributes:
+        index: What `_METADATA` says or would say, or `None` if no file has the paths.
+    """
+
+    def __init__(self, found: ForeignIndex, local: str, shown: str) -> None:
+        self._found, self._local, self._shown = found, local, shown
         self._arrays: dict[str, Any] = {}
         self._size = sum(
             os.path.getsize(path)
@@ -96,25 +115,49 @@ class _Tree:
             for name in names
             if os.path.exists(path := os.path.join(folder, name))
         )
+        self._aggregate_source: int | None = None
+        leaves = self._read_aggregate()
+        # By their keys as text, since one file may have a position where the other has a name.
+        self._aggregated = {
+            tuple(map(str, keys)): value
+            for keys, value in leaves
+            if not aggregate.is_placeholder(value)
+        }
+        self.index: _Index | None = None
+        if os.path.lexists(path := os.path.join(local, INDEX)):
+            self.index = reading.json_at(LocalStore(), path, _Index, "the index of a tree")
+        elif leaves:
+            self.index = _Index({str(at): self._leaf(*leaf) for at, leaf in enumerate(leaves)})
+        self._options = self.index or _Index({})
+
+    def is_in_own_file(self, leaf: _Leaf) -> bool:
+        """Whether a leaf's value is in zarr or among the strings, under the leaf's name."""
+        return not leaf.value_metadata.skip_deserialize and leaf.texts not in self._aggregated
+
+    def lone_array(self, path: str) -> Entry:
+        """The array that `ArrayCheckpointHandler` used to save without any index."""
+        if self._has_database:
+            with self._faults("its index"):
+                names = {os.fsdecode(key).partition("/")[0] for key in self._files.list().result()}
+        else:
+            names = set(layouts.array_names(os.listdir(self._local)))
+        if names != {AGGREGATE}:
+            raise diagnose.damaged(self._shown, NO_PATHS)
+        self.open([AGGREGATE])
+        return self._array(AGGREGATE, "np.ndarray", path)
 
     def open(self, names: list[str]) -> None:
         """Read the shapes and dtypes of some arrays, all at once."""
         if not names:
             return
         tensorstore = require("tensorstore", "formats")
-        base: dict[str, Any] = {"driver": "file", "path": f"{self._local}/"}
-        if os.path.exists(os.path.join(self._local, DATABASE)):
-            base = {"driver": "ocdbt", "base": base}
         spec = {
-            "driver": "zarr3" if self._index.use_zarr3 else "zarr",
+            "driver": "zarr3" if self._options.use_zarr3 else "zarr",
             # Otherwise a chunk that is lost would be read as zeros.
-            "fill_missing_data_reads": not self._index.store_array_data_equal_to_fill_value,
+            "fill_missing_data_reads": not self._options.store_array_data_equal_to_fill_value,
         }
         with self._faults("its index"):
-            # The cache spares reading the index again for each array. Values do not go into it.
-            context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 64 << 20}})
-            pool = {"cache_pool": "cache_pool#index"} if "base" in base else {}
-            files = tensorstore.KvStore.open(base | pool, context=context).result()
+            files, context = self._files, self._context
             opening = [
                 tensorstore.open(
                     spec, kvstore=files / f"{name}/", read=True, open=True, context=context
@@ -127,22 +170,74 @@ class _Tree:
 
     def entry(self, leaf: _Leaf, path: str) -> Entry:
         kind, is_stored = leaf.value_metadata.value_type, not leaf.value_metadata.skip_deserialize
+        if leaf.texts in self._aggregated:
+            return self._from_aggregate(leaf, path)
         if kind in _EMPTY:
             self._found.body.nodes.append(Node(_EMPTY[kind], [], [] if kind == "Dict" else None))
             return NodeRef(len(self._found.body.nodes) - 1)
-        if kind in ("None", "NamedTuple"):
+        if kind in _NOTHING:
             return None
-        if is_stored and kind in _ARRAYS:
+        if not is_stored:
+            lack = "it is missing, and is the only file with"
+            if self._aggregate_source is not None:
+                lack = "it lacks"
+            raise diagnose.damaged(f"{self._shown}/{AGGREGATE}", f"{lack} {leaf.name!r}")
+        if kind in _ARRAYS:
             return self._array(leaf.name, kind, path)
-        if is_stored and kind == "string":
+        if kind == "string":
             if leaf.name not in self._strings:
                 raise MalformedError(f"it lacks the text {leaf.name!r}")
             return values.encode(self._strings[leaf.name], path)
         return Atom(UNREADABLE, f"{self._shown} holds at {path!r} a {kind} that is not in zarr")
 
+    def _read_aggregate(self) -> list[tuple[trees.Keys, Any]]:
+        path, shown = os.path.join(self._local, AGGREGATE), f"{self._shown}/{AGGREGATE}"
+        if not os.path.lexists(path) or os.path.isdir(path):  # An array may have that name.
+            return []
+        file = reading.open_needed(LocalStore(), path)
+        self._aggregate_source = len(self._found.sources)
+        self._found.sources.append(OpenFile(shown, file))
+        with diagnose.reading(shown):
+            return aggregate.read(file)
+
+    def _leaf(self, keys: trees.Keys, value: object) -> _Leaf:
+        """What `_METADATA` would say of a leaf of the aggregate file."""
+        parts = [_Key(key, _POSITION if isinstance(key, int) else _NAME) for key in keys]
+        if not aggregate.is_placeholder(value):
+            return _Leaf(parts, _Value("", skip_deserialize=True))
+        has_strings = os.path.exists(os.path.join(self._local, STRINGS))
+        is_string = has_strings and ".".join(map(str, keys)) in self._strings
+        return _Leaf(parts, _Value("string" if is_string else "np.ndarray"))
+
+    def _from_aggregate(self, leaf: _Leaf, path: str) -> Entry:
+        kind, value = leaf.value_metadata.value_type, self._aggregated[leaf.texts]
+        assert self._aggregate_source is not None
+        with diagnose.reading(f"{self._shown}/{AGGREGATE}"):
+            if kind in _ARRAYS and isinstance(value, str):  # Such as a damaged placeholder.
+                raise MalformedError(f"it has a text in place of the array {leaf.name!r}")
+            origin = "jax" if kind == "jax.Array" else "numpy"
+            return msgpack_trees.add(self._found, self._aggregate_source, value, path, origin)
+
+    @property
+    def _has_database(self) -> bool:
+        return os.path.exists(os.path.join(self._local, DATABASE))
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        # The cache spares reading the index again for each array. Values do not go into it.
+        tensorstore = require("tensorstore", "formats")
+        return tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 64 << 20}})
+
+    @functools.cached_property
+    def _files(self) -> Any:
+        spec: dict[str, Any] = {"driver": "file", "path": f"{self._local}/"}
+        if self._has_database:
+            spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
+        return require("tensorstore", "formats").KvStore.open(spec, context=self._context).result()
+
     @functools.cached_property
     def _strings(self) -> dict[str, str]:
-        path = os.path.join(self._local, "_strings.json")
+        path = os.path.join(self._local, STRINGS)
         return reading.json_at(LocalStore(), path, dict[str, str], "a table of texts")
 
     def _array(self, name: str, kind: str, path: str) -> Entry:
@@ -154,7 +249,7 @@ class _Tree:
         info = ArrayInfo(path, dtype, tuple(array.shape), "jax" if kind == "jax.Array" else "numpy")
         chunk = ArrayInfo(path, dtype, tuple(array.chunk_layout.read_chunk.shape or ()), "")
         size = max(validate.checked_size(info), validate.checked_size(chunk))
-        if self._index.store_array_data_equal_to_fill_value and size > _BEST_RATIO * self._size:
+        if self._options.store_array_data_equal_to_fill_value and size > _BEST_RATIO * self._size:
             raise MalformedError(f"{name!r} is larger than its files can hold")
         read = partial(self._read, name)
         if kind == "scalar" and not info.shape:
