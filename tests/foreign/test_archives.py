@@ -115,7 +115,7 @@ def test_a_run_goes_on_once_its_latest_checkpoint_is_unpacked(run):
 
 def test_only_archives_that_are_named_as_checkpoints_are_pointed_out(weights, run):
     run.mkdir()
-    for name in ("logs.tar.gz", "data.zip", "train.npz.gz", "shard-0001.tar"):
+    for name in ("logs.tar.gz", "data.zip", "train.npz.gz", "shard-0001.tar", "00000.tar"):
         (run / name).write_bytes(gzip.compress(weights))
     assert manager(run).restore_or_initialize() is None
     (run / "best.safetensors.gz").write_bytes(gzip.compress(weights))

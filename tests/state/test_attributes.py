@@ -115,3 +115,45 @@ def test_wrong_arguments_are_refused_at_once():
         Attributes(Normaliser(1), ["mean"])
     with pytest.raises(TypeError, match="does not list its attributes"):
         Attributes(threading.Lock())
+
+
+@pytest.mark.parametrize("name", ["deterministic", "decode", "_version", "_size", "built", "state"])
+def test_an_attribute_is_saved_whatever_it_is_called(path, name):
+    old, new = nn.LSTM(1, 1), nn.LSTM(1, 1)
+    setattr(old, name, 2)
+    setattr(new, name, 1)
+    old.eval()
+    carry(path, Attributes(old), Attributes(new)).assert_consumed()
+    assert (getattr(new, name), new.training) == (2, True)
+    carry(path, Attributes(old, "training"), Attributes(new, "training"))
+    assert not new.training
+
+
+def test_pytorchs_own_attributes_are_all_known():
+    param = nn.Parameter(torch.ones(1))
+    assert keepstep.list_objects(Attributes(nn.Module())) == {}
+    assert keepstep.list_objects(Attributes(torch.optim.Adam([param]))) == {}
+    for layer in (nn.LSTM(1, 1), nn.LazyLinear(1), nn.TransformerEncoderLayer(2, 1)):
+        assert not any("hook" in path for path in keepstep.list_objects(Attributes(layer)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_keras_own_attributes_are_all_known(path, package):
+    keras, batch = pytest.importorskip(package), np.ones((2, 2))
+
+    def fitted(value):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+        model.compile("adam", "mse")
+        model.fit(batch, batch, verbose=0)
+        parts = [model, model.layers[0], model.optimizer]
+        for part in parts:
+            part._rate = value
+        return parts
+
+    old, new = fitted(0.5), fitted(0.25)
+    carry(path, list(map(Attributes, old)), list(map(Attributes, new))).assert_consumed()
+    assert [part._rate for part in new] == [0.5] * 3
+    private = {name for name in keepstep.list_objects(Attributes(old[0])) if name[0] == "_"}
+    assert private == {"_rate"}

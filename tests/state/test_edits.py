@@ -11,6 +11,8 @@ from torch.optim import lr_scheduler as lrs
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
 from tests.support.compare import assert_same
+from tests.support.files import holds_text
+from tests.support.graphs import Hooked
 from tests.support.models import Net, slots, train, weights
 
 
@@ -248,3 +250,36 @@ def test_a_rate_in_a_tensor_is_compared_by_its_value(run):
     script(build(torch.tensor(0.5)), run), script(build(torch.tensor(0.5)), run)
     with pytest.warns(KeepstepWarning, match=r"0.5 then, 0.25 now"):
         script(build(torch.tensor(0.25)), run)
+
+
+def test_no_file_and_no_warning_has_a_setting_that_was_taken_out(run, tmp_path):
+    def start(token):
+        ckpt = keepstep.Checkpoint(config=argparse.Namespace(token=token), step=0)
+        return ckpt, keepstep.CheckpointManager(ckpt, run)
+
+    ckpt, manager = start("first-secret")
+    ckpt.config.token = None
+    manager.save(1)
+    ckpt, manager = start("second-secret")
+    with pytest.warns(KeepstepWarning, match="these edits: config/token\\.") as caught:
+        manager.restore_or_initialize()
+    assert "secret" not in str(caught[0].message)
+    manager.save(2)
+    del ckpt.config
+    assert not holds_text(ckpt.write(tmp_path / "to-publish"), "token")
+    assert not holds_text(run, "secret")
+
+
+@pytest.mark.parametrize("thaws", [False, True])
+def test_a_module_whose_state_dict_gives_copies_is_frozen_as_it_was(run, thaws):
+    def start():
+        model = Hooked(2, 2)
+        model.bias.requires_grad_(False)
+        manager = keepstep.CheckpointManager(keepstep.Checkpoint(model=model), run)
+        manager.restore_or_initialize()
+        return model, manager
+
+    model, manager = start()
+    model.bias.requires_grad_(thaws)
+    manager.save(1)
+    assert [param.requires_grad for param in start()[0].parameters()] == [True, thaws]

@@ -69,3 +69,9 @@ def held_under(root):
     held = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     held += [line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     return [path for path in held if path.startswith(str(root))]
+
+
+def holds_text(folder, text):
+    """Whether any file below a folder has a text in it."""
+    found = (file for file in Path(folder).rglob("*") if file.is_file())
+    return any(text.encode() in file.read_bytes() for file in found)

@@ -20,6 +20,7 @@ import keepstep
 from keepstep.integrations.lightning import KeepstepIO, load_from_checkpoint
 from tests.support.compare import assert_same
 from tests.support.files import data_files, entries, flip
+from tests.support.optimizers import Blocks, LowRank
 from tests.support.processes import run_python
 from tests.trainers import with_lightning
 
@@ -306,3 +307,23 @@ def test_a_url_that_lightning_takes_for_a_folder_is_refused(tmp_path, monkeypatc
     with pytest.raises(ValueError, match="memory://lightning/run.* as a str"):
         trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(8, 3), 4))
     assert os.listdir() == []
+
+
+class BlockProjector:
+    def __init__(self, param, group):
+        self.blocks = Blocks(param.grad)
+
+    def update(self):
+        self.blocks.statistics[0] += 1
+        return 0.1 / self.blocks.statistics[0]
+
+
+class BlockOptimizer(LowRank):
+    helper = BlockProjector
+
+
+def test_objects_in_an_optimizers_state_are_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Net, "configure_optimizers", lambda net: BlockOptimizer(net.parameters()))
+    fit(tmp_path / "broken", 1, 0)
+    resumed = fit(tmp_path / "broken", 2, 1, tmp_path / "broken" / "last.ckpt")
+    assert_same(resumed, fit(tmp_path / "whole", 2, 0))

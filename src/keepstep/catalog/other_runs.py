@@ -20,6 +20,8 @@ _STEP = re.compile(
 )
 # An Orbax manager's `step_prefix` can be any text.
 _PREFIXED = re.compile(r"(?P<prefix>.+_)[0-9]+")
+# As WebDataset names them.
+_DATA_SHARD = re.compile(r"[/\\][0-9]{4,}\.tar\Z")
 # Stands in place of the format of an entry that has to be unpacked.
 _PACKED = "archive"
 
@@ -41,7 +43,8 @@ class _Candidate(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        return self.entry is not None and self.entry.format == _PACKED
+        is_packed = self.entry is not None and self.entry.format == _PACKED
+        return is_packed and not _DATA_SHARD.search(self.path)
 
 
 def inspect(store: Store, path: str) -> RunEntry | None:

@@ -7,7 +7,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, compress, filterfalse, starmap, tee
+from itertools import chain, compress, filterfalse, repeat, starmap, tee
 from types import FrameType
 from typing import Any
 
@@ -46,7 +46,8 @@ def _untracked_parts(batches: Iterable[Iterable[Any]], kinds: Collection[type]) 
 
 
 def _of_types(objects: Iterable[Any], kinds: Collection[type]) -> list[Any]:
-    objects, copies = tee(objects)
+    # `tee` keeps its last few items. If it is among them, they would wait for the collector.
+    objects, copies = tee(chain(objects, repeat(None, 256)))
     return list(compress(objects, map(kinds.__contains__, map(type, copies))))
 
 

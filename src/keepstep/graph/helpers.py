@@ -126,7 +126,13 @@ def classes_for(adapter: StateAdapter, obj: object, state: object) -> HelperClas
 
 def _is_inert(cls: Any) -> bool:
     """Whether making and dropping an object of a class runs none of its code."""
-    return cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
+    if cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
+        return False
+    try:
+        object.__new__(cls)
+    except TypeError:  # It is abstract, or is written in C.
+        return False
+    return True
 
 
 def _all_classes() -> list[type]:

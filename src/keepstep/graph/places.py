@@ -122,8 +122,8 @@ def position(placement: Placement) -> str:
 
 
 def file_place(placement: Placement) -> str:
-    """The place of an array that is all of a mapped file, in whichever folder that is."""
-    return _FILE + _hash(os.path.basename(placement.file))
+    """The place of an array that is a whole mapping of a file, in whichever folder that is."""
+    return f"{_FILE}{_hash(os.path.basename(placement.file))} {placement.file_offset}"
 
 
 def saved_position(info: ArrayInfo) -> str | None:

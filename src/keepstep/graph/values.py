@@ -2,6 +2,8 @@
 
 import contextlib
 import struct
+import sys
+import threading
 from collections.abc import Callable
 from math import isfinite
 from typing import Any
@@ -23,7 +25,8 @@ from keepstep.manifest.schema import (
     is_unreadable,
 )
 
-_SNAPSHOT_ATTEMPTS = 20
+_UNINTERRUPTED_SECONDS = 10.0
+_switching = threading.RLock()
 
 
 def stands_as_is(obj: object) -> bool:
@@ -97,10 +100,19 @@ def snapshot(children: Children) -> Children:
     if type(children).items is dict.items and type(children).__iter__ is dict.__iter__:
         return dict.copy(children)  # Which runs no Python code, so no other thread gets a turn.
     # An `OrderedDict` hashes each key that it passes, and raises if it has changed meanwhile.
-    for _ in range(_SNAPSHOT_ATTEMPTS - 1):
-        with contextlib.suppress(RuntimeError, KeyError):
+    with contextlib.suppress(RuntimeError, KeyError):
+        return dict(list(children.items()))
+    with _switching:
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(_UNINTERRUPTED_SECONDS)
+        try:
+            # A thread that was already waiting still gets its turn, once.
+            for _ in range(threading.active_count()):
+                with contextlib.suppress(RuntimeError, KeyError):
+                    return dict(list(children.items()))
             return dict(list(children.items()))
-    return dict(list(children.items()))
+        finally:
+            sys.setswitchinterval(interval)
 
 
 def split(

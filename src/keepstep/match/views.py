@@ -105,8 +105,10 @@ def _decide(m: MatchState) -> None:
             assert isinstance(undecided, Undecided)
             is_state = _is_state(m, one, names, tiles=tiles)
             if is_state and one.in_file and not is_whole_file_filled:
-                result = one.pair.obj if _holds_saved_values(m, one) else _replace(m, one)
-                detached += [one.pair.path] if result is not one.pair.obj else []
+                result = one.pair.obj
+                if not _holds_saved_values(m, one):
+                    result = _replace(m, one)
+                    detached.append(one.pair.path)
             elif is_state:
                 is_guess = not (one.saved.place or one.saved.role or names or tiles)
                 is_guess = is_guess and not (one.placement.covers_base or _is_in_model(m, one))
@@ -141,7 +143,7 @@ def _is_state(m: MatchState, one: _Candidate, names: set[str], *, tiles: bool) -
     if placement.covers_base and not names:
         # A dataset may have a file for each sample.
         is_other_file = placement.file and saved.place not in ("", places.file_place(placement))
-        return not (is_item and is_other_file and not one.has_stayed)
+        return not ((is_item or one.in_file) and is_other_file and not one.has_stayed)
     if not saved.place:
         return bool(saved.role) or tiles or not is_item or placement.covers_base
     # Among bases of one size, such as episodes, an item can have its old position by chance.
