@@ -76,8 +76,8 @@ def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
     if others := [name for name in names if known.isdisjoint((name, name.rpartition(".")[0]))]:
         with suppress(FileNotFoundError):
             kinds = survey.entries(run)
-            entries = {name: kinds.get(name, False) for name in others}
-            return replace(listing, other_order=siblings.highest_order(survey, run, entries, ""))
+            beside = {name: kinds.get(name, False) for name in others}
+            return replace(listing, other_order=siblings.highest_order(survey, run, beside, ""))
     return listing
 
 
