@@ -28,7 +28,7 @@ def resume(run, folder, **arguments):
 
 def test_it_restores_and_says_what_it_lacks(old):
     run = build(2)
-    _, warned = resume(run, old, keep_live="window")
+    _, warned = resume(run, old, keep_live=["window", "replay"])
     assert (run.ckpt.model.weight.item(), run.ckpt.model.temperature) == (1, 1)
     assert run.ckpt.rng.random() == np.random.default_rng(1).random()
     assert (run.weight.tolist(), run.ckpt.model.deterministic) == ([2, 2], 2)
@@ -49,7 +49,8 @@ def test_setting_the_parameter_as_advised_makes_later_resumes_exact(old):
 
 def test_views_that_make_up_their_base_are_filled_and_samples_are_replaced(old):
     run = build(2)
-    resume(run, old, keep_live="window")
+    _, warned = resume(run, old, keep_live="window")
+    assert "those arrays are unchanged: replay/0, replay/1." in warned[0]
     assert run.flat.tolist() == [1] * 4
     assert np.array(run.ckpt.replay).tolist() == [[6, 7], [8, 9]]
     assert run.data.ravel().tolist() == list(range(12))
@@ -57,7 +58,7 @@ def test_views_that_make_up_their_base_are_filled_and_samples_are_replaced(old):
 
 def test_a_named_view_is_filled_with_a_warning_unless_it_is_a_copy_or_has_not_changed(old):
     def warnings_of(run):
-        found = [message for message in resume(run, old)[1] if "are views" in message]
+        found = [message for message in resume(run, old)[1] if "were filled" in message]
         assert run.ckpt.window.tolist() == [10, 11]
         return found
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import os
 import pickle
@@ -198,3 +199,26 @@ def exchange(folder):
             assert [value.tolist() for value in fresh.values()] == reader.metadata["values"]
         status.assert_consumed()
     return found
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_variable_that_only_the_optimizer_holds_is_restored(path, is_built):
+    def build(value):
+        layer, scale = keras.layers.Dense(1), keras.Variable(float(value))
+        layer.build((1, 1))
+        optimizer = keras.optimizers.Adam(0.1)
+        return keepstep.Checkpoint(layer=layer, optimizer=optimizer), [*layer.weights, scale]
+
+    def step(ckpt, weights):
+        ckpt.optimizer.apply([keras.ops.ones_like(weight) for weight in weights], weights)
+        return [weight.numpy().tolist() for weight in weights]
+
+    old, new = build(1), build(2)
+    step(*old)
+    if is_built:
+        new[0].optimizer.build(new[1])
+    status = new[0].restore(old[0].write(path))
+    late = pytest.warns(keepstep.KeepstepWarning, match="build the optimizer before restoring")
+    with contextlib.nullcontext() if is_built else late:
+        assert step(*new) == step(*old)
+    status.assert_consumed()

@@ -164,6 +164,14 @@ def test_the_parameter_can_be_kept_or_be_tracked_from_now_on(path):
     assert torch.equal(new.weight, old.weight)
 
 
+@pytest.mark.parametrize(("make", "more"), [(torch.optim.Adam, {}), (Packed, {"step": 1})])
+def test_an_optimizer_that_is_the_root_has_the_weights(path, make, more):
+    old, new = Training(0, make), Training(1, make)
+    old.train(1)
+    Checkpoint(new.optimizer, **more).restore(Checkpoint(old.optimizer, **more).write(path))
+    assert new.train(2) == old.train(2)
+
+
 def test_it_is_carried_until_its_group_is_added(path, tmp_path):
     def build(seed):
         run = Training(seed, lambda params, lr: torch.optim.Adam(params[:1], lr))

@@ -22,7 +22,7 @@ from keepstep.graph.adapter import (
     ValueAdapter,
     View,
 )
-from keepstep.graph.coverage import Coverage
+from keepstep.graph.optimizers import OptimizerCapture
 from keepstep.graph.walking import walking
 from keepstep.manifest import codec, paths, ranks, validate
 from keepstep.manifest.copying import renumbered
@@ -38,7 +38,6 @@ from keepstep.manifest.schema import (
     Entry,
     Node,
     NodeRef,
-    Owner,
     Shape,
 )
 
@@ -78,13 +77,13 @@ class Capture:
         root: Its entry.
         payloads: For each array, its bytes or a way to get them.
         live: For each array that the walk has met, the live one.
+        met: During the walk, each array that it has met, also those that are the same memory.
         containers: By its `id`, the node and the path of each container that was met.
         holders: The modules, optimizers, dataclasses and other objects that were met.
         objects: If `listing`, each object by the first path to it.
     """
 
     def __init__(self, *, listing: bool = False, is_part: bool = False) -> None:
-        self._is_part = is_part
         self.walked: object = None
         self.root: Entry = None
         self.metadata: Entry = None
@@ -97,13 +96,12 @@ class Capture:
         self.objects: dict[str, object] | None = {} if listing else None
         self._node_refs: dict[int, NodeRef] = {}
         self._alive: list[object] = []  # An id is unique only while its object lives.
-        self._slots: dict[int, object] = {}  # By its `id`, each dict of slots that was copied.
+        self._of_optimizers = OptimizerCapture(saves_parameters=not is_part)
         self._optimizers: list[Callable[[], None]] = []
         self._states_entered = 0  # How many objects' states the walk is inside.
         self._helpers: helpers.HelperClasses | None = None  # Set inside an optimizer's state.
-        self._coverage: Coverage | None = None
-        # During the walk, an `ArrayRef` is a position in `_met`.
-        self._met: list[Met] = []
+        # During the walk, an `ArrayRef` is a position in `met`.
+        self.met: list[Met] = []
         self._met_by_id: dict[int, ArrayRef] = {}
         self._plain: set[int] = set()  # The `id` of each that is no model's or object's own.
         self._met_by_memory: dict[Hashable, ArrayRef] | None = None
@@ -144,7 +142,8 @@ class Capture:
 
     def has(self, obj: object) -> bool:
         """Whether this very container, object or array was met."""
-        return id(obj) in self._met_by_id or id(obj) in self.containers or id(obj) in self._slots
+        key = id(obj)
+        return key in self._met_by_id or key in self.containers or key in self._of_optimizers.slots
 
     def identities(self) -> set[Hashable]:
         """The `View.identity` of every array that was met."""
@@ -164,6 +163,25 @@ class Capture:
         except UnsupportedError:  # Then no capture can hold it.
             return None
         return None if ref is None else ref.index
+
+    def find_array(self, obj: object, path: str) -> tuple[ArrayRef | None, Shape | None]:
+        """During the walk: where it has met an array, or else that array's shape."""
+        adapter, obj = registry.resolve(obj, path)
+        if not isinstance(adapter, ArrayAdapter):
+            return None, None
+        if id(obj) in self._met_by_id:
+            return self._met_by_id[id(obj)], None
+        # It may have been met as another object for the same memory, as in a state dict.
+        view = _view(adapter, obj, path)
+        return self._view_all().get(view.identity), view.shape
+
+    def modules_with_own_state(self) -> list[Any]:
+        """The modules that were met, and that make their own state dict."""
+        return [
+            holder.obj
+            for holder in self.holders
+            if isinstance(holder.adapter, StateAdapter) and holder.adapter.kind == "module"
+        ]
 
     def add_node(self, node: Node) -> NodeRef:
         """Append a node."""
@@ -233,9 +251,9 @@ class Capture:
         self.containers[id(obj)] = node, path
         if isinstance(adapter, StateAdapter):
             classes = helpers.classes_for(adapter, obj, children)
-            self._fill_with_state(node, children, path, depth, classes or self._helpers)
+            self.fill_with_state(node, children, path, depth, classes or self._helpers)
             if params := adapter.parameters(obj):
-                self._optimizers.append(partial(self._add_parameters, node, params, path, depth))
+                self._optimizers.append(partial(self._add_parameters, obj, params, depth))
         else:
             is_plain = isinstance(adapter, ContainerAdapter) and not (
                 self._states_entered or places.holds_variables(adapter, obj)
@@ -251,7 +269,7 @@ class Capture:
         self._states_entered -= 1
         return entry
 
-    def _fill_with_state(
+    def fill_with_state(
         self,
         node: Node,
         state: Children,
@@ -259,6 +277,7 @@ class Capture:
         depth: int,
         classes: helpers.HelperClasses | None,
     ) -> None:
+        """Capture an object's state as its node's children, with helpers of some classes."""
         outer, self._helpers = self._helpers, classes
         self._states_entered += 1
         self._fill(node, state, path, depth)
@@ -303,11 +322,11 @@ class Capture:
         adapter = registry.adapter_for_class(type(items[0]))
         if not (isinstance(adapter, ArrayAdapter) and adapter.takes_all(items)):
             return False
-        refs = dict(zip(map(id, items), map(ArrayRef, count(len(self._met))), strict=False))
+        refs = dict(zip(map(id, items), map(ArrayRef, count(len(self.met))), strict=False))
         if len(refs) < len(items) or not refs.keys().isdisjoint(self._met_by_id.keys()):
             return False
         self._met_by_id |= refs
-        self._met += zip(repeat(adapter), items, map(prefix.__add__, segments), strict=False)
+        self.met += zip(repeat(adapter), items, map(prefix.__add__, segments), strict=False)
         node.values += refs.values()
         return True
 
@@ -317,18 +336,18 @@ class Capture:
     def _array(self, adapter: ArrayAdapter, obj: object, path: str) -> Entry:
         ref = self._met_by_id.get(id(obj))
         if ref is None:
-            ref = self._met_by_id[id(obj)] = ArrayRef(len(self._met))
-            self._met.append((adapter, obj, path))
+            ref = self._met_by_id[id(obj)] = ArrayRef(len(self.met))
+            self.met.append((adapter, obj, path))
             if self.objects is not None:
                 self._list(path, obj)
         return ref
 
     def _look_into_arrays(self) -> None:
         """Describe the arrays that were met, and make one of those that are the same memory."""
-        views = _views(self._met)
+        views = _views(self.met)
         identities = list(map(attrgetter("identity"), views))
         self._array_refs = dict(zip(identities, self._met_by_id.values(), strict=True))
-        self.live = self._met
+        self.live = self.met
         is_odd = any(map(attrgetter("hollow"), views)) or None in map(attrgetter("shape"), views)
         if is_odd or len(self._array_refs) < len(views):
             views = self._keep_distinct(views)
@@ -351,7 +370,7 @@ class Capture:
         entries: list[Entry] = []
         kept: list[View] = []
         self.live, self._array_refs = [], {}
-        for met, view in zip(self._met, views, strict=True):
+        for met, view in zip(self.met, views, strict=True):
             if view.hollow and self.objects is None:
                 cause = "it has a shape but no values. Restore or initialise it first"
                 raise registry.refusal(met[2], cause)
@@ -372,48 +391,11 @@ class Capture:
                 node.values, node.owners = copy.values, copy.owners
         return kept
 
-    def _parameter(self, param: object, path: str) -> tuple[ArrayRef | None, Shape | None]:
-        """Where the walk has met an optimizer's parameter, or else that parameter's shape."""
-        adapter, param = registry.resolve(param, path)
-        if not isinstance(adapter, ArrayAdapter):
-            return None, None
-        if id(param) in self._met_by_id:
-            return self._met_by_id[id(param)], None
-        # It may have been met as another object for the same memory, as in a state dict.
-        view = _view(adapter, param, path)
-        return self._view_all().get(view.identity), view.shape
-
-    def _unsaved(self, params: list[Any], path: str, depth: int) -> dict[str, Any]:
-        """Capture the parameters that only an optimizer holds, and return them by position."""
-        found = {}
-        for position, param in enumerate(() if self._is_part else params):
-            if self.has(param) or self._parameter(param, path)[0] is not None:
-                continue
-            if self._coverage is None:
-                states = (h for h in self.holders if isinstance(h.adapter, StateAdapter))
-                modules = [h.obj for h in states if getattr(h.adapter, "kind", "") == "module"]
-                self._coverage = Coverage((met[:2] for met in self._met), modules)
-            if self._coverage.lacks(param):
-                below = f"{paths.join(path, paths.PARAMETER_VALUES)}/{position}"
-                self.visit(param, below, depth + 2)
-                found[str(position)] = param
-        return found
-
-    def _add_parameters(self, node: Node, params: list[Any], path: str, depth: int) -> None:
-        """Add `_unsaved` to the node of an optimizer that gives its state whole."""
-        self._met_by_memory = None
-        if (unsaved := self._unsaved(params, path, depth)) and node.keys is not None:
-            below = paths.join(path, paths.PARAMETER_VALUES)
-            node.keys = [*node.keys, paths.PARAMETER_VALUES]
-            self._states_entered += 1
-            node.values.append(self.visit(unsaved, below, depth + 1))
-            self._states_entered -= 1
-
     def _view_all(self) -> dict[Hashable, ArrayRef]:
         """The arrays met so far, by their views' identity. No view is kept."""
         if self._met_by_memory is None:
             self._met_by_memory = {}
-            for index, met in enumerate(self._met):
+            for index, met in enumerate(self.met):
                 self._met_by_memory.setdefault(_view(*met).identity, ArrayRef(index))
         return self._met_by_memory
 
@@ -466,45 +448,12 @@ class Capture:
         self._met_by_memory = None  # The user's code has run since it was worked out.
         if adapter.finds_viewed_weights:
             self._view_all()
-        groups, state = adapter.groups(obj), Subtree(paths.FLAT)
-        node.info, node.owners = {"class": registry.class_name(type(obj))}, []
-        if signature := adapter.signature(obj):
-            node.info["signature"] = signature
-        if any(group.elsewhere is not None for group in groups):
-            node.info[ranks.SCOPE] = ranks.SPREAD
-        params = [] if adapter.optional else [param for g in groups for param in g.params]
-        unsaved = self._unsaved(params, path, depth)
-        for position, group in enumerate(groups):
-            for index, param in enumerate(group.params):
-                ref, shape = self._parameter(param, path)
-                name, label = group.names[index] if group.names else None, None
-                if slots := adapter.slots(obj, param):
-                    label = name and paths.spell(name)
-                    if ref and paths.PARAMETER_VALUES not in self._met[ref.index][2]:
-                        label = self._met[ref.index][2]
-                    if not label or label in state:
-                        label = f"[{len(node.owners)}]"
-                    state[label], self._slots[id(slots)] = dict(slots), slots
-                node.owners.append(Owner(ref.index if ref else None, name, shape, position, label))
-        children: dict[str, Any] = {
-            "param_groups": [dict(g.settings) for g in groups],
-            "state": state,
-            **adapter.children(obj),
-        }
-        if extras := adapter.extras(obj):
-            children["extras"] = extras
-        if inner := adapter.inner_optimizers(obj):
-            children[paths.INNER_OPTIMIZERS] = inner
-        if unsaved:
-            children[paths.PARAMETER_VALUES] = unsaved
+        extras = self._of_optimizers.fill(self, adapter, obj, node, path, depth)
         self.holders.append(Holder(adapter, obj, path, extras))
-        self._fill_with_state(node, children, path, depth, helpers.HelperClasses([type(obj)]))
-        for owner, param in zip(node.owners, params, strict=False):
-            if owner.array is None and id(param) in self._met_by_id:  # A helper refers to it.
-                owner.array = self._met_by_id[id(param)].index
-        for position, group in enumerate(groups):
-            if (known := self.containers.get(id(group.live))) and paths.is_under(known[1], path):
-                known[0].info = {helpers.GROUP: position}
+
+    def _add_parameters(self, obj: object, params: list[Any], depth: int) -> None:
+        self._met_by_memory = None
+        self._of_optimizers.add_parameters(self, obj, params, depth)
 
 
 def _views(met: list[Met]) -> list[View]:

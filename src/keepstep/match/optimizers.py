@@ -10,9 +10,10 @@ from keepstep.manifest.saved import DONE, Edge, SavedGraph
 from keepstep.manifest.schema import Node, NodeRef, Owner
 from keepstep.match import arrays, filling, named_slots, objects, report
 from keepstep.match.containers import child_edge
+from keepstep.match.owners import Param
 from keepstep.match.plan import Change
 from keepstep.match.report import Problem
-from keepstep.match.slots import OptimizerMatch, Param
+from keepstep.match.slots import OptimizerMatch
 from keepstep.match.state import MatchState, Visit
 
 

@@ -1,7 +1,7 @@
 """Restoring the parameters that only an optimizer holds, such as float32 master weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from keepstep.graph import registry
@@ -9,6 +9,8 @@ from keepstep.graph.adapter import ArrayAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import NodeRef
+from keepstep.match import report
+from keepstep.match.owners import Param
 from keepstep.match.state import MatchState, Visit
 
 _POSITION = re.compile("[0-9]{1,9}")
@@ -25,6 +27,42 @@ def saved_in(m: MatchState, optimizer: int) -> dict[int, Edge]:
     return {
         int(str(key)): Edge(entry.index, at) for at, key in keys if _POSITION.fullmatch(str(key))
     }
+
+
+def by_owner(m: MatchState, optimizer: int) -> dict[int, Edge]:
+    """The same values, by the position of their owner. Carrying and merging may move those."""
+    saved, owners = saved_in(m, optimizer), m.graph.nodes[optimizer].owners or ()
+    by_array = {m.graph.array_at(edge): edge for edge in saved.values()}
+    # One that is made of several arrays, such as a sparse one, is known by its position alone.
+    found = {at: edge for at, edge in saved.items() if m.graph.array_at(edge) is None}
+    return found | {
+        at: by_array[owner.array]
+        for at, owner in enumerate(owners)
+        if owner.array is not None and owner.array in by_array
+    }
+
+
+def report_unsaved(
+    m: MatchState, params: list[Param], optimizer: int, saved: Set[int], path: str
+) -> None:
+    """Report the parameters that only an optimizer holds, if an earlier release left them out."""
+    node = m.graph.nodes[optimizer]
+    lacking = [
+        str(position)
+        for position, param in enumerate(params)
+        if param.owner is not None
+        and param.owner not in saved
+        and (node.owners or [])[param.owner].array is None
+        and not (param.path or param.kept or m.views.reaches(param.view.base))
+    ]
+    is_native = "class" in (node.info or ())
+    # A module that makes its own state dict may hold them in another form.
+    if not (lacking and is_native) or any(load.adapter.kind == "module" for load in m.plan.loads):
+        return
+    if any(info.role for info in m.graph.arrays):
+        m.plan.warnings.append(report.no_parameter_values(path, lacking))
+    else:  # The model is restored from elsewhere.
+        m.excuse(paths.join(path, paths.PARAMETER_VALUES))
 
 
 def path_of(optimizer: str, position: int) -> str:

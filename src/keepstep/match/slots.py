@@ -1,15 +1,13 @@
 """An optimizer's state. Slots follow their parameter, and settings their group's parameters."""
 
 import weakref
-from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from msgspec import structs
 
-from keepstep.graph import helpers, registry
-from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, StateAdapter, View
+from keepstep.graph import helpers
+from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, StateAdapter
 from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
@@ -18,29 +16,11 @@ from keepstep.match import arrays, inner, parameter_values, report
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import LikeBuilder, try_resolve
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
+from keepstep.match.owners import Param, find_owners, live_parameters
 from keepstep.match.plan import Change, Derived, Load, make_all
 from keepstep.match.report import Problem
-from keepstep.match.state import ArrayPair, MatchState, Visit
+from keepstep.match.state import MatchState, Visit
 from keepstep.match.state_builder import OptimizerStateBuilder
-
-
-@dataclass
-class Param:
-    """A live parameter. `path` is set if it is in the graph, and `array` if it was saved too."""
-
-    obj: object
-    view: View
-    group: int
-    position: int
-    name: str | None
-    path: str | None
-    array: int | None
-    owner: int | None = None
-    kept: bool = False  # By `keep_live`, and so are its slots.
-
-    @property
-    def label(self) -> str:
-        return self.path or self.name or f"[{self.group}][{self.position}]"
 
 
 class _Extras(StateAdapter):
@@ -72,22 +52,10 @@ class OptimizerMatch:
         self.owners: list[Owner] = node.owners or []
         self.groups: list[Group] = adapter.groups(obj)
         self.saved_groups, self.saved_state = self._part("param_groups"), self._part("state")
-        self._values = self._values_by_owner()
+        self._values = parameter_values.by_owner(m, self.index)
         classes = helpers.HelperClasses([type(obj)])
         self._builder = OptimizerStateBuilder(m, visit, classes, node, self.groups)
         self._extras_builder = OptimizerStateBuilder(m, visit, classes, node)
-
-    def _values_by_owner(self) -> dict[int, Edge]:
-        """The saved values of the parameters that only the optimizer held."""
-        graph, saved = self.m.graph, parameter_values.saved_in(self.m, self.index)
-        by_array = {graph.array_at(edge): edge for edge in saved.values()}
-        # One that is made of several arrays, such as a sparse one, is known by its position.
-        found = {at: edge for at, edge in saved.items() if graph.array_at(edge) is None}
-        return found | {
-            at: by_array[owner.array]
-            for at, owner in enumerate(self.owners)
-            if owner.array is not None and owner.array in by_array
-        }
 
     def _part(self, name: str) -> int:
         edge = self.m.graph.child(self.index, name)
@@ -118,9 +86,10 @@ class OptimizerMatch:
         for position, group in enumerate(self.groups):
             if group.open:
                 self._bind(position, group)
-        params, pairing.group_count = self._params(), len(self.groups)
+        params, pairing.group_count = live_parameters(m, self.groups, self.path), len(self.groups)
         params = self._begin(params, first=before is None)
-        waiting = self._find_owners([param for param in params if not param.kept], pairing)
+        unkept = [param for param in params if not param.kept]
+        waiting = find_owners(m, unkept, self.owners, self._values.keys(), pairing)
         for param in params:
             if param.owner is not None and (array := self.owners[param.owner].array) is not None:
                 self._builder.parameters[array] = param.obj
@@ -136,46 +105,26 @@ class OptimizerMatch:
                     m.miss(f"{paths.join(self.path, 'state')}/{param.label}", "parameter")
             elif pairing.owners.get(id(param.obj)) != param.owner:
                 pairing.owners[id(param.obj)] = param.owner
-                self._value(param, position)
+                if (value := self._values.get(param.owner)) is not None:
+                    self._value(param, value, parameter_values.path_of(self.path, position))
                 self._slots(param, self.owners[param.owner])
         for position in range(len(self.groups)):
             self._group(position, [p for p in params if p.group == position], pairing, waiting)
-        if before is None:
-            self._note_unsaved_values(params)
+        if before is None and not self.adapter.optional:
+            parameter_values.report_unsaved(m, params, self.index, self._values.keys(), self.path)
 
-    def _value(self, param: Param, position: int) -> None:
+    def _value(self, param: Param, edge: Edge, path: str) -> None:
         """Plan to restore a parameter that only the optimizer held."""
-        if param.owner is not None and (edge := self._values.get(param.owner)) is not None:
-            path = parameter_values.path_of(self.path, position)
-            parameter_values.match(self.m, self.visit, param.obj, edge, path)
-            if param.path is None:  # Its slots now follow it as they follow a model's parameter.
-                shape = self.m.arrays.resized.get(param.view.identity, param.view.shape)
-                param.array = self.owners[param.owner].array
-                param.view = structs.replace(param.view, shape=shape)
-            if self.m.kind.late and self.adapter.makes_slots and param.path is None:
-                self.m.plan.warnings.append(report.late_parameter(path))
-
-    def _note_unsaved_values(self, params: list[Param]) -> None:
-        """Report the parameters that only the optimizer holds, if an earlier release saved it."""
         m = self.m
-        is_native = "class" in (m.graph.nodes[self.index].info or ())
-        if not is_native or self.adapter.optional:
-            return
-        viewed = m.views.bases
-        lacking = [
-            str(position)
-            for position, param in enumerate(params)
-            if param.owner is not None
-            and param.owner not in self._values
-            and self.owners[param.owner].array is None
-            and not (param.path or param.kept or param.view.base in viewed)
-        ]
-        # Such a module may hold them in another form.
-        if lacking and not any(load.adapter.kind == "module" for load in m.plan.loads):
-            if any(info.role for info in m.graph.arrays):
-                m.plan.warnings.append(report.no_parameter_values(self.path, lacking))
-            else:  # The model is restored from elsewhere.
-                m.excuse(paths.join(self.path, paths.PARAMETER_VALUES))
+        parameter_values.match(m, self.visit, param.obj, edge, path)
+        if param.path is None:  # Its slots now follow it as they follow a model's parameter.
+            shape = m.arrays.resized.get(param.view.identity, param.view.shape)
+            param.array, param.view = (
+                m.graph.array_at(edge),
+                structs.replace(param.view, shape=shape),
+            )
+            if m.kind.late and self.adapter.makes_slots:
+                m.plan.warnings.append(report.late_parameter(path))
 
     def _watch_steps(self) -> None:
         self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
@@ -229,82 +178,6 @@ class OptimizerMatch:
             group.names = group.names and group.names + [name or "" for name, _ in new]
             bind = partial(self.adapter.bind, self.obj, position)
             m.plan.changes.append(Change(self.path, bind, new))
-
-    def _params(self) -> list[Param]:
-        m, params = self.m, []
-        by_object: dict[int, ArrayPair] | None = None
-        for number, group in enumerate(self.groups):
-            for position, obj in enumerate(group.params):
-                adapter, obj = registry.resolve(obj, self.path)
-                if isinstance(adapter, ArrayAdapter):
-                    view = adapter.view(obj)
-                else:  # Such as a sparse parameter, which is known by name or position only.
-                    view = View(id(obj), "", None, "")
-                path: str | None
-                array: int | None
-                pair = m.arrays.pairs.get(view.identity)
-                if pair is None:  # The user's code may have moved it since it was paired.
-                    by_object = by_object or {id(p.obj): p for p in m.arrays.pairs.values()}
-                    pair = by_object.get(id(obj))
-                if pair is not None:
-                    path, array = pair.path, pair.array
-                elif known := m.ledger.saved_array(obj):
-                    path, array = known
-                else:
-                    path, array = m.arrays.unpaired.get(view.identity), None
-                name = group.names[position] if group.names else None
-                kept = pair is None and (id(obj) in m.ledger.kept or view.identity in m.arrays.kept)
-                if view.identity in m.arrays.resized:
-                    view = structs.replace(view, shape=m.arrays.resized[view.identity])
-                params.append(Param(obj, view, number, position, name, path, array, kept=kept))
-        return params
-
-    def _find_owners(self, params: list[Param], pairing: OptimizerPairing) -> bool:
-        """Give each parameter its saved self. Returns whether some wait for their model."""
-        m, counts = self.m, Counter[int]()
-        by_array = {o.array: i for i, o in enumerate(self.owners) if o.array is not None}
-        by_name = {o.name: i for i, o in enumerate(self.owners) if o.name is not None}
-        by_position = {}
-        for index, owner in enumerate(self.owners):
-            by_position[owner.group, counts[owner.group]] = index
-            counts[owner.group] += 1
-        for param in params:
-            param.owner = by_array.get(param.array) if param.array is not None else None
-        taken = {param.owner for param in params}
-        # A late pass sees too little to tell a new parameter from one of an untracked model.
-        alone = not m.kind.late or all(param.path is None for param in params)
-        restored = {array for _, _, array in m.ledger.arrays.values()}
-        waiting, in_order = False, self._own_parameters_in_order(params, taken)
-        for param in params:
-            if param.owner is not None:
-                continue
-            if param.name is not None and by_name:
-                guess = by_name.get(param.name)
-            elif id(param) in in_order:
-                guess = in_order[id(param)]
-            else:
-                guess = by_position.get((param.group, param.position))
-                guess = None if guess in in_order.values() else guess
-            if guess is None or guess in taken or self.owners[guess].array in restored:
-                continue
-            is_in_model = self.owners[guess].array is not None and guess not in self._values
-            pairing.unsure |= is_in_model and param.path is None
-            if not is_in_model or pairing.owners.get(id(param.obj)) == guess:
-                param.owner = guess
-            elif param.path is None and not m.kind.final:
-                waiting = True
-            elif param.path is None and alone:
-                param.owner = guess
-        return waiting
-
-    def _own_parameters_in_order(self, params: list[Param], taken: set[Any]) -> dict[int, int]:
-        """By `id`, the owners of the parameters that only the optimizer holds, if it has as many.
-
-        They keep their order when the model beside them gains or loses parameters.
-        """
-        live = [param for param in params if param.owner is None and param.path is None]
-        saved = sorted(self._values.keys() - taken)
-        return dict(zip(map(id, live), saved, strict=True)) if len(live) == len(saved) else {}
 
     def _slots(self, param: Param, owner: Owner) -> None:
         m, view = self.m, param.view

@@ -100,6 +100,7 @@ class ViewState:
 
     Attributes:
         bases: The `View.base` of each array that is to be filled in any case.
+        viewed: That of each other array.
         waiting: The views that are to be decided on after the walk.
         replaced: The paths of the views that are to be replaced, but for the items of sequences.
         moved: For each kind of view, the bases in which one has moved.
@@ -109,12 +110,17 @@ class ViewState:
 
     def __init__(self) -> None:
         self.bases: set[Hashable] = set()
+        self.viewed: set[Hashable] = set()
         self.waiting: list[Any] = []
         self.replaced: list[str] = []
         self.moved: dict[Hashable, set[Hashable]] = defaultdict(set)
         self.sequence = ""
         self.in_models: dict[ArrayAdapter, Set[Hashable]] = {}
         self.lenders, self.files = Lenders(), MappedFiles()
+
+    def reaches(self, base: Hashable) -> bool:
+        """Whether any array that has been matched lies in a base."""
+        return base in self.bases or base in self.viewed
 
 
 class MatchState:

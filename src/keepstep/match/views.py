@@ -22,6 +22,21 @@ from keepstep.match import filling
 from keepstep.match.plan import Undecided
 from keepstep.match.state import ArrayPair, MatchState
 
+_NO_RECORD = "These are views of larger arrays, and the checkpoint does not record where they lay."
+_GUESSED_STATE = (
+    _NO_RECORD + " They were filled in place, which has changed those arrays: {}. If one is a "
+    "window on your data, load that data again and track a copy of the window."
+)
+_GUESSED_SAMPLE = (
+    _NO_RECORD + " They were replaced, and those arrays are unchanged: {}. That is right for "
+    "samples of your data. If they are state, copy them back into the views after this restore."
+)
+_LEFT_FILE = (
+    "These lie in parts of mapped files, which a restore does not write to. They now have their "
+    "saved values in memory, and the files are unchanged: {}. To have a file filled, track the "
+    "array that maps all of it."
+)
+
 
 @dataclass(slots=True)
 class _Candidate:
@@ -64,6 +79,7 @@ def match(
     if is_variable and not in_file:
         views.bases.add(view.base)
         return False
+    views.viewed.add(view.base)
     if not is_variable:
         placement = views.lenders.resolve(placement)
         in_file = in_file or (bool(placement.file) and views.files.is_part(placement))
@@ -94,45 +110,31 @@ def _decide(m: MatchState) -> None:
     groups: dict[Hashable, list[_Candidate]] = defaultdict(list)
     for one in waiting:
         groups[one.placement.base].append(one)
-    filled = _filled_bases(m)
-    doubtful: list[str] = []
-    detached: list[str] = []
+    filled, warned = _filled_bases(m), defaultdict[str, list[str]](list)
     for base, group in groups.items():
-        names, tiles = filled[base], _tile_base(group)
-        is_whole_file_filled = False
+        names, tiles, is_all_filled = filled[base], _tile_base(group), False
         for one in sorted(group, key=lambda one: not one.placement.covers_base):
-            undecided = one.pair.result
+            undecided, warning = one.pair.result, ""
             assert isinstance(undecided, Undecided)
-            is_state = _is_state(m, one, names, tiles=tiles)
-            if is_state and one.in_file and not is_whole_file_filled:
-                result = one.pair.obj
-                if not _holds_saved_values(m, one):
-                    result = _replace(m, one)
-                    detached.append(one.pair.path)
-            elif is_state:
-                is_guess = not (one.saved.place or one.saved.role or names or tiles)
-                is_guess = is_guess and not (one.placement.covers_base or _is_in_model(m, one))
-                if is_guess and not _holds_saved_values(m, one):
-                    doubtful.append(one.pair.path)
+            is_known = bool(names or tiles or one.saved.place or one.saved.role)
+            is_guess = not (is_known or one.placement.covers_base or _is_in_model(m, one))
+            if not _is_state(m, one, names, tiles=tiles):
+                is_guess = is_guess and not one.in_file
+                warning = _GUESSED_SAMPLE if is_guess and not _holds_saved_values(m, one) else ""
+                result = _replace(m, one)
+            elif one.in_file and not is_all_filled:
+                warning = "" if _holds_saved_values(m, one) else _LEFT_FILE
+                result = _replace(m, one) if warning else one.pair.obj
+            else:
+                warning = _GUESSED_STATE if is_guess and not _holds_saved_values(m, one) else ""
                 result = _fill(m, one, one.view)
                 if one.saved.place or one.placement.covers_base:
                     names.add(places.saved_base(one.saved))
-                is_whole_file_filled |= one.placement.covers_base
-            else:
-                result = _replace(m, one)
+                is_all_filled |= one.placement.covers_base
             undecided.value = one.pair.result = result
-    if doubtful:
-        m.plan.warnings.append(
-            "These are views of larger arrays, and the checkpoint does not record where they lay. "
-            f"They were filled in place, which has changed those arrays: {listed(doubtful)}. If "
-            "one is a window on your data, load that data again and track a copy of the window."
-        )
-    if detached:
-        m.plan.warnings.append(
-            "These lie in parts of mapped files, which a restore does not write to. They now have "
-            f"their saved values in memory, and the files are unchanged: {listed(detached)}. To "
-            "have a file filled, track the array that maps all of it."
-        )
+            if warning:
+                warned[warning].append(one.pair.path)
+    m.plan.warnings += [text.format(listed(paths)) for text, paths in warned.items()]
 
 
 def _is_state(m: MatchState, one: _Candidate, names: set[str], *, tiles: bool) -> bool:

@@ -1,0 +1,121 @@
+"""Capturing optimizers. They come last in a walk, since their state follows their parameters."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from keepstep.graph import helpers, registry
+from keepstep.graph.adapter import ArrayAdapter, Children, OptimizerAdapter, Subtree
+from keepstep.graph.coverage import Coverage
+from keepstep.manifest import paths, ranks
+from keepstep.manifest.schema import ArrayRef, Entry, Node, Owner, Shape
+
+
+class Walk(Protocol):
+    """What is needed here of a `Capture`."""
+
+    containers: dict[int, tuple[Node, str]]
+    met: list[tuple[ArrayAdapter, object, str]]
+
+    def visit(self, obj: object, path: str, depth: int) -> Entry: ...
+
+    def has(self, obj: object) -> bool: ...
+
+    def find_array(self, obj: object, path: str) -> tuple[ArrayRef | None, Shape | None]: ...
+
+    def modules_with_own_state(self) -> list[Any]: ...
+
+    def fill_with_state(
+        self,
+        node: Node,
+        state: Children,
+        path: str,
+        depth: int,
+        classes: helpers.HelperClasses | None,
+    ) -> None: ...
+
+
+class OptimizerCapture:
+    """The optimizers of one walk.
+
+    Args:
+        saves_parameters: Whether to save the parameters that the walk has not met.
+
+    Attributes:
+        slots: By its `id`, each dict of slots that was copied.
+    """
+
+    def __init__(self, *, saves_parameters: bool) -> None:
+        self.slots: dict[int, object] = {}
+        self._saves_parameters = saves_parameters
+        self._coverage: Coverage | None = None
+
+    def fill(
+        self, walk: Walk, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
+    ) -> dict[str, Any]:
+        """Give an optimizer's node its owners and its children. Returns its extras."""
+        groups, state = adapter.groups(obj), Subtree(paths.FLAT)
+        node.info, node.owners = {"class": registry.class_name(type(obj))}, []
+        if signature := adapter.signature(obj):
+            node.info["signature"] = signature
+        if any(group.elsewhere is not None for group in groups):
+            node.info[ranks.SCOPE] = ranks.SPREAD
+        params = [] if adapter.optional else [param for g in groups for param in g.params]
+        unsaved = self._unsaved(walk, params, path, depth)
+        for position, group in enumerate(groups):
+            for index, param in enumerate(group.params):
+                ref, shape = walk.find_array(param, path)
+                name, label = group.names[index] if group.names else None, None
+                if slots := adapter.slots(obj, param):
+                    label = name and paths.spell(name)
+                    if ref and paths.PARAMETER_VALUES not in walk.met[ref.index][2]:
+                        label = walk.met[ref.index][2]
+                    if not label or label in state:
+                        label = f"[{len(node.owners)}]"
+                    state[label], self.slots[id(slots)] = dict(slots), slots
+                node.owners.append(Owner(ref.index if ref else None, name, shape, position, label))
+        children: dict[str, Any] = {
+            "param_groups": [dict(g.settings) for g in groups],
+            "state": state,
+            **adapter.children(obj),
+        }
+        if extras := adapter.extras(obj):
+            children["extras"] = extras
+        if inner := adapter.inner_optimizers(obj):
+            children[paths.INNER_OPTIMIZERS] = inner
+        if unsaved:
+            children[paths.PARAMETER_VALUES] = unsaved
+        walk.fill_with_state(node, children, path, depth, helpers.HelperClasses([type(obj)]))
+        # A helper may refer to a parameter or to a group, and has to get the live one back.
+        for owner, param in zip(node.owners, params, strict=False):
+            if owner.array is None and walk.has(param) and (ref := walk.find_array(param, path)[0]):
+                owner.array = ref.index
+        for position, group in enumerate(groups):
+            if (known := walk.containers.get(id(group.live))) and paths.is_under(known[1], path):
+                known[0].info = {helpers.GROUP: position}
+        return extras
+
+    def add_parameters(self, walk: Walk, obj: object, params: list[Any], depth: int) -> None:
+        """For an optimizer that gives its state whole, add the parameters that only it holds."""
+        node, path = walk.containers[id(obj)]
+        if (unsaved := self._unsaved(walk, params, path, depth)) and node.keys is not None:
+            added = Node("dict", [])
+            walk.fill_with_state(added, {paths.PARAMETER_VALUES: unsaved}, path, depth, None)
+            node.keys, node.values = (
+                [*node.keys, paths.PARAMETER_VALUES],
+                node.values + added.values,
+            )
+
+    def _unsaved(self, walk: Walk, params: Sequence[Any], path: str, depth: int) -> dict[str, Any]:
+        """Capture the parameters that only an optimizer holds, and return them by position."""
+        found = {}
+        for position, param in enumerate(params if self._saves_parameters else ()):
+            if walk.has(param) or walk.find_array(param, path)[0] is not None:
+                continue
+            if self._coverage is None:
+                arrays = (met[:2] for met in walk.met)
+                self._coverage = Coverage(arrays, walk.modules_with_own_state())
+            if self._coverage.lacks(param):
+                below = f"{paths.join(path, paths.PARAMETER_VALUES)}/{position}"
+                walk.visit(param, below, depth + 2)
+                found[str(position)] = param
+        return found
