@@ -216,7 +216,7 @@ def test_an_optimizer_alone_goes_by_name_and_then_position(path, saved_with_mode
 def test_an_optimizer_alone_still_has_its_shapes_checked(path):
     Checkpoint(optimizer=trained()[1]).write(path)
     with pytest.raises(
-        keepstep.MismatchError, match=r"live parameter \[3, 4\], saved for \[4, 4\]"
+        keepstep.MismatchError, match=r"values/0: live float32\[3, 4\], saved float32\[4, 4\]"
     ):
         Checkpoint(optimizer=optim.Adam(nn.Linear(4, 3).parameters())).restore(path)
 

@@ -1,5 +1,7 @@
 """A warning that a filter makes an error is raised only once a save or a restore is recorded."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -49,9 +51,10 @@ def test_a_preempted_run_still_exits_as_one(run, blocking):
     manager.save(1)
     ckpt.weights[:] = np.nan
     manager.preempt()
-    with pytest.raises(SystemExit) as leaving:
+    with warnings.catch_warnings(record=True) as shown, pytest.raises(SystemExit) as leaving:
         manager.save(2)
     assert leaving.value.code == 143
+    assert "not finite" in str(shown[0].message)
 
 
 def test_the_restored_objects_continue_their_run(run):

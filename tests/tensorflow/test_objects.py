@@ -124,6 +124,18 @@ def test_slots_follow_their_weight_or_else_its_position(path, make, with_model):
     status.assert_consumed()
 
 
+@pytest.mark.parametrize("make", [legacy.Adam, tf_keras.optimizers.Adam, v1.train.AdamOptimizer])
+def test_a_variable_that_only_the_optimizer_trains_is_restored(path, make):
+    def build(start):
+        weights, optimizer = [tf.Variable([start, 2.0]) for _ in range(2)], make(0.1)
+        step(optimizer, weights)
+        return keepstep.Checkpoint(weight=weights[0], optimizer=optimizer), weights
+
+    (old, weights), (new, fresh) = build(1.0), build(-3.0)
+    new.restore(old.write(path)).assert_consumed()
+    assert_same(step(new.optimizer, fresh), step(old.optimizer, weights))
+
+
 def test_a_hyperparameter_is_restored_when_it_is_first_read(path):
     optimizer, weight = legacy.Adam(0.1, beta_1=0.5), tf.Variable(1.0)
     step(optimizer, [weight])

@@ -1,6 +1,6 @@
 """Capturing optimizers. They come last in a walk, since their state follows their parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
 from keepstep.graph import helpers, registry
@@ -60,7 +60,10 @@ class OptimizerCapture:
         if any(group.elsewhere is not None for group in groups):
             node.info[ranks.SCOPE] = ranks.SPREAD
         params = [] if adapter.optional else [param for g in groups for param in g.params]
-        unsaved = self._unsaved(walk, params, path, depth)
+        # A slot may stand in for a weight that cannot be found.
+        in_slots = params if adapter.finds_viewed_weights else ()
+        stand_ins = {id(slot) for param in in_slots for slot in adapter.slots(obj, param).values()}
+        unsaved = self._unsaved(walk, params, path, depth, stand_ins)
         for position, group in enumerate(groups):
             for index, param in enumerate(group.params):
                 ref, shape = walk.find_array(param, path)
@@ -87,7 +90,8 @@ class OptimizerCapture:
         walk.fill_with_state(node, children, path, depth, helpers.HelperClasses([type(obj)]))
         # A helper may refer to a parameter or to a group, and has to get the live one back.
         for owner, param in zip(node.owners, params, strict=False):
-            if owner.array is None and walk.has(param) and (ref := walk.find_array(param, path)[0]):
+            is_met = owner.array is None and id(param) not in stand_ins and walk.has(param)
+            if is_met and (ref := walk.find_array(param, path)[0]):
                 owner.array = ref.index
         for position, group in enumerate(groups):
             if (known := walk.containers.get(id(group.live))) and paths.is_under(known[1], path):
@@ -105,11 +109,13 @@ class OptimizerCapture:
                 node.values + added.values,
             )
 
-    def _unsaved(self, walk: Walk, params: Sequence[Any], path: str, depth: int) -> dict[str, Any]:
+    def _unsaved(
+        self, walk: Walk, params: Sequence[Any], path: str, depth: int, but: Container[int] = ()
+    ) -> dict[str, Any]:
         """Capture the parameters that only an optimizer holds, and return them by position."""
         found = {}
         for position, param in enumerate(params if self._saves_parameters else ()):
-            if walk.has(param) or walk.find_array(param, path)[0] is not None:
+            if id(param) in but or walk.has(param) or walk.find_array(param, path)[0] is not None:
                 continue
             if self._coverage is None:
                 arrays = (met[:2] for met in walk.met)

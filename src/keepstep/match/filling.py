@@ -1,11 +1,13 @@
 """Planning how a live array gets the values of a saved one."""
 
 from functools import partial
+from math import prod
 from typing import Any
 
 from msgspec import structs
 
 from keepstep.graph.adapter import ArrayAdapter, Fill, View
+from keepstep.manifest import boxes, dtypes
 from keepstep.match.plan import Change, InPlace, NewArray
 from keepstep.match.state import MatchState
 
@@ -33,3 +35,18 @@ def fill(
         m.arrays.shaped[id(obj)] = info.shape
     m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
     return obj
+
+
+def holds_saved_values(m: MatchState, adapter: ArrayAdapter, obj: object, array: int) -> bool:
+    """Whether a live array has the bits of a saved one already."""
+    info, view = m.graph.arrays[array], adapter.view(obj)
+    if (info.dtype, info.shape) != (view.dtype, view.shape):
+        return False
+    item_size = dtypes.get(info.dtype).size
+    for box in boxes.cut(info.shape, item_size) if 0 not in info.shape else ():
+        saved, live = (bytearray(prod(box.shape) * item_size) for _ in range(2))
+        m.fetch.read_box(array, box, memoryview(saved))
+        adapter.read(obj, box, memoryview(live))
+        if saved != live:
+            return False
+    return True

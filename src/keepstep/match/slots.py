@@ -6,13 +6,14 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.graph import helpers
-from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, StateAdapter
+from keepstep.errors import UnsupportedError
+from keepstep.graph import helpers, registry
+from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, RefusedError, StateAdapter
 from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import ArrayRef, Node, NodeRef, Owner
-from keepstep.match import arrays, inner, parameter_values, report
+from keepstep.match import arrays, filling, inner, parameter_values, report
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import LikeBuilder, try_resolve
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
@@ -32,6 +33,17 @@ class _Extras(StateAdapter):
 
     def set_state(self, obj: object, state: Any) -> None:
         self._optimizer.set_extras(obj, state)
+
+
+def _has_its_value(m: MatchState, param: Param) -> bool:
+    """Whether a parameter was given its saved value in some other way."""
+    adapter = registry.adapter_for_class(type(param.obj))
+    if not isinstance(adapter, ArrayAdapter) or param.array is None:
+        return False
+    try:
+        return filling.holds_saved_values(m, adapter, param.obj, param.array)
+    except (UnsupportedError, RefusedError):  # As in graph mode, where it has no value yet.
+        return False
 
 
 class OptimizerMatch:
@@ -123,7 +135,7 @@ class OptimizerMatch:
                 m.graph.array_at(edge),
                 structs.replace(param.view, shape=shape),
             )
-            if m.kind.late and self.adapter.makes_slots:
+            if m.kind.late and self.adapter.makes_slots and not _has_its_value(m, param):
                 m.plan.warnings.append(report.late_parameter(path))
 
     def _watch_steps(self) -> None:

@@ -8,7 +8,6 @@ mapped file.
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from msgspec import structs
@@ -16,7 +15,6 @@ from msgspec import structs
 from keepstep.errors import listed
 from keepstep.graph import places
 from keepstep.graph.adapter import ArrayAdapter, Fill, Placement, View
-from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import ArrayInfo
 from keepstep.match import filling
 from keepstep.match.plan import Undecided
@@ -188,14 +186,4 @@ def _replace(m: MatchState, one: _Candidate) -> Any:
 
 
 def _holds_saved_values(m: MatchState, one: _Candidate) -> bool:
-    info = m.graph.arrays[one.source]
-    if info.dtype != one.view.dtype:
-        return False
-    item_size = dtypes.get(info.dtype).size
-    for box in boxes.cut(info.shape, item_size):
-        saved, live = (bytearray(prod(box.shape) * item_size) for _ in range(2))
-        m.fetch.read_box(one.source, box, memoryview(saved))
-        one.adapter.read(one.pair.obj, box, memoryview(live))
-        if saved != live:
-            return False
-    return True
+    return filling.holds_saved_values(m, one.adapter, one.pair.obj, one.source)

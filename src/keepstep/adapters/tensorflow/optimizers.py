@@ -11,10 +11,14 @@ from keepstep.adapters.tensorflow.trackables import HOLDERS
 
 
 def with_weights(by_key: dict[Hashable, dict[str, Any]]) -> Slots:
-    """Slots beside their weights. For a weight that is not tracked, a slot stands in."""
+    """Slots beside their weights. For a weight that no longer exists, a slot stands in."""
     found = []
     for key, slots in by_key.items():
         weight = variables.by_key(key)
+        if weight is not None and private.in_graph_mode(weight):
+            # Its key is then only a name, which a variable in another graph may have too.
+            graphs = {slot.graph for slot in slots.values() if private.in_graph_mode(slot)}
+            weight = weight if graphs <= {weight.graph} else None
         if weight is not None or slots:
             found.append((next(iter(slots.values())) if weight is None else weight, slots))
     return found

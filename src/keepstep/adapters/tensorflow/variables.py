@@ -1,5 +1,6 @@
 """`tf.Variable`: plain, distributed by a strategy, or living in a session."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Hashable, Sequence
@@ -10,16 +11,28 @@ import tensorflow as tf
 
 from keepstep.adapters import host
 from keepstep.adapters.tensorflow import graph_mode, private, states, tensors
+from keepstep.graph import heap
 from keepstep.graph.adapter import Adapter, Fill, View
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
 
 # Optimizers know their weights only by a key. These are the variables that walks have met.
 _met: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_not_found: set[Hashable] = set()
 
 
 def by_key(key: Hashable) -> Any:
-    """The variable that an optimizer knows by this key, or `None` if none was met."""
+    """The variable that an optimizer knows by this key, or `None` if it cannot be found."""
+    if key not in _met and key not in _not_found:  # No tracked object holds it.
+        for found in heap.instances(tf.Variable):
+            with contextlib.suppress(AttributeError):  # It is still being made.
+                variable = private.unwrap(found)
+                # One with replicas has the key of the first of them, and stands for all.
+                is_outer = isinstance(variable, tf.distribute.DistributedValues)
+                for own in private.keys_of(variable):
+                    _met[own] = variable if is_outer else _met.get(own, variable)
+        if key not in _met:
+            _not_found.add(key)
     return _met.get(key)
 
 
