@@ -123,6 +123,13 @@ def test_another_format_keeps_the_parameter(path, format_):
     assert new.train(2) == old.train(2)
 
 
+def test_a_transform_leaves_shared_state_shared(path):
+    old, new = Training(0, SharedCount), Training(1, SharedCount)
+    old.train(1)
+    new.ckpt.restore(old.ckpt.write(path), transform=lambda path, array, slot: array)
+    assert new.train(2) == old.train(2)
+
+
 def test_a_live_helper_is_filled_and_keeps_its_arrays(path):
     old, new = Training(0, LowRank), Training(1, LowRank)
     old.train(2), new.train(1)

@@ -236,7 +236,7 @@ class OptimizerMatch:
         m, view, owner = self.m, param.view, self.owners[param.owner or 0]
         if saved in builder.parameters:
             return builder.parameters[saved]
-        if saved in builder.made_arrays and m.rules.transform is None:
+        if saved in builder.made_arrays:
             return builder.made_arrays[saved]  # Such as one step count for all parameters.
         array = builder.converted(saved, path)
         info, counter = m.graph.arrays[array], self.adapter.is_counter(name)

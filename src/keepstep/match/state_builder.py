@@ -43,7 +43,7 @@ class OptimizerStateBuilder(LikeBuilder):
         self.parameters: dict[int, Any] = {}
         if groups:
             self.made_nodes = m.made_nodes
-            if m.rules.transform is None:  # Which sees an array once for each of its uses.
+            if m.rules.transform is None:  # It may change a slot, and not its other uses.
                 self.made_arrays = m.made_arrays
 
     def array(self, index: int, like: Any, path: str) -> Any:
@@ -51,7 +51,7 @@ class OptimizerStateBuilder(LikeBuilder):
             return self.parameters[index]
         if self.graph.arrays[index].role and index in self.m.made_arrays and not self._groups:
             return self.m.made_arrays[index]
-        if index not in self.made_arrays or self.m.rules.transform is not None:
+        if index not in self.made_arrays:
             source = self.converted(index, path)
             new = self.fill_or_make(index, source, self.graph.arrays[source].dtype, like, path)
             self.made_arrays[index] = new

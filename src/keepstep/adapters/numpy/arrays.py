@@ -55,7 +55,8 @@ class NumpyArrayAdapter(ArrayAdapter):
         name, flags = dtype_name(array.dtype), array.flags
         view = View(id(obj), name, array.shape, "numpy", base=id(obj))
         if obj.base is not None and array.size:
-            view.base, view.owns = self.locate(obj).base, False
+            root, lender = _outermost(obj)
+            view.base, view.owns = id(root) if lender is None else self.locate(obj).base, False
         if flags.c_contiguous:
             if array.dtype == dtypes.to_numpy(name):
                 view.memory = dtypes.bytes_of(array)
@@ -80,12 +81,9 @@ class NumpyArrayAdapter(ArrayAdapter):
                 raw = np.frombuffer(lender, np.uint8)
                 base = Placement(id(lender), raw.nbytes, 0, 0, (), _address(raw))
         address = _address(obj)
-        return base._replace(
-            offset=base.offset + address - base.address,
-            size=obj.nbytes,
-            strides=() if obj.flags.c_contiguous else long_strides(obj.shape, obj.strides, 1),
-            address=address,
-        )
+        strides = () if obj.flags.c_contiguous else long_strides(obj.shape, obj.strides, 1)
+        offset = base.offset + address - base.address
+        return base._replace(offset=offset, size=obj.nbytes, strides=strides, address=address)
 
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
         target = dtypes.view(out, dtype_name(obj.dtype), box.shape)
