@@ -8,6 +8,7 @@ import argparse
 import ast
 import collections
 import dataclasses
+import enum
 import re
 import warnings
 
@@ -324,7 +325,100 @@ def track_the_gradients(scene):
     assert state(live) == state(saved)
 
 
+def hooked(model):
+    """The model, made to go through its own state dict."""
+    model.register_load_state_dict_post_hook(lambda *_: None)
+    return model
+
+
+def resize_in_a_hooked_model(scene):
+    saved, live = scene.save(*(trained(hooked(nn.Embedding(size, 2))) for size in (5, 3)))
+    scene.refused("resize=")
+    scene.restore(resize="it/model/weight").assert_consumed()
+    assert state(live) == state(saved)
+
+
+def rename_in_a_hooked_model(scene):
+    saved, live = scene.save(*(trained(hooked(layers("a", name))) for name in ("body", "encoder")))
+    scene.refused("rename=")
+    scene.restore(rename={"it/model/encoder": "it/model/body"}).assert_consumed()
+    assert state(live) == state(saved)
+
+
+def partial_in_a_hooked_model(scene):
+    saved, live = scene.save(trained(hooked(layers("a"))), trained(hooked(layers("new", "a")), 0))
+    scene.refused("partial=True")
+    scene.restore(partial=True)
+    assert state(live)[1][2:] == state(saved)[1]
+
+
+def track_the_model(scene):
+    def build():
+        return trained(nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 3)}))
+
+    saved, live = build(), build()
+    live["optimizer"] = torch.optim.Adam(list(live["model"].parameters())[::-1])
+    scene.save(saved, {"optimizer": live["optimizer"]})
+    scene.refused("Track the model with its optimizer")
+    scene.twin.ckpt.it = live
+    scene.restore().assert_consumed()
+    assert state(live)[1][::-1] == state(saved)[1]
+
+
+def name_the_root(scene):
+    scene.save(0, 0)
+    path = keepstep.save(scene.path.with_name("root"), {"state": (1, 2)})
+    with pytest.raises(keepstep.UnsupportedError, match=re.escape("Checkpoint(state=...)")):
+        keepstep.Checkpoint((0, 0)).restore(path, rename={"": "state"})
+    scene.restore().assert_consumed()
+    named = keepstep.Checkpoint(state=(0, 0))
+    named.restore(path).assert_consumed()
+    assert named.state == (1, 2)
+
+
+def alias_an_enum_member(scene):
+    saved, renamed = enum.Enum("Phase", {"WARM": 1}), enum.Enum("Phase", {"WARMUP": 1, "MAIN": 2})
+    scene.save(saved.WARM, renamed.MAIN)
+    scene.refused("as an alias if it was renamed")
+    aliased = enum.Enum("Phase", {"WARMUP": 1, "WARM": 1, "MAIN": 2})
+    scene.twin.ckpt.it = aliased.MAIN
+    scene.restore().assert_consumed()
+    assert scene.twin.ckpt.it is aliased.WARMUP
+
+
+def split_a_masked_array(scene):
+    saved, live = np.ma.array([1.0, 2.0], mask=[True, False]), np.ma.array([0.0, 0.0], mask=[0, 1])
+    with pytest.raises(keepstep.UnsupportedError, match="Save its data and its mask"):
+        scene.save(saved, live)
+    scene.save(*([array.data, array.mask] for array in (saved, live)))
+    scene.restore().assert_consumed()
+    assert (live.tolist(), live.data.tolist()) == ([None, 2], [1, 2])
+
+
+def split_a_structured_array(scene):
+    saved, live = (np.full(3, value, [("a", "f4"), ("b", "i8")]) for value in (1, 0))
+    with pytest.raises(keepstep.UnsupportedError, match="Save a dict of its fields"):
+        scene.save(saved, live)
+    scene.save(*({name: array[name] for name in "ab"} for array in (saved, live)))
+    scene.restore().assert_consumed()
+    assert live.tolist() == saved.tolist()
+
+
+def wrap_the_loader(scene):
+    saved, live = (torch.utils.data.DataLoader(range(4)) for _ in range(2))
+    with pytest.raises(keepstep.UnsupportedError, match="wrap it in keepstep.ResumableLoader"):
+        scene.save(saved, live)
+    saved, live = map(keepstep.ResumableLoader, (saved, live))
+    next(batches := iter(saved))
+    scene.save(saved, live)
+    scene.restore().assert_consumed()
+    assert bits(list(live)) == bits(list(batches))
+
+
 CASES = [
+    *(resize_in_a_hooked_model, rename_in_a_hooked_model, partial_in_a_hooked_model, name_the_root),
+    *(track_the_model, alias_an_enum_member, split_a_masked_array, split_a_structured_array),
+    wrap_the_loader,
     *(cast, cast_of_a_view, resize, resize_of_a_view, resize_of_a_parameter_in_no_model, transform),
     *(leave_alone, rename, partial, untie, keep_both, keep_the_model, regroup, step_first),
     *(register_a_dataclass, build_the_object, longer_deque, map_the_whole_file, keep_an_edit),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import tree_util
 from jax.example_libraries import optimizers
 
@@ -86,3 +87,14 @@ def test_it_comes_back_with_its_leaves_and_its_structure(path, make):
     for found in (ckpt.tree, keepstep.load(path, like=like)["tree"]):
         assert jax.tree.structure(found) == jax.tree.structure(saved)
         assert jax.tree.all(jax.tree.map(np.array_equal, found, saved))
+
+
+def test_a_view_that_a_module_holds_as_data_is_not_written_through(path):
+    class Environment(nnx.Module):
+        def __init__(self, at):
+            self.observation = getattr(nnx, "data", lambda value: value)(prices[at : at + 2])
+
+    prices = np.arange(6.0)
+    live = Environment(0)
+    keepstep.Checkpoint(env=live).restore(keepstep.save(path, {"env": Environment(4)}))
+    assert (live.observation.tolist(), prices.tolist()) == ([4, 5], [0, 1, 2, 3, 4, 5])

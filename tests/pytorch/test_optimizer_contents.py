@@ -1,8 +1,10 @@
 """Parameters and objects that only an optimizer holds are saved with it."""
 
+import importlib
 import tempfile
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -62,7 +64,7 @@ class Bare(torch.optim.Optimizer):
 
 def from_library(name, **group):
     def make(params, lr):
-        library = pytest.importorskip("pytorch_optimizer")
+        library = importlib.import_module("pytorch_optimizer")
         return getattr(library, name)([{"params": params, **group}], lr)
 
     return pytest.param(make, id=name, marks=pytest.mark.slow)
@@ -100,6 +102,8 @@ class Training:
             Bare,
         ),
         from_library("GaLore", rank=2, update_proj_gap=3, scale=1.0, projection_type="std"),
+        from_library("Conda"),
+        from_library("SOAP"),
         from_library("ScalableShampoo", start_preconditioning_step=1),
     ],
 )
@@ -121,6 +125,30 @@ def test_another_format_keeps_the_parameter(path, format_):
     saved = old.ckpt.write(path, keepstep.CheckpointOptions(format=format_))
     new.ckpt.restore(saved).assert_consumed()
     assert new.train(2) == old.train(2)
+
+
+def test_a_transposed_array_keeps_its_layout_unless_it_follows_its_parameter(path):
+    old, new = Training(0), Training(1)
+    old.model.weight.data = old.model.weight.data.T
+    old.train(1)
+    old.optimizer.state[old.weight]["bases"] = [
+        torch.rand(4, 3).T,
+        np.ones((2, 3, 4)).transpose(1, 2, 0),
+    ]
+    old.optimizer.state[old.weight]["basis"] = torch.rand(4, 4).T
+    new.ckpt.restore(old.ckpt.write(path))
+    found, saved = (run.optimizer.state[run.weight] for run in (new, old))
+    assert bits(found) == bits(saved)
+    assert (found["basis"].stride(), found["bases"][0].stride()) == ((1, 4), (1, 3))
+    assert found["bases"][1].strides == saved["bases"][1].strides
+    assert new.optimizer.state[new.model.weight]["exp_avg"].is_contiguous()
+
+
+def test_a_format_that_would_lose_a_helper_refuses_it(path):
+    run = Training(0, PackedLowRank)
+    run.train(1)
+    with pytest.raises(keepstep.UnsupportedError, match="would come back as a dict"):
+        run.ckpt.write(path, keepstep.CheckpointOptions(format="torch"))
 
 
 def test_a_transform_leaves_shared_state_shared(path):

@@ -1,5 +1,6 @@
 """`Attributes` tracks any plain object."""
 
+import importlib
 import threading
 
 import numpy as np
@@ -141,7 +142,7 @@ def test_pytorchs_own_attributes_are_all_known():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
 def test_keras_own_attributes_are_all_known(path, package):
-    keras, batch = pytest.importorskip(package), np.ones((2, 2))
+    keras, batch = importlib.import_module(package), np.ones((2, 2))
 
     def fitted(value):
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])

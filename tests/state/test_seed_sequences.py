@@ -40,6 +40,19 @@ def test_a_generator_still_shares_its_sequence(path, seed):
     assert [spawned(new.rng), spawned(new.sequence)] == [spawned(old.rng), spawned(old.sequence)]
 
 
+def test_the_global_generator_spawns_as_it_would_have(path):
+    usual, ckpt = np.random.get_bit_generator(), keepstep.Checkpoint(rng=keepstep.RandomState())
+    try:
+        np.random.set_bit_generator(np.random.PCG64(0))
+        ckpt.write(path)
+        expected = np.random.rand(), spawned(np.random.get_bit_generator())
+        np.random.set_bit_generator(np.random.PCG64(1))
+        ckpt.restore(path)
+        assert (np.random.rand(), spawned(np.random.get_bit_generator())) == expected
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_an_untracked_sequence_with_another_seed_is_left_alone(path):
     sequence = np.random.SeedSequence(1)
     keepstep.save(path, {"rng": np.random.default_rng(0)})

@@ -16,3 +16,9 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int], item_size: int) ->
 def long_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
     """The strides in bytes, without those of axes of length 1, which may have any value."""
     return tuple(stride * unit for stride, n in zip(strides, shape, strict=True) if n > 1)
+
+
+def axes_of(strides: Sequence[int]) -> str:
+    """`ArrayInfo.axes` for an array that is not contiguous."""
+    axes = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+    return "" if axes == sorted(axes) or 0 in strides else " ".join(map(str, axes))

@@ -46,7 +46,7 @@ _NOT_YET = memoryview(b"")
 # So many arrays are worth handling at once, in loops that the interpreter does not run.
 _MANY, _BATCH = 32, 512
 # The fields of an `ArrayInfo` after its key.
-_FACTS = ("dtype", "shape", "origin", "role", "device")
+_FACTS = ("dtype", "shape", "origin", "role", "device", "axes")
 
 # An array that the walk has met, with its adapter before it and its path after it.
 Met = tuple[ArrayAdapter, object, str]

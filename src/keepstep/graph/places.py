@@ -30,7 +30,8 @@ _FILE = "file "
 def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
     """Whether a container's arrays are a model's own, and so are filled wherever they lie."""
     is_state_dict = isinstance(obj, dict) and notes.ATTRIBUTE in getattr(obj, "__dict__", ())
-    return adapter.typed or is_state_dict or type(obj) is Subtree
+    has_buffers = adapter.typed and hasattr(obj, "named_buffers")
+    return has_buffers or is_state_dict or type(obj) is Subtree
 
 
 class Lenders:

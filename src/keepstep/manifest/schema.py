@@ -91,6 +91,7 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
         origin: The kind of object it came from, such as `numpy` or `torch.parameter`.
         role: `trainable` or `frozen` for a weight, and empty for plain data.
         device: The type of device it was on, and empty for the host.
+        axes: If it was not in C order, its axes from the outermost in memory, such as `1 0`.
         place: For plain data, where it lay in the memory that it viewed. See `graph.places`.
     """
 
@@ -100,6 +101,7 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
     origin: str
     role: str = ""
     device: str = ""
+    axes: str = ""
     place: str = ""
 
 

@@ -102,7 +102,7 @@ def _match_array(
         # The items of a replay buffer share arrays by chance, and the saved ones did not.
         view, earlier = structs.replace(view, identity=object(), fill=Fill.REPLACE), None
     if earlier is not None and earlier.is_view:
-        is_variable = view.role or typed or m.in_variables
+        is_variable = views.is_models(m, view, typed)
         if earlier.array == array and not is_variable:
             return earlier.result
         if is_variable or m.graph.arrays[array].place:  # The other one may be replaced.
@@ -169,7 +169,11 @@ def _match_number(
     except (TypeError, ValueError, OverflowError):
         exact = False
     # A saved number was no view, so a live view has moved.
-    if exact and views.may_write(m, adapter, obj, view) and (view.owns or keep or m.in_variables):
+    if (
+        exact
+        and views.may_write(m, adapter, obj, view)
+        and (view.owns or views.is_models(m, view, keep))
+    ):
 
         def assign(_: None) -> None:
             adapter.write(obj, view.dtype, boxes.whole(()), dtypes.bytes_of(value))

@@ -249,7 +249,8 @@ class OptimizerMatch:
             was = m.graph.arrays[owner.array].dtype
             if dtype == was and dtypes.get(dtype).floating and dtypes.get(view.dtype).floating:
                 dtype = view.dtype
-        new = builder.fill_or_make(saved, array, dtype, old, path, host=builder.beside is None)
+        is_slot = follows and (owner.array is None or m.graph.arrays[owner.array].axes == info.axes)
+        new = builder.fill_or_make(saved, array, dtype, old, path, is_slot=is_slot)
         builder.made_arrays[saved] = new
         return new
 

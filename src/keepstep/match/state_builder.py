@@ -9,7 +9,7 @@ from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Group, StateA
 from keepstep.graph.attributes import attributes_of
 from keepstep.manifest import paths
 from keepstep.manifest.saved import PLAIN, Edge
-from keepstep.manifest.schema import CODE, ArrayInfo, Node
+from keepstep.manifest.schema import CODE, Node
 from keepstep.match import filling, report, views
 from keepstep.match.build_like import LikeBuilder, try_resolve
 from keepstep.match.plan import Change, Derived, NewContainer, make_all
@@ -58,24 +58,31 @@ class OptimizerStateBuilder(LikeBuilder):
         return self.made_arrays[index]
 
     def fill_or_make(
-        self, saved: int, source: int, dtype: str, old: Any, path: str, *, host: bool = False
+        self, saved: int, source: int, dtype: str, old: Any, path: str, *, is_slot: bool = False
     ) -> Any:
-        """The live array if it can take the saved values, or else the recipe for a new one."""
-        m, info, (adapter, old) = self.m, self.graph.arrays[source], try_resolve(old)
-        if not isinstance(adapter, ArrayAdapter):
-            return self.new_array(source, self._placement(info), dtype, host=host)
-        live = adapter.view(old)
-        is_free = self._groups and live.identity not in m.arrays.pairs
-        fits = (live.dtype, live.shape) == (dtype, info.shape)
-        if is_free and fits and views.may_write(m, adapter, old, live):
-            m.arrays.pair(old, live, saved, path)
-            return filling.fill(m, adapter, old, live, source, path)
-        return self.new_array(
-            source, self._placement(info) if self._groups else old, dtype, host=host
-        )
+        """The live array if it can take the saved values, or else the recipe for a new one.
 
-    def _placement(self, info: ArrayInfo) -> Any:
-        return None if self._knows_origins and info.origin == "numpy" else self.beside
+        Args:
+            is_slot: Whether it was laid out as its parameter was, and so is to be as that is now.
+        """
+        m, info, (adapter, old) = self.m, self.graph.arrays[source], try_resolve(old)
+        like = None if self._knows_origins and info.origin == "numpy" else self.beside
+        if isinstance(adapter, ArrayAdapter) and not self._groups:
+            like = old
+        elif isinstance(adapter, ArrayAdapter):
+            live = adapter.view(old)
+            fits = (live.dtype, live.shape) == (dtype, info.shape)
+            is_free = live.identity not in m.arrays.pairs
+            if fits and is_free and views.may_write(m, adapter, old, live):
+                m.arrays.pair(old, live, saved, path)
+                return filling.fill(m, adapter, old, live, source, path)
+        is_on_host = bool(self._groups) and self.beside is None
+        new = self.new_array(source, like, dtype, host=is_on_host)
+        # A matrix product rounds differently if an operand is transposed, as one from an SVD is.
+        axes = [int(axis) for axis in info.axes.split() if axis.isdecimal() and len(axis) < 3]
+        if is_slot or not axes or sorted(axes) != list(range(len(info.shape))):
+            return new
+        return Derived(lambda made: new.adapter.with_axes(made, axes), new)
 
     def node(self, edge: Edge, index: int, like: Any, path: str) -> Any:
         node = self.graph.nodes[index]

@@ -66,7 +66,7 @@ def match(
     m: MatchState, adapter: ArrayAdapter, view: View, pair: ArrayPair, source: int, typed: bool
 ) -> bool:
     """Take on a writable array, unless it can simply be filled. Sets the result of its pair."""
-    views, is_variable = m.views, typed or m.in_variables or bool(view.role)
+    views, is_variable = m.views, is_models(m, view, typed)
     if view.owns and (is_variable or view.base not in views.bases):
         if view.base is not None:
             views.bases.add(view.base)
@@ -95,6 +95,11 @@ def match(
     views.waiting.append(one)
     pair.result = Undecided(pair.obj)
     return True
+
+
+def is_models(m: MatchState, view: View, typed: bool) -> bool:
+    """Whether an array is a model's own. A NumPy array that a layer holds is plain data."""
+    return bool(view.role) or m.in_variables or (typed and view.origin != "numpy")
 
 
 def may_write(m: MatchState, adapter: ArrayAdapter, obj: object, view: View) -> bool:

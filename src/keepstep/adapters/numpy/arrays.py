@@ -2,12 +2,12 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keepstep.adapters.strides import long_strides, may_overlap
+from keepstep.adapters.strides import axes_of, long_strides, may_overlap
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, Placement, RefusedError, ValueAdapter, View
 from keepstep.manifest import boxes, dtypes
@@ -63,6 +63,8 @@ class NumpyArrayAdapter(ArrayAdapter):
         elif may_overlap(array.shape, array.strides, array.itemsize):
             view.fill = Fill.REPLACE
             return view
+        else:
+            view.axes = axes_of(array.strides)
         if not flags.writeable:
             view.fill = Fill.REPLACE
         return view
@@ -84,6 +86,9 @@ class NumpyArrayAdapter(ArrayAdapter):
         strides = () if obj.flags.c_contiguous else long_strides(obj.shape, obj.strides, 1)
         offset = base.offset + address - base.address
         return base._replace(offset=offset, size=obj.nbytes, strides=strides, address=address)
+
+    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
+        return new.transpose(axes).copy().transpose(np.argsort(axes))
 
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
         target = dtypes.view(out, dtype_name(obj.dtype), box.shape)

@@ -63,9 +63,7 @@ class BitGeneratorAdapter(_RandomAdapter):
 
     def get_state(self, obj: Any) -> Any:
         bits = self.bits(obj)
-        if not isinstance(bits.seed_seq, np.random.SeedSequence):  # Then it cannot spawn.
-            return bits.state
-        return bits.state | {_SEED_SEQUENCE: _SEQUENCES.get_state(bits.seed_seq)}
+        return bits.state | _seed_sequence_of(bits)
 
     def set_state(self, obj: Any, state: Any) -> None:
         bits, state = self.bits(obj), dict(_checked(state))
@@ -114,6 +112,16 @@ _BITS, _SEQUENCES = BitGeneratorAdapter(), SeedSequenceAdapter()
 ADAPTERS = (_BITS, _SEQUENCES, GeneratorAdapter(), RandomStateAdapter())
 
 
+def _global_bits() -> Any:
+    return np.random.get_bit_generator()  # type: ignore[attr-defined]
+
+
+def _seed_sequence_of(bits: Any) -> dict[str, Any]:
+    """The entry of a state for the seed sequence. A generator without one cannot spawn."""
+    has_one = isinstance(bits.seed_seq, np.random.SeedSequence)
+    return {_SEED_SEQUENCE: _SEQUENCES.get_state(bits.seed_seq)} if has_one else {}
+
+
 def _set_seed_sequence(bits: Any, saved: dict[str, Any]) -> None:
     live = bits.seed_seq
     is_same_seed = isinstance(live, np.random.SeedSequence) and np.array_equal(
@@ -151,10 +159,15 @@ class GlobalRandom:
     """The generator behind the functions of `numpy.random`. See `GlobalGenerator`."""
 
     def get_state(self) -> Any:
-        return np.random.get_state(legacy=False)
+        # `numpy.random.seed` drops the usual generator's sequence, so no program spawns from it.
+        bits, state = _global_bits(), np.random.get_state(legacy=False)
+        return state if type(bits) is np.random.MT19937 else state | _seed_sequence_of(bits)
 
     def set_state(self, state: Any) -> None:
         np.random.set_state(_checked(state))
+        if _SEED_SEQUENCE in state:
+            _set_seed_sequence(_global_bits(), state[_SEED_SEQUENCE])
+            np.random.set_state(state)
 
     def draw(self) -> int:
         return int(np.random.randint(2**63 - 1, dtype=np.int64))
@@ -163,7 +176,7 @@ class GlobalRandom:
         np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
 
     def host_state(self) -> Any:
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        bits = _global_bits()
         return _Twister.of(bits) if type(bits) is np.random.MT19937 else self.get_state()
 
     def set_host_state(self, state: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-from keepstep.adapters.strides import may_overlap
+from keepstep.adapters.strides import axes_of, may_overlap
 from keepstep.adapters.torch import (
     before_step,
     bits,
@@ -158,6 +158,8 @@ class TensorAdapter(ArrayAdapter):
             )
             if address:
                 view.base, view.owns = memory.base_of(obj)
+            if not obj.is_contiguous():
+                view.axes = axes_of(obj.stride())
             if may_overlap(shape, obj.stride(), 1):
                 view.fill = Fill.ADOPT if role else Fill.REPLACE
         return view
@@ -199,6 +201,15 @@ class TensorAdapter(ArrayAdapter):
 
     def locate(self, obj: Any) -> Placement:
         return memory.locate(obj)
+
+    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
+        if type(new) is not torch.Tensor or new.requires_grad:
+            return new
+        with _trainable_mode():
+            laid_out = torch.empty_permuted(
+                new.shape, list(axes), dtype=new.dtype, device=new.device
+            )
+            return laid_out.copy_(new)
 
     def variables_in_process(self) -> Set[Hashable]:
         held: list[Any] = []

@@ -15,7 +15,7 @@ from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
 
 # Tensors that are made of several arrays, and are no use as those.
-COMPOUND = ("torch.quantized", "torch.sparse", "torch.subclass")
+COMPOUND = ("torch.packed", "torch.quantized", "torch.sparse", "torch.subclass")
 
 
 class FlatNames:

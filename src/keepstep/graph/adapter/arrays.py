@@ -31,6 +31,7 @@ class View(Struct, gc=False):
             that memory alive, even if the array is given other memory.
         hollow: Whether it has a shape and no values, as on PyTorch's meta device.
         accepts: Other dtypes that it takes as they are, leaving it to `finish` to convert.
+        axes: As in `ArrayInfo`.
         base: Equal for arrays that lie in the same allocation, if the framework has views.
         owns: Whether it is known to be all of that allocation. If not, `locate` tells more.
     """
@@ -47,6 +48,7 @@ class View(Struct, gc=False):
     fill: Fill = Fill.IN_PLACE
     hollow: bool = False
     accepts: tuple[str, ...] = ()
+    axes: str = ""
 
 
 class Placement(NamedTuple):
@@ -124,6 +126,10 @@ class ArrayAdapter(Adapter):
     def locate(self, obj: Any) -> Placement | None:
         """Where an array lies, if its view has a `base`."""
         return None
+
+    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
+        """A new array's values, laid out in memory with its axes in this order."""
+        return new
 
     def variables_in_process(self) -> Set[Hashable]:
         """The `View.identity` of each view that any model or optimizer holds, tracked or not."""

@@ -83,6 +83,8 @@ class Arrangement:
             if (tensor := _tensor(node, children)) is None:
                 self._leave_out(path, "a tensor of a special class")
             return tensor
+        if info.get("helper"):
+            return self._leave_out(path, "an object, which would come back as a dict")
         if info.get("type") == "set":
             return Instance(SET, (children["items"],))
         if info.get("wrapped") and children:
