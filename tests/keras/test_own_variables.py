@@ -125,6 +125,8 @@ def test_keepsteps_format_keeps_the_factors(mode, path):
     assert_same(outputs(load_model(path)), outputs(saved))
 
 
+# Keras 3.10 warns of this for any model with one input that it has rebuilt from its config.
+@pytest.mark.filterwarnings("ignore:The structure of `inputs`")
 def test_load_model_enables_lora_inside_an_attention_layer(path):
     attention = keras.layers.MultiHeadAttention(2, 2)
     x = keras.layers.Embedding(8, 4)(inputs := keras.Input((4,), dtype="int32"))

@@ -118,7 +118,7 @@ def test_a_resume_is_exact(run, make, warm_up):
     assert new.train(4) == old.train(4)
 
 
-@pytest.mark.parametrize("format_", ["torch", "tensorflow"])
+@pytest.mark.parametrize("format_", ["torch", pytest.param("tensorflow", marks=pytest.mark.slow)])
 def test_another_format_keeps_the_parameter(path, format_):
     old, new = Training(0), Training(1)
     old.train(2)

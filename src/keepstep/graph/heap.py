@@ -6,8 +6,8 @@ A search takes a few tenths of a second in a process that has imported PyTorch.
 import gc
 import inspect
 import sys
-from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, compress, filterfalse, repeat, starmap, tee
+from collections.abc import Collection
+from itertools import chain, compress, filterfalse, starmap
 from types import FrameType
 from typing import Any
 
@@ -17,43 +17,39 @@ from keepstep.graph.registry import subclasses
 
 
 def instances(*classes: type) -> list[Any]:
-    """All objects of some Python classes and of their subclasses."""
-    kinds = {*classes, *chain.from_iterable(map(subclasses, classes))}
-    return _of_types(chain.from_iterable(_tracked()), kinds)
+    """The objects of some classes and of their subclasses that the program refers to."""
+    return _of_types(_referents(), {*classes, *chain.from_iterable(map(subclasses, classes))})
 
 
 def numpy_arrays() -> list[Any]:
-    """The NumPy arrays that objects, or the local variables of the calling thread, refer to."""
-    # The collector lists neither arrays nor the dicts and tuples that hold nothing else.
-    kinds = {np.ndarray, dict, tuple}
-    level = _untracked_parts(chain(_tracked(), [[_local_values()]]), kinds)
-    arrays = instances(np.memmap)
+    """The NumPy arrays that the program refers to."""
+    # A mapping counts even if only a tensor holds it, since its file outlives it.
+    arrays, level = [], _referents() + gc.get_referrers(np.memmap)
     while level:
-        arrays += _of_types(level, {np.ndarray})
-        level = _untracked_parts([dict(zip(map(id, level), level, strict=True)).values()], kinds)
+        found = _of_types(level, {np.ndarray, np.memmap, dict, tuple})
+        arrays += _of_types(found, {np.ndarray, np.memmap})
+        # The collector does not list the dicts and tuples that hold only arrays and values.
+        level = gc.get_referents(*filterfalse(gc.is_tracked, found))
     return arrays
 
 
-def _tracked() -> Iterator[list[Any]]:
-    # Lazily, so that a search runs no Python code while it holds every object. Otherwise a thread
-    # that is building a tuple could get a turn, and would fail on the extra reference.
-    return starmap(gc.get_objects, [()])
+def _referents() -> list[Any]:
+    """What all objects, and the local variables of the calling thread, refer to."""
+    # No Python code may run while every object is held. A thread that is building a tuple could
+    # then get a turn, and would fail on the extra reference.
+    found: list[Any] = next(starmap(gc.get_referents, starmap(gc.get_objects, [()])))
+    found += _local_values()
+    return found
 
 
-def _untracked_parts(batches: Iterable[Iterable[Any]], kinds: Collection[type]) -> list[Any]:
-    parts = chain.from_iterable(starmap(gc.get_referents, batches))
-    return _of_types(filterfalse(gc.is_tracked, parts), kinds)
-
-
-def _of_types(objects: Iterable[Any], kinds: Collection[type]) -> list[Any]:
-    # `tee` keeps its last few items. If it is among them, they would wait for the collector.
-    objects, copies = tee(chain(objects, repeat(None, 256)))
-    return list(compress(objects, map(kinds.__contains__, map(type, copies))))
+def _of_types(objects: list[Any], kinds: Collection[type]) -> list[Any]:
+    chosen = list(compress(objects, map(kinds.__contains__, map(type, objects))))
+    return list(dict(zip(map(id, chosen), chosen, strict=True)).values())
 
 
 def _local_values() -> list[Any]:
     values: list[Any] = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(3)  # The caller of this module.
     while frame is not None:
         variables = frame.f_locals
         values += list(variables.values())

@@ -97,6 +97,8 @@ class OptimizerStateBuilder(LikeBuilder):
         if node.kind in PLAIN or "type" in info or (adapter is not None and adapter.stateful):
             return super().node(edge, index, like, path)
         if (cls := registry.classes.get(name)) is None or not registry.is_registered(cls):
+            if not self._groups or paths.is_dotted(node):  # `load_state_dict` may want a dict.
+                return super().node(edge, index, like, path)
             return self._unbuildable(path, f"a saved {report.describe_node(node)}")
         recipe = self.made_nodes[index] = Derived(partial(_registered_object, cls))
         recipe.source = self.state(index, None, path)
