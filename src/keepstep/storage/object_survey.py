@@ -51,7 +51,7 @@ class Survey:
         """Whether all that is at or below a key has been listed."""
         inside = self._complete and key.startswith(self._prefix)
         entry = self._entry_of(key)
-        # The object that is named just like a beginning comes before the start of its listing.
+        # The object that is named just like a beginning may come before the start of its listing.
         is_listed = entry.startswith(self._listed) and key[len(self._prefix) :] not in self._listed
         return inside and is_listed and entry not in self._skipped
 
@@ -85,7 +85,7 @@ class Survey:
         return all(self._list_beginning(client, beginning) for beginning in set(self._listed))
 
     def _list_beginning(self, client: Any, beginning: str) -> bool:
-        offset = self._prefix + beginning if beginning else None
+        offset = self._prefix + _just_before(beginning) if beginning else None
         while large := self._list_from(client, offset, beginning):
             if not (self._beginnings or self._is_sorted()):
                 return False
@@ -115,6 +115,12 @@ class Survey:
 
     def _entry_of(self, key: str) -> str:
         return key[len(self._prefix) :].partition("/")[0]
+
+
+def _just_before(name: str) -> str:
+    """Where to list from. Past a folder's own name, SeaweedFS leaves out what is in that folder."""
+    earlier = chr(ord(name[-1]) - 1)
+    return f"{name[:-1]}{earlier}\U0010ffff" if earlier.isprintable() else name
 
 
 class _Memory:
