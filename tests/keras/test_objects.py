@@ -210,7 +210,7 @@ def test_a_variable_that_only_the_optimizer_holds_is_restored(path, is_built):
         return keepstep.Checkpoint(layer=layer, optimizer=optimizer), [*layer.weights, scale]
 
     def step(ckpt, weights):
-        ckpt.optimizer.apply([keras.ops.ones_like(weight) for weight in weights], weights)
+        ckpt.optimizer.apply([keras.ops.ones(weight.shape) for weight in weights], weights)
         return [weight.numpy().tolist() for weight in weights]
 
     old, new = build(1), build(2)
