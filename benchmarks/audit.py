@@ -10,7 +10,7 @@ from torch import nn
 import keepstep
 from benchmarks import timing
 from benchmarks.tables import table
-from keepstep.audit.audit import FULL_LOOKS, Audit
+from keepstep.checks.audit import FULL_LOOKS, Audit
 
 
 def transformer():

@@ -18,19 +18,20 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.checkpoint.reader import Reader as Reader
     from keepstep.checkpoint.reader import load_checkpoint as load_checkpoint
     from keepstep.checkpoint.status import RestoreStatus as RestoreStatus
-    from keepstep.errors import CorruptError as CorruptError
-    from keepstep.errors import KeepstepError as KeepstepError
-    from keepstep.errors import KeepstepWarning as KeepstepWarning
-    from keepstep.errors import MismatchError as MismatchError
-    from keepstep.errors import NotFoundError as NotFoundError
-    from keepstep.errors import PartialRestoreError as PartialRestoreError
-    from keepstep.errors import UnsupportedError as UnsupportedError
+    from keepstep.data.loader import ResumableLoader as ResumableLoader
     from keepstep.graph.adapter import ContainerAdapter as ContainerAdapter
     from keepstep.graph.adapter import StateAdapter as StateAdapter
     from keepstep.graph.registry import register_adapter as register_adapter
     from keepstep.options import CheckpointOptions as CheckpointOptions
     from keepstep.run.manager import CheckpointManager as CheckpointManager
     from keepstep.run.mirror.settings import Mirror as Mirror
+    from keepstep.runtime.errors import CorruptError as CorruptError
+    from keepstep.runtime.errors import KeepstepError as KeepstepError
+    from keepstep.runtime.errors import MismatchError as MismatchError
+    from keepstep.runtime.errors import NotFoundError as NotFoundError
+    from keepstep.runtime.errors import PartialRestoreError as PartialRestoreError
+    from keepstep.runtime.errors import UnsupportedError as UnsupportedError
+    from keepstep.runtime.warnings import KeepstepWarning as KeepstepWarning
     from keepstep.saver import Saver as Saver
     from keepstep.saver import get_optimizer_variables as get_optimizer_variables
     from keepstep.saver import restore_variables_on_create as restore_variables_on_create
@@ -42,7 +43,6 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.snapshots.api import save_snapshot as save_snapshot
     from keepstep.state.attributes import Attributes as Attributes
     from keepstep.state.gradients import Gradients as Gradients
-    from keepstep.state.loader import ResumableLoader as ResumableLoader
     from keepstep.state.per_rank import PerRank as PerRank
     from keepstep.state.random_state import RandomState as RandomState
 
@@ -55,10 +55,10 @@ _NAMES_BY_MODULE = {
     "checkpoint.functional": ("list_objects", "load", "save"),
     "checkpoint.reader": ("Reader", "load_checkpoint"),
     "checkpoint.status": ("RestoreStatus",),
-    "errors": (
+    "runtime.warnings": ("KeepstepWarning",),
+    "runtime.errors": (
         "CorruptError",
         "KeepstepError",
-        "KeepstepWarning",
         "MismatchError",
         "NotFoundError",
         "PartialRestoreError",
@@ -74,7 +74,7 @@ _NAMES_BY_MODULE = {
     "snapshots.api": ("Snapshotter", "create_variables", "load_snapshot", "save_snapshot"),
     "state.attributes": ("Attributes",),
     "state.gradients": ("Gradients",),
-    "state.loader": ("ResumableLoader",),
+    "data.loader": ("ResumableLoader",),
     "state.per_rank": ("PerRank",),
     "state.random_state": ("RandomState",),
 }
@@ -89,7 +89,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"keepstep.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _MODULE_OF[name] != "errors":
+    if not _MODULE_OF[name].startswith("runtime."):
         import_module("keepstep.adapters")  # The built-in ones, before any of the user's.
     value = globals()[name] = getattr(import_module(f"keepstep.{_MODULE_OF[name]}"), name)
     return value

@@ -8,12 +8,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from keepstep.adapters import seeding
-from keepstep.adapters.feeds.parts import samplers_of
-from keepstep.adapters.feeds.witness import fingerprint
+from keepstep.adapters.keras_common.slot_variables import assign
 from keepstep.adapters.python.objects import has_state_dict
-from keepstep.adapters.slots import assign
-from keepstep.audit.audit import Audit, remedy
 from keepstep.catalog import lineage
 from keepstep.catalog.finding import identify
 from keepstep.catalog.lineage import series_of
@@ -24,13 +20,16 @@ from keepstep.catalog.scanning import scan, warn_of_fork
 from keepstep.checkpoint.checkpoint import restore_into, saves_of
 from keepstep.checkpoint.functional import save_tree
 from keepstep.checkpoint.reader import check_all
+from keepstep.checks.audit import Audit, remedy
 from keepstep.convert import items
 from keepstep.convert.converting import write_mean
 from keepstep.convert.copying import Copied
 from keepstep.convert.copying import copy as copy_checkpoints
 from keepstep.convert.items import Item, PieceReader
 from keepstep.convert.reshaping import Reshaped
-from keepstep.errors import listed, printable, require, warn
+from keepstep.data import seeding
+from keepstep.data.parts import samplers_of
+from keepstep.data.witness import fingerprint
 from keepstep.formats import table as format_table
 from keepstep.formats.detect import by_path as detect_by_path
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
@@ -44,7 +43,6 @@ from keepstep.graph.digest import digest
 from keepstep.graph.registry import class_name
 from keepstep.graph.walking import walking
 from keepstep.job import decide
-from keepstep.log import byte_count
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.dtypes import Array
 from keepstep.manifest.patterns import PathPatterns, Patterns
@@ -64,6 +62,9 @@ from keepstep.run.trainers import (
     resume_with,
     superseded_checkpoints,
 )
+from keepstep.runtime.errors import listed, printable, require
+from keepstep.runtime.log import byte_count
+from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.progress import ProgressBar, ProgressListener
 from keepstep.storage.urls import without_secrets

@@ -3,9 +3,9 @@
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from typing import Any
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import table
 from keepstep.formats.plan import MAX_SHARD_BYTES
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.outages import RETRY_SECONDS
 
 # In the order of their fields.

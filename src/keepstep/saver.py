@@ -9,7 +9,6 @@ from keepstep.adapters.sessions import within
 from keepstep.adapters.tracing import never_traced
 from keepstep.catalog import scanning
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import UnsupportedError, listed
 from keepstep.formats.entries import EntryState
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
@@ -21,9 +20,10 @@ from keepstep.options import CheckpointOptions
 from keepstep.pending import Restoration
 from keepstep.restoring import opening, pipeline
 from keepstep.restoring.fetch import StoredFetch
+from keepstep.runtime import background
+from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.request import Destination, SaveRequest
-from keepstep.storage import background
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 

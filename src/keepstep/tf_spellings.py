@@ -11,12 +11,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill
 from keepstep.graph.counts import whole_number
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Moment, Saved
+from keepstep.runtime.errors import UnsupportedError
 
 P = ParamSpec("P")
 T = TypeVar("T")

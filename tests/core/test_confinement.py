@@ -7,7 +7,7 @@ import pytest
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
-from keepstep.adapters import patching
+from keepstep.runtime import patching
 from tests.support.files import held_under
 from tests.support.hooks import installed_hooks
 from tests.support.processes import run_python

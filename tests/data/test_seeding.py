@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import keepstep
-from keepstep.adapters import seeding
+from keepstep.data import seeding
 from tests.support.compare import assert_same
 
 

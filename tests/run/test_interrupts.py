@@ -17,7 +17,7 @@ from tests.support.processes import run_python
 PACKAGE = Path(keepstep.__file__).parent
 # The code that hands a save from one thread to another.
 HANDOVER = tuple(
-    str(PACKAGE / name) for name in ("saving", "storage/background.py", "storage/workers.py")
+    str(PACKAGE / name) for name in ("saving", "runtime/background.py", "storage/workers.py")
 )
 
 TIMERS = """

@@ -12,7 +12,7 @@ from torch import nn
 
 import keepstep
 from keepstep import Attributes, Checkpoint, CheckpointManager, KeepstepWarning
-from keepstep.audit.audit import FULL_LOOKS
+from keepstep.checks.audit import FULL_LOOKS
 
 UNSAVED = "change from save to save and are in no checkpoint"
 

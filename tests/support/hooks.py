@@ -2,7 +2,7 @@
 
 import sys
 
-from keepstep.adapters import patching
+from keepstep.runtime import patching
 
 
 def installed_hooks():

@@ -12,7 +12,7 @@ import numpy as np
 
 import keepstep
 from keepstep.policies import EverySteps
-from keepstep.storage import background
+from keepstep.runtime import background
 
 MILESTONE_EVERY = 5
 

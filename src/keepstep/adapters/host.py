@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.adapters import slots
+from keepstep.adapters.keras_common import slot_variables
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill
 from keepstep.manifest import boxes, dtypes
@@ -68,7 +68,7 @@ class HostArrayAdapter(ArrayAdapter):
 
         def rebuild() -> Any:
             variable = self.clone(obj)
-            slots.assign(variable, values)
+            slot_variables.assign(variable, values)
             return variable
 
         return rebuild

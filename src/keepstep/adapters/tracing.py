@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from keepstep.adapters.patching import keep_from_autograph
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.patching import keep_from_autograph
 
 P = ParamSpec("P")
 T = TypeVar("T")

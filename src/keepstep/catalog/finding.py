@@ -2,15 +2,15 @@
 
 import re
 
-from keepstep import log
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
-from keepstep.errors import KeepstepError, NotFoundError, listed, warn
 from keepstep.formats import detect, table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Detected
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.storage import background
+from keepstep.runtime import background, log
+from keepstep.runtime.errors import KeepstepError, NotFoundError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage.store import Store
 
 # A busy machine can lose the race against a quick writer many times in a row.
@@ -61,7 +61,7 @@ def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
     for entry in found.damaged_before(latest):
         log.info(f"Falling back past {entry.path}, which is damaged")
         if entry.head is not None:
-            warn(f"Passing over {entry.path}. {entry.fault}")
+            warn("unreadable-checkpoint", f"Passing over {entry.path}. {entry.fault}")
     scanning.warn_of_damage(found.checkpoints)
     return _open(store, identify(store, latest.path))
 

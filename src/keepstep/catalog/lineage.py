@@ -13,10 +13,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from keepstep.errors import KeepstepError, NotFoundError, listed
 from keepstep.formats import leases
 from keepstep.formats.entries import RunEntry
 from keepstep.manifest.schema import Head, Lineage
+from keepstep.runtime.errors import KeepstepError, NotFoundError, listed
 
 # What follows the prefix in a checkpoint's name. A save whose usual name is taken gets the tag.
 NAME_ENDING = "(?:-alt[0-9a-f]{6})?-(?P<step>-?[0-9]+)"

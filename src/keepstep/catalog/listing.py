@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import takewhile
 
 from keepstep.catalog import lineage
-from keepstep.errors import CorruptError, KeepstepError
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import UNKNOWN_ID
+from keepstep.runtime.errors import CorruptError, KeepstepError
 
 _MOST_DIGITS = 18
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import STEP_WORDS
-from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import detect, table
 from keepstep.formats.entries import EntryState
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import Store
 
 # As trainers and other libraries name theirs.

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from keepstep.catalog.listing import STEP_WORDS, number_of
-from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import detect, diagnose, table
 from keepstep.formats.entries import EntryState, RunEntry, blank_head
 from keepstep.formats.format import Detected
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import Store
 
 # Orbax's steps are bare numbers. A number after another, as in `epoch_3-0.25`, may be a loss.

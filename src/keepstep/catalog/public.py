@@ -4,15 +4,15 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 
-from keepstep import log, tf_spellings
+from keepstep import tf_spellings
 from keepstep.catalog import finding, history, lineage, scanning
 from keepstep.catalog.listing import Listing
-from keepstep.errors import UnsupportedError
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Detected
 from keepstep.options import CheckpointOptions
-from keepstep.storage import background
+from keepstep.runtime import background, log
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 

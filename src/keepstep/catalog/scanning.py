@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from keepstep.catalog import history, other_runs, siblings
 from keepstep.catalog.listing import STEP_WORDS, Listing, number_of
-from keepstep.errors import UnsupportedError, listed, warn
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, OnError, RunEntry
+from keepstep.runtime.errors import UnsupportedError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage.store import ATTEMPTS, Store
 
 # Is true of the names that belong to a run.
@@ -53,7 +54,10 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
             number = number_of(entry.name)
             if number is None or all((number_of(e.name) or 0) <= number for e in listing.sound):
                 raise out_of_reach.get(entry.path) or UnsupportedError(entry.fault)
-            warn(f"Passing over {entry.path}, which cannot be read. {entry.fault}")
+            warn(
+                "unreadable-checkpoint",
+                f"Passing over {entry.path}, which cannot be read. {entry.fault}",
+            )
     if history.FOLDER in names:
         listing = replace(listing, decisions=history.decisions(survey, run))
     return listing
@@ -109,17 +113,18 @@ def warn_of_damage(entries: list[RunEntry]) -> None:
     """Warn of each checkpoint whose head cannot be read."""
     for entry in entries:
         if entry.head is None:
-            warn(f"Passing over {entry.path}. {entry.fault}")
+            warn("damaged-checkpoint", f"Passing over {entry.path}. {entry.fault}")
 
 
 def warn_of_fork(listing: Listing, latest: RunEntry) -> None:
     """Warn if other checkpoints of its run have as good a claim to be the latest."""
     if others := [entry.path for entry in listing.other_tips(latest)]:
         warn(
+            "forked-run",
             f"Two jobs have continued the same run without seeing each other's saves, as when a "
             f"hung job wakes up after its replacement has started. Taking {latest.path}, which is "
             f"furthest on, and not {listed(others, 3)}. Make sure that only one job is running. To "
-            "continue from another checkpoint, restore it by its path."
+            "continue from another checkpoint, restore it by its path.",
         )
 
 

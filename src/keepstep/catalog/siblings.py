@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from keepstep.catalog.listing import STEP_WORDS
-from keepstep.errors import KeepstepError
 from keepstep.formats import table
+from keepstep.runtime.errors import KeepstepError
 from keepstep.storage.store import Store
 
 # So many folders, or series of folders, are looked into whatever they are called.

@@ -12,7 +12,6 @@ from keepstep.adapters.tracing import never_traced
 from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import CorruptError, listed, warn, warnings_raised_last
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
@@ -22,6 +21,8 @@ from keepstep.manifest.patterns import PathPatterns, Patterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.restoring import opening, pipeline, repairing, views
+from keepstep.runtime.errors import CorruptError, listed
+from keepstep.runtime.warnings import warn, warnings_raised_last
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
@@ -314,9 +315,10 @@ def restore_into(
     )
     if repaired:
         warn(
+            "damaged-shared-file",
             f"There is damage in {listed(repaired, 3)}, but the live arrays already held the saved "
             f"values, so {stored.path} has been restored exactly. The next save writes those "
-            "arrays again. Check the disk."
+            "arrays again. Check the disk.",
         )
     pipeline.report_restored(stored, restoration)
     harmless = saves.harmless if harmless is None else harmless

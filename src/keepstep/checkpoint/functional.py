@@ -6,7 +6,6 @@ from typing import Any
 
 from keepstep import job
 from keepstep.adapters.tracing import never_traced
-from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.capture import Capture
@@ -14,6 +13,7 @@ from keepstep.graph.copies import blank_copy
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.restoring import opening, pipeline, views
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.saving.inspecting import GradientCheck
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.request import Destination, SaveRequest

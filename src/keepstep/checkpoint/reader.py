@@ -5,7 +5,6 @@ from typing import Any, Self
 import numpy as np
 
 from keepstep import tf_spellings
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed, printable, warn
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.saved import METADATA
@@ -15,6 +14,8 @@ from keepstep.match.plan import Plan, make_checked
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.restoring import opening
+from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError, listed, printable
+from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Location
 
 
@@ -129,9 +130,12 @@ class Reader:
         """
         check_all(self._stored, self._options)
         if not self.has_checksums:
-            warn(f"{self.path} has no checksums. Its layout is sound, but its values may not be.")
+            warn(
+                "not-verified",
+                f"{self.path} has no checksums. Its layout is sound, but its values may not be.",
+            )
         if self._stored.other_parts and (names := self._stored.unchecked):
-            warn(f"These files of {self.path} cannot be checked: {listed(names)}.")
+            warn("not-verified", f"These files of {self.path} cannot be checked: {listed(names)}.")
 
     def close(self) -> None:
         """Close the files."""

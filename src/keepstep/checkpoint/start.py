@@ -8,8 +8,6 @@ a setting may be a secret that the script removes before it saves.
 import os
 import re
 
-from keepstep import log
-from keepstep.errors import listed, warn
 from keepstep.graph import settings
 from keepstep.graph.capture import Capture
 from keepstep.manifest import paths, started
@@ -19,6 +17,9 @@ from keepstep.manifest.schema import NodeRef
 from keepstep.manifest.started import StartRecord
 from keepstep.match.rules import Rules
 from keepstep.pending import Restoration
+from keepstep.runtime import log
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import warn
 
 _MOST_SHOWN = 4
 # Any other text may be a secret, and stays out of warnings.
@@ -120,9 +121,10 @@ class Start:
             log.info(f"Froze or thawed {listed(done)}, as the run had")
         if stuck := [path for path in stuck if not harmless.covering(path)]:
             warn(
+                "trainable-differs",
                 f"The run had frozen or thawed {listed(stuck)}, which a restore cannot do for you. "
                 "Set their layers' trainable as it was, and compile again. If your script does so "
-                "after the restore, pass their paths as harmless= to the manager."
+                "after the restore, pass their paths as harmless= to the manager.",
             )
 
     def _warn_of_unexplained_flags(self, restoration: Restoration, harmless: Patterns) -> None:
@@ -136,9 +138,10 @@ class Start:
         ]
         if different:
             warn(
+                "trainable-differs",
                 f"{listed(different)} had another requires_grad in {restoration.source}, which has "
                 "no record of whether the run or an edit changed that. They stay as they are now. "
-                "If the run froze or thawed them, do so again after this restore."
+                "If the run froze or thawed them, do so again after this restore.",
             )
 
     def _warn_of_edits(
@@ -163,12 +166,13 @@ class Start:
             changes = [_change(p, now[p], first[p], saved.digest(now[p]) == edits[p]) for p in lost]
             is_scheduled = any(path.endswith("/initial_lr") for path in lost)
             warn(
+                "overwritten-edit",
                 "The script starts with other settings than the run did, and restoring "
                 f"{restoration.source} has overwritten these edits: "
                 f"{listed(changes, _MOST_SHOWN)}. "
                 f"To keep them, pass keep_live={generalised(lost)!r} for one restart. To go on "
                 "with the run's values, undo the edits or pass their paths as harmless= to the "
-                f"manager.{_UNDER_SCHEDULE if is_scheduled else ''}"
+                f"manager.{_UNDER_SCHEDULE if is_scheduled else ''}",
             )
 
 

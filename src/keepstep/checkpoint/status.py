@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from keepstep.adapters.sessions import within
 from keepstep.checkpoint.functional import list_objects
-from keepstep.errors import listed, printable
 from keepstep.graph import registry
 from keepstep.match.unrestored import unrestored_paths
 from keepstep.pending import Restoration
+from keepstep.runtime.errors import listed, printable
 
 
 class RestoreStatus:

@@ -54,9 +54,12 @@ def run(sources: list[str], job: Job) -> CommandResult:
                 one.rename(old, new)
         body, left_out = write_mean(inputs, path, options, dtype)
     if not select and (others := opened[-1].other_parts) and opened[-1].open_whole:
-        warn(f"Only the weights were written, and not {listed(others)}. For all, add --select .")
+        warn(
+            "left-out",
+            f"Only the weights were written, and not {listed(others)}. For all, add --select .",
+        )
     if left_out:
-        warn(f"Left out, since {options.format} cannot hold them: {listed(left_out)}.")
+        warn("left-out", f"Left out, since {options.format} cannot hold them: {listed(left_out)}.")
     size = sum(map(size_of, body.arrays))
     what = f"{options.format}, {terminal.counted(len(body.arrays), 'array')}, {byte_count(size)}"
     data = {

@@ -72,7 +72,7 @@ def _rows(stored: OpenCheckpoint) -> tuple[list[_Row], dict[str, int]]:
     """A row for each array and value, and by path the index of each array."""
     faulty, rows = [source for source in stored.sources if source.fault], list[_Row]()
     for source in faulty[:3]:
-        warn(f"The values in {source.path} cannot be read: {source.fault}.")
+        warn("values-unreadable", f"The values in {source.path} cannot be read: {source.fault}.")
     try:
         stored.complete()
         found = list(items.items(stored.graph, stored.body.root))

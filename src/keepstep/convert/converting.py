@@ -9,13 +9,14 @@ import numpy as np
 from keepstep.convert import items
 from keepstep.convert.items import PieceReader
 from keepstep.convert.reshaping import Reshaped
-from keepstep.errors import MismatchError, listed, warn
 from keepstep.graph.walking import walking
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Box
 from keepstep.match.report import spec
 from keepstep.options import CheckpointOptions
+from keepstep.runtime.errors import MismatchError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.saving.capturing import Captured
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.request import Destination, SaveRequest
@@ -74,7 +75,10 @@ def write_mean(
     with workers.at_most(_THREADS):
         SaveQueue().save(Captured(body, payloads, left_out.extend), request)
     if mixer.overflowed:
-        warn(f"Values of {listed(sorted(mixer.overflowed))} were too large for {cast}.")
+        warn(
+            "cast-overflow",
+            f"Values of {listed(sorted(mixer.overflowed))} were too large for {cast}.",
+        )
     return body, left_out
 
 

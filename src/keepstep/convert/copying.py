@@ -6,7 +6,6 @@ from typing import NamedTuple
 from keepstep import job
 from keepstep.catalog import finding, history, scanning
 from keepstep.catalog.listing import Listing
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError, listed, warn
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import folders, reader
@@ -14,6 +13,8 @@ from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
 from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.options import alone
 from keepstep.ranks.disks import Disk
+from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Located, Location, locate
 from keepstep.storage.progress import ProgressBar
 from keepstep.storage.store import ATTEMPTS, Store
@@ -73,7 +74,7 @@ class _Copier:
         if others := [entry.path for entry in listing.checkpoints if not _is_native(entry)]:
             if not own:
                 raise _not_native(others)
-            warn(str(_not_native(others)))
+            warn("left-out", str(_not_native(others)))
         for entry in own:
             self._check(entry, store.join(self._target, entry.name))
         there = [e.name for e in scanning.scan(store, self._target).own if _is_native(e)]
@@ -107,7 +108,10 @@ class _Copier:
                 return [Copied(entry.path, path)]
             kept = self._empty(there)
         if others := folders.other_files(self._source, entry.path):
-            warn(f"Left out, since they are not keepstep's: {listed(others)} in {entry.path}.")
+            warn(
+                "left-out",
+                f"Left out, since they are not keepstep's: {listed(others)} in {entry.path}.",
+            )
         source, target = Located(self._source, entry.path), Located(self._store, path)
         bar = ProgressBar(f"Copying {entry.name}", entry.head.data_size, self._progress)
         try:

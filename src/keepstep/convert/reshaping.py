@@ -5,12 +5,12 @@ from urllib.parse import unquote
 
 from msgspec import structs
 
-from keepstep.errors import NotFoundError, printable
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import paths, started
 from keepstep.manifest.copying import GraphCopier
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
+from keepstep.runtime.errors import NotFoundError, printable
 
 
 class Reshaped:

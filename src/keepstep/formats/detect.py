@@ -2,10 +2,10 @@
 
 from contextlib import closing, suppress
 
-from keepstep.errors import NotFoundError, listed
 from keepstep.formats import archives, diagnose, table
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.format import Detected, Probe
+from keepstep.runtime.errors import NotFoundError, listed
 from keepstep.storage.store import Store
 
 

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import archives
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import ReadFile, Store, read_range
 
 REMEDY = "Restore an earlier checkpoint, or replace the file from a backup."

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats.entries import OnError, RunEntry
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import WritePlan
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import ReadFile, Store, write_whole
 
 

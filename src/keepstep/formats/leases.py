@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
-from keepstep.errors import warn
+from keepstep.runtime.warnings import warn
 from keepstep.storage import syscalls
 from keepstep.storage.store import ATTEMPTS, Marker, Store
 
@@ -126,7 +126,7 @@ def litter_warning(path: str) -> Iterator[None]:
     except OSError as error:
         hint = syscalls.hint_for(error) if error.errno == errno.EACCES else None
         remedy = hint or "A later save will try again."
-        warn(f"Could not remove old files in {path}: {error}. {remedy}")
+        warn("cleanup-failed", f"Could not remove old files in {path}: {error}. {remedy}")
 
 
 def _age(save_id: str) -> float:

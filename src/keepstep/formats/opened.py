@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed, printable
 from keepstep.formats import parts
 from keepstep.formats.diagnose import damaged
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
@@ -31,6 +30,7 @@ from keepstep.manifest.schema import (
     RankGraph,
     Shape,
 )
+from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed, printable
 from keepstep.storage import reading
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Contents, bytes_of

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple, cast
 
-from keepstep.errors import UnsupportedError, listed
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, Box
+from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Part, Produced, put
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from importlib import import_module
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import archives
 from keepstep.formats.format import Format
+from keepstep.runtime.errors import UnsupportedError
 
 # Each module has a `FORMAT`. They are asked in this order, and imported when they are first asked.
 MODULES = [

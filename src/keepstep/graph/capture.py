@@ -7,7 +7,6 @@ from itertools import compress, count, groupby, repeat
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import helpers, places, registry, values
 from keepstep.graph.adapter import (
     Adapter,
@@ -40,6 +39,7 @@ from keepstep.manifest.schema import (
     NodeRef,
     Shape,
 )
+from keepstep.runtime.errors import UnsupportedError
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep. Flatten it"
 _NOT_YET = memoryview(b"")

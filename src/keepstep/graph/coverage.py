@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, RefusedError
+from keepstep.runtime.errors import UnsupportedError
 
 
 class Coverage:

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from keepstep.errors import UnsupportedError, printable
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -18,6 +17,7 @@ from keepstep.graph.adapter import (
     ValueAdapter,
 )
 from keepstep.ranks.world import World
+from keepstep.runtime.errors import UnsupportedError, printable
 
 # Takes new variables by name, and whether it is fine if none of them was saved.
 Deliver = Callable[[dict[str, Any], bool], None]
@@ -45,6 +45,26 @@ class GlobalGenerator(Protocol):
         """Put back what `host_state` gave."""
 
 
+class SavedOnly:
+    """The base of a `GlobalGenerator` that is not seeded for each batch of a loader.
+
+    Its state is on a device, where a forked worker must not touch it.
+    """
+
+    def draw(self) -> int:
+        """There is no stream to seed."""
+        return 0
+
+    def seed(self, seed: int) -> None:
+        """It is left alone."""
+
+    def host_state(self) -> None:
+        """There is none."""
+
+    def set_host_state(self, state: None) -> None:
+        """There is none."""
+
+
 @dataclass
 class HiddenDraws:
     """Ways to notice draws from random streams that a framework gives no way to save.
@@ -68,8 +88,6 @@ class Capabilities:
     Attributes:
         watch: Called with whether any value is pending, to add or remove hooks.
         on_create: Gives a block in which new variables are passed, by name, to a function.
-        feeds: Gives the feeds for an iterable, if it is one of the framework's data loaders.
-        shield_workers: Gives a block in which a loader may start workers without forking them.
         world: Gives the job's processes, or those of one of its groups, if there are several.
         run_ops: For variables that live in a session. Puts restored values there, and then
             initialises the others among the objects that its argument gives.
@@ -81,8 +99,6 @@ class Capabilities:
     generator: GlobalGenerator | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
-    feeds: Callable[[Any], list[Any]] | None = None
-    shield_workers: Callable[[object], AbstractContextManager[None]] | None = None
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from math import isfinite
 from typing import Any
 
-from keepstep.errors import CorruptError, KeepstepError, UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import Children, RefusedError, ValueAdapter
 from keepstep.manifest import paths
@@ -24,6 +23,7 @@ from keepstep.manifest.schema import (
     Key,
     is_unreadable,
 )
+from keepstep.runtime.errors import CorruptError, KeepstepError, UnsupportedError
 
 _UNINTERRUPTED_SECONDS = 10.0
 _switching = threading.RLock()

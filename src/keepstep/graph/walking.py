@@ -1,13 +1,13 @@
 """The interpreter's settings for a walk over a large or deep graph."""
 
 import gc
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from keepstep.manifest.schema import MAX_DEPTH
+from keepstep.runtime.process import at_fork
 
 _FRAMES_PER_LEVEL = 12
 
@@ -55,5 +55,4 @@ def _after_fork() -> None:
         _end(walk)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -6,7 +6,6 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.manifest.schema import (
     FORMAT_VERSION,
     MAX_ARRAYS,
@@ -14,6 +13,7 @@ from keepstep.manifest.schema import (
     Body,
     Head,
 )
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 
 T = TypeVar("T")
 

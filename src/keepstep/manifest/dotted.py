@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from keepstep.errors import CorruptError
 from keepstep.manifest.paths import DOTTED, FLAT, INNER, OUTER
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import MAX_DEPTH, ArrayRef, Body, Entry, Key, Node, NodeRef
+from keepstep.runtime.errors import CorruptError
 
 Info = dict[str, Key]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 
 Array = npt.NDArray[Any]
 

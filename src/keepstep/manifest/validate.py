@@ -6,7 +6,6 @@ A checksum shows that a manifest is as it was written, not that it was written w
 import re
 from math import prod
 
-from keepstep.errors import CorruptError
 from keepstep.manifest import boxes, codec, dtypes
 from keepstep.manifest.paths import FLAT
 from keepstep.manifest.schema import (
@@ -24,6 +23,7 @@ from keepstep.manifest.schema import (
     Node,
     NodeRef,
 )
+from keepstep.runtime.errors import CorruptError
 
 _FILE_NAME = re.compile(r"[a-z]+-[0-9a-f]+-[0-9A-Za-z_-]{1,64}\.[a-z]+")
 _MAX_ARRAY_BYTES = 1 << 62

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from keepstep.errors import PartialRestoreError, listed, warn
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill, Leftovers, RefusedError
 from keepstep.graph.walking import walking
@@ -12,6 +11,7 @@ from keepstep.manifest.schema import ArrayInfo
 from keepstep.match import report
 from keepstep.match.loading import Loading
 from keepstep.match.plan import Fetch, InPlace, Plan, make, make_checked
+from keepstep.runtime.errors import PartialRestoreError, listed
 
 
 def verify(
@@ -54,8 +54,8 @@ def apply(
         raise
     verified = checked.issuperset([fill.array for fill in fills])
     _change(plan, fills, arrays, fetch, verified)
-    for message in plan.warnings:
-        warn(message)
+    for warning in plan.warnings:
+        warning.issue()
     return leftovers
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.errors import CorruptError
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
     Adapter,
@@ -19,6 +18,7 @@ from keepstep.manifest import paths
 from keepstep.manifest.saved import OPAQUE, PLAIN, SEQUENCES, Edge, SavedGraph
 from keepstep.manifest.schema import CODE, ArrayRef, Key, Node, NodeRef
 from keepstep.match.plan import Derived, NewArray, NewContainer, Plan
+from keepstep.runtime.errors import CorruptError
 
 
 class Builder:

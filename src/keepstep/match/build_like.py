@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import Adapter, ArrayAdapter, Children, ContainerAdapter, Fill, Subtree
 from keepstep.manifest import paths
@@ -12,6 +11,8 @@ from keepstep.match import arrays, keeping, report
 from keepstep.match.build import Builder, is_level
 from keepstep.match.plan import Deferred, NewContainer
 from keepstep.match.state import MatchState, Visit
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.warnings import DeferredWarning
 
 
 class LikeBuilder(Builder):
@@ -71,8 +72,11 @@ class LikeBuilder(Builder):
         """Note that a saved object has to come back as a dict."""
         what = report.describe_node(node) if node.kind == "dict" else node.kind
         self.plan.warnings.append(
-            f"The saved {what} at {path!r} has no live object to go into, so it came back "
-            "as a dict. Build that object before restoring."
+            DeferredWarning(
+                "restored-as-data",
+                f"The saved {what} at {path!r} has no live object to go into, so it came back "
+                "as a dict. Build that object before restoring.",
+            )
         )
 
     def container_type(self, node: Node, like: Any) -> tuple[ContainerAdapter, Any, Any]:

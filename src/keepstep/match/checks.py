@@ -2,7 +2,6 @@
 
 import itertools
 
-from keepstep.errors import listed
 from keepstep.graph import live, registry, values
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.capture import Capture
@@ -12,6 +11,8 @@ from keepstep.manifest.schema import ArrayRef
 from keepstep.match import report, suggest
 from keepstep.match.layout import Layout
 from keepstep.match.state import MatchState
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import DeferredWarning
 
 
 def check(m: MatchState, source: str, root: object = None) -> None:
@@ -116,8 +117,11 @@ def note_hollow(m: MatchState) -> None:
             left += [paths.join(path, name) for name in adapter.untracked_hollow(obj)]
     if left:
         m.plan.warnings.append(
-            f"These were not saved, so they are still abstract, or on the meta device: "
-            f"{listed(left)}. Give them values before using the model."
+            DeferredWarning(
+                "meta-tensors",
+                f"These were not saved, so they are still abstract, or on the meta device: "
+                f"{listed(left)}. Give them values before using the model.",
+            )
         )
 
 
@@ -140,7 +144,10 @@ def note_too_late(m: MatchState, saving: bool) -> None:
     ]
     if late := trained + data:
         m.plan.warnings.append(
-            f"These get their saved values only now, and may have been used or changed before: "
-            f"{listed(late)}. Create them before the restore, or call run_restore_ops() on its "
-            "status straight after creating them."
+            DeferredWarning(
+                "restored-late",
+                f"These get their saved values only now, and may have been used or changed before: "
+                f"{listed(late)}. Create them before the restore, or call run_restore_ops() on its "
+                "status straight after creating them.",
+            )
         )

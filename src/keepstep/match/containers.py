@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import live, values
 from keepstep.graph.adapter import Children, ContainerAdapter, Refresh, Subtree
 from keepstep.manifest import paths
@@ -19,6 +18,8 @@ from keepstep.match.overtaking import pass_over
 from keepstep.match.plan import Change, Derived, NewContainer, Plan, Undecided, make_all, stays
 from keepstep.match.report import Problem, dropped_keys
 from keepstep.match.state import MatchState, Visit
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.warnings import DeferredWarning
 
 _ANY = Holds.ARRAYS | Holds.OBJECTS
 
@@ -302,7 +303,7 @@ def _saved_only(
 
 def _refresh(plan: Plan, refresh: Refresh, path: str, _: object) -> None:
     if note := refresh():
-        plan.warnings.append(f"At {path or 'the root'}, {note}.")
+        plan.warnings.append(DeferredWarning("stale-trace", f"At {path or 'the root'}, {note}."))
 
 
 def _check_shapes(
@@ -382,5 +383,5 @@ def _saved_contents(
     if node.keys is None:
         return [item for _, item in pairs + moved]
     if dropped:
-        m.plan.warnings.append(dropped_keys(path, dropped))
+        m.plan.warnings.append(DeferredWarning("keys-removed", dropped_keys(path, dropped)))
     return keyed([key for key, _ in pairs], [item for _, item in pairs], path) | dict(moved)

@@ -1,12 +1,13 @@
 """`keep_live`: live values that stay, and saved ones that are passed over."""
 
-from keepstep.errors import listed
 from keepstep.graph.capture import Capture
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import ArrayRef
 from keepstep.match import report
 from keepstep.match.report import Problem
 from keepstep.match.state import MatchState
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import DeferredWarning
 
 
 def keep(m: MatchState, obj: object, edge: Edge | None, path: str) -> None:
@@ -54,8 +55,12 @@ def conclude(m: MatchState) -> None:
     ]
     if idle:
         m.plan.warnings.append(
-            f"Nothing matches keep_live's {listed(idle)}, so nothing was kept for it. "
-            "keepstep.list_objects shows the paths."
+            DeferredWarning(
+                "pattern-unmatched",
+                f"Nothing matches keep_live's {listed(idle)}, so nothing was kept for it. "
+                "keepstep.list_objects shows the paths.",
+                paths=idle,
+            )
         )
 
 

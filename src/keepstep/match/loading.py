@@ -1,6 +1,5 @@
 """Handing opaque objects their saved state, and giving them the old one back if that fails."""
 
-from keepstep.errors import CorruptError, MismatchError, PartialRestoreError, listed
 from keepstep.graph import registry
 from keepstep.graph.adapter import Leftovers
 from keepstep.graph.copies import Backup
@@ -8,6 +7,7 @@ from keepstep.graph.digest import digest
 from keepstep.manifest import paths
 from keepstep.match import suggest
 from keepstep.match.plan import MALFORMED, Load, make
+from keepstep.runtime.errors import CorruptError, MismatchError, PartialRestoreError, listed
 
 
 class Loading:

@@ -20,6 +20,7 @@ from keepstep.match.plan import Change, Derived, Load
 from keepstep.match.schedulers import SchedulerState
 from keepstep.match.state import MatchState, Visit
 from keepstep.match.state_builder import OptimizerStateBuilder
+from keepstep.runtime.warnings import DeferredWarning
 
 
 def match(
@@ -113,7 +114,11 @@ def _plan_load(
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
     own_keys = set(node.keys or ()) - {*paths.ADDED, paths.PARAMETER_VALUES}
     if other and isinstance(old, dict) and set(old) != own_keys:
-        m.plan.warnings.append(report.other_class(path, type(obj).__name__, str(saved_class)))
+        m.plan.warnings.append(
+            DeferredWarning(
+                "class-changed", report.other_class(path, type(obj).__name__, str(saved_class))
+            )
+        )
     if not inner.match(m, visit, adapter.inner_optimizers(obj, old), index, path):
         inner.check_not_sharded(m, old, index, path)
     parameter_values.match_by_position(m, visit, adapter.parameters(obj), index, path)

@@ -12,6 +12,7 @@ from keepstep.manifest.schema import NodeRef
 from keepstep.match import report
 from keepstep.match.owners import Param
 from keepstep.match.state import MatchState, Visit
+from keepstep.runtime.warnings import DeferredWarning
 
 _POSITION = re.compile("[0-9]{1,9}")
 
@@ -60,7 +61,9 @@ def report_unsaved(
     if not (lacking and is_native) or any(load.adapter.kind == "module" for load in m.plan.loads):
         return
     if any(info.role for info in m.graph.arrays):
-        m.plan.warnings.append(report.no_parameter_values(path, lacking))
+        m.plan.warnings.append(
+            DeferredWarning("state-not-saved", report.no_parameter_values(path, lacking))
+        )
     else:  # The model is restored from elsewhere.
         m.excuse(paths.join(path, paths.PARAMETER_VALUES))
 

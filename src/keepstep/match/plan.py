@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from keepstep.errors import CorruptError, KeepstepError, MismatchError, UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
@@ -19,6 +18,8 @@ from keepstep.graph.adapter import (
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
+from keepstep.runtime.errors import CorruptError, KeepstepError, MismatchError, UnsupportedError
+from keepstep.runtime.warnings import DeferredWarning
 
 # What built-in types raise when they are made from parts that do not go together.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError)
@@ -234,5 +235,5 @@ class Plan:
     loads: list[Load] = field(default_factory=list)
     fills: list[InPlace] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[DeferredWarning] = field(default_factory=list)
     runs_user_code: bool = False

@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from keepstep.errors import MismatchError, listed, printable
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayRef, Atom, Entry, Node, Shape
 from keepstep.match import suggest
 from keepstep.match.layout import Layout
+from keepstep.runtime.errors import MismatchError, listed, printable
 
 CAST = "Pass cast=True to convert floating-point values to the live dtype."
 TRANSFORM = (

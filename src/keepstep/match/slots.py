@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import helpers, registry
 from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, RefusedError, StateAdapter
 from keepstep.graph.copies import independent_copy
@@ -22,6 +21,8 @@ from keepstep.match.plan import Change, Derived, Load, make_all
 from keepstep.match.report import Problem
 from keepstep.match.state import MatchState, Visit
 from keepstep.match.state_builder import OptimizerStateBuilder
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.warnings import DeferredWarning
 
 
 class _Extras(StateAdapter):
@@ -136,7 +137,9 @@ class OptimizerMatch:
                 structs.replace(param.view, shape=shape),
             )
             if m.kind.late and self.adapter.makes_slots and not _has_its_value(m, param):
-                m.plan.warnings.append(report.late_parameter(path))
+                m.plan.warnings.append(
+                    DeferredWarning("untracked-parameter", report.late_parameter(path))
+                )
 
     def _watch_steps(self) -> None:
         self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))

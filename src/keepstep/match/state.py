@@ -22,6 +22,7 @@ from keepstep.match.plan import Fetch, InPlace, Plan
 from keepstep.match.report import Missing, Problem
 from keepstep.match.rules import NOWHERE, Rules
 from keepstep.match.schedulers import SchedulerState
+from keepstep.runtime.warnings import DeferredWarning
 
 # The last segment of an array's path, its live shape and its saved shape.
 Reshaping = tuple[str, Shape | None, Shape]
@@ -179,10 +180,15 @@ class MatchState:
             step()
         self.restored += [m.path for m in self.missing if m.identity in self.arrays.pairs]
         self.missing = [m for m in self.missing if m.identity not in self.arrays.pairs]
-        self.plan.warnings += map(report.lost_class, self.classes.lost)
+        self.plan.warnings += [
+            DeferredWarning("restored-as-data", report.lost_class(lost))
+            for lost in self.classes.lost
+        ]
         if untold := [path for path in self._lost if path not in self.ledger.lost]:
             self.ledger.lost.update(untold)
-            self.plan.warnings.append(report.not_in_file(untold))
+            self.plan.warnings.append(
+                DeferredWarning("state-not-saved", report.not_in_file(untold))
+            )
 
     def drop_steps(self) -> None:
         """Forget the plan. Its steps refer back to this, which would keep live objects alive."""
@@ -225,7 +231,11 @@ class MatchState:
             and saved != NOWHERE
             and not (self.kind.late or callable(self.rules.rename))
         ):
-            self.plan.warnings.append(f"rename sends {path!r} to {saved!r}, which was not saved.")
+            self.plan.warnings.append(
+                DeferredWarning(
+                    "pattern-unmatched", f"rename sends {path!r} to {saved!r}, which was not saved."
+                )
+            )
         return self.follow(route)
 
     def follow(self, route: list[Edge] | None) -> Edge | None:

@@ -4,9 +4,9 @@ import difflib
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from keepstep.errors import listed, printable
 from keepstep.manifest import paths
 from keepstep.match.layout import Layout, Specs
+from keepstep.runtime.errors import listed, printable
 
 _MOST_RULES = 8
 _MOST_CANDIDATES = 12

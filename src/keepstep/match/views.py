@@ -12,13 +12,14 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.errors import listed
 from keepstep.graph import places
 from keepstep.graph.adapter import ArrayAdapter, Fill, Placement, View
 from keepstep.manifest.schema import ArrayInfo
 from keepstep.match import filling
 from keepstep.match.plan import Undecided
 from keepstep.match.state import ArrayPair, MatchState
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import DeferredWarning
 
 _NO_RECORD = "These are views of larger arrays, and the checkpoint does not record where they lay."
 _GUESSED_STATE = (
@@ -137,7 +138,13 @@ def _decide(m: MatchState) -> None:
             undecided.value = one.pair.result = result
             if warning:
                 warned[warning].append(one.pair.path)
-    m.plan.warnings += [text.format(listed(paths)) for text, paths in warned.items()]
+    m.plan.warnings += [
+        DeferredWarning(
+            "mapped-file-unchanged" if text == _LEFT_FILE else "view-position-unknown",
+            text.format(listed(paths)),
+        )
+        for text, paths in warned.items()
+    ]
 
 
 def _is_state(m: MatchState, one: _Candidate, names: set[str], *, tiles: bool) -> bool:

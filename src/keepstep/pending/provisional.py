@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from keepstep.errors import listed, warn
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.digest import digest
 from keepstep.manifest.saved import SavedGraph
 from keepstep.match.apply import apply, verify
 from keepstep.match.plan import Fetch, InPlace, Plan
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import warn
 
 
 class _Weight(NamedTuple):
@@ -64,7 +65,8 @@ class Provisional:
         if plan.fills:
             apply(plan, arrays, self._fetch, verify(plan, arrays, self._fetch))
             warn(
+                "reinitialized",
                 f"These were initialised after they were attached and restored, and have their "
                 f"saved values again: {listed([fill.path for fill in plan.fills])}. Anything "
-                "computed from them in between is wrong. Initialise first, then attach."
+                "computed from them in between is wrong. Initialise first, then attach.",
             )

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from keepstep.errors import MismatchError, UnsupportedError, listed, warn
-from keepstep.graph import nesting, registry
+from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
@@ -26,6 +25,9 @@ from keepstep.match.state import MatchState, Pass
 from keepstep.match.unrestored import unrestored_paths
 from keepstep.pending.graft import PendingGraft
 from keepstep.pending.provisional import Provisional
+from keepstep.runtime import nesting
+from keepstep.runtime.errors import MismatchError, UnsupportedError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage.store import DeletedFileError
 
 
@@ -214,8 +216,9 @@ class Restoration:
             self.warned = True
             fate = "They are carried into later saves" if carried else "They were not restored"
             warn(
+                "unclaimed-values",
                 f"{self.source} has values that no live object has claimed: {listed(pending)}. "
-                f"{fate}. If they are not needed, call expect_partial() on the restore's status."
+                f"{fate}. If they are not needed, call expect_partial() on the restore's status.",
             )
 
     def close(self) -> None:
@@ -244,9 +247,10 @@ class Restoration:
                 raise
             self.close()
             warn(
+                "pending-values-lost",
                 f"{self.source} was deleted after expect_partial() let go of it, so objects made "
                 f"since then keep their own values in place of {listed(self.pending())}. Build "
-                "them before calling expect_partial(), or restore a later checkpoint."
+                "them before calling expect_partial(), or restore a later checkpoint.",
             )
         finally:
             self._busy = False

@@ -4,16 +4,15 @@ Checkpoints, saves and the hooks of each framework all report here when objects 
 appeared. Hooks are asked for only while some restore is open.
 """
 
-import atexit
 import contextlib
-import os
 from typing import Any
 
-from keepstep.errors import KeepstepError
 from keepstep.graph import registry
 from keepstep.graph.capture import Capture
 from keepstep.match.ledger import MatchedContainer
 from keepstep.pending.restoration import Restoration
+from keepstep.runtime.errors import KeepstepError
+from keepstep.runtime.process import at_exit, at_fork
 
 _open: list[Restoration] = []
 _unwarned: list[Restoration] = []
@@ -112,6 +111,5 @@ def _forget() -> None:
     _unwarned.clear()
 
 
-atexit.register(_warn_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+at_exit(_warn_at_exit)
+at_fork(after_in_child=_forget)

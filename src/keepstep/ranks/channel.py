@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec import msgpack
 
-from keepstep import errors
 from keepstep.ranks.world import KeyValueStore
+from keepstep.runtime import errors
+from keepstep.runtime.warnings import warn
 
 # A message begins with this many random bytes, which its answer repeats.
 TOKEN = 8
@@ -114,7 +115,7 @@ class Watch:
         slow = [str(rank) for rank in ranks if now - self._signs[rank][1] > _PATIENCE]
         if slow and not self._warned:
             self._warned = True
-            errors.warn(f"Still waiting for rank {errors.listed(slow)}. {ALONE}")
+            warn("waiting-for-rank", f"Still waiting for rank {errors.listed(slow)}. {ALONE}")
         return [rank for rank in ranks if now - self._signs[rank][1] > self._timeout]
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepstep import errors
+from keepstep.runtime import errors
 
 _KINDS: dict[str, type[Exception]] = {
     cls.__name__: cls

@@ -10,10 +10,10 @@ from typing import Any, Self, TypeVar
 
 from msgspec import msgpack
 
-from keepstep import errors
 from keepstep.ranks.channel import ALONE, TOKEN, Channel, Watch, pause
 from keepstep.ranks.failures import gravest, pack, unpack
 from keepstep.ranks.world import World
+from keepstep.runtime import errors
 
 T = TypeVar("T")
 

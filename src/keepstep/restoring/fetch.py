@@ -6,13 +6,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
 from keepstep.match.rules import Transform
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage import buffers
 from keepstep.storage.progress import ProgressBar
 from keepstep.storage.remote import RemoteFile

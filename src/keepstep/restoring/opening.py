@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import finding
-from keepstep.errors import NotFoundError, listed, warn
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph.walking import walking
 from keepstep.match.rules import Rules
@@ -16,6 +15,9 @@ from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.restoring import views
 from keepstep.restoring.fetch import StoredFetch
+from keepstep.runtime import log
+from keepstep.runtime.errors import NotFoundError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
 from keepstep.storage.urls import without_secrets
@@ -175,7 +177,7 @@ def report_ranks(stored: OpenCheckpoint, wanted: Callable[[str], bool] = lambda 
     if kept:
         notes.append(f"These were each rank's own, and stay as they are here: {listed(kept)}.")
     if chosen or kept:
-        warn(" ".join(notes))
+        warn("world-size-changed", " ".join(notes))
 
 
 def fetch_for(

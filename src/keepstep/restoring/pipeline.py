@@ -8,10 +8,9 @@ they match.
 from collections.abc import Callable
 from functools import partial
 
-from keepstep import log, pending
-from keepstep.errors import CorruptError, MismatchError, listed
+from keepstep import pending
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph import nesting, registry
+from keepstep.graph import registry
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT
@@ -26,6 +25,8 @@ from keepstep.match.state import Pass
 from keepstep.pending import Restoration
 from keepstep.restoring.fetch import StoredFetch
 from keepstep.restoring.opening import report_ranks
+from keepstep.runtime import log, nesting
+from keepstep.runtime.errors import CorruptError, MismatchError, listed
 
 
 def restore(

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 
-from keepstep.errors import CorruptError, KeepstepError
 from keepstep.formats.entries import NATIVE
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph.capture import Capture
@@ -20,6 +19,7 @@ from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.ranks import base_key
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.runtime.errors import CorruptError, KeepstepError
 
 
 def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous) -> list[str]:

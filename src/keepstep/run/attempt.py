@@ -11,10 +11,11 @@ from keepstep import job
 from keepstep.catalog import history, lineage
 from keepstep.catalog.lineage import AttemptRecord
 from keepstep.catalog.listing import Listing
-from keepstep.errors import listed, warn
 from keepstep.formats.entries import RunEntry
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import warn
 from keepstep.saving.divergence import DivergenceWatch
 from keepstep.storage.store import Store
 
@@ -124,13 +125,15 @@ class Attempt:
         names = listed([entry.name for entry in reversed(strangers)], 3)
         if has_looked:
             warn(
+                "second-run",
                 f"There is another writer in {folder}, or a volume or a copy has arrived late: "
                 f"{names} appeared after this job began. If that is the real run, stop this job. "
-                f"{_BOTH_ARE_KEPT}"
+                f"{_BOTH_ARE_KEPT}",
             )
         else:
             warn(
+                "second-run",
                 f"Saving to {folder} without having restored from it, so this is a new run beside "
                 f"the one that has {names}. If the script was meant to resume, stop it and make it "
-                f"restore first. {_BOTH_ARE_KEPT}"
+                f"restore first. {_BOTH_ARE_KEPT}",
             )

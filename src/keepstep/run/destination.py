@@ -11,7 +11,6 @@ from msgspec import structs
 from keepstep import job
 from keepstep.catalog import lineage
 from keepstep.catalog.listing import Listing
-from keepstep.errors import KeepstepError, listed
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.manifest.schema import Head
@@ -19,6 +18,7 @@ from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.run.retention import step_of
 from keepstep.run.state import RunState
+from keepstep.runtime.errors import KeepstepError, listed
 from keepstep.saving.request import Destination, Prepared, Tidied
 
 

@@ -9,14 +9,13 @@ from typing import Any, Self, SupportsIndex
 from keepstep import job, tf_spellings
 from keepstep.adapters.sessions import within
 from keepstep.adapters.tracing import never_traced
-from keepstep.audit.audit import Audit
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
 from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, save_counted, saves_of
 from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.errors import printable, warn, warnings_raised_last
+from keepstep.checks.audit import Audit
 from keepstep.formats.entries import RunEntry
 from keepstep.graph.counts import whole_number
 from keepstep.manifest.patterns import PathPatterns, Patterns
@@ -27,16 +26,18 @@ from keepstep.run import resuming
 from keepstep.run.arguments import check_format, metric_values, retention, save_policies
 from keepstep.run.destination import RunDestination
 from keepstep.run.mirror.settings import Mirror
-from keepstep.run.preemption import REQUESTED, Preemption
 from keepstep.run.retention import Retention, as_saved
 from keepstep.run.state import RunState
 from keepstep.run.tier import Tier
 from keepstep.run.timing import Timing
+from keepstep.runtime import background
+from keepstep.runtime.errors import printable
+from keepstep.runtime.signals import REQUESTED, Preemption
+from keepstep.runtime.warnings import warn, warnings_raised_last
 from keepstep.saving.overlapping import Overlap
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.report import MirrorStatus, SaveReport
 from keepstep.saving.request import SaveRequest
-from keepstep.storage import background
 from keepstep.storage.locate import Location
 
 # Restores the checkpoint at a path. A damaged one raises `CorruptError`, and changes nothing.
@@ -552,7 +553,10 @@ class CheckpointManager:
         except Exception as error:
             if not self._is_preempted:
                 raise
-            warn(f"The last background save failed ({error}). Saving once more before exiting.")
+            warn(
+                "background-save-failed",
+                f"The last background save failed ({error}). Saving once more before exiting.",
+            )
 
     def _on_report(self, report: SaveReport) -> None:
         self._last_report = report
@@ -562,7 +566,10 @@ class CheckpointManager:
             if self._on_save is not None:
                 self._on_save(report)
         except Exception as error:  # A run is worth more than a report of it.
-            warn(f"on_save raised {error!r} for {report.path}. The checkpoint itself is saved.")
+            warn(
+                "on-save-failed",
+                f"on_save raised {error!r} for {report.path}. The checkpoint itself is saved.",
+            )
 
     def _exit(self, signal: int) -> None:
         """After the save that a signal has asked for."""

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import lineage, scanning
 from keepstep.catalog.listing import Listing
-from keepstep.errors import CorruptError, NotFoundError
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
@@ -20,6 +19,8 @@ from keepstep.options import CheckpointOptions, alone
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.run.attempt import Attempt
+from keepstep.runtime import log
+from keepstep.runtime.errors import CorruptError, NotFoundError
 from keepstep.saving.request import Destination, Prepared, Tidied
 from keepstep.storage.locate import Located, locate
 from keepstep.storage.progress import ProgressListener

@@ -5,10 +5,9 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import finding, lineage, scanning
 from keepstep.catalog.listing import Listing
-from keepstep.errors import CorruptError, NotFoundError, listed, warn
 from keepstep.formats import finite
 from keepstep.formats.entries import RunEntry
 from keepstep.manifest.patterns import Patterns
@@ -16,6 +15,9 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.ranks import base_key
 from keepstep.run.retention import step_of
 from keepstep.run.state import RunState
+from keepstep.runtime import log
+from keepstep.runtime.errors import CorruptError, NotFoundError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.saving.divergence import has_diverged, without_harmless
 from keepstep.storage.store import Store
 
@@ -35,9 +37,10 @@ def restore_latest(run: RunState, run_id: str | None, restore: Restore) -> RunEn
         run.start()
     elif has_diverged(head := lineage.head_of(entry), run.harmless):
         warn(
+            "not-finite",
             f"Resuming from {entry.path}, which is not finite: there is NaN or infinity in "
             f"{listed(head.not_finite, 3)}. To go back to the newest finite checkpoint, "
-            "call manager.rollback()."
+            "call manager.rollback().",
         )
     return entry
 
@@ -142,6 +145,9 @@ def _report(run: RunState, listing: Listing, latest: RunEntry) -> None:
         other = (
             "the local copy" if latest.tier and newer.save_id == latest.save_id else "a newer one"
         )
-        warn(f"Resuming from {latest.path}, since {other} is damaged. {newer.fault}")
+        warn(
+            "damaged-checkpoint",
+            f"Resuming from {latest.path}, since {other} is damaged. {newer.fault}",
+        )
     scanning.warn_of_damage([entry for entry in listing.checkpoints if entry not in damaged])
     scanning.warn_of_fork(listing, latest)

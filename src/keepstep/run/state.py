@@ -8,12 +8,11 @@ from typing import Self
 
 import msgspec
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import history, lineage
 from keepstep.catalog.lineage import AttemptRecord, Decision
 from keepstep.catalog.listing import Listing
 from keepstep.checkpoint.saves import Restored, Saves
-from keepstep.errors import KeepstepError, listed, warn
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.schema import Lineage
@@ -22,6 +21,9 @@ from keepstep.run.mirror.settings import Mirror
 from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
 from keepstep.run.tiers import Tiers
+from keepstep.runtime import log
+from keepstep.runtime.errors import KeepstepError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage import outages
 
 # Training goes on after these, so they do not wait out an outage.
@@ -240,8 +242,9 @@ class RunState:
             self.attempt.record(local.store, local.path, record)
         except OSError as error:
             warn(
+                "history-not-written",
                 f"Could not record in {local.path} that the run continues from {restored.name}: "
-                f"{error}. Until the next save, a restart will not know that."
+                f"{error}. Until the next save, a restart will not know that.",
             )
         for tier in others:  # If this fails, the next copy takes the history along.
             with contextlib.suppress(OSError), outages.at_most(_PATIENCE_SECONDS):

@@ -13,7 +13,6 @@ from keepstep.catalog import lineage, scanning
 from keepstep.catalog.lineage import AttemptRecord
 from keepstep.catalog.listing import Listing
 from keepstep.catalog.lookalikes import lookalikes
-from keepstep.errors import listed, warn
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Format
@@ -24,6 +23,8 @@ from keepstep.options import CheckpointOptions
 from keepstep.policies import Best
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.run.retention import Retention, Verdict
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import Code, warn
 from keepstep.storage.locate import Location, locate
 
 
@@ -127,8 +128,9 @@ class Tier:
         for entry in listing.entries:
             if entry.state is EntryState.UNREADABLE:
                 self.warn_once(
+                    "unreadable-checkpoint",
                     f"{entry.path} cannot be read, so it is neither pruned nor counted, and may "
-                    f"stop this run from being resumed. Repair it or move it away. {entry.fault}"
+                    f"stop this run from being resumed. Repair it or move it away. {entry.fault}",
                 )
             if not entry.ours or entry.alias:
                 continue
@@ -138,7 +140,7 @@ class Tier:
                 if entry.state is EntryState.DAMAGED and not entry.flagged:
                     was_reported = (entry.path, entry.save_id) in self._damaged  # By a restore.
                     if format.flag(self.store, entry, entry.fault) and not was_reported:
-                        warn(f"Flagged {entry.path}. {entry.fault}")
+                        warn("damaged-checkpoint", f"Flagged {entry.path}. {entry.fault}")
 
     def may_replace(self, old: RunEntry, new: Head) -> bool:
         """Whether a save may take the place of what is at a path."""
@@ -210,16 +212,17 @@ class Tier:
                 return
             except OSError as error:
                 self.warn_once(
+                    "history-not-written",
                     f"Could not record that {entry.path} is to be kept: {error}. This manager "
                     "keeps it anyway, and a later save will try again.",
                     cause="pin",
                 )
 
-    def warn_once(self, message: str, cause: str | None = None) -> None:
+    def warn_once(self, code: Code, message: str, cause: str | None = None) -> None:
         """Warn, unless this tier has done so with the same `cause`, or else the same message."""
         if (cause or message) not in self._warned:
             self._warned.add(cause or message)
-            warn(message)
+            warn(code, message)
 
     def _update_pins(self, entries: list[RunEntry], verdicts: list[Verdict]) -> None:
         changed = [(e, v.pins) for e, v in zip(entries, verdicts, strict=True) if e.pins != v.pins]
@@ -235,11 +238,12 @@ class Tier:
     def _warn_of_lookalikes(self, names: list[str]) -> None:
         if names:
             self.warn_once(
+                "unrecognized-checkpoints",
                 f"Starting afresh, though {self.path} has {listed(names)}: not keepstep's, or not "
                 f"finished checkpoints called {self.name}-<step>. If they are this run's, stop "
                 "it: wait for a copy or a mount to complete, pass their prefix as "
                 "checkpoint_name=, or restore one in init_fn. If not, give this run a folder of "
-                "its own. What a first save that was killed has left needs nothing done."
+                "its own. What a first save that was killed has left needs nothing done.",
             )
 
     def _check_metric_names(self, entries: list[RunEntry]) -> None:
@@ -247,6 +251,7 @@ class Tier:
         for policy in self.retention.policies:
             if isinstance(policy, Best) and policy.metric not in known:
                 self.warn_once(
+                    "metric-missing",
                     f"Pruning {self.path} with none kept as best: no save has the metric "
                     f"{policy.metric!r}. The saved metrics are: {listed(known) or 'none'}.",
                     cause=f"metric {policy.metric}",

@@ -5,10 +5,9 @@ import os
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import lineage
 from keepstep.catalog.listing import Listing
-from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed
 from keepstep.formats.entries import RunEntry
 from keepstep.manifest.codec import checksum
 from keepstep.options import CheckpointOptions
@@ -20,8 +19,9 @@ from keepstep.run.mirror.mirroring import Mirroring
 from keepstep.run.mirror.settings import Mirror
 from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
+from keepstep.runtime import background, log
+from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed
 from keepstep.saving.report import MirrorStatus
-from keepstep.storage import background
 from keepstep.storage.locate import Located
 
 

@@ -10,7 +10,7 @@ from keepstep.policies import EveryMinutes, EverySteps, Moment, Overhead, When
 from keepstep.ranks.appointment import Appointment
 from keepstep.ranks.channel import TOKEN
 from keepstep.ranks.rendezvous import Answer
-from keepstep.run.preemption import Preemption
+from keepstep.runtime.signals import Preemption
 
 
 class Timing:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from keepstep import pending
 from keepstep.adapters.python.configs import ConfigAdapter
-from keepstep.errors import KeepstepError, UnsupportedError
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph import live, nesting, registry
+from keepstep.graph import live, registry
 from keepstep.graph.capture import Capture, Met
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.pending import PendingGraft, Restoration
 from keepstep.restoring.fetch import StoredFetch
+from keepstep.runtime import nesting
+from keepstep.runtime.errors import KeepstepError, UnsupportedError
 from keepstep.saving.inspecting import Inspector
 
 # A signal handler can wait for a background save while the code it interrupted holds the lock.

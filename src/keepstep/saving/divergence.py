@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepstep.errors import listed, warn
 from keepstep.formats.finite import Findings
 from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.ranks import base_key
 from keepstep.manifest.schema import ArrayInfo, Head
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import warn
 
 _MOST_NAMED = 8
 
@@ -72,10 +73,11 @@ class DivergenceWatch:
         if head.finite is False and self._warns and not self._warned:
             self._warned = True
             warn(
+                "not-finite",
                 f"{path} is not finite: there is NaN or infinity in {listed(head.not_finite, 3)}. "
                 "It is saved, and a manager keeps the newest finite checkpoint too. To go back to "
                 "that one, call manager.rollback(). If the run does not depend on those arrays, "
-                "pass their paths as harmless= to the manager."
+                "pass their paths as harmless= to the manager.",
             )
 
 

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from keepstep.errors import warn
 from keepstep.graph.adapter import OptimizerAdapter
 from keepstep.graph.capture import Capture
+from keepstep.runtime.warnings import Code, warn
 
 
 class Inspector(Protocol):
@@ -22,6 +22,7 @@ class GradientCheck:
 
     def __init__(self) -> None:
         self._message, self._told = "", False
+        self._code: Code = "untracked-gradients"
 
     def look(self, capture: Capture) -> None:
         if self._told:
@@ -31,15 +32,15 @@ class GradientCheck:
                 gradient = adapter.unused_gradient(obj)
                 is_saved = capture.has(gradient) or capture.index_of(gradient) is not None
                 if gradient is not None and not is_saved:
-                    self._message = _untracked(path)
+                    self._code, self._message = "untracked-gradients", _untracked(path)
                 adapter.watch_steps(obj)
             elif adapter.hides_gradients(obj):
-                self._message = _hidden(path)
+                self._code, self._message = "unreachable-gradients", _hidden(path)
 
     def tell(self) -> None:
         if self._message and not self._told:
             self._told = True
-            warn(self._message)
+            warn(self._code, self._message)
 
 
 def _untracked(path: str) -> str:

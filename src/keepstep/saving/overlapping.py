@@ -14,18 +14,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keepstep.errors import listed
 from keepstep.formats import finite
 from keepstep.formats.plan import WritePlan
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.manifest.bus import OnDevice
 from keepstep.manifest.payload import GoneError, Payload
 from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.runtime.background import Latch
+from keepstep.runtime.errors import listed
 from keepstep.saving import sampling
 from keepstep.saving.capturing import Captured
 from keepstep.saving.copying import Run, StagedCopy, Staging
 from keepstep.storage import workers
-from keepstep.storage.background import Latch
 from keepstep.storage.contents import SMALL
 
 _MOST_NAMED = 8

@@ -12,18 +12,20 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.adapters.sessions import within
-from keepstep.errors import KeepstepError, UnsupportedError, listed, warn
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.finite import Findings
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import Committed, WriteJob, WritePlan
-from keepstep.graph.nesting import Reading
 from keepstep.graph.walking import walking
 from keepstep.manifest.schema import FORMAT_VERSION, Head
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.runtime import log
+from keepstep.runtime.errors import KeepstepError, UnsupportedError, listed
+from keepstep.runtime.nesting import Reading
+from keepstep.runtime.warnings import warn
 from keepstep.saving import overlapping
 from keepstep.saving.capturing import Captured, Carried, capture
 from keepstep.saving.copying import Copy
@@ -115,7 +117,7 @@ class Save:
     def announce(self) -> None:
         """Tell the log and the request's listeners of the finished save."""
         if self._changed:
-            warn(overlapping.dropped(self.request.path, self._changed))
+            warn("overlapped-save-dropped", overlapping.dropped(self.request.path, self._changed))
             return
         assert self._report is not None
         log.info(f"Saved {summary(self._report)}")

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from functools import partial
 
 from keepstep import job
-from keepstep.errors import UnsupportedError, warn, warnings_raised_last
 from keepstep.formats.plan import WritePlan
-from keepstep.graph import nesting, registry
+from keepstep.graph import registry
 from keepstep.ranks.world import World
+from keepstep.runtime import background, nesting
+from keepstep.runtime.background import BackgroundSave
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.warnings import warn, warnings_raised_last
 from keepstep.saving.copying import Copy, StagedCopy, Staging
 from keepstep.saving.overlapping import OverlappedCopy
 from keepstep.saving.pipeline import Save
 from keepstep.saving.request import SaveRequest
-from keepstep.storage import background
-from keepstep.storage.background import BackgroundSave
 
 # How often a save is tried, if signal handlers go on saving the same objects meanwhile.
 _ATTEMPTS = 3
@@ -141,7 +142,7 @@ class SaveQueue:
             restoration.warn_once(carried=graft.complete)
         if save.notice not in ("", self._last_notice):
             self._last_notice = save.notice
-            warn(save.notice)
+            warn("needs-keepstep", save.notice)
 
     def _wait_for_turn(self, request: SaveRequest) -> None:
         self.wait()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from keepstep import log
-from keepstep.errors import printable
+from keepstep.runtime import log
+from keepstep.runtime.errors import printable
 
 PHASES = ("capture", "plan", "copy", "write", "commit", "tidy")
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from keepstep.errors import KeepstepError, UnsupportedError, listed, printable
 from keepstep.options import CheckpointOptions
+from keepstep.runtime.errors import KeepstepError, UnsupportedError, listed, printable
 from keepstep.snapshots import backends
 from keepstep.storage.locate import Location, locate
 

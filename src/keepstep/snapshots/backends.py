@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from keepstep.snapshots.network import Network

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import MismatchError
+from keepstep.runtime.errors import MismatchError
 from keepstep.snapshots.examples import Dim, Draw
 from keepstep.snapshots.network import Network, Observation, TraceRequest
 from keepstep.snapshots.schema import Program, UnfaithfulError

@@ -8,9 +8,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keepstep.adapters import seeding
-from keepstep.errors import UnsupportedError, warn
+from keepstep.data import seeding
 from keepstep.graph import registry
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.warnings import warn
 from keepstep.snapshots import checking, parts, specs
 from keepstep.snapshots.checking import brief
 from keepstep.snapshots.examples import Dim, Example, SizeExample
@@ -35,7 +36,7 @@ def export(
     except UnfaithfulError as error:
         raise UnsupportedError(f"Cannot save a snapshot of {label}: {error}.") from error.__cause__
     for note in notes:
-        warn(f"In the snapshot of {label}, {note}.")
+        warn("snapshot-fixed-size", f"In the snapshot of {label}, {note}.")
     return program
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keepstep.errors import MismatchError
+from keepstep.runtime.errors import MismatchError
 from keepstep.snapshots import trees
 from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.schema import CALL, Method, TreeNode

@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from keepstep.errors import MismatchError
+from keepstep.runtime.errors import MismatchError
 from keepstep.snapshots import parts, trees
 from keepstep.snapshots.network import Network
 from keepstep.snapshots.schema import CALL, INITIAL_STATE, UnfaithfulError

@@ -9,9 +9,9 @@ import numpy as np
 
 from keepstep.checkpoint import functional
 from keepstep.checkpoint.reader import load_checkpoint
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.options import CheckpointOptions, alone
+from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.snapshots.schema import CALL, VERSION, Description, Program
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import write_out

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.schema import TreeNode, UnfaithfulError
 

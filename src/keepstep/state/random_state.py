@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from keepstep.adapters import seeding
 from keepstep.adapters.python.objects import StateDictAdapter
+from keepstep.data import seeding
 from keepstep.graph import registry
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
 
-from keepstep.errors import printable
+from keepstep.runtime.errors import printable
 
 _CREDENTIALS = ("access_key_id", "credential_provider", "skip_signature")
 _ENDPOINTS = ("endpoint", "endpoint_url")

@@ -10,6 +10,8 @@ import os
 import sys
 from pathlib import Path
 
+from keepstep.runtime.process import at_fork
+
 _started_in: int | None = None
 
 
@@ -40,5 +42,4 @@ def _before_fork() -> None:
                     note_threads()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+at_fork(before=_before_fork)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
+from keepstep.runtime.process import at_fork
 from keepstep.storage import buffers, syscalls
 from keepstep.storage.buffers import PAGE
 from keepstep.storage.permissions import apply, mode_in_any_group
@@ -222,5 +223,4 @@ def _release_inherited_markers() -> None:
         marker.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_inherited_markers)
+at_fork(after_in_child=_release_inherited_markers)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol, Self
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage import forks, outages, sas_tokens, urls  # noqa: F401  # `forks` sees forks.
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, MemoryStore, S3Store, from_url
 
-from keepstep.errors import printable
+from keepstep.runtime.errors import printable
 from keepstep.storage import aws, forks, outages
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
-from keepstep import log
+from keepstep.runtime import log
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Self
 
-from keepstep.errors import printable
+from keepstep.runtime.errors import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Display

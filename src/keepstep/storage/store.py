@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from keepstep.errors import NotFoundError
+from keepstep.runtime.errors import NotFoundError
 
 # How often to look again at a folder that another process keeps changing under us.
 ATTEMPTS = 20

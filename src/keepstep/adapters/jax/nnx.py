@@ -9,7 +9,7 @@ from flax import nnx
 from msgspec import structs
 
 from keepstep import pending
-from keepstep.adapters import host, patching
+from keepstep.adapters import host
 from keepstep.adapters.jax import private
 from keepstep.adapters.jax.arrays import ARRAYS
 from keepstep.adapters.jax.pytrees import as_child
@@ -17,6 +17,7 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, ContainerAdapter, Fill, Info, View
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
+from keepstep.runtime import patching
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray)
 _OBJECT, _VARIABLES = private.nnx_classes(nnx)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keepstep.adapters.keras import private
-from keepstep.adapters.keras_files import CannotLoadError, has_custom_storage
+from keepstep.adapters.keras_common.keras_files import CannotLoadError, has_custom_storage
 from keepstep.manifest import dtypes
 
 # These keep state outside Keras's variables, where a stateless scope does not protect it.

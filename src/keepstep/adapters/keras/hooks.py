@@ -12,10 +12,10 @@ from typing import Any
 import keras
 
 from keepstep import pending
-from keepstep.adapters import patching
 from keepstep.adapters.keras import private
-from keepstep.adapters.patching import Patch, after, before
 from keepstep.graph.registry import Deliver
+from keepstep.runtime import patching
+from keepstep.runtime.patching import Patch, after, before
 
 _Layer = keras.layers.Layer
 _made = threading.Event()

@@ -13,9 +13,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keepstep.adapters import configs, flow, keras_files, retracing
 from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
 from keepstep.adapters.keras import dry_run, private
+from keepstep.adapters.keras_common import keras_files, layer_order, model_config, retracing
 from keepstep.graph.adapter import Info, Refresh, StateAdapter
 from keepstep.graph.translation import ModelFile
 from keepstep.manifest.schema import Entry
@@ -67,7 +67,7 @@ class StackAdapter(HolderAdapter):
         super().__init__(lambda obj: isinstance(obj, _TRACKED))
 
     def flow(self, obj: Any) -> Info:
-        return flow.describe(obj.outputs, obj) if obj.outputs else {}
+        return layer_order.describe(obj.outputs, obj) if obj.outputs else {}
 
     def info(self, obj: Any) -> Info | None:
         return self.flow(obj) or None
@@ -223,7 +223,7 @@ class LayerAdapter(PartAdapter):
         if not isinstance(obj, keras.Model):
             return info or None
         private.take_back_state(obj)
-        info |= configs.describe("keras", obj, keras.saving.serialize_keras_object)
+        info |= model_config.describe("keras", obj, keras.saving.serialize_keras_object)
         # Where TensorFlow's format has the layers.
         if isinstance(obj, keras.Sequential):
             info["operations"] = "sequential"

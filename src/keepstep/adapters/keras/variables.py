@@ -8,15 +8,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keepstep.adapters import host, slots
+from keepstep.adapters import host
 from keepstep.adapters.keras import private
-from keepstep.adapters.seeding import SavedOnly
-from keepstep.errors import MismatchError
+from keepstep.adapters.keras_common import slot_variables
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, RefusedError, View
+from keepstep.graph.registry import SavedOnly
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
+from keepstep.runtime.errors import MismatchError
 
 # Each backend has its own choice among these for step counts and seeds.
 _COUNTS = ("int32", "uint32", "int64")
@@ -88,7 +89,7 @@ class VariableAdapter(host.HostArrayAdapter):
         if private.awaits_initializer(obj):
             private.set_initializer(obj, lambda *_, **__: keras.ops.convert_to_tensor(new))
         elif keras.backend.backend() in ("tensorflow", "torch"):
-            slots.assign(raw, new)
+            slot_variables.assign(raw, new)
         else:
             adapter = registry.named(keras.backend.backend())
             assert isinstance(adapter, ArrayAdapter)
@@ -113,4 +114,4 @@ class GlobalRandom(SavedOnly):
         python = random.getstate()  # Making the generator draws from this one.
         variable = private.global_seeds(make=True).state
         random.setstate(python)
-        slots.assign(variable, np.asarray(state).astype(variable.dtype))
+        slot_variables.assign(variable, np.asarray(state).astype(variable.dtype))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph.adapter import StateAdapter
 from keepstep.manifest import ranks
+from keepstep.runtime.errors import UnsupportedError
 
 _TWISTER = struct.Struct("625I")  # Its 624 words, and the position among them.
 _ALGORITHMS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

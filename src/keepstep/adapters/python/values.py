@@ -11,12 +11,12 @@ from enum import Enum, Flag
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from keepstep.errors import MismatchError, UnsupportedError
 from keepstep.graph.adapter import ValueAdapter
 from keepstep.graph.registry import class_name
 from keepstep.graph.values import stands_as_is
 from keepstep.manifest.paths import spell
 from keepstep.manifest.schema import Atom, Key
+from keepstep.runtime.errors import MismatchError, UnsupportedError
 
 Encode = Callable[[Any], Key]
 FindClass = Callable[[str], Any]

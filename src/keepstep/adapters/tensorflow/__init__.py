@@ -3,7 +3,6 @@
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import (
-    data,
     draws,
     graph_mode,
     hooks,
@@ -15,8 +14,8 @@ from keepstep.adapters.tensorflow import (
     variables,
     vocabularies,
 )
-from keepstep.errors import KeepstepError
 from keepstep.graph import registry
+from keepstep.runtime.errors import KeepstepError
 
 private.let_through(KeepstepError)
 registry.add(tensors.TENSORS, tf.Tensor, names=("tensorflow",))
@@ -32,7 +31,6 @@ registry.capabilities["tensorflow"] = registry.Capabilities(
     generator=states.GlobalRandom(),
     watch=hooks.watch,
     on_create=hooks.on_create,
-    feeds=data.feeds_for,
     hidden_draws=draws.HIDDEN_DRAWS,
     run_ops=graph_mode.run_ops,
     out_of_memory=lambda error: isinstance(error, tf.errors.ResourceExhaustedError),

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from keepstep.adapters.tensorflow import private
-from keepstep.errors import listed
 from keepstep.graph.adapter import Refresh
+from keepstep.runtime.errors import listed
 
 # The attributes in which the layers of either Keras keep such constants.
 _CONSTANTS = ("mean", "variance", "bin_boundaries", "idf_weights_const")

@@ -12,8 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import private
-from keepstep.errors import listed, warn
 from keepstep.graph.adapter import RefusedError
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import warn
 
 
 @dataclass
@@ -37,9 +38,10 @@ def read(variables: list[Any]) -> list[Any]:
     if late := [entry for entry in waiting if not entry.delivered]:
         _deliver(session, late)
         warn(
+            "restored-late",
             "These get their restored values only now, and lose any training since: "
             f"{listed([entry.variable().name for entry in late])}. Call "  # type: ignore[union-attr]
-            "run_restore_ops(session) on the restore's status first."
+            "run_restore_ops(session) on the restore's status first.",
         )
     try:
         return list(session.run(variables))

@@ -9,14 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from keepstep import pending
-from keepstep.adapters import patching
-from keepstep.adapters.patching import Patch
 from keepstep.adapters.tensorflow import private
 from keepstep.adapters.tensorflow.trackables import HOLDERS
-from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter
 from keepstep.graph.registry import Deliver
+from keepstep.runtime import patching
+from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.patching import Patch
 
 _STACKED = re.compile(r"layer(_with_weights)?-[0-9]+")
 _REPLICA = re.compile(r"/replica_[0-9]+/?(?=:0$)")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keepstep.adapters.seeding import SavedOnly
 from keepstep.adapters.tensorflow import private
 from keepstep.graph.adapter import RefusedError, StateAdapter
+from keepstep.graph.registry import SavedOnly
 
 
 def encode(tensor: Any) -> Any:

@@ -6,10 +6,14 @@ import tensorflow as tf
 import tf_keras
 
 from keepstep import pending
-from keepstep.adapters import configs, flow, keras_files, patching, retracing
 from keepstep.adapters.holders import InPlaceAdapter
-from keepstep.adapters.patching import Patch
-from keepstep.adapters.slots import SlotMaker, Slots, parallel_lists, stock_class
+from keepstep.adapters.keras_common import keras_files, layer_order, model_config, retracing
+from keepstep.adapters.keras_common.slot_variables import (
+    SlotMaker,
+    Slots,
+    parallel_lists,
+    stock_class,
+)
 from keepstep.adapters.tensorflow import constants, hooks, optimizers, private
 from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
 from keepstep.adapters.tensorflow.vocabularies import Vocabulary
@@ -17,6 +21,8 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Info, Refresh
 from keepstep.graph.translation import ModelFile
 from keepstep.manifest.schema import Entry
+from keepstep.runtime import patching
+from keepstep.runtime.patching import Patch
 
 _Legacy, _Current = tf_keras.optimizers.legacy.Optimizer, tf_keras.optimizers.Optimizer
 _GENERATOR, _VOCABULARY = "_random_generator", "vocabulary"
@@ -91,10 +97,10 @@ class ModelAdapter(LayerAdapter):
 
     def flow(self, obj: Any) -> Info:
         has_graph = getattr(obj, "outputs", None) and not isinstance(obj, tf_keras.Sequential)
-        return flow.describe(obj.outputs, obj.layers) if has_graph else {}
+        return layer_order.describe(obj.outputs, obj.layers) if has_graph else {}
 
     def info(self, obj: Any) -> Info | None:
-        return configs.describe("tf_keras", obj, _serialize) | self.flow(obj)
+        return model_config.describe("tf_keras", obj, _serialize) | self.flow(obj)
 
 
 def _stored_variables(layer: Any) -> dict[str, Any]:

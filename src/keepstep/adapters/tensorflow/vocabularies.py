@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import private, states
-from keepstep.errors import MismatchError
 from keepstep.graph.adapter import StateAdapter
+from keepstep.runtime.errors import MismatchError
 
 NAME = "tensorflow.Vocabulary"
 # A table is as good as constant, and reading a large one would add to every save.

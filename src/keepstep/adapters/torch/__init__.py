@@ -1,4 +1,4 @@
-"""PyTorch: tensors, modules, optimizers, schedulers, generators and data loaders."""
+"""PyTorch: tensors, modules, optimizers, schedulers and random generators."""
 
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
@@ -9,7 +9,6 @@ from keepstep.adapters.torch import (
     creation,
     devices,
     distributed,
-    feeds,
     generators,
     hooks,
     modules,
@@ -17,7 +16,6 @@ from keepstep.adapters.torch import (
     own_optimizers,
     subclasses,
     tensors,
-    workers,
 )
 from keepstep.graph import registry
 
@@ -40,8 +38,6 @@ registry.capabilities["torch"] = registry.Capabilities(
     generator=generators.GlobalRandom(),
     watch=hooks.watch,
     on_create=creation.on_create,
-    feeds=feeds.feeds_for,
-    shield_workers=workers.spawns_shielded,
     world=distributed.world,
     out_of_memory=devices.is_out_of_memory,
     tell=bus.tell,

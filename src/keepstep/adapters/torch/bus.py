@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from keepstep.adapters.torch import bits, devices, fingerprints
-from keepstep.errors import warn
 from keepstep.manifest import boxes
 from keepstep.manifest.bus import LENT_BYTES, Bus, Piece, Samples
 from keepstep.manifest.schema import Box
+from keepstep.runtime.warnings import warn
 
 # So many buffers at a time keep the disk and the bus busy, and bound the pinned memory.
 _LENT_AT_ONCE = 4
@@ -157,4 +157,4 @@ def tell() -> None:
     for bus in list(_buses.values()):
         if bus is not None and bus.untold:
             message, bus.untold = bus.untold, ""
-            warn(message)
+            warn("memory-not-pinned", message)

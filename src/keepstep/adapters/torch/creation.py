@@ -13,11 +13,11 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from keepstep.adapters.patching import is_on_behalf
 from keepstep.adapters.torch import lazy, private
 from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.graph.registry import Deliver
+from keepstep.runtime.patching import is_on_behalf
 
 
 class _Creations:

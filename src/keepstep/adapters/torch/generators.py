@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from keepstep.adapters.torch import devices, distributed
-from keepstep.errors import printable, warn
 from keepstep.graph.adapter import StateAdapter
+from keepstep.runtime.errors import printable
+from keepstep.runtime.warnings import warn
 
 # The index of the device that the process was working on.
 _OWN = "own_device"
@@ -97,4 +98,7 @@ def _set_devices(kind: str, saved: list[Any], own_then: int | None) -> None:
     has_all_it_needs = present and own_then is not None and distributed.world(None) is not None
     if len(saved) > present and not has_all_it_needs:
         name = printable(kind.upper())
-        warn(f"Generators were saved for {len(saved)} {name} devices, and there are {present}.")
+        warn(
+            "device-count-changed",
+            f"Generators were saved for {len(saved)} {name} devices, and there are {present}.",
+        )

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, SGD, Adagrad, AdamW, Optimizer
 
+from keepstep.adapters.keras_common.slot_variables import stock_class
 from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter
-from keepstep.adapters.slots import stock_class
 from keepstep.adapters.torch import private, steps, subclasses
-from keepstep.errors import warn
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Group, OptimizerAdapter
 from keepstep.graph.attributes import held_optimizers
+from keepstep.runtime.warnings import warn
 
 _LOCAL = frozenset({"fused", "foreach", "capturable"})
 _COUNTERS = ("step", "mu_product")
@@ -110,8 +110,9 @@ class TorchOptimizerAdapter(OptimizerAdapter):
         for key, implied in private.implied_settings(obj).items():
             if settings.get(key, implied) != implied:
                 warn(
+                    "unsupported-setting",
                     f"The saved optimizer has {key}={settings[key]}, which this PyTorch's "
-                    f"{type(obj).__name__} cannot do. Resume with the class that the run had."
+                    f"{type(obj).__name__} cannot do. Resume with the class that the run had.",
                 )
         for key, value in settings.items():
             old = live.get(key)

@@ -16,11 +16,11 @@ from torch import nn
 from keepstep.adapters.torch import compound, huggingface, private, supplements
 from keepstep.adapters.torch.tensors import TENSORS
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.errors import MismatchError
 from keepstep.graph.adapter import Info, Leftovers, RefusedError, StateAdapter, Subtree
 from keepstep.graph.translation import ModelFile
 from keepstep.manifest import notes, paths
 from keepstep.manifest.schema import Entry
+from keepstep.runtime.errors import MismatchError
 
 _RESIZE = "If the run itself has grown or shrunk these, pass their paths as resize=."
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.modules import batchnorm, instancenorm, lazy
 from torch.utils.hooks import RemovableHandle
 
-from keepstep.adapters import patching
 from keepstep.manifest import notes
+from keepstep.runtime import patching
 
 EXTRA_STATE = "_extra_state"
 

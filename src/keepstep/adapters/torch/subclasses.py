@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, Info
+from keepstep.runtime.errors import UnsupportedError
 
 NAME = "torch.subclass"
 

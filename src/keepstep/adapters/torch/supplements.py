@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from keepstep.errors import MismatchError
 from keepstep.graph.registry import lineage
 from keepstep.manifest.paths import METRIC_STATE
+from keepstep.runtime.errors import MismatchError
 
 Entries = Mapping[str, Any]
 

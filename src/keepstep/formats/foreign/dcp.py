@@ -10,7 +10,6 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from keepstep.errors import KeepstepError, NotFoundError, UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import origins, reading, trees
@@ -27,6 +26,7 @@ from keepstep.formats.format import Detected, Format
 from keepstep.formats.opened import OpenFile
 from keepstep.manifest import boxes, dotted, dtypes, validate
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, Shape
+from keepstep.runtime.errors import KeepstepError, NotFoundError, UnsupportedError
 from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import Store, read_range
 

@@ -9,7 +9,6 @@ from typing import Generic, TypeVar
 
 from msgspec import structs
 
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.formats import detect, finite, parts, weights
 from keepstep.formats.foreign.temp_files import SAVING, TempFiles
 from keepstep.formats.format import Format
@@ -18,6 +17,7 @@ from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.storage.store import Store
 
 # A graph in a format's own terms, such as flat names or a tree. It refers to arrays by index.

@@ -2,7 +2,6 @@
 
 import re
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.foreign import msgpack_trees
 from keepstep.formats.foreign.opened import ForeignCheckpoint
@@ -10,6 +9,7 @@ from keepstep.formats.foreign.orbax import aggregate
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.reading import detected
 from keepstep.formats.format import Detected, Format, Probe
+from keepstep.runtime.errors import UnsupportedError
 
 # A map that has entries, and whose first key is a text.
 _START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)

@@ -11,7 +11,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams
@@ -19,6 +18,7 @@ from keepstep.formats.foreign.origins import Extent, ForeignIndex
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths, validate
 from keepstep.manifest.schema import MAX_DEPTH, ArrayInfo, Entry, Node, NodeRef, Shape
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import ReadFile
 
 # Only Orbax has the last of these extensions.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import zips
@@ -20,6 +19,7 @@ from keepstep.formats.foreign.reading import detected
 from keepstep.formats.format import Detected, Format, Probe
 from keepstep.manifest import dotted, dtypes
 from keepstep.manifest.schema import ArrayInfo, Entry
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import read_range
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}

@@ -14,7 +14,6 @@ import numpy as np
 import xxhash
 from zlib_ng import zlib_ng
 
-from keepstep.errors import CorruptError
 from keepstep.formats.diagnose import damaged
 from keepstep.formats.entries import blank_head
 from keepstep.formats.foreign.origins import Decoder, Extent, ForeignIndex, Later, Origin
@@ -27,6 +26,7 @@ from keepstep.manifest.schema import (
     Box,
     Chunk,
 )
+from keepstep.runtime.errors import CorruptError
 from keepstep.storage import workers
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.progress import ProgressListener

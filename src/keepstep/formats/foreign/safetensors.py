@@ -5,7 +5,6 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose, parts
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.describing import describe
@@ -22,6 +21,7 @@ from keepstep.manifest import dotted, dtypes, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, Body, Entry
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage import writing
 from keepstep.storage.contents import Contents
 from keepstep.storage.progress import ProgressListener

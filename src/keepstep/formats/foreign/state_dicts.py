@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
+from keepstep.runtime.errors import UnsupportedError
 
 # Tensors that are made of several arrays, and are no use as those.
 COMPOUND = ("torch.packed", "torch.quantized", "torch.sparse", "torch.subclass")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats.diagnose import MalformedError
 from keepstep.manifest import paths
 from keepstep.manifest.schema import MAX_DEPTH, Entry, Node, NodeRef
+from keepstep.runtime.errors import UnsupportedError
 
 # Names in dicts, and positions in lists.
 Keys = Sequence[str | int]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError, listed
 from keepstep.manifest import codec, ranks
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo
 from keepstep.ranks.rendezvous import Answer
+from keepstep.runtime.errors import UnsupportedError, listed
 
 # Stand for the content of arrays whose framework says how they are spread.
 SHARDED, REPLICA = "sharded", "replica"

@@ -8,12 +8,12 @@ import contextlib
 import errno
 import time
 
-from keepstep.errors import CorruptError, UnsupportedError, listed
 from keepstep.formats import leases
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import litter_warning
 from keepstep.formats.native import folders, names, reader
 from keepstep.formats.native.replaced import KeptPermissions
+from keepstep.runtime.errors import CorruptError, UnsupportedError, listed
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Marker, Store, write_out, write_whole
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import xxhash
 
-from keepstep.errors import CorruptError, KeepstepError, NotFoundError, listed
 from keepstep.formats.diagnose import damaged
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit, sees_marker
@@ -24,6 +23,7 @@ from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest.schema import Body, Chunk, Head
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed
 from keepstep.storage import workers
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.local_files import LocalReadFile

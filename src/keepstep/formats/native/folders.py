@@ -3,13 +3,13 @@
 from contextlib import closing
 from functools import partial
 
-from keepstep.errors import CorruptError
 from keepstep.formats.diagnose import REMEDY
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.leases import UNKNOWN_ID
 from keepstep.formats.native import names
 from keepstep.formats.native.reader import read_head
 from keepstep.manifest import codec
+from keepstep.runtime.errors import CorruptError
 from keepstep.storage.store import ATTEMPTS, Store, read_range
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from functools import partial
 
-from keepstep.errors import CorruptError, printable
 from keepstep.formats import parts
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Detected, Format
@@ -12,6 +11,7 @@ from keepstep.formats.native.writer import NativePlan
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.runtime.errors import CorruptError, printable
 from keepstep.storage.store import Store
 
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from keepstep.errors import CorruptError, KeepstepError, warn
 from keepstep.formats.native import layout, reader
 from keepstep.formats.native.data_files import FileChunks
 from keepstep.formats.native.layout import Region
@@ -16,6 +15,8 @@ from keepstep.formats.plan import LinkCheck, VerifiedLinks
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box
+from keepstep.runtime.errors import CorruptError, KeepstepError
+from keepstep.runtime.warnings import warn
 from keepstep.storage.contents import Contents, Part
 from keepstep.storage.store import Store
 
@@ -166,7 +167,7 @@ def can_be_linked(stored: OpenCheckpoint, file: int, is_recent: bool, remedy: st
         else:
             stored.verify_file(file)
     except CorruptError as error:
-        warn(f"{error} {remedy}")
+        warn("damaged-shared-file", f"{error} {remedy}")
         return False
     return True
 

@@ -6,12 +6,12 @@ from functools import partial
 
 from msgspec import structs
 
-from keepstep.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.formats import diagnose, leases
 from keepstep.formats.native import names
 from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.manifest import codec, validate
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
+from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.storage import workers
 from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import ATTEMPTS, DeletedFileError, ReadFile, Store, read_range

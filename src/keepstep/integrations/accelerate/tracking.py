@@ -174,7 +174,7 @@ class _Omissions:
         for cause, message in found.items():
             if cause not in self._told:
                 self._told.add(cause)
-                warn(message)
+                warn("bypassed-hook" if cause == "hooks" else "untracked-data", message)
 
 
 def _shuffles(loader: Any) -> bool:

@@ -236,7 +236,10 @@ class CheckpointManagerCallback:
         fit = self._fit
         self._clean_up()
         if fit.waiting is not None and fit.batch:
-            warn(f"The run stopped after batch {fit.batch}, but epoch {epoch} now has fewer.")
+            warn(
+                "data-position",
+                f"The run stopped after batch {fit.batch}, but epoch {epoch} now has fewer.",
+            )
         fit.epoch, fit.batch, fit.waiting = epoch + 1, 0, None
         # Saved here, as `fit` goes on to overwrite the weights with their average or their best.
         last = fit.epoch == self.params.get("epochs") or fit.model.stop_training
@@ -264,17 +267,19 @@ class CheckpointManagerCallback:
         model, is_harmless = self._fit.model, self._harmless.covering
         if not is_harmless(_GENERATORS) and (layers := private.hidden_generators(model)):
             warn(
+                "untracked-rng",
                 f"These layers draw from generators that cannot be saved, so this fit is not "
                 f"exact: {listed(layers)}. Before building the model for a new run, call "
                 "tf_keras.backend.experimental.enable_tf_random_generator(). If their draws do "
-                f"not matter, pass harmless={_GENERATORS!r} to the callback."
+                f"not matter, pass harmless={_GENERATORS!r} to the callback.",
             )
         has_own_data = self._feed is None and not is_harmless(inputs.PATH)
         if has_own_data and (cause := inputs.why_inexact(model)):
             warn(
+                "untracked-data",
                 f"This fit gets other batches than the run in {self.manager.directory} would have: "
                 f"{cause}. To resume exactly, pass the data through callback.feed. If its order "
-                f"does not matter, pass harmless={inputs.PATH!r} to the callback."
+                f"does not matter, pass harmless={inputs.PATH!r} to the callback.",
             )
 
     def _take_place(self, owner: Any) -> None:
@@ -285,8 +290,9 @@ class CheckpointManagerCallback:
         owner.callbacks = [*others[:place], self, *others[place:]]
         if late := [name for name, c in self._fit.stateful().items() if c in others[place:]]:
             warn(
+                "callback-order",
                 f"The counters of {listed(late)} are saved an epoch behind, since a save has to "
-                "come before the weights are swapped. List SwapEMAWeights after them."
+                "come before the weights are swapped. List SwapEMAWeights after them.",
             )
 
     def _skip_batches(self, saved: dict[str, Any]) -> None:

@@ -22,11 +22,12 @@ def watched(model: Any, callbacks: list[Any], names: set[str]) -> list[Any]:
     def tell(epoch: int, logs: Any = None) -> None:
         if states and (shared := names & progress.moved(states["before"], states["after"])):
             warn(
+                "shared-rng",
                 f"A callback and the input both draw from the global generator of "
                 f"{listed(sorted(shared))}, so this fit did not resume exactly within epoch "
                 f"{epoch}. Give that callback a generator of its own, and a state_dict and "
                 "load_state_dict that keep it. If the draws do not matter, pass "
-                f"harmless={inputs.PATH!r} to CheckpointManagerCallback."
+                f"harmless={inputs.PATH!r} to CheckpointManagerCallback.",
             )
 
     callback_of = private.package_of(model).callbacks.LambdaCallback

@@ -64,9 +64,12 @@ def load_or_fall_back(
                     continue
                 loaded = load(entry.path)
             except CorruptError as damage:
-                warn(f"Passing over {entry.path}. {damage}")
+                warn("damaged-checkpoint", f"Passing over {entry.path}. {damage}")
                 continue
-            warn(f"Resuming from {entry.path}, since {target} cannot be used. {error}")
+            warn(
+                "damaged-checkpoint",
+                f"Resuming from {entry.path}, since {target} cannot be used. {error}",
+            )
             return entry.path, loaded
         is_unfinished = isinstance(error, NotFoundError) and not store.is_alias(target)
         if others or _has_lightnings_own(folder) or not is_unfinished:

@@ -96,15 +96,17 @@ class Fit:
         trainer = self._trainer
         if saved is None:
             warn(
+                "state-not-saved",
                 f"{trainer.ckpt_path} was saved without ExactResume, so it has no generators and "
-                "no place in the data. This resume is not exact. Checkpoints from now on are."
+                "no place in the data. This resume is not exact. Checkpoints from now on are.",
             )
             return
         if saved["stage"] == Stage.IN_A_STEP:
             warn(
+                "saved-mid-step",
                 f"{trainer.ckpt_path} was saved in the middle of a training step, as after an "
                 "exception. That batch is trained on again, so this resume is not exact. To be "
-                "exact, resume from a checkpoint that was saved after a step."
+                "exact, resume from a checkpoint that was saved after a step.",
             )
         ranks = saved["ranks"]
         own = ranks[trainer.global_rank if trainer.global_rank < len(ranks) else 0]
@@ -112,8 +114,9 @@ class Fit:
             own = own | {"gradients": {}, "logs": [], "metrics": {}}
             own |= {} if trainer.global_rank < len(ranks) else {"generators": {}}
             warn(
+                "world-size-changed",
                 f"{trainer.ckpt_path} was saved by {len(ranks)} ranks, and now there are "
-                f"{trainer.world_size}. The run goes on, but not on the same bits."
+                f"{trainer.world_size}. The run goes on, but not on the same bits.",
             )
 
         def take_up() -> None:
@@ -181,10 +184,11 @@ class Fit:
         found = [one.path for one in self._audit.take() if not _is_list(module, one.path)]
         if found:
             warn(
+                "untracked-state",
                 f"These attributes of {type(module).__name__} change from save to save and are in "
                 f"no checkpoint, so a resumed run would lack them: {listed(found)}. Save them in "
                 "on_save_checkpoint and on_load_checkpoint. If the run does not depend on them, "
-                f"pass ExactResume(harmless={found[:8]!r})."
+                f"pass ExactResume(harmless={found[:8]!r}).",
             )
 
     def _module_overrides(self, hook: str) -> bool:

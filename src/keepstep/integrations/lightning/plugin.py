@@ -154,7 +154,10 @@ def load_latest(
         return loaded
     if trainer is None or trainer.state.fn != "fit":
         raise NotFoundError(f"The save at {path} is unfinished, and there is none beside it.")
-    warn(f"Starting afresh: the run was killed during its first save, to {path}.")
+    warn(
+        "first-save-unfinished",
+        f"Starting afresh: the run was killed during its first save, to {path}.",
+    )
     return private.no_checkpoint(trainer)
 
 

@@ -49,7 +49,10 @@ def finding_last(trainer: Any) -> AbstractContextManager[None]:
     if private.found_no_last() and (io := _plugin_of(trainer)):
         options = alone(plugin.options_of(io))
         if path := fallback.newest(plugin.checkpoint_folders(trainer), options):
-            warn(f"Resuming from {path}, since there is no last.ckpt beside it.")
+            warn(
+                "last-checkpoint-missing",
+                f"Resuming from {path}, since there is no last.ckpt beside it.",
+            )
             return private.resuming_from(trainer, path)
     return nullcontext()
 

@@ -125,4 +125,7 @@ def _set_aside(path: str) -> None:
         aside += "_"
     if os.path.lexists(path):
         os.rename(path, aside)
-        warn(f"Trainer had saved {path}, which is now {aside}. Delete it if you do not need it.")
+        warn(
+            "checkpoint-moved",
+            f"Trainer had saved {path}, which is now {aside}. Delete it if you do not need it.",
+        )

@@ -309,9 +309,10 @@ class Hooks:
         names = [n for n in _NOT_CALLED if overrides(cls, transformers.Trainer, n)]
         if names := [name for name in names if name not in harmless]:
             warn(
+                "bypassed-hook",
                 f"{cls.__name__} overrides {listed(names)}, which keepstep's checkpoints do not go "
                 "through. Put what it saves into trainer.tracked, and then pass "
-                f"checkpointing={{'harmless': {names}}}."
+                f"checkpointing={{'harmless': {names}}}.",
             )
 
 

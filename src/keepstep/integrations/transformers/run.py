@@ -154,8 +154,9 @@ class Run:
         state.best_model_checkpoint = decide(self.folder.options, "finding the best", find)
         if state.best_model_checkpoint is None:
             warn(
+                "best-checkpoint-missing",
                 f"The run's best checkpoint, {recorded}, is gone. Until an evaluation beats it "
-                "there is no best model to load at the end. Put it back if you have it."
+                "there is no best model to load at the end. Put it back if you have it.",
             )
 
     def _in_any_place(self, path: str) -> AbstractContextManager[str | None]:
@@ -265,24 +266,30 @@ class Run:
         self.generators = RandomState().state_dict()
         if loads_at_random(self.data):
             warn(
+                "state-not-saved",
                 f"Trainer did not save the seeds for loading data in {path}, so this run augments "
-                "its samples with other draws than it would have. Later checkpoints have them."
+                "its samples with other draws than it would have. Later checkpoints have them.",
             )
         self._skip_trained_batches()
         samplers = {type(sampler).__name__ for sampler in samplers_of(self.data.iterable)}
         if self.data.index and samplers - _REPEATABLE:
             warn(
+                "state-not-saved",
                 f"Trainer did not save the order of the samples in {path}, so the rest of this "
-                "epoch may repeat or miss some. Checkpoints from now on have it."
+                "epoch may repeat or miss some. Checkpoints from now on have it.",
             )
         if self._trainer.tracked:
-            warn(f"Trainer did not save {', '.join(self._trainer.tracked)} in {path}.")
+            warn(
+                "state-not-saved",
+                f"Trainer did not save {', '.join(self._trainer.tracked)} in {path}.",
+            )
 
     def _go_on_from_weights(self, path: str) -> None:
         self._skip_trained_batches()
         warn(
+            "state-not-saved",
             f"{path} was saved with save_only_model, so this run goes on with a new optimizer, "
-            "scheduler and generators, and is not exact. Turn that off for runs that may resume."
+            "scheduler and generators, and is not exact. Turn that off for runs that may resume.",
         )
 
     def _skip_trained_batches(self) -> None:

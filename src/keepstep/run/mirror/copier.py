@@ -10,10 +10,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import history, lineage, scanning
 from keepstep.catalog.listing import Listing
-from keepstep.errors import CorruptError, NotFoundError, listed, warn
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import folders
@@ -25,6 +24,9 @@ from keepstep.run.mirror.backlog import Backlog
 from keepstep.run.mirror.disks import Disks
 from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
+from keepstep.runtime import log
+from keepstep.runtime.errors import CorruptError, NotFoundError, listed
+from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Located
 from keepstep.storage.progress import ProgressListener
 
@@ -233,7 +235,10 @@ class Copier:
         if isinstance(error, CorruptError):
             self._local.note_damage(entry, str(error))
         if is_still_wanted or isinstance(error, CorruptError):
-            warn(f"{entry.path} is not mirrored, and the next save will be instead. {error}")
+            warn(
+                "mirror-failed",
+                f"{entry.path} is not mirrored, and the next save will be instead. {error}",
+            )
 
     def _conclude(self, path: str, written: int, seconds: float) -> None:
         if self._chosen is None:

@@ -8,11 +8,10 @@ from typing import Any
 
 import msgspec
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog import lineage
 from keepstep.catalog.lineage import AttemptRecord
 from keepstep.catalog.listing import Listing
-from keepstep.errors import listed
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import names
 from keepstep.manifest.schema import Lineage
@@ -20,6 +19,8 @@ from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.ranks.world import World
 from keepstep.run.tier import Tier
+from keepstep.runtime import log
+from keepstep.runtime.errors import listed
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import write_whole
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 from keepstep import job
-from keepstep.errors import CorruptError
 from keepstep.formats.entries import RunEntry
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit
@@ -16,6 +15,7 @@ from keepstep.options import CheckpointOptions
 from keepstep.ranks.peers import Peers
 from keepstep.run.mirror.disks import Disks
 from keepstep.run.tier import Tier
+from keepstep.runtime.errors import CorruptError
 from keepstep.storage.locate import Located
 from keepstep.storage.relay import RelayedRead, Server
 from keepstep.storage.store import ReadFile

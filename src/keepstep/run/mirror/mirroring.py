@@ -17,9 +17,8 @@ from collections.abc import Callable, Set
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
-from keepstep import job, log
+from keepstep import job
 from keepstep.catalog.listing import Listing
-from keepstep.errors import KeepstepError, KeepstepWarning, warn
 from keepstep.formats.entries import RunEntry
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Answer, Rendezvous
@@ -30,6 +29,9 @@ from keepstep.run.mirror.backlog import Backlog
 from keepstep.run.mirror.copier import CONTENTION, Choice, Copier, Interruptible
 from keepstep.run.mirror.disks import Disks
 from keepstep.run.mirror.settings import Mirror, mirror_tier
+from keepstep.runtime import log
+from keepstep.runtime.errors import KeepstepError
+from keepstep.runtime.warnings import KeepstepWarning, warn
 from keepstep.saving.report import MirrorStatus
 from keepstep.storage import outages
 from keepstep.storage.local import LocalStore
@@ -270,7 +272,7 @@ class Mirroring:
                 "itself once it works again. manager.mirror_status tells how far behind it is."
             )
             try:
-                warn(message)
+                warn("mirror-failed", message)
             except KeepstepWarning:  # A filter has made it an error, which nobody could catch.
                 log.notice(message)
 

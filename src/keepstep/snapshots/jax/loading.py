@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.export
 
-from keepstep.errors import MismatchError, UnsupportedError
+from keepstep.runtime.errors import MismatchError, UnsupportedError
 from keepstep.snapshots import signatures, trees
 from keepstep.snapshots.jax.arrays import ARRAYS, restored
 from keepstep.snapshots.schema import CALL, Program

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from keepstep.adapters.jax import private
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots import parts
 from keepstep.snapshots.jax.arrays import is_inexact
 from keepstep.snapshots.jax.loading import Snapshot

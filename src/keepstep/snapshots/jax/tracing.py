@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.export
 
-from keepstep.errors import listed
+from keepstep.runtime.errors import listed
 from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import Dim, Example, SizeExample
 from keepstep.snapshots.jax import loading

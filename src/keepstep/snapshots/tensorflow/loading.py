@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots import signatures, trees
 from keepstep.snapshots.schema import CALL, Method, Program, TreeNode
 from keepstep.snapshots.tensorflow import operations

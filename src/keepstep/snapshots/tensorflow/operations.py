@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots.tensorflow import private
 
 # Of those with side effects, only these: variables, control flow, randomness and vocabularies.

@@ -9,7 +9,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import fx
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots.schema import UnfaithfulError
 from keepstep.snapshots.torch import graphs, operators, private
 from keepstep.snapshots.torch.graphs import Graph, Step

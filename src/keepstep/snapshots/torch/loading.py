@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep.adapters.torch import private as modules
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots import signatures, trees
 from keepstep.snapshots.schema import CALL, Method, Program, Weight
 from keepstep.snapshots.torch.arrays import TorchArrays, dtype_name, named_dtype

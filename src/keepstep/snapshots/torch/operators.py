@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 
 # With each goes its in-place form, and every overload of both.
 _ELEMENTWISE = """

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep.adapters.torch import private as modules
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots import parts
 from keepstep.snapshots.schema import Role
 

@@ -17,9 +17,9 @@ from keepstep.adapters.torch import private
 from keepstep.adapters.torch.huggingface import libraries
 from keepstep.adapters.torch.huggingface.libraries import Tensors
 from keepstep.adapters.torch.wrappers import named_tensors
-from keepstep.errors import listed, printable
 from keepstep.manifest.pretrained import Pretrained, Source
 from keepstep.manifest.schema import Box
+from keepstep.runtime.errors import listed, printable
 
 
 class Layout(NamedTuple):

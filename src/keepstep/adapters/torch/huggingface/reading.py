@@ -8,11 +8,11 @@ from msgspec import structs
 
 from keepstep.adapters.torch.huggingface import describing, libraries
 from keepstep.adapters.torch.huggingface.libraries import Tensors
-from keepstep.errors import listed
 from keepstep.graph.translation import ModelFile
 from keepstep.manifest import boxes, dotted, pretrained
 from keepstep.manifest.pretrained import Source
 from keepstep.manifest.schema import ABSENT, LOST, ArrayRef, Entry
+from keepstep.runtime.errors import listed
 
 # The endings that keys had in older files.
 _OLDER = {

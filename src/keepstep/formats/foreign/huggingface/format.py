@@ -6,7 +6,6 @@ from collections.abc import Container, Iterator
 
 import msgspec
 
-from keepstep.errors import NotFoundError, listed
 from keepstep.formats import detect, diagnose, table
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import reading, safetensors
@@ -21,6 +20,7 @@ from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
+from keepstep.runtime.errors import NotFoundError, listed
 from keepstep.storage.store import Store
 
 _SHARD_INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json|.+\.index\.json")

@@ -8,7 +8,6 @@ import contextlib
 import re
 from functools import partial
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import detect, diagnose
 from keepstep.formats.foreign import reading
 from keepstep.formats.foreign.describing import describe
@@ -21,6 +20,7 @@ from keepstep.graph import values
 from keepstep.manifest.pretrained import Pretrained
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import UNREADABLE, Atom, Entry, Node, NodeRef
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import Store, read_range
 
 _MOST_CONFIG = 16 << 20

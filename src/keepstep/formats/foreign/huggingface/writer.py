@@ -7,7 +7,6 @@ from functools import partial
 
 from msgspec import structs
 
-from keepstep.errors import UnsupportedError, listed
 from keepstep.formats.foreign import safetensors
 from keepstep.formats.foreign.huggingface.parts import CONFIGS
 from keepstep.formats.foreign.temp_files import TempFiles
@@ -17,6 +16,7 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.pretrained import Pretrained, Source
 from keepstep.manifest.saved import SavedGraph, children_of, size_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, Entry, NodeRef
+from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.storage.store import Store
 
 _INDEX = "model.safetensors.index.json"

@@ -10,7 +10,6 @@ from functools import partial
 
 import msgspec
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import detect, diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import reading, trees, zips
@@ -23,6 +22,7 @@ from keepstep.formats.opened import OpenFile
 from keepstep.graph import values
 from keepstep.manifest import paths
 from keepstep.manifest.schema import Entry, NodeRef
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile, Store
 

@@ -11,10 +11,10 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from keepstep.errors import UnsupportedError, require
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams
 from keepstep.formats.foreign.keras import hdf5_worker as worker
+from keepstep.runtime.errors import UnsupportedError, require
 from keepstep.storage.store import ReadFile, read_range
 
 # Any other signal comes from outside, as when memory runs out, and says nothing about the file.

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from keepstep.errors import NotFoundError
 from keepstep.formats import diagnose
 from keepstep.formats.foreign import reading, streams, trees
 from keepstep.formats.foreign.describing import describe
@@ -21,6 +20,7 @@ from keepstep.formats.foreign.orbax.layouts import AGGREGATE, DATABASE, DEFAULT,
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.format import Detected, Format
 from keepstep.manifest.schema import UNREADABLE, Atom, Entry
+from keepstep.runtime.errors import NotFoundError
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 

@@ -16,7 +16,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from keepstep.errors import UnsupportedError, require
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import msgpack_trees, reading, trees
@@ -27,6 +26,7 @@ from keepstep.formats.opened import OpenFile
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths, validate
 from keepstep.manifest.schema import UNREADABLE, ArrayInfo, Atom, Entry, Node, NodeRef
+from keepstep.runtime.errors import UnsupportedError, require
 from keepstep.storage.local import LocalStore
 
 # An array of zarr 3 has a folder for each axis.

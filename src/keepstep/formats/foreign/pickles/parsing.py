@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats.diagnose import MalformedError
+from keepstep.runtime.errors import UnsupportedError
 
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import KeepstepError, UnsupportedError, printable
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.pickles import plain
@@ -24,6 +23,7 @@ from keepstep.manifest.schema import (
     Node,
     NodeRef,
 )
+from keepstep.runtime.errors import KeepstepError, UnsupportedError, printable
 
 _DEEPEST = MAX_DEPTH // 2
 # A few bytes of pickle can stand for a tree that nothing could walk along all its paths.

@@ -8,7 +8,6 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from functools import partial
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import detect, diagnose, leases
 from keepstep.formats.entries import OnError, RunEntry
 from keepstep.formats.foreign.exporting import ExportFormat
@@ -22,6 +21,7 @@ from keepstep.formats.opened import OpenCheckpoint
 from keepstep.formats.plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import Store
 
 _V1_SHARD = re.compile(r".+-0+-of-[0-9]+")

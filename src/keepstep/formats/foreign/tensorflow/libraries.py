@@ -1,6 +1,6 @@
 """The packages of the `formats` extra, which nothing imports before it meets this format."""
 
-from keepstep.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError
 
 try:
     import cramjam

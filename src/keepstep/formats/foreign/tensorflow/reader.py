@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.opened import ForeignCheckpoint
@@ -26,6 +25,7 @@ from keepstep.formats.opened import OpenFile, Ragged
 from keepstep.manifest import boxes, dtypes, validate
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Shape
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import Store, read_range
 
 _VERSION = 1

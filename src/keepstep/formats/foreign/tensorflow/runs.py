@@ -8,10 +8,11 @@ import re
 from contextlib import closing
 from dataclasses import replace
 
-from keepstep.errors import CorruptError, UnsupportedError, warn
 from keepstep.formats import diagnose
 from keepstep.formats.entries import EntryState, OnError, RunEntry, blank_head
 from keepstep.formats.foreign.tensorflow import names
+from keepstep.runtime.errors import CorruptError, UnsupportedError
+from keepstep.runtime.warnings import warn
 from keepstep.storage.store import ReadFile, Store, read_range
 
 NAME = "tensorflow"
@@ -101,7 +102,7 @@ def _listed(store: Store, run: str) -> dict[str, float]:
     try:
         return {one.name: one.time or 0.0 for one in state.read(store, run).listed}
     except CorruptError as error:
-        warn(f"Going by the numbers in the checkpoints' names. {error}")
+        warn("damaged-state-file", f"Going by the numbers in the checkpoints' names. {error}")
         return {}
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from keepstep.errors import CorruptError, UnsupportedError
 from keepstep.formats import leases, parts
 from keepstep.formats.entries import RunEntry
 from keepstep.formats.foreign.temp_files import DELETING, SAVING, TempFiles, claims
@@ -28,6 +27,7 @@ from keepstep.formats.plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store, names_beginning
 

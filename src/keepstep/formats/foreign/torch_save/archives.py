@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams, zips
@@ -20,6 +19,7 @@ from keepstep.formats.foreign.pickles.parsing import Instance, Parser
 from keepstep.formats.foreign.pickles.plain import UnknownError
 from keepstep.formats.foreign.pickles.translating import MALFORMED
 from keepstep.manifest import dtypes
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import ReadFile, read_range
 
 # The dtype of the elements of each class of storage.

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Container
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import table
 from keepstep.formats.foreign import zips
 from keepstep.formats.foreign.exporting import ExportFormat
@@ -15,6 +14,7 @@ from keepstep.formats.format import Detected, Probe
 from keepstep.formats.plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
+from keepstep.runtime.errors import UnsupportedError
 
 # How a file from before PyTorch 1.6 begins: a pickled number.
 _OLD_START = re.compile(

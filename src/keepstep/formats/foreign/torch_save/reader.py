@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.foreign.opened import ForeignCheckpoint
 from keepstep.formats.foreign.origins import ForeignIndex
@@ -14,6 +13,7 @@ from keepstep.formats.foreign.torch_save.tensors import TorchTranslator
 from keepstep.graph.adapter import Info
 from keepstep.manifest import dotted, notes, paths
 from keepstep.manifest.schema import ArrayRef, Atom, Entry, NodeRef, is_unreadable
+from keepstep.runtime.errors import UnsupportedError
 
 
 def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.errors import UnsupportedError
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
@@ -21,6 +20,7 @@ from keepstep.formats.foreign.torch_save import archives
 from keepstep.formats.foreign.torch_save.archives import Archive, Storage
 from keepstep.manifest import dtypes, validate
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Atom, Entry, Node, Shape
+from keepstep.runtime.errors import UnsupportedError
 
 _REBUILD = "torch._utils._rebuild_"
 _DENSE = tuple(_REBUILD + name for name in ("tensor", "tensor_v2", "tensor_v3"))

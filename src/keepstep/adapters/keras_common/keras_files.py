@@ -1,0 +1,360 @@
+"""Restoring a model of either Keras from Keras's own files, whose variables have only numbers.
+
+The live model tells which number is which variable, as it does when Keras loads the file. The
+result is the graph that keepstep would have saved, with the file's arrays in it.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keepstep.adapters.keras_common.slot_variables import SlotMaker
+from keepstep.graph import registry, values
+from keepstep.graph.capture import Capture, Holder
+from keepstep.graph.translation import ModelFile
+from keepstep.manifest import dtypes, paths
+from keepstep.manifest.copying import GraphCopier, renumbered
+from keepstep.manifest.schema import (
+    ABSENT,
+    LOST,
+    UNBUILT,
+    ArrayRef,
+    Body,
+    ChunkTable,
+    Entry,
+    Node,
+    NodeRef,
+)
+
+_CURRENT, _OLDER = "keras", "keras.h5"
+# The key for what the file has and the model lacks. No attribute can be called so.
+_UNUSED = "not in the model"
+_TOP_LEVEL = "top_level_model_weights"
+_BUILD = (
+    "Build the model first, as by calling it once. Only its variables tell what the file's are."
+)
+_SAME_ARGUMENTS = "Make the layer with the arguments that it had."
+_USE_KERAS = "Load the file with Keras, and then save the model with keepstep."
+
+# Saved values by their names in one group of the file.
+_Group = dict[str, Entry]
+# Gives the variables that a layer would assign if it loaded some arrays, with their new values.
+_DryRun = Callable[[Any, Mapping[str, dtypes.Array]], list[tuple[Any, dtypes.Array]]]
+
+
+class CannotLoadError(Exception):
+    """A restore cannot do what a layer's own loader does. The text follows the layer's name."""
+
+
+def has_custom_storage(layer: Any) -> bool:
+    """Whether code from outside Keras decides how a layer's variables are saved or loaded."""
+    methods = (getattr(layer, f"{verb}_own_variables", None) for verb in ("save", "load"))
+    modules = (getattr(method, "__module__", None) or "" for method in methods if method)
+    return any(module.partition(".")[0] not in ("keras", "tf_keras") for module in modules)
+
+
+def _no_dry_run(layer: Any, store: Mapping[str, dtypes.Array]) -> list[tuple[Any, dtypes.Array]]:
+    raise CannotLoadError("saves or loads its variables in its own way")
+
+
+@dataclass(frozen=True)
+class Keras:
+    """How one of the two packages saves a model.
+
+    Attributes:
+        attributes: Gives the names and values under an object, or `None` if it is not saved.
+        own_variables: Gives what a layer stores, by the names that it stores it under.
+        snake_case: Turns the name of a class into that of a group.
+        needs_dry_run: Whether only a layer's own loader can tell what becomes of its group.
+        dry_run: Runs that loader, and changes nothing.
+    """
+
+    attributes: Callable[[Any], Iterator[tuple[str, Any]] | None]
+    own_variables: Callable[[Any], dict[str, Any]]
+    snake_case: Callable[[str], str]
+    needs_dry_run: Callable[[Any], bool] = has_custom_storage
+    dry_run: _DryRun = _no_dry_run
+
+
+def translate(keras: Keras, model: Any, saved: ModelFile) -> Entry:
+    """See `Adapter.translate`."""
+    layout = (saved.node.info or {}).get(paths.LAYOUT)
+    if layout not in (_CURRENT, _OLDER):
+        return None
+    pairing = _Pairing(model, saved)
+    if layout == _OLDER:
+        _pair_by_order(pairing, model)
+    else:
+        for path, part in _parts(keras, model, "", {}, _with_parents(pairing.groups)):
+            pairing.paths[id(part)] = path
+            if _is_optimizer(part):
+                pairing.optimizer(part, paths.join(path, "vars"))
+            elif keras.needs_dry_run(part):
+                pairing.loaded(part, keras.dry_run, paths.join(path, "vars"))
+            else:
+                pairing.layer(part, keras.own_variables(part), paths.join(path, "vars"))
+    return pairing.graph()
+
+
+def _with_parents(groups: Iterable[str]) -> set[str]:
+    split = [group.split("/") for group in groups]
+    return {"/".join(parts[: end + 1]) for parts in split for end in range(len(parts))}
+
+
+def _parts(
+    keras: Keras, obj: Any, path: str, seen: dict[int, Any], in_file: set[str]
+) -> Iterator[tuple[str, Any]]:
+    """The layers and optimizers under an object, with the paths of their groups."""
+    is_container = isinstance(obj, list | tuple | dict)
+    if id(obj) in seen:
+        return
+    if is_container:
+        below = _numbered(keras, obj.values() if isinstance(obj, dict) else obj)
+    elif (attributes := keras.attributes(obj)) is not None:
+        below = attributes
+        yield path, obj
+    else:
+        return
+    seen[id(obj)] = obj
+    for name, child in below:
+        inner = paths.join(path, name)
+        # Keras 2 and 3.10 pass over a list in a list, and come to its layers by another way.
+        if inner in in_file or not (is_container and isinstance(child, list | tuple | dict)):
+            yield from _parts(keras, child, inner, seen, in_file)
+
+
+def _numbered(keras: Keras, items: Any) -> Iterator[tuple[str, Any]]:
+    counts = Counter[str]()
+    for item in items:
+        is_container = isinstance(item, list | tuple | dict)
+        if is_container or keras.attributes(item) is not None:
+            name = "container" if is_container else keras.snake_case(type(item).__name__)
+            yield f"{name}_{counts[name]}" if counts[name] else name, item
+            counts[name] += 1
+
+
+def _pair_by_order(pairing: "_Pairing", model: Any) -> None:
+    """In an `.h5` file, the layers that have weights go by their order."""
+    layers = [
+        (layer, layer.trainable_weights + layer.non_trainable_weights) for layer in model.layers
+    ]
+    layers = [(layer, weights) for layer, weights in layers if weights]
+    top = [g for g in pairing.groups if g.rpartition("/")[2] == _TOP_LEVEL]
+    groups = [g for g in pairing.groups if g not in top and not g.startswith("optimizer_weights")]
+    if len(groups) != len(layers):
+        text = f"live {len(layers)} layers with weights, saved {len(groups)}"
+        pairing.saved.misfit(text, "" if model.built else _BUILD)
+        return
+    inner = {id(weight) for _, weights in layers for weight in weights}
+    rest = [w for w in model.trainable_weights + model.non_trainable_weights if id(w) not in inner]
+    for (layer, weights), group in zip([*layers, (model, rest)], groups + top, strict=False):
+        pairing.layer(
+            layer, dict(zip(pairing.groups[group], weights, strict=False)), group, len(weights)
+        )
+    if _is_optimizer(getattr(model, "optimizer", None)):
+        pairing.optimizer(model.optimizer, "optimizer_weights")
+
+
+def _is_optimizer(obj: object) -> bool:
+    return isinstance(registry.adapter_for_class(type(obj)), SlotMaker)
+
+
+def _is_cast(saved: dtypes.Array, new: dtypes.Array) -> bool:
+    """Whether an array has the same bits as a saved one, once that is given its dtype."""
+    if saved.shape != new.shape:
+        return False
+    with np.errstate(all="ignore"):
+        return saved.astype(new.dtype, copy=False).tobytes() == new.tobytes()
+
+
+def _stands_for(saved: dtypes.Array, new: dtypes.Array) -> bool:
+    """Whether to restore a saved array itself, in place of the value that a loader has made.
+
+    Keras would cast quantized integers to floats. This way they are reported as a mismatch.
+    """
+    is_quantized = saved.dtype.kind in "iu" and bool(saved.any())
+    return (saved.dtype == new.dtype or is_quantized) and _is_cast(saved, new)
+
+
+class _Store(Mapping[str, dtypes.Array]):
+    """A group's arrays as Keras gives them to a layer. It notes which ones the layer takes."""
+
+    def __init__(self, arrays: dict[str, dtypes.Array]) -> None:
+        self.arrays = arrays
+        self.used: set[str] = set()
+
+    def __getitem__(self, name: str) -> dtypes.Array:
+        self.used.add(name)
+        return self.arrays[name].copy()  # The layer may change it.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+
+class _Pairing:
+    """Which saved entry each of a model's variables gets.
+
+    Attributes:
+        groups: What has not been paired yet, by the path of its group.
+        paths: By its `id`, the path of each layer in the file.
+    """
+
+    def __init__(self, model: Any, saved: ModelFile) -> None:
+        self._model, self.saved = model, saved
+        self.groups: dict[str, _Group] = defaultdict(dict)
+        for path, entry in saved.entries().items():
+            group, _, name = path.rpartition("/")
+            if not group.startswith("metrics/"):  # Those of `compile`, which `fit` resets.
+                self.groups[group][name] = entry
+        self.paths: dict[int, str] = {}
+        self._variables: list[tuple[Any, Entry]] = []
+        # Optimizers that the file lacks or does not fit, and twins for those in another stage.
+        self._unpaired: list[tuple[Any, Entry]] = []
+        self._twins: list[tuple[Any, Any]] = []
+        self._goes_on_training = False
+
+    def layer(self, layer: Any, own: dict[str, Any], path: str, count: int | None = None) -> None:
+        """Pair a layer's own variables with a group."""
+        group, count = self.groups.pop(path, {}), len(own) if count is None else count
+        if group and not count and not getattr(layer, "built", True):
+            self.saved.misfit(f"its layer {layer.name} has not been built", _BUILD)
+        elif group and (count != len(group) or own.keys() != group.keys()):
+            text = f"its layer {layer.name} has {count} variables, and {path} has {len(group)}"
+            self.saved.misfit(text, _SAME_ARGUMENTS)
+        else:
+            for name, entry in group.items():
+                if not isinstance(own[name], np.ndarray):
+                    self._variables.append((own[name], self._widened(layer, own[name], entry)))
+                elif not self._holds(entry, own[name]):  # Such as the weights of tf-idf.
+                    text = f"its layer {layer.name} has other {name}, which are not a variable"
+                    self.saved.misfit(text, _USE_KERAS)
+
+    def loaded(self, layer: Any, dry_run: _DryRun, path: str) -> None:
+        """Give a layer's variables the values that its own loader makes of a group."""
+        if not (group := self.groups.pop(path, {})):
+            return
+        if not getattr(layer, "built", True):
+            self.saved.misfit(f"its layer {layer.name} has not been built", _BUILD)
+            return
+        refs = {name: entry for name, entry in group.items() if type(entry) is ArrayRef}
+        store = _Store({name: self.saved.read(ref) for name, ref in refs.items()})
+        try:
+            assigned = dry_run(layer, store)
+        except CannotLoadError as error:
+            remedy = _USE_KERAS if has_custom_storage(layer) else _SAME_ARGUMENTS
+            self.saved.misfit(f"its layer {layer.name} {error}", remedy)
+            return
+        if store.used < group.keys() and not has_custom_storage(layer):
+            # With LoRA, Keras does not count the arrays, and would take a scale for a bias.
+            text = f"its layer {layer.name} loads {len(store.used)} arrays, and {path} has more"
+            self.saved.misfit(text, _SAME_ARGUMENTS)
+            return
+        for variable, new in assigned:
+            same = (refs[name] for name, array in store.arrays.items() if _stands_for(array, new))
+            entry = next(same, None)
+            if entry is None and refs:
+                entry = self.saved.variant(next(iter(refs.values())), new)
+            self._variables.append((variable, UNBUILT if entry is None else entry))
+
+    def optimizer(self, optimizer: Any, path: str) -> None:
+        """Pair an optimizer's variables with a group, in their order."""
+        entries = list(self.groups.pop(path, {}).values())
+        if not entries:
+            self._unpaired.append((optimizer, LOST))
+            return
+        adapter = registry.adapter_for_class(type(optimizer))
+        assert isinstance(adapter, SlotMaker)
+        for stage in self._stages(adapter, optimizer):
+            if len(variables := adapter.variables(stage) or []) == len(entries):
+                self._variables += zip(variables, entries, strict=True)
+                self._twins += [] if stage is optimizer else [(optimizer, stage)]
+                self._goes_on_training = True
+                return
+        what = f"{len(entries)} variables, of another kind of optimizer or for other weights"
+        misfit = self.saved.graph.add_node(Node("data", entries, None, {"signature": what}))
+        self._unpaired.append((optimizer, misfit))
+
+    def graph(self) -> Entry:
+        """The model's graph, with saved entries in the place of its variables."""
+        capture = Capture(listing=True)
+        capture.walk({"model": self._model, "twins": [twin for _, twin in self._twins]})
+        body = Body(None, capture.nodes, capture.arrays, ChunkTable([], []))
+        with self.saved.graph.growing() as nodes:
+            root = self._copy(
+                capture, GraphCopier(renumbered(body, self._arrays(capture)).nodes, nodes)
+            )
+            unused = {
+                paths.join(path, k): e
+                for path, group in self.groups.items()
+                for k, e in group.items()
+            }
+            if unused:
+                top = nodes[root.index]
+                top.keys = [*(top.keys or ()), _UNUSED]
+                top.values.append(NodeRef(len(nodes)))
+                nodes.append(Node(paths.FLAT, list(unused.values()), list(unused)))
+        return root
+
+    def _widened(self, layer: Any, variable: Any, entry: Entry) -> Entry:
+        """With mixed precision, Keras saves a kernel that has LoRA merged in as 16-bit floats."""
+        if type(entry) is not ArrayRef or not hasattr(layer, "enable_lora"):
+            return entry
+        dtype = self.saved.graph.arrays[entry.index].dtype
+        if dtype != layer.compute_dtype or "16" not in dtype or variable.dtype != "float32":
+            return entry
+        return self.saved.variant(entry, self.saved.read(entry).astype(np.float32))
+
+    def _holds(self, entry: Entry, array: dtypes.Array) -> bool:
+        return type(entry) is ArrayRef and _is_cast(self.saved.read(entry), array)
+
+    def _copy(self, capture: Capture, copier: GraphCopier) -> NodeRef:
+        others = self._unpaired + [(h.obj, e) for h in capture.holders if (e := self._adapted(h))]
+        for obj, entry in others:
+            if capture.has(obj):
+                copier.copies[capture.node_of(obj).index] = entry
+        for optimizer, twin in self._twins:
+            if capture.has(optimizer):
+                copier.copies[capture.node_of(optimizer).index] = copier.copy(capture.node_of(twin))
+        root = copier.copy(capture.node_of(self._model))
+        assert type(root) is NodeRef
+        return root
+
+    def _stages(self, adapter: SlotMaker, optimizer: Any) -> Iterator[Any]:
+        """An optimizer as it is, as it is before its first step, and as `fit` would build it."""
+        yield optimizer
+        yield type(optimizer).from_config(optimizer.get_config())
+        yield adapter.twin(optimizer, self._model.trainable_variables)
+
+    def _arrays(self, capture: Capture) -> list[Entry]:
+        # Keras saves no seeds and no metrics. Anything else that the file lacks is missing.
+        seeds = LOST if self._goes_on_training else ABSENT
+        arrays: list[Entry] = [
+            seeds if re.search("seed|random_generator", info.key) else ABSENT
+            for info in capture.arrays
+        ]
+        for variable, entry in [*((w, UNBUILT) for w in self._model.weights), *self._variables]:
+            if (index := capture.index_of(variable)) is not None:
+                arrays[index] = entry
+        return arrays
+
+    def _adapted(self, holder: Holder) -> Entry:
+        """For what a layer has from `adapt`. Keras's files have a vocabulary only as text."""
+        layer = getattr(holder.obj, "layer", None)
+        if not getattr(holder.adapter, "takes_untyped", False) or layer is None:
+            return None
+        path = self.paths.get(id(layer), "")
+        self.groups.pop(f"assets/{path.rpartition('/')[0]}", None)  # `TextVectorization`'s copy.
+        text = self.groups.pop(f"assets/{path}", {}).get("vocabulary.txt")
+        if text is None:
+            return LOST if getattr(layer, "input_vocabulary", None) is None else ABSENT
+        if values.plain(text) != "\n".join(map(str, layer.get_vocabulary())):
+            remedy = "Adapt it to the data that it had, or load the model with Keras."
+            self.saved.misfit(f"its layer {layer.name} has another vocabulary", remedy)
+        return ABSENT

@@ -1,0 +1,1 @@
+"""Resuming data loaders in the middle of an epoch."""

@@ -1,0 +1,119 @@
+"""Keeping a loader's worker processes alive through a signal to the whole process group.
+
+torchrun, Slurm and Kubernetes warn of a preemption in that way. A worker that died of it would fail
+the step that is to be saved. So workers block those signals, and a thread in each ends it when its
+own parent says so, or is gone.
+"""
+
+import _thread
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from keepstep.runtime.process import at_fork
+from keepstep.runtime.warnings import warn
+
+# It takes a call that says who has sent a signal.
+AVAILABLE = sys.platform == "linux"
+
+_LOOK_SECONDS = 0.25
+
+
+class _Starting(threading.local):
+    """Whether this thread may be starting workers, and its signal mask from before a fork."""
+
+    workers = False
+    parent = 0
+    signals: frozenset[int] = frozenset()
+    mask: set[int] | None = None
+
+
+_starting = _Starting()
+
+
+def shielded_signals() -> frozenset[int]:
+    """The usual warnings of a preemption, and any others that this process has chosen to catch."""
+    others = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
+    defaults = (signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler, None)
+    caught = [number for number in others if signal.getsignal(number) not in defaults]
+    return frozenset((signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, *caught))
+
+
+@contextmanager
+def forks_shielded() -> Iterator[None]:
+    """A block in which each process that this thread forks is shielded."""
+    was, _starting.workers = _starting.workers, True
+    try:
+        yield
+    finally:
+        _starting.workers = was
+
+
+@contextmanager
+def telling_of_exposed() -> Iterator[None]:
+    """A block after which there is a warning if it has started workers that are not shielded."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or not callable(signal.getsignal(signal.SIGTERM)):
+        yield
+        return
+    before = multiprocessing.active_children()
+    yield
+    if any(_is_exposed(p.pid) for p in multiprocessing.active_children() if p not in before):
+        warn(
+            "workers-exposed",
+            "A SIGTERM to the whole process group would end this loader's workers before the "
+            "step is saved. On Linux, start them by forking, as with a DataLoader's "
+            "multiprocessing_context='fork'. Elsewhere, send the signal to the training process "
+            "alone.",
+        )
+
+
+def _is_exposed(process: int) -> bool:
+    if not AVAILABLE:
+        return True
+    try:
+        status = Path(f"/proc/{process}/status").read_text(errors="replace")
+    except OSError:  # It has ended.
+        return False
+    masks = re.findall(r"^Sig(?:Blk|Ign):\s*(\w+)", status, re.MULTILINE)
+    return not any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+
+def follow_parent(parent: int, signals: frozenset[int]) -> None:
+    """In a worker that has blocked the signals, start the thread that ends it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            sent = signal.sigtimedwait(signals, _LOOK_SECONDS)
+            if sent is not None and (sent.si_signo, sent.si_pid) == (signal.SIGTERM, parent):
+                break
+        os._exit(0)  # As PyTorch's own handler does, so that the parent sees no failure.
+
+    _thread.start_new_thread(watch, ())
+
+
+def _before_fork() -> None:
+    if _starting.workers:
+        _starting.signals, _starting.parent = shielded_signals(), os.getpid()
+        _starting.mask = set(signal.pthread_sigmask(signal.SIG_BLOCK, _starting.signals))
+
+
+def _in_parent() -> None:
+    if _starting.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _starting.mask)
+        _starting.mask = None
+
+
+def _in_child() -> None:
+    if _starting.mask is not None:
+        _starting.mask = None
+        follow_parent(_starting.parent, _starting.signals)
+
+
+if AVAILABLE:
+    at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

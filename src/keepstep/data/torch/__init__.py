@@ -1,0 +1,1 @@
+"""Resuming PyTorch's data loaders, and the loaders that other libraries build on them."""

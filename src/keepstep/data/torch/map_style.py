@@ -1,0 +1,242 @@
+"""Resuming a map-style `DataLoader` at any batch, without loading those before it.
+
+The loader's own samplers still choose the indices, and its dataset and `collate_fn` still make
+the batches. But each does so under a seed made from the epoch and the batch's index, so a batch
+is the same whichever worker makes it, and whatever that worker did before.
+"""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from keepstep.adapters.python.objects import has_state_dict
+from keepstep.data import parts, seeding
+from keepstep.data.replay import Feed, Marked
+from keepstep.data.torch import resharding
+from keepstep.data.torch.batches import BatchMaker, Task, WorkerInit
+from keepstep.data.witness import Mark, fingerprint
+from keepstep.graph.attributes import package_of
+from keepstep.graph.copies import independent_copy
+from keepstep.graph.digest import digest
+
+# How many batches of indices to draw under one seed. Seeding costs more than drawing does.
+_DRAW = 64
+_COPIED = (
+    *("num_workers", "pin_memory", "timeout", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers"),
+)
+_OTHER_INDICES = "The dataset or the sampler has changed, or the sampler has state that it hides."
+_UNSEEDED = (
+    "The dataset draws from a generator that it gets only in a worker, or late. Make that "
+    "generator in the dataset's __init__, where it is seeded for each batch."
+)
+
+
+class _Tasks:
+    """The sampler of the inner loader. It hands on whatever the feed has planned."""
+
+    def __init__(self) -> None:
+        self.planned: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.planned
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class MapFeed(Feed):
+    """Skips batches by skipping their indices.
+
+    It loads them after all if it is told to, or if the dataset has a generator that cannot be
+    seeded for each batch. The mark then has the fingerprint of its last batch.
+    """
+
+    method, jumps = "index", True
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._samplers = parts.samplers_of(loader)
+        own = seeding.own_generators(loader.generator, *self._samplers, besides=loader.dataset)
+        super().__init__(loader, own)
+        self._tasks = _Tasks()
+        self._inner: DataLoader[Any] | None = None
+        self._made_from: list[object] = []
+        self._samplers_at_start: list[Any] | None = None
+        self._cut = resharding.cut_of(loader)
+        self.portable = self._cut is not None
+        self._unseeded = False
+
+    def first_seeds(self) -> dict[str, int]:
+        # As with the bare loader, everything follows from its generator, or else PyTorch's.
+        drawn = None if self.own else seeding.global_generators()["torch"].draw()
+        return {"": seeding.mix(drawn, digest(self.own))}
+
+    def length(self) -> int | None:
+        try:
+            return None if self._cut and self._cut.first else len(self.iterable)
+        except TypeError:  # The sampler has no end.
+            return None
+
+    def get_state(self) -> dict[str, Any]:
+        state = {
+            "samplers": self._samplers_at_start or self._sampler_states(),
+            "sampler_seeds": [sampler.initial_seed for sampler in self._seedable_samplers()],
+            "unseeded": self._unseeded,
+        }
+        if self._cut is not None:
+            state |= {"cut": list(self._cut), "rank": self._rank()}
+        return super().get_state() | state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._samplers_at_start, self._unseeded = state["samplers"], state.get("unseeded", False)
+        self._rewind_samplers()
+        seeds = state.get("sampler_seeds", ())
+        for sampler, seed in zip(self._seedable_samplers(), seeds, strict=False):
+            sampler.initial_seed = seed
+        self._cut = now = resharding.cut_of(self.iterable)
+        if now is not None and "cut" in state and state["index"]:
+            saved = resharding.Cut(*state["cut"])
+            self._cut = saved.continued(state["index"], now)
+            if self._cut != saved or state["rank"] != self._rank():
+                self.mark = Mark(self.mark.batches, None)
+
+    def turn_to(self, epoch: int) -> None:
+        super().turn_to(epoch)
+        self._samplers_at_start, self._cut = None, resharding.cut_of(self.iterable)
+
+    def catch_up(self) -> bool:
+        if carries_over := bool(self._stateful_samplers()):
+            deque(itertools.islice(self._indices(), self.mark.batches), maxlen=0)
+        return carries_over
+
+    def is_repeatable(self) -> bool:
+        if self._unseeded and self.iterable.persistent_workers:
+            self.tell("Its workers begin again", _UNSEEDED)
+        first, second = (_hash_of(itertools.islice(self._indices(), _DRAW)) for _ in range(2))
+        return first == second
+
+    def matters(self, setting: str) -> bool:
+        return self._unseeded or (setting == "batch_size" and not self.portable)
+
+    def faster_choice(self) -> str:
+        if self._unseeded:
+            return _UNSEEDED.removesuffix(".")
+        return 'resume="auto" would go there without loading them, and lose only hidden state'
+
+    def load(self, start: int) -> Marked:
+        first = self._cut.first if self._cut else 0
+        if first > start:  # What came before was shared out among other ranks.
+            start = first
+        loads_from = first if self.resume == "replay" or self._unseeded else start
+        return self.dropping(self._load_from(loads_from), start - loads_from)
+
+    def _load_from(self, start: int) -> Marked:
+        saved, marks = self.mark, deque[Mark]()
+        self._tasks.planned = self._plan(self._indices(), start, marks)
+        inner = self._inner_loader()
+        assert inner.generator is not None
+        inner.generator.manual_seed(seeding.mix(self.seeds[""], self.epoch))
+        with parts.starting_workers(inner):
+            loaded = iter(inner)
+        for batch, is_seeded in loaded:
+            mark = marks.popleft()
+            self._unseeded |= not is_seeded
+            if self._unseeded:
+                mark = mark._replace(last=fingerprint(batch))
+                if mark.batches == saved.batches and saved.last not in (None, mark.last):
+                    self.tell_of_other_batches(saved.batches, _UNSEEDED)
+            yield batch, mark
+
+    def _plan(self, indices: Iterator[Any], start: int, marks: deque[Mark]) -> Iterator[Task]:
+        # Ranks are often seeded alike, and should not then augment alike.
+        saved, rank, order = self.mark, self._rank(), 0
+        count = self._cut.first if self._cut else 0
+        if self._cut and count:
+            indices = resharding.rest_of_epoch(self.iterable, self._cut)
+        for batch in indices:
+            count, order = count + 1, _extend(order, batch)
+            if count == saved.batches and saved.order not in (order, None):
+                self.tell_of_other_batches(count, _OTHER_INDICES)
+            if count > start:
+                marks.append(Mark(count, order))
+                yield self.seeds, (self.epoch, count - 1, rank), batch
+        self.note_end(count, saved.batches)
+
+    def _stateful_samplers(self) -> list[Any]:
+        # torchdata's only count what they have given, and would skip that when loaded.
+        own = (sampler for sampler in self._samplers if package_of(type(sampler)) != "torchdata")
+        return list(filter(has_state_dict, own))
+
+    def _seedable_samplers(self) -> list[Any]:
+        """accelerate's, which take whatever seed PyTorch had in the process that made them."""
+        return [s for s in self._samplers if isinstance(getattr(s, "initial_seed", None), int)]
+
+    def _sampler_states(self) -> list[Any]:
+        return [independent_copy(sampler.state_dict()) for sampler in self._stateful_samplers()]
+
+    def _rewind_samplers(self) -> None:
+        states = self._samplers_at_start or ()
+        for sampler, state in zip(self._stateful_samplers(), states, strict=False):
+            sampler.load_state_dict(independent_copy(state))
+
+    def _rank(self) -> int:
+        return parts.rank_of(self.iterable) or 0
+
+    def _indices(self) -> Iterator[Any]:
+        """Start the epoch's samplers, and give their batches of indices."""
+        if self._samplers_at_start is None:
+            self._samplers_at_start = self._sampler_states()
+        else:
+            self._rewind_samplers()
+        parts.announce_epoch(self.epoch, self.iterable)
+        return self._draw()
+
+    def _draw(self) -> Iterator[Any]:
+        loader = self.iterable
+        with self.seeded(-1):
+            source = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        for round_ in itertools.count():
+            with self.seeded(round_):
+                # Copied, since a sampler may fill one list again and again.
+                drawn = [list(b) if type(b) is list else b for b in itertools.islice(source, _DRAW)]
+            yield from drawn
+            if len(drawn) < _DRAW:
+                return
+
+    def _inner_loader(self) -> DataLoader[Any]:
+        loader = self.iterable
+        settings = {name: getattr(loader, name) for name in _COPIED}
+        made_from = [id(loader.dataset), loader.collate_fn, loader.worker_init_fn, settings]
+        if self._inner is None or made_from != self._made_from:
+            self._made_from = made_from
+            self._inner = DataLoader(
+                BatchMaker(loader),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._tasks,
+                collate_fn=_as_it_is,
+                worker_init_fn=WorkerInit(loader.worker_init_fn),
+                generator=torch.Generator(),
+                **settings,
+            )
+        return self._inner
+
+
+def _hash_of(batches: Iterator[Any]) -> int:
+    return functools.reduce(_extend, batches, 0)
+
+
+def _extend(order: int, batch: Any) -> int:
+    """Add a batch to the hash of an epoch's order. Only whole numbers print alike everywhere."""
+    indices = batch.tolist() if hasattr(batch, "tolist") else batch
+    indices = indices if isinstance(indices, list) else [indices]
+    if set(map(type, indices)) != {int}:  # Which is usual, and much quicker to find out.
+        indices = [int(i) if isinstance(i, Integral) else 0 for i in indices]
+    return seeding.mix(order, indices)

@@ -1,0 +1,131 @@
+"""The errors that keepstep raises. Plain I/O errors stay `OSError`."""
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on, so that keys and paths stay text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_lines(message: str) -> str:
+    """Like `printable`, but keep line breaks."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
+class KeepstepError(Exception):
+    """The base of keepstep's own errors.
+
+    Attributes:
+        file: The path of the file that is damaged or cannot be read, if it is about one.
+
+    Examples:
+        >>> try:
+        ...     keepstep.load("runs/none")
+        ... except keepstep.KeepstepError as error:
+        ...     print(type(error).__name__)
+        NotFoundError
+    """
+
+    def __init__(self, message: str, *, file: str | None = None) -> None:
+        super().__init__(printable_lines(message))
+        self.file = file
+
+
+class NotFoundError(KeepstepError, FileNotFoundError):
+    """There is no checkpoint at a path, or no such key in a checkpoint.
+
+    Examples:
+        >>> try:
+        ...     keepstep.load("runs/none")
+        ... except keepstep.NotFoundError as error:
+        ...     print(error)
+        There is no checkpoint at .../runs/none...
+    """
+
+
+class CorruptError(KeepstepError, ValueError):
+    """A checkpoint is damaged. Nothing was loaded from it.
+
+    Examples:
+        >>> import pathlib
+        >>> path = pathlib.Path(keepstep.save("runs/final", {"bias": np.ones(2)}))
+        >>> data = next(path.glob("*.safetensors"))
+        >>> size = data.write_bytes(data.read_bytes()[:-1] + b"!")
+        >>> try:
+        ...     keepstep.load(path)
+        ... except keepstep.CorruptError as error:
+        ...     print(error.file == str(data))
+        True
+    """
+
+
+class MismatchError(KeepstepError, ValueError):
+    """A checkpoint does not fit the live objects. None of them has changed.
+
+    Attributes:
+        problems: Every problem as a live path and a text, however many the message shows.
+
+    Examples:
+        >>> path = keepstep.save("runs/final", {"bias": np.ones(2)})
+        >>> try:
+        ...     keepstep.Checkpoint(bias=np.ones(3)).restore(path)
+        ... except keepstep.MismatchError as error:
+        ...     print([path for path, _ in error.problems])
+        ['bias']
+    """
+
+    problems: Sequence[tuple[str, str]] = ()
+
+
+class UnsupportedError(KeepstepError, TypeError):
+    """An object, a location or a format version is beyond what keepstep handles.
+
+    Examples:
+        >>> try:
+        ...     keepstep.save("runs/final", {"lock": object()})
+        ... except keepstep.UnsupportedError as error:
+        ...     print(error)
+        Cannot track 'lock': ...
+    """
+
+
+class PartialRestoreError(KeepstepError, RuntimeError):
+    """A restore failed after it had begun to change objects. The message names them.
+
+    Examples:
+        >>> class Broken:
+        ...     count = 1
+        ...     def state_dict(self):
+        ...         return {"count": self.count}
+        ...     def load_state_dict(self, state):
+        ...         self.count += 1
+        ...         raise RuntimeError("It takes no state, not even its old one")
+        >>> ckpt = keepstep.Checkpoint(broken=Broken())
+        >>> try:
+        ...     ckpt.restore(ckpt.write("runs/final"))
+        ... except keepstep.PartialRestoreError as error:
+        ...     print(error)
+        Restoring 'broken' failed ... Build those objects again.
+    """
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"This needs {module.partition('.')[0]}, which cannot be imported ({error}). Install "
+            f"keepstep with its {extra!r} extra."
+        ) from error
+
+
+def listed(names: list[str], most: int = 8) -> str:
+    """Join names for a message, cutting a long list short."""
+    shown = ", ".join(printable(name) or "(the root)" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

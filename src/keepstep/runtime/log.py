@@ -1,0 +1,38 @@
+"""The `keepstep` logger, which has one INFO line for each save, restore, fallback and deletion."""
+
+import logging
+import sys
+from types import FrameType
+
+from keepstep.runtime.errors import printable
+
+_logger = logging.getLogger("keepstep")
+
+
+def info(message: str) -> None:
+    """Log one line. Whatever a terminal would act on is escaped, since paths are users' text."""
+    _logger.info("%s", printable(message), stacklevel=2)
+
+
+def byte_count(count: float) -> str:
+    """A number of bytes in a few characters."""
+    unit, larger = "B", ["KiB", "MiB", "GiB", "TiB"]
+    while count >= 1024 and larger:
+        count, unit = count / 1024, larger.pop(0)
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+
+
+def is_interrupted() -> bool:
+    """Whether this thread is in the middle of a call to `logging`, and so may hold its locks.
+
+    That happens when a signal handler runs. It must then not wait for a thread that logs.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(logging):
+        frame = frame.f_back
+    return frame is not None
+
+
+def notice(message: str) -> None:
+    """Log one line that a user should see without asking, though nothing is wrong."""
+    _logger.warning("%s", printable(message), stacklevel=2)

@@ -1,0 +1,42 @@
+"""Fork and exit handlers, and making a process fail that is already exiting.
+
+Every module that keeps process-wide state registers its handlers here.
+"""
+
+import atexit
+import ctypes
+import os
+import sys
+import traceback
+from collections.abc import Callable
+
+from keepstep.runtime.errors import printable
+
+FAILED = 1
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """Call `os.register_at_fork` with these keywords, on platforms that can fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**handlers)
+
+
+def at_exit(handler: Callable[[], object]) -> None:
+    """Call `handler` when the interpreter exits, before the handlers registered earlier."""
+    atexit.register(handler)
+
+
+def print_failure(headline: str, error: BaseException) -> None:
+    """Print an error with its traceback on standard error."""
+    lines = "".join(traceback.format_exception(error)).splitlines()
+    print(f"keepstep: {headline}", *map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def fail_at_the_end() -> None:
+    """From an exit handler, make the exit status `FAILED`. Python has no call for that."""
+    if sys.platform == "win32":
+        sys.stdout.flush()
+        os._exit(FAILED)
+    # The C library's exit handlers run after Python's, and after it has flushed its files.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(FAILED), None)

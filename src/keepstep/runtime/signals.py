@@ -1,0 +1,157 @@
+"""Turning a signal into a flag, so that the current step can finish and be saved.
+
+A process has one handler for each signal, however many managers listen to it. That handler
+replaces an earlier one when the first manager starts listening, and puts it back when the last
+one closes.
+"""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from keepstep.runtime import process
+
+# Takes the place of a signal's number after `manager.preempt()`.
+REQUESTED = -1
+
+_NOT_SAVED = "the save after a signal failed, so this step is not saved."
+
+
+class _Dispatcher:
+    """The handler of one signal.
+
+    Attributes:
+        earlier: The handler that this one has replaced.
+        is_pending: Whether the signal has come, and no manager has acted on it yet.
+    """
+
+    def __init__(self, number: int, earlier: Any) -> None:
+        self.number, self.earlier, self.process = number, earlier, os.getpid()
+        self.listeners: list[Preemption] = []
+        self.is_pending = False
+
+    def __call__(self, number: int, frame: object) -> None:
+        if os.getpid() != self.process and number == signal.SIGTERM:
+            # A forked helper has inherited this handler, and its parent is ending it.
+            _take_default_action(number)
+        elif self.listeners:
+            self.is_pending = True
+            for listener in list(self.listeners):
+                listener.request(number)
+        elif callable(self.earlier):  # Other code has kept this handler, or has put it back.
+            self.earlier(number, frame)
+        elif self.earlier != signal.SIG_IGN:
+            _take_default_action(number)
+
+    def remove(self, listener: "Preemption") -> bool:
+        """Stop informing a listener. Returns whether that leaves a signal unanswered."""
+        self.listeners.remove(listener)
+        if self.listeners:
+            return False
+        # A handler that other code has installed since stays in place.
+        installed: object = signal.getsignal(self.number)
+        if installed is self and _is_main_thread():
+            signal.signal(self.number, signal.SIG_DFL if self.earlier is None else self.earlier)
+        was_pending, self.is_pending = self.is_pending, False
+        return was_pending
+
+    def call_earlier_handler(self) -> None:
+        """Call it, unless it is Python's own, which would only end the process another way."""
+        if callable(self.earlier) and self.earlier is not signal.default_int_handler:
+            self.earlier(self.number, sys._getframe())
+
+
+def _dispatcher_for(number: int) -> _Dispatcher:
+    current = signal.getsignal(number)
+    if isinstance(current, _Dispatcher):
+        if current.process == os.getpid():
+            return current
+        current = current.earlier
+    signal.signal(number, dispatcher := _Dispatcher(number, current))
+    return dispatcher
+
+
+def _take_default_action(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class Preemption:
+    """One manager's requests to save and exit. It listens to some signals until it is closed.
+
+    Attributes:
+        received: The first signal that this manager has not acted on, or `REQUESTED`.
+    """
+
+    def __init__(self, signals: Iterable[int] | int) -> None:
+        numbers = [signal.Signals(s) for s in ([signals] if isinstance(signals, int) else signals)]
+        if numbers and not _is_main_thread():
+            raise ValueError(
+                "Only the main thread can catch signals. Make the manager there, or leave out "
+                "signals= and call manager.preempt() from a handler of your own."
+            )
+        self.received: int | None = None
+        self._dispatchers: dict[int, _Dispatcher] = {}
+        self._answered: set[int] = set()
+        try:
+            for number in dict.fromkeys(numbers):
+                dispatcher = self._dispatchers[number] = _dispatcher_for(number)
+                dispatcher.listeners.append(self)
+                if dispatcher.is_pending:
+                    self.request(number)
+        except OSError:
+            self.close()
+            raise ValueError(f"{number.name} cannot be caught. Ask for a warning signal.") from None
+
+    @property
+    def catches(self) -> bool:
+        """Whether it is listening to any signal."""
+        return bool(self._dispatchers)
+
+    def request(self, number: int) -> None:
+        """Ask for a last save. Any thread, and any signal handler, may call this."""
+        self._answered.discard(number)
+        if self.received in (None, REQUESTED):
+            self.received = number
+
+    def exit(self, number: int) -> NoReturn:
+        """After the last save, call the signal's earlier handler and exit as a shell reports it.
+
+        `number` is the signal that this rank or another has received.
+        """
+        dispatcher, is_first = self._dispatchers.get(number), number not in self._answered
+        self._answer()
+        if dispatcher is not None and is_first:
+            for other in dispatcher.listeners:  # They may still save, but one call is enough.
+                other._answered.add(number)
+            self._answered.discard(number)
+            dispatcher.call_earlier_handler()
+        raise SystemExit(128 + (signal.SIGTERM if number == REQUESTED else number))
+
+    def fail(self, error: Exception, headline: str = _NOT_SAVED) -> NoReturn:
+        """Exit after a last save that failed, with a status that cannot pass for a good exit."""
+        self._answer()
+        process.print_failure(headline, error)
+        raise SystemExit(process.FAILED) from error
+
+    def close(self) -> None:
+        """Stop listening. The last manager to close raises a signal that none has acted on again.
+
+        While an exception is propagating the signal is dropped, since it would hide that exception.
+        """
+        dispatchers, self._dispatchers, self.received = self._dispatchers, {}, None
+        unanswered = [number for number, one in dispatchers.items() if one.remove(self)]
+        if unanswered and sys.exception() is None:
+            signal.raise_signal(unanswered[0])
+
+    def _answer(self) -> None:
+        self.received = None
+        for dispatcher in self._dispatchers.values():
+            dispatcher.is_pending = False

@@ -1,0 +1,278 @@
+"""keepstep's warnings: their codes, `harmless=`, and warning only once.
+
+All of keepstep warns through `warn`. The current `WarningScope` decides whether the warning is
+issued. A manager makes its own scope current while it works, so code far below the manager
+follows its `harmless=` without being passed anything.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Literal, Protocol
+
+from keepstep.runtime.errors import printable_lines
+
+# Users filter by these, so a released code never changes. docs/troubleshooting.md explains each.
+Code = Literal[
+    "untracked-state",
+    "untracked-gradients",
+    "unreachable-gradients",
+    "untracked-rng",
+    "shared-rng",
+    "untracked-data",
+    "data-position",
+    "duplicate-batches",
+    "loader-rebuilt",
+    "unsupported-setting",
+    "overwritten-edit",
+    "trainable-differs",
+    "world-size-changed",
+    "device-count-changed",
+    "stale-trace",
+    "state-not-saved",
+    "untracked-parameter",
+    "unclaimed-values",
+    "pending-values-lost",
+    "reinitialized",
+    "restored-late",
+    "meta-tensors",
+    "view-position-unknown",
+    "mapped-file-unchanged",
+    "keys-removed",
+    "restored-as-data",
+    "class-changed",
+    "pattern-unmatched",
+    "damaged-checkpoint",
+    "unreadable-checkpoint",
+    "damaged-shared-file",
+    "unrecognized-checkpoints",
+    "second-run",
+    "forked-run",
+    "history-not-written",
+    "not-finite",
+    "metric-missing",
+    "cleanup-failed",
+    "damaged-state-file",
+    "overlapped-save-dropped",
+    "background-save-failed",
+    "on-save-failed",
+    "memory-not-pinned",
+    "workers-exposed",
+    "waiting-for-rank",
+    "mirror-failed",
+    "snapshot-fixed-size",
+    "callback-order",
+    "bypassed-hook",
+    "saved-mid-step",
+    "first-save-unfinished",
+    "last-checkpoint-missing",
+    "best-checkpoint-missing",
+    "checkpoint-moved",
+    "not-verified",
+    "needs-keepstep",
+    "left-out",
+    "cast-overflow",
+    "values-unreadable",
+]
+# The text of a warning, or a function that writes it for the paths that remain to be reported.
+Message = str | Callable[[list[str]], str]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# `torch.compiler.disable` puts a frame of this file between two of keepstep's.
+_COMPILER = os.path.join("torch", "_dynamo", "eval_frame.py")
+
+
+class KeepstepWarning(UserWarning):
+    """A resume may not be exact, or something was skipped, dropped or worked around.
+
+    An exact run emits no warning. Each message names the path and the remedy, and ends with
+    the warning's code in brackets.
+
+    Attributes:
+        code: A stable name for the kind of warning, such as `"untracked-state"`. The
+            troubleshooting page lists all codes, and a manager's `harmless=` takes them.
+        paths: The paths of the tracked values that the warning is about, if any. Unlike the
+            message, it has all of them.
+
+    Examples:
+        >>> import warnings
+        >>> path = keepstep.save("runs/final", {"step": 1})
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     status = keepstep.Checkpoint(step=0).restore(path, keep_live="stpe")
+        >>> print(caught[0].message)
+        Nothing matches keep_live's stpe, ... [pattern-unmatched]
+        >>> caught[0].message.code, caught[0].message.paths
+        ('pattern-unmatched', ('stpe',))
+    """
+
+    def __init__(self, message: str, *, code: str = "", paths: Iterable[str] = ()) -> None:
+        super().__init__(printable_lines(f"{message} [{code}]" if code else message))
+        self.code, self.paths = code, tuple(paths)
+
+
+class Harmless(Protocol):
+    """A user's `harmless=` argument, as `manifest.patterns.Patterns` holds it."""
+
+    @property
+    def texts(self) -> list[str]:
+        """The codes and path patterns, as the user gave them."""
+
+    def covering(self, path: str) -> list[str]:
+        """The patterns that match `path` or one of its parents."""
+
+
+class WarningScope:
+    """Decides which warnings are issued for one owner, such as a manager or a restore.
+
+    It drops the codes and paths that the user has called harmless, and remembers which
+    warnings it has already issued.
+    """
+
+    def __init__(self, harmless: Harmless | None = None) -> None:
+        self._harmless = harmless
+        self._issued: set[tuple[Code, Hashable, str | None]] = set()
+
+    def fresh(self) -> "WarningScope":
+        """A scope with the same `harmless=` that has not issued any warning yet."""
+        return WarningScope(self._harmless)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this the current scope in a block, and in the background saves that it starts."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def is_harmless(self, code: Code, path: str | None = None) -> bool:
+        """Whether the user has called this code, or this path, harmless."""
+        if self._harmless is None:
+            return False
+        is_harmless_path = path is not None and bool(self._harmless.covering(path))
+        return is_harmless_path or code in self._harmless.texts
+
+    def has_warned(self, code: Code) -> bool:
+        """Whether a warning with this code has been issued with `once`."""
+        return any(issued == code for issued, _, _ in list(self._issued))
+
+    def warn(
+        self,
+        code: Code,
+        message: Message,
+        *,
+        paths: Iterable[str] | None = None,
+        once: Hashable = False,
+    ) -> None:
+        """Issue a `KeepstepWarning`, unless it is harmless or has been issued already.
+
+        Args:
+            code: The kind of warning.
+            message: Its text. A function is called with the paths that remain to be reported.
+            paths: The paths of the tracked values that it is about. Harmless ones are dropped,
+                and nothing is issued if none remain.
+            once: With `True`, each path is reported only once under this code, and a warning
+                without paths is issued only once. Any other true value, such as a file name,
+                does the same separately for each value.
+        """
+        subjects: Sequence[str | None] = [None] if paths is None else list(dict.fromkeys(paths))
+        subjects = [path for path in subjects if not self.is_harmless(code, path)]
+        if once:
+            subjects = [path for path in subjects if (code, once, path) not in self._issued]
+            self._issued.update((code, once, path) for path in subjects)
+        if subjects:
+            remaining = [path for path in subjects if path is not None]
+            text = message if isinstance(message, str) else message(remaining)
+            _issue(KeepstepWarning(text, code=code, paths=remaining))
+
+
+_PROCESS_SCOPE = WarningScope()
+_current: ContextVar[WarningScope] = ContextVar("keepstep warning scope", default=_PROCESS_SCOPE)
+
+
+def current_scope() -> WarningScope:
+    """The scope of the manager that is at work, or else the one for the whole process."""
+    return _current.get()
+
+
+def warn(
+    code: Code, message: Message, *, paths: Iterable[str] | None = None, once: Hashable = False
+) -> None:
+    """Call `WarningScope.warn` on the current scope."""
+    current_scope().warn(code, message, paths=paths, once=once)
+
+
+class DeferredWarning:
+    """The arguments of a call to `warn`, kept until it is safe or certain that it applies."""
+
+    def __init__(
+        self,
+        code: Code,
+        message: Message,
+        *,
+        paths: Iterable[str] | None = None,
+        once: Hashable = False,
+    ) -> None:
+        self.code: Code = code
+        self.message, self.once = message, once
+        self.paths = None if paths is None else list(paths)
+
+    def issue(self) -> None:
+        """Issue the warning in the current scope."""
+        warn(self.code, self.message, paths=self.paths, once=self.once)
+
+
+def _issue(warning: KeepstepWarning) -> None:
+    """Issue a warning that points at the nearest caller outside the package."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _is_inside(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    try:
+        warnings.warn(warning, stacklevel=level)
+    except KeepstepWarning as error:
+        raise_warning(error)
+
+
+def _is_inside(file: str) -> bool:
+    return file.startswith(_PACKAGE) or file.endswith(_COMPILER) or file == contextlib.__file__
+
+
+# By process and thread, the warnings that a filter has made errors and that are yet to be raised.
+_postponed: dict[tuple[int, int], list[KeepstepWarning]] = {}
+
+
+def raise_warning(error: KeepstepWarning) -> None:
+    """Raise a warning that a filter has made an error, now or when `warnings_raised_last` ends."""
+    postponed = _postponed.get((os.getpid(), threading.get_ident()))
+    if postponed is None:
+        raise error
+    postponed.append(error)
+
+
+@contextlib.contextmanager
+def warnings_raised_last() -> Iterator[None]:
+    """A block that runs to its end even if a filter makes keepstep's warnings errors.
+
+    Without it, a save could be committed and not counted, or a restore applied and not recorded.
+    The first such warning is raised after the outermost block. Any others are shown.
+    """
+    thread = os.getpid(), threading.get_ident()
+    if thread in _postponed:
+        yield
+        return
+    postponed: list[KeepstepWarning] = []
+    try:
+        _postponed[thread] = postponed
+        yield
+        if postponed:
+            raise postponed.pop(0)
+    finally:
+        _postponed.pop(thread, None)
+        for error in postponed:
+            warnings.showwarning(error, KeepstepWarning, __file__, 0)
