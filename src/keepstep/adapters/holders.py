@@ -11,7 +11,7 @@ from keepstep.graph.adapter import Adapter, Children, ContainerAdapter, RefusedE
 class InPlaceAdapter(ContainerAdapter):
     """For an object all of whose children are filled in place."""
 
-    kind, typed = "module", True
+    kind, fixed_types = "module", True
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         raise RefusedError(f"its part {next(iter(changes))!r} would have to be replaced")
@@ -34,7 +34,7 @@ registry.add(_HeldAdapter(), _Held)
 class HolderAdapter(InPlaceAdapter):
     """Sees, in a list, a tuple or a dict, only the items that a framework tracks."""
 
-    typed = False  # `None` keeps the place of an item that is not tracked.
+    fixed_types = False  # `None` keeps the place of an item that is not tracked.
 
     def __init__(self, tracks: Callable[[Any], bool]) -> None:
         self._tracks = tracks

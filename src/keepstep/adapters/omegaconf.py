@@ -35,7 +35,7 @@ class _DictConfigAdapter(ConfigAdapter):
         # A nested one needs no class, since its parent makes a config of any dict that it is given.
         return super().info(obj) if obj._get_parent() is None else {}
 
-    def takes(self, obj: Any, key: Any) -> bool:
+    def accepts_key(self, obj: Any, key: Any) -> bool:
         return True
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:

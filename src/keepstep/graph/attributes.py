@@ -81,7 +81,7 @@ def held_optimizers(obj: object) -> dict[str, Any]:
 
 def _is_optimizer(obj: object) -> bool:
     adapter = registry.adapter_for_class(type(obj))
-    return isinstance(adapter, OptimizerAdapter) and adapter.whole is not None
+    return isinstance(adapter, OptimizerAdapter) and adapter.state_dict_adapter is not None
 
 
 def optimizer_states(state: object, depth: int = 2) -> list[dict[Any, Any]]:

@@ -14,12 +14,18 @@ from keepstep.graph.adapter import (
     Children,
     CodeAdapter,
     ContainerAdapter,
+    CreatesSlots,
+    InlineState,
+    MayBeOptimizer,
     OptimizerAdapter,
     RefusedError,
     StateAdapter,
     Subtree,
     ValueAdapter,
     View,
+    ViewsInBulk,
+    base_of,
+    wrapped_optimizers,
 )
 from keepstep.graph.optimizers import OptimizerCapture
 from keepstep.graph.walking import walking
@@ -218,7 +224,7 @@ class Capture:
                     return CODE
                 self._list(path, obj)
                 return values.encode(obj, path)
-            if isinstance(adapter, StateAdapter) and adapter.transparent:
+            if isinstance(adapter, InlineState):
                 return self._transparent(adapter, obj, path, depth)
             ref = self._node_refs.get(id(obj))
             if ref is not None:
@@ -228,37 +234,46 @@ class Capture:
             self._alive.append(obj)
             self._list(path, obj)
             if isinstance(adapter, ContainerAdapter):
-                if adapter.base(obj) is not None:
-                    return self._extended(adapter, obj, path, depth)
-                node = Node(obj.kind if type(obj) is Subtree else adapter.kind, [])
-                node.info, children = adapter.info(obj), values.snapshot(adapter.children(obj))
-                if self._helpers is not None and node.kind == "container":  # To make it again.
-                    node.info = {"class": registry.class_name(type(obj))} | (node.info or {})
-                if adapter.typed and isinstance(children, dict):
-                    children = {k: child for k, child in children.items() if child is not None}
-                if not adapter.plain or adapter.kind == "dataclass":
-                    self.holders.append(Holder(adapter, obj, path, children))
-            elif isinstance(adapter, StateAdapter):
-                node, children = self._state(adapter, obj)
-                self.holders.append(Holder(adapter, obj, path, children))
-            else:
-                assert isinstance(adapter, OptimizerAdapter)
-                node, children = Node("optimizer", []), {}
-                self._optimizers.append(partial(self._optimizer, adapter, obj, node, path, depth))
+                return self._container(adapter, obj, path, depth)
+            if isinstance(adapter, StateAdapter):
+                return self._object(adapter, obj, path, depth)
         except RefusedError as error:
             raise registry.refusal(path, error) from None
+        assert isinstance(adapter, OptimizerAdapter)
+        node = Node("optimizer", [], [])
+        self._optimizers.append(partial(self._optimizer, adapter, obj, node, path, depth))
+        return self._add_node_for(obj, node, path)
+
+    def _add_node_for(self, obj: object, node: Node, path: str) -> NodeRef:
+        """Add an object's node. It comes before the children, which may refer back to it."""
         ref = self._node_refs[id(obj)] = self.add_node(node)
         self.containers[id(obj)] = node, path
-        if isinstance(adapter, StateAdapter):
-            classes = helpers.classes_for(adapter, obj, children)
-            self.fill_with_state(node, children, path, depth, classes or self._helpers)
-            if params := adapter.parameters(obj):
-                self._optimizers.append(partial(self._add_parameters, obj, params, depth))
-        else:
-            is_plain = isinstance(adapter, ContainerAdapter) and not (
-                self._states_entered or places.holds_variables(adapter, obj)
-            )
-            self._fill(node, children, path, depth, is_plain=is_plain)
+        return ref
+
+    def _container(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
+        if base_of(adapter, obj) is not None:
+            return self._extended(adapter, obj, path, depth)
+        node = Node(obj.kind if type(obj) is Subtree else adapter.kind, [])
+        node.info, children = adapter.info(obj), values.snapshot(adapter.children(obj))
+        if self._helpers is not None and node.kind == "container":  # A restore must rebuild it.
+            node.info = {"class": registry.class_name(type(obj))} | (node.info or {})
+        if adapter.fixed_types and isinstance(children, dict):
+            children = {key: child for key, child in children.items() if child is not None}
+        if adapter.stateful or adapter.kind == "dataclass":
+            self.holders.append(Holder(adapter, obj, path, children))
+        ref = self._add_node_for(obj, node, path)
+        is_plain = not (self._states_entered or places.holds_variables(adapter, obj))
+        self._fill(node, children, path, depth, is_plain=is_plain)
+        return ref
+
+    def _object(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
+        node, children = self._state(adapter, obj)
+        self.holders.append(Holder(adapter, obj, path, children))
+        ref = self._add_node_for(obj, node, path)
+        classes = helpers.classes_for(adapter, obj, children)
+        self.fill_with_state(node, children, path, depth, classes or self._helpers)
+        if isinstance(adapter, MayBeOptimizer) and (params := adapter.parameters(obj)):
+            self._optimizers.append(partial(self._add_parameters, obj, params, depth))
         return ref
 
     def _transparent(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
@@ -320,7 +335,7 @@ class Capture:
     ) -> bool:
         """Note all children at once, if they are arrays of one kind that have not been met."""
         adapter = registry.adapter_for_class(type(items[0]))
-        if not (isinstance(adapter, ArrayAdapter) and adapter.takes_all(items)):
+        if not (isinstance(adapter, ViewsInBulk) and adapter.handles_all(items)):
             return False
         refs = dict(zip(map(id, items), map(ArrayRef, count(len(self.met))), strict=False))
         if len(refs) < len(items) or not refs.keys().isdisjoint(self._met_by_id.keys()):
@@ -348,7 +363,9 @@ class Capture:
         identities = list(map(attrgetter("identity"), views))
         self._array_refs = dict(zip(identities, self._met_by_id.values(), strict=True))
         self.live = self.met
-        is_odd = any(map(attrgetter("hollow"), views)) or None in map(attrgetter("shape"), views)
+        is_odd = any(map(attrgetter("is_abstract"), views)) or None in map(
+            attrgetter("shape"), views
+        )
         if is_odd or len(self._array_refs) < len(views):
             views = self._keep_distinct(views)
         facts = (map(attrgetter(name), views) for name in _FACTS)
@@ -371,7 +388,7 @@ class Capture:
         kept: list[View] = []
         self.live, self._array_refs = [], {}
         for met, view in zip(self.met, views, strict=True):
-            if view.hollow and self.objects is None:
+            if view.is_abstract and self.objects is None:
                 cause = "it has a shape but no values. Restore or initialise it first"
                 raise registry.refusal(met[2], cause)
             if view.shape is None:
@@ -414,13 +431,13 @@ class Capture:
         children = state
         if not isinstance(state, dict):
             node.info["wrapped"], children = True, {"state": state}
-        if inner := adapter.inner_optimizers(obj, state):
+        if inner := wrapped_optimizers(adapter, obj, state):
             children = {**children, paths.INNER_OPTIMIZERS: inner}
         return node, children
 
     def _extended(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
         """Capture a container that adds its own children to those of a base object."""
-        entry, own = self.visit(adapter.base(obj), path, depth), adapter.children(obj)
+        entry, own = self.visit(base_of(adapter, obj), path, depth), adapter.children(obj)
         if type(entry) is not NodeRef and not own:
             return entry
         base = self.nodes[entry.index] if type(entry) is NodeRef else None
@@ -446,7 +463,7 @@ class Capture:
         self, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
     ) -> None:
         self._met_by_memory = None  # The user's code has run since it was worked out.
-        if adapter.finds_viewed_weights:
+        if isinstance(adapter, CreatesSlots) and adapter.finds_viewed_weights:
             self._view_all()
         extras = self._of_optimizers.fill(self, adapter, obj, node, path, depth)
         self.holders.append(Holder(adapter, obj, path, extras))
@@ -464,7 +481,12 @@ def _views(met: list[Met]) -> list[View]:
         for start in range(0, len(alike), _BATCH):
             batch = alike[start : start + _BATCH]
             try:
-                views += adapter.views(list(map(itemgetter(1), batch)))
+                arrays = list(map(itemgetter(1), batch))
+                views += (
+                    adapter.views(arrays)
+                    if isinstance(adapter, ViewsInBulk)
+                    else list(map(adapter.view, arrays))
+                )
             except RefusedError:
                 views += [_view(*one) for one in batch]  # Which tells whose fault it is.
     return views

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, CodeAdapter, ContainerAdapter
+from keepstep.graph.adapter import ArrayAdapter, CodeAdapter, DataAdapter
 from keepstep.graph.live import survey
 from keepstep.graph.walking import walking
 
@@ -67,8 +67,8 @@ def blank_copy(like: T) -> T:
             memo[id(obj)] = adapter.clone(obj, values=False)
         elif isinstance(adapter, CodeAdapter):
             memo[id(obj)] = obj
-        elif isinstance(adapter, ContainerAdapter):
-            memo |= {id(part): part for part in adapter.structure(obj)}
+        elif isinstance(adapter, DataAdapter):
+            memo |= {id(part): part for part in adapter.static_parts(obj)}
     with walking():
         for _, obj in reversed(parts):
             # `deepcopy` would call such a class with the items, whatever arguments it takes.

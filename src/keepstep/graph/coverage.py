@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, RefusedError
+from keepstep.graph.adapter import ArrayAdapter, RefusedError, locate
 from keepstep.runtime.errors import UnsupportedError
 
 
@@ -27,7 +27,7 @@ class Coverage:
         while modules:
             if id(member := modules.pop()) not in self._in_modules:
                 self._in_modules.add(id(member))
-                modules += registry.adapter_for_class(type(member)).members(member).values()
+                modules += registry.members_of(member).values()
 
     def lacks(self, param: Any) -> bool:
         """Whether a parameter has values, and nothing else in the save has them all."""
@@ -36,12 +36,12 @@ class Coverage:
             view = adapter.view(param) if isinstance(adapter, ArrayAdapter) else None
         except (UnsupportedError, RefusedError):  # Such as a parameter whose memory is freed.
             return False
-        if id(param) in self._in_modules or (view and (view.hollow or view.shape is None)):
+        if id(param) in self._in_modules or (view and (view.is_abstract or view.shape is None)):
             return False
         if view is None or view.base not in self._by_base:
             return True
         assert isinstance(adapter, ArrayAdapter)
-        placement = adapter.locate(param)
+        placement = locate(adapter, param)
         if placement is None or placement.strides:
             return True
         start, end = placement.offset, placement.offset + placement.size
@@ -50,7 +50,7 @@ class Coverage:
     def _spans_of(self, base: Hashable) -> list[tuple[int, int]]:
         """The ranges of a base that the arrays fill without a gap."""
         if base not in self._spans:
-            found = filter(None, (adapter.locate(array) for adapter, array in self._by_base[base]))
+            found = filter(None, (locate(adapter, array) for adapter, array in self._by_base[base]))
             spans: list[tuple[int, int]] = []
             for low, size in sorted((p.offset, p.size) for p in found if not p.strides):
                 if spans and low <= spans[-1][1]:

@@ -11,7 +11,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter, Info, StateAdapter
+from keepstep.graph.adapter import (
+    ContainerAdapter,
+    Info,
+    Rebuildable,
+    StateAdapter,
+    wrapped_optimizers,
+)
 from keepstep.graph.attributes import attributes_of, is_code, is_standard, package_of
 
 # In the `info` of a helper's node, and in that of a parameter group which a helper refers to.
@@ -19,7 +25,7 @@ HELPER, GROUP = "helper", "param_group"
 _FRAMEWORKS = ("builtins", "keepstep", "numpy", "torch")
 
 
-class _HelperAdapter(ContainerAdapter):
+class _HelperAdapter(Rebuildable):
     def children(self, obj: Any) -> dict[Any, Any]:
         return attributes_of(obj)
 
@@ -119,7 +125,7 @@ def has_plain_attributes(obj: object, classes: HelperClasses) -> bool:
 
 def classes_for(adapter: StateAdapter, obj: object, state: object) -> HelperClasses | None:
     """The classes for an object that gives its state whole, if it is or wraps an optimizer."""
-    inner = adapter.inner_optimizers(obj, state).values()
+    inner = wrapped_optimizers(adapter, obj, state).values()
     is_optimizer = adapter.kind != "module" and hasattr(type(obj), "zero_grad")
     return HelperClasses(map(type, (obj, *inner))) if inner or is_optimizer else None
 

@@ -8,9 +8,11 @@ from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
     CodeAdapter,
+    CollectionAdapter,
     ContainerAdapter,
     Fill,
     StateAdapter,
+    base_of,
 )
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
@@ -28,7 +30,7 @@ def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Ada
         seen[id(obj)] = obj
         if deep or adapter.stateful or isinstance(adapter, ArrayAdapter | CodeAdapter):
             yield adapter, obj
-        if isinstance(adapter, ContainerAdapter) and (deep or adapter.plain):
+        if isinstance(adapter, ContainerAdapter) and (deep or not adapter.stateful):
             _, segments, items = values.split(adapter.children(obj), adapter.kind, path)
             pairs = [
                 pair
@@ -36,7 +38,7 @@ def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Ada
                 if not values.stands_as_is(pair[1])
             ]
             stack.extend((paths.join(path, segment), item) for segment, item in reversed(pairs))
-            stack.append((path, adapter.base(obj)))
+            stack.append((path, base_of(adapter, obj)))
         elif isinstance(adapter, StateAdapter) and not adapter.stateful and not deep:
             stack.append((path, adapter.get_state(obj)))
 
@@ -57,7 +59,7 @@ def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
 def is_empty(root: object, path: str) -> bool:
     """Whether a plain container holds nothing, or only other such containers."""
     for adapter, obj in survey(root, path, deep=True):
-        if isinstance(adapter, ContainerAdapter) and adapter.resizable:
+        if isinstance(adapter, CollectionAdapter):
             items = values.split(adapter.children(obj), adapter.kind, path)[2]
             if any(map(values.stands_as_is, items)):
                 return False
@@ -78,4 +80,4 @@ def only_replaceable(root: object, path: str) -> bool:
 def extends_another(obj: object) -> bool:
     """Whether a container shares its path with a base object, as a `Checkpoint` may."""
     adapter = registry.adapter_for_class(type(obj))
-    return isinstance(adapter, ContainerAdapter) and adapter.base(obj) is not None
+    return base_of(adapter, obj) is not None

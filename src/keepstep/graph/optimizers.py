@@ -4,7 +4,14 @@ from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
 from keepstep.graph import helpers, registry
-from keepstep.graph.adapter import ArrayAdapter, Children, OptimizerAdapter, Subtree
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    Children,
+    CreatesSlots,
+    Group,
+    OptimizerAdapter,
+    Subtree,
+)
 from keepstep.graph.coverage import Coverage
 from keepstep.manifest import paths, ranks
 from keepstep.manifest.schema import ArrayRef, Entry, Node, Owner, Shape
@@ -53,29 +60,19 @@ class OptimizerCapture:
         self, walk: Walk, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
     ) -> dict[str, Any]:
         """Give an optimizer's node its owners and its children. Returns its extras."""
-        groups, state = adapter.groups(obj), Subtree(paths.FLAT)
-        node.info, node.owners = {"class": registry.class_name(type(obj))}, []
+        groups = adapter.groups(obj)
+        node.info = {"class": registry.class_name(type(obj))}
         if signature := adapter.signature(obj):
             node.info["signature"] = signature
         if any(group.elsewhere is not None for group in groups):
             node.info[ranks.SCOPE] = ranks.SPREAD
         params = [] if adapter.optional else [param for g in groups for param in g.params]
         # A slot may stand in for a weight that cannot be found.
-        in_slots = params if adapter.finds_viewed_weights else ()
-        stand_ins = {id(slot) for param in in_slots for slot in adapter.slots(obj, param).values()}
+        stand_ins: set[int] = set()
+        if isinstance(adapter, CreatesSlots) and adapter.finds_viewed_weights:
+            stand_ins = {id(slot) for p in params for slot in adapter.slots(obj, p).values()}
         unsaved = self._unsaved(walk, params, path, depth, stand_ins)
-        for position, group in enumerate(groups):
-            for index, param in enumerate(group.params):
-                ref, shape = walk.find_array(param, path)
-                name, label = group.names[index] if group.names else None, None
-                if slots := adapter.slots(obj, param):
-                    label = name and paths.spell(name)
-                    if ref and paths.PARAMETER_VALUES not in walk.met[ref.index][2]:
-                        label = walk.met[ref.index][2]
-                    if not label or label in state:
-                        label = f"[{len(node.owners)}]"
-                    state[label], self.slots[id(slots)] = dict(slots), slots
-                node.owners.append(Owner(ref.index if ref else None, name, shape, position, label))
+        node.owners, state = self._owners(walk, adapter, obj, groups, path)
         children: dict[str, Any] = {
             "param_groups": [dict(g.settings) for g in groups],
             "state": state,
@@ -88,15 +85,33 @@ class OptimizerCapture:
         if unsaved:
             children[paths.PARAMETER_VALUES] = unsaved
         walk.fill_with_state(node, children, path, depth, helpers.HelperClasses([type(obj)]))
-        # A helper may refer to a parameter or to a group, and has to get the live one back.
+        # A helper object may refer to a parameter or to a group, and must get the live one back.
         for owner, param in zip(node.owners, params, strict=False):
             is_met = owner.array is None and id(param) not in stand_ins and walk.has(param)
             if is_met and (ref := walk.find_array(param, path)[0]):
                 owner.array = ref.index
-        for position, group in enumerate(groups):
-            if (known := walk.containers.get(id(group.live))) and paths.is_under(known[1], path):
-                known[0].info = {helpers.GROUP: position}
+        _mark_groups(walk, groups, path)
         return extras
+
+    def _owners(
+        self, walk: Walk, adapter: OptimizerAdapter, obj: object, groups: list[Group], path: str
+    ) -> tuple[list[Owner], Subtree]:
+        """Return a record of each parameter, and the parameters' state under their labels."""
+        owners: list[Owner] = []
+        state = Subtree(paths.FLAT)
+        for position, group in enumerate(groups):
+            for index, param in enumerate(group.params):
+                ref, shape = walk.find_array(param, path)
+                name, label = group.names[index] if group.names else None, None
+                if slots := adapter.slots(obj, param):
+                    label = name and paths.spell(name)
+                    if ref and paths.PARAMETER_VALUES not in walk.met[ref.index][2]:
+                        label = walk.met[ref.index][2]
+                    if not label or label in state:
+                        label = f"[{len(owners)}]"
+                    state[label], self.slots[id(slots)] = dict(slots), slots
+                owners.append(Owner(ref.index if ref else None, name, shape, position, label))
+        return owners, state
 
     def add_parameters(self, walk: Walk, obj: object, params: list[Any], depth: int) -> None:
         """For an optimizer that gives its state whole, add the parameters that only it holds."""
@@ -125,3 +140,10 @@ class OptimizerCapture:
                 walk.visit(param, below, depth + 2)
                 found[str(position)] = param
         return found
+
+
+def _mark_groups(walk: Walk, groups: list[Group], path: str) -> None:
+    """Mark each parameter group that the optimizer's own state refers to with its position."""
+    for position, group in enumerate(groups):
+        if (known := walk.containers.get(id(group.live))) and paths.is_under(known[1], path):
+            known[0].info = {helpers.GROUP: position}

@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from keepstep.graph import heap, registry
-from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Placement, Subtree, View
+from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Placement, Subtree, View, locate
 from keepstep.manifest import notes, ranks
 from keepstep.manifest.schema import ArrayInfo
 
@@ -30,7 +30,7 @@ _FILE = "file "
 def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
     """Whether a container's arrays are a model's own, and so are filled wherever they lie."""
     is_state_dict = isinstance(obj, dict) and notes.ATTRIBUTE in getattr(obj, "__dict__", ())
-    has_buffers = adapter.typed and hasattr(obj, "named_buffers")
+    has_buffers = adapter.fixed_types and hasattr(obj, "named_buffers")
     return has_buffers or is_state_dict or type(obj) is Subtree
 
 
@@ -66,7 +66,7 @@ class Lenders:
             bases[id(array)] = array
         found = {}
         for array in bases.values():
-            placement = registry.array_adapter(array).locate(array)
+            placement = locate(registry.array_adapter(array), array)
             if placement is not None and placement.base_size and not placement.is_borrowed:
                 found[placement.address - placement.offset] = weakref.ref(array), placement
         self._starts = sorted(found)
@@ -98,7 +98,7 @@ def record(
     placements: dict[int, Placement] = {}
     members: dict[Hashable, list[int]] = defaultdict(list)
     for at, (adapter, obj, _) in enumerate(live):
-        if views[at].base is not None and (found := adapter.locate(obj)) is not None:
+        if views[at].base is not None and (found := locate(adapter, obj)) is not None:
             placements[at] = lenders.resolve(found) if lenders and infos[at].place else found
             members[placements[at].base].append(at)
     for sharing in members.values():

@@ -11,6 +11,7 @@ from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
     ContainerAdapter,
+    HasMembers,
     OptimizerAdapter,
     RefusedError,
     StateAdapter,
@@ -235,6 +236,12 @@ def array_adapter(array: Any) -> ArrayAdapter:
 def adapter_for_class(cls: type) -> Adapter:
     """The adapter that is first asked about objects of a class."""
     return _found.get(cls) or _search(cls)
+
+
+def members_of(obj: object) -> dict[str, Any]:
+    """Return the parts that an object keeps outside its attributes. See `HasMembers`."""
+    adapter = adapter_for_class(type(obj))
+    return adapter.members(obj) if isinstance(adapter, HasMembers) else {}
 
 
 def knows(cls: type) -> bool:

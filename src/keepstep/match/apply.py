@@ -4,7 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, Fill, Leftovers, RefusedError
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    Fill,
+    HasViews,
+    IncompatibleKeys,
+    RefusedError,
+    local_shards,
+)
 from keepstep.graph.walking import walking
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
@@ -38,7 +45,7 @@ def apply(
     checked: frozenset[int],
     *,
     partial_ok: bool = False,
-) -> Leftovers:
+) -> IncompatibleKeys:
     """Change the live objects, after `verify`. Returns what opaque ones lacked or did not use."""
     loading = Loading(plan.loads)
     fetch.agree()
@@ -64,7 +71,10 @@ def _refresh(fills: list[InPlace]) -> None:
     for fill in fills:
         before = fill.view
         try:
-            now = fill.view = fill.adapter.refresh(fill.obj, before)
+            if isinstance(fill.adapter, HasViews):
+                now = fill.view = fill.adapter.refresh(fill.obj, before)
+            else:
+                now = fill.view = fill.adapter.view(fill.obj)
         except RefusedError as error:
             raise _changed_meanwhile(fill.path, str(error)) from None
         if now is before:
@@ -93,7 +103,7 @@ def _held_here(fills: list[InPlace], fetch: Fetch) -> list[InPlace]:
     """The fills, with one for each box held here in place of an array that is sharded."""
     held = []
     for fill in fills:
-        shards = None if fill.view.memory is not None else fill.adapter.shards(fill.obj)
+        shards = None if fill.view.memory is not None else local_shards(fill.adapter, fill.obj)
         if shards is None:
             held.append(fill)
         else:

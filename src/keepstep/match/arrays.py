@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from keepstep.graph.adapter import ArrayAdapter, Fill, View
+from keepstep.graph.adapter import ArrayAdapter, Fill, PytreeLeaf, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, NodeRef, Shape
@@ -20,28 +20,31 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def match(
-    m: MatchState, adapter: ArrayAdapter, obj: object, edge: Edge | None, path: str, typed: bool
+    m: MatchState,
+    adapter: ArrayAdapter,
+    obj: object,
+    edge: Edge | None,
+    path: str,
+    fixed_types: bool,
 ) -> Any:
     """Match one array, and return it or what is to replace it."""
     view = adapter.view(obj)
-    if adapter.boxed_as and edge and (inside := m.graph.inside_box(edge, adapter.boxed_as)):
-        edge = m.follow([edge, inside])
     entry = UNBUILT if edge is None else m.graph.at(edge)
     if edge is not None and type(entry) is ArrayRef:
         if not m.kind.late or m.fetch.readable(entry.index):
             m.claim(edge, path)
-            result = _match_array(m, adapter, obj, view, entry.index, path, typed)
+            result = _match_array(m, adapter, obj, view, entry.index, path, fixed_types)
             m.arrays.resizings += view.identity in m.arrays.resized
             return result
         entry = UNBUILT
-    if entry == UNBUILT or (entry is None and (typed or view.role)):
+    if entry == UNBUILT or (entry is None and (fixed_types or view.role)):
         if edge is not None:
             m.claims.mark(edge, DONE)
         if edge is not None and view.shape is None:
             m.whole.append(path)  # It was not built then either.
         else:
-            m.arrays.hollow |= view.hollow
-            if view.hollow:
+            m.arrays.hollow |= view.is_abstract
+            if view.is_abstract:
                 m.arrays.hollow_unpaired.add(view.identity)
             m.arrays.unpaired[view.identity] = path
             m.miss(path, report.spec(view.dtype, view.shape), view.identity)
@@ -50,7 +53,7 @@ def match(
     value = None if isinstance(entry, NodeRef | ArrayRef) else m.value(entry)
     if entry is None or (is_number(value) and view.shape == ()):
         m.claim(edge, path)
-        keep = typed or bool(view.role)
+        keep = fixed_types or bool(view.role)
         return value if entry is None else _match_number(m, adapter, obj, value, path, keep)
     m.misfit(path, report.spec(view.dtype, view.shape), entry)
     return obj
@@ -91,18 +94,23 @@ def _match_array(
     view: View,
     array: int,
     path: str,
-    typed: bool,
+    fixed_types: bool,
 ) -> Any:
     earlier = m.arrays.pairs.get(view.identity)
     if earlier is None and m.kind.late:
         known = m.ledger.saved_array(obj)
         earlier = None if known is None else ArrayPair(obj, *known, obj)
     is_item = earlier is not None and (m.in_sequence or earlier.in_sequence)
-    if earlier is not None and is_item and earlier.array != array and not (view.role or typed):
+    if (
+        earlier is not None
+        and is_item
+        and earlier.array != array
+        and not (view.role or fixed_types)
+    ):
         # The items of a replay buffer share arrays by chance, and the saved ones did not.
         view, earlier = structs.replace(view, identity=object(), fill=Fill.REPLACE), None
     if earlier is not None and earlier.is_view:
-        is_variable = views.is_models(m, view, typed)
+        is_variable = views.is_models(m, view, fixed_types)
         if earlier.array == array and not is_variable:
             return earlier.result
         if is_variable or m.graph.arrays[array].place:  # The other one may be replaced.
@@ -124,7 +132,7 @@ def _match_array(
     if fits(m, view, source, path, resizes=adapter.resizes is not None):
         if view.fill is not Fill.IN_PLACE:
             pair.result = filling.fill(m, adapter, obj, view, source, path)
-        elif views.match(m, adapter, view, pair, source, typed):
+        elif views.match(m, adapter, view, pair, source, fixed_types):
             pair.is_view = True
         else:
             pair.fill = InPlace(path, adapter, obj, source, view)
@@ -143,7 +151,7 @@ def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, pat
     change = path.rpartition("/")[2], view.shape, shape
     if m.rules.resizable.covering(path):
         m.arrays.reshapings.add(change)
-    elif adapter.may_be_slot:
+    elif isinstance(adapter, PytreeLeaf):
         m.after_walk(partial(_check_slot, m, change, view, path))
     else:
         return view
@@ -181,7 +189,7 @@ def _match_number(
 
         m.plan.changes.append(Change(path, assign))
         return obj
-    if exact and keep and not view.hollow:
+    if exact and keep and not view.is_abstract:
         info = ArrayInfo(path, view.dtype, (), view.origin, view.role)
         new = Derived(lambda _: adapter.finish(value, info, obj, None))
         if view.fill is not Fill.ADOPT:

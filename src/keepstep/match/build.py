@@ -10,7 +10,8 @@ from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
     Children,
-    ContainerAdapter,
+    CreatesFromState,
+    Rebuildable,
     StateAdapter,
     Subtree,
 )
@@ -97,10 +98,11 @@ class Builder:
         adapter = registry.named(name) if name and self.wants(name) else None
         recipe = self.made_nodes[index] = Derived(lambda state: state)
         framework, device = self.framework, self.device
-        if isinstance(adapter, ContainerAdapter):
+        if isinstance(adapter, Rebuildable):
             recipe.function = partial(adapter.create, None, None, node.info or {})
         elif isinstance(adapter, StateAdapter):
-            recipe.function = adapter.create
+            if isinstance(adapter, CreatesFromState):
+                recipe.function = adapter.create
             if not adapter.holds_user_arrays:
                 self.framework = self.device = None  # Its parts are as it wrote them.
         recipe.source = self.state(index, None, path)
@@ -129,13 +131,13 @@ class Builder:
         recipe.children = self.children(index, likes, path)
         return recipe
 
-    def container_type(self, node: Node, like: Any) -> tuple[ContainerAdapter, Any, Any]:
+    def container_type(self, node: Node, like: Any) -> tuple[Rebuildable, Any, Any]:
         """The adapter, the live example and the class with which to make a container."""
         kind = node.kind if node.kind in PLAIN - OPAQUE else "dict"
         if (kind in SEQUENCES) != (node.keys is None):
             kind = "list" if node.keys is None else "dict"
         adapter = registry.named(kind)
-        assert isinstance(adapter, ContainerAdapter)
+        assert isinstance(adapter, Rebuildable)
         return adapter, None, None
 
     def children(self, index: int, likes: dict[str, tuple[Any, Any]], path: str) -> Children:

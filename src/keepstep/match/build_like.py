@@ -3,7 +3,17 @@
 from typing import Any
 
 from keepstep.graph import registry, values
-from keepstep.graph.adapter import Adapter, ArrayAdapter, Children, ContainerAdapter, Fill, Subtree
+from keepstep.graph.adapter import (
+    Adapter,
+    ArrayAdapter,
+    Children,
+    CollectionAdapter,
+    DataAdapter,
+    Fill,
+    Rebuildable,
+    SettingsAdapter,
+    Subtree,
+)
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPAQUE, PLAIN, RECORDS, Edge
 from keepstep.manifest.schema import ABSENT, CODE, LOST, ArrayRef, Node, NodeRef
@@ -79,18 +89,23 @@ class LikeBuilder(Builder):
             )
         )
 
-    def container_type(self, node: Node, like: Any) -> tuple[ContainerAdapter, Any, Any]:
+    def container_type(self, node: Node, like: Any) -> tuple[Rebuildable, Any, Any]:
         saved, _, _ = super().container_type(node, like)
         adapter, like = try_resolve(like)
-        if isinstance(adapter, ContainerAdapter) and adapter.plain:
+        if isinstance(adapter, DataAdapter):
             self.m.classes.met.add(type(like))
             if adapter.kind == saved.kind:
                 children = adapter.children(like)
-                if adapter.resizable or adapter.merges or list(children) == node.keys:
+                if (
+                    isinstance(adapter, CollectionAdapter | SettingsAdapter)
+                    or list(children) == node.keys
+                ):
                     return adapter, like, type(like)
         name = (node.info or {}).get("class") if node.kind in RECORDS else None
         cls = self.m.classes.find(name) if isinstance(name, str) else None
-        if cls is not None and not saved.describes(cls, node.keys or []):
+        if cls is not None and not (
+            isinstance(saved, DataAdapter) and saved.can_create(cls, node.keys or [])
+        ):
             self.m.classes.lost[str(name)], cls = None, None
         return saved, None, cls
 
@@ -162,7 +177,7 @@ class ModuleStateBuilder(LikeBuilder):
             elif source is not None:
                 children[key] = self._entry(source, example, below)
         adapter, _ = registry.resolve(Subtree("module"), path)
-        assert isinstance(adapter, ContainerAdapter)
+        assert isinstance(adapter, Rebuildable)
         return NewContainer(adapter, Subtree("module"), Subtree, node.info or {}, children)
 
     def _entry(self, edge: Edge, like: Any, path: str) -> Any:

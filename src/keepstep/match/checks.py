@@ -3,7 +3,7 @@
 import itertools
 
 from keepstep.graph import live, registry, values
-from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
+from keepstep.graph.adapter import ContainerAdapter, HasLazyArrays, Trainable
 from keepstep.graph.capture import Capture
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, Holds
@@ -113,8 +113,8 @@ def note_hollow(m: MatchState) -> None:
     left = [entry.path for entry in m.missing if entry.identity in m.arrays.hollow_unpaired]
     for obj, _, path in m.containers:
         adapter, _ = registry.resolve(obj, path)
-        if isinstance(adapter, ContainerAdapter):
-            left += [paths.join(path, name) for name in adapter.untracked_hollow(obj)]
+        if isinstance(adapter, HasLazyArrays):
+            left += [paths.join(path, name) for name in adapter.unsaved_abstract_arrays(obj)]
     if left:
         m.plan.warnings.append(
             DeferredWarning(
@@ -131,7 +131,7 @@ def note_too_late(m: MatchState, saving: bool) -> None:
     trained = [
         path
         for path, obj in weights.items()
-        if isinstance(adapter := registry.resolve(obj, path)[0], ArrayAdapter)
+        if isinstance(adapter := registry.resolve(obj, path)[0], Trainable)
         and adapter.has_gradient(obj)
     ]
     holders = (

@@ -5,11 +5,26 @@ from functools import partial
 from typing import Any
 
 from keepstep.graph import live, values
-from keepstep.graph.adapter import Children, ContainerAdapter, Refresh, Subtree
+from keepstep.graph.adapter import (
+    AcceptsNewKeys,
+    CachesValues,
+    Children,
+    CollectionAdapter,
+    ContainerAdapter,
+    HasLazyArrays,
+    HasOptionalChildren,
+    PairsChildren,
+    Rebuildable,
+    Refresh,
+    SettingsAdapter,
+    SingleValue,
+    Subtree,
+    base_of,
+)
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match import stacks
+from keepstep.match import dialects
 from keepstep.match.arrays import is_number
 from keepstep.match.build import keyed
 from keepstep.match.build_like import take
@@ -31,32 +46,44 @@ def match(
     obj: object,
     edge: Edge | None,
     path: str,
-) -> Any:
+) -> object:
     """Match a live container with the saved node, if any, that the edge leads to."""
     m.classes.met.add(type(obj))
     children = values.snapshot(adapter.children(obj))
-    if edge is not None and type(entry := m.graph.at(edge)) is NodeRef:
-        m.graph.number_keys(entry.index, children)
-    node = None if edge is None else m.graph.node(m.graph.at(edge))
-    if edge is not None and node is not None and _is_other_kind(adapter, obj, node):
-        m.misfit(path, adapter.signature(obj) or type(obj).__name__, m.graph.at(edge))
-        return obj
-    if edge is None and adapter.resizable and type(obj) is not Subtree:
-        inside = children and (m.rules.rename or live.holds(obj, path, enough=_ANY))
-        if not inside:
-            if not live.is_empty(obj, path):  # With nothing in it, nothing is left unrestored.
-                m.miss(path, type(obj).__name__)
-            return obj
-    if edge is None or node is None or not _takes_contents(m, adapter, obj, children, edge, path):
-        foreign = node is not None and (node.kind == "data" or node.owners is not None)
-        if edge is not None and foreign and adapter.base(obj) is None:
-            m.misfit(path, type(obj).__name__, m.graph.at(edge))
-            return obj
+    if edge is None:
+        return _match_unsaved(m, visit, adapter, obj, children, path)
+    entry = m.graph.at(edge)
+    if (node := m.graph.node(entry)) is None:
         return _by_key(m, visit, adapter, obj, children, edge, path)
-    if node.kind == "data" or (node.keys is None) != isinstance(children, list):
-        m.claim(edge, path)
-        return take(m, visit, edge, path)
-    return _resize(m, visit, adapter, obj, children, edge, node, path)
+    if _is_other_kind(adapter, obj, node):
+        m.misfit(path, adapter.signature(obj) or type(obj).__name__, entry)
+        return obj
+    if isinstance(adapter, CollectionAdapter) and _takes_contents(m, obj, children, edge, path):
+        if node.kind == "data" or (node.keys is None) != isinstance(children, list):
+            m.claim(edge, path)
+            return take(m, visit, edge, path)
+        return _resize(m, visit, adapter, obj, children, edge, node, path)
+    if (node.kind == "data" or node.owners is not None) and base_of(adapter, obj) is None:
+        m.misfit(path, type(obj).__name__, entry)
+        return obj
+    return _by_key(m, visit, adapter, obj, children, edge, path)
+
+
+def _match_unsaved(
+    m: MatchState,
+    visit: Visit,
+    adapter: ContainerAdapter,
+    obj: object,
+    children: Children,
+    path: str,
+) -> object:
+    """Match a container that was not saved. A collection of simple values counts as one value."""
+    is_collection = isinstance(adapter, CollectionAdapter) and type(obj) is not Subtree
+    if not is_collection or (children and (m.rules.rename or live.holds(obj, path, enough=_ANY))):
+        return _by_key(m, visit, adapter, obj, children, None, path)
+    if not live.is_empty(obj, path):  # An empty collection leaves nothing unrestored.
+        m.miss(path, type(obj).__name__)
+    return obj
 
 
 def _is_other_kind(adapter: ContainerAdapter, obj: object, node: Node) -> bool:
@@ -64,11 +91,9 @@ def _is_other_kind(adapter: ContainerAdapter, obj: object, node: Node) -> bool:
     return bool(signature) and signature != (node.info or {}).get("signature")
 
 
-def _takes_contents(
-    m: MatchState, adapter: ContainerAdapter, obj: object, children: Children, edge: Edge, path: str
-) -> bool:
+def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, path: str) -> bool:
     """Whether the saved keys or length win over the live ones."""
-    if not adapter.resizable or (type(obj) is Subtree and obj.kind == paths.FLAT):
+    if type(obj) is Subtree and obj.kind == paths.FLAT:
         return False
     if m.kind.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
         return False
@@ -82,9 +107,6 @@ def _takes_contents(
     if isinstance(children, list) and node.keys is None:
         same_length = len(children) == len(node.values)
         return not (saved and same_length) and Holds.OBJECTS not in live.holds(obj, path)
-    is_numbered = isinstance(children, list) and node.keys == list(map(str, range(len(children))))
-    if is_numbered and all(type(part) is NodeRef for part in m.graph.reach(entry)):
-        return False  # Flax writes a tuple of empty optax states as a dict of empty dicts.
     return not saved and not live.holds(obj, path, enough=_ANY)
 
 
@@ -97,15 +119,7 @@ def child_edge(m: MatchState, edge: Edge | None, key: Any, segment: str, flat: b
         return m.follow(m.graph.route(segment, edge)) if segment else None
     kind = m.graph.nodes[entry.index].kind
     found = m.graph.child(entry.index, key if kind == paths.FLAT and type(key) is str else segment)
-    if found is None and kind == "module" and "." in segment:  # A key of a module's state dict.
-        route = m.graph.route(segment, edge) or m.graph.route(segment.replace(".", "/"), edge)
-        return m.follow(route)
-    if found is None and type(key) is int:  # NNX's pure dict has a number for each position.
-        if segment == str(key):
-            return m.graph.child(entry.index, f"[{key}]")
-        if kind in ("module", "list"):
-            return m.graph.child(entry.index, str(key))
-    return found
+    return found or dialects.find_child(m, edge, entry.index, key, segment)
 
 
 def _walk(
@@ -142,25 +156,6 @@ def _walk(
         yield key, item, found if m.rules.rename is None else m.locate(below, found), below
 
 
-def _under_other_keys(
-    m: MatchState, adapter: ContainerAdapter, obj: object, edge: Edge | None
-) -> Mapping[str, Edge | None] | None:
-    """The saved edges of a container's children, for those that were saved under other keys."""
-    if edge is None:
-        return None
-    entry = m.graph.at(edge)
-    if adapter.boxes and m.graph.inside_box(edge, adapter.boxes) is None:
-        return {adapter.boxes: edge}
-    if type(entry) is not NodeRef:
-        return None
-    if adapter.stack_prefix is not None:
-        return stacks.pair(m.graph, adapter, obj, entry.index)
-    if adapter.numbered:
-        keys = enumerate(m.graph.nodes[entry.index].keys or ())
-        return {str(key): Edge(entry.index, at) for at, key in keys if type(key) is int}
-    return None
-
-
 def _by_key(
     m: MatchState,
     visit: Visit,
@@ -169,59 +164,96 @@ def _by_key(
     children: Children,
     edge: Edge | None,
     path: str,
-) -> Any:
+) -> object:
+    """Match each live child with the saved child that has its key."""
     if edge is not None:
         m.claims.mark(edge, OPEN)
     if adapter.mutable:
         m.containers.append(MatchedContainer(obj, edge, path))
-    base, shaped, resized = adapter.base(obj), len(m.arrays.shaped), m.arrays.resizings
+    restored, shaped, resized = len(m.restored), len(m.arrays.shaped), m.arrays.resizings
+    changes, used = _match_children(m, visit, adapter, obj, children, edge, path)
+    if isinstance(adapter, AcceptsNewKeys) and edge is not None and not m.kind.late:
+        changes |= _saved_only(m, visit, adapter, obj, children, edge, path)
+    if isinstance(adapter, SingleValue) and len(m.restored) > restored:
+        m.whole.append(path)  # Once it holds an array, the object itself is what has that path.
+    if isinstance(adapter, HasLazyArrays):
+        if m.arrays.resizings > resized:
+            m.plan.changes.append(Change(path, adapter.on_resized, obj))
+        if len(m.arrays.shaped) > shaped and isinstance(children, dict):
+            _check_shapes(m, adapter, obj, children, path)
+    if (base := base_of(adapter, obj)) is not None:
+        m.reserved.update(used)
+        m.after_walk(partial(_check_root_stays, visit(base, edge, path), base))
+    result = _plan_update(m, adapter, obj, children, changes, path)
+    if isinstance(adapter, CachesValues) and len(m.restored) > restored:
+        _plan_refresh(m, adapter.refresher(obj), path)
+    return result
+
+
+def _match_children(
+    m: MatchState,
+    visit: Visit,
+    adapter: ContainerAdapter,
+    obj: object,
+    children: Children,
+    edge: Edge | None,
+    path: str,
+) -> tuple[dict[Any, object], list[Edge]]:
+    """Visit the live children. Return the replacements by key, and the saved edges used."""
     kind = obj.kind if type(obj) is Subtree else adapter.kind
-    changes, taken, restored = {}, [], len(m.restored)
-    overtaken = m.ledger.overtaken or None
-    chosen = _under_other_keys(m, adapter, obj, edge)
-    for key, child, found, below in _walk(m, kind, children, edge, path, chosen):
-        if found is None and adapter.underscored and m.rules.saved_path(below) is None:
-            found = child_edge(m, edge, f"_{key}", f"_{key}", flat=False)
-        if found is None and m.graph.by_object and key in adapter.unseen(obj):
-            m.excuse(below, lost=key in adapter.adapted(obj) and not m.keeps(below))
-            continue
-        if found is None and _may_be_absent(adapter, obj, key, edge):
-            if not m.keeps(below):
-                m.excuse(below, lost=adapter.needs_optional(obj))
-            continue
-        if found is not None and overtaken and overtaken.has(obj, below.rpartition("/")[2]):
+    changes, used, overtaken = {}, [], m.ledger.overtaken or None
+    accepts_keys, paired = isinstance(adapter, AcceptsNewKeys), None
+    if isinstance(adapter, PairsChildren) and edge and type(entry := m.graph.at(edge)) is NodeRef:
+        paired = adapter.pair_children(obj, children, m.graph, entry.index)
+    for key, child, found, below in _walk(m, kind, children, edge, path, paired):
+        if found is None:
+            if _may_stay_unrestored(m, adapter, obj, key, edge, below):
+                continue
+        elif overtaken and overtaken.has(obj, below.rpartition("/")[2]):
             pass_over(m, child, found, below)
             continue
-        if found is not None and _becomes_array(m, adapter, obj, key, child, found):
-            child = None
-        result = visit(child, found, below, adapter.typed)
+        else:
+            used.append(found)
+            if accepts_keys and _becomes_array(m, adapter, obj, key, child, found):
+                child = None
+        result = visit(child, found, below, adapter.fixed_types)
         if result is not child:
             changes[key] = result
-        if base is not None and found is not None:
-            taken.append(found)
-    if edge is not None and not m.kind.late and isinstance(children, dict):
-        changes |= _saved_only(m, visit, adapter, obj, children, edge, path)
-    if adapter.boxes and len(m.restored) > restored:
-        m.whole.append(path)  # With an array in it, it is no box any more.
-    if m.arrays.resizings > resized:
-        m.plan.changes.append(Change(path, adapter.resized, obj))
-    if base is not None:
-        m.reserved.update(taken)
-        m.after_walk(partial(_check_root_stays, visit(base, edge, path), base))
-    if len(m.arrays.shaped) > shaped and isinstance(children, dict):
-        _check_shapes(m, adapter, obj, children, path)
+    return changes, used
+
+
+def _may_stay_unrestored(
+    m: MatchState, adapter: ContainerAdapter, obj: object, key: object, edge: Edge | None, path: str
+) -> bool:
+    """Whether a child that was not saved may keep its live value. If so, record that it does."""
+    omitted = adapter.omitted_children(obj, m.graph) if isinstance(adapter, PairsChildren) else {}
+    if key in omitted:
+        m.excuse(path, lost=omitted[key] and not m.keeps(path))
+        return True
+    optional = adapter.optional_children(obj) if isinstance(adapter, HasOptionalChildren) else {}
+    is_new_setting = edge is not None and isinstance(adapter, SettingsAdapter)
+    if not (is_new_setting or key in paths.ADDED or key in optional):
+        return False
+    if not m.keeps(path):
+        m.excuse(path, lost=optional.get(key, False))
+    return True
+
+
+def _plan_update(
+    m: MatchState,
+    adapter: ContainerAdapter,
+    obj: object,
+    children: Children,
+    changes: dict[Any, object],
+    path: str,
+) -> object:
+    """Call `_updated` now, or after the walk if some children may yet be filled in place."""
     updated = partial(_updated, m, adapter, obj, children, changes, path)
-    if any(type(change) is Undecided for change in changes.values()):
-        undecided = Undecided(obj)
-        m.after_walk(lambda: setattr(undecided, "value", updated()))
-        result = obj if adapter.mutable else undecided
-    else:
-        result = updated()
-    if len(m.restored) > restored and (refresh := adapter.refresher(obj)):
-        m.after_walk(
-            lambda: m.plan.changes.append(Change(path, partial(_refresh, m.plan, refresh, path)))
-        )
-    return result
+    if not any(type(change) is Undecided for change in changes.values()):
+        return updated()
+    undecided = Undecided(obj)
+    m.after_walk(lambda: setattr(undecided, "value", updated()))
+    return obj if adapter.mutable else undecided
 
 
 def _check_root_stays(result: object, root: object) -> None:
@@ -253,15 +285,11 @@ def _updated(
             Change(path, partial(adapter.update, obj), Derived(make_all, changes))
         )
         return obj
+    assert isinstance(adapter, Rebuildable)  # An immutable container can only be replaced.
     children = children.copy()
     for key, result in changes.items():
         children[key] = result
     return NewContainer(adapter, obj, type(obj), adapter.info(obj) or {}, children)
-
-
-def _may_be_absent(adapter: ContainerAdapter, obj: object, key: Any, edge: Edge | None) -> bool:
-    merges = edge is not None and adapter.merges
-    return merges or key in paths.ADDED or key in adapter.optional(obj)
 
 
 def _becomes_array(
@@ -269,25 +297,26 @@ def _becomes_array(
 ) -> bool:
     """Whether a number is to be replaced by a saved array, as a mean that starts at 0.0 is."""
     return (
-        not adapter.typed
+        not adapter.fixed_types
         and is_number(child)
         and m.graph.array_at(edge) is not None
-        and adapter.takes(obj, key)
+        and isinstance(adapter, AcceptsNewKeys)
+        and adapter.accepts_key(obj, key)
     )
 
 
 def _saved_only(
     m: MatchState,
     visit: Visit,
-    adapter: ContainerAdapter,
+    adapter: AcceptsNewKeys,
     obj: object,
-    children: dict[Any, Any],
+    children: Children,
     edge: Edge,
     path: str,
 ) -> dict[Any, Any]:
     """The saved data that has no live child, and that the container `takes` all the same."""
     entry, found = m.graph.at(edge), {}
-    if type(entry) is not NodeRef or type(adapter).takes is ContainerAdapter.takes:
+    if type(entry) is not NodeRef or isinstance(children, list):
         return {}
     node = m.graph.nodes[entry.index]
     for position, stored in enumerate(node.keys or ()):
@@ -295,31 +324,39 @@ def _saved_only(
         below = paths.join(path, paths.segment_at(node, position))
         is_free = position not in m.claims.of(entry.index) and key not in children
         is_data = Holds.OBJECTS not in m.graph.holds(m.graph.at(saved))
-        if is_free and is_data and adapter.takes(obj, key) and not m.keeps(below):
+        if is_free and is_data and adapter.accepts_key(obj, key) and not m.keeps(below):
             m.claim(saved, below)
             found[key] = take(m, visit, saved, below)
     return found
 
 
+def _plan_refresh(m: MatchState, refresh: Refresh | None, path: str) -> None:
+    """Plan to recompute an object's cached values, after all of its children have changed."""
+    if refresh is not None:
+        change = Change(path, partial(_refresh, m.plan, refresh, path))
+        m.after_walk(lambda: m.plan.changes.append(change))
+
+
 def _refresh(plan: Plan, refresh: Refresh, path: str, _: object) -> None:
     if note := refresh():
-        plan.warnings.append(DeferredWarning("stale-trace", f"At {path or 'the root'}, {note}."))
+        message = f"At {path or 'the root'}, {note}."
+        plan.warnings.append(DeferredWarning("stale-trace", message, paths=[path]))
 
 
 def _check_shapes(
-    m: MatchState, adapter: ContainerAdapter, obj: object, children: dict[Any, Any], path: str
+    m: MatchState, adapter: HasLazyArrays, obj: object, children: dict[Any, Any], path: str
 ) -> None:
     shaped = m.arrays.shaped
     if shapes := {key: shaped[id(c)] for key, c in children.items() if id(c) in shaped}:
-        if fault := adapter.check(obj, shapes):
+        if fault := adapter.shape_error(obj, shapes):
             m.problems.append(Problem(path, fault))
-        m.plan.changes.append(Change(path, adapter.built, obj))
+        m.plan.changes.append(Change(path, adapter.on_built, obj))
 
 
 def _resize(
     m: MatchState,
     visit: Visit,
-    adapter: ContainerAdapter,
+    adapter: CollectionAdapter,
     obj: object,
     children: Children,
     edge: Edge,
@@ -343,7 +380,7 @@ def _resize(
         m.claim(edge, path)
     if not adapter.mutable:
         return NewContainer(adapter, obj, type(obj), node.info or {}, new)
-    if fault := adapter.room(obj, len(new)):
+    if fault := adapter.capacity_error(obj, len(new)):
         m.problems.append(Problem(path, fault))
     m.plan.changes.append(Change(path, partial(adapter.reset, obj), Derived(make_all, new)))
     return obj

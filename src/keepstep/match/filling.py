@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.graph.adapter import ArrayAdapter, Fill, View
+from keepstep.graph.adapter import ArrayAdapter, Fill, PytreeLeaf, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.match.plan import Change, InPlace, NewArray
 from keepstep.match.state import MatchState
@@ -23,14 +23,16 @@ def fill(
     info = structs.replace(
         info,
         dtype=info.dtype if info.dtype in view.accepts else view.dtype,
-        origin=adapter.origin(view.origin, info.origin),
+        origin=adapter.origin(view.origin, info.origin)
+        if isinstance(adapter, PytreeLeaf)
+        else view.origin,
         role=view.role,
     )
     new = NewArray(adapter, array, info, obj)
     m.plan.fresh.append(new)
     if view.fill is Fill.REPLACE:
         return new
-    m.arrays.hollow |= view.hollow
+    m.arrays.hollow |= view.is_abstract
     if view.shape is None:
         m.arrays.shaped[id(obj)] = info.shape
     m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter
+from keepstep.graph.adapter import local_shards
 from keepstep.graph.attributes import optimizer_states
 from keepstep.manifest import paths
 from keepstep.manifest.saved import OPEN
@@ -47,7 +47,7 @@ def check_not_sharded(m: MatchState, live_state: object, node: int, path: str) -
     sharded = set()
     for pair in m.arrays.pairs.values():
         adapter, obj = registry.resolve(pair.obj, pair.path)
-        if isinstance(adapter, ArrayAdapter) and adapter.shards(obj) is not None:
+        if local_shards(adapter, obj) is not None:
             sharded.add(m.graph.arrays[pair.array].shape)
     weights = {pair.array for pair in m.arrays.pairs.values()}
     saved = {e.index for e in m.graph.reach(NodeRef(node)) if type(e) is ArrayRef} - weights

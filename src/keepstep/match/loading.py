@@ -1,7 +1,7 @@
 """Handing opaque objects their saved state, and giving them the old one back if that fails."""
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import Leftovers
+from keepstep.graph.adapter import IncompatibleKeys, RandomGenerator
 from keepstep.graph.copies import Backup
 from keepstep.graph.digest import digest
 from keepstep.manifest import paths
@@ -17,18 +17,18 @@ class Loading:
     """
 
     def __init__(self, loads: list[Load]) -> None:
-        self._loads = sorted(loads, key=lambda load: load.adapter.generator)
+        self._loads = sorted(loads, key=lambda load: isinstance(load.adapter, RandomGenerator))
         self._backups = list(map(_back_up, self._loads))
         self._begun = 0
 
-    def run(self, partial_ok: bool) -> Leftovers:
+    def run(self, partial_ok: bool) -> IncompatibleKeys:
         """Load all or none, and return what the objects lacked or had no use for."""
-        leftovers = Leftovers([], [])
+        leftovers = IncompatibleKeys([], [])
         for load in self._loads:
             try:
                 self._begun += 1
                 left = load.adapter.set_state(load.obj, make(load.state))
-                if isinstance(left, Leftovers) and any(left):
+                if isinstance(left, IncompatibleKeys) and any(left):
                     _note_leftovers(load, left, leftovers, partial_ok)
             except BaseException as error:
                 self.roll_back(error)
@@ -83,7 +83,9 @@ def _has_state(load: Load, backup: Backup) -> bool:
         return False
 
 
-def _note_leftovers(load: Load, left: Leftovers, total: Leftovers, partial_ok: bool) -> None:
+def _note_leftovers(
+    load: Load, left: IncompatibleKeys, total: IncompatibleKeys, partial_ok: bool
+) -> None:
     path = load.path
     missing, unused = ([paths.join(path, name) for name in names] for names in left[:2])
     if load.is_model and left.took_nothing and unused:

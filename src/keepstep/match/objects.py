@@ -7,7 +7,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from keepstep.graph import helpers
-from keepstep.graph.adapter import Leftovers, StateAdapter
+from keepstep.graph.adapter import (
+    IncompatibleKeys,
+    MayBeOptimizer,
+    Scheduler,
+    StateAdapter,
+    wrapped_optimizers,
+)
 from keepstep.graph.registry import array_adapter, class_name
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge
@@ -61,7 +67,7 @@ def match_transparent(
 
 def _fits(adapter: StateAdapter, obj: object, node: Node) -> bool:
     info = node.info or {}
-    if (adapter.name and not adapter.takes_untyped) or "type" in info:
+    if adapter.name or "type" in info:
         same_type = info.get("type") == adapter.name
         return same_type and info.get("signature", "") == adapter.signature(obj)
     return node.keys is not None and node.kind != "optimizer"
@@ -98,7 +104,7 @@ class _Resizing(StateAdapter):
     def get_state(self, obj: Any) -> Any:
         return self._adapter.get_state(obj)
 
-    def set_state(self, obj: Any, state: Any) -> Leftovers | None:
+    def set_state(self, obj: Any, state: Any) -> IncompatibleKeys | None:
         for path, array in self._arrays.items():
             value = functools.reduce(lambda level, key: level[unquote(key)], path.split("/"), state)
             adapter = array_adapter(array)
@@ -119,14 +125,15 @@ def _plan_load(
                 "class-changed", report.other_class(path, type(obj).__name__, str(saved_class))
             )
         )
-    if not inner.match(m, visit, adapter.inner_optimizers(obj, old), index, path):
+    if not inner.match(m, visit, wrapped_optimizers(adapter, obj, old), index, path):
         inner.check_not_sharded(m, old, index, path)
-    parameter_values.match_by_position(m, visit, adapter.parameters(obj), index, path)
+    params = adapter.parameters(obj) if isinstance(adapter, MayBeOptimizer) else []
+    parameter_values.match_by_position(m, visit, params, index, path)
     builder = LikeBuilder(m, visit, transform=adapter.holds_user_arrays)
     if (classes := helpers.classes_for(adapter, obj, old)) is not None:
         builder = OptimizerStateBuilder(m, visit, classes, node)
     state = builder.state(index, old, path)
-    if adapter.follows(obj) is not None:
+    if isinstance(adapter, Scheduler) and adapter.optimizer_of(obj) is not None:
         scheduler = SchedulerState(adapter, weakref.ref(obj))
         m.schedulers.append(scheduler)
         state = Derived(lambda saved: scheduler.first_state(saved, old, _optimizers(m)), state)

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
+from keepstep.graph.adapter import ArrayAdapter, CreatesSlots, OptimizerAdapter
 from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, Edge, SavedGraph
-from keepstep.manifest.schema import Node, NodeRef, Owner
-from keepstep.match import arrays, filling, named_slots, objects, report
+from keepstep.manifest.saved import DONE, Edge
+from keepstep.manifest.schema import Owner
+from keepstep.match import arrays, dialects, filling, objects, report
 from keepstep.match.containers import child_edge
 from keepstep.match.owners import Param
 from keepstep.match.plan import Change
@@ -26,41 +26,29 @@ def match(
     path: str,
 ) -> None:
     """Plan to make an optimizer's state equal the saved one."""
-    if edge is not None and adapter.whole is not None:
-        named_slots.convert(m, adapter, obj, edge)
+    if edge is not None:
+        dialects.rewrite_optimizer(m, adapter, obj, edge)
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     pairing = m.ledger.optimizers.get(path)
-    if m.graph.by_object and adapter.makes_slots and type(entry) is NodeRef:
-        node = _as_optimizer(m.graph, entry.index)
     if edge is None and adapter.optional:
         m.excuse(path)
     elif edge is None or node is None:
         m.miss(path, type(obj).__name__)
     elif node.owners is not None:
         if pairing is None or pairing.optimizer() is obj:
-            rule = _VariableOptimizerMatch if adapter.makes_slots else OptimizerMatch
+            rule = _VariableOptimizerMatch if isinstance(adapter, CreatesSlots) else OptimizerMatch
             rule(m, visit, adapter, obj, edge, path).plan(pairing)
-    elif adapter.whole is not None and node.kind in ("object", "dict"):
-        objects.match(m, visit, adapter.whole, obj, edge, path)
+    elif adapter.state_dict_adapter is not None and node.kind in ("object", "dict"):
+        objects.match(m, visit, adapter.state_dict_adapter, obj, edge, path)
     else:
         m.misfit(path, type(obj).__name__, entry)
 
 
-def _as_optimizer(graph: SavedGraph, index: int) -> Node:
-    """In TensorFlow's graph, nothing tells an optimizer without slots from any other object."""
-    node = graph.nodes[index]
-    flat = not any(type(child) is NodeRef for child in node.values)
-    if node.kind == "module" and flat and node.keys is not None and "state" not in node.keys:
-        groups = graph.add_node(Node("list", [graph.add_node(Node("dict", [], []))]))
-        values = [*node.values, groups, graph.add_node(Node(paths.FLAT, [], []))]
-        node = Node("optimizer", values, [*node.keys, "param_groups", "state"], owners=[])
-        graph.set_node(index, node)
-    return node
-
-
 class _VariableOptimizerMatch(OptimizerMatch):
     """For an optimizer that makes its variables at its first step. Until then they are pending."""
+
+    adapter: CreatesSlots
 
     def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
         m, unstepped = self.m, not self.owners
@@ -79,7 +67,7 @@ class _VariableOptimizerMatch(OptimizerMatch):
         if first and (params or unsaved):
             m.restored += unsaved
             m.plan.changes.append(
-                Change(self.path, partial(self.adapter.start_over, self.obj), saved)
+                Change(self.path, partial(self.adapter.reinitialize, self.obj), saved)
             )
         return []
 

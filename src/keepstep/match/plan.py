@@ -10,8 +10,8 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
     Children,
-    ContainerAdapter,
     Info,
+    Rebuildable,
     StateAdapter,
     View,
 )
@@ -104,7 +104,7 @@ class NewArray(Recipe):
 class NewContainer(Recipe):
     """A new container. It may be among its own descendants."""
 
-    adapter: ContainerAdapter
+    adapter: Rebuildable
     like: Any
     cls: Any
     info: Info

@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from keepstep.graph.adapter import OptimizerAdapter, StateAdapter
+from keepstep.graph.adapter import OptimizerAdapter, Scheduler
 from keepstep.graph.copies import independent_copy
 from keepstep.graph.registry import resolve
 from keepstep.match.ledger import OptimizerPairing
@@ -14,14 +14,14 @@ from keepstep.match.ledger import OptimizerPairing
 class SchedulerState:
     """A restored scheduler, with its saved state and the order of groups that it now has."""
 
-    adapter: StateAdapter
+    adapter: Scheduler
     ref: "weakref.ref[Any]"
     saved: Any = None
     order: list[int | None] | None = None
 
     def pairing(self, optimizers: dict[str, OptimizerPairing]) -> OptimizerPairing | None:
         """How its optimizer has been paired with the saved one, if it has been yet."""
-        optimizer = None if self.ref() is None else self.adapter.follows(self.ref())
+        optimizer = None if self.ref() is None else self.adapter.optimizer_of(self.ref())
         known = (s for s in optimizers.values() if optimizer is not None)
         return next((pairing for pairing in known if pairing.optimizer() is optimizer), None)
 

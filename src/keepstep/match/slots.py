@@ -7,7 +7,16 @@ from typing import Any
 from msgspec import structs
 
 from keepstep.graph import helpers, registry
-from keepstep.graph.adapter import ArrayAdapter, Group, OptimizerAdapter, RefusedError, StateAdapter
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    BindsParameters,
+    CreatesSlots,
+    Group,
+    OptimizerAdapter,
+    RefusedError,
+    StateAdapter,
+    WatchesGradients,
+)
 from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
@@ -136,13 +145,18 @@ class OptimizerMatch:
                 m.graph.array_at(edge),
                 structs.replace(param.view, shape=shape),
             )
-            if m.kind.late and self.adapter.makes_slots and not _has_its_value(m, param):
+            if (
+                m.kind.late
+                and isinstance(self.adapter, CreatesSlots)
+                and not _has_its_value(m, param)
+            ):
                 m.plan.warnings.append(
                     DeferredWarning("untracked-parameter", report.late_parameter(path))
                 )
 
     def _watch_steps(self) -> None:
-        self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
+        if isinstance(self.adapter, WatchesGradients):
+            self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
 
     def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
         """Match what comes before the slots, and return the parameters that need theirs."""
@@ -189,6 +203,7 @@ class OptimizerMatch:
                 held.add(id(param))
                 new.append((owner.name, param))
         if new:
+            assert isinstance(self.adapter, BindsParameters)
             group.params += [param for _, param in new]
             group.names = group.names and group.names + [name or "" for name, _ in new]
             bind = partial(self.adapter.bind, self.obj, position)
@@ -305,7 +320,7 @@ class OptimizerMatch:
             array = m.graph.array_at(saved)
             adapter, _ = try_resolve(old)
             if isinstance(adapter, ArrayAdapter):
-                settings[key] = arrays.match(m, adapter, old, saved, below, typed=True)
+                settings[key] = arrays.match(m, adapter, old, saved, below, fixed_types=True)
             elif array is not None and is_number(old) and m.graph.arrays[array].shape == ():
                 settings[key] = Derived(lambda new: new.item(), builder.new_array(array))
             else:

@@ -46,10 +46,10 @@ class Pass:
 class Visit(Protocol):
     """How a rule has a child matched, whatever its kind."""
 
-    def __call__(self, obj: object, edge: Edge | None, path: str, typed: bool = False) -> Any:
+    def __call__(self, obj: object, edge: Edge | None, path: str, fixed_types: bool = False) -> Any:
         """Return the object, or the value or recipe that is to replace it.
 
-        `typed` is `ContainerAdapter.typed` of its parent.
+        `fixed_types` is `ContainerAdapter.fixed_types` of its parent.
         """
 
 

@@ -5,7 +5,14 @@ from functools import partial
 from typing import Any
 
 from keepstep.graph import helpers, registry
-from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Group, StateAdapter
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    ContainerAdapter,
+    CreatesFromState,
+    Group,
+    HasViews,
+    StateAdapter,
+)
 from keepstep.graph.attributes import attributes_of
 from keepstep.manifest import paths
 from keepstep.manifest.saved import PLAIN, Edge
@@ -80,9 +87,10 @@ class OptimizerStateBuilder(LikeBuilder):
         new = self.new_array(source, like, dtype, host=is_on_host)
         # A matrix product rounds differently if an operand is transposed, as one from an SVD is.
         axes = [int(axis) for axis in info.axes.split() if axis.isdecimal() and len(axis) < 3]
-        if is_slot or not axes or sorted(axes) != list(range(len(info.shape))):
+        is_permutation = bool(axes) and sorted(axes) == list(range(len(info.shape)))
+        if is_slot or not is_permutation or not isinstance(maker := new.adapter, HasViews):
             return new
-        return Derived(lambda made: new.adapter.with_axes(made, axes), new)
+        return Derived(lambda made: maker.with_axes(made, axes), new)
 
     def node(self, edge: Edge, index: int, like: Any, path: str) -> Any:
         node = self.graph.nodes[index]
@@ -133,7 +141,7 @@ class OptimizerStateBuilder(LikeBuilder):
 def _registered_object(cls: type, state: Any) -> object:
     """An object of a class for which the user has registered an adapter."""
     adapter = registry.adapter_for_class(cls)
-    if isinstance(adapter, StateAdapter) and type(adapter).create is not StateAdapter.create:
+    if isinstance(adapter, CreatesFromState):
         return adapter.create(state)
     new: object = object.__new__(cls)
     if isinstance(adapter, StateAdapter):

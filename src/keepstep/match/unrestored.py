@@ -5,24 +5,27 @@ from keepstep.graph.adapter import (
     Children,
     ContainerAdapter,
     OptimizerAdapter,
+    PairsChildren,
     RefusedError,
     StateAdapter,
     Subtree,
+    base_of,
 )
 from keepstep.graph.walking import walking
 from keepstep.manifest import paths
+from keepstep.manifest.saved import SavedGraph
 from keepstep.match.ledger import Ledger
 
 
 def unrestored_paths(
-    root: object, ledger: Ledger | None = None, *, by_object: bool = False
+    root: object, ledger: Ledger | None = None, graph: SavedGraph | None = None
 ) -> list[str]:
     """The paths of the values under `root` that the ledger does not have as restored.
 
     Args:
-        by_object: Whether TensorFlow wrote the checkpoint, which then lacks what it does not see.
+        graph: The saved graph. Values that the tool which wrote it never saves are not listed.
     """
-    search = _Search(ledger or Ledger(), by_object)
+    search = _Search(ledger or Ledger(), graph)
     with walking():
         search.visit(root, "")
         # Optimizers come last, as they do in a restore.
@@ -32,10 +35,10 @@ def unrestored_paths(
 
 
 class _Search:
-    def __init__(self, ledger: Ledger, by_object: bool) -> None:
+    def __init__(self, ledger: Ledger, graph: SavedGraph | None) -> None:
         self.found: list[str] = []
         self.optimizers: list[tuple[OptimizerAdapter, object, str]] = []
-        self._ledger, self._by_object = ledger, by_object
+        self._ledger, self._graph = ledger, graph
         self._seen: dict[int, object] = {}
 
     def visit(self, given: object, path: str) -> None:
@@ -80,13 +83,14 @@ class _Search:
 
     def _visit_container(self, adapter: ContainerAdapter, obj: object, path: str) -> None:
         children = adapter.children(obj)
-        if self._by_object and isinstance(children, dict) and (unseen := adapter.unseen(obj)):
-            children = {key: child for key, child in children.items() if key not in unseen}
+        if self._graph and isinstance(adapter, PairsChildren) and isinstance(children, dict):
+            omitted = adapter.omitted_children(obj, self._graph)
+            children = {key: child for key, child in children.items() if key not in omitted}
         if isinstance(obj, Subtree):
             self._visit_children(children, obj.kind, path)
         else:
             self._visit_children(children, adapter.kind, path)
-        if (base := adapter.base(obj)) is not None:
+        if (base := base_of(adapter, obj)) is not None:
             self.visit(base, path)
 
     def _visit_children(self, children: Children, kind: str, path: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import structs
 
 from keepstep.graph import places
-from keepstep.graph.adapter import ArrayAdapter, Fill, Placement, View
+from keepstep.graph.adapter import ArrayAdapter, Fill, HasViews, Placement, View, locate
 from keepstep.manifest.schema import ArrayInfo
 from keepstep.match import filling
 from keepstep.match.plan import Undecided
@@ -64,15 +64,20 @@ class _Candidate:
 
 
 def match(
-    m: MatchState, adapter: ArrayAdapter, view: View, pair: ArrayPair, source: int, typed: bool
+    m: MatchState,
+    adapter: ArrayAdapter,
+    view: View,
+    pair: ArrayPair,
+    source: int,
+    fixed_types: bool,
 ) -> bool:
     """Take on a writable array, unless it can simply be filled. Sets the result of its pair."""
-    views, is_variable = m.views, is_models(m, view, typed)
+    views, is_variable = m.views, is_models(m, view, fixed_types)
     if view.owns and (is_variable or view.base not in views.bases):
         if view.base is not None:
             views.bases.add(view.base)
         return False
-    if (placement := adapter.locate(pair.obj)) is None:
+    if (placement := locate(adapter, pair.obj)) is None:
         return False
     in_file = not view.owns and views.files.is_part(placement)
     if is_variable and not in_file:
@@ -98,14 +103,14 @@ def match(
     return True
 
 
-def is_models(m: MatchState, view: View, typed: bool) -> bool:
+def is_models(m: MatchState, view: View, fixed_types: bool) -> bool:
     """Whether an array is a model's own. A NumPy array that a layer holds is plain data."""
-    return bool(view.role) or m.in_variables or (typed and view.origin != "numpy")
+    return bool(view.role) or m.in_variables or (fixed_types and view.origin != "numpy")
 
 
 def may_write(m: MatchState, adapter: ArrayAdapter, obj: object, view: View) -> bool:
     """Whether one of a model's or an optimizer's arrays can be filled in place."""
-    placement = None if view.owns else adapter.locate(obj)
+    placement = None if view.owns else locate(adapter, obj)
     return view.fill is Fill.IN_PLACE and not (placement and m.views.files.is_part(placement))
 
 
@@ -180,6 +185,8 @@ def _tile_base(group: list[_Candidate]) -> bool:
 
 def _is_in_model(m: MatchState, one: _Candidate) -> bool:
     """Whether it is another object for a model's array, as in a filtered state dict."""
+    if not isinstance(one.adapter, HasViews):
+        return False
     known = m.views.in_models
     if one.adapter not in known:
         known[one.adapter] = one.adapter.variables_in_process()

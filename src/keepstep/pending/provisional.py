@@ -10,7 +10,7 @@ from collections.abc import Set
 from typing import Any, NamedTuple
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter
+from keepstep.graph.adapter import ArrayAdapter, Trainable
 from keepstep.graph.digest import digest
 from keepstep.manifest.saved import SavedGraph
 from keepstep.match.apply import apply, verify
@@ -59,7 +59,7 @@ class Provisional:
             view, info = adapter.view(obj), arrays[array]
             converted = not before[""].startswith(f"{view.dtype}{list(info.shape)} ")
             # With a gradient and no optimizer about to step, a change may be training.
-            trained = adapter.has_gradient(obj) and not stepping
+            trained = isinstance(adapter, Trainable) and adapter.has_gradient(obj) and not stepping
             if not (converted or trained or view.shape != info.shape) and digest(obj) != before:
                 plan.fills.append(InPlace(path, adapter, obj, array, view))
         if plan.fills:

@@ -143,9 +143,9 @@ class Restoration:
                     return child
                 self.ledger.rejected.pop(path, None)
                 adapter, _ = registry.resolve(holder, anchor.path)
-                typed = not isinstance(adapter, ContainerAdapter) or adapter.typed
+                fixed_types = not isinstance(adapter, ContainerAdapter) or adapter.fixed_types
                 with walking():
-                    result = matcher.visit(child, edge, path, typed)
+                    result = matcher.visit(child, edge, path, fixed_types)
                     for pairing in self.ledger.optimizers.values():
                         if pairing.unsure and self.anchors(optimizer := pairing.optimizer()):
                             matcher.visit(optimizer, *self._anchors[id(optimizer)][1:])
@@ -207,7 +207,7 @@ class Restoration:
     def missing(self, root: object) -> list[str]:
         """The live paths, as they are now, that have been given nothing."""
         with self.lock:
-            unrestored = unrestored_paths(root, self.ledger, by_object=self.graph.by_object)
+            unrestored = unrestored_paths(root, self.ledger, self.graph)
             return unrestored + self._not_loaded
 
     def warn_once(self, carried: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from keepstep.formats.opened import EVERYTHING, MODEL, OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter
+from keepstep.graph.adapter import ContainerAdapter, base_of
 from keepstep.graph.capture import Capture
 from keepstep.match.rules import Rules
 
@@ -66,7 +66,7 @@ def _names_that_find_nothing(root: object, rules: Rules, stored: OpenCheckpoint)
     if not isinstance(adapter, ContainerAdapter) or adapter.kind not in ("checkpoint", "dict"):
         return set()
     takes_root = isinstance(rules.rename, Mapping) and "" in rules.rename.values()
-    if takes_root or adapter.base(obj) is not None:
+    if takes_root or base_of(adapter, obj) is not None:
         return set()
     capture = Capture(listing=True)
     capture.walk(root)

@@ -12,7 +12,7 @@ import numpy as np
 from keepstep.adapters import host
 from keepstep.adapters.jax import private
 from keepstep.adapters.numpy.arrays import NumpyArrayAdapter, dtype_name
-from keepstep.graph.adapter import Fill, RefusedError, View
+from keepstep.graph.adapter import Fill, PytreeLeaf, RefusedError, Shardable, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import GoneError, Payload, Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
@@ -26,11 +26,10 @@ def _is_key(array: Any) -> bool:
     return not isinstance(array.dtype, np.dtype)
 
 
-class JaxArrayAdapter(host.HostArrayAdapter):
+class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
     """Arrays, and the `ShapeDtypeStruct`s that stand for them."""
 
-    may_be_slot = True
-    resizes, boxed_as = Fill.REPLACE, "value"
+    resizes = Fill.REPLACE
     # On the CPU a payload holds on to the memory, so JAX copies an array that is then donated.
     immutable = True
 
@@ -44,7 +43,7 @@ class JaxArrayAdapter(host.HostArrayAdapter):
             dtype, shape, origin = "uint32", shape + words, _KEY + kind
         else:
             dtype, origin = dtype_name(obj.dtype), _WEAK if obj.weak_type else _PLAIN
-        return View(id(obj), dtype, shape, origin, fill=Fill.REPLACE, hollow=hollow)
+        return View(id(obj), dtype, shape, origin, fill=Fill.REPLACE, is_abstract=hollow)
 
     def payloads(self, objs: Sequence[Any]) -> list[Payload]:
         return [_payload(jax.random.key_data(obj) if _is_key(obj) else obj) for obj in objs]
@@ -93,7 +92,7 @@ class LocalShards:
     parts: dict[Box, dtypes.Array]
 
 
-class LocalShardsAdapter(NumpyArrayAdapter):
+class LocalShardsAdapter(NumpyArrayAdapter, Shardable):
     """Lets a restore read just those."""
 
     def view(self, obj: Any) -> View:

@@ -14,22 +14,33 @@ from keepstep.adapters.jax import private
 from keepstep.adapters.jax.arrays import ARRAYS
 from keepstep.adapters.jax.pytrees import as_child
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, ContainerAdapter, Fill, Info, View
+from keepstep.graph.adapter import (
+    Adapter,
+    Children,
+    ContainerAdapter,
+    DataAdapter,
+    Fill,
+    HasOptionalChildren,
+    Info,
+    PairsChildren,
+    PytreeLeaf,
+    SingleValue,
+    View,
+)
 from keepstep.manifest.payload import Payload
+from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import ArrayInfo
 from keepstep.runtime import patching
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray)
 _OBJECT, _VARIABLES = private.nnx_classes(nnx)
 _STATE = (*_VARIABLES, _OBJECT, *_ARRAYS)
-# The key under which Orbax stores the contents of a variable.
-_VALUE = ARRAYS.boxed_as
 
 
-class VariableAdapter(host.HostArrayAdapter):
+class VariableAdapter(host.HostArrayAdapter, PytreeLeaf):
     """A variable that holds one array."""
 
-    resizes, boxed_as, may_be_slot = Fill.ADOPT, _VALUE, True
+    resizes = Fill.ADOPT
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         return (self if isinstance(private.nnx_value(obj), _ARRAYS) else _BOXES), obj
@@ -61,40 +72,54 @@ class VariableAdapter(host.HostArrayAdapter):
         return obj.copy()
 
 
-class _BoxAdapter(ContainerAdapter):
+class _BoxAdapter(ContainerAdapter, SingleValue):
     """A variable that holds a number, or a tree."""
 
-    kind, boxes = "module", _VALUE
+    kind = "module"
 
     def children(self, obj: Any) -> dict[Any, Any]:
-        return {_VALUE: as_child(private.nnx_value(obj))}
+        return {self.value_key: as_child(private.nnx_value(obj))}
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
-        private.set_nnx_value(obj, changes[_VALUE])
+        private.set_nnx_value(obj, changes[self.value_key])
 
 
-class ModuleAdapter(ContainerAdapter):
+class _NumberedChildren(PairsChildren):
+    """Finds a child called `"0"` under the number 0, which is its key in NNX's pure dicts."""
+
+    def pair_children(
+        self, obj: object, children: Children, graph: SavedGraph, node: int
+    ) -> dict[str, Edge]:
+        keys = enumerate(graph.nodes[node].keys or ())
+        return {str(key): Edge(node, position) for position, key in keys if type(key) is int}
+
+
+class ModuleAdapter(_NumberedChildren, HasOptionalChildren):
     """Modules, optimizers, metrics and streams: the attributes that NNX counts as state."""
 
-    kind, typed, numbered = "module", True, True
+    kind, fixed_types = "module", True
 
     def children(self, obj: Any) -> dict[Any, Any]:
-        numbers = self.optional(obj)
+        numbers = self.optional_children(obj)
         held = (item for item in vars(obj).items() if item[0] in numbers or _holds_state(item[1]))
         return {name: as_child(value) for name, value in held}
 
-    def optional(self, obj: Any) -> list[str]:
+    def optional_children(self, obj: Any) -> dict[str, bool]:
         """The attributes that hold no array, and that `nnx.data` has made state."""
-        return [name for name in private.nnx_data_names(obj) if _is_plain_data(vars(obj).get(name))]
+        return {
+            name: False
+            for name in private.nnx_data_names(obj)
+            if _is_plain_data(vars(obj).get(name))
+        }
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         vars(obj).update(changes)
 
 
-class StateAdapter(ContainerAdapter):
+class StateAdapter(_NumberedChildren, DataAdapter):
     """`nnx.State`, which has the paths of the module that it was taken from."""
 
-    kind, plain, numbered = "dict", True, True
+    kind = "dict"
 
     def children(self, obj: Any) -> dict[Any, Any]:
         return {str(key): obj[key] for key in obj}
@@ -103,9 +128,6 @@ class StateAdapter(ContainerAdapter):
         keys = {str(key): key for key in obj}
         for name, value in changes.items():
             obj[keys[name]] = value
-
-    def reset(self, obj: Any, children: Any) -> None:
-        self.update(obj, children)
 
     def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
         return nnx.State(like.raw_mapping)

@@ -16,7 +16,7 @@ from keepstep.adapters.jax import private
 from keepstep.adapters.python.containers import is_named_tuple
 from keepstep.adapters.python.objects import Unknown, has_state_dict
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, Children, ContainerAdapter, Info
+from keepstep.graph.adapter import Adapter, Children, DataAdapter, Info
 from keepstep.graph.values import snapshot, stands_as_is
 
 
@@ -73,10 +73,10 @@ def as_child(part: Any) -> Any:
     return part if all(map(stands_as_is, tree_util.tree_leaves(part))) else _Branch(part)
 
 
-class PytreeAdapter(ContainerAdapter):
+class PytreeAdapter(DataAdapter):
     """Pytrees that are stored as nodes of one kind."""
 
-    plain, mutable = True, False
+    mutable = False
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -97,7 +97,7 @@ class PytreeAdapter(ContainerAdapter):
         records = self.kind in ("dataclass", "namedtuple")
         return {"class": registry.class_name(type(obj))} if records else None
 
-    def structure(self, obj: Any) -> list[Any]:
+    def static_parts(self, obj: Any) -> list[Any]:
         by_key, structure, _ = _parts(obj)
         parts = list(by_key.values())
         held = {id(part) for part in parts}
@@ -128,9 +128,6 @@ class _MutableAdapter(PytreeAdapter):
         parts = _parts(obj)[0].items()
         are_fields = all(type(k) is str and getattr(obj, k, None) is part for k, part in parts)
         return (self if are_fields else _RECORDS), obj
-
-    def reset(self, obj: Any, children: Any) -> None:
-        self.update(obj, children)
 
     def create(self, like: Any, cls: Any, info: Info, children: Children) -> Any:
         return copy.copy(like)

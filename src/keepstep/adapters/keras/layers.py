@@ -15,9 +15,23 @@ import numpy as np
 
 from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
 from keepstep.adapters.keras import dry_run, private
-from keepstep.adapters.keras_common import keras_files, layer_order, model_config, retracing
-from keepstep.graph.adapter import Info, Refresh, StateAdapter
-from keepstep.graph.translation import ModelFile
+from keepstep.adapters.keras_common import (
+    keras_files,
+    layer_order,
+    layer_pairing,
+    model_config,
+    retracing,
+)
+from keepstep.graph.adapter import (
+    Children,
+    Info,
+    ModelFile,
+    PairsChildren,
+    ReadsModelFiles,
+    ReadsUntyped,
+    Refresh,
+)
+from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import Entry
 
 _TRACKED = (
@@ -58,19 +72,22 @@ class Stack(list[Any]):
     outputs: list[Any]
 
 
-class StackAdapter(HolderAdapter):
+class StackAdapter(HolderAdapter, PairsChildren):
     """Has those layers paired by more than their position."""
-
-    stack_prefix = ""
 
     def __init__(self) -> None:
         super().__init__(lambda obj: isinstance(obj, _TRACKED))
 
-    def flow(self, obj: Any) -> Info:
+    def pair_children(
+        self, obj: Any, children: Children, graph: SavedGraph, node: int
+    ) -> dict[str, Edge | None]:
+        return layer_pairing.pair(graph, node, children, "", partial(self._flow, obj))
+
+    def _flow(self, obj: Any) -> Info:
         return layer_order.describe(obj.outputs, obj) if obj.outputs else {}
 
     def info(self, obj: Any) -> Info | None:
-        return self.flow(obj) or None
+        return self._flow(obj) or None
 
 
 @dataclass(eq=False)
@@ -80,11 +97,10 @@ class Boundaries:
     layer: Any
 
 
-class BoundariesAdapter(StateAdapter):
+class BoundariesAdapter(ReadsUntyped):
     """The state has them as an array, which is empty before `adapt`."""
 
     name, holds_user_arrays = "keras.Boundaries", False
-    takes_untyped = True
 
     def get_state(self, obj: Any) -> Any:
         return {"values": np.array(obj.layer.bin_boundaries or [], np.float64)}
@@ -108,10 +124,8 @@ def _adapted(layer: Any) -> dict[str, Any]:
     return {}
 
 
-class PartAdapter(InPlaceAdapter):
+class PartAdapter(InPlaceAdapter, layer_pairing.IgnoresUnderscores):
     """Metrics and seed generators, and the base for layers."""
-
-    underscored = True
 
     def children(self, obj: Any) -> dict[Any, Any]:
         attributes = self.attributes(obj)
@@ -160,10 +174,8 @@ _KERAS = keras_files.Keras(
 )
 
 
-class LayerAdapter(PartAdapter):
+class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles):
     """Layers and models. A compiled model has its optimizer as a child."""
-
-    translates = True
 
     def translate(self, obj: Any, saved: ModelFile) -> Entry:
         if not isinstance(obj, keras.Model):
@@ -180,11 +192,8 @@ class LayerAdapter(PartAdapter):
             stack.outputs = [] if isinstance(obj, keras.Sequential) else obj.outputs
         return children
 
-    def optional(self, obj: Any) -> list[str]:
-        return list(_adapted(obj))
-
-    def adapted(self, obj: Any) -> list[str]:
-        return self.optional(obj) if getattr(obj, "input_vocabulary", None) is None else []
+    def optional_children(self, obj: Any) -> dict[str, bool]:
+        return dict.fromkeys(_adapted(obj), False)
 
     def may_add_weights(self, obj: Any) -> bool:
         return not obj.built
@@ -210,13 +219,13 @@ class LayerAdapter(PartAdapter):
         attributes = private.attributes(obj)
         return {"layers": obj.layers} | attributes if private.is_graph(obj) else attributes
 
-    def unseen(self, obj: Any) -> list[str]:
+    def non_weights(self, obj: Any) -> list[str]:
         held = {name: list(inside(v)) for name, v in public(private.attributes(obj)).items()}
         unseen = [name for name, parts in held.items() if parts and all(map(_is_unseen, parts))]
-        return unseen + self.optional(obj)
+        return [*unseen, *self.optional_children(obj)]
 
     def info(self, obj: Any) -> Info | None:
-        info: Info = {"unseen": names} if (names := " ".join(self.unseen(obj))) else {}
+        info: Info = {"unseen": names} if (names := " ".join(self.non_weights(obj))) else {}
         # A model's config lacks these for a layer inside another, as in `MultiHeadAttention`.
         if all(getattr(obj, name, None) for name in ("lora_enabled", "lora_rank", "lora_alpha")):
             info["lora"] = json.dumps([int(obj.lora_rank), float(obj.lora_alpha)])

@@ -12,7 +12,7 @@ from keepstep.adapters import host
 from keepstep.adapters.keras import private
 from keepstep.adapters.keras_common import slot_variables
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, RefusedError, View
+from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, NamedVariable, RefusedError, View
 from keepstep.graph.registry import SavedOnly
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
@@ -23,7 +23,7 @@ from keepstep.runtime.errors import MismatchError
 _COUNTS = ("int32", "uint32", "int64")
 
 
-class VariableAdapter(host.HostArrayAdapter):
+class VariableAdapter(host.HostArrayAdapter, NamedVariable):
     """A variable is filled in place on PyTorch, and takes a new array on the other backends."""
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:

@@ -14,8 +14,8 @@ import numpy as np
 
 from keepstep.adapters.keras_common.slot_variables import SlotMaker
 from keepstep.graph import registry, values
+from keepstep.graph.adapter import ModelFile
 from keepstep.graph.capture import Capture, Holder
-from keepstep.graph.translation import ModelFile
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.copying import GraphCopier, renumbered
 from keepstep.manifest.schema import (

@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, Fill, Group, OptimizerAdapter
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    CreatesSlots,
+    Fill,
+    Group,
+    HasNamedVariables,
+)
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import ArrayInfo
 
 Slots = list[tuple[Any, dict[str, Any]]]
 
 
-class SlotMaker(OptimizerAdapter):
+class SlotMaker(CreatesSlots, HasNamedVariables):
     """An optimizer with one group of weights, whose settings are variables or else code."""
-
-    makes_slots = True
 
     def __init__(self) -> None:
         self._last = threading.local()  # One adapter serves the saves of all threads.
@@ -41,7 +45,7 @@ class SlotMaker(OptimizerAdapter):
     def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
         return {name: ref() for name, ref in self._last.slots[id(param)].items()}
 
-    def start_over(self, obj: Any, keep: Collection[str]) -> None:
+    def reinitialize(self, obj: Any, keep: Collection[str]) -> None:
         old = self.all_slots(obj)
         twin = self.twin(obj, [weight for weight, _ in old])
         pairs = [

@@ -9,7 +9,16 @@ import numpy as np
 
 from keepstep.adapters.strides import axes_of, long_strides, may_overlap
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, Fill, Placement, RefusedError, ValueAdapter, View
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    Fill,
+    HasViews,
+    Placement,
+    RefusedError,
+    ValueAdapter,
+    View,
+    locate,
+)
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key
 
@@ -41,7 +50,7 @@ def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-class NumpyArrayAdapter(ArrayAdapter):
+class NumpyArrayAdapter(HasViews):
     """Arrays of any layout and byte order."""
 
     resizes = Fill.REPLACE
@@ -77,7 +86,7 @@ class NumpyArrayAdapter(ArrayAdapter):
             if root.mode != "c":  # With copy-on-write, the file does not change.
                 base = base._replace(file=str(root.filename or ""), file_offset=root.offset)
         elif isinstance(adapter, ArrayAdapter):  # As after `tensor.numpy()`.
-            base = adapter.locate(lender) or base
+            base = locate(adapter, lender) or base
         elif lender is not None:
             with contextlib.suppress(TypeError, ValueError, BufferError):  # It shows no bytes.
                 raw = np.frombuffer(lender, np.uint8)

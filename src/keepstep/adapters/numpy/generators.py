@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.graph.adapter import StateAdapter
+from keepstep.graph.adapter import CreatesFromState, RandomGenerator
 from keepstep.manifest import ranks
 from keepstep.runtime.errors import UnsupportedError
 
@@ -19,7 +19,7 @@ _SEQUENCE_FIELDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
 _LARGEST_POOL = 4096
 
 
-class _RandomAdapter(StateAdapter):
+class _RandomAdapter(CreatesFromState):
     """For the class of `numpy.random` that its `name` ends with."""
 
     holds_user_arrays = False
@@ -52,10 +52,10 @@ class SeedSequenceAdapter(_RandomAdapter):
         return np.random.SeedSequence(**_checked_sequence(state))
 
 
-class BitGeneratorAdapter(_RandomAdapter):
+class BitGeneratorAdapter(_RandomAdapter, RandomGenerator):
     """A source of random bits. The other two kinds of generator are built around one."""
 
-    name, generator = "numpy.BitGenerator", True
+    name = "numpy.BitGenerator"
 
     def bits(self, obj: Any) -> Any:
         """The bit generator of an object."""

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from keepstep.graph.adapter import Adapter, ContainerAdapter, Info
+from keepstep.graph.adapter import Adapter, Info, SettingsAdapter
 from keepstep.graph.attributes import is_code
 from keepstep.graph.registry import class_name, lineage
 
@@ -19,10 +19,10 @@ def derives_from(*names: str) -> Callable[[type], bool]:
     return lambda cls: any(base in names for base in lineage(cls))
 
 
-class ConfigAdapter(ContainerAdapter):
+class ConfigAdapter(SettingsAdapter):
     """The base for all of them."""
 
-    kind, plain, merges = "dict", True, True
+    kind = "dict"
 
     @abstractmethod
     def entries(self, obj: Any) -> dict[Any, Any]:
@@ -34,11 +34,8 @@ class ConfigAdapter(ContainerAdapter):
     def info(self, obj: Any) -> Info:
         return {"class": class_name(type(obj))}
 
-    def takes(self, obj: Any, key: Any) -> bool:
+    def accepts_key(self, obj: Any, key: Any) -> bool:
         return isinstance(key, str) and not is_code(self.entries(obj).get(key))
-
-    def reset(self, obj: Any, children: Any) -> None:
-        self.update(obj, children)
 
     def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
         new = copy.copy(like)
@@ -83,9 +80,9 @@ class PydanticAdapter(ConfigAdapter):
             elif obj.model_extra is not None:
                 obj.model_extra[name] = value
 
-    def takes(self, obj: Any, key: Any) -> bool:
+    def accepts_key(self, obj: Any, key: Any) -> bool:
         declared = key in type(obj).model_fields or key in type(obj).__private_attributes__
-        return (declared or obj.model_extra is not None) and super().takes(obj, key)
+        return (declared or obj.model_extra is not None) and super().accepts_key(obj, key)
 
 
 class _FrozenPydanticAdapter(PydanticAdapter):

@@ -6,7 +6,7 @@ import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-from keepstep.graph.adapter import ContainerAdapter, Info, Subtree
+from keepstep.graph.adapter import CollectionAdapter, DataAdapter, Info, Subtree
 from keepstep.graph.attributes import read_at_once
 from keepstep.graph.registry import class_name
 from keepstep.graph.values import snapshot
@@ -17,9 +17,7 @@ _DICT_TYPES: dict[Key, type[Any]] = {"OrderedDict": OrderedDict, "Counter": Coun
 _FACTORIES: dict[Key, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 
 
-class _Collection(ContainerAdapter):
-    plain = resizable = True
-
+class _Collection(CollectionAdapter):
     def children(self, obj: Any) -> Any:
         return list(obj)
 
@@ -91,7 +89,7 @@ class DequeAdapter(_Collection):
     def info(self, obj: Any) -> Info | None:
         return None if obj.maxlen is None else {"maxlen": obj.maxlen}
 
-    def room(self, obj: Any, count: int) -> str | None:
+    def capacity_error(self, obj: Any, count: int) -> str | None:
         if obj.maxlen is not None and count > obj.maxlen:
             return f"live deque with maxlen {obj.maxlen}, saved {count} items"
         return None
@@ -114,10 +112,8 @@ class TupleAdapter(_Collection):
         return (cls or tuple)(children)
 
 
-class _Record(ContainerAdapter):
+class _Record(DataAdapter):
     """A class with fixed fields. Without the class, it comes back as a dict."""
-
-    plain = True
 
     def info(self, obj: Any) -> Info | None:
         return {"class": class_name(type(obj))}
@@ -144,7 +140,7 @@ class NamedTupleAdapter(_Record):
     def children(self, obj: Any) -> Any:
         return dict(zip(obj._fields, obj, strict=True))
 
-    def describes(self, cls: Any, keys: list[Key]) -> bool:
+    def can_create(self, cls: Any, keys: list[Key]) -> bool:
         return is_named_tuple(cls) and set(cls._fields) == set(keys)
 
     def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
@@ -160,14 +156,11 @@ class DataclassAdapter(_Record):
         names = [field.name for field in dataclasses.fields(obj) if hasattr(obj, field.name)]
         return read_at_once(obj, names)
 
-    def describes(self, cls: type, keys: list[Key]) -> bool:
+    def can_create(self, cls: type, keys: list[Key]) -> bool:
         if not dataclasses.is_dataclass(cls):
             return False
         fields = dataclasses.fields(cls)
         return {f.name for f in fields if f.init} <= set(keys) <= {f.name for f in fields}
-
-    def reset(self, obj: Any, children: Any) -> None:
-        self.update(obj, children)
 
     def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
         new = {} if cls is None else object.__new__(cls) if like is None else copy.copy(like)

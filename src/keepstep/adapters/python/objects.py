@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from keepstep.graph import values
-from keepstep.graph.adapter import Adapter, CodeAdapter, RefusedError, StateAdapter
+from keepstep.graph.adapter import (
+    Adapter,
+    CodeAdapter,
+    CreatesFromState,
+    MayBeOptimizer,
+    RandomGenerator,
+    RefusedError,
+    StateAdapter,
+)
 from keepstep.graph.attributes import held_optimizers, is_code, optimizer_states
 from keepstep.manifest.paths import spell
 
@@ -16,7 +24,7 @@ def has_state_dict(obj: object) -> bool:
     return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-class StateDictAdapter(StateAdapter):
+class StateDictAdapter(MayBeOptimizer):
     """Anything with `state_dict` and `load_state_dict`."""
 
     def get_state(self, obj: Any) -> Any:
@@ -76,7 +84,7 @@ class Unknown(Adapter):
         )
 
 
-class SetAdapter(StateAdapter):
+class SetAdapter(CreatesFromState):
     """Sets of values."""
 
     kind, name = "data", "set"
@@ -100,7 +108,7 @@ def _hashable(item: Any) -> Any:
     return item
 
 
-class BytearrayAdapter(StateAdapter):
+class BytearrayAdapter(CreatesFromState):
     """Byte arrays, which go into a data file."""
 
     kind, name = "data", "bytearray"
@@ -116,10 +124,10 @@ class BytearrayAdapter(StateAdapter):
         return bytearray(np.asarray(state["bytes"]).tobytes())
 
 
-class RandomAdapter(StateAdapter):
+class RandomAdapter(RandomGenerator, CreatesFromState):
     """`random.Random`."""
 
-    name, generator, holds_user_arrays = "random", True, False
+    name, holds_user_arrays = "random", False
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         if isinstance(obj, random.SystemRandom):

@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from keepstep import pending
+from keepstep.adapters.keras_common.layer_pairing import IgnoresUnderscores
 from keepstep.adapters.tensorflow import private
 from keepstep.adapters.tensorflow.trackables import HOLDERS
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter
 from keepstep.graph.registry import Deliver
 from keepstep.runtime import patching
 from keepstep.runtime.errors import UnsupportedError
@@ -35,7 +35,7 @@ def _on_attach(original: Callable[..., None], holder: Any, name: Any, trackable:
             pending.look_around()
             return
         adapter = registry.adapter_for_class(type(holder))
-        if name.startswith("_") and isinstance(adapter, ContainerAdapter) and adapter.underscored:
+        if name.startswith("_") and isinstance(adapter, IgnoresUnderscores):
             return  # Its path has another name, and Keras 3's own hooks deliver to that.
         for key, child in HOLDERS.pick([(name, trackable)]).items():
             pending.offer(holder, key, child)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import private
-from keepstep.graph.adapter import RefusedError, StateAdapter
+from keepstep.graph.adapter import RefusedError, SingleValue, StateAdapter
 from keepstep.graph.registry import SavedOnly
 
 
@@ -85,19 +85,18 @@ class PythonStateAdapter(ResourceAdapter):
         obj.deserialize(value)
 
 
-class LooseVariableAdapter(StateAdapter):
+class LooseVariableAdapter(StateAdapter, SingleValue):
     """Variables of strings, and those whose shape may change."""
 
     name, holds_user_arrays = "tensorflow.Variable", False
-    takes_bare_value = True
 
     def get_state(self, obj: Any) -> Any:
         with tf.init_scope():
-            return {"value": encode(obj.value())}
+            return {self.value_key: encode(obj.value())}
 
     def set_state(self, obj: Any, state: Any) -> None:
         with tf.init_scope():
-            obj.assign(decode(state["value"] if isinstance(state, dict) else state))
+            obj.assign(decode(state[self.value_key]))
 
     def signature(self, obj: Any) -> str:
         return f"{obj.dtype.name}{obj.shape}"

@@ -7,7 +7,13 @@ import tf_keras
 
 from keepstep import pending
 from keepstep.adapters.holders import InPlaceAdapter
-from keepstep.adapters.keras_common import keras_files, layer_order, model_config, retracing
+from keepstep.adapters.keras_common import (
+    keras_files,
+    layer_order,
+    layer_pairing,
+    model_config,
+    retracing,
+)
 from keepstep.adapters.keras_common.slot_variables import (
     SlotMaker,
     Slots,
@@ -18,8 +24,8 @@ from keepstep.adapters.tensorflow import constants, hooks, optimizers, private
 from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
 from keepstep.adapters.tensorflow.vocabularies import Vocabulary
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, Info, Refresh
-from keepstep.graph.translation import ModelFile
+from keepstep.graph.adapter import Adapter, Children, Info, ModelFile, ReadsModelFiles, Refresh
+from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import Entry
 from keepstep.runtime import patching
 from keepstep.runtime.patching import Patch
@@ -31,7 +37,7 @@ _LOOKUPS = tf_keras.layers.StringLookup, tf_keras.layers.IntegerLookup
 _IDLE_BUILDS = tf_keras.layers.Layer.build, tf_keras.layers.Dropout.build
 
 
-class LayerAdapter(TrackableAdapter):
+class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
     """Layers, models and metrics."""
 
     def children(self, obj: Any) -> dict[Any, Any]:
@@ -49,15 +55,12 @@ class LayerAdapter(TrackableAdapter):
             children |= {f"weight-{index}": weight for index, weight in enumerate(nameless)}
         if (generator := private.layer_generator(obj)) is not None:
             children[_GENERATOR] = generator
-        return children | {key: Vocabulary(obj) for key in self.optional(obj)}
+        return children | {key: Vocabulary(obj) for key in self.optional_children(obj)}
 
-    def optional(self, obj: Any) -> list[str]:
+    def optional_children(self, obj: Any) -> dict[str, bool]:
         # In graph mode, a table has contents only in a session.
         is_lookup = isinstance(obj, _LOOKUPS) and tf.compat.v1.executing_eagerly_outside_functions()
-        return [_VOCABULARY] if is_lookup else []
-
-    def adapted(self, obj: Any) -> list[str]:
-        return self.optional(obj) if getattr(obj, "input_vocabulary", None) is None else []
+        return {_VOCABULARY: False} if is_lookup else {}
 
     def may_add_weights(self, obj: Any) -> bool:
         is_stock = type(obj).__module__.startswith("tf_keras.")
@@ -74,18 +77,25 @@ class LayerAdapter(TrackableAdapter):
         is_due = has_copies and obj.built and private.own_weights(obj)
         return constants.refresher(obj, finalize if is_due else None)
 
-    def unseen(self, obj: Any) -> list[str]:
-        return [_GENERATOR, *self.optional(obj)]
+    def non_weights(self, obj: Any) -> list[str]:
+        return [_GENERATOR, *self.optional_children(obj)]
 
     def info(self, obj: Any) -> Info | None:
-        names = self.optional(obj) if private.layer_generator(obj) is None else [_GENERATOR]
+        names = (
+            list(self.optional_children(obj))
+            if private.layer_generator(obj) is None
+            else [_GENERATOR]
+        )
         return {"unseen": " ".join(names)} if names else None
 
 
-class ModelAdapter(LayerAdapter):
+class ModelAdapter(LayerAdapter, ReadsModelFiles):
     """Models. Sequential and functional ones have their layers as `layer-N`."""
 
-    stack_prefix, translates = "layer-", True
+    def pair_children(
+        self, obj: Any, children: Children, graph: SavedGraph, node: int
+    ) -> dict[str, Edge | None]:
+        return layer_pairing.pair(graph, node, children, "layer-", lambda: self._flow(obj))
 
     def translate(self, obj: Any, saved: ModelFile) -> Entry:
         attributes, snake_case = private.keras_saving(tf_keras)
@@ -95,12 +105,12 @@ class ModelAdapter(LayerAdapter):
     def refresher(self, obj: Any) -> Refresh | None:
         return retracing.refresher(obj, private.all_layers(obj))
 
-    def flow(self, obj: Any) -> Info:
+    def _flow(self, obj: Any) -> Info:
         has_graph = getattr(obj, "outputs", None) and not isinstance(obj, tf_keras.Sequential)
         return layer_order.describe(obj.outputs, obj.layers) if has_graph else {}
 
     def info(self, obj: Any) -> Info | None:
-        return model_config.describe("tf_keras", obj, _serialize) | self.flow(obj)
+        return model_config.describe("tf_keras", obj, _serialize) | self._flow(obj)
 
 
 def _stored_variables(layer: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keepstep.adapters import host
 from keepstep.adapters.tensorflow import graph_mode, private, states, tensors
 from keepstep.graph import heap
-from keepstep.graph.adapter import Adapter, Fill, View
+from keepstep.graph.adapter import Adapter, Fill, NamedVariable, View
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
 
@@ -36,7 +36,7 @@ def by_key(key: Hashable) -> Any:
     return _met.get(key)
 
 
-class VariableAdapter(host.HostArrayAdapter):
+class VariableAdapter(host.HostArrayAdapter, NamedVariable):
     """Variables take a new buffer: tensors that were read from one may share its old one."""
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:

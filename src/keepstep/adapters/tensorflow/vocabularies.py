@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import private, states
-from keepstep.graph.adapter import StateAdapter
+from keepstep.graph.adapter import ReadsUntyped
 from keepstep.runtime.errors import MismatchError
 
 NAME = "tensorflow.Vocabulary"
@@ -23,11 +23,10 @@ class Vocabulary:
     layer: Any
 
 
-class VocabularyAdapter(StateAdapter):
+class VocabularyAdapter(ReadsUntyped):
     """The state has the tokens in the order of their indices, without the special ones."""
 
     name, holds_user_arrays = NAME, False
-    takes_untyped = True
 
     def get_state(self, obj: Any) -> Any:
         layer = obj.layer

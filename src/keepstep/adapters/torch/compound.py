@@ -7,7 +7,12 @@ from typing import Any
 import torch
 
 from keepstep.adapters.torch import private
-from keepstep.graph.adapter import Adapter, RefusedError, StateAdapter, ValueAdapter
+from keepstep.graph.adapter import (
+    Adapter,
+    CreatesFromState,
+    RefusedError,
+    ValueAdapter,
+)
 from keepstep.manifest.schema import Atom, Key
 
 NAMES = ("torch.dtype", "torch.device", "torch.qscheme")
@@ -16,7 +21,7 @@ _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _LAYOUTS = {str(x): x for x in (*_BY_ROW, torch.sparse_csc, torch.sparse_bsc, torch.sparse_coo)}
 
 
-class SparseAdapter(StateAdapter):
+class SparseAdapter(CreatesFromState):
     """Sparse tensors of every layout."""
 
     kind, name, holds_user_arrays = "data", "torch.sparse", False
@@ -61,7 +66,7 @@ class SparseAdapter(StateAdapter):
             )
 
 
-class QuantizedAdapter(StateAdapter):
+class QuantizedAdapter(CreatesFromState):
     """Quantized tensors, as their integers and how to scale them."""
 
     kind, name, holds_user_arrays = "data", "torch.quantized", False
@@ -91,7 +96,7 @@ class QuantizedAdapter(StateAdapter):
         )
 
 
-class PackedAdapter(StateAdapter):
+class PackedAdapter(CreatesFromState):
     """The packed weights of dynamically quantized recurrent layers."""
 
     kind, name, holds_user_arrays = "data", "torch.packed", False

@@ -15,12 +15,12 @@ from keepstep.adapters import host
 from keepstep.adapters.torch import private, subclasses
 from keepstep.adapters.torch.tensors import DTYPES, TENSORS, TensorAdapter
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, RefusedError, View
+from keepstep.graph.adapter import Adapter, RefusedError, Shardable, View
 from keepstep.manifest.payload import Payload, Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, Box
 
 
-class DTensorAdapter(TensorAdapter):
+class DTensorAdapter(TensorAdapter, Shardable):
     """On meshes of any number of dimensions."""
 
     resizes = None

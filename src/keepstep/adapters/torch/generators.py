@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from keepstep.adapters.torch import devices, distributed
-from keepstep.graph.adapter import StateAdapter
+from keepstep.graph.adapter import CreatesFromState, RandomGenerator
 from keepstep.runtime.errors import printable
 from keepstep.runtime.warnings import warn
 
@@ -13,10 +13,10 @@ from keepstep.runtime.warnings import warn
 _OWN = "own_device"
 
 
-class GeneratorAdapter(StateAdapter):
+class GeneratorAdapter(RandomGenerator, CreatesFromState):
     """`torch.Generator`, on any device."""
 
-    name, generator, holds_user_arrays = "torch.Generator", True, False
+    name, holds_user_arrays = "torch.Generator", False
 
     def get_state(self, obj: Any) -> Any:
         return {"device": obj.device.type, "state": obj.get_state()}

@@ -8,8 +8,17 @@ from torch import Tensor, nn
 from keepstep.adapters.torch import huggingface, lazy, private
 from keepstep.adapters.torch.own_state import OwnStateAdapter, members
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.graph.adapter import Adapter, ContainerAdapter, Info, StateAdapter
-from keepstep.graph.translation import ModelFile
+from keepstep.graph.adapter import (
+    Adapter,
+    HasLazyArrays,
+    HasMembers,
+    HasOptionalChildren,
+    HidesGradients,
+    Info,
+    InlineState,
+    ModelFile,
+    ReadsModelFiles,
+)
 from keepstep.manifest.schema import Entry, Shape
 
 _OWN_STATE = OwnStateAdapter()
@@ -22,10 +31,8 @@ class ExtraState:
     module: nn.Module
 
 
-class ExtraStateAdapter(StateAdapter):
+class ExtraStateAdapter(InlineState):
     """Saves extra state just as a state dict would hold it."""
-
-    transparent = True
 
     def get_state(self, obj: Any) -> Any:
         return obj.module.get_extra_state()
@@ -34,10 +41,12 @@ class ExtraStateAdapter(StateAdapter):
         obj.module.set_extra_state(state)
 
 
-class ModuleAdapter(ContainerAdapter):
+class ModuleAdapter(
+    HasLazyArrays, HasOptionalChildren, HasMembers, HidesGradients, ReadsModelFiles
+):
     """Modules, matched attribute by attribute."""
 
-    kind, typed, translates = "module", True, True
+    kind, fixed_types = "module", True
 
     def translate(self, obj: Any, saved: ModelFile) -> Entry:
         return huggingface.translate(obj, saved)
@@ -64,11 +73,11 @@ class ModuleAdapter(ContainerAdapter):
     def hides_gradients(self, obj: Any) -> bool:
         return private.holds_back_gradients(obj)
 
-    def optional(self, obj: Any) -> tuple[str, ...]:
-        return (private.NORM_COUNTER,) if isinstance(obj, private.NORMS) else ()
-
-    def needs_optional(self, obj: Any) -> bool:
-        return isinstance(obj, private.NORMS) and obj.momentum is None  # It then averages over it.
+    def optional_children(self, obj: Any) -> dict[str, bool]:
+        # Only a norm layer without momentum computes with its count of batches.
+        return (
+            {private.NORM_COUNTER: obj.momentum is None} if isinstance(obj, private.NORMS) else {}
+        )
 
     def members(self, obj: Any) -> dict[str, Any]:
         return members(obj)
@@ -83,16 +92,16 @@ class ModuleAdapter(ContainerAdapter):
         info = huggingface.info(obj)
         return (info or None) if version == 1 else info | {"version": version}
 
-    def check(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
+    def shape_error(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
         return lazy.check(obj, shapes)
 
-    def built(self, obj: Any) -> None:
+    def on_built(self, obj: Any) -> None:
         lazy.note_input_size(obj)
 
-    def resized(self, obj: Any) -> None:
+    def on_resized(self, obj: Any) -> None:
         lazy.note_sizes(obj)
 
-    def untracked_hollow(self, obj: Any) -> list[str]:
+    def unsaved_abstract_arrays(self, obj: Any) -> list[str]:
         unsaved = private.non_persistent(obj)
         held = vars(obj) | {name: private.buffers(obj).get(name) for name in sorted(unsaved)}
         return [

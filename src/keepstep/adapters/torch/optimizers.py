@@ -13,7 +13,13 @@ from keepstep.adapters.keras_common.slot_variables import stock_class
 from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter
 from keepstep.adapters.torch import private, steps, subclasses
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, Group, OptimizerAdapter
+from keepstep.graph.adapter import (
+    Adapter,
+    Group,
+    HasMembers,
+    Scheduler,
+    WatchesGradients,
+)
 from keepstep.graph.attributes import held_optimizers
 from keepstep.runtime.warnings import warn
 
@@ -34,10 +40,10 @@ def _customised(optimizer: Optimizer) -> bool:
     return not inherited or private.optimizer_has_hooks(optimizer)
 
 
-class TorchOptimizerAdapter(OptimizerAdapter):
+class TorchOptimizerAdapter(WatchesGradients, HasMembers):
     """Any subclass of `torch.optim.Optimizer`."""
 
-    whole = STATE_DICT
+    state_dict_adapter = STATE_DICT
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         if _customised(obj):
@@ -214,10 +220,10 @@ class _OpaqueAdapter(StateDictAdapter):
 _OPAQUE = _OpaqueAdapter()
 
 
-class SchedulerAdapter(StateDictAdapter):
+class SchedulerAdapter(StateDictAdapter, Scheduler):
     """Learning-rate schedulers, whose lists have an entry for each parameter group."""
 
-    def follows(self, obj: Any) -> Any:
+    def optimizer_of(self, obj: Any) -> Any:
         optimizer = getattr(obj, "optimizer", None)
         if isinstance(optimizer, Optimizer) and held_optimizers(optimizer):  # It may be a wrapper.
             return registry.resolve(optimizer, "")[1]

@@ -4,12 +4,12 @@ from typing import Any
 
 from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
 from keepstep.adapters.torch.tensors import TensorAdapter
-from keepstep.graph.adapter import Adapter, Group
+from keepstep.graph.adapter import Adapter, BindsParameters, Group, HasNamedVariables, NamedVariable
 from keepstep.optim.torch import Optimizer as Optimizer
 from keepstep.optim.torch.lists import Variable as Variable
 
 
-class OwnOptimizerAdapter(TorchOptimizerAdapter):
+class OwnOptimizerAdapter(TorchOptimizerAdapter, HasNamedVariables, BindsParameters):
     """Any subclass of `keepstep.optim.Optimizer`."""
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
@@ -46,7 +46,7 @@ class OwnOptimizerAdapter(TorchOptimizerAdapter):
         obj.iterations = int(extras.get("iterations", 0))
 
 
-class NamedAdapter(TensorAdapter):
+class NamedAdapter(TensorAdapter, NamedVariable):
     """What an optimizer's `variables()` gives."""
 
     def name(self, obj: Any) -> str:

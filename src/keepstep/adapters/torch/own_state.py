@@ -16,8 +16,16 @@ from torch import nn
 from keepstep.adapters.torch import compound, huggingface, private, supplements
 from keepstep.adapters.torch.tensors import TENSORS
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.graph.adapter import Info, Leftovers, RefusedError, StateAdapter, Subtree
-from keepstep.graph.translation import ModelFile
+from keepstep.graph.adapter import (
+    HasMembers,
+    IncompatibleKeys,
+    Info,
+    ModelFile,
+    ReadsModelFiles,
+    RefusedError,
+    StateAdapter,
+    Subtree,
+)
 from keepstep.manifest import notes, paths
 from keepstep.manifest.schema import Entry
 from keepstep.runtime.errors import MismatchError
@@ -45,10 +53,10 @@ class _Level:
         )
 
 
-class OwnStateAdapter(StateAdapter):
+class OwnStateAdapter(StateAdapter, HasMembers, ReadsModelFiles):
     """Goes through `state_dict` and `load_state_dict`, for the module and all below it."""
 
-    kind, translates = "module", True
+    kind = "module"
 
     def translate(self, obj: Any, saved: ModelFile) -> Entry:
         return huggingface.translate(obj, saved)
@@ -63,7 +71,7 @@ class OwnStateAdapter(StateAdapter):
     def members(self, obj: Any) -> dict[str, Any]:
         return members(obj)
 
-    def set_state(self, obj: Any, state: Any) -> Leftovers:
+    def set_state(self, obj: Any, state: Any) -> IncompatibleKeys:
         flat: OrderedDict[str, Any] = OrderedDict()
         metadata: dict[str, dict[str, Any]] = {}
         saved = {}
@@ -100,7 +108,7 @@ class OwnStateAdapter(StateAdapter):
         unused = getattr(result, "unexpected_keys", ())
         tree = _nest(dict(live), {}, _Level(obj))
         known = {key: path for key, path, _ in _flatten(tree, {}, _Level(obj), "")}
-        return Leftovers(
+        return IncompatibleKeys(
             [known[key] for key in missing],
             [saved.get(key, key) for key in unused],
             took_nothing=bool(missing)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter, Info
+from keepstep.graph.adapter import Info, Rebuildable
 from keepstep.runtime.errors import UnsupportedError
 
 NAME = "torch.subclass"
@@ -32,10 +32,10 @@ def plain_part(tensor: Any) -> Any:
     return tensor
 
 
-class SubclassAdapter(ContainerAdapter):
+class SubclassAdapter(Rebuildable):
     """A live one is filled in place. A slot is made anew, if its class has been imported."""
 
-    kind, typed = "object", True
+    kind, fixed_types = "object", True
 
     def children(self, obj: Any) -> dict[Any, Any]:
         return {name: getattr(obj, name) for name in obj.__tensor_flatten__()[0]}

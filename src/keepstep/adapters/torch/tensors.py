@@ -23,7 +23,16 @@ from keepstep.adapters.torch import (
     subclasses,
 )
 from keepstep.graph import heap
-from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, Placement, RefusedError, View
+from keepstep.graph.adapter import (
+    Adapter,
+    Fill,
+    HasViews,
+    Placement,
+    RefusedError,
+    Trainable,
+    View,
+    ViewsInBulk,
+)
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.bus import OnDevice
 from keepstep.manifest.payload import Payload
@@ -106,11 +115,10 @@ def _write(
         copy(tensor.detach()[boxes.slices(box)], source)
 
 
-class TensorAdapter(ArrayAdapter):
+class TensorAdapter(ViewsInBulk, HasViews, Trainable):
     """Tensors and parameters."""
 
     resizes: Fill | None = Fill.ADOPT
-    hooks_steps = True
 
     def resolve(self, obj: Any) -> tuple[Adapter, Any]:
         cls = type(obj)
@@ -141,7 +149,7 @@ class TensorAdapter(ArrayAdapter):
             return View((address, dtype, shape), dtype, shape, origin, role, "", own, *base)
         view = View(id(obj), dtype, shape, origin, role, "" if obj.is_cpu else obj.device.type)
         if obj.is_meta:
-            view.fill, view.hollow = Fill.ADOPT, True
+            view.fill, view.is_abstract = Fill.ADOPT, True
         elif 0 in shape:
             view.memory = _NOTHING
         elif obj.untyped_storage().nbytes() == 0:
@@ -164,7 +172,7 @@ class TensorAdapter(ArrayAdapter):
                 view.fill = Fill.ADOPT if role else Fill.REPLACE
         return view
 
-    def takes_all(self, objs: Sequence[Any]) -> bool:
+    def handles_all(self, objs: Sequence[Any]) -> bool:
         return (
             set(map(type, objs)) <= _PLAIN_CLASSES.keys()
             and all(map(is_, map(attrgetter("layout"), objs), repeat(torch.strided)))
@@ -176,7 +184,7 @@ class TensorAdapter(ArrayAdapter):
         # Each fact is asked of all tensors at once, which takes a third of the time.
         classes = list(map(type, objs))
         if not set(classes) <= _PLAIN_CLASSES.keys():
-            return super().views(objs)
+            return list(map(self.view, objs))
         names = list(map(_REAL_NAMES.get, map(attrgetter("dtype"), objs), repeat("")))
         shapes = list(map(tuple, map(attrgetter("shape"), objs)))
         addresses = list(map(torch.Tensor.data_ptr, objs))
@@ -190,7 +198,7 @@ class TensorAdapter(ArrayAdapter):
             map(not_, map(torch.Tensor.is_neg, objs)),
         )
         if not all(map(all, conditions)):
-            return super().views(objs)
+            return list(map(self.view, objs))
         roles = [""] * len(objs)
         if Parameter in classes or any(map(attrgetter("requires_grad"), objs)):
             roles = list(map(_role, objs))
@@ -218,7 +226,7 @@ class TensorAdapter(ArrayAdapter):
                 held += _variables_of(holder)
         found = set()
         for tensor in held:
-            if type(tensor) in _PLAIN_CLASSES and self.takes_all([tensor]):
+            if type(tensor) in _PLAIN_CLASSES and self.handles_all([tensor]):
                 with contextlib.suppress(RefusedError, RuntimeError):
                     found.add(self.view(tensor).identity)
         return found
@@ -309,11 +317,10 @@ class TensorAdapter(ArrayAdapter):
     def has_gradient(self, obj: Any) -> bool:
         return obj.grad is not None
 
-    def set_trainable(self, obj: Any, trainable: bool) -> bool:
+    def set_trainable(self, obj: Any, trainable: bool) -> None:
         obj.requires_grad_(trainable)
         if not trainable:
             obj.grad = None  # Or an optimizer would go on stepping it.
-        return True
 
     def on_host(self, obj: Any) -> bool:
         return bool(obj.is_cpu) and not private.is_dispatch_subclass(type(obj))

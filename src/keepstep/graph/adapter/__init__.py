@@ -1,30 +1,137 @@
-"""The protocol through which keepstep sees objects.
+"""The protocols through which keepstep saves and restores objects.
 
-Every type has one of five shapes: a value, an array, a container, a whole state or an optimizer.
+An adapter tells keepstep how to handle one type. It subclasses one of five classes:
+
+- `ValueAdapter`, for immutable values such as numbers and enums.
+- `ArrayAdapter`, for a framework's arrays.
+- `ContainerAdapter`, for objects whose children are restored one by one.
+- `StateAdapter`, for objects that return and load their state whole, as with `state_dict`.
+- `OptimizerAdapter`, for optimizers, whose state follows their parameters.
+
+Those five have only what is general. An ability that few types have is a small optional protocol,
+defined below the class that it extends. An adapter opts in by subclassing that protocol too, and
+callers test for it with `isinstance`.
+
+A quirk of one library does not belong here. Put it in that library's package under `adapters/`,
+or in `match/dialects/` if it is about how another tool lays out its checkpoints.
 """
 
-from keepstep.graph.adapter.arrays import ArrayAdapter, Fill, Placement, View
-from keepstep.graph.adapter.base import Adapter, CodeAdapter, Info, RefusedError, ValueAdapter
-from keepstep.graph.adapter.containers import Children, ContainerAdapter, Refresh, Subtree
-from keepstep.graph.adapter.optimizers import Group, OptimizerAdapter
-from keepstep.graph.adapter.states import Leftovers, StateAdapter
+from keepstep.graph.adapter.arrays import (
+    ArrayAdapter,
+    Fill,
+    HasViews,
+    NamedVariable,
+    Placement,
+    PytreeLeaf,
+    Shardable,
+    Trainable,
+    View,
+    ViewsInBulk,
+    local_shards,
+    locate,
+    version_of,
+)
+from keepstep.graph.adapter.base import (
+    Adapter,
+    CodeAdapter,
+    HasMembers,
+    Info,
+    Proxy,
+    RefusedError,
+    SingleValue,
+    ValueAdapter,
+)
+from keepstep.graph.adapter.containers import (
+    AcceptsNewKeys,
+    CachesValues,
+    Children,
+    CollectionAdapter,
+    ContainerAdapter,
+    DataAdapter,
+    ExtendsRoot,
+    HasLazyArrays,
+    HasOptionalChildren,
+    Rebuildable,
+    Refresh,
+    SettingsAdapter,
+    Subtree,
+    base_of,
+)
+from keepstep.graph.adapter.layouts import ModelFile, PairsChildren, ReadsModelFiles
+from keepstep.graph.adapter.optimizers import (
+    BindsParameters,
+    CreatesSlots,
+    Group,
+    HasNamedVariables,
+    HidesGradients,
+    OptimizerAdapter,
+    WatchesGradients,
+)
+from keepstep.graph.adapter.states import (
+    CreatesFromState,
+    IncompatibleKeys,
+    InlineState,
+    MayBeOptimizer,
+    RandomGenerator,
+    ReadsUntyped,
+    Scheduler,
+    StateAdapter,
+    wrapped_optimizers,
+)
 
 __all__ = [
+    "AcceptsNewKeys",
     "Adapter",
     "ArrayAdapter",
+    "BindsParameters",
+    "CachesValues",
     "Children",
     "CodeAdapter",
+    "CollectionAdapter",
     "ContainerAdapter",
+    "CreatesFromState",
+    "CreatesSlots",
+    "DataAdapter",
+    "ExtendsRoot",
     "Fill",
     "Group",
+    "HasLazyArrays",
+    "HasMembers",
+    "HasNamedVariables",
+    "HasOptionalChildren",
+    "HasViews",
+    "HidesGradients",
+    "IncompatibleKeys",
     "Info",
-    "Leftovers",
+    "InlineState",
+    "MayBeOptimizer",
+    "ModelFile",
+    "NamedVariable",
     "OptimizerAdapter",
+    "PairsChildren",
     "Placement",
+    "Proxy",
+    "PytreeLeaf",
+    "RandomGenerator",
+    "ReadsModelFiles",
+    "ReadsUntyped",
+    "Rebuildable",
     "Refresh",
     "RefusedError",
+    "Scheduler",
+    "SettingsAdapter",
+    "Shardable",
+    "SingleValue",
     "StateAdapter",
     "Subtree",
+    "Trainable",
     "ValueAdapter",
     "View",
+    "ViewsInBulk",
+    "WatchesGradients",
+    "base_of",
+    "local_shards",
+    "locate",
+    "version_of",
+    "wrapped_optimizers",
 ]

@@ -1,4 +1,4 @@
-"""The adapter for a framework's arrays."""
+"""Adapters for a framework's arrays."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence, Set
@@ -14,26 +14,27 @@ from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
 
 class Fill(Enum):
-    """How a live array takes a saved one."""
+    """How a live array receives saved values."""
 
-    IN_PLACE = "in place"
-    ADOPT = "adopt"  # It has no usable memory, but can take over a new array's.
-    REPLACE = "replace"  # It is replaced in its parent.
+    IN_PLACE = "in place"  # The values are written into its memory.
+    ADOPT = "adopt"  # It stays the same object, and takes over a new array's memory.
+    REPLACE = "replace"  # A new array replaces it in its parent.
 
 
 class View(Struct, gc=False):
-    """What an adapter sees in an array.
+    """An adapter's description of one live array.
 
     Attributes:
-        identity: Equal for arrays that are the same elements of the same memory.
-        shape: `None` until a lazy array is built.
+        identity: A key that is equal for arrays that are the same elements of the same memory.
+        shape: The shape, or `None` for a lazy array that has not been built.
         memory: The bytes, if they are on the host, in C order and little-endian. It must keep
-            that memory alive, even if the array is given other memory.
-        hollow: Whether it has a shape and no values, as on PyTorch's meta device.
-        accepts: Other dtypes that it takes as they are, leaving it to `finish` to convert.
-        axes: As in `ArrayInfo`.
-        base: Equal for arrays that lie in the same allocation, if the framework has views.
-        owns: Whether it is known to be all of that allocation. If not, `locate` tells more.
+            that memory alive, even if the array is later given other memory.
+        base: A key that is equal for arrays in the same allocation, if the framework has views.
+        owns: Whether the array is known to cover all of that allocation. If not, see
+            `HasViews.locate`.
+        is_abstract: Whether the array has a shape but no values, as on PyTorch's meta device.
+        accepts: Other dtypes that may be restored into it. `finish` converts them.
+        axes: The order of the axes in memory, as in `ArrayInfo`.
     """
 
     identity: Hashable
@@ -46,21 +47,21 @@ class View(Struct, gc=False):
     base: Hashable = None
     owns: bool = True
     fill: Fill = Fill.IN_PLACE
-    hollow: bool = False
+    is_abstract: bool = False
     accepts: tuple[str, ...] = ()
     axes: str = ""
 
 
 class Placement(NamedTuple):
-    """Where an array lies in its base, which is the allocation that it views. All is in bytes.
+    """Where an array lies in its base, which is the allocation that it views. Sizes are in bytes.
 
     Attributes:
         base: As in `View`.
-        strides: Those of the axes that are longer than 1, or none if it is in C order.
-        address: Of its first element, if it is on the host.
-        is_borrowed: Whether the base may itself be a part of some NumPy array.
+        strides: The strides of the axes that are longer than 1. It is empty for C order.
+        address: The address of the first element, if the array is on the host.
+        is_borrowed: Whether the base may itself be part of a NumPy array.
         file: The file that the base maps for writing, if that is known.
-        file_offset: Where in that file the base begins.
+        file_offset: Where the base begins in that file.
     """
 
     base: Hashable
@@ -75,22 +76,17 @@ class Placement(NamedTuple):
 
     @property
     def covers_base(self) -> bool:
-        """Whether the array is all of its base."""
+        """Whether the array covers its whole base."""
         return self.size >= self.base_size
 
 
 class ArrayAdapter(Adapter):
-    """For a framework's arrays. `read` and `write` run on worker threads."""
+    """Handles a framework's arrays. `read` and `write` are called on worker threads."""
 
-    # How an array takes another shape, or `None` if it cannot.
+    # How an array takes on another shape, or `None` if it cannot.
     resizes: Fill | None = None
-    # Whether an optimizer's slot is an array like any, named as its parameter is.
-    may_be_slot = False
-    # The key under which the framework's own tools may have put an array in a dict by itself.
-    boxed_as = ""
-    # Whether its arrays never change, and whether it defines `before_step`. Either lets a save
-    # copy them while training goes on.
-    immutable = hooks_steps = False
+    # Whether the arrays never change, so that a save can copy them while training goes on.
+    immutable = False
 
     @abstractmethod
     def view(self, obj: Any) -> View:
@@ -98,49 +94,33 @@ class ArrayAdapter(Adapter):
 
     @abstractmethod
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
-        """Copy a box of an array that has no `View.memory`."""
+        """Copy one box of an array into `out`. Only arrays without `View.memory` are read so."""
 
     @abstractmethod
     def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
-        """Set a box of an array from bytes of that dtype, converting them if need be."""
+        """Set one box of an array from bytes of the given dtype, converting them if needed."""
 
     @abstractmethod
     def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
-        """A new array, yet to be written, placed as `like` is or else on `device`.
+        """Return an uninitialized array, placed as `like` is, or else on `device`.
 
-        A framework whose arrays cannot be written gives a NumPy one, for `finish` to convert.
+        A framework with immutable arrays returns a NumPy array, which `finish` converts.
         """
 
     @abstractmethod
     def clone(self, obj: Any, *, values: bool = True) -> Any:
-        """An array like this one that shares no memory with it, with its values or without."""
+        """Return an array like `obj` that shares no memory with it. `values` copies its values."""
 
-    def takes_all(self, objs: Sequence[Any]) -> bool:
-        """Whether `resolve` is sure to leave all of some arrays of its classes as they are."""
-        return False
-
-    def views(self, objs: Sequence[Any]) -> list[View]:
-        """`view` for many arrays. A view may keep the memory of the others alive too."""
-        return list(map(self.view, objs))
-
-    def locate(self, obj: Any) -> Placement | None:
-        """Where an array lies, if its view has a `base`."""
-        return None
-
-    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
-        """A new array's values, laid out in memory with its axes in this order."""
+    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
+        """Turn an array from `allocate`, which has been filled, into what the user gets."""
         return new
 
-    def variables_in_process(self) -> Set[Hashable]:
-        """The `View.identity` of each view that any model or optimizer holds, tracked or not."""
-        return frozenset()
-
-    def refresh(self, obj: Any, view: View) -> View:
-        """The view again, after the user's code has run. It may be `view`, if that still holds."""
-        return self.view(obj)
+    def adopt(self, obj: Any, new: Any) -> None:
+        """Make `obj` take over the contents of `new`. Needed for arrays with `Fill.ADOPT`."""
+        raise RefusedError(f"a {type(obj).__name__} cannot take over another's memory")
 
     def backup(self, obj: Any) -> Callable[[], Any]:
-        """Keep the values in host memory. The result makes an array of them, placed as `obj` is."""
+        """Copy the values to the host. Return a function that puts a copy on `obj`'s device."""
         copy = self.clone(obj)
         return lambda: copy
 
@@ -148,62 +128,120 @@ class ArrayAdapter(Adapter):
         """Whether the framework has arrays of this dtype."""
         return True
 
+    def on_host(self, obj: Any) -> bool:
+        """Whether `read` can copy the array without waiting for a device."""
+        return False
+
     def prepare(self, objs: Sequence[Any]) -> None:
-        """On the caller's thread: have what other threads do to the arrays follow its work."""
+        """Order later reads and writes by other threads after the calling thread's device work."""
 
     def payloads(self, objs: Sequence[Any]) -> list[Payload]:
-        """For a save, the bytes of arrays that have no `View.memory`, or ways to read them."""
+        """Return the bytes of arrays that have no `View.memory`, or functions that read them."""
         self.prepare(objs)
         return [partial(self.read, obj) for obj in objs]
 
     def targets(self, objs: Sequence[Any], dtypes: Sequence[str]) -> list[Payload]:
-        """For a restore, ways to write bytes of some dtypes into arrays."""
+        """Return functions that write bytes of the given dtypes into the arrays."""
         self.prepare(objs)
         return [partial(self.write, obj, dtype) for obj, dtype in zip(objs, dtypes, strict=True)]
 
-    def shards(self, obj: Any) -> list[tuple[Box, Any]] | None:
-        """For an array that is spread over processes, the boxes held here, as arrays to write."""
-        return None
-
-    def origin(self, live: str, saved: str) -> str:
-        """The origin of an array that takes the place of a live one."""
-        return live
-
-    def name(self, obj: Any) -> str | None:
-        """The name of a variable that has one of its own."""
-        return None
-
     def written(self, objs: Sequence[Any]) -> None:
-        """Note that these arrays were changed in place."""
+        """Let the framework know that a restore has changed these arrays in place."""
 
-    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
-        """Turn a written array from `allocate` into what the user gets."""
-        return new
 
-    def adopt(self, obj: Any, new: Any) -> None:
-        """Make `obj`, whose view said `Fill.ADOPT`, take over the contents of `new`."""
-        raise RefusedError(f"a {type(obj).__name__} cannot take over another's memory")
+class ViewsInBulk(ArrayAdapter):
+    """Optional protocol for describing many arrays at once, faster than one by one."""
 
+    @abstractmethod
+    def handles_all(self, objs: Sequence[Any]) -> bool:
+        """Whether `resolve` would return this adapter and the same object for all of `objs`."""
+
+    @abstractmethod
+    def views(self, objs: Sequence[Any]) -> list[View]:
+        """Call `view` on many arrays. Each result may keep all of their memory alive."""
+
+
+class HasViews(ArrayAdapter):
+    """Optional protocol for frameworks in which an array can be a strided view of another."""
+
+    @abstractmethod
+    def locate(self, obj: Any) -> Placement | None:
+        """Return where an array lies in its base, if its `View` has one."""
+
+    @abstractmethod
+    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
+        """Return a copy of a new array whose axes lie in memory in the given order."""
+
+    def variables_in_process(self) -> Set[Hashable]:
+        """Return the `View.identity` of each view in any model or optimizer, tracked or not."""
+        return frozenset()
+
+    def refresh(self, obj: Any, view: View) -> View:
+        """Describe an array again after user code has run. Return `view` if it is still right."""
+        return self.view(obj)
+
+
+class Trainable(ArrayAdapter):
+    """Optional protocol for arrays that an optimizer trains in place, as PyTorch's tensors are."""
+
+    @abstractmethod
     def is_parameter(self, obj: Any) -> bool:
-        """Whether it is a weight, which as a rule only an optimizer's step changes."""
-        return False
+        """Whether the array is a parameter, which normally only an optimizer's step changes."""
 
+    @abstractmethod
     def before_step(self, action: Callable[[], None]) -> Callable[[], None]:
-        """Have an action called before any optimizer's next step. The result cancels that."""
-        raise AssertionError("its framework has no such hook")
+        """Call `action` before any optimizer's next step. Return a function that cancels that."""
 
+    @abstractmethod
     def has_gradient(self, obj: Any) -> bool:
-        """Whether a weight shows that training has begun."""
-        return False
+        """Whether a parameter has a gradient, which shows that training has begun."""
 
-    def set_trainable(self, obj: Any, trainable: bool) -> bool:
-        """Thaw or freeze a weight. Returns whether that could be done."""
-        return False
+    @abstractmethod
+    def set_trainable(self, obj: Any, trainable: bool) -> None:
+        """Freeze or unfreeze a parameter."""
 
-    def on_host(self, obj: Any) -> bool:
-        """Whether `read` works on the array at once, with no device to wait for."""
-        return False
-
+    @abstractmethod
     def version(self, obj: Any) -> int:
-        """A number that changes when the array is written to, if the framework keeps one."""
-        return 0
+        """Return a counter that changes whenever the array is modified in place."""
+
+
+class Shardable(ArrayAdapter):
+    """Optional protocol for arrays that can be sharded over processes."""
+
+    @abstractmethod
+    def shards(self, obj: Any) -> list[tuple[Box, Any]] | None:
+        """Return each local shard as a box and a writable array, or `None` if it is not sharded."""
+
+
+class NamedVariable(ArrayAdapter):
+    """Optional protocol for variables that have a name of their own, which `Saver` uses."""
+
+    @abstractmethod
+    def name(self, obj: Any) -> str | None:
+        """Return the variable's name, or `None` if it has none."""
+
+
+class PytreeLeaf(ArrayAdapter):
+    """Optional protocol for arrays whose optimizer state is an ordinary tree of arrays, as in JAX.
+
+    The state for a parameter is then known only by having that parameter's name and shape.
+    """
+
+    @abstractmethod
+    def origin(self, live: str, saved: str) -> str:
+        """Return the `ArrayInfo.origin` of a new array, given the live and the saved array's."""
+
+
+def locate(adapter: ArrayAdapter, array: object) -> Placement | None:
+    """Return where an array lies in its base, if its framework has views."""
+    return adapter.locate(array) if isinstance(adapter, HasViews) else None
+
+
+def local_shards(adapter: Adapter, array: object) -> list[tuple[Box, Any]] | None:
+    """Return this process's shards of an array, or `None` if it is not sharded."""
+    return adapter.shards(array) if isinstance(adapter, Shardable) else None
+
+
+def version_of(adapter: ArrayAdapter, array: object) -> int:
+    """Return an array's count of in-place changes, or 0 if its framework keeps none."""
+    return adapter.version(array) if isinstance(adapter, Trainable) else 0

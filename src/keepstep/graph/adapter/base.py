@@ -1,78 +1,95 @@
-"""What all adapters share, and those for plain values."""
+"""The base of all adapters, the optional protocols that any adapter can add, and value adapters."""
 
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from keepstep.graph.translation import ModelFile
-from keepstep.manifest.schema import Atom, Entry, Key
+from keepstep.manifest.schema import Atom, Key
 
+# Facts about an object that are stored in its manifest node, beside its children.
 Info = dict[str, Key]
 
 
-class _Shape(ABCMeta):
-    # A walk asks every object's adapter for its shape, and the abstract check is slow.
+class _FastInstanceCheck(ABCMeta):
+    # A walk tests every object's adapter with `isinstance`, and `ABCMeta` makes that slow.
     __instancecheck__ = type.__instancecheck__
 
 
-class Adapter(metaclass=_Shape):
-    """The base of all adapters. Subclass one of its five subclasses."""
+class Adapter(metaclass=_FastInstanceCheck):
+    """The base of all adapters. Subclass one of its five subclasses, not this class.
 
-    # Whether it defines `translate`.
-    translates = False
+    Methods take the object as `Any` so that a subclass can narrow it to the type that it serves.
+    """
 
     @property
     def stateful(self) -> bool:
-        """Whether it is for objects that only their owner can make, as opposed to data."""
+        """Whether the objects must exist before a restore, unlike data that it can rebuild."""
         return False
 
     def resolve(self, obj: Any) -> "tuple[Adapter, Any]":
-        """The adapter and the object to use instead, such as a wrapper's inner module."""
+        """Return the adapter and the object to really use, such as a wrapper's inner module."""
         return self, obj
 
-    def members(self, obj: Any) -> dict[str, Any]:
-        """The parts that an object keeps apart from its attributes, such as a module's buffers."""
-        return {}
+    def signature(self, obj: Any) -> str:
+        """Return a description that must be equal for a saved object and the one it restores into.
 
-    def translate(self, obj: Any, saved: ModelFile) -> Entry:
-        """A file of the object's own library, as keepstep would have saved it, or else `None`."""
-        return None
-
-    def hides_gradients(self, obj: Any) -> bool:
-        """Whether it holds gradients that no step has used, where no save can reach them."""
-        return False
-
-    def subject(self, obj: Any) -> Any:
-        """The object whose attributes are saved, if `obj` only stands for it."""
-        return obj
+        An empty string, the default, accepts any saved object. A `ContainerAdapter` that has a
+        signature must also return it from `info`, under the key `"signature"`.
+        """
+        return ""
 
 
 class RefusedError(Exception):
-    """An adapter cannot take this particular object. The caller adds the path."""
+    """Raised by an adapter that cannot handle a particular object. The caller adds the path."""
+
+
+class HasMembers(Adapter):
+    """Optional protocol for objects that keep parts outside their attributes, as modules do."""
+
+    @abstractmethod
+    def members(self, obj: Any) -> dict[str, Any]:
+        """Return those parts by name, such as a module's parameters, buffers and submodules."""
+
+
+class Proxy(Adapter):
+    """Optional protocol for wrappers that save another object's attributes, like `Attributes`."""
+
+    @abstractmethod
+    def subject(self, obj: Any) -> object:
+        """Return the object whose attributes are saved."""
+
+
+class SingleValue(Adapter):
+    """Optional protocol for objects whose state is one value, which other tools save bare.
+
+    keepstep saves such an object as a node with one child, called `value_key`.
+    """
+
+    value_key = "value"
 
 
 class ValueAdapter(Adapter):
-    """For an immutable value, which is stored in the manifest and can be a dict's key."""
+    """Handles an immutable value, which is stored in the manifest and can be a dict's key."""
 
     @abstractmethod
-    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
-        """The stored form. `encode` gives that of the value's parts."""
+    def encode(self, obj: Any, encode: Callable[[object], Key]) -> Key:
+        """Return the value's stored form. Call `encode` for the values that it contains."""
 
     @abstractmethod
-    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
-        """The value again. `find_class` gives a class by its stored name, or `None`."""
+    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> object:
+        """Rebuild the value. `find_class` returns the class with a stored name, or `None`."""
 
 
 class CodeAdapter(ValueAdapter):
-    """For a function. Inside an object's state it is passed over, and elsewhere refused."""
+    """Handles functions and classes, which are skipped in a state dict and an error elsewhere."""
 
     refusal = (
         "it is a function or a class, which is code and not state, and keepstep never pickles. "
         "Leave it out. If it remembers something, keep that in an object with state_dict"
     )
 
-    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
+    def encode(self, obj: object, encode: Callable[[object], Key]) -> Key:
         raise RefusedError(self.refusal)
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
+    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> object:
         raise AssertionError("code is never stored")

@@ -1,14 +1,14 @@
-"""The adapter for objects whose parts are matched one by one."""
+"""Adapters for containers, whose children are saved and restored one by one."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from keepstep.graph.adapter.base import Adapter, Info, RefusedError
+from keepstep.graph.adapter.base import Adapter, Info
 from keepstep.manifest.schema import Key, Shape
 
 Children = dict[Any, Any] | list[Any]
-# Brings an object up to date with its restored children. It returns what to warn of, if anything.
+# Recomputes what an object caches from its children. It returns a warning's text, or `None`.
 Refresh = Callable[[], str | None]
 
 
@@ -32,118 +32,140 @@ class ContainerAdapter(Adapter):
         {'total': array([0., 0., 0.]), 'count': 5}
     """
 
+    # The kind of manifest node that the object is stored as.
     kind = "container"
-    # Whether it is only data, which can be made anew. If so, it defines `create`.
-    plain = False
+    # Whether `update` can change the object. If not, a restore replaces it in its parent.
     mutable = True
-    # Whether it can take the saved keys or length. A mutable one defines `reset`.
-    resizable = False
-    # Whether a child that is an array has to stay one, so that `None` means "not there".
-    typed = False
-    # Whether a child may have been saved with an underscore before its name.
-    underscored = False
-    # Whether a child called "0" may have been saved under the number 0.
-    numbered = False
-    # For a box around one value, that value's key. It may have been saved without the box.
-    boxes = ""
-    # If set, the children whose keys are this and a number are layers. See `match.stacks`.
-    stack_prefix: str | None = None
-    # Whether a child that was not saved stays as it is, and is not missed.
-    merges = False
+    # Whether children that are arrays must stay arrays, as a module's parameters must. A child
+    # that is `None` is then not saved.
+    fixed_types = False
 
     @property
     def stateful(self) -> bool:
-        return not self.plain
+        return True
 
     @abstractmethod
     def children(self, obj: Any) -> Children:
-        """The parts to track: a dict of them by key, or a list."""
+        """Return the parts to track, as a dict by key or as a list."""
 
     @abstractmethod
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         """Replace the children that could not be filled in place, such as numbers."""
 
     def info(self, obj: Any) -> Info | None:
-        """Facts to store beside the children."""
+        """Return facts about the object to store beside its children."""
         return None
 
-    def signature(self, obj: Any) -> str:
-        """What a saved and a live container must agree on. `info` has to store it."""
-        return ""
 
-    def takes(self, obj: Any, key: Any) -> bool:
-        """Whether `update` takes any saved data under this key, also if there is no such child."""
+class Rebuildable(ContainerAdapter):
+    """Optional protocol for containers that a restore can create from their saved children."""
+
+    @abstractmethod
+    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+        """Return a new container of the same type as `like`, or else of the class `cls`.
+
+        Either of the two may be `None`. A mutable container is created with no children, and
+        then filled by `reset`, so that it can contain itself.
+        """
+
+    def reset(self, obj: Any, children: Any) -> None:
+        """Replace all children of a mutable container."""
+        self.update(obj, children)
+
+
+class DataAdapter(Rebuildable):
+    """Handles containers that are only data, such as dataclasses and pytrees.
+
+    A restore needs no live object for them, and may replace them.
+    """
+
+    @property
+    def stateful(self) -> bool:
         return False
 
-    def unseen(self, obj: Any) -> list[str]:
-        """The keys of children that TensorFlow leaves out of its checkpoints, such as seeds."""
+    def can_create(self, cls: type, keys: list[Key]) -> bool:
+        """Whether `create` can build a `cls` from children with exactly these keys."""
+        return False
+
+    def static_parts(self, obj: Any) -> list[object]:
+        """Return the parts that are not state, such as functions. A copy must share them."""
         return []
 
-    def adapted(self, obj: Any) -> Collection[str]:
-        """The keys of those `unseen` children that were worked out from data, as vocabularies."""
-        return ()
 
-    def optional(self, obj: Any) -> Collection[Any]:
-        """The keys of children that older checkpoints lack. Those stay as they are."""
-        return ()
+class CollectionAdapter(DataAdapter):
+    """Handles data whose keys or length a restore can change, such as dicts and lists."""
 
-    def needs_optional(self, obj: Any) -> bool:
-        """Whether a run goes on differently without those, so that the user is to be warned."""
-        return False
-
-    def may_add_weights(self, obj: Any) -> bool:
-        """Whether it is a layer that has not been built, and may make weights when it is."""
-        return False
-
-    def flow(self, obj: Any) -> Info:
-        """For a stack of layers with branches, the part of `info` that has `paths.FLOW`."""
-        return {}
-
-    def base(self, obj: Any) -> Any:
-        """An object whose children count as this one's too, or `None`."""
+    def capacity_error(self, obj: Any, count: int) -> str | None:
+        """Return a message if `count` items do not fit into the collection, else `None`."""
         return None
 
-    def structure(self, obj: Any) -> list[Any]:
-        """What it holds that is no state, such as functions, and that a copy has to share."""
-        return []
 
-    def reset(self, obj: Any, children: Children) -> None:
-        """Replace all children."""
-        raise RefusedError(f"a {type(obj).__name__} cannot take other children")
+class AcceptsNewKeys(ContainerAdapter):
+    """Optional protocol for containers that take saved values for which they have no child."""
 
-    def room(self, obj: Any, count: int) -> str | None:
-        """Say why `reset` could not keep so many children."""
-        return None
+    @abstractmethod
+    def accepts_key(self, obj: Any, key: object) -> bool:
+        """Whether `update` can set this key to any saved data, even if there is no such child."""
 
-    def create(self, like: Any, cls: Any, info: Info, children: Children) -> Any:
-        """A new container, typed as `like`, or else of class `cls`. Either may be `None`."""
-        raise RefusedError(f"a {self.kind} cannot be made from a checkpoint")
 
-    def describes(self, cls: type, keys: list[Key]) -> bool:
-        """Whether `create` can make a `cls` from children with exactly these keys."""
-        return False
+class SettingsAdapter(DataAdapter, AcceptsNewKeys):
+    """Handles a script's settings. A restore sets the saved keys, and leaves the others alone."""
 
-    def check(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
-        """Say what is wrong with giving these shapes to children that had none."""
-        return None
 
-    def built(self, obj: Any) -> None:
-        """Note that children that had no shape have been given one."""
+class HasOptionalChildren(ContainerAdapter):
+    """Optional protocol for containers with children that older checkpoints may lack."""
 
-    def resized(self, obj: Any) -> None:
-        """Note that arrays under it have been given another shape."""
+    @abstractmethod
+    def optional_children(self, obj: Any) -> Mapping[Any, bool]:
+        """Return the keys of those children, each with whether to warn if it was not saved.
 
+        A child that was not saved keeps its live value.
+        """
+
+
+class ExtendsRoot(ContainerAdapter):
+    """Optional protocol for containers that add children to another object, like `Checkpoint`."""
+
+    @abstractmethod
+    def base(self, obj: Any) -> object:
+        """Return the object whose children are saved beside this one's own, or `None`."""
+
+
+class HasLazyArrays(ContainerAdapter):
+    """Optional protocol for modules whose arrays may lack a shape or values until a restore."""
+
+    @abstractmethod
+    def shape_error(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
+        """Return a message if the lazy children cannot take these shapes, else `None`."""
+
+    @abstractmethod
+    def on_built(self, obj: Any) -> None:
+        """Update the module after a restore has given its lazy children their shapes."""
+
+    @abstractmethod
+    def on_resized(self, obj: Any) -> None:
+        """Update the module after a restore has changed the shape of arrays in it."""
+
+    @abstractmethod
+    def unsaved_abstract_arrays(self, obj: Any) -> list[str]:
+        """Return the names of arrays that have no values and are never saved, so get none."""
+
+
+class CachesValues(ContainerAdapter):
+    """Optional protocol for objects that keep values computed from their children."""
+
+    @abstractmethod
     def refresher(self, obj: Any) -> Refresh | None:
-        """What to call once children are restored, if the object keeps values made from them."""
-        return None
+        """Return a function to call once children are restored, or `None` if none is needed."""
 
-    def untracked_hollow(self, obj: Any) -> list[str]:
-        """Children that are never saved and, like `View.hollow` arrays, have no values."""
-        return []
+
+def base_of(adapter: Adapter, obj: object) -> object:
+    """Return the object that a container extends, or `None`. See `ExtendsRoot`."""
+    return adapter.base(obj) if isinstance(adapter, ExtendsRoot) else None
 
 
 class Subtree(dict[Any, Any]):
-    """Saved children of an object that is not there, with what is known of that object."""
+    """A dict that is saved as another kind of node, such as one module's part of a state dict."""
 
     def __init__(self, kind: str = "dict", info: Info | None = None) -> None:
         super().__init__()

@@ -1,113 +1,143 @@
-"""The adapter for optimizers, whose slots follow their parameters."""
+"""Adapters for optimizers, whose per-parameter state is saved under its parameter's path.
+
+A *slot* is one named entry of that state, such as Adam's `exp_avg` for one parameter.
+"""
 
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from keepstep.graph.adapter.base import Adapter, RefusedError
+from keepstep.graph.adapter.base import Adapter
 from keepstep.graph.adapter.states import StateAdapter
 
 
 @dataclass
 class Group:
-    """Some of an optimizer's parameters, and the settings that they share."""
+    """A parameter group: some of an optimizer's parameters, and the settings that they share.
+
+    Attributes:
+        local: The settings that choose an implementation, such as `fused`. A restore keeps them.
+        ordered: Whether the state is one vector over all parameters, so that their order matters.
+        open: Whether the group gains parameters as they appear. A restore then adds the saved ones.
+        elsewhere: If the optimizer state is sharded, the `id` of each parameter whose state is
+            on another rank.
+        live: The optimizer's own object for the group, which its state may refer to.
+    """
 
     params: list[Any]
     names: list[str] | None
     settings: dict[Any, Any]
-    # Settings that say how to compute rather than what, and so stay as they are live.
     local: frozenset[str] = field(default_factory=frozenset)
-    # Whether the state is one vector over all parameters, so that their order matters.
     ordered: bool = False
-    # Whether it takes parameters as they appear, and so those that it had when it was saved.
     open: bool = False
-    # If ranks share the slots out, the `id` of each parameter whose slots another rank has.
     elsewhere: frozenset[int] | None = None
-    # The optimizer's own object for the group, to which its state may refer.
-    live: Any = None
+    live: object = None
 
 
 class OptimizerAdapter(Adapter):
-    """For an optimizer, whose state follows its parameters wherever they are in the graph."""
+    """Handles an optimizer, whose state follows its parameters wherever they are in the graph."""
 
-    # How to hand it a state that was saved whole, without edges to its parameters.
-    whole: StateAdapter | None = None
-    # Whether it makes its slots itself, as variables that can be filled but not replaced.
-    makes_slots = False
-    # Whether the optimizer holds only keys of its weights, so that `groups` can find just those
-    # weights that their own adapter has viewed.
-    finds_viewed_weights = False
-    # Whether a checkpoint that lacks it is no mismatch.
+    # The adapter that loads a plain `state_dict`, which has no references to the parameters.
+    state_dict_adapter: StateAdapter | None = None
+    # Whether the object may be missing from a checkpoint without that being a mismatch.
     optional = False
 
     @property
     def stateful(self) -> bool:
         return True
 
-    def signature(self, obj: Any) -> str:
-        """The algorithm, if it is a known one. A saved and a live optimizer must agree on it."""
-        return ""
-
     @abstractmethod
     def groups(self, obj: Any) -> list[Group]:
-        """The parameter groups."""
+        """Return the parameter groups."""
 
     @abstractmethod
     def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
-        """A parameter's state by slot name, which may be empty."""
+        """Return one parameter's state by slot name. It is empty before the first step."""
 
     @abstractmethod
     def extras(self, obj: Any) -> dict[str, Any]:
-        """Any state that belongs to no parameter and no group. Usually there is none."""
+        """Return any state that belongs to no parameter and no group. Usually there is none."""
 
     @abstractmethod
     def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
-        """Put back what `extras` gave. This comes before slots and settings."""
+        """Load what `extras` returned. It is called before `set_slots` and `set_settings`."""
 
     @abstractmethod
     def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
-        """Replace a parameter's state."""
+        """Replace one parameter's state."""
 
     @abstractmethod
     def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
-        """Set some of a group's settings."""
+        """Set some of a group's settings, such as its learning rate."""
 
     @abstractmethod
     def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
-        """An array beside which a new slot belongs, or `None` for the host."""
+        """Return an array on the device where a new slot belongs, or `None` for the host."""
 
     @abstractmethod
     def is_counter(self, name: Any) -> bool:
-        """Whether a slot keeps its dtype whatever that of its parameter."""
+        """Whether a slot is a counter, which keeps its dtype and shape whatever its parameter's."""
 
     def children(self, obj: Any) -> dict[str, Any]:
-        """Variables of its own, such as a step count. They are matched as a module's are."""
+        """Return the optimizer's own variables, such as a step count, to restore in place."""
         return {}
 
     def inner_optimizers(self, obj: Any) -> dict[str, Any]:
-        """The optimizers that it wraps, by name, if they have slots of their own."""
+        """Return the optimizers that this one wraps, by name, if they have state of their own."""
         return {}
 
     def has_stepped(self, obj: Any) -> bool:
-        """Whether it shows that it has taken a step."""
+        """Whether the optimizer's state shows that it has taken a step."""
         return any(self.slots(obj, param) for group in self.groups(obj) for param in group.params)
 
-    def watch_steps(self, obj: Any) -> None:
-        """From now on, note which gradients its steps have used."""
 
-    def unused_gradient(self, obj: Any) -> Any:
-        """One of its parameters' gradients that no step has used yet, or `None`."""
-        return None
+class CreatesSlots(OptimizerAdapter):
+    """Optional protocol for optimizers that create their own slot variables, as Keras's do.
 
-    def start_over(self, obj: Any, keep: Collection[str]) -> None:
-        """If it `makes_slots`, give them, and the children not kept, their first values."""
-        raise RefusedError(f"a {type(obj).__name__} cannot go back to before its first step")
+    A restore fills those variables, and never replaces them.
+    """
 
+    # Whether the optimizer holds only keys of its weights. `groups` can then find only the weights
+    # that their own adapter has viewed.
+    finds_viewed_weights = False
+
+    @abstractmethod
+    def reinitialize(self, obj: Any, keep: Collection[str]) -> None:
+        """Reset the slots, and the children that are not in `keep`, to their initial values."""
+
+
+class HasNamedVariables(OptimizerAdapter):
+    """Optional protocol for optimizers whose variables have names, which `Saver` saves them by."""
+
+    @abstractmethod
     def variables(self, obj: Any) -> list[Any] | None:
-        """All its variables, if they have names of their own."""
-        return None
+        """Return all of the optimizer's variables, or `None` if they have no names."""
 
+
+class BindsParameters(OptimizerAdapter):
+    """Optional protocol for optimizers with `Group.open` groups."""
+
+    @abstractmethod
     def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:
-        """Add parameters, each with its saved name, to a group that is `open`."""
-        raise RefusedError(f"a {type(obj).__name__} cannot take more parameters")
+        """Add parameters to an open group, each with the name that it was saved under."""
+
+
+class WatchesGradients(OptimizerAdapter):
+    """Optional protocol for optimizers that can tell whether gradients are being accumulated."""
+
+    @abstractmethod
+    def watch_steps(self, obj: Any) -> None:
+        """From now on, record which gradients the optimizer's steps have used."""
+
+    @abstractmethod
+    def unused_gradient(self, obj: Any) -> object:
+        """Return a gradient of one of its parameters that no step has used yet, or `None`."""
+
+
+class HidesGradients(Adapter):
+    """Optional protocol for modules that may hide their accumulated gradients, as FSDP does."""
+
+    @abstractmethod
+    def hides_gradients(self, obj: Any) -> bool:
+        """Whether the module now holds gradients that no step has used and no save can reach."""

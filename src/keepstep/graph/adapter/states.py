@@ -1,23 +1,28 @@
-"""The adapter for objects that give and take their state whole."""
+"""Adapters for objects that return and load their state whole, as with `state_dict`."""
 
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
-from keepstep.graph.adapter.base import Adapter, RefusedError
+from keepstep.graph.adapter.base import Adapter
 from keepstep.manifest import ranks
 
 
-class Leftovers(NamedTuple):
-    """The paths, below an object, that `set_state` lacked and that it had no use for."""
+class IncompatibleKeys(NamedTuple):
+    """What `set_state` reports when a saved state does not match the object.
+
+    Attributes:
+        missing: The paths below the object that it needed, and that the state lacked.
+        unused: The paths that the state had, and that the object did not use.
+        took_nothing: Whether the object loaded none of its arrays.
+    """
 
     missing: list[str]
     unused: list[str]
-    # Whether it has taken none of its arrays.
     took_nothing: bool = False
 
 
 class StateAdapter(Adapter):
-    """Teaches keepstep a type that gives and takes its state whole, as with `state_dict`.
+    """Teaches keepstep a type that returns and loads its state whole, as with `state_dict`.
 
     Define `get_state` and `set_state`, and pass an instance to `register_adapter`.
 
@@ -38,19 +43,12 @@ class StateAdapter(Adapter):
         5
     """
 
+    # The kind of manifest node that the object is stored as.
     kind = "object"
-    # The stored name of a built-in type. Such a type defines `create` if it can.
+    # For a built-in type, the name that is stored in place of its class.
     name = ""
-    # A random generator is restored after other objects, whose loading may draw from it.
-    generator = False
-    # Whether the arrays in its state are the user's values, rather than its own workings.
+    # Whether the arrays in the state are the user's, so that `transform=` and `framework=` apply.
     holds_user_arrays = True
-    # Whether the state is saved in the object's stead, with no node for the object itself.
-    transparent = False
-    # Whether it also takes a state that another format holds as one plain value or array.
-    takes_bare_value = False
-    # Whether it also takes its state from a format that stores no types, such as safetensors.
-    takes_untyped = False
 
     @property
     def stateful(self) -> bool:
@@ -58,40 +56,71 @@ class StateAdapter(Adapter):
 
     @abstractmethod
     def get_state(self, obj: Any) -> Any:
-        """The state, as anything that keepstep can track. Must not change the object."""
+        """Return the state, as anything that keepstep can track. Do not change the object."""
 
     @abstractmethod
-    def set_state(self, obj: Any, state: Any) -> Leftovers | None:
-        """Put a state into the object. If a restore fails, it gets its old state back."""
+    def set_state(self, obj: Any, state: Any) -> IncompatibleKeys | None:
+        """Load a state into the object. If the restore fails, this is called with the old state."""
 
     def scope(self, obj: Any) -> str:
-        """Whose its state is when the number of ranks changes. See `manifest.ranks`."""
-        return ranks.STREAM if self.generator else ""
-
-    def signature(self, obj: Any) -> str:
-        """What a saved and a live object must agree on."""
+        """Return how the state maps to ranks when the world size changes. See `manifest.ranks`."""
         return ""
 
-    def reseed(self, obj: Any, seed: int) -> None:
-        """Seed a random generator. Only adapters that say `generator` are asked to."""
-        raise RefusedError(f"a {type(obj).__name__} cannot be seeded")
 
+class CreatesFromState(StateAdapter):
+    """Optional protocol for built-in types that a restore can create without a live object."""
+
+    @abstractmethod
     def create(self, state: Any) -> Any:
-        """A new object with this state, or the state itself if there can be none."""
-        return state
+        """Return a new object with this state."""
 
-    def follows(self, obj: Any) -> Any:
-        """The optimizer whose settings this object drives, and resets when it is made."""
-        return None
 
-    def inner_optimizers(self, obj: Any, state: Any) -> dict[str, Any]:
-        """The optimizers that it wraps, by name. They are saved and matched beside its state."""
-        return {}
+class InlineState(StateAdapter):
+    """Optional protocol for objects whose state is saved in their place, without a node."""
 
-    def parameters(self, obj: Any) -> list[Any]:
-        """If it is an optimizer that wraps no other, the parameters that it trains."""
-        return []
 
+class ReadsUntyped(StateAdapter):
+    """Optional protocol for built-in types that also load from formats that store no types."""
+
+
+class RandomGenerator(StateAdapter):
+    """Optional protocol for RNGs. They are restored last, since loading others may draw numbers."""
+
+    @abstractmethod
+    def reseed(self, obj: Any, seed: int) -> None:
+        """Seed the generator."""
+
+    def scope(self, obj: Any) -> str:
+        return ranks.STREAM
+
+
+class Scheduler(StateAdapter):
+    """Optional protocol for schedulers, which keep one entry for each group of an optimizer."""
+
+    @abstractmethod
+    def optimizer_of(self, obj: Any) -> object:
+        """Return the optimizer whose settings the scheduler changes, or `None`."""
+
+    @abstractmethod
     def regroup(self, state: Any, saved: Any, live: Any, order: list[int | None]) -> Any:
-        """`state` with item `order[i]` of the saved lists for group `i`, or else the live item."""
-        return state
+        """Return `state` with its per-group lists in the order of the live parameter groups.
+
+        Group `i` gets entry `order[i]` of the `saved` state, or its `live` entry if that is `None`.
+        """
+
+
+class MayBeOptimizer(StateAdapter):
+    """Optional protocol for objects that may be optimizers, or may wrap optimizers."""
+
+    @abstractmethod
+    def inner_optimizers(self, obj: Any, state: Any) -> dict[str, Any]:
+        """Return the optimizers that the object wraps, by name. They are saved beside `state`."""
+
+    @abstractmethod
+    def parameters(self, obj: Any) -> list[Any]:
+        """Return the parameters that the object trains, if it is an optimizer that wraps none."""
+
+
+def wrapped_optimizers(adapter: StateAdapter, obj: object, state: object) -> dict[str, Any]:
+    """Return the optimizers that an object wraps, by name. See `MayBeOptimizer`."""
+    return adapter.inner_optimizers(obj, state) if isinstance(adapter, MayBeOptimizer) else {}

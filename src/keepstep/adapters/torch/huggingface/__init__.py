@@ -3,8 +3,7 @@
 from typing import Any
 
 from keepstep.adapters.torch.huggingface import describing, libraries, reading
-from keepstep.graph.adapter import Info
-from keepstep.graph.translation import ModelFile
+from keepstep.graph.adapter import Info, ModelFile
 from keepstep.manifest.schema import Entry
 
 

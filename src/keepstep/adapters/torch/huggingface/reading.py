@@ -8,7 +8,7 @@ from msgspec import structs
 
 from keepstep.adapters.torch.huggingface import describing, libraries
 from keepstep.adapters.torch.huggingface.libraries import Tensors
-from keepstep.graph.translation import ModelFile
+from keepstep.graph.adapter import ModelFile
 from keepstep.manifest import boxes, dotted, pretrained
 from keepstep.manifest.pretrained import Source
 from keepstep.manifest.schema import ABSENT, LOST, ArrayRef, Entry

@@ -5,12 +5,21 @@ dropout or an activation shifts nothing. A layer that has other state, such as s
 vocabulary, is paired with its like between the same two layers with weights.
 """
 
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from keepstep.graph import registry, values
-from keepstep.graph.adapter import ContainerAdapter, Info, ValueAdapter
+from keepstep.graph.adapter import (
+    CachesValues,
+    Children,
+    ContainerAdapter,
+    HasOptionalChildren,
+    Info,
+    PairsChildren,
+    ValueAdapter,
+)
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import Entry, NodeRef
@@ -30,17 +39,52 @@ class _Layer(NamedTuple):
     undecided: bool = False
 
 
+class IgnoresUnderscores(PairsChildren):
+    """Finds a child `x` under `_x`, since Keras 3 adds and drops underscores between versions."""
+
+    def pair_children(
+        self, obj: Any, children: Children, graph: SavedGraph, node: int
+    ) -> dict[str, Edge | None]:
+        saved = graph.positions(node)
+        moved = (key for key in children if key not in saved and f"_{key}" in saved)
+        return {key: Edge(node, saved[f"_{key}"]) for key in moved}
+
+
+class KerasLayerAdapter(HasOptionalChildren, PairsChildren, CachesValues):
+    """The base of the layer adapters of both Keras versions."""
+
+    @abstractmethod
+    def non_weights(self, obj: Any) -> list[str]:
+        """Return the keys of children that are state but not weights, such as seed generators."""
+
+    @abstractmethod
+    def may_add_weights(self, obj: Any) -> bool:
+        """Whether the layer has not been built yet, and may create weights when it is."""
+
+    def omitted_children(self, obj: Any, graph: SavedGraph) -> dict[str, bool]:
+        if not graph.by_object:
+            return {}
+        # TensorFlow saves only weights. What `adapt` computed from data is worth a warning.
+        is_given = getattr(obj, "input_vocabulary", None) is not None
+        adapted = () if is_given else self.optional_children(obj)
+        return {key: key in adapted for key in self.non_weights(obj)}
+
+
 def pair(
-    graph: SavedGraph, adapter: ContainerAdapter, obj: object, node: int
+    graph: SavedGraph, node: int, children: Children, prefix: str, flow: Callable[[], Info]
 ) -> dict[str, Edge | None]:
-    """The saved edge for each live layer, by its path segment. Others keep their position."""
-    prefix = adapter.stack_prefix
-    assert prefix is not None
+    """Return the saved edge for each of a model's live layers, by its path segment.
+
+    Args:
+        node: The index of the saved node that holds the layers.
+        children: The live children. The layers are those whose key is `prefix` and a number.
+        flow: Returns what `layer_order.describe` says of the live model.
+    """
     if not graph.by_object and (
         graph.nodes[node].kind != "module" or paths.is_dotted(graph.nodes[node])
     ):
         return {}  # A state dict or a plain tree does not say which of its arrays are weights.
-    _, segments, items = values.split(adapter.children(obj), adapter.kind, "")
+    _, segments, items = values.split(children, "module", "")
     live = [_live(s, item) for s, item in zip(segments, items, strict=True) if _is_layer(s, prefix)]
     edges = {s: Edge(node, at) for s, at in graph.positions(node).items() if _is_layer(s, prefix)}
     saved = [_saved(graph, segment, graph.at(edge)) for segment, edge in edges.items()]
@@ -49,7 +93,7 @@ def pair(
     saved_info = graph.nodes[node].info or {}
     same_count = len(_with_weights(live)) == len(_with_weights(saved))
     # With branches, a new layer can change the order in which Keras lists the others.
-    if same_count and paths.FLOW in saved_info and (info := adapter.flow(obj)):
+    if same_count and paths.FLOW in saved_info and (info := flow()):
         live, saved = _by_flow(live, info, prefix), _by_flow(saved, saved_info, prefix)
     by_place = {place: edges[layer.segment] for place, layer in _places(saved).items()}
     # One that is undecided waits. By the time that it is built, all before it are.
@@ -101,10 +145,10 @@ def _places(layers: list[_Layer]) -> dict[Hashable, _Layer]:
 def _live(segment: str, given: object) -> _Layer:
     adapter, layer = registry.resolve(given, segment)
     if (has_weights := _live_has_weights(layer, set())) or not isinstance(
-        adapter, ContainerAdapter
+        adapter, KerasLayerAdapter
     ):
         return _Layer(segment, has_weights, frozenset())
-    others = frozenset(key for key in adapter.unseen(layer) if key in adapter.children(layer))
+    others = frozenset(key for key in adapter.non_weights(layer) if key in adapter.children(layer))
     return _Layer(segment, False, others, adapter.may_add_weights(layer))
 
 
@@ -114,7 +158,8 @@ def _live_has_weights(given: object, seen: set[int]) -> bool:
         return not isinstance(adapter, ValueAdapter)
     if id(obj) in seen:
         return False
-    children, unseen = adapter.children(obj), adapter.unseen(obj)
+    children = adapter.children(obj)
+    unseen = adapter.non_weights(obj) if isinstance(adapter, KerasLayerAdapter) else ()
     if isinstance(children, dict):
         children = [child for key, child in children.items() if key not in unseen]
     return any(_live_has_weights(child, seen | {id(obj)}) for child in children)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from keepstep.graph.adapter import Adapter
+from keepstep.graph.adapter import Adapter, ReadsModelFiles
 from keepstep.manifest import boxes, dtypes, paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, NodeRef
@@ -14,7 +14,7 @@ from keepstep.match.state import MatchState
 def translate(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
     """Have an edge lead to what the object's adapter makes of it, unless the user says how."""
     entry, rename = m.graph.at(edge), m.rules.rename
-    if type(entry) is not NodeRef:
+    if not isinstance(adapter, ReadsModelFiles) or type(entry) is not NodeRef or m.kind.late:
         return
     info = m.graph.nodes[entry.index].info or {}
     if paths.LAYOUT not in info and info.get(paths.DOTTED) != paths.OUTER:
@@ -28,6 +28,16 @@ def translate(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: st
         return
     if (translated := adapter.translate(obj, _ModelFile(m, entry, path))) is not None:
         m.graph.replace(edge, translated)
+
+
+def find_dotted_child(
+    m: MatchState, parent: Edge, node: int, key: object, segment: str
+) -> Edge | None:
+    """Find a state dict's key, such as `fc.weight`, in a module that was saved nested."""
+    if m.graph.nodes[node].kind != "module" or "." not in segment:
+        return None
+    route = m.graph.route(segment, parent) or m.graph.route(segment.replace(".", "/"), parent)
+    return m.follow(route)
 
 
 class _ModelFile:

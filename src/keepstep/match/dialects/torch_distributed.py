@@ -5,6 +5,7 @@ sharded as that is.
 """
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,10 +21,12 @@ _Children = dict[Any, Entry]
 _Groups = list[tuple[list[Any], _Children]]
 
 
-def convert(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:
+def rewrite_optimizer(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:
     """If an edge leads to such a state, have it lead to an optimizer's node."""
     graph, entry = m.graph, m.graph.at(edge)
-    if type(entry) is not NodeRef or graph.nodes[entry.index].owners is not None:
+    if adapter.state_dict_adapter is None or type(entry) is not NodeRef:
+        return
+    if graph.nodes[entry.index].owners is not None:
         return
     node, extras = graph.nodes[entry.index], _children(graph, entry)
     if any(str(key).startswith("param_groups.") for key, _ in graph.dotted_names(entry.index)):
@@ -38,14 +41,31 @@ def convert(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -
     if not names or is_plain_state_dict or not slots.keys() <= set(map(str, names)):
         return
     arrays = {} if is_numbered else _arrays_by_name(m, adapter, obj)
+    owners = _owners(graph, groups, slots.keys(), arrays)
+    graph.replace(edge, _add_optimizer(graph, groups, slots, extras, owners))
+
+
+def _owners(
+    graph: SavedGraph, groups: _Groups, with_state: Container[str], arrays: dict[str, int]
+) -> list[Owner]:
+    """Return a record for each parameter. It also takes `param_names` out of the settings."""
     owners = []
     for position, (group, settings) in enumerate(groups):
         own_names = _items(graph, settings.pop("param_names", None)) or [None] * len(group)
         for name, own_name in zip(group, own_names, strict=False):
-            array, label = arrays.get(name), str(name) if str(name) in slots else None
+            array, label = arrays.get(name), str(name) if str(name) in with_state else None
             shape = None if array is None else graph.arrays[array].shape
             owners.append(Owner(array, own_name and str(own_name), shape, position, label))
+    return owners
 
+
+def _add_optimizer(
+    graph: SavedGraph,
+    groups: _Groups,
+    slots: dict[str, _Children],
+    extras: _Children,
+    owners: list[Owner],
+) -> NodeRef:
     def add(kind: str, children: _Children) -> NodeRef:
         return graph.add_node(Node(kind, list(children.values()), list(children)))
 
@@ -55,7 +75,7 @@ def convert(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -
     }
     optimizer = add("optimizer", parts | ({"extras": add("dict", extras)} if extras else {}))
     graph.nodes[optimizer.index].owners = owners
-    graph.replace(edge, optimizer)
+    return optimizer
 
 
 def _children(graph: SavedGraph, entry: Entry) -> _Children:

@@ -1,0 +1,55 @@
+"""Rewrites other tools' checkpoints into keepstep's layout, which is all that the matcher knows.
+
+Other tools save the same objects in other shapes: Orbax wraps an array in a dict, Flax turns a
+tuple into a dict, and so on. Often only the live object shows what such a node means, so the
+matcher passes each saved node through here just before it matches that node. Only the in-memory
+graph changes, never a file.
+
+To support another layout, write a `Rewrite` in a module named after the tool and list it below.
+It must leave alone every node that it does not recognize. Knowledge of a library's live objects
+belongs in that library's adapters, which reach this package through `graph/adapter/layouts.py`.
+"""
+
+from collections.abc import Callable
+
+from keepstep.graph.adapter import Adapter, OptimizerAdapter
+from keepstep.manifest.saved import Edge
+from keepstep.match.dialects import flax, model_files, orbax, tensorflow, torch_distributed, untyped
+from keepstep.match.state import MatchState
+
+# Is given a live object, its adapter, its saved edge and its path. It may change what the edge
+# leads to, and returns another edge if the object is to be matched with that one instead.
+Rewrite = Callable[[MatchState, Adapter, object, Edge, str], Edge | None]
+
+_REWRITES: tuple[Rewrite, ...] = (
+    model_files.translate,
+    orbax.unwrap_array,
+    orbax.restore_empty_record,
+    flax.restore_empty_tuple,
+    untyped.restore_int_keys,
+    untyped.wrap_single_value,
+    untyped.add_type,
+)
+# These run after all models have been matched, since they need to know the saved parameters.
+_OPTIMIZER_REWRITES = (torch_distributed.rewrite_optimizer, tensorflow.rewrite_optimizer)
+# The ways to find a child that was not saved under its own key.
+_CHILD_LOOKUPS = (model_files.find_dotted_child, flax.find_numbered_child)
+
+
+def rewrite(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> Edge:
+    """Rewrite what was saved for a live object, and return the edge to match the object with."""
+    for step in _REWRITES:
+        edge = step(m, adapter, obj, edge, path) or edge
+    return edge
+
+
+def rewrite_optimizer(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:
+    """Turn another tool's optimizer state into an optimizer node."""
+    for step in _OPTIMIZER_REWRITES:
+        step(m, adapter, obj, edge)
+
+
+def find_child(m: MatchState, parent: Edge, node: int, key: object, segment: str) -> Edge | None:
+    """Look for a live child that the saved node does not have under the child's own key."""
+    found = (lookup(m, parent, node, key, segment) for lookup in _CHILD_LOOKUPS)
+    return next((edge for edge in found if edge is not None), None)
