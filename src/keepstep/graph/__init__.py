@@ -1,1 +1,1 @@
-"""How keepstep sees objects: the adapter protocol, and walks that capture or copy them."""
+"""The object graph: the adapter protocols, and the walks that capture or copy live objects."""

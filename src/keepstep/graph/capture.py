@@ -1,4 +1,4 @@
-"""Walking live objects to make the graph of a manifest. Nothing is copied or changed."""
+"""Walks live objects and builds the graph of a manifest, without copying or changing them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -7,7 +7,7 @@ from itertools import compress, count, groupby, repeat
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
-from keepstep.graph import helpers, places, registry, values
+from keepstep.graph import optimizer_helpers, registry, values, view_positions
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -27,8 +27,7 @@ from keepstep.graph.adapter import (
     base_of,
     wrapped_optimizers,
 )
-from keepstep.graph.optimizers import OptimizerCapture
-from keepstep.graph.walking import walking
+from keepstep.graph.capture_optimizers import OptimizerCapture
 from keepstep.manifest import codec, paths, ranks, validate
 from keepstep.manifest.copying import renumbered
 from keepstep.manifest.payload import Payload
@@ -46,20 +45,21 @@ from keepstep.manifest.schema import (
     Shape,
 )
 from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.walking import walking
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep. Flatten it"
 _NOT_YET = memoryview(b"")
-# So many arrays are worth handling at once, in loops that the interpreter does not run.
+# From `_MANY` arrays on, bulk calls that loop in C are faster. `_BATCH` is their size.
 _MANY, _BATCH = 32, 512
 # The fields of an `ArrayInfo` after its key.
 _FACTS = ("dtype", "shape", "origin", "role", "device", "axes")
 
-# An array that the walk has met, with its adapter before it and its path after it.
+# An array that the walk has reached: its adapter, the array and its path.
 Met = tuple[ArrayAdapter, object, str]
 
 
 class Holder(NamedTuple):
-    """An object that has state, and the children or the state that it gave to the walk."""
+    """An object that has state, with the children or the state dict that the walk got from it."""
 
     adapter: Adapter
     obj: object
@@ -70,23 +70,24 @@ class Holder(NamedTuple):
 class Capture:
     """One walk over live objects. An object that is reached twice becomes one entry.
 
-    The walk runs the user's code, such as `state_dict`, which may give any array other memory or
-    another shape. So it only notes the arrays that it meets, and looks into them at its end.
+    The walk runs user code, such as `state_dict`, which may change any array's memory or shape. So
+    it only collects the arrays on its way, and describes them at its end.
 
     Args:
-        listing: Only list the objects. Arrays then need not have values.
-        is_part: Whether the root is only a part of what is tracked, so that other objects may hold
-            the parameters of its optimizers.
+        listing: Only list the objects. Arrays may then be abstract.
+        is_part: Whether the root is only a part of what is tracked. Other objects may then hold the
+            parameters of its optimizers.
 
     Attributes:
-        walked: What was walked.
-        root: Its entry.
-        payloads: For each array, its bytes or a way to get them.
-        live: For each array that the walk has met, the live one.
-        met: During the walk, each array that it has met, also those that are the same memory.
-        containers: By its `id`, the node and the path of each container that was met.
-        holders: The modules, optimizers, dataclasses and other objects that were met.
-        objects: If `listing`, each object by the first path to it.
+        walked: The root object.
+        root: The root's entry in the graph.
+        payloads: For each array, its bytes or a function that reads them.
+        live: The live array behind each of `arrays`, with its adapter and its path.
+        met: Every array that the walk has reached, including those that share their memory with
+            another.
+        containers: The node and the path of each container that was reached, by its `id`.
+        holders: The modules, optimizers, dataclasses and other stateful objects that were reached.
+        objects: With `listing`, each object by the first path that leads to it.
     """
 
     def __init__(self, *, listing: bool = False, is_part: bool = False) -> None:
@@ -105,11 +106,13 @@ class Capture:
         self._of_optimizers = OptimizerCapture(saves_parameters=not is_part)
         self._optimizers: list[Callable[[], None]] = []
         self._states_entered = 0  # How many objects' states the walk is inside.
-        self._helpers: helpers.HelperClasses | None = None  # Set inside an optimizer's state.
+        self._helpers: optimizer_helpers.HelperClasses | None = (
+            None  # Set inside an optimizer's state.
+        )
         # During the walk, an `ArrayRef` is a position in `met`.
         self.met: list[Met] = []
         self._met_by_id: dict[int, ArrayRef] = {}
-        self._plain: set[int] = set()  # The `id` of each that is no model's or object's own.
+        self._plain: set[int] = set()  # The `id` of each array that is plain data.
         self._met_by_memory: dict[Hashable, ArrayRef] | None = None
         self._array_refs: dict[Hashable, ArrayRef] = {}
         self._indirect: dict[ArrayAdapter, dict[int, object]] = defaultdict(dict)
@@ -124,11 +127,14 @@ class Capture:
                 self._optimizers.pop(0)()
             if metadata is not None:
                 self.metadata = self.visit(metadata, "metadata", 0)
-            self._look_into_arrays()
+            self._describe_arrays()
         return self.root
 
     def body(self) -> Body:
-        """The manifest's body, as yet without chunks. Payloads may be used from here on."""
+        """Return the manifest's body, still without chunks.
+
+        After this call `payloads` can be read.
+        """
         body = self._body()
         codec.check_limits(arrays=len(self.arrays))
         if len(self.nodes) > MAX_DEPTH and validate.too_deep(body):
@@ -143,24 +149,24 @@ class Capture:
         return body
 
     def ids(self) -> set[int]:
-        """The `id` of every container, object and array that was met."""
+        """Return the `id` of every container, object and array that the walk reached."""
         return self.containers.keys() | self._met_by_id.keys()
 
     def has(self, obj: object) -> bool:
-        """Whether this very container, object or array was met."""
+        """Whether the walk reached this very container, object or array."""
         key = id(obj)
         return key in self._met_by_id or key in self.containers or key in self._of_optimizers.slots
 
     def identities(self) -> set[Hashable]:
-        """The `View.identity` of every array that was met."""
+        """Return the `View.identity` of every array that the walk reached."""
         return set(self._view_all())
 
     def node_of(self, container: object) -> NodeRef:
-        """The entry of one of the `containers`."""
+        """Return the graph's entry for one of the `containers`."""
         return self._node_refs[id(container)]
 
     def index_of(self, array: object) -> int | None:
-        """The index of a live array, if it has been captured."""
+        """Return a live array's index in `arrays`, or `None` if it was not captured."""
         try:
             adapter, array = registry.resolve(array, "")
             if not isinstance(adapter, ArrayAdapter):
@@ -171,18 +177,18 @@ class Capture:
         return None if ref is None else ref.index
 
     def find_array(self, obj: object, path: str) -> tuple[ArrayRef | None, Shape | None]:
-        """During the walk: where it has met an array, or else that array's shape."""
+        """During the walk, return an array's entry if it has been reached, and else its shape."""
         adapter, obj = registry.resolve(obj, path)
         if not isinstance(adapter, ArrayAdapter):
             return None, None
         if id(obj) in self._met_by_id:
             return self._met_by_id[id(obj)], None
-        # It may have been met as another object for the same memory, as in a state dict.
+        # The walk may have reached another object with the same memory, as in a state dict.
         view = _view(adapter, obj, path)
         return self._view_all().get(view.identity), view.shape
 
     def modules_with_own_state(self) -> list[Any]:
-        """The modules that were met, and that make their own state dict."""
+        """Return the captured modules that are saved through their own `state_dict`."""
         return [
             holder.obj
             for holder in self.holders
@@ -205,14 +211,14 @@ class Capture:
         return self._visit_resolved(*self._resolve(obj, path), path, depth)
 
     def _resolve(self, obj: object, path: str) -> tuple[Adapter, Any]:
-        if self._helpers is None or not helpers.is_candidate(obj):
+        if self._helpers is None or not optimizer_helpers.is_candidate(obj):
             return registry.resolve(obj, path)
         has_own_state = hasattr(obj, "state_dict") or registry.knows(type(obj))
         if self._helpers.allows(type(obj)):
-            if not has_own_state or helpers.has_plain_attributes(obj, self._helpers):
-                return helpers.ADAPTER, obj
+            if not has_own_state or optimizer_helpers.has_plain_attributes(obj, self._helpers):
+                return optimizer_helpers.ADAPTER, obj
         elif not has_own_state:
-            raise registry.refusal(path, helpers.refusal(obj))
+            raise registry.refusal(path, optimizer_helpers.refusal(obj))
         return registry.resolve(obj, path)
 
     def _visit_resolved(self, adapter: Adapter, obj: object, path: str, depth: int) -> Entry:
@@ -225,7 +231,7 @@ class Capture:
                 self._list(path, obj)
                 return values.encode(obj, path)
             if isinstance(adapter, InlineState):
-                return self._transparent(adapter, obj, path, depth)
+                return self._inline_state(adapter, obj, path, depth)
             ref = self._node_refs.get(id(obj))
             if ref is not None:
                 return ref
@@ -262,7 +268,7 @@ class Capture:
         if adapter.stateful or adapter.kind == "dataclass":
             self.holders.append(Holder(adapter, obj, path, children))
         ref = self._add_node_for(obj, node, path)
-        is_plain = not (self._states_entered or places.holds_variables(adapter, obj))
+        is_plain = not (self._states_entered or view_positions.holds_variables(adapter, obj))
         self._fill(node, children, path, depth, is_plain=is_plain)
         return ref
 
@@ -270,13 +276,13 @@ class Capture:
         node, children = self._state(adapter, obj)
         self.holders.append(Holder(adapter, obj, path, children))
         ref = self._add_node_for(obj, node, path)
-        classes = helpers.classes_for(adapter, obj, children)
+        classes = optimizer_helpers.classes_for(adapter, obj, children)
         self.fill_with_state(node, children, path, depth, classes or self._helpers)
         if isinstance(adapter, MayBeOptimizer) and (params := adapter.parameters(obj)):
             self._optimizers.append(partial(self._add_parameters, obj, params, depth))
         return ref
 
-    def _transparent(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
+    def _inline_state(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
         state = adapter.get_state(obj)
         self.holders.append(Holder(adapter, obj, path, state))
         self._states_entered += 1
@@ -290,9 +296,12 @@ class Capture:
         state: Children,
         path: str,
         depth: int,
-        classes: helpers.HelperClasses | None,
+        classes: optimizer_helpers.HelperClasses | None,
     ) -> None:
-        """Capture an object's state as its node's children, with helpers of some classes."""
+        """Capture an object's state as its node's children.
+
+        Objects in the state that have no adapter are saved as helpers if `classes` allows them.
+        """
         outer, self._helpers = self._helpers, classes
         self._states_entered += 1
         self._fill(node, state, path, depth)
@@ -315,7 +324,7 @@ class Capture:
         ):
             self._plain.update(map(id, items) if is_plain else ())
             return
-        add, as_is = node.values.append, values.stands_as_is
+        add, as_is = node.values.append, values.is_json_value
         resolve = registry.resolve if self._helpers is None else self._resolve
         for segment, item in zip(segments, items, strict=True):
             if as_is(item) and not listing:
@@ -323,7 +332,8 @@ class Capture:
                 continue
             path = prefix + segment
             adapter, item = resolve(item, path)
-            if isinstance(adapter, ArrayAdapter):  # Most are, so they take the shortest way.
+            # Most children are arrays, so they skip the dispatch.
+            if isinstance(adapter, ArrayAdapter):
                 add(self._array(adapter, item, path))
                 if is_plain:
                     self._plain.add(id(item))
@@ -333,7 +343,7 @@ class Capture:
     def _fill_with_arrays(
         self, node: Node, prefix: str, segments: list[str], items: list[Any]
     ) -> bool:
-        """Note all children at once, if they are arrays of one kind that have not been met."""
+        """Add all children at once if they are new arrays of one kind. Return whether so."""
         adapter = registry.adapter_for_class(type(items[0]))
         if not (isinstance(adapter, ViewsInBulk) and adapter.handles_all(items)):
             return False
@@ -357,8 +367,8 @@ class Capture:
                 self._list(path, obj)
         return ref
 
-    def _look_into_arrays(self) -> None:
-        """Describe the arrays that were met, and make one of those that are the same memory."""
+    def _describe_arrays(self) -> None:
+        """Describe the arrays that the walk reached, and merge those with the same memory."""
         views = _views(self.met)
         identities = list(map(attrgetter("identity"), views))
         self._array_refs = dict(zip(identities, self._met_by_id.values(), strict=True))
@@ -371,7 +381,7 @@ class Capture:
         facts = (map(attrgetter(name), views) for name in _FACTS)
         self.arrays += map(ArrayInfo, map(itemgetter(2), self.live), *facts)
         if self._plain and self.objects is None:
-            places.record(self.arrays, views, self.live, self._plain, self.walked)
+            view_positions.record(self.arrays, views, self.live, self._plain, self.walked)
         self.payloads += map(attrgetter("memory"), views)
         for index in compress(count(), map(is_, self.payloads, repeat(None))):
             adapter, obj, _ = self.live[index]
@@ -383,7 +393,7 @@ class Capture:
                     owner.shape = self.arrays[owner.array].shape
 
     def _keep_distinct(self, views: list[View]) -> list[View]:
-        """Renumber the graph, so that it has each array with a shape once. Returns their views."""
+        """Drop duplicate and unbuilt arrays from the graph. Return the remaining views."""
         entries: list[Entry] = []
         kept: list[View] = []
         self.live, self._array_refs = [], {}
@@ -409,7 +419,7 @@ class Capture:
         return kept
 
     def _view_all(self) -> dict[Hashable, ArrayRef]:
-        """The arrays met so far, by their views' identity. No view is kept."""
+        """Return the arrays reached so far by `View.identity`. No view's memory is kept alive."""
         if self._met_by_memory is None:
             self._met_by_memory = {}
             for index, met in enumerate(self.met):
@@ -477,7 +487,7 @@ def _views(met: list[Met]) -> list[View]:
     views: list[View] = []
     for adapter, group in groupby(met, itemgetter(0)):
         alike = list(group)
-        # In batches, since one odd array among them makes its adapter look at each by itself.
+        # Use batches, since one unusual array makes its adapter view the whole batch one by one.
         for start in range(0, len(alike), _BATCH):
             batch = alike[start : start + _BATCH]
             try:
@@ -488,7 +498,8 @@ def _views(met: list[Met]) -> list[View]:
                     else list(map(adapter.view, arrays))
                 )
             except RefusedError:
-                views += [_view(*one) for one in batch]  # Which tells whose fault it is.
+                # This raises with the path of the array at fault.
+                views += [_view(*one) for one in batch]
     return views
 
 

@@ -1,4 +1,4 @@
-"""Copies of live state: to keep beside it, to roll back to, and to restore into."""
+"""Copies live state: to keep it, to roll back to it, or to restore into the copy."""
 
 import copy
 import inspect
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, CodeAdapter, DataAdapter
 from keepstep.graph.live import survey
-from keepstep.graph.walking import walking
+from keepstep.runtime.walking import walking
 
 T = TypeVar("T")
 
@@ -19,10 +19,10 @@ def independent_copy(state: T) -> T:
 
 
 class Backup:
-    """A state as it is now, with the values of its arrays in host memory.
+    """A copy of a state, with the values of its arrays in host memory.
 
     Attributes:
-        complete: Whether all of it could be copied. If not, it shares parts with the live state.
+        complete: Whether all of the state could be copied. If not, the backup shares parts with it.
     """
 
     def __init__(self, state: object) -> None:
@@ -30,12 +30,12 @@ class Backup:
         self._containers, self.complete = _copy(state, self._keep)
 
     def state(self) -> object:
-        """The state again, with each array on the device that it was on."""
+        """Return a copy of the backed-up state, with each array on its original device."""
         return _copy(self._containers, self._rebuild)[0]
 
     def _keep(self, adapter: ArrayAdapter, array: object) -> object:
         self._rebuilders[id(array)] = array, adapter.backup(array)
-        return array  # Which from now on only marks its place.
+        return array  # From now on the array is only a key into `_rebuilders`.
 
     def _rebuild(self, _: ArrayAdapter, array: object) -> object:
         known = self._rebuilders.get(id(array))
@@ -43,7 +43,7 @@ class Backup:
 
 
 def _copy(state: T, copy_array: Callable[[ArrayAdapter, object], object]) -> tuple[T, bool]:
-    """A deep copy and `True`, or a shallow one and `False` if some part cannot be copied."""
+    """Return a deep copy and `True`, or a shallow copy and `False` if a part cannot be copied."""
     try:
         with walking():
             parts = list(survey(state, ""))
@@ -59,7 +59,7 @@ def _copy(state: T, copy_array: Callable[[ArrayAdapter, object], object]) -> tup
 
 
 def blank_copy(like: T) -> T:
-    """A copy to restore into. Its arrays have their place and type, but not their values."""
+    """Return a copy to restore into. Its arrays keep dtype, shape and device, but not values."""
     memo: dict[int, Any] = {}
     parts = list(survey(like, "", deep=True))
     for adapter, obj in parts:

@@ -1,4 +1,4 @@
-"""Telling whether the objects of a save already hold a parameter that the walk has not met."""
+"""Finds out whether a save already holds an optimizer's parameter in some other form."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -10,11 +10,11 @@ from keepstep.runtime.errors import UnsupportedError
 
 
 class Coverage:
-    """What some arrays and modules hold.
+    """The memory and the parameters that the objects of a save cover.
 
     Args:
-        arrays: Each array that the walk has met, with its adapter.
-        modules: The modules that make their own state dict, and so may convert their parameters.
+        arrays: Each array that the walk has reached, with its adapter.
+        modules: The modules with a custom `state_dict`, which may save their parameters converted.
     """
 
     def __init__(self, arrays: Iterable[tuple[ArrayAdapter, Any]], modules: list[Any]) -> None:
@@ -30,7 +30,7 @@ class Coverage:
                 modules += registry.members_of(member).values()
 
     def lacks(self, param: Any) -> bool:
-        """Whether a parameter has values, and nothing else in the save has them all."""
+        """Whether a parameter has values that no captured array or module holds in full."""
         try:
             adapter, param = registry.resolve(param, "")
             view = adapter.view(param) if isinstance(adapter, ArrayAdapter) else None
@@ -48,7 +48,7 @@ class Coverage:
         return not any(low <= start and end <= high for low, high in self._spans_of(view.base))
 
     def _spans_of(self, base: Hashable) -> list[tuple[int, int]]:
-        """The ranges of a base that the arrays fill without a gap."""
+        """Return the byte ranges of a base that captured arrays cover without a gap."""
         if base not in self._spans:
             found = filter(None, (locate(adapter, array) for adapter, array in self._by_base[base]))
             spans: list[tuple[int, int]] = []

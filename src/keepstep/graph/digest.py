@@ -1,4 +1,4 @@
-"""Telling whether live objects hold the same values, without keeping a copy of them."""
+"""Hashes live objects, so that their values can be compared without keeping a copy."""
 
 from collections.abc import Iterator
 from math import prod
@@ -15,7 +15,7 @@ from keepstep.manifest.schema import ArrayInfo, ArrayRef, Entry, NodeRef
 
 
 def digest(root: Any) -> dict[str, str]:
-    """For every path under `root`, a text that is equal exactly when the bits there are."""
+    """Return a string for every path under `root`, which is equal exactly when the bits are."""
     capture = Capture()
     capture.walk(root)
     body = capture.body()
@@ -27,7 +27,7 @@ def digest(root: Any) -> dict[str, str]:
 
 
 def _values(graph: SavedGraph, root: Entry) -> Iterator[tuple[str, Entry]]:
-    """As `SavedGraph.walk`, but data is given at each path to it, whether it is shared or not."""
+    """Like `SavedGraph.walk`, but yield shared data at every path that leads to it."""
     seen: set[int] = set()
     stack: list[tuple[str, Entry, tuple[int, ...]]] = [("", root, ())]
     while stack:

@@ -1,4 +1,4 @@
-"""Searching the whole process for objects, where nothing else leads to them.
+"""Searches all objects of the process, for what no tracked object refers to.
 
 A search takes a few tenths of a second in a process that has imported PyTorch.
 """
@@ -17,13 +17,13 @@ from keepstep.graph.registry import subclasses
 
 
 def instances(*classes: type) -> list[Any]:
-    """The objects of some classes and of their subclasses that the program refers to."""
+    """Return the live instances of some classes and of their subclasses."""
     return _of_types(_referents(), {*classes, *chain.from_iterable(map(subclasses, classes))})
 
 
 def numpy_arrays() -> list[Any]:
-    """The NumPy arrays that the program refers to."""
-    # A mapping counts even if only a tensor holds it, since its file outlives it.
+    """Return the NumPy arrays that the program refers to."""
+    # Include a `memmap` that only a tensor holds, since writing to it changes a file.
     arrays, level = [], _referents() + gc.get_referrers(np.memmap)
     while level:
         found = _of_types(level, {np.ndarray, np.memmap, dict, tuple})
@@ -34,7 +34,7 @@ def numpy_arrays() -> list[Any]:
 
 
 def _referents() -> list[Any]:
-    """What all objects, and the local variables of the calling thread, refer to."""
+    """Return everything that any object, or a local variable of this thread, refers to."""
     # No Python code may run while every object is held. A thread that is building a tuple could
     # then get a turn, and would fail on the extra reference.
     found: list[Any] = next(starmap(gc.get_referents, starmap(gc.get_objects, [()])))

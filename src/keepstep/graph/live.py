@@ -1,4 +1,4 @@
-"""Looking through live objects without a checkpoint in hand."""
+"""Questions about live objects that need no checkpoint."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,10 @@ from keepstep.manifest.saved import Holds
 
 
 def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
-    """The arrays, code and stateful objects under `root`. With `deep`, all, and in modules too."""
+    """Yield the arrays, functions and stateful objects under `root`, each with its adapter.
+
+    With `deep`, it yields data containers too, and also enters modules.
+    """
     seen: dict[int, Any] = {}
     stack = [(path, root)]
     while stack:
@@ -35,7 +38,7 @@ def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Ada
             pairs = [
                 pair
                 for pair in zip(segments, items, strict=True)
-                if not values.stands_as_is(pair[1])
+                if not values.is_json_value(pair[1])
             ]
             stack.extend((paths.join(path, segment), item) for segment, item in reversed(pairs))
             stack.append((path, base_of(adapter, obj)))
@@ -44,7 +47,10 @@ def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Ada
 
 
 def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
-    """What is under a live object. The search stops once it has found any of `enough`."""
+    """Return whether there are arrays or stateful objects under `root`.
+
+    The search stops as soon as it has found any of `enough`.
+    """
     found = Holds.NOTHING
     for adapter, obj in survey(root, path):
         if isinstance(adapter, ArrayAdapter):
@@ -57,11 +63,11 @@ def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
 
 
 def is_empty(root: object, path: str) -> bool:
-    """Whether a plain container holds nothing, or only other such containers."""
+    """Whether a collection holds nothing but other empty collections."""
     for adapter, obj in survey(root, path, deep=True):
         if isinstance(adapter, CollectionAdapter):
             items = values.split(adapter.children(obj), adapter.kind, path)[2]
-            if any(map(values.stands_as_is, items)):
+            if any(map(values.is_json_value, items)):
                 return False
         elif obj is not None:  # A container that extends no other object has `None` as its base.
             return False
@@ -69,7 +75,7 @@ def is_empty(root: object, path: str) -> bool:
 
 
 def only_replaceable(root: object, path: str) -> bool:
-    """Whether a container holds arrays, and nothing that a restore would fill in place."""
+    """Whether a container holds arrays, all of which a restore would replace, not fill."""
     found = [
         isinstance(adapter, ArrayAdapter) and adapter.view(obj).fill is Fill.REPLACE
         for adapter, obj in survey(root, path)
@@ -78,6 +84,6 @@ def only_replaceable(root: object, path: str) -> bool:
 
 
 def extends_another(obj: object) -> bool:
-    """Whether a container shares its path with a base object, as a `Checkpoint` may."""
+    """Whether a container shares its path with another object, as a `Checkpoint` may."""
     adapter = registry.adapter_for_class(type(obj))
     return base_of(adapter, obj) is not None

@@ -1,4 +1,4 @@
-"""Which adapter serves which type, and what else a framework can offer."""
+"""The process's table of adapters by type, and of what else each framework supports."""
 
 import itertools
 import sys
@@ -20,61 +20,61 @@ from keepstep.graph.adapter import (
 from keepstep.ranks.world import World
 from keepstep.runtime.errors import UnsupportedError, printable
 
-# Takes new variables by name, and whether it is fine if none of them was saved.
+# Takes new variables by name, and whether it is acceptable that none of them was saved.
 Deliver = Callable[[dict[str, Any], bool], None]
 
 
 class GlobalGenerator(Protocol):
-    """A random generator that belongs to the process rather than to an object."""
+    """A process-wide RNG, such as the one behind `torch.rand`."""
 
     def get_state(self) -> Any:
-        """The state, as trackable data, or `None` if the generator has not been made yet."""
+        """Return the state as trackable data, or `None` if the RNG does not exist yet."""
 
     def set_state(self, state: Any) -> None:
-        """Put back what `get_state` gave."""
+        """Load what `get_state` returned."""
 
     def draw(self) -> int:
-        """Draw a seed for some other stream."""
+        """Draw a number to seed another RNG with."""
 
     def seed(self, seed: int) -> None:
-        """Start the stream for a 64-bit seed, on the host only."""
+        """Seed the RNG with a 64-bit number. RNGs on devices are left alone."""
 
     def host_state(self) -> Any:
-        """Just what `seed` changes, as cheaply as it can be had."""
+        """Return only the state that `seed` changes, as cheaply as possible."""
 
     def set_host_state(self, state: Any) -> None:
-        """Put back what `host_state` gave."""
+        """Load what `host_state` returned."""
 
 
 class SavedOnly:
-    """The base of a `GlobalGenerator` that is not seeded for each batch of a loader.
+    """The base of a `GlobalGenerator` that is saved, but not seeded for each batch of a loader.
 
     Its state is on a device, where a forked worker must not touch it.
     """
 
     def draw(self) -> int:
-        """There is no stream to seed."""
+        """Return 0, without drawing."""
         return 0
 
     def seed(self, seed: int) -> None:
-        """It is left alone."""
+        """Do nothing."""
 
     def host_state(self) -> None:
-        """There is none."""
+        """Return `None`, since `seed` changes nothing."""
 
     def set_host_state(self, state: None) -> None:
-        """There is none."""
+        """Do nothing."""
 
 
 @dataclass
 class HiddenDraws:
-    """Ways to notice draws from random streams that a framework gives no way to save.
+    """Functions that detect draws from RNGs whose state a framework cannot save.
 
     Attributes:
-        seeding: Gives an object that is replaced each time that the streams are seeded.
-        eager_mark: Gives a value that changes with each draw outside a traced function.
-        functions: Gives the names of the traced functions that draw, and use a tracked array.
-            It is given a test of whether an array is tracked.
+        seeding: Returns an object that is replaced each time the RNGs are seeded.
+        eager_mark: Returns a value that changes with each draw outside a traced function.
+        functions: Returns the names of the traced functions that draw numbers and use a tracked
+            array. Its argument tests whether an array is tracked.
     """
 
     seeding: Callable[[], object]
@@ -87,14 +87,18 @@ class Capabilities:
     """The optional parts of a framework's support.
 
     Attributes:
-        watch: Called with whether any value is pending, to add or remove hooks.
-        on_create: Gives a block in which new variables are passed, by name, to a function.
-        world: Gives the job's processes, or those of one of its groups, if there are several.
-        run_ops: For variables that live in a session. Puts restored values there, and then
-            initialises the others among the objects that its argument gives.
-        out_of_memory: Tells whether an error is the framework's way to say that memory ran out.
-        hidden_draws: For a framework with random streams that cannot be saved.
-        tell: Warns of what had to wait until a save or a restore was over.
+        watch: Installs the hooks that deliver pending values when given `True`, and else removes
+            them.
+        on_create: Returns a context manager in which new variables are passed to a function, by
+            name.
+        world: Returns the job's processes, or those of one process group, or `None` for one
+            process.
+        run_ops: For variables that live in a session: writes the restored values to the session,
+            then initializes the other variables among the objects that its argument returns.
+        out_of_memory: Returns whether an error is the framework's out-of-memory error.
+        hidden_draws: Set for a framework with RNGs that cannot be saved.
+        issue_deferred_warnings: Issues the warnings that had to wait until the end of a save or a
+            restore.
     """
 
     generator: GlobalGenerator | None = None
@@ -104,7 +108,7 @@ class Capabilities:
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None
     hidden_draws: HiddenDraws | None = None
-    tell: Callable[[], None] | None = None
+    issue_deferred_warnings: Callable[[], None] | None = None
 
 
 _SHAPES = (ValueAdapter, ArrayAdapter, ContainerAdapter, StateAdapter, OptimizerAdapter)
@@ -116,7 +120,7 @@ _unloaded: dict[str, Callable[[], object]] = {}
 _found: dict[type, Adapter] = {}
 
 classes: dict[str, type] = {}
-# Classes that checkpoints know by another name than that of their module.
+# The stored names of classes that have moved since checkpoints first recorded them.
 stored_names: dict[type, str] = {}
 capabilities: dict[str, Capabilities] = {}
 
@@ -161,7 +165,7 @@ _CLASS = type
 
 
 def add(adapter: Adapter, *types: type, names: tuple[str, ...] = ()) -> None:
-    """Register an adapter for some classes, and under the names that it stores."""
+    """Register an adapter for some classes, and under the type names that it stores."""
     _by_class.update(dict.fromkeys(types, adapter))
     _by_name.update(dict.fromkeys(names, adapter))
     _found.clear()
@@ -170,13 +174,16 @@ def add(adapter: Adapter, *types: type, names: tuple[str, ...] = ()) -> None:
 def add_rule(
     adapter: Adapter, rule: Callable[[type], bool], *names: str, first: bool = False
 ) -> None:
-    """Register an adapter for what no class covers. Earlier rules win."""
+    """Register an adapter for the classes that pass a test, if no class has one.
+
+    Earlier rules win.
+    """
     _by_rule.insert(0 if first else len(_by_rule), (rule, adapter))
     add(adapter, names=names)
 
 
 def add_framework(package: str, load: Callable[[], object]) -> None:
-    """Call `load` when the first object of that package, or its name in a file, is met."""
+    """Have `load` called when an object of a package, or its name in a file, is first seen."""
     _unloaded[package] = load
 
 
@@ -193,25 +200,25 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(test(error) for test in tests if test)
 
 
-def tell() -> None:
-    """Have the frameworks give the warnings that they have held back."""
+def issue_deferred_warnings() -> None:
+    """Issue the warnings that the frameworks' adapters have held back."""
     for found in list(capabilities.values()):
-        if found.tell is not None:
-            found.tell()
+        if found.issue_deferred_warnings is not None:
+            found.issue_deferred_warnings()
 
 
 def class_name(cls: type) -> str:
-    """The name under which a class is noted in a manifest."""
+    """Return the name under which a class is stored in a manifest."""
     return stored_names.get(cls) or printable(f"{cls.__module__}.{cls.__qualname__}")
 
 
 def lineage(cls: type) -> list[str]:
-    """The `class_name` of a class and of each of its bases, to know it without importing it."""
+    """Return the `class_name` of a class and of each base, to test without importing it."""
     return [class_name(base) for base in cls.__mro__]
 
 
 def subclasses(cls: type) -> Iterator[type]:
-    """All classes that derive from one, of those that the program has defined."""
+    """Yield all direct and indirect subclasses of a class that the program has defined."""
     direct: list[type] = type.__subclasses__(cls)
     for subclass in direct:
         yield subclass
@@ -219,7 +226,7 @@ def subclasses(cls: type) -> Iterator[type]:
 
 
 def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:
-    """The adapter for an object, and the object without any wrappers."""
+    """Return the adapter for an object, and the object with any wrappers removed."""
     try:
         return (_found.get(type(obj)) or _search(type(obj))).resolve(obj)
     except RefusedError as error:
@@ -227,14 +234,14 @@ def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:
 
 
 def array_adapter(array: Any) -> ArrayAdapter:
-    """The adapter for what is known to be a plain array."""
+    """Return the adapter for an object that is known to be a plain array."""
     adapter = adapter_for_class(type(array))
     assert isinstance(adapter, ArrayAdapter)
     return adapter
 
 
 def adapter_for_class(cls: type) -> Adapter:
-    """The adapter that is first asked about objects of a class."""
+    """Return a class's adapter, whose `resolve` may still choose another for an object."""
     return _found.get(cls) or _search(cls)
 
 
@@ -250,17 +257,20 @@ def knows(cls: type) -> bool:
 
 
 def is_registered(cls: type) -> bool:
-    """Whether a class has an adapter by its name or a base's, and not by a rule."""
+    """Whether an adapter was registered for a class or one of its bases, not through a rule."""
     return any(base in _by_class for base in cls.__mro__)
 
 
 def refusal(path: str, cause: object) -> UnsupportedError:
-    """The error for an object that cannot be tracked."""
+    """Return the error for an object that cannot be tracked."""
     return UnsupportedError(f"Cannot track {repr(path) if path else 'the root'}: {cause}.")
 
 
 def named(name: str) -> Adapter | None:
-    """The adapter that stored a name. Only a built-in framework is ever loaded for it."""
+    """Return the adapter for a stored type name.
+
+    Only a built-in framework is ever imported for it.
+    """
     if name not in _by_name:
         package = name.partition(".")[0]
         try:
@@ -290,7 +300,7 @@ def _search(cls: type) -> Adapter:
     adapter = next((_by_class[base] for base in cls.__mro__ if base in _by_class), None)
     if adapter is None:
         if cls.__module__ != "builtins":
-            load_imported_frameworks()  # One may have a rule for classes that are not its own.
+            load_imported_frameworks()  # A framework may have a rule for other packages' classes.
         adapter = next(adapter for rule, adapter in _by_rule if rule(cls))
     _found[cls] = adapter
     return adapter

@@ -1,4 +1,4 @@
-"""Immutable values and keys, to and from their stored form."""
+"""Converts immutable values and dict keys to and from their stored form."""
 
 import contextlib
 import struct
@@ -29,8 +29,8 @@ _UNINTERRUPTED_SECONDS = 10.0
 _switching = threading.RLock()
 
 
-def stands_as_is(obj: object) -> bool:
-    """Whether JSON holds the value exactly."""
+def is_json_value(obj: object) -> bool:
+    """Whether JSON holds the value exactly, so that it is stored as it is."""
     if type(obj) is str:
         return obj.isascii()
     if type(obj) is int:
@@ -41,8 +41,8 @@ def stands_as_is(obj: object) -> bool:
 
 
 def encode(obj: Any, path: str, depth: int = 0) -> Key:
-    """The stored form of a value, or of a tuple of values."""
-    if stands_as_is(obj):
+    """Return the stored form of a value, or of a tuple of values."""
+    if is_json_value(obj):
         return obj  # type: ignore[no-any-return]
     if depth > MAX_DEPTH // 4:
         raise registry.refusal(path, "a key or a frozen set in it is nested too deeply")
@@ -60,7 +60,7 @@ def encode(obj: Any, path: str, depth: int = 0) -> Key:
 
 
 def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[str], bool]) -> Any:
-    """The value again. One of a framework that is not wanted comes back as its text."""
+    """Rebuild a stored value. A type for which `frameworks` is false comes back as its text."""
     if type(stored) is not Atom:
         return stored
     if stored in (ABSENT, CODE, LOST, UNBUILT, UNMAPPED):
@@ -87,18 +87,18 @@ def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[
 
 
 def plain(stored: Any) -> Any:
-    """A stored value, made without any class of the user's or of a framework's."""
+    """Decode a stored value without using any class of the user's or of a framework."""
     if is_unreadable(stored):
         return "<cannot be read>"
     return decode(stored, lambda _: None, lambda kind: "." not in kind or "numpy" in kind)
 
 
 def snapshot(children: Children) -> Children:
-    """A list or a dict as it is at one moment, even if another thread is changing it."""
+    """Return a consistent copy of a list or a dict, even if another thread is changing it."""
     if isinstance(children, list):
         return list(children)
     if type(children).items is dict.items and type(children).__iter__ is dict.__iter__:
-        return dict.copy(children)  # Which runs no Python code, so no other thread gets a turn.
+        return dict.copy(children)  # This runs no Python code, so no other thread gets a turn.
     # An `OrderedDict` hashes each key that it passes, and raises if it has changed meanwhile.
     with contextlib.suppress(RuntimeError, KeyError):
         return dict(list(children.items()))
@@ -118,7 +118,7 @@ def snapshot(children: Children) -> Children:
 def split(
     children: Children, kind: str, path: str
 ) -> tuple[list[Key] | None, list[str], list[Any]]:
-    """A container's stored keys, its path segments and its values."""
+    """Return a container's stored keys (`None` for a list), its path segments and its values."""
     children = snapshot(children)
     if isinstance(children, list):
         return None, paths.segments(kind, None, len(children)), children
@@ -127,7 +127,7 @@ def split(
         text = "\0".join(keys)  # type: ignore[arg-type]
     except TypeError:
         text = "%"
-    # Nearly always every key is a plain string that is its own spelling.
+    # Nearly always, every key is a plain string that needs no escaping in a path.
     simple = text.isascii() and not ("/" in text or "%" in text or "[" in text)
     if simple and "" not in children and set(map(type, keys)) <= {str}:
         return keys, keys, list(children.values())  # type: ignore[return-value]

@@ -1,4 +1,8 @@
-"""Carrying out a plan. `verify` does all that can fail for the files' sake, and changes nothing."""
+"""Carries out a restore plan in two steps.
+
+`verify` does everything that can fail because of the files, and changes no live object. `apply`
+then changes the objects.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,26 +16,28 @@ from keepstep.graph.adapter import (
     RefusedError,
     local_shards,
 )
-from keepstep.graph.walking import walking
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
-from keepstep.match import report
-from keepstep.match.loading import Loading
+from keepstep.match import mismatch
+from keepstep.match.load_states import StateLoader
 from keepstep.match.plan import Fetch, InPlace, Plan, make, make_checked
 from keepstep.runtime.errors import PartialRestoreError, listed
+from keepstep.runtime.walking import walking
 
 
 def verify(
     plan: Plan, arrays: list[ArrayInfo], fetch: Fetch, also: Iterable[int] = ()
 ) -> frozenset[int]:
-    """Check the arrays that the plan fills in place, and `also` others, and make all new values.
+    """Verify the saved arrays that are filled in place, and build all new values.
+
+    `also` lists more saved arrays to verify.
 
     Returns:
         The arrays that have been checked.
     """
-    checked = [*(fill.array for fill in _held_here(plan.fills, fetch)), *also]
+    checked = [*(fill.array for fill in _local_fills(plan.fills, fetch)), *also]
     fetch.verify(checked)
-    _read_fresh(plan, arrays, fetch)
+    _read_new_arrays(plan, arrays, fetch)
     with walking():
         for value in (*(load.state for load in plan.loads), *(c.value for c in plan.changes)):
             make_checked(value)
@@ -46,15 +52,18 @@ def apply(
     *,
     partial_ok: bool = False,
 ) -> IncompatibleKeys:
-    """Change the live objects, after `verify`. Returns what opaque ones lacked or did not use."""
-    loading = Loading(plan.loads)
+    """Change the live objects. Call `verify` first.
+
+    Returns the keys that `load_state_dict` calls reported as missing or unused.
+    """
+    loading = StateLoader(plan.loads)
     fetch.agree()
-    leftovers = loading.run(partial_ok)
+    incompatible = loading.run(partial_ok)
     try:
-        # The user's code has now run for the last time before the fills.
+        # No more user code runs between here and the fills.
         if plan.runs_user_code or plan.loads or plan.changes:
             _refresh(plan.fills)
-        fills = _held_here(_without_repeats(plan.fills), fetch)
+        fills = _local_fills(_without_repeats(plan.fills), fetch)
         fetch.agree()
     except BaseException as error:
         loading.roll_back(error)
@@ -63,11 +72,11 @@ def apply(
     _change(plan, fills, arrays, fetch, verified)
     for warning in plan.warnings:
         warning.issue()
-    return leftovers
+    return incompatible
 
 
 def _refresh(fills: list[InPlace]) -> None:
-    """Give each fill a view of where its array is now."""
+    """Describe each target array again, since user code may have moved its memory."""
     for fill in fills:
         before = fill.view
         try:
@@ -80,14 +89,14 @@ def _refresh(fills: list[InPlace]) -> None:
         if now is before:
             continue
         if (now.dtype, now.shape) != (before.dtype, before.shape):
-            specs = report.spec(before.dtype, before.shape), report.spec(now.dtype, now.shape)
+            specs = mismatch.spec(before.dtype, before.shape), mismatch.spec(now.dtype, now.shape)
             raise _changed_meanwhile(fill.path, "it was {} and is now {}".format(*specs))
         if now.fill is not Fill.IN_PLACE:
             raise _changed_meanwhile(fill.path, "it can no longer be written to")
 
 
 def _without_repeats(fills: list[InPlace]) -> list[InPlace]:
-    """The fills, with just one for memory that several objects still share."""
+    """Keep only one of the fills that write to the same memory."""
     return [f for f in fills if f.same_as is None or f.same_as.view.identity != f.view.identity]
 
 
@@ -99,8 +108,8 @@ def _changed_meanwhile(path: str, how: str) -> PartialRestoreError:
     )
 
 
-def _held_here(fills: list[InPlace], fetch: Fetch) -> list[InPlace]:
-    """The fills, with one for each box held here in place of an array that is sharded."""
+def _local_fills(fills: list[InPlace], fetch: Fetch) -> list[InPlace]:
+    """Replace the fill of each sharded array with one fill for each local shard."""
     held = []
     for fill in fills:
         shards = None if fill.view.memory is not None else local_shards(fill.adapter, fill.obj)
@@ -117,7 +126,7 @@ def _fill_of(obj: object, array: int) -> InPlace:
 
 
 def _targets(fills: list[InPlace], arrays: list[ArrayInfo]) -> list[tuple[int, Payload]]:
-    """Where the bytes of each fill go, made ready for other threads."""
+    """Return the destination of each fill's bytes, in a form that worker threads can write to."""
     indirect: dict[ArrayAdapter, list[InPlace]] = defaultdict(list)
     targets: list[tuple[int, Payload]] = []
     for fill in fills:
@@ -133,19 +142,19 @@ def _targets(fills: list[InPlace], arrays: list[ArrayInfo]) -> list[tuple[int, P
     return targets
 
 
-def _read_fresh(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
-    for new in plan.fresh:
+def _read_new_arrays(plan: Plan, arrays: list[ArrayInfo], fetch: Fetch) -> None:
+    for new in plan.new_arrays:
         new.value = new.adapter.allocate(new.info, new.like, new.device)
-    fills = _held_here([_fill_of(new.value, new.array) for new in plan.fresh], fetch)
+    fills = _local_fills([_fill_of(new.value, new.array) for new in plan.new_arrays], fetch)
     fetch.load(_targets(fills, arrays), verified=False)
-    for new in plan.fresh:
+    for new in plan.new_arrays:
         new.value = new.adapter.finish(new.value, new.info, new.like, new.device)
 
 
 def _change(
     plan: Plan, fills: list[InPlace], arrays: list[ArrayInfo], fetch: Fetch, verified: bool
 ) -> None:
-    """Take the steps that cannot be rolled back."""
+    """Fill the arrays and set the values. These steps cannot be rolled back."""
     filled: dict[ArrayAdapter, list[object]] = defaultdict(list)
     for fill in plan.fills:
         filled[fill.adapter].append(fill.obj)

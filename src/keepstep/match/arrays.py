@@ -1,7 +1,6 @@
-"""Matching live arrays with saved ones: ties, shapes, dtypes, and how each is to be filled."""
+"""Matches live arrays with saved ones: checks shapes, dtypes and ties, and plans the fills."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -10,12 +9,12 @@ from keepstep.graph.adapter import ArrayAdapter, Fill, PytreeLeaf, View
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import UNBUILT, ArrayInfo, ArrayRef, NodeRef, Shape
-from keepstep.match import filling, report, views
+from keepstep.match import filling, mismatch, views
+from keepstep.match.match_state import ArrayPair, MatchState, Reshaping
+from keepstep.match.mismatch import Problem
 from keepstep.match.plan import Change, Derived, InPlace
-from keepstep.match.report import Problem
-from keepstep.match.state import ArrayPair, MatchState, Reshaping
 
-# Made once, since every child of a container is asked whether it is a number.
+# A constant, since `is_number` is called for every child of a container.
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -26,8 +25,8 @@ def match(
     edge: Edge | None,
     path: str,
     fixed_types: bool,
-) -> Any:
-    """Match one array, and return it or what is to replace it."""
+) -> object:
+    """Match one live array. Return the array itself, or the recipe for its replacement."""
     view = adapter.view(obj)
     entry = UNBUILT if edge is None else m.graph.at(edge)
     if edge is not None and type(entry) is ArrayRef:
@@ -38,16 +37,7 @@ def match(
             return result
         entry = UNBUILT
     if entry == UNBUILT or (entry is None and (fixed_types or view.role)):
-        if edge is not None:
-            m.claims.mark(edge, DONE)
-        if edge is not None and view.shape is None:
-            m.whole.append(path)  # It was not built then either.
-        else:
-            m.arrays.hollow |= view.is_abstract
-            if view.is_abstract:
-                m.arrays.hollow_unpaired.add(view.identity)
-            m.arrays.unpaired[view.identity] = path
-            m.miss(path, report.spec(view.dtype, view.shape), view.identity)
+        _record_unsaved(m, view, edge, path)
         return obj
     assert edge is not None
     value = None if isinstance(entry, NodeRef | ArrayRef) else m.value(entry)
@@ -55,8 +45,22 @@ def match(
         m.claim(edge, path)
         keep = fixed_types or bool(view.role)
         return value if entry is None else _match_number(m, adapter, obj, value, path, keep)
-    m.misfit(path, report.spec(view.dtype, view.shape), entry)
+    m.add_mismatch(path, mismatch.spec(view.dtype, view.shape), entry)
     return obj
+
+
+def _record_unsaved(m: MatchState, view: View, edge: Edge | None, path: str) -> None:
+    """Record a live array for which the checkpoint has no values."""
+    if edge is not None:
+        m.claims.mark(edge, DONE)
+        if view.shape is None:
+            m.settled.append(path)  # It had not been built at the save either.
+            return
+    if view.is_abstract:
+        m.arrays.has_abstract = True
+        m.arrays.unpaired_abstract.add(view.identity)
+    m.arrays.unpaired[view.identity] = path
+    m.add_missing(path, mismatch.spec(view.dtype, view.shape), view.identity)
 
 
 def fits(
@@ -68,10 +72,11 @@ def fits(
     any_shape: bool = False,
     resizes: bool = False,
 ) -> bool:
-    """Check a saved array against a live one, and report it if they differ.
+    """Whether a saved array fits a live one's shape and dtype. If not, record a mismatch.
 
     Args:
-        resizes: Whether `resize` would work on it.
+        resizes: Whether the live array could be resized, in which case the error suggests
+            `resize=`.
     """
     info, cast = m.graph.arrays[array], m.rules.cast
     shape_fits = any_shape or view.shape is None or view.shape == info.shape
@@ -80,10 +85,10 @@ def fits(
     castable = dtypes.get(view.dtype).floating and dtypes.get(info.dtype).floating
     if shape_fits and castable and cast:
         return True
-    remedy = report.CAST if shape_fits and castable else report.TRANSFORM
+    remedy = mismatch.CAST if shape_fits and castable else mismatch.TRANSFORM
     if resizes and not shape_fits:
-        remedy = f"{report.RESIZE}\n{remedy}"
-    m.misfit(path, report.spec(view.dtype, view.shape), ArrayRef(array), remedy)
+        remedy = f"{mismatch.RESIZE}\n{remedy}"
+    m.add_mismatch(path, mismatch.spec(view.dtype, view.shape), ArrayRef(array), remedy)
     return False
 
 
@@ -95,36 +100,23 @@ def _match_array(
     array: int,
     path: str,
     fixed_types: bool,
-) -> Any:
+) -> object:
     earlier = m.arrays.pairs.get(view.identity)
     if earlier is None and m.kind.late:
-        known = m.ledger.saved_array(obj)
-        earlier = None if known is None else ArrayPair(obj, *known, obj)
-    is_item = earlier is not None and (m.in_sequence or earlier.in_sequence)
-    if (
-        earlier is not None
-        and is_item
-        and earlier.array != array
-        and not (view.role or fixed_types)
-    ):
-        # The items of a replay buffer share arrays by chance, and the saved ones did not.
-        view, earlier = structs.replace(view, identity=object(), fill=Fill.REPLACE), None
-    if earlier is not None and earlier.is_view:
-        is_variable = views.is_models(m, view, fixed_types)
-        if earlier.array == array and not is_variable:
+        earlier = _from_earlier_pass(m, obj)
+    if earlier is not None:
+        is_item = m.in_sequence or earlier.in_sequence
+        if is_item and earlier.array != array and not (view.role or fixed_types):
+            # The live items of a replay buffer share an array by chance, and the saved ones don't.
+            view = structs.replace(view, identity=object(), fill=Fill.REPLACE)
+        elif (
+            earlier.is_view
+            and earlier.array == array
+            and not views.belongs_to_model(m, view, fixed_types)
+        ):
             return earlier.result
-        if is_variable or m.graph.arrays[array].place:  # The other one may be replaced.
-            earlier = None
-    # What cannot be written ties nothing, so each of its places takes its own saved array.
-    if earlier is not None and (earlier.array == array or view.fill is not Fill.REPLACE):
-        if earlier.array != array and not m.fetch.same(earlier.array, array):
-            m.clash(path, earlier.path)
-        if earlier.obj is obj or view.fill is Fill.REPLACE:
-            return earlier.result
-        # It is another object for the same memory, unless the user's code parts the two.
-        if earlier.fill is not None:
-            m.plan.fills.append(InPlace(path, adapter, obj, earlier.fill.array, view, earlier.fill))
-        return obj
+        elif _is_tied(m, view, earlier, array, fixed_types):
+            return _match_tied(m, adapter, obj, view, earlier, array, path)
     source = array if m.rules.transform is None else m.fetch.transformed(array, path, None)
     pair = ArrayPair(obj, path, array, obj, None, m.in_sequence)
     if m.rules.resizable:
@@ -144,8 +136,42 @@ def _match_array(
     return pair.result
 
 
+def _from_earlier_pass(m: MatchState, obj: object) -> ArrayPair | None:
+    known = m.ledger.saved_array(obj)
+    return None if known is None else ArrayPair(obj, *known, obj)
+
+
+def _is_tied(m: MatchState, view: View, earlier: ArrayPair, array: int, fixed_types: bool) -> bool:
+    """Whether a live array must get the same values as the `earlier` one that shares its memory."""
+    if earlier.is_view and (
+        views.belongs_to_model(m, view, fixed_types) or m.graph.arrays[array].place
+    ):
+        return False  # The earlier view may be replaced.
+    # An immutable array ties nothing together, so each of its paths takes its own saved array.
+    return earlier.array == array or view.fill is not Fill.REPLACE
+
+
+def _match_tied(
+    m: MatchState,
+    adapter: ArrayAdapter,
+    obj: object,
+    view: View,
+    earlier: ArrayPair,
+    array: int,
+    path: str,
+) -> object:
+    if earlier.array != array and not m.fetch.same(earlier.array, array):
+        m.add_tie_conflict(path, earlier.path)
+    if earlier.obj is obj or view.fill is Fill.REPLACE:
+        return earlier.result
+    # This is another object for the same memory. User code may separate the two before the fill.
+    if earlier.fill is not None:
+        m.plan.fills.append(InPlace(path, adapter, obj, earlier.fill.array, view, earlier.fill))
+    return obj
+
+
 def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, path: str) -> View:
-    """The view with the saved shape, if `resize` allows that."""
+    """Return the view with the saved shape if `resize=` covers the array, else unchanged."""
     if view.shape in (None, shape) or adapter.resizes is None:
         return view
     change = path.rpartition("/")[2], view.shape, shape
@@ -160,15 +186,20 @@ def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, pat
 
 
 def _check_slot(m: MatchState, change: Reshaping, view: View, path: str) -> None:
+    """Record a mismatch unless a parameter of this name was resized in the same way."""
     if change not in m.arrays.reshapings:
-        live, saved = (report.spec(view.dtype, shape) for shape in change[1:])
-        m.problems.append(Problem(path, f"live {live}, saved {saved}", report.RESIZE))
+        live, saved = (mismatch.spec(view.dtype, shape) for shape in change[1:])
+        m.problems.append(Problem(path, f"live {live}, saved {saved}", mismatch.RESIZE))
 
 
 def _match_number(
-    m: MatchState, adapter: ArrayAdapter, obj: object, number: Any, path: str, keep: bool
-) -> Any:
-    """Fill a 0-d array if it can hold the number exactly, or has to stay an array."""
+    m: MatchState, adapter: ArrayAdapter, obj: object, number: object, path: str, keep: bool
+) -> object:
+    """Restore a saved number into a live 0-d array.
+
+    The array is filled if it can hold the number exactly, or if `keep` says that it must stay an
+    array. Otherwise the number replaces it.
+    """
     view = adapter.view(obj)
     try:
         with np.errstate(all="ignore"):
@@ -176,11 +207,11 @@ def _match_number(
         exact = value.item() == number or (keep and dtypes.get(view.dtype).floating)
     except (TypeError, ValueError, OverflowError):
         exact = False
-    # A saved number was no view, so a live view has moved.
+    # A saved number was not a view, so a live view of other data must not be written to.
     if (
         exact
         and views.may_write(m, adapter, obj, view)
-        and (view.owns or views.is_models(m, view, keep))
+        and (view.owns or views.belongs_to_model(m, view, keep))
     ):
 
         def assign(_: None) -> None:
@@ -197,10 +228,10 @@ def _match_number(
         m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
         return obj
     if keep:
-        m.misfit(path, report.spec(view.dtype, view.shape), repr(number))
+        m.add_mismatch(path, mismatch.spec(view.dtype, view.shape), repr(number))
     return obj if keep else number
 
 
-def is_number(value: Any) -> bool:
-    """Whether a value can stand for a 0-d array."""
+def is_number(value: object) -> bool:
+    """Whether a value is a Python or NumPy number, which can be matched with a 0-d array."""
     return isinstance(value, _NUMBERS)

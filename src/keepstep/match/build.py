@@ -1,5 +1,6 @@
-"""Planning new objects for saved values, where there is no live object to fill."""
+"""Plans new objects for saved values that have no live object to fill."""
 
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
     Children,
-    CreatesFromState,
     Rebuildable,
     StateAdapter,
     Subtree,
@@ -23,22 +23,23 @@ from keepstep.runtime.errors import CorruptError
 
 
 class Builder:
-    """Turns saved entries into recipes for plain data, as `load` gives it.
+    """Turns saved entries into recipes for the plain data that `keepstep.load` returns.
 
-    What was saved once is made once. A subclass can type and place things as live ones are.
+    A value that was saved once is built once, so shared values stay shared. A subclass can take
+    types and devices from live objects, which the methods receive as `like`.
     """
 
     def __init__(
-        self, graph: SavedGraph, plan: Plan, framework: str | None = None, device: Any = None
+        self, graph: SavedGraph, plan: Plan, framework: str | None = None, device: object = None
     ) -> None:
         self.graph, self.plan = graph, plan
         self.framework, self.device = framework, device
-        self.selective = False  # Whether `stays` may hold for a plain value.
+        self.has_path_rules = False  # Whether `stays` may hold for a plain value.
         self.made_nodes: dict[int, Any] = {}
         self.made_arrays: dict[int, Any] = {}
 
-    def build(self, edge: Edge, like: Any, path: str) -> Any:
-        """The value or the recipe for what an edge leads to."""
+    def build(self, edge: Edge, like: object, path: str) -> Any:
+        """Return the value, or a recipe for it, that an edge leads to."""
         entry = self.graph.at(edge)
         if isinstance(entry, ArrayRef):
             return self.array(entry.index, like, path)
@@ -48,29 +49,32 @@ class Builder:
             return self.made_nodes[entry.index]
         return self.node(edge, entry.index, like, path)
 
-    def value(self, stored: Key, like: Any = None) -> Any:
-        """An immutable value, or a key."""
+    def value(self, stored: Key, like: object = None) -> Any:
+        """Decode an immutable value or a key."""
         return values.decode(stored, lambda name: self.find_class(name, like), self.wants)
 
-    def find_class(self, name: str, like: Any) -> Any:
-        """The class to use for a stored name, or `None` for plain data."""
+    def find_class(self, name: str, like: object) -> Any:
+        """Return the class to use for a stored class name, or `None` to build plain data."""
         return None
 
     def wants(self, name: str) -> bool:
-        """Whether to make objects of a stored type. Those of another framework stay data."""
+        """Whether to build objects of a stored type. Another framework's types stay plain data."""
         package, dot, _ = name.partition(".")
         return not dot or self.framework is None or package in ("numpy", self.framework)
 
-    def array(self, index: int, like: Any, path: str) -> Any:
-        """The recipe for an array."""
+    def array(self, index: int, like: object, path: str) -> Any:
+        """Return the recipe for a saved array."""
         if index not in self.made_arrays:
             self.made_arrays[index] = self.new_array(index)
         return self.made_arrays[index]
 
     def new_array(
-        self, index: int, like: Any = None, dtype: str | None = None, *, host: bool = False
+        self, index: int, like: object = None, dtype: str | None = None, *, host: bool = False
     ) -> NewArray:
-        """Plan an array of the framework of `like`, the one asked for, or the one saved."""
+        """Plan a new array.
+
+        Its framework is `like`'s, else the requested one, else the saved one.
+        """
         info = self.graph.arrays[index]
         if self.framework is not None:
             info = structs.replace(info, origin=self.framework, role="", device="")
@@ -86,11 +90,11 @@ class Builder:
             info = structs.replace(
                 info, dtype=dtype or info.dtype, device="" if host else info.device
             )
-        self.plan.fresh.append(NewArray(adapter, index, info, like, self.device))
-        return self.plan.fresh[-1]
+        self.plan.new_arrays.append(NewArray(adapter, index, info, like, self.device))
+        return self.plan.new_arrays[-1]
 
-    def node(self, edge: Edge, index: int, like: Any, path: str) -> Any:
-        """The recipe for a container or an object."""
+    def node(self, edge: Edge, index: int, like: object, path: str) -> Any:
+        """Return the recipe for a saved container or object."""
         node = self.graph.nodes[index]
         if node.kind not in OPAQUE:
             return self.container(index, like, path, self.made_nodes)
@@ -101,23 +105,26 @@ class Builder:
         if isinstance(adapter, Rebuildable):
             recipe.function = partial(adapter.create, None, None, node.info or {})
         elif isinstance(adapter, StateAdapter):
-            if isinstance(adapter, CreatesFromState):
-                recipe.function = adapter.create
+            recipe.function = adapter.create
             if not adapter.holds_user_arrays:
-                self.framework = self.device = None  # Its parts are as it wrote them.
+                # `create` needs its arrays just as they were saved.
+                self.framework = self.device = None
         recipe.source = self.state(index, None, path)
         self.framework, self.device = framework, device
         return recipe
 
-    def state(self, index: int, like: Any, path: str) -> Any:
-        """The recipe for a node's children as the state of an opaque object."""
+    def state(self, index: int, like: object, path: str) -> Any:
+        """Return the recipe for the state that a saved object's `set_state` is to be given."""
         node = self.graph.nodes[index]
         if (node.info or {}).get("wrapped") and node.values:
             return self.build(Edge(index, 0), like, paths.join(path, "state"))
         return self.container(index, like, path, {})
 
-    def container(self, index: int, like: Any, path: str, made: dict[int, Any]) -> NewContainer:
-        """The recipe for a node as a container, noted in `made` before its children are."""
+    def container(self, index: int, like: object, path: str, made: dict[int, Any]) -> NewContainer:
+        """Return the recipe for a node as a container.
+
+        The recipe is added to `made` before its children are built, so that they can refer to it.
+        """
         node = self.graph.nodes[index]
         adapter, like, cls = self.container_type(node, like)
         info = self.graph.dotted_info(index) if paths.is_dotted(node) else node.info or {}
@@ -131,8 +138,8 @@ class Builder:
         recipe.children = self.children(index, likes, path)
         return recipe
 
-    def container_type(self, node: Node, like: Any) -> tuple[Rebuildable, Any, Any]:
-        """The adapter, the live example and the class with which to make a container."""
+    def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
+        """Return the adapter, the live example and the class to build a container with."""
         kind = node.kind if node.kind in PLAIN - OPAQUE else "dict"
         if (kind in SEQUENCES) != (node.keys is None):
             kind = "list" if node.keys is None else "dict"
@@ -141,9 +148,16 @@ class Builder:
         return adapter, None, None
 
     def children(self, index: int, likes: dict[str, tuple[Any, Any]], path: str) -> Children:
-        """Recipes for a node's children. `likes` has live keys and values by their segment."""
+        """Return recipes for a node's children.
+
+        `likes` has live keys and values by path segment.
+        """
         node = self.graph.nodes[index]
-        if node.keys is None and all(map(values.stands_as_is, node.values)) and not self.selective:
+        if (
+            node.keys is None
+            and all(map(values.is_json_value, node.values))
+            and not self.has_path_rules
+        ):
             return list(node.values)
         if paths.is_dotted(node):
             named = {k: edge for k, edge in self.graph.dotted_names(index) if not self.omits(edge)}
@@ -170,16 +184,16 @@ class Builder:
         return items if node.keys is None else keyed(keys, items, path)
 
     def stays(self, edge: Edge, path: str) -> bool:
-        """Whether the live counterpart of a saved child stays, as a function does."""
+        """Whether to keep the live value in place of a saved child, as for a function."""
         return self.graph.at(edge) == CODE
 
     def omits(self, edge: Edge) -> bool:
-        """Whether a saved child belongs to some other live object."""
+        """Whether to leave out a saved child, because it belongs to another live object."""
         return False
 
 
 def keyed(keys: list[Any], items: list[Any], path: str) -> dict[Any, Any]:
-    """A dict of rebuilt keys, none of which may hide another."""
+    """Build a dict from decoded keys. Raise if two of the keys turn out to be equal."""
     try:
         children = dict(zip(keys, items, strict=True))
     except TypeError:
@@ -193,6 +207,30 @@ def _keys(children: Children) -> list[Any]:
     return list(range(len(children)) if isinstance(children, list) else children)
 
 
-def is_level(like: Any) -> bool:
-    """Whether a live example is one level of a module's own state dict."""
+def is_module_state(like: object) -> bool:
+    """Whether a live value is one module's part of a nested state dict."""
     return type(like) is Subtree and like.kind == "module"
+
+
+class Classes:
+    """Finds classes by their stored names, without importing anything.
+
+    It knows the classes of live objects, registered classes, and any enum or named tuple that the
+    program has defined, since creating one of those runs none of its code.
+    """
+
+    def __init__(self) -> None:
+        self.met: set[type] = set()
+        self.lost: dict[str, None] = {}
+        self._found: dict[str, type | None] = {}
+
+    def find(self, name: str) -> type | None:
+        """Return the class with a stored name. If there is none, add the name to `lost`."""
+        if name not in self._found:
+            short = name.rpartition(".")[2]
+            candidates = [*registry.subclasses(Enum), *registry.subclasses(tuple), *self.met]
+            named = {registry.class_name(c): c for c in candidates if c.__name__ == short}
+            self._found[name] = registry.classes.get(name) or named.get(name)
+            if self._found[name] is None:
+                self.lost[name] = None
+        return self._found[name]

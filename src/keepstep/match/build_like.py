@@ -1,4 +1,4 @@
-"""Planning new objects during a restore, typed and placed as their live counterparts are."""
+"""Plans new objects during a restore, with the types and devices of the live ones they replace."""
 
 from typing import Any
 
@@ -17,40 +17,40 @@ from keepstep.graph.adapter import (
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPAQUE, PLAIN, RECORDS, Edge
 from keepstep.manifest.schema import ABSENT, CODE, LOST, ArrayRef, Node, NodeRef
-from keepstep.match import arrays, keeping, report
-from keepstep.match.build import Builder, is_level
+from keepstep.match import arrays, keep_live, mismatch
+from keepstep.match.build import Builder, is_module_state
+from keepstep.match.match_state import MatchState, Visit
 from keepstep.match.plan import Deferred, NewContainer
-from keepstep.match.state import MatchState, Visit
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.warnings import DeferredWarning
 
 
 class LikeBuilder(Builder):
-    """A builder for one scope, within which shared values stay shared.
+    """A builder that follows live examples. Values shared within one builder stay shared.
 
     Attributes:
-        slot: The optimizer slot being built, as (its parameter's path, its name).
-        beside: An array beside which to place those that have no live counterpart.
-        transform: Whether the user's `transform` sees the arrays.
+        slot: The optimizer slot that is being built, as its parameter's path and its name.
+        beside: An array on the device where new arrays without a live example belong.
+        transform: Whether to pass the arrays through the user's `transform=`.
     """
 
     def __init__(self, m: MatchState, visit: Visit, *, transform: bool = True) -> None:
         super().__init__(m.graph, m.plan)
         self.m, self._visit, self.transform = m, visit, transform
-        self.selective = m.selective
+        self.has_path_rules = m.has_path_rules
         self.slot: tuple[str, str] | None = None
         self.beside: Any = None
 
-    def find_class(self, name: str, like: Any) -> Any:
+    def find_class(self, name: str, like: object) -> object:
         return self.m.find_class(name, like)
 
     def omits(self, edge: Edge) -> bool:
         return edge in self.m.reserved
 
     def stays(self, edge: Edge, path: str) -> bool:
-        return super().stays(edge, path) or (self.selective and self.m.stays(path))
+        return super().stays(edge, path) or (self.has_path_rules and self.m.keeps_live_value(path))
 
-    def array(self, index: int, like: Any, path: str) -> Any:
+    def array(self, index: int, like: object, path: str) -> object:
         adapter, like = try_resolve(like)
         if not isinstance(adapter, ArrayAdapter):
             like = self.beside
@@ -59,37 +59,38 @@ class LikeBuilder(Builder):
         return self.made_arrays[index]
 
     def converted(self, index: int, path: str) -> int:
-        """The array after the user's `transform`."""
+        """Return the index of a saved array after the user's `transform=` has been applied."""
         if not self.transform:
             return index
         return self.m.fetch.transformed(index, *(self.slot or (path, None)))
 
-    def node(self, edge: Edge, index: int, like: Any, path: str) -> Any:
+    def node(self, edge: Edge, index: int, like: object, path: str) -> object:
         node, (adapter, _) = self.graph.nodes[index], try_resolve(like)
         if node.kind not in PLAIN and adapter is not None and adapter.stateful:
-            return self._visit(like, edge, path)  # Only filling it can bring it back.
+            return self._visit(like, edge, path)  # It cannot be rebuilt, so fill the live one.
         info = node.info or {}
         is_object = node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(info)
         is_config = node.kind == "dict" and "class" in info
         if is_object or (is_config and like is None):
-            self.lose(node, path)
+            self.warn_of_plain_dict(node, path)
         transform, self.transform = self.transform, self.transform and node.kind not in OPAQUE
         recipe = super().node(edge, index, like, path)
         self.transform = transform
         return recipe
 
-    def lose(self, node: Node, path: str) -> None:
-        """Note that a saved object has to come back as a dict."""
-        what = report.describe_node(node) if node.kind == "dict" else node.kind
+    def warn_of_plain_dict(self, node: Node, path: str) -> None:
+        """Plan a warning that a saved object comes back as a plain dict."""
+        what = mismatch.describe_node(node) if node.kind == "dict" else node.kind
         self.plan.warnings.append(
             DeferredWarning(
                 "restored-as-data",
                 f"The saved {what} at {path!r} has no live object to go into, so it came back "
                 "as a dict. Build that object before restoring.",
+                paths=[path],
             )
         )
 
-    def container_type(self, node: Node, like: Any) -> tuple[Rebuildable, Any, Any]:
+    def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
         saved, _, _ = super().container_type(node, like)
         adapter, like = try_resolve(like)
         if isinstance(adapter, DataAdapter):
@@ -111,7 +112,7 @@ class LikeBuilder(Builder):
 
 
 class ModuleStateBuilder(LikeBuilder):
-    """Builds the nested state dict of a module that loads its own, and applies `rename` in it."""
+    """Builds the nested state for a module's own `load_state_dict`, applying `rename=`."""
 
     def __init__(self, m: MatchState, visit: Visit, like: Subtree, path: str) -> None:
         super().__init__(m, visit)
@@ -126,7 +127,7 @@ class ModuleStateBuilder(LikeBuilder):
 
     @property
     def has_moves(self) -> bool:
-        """Whether `rename` sends anything inside the module to a saved value."""
+        """Whether `rename=` maps any path inside the module to a saved value."""
         return any(self._taken)
 
     def _find_moves(self, level: Subtree, path: str) -> None:
@@ -138,39 +139,25 @@ class ModuleStateBuilder(LikeBuilder):
                 self._above.update(below[:i] for i, c in enumerate(below) if c == "/")
                 if edge is not None:
                     self.m.claims.mark(edge, DONE)
-            if is_level(like):
+            if is_module_state(like):
                 self._find_moves(like, below)
 
     def level(self, edge: Edge | None, like: Subtree | None, path: str) -> NewContainer:
-        """The recipe for one module's entries: the saved ones, and those renamed into it."""
+        """Return the recipe for one module's entries: the saved ones, and those renamed into it."""
         entry = None if edge is None else self.graph.at(edge)
         index = entry.index if isinstance(entry, NodeRef) else None
         node = self.graph.nodes[index] if index is not None else Node("module", [], [])
-        sources: dict[Any, Edge | None] = {}
-        for position, key in enumerate(node.keys or ()):
-            child = Edge(index or 0, position)
-            if child not in self._taken and not self.omits(child):
-                sources[self.value(key)] = child
-        for key in like or ():
-            below = paths.join(path, paths.spell(key))
-            if below in self._moved:
-                sources[key] = self._moved[below]
-            elif below in self._above or self.m.keeps(below):
-                sources.setdefault(key, None)
-            elif key in paths.ADDED and key not in sources:
-                self.m.excuse(below)
-            elif self.m.rules.kept and is_level((like or {})[key]):
-                sources.setdefault(key, None)  # Something in it may be kept.
+        sources = self._sources(index, node, like or Subtree(), path)
         children: Children = {}
         for key, source in sources.items():
             below = paths.join(path, paths.spell(values.encode(key, path)))
             example = (like or {}).get(key)
             saved = None if source is None else self.graph.node(self.graph.at(source))
-            if self.m.keeps(below):
-                keeping.keep(self.m, example, source, below)
+            if self.m.is_kept_live(below):
+                keep_live.keep(self.m, example, source, below)
                 if key in (like or ()):
                     children[key] = example
-            elif is_level(example) and (source is None or saved is not None):
+            elif is_module_state(example) and (source is None or saved is not None):
                 children[key] = self.level(source, example, below)
             elif saved is not None and saved.kind == "module":
                 children[key] = self.level(source, None, below)
@@ -180,14 +167,35 @@ class ModuleStateBuilder(LikeBuilder):
         assert isinstance(adapter, Rebuildable)
         return NewContainer(adapter, Subtree("module"), Subtree, node.info or {}, children)
 
-    def _entry(self, edge: Edge, like: Any, path: str) -> Any:
+    def _sources(
+        self, index: int | None, node: Node, like: Subtree, path: str
+    ) -> dict[Any, Edge | None]:
+        """Return the saved edge for each key that a module's state is to have, or `None`."""
+        sources: dict[Any, Edge | None] = {}
+        for position, key in enumerate(node.keys or ()):
+            child = Edge(index or 0, position)
+            if child not in self._taken and not self.omits(child):
+                sources[self.value(key)] = child
+        for key in like:
+            below = paths.join(path, paths.spell(key))
+            if below in self._moved:
+                sources[key] = self._moved[below]
+            elif below in self._above or self.m.is_kept_live(below):
+                sources.setdefault(key, None)
+            elif key in paths.ADDED and key not in sources:
+                self.m.skip_unsaved(below)
+            elif self.m.rules.kept and is_module_state(like[key]):
+                sources.setdefault(key, None)  # Something in it may be kept.
+        return sources
+
+    def _entry(self, edge: Edge, like: object, path: str) -> object:
         if (entry := self.graph.at(edge)) in (ABSENT, LOST):
-            self.m.excuse(path, lost=entry == LOST)
+            self.m.skip_unsaved(path, warn=entry == LOST)
             return like
         adapter, like = try_resolve(like)
         self.m.restored.append(path)
         if isinstance(adapter, ArrayAdapter) and (index := self.graph.array_at(edge)) is not None:
-            # Shapes are for the module to judge, since it may resize itself to fit.
+            # The module checks shapes itself, since it may resize its arrays to fit.
             view = adapter.view(like)
             self.m.arrays.pair(like, view, index, path)
             index = self.converted(index, path)
@@ -201,13 +209,13 @@ class ModuleStateBuilder(LikeBuilder):
         return like if self.graph.at(edge) == CODE else self.build(edge, like, path)
 
 
-def take(m: MatchState, visit: Visit, edge: Edge, path: str, like: object = None) -> Any:
-    """The value or the recipe for saved data that has no live object to fill."""
+def build_saved(m: MatchState, visit: Visit, edge: Edge, path: str, like: object = None) -> object:
+    """Return saved data as a new value, or a recipe for it, without filling any live object."""
     entry = m.graph.at(edge)
     if not isinstance(entry, NodeRef | ArrayRef):
         return m.value(entry, like)
     builder, deferred = LikeBuilder(m, visit), Deferred()
-    builder.selective = False  # It has no live parts to keep.
+    builder.has_path_rules = False  # It has no live parts to keep.
     builder.made_nodes, builder.made_arrays = m.made_nodes, m.made_arrays
 
     def build() -> None:
@@ -217,8 +225,8 @@ def take(m: MatchState, visit: Visit, edge: Edge, path: str, like: object = None
     return deferred
 
 
-def try_resolve(like: Any) -> tuple[Adapter | None, Any]:
-    """The adapter for a live example, if there is one, and the example unwrapped."""
+def try_resolve(like: object) -> tuple[Adapter | None, Any]:
+    """Return a live example's adapter and the unwrapped example, or two `None`s."""
     if like is None:
         return None, None
     try:

@@ -1,4 +1,8 @@
-"""Matching containers: key by key where the keys are structure, whole where they are data."""
+"""Matches containers.
+
+A container that holds objects or arrays is matched key by key. A collection of plain data takes the
+saved keys or length instead.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -27,12 +31,11 @@ from keepstep.manifest.schema import Node, NodeRef
 from keepstep.match import dialects
 from keepstep.match.arrays import is_number
 from keepstep.match.build import keyed
-from keepstep.match.build_like import take
+from keepstep.match.build_like import build_saved
 from keepstep.match.ledger import MatchedContainer
-from keepstep.match.overtaking import pass_over
+from keepstep.match.match_state import MatchState, Visit
+from keepstep.match.mismatch import Problem, dropped_keys
 from keepstep.match.plan import Change, Derived, NewContainer, Plan, Undecided, make_all, stays
-from keepstep.match.report import Problem, dropped_keys
-from keepstep.match.state import MatchState, Visit
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.warnings import DeferredWarning
 
@@ -56,15 +59,15 @@ def match(
     if (node := m.graph.node(entry)) is None:
         return _by_key(m, visit, adapter, obj, children, edge, path)
     if _is_other_kind(adapter, obj, node):
-        m.misfit(path, adapter.signature(obj) or type(obj).__name__, entry)
+        m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
         return obj
     if isinstance(adapter, CollectionAdapter) and _takes_contents(m, obj, children, edge, path):
         if node.kind == "data" or (node.keys is None) != isinstance(children, list):
             m.claim(edge, path)
-            return take(m, visit, edge, path)
+            return build_saved(m, visit, edge, path)
         return _resize(m, visit, adapter, obj, children, edge, node, path)
     if (node.kind == "data" or node.owners is not None) and base_of(adapter, obj) is None:
-        m.misfit(path, type(obj).__name__, entry)
+        m.add_mismatch(path, type(obj).__name__, entry)
         return obj
     return _by_key(m, visit, adapter, obj, children, edge, path)
 
@@ -82,17 +85,18 @@ def _match_unsaved(
     if not is_collection or (children and (m.rules.rename or live.holds(obj, path, enough=_ANY))):
         return _by_key(m, visit, adapter, obj, children, None, path)
     if not live.is_empty(obj, path):  # An empty collection leaves nothing unrestored.
-        m.miss(path, type(obj).__name__)
+        m.add_missing(path, type(obj).__name__)
     return obj
 
 
 def _is_other_kind(adapter: ContainerAdapter, obj: object, node: Node) -> bool:
+    """Whether the live container's signature differs from the saved one."""
     signature = adapter.signature(obj)
     return bool(signature) and signature != (node.info or {}).get("signature")
 
 
 def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, path: str) -> bool:
-    """Whether the saved keys or length win over the live ones."""
+    """Whether a collection takes the saved keys or length in place of its own."""
     if type(obj) is Subtree and obj.kind == paths.FLAT:
         return False
     if m.kind.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
@@ -110,8 +114,10 @@ def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, 
     return not saved and not live.holds(obj, path, enough=_ANY)
 
 
-def child_edge(m: MatchState, edge: Edge | None, key: Any, segment: str, flat: bool) -> Edge | None:
-    """The saved edge for a live container's child, before any `rename`."""
+def child_edge(
+    m: MatchState, edge: Edge | None, key: object, segment: str, flat: bool
+) -> Edge | None:
+    """Return the saved edge for a live container's child, before `rename=` is applied."""
     entry = None if edge is None else m.graph.at(edge)
     if edge is None or type(entry) is not NodeRef:
         return None
@@ -130,10 +136,10 @@ def _walk(
     path: str,
     chosen: Mapping[str, Edge | None] | None = None,
 ) -> Iterator[tuple[Any, Any, Edge | None, str]]:
-    """Each live child with its key, its saved edge and its path.
+    """Yield each live child's key, the child, its saved edge and its path.
 
     Args:
-        chosen: By their segments, the edges of children that do not go by their own keys.
+        chosen: The edges of the children that are not looked up by their own key, by path segment.
     """
     stored, segments, items = values.split(children, kind, path)
     keys = range(len(items)) if isinstance(children, list) else children
@@ -175,7 +181,7 @@ def _by_key(
     if isinstance(adapter, AcceptsNewKeys) and edge is not None and not m.kind.late:
         changes |= _saved_only(m, visit, adapter, obj, children, edge, path)
     if isinstance(adapter, SingleValue) and len(m.restored) > restored:
-        m.whole.append(path)  # Once it holds an array, the object itself is what has that path.
+        m.settled.append(path)  # Once it holds an array, the object itself is what has that path.
     if isinstance(adapter, HasLazyArrays):
         if m.arrays.resizings > resized:
             m.plan.changes.append(Change(path, adapter.on_resized, obj))
@@ -210,7 +216,7 @@ def _match_children(
             if _may_stay_unrestored(m, adapter, obj, key, edge, below):
                 continue
         elif overtaken and overtaken.has(obj, below.rpartition("/")[2]):
-            pass_over(m, child, found, below)
+            m.skip_overtaken(child, found, below)
             continue
         else:
             used.append(found)
@@ -228,14 +234,14 @@ def _may_stay_unrestored(
     """Whether a child that was not saved may keep its live value. If so, record that it does."""
     omitted = adapter.omitted_children(obj, m.graph) if isinstance(adapter, PairsChildren) else {}
     if key in omitted:
-        m.excuse(path, lost=omitted[key] and not m.keeps(path))
+        m.skip_unsaved(path, warn=omitted[key] and not m.is_kept_live(path))
         return True
     optional = adapter.optional_children(obj) if isinstance(adapter, HasOptionalChildren) else {}
     is_new_setting = edge is not None and isinstance(adapter, SettingsAdapter)
     if not (is_new_setting or key in paths.ADDED or key in optional):
         return False
-    if not m.keeps(path):
-        m.excuse(path, lost=optional.get(key, False))
+    if not m.is_kept_live(path):
+        m.skip_unsaved(path, warn=optional.get(key, False))
     return True
 
 
@@ -271,8 +277,8 @@ def _updated(
     children: Children,
     changes: dict[Any, Any],
     path: str,
-) -> Any:
-    """Plan to replace some of a container's children. Returns it, or what is to replace it."""
+) -> object:
+    """Plan to replace some of a container's children. Return it, or a recipe to replace it."""
     changes = {
         key: new
         for key, new in changes.items()
@@ -293,9 +299,9 @@ def _updated(
 
 
 def _becomes_array(
-    m: MatchState, adapter: ContainerAdapter, obj: object, key: Any, child: object, edge: Edge
+    m: MatchState, adapter: ContainerAdapter, obj: object, key: object, child: object, edge: Edge
 ) -> bool:
-    """Whether a number is to be replaced by a saved array, as a mean that starts at 0.0 is."""
+    """Whether a saved array replaces a live number, as with a mean that starts at 0.0."""
     return (
         not adapter.fixed_types
         and is_number(child)
@@ -314,7 +320,7 @@ def _saved_only(
     edge: Edge,
     path: str,
 ) -> dict[Any, Any]:
-    """The saved data that has no live child, and that the container `takes` all the same."""
+    """Return, by key, the saved data that has no live child and that the container accepts."""
     entry, found = m.graph.at(edge), {}
     if type(entry) is not NodeRef or isinstance(children, list):
         return {}
@@ -322,11 +328,11 @@ def _saved_only(
     for position, stored in enumerate(node.keys or ()):
         key, saved = m.value(stored), Edge(entry.index, position)
         below = paths.join(path, paths.segment_at(node, position))
-        is_free = position not in m.claims.of(entry.index) and key not in children
+        is_unclaimed = position not in m.claims.of(entry.index) and key not in children
         is_data = Holds.OBJECTS not in m.graph.holds(m.graph.at(saved))
-        if is_free and is_data and adapter.accepts_key(obj, key) and not m.keeps(below):
+        if is_unclaimed and is_data and adapter.accepts_key(obj, key) and not m.is_kept_live(below):
             m.claim(saved, below)
-            found[key] = take(m, visit, saved, below)
+            found[key] = build_saved(m, visit, saved, below)
     return found
 
 
@@ -346,6 +352,7 @@ def _refresh(plan: Plan, refresh: Refresh, path: str, _: object) -> None:
 def _check_shapes(
     m: MatchState, adapter: HasLazyArrays, obj: object, children: dict[Any, Any], path: str
 ) -> None:
+    """Check the shapes that a module's lazy children are going to get."""
     shaped = m.arrays.shaped
     if shapes := {key: shaped[id(c)] for key, c in children.items() if id(c) in shaped}:
         if fault := adapter.shape_error(obj, shapes):
@@ -362,10 +369,11 @@ def _resize(
     edge: Edge,
     node: Node,
     path: str,
-) -> Any:
+) -> object:
+    """Plan to give a collection the saved keys or length."""
     entry, before = m.graph.at(edge), len(m.restored)
     assert type(entry) is NodeRef
-    as_is = values.stands_as_is
+    as_is = values.is_json_value
     new: Children
     is_simple = isinstance(children, list) and all(map(as_is, children))
     if is_simple and all(map(as_is, node.values)) and not m.rules.kept:
@@ -374,7 +382,7 @@ def _resize(
         new = _saved_contents(m, visit, adapter, children, edge, entry.index, path)
     if m.graph.holds(entry):
         m.claims.mark(edge, DONE)
-        m.whole.append(path)
+        m.settled.append(path)
     else:
         del m.restored[before:]  # Simple values are reported by their container.
         m.claim(edge, path)
@@ -395,12 +403,12 @@ def _saved_contents(
     index: int,
     path: str,
 ) -> Children:
-    """The saved children, with the live ones that both sides have filled in place."""
+    """Return a collection's new children. Those that it already has are filled in place."""
     node = m.graph.nodes[index]
     shared: dict[Edge, tuple[Any, Any]] = {}
     moved, dropped = [], []
     for key, child, found, below in _walk(m, adapter.kind, children, edge, path):
-        if found is None and m.keeps(below):
+        if found is None and m.is_kept_live(below):
             moved.append((key, child))
         elif found is None:
             dropped.append(below)
@@ -413,12 +421,14 @@ def _saved_contents(
         found, below = Edge(index, position), paths.join(path, segment)
         if found in shared:
             pairs.append(shared[found])
-        elif found not in m.reserved and not (node.keys is not None and m.keeps(below)):
+        elif found not in m.reserved and not (node.keys is not None and m.is_kept_live(below)):
             key = None if node.keys is None else m.value(node.keys[position])
-            pairs.append((key, take(m, visit, found, below)))
+            pairs.append((key, build_saved(m, visit, found, below)))
             m.restored.append(below)
     if node.keys is None:
         return [item for _, item in pairs + moved]
     if dropped:
-        m.plan.warnings.append(DeferredWarning("keys-removed", dropped_keys(path, dropped)))
+        m.plan.warnings.append(
+            DeferredWarning("keys-removed", partial(dropped_keys, path), paths=dropped)
+        )
     return keyed([key for key, _ in pairs], [item for _, item in pairs], path) | dict(moved)

@@ -1,21 +1,23 @@
-"""Planning how a live array gets the values of a saved one."""
+"""Plans how a live array receives the values of a saved one."""
 
 from functools import partial
 from math import prod
-from typing import Any
 
 from msgspec import structs
 
 from keepstep.graph.adapter import ArrayAdapter, Fill, PytreeLeaf, View
 from keepstep.manifest import boxes, dtypes
+from keepstep.match.match_state import MatchState
 from keepstep.match.plan import Change, InPlace, NewArray
-from keepstep.match.state import MatchState
 
 
 def fill(
     m: MatchState, adapter: ArrayAdapter, obj: object, view: View, array: int, path: str
-) -> Any:
-    """Plan to give a live array the values of a saved one that fits it."""
+) -> object:
+    """Plan to restore a saved array that fits a live one.
+
+    Return the live array or its replacement.
+    """
     info = m.graph.arrays[array]
     if view.fill is Fill.IN_PLACE:
         m.plan.fills.append(InPlace(path, adapter, obj, array, view))
@@ -29,10 +31,10 @@ def fill(
         role=view.role,
     )
     new = NewArray(adapter, array, info, obj)
-    m.plan.fresh.append(new)
+    m.plan.new_arrays.append(new)
     if view.fill is Fill.REPLACE:
         return new
-    m.arrays.hollow |= view.is_abstract
+    m.arrays.has_abstract |= view.is_abstract
     if view.shape is None:
         m.arrays.shaped[id(obj)] = info.shape
     m.plan.changes.append(Change(path, partial(adapter.adopt, obj), new))
@@ -40,7 +42,7 @@ def fill(
 
 
 def holds_saved_values(m: MatchState, adapter: ArrayAdapter, obj: object, array: int) -> bool:
-    """Whether a live array has the bits of a saved one already."""
+    """Whether a live array already equals a saved one, bit for bit."""
     info, view = m.graph.arrays[array], adapter.view(obj)
     if (info.dtype, info.shape) != (view.dtype, view.shape):
         return False

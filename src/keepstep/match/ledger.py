@@ -1,4 +1,4 @@
-"""What a restore has settled so far, and so what is still pending."""
+"""The record of what a restore has done so far, from which follows what is still pending."""
 
 import contextlib
 import weakref
@@ -11,8 +11,8 @@ from keepstep.manifest.saved import DONE, OPEN, ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, NodeRef
 
 
-def reference(obj: Any) -> Callable[[], Any]:
-    """A weak reference, or a strong one to an object that allows no other."""
+def reference(obj: object) -> Callable[[], Any]:
+    """Return a weak reference to an object, or a strong one if its type allows no other."""
     try:
         return weakref.ref(obj)
     except TypeError:
@@ -20,7 +20,7 @@ def reference(obj: Any) -> Callable[[], Any]:
 
 
 class MatchedContainer(NamedTuple):
-    """A live object that was matched child by child, and so may gain children later."""
+    """A live object that was matched child by child, and may gain more children later."""
 
     obj: object
     edge: Edge | None
@@ -28,7 +28,7 @@ class MatchedContainer(NamedTuple):
 
 
 class Unclaimed(NamedTuple):
-    """A saved edge that no live object has matched, and the opened nodes above it."""
+    """A saved edge that no live object has matched. `above` has the indices of its ancestors."""
 
     edge: Edge
     path: str
@@ -37,13 +37,14 @@ class Unclaimed(NamedTuple):
 
 @dataclass
 class OptimizerPairing:
-    """Which saved parameters and groups one live optimizer has been given.
+    """Which saved parameters and groups a live optimizer's were paired with.
 
     Attributes:
-        owners: By the `id` of a live parameter, its position in the saved optimizer.
-        groups: By the position of a live group, that of the saved one.
-        settings: The restored settings, to put back after a late scheduler resets them.
-        unsure: Whether its model may yet appear, and pair its parameters in another way.
+        owners: Each live parameter's position in the saved optimizer, by the parameter's `id`.
+        groups: Each live group's position in the saved optimizer, by its live position.
+        settings: The restored settings, to apply again if a scheduler is created later and resets
+            them.
+        unsure: Whether the pairing is a guess, which may change if the model appears later.
     """
 
     optimizer: "weakref.ref[Any]"
@@ -54,41 +55,45 @@ class OptimizerPairing:
     group_count: int = 0
 
     def order(self) -> list[int | None]:
-        """For each live group, the saved one that it has been given."""
+        """Return, for each live group, the position of the saved group that it was paired with."""
         return [self.groups.get(position) for position in range(self.group_count)]
 
     def copy(self) -> "OptimizerPairing":
-        """A copy for a match that may yet fail."""
+        """Return a copy for a pass to change, since the pass may still fail."""
         return OptimizerPairing(
             self.optimizer, dict(self.owners), dict(self.groups), dict(self.settings)
         )
 
 
 class Claims:
-    """Marks on saved edges. A match makes its own on top of earlier ones."""
+    """Records which saved edges live objects have matched.
+
+    An edge is marked `OPEN` if it is matched child by child, and `DONE` if all under it is used. A
+    pass puts its marks on top of those of `base`, and commits them only if it succeeds.
+    """
 
     def __init__(self, base: "Claims | None" = None) -> None:
         self._base = base._marks if base else {}
         self._marks: dict[int, dict[int, int]] = {}
 
     def of(self, node: int) -> dict[int, int]:
-        """The marks on a node's edges by position, to read and to write."""
+        """Return the marks on a node's edges by position. The caller may change the dict."""
         marks = self._marks.get(node)
         if marks is None:
             marks = self._marks[node] = dict(self._base.get(node, ()))
         return marks
 
     def mark(self, edge: Edge, state: int) -> None:
-        """Raise an edge's mark."""
+        """Mark an edge, unless it already has a higher mark."""
         marks = self.of(edge.node)
         marks[edge.position] = max(state, marks.get(edge.position, 0))
 
     def commit(self) -> None:
-        """Add these marks to the earlier ones."""
+        """Add this pass's marks to those of the earlier passes."""
         self._base.update(self._marks)
 
     def unclaimed(self, graph: SavedGraph) -> Iterator[Unclaimed]:
-        """The topmost unclaimed edges, in the order of the graph."""
+        """Yield the topmost edges that have no mark, in the order of the graph."""
         seen: set[int] = set()
         stack: list[Unclaimed] = [Unclaimed(ROOT, "", ())]
         taken = self._taken(graph)
@@ -112,18 +117,18 @@ class Claims:
                 )
 
     def unclaimed_arrays(self, graph: SavedGraph) -> list[int]:
-        """The arrays under the unclaimed edges."""
+        """Return the indices of the saved arrays under the unclaimed edges."""
         below = (graph.reach(graph.at(edge)) for edge, _, _ in self.unclaimed(graph))
         return [entry.index for entries in below for entry in entries if type(entry) is ArrayRef]
 
     def pending(self, graph: SavedGraph) -> Iterator[tuple[str, Entry]]:
-        """The saved values that no live object has, with their saved paths."""
+        """Yield the path and the entry of each saved value that no live object has claimed."""
         taken = self._taken(graph)
         for edge, path, _ in self.unclaimed(graph):
             yield from (leaf for leaf in graph.leaves(graph.at(edge), path) if leaf[1] not in taken)
 
     def _taken(self, graph: SavedGraph) -> set[Entry]:
-        """The nodes and arrays that are claimed whichever path leads to them."""
+        """Return the nodes and arrays that count as claimed at every path that leads to them."""
         taken: set[Entry] = set()
         for node, marks in (self._base | self._marks).items() if graph.by_object else ():
             for position, state in marks.items():
@@ -138,7 +143,10 @@ def _has_values(entries: Iterator[Entry]) -> bool:
 
 
 class Overtaken:
-    """The live objects that a later restore has given values, which an earlier one leaves alone."""
+    """The live objects that a later restore has filled, which an earlier one must not overwrite.
+
+    If two restores reach one object, the one that started later wins, whichever gets there first.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, str], weakref.ref[Any]] = {}
@@ -147,30 +155,33 @@ class Overtaken:
         return bool(self._known)
 
     def add(self, obj: object, child: str = "") -> None:
-        """Note a whole object, or the child of a container that has this path segment."""
-        with contextlib.suppress(TypeError):  # Such as a list, which its holder stands for.
+        """Record an object, or just its child with the given path segment."""
+        # A list has no weak references. Its parent is recorded instead.
+        with contextlib.suppress(TypeError):
             self._known[id(obj), child] = weakref.ref(obj)
 
     def has(self, obj: object, child: str = "") -> bool:
-        """Whether `add` was called for it."""
+        """Whether `add` has recorded this object or child."""
         known = self._known.get((id(obj), child))
         return known is not None and known() is obj
 
 
 @dataclass
 class Ledger:
-    """The outcome of all matches of one restore.
+    """The outcome of all passes of one restore.
 
     Attributes:
-        restored: The live paths that have had their value, and whether each is worth listing.
-        arrays: By `id`, live arrays that have a saved one. Kept only while values are pending.
-        optimizers: By the path of a live optimizer, what it has been given.
-        weights: By path, the `id` of each restored weight, to tell if it has been replaced.
-        rejected: By path, the `id` of a late object that did not fit, and has raised once.
+        restored: The live paths that have been restored, each with whether `RestoreStatus` lists
+            it.
+        arrays: The restored live arrays by `id`, each with its path and its saved array. They are
+            recorded only while values are pending.
+        optimizers: The pairing of each live optimizer, by its path.
+        weights: The `id` of each restored weight by path, which shows if it has been replaced
+            since.
+        rejected: The `id` of each later object that did not fit, by path. It raises only once.
         kept: The `id` of each live array that `keep_live` covers.
-        passed_over: The saved arrays that those would have been given.
-        lost: The live paths of which the user has been told that the file lacks them.
-        overtaken: What later restores have filled while this one was waiting.
+        skipped_arrays: The saved arrays that were skipped because of `keep_live`.
+        overtaken: What later restores have filled while this one had pending values.
     """
 
     claims: Claims = field(default_factory=Claims)
@@ -180,11 +191,10 @@ class Ledger:
     weights: dict[str, int] = field(default_factory=dict)
     rejected: dict[str, int] = field(default_factory=dict)
     kept: set[int] = field(default_factory=set)
-    passed_over: set[int] = field(default_factory=set)
-    lost: set[str] = field(default_factory=set)
+    skipped_arrays: set[int] = field(default_factory=set)
     overtaken: Overtaken = field(default_factory=Overtaken)
 
-    def saved_array(self, live: Any) -> tuple[str, int] | None:
-        """The path at which a live array was restored, and the saved array that it got."""
+    def saved_array(self, live: object) -> tuple[str, int] | None:
+        """Return the path at which a live array was restored and its saved array, if it was."""
         known = self.arrays.get(id(live))
         return known[1:] if known is not None and known[0]() is live else None

@@ -1,4 +1,4 @@
-"""Telling whether writing to an array would change a part of a file."""
+"""Detects arrays that are a part of a memory-mapped file, which a restore must not write to."""
 
 import bisect
 import contextlib
@@ -10,7 +10,7 @@ import numpy as np
 
 from keepstep.graph.adapter import Placement
 
-# Shared memory is mapped from files there, and from deleted ones.
+# Shared memory shows up as files under /dev/ and as deleted files.
 _SHARED_MEMORY, _DELETED = "/dev/", " (deleted)"
 
 
@@ -22,15 +22,15 @@ class _Mapping(NamedTuple):
 
 
 class MappedFiles:
-    """The files that the process has mapped, as they are when it is first asked."""
+    """The files that this process has mapped. They are listed once, at the first use."""
 
     def __init__(self) -> None:
         self._extents: dict[str, tuple[int, int]] = {}
 
     def is_part(self, placement: Placement) -> bool:
-        """Whether an array lies in a file that is mapped for writing, and is not all its data."""
+        """Whether an array lies in a writable mapping of a file, and is only part of its data."""
         file, start = placement.file, placement.file_offset + placement.offset
-        if not file:  # NumPy says which file it has mapped. For the rest, Linux does.
+        if not file:  # NumPy records which file it has mapped. For other arrays, ask Linux.
             at = bisect.bisect_right(self._mappings, placement.address, key=lambda m: m.start) - 1
             if at < 0 or placement.address >= (mapping := self._mappings[at]).end:
                 return False
@@ -58,7 +58,7 @@ class MappedFiles:
 
 
 def _data_extent(file: str) -> tuple[int, int]:
-    """Where a file's data begins and ends. That of a `.npy` file follows its header."""
+    """Return the offsets at which a file's data begins and ends, skipping a `.npy` header."""
     try:
         with open(file, "rb") as stream:
             size, first = os.fstat(stream.fileno()).st_size, 0
@@ -67,5 +67,5 @@ def _data_extent(file: str) -> tuple[int, int]:
                 header_size = int.from_bytes(stream.read(2 if version == 1 else 4), "little")
                 first = stream.tell() + header_size
             return first, size
-    except OSError:  # It has no name any more, so only this mapping shows what it holds.
+    except OSError:  # The file was deleted, so treat the mapping as all of its data.
         return 1 << 62, 0

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from functools import partial
 
-from keepstep.graph import live, places, registry
+from keepstep.graph import live, registry, view_positions
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -18,13 +18,12 @@ from keepstep.graph.adapter import (
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, SEQUENCES, Edge, Holds
 from keepstep.manifest.schema import ABSENT, CODE, LOST, UNBUILT, UNMAPPED, ArrayRef, Entry, NodeRef
-from keepstep.match import arrays, containers, dialects, keeping, objects, optimizers
+from keepstep.match import arrays, containers, dialects, keep_live, optimizers, state_objects
 from keepstep.match.arrays import is_number
-from keepstep.match.build_like import take
-from keepstep.match.overtaking import pass_over
+from keepstep.match.build_like import build_saved
+from keepstep.match.match_state import MatchState
+from keepstep.match.mismatch import Missing
 from keepstep.match.plan import Deferred
-from keepstep.match.report import Missing
-from keepstep.match.state import MatchState
 
 _Composite = ContainerAdapter | StateAdapter | OptimizerAdapter
 
@@ -73,7 +72,7 @@ class Matcher:
         if m.required or edge is None or mark == OPEN:
             return self._dispatch(obj, edge, path, fixed_types)
         # The object was created after the restore, and must fit as strictly as it would have then.
-        m.arrivals[path], m.required = obj, True
+        m.new_objects[path], m.required = obj, True
         try:
             return self._dispatch(obj, edge, path, fixed_types)
         finally:
@@ -81,8 +80,8 @@ class Matcher:
 
     def _dispatch(self, given: object, edge: Edge | None, path: str, fixed_types: bool) -> object:
         m = self.state
-        if m.selective and m.keeps(path):
-            keeping.keep(m, given, edge, path)
+        if m.has_path_rules and m.is_kept_live(path):
+            keep_live.keep(m, given, edge, path)
             return given
         entry = None if edge is None else m.graph.at(edge)
         if edge is not None and (entry is UNMAPPED or entry is ABSENT or entry is LOST):
@@ -91,7 +90,7 @@ class Matcher:
         adapter, obj = registry.resolve(given, path)
         try:
             if edge is not None and m.ledger.overtaken and m.ledger.overtaken.has(obj):
-                pass_over(m, obj, edge, path)
+                m.skip_overtaken(obj, edge, path)
                 result = obj
             elif type(entry) is ArrayRef and isinstance(adapter, ArrayAdapter):  # Most are.
                 result = arrays.match(m, adapter, obj, edge, path, fixed_types)
@@ -108,7 +107,7 @@ class Matcher:
         if entry is UNMAPPED:
             m.missing.append(Missing(path, "another rank's value", None, required=False))
         else:
-            m.excuse(path, lost=entry is LOST)
+            m.skip_unsaved(path, warn=entry is LOST)
 
     def _match(
         self, adapter: Adapter, obj: object, edge: Edge | None, path: str, fixed_types: bool
@@ -125,7 +124,7 @@ class Matcher:
         is_built_in = type(adapter).__module__.startswith("keepstep.")
         m.plan.runs_user_code |= not (is_built_in and isinstance(adapter, ContainerAdapter))
         if isinstance(adapter, InlineState):
-            return objects.match_transparent(m, self.visit, adapter, obj, edge, path)
+            return state_objects.match_inline(m, self.visit, adapter, obj, edge, path)
         if (first := self._visited.get(id(obj))) is None:
             return self._match_anew(adapter, obj, edge, path)
         return self._match_again(adapter, obj, edge, path, first)
@@ -144,15 +143,15 @@ class Matcher:
         if obj is None:
             return None if edge is None else self._match_none(edge, path, fixed_types)
         if edge is None:
-            m.miss(path, type(obj).__name__)
+            m.add_missing(path, type(obj).__name__)
             return obj
         if isinstance(entry, NodeRef | ArrayRef) and m.graph.holds(entry):
             is_scalar = type(entry) is ArrayRef and m.graph.arrays[entry.index].shape == ()
             if not (is_scalar and is_number(obj)):
-                m.misfit(path, type(obj).__name__, entry)
+                m.add_mismatch(path, type(obj).__name__, entry)
                 return obj
         m.claim(edge, path)
-        return take(m, self.visit, edge, path, obj)
+        return build_saved(m, self.visit, edge, path, obj)
 
     def _match_none(self, edge: Edge, path: str, fixed_types: bool) -> object:
         """Match a live `None`, which takes any saved data."""
@@ -164,10 +163,10 @@ class Matcher:
             return None  # A placeholder. The saved object stays pending until a live one exists.
         if entry in (None, UNBUILT):
             m.claims.mark(edge, DONE)
-            m.whole.append(path)
+            m.settled.append(path)
             return None
         m.claim(edge, path)
-        return take(m, self.visit, edge, path)
+        return build_saved(m, self.visit, edge, path)
 
     def _match_again(
         self, adapter: _Composite, obj: object, edge: Edge | None, path: str, first: _FirstVisit
@@ -203,8 +202,8 @@ class Matcher:
         is_item = m.in_sequence or first.in_sequence
         if is_item and Holds.OBJECTS not in live.holds(obj, path):
             m.claim(edge, path)  # Such as one transition that a replay buffer holds twice.
-            return take(m, self.visit, edge, path)
-        m.clash(path, first.path)
+            return build_saved(m, self.visit, edge, path)
+        m.add_tie_conflict(path, first.path)
         return obj
 
     def _match_anew(self, adapter: _Composite, obj: object, edge: Edge | None, path: str) -> object:
@@ -236,9 +235,9 @@ class Matcher:
             entry is None or (is_empty if type(entry) is ArrayRef else not holds)
         ):
             m.claim(edge, path)
-            return take(m, self.visit, edge, path)
+            return build_saved(m, self.visit, edge, path)
         if entry is not None:
-            m.misfit(path, type(obj).__name__, entry)
+            m.add_mismatch(path, type(obj).__name__, entry)
             return obj
         m.claims.mark(edge, DONE)
         return self._match_by_kind(adapter, obj, None, path)
@@ -251,15 +250,15 @@ class Matcher:
             m.after_builds(partial(optimizers.match, m, self.visit, adapter, obj, edge, path))
             return obj
         if adapter.kind == "module":
-            m.note_module(path)
+            m.enter_module(path)
         if isinstance(adapter, StateAdapter):
-            objects.match(m, self.visit, adapter, obj, edge, path)
+            state_objects.match(m, self.visit, adapter, obj, edge, path)
             return obj
         outer = m.in_sequence, m.in_variables
         if not m.in_sequence:
             m.views.sequence = path
         m.in_sequence = not adapter.stateful and (m.in_sequence or adapter.kind in SEQUENCES)
-        m.in_variables = places.holds_variables(adapter, obj)
+        m.in_variables = view_positions.holds_variables(adapter, obj)
         result = containers.match(m, self.visit, adapter, obj, edge, path)
         m.in_sequence, m.in_variables = outer
         return result

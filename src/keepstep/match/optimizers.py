@@ -1,4 +1,4 @@
-"""Matching optimizers: those that are handed their slots, and those that make their own."""
+"""Chooses how to match an optimizer, and matches those that create their own slot variables."""
 
 from functools import partial
 from typing import Any
@@ -8,13 +8,13 @@ from keepstep.graph.adapter import ArrayAdapter, CreatesSlots, OptimizerAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import Owner
-from keepstep.match import arrays, dialects, filling, objects, report
+from keepstep.match import arrays, dialects, filling, mismatch, state_objects
 from keepstep.match.containers import child_edge
-from keepstep.match.owners import Param
+from keepstep.match.match_state import MatchState, Visit
+from keepstep.match.mismatch import Problem
+from keepstep.match.optimizer_state import OptimizerMatch
+from keepstep.match.parameter_pairing import Param
 from keepstep.match.plan import Change
-from keepstep.match.report import Problem
-from keepstep.match.slots import OptimizerMatch
-from keepstep.match.state import MatchState, Visit
 
 
 def match(
@@ -25,28 +25,28 @@ def match(
     edge: Edge | None,
     path: str,
 ) -> None:
-    """Plan to make an optimizer's state equal the saved one."""
+    """Plan to make an optimizer's state equal to the saved state."""
     if edge is not None:
         dialects.rewrite_optimizer(m, adapter, obj, edge)
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     pairing = m.ledger.optimizers.get(path)
     if edge is None and adapter.optional:
-        m.excuse(path)
+        m.skip_unsaved(path)
     elif edge is None or node is None:
-        m.miss(path, type(obj).__name__)
+        m.add_missing(path, type(obj).__name__)
     elif node.owners is not None:
         if pairing is None or pairing.optimizer() is obj:
             rule = _VariableOptimizerMatch if isinstance(adapter, CreatesSlots) else OptimizerMatch
             rule(m, visit, adapter, obj, edge, path).plan(pairing)
     elif adapter.state_dict_adapter is not None and node.kind in ("object", "dict"):
-        objects.match(m, visit, adapter.state_dict_adapter, obj, edge, path)
+        state_objects.match(m, visit, adapter.state_dict_adapter, obj, edge, path)
     else:
-        m.misfit(path, type(obj).__name__, entry)
+        m.add_mismatch(path, type(obj).__name__, entry)
 
 
 class _VariableOptimizerMatch(OptimizerMatch):
-    """For an optimizer that makes its variables at its first step. Until then they are pending."""
+    """Matches a `CreatesSlots` optimizer. Its state is pending until it is built."""
 
     adapter: CreatesSlots
 
@@ -82,24 +82,24 @@ class _VariableOptimizerMatch(OptimizerMatch):
             m.claims.mark(edge, DONE)
             index, node = self._node_at(edge)
             saved = {name: Edge(index, at) for at, name in enumerate(node.keys or ())}
-        if m.stays(path):
+        if m.keeps_live_value(path):
             return
         live = self.adapter.slots(self.obj, param.obj)
         indices = {name: m.graph.array_at(slot) for name, slot in saved.items()}
         if live.keys() != indices.keys() or None in indices.values():
             text = f"live slots {sorted(live)}, saved {sorted(map(str, saved))}"
-            m.problems.append(Problem(path, text, report.SAME_OPTIMIZER))
+            m.problems.append(Problem(path, text, mismatch.SAME_OPTIMIZER))
             return
         for name, given in live.items():
             below, array = f"{path}/{paths.spell(name)}", indices[name]
-            if m.stays(below):
+            if m.keeps_live_value(below):
                 continue
             adapter, slot = registry.resolve(given, below)
             assert isinstance(adapter, ArrayAdapter)
             assert array is not None
             view, source = adapter.view(slot), m.fetch.transformed(array, param.label, name)
             m.restored.append(below)
-            # One that the ledger has was reached by another path, and may have been trained since.
+            # A slot in the ledger was restored by another path, and may have been trained since.
             if m.ledger.saved_array(slot) is None and arrays.fits(m, view, source, below):
                 m.arrays.pair(slot, view, array, below)
                 filling.fill(m, adapter, slot, view, source, below)

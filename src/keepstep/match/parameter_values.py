@@ -1,4 +1,4 @@
-"""Restoring the parameters that only an optimizer holds, such as float32 master weights."""
+"""Restores the parameters that only an optimizer holds, such as float32 master weights."""
 
 import re
 from collections.abc import Sequence, Set
@@ -9,21 +9,21 @@ from keepstep.graph.adapter import ArrayAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import NodeRef
-from keepstep.match import report
-from keepstep.match.owners import Param
-from keepstep.match.state import MatchState, Visit
+from keepstep.match import mismatch
+from keepstep.match.match_state import MatchState, Visit
+from keepstep.match.parameter_pairing import Param
 from keepstep.runtime.warnings import DeferredWarning
 
 _POSITION = re.compile("[0-9]{1,9}")
 
 
 def saved_in(m: MatchState, optimizer: int) -> dict[int, Edge]:
-    """The values under an optimizer's node, by the position of their parameter among all."""
+    """Return the edges of the parameter values in an optimizer's node, by parameter position."""
     edge = m.graph.child(optimizer, paths.PARAMETER_VALUES)
     if edge is None or type(entry := m.graph.at(edge)) is not NodeRef:
         return {}
     m.claims.mark(edge, OPEN)
-    m.reserved.add(edge)  # It is no part of what `load_state_dict` is given.
+    m.reserved.add(edge)  # Leave it out of what `load_state_dict` is given.
     keys = enumerate(m.graph.nodes[entry.index].keys or ())
     return {
         int(str(key)): Edge(entry.index, at) for at, key in keys if _POSITION.fullmatch(str(key))
@@ -31,10 +31,13 @@ def saved_in(m: MatchState, optimizer: int) -> dict[int, Edge]:
 
 
 def by_owner(m: MatchState, optimizer: int) -> dict[int, Edge]:
-    """The same values, by the position of their owner. Carrying and merging may move those."""
+    """Return the same edges by the position of the parameter's `Owner` record.
+
+    The two positions differ once pending values have been carried over, or ranks merged.
+    """
     saved, owners = saved_in(m, optimizer), m.graph.nodes[optimizer].owners or ()
     by_array = {m.graph.array_at(edge): edge for edge in saved.values()}
-    # One that is made of several arrays, such as a sparse one, is known by its position alone.
+    # A parameter that consists of several arrays, such as a sparse one, has only its position.
     found = {at: edge for at, edge in saved.items() if m.graph.array_at(edge) is None}
     return found | {
         at: by_array[owner.array]
@@ -46,7 +49,7 @@ def by_owner(m: MatchState, optimizer: int) -> dict[int, Edge]:
 def report_unsaved(
     m: MatchState, params: list[Param], optimizer: int, saved: Set[int], path: str
 ) -> None:
-    """Report the parameters that only an optimizer holds, if an earlier release left them out."""
+    """Warn about parameters that only an optimizer holds, if an older release left them out."""
     node = m.graph.nodes[optimizer]
     lacking = [
         str(position)
@@ -62,23 +65,30 @@ def report_unsaved(
         return
     if any(info.role for info in m.graph.arrays):
         m.plan.warnings.append(
-            DeferredWarning("state-not-saved", report.no_parameter_values(path, lacking))
+            DeferredWarning(
+                "state-not-saved", mismatch.no_parameter_values(path, lacking), paths=[path]
+            )
         )
     else:  # The model is restored from elsewhere.
-        m.excuse(paths.join(path, paths.PARAMETER_VALUES))
+        m.skip_unsaved(paths.join(path, paths.PARAMETER_VALUES))
 
 
 def path_of(optimizer: str, position: int) -> str:
-    """The live path of a parameter's value."""
+    """Return the live path of the value of an optimizer's parameter."""
     return f"{paths.join(optimizer, paths.PARAMETER_VALUES)}/{position}"
 
 
-def match(m: MatchState, visit: Visit, param: Any, edge: Edge, path: str) -> None:
-    """Plan to fill a parameter, unless a tracked object now holds it and has dealt with it."""
+def match(m: MatchState, visit: Visit, param: object, edge: Edge, path: str) -> None:
+    """Plan to fill a parameter, unless a tracked object holds it and has restored or kept it."""
     adapter, obj = registry.resolve(param, path)
     identity = adapter.view(obj).identity if isinstance(adapter, ArrayAdapter) else None
     is_kept = id(obj) in m.ledger.kept or identity in m.arrays.kept
-    if is_kept or identity in m.arrays.pairs or m.ledger.saved_array(obj) or m.stays(path):
+    if (
+        is_kept
+        or identity in m.arrays.pairs
+        or m.ledger.saved_array(obj)
+        or m.keeps_live_value(path)
+    ):
         m.claims.mark(edge, DONE)
     else:
         visit(param, edge, path, True)
@@ -87,7 +97,7 @@ def match(m: MatchState, visit: Visit, param: Any, edge: Edge, path: str) -> Non
 def match_by_position(
     m: MatchState, visit: Visit, params: Sequence[Any], optimizer: int, path: str
 ) -> None:
-    """For an optimizer that is handed its state whole, and pairs it with its parameters so too."""
+    """Restore the parameter values of an optimizer that loads a plain `state_dict`."""
     for position, edge in saved_in(m, optimizer).items():
         if position < len(params):
             match(m, visit, params[position], edge, path_of(path, position))

@@ -1,4 +1,4 @@
-"""What a restore is going to do, written down before any of it is done."""
+"""The plan of a restore, which is complete before any live object changes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,65 +21,72 @@ from keepstep.manifest.schema import ArrayInfo, Box
 from keepstep.runtime.errors import CorruptError, KeepstepError, MismatchError, UnsupportedError
 from keepstep.runtime.warnings import DeferredWarning
 
-# What built-in types raise when they are made from parts that do not go together.
+# The errors that built-in types raise when they are created from inconsistent parts.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError)
 
 
 class Fetch(Protocol):
-    """The bytes of a checkpoint's arrays. The floor above provides it."""
+    """Access to a checkpoint's array data. `restoring/fetch.py` implements it.
+
+    Arrays are given by their index in the saved graph. Methods that derive an array add it to the
+    graph and return its index.
+    """
 
     def transformed(self, array: int, path: str, slot: str | None) -> int:
-        """The array to use for a live path. A transformed one is added to the graph's."""
+        """Return the array after the user's `transform=`, or the same index if there is none."""
 
     def window(self, array: int, box: Box) -> int:
-        """A box of an array, which is added to the graph's as an array of its own."""
+        """Derive an array that is one box of a saved array."""
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
-        """An array that is made of others, and is added to the graph's."""
+        """Derive an array that is assembled from saved arrays, each of which fills a box."""
 
     def variant(self, array: int, values: dtypes.Array) -> int:
-        """An array that has been computed from another, and is added to the graph's."""
+        """Derive an array whose `values` were computed from a saved array."""
 
     def agree(self) -> None:
-        """In a restore that ranks make together, raise if any of them has failed so far."""
+        """Wait for the other ranks of the restore, and raise if any of them has failed."""
 
     def same(self, first: int, second: int) -> bool:
-        """Whether two arrays are equal."""
+        """Whether two saved arrays have equal contents."""
 
     def readable(self, array: int) -> bool:
         """Whether the array can still be read."""
 
     def verify(self, arrays: list[int]) -> None:
-        """Check arrays, and the files as a whole."""
+        """Verify the arrays' checksums, and that the files are complete."""
 
     def load(self, targets: list[tuple[int, Payload]], *, verified: bool) -> None:
-        """Read arrays into their targets, and check them unless `verify` has just done so."""
+        """Read arrays into their targets.
+
+        Unless they were just `verified`, check them while reading.
+        """
 
     def read_box(self, array: int, box: Box, out: memoryview) -> None:
-        """Read part of an array."""
+        """Read one box of an array into `out`."""
 
     def release(self, wanted: list[int]) -> None:
-        """Stop holding files open. `wanted` are the arrays that may yet be read."""
+        """Close the files, but try to keep the `wanted` arrays readable."""
 
     def close(self) -> None:
-        """Let go of all files."""
+        """Close all files."""
 
 
 class Recipe:
-    """A value that can be made once all arrays have been read."""
+    """A value that can be created once all arrays have been read."""
 
     def make(self) -> Any:
-        """The value, which is the same object every time."""
+        """Create the value. Later calls return the same object."""
         raise AssertionError(f"{type(self).__name__} does not say how it is made")
 
 
-def make(value: Any) -> Any:
-    """A recipe's value, or the value itself."""
+def make(value: object) -> Any:
+    """Return a recipe's value. Anything that is not a recipe is returned as it is."""
     return value.make() if isinstance(value, Recipe) else value
 
 
 def make_all(children: Children) -> Children:
-    """The children with their recipes made."""
+    """Call `make` on each child."""
     if isinstance(children, list):
         return list(map(make, children))
     return dict(zip(children, map(make, children.values()), strict=True))
@@ -87,14 +94,14 @@ def make_all(children: Children) -> Children:
 
 @dataclass(eq=False)
 class NewArray(Recipe):
-    """A new array with the values of a saved one. `info` has the dtype that it is to have."""
+    """A recipe for a new array with a saved array's values. `info` has the dtype to give it."""
 
     adapter: ArrayAdapter
     array: int
     info: ArrayInfo
-    like: Any = None
-    device: Any = None
-    value: Any = None
+    like: object = None
+    device: object = None
+    value: object = None
 
     def make(self) -> Any:
         return self.value
@@ -102,10 +109,10 @@ class NewArray(Recipe):
 
 @dataclass(eq=False)
 class NewContainer(Recipe):
-    """A new container. It may be among its own descendants."""
+    """A recipe for a new container, which may contain itself."""
 
     adapter: Rebuildable
-    like: Any
+    like: object
     cls: Any
     info: Info
     children: Children
@@ -120,17 +127,17 @@ class NewContainer(Recipe):
             adapter.reset(self._made[0], make_all(self.children))
         else:
             children = make_all(self.children)
-            if not self._made:  # A cycle through a mutable child has made it by now.
+            if not self._made:  # In a cycle, making a mutable child has already made it.
                 self._made.append(adapter.create(self.like, self.cls, self.info, children))
         return self._made[0]
 
 
 @dataclass(eq=False)
 class Derived(Recipe):
-    """A function of another value or recipe."""
+    """A recipe that applies a function to another value or recipe."""
 
     function: Callable[[Any], Any]
-    source: Any = None
+    source: object = None
     _made: list[Any] = field(default_factory=list)
 
     def make(self) -> Any:
@@ -141,27 +148,27 @@ class Derived(Recipe):
 
 @dataclass(eq=False)
 class Deferred(Recipe):
-    """Stands for a value or a recipe that is chosen when matching is over."""
+    """A placeholder for a value or a recipe that is chosen at the end of matching."""
 
-    value: Any = None
+    value: object = None
 
     def make(self) -> Any:
         return make(self.value)
 
 
 class Undecided(Deferred):
-    """Stands for a live object until it is known whether that stays or is replaced."""
+    """A placeholder for a live object, until it is known whether it is filled or replaced."""
 
 
 def stays(result: object, live: object) -> bool:
-    """Whether the result of matching a live object is that object, once all has been decided."""
+    """Whether matching a live object has left that object in place, with placeholders resolved."""
     while isinstance(result, Undecided):
         result = result.value
     return result is live
 
 
-def make_checked(value: Any) -> Any:
-    """Make a value. A class that refuses its saved parts is a mismatch, and never damage."""
+def make_checked(value: object) -> Any:
+    """Call `make`, and raise `MismatchError` if a class rejects its saved parts."""
     try:
         return make(value)
     except RecursionError:
@@ -178,11 +185,11 @@ def make_checked(value: Any) -> Any:
 
 
 class InPlace(Struct, gc=False):
-    """A live array to fill with a saved one.
+    """A step that writes a saved array into a live array's memory.
 
     Attributes:
-        view: The array as it was matched. The user's code may move it before it is filled.
-        same_as: For another object that has the same memory, the fill that covers both.
+        view: The live array as it was matched. User code may move it before it is filled.
+        same_as: The fill of another object with the same memory, which makes this one unnecessary.
     """
 
     path: str
@@ -195,28 +202,28 @@ class InPlace(Struct, gc=False):
 
 @dataclass
 class Load:
-    """An opaque object to hand its state to.
+    """A step that calls `set_state` on an object.
 
     Attributes:
-        old: The state that it has now.
-        is_model: Whether it is a module that is part of no other.
+        old: The object's current state, to roll back to.
+        is_model: Whether the object is a module that is not inside another module.
     """
 
     path: str
     adapter: StateAdapter
-    obj: Any
-    state: Any
-    old: Any
+    obj: object
+    state: object
+    old: object
     is_model: bool = False
 
 
 @dataclass
 class Change:
-    """A step that cannot fail by any fault of the checkpoint, such as setting a number."""
+    """A step that calls `act(value)`, such as setting a number. No checkpoint can make it fail."""
 
     path: str
     act: Callable[[Any], None]
-    value: Any = None
+    value: object = None
 
 
 @dataclass
@@ -224,14 +231,15 @@ class Plan:
     """The steps of a restore, by kind.
 
     Attributes:
-        fresh: New arrays to read.
-        loads: Opaque objects to hand their state. These can fail, and are then rolled back.
-        fills: Live arrays to write to.
+        new_arrays: The new arrays to read.
+        loads: The `set_state` calls. If one fails, all are rolled back.
+        fills: The live arrays to write to.
         changes: All other steps, which come last.
-        runs_user_code: Whether matching has called code that may have moved an array.
+        runs_user_code: Whether matching has called user code, which may have moved an array's
+            memory.
     """
 
-    fresh: list[NewArray] = field(default_factory=list)
+    new_arrays: list[NewArray] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     fills: list[InPlace] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)

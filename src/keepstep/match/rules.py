@@ -1,4 +1,4 @@
-"""What the caller of a restore allows, and how live paths map to saved ones."""
+"""The options of a restore that affect matching, and how they map live paths to saved paths."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from keepstep.manifest.dtypes import Array
 from keepstep.manifest.patterns import PathPatterns, Patterns, without_inner
 
-# No real path has a bare percent sign.
+# The saved path for `rename={path: None}`. No real path has a bare percent sign.
 NOWHERE = "%"
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
@@ -15,7 +15,7 @@ Transform = Callable[[str, Array, str | None], Array]
 
 @dataclass(frozen=True)
 class Rules:
-    """The arguments of `Checkpoint.restore` that steer matching."""
+    """The arguments of `Checkpoint.restore` that affect matching, validated and compiled."""
 
     partial: bool = False
     rename: Rename | None = None
@@ -41,13 +41,13 @@ class Rules:
             raise TypeError("transform must be a function of (path, array, slot).")
 
     def leaves_alone(self, path: str) -> bool:
-        """Whether `rename` says that a live path is meant to have no saved value."""
+        """Whether `rename=` maps a live path to `None`, so that it is not to be restored."""
         if not isinstance(self.rename, Mapping):
             return False
         return NOWHERE in (self.whole_saved_path(path), self.whole_saved_path(without_inner(path)))
 
     def whole_saved_path(self, path: str) -> str:
-        """Where a live path is looked for, with all that `rename` does to those above it."""
+        """Return the saved path for a live path, applying `rename=` to its parents too."""
         above = path
         while (saved := self.saved_path(above)) is None:
             if not above:
@@ -56,7 +56,7 @@ class Rules:
         return saved if saved == NOWHERE else f"{saved}/{path[len(above) :].lstrip('/')}".strip("/")
 
     def saved_path(self, path: str) -> str | None:
-        """Where to look for a live path. `None` means below its parent's saved path."""
+        """Return what `rename=` maps this exact path to, or `None` if it does not rename it."""
         if self.rename is None:
             return None
         if isinstance(self.rename, Mapping):

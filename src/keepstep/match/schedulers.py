@@ -1,4 +1,4 @@
-"""Objects, such as schedulers, that keep a list with an item for each group of an optimizer."""
+"""Keeps a scheduler's per-group lists in step with its optimizer's parameter groups."""
 
 import weakref
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from keepstep.match.ledger import OptimizerPairing
 
 @dataclass
 class SchedulerState:
-    """A restored scheduler, with its saved state and the order of groups that it now has."""
+    """A restored scheduler, its saved state, and the order of groups that it now has."""
 
     adapter: Scheduler
     ref: "weakref.ref[Any]"
@@ -20,13 +20,13 @@ class SchedulerState:
     order: list[int | None] | None = None
 
     def pairing(self, optimizers: dict[str, OptimizerPairing]) -> OptimizerPairing | None:
-        """How its optimizer has been paired with the saved one, if it has been yet."""
+        """Return how the scheduler's optimizer was paired with the saved one, if it was."""
         optimizer = None if self.ref() is None else self.adapter.optimizer_of(self.ref())
         known = (s for s in optimizers.values() if optimizer is not None)
         return next((pairing for pairing in known if pairing.optimizer() is optimizer), None)
 
-    def first_state(self, saved: Any, live: Any, optimizers: dict[str, OptimizerPairing]) -> Any:
-        """The state to load: the saved one, with its lists in the order of the live groups."""
+    def first_state(self, saved: Any, live: object, optimizers: dict[str, OptimizerPairing]) -> Any:
+        """Return the saved state with its lists in the order of the live groups."""
         self.saved = independent_copy(saved)
         if (pairing := self.pairing(optimizers)) is None or not pairing.groups:
             return saved
@@ -34,15 +34,15 @@ class SchedulerState:
         return self.adapter.regroup(saved, saved, live, self.order)
 
     def realign(self, optimizers: dict[str, OptimizerPairing]) -> None:
-        """Follow groups that were paired, or paired anew, after this object was restored."""
+        """Reorder the scheduler's lists if the pairing of its optimizer's groups changed."""
         pairing, obj = self.pairing(optimizers), self.ref()
         if pairing is not None and pairing.groups and pairing.order() != self.order:
             self.order, live = pairing.order(), self.adapter.get_state(obj)
             saved = independent_copy(self.saved)
             self.adapter.set_state(obj, self.adapter.regroup(live, saved, live, self.order))
 
-    def put_settings_back(self, optimizers: dict[str, OptimizerPairing]) -> None:
-        """Undo what making it did: a new scheduler sets the rate to that of the first step."""
+    def reapply_settings(self, optimizers: dict[str, OptimizerPairing]) -> None:
+        """Restore the optimizer's settings again, after a new scheduler has reset them."""
         if (pairing := self.pairing(optimizers)) is not None:
             adapter, optimizer = resolve(pairing.optimizer(), "")
             if isinstance(adapter, OptimizerAdapter):

@@ -1,30 +1,37 @@
-"""Guessing the `rename` that would mend a mismatch. It is only ever shown, never applied."""
+"""Suggests a `rename=` that would fix a mismatch. A suggestion is only shown, never applied.
+
+Layers of the same shape fit each other's weights, so a wrong suggestion would raise no error. A
+suggestion must therefore keep the order of the layers, which `LayerOrder` checks.
+"""
 
 import difflib
+import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from keepstep.manifest import paths
-from keepstep.match.layout import Layout, Specs
 from keepstep.runtime.errors import listed, printable
+
+# For each array's path, its dtype and shape as text, such as `float32[3, 4]`.
+Specs = dict[str, str]
 
 _MOST_RULES = 8
 _MOST_CANDIDATES = 12
 
 
 class Suggestion(NamedTuple):
-    """Lines of advice. `shifted` says that layers with equal names seem not to be the same."""
+    """Lines of advice. `shifted` means that layers with equal names seem to be different layers."""
 
     lines: list[str]
     shifted: bool = False
 
 
-def remedies(missing: Specs, saved: Specs, layout: Layout | None = None) -> Suggestion:
-    """Advice for live paths that were not saved, given the saved paths that nothing claimed."""
+def remedies(missing: Specs, saved: Specs, layer_order: "LayerOrder | None" = None) -> Suggestion:
+    """Suggest how to map live paths that were not saved to the saved paths that are unclaimed."""
     prefixes, fixed = _prefix_rules(missing, saved)
-    if layout is None or layout.keeps_order(prefixes):
+    if layer_order is None or layer_order.keeps_order(prefixes):
         return Suggestion(_advice(missing, saved, prefixes, fixed))
-    if in_order := layout.in_order(prefixes):
+    if in_order := layer_order.in_order(prefixes):
         fixed = sum(any(paths.is_under(path, live) for live in in_order) for path in missing)
         line = f"rename={in_order!r} would match {_share(fixed, missing)}, and keep their order."
     else:
@@ -33,7 +40,7 @@ def remedies(missing: Specs, saved: Specs, layout: Layout | None = None) -> Sugg
 
 
 def has_rename(missing: Specs, saved: Specs) -> bool:
-    """Whether some `rename` would give all of these live paths a saved value."""
+    """Whether some `rename=` would give all of these live paths a saved value."""
     return _prefix_rules(missing, saved)[1] == len(missing)
 
 
@@ -57,7 +64,10 @@ def _share(count: int, missing: Specs) -> str:
 
 
 def _prefix_rules(missing: Specs, saved: Specs) -> tuple[dict[str, str], int]:
-    """Choose, greedily, the swaps of prefix that pair the most values of one shape and dtype."""
+    """Greedily choose the prefix renames that pair the most values of equal dtype and shape.
+
+    Returns the renames, and how many of the missing values they pair.
+    """
     by_tail: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path, what in saved.items():
         for tail in _tails(path):
@@ -78,7 +88,7 @@ def _prefix_rules(missing: Specs, saved: Specs) -> tuple[dict[str, str], int]:
 
 
 def _tails(path: str) -> list[str]:
-    """A path's endings in whole segments, from the longest to the empty one."""
+    """Return a path's suffixes of whole segments, from the path itself to the empty string."""
     return [path, *(path[i + 1 :] for i, c in enumerate(path) if c == "/"), ""]
 
 
@@ -114,7 +124,10 @@ def _likeness(first: str, second: str) -> float:
 
 
 def _swap_rule(missing: Specs, saved: Specs, prefixes: dict[str, str]) -> tuple[str, int]:
-    """Try the first prefix rule's last segment as a change that repeats in every block."""
+    """Try the first prefix rename as a change of one segment that repeats in every block.
+
+    Returns the `rename=` function as text, and how many values it pairs.
+    """
     live, old = (p.rpartition("/")[2] for p in next(iter(prefixes.items()), ("", "")))
     if not live or not old:
         return "", -1
@@ -127,10 +140,100 @@ def _swap_rule(missing: Specs, saved: Specs, prefixes: dict[str, str]) -> tuple[
     return rule, count
 
 
-def whereabouts(rest: list[str]) -> str:
-    """Say under which prefixes many paths lie."""
+def summarize_prefixes(rest: list[str]) -> str:
+    """Summarize many paths by their most common prefixes."""
     for depth in (3, 2, 1):
         counts = Counter("/".join(path.split("/")[:-1][:depth]) for path in rest)
         if len(counts) <= 6:
             break
     return "under " + listed([f"{p or 'the root'} ({n:,})" for p, n in counts.most_common()], 6)
+
+
+class _Side:
+    """The arrays of either the live objects or the checkpoint, in their order."""
+
+    def __init__(self, specs: Specs) -> None:
+        self._places = {path: place for place, path in enumerate(specs)}
+        self._specs = specs
+        self._under: dict[str, list[str]] = {}
+        for path in specs:
+            above = path
+            while above:
+                self._under.setdefault(above, []).append(path)
+                above = above.rpartition("/")[0]
+
+    def __contains__(self, layer: str) -> bool:
+        return layer in self._under
+
+    def contents(self, layer: str) -> Specs:
+        return {path[len(layer) :]: self._specs[path] for path in self._under[layer]}
+
+    def siblings(self, layer: str) -> list[str]:
+        parent = layer.rpartition("/")[0]
+        return [other for other in self._under if other.rpartition("/")[0] == parent]
+
+    def series(self, layer: str) -> list[str]:
+        """Return the layer and its siblings whose names differ only by a number, sorted by it."""
+        return sorted(
+            (s for s in self.siblings(layer) if _differ_by_number(s, layer)), key=_numbers
+        )
+
+    def precedes(self, first: str, second: str) -> bool:
+        if _differ_by_number(first, second):  # Some formats sort their names as text.
+            return _numbers(first) < _numbers(second)
+        return self._places[self._under[first][0]] < self._places[self._under[second][0]]
+
+
+class LayerOrder:
+    """The order of the live and the saved layers. `rules` map live layer paths to saved ones."""
+
+    def __init__(self, live: Specs, saved: Specs) -> None:
+        self._live, self._saved = _Side(live), _Side(saved)
+
+    def keeps_order(self, rules: dict[str, str]) -> bool:
+        """Whether the rules keep the order of all layers that could be mistaken for each other."""
+        rules = self._of_layers(rules)
+        for live, saved in rules.items():
+            unmoved = {name: name for name in self._live.siblings(live) if name in self._saved}
+            for other, other_saved in (unmoved | rules).items():
+                same_shapes = self._live.contents(live) == self._live.contents(other)
+                rival = same_shapes or _differ_by_number(live, other)
+                before = self._live.precedes(live, other), self._saved.precedes(saved, other_saved)
+                by_name = _is_unique_abbreviation(
+                    live, saved, other_saved
+                ) and not _differ_by_number(live, other)
+                if rival and before[0] != before[1] and not by_name:
+                    return False
+        return True
+
+    def in_order(self, rules: dict[str, str]) -> dict[str, str]:
+        """Return rules that pair numbered layers in their order, or no rules if shapes differ."""
+        found: dict[str, str] = {}
+        for live, saved in self._of_layers(rules).items():
+            ours, theirs = self._live.series(live), self._saved.series(saved)
+            if list(map(self._live.contents, ours)) != list(map(self._saved.contents, theirs)):
+                return {}
+            found |= {a: b for a, b in zip(ours, theirs, strict=True) if a != b}
+        return found if self.keeps_order(found) else {}
+
+    def _of_layers(self, rules: dict[str, str]) -> dict[str, str]:
+        return {a: b for a, b in rules.items() if a in self._live and b in self._saved}
+
+
+def _differ_by_number(first: str, second: str) -> bool:
+    return re.sub(r"\d+", "0", first) == re.sub(r"\d+", "0", second)
+
+
+def _is_unique_abbreviation(live: str, saved: str, other_saved: str) -> bool:
+    """Whether one name contains the other, as with `encoder` and `enc`, and no rival's.
+
+    The order then does not matter, since layers can be declared in any order, and JAX sorts them by
+    name.
+    """
+    name, *others = (path.rpartition("/")[2] for path in (live, saved, other_saved))
+    fits = [name in other or other in name for other in others]
+    return fits == [True, False] and not name.isdigit()
+
+
+def _numbers(path: str) -> list[tuple[int, str]]:
+    return [(len(digits), digits) for digits in re.findall(r"\d+", path)]

@@ -1,4 +1,4 @@
-"""Listing the live values that a restore has given nothing, as they are now."""
+"""Lists the live values that a restore has not restored, for `RestoreStatus`."""
 
 from keepstep.graph import live, registry, values
 from keepstep.graph.adapter import (
@@ -11,16 +11,16 @@ from keepstep.graph.adapter import (
     Subtree,
     base_of,
 )
-from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import SavedGraph
 from keepstep.match.ledger import Ledger
+from keepstep.runtime.walking import walking
 
 
 def unrestored_paths(
     root: object, ledger: Ledger | None = None, graph: SavedGraph | None = None
 ) -> list[str]:
-    """The paths of the values under `root` that the ledger does not have as restored.
+    """Return the paths of the values now under `root` that the ledger has not restored.
 
     Args:
         graph: The saved graph. Values that the tool which wrote it never saves are not listed.
@@ -78,7 +78,7 @@ class _Search:
     def _is_restored(self, obj: object, path: str) -> bool:
         if path not in self._ledger.restored or live.extends_another(obj):
             return False
-        weight = self._ledger.weights.get(path)  # Another may have been put in its place.
+        weight = self._ledger.weights.get(path)  # The weight may have been replaced since.
         return weight is None or weight == id(registry.resolve(obj, path)[1])
 
     def _visit_container(self, adapter: ContainerAdapter, obj: object, path: str) -> None:

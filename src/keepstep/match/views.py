@@ -1,25 +1,25 @@
-"""Choosing between filling a view and replacing it, so that no untracked memory is written to.
+"""Decides whether to fill a live view or replace it, so that no untracked memory is overwritten.
 
-A model's arrays are filled wherever they lie. Any other view is filled if it covers its base or
-lies where it lay at the save, as `graph.places` has recorded. Nothing is written to a part of a
-mapped file.
+A model's arrays are always filled. Any other view is filled if it covers its base, or has the
+position in its base that `graph.view_positions` recorded at the save. A restore never writes to a
+part of a memory-mapped file.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from msgspec import structs
 
-from keepstep.graph import places
+from keepstep.graph import view_positions
 from keepstep.graph.adapter import ArrayAdapter, Fill, HasViews, Placement, View, locate
 from keepstep.manifest.schema import ArrayInfo
 from keepstep.match import filling
+from keepstep.match.match_state import ArrayPair, MatchState
 from keepstep.match.plan import Undecided
-from keepstep.match.state import ArrayPair, MatchState
 from keepstep.runtime.errors import listed
-from keepstep.runtime.warnings import DeferredWarning
+from keepstep.runtime.warnings import Code, DeferredWarning
 
 _NO_RECORD = "These are views of larger arrays, and the checkpoint does not record where they lay."
 _GUESSED_STATE = (
@@ -39,13 +39,14 @@ _LEFT_FILE = (
 
 @dataclass(slots=True)
 class _Candidate:
-    """A live view, and the saved array that it is paired with.
+    """A live view and its saved array.
 
     Attributes:
-        source: That array after the user's `transform`.
-        is_variable: Whether it is a parameter, a buffer or an entry of a state dict.
-        in_file: Whether it lies in a part of a mapped file.
-        kind: Equal for the items of one buffer that have the same shape, in bases of the same size.
+        source: The index of the saved array after the user's `transform=`.
+        is_variable: Whether the view is a parameter, a buffer or an entry of a state dict.
+        in_file: Whether the view is a part of a memory-mapped file.
+        kind: A key that is equal for the items of one sequence that have the same dtype, shape and
+            size of base.
     """
 
     adapter: ArrayAdapter
@@ -60,7 +61,23 @@ class _Candidate:
 
     @property
     def has_stayed(self) -> bool:
-        return places.saved_position(self.saved) == places.position(self.placement)
+        """Whether the view has the position in its base that it had at the save."""
+        return view_positions.saved_position(self.saved) == view_positions.position(self.placement)
+
+
+@dataclass(slots=True)
+class _Base:
+    """What is known about one allocation that live views share.
+
+    Attributes:
+        saved_bases: The saved bases of the arrays in it that are going to be filled.
+        is_tiled: Whether the live views cover it exactly, with no gap or overlap.
+        is_filled_whole: Whether an array that covers all of it is going to be filled.
+    """
+
+    saved_bases: set[str]
+    is_tiled: bool
+    is_filled_whole: bool = False
 
 
 def match(
@@ -71,8 +88,11 @@ def match(
     source: int,
     fixed_types: bool,
 ) -> bool:
-    """Take on a writable array, unless it can simply be filled. Sets the result of its pair."""
-    views, is_variable = m.views, is_models(m, view, fixed_types)
+    """Handle a writable array that may be a view of untracked memory.
+
+    Returns `False` if the caller can simply fill the array. Otherwise it sets `pair.result`.
+    """
+    views, is_variable = m.views, belongs_to_model(m, view, fixed_types)
     if view.owns and (is_variable or view.base not in views.bases):
         if view.base is not None:
             views.bases.add(view.base)
@@ -95,7 +115,7 @@ def match(
         views.moved[one.kind].add(placement.base)
         pair.result = _replace(m, one)
         return True
-    # The rest depends on what else lies in its base, which is known after the walk.
+    # The decision depends on the other arrays in its base, which are known after the walk.
     if not views.waiting:
         m.after_walk(lambda: _decide(m))
     views.waiting.append(one)
@@ -103,88 +123,104 @@ def match(
     return True
 
 
-def is_models(m: MatchState, view: View, fixed_types: bool) -> bool:
-    """Whether an array is a model's own. A NumPy array that a layer holds is plain data."""
+def belongs_to_model(m: MatchState, view: View, fixed_types: bool) -> bool:
+    """Whether an array is a model's variable. A NumPy array in a layer is plain data."""
     return bool(view.role) or m.in_variables or (fixed_types and view.origin != "numpy")
 
 
 def may_write(m: MatchState, adapter: ArrayAdapter, obj: object, view: View) -> bool:
-    """Whether one of a model's or an optimizer's arrays can be filled in place."""
+    """Whether a model's or an optimizer's array can be filled in place."""
     placement = None if view.owns else locate(adapter, obj)
     return view.fill is Fill.IN_PLACE and not (placement and m.views.files.is_part(placement))
 
 
 def _decide(m: MatchState) -> None:
+    """After the walk, fill or replace each view that had to wait for the others in its base."""
     waiting, m.views.waiting = m.views.waiting, []
-    groups: dict[Hashable, list[_Candidate]] = defaultdict(list)
+    by_base: dict[Hashable, list[_Candidate]] = defaultdict(list)
     for one in waiting:
-        groups[one.placement.base].append(one)
+        by_base[one.placement.base].append(one)
     filled, warned = _filled_bases(m), defaultdict[str, list[str]](list)
-    for base, group in groups.items():
-        names, tiles, is_all_filled = filled[base], _tile_base(group), False
-        for one in sorted(group, key=lambda one: not one.placement.covers_base):
-            undecided, warning = one.pair.result, ""
+    for key, candidates in by_base.items():
+        base = _Base(filled[key], _tile_base(candidates))
+        for one in sorted(candidates, key=lambda one: not one.placement.covers_base):
+            undecided = one.pair.result
             assert isinstance(undecided, Undecided)
-            is_known = bool(names or tiles or one.saved.place or one.saved.role)
-            is_guess = not (is_known or one.placement.covers_base or _is_in_model(m, one))
-            if not _is_state(m, one, names, tiles=tiles):
-                is_guess = is_guess and not one.in_file
-                warning = _GUESSED_SAMPLE if is_guess and not _holds_saved_values(m, one) else ""
-                result = _replace(m, one)
-            elif one.in_file and not is_all_filled:
-                warning = "" if _holds_saved_values(m, one) else _LEFT_FILE
-                result = _replace(m, one) if warning else one.pair.obj
-            else:
-                warning = _GUESSED_STATE if is_guess and not _holds_saved_values(m, one) else ""
-                result = _fill(m, one, one.view)
-                if one.saved.place or one.placement.covers_base:
-                    names.add(places.saved_base(one.saved))
-                is_all_filled |= one.placement.covers_base
+            result, warning = _decide_one(m, one, base)
             undecided.value = one.pair.result = result
             if warning:
                 warned[warning].append(one.pair.path)
-    m.plan.warnings += [
-        DeferredWarning(
-            "mapped-file-unchanged" if text == _LEFT_FILE else "view-position-unknown",
-            text.format(listed(paths)),
-        )
-        for text, paths in warned.items()
-    ]
+    for text, paths in warned.items():
+        code: Code = "mapped-file-unchanged" if text == _LEFT_FILE else "view-position-unknown"
+        m.plan.warnings.append(DeferredWarning(code, partial(_format, text), paths=paths))
 
 
-def _is_state(m: MatchState, one: _Candidate, names: set[str], *, tiles: bool) -> bool:
-    """Whether a view stands for its memory, given the saved bases of the others that do."""
+def _format(text: str, paths: list[str]) -> str:
+    return text.format(listed(paths))
+
+
+def _decide_one(m: MatchState, one: _Candidate, base: _Base) -> tuple[object, str]:
+    """Plan to fill or replace one view. Return the result, and a warning's text if one is due."""
+    is_known = bool(base.saved_bases or base.is_tiled or one.saved.place or one.saved.role)
+    is_guess = not (is_known or one.placement.covers_base or _is_in_model(m, one))
+    if not _is_state(m, one, base.saved_bases, tiles=base.is_tiled):
+        warns = is_guess and not one.in_file and not _holds_saved_values(m, one)
+        return _replace(m, one), _GUESSED_SAMPLE if warns else ""
+    if one.in_file and not base.is_filled_whole:
+        if _holds_saved_values(m, one):
+            return one.pair.obj, ""
+        return _replace(m, one), _LEFT_FILE
+    warns = is_guess and not _holds_saved_values(m, one)
+    if one.saved.place or one.placement.covers_base:
+        base.saved_bases.add(view_positions.saved_base(one.saved))
+    base.is_filled_whole |= one.placement.covers_base
+    return _fill(m, one, one.view), _GUESSED_STATE if warns else ""
+
+
+def _is_state(m: MatchState, one: _Candidate, saved_bases: set[str], *, tiles: bool) -> bool:
+    """Whether a view is state, to be filled, rather than a sample of some data, to be replaced.
+
+    `saved_bases` and `tiles` describe its base, as in `_Base`.
+    """
     saved, placement, is_item = one.saved, one.placement, one.pair.in_sequence
     if one.is_variable or (not placement.covers_base and _is_in_model(m, one)):
         return True
-    if placement.covers_base and not names:
+    if placement.covers_base and not saved_bases:
         # A dataset may have a file for each sample.
-        is_other_file = placement.file and saved.place not in ("", places.file_place(placement))
+        is_other_file = placement.file and saved.place not in (
+            "",
+            view_positions.file_place(placement),
+        )
         return not ((is_item or one.in_file) and is_other_file and not one.has_stayed)
     if not saved.place:
         return bool(saved.role) or tiles or not is_item or placement.covers_base
     # Among bases of one size, such as episodes, an item can have its old position by chance.
     others = m.views.moved.get(one.kind, ()) if is_item else ()
     is_by_chance = any(base != placement.base for base in others)
-    return one.has_stayed and not is_by_chance and (not names or places.saved_base(saved) in names)
+    return (
+        one.has_stayed
+        and not is_by_chance
+        and (not saved_bases or view_positions.saved_base(saved) in saved_bases)
+    )
 
 
 def _filled_bases(m: MatchState) -> dict[Hashable, set[str]]:
-    """For each live base that is to be written to, the saved bases of the arrays in it."""
+    """Return, for each live base that is going to be written, its arrays' saved bases."""
     filled: dict[Hashable, set[str]] = defaultdict(set)
     for pair in m.arrays.pairs.values():
         if (fill := pair.fill) is not None and fill.view.base is not None:
-            filled[fill.view.base].add(places.saved_base(m.graph.arrays[pair.array]))
+            filled[fill.view.base].add(view_positions.saved_base(m.graph.arrays[pair.array]))
     return filled
 
 
 def _tile_base(group: list[_Candidate]) -> bool:
+    """Whether the views cover their base exactly, with no gap or overlap."""
     sizes = {one.placement.offset: one.placement.size for one in group}
     return len(sizes) == len(group) and sum(sizes.values()) == group[0].placement.base_size
 
 
 def _is_in_model(m: MatchState, one: _Candidate) -> bool:
-    """Whether it is another object for a model's array, as in a filtered state dict."""
+    """Whether the view has the memory of a model's array, as in a filtered state dict."""
     if not isinstance(one.adapter, HasViews):
         return False
     known = m.views.in_models
@@ -193,13 +229,13 @@ def _is_in_model(m: MatchState, one: _Candidate) -> bool:
     return one.view.identity in known[one.adapter]
 
 
-def _fill(m: MatchState, one: _Candidate, view: View) -> Any:
+def _fill(m: MatchState, one: _Candidate, view: View) -> object:
     return filling.fill(m, one.adapter, one.pair.obj, view, one.source, one.pair.path)
 
 
-def _replace(m: MatchState, one: _Candidate) -> Any:
+def _replace(m: MatchState, one: _Candidate) -> object:
     m.views.replaced += [] if one.pair.in_sequence else [one.pair.path]
-    # An optimizer holds a parameter by its identity.
+    # An optimizer refers to its parameters, so they must stay the same objects.
     way = Fill.ADOPT if one.view.role else Fill.REPLACE
     return _fill(m, one, structs.replace(one.view, fill=way))
 

@@ -1,25 +1,28 @@
-"""Saved values that wait for their live object. Other packages use only the names below."""
+"""Saved values that wait for a live object, which is created after the restore.
 
-from keepstep.pending.graft import PendingGraft
-from keepstep.pending.restoration import Restoration
-from keepstep.pending.tracking import (
+Other packages use only the names below.
+"""
+
+from keepstep.pending.carry_over import CarryOver
+from keepstep.pending.open_restores import (
     active,
-    awaits,
-    catch_up,
+    deliver_before_restore,
     deliver_before_save,
-    look_around,
+    deliver_to_new_objects,
+    has_pending,
     offer,
     track,
 )
+from keepstep.pending.restoration import Restoration
 
 __all__ = [
-    "PendingGraft",
+    "CarryOver",
     "Restoration",
     "active",
-    "awaits",
-    "catch_up",
+    "deliver_before_restore",
     "deliver_before_save",
-    "look_around",
+    "deliver_to_new_objects",
+    "has_pending",
     "offer",
     "track",
 ]

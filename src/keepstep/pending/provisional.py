@@ -1,8 +1,8 @@
-"""Weights that got their saved values as they were attached, and may yet be initialised.
+"""Undoes an initializer that runs just after a weight was restored.
 
-In `self.head = Linear(...)` followed by `init.zeros_(self.head.weight)`, the second line
-overwrites what the first has just restored. Had the model been built before the restore, the
-saved values would have won. So such weights are looked at once more, before their first use.
+In `self.head = Linear(...)` followed by `init.zeros_(self.head.weight)`, attaching the layer
+restores it, and the second line overwrites it. Had the model been built before the restore, the
+saved values would have won. So such weights are checked once more, before their first use.
 """
 
 import weakref
@@ -27,7 +27,7 @@ class _Weight(NamedTuple):
 
 
 class Provisional:
-    """The weights that have been delivered since the last use of any."""
+    """The weights that were restored as they were attached, and have not been used yet."""
 
     def __init__(self, graph: SavedGraph, fetch: Fetch) -> None:
         self._graph, self._fetch = graph, fetch
@@ -37,17 +37,17 @@ class Provisional:
         return bool(self._weights)
 
     def add(self, weights: list[tuple[Any, str, int]]) -> None:
-        """Remember weights, each with its path and the saved array that it now holds."""
+        """Remember restored weights, each with its path and the index of its saved array."""
         self._weights += [
             _Weight(weakref.ref(w), path, array, digest(w)) for w, path, array in weights
         ]
 
-    def settle(self, stepping: bool, within: Set[int] | None) -> None:
-        """Put back the saved values of those that have changed, and forget them.
+    def confirm(self, stepping: bool, within: Set[int] | None) -> None:
+        """Restore the weights that have changed once more, and stop watching them.
 
         Args:
             stepping: Whether an optimizer is about to step.
-            within: If given, only the weights with these `id`s are looked at.
+            within: If given, only the weights with these `id`s are checked.
         """
         weights = [w for w in self._weights if within is None or id(w.ref()) in within]
         self._weights = [w for w in self._weights if not (within is None or id(w.ref()) in within)]
@@ -66,7 +66,10 @@ class Provisional:
             apply(plan, arrays, self._fetch, verify(plan, arrays, self._fetch))
             warn(
                 "reinitialized",
-                f"These were initialised after they were attached and restored, and have their "
-                f"saved values again: {listed([fill.path for fill in plan.fills])}. Anything "
-                "computed from them in between is wrong. Initialise first, then attach.",
+                lambda paths: (
+                    f"These were initialised after they were attached and restored, and have their "
+                    f"saved values again: {listed(paths)}. Anything "
+                    "computed from them in between is wrong. Initialise first, then attach."
+                ),
+                paths=[fill.path for fill in plan.fills],
             )

@@ -1,4 +1,4 @@
-"""One restore, from its first match until the last pending value has found its object."""
+"""One restore, from its first pass until the last pending value has been delivered."""
 
 import sys
 import threading
@@ -9,30 +9,30 @@ from typing import Any, NamedTuple
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
-from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import NodeRef
-from keepstep.match import checks, overtaking
+from keepstep.match import validation
 from keepstep.match.apply import apply, verify
 from keepstep.match.containers import child_edge
-from keepstep.match.ledger import Ledger, MatchedContainer, reference
+from keepstep.match.ledger import Ledger, MatchedContainer, Overtaken, reference
+from keepstep.match.match_state import MatchState, Pass
 from keepstep.match.matcher import Matcher
 from keepstep.match.plan import Fetch, make
 from keepstep.match.rules import Rules
 from keepstep.match.schedulers import SchedulerState
-from keepstep.match.state import MatchState, Pass
 from keepstep.match.unrestored import unrestored_paths
-from keepstep.pending.graft import PendingGraft
+from keepstep.pending.carry_over import CarryOver
 from keepstep.pending.provisional import Provisional
 from keepstep.runtime import nesting
 from keepstep.runtime.errors import MismatchError, UnsupportedError, listed
-from keepstep.runtime.warnings import warn
+from keepstep.runtime.walking import walking
+from keepstep.runtime.warnings import current_scope
 from keepstep.storage.store import DeletedFileError
 
 
 class _Anchor(NamedTuple):
-    """A live container under which pending values can be delivered, held weakly."""
+    """A weak reference to a live container that pending values may be delivered under."""
 
     ref: "weakref.ref[Any]"
     edge: Edge | None
@@ -40,15 +40,16 @@ class _Anchor(NamedTuple):
 
 
 class Restoration:
-    """What a restore has done so far. It delivers pending values as live objects appear.
+    """Tracks what a restore has done, and delivers pending values as live objects appear.
 
     It refers to live objects only weakly, so it keeps none of them alive.
 
     Attributes:
-        open: Whether it still holds its files, for values that may yet be claimed.
-        quiet: Whether the user expects values to stay pending.
-        grafts: Those of the saves under way that are reading pending values.
-        on_close: Called once, when it stops being open.
+        open: Whether it can still deliver pending values.
+        expects_partial: Whether the user has called `expect_partial()`.
+        carry_overs: The `CarryOver` of each running save that reads pending values from this
+            restore.
+        on_close: A callback for when it closes.
         earlier: The restores that were open when it began.
     """
 
@@ -56,10 +57,12 @@ class Restoration:
         self.earlier: weakref.WeakSet[Restoration] = weakref.WeakSet()
         self.source, self.graph, self.fetch, self.rules = source, graph, fetch, rules
         self.ledger = Ledger()
-        self.open, self.quiet, self.warned = True, False, False
+        self.open, self.expects_partial = True, False
+        # Values may be delivered long after the manager's call, and `harmless=` still applies.
+        self._warnings = current_scope().fresh()
         self.on_close: Callable[[Restoration], None] = lambda _: None
         self.lock = threading.RLock()
-        self.grafts: weakref.WeakSet[PendingGraft] = weakref.WeakSet()
+        self.carry_overs: weakref.WeakSet[CarryOver] = weakref.WeakSet()
         self.provisional = Provisional(graph, fetch)
         self._anchors: dict[int, _Anchor] = {}
         self._needed: set[int] = set()
@@ -74,24 +77,27 @@ class Restoration:
 
     @contextmanager
     def matching(self, kind: Pass) -> Iterator[Matcher]:
-        """A block for one pass: matching, and then perhaps `verify` and `apply`."""
+        """Provide the matcher for one pass.
+
+        The caller verifies and applies the plan in the block.
+        """
         state = MatchState(self.graph, self.fetch, self.rules, self.ledger, kind)
         work = nesting.Restoring(self.source, lambda: state.reached() | self._anchors.keys())
         try:
             with self._working(), nesting.doing(work):
                 yield Matcher(state)
         finally:
-            state.drop_steps()
+            state.discard_plan()
 
     def apply(self, m: MatchState, checked: frozenset[int]) -> None:
-        """Carry out a pass whose plan has been verified, and note what is still pending."""
+        """Apply a pass whose plan has been verified, and record what is still pending."""
         ledger, partial_ok = self.ledger, self.rules.partial
         left = apply(m.plan, self.graph.arrays, self.fetch, checked, partial_ok=partial_ok)
         m.claims.commit()
         for restoration in self.earlier:
             if restoration.open:
-                overtaking.note(m, restoration.ledger.overtaken)
-        ledger.restored |= dict.fromkeys(m.whole, False) | dict.fromkeys(m.restored, True)
+                _record_overtaken(m, restoration.ledger.overtaken)
+        ledger.restored |= dict.fromkeys(m.settled, False) | dict.fromkeys(m.restored, True)
         ledger.optimizers |= m.optimizers
         ledger.weights |= {path: id(obj) for obj, path, _ in m.arrays.weights}
         self._schedulers += m.schedulers
@@ -102,10 +108,10 @@ class Restoration:
         self._track(m)
 
     def scan(self, *, quick: bool = False, final: bool = True) -> None:
-        """Give pending values to objects that have appeared.
+        """Deliver pending values to the objects that have appeared since the last pass.
 
         Args:
-            quick: Look only where values are pending, and not for renamed paths elsewhere.
+            quick: Search only where values are pending, and not for renamed paths elsewhere.
             final: As in `Pass`.
         """
         with self.lock:
@@ -113,13 +119,14 @@ class Restoration:
             self._deliver(self._live_anchors(), kind, saving=False)
 
     def deliver_before_save(self, within: Set[int] | None) -> list[MatchedContainer]:
-        """Give their pending values to the objects of a save, and return its containers.
+        """Deliver pending values to the objects of a save. Return its matched containers.
 
         Args:
-            within: The `id` of each of those objects, or `None` if the save has all of ours.
+            within: The `id` of each of those objects, or `None` if the save has this restore's
+                root.
         """
         with self.lock:
-            self.settle(within=within)
+            self.confirm_provisional(within=within)
             starts = self._live_anchors()
             if within is not None:
                 if not self._plain_containers.isdisjoint(within):
@@ -127,10 +134,10 @@ class Restoration:
                 starts = [start for start in starts if id(start.obj) in within]
             return self._deliver(starts, Pass(late=True), saving=True) if starts else []
 
-    def offer(self, holder: object, key: str, child: Any, *, provisional: bool = False) -> Any:
-        """Give pending values to a child that is being attached. Returns what to attach."""
+    def offer(self, holder: object, key: str, child: object, *, provisional: bool = False) -> Any:
+        """Restore a child that is about to be attached to `holder`. Return the object to attach."""
         with self.lock:
-            if self._busy or not self.anchors(holder):
+            if self._busy or not self.is_anchor(holder):
                 return child
             anchor, segment = self._anchors[id(holder)], paths.spell(key)
             path = paths.join(anchor.path, segment)
@@ -147,10 +154,10 @@ class Restoration:
                 with walking():
                     result = matcher.visit(child, edge, path, fixed_types)
                     for pairing in self.ledger.optimizers.values():
-                        if pairing.unsure and self.anchors(optimizer := pairing.optimizer()):
+                        if pairing.unsure and self.is_anchor(optimizer := pairing.optimizer()):
                             matcher.visit(optimizer, *self._anchors[id(optimizer)][1:])
                     m.finish()
-                    checks.check(m, self.source)
+                    validation.check(m, self.source)
                 self._apply_late(m)
                 if provisional:
                     self.provisional.add(m.arrays.weights)
@@ -158,71 +165,81 @@ class Restoration:
                     child = make(result)
             return child
 
-    def settle(self, *, stepping: bool = False, within: Set[int] | None = None) -> None:
-        """Make final what was delivered through hooks. See `Provisional`."""
+    def confirm_provisional(
+        self, *, stepping: bool = False, within: Set[int] | None = None
+    ) -> None:
+        """Check the weights that were restored as they were attached. See `Provisional`."""
         with self.lock:
             if self.provisional and self.open and not self._busy:
                 with self._working():
-                    self.provisional.settle(stepping, within)
+                    self.provisional.confirm(stepping, within)
 
     def expect_partial(self) -> None:
-        """Stop warning of pending values, saving them, and holding their files open."""
+        """Stop warning about pending values, carrying them over, and holding their files open."""
         with self.lock:
-            self.quiet = True
+            self.expects_partial = True
             if self.open:
                 self.fetch.release(self.ledger.claims.unclaimed_arrays(self.graph))
 
     def is_root(self, obj: object) -> bool:
         """Whether the object is the one that was restored into."""
-        return self.anchors(obj) and next(iter(self._anchors)) == id(obj)
+        return self.is_anchor(obj) and next(iter(self._anchors)) == id(obj)
 
     @property
-    def blind(self) -> bool:
-        """Whether values wait under a plain container, to which no hook sees anything added."""
+    def has_unwatched_pending(self) -> bool:
+        """Whether values are pending under a plain dict or list, which no hook watches."""
         return not self._unwatched.isdisjoint(self._frontier)
 
-    def anchors(self, obj: object) -> bool:
-        """Whether the object is one under which values can be delivered."""
+    def is_anchor(self, obj: object) -> bool:
+        """Whether the object is a matched container that values can be delivered under."""
         anchor = self._anchors.get(id(obj))
         return anchor is not None and anchor.ref() is obj
 
-    def awaits(self, obj: object) -> bool:
-        """Whether the object is one under which values are pending."""
-        return id(obj) in self._needed and self.anchors(obj)
+    def has_pending(self, obj: object) -> bool:
+        """Whether any value is pending under the object."""
+        return id(obj) in self._needed and self.is_anchor(obj)
 
     def waits_only_under(self, ids: set[int]) -> bool:
-        """Whether all that is pending is so under these objects."""
+        """Whether every pending value belongs under one of the objects with these `id`s."""
         return self._needed <= ids
 
     def pending(self) -> list[str]:
-        """The saved paths that no live object has."""
+        """Return the saved paths that no live object has claimed."""
         with self.lock:
             return [path for path, _ in self.ledger.claims.pending(self.graph)] + self._unused
 
     def restored(self) -> list[str]:
-        """The live paths that have been given a saved value."""
+        """Return the live paths that have been restored."""
         hidden = set(self._unused)
         return [p for p, shown in self.ledger.restored.items() if shown and p not in hidden]
 
     def missing(self, root: object) -> list[str]:
-        """The live paths, as they are now, that have been given nothing."""
+        """Return the paths now under `root` that have not been restored."""
         with self.lock:
             unrestored = unrestored_paths(root, self.ledger, self.graph)
             return unrestored + self._not_loaded
 
-    def warn_once(self, carried: bool) -> None:
-        """Say what is still pending, unless that is expected or has been said."""
-        if not (self.quiet or self.warned) and (pending := self.pending()):
-            self.warned = True
+    def may_warn_of_unclaimed(self) -> bool:
+        """Whether pending values are unexpected, and have not been warned about yet."""
+        return not (self.expects_partial or self._warnings.has_warned("unclaimed-values"))
+
+    def warn_of_unclaimed(self, carried: bool) -> None:
+        """Warn once about the values that are pending. `carried` says that saves include them."""
+        if self.may_warn_of_unclaimed():
             fate = "They are carried into later saves" if carried else "They were not restored"
-            warn(
+            self._warnings.warn(
                 "unclaimed-values",
-                f"{self.source} has values that no live object has claimed: {listed(pending)}. "
-                f"{fate}. If they are not needed, call expect_partial() on the restore's status.",
+                lambda paths: (
+                    f"{self.source} has values that no live object has claimed: {listed(paths)}. "
+                    f"{fate}. If they are not needed, call expect_partial() on the restore's "
+                    "status."
+                ),
+                paths=self.pending(),
+                once=True,
             )
 
     def close(self) -> None:
-        """Let go of files and objects. What is pending stays so for good."""
+        """Release the files and the objects. Pending values are never delivered after this."""
         with self.lock:
             if self.open:
                 self.open = False
@@ -235,22 +252,27 @@ class Restoration:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
+        """Mark a block in which this restore is running, so that hooks do not re-enter it."""
         try:
             self._busy = True
-            yield
+            with self._warnings.active():
+                yield
         except RecursionError:
             raise UnsupportedError(
                 f"The objects to restore from {self.source} nest too deeply."
             ) from None
         except DeletedFileError:
-            if not self.quiet:
+            if not self.expects_partial:
                 raise
             self.close()
-            warn(
+            self._warnings.warn(
                 "pending-values-lost",
-                f"{self.source} was deleted after expect_partial() let go of it, so objects made "
-                f"since then keep their own values in place of {listed(self.pending())}. Build "
-                "them before calling expect_partial(), or restore a later checkpoint.",
+                lambda paths: (
+                    f"{self.source} was deleted after expect_partial() closed it, so objects "
+                    f"created since then keep their own values in place of {listed(paths)}. Build "
+                    "them before calling expect_partial(), or restore a later checkpoint."
+                ),
+                paths=self.pending(),
             )
         finally:
             self._busy = False
@@ -262,7 +284,7 @@ class Restoration:
         return [anchor for anchor in anchors if anchor.obj is not None]
 
     def _all_containers(self) -> list[MatchedContainer]:
-        """The anchors, and the plain dicts and lists that are under them now."""
+        """Return the anchors, and the plain dicts and lists that are now under them."""
         if self._busy or not self.open:
             return []
         with self.matching(Pass(late=True)) as matcher, walking():
@@ -280,20 +302,20 @@ class Restoration:
                 _visit_all(matcher, starts)
                 m.finish()
                 try:
-                    checks.check(m, self.source)
+                    validation.check(m, self.source)
                 except MismatchError:
-                    checks.reject(m)  # It has been said once. Saves and steps can go on.
+                    validation.reject(m)  # Raise only once, so that saves and steps can go on.
                     raise
-                checks.note_too_late(m, saving)
+                validation.warn_of_late_delivery(m, saving)
             self._apply_late(m)
         return m.containers
 
     def _apply_late(self, m: MatchState) -> None:
-        if m.restored or m.whole or m.plan.changes or m.arrivals:
+        if m.restored or m.settled or m.plan.changes or m.new_objects:
             self.apply(m, verify(m.plan, self.graph.arrays, self.fetch))
 
     def _track(self, m: MatchState) -> None:
-        """Work out under which live objects values are still pending, and watch those."""
+        """Find the live objects under which values are still pending, and watch them."""
         graph = self.graph
         self._frontier = {
             node
@@ -305,7 +327,7 @@ class Restoration:
             self._needed.clear()
             return
         for obj, edge, path in m.containers:
-            if not self.anchors(obj):
+            if not self.is_anchor(obj):
                 try:
                     self._anchors[id(obj)] = _Anchor(self._watch(obj), edge, path)
                 except TypeError:  # Dicts and lists are reached through what holds them.
@@ -337,3 +359,17 @@ def _visit_all(matcher: Matcher, starts: list[MatchedContainer]) -> None:
     for obj, edge, path in starts:
         if not matcher.has_visited(obj):
             matcher.visit(obj, edge, path)
+
+
+def _record_overtaken(m: MatchState, overtaken: Overtaken) -> None:
+    """Record in an earlier, still open restore what this pass has filled."""
+    objects = [pair.obj for pair in m.arrays.pairs.values()]
+    objects += [step.obj for step in m.plan.loads]
+    objects += [pairing.optimizer() for pairing in m.optimizers.values()]
+    for obj in objects:
+        overtaken.add(obj)
+    containers = {container.path: container.obj for container in m.containers}
+    for path in (*m.restored, *m.settled):
+        above, _, segment = path.rpartition("/")
+        if segment and above in containers:
+            overtaken.add(containers[above], segment)

@@ -1,3 +1,3 @@
-"""The one way of a restore: open, match, verify, apply."""
+"""The pipeline that every restore goes through: open, match, verify, apply."""
 
 from keepstep import adapters  # noqa: F401  # This registers the built-in adapters.

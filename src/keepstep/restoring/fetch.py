@@ -1,4 +1,4 @@
-"""The bytes behind a restore: the matcher's `Fetch`, over an open checkpoint."""
+"""Gives the matcher access to the array data of an open checkpoint."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -18,16 +18,16 @@ from keepstep.storage.progress import ProgressBar
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
 
-# Pending arrays up to this many bytes in all are copied, to outlive the files that are released.
+# Pending arrays of up to this many bytes in all are copied before their files are closed.
 _MOST_COPIED = 64 << 20
 
 
-class StoredFetch:
-    """See `Fetch`. With `owned=False`, closing it leaves the checkpoint open.
+class CheckpointFetch:
+    """Implements `Fetch`. With `owned=False`, closing it leaves the checkpoint open.
 
     Attributes:
-        rendezvous: The other ranks, for as long as they restore together with this one.
-        ranks: How many processes the job has.
+        rendezvous: The connection to the other ranks, while they restore together with this one.
+        ranks: The world size.
     """
 
     def __init__(
@@ -85,9 +85,11 @@ class StoredFetch:
         return self.stored.readable(array)
 
     def verify(self, arrays: list[int]) -> None:
-        # What has to be requested is kept, so that nothing can fail once objects have changed.
+        # Remote data is spooled to a local file, so that no request can fail once objects have
+        # changed.
         remote = [s.file for s in self.stored.sources if isinstance(s.file, RemoteFile)]
-        spool = Spool() if remote and arrays else None  # It lives as long as they refer to it.
+        # The spool is deleted once no file refers to it.
+        spool = Spool() if remote and arrays else None
         try:
             for file in remote:
                 file.spool = spool
@@ -97,7 +99,7 @@ class StoredFetch:
                 file.spool = None
 
     def check(self, arrays: list[int]) -> None:
-        """Verify arrays that are not going to be read again."""
+        """Verify arrays that will not be read again, so without keeping a local copy."""
         if not self._files_checked:
             self.stored.check_files(
                 *((self.rendezvous.rank, self.rendezvous.size) if self.rendezvous else ())
@@ -130,7 +132,7 @@ class StoredFetch:
         self.stored.read_box(array, box, out)
 
     def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
-        """Read the `moved` arrays from another checkpoint, and let go of this one's files."""
+        """Read the `moved` arrays from another checkpoint, and close this one's files."""
         self.stored.repoint(other, moved)
 
     def release(self, wanted: list[int]) -> None:

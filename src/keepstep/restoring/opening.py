@@ -1,4 +1,4 @@
-"""The first phase of a restore: opening one checkpoint, the same on all ranks."""
+"""The first phase of a restore, which opens the same checkpoint on all ranks."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,15 +8,15 @@ from typing import NamedTuple
 from keepstep import job
 from keepstep.catalog import finding
 from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph.walking import walking
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
-from keepstep.restoring import views
-from keepstep.restoring.fetch import StoredFetch
+from keepstep.restoring import rerooting
+from keepstep.restoring.fetch import CheckpointFetch
 from keepstep.runtime import log
 from keepstep.runtime.errors import NotFoundError, listed
+from keepstep.runtime.walking import walking
 from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import Store
@@ -28,32 +28,32 @@ _NO_SHARED_DISK = (
 )
 
 
-class _Reading(NamedTuple):
-    """How a checkpoint is to be seen.
+class _ReadAs(NamedTuple):
+    """How to present a checkpoint: from which root, and as which rank.
 
     Attributes:
-        rank: Gives the rank and the number of ranks to read as, from the number that saved.
+        rank: Is given the saved world size, and returns the rank and the world size to read as.
     """
 
-    view: views.Viewer
+    view: rerooting.Reroot
     rank: Callable[[int], tuple[int, int]] = lambda _: (0, 1)
 
 
 def open_stored(
     path: Location, options: CheckpointOptions | None = None, select: str = ""
 ) -> OpenCheckpoint:
-    """Open the checkpoint at a path, or the latest of the run folder there, in this process."""
-    stored = _open(*locate(path, options), _Reading(views.for_path(select)))
-    report_ranks(stored)
+    """Open the checkpoint at a path, or a run folder's latest, in this process only."""
+    stored = _open(*locate(path, options), _ReadAs(rerooting.for_path(select)))
+    warn_of_world_size(stored)
     return stored
 
 
 def open_listing(path: Location, options: CheckpointOptions | None = None) -> OpenCheckpoint:
-    """As `open_stored`, but reading no more than it takes to list the arrays."""
-    return _open(*locate(path, options), _Reading(views.with_all_parts), complete=False)
+    """Like `open_stored`, but read only as much as is needed to list the arrays."""
+    return _open(*locate(path, options), _ReadAs(rerooting.with_all_parts), complete=False)
 
 
-def _open(store: Store, path: str, read_as: _Reading, *, complete: bool = True) -> OpenCheckpoint:
+def _open(store: Store, path: str, read_as: _ReadAs, *, complete: bool = True) -> OpenCheckpoint:
     with walking():
         stored = finding.open_path(store, path)
         try:
@@ -75,11 +75,12 @@ def opened(
     *,
     together: bool = True,
     rank: int | None = None,
-    view: views.Viewer = views.as_it_is,
-) -> Iterator[StoredFetch | None]:
-    """A block in which to restore. If `together`, an error on any rank is raised on all.
+    view: rerooting.Reroot = rerooting.unchanged_root,
+) -> Iterator[CheckpointFetch | None]:
+    """Open a checkpoint for the restore in a `with` block. Yields `None` if `path` is `None`.
 
-    The files are closed if the block fails. There are none if the path is `None`.
+    With `together`, an error on any rank is raised on all. If the block fails, the files are
+    closed.
     """
     began, everyone = time.perf_counter(), job.all_ranks(options)
     world = everyone if together and not (options and options.local) else World()
@@ -94,7 +95,7 @@ def opened(
         return 0, 1
 
     with job.meet(options, world) as rendezvous, ExitStack() as stack:
-        stored = _open_on_all(rendezvous, stack, path, options, _Reading(view, read_as))
+        stored = _open_on_all(rendezvous, stack, path, options, _ReadAs(view, read_as))
         if stored is None:
             yield None
         else:
@@ -117,9 +118,9 @@ def _open_on_all(
     stack: ExitStack,
     path: Location | None,
     options: CheckpointOptions | None,
-    read_as: _Reading,
+    read_as: _ReadAs,
 ) -> OpenCheckpoint | None:
-    """Rank 0 chooses the checkpoint, so that a save in between cannot set the ranks apart."""
+    """Open on every rank the checkpoint that rank 0 chooses, even if a newer one appears."""
     first: list[OpenCheckpoint] = []
 
     def choose() -> tuple[str, str, str] | None:
@@ -163,25 +164,36 @@ def _open_on_all(
     return stored
 
 
-def report_ranks(stored: OpenCheckpoint, wanted: Callable[[str], bool] = lambda _: True) -> None:
-    """Warn of the values that a change in the number of ranks has left without their own."""
+def warn_of_world_size(
+    stored: OpenCheckpoint, wanted: Callable[[str], bool] = lambda _: True
+) -> None:
+    """Warn about the values that cannot be restored exactly on another world size.
+
+    Only the paths for which `wanted` is true are considered.
+    """
     if (rank_view := stored.rank_view) is None:
         return
     kept = list(filter(wanted, rank_view.unmapped))
     chosen = [path for path in rank_view.differing if wanted(path) and path not in kept]
-    notes = [f"{stored.path} was saved by another number of ranks, {rank_view.saved_size}."]
-    if chosen:
-        notes.append(
-            f"These differed between them, and are rank {rank_view.source}'s: {listed(chosen)}."
-        )
-    if kept:
-        notes.append(f"These were each rank's own, and stay as they are here: {listed(kept)}.")
-    if chosen or kept:
-        warn("world-size-changed", " ".join(notes))
+
+    def message(paths: list[str]) -> str:
+        parts = [f"{stored.path} was saved with another world size, {rank_view.saved_size}."]
+        if from_one := [path for path in paths if path not in kept]:
+            parts.append(
+                f"These values differed between ranks, and are restored from rank "
+                f"{rank_view.source}: {listed(from_one)}."
+            )
+        if per_rank := [path for path in paths if path in kept]:
+            parts.append(f"These per-rank values are not restored: {listed(per_rank)}.")
+        return " ".join(parts)
+
+    warn("world-size-changed", message, paths=chosen + kept)
 
 
 def fetch_for(
     stored: OpenCheckpoint, rules: Rules, options: CheckpointOptions | None, *, owned: bool = True
-) -> StoredFetch:
-    """Access to a checkpoint's bytes, as a restore needs it."""
-    return StoredFetch(stored, rules.transform, options.progress if options else None, owned=owned)
+) -> CheckpointFetch:
+    """Return the `Fetch` for restoring from an open checkpoint."""
+    return CheckpointFetch(
+        stored, rules.transform, options.progress if options else None, owned=owned
+    )

@@ -1,8 +1,7 @@
-"""The phases of a restore that follow opening: match, verify, apply.
+"""The phases of a restore that follow opening: match, verify and apply.
 
-Matching changes nothing and reads no array. Verifying reads and checks, and changes nothing. Only
-applying changes live objects. Restoring into objects and loading a new tree differ only in how
-they match.
+Matching plans the restore, and verifying reads and checks the data. Only applying changes live
+objects. Restoring into objects and loading a new tree differ only in how they match.
 """
 
 from collections.abc import Callable
@@ -11,46 +10,46 @@ from functools import partial
 from keepstep import pending
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.walking import walking
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT
-from keepstep.match import checks, keeping
+from keepstep.match import keep_live, validation
 from keepstep.match.apply import verify
 from keepstep.match.build import Builder
 from keepstep.match.ledger import MatchedContainer
+from keepstep.match.match_state import Pass
 from keepstep.match.matcher import Matcher
 from keepstep.match.plan import Derived, make_all, make_checked
 from keepstep.match.rules import Rules
-from keepstep.match.state import Pass
 from keepstep.pending import Restoration
-from keepstep.restoring.fetch import StoredFetch
-from keepstep.restoring.opening import report_ranks
+from keepstep.restoring.fetch import CheckpointFetch
+from keepstep.restoring.opening import warn_of_world_size
 from keepstep.runtime import log, nesting
 from keepstep.runtime.errors import CorruptError, MismatchError, listed
+from keepstep.runtime.walking import walking
 
 
 def restore(
-    root: object, fetch: StoredFetch, rules: Rules, *, verify_pending: bool = False
+    root: object, fetch: CheckpointFetch, rules: Rules, *, verify_pending: bool = False
 ) -> Restoration:
-    """Restore into live objects, and go on delivering to those that appear later."""
+    """Restore into live objects, and keep delivering values to objects that are created later."""
     restoration = _restoration(fetch, rules)
     nesting.disturb(root)
-    pending.catch_up()
+    pending.deliver_before_restore()
     match = partial(_match_objects, root, restoration.source)
     pending.track(restoration, _run(restoration, match, verify_pending)[1])
     return restoration
 
 
-def restore_once(root: object, fetch: StoredFetch, rules: Rules) -> tuple[object, Restoration]:
-    """Restore into objects that gain no parts later. Returns the root or its replacement."""
+def restore_once(root: object, fetch: CheckpointFetch, rules: Rules) -> tuple[object, Restoration]:
+    """Restore into objects that gain no children later. Return the root or its replacement."""
     restoration = _restoration(fetch, rules)
     result, _ = _run(restoration, partial(_match_objects, root, restoration.source))
     restoration.close()
     return result, restoration
 
 
-def build(fetch: StoredFetch, select: str, framework: str | None, device: object) -> object:
-    """Make a new tree of what was saved under a path."""
+def build(fetch: CheckpointFetch, select: str, framework: str | None, device: object) -> object:
+    """Build a new tree of the values that were saved under the path `select`."""
     stored = fetch.stored
 
     def match(matcher: Matcher) -> object:
@@ -60,18 +59,20 @@ def build(fetch: StoredFetch, select: str, framework: str | None, device: object
         return builder.build(stored.find(select), None, select)
 
     tree, _ = _run(_restoration(fetch, Rules()), match)
-    report_ranks(stored, lambda path: paths.is_under(path, select))
+    warn_of_world_size(stored, lambda path: paths.is_under(path, select))
     return tree
 
 
-def report_restored(stored: OpenCheckpoint, restoration: Restoration) -> None:
-    """`report_ranks`, for just what a restore has used."""
+def warn_of_world_size_after_restore(stored: OpenCheckpoint, restoration: Restoration) -> None:
+    """Call `warn_of_world_size` for just the values that a restore used."""
     if stored.rank_view is not None:
         unused = [found.path for found in restoration.ledger.claims.unclaimed(restoration.graph)]
-        report_ranks(stored, lambda path: not any(paths.is_under(path, top) for top in unused))
+        warn_of_world_size(
+            stored, lambda path: not any(paths.is_under(path, top) for top in unused)
+        )
 
 
-def _restoration(fetch: StoredFetch, rules: Rules) -> Restoration:
+def _restoration(fetch: CheckpointFetch, rules: Rules) -> Restoration:
     restoration = Restoration(fetch.stored.path, fetch.stored.graph, fetch, rules)
     restoration.earlier.update(pending.active())
     return restoration
@@ -82,16 +83,16 @@ def _match_objects(root: object, source: str, matcher: Matcher) -> object:
     result = matcher.visit(root, state.locate("", ROOT), "")
     state.finish()
     if state.rules.kept:
-        keeping.conclude(state)
-    checks.check(state, source, root)
-    checks.note_hollow(state)
+        keep_live.finish(state)
+    validation.check(state, source, root)
+    validation.warn_of_abstract_arrays(state)
     return result
 
 
 def _run(
     restoration: Restoration, match: Callable[[Matcher], object], verify_pending: bool = False
 ) -> tuple[object, list[MatchedContainer]]:
-    """Go through the phases. Returns the new root, and the live containers that were matched."""
+    """Match, verify and apply. Return the new root and the live containers that were matched."""
     try:
         with restoration.matching(Pass()) as matcher:
             state = matcher.state
@@ -100,9 +101,10 @@ def _run(
             unclaimed = state.claims.unclaimed_arrays(state.graph) if verify_pending else []
             checked = verify(state.plan, state.graph.arrays, state.fetch, unclaimed)
             restoration.apply(state, checked)
-            if state.excused:
+            if state.skipped_unsaved:
                 log.info(
-                    f"{restoration.source} has no {listed(state.excused)}, which stay as they are"
+                    f"{restoration.source} has no {listed(state.skipped_unsaved)}, which stay as "
+                    "they are"
                 )
             if state.views.replaced:
                 log.info(
@@ -111,7 +113,7 @@ def _run(
                 )
             with walking():
                 result = make_checked(result)
-        registry.tell()
+        registry.issue_deferred_warnings()
     except BaseException as error:
         restoration.close()
         if isinstance(error, CorruptError) and _is_about_another(error, restoration):
@@ -123,8 +125,8 @@ def _run(
 
 
 def _is_about_another(error: CorruptError, restoration: Restoration) -> bool:
-    """Whether the damaged file is one that the user's code was reading, as in `transform`."""
-    assert isinstance(restoration.fetch, StoredFetch)
+    """Whether the damaged file is not this checkpoint's, but one that user code read."""
+    assert isinstance(restoration.fetch, CheckpointFetch)
     stored = restoration.fetch.stored
     is_read_here = any(source.path == error.file for source in stored.sources)
     return not (error.file is None or is_read_here or error.file.startswith(stored.path))

@@ -1,8 +1,8 @@
-"""Resuming from a damaged checkpoint when the live arrays already hold what is damaged.
+"""Restores from a damaged checkpoint when the live arrays already hold the damaged values.
 
-Incremental saves share the files of frozen weights, so damage to one of those is damage to every
-checkpoint of the run. The script has usually loaded the same weights again before it resumes. A
-live chunk that has the stored checksum is the stored chunk, so it can take that one's place.
+Incremental saves share the files of frozen weights, so damage to one of those files affects every
+checkpoint of the run. But the script has usually loaded the same weights again before it resumes. A
+live chunk that has the stored checksum equals the stored chunk, and can be used in its place.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from keepstep.runtime.errors import CorruptError, KeepstepError
 
 
 def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous) -> list[str]:
-    """On all ranks: read each damaged chunk from the live arrays, where they have its checksum.
+    """Replace each damaged chunk by a live one with its checksum. All ranks call this.
 
     Returns:
         The paths of the files in which that has been done, on any rank.
@@ -41,7 +41,7 @@ def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous
 
 
 def _replace_damaged(live: "_LiveArrays", stored: OpenCheckpoint) -> tuple[list[int], list[int]]:
-    """Returns the files in which chunks were replaced, and those in which all were."""
+    """Return the files in which some chunks were replaced, and those in which all were."""
     broken = {file for file in range(len(stored.sources)) if not _opens(stored, file)}
     replaced: set[int] = set()
     still_read: set[int] = set()
@@ -76,7 +76,7 @@ def _verifies(stored: OpenCheckpoint, array: int, box: Box, size: int) -> bool:
 
 
 class _LiveArrays:
-    """The arrays under a root, to be searched by contents. Each box is hashed at most once."""
+    """Searches the live arrays under a root by checksum. Each box is hashed at most once."""
 
     def __init__(self, root: object) -> None:
         self._by_type: dict[tuple[str, Shape], dict[str, Payload]] = defaultdict(dict)
@@ -91,11 +91,11 @@ class _LiveArrays:
             self._by_type[info.dtype, info.shape][info.key] = payload
 
     def may_hold(self, info: ArrayInfo, box: Box) -> bool:
-        """Whether this process has that box of any array of the same dtype and shape."""
+        """Whether this process holds the box of any live array with the same dtype and shape."""
         return next(self._candidates(info, box), None) is not None
 
     def find(self, info: ArrayInfo, box: Box, wanted: str) -> memoryview | None:
-        """The bytes of such a box that have a checksum."""
+        """Return the bytes of such a box whose checksum is `wanted`, or `None`."""
         for key, payload in self._candidates(info, box):
             if self._checksums.get((key, box), wanted) != wanted:
                 continue
@@ -109,7 +109,7 @@ class _LiveArrays:
         return None
 
     def _candidates(self, info: ArrayInfo, box: Box) -> Iterator[tuple[str, Payload]]:
-        """The array at the same path comes first. The others matter after a `rename=`."""
+        """Yield the live arrays to try: first the one at the same path, then any renamed ones."""
         alike, key = self._by_type[info.dtype, info.shape], base_key(info.key)
         for name in itertools.chain([key] if key in alike else [], alike):
             if not isinstance(payload := alike[name], Sharded) or payload.covers(box):

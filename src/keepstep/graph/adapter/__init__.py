@@ -68,7 +68,6 @@ from keepstep.graph.adapter.optimizers import (
     WatchesGradients,
 )
 from keepstep.graph.adapter.states import (
-    CreatesFromState,
     IncompatibleKeys,
     InlineState,
     MayBeOptimizer,
@@ -89,7 +88,6 @@ __all__ = [
     "CodeAdapter",
     "CollectionAdapter",
     "ContainerAdapter",
-    "CreatesFromState",
     "CreatesSlots",
     "DataAdapter",
     "ExtendsRoot",

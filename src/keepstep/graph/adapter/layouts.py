@@ -38,7 +38,7 @@ class ModelFile(Protocol):
     def variant(self, array: ArrayRef, values: dtypes.Array) -> ArrayRef:
         """Add an array whose `values` were computed from a saved array."""
 
-    def misfit(self, text: str, remedy: str) -> None:
+    def add_mismatch(self, text: str, remedy: str) -> None:
         """Make the restore fail with a `MismatchError` that has this text and remedy."""
 
 

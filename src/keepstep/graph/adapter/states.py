@@ -62,17 +62,16 @@ class StateAdapter(Adapter):
     def set_state(self, obj: Any, state: Any) -> IncompatibleKeys | None:
         """Load a state into the object. If the restore fails, this is called with the old state."""
 
+    def create(self, state: Any) -> Any:
+        """Return a new object with this state, for a restore that has no live object to load into.
+
+        By default it returns the state itself, which then comes back as plain data.
+        """
+        return state
+
     def scope(self, obj: Any) -> str:
         """Return how the state maps to ranks when the world size changes. See `manifest.ranks`."""
         return ""
-
-
-class CreatesFromState(StateAdapter):
-    """Optional protocol for built-in types that a restore can create without a live object."""
-
-    @abstractmethod
-    def create(self, state: Any) -> Any:
-        """Return a new object with this state."""
 
 
 class InlineState(StateAdapter):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from keepstep.graph.adapter import Adapter, OptimizerAdapter
 from keepstep.manifest.saved import Edge
 from keepstep.match.dialects import flax, model_files, orbax, tensorflow, torch_distributed, untyped
-from keepstep.match.state import MatchState
+from keepstep.match.match_state import MatchState
 
 # Is given a live object, its adapter, its saved edge and its path. It may change what the edge
 # leads to, and returns another edge if the object is to be matched with that one instead.

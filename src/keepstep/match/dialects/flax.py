@@ -3,7 +3,7 @@
 from keepstep.graph.adapter import Adapter, CollectionAdapter
 from keepstep.manifest.saved import SEQUENCES, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match.state import MatchState
+from keepstep.match.match_state import MatchState
 
 
 def restore_empty_tuple(

@@ -1,4 +1,4 @@
-"""Letting a model's adapter translate a file that the model's own library has written."""
+"""Models that their own library has saved, such as Keras files and Hugging Face folders."""
 
 from collections.abc import Mapping
 
@@ -6,13 +6,13 @@ from keepstep.graph.adapter import Adapter, ReadsModelFiles
 from keepstep.manifest import boxes, dtypes, paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, NodeRef
-from keepstep.match.report import Problem
+from keepstep.match.match_state import MatchState
+from keepstep.match.mismatch import Problem
 from keepstep.match.rules import NOWHERE
-from keepstep.match.state import MatchState
 
 
 def translate(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
-    """Have an edge lead to what the object's adapter makes of it, unless the user says how."""
+    """Have a model's adapter translate such a file, unless `rename=` maps the model's parts."""
     entry, rename = m.graph.at(edge), m.rules.rename
     if not isinstance(adapter, ReadsModelFiles) or type(entry) is not NodeRef or m.kind.late:
         return
@@ -41,7 +41,7 @@ def find_dotted_child(
 
 
 class _ModelFile:
-    """See `ModelFile`."""
+    """Implements `ModelFile` over the state of a match."""
 
     def __init__(self, m: MatchState, entry: NodeRef, path: str) -> None:
         self._m, self._entry, self._path = m, entry, path
@@ -51,7 +51,7 @@ class _ModelFile:
         graph = self.graph
         if not paths.is_dotted(self.node):
             return dict(graph.walk(self._entry))
-        # A `Checkpoint` may have taken some for the names that it has beside its root.
+        # Leave out the keys that a `Checkpoint`'s own names have taken from its root.
         reserved = {
             paths.segment_at(self.node, e.position)
             for e in self._m.reserved
@@ -73,5 +73,5 @@ class _ModelFile:
     def variant(self, array: ArrayRef, values: dtypes.Array) -> ArrayRef:
         return ArrayRef(self._m.fetch.variant(array.index, values))
 
-    def misfit(self, text: str, remedy: str) -> None:
+    def add_mismatch(self, text: str, remedy: str) -> None:
         self._m.problems.append(Problem(self._path, text, remedy))

@@ -3,7 +3,7 @@
 from keepstep.graph.adapter import Adapter, ContainerAdapter, PytreeLeaf
 from keepstep.manifest.saved import RECORDS, Edge
 from keepstep.manifest.schema import Node
-from keepstep.match.state import MatchState
+from keepstep.match.match_state import MatchState
 
 
 def unwrap_array(

@@ -4,7 +4,7 @@ from keepstep.graph.adapter import CreatesSlots, OptimizerAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match.state import MatchState
+from keepstep.match.match_state import MatchState
 
 
 def rewrite_optimizer(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:

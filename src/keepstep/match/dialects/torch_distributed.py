@@ -1,7 +1,7 @@
-"""The optimizer states of `torch.distributed.checkpoint`, which have slots under parameters' names.
+"""The optimizer state of `torch.distributed.checkpoint`, which is keyed by parameter name.
 
-Such a state is turned into an optimizer's node, so that each slot follows its parameter, and is
-sharded as that is.
+It is rewritten into an optimizer node, so that each parameter's state follows that parameter, and
+is sharded as it is.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import Entry, Node, NodeRef, Owner
-from keepstep.match.state import MatchState
+from keepstep.match.match_state import MatchState
 
 _Children = dict[Any, Entry]
 # For each group, its parameters' names or numbers, and its settings.
@@ -22,7 +22,7 @@ _Groups = list[tuple[list[Any], _Children]]
 
 
 def rewrite_optimizer(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:
-    """If an edge leads to such a state, have it lead to an optimizer's node."""
+    """If the edge leads to such a state, make it lead to an optimizer node."""
     graph, entry = m.graph, m.graph.at(edge)
     if adapter.state_dict_adapter is None or type(entry) is not NodeRef:
         return
@@ -94,7 +94,7 @@ def _groups(graph: SavedGraph, entry: Entry) -> _Groups:
 
 
 def _unflattened(graph: SavedGraph, node: int) -> tuple[_Groups, dict[str, _Children], _Children]:
-    """With `flatten_optimizer_state_dict`, each parameter has all its group's settings."""
+    """Parse a state saved with `flatten_optimizer_state_dict`, as one group per parameter."""
     parts: dict[str, dict[str, _Children]] = {
         "param_groups": defaultdict(dict),
         "state": defaultdict(dict),
@@ -111,7 +111,7 @@ def _unflattened(graph: SavedGraph, node: int) -> tuple[_Groups, dict[str, _Chil
 
 
 def _arrays_by_name(m: MatchState, adapter: OptimizerAdapter, obj: object) -> dict[str, int]:
-    """The saved arrays by their keys in a state dict. Those of the optimizer's parameters win."""
+    """Return the saved arrays by state dict key. The optimizer's own parameters win ties."""
     own = []
     for group in adapter.groups(obj):
         for given in group.params:

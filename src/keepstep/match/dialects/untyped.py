@@ -13,7 +13,7 @@ from keepstep.graph.adapter import (
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import ArrayRef, Node, NodeRef
-from keepstep.match.state import MatchState
+from keepstep.match.match_state import MatchState
 
 
 def restore_int_keys(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:

@@ -1,4 +1,4 @@
-"""Pairing an optimizer's live parameters with the saved ones: by array, by name or by position."""
+"""Pairs an optimizer's live parameters with the saved ones: by array, by name or by position."""
 
 from collections import Counter
 from collections.abc import Set
@@ -10,12 +10,16 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Group, View
 from keepstep.manifest.schema import Owner
 from keepstep.match.ledger import OptimizerPairing
-from keepstep.match.state import ArrayPair, MatchState
+from keepstep.match.match_state import ArrayPair, MatchState
 
 
 @dataclass
 class Param:
-    """A live parameter. `path` is set if it is in the graph, and `array` if it was saved too."""
+    """A live parameter of an optimizer.
+
+    `path` is set if a tracked object holds the parameter, and `array` if it was also saved. `owner`
+    is the position of its record in the saved optimizer, once it has been paired.
+    """
 
     obj: object
     view: View
@@ -25,15 +29,16 @@ class Param:
     path: str | None
     array: int | None
     owner: int | None = None
-    kept: bool = False  # By `keep_live`, and so are its slots.
+    kept: bool = False  # Whether `keep_live=` covers it, and so its optimizer state.
 
     @property
     def label(self) -> str:
+        """The name that paths and messages use for the parameter."""
         return self.path or self.name or f"[{self.group}][{self.position}]"
 
 
 def live_parameters(m: MatchState, groups: list[Group], optimizer: str) -> list[Param]:
-    """An optimizer's parameters, with what the walk has found of each."""
+    """List an optimizer's parameters, with what the walk has found out about each."""
     params = []
     by_object: dict[int, ArrayPair] | None = None
     for number, group in enumerate(groups):
@@ -70,37 +75,21 @@ def find_owners(
     own: Set[int],
     pairing: OptimizerPairing,
 ) -> bool:
-    """Give each parameter its saved self. Returns whether some wait for their model.
+    """Set each parameter's `owner`. Return whether some must wait for their model to appear.
 
     Args:
-        own: The owners whose parameter only the optimizer held.
+        own: The positions of the saved parameters that only the optimizer held.
     """
-    counts = Counter[int]()
     by_array = {o.array: i for i, o in enumerate(owners) if o.array is not None}
-    by_name = {o.name: i for i, o in enumerate(owners) if o.name is not None}
-    by_position = {}
-    for index, owner in enumerate(owners):
-        by_position[owner.group, counts[owner.group]] = index
-        counts[owner.group] += 1
     for param in params:
         param.owner = by_array.get(param.array) if param.array is not None else None
     taken = {param.owner for param in params}
     # A late pass sees too little to tell a new parameter from one of an untracked model.
     alone = not m.kind.late or all(param.path is None for param in params)
     restored = {array for _, _, array in m.ledger.arrays.values()}
-    waiting, in_order = False, _in_order(params, sorted(own - taken))
-    reserved = set(in_order.values())
-    for param in params:
-        if param.owner is not None:
-            continue
-        if param.name is not None and by_name:
-            guess = by_name.get(param.name)
-        elif id(param) in in_order:
-            guess = in_order[id(param)]
-        else:
-            guess = by_position.get((param.group, param.position))
-            guess = None if guess in reserved else guess
-        if guess is None or guess in taken or owners[guess].array in restored:
+    waiting = False
+    for param, guess in _by_name_or_position(params, owners, sorted(own - taken)):
+        if guess in taken or owners[guess].array in restored:
             continue
         is_in_model = owners[guess].array is not None and guess not in own
         pairing.unsure |= is_in_model and param.path is None
@@ -113,10 +102,35 @@ def find_owners(
     return waiting
 
 
-def _in_order(params: list[Param], saved: list[int]) -> dict[int, int]:
-    """By `id`, the owners of the parameters that only the optimizer holds, if it has as many.
+def _by_name_or_position(
+    params: list[Param], owners: list[Owner], only_in_optimizer: list[int]
+) -> list[tuple[Param, int]]:
+    """Return the likely saved parameter for each live one that no saved array identifies."""
+    by_name = {o.name: i for i, o in enumerate(owners) if o.name is not None}
+    counts, by_position = Counter[int](), {}
+    for index, owner in enumerate(owners):
+        by_position[owner.group, counts[owner.group]] = index
+        counts[owner.group] += 1
+    in_order = _in_order(params, only_in_optimizer)
+    reserved, found = set(in_order.values()), []
+    for param in params:
+        if param.name is not None and by_name:
+            guess = by_name.get(param.name)
+        elif id(param) in in_order:
+            guess = in_order[id(param)]
+        else:
+            guess = by_position.get((param.group, param.position))
+            guess = None if guess in reserved else guess
+        if param.owner is None and guess is not None:
+            found.append((param, guess))
+    return found
 
-    They keep their order when the model beside them gains or loses parameters.
+
+def _in_order(params: list[Param], saved: list[int]) -> dict[int, int]:
+    """Pair the parameters that only the optimizer holds in order, if their count is unchanged.
+
+    Unlike their positions, their order survives when the model gains or loses parameters. The
+    result maps a parameter's `id` to its saved position.
     """
     live = [param for param in params if param.owner is None and param.path is None]
     return dict(zip(map(id, live), saved, strict=True)) if len(live) == len(saved) else {}

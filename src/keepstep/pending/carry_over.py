@@ -1,4 +1,4 @@
-"""Copying pending values into a new save, so that restoring and saving loses nothing."""
+"""Carries pending values over into a new save, so that a restore and a save lose nothing."""
 
 from functools import partial
 
@@ -13,14 +13,14 @@ from keepstep.match.ledger import Ledger, MatchedContainer, Unclaimed
 from keepstep.match.plan import Fetch
 
 
-class PendingGraft:
+class CarryOver:
     """Adds the pending values of one restore to a capture of the live objects.
 
     Attributes:
-        moved: For each saved array that is carried, its index in the capture.
+        moved: The index in the capture of each saved array that is carried over.
         involved: Whether the capture holds any object under which a value is pending.
-        complete: Whether every pending value found a place.
-        movable: Whether nothing else will be needed from the old checkpoint.
+        complete: Whether every pending value could be added to the capture.
+        movable: Whether the restore can read all that it still needs from the new checkpoint.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class PendingGraft:
         self._capture, self._graph, self._fetch, self._ledger = capture, graph, fetch, ledger
         self.moved: dict[int, int] = {}
         self.involved, self.complete = False, True
-        # An optimizer that is paired anew needs its saved slots once more.
+        # An optimizer whose pairing may change would need its old saved state again.
         self.movable = not any(pairing.unsure for pairing in ledger.optimizers.values())
         self._holders: dict[int, MatchedContainer] = {}
         for holder in containers:
@@ -62,7 +62,7 @@ class PendingGraft:
             self.involved = True
             if self._is_optimizer_state(pending, depth):
                 optimizers[pending.above[depth]] = None
-            elif not self._graft(copier, pending, depth):
+            elif not self._carry(copier, pending, depth):
                 self.complete = False
         for index in optimizers:
             self._extend_optimizer(copier, index)
@@ -72,11 +72,12 @@ class PendingGraft:
                 self._capture.nodes[ref.index].owners = [self._owner(o) for o in owners]
 
     def _is_optimizer_state(self, pending: Unclaimed, depth: int) -> bool:
-        """Whether a value is among an optimizer's groups or slots, and no child of its own."""
+        """Whether a pending value is inside an optimizer's groups or per-parameter state."""
         node = self._graph.nodes[pending.above[depth]]
         return node.owners is not None and len(pending.above) > depth + 1
 
-    def _graft(self, copier: GraphCopier, pending: Unclaimed, depth: int) -> bool:
+    def _carry(self, copier: GraphCopier, pending: Unclaimed, depth: int) -> bool:
+        """Copy one pending value into the capture. Return whether there was a place for it."""
         node, path = self._capture.containers[id(self._holders[pending.above[depth]].obj)]
         # `rename` can reach into saved containers for which there is no live one.
         for parent, child in zip(pending.above[depth:], pending.above[depth + 1 :], strict=False):
@@ -98,7 +99,7 @@ class PendingGraft:
         return place is not None
 
     def _place(self, node: Node, edge: Edge) -> int | None:
-        """Make room in a new node for a saved child, unless a live one has its key."""
+        """Return the position for a saved child in a new node, or `None` if it is taken."""
         keys = self._graph.nodes[edge.node].keys
         if node.keys is None:
             place = edge.position if keys is None else -1
@@ -116,17 +117,20 @@ class PendingGraft:
         if known is None:
             info = structs.replace(self._graph.arrays[ref.index], key=path)
             known = self._capture.add_array(info, partial(self._fetch.read_box, ref.index)).index
-        self._note_move(ref.index, known)
+        self._record_move(ref.index, known)
         return ArrayRef(known)
 
     def _array(self, index: int | None) -> int | None:
-        """A saved array's index in the capture. A live one stands for it, which keeps ties."""
+        """Return a saved array's index in the capture.
+
+        A restored live array counts, which keeps ties.
+        """
         if index is None or index in self.moved:
             return None if index is None else self.moved[index]
         obj = self._live.get(index)
         return None if obj is None else self._capture.index_of(obj)
 
-    def _note_move(self, old: int, new: int) -> None:
+    def _record_move(self, old: int, new: int) -> None:
         was, now = self._graph.arrays[old], self._capture.arrays[new]
         if (was.dtype, was.shape) == (now.dtype, now.shape):
             self.moved[old] = new
@@ -137,7 +141,7 @@ class PendingGraft:
         return structs.replace(owner, array=self._array(owner.array))
 
     def _add_parameter(self, optimizer: Node, saved: ArrayRef, path: str) -> None:
-        """Carry the value of a parameter that is to be the optimizer's next."""
+        """Carry over the value of the parameter that an optimizer's node gains next."""
         keys, position = optimizer.keys or [], str(len(optimizer.owners or ()))
         if paths.PARAMETER_VALUES not in keys:
             keys = optimizer.keys = [*keys, paths.PARAMETER_VALUES]

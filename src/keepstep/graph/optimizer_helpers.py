@@ -1,8 +1,8 @@
 """Helper objects in an optimizer's state, such as GaLore's projector.
 
-An optimizer makes them at its first step, so a restore has no live ones to fill. They are saved as
-their attributes, and made again without `__init__`. Only classes that the optimizer's own code uses
-can be made so, and none is ever imported.
+An optimizer creates them at its first step, so a restore has no live ones to fill. They are saved
+as their attributes, and rebuilt without calling `__init__`. Only classes that the optimizer's own
+code uses can be rebuilt, and none is ever imported.
 """
 
 import inspect
@@ -18,9 +18,9 @@ from keepstep.graph.adapter import (
     StateAdapter,
     wrapped_optimizers,
 )
-from keepstep.graph.attributes import attributes_of, is_code, is_standard, package_of
+from keepstep.graph.introspection import attributes_of, is_code, is_standard, package_of
 
-# In the `info` of a helper's node, and in that of a parameter group which a helper refers to.
+# Keys in a node's `info`: one marks a helper, the other a parameter group that a helper refers to.
 HELPER, GROUP = "helper", "param_group"
 _FRAMEWORKS = ("builtins", "keepstep", "numpy", "torch")
 
@@ -35,7 +35,7 @@ class _HelperAdapter(Rebuildable):
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
         cls: type = type(obj)
         for name, value in changes.items():
-            # Not `setattr`, since a name from a file must not set off a property.
+            # Avoid `setattr`, since a name from a file must not trigger a property.
             slot: Any = getattr(cls, name, None)
             if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
                 slot.__set__(obj, value)
@@ -55,7 +55,7 @@ ADAPTER = _HelperAdapter()
 
 
 def is_candidate(obj: object) -> bool:
-    """Whether an object has no adapter of its own. It may have `state_dict` or `get_state`."""
+    """Whether an object has no adapter of its own, at most `state_dict` or `get_state`."""
     cls = type(obj)
     if not registry.knows(cls):
         return not is_code(obj)
@@ -64,7 +64,7 @@ def is_candidate(obj: object) -> bool:
 
 
 class HelperClasses:
-    """The classes of which a restore may make objects for some classes of optimizer."""
+    """The classes that a restore may instantiate for the given optimizer classes."""
 
     def __init__(self, optimizers: Iterable[type]) -> None:
         self._bases = {base for optimizer in optimizers for base in optimizer.__mro__}
@@ -72,12 +72,12 @@ class HelperClasses:
         self._found: dict[str, type | None] = {}
 
     def allows(self, cls: type) -> bool:
-        """Whether a class is registered or is the optimizer's, and making one runs no code."""
+        """Whether a class is registered or the optimizer's, and creating one runs no code."""
         is_registered = registry.classes.get(registry.class_name(cls)) is cls
         return _is_inert(cls) and (is_registered or package_of(cls) in self._own_packages())
 
     def find(self, name: str) -> type | None:
-        """The class with a stored name, if the program has defined it and it is allowed."""
+        """Return the class with a stored name, if the program has defined it and it is allowed."""
         if name not in self._found:
             short = name.rpartition(".")[2]
             defined = [cls for cls in _all_classes() if cls.__name__ == short and self.allows(cls)]
@@ -90,7 +90,7 @@ class HelperClasses:
         return self._found[name]
 
     def _own_packages(self) -> set[str]:
-        """The optimizer's packages, and those of the classes that its modules have imported."""
+        """Return the optimizer's packages, and those of the classes that its modules import."""
         if self._packages is None:
             own = [base for base in self._bases if package_of(base) not in _FRAMEWORKS]
             modules = (sys.modules.get(base.__module__) for base in own)
@@ -102,9 +102,9 @@ class HelperClasses:
 
 
 def has_plain_attributes(obj: object, classes: HelperClasses) -> bool:
-    """Whether a helper that has a state of its own can be saved as its attributes instead.
+    """Whether a helper that has a `state_dict` can be saved as its attributes instead.
 
-    That is better, since a new object can take them without its `__init__`.
+    That is preferred, since attributes can be set on a new object without calling `__init__`.
     """
     seen: set[int] = set()
     stack = list(attributes_of(obj).values())
@@ -124,14 +124,14 @@ def has_plain_attributes(obj: object, classes: HelperClasses) -> bool:
 
 
 def classes_for(adapter: StateAdapter, obj: object, state: object) -> HelperClasses | None:
-    """The classes for an object that gives its state whole, if it is or wraps an optimizer."""
+    """Return the helper classes of a `state_dict` object that is or wraps an optimizer."""
     inner = wrapped_optimizers(adapter, obj, state).values()
     is_optimizer = adapter.kind != "module" and hasattr(type(obj), "zero_grad")
     return HelperClasses(map(type, (obj, *inner))) if inner or is_optimizer else None
 
 
 def _is_inert(cls: Any) -> bool:
-    """Whether making and dropping an object of a class runs none of its code."""
+    """Whether creating and deleting an instance of a class runs none of the class's code."""
     if cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
         return False
     try:
@@ -154,10 +154,10 @@ def _all_classes() -> list[type]:
 
 
 def refusal(obj: object) -> str:
-    """Why an object in an optimizer's state cannot be saved, and what to do."""
+    """Return why an object in an optimizer's state cannot be saved, and what to do about it."""
     name = type(obj).__qualname__
     if _is_inert(type(obj)):
         remedy = f"Call keepstep.register_adapter({name}) to have its attributes saved"
     else:
         remedy = "Register a keepstep.StateAdapter for it that defines `create`"
-    return f"an optimizer's state holds a {name}, which a restore could not make again. {remedy}"
+    return f"an optimizer's state holds a {name}, which a restore could not rebuild. {remedy}"

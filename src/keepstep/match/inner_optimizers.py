@@ -1,20 +1,20 @@
-"""Optimizers inside a wrapper. They are matched beside it, so slots follow their parameters."""
+"""Matches the optimizers inside a wrapper separately, so their state follows their parameters."""
 
 from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import local_shards
-from keepstep.graph.attributes import optimizer_states
+from keepstep.graph.introspection import optimizer_states
 from keepstep.manifest import paths
 from keepstep.manifest.saved import OPEN
 from keepstep.manifest.schema import ArrayRef, NodeRef
-from keepstep.match import report
-from keepstep.match.report import Problem
-from keepstep.match.state import MatchState, Visit
+from keepstep.match import mismatch
+from keepstep.match.match_state import MatchState, Visit
+from keepstep.match.mismatch import Problem
 
 
 def match(m: MatchState, visit: Visit, inner: dict[str, Any], node: int, path: str) -> bool:
-    """Match the optimizers that a saved node's object wraps. Returns whether any was saved."""
+    """Match the optimizers that a wrapper holds. Return whether any of them was saved."""
     edge, path = (
         m.graph.child(node, paths.INNER_OPTIMIZERS),
         paths.join(path, paths.INNER_OPTIMIZERS),
@@ -22,9 +22,9 @@ def match(m: MatchState, visit: Visit, inner: dict[str, Any], node: int, path: s
     entry = None if edge is None else m.graph.at(edge)
     if edge is None or type(entry) is not NodeRef:
         if inner:
-            m.excuse(path)
+            m.skip_unsaved(path)
         return False
-    m.reserved.add(edge)  # It is no part of the state that the wrapper is handed.
+    m.reserved.add(edge)  # Leave it out of the state that the wrapper loads.
     m.claims.mark(edge, OPEN)
     found = False
     for name, optimizer in inner.items():
@@ -33,7 +33,7 @@ def match(m: MatchState, visit: Visit, inner: dict[str, Any], node: int, path: s
             paths.join(path, paths.spell(name)),
         )
         if saved is None:
-            m.excuse(below)
+            m.skip_unsaved(below)
         else:
             visit(optimizer, saved, below)
             found = True
@@ -41,9 +41,12 @@ def match(m: MatchState, visit: Visit, inner: dict[str, Any], node: int, path: s
 
 
 def check_not_sharded(m: MatchState, live_state: object, node: int, path: str) -> None:
-    """Refuse to hand whole slots to a wrapper whose optimizer is out of reach and is sharded."""
+    """Record a mismatch if a wrapper would load unsharded state for sharded parameters.
+
+    This applies when keepstep cannot reach the optimizer inside the wrapper.
+    """
     if not any(not state["state"] for state in optimizer_states(live_state)):
-        return  # It is no optimizer, or its own slots show how to place the saved ones.
+        return  # It is not an optimizer, or its live state shows how to shard the saved state.
     sharded = set()
     for pair in m.arrays.pairs.values():
         adapter, obj = registry.resolve(pair.obj, pair.path)
@@ -52,5 +55,5 @@ def check_not_sharded(m: MatchState, live_state: object, node: int, path: str) -
     weights = {pair.array for pair in m.arrays.pairs.values()}
     saved = {e.index for e in m.graph.reach(NodeRef(node)) if type(e) is ArrayRef} - weights
     if any(m.graph.arrays[index].shape in sharded for index in saved):
-        text = "it would be given whole slots for parameters that are sharded"
-        m.problems.append(Problem(path, text, report.TRACK_SHARDED))
+        text = "it would be given unsharded optimizer state for parameters that are sharded"
+        m.problems.append(Problem(path, text, mismatch.TRACK_SHARDED))

@@ -1,4 +1,8 @@
-"""An optimizer's state. Slots follow their parameter, and settings their group's parameters."""
+"""Matches an optimizer's state and settings.
+
+Each parameter gets the state that was saved for the same parameter. Each group gets the settings of
+the saved group that its parameters were in.
+"""
 
 import weakref
 from functools import partial
@@ -6,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.graph import helpers, registry
+from keepstep.graph import optimizer_helpers, registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
     BindsParameters,
@@ -21,24 +25,26 @@ from keepstep.graph.copies import independent_copy
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import ArrayRef, Node, NodeRef, Owner
-from keepstep.match import arrays, filling, inner, parameter_values, report
+from keepstep.match import arrays, filling, inner_optimizers, mismatch, parameter_values
 from keepstep.match.arrays import is_number
 from keepstep.match.build_like import LikeBuilder, try_resolve
+from keepstep.match.build_optimizer_state import OptimizerStateBuilder
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
-from keepstep.match.owners import Param, find_owners, live_parameters
+from keepstep.match.match_state import MatchState, Visit
+from keepstep.match.mismatch import Problem
+from keepstep.match.parameter_pairing import Param, find_owners, live_parameters
 from keepstep.match.plan import Change, Derived, Load, make_all
-from keepstep.match.report import Problem
-from keepstep.match.state import MatchState, Visit
-from keepstep.match.state_builder import OptimizerStateBuilder
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.warnings import DeferredWarning
 
 
 class _Extras(StateAdapter):
+    """Presents an optimizer's `extras` as a state, so that it is loaded and rolled back as one."""
+
     def __init__(self, optimizer: OptimizerAdapter) -> None:
         self._optimizer = optimizer
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: object) -> object:
         return self._optimizer.extras(obj)
 
     def set_state(self, obj: object, state: Any) -> None:
@@ -46,7 +52,7 @@ class _Extras(StateAdapter):
 
 
 def _has_its_value(m: MatchState, param: Param) -> bool:
-    """Whether a parameter was given its saved value in some other way."""
+    """Whether a parameter already equals its saved value."""
     adapter = registry.adapter_for_class(type(param.obj))
     if not isinstance(adapter, ArrayAdapter) or param.array is None:
         return False
@@ -75,7 +81,7 @@ class OptimizerMatch:
         self.groups: list[Group] = adapter.groups(obj)
         self.saved_groups, self.saved_state = self._part("param_groups"), self._part("state")
         self._values = parameter_values.by_owner(m, self.index)
-        classes = helpers.HelperClasses([type(obj)])
+        classes = optimizer_helpers.HelperClasses([type(obj)])
         self._builder = OptimizerStateBuilder(m, visit, classes, node, self.groups)
         self._extras_builder = OptimizerStateBuilder(m, visit, classes, node)
 
@@ -87,14 +93,17 @@ class OptimizerMatch:
 
     def _node_at(self, edge: Edge) -> tuple[int, Node]:
         entry = self.m.graph.at(edge)
-        assert type(entry) is NodeRef  # The manifest's validation has seen to that.
+        assert type(entry) is NodeRef  # The manifest's validation guarantees this.
         return entry.index, self.m.graph.nodes[entry.index]
 
     def plan(self, before: OptimizerPairing | None) -> None:
-        """Plan all that has not been settled before."""
+        """Plan what earlier passes have not restored.
+
+        `before` is their pairing, if there were any.
+        """
         m, edge = self.m, self.edge
         if not self._same_kind():
-            m.misfit(self.path, type(self.obj).__name__, m.graph.at(edge))
+            m.add_mismatch(self.path, type(self.obj).__name__, m.graph.at(edge))
             return
         m.claims.mark(edge, OPEN)
         m.containers.append(MatchedContainer(self.obj, edge, self.path))
@@ -104,7 +113,9 @@ class OptimizerMatch:
         if before is None:
             self._extras()
             m.after_builds(self._watch_steps)
-        inner.match(m, self.visit, self.adapter.inner_optimizers(self.obj), self.index, self.path)
+        inner_optimizers.match(
+            m, self.visit, self.adapter.inner_optimizers(self.obj), self.index, self.path
+        )
         for position, group in enumerate(self.groups):
             if group.open:
                 self._bind(position, group)
@@ -112,19 +123,12 @@ class OptimizerMatch:
         params = self._begin(params, first=before is None)
         unkept = [param for param in params if not param.kept]
         waiting = find_owners(m, unkept, self.owners, self._values.keys(), pairing)
-        for param in params:
-            if param.owner is not None and (array := self.owners[param.owner].array) is not None:
-                self._builder.parameters[array] = param.obj
+        self._builder.parameters |= self._by_saved_array(params)
         for position, param in enumerate(params):
             if param.kept:
                 continue
             if param.owner is None:
-                if self.groups[param.group].open and param.array is not None:
-                    if before is None:  # It was bound after the save, and had no state then.
-                        clear = partial(self.adapter.set_slots, self.obj, param.obj)
-                        m.plan.changes.append(Change(self.path, clear, {}))
-                elif not waiting and param.view.identity not in m.arrays.unpaired:
-                    m.miss(f"{paths.join(self.path, 'state')}/{param.label}", "parameter")
+                self._unsaved_parameter(param, first=before is None, waiting=waiting)
             elif pairing.owners.get(id(param.obj)) != param.owner:
                 pairing.owners[id(param.obj)] = param.owner
                 if (value := self._values.get(param.owner)) is not None:
@@ -135,11 +139,26 @@ class OptimizerMatch:
         if before is None and not self.adapter.optional:
             parameter_values.report_unsaved(m, params, self.index, self._values.keys(), self.path)
 
+    def _by_saved_array(self, params: list[Param]) -> dict[int, object]:
+        """Return the live parameters by the index of their saved array."""
+        paired = ((self.owners[p.owner].array, p.obj) for p in params if p.owner is not None)
+        return {array: obj for array, obj in paired if array is not None}
+
+    def _unsaved_parameter(self, param: Param, *, first: bool, waiting: bool) -> None:
+        """Handle a live parameter that the saved optimizer did not have."""
+        m = self.m
+        if self.groups[param.group].open and param.array is not None:
+            if first:  # It joined the optimizer after the save, so it had no state then.
+                clear = partial(self.adapter.set_slots, self.obj, param.obj)
+                m.plan.changes.append(Change(self.path, clear, {}))
+        elif not waiting and param.view.identity not in m.arrays.unpaired:
+            m.add_missing(f"{paths.join(self.path, 'state')}/{param.label}", "parameter")
+
     def _value(self, param: Param, edge: Edge, path: str) -> None:
         """Plan to restore a parameter that only the optimizer held."""
         m = self.m
         parameter_values.match(m, self.visit, param.obj, edge, path)
-        if param.path is None:  # Its slots now follow it as they follow a model's parameter.
+        if param.path is None:  # From here on it is treated like a model's parameter.
             shape = m.arrays.resized.get(param.view.identity, param.view.shape)
             param.array, param.view = (
                 m.graph.array_at(edge),
@@ -151,7 +170,9 @@ class OptimizerMatch:
                 and not _has_its_value(m, param)
             ):
                 m.plan.warnings.append(
-                    DeferredWarning("untracked-parameter", report.late_parameter(path))
+                    DeferredWarning(
+                        "untracked-parameter", mismatch.late_parameter(path), paths=[path]
+                    )
                 )
 
     def _watch_steps(self) -> None:
@@ -159,15 +180,21 @@ class OptimizerMatch:
             self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
 
     def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
-        """Match what comes before the slots, and return the parameters that need theirs."""
+        """Match what precedes the per-parameter state.
+
+        Return the parameters that need such state.
+        """
         return params
 
     def _takes_own_settings(self, position: int) -> bool:
-        """Whether a group goes by its position while it has no saved parameters."""
+        """Whether a group with no saved parameters is paired by its position."""
         return self.groups[position].open
 
     def _same_kind(self) -> bool:
-        """Another class is fine if it has the same settings, as a subclass or a renamed one has."""
+        """Whether the live optimizer can take the saved one's state.
+
+        Another class can if it has the same settings, as a subclass or a renamed class does.
+        """
         graph = self.m.graph
         info = graph.nodes[self.index].info or {}
         if "signature" in info and (signature := self.adapter.signature(self.obj)):
@@ -186,12 +213,12 @@ class OptimizerMatch:
         edge, path = m.graph.child(self.index, "extras"), paths.join(self.path, "extras")
         if edge is not None:
             m.claim(edge, path)
-        if (edge is not None or old) and not m.stays(path):
+        if (edge is not None or old) and not m.keeps_live_value(path):
             state = {} if edge is None else self._extras_builder.build(edge, old, path)
             m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
 
     def _bind(self, position: int, group: Group) -> None:
-        """Plan to give an open group the live parameters that the saved one had."""
+        """Plan to add to an open group the live parameters that the saved group had."""
         m = self.m
         live = {array: ref() for ref, _, array in m.ledger.arrays.values()}
         live |= {pair.array: pair.obj for pair in m.arrays.pairs.values()}
@@ -210,18 +237,19 @@ class OptimizerMatch:
             m.plan.changes.append(Change(self.path, bind, new))
 
     def _slots(self, param: Param, owner: Owner) -> None:
+        """Plan to replace one parameter's state."""
         m, view = self.m, param.view
         path = f"{paths.join(self.path, 'state')}/{param.label}"
         by_array = param.array is not None and param.array == owner.array
         if not by_array and None not in (owner.shape, view.shape) and owner.shape != view.shape:
             text = f"live parameter {list(view.shape or ())}, saved for {list(owner.shape or ())}"
-            m.problems.append(Problem(path, text, report.TRACK_MODEL))
+            m.problems.append(Problem(path, text, mismatch.TRACK_MODEL))
             return
         slots: dict[Any, Any] = {}
         edge = None if owner.slots is None else m.graph.child(self.saved_state, owner.slots)
         if edge is not None:
             m.claims.mark(edge, DONE)
-        if id(param.obj) in (self.groups[param.group].elsewhere or ()) or m.stays(path):
+        if id(param.obj) in (self.groups[param.group].elsewhere or ()) or m.keeps_live_value(path):
             return
         if edge is not None:
             (index, node), builder = self._node_at(edge), self._builder
@@ -246,11 +274,12 @@ class OptimizerMatch:
         self,
         builder: OptimizerStateBuilder,
         saved: int,
-        name: Any,
-        old: Any,
+        name: object,
+        old: object,
         param: Param,
         path: str,
-    ) -> Any:
+    ) -> object:
+        """Plan one array of a parameter's state, with the parameter's current dtype and layout."""
         m, view, owner = self.m, param.view, self.owners[param.owner or 0]
         if saved in builder.parameters:
             return builder.parameters[saved]
@@ -260,44 +289,46 @@ class OptimizerMatch:
         info, counter = m.graph.arrays[array], self.adapter.is_counter(name)
         follows = m.graph.arrays[saved].shape == owner.shape and not counter
         if follows and view.shape is not None and info.shape != view.shape:
-            remedy = f"{report.RESIZE}\n{report.TRANSFORM}" if param.path else report.TRANSFORM
-            m.misfit(path, f"parameter {list(view.shape)}", ArrayRef(array), remedy)
+            remedy = (
+                f"{mismatch.RESIZE}\n{mismatch.TRANSFORM}" if param.path else mismatch.TRANSFORM
+            )
+            m.add_mismatch(path, f"parameter {list(view.shape)}", ArrayRef(array), remedy)
         dtype = info.dtype
         if m.rules.cast and owner.array is not None and not counter and view.dtype:
             was = m.graph.arrays[owner.array].dtype
             if dtype == was and dtypes.get(dtype).floating and dtypes.get(view.dtype).floating:
                 dtype = view.dtype
-        is_slot = follows and (owner.array is None or m.graph.arrays[owner.array].axes == info.axes)
-        new = builder.fill_or_make(saved, array, dtype, old, path, is_slot=is_slot)
+        follows_parameter = follows and (
+            owner.array is None or m.graph.arrays[owner.array].axes == info.axes
+        )
+        new = builder.fill_or_make(
+            saved, array, dtype, old, path, follows_parameter=follows_parameter
+        )
         builder.made_arrays[saved] = new
         return new
 
     def _group(
         self, position: int, params: list[Param], pairing: OptimizerPairing, waiting: bool
     ) -> None:
+        """Plan to restore the settings of one live group."""
         m, path = self.m, f"{paths.join(self.path, 'param_groups')}/{position}"
         order = [p.owner for p in params if p.owner is not None]
         if self.groups[position].ordered and order != sorted(order):
-            m.problems.append(Problem(path, "its parameters are in another order", report.REGROUP))
-        sources = sorted({self.owners[p.owner].group for p in params if p.owner is not None})
-        count = len(m.graph.nodes[self.saved_groups].values)
-        unowned = not params and all(o.group != position for o in self.owners)
-        if position < count and (unowned or (self._takes_own_settings(position) and not sources)):
-            sources = [position]
+            m.problems.append(
+                Problem(path, "its parameters are in another order", mismatch.REGROUP)
+            )
         all_kept = bool(params) and all(param.kept for param in params)
-        if all_kept:
-            passed = {o.group for o in self.owners if o.array in m.ledger.passed_over}
-            sources = sorted(passed & {position} or passed)[:1]
+        sources = self._saved_groups_for(position, params, all_kept=all_kept)
         if not sources:
-            if all_kept or m.keeps(path):
-                m.whole.append(path)
+            if all_kept or m.is_kept_live(path):
+                m.settled.append(path)
             elif not waiting:
-                m.miss(path, "parameter group")
+                m.add_missing(path, "parameter group")
             return
         edges = [Edge(self.saved_groups, source) for source in sources]
         if any(m.differ(m.graph.at(edges[0]), m.graph.at(edge)) for edge in edges[1:]):
             text = f"its parameters were saved in groups {sources}, whose settings differ"
-            m.problems.append(Problem(path, text, report.REGROUP))
+            m.problems.append(Problem(path, text, mismatch.REGROUP))
             return
         for edge in edges:
             m.claims.mark(edge, DONE)
@@ -308,6 +339,17 @@ class OptimizerMatch:
             m.plan.changes.append(
                 Change(path, partial(self._set, position, pairing), Derived(make_all, settings))
             )
+
+    def _saved_groups_for(self, position: int, params: list[Param], *, all_kept: bool) -> list[int]:
+        """Return the positions of the saved groups that a live group takes its settings from."""
+        if all_kept:
+            skipped = {o.group for o in self.owners if o.array in self.m.ledger.skipped_arrays}
+            return sorted(skipped & {position} or skipped)[:1]
+        sources = sorted({self.owners[p.owner].group for p in params if p.owner is not None})
+        is_empty = not params and all(owner.group != position for owner in self.owners)
+        by_position = is_empty or (self._takes_own_settings(position) and not sources)
+        was_saved = position < len(self.m.graph.nodes[self.saved_groups].values)
+        return [position] if by_position and was_saved else sources
 
     def _settings(self, group: Group, edge: Edge, path: str) -> dict[Any, Any]:
         m, (index, node) = self.m, self._node_at(edge)

@@ -1,8 +1,8 @@
-"""Recording where arrays lie in the memory that they view.
+"""Records where views lie in their base, which is the allocation that they view.
 
-A restore must fill `flat[8:16]`, which is state, and must not write through `dataset[i]`, which is
-a sample. What tells them apart is that the first lies where it lay at the save. `match.views` makes
-that comparison.
+A restore must fill `flat[8:16]`, which is state, but must not write through `dataset[i]`, which is
+a sample. The difference is that the first still has the position that it had at the save.
+`match.views` makes that comparison.
 """
 
 import bisect
@@ -28,14 +28,14 @@ _FILE = "file "
 
 
 def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
-    """Whether a container's arrays are a model's own, and so are filled wherever they lie."""
+    """Whether a container's arrays are a model's variables, which are always filled."""
     is_state_dict = isinstance(obj, dict) and notes.ATTRIBUTE in getattr(obj, "__dict__", ())
     has_buffers = adapter.fixed_types and hasattr(obj, "named_buffers")
     return has_buffers or is_state_dict or type(obj) is Subtree
 
 
 class Lenders:
-    """Finds the NumPy arrays whose memory a tensor uses. A tensor does not say which that is."""
+    """Finds the NumPy array whose memory a tensor borrows, since the tensor does not expose it."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -43,7 +43,7 @@ class Lenders:
         self._has_searched = False
 
     def resolve(self, placement: Placement) -> Placement:
-        """A placement within the array that lends the memory, if there is one."""
+        """Return the placement within the NumPy array that lends the memory, if there is one."""
         if not placement.is_borrowed:
             return placement
         if not self._has_searched:
@@ -73,8 +73,8 @@ class Lenders:
         self._arrays = [found[start] for start in self._starts]
 
 
-# By the root of a save. Searching at each of its saves would hold training up, so a root that
-# cannot be remembered, such as a dict, gets no search.
+# One search for each root object. Searching at every save would stall training, so a root that
+# allows no weak reference, such as a dict, gets no search.
 _lenders: weakref.WeakKeyDictionary[Any, Lenders] = weakref.WeakKeyDictionary()
 
 
@@ -85,7 +85,7 @@ def record(
     plain: Set[int],
     root: object,
 ) -> None:
-    """Set the `place` of each captured array that is plain data, as `plain` says by its `id`."""
+    """Set `ArrayInfo.place` for each captured array whose `id` is in `plain`, the plain data."""
     chosen = [at for at, (_, obj, _) in enumerate(live) if id(obj) in plain and not views[at].role]
     for at in chosen:
         infos[at].place = OWN
@@ -118,22 +118,22 @@ def _place(placement: Placement, label: str, *, is_alone: bool) -> str:
 
 
 def position(placement: Placement) -> str:
-    """Where an array lies in its base, in a form that is the same in another process."""
+    """Format an array's position in its base, so that it compares equal in another process."""
     return " ".join(map(str, (placement.base_size, placement.offset, *placement.strides)))
 
 
 def file_place(placement: Placement) -> str:
-    """The place of an array that is a whole mapping of a file, in whichever folder that is."""
+    """Return the `place` of an array that is a whole mapping of a file. It ignores the folder."""
     return f"{_FILE}{_hash(os.path.basename(placement.file))} {placement.file_offset}"
 
 
 def saved_position(info: ArrayInfo) -> str | None:
-    """The `position` that a saved array had, if it shared its memory."""
+    """Return the `position` that a saved array had, or `None` if it shared no memory."""
     return None if info.place.startswith(_FILE) else info.place.partition(" ")[2] or None
 
 
 def saved_base(info: ArrayInfo) -> str:
-    """A name that is equal for the saved arrays that shared their memory."""
+    """Return a name that is equal for saved arrays that were in the same base."""
     return info.place.partition(" ")[0] if saved_position(info) else _hash(ranks.base_key(info.key))
 
 

@@ -1,18 +1,18 @@
-"""`keep_live`: live values that stay, and saved ones that are passed over."""
+"""Implements `keep_live=`, which keeps some live values and skips the saved ones."""
 
 from keepstep.graph.capture import Capture
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import ArrayRef
-from keepstep.match import report
-from keepstep.match.report import Problem
-from keepstep.match.state import MatchState
+from keepstep.match import mismatch
+from keepstep.match.match_state import MatchState
+from keepstep.match.mismatch import Problem
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import DeferredWarning
 
 
 def keep(m: MatchState, obj: object, edge: Edge | None, path: str) -> None:
-    """Leave an object as it is. The slots of the parameters in it then stay too."""
-    m.whole.append(path)
+    """Leave a live object as it is. The optimizer state of its parameters then stays too."""
+    m.settled.append(path)
     _discard_saved(m, edge)
     capture = Capture(listing=True, is_part=True)
     capture.walk(obj)
@@ -25,27 +25,31 @@ def _discard_saved(m: MatchState, edge: Edge | None) -> None:
     if edge is not None:
         m.claims.mark(edge, DONE)
         below = m.graph.reach(m.graph.at(edge))
-        m.ledger.passed_over.update(entry.index for entry in below if type(entry) is ArrayRef)
+        m.ledger.skipped_arrays.update(entry.index for entry in below if type(entry) is ArrayRef)
 
 
-def conclude(m: MatchState) -> None:
-    """After the first walk: pass over what has no live object, and tell of what cannot be kept."""
+def finish(m: MatchState) -> None:
+    """Complete `keep_live=` after the first walk.
+
+    It skips the kept saved values that have no live object, records a mismatch for a kept array
+    that is tied to a restored one, and warns about patterns that matched nothing.
+    """
     waiting = []
     for edge, path, _ in list(m.claims.unclaimed(m.graph)):
-        if m.keeps(path):
+        if m.is_kept_live(path):
             _discard_saved(m, edge)
         else:
             waiting.append(path)
     for index, node in enumerate(m.graph.nodes):
         state = None if node.owners is None else m.graph.child(index, "state")
         for owner in node.owners or ():
-            if state is not None and owner.slots and owner.array in m.ledger.passed_over:
+            if state is not None and owner.slots and owner.array in m.ledger.skipped_arrays:
                 _discard_saved(
                     m, route[-1] if (route := m.graph.route(owner.slots, state)) else None
                 )
     for identity, path in m.arrays.kept.items():
         if (pair := m.arrays.pairs.get(identity)) is not None and pair.result is pair.obj:
-            m.problems.append(Problem(path, f"is tied to {pair.path}", report.KEEP_BOTH))
+            m.problems.append(Problem(path, f"is tied to {pair.path}", mismatch.KEEP_BOTH))
     idle = [
         text
         for text in m.rules.kept.texts
@@ -57,8 +61,10 @@ def conclude(m: MatchState) -> None:
         m.plan.warnings.append(
             DeferredWarning(
                 "pattern-unmatched",
-                f"Nothing matches keep_live's {listed(idle)}, so nothing was kept for it. "
-                "keepstep.list_objects shows the paths.",
+                lambda idle: (
+                    f"Nothing matches keep_live's {listed(idle)}, so nothing was kept for it. "
+                    "keepstep.list_objects shows the paths."
+                ),
                 paths=idle,
             )
         )

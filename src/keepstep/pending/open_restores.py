@@ -1,7 +1,7 @@
-"""The restores of this process that still have values to deliver.
+"""The restores of this process that still have pending values.
 
-Checkpoints, saves and the hooks of each framework all report here when objects may have
-appeared. Hooks are asked for only while some restore is open.
+Checkpoints, saves and each framework's hooks call this module when new objects may have appeared.
+The hooks are installed only while a restore is open.
 """
 
 import contextlib
@@ -19,20 +19,20 @@ _unwarned: list[Restoration] = []
 
 
 def active() -> list[Restoration]:
-    """The open restores, oldest first. Delivering in that order lets the newest win."""
+    """Return the open restores, oldest first. Delivering in that order lets the newest win."""
     return list(_open)
 
 
-def catch_up() -> None:
-    """Before another restore, let older ones deliver, so that none does so on top of it."""
+def deliver_before_restore() -> None:
+    """Let open restores deliver now, so that none overwrites the next restore."""
     for restoration in active():
-        with contextlib.suppress(KeepstepError):  # The new one may be the remedy.
-            restoration.settle()
+        with contextlib.suppress(KeepstepError):  # The new restore may fix the error.
+            restoration.confirm_provisional()
             restoration.scan(final=False)
 
 
 def deliver_before_save(root: object) -> list[tuple[Restoration, list[MatchedContainer]]]:
-    """Give the objects under `root` their pending values, and leave all other objects alone.
+    """Deliver pending values to the objects under `root`, and to no others.
 
     Returns:
         The restores that are anchored in those objects, oldest first, each with its containers.
@@ -47,11 +47,11 @@ def deliver_before_save(root: object) -> list[tuple[Restoration, list[MatchedCon
 
 
 def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
-    """Take charge of a restore that has just started, and end those that it repeats."""
+    """Register a restore that has just started, and close older ones that it repeats."""
     ids = {id(container.obj) for container in matched}
     for older in active():
         if older.waits_only_under(ids) and _repeats(restoration, older):
-            older.quiet = True
+            older.expects_partial = True
             older.close()
     restoration.on_close = _closed
     if restoration.open:
@@ -61,27 +61,28 @@ def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
         _closed(restoration)
 
 
-def offer(holder: object, key: str, child: Any, *, provisional: bool = False) -> Any:
-    """Report a child that is about to be attached. Returns what to attach."""
+def offer(holder: object, key: str, child: object, *, provisional: bool = False) -> Any:
+    """Restore a child that is about to be attached to `holder`. Return the object to attach."""
     for restoration in active():
-        if restoration.anchors(holder):
+        if restoration.is_anchor(holder):
             child = restoration.offer(holder, key, child, provisional=provisional)
             _set_hooks()
     return child
 
 
-def awaits(holder: object) -> bool:
-    """Whether any value is pending below an object."""
-    return any(restoration.awaits(holder) for restoration in _open)
+def has_pending(holder: object) -> bool:
+    """Whether any value is pending under an object."""
+    return any(restoration.has_pending(holder) for restoration in _open)
 
 
-def look_around() -> None:
-    """Report that objects have been made, in places that cannot be told."""
+def deliver_to_new_objects() -> None:
+    """Deliver pending values to new objects, when a hook cannot tell where they are."""
     for restoration in active():
         restoration.scan(quick=True, final=False)
 
 
 def _repeats(newer: Restoration, older: Restoration) -> bool:
+    """Whether the newer restore has every value that the older one has pending."""
     return set(older.pending()) <= {*newer.pending(), *newer.restored()}
 
 
@@ -89,9 +90,9 @@ def _closed(restoration: Restoration) -> None:
     if restoration in _open:
         _open.remove(restoration)
         _set_hooks()
-    if not (restoration.quiet or restoration.warned) and restoration.pending():
+    if restoration.may_warn_of_unclaimed() and restoration.pending():
         # Only the latest few are kept for the warning at exit, since each holds a manifest.
-        _unwarned[:] = [r for r in _unwarned[-7:] if not r.quiet] + [restoration]
+        _unwarned[:] = [r for r in _unwarned[-7:] if not r.expects_partial] + [restoration]
 
 
 def _set_hooks() -> None:
@@ -102,7 +103,7 @@ def _set_hooks() -> None:
 
 def _warn_at_exit() -> None:
     for restoration in (*_unwarned, *_open):
-        restoration.warn_once(carried=False)
+        restoration.warn_of_unclaimed(carried=False)
 
 
 def _forget() -> None:

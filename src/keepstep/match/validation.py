@@ -1,4 +1,4 @@
-"""Judging a finished match: whether it may be applied, and what the user should hear of it."""
+"""Validates a finished match: raises if it must not be applied, and plans its warnings."""
 
 import itertools
 
@@ -8,40 +8,42 @@ from keepstep.graph.capture import Capture
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, Holds
 from keepstep.manifest.schema import ArrayRef
-from keepstep.match import report, suggest
-from keepstep.match.layout import Layout
-from keepstep.match.state import MatchState
+from keepstep.match import mismatch, suggest
+from keepstep.match.match_state import MatchState
+from keepstep.match.suggest import LayerOrder
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import DeferredWarning
 
 
 def check(m: MatchState, source: str, root: object = None) -> None:
-    """Raise one `MismatchError` for everything that stands in the way."""
+    """Raise one `MismatchError` that lists all problems, if there are any."""
     missing = [entry for entry in m.missing if entry.required]
     wrong_names = _wrong_names(m, root) if missing else ""
     if m.rules.partial and not wrong_names:
         missing = []
     if m.problems or missing:
-        layout = _layout(m, root) if missing and root is not None else None
-        raise report.mismatch(source, m.problems, missing, _unclaimed(m), wrong_names, layout)
+        layer_order = _layer_order(m, root) if missing and root is not None else None
+        raise mismatch.mismatch(
+            source, m.problems, missing, _unclaimed(m), wrong_names, layer_order
+        )
 
 
 def _unclaimed(m: MatchState) -> dict[str, str]:
-    return {path: report.describe(m.graph, entry) for path, entry in m.claims.pending(m.graph)}
+    return {path: mismatch.describe(m.graph, entry) for path, entry in m.claims.pending(m.graph)}
 
 
-def _layout(m: MatchState, root: object) -> Layout:
+def _layer_order(m: MatchState, root: object) -> LayerOrder:
     capture = Capture(listing=True)
     capture.walk(root)
     saved = (found for found in m.graph.walk(m.graph.at(ROOT)) if type(found[1]) is ArrayRef)
-    return Layout(
-        {info.key: report.spec(info.dtype, info.shape) for info in capture.arrays},
-        {path: report.describe(m.graph, entry) for path, entry in saved},
+    return LayerOrder(
+        {info.key: mismatch.spec(info.dtype, info.shape) for info in capture.arrays},
+        {path: mismatch.describe(m.graph, entry) for path, entry in saved},
     )
 
 
 def _wrong_names(m: MatchState, root: object) -> str:
-    """Spot a model that found none of its arrays, while some that may be its lie unclaimed."""
+    """Return advice if a model matched no array while saved arrays near it are unclaimed."""
     adapter, root = registry.resolve(root, "")
     if not isinstance(adapter, ContainerAdapter) or adapter.kind != "checkpoint":
         return ""
@@ -68,12 +70,13 @@ def _wrong_names(m: MatchState, root: object) -> str:
     return (
         f"Nothing in {listed(sorted(lost))} was saved, and nothing live takes {listed(unclaimed)}, "
         f"so a name is probably wrong. Live names: {listed(names, 20) or 'none'}. "
-        f"Saved names: {listed(saved, 20)}. If it is meant to start afresh, pass it as keep_live=."
+        f"Saved names: {listed(saved, 20)}. If it is meant to start from scratch, pass it as "
+        "keep_live=."
     )
 
 
 def _without_any_array(m: MatchState, names: list[str]) -> dict[str, dict[str, str]]:
-    """The missing arrays of each top-level object, and each model, that has got none."""
+    """Return the missing arrays of each top-level object or model that matched none."""
     models = set(m.models) - {""}
 
     def owners(path: str) -> list[str]:
@@ -91,14 +94,14 @@ def _without_any_array(m: MatchState, names: list[str]) -> dict[str, dict[str, s
 
 
 def _is_near(path: str, model: str) -> bool:
-    """Whether a saved path lies under a model's, or beside it."""
+    """Whether a saved path is under a model's path, or is its sibling."""
     return paths.is_under(path, model) or path.rpartition("/")[0] == model.rpartition("/")[0]
 
 
 def reject(m: MatchState) -> None:
-    """Keep late objects that did not fit out of later scans."""
+    """Record the new objects that did not fit, so that later passes do not raise for them again."""
     faulty = [p.path for p in m.problems] + [entry.path for entry in m.missing if entry.required]
-    candidates = m.arrivals | {
+    candidates = m.new_objects | {
         found.path: found.obj for found in m.containers if found.path in m.optimizers
     }
     for path, obj in candidates.items():
@@ -106,11 +109,11 @@ def reject(m: MatchState) -> None:
             m.ledger.rejected[path] = id(obj)
 
 
-def note_hollow(m: MatchState) -> None:
-    """Warn of arrays that are left without values in a model that is being materialised."""
-    if not m.arrays.hollow:
+def warn_of_abstract_arrays(m: MatchState) -> None:
+    """Warn about arrays that stay abstract in a model that the restore materializes."""
+    if not m.arrays.has_abstract:
         return
-    left = [entry.path for entry in m.missing if entry.identity in m.arrays.hollow_unpaired]
+    left = [entry.path for entry in m.missing if entry.identity in m.arrays.unpaired_abstract]
     for obj, _, path in m.containers:
         adapter, _ = registry.resolve(obj, path)
         if isinstance(adapter, HasLazyArrays):
@@ -119,14 +122,17 @@ def note_hollow(m: MatchState) -> None:
         m.plan.warnings.append(
             DeferredWarning(
                 "meta-tensors",
-                f"These were not saved, so they are still abstract, or on the meta device: "
-                f"{listed(left)}. Give them values before using the model.",
+                lambda left: (
+                    f"These were not saved, so they are still abstract, or on the meta device: "
+                    f"{listed(left)}. Give them values before using the model."
+                ),
+                paths=left,
             )
         )
 
 
-def note_too_late(m: MatchState, saving: bool) -> None:
-    """Warn where a scan delivers to objects that look as if they have been used already."""
+def warn_of_late_delivery(m: MatchState, saving: bool) -> None:
+    """Warn about objects that get pending values after they seem to have been used."""
     weights = {path: obj for obj, path, _ in m.arrays.weights}
     trained = [
         path
@@ -139,15 +145,18 @@ def note_too_late(m: MatchState, saving: bool) -> None:
     )
     data = [
         path
-        for path, obj in m.arrivals.items()
+        for path, obj in m.new_objects.items()
         if path.rpartition("/")[0] in holders and Holds.OBJECTS not in live.holds(obj, path)
     ]
     if late := trained + data:
         m.plan.warnings.append(
             DeferredWarning(
                 "restored-late",
-                f"These get their saved values only now, and may have been used or changed before: "
-                f"{listed(late)}. Create them before the restore, or call run_restore_ops() on its "
-                "status straight after creating them.",
+                lambda late: (
+                    "These get their saved values only now, and may have been used or changed "
+                    f"before: {listed(late)}. Create them before the restore, or call "
+                    "run_restore_ops() on its status straight after creating them."
+                ),
+                paths=late,
             )
         )

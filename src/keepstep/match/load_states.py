@@ -1,4 +1,4 @@
-"""Handing opaque objects their saved state, and giving them the old one back if that fails."""
+"""Calls `set_state` on objects, and rolls all of them back if one call fails."""
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import IncompatibleKeys, RandomGenerator
@@ -10,10 +10,11 @@ from keepstep.match.plan import MALFORMED, Load, make
 from keepstep.runtime.errors import CorruptError, MismatchError, PartialRestoreError, listed
 
 
-class Loading:
-    """The `set_state` calls of one restore. Making this backs up every object's state.
+class StateLoader:
+    """Makes the `set_state` calls of one restore.
 
-    A state often shares memory with its object, which loading overwrites. Hence the backups.
+    Creating it backs up every object's state, since a state often shares memory with its object,
+    and loading overwrites that memory.
     """
 
     def __init__(self, loads: list[Load]) -> None:
@@ -22,14 +23,17 @@ class Loading:
         self._begun = 0
 
     def run(self, partial_ok: bool) -> IncompatibleKeys:
-        """Load all or none, and return what the objects lacked or had no use for."""
-        leftovers = IncompatibleKeys([], [])
+        """Load all states or none.
+
+        Return the keys that the objects reported as missing or unused.
+        """
+        incompatible = IncompatibleKeys([], [])
         for load in self._loads:
             try:
                 self._begun += 1
                 left = load.adapter.set_state(load.obj, make(load.state))
                 if isinstance(left, IncompatibleKeys) and any(left):
-                    _note_leftovers(load, left, leftovers, partial_ok)
+                    _check_keys(load, left, incompatible, partial_ok)
             except BaseException as error:
                 self.roll_back(error)
                 malformed = isinstance(error, MALFORMED) and not registry.is_out_of_memory(error)
@@ -43,12 +47,12 @@ class Loading:
                 where = load.path or "the root"
                 error.add_note(f"keepstep was restoring {where!r}. Nothing changed.")
                 raise
-        return leftovers
+        return incompatible
 
     def roll_back(self, cause: BaseException) -> None:
-        """Give the objects their old states, or raise `PartialRestoreError` to name the rest."""
+        """Load the old states again. Raise `PartialRestoreError` if that fails for any object."""
         begun = list(zip(self._loads, self._backups, strict=True))[: self._begun]
-        stuck = [load.path for load, backup in reversed(begun) if not _put_back(load, backup)]
+        stuck = [load.path for load, backup in reversed(begun) if not _roll_back(load, backup)]
         if stuck:
             raise PartialRestoreError(
                 f"Restoring {begun[-1][0].path!r} failed ({cause!r}), and the old state could not "
@@ -66,12 +70,12 @@ def _back_up(load: Load) -> Backup:
         raise
 
 
-def _put_back(load: Load, backup: Backup) -> bool:
-    """Whether an object has its old state again."""
+def _roll_back(load: Load, backup: Backup) -> bool:
+    """Load one object's old state, and return whether the object now has it."""
     try:
         load.adapter.set_state(load.obj, backup.state())
     except Exception:
-        # One that refuses every state may at least have kept the one that it had.
+        # An object that refuses every state may still have its old one.
         return backup.complete and _has_state(load, backup)
     return backup.complete
 
@@ -83,17 +87,18 @@ def _has_state(load: Load, backup: Backup) -> bool:
         return False
 
 
-def _note_leftovers(
+def _check_keys(
     load: Load, left: IncompatibleKeys, total: IncompatibleKeys, partial_ok: bool
 ) -> None:
+    """Raise if a module's missing or unused keys are an error, else add them to `total`."""
     path = load.path
     missing, unused = ([paths.join(path, name) for name in names] for names in left[:2])
     if load.is_model and left.took_nothing and unused:
         advice = suggest.remedies(dict.fromkeys(missing, ""), dict.fromkeys(unused, "")).lines
         raise MismatchError(
             f"Nothing in {path or 'the root'} was saved, and it has no use for {listed(unused)}, "
-            f"so a name is probably wrong. {' '.join(advice)} If it is meant to start afresh, "
-            "pass it as keep_live=."
+            f"so a name is probably wrong. {' '.join(advice)} If it is meant to start from "
+            "scratch, pass it as keep_live=."
         )
     if not partial_ok:
         raise MismatchError(

@@ -1,9 +1,9 @@
-"""Capturing optimizers. They come last in a walk, since their state follows their parameters."""
+"""Captures optimizers. They come last in a walk, since their state is named by parameter path."""
 
 from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
-from keepstep.graph import helpers, registry
+from keepstep.graph import optimizer_helpers, registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
     Children,
@@ -18,7 +18,7 @@ from keepstep.manifest.schema import ArrayRef, Entry, Node, Owner, Shape
 
 
 class Walk(Protocol):
-    """What is needed here of a `Capture`."""
+    """The part of `Capture` that this module needs."""
 
     containers: dict[int, tuple[Node, str]]
     met: list[tuple[ArrayAdapter, object, str]]
@@ -37,18 +37,18 @@ class Walk(Protocol):
         state: Children,
         path: str,
         depth: int,
-        classes: helpers.HelperClasses | None,
+        classes: optimizer_helpers.HelperClasses | None,
     ) -> None: ...
 
 
 class OptimizerCapture:
-    """The optimizers of one walk.
+    """Captures the optimizers of one walk.
 
     Args:
-        saves_parameters: Whether to save the parameters that the walk has not met.
+        saves_parameters: Whether to save the parameters that only an optimizer holds.
 
     Attributes:
-        slots: By its `id`, each dict of slots that was copied.
+        slots: Each parameter's live state dict that was captured, by its `id`.
     """
 
     def __init__(self, *, saves_parameters: bool) -> None:
@@ -59,7 +59,7 @@ class OptimizerCapture:
     def fill(
         self, walk: Walk, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
     ) -> dict[str, Any]:
-        """Give an optimizer's node its owners and its children. Returns its extras."""
+        """Fill an optimizer's node with its parameter records and children. Return its `extras`."""
         groups = adapter.groups(obj)
         node.info = {"class": registry.class_name(type(obj))}
         if signature := adapter.signature(obj):
@@ -84,7 +84,9 @@ class OptimizerCapture:
             children[paths.INNER_OPTIMIZERS] = inner
         if unsaved:
             children[paths.PARAMETER_VALUES] = unsaved
-        walk.fill_with_state(node, children, path, depth, helpers.HelperClasses([type(obj)]))
+        walk.fill_with_state(
+            node, children, path, depth, optimizer_helpers.HelperClasses([type(obj)])
+        )
         # A helper object may refer to a parameter or to a group, and must get the live one back.
         for owner, param in zip(node.owners, params, strict=False):
             is_met = owner.array is None and id(param) not in stand_ins and walk.has(param)
@@ -114,7 +116,7 @@ class OptimizerCapture:
         return owners, state
 
     def add_parameters(self, walk: Walk, obj: object, params: list[Any], depth: int) -> None:
-        """For an optimizer that gives its state whole, add the parameters that only it holds."""
+        """For an optimizer saved through `state_dict`, add the parameters that only it holds."""
         node, path = walk.containers[id(obj)]
         if (unsaved := self._unsaved(walk, params, path, depth)) and node.keys is not None:
             added = Node("dict", [])
@@ -125,12 +127,21 @@ class OptimizerCapture:
             )
 
     def _unsaved(
-        self, walk: Walk, params: Sequence[Any], path: str, depth: int, but: Container[int] = ()
+        self,
+        walk: Walk,
+        params: Sequence[Any],
+        path: str,
+        depth: int,
+        excluded: Container[int] = (),
     ) -> dict[str, Any]:
         """Capture the parameters that only an optimizer holds, and return them by position."""
         found = {}
         for position, param in enumerate(params if self._saves_parameters else ()):
-            if id(param) in but or walk.has(param) or walk.find_array(param, path)[0] is not None:
+            if (
+                id(param) in excluded
+                or walk.has(param)
+                or walk.find_array(param, path)[0] is not None
+            ):
                 continue
             if self._coverage is None:
                 arrays = (met[:2] for met in walk.met)
@@ -146,4 +157,4 @@ def _mark_groups(walk: Walk, groups: list[Group], path: str) -> None:
     """Mark each parameter group that the optimizer's own state refers to with its position."""
     for position, group in enumerate(groups):
         if (known := walk.containers.get(id(group.live))) and paths.is_under(known[1], path):
-            known[0].info = {helpers.GROUP: position}
+            known[0].info = {optimizer_helpers.GROUP: position}

@@ -1,4 +1,4 @@
-"""Matching opaque objects, which are handed their saved state whole."""
+"""Matches objects that load their state whole, through `set_state`."""
 
 import functools
 import weakref
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from keepstep.graph import helpers
+from keepstep.graph import optimizer_helpers
 from keepstep.graph.adapter import (
     IncompatibleKeys,
     MayBeOptimizer,
@@ -18,38 +18,38 @@ from keepstep.graph.registry import array_adapter, class_name
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match import inner, parameter_values, report
-from keepstep.match.build import is_level
+from keepstep.match import inner_optimizers, mismatch, parameter_values
+from keepstep.match.build import is_module_state
 from keepstep.match.build_like import LikeBuilder, ModuleStateBuilder
+from keepstep.match.build_optimizer_state import OptimizerStateBuilder
 from keepstep.match.ledger import OptimizerPairing
+from keepstep.match.match_state import MatchState, Visit
 from keepstep.match.plan import Change, Derived, Load
 from keepstep.match.schedulers import SchedulerState
-from keepstep.match.state import MatchState, Visit
-from keepstep.match.state_builder import OptimizerStateBuilder
 from keepstep.runtime.warnings import DeferredWarning
 
 
 def match(
     m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, edge: Edge | None, path: str
 ) -> None:
-    """Plan to hand an object the state under the edge."""
+    """Plan to load the state under the edge into an object."""
     entry = None if edge is None else m.graph.at(edge)
     node = m.graph.node(entry)
     if adapter.kind == "module" and (node is None or _fits(adapter, obj, node)):
         _match_module(m, visit, adapter, obj, edge, path)
     elif edge is None or node is None or type(entry) is not NodeRef:
-        m.miss(path, adapter.signature(obj) or type(obj).__name__)
+        m.add_missing(path, adapter.signature(obj) or type(obj).__name__)
     elif not _fits(adapter, obj, node):
-        m.misfit(path, adapter.signature(obj) or type(obj).__name__, entry)
+        m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
     else:
         m.claim(edge, path)
         m.after_walk(lambda: _plan_load(m, visit, adapter, obj, entry.index, path))
 
 
-def match_transparent(
+def match_inline(
     m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, edge: Edge | None, path: str
-) -> Any:
-    """Plan to hand an object whatever the edge leads to, and return the object."""
+) -> object:
+    """Plan to load whatever the edge leads to into an `InlineState` object. Return the object."""
 
     def plan(edge: Edge) -> None:
         old = adapter.get_state(obj)
@@ -58,7 +58,7 @@ def match_transparent(
         )
 
     if edge is None:
-        m.miss(path, "state")
+        m.add_missing(path, "state")
     else:
         m.claim(edge, path)
         m.after_walk(partial(plan, edge))
@@ -77,14 +77,14 @@ def _match_module(
     m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, edge: Edge | None, path: str
 ) -> None:
     old = adapter.get_state(obj)
-    assert is_level(old)
+    assert is_module_state(old)
     builder = ModuleStateBuilder(m, visit, old, path)
     if edge is None and not builder.has_moves:
-        visit(old, None, path)  # Which reports each of its arrays as missing.
+        visit(old, None, path)  # This records each of its arrays as missing.
         return
     if edge is not None:
         m.claims.mark(edge, DONE)
-    m.whole.append(path)
+    m.settled.append(path)
 
     def plan() -> None:
         state = builder.level(edge, old, path)
@@ -96,15 +96,15 @@ def _match_module(
 
 
 class _Resizing(StateAdapter):
-    """Gives some of a module's arrays the shapes that a state has, before it loads that state."""
+    """Wraps a module's adapter, and resizes some arrays before the module loads its state."""
 
     def __init__(self, adapter: StateAdapter, arrays: dict[str, object]) -> None:
         self._adapter, self._arrays = adapter, arrays
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: object) -> object:
         return self._adapter.get_state(obj)
 
-    def set_state(self, obj: Any, state: Any) -> IncompatibleKeys | None:
+    def set_state(self, obj: object, state: Any) -> IncompatibleKeys | None:
         for path, array in self._arrays.items():
             value = functools.reduce(lambda level, key: level[unquote(key)], path.split("/"), state)
             adapter = array_adapter(array)
@@ -122,15 +122,17 @@ def _plan_load(
     if other and isinstance(old, dict) and set(old) != own_keys:
         m.plan.warnings.append(
             DeferredWarning(
-                "class-changed", report.other_class(path, type(obj).__name__, str(saved_class))
+                "class-changed",
+                mismatch.other_class(path, type(obj).__name__, str(saved_class)),
+                paths=[path],
             )
         )
-    if not inner.match(m, visit, wrapped_optimizers(adapter, obj, old), index, path):
-        inner.check_not_sharded(m, old, index, path)
+    if not inner_optimizers.match(m, visit, wrapped_optimizers(adapter, obj, old), index, path):
+        inner_optimizers.check_not_sharded(m, old, index, path)
     params = adapter.parameters(obj) if isinstance(adapter, MayBeOptimizer) else []
     parameter_values.match_by_position(m, visit, params, index, path)
     builder = LikeBuilder(m, visit, transform=adapter.holds_user_arrays)
-    if (classes := helpers.classes_for(adapter, obj, old)) is not None:
+    if (classes := optimizer_helpers.classes_for(adapter, obj, old)) is not None:
         builder = OptimizerStateBuilder(m, visit, classes, node)
     state = builder.state(index, old, path)
     if isinstance(adapter, Scheduler) and adapter.optimizer_of(obj) is not None:
@@ -139,7 +141,7 @@ def _plan_load(
         state = Derived(lambda saved: scheduler.first_state(saved, old, _optimizers(m)), state)
         if m.kind.late:
             m.plan.changes.append(
-                Change(path, lambda _: scheduler.put_settings_back(_optimizers(m)))
+                Change(path, lambda _: scheduler.reapply_settings(_optimizers(m)))
             )
     m.plan.loads.append(Load(path, adapter, obj, state, old))
 

@@ -1,4 +1,4 @@
-"""Looking at the attributes of an object that keepstep has no adapter for."""
+"""Inspects the attributes of objects that keepstep has no adapter for."""
 
 import functools
 import inspect
@@ -15,11 +15,11 @@ _MOST_OPTIMIZERS = 1000
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
-    """An object's own attributes, with those in `__slots__`. None of its code is run."""
+    """Return an object's own attributes, including `__slots__`, without running its code."""
     cls: type = type(obj)
     try:
         found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
-    except AttributeError:  # A class that is written in C may have one that it does not show.
+    except AttributeError:  # A class written in C may have a dict that it hides.
         found = {}
     for name, slot in _slots(cls).items():
         try:
@@ -30,7 +30,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 
 def read_at_once(obj: object, names: Sequence[str]) -> dict[str, Any]:
-    """Some attributes by name, read in one call so that no other thread changes one in between."""
+    """Read some attributes in one call, so that no other thread can change one in between."""
     return dict(zip(names, map(getattr, repeat(obj), names), strict=False))
 
 
@@ -46,7 +46,7 @@ def _slots(cls: type) -> dict[str, Any]:
 
 
 def is_code(obj: object) -> bool:
-    """Whether something is a function or a class, rather than an object with state of its own."""
+    """Whether an object is a function or a class, rather than an object with state of its own."""
     if not callable(obj):
         return False
     if inspect.isroutine(obj) or isinstance(obj, type | functools.partial):
@@ -58,7 +58,7 @@ def is_code(obj: object) -> bool:
 
 
 def package_of(cls: type) -> str:
-    """The top-level package that defines a class."""
+    """Return the name of the top-level package that defines a class."""
     return str(cls.__module__).partition(".")[0]
 
 
@@ -68,7 +68,7 @@ def is_standard(cls: type) -> bool:
 
 
 def held_optimizers(obj: object) -> dict[str, Any]:
-    """The PyTorch optimizers among an object's attributes, or in its lists and dicts, by name."""
+    """Return the PyTorch optimizers in an object's attributes, lists and dicts, by name."""
     found: dict[str, Any] = {}
     for name, value in attributes_of(obj).items():
         candidates = {name: value}
@@ -85,7 +85,7 @@ def _is_optimizer(obj: object) -> bool:
 
 
 def optimizer_states(state: object, depth: int = 2) -> list[dict[Any, Any]]:
-    """The parts of a state that look like an optimizer's `state_dict`."""
+    """Return the parts of a state that look like an optimizer's `state_dict`."""
     if isinstance(state, dict) and "state" in state and "param_groups" in state:
         return [state]
     if not depth or not isinstance(state, dict | list | tuple) or len(state) > _MOST_OPTIMIZERS:

@@ -1,4 +1,4 @@
-"""The words for a mismatch: every problem with both sides, and what would mend it."""
+"""Writes the `MismatchError` that lists every problem with its remedy, and the related warnings."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayRef, Atom, Entry, Node, Shape
 from keepstep.match import suggest
-from keepstep.match.layout import Layout
+from keepstep.match.suggest import LayerOrder
 from keepstep.runtime.errors import MismatchError, listed, printable
 
 CAST = "Pass cast=True to convert floating-point values to the live dtype."
@@ -18,7 +18,7 @@ RESIZE = "If the run itself has grown or shrunk a parameter or an array, pass it
 KEEP_BOTH = "Pass all paths of a tied array as keep_live=, or none."
 TRACK_SHARDED = "Track the sharded optimizer itself, or have the wrapper hold it as an attribute."
 UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."
-TRACK_MODEL = "Track the model with its optimizer, so that slots can follow their parameters."
+TRACK_MODEL = "Track the model with its optimizer, so that its state can be matched by parameter."
 SAME_OPTIMIZER = "Make the optimizer with the arguments that it had when it was saved."
 STEP_FIRST = (
     "Take one optimizer step before restoring, on any batch, so that the optimizer makes those "
@@ -30,7 +30,7 @@ _MOST_LINES = 10
 
 
 class Problem(NamedTuple):
-    """A live value that cannot take its saved one."""
+    """A live value that does not fit its saved value."""
 
     path: str
     text: str
@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """A live value that has no saved one. It is an error only if `required`."""
+    """A live value that was not saved. It is an error only if `required`."""
 
     path: str
     what: str
@@ -47,12 +47,12 @@ class Missing(NamedTuple):
 
 
 def spec(dtype: str, shape: Shape | None) -> str:
-    """An array in a few characters, such as `float32[3, 4]`."""
+    """Format a dtype and a shape, as in `float32[3, 4]`."""
     return f"{dtype}{'[?]' if shape is None else list(shape)}"
 
 
 def describe(graph: SavedGraph, entry: Entry) -> str:
-    """A saved value in a few words."""
+    """Describe a saved value in a few words."""
     if type(entry) is ArrayRef:
         return spec(graph.arrays[entry.index].dtype, graph.arrays[entry.index].shape)
     if (node := graph.node(entry)) is not None:
@@ -61,7 +61,7 @@ def describe(graph: SavedGraph, entry: Entry) -> str:
 
 
 def describe_node(node: Node) -> str:
-    """A saved container or object in a few words."""
+    """Describe a saved container or object in a few words."""
     info = node.info or {}
     name = str(info.get("class", "")).rpartition(".")[2]
     return str(info.get("signature") or info.get("type") or name or node.kind)
@@ -73,9 +73,9 @@ def mismatch(
     missing: list[Missing],
     unclaimed: dict[str, str],
     wrong_names: str = "",
-    layout: Layout | None = None,
+    layer_order: LayerOrder | None = None,
 ) -> MismatchError:
-    """One error for all that is wrong. `unclaimed` describes the saved values by path."""
+    """Return one error for all problems. `unclaimed` describes the unused saved values by path."""
     lines = [f"{source} does not fit the live objects. Nothing has changed."]
     lines += _section("Different", [(p.path, p.text) for p in problems])
     lines += _section("Live, and not saved", [(m.path, m.what) for m in missing])
@@ -83,7 +83,7 @@ def mismatch(
     remedies = dict.fromkeys(filter(None, advice))
     if missing:
         lines += _section("Saved, and not live", list(unclaimed.items()))
-        suggestion = suggest.remedies({m.path: m.what for m in missing}, unclaimed, layout)
+        suggestion = suggest.remedies({m.path: m.what for m in missing}, unclaimed, layer_order)
         remedies.update(dict.fromkeys(suggestion.lines))
         if not (wrong_names or suggestion.shifted):
             remedies["Pass partial=True to leave what was not saved as it is."] = None
@@ -101,7 +101,7 @@ def _section(title: str, rows: list[tuple[str, str]]) -> list[str]:
         f"  {_short(path) or '(the root)'}: {_short(text)}" for path, text in rows[:_MOST_LINES]
     ]
     if rest := [path for path, _ in rows[_MOST_LINES:]]:
-        lines.append(f"  and {len(rest):,} more, {suggest.whereabouts(rest)}")
+        lines.append(f"  and {len(rest):,} more, {suggest.summarize_prefixes(rest)}")
     return lines
 
 
@@ -110,12 +110,12 @@ def _short(text: str) -> str:
 
 
 def dropped_keys(path: str, dropped: list[str]) -> str:
-    """The warning for live keys that a dict lost by taking its saved contents."""
+    """Return the warning for live keys that a dict lost when it took its saved contents."""
     return f"Restoring {path or 'the root'!r} removed keys that were not saved: {listed(dropped)}."
 
 
 def lost_class(name: str) -> str:
-    """The warning for values that came back as plain data."""
+    """Return the warning for values of an unknown class, which came back as plain data."""
     return (
         f"Saved values of the class {name} came back as plain data, since no such class with "
         "the saved fields is known. Define it, and pass it to keepstep.register_adapter."
@@ -123,21 +123,21 @@ def lost_class(name: str) -> str:
 
 
 def other_class(path: str, live: str, saved: str) -> str:
-    """The warning for an opaque object that got another kind of object's state."""
+    """Return the warning for an object that loaded the state of another class."""
     return f"The {live} at {path!r} was given the state of a {saved}, which has other keys."
 
 
 def no_parameter_values(optimizer: str, positions: list[str]) -> str:
-    """The warning for parameters that only an optimizer holds, and that a checkpoint lacks."""
+    """Return the warning for unsaved parameters that only an optimizer holds."""
     return (
         f"Only {optimizer or 'the optimizer'} holds its parameters {listed(positions)}, and the "
-        "checkpoint does not have their values. They stay as they are live, so the run may not go "
-        "on exactly. Set them yourself after this restore. Later saves include them."
+        "checkpoint does not have their values. They keep their current values, so the resume may "
+        "not be exact. Set them yourself after this restore. Later saves include them."
     )
 
 
 def late_parameter(path: str) -> str:
-    """The warning for a parameter that only an optimizer holds, which was built after a restore."""
+    """Return the warning for a parameter held only by an optimizer that was built late."""
     return (
         f"Only an optimizer that was not built at the restore holds {path}, so it gets its saved "
         "value only now, and a gradient may have been computed without it. Track the variable "
@@ -146,8 +146,8 @@ def late_parameter(path: str) -> str:
 
 
 def not_in_file(lost: list[str]) -> str:
-    """The warning for state that another library has left out of its file."""
+    """Return the warning for state that another library left out of its checkpoint."""
     return (
-        f"The library that wrote this checkpoint left out {listed(lost)}. They stay as they are "
-        "live, so the run may not go on exactly. If that is fine, pass them as keep_live=."
+        f"The library that wrote this checkpoint left out {listed(lost)}. They keep their "
+        "current values, so the resume may not be exact. If that is fine, pass them as keep_live=."
     )

@@ -1,7 +1,8 @@
-"""Seeing another library's checkpoint as whoever opens it means it.
+"""Chooses the root of another library's checkpoint to fit what the caller asks for.
 
-A model's folder is its weights, or has those as one of its parts. A file that holds one object is
-that object, or has it under the name that the caller tracks it by.
+A model's folder can be read as just its weights, or as a tree with the weights as one of its parts.
+A file that holds one object can be read as that object, or as a tree that has it under the name
+that the caller tracks it by.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,22 +13,22 @@ from keepstep.graph.adapter import ContainerAdapter, base_of
 from keepstep.graph.capture import Capture
 from keepstep.match.rules import Rules
 
-# Is given a checkpoint as its format opens it. Returns that, or closes it and returns another.
-Viewer = Callable[[OpenCheckpoint], OpenCheckpoint]
+# Takes a checkpoint as its format opened it, and returns it, or closes it and returns another.
+Reroot = Callable[[OpenCheckpoint], OpenCheckpoint]
 
 
-def as_it_is(stored: OpenCheckpoint) -> OpenCheckpoint:
-    """For whoever wants only a folder's weights."""
+def unchanged_root(stored: OpenCheckpoint) -> OpenCheckpoint:
+    """Keep the root that the format chose, which for a model's folder is its weights."""
     return stored
 
 
 def with_all_parts(stored: OpenCheckpoint) -> OpenCheckpoint:
-    """For whoever wants all that there is."""
+    """Present a model's folder as a tree of all its parts."""
     return _whole(stored) if stored.other_parts else stored
 
 
-def for_path(select: str) -> Viewer:
-    """For a path, which may name a part and no weights."""
+def for_path(select: str) -> Reroot:
+    """Present a model's folder whole if `select` names one of its parts and no weights."""
     path = select.strip("/")
 
     def view(stored: OpenCheckpoint) -> OpenCheckpoint:
@@ -37,8 +38,8 @@ def for_path(select: str) -> Viewer:
     return view
 
 
-def for_objects(root: object, rules: Rules) -> Viewer:
-    """For live objects. What they would find as the checkpoint is, they still do."""
+def for_objects(root: object, rules: Rules) -> Reroot:
+    """Re-root the checkpoint only if no live array matches it as it is."""
 
     def view(stored: OpenCheckpoint) -> OpenCheckpoint:
         if stored.open_whole is None and not stored.is_one_object:
@@ -61,7 +62,7 @@ def _whole(stored: OpenCheckpoint) -> OpenCheckpoint:
 
 
 def _names_that_find_nothing(root: object, rules: Rules, stored: OpenCheckpoint) -> set[str]:
-    """The names under which live objects look for arrays, unless any of them finds one."""
+    """Return the live objects' top-level names, or none if any array matches."""
     adapter, obj = registry.resolve(root, "")
     if not isinstance(adapter, ContainerAdapter) or adapter.kind not in ("checkpoint", "dict"):
         return set()

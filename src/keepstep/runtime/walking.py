@@ -1,4 +1,4 @@
-"""The interpreter's settings for a walk over a large or deep graph."""
+"""Adjusts the interpreter's settings for a walk over a large or deep object graph."""
 
 import gc
 import sys
@@ -6,29 +6,29 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from keepstep.manifest.schema import MAX_DEPTH
 from keepstep.runtime.process import at_fork
 
-_FRAMES_PER_LEVEL = 12
+# A manifest nests at most 200 deep, and a walk uses at most 12 frames for each level.
+_EXTRA_FRAMES = 2400
 
 _lock = threading.RLock()
-# For each walk under way, whether the collector was on and what the limit was before the first.
+# For each running walk: whether the collector was on, and the recursion limit, before the first.
 _walks: dict[object, tuple[bool, int]] = {}
 
 
 @contextmanager
 def walking() -> Iterator[None]:
-    """Make room on the stack for the deepest graph, and hold the cycle collector off.
+    """Raise the recursion limit and pause the garbage collector, for the length of a block.
 
-    A few records for each of ten thousand tensors set off a full collection, which takes
-    longer in a process that has imported a framework than all the rest of the work.
+    Creating a few records for each of ten thousand tensors triggers a full collection. In a process
+    that has imported a framework, that takes longer than all the rest of the work.
     """
     walk = object()
     try:
         with _lock:
             before = next(iter(_walks.values()), (gc.isenabled(), sys.getrecursionlimit()))
             _walks[walk] = before
-            sys.setrecursionlimit(before[1] + MAX_DEPTH * _FRAMES_PER_LEVEL)
+            sys.setrecursionlimit(before[1] + _EXTRA_FRAMES)
             gc.disable()
         yield
         _end(walk)

@@ -1,4 +1,4 @@
-"""Reading a whole number, such as a step, from whatever holds it."""
+"""Reads an integer, such as a step, from a number or from any framework's scalar array."""
 
 import operator
 from math import prod
@@ -12,7 +12,7 @@ from keepstep.manifest import boxes, dtypes
 
 
 def whole_number(name: str, value: Any) -> int:
-    """An argument as an `int`. It may be any framework's array or variable of one element."""
+    """Return the argument called `name` as an `int`. It may be an array of one element."""
     try:
         return operator.index(value)
     except TypeError:
@@ -27,7 +27,7 @@ def whole_number(name: str, value: Any) -> int:
 
 
 def _only_element(value: Any) -> object:
-    """The element of an array that has just one. For anything else, `None`."""
+    """Return the only element of an array, or `None` for anything else."""
     adapter = registry.adapter_for_class(type(value))
     if not isinstance(adapter, ArrayAdapter):
         return None
