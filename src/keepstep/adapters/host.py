@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.adapters.keras_common import slot_variables
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill
 from keepstep.manifest import boxes, dtypes
@@ -68,7 +67,7 @@ class HostArrayAdapter(ArrayAdapter):
 
         def rebuild() -> Any:
             variable = self.clone(obj)
-            slot_variables.assign(variable, values)
+            assign(variable, values)
             return variable
 
         return rebuild
@@ -88,3 +87,17 @@ def _read_slice(array: Any, dtype: str, box: Box, out: memoryview) -> None:
     dtypes.view(out, dtype, box.shape)[...] = np.asarray(
         array[...] if whole else array[boxes.slices(box)]
     )
+
+
+def assign(variable: Any, values: Any) -> None:
+    """Give a variable of any framework the values of a NumPy array of its dtype."""
+    adapter, variable = registry.resolve(variable, "")
+    assert isinstance(adapter, ArrayAdapter)
+    view = adapter.view(variable)
+    values = np.require(values, dtypes.to_numpy(view.dtype), ["C", "W"])
+    if view.fill is Fill.ADOPT:
+        info = ArrayInfo("", view.dtype, values.shape, view.origin)
+        adapter.adopt(variable, adapter.finish(values, info, variable, None))
+    elif values.size:
+        adapter.write(variable, view.dtype, boxes.whole(values.shape), dtypes.bytes_of(values))
+        adapter.written([variable])

@@ -13,15 +13,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
 from keepstep.adapters.keras import dry_run, private
-from keepstep.adapters.keras_common import (
-    keras_files,
-    layer_order,
-    layer_pairing,
-    model_config,
-    retracing,
-)
+from keepstep.adapters.keras_common import keras_files, layer_pairing, models
+from keepstep.adapters.keras_common.tracked_items import HolderAdapter, InPlaceAdapter
 from keepstep.graph.adapter import (
     Children,
     Info,
@@ -84,7 +78,7 @@ class StackAdapter(HolderAdapter, PairsChildren):
         return layer_pairing.pair(graph, node, children, "", partial(self._flow, obj))
 
     def _flow(self, obj: Any) -> Info:
-        return layer_order.describe(obj.outputs, obj) if obj.outputs else {}
+        return layer_pairing.flow_info(obj.outputs, obj) if obj.outputs else {}
 
     def info(self, obj: Any) -> Info | None:
         return self._flow(obj) or None
@@ -200,7 +194,7 @@ class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles
 
     def refresher(self, obj: Any) -> Refresh | None:
         if isinstance(obj, keras.Model):
-            return retracing.refresher(obj, private.all_layers(obj))
+            return models.step_retracer(obj, private.all_layers(obj))
         # `Normalization` computes with copies of its variables. Layers that have none would
         # work their state out again from no data.
         finalize = getattr(obj, "finalize_state", None)
@@ -209,9 +203,11 @@ class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles
             finalize = partial(_finalize_for_jit, obj)
         if not (hasattr(obj, "adapt") and "tensorflow" in sys.modules):
             return finalize
-        from keepstep.adapters.tensorflow import constants  # `tf.data` traces on any backend.
+        from keepstep.adapters.tensorflow import (
+            traced_constants,  # `tf.data` traces on any backend.
+        )
 
-        return constants.refresher(obj, finalize)
+        return traced_constants.refresher(obj, finalize)
 
     def attributes(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, keras.Model):
@@ -232,7 +228,7 @@ class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles
         if not isinstance(obj, keras.Model):
             return info or None
         private.take_back_state(obj)
-        info |= model_config.describe("keras", obj, keras.saving.serialize_keras_object)
+        info |= models.config_info("keras", obj, keras.saving.serialize_keras_object)
         # Where TensorFlow's format has the layers.
         if isinstance(obj, keras.Sequential):
             info["operations"] = "sequential"

@@ -8,12 +8,8 @@ import numpy as np
 
 from keepstep.adapters import host
 from keepstep.adapters.keras import layers, private
-from keepstep.adapters.keras_common.slot_variables import (
-    SlotMaker,
-    Slots,
-    parallel_lists,
-    stock_class,
-)
+from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots, parallel_lists
+from keepstep.adapters.python.objects import stock_class
 from keepstep.graph.adapter import Fill, View
 from keepstep.manifest.payload import Payload
 

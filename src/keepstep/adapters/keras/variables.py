@@ -10,7 +10,6 @@ import numpy as np
 
 from keepstep.adapters import host
 from keepstep.adapters.keras import private
-from keepstep.adapters.keras_common import slot_variables
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, ArrayAdapter, Fill, NamedVariable, RefusedError, View
 from keepstep.graph.registry import SavedOnly
@@ -89,7 +88,7 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         if private.awaits_initializer(obj):
             private.set_initializer(obj, lambda *_, **__: keras.ops.convert_to_tensor(new))
         elif keras.backend.backend() in ("tensorflow", "torch"):
-            slot_variables.assign(raw, new)
+            host.assign(raw, new)
         else:
             adapter = registry.named(keras.backend.backend())
             assert isinstance(adapter, ArrayAdapter)
@@ -114,4 +113,4 @@ class GlobalRandom(SavedOnly):
         python = random.getstate()  # Making the generator draws from this one.
         variable = private.global_seeds(make=True).state
         random.setstate(python)
-        slot_variables.assign(variable, np.asarray(state).astype(variable.dtype))
+        host.assign(variable, np.asarray(state).astype(variable.dtype))

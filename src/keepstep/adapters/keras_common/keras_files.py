@@ -14,7 +14,7 @@ import numpy as np
 
 from keepstep.adapters.keras_common.slot_variables import SlotMaker
 from keepstep.graph import registry, values
-from keepstep.graph.adapter import ModelFile
+from keepstep.graph.adapter import ModelFile, ReadsUntyped
 from keepstep.graph.capture import Capture, Holder
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.copying import GraphCopier, renumbered
@@ -347,7 +347,7 @@ class _Pairing:
     def _adapted(self, holder: Holder) -> Entry:
         """For what a layer has from `adapt`. Keras's files have a vocabulary only as text."""
         layer = getattr(holder.obj, "layer", None)
-        if not getattr(holder.adapter, "takes_untyped", False) or layer is None:
+        if not isinstance(holder.adapter, ReadsUntyped) or layer is None:
             return None
         path = self.paths.get(id(layer), "")
         self.groups.pop(f"assets/{path.rpartition('/')[0]}", None)  # `TextVectorization`'s copy.

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from keepstep.adapters.keras_common import private
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
     CachesValues,
@@ -191,3 +192,23 @@ def _saved_has_weights(graph: SavedGraph, root: Entry) -> bool:
 
 def _unseen(info: Info | None) -> frozenset[object]:
     return frozenset(str((info or {}).get("unseen", "")).split())
+
+
+def flow_info(outputs: list[Any], layers: list[Any]) -> Info:
+    """The positions of the layers, each after its inputs. See `match.stacks` for their use.
+
+    Unlike the order in which Keras lists them, it stays when a layer is put between two others.
+    """
+    positions = {id(layer): position for position, layer in enumerate(layers)}
+    order: dict[int, None] = {}
+    seen: set[tuple[int, int]] = set()
+    stack = [(tensor, False) for tensor in reversed(outputs)]
+    while stack:
+        tensor, inputs_done = stack.pop()
+        layer, call, inputs = private.producer_of(tensor)
+        if inputs_done and id(layer) in positions:
+            order.setdefault(positions[id(layer)])
+        elif not inputs_done and (id(layer), call) not in seen and layer is not None:
+            seen.add((id(layer), call))
+            stack += [(tensor, True), *((part, False) for part in reversed(inputs))]
+    return {paths.FLOW: " ".join(map(str, order))}

@@ -6,18 +6,14 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
-
+from keepstep.adapters.host import assign
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
     CreatesSlots,
-    Fill,
     Group,
     HasNamedVariables,
 )
-from keepstep.manifest import boxes, dtypes
-from keepstep.manifest.schema import ArrayInfo
 
 Slots = list[tuple[Any, dict[str, Any]]]
 
@@ -96,28 +92,3 @@ def parallel_lists(
         for at, weight in enumerate(weights)
     ]
     return slots, set(lists)
-
-
-def stock_class(obj: Any, *namespaces: Any) -> str:
-    """The name of an optimizer's most basic class, but for the root, that a framework exports."""
-    names = [
-        cls.__name__
-        for cls in type(obj).__mro__
-        if any(getattr(namespace, cls.__name__, None) is cls for namespace in namespaces)
-        and cls.__name__ != "Optimizer"
-    ]
-    return names[-1] if names else ""
-
-
-def assign(variable: Any, values: Any) -> None:
-    """Give a variable of any framework the values of a NumPy array of its dtype."""
-    adapter, variable = registry.resolve(variable, "")
-    assert isinstance(adapter, ArrayAdapter)
-    view = adapter.view(variable)
-    values = np.require(values, dtypes.to_numpy(view.dtype), ["C", "W"])
-    if view.fill is Fill.ADOPT:
-        info = ArrayInfo("", view.dtype, values.shape, view.origin)
-        adapter.adopt(variable, adapter.finish(values, info, variable, None))
-    elif values.size:
-        adapter.write(variable, view.dtype, boxes.whole(values.shape), dtypes.bytes_of(values))
-        adapter.written([variable])

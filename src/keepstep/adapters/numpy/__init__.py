@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from keepstep.adapters.numpy import arrays, generators
+from keepstep.adapters.numpy import arrays, rng
 from keepstep.graph import registry
 
 registry.add(arrays.NumpyArrayAdapter(), np.ndarray, names=("numpy",))
 registry.add(arrays.ScalarAdapter(), np.generic, names=("numpy.scalar",))
 registry.add(arrays.DTypeAdapter(), np.dtype, names=("numpy.dtype",))
-for _adapter in generators.ADAPTERS:
+for _adapter in rng.ADAPTERS:
     # By rule, since naming the classes here would import `numpy.random`, which is slow.
     registry.add_rule(_adapter, _adapter.serves, _adapter.name, first=True)
-registry.capabilities["numpy"] = registry.Capabilities(generator=generators.GlobalRandom())
+registry.capabilities["numpy"] = registry.Capabilities(generator=rng.GlobalRandom())

@@ -170,3 +170,14 @@ class GlobalRandom:
 
     def set_host_state(self, state: Any) -> None:
         random.setstate(state)
+
+
+def stock_class(obj: Any, *namespaces: Any) -> str:
+    """The name of an optimizer's most basic class, but for the root, that a framework exports."""
+    names = [
+        cls.__name__
+        for cls in type(obj).__mro__
+        if any(getattr(namespace, cls.__name__, None) is cls for namespace in namespaces)
+        and cls.__name__ != "Optimizer"
+    ]
+    return names[-1] if names else ""

@@ -3,12 +3,12 @@
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import (
-    draws,
     graph_mode,
     hooks,
     optimizers,
     private,
-    states,
+    random_ops,
+    resources,
     tensors,
     trackables,
     variables,
@@ -20,18 +20,18 @@ from keepstep.runtime.errors import KeepstepError
 private.let_through(KeepstepError)
 registry.add(tensors.TENSORS, tf.Tensor, names=("tensorflow",))
 registry.add(variables.VARIABLES, tf.Variable)
-registry.add(states.LOOSE, names=(states.LOOSE.name,))
-registry.add(states.RESOURCES, names=(states.RESOURCES.name,))
+registry.add(resources.LOOSE, names=(resources.LOOSE.name,))
+registry.add(resources.RESOURCES, names=(resources.RESOURCES.name,))
 registry.add(vocabularies.VOCABULARIES, vocabularies.Vocabulary, names=(vocabularies.NAME,))
 registry.add(trackables.TrackableAdapter(), private.Trackable)
-registry.add(states.PythonStateAdapter(), tf.train.experimental.PythonState)
+registry.add(resources.PythonStateAdapter(), tf.train.experimental.PythonState)
 registry.add(trackables.HOLDERS, *private.WRAPPERS)
 registry.add(optimizers.V1Adapter(), tf.compat.v1.train.Optimizer)
 registry.capabilities["tensorflow"] = registry.Capabilities(
-    generator=states.GlobalRandom(),
+    generator=resources.GlobalRandom(),
     watch=hooks.watch,
     on_create=hooks.on_create,
-    hidden_draws=draws.HIDDEN_DRAWS,
+    hidden_draws=random_ops.HIDDEN_DRAWS,
     run_ops=graph_mode.run_ops,
     out_of_memory=lambda error: isinstance(error, tf.errors.ResourceExhaustedError),
 )

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots, stock_class
+from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots
+from keepstep.adapters.python.objects import stock_class
 from keepstep.adapters.tensorflow import private, variables
 from keepstep.adapters.tensorflow.trackables import HOLDERS
 

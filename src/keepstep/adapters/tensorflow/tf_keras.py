@@ -6,21 +6,11 @@ import tensorflow as tf
 import tf_keras
 
 from keepstep import pending
-from keepstep.adapters.holders import InPlaceAdapter
-from keepstep.adapters.keras_common import (
-    keras_files,
-    layer_order,
-    layer_pairing,
-    model_config,
-    retracing,
-)
-from keepstep.adapters.keras_common.slot_variables import (
-    SlotMaker,
-    Slots,
-    parallel_lists,
-    stock_class,
-)
-from keepstep.adapters.tensorflow import constants, hooks, optimizers, private
+from keepstep.adapters.keras_common import keras_files, layer_pairing, models
+from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots, parallel_lists
+from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter
+from keepstep.adapters.python.objects import stock_class
+from keepstep.adapters.tensorflow import hooks, optimizers, private, traced_constants
 from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
 from keepstep.adapters.tensorflow.vocabularies import Vocabulary
 from keepstep.graph import registry
@@ -75,7 +65,7 @@ class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
         # `Normalization` and `Discretization` compute with values made from their weights.
         has_copies = type(obj).finalize_state is not tf_keras.layers.Layer.finalize_state
         is_due = has_copies and obj.built and private.own_weights(obj)
-        return constants.refresher(obj, finalize if is_due else None)
+        return traced_constants.refresher(obj, finalize if is_due else None)
 
     def non_weights(self, obj: Any) -> list[str]:
         return [_GENERATOR, *self.optional_children(obj)]
@@ -103,14 +93,14 @@ class ModelAdapter(LayerAdapter, ReadsModelFiles):
         return keras_files.translate(keras, obj, saved)
 
     def refresher(self, obj: Any) -> Refresh | None:
-        return retracing.refresher(obj, private.all_layers(obj))
+        return models.step_retracer(obj, private.all_layers(obj))
 
     def _flow(self, obj: Any) -> Info:
         has_graph = getattr(obj, "outputs", None) and not isinstance(obj, tf_keras.Sequential)
-        return layer_order.describe(obj.outputs, obj.layers) if has_graph else {}
+        return layer_pairing.flow_info(obj.outputs, obj.layers) if has_graph else {}
 
     def info(self, obj: Any) -> Info | None:
-        return model_config.describe("tf_keras", obj, _serialize) | self._flow(obj)
+        return models.config_info("tf_keras", obj, _serialize) | self._flow(obj)
 
 
 def _stored_variables(layer: Any) -> dict[str, Any]:

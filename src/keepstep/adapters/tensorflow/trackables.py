@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keepstep.adapters.holders import HolderAdapter, InPlaceAdapter
-from keepstep.adapters.tensorflow import private, states
+from keepstep.adapters.keras_common.tracked_items import HolderAdapter, InPlaceAdapter
+from keepstep.adapters.tensorflow import private, resources
 from keepstep.graph.adapter import Adapter, RefusedError
 
 _STATELESS = (
@@ -33,7 +33,7 @@ class TrackableAdapter(InPlaceAdapter):
         if isinstance(obj, tf.data.Dataset):
             raise RefusedError("a dataset has no position. Track iter(dataset), and read from that")
         if private.has_own_state(type(obj)):
-            return states.RESOURCES, obj
+            return resources.RESOURCES, obj
         if private.has_old_style_state(type(obj)):
             raise RefusedError(
                 f"a {type(obj).__name__} hands its state only to TensorFlow's saver. Give it "

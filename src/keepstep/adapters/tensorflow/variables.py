@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keepstep.adapters import host
-from keepstep.adapters.tensorflow import graph_mode, private, states, tensors
+from keepstep.adapters.tensorflow import graph_mode, private, resources, tensors
 from keepstep.graph import heap
 from keepstep.graph.adapter import Adapter, Fill, NamedVariable, View
 from keepstep.manifest.payload import Payload
@@ -44,7 +44,7 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         regular = variable.shape.is_fully_defined() and tensors.dtype_name(
             variable.dtype.base_dtype
         )
-        return (self if regular else states.LOOSE), variable
+        return (self if regular else resources.LOOSE), variable
 
     def view(self, obj: Any) -> View:
         variable = private.unwrap(obj)

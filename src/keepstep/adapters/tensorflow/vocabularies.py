@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keepstep.adapters.tensorflow import private, states
+from keepstep.adapters.tensorflow import private, resources
 from keepstep.graph.adapter import ReadsUntyped
 from keepstep.runtime.errors import MismatchError
 
@@ -32,7 +32,7 @@ class VocabularyAdapter(ReadsUntyped):
         layer = obj.layer
         with tf.init_scope():
             if layer.lookup_table not in _tokens:
-                _tokens[layer.lookup_table] = states.encode(_read_tokens(layer))
+                _tokens[layer.lookup_table] = resources.encode(_read_tokens(layer))
             weights = private.idf_weights(layer)
             tokens = _tokens[layer.lookup_table]  # Strings are a dict of arrays already.
             state = dict(tokens) if isinstance(tokens, dict) else {"tokens": tokens}
@@ -41,7 +41,7 @@ class VocabularyAdapter(ReadsUntyped):
     def set_state(self, obj: Any, state: Any) -> None:
         layer = obj.layer
         with tf.init_scope():
-            tokens, live = states.decode(state.get("tokens", state)), _read_tokens(layer)
+            tokens, live = resources.decode(state.get("tokens", state)), _read_tokens(layer)
             if not np.array_equal(tokens.numpy(), live.numpy()):
                 if private.is_from_file(layer.lookup_table):
                     raise MismatchError(

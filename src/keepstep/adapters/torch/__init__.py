@@ -4,16 +4,16 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from keepstep.adapters.torch import (
-    bus,
     compound,
     creation,
+    device_transfer,
     devices,
     distributed,
-    generators,
     hooks,
+    keepstep_optim,
     modules,
     optimizers,
-    own_optimizers,
+    rng,
     subclasses,
     tensors,
 )
@@ -30,15 +30,15 @@ registry.add(modules.ModuleAdapter(), torch.nn.Module)
 registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
 registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
 registry.add(optimizers.OwnSlotsAdapter(), optimizers.OwnSlots)
-registry.add(own_optimizers.OwnOptimizerAdapter(), own_optimizers.Optimizer)
-registry.add(own_optimizers.NamedAdapter(), own_optimizers.Variable)
+registry.add(keepstep_optim.OwnOptimizerAdapter(), keepstep_optim.Optimizer)
+registry.add(keepstep_optim.NamedAdapter(), keepstep_optim.Variable)
 registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
-registry.add(generators.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
+registry.add(rng.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
 registry.capabilities["torch"] = registry.Capabilities(
-    generator=generators.GlobalRandom(),
+    generator=rng.GlobalRandom(),
     watch=hooks.watch,
     on_create=creation.on_create,
     world=distributed.world,
     out_of_memory=devices.is_out_of_memory,
-    tell=bus.tell,
+    tell=device_transfer.tell,
 )

@@ -13,8 +13,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from keepstep.adapters.torch import lazy, private
-from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
+from keepstep.adapters.torch import layer_sizes, private
+from keepstep.adapters.torch.hooks import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.graph.registry import Deliver
 from keepstep.runtime.patching import is_on_behalf
@@ -69,7 +69,7 @@ class _Creations:
                     {path: tensor for path, _, _, tensor in found}, id(top) in self._copied
                 )
             for module in unbuilt.values():
-                lazy.note_input_size(module)
+                layer_sizes.note_input_size(module)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ pickled as before. They exist only while some value is pending.
 """
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,6 @@ from torch.utils.hooks import RemovableHandle
 
 from keepstep import pending
 from keepstep.adapters.torch import private
-from keepstep.adapters.torch.compiling import eagerly, hush_global_hook_warning
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.pending import Restoration
 
@@ -26,6 +26,25 @@ _unhush: list[Callable[[], None]] = []
 _forwarded: "weakref.WeakSet[Restoration]" = weakref.WeakSet()
 _called: "weakref.WeakKeyDictionary[Restoration, Any]" = weakref.WeakKeyDictionary()
 _stepped: "weakref.WeakKeyDictionary[Restoration, set[int]]" = weakref.WeakKeyDictionary()
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function for real, even from compiled code, at the price of a graph break."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function)(*args)  # type: ignore[no-untyped-call]
+    return function(*args)
+
+
+def hush_global_hook_warning() -> Callable[[], None]:
+    """Silence the warning that a global forward hook will fire once more. Returns the undo."""
+    warnings.filterwarnings("ignore", private.COMPILE_WARNING, UserWarning)
+    added = warnings.filters[0]
+
+    def undo() -> None:
+        with contextlib.suppress(ValueError):
+            warnings.filters.remove(added)  # type: ignore[attr-defined]
+
+    return undo
 
 
 def watch(wanted: bool) -> None:

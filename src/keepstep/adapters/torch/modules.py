@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from keepstep.adapters.torch import huggingface, lazy, private
-from keepstep.adapters.torch.own_state import OwnStateAdapter, members
+from keepstep.adapters.torch import huggingface, layer_sizes, private
+from keepstep.adapters.torch.custom_state_dict import OwnStateAdapter, members
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.graph.adapter import (
     Adapter,
@@ -93,13 +93,13 @@ class ModuleAdapter(
         return (info or None) if version == 1 else info | {"version": version}
 
     def shape_error(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
-        return lazy.check(obj, shapes)
+        return layer_sizes.check(obj, shapes)
 
     def on_built(self, obj: Any) -> None:
-        lazy.note_input_size(obj)
+        layer_sizes.note_input_size(obj)
 
     def on_resized(self, obj: Any) -> None:
-        lazy.note_sizes(obj)
+        layer_sizes.note_sizes(obj)
 
     def unsaved_abstract_arrays(self, obj: Any) -> list[str]:
         unsaved = private.non_persistent(obj)

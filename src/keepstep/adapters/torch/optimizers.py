@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, SGD, Adagrad, AdamW, Optimizer
 
-from keepstep.adapters.keras_common.slot_variables import stock_class
-from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter
-from keepstep.adapters.torch import private, steps, subclasses
+from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter, stock_class
+from keepstep.adapters.torch import gradient_tracking, private, subclasses
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     Adapter,
@@ -76,16 +75,18 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers):
         return super().has_stepped(obj)
 
     def watch_steps(self, obj: Any) -> None:
-        steps.watch(obj)
+        gradient_tracking.watch(obj)
 
     def unused_gradient(self, obj: Any) -> Any:
-        if steps.is_watched(obj):
-            gradients = steps.new_gradients(obj)
+        if gradient_tracking.is_watched(obj):
+            gradients = gradient_tracking.new_gradients(obj)
         elif self.signature(obj) not in ("", SGD.__name__) and not self.has_stepped(obj):
-            gradients = [param.grad for param in steps.samples(obj) if param.grad is not None]
+            gradients = [
+                param.grad for param in gradient_tracking.samples(obj) if param.grad is not None
+            ]
         else:
             return None
-        return next(filter(steps.would_count, gradients), None)
+        return next(filter(gradient_tracking.would_count, gradients), None)
 
     def groups(self, obj: Any) -> list[Group]:
         return [

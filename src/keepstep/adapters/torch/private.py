@@ -6,7 +6,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from keepstep.manifest import notes
 from keepstep.runtime import patching
+
+if TYPE_CHECKING:
+    import torchmetrics
 
 EXTRA_STATE = "_extra_state"
 
@@ -288,3 +291,13 @@ def drop_workers(loader: Any) -> None:
 def inside_fabric(loader: Any) -> Any:
     """The loader that `Fabric.setup_dataloaders` has wrapped, or `None` for any other object."""
     return loader._dataloader if type(loader).__name__ == "_FabricDataLoader" else None
+
+
+def metric_defaults(metric: "torchmetrics.Metric") -> dict[str, object]:
+    """Return the initial value of each state of a torchmetrics metric, by name."""
+    return dict(metric._defaults)
+
+
+def clear_metric_cache(metric: "torchmetrics.Metric") -> None:
+    """Make a torchmetrics metric forget the cached result of its `compute` method."""
+    metric._computed = None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from keepstep.adapters.torch import private
 from keepstep.graph.registry import lineage
 from keepstep.manifest.paths import METRIC_STATE
 from keepstep.runtime.errors import MismatchError
@@ -44,7 +45,7 @@ def load_metric(metric: Any, entries: Entries) -> None:
     # A state that starts as one number may grow by broadcasting.
     reshaped = [
         name
-        for name, first in metric._defaults.items()
+        for name, first in private.metric_defaults(metric).items()
         if isinstance(first, torch.Tensor)
         and first.numel() > 1
         and getattr(saved.get(name), "shape", None) != first.shape
@@ -57,7 +58,7 @@ def load_metric(metric: Any, entries: Entries) -> None:
         )
     for name, value in saved.items():
         setattr(metric, name, _own_copy(value, metric.device))
-    metric._computed = None
+    private.clear_metric_cache(metric)
 
 
 def _own_copy(value: Any, device: torch.device) -> Any:

@@ -15,8 +15,8 @@ from keepstep.adapters.strides import axes_of, may_overlap
 from keepstep.adapters.torch import (
     before_step,
     bits,
-    bus,
     compound,
+    device_transfer,
     devices,
     memory,
     private,
@@ -84,7 +84,7 @@ def _variables_of(holder: Any) -> list[Any]:
 
 
 def _payload(tensor: torch.Tensor) -> Payload:
-    if (way := bus.of(tensor.device)) is None:
+    if (way := device_transfer.of(tensor.device)) is None:
         return functools.partial(_read, tensor)
     is_dense = tensor.is_contiguous() and not bits.is_signed_lazily(tensor)
     return OnDevice(way, tensor, functools.partial(way.download_box, tensor), is_dense)
@@ -95,7 +95,7 @@ def _read(tensor: torch.Tensor, box: Box, out: memoryview) -> None:
 
 
 def _target(tensor: torch.Tensor, dtype: str) -> Payload:
-    if (way := bus.of(tensor.device)) is None:
+    if (way := device_transfer.of(tensor.device)) is None:
         return functools.partial(_write, bits.copy, tensor, dtype)
     return OnDevice(way, tensor, functools.partial(_write, way.upload, tensor, dtype))
 
@@ -284,7 +284,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
 
     def prepare(self, objs: Sequence[Any]) -> None:
         for device in set(map(attrgetter("device"), objs)):
-            if (way := bus.of(device)) is not None:
+            if (way := device_transfer.of(device)) is not None:
                 way.follow()
 
     def written(self, objs: Sequence[Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
 
+from keepstep.adapters.omegaconf import private
 from keepstep.adapters.python.configs import ConfigAdapter
 from keepstep.adapters.python.containers import ListAdapter
 from keepstep.graph import registry
@@ -33,7 +34,7 @@ class _DictConfigAdapter(ConfigAdapter):
 
     def info(self, obj: Any) -> Info:
         # A nested one needs no class, since its parent makes a config of any dict that it is given.
-        return super().info(obj) if obj._get_parent() is None else {}
+        return super().info(obj) if private.is_root(obj) else {}
 
     def accepts_key(self, obj: Any, key: Any) -> bool:
         return True

@@ -1,17 +1,15 @@
 """NumPy's random generators, old and new."""
 
-import ctypes
-import struct
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from keepstep.adapters.numpy.private import TwisterState
 from keepstep.graph.adapter import CreatesFromState, RandomGenerator
 from keepstep.manifest import ranks
 from keepstep.runtime.errors import UnsupportedError
 
-_TWISTER = struct.Struct("625I")  # Its 624 words, and the position among them.
 _ALGORITHMS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _SEED_SEQUENCE = "seed_sequence"
 _SEQUENCE_FIELDS = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
@@ -177,44 +175,10 @@ class GlobalRandom:
 
     def host_state(self) -> Any:
         bits = _global_bits()
-        return _Twister.of(bits) if type(bits) is np.random.MT19937 else self.get_state()
+        return TwisterState.of(bits) if type(bits) is np.random.MT19937 else self.get_state()
 
     def set_host_state(self, state: Any) -> None:
-        if isinstance(state, _Twister):
+        if isinstance(state, TwisterState):
             state.put_back()
         else:
             self.set_state(state)
-
-
-class _Twister(NamedTuple):
-    """The state of the usual global generator, as bytes.
-
-    NumPy copies its 624 words one by one, which would cost a loader 0.2 ms for each batch. Their
-    layout is private, and `tests/data/test_seeding.py` pins it.
-
-    Attributes:
-        gauss: The second of a pair of normal numbers, if only the first has been handed out.
-    """
-
-    bits: Any
-    memory: bytes
-    gauss: float | None
-
-    @classmethod
-    def of(cls, bits: Any) -> "_Twister":
-        address = bits.ctypes.state_address
-        memory = ctypes.string_at(address, _TWISTER.size)
-        drawn = np.random.standard_normal()  # It takes no new words if it has one waiting.
-        was_waiting = memory == ctypes.string_at(address, _TWISTER.size)
-        state = cls(bits, memory, drawn if was_waiting else None)
-        state.put_back()
-        return state
-
-    def put_back(self) -> None:
-        # This also drops any number that is waiting.
-        np.random.set_bit_generator(self.bits)  # type: ignore[attr-defined]
-        if self.gauss is None:
-            ctypes.memmove(self.bits.ctypes.state_address, self.memory, _TWISTER.size)
-        else:
-            *words, position = _TWISTER.unpack(self.memory)
-            np.random.set_state(("MT19937", words, position, 1, self.gauss))  # type: ignore[arg-type]

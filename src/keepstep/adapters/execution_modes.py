@@ -5,10 +5,11 @@ save there would happen once and never again, so it is refused. `torch.compile` 
 its record at each call, and is told to.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.patching import keep_from_autograph
@@ -81,3 +82,15 @@ def _is_recording_torch() -> bool:
     from keepstep.adapters.torch import private
 
     return private.is_recording()
+
+
+def use_session(session: Any) -> contextlib.AbstractContextManager[Any]:
+    """A block in which a session, if one is given, is the default one."""
+    if session is None:
+        return contextlib.nullcontext()
+    # A `SingularMonitoredSession` wraps the real one, which alone runs no hooks.
+    raw = session.raw_session() if hasattr(session, "raw_session") else session
+    if not hasattr(raw, "as_default"):
+        raise TypeError(f"session= takes a tf.compat.v1.Session, not a {type(session).__name__}.")
+    block: contextlib.AbstractContextManager[Any] = raw.as_default()
+    return block

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from keepstep.adapters.torch import bits, devices, fingerprints
+from keepstep.adapters.torch import bits, device_hashes, devices
 from keepstep.manifest import boxes
 from keepstep.manifest.bus import LENT_BYTES, Bus, Piece, Samples
 from keepstep.manifest.schema import Box
@@ -106,7 +106,7 @@ class TorchBus(Bus):
     def fingerprints(self, pieces: Sequence[Piece]) -> list[str] | None:
         try:
             with self._on_stream():
-                return fingerprints.of(map(_bytes_of, pieces), self._device)
+                return device_hashes.of(map(_bytes_of, pieces), self._device)
         except torch.OutOfMemoryError:
             return None
 

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from keepstep.adapters.torch import private
-from keepstep.adapters.torch.huggingface import libraries
-from keepstep.adapters.torch.huggingface.libraries import Tensors
+from keepstep.adapters.torch.huggingface import private
+from keepstep.adapters.torch.huggingface.private import Tensors
+from keepstep.adapters.torch.private import viewed
 from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.manifest.pretrained import Pretrained, Source
 from keepstep.manifest.schema import Box
@@ -51,17 +51,17 @@ def describe(model: Any) -> Pretrained:
 
 
 def _describe(model: Any, tensors: Tensors) -> Pretrained:
-    layout, files = layout_of(model, tensors), libraries.configs(model)
+    layout, files = layout_of(model, tensors), private.configs(model)
     if layout.computed:
         return Pretrained(
             refusal=f"its library computes {listed(layout.computed, 2)} from its weights"
         )
-    if libraries.is_adapter(model):
+    if private.is_adapter(model):
         saved = {source.key for source in layout.sources.values()}
         thawed = {k: Source(k) for k, t in tensors.items() if t.requires_grad and k not in saved}
         return Pretrained(files, layout.sources | thawed, is_adapter=True)
     moved = {name: source for name, source in layout.sources.items() if source != Source(name)}
-    return Pretrained(files, moved, libraries.tied_keys(model, tensors))
+    return Pretrained(files, moved, private.tied_keys(model, tensors))
 
 
 def tensors_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -75,11 +75,11 @@ def layout_of(model: Any, tensors: Tensors) -> Layout:
     if model not in _layouts or _layouts[model][0] != shapes:
         with _NoCopies(), torch.inference_mode(False):  # In that mode, views forget their base.
             hollow = {key: torch.empty(shape, device="meta") for key, shape in shapes}
-            converted = libraries.on_disk(model, dict(hollow))
+            converted = private.on_disk(model, dict(hollow))
         keys = {id(tensor): key for key, tensor in hollow.items()}
         layout = Layout({}, [])
         for name, view in converted.items():
-            key = keys.get(id(private.viewed(view)))
+            key = keys.get(id(viewed(view)))
             if key is not None and (source := _source(key, hollow[key], view)) is not None:
                 layout.sources[name] = source
             else:
