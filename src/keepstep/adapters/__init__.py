@@ -1,4 +1,16 @@
-"""One package per framework. Each is loaded when the first of its objects is met."""
+"""The adapters for each library that keepstep supports, in one package per library.
+
+The adapters for Python and NumPy are always loaded. Any other package is imported when keepstep
+first meets an object of its library.
+
+To support a new library, add a package here that registers its adapters, and list it in `_MODULES`
+below. The protocols to implement are in `graph/adapter/`, and `host.py` has a base class for arrays
+that cannot be written in place.
+
+A library's quirk goes into that library's package, and not into the protocols. If it needs the
+library's private API, that use goes into the package's `private.py`. Code that Keras 3 shares with
+Keras 2 and TensorFlow goes into `keras_common/`.
+"""
 
 from functools import partial
 from importlib import import_module
@@ -8,7 +20,7 @@ from keepstep.graph import registry
 
 __all__ = ["numpy", "python"]
 
-# By the package that defines a class, the module with its adapters.
+# Maps the package that defines a class to the module that registers the adapters for that class.
 _MODULES = {
     "torch": "torch",
     "torch.distributed.tensor": "torch.dtensors",

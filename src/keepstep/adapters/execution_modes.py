@@ -1,15 +1,18 @@
-"""Saves and restores inside `tf.function`, `jax.jit` and `torch.compile`.
+"""How saves and restores behave under tracing, under `torch.compile` and in a TensorFlow session.
 
-The first two run a function's Python once, to record it, and from then on run only the record. A
-save there would happen once and never again, so it is refused. `torch.compile` can step out of
-its record at each call, and is told to.
+`tf.function` and `jax.jit` run a function's Python code once to trace it, and afterwards run only
+the traced graph. A save inside such a function would happen once and never again, so keepstep
+raises an error. `torch.compile` can leave its graph at each call, so keepstep asks it for a graph
+break.
+
+Every save and restore goes through this module, so it imports no framework.
 """
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.patching import keep_from_autograph
@@ -31,7 +34,7 @@ _NOT_COMPILED = "keepstep saves and restores outside the graph. Move the call ou
 
 
 def never_traced(function: Callable[P, T]) -> Callable[P, T]:
-    """Make a function run each time that the code around it does, or else raise."""
+    """Decorate a function so that it runs eagerly under `torch.compile`, and raises if traced."""
 
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
         if (found := _tracer()) is not None:
@@ -44,7 +47,7 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        # Asking for the compiler would import it, which takes seconds.
+        # Using `torch.compiler` would import Dynamo, which takes seconds.
         if "torch._dynamo" not in sys.modules:
             return checked(*args, **kwargs)
         compiler = sys.modules["torch"].compiler
@@ -60,7 +63,7 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _tracer() -> tuple[str, str] | None:
-    """What is tracing this thread's code now, and the other remedies that it has."""
+    """Return the name of what is tracing this thread, with extra advice for the user, or `None`."""
     tensorflow, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
     if (
         tensorflow is not None
@@ -84,13 +87,16 @@ def _is_recording_torch() -> bool:
     return private.is_recording()
 
 
-def use_session(session: Any) -> contextlib.AbstractContextManager[Any]:
-    """A block in which a session, if one is given, is the default one."""
+def use_session(session: object) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which `session`, if there is one, is TensorFlow's default session.
+
+    This implements the `session=` argument. TensorFlow's adapters use only the default session.
+    """
     if session is None:
         return contextlib.nullcontext()
-    # A `SingularMonitoredSession` wraps the real one, which alone runs no hooks.
+    # A `SingularMonitoredSession` runs hooks at each call. The session that it wraps does not.
     raw = session.raw_session() if hasattr(session, "raw_session") else session
     if not hasattr(raw, "as_default"):
         raise TypeError(f"session= takes a tf.compat.v1.Session, not a {type(session).__name__}.")
-    block: contextlib.AbstractContextManager[Any] = raw.as_default()
+    block: contextlib.AbstractContextManager[object] = raw.as_default()
     return block

@@ -1,12 +1,13 @@
-"""The way through NumPy, for frameworks whose arrays cannot be read or written in place."""
+"""Support for frameworks whose arrays cannot be read or written in place, by going through NumPy."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill
@@ -14,22 +15,22 @@ from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
 
-# JAX and TensorFlow take over memory that is aligned so, and copy any other.
+# JAX and TensorFlow use a NumPy array's memory without a copy only if it has this alignment.
 _ALIGNMENT = 64
 
 
 def aligned(dtype: str, shape: tuple[int, ...]) -> dtypes.Array:
-    """A new array, yet to be written, that a framework can take without a copy."""
+    """Return an uninitialized array whose memory a framework can use without a copy."""
     size = prod(shape) * dtypes.get(dtype).size
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.__array_interface__["data"][0] % _ALIGNMENT
     return raw[start : start + size].view(dtypes.to_numpy(dtype)).reshape(shape)
 
 
-def payloads_of(arrays: Sequence[Any]) -> list[Payload]:
-    """The payloads of arrays of any frameworks."""
+def payloads_of(arrays: Sequence[object]) -> list[Payload]:
+    """Return the payload of each array. The arrays may belong to different frameworks."""
     found: dict[int, Payload] = {}
-    indirect: dict[ArrayAdapter, dict[int, Any]] = {}
+    indirect: dict[ArrayAdapter, dict[int, object]] = {}
     for index, array in enumerate(arrays):
         adapter = registry.array_adapter(array)
         if (memory := adapter.view(array).memory) is None:
@@ -42,15 +43,18 @@ def payloads_of(arrays: Sequence[Any]) -> list[Payload]:
 
 
 class HostArrayAdapter(ArrayAdapter):
-    """For arrays that are made from a NumPy array by `finish`, and are never written."""
+    """The base for arrays that are never written in place.
+
+    A restore fills a NumPy array, and `finish` converts that to the framework's type.
+    """
 
     def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
         return aligned(info.dtype, info.shape)
 
-    def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
-        raise AssertionError(f"a {type(obj).__name__} is replaced or adopts, and is not written")
+    def write(self, obj: object, dtype: str, box: Box, data: memoryview) -> None:
+        raise AssertionError(f"a {type(obj).__name__} is never written in place")
 
-    def read(self, obj: Any, box: Box, out: memoryview) -> None:
+    def read(self, obj: object, box: Box, out: memoryview) -> None:
         (payload,), view = self.payloads([obj]), self.view(obj)
         if isinstance(payload, memoryview):
             whole = dtypes.view(payload, view.dtype, view.shape or ())
@@ -58,14 +62,15 @@ class HostArrayAdapter(ArrayAdapter):
         else:
             payload(box, out)
 
-    def backup(self, obj: Any) -> Callable[[], Any]:
+    def backup(self, obj: object) -> Callable[[], object]:
         view = self.view(obj)
         if view.fill is Fill.REPLACE or view.shape is None or 0 in view.shape:
-            return super().backup(obj)  # Nothing writes to it, so its clone needs no memory.
+            # A restore never writes to such an array, so its clone needs no memory.
+            return super().backup(obj)
         values = dtypes.empty(view.dtype, view.shape)
         self.read(obj, boxes.whole(view.shape), dtypes.bytes_of(values))
 
-        def rebuild() -> Any:
+        def rebuild() -> object:
             variable = self.clone(obj)
             assign(variable, values)
             return variable
@@ -76,21 +81,28 @@ class HostArrayAdapter(ArrayAdapter):
     def payloads(self, objs: Sequence[Any]) -> list[Payload]: ...
 
 
-def by_slices(array: Any, dtype: str) -> Payload:
-    """The payload of an array on a device, which is fetched a box at a time."""
+class _Sliceable(Protocol):
+    @property
+    def shape(self) -> Iterable[int]: ...
+
+    def __getitem__(self, index: object, /) -> npt.ArrayLike: ...
+
+
+def by_slices(array: _Sliceable, dtype: str) -> Payload:
+    """Return a payload that copies an array from its device one box at a time."""
     return partial(_read_slice, array, dtype)
 
 
-def _read_slice(array: Any, dtype: str, box: Box, out: memoryview) -> None:
+def _read_slice(array: _Sliceable, dtype: str, box: Box, out: memoryview) -> None:
     whole = box.shape == tuple(array.shape)
-    # A slice is a new array, so the host copy that a framework caches goes with it.
+    # Frameworks cache an array's host copy. A slice is a new array, so its cache is freed with it.
     dtypes.view(out, dtype, box.shape)[...] = np.asarray(
         array[...] if whole else array[boxes.slices(box)]
     )
 
 
-def assign(variable: Any, values: Any) -> None:
-    """Give a variable of any framework the values of a NumPy array of its dtype."""
+def assign(variable: object, values: npt.ArrayLike) -> None:
+    """Set a variable of any framework to the values of a NumPy array."""
     adapter, variable = registry.resolve(variable, "")
     assert isinstance(adapter, ArrayAdapter)
     view = adapter.view(variable)

@@ -1,10 +1,10 @@
-"""How the elements of a strided array lie in memory."""
+"""Calculations on the strides of arrays, shared by the adapters for NumPy and PyTorch."""
 
 from collections.abc import Sequence
 
 
 def may_overlap(shape: Sequence[int], strides: Sequence[int], item_size: int) -> bool:
-    """Whether two elements may share memory, as in a broadcast or a sliding window."""
+    """Whether two elements of an array may share memory, as in a broadcast or a sliding window."""
     extent = item_size
     for stride, length in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
         if stride < extent:
@@ -14,11 +14,11 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int], item_size: int) ->
 
 
 def long_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
-    """The strides in bytes, without those of axes of length 1, which may have any value."""
+    """Return the strides in bytes, skipping axes of length 1, whose strides are arbitrary."""
     return tuple(stride * unit for stride, n in zip(strides, shape, strict=True) if n > 1)
 
 
 def axes_of(strides: Sequence[int]) -> str:
-    """`ArrayInfo.axes` for an array that is not contiguous."""
+    """Return the `ArrayInfo.axes` of an array that is not contiguous."""
     axes = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
     return "" if axes == sorted(axes) or 0 in strides else " ".join(map(str, axes))

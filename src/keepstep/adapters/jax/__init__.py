@@ -1,4 +1,4 @@
-"""JAX: arrays, typed keys and pytrees. Flax NNX, whose objects are mutable, is in `nnx`."""
+"""Adapters for JAX's arrays, typed PRNG keys and pytrees. Those for Flax NNX are in `nnx.py`."""
 
 import jax
 

@@ -1,10 +1,13 @@
-"""JAX's arrays. They cannot be written, so a restore makes new ones, placed as the old were."""
+"""Adapters for JAX's arrays.
+
+They are immutable, so a restore creates new arrays with the sharding of the old ones.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -21,34 +24,42 @@ _PLAIN, _WEAK, _KEY = "jax", "jax.weak", "jax.key."
 _KEY_KINDS = ("threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg")
 ORIGINS = (_PLAIN, _WEAK, *(_KEY + kind for kind in _KEY_KINDS))
 
+# A concrete array, or the abstract array that `jax.eval_shape` returns in its place.
+Leaf: TypeAlias = "jax.Array | jax.ShapeDtypeStruct"
+# Where a new array goes: a device, a sharding, or `None` for an uncommitted array.
+_Placement: TypeAlias = "jax.Device | jax.sharding.Sharding | None"
 
-def _is_key(array: Any) -> bool:
+
+def _is_key(array: Leaf) -> bool:
     return not isinstance(array.dtype, np.dtype)
 
 
 class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
-    """Arrays, and the `ShapeDtypeStruct`s that stand for them."""
+    """Handles `jax.Array`, and `ShapeDtypeStruct`, which is an abstract array."""
 
     resizes = Fill.REPLACE
-    # On the CPU a payload holds on to the memory, so JAX copies an array that is then donated.
+    # On the CPU, a payload keeps a reference to the buffer, so JAX copies the array if it is
+    # donated.
     immutable = True
 
-    def view(self, obj: Any) -> View:
+    def view(self, obj: Leaf) -> View:
         if isinstance(obj, jax.core.Tracer):
             raise RefusedError("it is being traced. Save and restore outside jit, grad and vmap")
-        hollow = isinstance(obj, jax.ShapeDtypeStruct) or obj.is_deleted()
+        is_abstract = isinstance(obj, jax.ShapeDtypeStruct) or obj.is_deleted()
         shape = tuple(obj.shape)
         if _is_key(obj):
             kind, words = private.key_layout(obj.dtype)
             dtype, shape, origin = "uint32", shape + words, _KEY + kind
         else:
             dtype, origin = dtype_name(obj.dtype), _WEAK if obj.weak_type else _PLAIN
-        return View(id(obj), dtype, shape, origin, fill=Fill.REPLACE, is_abstract=hollow)
+        return View(id(obj), dtype, shape, origin, fill=Fill.REPLACE, is_abstract=is_abstract)
 
-    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+    def payloads(self, objs: Sequence[jax.Array]) -> list[Payload]:
         return [_payload(jax.random.key_data(obj) if _is_key(obj) else obj) for obj in objs]
 
-    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def allocate(
+        self, info: ArrayInfo, like: "Leaf | None", device: "_Placement | str"
+    ) -> "dtypes.Array | LocalShards":
         placement = _placement(like, info, device)
         if not isinstance(placement, jax.sharding.Sharding) or placement.is_fully_replicated:
             return super().allocate(info, like, device)
@@ -57,57 +68,64 @@ class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
         return LocalShards(info, {box: host.aligned(info.dtype, box.shape) for box in held})
 
     def origin(self, live: str, saved: str) -> str:
-        # A step turns weak types into what it computes, so the saved ones are those it expects.
+        # A training step can change whether an array is weakly typed. The saved type is the one
+        # that the next step expects.
         alike = saved in ORIGINS and saved.startswith(_KEY) == live.startswith(_KEY)
         return saved if alike else live
 
     def supports(self, dtype: str) -> bool:
-        # Without x64, JAX would cut a 64-bit type down in silence.
+        # Without `jax_enable_x64`, JAX would silently truncate a 64-bit type.
         try:
             wanted = dtypes.to_numpy(dtype)
             return wanted.kind not in "SUMm" and jax.dtypes.canonicalize_dtype(wanted) == wanted
         except TypeError:
             return False
 
-    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def finish(
+        self,
+        new: "dtypes.Array | LocalShards",
+        info: ArrayInfo,
+        like: "Leaf | None",
+        device: "_Placement | str",
+    ) -> jax.Array:
         with private.outside_traces():
             placement = _placement(like, info, device)
             if not isinstance(placement, jax.sharding.Sharding):
                 array = jax.device_put(new, placement)
-            else:  # Each process gives its own shards, and none waits for another.
+            else:  # Each process supplies its own shards, and none waits for another.
                 array = jax.make_array_from_callback(info.shape, placement, partial(_part, new))
             if info.origin.startswith(_KEY):
                 return jax.random.wrap_key_data(array, impl=info.origin.removeprefix(_KEY))
             return private.weakly_typed(array) if info.origin == _WEAK else array
 
-    def clone(self, obj: Any, *, values: bool = True) -> Any:
+    def clone(self, obj: Leaf, *, values: bool = True) -> Leaf:
         return obj
 
 
 @dataclass
 class LocalShards:
-    """The boxes of a new array that this process's devices are to get, as NumPy arrays."""
+    """The shards of a new array that belong on this process's devices, as NumPy arrays by box."""
 
     info: ArrayInfo
     parts: dict[Box, dtypes.Array]
 
 
 class LocalShardsAdapter(NumpyArrayAdapter, Shardable):
-    """Lets a restore read just those."""
+    """Handles `LocalShards`, so that a restore reads only the shards that this process needs."""
 
     def view(self, obj: Any) -> View:
         return View(id(obj), obj.info.dtype, obj.info.shape, "numpy")
 
-    def shards(self, obj: Any) -> list[tuple[Box, Any]]:
+    def shards(self, obj: LocalShards) -> list[tuple[Box, dtypes.Array]]:
         return list(obj.parts.items())
 
 
-def _box(index: Any, shape: Shape) -> Box:
+def _box(index: tuple[slice, ...], shape: Shape) -> Box:
     spans = [range(length)[part] for part, length in zip(index, shape, strict=True)]
     return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
 
 
-def _part(new: Any, index: Any) -> Any:
+def _part(new: dtypes.Array | LocalShards, index: tuple[slice, ...]) -> dtypes.Array:
     return (
         new.parts[_box(index, new.info.shape)]
         if isinstance(new, LocalShards)
@@ -115,16 +133,16 @@ def _part(new: Any, index: Any) -> Any:
     )
 
 
-def _is_on_host(shard: Any) -> bool:
+def _is_on_host(shard: jax.Array) -> bool:
     return bool(shard.device.platform == "cpu")
 
 
-def _fetch(shard: Any, dtype: str, box: Box, out: memoryview) -> None:
-    """Copy a box of an array on one device."""
+def _fetch(shard: jax.Array, dtype: str, box: Box, out: memoryview) -> None:
+    """Copy one box of a single-device array to the host."""
     try:
-        # A mesh that the user has set would claim the slice for all its devices.
+        # If the user has set a mesh, JAX would place the slice on all of its devices.
         with private.without_mesh(), private.outside_traces():
-            # Always a new array, so that the host copy which JAX caches goes with it.
+            # JAX caches an array's host copy. Using a new array frees that cache afterwards.
             part = shard.copy() if box.shape == shard.shape else shard[boxes.slices(box)]
             dtypes.view(out, dtype, box.shape)[...] = np.asarray(part)
     except (RuntimeError, ValueError) as error:
@@ -133,12 +151,12 @@ def _fetch(shard: Any, dtype: str, box: Box, out: memoryview) -> None:
         raise
 
 
-def _payload(array: Any) -> Payload:
+def _payload(array: jax.Array) -> Payload:
     dtype = dtype_name(array.dtype)
 
-    def on_device(data: Any) -> Payload:
+    def on_device(data: jax.Array) -> Payload:
         if _is_on_host(data):
-            return host.payloads_of([np.asarray(data)])[0]  # Which copies nothing.
+            return host.payloads_of([np.asarray(data)])[0]  # This makes no copy.
         return partial(_fetch, data, dtype)
 
     held = array.addressable_shards
@@ -153,15 +171,17 @@ def _payload(array: Any) -> Payload:
         Shard(_box(s.index, array.shape), on_device(s.data), s.replica_id, copies) for s in held
     ]
     sharded = Sharded(dtype, shards, replicated=array.is_fully_replicated and bool(held))
-    # What one process holds alone is one of its plain arrays, which may differ from the others'.
+    # An array that one process holds alone is saved as an ordinary array of that process, since it
+    # may differ between processes.
     return sharded.__call__ if array.is_fully_addressable else sharded
 
 
-def _placement(like: Any, info: ArrayInfo, device: Any) -> Any:
-    """Where a new array goes. `None` leaves it uncommitted, to go wherever a step needs it."""
+def _placement(like: "Leaf | None", info: ArrayInfo, device: "_Placement | str") -> _Placement:
+    """Return where a new array goes. `None` leaves it uncommitted, so that JAX can move it."""
     if like is None:
         return jax.devices(device)[0] if isinstance(device, str) else device
-    if ARRAYS.view(like).shape != info.shape:  # It is only an example, from an opaque state.
+    # `like` is only an example, from a state_dict-style object.
+    if ARRAYS.view(like).shape != info.shape:
         return None
     abstract = isinstance(like, jax.ShapeDtypeStruct)
     if abstract and isinstance(getattr(like.sharding, "mesh", None), jax.sharding.AbstractMesh):

@@ -1,6 +1,4 @@
-"""`jax.distributed`: finding the processes of a job."""
-
-from typing import Any
+"""Finds the processes of a `jax.distributed` job."""
 
 import jax
 
@@ -9,9 +7,9 @@ from keepstep.ranks.world import World
 
 
 class _KeyValueStore:
-    """The key-value store of JAX's coordinator."""
+    """Wraps the key-value store of JAX's coordination service."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: "private.Client") -> None:
         self._client = client
 
     def put(self, values: dict[str, bytes]) -> None:
@@ -30,8 +28,8 @@ class _KeyValueStore:
             return b""
 
 
-def world(group: Any) -> World | None:
-    """See `Capabilities`."""
+def world(group: object) -> World | None:
+    """Return the job's processes, or `None` if there is only one. See `Capabilities.world`."""
     if group is not None or not jax.distributed.is_initialized():
         return None
     client, index, count = private.coordinator()

@@ -1,12 +1,12 @@
-"""Registered pytrees, such as a `TrainState` or an Equinox module.
+"""Adapters for registered pytrees, such as a `TrainState` or an Equinox module.
 
-What JAX counts as their structure is code, and is not saved: static fields, and the leaves that
-are functions. They are values, so a restore makes new ones, down to the dicts and lists in them.
+Static fields and leaves that are functions count as code, and are not saved. Pytrees are treated as
+immutable values, so a restore creates new ones, including the dicts and lists inside them.
 """
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,14 @@ from keepstep.graph.adapter import Adapter, Children, DataAdapter, Info
 from keepstep.graph.values import snapshot, stands_as_is
 
 
-def _parts(obj: Any) -> tuple[dict[Any, Any], Any, bool]:
-    """One level of a pytree by key, its structure, and whether the keys are just positions."""
-    if type(obj) in (dict, list):  # JAX reads them item by item, while other threads may run.
+def _parts(obj: object) -> tuple[dict[Any, object], tree_util.PyTreeDef, bool]:
+    """Flatten one level of a pytree.
+
+    Returns:
+        The children by key, the tree definition, and whether the keys are only positions.
+    """
+    # JAX reads these item by item, and another thread may change them meanwhile.
+    if type(obj) in (dict, list):
         obj = snapshot(obj)
     pairs, structure = tree_util.tree_flatten_with_path(obj, is_leaf=lambda part: part is not obj)
     keys = [path[0] for path, _ in pairs]
@@ -34,12 +39,13 @@ def _parts(obj: Any) -> tuple[dict[Any, Any], Any, bool]:
     return dict(zip(names, (part for _, part in pairs), strict=True)), structure, False
 
 
-def _name(key: Any) -> Any:
+def _name(key: object) -> Hashable:
+    """Return the attribute name, dict key or index in one entry of a JAX key path."""
     field = next((name for name in ("name", "key", "idx") if hasattr(key, name)), None)
     return str(key) if field is None else getattr(key, field)
 
 
-def _is_code(part: Any) -> bool:
+def _is_code(part: object) -> bool:
     if not callable(part) or has_state_dict(part):
         return private.is_shared_marker(part)
     adapter = registry.adapter_for_class(type(part))
@@ -48,13 +54,13 @@ def _is_code(part: Any) -> bool:
 
 @dataclass
 class _Branch:
-    """A built-in container inside a pytree."""
+    """Wraps a built-in container inside a pytree, so that it is rebuilt rather than changed."""
 
-    container: Any
+    container: dict[Hashable, object] | list[object] | tuple[object, ...]
 
 
 class _BranchAdapter(Adapter):
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: _Branch) -> tuple[Adapter, object]:
         container = obj.container
         if isinstance(container, dict):
             return _MAPPINGS, container
@@ -66,15 +72,15 @@ class _BranchAdapter(Adapter):
 registry.add(_BranchAdapter(), _Branch)
 
 
-def as_child(part: Any) -> Any:
-    """What to track for a part of a pytree. Containers of simple values stay plain data."""
+def as_child(part: object) -> object:
+    """Return what to track for a child of a pytree. Containers of simple values are not wrapped."""
     if not isinstance(part, dict | list | tuple) or not private.is_tree_node(type(part)):
         return part
     return part if all(map(stands_as_is, tree_util.tree_leaves(part))) else _Branch(part)
 
 
 class PytreeAdapter(DataAdapter):
-    """Pytrees that are stored as nodes of one kind."""
+    """Handles the pytrees that are stored as one kind of manifest node."""
 
     mutable = False
 
@@ -82,22 +88,22 @@ class PytreeAdapter(DataAdapter):
         self.kind = kind
 
     def serves(self, cls: type) -> bool:
-        """Whether this adapter is for the class. Python's own containers have their own."""
+        """Whether this adapter handles a class. Python's own containers have other adapters."""
         if issubclass(cls, dict | list | tuple | type(None)) or has_state_dict(cls):
             return False
         return private.is_tree_node(cls) and self is _adapter_for(cls)
 
-    def children(self, obj: Any) -> Children:
+    def children(self, obj: object) -> Children:
         parts, _, positional = _parts(obj)
         if positional:
             return [None if _is_code(part) else as_child(part) for part in parts.values()]
         return {key: as_child(part) for key, part in parts.items() if not _is_code(part)}
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: object) -> Info | None:
         records = self.kind in ("dataclass", "namedtuple")
         return {"class": registry.class_name(type(obj))} if records else None
 
-    def static_parts(self, obj: Any) -> list[Any]:
+    def static_parts(self, obj: object) -> list[object]:
         by_key, structure, _ = _parts(obj)
         parts = list(by_key.values())
         held = {id(part) for part in parts}
@@ -106,11 +112,11 @@ class PytreeAdapter(DataAdapter):
         fields = static if dataclasses.is_dataclass(obj) else ()
         return [*filter(_is_code, parts), *fields, *auxiliary]
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: object, changes: dict[str, object]) -> None:
         for name, value in changes.items():
             setattr(obj, name, value)
 
-    def create(self, like: Any, cls: Any, info: Info, children: Children) -> Any:
+    def create(self, like: object, cls: object, info: Info, children: Children) -> object:
         parts, structure, _ = _parts(like)
         for key, part in parts.items():
             if not _is_code(part):
@@ -120,30 +126,31 @@ class PytreeAdapter(DataAdapter):
 
 
 class _MutableAdapter(PytreeAdapter):
-    """A dataclass that is not frozen is filled in place, registered or not."""
+    """Handles dataclass pytrees that are not frozen. Like other dataclasses, they change in place."""
 
     mutable = True
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: object) -> tuple[Adapter, object]:
         parts = _parts(obj)[0].items()
         are_fields = all(type(k) is str and getattr(obj, k, None) is part for k, part in parts)
         return (self if are_fields else _RECORDS), obj
 
-    def create(self, like: Any, cls: Any, info: Info, children: Children) -> Any:
+    def create(self, like: object, cls: object, info: Info, children: Children) -> object:
         return copy.copy(like)
 
 
 class _SubclassAdapter(PytreeAdapter):
-    """A subclass of dict, list or tuple that flattens itself, as `OptimizerState` does.
+    """Handles a subclass of dict, list or tuple with its own flattening, like `OptimizerState`.
 
-    It is tracked by its items if those are all its state and can be saved, and else as a pytree.
+    If its items hold all of its state and can be saved, it is tracked as the built-in container.
+    Otherwise it is tracked as a pytree.
     """
 
     def serves(self, cls: type) -> bool:
         is_container = issubclass(cls, dict | list | tuple) and not has_state_dict(cls)
         return is_container and private.is_custom_node(cls)
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: dict[Hashable, object] | Sequence[object]) -> tuple[Adapter, object]:
         in_items = tree_util.tree_leaves(list(obj.values() if isinstance(obj, dict) else obj))
         leaves, held = {id(leaf) for leaf in tree_util.tree_leaves(obj)}, set(map(id, in_items))
         if not (leaves <= held and all(registry.knows(type(item)) for item in in_items)):
@@ -154,7 +161,7 @@ class _SubclassAdapter(PytreeAdapter):
         return adapter, obj
 
 
-def _adapter_for(cls: Any) -> PytreeAdapter:
+def _adapter_for(cls: type) -> PytreeAdapter:
     if issubclass(cls, Mapping):
         return _MAPPINGS
     settable = cls.__setattr__ is object.__setattr__

@@ -9,7 +9,7 @@ import numpy as np
 from keepstep.adapters import host
 from keepstep.adapters.keras import layers, private
 from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots, parallel_lists
-from keepstep.adapters.python.objects import stock_class
+from keepstep.adapters.python.objects import builtin_optimizer_name
 from keepstep.graph.adapter import Fill, View
 from keepstep.manifest.payload import Payload
 
@@ -18,7 +18,7 @@ class KerasOptimizerAdapter(SlotMaker):
     """Any of them, also those that wrap others."""
 
     def signature(self, obj: Any) -> str:
-        return stock_class(obj, keras.optimizers)
+        return builtin_optimizer_name(obj, keras.optimizers)
 
     def all_slots(self, obj: Any) -> Slots:
         return _lists(obj)[0]

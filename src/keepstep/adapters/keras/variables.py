@@ -25,7 +25,7 @@ _COUNTS = ("int32", "uint32", "int64")
 class VariableAdapter(host.HostArrayAdapter, NamedVariable):
     """A variable is filled in place on PyTorch, and takes a new array on the other backends."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
         if obj.dtype == "string":
             return registry.resolve(private.raw(obj), "")
         return self, obj

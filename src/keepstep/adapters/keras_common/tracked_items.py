@@ -24,7 +24,7 @@ class _Held:
 
 
 class _HeldAdapter(Adapter):
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
         return obj.adapter, obj.container
 
 

@@ -1,4 +1,4 @@
-"""NumPy's arrays, scalars, dtypes and random generators."""
+"""Adapters for NumPy's arrays, scalars, dtypes and RNGs."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ registry.add(arrays.NumpyArrayAdapter(), np.ndarray, names=("numpy",))
 registry.add(arrays.ScalarAdapter(), np.generic, names=("numpy.scalar",))
 registry.add(arrays.DTypeAdapter(), np.dtype, names=("numpy.dtype",))
 for _adapter in rng.ADAPTERS:
-    # By rule, since naming the classes here would import `numpy.random`, which is slow.
+    # These are registered by rule, since naming the classes would import `numpy.random`, which is
+    # slow.
     registry.add_rule(_adapter, _adapter.serves, _adapter.name, first=True)
 registry.capabilities["numpy"] = registry.Capabilities(generator=rng.GlobalRandom())

@@ -1,9 +1,8 @@
-"""NumPy's arrays, and the values that describe or come out of them."""
+"""Adapters for NumPy's arrays, scalars and dtypes."""
 
 import contextlib
 import mmap
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,8 +22,8 @@ from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key
 
 
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    """The format's name for a dtype, which must have one."""
+def dtype_name(dtype: np.dtype[np.generic]) -> str:
+    """Return the name under which a dtype is stored. Raise `RefusedError` if it has none."""
     name = dtypes.name_of(dtype)
     if name is None:
         remedy = "Save a dict of its fields" if dtype.names else "Convert it with astype or tolist"
@@ -32,30 +31,33 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return name
 
 
-def _outermost(array: Any) -> tuple[Any, Any]:
-    """The last array among those that one is a view of, and what lends that its memory."""
-    lender = array.base
+def _outermost(array: dtypes.Array) -> tuple[dtypes.Array, object]:
+    """Follow the `base` chain of a view. Return the last array in it, and that array's owner.
+
+    The owner is the object whose memory that array uses, or `None` if it has its own memory.
+    """
+    owner = array.base
     while True:
-        if isinstance(lender, np.ndarray):
-            array, lender = lender, lender.base
-        elif isinstance(lender, memoryview):
-            lender = lender.obj
-        elif hasattr(lender, "__array_interface__") and hasattr(lender, "base"):
-            lender = lender.base  # What `as_strided` puts in between.
+        if isinstance(owner, np.ndarray):
+            array, owner = owner, owner.base
+        elif isinstance(owner, memoryview):
+            owner = owner.obj
+        elif hasattr(owner, "__array_interface__") and hasattr(owner, "base"):
+            owner = owner.base  # `as_strided` puts such an object into the chain.
         else:
-            return array, lender
+            return array, owner
 
 
-def _address(array: Any) -> int:
+def _address(array: dtypes.Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
 class NumpyArrayAdapter(HasViews):
-    """Arrays of any layout and byte order."""
+    """Handles arrays of any memory layout and byte order."""
 
     resizes = Fill.REPLACE
 
-    def view(self, obj: Any) -> View:
+    def view(self, obj: dtypes.Array) -> View:
         array = obj
         if type(obj) is not np.ndarray:
             if hasattr(obj, "mask"):
@@ -64,8 +66,8 @@ class NumpyArrayAdapter(HasViews):
         name, flags = dtype_name(array.dtype), array.flags
         view = View(id(obj), name, array.shape, "numpy", base=id(obj))
         if obj.base is not None and array.size:
-            root, lender = _outermost(obj)
-            view.base, view.owns = id(root) if lender is None else self.locate(obj).base, False
+            root, owner = _outermost(obj)
+            view.base, view.owns = id(root) if owner is None else self.locate(obj).base, False
         if flags.c_contiguous:
             if array.dtype == dtypes.to_numpy(name):
                 view.memory = dtypes.bytes_of(array)
@@ -78,67 +80,72 @@ class NumpyArrayAdapter(HasViews):
             view.fill = Fill.REPLACE
         return view
 
-    def locate(self, obj: Any) -> Placement:
-        root, lender = _outermost(obj)
+    def locate(self, obj: dtypes.Array) -> Placement:
+        root, owner = _outermost(obj)
         base = Placement(id(root), root.nbytes, 0, 0, (), _address(root))
-        adapter = registry.adapter_for_class(type(lender))
-        if isinstance(root, np.memmap) and isinstance(lender, mmap.mmap):
+        adapter = registry.adapter_for_class(type(owner))
+        if isinstance(root, np.memmap) and isinstance(owner, mmap.mmap):
             if root.mode != "c":  # With copy-on-write, the file does not change.
                 base = base._replace(file=str(root.filename or ""), file_offset=root.offset)
-        elif isinstance(adapter, ArrayAdapter):  # As after `tensor.numpy()`.
-            base = locate(adapter, lender) or base
-        elif lender is not None:
-            with contextlib.suppress(TypeError, ValueError, BufferError):  # It shows no bytes.
-                raw = np.frombuffer(lender, np.uint8)
-                base = Placement(id(lender), raw.nbytes, 0, 0, (), _address(raw))
+        # The array came from a call such as `tensor.numpy()`.
+        elif isinstance(adapter, ArrayAdapter):
+            base = locate(adapter, owner) or base
+        elif owner is not None:
+            # The owner may not support the buffer protocol.
+            with contextlib.suppress(TypeError, ValueError, BufferError):
+                raw = np.frombuffer(owner, np.uint8)
+                base = Placement(id(owner), raw.nbytes, 0, 0, (), _address(raw))
         address = _address(obj)
         strides = () if obj.flags.c_contiguous else long_strides(obj.shape, obj.strides, 1)
         offset = base.offset + address - base.address
         return base._replace(offset=offset, size=obj.nbytes, strides=strides, address=address)
 
-    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
+    def with_axes(self, new: dtypes.Array, axes: Sequence[int]) -> dtypes.Array:
         return new.transpose(axes).copy().transpose(np.argsort(axes))
 
-    def read(self, obj: Any, box: Box, out: memoryview) -> None:
+    def read(self, obj: dtypes.Array, box: Box, out: memoryview) -> None:
         target = dtypes.view(out, dtype_name(obj.dtype), box.shape)
         target[...] = np.asarray(obj)[boxes.slices(box)]
 
-    def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
+    def write(self, obj: dtypes.Array, dtype: str, box: Box, data: memoryview) -> None:
         source = dtypes.view(data, dtype, box.shape)
         if not np.can_cast(source.dtype, obj.dtype, "unsafe"):
-            source = source.astype(np.float32)  # Not every two small float types convert.
+            # Some pairs of small float types have no direct cast.
+            source = source.astype(np.float32)
         with np.errstate(all="ignore"):
             np.asarray(obj)[boxes.slices(box)] = source
 
-    def on_host(self, obj: Any) -> bool:
+    def on_host(self, obj: dtypes.Array) -> bool:
         return True
 
-    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def allocate(self, info: ArrayInfo, like: object, device: object) -> dtypes.Array:
         return dtypes.empty(info.dtype, info.shape)
 
-    def clone(self, obj: Any, *, values: bool = True) -> Any:
+    def clone(self, obj: dtypes.Array, *, values: bool = True) -> dtypes.Array:
         return np.array(obj, order="K") if values else np.empty_like(obj, subok=False)
 
 
 class ScalarAdapter(ValueAdapter):
-    """NumPy's scalars, which are values like Python's numbers and keep their type."""
+    """Handles NumPy's scalars, which are stored as values and keep their dtype."""
 
-    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
+    def encode(self, obj: np.generic, encode: Callable[[object], Key]) -> Key:
         if isinstance(obj, str | bytes):
             return encode(np.asarray(obj).item())
         name = dtype_name(obj.dtype)
         raw = np.asarray(obj, dtypes.to_numpy(name)).tobytes()
         return Atom("numpy.scalar", name, (raw.hex(),))
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
+    def decode(self, atom: Atom, parts: list[str], find_class: Callable[[str], object]) -> object:
         return dtypes.view(memoryview(bytes.fromhex(parts[0])), atom.text, ())[()]
 
 
 class DTypeAdapter(ValueAdapter):
-    """Dtypes, as configurations often hold them."""
+    """Handles dtype objects, which configs often hold."""
 
-    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
+    def encode(self, obj: np.dtype[np.generic], encode: Callable[[object], Key]) -> Key:
         return Atom("numpy.dtype", dtype_name(obj))
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
+    def decode(
+        self, atom: Atom, parts: list[object], find_class: Callable[[str], object]
+    ) -> np.dtype[np.generic]:
         return dtypes.to_numpy(atom.text)

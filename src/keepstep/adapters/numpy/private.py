@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,31 +11,34 @@ _TWISTER = struct.Struct("625I")
 
 
 class TwisterState(NamedTuple):
-    """The state of the usual global generator, as bytes.
+    """A snapshot of the default global bit generator, copied straight from its C struct.
 
-    NumPy copies its 624 words one by one, which would cost a loader 0.2 ms for each batch. Their
-    layout is private, and `tests/data/test_seeding.py` pins it.
+    `numpy.random.get_state` copies the 624 words one by one, which would cost a data loader 0.2 ms
+    for each batch.
 
     Attributes:
-        gauss: The second of a pair of normal numbers, if only the first has been handed out.
+        gauss: NumPy generates normal numbers in pairs. This is the cached second one, if any.
     """
 
-    bits: Any
+    bits: "np.random.MT19937"
     memory: bytes
     gauss: float | None
 
     @classmethod
-    def of(cls, bits: Any) -> "TwisterState":
+    def of(cls, bits: "np.random.MT19937") -> "TwisterState":
+        """Take a snapshot of the global RNG, whose bit generator is `bits`."""
         address = bits.ctypes.state_address
         memory = ctypes.string_at(address, _TWISTER.size)
-        drawn = np.random.standard_normal()  # It takes no new words if it has one waiting.
-        was_waiting = memory == ctypes.string_at(address, _TWISTER.size)
-        state = cls(bits, memory, drawn if was_waiting else None)
+        # If a normal number is cached, drawing one leaves the struct as it is.
+        drawn = np.random.standard_normal()
+        was_cached = memory == ctypes.string_at(address, _TWISTER.size)
+        state = cls(bits, memory, drawn if was_cached else None)
         state.put_back()
         return state
 
     def put_back(self) -> None:
-        # This also drops any number that is waiting.
+        """Set the global RNG to this snapshot."""
+        # This also clears the cached normal number.
         np.random.set_bit_generator(self.bits)  # type: ignore[attr-defined]
         if self.gauss is None:
             ctypes.memmove(self.bits.ctypes.state_address, self.memory, _TWISTER.size)

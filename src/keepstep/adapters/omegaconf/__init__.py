@@ -1,7 +1,7 @@
-"""OmegaConf's configs, as Hydra makes them. An interpolation is saved as its text."""
+"""Adapters for OmegaConf's configs, which Hydra creates. Interpolations are saved unresolved."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, flag_override
@@ -14,13 +14,13 @@ from keepstep.graph.adapter import Info
 
 
 @contextlib.contextmanager
-def _writable(config: Any) -> Iterator[None]:
+def _writable(config: DictConfig | ListConfig) -> Iterator[None]:
     with flag_override(config, ["readonly", "struct"], [False, False]):
         yield
 
 
-def _unresolved(config: Any) -> Any:
-    """The items as they were written, with the nested configs themselves."""
+def _unresolved(config: DictConfig | ListConfig) -> Any:
+    """Return a config's items without resolving interpolations. Nested configs stay configs."""
     plain: Any = OmegaConf.to_container(config, resolve=False)
     for key in plain if isinstance(plain, dict) else range(len(plain)):
         if isinstance(plain[key], dict | list | tuple):
@@ -28,32 +28,32 @@ def _unresolved(config: Any) -> Any:
     return plain
 
 
-class _DictConfigAdapter(ConfigAdapter):
-    def entries(self, obj: Any) -> dict[Any, Any]:
+class _DictConfigAdapter(ConfigAdapter[DictConfig]):
+    def entries(self, obj: DictConfig) -> dict[Hashable, object]:
         return dict(_unresolved(obj))
 
-    def info(self, obj: Any) -> Info:
-        # A nested one needs no class, since its parent makes a config of any dict that it is given.
+    def info(self, obj: DictConfig) -> Info:
+        # A nested config needs no stored class, since its parent turns any dict into a config.
         return super().info(obj) if private.is_root(obj) else {}
 
-    def accepts_key(self, obj: Any, key: Any) -> bool:
+    def accepts_key(self, obj: DictConfig, key: object) -> bool:
         return True
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: DictConfig, changes: dict[str, object]) -> None:
         with _writable(obj):
             for key, value in changes.items():
                 obj[key] = value
 
 
 class _ListConfigAdapter(ListAdapter):
-    def children(self, obj: Any) -> Any:
-        return _unresolved(obj)
+    def children(self, obj: ListConfig) -> list[object]:
+        return list(_unresolved(obj))
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: ListConfig, changes: dict[int, object]) -> None:
         with _writable(obj):
             super().update(obj, changes)
 
-    def reset(self, obj: Any, children: Any) -> None:
+    def reset(self, obj: ListConfig, children: list[object]) -> None:
         with _writable(obj):
             super().reset(obj, children)
 

@@ -1,4 +1,4 @@
-"""Python's own values and containers, and anything with a `state_dict`."""
+"""Adapters for Python's own values and containers, and for any object with a `state_dict`."""
 
 import dataclasses
 import random
@@ -24,7 +24,7 @@ registry.add(containers.SubtreeAdapter(), Subtree)
 registry.add(objects.RandomAdapter(), random.Random, names=("random",))
 registry.capabilities["python"] = registry.Capabilities(generator=objects.GlobalRandom())
 
-# In order of precedence: an enum may also be an int, and a dict may have a `state_dict`.
+# Earlier rules take precedence. An enum may also be an int, and a dict may have a `state_dict`.
 registry.add_rule(values.EnumAdapter(), _is(Enum), "enum")
 registry.add_rule(objects.STATE_DICT, objects.has_state_dict)
 for _adapter, _rule in configs.RULES:
@@ -43,7 +43,7 @@ registry.add_rule(
 )
 registry.add_rule(values.FrozensetAdapter(), _is(frozenset), "frozenset")
 registry.add_rule(values.PathAdapter(), _is(PurePath), *values.PATH_KINDS)
-# Not their subclasses, which may be more precise than these are.
+# Subclasses are not matched, since they may have more precision than these classes.
 registry.add_rule(
     values.TimeAdapter(), lambda cls: cls in values.TIME_KINDS.values(), *values.TIME_KINDS
 )

@@ -1,86 +1,93 @@
-"""Objects that hold a script's settings: namespaces, and those of pydantic and transformers.
+"""Adapters for config objects: namespaces, pydantic models and the configs of transformers.
 
-They are stored as dicts. A restore sets the saved keys, and leaves the others as they are, so that
-a script can gain an option in the middle of a run.
+They are stored as dicts. A restore sets the saved keys and leaves the others as they are, so that a
+script can gain an option in the middle of a run.
 """
 
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from keepstep.graph.adapter import Adapter, Info, SettingsAdapter
 from keepstep.graph.attributes import is_code
 from keepstep.graph.registry import class_name, lineage
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+C = TypeVar("C")
+
 
 def derives_from(*names: str) -> Callable[[type], bool]:
-    """A test for subclasses of classes that are known by name, which spares importing them."""
+    """Return a test for subclasses of the named classes, without importing those classes."""
     return lambda cls: any(base in names for base in lineage(cls))
 
 
-class ConfigAdapter(SettingsAdapter):
-    """The base for all of them."""
+class ConfigAdapter(SettingsAdapter, Generic[C]):
+    """The base of the adapters for config objects."""
 
     kind = "dict"
 
     @abstractmethod
-    def entries(self, obj: Any) -> dict[Any, Any]:
-        """Its values by name, with any functions."""
+    def entries(self, obj: C) -> dict[str, object]:
+        """Return all of the config's values by name, including functions, which are not saved."""
 
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(self, obj: C) -> dict[str, object]:
         return {name: value for name, value in self.entries(obj).items() if not is_code(value)}
 
-    def info(self, obj: Any) -> Info:
+    def info(self, obj: C) -> Info:
         return {"class": class_name(type(obj))}
 
-    def accepts_key(self, obj: Any, key: Any) -> bool:
+    def accepts_key(self, obj: C, key: object) -> bool:
         return isinstance(key, str) and not is_code(self.entries(obj).get(key))
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(self, like: C, cls: object, info: Info, children: dict[str, object]) -> C:
         new = copy.copy(like)
         self.update(new, children)
         return new
 
 
-class NamespaceAdapter(ConfigAdapter):
-    """`argparse.Namespace` and `types.SimpleNamespace`."""
+class NamespaceAdapter(ConfigAdapter[object]):
+    """Handles `argparse.Namespace` and `types.SimpleNamespace`."""
 
-    def entries(self, obj: Any) -> dict[Any, Any]:
+    def entries(self, obj: object) -> dict[str, object]:
         return dict(vars(obj))
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: object, changes: dict[str, object]) -> None:
         vars(obj).update(changes)
 
 
 class TransformersConfigAdapter(NamespaceAdapter):
-    """The configs of transformers, which take fields that their class does not declare."""
+    """Handles the configs of transformers, which accept fields that their class does not declare."""
 
-    def entries(self, obj: Any) -> dict[Any, Any]:
-        # The others say where it was loaded from, and which kernels this machine is to use.
+    def entries(self, obj: object) -> dict[str, object]:
+        # Private attributes say where the config was loaded from, and which kernels this machine
+        # uses.
         return {name: value for name, value in vars(obj).items() if not name.startswith("_")}
 
 
-class PydanticAdapter(ConfigAdapter):
-    """Models of pydantic, with their extra fields and private attributes. No validator is run."""
+class PydanticAdapter(ConfigAdapter["BaseModel"]):
+    """Handles pydantic models with their extra fields and private attributes. No validator runs."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: "BaseModel") -> tuple[Adapter, object]:
         return (_FROZEN_PYDANTIC if obj.model_config.get("frozen") else self), obj
 
-    def entries(self, obj: Any) -> dict[Any, Any]:
+    def entries(self, obj: "BaseModel") -> dict[str, object]:
         return dict(obj) | (obj.__pydantic_private__ or {})
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: "BaseModel", changes: dict[str, object]) -> None:
         cls = type(obj)
         for name, value in changes.items():
             if name in cls.__private_attributes__:
+                assert obj.__pydantic_private__ is not None
                 obj.__pydantic_private__[name] = value
             elif name in cls.model_fields:
                 vars(obj)[name] = value
             elif obj.model_extra is not None:
                 obj.model_extra[name] = value
 
-    def accepts_key(self, obj: Any, key: Any) -> bool:
+    def accepts_key(self, obj: "BaseModel", key: object) -> bool:
         declared = key in type(obj).model_fields or key in type(obj).__private_attributes__
         return (declared or obj.model_extra is not None) and super().accepts_key(obj, key)
 

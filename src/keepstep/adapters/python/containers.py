@@ -1,27 +1,38 @@
-"""Python's containers: dicts, sequences, named tuples and dataclasses."""
+"""Adapters for Python's containers: dicts, sequences, named tuples and dataclasses."""
 
 import copy
 import dataclasses
 import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepstep.graph.adapter import CollectionAdapter, DataAdapter, Info, Subtree
+from keepstep.graph.adapter import Children, CollectionAdapter, DataAdapter, Info, Subtree
 from keepstep.graph.attributes import read_at_once
 from keepstep.graph.registry import class_name
 from keepstep.graph.values import snapshot
 from keepstep.manifest import notes
 from keepstep.manifest.schema import Key
 
-_DICT_TYPES: dict[Key, type[Any]] = {"OrderedDict": OrderedDict, "Counter": Counter}
-_FACTORIES: dict[Key, Any] = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_DICT_TYPES: dict[Key, type[dict[Hashable, object]]] = {
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
+}
+_FACTORIES: dict[Key, Callable[[], object]] = {
+    cls.__name__: cls for cls in (list, dict, set, int, float, str)
+}
 
 
 class _Collection(CollectionAdapter):
-    def children(self, obj: Any) -> Any:
+    """The defaults for collections, which suit a mutable sequence."""
+
+    def children(self, obj: Any) -> Children:
         return list(obj)
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: Any, changes: dict[Any, object]) -> None:
         for key, value in changes.items():
             obj[key] = value
 
@@ -31,94 +42,105 @@ class _Collection(CollectionAdapter):
 
 
 class DictAdapter(_Collection):
-    """Dicts and their subclasses."""
+    """Handles dicts and their subclasses."""
 
     kind = "dict"
 
-    def children(self, obj: Any) -> Any:
+    def children(self, obj: dict[Hashable, object]) -> Children:
         return snapshot(obj)
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: dict[Hashable, object]) -> Info | None:
         if isinstance(obj, defaultdict):
             factory = next((k for k, v in _FACTORIES.items() if v is obj.default_factory), None)
             return {"container": "defaultdict", "factory": factory}
         name = next((name for name, cls in _DICT_TYPES.items() if isinstance(obj, cls)), None)
-        noted = getattr(obj, "__dict__", {}).get(notes.ATTRIBUTE) if name else None
-        return {"container": name, **notes.dict_info(noted)} if name else None
+        metadata = getattr(obj, "__dict__", {}).get(notes.ATTRIBUTE) if name else None
+        return {"container": name, **notes.dict_info(metadata)} if name else None
 
-    def reset(self, obj: Any, children: Any) -> None:
+    def reset(self, obj: dict[Hashable, object], children: dict[Hashable, object]) -> None:
         obj.clear()
         self.update(obj, children)
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(
+        self,
+        like: dict[Hashable, object] | None,
+        cls: object,
+        info: Info,
+        children: dict[Hashable, object],
+    ) -> dict[Hashable, object]:
         if like is not None:
-            return copy.copy(like)  # Which keeps its factory, or a state dict's `_metadata`.
+            return copy.copy(like)  # A copy keeps the factory, or a state dict's `_metadata`.
         if info.get("container") == "defaultdict":
             return defaultdict(_FACTORIES.get(info.get("factory")))
-        if noted := notes.of_dict(info):
-            state_dict: OrderedDict[Any, Any] = OrderedDict()
-            setattr(state_dict, notes.ATTRIBUTE, noted)
+        if metadata := notes.of_dict(info):
+            state_dict: OrderedDict[Hashable, object] = OrderedDict()
+            setattr(state_dict, notes.ATTRIBUTE, metadata)
             return state_dict
         return _DICT_TYPES.get(info.get("container"), dict)()
 
 
 class SubtreeAdapter(DictAdapter):
-    """Dicts that stand for another kind of node."""
+    """Handles `Subtree`, a dict that is stored as another kind of node."""
 
     def info(self, obj: Any) -> Info | None:
         return obj.info or None
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(self, like: Any, cls: object, info: Info, children: object) -> Subtree:
         return Subtree(like.kind, info)
 
 
 class ListAdapter(_Collection):
-    """Lists and their subclasses."""
+    """Handles lists and their subclasses."""
 
     kind = "list"
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(
+        self, like: list[object] | None, cls: object, info: Info, children: object
+    ) -> list[object]:
         return [] if like is None or type(like) is list else copy.copy(like)
 
 
 class DequeAdapter(_Collection):
-    """Deques. A live one keeps its own `maxlen`."""
+    """Handles deques. A live deque keeps its own `maxlen`."""
 
     kind = "deque"
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: deque[object]) -> Info | None:
         return None if obj.maxlen is None else {"maxlen": obj.maxlen}
 
-    def capacity_error(self, obj: Any, count: int) -> str | None:
+    def capacity_error(self, obj: deque[object], count: int) -> str | None:
         if obj.maxlen is not None and count > obj.maxlen:
             return f"live deque with maxlen {obj.maxlen}, saved {count} items"
         return None
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(self, like: object, cls: object, info: Info, children: object) -> deque[object]:
         maxlen = info.get("maxlen")
         return deque(maxlen=maxlen if isinstance(maxlen, int) else None)
 
 
 class TupleAdapter(_Collection):
-    """Tuples and their subclasses."""
+    """Handles tuples and their subclasses."""
 
     kind = "tuple"
     mutable = False
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
-        # A subclass's own `__new__` may take any arguments. It is needed only to set attributes.
+    def create(
+        self, like: object, cls: type[tuple[object, ...]] | None, info: Info, children: list[object]
+    ) -> tuple[object, ...]:
+        # A subclass's own `__new__` may take any arguments, so it is bypassed unless it is needed
+        # to set attributes.
         if cls and inspect.isfunction(cls.__new__) and not getattr(like, "__dict__", None):
             return tuple.__new__(cls, children)
         return (cls or tuple)(children)
 
 
 class _Record(DataAdapter):
-    """A class with fixed fields. Without the class, it comes back as a dict."""
+    """The base for classes with fixed fields. If the class is unknown, a restore creates a dict."""
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: object) -> Info | None:
         return {"class": class_name(type(obj))}
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: object, changes: dict[str, object]) -> None:
         if type(obj) is dict:
             obj.update(changes)
             return
@@ -132,27 +154,29 @@ def is_named_tuple(cls: type) -> bool:
 
 
 class NamedTupleAdapter(_Record):
-    """Named tuples, matched by field."""
+    """Handles named tuples, whose items are matched by field name."""
 
     kind = "namedtuple"
     mutable = False
 
-    def children(self, obj: Any) -> Any:
+    def children(self, obj: NamedTuple) -> dict[str, object]:
         return dict(zip(obj._fields, obj, strict=True))
 
-    def can_create(self, cls: Any, keys: list[Key]) -> bool:
+    def can_create(self, cls: type[NamedTuple], keys: list[Key]) -> bool:
         return is_named_tuple(cls) and set(cls._fields) == set(keys)
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(
+        self, like: object, cls: type[NamedTuple] | None, info: Info, children: dict[str, object]
+    ) -> object:
         return children if cls is None else tuple.__new__(cls, map(children.get, cls._fields))
 
 
 class DataclassAdapter(_Record):
-    """Dataclasses, matched by field. One is made without running its `__init__`."""
+    """Handles dataclasses by field name. A new instance is created without running `__init__`."""
 
     kind = "dataclass"
 
-    def children(self, obj: Any) -> Any:
+    def children(self, obj: "DataclassInstance") -> dict[str, object]:
         names = [field.name for field in dataclasses.fields(obj) if hasattr(obj, field.name)]
         return read_at_once(obj, names)
 
@@ -162,13 +186,15 @@ class DataclassAdapter(_Record):
         fields = dataclasses.fields(cls)
         return {f.name for f in fields if f.init} <= set(keys) <= {f.name for f in fields}
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(
+        self, like: object, cls: type | None, info: Info, children: dict[str, object]
+    ) -> object:
         new = {} if cls is None else object.__new__(cls) if like is None else copy.copy(like)
         self.update(new, children)
         return new
 
 
 class FrozenDataclassAdapter(DataclassAdapter):
-    """Frozen dataclasses, which are replaced in their parent."""
+    """Handles frozen dataclasses, which a restore replaces in their parent."""
 
     mutable = False

@@ -1,7 +1,8 @@
-"""Python objects that give and take their state whole."""
+"""Adapters for Python objects that return and load their state whole."""
 
 import random
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
@@ -16,16 +17,17 @@ from keepstep.graph.adapter import (
     StateAdapter,
 )
 from keepstep.graph.attributes import held_optimizers, is_code, optimizer_states
+from keepstep.manifest import dtypes
 from keepstep.manifest.paths import spell
 
 
 def has_state_dict(obj: object) -> bool:
-    """Whether an object, or a class, has both methods of the `state_dict` convention."""
+    """Whether an object or a class has both `state_dict` and `load_state_dict`."""
     return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class StateDictAdapter(MayBeOptimizer):
-    """Anything with `state_dict` and `load_state_dict`."""
+    """Handles any object that has `state_dict` and `load_state_dict`."""
 
     def get_state(self, obj: Any) -> Any:
         return obj.state_dict()
@@ -33,12 +35,12 @@ class StateDictAdapter(MayBeOptimizer):
     def set_state(self, obj: Any, state: Any) -> None:
         obj.load_state_dict(state)
 
-    def inner_optimizers(self, obj: Any, state: Any) -> dict[str, Any]:
-        # A scheduler holds an optimizer too, but does not stand in for it.
+    def inner_optimizers(self, obj: Any, state: object) -> dict[str, object]:
+        # A scheduler also holds an optimizer, but it is not a wrapper of that optimizer.
         wraps = hasattr(type(obj), "zero_grad") or optimizer_states(state)
         return held_optimizers(obj) if wraps else {}
 
-    def parameters(self, obj: Any) -> list[Any]:
+    def parameters(self, obj: object) -> list[object]:
         groups = getattr(obj, "param_groups", None) if hasattr(type(obj), "zero_grad") else None
         if not isinstance(groups, list) or held_optimizers(obj):
             return []
@@ -54,27 +56,36 @@ def has_get_state(cls: type) -> bool:
     return all(callable(getattr(cls, name, None)) for name in ("get_state", "set_state"))
 
 
-class GetStateAdapter(StateAdapter):
-    """Anything with `get_state` and `set_state`."""
+class _HasGetState(Protocol):
+    def get_state(self) -> object: ...
 
-    def get_state(self, obj: Any) -> Any:
+    def set_state(self, state: object, /) -> object: ...
+
+
+class GetStateAdapter(StateAdapter):
+    """Handles any object that has `get_state` and `set_state`."""
+
+    def get_state(self, obj: _HasGetState) -> object:
         return obj.get_state()
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: _HasGetState, state: object) -> None:
         obj.set_state(state)
 
 
 class Unknown(Adapter):
-    """The last resort: a proxy may have the methods that its class lacks."""
+    """The fallback for classes that have no adapter. It usually raises an error.
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    It checks the object itself first, since a proxy may have methods that its class lacks.
+    """
+
+    def resolve(self, obj: object) -> tuple[Adapter, object]:
         if not isinstance(obj, type) and has_state_dict(obj):
             return STATE_DICT, obj
         if is_code(obj):
             return _CODE, obj
         name = type(obj).__qualname__
         if hasattr(obj, "__iter__") and not isinstance(obj, type):
-            hint = "If it gives batches, wrap it in keepstep.ResumableLoader. Otherwise track"
+            hint = "If it yields batches, wrap it in keepstep.ResumableLoader. Otherwise track"
         else:
             hint = "Leave it out, or track"
         raise RefusedError(
@@ -85,79 +96,95 @@ class Unknown(Adapter):
 
 
 class SetAdapter(CreatesFromState):
-    """Sets of values."""
+    """Handles sets of immutable values."""
 
     kind, name = "data", "set"
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: set[object]) -> dict[str, list[object]]:
         return {"items": sorted(obj, key=lambda item: spell(values.encode(item, "a set")))}
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: set[object], state: dict[str, list[object]]) -> None:
         items = self.create(state)
         obj.clear()
         obj.update(items)
 
-    def create(self, state: Any) -> Any:
+    def create(self, state: dict[str, list[object]]) -> set[object]:
         return set(map(_hashable, state["items"]))
 
 
-def _hashable(item: Any) -> Any:
-    # A named tuple without its class comes back as a dict.
+def _hashable(item: object) -> object:
+    # A named tuple whose class is unknown is restored as a dict, which is not hashable.
     if isinstance(item, dict) or type(item) is tuple:
         return tuple(map(_hashable, item.values() if isinstance(item, dict) else item))
     return item
 
 
 class BytearrayAdapter(CreatesFromState):
-    """Byte arrays, which go into a data file."""
+    """Handles byte arrays, which are stored in a data file rather than in the manifest."""
 
     kind, name = "data", "bytearray"
     holds_user_arrays = False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: bytearray) -> dict[str, dtypes.Array]:
         return {"bytes": np.frombuffer(bytes(obj), np.uint8)}
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: bytearray, state: dict[str, dtypes.Array]) -> None:
         obj[:] = self.create(state)
 
-    def create(self, state: Any) -> Any:
+    def create(self, state: dict[str, dtypes.Array]) -> bytearray:
         return bytearray(np.asarray(state["bytes"]).tobytes())
 
 
+class _RandomState(TypedDict):
+    version: int
+    words: dtypes.Array
+    gauss: float | None
+
+
+def _as_dict(state: tuple[Any, ...]) -> _RandomState:
+    """Convert the result of `Random.getstate` to the form that is stored."""
+    version, words, gauss = state
+    return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
+
+
+def _as_tuple(state: _RandomState) -> tuple[object, ...]:
+    """Convert a stored state to the form that `Random.setstate` takes."""
+    return state["version"], tuple(np.asarray(state["words"]).tolist()), state["gauss"]
+
+
 class RandomAdapter(RandomGenerator, CreatesFromState):
-    """`random.Random`."""
+    """Handles `random.Random`."""
 
     name, holds_user_arrays = "random", False
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: random.Random) -> tuple[Adapter, object]:
         if isinstance(obj, random.SystemRandom):
             raise RefusedError("a SystemRandom has no state to save. Use random.Random")
         return self, obj
 
-    def get_state(self, obj: Any) -> Any:
-        version, words, gauss = obj.getstate()
-        return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
+    def get_state(self, obj: random.Random) -> _RandomState:
+        return _as_dict(obj.getstate())
 
-    def set_state(self, obj: Any, state: Any) -> None:
-        obj.setstate((state["version"], tuple(np.asarray(state["words"]).tolist()), state["gauss"]))
+    def set_state(self, obj: random.Random, state: _RandomState) -> None:
+        obj.setstate(_as_tuple(state))
 
-    def reseed(self, obj: Any, seed: int) -> None:
+    def reseed(self, obj: random.Random, seed: int) -> None:
         obj.seed(seed)
 
-    def create(self, state: Any) -> Any:
+    def create(self, state: _RandomState) -> random.Random:
         generator = random.Random(0)
         self.set_state(generator, state)
         return generator
 
 
 class GlobalRandom:
-    """The generator behind the functions of `random`. See `GlobalGenerator`."""
+    """The RNG behind the functions of `random`. It implements `GlobalGenerator`."""
 
-    def get_state(self) -> Any:
-        return RandomAdapter().get_state(random)
+    def get_state(self) -> _RandomState:
+        return _as_dict(random.getstate())
 
-    def set_state(self, state: Any) -> None:
-        RandomAdapter().set_state(random, state)
+    def set_state(self, state: _RandomState) -> None:
+        random.setstate(_as_tuple(state))
 
     def draw(self) -> int:
         return random.getrandbits(63)
@@ -165,15 +192,19 @@ class GlobalRandom:
     def seed(self, seed: int) -> None:
         random.seed(seed)
 
-    def host_state(self) -> Any:
+    def host_state(self) -> tuple[object, ...]:
         return random.getstate()
 
-    def set_host_state(self, state: Any) -> None:
+    def set_host_state(self, state: tuple[object, ...]) -> None:
         random.setstate(state)
 
 
-def stock_class(obj: Any, *namespaces: Any) -> str:
-    """The name of an optimizer's most basic class, but for the root, that a framework exports."""
+def builtin_optimizer_name(obj: object, *namespaces: ModuleType) -> str:
+    """Return the name of the framework's optimizer class that `obj` derives from, or `""`.
+
+    Only classes that one of `namespaces` exports count, and the root class `Optimizer` does not. If
+    several remain, the most basic one is chosen.
+    """
     names = [
         cls.__name__
         for cls in type(obj).__mro__

@@ -1,4 +1,4 @@
-"""Python's immutable values."""
+"""Adapters for Python's immutable values."""
 
 import base64
 import contextlib
@@ -8,7 +8,7 @@ import zoneinfo
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from enum import Enum, Flag
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from keepstep.graph.adapter import ValueAdapter
@@ -18,10 +18,10 @@ from keepstep.manifest.paths import spell
 from keepstep.manifest.schema import Atom, Key
 from keepstep.runtime.errors import MismatchError, UnsupportedError
 
-Encode = Callable[[Any], Key]
-FindClass = Callable[[str], Any]
+Encode = Callable[[object], Key]
+FindClass = Callable[[str], object]
 
-SCALAR_KINDS: dict[str, Callable[[str, list[Any]], Any]] = {
+SCALAR_KINDS: dict[str, Callable[[str, list[Any]], object]] = {
     "int": lambda text, _: int(text, 16),
     "float": lambda text, _: struct.unpack(">d", bytes.fromhex(text))[0],
     "complex": lambda _, parts: complex(float(parts[0]), float(parts[1])),
@@ -29,13 +29,13 @@ SCALAR_KINDS: dict[str, Callable[[str, list[Any]], Any]] = {
     "bytes": lambda text, _: base64.b64decode(text, validate=True),
 }
 PATH_KINDS = {"path": Path, "posixpath": PurePosixPath, "windowspath": PureWindowsPath}
-TIME_KINDS: dict[str, Any] = {cls.__name__: cls for cls in (date, datetime, time, timedelta)}
+TIME_KINDS: dict[str, type[Any]] = {cls.__name__: cls for cls in (date, datetime, time, timedelta)}
 
 
 class ScalarAdapter(ValueAdapter):
-    """Numbers, strings and bytes. An instance of a subclass is saved as its plain value."""
+    """Handles numbers, strings and bytes. An instance of a subclass is saved as its plain value."""
 
-    def encode(self, obj: Any, encode: Encode) -> Key:
+    def encode(self, obj: bytes | complex | str | float, encode: Encode) -> Key:
         if isinstance(obj, bytes):
             return Atom("bytes", base64.b64encode(obj).decode())
         if isinstance(obj, complex):
@@ -44,7 +44,7 @@ class ScalarAdapter(ValueAdapter):
             raw = str.encode(obj, "utf-8", "surrogatepass")
             try:
                 return raw.decode()
-            except UnicodeDecodeError:  # A lone surrogate, as in an undecodable file name.
+            except UnicodeDecodeError:  # It has a lone surrogate, as an undecodable file name does.
                 return Atom("str", raw.hex())
         number = float(obj) if isinstance(obj, float) else int(obj)
         if stands_as_is(number):
@@ -53,49 +53,49 @@ class ScalarAdapter(ValueAdapter):
             return Atom("float", struct.pack(">d", number).hex())
         return Atom("int", f"{number:x}")
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
+    def decode(self, atom: Atom, parts: list[object], find_class: FindClass) -> object:
         return SCALAR_KINDS[atom.kind](atom.text, parts)
 
 
 class FrozensetAdapter(ValueAdapter):
-    """Frozen sets, in an order that does not depend on the process."""
+    """Handles frozen sets. The items are sorted, so that every process stores the same order."""
 
-    def encode(self, obj: Any, encode: Encode) -> Key:
+    def encode(self, obj: frozenset[object], encode: Encode) -> Key:
         return Atom("frozenset", "", tuple(sorted(map(encode, obj), key=spell)))
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
+    def decode(self, atom: Atom, parts: list[object], find_class: FindClass) -> frozenset[object]:
         return frozenset(parts)
 
 
 class PathAdapter(ValueAdapter):
-    """Paths. A concrete one comes back as a path of the system that reads it."""
+    """Handles paths. A concrete `Path` is restored as a `Path` of the system that reads it."""
 
-    def encode(self, obj: Any, encode: Encode) -> Key:
+    def encode(self, obj: PurePath, encode: Encode) -> Key:
         kind = next(kind for kind, cls in PATH_KINDS.items() if isinstance(obj, cls))
         return Atom(kind, "", (encode(obj.as_posix()),))
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
+    def decode(self, atom: Atom, parts: list[str], find_class: FindClass) -> PurePath:
         return PATH_KINDS[atom.kind](parts[0])
 
 
 class TimeAdapter(ValueAdapter):
-    """Dates, times and durations. A named time zone is kept where the reading system has it."""
+    """Handles dates, times and durations. A named time zone is restored if the system has it."""
 
-    def encode(self, obj: Any, encode: Encode) -> Key:
+    def encode(self, obj: date | time | timedelta, encode: Encode) -> Key:
         if isinstance(obj, timedelta):
             return Atom("timedelta", "", (obj.days, obj.seconds, obj.microseconds))
         zone = getattr(getattr(obj, "tzinfo", None), "key", None)
-        parts = () if type(obj) is date else (obj.fold, zone)
+        parts = (obj.fold, zone) if isinstance(obj, datetime | time) else ()
         return Atom(type(obj).__name__, obj.isoformat(), parts)
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
+    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> object:
         if atom.kind == "timedelta":
             return timedelta(*parts)
         value = TIME_KINDS[atom.kind].fromisoformat(atom.text)
         if atom.kind == "date":
             return value
         fold, zone = parts
-        # Only a listed zone is looked up, since that opens a file by its name.
+        # `ZoneInfo` opens a file by the zone's name, so only known names are passed to it.
         if zone is not None and zone in _zones():
             value = value.replace(tzinfo=zoneinfo.ZoneInfo(zone))
         return value.replace(fold=fold)
@@ -107,9 +107,9 @@ def _zones() -> set[str]:
 
 
 class EnumAdapter(ValueAdapter):
-    """Members of enums, found again by name. Without their class they give their value."""
+    """Handles enum members by name. If the class is unknown, a restore returns the member's value."""
 
-    def encode(self, obj: Any, encode: Encode) -> Key:
+    def encode(self, obj: Enum, encode: Encode) -> Key:
         name = obj.name or str(obj.value)
         value = encode(name)
         with contextlib.suppress(UnsupportedError):
@@ -117,7 +117,7 @@ class EnumAdapter(ValueAdapter):
         parts = (class_name(type(obj)), encode(name), value)
         return Atom("enum", f"{type(obj).__name__}.{ascii(name)[1:-1]}", parts)
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> Any:
+    def decode(self, atom: Atom, parts: list[Any], find_class: FindClass) -> object:
         saved_class, name, value = parts
         cls = find_class(str(saved_class))
         if not (isinstance(cls, type) and issubclass(cls, Enum)):

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots
-from keepstep.adapters.python.objects import stock_class
+from keepstep.adapters.python.objects import builtin_optimizer_name
 from keepstep.adapters.tensorflow import private, variables
 from keepstep.adapters.tensorflow.trackables import HOLDERS
 
@@ -31,7 +31,7 @@ class V1Adapter(SlotMaker):
     finds_viewed_weights = True
 
     def signature(self, obj: Any) -> str:
-        return stock_class(obj, tf.compat.v1.train)
+        return builtin_optimizer_name(obj, tf.compat.v1.train)
 
     def all_slots(self, obj: Any) -> Slots:
         return with_weights(private.v1_slots(obj))

@@ -9,7 +9,7 @@ from keepstep import pending
 from keepstep.adapters.keras_common import keras_files, layer_pairing, models
 from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots, parallel_lists
 from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter
-from keepstep.adapters.python.objects import stock_class
+from keepstep.adapters.python.objects import builtin_optimizer_name
 from keepstep.adapters.tensorflow import hooks, optimizers, private, traced_constants
 from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
 from keepstep.adapters.tensorflow.vocabularies import Vocabulary
@@ -130,7 +130,7 @@ class _LossScaleAdapter(InPlaceAdapter):
 class _OptimizerAdapter(SlotMaker):
     finds_viewed_weights = True
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
         scales = isinstance(obj, tf_keras.mixed_precision.LossScaleOptimizer)
         return (_LOSS_SCALE if scales else self), obj
 
@@ -142,7 +142,7 @@ class LegacyAdapter(_OptimizerAdapter):
     """`tf_keras.optimizers.legacy`, whose hyperparameters are variables too."""
 
     def signature(self, obj: Any) -> str:
-        return stock_class(obj, tf_keras.optimizers.legacy)
+        return builtin_optimizer_name(obj, tf_keras.optimizers.legacy)
 
     def all_slots(self, obj: Any) -> Slots:
         return optimizers.with_weights(private.legacy_slots(obj))
@@ -160,7 +160,7 @@ class CurrentAdapter(_OptimizerAdapter):
     """`tf_keras.optimizers`, which keep a list for each kind of slot."""
 
     def signature(self, obj: Any) -> str:
-        return stock_class(obj, tf_keras.optimizers, tf_keras.optimizers.experimental)
+        return builtin_optimizer_name(obj, tf_keras.optimizers, tf_keras.optimizers.experimental)
 
     def all_slots(self, obj: Any) -> Slots:
         return optimizers.with_weights(dict(self._lists(obj)[0]))

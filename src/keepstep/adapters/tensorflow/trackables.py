@@ -29,7 +29,7 @@ HOLDERS = HolderAdapter(tracks)
 class TrackableAdapter(InPlaceAdapter):
     """Any object that `tf.train.Checkpoint` would take."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
         if isinstance(obj, tf.data.Dataset):
             raise RefusedError("a dataset has no position. Track iter(dataset), and read from that")
         if private.has_own_state(type(obj)):

@@ -39,7 +39,7 @@ def by_key(key: Hashable) -> Any:
 class VariableAdapter(host.HostArrayAdapter, NamedVariable):
     """Variables take a new buffer: tensors that were read from one may share its old one."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
         variable = private.unwrap(obj)
         regular = variable.shape.is_fully_defined() and tensors.dtype_name(
             variable.dtype.base_dtype

@@ -1,4 +1,4 @@
-"""PyTorch: tensors, modules, optimizers, schedulers and random generators."""
+"""Adapters for PyTorch's tensors, modules, optimizers, schedulers and RNGs."""
 
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
@@ -30,8 +30,8 @@ registry.add(modules.ModuleAdapter(), torch.nn.Module)
 registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
 registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
 registry.add(optimizers.OwnSlotsAdapter(), optimizers.OwnSlots)
-registry.add(keepstep_optim.OwnOptimizerAdapter(), keepstep_optim.Optimizer)
-registry.add(keepstep_optim.NamedAdapter(), keepstep_optim.Variable)
+registry.add(keepstep_optim.KeepstepOptimizerAdapter(), keepstep_optim.Optimizer)
+registry.add(keepstep_optim.NamedTensorAdapter(), keepstep_optim.Variable)
 registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
 registry.add(rng.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
 registry.capabilities["torch"] = registry.Capabilities(
@@ -40,5 +40,5 @@ registry.capabilities["torch"] = registry.Capabilities(
     on_create=creation.on_create,
     world=distributed.world,
     out_of_memory=devices.is_out_of_memory,
-    tell=device_transfer.tell,
+    tell=device_transfer.issue_deferred_warnings,
 )

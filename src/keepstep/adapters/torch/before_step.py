@@ -1,7 +1,7 @@
-"""Doing something just before the next step of any optimizer.
+"""Runs callbacks just before the next step of any optimizer.
 
-The hook is PyTorch's global one, so that it also comes before an optimizer that is not tracked.
-It exists only while something waits for a step.
+It uses PyTorch's global step hook, so that it also covers optimizers that are not tracked. The hook
+is registered only while a callback is waiting.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _handles: list[RemovableHandle] = []
 
 
 def call(action: Callable[[], None]) -> Callable[[], None]:
-    """Have an action called once, before the next step. Returns a function that cancels that."""
+    """Call `action` once, before the next step. Return a function that cancels the call."""
     _actions[action] = None
     if not _handles:
         _handles.append(register_optimizer_step_pre_hook(_hook))
@@ -32,11 +32,12 @@ def _cancel(action: Callable[[], None]) -> None:
 
 
 def _hook(*_: object) -> None:
-    if torch.compiler.is_compiling():  # Waiting would split the user's graph.
+    if torch.compiler.is_compiling():  # Running an action here would cause a graph break.
         return
     for action in list(_actions):
         action()
         _actions.pop(action, None)
-    # PyTorch is iterating over its hooks. One that has to stay for now does nothing.
+    # PyTorch is iterating over its hooks, so only the last one can remove itself. Any other stays
+    # registered for now, and does nothing.
     if _handles and not _actions and private.runs_last(_handles[-1]):
         _handles.pop().remove()

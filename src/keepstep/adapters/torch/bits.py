@@ -1,4 +1,4 @@
-"""Moving a tensor's bits as they are, since not every dtype has kernels of its own."""
+"""Copies tensors bit for bit, as integers, since not every dtype has its own kernels."""
 
 import torch
 
@@ -6,12 +6,12 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_signed_lazily(tensor: torch.Tensor) -> bool:
-    """Whether its memory still has to be conjugated or negated to give its values."""
+    """Whether a tensor has a pending conjugation or negation, so its memory is not its values."""
     return tensor.is_conj() or tensor.is_neg()
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
-    """Copy values, and convert them only if the dtypes differ."""
+    """Copy a tensor's values into another. They are converted only if the dtypes differ."""
     is_lazy = is_signed_lazily(target) or is_signed_lazily(source)
     if target.dtype == source.dtype and not is_lazy and target.itemsize in _INTEGERS:
         target, source = _as_integers(target), _as_integers(source)
@@ -19,7 +19,7 @@ def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = Fal
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's bytes in C order, on its device. They are its own memory if it is dense."""
+    """Return a tensor's bytes in C order, on its device. A contiguous tensor is not copied."""
     if is_signed_lazily(tensor):
         tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():

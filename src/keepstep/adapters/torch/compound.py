@@ -1,4 +1,4 @@
-"""Tensors that are made of other tensors, and the values that name a dtype or a device."""
+"""Adapters for sparse, quantized and packed tensors, and for dtype, device and qscheme objects."""
 
 import warnings
 from collections.abc import Callable
@@ -22,13 +22,13 @@ _LAYOUTS = {str(x): x for x in (*_BY_ROW, torch.sparse_csc, torch.sparse_bsc, to
 
 
 class SparseAdapter(CreatesFromState):
-    """Sparse tensors of every layout."""
+    """Handles sparse tensors of every layout."""
 
     kind, name, holds_user_arrays = "data", "torch.sparse", False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: torch.Tensor) -> dict[str, object]:
         obj = obj.detach()
-        state = {"layout": str(obj.layout), "shape": tuple(obj.shape)}
+        state: dict[str, object] = {"layout": str(obj.layout), "shape": tuple(obj.shape)}
         if obj.layout is torch.sparse_coo:
             indices, values = private.coo_parts(obj)
             return state | {"indices": indices, "values": values, "coalesced": obj.is_coalesced()}
@@ -39,18 +39,18 @@ class SparseAdapter(CreatesFromState):
             "values": obj.values(),
         }
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: torch.Tensor, state: dict[str, Any]) -> None:
         new = self.create(state).to(obj.device)
         with torch.no_grad():
             if obj.layout is not torch.sparse_coo:
                 obj.resize_as_sparse_(new)
             obj.copy_(new)
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: torch.Tensor) -> str:
         return f"{obj.layout} {obj.dtype}{list(obj.shape)}".replace("torch.", "")
 
-    def create(self, state: Any) -> Any:
-        # The indices are checked, since kernels would follow them out of bounds.
+    def create(self, state: dict[str, Any]) -> torch.Tensor:
+        # The indices are validated, since kernels would otherwise read out of bounds.
         layout, parts = (
             _LAYOUTS[state["layout"]],
             (state["indices"], state["values"], state["shape"]),
@@ -67,11 +67,12 @@ class SparseAdapter(CreatesFromState):
 
 
 class QuantizedAdapter(CreatesFromState):
-    """Quantized tensors, as their integers and how to scale them."""
+    """Handles quantized tensors, which are saved as their integers, scales and zero points."""
 
     kind, name, holds_user_arrays = "data", "torch.quantized", False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: torch.Tensor) -> dict[str, object]:
+        scaling: tuple[object, ...]
         if obj.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
             scaling = obj.q_scale(), obj.q_zero_point(), None
         else:
@@ -84,43 +85,43 @@ class QuantizedAdapter(CreatesFromState):
             zip(("values", "scale", "zero_point", "axis"), (obj.int_repr(), *scaling), strict=True)
         )
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: torch.Tensor, state: dict[str, Any]) -> None:
         obj.data = self.create(state).to(obj.device)
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: torch.Tensor) -> str:
         return f"{obj.dtype}{list(obj.shape)}".removeprefix("torch.")
 
-    def create(self, state: Any) -> Any:
+    def create(self, state: dict[str, Any]) -> torch.Tensor:
         return private.quantized(
             state["values"], state["scale"], state["zero_point"], state["axis"]
         )
 
 
 class PackedAdapter(CreatesFromState):
-    """The packed weights of dynamically quantized recurrent layers."""
+    """Handles the packed weights of dynamically quantized recurrent layers."""
 
     kind, name, holds_user_arrays = "data", "torch.packed", False
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: torch.ScriptObject) -> tuple[Adapter, object]:
         name, state = private.packed_state(obj)
         if state is None:
             raise RefusedError(f"it is an object of the C++ class {name}. Save its tensors instead")
         return self, obj
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: torch.ScriptObject) -> dict[str, object]:
         return dict(zip(("class", "parts"), private.packed_state(obj), strict=True))
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: torch.ScriptObject, state: dict[str, Any]) -> None:
         private.set_packed(obj, state["parts"])
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: torch.ScriptObject) -> str:
         return f"packed {_shapes(obj)}".replace("torch.", "")
 
-    def create(self, state: Any) -> Any:
+    def create(self, state: dict[str, Any]) -> torch.ScriptObject:
         return private.new_packed(state["class"], state["parts"])
 
 
-def _shapes(part: Any) -> str:
+def _shapes(part: object) -> str:
     if isinstance(part, torch.ScriptObject):
         return _shapes(private.packed_state(part)[1])
     if isinstance(part, list | tuple):
@@ -132,12 +133,16 @@ SPARSE, QUANTIZED, PACKED = SparseAdapter(), QuantizedAdapter(), PackedAdapter()
 
 
 class NameAdapter(ValueAdapter):
-    """Dtypes, devices and quantization schemes."""
+    """Handles dtypes, devices and quantization schemes, which are stored by name."""
 
-    def encode(self, obj: Any, encode: Callable[[Any], Key]) -> Key:
+    def encode(
+        self, obj: torch.dtype | torch.device | torch.qscheme, encode: Callable[[object], Key]
+    ) -> Key:
         return Atom(f"torch.{type(obj).__name__}", str(obj).removeprefix("torch."))
 
-    def decode(self, atom: Atom, parts: list[Any], find_class: Callable[[str], Any]) -> Any:
+    def decode(
+        self, atom: Atom, parts: list[object], find_class: Callable[[str], object]
+    ) -> torch.dtype | torch.device | torch.qscheme:
         if atom.kind == "torch.device":
             return torch.device(atom.text)
         found = vars(torch)[atom.text]

@@ -1,26 +1,28 @@
-"""Naming the tensors of modules that are built inside a block.
+"""Finds the names of the parameters and buffers of modules that are built inside a block.
 
-A tensor's name is its path from the outermost module, which is known only when building is
-over. That is at the first call of any such module, or else at the end of the block.
+A tensor's name is its path from the outermost module, which is known only when that module is
+complete. A module counts as complete when it is first called, or else when the block ends.
 """
 
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
 from keepstep.adapters.torch import layer_sizes, private
-from keepstep.adapters.torch.hooks import eagerly, hush_global_hook_warning
+from keepstep.adapters.torch.hooks import eagerly, suppress_global_hook_warning
 from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.graph.registry import Deliver
 from keepstep.runtime.patching import is_on_behalf
 
 
 class _Creations:
+    """Records the modules and tensors that this thread creates, and delivers them by name."""
+
     def __init__(self, deliver: Deliver) -> None:
         self._deliver, self._thread = deliver, threading.get_ident()
         self._modules: dict[int, nn.Module] = {}
@@ -28,7 +30,9 @@ class _Creations:
         self._new: set[tuple[int, str]] = set()
         self._done: set[tuple[int, str]] = set()
 
-    def attached(self, module: nn.Module, name: str, child: Any) -> None:
+    def attached(
+        self, module: nn.Module, name: str, child: torch.Tensor | nn.Module | None
+    ) -> None:
         if threading.get_ident() == self._thread and child is not None and not is_on_behalf():
             self._modules[id(module)] = module
             if not isinstance(child, nn.Module) and (id(module), name) not in self._done:
@@ -43,13 +47,13 @@ class _Creations:
         for name, child in private.submodules(module).items():
             self.attached(module, name, child)
 
-    def called(self, module: nn.Module, _: Any) -> None:
+    def called(self, module: nn.Module, _: object) -> None:
         if self._new and threading.get_ident() == self._thread:
             self._modules[id(module)] = module
             self.flush(module)
 
     def flush(self, called: nn.Module | None = None) -> None:
-        """Deliver the new tensors of each outermost module, or of the one around `called`."""
+        """Deliver the new tensors of each outermost module, or only of those that hold `called`."""
         inner = {
             id(m) for top in self._modules.values() for c in top.children() for m in c.modules()
         }
@@ -64,17 +68,18 @@ class _Creations:
             self._done |= places
             unbuilt = {id(m): m for _, m, _, tensor in found if nn.parameter.is_lazy(tensor)}
             if found:
-                # What was only a pattern for copies, as an encoder's layer is, has no name.
+                # A module that was only a template for copies, like the layer passed to
+                # `TransformerEncoder`, has no saved values, and that is not an error.
                 self._deliver(
                     {path: tensor for path, _, _, tensor in found}, id(top) in self._copied
                 )
             for module in unbuilt.values():
-                layer_sizes.note_input_size(module)
+                layer_sizes.set_input_size(module)
 
 
 @contextmanager
 def on_create(deliver: Deliver) -> Iterator[None]:
-    """Pass the parameters and buffers that are made inside the block to `deliver`, by name."""
+    """Pass the parameters and buffers that are created inside the block to `deliver`, by name."""
     creations = _Creations(deliver)
     with ExitStack() as hooks:
         for register in (
@@ -86,6 +91,6 @@ def on_create(deliver: Deliver) -> Iterator[None]:
         called = partial(eagerly, creations.called)
         hooks.enter_context(module_hooks.register_module_forward_pre_hook(called))
         hooks.enter_context(private.watching_copies(creations.copying, creations.copied))
-        hooks.callback(hush_global_hook_warning())
+        hooks.callback(suppress_global_hook_warning())
         yield
     creations.flush()

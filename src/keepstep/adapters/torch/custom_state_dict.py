@@ -1,14 +1,13 @@
-"""Modules that customise their state dict, and so are saved and loaded through it.
+"""The adapter for modules that customize their state dict, and so are saved and loaded through it.
 
-The flat state dict is nested along the module tree. It is then stored just as that of a plain
-module is, so a class can gain or lose its hooks between a save and a restore.
+The flat state dict is nested to follow the module tree. It is then stored in the same way as a
+plain module, so a class can gain or lose its state dict hooks between a save and a restore.
 """
 
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -35,7 +34,7 @@ _RESIZE = "If the run itself has grown or shrunk these, pass their paths as resi
 
 @dataclass(frozen=True)
 class _Level:
-    """A place in the module tree, and its prefix among the keys and in the metadata."""
+    """One position in the module tree, with its prefixes in the state dict's keys and metadata."""
 
     module: nn.Module | None
     keys: str = ""
@@ -53,27 +52,27 @@ class _Level:
         )
 
 
-class OwnStateAdapter(StateAdapter, HasMembers, ReadsModelFiles):
-    """Goes through `state_dict` and `load_state_dict`, for the module and all below it."""
+class CustomStateDictAdapter(StateAdapter, HasMembers, ReadsModelFiles):
+    """Handles a module and all of its submodules through `state_dict` and `load_state_dict`."""
 
     kind = "module"
 
-    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+    def translate(self, obj: nn.Module, saved: ModelFile) -> Entry:
         return huggingface.translate(obj, saved)
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: nn.Module) -> Subtree:
         flat = _state_dict(obj)
         tree = _nest(dict(flat), private.metadata(flat), _Level(obj))
         for level, subtree, supplement in _supplemented(tree, _Level(obj)):
-            subtree.update(supplement.more(level.module))
+            subtree.update(supplement.extra_entries(level.module))
         return tree
 
-    def members(self, obj: Any) -> dict[str, Any]:
+    def members(self, obj: nn.Module) -> dict[str, object]:
         return members(obj)
 
-    def set_state(self, obj: Any, state: Any) -> IncompatibleKeys:
-        flat: OrderedDict[str, Any] = OrderedDict()
-        metadata: dict[str, dict[str, Any]] = {}
+    def set_state(self, obj: nn.Module, state: Subtree) -> IncompatibleKeys:
+        flat: OrderedDict[str, object] = OrderedDict()
+        metadata: dict[str, dict[str, object]] = {}
         saved = {}
         for key, path, value in _flatten(state, metadata, _Level(obj), ""):
             flat[key], saved[key] = value, path
@@ -103,7 +102,7 @@ class OwnStateAdapter(StateAdapter, HasMembers, ReadsModelFiles):
             raise
         for supplement, module, entries in supplemented:
             supplement.load(module, entries)
-        # What the module leaves out of its own state dict, it does not expect back.
+        # A key that the module omits from its own state dict does not count as missing.
         missing = [key for key in getattr(result, "missing_keys", ()) if key in live]
         unused = getattr(result, "unexpected_keys", ())
         tree = _nest(dict(live), {}, _Level(obj))
@@ -116,8 +115,8 @@ class OwnStateAdapter(StateAdapter, HasMembers, ReadsModelFiles):
         )
 
 
-def members(module: nn.Module) -> dict[str, Any]:
-    """A module's own parameters, buffers and submodules, whether they are saved or not."""
+def members(module: nn.Module) -> dict[str, object]:
+    """Return a module's direct parameters, buffers and submodules, whether they are saved or not."""
     module = unwrap(module).module
     return private.parameters(module) | private.buffers(module) | private.submodules(module)
 
@@ -125,7 +124,7 @@ def members(module: nn.Module) -> dict[str, Any]:
 def _supplemented(
     tree: Subtree, level: _Level
 ) -> Iterator[tuple[_Level, Subtree, supplements.Supplement]]:
-    """The levels of a state whose modules need a supplement."""
+    """Yield each level of a nested state whose module needs a `Supplement`."""
     cls: type = type(level.module)
     if (supplement := supplements.for_class(cls)) is not None:
         yield level, tree, supplement
@@ -135,23 +134,28 @@ def _supplemented(
 
 
 def _is_weight(value: object) -> bool:
-    # A batch norm makes up its counter if that is missing.
+    # Integer tensors do not count, since a batch norm fills in its counter if that is missing.
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def _state_dict(module: nn.Module) -> Any:
-    # With `keep_vars`, parameters stay themselves, so that their optimizer's slots find them.
+def _state_dict(module: nn.Module) -> dict[str, object]:
+    # `keep_vars` returns the parameters themselves, so that optimizer state can refer to them.
     accepted = inspect.signature(module.state_dict).parameters
     keeps = "keep_vars" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     return module.state_dict(keep_vars=True) if keeps else module.state_dict()
 
 
-def _nest(flat: dict[str, Any], metadata: dict[str, dict[str, Any]], level: _Level) -> Subtree:
+def _nest(
+    flat: dict[str, object], metadata: dict[str, dict[str, object]], level: _Level
+) -> Subtree:
+    """Turn a flat state dict into a tree with one level for each submodule."""
     info = _info(metadata.get(level.metadata[:-1]))
     tree = Subtree("module", info | huggingface.info(level.module))
     names = [] if level.module is None else [n for n, _ in private.submodules(level.module).items()]
     children = {name: level.child(name) for name in names}
-    below: dict[str, dict[str, Any]] = {n: {} for n, c in children.items() if c.module is not None}
+    below: dict[str, dict[str, object]] = {
+        n: {} for n, c in children.items() if c.module is not None
+    }
     for key, value in flat.items():
         name = key[len(level.keys) :].partition(".")[0]
         if name in below and key.startswith(children[name].keys):
@@ -166,7 +170,7 @@ def _nest(flat: dict[str, Any], metadata: dict[str, dict[str, Any]], level: _Lev
     return tree
 
 
-def _info(metadata: dict[str, Any] | None) -> Info:
+def _info(metadata: dict[str, object] | None) -> Info:
     try:
         return notes.module_info(metadata or {})
     except (TypeError, ValueError) as error:
@@ -174,9 +178,9 @@ def _info(metadata: dict[str, Any] | None) -> Info:
 
 
 def _flatten(
-    tree: Subtree, metadata: dict[str, dict[str, Any]], level: _Level, path: str
-) -> Iterator[tuple[str, str, Any]]:
-    """Each entry with its key and its path. Fills in `metadata` on the way."""
+    tree: Subtree, metadata: dict[str, dict[str, object]], level: _Level, path: str
+) -> Iterator[tuple[str, str, object]]:
+    """Yield the state dict key, the path and the value of each entry, and fill in `metadata`."""
     metadata[level.metadata[:-1]] = notes.of_module(tree.info)
     for name, value in tree.items():
         below = paths.join(path, paths.spell(str(name)))
@@ -186,11 +190,12 @@ def _flatten(
             yield f"{level.keys}{name}", below, value
 
 
-def _check_packed(live: dict[str, Any], new: dict[str, Any]) -> None:
-    """A quantized recurrent layer would take weights of any shape."""
+def _check_packed(live: dict[str, object], new: dict[str, object]) -> None:
+    """Check the shapes of packed weights, since a quantized recurrent layer accepts any shape."""
     for key in live.keys() & new.keys():
-        if isinstance(live[key], torch.ScriptObject) and isinstance(new[key], torch.ScriptObject):
-            now, saved = map(compound.PACKED.signature, (live[key], new[key]))
+        ours, theirs = live[key], new[key]
+        if isinstance(ours, torch.ScriptObject) and isinstance(theirs, torch.ScriptObject):
+            now, saved = map(compound.PACKED.signature, (ours, theirs))
             if now != saved:
                 raise MismatchError(
                     f"{key} is {now} live, and was saved as {saved}. Build and quantize the layer "
@@ -198,10 +203,11 @@ def _check_packed(live: dict[str, Any], new: dict[str, Any]) -> None:
                 )
 
 
-def _match_meta(live: dict[str, Any], new: dict[str, Any]) -> None:
-    """Move tensors off the meta device, where loading does nothing, or back in a rollback."""
+def _match_meta(live: dict[str, object], new: dict[str, object]) -> None:
+    """Move live tensors off the meta device, where loading has no effect, or back in a rollback."""
     for key, value in new.items():
         tensor = live.get(key)
-        tensors = isinstance(tensor, torch.Tensor) and isinstance(value, torch.Tensor)
-        if tensors and tensor is not None and tensor.is_meta != value.is_meta:
+        if not (isinstance(tensor, torch.Tensor) and isinstance(value, torch.Tensor)):
+            continue
+        if tensor.is_meta != value.is_meta:
             TENSORS.adopt(tensor, torch.empty_like(tensor, device=value.device))

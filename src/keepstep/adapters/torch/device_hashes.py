@@ -1,8 +1,8 @@
-"""Telling tensors apart on their device, so that ranks need not fetch them to compare them.
+"""Hashes tensors on their device, so that ranks can compare them without copying them to the host.
 
-Each block's words are multiplied by numbers that look random, and added up modulo 2**64. A plain
-sum would not do: the rounding errors by which replicas drift apart cancel too easily. Two blocks
-that differ have the same sum with a chance of 2**-33 at worst, and about 2**-64 as a rule.
+The words of each block are multiplied by pseudo-random numbers, and summed modulo 2**64. A plain
+sum is not enough, since the rounding errors by which replicas drift apart cancel too easily. Two
+different blocks have the same hash with a probability of at most 2**-33, and usually about 2**-64.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from itertools import islice
 
 import torch
 
-# In words. It bounds the device memory that this takes to 24 MiB.
+# The number of words in a block. It limits the extra device memory to 24 MiB.
 _BLOCK = 1 << 20
 # The constants of the SplitMix64 generator, as signed numbers.
 _STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -18,7 +18,7 @@ _MIXES = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def of(all_bytes: Iterable[torch.Tensor], device: torch.device) -> list[str]:
-    """A fingerprint for each of some flat tensors of bytes. It is the same in every process."""
+    """Return a hash of each flat tensor of bytes. The hashes are the same in every process."""
     factors, sums, counts = _factors(device), [], []
     for data in all_bytes:
         is_aligned = len(data) % 4 == 0 and data.storage_offset() % 4 == 0

@@ -1,4 +1,4 @@
-"""Copies between the host and any device of `torch.accelerator`, on one side stream."""
+"""Copies between the host and any device of `torch.accelerator`, on one side stream per device."""
 
 import mmap
 import threading
@@ -11,50 +11,50 @@ import torch
 
 from keepstep.adapters.torch import bits, device_hashes, devices
 from keepstep.manifest import boxes
-from keepstep.manifest.bus import LENT_BYTES, Bus, Piece, Samples
 from keepstep.manifest.schema import Box
+from keepstep.manifest.transfer import LENT_BYTES, Bus, Piece, Samples
 from keepstep.runtime.warnings import warn
 
-# So many buffers at a time keep the disk and the bus busy, and bound the pinned memory.
+# This many buffers at a time keep the disk and the device busy, and limit the pinned memory.
 _LENT_AT_ONCE = 4
-# A copy of fewer bytes costs more to begin than to make, so such neighbours go together.
+# Below this size, launching a copy costs more than the copy, so neighbours are concatenated.
 _SMALL = 256 << 10
 
 
-class TorchBus(Bus):
-    """See `Bus`.
+class TorchTransfer(Bus):
+    """Moves tensors between the host and one device. The base class documents the methods.
 
     Attributes:
-        untold: What to warn of, once that cannot cost a save or a restore.
+        deferred_warning: The text of a warning to issue once it can no longer interrupt a save or a
+            restore. It is empty if there is none.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.Stream(device)
         self._lending = threading.BoundedSemaphore(_LENT_AT_ONCE)
-        self._spare: list[memoryview] = []
+        self._free_buffers: list[memoryview] = []
         self._has_failed_to_pin = False
-        self.untold = ""
+        self.deferred_warning = ""
 
-    def follow(self) -> None:
-        """Have later copies come after the work that this thread has queued on the device."""
+    def wait_for_current_stream(self) -> None:
+        """Make later copies wait for the work that this thread has queued on the device."""
         self._stream.wait_stream(torch.accelerator.current_stream(self._device))
 
     def allocate(self, size: int) -> memoryview:
         try:
-            with (
-                self._on_stream()
-            ):  # Pinning starts the current device, so that has to be this one.
+            # Pinning initializes the current device, so that has to be this device.
+            with self._on_stream():
                 pinned = torch.empty(size, dtype=torch.uint8, device=devices.CPU, pin_memory=True)
             return pinned.numpy().data
         except RuntimeError as error:
             if not self._has_failed_to_pin:
                 self._has_failed_to_pin = True
-                self.untold = (
+                self.deferred_warning = (
                     f"Host memory could not be pinned for {self._device} ({error}). Saves and "
-                    "restores go on with ordinary memory, which is as safe, and slower. Raise the "
+                    "restores continue with ordinary memory, which is safe but slower. Raise the "
                     "limit on locked memory (ulimit -l), or pin less elsewhere."
                 )
-        # On a page, as pinned memory is, so that it goes to the disk without another copy.
+        # Like pinned memory, this is page-aligned, so that it is written to disk without a copy.
         plain = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device=devices.CPU)
         return plain[-plain.data_ptr() % mmap.PAGESIZE :][:size].numpy().data
 
@@ -62,30 +62,30 @@ class TorchBus(Bus):
     def lend(self) -> Iterator[memoryview]:
         with self._lending:
             try:
-                memory = self._spare.pop()
+                memory = self._free_buffers.pop()
             except IndexError:
                 memory = self.allocate(LENT_BYTES)
             try:
                 yield memory
             finally:
                 self.wait()
-                self._spare.append(memory)
+                self._free_buffers.append(memory)
 
     def download(self, pieces: Sequence[Piece], into: memoryview) -> None:
         host, at = torch.frombuffer(into, dtype=torch.uint8), 0
         with self._on_stream():
             for is_small, group in groupby(pieces, _is_small):
-                for part in _gathered(list(group)) if is_small else group:
+                for part in _concatenated(list(group)) if is_small else group:
                     data = part if isinstance(part, torch.Tensor) else _bytes_of(part)
                     host[at : at + len(data)].copy_(data, non_blocking=True)
                     at += len(data)
 
     def download_box(self, tensor: torch.Tensor, box: Box, into: memoryview) -> None:
-        """Begin to copy one box of a tensor to the host."""
+        """Start copying one box of a tensor to the host."""
         self.download([Piece(tensor, box)], into)
 
     def upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Begin to copy a host tensor into one on the device."""
+        """Start copying a host tensor into a tensor on the device."""
         with self._on_stream():
             bits.copy(target, source, non_blocking=True)
 
@@ -112,11 +112,11 @@ class TorchBus(Bus):
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
-        # Not `with self._stream`: that keeps what to go back to on the stream, which our threads
-        # share, and PyTorch 2.6 lacks it.
+        # `with self._stream` cannot be used. It stores the previous stream on the stream object,
+        # which our threads share, and PyTorch 2.6 does not support it.
         index = torch.accelerator.current_device_index()
         earlier = torch.accelerator.current_stream(self._device)
-        torch.accelerator.set_stream(self._stream)  # Which selects its device too.
+        torch.accelerator.set_stream(self._stream)  # This also selects the stream's device.
         try:
             yield
         finally:
@@ -133,28 +133,28 @@ def _bytes_of(piece: Any) -> torch.Tensor:
     return bits.flat_bytes(tensor if box.shape == tensor.shape else tensor[boxes.slices(box)])
 
 
-def _gathered(pieces: list[Piece]) -> Sequence[torch.Tensor | Piece]:
-    """Small pieces as one tensor, or as they are if the device has no room for that."""
+def _concatenated(pieces: list[Piece]) -> Sequence[torch.Tensor | Piece]:
+    """Concatenate small boxes into one tensor. Return them unchanged if the device is full."""
     try:
         return [torch.cat(list(map(_bytes_of, pieces)))] if len(pieces) > 1 else pieces
     except torch.OutOfMemoryError:
         return pieces
 
 
-_buses: dict[torch.device, TorchBus | None] = {devices.CPU: None}
+_transfers: dict[torch.device, TorchTransfer | None] = {devices.CPU: None}
 
 
-def of(device: torch.device) -> TorchBus | None:
-    """A device's bus. The CPU has none, and nor has a device without streams."""
-    if device not in _buses:
+def of(device: torch.device) -> TorchTransfer | None:
+    """Return a device's transfer object, or `None` for the CPU and for devices without streams."""
+    if device not in _transfers:
         is_accelerator = device.type == devices.accelerator_kind()
-        _buses.setdefault(device, TorchBus(device) if is_accelerator else None)
-    return _buses[device]
+        _transfers.setdefault(device, TorchTransfer(device) if is_accelerator else None)
+    return _transfers[device]
 
 
-def tell() -> None:
-    """Warn of memory that could not be pinned."""
-    for bus in list(_buses.values()):
-        if bus is not None and bus.untold:
-            message, bus.untold = bus.untold, ""
+def issue_deferred_warnings() -> None:
+    """Warn about each device for which host memory could not be pinned. See `Capabilities`."""
+    for transfer in list(_transfers.values()):
+        if transfer is not None and transfer.deferred_warning:
+            message, transfer.deferred_warning = transfer.deferred_warning, ""
             warn("memory-not-pinned", message)

@@ -1,4 +1,4 @@
-"""`torch.distributed`: finding the ranks of a job."""
+"""Finds the ranks of a `torch.distributed` job."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from keepstep.ranks.world import World
 
 
 class _KeyValueStore:
-    """The store of a process group. No call on it blocks, so all threads can share it."""
+    """Wraps the store of a process group. No call blocks, so all threads can share it."""
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: "dist.Store") -> None:
         self._store: Any = dist.PrefixStore("keepstep", store)  # type: ignore[attr-defined]
         self._known: set[str] = set()
 
@@ -19,7 +19,7 @@ class _KeyValueStore:
         self._store.multi_set(list(values), list(values.values()))
 
     def get(self, keys: list[str]) -> list[bytes]:
-        # Asking for a key that is not there would wait for it.
+        # Getting a key that does not exist would block until it does.
         if (unknown := [key for key in keys if key not in self._known]) and self._store.check(
             unknown
         ):
@@ -31,8 +31,8 @@ class _KeyValueStore:
         return [found.get(key, b"") for key in keys]
 
 
-def world(group: Any) -> World | None:
-    """See `Capabilities`."""
+def world(group: object) -> World | None:
+    """Return the ranks of a process group, or of the whole job. See `Capabilities.world`."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     if group is dist.GroupMember.NON_GROUP_MEMBER:

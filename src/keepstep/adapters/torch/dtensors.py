@@ -1,13 +1,15 @@
-"""`DTensor`, as FSDP2 and tensor parallelism make them. Each rank sees only its own box."""
+"""The adapter for `DTensor`, which FSDP2 and tensor parallelism create.
+
+Each rank reads and writes only its own shards.
+"""
 
 import itertools
 import operator
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 from torch.nn import Parameter
 
@@ -20,12 +22,12 @@ from keepstep.manifest.payload import Payload, Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, Box
 
 
-class DTensorAdapter(TensorAdapter, Shardable):
-    """On meshes of any number of dimensions."""
+class DTensorAdapter(TensorAdapter[DTensor], Shardable):
+    """Handles a `DTensor` on a device mesh with any number of dimensions."""
 
     resizes = None
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: DTensor) -> tuple[Adapter, object]:
         if subclasses.can_flatten(local := private.local_tensor(obj)):
             raise RefusedError(f"its shards are each a {type(local).__name__}. Shard plain tensors")
         if any(placement.is_partial() for placement in obj.placements):
@@ -36,18 +38,18 @@ class DTensorAdapter(TensorAdapter, Shardable):
             )
         return self, obj
 
-    def view(self, obj: Any) -> View:
+    def view(self, obj: DTensor) -> View:
         local = TENSORS.view(private.local_tensor(obj))
         weight = isinstance(obj, Parameter)
         role = "trainable" if obj.requires_grad and obj.is_leaf else "frozen" if weight else ""
         origin, shape = "torch.parameter" if weight else "torch", tuple(obj.shape)
         return View((local.identity, shape), local.dtype, shape, origin, role, local.device)
 
-    def shards(self, obj: Any) -> list[tuple[Box, Any]]:
+    def shards(self, obj: DTensor) -> list[tuple[Box, torch.Tensor]]:
         local = private.local_tensor(obj).detach()
         return [(box, local[tuple(map(slice, at, stop))]) for box, at, stop in _boxes(obj)]
 
-    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+    def payloads(self, objs: Sequence[DTensor]) -> list[Payload]:
         held = [self.shards(obj) for obj in objs]
         sources = iter(host.payloads_of([part for some in held for _, part in some]))
         found: list[Payload] = []
@@ -66,29 +68,31 @@ class DTensorAdapter(TensorAdapter, Shardable):
             found.append(sharded)
         return found
 
-    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def allocate(
+        self, info: ArrayInfo, like: DTensor, device: torch.device | str | None
+    ) -> torch.Tensor:
         if info.shape == like.shape:
             with torch.inference_mode(False):
                 return torch.empty_like(like, dtype=DTYPES[info.dtype], requires_grad=False)
         plain = TENSORS.allocate(info, private.local_tensor(like).new_empty(0), device)
         if not info.shape:
             return plain
-        # Such as a factored slot, which a step makes whole on every rank.
+        # An example is factored optimizer state, which a step replicates on every rank.
         mesh = like.device_mesh
         return DTensor.from_local(plain, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
-    def prepare(self, objs: Sequence[Any]) -> None:
+    def prepare(self, objs: Sequence[DTensor]) -> None:
         TENSORS.prepare(list(map(private.local_tensor, objs)))
 
-    def version(self, obj: Any) -> int:
+    def version(self, obj: DTensor) -> int:
         return TENSORS.version(obj) + TENSORS.version(private.local_tensor(obj))
 
-    def written(self, objs: Sequence[Any]) -> None:
+    def written(self, objs: Sequence[DTensor]) -> None:
         TENSORS.written([*objs, *map(private.local_tensor, objs)])
 
 
-def _boxes(tensor: Any) -> list[tuple[Box, tuple[int, ...], tuple[int, ...]]]:
-    """The boxes of the whole that this rank holds, each with its place in the local tensor."""
+def _boxes(tensor: DTensor) -> list[tuple[Box, tuple[int, ...], tuple[int, ...]]]:
+    """Return the boxes that this rank holds, each with its start and stop in the local tensor."""
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None or not private.local_tensor(tensor).numel():
         return []
@@ -112,15 +116,19 @@ def _boxes(tensor: Any) -> list[tuple[Box, tuple[int, ...], tuple[int, ...]]]:
     return found
 
 
-def _runs(length: int, cuts: list[tuple[Any, int, int]]) -> list[tuple[int, int, int]]:
-    """Along one axis, each run of indices held here: its local start, its start and its length."""
+def _runs(length: int, cuts: list[tuple[Placement, int, int]]) -> list[tuple[int, int, int]]:
+    """Return the contiguous ranges of indices that this rank holds along one axis.
+
+    Each range is its local start, its global start and its length. Each of `cuts` is a placement
+    that shards the axis, its number of shards, and this rank's index among them.
+    """
     if all(type(placement) is ShardPlacement for placement, _, _ in cuts):
         start = 0
         for _, count, index in cuts:
             full = -(-length // count)
             start, length = start + full * index, max(min(full, length - full * index), 0)
         return [(0, start, length)]
-    # As when FSDP2 cuts an axis that tensor parallelism has cut already.
+    # This happens when FSDP2 shards an axis that tensor parallelism has already sharded.
     indices = torch.arange(length, device="cpu")
     for placement, count, index in cuts:
         indices = private.split_indices(placement, indices, count)[index]

@@ -1,16 +1,17 @@
-"""The hooks through which pending values reach modules and optimizers.
+"""The hooks that deliver pending values to modules and optimizers that appear after a restore.
 
-They are PyTorch's global hooks, so nothing is added to a model, and it can be copied and
-pickled as before. They exist only while some value is pending.
+They are PyTorch's global hooks, so nothing is added to a model, and it can still be copied and
+pickled. They are registered only while some value is pending.
 """
 
 import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
+from torch import nn
 from torch.nn.modules import module as module_hooks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -22,21 +23,25 @@ from keepstep.pending import Restoration
 
 _handles: dict[str, RemovableHandle] = {}
 _running: list[str] = []
-_unhush: list[Callable[[], None]] = []
+_undo_suppression: list[Callable[[], None]] = []
 _forwarded: "weakref.WeakSet[Restoration]" = weakref.WeakSet()
-_called: "weakref.WeakKeyDictionary[Restoration, Any]" = weakref.WeakKeyDictionary()
+_called: "weakref.WeakKeyDictionary[Restoration, weakref.WeakValueDictionary[int, nn.Module]]" = (
+    weakref.WeakKeyDictionary()
+)
 _stepped: "weakref.WeakKeyDictionary[Restoration, set[int]]" = weakref.WeakKeyDictionary()
 
+T = TypeVar("T")
 
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function for real, even from compiled code, at the price of a graph break."""
+
+def eagerly(function: Callable[..., T], *args: object) -> T:
+    """Call a function eagerly. In compiled code, this causes a graph break."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(function)(*args)  # type: ignore[no-untyped-call]
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
     return function(*args)
 
 
-def hush_global_hook_warning() -> Callable[[], None]:
-    """Silence the warning that a global forward hook will fire once more. Returns the undo."""
+def suppress_global_hook_warning() -> Callable[[], None]:
+    """Suppress the warning of `torch.compile` about global hooks. Return a function to undo it."""
     warnings.filterwarnings("ignore", private.COMPILE_WARNING, UserWarning)
     added = warnings.filters[0]
 
@@ -48,21 +53,22 @@ def hush_global_hook_warning() -> Callable[[], None]:
 
 
 def watch(wanted: bool) -> None:
-    """Add the hooks that the open restores need, and remove the others."""
+    """Register the hooks that the open restorations need, and remove the others."""
     for name, (register, hook) in _HOOKS.items():
         needed = wanted and (name != "forward" or any(map(_awaits_forward, pending.active())))
         if needed and name not in _handles:
             _handles[name] = register(hook)
         elif not needed and name in _handles and _removable(name):
             _handles.pop(name).remove()
-    if "forward" in _handles and not _unhush:
-        _unhush.append(hush_global_hook_warning())
-    elif "forward" not in _handles and _unhush:
-        _unhush.pop()()
+    if "forward" in _handles and not _undo_suppression:
+        _undo_suppression.append(suppress_global_hook_warning())
+    elif "forward" not in _handles and _undo_suppression:
+        _undo_suppression.pop()()
 
 
 def _removable(name: str) -> bool:
-    # PyTorch may be iterating over its hooks. One that has to stay for now does nothing.
+    # PyTorch may be iterating over its hooks, and then only the last one can be removed. Any other
+    # stays registered for now, and does nothing.
     return name not in _running or private.runs_last(_handles[name])
 
 
@@ -80,14 +86,14 @@ def _inside(name: str) -> Iterator[None]:
         _running.remove(name)
 
 
-def _on_attach(kind: str) -> Callable[[Any, str, Any], Any]:
-    def offer(module: Any, name: str, child: Any) -> Any:
+def _on_attach(kind: str) -> Callable[[nn.Module, str, object], object]:
+    def offer(module: nn.Module, name: str, child: object) -> object:
         with _inside(kind):
             result = pending.offer(module, name, child, provisional=True)
         return None if result is child else result
 
-    def hook(module: Any, name: str, child: Any) -> Any:
-        # Compiled code assigns to buffers as a matter of course, and must stay in one graph.
+    def hook(module: nn.Module, name: str, child: object) -> object:
+        # Compiled code routinely assigns to buffers, and that must not cause a graph break.
         if child is None or (kind == "buffer" and torch.compiler.is_compiling()):
             return None
         return eagerly(offer, module, name, child)
@@ -95,7 +101,7 @@ def _on_attach(kind: str) -> Callable[[Any, str, Any], Any]:
     return hook
 
 
-def _before_forward(module: Any, _: Any) -> None:
+def _before_forward(module: nn.Module, _: object) -> None:
     if torch.compiler.is_compiling():
         return
     for restoration in pending.active():
@@ -105,7 +111,8 @@ def _before_forward(module: Any, _: Any) -> None:
                 _forwarded.add(restoration)
                 restoration.scan(final=False)
         elif restoration.blind:
-            # A stranger, which may have been put into a plain dict or list.
+            # This module is not known to be tracked, but it may have been added to a plain dict or
+            # list, which no hook sees.
             called = _called.setdefault(restoration, weakref.WeakValueDictionary())
             if id(module) not in called:
                 called[id(module)] = module
@@ -113,7 +120,7 @@ def _before_forward(module: Any, _: Any) -> None:
     watch(bool(pending.active()))
 
 
-def _before_step(optimizer: Any, *_: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
     with _inside("step"):
@@ -126,7 +133,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
             restoration.scan(quick=quick)
 
 
-_HOOKS: dict[str, tuple[Callable[[Any], RemovableHandle], Any]] = {
+_HOOKS: dict[str, tuple[Callable[..., RemovableHandle], Callable[..., object]]] = {
     "module": (module_hooks.register_module_module_registration_hook, _on_attach("module")),
     "parameter": (
         module_hooks.register_module_parameter_registration_hook,

@@ -1,6 +1,8 @@
-"""The optimizers of `keepstep.optim`, whose settings are stored under Keras's names."""
+"""Adapters for the optimizers of `keepstep.optim`, whose settings are stored under Keras's names."""
 
 from typing import Any
+
+import torch
 
 from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
 from keepstep.adapters.torch.tensors import TensorAdapter
@@ -9,17 +11,19 @@ from keepstep.optim.torch import Optimizer as Optimizer
 from keepstep.optim.torch.lists import Variable as Variable
 
 
-class OwnOptimizerAdapter(TorchOptimizerAdapter, HasNamedVariables, BindsParameters):
-    """Any subclass of `keepstep.optim.Optimizer`."""
+class KeepstepOptimizerAdapter(
+    TorchOptimizerAdapter[Optimizer], HasNamedVariables, BindsParameters
+):
+    """Handles any subclass of `keepstep.optim.Optimizer`."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Optimizer) -> tuple[Adapter, object]:
         return self, obj
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: Optimizer) -> str:
         own = (c for c in type(obj).__mro__ if Optimizer in c.__bases__)
         return f"keepstep.{next(own).__name__}"
 
-    def groups(self, obj: Any) -> list[Group]:
+    def groups(self, obj: Optimizer) -> list[Group]:
         return [
             Group(
                 list(group["params"]),
@@ -30,24 +34,26 @@ class OwnOptimizerAdapter(TorchOptimizerAdapter, HasNamedVariables, BindsParamet
             for position, group in enumerate(obj.param_groups)
         ]
 
-    def variables(self, obj: Any) -> list[Any]:
+    def variables(self, obj: Optimizer) -> list[object]:
         return list(obj.named_variables())
 
-    def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:
+    def bind(
+        self, obj: Optimizer, group: int, params: list[tuple[str | None, torch.Tensor]]
+    ) -> None:
         obj.bind(params)
 
-    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
+    def set_settings(self, obj: Optimizer, group: int, settings: dict[str, object]) -> None:
         obj.load_settings(group, settings)
 
-    def extras(self, obj: Any) -> dict[str, Any]:
+    def extras(self, obj: Optimizer) -> dict[str, object]:
         return {"iterations": obj.iterations}
 
-    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
+    def set_extras(self, obj: Optimizer, extras: dict[str, Any]) -> None:
         obj.iterations = int(extras.get("iterations", 0))
 
 
-class NamedAdapter(TensorAdapter, NamedVariable):
-    """What an optimizer's `variables()` gives."""
+class NamedTensorAdapter(TensorAdapter[Variable], NamedVariable):
+    """Handles the named tensors that such an optimizer's `variables()` returns."""
 
-    def name(self, obj: Any) -> str:
+    def name(self, obj: Variable) -> str:
         return str(obj.name)

@@ -1,4 +1,7 @@
-"""The sizes of layers that a restore builds without a forward pass, or gives another shape."""
+"""Keeps attributes such as `in_features` consistent with the shapes of restored weights.
+
+A restore can build a lazy layer without a forward pass, or give a layer another shape.
+"""
 
 from typing import Any
 
@@ -14,8 +17,8 @@ _CONVOLUTIONS = (
 )
 
 
-def check(module: Any, shapes: dict[str, Shape]) -> str | None:
-    """Say how saved shapes disagree with the sizes that a lazy layer was given."""
+def check(module: nn.Module, shapes: dict[str, Shape]) -> str | None:
+    """Return a message if the saved shapes disagree with a lazy layer's known sizes, else `None`."""
     held = private.parameters(module) | private.buffers(module)
     if unbuilt := [name for name, tensor in held.items() if is_lazy(tensor) and name not in shapes]:
         return f"a lazy layer is built whole, and {', '.join(unbuilt)} was not saved"
@@ -30,7 +33,7 @@ def check(module: Any, shapes: dict[str, Shape]) -> str | None:
     return None
 
 
-def _known_sizes(module: Any) -> dict[str, tuple[int | None, ...]]:
+def _known_sizes(module: nn.Module) -> dict[str, tuple[int | None, ...]]:
     if isinstance(module, nn.Linear):
         return {"weight": (module.out_features, None), "bias": (module.out_features,)}
     if isinstance(module, _CONVOLUTIONS):
@@ -42,8 +45,8 @@ def _known_sizes(module: Any) -> dict[str, tuple[int | None, ...]]:
     return {}
 
 
-def note_input_size(module: Any) -> None:
-    """Set the attribute that a first forward pass would have inferred."""
+def set_input_size(module: nn.Module) -> None:
+    """Set the input size of a layer, which its first forward pass would have inferred."""
     if isinstance(module, nn.Linear):
         module.in_features = module.weight.shape[1]
     elif isinstance(module, _CONVOLUTIONS):
@@ -54,8 +57,8 @@ def note_input_size(module: Any) -> None:
         module.num_features = len(sized)
 
 
-def note_sizes(module: Any) -> None:
-    """Set all attributes that repeat the shape of a stock layer's weight."""
+def set_sizes(module: nn.Module) -> None:
+    """Set all attributes of a built-in layer that repeat the shape of its weight."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         module.num_embeddings, module.embedding_dim = module.weight.shape
     elif isinstance(module, nn.Linear):
@@ -65,4 +68,4 @@ def note_sizes(module: Any) -> None:
         module.out_channels = shape[1] * module.groups if module.transposed else shape[0]
     elif isinstance(module, nn.LayerNorm | nn.RMSNorm) and module.weight is not None:
         module.normalized_shape = tuple(module.weight.shape)
-    note_input_size(module)
+    set_input_size(module)

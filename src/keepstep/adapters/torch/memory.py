@@ -1,7 +1,7 @@
-"""The host memory of tensors, as `memoryview`s.
+"""Exposes the host memory of tensors as `memoryview`s.
 
-It is not reached through `numpy()`, which is slower, lacks some dtypes, and would leave the
-user's tensor unable to be resized.
+It avoids `Tensor.numpy`, which is slower, does not support every dtype, and would prevent the
+user's tensor from being resized afterwards.
 """
 
 import ctypes
@@ -21,27 +21,29 @@ FREED = "its memory has been freed. Gather or reload it first"
 
 @functools.lru_cache(maxsize=4096)
 def _bytes_at(size: int) -> Callable[[int], Any]:
+    """Return a function that wraps `size` bytes at an address in a ctypes array with an `owner`."""
     namespace = {"_type_": ctypes.c_char, "_length_": size, "__slots__": ("owner",)}
     raw: Any = type("Bytes", (ctypes.Array,), namespace)
     return raw.from_address  # type: ignore[no-any-return]
 
 
 def of(tensor: torch.Tensor, address: int) -> memoryview:
-    """The memory of a contiguous tensor, which is at an address."""
+    """Return the memory of a contiguous tensor, whose `data_ptr()` is `address`."""
     size, storage = tensor.nbytes, tensor.untyped_storage()
     if address + size > storage.data_ptr() + storage.nbytes():
         raise RefusedError(FREED)
     raw = _bytes_at(size)(address)
-    raw.owner = storage  # Not the tensor, which `tensor.data = ...` gives another storage.
+    # Holding the tensor is not enough, since `tensor.data = ...` gives it another storage.
+    raw.owner = storage
     return memoryview(raw).cast("B")
 
 
 def of_all(
     tensors: Sequence[torch.Tensor], addresses: list[int], sizes: list[int]
 ) -> tuple[list[memoryview], list[int], list[bool]]:
-    """`of` for many tensors, without a loop in Python, and the `base` and `owns` of their views.
+    """Call `of` and `base_of` on many tensors, without a Python loop. Return three parallel lists.
 
-    Each memory view keeps the memory of all alive.
+    Each of the memory views keeps the memory of all the tensors alive.
     """
     storages = list(map(torch.Tensor.untyped_storage, tensors))
     ends = list(map(add, addresses, sizes))
@@ -50,20 +52,21 @@ def of_all(
     if not all(map(le, ends, map(add, starts, capacities))):
         raise RefusedError(FREED)
     owns = map(and_, map(eq, sizes, capacities), map(torch.UntypedStorage.resizable, storages))
-    everything = _bytes_at(sys.maxsize // 2)(0)  # Slicing this is far quicker than making views.
+    # Slicing one view of the whole address space is much faster than creating many views.
+    everything = _bytes_at(sys.maxsize // 2)(0)
     everything.owner = storages
     memories = map(memoryview(everything).cast("B").__getitem__, map(slice, addresses, ends))
     return list(memories), starts, list(owns)
 
 
 def base_of(tensor: torch.Tensor) -> tuple[int, bool]:
-    """A view's `base` and `owns`. A storage that cannot be resized may be borrowed."""
+    """Return `View.base` and `View.owns`. A storage that cannot be resized may be borrowed memory."""
     storage = tensor.untyped_storage()
     return storage.data_ptr(), tensor.nbytes == storage.nbytes() and storage.resizable()
 
 
 def locate(tensor: torch.Tensor) -> Placement:
-    """Where a tensor lies in its storage."""
+    """Return where a tensor lies in its storage."""
     storage, unit = tensor.untyped_storage(), tensor.element_size()
     return Placement(
         storage.data_ptr(),

@@ -1,12 +1,11 @@
-"""Modules whose state is their parameters, buffers, extra state and submodules."""
+"""The adapter for modules whose state is their parameters, buffers, extra state and submodules."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from keepstep.adapters.torch import huggingface, layer_sizes, private
-from keepstep.adapters.torch.custom_state_dict import OwnStateAdapter, members
+from keepstep.adapters.torch.custom_state_dict import CustomStateDictAdapter, members
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.graph.adapter import (
     Adapter,
@@ -21,45 +20,48 @@ from keepstep.graph.adapter import (
 )
 from keepstep.manifest.schema import Entry, Shape
 
-_OWN_STATE = OwnStateAdapter()
+_CUSTOM_STATE_DICT = CustomStateDictAdapter()
 
 
 @dataclass
 class ExtraState:
-    """Stands for what a module's `get_extra_state` gives."""
+    """A proxy for the value that a module's `get_extra_state` returns."""
 
     module: nn.Module
 
 
 class ExtraStateAdapter(InlineState):
-    """Saves extra state just as a state dict would hold it."""
+    """Saves a module's extra state just as its state dict would hold it."""
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: ExtraState) -> object:
         return obj.module.get_extra_state()
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: ExtraState, state: object) -> None:
         obj.module.set_extra_state(state)
 
 
 class ModuleAdapter(
     HasLazyArrays, HasOptionalChildren, HasMembers, HidesGradients, ReadsModelFiles
 ):
-    """Modules, matched attribute by attribute."""
+    """Handles modules, whose parameters, buffers and submodules are matched by name."""
 
     kind, fixed_types = "module", True
 
-    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+    def translate(self, obj: nn.Module, saved: ModelFile) -> Entry:
         return huggingface.translate(obj, saved)
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: nn.Module) -> tuple[Adapter, object]:
         module = unwrap(obj).module
         private.reshard(module)
-        return (_OWN_STATE if private.customises_state(module) else self), module
+        return (_CUSTOM_STATE_DICT if private.customises_state(module) else self), module
 
-    def children(self, obj: Any) -> dict[Any, Any]:
-        children = {name: p for name, p in private.parameters(obj).items() if p is not None}
+    def children(self, obj: nn.Module) -> dict[str, object]:
+        children: dict[str, object] = {
+            name: p for name, p in private.parameters(obj).items() if p is not None
+        }
         if buffers := private.buffers(obj):
-            # A buffer that is `None` takes a saved one, except where that means "turned off".
+            # A buffer that is `None` can receive a saved value. The exception is a normalization
+            # layer, where `None` means that the feature is turned off.
             skipped, optional = private.non_persistent(obj), not isinstance(obj, private.NORMS)
             children |= {
                 name: buffer
@@ -70,38 +72,38 @@ class ModuleAdapter(
             children[private.EXTRA_STATE] = ExtraState(obj)
         return children | private.submodules(obj)
 
-    def hides_gradients(self, obj: Any) -> bool:
+    def hides_gradients(self, obj: nn.Module) -> bool:
         return private.holds_back_gradients(obj)
 
-    def optional_children(self, obj: Any) -> dict[str, bool]:
-        # Only a norm layer without momentum computes with its count of batches.
+    def optional_children(self, obj: nn.Module) -> dict[str, bool]:
+        # Only a normalization layer without momentum uses its batch count to compute.
         return (
             {private.NORM_COUNTER: obj.momentum is None} if isinstance(obj, private.NORMS) else {}
         )
 
-    def members(self, obj: Any) -> dict[str, Any]:
+    def members(self, obj: nn.Module) -> dict[str, object]:
         return members(obj)
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: nn.Module, changes: dict[str, Tensor | None]) -> None:
         for name, value in changes.items():
             held = private.buffers(obj) if name in private.buffers(obj) else private.parameters(obj)
             held[name] = value
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: nn.Module) -> Info | None:
         version = private.version(obj)
         info = huggingface.info(obj)
         return (info or None) if version == 1 else info | {"version": version}
 
-    def shape_error(self, obj: Any, shapes: dict[Any, Shape]) -> str | None:
+    def shape_error(self, obj: nn.Module, shapes: dict[str, Shape]) -> str | None:
         return layer_sizes.check(obj, shapes)
 
-    def on_built(self, obj: Any) -> None:
-        layer_sizes.note_input_size(obj)
+    def on_built(self, obj: nn.Module) -> None:
+        layer_sizes.set_input_size(obj)
 
-    def on_resized(self, obj: Any) -> None:
-        layer_sizes.note_sizes(obj)
+    def on_resized(self, obj: nn.Module) -> None:
+        layer_sizes.set_sizes(obj)
 
-    def unsaved_abstract_arrays(self, obj: Any) -> list[str]:
+    def unsaved_abstract_arrays(self, obj: nn.Module) -> list[str]:
         unsaved = private.non_persistent(obj)
         held = vars(obj) | {name: private.buffers(obj).get(name) for name in sorted(unsaved)}
         return [

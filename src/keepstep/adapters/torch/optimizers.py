@@ -1,15 +1,18 @@
-"""Optimizers and their schedulers.
+"""Adapters for optimizers and learning rate schedulers.
 
-Slots are written straight into `optimizer.state`. `load_state_dict` would pair them with
-parameters by position, cast them to the parameter's dtype, and overwrite `fused`.
+Optimizer state is written straight into `optimizer.state`. `load_state_dict` is avoided, because it
+would pair the state with parameters by position, cast it to each parameter's dtype, and overwrite
+settings such as `fused`.
 """
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.optim import LBFGS, SGD, Adagrad, AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter, stock_class
+from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter, builtin_optimizer_name
 from keepstep.adapters.torch import gradient_tracking, private, subclasses
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
@@ -25,13 +28,16 @@ from keepstep.runtime.warnings import warn
 _LOCAL = frozenset({"fused", "foreach", "capturable"})
 _COUNTERS = ("step", "mu_product")
 _STANDARD = ("state", "param_groups")
-# The key, among an optimizer's extras, of what `state` holds for no parameter.
+# The key, among an optimizer's extras, for the entries of `state` that belong to no parameter.
 _SHARED = "state"
-# The one slot of a parameter whose state is not a dict of slots.
+# The slot name that is used when a parameter's state is not a dict.
 _WHOLE_STATE = "_whole_state"
+
+OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
 
 
 def _customised(optimizer: Optimizer) -> bool:
+    """Whether an optimizer overrides `state_dict` or `load_state_dict`, or has hooks on them."""
     cls = type(optimizer)
     inherited = (
         cls.state_dict is Optimizer.state_dict and cls.load_state_dict is Optimizer.load_state_dict
@@ -39,45 +45,46 @@ def _customised(optimizer: Optimizer) -> bool:
     return not inherited or private.optimizer_has_hooks(optimizer)
 
 
-class TorchOptimizerAdapter(WatchesGradients, HasMembers):
-    """Any subclass of `torch.optim.Optimizer`."""
+class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
+    """Handles any subclass of `torch.optim.Optimizer`."""
 
     state_dict_adapter = STATE_DICT
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: OptimizerT) -> tuple[Adapter, object]:
         if _customised(obj):
-            # A wrapper, or one that packs its state, has to be taken at its word.
+            # If the state dict differs from `state`, as for a wrapper or an optimizer that packs
+            # its state, only the state dict can be trusted.
             saved = obj.state_dict()
             if not (isinstance(saved, dict) and all(key in saved for key in _STANDARD)):
-                return _OPAQUE, obj
+                return _STATE_DICT_OPTIMIZERS, obj
             held = [slots for slots in _state(obj).values() if isinstance(slots, dict)]
             given = [slots for slots in saved["state"].values() if isinstance(slots, dict)]
-            if _identities(held) != _identities(given) or _hides_slots(obj):
-                return _OPAQUE, obj
+            if _identities(held) != _identities(given) or _hides_state(obj):
+                return _STATE_DICT_OPTIMIZERS, obj
         return self, obj
 
-    def signature(self, obj: Any) -> str:
-        if name := stock_class(obj, torch.optim):
-            return "Adam" if name == "AdamW" else name  # Their slots are the same.
+    def signature(self, obj: OptimizerT) -> str:
+        if name := builtin_optimizer_name(obj, torch.optim):
+            return "Adam" if name == "AdamW" else name  # Both have the same state.
         sharing = (each for each in held_optimizers(obj).values() if _state(each) is _state(obj))
         return next(map(self.signature, sharing), "")
 
-    def members(self, obj: Any) -> dict[str, Any]:
+    def members(self, obj: OptimizerT) -> dict[str, object]:
         return {"slots": list(_state(obj).values())}
 
-    def inner_optimizers(self, obj: Any) -> dict[str, Any]:
+    def inner_optimizers(self, obj: OptimizerT) -> dict[str, object]:
         held = held_optimizers(obj)
         return {name: inner for name, inner in held.items() if _state(inner) is not obj.state}
 
-    def has_stepped(self, obj: Any) -> bool:
-        if isinstance(obj, Adagrad):  # It makes its slots at once.
+    def has_stepped(self, obj: OptimizerT) -> bool:
+        if isinstance(obj, Adagrad):  # Adagrad creates its state in its constructor.
             return any(slots["step"] for slots in obj.state.values())
         return super().has_stepped(obj)
 
-    def watch_steps(self, obj: Any) -> None:
+    def watch_steps(self, obj: OptimizerT) -> None:
         gradient_tracking.watch(obj)
 
-    def unused_gradient(self, obj: Any) -> Any:
+    def unused_gradient(self, obj: OptimizerT) -> torch.Tensor | None:
         if gradient_tracking.is_watched(obj):
             gradients = gradient_tracking.new_gradients(obj)
         elif self.signature(obj) not in ("", SGD.__name__) and not self.has_stepped(obj):
@@ -88,7 +95,7 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers):
             return None
         return next(filter(gradient_tracking.would_count, gradients), None)
 
-    def groups(self, obj: Any) -> list[Group]:
+    def groups(self, obj: OptimizerT) -> list[Group]:
         return [
             Group(
                 list(group["params"]),
@@ -102,17 +109,17 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers):
             for group in obj.param_groups
         ]
 
-    def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
+    def slots(self, obj: OptimizerT, param: torch.Tensor) -> dict[str, object]:
         slots = obj.state.get(param, {})
         return slots if isinstance(slots, dict) else {_WHOLE_STATE: slots}
 
-    def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
+    def set_slots(self, obj: OptimizerT, param: torch.Tensor, slots: dict[str, object]) -> None:
         if slots:
             obj.state[param] = slots.get(_WHOLE_STATE, slots)
         else:
             obj.state.pop(param, None)
 
-    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
+    def set_settings(self, obj: OptimizerT, group: int, settings: dict[str, object]) -> None:
         live = obj.param_groups[group]
         for key, implied in private.implied_settings(obj).items():
             if settings.get(key, implied) != implied:
@@ -128,11 +135,12 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers):
                 and isinstance(value, torch.Tensor)
                 and old is not value
             ):
-                old.detach().copy_(value)  # A compiled or captured step holds on to this tensor.
+                # A compiled step or a CUDA graph refers to this tensor, so it is set in place.
+                old.detach().copy_(value)
             else:
                 live[key] = value
 
-    def extras(self, obj: Any) -> dict[str, Any]:
+    def extras(self, obj: OptimizerT) -> dict[str, object]:
         extras = {}
         if _customised(obj):
             extras = {key: v for key, v in obj.state_dict().items() if key not in _STANDARD}
@@ -140,9 +148,9 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers):
             extras[_SHARED] = shared
         return extras
 
-    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
+    def set_extras(self, obj: OptimizerT, extras: dict[str, Any]) -> None:
         if own := {key: value for key, value in extras.items() if key != _SHARED}:
-            # The call replaces the groups and casts the slots, so those are put back.
+            # `load_state_dict` replaces the groups and casts the state, so both are put back.
             groups, state = list(obj.param_groups), dict(obj.state)
             try:
                 obj.load_state_dict(obj.state_dict() | own)
@@ -153,78 +161,80 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers):
             del obj.state[key]
         obj.state.update(extras.get(_SHARED, {}))
 
-    def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
+    def placement(
+        self, obj: OptimizerT, param: torch.Tensor, group: int, name: Hashable
+    ) -> torch.Tensor | None:
         settings = obj.param_groups[group]
         on_host = name in _COUNTERS and not (settings.get("capturable") or settings.get("fused"))
         return None if on_host else subclasses.plain_part(param)
 
-    def is_counter(self, name: Any) -> bool:
+    def is_counter(self, name: Hashable) -> bool:
         return name in _COUNTERS or name in ("eta", "mu")
 
 
-def _identities(states: list[dict[Any, Any]]) -> set[tuple[Any, int]]:
+def _identities(states: list[dict[str, object]]) -> set[tuple[str, int]]:
     return {(name, id(value)) for slots in states for name, value in slots.items()}
 
 
-def _state(optimizer: Any) -> dict[Any, Any]:
+def _state(optimizer: object) -> dict[object, object]:
     state = getattr(optimizer, "state", None)
     return state if isinstance(state, dict) else {}
 
 
-def _hides_slots(optimizer: Any) -> bool:
-    """Whether it has no `state`, and so keeps its slots in something that it wraps."""
+def _hides_state(optimizer: object) -> bool:
+    """Whether an optimizer has no `state` dict, and so keeps its state in an object that it wraps."""
     return not isinstance(getattr(optimizer, "state", None), dict)
 
 
 class OwnSlots:
-    """Stands for the slots that a wrapper keeps beside those of the optimizer inside it."""
+    """A proxy for the state that a wrapper keeps in addition to that of its inner optimizer."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: Optimizer) -> None:
         self._wrapper = wrapper
 
     @property
-    def state(self) -> Any:
+    def state(self) -> object:
         return self._wrapper.state
 
     @property
-    def param_groups(self) -> Any:
+    def param_groups(self) -> object:
         return self._wrapper.param_groups
 
 
-class OwnSlotsAdapter(TorchOptimizerAdapter):
-    """Has those slots follow their parameters, whatever the wrapper's state dict does with them."""
+class OwnSlotsAdapter(TorchOptimizerAdapter[Any]):
+    """Saves `OwnSlots` under the parameters' paths, however the wrapper's state dict stores them."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: OwnSlots) -> tuple[Adapter, object]:
         return self, obj
 
-    def inner_optimizers(self, obj: Any) -> dict[str, Any]:
+    def inner_optimizers(self, obj: OwnSlots) -> dict[str, object]:
         return {}
 
-    def extras(self, obj: Any) -> dict[str, Any]:
+    def extras(self, obj: OwnSlots) -> dict[str, object]:
         return {}
 
-    def watch_steps(self, obj: Any) -> None:
-        """The optimizer inside is watched."""
+    def watch_steps(self, obj: OwnSlots) -> None:
+        """Do nothing, since the steps of the inner optimizer are watched."""
 
 
-class _OpaqueAdapter(StateDictAdapter):
-    """An optimizer that has to be saved through its own state dict."""
+class _StateDictOptimizerAdapter(StateDictAdapter):
+    """Handles an optimizer that can only be saved through its own state dict."""
 
-    def inner_optimizers(self, obj: Any, state: Any) -> dict[str, Any]:
+    def inner_optimizers(self, obj: Optimizer, state: object) -> dict[str, object]:
         inner = held_optimizers(obj)
         shares = any(_state(each) is _state(obj) for each in inner.values())
-        if inner and not shares and not _hides_slots(obj) and hasattr(obj, "param_groups"):
+        if inner and not shares and not _hides_state(obj) and hasattr(obj, "param_groups"):
             inner["self"] = OwnSlots(obj)
         return inner
 
 
-_OPAQUE = _OpaqueAdapter()
+_STATE_DICT_OPTIMIZERS = _StateDictOptimizerAdapter()
 
 
 class SchedulerAdapter(StateDictAdapter, Scheduler):
-    """Learning-rate schedulers, whose lists have an entry for each parameter group."""
+    """Handles learning rate schedulers, whose state has lists with an entry per parameter group."""
 
-    def optimizer_of(self, obj: Any) -> Any:
+    def optimizer_of(self, obj: LRScheduler) -> object:
         optimizer = getattr(obj, "optimizer", None)
         if isinstance(optimizer, Optimizer) and held_optimizers(optimizer):  # It may be a wrapper.
             return registry.resolve(optimizer, "")[1]
@@ -241,9 +251,13 @@ class SchedulerAdapter(StateDictAdapter, Scheduler):
                 inner = zip(state[key], saved[key], live.get(key, saved[key]), strict=False)
                 state[key] = [self.regroup(*parts, order) for parts in inner]
                 continue
-            then, now = dict(enumerate(saved[key])), dict(enumerate(live.get(key) or ()))
-            if all(old in then or new in now for new, old in enumerate(order)):
+            saved_items, live_items = (
+                dict(enumerate(saved[key])),
+                dict(enumerate(live.get(key) or ())),
+            )
+            if all(old in saved_items or new in live_items for new, old in enumerate(order)):
                 state[key] = [
-                    then[old] if old in then else now[new] for new, old in enumerate(order)
+                    saved_items[old] if old in saved_items else live_items[new]
+                    for new, old in enumerate(order)
                 ]
         return state

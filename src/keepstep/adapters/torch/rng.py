@@ -1,5 +1,6 @@
-"""PyTorch's random generators."""
+"""Adapters for `torch.Generator` and for PyTorch's global RNGs."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,50 +10,50 @@ from keepstep.graph.adapter import CreatesFromState, RandomGenerator
 from keepstep.runtime.errors import printable
 from keepstep.runtime.warnings import warn
 
-# The index of the device that the process was working on.
+# The state's key for the index of the device that the process was using.
 _OWN = "own_device"
 
 
 class GeneratorAdapter(RandomGenerator, CreatesFromState):
-    """`torch.Generator`, on any device."""
+    """Handles a `torch.Generator` on any device."""
 
     name, holds_user_arrays = "torch.Generator", False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: torch.Generator) -> dict[str, object]:
         return {"device": obj.device.type, "state": obj.get_state()}
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: torch.Generator, state: dict[str, Any]) -> None:
         obj.set_state(state["state"])
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: torch.Generator) -> str:
         return f"torch.Generator({obj.device.type})"
 
-    def reseed(self, obj: Any, seed: int) -> None:
+    def reseed(self, obj: torch.Generator, seed: int) -> None:
         obj.manual_seed(seed)
 
-    def create(self, state: Any) -> Any:
+    def create(self, state: dict[str, Any]) -> object:
         if state["device"] != "cpu" and not torch.accelerator.is_available():
             return state
         return torch.Generator(state["device"]).set_state(state["state"])
 
 
 class GlobalRandom:
-    """The default generators of the CPU and of each accelerator. See `GlobalGenerator`.
+    """The default RNGs of the CPU and of each accelerator. It implements `GlobalGenerator`.
 
-    The state has a list for each kind of accelerator, by device index.
+    For each type of accelerator, the state has a list of RNG states by device index.
     """
 
-    def get_state(self) -> Any:
-        state: dict[str, Any] = {"cpu": torch.get_rng_state(), "cuda": []}
+    def get_state(self) -> dict[str, object]:
+        state: dict[str, object] = {"cpu": torch.get_rng_state(), "cuda": []}
         kind = devices.accelerator_kind()
         module = _module_of(kind)
-        # Asking an unused device for its state would start it, and take some of its memory.
+        # Reading the RNG state of an unused device would initialize it, which takes memory.
         if module is not None and getattr(module, "is_initialized", module.is_available)():
             state[kind] = [module.get_rng_state(index) for index in range(module.device_count())]
             state[_OWN] = _own_index(module)
         return state
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(torch.as_tensor(state["cpu"], device="cpu"))
         for kind, saved in state.items():
             if kind not in ("cpu", _OWN) and saved:
@@ -64,41 +65,49 @@ class GlobalRandom:
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
-    def host_state(self) -> Any:
+    def host_state(self) -> torch.Tensor:
         return torch.get_rng_state()
 
-    def set_host_state(self, state: Any) -> None:
+    def set_host_state(self, state: torch.Tensor) -> None:
         torch.set_rng_state(state)
 
 
-def _module_of(kind: str) -> Any:
-    """The module of this build's accelerator, if it is of that kind and has generators."""
+def _module_of(kind: str) -> ModuleType | None:
+    """Return a module such as `torch.cuda`, if this build supports `kind` and that has RNGs."""
     module = torch.get_device_module(kind) if kind and kind == devices.accelerator_kind() else None
     return module if hasattr(module, "get_rng_state") else None
 
 
-def _own_index(module: Any) -> int:
+def _own_index(module: ModuleType) -> int:
     return int(module.current_device()) if hasattr(module, "current_device") else 0
 
 
-def _set_devices(kind: str, saved: list[Any], own_then: int | None) -> None:
+def _set_devices(kind: str, saved: list[torch.Tensor], saved_index: int | None) -> None:
     module = _module_of(kind)
     present = module.device_count() if module is not None and module.is_available() else 0
-    states = dict(enumerate(saved))
-    if present and hasattr(module, "init"):
-        module.init()  # Otherwise a state is only queued, and a seed queued earlier is set last.
-    if present and own_then is not None:
-        # A rank may have come back on another device. The two change places.
-        own = _own_index(module)
-        states |= {own_then: states.get(own), own: states[own_then]}
-    for index in range(present):
-        if states.get(index) is not None:
-            module.set_rng_state(torch.as_tensor(states[index], device="cpu"), index)
-    # A rank of a job draws on its own device alone.
-    has_all_it_needs = present and own_then is not None and distributed.world(None) is not None
+    if module is not None and present:
+        _set_present_devices(module, present, saved, saved_index)
+    # A rank of a distributed job uses only its own device's RNG.
+    has_all_it_needs = present and saved_index is not None and distributed.world(None) is not None
     if len(saved) > present and not has_all_it_needs:
         name = printable(kind.upper())
         warn(
             "device-count-changed",
-            f"Generators were saved for {len(saved)} {name} devices, and there are {present}.",
+            f"RNG state was saved for {len(saved)} {name} devices, and there are {present}.",
         )
+
+
+def _set_present_devices(
+    module: ModuleType, present: int, saved: list[torch.Tensor], saved_index: int | None
+) -> None:
+    states: dict[int, torch.Tensor | None] = dict(enumerate(saved))
+    if hasattr(module, "init"):
+        # Before this, PyTorch only queues a state, and would apply an earlier seed after it.
+        module.init()
+    if saved_index is not None:
+        # A rank may resume on another device. The states of the two devices are then swapped.
+        own = _own_index(module)
+        states |= {saved_index: states.get(own), own: states[saved_index]}
+    for index in range(present):
+        if (state := states.get(index)) is not None:
+            module.set_rng_state(torch.as_tensor(state, device="cpu"), index)

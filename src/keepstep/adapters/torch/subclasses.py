@@ -1,7 +1,7 @@
-"""Tensors that stand for others inside them, and say so with `__tensor_flatten__`.
+"""The adapter for tensor subclasses that wrap other tensors, and define `__tensor_flatten__`.
 
-Such are torchao's quantized weights and the slots of its 8-bit optimizers. The inner tensors are
-the children. All else that makes the tensor is described in JSON.
+Examples are torchao's quantized weights and the state of its 8-bit optimizers. The inner tensors
+are saved as children. Everything else that is needed to rebuild the tensor is stored as JSON.
 """
 
 import dataclasses
@@ -19,37 +19,43 @@ NAME = "torch.subclass"
 
 
 def can_flatten(tensor: torch.Tensor) -> bool:
-    """Whether a subclass's inner tensors are all that it holds, and are there to be read."""
-    # Those of torch.distributed may be waiting for a collective.
+    """Whether a tensor is a wrapper subclass whose inner tensors can be read and hold all its data."""
+    # The subclasses in `torch.distributed` may be waiting for a collective.
     distributed = type(tensor).__module__.startswith("torch.distributed")
     return hasattr(tensor, "__tensor_flatten__") and not (distributed or tensor.is_nested)
 
 
-def plain_part(tensor: Any) -> Any:
-    """A tensor, or if it only stands for others, the first of those."""
+def _flatten(wrapper: Any) -> tuple[list[str], object]:
+    """Return the names of a wrapper's inner tensors, and the context that it is rebuilt with."""
+    names, context = wrapper.__tensor_flatten__()
+    return names, context
+
+
+def plain_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the first plain tensor inside a wrapper subclass, or the tensor itself if it is plain."""
     while can_flatten(tensor):
-        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        tensor = getattr(tensor, _flatten(tensor)[0][0])
     return tensor
 
 
 class SubclassAdapter(Rebuildable):
-    """A live one is filled in place. A slot is made anew, if its class has been imported."""
+    """Fills a live wrapper in place. For optimizer state, it creates one if the class is imported."""
 
     kind, fixed_types = "object", True
 
-    def children(self, obj: Any) -> dict[Any, Any]:
-        return {name: getattr(obj, name) for name in obj.__tensor_flatten__()[0]}
+    def children(self, obj: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {name: getattr(obj, name) for name in _flatten(obj)[0]}
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: torch.Tensor, changes: dict[str, torch.Tensor]) -> None:
         for name, value in changes.items():
             setattr(obj, name, value)
 
-    def signature(self, obj: Any) -> str:
-        context = json.dumps(_describe(obj.__tensor_flatten__()[1]))
+    def signature(self, obj: torch.Tensor) -> str:
+        context = json.dumps(_describe(_flatten(obj)[1]))
         return f"{type(obj).__name__}{list(obj.shape)} {context}"
 
-    def info(self, obj: Any) -> Info:
-        recipe = _describe((obj.__tensor_flatten__()[1], obj.shape, obj.stride()))
+    def info(self, obj: torch.Tensor) -> Info:
+        recipe = _describe((_flatten(obj)[1], obj.shape, obj.stride()))
         return {
             "type": NAME,
             "class": registry.class_name(type(obj)),
@@ -57,15 +63,17 @@ class SubclassAdapter(Rebuildable):
             "recipe": json.dumps(recipe),
         }
 
-    def create(self, like: Any, cls: Any, info: Info, children: Any) -> Any:
+    def create(
+        self, like: object, cls: Any, info: Info, children: dict[str, torch.Tensor]
+    ) -> object:
         device = next(iter(children.values())).device
         context, shape, stride = _rebuild(json.loads(str(info["recipe"])), device)
         cls = _find(torch.Tensor, str(info["class"]))
         return cls.__tensor_unflatten__(children, context, shape, stride)
 
 
-def _describe(value: Any) -> Any:
-    """A value in JSON. What has no exact form there is a dict that says what it is."""
+def _describe(value: object) -> object:
+    """Convert a value to JSON data. A value with no exact JSON form becomes a dict tagged by type."""
     if isinstance(value, Enum):
         return {"enum": [registry.class_name(type(value)), value.name]}
     if value is None or isinstance(value, int | float | str):
@@ -73,7 +81,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):
-        return {"device": None}  # A checkpoint can be restored to any.
+        return {"device": None}  # The device is not stored, since a restore may use another.
     if isinstance(value, torch.Size):
         return {"size": list(value)}
     if isinstance(value, list | tuple):
@@ -106,7 +114,7 @@ def _rebuild(described: Any, device: torch.device) -> Any:
         case "dict":
             return dict(_rebuild(content, device))
     raise UnsupportedError(
-        f"A saved tensor is made with a {content[0]}, which cannot be made from a checkpoint. "
+        f"A saved tensor needs a {content[0]}, which cannot be created from a checkpoint. "
         "Nothing has changed. Restore into a live tensor of its kind."
     )
 

@@ -1,12 +1,11 @@
-"""State that the modules of other libraries leave out of their state dict, or do not load again.
+"""State that modules of other libraries omit from their state dict, or do not load back from it.
 
-The uses of those libraries' private names are all here, and `tests/state/test_libraries.py` fails
-when one changes.
+`tests/state/test_libraries.py` fails if those libraries change what this module relies on.
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -15,34 +14,37 @@ from keepstep.graph.registry import lineage
 from keepstep.manifest.paths import METRIC_STATE
 from keepstep.runtime.errors import MismatchError
 
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
 Entries = Mapping[str, Any]
 
 
 class Supplement(NamedTuple):
-    """What keepstep does for one class of module, beside calling its own methods.
+    """What keepstep does for one module class, in addition to calling the module's own methods.
 
     Attributes:
-        more: Gives entries to save beside those of the module's state dict.
-        owns: Tells the entries that `load` is for, and that the module is not to see.
+        extra_entries: Returns entries to save beside those of the module's state dict.
+        owns: Whether a key's entry goes to `load`, and is hidden from `load_state_dict`.
         load: Puts those entries into the module.
     """
 
-    more: Callable[[Any], Entries]
+    extra_entries: Callable[[Any], Entries]
     owns: Callable[[str], bool]
     load: Callable[[Any, Entries], None]
 
 
-def metric_state(metric: Any) -> Entries:
-    """What a metric of torchmetrics has added up."""
+def metric_state(metric: "Metric") -> Entries:
+    """Return the values that a torchmetrics metric has accumulated."""
     return {METRIC_STATE: {**metric.metric_state, "_update_count": metric.update_count}}
 
 
-def load_metric(metric: Any, entries: Entries) -> None:
-    """Put back what `metric_state` gave, if the entries have that."""
+def load_metric(metric: "Metric", entries: Entries) -> None:
+    """Load the entry that `metric_state` returned, if `entries` has it."""
     if METRIC_STATE not in entries:
         return
     saved, live = entries[METRIC_STATE], metric_state(metric)[METRIC_STATE]
-    # A state that starts as one number may grow by broadcasting.
+    # A state that starts as one number may grow by broadcasting, so its shape is not checked.
     reshaped = [
         name
         for name, first in private.metric_defaults(metric).items()
@@ -53,22 +55,24 @@ def load_metric(metric: Any, entries: Entries) -> None:
     if different := sorted({*reshaped, *(saved.keys() ^ live.keys())}):
         raise MismatchError(
             f"The saved metric differs from the live {type(metric).__name__} in "
-            f"{', '.join(different)}. Make it with the arguments that it had, or pass its path as "
-            "keep_live= to start it afresh."
+            f"{', '.join(different)}. Create it with the arguments that it had, or pass its path "
+            "as keep_live= to start it from scratch."
         )
     for name, value in saved.items():
         setattr(metric, name, _own_copy(value, metric.device))
     private.clear_metric_cache(metric)
 
 
-def _own_copy(value: Any, device: torch.device) -> Any:
-    # The metrics of a collection share their states, and a new one would update them twice.
+def _own_copy(value: object, device: torch.device) -> object:
+    # The metrics in a `MetricCollection` share their states. If a new collection got shared
+    # tensors, it would update them twice.
     if isinstance(value, list):
         return [_own_copy(item, device) for item in value]
     return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def _load_scales(layer: Any, entries: Entries) -> None:
+    """Load the quantization state of a 4-bit layer of bitsandbytes."""
     weight = layer.weight
     if getattr(weight, "quant_state", None) is None and not entries:
         return
@@ -86,7 +90,7 @@ def _load_scales(layer: Any, entries: Entries) -> None:
     weight.compress_statistics = scales.nested
 
 
-# By the name of the class, which spares importing it.
+# The keys are class names, so that the classes need not be imported.
 _SUPPLEMENTS = {
     "torchmetrics.metric.Metric": Supplement(metric_state, METRIC_STATE.__eq__, load_metric),
     "bitsandbytes.nn.modules.Linear4bit": Supplement(
@@ -97,5 +101,5 @@ _SUPPLEMENTS = {
 
 @functools.lru_cache(maxsize=4096)
 def for_class(cls: type) -> Supplement | None:
-    """The supplement for a class of module, if it needs one."""
+    """Return the supplement for a module class, or `None` if it needs none."""
     return next(filter(None, map(_SUPPLEMENTS.get, lineage(cls))), None)

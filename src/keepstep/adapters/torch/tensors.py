@@ -1,15 +1,15 @@
-"""Dense tensors: on any device, of any layout, lazy, or on the meta device."""
+"""Adapters for dense tensors, with any strides and on any device, including lazy and meta tensors."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from itertools import repeat
 from operator import attrgetter, is_, not_
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.nn import Parameter
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from keepstep.adapters.strides import axes_of, may_overlap
 from keepstep.adapters.torch import (
@@ -49,9 +49,11 @@ _REAL_NAMES = {dtype: name for dtype, name in _NAMES.items() if not dtype.is_com
 _NOTHING = memoryview(bytearray())
 _PLAIN_CLASSES: dict[type, str] = {torch.Tensor: "torch", Parameter: "torch.parameter"}
 
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
+
 
 def _in_role_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """New values as a parameter, or as a tensor that takes gradients, if `tensor` is one."""
+    """Return `new` as a parameter, or as a leaf that requires gradients, if `tensor` is one."""
     if isinstance(tensor, Parameter):
         new = Parameter(new, tensor.requires_grad)
         new.__dict__.update(tensor.__dict__)
@@ -64,7 +66,8 @@ def _host(data: memoryview, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
-    return type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)  # Which is slow.
+    # `isinstance` is slow for `Parameter`, so plain tensors are ruled out first.
+    return type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)
 
 
 def _role(tensor: torch.Tensor) -> str:
@@ -73,7 +76,8 @@ def _role(tensor: torch.Tensor) -> str:
     return "trainable" if tensor.requires_grad and tensor.is_leaf else ""
 
 
-def _variables_of(holder: Any) -> list[Any]:
+def _variables_of(holder: object) -> list[object]:
+    """Return a module's buffers, an optimizer's parameters and state, or a parameter itself."""
     if isinstance(holder, torch.nn.Module):
         return list(private.buffers(holder).values())
     if isinstance(holder, torch.optim.Optimizer):
@@ -84,10 +88,10 @@ def _variables_of(holder: Any) -> list[Any]:
 
 
 def _payload(tensor: torch.Tensor) -> Payload:
-    if (way := device_transfer.of(tensor.device)) is None:
+    if (transfer := device_transfer.of(tensor.device)) is None:
         return functools.partial(_read, tensor)
     is_dense = tensor.is_contiguous() and not bits.is_signed_lazily(tensor)
-    return OnDevice(way, tensor, functools.partial(way.download_box, tensor), is_dense)
+    return OnDevice(transfer, tensor, functools.partial(transfer.download_box, tensor), is_dense)
 
 
 def _read(tensor: torch.Tensor, box: Box, out: memoryview) -> None:
@@ -95,9 +99,9 @@ def _read(tensor: torch.Tensor, box: Box, out: memoryview) -> None:
 
 
 def _target(tensor: torch.Tensor, dtype: str) -> Payload:
-    if (way := device_transfer.of(tensor.device)) is None:
+    if (transfer := device_transfer.of(tensor.device)) is None:
         return functools.partial(_write, bits.copy, tensor, dtype)
-    return OnDevice(way, tensor, functools.partial(_write, way.upload, tensor, dtype))
+    return OnDevice(transfer, tensor, functools.partial(_write, transfer.upload, tensor, dtype))
 
 
 def _write(
@@ -109,18 +113,18 @@ def _write(
 ) -> None:
     if dtype in DTYPES:
         source = _host(data, DTYPES[dtype], box.shape)
-    else:  # A float type that PyTorch lacks, to be cast.
+    else:  # PyTorch lacks this float type, so the values are converted through float32.
         source = torch.from_numpy(dtypes.view(data, dtype, box.shape).astype("float32"))
     with torch.inference_mode(tensor.is_inference()):
         copy(tensor.detach()[boxes.slices(box)], source)
 
 
-class TensorAdapter(ViewsInBulk, HasViews, Trainable):
-    """Tensors and parameters."""
+class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
+    """Handles tensors and parameters."""
 
     resizes: Fill | None = Fill.ADOPT
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: TensorT) -> tuple[Adapter, object]:
         cls = type(obj)
         if cls is not torch.Tensor and cls is not Parameter and private.is_dispatch_subclass(cls):
             if subclasses.can_flatten(obj) and not obj.is_meta:
@@ -137,7 +141,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
             return compound.SPARSE, obj
         return (compound.QUANTIZED if obj.is_quantized else self), obj
 
-    def view(self, obj: Any) -> View:
+    def view(self, obj: TensorT) -> View:
         dtype, shape = _NAMES.get(obj.dtype), tuple(obj.shape)
         if dtype is None:
             raise RefusedError(f"the dtype {obj.dtype} cannot be saved. View it as uint8")
@@ -172,7 +176,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
                 view.fill = Fill.ADOPT if role else Fill.REPLACE
         return view
 
-    def handles_all(self, objs: Sequence[Any]) -> bool:
+    def handles_all(self, objs: Sequence[torch.Tensor]) -> bool:
         return (
             set(map(type, objs)) <= _PLAIN_CLASSES.keys()
             and all(map(is_, map(attrgetter("layout"), objs), repeat(torch.strided)))
@@ -180,8 +184,8 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
             and not any(map(attrgetter("is_nested"), objs))
         )
 
-    def views(self, objs: Sequence[Any]) -> list[View]:
-        # Each fact is asked of all tensors at once, which takes a third of the time.
+    def views(self, objs: Sequence[TensorT]) -> list[View]:
+        # Mapping each attribute over all tensors takes a third of the time of calling `view`.
         classes = list(map(type, objs))
         if not set(classes) <= _PLAIN_CLASSES.keys():
             return list(map(self.view, objs))
@@ -207,10 +211,10 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
         memories = memory.of_all(objs, addresses, sizes)
         return list(map(View, identities, names, shapes, origins, roles, repeat(""), *memories))
 
-    def locate(self, obj: Any) -> Placement:
+    def locate(self, obj: TensorT) -> Placement:
         return memory.locate(obj)
 
-    def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
+    def with_axes(self, new: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
         if type(new) is not torch.Tensor or new.requires_grad:
             return new
         with _trainable_mode():
@@ -222,7 +226,8 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
     def variables_in_process(self) -> Set[Hashable]:
         held: list[Any] = []
         for holder in heap.instances(Parameter, torch.nn.Module, torch.optim.Optimizer):
-            with contextlib.suppress(AttributeError, KeyError):  # It is still being built.
+            # The object may still be under construction.
+            with contextlib.suppress(AttributeError, KeyError):
                 held += _variables_of(holder)
         found = set()
         for tensor in held:
@@ -231,44 +236,46 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
                     found.add(self.view(tensor).identity)
         return found
 
-    def read(self, obj: Any, box: Box, out: memoryview) -> None:
+    def read(self, obj: TensorT, box: Box, out: memoryview) -> None:
         self.payloads([obj])[0](box, out)  # type: ignore[operator]
 
-    def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
+    def write(self, obj: TensorT, dtype: str, box: Box, data: memoryview) -> None:
         self.targets([obj], [dtype])[0](box, data)  # type: ignore[operator]
 
-    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+    def payloads(self, objs: Sequence[TensorT]) -> list[Payload]:
         self.prepare(objs)
-        # Detached, so that each keeps the memory that it has now.
+        # A detached tensor keeps its current memory, even if `obj.data` is replaced later.
         return [_payload(obj.detach()) for obj in objs]
 
-    def targets(self, objs: Sequence[Any], dtypes: Sequence[str]) -> list[Payload]:
+    def targets(self, objs: Sequence[TensorT], dtypes: Sequence[str]) -> list[Payload]:
         self.prepare(objs)
         return list(map(_target, objs, dtypes))
 
-    def allocate(self, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def allocate(
+        self, info: ArrayInfo, like: Any, device: torch.device | str | None
+    ) -> torch.Tensor:
         dtype, where = DTYPES[info.dtype], devices.choose(like, device, info.device)
-        # Fused optimizers take it for granted that a slot is laid out as its parameter is.
+        # Fused optimizers assume that their state has the same memory layout as its parameter.
         alike = type(like) in (torch.Tensor, Parameter) and like.shape == info.shape
         with _trainable_mode():
             if alike and like.layout is torch.strided:
                 return torch.empty_like(like, dtype=dtype, device=where, requires_grad=False)
             return torch.empty(info.shape, dtype=dtype, device=where)
 
-    def clone(self, obj: Any, *, values: bool = True) -> Any:
+    def clone(self, obj: TensorT, *, values: bool = True) -> torch.Tensor:
         with _trainable_mode():
             new = obj.detach().clone() if values else torch.empty_like(obj, requires_grad=False)
         return _in_role_of(obj, new)
 
-    def refresh(self, obj: Any, view: View) -> View:
-        # The view holds its storage, so no other storage can have come to be at that address.
+    def refresh(self, obj: TensorT, view: View) -> View:
+        # The view keeps its storage alive, so no other storage can have taken that address.
         if view.memory and obj.is_contiguous():
             now = obj.data_ptr(), _NAMES.get(obj.dtype), obj.shape
             if now == view.identity:
                 return view
         return self.view(obj)
 
-    def backup(self, obj: Any) -> Callable[[], Any]:
+    def backup(self, obj: TensorT) -> Callable[[], torch.Tensor]:
         device = obj.device
         if device.type in ("cpu", "meta") or is_lazy(obj):
             return super().backup(obj)
@@ -282,70 +289,72 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable):
     def supports(self, dtype: str) -> bool:
         return dtype in DTYPES
 
-    def prepare(self, objs: Sequence[Any]) -> None:
+    def prepare(self, objs: Sequence[TensorT]) -> None:
         for device in set(map(attrgetter("device"), objs)):
-            if (way := device_transfer.of(device)) is not None:
-                way.follow()
+            if (transfer := device_transfer.of(device)) is not None:
+                transfer.wait_for_current_stream()
 
-    def written(self, objs: Sequence[Any]) -> None:
-        # So that autograd notices, if a graph that used the old values is still about.
+    def written(self, objs: Sequence[TensorT]) -> None:
+        # This lets autograd raise an error if a graph that used the old values still exists.
         torch.autograd.graph.increment_version(objs)
 
-    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def finish(
+        self, new: torch.Tensor, info: ArrayInfo, like: object, device: torch.device | str | None
+    ) -> torch.Tensor:
         trainable = info.role == "trainable" and (new.is_floating_point() or new.is_complex())
         if info.origin == "torch.parameter":
             return Parameter(new, trainable)
         return new.requires_grad_() if trainable else new
 
-    def adopt(self, obj: Any, new: Any) -> None:
+    def adopt(self, obj: TensorT, new: torch.Tensor) -> None:
         if obj.device == new.device:
             if obj.requires_grad and obj.is_leaf and obj.shape != new.shape:
                 _forget_shape(obj)
             obj.data = new
             return
-        # Only a swap can take a tensor off the meta device and leave it the same object.
+        # Only a swap can move a tensor off the meta device and keep the same Python object.
         cls = getattr(obj, "cls_to_become", type(obj))
         new = new.detach().as_subclass(cls).requires_grad_(obj.requires_grad)
         private.swap(obj, new)
 
-    def is_parameter(self, obj: Any) -> bool:
+    def is_parameter(self, obj: TensorT) -> bool:
         return _is_parameter(obj)
 
     def before_step(self, action: Callable[[], None]) -> Callable[[], None]:
         return before_step.call(action)
 
-    def has_gradient(self, obj: Any) -> bool:
+    def has_gradient(self, obj: TensorT) -> bool:
         return obj.grad is not None
 
-    def set_trainable(self, obj: Any, trainable: bool) -> None:
+    def set_trainable(self, obj: TensorT, trainable: bool) -> None:
         obj.requires_grad_(trainable)
         if not trainable:
-            obj.grad = None  # Or an optimizer would go on stepping it.
+            obj.grad = None  # Otherwise an optimizer would keep applying the old gradient.
 
-    def on_host(self, obj: Any) -> bool:
+    def on_host(self, obj: TensorT) -> bool:
         return bool(obj.is_cpu) and not private.is_dispatch_subclass(type(obj))
 
-    def version(self, obj: Any) -> int:
+    def version(self, obj: TensorT) -> int:
         return private.tensor_version(obj)
 
 
 def _forget_shape(weight: torch.Tensor) -> None:
-    """Drop a weight's gradient, and the shape that autograd keeps until the dtype changes."""
+    """Clear a weight's gradient, and the shape that autograd caches until the dtype changes."""
     other = torch.float32 if weight.dtype is torch.float64 else torch.float64
     weight.grad = None
     weight.data = torch.empty(0, dtype=other, device=weight.device)
 
 
-TENSORS = TensorAdapter()
+TENSORS: TensorAdapter[torch.Tensor] = TensorAdapter()
 
 
-class LazyAdapter(TensorAdapter):
-    """The parameters and buffers of a lazy module, before they have a shape."""
+class LazyAdapter(TensorAdapter[UninitializedParameter | UninitializedBuffer]):
+    """Handles the parameters and buffers of a lazy module, before they have a shape."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: UninitializedParameter | UninitializedBuffer) -> tuple[Adapter, object]:
         return self, obj
 
-    def view(self, obj: Any) -> View:
+    def view(self, obj: UninitializedParameter | UninitializedBuffer) -> View:
         view = View(id(obj), _NAMES[obj.dtype], None, "torch", fill=Fill.ADOPT)
         if isinstance(obj, Parameter):
             view.origin, view.role = (
@@ -354,16 +363,18 @@ class LazyAdapter(TensorAdapter):
             )
         return view
 
-    def clone(self, obj: Any, *, values: bool = True) -> Any:
+    def clone(
+        self, obj: UninitializedParameter | UninitializedBuffer, *, values: bool = True
+    ) -> torch.Tensor:
         return type(obj)(obj.requires_grad, obj.device, obj.dtype)
 
-    def adopt(self, obj: Any, new: Any) -> None:
+    def adopt(self, obj: UninitializedParameter | UninitializedBuffer, new: torch.Tensor) -> None:
         obj.materialize((0,))
         super().adopt(obj, new)
 
 
-def _trainable_mode() -> contextlib.AbstractContextManager[Any]:
-    """Tensors made in inference mode could never be trained."""
+def _trainable_mode() -> contextlib.AbstractContextManager[object]:
+    """Return a context that leaves inference mode, since inference tensors cannot be trained."""
     if torch.is_inference_mode_enabled():
         return torch.inference_mode(False)
     return contextlib.nullcontext()

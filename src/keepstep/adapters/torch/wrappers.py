@@ -1,9 +1,10 @@
-"""Seeing through the wrappers that compile, replicate or checkpoint a module."""
+"""Removes the wrappers that compile, replicate or activation-checkpoint a module."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from keepstep.adapters.torch import private
@@ -11,7 +12,7 @@ from keepstep.graph.registry import lineage
 
 
 class Unwrapped(NamedTuple):
-    """A module, and what its wrappers add to the keys and the metadata of a state dict."""
+    """A module, and the prefixes that its wrappers add to a state dict's keys and metadata."""
 
     module: nn.Module
     keys: str = ""
@@ -23,22 +24,24 @@ def _wrapping(cls: type) -> tuple[str, str] | None:
     return next(filter(None, map(private.WRAPPERS.get, lineage(cls))), None)
 
 
-def unwrap(module: Any) -> Unwrapped:
-    """Remove any number of wrappers."""
+def unwrap(module: nn.Module) -> Unwrapped:
+    """Return the module inside any number of wrappers."""
     keys = metadata = ""
     while (wrapping := _wrapping(module.__class__)) is not None:
         attribute, prefix = wrapping
-        if attribute not in private.submodules(module):  # It is still being built.
+        if attribute not in private.submodules(module):  # The wrapper is still being constructed.
             break
         module = private.submodules(module)[attribute]
         keys, metadata = keys + prefix, f"{metadata}{attribute}."
     return Unwrapped(module, keys, metadata)
 
 
-def named_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, str, Any]]:
-    """A module's parameters and saved buffers under all their keys, without running any hook.
+def named_tensors(
+    module: nn.Module, prefix: str = ""
+) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    """Yield a module's parameters and persistent buffers under all their keys, running no hooks.
 
-    Each comes as its key, the module that holds it, its name there, and the tensor.
+    Each item is the key, the module that holds the tensor, its name there, and the tensor.
     """
     module = unwrap(module).module
     skipped = private.non_persistent(module)

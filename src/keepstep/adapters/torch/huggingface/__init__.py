@@ -1,17 +1,21 @@
-"""Models of transformers and PEFT, whose folders have other keys than their modules do."""
+"""Support for models of transformers and PEFT, whose files use other keys than their modules do."""
 
 from typing import Any
+
+from torch import nn
 
 from keepstep.adapters.torch.huggingface import folder_layout, private, translation
 from keepstep.graph.adapter import Info, ModelFile
 from keepstep.manifest.schema import Entry
 
 
-def info(module: Any) -> Info:
-    """For a save: what it takes to write a module as a folder, if it is such a model."""
-    return folder_layout.describe(module).as_info() if private.is_model(module.__class__) else {}
+def info(module: nn.Module | None) -> Info:
+    """Return what is needed to export a module as `save_pretrained` would, if it is such a model."""
+    if module is None or not private.is_model(module.__class__):
+        return {}
+    return folder_layout.describe(module).as_info()
 
 
-def translate(module: Any, saved: ModelFile) -> Entry:
-    """See `Adapter.translate`."""
+def translate(module: nn.Module, saved: ModelFile) -> Entry:
+    """Convert a saved model's keys to the module's. See `ReadsModelFiles.translate`."""
     return translation.translate(module, saved) if private.is_model(module.__class__) else None

@@ -1,13 +1,13 @@
-"""Finding out where each of a model's tensors is in its folder.
+"""Finds the key under which `save_pretrained` stores each of a model's tensors.
 
-The library's own conversion is run on tensors without values. What comes out is a view of what went
-in, and so tells which part of which tensor it is.
+The library's own conversion is run on meta tensors. Each output is a view of an input, and so shows
+which part of which tensor it is.
 """
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -22,35 +22,36 @@ from keepstep.manifest.schema import Box
 from keepstep.runtime.errors import listed, printable
 
 
-class Layout(NamedTuple):
-    """A model's keys on disk.
+class FolderLayout(NamedTuple):
+    """The keys in a model's saved folder.
 
     Attributes:
-        sources: What each of them holds.
-        computed: Those that are no part of any one tensor, such as a transposed one.
+        sources: For each key, the tensor or the part of a tensor that it holds.
+        computed: The keys that are not a slice of any one tensor, such as a transposed weight.
     """
 
     sources: dict[str, Source]
     computed: list[str]
 
 
-# By model, the keys and shapes that it had and its layout then.
+# Caches each model's layout, with the keys and shapes that the model had at that time.
 _layouts: "weakref.WeakKeyDictionary[nn.Module, tuple[object, Layout]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
-def describe(model: Any) -> Pretrained:
-    """What it takes to write a model's folder, or else why that cannot be done."""
+def describe(model: nn.Module) -> Pretrained:
+    """Return what is needed to write a model's folder, or the reason why it cannot be written."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about a folder that may never be written.
+            # The warnings are about a folder that may never be written.
+            warnings.simplefilter("ignore")
             return _describe(model, dict(tensors_of(model)))
-    except Exception as error:  # No save in keepstep's own format may fail over this.
+    except Exception as error:  # A save in keepstep's own format must not fail because of this.
         return Pretrained(refusal=printable(" ".join(str(error).split())[:300] or repr(error)))
 
 
-def _describe(model: Any, tensors: Tensors) -> Pretrained:
+def _describe(model: nn.Module, tensors: Tensors) -> Pretrained:
     layout, files = layout_of(model, tensors), private.configs(model)
     if layout.computed:
         return Pretrained(
@@ -58,29 +59,30 @@ def _describe(model: Any, tensors: Tensors) -> Pretrained:
         )
     if private.is_adapter(model):
         saved = {source.key for source in layout.sources.values()}
-        thawed = {k: Source(k) for k, t in tensors.items() if t.requires_grad and k not in saved}
-        return Pretrained(files, layout.sources | thawed, is_adapter=True)
+        unfrozen = {k: Source(k) for k, t in tensors.items() if t.requires_grad and k not in saved}
+        return Pretrained(files, layout.sources | unfrozen, is_adapter=True)
     moved = {name: source for name, source in layout.sources.items() if source != Source(name)}
     return Pretrained(files, moved, private.tied_keys(model, tensors))
 
 
 def tensors_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """A module's parameters and saved buffers under all their keys."""
+    """Yield a module's parameters and persistent buffers under all their keys."""
     return ((key, tensor) for key, _, _, tensor in named_tensors(module))
 
 
-def layout_of(model: Any, tensors: Tensors) -> Layout:
-    """The layout of a model that has these tensors."""
+def layout_of(model: nn.Module, tensors: Tensors) -> FolderLayout:
+    """Return the folder layout of a model that has these tensors."""
     shapes = [(key, tensor.shape) for key, tensor in tensors.items()]
     if model not in _layouts or _layouts[model][0] != shapes:
-        with _NoCopies(), torch.inference_mode(False):  # In that mode, views forget their base.
-            hollow = {key: torch.empty(shape, device="meta") for key, shape in shapes}
-            converted = private.on_disk(model, dict(hollow))
-        keys = {id(tensor): key for key, tensor in hollow.items()}
-        layout = Layout({}, [])
+        # In inference mode, views do not record their base.
+        with _NoCopies(), torch.inference_mode(False):
+            meta = {key: torch.empty(shape, device="meta") for key, shape in shapes}
+            converted = private.on_disk(model, dict(meta))
+        keys = {id(tensor): key for key, tensor in meta.items()}
+        layout = FolderLayout({}, [])
         for name, view in converted.items():
             key = keys.get(id(viewed(view)))
-            if key is not None and (source := _source(key, hollow[key], view)) is not None:
+            if key is not None and (source := _source(key, meta[key], view)) is not None:
                 layout.sources[name] = source
             else:
                 layout.computed.append(name)
@@ -89,15 +91,24 @@ def layout_of(model: Any, tensors: Tensors) -> Layout:
 
 
 class _NoCopies(TorchFunctionMode):
+    """Makes `contiguous` and `clone` return their input, so that the results stay views."""
+
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         is_copy = func in (torch.Tensor.contiguous, torch.Tensor.clone)
         return args[0] if is_copy else func(*args, **(kwargs or {}))
 
 
 def _source(key: str, whole: torch.Tensor, view: torch.Tensor) -> Source | None:
-    """The box that a view is, if it is one, perhaps without its first axes."""
+    """Return the box of `whole` that a view covers, or `None` if the view is not a plain slice.
+
+    The view may lack the leading axes of `whole`.
+    """
     more = whole.ndim - view.ndim
     steps = zip(view.shape, view.stride(), whole.stride()[more:], strict=False)
     if more < 0 or any(length > 1 and own != outer for length, own, outer in steps):

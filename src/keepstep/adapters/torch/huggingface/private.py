@@ -1,37 +1,43 @@
-"""Every call into transformers and PEFT. `tests/foreign/test_huggingface.py` pins the private ones.
+"""Every call into transformers and PEFT, many of them to private APIs.
 
-Neither is imported unless the program has a model of theirs.
+`tests/foreign/test_huggingface.py` fails if those change. Neither library is imported unless the
+program has one of its models.
 """
 
 import contextlib
 import functools
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
 from keepstep.graph.adapter import RefusedError
 from keepstep.graph.registry import lineage
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
 Tensors = dict[str, torch.Tensor]
+Model: TypeAlias = "PreTrainedModel | PeftModel"
 
 _TRANSFORMERS, _PEFT = "transformers.modeling_utils.PreTrainedModel", "peft.peft_model.PeftModel"
 
 
 @functools.lru_cache(maxsize=4096)
 def is_model(cls: type) -> bool:
-    """Whether a class of module has a `save_pretrained` of either library's."""
+    """Whether a module class is a `PreTrainedModel` of transformers or a `PeftModel`."""
     return any(base in (_TRANSFORMERS, _PEFT) for base in lineage(cls))
 
 
-def is_adapter(model: Any) -> bool:
-    """Whether a model is PEFT's."""
+def is_adapter(model: object) -> bool:
+    """Whether a model is a `PeftModel`."""
     return _PEFT in lineage(type(model))
 
 
-def on_disk(model: Any, tensors: Tensors) -> Tensors:
-    """What a model's library makes of its state dict when it saves that."""
+def on_disk(model: Model, tensors: Tensors) -> Tensors:
+    """Convert a state dict to the one that the model's library would write to disk."""
     if is_adapter(model):
         import peft
 
@@ -46,39 +52,40 @@ def on_disk(model: Any, tensors: Tensors) -> Tensors:
 
     # Before version 5, the keys on disk are the module's own.
     revert = getattr(modeling_utils, "revert_weight_conversion", lambda _, same: same)
-    # A model remembers the names that it was loaded from, and we want those of its kind.
+    # A model remembers the key names that it was loaded from. A copy without that memory uses the
+    # standard names of its architecture.
     fresh = object.__new__(type(model))
     vars(fresh).update(vars(model), _weight_conversions=None)
     return dict(revert(fresh, tensors))
 
 
-def tied_keys(model: Any, tensors: Tensors) -> list[str]:
-    """The keys that `from_pretrained` does not look for, if another has the same tensor."""
+def tied_keys(model: Model, tensors: Tensors) -> list[str]:
+    """Return the keys that `from_pretrained` does not need if another key has the same tensor."""
     from transformers import modeling_utils
 
     patterns = modeling_utils._get_tied_weight_keys(model)
     return [key for key in tensors if any(re.search(pattern, key) for pattern in patterns)]
 
 
-def unsaved_keys(model: Any) -> list[str]:
-    """The keys that `save_pretrained` leaves out, since the model computes them when it is made."""
+def unsaved_keys(model: Model) -> list[str]:
+    """Return the keys that `save_pretrained` omits, since the model's constructor computes them."""
     return list(model._keys_to_ignore_on_save or ())
 
 
-def obsolete_keys(model: Any, keys: list[str]) -> set[str]:
-    """Of some keys that a model has no place for, those that `from_pretrained` passes over."""
+def obsolete_keys(model: Model, keys: list[str]) -> set[str]:
+    """Return those of a file's unexpected keys that `from_pretrained` ignores."""
     if is_adapter(model):
         return set()
     patterns = list(model._keys_to_ignore_on_load_unexpected or ())
-    # Older files have these buffers, which the model now works out for itself.
+    # Older files have these buffers, which models now compute themselves.
     computed = ("position_ids", "rotary_emb.inv_freq")
     held = [name for name, _ in model.named_buffers()]
     patterns += [re.escape(end) + "$" for end in computed if any(n.endswith(end) for n in held)]
     return {key for key in keys if any(re.search(pattern, key) for pattern in patterns)}
 
 
-def configs(model: Any) -> dict[str, str]:
-    """The text of the files that go beside a model's weights, by their names."""
+def configs(model: Model) -> dict[str, str]:
+    """Return the text of the config files that go beside a model's weights, by file name."""
     if is_adapter(model):
         config = model.active_peft_config.to_dict() | {"inference_mode": True}
         base = type(model.get_base_model())
@@ -103,8 +110,11 @@ def configs(model: Any) -> dict[str, str]:
     return files
 
 
-def _has_other_vocabulary(model: Any) -> bool:
-    """PEFT would ask the hub. The base model has been loaded, so its config is on this machine."""
+def _has_other_vocabulary(model: "PeftModel") -> bool:
+    """Whether a PEFT model's vocabulary size differs from that of its base model.
+
+    PEFT would ask the Hub. The base model has been loaded, so its config is read locally.
+    """
     config, name = getattr(model, "config", None), model.active_peft_config.base_model_name_or_path
     with contextlib.suppress(OSError, ValueError, AttributeError):
         if name and config is not None:

@@ -1,10 +1,10 @@
-"""Giving the tensors of a model's folder the keys that they have in the module."""
+"""Renames the tensors in a saved model's folder to the keys that they have in the live module."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec import structs
+from torch import nn
 
 from keepstep.adapters.torch.huggingface import folder_layout, private
 from keepstep.adapters.torch.huggingface.private import Tensors
@@ -14,7 +14,7 @@ from keepstep.manifest.pretrained import Source
 from keepstep.manifest.schema import ABSENT, LOST, ArrayRef, Entry
 from keepstep.runtime.errors import listed
 
-# The endings that keys had in older files.
+# Maps key suffixes to those that older files have.
 _OLDER = {
     "LayerNorm.weight": "LayerNorm.gamma",
     "LayerNorm.bias": "LayerNorm.beta",
@@ -23,23 +23,24 @@ _OLDER = {
 }
 
 
-def translate(model: Any, saved: ModelFile) -> Entry:
-    """The saved state dict with the module's keys, or `None` if there is nothing to change."""
+def translate(model: nn.Module, saved: ModelFile) -> Entry:
+    """Return the saved state dict under the module's keys, or `None` if nothing needs to change."""
     tensors, entries = dict(folder_layout.tensors_of(model)), saved.entries()
     try:
         layout = folder_layout.layout_of(model, tensors)
-    except Exception:  # Whatever does not go by its own key is then reported as missing.
+    except Exception:  # Any tensor that was saved under another key is then reported as missing.
         return None
     if pretrained.of(saved.node) and (computed := [k for k in layout.computed if k in entries]):
         text = f"its library computes {listed(computed, 2)} from its weights"
         saved.misfit(text, "Load this folder with from_pretrained.")
-    # A state dict that the module itself gave may have a key that means another on disk.
+    # The module's own state dict is left alone, since its keys may mean other tensors on disk.
     if tensors.keys() <= entries.keys() and not pretrained.of(saved.node):
         return None
     found, used = _find_tensors(model, tensors, layout, saved, entries)
     unused = _unused_entries(model, tensors, entries, used)
     saved_keys = {source.key for source in layout.sources.values()}
-    # Only an adapter's own file has no base. In any other, a base that is not there is missing.
+    # Only a PEFT adapter's own file omits the base model. In any other file, base weights that are
+    # absent count as missing.
     is_folder = not private.is_adapter(model) or not used <= tensors.keys()
     whole = _left_out(model, tensors, found, saved_keys) if is_folder else {}
     whole |= unused | found
@@ -50,9 +51,9 @@ def translate(model: Any, saved: ModelFile) -> Entry:
 
 
 def _find_tensors(
-    model: Any,
+    model: nn.Module,
     tensors: Tensors,
-    layout: folder_layout.Layout,
+    layout: folder_layout.FolderLayout,
     saved: ModelFile,
     entries: dict[str, Entry],
 ) -> tuple[dict[str, Entry], set[str]]:
@@ -75,7 +76,7 @@ def _find_tensors(
 
 
 def _unused_entries(
-    model: Any, tensors: Tensors, entries: dict[str, Entry], used: set[str]
+    model: nn.Module, tensors: Tensors, entries: dict[str, Entry], used: set[str]
 ) -> dict[str, Entry]:
     """Return the saved entries that no tensor uses, except those that the library ignores."""
     others = [name for name in entries if name not in used]
@@ -83,8 +84,8 @@ def _unused_entries(
     return {name: entries[name] for name in others if name not in obsolete}
 
 
-def _spellings(model: Any, name: str) -> Iterator[str]:
-    """A key as it is, as a model with or without a head has it, and as older files do."""
+def _spellings(model: nn.Module, name: str) -> Iterator[str]:
+    """Yield a key, the key without and with the base model's prefix, and older forms of each."""
     prefix = "" if private.is_adapter(model) else f"{model.base_model_prefix}."
     for one in (name, name.removeprefix(prefix), prefix + name):
         yield one
@@ -92,7 +93,7 @@ def _spellings(model: Any, name: str) -> Iterator[str]:
 
 
 def _joined(saved: ModelFile, pieces: list[tuple[Entry, Source]], shape: tuple[int, ...]) -> Entry:
-    """The entry for a tensor, or `None` if the saved pieces do not make it up."""
+    """Return the entry that joins saved pieces into one tensor, or `None` if they do not form it."""
     if len(pieces) == 1 and pieces[0][1].box is None:
         return pieces[0][0]
     arrays, placed = saved.graph.arrays, []
@@ -112,14 +113,14 @@ def _joined(saved: ModelFile, pieces: list[tuple[Entry, Source]], shape: tuple[i
 
 
 def _left_out(
-    model: Any, tensors: Tensors, found: dict[str, Entry], saved: set[str]
+    model: nn.Module, tensors: Tensors, found: dict[str, Entry], saved: set[str]
 ) -> dict[str, Entry]:
-    """Entries for the keys that the library does not save."""
+    """Return entries for the keys that the library does not save, such as tied and frozen weights."""
     tied = {id(tensors[key]): entry for key, entry in found.items()}
     if private.is_adapter(model):
         unsaved = [k for k, t in tensors.items() if not t.requires_grad and k not in saved]
     else:
         unsaved = [key for key in private.unsaved_keys(model) if key in tensors]
-    # A frozen base stays as it was loaded, but for the statistics of its batch norms.
+    # A frozen base model keeps its loaded values, except for its batch norm statistics.
     absent = {k: LOST if ".running_" in k else ABSENT for k in unsaved if not tensors[k].is_meta}
     return {**absent, **{key: tied[id(t)] for key, t in tensors.items() if id(t) in tied}}
