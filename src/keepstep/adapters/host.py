@@ -1,4 +1,4 @@
-"""Support for frameworks whose arrays cannot be read or written in place, by going through NumPy."""
+"""Support for frameworks whose arrays cannot be read or written in place. It goes through NumPy."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence

@@ -126,7 +126,7 @@ class PytreeAdapter(DataAdapter):
 
 
 class _MutableAdapter(PytreeAdapter):
-    """Handles dataclass pytrees that are not frozen. Like other dataclasses, they change in place."""
+    """Handles dataclass pytrees that are not frozen, which are restored in place."""
 
     mutable = True
 

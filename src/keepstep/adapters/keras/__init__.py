@@ -1,4 +1,4 @@
-"""Keras 3, on any backend: variables, layers, metrics, seed generators and optimizers."""
+"""Adapters for the variables, layers, metrics, RNGs and optimizers of Keras 3, on any backend."""
 
 import keras
 
@@ -10,8 +10,8 @@ registry.add(layers.LayerAdapter(), keras.layers.Layer)
 registry.add(layers.PartAdapter(), keras.metrics.Metric, keras.random.SeedGenerator)
 registry.add(layers.StackAdapter(), layers.Stack)
 registry.add(layers.BoundariesAdapter(), layers.Boundaries, names=(layers.BoundariesAdapter.name,))
-registry.add(layers.HOLDERS, *private.WRAPPERS)
-# Both, since on TensorFlow a base class of its own comes between the two.
+registry.add(layers.TRACKED_ITEMS, *private.WRAPPERS)
+# Both are registered, since the TensorFlow backend puts its own base class between the two.
 registry.add(optimizers.KerasOptimizerAdapter(), keras.optimizers.Optimizer, private.BaseOptimizer)
 registry.add(optimizers.FirstScaleAdapter(), optimizers.FirstScale)
 registry.capabilities["keras"] = registry.Capabilities(

@@ -1,11 +1,10 @@
-"""Finding out what a layer's `load_own_variables` would do, without changing the layer.
+"""Finds out what a layer's `load_own_variables` would do, without changing the layer.
 
 Most layers store their variables as they are. A layer with LoRA stores its kernel with the factors
-merged in, and zeroes the factors when it loads. A layer of the user's may do anything.
+merged in, and zeroes the factors when it loads. A custom layer may do anything.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ from keepstep.adapters.keras import private
 from keepstep.adapters.keras_common.keras_files import CannotLoadError, has_custom_storage
 from keepstep.manifest import dtypes
 
-# These keep state outside Keras's variables, where a stateless scope does not protect it.
+# These layers keep state outside Keras's variables, where a `StatelessScope` does not protect it.
 _UNPROTECTED = (
     keras.layers.TorchModuleWrapper,
     keras.layers.TextVectorization,
@@ -24,22 +23,24 @@ _UNPROTECTED = (
 _MISSING = object()
 
 
-def is_needed(layer: Any) -> bool:
-    """Whether a layer may load something other than one saved array into each variable."""
+def is_needed(layer: object) -> bool:
+    """Whether a layer's loader may do something other than assign one saved array to each variable."""
     is_layer = isinstance(layer, keras.layers.Layer)
     return is_layer and (getattr(layer, "lora_enabled", False) or has_custom_storage(layer))
 
 
-def assignments(layer: Any, store: Mapping[str, dtypes.Array]) -> list[tuple[Any, dtypes.Array]]:
-    """The variables that a layer would assign if it loaded a store, each with its new value.
+def assignments(
+    layer: keras.Layer, store: Mapping[str, dtypes.Array]
+) -> list[tuple[keras.Variable, dtypes.Array]]:
+    """Return the variables that a layer would assign if it loaded `store`, with their new values.
 
     Raises:
-        CannotLoadError: The layer refuses the store, or would change more than its variables.
+        CannotLoadError: The layer rejects the store, or would change more than its variables.
     """
     before = private.attributes(layer)
     if isinstance(layer, _UNPROTECTED) or any(map(_is_backend_variable, before.values())):
         raise CannotLoadError("loads state that is not in Keras's variables")
-    # The scope takes the assignments to variables, and this copy takes those to attributes.
+    # The scope intercepts assignments to variables, and this copy intercepts those to attributes.
     copy = object.__new__(type(layer))
     vars(copy).update(vars(layer))
     vars(copy).update({k: _detached(v) for k, v in before.items() if k in vars(layer)})
@@ -65,8 +66,8 @@ def _is_backend_variable(value: object) -> bool:
     return hasattr(value, "assign") and not isinstance(value, keras.Variable)
 
 
-def _detached(value: Any) -> Any:
-    """A value that can be changed in place without changing the original."""
+def _detached(value: object) -> object:
+    """Return a copy of a value that can be changed in place without changing the original."""
     if isinstance(value, np.ndarray) or type(value) is set:
         return value.copy()
     if isinstance(value, list):
@@ -76,7 +77,7 @@ def _detached(value: Any) -> Any:
     return value
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     if old is new:
         return True
     if isinstance(old, dict) and isinstance(new, dict):

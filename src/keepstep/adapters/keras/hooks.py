@@ -1,13 +1,13 @@
-"""How pending values reach what Keras builds later, and how new variables are named.
+"""The hooks that deliver pending values to what Keras builds later, and that name new variables.
 
-Making a variable only raises a flag, since it has no place yet. The values are delivered when a
-layer has been built or a metric has been given it, and before a layer or an optimizer is used.
+Creating a variable only sets a flag, since the variable has no path in the model yet. The values
+are delivered after a layer has been built or a metric has been given the variable, and before a
+layer or an optimizer is used.
 """
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import keras
 
@@ -18,17 +18,17 @@ from keepstep.runtime import patching
 from keepstep.runtime.patching import Patch, after, before
 
 _Layer = keras.layers.Layer
-_made = threading.Event()
+_has_new_variables = threading.Event()
 
 
-def _deliver(_: Any) -> None:
-    if _made.is_set():
-        _made.clear()
+def _deliver(_: object) -> None:
+    if _has_new_variables.is_set():
+        _has_new_variables.clear()
         pending.look_around()
 
 
 watch = patching.Switch(
-    Patch(private.Tracker, private.TRACKS, after(lambda _: _made.set())),
+    Patch(private.Tracker, private.TRACKS, after(lambda _: _has_new_variables.set())),
     Patch(_Layer, private.AFTER_BUILD, after(_deliver)),
     Patch(_Layer, "__call__", before(_deliver)),
     Patch(keras.metrics.Metric, "__setattr__", after(_deliver)),
@@ -41,13 +41,15 @@ watch = patching.Switch(
 
 @contextmanager
 def on_create(deliver: Deliver) -> Iterator[None]:
-    """Pass each variable that is made inside the block to `deliver`, by its path."""
+    """Pass each variable that is created inside the block to `deliver`, by its path."""
     thread = threading.get_ident()
 
-    def create(original: Callable[..., None], variable: Any, /, *args: Any, **kwargs: Any) -> None:
+    def create(
+        original: Callable[..., None], variable: keras.Variable, /, *args: object, **kwargs: object
+    ) -> None:
         patching.on_behalf(original, variable, *args, **kwargs)
         if threading.get_ident() == thread:
-            # Seeds are not among a model's weights, so a list of those does not have them.
+            # Seed state is not among a model's weights, so a checkpoint of weights may lack it.
             deliver({variable.path: variable}, variable.name == "seed_generator_state")
 
     patches = [

@@ -1,6 +1,7 @@
-"""Layers, models, metrics and seed generators. Their parts go by attribute, or else by position.
+"""Adapters for layers, models, metrics and seed generators.
 
-Keras's own names are no use here: it counts them up for the whole process, as in `dense_7`.
+Their parts are matched by attribute name, or else by position. Keras's own names, such as
+`dense_7`, are not used, since they come from a counter for the whole process.
 """
 
 import json
@@ -8,14 +9,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
 
 from keepstep.adapters.keras import dry_run, private
 from keepstep.adapters.keras_common import keras_files, layer_pairing, models
-from keepstep.adapters.keras_common.tracked_items import HolderAdapter, InPlaceAdapter
+from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter, TrackedItemsAdapter
 from keepstep.graph.adapter import (
     Children,
     Info,
@@ -25,6 +25,7 @@ from keepstep.graph.adapter import (
     ReadsUntyped,
     Refresh,
 )
+from keepstep.manifest import dtypes
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import Entry
 
@@ -35,81 +36,81 @@ _TRACKED = (
     keras.random.SeedGenerator,
     private.BaseOptimizer,
 )
-HOLDERS = HolderAdapter(lambda obj: isinstance(obj, _TRACKED))
+TRACKED_ITEMS = TrackedItemsAdapter(lambda obj: isinstance(obj, _TRACKED))
 
 
-def public(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Attributes without their leading underscore, which Keras adds and drops between versions."""
+def without_underscores(attributes: Mapping[str, object]) -> dict[str, object]:
+    """Return attributes without leading underscores, which Keras adds and drops between versions."""
     return {
         name if name.lstrip("_") in ("", *attributes) else name.lstrip("_"): value
         for name, value in attributes.items()
     }
 
 
-def inside(value: Any) -> Iterator[Any]:
-    """The tracked objects in a value, however it nests them."""
+def tracked_in(value: object) -> Iterator[object]:
+    """Yield the tracked objects in a value, however deeply it nests them."""
     if isinstance(value, _TRACKED):
         yield value
     elif isinstance(value, list | tuple | Mapping):
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from inside(part)
+            yield from tracked_in(part)
 
 
-def _is_unseen(part: Any) -> bool:
+def _is_non_weight(part: object) -> bool:
     return isinstance(part, keras.metrics.Metric | keras.random.SeedGenerator)
 
 
-class Stack(list[Any]):
-    """The layers of a sequential or a functional model, and the outputs of a functional one."""
+class Stack(list[keras.Layer]):
+    """The layers of a sequential or a functional model. For a functional one, also its outputs."""
 
     __slots__ = ("outputs",)
-    outputs: list[Any]
+    outputs: list[keras.KerasTensor]
 
 
-class StackAdapter(HolderAdapter, PairsChildren):
-    """Has those layers paired by more than their position."""
+class StackAdapter(TrackedItemsAdapter, PairsChildren):
+    """Handles a `Stack`, whose layers are paired by `layer_pairing` rather than by position."""
 
     def __init__(self) -> None:
         super().__init__(lambda obj: isinstance(obj, _TRACKED))
 
     def pair_children(
-        self, obj: Any, children: Children, graph: SavedGraph, node: int
+        self, obj: Stack, children: Children, graph: SavedGraph, node: int
     ) -> dict[str, Edge | None]:
         return layer_pairing.pair(graph, node, children, "", partial(self._flow, obj))
 
-    def _flow(self, obj: Any) -> Info:
+    def _flow(self, obj: Stack) -> Info:
         return layer_pairing.flow_info(obj.outputs, obj) if obj.outputs else {}
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: Stack) -> Info | None:
         return self._flow(obj) or None
 
 
 @dataclass(eq=False)
 class Boundaries:
-    """Stands for the bins that a `Discretization` has from `adapt`."""
+    """A proxy for the bin boundaries that `adapt` has computed for a `Discretization` layer."""
 
-    layer: Any
+    layer: keras.layers.Discretization
 
 
 class BoundariesAdapter(ReadsUntyped):
-    """The state has them as an array, which is empty before `adapt`."""
+    """Saves the boundaries as an array, which is empty before `adapt` has been called."""
 
     name, holds_user_arrays = "keras.Boundaries", False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: Boundaries) -> dict[str, dtypes.Array]:
         return {"values": np.array(obj.layer.bin_boundaries or [], np.float64)}
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: Boundaries, state: dict[str, dtypes.Array]) -> None:
         before = obj.layer.bin_boundaries
         obj.layer.bin_boundaries = np.asarray(state["values"]).tolist() or None
         if before is not None and before != obj.layer.bin_boundaries:
             _forget_traces()
 
 
-def _adapted(layer: Any) -> dict[str, Any]:
-    """What `adapt` gives a layer, where that is in none of its variables."""
+def _adapted(layer: keras.Layer) -> dict[str, object]:
+    """Return proxies for the state that `adapt` computes for a layer outside its variables."""
     if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
-        # These layers need TensorFlow on every backend. The others must not import it.
+        # These layers need TensorFlow on every backend. Other layers must not import it.
         from keepstep.adapters.tensorflow.vocabularies import Vocabulary
 
         return {"vocabulary": Vocabulary(layer)}
@@ -119,32 +120,39 @@ def _adapted(layer: Any) -> dict[str, Any]:
 
 
 class PartAdapter(InPlaceAdapter, layer_pairing.IgnoresUnderscores):
-    """Metrics and seed generators, and the base for layers."""
+    """Handles metrics and seed generators. It is also the base of the adapter for layers."""
 
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(
+        self, obj: keras.Layer | keras.Metric | keras.random.SeedGenerator
+    ) -> dict[str, object]:
         attributes = self.attributes(obj)
-        children = HOLDERS.pick(attributes.items())
-        named = {id(part) for name in children for part in inside(attributes[name])}
+        children = TRACKED_ITEMS.pick(attributes.items())
+        named = {id(part) for name in children for part in tracked_in(attributes[name])}
         rest = {id(part): part for part in private.tracked(obj) if id(part) not in named}
         parts = [part for part in rest.values() if not isinstance(part, keras.layers.InputLayer)]
-        return public(children) | {f"part-{index}": part for index, part in enumerate(parts)}
+        return without_underscores(children) | {
+            f"part-{index}": part for index, part in enumerate(parts)
+        }
 
-    def attributes(self, obj: Any) -> dict[str, Any]:
-        """The candidates for being children."""
+    def attributes(
+        self, obj: keras.Layer | keras.Metric | keras.random.SeedGenerator
+    ) -> dict[str, object]:
+        """Return the attributes among which to search for children."""
         return private.attributes(obj)
 
 
-def _stored_variables(part: Any) -> dict[str, Any]:
-    if isinstance(part, keras.layers.TorchModuleWrapper):  # It would give copies.
+def _stored_variables(part: keras.Layer) -> dict[str, keras.Variable]:
+    # Its `save_own_variables` would store copies.
+    if isinstance(part, keras.layers.TorchModuleWrapper):
         return dict(part.module.state_dict(keep_vars=True))
-    store: dict[str, Any] = {}
+    store: dict[str, keras.Variable] = {}
     if hasattr(part, "save_own_variables"):
         part.save_own_variables(store)
     return store
 
 
-def _finalize_for_jit(layer: Any) -> None:
-    """Have a layer on the JAX backend copy its variables again."""
+def _finalize_for_jit(layer: keras.Layer) -> None:
+    """Make a layer on the JAX backend recompute the values that it derives from its variables."""
     import jax
 
     before = {name: held for name, held in vars(layer).items() if isinstance(held, jax.Array)}
@@ -154,12 +162,12 @@ def _finalize_for_jit(layer: Any) -> None:
 
 
 def _forget_traces() -> None:
-    """`jax.jit` keeps what `adapt` has worked out as constants, and does not see them change."""
+    """Clear JAX's caches, since `jax.jit` holds the results of `adapt` as constants."""
     if keras.backend.backend() == "jax":
         sys.modules["jax"].clear_caches()
 
 
-_KERAS = keras_files.Keras(
+_FILE_CONVENTIONS = keras_files.FileConventions(
     private.saved_attributes,
     _stored_variables,
     private.snake_case,
@@ -169,16 +177,17 @@ _KERAS = keras_files.Keras(
 
 
 class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles):
-    """Layers and models. A compiled model has its optimizer as a child."""
+    """Handles layers and models. A compiled model has its optimizer as a child."""
 
-    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+    def translate(self, obj: keras.Layer, saved: ModelFile) -> Entry:
         if not isinstance(obj, keras.Model):
             return None
         private.take_back_state(obj)
-        return keras_files.translate(_KERAS, obj, saved)
+        return keras_files.translate(_FILE_CONVENTIONS, obj, saved)
 
-    def children(self, obj: Any) -> dict[Any, Any]:
-        if isinstance(obj, keras.layers.TorchModuleWrapper):  # Keras knows only its parameters.
+    def children(self, obj: keras.Layer) -> dict[str, object]:
+        # Keras tracks only the module's parameters.
+        if isinstance(obj, keras.layers.TorchModuleWrapper):
             return super().children(obj) | {"module": obj.module}
         children = super().children(obj) | _adapted(obj)
         if private.is_graph(obj) and "layers" in children:
@@ -186,17 +195,17 @@ class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles
             stack.outputs = [] if isinstance(obj, keras.Sequential) else obj.outputs
         return children
 
-    def optional_children(self, obj: Any) -> dict[str, bool]:
+    def optional_children(self, obj: keras.Layer) -> dict[str, bool]:
         return dict.fromkeys(_adapted(obj), False)
 
-    def may_add_weights(self, obj: Any) -> bool:
+    def may_add_weights(self, obj: keras.Layer) -> bool:
         return not obj.built
 
-    def refresher(self, obj: Any) -> Refresh | None:
+    def refresher(self, obj: keras.Layer) -> Refresh | None:
         if isinstance(obj, keras.Model):
             return models.step_retracer(obj, private.all_layers(obj))
-        # `Normalization` computes with copies of its variables. Layers that have none would
-        # work their state out again from no data.
+        # `Normalization` computes with copies of its variables, which `finalize_state` renews. In a
+        # layer without variables, that method would recompute the state from no data.
         finalize = getattr(obj, "finalize_state", None)
         finalize = finalize if obj.built and obj.variables else None
         if finalize is not None and keras.backend.backend() == "jax":
@@ -204,32 +213,35 @@ class LayerAdapter(PartAdapter, layer_pairing.KerasLayerAdapter, ReadsModelFiles
         if not (hasattr(obj, "adapt") and "tensorflow" in sys.modules):
             return finalize
         from keepstep.adapters.tensorflow import (
-            traced_constants,  # `tf.data` traces on any backend.
+            traced_constants,  # `tf.data` traces layers on any backend.
         )
 
         return traced_constants.refresher(obj, finalize)
 
-    def attributes(self, obj: Any) -> dict[str, Any]:
+    def attributes(self, obj: keras.Layer) -> dict[str, object]:
         if isinstance(obj, keras.Model):
             private.take_back_state(obj)
         attributes = private.attributes(obj)
         return {"layers": obj.layers} | attributes if private.is_graph(obj) else attributes
 
-    def non_weights(self, obj: Any) -> list[str]:
-        held = {name: list(inside(v)) for name, v in public(private.attributes(obj)).items()}
-        unseen = [name for name, parts in held.items() if parts and all(map(_is_unseen, parts))]
-        return [*unseen, *self.optional_children(obj)]
+    def non_weights(self, obj: keras.Layer) -> list[str]:
+        held = {
+            name: list(tracked_in(v))
+            for name, v in without_underscores(private.attributes(obj)).items()
+        }
+        names = [name for name, parts in held.items() if parts and all(map(_is_non_weight, parts))]
+        return [*names, *self.optional_children(obj)]
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: keras.Layer) -> Info | None:
         info: Info = {"unseen": names} if (names := " ".join(self.non_weights(obj))) else {}
-        # A model's config lacks these for a layer inside another, as in `MultiHeadAttention`.
+        # A model's config omits the LoRA settings of a nested layer, as in `MultiHeadAttention`.
         if all(getattr(obj, name, None) for name in ("lora_enabled", "lora_rank", "lora_alpha")):
             info["lora"] = json.dumps([int(obj.lora_rank), float(obj.lora_alpha)])
         if not isinstance(obj, keras.Model):
             return info or None
         private.take_back_state(obj)
         info |= models.config_info("keras", obj, keras.saving.serialize_keras_object)
-        # Where TensorFlow's format has the layers.
+        # Record the layers' positions, which TensorFlow's checkpoint format uses.
         if isinstance(obj, keras.Sequential):
             info["operations"] = "sequential"
         elif private.is_graph(obj):

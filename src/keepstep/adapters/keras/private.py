@@ -1,10 +1,10 @@
-"""Every use of a private part of Keras 3, and all that differs between its versions.
+"""Every use of a private API of Keras 3, and all that differs between its versions.
 
-`tests/keras/test_private_api.py` pins each one.
+`tests/keras/test_private_api.py` fails if one of them changes.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import keras
 from keras.src.backend.common import global_state, stateless_scope
@@ -14,16 +14,16 @@ from keras.src.random import seed_generator
 from keras.src.saving import keras_saveable, saving_lib
 from keras.src.utils import naming, tracking
 
-BaseOptimizer: Any = base_optimizer.BaseOptimizer
-BaseVariable: Any = common.Variable
-Tracker: Any = tracking.Tracker
-# What Keras puts in the place of the lists and dicts that a layer is given.
+BaseOptimizer: TypeAlias = base_optimizer.BaseOptimizer
+BaseVariable: TypeAlias = common.Variable
+Tracker: TypeAlias = tracking.Tracker
+# The classes with which Keras replaces the lists and dicts that are assigned to a layer.
 WRAPPERS: tuple[type, ...] = (tracking.TrackedList, tracking.TrackedDict)
-if hasattr(tracking, "TrackedOrderedDict"):  # Keras 3.10 has none.
+if hasattr(tracking, "TrackedOrderedDict"):  # Keras 3.10 lacks this class.
     WRAPPERS += (tracking.TrackedOrderedDict,)
 snake_case: Callable[[str], str] = naming.to_snake_case
 
-# The methods to hook.
+# The names of the methods that `hooks.py` patches.
 TRACKS = "add_to_store"
 AFTER_BUILD = "_lock_state"
 BEFORE_UPDATE = "_filter_empty_gradients"
@@ -32,8 +32,8 @@ MIRRORS_IN_TORCH = "_track_variables"
 
 _STORES = ("_trainable_variables", "_non_trainable_variables", "_variables")
 _PART_STORES = ("_layers", "_metrics", "_seed_generators")
-# Attributes that repeat what others hold, or that are no lasting state: `fit` and `evaluate`
-# reset the compiled metrics whenever they begin.
+# These attributes duplicate others, or are not lasting state. For example, `fit` and `evaluate`
+# reset the compiled metrics whenever they start.
 _BOOKKEEPING = frozenset(
     (
         *_STORES,
@@ -46,8 +46,11 @@ _BOOKKEEPING = frozenset(
 )
 
 
-def attributes(obj: Any) -> dict[str, Any]:
-    """An object's attributes by name, but for Keras's bookkeeping. PyTorch files some apart."""
+def attributes(obj: object) -> dict[str, object]:
+    """Return an object's attributes by name, except for Keras's own bookkeeping.
+
+    On the PyTorch backend, some attributes are kept in `_modules`.
+    """
     held = vars(obj) | vars(obj).get("_modules", {})
     return {
         name: value
@@ -56,67 +59,70 @@ def attributes(obj: Any) -> dict[str, Any]:
     }
 
 
-def tracked(obj: Any) -> list[Any]:
-    """The variables and other parts that Keras tracks directly below a layer or a metric."""
+def tracked(obj: object) -> list[object]:
+    """Return the variables and other parts that Keras tracks directly below a layer or a metric."""
     return [part for store in (*_STORES, *_PART_STORES) for part in vars(obj).get(store, ())]
 
 
-def saved_attributes(obj: Any) -> Iterator[tuple[str, Any]] | None:
-    """What Keras goes through to save an object, or `None` if it saves no such object."""
+def saved_attributes(obj: object) -> Iterator[tuple[str, object]] | None:
+    """Return the attributes that Keras saves for an object, or `None` if it does not save it."""
     is_saved = isinstance(obj, keras_saveable.KerasSaveable)
     return saving_lib._walk_saveable(obj) if is_saved else None
 
 
-def all_layers(model: Any) -> list[Any]:
-    """The layers of a model, at any depth."""
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    """Return the layers of a model, at any depth."""
     return list(model._flatten_layers())
 
 
-def is_graph(layer: Any) -> bool:
-    """Whether a model's layers are known by their position in it."""
+def is_graph(layer: object) -> bool:
+    """Whether a layer is a sequential or a functional model, whose layers have positions."""
     return isinstance(layer, keras.Sequential | keras.Function)
 
 
-def weights_of(optimizer: Any) -> list[Any]:
-    """The weights that an optimizer was built for, in its order."""
+def weights_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Return the weights that an optimizer was built for, in its order."""
     return list(optimizer._trainable_variables)
 
 
-def own_variables(optimizer: Any) -> list[Any]:
-    """The variables of an optimizer, without those of any that it wraps."""
+def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Return the variables of an optimizer, without those of any optimizer that it wraps."""
     return list(optimizer._variables)
 
 
-def raw(variable: Any) -> Any:
-    """The backend's own array, or `None` while the variable is being built or is lent out."""
+def raw(variable: keras.Variable) -> object:
+    """Return a variable's backend array.
+
+    It is `None` while the variable is being built, or while `fit` on JAX has taken its value.
+    """
     return variable._value
 
 
-def set_raw(variable: Any, value: Any) -> None:
-    """Give a variable on JAX an array, past any stateless scope, which would lose it."""
+def set_raw(variable: keras.Variable, value: object) -> None:
+    """Set a variable's array on JAX, bypassing any `StatelessScope`, which would discard it."""
     variable._direct_assign(value)
 
 
-def awaits_initializer(variable: Any) -> bool:
-    """Whether a variable was made in a stateless scope, and gets its value when that ends."""
+def awaits_initializer(variable: keras.Variable) -> bool:
+    """Whether a variable was created in a `StatelessScope`, and is initialized when that ends."""
     return variable._value is None and variable._initializer is not None
 
 
-def set_initializer(variable: Any, initializer: Callable[..., Any]) -> None:
-    """Choose the value that such a variable gets."""
+def set_initializer(variable: keras.Variable, initializer: Callable[..., object]) -> None:
+    """Replace the initializer of a variable that has not been initialized yet."""
     variable._initializer = initializer
 
 
-def take_back_state(model: Any) -> None:
-    """On JAX, `fit` lends a model's arrays to its step. This puts the latest ones back."""
+def take_back_state(model: keras.Model) -> None:
+    """Copy the latest arrays back into a model's variables. On JAX, `fit` takes them out."""
     if keras.backend.backend() == "jax" and not stateless_scope.in_stateless_scope():
         # Keras 3.10 has only the second name.
         sync = model.state_sync if hasattr(model, "state_sync") else model.jax_state_sync
         sync()
 
 
-def global_seeds(*, make: bool) -> Any:
-    """The generator behind `keras.random`, or `None` if it has not been used."""
+def global_seeds(*, make: bool) -> keras.random.SeedGenerator | None:
+    """Return the `SeedGenerator` behind `keras.random`. If there is none, create it if `make`."""
     if make:
         return seed_generator.global_seed_generator()
     return global_state.get_global_attribute("global_seed_generator")

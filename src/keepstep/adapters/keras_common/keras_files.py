@@ -1,6 +1,6 @@
-"""Restoring a model of either Keras from Keras's own files, whose variables have only numbers.
+"""Restores a model of Keras 3 or Keras 2 from Keras's own files, in which variables are numbered.
 
-The live model tells which number is which variable, as it does when Keras loads the file. The
+The live model determines which number is which variable, as it does when Keras loads the file. The
 result is the graph that keepstep would have saved, with the file's arrays in it.
 """
 
@@ -8,11 +8,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from keepstep.adapters.keras_common.slot_variables import SlotMaker
+from keepstep.adapters.keras_common import Layer, Model, Optimizer, Variable
+from keepstep.adapters.keras_common.slot_variables import SlotVariablesAdapter
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import ModelFile, ReadsUntyped
 from keepstep.graph.capture import Capture, Holder
@@ -31,57 +31,61 @@ from keepstep.manifest.schema import (
 )
 
 _CURRENT, _OLDER = "keras", "keras.h5"
-# The key for what the file has and the model lacks. No attribute can be called so.
+# The key for saved values that the model has no variable for. It is not a valid attribute name.
 _UNUSED = "not in the model"
 _TOP_LEVEL = "top_level_model_weights"
-_BUILD = (
-    "Build the model first, as by calling it once. Only its variables tell what the file's are."
-)
-_SAME_ARGUMENTS = "Make the layer with the arguments that it had."
+_BUILD = "Build the model first, as by calling it once. The file does not name its variables."
+_SAME_ARGUMENTS = "Create the layer with the arguments that it had."
 _USE_KERAS = "Load the file with Keras, and then save the model with keepstep."
 
-# Saved values by their names in one group of the file.
+# The saved values in one HDF5 group of the file, by name.
 _Group = dict[str, Entry]
-# Gives the variables that a layer would assign if it loaded some arrays, with their new values.
-_DryRun = Callable[[Any, Mapping[str, dtypes.Array]], list[tuple[Any, dtypes.Array]]]
+# Returns the variables that a layer would assign if it loaded some arrays, with their new values.
+_DryRun = Callable[[Layer, Mapping[str, dtypes.Array]], list[tuple[Variable, dtypes.Array]]]
 
 
 class CannotLoadError(Exception):
-    """A restore cannot do what a layer's own loader does. The text follows the layer's name."""
+    """Raised if a restore cannot reproduce a layer's own `load_own_variables`.
+
+    The message continues a sentence that starts with the layer's name.
+    """
 
 
-def has_custom_storage(layer: Any) -> bool:
+def has_custom_storage(layer: Layer) -> bool:
     """Whether code from outside Keras decides how a layer's variables are saved or loaded."""
     methods = (getattr(layer, f"{verb}_own_variables", None) for verb in ("save", "load"))
     modules = (getattr(method, "__module__", None) or "" for method in methods if method)
     return any(module.partition(".")[0] not in ("keras", "tf_keras") for module in modules)
 
 
-def _no_dry_run(layer: Any, store: Mapping[str, dtypes.Array]) -> list[tuple[Any, dtypes.Array]]:
+def _no_dry_run(
+    layer: Layer, store: Mapping[str, dtypes.Array]
+) -> list[tuple[Variable, dtypes.Array]]:
     raise CannotLoadError("saves or loads its variables in its own way")
 
 
 @dataclass(frozen=True)
-class Keras:
-    """How one of the two packages saves a model.
+class FileConventions:
+    """How one version of Keras lays out a model in its files.
 
     Attributes:
-        attributes: Gives the names and values under an object, or `None` if it is not saved.
-        own_variables: Gives what a layer stores, by the names that it stores it under.
-        snake_case: Turns the name of a class into that of a group.
-        needs_dry_run: Whether only a layer's own loader can tell what becomes of its group.
-        dry_run: Runs that loader, and changes nothing.
+        attributes: Returns the names and values that Keras saves below an object, or `None` if
+            Keras does not save the object.
+        own_variables: Returns the variables that a layer stores, by their names in the file.
+        snake_case: Converts a class name to the name of its group.
+        needs_dry_run: Whether a layer's own loader has to run to show what its group means.
+        dry_run: Runs that loader without changing the layer.
     """
 
-    attributes: Callable[[Any], Iterator[tuple[str, Any]] | None]
-    own_variables: Callable[[Any], dict[str, Any]]
+    attributes: Callable[[object], Iterator[tuple[str, object]] | None]
+    own_variables: Callable[[Layer], dict[str, Variable]]
     snake_case: Callable[[str], str]
-    needs_dry_run: Callable[[Any], bool] = has_custom_storage
+    needs_dry_run: Callable[[Layer], bool] = has_custom_storage
     dry_run: _DryRun = _no_dry_run
 
 
-def translate(keras: Keras, model: Any, saved: ModelFile) -> Entry:
-    """See `Adapter.translate`."""
+def translate(conventions: FileConventions, model: Model, saved: ModelFile) -> Entry:
+    """Convert a Keras file to the model's graph. See `ReadsModelFiles.translate`."""
     layout = (saved.node.info or {}).get(paths.LAYOUT)
     if layout not in (_CURRENT, _OLDER):
         return None
@@ -89,14 +93,14 @@ def translate(keras: Keras, model: Any, saved: ModelFile) -> Entry:
     if layout == _OLDER:
         _pair_by_order(pairing, model)
     else:
-        for path, part in _parts(keras, model, "", {}, _with_parents(pairing.groups)):
+        for path, part in _parts(conventions, model, "", {}, _with_parents(pairing.groups)):
             pairing.paths[id(part)] = path
             if _is_optimizer(part):
                 pairing.optimizer(part, paths.join(path, "vars"))
-            elif keras.needs_dry_run(part):
-                pairing.loaded(part, keras.dry_run, paths.join(path, "vars"))
+            elif conventions.needs_dry_run(part):
+                pairing.loaded(part, conventions.dry_run, paths.join(path, "vars"))
             else:
-                pairing.layer(part, keras.own_variables(part), paths.join(path, "vars"))
+                pairing.layer(part, conventions.own_variables(part), paths.join(path, "vars"))
     return pairing.graph()
 
 
@@ -106,15 +110,15 @@ def _with_parents(groups: Iterable[str]) -> set[str]:
 
 
 def _parts(
-    keras: Keras, obj: Any, path: str, seen: dict[int, Any], in_file: set[str]
-) -> Iterator[tuple[str, Any]]:
-    """The layers and optimizers under an object, with the paths of their groups."""
-    is_container = isinstance(obj, list | tuple | dict)
+    conventions: FileConventions, obj: object, path: str, seen: dict[int, object], in_file: set[str]
+) -> Iterator[tuple[str, object]]:
+    """Yield the layers and optimizers below an object, each with the path of its group."""
     if id(obj) in seen:
         return
-    if is_container:
-        below = _numbered(keras, obj.values() if isinstance(obj, dict) else obj)
-    elif (attributes := keras.attributes(obj)) is not None:
+    is_container = isinstance(obj, list | tuple | dict)
+    if isinstance(obj, list | tuple | dict):
+        below = _numbered(conventions, obj.values() if isinstance(obj, dict) else obj)
+    elif (attributes := conventions.attributes(obj)) is not None:
         below = attributes
         yield path, obj
     else:
@@ -122,23 +126,26 @@ def _parts(
     seen[id(obj)] = obj
     for name, child in below:
         inner = paths.join(path, name)
-        # Keras 2 and 3.10 pass over a list in a list, and come to its layers by another way.
+        # Keras 2 and Keras 3.10 skip a list inside a list, and reach its layers by another path.
         if inner in in_file or not (is_container and isinstance(child, list | tuple | dict)):
-            yield from _parts(keras, child, inner, seen, in_file)
+            yield from _parts(conventions, child, inner, seen, in_file)
 
 
-def _numbered(keras: Keras, items: Any) -> Iterator[tuple[str, Any]]:
+def _numbered(
+    conventions: FileConventions, items: Iterable[object]
+) -> Iterator[tuple[str, object]]:
+    """Yield a container's items under Keras's names for them, such as `dense` and `dense_1`."""
     counts = Counter[str]()
     for item in items:
         is_container = isinstance(item, list | tuple | dict)
-        if is_container or keras.attributes(item) is not None:
-            name = "container" if is_container else keras.snake_case(type(item).__name__)
+        if is_container or conventions.attributes(item) is not None:
+            name = "container" if is_container else conventions.snake_case(type(item).__name__)
             yield f"{name}_{counts[name]}" if counts[name] else name, item
             counts[name] += 1
 
 
-def _pair_by_order(pairing: "_Pairing", model: Any) -> None:
-    """In an `.h5` file, the layers that have weights go by their order."""
+def _pair_by_order(pairing: "_Pairing", model: Model) -> None:
+    """Pair layers with the groups of an `.h5` file, in the order of the layers that have weights."""
     layers = [
         (layer, layer.trainable_weights + layer.non_trainable_weights) for layer in model.layers
     ]
@@ -160,28 +167,28 @@ def _pair_by_order(pairing: "_Pairing", model: Any) -> None:
 
 
 def _is_optimizer(obj: object) -> bool:
-    return isinstance(registry.adapter_for_class(type(obj)), SlotMaker)
+    return isinstance(registry.adapter_for_class(type(obj)), SlotVariablesAdapter)
 
 
 def _is_cast(saved: dtypes.Array, new: dtypes.Array) -> bool:
-    """Whether an array has the same bits as a saved one, once that is given its dtype."""
+    """Whether `new` has the same bits as `saved` does after a cast to the dtype of `new`."""
     if saved.shape != new.shape:
         return False
     with np.errstate(all="ignore"):
         return saved.astype(new.dtype, copy=False).tobytes() == new.tobytes()
 
 
-def _stands_for(saved: dtypes.Array, new: dtypes.Array) -> bool:
-    """Whether to restore a saved array itself, in place of the value that a loader has made.
+def _restores_as_saved(saved: dtypes.Array, new: dtypes.Array) -> bool:
+    """Whether to restore a saved array itself, rather than the value that a loader made from it.
 
-    Keras would cast quantized integers to floats. This way they are reported as a mismatch.
+    Keras would cast quantized integers to floats. Restoring them as saved reports a mismatch.
     """
     is_quantized = saved.dtype.kind in "iu" and bool(saved.any())
     return (saved.dtype == new.dtype or is_quantized) and _is_cast(saved, new)
 
 
 class _Store(Mapping[str, dtypes.Array]):
-    """A group's arrays as Keras gives them to a layer. It notes which ones the layer takes."""
+    """A group's arrays, in the form that Keras passes to a layer. It records which ones are read."""
 
     def __init__(self, arrays: dict[str, dtypes.Array]) -> None:
         self.arrays = arrays
@@ -199,28 +206,32 @@ class _Store(Mapping[str, dtypes.Array]):
 
 
 class _Pairing:
-    """Which saved entry each of a model's variables gets.
+    """Decides which saved entry each of a model's variables is restored from.
 
     Attributes:
-        groups: What has not been paired yet, by the path of its group.
-        paths: By its `id`, the path of each layer in the file.
+        groups: The saved values that have not been paired yet, by the path of their group.
+        paths: The path of each layer in the file, by the layer's `id`.
     """
 
-    def __init__(self, model: Any, saved: ModelFile) -> None:
+    def __init__(self, model: Model, saved: ModelFile) -> None:
         self._model, self.saved = model, saved
         self.groups: dict[str, _Group] = defaultdict(dict)
         for path, entry in saved.entries().items():
             group, _, name = path.rpartition("/")
-            if not group.startswith("metrics/"):  # Those of `compile`, which `fit` resets.
+            # These are the metrics from `compile`, which `fit` resets.
+            if not group.startswith("metrics/"):
                 self.groups[group][name] = entry
         self.paths: dict[int, str] = {}
-        self._variables: list[tuple[Any, Entry]] = []
-        # Optimizers that the file lacks or does not fit, and twins for those in another stage.
-        self._unpaired: list[tuple[Any, Entry]] = []
-        self._twins: list[tuple[Any, Any]] = []
-        self._goes_on_training = False
+        self._variables: list[tuple[Variable, Entry]] = []
+        # The optimizers whose state the file lacks, or holds in a form that does not fit.
+        self._unpaired: list[tuple[object, Entry]] = []
+        # Optimizers that were saved in another build stage, each with a clone in that stage.
+        self._clones: list[tuple[Optimizer, Optimizer]] = []
+        self._resumes_training = False
 
-    def layer(self, layer: Any, own: dict[str, Any], path: str, count: int | None = None) -> None:
+    def layer(
+        self, layer: Layer, own: dict[str, Variable], path: str, count: int | None = None
+    ) -> None:
         """Pair a layer's own variables with a group."""
         group, count = self.groups.pop(path, {}), len(own) if count is None else count
         if group and not count and not getattr(layer, "built", True):
@@ -232,12 +243,12 @@ class _Pairing:
             for name, entry in group.items():
                 if not isinstance(own[name], np.ndarray):
                     self._variables.append((own[name], self._widened(layer, own[name], entry)))
-                elif not self._holds(entry, own[name]):  # Such as the weights of tf-idf.
+                elif not self._holds(entry, own[name]):  # An example is tf-idf weights.
                     text = f"its layer {layer.name} has other {name}, which are not a variable"
                     self.saved.misfit(text, _USE_KERAS)
 
-    def loaded(self, layer: Any, dry_run: _DryRun, path: str) -> None:
-        """Give a layer's variables the values that its own loader makes of a group."""
+    def loaded(self, layer: Layer, dry_run: _DryRun, path: str) -> None:
+        """Pair a layer's variables with the values that its own loader computes from a group."""
         if not (group := self.groups.pop(path, {})):
             return
         if not getattr(layer, "built", True):
@@ -252,39 +263,41 @@ class _Pairing:
             self.saved.misfit(f"its layer {layer.name} {error}", remedy)
             return
         if store.used < group.keys() and not has_custom_storage(layer):
-            # With LoRA, Keras does not count the arrays, and would take a scale for a bias.
+            # With LoRA, Keras does not count the arrays, and would mistake a scale for a bias.
             text = f"its layer {layer.name} loads {len(store.used)} arrays, and {path} has more"
             self.saved.misfit(text, _SAME_ARGUMENTS)
             return
         for variable, new in assigned:
-            same = (refs[name] for name, array in store.arrays.items() if _stands_for(array, new))
+            same = (
+                refs[name] for name, array in store.arrays.items() if _restores_as_saved(array, new)
+            )
             entry = next(same, None)
             if entry is None and refs:
                 entry = self.saved.variant(next(iter(refs.values())), new)
             self._variables.append((variable, UNBUILT if entry is None else entry))
 
-    def optimizer(self, optimizer: Any, path: str) -> None:
+    def optimizer(self, optimizer: Optimizer, path: str) -> None:
         """Pair an optimizer's variables with a group, in their order."""
         entries = list(self.groups.pop(path, {}).values())
         if not entries:
             self._unpaired.append((optimizer, LOST))
             return
         adapter = registry.adapter_for_class(type(optimizer))
-        assert isinstance(adapter, SlotMaker)
+        assert isinstance(adapter, SlotVariablesAdapter)
         for stage in self._stages(adapter, optimizer):
             if len(variables := adapter.variables(stage) or []) == len(entries):
                 self._variables += zip(variables, entries, strict=True)
-                self._twins += [] if stage is optimizer else [(optimizer, stage)]
-                self._goes_on_training = True
+                self._clones += [] if stage is optimizer else [(optimizer, stage)]
+                self._resumes_training = True
                 return
         what = f"{len(entries)} variables, of another kind of optimizer or for other weights"
         misfit = self.saved.graph.add_node(Node("data", entries, None, {"signature": what}))
         self._unpaired.append((optimizer, misfit))
 
     def graph(self) -> Entry:
-        """The model's graph, with saved entries in the place of its variables."""
+        """Return the model's graph, with a saved entry in place of each variable."""
         capture = Capture(listing=True)
-        capture.walk({"model": self._model, "twins": [twin for _, twin in self._twins]})
+        capture.walk({"model": self._model, "twins": [clone for _, clone in self._clones]})
         body = Body(None, capture.nodes, capture.arrays, ChunkTable([], []))
         with self.saved.graph.growing() as nodes:
             root = self._copy(
@@ -302,8 +315,11 @@ class _Pairing:
                 nodes.append(Node(paths.FLAT, list(unused.values()), list(unused)))
         return root
 
-    def _widened(self, layer: Any, variable: Any, entry: Entry) -> Entry:
-        """With mixed precision, Keras saves a kernel that has LoRA merged in as 16-bit floats."""
+    def _widened(self, layer: Layer, variable: Variable, entry: Entry) -> Entry:
+        """Return a layer's saved entry, cast to float32 if Keras has saved it in 16 bits.
+
+        Under mixed precision, Keras does that to a kernel into which it has merged LoRA factors.
+        """
         if type(entry) is not ArrayRef or not hasattr(layer, "enable_lora"):
             return entry
         dtype = self.saved.graph.arrays[entry.index].dtype
@@ -319,22 +335,24 @@ class _Pairing:
         for obj, entry in others:
             if capture.has(obj):
                 copier.copies[capture.node_of(obj).index] = entry
-        for optimizer, twin in self._twins:
+        for optimizer, clone in self._clones:
             if capture.has(optimizer):
-                copier.copies[capture.node_of(optimizer).index] = copier.copy(capture.node_of(twin))
+                copier.copies[capture.node_of(optimizer).index] = copier.copy(
+                    capture.node_of(clone)
+                )
         root = copier.copy(capture.node_of(self._model))
         assert type(root) is NodeRef
         return root
 
-    def _stages(self, adapter: SlotMaker, optimizer: Any) -> Iterator[Any]:
-        """An optimizer as it is, as it is before its first step, and as `fit` would build it."""
+    def _stages(self, adapter: SlotVariablesAdapter, optimizer: Optimizer) -> Iterator[Optimizer]:
+        """Yield an optimizer as it is, then an unbuilt clone, then a clone built as `fit` would."""
         yield optimizer
         yield type(optimizer).from_config(optimizer.get_config())
-        yield adapter.twin(optimizer, self._model.trainable_variables)
+        yield adapter.fresh_clone(optimizer, self._model.trainable_variables)
 
     def _arrays(self, capture: Capture) -> list[Entry]:
-        # Keras saves no seeds and no metrics. Anything else that the file lacks is missing.
-        seeds = LOST if self._goes_on_training else ABSENT
+        # Keras saves neither RNG seeds nor metrics. Any weight that the file lacks is missing.
+        seeds = LOST if self._resumes_training else ABSENT
         arrays: list[Entry] = [
             seeds if re.search("seed|random_generator", info.key) else ABSENT
             for info in capture.arrays
@@ -345,12 +363,16 @@ class _Pairing:
         return arrays
 
     def _adapted(self, holder: Holder) -> Entry:
-        """For what a layer has from `adapt`. Keras's files have a vocabulary only as text."""
+        """Return the entry for state from `adapt`, or `None` if `holder` is not such state.
+
+        Keras's files hold a vocabulary only as text, so it is compared and not restored.
+        """
         layer = getattr(holder.obj, "layer", None)
         if not isinstance(holder.adapter, ReadsUntyped) or layer is None:
             return None
         path = self.paths.get(id(layer), "")
-        self.groups.pop(f"assets/{path.rpartition('/')[0]}", None)  # `TextVectorization`'s copy.
+        # `TextVectorization` saves a second copy of the vocabulary.
+        self.groups.pop(f"assets/{path.rpartition('/')[0]}", None)
         text = self.groups.pop(f"assets/{path}", {}).get("vocabulary.txt")
         if text is None:
             return LOST if getattr(layer, "input_vocabulary", None) is None else ABSENT

@@ -1,16 +1,16 @@
-"""Pairing the layers of a Keras model, which have positions and no lasting names.
+"""Pairs the layers of a live Keras model with saved ones, since layers have no stable names.
 
-The nth layer with weights takes the nth saved one that has weights, so that adding or removing a
-dropout or an activation shifts nothing. A layer that has other state, such as seeds or a
-vocabulary, is paired with its like between the same two layers with weights.
+The nth layer that has weights is paired with the nth saved layer that has weights, so adding or
+removing a dropout or an activation shifts nothing. A layer that has only other state, such as RNG
+seeds or a vocabulary, is paired with a similar layer between the same two layers with weights.
 """
 
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from keepstep.adapters.keras_common import private
+from keepstep.adapters.keras_common import Layer, SymbolicTensor, private
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
     CachesValues,
@@ -27,24 +27,24 @@ from keepstep.manifest.schema import Entry, NodeRef
 
 
 class _Layer(NamedTuple):
-    """A live or a saved layer.
+    """What pairing needs to know about a live or a saved layer.
 
     Attributes:
-        others: The keys of its state that is no weight.
-        undecided: Whether it has no weights, but may get some when it is built.
+        non_weights: The keys of its state that is not weights.
+        may_add_weights: Whether it has no weights yet, but may create some when it is built.
     """
 
     segment: str
     has_weights: bool
-    others: frozenset[object]
-    undecided: bool = False
+    non_weights: frozenset[object]
+    may_add_weights: bool = False
 
 
 class IgnoresUnderscores(PairsChildren):
     """Finds a child `x` under `_x`, since Keras 3 adds and drops underscores between versions."""
 
     def pair_children(
-        self, obj: Any, children: Children, graph: SavedGraph, node: int
+        self, obj: object, children: Children, graph: SavedGraph, node: int
     ) -> dict[str, Edge | None]:
         saved = graph.positions(node)
         moved = (key for key in children if key not in saved and f"_{key}" in saved)
@@ -55,14 +55,14 @@ class KerasLayerAdapter(HasOptionalChildren, PairsChildren, CachesValues):
     """The base of the layer adapters of both Keras versions."""
 
     @abstractmethod
-    def non_weights(self, obj: Any) -> list[str]:
+    def non_weights(self, obj: Layer) -> list[str]:
         """Return the keys of children that are state but not weights, such as seed generators."""
 
     @abstractmethod
-    def may_add_weights(self, obj: Any) -> bool:
+    def may_add_weights(self, obj: Layer) -> bool:
         """Whether the layer has not been built yet, and may create weights when it is."""
 
-    def omitted_children(self, obj: Any, graph: SavedGraph) -> dict[str, bool]:
+    def omitted_children(self, obj: Layer, graph: SavedGraph) -> dict[str, bool]:
         if not graph.by_object:
             return {}
         # TensorFlow saves only weights. What `adapt` computed from data is worth a warning.
@@ -79,7 +79,7 @@ def pair(
     Args:
         node: The index of the saved node that holds the layers.
         children: The live children. The layers are those whose key is `prefix` and a number.
-        flow: Returns what `layer_order.describe` says of the live model.
+        flow: Returns what `flow_info` returns for the live model.
     """
     if not graph.by_object and (
         graph.nodes[node].kind != "module" or paths.is_dotted(graph.nodes[node])
@@ -89,7 +89,7 @@ def pair(
     live = [_live(s, item) for s, item in zip(segments, items, strict=True) if _is_layer(s, prefix)]
     edges = {s: Edge(node, at) for s, at in graph.positions(node).items() if _is_layer(s, prefix)}
     saved = [_saved(graph, segment, graph.at(edge)) for segment, edge in edges.items()]
-    if not live or _stand_as_saved(live, saved, complete=not graph.by_object):
+    if not live or _is_unbuilt_and_unchanged(live, saved, complete=not graph.by_object):
         return {}
     saved_info = graph.nodes[node].info or {}
     same_count = len(_with_weights(live)) == len(_with_weights(saved))
@@ -97,9 +97,9 @@ def pair(
     if same_count and paths.FLOW in saved_info and (info := flow()):
         live, saved = _by_flow(live, info, prefix), _by_flow(saved, saved_info, prefix)
     by_place = {place: edges[layer.segment] for place, layer in _places(saved).items()}
-    # One that is undecided waits. By the time that it is built, all before it are.
+    # A layer that may add weights is not paired yet. When it is built, all earlier layers are too.
     return {
-        layer.segment: None if layer.undecided else by_place.get(place)
+        layer.segment: None if layer.may_add_weights else by_place.get(place)
         for place, layer in _places(live).items()
     }
 
@@ -112,16 +112,19 @@ def _with_weights(layers: list[_Layer]) -> list[str]:
     return [layer.segment for layer in layers if layer.has_weights]
 
 
-def _stand_as_saved(live: list[_Layer], saved: list[_Layer], *, complete: bool) -> bool:
-    """Whether a model that is not yet built shows no sign of having changed.
+def _is_unbuilt_and_unchanged(live: list[_Layer], saved: list[_Layer], *, complete: bool) -> bool:
+    """Whether a model is not fully built, and shows no sign of having changed since the save.
 
     Args:
         complete: Whether the saved layers include those without any state.
     """
-    if not any(layer.undecided for layer in live) or (complete and len(live) != len(saved)):
+    if not any(layer.may_add_weights for layer in live) or (complete and len(live) != len(saved)):
         return False
-    known, undecided = set(_with_weights(live)), {one.segment for one in live if one.undecided}
-    return known == set(_with_weights(saved)) - undecided
+    known, may_add_weights = (
+        set(_with_weights(live)),
+        {one.segment for one in live if one.may_add_weights},
+    )
+    return known == set(_with_weights(saved)) - may_add_weights
 
 
 def _by_flow(layers: list[_Layer], info: Info, prefix: str) -> list[_Layer]:
@@ -130,16 +133,16 @@ def _by_flow(layers: list[_Layer], info: Info, prefix: str) -> list[_Layer]:
 
 
 def _places(layers: list[_Layer]) -> dict[Hashable, _Layer]:
-    """The layers under keys that are equal for a live one and its saved partner."""
+    """Return the layers by keys that are equal for a live layer and its saved counterpart."""
     places: dict[Hashable, _Layer] = {}
     weighted, seen = 0, Counter[Hashable]()
     for layer in layers:
-        if layer.has_weights or layer.undecided:
+        if layer.has_weights or layer.may_add_weights:
             weighted += 1
             places[weighted] = layer
         else:
-            seen[weighted, layer.others] += 1
-            places[weighted, layer.others, seen[weighted, layer.others]] = layer
+            seen[weighted, layer.non_weights] += 1
+            places[weighted, layer.non_weights, seen[weighted, layer.non_weights]] = layer
     return places
 
 
@@ -149,8 +152,10 @@ def _live(segment: str, given: object) -> _Layer:
         adapter, KerasLayerAdapter
     ):
         return _Layer(segment, has_weights, frozenset())
-    others = frozenset(key for key in adapter.non_weights(layer) if key in adapter.children(layer))
-    return _Layer(segment, False, others, adapter.may_add_weights(layer))
+    non_weights = frozenset(
+        key for key in adapter.non_weights(layer) if key in adapter.children(layer)
+    )
+    return _Layer(segment, False, non_weights, adapter.may_add_weights(layer))
 
 
 def _live_has_weights(given: object, seen: set[int]) -> bool:
@@ -160,16 +165,16 @@ def _live_has_weights(given: object, seen: set[int]) -> bool:
     if id(obj) in seen:
         return False
     children = adapter.children(obj)
-    unseen = adapter.non_weights(obj) if isinstance(adapter, KerasLayerAdapter) else ()
+    skipped = adapter.non_weights(obj) if isinstance(adapter, KerasLayerAdapter) else ()
     if isinstance(children, dict):
-        children = [child for key, child in children.items() if key not in unseen]
+        children = [child for key, child in children.items() if key not in skipped]
     return any(_live_has_weights(child, seen | {id(obj)}) for child in children)
 
 
 def _saved(graph: SavedGraph, segment: str, entry: Entry) -> _Layer:
     node = graph.node(entry)
-    others = _unseen(node.info) if node is not None else frozenset()
-    return _Layer(segment, _saved_has_weights(graph, entry), others)
+    non_weights = _saved_non_weights(node.info) if node is not None else frozenset()
+    return _Layer(segment, _saved_has_weights(graph, entry), non_weights)
 
 
 def _saved_has_weights(graph: SavedGraph, root: Entry) -> bool:
@@ -182,22 +187,24 @@ def _saved_has_weights(graph: SavedGraph, root: Entry) -> bool:
         elif entry.index not in seen:
             seen.add(entry.index)
             node = graph.nodes[entry.index]
-            named, unseen = (
+            named, skipped = (
                 zip(paths.segments_of(node), node.values, strict=True),
-                _unseen(node.info),
+                _saved_non_weights(node.info),
             )
-            stack += [child for key, child in named if key not in unseen]
+            stack += [child for key, child in named if key not in skipped]
     return False
 
 
-def _unseen(info: Info | None) -> frozenset[object]:
+def _saved_non_weights(info: Info | None) -> frozenset[object]:
+    """Return the keys of a saved layer's state that is not weights."""
     return frozenset(str((info or {}).get("unseen", "")).split())
 
 
-def flow_info(outputs: list[Any], layers: list[Any]) -> Info:
-    """The positions of the layers, each after its inputs. See `match.stacks` for their use.
+def flow_info(outputs: list[SymbolicTensor], layers: list[Layer]) -> Info:
+    """Return the positions of a functional model's layers, ordered so that each follows its inputs.
 
-    Unlike the order in which Keras lists them, it stays when a layer is put between two others.
+    Unlike the order of `model.layers`, this order is stable when a layer is inserted between two
+    others. `pair` uses it for models with branches.
     """
     positions = {id(layer): position for position, layer in enumerate(layers)}
     order: dict[int, None] = {}

@@ -1,19 +1,24 @@
-"""The config of a Keras model, which is stored beside its values for `load_model`."""
+"""What the adapters for both versions of Keras do for a whole model, apart from its values."""
 
 import json
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
 
+from keepstep.adapters.keras_common import Layer, Model
 from keepstep.graph.adapter import Info
 from keepstep.runtime.errors import printable
 
 
-def config_info(package: str, model: Any, serialize: Callable[[Any], Any]) -> Info:
-    """A model's config as JSON, or else why it has none. The values are saved either way."""
+def config_info(package: str, model: Model, serialize: Callable[[Model], object]) -> Info:
+    """Return a model's config as JSON, or the reason why it has none.
+
+    The result is stored beside the model's values, for `load_model`. The values are saved either
+    way.
+    """
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about loading it, which may never be done.
+            # The warnings are about loading the config, which may never be done.
+            warnings.simplefilter("ignore")
             return {"package": package, "config": json.dumps(serialize(model))}
     except Exception as error:
         return {
@@ -22,8 +27,11 @@ def config_info(package: str, model: Any, serialize: Callable[[Any], Any]) -> In
         }
 
 
-def step_retracer(model: Any, layers: Iterable[Any]) -> Callable[[], None] | None:
-    """What makes a model trace its steps anew, if any of its layers can be adapted."""
+def step_retracer(model: Model, layers: Iterable[Layer]) -> Callable[[], None] | None:
+    """Return a function that retraces a model's steps, or `None` if no layer has `adapt`.
+
+    A traced step holds the results of `adapt` as constants, so a restore does not change them.
+    """
 
     def retrace() -> None:
         for step in ("train", "test", "predict"):

@@ -3,11 +3,11 @@
 `tests/keras/test_stacks.py` fails if one changes.
 """
 
-from typing import Any
+from keepstep.adapters.keras_common import Layer, SymbolicTensor
 
 
-def producer_of(tensor: Any) -> tuple[Any, int, list[Any]]:
-    """The layer that made a symbolic tensor, which of its calls did, and that call's inputs."""
+def producer_of(tensor: SymbolicTensor) -> tuple["Layer | None", int, list[SymbolicTensor]]:
+    """Return the layer that output a symbolic tensor, the index of that call, and its inputs."""
     if (history := getattr(tensor, "_keras_history", None)) is None:
         return None, 0, []
     layer, call, _ = history

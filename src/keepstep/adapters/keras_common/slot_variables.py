@@ -1,12 +1,12 @@
-"""What the optimizers of Keras and TensorFlow share: they make their slots, as variables."""
+"""What the optimizers of Keras and TensorFlow share: they create their own slot variables."""
 
 import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from keepstep.adapters.host import assign
+from keepstep.adapters.keras_common import Optimizer, Variable
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
@@ -15,71 +15,76 @@ from keepstep.graph.adapter import (
     HasNamedVariables,
 )
 
-Slots = list[tuple[Any, dict[str, Any]]]
+# Each weight of an optimizer, with its slot variables by name.
+Slots = list[tuple[Variable, dict[str, Variable]]]
 
 
-class SlotMaker(CreatesSlots, HasNamedVariables):
-    """An optimizer with one group of weights, whose settings are variables or else code."""
+class SlotVariablesAdapter(CreatesSlots, HasNamedVariables):
+    """The base for optimizers with one group of weights, whose settings are variables or code."""
 
     def __init__(self) -> None:
-        self._last = threading.local()  # One adapter serves the saves of all threads.
+        self._last = threading.local()  # One adapter instance is shared by saves on all threads.
 
     @abstractmethod
-    def all_slots(self, obj: Any) -> Slots:
-        """Each weight, in the optimizer's order, with its slots by name."""
+    def all_slots(self, obj: Optimizer) -> Slots:
+        """Return each weight with its slots by name, in the optimizer's order."""
 
     @abstractmethod
-    def twin(self, obj: Any, weights: list[Any]) -> Any:
-        """A new optimizer with the same settings, that has made its variables for the weights."""
+    def fresh_clone(self, obj: Optimizer, weights: list[Variable]) -> Optimizer:
+        """Return a new optimizer with the same settings, built for these weights."""
 
-    def groups(self, obj: Any) -> list[Group]:
+    def groups(self, obj: Optimizer) -> list[Group]:
         found = self.all_slots(obj)
-        # A walk asks for the slots of each weight next, which must not cost a search each.
+        # The caller next asks for each weight's slots, so cache them to avoid a search each time.
         self._last.slots = {id(weight): _weakly(slots) for weight, slots in found}
         return [Group([weight for weight, _ in found], None, {})]
 
-    def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
+    def slots(self, obj: Optimizer, param: Variable) -> dict[str, Variable]:
         return {name: ref() for name, ref in self._last.slots[id(param)].items()}
 
-    def reinitialize(self, obj: Any, keep: Collection[str]) -> None:
+    def reinitialize(self, obj: Optimizer, keep: Collection[str]) -> None:
         old = self.all_slots(obj)
-        twin = self.twin(obj, [weight for weight, _ in old])
+        clone = self.fresh_clone(obj, [weight for weight, _ in old])
         pairs = [
-            (slots, new) for (_, slots), (_, new) in zip(old, self.all_slots(twin), strict=True)
+            (slots, new) for (_, slots), (_, new) in zip(old, self.all_slots(clone), strict=True)
         ]
         own = {name: child for name, child in self.children(obj).items() if name not in keep}
-        for variables, fresh in (*pairs, (own, self.children(twin))):
+        for variables, fresh in (*pairs, (own, self.children(clone))):
             for name in variables.keys() & fresh.keys():
                 if isinstance(registry.adapter_for_class(type(fresh[name])), ArrayAdapter):
                     assign(variables[name], fresh[name].numpy())
 
-    def extras(self, obj: Any) -> dict[str, Any]:
+    def extras(self, obj: Optimizer) -> dict[str, object]:
         return {}
 
-    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
-        """There are none."""
+    def set_extras(self, obj: Optimizer, extras: dict[str, object]) -> None:
+        """Do nothing, since these optimizers have no extras."""
 
-    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
-        """There are none."""
+    def set_settings(self, obj: Optimizer, group: int, settings: dict[str, object]) -> None:
+        """Do nothing, since the settings are variables, which are restored as children."""
 
-    def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
+    def set_slots(self, obj: Optimizer, param: Variable, slots: dict[str, Variable]) -> None:
         raise AssertionError("its slots are filled, and never replaced")
 
-    def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
+    def placement(self, obj: Optimizer, param: Variable, group: int, name: object) -> Variable:
         return param
 
-    def is_counter(self, name: Any) -> bool:
+    def is_counter(self, name: object) -> bool:
         return False
 
 
-def _weakly(slots: dict[str, Any]) -> dict[str, Any]:
+def _weakly(slots: dict[str, Variable]) -> dict[str, weakref.ref[Variable]]:
     return {name: weakref.ref(slot) for name, slot in slots.items()}
 
 
 def parallel_lists(
-    attributes: Iterable[tuple[str, Any]], weights: list[Any], variable: type
+    attributes: Iterable[tuple[str, object]], weights: list[Variable], variable: type
 ) -> tuple[Slots, set[str]]:
-    """The slots in the attributes that have an item for each weight, and those attributes."""
+    """Find the attributes that are lists with one variable, or `None`, for each weight.
+
+    Returns:
+        The slots in those lists, and the names of the attributes.
+    """
     lists = {
         name: list(value)
         for name, value in attributes

@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 class _RandomAdapter(CreatesFromState):
-    """The base of these adapters. Each handles the class of `numpy.random` that is in its `name`."""
+    """The base of these adapters. Each handles the `numpy.random` class in its `name`."""
 
     holds_user_arrays = False
 

@@ -59,7 +59,7 @@ class NamespaceAdapter(ConfigAdapter[object]):
 
 
 class TransformersConfigAdapter(NamespaceAdapter):
-    """Handles the configs of transformers, which accept fields that their class does not declare."""
+    """Handles the configs of transformers, which also accept undeclared fields."""
 
     def entries(self, obj: object) -> dict[str, object]:
         # Private attributes say where the config was loaded from, and which kernels this machine

@@ -107,7 +107,7 @@ def _zones() -> set[str]:
 
 
 class EnumAdapter(ValueAdapter):
-    """Handles enum members by name. If the class is unknown, a restore returns the member's value."""
+    """Handles enum members by name. If the class is unknown, a restore returns the value."""
 
     def encode(self, obj: Enum, encode: Encode) -> Key:
         name = obj.name or str(obj.value)

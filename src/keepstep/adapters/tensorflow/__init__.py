@@ -1,4 +1,4 @@
-"""TensorFlow: tensors, variables, whatever it can track, and the optimizers of TensorFlow 1."""
+"""Adapters for TensorFlow's tensors, variables and trackable objects, and for TF1 optimizers."""
 
 import tensorflow as tf
 
@@ -20,12 +20,12 @@ from keepstep.runtime.errors import KeepstepError
 private.let_through(KeepstepError)
 registry.add(tensors.TENSORS, tf.Tensor, names=("tensorflow",))
 registry.add(variables.VARIABLES, tf.Variable)
-registry.add(resources.LOOSE, names=(resources.LOOSE.name,))
+registry.add(resources.DYNAMIC_VARIABLES, names=(resources.DYNAMIC_VARIABLES.name,))
 registry.add(resources.RESOURCES, names=(resources.RESOURCES.name,))
 registry.add(vocabularies.VOCABULARIES, vocabularies.Vocabulary, names=(vocabularies.NAME,))
 registry.add(trackables.TrackableAdapter(), private.Trackable)
 registry.add(resources.PythonStateAdapter(), tf.train.experimental.PythonState)
-registry.add(trackables.HOLDERS, *private.WRAPPERS)
+registry.add(trackables.TRACKED_ITEMS, *private.WRAPPERS)
 registry.add(optimizers.V1Adapter(), tf.compat.v1.train.Optimizer)
 registry.capabilities["tensorflow"] = registry.Capabilities(
     generator=resources.GlobalRandom(),

@@ -1,34 +1,34 @@
-"""Variables of TensorFlow 1's graph mode, whose values live in a session.
+"""Reads and writes the variables of TensorFlow 1's graph mode, whose values live in a session.
 
-Only operations that a variable was made with are run, so the graph may be finalized. Restored
-values are kept until the next save: a script may yet run initializers, or open its session.
+Only ops that were created with a variable are run, so the graph may be finalized. Restored values
+are kept until the next save, since a script may still run initializers or open its session.
 """
 
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow import private
 from keepstep.graph.adapter import RefusedError
+from keepstep.manifest import dtypes
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import warn
 
 
 @dataclass
 class _Restored:
-    variable: "weakref.ref[Any]"
-    value: Any
+    variable: "weakref.ref[tf.Variable]"
+    value: dtypes.Array
     delivered: bool = False
 
 
 _restored: dict[int, _Restored] = {}
 
 
-def read(variables: list[Any]) -> list[Any]:
-    """The values of some variables, for a save."""
+def read(variables: list[tf.Variable]) -> list[dtypes.Array]:
+    """Return the values of some variables, for a save."""
     if not variables:
         return []
     session = _session_of(variables[0])
@@ -39,7 +39,7 @@ def read(variables: list[Any]) -> list[Any]:
         _deliver(session, late)
         warn(
             "restored-late",
-            "These get their restored values only now, and lose any training since: "
+            "These variables get their restored values only now, and lose any training since: "
             f"{listed([entry.variable().name for entry in late])}. Call "  # type: ignore[union-attr]
             "run_restore_ops(session) on the restore's status first.",
         )
@@ -47,51 +47,51 @@ def read(variables: list[Any]) -> list[Any]:
         return list(session.run(variables))
     except tf.errors.FailedPreconditionError as error:
         raise RefusedError(
-            "not every variable is initialised. Call initialize_or_restore(session) on a "
+            "not every variable is initialized. Call initialize_or_restore(session) on a "
             f"restore's status first ({error.message.strip().splitlines()[0]})"
         ) from None
 
 
-def write(variable: Any, value: Any) -> None:
-    """Give a variable its value in the default session, and in one that is given later."""
+def write(variable: tf.Variable, value: dtypes.Array) -> None:
+    """Set a variable in the default session, and keep the value for a session that is given later."""
     key = id(variable)
     _restored[key] = _Restored(weakref.ref(variable, lambda _: _restored.pop(key, None)), value)
     if (session := _session_of(variable)) is not None:
         _deliver(session, [_restored[key]])
 
 
-def run_ops(to_initialise: Callable[[], Iterable[Any]]) -> None:
-    """See `Capabilities`."""
+def run_ops(to_initialize: Callable[[], Iterable[tf.Variable]]) -> None:
+    """Put restored values into the session, and initialize the other variables. See `Capabilities`."""
     session = tf.compat.v1.get_default_session()
     if session is None and tf.compat.v1.executing_eagerly_outside_functions():
         return
     graph = tf.compat.v1.get_default_graph() if session is None else session.graph
 
-    def ours(obj: Any) -> bool:
+    def ours(obj: tf.Variable) -> bool:
         return isinstance(obj, tf.Variable) and private.in_graph_mode(obj) and obj.graph is graph
 
     restored = [entry for entry in list(_restored.values()) if ours(entry.variable())]
-    fresh = [obj for obj in to_initialise() if ours(obj) and id(obj) not in _restored]
+    fresh = [obj for obj in to_initialize() if ours(obj) and id(obj) not in _restored]
     if session is None and (restored or fresh):
         raise ValueError("In graph mode, values go into a session. Pass session=.")
     if restored:
         _deliver(session, restored)
-    if fresh:  # Second, since a slot may start from its weight's value.
+    if fresh:  # This runs second, since a slot may be initialized from its weight's value.
         session.run([variable.initializer for variable in fresh])
 
 
-def _session_of(variable: Any) -> Any:
+def _session_of(variable: tf.Variable) -> tf.compat.v1.Session | None:
     session = tf.compat.v1.get_default_session()
     return session if session is not None and session.graph is variable.graph else None
 
 
-def _deliver(session: Any, entries: list[_Restored]) -> None:
-    # Each initializer assigns its second input, which is fed the value in its stead.
-    rounds: list[dict[Any, tuple[Any, Any]]] = []
+def _deliver(session: tf.compat.v1.Session, entries: list[_Restored]) -> None:
+    # An initializer op assigns its second input, so the restored value is fed as that input.
+    rounds: list[dict[str, tuple[tf.Operation, dtypes.Array]]] = []
     for entry in entries:
-        variable: Any = entry.variable()
+        variable: tf.Variable = entry.variable()
         source = variable.initializer.inputs[1]
-        # Variables that start from one tensor cannot be fed in one run.
+        # Variables that are initialized from the same tensor cannot be fed in one run.
         free = next((r for r in rounds if source.name not in r), None)
         if free is None:
             rounds.append(free := {})

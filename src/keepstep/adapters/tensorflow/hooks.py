@@ -1,17 +1,16 @@
-"""How pending values reach what TensorFlow makes later, and how new variables are named."""
+"""The hooks that deliver pending values to what TensorFlow creates later, and name new variables."""
 
 import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import tensorflow as tf
 
 from keepstep import pending
 from keepstep.adapters.keras_common.layer_pairing import IgnoresUnderscores
 from keepstep.adapters.tensorflow import private
-from keepstep.adapters.tensorflow.trackables import HOLDERS
+from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS
 from keepstep.graph import registry
 from keepstep.graph.registry import Deliver
 from keepstep.runtime import patching
@@ -22,27 +21,35 @@ _STACKED = re.compile(r"layer(_with_weights)?-[0-9]+")
 _REPLICA = re.compile(r"/replica_[0-9]+/?(?=:0$)")
 
 
-def deliver_below(holder: Any) -> None:
-    """Give pending values to an optimizer or a model that may just have got more variables."""
+def deliver_below(holder: object) -> None:
+    """Deliver pending values to an optimizer or a model that may just have gained variables."""
     if pending.awaits(holder):
         pending.look_around()
 
 
-def _on_attach(original: Callable[..., None], holder: Any, name: Any, trackable: Any) -> None:
+def _on_attach(
+    original: Callable[..., None], holder: object, name: object, trackable: object
+) -> None:
     original(holder, name=name, trackable=trackable)
     if isinstance(name, str) and pending.awaits(holder):
-        if _STACKED.fullmatch(name):  # Which saved layer is its own depends on those before it.
+        if _STACKED.fullmatch(name):  # A layer's saved counterpart depends on the layers before it.
             pending.look_around()
             return
         adapter = registry.adapter_for_class(type(holder))
         if name.startswith("_") and isinstance(adapter, IgnoresUnderscores):
-            return  # Its path has another name, and Keras 3's own hooks deliver to that.
-        for key, child in HOLDERS.pick([(name, trackable)]).items():
+            return  # Its path lacks the underscore, and Keras 3's own hooks deliver to that path.
+        for key, child in TRACKED_ITEMS.pick([(name, trackable)]).items():
             pending.offer(holder, key, child)
 
 
-def _v1_step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Each subclass has its own way to make slots, so it is wrapped only when it is known.
+def _v1_step(
+    original: Callable[..., object],
+    optimizer: tf.compat.v1.train.Optimizer,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    # Each subclass has its own method to create slots, so it is patched only once it is known.
     makes_slots = Patch(type(optimizer), private.V1_MAKES_SLOTS, patching.after(deliver_below))
     with patching.patched(makes_slots):
         return original(optimizer, *args, **kwargs)
@@ -56,21 +63,21 @@ watch = patching.Switch(
 
 @contextmanager
 def on_create(deliver: Deliver) -> Iterator[None]:
-    """Pass each variable that is made inside the block to `deliver`, by its name."""
+    """Pass each variable that is created inside the block to `deliver`, by its name."""
 
     thread = threading.get_ident()
 
-    def arrive(variable: Any) -> None:
+    def arrive(variable: tf.Variable) -> None:
         if patching.is_on_behalf() or threading.get_ident() != thread:
             return
         if private.in_graph_mode(variable):
             raise UnsupportedError(
-                f"Cannot give {variable.name} its value as it is made, since in graph mode it "
+                f"Cannot give {variable.name} its value at creation, since in graph mode it "
                 "has none yet. Restore it with a Saver, and call run_restore_ops(session)."
             )
         deliver({_REPLICA.sub("", variable.name).removesuffix(":0"): variable}, False)
 
-    def create(make: Callable[..., Any], **arguments: Any) -> Any:
+    def create(make: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
         variable = patching.on_behalf(make, **arguments)
         arrive(variable)
         return variable

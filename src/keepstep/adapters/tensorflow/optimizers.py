@@ -1,23 +1,22 @@
-"""The optimizers of TensorFlow 1, and what those of tf_keras share with them."""
+"""The adapter for TensorFlow 1 optimizers, and what it shares with those for `tf_keras`."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import tensorflow as tf
 
-from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots
+from keepstep.adapters.keras_common.slot_variables import Slots, SlotVariablesAdapter
 from keepstep.adapters.python.objects import builtin_optimizer_name
 from keepstep.adapters.tensorflow import private, variables
-from keepstep.adapters.tensorflow.trackables import HOLDERS
+from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS
 
 
-def with_weights(by_key: dict[Hashable, dict[str, Any]]) -> Slots:
-    """Slots beside their weights. For a weight that no longer exists, a slot stands in."""
+def with_weights(by_key: dict[Hashable, dict[str, tf.Variable]]) -> Slots:
+    """Replace each weight's key by the weight. If that is gone, its first slot takes its place."""
     found = []
     for key, slots in by_key.items():
         weight = variables.by_key(key)
         if weight is not None and private.in_graph_mode(weight):
-            # Its key is then only a name, which a variable in another graph may have too.
+            # In graph mode the key is only a name, which a variable in another graph may have too.
             graphs = {slot.graph for slot in slots.values() if private.in_graph_mode(slot)}
             weight = weight if graphs <= {weight.graph} else None
         if weight is not None or slots:
@@ -25,22 +24,24 @@ def with_weights(by_key: dict[Hashable, dict[str, Any]]) -> Slots:
     return found
 
 
-class V1Adapter(SlotMaker):
-    """Subclasses of `tf.compat.v1.train.Optimizer`."""
+class V1Adapter(SlotVariablesAdapter):
+    """Handles subclasses of `tf.compat.v1.train.Optimizer`."""
 
     finds_viewed_weights = True
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: tf.compat.v1.train.Optimizer) -> str:
         return builtin_optimizer_name(obj, tf.compat.v1.train)
 
-    def all_slots(self, obj: Any) -> Slots:
+    def all_slots(self, obj: tf.compat.v1.train.Optimizer) -> Slots:
         return with_weights(private.v1_slots(obj))
 
-    def children(self, obj: Any) -> dict[str, Any]:
-        return HOLDERS.pick(private.children(obj).items())
+    def children(self, obj: tf.compat.v1.train.Optimizer) -> dict[str, object]:
+        return TRACKED_ITEMS.pick(private.children(obj).items())
 
-    def variables(self, obj: Any) -> list[Any]:
+    def variables(self, obj: tf.compat.v1.train.Optimizer) -> list[tf.Variable]:
         return list(obj.variables())
 
-    def twin(self, obj: Any, weights: list[Any]) -> Any:
-        return private.v1_twin(obj, weights)
+    def fresh_clone(
+        self, obj: tf.compat.v1.train.Optimizer, weights: list[tf.Variable]
+    ) -> tf.compat.v1.train.Optimizer:
+        return private.v1_fresh_clone(obj, weights)

@@ -1,12 +1,16 @@
-"""Every use of a private part of TensorFlow and tf_keras. `tests/tensorflow` pins each one."""
+"""Every use of a private API of TensorFlow and `tf_keras`.
+
+The tests in `tests/tensorflow` fail if one of them changes.
+"""
 
 import copy
 import gc
 import random
 import re
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -16,13 +20,19 @@ from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 from tensorflow.python.trackable import base, data_structures
 
-Trackable: Any = base.Trackable
-# What `tf.Variable` makes. Calling it directly passes by every variable creator.
-ResourceVariable: Any = resource_variable_ops.ResourceVariable
-# What TensorFlow puts in the place of the lists, dicts and tuples that a module is given.
+from keepstep.adapters.keras_common import Layer
+from keepstep.manifest import dtypes
+
+if TYPE_CHECKING:
+    import tf_keras
+
+Trackable: TypeAlias = base.Trackable
+# The class that `tf.Variable` instantiates. Calling it directly bypasses every variable creator.
+ResourceVariable: TypeAlias = resource_variable_ops.ResourceVariable
+# The classes with which TensorFlow replaces lists, dicts and tuples that are assigned to a module.
 WRAPPERS = (data_structures.List, data_structures._DictWrapper, data_structures._TupleWrapper)
 
-# The methods to hook. The first is called for each new child of a trackable object.
+# The names of the methods to patch. The first is called for each new child of a trackable object.
 ON_ATTACH = "_handle_deferred_dependencies"
 V1_MAKES_SLOTS = "_create_slots"
 LEGACY_MAKES_SLOTS = "_create_all_weights"
@@ -31,67 +41,67 @@ LAYER_BUILDS = "_maybe_build"
 
 # Lists in a tf_keras optimizer that hold no slots, whatever their length.
 NOT_SLOTS = ("_variables",)
-# How the names of the functions that either Keras traces for itself end.
+# Matches the names of the functions that Keras 3 and Keras 2 trace for their own use.
 _TRACED_BY_KERAS = re.compile(
     r"(_step_on_\w+|(train|test|predict)_function|adapt_step|scratch_graph(_\d+)?|keras_graph)$"
 )
 
 
 def let_through(error: type[Exception]) -> None:
-    """Keep `tf.function` from raising one of its own errors in the place of these."""
+    """Stop `tf.function` from replacing errors of this class with its own."""
     error.ag_pass_through = True  # type: ignore[attr-defined]
 
 
-def children(obj: Any) -> dict[Any, Any]:
-    """What TensorFlow's own checkpoints hold below an object, by name."""
+def children(obj: Trackable) -> dict[str, object]:
+    """Return what TensorFlow's own checkpoints save below an object, by name."""
     return dict(obj._trackable_children())
 
 
-def has_own_state(cls: Any) -> bool:
-    """Whether objects of a class hold state that is in no variable, as iterators do."""
+def has_own_state(cls: type[Trackable]) -> bool:
+    """Whether objects of a class hold state outside variables, as iterators do."""
     return cls._serialize_to_tensors is not Trackable._serialize_to_tensors
 
 
-def has_old_style_state(cls: Any) -> bool:
-    """Whether a class hands its state only to TensorFlow's own saver."""
+def has_old_style_state(cls: type[Trackable]) -> bool:
+    """Whether a class exposes its state only through the legacy `SaveableObject` API."""
     return cls._gather_saveables_for_checkpoint is not Trackable._gather_saveables_for_checkpoint
 
 
-def own_state(obj: Any) -> dict[str, Any]:
-    """That state, as tensors by name."""
+def own_state(obj: Trackable) -> dict[str, tf.Tensor]:
+    """Return the state that an object holds outside variables, as tensors by name."""
     return dict(obj._serialize_to_tensors())
 
 
-def set_own_state(obj: Any, tensors: dict[str, Any]) -> None:
-    """Put back what `own_state` gave."""
+def set_own_state(obj: Trackable, tensors: dict[str, tf.Tensor]) -> None:
+    """Load what `own_state` returned."""
     obj._restore_from_tensors(tensors)
 
 
-def shared_memory(tensor: Any) -> Any:
-    """A tensor on the host as a NumPy array, without a copy."""
+def shared_memory(tensor: tf.Tensor) -> dtypes.Array:
+    """Return a host tensor as a NumPy array, without a copy."""
     return np.asarray(tensor._numpy())
 
 
-def in_graph_mode(variable: Any) -> bool:
+def in_graph_mode(variable: tf.Variable) -> bool:
     """Whether a variable has its value only in a session."""
     return bool(variable._in_graph_mode)
 
 
-def unwrap(variable: Any) -> Any:
-    """The variable behind one that casts itself for mixed precision."""
+def unwrap(variable: tf.Variable) -> tf.Variable:
+    """Return the variable inside a mixed-precision `AutoCastVariable`, or any other one unchanged."""
     return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
 
 
-def keys_of(variable: Any) -> list[Hashable]:
-    """The keys under which optimizers file a variable's slots."""
+def keys_of(variable: tf.Variable) -> list[Hashable]:
+    """Return the keys under which optimizers store a variable's slots."""
     if in_graph_mode(variable):
         return [variable._shared_name, (id(variable.graph), variable._shared_name)]
     return [variable._unique_id]
 
 
-def v1_slots(optimizer: Any) -> dict[Hashable, dict[str, Any]]:
-    """The slots of a TensorFlow 1 optimizer, by their weight's key and then by name."""
-    found: dict[Hashable, dict[str, Any]] = {}
+def v1_slots(optimizer: tf.compat.v1.train.Optimizer) -> dict[Hashable, dict[str, tf.Variable]]:
+    """Return the slots of a TensorFlow 1 optimizer, by their weight's key and then by name."""
+    found: dict[Hashable, dict[str, tf.Variable]] = {}
     for name, by_key in optimizer._slots.items():
         for key, slot in by_key.items():
             if isinstance(key, tuple) and key[0] is not tf.compat.v1.get_default_graph():
@@ -102,31 +112,40 @@ def v1_slots(optimizer: Any) -> dict[Hashable, dict[str, Any]]:
     return found
 
 
-def v1_twin(optimizer: Any, weights: list[Any]) -> Any:
-    """A copy of a TensorFlow 1 optimizer, with new slots for the weights."""
-    twin = copy.copy(optimizer)
-    twin._slots, twin._non_slot_dict = {}, {}
-    twin._create_slots(weights)
-    return twin
+def v1_fresh_clone(
+    optimizer: tf.compat.v1.train.Optimizer, weights: list[tf.Variable]
+) -> tf.compat.v1.train.Optimizer:
+    """Return a copy of a TensorFlow 1 optimizer, with new slots for the weights."""
+    clone = copy.copy(optimizer)
+    clone._slots, clone._non_slot_dict = {}, {}
+    clone._create_slots(weights)
+    return clone
 
 
-def legacy_slots(optimizer: Any) -> dict[Hashable, dict[str, Any]]:
-    """The slots of a legacy tf_keras optimizer, by their weight's key and then by name."""
+def legacy_slots(
+    optimizer: "tf_keras.optimizers.legacy.Optimizer",
+) -> dict[Hashable, dict[str, tf.Variable]]:
+    """Return the slots of a legacy `tf_keras` optimizer, by their weight's key and then by name."""
     return {key: dict(slots) for key, slots in optimizer._slots.items()}
 
 
-def make_legacy_slots(optimizer: Any, weights: list[Any]) -> None:
-    """Have a legacy optimizer make its variables, without a step."""
+def make_legacy_slots(
+    optimizer: "tf_keras.optimizers.legacy.Optimizer", weights: list[tf.Variable]
+) -> None:
+    """Make a legacy optimizer create its variables, without taking a step."""
     optimizer._create_all_weights(weights)
 
 
-def weight_keys(optimizer: Any) -> list[Hashable]:
-    """The keys of the weights that a current tf_keras optimizer was built for, in its order."""
+def weight_keys(optimizer: "tf_keras.optimizers.Optimizer") -> list[Hashable]:
+    """Return the keys of the weights that a non-legacy `tf_keras` optimizer was built for."""
     return list(getattr(optimizer, "_index_dict", ()))
 
 
-def loss_scaling(optimizer: Any) -> dict[str, Any]:
-    """The parts of a `LossScaleOptimizer`, which passes itself off as the one that it wraps."""
+def loss_scaling(optimizer: "tf_keras.mixed_precision.LossScaleOptimizer") -> dict[str, object]:
+    """Return the inner optimizer and the counters of a `LossScaleOptimizer`.
+
+    They are read directly, since it presents itself as the optimizer that it wraps.
+    """
     scale = optimizer._loss_scale
     counters = (
         {"loss_scale": scale.current_loss_scale, "good_steps": scale.counter}
@@ -136,47 +155,47 @@ def loss_scaling(optimizer: Any) -> dict[str, Any]:
     return {"inner_optimizer": optimizer.inner_optimizer, **counters}
 
 
-def own_weights(layer: Any) -> list[Any]:
-    """The weights that a tf_keras layer made itself."""
+def own_weights(layer: "tf_keras.layers.Layer") -> list[tf.Variable]:
+    """Return the weights that a `tf_keras` layer has created itself."""
     weights = (*layer._trainable_weights, *layer._non_trainable_weights)
     return [weight for weight in weights if isinstance(weight, tf.Variable)]
 
 
-def all_layers(model: Any) -> list[Any]:
-    """The layers of a tf_keras model, at any depth."""
+def all_layers(model: "tf_keras.Model") -> list["tf_keras.layers.Layer"]:
+    """Return the layers of a `tf_keras` model, at any depth."""
     return list(model._flatten_layers())
 
 
-def layer_generator(layer: Any) -> Any:
-    """The `tf.random.Generator` of a tf_keras layer such as dropout, if it has made one."""
+def layer_generator(layer: "tf_keras.layers.Layer") -> tf.random.Generator | None:
+    """Return the `tf.random.Generator` of a `tf_keras` layer such as dropout, or `None`."""
     return getattr(vars(layer).get("_random_generator"), "_generator", None)
 
 
-def serializer(tf_keras: Any) -> tuple[Any, str]:
-    """The module and the name of the function that calls itself for each part of a config."""
-    return sys.modules[tf_keras.saving.serialize_keras_object.__module__], "serialize_keras_object"
+def serializer(package: ModuleType) -> tuple[Any, str]:
+    """Return the module and the name of the function that serializes a config recursively."""
+    return sys.modules[package.saving.serialize_keras_object.__module__], "serialize_keras_object"
 
 
-def global_generator() -> Any:
-    """The global `tf.random.Generator`, or `None` if nothing has asked for it yet."""
+def global_generator() -> tf.random.Generator | None:
+    """Return the global `tf.random.Generator`, or `None` if it has not been created yet."""
     return stateful_random_ops.global_generator
 
 
-def first_token_index(lookup: Any) -> int:
-    """How many indices a lookup layer gives to its mask and to tokens that it does not know."""
+def first_token_index(lookup: Layer) -> int:
+    """Return how many indices a lookup layer reserves for its mask and out-of-vocabulary tokens."""
     return int(lookup._token_start_index())
 
 
-def is_from_file(table: Any) -> bool:
-    """Whether a table was read from a file. All that were read from one share their contents."""
+def is_from_file(table: tf.lookup.StaticHashTable) -> bool:
+    """Whether a table was read from a file. Tables read from the same file share their contents."""
     return isinstance(table._initializer, tf.lookup.TextFileInitializer)
 
 
-def replace_tokens(lookup: Any, tokens: Any) -> None:
-    """Give a lookup layer other tokens, in the table that it has.
+def replace_tokens(lookup: Layer, tokens: tf.Tensor) -> None:
+    """Replace the tokens of a lookup layer, and keep its table.
 
-    `set_vocabulary` would make a new table, and what has been traced, such as a dataset's `map`,
-    would go on with the old one. Those refer to the table by a name, which is kept here.
+    `set_vocabulary` would create a new table, and traced functions such as a dataset's `map` would
+    keep using the old one. They refer to the table by its name, which this function preserves.
     """
     table, first = lookup.lookup_table, first_token_index(lookup)
     count = int(tf.size(tokens))
@@ -189,18 +208,18 @@ def replace_tokens(lookup: Any, tokens: Any) -> None:
     table._create_resource()
     table._initialize()
     lookup._frozen_vocab_size = first + count if count else None
-    if lookup.input_vocabulary is not None:  # The layer's config has it.
+    if lookup.input_vocabulary is not None:  # The layer's config includes this attribute.
         given = tokens.numpy().tolist()
         lookup.input_vocabulary = [t.decode() if isinstance(t, bytes) else t for t in given]
 
 
-def idf_weights(lookup: Any) -> Any:
-    """The weights with which a layer in `tf_idf` mode computes, or `None`."""
+def idf_weights(lookup: Layer) -> tf.Tensor | None:
+    """Return the IDF weights that a lookup layer in `tf_idf` mode uses, or `None`."""
     return getattr(lookup, "idf_weights_const", None)
 
 
-def set_idf_weights(lookup: Any, weights: Any) -> None:
-    """Put back what `idf_weights` gave."""
+def set_idf_weights(lookup: Layer, weights: dtypes.Array) -> None:
+    """Load what `idf_weights` returned."""
     variable = getattr(lookup, "idf_weights", None)
     if variable is not None and variable.shape.is_compatible_with(weights.shape):
         variable.assign(weights)
@@ -209,13 +228,13 @@ def set_idf_weights(lookup: Any, weights: Any) -> None:
     lookup.idf_weights_const = lookup.idf_weights.value()
 
 
-def is_constant(value: Any) -> bool:
-    """Whether a function that is traced with this value keeps it, as it does no variable."""
+def is_constant(value: object) -> bool:
+    """Whether a traced function would capture this value as a constant, unlike a variable."""
     return isinstance(value, ops.EagerTensor | list)
 
 
-def functions_holding(constants: list[Any]) -> list[str]:
-    """The names of the user's traced functions that have captured one of some constants."""
+def functions_holding(constants: Sequence[object]) -> list[str]:
+    """Return the names of the user's traced functions that have captured any of these constants."""
     tensors = {id(constant) for constant in constants}
     bins = [
         np.array(constant, np.float32).tolist()
@@ -223,7 +242,7 @@ def functions_holding(constants: list[Any]) -> list[str]:
         if isinstance(constant, list)
     ]
 
-    def holds_one(graph: Any) -> bool:
+    def holds_one(graph: FuncGraph) -> bool:
         bucketing = (op for op in graph.get_operations() if op.type == "Bucketize")
         has_bins = any(op.get_attr("boundaries") in bins for op in bucketing)
         return has_bins or not tensors.isdisjoint(map(id, graph.external_captures))
@@ -231,15 +250,15 @@ def functions_holding(constants: list[Any]) -> list[str]:
     return [name for name in traced_functions(holds_one) if not _TRACED_BY_KERAS.search(name)]
 
 
-def traced_functions(test: Callable[[Any], bool]) -> list[str]:
-    """The names of the live functions that have a traced graph which passes a test."""
+def traced_functions(test: Callable[[FuncGraph], bool]) -> list[str]:
+    """Return the names of the live functions that have a traced graph for which `test` is true."""
     if not _traced_functions(test):
         return []
-    gc.collect()  # A function that is no longer used lingers, since it refers to itself.
+    gc.collect()  # An unused function is in a reference cycle, so it exists until it is collected.
     return _traced_functions(test)
 
 
-def _traced_functions(test: Callable[[Any], bool]) -> list[str]:
+def _traced_functions(test: Callable[[FuncGraph], bool]) -> list[str]:
     names = set()
     # TensorFlow keeps no list of what has been traced.
     for graph in [obj for obj in gc.get_objects() if issubclass(type(obj), FuncGraph)]:
@@ -251,15 +270,17 @@ def _traced_functions(test: Callable[[Any], bool]) -> list[str]:
 
 
 def eager_seeds() -> random.Random | None:
-    """What gives eager random operations their seeds. `tf.random.set_seed` makes a new one."""
+    """Return the RNG that seeds eager random ops. `tf.random.set_seed` replaces it."""
     return getattr(context.context(), "_rng", None)
 
 
-def keras_saving(tf_keras: Any) -> tuple[Callable[[Any], Any], Callable[[str], str]]:
-    """How Keras 2 goes through an object to save it, and how it names a group after a class."""
-    saving = tf_keras.src.saving.saving_lib
+def keras_saving(
+    package: ModuleType,
+) -> tuple[Callable[[object], Iterator[tuple[str, object]] | None], Callable[[str], str]]:
+    """Return Keras 2's functions for `FileConventions.attributes` and `snake_case`."""
+    saving = package.src.saving.saving_lib
 
-    def attributes(obj: Any) -> Any:
+    def attributes(obj: object) -> Iterator[tuple[str, object]] | None:
         return saving._walk_trackable(obj) if saving._is_keras_trackable(obj) else None
 
-    return attributes, tf_keras.src.utils.generic_utils.to_snake_case
+    return attributes, package.src.utils.generic_utils.to_snake_case

@@ -1,7 +1,9 @@
-"""TensorFlow's state that is no array of a fixed shape: iterators, tables, strings, generators."""
+"""Adapters for TensorFlow state that is not an array of a fixed shape.
+
+That is iterators, lookup tables, variables of strings or of a changing shape, and the global RNG.
+"""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,10 +11,14 @@ import tensorflow as tf
 from keepstep.adapters.tensorflow import private
 from keepstep.graph.adapter import RefusedError, SingleValue, StateAdapter
 from keepstep.graph.registry import SavedOnly
+from keepstep.manifest import dtypes
+
+# A tensor as it is stored. Strings and variants are stored as a dict of arrays.
+Encoded = dtypes.Array | dict[str, dtypes.Array]
 
 
-def encode(tensor: Any) -> Any:
-    """A tensor of any dtype, as NumPy arrays."""
+def encode(tensor: tf.Tensor) -> Encoded:
+    """Convert a tensor of any dtype to a NumPy array, or to a dict of them."""
     if tf.is_symbolic_tensor(tensor):
         raise RefusedError("its state can be read only with eager execution. Leave it out")
     if tensor.dtype == tf.variant:
@@ -25,9 +31,10 @@ def encode(tensor: Any) -> Any:
     return {"lengths": lengths, "bytes": np.frombuffer(b"".join(items), np.uint8)}
 
 
-def decode(stored: Any) -> Any:
-    """The tensor for what `encode` gave."""
-    if isinstance(stored, bytes | list):  # As TensorFlow's own format gives strings.
+def decode(stored: Encoded | bytes | list[bytes]) -> tf.Tensor:
+    """Convert the result of `encode` back to a tensor."""
+    # TensorFlow's own checkpoint format returns strings like this.
+    if isinstance(stored, bytes | list):
         return tf.constant(stored, tf.string)
     if not isinstance(stored, dict):
         return tf.constant(np.asarray(stored))
@@ -40,31 +47,31 @@ def decode(stored: Any) -> Any:
 
 
 class ResourceAdapter(StateAdapter):
-    """Iterators of `tf.data`, mutable tables, and all else that gives its state as tensors."""
+    """Handles `tf.data` iterators, mutable tables and other objects that serialize to tensors."""
 
     name, holds_user_arrays = "tensorflow.Resource", False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: private.Trackable) -> dict[str, Encoded]:
         try:
             with tf.init_scope():
                 tensors = private.own_state(obj)
                 return {key: encode(tf.convert_to_tensor(t)) for key, t in tensors.items()}
         except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
             raise RefusedError(
-                f"TensorFlow cannot give its state ({error.message.strip().splitlines()[0]}). For "
+                f"TensorFlow cannot read its state ({error.message.strip().splitlines()[0]}). For "
                 "data, wrap the dataset in keepstep.ResumableLoader, which replays it"
             ) from None
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: private.Trackable, state: dict[str, Encoded]) -> None:
         with tf.init_scope():
             private.set_own_state(obj, {key: decode(stored) for key, stored in state.items()})
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: private.Trackable) -> str:
         return "iterator" if isinstance(obj, tf.data.Iterator) else "resource"
 
 
 class _Text(str):
-    """Text that can still be decoded, since TensorFlow hands `deserialize` bytes even for text."""
+    """A `str` with a `decode` method, since TensorFlow passes bytes to `deserialize` even for text."""
 
     __slots__ = ()
 
@@ -73,9 +80,9 @@ class _Text(str):
 
 
 class PythonStateAdapter(ResourceAdapter):
-    """A `PythonState`, which gets back text or bytes, whichever its `serialize` gives."""
+    """Handles a `PythonState`. It gets back text or bytes, whichever its `serialize` returns."""
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: tf.train.experimental.PythonState, state: dict[str, Encoded]) -> None:
         [stored] = state.values()
         with tf.init_scope():
             value = decode(stored).numpy()
@@ -85,34 +92,37 @@ class PythonStateAdapter(ResourceAdapter):
         obj.deserialize(value)
 
 
-class LooseVariableAdapter(StateAdapter, SingleValue):
-    """Variables of strings, and those whose shape may change."""
+class DynamicVariableAdapter(StateAdapter, SingleValue):
+    """Handles variables of strings, and variables whose shape may change."""
 
     name, holds_user_arrays = "tensorflow.Variable", False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: tf.Variable) -> dict[str, Encoded]:
         with tf.init_scope():
             return {self.value_key: encode(obj.value())}
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: tf.Variable, state: dict[str, Encoded]) -> None:
         with tf.init_scope():
             obj.assign(decode(state[self.value_key]))
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: tf.Variable) -> str:
         return f"{obj.dtype.name}{obj.shape}"
 
 
-RESOURCES, LOOSE = ResourceAdapter(), LooseVariableAdapter()
+RESOURCES, DYNAMIC_VARIABLES = ResourceAdapter(), DynamicVariableAdapter()
 
 
 class GlobalRandom(SavedOnly):
-    """`tf.random.get_global_generator()`. The streams of `tf.random.normal` cannot be read."""
+    """The RNG from `tf.random.get_global_generator()`.
 
-    def get_state(self) -> Any:
+    It does not cover ops such as `tf.random.normal`, whose RNG state cannot be read.
+    """
+
+    def get_state(self) -> dtypes.Array | None:
         generator = private.global_generator()
         usable = generator is not None and not private.in_graph_mode(generator.state)
         return generator.state.numpy() if usable else None
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: dtypes.Array) -> None:
         with tf.init_scope():
             tf.random.get_global_generator().reset(np.asarray(state))

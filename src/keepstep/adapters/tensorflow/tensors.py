@@ -1,7 +1,6 @@
-"""TensorFlow's eager tensors, which cannot be written and so are replaced."""
+"""The adapter for TensorFlow's eager tensors, which are immutable, so a restore replaces them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,14 +15,14 @@ from keepstep.manifest.schema import ArrayInfo
 _WORTH_SHARING = 1 << 16
 
 
-def dtype_name(dtype: Any) -> str | None:
-    """The format's name for a dtype. Strings, variants and quantized types have none."""
+def dtype_name(dtype: tf.DType) -> str | None:
+    """Return the stored name of a dtype, or `None` for strings, variants and quantized types."""
     numeric = dtype.is_numpy_compatible and dtype != tf.string
     return dtypes.name_of(np.dtype(dtype.as_numpy_dtype)) if numeric else None
 
 
-def from_host(array: dtypes.Array) -> Any:
-    """A tensor on the host, which may take over the array's memory."""
+def from_host(array: dtypes.Array) -> tf.Tensor:
+    """Return a host tensor with an array's values. It may share the array's memory."""
     with tf.init_scope(), tf.device("CPU:0"):
         common = array.dtype.kind in "fiu" and array.dtype.type.__module__ == "numpy"
         if common and array.nbytes >= _WORTH_SHARING:
@@ -32,9 +31,9 @@ def from_host(array: dtypes.Array) -> Any:
 
 
 class TensorAdapter(host.HostArrayAdapter):
-    """Eager tensors on any device."""
+    """Handles eager tensors on any device."""
 
-    def view(self, obj: Any) -> View:
+    def view(self, obj: tf.Tensor) -> View:
         if tf.is_symbolic_tensor(obj):
             raise RefusedError("it is a symbolic tensor, which has no values. Track a tf.Variable")
         if (dtype := dtype_name(obj.dtype)) is None:
@@ -43,7 +42,7 @@ class TensorAdapter(host.HostArrayAdapter):
             )
         return View(id(obj), dtype, tuple(obj.shape), "tensorflow", fill=Fill.REPLACE)
 
-    def payloads(self, objs: Sequence[Any]) -> list[Payload]:
+    def payloads(self, objs: Sequence[tf.Tensor]) -> list[Payload]:
         return [
             host.payloads_of([private.shared_memory(tensor)])[0]
             if self.on_host(tensor)
@@ -51,7 +50,7 @@ class TensorAdapter(host.HostArrayAdapter):
             for tensor in objs
         ]
 
-    def on_host(self, obj: Any) -> bool:
+    def on_host(self, obj: tf.Tensor) -> bool:
         return ":CPU:" in obj.backing_device
 
     def supports(self, dtype: str) -> bool:
@@ -60,14 +59,16 @@ class TensorAdapter(host.HostArrayAdapter):
         except TypeError:
             return False
 
-    def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
+    def finish(
+        self, new: dtypes.Array, info: ArrayInfo, like: tf.Tensor | None, device: str | None
+    ) -> tf.Tensor:
         tensor, device = from_host(new), device if like is None else like.device
         if not device or device == tensor.device:
             return tensor
         with tf.init_scope(), tf.device(device):
             return tf.identity(tensor)
 
-    def clone(self, obj: Any, *, values: bool = True) -> Any:
+    def clone(self, obj: tf.Tensor, *, values: bool = True) -> tf.Tensor:
         return obj
 
 

@@ -1,17 +1,22 @@
-"""Keras 2, which is the package `tf_keras`: its layers, and its legacy and current optimizers."""
+"""Adapters for the layers and optimizers of Keras 2, which is the package `tf_keras`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 import tf_keras
 
 from keepstep import pending
 from keepstep.adapters.keras_common import keras_files, layer_pairing, models
-from keepstep.adapters.keras_common.slot_variables import SlotMaker, Slots, parallel_lists
+from keepstep.adapters.keras_common.slot_variables import (
+    Slots,
+    SlotVariablesAdapter,
+    parallel_lists,
+)
 from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter
 from keepstep.adapters.python.objects import builtin_optimizer_name
 from keepstep.adapters.tensorflow import hooks, optimizers, private, traced_constants
-from keepstep.adapters.tensorflow.trackables import HOLDERS, TrackableAdapter
+from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS, TrackableAdapter
 from keepstep.adapters.tensorflow.vocabularies import Vocabulary
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Children, Info, ModelFile, ReadsModelFiles, Refresh
@@ -20,19 +25,20 @@ from keepstep.manifest.schema import Entry
 from keepstep.runtime import patching
 from keepstep.runtime.patching import Patch
 
-_Legacy, _Current = tf_keras.optimizers.legacy.Optimizer, tf_keras.optimizers.Optimizer
+_Legacy: TypeAlias = tf_keras.optimizers.legacy.Optimizer
+_Current: TypeAlias = tf_keras.optimizers.Optimizer
 _GENERATOR, _VOCABULARY = "_random_generator", "vocabulary"
 _LOOKUPS = tf_keras.layers.StringLookup, tf_keras.layers.IntegerLookup
-# The `build` methods that make no weights.
-_IDLE_BUILDS = tf_keras.layers.Layer.build, tf_keras.layers.Dropout.build
+# The `build` methods that create no weights.
+_WEIGHTLESS_BUILDS = tf_keras.layers.Layer.build, tf_keras.layers.Dropout.build
 
 
 class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
-    """Layers, models and metrics."""
+    """Handles layers and metrics. It is also the base of the adapter for models."""
 
-    def children(self, obj: Any) -> dict[Any, Any]:
-        # A weight may have been given no name. And the count of layers with weights changes
-        # while a model is built, so its layers go by their other name, `layer-N`, alone.
+    def children(self, obj: tf_keras.layers.Layer) -> dict[str, object]:
+        # A weight may have no name. The number of layers with weights changes while a model is
+        # built, so its layers are saved only under their other name, `layer-N`.
         children = {
             name: child
             for name, child in super().children(obj).items()
@@ -47,30 +53,31 @@ class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
             children[_GENERATOR] = generator
         return children | {key: Vocabulary(obj) for key in self.optional_children(obj)}
 
-    def optional_children(self, obj: Any) -> dict[str, bool]:
+    def optional_children(self, obj: tf_keras.layers.Layer) -> dict[str, bool]:
         # In graph mode, a table has contents only in a session.
         is_lookup = isinstance(obj, _LOOKUPS) and tf.compat.v1.executing_eagerly_outside_functions()
         return {_VOCABULARY: False} if is_lookup else {}
 
-    def may_add_weights(self, obj: Any) -> bool:
+    def may_add_weights(self, obj: tf_keras.layers.Layer) -> bool:
         is_stock = type(obj).__module__.startswith("tf_keras.")
-        return not (obj.built or (is_stock and type(obj).build in _IDLE_BUILDS))
+        return not (obj.built or (is_stock and type(obj).build in _WEIGHTLESS_BUILDS))
 
-    def refresher(self, obj: Any) -> Refresh | None:
+    def refresher(self, obj: tf_keras.layers.Layer) -> Refresh | None:
         def finalize() -> None:
             with tf.init_scope():
-                if tf.executing_eagerly():  # In a graph, the copies follow their variables.
+                # In graph mode, the derived values follow their variables.
+                if tf.executing_eagerly():
                     obj.finalize_state()
 
-        # `Normalization` and `Discretization` compute with values made from their weights.
+        # `Normalization` and `Discretization` compute with values derived from their weights.
         has_copies = type(obj).finalize_state is not tf_keras.layers.Layer.finalize_state
         is_due = has_copies and obj.built and private.own_weights(obj)
         return traced_constants.refresher(obj, finalize if is_due else None)
 
-    def non_weights(self, obj: Any) -> list[str]:
+    def non_weights(self, obj: tf_keras.layers.Layer) -> list[str]:
         return [_GENERATOR, *self.optional_children(obj)]
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: tf_keras.layers.Layer) -> Info | None:
         names = (
             list(self.optional_children(obj))
             if private.layer_generator(obj) is None
@@ -80,41 +87,42 @@ class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
 
 
 class ModelAdapter(LayerAdapter, ReadsModelFiles):
-    """Models. Sequential and functional ones have their layers as `layer-N`."""
+    """Handles models. The layers of sequential and functional models are named `layer-N`."""
 
     def pair_children(
-        self, obj: Any, children: Children, graph: SavedGraph, node: int
+        self, obj: tf_keras.Model, children: Children, graph: SavedGraph, node: int
     ) -> dict[str, Edge | None]:
         return layer_pairing.pair(graph, node, children, "layer-", lambda: self._flow(obj))
 
-    def translate(self, obj: Any, saved: ModelFile) -> Entry:
+    def translate(self, obj: tf_keras.Model, saved: ModelFile) -> Entry:
         attributes, snake_case = private.keras_saving(tf_keras)
-        keras = keras_files.Keras(attributes, _stored_variables, snake_case)
-        return keras_files.translate(keras, obj, saved)
+        conventions = keras_files.FileConventions(attributes, _stored_variables, snake_case)
+        return keras_files.translate(conventions, obj, saved)
 
-    def refresher(self, obj: Any) -> Refresh | None:
+    def refresher(self, obj: tf_keras.Model) -> Refresh | None:
         return models.step_retracer(obj, private.all_layers(obj))
 
-    def _flow(self, obj: Any) -> Info:
+    def _flow(self, obj: tf_keras.Model) -> Info:
         has_graph = getattr(obj, "outputs", None) and not isinstance(obj, tf_keras.Sequential)
         return layer_pairing.flow_info(obj.outputs, obj.layers) if has_graph else {}
 
-    def info(self, obj: Any) -> Info | None:
+    def info(self, obj: tf_keras.Model) -> Info | None:
         return models.config_info("tf_keras", obj, _serialize) | self._flow(obj)
 
 
-def _stored_variables(layer: Any) -> dict[str, Any]:
+def _stored_variables(layer: tf_keras.layers.Layer) -> dict[str, tf.Variable]:
     if not isinstance(layer, tf_keras.layers.Layer):
         return {}
     if type(layer).save_own_variables is tf_keras.layers.Layer.save_own_variables:
         return {str(at): weight for at, weight in enumerate(private.own_weights(layer))}
-    store: dict[str, Any] = {}
+    store: dict[str, tf.Variable] = {}
     layer.save_own_variables(store)
     return store
 
 
-def _serialize(model: Any) -> Any:
-    def with_ellipsis(original: Any, obj: Any) -> Any:  # Which a slicing layer may hold.
+def _serialize(model: tf_keras.Model) -> object:
+    # A slicing layer may hold an `Ellipsis`, which Keras 2 cannot serialize.
+    def with_ellipsis(original: Callable[..., object], obj: object) -> object:
         return {"class_name": "__ellipsis__"} if obj is Ellipsis else original(obj)
 
     module, name = private.serializer(tf_keras)
@@ -123,60 +131,60 @@ def _serialize(model: Any) -> Any:
 
 
 class _LossScaleAdapter(InPlaceAdapter):
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(self, obj: tf_keras.mixed_precision.LossScaleOptimizer) -> dict[str, object]:
         return private.loss_scaling(obj)
 
 
-class _OptimizerAdapter(SlotMaker):
+class _OptimizerAdapter(SlotVariablesAdapter):
     finds_viewed_weights = True
 
-    def resolve(self, obj: Any) -> tuple[Adapter, object]:
+    def resolve(self, obj: _Legacy | _Current) -> tuple[Adapter, object]:
         scales = isinstance(obj, tf_keras.mixed_precision.LossScaleOptimizer)
         return (_LOSS_SCALE if scales else self), obj
 
-    def variables(self, obj: Any) -> list[Any]:
+    def variables(self, obj: _Legacy | _Current) -> list[tf.Variable]:
         return list(obj.variables())
 
 
 class LegacyAdapter(_OptimizerAdapter):
-    """`tf_keras.optimizers.legacy`, whose hyperparameters are variables too."""
+    """Handles `tf_keras.optimizers.legacy`, whose hyperparameters are variables too."""
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: _Legacy) -> str:
         return builtin_optimizer_name(obj, tf_keras.optimizers.legacy)
 
-    def all_slots(self, obj: Any) -> Slots:
+    def all_slots(self, obj: _Legacy) -> Slots:
         return optimizers.with_weights(private.legacy_slots(obj))
 
-    def children(self, obj: Any) -> dict[str, Any]:
-        return HOLDERS.pick(private.children(obj).items())
+    def children(self, obj: _Legacy) -> dict[str, object]:
+        return TRACKED_ITEMS.pick(private.children(obj).items())
 
-    def twin(self, obj: Any, weights: list[Any]) -> Any:
-        twin = type(obj).from_config(obj.get_config())
-        private.make_legacy_slots(twin, weights)
-        return twin
+    def fresh_clone(self, obj: _Legacy, weights: list[tf.Variable]) -> _Legacy:
+        clone = type(obj).from_config(obj.get_config())
+        private.make_legacy_slots(clone, weights)
+        return clone
 
 
 class CurrentAdapter(_OptimizerAdapter):
-    """`tf_keras.optimizers`, which keep a list for each kind of slot."""
+    """Handles the non-legacy `tf_keras.optimizers`, which keep a list for each kind of slot."""
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: _Current) -> str:
         return builtin_optimizer_name(obj, tf_keras.optimizers, tf_keras.optimizers.experimental)
 
-    def all_slots(self, obj: Any) -> Slots:
+    def all_slots(self, obj: _Current) -> Slots:
         return optimizers.with_weights(dict(self._lists(obj)[0]))
 
-    def children(self, obj: Any) -> dict[str, Any]:
+    def children(self, obj: _Current) -> dict[str, object]:
         skipped = {*self._lists(obj)[1], *private.NOT_SLOTS}
         named = (item for item in private.children(obj).items() if item[0] not in skipped)
-        # An empty list is left out too, since it may be about to take slots.
-        return HOLDERS.pick(item for item in named if _filled(item[1]))
+        # An empty list is skipped too, since slots may be added to it later.
+        return TRACKED_ITEMS.pick(item for item in named if _filled(item[1]))
 
-    def twin(self, obj: Any, weights: list[Any]) -> Any:
-        twin = type(obj).from_config(obj.get_config())
-        twin.build(weights)
-        return twin
+    def fresh_clone(self, obj: _Current, weights: list[tf.Variable]) -> _Current:
+        clone = type(obj).from_config(obj.get_config())
+        clone.build(weights)
+        return clone
 
-    def _lists(self, obj: Any) -> tuple[Slots, set[str]]:
+    def _lists(self, obj: _Current) -> tuple[Slots, set[str]]:
         attributes = (item for item in vars(obj).items() if item[0] not in private.NOT_SLOTS)
         return parallel_lists(attributes, private.weight_keys(obj), tf.Variable)
 
@@ -185,11 +193,17 @@ def _filled(child: Any) -> bool:
     return not isinstance(child, private.WRAPPERS) or bool(len(child))
 
 
-def _build(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Nameless weights and generators are made here, and no hook sees them attached.
+def _build(
+    original: Callable[..., object],
+    layer: tf_keras.layers.Layer,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    # Unnamed weights and RNGs are created here, and no other hook sees them being attached.
     unbuilt = not layer.built
     result = original(layer, *args, **kwargs)
-    if unbuilt:  # It may be only now that the layer is known to have a saved partner.
+    if unbuilt:  # The layer's saved counterpart may be known only now.
         pending.look_around()
     return result
 

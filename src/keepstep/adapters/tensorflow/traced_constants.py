@@ -1,20 +1,21 @@
-"""Traced functions hold as constants what `adapt` has worked out, so no restore reaches them."""
+"""Finds traced functions that hold the results of `adapt` as constants, which no restore changes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
+from keepstep.adapters.keras_common import Layer
 from keepstep.adapters.tensorflow import private
 from keepstep.graph.adapter import Refresh
 from keepstep.runtime.errors import listed
 
-# The attributes in which the layers of either Keras keep such constants.
+# The attributes in which the layers of Keras 3 and Keras 2 keep such constants.
 _CONSTANTS = ("mean", "variance", "bin_boundaries", "idf_weights_const")
 
 
-def refresher(layer: Any, finalize: Callable[[], None] | None) -> Refresh | None:
-    """What calls `finalize`, and then names the functions that still have the old constants."""
+def refresher(layer: Layer, finalize: Callable[[], None] | None) -> Refresh | None:
+    """Return a function that calls `finalize`, and reports functions that have stale constants."""
     if not hasattr(layer, "adapt"):
         return finalize
     held = {name: getattr(layer, name, None) for name in _CONSTANTS}
@@ -28,13 +29,13 @@ def refresher(layer: Any, finalize: Callable[[], None] | None) -> Refresh | None
         if not functions:
             return None
         return (
-            f"these functions were traced with what the layer had before the restore, and go on "
-            f"using that: {listed(functions)}. Restore first, and then make your tf.function or "
+            f"these functions were traced with what the layer had before the restore, and keep "
+            f"using that: {listed(functions)}. Restore first, and then create your tf.function or "
             "map your dataset"
         )
 
     return refresh
 
 
-def _differs(old: Any, new: Any) -> bool:
+def _differs(old: npt.ArrayLike, new: npt.ArrayLike | None) -> bool:
     return new is None or not np.array_equal(old, new, equal_nan=True)

@@ -1,11 +1,10 @@
-"""Modules, templates and all else that TensorFlow tracks, under the names that it uses itself."""
+"""The adapter for modules, templates and other trackable objects, with TensorFlow's own names."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
-from keepstep.adapters.keras_common.tracked_items import HolderAdapter, InPlaceAdapter
+from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter, TrackedItemsAdapter
 from keepstep.adapters.tensorflow import private, resources
 from keepstep.graph.adapter import Adapter, RefusedError
 
@@ -16,30 +15,30 @@ _STATELESS = (
 )
 
 
-def tracks(obj: Any) -> bool:
-    """Whether an attribute is state, or a list or a dict to which state may yet be added."""
+def tracks(obj: object) -> bool:
+    """Whether an attribute is state, or an empty list or dict to which state may be added later."""
     if isinstance(obj, private.WRAPPERS):
         return isinstance(obj, list | Mapping) and not len(obj)
     return isinstance(obj, private.Trackable) and not isinstance(obj, _STATELESS)
 
 
-HOLDERS = HolderAdapter(tracks)
+TRACKED_ITEMS = TrackedItemsAdapter(tracks)
 
 
 class TrackableAdapter(InPlaceAdapter):
-    """Any object that `tf.train.Checkpoint` would take."""
+    """Handles any object that `tf.train.Checkpoint` accepts."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, object]:
+    def resolve(self, obj: private.Trackable) -> tuple[Adapter, object]:
         if isinstance(obj, tf.data.Dataset):
             raise RefusedError("a dataset has no position. Track iter(dataset), and read from that")
         if private.has_own_state(type(obj)):
             return resources.RESOURCES, obj
         if private.has_old_style_state(type(obj)):
             raise RefusedError(
-                f"a {type(obj).__name__} hands its state only to TensorFlow's saver. Give it "
+                f"a {type(obj).__name__} exposes its state only to TensorFlow's saver. Give it "
                 "an adapter with keepstep.register_adapter"
             )
         return self, obj
 
-    def children(self, obj: Any) -> dict[Any, Any]:
-        return HOLDERS.pick(private.children(obj).items())
+    def children(self, obj: private.Trackable) -> dict[str, object]:
+        return TRACKED_ITEMS.pick(private.children(obj).items())

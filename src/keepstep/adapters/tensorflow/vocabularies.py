@@ -1,44 +1,48 @@
-"""The vocabulary of a lookup layer, in either Keras. It lives in a table, and in no variable."""
+"""The adapter for a lookup layer's vocabulary, which is in a table rather than in a variable.
+
+It serves both Keras 3 and Keras 2.
+"""
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keepstep.adapters.keras_common import Layer
 from keepstep.adapters.tensorflow import private, resources
 from keepstep.graph.adapter import ReadsUntyped
+from keepstep.manifest import dtypes
 from keepstep.runtime.errors import MismatchError
 
 NAME = "tensorflow.Vocabulary"
-# A table is as good as constant, and reading a large one would add to every save.
-_tokens: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# Caches each table's tokens. A table hardly ever changes, and reading a large one is slow.
+_tokens: "weakref.WeakKeyDictionary[object, resources.Encoded]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
 class Vocabulary:
-    """Stands for the tokens of a `StringLookup` or an `IntegerLookup`, and their weights."""
+    """A proxy for the tokens of a `StringLookup` or an `IntegerLookup`, and their IDF weights."""
 
-    layer: Any
+    layer: Layer
 
 
 class VocabularyAdapter(ReadsUntyped):
-    """The state has the tokens in the order of their indices, without the special ones."""
+    """Saves the tokens in the order of their indices, without the special tokens."""
 
     name, holds_user_arrays = NAME, False
 
-    def get_state(self, obj: Any) -> Any:
+    def get_state(self, obj: Vocabulary) -> dict[str, dtypes.Array]:
         layer = obj.layer
         with tf.init_scope():
             if layer.lookup_table not in _tokens:
                 _tokens[layer.lookup_table] = resources.encode(_read_tokens(layer))
             weights = private.idf_weights(layer)
-            tokens = _tokens[layer.lookup_table]  # Strings are a dict of arrays already.
+            tokens = _tokens[layer.lookup_table]  # Strings are already encoded as a dict of arrays.
             state = dict(tokens) if isinstance(tokens, dict) else {"tokens": tokens}
             return state if weights is None else state | {"idf_weights": weights.numpy()}
 
-    def set_state(self, obj: Any, state: Any) -> None:
+    def set_state(self, obj: Vocabulary, state: dict[str, dtypes.Array]) -> None:
         layer = obj.layer
         with tf.init_scope():
             tokens, live = resources.decode(state.get("tokens", state)), _read_tokens(layer)
@@ -53,13 +57,13 @@ class VocabularyAdapter(ReadsUntyped):
             if "idf_weights" in state:
                 private.set_idf_weights(layer, np.asarray(state["idf_weights"]))
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: Vocabulary) -> str:
         layer = obj.layer
         dtype = tf.as_dtype(layer.vocabulary_dtype).name
         return f"vocabulary of {dtype} from index {private.first_token_index(layer)}"
 
 
-def _read_tokens(layer: Any) -> Any:
+def _read_tokens(layer: Layer) -> tf.Tensor:
     if not int(layer.lookup_table.size()):
         return tf.zeros((0,), layer.vocabulary_dtype)
     keys, values = layer.lookup_table.export()

@@ -116,7 +116,7 @@ class CustomStateDictAdapter(StateAdapter, HasMembers, ReadsModelFiles):
 
 
 def members(module: nn.Module) -> dict[str, object]:
-    """Return a module's direct parameters, buffers and submodules, whether they are saved or not."""
+    """Return a module's direct parameters, buffers and submodules, saved or not."""
     module = unwrap(module).module
     return private.parameters(module) | private.buffers(module) | private.submodules(module)
 

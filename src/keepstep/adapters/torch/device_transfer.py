@@ -11,8 +11,8 @@ import torch
 
 from keepstep.adapters.torch import bits, device_hashes, devices
 from keepstep.manifest import boxes
+from keepstep.manifest.bus import LENT_BYTES, Bus, Piece, Samples
 from keepstep.manifest.schema import Box
-from keepstep.manifest.transfer import LENT_BYTES, Bus, Piece, Samples
 from keepstep.runtime.warnings import warn
 
 # This many buffers at a time keep the disk and the device busy, and limit the pinned memory.

@@ -24,7 +24,7 @@ class _Sample(NamedTuple):
     gradient_version: int
 
 
-_recorded: "weakref.WeakKeyDictionary[Optimizer, list[_Mark]]" = weakref.WeakKeyDictionary()
+_recorded: "weakref.WeakKeyDictionary[Optimizer, list[_Sample]]" = weakref.WeakKeyDictionary()
 
 
 def is_watched(optimizer: Optimizer) -> bool:
@@ -33,7 +33,7 @@ def is_watched(optimizer: Optimizer) -> bool:
 
 
 def watch(optimizer: Optimizer) -> None:
-    """Record an optimizer's steps from now on, using a sample of the parameters that it now trains."""
+    """Record an optimizer's steps from now on, for a sample of its trainable parameters."""
     if not private.takes_step_hooks(optimizer):
         return
     if optimizer not in _recorded:
@@ -62,7 +62,7 @@ def new_gradients(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def would_count(gradient: torch.Tensor) -> bool:
-    """Whether a gradient would affect a step: it is not zero, and a `GradScaler` would not skip it."""
+    """Whether a gradient is nonzero and finite. A `GradScaler` skips one that is not finite."""
     values = gradient.to_local() if hasattr(gradient, "to_local") else gradient
     values = private.coo_parts(values)[1] if values.is_sparse else subclasses.plain_part(values)
     return not values.is_meta and bool(values.any()) and bool(values.isfinite().all())

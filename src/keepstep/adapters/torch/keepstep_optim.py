@@ -1,4 +1,4 @@
-"""Adapters for the optimizers of `keepstep.optim`, whose settings are stored under Keras's names."""
+"""Adapters for the optimizers of `keepstep.optim`, whose settings are stored by Keras's names."""
 
 from typing import Any
 

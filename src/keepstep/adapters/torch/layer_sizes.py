@@ -18,7 +18,7 @@ _CONVOLUTIONS = (
 
 
 def check(module: nn.Module, shapes: dict[str, Shape]) -> str | None:
-    """Return a message if the saved shapes disagree with a lazy layer's known sizes, else `None`."""
+    """Return a message if saved shapes disagree with a lazy layer's known sizes, else `None`."""
     held = private.parameters(module) | private.buffers(module)
     if unbuilt := [name for name, tensor in held.items() if is_lazy(tensor) and name not in shapes]:
         return f"a lazy layer is built whole, and {', '.join(unbuilt)} was not saved"

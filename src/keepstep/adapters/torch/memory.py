@@ -60,7 +60,7 @@ def of_all(
 
 
 def base_of(tensor: torch.Tensor) -> tuple[int, bool]:
-    """Return `View.base` and `View.owns`. A storage that cannot be resized may be borrowed memory."""
+    """Return `View.base` and `View.owns`. A storage that is not resizable may be borrowed."""
     storage = tensor.untyped_storage()
     return storage.data_ptr(), tensor.nbytes == storage.nbytes() and storage.resizable()
 

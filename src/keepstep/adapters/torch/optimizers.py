@@ -182,7 +182,7 @@ def _state(optimizer: object) -> dict[object, object]:
 
 
 def _hides_state(optimizer: object) -> bool:
-    """Whether an optimizer has no `state` dict, and so keeps its state in an object that it wraps."""
+    """Whether an optimizer has no `state` dict, and so keeps its state in a wrapped object."""
     return not isinstance(getattr(optimizer, "state", None), dict)
 
 
@@ -202,7 +202,7 @@ class OwnSlots:
 
 
 class OwnSlotsAdapter(TorchOptimizerAdapter[Any]):
-    """Saves `OwnSlots` under the parameters' paths, however the wrapper's state dict stores them."""
+    """Saves `OwnSlots` by parameter, however the wrapper's state dict stores that state."""
 
     def resolve(self, obj: OwnSlots) -> tuple[Adapter, object]:
         return self, obj

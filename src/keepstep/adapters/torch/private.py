@@ -116,7 +116,7 @@ def _count(hooks: Mapping[int, object]) -> int:
 
 
 def reshard(module: Any) -> None:
-    """Put an FSDP2 module's sharded parameters back, since a forward pass can leave them gathered."""
+    """Put back an FSDP2 module's sharded parameters, which a forward pass can leave gathered."""
     if (
         hasattr(type(module), "_get_fsdp_state")
         and module._get_fsdp_state()._training_state.name == "IDLE"
@@ -178,7 +178,7 @@ def optimizer_has_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def implied_settings(optimizer: torch.optim.Optimizer) -> dict[str, object]:
-    """Return the settings that PyTorch 2.6 implies by an optimizer's class, and later ones store."""
+    """Return the settings that later versions store, and PyTorch 2.6 implies by the class."""
     is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
     if not is_adam or issubclass(torch.optim.AdamW, torch.optim.Adam):
         return {}

@@ -19,7 +19,7 @@ NAME = "torch.subclass"
 
 
 def can_flatten(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a wrapper subclass whose inner tensors can be read and hold all its data."""
+    """Whether a tensor is a wrapper whose inner tensors hold all its data, and can be read."""
     # The subclasses in `torch.distributed` may be waiting for a collective.
     distributed = type(tensor).__module__.startswith("torch.distributed")
     return hasattr(tensor, "__tensor_flatten__") and not (distributed or tensor.is_nested)
@@ -32,14 +32,18 @@ def _flatten(wrapper: Any) -> tuple[list[str], object]:
 
 
 def plain_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the first plain tensor inside a wrapper subclass, or the tensor itself if it is plain."""
+    """Return the first plain tensor inside a wrapper, or the tensor itself if it is plain."""
     while can_flatten(tensor):
         tensor = getattr(tensor, _flatten(tensor)[0][0])
     return tensor
 
 
 class SubclassAdapter(Rebuildable):
-    """Fills a live wrapper in place. For optimizer state, it creates one if the class is imported."""
+    """Handles wrapper subclasses.
+
+    A live tensor is filled in place. One in an optimizer's state is created anew, which requires
+    that its class has been imported.
+    """
 
     kind, fixed_types = "object", True
 
@@ -73,7 +77,7 @@ class SubclassAdapter(Rebuildable):
 
 
 def _describe(value: object) -> object:
-    """Convert a value to JSON data. A value with no exact JSON form becomes a dict tagged by type."""
+    """Convert a value to JSON data. One with no exact JSON form becomes a dict tagged by type."""
     if isinstance(value, Enum):
         return {"enum": [registry.class_name(type(value)), value.name]}
     if value is None or isinstance(value, int | float | str):

@@ -1,4 +1,4 @@
-"""Adapters for dense tensors, with any strides and on any device, including lazy and meta tensors."""
+"""Adapters for dense tensors of any strides and on any device, including lazy and meta tensors."""
 
 import contextlib
 import functools

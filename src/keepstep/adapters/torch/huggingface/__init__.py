@@ -1,7 +1,5 @@
 """Support for models of transformers and PEFT, whose files use other keys than their modules do."""
 
-from typing import Any
-
 from torch import nn
 
 from keepstep.adapters.torch.huggingface import folder_layout, private, translation
@@ -10,7 +8,7 @@ from keepstep.manifest.schema import Entry
 
 
 def info(module: nn.Module | None) -> Info:
-    """Return what is needed to export a module as `save_pretrained` would, if it is such a model."""
+    """Return what is needed to export a module like `save_pretrained`, if it is such a model."""
     if module is None or not private.is_model(module.__class__):
         return {}
     return folder_layout.describe(module).as_info()

@@ -35,7 +35,7 @@ class FolderLayout(NamedTuple):
 
 
 # Caches each model's layout, with the keys and shapes that the model had at that time.
-_layouts: "weakref.WeakKeyDictionary[nn.Module, tuple[object, Layout]]" = (
+_layouts: "weakref.WeakKeyDictionary[nn.Module, tuple[object, FolderLayout]]" = (
     weakref.WeakKeyDictionary()
 )
 

@@ -93,7 +93,7 @@ def _spellings(model: nn.Module, name: str) -> Iterator[str]:
 
 
 def _joined(saved: ModelFile, pieces: list[tuple[Entry, Source]], shape: tuple[int, ...]) -> Entry:
-    """Return the entry that joins saved pieces into one tensor, or `None` if they do not form it."""
+    """Return an entry that joins saved pieces into one tensor, or `None` if they do not fit."""
     if len(pieces) == 1 and pieces[0][1].box is None:
         return pieces[0][0]
     arrays, placed = saved.graph.arrays, []
@@ -115,7 +115,7 @@ def _joined(saved: ModelFile, pieces: list[tuple[Entry, Source]], shape: tuple[i
 def _left_out(
     model: nn.Module, tensors: Tensors, found: dict[str, Entry], saved: set[str]
 ) -> dict[str, Entry]:
-    """Return entries for the keys that the library does not save, such as tied and frozen weights."""
+    """Return entries for keys that the library does not save, such as tied and frozen weights."""
     tied = {id(tensors[key]): entry for key, entry in found.items()}
     if private.is_adapter(model):
         unsaved = [k for k, t in tensors.items() if not t.requires_grad and k not in saved]
