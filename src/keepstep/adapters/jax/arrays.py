@@ -62,7 +62,7 @@ class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
     ) -> "dtypes.Array | LocalShards":
         placement = _placement(like, info, device)
         if not isinstance(placement, jax.sharding.Sharding) or placement.is_fully_replicated:
-            return super().allocate(info, like, device)
+            return host.aligned(info.dtype, info.shape)
         indices = placement.addressable_devices_indices_map(info.shape).values()
         held = {_box(index, info.shape) for index in indices}
         return LocalShards(info, {box: host.aligned(info.dtype, box.shape) for box in held})
@@ -91,11 +91,11 @@ class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
         with private.outside_traces():
             placement = _placement(like, info, device)
             if not isinstance(placement, jax.sharding.Sharding):
-                array = jax.device_put(new, placement)
+                array: jax.Array = jax.device_put(new, placement)
             else:  # Each process supplies its own shards, and none waits for another.
                 array = jax.make_array_from_callback(info.shape, placement, partial(_part, new))
             if info.origin.startswith(_KEY):
-                return jax.random.wrap_key_data(array, impl=info.origin.removeprefix(_KEY))
+                array = jax.random.wrap_key_data(array, impl=info.origin.removeprefix(_KEY))
             return private.weakly_typed(array) if info.origin == _WEAK else array
 
     def clone(self, obj: Leaf, *, values: bool = True) -> Leaf:
@@ -120,12 +120,12 @@ class LocalShardsAdapter(NumpyArrayAdapter, Shardable):
         return list(obj.parts.items())
 
 
-def _box(index: tuple[slice, ...], shape: Shape) -> Box:
+def _box(index: Any, shape: Shape) -> Box:
     spans = [range(length)[part] for part, length in zip(index, shape, strict=True)]
     return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
 
 
-def _part(new: dtypes.Array | LocalShards, index: tuple[slice, ...]) -> dtypes.Array:
+def _part(new: dtypes.Array | LocalShards, index: Any) -> dtypes.Array:
     return (
         new.parts[_box(index, new.info.shape)]
         if isinstance(new, LocalShards)
@@ -134,7 +134,7 @@ def _part(new: dtypes.Array | LocalShards, index: tuple[slice, ...]) -> dtypes.A
 
 
 def _is_on_host(shard: jax.Array) -> bool:
-    return bool(shard.device.platform == "cpu")
+    return getattr(shard.device, "platform", None) == "cpu"
 
 
 def _fetch(shard: jax.Array, dtype: str, box: Box, out: memoryview) -> None:
@@ -180,14 +180,15 @@ def _placement(like: "Leaf | None", info: ArrayInfo, device: "_Placement | str")
     """Return where a new array goes. `None` leaves it uncommitted, so that JAX can move it."""
     if like is None:
         return jax.devices(device)[0] if isinstance(device, str) else device
-    # `like` is only an example, from a state_dict-style object.
+    # With another shape, `like` is only an example, taken from a state_dict-style object.
     if ARRAYS.view(like).shape != info.shape:
         return None
-    abstract = isinstance(like, jax.ShapeDtypeStruct)
-    if abstract and isinstance(getattr(like.sharding, "mesh", None), jax.sharding.AbstractMesh):
+    if not isinstance(like, jax.ShapeDtypeStruct):
+        return like.sharding if like.committed else None
+    if isinstance(getattr(like.sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = private.current_mesh()
         return None if mesh is None else jax.NamedSharding(mesh, like.sharding.spec)
-    return like.sharding if abstract or like.committed else None
+    return like.sharding
 
 
 ARRAYS = JaxArrayAdapter()

@@ -9,7 +9,7 @@ from keepstep.ranks.world import World
 class _KeyValueStore:
     """Wraps the key-value store of JAX's coordination service."""
 
-    def __init__(self, client: "private.Client") -> None:
+    def __init__(self, client: private.Client) -> None:
         self._client = client
 
     def put(self, values: dict[str, bytes]) -> None:

@@ -6,7 +6,7 @@ The tests in `tests/jax` fail if one of them changes.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 from jax._src import config, core, distributed, mesh, tree_util
@@ -14,9 +14,14 @@ from jax._src.lax import lax
 
 if TYPE_CHECKING:
     from flax import nnx
-    from jaxlib._jax import DistributedRuntimeClient
 
-Client: TypeAlias = "DistributedRuntimeClient"
+
+class Client(Protocol):
+    """The methods that keepstep uses of the client of JAX's coordination service."""
+
+    def key_value_set_bytes(self, key: str, value: bytes, allow_overwrite: bool) -> None: ...
+
+    def key_value_try_get_bytes(self, key: str) -> bytes: ...
 
 
 def key_layout(dtype: Any) -> tuple[str, tuple[int, ...]]:
@@ -63,9 +68,10 @@ def is_custom_node(cls: type) -> bool:
     return cls in tree_util._registry and cls.__module__ not in ("builtins", "collections")
 
 
-def coordinator() -> tuple[Any, int, int]:
+def coordinator() -> tuple[Client, int, int]:
     """Return the client of `jax.distributed`, this process's index, and the number of processes."""
     state = distributed.global_state
+    assert state.client is not None
     return state.client, state.process_id, state.num_processes
 
 

@@ -27,7 +27,7 @@ def _parts(obj: object) -> tuple[dict[Any, object], tree_util.PyTreeDef, bool]:
         The children by key, the tree definition, and whether the keys are only positions.
     """
     # JAX reads these item by item, and another thread may change them meanwhile.
-    if type(obj) in (dict, list):
+    if type(obj) is dict or type(obj) is list:
         obj = snapshot(obj)
     pairs, structure = tree_util.tree_flatten_with_path(obj, is_leaf=lambda part: part is not obj)
     keys = [path[0] for path, _ in pairs]

@@ -24,7 +24,7 @@ _MISSING = object()
 
 
 def is_needed(layer: object) -> bool:
-    """Whether a layer's loader may do something other than assign one saved array to each variable."""
+    """Whether a layer's loader may do more than assign one saved array to each variable."""
     is_layer = isinstance(layer, keras.layers.Layer)
     return is_layer and (getattr(layer, "lora_enabled", False) or has_custom_storage(layer))
 

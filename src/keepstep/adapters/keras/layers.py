@@ -40,7 +40,7 @@ TRACKED_ITEMS = TrackedItemsAdapter(lambda obj: isinstance(obj, _TRACKED))
 
 
 def without_underscores(attributes: Mapping[str, object]) -> dict[str, object]:
-    """Return attributes without leading underscores, which Keras adds and drops between versions."""
+    """Strip leading underscores from names, since Keras adds and drops them between versions."""
     return {
         name if name.lstrip("_") in ("", *attributes) else name.lstrip("_"): value
         for name, value in attributes.items()

@@ -64,7 +64,7 @@ class FirstScale:
     """
 
     def __init__(self, optimizer: keras.optimizers.LossScaleOptimizer) -> None:
-        self.optimizer = weakref.proxy(optimizer)
+        self.optimizer: keras.optimizers.LossScaleOptimizer = weakref.proxy(optimizer)
 
 
 class FirstScaleAdapter(host.HostArrayAdapter):

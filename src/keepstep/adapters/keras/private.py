@@ -121,8 +121,11 @@ def take_back_state(model: keras.Model) -> None:
         sync()
 
 
-def global_seeds(*, make: bool) -> keras.random.SeedGenerator | None:
-    """Return the `SeedGenerator` behind `keras.random`. If there is none, create it if `make`."""
-    if make:
-        return seed_generator.global_seed_generator()
+def ensure_global_seeds() -> keras.random.SeedGenerator:
+    """Return the `SeedGenerator` behind `keras.random`, and create it if there is none."""
+    return seed_generator.global_seed_generator()
+
+
+def global_seeds() -> keras.random.SeedGenerator | None:
+    """Return the `SeedGenerator` behind `keras.random`, or `None` if it has not been used."""
     return global_state.get_global_attribute("global_seed_generator")

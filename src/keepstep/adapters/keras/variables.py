@@ -107,11 +107,11 @@ class GlobalRandom(SavedOnly):
     """The RNG that the functions of `keras.random` use when they are given no seed."""
 
     def get_state(self) -> dtypes.Array | None:
-        seeds = private.global_seeds(make=False)
+        seeds = private.global_seeds()
         return None if seeds is None else seeds.state.numpy().astype(np.int64)
 
     def set_state(self, state: dtypes.Array) -> None:
         python = random.getstate()  # Creating Keras's generator draws from Python's RNG.
-        variable = private.global_seeds(make=True).state
+        variable = private.ensure_global_seeds().state
         random.setstate(python)
         host.assign(variable, np.asarray(state).astype(variable.dtype))

@@ -145,7 +145,7 @@ def _numbered(
 
 
 def _pair_by_order(pairing: "_Pairing", model: Model) -> None:
-    """Pair layers with the groups of an `.h5` file, in the order of the layers that have weights."""
+    """Pair the layers that have weights with the groups of an `.h5` file, in order."""
     layers = [
         (layer, layer.trainable_weights + layer.non_trainable_weights) for layer in model.layers
     ]
@@ -188,7 +188,7 @@ def _restores_as_saved(saved: dtypes.Array, new: dtypes.Array) -> bool:
 
 
 class _Store(Mapping[str, dtypes.Array]):
-    """A group's arrays, in the form that Keras passes to a layer. It records which ones are read."""
+    """A group's arrays, in the form that Keras passes to a layer. It records which are read."""
 
     def __init__(self, arrays: dict[str, dtypes.Array]) -> None:
         self.arrays = arrays

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +32,12 @@ def dtype_name(dtype: np.dtype[np.generic]) -> str:
     return name
 
 
-def _outermost(array: dtypes.Array) -> tuple[dtypes.Array, object]:
+def _outermost(array: dtypes.Array) -> tuple[dtypes.Array, Any]:
     """Follow the `base` chain of a view. Return the last array in it, and that array's owner.
 
     The owner is the object whose memory that array uses, or `None` if it has its own memory.
     """
-    owner = array.base
+    owner: object = array.base
     while True:
         if isinstance(owner, np.ndarray):
             array, owner = owner, owner.base

@@ -56,20 +56,6 @@ class SeedSequenceAdapter(_RandomAdapter):
 class _BitsAdapter(_RandomAdapter, RandomGenerator, Generic[R]):
     """The base for a bit generator, and for the two RNG classes that are built around one."""
 
-    def bits(self, obj: R) -> "np.random.BitGenerator":
-        """Return the bit generator of an object."""
-        raise NotImplementedError
-
-    def get_state(self, obj: R) -> State:
-        bits = self.bits(obj)
-        return dict(bits.state) | _seed_sequence_of(bits)
-
-    def set_state(self, obj: R, state: State) -> None:
-        bits, state = self.bits(obj), dict(_checked(state))
-        if (saved := state.pop(_SEED_SEQUENCE, None)) is not None:
-            _set_seed_sequence(bits, saved)
-        bits.state = state
-
     def signature(self, obj: R) -> str:
         return f"{self.name}({self.get_state(obj)['bit_generator']})"
 
@@ -91,8 +77,14 @@ class BitGeneratorAdapter(_BitsAdapter["np.random.BitGenerator"]):
 
     name = "numpy.BitGenerator"
 
-    def bits(self, obj: "np.random.BitGenerator") -> "np.random.BitGenerator":
-        return obj
+    def get_state(self, obj: "np.random.BitGenerator") -> State:
+        return dict(obj.state) | _seed_sequence_of(obj)
+
+    def set_state(self, obj: "np.random.BitGenerator", state: State) -> None:
+        state = dict(_checked(state))
+        if (saved := state.pop(_SEED_SEQUENCE, None)) is not None:
+            _set_seed_sequence(obj, saved)
+        obj.state = state
 
 
 class GeneratorAdapter(_BitsAdapter["np.random.Generator"]):
@@ -100,12 +92,15 @@ class GeneratorAdapter(_BitsAdapter["np.random.Generator"]):
 
     name = "numpy.Generator"
 
-    def bits(self, obj: "np.random.Generator") -> "np.random.BitGenerator":
-        return obj.bit_generator
+    def get_state(self, obj: "np.random.Generator") -> State:
+        return _BITS.get_state(obj.bit_generator)
+
+    def set_state(self, obj: "np.random.Generator", state: State) -> None:
+        _BITS.set_state(obj.bit_generator, state)
 
 
 class RandomStateAdapter(_BitsAdapter["np.random.RandomState"]):
-    """Handles `numpy.random.RandomState`, which gets and sets its whole state itself."""
+    """Handles the legacy `numpy.random.RandomState`."""
 
     name = "numpy.RandomState"
 
@@ -126,16 +121,17 @@ def _global_bits() -> "np.random.BitGenerator":
 
 def _seed_sequence_of(bits: "np.random.BitGenerator") -> State:
     """Return the state entry for a bit generator's seed sequence, which `spawn` uses, if any."""
-    has_one = isinstance(bits.seed_seq, np.random.SeedSequence)
-    return {_SEED_SEQUENCE: _SEQUENCES.get_state(bits.seed_seq)} if has_one else {}
+    if not isinstance(bits.seed_seq, np.random.SeedSequence):
+        return {}
+    return {_SEED_SEQUENCE: _SEQUENCES.get_state(bits.seed_seq)}
 
 
 def _set_seed_sequence(bits: "np.random.BitGenerator", saved: State) -> None:
     live = bits.seed_seq
-    is_same_seed = isinstance(live, np.random.SeedSequence) and np.array_equal(
+    if isinstance(live, np.random.SeedSequence) and np.array_equal(
         live.pool, _SEQUENCES.create(saved).pool
-    )
-    if is_same_seed:  # The program may also spawn from the live sequence, so keep that object.
+    ):
+        # The seed is the same. The program may also spawn from this object, so it is kept.
         _SEQUENCES.set_state(live, saved)
     else:  # Other RNGs may share the live sequence, so replace it. `seed_seq` is read-only.
         algorithm: Any = next(
@@ -162,7 +158,8 @@ def _bit_generator(state: State, seed: int) -> "np.random.BitGenerator":
     name = state["bit_generator"]
     if name not in _ALGORITHMS:
         raise UnsupportedError(f"Cannot create a {name} generator. Restore into a live one.")
-    return getattr(np.random, name)(seed)
+    bits: np.random.BitGenerator = getattr(np.random, name)(seed)
+    return bits
 
 
 class GlobalRandom:

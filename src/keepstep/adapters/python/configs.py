@@ -7,7 +7,7 @@ script can gain an option in the middle of a run.
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from keepstep.graph.adapter import Adapter, Info, SettingsAdapter
 from keepstep.graph.attributes import is_code
@@ -30,7 +30,7 @@ class ConfigAdapter(SettingsAdapter, Generic[C]):
     kind = "dict"
 
     @abstractmethod
-    def entries(self, obj: C) -> dict[str, object]:
+    def entries(self, obj: C) -> dict[Any, object]:
         """Return all of the config's values by name, including functions, which are not saved."""
 
     def children(self, obj: C) -> dict[str, object]:

@@ -17,7 +17,7 @@ from keepstep.manifest.schema import Key
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-_DICT_TYPES: dict[Key, type[dict[Hashable, object]]] = {
+_DICT_TYPES: dict[Key, type[dict[Any, Any]]] = {
     "OrderedDict": OrderedDict,
     "Counter": Counter,
 }

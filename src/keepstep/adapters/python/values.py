@@ -28,7 +28,11 @@ SCALAR_KINDS: dict[str, Callable[[str, list[Any]], object]] = {
     "str": lambda text, _: bytes.fromhex(text).decode("utf-8", "surrogatepass"),
     "bytes": lambda text, _: base64.b64decode(text, validate=True),
 }
-PATH_KINDS = {"path": Path, "posixpath": PurePosixPath, "windowspath": PureWindowsPath}
+PATH_KINDS: dict[str, type[PurePath]] = {
+    "path": Path,
+    "posixpath": PurePosixPath,
+    "windowspath": PureWindowsPath,
+}
 TIME_KINDS: dict[str, type[Any]] = {cls.__name__: cls for cls in (date, datetime, time, timedelta)}
 
 

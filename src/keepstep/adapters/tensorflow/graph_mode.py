@@ -53,7 +53,7 @@ def read(variables: list[tf.Variable]) -> list[dtypes.Array]:
 
 
 def write(variable: tf.Variable, value: dtypes.Array) -> None:
-    """Set a variable in the default session, and keep the value for a session that is given later."""
+    """Set a variable in the default session, and keep the value for any session given later."""
     key = id(variable)
     _restored[key] = _Restored(weakref.ref(variable, lambda _: _restored.pop(key, None)), value)
     if (session := _session_of(variable)) is not None:
@@ -61,7 +61,7 @@ def write(variable: tf.Variable, value: dtypes.Array) -> None:
 
 
 def run_ops(to_initialize: Callable[[], Iterable[tf.Variable]]) -> None:
-    """Put restored values into the session, and initialize the other variables. See `Capabilities`."""
+    """Implement `Capabilities.run_ops`: set the restored variables, and initialize the others."""
     session = tf.compat.v1.get_default_session()
     if session is None and tf.compat.v1.executing_eagerly_outside_functions():
         return

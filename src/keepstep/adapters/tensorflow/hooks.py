@@ -1,4 +1,4 @@
-"""The hooks that deliver pending values to what TensorFlow creates later, and name new variables."""
+"""The hooks that deliver pending values to TensorFlow's later objects, and name new variables."""
 
 import re
 import threading

@@ -88,7 +88,7 @@ def in_graph_mode(variable: tf.Variable) -> bool:
 
 
 def unwrap(variable: tf.Variable) -> tf.Variable:
-    """Return the variable inside a mixed-precision `AutoCastVariable`, or any other one unchanged."""
+    """Return the variable inside a mixed-precision `AutoCastVariable`, or else the variable."""
     return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
 
 

@@ -71,7 +71,7 @@ class ResourceAdapter(StateAdapter):
 
 
 class _Text(str):
-    """A `str` with a `decode` method, since TensorFlow passes bytes to `deserialize` even for text."""
+    """A `str` with `decode`, since TensorFlow passes bytes to `deserialize` even for text."""
 
     __slots__ = ()
 
@@ -120,8 +120,9 @@ class GlobalRandom(SavedOnly):
 
     def get_state(self) -> dtypes.Array | None:
         generator = private.global_generator()
-        usable = generator is not None and not private.in_graph_mode(generator.state)
-        return generator.state.numpy() if usable else None
+        if generator is None or private.in_graph_mode(generator.state):
+            return None
+        return np.asarray(generator.state.numpy())
 
     def set_state(self, state: dtypes.Array) -> None:
         with tf.init_scope():

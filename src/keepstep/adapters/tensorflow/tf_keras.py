@@ -1,7 +1,7 @@
 """Adapters for the layers and optimizers of Keras 2, which is the package `tf_keras`."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 import tf_keras
@@ -189,7 +189,7 @@ class CurrentAdapter(_OptimizerAdapter):
         return parallel_lists(attributes, private.weight_keys(obj), tf.Variable)
 
 
-def _filled(child: Any) -> bool:
+def _filled(child: private.Trackable) -> bool:
     return not isinstance(child, private.WRAPPERS) or bool(len(child))
 
 

@@ -1,9 +1,9 @@
-"""Finds traced functions that hold the results of `adapt` as constants, which no restore changes."""
+"""Finds traced functions that hold results of `adapt` as constants, which no restore changes."""
 
 from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
+import tensorflow as tf
 
 from keepstep.adapters.keras_common import Layer
 from keepstep.adapters.tensorflow import private
@@ -37,5 +37,5 @@ def refresher(layer: Layer, finalize: Callable[[], None] | None) -> Refresh | No
     return refresh
 
 
-def _differs(old: npt.ArrayLike, new: npt.ArrayLike | None) -> bool:
+def _differs(old: tf.Tensor, new: tf.Tensor | None) -> bool:
     return new is None or not np.array_equal(old, new, equal_nan=True)

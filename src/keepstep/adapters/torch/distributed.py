@@ -11,7 +11,7 @@ from keepstep.ranks.world import World
 class _KeyValueStore:
     """Wraps the store of a process group. No call blocks, so all threads can share it."""
 
-    def __init__(self, store: "dist.Store") -> None:
+    def __init__(self, store: private.Store) -> None:
         self._store: Any = dist.PrefixStore("keepstep", store)  # type: ignore[attr-defined]
         self._known: set[str] = set()
 

@@ -7,6 +7,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate
@@ -57,7 +58,9 @@ class DTensorAdapter(TensorAdapter[DTensor], Shardable):
             mesh, copy, copies = obj.device_mesh, 0, 1
             for axis, placement in enumerate(obj.placements):
                 if placement.is_replicate() and some:
-                    copy = copy * mesh.size(axis) + mesh.get_coordinate()[axis]
+                    coordinate = mesh.get_coordinate()
+                    assert coordinate is not None  # This rank has shards, so it is in the mesh.
+                    copy = copy * mesh.size(axis) + coordinate[axis]
                     copies *= mesh.size(axis)
             shards = [Shard(box, next(sources), copy, copies) for box, _ in some]
             sharded = Sharded(
@@ -96,11 +99,13 @@ def _boxes(tensor: DTensor) -> list[tuple[Box, tuple[int, ...], tuple[int, ...]]
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None or not private.local_tensor(tensor).numel():
         return []
+    # Not every kind of placement that shards an axis is a subclass of `Shard`.
+    placements: Sequence[Any] = tensor.placements
     runs = []
     for axis, length in enumerate(tensor.shape):
         cuts = [
             (placement, mesh.size(at), coordinate[at])
-            for at, placement in enumerate(tensor.placements)
+            for at, placement in enumerate(placements)
             if not placement.is_replicate() and placement.dim % tensor.ndim == axis
         ]
         runs.append(_runs(length, cuts))

@@ -7,7 +7,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import nn
@@ -19,7 +19,11 @@ from keepstep.runtime import patching
 
 if TYPE_CHECKING:
     import torchmetrics
+    from torch._C import _distributed_c10d
     from torch.distributed.tensor import DTensor
+
+# `torch.distributed` exports this class only in builds that have distributed support.
+Store: TypeAlias = "_distributed_c10d.Store"
 
 EXTRA_STATE = "_extra_state"
 
@@ -226,8 +230,9 @@ def packed_state(packed: Any) -> tuple[str, object]:
 
 def new_packed(name: str, state: object) -> torch.ScriptObject:
     """Create packed weights from the class name and the state that `packed_state` returned."""
-    packed: Any = torch.ScriptObject.__new__(torch.ScriptObject)
-    packed.__setstate__((state, _CUSTOM_CLASSES + PACKED_CLASSES[PACKED_CLASSES.index(name)]))
+    packed: torch.ScriptObject = torch.ScriptObject.__new__(torch.ScriptObject)
+    untyped: Any = packed  # The type stubs lack `__setstate__`.
+    untyped.__setstate__((state, _CUSTOM_CLASSES + PACKED_CLASSES[PACKED_CLASSES.index(name)]))
     return packed
 
 
@@ -289,7 +294,7 @@ def built_for() -> torch.device | None:
     return torch.accelerator.current_accelerator()
 
 
-def store_of(group: "torch.distributed.ProcessGroup") -> "torch.distributed.Store":
+def store_of(group: "torch.distributed.ProcessGroup") -> Store:
     """Return the key-value store of a process group."""
     return torch.distributed.distributed_c10d._get_process_group_store(group)
 

@@ -93,9 +93,10 @@ def _describe(value: object) -> object:
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
         return {"dict": [[_describe(key), _describe(item)] for key, item in value.items()]}
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
+    cls = type(value)
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     described = {field.name: _describe(getattr(value, field.name)) for field in fields}
-    return {"object": [registry.class_name(type(value)), described]}
+    return {"object": [registry.class_name(cls), described]}
 
 
 def _rebuild(described: Any, device: torch.device) -> Any:

@@ -366,7 +366,8 @@ class LazyAdapter(TensorAdapter[UninitializedParameter | UninitializedBuffer]):
     def clone(
         self, obj: UninitializedParameter | UninitializedBuffer, *, values: bool = True
     ) -> torch.Tensor:
-        return type(obj)(obj.requires_grad, obj.device, obj.dtype)
+        cls: Callable[..., torch.Tensor] = type(obj)
+        return cls(obj.requires_grad, obj.device, obj.dtype)
 
     def adopt(self, obj: UninitializedParameter | UninitializedBuffer, new: torch.Tensor) -> None:
         obj.materialize((0,))

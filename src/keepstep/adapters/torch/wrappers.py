@@ -27,11 +27,13 @@ def _wrapping(cls: type) -> tuple[str, str] | None:
 def unwrap(module: nn.Module) -> Unwrapped:
     """Return the module inside any number of wrappers."""
     keys = metadata = ""
-    while (wrapping := _wrapping(module.__class__)) is not None:
+    cls: type = module.__class__
+    while (wrapping := _wrapping(cls)) is not None:
         attribute, prefix = wrapping
         if attribute not in private.submodules(module):  # The wrapper is still being constructed.
             break
         module = private.submodules(module)[attribute]
+        cls = module.__class__
         keys, metadata = keys + prefix, f"{metadata}{attribute}."
     return Unwrapped(module, keys, metadata)
 

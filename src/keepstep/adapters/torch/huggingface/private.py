@@ -39,15 +39,7 @@ def is_adapter(model: object) -> bool:
 def on_disk(model: Model, tensors: Tensors) -> Tensors:
     """Convert a state dict to the one that the model's library would write to disk."""
     if is_adapter(model):
-        import peft
-
-        if len(model.peft_config) > 1 or model.active_peft_config.is_prompt_learning:
-            raise RefusedError("it has several adapters, or learns a prompt")
-        [name] = model.peft_config
-        resized = _has_other_vocabulary(model)
-        return dict(
-            peft.get_peft_model_state_dict(model, tensors, name, save_embedding_layers=resized)
-        )
+        return _adapter_on_disk(model, tensors)
     from transformers import modeling_utils
 
     # Before version 5, the keys on disk are the module's own.
@@ -57,6 +49,16 @@ def on_disk(model: Model, tensors: Tensors) -> Tensors:
     fresh = object.__new__(type(model))
     vars(fresh).update(vars(model), _weight_conversions=None)
     return dict(revert(fresh, tensors))
+
+
+def _adapter_on_disk(model: "PeftModel", tensors: Tensors) -> Tensors:
+    import peft
+
+    if len(model.peft_config) > 1 or model.active_peft_config.is_prompt_learning:
+        raise RefusedError("it has several adapters, or learns a prompt")
+    [name] = model.peft_config
+    resized = _has_other_vocabulary(model)
+    return dict(peft.get_peft_model_state_dict(model, tensors, name, save_embedding_layers=resized))
 
 
 def tied_keys(model: Model, tensors: Tensors) -> list[str]:
@@ -87,14 +89,7 @@ def obsolete_keys(model: Model, keys: list[str]) -> set[str]:
 def configs(model: Model) -> dict[str, str]:
     """Return the text of the config files that go beside a model's weights, by file name."""
     if is_adapter(model):
-        config = model.active_peft_config.to_dict() | {"inference_mode": True}
-        base = type(model.get_base_model())
-        if config.get("task_type") is None:
-            config["auto_mapping"] = {
-                "base_model_class": base.__name__,
-                "parent_library": base.__module__,
-            }
-        return {"adapter_config.json": json.dumps(config, indent=2, sort_keys=True, default=sorted)}
+        return _adapter_configs(model)
     if getattr(model, "peft_config", None):
         raise RefusedError("adapters have been put into it. Select the PeftModel, or merge them")
     if model._auto_class is not None:
@@ -108,6 +103,17 @@ def configs(model: Model) -> dict[str, str]:
         generation.pop("compile_config", None)
         files["generation_config.json"] = json.dumps(generation, indent=2) + "\n"
     return files
+
+
+def _adapter_configs(model: "PeftModel") -> dict[str, str]:
+    config = model.active_peft_config.to_dict() | {"inference_mode": True}
+    base = type(model.get_base_model())
+    if config.get("task_type") is None:
+        config["auto_mapping"] = {
+            "base_model_class": base.__name__,
+            "parent_library": base.__module__,
+        }
+    return {"adapter_config.json": json.dumps(config, indent=2, sort_keys=True, default=sorted)}
 
 
 def _has_other_vocabulary(model: "PeftModel") -> bool:
