@@ -98,7 +98,7 @@ def nnx_classes(nnx: ModuleType) -> tuple[type, tuple[type, ...]]:
 
 def nnx_value(variable: "nnx.Variable") -> Any:
     """Return the value of a variable, without running its hooks."""
-    has_getter = hasattr(type(variable), "get_raw_value")  # Flax 0.10 has only the attribute.
+    has_getter = hasattr(type(variable), "get_raw_value")  # Flax 0.10 has only `raw_value`.
     return variable.get_raw_value() if has_getter else variable.raw_value
 
 

@@ -116,7 +116,7 @@ def set_initializer(variable: keras.Variable, initializer: Callable[..., object]
 def take_back_state(model: keras.Model) -> None:
     """Copy the latest arrays back into a model's variables. On JAX, `fit` takes them out."""
     if keras.backend.backend() == "jax" and not stateless_scope.in_stateless_scope():
-        # Keras 3.10 has only the second name.
+        # Keras 3.10 has only `jax_state_sync`.
         sync = model.state_sync if hasattr(model, "state_sync") else model.jax_state_sync
         sync()
 

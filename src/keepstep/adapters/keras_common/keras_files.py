@@ -297,7 +297,7 @@ class _Pairing:
     def graph(self) -> Entry:
         """Return the model's graph, with a saved entry in place of each variable."""
         capture = Capture(listing=True)
-        capture.walk({"model": self._model, "twins": [clone for _, clone in self._clones]})
+        capture.walk({"model": self._model, "clones": [clone for _, clone in self._clones]})
         body = Body(None, capture.nodes, capture.arrays, ChunkTable([], []))
         with self.saved.graph.growing() as nodes:
             root = self._copy(

@@ -236,7 +236,8 @@ class SchedulerAdapter(StateDictAdapter, Scheduler):
 
     def optimizer_of(self, obj: LRScheduler) -> object:
         optimizer = getattr(obj, "optimizer", None)
-        if isinstance(optimizer, Optimizer) and held_optimizers(optimizer):  # It may be a wrapper.
+        # The optimizer may be a wrapper that is saved as the optimizer inside it.
+        if isinstance(optimizer, Optimizer) and held_optimizers(optimizer):
             return registry.resolve(optimizer, "")[1]
         return optimizer
 

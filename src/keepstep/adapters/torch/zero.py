@@ -11,6 +11,7 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Group, RefusedError
 
 
+# The methods pass either the wrapper or the optimizer inside it to the base class.
 class ZeroAdapter(TorchOptimizerAdapter[Any]):
     """Saves the state as that of the wrapped optimizer. Each rank saves the part that it holds."""
 
