@@ -1,1 +1,1 @@
-"""Stores, buffers, and the parallel pipeline that moves bytes between the two."""
+"""Local and cloud storage, memory buffers, and the parallel I/O that moves bytes between them."""

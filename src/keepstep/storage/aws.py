@@ -1,4 +1,4 @@
-"""What boto3 knows of an S3 bucket and obstore does not: profiles, SSO and the bucket's region."""
+"""Uses boto3 for the S3 settings that obstore cannot find: profiles, SSO and a bucket's region."""
 
 import errno
 import os
@@ -11,12 +11,12 @@ from keepstep.runtime.errors import printable
 
 _CREDENTIALS = ("access_key_id", "credential_provider", "skip_signature")
 _ENDPOINTS = ("endpoint", "endpoint_url")
-# botocore's temporary credentials always have ten minutes left.
+# botocore refreshes temporary credentials so that they always have at least ten minutes left.
 _KEPT_FOR = timedelta(minutes=9)
 
 
-def completed(root: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of a client, with what is missing in them taken from the AWS profile."""
+def completed(root: str, settings: Mapping[str, object]) -> dict[str, Any]:
+    """Return the arguments for an S3 client, with missing ones filled in from the AWS profile."""
     found = _plain(settings)
     profile = found.pop("profile", None)
     has_own = any(name in found for name in _CREDENTIALS) or "AWS_SKIP_SIGNATURE" in os.environ
@@ -33,8 +33,8 @@ def completed(root: str, settings: Mapping[str, Any]) -> dict[str, Any]:
         raise OSError(errno.EACCES, f"{cause}. {remedy}", root) from None
 
 
-def region_of(root: str, settings: Mapping[str, Any]) -> str | None:
-    """The region that the bucket says that it is in, if that can be found out."""
+def region_of(root: str, settings: Mapping[str, object]) -> str | None:
+    """Ask S3 for the bucket's region. Returns `None` if the region cannot be determined."""
     if find_spec("boto3") is None:
         return None
     import boto3
@@ -43,7 +43,7 @@ def region_of(root: str, settings: Mapping[str, Any]) -> str | None:
     from botocore.exceptions import BotoCoreError, ClientError
 
     try:
-        # S3 names the region also when it refuses a request, so this one needs no credentials.
+        # S3 reports the region even when it denies a request, so no credentials are needed.
         client = boto3.Session().client(
             "s3", endpoint_url=_endpoint(settings), config=Config(signature_version=UNSIGNED)
         )
@@ -57,7 +57,10 @@ def region_of(root: str, settings: Mapping[str, Any]) -> str | None:
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in one spelling. obstore takes several, and also takes them under `config`."""
+    """Normalize the settings' names.
+
+    obstore accepts several spellings, and also accepts settings nested under `config`.
+    """
     given = {**(settings.get("config") or {}), **settings, "config": None}
     return {k.lower().removeprefix("aws_"): v for k, v in given.items() if v is not None}
 
@@ -82,8 +85,8 @@ def _with_profile(
         if session.get_credentials() is None:
             raise NoCredentialsError
         provider = found["credential_provider"] = Boto3CredentialProvider(session, ttl=_KEPT_FOR)
-        provider.config = {}  # Its region must not overrule one that is given.
-        provider()  # So that a login that has expired is told of in botocore's words.
+        provider.config = {}  # The provider's region must not override a configured one.
+        provider()  # Fetch credentials now, so that an expired login raises botocore's own error.
     if session.region_name and "AWS_REGION" not in os.environ:
         found.setdefault("region", session.region_name)
     if _endpoint(settings) is None:
@@ -96,6 +99,6 @@ def _with_profile(
         )
         if configured != usual:
             found["endpoint"] = configured
-    if (_endpoint(found) or "").startswith("http:"):  # Which boto3 allows.
+    if (_endpoint(found) or "").startswith("http:"):  # boto3 allows plain HTTP endpoints.
         found["client_options"] = {"allow_http": True, **found.get("client_options", {})}
     return found

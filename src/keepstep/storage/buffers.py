@@ -1,4 +1,4 @@
-"""Page-aligned memory, and copies that let other threads run."""
+"""Page-aligned memory buffers, and memory copies that release the GIL."""
 
 import contextlib
 import mmap
@@ -18,19 +18,19 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def round_up(size: int) -> int:
-    """The size in whole pages, in bytes."""
+    """Round a size in bytes up to a multiple of the page size."""
     return -(-size // PAGE) * PAGE
 
 
 def allocate(size: int) -> memoryview:
-    """Zeroed, page-aligned memory that goes back to the system with its last view."""
+    """Allocate zeroed, page-aligned memory, which is freed when its last view is dropped."""
     size = max(size, PAGE)
     if sys.platform == "win32":
         return memoryview(mmap.mmap(-1, size))
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
-        # Huge pages fill several times faster. And a forked data loader worker must not
-        # share these pages, or each would be copied on its next write.
+        # Huge pages are several times faster to fill. A forked data loader worker must not share
+        # these pages, because each page would then be copied on its next write.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with contextlib.suppress(OSError):
                 memory.madvise(advice)
@@ -38,41 +38,41 @@ def allocate(size: int) -> memoryview:
 
 
 class Scratch:
-    """A buffer that is kept between uses, and grows when one needs more."""
+    """A reusable buffer that grows on demand."""
 
     def __init__(self) -> None:
         self._memory = memoryview(b"")
 
     def take(self, size: int) -> memoryview:
-        """The first `size` bytes, with whatever the last use left in them."""
+        """Return the first `size` bytes of the buffer. They still hold the previous contents."""
         if len(self._memory) < size:
             self.free()
             self._memory = allocate(size)
         return self._memory[:size]
 
     def free(self) -> None:
-        """Give the memory back."""
+        """Release the buffer's memory."""
         self._memory = memoryview(b"")
 
 
 def address(data: memoryview) -> int:
-    """Where the bytes are in memory."""
+    """Return the memory address of the first byte."""
     return int(np.frombuffer(data, np.uint8).__array_interface__["data"][0])
 
 
 def prepare_new(memory: memoryview) -> None:
-    """Make it cheaper to fill memory that has not been touched yet."""
+    """Request huge pages for large, untouched memory, which makes it faster to fill."""
     if len(memory) >= _LARGE:
         syscalls.prefer_huge_pages(address(memory), len(memory))
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    """Copy bytes, without holding the interpreter's lock."""
+    """Copy bytes without holding the GIL."""
     np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
 def cache_budget() -> int:
-    """How much just-read data the page cache can be trusted to hold. Zero if unknown."""
+    """Estimate how many recently read bytes will stay in the page cache. Returns 0 if unknown."""
     try:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
@@ -84,7 +84,7 @@ def cache_budget() -> int:
 
 
 def _memory_limit_files() -> list[Path]:
-    """Where the limits are of this process's control groups, and of all groups above them."""
+    """Return the files that hold the memory limits of this process's cgroups and their ancestors."""
     groups = [Path("/")]
     with contextlib.suppress(OSError):
         for line in _OWN_GROUPS.read_text(errors="replace").splitlines():

@@ -1,4 +1,4 @@
-"""The chunks of a file that is yet to be written, and their checksums."""
+"""The chunks of data that are about to be written to a file, and their checksums."""
 
 from bisect import bisect_left
 from collections import deque
@@ -20,7 +20,7 @@ SMALL = 64 << 10
 
 @dataclass(slots=True)
 class Produced:
-    """A chunk whose bytes have to be made: gathered, converted or fetched from a device."""
+    """A chunk whose bytes are computed on demand: gathered, converted or copied from a device."""
 
     size: int
     payload: Callable[[Box, memoryview], None]
@@ -30,7 +30,7 @@ class Produced:
         return self.size
 
     def fill(self, into: memoryview) -> None:
-        """Make the bytes in memory of their size."""
+        """Write the chunk's bytes into a buffer of the same size."""
         self.payload(self.box, into)
 
 
@@ -38,17 +38,21 @@ Part = memoryview | Produced
 
 
 def put(part: Part, into: memoryview) -> None:
-    """Copy a chunk into memory of its size."""
+    """Copy a chunk into a buffer of the same size."""
     if isinstance(part, Produced):
         part.fill(into)
     elif len(part) < SMALL:
-        into[:] = part  # Quicker than letting other threads run meanwhile.
+        into[:] = part  # For a small chunk, releasing the GIL costs more than it saves.
     else:
         buffers.copy(into, part)
 
 
 def begin_all(parts: Sequence[Part], offsets: Sequence[int], into: memoryview) -> None:
-    """Copy chunks to their offsets. Those on a device are there once its bus is waited for."""
+    """Start copying each chunk to its offset in `into`.
+
+    Chunks on the host are copied at once. A chunk on a device has arrived only after `wait` has
+    been called on its device transfer.
+    """
     sizes = list(map(len, parts))
     if Produced not in set(map(type, parts)) and max(sizes, default=0) < SMALL:
         places = map(slice, offsets, map(add, offsets, sizes))
@@ -60,20 +64,20 @@ def begin_all(parts: Sequence[Part], offsets: Sequence[int], into: memoryview) -
         if bus is None:
             put(part, into[offsets[at] : end])
         elif at + 1 < len(parts) and offsets[at + 1] == end and bus_of(parts[at + 1]) is bus:
-            continue  # Neighbours on one device go together.
+            continue  # Adjacent chunks on the same device are copied in one call.
         else:
             bus.download(list(map(piece_of, parts[first : at + 1])), into[offsets[first] : end])
         first = at + 1
 
 
 def bus_of(part: Part) -> Bus | None:
-    """The bus of a chunk that is on a device."""
+    """Return the chunk's device transfer, or `None` if the chunk is not on a device."""
     is_on_device = isinstance(part, Produced) and isinstance(part.payload, OnDevice)
     return part.payload.bus if is_on_device else None  # type: ignore[union-attr]
 
 
 def piece_of(part: Part) -> Piece:
-    """Where a chunk is that has a bus."""
+    """Return the array and the box of a chunk that is on a device."""
     assert isinstance(part, Produced)
     assert isinstance(part.payload, OnDevice)
     return Piece(part.payload.array, part.box)
@@ -81,7 +85,7 @@ def piece_of(part: Part) -> Piece:
 
 @contextmanager
 def fetched(run: Sequence[Part]) -> Iterator[Sequence[Part]]:
-    """A run of chunks, in which those on a device have been brought to the host together."""
+    """Yield the chunks, after copying those that are on a device to the host in one batch."""
     remote = [at for at, p in enumerate(run) if bus_of(p)] if Produced in map(type, run) else []
     buses = [bus for bus in dict.fromkeys(bus_of(run[at]) for at in remote) if bus is not None]
     if not buses:
@@ -99,14 +103,14 @@ def fetched(run: Sequence[Part]) -> Iterator[Sequence[Part]]:
 
 
 def checksums_of(parts: Sequence[Part], scratch: Scratch) -> list[str]:
-    """The checksum of each of some chunks."""
+    """Return the checksum of each chunk."""
     if Produced not in map(type, parts):
         return list(map(checksum, parts))  # type: ignore[arg-type]
     return [checksum(bytes_of(part, scratch)) for part in parts]
 
 
 def bytes_of(part: Part, scratch: Scratch) -> memoryview:
-    """A chunk's bytes, made in the scratch buffer if they are not in memory already."""
+    """Return a chunk's bytes. A chunk that is computed on demand is put into `scratch`."""
     if isinstance(part, memoryview):
         return part
     data = scratch.take(MAX_CHUNK_BYTES)[: part.size]
@@ -116,7 +120,11 @@ def bytes_of(part: Part, scratch: Scratch) -> memoryview:
 
 @dataclass
 class Contents:
-    """The chunks of one file, end to end. `image` is all of them at once, if they are staged."""
+    """The chunks of one file, in file order.
+
+    If the chunks have been copied into the staging buffer, `image` is the contiguous memory that
+    holds all of them.
+    """
 
     parts: list[Part]
     image: memoryview | None = None
@@ -127,11 +135,11 @@ class Contents:
 
     @property
     def size(self) -> int:
-        """The number of bytes."""
+        """The total size of the chunks in bytes."""
         return self.offsets[-1]
 
     def runs(self) -> Iterator[range]:
-        """Runs of chunks that are each worth handing to a thread."""
+        """Split the chunks into consecutive ranges, each large enough to be a task for a thread."""
         first, count = 0, len(self.parts)
         while first < count:
             end = min(bisect_left(self.offsets, self.offsets[first] + _RUN), count)
@@ -139,7 +147,7 @@ class Contents:
             first = end
 
     def checksums(self) -> list[str]:
-        """The checksum of each chunk, without writing anything."""
+        """Compute the checksum of each chunk without writing anything."""
         sums = [""] * len(self.parts)
 
         def work(run: range, scratch: Scratch) -> None:

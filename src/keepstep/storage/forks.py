@@ -1,7 +1,7 @@
-"""Telling a forked child that it cannot reach a bucket.
+"""Raises an error when a forked child process tries to use a bucket.
 
-obstore has one set of threads for a process. A child that is forked after those have started has
-none of them, and its first request would wait for ever.
+obstore starts one thread pool per process. A child that is forked afterwards does not inherit those
+threads, so its first request would hang forever.
 """
 
 import contextlib
@@ -16,13 +16,13 @@ _started_in: int | None = None
 
 
 def note_threads() -> None:
-    """Note that obstore's threads are running, or are about to."""
+    """Record that obstore's threads are running in this process, or are about to start."""
     global _started_in
     _started_in = _started_in or os.getpid()
 
 
 def check(path: str) -> None:
-    """Raise if those threads were left behind in a parent."""
+    """Raise `OSError` if obstore's threads were started in a parent process."""
     if _started_in not in (None, os.getpid()):
         raise OSError(
             errno.ENOTSUP,
@@ -34,7 +34,7 @@ def check(path: str) -> None:
 
 
 def _before_fork() -> None:
-    # The program may have used obstore by itself.
+    # The user's program may have used obstore directly.
     if _started_in is None and "obstore" in sys.modules:
         for name in Path("/proc/self/task").glob("*/comm"):
             with contextlib.suppress(OSError):

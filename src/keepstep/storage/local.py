@@ -15,12 +15,12 @@ from keepstep.storage.store import Permissions
 T = TypeVar("T")
 
 _LINK_REFUSED = syscalls.REFUSED | {errno.EXDEV, errno.EMLINK, errno.EACCES}
-# Some file systems cannot sync a folder, and a parent may be one that we can only pass through.
+# Some file systems cannot sync a folder, and we may lack permission to open a parent folder.
 _SYNC_REFUSED = syscalls.REFUSED | {errno.EACCES, errno.EBADF}
 
 
 class LocalStore:
-    """See `Store`."""
+    """A `Store` for a local or mounted file system."""
 
     def __init__(self, *, direct: bool = True, permissions: Permissions | None = None) -> None:
         self._direct, self._permissions = direct, permissions
@@ -48,7 +48,7 @@ class LocalStore:
         return os.path.islink(path)
 
     def survey(self, folder: str, prefixes: Sequence[str] = ()) -> "LocalStore":
-        # A run behind a link to nothing is out of reach, and must not pass for one that is new.
+        # A run behind a dangling symlink is unreachable, and must not be mistaken for a new run.
         nearest = folder
         while not self.exists(nearest) and nearest != os.path.dirname(nearest):
             nearest = os.path.dirname(nearest)
@@ -56,7 +56,7 @@ class LocalStore:
             os.stat(nearest)
         except FileNotFoundError:
             if self.is_alias(nearest):
-                cause = f"{folder} is behind a link to nothing. Mount or create what it leads to"
+                cause = f"{folder} is behind a dangling symlink. Mount or create its target"
                 raise OSError(errno.ENOLINK, cause, nearest) from None
         return self
 
@@ -81,7 +81,7 @@ class LocalStore:
             except FileExistsError:
                 if not os.path.isdir(folder):
                     raise
-        # Also if it was there: whoever made it may have died before this step.
+        # Sync even if the folder existed, because its creator may have died before syncing.
         try:
             self.sync_folder(parent)
         except OSError as error:
@@ -127,7 +127,7 @@ class LocalStore:
         return True
 
     def replace(self, source: str, path: str) -> None:
-        """Move a file over another in one atomic step."""
+        """Atomically rename `source` to `path`, replacing any file that is there."""
         os.replace(source, path)
 
     def replacement(self, path: str, hidden: str) -> "LocalReplacement":
@@ -154,7 +154,8 @@ def _listed(list_folder: Callable[[str], T], folder: str) -> T:
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise
-    # On NFS, another host may have deleted it just now. A stale mount fails again.
+    # On NFS, another host may have just deleted the folder. If the mount itself is stale, the
+    # second attempt fails too.
     return list_folder(folder)
 
 
@@ -164,7 +165,7 @@ def _entries(folder: str) -> dict[str, bool]:
 
 
 class LocalReplacement:
-    """See `Replacement`."""
+    """A `Replacement` that is written under a hidden name and then renamed into place."""
 
     def __init__(self, store: LocalStore, path: str, hidden: str) -> None:
         self._store, self._path, self._hidden = store, path, hidden

@@ -21,7 +21,7 @@ _LONGEST_HOST = 1024
 
 
 class _Descriptor:
-    """A descriptor that is closed once, at the latest when it is collected."""
+    """A file descriptor that is closed exactly once, at the latest when it is garbage collected."""
 
     def __init__(self, path: str, flags: int, mode: int = 0o666) -> None:
         self.path = path
@@ -39,10 +39,10 @@ class _Descriptor:
 
 
 class LocalReadFile(_Descriptor):
-    """See `ReadFile`."""
+    """A `ReadFile` on a local or mounted file system."""
 
     def __init__(self, path: str, *, direct: bool = False) -> None:
-        # Opening a named pipe would otherwise wait for ever.
+        # Without O_NONBLOCK, opening a named pipe would block forever.
         super().__init__(path, os.O_RDONLY | syscalls.NO_WAIT)
         self._opened = os.fstat(self._fd)
         self.size, self._released = self._opened.st_size, False
@@ -67,9 +67,10 @@ class LocalReadFile(_Descriptor):
                 left = _after(left, count)
 
     def read_uncached(self, offset: int, size: int, pages: memoryview) -> bool:
-        """Read a range that starts on a page straight from the disk, unless it is in the cache.
+        """Read a page-aligned range with direct I/O, unless it is already in the page cache.
 
-        Returns whether it has been read. If not, `read_into` will do, or say what is wrong.
+        Returns whether the range was read. If it was not, the caller should use `read_into`, which
+        either succeeds or raises a useful error.
         """
         if not self._may_bypass_cache or self._released or size < _DIRECT_FROM:
             return False
@@ -92,18 +93,19 @@ class LocalReadFile(_Descriptor):
 
     @contextlib.contextmanager
     def _telling_deletion(self) -> Iterator[None]:
-        """On NFS, an open file does not outlive its deletion by another host."""
+        """Turn a stale NFS handle into `DeletedFileError` if another host has deleted the file."""
         try:
             yield
         except OSError as error:
             if error.errno == errno.ESTALE:
-                self._open_again().close()  # It raises if the file is gone, and not the mount.
+                # This raises if the file is gone, as opposed to the mount.
+                self._open_again().close()
             raise
 
     def _open_again(self) -> "LocalReadFile":
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             file = LocalReadFile(self.path)
-            # Not the time of the last change, which a new link to the file moves too.
+            # Do not compare st_ctime, which also changes when a hard link to the file is created.
             if _same(self._opened, file._opened, "st_ino", "st_size", "st_mtime_ns"):
                 return file
             file.close()
@@ -115,6 +117,7 @@ def _same(then: os.stat_result, now: os.stat_result, *fields: str) -> bool:
 
 
 def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
+    """Return the parts of the buffers that remain after skipping `count` bytes."""
     for index, buffer in enumerate(buffers):
         if count < len(buffer):
             return [buffer[count:], *buffers[index + 1 :]]
@@ -123,12 +126,17 @@ def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
 
 
 class LocalWriteFile(_Descriptor):
-    """See `WriteFile`. Direct I/O takes only whole pages, so the last is padded and cut back."""
+    """A `WriteFile` on a local or mounted file system.
+
+    Direct I/O writes only whole pages, so the last page is padded and the file is truncated
+    afterwards.
+    """
 
     def __init__(
         self, path: str, size: int, direct: bool, permissions: Permissions | None = None
     ) -> None:
-        # Whoever opens a file while it allows too much can go on reading it after a `chmod`.
+        # Create the file with a restrictive mode, because a process that opens it early can keep
+        # reading after a later `chmod`.
         mode = 0o666 if permissions is None else mode_in_any_group(permissions)
         super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         if permissions is not None:
@@ -167,15 +175,15 @@ class LocalWriteFile(_Descriptor):
                 with self._position:
                     count = syscalls.write_some(self._fd, offset, data)
                 if count == 0:
-                    raise OSError(errno.EIO, "The file system took no bytes")
+                    raise OSError(errno.EIO, "The file system accepted no bytes")
                 offset, data = offset + count, data[count:]
 
 
 class LocalMarker(_Descriptor):
-    """See `Marker`. The kernel drops the lock when its holder dies, however that happens.
+    """A `Marker` that uses `flock`. The kernel releases the lock however its holder dies.
 
-    On some file systems a lock holds on one host only. So the file has its maker's host name in it,
-    and getting the lock on another host proves nothing.
+    On some file systems a lock is only visible on one host. The file therefore contains the name of
+    the host that created it, and acquiring the lock on any other host proves nothing.
     """
 
     def __init__(self, path: str, *, create: bool, permissions: Permissions | None = None) -> None:
@@ -191,14 +199,15 @@ class LocalMarker(_Descriptor):
                     syscalls.sync(self._fd)
                 else:
                     maker = os.read(self._fd, _LONGEST_HOST)
-                    # One that is cut short was left by a crash.
+                    # A truncated host name means that the creator crashed.
                     self.locked &= maker == host or not maker.endswith(b"\n")
-            os.stat(path)  # Raises if its last holder removed it before we had the lock.
+            # This raises if the previous holder removed the file before we locked it.
+            os.stat(path)
         except BaseException:
             self.close()
             raise
         if not self.locked:
-            self.close()  # Nothing to hold, and Windows cannot delete an open file.
+            self.close()  # There is no lock to hold, and Windows cannot delete an open file.
 
     def release(self) -> None:
         self.close()
@@ -207,9 +216,11 @@ class LocalMarker(_Descriptor):
 def _create_marker(path: str, host: bytes, permissions: Permissions | None) -> None:
     if permissions is not None:  # NFS locks only a file that is open for writing.
         permissions = permissions._replace(mode=permissions.mode | stat.S_IRUSR | stat.S_IWUSR)
-    # It is closed before it is locked, since gcsfuse shows a file to others only from then on.
+    # Close the file before locking it, because gcsfuse shows a file to other hosts only once it is
+    # closed.
     file = LocalWriteFile(path, len(host), direct=False, permissions=permissions)
-    # On a full disk it stays empty, since deleting a checkpoint takes a marker too.
+    # On a full disk the marker stays empty. That must not be an error, because deleting a
+    # checkpoint to free space also needs a marker.
     with contextlib.suppress(OSError), contextlib.closing(file):
         file.write(0, memoryview(host))
 
@@ -218,7 +229,7 @@ _markers: "weakref.WeakSet[LocalMarker]" = weakref.WeakSet()
 
 
 def _release_inherited_markers() -> None:
-    # A data loader's worker would otherwise keep a dead writer's lock alive.
+    # Otherwise a data loader worker would keep holding the lock after the writer has died.
     for marker in list(_markers):
         marker.release()
 

@@ -1,4 +1,4 @@
-"""From what a user typed to a store and a path in it."""
+"""Resolves a user's path or URL to a store and a path within that store."""
 
 import os
 import re
@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.storage import forks, outages, sas_tokens, urls  # noqa: F401  # `forks` sees forks.
+
+# `forks` is imported for its fork handler.
+from keepstep.storage import forks, outages, sas_tokens, urls  # noqa: F401
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
 Location = str | os.PathLike[str]
 
-# The files by which a folder is known to hold a checkpoint in a format that keepstep writes.
+# File names which show that a folder holds a checkpoint in a format that keepstep can write.
 _CHECKPOINT_FILE = re.compile(r"manifest\.json|.*\.(safetensors|index|pt|pth|ckpt)")
 _CREDENTIALS = "Give credentials in the environment, or in CheckpointOptions(storage={...})."
 
@@ -32,19 +34,19 @@ class StoreOptions(Protocol):
 
 
 class Located(str):
-    """A path that brings its store along, for one that the options at hand do not lead to."""
+    """A path that carries its own store, for cases where the current options would pick another."""
 
     store: Store
 
     def __new__(cls, store: Store, path: str) -> Self:
-        """`path` is absolute."""
+        """Attach a store to `path`, which must be absolute."""
         located = super().__new__(cls, path)
         located.store = store
         return located
 
 
 def locate(location: Location, options: StoreOptions | None = None) -> tuple[Store, str]:
-    """Find the store for a location, and an absolute path that a later `chdir` cannot move."""
+    """Return the store for a location, and an absolute path that a later `chdir` cannot affect."""
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(f"A path must be a str or a PathLike, not {type(location).__name__}.")
     if options is not None and not hasattr(options, "direct_io"):
@@ -60,18 +62,19 @@ def locate(location: Location, options: StoreOptions | None = None) -> tuple[Sto
             return _in_bucket(url, options)
         text = _file_url_path(url)
     store = LocalStore(direct=options is None or options.direct_io)
-    # Unlike `abspath`, this leaves `..` alone, which matters after a symbolic link.
+    # Unlike `abspath`, this does not collapse `..`, which would be wrong after a symlink.
     path = str(Path(os.path.expanduser(text)).absolute())
-    # Callers pass the result in again, perhaps before anything has been saved there.
+    # Callers may pass the result to `locate` again before anything has been saved there, so it must
+    # not look like a URL.
     is_clear = urls.find(path) is None or _is_among_checkpoints(path)
     return store, path if is_clear else urls.as_local(path)
 
 
 def _is_local(text: str, url: urls.Url) -> bool:
-    """Whether a path with the remains of a URL in it means a local folder, and not that URL.
+    """Decide whether a path that contains a mangled URL means a local folder or that URL.
 
     Raises:
-        ValueError: It could mean either.
+        ValueError: The path is ambiguous.
     """
     path, name = os.path.expanduser(text), text[url.start :].partition(":")[0] + ":"
     if not url.is_known:
@@ -95,9 +98,10 @@ def _is_local(text: str, url: urls.Url) -> bool:
 
 
 def _holds_checkpoints(path: str) -> bool:
-    """Whether something has been saved at or below a local path, or with it as the prefix.
+    """Return whether a checkpoint is at or below a local path, or has the path as its prefix.
 
-    That a folder exists is not enough, since scripts and trainers create their output folders.
+    An existing folder is not enough evidence, because scripts and trainers create their output
+    folders in advance.
     """
     prefixed = (f"{path}.index", f"{path}-1", f"{path}-1.index")
     if os.path.isfile(path) or any(map(os.path.exists, prefixed)):
@@ -106,7 +110,7 @@ def _holds_checkpoints(path: str) -> bool:
 
 
 def _is_among_checkpoints(path: str) -> bool:
-    """Whether a local path holds checkpoints, or is a new name in a folder of checkpoints."""
+    """Return whether a local path holds checkpoints, or its parent folder does."""
     folder = Path(path).parent
     beside = (file for pattern in ("*", "*/manifest.json") for file in folder.glob(pattern))
     return _holds_checkpoints(path) or (
@@ -121,7 +125,7 @@ def _in_bucket(url: urls.Url, options: StoreOptions | None) -> tuple[Store, str]
             f"{url!r} was given with a user or a password, which keepstep does not take from a "
             f"URL. {_CREDENTIALS}"
         )
-    # What follows the bucket is a key as it stands, with nothing percent-encoded.
+    # The text after the bucket is used verbatim as the key. It is not percent-decoded.
     rest, parameters = url.split_parameters()
     bucket, *names = rest.split("/")
     names = [name for name in names if name not in ("", ".")]
@@ -147,7 +151,7 @@ def _in_bucket(url: urls.Url, options: StoreOptions | None) -> tuple[Store, str]
 
 
 def _token_in(url: urls.Url, parameters: str, storage: object) -> sas_tokens.Token:
-    """The token in a URL's query. Any other query, and a fragment, is refused."""
+    """Return the SAS token in a URL's query. Raises `ValueError` for other queries or fragments."""
     takes_token = url.scheme in urls.AZURE and (storage is None or isinstance(storage, Mapping))
     if takes_token and (token := sas_tokens.parse(parameters)):
         return token

@@ -1,4 +1,4 @@
-"""Requests to a bucket: obstore's clients, trying again, and its errors as `OSError`s."""
+"""Sends requests to a bucket through obstore, with retries, and converts errors to `OSError`."""
 
 import errno
 import functools
@@ -6,21 +6,26 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, MemoryStore, S3Store, from_url
+from obstore.store import ObjectStore as Client
 
 from keepstep.runtime.errors import printable
 from keepstep.storage import aws, forks, outages
 
+__all__ = ["Client", "Connection", "as_os_error"]
+
 T = TypeVar("T")
 
-# An answer that breaks off is asked for again so often, however late that happens.
+# A response that is cut off is retried this many times, even after the retry time has run out.
 _LOST_ANSWERS = 6
-# obstore's own limit is 30 seconds for a whole request, which a slow transfer cannot keep.
+# obstore's default timeout is 30 seconds for a whole request, which is too short for slow
+# transfers.
 _QUESTIONS = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=1)}
-# It does not see the progress of a request that it is still sending, or of a copy on the server.
+# Bulk requests have no read timeout, because obstore sees no progress while it is still uploading
+# or while the server is copying.
 _BULK = {"timeout": timedelta(hours=1)}
 _CLIENT_OPTIONS = (
     *("allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type"),
@@ -37,44 +42,45 @@ def _memory(root: str) -> MemoryStore:
 
 
 class Connection:
-    """The way to one bucket. Nothing is set up before the first request.
+    """A connection to one bucket. The client is created lazily, at the first request.
 
     Args:
-        root: A scheme and a bucket.
+        root: The scheme and the bucket, as in `s3://bucket`.
         settings: `CheckpointOptions.storage`.
-        retry_seconds: For how long to try a request, unless the settings have their own rule.
+        retry_seconds: How long to retry a request, unless `settings` has a `retry_config`.
     """
 
     def __init__(self, root: str, settings: object, retry_seconds: float) -> None:
         self._root, self._given, self._retry_seconds = root, settings, retry_seconds
-        self._clients: dict[bool, Any] = {}
+        self._clients: dict[bool, Client] = {}
         self._region: str | None = None
 
     @property
     def is_cloud(self) -> bool:
-        """Whether it leads to S3, Google Cloud Storage or Azure, or to something like them."""
+        """Whether the bucket is on S3, Google Cloud Storage, Azure or a compatible service."""
         return isinstance(self._client(bulk=False), S3Store | GCSStore | AzureStore)
 
     @property
     def is_azure(self) -> bool:
-        """Whether it leads to Azure."""
+        """Whether the bucket is on Azure."""
         return isinstance(self._client(bulk=False), AzureStore)
 
     def retries(self, path: str) -> outages.Retries:
-        """The pace for trying something again."""
+        """Return a new backoff schedule for retrying an operation on `path`."""
         if isinstance(self._given, Mapping):
             own = self._given.get("retry_config")
         else:
             own = getattr(self._given, "retry_config", None)
         return outages.Retries(path, 0 if own else self._retry_seconds)
 
-    def request(self, path: str, send: Callable[[Any], T], *, bulk: bool = False) -> T:
-        """Make a request that does no harm if it is made twice.
+    def request(self, path: str, send: Callable[[Client], T], *, bulk: bool = False) -> T:
+        """Send an idempotent request, and retry it after transient errors.
 
         Args:
-            path: What it is about.
-            send: Makes it with a client.
-            bulk: Whether it carries or copies much data, and so may be silent for a long time.
+            path: The path that the request concerns, for error messages.
+            send: A function that sends the request with the given client.
+            bulk: Whether the request uploads or copies a lot of data, so that the server may not
+                respond for a long time.
         """
         if self.is_cloud:
             forks.check(path)
@@ -92,7 +98,8 @@ class Connection:
                     failure = as_os_error(error, path)
                     break
             retries.pause()
-        # Outside the handler, so that it has no context: obstore's error has the request's query.
+        # Raise outside the `except` block so that obstore's error is not chained. That error
+        # contains the request's query, which may hold secrets.
         raise failure
 
     @functools.cached_property
@@ -102,23 +109,23 @@ class Connection:
             given["client_options"] = _client_options_in_environment(self._root)
         return aws.completed(self._root, given) if self._root.startswith("s3") else given
 
-    def _client(self, *, bulk: bool) -> Any:
+    def _client(self, *, bulk: bool) -> Client:
         if self._given is not None and not isinstance(self._given, Mapping):
-            return self._given
+            return cast("Client", self._given)  # The user has passed an obstore store.
         if self._root.startswith("memory:"):
             return _memory(self._root)
         if (client := self._clients.get(bulk)) is None:
             client = self._clients[bulk] = self._new_client(bulk)
         return client
 
-    def _new_client(self, bulk: bool) -> Any:
+    def _new_client(self, bulk: bool) -> Client:
         settings = dict(self._settings)
         if self._region is not None:
             settings["region"] = self._region
         limits = _BULK if bulk else _QUESTIONS
         settings["client_options"] = {**limits, **settings["client_options"]}
-        # Only obstore can send one part of an upload again. All else is tried again by `request`,
-        # whose pauses Ctrl-C can end.
+        # Only obstore can retry a single part of a multipart upload. Everything else is retried by
+        # `request`, whose pauses can be interrupted with Ctrl-C.
         settings["retry_config"] = settings.get("retry_config") or {
             "max_retries": 1_000_000 if bulk else 1,
             "retry_timeout": timedelta(seconds=self._retry_seconds),
@@ -131,7 +138,7 @@ class Connection:
         raise ValueError(f"Cannot set up a client for {self._root}: {cause}")
 
     def _follow_region(self) -> bool:
-        """Go to the bucket's own region from now on. Returns whether that is a change."""
+        """Switch to the region that the bucket reports. Returns whether the region changed."""
         is_ours = self._given is None or isinstance(self._given, Mapping)
         if not (is_ours and self._root.startswith("s3")):
             return False
@@ -143,14 +150,17 @@ class Connection:
 
 
 def _client_options_in_environment(root: str) -> dict[str, str]:
-    """obstore looks for these only if it is given none at all."""
+    """Read obstore's client options from the environment.
+
+    obstore only does so itself when it is passed no client options at all.
+    """
     prefix = {"s3": "AWS", "gs": "GOOGLE"}.get(root[:2], "AZURE")
     variables = {name: f"{prefix}_{name.upper()}" for name in _CLIENT_OPTIONS}
     return {name: os.environ[key] for name, key in variables.items() if key in os.environ}
 
 
 def as_os_error(error: Exception, path: str) -> OSError:
-    """One of obstore's errors as the `OSError` that a file system would raise."""
+    """Convert an obstore error to the `OSError` that a file system would raise."""
     if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
         return FileNotFoundError(errno.ENOENT, "No such object", path)
     if isinstance(error, exceptions.PreconditionError):
@@ -159,11 +169,12 @@ def as_os_error(error: Exception, path: str) -> OSError:
     return OSError(errno.EACCES if denied else errno.EIO, printable(_text_of(error))[:600], path)
 
 
-# obstore has one class for all the errors below, so only their words tell them apart.
+# obstore raises one exception class for all the errors below, so they can only be distinguished by
+# their messages.
 
 
 def _text_of(error: Exception) -> str:
-    """An error's message without the query, user and password of any URL in it."""
+    """Return an error's message, with the query, user and password removed from any URL in it."""
     return re.sub(r"\?\S+|(?<=://)[^\s/]*@", "", str(error).partition("\n\nDebug")[0])
 
 
@@ -177,7 +188,7 @@ def _is_cut(text: str) -> bool:
 
 
 def _may_pass(text: str) -> bool:
-    """Whether an error is of an outage, and not of something that is wrong with the request."""
+    """Return whether an error message indicates a temporary outage rather than a bad request."""
     if (status := _status_in(text)) is not None:
         return (status >= 500 and status != 501) or status in (408, 429)
     return _is_cut(text) or "error sending request" in text

@@ -1,20 +1,27 @@
-"""Reading an object by ranges."""
+"""Reads an object in a bucket with range requests."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import obstore
 from obstore import exceptions
 
-from keepstep.storage.object_clients import Connection
+from keepstep.storage.object_clients import Client, Connection
 from keepstep.storage.remote import RemoteFile
 
-# Read when an object is opened. Most manifests and all heads then take one request.
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+# This many bytes are read when an object is opened, so that most manifests and all manifest headers
+# need only one request.
 _OPENING = 64 << 10
 
 
 class ObjectReadFile(RemoteFile):
-    """One version of an object. Once that is gone, reading raises `FileNotFoundError`."""
+    """A `ReadFile` for one version of an object.
+
+    Reading raises `FileNotFoundError` once that version has been deleted or replaced.
+    """
 
     def __init__(self, connection: Connection, key: str, path: str) -> None:
         self._connection, self._key = connection, key
@@ -22,14 +29,14 @@ class ObjectReadFile(RemoteFile):
         self._version = meta["e_tag"]
         super().__init__(path, meta["size"])
 
-    def _open(self, client: Any) -> tuple[Any, memoryview]:
+    def _open(self, client: Client) -> tuple["ObjectMeta", memoryview]:
         try:
             result = obstore.get(client, self._key, options={"range": (0, _OPENING)})
         except exceptions.GenericError as error:
             if not re.search("416|[Rr]ange", str(error)):
                 raise
             meta = obstore.head(client, self._key)
-            if meta["size"]:  # Only an empty object has no such range.
+            if meta["size"]:  # The range is only invalid for an empty object.
                 raise
             return meta, memoryview(b"")
         return result.meta, memoryview(result.bytes())
@@ -37,7 +44,7 @@ class ObjectReadFile(RemoteFile):
     def fetch(self, offset: int, size: int) -> memoryview:
         if offset + size <= len(self._opening):
             return self._opening[offset : offset + size]
-        options: Any = {"range": (offset, offset + size)}
+        options: GetOptions = {"range": (offset, offset + size)}
         if self._version is not None:
             options["if_match"] = self._version
         return self._connection.request(

@@ -1,25 +1,29 @@
-"""Looking at all checkpoints of a run in a bucket, without a request for each.
+"""Inspects all checkpoints of a run in a bucket without sending one request per checkpoint.
 
-One listing gives the name, size and version of a thousand objects. What is read of an object,
-which is the head of a manifest, is remembered for as long as the listing shows the same version.
+One listing request returns the name, size and version of up to a thousand objects. The bytes that
+are read from an object, usually a manifest header, are cached for as long as listings show the same
+version.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import obstore
 
-from keepstep.storage.object_clients import Connection
+from keepstep.storage.object_clients import Client, Connection
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.store import ReadFile, read_range
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
 
 _PAGE = 1000
 _MOST_REMEMBERED = 32 << 20
 
 
 class Version(NamedTuple):
-    """What tells one version of an object from another."""
+    """The metadata that distinguishes one version of an object from another."""
 
     size: int
     tag: str | None
@@ -27,10 +31,11 @@ class Version(NamedTuple):
 
 
 class Survey:
-    """The objects below a folder. An entry with very many, such as a dataset, is left out.
+    """A recursive listing of the objects below a folder.
 
-    If `beginnings` are given and the folder has more than a page of objects, only the entries that
-    begin with one of them are listed.
+    An entry of the folder that contains very many objects, such as a dataset, is skipped. If
+    `beginnings` are given and the folder has more than one page of objects, only the entries whose
+    names start with one of those prefixes are listed.
     """
 
     def __init__(
@@ -48,29 +53,29 @@ class Survey:
                 self._folders[below].add(name)
 
     def covers(self, key: str) -> bool:
-        """Whether all that is at or below a key has been listed."""
+        """Return whether everything at or below a key has been listed."""
         inside = self._complete and key.startswith(self._prefix)
         entry = self._entry_of(key)
-        # The object that is named just like a beginning may come before the start of its listing.
+        # An object whose name equals a prefix may sort before the offset at which listing began.
         is_listed = entry.startswith(self._listed) and key[len(self._prefix) :] not in self._listed
         return inside and is_listed and entry not in self._skipped
 
     def entries(self) -> list[str] | None:
-        """The folder's entries that have been listed, or `None` if the listing tells nothing."""
+        """Return the folder's listed entries, or `None` if the listing is empty or incomplete."""
         if not (self._complete and (names := self._folders.get(self._prefix[:-1]))):
             return None
         return sorted(name for name in names if name.startswith(self._listed))
 
     def find(self, key: str) -> Version | None:
-        """The object with a key, if it has been listed."""
-        # Some tools make an empty object to stand for a folder.
+        """Return the version of the object with this key, or `None` if it was not listed."""
+        # Some tools create an empty object to represent a folder.
         return self._objects.get(key) if self.covers(key) and key not in self._folders else None
 
     def names(self, key: str) -> list[str] | None:
-        """The entries of a folder, if it has been listed."""
+        """Return the entries of the folder with this key, or `None` if it was not listed."""
         return sorted(self._folders[key]) if self.covers(key) and key in self._folders else None
 
-    def _list(self, client: Any) -> bool:
+    def _list(self, client: Client) -> bool:
         """List the folder. Returns `False` if a large entry was met and cannot be skipped."""
         self._objects, self._skipped, self._listed = {}, set(), ("",)
         if self._beginnings:
@@ -84,7 +89,7 @@ class Survey:
                 self._listed = self._beginnings
         return all(self._list_beginning(client, beginning) for beginning in set(self._listed))
 
-    def _list_beginning(self, client: Any, beginning: str) -> bool:
+    def _list_beginning(self, client: Client, beginning: str) -> bool:
         offset = self._prefix + _just_before(beginning) if beginning else None
         while large := self._list_from(client, offset, beginning):
             if not (self._beginnings or self._is_sorted()):
@@ -93,8 +98,11 @@ class Survey:
             offset = f"{self._prefix}{large}/\U0010ffff"
         return True
 
-    def _list_from(self, client: Any, offset: str | None, beginning: str) -> str | None:
-        """List past a beginning, or until one entry fills a page. Returns that entry's name."""
+    def _list_from(self, client: Client, offset: str | None, beginning: str) -> str | None:
+        """List from `offset` to the end of the entries that start with `beginning`.
+
+        If a single entry fills a whole page, stop there and return the name of that entry.
+        """
         for page in obstore.list(client, self._prefix or None, offset=offset, chunk_size=_PAGE):
             self._add(page)
             entries = {self._entry_of(meta["path"]) for meta in page}
@@ -104,13 +112,13 @@ class Survey:
                 return entries.pop()
         return None
 
-    def _add(self, page: Sequence[Any]) -> None:
+    def _add(self, page: Sequence["ObjectMeta"]) -> None:
         for meta in page:
             version = Version(meta["size"], meta["e_tag"], meta["last_modified"])
             self._objects[meta["path"]] = version
 
     def _is_sorted(self) -> bool:
-        """Some services list in no order, and then a listing cannot begin in the middle."""
+        """Return whether the keys came sorted. If not, a listing cannot start at an offset."""
         return list(self._objects) == sorted(self._objects)
 
     def _entry_of(self, key: str) -> str:
@@ -118,13 +126,17 @@ class Survey:
 
 
 def _just_before(name: str) -> str:
-    """Where to list from. Past a folder's own name, SeaweedFS leaves out what is in that folder."""
+    """Return a listing offset that sorts just before `name`.
+
+    Using the name itself does not work on SeaweedFS, which then omits the contents of the folder
+    with that name.
+    """
     earlier = chr(ord(name[-1]) - 1)
     return f"{name[:-1]}{earlier}\U0010ffff" if earlier.isprintable() else name
 
 
 class _Memory:
-    """Ranges of objects that have been read. It is emptied when it is full."""
+    """A cache of byte ranges that have been read from objects. It is cleared when it is full."""
 
     def __init__(self) -> None:
         self.ranges: dict[tuple[str, Version, int, int], bytes] = {}
@@ -141,7 +153,7 @@ _memory = _Memory()
 
 
 class RememberedFile(RemoteFile):
-    """A listed object, which is requested only for ranges that this process has not read yet."""
+    """A listed object whose byte ranges are served from the process's cache where possible."""
 
     def __init__(self, path: str, version: Version, open_now: Callable[[], ReadFile]) -> None:
         super().__init__(path, version.size)

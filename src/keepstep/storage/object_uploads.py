@@ -1,33 +1,35 @@
-"""Writing an object as a stream of parts. It appears whole, or not at all."""
+"""Uploads an object as a stream of parts. The object appears atomically or not at all."""
 
 import contextlib
 import errno
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import obstore
 from obstore import exceptions
 
-from keepstep.storage.object_clients import Connection, as_os_error
+from keepstep.storage.object_clients import Client, Connection, as_os_error
 
 _SMALL = 64 << 10
 _PART = 8 << 20
 _MOST_PARTS = 9000
 _PARTS_AT_ONCE = 6
-# How much may wait to be sent before writers are held up.
+# Writers block once this many bytes are waiting to be sent.
 _BACKLOG = 24 << 20
-# The name of a note on the object, which tells this upload from an earlier one to the same key.
+# The metadata attribute that distinguishes this upload from earlier uploads to the same key.
 _NOTE = "keepstepupload"
-# The server may still be putting the parts together when its answer gets lost.
+# How many times to check for the object after a lost response, since the server may still be
+# assembling the parts.
 _LOOKS = 8
 
 
 class Upload:
-    """See `WriteFile`. Ranges come in any order, and a thread of its own sends them in order.
+    """A `WriteFile` for an object.
 
-    One that is `held` does not appear at `finish`, but only at `complete`.
+    Ranges may be written in any order, and a dedicated thread sends them in order.
+
+    With `held=True`, the object does not appear at `finish`, but only when `complete` is called.
     """
 
     def __init__(
@@ -42,7 +44,8 @@ class Upload:
         self._changed = threading.Condition()
         self._sender: threading.Thread | None = None
         if size > _PART:
-            with contextlib.suppress(RuntimeError):  # Without a thread, `complete` sends it all.
+            # If no thread can be started, `complete` sends everything.
+            with contextlib.suppress(RuntimeError):
                 sender = threading.Thread(target=self._send, name="keepstep-upload")
                 sender.start()
                 self._sender = sender
@@ -61,7 +64,7 @@ class Upload:
             self.complete()
 
     def complete(self) -> None:
-        """Make the object appear."""
+        """Finish the upload, so that the object appears in the bucket."""
         with self._changed:
             self._is_held = False
             self._changed.notify_all()
@@ -74,13 +77,14 @@ class Upload:
             self.cancel()
 
     def cancel(self) -> None:
-        """Give it up, unless it is complete."""
-        self._stop(OSError(errno.ECANCELED, "The upload was given up", self._path))
+        """Abort the upload, unless it is already complete."""
+        self._stop(OSError(errno.ECANCELED, "The upload was cancelled", self._path))
         if self._sender is not None:
-            self._sender.join()  # It tells the bucket to drop the parts that it has.
+            self._sender.join()  # The sender asks the bucket to discard the uploaded parts.
 
     def _backed_up(self) -> bool:
-        # Only while the sender has work. Otherwise it waits for a writer, perhaps this one.
+        # Only block while the sender has work. Otherwise the sender is waiting for a writer, which
+        # may be the caller.
         busy = self._sender is not None and self._sent in self._waiting
         return busy and sum(map(len, self._waiting.values())) >= _BACKLOG
 
@@ -107,7 +111,7 @@ class Upload:
     def _send_in_parts(self) -> None:
         failures: list[Exception] = []
 
-        def send(client: Any) -> None:
+        def send(client: Client) -> None:
             try:
                 obstore.put(
                     client,
@@ -123,22 +127,22 @@ class Upload:
                     return
                 if not self._sent:
                     raise
-                failures.append(error)  # What has been sent is gone, so it cannot start again.
+                failures.append(error)  # Sent data is not kept, so the upload cannot be restarted.
 
         self._connection.request(self._path, send, bulk=True)
         if failures:
             raise as_os_error(failures[0], self._path)
 
     def _has_arrived(self) -> bool:
-        """Whether the object is there after all, and only the answer that says so was lost."""
+        """Return whether the upload succeeded after all, and only the response was lost."""
 
-        def note(client: Any) -> str | None:
+        def read_token(client: Client) -> str | None:
             return obstore.get(client, self._key, options={"range": (0, 1)}).attributes.get(_NOTE)
 
         retries = self._connection.retries(self._path)
         while True:
             try:
-                if self._connection.request(self._path, note) == self._token:
+                if self._connection.request(self._path, read_token) == self._token:
                     return True
             except FileNotFoundError:
                 pass
@@ -166,7 +170,10 @@ class Upload:
 
 
 class ObjectReplacement:
-    """See `Replacement`. It is uploaded straight to its key, all but the request that ends that."""
+    """A `Replacement` that uploads directly to its final key.
+
+    Only the request that completes the upload is delayed until `publish`.
+    """
 
     def __init__(self, connection: Connection, key: str, path: str) -> None:
         self._connection, self._key, self._path = connection, key, path

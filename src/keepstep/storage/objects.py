@@ -1,7 +1,7 @@
 """The store for buckets: S3, Google Cloud Storage and Azure, through obstore.
 
-A bucket has no folders, no locks and no renames. A folder is a prefix that some key has, and a
-marker is a lease. An upload appears whole, so it needs no hidden name.
+A bucket has no folders, locks or renames. A folder is just a prefix of some key, and a marker is a
+lease that expires. An upload appears atomically, so it needs no temporary name.
 """
 
 import contextlib
@@ -20,14 +20,16 @@ from keepstep.storage.store import Permissions, ReadFile, Store
 
 
 class _Lease:
+    """A `Marker` without a lock, since buckets have no locks."""
+
     locked = False
 
     def release(self) -> None:
-        """There is no lock to let go of."""
+        """Do nothing, since there is no lock to release."""
 
 
 class ObjectStore:
-    """See `Store`. Paths are URLs below `root`, which is a scheme and a bucket."""
+    """A `Store` for one bucket. Paths are URLs that start with `root`, as in `s3://bucket`."""
 
     def __init__(self, root: str, connection: Connection) -> None:
         self._root, self._connection, self._request = root, connection, connection.request
@@ -45,10 +47,10 @@ class ObjectStore:
             found = self._request(
                 folder, lambda bucket: obstore.list_with_delimiter(bucket, key or None)
             )
-        except FileNotFoundError as error:  # Which must not pass for a run that has not begun.
+        except FileNotFoundError as error:  # A missing bucket must not be mistaken for a new run.
             raise OSError(errno.ENXIO, "There is no such bucket", self._root) from error
         keys = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
-        # Some tools make an empty object to stand for a folder.
+        # Some tools create an empty object to represent a folder.
         names = sorted({other.rpartition("/")[2] for other in keys if other != key})
         if names or keys or not key:
             return names
@@ -75,7 +77,7 @@ class ObjectStore:
         return _SurveyedStore(self, folder, prefixes)
 
     def permissions(self, paths: Iterable[str]) -> None:
-        """The bucket's policy decides."""
+        """Return `None`, since the bucket's policy controls access."""
 
     def with_permissions(self, permissions: Permissions | None) -> Store:
         return self
@@ -84,13 +86,13 @@ class ObjectStore:
         return contextlib.nullcontext()
 
     def make_folder(self, folder: str, permissions: Permissions | None = None) -> None:
-        """It is there once it holds a file."""
+        """Do nothing, since a folder exists as soon as it contains a file."""
 
     def sync_folder(self, folder: str) -> None:
-        """A request is durable when it has been answered."""
+        """Do nothing, since a change is durable once its request has succeeded."""
 
     def remove_folder(self, folder: str) -> None:
-        """It goes with its last file."""
+        """Do nothing, since a folder disappears with its last file."""
 
     def open(self, path: str) -> ReadFile:
         if not self._key(path):
@@ -108,7 +110,7 @@ class ObjectStore:
             self._copy(source, path)
         except FileNotFoundError:
             raise
-        except OSError:  # Such as for an object that is too large to be copied in one request.
+        except OSError:  # For example, the object is too large to be copied in one request.
             return False
         return True
 
@@ -119,7 +121,7 @@ class ObjectStore:
             return
 
     def mark(self, path: str) -> _Lease:
-        # Not a conditional request, which would refuse its own retry if an answer got lost.
+        # A conditional request would reject its own retry if the first response was lost.
         if self._is_object(path):
             raise FileExistsError(errno.EEXIST, "File exists", path)
         self._request(path, lambda bucket: obstore.put(bucket, self._key(path), b""))
@@ -136,7 +138,7 @@ class ObjectStore:
     def _copy(self, source: str, path: str) -> None:
         keys = self._key(source), self._key(path)
         self._request(source, lambda bucket: obstore.copy(bucket, *keys), bulk=True)
-        # Azure may answer while the copy is still pending. The object is then empty.
+        # Azure may respond while the copy is still pending, and the object is empty until then.
         retries = self._connection.retries(path)
         while self._connection.is_azure and self._size(path) != self._size(source):
             if not retries.has_time:
@@ -156,7 +158,7 @@ class ObjectStore:
 
 
 class _SurveyedStore(ObjectStore):
-    """Answers for the entries of one folder from a listing, and for all else by request."""
+    """Answers queries about one folder from a single listing, and other queries with requests."""
 
     def __init__(self, store: ObjectStore, folder: str, prefixes: Sequence[str]) -> None:
         super().__init__(store._root, store._connection)

@@ -1,4 +1,4 @@
-"""For how long a request is tried again while a bucket or a mount does not answer."""
+"""Retries with exponential backoff while a bucket or a mounted file system is unavailable."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from keepstep.runtime import log
 
 T = TypeVar("T")
 
-# Which outlasts an outage of two minutes.
+# This is long enough to survive an outage of two minutes.
 RETRY_SECONDS = 180.0
 LONGEST_PAUSE = 5.0
 _FIRST_PAUSE = 0.05
@@ -28,7 +28,7 @@ _at_most = ContextVar("keepstep_retry_seconds", default=math.inf)
 
 @contextlib.contextmanager
 def at_most(seconds: float) -> Iterator[None]:
-    """A block in which this thread gives up sooner, since it has its own way to try again."""
+    """Limit this thread's retry time within a block, for callers that do their own retrying."""
     token = _at_most.set(seconds)
     try:
         yield
@@ -37,10 +37,10 @@ def at_most(seconds: float) -> Iterator[None]:
 
 
 class Retries:
-    """Paces the attempts of one request.
+    """The exponential backoff schedule for one request.
 
     Attributes:
-        count: How many attempts have failed.
+        count: The number of failed attempts so far.
     """
 
     def __init__(self, path: str, seconds: float) -> None:
@@ -50,7 +50,7 @@ class Retries:
 
     @property
     def has_time(self) -> bool:
-        """Whether the limit has not been reached."""
+        """Whether there is still time for another attempt."""
         return time.monotonic() - self._began < self._seconds
 
     def pause(self) -> None:
@@ -62,18 +62,18 @@ class Retries:
                 f"No answer for {self._path} yet. Trying for {self._seconds:g} s in all "
                 "(CheckpointOptions.retry_seconds)"
             )
-        # Not the global generator, which is part of the run's state.
+        # Do not use the global RNG, whose state is part of the training run.
         time.sleep(self._pause * random.SystemRandom().uniform(0.5, 1))
         self._pause = min(self._pause * 2, LONGEST_PAUSE)
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether a file system's error may be an outage, and not a refusal or a mistake."""
+    """Return whether a file system error may be a temporary outage rather than a permanent error."""
     return isinstance(error, OSError) and error.errno is not None and error.errno not in _FOR_GOOD
 
 
 def retrying(path: str, seconds: float, work: Callable[[], T]) -> T:
-    """Do something on a mounted file system, and try again while that may be having an outage."""
+    """Call `work`, and retry it for up to `seconds` after transient file system errors."""
     retries = Retries(path, seconds)
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Who may use a local file, and how the file that replaces it gets the same permissions."""
+"""Reads the permissions of local files, and applies them to the files that replace them."""
 
 import contextlib
 import os
@@ -13,8 +13,8 @@ _ACL = "system.posix_acl_access"
 
 
 def common_to(paths: Iterable[str]) -> Permissions | None:
-    """Permissions that allow no more than any of some files do, or `None` if none exists."""
-    if sys.platform == "win32":  # Its modes say nothing of who has access.
+    """Return the permissions that all the given files allow, or `None` if none of them exists."""
+    if sys.platform == "win32":  # File modes on Windows say nothing about who has access.
         return None
     found = []
     for path in paths:
@@ -26,14 +26,14 @@ def common_to(paths: Iterable[str]) -> Permissions | None:
 
 
 def mode_in_any_group(permissions: Permissions) -> int:
-    """The most that a file can allow while it lacks the group and the ACL of some permissions."""
+    """Return the widest mode that is safe for a file without the group and ACL of `permissions`."""
     mode = permissions.mode
     shared = 0 if permissions.acl else mode >> 3 & mode & 0o7
     return mode & 0o700 | shared << 3 | shared
 
 
 def apply(file: int | str, permissions: Permissions) -> None:
-    """Give a new file some permissions, or narrower ones where the file system refuses those."""
+    """Set a new file's permissions. If the file system refuses, narrower permissions are used."""
     if sys.platform == "win32":
         return
     mode = mode_in_any_group(permissions)
@@ -45,17 +45,19 @@ def apply(file: int | str, permissions: Permissions) -> None:
             mode = permissions.mode
     with contextlib.suppress(OSError):
         os.chmod(file, mode)
-    with contextlib.suppress(OSError):  # Last, since only its owner may change a file's mode.
+    # Change the owner last, since only the owner may change a file's mode.
+    with contextlib.suppress(OSError):
         if os.stat(file).st_uid != permissions.owner:
             os.chown(file, permissions.owner, -1)
 
 
 @contextlib.contextmanager
 def writable(folder: str) -> Iterator[None]:
-    """A block in which a read-only folder can be changed, if this user owns it."""
+    """Make a read-only folder writable within a block, if the current user owns it."""
     with contextlib.ExitStack() as stack:
         if not os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
-            with contextlib.suppress(OSError):  # The write that follows gives the better error.
+            # If this fails, the write that follows raises a clearer error.
+            with contextlib.suppress(OSError):
                 mode = stat.S_IMODE(os.stat(folder).st_mode)
                 os.chmod(folder, mode | stat.S_IWUSR)
                 stack.callback(_restore_mode, folder, mode)
@@ -81,9 +83,12 @@ def _acl_of(file: int | str) -> bytes:
 
 
 def _set_acl(file: int | str, acl: bytes) -> None:
-    """With an ACL, the group's bits of a mode are a limit for the ACL's entries."""
+    """Set or remove a file's ACL.
+
+    Once a file has an ACL, the group bits of its mode act as a mask for the ACL's entries.
+    """
     if sys.platform == "linux":
         if acl:
             os.setxattr(file, _ACL, acl)
-        elif _acl_of(file):  # It comes from the folder's default ACL.
+        elif _acl_of(file):  # The file has inherited the folder's default ACL.
             os.removexattr(file, _ACL)

@@ -1,4 +1,4 @@
-"""Being told how far a transfer has come, and a bar that shows it."""
+"""Progress reporting for reads and writes, and a progress bar."""
 
 import sys
 import threading
@@ -14,14 +14,17 @@ _PATIENCE_SECONDS = 1.0
 
 
 class ProgressListener:
-    """Is told of bytes as they are read or written, from any thread. This one ignores them."""
+    """Receives progress updates from any thread. This base class ignores them."""
 
     def advance(self, count: int) -> None:
-        """Note that `count` more bytes are done."""
+        """Report that `count` more bytes have been read or written."""
 
 
 class ProgressBar(ProgressListener):
-    """Draws a bar on standard error. With `show=None`, only on a terminal, after a second."""
+    """Draws a progress bar on standard error.
+
+    With `show=None`, the bar appears only on a terminal, and only after one second.
+    """
 
     def __init__(self, label: str, total: int, show: bool | None) -> None:
         self._label, self._total, self._done = label, total, 0

@@ -1,4 +1,7 @@
-"""The read pipeline: verify chunks, or deliver them, in parallel runs of neighbours."""
+"""The read pipeline, which verifies chunks or copies them to their destinations.
+
+Adjacent chunks of a file are grouped into *runs*, and runs are processed in parallel.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,19 +19,23 @@ from keepstep.storage.local_files import LocalReadFile
 from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import ReadFile
 
-# Where a chunk goes: straight into memory, or to a function that is lent its bytes.
+# The destination of a chunk: a buffer to read into, or a function that borrows the chunk's bytes
+# for the duration of the call.
 Sink = memoryview | Callable[[memoryview], None] | None
 Read = tuple[Chunk, Sink]
 
 _RUN = 8 << 20
-# Small enough that the bytes are still in the processor's cache when they are hashed.
+# This is small enough that the bytes are still in the CPU cache when they are hashed.
 _WINDOW = 2 << 20
 _DIRECT_WINDOW = 4 << 20
 
 
 @dataclass(slots=True)
 class Upload:
-    """A sink on a device. Calling it only begins the copy, which its bus has to be asked about."""
+    """A sink that copies a chunk to a device.
+
+    Calling the sink only starts the copy, so the caller must then wait for the device transfer.
+    """
 
     bus: Bus
     begin: Callable[[memoryview], None]
@@ -39,14 +46,14 @@ class Upload:
 
 @dataclass
 class DamagedChunkError(Exception):
-    """A chunk does not match its checksum, or its file ends before it does."""
+    """A chunk does not match its checksum, or the file ends before the end of the chunk."""
 
     file: ReadFile
     chunk: Chunk
 
 
 def verify(reads: dict[ReadFile, list[Read]], progress: ProgressListener) -> None:
-    """Check every chunk against its checksum, and deliver nothing."""
+    """Check every chunk against its checksum, without writing to the sinks."""
     _each_run(_verify_run, reads, progress, workers.read_threads())
 
 
@@ -57,9 +64,11 @@ def deliver(
     check: bool,
     once: bool = False,
 ) -> None:
-    """Send each chunk to its sink. A sink that is memory may hold even a damaged chunk.
+    """Read each chunk into its sink, and with `check` verify its checksum.
 
-    If they are read only `once`, those that are not in the page cache do not go through it.
+    A sink that is a buffer may be overwritten even if its chunk turns out to be damaged. With
+    `once`, the chunks will not be read again, so those that are not already in the page cache are
+    read with direct I/O.
     """
 
     def deliver_run(file: ReadFile, run: list[Read], scratch: Scratch) -> None:
@@ -75,13 +84,16 @@ def deliver(
                 elif direct and sink is not None:
                     put(data, sink)
 
-    # What needs no check has just been verified, so it is in the cache, and no thread will wait.
+    # Unchecked chunks have just been verified, so they are cached and no thread waits for the disk.
     _each_run(deliver_run, reads, progress, workers.read_threads() if check else workers.cores())
 
 
 @contextmanager
 def _room(run: list[Read], scratch: Scratch) -> Iterator[memoryview]:
-    """Memory to read a run into. While one thread waits for its device, the others read."""
+    """Yield a buffer to read a run into, and wait for its device transfers at the end.
+
+    While one thread waits for its device, the other threads keep reading.
+    """
     buses = list(dict.fromkeys(sink.bus for _, sink in run if type(sink) is Upload))
     with ExitStack() as stack:
         room = stack.enter_context(buses[0].lend()) if buses else scratch.take(LENT_BYTES)
@@ -91,7 +103,7 @@ def _room(run: list[Read], scratch: Scratch) -> Iterator[memoryview]:
 
 
 def _read(file: ReadFile, run: list[Read], room: memoryview) -> list[memoryview]:
-    # Lent bytes keep their place within 16 bytes, so that they stay aligned for their type.
+    # Keep each chunk's offset modulo 16, so that its bytes stay aligned for its dtype.
     base = run[0][0].offset // 16 * 16
     targets = [
         sink if isinstance(sink, memoryview) else room[chunk.offset - base :][: chunk.size]
@@ -102,9 +114,10 @@ def _read(file: ReadFile, run: list[Read], room: memoryview) -> list[memoryview]
 
 
 class _Window:
-    """A small buffer that moves along a file, so that no thread needs room for whole chunks.
+    """A small sliding buffer over a file, so that a thread never has to hold a whole chunk.
 
-    It holds the file from `low` to `high`, and moves on with `read`, up to `end`.
+    The buffer initially holds the file's bytes from `low` to `high`. It calls `read` to advance,
+    and never reads past `end`.
     """
 
     def __init__(
@@ -113,7 +126,7 @@ class _Window:
         self._memory, self._low, self._high, self._end, self._read = memory, low, high, end, read
 
     def checksum(self, chunk: Chunk, sink: memoryview | None = None) -> str:
-        """The checksum of the next chunk, which is copied to `sink` on the way."""
+        """Return the checksum of the next chunk, and copy the chunk to `sink` if one is given."""
         start, stop = chunk.offset, chunk.offset + chunk.size
         if stop <= self._high and sink is None:
             return checksum(self._memory[start - self._low : stop - self._low])
@@ -131,9 +144,10 @@ class _Window:
 
 
 def _stream_directly(file: ReadFile, run: list[Read], scratch: Scratch) -> bool:
-    """Check a run and copy it into memory, past the page cache.
+    """Verify a run and copy it into its buffers, using direct I/O.
 
-    Returns whether it has. It leaves alone a run that begins in the page cache.
+    Returns `False`, and does nothing, if that does not apply: the file is not local, a sink is not
+    a buffer, or the start of the run is already in the page cache.
     """
     sinks = [sink for _, sink in run if isinstance(sink, memoryview)]
     if not isinstance(file, LocalReadFile) or len(sinks) < len(run):
@@ -155,7 +169,10 @@ def _stream_directly(file: ReadFile, run: list[Read], scratch: Scratch) -> bool:
 
 
 def _read_directly(file: ReadFile, run: list[Read], room: memoryview) -> list[memoryview] | None:
-    """A run's chunks, read whole and past the page cache, for sinks that are lent their bytes."""
+    """Read a whole run into `room` with direct I/O, and return a view of each chunk.
+
+    Returns `None` if direct I/O does not apply.
+    """
     base, end = run[0][0].offset // PAGE * PAGE, _end(run)
     if not isinstance(file, LocalReadFile) or not file.read_uncached(base, end - base, room):
         return None

@@ -1,7 +1,7 @@
-"""A store that a rank reaches through the first one, for hosts that share no disk."""
+"""A store that forwards its operations to rank 0, for hosts that share no disk."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.store import Permissions, ReadFile, Store, WriteFile, read_range
@@ -11,7 +11,7 @@ _PASSED_ON = ("names", "entries", "exists", "is_alias", "sync_folder")
 
 
 class Server:
-    """Does on the first rank's store what the others ask for."""
+    """Runs other ranks' requests on this rank's store."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -23,7 +23,7 @@ class Server:
         if action in _PASSED_ON:
             return getattr(self._store, action)(path, *rest)
         if action == "open":
-            # Once for all ranks, which then read the same file even if it is replaced.
+            # Open each file once, so that all ranks read the same version even if it is replaced.
             if path not in self._reading:
                 self._reading[path] = self._store.open(path)
             return self._reading[path].size
@@ -51,7 +51,7 @@ class Server:
 
 
 class RelayedRead(RemoteFile):
-    """A file that another rank's `Server` reads."""
+    """A `ReadFile` that is read through another rank's `Server`."""
 
     def __init__(self, call: Call, path: str) -> None:
         super().__init__(path, call(["open", path]))
@@ -73,11 +73,14 @@ class _RelayedWrite:
         self._call(["finish", self._path])
 
     def close(self) -> None:
-        """The first rank closes what was not finished."""
+        """Do nothing, since rank 0 closes any file that was not finished."""
 
 
 class RelayStore:
-    """See `Store`. It can add files to a folder, and leaves all else to the first rank."""
+    """A `Store` that can read and add files through rank 0.
+
+    Committing and deleting are left to rank 0 itself.
+    """
 
     def __init__(self, local: Store, call: Call, permissions: Permissions | None = None) -> None:
         self.join, self.split, self._call = local.join, local.split, call
@@ -113,7 +116,7 @@ class RelayStore:
     def link(self, source: str, path: str) -> bool:
         return bool(self._call(["link", source, path, self._permissions]))
 
-    def _not_ours(self, *_: object) -> Any:
+    def _not_ours(self, *_: object) -> NoReturn:
         raise PermissionError("With io_device, only the first rank commits and deletes.")
 
     make_folder = remove_folder = replacement = delete = mark = seize = _not_ours

@@ -1,4 +1,4 @@
-"""Files that are read by request, and that may go at any time."""
+"""Files that are read through requests, and that may be deleted at any time."""
 
 import threading
 import weakref
@@ -11,26 +11,27 @@ from keepstep.storage import buffers, syscalls
 from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile
 
-# Bounds the memory of one request.
+# This limits the memory that one request uses.
 _MOST = 32 << 20
 
 
 class RemoteFile(ABC):
-    """A `ReadFile` that can keep what it reads, so that a second pass needs no request.
+    """A `ReadFile` that can cache what it fetches, so that a second pass needs no requests.
 
     Attributes:
-        spool: While this is set, each range that is fetched is kept in it.
+        spool: While this temporary file is set, every fetched range is cached in it.
     """
 
     def __init__(self, path: str, size: int) -> None:
         self.path, self.size = path, size
         self.spool: Spool | None = None
-        self._kept: list[tuple[int, int, int, Spool]] = []  # Start, end, and where it is kept.
+        # Each item is a range's start and end, its offset in the spool, and the spool.
+        self._kept: list[tuple[int, int, int, Spool]] = []
         self._lock = threading.Lock()
 
     @abstractmethod
     def fetch(self, offset: int, size: int) -> memoryview:
-        """Request a range that lies within the file."""
+        """Fetch a byte range that lies within the file."""
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         end = offset + sum(map(len, buffers))
@@ -43,7 +44,7 @@ class RemoteFile(ABC):
             _scatter(data, left)
 
     def keep(self, offset: int, data: memoryview, spool: Spool) -> None:
-        """Keep a range that has just been read, so that it is not requested again."""
+        """Cache a range that has just been read, so that it is not fetched again."""
         if self.unchanged() and self._around(offset)[0] is None:
             kept = offset, offset + len(data), spool.append(data), spool
             with self._lock:
@@ -52,19 +53,20 @@ class RemoteFile(ABC):
     def lend(self, offset: int, size: int) -> memoryview | None:
         if offset + size > self.size or size > _MOST or self._around(offset)[0] is not None:
             return None
-        return self._fetch(offset, size)  # One request, where reading would make many.
+        # This takes one request, while reading in windows would take many.
+        return self._fetch(offset, size)
 
     def unchanged(self) -> bool:
-        return True  # A request for a file that has changed fails.
+        return True  # If the file has changed, the request for it fails instead.
 
     def release(self) -> None:  # noqa: B027
-        """Nothing holds it, so it can be deleted at any time."""
+        """Do nothing, since nothing prevents the file from being deleted."""
 
     def close(self) -> None:
         self._kept, self.spool = [], None
 
     def _next(self, offset: int, end: int) -> memoryview:
-        """The bytes from an offset on, as far as they come from one place."""
+        """Return bytes from `offset` on, either all from the cache or all from one request."""
         kept, following = self._around(offset)
         size = min(end, following if kept is None else kept[1], offset + _MOST) - offset
         if kept is None:
@@ -74,7 +76,7 @@ class RemoteFile(ABC):
         return data
 
     def _around(self, offset: int) -> tuple[tuple[int, int, int, Spool] | None, int]:
-        """The kept range that holds an offset, if any, and where the next one starts."""
+        """Return the cached range that contains `offset`, if any, and the start of the next one."""
         with self._lock:
             index = bisect_right(self._kept, offset, key=lambda kept: kept[0])
             following = self._kept[index][0] if index < len(self._kept) else self.size
@@ -91,10 +93,10 @@ class RemoteFile(ABC):
 
 
 class LazyFile(RemoteFile):
-    """One of thousands of files, which is opened only when it is first read.
+    """A file that is opened only when it is first read, for checkpoints with very many files.
 
-    It then stays open, so that deleting it does no harm, unless that would take more than half
-    of the descriptors that the process may have. In that case each request opens it anew.
+    The file then stays open, so that it remains readable if it is deleted. If that would use more
+    than half of the process's file descriptors, the file is reopened for each read instead.
     """
 
     def __init__(self, path: str, size: int, open_now: Callable[[], ReadFile]) -> None:
@@ -104,7 +106,7 @@ class LazyFile(RemoteFile):
         self._may_hold = True
 
     def hold(self) -> bool:
-        """Open it now if it can stay open, and return whether that keeps it readable."""
+        """Open the file now if it can stay open. Returns whether it is now safe from deletion."""
         with self._lock:
             if self._file is None and self._may_hold and len(_held) < syscalls.open_limit() // 2:
                 self._file = self._open_now()
@@ -113,14 +115,14 @@ class LazyFile(RemoteFile):
             return self in _held
 
     def unchanged(self) -> bool:
-        # A local one is read and checked again, and not spooled.
+        # A local file is read and verified a second time rather than cached.
         return isinstance(self._file, RemoteFile)
 
     def fetch(self, offset: int, size: int) -> memoryview:
         self.hold()
         file = self._file or self._open_now()
         if isinstance(file, RemoteFile):
-            self._file = file  # It takes no descriptor.
+            self._file = file  # A remote file uses no file descriptor.
             return file.fetch(offset, size)
         data = memoryview(bytearray(size))
         with nullcontext() if file is self._file else closing(file):
@@ -144,7 +146,7 @@ _held: "weakref.WeakSet[LazyFile]" = weakref.WeakSet()
 
 
 def _scatter(data: memoryview, left: list[memoryview]) -> None:
-    """Copy data into buffers, which are listed last first, and drop those that are full."""
+    """Copy `data` into the buffers in `left`, which is in reverse order, and remove full ones."""
     while len(data):
         buffer = left.pop()
         count = min(len(buffer), len(data))

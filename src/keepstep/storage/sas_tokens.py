@@ -1,18 +1,18 @@
-"""The shared access signatures that came with Azure URLs.
+"""Stores the shared access signature (SAS) tokens that users pass in Azure URLs.
 
-No path that keepstep returns or logs has its token. So that such a path can still be opened, the
-process remembers each token for the path that it was given with.
+keepstep removes the token from every path that it returns or logs. So that such paths can still be
+opened, the process remembers each token together with the path that it came with.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 Token = list[tuple[str, str]]
 
 
 class _Given(NamedTuple):
-    """A token, and the `CheckpointOptions.storage` that it came with, which name the account."""
+    """A token with its path, and the `CheckpointOptions.storage` that identifies the account."""
 
     path: str
     storage: object
@@ -23,8 +23,8 @@ class _Given(NamedTuple):
         is_below = f"{path}/".startswith((f"{self.path}/", f"{self.path}-", f"{self.path}."))
         return is_below and self.storage == (storage or None)
 
-    def __call__(self) -> dict[str, Any]:
-        """The token, as obstore asks a credential provider for it."""
+    def __call__(self) -> dict[str, object]:
+        """Return the token in the form that obstore expects from a credential provider."""
         return {"sas_token": self.token, "expires_at": None}
 
     def __repr__(self) -> str:
@@ -35,13 +35,14 @@ _given: list[_Given] = []
 
 
 def parse(parameters: str) -> Token | None:
-    """The token that a URL's query is, or `None` if the query is anything else."""
+    """Parse a URL's query as a SAS token. Returns `None` if the query is anything else."""
     if not parameters.startswith("?") or "#" in parameters:
         return None
-    # Not `parse_qsl`, which would turn a signature's `+` into a space.
+    # `parse_qsl` would turn a `+` in the signature into a space.
     pairs = [pair.partition("=") for pair in parameters[1:].split("&") if pair]
     for name, _, value in pairs:
-        # A whole signature ends in padding. Any other slash is from a name joined on to the URL.
+        # A complete signature ends in base64 padding. Any other slash means that a name has been
+        # appended to the URL.
         if "/" in value and not (name == "sig" and unquote(value).endswith("=")):
             return None
     token = [(name, unquote(value)) for name, _, value in pairs]
@@ -49,13 +50,13 @@ def parse(parameters: str) -> Token | None:
 
 
 def remember(path: str, token: Token, storage: object) -> None:
-    """Use a token from now on for a path, and for the checkpoints that are saved under it."""
+    """Use this token from now on for `path`, and for the checkpoints that are saved under it."""
     if (given := _Given(path, storage or None, token)) != _latest_for(path, storage):
         _given.append(given)
 
 
 def added_to(storage: object, path: str) -> object:
-    """The settings for a path, with the token that was last given for it, if there is one."""
+    """Return the storage settings for a path, including its most recent token if it has one."""
     if (given := _latest_for(path, storage)) is None:
         return storage
     # A provider, unlike `sas_key`, takes precedence over a key in the environment.

@@ -1,4 +1,4 @@
-"""A nameless temporary file, for data that must be complete before any of it is applied."""
+"""An anonymous temporary file, for data that must be read in full before any of it is used."""
 
 import tempfile
 import threading
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 class Spool:
-    """A `ReadFile` that can also be appended to. It is in the folder that `TMPDIR` names."""
+    """A temporary `ReadFile` that supports appending. It is created in the `TMPDIR` folder."""
 
     path = "a temporary file"
 
@@ -18,7 +18,7 @@ class Spool:
         weakref.finalize(self, self._file.close).atexit = False
 
     def append(self, data: memoryview) -> int:
-        """Add bytes at the end, and return their offset."""
+        """Append bytes to the file, and return the offset at which they start."""
         with self._lock:
             offset = self._file.seek(self.size)
             self.size += self._file.write(data)
@@ -37,7 +37,7 @@ class Spool:
         return True
 
     def release(self) -> None:
-        """It has no name to be opened by again, so it stays open."""
+        """Keep the file open, since it has no name by which it could be reopened."""
 
     def close(self) -> None:
         self._file.close()

@@ -1,4 +1,4 @@
-"""What the rest of keepstep asks of a place that holds files."""
+"""The `Store` protocol, through which the rest of keepstep accesses files."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -6,16 +6,16 @@ from typing import NamedTuple, Protocol
 
 from keepstep.runtime.errors import NotFoundError
 
-# How often to look again at a folder that another process keeps changing under us.
+# How many times to retry when another process keeps changing a folder while we use it.
 ATTEMPTS = 20
 
 
 class DeletedFileError(NotFoundError):
-    """A file that was not being held open has been deleted or replaced since it was found."""
+    """A file that was not held open has been deleted or replaced since it was first opened."""
 
 
 class Permissions(NamedTuple):
-    """Who may use a file. `acl` is its POSIX access control list, or empty if it has none."""
+    """A file's access permissions. `acl` is its POSIX access control list, or empty for none."""
 
     mode: int
     owner: int
@@ -24,151 +24,160 @@ class Permissions(NamedTuple):
 
 
 class ReadFile(Protocol):
-    """An open file that any thread may read. It outlives the removal of its name."""
+    """An open file that any thread may read. A local file stays readable after it is deleted."""
 
     path: str
     size: int
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fill the buffers, in order, from `offset` on. Raise `EOFError` if the file ends."""
+        """Fill the buffers in order, starting at `offset`. Raises `EOFError` if the file ends."""
 
     def lend(self, offset: int, size: int) -> memoryview | None:
-        """A range without a copy, to look at briefly, or `None` if it has to be read."""
+        """Return a short-lived, zero-copy view of a range, or `None` if it has to be read."""
 
     def unchanged(self) -> bool:
-        """Whether the file is known to be as it was when it was opened."""
+        """Return whether the file is known not to have changed since it was opened."""
 
     def release(self) -> None:
-        """Stop keeping the file's space taken. Reads go on working for as long as it exists."""
+        """Stop holding the file open, so that deleting it frees its disk space.
+
+        Reads keep working for as long as the file exists.
+        """
 
     def close(self) -> None:
-        """Let go of the file. Closing twice is harmless."""
+        """Close the file. It is safe to call this twice."""
 
 
 class WriteFile(Protocol):
-    """A new file of known size. Any thread may write any range, and each is written once."""
+    """A new file of known size. Any thread may write any range, but each range is written once."""
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Write a range, which starts on a page, and ends on one or with the file."""
+        """Write a range. It must start on a page boundary, and end on one or at the file's end."""
 
     def finish(self) -> None:
-        """Make the contents durable. The name is durable after `Store.sync_folder`."""
+        """Make the file's contents durable. Its name is durable only after `Store.sync_folder`."""
 
     def close(self) -> None:
-        """Let go of the file, finished or not. Closing twice is harmless."""
+        """Close the file, whether or not it is finished. It is safe to call this twice."""
 
 
 class Replacement(Protocol):
-    """A new file that is written out of sight, and then appears at its path in one atomic step."""
+    """A new file that is invisible while it is written, and then appears at its path atomically."""
 
     def create(self, size: int) -> WriteFile:
-        """Begin the file. Finish and close it before it is published."""
+        """Create the file. The caller must finish and close it before calling `publish`."""
 
     def publish(self) -> None:
-        """Put it in the place of whatever is at the path. That is durable after `sync_folder`."""
+        """Replace whatever is at the path. The change is durable after `Store.sync_folder`."""
 
     def discard(self) -> None:
-        """Drop it, unless it has been published."""
+        """Delete the new file, unless it has been published."""
 
 
 class Marker(Protocol):
-    """A small file that is locked for as long as this process holds it, if locks work.
+    """A small file that shows work in progress. Its holder keeps it locked, if locks work.
 
     Attributes:
-        locked: Whether holding it shows that no other process does.
+        locked: Whether the lock is effective, which proves that no other process holds the marker.
     """
 
     locked: bool
 
     def release(self) -> None:
-        """Unlock the file and leave it in place. Releasing twice is harmless."""
+        """Unlock the file without deleting it. It is safe to call this twice."""
 
 
 class Store(Protocol):
-    """A tree of folders and files."""
+    """A file system or a bucket, seen as a tree of folders and files."""
 
     def join(self, folder: str, name: str) -> str:
-        """The path of an entry of a folder."""
+        """Return the path of the entry `name` in a folder."""
 
     def split(self, path: str) -> tuple[str, str]:
-        """The folder that holds a path, and its name there."""
+        """Split a path into its parent folder and its last component."""
 
     def names(self, folder: str) -> list[str]:
-        """The entries of a folder. Raises `FileNotFoundError` or `NotADirectoryError`."""
+        """List a folder's entries. Raises `FileNotFoundError` or `NotADirectoryError`."""
 
     def entries(self, folder: str) -> dict[str, bool]:
-        """Like `names`, with whether each may be a folder. That takes no look at any of them."""
+        """Map each name in a folder to whether it may be a folder, without a `stat` for each."""
 
     def exists(self, path: str) -> bool:
-        """Whether the path exists. If that cannot be found out, raises `OSError`."""
+        """Return whether the path exists. Raises `OSError` if that cannot be determined."""
 
     def is_alias(self, path: str) -> bool:
-        """Whether the path only points at something that lives elsewhere."""
+        """Return whether the path is a symlink."""
 
     def survey(self, folder: str, prefixes: Sequence[str] = ()) -> "Store":
-        """A store through which to look at all entries of a folder once, as cheaply as can be.
+        """Return a read-only store that makes it cheap to inspect every entry of a folder once.
 
-        It may answer from what the folder held when it was made, so write nothing through it.
-        If `prefixes` are given, it may leave out the entries that begin with none of them.
+        The store may answer from a listing that was taken when it was created, so do not write
+        through it. If `prefixes` are given, it may omit the entries whose names start with none of
+        them.
         """
 
     def permissions(self, paths: Iterable[str]) -> Permissions | None:
-        """The most that all of some files allow. `None` if none exists, or if files have none."""
+        """Return the permissions that all the given files allow.
+
+        Returns `None` if none of the files exists, or if the store has no file permissions.
+        """
 
     def with_permissions(self, permissions: Permissions | None) -> "Store":
-        """A store whose new files get some permissions, and never allow more than those.
+        """Return a store that creates files with these permissions, and never with wider ones.
 
-        It links only files that have them already, since a link shares its source's.
+        That store only links files that already have these permissions, because a hard link shares
+        the permissions of its source.
         """
 
     def writable(self, folder: str) -> AbstractContextManager[None]:
-        """A block in which the owner of a read-only folder can change its entries."""
+        """Return a context in which the owner of a read-only folder can change its entries."""
 
     def make_folder(self, folder: str, permissions: Permissions | None = None) -> None:
-        """See to it that the folder and those above it exist, durably.
+        """Durably create the folder and its parents, unless they exist.
 
-        If the folder itself is new, it gets the `permissions`.
+        The `permissions` apply only to the folder itself, and only if it is new.
         """
 
     def sync_folder(self, folder: str) -> None:
         """Make every change to the folder's entries durable."""
 
     def remove_folder(self, folder: str) -> None:
-        """Remove the folder if it is there and empty."""
+        """Remove the folder if it exists and is empty."""
 
     def open(self, path: str) -> ReadFile:
         """Open a file for reading."""
 
     def create(self, path: str, size: int) -> WriteFile:
-        """Create a file that does not exist yet."""
+        """Create a file of `size` bytes. The path must not exist yet."""
 
     def link(self, source: str, path: str) -> bool:
-        """Give a file a second name without writing it again. `False` if that is refused."""
+        """Hard-link `source` to `path`, or copy it on the server. Returns `False` if refused."""
 
     def replacement(self, path: str, hidden: str) -> Replacement:
-        """A new file for a path. Until it is published, it may lie at the free path `hidden`.
+        """Prepare a new file that will atomically replace `path`.
 
-        It gets the permissions of the file that it replaces, if there is one.
+        Until the file is published, the store may keep it at the unused path `hidden`. The file
+        gets the permissions of the file that it replaces, if there is one.
         """
 
     def delete(self, path: str) -> None:
-        """Remove a file if it is there."""
+        """Delete a file if it exists."""
 
     def mark(self, path: str) -> Marker:
-        """Create a marker that does not exist yet, and hold it."""
+        """Create a marker file and hold its lock. The path must not exist yet."""
 
     def seize(self, path: str) -> Marker | None:
-        """Hold an existing marker, or return `None` if another holder has it locked."""
+        """Take the lock of an existing marker. Returns `None` if another holder has locked it."""
 
 
 def names_beginning(store: Store, folder: str, prefix: str) -> list[str]:
-    """The entries of a folder that are longer than a prefix and begin with it."""
+    """List the entries of a folder whose names start with `prefix` and are longer than it."""
     names = store.survey(folder, [prefix]).names(folder)
     return [name for name in names if name.startswith(prefix) and name != prefix]
 
 
 def read_range(file: ReadFile, offset: int, size: int) -> bytes:
-    """Read a range whose size has been checked against the file's."""
+    """Read a byte range. The caller must have checked `size` against the size of the file."""
     data = bytearray(size)
     file.read_into(offset, [memoryview(data)])
     return bytes(data)
@@ -180,7 +189,7 @@ def write_whole(store: Store, path: str, data: bytes) -> None:
 
 
 def write_out(file: WriteFile, data: bytes) -> None:
-    """Give a new file all its contents, make them durable, and close it."""
+    """Write a new file's whole contents, make them durable, and close the file."""
     try:
         file.write(0, memoryview(data))
         file.finish()

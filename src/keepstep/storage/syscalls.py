@@ -1,4 +1,4 @@
-"""The system calls whose spelling, or very existence, differs by platform and file system."""
+"""Wrappers for system calls whose form or availability depends on the platform or file system."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ if sys.platform != "win32":
 BINARY = getattr(os, "O_BINARY", 0)
 NO_WAIT = getattr(os, "O_NONBLOCK", 0)
 
-# The ways in which a file system says that it does not do something.
+# The error codes with which a file system reports an unsupported operation.
 REFUSED = frozenset(
     {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.EPERM}
 )
@@ -28,7 +28,7 @@ _MADV_POPULATE_READ = 22
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """Add the path to errors from calls that know only a descriptor."""
+    """Add `path` to any `OSError` without a file name, as raised by calls on a file descriptor."""
     try:
         yield
     except OSError as error:
@@ -38,7 +38,7 @@ def naming(path: str) -> Iterator[None]:
 
 
 def hint_for(error: OSError) -> str | None:
-    """What to do about an error by which a file system says that it works in another way."""
+    """Return advice for an error that a limitation of the file system may have caused, if any."""
     if error.errno in (*REFUSED, errno.ESPIPE):
         return (
             "This file system may not allow writes out of order, or renames. If it is a mounted "
@@ -53,7 +53,7 @@ def hint_for(error: OSError) -> str | None:
 
 
 def open_limit() -> int:
-    """How many files the process may have open at once."""
+    """Return how many files the process may have open at once."""
     if sys.platform == "win32":
         return 512
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -61,12 +61,12 @@ def open_limit() -> int:
 
 
 def positional() -> bool:
-    """Whether threads can read and write one descriptor without a lock around its position."""
+    """Return whether `pread` and `pwrite` exist, so that threads can share a file without a lock."""
     return hasattr(os, "preadv")
 
 
 def read_some(fd: int, offset: int, buffers: Sequence[memoryview]) -> int:
-    """Read into the first of the buffers, or more of them, and return the count of bytes."""
+    """Read into one or more of the buffers, and return the number of bytes read."""
     if sys.platform != "win32" and positional():
         return os.preadv(fd, buffers[:_MAX_BUFFERS], offset)
     os.lseek(fd, offset, os.SEEK_SET)
@@ -75,7 +75,7 @@ def read_some(fd: int, offset: int, buffers: Sequence[memoryview]) -> int:
 
 
 def is_cached(fd: int, offset: int, size: int) -> bool:
-    """Whether most of a range that starts on a page is in the page cache, or that is unknown."""
+    """Return whether most of a page-aligned range is in the page cache, or `True` if unknown."""
     if sys.platform != "linux":
         return True
     try:
@@ -89,11 +89,12 @@ def is_cached(fd: int, offset: int, size: int) -> bool:
 
 
 def read_directly(fd: int, offset: int, pages: memoryview) -> int:
-    """Read whole pages past the page cache. Returns the count of bytes, or 0 if that fails."""
+    """Read whole pages with direct I/O. Returns the number of bytes read, or 0 on failure."""
     if sys.platform != "linux":
         return 0
     try:
-        # The flag belongs to an open file, which other threads are reading in the usual way.
+        # Reopen the file, because setting O_DIRECT on `fd` would affect the other threads that are
+        # reading from it.
         direct = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
         try:
             return os.preadv(direct, [pages], offset)
@@ -104,7 +105,7 @@ def read_directly(fd: int, offset: int, pages: memoryview) -> int:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Ask that new memory be given in huge pages, which fill several times faster."""
+    """Ask the kernel to back new memory with huge pages, which are several times faster to fill."""
     start, end = -(-address // _HUGE_PAGE) * _HUGE_PAGE, address + size
     if sys.platform == "linux" and end - start >= _HUGE_PAGE:
         length = (end - start) // _HUGE_PAGE * _HUGE_PAGE
@@ -117,7 +118,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def write_some(fd: int, offset: int, data: memoryview) -> int:
-    """Write the data or its beginning, and return the count of bytes."""
+    """Write some or all of `data`, and return the number of bytes written."""
     if sys.platform != "win32" and positional():
         return os.pwrite(fd, data, offset)
     os.lseek(fd, offset, os.SEEK_SET)
@@ -125,10 +126,11 @@ def write_some(fd: int, offset: int, data: memoryview) -> int:
 
 
 def map_range(fd: int, offset: int, size: int) -> memoryview | None:
-    """Map part of a file with all its pages read in, or return `None` if that cannot be done.
+    """Memory-map part of a file and read in all its pages. Returns `None` on failure.
 
-    Reading the pages in by a call, not by touching them, turns a bad sector or a short file into
-    an error here instead of a signal later. The mapping ends with its last view.
+    The pages are populated by a system call rather than on first access. A bad sector or a
+    truncated file is therefore an error here, and not a SIGBUS later. The mapping is closed when
+    its last view is dropped.
     """
     if sys.platform != "linux":
         return None
@@ -136,7 +138,7 @@ def map_range(fd: int, offset: int, size: int) -> memoryview | None:
     try:
         mapped = mmap.mmap(fd, offset + size - start, prot=mmap.PROT_READ, offset=start)
         with contextlib.suppress(OSError):
-            mapped.madvise(mmap.MADV_HUGEPAGE)  # Which also makes a cold read go in large steps.
+            mapped.madvise(mmap.MADV_HUGEPAGE)  # This also makes uncached reads larger.
         mapped.madvise(_MADV_POPULATE_READ)
     except (OSError, ValueError):
         return None
@@ -144,9 +146,9 @@ def map_range(fd: int, offset: int, size: int) -> memoryview | None:
 
 
 def sync(fd: int) -> None:
-    """Flush a file or a folder through to the medium."""
+    """Flush a file or a folder all the way to the storage device."""
     if sys.platform == "darwin":
-        # Plain fsync stops at the drive's cache there.
+        # On macOS, plain fsync does not flush the drive's own cache.
         try:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
@@ -171,9 +173,9 @@ def set_direct(fd: int, direct: bool) -> bool:
 
 
 def preallocate(fd: int, size: int) -> None:
-    """Reserve the file's blocks where that is cheap, so that writes can run side by side."""
-    # Not `os.posix_fallocate`: without support, that writes to every block, one by one.
-    # A failure is ignored here because the writes that follow meet the same one.
+    """Preallocate the file's blocks where that is cheap, so that writes can run in parallel."""
+    # `os.posix_fallocate` is avoided because it falls back to writing every block. Errors are
+    # ignored, since the writes that follow will raise the same error.
     if sys.platform == "linux":
         libc = _libc()
         fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
@@ -181,7 +183,11 @@ def preallocate(fd: int, size: int) -> None:
 
 
 def lock(fd: int, *, wait: bool) -> bool:
-    """Lock a file. `False` means that locks do not work; `BlockingIOError`, that it is taken."""
+    """Lock a file exclusively.
+
+    Returns `False` if the file system does not support locks. Without `wait`, raises
+    `BlockingIOError` if the file is already locked.
+    """
     if sys.platform == "win32":
         return False
     try:

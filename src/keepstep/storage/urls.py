@@ -1,7 +1,8 @@
-"""Reading a URL out of a path that a user gave, and keeping its secrets out of sight.
+"""Finds the URL in a user's path, and removes secrets from URLs in messages.
 
-`pathlib` and `os.path` take a URL for a relative path. They turn `s3://bucket/run` into
-`s3:/bucket/run`, `s3:\\bucket\\run` or `/cwd/s3:/bucket/run`, and all of those are recognized here.
+`pathlib` and `os.path` treat a URL as a relative path. They turn `s3://bucket/run` into
+`s3:/bucket/run`, `s3:\\bucket\\run` or `/cwd/s3:/bucket/run`. All of those forms are recognized
+here.
 
 A name that follows `./` is always taken literally, in a local path and in a bucket.
 """
@@ -10,14 +11,15 @@ import os
 import re
 from typing import NamedTuple
 
-# One letter is a Windows drive. fsspec chains schemes, as in `simplecache::s3://bucket`.
+# A scheme has at least two letters, since one letter is a Windows drive. fsspec chains schemes, as
+# in `simplecache::s3://bucket`.
 _WORD = r"[A-Za-z][A-Za-z0-9+._-]+"
 _SCHEME = rf"(?P<scheme>(?:{_WORD}::)*{_WORD})"
 _LEADING = re.compile(rf"{_SCHEME}:(?P<slashes>[/\\]{{1,2}}|\Z)")
-# The scheme is a folder's whole name, or else it still has both of its slashes.
+# Inside a path, a scheme must be a whole folder name, or else still have both of its slashes.
 _INSIDE = re.compile(rf"(?:(?<=[/\\])|(?<![\w+.-])(?=[\w+.:-]+://)){_SCHEME}:(?=[/\\]|\Z)")
 _MARKED = re.compile(r"(?:\A|[/\\])\.[/\\]\Z")
-# These tell a query or a fragment from the punctuation in a key such as `trial#3`.
+# This distinguishes a query or a fragment from the punctuation in a key such as `trial#3`.
 _PARAMETERS = re.compile(r"[?#][^/]*?(?:[A-Za-z=]|[0-9]{6})")
 
 BUCKETS = ("s3", "s3a", "gs", "az", "abfs", "abfss", "memory")
@@ -39,9 +41,9 @@ class Url(NamedTuple):
     """A URL that was found in a path.
 
     Attributes:
-        scheme: In lower case.
-        rest: What follows the scheme's slashes. It may hold secrets.
-        start: Where the scheme begins in the path.
+        scheme: The scheme, in lower case.
+        rest: The text after the scheme's slashes. It may contain secrets.
+        start: The position in the path at which the scheme begins.
         is_intact: Whether the path begins with the scheme and both of its slashes.
     """
 
@@ -61,7 +63,7 @@ class Url(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        """Whether some widely used library has this scheme."""
+        """Whether a widely used library supports this scheme."""
         return self.scheme.rpartition("::")[2] in _KNOWN
 
     @property
@@ -69,11 +71,11 @@ class Url(NamedTuple):
         """Whether a user or a password comes before the host."""
         host = re.split("[/?#]", self.rest)[0]
         if self.scheme in AZURE and re.fullmatch(r"[^:@]+@[^:@]+\.[^:@]+", host):
-            return False  # Azure's own spelling, `container@account.dfs.core.windows.net`.
+            return False  # This is Azure's `container@account.dfs.core.windows.net`.
         return "@" in host or (":" in host and "@" in self.rest)
 
     def split_parameters(self) -> tuple[str, str]:
-        """The bucket with the key, and then any query or fragment with its `?` or `#`."""
+        """Split `rest` into the bucket and key, and any query or fragment with its `?` or `#`."""
         for found in _PARAMETERS.finditer(self.rest):
             if not self.rest[: self.rest.rfind("/", 0, found.start()) + 1].endswith("/./"):
                 return self.rest[: found.start()], self.rest[found.start() :]
@@ -81,7 +83,7 @@ class Url(NamedTuple):
 
 
 def find(path: str) -> Url | None:
-    """The URL that a path is, or that it was before it was handled as a local path."""
+    """Return the URL in a path, even if `pathlib` has mangled it, or `None` if there is none."""
     if leading := _LEADING.match(path):
         return _url(path, leading, is_intact=leading["slashes"] == "//")
     for found in _INSIDE.finditer(path):
@@ -93,17 +95,17 @@ def find(path: str) -> Url | None:
 
 
 def literal(name: str) -> str:
-    """A name in a bucket, spelled so that no part of it is taken for a query or a fragment."""
+    """Escape a name in a bucket, so that no part of it is parsed as a query or a fragment."""
     return f"./{name}" if _PARAMETERS.search(name) else name
 
 
 def as_local(path: str) -> str:
-    """An absolute path, spelled so that none of its folders is taken for the scheme of a URL."""
+    """Escape an absolute path, so that none of its folders is parsed as the scheme of a URL."""
     return _INSIDE.sub(lambda found: f".{os.sep}{found[0]}", path)
 
 
 def without_secrets(location: str | os.PathLike[str]) -> str:
-    """A location as a message may show it. A local path stays as it is."""
+    """Remove any credentials and query from a URL, for messages. Local paths are unchanged."""
     path = os.fsdecode(location)
     url = find(path)
     if url is None or not (url.has_credentials or url.split_parameters()[1] or "@" in url.rest):
@@ -114,9 +116,9 @@ def without_secrets(location: str | os.PathLike[str]) -> str:
 def _url(path: str, found: re.Match[str], *, is_intact: bool) -> Url:
     after = path[found.end("scheme") + 1 :]
     scheme, rest = found["scheme"].lower(), re.sub(r"\A[/\\]{1,2}", "", after)
-    # No bucket has a backslash in its name, so these are the separators of Windows.
+    # Bucket names cannot contain backslashes, so these are Windows path separators.
     if after.startswith("\\") or "\\" in rest.partition("/")[0]:
         rest = rest.replace("\\", "/")
     if scheme == "file" and not is_intact and not re.match("/|localhost/|[^/]*:[^/]*@", rest):
-        rest = f"/{rest}"  # The empty host was lost with the slashes.
+        rest = f"/{rest}"  # The empty host name was lost when the slashes were collapsed.
     return Url(scheme, rest, found.start(), is_intact)

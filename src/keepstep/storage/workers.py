@@ -1,4 +1,4 @@
-"""Runs a list of tasks on a few threads, each with a scratch buffer of its own."""
+"""A small thread pool in which each thread has its own scratch buffer."""
 
 import _thread
 import contextlib
@@ -12,31 +12,31 @@ from keepstep.storage.buffers import Scratch
 
 T = TypeVar("T")
 
-# The cap bounds the scratch memory. Writing uses this many, to keep the disk's queue full.
+# This cap limits the scratch memory. Writes use this many threads, to keep the disk's queue full.
 MOST_THREADS = 8
 
 _limit = ContextVar("keepstep_threads", default=MOST_THREADS)
 
 
 def cores() -> int:
-    """How many threads can copy or hash at once."""
+    """Return how many threads to use for CPU-bound work such as copying and hashing."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(usable or 1, MOST_THREADS)
 
 
 def spare_cores() -> int:
-    """How many threads can copy or hash at once, and leave a core to training."""
+    """Return how many threads can copy or hash while leaving one core free for training."""
     return max(cores() - 1, 1)
 
 
 def read_threads() -> int:
-    """How many threads to use for reading, which may have to wait for a disk."""
+    """Return how many threads to use for reads, which may block on the disk."""
     return max(4, cores())
 
 
 @contextlib.contextmanager
 def at_most(threads: int) -> Iterator[None]:
-    """A block in which this thread starts fewer workers, to leave memory for other things."""
+    """Limit the size of the pools that this thread starts within a block, to save memory."""
     token = _limit.set(threads)
     try:
         yield
@@ -45,10 +45,11 @@ def at_most(threads: int) -> Iterator[None]:
 
 
 class Workers(Generic[T]):
-    """Tasks that some threads work through. The first error stops them.
+    """Runs a list of tasks on several threads, and stops at the first error.
 
-    The threads are those of `_thread`. An executor takes no work while the interpreter shuts down,
-    when a save must still finish. And Ctrl-C within `threading.Thread.start` can leave a lock held.
+    It uses the low-level `_thread` module. A `ThreadPoolExecutor` rejects work during interpreter
+    shutdown, when a save must still finish, and Ctrl-C inside `threading.Thread.start` can leave a
+    lock held.
     """
 
     def __init__(self, work: Callable[[T, Scratch], None], tasks: Sequence[T]) -> None:
@@ -56,29 +57,29 @@ class Workers(Generic[T]):
         self._positions = itertools.count()
         self._errors: list[BaseException] = []
         self._stopped = False
-        # Each helper holds its own while it works. One that starts late finds nothing to do.
+        # Each worker holds its own lock while it runs. A worker that starts late finds no tasks.
         self._locks: list[_thread.LockType] = []
 
     def start(self, threads: int) -> None:
-        """Start helpers, so that there are this many threads once the caller joins in `wait`."""
+        """Start up to `threads - 1` workers. The calling thread joins them in `wait`."""
         for _ in range(min(threads, len(self._tasks), _limit.get()) - 1):
             self._locks.append(lock := _thread.allocate_lock())
             try:
                 _thread.start_new_thread(self._help, (lock,))
             except RuntimeError:
-                return  # No more threads can be had, so those that there are do the work.
+                return  # No more threads can be started, so the existing ones do the work.
 
     def wait(self) -> None:
-        """Help until all tasks are done, and raise the first error."""
+        """Run tasks on the calling thread until all are done, and raise the first error."""
         self._drain()
         self.cancel()
-        # A helper that starts late holds on to this object, and must not hold tracebacks too.
+        # A worker that starts late keeps this object alive, and must not keep tracebacks alive too.
         errors, self._errors = self._errors, []
         if errors:
             raise next((error for error in errors if not isinstance(error, Exception)), errors[0])
 
     def cancel(self) -> None:
-        """Begin no further task, and wait for those in hand. A Ctrl-C is raised after that."""
+        """Start no more tasks and wait for the running ones. A Ctrl-C is deferred until then."""
         self._stopped = True
         interrupt: BaseException | None = None
         while self._locks:
@@ -106,7 +107,10 @@ class Workers(Generic[T]):
 
 
 def run(work: Callable[[T, Scratch], None], tasks: Sequence[T], threads: int) -> None:
-    """Do all tasks, or stop at the first error. No thread is still working when this ends."""
+    """Call `work` on every task in parallel, and stop at the first error.
+
+    No thread is still running a task when this function returns or raises.
+    """
     workers = Workers(work, tasks)
     try:
         workers.start(threads)

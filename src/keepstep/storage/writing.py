@@ -1,7 +1,8 @@
-"""The write pipeline: pack chunks into blocks, hash them there, and write blocks in parallel.
+"""The write pipeline, which packs chunks into blocks, hashes them and writes in parallel.
 
-Blocks are independent of chunks. They are of one size and start at multiples of it, which is
-what a disk takes fastest. Several threads may fill one block, and the last of them writes it.
+Block boundaries are independent of chunk boundaries. Blocks have a fixed size and start at
+multiples of that size, which is fastest for disks. Several threads may fill one block, and the
+thread that finishes last writes it.
 """
 
 import threading
@@ -23,16 +24,17 @@ BLOCK = 4 << 20
 _SMALL_CHUNK = 16 << 10
 
 _Task = Callable[[Scratch], None]
-# Creates the file for a path, with a size.
+# A function that creates a file, given its path and its size.
 Create = Callable[[str, int], WriteFile]
 
 
 @dataclass
 class FileJob:
-    """One file to write. Writing it fills in the checksums of its chunks.
+    """One file to write. Writing the file fills in `checksums`, with one checksum per chunk.
 
     Attributes:
-        inspect: Is shown each part of the contents, with its offset there, as it is written.
+        inspect: A callback that receives each piece of `contents` as it is written, with the
+            piece's offset in `contents`.
     """
 
     path: str
@@ -51,7 +53,8 @@ def write_files(create: Create, jobs: Sequence[FileJob], progress: ProgressListe
     writers = [_Writer(create, job, progress, spare) for job in jobs]
     try:
         tasks = [task for writer in writers for task in writer.tasks()]
-        # Small chunks are bound by the interpreter, so one thread packs while the other writes.
+        # Small chunks are limited by the GIL, so two threads suffice: one packs while the other
+        # writes.
         small = sum(job.size - _SMALL_CHUNK * len(job.checksums) for job in jobs) < 0
         workers.run(
             lambda task, scratch: task(scratch), tasks, 2 if small else workers.MOST_THREADS
@@ -62,7 +65,7 @@ def write_files(create: Create, jobs: Sequence[FileJob], progress: ProgressListe
 
 
 class _Writer:
-    """Writes one file, which is open only from its first block to its last."""
+    """Writes one file, and keeps it open only from its first block to its last."""
 
     def __init__(
         self, create: Create, job: FileJob, progress: ProgressListener, spare: list[memoryview]
@@ -79,7 +82,7 @@ class _Writer:
         contents, header = job.contents, memoryview(job.header)
         if contents.image is None:
             return [self._pack_header, *(partial(self._pack_run, run) for run in contents.runs())]
-        # A staged image does not change, so it is hashed and written just where it is.
+        # Staged data cannot change, so it is hashed and written in place, without a copy.
         cuts = [0, *range(-start % BLOCK or BLOCK, contents.size, BLOCK), contents.size]
         writes = [
             (0, header),
@@ -113,7 +116,7 @@ class _Writer:
     def _pack(self, offset: int, parts: Sequence[Part], scratch: Scratch) -> list[str]:
         """Copy chunks into their blocks, and return their checksums.
 
-        Hashing the copy, not the source, keeps a file true to its checksums even if another
+        The copy is hashed rather than the source, so the file matches its checksums even if another
         thread changes the source.
         """
         sums = []
@@ -123,7 +126,7 @@ class _Writer:
             if (end := at + len(part)) <= len(block):
                 place = block[at:end]
                 if type(part) is memoryview and end - at < SMALL:
-                    place[:] = part  # As `put` would, without the cost of a call.
+                    place[:] = part  # This inlines `put` to avoid the cost of a call.
                 else:
                     put(part, place)
                 sums.append(checksum(place))
