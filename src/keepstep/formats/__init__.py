@@ -1,1 +1,1 @@
-"""File formats. Each gives a manifest and its chunks, and none meets a user's object."""
+"""Checkpoint file formats. Each provides a manifest and chunks, and none sees a user's objects."""

@@ -1,18 +1,18 @@
-"""Recognising compressed files and archives, which have to be unpacked before they can be read."""
+"""Recognizes compressed files and archives, which must be unpacked before they can be read."""
 
 import re
 
-# Endings that compression and archiving tools add to a name.
+# The suffixes that compression and archiving tools add to a file name.
 SUFFIXES = (
     *(".tar", ".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".lzma", ".lz", ".lz4", ".zst"),
     *(".zstd", ".Z", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
 )
-# How much of a file `packing` needs: the first header of a tar archive.
+# The number of bytes that `packing` needs, which is the size of a tar header.
 HEADER_SIZE = 512
 ZIP_SIGNATURES = (b"PK\3\4", b"PK\5\6")
 ZIP = "it is a zip archive. Unpack it first, for example with 'unzip'"
 
-# Each has how a file begins, what it then is, and a command that unpacks it.
+# Each row has a file signature, a description, and a command that unpacks such a file.
 _SIGNATURES = (
     (rb"\x1f\x8b\x08", "compressed with gzip", "gunzip"),
     (rb"\x1f\x9d[\x89-\x90]", "compressed with compress", "uncompress"),
@@ -31,9 +31,10 @@ _TAR_CHECKSUM = slice(148, 156)
 
 
 def packing(start: bytes) -> str | None:
-    """Say how a file is packed and how to unpack it, going by its first bytes.
+    """Describe how a file is compressed or archived and how to unpack it, or return `None`.
 
-    Zip archives are not reported, because several checkpoint formats are zip archives.
+    `start` holds the file's first bytes. Zip archives are not reported, because several checkpoint
+    formats are zip archives.
     """
     if _SAFETENSORS.match(start):
         return None
@@ -47,14 +48,14 @@ def packing(start: bytes) -> str | None:
 
 
 def unpacked_name(name: str) -> str:
-    """A name without the endings that packing has added."""
+    """Remove any compression and archive suffixes from a file name."""
     while name.endswith(SUFFIXES):
         name = name.rpartition(".")[0]
     return name
 
 
 def _is_tar(start: bytes) -> bool:
-    """The oldest tar format has no signature, but every one has a checksum of its header."""
+    """Detect tar by its header checksum, since the oldest tar format has no signature."""
     field = start[_TAR_CHECKSUM]
     if len(start) < HEADER_SIZE or not re.fullmatch(rb" *[0-7]+[ \0]*", field):
         return False

@@ -1,4 +1,4 @@
-"""Telling which format a path is in, by asking each format of the table in turn."""
+"""Detects the format of a path by trying each registered format in turn."""
 
 from contextlib import closing, suppress
 
@@ -10,7 +10,7 @@ from keepstep.storage.store import Store
 
 
 def by_path(store: Store, path: str) -> Detected | None:
-    """The checkpoint that a path names whatever else is there, such as one of keepstep's own."""
+    """Detect a checkpoint that the path identifies by itself, such as a native checkpoint."""
     for format in table.formats():
         if found := format.detect_path(store, path):
             return found
@@ -18,7 +18,10 @@ def by_path(store: Store, path: str) -> Detected | None:
 
 
 def in_file(store: Store, path: str) -> Detected | None:
-    """The checkpoint that a file is, or is part of. Raises if it is known to be unusable."""
+    """Detect the checkpoint that a file is, or belongs to.
+
+    Raises an error if the file is recognized as damaged or unsupported.
+    """
     for format in table.formats():
         if found := format.detect_member(store, path):
             return found
@@ -42,7 +45,7 @@ def in_file(store: Store, path: str) -> Detected | None:
 
 
 def in_folder(store: Store, folder: str, names: list[str]) -> Detected | None:
-    """The checkpoint that a folder with these entries holds."""
+    """Detect the checkpoint in a folder, given the names of the folder's entries."""
     for format in table.formats():
         if found := format.detect_folder(store, folder, names):
             return found
@@ -50,7 +53,7 @@ def in_folder(store: Store, folder: str, names: list[str]) -> Detected | None:
 
 
 def in_file_or_folder(store: Store, path: str) -> Detected | None:
-    """`in_file` or `in_folder`, whichever the path is."""
+    """Call `in_file` or `in_folder`, depending on whether the path is a file or a folder."""
     try:
         names = store.names(path)
     except NotADirectoryError:
@@ -59,7 +62,7 @@ def in_file_or_folder(store: Store, path: str) -> Detected | None:
 
 
 def explain_folder(store: Store, folder: str, names: list[str]) -> None:
-    """Raise an error that says what a folder without a checkpoint is, if that is known."""
+    """Raise an error that explains why a folder is not a checkpoint, if the reason is known."""
     for format in table.formats():
         format.explain_folder(store, folder, names)
     files = sorted(filter(table.suffix_pattern().search, names))
@@ -75,14 +78,14 @@ def explain_folder(store: Store, folder: str, names: list[str]) -> None:
 
 
 def is_named_as_packed(name: str) -> bool:
-    """Whether a name is that of a checkpoint's file after packing, such as `best.pt.gz`."""
+    """Return whether a name looks like a compressed checkpoint file, such as `best.pt.gz`."""
     unpacked = archives.unpacked_name(name)
     is_data = unpacked.endswith(table.ALSO_DATA)
     return unpacked != name and not is_data and bool(table.suffix_pattern().search(unpacked))
 
 
 def explain_absence(store: Store, path: str) -> None:
-    """Raise an error that says why nothing is at a path, if what lies beside it tells."""
+    """Raise an error that explains why a path is missing, if the files next to it show why."""
     diagnose.refuse_unfinished_download(store, path)
     for format in table.formats():
         format.explain_absence(store, path)

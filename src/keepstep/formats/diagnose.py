@@ -1,4 +1,4 @@
-"""Naming the usual reasons why a file is not what its name says."""
+"""Builds the error messages for files that are damaged, missing or not what their name says."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ REMEDY = "Restore an earlier checkpoint, or replace the file from a backup."
 CUT_SHORT = "as after a download or a copy that did not finish"
 
 LOOK = 64
-# What browsers and download tools add to a name until they have the whole file.
+# The suffixes that browsers and download tools use while a download is incomplete.
 _UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2")
 
 
 class MalformedError(Exception):
-    """A file breaks its format's rules. The text says how, and the caller adds the path."""
+    """A file violates its format. The message says how, and `reading` adds the file's path."""
 
 
 def start_of(file: ReadFile, size: int = LOOK) -> bytes:
-    """The first few bytes of a file."""
+    """Return the first bytes of a file."""
     try:
         return read_range(file, 0, min(file.size, size))
     except EOFError:
@@ -28,7 +28,10 @@ def start_of(file: ReadFile, size: int = LOOK) -> bytes:
 
 
 def stand_in(start: bytes) -> str | None:
-    """Say what a file is, if it is one of the things that turn up in place of the real one."""
+    """Describe a file that is not the real data, judging by its first bytes, or return `None`.
+
+    This recognizes empty files, Git LFS pointers, web pages and compressed files.
+    """
     if not start:
         return f"it is empty, {CUT_SHORT}"
     if start.startswith(b"version https://git-lfs"):
@@ -39,7 +42,7 @@ def stand_in(start: bytes) -> str | None:
 
 
 def wrong_size(file: ReadFile, expected: int) -> str:
-    """Say why a file may not have the size that it should have."""
+    """Describe why a file does not have the `expected` size."""
     sizes = f"it has {file.size:,} bytes and should have {expected:,}"
     if file.size and (cause := stand_in(start_of(file))):
         return cause
@@ -47,7 +50,7 @@ def wrong_size(file: ReadFile, expected: int) -> str:
 
 
 def download_beside(store: Store, path: str) -> str | None:
-    """The name of an unfinished download of a path, if there is one."""
+    """Return the name of an incomplete download of `path`, if there is one."""
     with contextlib.suppress(OSError):
         for suffix in _UNFINISHED:
             if store.exists(path + suffix):
@@ -56,7 +59,7 @@ def download_beside(store: Store, path: str) -> str | None:
 
 
 def absence(store: Store, path: str) -> str:
-    """Say that a file is missing, and why if that can be told."""
+    """Describe a missing file, and mention an incomplete download of it if there is one."""
     name = download_beside(store, path)
     return (
         f"it is missing, and {name} is a download that did not finish" if name else "it is missing"
@@ -64,36 +67,36 @@ def absence(store: Store, path: str) -> str:
 
 
 def refuse_unfinished_download(store: Store, path: str) -> None:
-    """Raise if a file is missing because its download did not finish."""
+    """Raise `CorruptError` if there is an incomplete download of the missing file `path`."""
     if download_beside(store, path):
         raise damaged(path, absence(store, path))
 
 
 def damaged(path: str, cause: object) -> CorruptError:
-    """The error for a file that cannot be used."""
+    """Return the error for a damaged file."""
     return CorruptError(f"{path} is damaged: {str(cause).rstrip('.')}. {REMEDY}", file=path)
 
 
 def packed(path: str, cause: str) -> UnsupportedError:
-    """The error for a file that has to be unpacked."""
+    """Return the error for a file that must be unpacked first."""
     error = unreadable(path, cause)
-    vars(error)["_is_packed"] = True  # Not a subclass, since the command prints an error's type.
+    vars(error)["_is_packed"] = True  # A subclass would change the error type that the CLI prints.
     return error
 
 
 def is_packed(error: Exception) -> bool:
-    """Whether an error is from `packed`."""
+    """Return whether an error was created by `packed`."""
     return "_is_packed" in vars(error)
 
 
 def unreadable(path: str, cause: object) -> UnsupportedError:
-    """The error for a file that may be sound, and is beyond keepstep."""
+    """Return the error for a file that may be valid but that keepstep cannot read."""
     return UnsupportedError(f"Cannot read {path}: {str(cause).rstrip('.')}.", file=path)
 
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Put a file's path into the errors that its parser raises."""
+    """Convert a parser's errors to `CorruptError` or `UnsupportedError`, with the file's path."""
     try:
         yield
     except MalformedError as error:

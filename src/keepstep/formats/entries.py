@@ -1,4 +1,4 @@
-"""What a format says of one entry of a run folder, from its names and its head alone."""
+"""Describes an entry of a run folder, using only its file names and its manifest header."""
 
 import os
 from collections.abc import Callable
@@ -9,36 +9,38 @@ from keepstep.formats.leases import UNKNOWN_ID
 from keepstep.manifest.schema import FORMAT_VERSION, Head
 
 NATIVE = "keepstep"
-# A pin is an empty file that keeps a checkpoint from being pruned. This matches its name.
+# The pattern for the name of a pin, which is an empty file that protects a checkpoint from pruning.
 PIN = "keep-(?:milestone|best-[0-9a-f]{8})"
 
 
 class EntryState(Enum):
-    """What is at a path."""
+    """The state of one entry of a run folder."""
 
     ABSENT = "absent"
-    UNRELATED = "unrelated"  # Something that is no checkpoint, as far as the format can tell.
+    UNRELATED = "unrelated"  # The format does not recognize it as a checkpoint.
     UNFINISHED = "unfinished"
     COMMITTED = "committed"
     DAMAGED = "damaged"
-    UNREADABLE = "unreadable"  # Looking at it failed, so it may be any of the others.
+    UNREADABLE = "unreadable"  # Inspecting it failed, so it may be in any of the other states.
 
 
 @dataclass(frozen=True)
 class RunEntry:
-    """A checkpoint, or something in its place. Its arrays have not been read.
+    """A checkpoint or another entry in a run folder, described without reading any arrays.
 
     Attributes:
-        head: Its step, time and metrics. A damaged one has a head only if its data is at fault.
-        fault: Why it is damaged or unreadable.
-        flagged: Whether a file in it says that it is damaged.
-        littered: Whether it holds files of a save that did not finish.
-        format: The name of its format, if that can be told.
-        ours: Whether keepstep wrote it. If not, it has no order and is never pruned.
-        listed: Whether another tool's own list of the run has it, whatever it is called.
-        alias: Whether its path is a link to somewhere else.
-        tier: In a listing of all of a run's storage tiers, the one that it is in. A mirror is 1.
-        pins: The names of the empty files which record that a policy keeps it. See `PIN`.
+        head: The manifest header, with the step, time and metrics. A damaged checkpoint has one
+            only if the damage is in its data files.
+        error: Why the entry is damaged or unreadable.
+        flagged: Whether the entry contains a file that marks it as damaged.
+        has_leftovers: Whether the entry contains files from a save that did not finish.
+        format: The name of the entry's format, or empty if it is unknown.
+        ours: Whether keepstep wrote the entry. Other entries have no `order` and are never pruned.
+        listed: Whether another tool's own index of the run lists the entry, regardless of its name.
+        alias: Whether the path is a symlink.
+        tier: The index of the entry's storage tier, in a listing of all tiers. A mirror is tier 1.
+        pins: The names of the entry's pins, which record that a retention policy keeps it. See
+            `PIN`.
     """
 
     path: str
@@ -57,20 +59,20 @@ class RunEntry:
 
     @property
     def name(self) -> str:
-        """The last part of its path."""
+        """The last component of the path."""
         return os.path.basename(self.path)
 
     @property
     def is_checkpoint(self) -> bool:
-        """Whether it is a finished save, sound or not."""
+        """Whether the entry is a finished save, either intact or damaged."""
         return self.state in (EntryState.COMMITTED, EntryState.DAMAGED)
 
 
 def blank_head(step: int | None = None, time: float = 0.0) -> Head:
-    """The head of a checkpoint whose format has none."""
+    """Return a placeholder manifest header for a checkpoint whose format stores none."""
     return Head(FORMAT_VERSION, UNKNOWN_ID, 0, time, step, 0, {}, 0)
 
 
-# Is given the path of an entry that cannot be looked at, and the error. It raises that again, or
-# returns an entry to stand in.
+# A handler that receives the path of an unreadable entry and the error. It either re-raises the
+# error or returns a placeholder entry.
 OnError = Callable[[str, Exception], RunEntry]

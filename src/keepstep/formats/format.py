@@ -1,4 +1,4 @@
-"""What keepstep asks of a format. Every method has a default that says "not mine"."""
+"""The base class of checkpoint formats. By default, each method recognizes and supports nothing."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -15,12 +15,13 @@ from keepstep.storage.store import ReadFile, Store, write_whole
 
 
 class Detected(NamedTuple):
-    """A checkpoint whose format is known, and which has not been read yet.
+    """A checkpoint whose format has been detected, but which has not been opened yet.
 
     Attributes:
-        one_file: Whether the file at `path` is all of it.
-        is_step: Whether, with a number in its name, it is one step of another library's run.
-        any_prefix: Whether that also holds if the text before the number is not a usual one.
+        one_file: Whether the file at `path` is the whole checkpoint.
+        is_step: Whether the checkpoint counts as one step of another library's run, provided that
+            its name contains a number.
+        any_prefix: Whether `is_step` applies even if the text before the number is unusual.
     """
 
     format: str
@@ -32,7 +33,7 @@ class Detected(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """An open file whose format is to be told, and its first bytes."""
+    """An open file whose format is being detected, and the file's first bytes."""
 
     store: Store
     file: ReadFile
@@ -40,116 +41,121 @@ class Probe(NamedTuple):
 
 
 class Format:
-    """One way to lay a checkpoint out: as a file, a folder, or files that share a prefix.
+    """A checkpoint format. A checkpoint may be a file, a folder, or files that share a prefix.
 
     Attributes:
-        name: As in `CheckpointOptions(format=...)` and `Reader.format`.
-        title: What messages call it. It is empty if the format is only recognised, to say so.
-        suffixes: The endings of a name by which `keepstep convert` chooses to write it.
-        other_suffixes: Further endings that its files often have.
-        default_name: What it is called when it is written into a folder. It is empty if the
-            checkpoint is itself a folder.
-        folder_markers: The names of files that users give in place of the folder they are in.
-        model_marker: The name of a file that makes its folder a finished model, even if
-            another tool's checkpoints lie beside it.
-        writable: Whether `plan` works.
-        keeps_runs: Whether it holds a run's whole state and a head, as a manager needs.
+        name: The name that `CheckpointOptions(format=...)` and `Reader.format` use.
+        title: The name in messages that list the readable formats, or empty to omit the format
+            there.
+        suffixes: The file suffixes from which `keepstep convert` infers this format.
+        other_suffixes: Other suffixes that the format's files often have.
+        default_name: The file name to use when the user's target is a folder. It is empty if a
+            checkpoint in this format is itself a folder.
+        folder_markers: The names of files that users may pass instead of the containing folder.
+        model_marker: The name of a file which shows that its folder is an exported model, even if
+            the folder also contains checkpoints.
+        writable: Whether the format implements `plan`.
+        keeps_runs: Whether the format stores a run's whole state and a manifest header, which a
+            manager requires.
         incremental: Whether a save can link the unchanged files of the one before.
-        native: Whether it stores keepstep's graph as it is, so that it can serve pending values.
+        native: Whether the format stores keepstep's graph unchanged. Pending values can then be
+            read from the new checkpoint, and a save can link the unchanged files of the previous
+            one.
     """
 
     name = title = default_name = model_marker = ""
     suffixes: tuple[str, ...] = ()
     other_suffixes: tuple[str, ...] = ()
     folder_markers: tuple[str, ...] = ()
-    writable = keeps_runs = incremental = native = False
+    writable = keeps_runs = native = False
 
-    # Telling what a path is. A method may raise if it finds a wreck of its own format.
+    # Detection. A method may raise an error if it finds a damaged checkpoint of its own format.
 
     def detect_path(self, store: Store, path: str) -> Detected | None:
-        """The checkpoint that a path names, before anything else there is looked at."""
+        """Detect a checkpoint that the path identifies by itself. This is tried first."""
         return None
 
     def detect_member(self, store: Store, path: str) -> Detected | None:
-        """The checkpoint of which a file is one part."""
+        """Detect the checkpoint that a file belongs to."""
         return None
 
     def detect_file(self, probe: Probe) -> Detected | None:
-        """The checkpoint that a file is, going by its contents."""
+        """Detect a checkpoint from the contents of a file."""
         return None
 
     def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
-        """The checkpoint that a folder with these entries holds."""
+        """Detect the checkpoint in a folder, given the names of the folder's entries."""
         return None
 
-    # Saying why, when no format has detected anything. These raise if they know.
+    # Diagnosis, after no format has detected a checkpoint. These raise only if they know the cause.
 
     def explain_file(self, probe: Probe) -> None:
-        """Raise an error that says what a file is."""
+        """Raise an error that explains what a file is."""
 
     def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
-        """Raise an error that says what a folder is."""
+        """Raise an error that explains what a folder is."""
 
     def explain_absence(self, store: Store, path: str) -> None:
-        """Raise an error that says why nothing is at a path."""
+        """Raise an error that explains why a path does not exist."""
 
-    # Run folders, for a format that `keeps_runs`.
+    # Run folders. Only a format with `keeps_runs` implements these.
 
     def inspect(self, store: Store, path: str) -> RunEntry | None:
-        """What is at a path, without reading any array."""
+        """Describe the entry at a path without reading any array."""
         return None
 
     def list_run(
         self, store: Store, run: str, names: list[str], on_error: OnError
     ) -> list[RunEntry]:
-        """The checkpoints that go by other paths than a folder's entries do, oldest first.
+        """List the checkpoints whose paths are not entries of the run folder, oldest first.
 
-        Each entry is given to `inspect` too. Only a format whose files share a prefix needs this.
+        Only a format whose files share a prefix needs this method. The folder's ordinary entries
+        are passed to `inspect` instead.
         """
         return []
 
     def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
-        """Of a folder's `Store.entries`, those that may have a head, going by name and kind."""
+        """Select from `Store.entries` the names that may have a manifest header, without I/O."""
         return []
 
     def has_head(self, store: Store, path: str) -> bool:
-        """Whether an entry of a folder has the file that would hold its head."""
+        """Return whether a folder's entry has the file that would hold its manifest header."""
         return False
 
     def read_head(self, store: Store, path: str) -> Head | None:
-        """The head that keepstep wrote into one entry of a folder, read as cheaply as can be."""
+        """Read only the manifest header of a folder's entry, if keepstep wrote one."""
         return None
 
     def sweep(self, store: Store, entry: RunEntry) -> None:
-        """Remove what dead writers have left of an entry."""
+        """Remove the files that dead writers have left in an entry."""
 
     def flag(self, store: Store, entry: RunEntry, fault: str) -> bool:
-        """Record in an entry that it is damaged. Returns `False` if the format has no way to."""
+        """Mark an entry as damaged in storage. Returns `False` if the format cannot do so."""
         return False
 
     def pin_path(self, store: Store, path: str, pin: str) -> str:
-        """Where the pin of some name lies for the checkpoint at a path."""
+        """Return the path of the named pin file for the checkpoint at `path`."""
         return store.join(path, pin)
 
     def pin(self, store: Store, path: str, pin: str) -> None:
-        """Durably give the checkpoint at a path a pin."""
+        """Durably create the named pin file for the checkpoint at `path`."""
         file = self.pin_path(store, path, pin)
         with contextlib.suppress(FileExistsError):
             write_whole(store, file, b"")
         store.sync_folder(store.split(file)[0])
 
     def has_rival(self, store: Store, path: str, save_id: str) -> bool:
-        """Whether a save that is under way should leave its path to another process's work."""
+        """Return whether another process is using `path` and takes precedence over this save."""
         return False
 
     def delete(self, store: Store, entry: RunEntry) -> bool:
-        """Delete an entry, safely against a crash. Returns `False` if a writer is at work on it."""
+        """Delete an entry in a crash-safe way. Returns `False` if a writer is still using it."""
         raise UnsupportedError(f"keepstep cannot delete {entry.path}. Remove its files yourself.")
 
-    # Writing, for a format that is `writable`.
+    # Writing. Only a `writable` format implements these.
 
     def check_target(self, store: Store, path: str) -> None:
-        """Raise `FileExistsError` if a save to a path would replace something unrelated."""
+        """Raise `FileExistsError` if saving to `path` would replace something unrelated."""
 
     def plan(
         self, body: Body, payloads: list[Payload], rendezvous: Rendezvous, name: str
@@ -158,8 +164,10 @@ class Format:
 
         Args:
             body: The captured graph.
-            payloads: Its arrays' bytes. They may be looked at, but the plan must not keep them.
-            rendezvous: The other ranks.
-            name: The last part of the save's path, by which ranks check that they are in step.
+            payloads: The bytes of the graph's arrays. The plan may read them but must not keep
+                them.
+            rendezvous: The connection to the other ranks.
+            name: The last component of the save's path. Ranks compare it to check that they are
+                making the same save.
         """
         raise UnsupportedError(f"keepstep reads the {self.name} format, and does not write it.")

@@ -1,7 +1,8 @@
-"""Save ids, and telling whether the writer of an unfinished save is still alive.
+"""Save ids, and detecting whether the writer of an unfinished save is still alive.
 
-Every save holds a marker file while it writes. A marker of this host that nobody has locked is a
-dead writer's. Another host's, or one in a place without locks, is a lease that runs out.
+Every save holds a marker file while it writes. If a marker was created on this host and nobody
+holds its lock, its writer is dead. A marker from another host, or in a store without locks, is
+treated as a lease that expires after a fixed time.
 """
 
 import contextlib
@@ -19,14 +20,14 @@ ID_PATTERN = "[0-9a-f]{24}"
 UNKNOWN_ID = "0" * 24
 
 LEASE_SECONDS = 6 * 3600
-# A writer gives up this much sooner, which allows for clocks that disagree.
+# A writer gives up this many seconds before its lease expires, to allow for clock skew.
 _LEASE_MARGIN = 600
-# How long a save waits for a deletion of its path before it gives up.
+# How many seconds a save waits for a deletion of its path, and how often it checks.
 _WAIT_FOR_DELETION, _BETWEEN_CHECKS = 30.0, 0.02
 
 
 def new_id() -> str:
-    """A save id: the time in milliseconds, then 48 random bits."""
+    """Create a save id from the time in milliseconds and 48 random bits."""
     return f"{time.time_ns() // 1_000_000:012x}{os.urandom(6).hex()}"
 
 
@@ -36,22 +37,22 @@ def is_id(text: str) -> bool:
 
 
 def set_marker(store: Store, path: str) -> Marker:
-    """Create and hold a marker, and its folder if need be."""
+    """Create and hold a marker. Its folder is created if necessary."""
     for _ in range(ATTEMPTS - 1):
         store.make_folder(store.split(path)[0])
-        # A sweeper may take the empty folder, or the marker before it is locked.
+        # Another process's cleanup may remove the empty folder, or the marker before it is locked.
         with contextlib.suppress(FileNotFoundError):
             return store.mark(path)
     return store.mark(path)
 
 
 def has_expired(marker: Marker, save_id: str) -> bool:
-    """Whether a writer has taken so long that others may soon take it for dead."""
+    """Return whether a writer has taken so long that others may soon consider it dead."""
     return not marker.locked and _age(save_id) > LEASE_SECONDS - _LEASE_MARGIN
 
 
 def seize_abandoned(store: Store, path: str, save_id: str) -> Marker | None:
-    """Hold the marker at a path if its writer is dead, or else return `None`.
+    """Take over the marker at a path if its writer is dead. Otherwise return `None`.
 
     Raises:
         FileNotFoundError: There is no such marker.
@@ -64,7 +65,7 @@ def seize_abandoned(store: Store, path: str, save_id: str) -> Marker | None:
 
 
 def may_be_held(store: Store, path: str, lease_id: str) -> bool:
-    """Whether there is a marker at a path whose holder is not known to be dead."""
+    """Return whether there is a marker at `path` whose holder may still be alive."""
     with contextlib.suppress(FileNotFoundError):
         if (marker := seize_abandoned(store, path, lease_id)) is None:
             return True
@@ -73,10 +74,12 @@ def may_be_held(store: Store, path: str, lease_id: str) -> bool:
 
 
 def has_rival(store: Store, markers: Mapping[str, str], save_id: str) -> bool:
-    """Whether one of some other writers' markers, given by path with its id, takes precedence.
+    """Return whether another writer takes precedence over the save `save_id`.
 
-    Each writer sets its marker before it looks, so of two that overlap at least one gives way. A
-    marker without a lock may be a dead writer's, so there the writer that began later goes on.
+    `markers` maps the path of each other writer's marker to its id. Every writer creates its own
+    marker before it checks, so if two writers overlap, at least one of them yields. A marker
+    without a lock may belong to a dead writer, so in that case the writer that started later
+    continues.
     """
     for path, other_id in markers.items():
         with contextlib.suppress(FileNotFoundError):
@@ -90,7 +93,7 @@ def has_rival(store: Store, markers: Mapping[str, str], save_id: str) -> bool:
 
 @contextlib.contextmanager
 def holding(store: Store, path: str) -> Iterator[None]:
-    """A block that holds a new marker, and removes it at the end."""
+    """Create and hold a marker within a block, and delete it afterwards."""
     with contextlib.ExitStack() as stack:
         stack.callback(store.mark(path).release)
         stack.callback(store.delete, path)
@@ -98,13 +101,13 @@ def holding(store: Store, path: str) -> Iterator[None]:
 
 
 def wait_for_deletions(store: Store, markers: Mapping[str, str], target: str) -> None:
-    """Wait until the deletions with some markers, given by path with their ids, have ended.
+    """Wait for running deletions to end. `markers` maps their markers' paths to their ids.
 
-    A deletion that looked at `target` before a save began would remove whatever that save
-    publishes. One that looks later sees the save, and leaves the path alone.
+    A deletion that inspected `target` before this save began would remove whatever the save
+    publishes. A deletion that inspects it later sees the save, and leaves the path alone.
 
     Raises:
-        OSError: One may still be running.
+        OSError: A deletion may still be running after the timeout.
     """
     deadline = time.monotonic() + _WAIT_FOR_DELETION
     for path, lease_id in markers.items():
@@ -120,7 +123,7 @@ def wait_for_deletions(store: Store, markers: Mapping[str, str], target: str) ->
 
 @contextlib.contextmanager
 def litter_warning(path: str) -> Iterator[None]:
-    """Turn a failure to remove files into a warning, since no state is lost by it."""
+    """Turn a failure to remove old files into a warning, since it loses no state."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""An open checkpoint: its graph, and checked access to the bytes of its arrays."""
+"""An open checkpoint: its saved graph, and checksummed access to the bytes of its arrays."""
 
 import difflib
 from collections import defaultdict
@@ -39,12 +39,16 @@ from keepstep.storage.remote import LazyFile, RemoteFile
 from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile, read_range
 
-# As `select`, all parts of a trainer's folder. Among those, the weights are called `MODEL`.
+# `select=EVERYTHING` selects all parts of a trainer's folder. The part that holds the weights is
+# named `MODEL`.
 EVERYTHING, MODEL = ".", "model"
 
 
 class Ragged(NamedTuple):
-    """A tensor whose elements vary in length. `read` gives them, checked, as objects of bytes."""
+    """A tensor whose elements vary in length, such as a TensorFlow string tensor.
+
+    `read` verifies the tensor and returns it as an object array of `bytes`.
+    """
 
     dtype: str
     shape: Shape
@@ -54,7 +58,10 @@ class Ragged(NamedTuple):
 
 @dataclass
 class OpenFile:
-    """A data file. If it could not be opened, or has the wrong size, `fault` says so."""
+    """A data file.
+
+    If it is missing or has the wrong size, `file` is `None` and `error` says why.
+    """
 
     path: str
     file: ReadFile | None
@@ -64,18 +71,20 @@ class OpenFile:
 
 
 class OpenCheckpoint:
-    """A checkpoint of any format. It holds its files open, so that pruning cannot harm it.
+    """An open checkpoint of any format. It keeps its files open, so pruning does not affect it.
 
     Attributes:
-        checksummed: Whether the files have checksums for the bytes of the arrays.
-        ragged: By key, the tensors that are not among the graph's arrays.
-        rank_files: By rank, the source that holds its graph.
-        rank_view: After `view_as_rank`, which values this rank could not be given as its own.
-        open_whole: If this is one model's weights, opens them as `MODEL`, beside any other parts.
-        other_parts: The names of those.
-        is_one_object: Whether its library saves a single model or state, and gives that no name.
-        unneeded_files: The sources that are damaged, and whose chunks have all been replaced.
-        unchecked: The names of the files in its folder that are not read, and cannot be checked.
+        checksummed: Whether the files store checksums for the arrays' bytes.
+        ragged: The variable-length tensors by key. They are not among the graph's arrays.
+        rank_files: For each rank that has its own graph, the index of that file in `sources`.
+        rank_view: Set by `view_as_rank`. It records the values for which this rank could not be
+            given its own saved copy.
+        open_whole: If the checkpoint is one model's weights, a function that opens them under the
+            name `MODEL`, together with any other parts of the folder.
+        other_parts: The names of those other parts.
+        is_one_object: Whether the library that wrote it saves a single, unnamed model or state.
+        unneeded_files: The indices of damaged `sources` whose chunks have all been replaced.
+        unchecked: The names of the files in the folder that are not read and cannot be verified.
     """
 
     def __init__(
@@ -97,19 +106,19 @@ class OpenCheckpoint:
         self._spool: tuple[Spool, int] | None = None
 
     def complete(self) -> None:
-        """Read the graph, in a format that keeps it with the data rather than with the index."""
+        """Finish loading the graph, for formats that store it with the data and not the index."""
 
     def check_rest(self) -> None:
-        """Check what the format has a checksum for, though it is neither graph nor array."""
+        """Verify any checksummed contents that are neither the graph nor an array."""
 
     def put_under(self, name: str) -> None:
-        """From now on have a graph in which all that was saved has one name."""
+        """Wrap the saved graph in a dict, so that everything saved is under the key `name`."""
         nodes = [*self.body.nodes, Node("dict", [self.body.root], [name])]
         self.body = structs.replace(self.body, root=NodeRef(len(nodes) - 1), nodes=nodes)
         self.graph = SavedGraph(self.body)
 
     def selected(self, path: str) -> str:
-        """A path that a user has selected, as the graph spells it."""
+        """Convert a path from the user's `select=` to a path in the graph."""
         first, _, rest = path.strip("/").partition("/")
         return rest if first == EVERYTHING and self.graph.route(first) is None else path.strip("/")
 
@@ -120,16 +129,16 @@ class OpenCheckpoint:
                 source.file.close()
 
     def hold_files(self) -> None:
-        """Open now the files that would be opened at their first read, as far as they fit."""
+        """Open the lazily opened files now, for as long as file descriptors are available."""
         for source in self.sources:
-            with suppress(KeepstepError):  # Whoever reads that file will be told.
+            with suppress(KeepstepError):  # The error is raised again when the file is read.
                 if isinstance(source.file, LazyFile) and not source.file.hold():
                     return
 
     def release_files(self, keep: Iterable[int]) -> None:
-        """Stop holding files open, after copying the arrays to `keep` into a temporary file."""
+        """Stop holding the files open, after copying the arrays in `keep` to a temporary file."""
         for array in keep:
-            with suppress(KeepstepError, OSError):  # It stays where it is, like any other.
+            with suppress(KeepstepError, OSError):  # The array then stays in its original file.
                 if not any(self._is_remote(chunk.file) for chunk in self.chunks[array]):
                     info = self.graph.arrays[array]
                     self.chunks[array] = self._spool_array(
@@ -140,9 +149,9 @@ class OpenCheckpoint:
                 source.file.release()
 
     def add_variant(self, array: int, values: dtypes.Array, dtype: str) -> int:
-        """Add an array with other values than `array`, and return its index.
+        """Add a copy of `array` that has different values, and return its index.
 
-        If the values are the same after all, that index is `array`.
+        If the values turn out to be identical, nothing is added and `array` is returned.
         """
         info = structs.replace(self.graph.arrays[array], dtype=dtype, shape=values.shape)
         data = dtypes.bytes_of(values)
@@ -156,7 +165,7 @@ class OpenCheckpoint:
         return index
 
     def check_file(self, index: int) -> None:
-        """Check that a file is there, has its size and has its header."""
+        """Verify that a file exists, and that its size and its header are correct."""
         source = self.sources[index]
         try:
             header = read_range(self._file(index), 0, source.header_size)
@@ -166,21 +175,24 @@ class OpenCheckpoint:
             raise self._damage(index, "its header does not match its checksum")
 
     def check_files(self, rank: int = 0, size: int = 1) -> None:
-        """Check every file but for its chunks, or one rank's share of them."""
+        """Call `check_file` on every needed file, or on one rank's share if `size` ranks call."""
         for index in range(rank, len(self.sources), size):
             if index not in self.unneeded_files:
                 self.check_file(index)
 
     def fingerprint(self, array: int) -> object:
-        """Something that is equal for arrays only if their contents are."""
+        """Return a value that is equal for two arrays only if their contents are equal."""
         info = self.graph.arrays[array]
         return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks[array]]
 
     def window(self, array: int, box: Box) -> int:
-        """Add an array that is one box of another, with just the chunks that it overlaps."""
+        """Add an array that is one box of `array`, and return its index.
+
+        The new array refers only to the chunks that overlap the box.
+        """
         if (array, box) in self._windows:
             return self._windows[array, box]
-        self.fingerprint(array)  # In another format, this is when its chunks become known.
+        self.fingerprint(array)  # For foreign formats, this is what computes the array's chunks.
         info, index = self.graph.arrays[array], len(self.chunks)
         chunks = []
         for chunk in self.chunks[array] or self._none(array):
@@ -193,7 +205,11 @@ class OpenCheckpoint:
         return index
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
-        """Add an array that others make up. Each fills a box, which may have more axes in front."""
+        """Add an array that is assembled from other arrays, and return its index.
+
+        Each piece is an array's index and the box that it fills. The box may have extra leading
+        axes.
+        """
         index, chunks = len(self.chunks), []
         for array, place in pieces:
             self.fingerprint(array)
@@ -210,7 +226,7 @@ class OpenCheckpoint:
         return index
 
     def rank_body(self, rank: int) -> Body:
-        """The graph that one of the ranks saved."""
+        """Return the graph that the given rank saved."""
         if not self.body.ranks or (entry := self.body.ranks[rank]) is None:
             return self.body
         index = self.rank_files[rank]
@@ -226,7 +242,7 @@ class OpenCheckpoint:
         return body
 
     def view_as_rank(self, rank: int, size: int) -> None:
-        """From now on have the graph that one of `size` ranks is to restore from."""
+        """Switch to the graph that `rank` should restore from, in a world of `size` ranks."""
         if self.body.ranks or (
             rank and any(ranks.SCOPE in (n.info or ()) for n in self.body.nodes)
         ):
@@ -234,7 +250,7 @@ class OpenCheckpoint:
             self.body, self.graph = self.rank_view.body, SavedGraph(self.rank_view.body)
 
     def unchanged(self) -> bool:
-        """Whether every file is known to be as it was when it was opened."""
+        """Return whether no file has changed since it was opened, as far as is known for sure."""
         return all(s.file is not None and s.file.unchanged() for s in self.sources)
 
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
@@ -247,7 +263,7 @@ class OpenCheckpoint:
             reading.verify(self._by_file(reads), progress)
 
     def verify_file(self, index: int) -> None:
-        """Check every byte of one file."""
+        """Verify every byte of one file."""
         self.check_file(index)
         held = [chunk for some in self.chunks for chunk in some if chunk.file == index]
         with self._naming_damage():
@@ -263,9 +279,10 @@ class OpenCheckpoint:
         check: bool = True,
         once: bool = False,
     ) -> None:
-        """Read whole arrays into their targets. A failure leaves those partly written.
+        """Read whole arrays into their targets. After a failure, targets may be partly written.
 
-        `once` says that nobody is about to read the same bytes again.
+        Pass `once` if the same bytes will not be read again soon, so that the read can bypass the
+        page cache.
         """
         reads: dict[int, list[reading.Read]] = defaultdict(list)
         for array, target in targets:
@@ -283,13 +300,14 @@ class OpenCheckpoint:
         """Read a whole array into new memory."""
         info = self.graph.arrays[array]
         for chunk in self.chunks[array]:
-            self._file(chunk.file)  # Its size vouches for that of the array.
+            # A file of the right size shows that the shape is safe to allocate.
+            self._file(chunk.file)
         values = dtypes.empty(info.dtype, info.shape)
         self.load([(array, dtypes.bytes_of(values))], ProgressListener())
         return values
 
     def find(self, path: str) -> Edge:
-        """The edge at a path, which must exist."""
+        """Return the edge at a path. Raises `NotFoundError`, with suggestions, if there is none."""
         if (route := self.graph.route(path)) is not None:
             return route[-1]
         known = [found for found, _ in islice(self.graph.leaves(self.graph.at(ROOT), ""), 5000)]
@@ -312,7 +330,11 @@ class OpenCheckpoint:
             reading.deliver(self._by_file(reads), ProgressListener(), check=True)
 
     def repoint(self, other: "OpenCheckpoint", moved: dict[int, int]) -> None:
-        """From now on read the `moved` arrays from another checkpoint, and no others at all."""
+        """Close the files, and read from the checkpoint `other` from now on.
+
+        `moved` maps array indices in this checkpoint to those in `other`. All other arrays become
+        unreadable.
+        """
         self.close()
         chunks: list[list[Chunk]] = [[] for _ in self.chunks]
         for old, new in moved.items():
@@ -321,11 +343,11 @@ class OpenCheckpoint:
         self._windows, self._spool = {}, None
 
     def readable(self, array: int) -> bool:
-        """Whether an array's bytes can still be reached, which `repoint` may have ended."""
+        """Return whether an array can still be read, which may not be so after `repoint`."""
         return bool(self.chunks[array]) or 0 in self.graph.arrays[array].shape
 
     def spool_chunk(self, array: int, box: Box | None, data: memoryview) -> Chunk:
-        """Put one box of an array into a temporary file, and return its chunk there."""
+        """Write one box of an array to a temporary file, and return the chunk that locates it."""
         if self._spool is None:
             self._spool = Spool(), len(self.sources)
             self.sources.append(OpenFile(Spool.path, self._spool[0]))
@@ -344,10 +366,11 @@ class OpenCheckpoint:
         return isinstance(file, RemoteFile) and file.unchanged()
 
     def _none(self, array: int) -> list[Chunk]:
+        """Return the empty chunk list of an empty array. Raises if `repoint` has dropped it."""
         if self.readable(array):
             return []
         raise NotFoundError(
-            f"{self.graph.arrays[array].key!r} of {self.path} was let go when the values still "
+            f"{self.graph.arrays[array].key!r} of {self.path} was released when the values still "
             "pending were carried into a later save. Restore again to get it."
         )
 
@@ -383,7 +406,8 @@ class OpenCheckpoint:
 def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> reading.Sink:
     whole = boxes.whole(info.shape)
     box = chunk.box or whole
-    inside = chunk.box is None or boxes.inside(box, info.shape)  # A window's chunks may stick out.
+    # A window's chunks may extend beyond it.
+    inside = chunk.box is None or boxes.inside(box, info.shape)
     if isinstance(target, OnDevice) and inside:
         return reading.Upload(target.bus, partial(target.begin, box))
     if not isinstance(target, memoryview):

@@ -1,4 +1,4 @@
-"""Cutting arrays into the chunks that the write pipeline takes."""
+"""Splits arrays into the chunks that the write pipeline takes."""
 
 from collections.abc import Iterator
 from math import prod
@@ -14,7 +14,7 @@ from keepstep.storage.contents import Part, Produced, put
 
 
 class Pieces(NamedTuple):
-    """Chunks that are yet to be written, as three lists of one length."""
+    """Chunks to be written, as parallel lists of their array indices, boxes and data."""
 
     arrays: list[int]
     boxes: list[Box | None]
@@ -22,10 +22,10 @@ class Pieces(NamedTuple):
 
 
 def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> Pieces:
-    """The chunks of some arrays, in order. An empty array has none."""
+    """Split the arrays with the indices `members` into chunks. An empty array has no chunks."""
     whole = list(map(payloads.__getitem__, members))
     if set(map(type, whole)) == {memoryview}:
-        # The usual case for many small arrays, where a loop in Python would cost the most.
+        # This fast path is for many small arrays, where a Python loop would dominate the time.
         views = cast("list[Part]", whole)
         sizes = set(map(len, views))
         if min(sizes) > 0 and max(sizes) <= MAX_CHUNK_BYTES:
@@ -54,7 +54,7 @@ def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) ->
 
 
 def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
-    """Each array's size in bytes. Where its memory is at hand, that is quicker to ask."""
+    """Return each array's size in bytes. A buffer's length is used where possible, for speed."""
     if set(map(type, payloads)) == {memoryview}:
         return list(map(len, cast("list[memoryview]", payloads)))
     return [
@@ -64,7 +64,7 @@ def sizes_of(arrays: list[ArrayInfo], payloads: list[Payload]) -> list[int]:
 
 
 def refuse_partly_held(arrays: list[ArrayInfo], payloads: list[Payload]) -> None:
-    """Raise if a process that saves alone has only some shards of an array."""
+    """Raise an error if a process that saves alone holds only some shards of an array."""
     if Sharded not in set(map(type, payloads)):
         return
     partly_held = [
@@ -79,13 +79,16 @@ def refuse_partly_held(arrays: list[ArrayInfo], payloads: list[Payload]) -> None
 
 
 class InOrder:
-    """The chunks of arrays one after another, for a format that is written from front to back."""
+    """Reads arrays chunk by chunk, for formats that are written sequentially."""
 
     def __init__(self, arrays: list[ArrayInfo], payloads: list[Payload]) -> None:
         self._arrays, self._payloads, self._scratch = arrays, payloads, Scratch()
 
     def chunks(self, index: int) -> Iterator[memoryview]:
-        """Copies of an array's chunks, so that what is hashed is what is written."""
+        """Yield a copy of each chunk of an array, so that the bytes hashed are the bytes written.
+
+        Each copy is valid only until the next one is requested.
+        """
         for part in cut([index], self._arrays, self._payloads).parts:
             put(part, data := self._scratch.take(MAX_CHUNK_BYTES)[: len(part)])
             yield data

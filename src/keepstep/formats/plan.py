@@ -1,4 +1,4 @@
-"""How a save and a format work together: the format makes a plan, and then a writer for it."""
+"""The interface between a save and a format: the format creates a plan, and the plan a writer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ MAX_SHARD_BYTES = 5 * 10**9
 
 @dataclass(frozen=True)
 class LinkCheck:
-    """When the bytes of a linked file were last verified, and what is known of its values.
+    """Records when a linked file was last verified, and which of its arrays are not finite.
 
     Attributes:
-        at: The time, in seconds since the epoch.
-        saves_since: How many saves have linked it since then.
-        not_finite: As from `FileScan.found`.
+        at: The time of the verification, in seconds since the epoch.
+        saves_since: The number of saves that have linked the file since then.
+        not_finite: The result of `FileScan.found` for the file.
     """
 
     at: float
@@ -33,10 +33,11 @@ class LinkCheck:
 
 @dataclass
 class VerifiedLinks:
-    """What one incremental save leaves for the next.
+    """The verification results that one incremental save passes on to the next.
 
     Attributes:
-        by_save: By the id of a save, and then by the checksum of its header, each linked file.
+        by_save: The record of each linked file, by save id and then by the checksum of the file's
+            header.
     """
 
     by_save: dict[str, dict[str, LinkCheck]] = field(default_factory=dict)
@@ -44,15 +45,17 @@ class VerifiedLinks:
 
 @dataclass(frozen=True)
 class WriteJob:
-    """Where a plan is written, and what is stored beside its arrays.
+    """Where to write a plan, and what to store together with its arrays.
 
     Attributes:
-        head: The head, but for its `save_id` and `data_size`, which the writer fills in.
-        conclude: A writer that looks for NaN calls this on rank 0 before it commits, with the
-            filled-in head and what all ranks found. It returns the head to store, or raises.
-        needs_weights_checksum: Whether the writer fills in the head's `weights_checksum` too.
-        counted: Whether the save is one of a series that `save_counter` counts.
-        links: Set if the save is incremental.
+        head: The manifest header. The writer fills in its `save_id` and `data_size`.
+        conclude: A writer that scans for NaN calls this on rank 0 before it commits, with the
+            completed header and the findings of all ranks. It returns the header to store, or
+            raises.
+        needs_weights_checksum: Whether the writer must also fill in the header's
+            `weights_checksum`.
+        counted: Whether the save belongs to a series that is numbered by `save_counter`.
+        links: The earlier verification results if the save is incremental, and otherwise `None`.
         previous: On rank 0, the checkpoint whose unchanged files an incremental save may link.
         disk: The disk that this rank writes to.
         max_shard_bytes: As in `CheckpointOptions`.
@@ -74,11 +77,11 @@ class WriteJob:
 
 @dataclass(frozen=True)
 class ArrayData:
-    """The bytes of a plan's arrays: in live memory, or in a copy of that.
+    """The bytes of a plan's arrays, either in live memory or in a copy.
 
     Attributes:
-        payloads: One for each of the plan's `arrays`.
-        images: If they are a copy, the arrays of each of the plan's `files`, end to end.
+        payloads: One payload for each of the plan's `arrays`.
+        images: If the bytes are a copy, one contiguous buffer for each of the plan's `files`.
     """
 
     payloads: list[Payload]
@@ -87,36 +90,38 @@ class ArrayData:
 
 @dataclass(frozen=True)
 class Committed:
-    """A save that has become durable, and how many bytes of arrays all ranks wrote for it."""
+    """The result of a durable save: its manifest header, and the array bytes all ranks wrote."""
 
     head: Head
     bytes_written: int
 
 
 class Writer(Protocol):
-    """Carries out a plan, once. Until `commit`, readers see what was at the path before."""
+    """Executes a plan once. Until `commit`, readers see the previous contents of the path."""
 
     def write(self, data: ArrayData) -> None:
         """Write the arrays, and make their files' contents durable."""
 
     def commit(self) -> Committed:
-        """Make what was written the checkpoint at the path, durably."""
+        """Durably publish the written files as the checkpoint at the path."""
 
     def close(self) -> None:
-        """Remove what is not needed: the save that was replaced, or this one if it failed."""
+        """Remove the files of the replaced save, or those of this save if it failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WritePlan(ABC):
-    """What one process writes for a graph. It never changes, and refers to no live memory.
+    """What one process writes for a graph. A plan is immutable and refers to no live memory.
 
     Attributes:
         body: The graph to save.
-        arrays: The arrays that this process writes. On several ranks, a shard counts as one.
-        sizes: The size of each of those, in bytes.
-        files: For each data file, the positions in `arrays` of what it holds, in order.
+        arrays: The arrays that this process writes. With several ranks, each shard counts as one
+            array.
+        sizes: The size of each of those arrays in bytes.
+        files: For each data file, the positions in `arrays` of its contents, in file order.
         left_out: The paths of the values that the format cannot hold.
-        only_for_keepstep: The paths of those that it holds, and that its own tool will not find.
+        only_for_keepstep: The paths of the values that are stored, but that only keepstep can read
+            back.
     """
 
     body: Body
@@ -127,21 +132,21 @@ class WritePlan(ABC):
     only_for_keepstep: Sequence[str] = ()
 
     def again(self, body: Body, payloads: list[Payload]) -> "WritePlan | None":
-        """This plan for a later graph of one process, if that can be told to fit it cheaply."""
+        """Reuse this single-process plan for a later graph, if a cheap check shows that it fits."""
         return None
 
     def select(self, captured: list[Payload]) -> list[Payload]:
-        """From the payloads of all captured arrays, one for each of `arrays`."""
+        """Given the payloads of all captured arrays, return one payload for each of `arrays`."""
         return captured
 
     def source(self, position: int) -> int:
-        """The index of the captured array that one of `arrays` is, or is a shard of."""
+        """Return the index of the captured array that `arrays[position]` is, or is a shard of."""
         return position
 
     def saved_index(self, captured: int) -> int:
-        """The index that a captured array has in the finished checkpoint."""
+        """Return the index that a captured array has in the finished checkpoint."""
         return captured
 
     @abstractmethod
     def writer(self, job: WriteJob) -> Writer:
-        """A writer for this plan. Making it touches no file."""
+        """Create a writer for this plan. Creating it does not touch any file."""

@@ -1,4 +1,4 @@
-"""The header of a safetensors file, which keepstep's own data files have too."""
+"""The safetensors header, which keepstep's native data files also use."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,14 @@ from keepstep.manifest.schema import Shape
 
 
 class Span(msgspec.Struct, array_like=True, forbid_unknown_fields=True, order=True, gc=False):
-    """Where a tensor's bytes are. As tuples, ten thousand of these would set off the collector."""
+    """A tensor's byte range. Unlike tuples, many of these do not trigger garbage collection."""
 
     start: int
     end: int
 
 
 class TensorEntry(msgspec.Struct, gc=False):
-    """One tensor of a header. Its offsets count from the end of the header."""
+    """A tensor's entry in the header. Its offsets are relative to the end of the header."""
 
     dtype: str
     shape: Shape
@@ -23,7 +23,7 @@ class TensorEntry(msgspec.Struct, gc=False):
 
 
 def encode_header(entries: Mapping[str, object], alignment: int) -> bytes:
-    """The header's size and then its text, padded with spaces to a multiple of `alignment`."""
+    """Encode the header's size and its JSON, padded with spaces to a multiple of `alignment`."""
     text = msgspec.json.encode(entries)
     size = len(text) + -(8 + len(text)) % alignment
     return size.to_bytes(8, "little") + text.ljust(size)

@@ -1,4 +1,4 @@
-"""The table of formats. Options, the command's choices and error texts all derive from it."""
+"""The registry of formats. Options, CLI choices and error messages are all derived from it."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from keepstep.formats import archives
 from keepstep.formats.format import Format
 from keepstep.runtime.errors import UnsupportedError
 
-# Each module has a `FORMAT`. They are asked in this order, and imported when they are first asked.
+# Each module defines a `FORMAT`. The formats are tried in this order, and each module is imported
+# on first use.
 MODULES = [
     "keepstep.formats.native.format",
     "keepstep.formats.foreign.tensorflow.format",
@@ -21,23 +22,23 @@ MODULES = [
     "keepstep.formats.foreign.huggingface.format",
     "keepstep.formats.foreign.flax",
 ]
-# Data sets come in files with these endings too.
+# Datasets also use these suffixes.
 ALSO_DATA = (".npz", ".bin", *archives.SUFFIXES)
 
 
 def formats() -> Iterator[Format]:
-    """Every format, keepstep's own first."""
+    """Yield every format, starting with keepstep's native format."""
     for module in MODULES:
         yield import_module(module).FORMAT
 
 
 def writable_names() -> tuple[str, ...]:
-    """The names of the formats that can be written."""
+    """Return the names of the formats that can be written."""
     return tuple(format.name for format in formats() if format.writable)
 
 
 def writable(name: str) -> Format:
-    """The format to write for a name that a user gave."""
+    """Return the writable format with this name. Raises `UnsupportedError` if there is none."""
     for format in formats():
         if format.name == name and format.writable:
             return format
@@ -46,18 +47,18 @@ def writable(name: str) -> Format:
 
 
 def keeping_runs() -> list[Format]:
-    """The formats in which a manager can keep a run."""
+    """Return the formats in which a manager can store a run."""
     return [format for format in formats() if format.keeps_runs]
 
 
 def titles(conjunction: str) -> str:
-    """The formats that can be read, for a sentence: "keepstep, TensorFlow or .npz"."""
+    """List the readable formats for use in a sentence, as in "keepstep, TensorFlow or .npz"."""
     *others, last = [format.title for format in formats() if format.title]
     return f"{', '.join(others)} {conjunction} {last}"
 
 
 def suffix_pattern() -> re.Pattern[str]:
-    """Finds the endings of a checkpoint's file name, such as `.pt` or `.tar.gz`."""
+    """Return a pattern that matches a checkpoint file's suffixes, such as `.pt` or `.tar.gz`."""
     suffixes = [s for format in formats() for s in (*format.suffixes, *format.other_suffixes)]
     suffixes += archives.SUFFIXES
     return re.compile(f"({'|'.join(map(re.escape, suffixes))})+\\Z")

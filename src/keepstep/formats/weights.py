@@ -1,8 +1,8 @@
-"""A checksum of a save's weights, which tells whether a metric was measured on them.
+"""A checksum of a save's weights, which shows whether a metric was measured on those weights.
 
-The weights are the floating-point arrays, and any others that are parameters or buffers of a model.
-That leaves out RNG state and the position in the data, which an evaluation moves. A state without
-such arrays counts as a whole.
+The weights are all floating-point arrays, plus any other arrays that are parameters or buffers of a
+model. That excludes RNG state and the data position, which an evaluation changes. If a state has no
+weights, the whole state is hashed.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,10 @@ from keepstep.storage.contents import Contents
 
 
 def checksum_of_chunks(body: Body, chunks: Iterable[tuple[ArrayInfo, str]]) -> str:
-    """The checksum, given each chunk's array and checksum. An array's chunks come in order."""
+    """Compute the checksum from pairs of an array and the checksum of one of its chunks.
+
+    The chunks of each array must be in order.
+    """
     in_order = sorted(chunks, key=lambda chunk: chunk[0].key)
     if any(map(_is_weight, body.arrays)):
         return checksum("".join(text for info, text in in_order if _is_weight(info)).encode())
@@ -25,7 +28,7 @@ def checksum_of_chunks(body: Body, chunks: Iterable[tuple[ArrayInfo, str]]) -> s
 
 
 def checksum_of_payloads(body: Body, payloads: list[Payload]) -> str:
-    """The checksum, for a format that does not hash its chunks anyway."""
+    """Compute the checksum from the arrays' bytes, for formats that do not hash their chunks."""
     pieces = parts.cut(list(range(len(payloads))), body.arrays, payloads)
     infos, sums = map(body.arrays.__getitem__, pieces.arrays), Contents(pieces.parts).checksums()
     return checksum_of_chunks(body, zip(infos, sums, strict=True))

@@ -1,1 +1,1 @@
-"""The formats of other tools, with a module or a package for each, and what they share."""
+"""Other tools' formats, with one module or package for each, and the code that they share."""

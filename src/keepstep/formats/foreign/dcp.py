@@ -1,7 +1,7 @@
-"""The folders of `torch.distributed.checkpoint`, from any number of ranks.
+"""Reads the folders of `torch.distributed.checkpoint`, saved at any world size.
 
-`.metadata` is a pickle that says where each shard and each plain value is. Each of those is a whole
-`torch.save` archive, in the middle of a rank's file.
+`.metadata` is a pickle that gives the location of each shard and each non-tensor value. Each of
+those is a complete `torch.save` archive, embedded in one rank's file.
 """
 
 import io
@@ -31,9 +31,9 @@ from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import Store, read_range
 
 NAME, INDEX, DATA = "dcp", ".metadata", ".distcp"
-# With more files than this, each is opened only when it is read.
+# If a checkpoint has more files than this, each is opened only when it is first read.
 _MOST_OPEN = 128
-# A shard that repeats its elements may be this much larger than its archive.
+# A broadcast shard, which repeats its elements, may be this many bytes larger than its archive.
 _MOST_REPEATED = 256 << 20
 
 
@@ -76,7 +76,7 @@ class _Range(NamedTuple):
 
 @dataclass
 class _Item:
-    """A tensor with its shards, or with no `info` a plain value."""
+    """A tensor and the locations of its shards. If `info` is `None`, it is a non-tensor value."""
 
     keys: trees.Keys
     info: ArrayInfo | None
@@ -95,7 +95,7 @@ def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
         except KeepstepError:
             raise
         except (*MALFORMED, plain.UnknownError) as error:
-            raise MalformedError(f"it is no index of shards ({error!r})") from None
+            raise MalformedError(f"it is not an index of shards ({error!r})") from None
         files = _Files(store, found, [place for item in items for _, place in item.shards])
         leaves = [(item.keys, files.entry(item)) for item in items]
         first = len(found.body.nodes)
@@ -148,15 +148,15 @@ def _tensor(path: str, fields: dict[str, Any]) -> tuple[ArrayInfo, list[Box]]:
     return info, places
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if type(value) is not str:
-        raise TypeError("a name is no text")
+        raise TypeError("a name is not a string")
     value.encode()
     return value
 
 
 class _Files:
-    """The ranks' files, which are added to an index's sources."""
+    """The ranks' data files. Creating this object adds them to the index's `sources`."""
 
     def __init__(self, store: Store, found: ForeignIndex, ranges: list[_Range]) -> None:
         self._found, self._first = found, ranges[:1]
@@ -173,16 +173,16 @@ class _Files:
                 raise diagnose.damaged(path, diagnose.wrong_size(file, end))
 
     def has_checksums(self) -> bool:
-        """They are turned on or off for a whole process, so the first archive speaks for all."""
+        """Check only the first archive, since PyTorch enables checksums for a whole process."""
         return all(self._archive(place).checksummed for place in self._first)
 
     def entry(self, item: _Item) -> Entry:
-        """Add an item to the graph. A plain value is read now, and a tensor when it is needed."""
+        """Add an item to the graph. A non-tensor value is read now, and a tensor only on demand."""
         if item.info is None:
             place, own = item.shards[0][1], ForeignIndex()
             with diagnose.reading(self._path(place)):
                 entry = torch_reader.add(own, self._archive(place), 0, "")
-            # Its files are ours, so `absorb` must not count on from them.
+            # These origins already refer to our sources, so cancel the shift that `absorb` applies.
             back = -len(self._found.sources)
             own.origins = [
                 origins.shifted(self._in_file(o, place), files=back) for o in own.origins
@@ -227,7 +227,7 @@ class _Files:
         return self._in_file(own.origins[0], place)
 
     def _put_together(self, info: ArrayInfo, parts: list[tuple[Box, Origin]]) -> dtypes.Array:
-        """An array of which some shard is not stored in order."""
+        """Assemble an array in memory, for when a shard is not stored contiguously in C order."""
         whole = dtypes.empty(info.dtype, info.shape)
         for box, origin in parts:
             own = ForeignIndex()

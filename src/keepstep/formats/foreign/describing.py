@@ -1,4 +1,4 @@
-"""The Python values that another format holds, as entries of a graph."""
+"""Converts the Python values that a foreign format holds into graph entries."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +11,13 @@ _Place = Callable[[Any, ArrayInfo], ArrayRef]
 
 
 class _Describer(Capture):
-    """A capture that adds to a body, and leaves it to the format to find each array's bytes."""
+    """A `Capture` that adds nodes to an existing body, and lets the format locate each array."""
 
     def __init__(self, body: Body, place: _Place | None) -> None:
         super().__init__()
         self.nodes, self._place = body.nodes, place
 
-    def _array(self, adapter: ArrayAdapter, obj: Any, path: str) -> Entry:
+    def _array(self, adapter: ArrayAdapter, obj: object, path: str) -> Entry:
         view = adapter.view(obj)
         assert self._place is not None
         return self._place(
@@ -25,6 +25,6 @@ class _Describer(Capture):
         )
 
 
-def describe(tree: Any, body: Body, array: _Place | None = None) -> Entry:
-    """Add a tree's containers to `body`, and hand each array in it to `array`."""
+def describe(tree: object, body: Body, array: _Place | None = None) -> Entry:
+    """Add a tree's containers to `body`, and return its root. `array` is called on each array."""
     return _Describer(body, array).walk(tree)

@@ -1,4 +1,4 @@
-"""What the writers of other formats share: the plan, and files that appear only when whole."""
+"""The base class for writable foreign formats, with their shared plan and writer."""
 
 import contextlib
 import errno
@@ -20,22 +20,22 @@ from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.storage.store import Store
 
-# A graph in a format's own terms, such as flat names or a tree. It refers to arrays by index.
+# A graph in a format's own structure, such as flat names or a tree. It refers to arrays by index.
 Arranged = TypeVar("Arranged")
 
 
 class ExportFormat(Format, ABC, Generic[Arranged]):
-    """Another tool's format that one process can write."""
+    """Another tool's format, which a single process can write."""
 
     writable = True
 
     @abstractmethod
     def known_dtypes(self) -> Container[str]:
-        """The names of the dtypes that the format has."""
+        """Return the names of the dtypes that the format supports."""
 
     @abstractmethod
     def arrange(self, body: Body) -> tuple[Arranged, Sequence[str]]:
-        """The graph as the format holds it, and the paths of the values that it cannot hold."""
+        """Convert the graph to the format's structure. Also returns the paths that are left out."""
 
     @abstractmethod
     def write(
@@ -46,23 +46,24 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
         arranged: Arranged,
         payloads: list[Payload],
     ) -> None:
-        """Write the checkpoint through `files`. The file that makes it complete comes last."""
+        """Write the checkpoint through `files`. The file that completes it must be written last."""
 
     def only_for_keepstep(self, body: Body) -> Sequence[str]:
-        """The paths of the values that are stored where the format's own tool does not look."""
+        """Return the paths of the values that are stored but that the format's own tool ignores."""
         return ()
 
     def replaced_weights(self, store: Store, path: str) -> Iterable[str]:
-        """The files with the arrays of the checkpoint at a path, if there is one.
+        """Return the files that hold the arrays of the existing checkpoint at `path`, if any.
 
-        A new file gets their permissions, unless it replaces a file of its own name.
+        Each new file gets their permissions, unless it replaces a file with the same name.
         """
         return [path]
 
     def commit(self, files: TempFiles, job: WriteJob) -> None:
-        """Move the files into place: the last one only when the others are durable.
+        """Move the files into place. The last file is moved only once the others are durable.
 
-        To replace a checkpoint of several files safely, the others need names that it lacks.
+        To replace a multi-file checkpoint safely, the other files must have names that the old
+        checkpoint does not use.
         """
         *others, last = files.paths
         files.publish(*others)
@@ -91,7 +92,7 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
                     f"{info.key!r} has the dtype {info.dtype}, which the {self.name} format "
                     "lacks. Convert it, or leave it out."
                 )
-        # Wide elements go first, so that all are aligned in a copy.
+        # Wider dtypes go first, so that every array is aligned in the staging buffer.
         order = sorted(range(len(arrays)), key=lambda index: -dtypes.get(arrays[index].dtype).size)
         return _ExportPlan(
             body=body,
@@ -113,7 +114,7 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
                 found = self.detect_folder(store, path, names)
             else:
                 return True
-        except CorruptError:  # Such as an empty file, or what is left of a download.
+        except CorruptError:  # For example, an empty file or an incomplete download.
             return True
         except (IsADirectoryError, NotADirectoryError, NotFoundError, UnsupportedError):
             return False
@@ -135,7 +136,7 @@ class _ExportWriter(Generic[Arranged]):
         kept = store.permissions(plan.format.replaced_weights(store, job.path))
         folder = store.split(job.path)[0]
         if not plan.format.default_name and store.permissions([job.path]) is not None:
-            # The checkpoint's own folder may be all that keeps others away from its files.
+            # The folder's permissions may be the only thing that protects the checkpoint's files.
             self._stack.enter_context(store.writable(folder := job.path))
         self._plan, self._files = plan, TempFiles(store.with_permissions(kept), folder)
         head = structs.replace(job.head, save_id=self._files.save_id, data_size=sum(plan.sizes))
@@ -144,7 +145,7 @@ class _ExportWriter(Generic[Arranged]):
     def write(self, data: ArrayData) -> None:
         plan = self._plan
         self._files.begin()
-        if plan.format.keeps_runs:  # Others store no head.
+        if plan.format.keeps_runs:  # The other formats store no manifest header.
             self._files.claim(self._job.path, SAVING)
             head, findings = self._job.head, finite.scan_whole(plan.body, data.payloads)
             if self._job.needs_weights_checksum:

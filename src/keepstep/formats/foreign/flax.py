@@ -1,4 +1,4 @@
-"""Flax's msgpack files. They have no checksums."""
+"""Reads Flax's msgpack files, which have no checksums."""
 
 import re
 
@@ -11,12 +11,12 @@ from keepstep.formats.foreign.reading import detected
 from keepstep.formats.format import Detected, Format, Probe
 from keepstep.runtime.errors import UnsupportedError
 
-# A map that has entries, and whose first key is a text.
+# This matches the start of a non-empty msgpack map whose first key is a string.
 _START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
 
 
 class FlaxFormat(Format):
-    """What `flax.serialization.to_bytes` gives, as in the files of `flax.training.checkpoints`."""
+    """The output of `flax.serialization.to_bytes`, as saved by `flax.training.checkpoints`."""
 
     name, title, suffixes = "flax", "Flax's msgpack", (".msgpack",)
 

@@ -1,6 +1,6 @@
-"""msgpack as Flax and Orbax write it: nested maps and lists, in which an array is an extension.
+"""Parses msgpack as Flax and Orbax write it: nested maps and lists, with arrays as extensions.
 
-The library `msgpack` would read every array just to list them, so this passes over their bytes.
+The `msgpack` library would read every array just to list them. This parser skips their bytes.
 """
 
 import struct
@@ -21,14 +21,14 @@ from keepstep.manifest.schema import MAX_DEPTH, ArrayInfo, Entry, Node, NodeRef,
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import ReadFile
 
-# Only Orbax has the last of these extensions.
+# The extension codes. Only Orbax uses the last one.
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
-# Marks an array of over 1 GiB, which is stored flat and in pieces.
+# This key marks an array of over 1 GiB, which Flax flattens and stores in pieces.
 _IN_PIECES = "__msgpack_chunked_array__"
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
-# What follows a first byte after a length, and how that length is packed.
+# For type bytes that are followed by a length: the kind of value, and the length's struct code.
 _WITH_LENGTH = {
     **{0xC4 + at: ("bytes", code) for at, code in enumerate("BHI")},
     **{0xC7 + at: ("extension", code) for at, code in enumerate("BHI")},
@@ -36,7 +36,7 @@ _WITH_LENGTH = {
     **{0xDC + at: ("list", code) for at, code in enumerate("HI")},
     **{0xDE + at: ("map", code) for at, code in enumerate("HI")},
 }
-# What follows a first byte that has the length in it.
+# For type bytes that contain the length: the kind of value, and the length.
 _SHORT = {
     **{0x80 + length: ("map", length) for length in range(16)},
     **{0x90 + length: ("list", length) for length in range(16)},
@@ -47,7 +47,7 @@ _SHORT = {
 
 @dataclass
 class _Stored:
-    """An array, and where its bytes are."""
+    """An array's dtype and shape, and the location of its bytes in the file."""
 
     dtype: str
     shape: Shape
@@ -60,7 +60,7 @@ class _Parser:
         self._file = file
         self.stream: IO[bytes] = streams.as_stream(file)
 
-    def value(self, depth: int = 0) -> Any:
+    def value(self, depth: int = 0) -> object:
         if depth > MAX_DEPTH // 2:
             raise UnsupportedError(f"it is nested more than {MAX_DEPTH // 2} deep")
         kind, held = self._head()
@@ -75,7 +75,7 @@ class _Parser:
         return self._take(held) if kind == "bytes" else held
 
     def _head(self) -> tuple[str, Any]:
-        """The kind of the next value, with its length or else with the value itself."""
+        """Read the next value's kind, and either its length or, for a scalar, the value itself."""
         first = self._take(1)[0]
         if first in _SHORT:
             return _SHORT[first]
@@ -89,10 +89,10 @@ class _Parser:
 
     def _key(self, depth: int) -> str | int:
         if not isinstance(key := self.value(depth + 1), str | int):
-            raise MalformedError("it has a key that is neither a text nor a number")
+            raise MalformedError("it has a key that is neither a string nor a number")
         return key
 
-    def _extension(self, size: int, depth: int) -> Any:
+    def _extension(self, size: int, depth: int) -> object:
         code, end = self._take(1)[0], self.stream.tell() + size
         if code == _TUPLE:
             if type(items := self.value(depth)) is not list or self.stream.tell() != end:
@@ -120,8 +120,9 @@ class _Parser:
         self.stream.seek(end)
         return _Stored(second, tuple(first), start, length)
 
-    def _number(self, code: str) -> Any:
-        return struct.unpack(f">{code}", self._take(struct.calcsize(f">{code}")))[0]
+    def _number(self, code: str) -> float:
+        number: float = struct.unpack(f">{code}", self._take(struct.calcsize(f">{code}")))[0]
+        return number
 
     def _take(self, size: int) -> bytes:
         if len(data := self.stream.read(min(size, self._file.size))) < size:
@@ -129,22 +130,22 @@ class _Parser:
         return data
 
 
-def parse(file: ReadFile) -> Any:
-    """The tree in a file. Its arrays are not read, and only `add` can use what stands for them."""
+def parse(file: ReadFile) -> object:
+    """Parse a file into a tree. Arrays are not read, and appear as placeholders for `add`."""
     parser = _Parser(file)
     tree = parser.value()
     if parser.stream.tell() != file.size:
-        raise MalformedError("it goes on after its end")
+        raise MalformedError("it has extra bytes after its end")
     return tree
 
 
 def is_container(value: object) -> bool:
-    """Whether a part of a parsed tree has other values in it, and is not an array in pieces."""
+    """Return whether a parsed value is a container, and not an array that is stored in pieces."""
     return isinstance(value, list | tuple) or (type(value) is dict and _IN_PIECES not in value)
 
 
 def add(found: ForeignIndex, source: int, value: Any, path: str, origin: str = "numpy") -> Entry:
-    """Add a part of the tree that was parsed from one of the sources to a graph."""
+    """Add a parsed value and its children to a graph. `source` is the index of its file."""
     if type(value) is _Stored:
         info = ArrayInfo(path, value.dtype, value.shape, origin)
         return found.add(info, [Extent(source, value.offset)])

@@ -1,4 +1,4 @@
-"""NumPy's `.npz`: a zip archive of `.npy` files."""
+"""Reads NumPy's `.npz` files, which are zip archives of `.npy` files."""
 
 import warnings
 import zipfile
@@ -41,7 +41,7 @@ FORMAT = NpzFormat()
 
 
 def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
-    """List the arrays of the one file in `found`."""
+    """Index the arrays of the single file in `found`."""
     with diagnose.reading(path):
         return _read(found)
 
@@ -67,7 +67,7 @@ def _read(found: ForeignIndex) -> ForeignCheckpoint:
                 Extent(0, at + start, None, member.CRC, zlib.crc32(read_range(file, at, start)))
             ]
         if 0 in shape:
-            zips.check(archive, member)  # No later read would.
+            zips.check(archive, member)  # An empty array is never read later, so verify it now.
         entries[key] = found.add(ArrayInfo(key, name, shape, "numpy"), origin)
     found.body.root = dotted.add(found.body.nodes, entries)
     return ForeignCheckpoint(file.path, "npz", found, checksummed=True)
@@ -82,8 +82,9 @@ def _header(
             shape, fortran, dtype = _HEADER_READERS[npy.read_magic(stream)](stream)
         except OSError:
             raise
-        except Exception as error:  # The header is parsed as Python, which fails in many ways.
-            raise MalformedError(f"{member.filename!r} has no sound header ({error})") from None
+        # The header is parsed as Python code, which can fail in many ways.
+        except Exception as error:
+            raise MalformedError(f"{member.filename!r} has no valid header ({error})") from None
         return tuple(map(int, shape)), fortran, dtype, stream.tell()
 
 
@@ -93,5 +94,5 @@ def _decode(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> dty
             values: dtypes.Array = npy.read_array(stream, allow_pickle=False)
         except ValueError as error:
             raise MalformedError(f"{member.filename!r} cannot be read ({error})") from None
-        stream.read(1)  # Reaching the end is what checks the checksum.
+        stream.read(1)  # `zipfile` verifies the checksum only at the end of the member.
     return values

@@ -1,7 +1,8 @@
-"""An open checkpoint of another format.
+"""An open checkpoint in another tool's format.
 
-Other formats checksum whole tensors or nothing. So the first pass over an array checks what its
-format offers, and notes chunks with checksums of our own. From then on it is read as any other.
+Other formats have a checksum for each whole tensor, or none at all. The first pass over an array
+therefore verifies whatever the format provides, and records ordinary chunks with keepstep's own
+checksums. After that, the array is read in the same way as a native one.
 """
 
 import threading
@@ -33,15 +34,19 @@ from keepstep.storage.progress import ProgressListener
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
 
-# Small enough that the bytes are still in the processor's cache when they are hashed.
+# This is small enough that the bytes are still in the CPU cache when they are hashed.
 WINDOW = 2 << 20
-# Each is in memory whole.
+# The limit is low because decoding holds a whole array in memory.
 _DECODED_AT_ONCE = 2
 
 
 @dataclass
 class _Filling:
-    """An array that threads read straight into its target, and its checksum as far as `checked`."""
+    """An extent that several threads read directly into its target, one window at a time.
+
+    `crc` is the checksum of the first `checked` bytes, and `arrived` has the offsets of the windows
+    that have been read.
+    """
 
     array: int
     extent: Extent
@@ -52,14 +57,14 @@ class _Filling:
 
 
 class ForeignCheckpoint(OpenCheckpoint):
-    """See `OpenCheckpoint`.
+    """An `OpenCheckpoint` for a foreign format.
 
     Attributes:
-        index: What its reader has found.
+        index: The graph, files and array locations that the format's reader has found.
     """
 
     def __init__(self, path: str, format: str, found: ForeignIndex, *, checksummed: bool) -> None:
-        # Until an array's first pass, its chunks have checksums that nothing can match.
+        # Until the first pass over an array, its chunks have empty checksums, which never match.
         arrays = found.body.arrays
         chunks = [_outline(i, arrays[i], origin) for i, origin in enumerate(found.origins)]
         super().__init__(path, blank_head(), found.body, found.sources, chunks)
@@ -68,15 +73,15 @@ class ForeignCheckpoint(OpenCheckpoint):
         self.head.data_size = sum(chunk.size for some in chunks for chunk in some)
         self._origins = {i: origin for i, origin in enumerate(found.origins) if chunks[i]}
         self._locks = {array: threading.Lock() for array in self._origins}
-        self._decoding = threading.Lock()  # One at a time, since each is in memory whole.
+        self._decoding = threading.Lock()  # Decode one array at a time, to limit memory use.
 
     @cached_property
     def _downloaded(self) -> Spool:
         return Spool()
 
     def extend_crc(self, crc: int, data: memoryview) -> int:
-        """Continue the format's checksum over more bytes."""
-        return zlib_ng.crc32(data, crc)  # Four times as quick as zlib's.
+        """Update the format's running checksum with more bytes."""
+        return zlib_ng.crc32(data, crc)  # This is four times as fast as zlib's.
 
     def complete(self) -> None:
         with self._checking:
@@ -95,7 +100,8 @@ class ForeignCheckpoint(OpenCheckpoint):
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
         arrays = list(arrays)
         known = [array for array in arrays if array not in self._origins]
-        self._index_all(arrays, progress, keep=False)  # A restore has its own way to keep them.
+        # A restore does its own caching of downloads.
+        self._index_all(arrays, progress, keep=False)
         super().verify(known, progress)
 
     def load(
@@ -134,7 +140,7 @@ class ForeignCheckpoint(OpenCheckpoint):
             self._fill(*piece)
             progress.advance(min(WINDOW, len(piece[0].target) - piece[1]))
 
-        # New memory is slow to fill, so even one array is shared out over the threads.
+        # Touching new memory is slow, so even a single array is split across the threads.
         workers.run(read, pieces, workers.cores())
         workers.run(decode, decoded, _DECODED_AT_ONCE)
         self._index_all([array for array, _ in others], ProgressListener())
@@ -154,7 +160,7 @@ class ForeignCheckpoint(OpenCheckpoint):
         super().repoint(other, moved)
 
     def _origin(self, array: int) -> Origin | None:
-        """Where an array is, unless it has had its first pass."""
+        """Return an array's origin, or `None` if its first pass is already done."""
         origin = self._origins.get(array)
         if origin is not None and self.index.checks:
             ForeignCheckpoint.complete(self)
@@ -180,9 +186,9 @@ class ForeignCheckpoint(OpenCheckpoint):
         workers.run(work, [a for a in arrays if a in self._origins], workers.read_threads())
 
     def _index(self, array: int, scratch: Scratch, keep: bool = True) -> None:
-        """Make the first pass over an array, unless that has been done.
+        """Make the first pass over an array, unless it is already done.
 
-        If `keep`, what has to be downloaded for that is kept for the second.
+        With `keep`, any downloaded bytes are cached for the second pass.
         """
         if array not in self._origins:
             return
@@ -244,7 +250,7 @@ def _copy_box(values: dtypes.Array, box: Box, out: memoryview) -> None:
 
 
 def _places_in(target: memoryview, info: ArrayInfo, extents: list[Extent]) -> list[memoryview]:
-    """The stretch of an array's memory for each extent, or nothing unless each has one."""
+    """Return each extent's slice of `target`, or an empty list if any is not contiguous there."""
     places, item_size = [], dtypes.get(info.dtype).size
     for extent in extents:
         box = extent.box or boxes.whole(info.shape)

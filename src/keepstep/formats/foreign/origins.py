@@ -1,4 +1,4 @@
-"""Where the arrays of another format are, as its reader finds out."""
+"""The index that a foreign format's reader builds: the graph, and the origin of each array."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable,
 
 
 class Extent(NamedTuple):
-    """A box of an array that lies in a file in C order, little-endian. No box means all of it.
+    """A box of an array that is stored in a file contiguously, in C order and little-endian.
 
     Attributes:
         crc: What the format's checksum must come to, when it is continued from `seed`.
@@ -25,13 +25,14 @@ class Extent(NamedTuple):
     seed: int = 0
 
 
-# Where an array is: as it stands in files, or from a function that decodes and checks it whole.
+# Where an array's bytes come from: ranges of files, or a function that decodes and verifies the
+# whole array.
 Origin = list[Extent] | Callable[[], dtypes.Array]
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """An origin that can also decode its array straight into memory, which spares a copy."""
+    """An origin that can also decode its array directly into a buffer, which saves a copy."""
 
     read: Callable[[], dtypes.Array]
     read_into: Callable[[memoryview], None]
@@ -42,17 +43,18 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Later:
-    """An origin that is looked up only when the array is read, so that listing stays quick."""
+    """An origin that is looked up only when its array is read, so that listing arrays is fast."""
 
     find: Callable[[], Origin]
 
 
 class ForeignIndex:
-    """What a format's reader has found so far.
+    """The graph, files and array origins that a format's reader has found so far.
 
     Attributes:
-        checks: Each checks a checksum that covers many arrays. They run before any is read.
-        other_checks: Each checks something that is never read. Only `verify` runs them.
+        checks: Functions that each verify a checksum covering many arrays. They run before any
+            array is read.
+        other_checks: Functions that each verify data that is never read. Only `verify` runs them.
     """
 
     def __init__(self) -> None:
@@ -63,7 +65,7 @@ class ForeignIndex:
         self.other_checks: list[Callable[[], None]] = []
 
     def add(self, info: ArrayInfo, origin: Origin | Later) -> ArrayRef:
-        """Note an array. Raises `CorruptError` if no array can be like it."""
+        """Add an array. Raises `CorruptError` if its dtype and shape are not valid."""
         validate.checked_size(info)
         codec.check_limits(arrays=len(self.origins) + 1)
         self.body.arrays.append(info)
@@ -71,7 +73,10 @@ class ForeignIndex:
         return ArrayRef(len(self.origins) - 1)
 
     def absorb(self, other: "ForeignIndex", root: Entry, path: str) -> Entry:
-        """Take over the files of another index, and the part of its graph under an entry."""
+        """Merge another index into this one, and return the new entry for its `root`.
+
+        The keys of the other index's arrays are prefixed with `path`.
+        """
         first_file, first_node = len(self.sources), len(self.body.nodes)
         first_array = len(self.origins)
         self.sources += other.sources
@@ -106,7 +111,7 @@ def _moved(origin: Origin | Later, files: int) -> Origin | Later:
 
 
 def shifted(origin: Origin, *, files: int = 0, offset: int = 0) -> Origin:
-    """An origin in a later one of the sources, or further on in its file."""
+    """Return an origin with `files` added to its file indices and `offset` to its offsets."""
     if callable(origin):
         return origin
     return [e._replace(file=e.file + files, offset=e.offset + offset) for e in origin]

@@ -1,4 +1,4 @@
-"""What the readers of other formats share: opening the files, and closing them after a failure."""
+"""Helpers for foreign formats' readers, which open a checkpoint's files safely."""
 
 import json
 import os
@@ -22,12 +22,13 @@ T = TypeVar("T")
 
 _MAX_JSON_BYTES = 100 << 20
 
-# Lists the arrays of the checkpoint at a path. The files are open, as the index's `sources`.
+# A function that indexes the checkpoint at a path. Its files are already open, in the index's
+# `sources`.
 Read = Callable[[str, ForeignIndex], OpenCheckpoint]
 
 
 def detected(format: str, store: Store, path: str, files: list[str], read: Read) -> Detected:
-    """A checkpoint at a path, which is opened by opening some files and calling `read`."""
+    """Return a `Detected` whose `open` opens `files` and then calls `read`."""
     return Detected(format, path, partial(_open, store, path, files, read), files == [path])
 
 
@@ -43,25 +44,25 @@ def _open(store: Store, path: str, files: list[str], read: Read) -> OpenCheckpoi
 
 
 def read_json(file: ReadFile, kind: type[T], what: str) -> T:
-    """A small JSON file, as an editor may have saved it. `what` says what it should be."""
+    """Parse a small JSON file, allowing for a BOM. `what` describes the file in errors."""
     text = read_range(file, 0, min(file.size, _MAX_JSON_BYTES))
     if cause := diagnose.stand_in(text[:64]):
         raise MalformedError(cause)
     try:
-        # Python's own parser takes NaN, as the libraries that write these files do.
+        # Python's own parser accepts NaN, as do the libraries that write these files.
         return msgspec.convert(json.loads(text), kind)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise MalformedError(f"it is not {what} ({error})") from None
 
 
 def json_at(store: Store, path: str, kind: type[T], what: str) -> T:
-    """`read_json` for a file that has to be there."""
+    """Open a required file and parse it with `read_json`."""
     with diagnose.reading(path), closing(open_needed(store, path)) as file:
         return read_json(file, kind, what)
 
 
 def open_needed(store: Store, path: str) -> ReadFile:
-    """Open a file without which a checkpoint is damaged."""
+    """Open a required file. If the file is missing, the checkpoint is reported as damaged."""
     try:
         return store.open(path)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
@@ -69,7 +70,7 @@ def open_needed(store: Store, path: str) -> ReadFile:
 
 
 def beside(store: Store, index: str, name: str) -> str:
-    """The path of a file that an index names. It must be in the index's folder."""
+    """Return the path of a file that an index file names. It must be in the index's folder."""
     if re.search(r"[/\\\0]|\A\.*\Z|.{256}", name, re.DOTALL) or not name.isprintable():
         raise MalformedError(f"it names the file {name!r}, which is not in its folder")
     path = store.join(store.split(index)[0], name)
@@ -78,9 +79,9 @@ def beside(store: Store, index: str, name: str) -> str:
 
 
 def refuse_link_out(store: Store, path: str, index: str) -> None:
-    """Raise if a file is a link out of an index's folder.
+    """Raise an error if a file is a symlink that points outside the folder of an index file.
 
-    In a download cache all files are links, and they lead into one folder. That is allowed.
+    In a download cache, all files are symlinks into one other folder. That case is allowed.
     """
     if store.is_alias(path):
         folders = Path(index).parent.resolve(), Path(os.path.realpath(index)).parent

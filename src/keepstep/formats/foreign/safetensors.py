@@ -1,4 +1,4 @@
-"""safetensors: a header and then the arrays. It has no checksums."""
+"""Reads and writes safetensors files: a header followed by the arrays, without checksums."""
 
 from collections.abc import Container
 from itertools import accumulate, pairwise
@@ -41,12 +41,12 @@ _NAMES = {code: name for name, code in CODES.items()}
 
 
 def _looks_like(start: bytes) -> bool:
-    """Whether a file begins with a header's size, and then a header."""
+    """Return whether a file starts with a plausible header size, followed by a JSON object."""
     return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER
 
 
 def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
-    """List the arrays of the files in `found`."""
+    """Index the arrays of the files in `found`."""
     entries: dict[str, Entry] = {}
     notes: dict[str, str] = {}
     for index, source in enumerate(found.sources):
@@ -133,12 +133,12 @@ FORMAT = SafetensorsFormat()
 def write(
     files: TempFiles, path: str, tensors: Tensors, notes: dict[str, str], progress: ProgressListener
 ) -> None:
-    """Write one file."""
-    # There can be no padding, so wide elements go first to keep all of them aligned.
+    """Write one safetensors file, with `metadata` in its header."""
+    # safetensors allows no padding, so wider dtypes go first to keep every array aligned.
     keys = sorted(tensors, key=lambda key: -dtypes.get(tensors[key][0].dtype).size)
     infos, sources = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
     spans = pairwise(accumulate(map(size_of, infos), initial=0))
-    # transformers looks for the note "format".
+    # transformers requires the metadata key "format".
     entries: dict[str, object] = {NOTES: {"format": "pt", **notes}}
     for key, info, span in zip(keys, infos, spans, strict=True):
         entries[key] = TensorEntry(CODES[info.dtype], info.shape, Span(*span))

@@ -1,4 +1,4 @@
-"""A saved graph as flat names, for a format that holds nothing but arrays and notes."""
+"""Flattens a saved graph to dotted names, for formats that hold only arrays and text metadata."""
 
 import contextlib
 import json
@@ -14,21 +14,21 @@ from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
 from keepstep.runtime.errors import UnsupportedError
 
-# Tensors that are made of several arrays, and are no use as those.
+# Tensor types that are stored as several arrays, which are useless by themselves.
 COMPOUND = ("torch.packed", "torch.quantized", "torch.sparse", "torch.subclass")
 
 
 class FlatNames:
-    """Names each array as a state dict would. One that is tied gets its first name.
+    """Names each array as a PyTorch state dict would. A tied array gets only its first name.
 
     Args:
-        reserved: A name that the format keeps for itself.
+        reserved: A name that the format reserves for its own use.
 
     Attributes:
-        left_out: The paths of the values that have no place.
-        named: The index of each array by its name.
-        numbers: The plain numbers, as arrays.
-        notes: The metadata, as text.
+        left_out: The paths of the values that cannot be stored.
+        named: The index of each array, by its name.
+        numbers: Python numbers converted to scalar arrays, by name.
+        metadata: The checkpoint's metadata, with every value converted to a string.
     """
 
     def __init__(self, body: Body, reserved: str) -> None:
@@ -74,7 +74,7 @@ class FlatNames:
                 self.left_out.append(path)
 
     def _data(self, entry: Entry, above: tuple[Entry, ...]) -> Any:
-        """Lists, dicts and values. An array or a cycle stays a reference, which JSON refuses."""
+        """Convert an entry to plain data. Arrays and cycles stay references, which JSON rejects."""
         node = self._graph.node(entry)
         if node is None or entry in above:
             return entry if isinstance(entry, ArrayRef | NodeRef) else simplified(entry)
@@ -83,15 +83,15 @@ class FlatNames:
 
 
 def exported_children(node: Node) -> Iterator[tuple[Any, str, Entry]]:
-    """Each child with its key, its path segment and its entry."""
+    """Yield the key, the path segment and the entry of each child that should be exported."""
     keys = range(len(node.values)) if node.keys is None else map(simplified, node.keys)
     children = zip(keys, paths.segments_of(node), node.values, strict=True)
-    # The object's own `load_state_dict` would have no use for what keepstep has added.
+    # The object's own `load_state_dict` would not understand the entries that keepstep adds.
     return (child for child in children if child[0] not in paths.ADDED)
 
 
-def simplified(entry: Any) -> Any:
-    """A stored value as one of the types that any reader has."""
+def simplified(entry: Entry) -> Any:
+    """Convert a stored value to a built-in Python type that any reader understands."""
     value = values.plain(entry)
     with contextlib.suppress(AttributeError):
         value = value.item()

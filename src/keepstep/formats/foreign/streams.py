@@ -1,4 +1,4 @@
-"""Files of a store as streams, for formats that are read or written from front to back."""
+"""Stream interfaces over a store's files, for formats that are read or written sequentially."""
 
 import io
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class _Input(io.RawIOBase):
 
 
 class Stretch:
-    """See `ReadFile`. A part of a file, as if it were a file. Closing it leaves the file open."""
+    """A `ReadFile` for a byte range of another file. Closing it leaves that file open."""
 
     def __init__(self, file: ReadFile, offset: int, size: int) -> None:
         self._file, self.offset, self.size, self.path = file, offset, size, file.path
@@ -56,18 +56,18 @@ class Stretch:
         return self._file.unchanged()
 
     def release(self) -> None:
-        """The whole file is released by its owner."""
+        """Do nothing, since the underlying file is released by its owner."""
 
     close = release
 
 
 def as_stream(file: ReadFile) -> io.BufferedReader:
-    """A Python file object for an open file. Closing it leaves the file open."""
+    """Wrap an open file in a Python file object. Closing the wrapper leaves the file open."""
     return io.BufferedReader(_Input(file))
 
 
 class Output:
-    """Writes a file in order, a block at a time. Without a file it only counts."""
+    """Writes a file sequentially, one block at a time. Without a file, it only counts bytes."""
 
     def __init__(
         self, file: WriteFile | None = None, progress: ProgressListener | None = None
@@ -76,7 +76,7 @@ class Output:
         self._block = buffers.allocate(BLOCK)
 
     def write(self, data: "ReadableBuffer") -> int:
-        """Add bytes at the end."""
+        """Append bytes, and return their number."""
         rest = memoryview(data).cast("B")
         count = len(rest)
         while len(rest) and self._file is not None:
@@ -89,7 +89,7 @@ class Output:
         return count
 
     def tell(self) -> int:
-        """How many bytes have been written."""
+        """Return the number of bytes written so far."""
         return self._size
 
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""Writing files out of sight, and putting them into place once they are whole."""
+"""Writes files under hidden names, and moves them into place once they are complete."""
 
 import contextlib
 import os
@@ -19,9 +19,9 @@ SAVING, DELETING = "saving", "deleting"
 
 
 class TempFiles:
-    """The hidden files of one save, all in one folder. Call `begin` first, and `close` last.
+    """The hidden files of one save, all in one folder. Call `begin` first and `close` last.
 
-    The save holds a marker meanwhile, by which a later one tells whether it has died.
+    The save holds a marker in between, so that later saves can detect whether it has died.
     """
 
     def __init__(self, store: Store, folder: str) -> None:
@@ -31,13 +31,13 @@ class TempFiles:
         self._claims = contextlib.ExitStack()
 
     def begin(self) -> None:
-        """Set the marker, and remove the hidden files of dead writers."""
+        """Create the marker, and remove the hidden files that dead writers have left."""
         self._marker = leases.set_marker(self.store, self._hidden(self.save_id, ".lock"))
         with leases.litter_warning(self._folder):
             self._sweep()
 
     def claim(self, path: str, activity: str) -> None:
-        """Until `close`, tell other processes that this one is `SAVING` or `DELETING` a path."""
+        """Until `close`, show other processes that this one is `SAVING` or `DELETING` a path."""
         marker = self._hidden(self.save_id, _claim_ending(self.store, path, activity))
         self._claims.enter_context(leases.holding(self.store, marker))
 
@@ -54,11 +54,11 @@ class TempFiles:
 
     @property
     def paths(self) -> list[str]:
-        """Where the files are to be, in the order in which they were begun."""
+        """The final paths of the files, in the order in which the files were created."""
         return list(self._files)
 
     def create(self, path: str, size: int) -> WriteFile:
-        """Begin the file that is to be at `path`."""
+        """Create a hidden file that will be published at `path`."""
         hidden = self._hidden(self.save_id, f"-{len(self._files)}.tmp")
         return self._files.setdefault(path, self.store.replacement(path, hidden)).create(size)
 
@@ -66,7 +66,7 @@ class TempFiles:
     def output(
         self, path: str, size: int, progress: ProgressListener | None = None
     ) -> Iterator[Output]:
-        """A block in which to write what is to be at `path`. It is durable at the block's end."""
+        """Yield a stream for the file that will be at `path`. It is durable when the block ends."""
         with contextlib.closing(self.create(path, size)) as file:
             output = Output(file, progress)
             yield output
@@ -74,12 +74,12 @@ class TempFiles:
             output.finish()
 
     def put(self, path: str, data: bytes) -> None:
-        """Write a small file that is to be at `path`."""
+        """Write a small file that will be published at `path`."""
         with self.output(path, len(data)) as output:
             output.write(data)
 
     def publish(self, *paths: str) -> None:
-        """Move files into place, durably. Folders are made for them as needed."""
+        """Durably move files into place, and create their folders if necessary."""
         folders = sorted({self.store.split(path)[0] for path in paths})
         for folder in folders:
             if folder != self._folder:
@@ -106,7 +106,7 @@ class TempFiles:
 
 
 def claims(store: Store, path: str, activity: str, own_id: str) -> dict[str, str]:
-    """The markers by which others have claimed a path, each with the id of its holder."""
+    """Find other processes' claims on a path. Maps each marker's path to its holder's id."""
     folder, ending = store.split(path)[0], _claim_ending(store, path, activity)
     found = _hidden_files(store, folder)
     return {store.join(folder, m[0]): m[1] for m in found if m[2] == ending and m[1] != own_id}

@@ -1,4 +1,4 @@
-"""A tree that a format has flattened into paths, put together again."""
+"""Builds graph nodes from a foreign format's trees, whether nested or flattened into paths."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,20 +7,20 @@ from keepstep.manifest import paths
 from keepstep.manifest.schema import MAX_DEPTH, Entry, Node, NodeRef
 from keepstep.runtime.errors import UnsupportedError
 
-# Names in dicts, and positions in lists.
+# A leaf's path, as a sequence of dict keys and list indices.
 Keys = Sequence[str | int]
 _Level = dict[str | int, "Entry | _Level"]
-# A list may lack items that were empty, and so were not saved.
+# A list may have gaps where empty items were not saved. This limits their number.
 _MOST_GAPS = 1000
 
 
 def spelled(keys: Keys) -> str:
-    """The path that some keys make."""
+    """Join a sequence of keys into a keepstep path."""
     return "/".join(str(key) if isinstance(key, int) else paths.spell(key) for key in keys)
 
 
 def unflatten(nodes: list[Node], leaves: Iterable[tuple[Keys, Entry]]) -> Entry:
-    """Add the containers that lead to some leaves, and return the root."""
+    """Rebuild the nested containers above the leaves, add them to `nodes`, and return the root."""
     top: _Level = {}
     for keys, entry in leaves:
         if len(keys) > MAX_DEPTH // 2:

@@ -1,4 +1,4 @@
-"""Zip archives, which `.npz`, `.keras` and `torch.save` files are."""
+"""Helpers for reading zip archives, which `.npz`, `.keras` and `torch.save` files all are."""
 
 import contextlib
 import struct
@@ -14,23 +14,23 @@ from keepstep.formats.format import Probe
 from keepstep.storage.store import ReadFile, read_range
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-# Deflate cannot pack more than this many bytes into one.
+# The highest compression ratio that Deflate can reach.
 _BEST_RATIO = 1032
-# Deflate64, bzip2, LZMA and Zstandard.
+# The method codes of Deflate64, bzip2, LZMA and Zstandard.
 _OTHER_METHODS = (9, 12, 14, 93)
 
 
 @contextlib.contextmanager
 def faults() -> Iterator[None]:
-    """Turn all that `zipfile` raises for a faulty archive into one error."""
+    """Convert the various errors that `zipfile` raises for a bad archive to `MalformedError`."""
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, NotImplementedError, UnicodeError) as error:
-        raise MalformedError(f"its zip archive is faulty ({error})") from None
+        raise MalformedError(f"its zip archive is invalid ({error})") from None
 
 
 def open_archive(file: ReadFile) -> zipfile.ZipFile:
-    """Read an archive's directory, and check its sizes against the file's."""
+    """Read an archive's directory, and check the sizes in it against the size of the file."""
     try:
         with faults():
             archive = zipfile.ZipFile(streams.as_stream(file))
@@ -53,21 +53,21 @@ def open_archive(file: ReadFile) -> zipfile.ZipFile:
 
 
 def _is_encrypted(file: ReadFile, member: zipfile.ZipInfo) -> bool:
-    """Both copies of the flag must say so, or else one of them is damaged."""
+    """Check that both copies of the encryption flag are set. If they differ, one is damaged."""
     flags_at = member.header_offset + 6
     is_flagged = member.flag_bits & 1 and 0 <= flags_at < file.size
     return bool(is_flagged and read_range(file, flags_at, 1)[0] & 1)
 
 
 def member_names(probe: Probe) -> list[str] | None:
-    """The names in a file, or `None` if it does not begin as a zip archive."""
+    """Return the names of an archive's members, or `None` if the file is not a zip archive."""
     if not probe.start.startswith(archives.ZIP_SIGNATURES):
         return None
     return open_archive(probe.file).namelist()
 
 
 def data_offset(file: ReadFile, member: zipfile.ZipInfo) -> int:
-    """Where a member's bytes begin."""
+    """Return the offset in the file at which a member's data starts."""
     header = read_range(file, member.header_offset, _LOCAL_HEADER.size)
     magic, name, extra = _LOCAL_HEADER.unpack(header)
     offset: int = member.header_offset + _LOCAL_HEADER.size + name + extra

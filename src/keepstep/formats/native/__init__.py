@@ -1,1 +1,1 @@
-"""keepstep's own format: a manifest, and safetensors files that it checksums."""
+"""keepstep's native format: a manifest, and safetensors files whose checksums it stores."""

@@ -1,6 +1,7 @@
-"""Rank 0's part in sharing a save out: one list of the arrays of all ranks, and who writes each.
+"""Rank 0's side of planning a distributed save: it lists all arrays and assigns their writers.
 
-Its work grows with the number of ranks and of distinct arrays, and not with that of shards.
+The work grows with the world size and the number of distinct arrays, but not with the number of
+shards.
 """
 
 import heapq
@@ -8,6 +9,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from keepstep.manifest import codec, ranks
 from keepstep.manifest.saved import size_of
@@ -15,17 +17,19 @@ from keepstep.manifest.schema import ArrayInfo
 from keepstep.ranks.rendezvous import Answer
 from keepstep.runtime.errors import UnsupportedError, listed
 
-# Stand for the content of arrays whose framework says how they are spread.
+# These replace the content hash for arrays whose framework declares how they are distributed.
 SHARDED, REPLICA = "sharded", "replica"
+# Two numbers about an array's shards: their element count, and the sum of their hashes.
+_Totals = NDArray[np.uint64]
 
 
 class Signature(NamedTuple):
-    """What makes the arrays of two ranks one and the same.
+    """Identifies an array across ranks. Arrays with equal signatures are stored once.
 
     Attributes:
-        fields: Those of its `ArrayInfo`.
+        fields: The fields of the array's `ArrayInfo`.
         mesh: For a sharded array, which ranks hold it, if not all do.
-        repeat: Keeps equal arrays of one rank apart.
+        repeat: A counter that distinguishes otherwise equal arrays on the same rank.
     """
 
     fields: tuple[Any, ...]
@@ -35,19 +39,19 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, sent: Any) -> "Signature":
-        """One that has come in a message."""
+        """Rebuild a signature from its serialized form in a message."""
         (key, dtype, shape, *rest), *others = sent
         return cls((key, dtype, tuple(shape), *rest), *others)
 
 
 class RankArrays(NamedTuple):
-    """What a rank says of its arrays, once it has seen the signatures of rank 0's.
+    """A rank's report on its arrays, relative to the signatures of rank 0's arrays.
 
     Attributes:
-        extras: The signatures that rank 0 lacks.
-        lacking: The positions of those that only rank 0 has.
-        totals: For rank 0's arrays and then the extras, two `uint64`s about the shards that
-            it would write: how many elements they have, and the sum of their hashes.
+        extras: The signatures of this rank's arrays that rank 0 does not have.
+        lacking: The positions of rank 0's arrays that this rank does not have.
+        totals: Two `uint64`s for each of rank 0's arrays and then each of the extras. They are the
+            element count and the sum of the hashes of the shards that this rank would write.
     """
 
     extras: list[Signature]
@@ -56,20 +60,21 @@ class RankArrays(NamedTuple):
 
 
 class WriterAssignment:
-    """Decides from the reports. Each rank is told the places of its extras, and what to write."""
+    """Merges the ranks' reports into one list of arrays, and chooses a writer for each array."""
 
     def __init__(self, first: list[Signature]) -> None:
         self.arrays = [ArrayInfo(*signature.fields) for signature in first]
         self._signatures = list(first)
 
     def decide(self, reports: list[Any]) -> Answer:
-        """The answer to a round of `RankArrays`s. It has three lists for each rank.
+        """Answer a round in which every rank sends its `RankArrays`.
 
-        They are the places of its extras, the whole arrays that it writes, and the positions of
-        those among its extras whose shards it does not write.
+        Each rank receives three lists: the indices of its extras in the merged list of arrays, the
+        indices of the whole arrays that it must write, and the positions of those of its extras
+        whose shards it must not write.
         """
         count = len(self._signatures)
-        totals, more = np.zeros((count, 2), np.uint64), dict[Signature, Any]()
+        totals, more = np.zeros((count, 2), np.uint64), dict[Signature, _Totals]()
         absent: dict[int, set[int]] = {}
         holders: dict[Signature, list[int]] = {}
         extras = [list(map(Signature.of, sent)) for sent, _, _ in reports]
@@ -94,13 +99,17 @@ class WriterAssignment:
 
     def _add(
         self,
-        first: dict[Signature, Any],
-        more: dict[Signature, Any],
+        first: dict[Signature, _Totals],
+        more: dict[Signature, _Totals],
         holders: dict[Signature, list[int]],
     ) -> tuple[dict[Signature, int], set[Signature]]:
-        """Give the extras places. Those that repeat another mesh's array get that one's."""
+        """Add the extras to `arrays`.
 
-        def across_meshes(signature: Signature, total: Any) -> object:
+        Returns the index of each, and those that are duplicates. A duplicate equals an array that
+        another mesh holds, and gets that array's index.
+        """
+
+        def across_meshes(signature: Signature, total: _Totals) -> object:
             return signature._replace(mesh=""), int(total[1])
 
         known = {
@@ -126,12 +135,13 @@ class WriterAssignment:
         return places, repeated
 
     def _assign(self, holders: dict[int, list[int]], size: int) -> list[list[int]]:
-        """Give each whole array to the least busy of its holders."""
+        """Assign each unsharded array to the least loaded of the ranks that hold it."""
         sizes = list(map(size_of, self.arrays))
         whole = [
             at for at, signature in enumerate(self._signatures) if signature.content != SHARDED
         ]
-        # Frozen ones first, so that they keep their writer, and an incremental save their files.
+        # Frozen arrays go first, so that they keep their writer and incremental saves can reuse
+        # their files.
         whole.sort(key=lambda at: (self.arrays[at].role != "frozen", -sizes[at]))
         assigned: list[list[int]] = [[] for _ in range(size)]
         queue = [(0, rank) for rank in range(size)]
@@ -147,7 +157,7 @@ class WriterAssignment:
         return assigned
 
 
-def _check_shards(totals: dict[Signature, Any]) -> None:
+def _check_shards(totals: dict[Signature, _Totals]) -> None:
     sharded = ((s.fields, total[0]) for s, total in totals.items() if s.content == SHARDED)
     if odd := [key for (key, _, shape, *_), volume in sharded if volume != prod(shape)]:
         raise UnsupportedError(

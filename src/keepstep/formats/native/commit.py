@@ -1,7 +1,8 @@
-"""The order of file operations that makes a save, and a deletion, safe against any crash.
+"""The order of file operations that makes saves and deletions safe against any crash.
 
-A manifest means a checkpoint. A marker without one means unfinished work. Data with neither
-means damage. Each sync below is there so that a power cut cannot make one look like another.
+A folder with a manifest is a checkpoint. A folder with a marker and no manifest is unfinished work.
+Data files with neither mean damage. Each sync below ensures that a power cut cannot make one of
+these states look like another.
 """
 
 import contextlib
@@ -17,13 +18,13 @@ from keepstep.runtime.errors import CorruptError, UnsupportedError, listed
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Marker, Store, write_out, write_whole
 
-# A network file system may take a while to show what another host has made. NFS remembers for up
-# to a minute that a name was not there.
+# A network file system may be slow to show a file that another host has created. NFS caches the
+# absence of a name for up to a minute.
 _LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
 
 
 def check_target(store: Store, path: str) -> None:
-    """Refuse a place that holds anything but a checkpoint, or the remains of one."""
+    """Raise `FileExistsError` if the path holds anything but a checkpoint or its leftover files."""
     if folders.inspect(store, path).state is EntryState.UNRELATED:
         try:
             what = f"a folder with other things in it ({listed(names.foreign(store.names(path)))})"
@@ -35,14 +36,15 @@ def check_target(store: Store, path: str) -> None:
 
 
 class Commit:
-    """One save into one folder, from its marker to its manifest.
+    """The file operations of one save into one folder, from its marker to its manifest.
 
     Args:
-        store: Where the folder is.
+        store: The store that holds the folder.
         path: The folder.
-        save_id: The id of a save that exists elsewhere. If a dead writer has left its marker
-            here, that is taken over.
-        kept: The permissions for its files. By default, those of the checkpoint that it replaces.
+        save_id: When copying, the id of the existing save. If a dead writer has left a marker with
+            this id in the folder, the marker is taken over.
+        kept: The permissions for the new files. The default is those of the checkpoint that is
+            being replaced.
     """
 
     def __init__(
@@ -65,44 +67,45 @@ class Commit:
         self._files: list[str] = []
 
     def file(self, name: str) -> str:
-        """The path of a file in the folder."""
+        """Return the path of a file in the folder."""
         return self.store.join(self.path, name)
 
     def close(self, *, scattered: bool) -> None:
-        """Clear up, unless the ranks are `scattered`, so that some may still be writing here."""
+        """Clean up, unless the ranks are `scattered`, meaning that some may still be writing."""
         if scattered:
-            self.abandon()  # Their files must not come to lie there without a marker.
+            self.abandon()  # Their files must not end up in a folder without a marker.
         else:
             self.finish()
 
     def begin_copy(self) -> bool:
-        """Date the marker from now, and remove what an earlier copy of the same save has left.
+        """Start a new lease, and remove the files left by an earlier copy of the same save.
 
-        Returns `False`, and removes nothing, if the folder has that save already.
+        Returns `False`, and removes no data, if the folder already holds that save.
         """
         self._lease_id = leases.new_id()
         lease = names.copy_lease(self.save_id, self._lease_id)
         write_whole(self.store, self.file(lease), b"")
-        # Without a lock the other copy may be alive. It then fails, since its lease is gone.
+        # Without locks, the other copy may still be running. It will fail once its lease is gone.
         left = self._own_names()
         for other in names.leases(left, "copying-").keys() - {lease}:
             self.store.delete(self.file(other))
         with contextlib.suppress(FileNotFoundError, CorruptError):
             if reader.read_head(self.store, self.path).save_id == self.save_id:
                 return False
-        if isinstance(self.store, LocalStore):  # An upload replaces them in one step.
+        if isinstance(self.store, LocalStore):  # In a bucket, an upload replaces them atomically.
             for name in sorted(set(left) - {*names.leases(left), names.marker(self.save_id)}):
                 self.store.delete(self.file(name))
         return True
 
     def prepare(self, manifest: bytes, files: list[str]) -> None:
-        """Write the manifest, out of sight. `files` must have durable contents."""
+        """Write the manifest without publishing it. The contents of `files` must be durable."""
         self._files = files
         write_out(self._manifest.create(len(manifest)), manifest)
-        self.store.sync_folder(self.path)  # No manifest may outlive a crash that its files do not.
+        # The manifest must not survive a crash unless its files do too.
+        self.store.sync_folder(self.path)
 
     def publish(self) -> None:
-        """Make the save the folder's checkpoint."""
+        """Atomically make this save the folder's checkpoint."""
         present = self._check_still_ours(self._files)
         ours = [name for own in names.by_save(list(present)).values() for name in own]
         if deletions := names.leases(ours, "deleting-"):
@@ -114,7 +117,7 @@ class Commit:
         self._durable = True
 
     def finish(self) -> None:
-        """Remove the save that was replaced, or else this one, and then the marker."""
+        """Remove the replaced save, or this one if it was not published, and then the marker."""
         try:
             with self._writable, litter_warning(self.path):
                 self._manifest.discard()
@@ -124,7 +127,7 @@ class Commit:
             self._marker.release()
 
     def abandon(self) -> None:
-        """Leave the marker, and all else, for a later save to sweep."""
+        """Release the marker, and leave it and the data files for a later save to remove."""
         self._marker.release()
         with self._writable:
             self._manifest.discard()
@@ -134,14 +137,14 @@ class Commit:
         try:
             marker = leases.set_marker(self.store, path)
         except FileExistsError:
-            if not self.store.exists(path):  # A file is where a folder should be.
+            if not self.store.exists(path):  # A file is in the place of one of the folders.
                 raise
             if (seized := self.store.seize(path)) is None:
                 cause = "Another process is writing the same checkpoint here. Try again after it"
                 raise OSError(errno.EBUSY, cause, self.path) from None
             marker = seized
         try:
-            self.store.sync_folder(self.path)  # No data may outlive a crash without its marker.
+            self.store.sync_folder(self.path)  # Data must not survive a crash without its marker.
         except BaseException:
             marker.release()
             raise
@@ -154,13 +157,13 @@ class Commit:
             return []
 
     def _end_copy(self) -> bool:
-        """Give the lease up. Returns `False` if another copy has taken the marker over."""
+        """Delete this copy's lease. Returns `False` if another copy has taken over the marker."""
         others = set(names.leases(self._own_names(), "copying-").values()) - {self._lease_id}
         self.store.delete(self.file(names.copy_lease(self.save_id, self._lease_id)))
         return self._marker.locked or not others
 
     def _check_still_ours(self, files: list[str]) -> set[str]:
-        """Raise if this save has lost its marker or a file. Returns the names in the folder."""
+        """Raise if the lease has expired or a file is gone. Returns the names in the folder."""
         expired = leases.has_expired(self._marker, self._lease_id)
         if self._lease_id != self.save_id:
             files = [*files, names.copy_lease(self.save_id, self._lease_id)]
@@ -178,7 +181,7 @@ class Commit:
 
 
 def has_rival(store: Store, path: str, save_id: str) -> bool:
-    """Whether another process is at work in a save's folder, and takes precedence."""
+    """Return whether another process is using a save's folder and takes precedence over it."""
     saves = names.by_save(store.names(path))
     began = _dated_by(save_id, saves.pop(save_id, []))
     markers = {
@@ -190,12 +193,15 @@ def has_rival(store: Store, path: str, save_id: str) -> bool:
 
 
 def _dated_by(save_id: str, own: list[str]) -> str:
-    """The id that tells when the work on a save began. A copy or a deletion may be much later."""
+    """Return the id whose timestamp shows when the latest work on a save began.
+
+    A copy or a deletion has its own lease, which may be much newer than the save.
+    """
     return max([save_id, *names.leases(own).values()])
 
 
 def sees_marker(store: Store, path: str, save_id: str, timeout: float) -> bool:
-    """Whether a marker that another rank has set comes into sight, well within a job's timeout."""
+    """Wait until another rank's marker is visible. Returns `False` well before `timeout` ends."""
     deadline = time.monotonic() + min(_LONGEST_WAIT, timeout / 4)
     while not store.exists(store.join(path, names.marker(save_id))):
         if time.monotonic() >= deadline:
@@ -204,64 +210,81 @@ def sees_marker(store: Store, path: str, save_id: str, timeout: float) -> bool:
     return True
 
 
-def tidy(
+def remove_leftovers(
     store: Store, path: str, held: dict[str, Marker] | None = None, *, synced: bool = False
 ) -> None:
-    """Remove the files of every save that is neither the checkpoint nor being written.
+    """Remove the files of every save that is neither the checkpoint nor still being written.
 
-    `held` are markers that the caller holds, of saves that it has done with. `synced` says
-    that it has synced the folder since it last changed it.
+    Args:
+        store: The store that holds the folder.
+        path: The checkpoint's folder.
+        held: By save id, the markers that the caller holds for saves that it has finished with.
+        synced: Whether the caller has synced the folder since it last changed the folder.
     """
     try:
         listing = store.names(path)
     except FileNotFoundError:
         return
-    saves = names.by_save(listing)
+    saves, held = names.by_save(listing), held or {}
     with contextlib.ExitStack() as stack:
-        marked = dict(held or {})
-        busy = set()
-        for save_id in saves.keys() - marked.keys():
-            dated_by = _dated_by(save_id, saves[save_id])
-            try:
-                marker = leases.seize_abandoned(
-                    store, store.join(path, names.marker(save_id)), dated_by
-                )
-            except FileNotFoundError:
-                continue
-            if marker is None:
-                busy.add(save_id)
-            else:
-                stack.callback(marker.release)
-                marked[save_id] = marker
-        # Only now the manifest: a save that has no writer can no longer be published.
+        others = {save_id: saves[save_id] for save_id in saves.keys() - held.keys()}
+        seized, busy = _seize_abandoned(store, path, others, stack)
+        marked = held | seized
+        # Read the manifest only now, because a save without a writer can no longer be published.
         try:
             dead = saves.keys() - busy - {reader.read_head(store, path).save_id}
         except FileNotFoundError:
-            dead = saves.keys() & marked.keys()  # Data without a marker is damage, and stays.
+            dead = saves.keys() & marked.keys()  # Data without a marker is damage, and is kept.
             stack.callback(store.remove_folder, path)
             for pin in names.pins(listing) if dead == saves.keys() else ():
                 store.delete(store.join(path, pin))
         except (CorruptError, UnsupportedError):
-            dead = {id_ for id_ in held or () if id_ in saves}
-            marked = dict(held or {})
-        if dead or marked.keys() - ((held or {}).keys() if synced else set()):
-            # A writer may have died between its last rename or removal and the sync.
-            store.sync_folder(path)
-            for save_id in sorted(dead):
-                # Listed again, in case the writer made more before it died.
-                for name in names.by_save(store.names(path)).get(save_id, ()):
-                    if name != names.marker(save_id):
-                        store.delete(store.join(path, name))
-            store.sync_folder(path)  # No data may outlive its marker.
+            dead, marked = saves.keys() & held.keys(), held
+        if dead or marked.keys() - (held.keys() if synced else set()):
+            _delete_all_but_markers(store, path, dead)
         for save_id in sorted(marked):
             for name in names.leases(saves.get(save_id, [])) if save_id not in dead else ():
                 store.delete(store.join(path, name))
             store.delete(store.join(path, names.marker(save_id)))
-            marked[save_id].release()  # NFS keeps a trace of a deleted file while it is open.
+            marked[save_id].release()  # NFS keeps a hidden file while a deleted one is open.
+
+
+def _seize_abandoned(
+    store: Store, path: str, saves: dict[str, list[str]], stack: contextlib.ExitStack
+) -> tuple[dict[str, Marker], set[str]]:
+    """Take over the markers of dead writers, and hold them until `stack` is closed.
+
+    Returns those markers by save id, and the ids of the saves whose writers may still be alive.
+    """
+    seized, busy = {}, set()
+    for save_id, own in saves.items():
+        marker_path = store.join(path, names.marker(save_id))
+        try:
+            marker = leases.seize_abandoned(store, marker_path, _dated_by(save_id, own))
+        except FileNotFoundError:
+            continue
+        if marker is None:
+            busy.add(save_id)
+        else:
+            stack.callback(marker.release)
+            seized[save_id] = marker
+    return seized, busy
+
+
+def _delete_all_but_markers(store: Store, path: str, save_ids: set[str]) -> None:
+    """Durably delete the files of the given saves, except for their markers."""
+    # A writer may have died between its last rename or deletion and the sync that follows it.
+    store.sync_folder(path)
+    for save_id in sorted(save_ids):
+        # List the folder again, in case the writer created more files before it died.
+        for name in names.by_save(store.names(path)).get(save_id, ()):
+            if name != names.marker(save_id):
+                store.delete(store.join(path, name))
+    store.sync_folder(path)  # Data must not survive a crash without its marker.
 
 
 def delete(store: Store, folder: RunEntry) -> bool:
-    """Remove a checkpoint. Returns `False` if another process is at work on its folder."""
+    """Delete a checkpoint. Returns `False` if another process is using its folder."""
     path, save_id = folder.path, folder.save_id
     if folder.littered:
         tidy(store, path)
@@ -269,10 +292,12 @@ def delete(store: Store, folder: RunEntry) -> bool:
         marker = store.mark(store.join(path, names.marker(save_id)))
     except FileExistsError:
         return False
-    except FileNotFoundError:  # The folder is gone, or a sweeper took the marker.
+    # The folder is gone, or another process's cleanup removed the marker.
+    except FileNotFoundError:
         return not store.exists(store.join(path, names.MANIFEST))
     try:
-        store.sync_folder(path)  # Or a crash could leave data with no manifest and no marker.
+        # Otherwise a crash could leave data with neither a manifest nor a marker.
+        store.sync_folder(path)
         lease = store.join(path, names.deletion_lease(save_id, leases.new_id()))
         with leases.holding(store, lease):
             listing = store.names(path)
@@ -286,7 +311,7 @@ def delete(store: Store, folder: RunEntry) -> bool:
 
 
 def flag(store: Store, folder: RunEntry, fault: str) -> None:
-    """Note in a damaged checkpoint's folder that it is damaged, and why."""
+    """Write a file into a checkpoint's folder that marks it as damaged and gives the reason."""
     with contextlib.suppress(FileExistsError, FileNotFoundError):
         text = f"{fault}\nDelete this file once the checkpoint is repaired.\n"
         path = store.join(folder.path, names.flag(folder.save_id))

@@ -1,7 +1,8 @@
-"""Copying a committed checkpoint, byte for byte, from its files.
+"""Copies a committed checkpoint byte for byte, without decoding it.
 
-The copy keeps the save's id and manifest, and is committed as a save is. Each byte is checked as
-it is read, and only a few blocks are in memory at a time. Ranks share the files out.
+The copy keeps the save's id and manifest, and is committed in the same way as a save. Every byte is
+verified as it is read, and only a few blocks are in memory at a time. The files are divided among
+the ranks.
 """
 
 import contextlib
@@ -32,39 +33,42 @@ from keepstep.storage.progress import ProgressListener
 from keepstep.storage.store import Store
 
 _BLOCK = 4 << 20
-# Each file that is being uploaded holds up to 90 MiB.
+# Each upload in progress buffers up to 90 MiB.
 _FILES_AT_ONCE = 2
 
 
 class _Span(NamedTuple):
-    """A stretch of a file that has one checksum. It begins where the one before ends."""
+    """A byte range of a file that has one checksum. It starts where the previous range ends."""
 
     end: int
     checksum: str
 
 
-# Equal for two files only if their bytes are.
+# A file's fingerprint, which is equal for two files only if their bytes are equal.
 _Contents = tuple[_Span, ...]
 
 
 @dataclass
 class KnownFiles:
-    """When each file of the last copy was last known to be sound in the target, by contents."""
+    """For each file of the last copy, by fingerprint, when it was last verified in the target."""
 
     since: dict[_Contents, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class CopyJob:
-    """One checkpoint to copy.
+    """A request to copy one checkpoint.
 
     Attributes:
-        save_id: The save that the source is expected to hold.
-        disk: Where this rank finds the source, or `None` if it must not touch storage.
-        beside: The name of a checkpoint beside the target, whose equal files are linked.
-        known: Spares reading those files first.
-        before_commit: On rank 0, raises if the copy must not replace what is at the target now.
-        kept: The permissions for the copy. By default, those of the checkpoint that it replaces.
+        save_id: The id of the save that the source is expected to hold.
+        disk: The disk on which this rank finds the source, or `None` if the rank must not access
+            storage.
+        beside: The name of a checkpoint next to the target. Its identical files are linked instead
+            of copied.
+        known: The recently verified files, which can be linked without being read again.
+        before_commit: Called on rank 0. It raises if the copy must not replace what is now at the
+            target.
+        kept: The permissions for the copy. The default is those of the checkpoint that it replaces.
     """
 
     source: Located
@@ -80,11 +84,11 @@ class CopyJob:
 
 
 def copy_checkpoint(job: CopyJob) -> int:
-    """Copy a checkpoint, on all ranks. Returns how many bytes were not linked.
+    """Copy a checkpoint. All ranks call this. Returns the number of bytes copied, not linked.
 
     Raises:
         NotFoundError: The source has been pruned or replaced.
-        CorruptError: It is damaged.
+        CorruptError: The source is damaged.
     """
     copy = _Copy(job)
     with contextlib.closing(copy), job.rendezvous.sharing_errors():
@@ -98,7 +102,7 @@ def copy_checkpoint(job: CopyJob) -> int:
 
 
 class _Copy:
-    """One rank's part in a copy. What is shared out are chunk tables, each with its data files."""
+    """One rank's share of a copy. The unit of work is a chunk table with its data files."""
 
     def __init__(self, job: CopyJob) -> None:
         self._job = job
@@ -107,7 +111,7 @@ class _Copy:
         self.kept = KeptPermissions()
 
     def offer(self) -> list[str]:
-        """The tables and graphs on this rank's disk that it is its turn to copy."""
+        """Return the names of the chunk tables and graphs on this disk that this rank can copy."""
         source, disk = self._job.source, self._job.disk
         if disk is None:
             return []
@@ -123,7 +127,10 @@ class _Copy:
         return held[disk.position :: disk.users]
 
     def begin(self, offers: list[list[str]]) -> Answer:
-        """Set the marker, and tell each rank what to copy, or `None` if all is there already."""
+        """On rank 0, create the marker and assign each rank the names that it must copy.
+
+        If the target already holds the save, every rank receives `None`.
+        """
         job = self._job
         if self._manifest is None:
             raise self._gone()
@@ -137,7 +144,7 @@ class _Copy:
         return Answer(self._commit.kept, each)
 
     def write(self, mine: set[str]) -> tuple[list[str], int]:
-        """Copy or link this rank's files. Returns their names, and the bytes not linked."""
+        """Copy or link this rank's files. Returns their names and the number of bytes copied."""
         job, target = self._job, self._job.target
         if self._manifest is None or not mine:
             return [], 0
@@ -158,7 +165,7 @@ class _Copy:
         return [self._name(file) for file, _ in files], sum(c[-1].end for _, c in rest)
 
     def publish(self, copied: list[tuple[list[str], int]]) -> Answer:
-        """Write the manifest. All ranks are told how many bytes they have written."""
+        """On rank 0, publish the manifest. The answer is the total number of bytes copied."""
         assert self._commit is not None
         assert self._manifest is not None
         self._job.before_commit()
@@ -167,7 +174,7 @@ class _Copy:
         return Answer(sum(count for _, count in copied))
 
     def close(self) -> None:
-        """Remove what was replaced, or else the copy."""
+        """Remove the replaced checkpoint, or the copy if it was not published."""
         if self._commit is not None:
             self._commit.close(scattered=self._job.rendezvous.scattered)
 
@@ -179,12 +186,12 @@ class _Copy:
         return _contents(stored)
 
     def _link(self, mine: set[str], files: list[tuple[OpenFile, _Contents]]) -> set[str]:
-        """Link the files that the checkpoint beside the target has too. Returns their paths."""
+        """Link the files that the `beside` checkpoint already has. Returns their source paths."""
         job, store, linked = self._job, self._job.target.store, set[str]()
         if job.beside is None:
             return linked
         path = store.join(store.split(job.target)[0], job.beside)
-        # If it cannot be opened, everything is copied, which is always right.
+        # If that checkpoint cannot be opened, everything is copied, which is always correct.
         with contextlib.suppress(KeepstepError, FileNotFoundError):
             _, head, body = reader.read_manifest(store, path)
             chosen = {name.replace(job.save_id, head.save_id) for name in mine}
@@ -204,7 +211,7 @@ class _Copy:
     def _is_sound(self, earlier: OpenCheckpoint, index: int, contents: _Contents) -> bool:
         since = self._job.known.since
         is_recent = 0 <= time.time() - since.get(contents, 0) < VERIFY_AFTER_SECONDS
-        if not can_be_linked(earlier, index, is_recent, "It is copied afresh."):
+        if not can_be_linked(earlier, index, is_recent, "The file is copied instead of linked."):
             return False
         if not is_recent:
             since[contents] = time.time()
@@ -240,7 +247,7 @@ class _Copy:
             raise self._fault(error) from None
 
     def _fault(self, error: CorruptError) -> KeepstepError:
-        """What looks like damage is none if the source has been pruned meanwhile."""
+        """Return `error`, or `NotFoundError` if the apparent damage is due to a pruned source."""
         source = self._job.source
         with contextlib.suppress(FileNotFoundError):
             if reader.read_head(source.store, source).save_id == self._job.save_id:
@@ -272,7 +279,7 @@ def _contents(stored: OpenCheckpoint) -> list[_Contents]:
 def _checked_blocks(
     source: OpenFile, contents: _Contents, room: memoryview
 ) -> Iterator[memoryview]:
-    """A file's blocks in turn. Damage is raised at the latest in place of the last one."""
+    """Yield a file's blocks and verify them. Any damage raises before the last block is yielded."""
     file, size = source.file, contents[-1].end
     assert file is not None
     hasher, hashed, spans = xxhash.xxh3_128(), 0, list(reversed(contents))

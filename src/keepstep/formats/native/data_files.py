@@ -10,12 +10,12 @@ from keepstep.storage.contents import Contents
 
 @dataclass(frozen=True)
 class FileChunks:
-    """The chunks of one data file.
+    """The chunks of one data file that is about to be written.
 
     Attributes:
-        members: The file's arrays, in order.
-        arrays: For each chunk, the array that it is from.
-        boxes: For each chunk, its place in that array, or `None` if it is the whole.
+        members: The indices of the file's arrays, in order.
+        arrays: For each chunk, the index of its array.
+        boxes: For each chunk, its box within that array, or `None` if it is the whole array.
         contents: The chunks' bytes.
     """
 
@@ -26,7 +26,7 @@ class FileChunks:
 
 
 def cut_files(plan: WritePlan, data: ArrayData) -> list[FileChunks]:
-    """The chunks of each of a plan's files."""
+    """Split the arrays of each of a plan's files into chunks."""
     files = []
     for position, members in enumerate(plan.files):
         pieces = parts.cut(members, plan.arrays, data.payloads)

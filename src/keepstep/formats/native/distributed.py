@@ -1,13 +1,15 @@
-"""Sharing a save out among ranks, so that each distinct array, or shard of one, is written once.
+"""Plans a save across ranks, so that each distinct array or shard is written only once.
 
-Ranks compare their arrays by content. So those that are equal are written once, and those that
-differ stay apart, whatever the frameworks assume. No rank sees another's values, graph or chunks.
+Ranks compare their arrays by content hash. Equal arrays are written once and different ones are
+stored separately, regardless of what the framework assumes. No rank sees the values, the graph or
+the chunks of another rank.
 """
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import prod
-
+from math import prod
+from typing import NamedTuple
 import msgspec
 import numpy as np
 from msgspec import structs
@@ -39,15 +41,16 @@ class RankPlan(NativePlan):
     """One rank's part of a save. On rank 0, `body` lists the arrays of all ranks.
 
     Attributes:
-        sources: For each of `arrays`, the captured array that it is from, and which of its shards.
-        saved_indices: For each captured array, its index among those of all ranks.
+        sources: For each of `arrays`, the index of the captured array that it comes from, and the
+            box of the shard, if it is one.
+        saved_indices: For each captured array, its index among the arrays of all ranks.
     """
 
     sources: list[tuple[int, Box | None]]
     saved_indices: list[int]
 
     def again(self, body: Body, payloads: list[Payload]) -> None:
-        """Who writes what depends on the values, which ranks compare at each save."""
+        """Never reuse the plan, because the writers depend on values that change between saves."""
 
     def select(self, captured: list[Payload]) -> list[Payload]:
         return [_part_of(captured[at], box) for at, box in self.sources]
@@ -60,14 +63,30 @@ class RankPlan(NativePlan):
 
 
 def _part_of(payload: Payload, box: Box | None) -> Payload:
-    """The payload of one shard, or with `None` of a whole array of which this rank has a copy."""
+    """Return the payload of the shard at `box`, or of this rank's replica if `box` is `None`."""
     if not isinstance(payload, Sharded) or not payload.shards:
         return payload
     return next(shard.payload for shard in payload.shards if box in (None, shard.box))
 
 
-def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str) -> RankPlan:
-    """Agree with the other ranks on who writes what."""
+class _Agreement(NamedTuple):
+    """What the ranks have agreed on, as one rank sees it.
+
+    Attributes:
+        saved_indices: For each captured array, its index among the arrays of all ranks.
+        sources: The captured arrays, or shards of them, that this rank writes.
+        all_arrays: On rank 0, the arrays of all ranks.
+        first_graph: The checksum of rank 0's graph.
+    """
+
+    saved_indices: list[int]
+    sources: list[tuple[int, Box | None]]
+    all_arrays: list[ArrayInfo]
+    first_graph: str
+
+
+def _agree(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str) -> _Agreement:
+    """Compare this rank's arrays with those of rank 0, which then assigns the writers."""
     shards = {
         at: _to_write(body.arrays[at], payload)
         for at, payload in enumerate(payloads)
@@ -75,15 +94,8 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
     }
     mine, totals = _describe(body, payloads, shards)
     theirs, first_graph = rendezvous.decide(label, lambda: (mine, codec.checksum(_graph(body))))
-    places = {Signature.of(signature): at for at, signature in enumerate(theirs)}
-    extras = [signature for signature in mine if signature not in places]
-    lacking = [places[signature] for signature in places.keys() - set(mine)]
-    places |= {signature: len(theirs) + at for at, signature in enumerate(extras)}
-    own = [places[signature] for signature in mine]
-    laid_out = np.zeros((len(places), 2), np.uint64)
-    laid_out[own] = totals
-
-    assignment, report = WriterAssignment(mine), RankArrays(extras, lacking, laid_out.tobytes())
+    report, own = _report(mine, totals, list(map(Signature.of, theirs)))
+    assignment = WriterAssignment(mine)
     added, assigned, repeated = rendezvous.round(label, report, assignment.decide)[1]
     index = [at if at < len(theirs) else added[at - len(theirs)] for at in own]
     left_out, whole = {len(theirs) + at for at in repeated}, set(assigned)
@@ -93,6 +105,29 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
             sources.append((at, None))
         elif own[at] not in left_out:
             sources += [(at, box) for box, _ in shards.get(at, ())]
+    return _Agreement(index, sources, assignment.arrays, first_graph)
+
+
+def _report(
+    mine: list[Signature], totals: NDArray[np.uint64], theirs: list[Signature]
+) -> tuple[RankArrays, list[int]]:
+    """Describe this rank's arrays relative to rank 0's, which are `theirs`.
+
+    Also returns the position of each of `mine` in the list of `theirs` followed by the extras.
+    """
+    places = {signature: at for at, signature in enumerate(theirs)}
+    extras = [signature for signature in mine if signature not in places]
+    lacking = [places[signature] for signature in places.keys() - set(mine)]
+    places |= {signature: len(theirs) + at for at, signature in enumerate(extras)}
+    own = [places[signature] for signature in mine]
+    laid_out = np.zeros((len(places), 2), np.uint64)
+    laid_out[own] = totals
+    return RankArrays(extras, lacking, laid_out.tobytes()), own
+
+
+def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str) -> RankPlan:
+    """Agree with the other ranks on which rank writes each array, and plan this rank's files."""
+    index, sources, all_arrays, first_graph = _agree(body, payloads, rendezvous, label)
     regions = [
         Region(index[at], body.arrays[at], box or boxes.whole(body.arrays[at].shape))
         for at, box in sources
@@ -101,8 +136,8 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
     sizes = list(map(size_of, arrays))
     files, graph = layout.split(range(len(arrays)), arrays, sizes), None
     if rendezvous.rank == 0:
-        body = structs.replace(body, arrays=assignment.arrays)
-        files = files or [[]]  # There is always a data file, so that a lost manifest shows.
+        body = structs.replace(body, arrays=all_arrays)
+        files = files or [[]]  # Always write a data file, so that a lost manifest can be detected.
     else:
         body = renumbered(body, list(map(ArrayRef, index)))
         if codec.checksum(text := _graph(body)) != first_graph:
@@ -120,7 +155,7 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
 
 
 def _to_write(info: ArrayInfo, payload: Sharded) -> list[tuple[Box, Payload]]:
-    """The shards of which this rank has the copy whose turn it is."""
+    """Return the shards that this rank writes. A hash of the array's key picks one replica."""
     turn = int(codec.checksum(info.key.encode(errors="replace")), 16)
     return [(s.box, s.payload) for s in payload.shards if s.copy == turn % s.copies]
 
@@ -128,14 +163,14 @@ def _to_write(info: ArrayInfo, payload: Sharded) -> list[tuple[Box, Payload]]:
 def _describe(
     body: Body, payloads: list[Payload], shards: dict[int, list[tuple[Box, Payload]]]
 ) -> tuple[list[Signature], NDArray[np.uint64]]:
-    """The signature of each array, and its totals as a `RankArrays` has them."""
+    """Return each array's signature, and its shard totals as described in `RankArrays`."""
     meshes = [payload.mesh if isinstance(payload, Sharded) else "" for payload in payloads]
     plain = [
         (at, boxes.whole(body.arrays[at].shape), p)
         for at, p in enumerate(payloads)
         if not isinstance(p, Sharded)
     ]
-    # Several meshes may each hold the same array, as with FSDP2 beside tensor parallelism.
+    # Several meshes may hold the same array, as when FSDP2 is combined with tensor parallelism.
     compared = [(at, *shard) for at, some in shards.items() if meshes[at] for shard in some]
     sums = _hashes(body, plain + compared)
     contents = {at: content for (at, _, _), content in zip(plain, sums, strict=False)}
@@ -154,7 +189,7 @@ def _describe(
 
 
 def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
-    """A hash for each of some boxes of arrays."""
+    """Return a content hash for each item, given as an array's index, a box and its payload."""
     infos = [structs.replace(body.arrays[at], shape=box.shape) for at, box, _ in held]
     pieces = parts.cut(list(range(len(held))), infos, [payload for _, _, payload in held])
     sums = [""] * len(held)
@@ -166,7 +201,7 @@ def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
 
 
 def _chunk_hashes(chunks: list[Part]) -> list[str]:
-    """Those on a device are hashed there, so that a rank fetches only what it is to write."""
+    """Hash each chunk. Chunks on a device are hashed there, to avoid copying them to the host."""
     by_bus: dict[Bus | None, list[int]] = defaultdict(list)
     for at, chunk in enumerate(chunks):
         by_bus[bus_of(chunk)].append(at)
@@ -179,7 +214,7 @@ def _chunk_hashes(chunks: list[Part]) -> list[str]:
 
 
 def _as_array(region: Region) -> ArrayInfo:
-    """How a data file lists a region: a shard has its box in its key."""
+    """Describe a region as an array of a data file. A shard has its box appended to its key."""
     info, box = region.info, region.box
     if box.shape == info.shape:
         return info

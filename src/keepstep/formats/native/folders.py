@@ -1,4 +1,4 @@
-"""Telling from its names and its manifest's head what a checkpoint's folder holds."""
+"""Determines the state of a checkpoint's folder from its file names and its manifest header."""
 
 from contextlib import closing
 from functools import partial
@@ -14,7 +14,7 @@ from keepstep.storage.store import ATTEMPTS, Store, read_range
 
 
 def inspect(store: Store, path: str) -> RunEntry:
-    """Tell what a folder holds. I/O errors are raised, and never taken for absence."""
+    """Describe what a folder holds. I/O errors are raised, and are never treated as absence."""
     previous = None
     for _ in range(ATTEMPTS):
         try:
@@ -24,7 +24,8 @@ def inspect(store: Store, path: str) -> RunEntry:
         except NotADirectoryError:
             return RunEntry(path, EntryState.UNRELATED)
         folder = _judge(store, path, listing)
-        # A listing made during a commit or a deletion can look like damage, but only once.
+        # A listing taken during a commit or a deletion can look like damage, so damage counts only
+        # if two listings in a row agree.
         if folder.state is not EntryState.DAMAGED or folder.head is not None or listing == previous:
             break
         previous = listing
@@ -57,7 +58,7 @@ def _judge(store: Store, path: str, listing: list[str]) -> RunEntry:
 
 
 def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
-    # Plenty of other tools write a manifest.json.
+    # Many other tools also write a manifest.json.
     try:
         with closing(store.open(store.join(path, names.MANIFEST))) as file:
             start = read_range(file, 0, min(file.size, len(codec.MAGIC)))
@@ -67,7 +68,7 @@ def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
 
 
 def other_files(store: Store, path: str) -> list[str]:
-    """The names of what others have put into a checkpoint's folder, if that is still there."""
+    """List the files that other programs have put in a checkpoint's folder, if it still exists."""
     try:
         return [name for name in names.foreign(store.names(path)) if name != names.MANIFEST]
     except FileNotFoundError:

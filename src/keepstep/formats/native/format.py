@@ -1,4 +1,4 @@
-"""keepstep's own format, as the table of formats sees it."""
+"""The `Format` implementation for keepstep's native format."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -20,7 +20,7 @@ class NativeFormat(Format):
 
     name = title = NATIVE
     folder_markers = (names.MANIFEST,)
-    writable = keeps_runs = incremental = native = True
+    writable = keeps_runs = native = True
 
     def detect_path(self, store: Store, path: str) -> Detected | None:
         entry = folders.inspect(store, path)
@@ -75,7 +75,7 @@ class NativeFormat(Format):
             return distributed.plan(body, payloads, rendezvous, f"saving {printable(name)}")
         parts.refuse_partly_held(body.arrays, payloads)
         sizes = parts.sizes_of(body.arrays, payloads)
-        # There is always a data file, so that a lost manifest shows.
+        # Always write a data file, so that a lost manifest can be detected.
         files = layout.split(range(len(sizes)), body.arrays, sizes) or [[]]
         return NativePlan(body=body, arrays=body.arrays, sizes=sizes, files=files)
 

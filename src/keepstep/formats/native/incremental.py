@@ -1,4 +1,4 @@
-"""Incremental saves: keep what does not change in files of its own, and link those files."""
+"""Incremental saves, which group unchanged arrays into their own files and link those files."""
 
 import time
 from collections import defaultdict
@@ -14,17 +14,19 @@ from keepstep.formats.opened import OpenCheckpoint, OpenFile
 from keepstep.formats.plan import LinkCheck, VerifiedLinks
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
-from keepstep.manifest.schema import ArrayInfo, Box
+from keepstep.manifest.schema import ArrayInfo, Box, Shape
 from keepstep.runtime.errors import CorruptError, KeepstepError
 from keepstep.runtime.warnings import warn
 from keepstep.storage.contents import Contents, Part
 from keepstep.storage.store import Store
 
-# Only a few small files are linked. The rest are merged, or they would pile up over a run.
+# Only a few small files are linked. The others are merged, or they would accumulate over a run.
 _SMALL_FILE = 1 << 20
 _MOST_SMALL_FILES = 4
-# A linked file is read again after this many saves, or seconds, in case it has been damaged.
+# A linked file is verified again after this many saves or seconds, in case it has been damaged.
 _VERIFY_AFTER_SAVES, VERIFY_AFTER_SECONDS = 100, 3600
+# An array's key, dtype and shape, and the box and the checksum of one of its chunks.
+_ChunkIdentity = tuple[str, str, Shape, Box | None, str]
 
 
 class _Piece(NamedTuple):
@@ -35,13 +37,13 @@ class _Piece(NamedTuple):
 
 @dataclass
 class Unchanged:
-    """A data file of the previous checkpoint whose chunks are all still right."""
+    """A data file of the previous checkpoint in which no chunk has changed."""
 
     source: OpenFile
     checksums: list[str]
 
     def link(self, store: Store, header: bytes, path: str) -> bool:
-        """Link the file, if it is what would be written and the store allows that."""
+        """Link the file to `path`, if its header matches too. Returns whether it was linked."""
         if checksum(header) != self.source.header_checksum:
             return False
         try:
@@ -51,7 +53,7 @@ class Unchanged:
 
 
 class Baseline:
-    """The checkpoint that one incremental save builds on, if there is one."""
+    """The previous checkpoint that an incremental save compares itself with, if there is one."""
 
     def __init__(self, store: Store, path: str | None, verified: VerifiedLinks) -> None:
         self.store, self.path, self._verified = store, path, verified
@@ -65,7 +67,10 @@ class Baseline:
         planned: list[FileChunks],
         places: Sequence[Region],
     ) -> tuple[list[FileChunks], dict[int, Unchanged]]:
-        """Share the arrays out over files anew, and say by position which of them can be links."""
+        """Reassign the arrays to files, so that unchanged files can be reused.
+
+        Returns the new files, and by position in that list the files that can be linked.
+        """
         pieces = _hashed_pieces(planned)
         kept: list[tuple[list[int], OpenFile]] = []
         steady: dict[int, bool] = {}
@@ -90,7 +95,10 @@ class Baseline:
         return [_file_of(members, pieces) for members in files or [[]]], unchanged
 
     def note_link(self, old: Unchanged, scan: Callable[[], dict[int, int]]) -> dict[int, int]:
-        """Note a linked file. Returns what `scan` finds in it, or found at its last check."""
+        """Record that a file was linked, and return which of its arrays are not finite.
+
+        The result of a recent verification is reused. Otherwise `scan` is called.
+        """
         check = self._still_valid.get(old.source.header_checksum)
         if check is None:
             check = LinkCheck(time.time(), 0, scan())
@@ -98,14 +106,14 @@ class Baseline:
         return check.not_finite
 
     def trust(self, save_id: str) -> None:
-        """Note a finished save. Its linked files are the ones that were verified for it."""
+        """Record that the save has committed, so that the next one can rely on its checks."""
         self._verified.by_save = {save_id: self._checks}
 
     def _open(self) -> OpenCheckpoint | None:
         try:
             return reader.open_on_disk(self.store, self.path) if self.path else None
         except (KeepstepError, FileNotFoundError):
-            return None  # Then everything is written, which is always right.
+            return None  # Everything is then written, which is always correct.
 
     def _compare(
         self,
@@ -114,26 +122,38 @@ class Baseline:
         sizes: list[int],
         pieces: dict[int, list[_Piece]],
     ) -> tuple[list[tuple[list[int], OpenFile]], dict[int, bool]]:
-        """Find the files that can be linked, and for each known array whether it is unchanged."""
+        """Return the linkable files with their arrays, and which arrays are unchanged.
+
+        The second result has an item only for arrays that the previous checkpoint also has.
+        """
         now = [
             [_identity(place.info, place.of(piece.box), piece.checksum) for piece in pieces[index]]
             for index, place in enumerate(places)
         ]
-        held: dict[int, list[tuple[int, object]]] = defaultdict(list)
-        for info, chunks in zip(previous.graph.arrays, previous.chunks, strict=True):
-            for chunk in chunks:
-                held[chunk.file].append((chunk.offset, _identity(info, chunk.box, chunk.checksum)))
+        held = _chunks_by_file(previous)
         keys = {ranks.base_key(info.key) for info in previous.graph.arrays}
-        then = {chunk for contents in held.values() for _, chunk in contents}
+        then = {chunk for contents in held.values() for chunk in contents}
         steady = {
             index: bool(chunks) and then.issuperset(chunks)
             for index, chunks in enumerate(now)
             if places[index].info.key in keys
         }
+        return self._linkable_files(previous, held, now, sizes), steady
+
+    def _linkable_files(
+        self,
+        previous: OpenCheckpoint,
+        held: dict[int, list[_ChunkIdentity]],
+        now: list[list[_ChunkIdentity]],
+        sizes: list[int],
+    ) -> list[tuple[list[int], OpenFile]]:
+        """Return the intact files of `previous` that hold only whole, unchanged arrays.
+
+        `held` has the chunks of each previous file, and `now` has those of each new array.
+        """
         free = {chunk: index for index, chunks in enumerate(now) for chunk in chunks}
         kept, small = [], 0
-        for file, contents in sorted(held.items()):
-            in_order = [chunk for _, chunk in sorted(contents, key=lambda pair: pair[0])]
+        for file, in_order in sorted(held.items()):
             members = list(dict.fromkeys(free[chunk] for chunk in in_order if chunk in free))
             if [chunk for index in members for chunk in now[index]] != in_order:
                 continue
@@ -145,13 +165,13 @@ class Baseline:
                 kept.append((members, previous.sources[file]))
                 for taken in in_order:
                     free.pop(taken, None)
-        return kept, steady
+        return kept
 
     def _sound(self, previous: OpenCheckpoint, file: int) -> bool:
         source = previous.sources[file]
         check = self._verified.by_save.get(previous.head.save_id, {}).get(source.header_checksum)
         recent = check if check is not None and _is_recent(check) else None
-        remedy = "This save writes its arrays afresh."
+        remedy = "This save writes the file's arrays again instead of linking it."
         if not can_be_linked(previous, file, recent is not None, remedy):
             return False
         if recent is not None:
@@ -160,7 +180,10 @@ class Baseline:
 
 
 def can_be_linked(stored: OpenCheckpoint, file: int, is_recent: bool, remedy: str) -> bool:
-    """Whether a file is sound, with a warning if not. After a recent check, its header will do."""
+    """Return whether a file is intact, and warn if it is not.
+
+    If the file was verified recently, only its header is checked.
+    """
     try:
         if is_recent:
             stored.check_file(file)
@@ -177,9 +200,21 @@ def _is_recent(check: LinkCheck) -> bool:
     return check.saves_since < _VERIFY_AFTER_SAVES and 0 <= age < VERIFY_AFTER_SECONDS
 
 
-def _identity(info: ArrayInfo, box: Box | None, digest: str) -> object:
-    """Something that is equal for the chunks of two saves if one can stand for the other."""
+def _identity(info: ArrayInfo, box: Box | None, digest: str) -> _ChunkIdentity:
+    """Return a value that is equal for chunks of two saves if they are interchangeable."""
     return ranks.base_key(info.key), info.dtype, info.shape, box, digest
+
+
+def _chunks_by_file(stored: OpenCheckpoint) -> dict[int, list[_ChunkIdentity]]:
+    """Return the identities of the chunks in each data file, in file order."""
+    held: dict[int, list[tuple[int, _ChunkIdentity]]] = defaultdict(list)
+    for info, chunks in zip(stored.graph.arrays, stored.chunks, strict=True):
+        for chunk in chunks:
+            held[chunk.file].append((chunk.offset, _identity(info, chunk.box, chunk.checksum)))
+    return {
+        file: [chunk for _, chunk in sorted(contents, key=lambda pair: pair[0])]
+        for file, contents in held.items()
+    }
 
 
 def _hashed_pieces(files: list[FileChunks]) -> dict[int, list[_Piece]]:

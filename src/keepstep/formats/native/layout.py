@@ -1,4 +1,4 @@
-"""Which array goes into which data file, and the safetensors header that describes it."""
+"""Assigns arrays to data files, and builds the chunks and the safetensors header of each file."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -11,27 +11,30 @@ from keepstep.manifest.schema import ArrayInfo, Box
 from keepstep.storage.buffers import PAGE
 
 FILE_BYTES = 2 << 30
-# safetensors refuses a header over 100 MB. Both figures err on the safe side.
+# safetensors rejects a header over 100 MB. Both of these figures are conservative.
 _HEADER_BYTES = 90_000_000
 _ENTRY_BYTES = 128
 _LONGEST_NAME = 4096
 
 
 class Region(NamedTuple):
-    """A box of an array, which is written as if it were an array of its own."""
+    """A box of an array that is written as if it were a separate array."""
 
     array: int
     info: ArrayInfo
     box: Box
 
     def of(self, chunk: Box | None) -> Box | None:
-        """Where one of its chunks is in the whole array."""
+        """Convert a chunk's box within the region to its box within the whole array."""
         box = self.box if chunk is None else boxes.shifted(chunk, self.box.start)
         return None if box.shape == self.info.shape else box
 
 
 def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> list[list[int]]:
-    """Share arrays out over as few files as the limits allow. An array stays in one file."""
+    """Divide arrays among as few files as the limits allow.
+
+    An array is never split across files.
+    """
     members = list(group)
     infos = [arrays[index] for index in members]
     entries = [_ENTRY_BYTES + 6 * len(info.key) + 20 * len(info.shape) for info in infos]
@@ -45,7 +48,7 @@ def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> li
         end = max(min(data_fits, header_fits), start + 1)
         files.append(members[start:end])
         start = end
-    # safetensors allows no padding, so wide elements go first to keep all of them aligned.
+    # safetensors allows no padding, so wider dtypes go first to keep every array aligned.
     order = {name: -_alignment(name) for name in {info.dtype for info in infos}}
     if len(set(order.values())) > 1:
         for file in files:
@@ -59,7 +62,7 @@ def _alignment(dtype: str) -> int:
 
 
 def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> bytes:
-    """A safetensors header, padded with spaces so that the data starts on a page."""
+    """Build a file's safetensors header, padded so that the data starts on a page boundary."""
     infos = [arrays[index] for index in members]
     codes = {dtype: dtypes.get(dtype).code for dtype in {info.dtype for info in infos}}
     offsets = list(accumulate(map(sizes.__getitem__, members), initial=0))
@@ -74,7 +77,7 @@ def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> byt
 
 
 def _usable(keys: list[str]) -> Iterable[str]:
-    """The keys, with a suffix on each that safetensors could not take as a tensor's name."""
+    """Turn keys into valid, unique safetensors names, by adding a suffix where necessary."""
     names = dict.fromkeys(keys)
     longest = max(map(len, keys), default=0)
     if len(names) == len(keys) and "__metadata__" not in names and longest <= _LONGEST_NAME:

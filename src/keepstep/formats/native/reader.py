@@ -1,4 +1,4 @@
-"""Opening a checkpoint: its manifest, and the files that this names."""
+"""Opens a native checkpoint: its manifest, and the files that the manifest lists."""
 
 from collections.abc import Container
 from contextlib import closing
@@ -16,12 +16,12 @@ from keepstep.storage import workers
 from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import ATTEMPTS, DeletedFileError, ReadFile, Store, read_range
 
-# With more files than this, as from a large job, each is opened only when it is read.
+# If a checkpoint has more files than this, each is opened only when it is first read.
 _MOST_OPEN = 128
 
 
 def read_head(store: Store, folder: str) -> Head:
-    """Read just the head of a folder's manifest."""
+    """Read only the header of a folder's manifest."""
     path = store.join(folder, names.MANIFEST)
     try:
         with closing(store.open(path)) as file:
@@ -38,7 +38,7 @@ def read_head(store: Store, folder: str) -> Head:
 
 
 def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
-    """Read and check the manifest, and open the files of that same save."""
+    """Read and validate the manifest, and open the files that belong to the same save."""
     for _ in range(ATTEMPTS):
         _, head, body = read_manifest(store, path)
         try:
@@ -55,27 +55,28 @@ def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
 
 
 def files_of_ranks(body: Body) -> list[str]:
-    """The names of the chunk tables and graphs that a manifest refers to."""
+    """Return the names of the per-rank chunk tables and graphs that a manifest refers to."""
     return [entry.name for entry in (*body.more_tables, *body.ranks) if entry is not None]
 
 
 def open_part(
     store: Store, path: str, head: Head, body: Body, chosen: Container[str]
 ) -> OpenCheckpoint:
-    """Open some tables and graphs of a checkpoint, and those tables' data files.
+    """Open only the `chosen` chunk tables and graphs of a checkpoint, with their data files.
 
-    The manifest's name stands for the table in it. The arrays may lack chunks.
+    Choosing the manifest's name selects the chunk table that is stored in the manifest. Arrays in
+    the result may be missing some of their chunks.
     """
     tables = [entry for entry in body.more_tables if entry.name in chosen]
     graphs = [entry for entry in body.ranks if entry is not None and entry.name in chosen]
     table = body.table if names.MANIFEST in chosen else ChunkTable([], [])
-    # Listed as graphs are, the tables are among the sources too.
+    # Listing the tables together with the graphs makes them part of `sources` too.
     body = structs.replace(body, table=table, more_tables=tables, ranks=[*graphs, *tables])
     return _open_files(store, path, head, body, whole=False)
 
 
 def open_on_disk(store: Store, path: str) -> OpenCheckpoint:
-    """Open as much of a checkpoint as a folder has, which may be one disk's part of it."""
+    """Open the files of a checkpoint that are in this folder, which may be just one disk's part."""
     _, head, body = read_manifest(store, path)
     return open_part(store, path, head, body, set(store.names(path)))
 
@@ -97,7 +98,7 @@ def _replaced(store: Store, path: str, head: Head) -> bool:
 
 
 def read_manifest(store: Store, folder: str) -> tuple[bytes, Head, Body]:
-    """A folder's manifest, checked: its bytes, and what they say."""
+    """Read and validate a folder's manifest. Returns its raw bytes, its header and its body."""
     path = store.join(folder, names.MANIFEST)
     try:
         with closing(store.open(path)) as file:

@@ -1,7 +1,8 @@
-"""Writing a checkpoint: each rank its own data files, and then rank 0 the manifest.
+"""Writes a native checkpoint. Each rank writes its data files, and then rank 0 the manifest.
 
-One process goes through the same steps, as a job of one rank. Where ranks have several disks, the
-first rank of each commits there the same manifest, with a note that the folder has only a part.
+A single process goes through the same steps with a world size of one. If the ranks use several
+disks, the first rank on each disk commits the same manifest there, together with a file that marks
+the folder as only one part of the checkpoint.
 """
 
 import errno
@@ -39,12 +40,12 @@ _FileFields = tuple[str, int, str]
 
 @dataclass(frozen=True, kw_only=True)
 class NativePlan(WritePlan):
-    """A plan in keepstep's format.
+    """A write plan for the native format.
 
     Attributes:
-        places: On several ranks, where each of `arrays` belongs among the arrays of all ranks.
-        graph: On several ranks, this one's `RankGraph` as JSON, unless that equals rank 0's.
-        headers: By their place in `files`, the headers that have been worked out so far.
+        places: With several ranks, the position of each of `arrays` within the arrays of all ranks.
+        graph: With several ranks, this rank's `RankGraph` as JSON, unless it equals rank 0's.
+        headers: A cache of the data files' headers, by position in `files`.
     """
 
     places: Sequence[Region] = ()
@@ -58,7 +59,7 @@ class NativePlan(WritePlan):
         return replace(self, body=body, arrays=body.arrays)
 
     def header(self, index: int, members: list[int]) -> bytes:
-        """The header of a data file. An incremental save may not have the planned ones."""
+        """Return a data file's header. In an incremental save, files may differ from the plan."""
         if index >= len(self.files) or members != self.files[index]:
             return layout.header(members, self.arrays, self.sizes)
         if index not in self.headers:
@@ -70,7 +71,7 @@ class NativePlan(WritePlan):
 
 
 class _RankFiles(NamedTuple):
-    """What a rank tells rank 0 once its files are durable."""
+    """The report that a rank sends to rank 0 once its files are durable."""
 
     table: _FileFields | None
     graph: _FileFields | None
@@ -82,11 +83,11 @@ class _RankFiles(NamedTuple):
 
 
 class NativeWriter:
-    """See `Writer`. The manifest appears only when every rank's files are durable."""
+    """The native format's `Writer`. It publishes the manifest once all ranks' files are durable."""
 
     def __init__(self, plan: NativePlan, job: WriteJob) -> None:
         self._plan, self._job = plan, job
-        self._commit: Commit | None = None  # Only a rank that leads its disk has one.
+        self._commit: Commit | None = None  # Only the first rank on each disk has one.
         self._baseline: Baseline | None = None
         self._save_id, self._kept = "", KeptPermissions()
         self._manifest_table = ChunkTable([], [])
@@ -126,7 +127,7 @@ class NativeWriter:
             self._commit.close(scattered=self._job.rendezvous.scattered)
 
     def _begin(self) -> tuple[str, str | None, KeptPermissions]:
-        """Set the marker. Returns the id, the name of the checkpoint to build on, and `kept`."""
+        """Create the marker. Returns the save id, the previous save's name and the permissions."""
         job = self._job
         self._commit = Commit(job.store, job.path)
         previous = job.previous and job.store.split(job.previous)[1]
@@ -141,7 +142,7 @@ class NativeWriter:
         if job.rendezvous.size == 1:
             self._manifest_table = table
             return _RankFiles(None, None, data_names, written, findings, of_weights)
-        # Tables go into files of their own, so that no rank has to hold those of all.
+        # Each chunk table gets its own file, so that no rank has to hold the tables of all ranks.
         table_file = graph_file = None
         if table.files:
             table_file = self._put(names.table(self._save_id, rank), msgspec.json.encode(table))
@@ -171,7 +172,7 @@ class NativeWriter:
         return name, len(data), codec.checksum(data)
 
     def _write_data(self, data: ArrayData) -> tuple[ChunkTable, int]:
-        """Write or link the data files. Returns where each chunk is, and the bytes not linked."""
+        """Write or link the data files. Returns the chunk table and the number of bytes written."""
         job, plan, store = self._job, self._plan, self._job.store.with_permissions(self._kept.data)
         files = cut_files(plan, data)
         unchanged: dict[int, Unchanged] = {}
@@ -221,7 +222,11 @@ class NativeWriter:
         return table
 
     def _publish(self, messages: list[_RankFiles]) -> Answer:
-        """Write the manifest. All ranks are told its head, and how many bytes they have written."""
+        """On rank 0, build the manifest, and publish it if there is only one disk.
+
+        Every rank receives the manifest header and the total number of bytes written. With several
+        disks, the first rank on each disk also receives the manifest and that disk's file names.
+        """
         plan, ranks = self._plan, list(map(_RankFiles._make, messages))
         body = structs.replace(plan.body, table=self._manifest_table)
         size = sum(plan.sizes)
@@ -248,7 +253,7 @@ class NativeWriter:
         return Answer(result)
 
     def _publish_part(self, part: tuple[bytes, list[str]] | None) -> None:
-        """No disk gives up what it had before all have written everything."""
+        """Commit on every disk. No disk replaces its checkpoint until all disks are prepared."""
         commit, disk, rendezvous = self._commit, self._job.disk, self._job.rendezvous
         if commit is not None and part is not None:
             self._put(names.part(self._save_id, disk.number, disk.total), b"")

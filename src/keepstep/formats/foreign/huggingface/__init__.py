@@ -1,1 +1,1 @@
-"""The folders of transformers, PEFT, `Trainer` and Accelerate."""
+"""Reads and writes transformers and PEFT folders, and reads those of `Trainer` and Accelerate."""

@@ -1,4 +1,4 @@
-"""A model's folder, as the table of formats sees it. Its files are safetensors or torch.save's."""
+"""The `Format` for Hugging Face model folders, whose weights are safetensors or torch files."""
 
 import errno
 import re
@@ -38,7 +38,7 @@ class _ShardIndex(msgspec.Struct):
 
 
 class HuggingFaceFormat(ExportFormat[writer.Folder]):
-    """One file of weights, or shards and their index, and perhaps a trainer's files."""
+    """A folder with one weights file or with shards and an index, and perhaps a trainer's files."""
 
     name = "huggingface"
 

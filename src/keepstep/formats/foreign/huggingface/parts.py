@@ -1,7 +1,7 @@
-"""All that lies beside a model's weights: its config, and what a trainer has saved with it.
+"""Reads the files next to a model's weights: its config, and the state that a trainer saved.
 
-Such a folder opens as its weights, as a model's folder does. With its other parts it is one
-checkpoint too, in which the weights are `model` and each other part is named as its file is.
+By default such a folder opens as just its weights, like any model folder. It can also be opened as
+a whole. The weights are then under `model`, and each other part is named after its file.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ _TRAINING = re.compile(
     r"|(pytorch_)?(?P<model>model_[0-9]+)\.(safetensors|bin)"
     r"|(?P<shards>optimizer|pytorch_model_fsdp)_(?P<number>[0-9]+)"
 )
-# It is a pickled object, which nobody resumes from.
+# This file is a pickled object that is not needed for resuming.
 _ARGUMENTS = "training_args.bin"
 
 
 class _InParts(ForeignCheckpoint):
-    """A model's weights under the name `MODEL`, beside any other parts that were saved with it."""
+    """A whole trainer folder: the weights under the name `MODEL`, and the other saved parts."""
 
     def __init__(
         self,
@@ -53,13 +53,13 @@ class _InParts(ForeignCheckpoint):
         self.other_parts = [name for name in parts if name != MODEL]
 
     def find(self, path: str) -> Edge:
-        """A weight is also found by its own path."""
+        """Find an edge. The path of a weight may omit the `MODEL` prefix."""
         route = self.graph.route(path) or self.graph.route(f"{MODEL}/{path}")
         return route[-1] if route else super().find(path)
 
 
 def of_training(names: list[str]) -> dict[str, str]:
-    """Among a folder's entries, those that a trainer has saved, by the name of their part."""
+    """Find a trainer's files among a folder's entries, and map each part's name to its file."""
     parts = {}
     for found in filter(None, map(_TRAINING.fullmatch, sorted(names))):
         name = found["part"] or found["json"] or found["model"]
@@ -73,7 +73,10 @@ def of_training(names: list[str]) -> dict[str, str]:
 def with_parts(
     store: Store, folder: str, names: list[str], weights: Detected | None
 ) -> Detected | None:
-    """The checkpoint in a folder that has these weights, or that has them in shards of FSDP's."""
+    """Extend detected weights with the folder's other parts.
+
+    If `weights` is `None`, the folder is a checkpoint only if it holds the model as FSDP shards.
+    """
     parts = of_training(names)
     open_whole = partial(_open_whole, store, folder, names, weights, parts)
     if weights is None:
@@ -84,7 +87,8 @@ def with_parts(
         stored.open_whole, stored.other_parts = open_whole, [n for n in parts if n != MODEL]
         return stored
 
-    # Accelerate writes optimizer.bin. Trainer writes optimizer.pt, and its own state last.
+    # Accelerate writes optimizer.bin. Trainer writes optimizer.pt, and then its own state last, so
+    # a Trainer folder without that state is unfinished.
     is_step = "optimizer" in parts and ("trainer_state" in parts or "optimizer.pt" not in names)
     path = folder if parts else weights.path
     return weights._replace(path=path, open=open_weights, one_file=False, is_step=is_step)
@@ -106,7 +110,7 @@ def _text(store: Store, path: str) -> str:
     try:
         with contextlib.closing(store.open(path)) as file:
             return read_range(file, 0, min(file.size, _MOST_CONFIG)).decode("utf-8-sig")
-    except (OSError, ValueError):  # The weights are sound all the same.
+    except (OSError, ValueError):  # The weights are usable even without the config.
         return ""
 
 
@@ -145,7 +149,7 @@ def _open_whole(
                 unchecked.add(file)
             else:
                 top = stored.graph.node(stored.body.root)
-                # FSDP's shards are under one more name.
+                # FSDP checkpoints nest their contents under one extra key.
                 if stored.format == "dcp" and top is not None and len(top.values) == 1:
                     take(name, stored, top.values[0], "" if top.keys == [name] else name)
                 else:

@@ -1,4 +1,4 @@
-"""Writing a folder that `from_pretrained` opens."""
+"""Writes a folder that `from_pretrained` can load."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _OURS = re.compile(r"model(-[0-9]+-of-[0-9]+(-[0-9a-f]+)?)?\.safetensors(\.index
 
 @dataclass
 class Folder:
-    """What is to be written.
+    """The contents of the folder that will be written.
 
     Attributes:
         tensors: By its key on disk, the index of an array, and which part of that it is.
@@ -36,7 +36,7 @@ class Folder:
 
 
 def arrange(body: Body) -> tuple[Folder, list[str]]:
-    """The one model in a graph, and the paths of all else."""
+    """Find the single model in a graph. Also returns the paths of everything that is left out."""
     graph = SavedGraph(body)
 
     def is_no_model(ref: NodeRef) -> bool:
@@ -81,7 +81,7 @@ def _name_arrays(
     left_out: list[str],
     above: tuple[Entry, ...],
 ) -> None:
-    """Note each array under all the keys that it has in a state dict."""
+    """Record each array in `arrays` under every key that it has in a state dict."""
     node = graph.node(entry)
     if type(entry) is ArrayRef:
         arrays[key] = entry.index
@@ -118,7 +118,7 @@ def _on_disk(
 def write(
     files: TempFiles, job: WriteJob, body: Body, folder: Folder, payloads: list[Payload]
 ) -> None:
-    """Write the configs and the weights. The file that `from_pretrained` starts from comes last."""
+    """Write the configs and the weights. The file that `from_pretrained` opens is written last."""
     store, described = job.store, folder.described
     tensors = {
         name: _part(body.arrays[index], payloads[index], source)
@@ -137,7 +137,7 @@ def write(
         )
         return
     names = [f"model-{at + 1:05d}-of-{len(shards):05d}" for at in range(len(shards))]
-    # The shards that an older index names must stay as they are until that is replaced.
+    # The shards that the old index lists must stay intact until that index is replaced.
     is_taken = store.exists(store.join(job.path, f"{names[0]}.safetensors"))
     names = [
         f"{name}-{files.save_id}.safetensors" if is_taken else f"{name}.safetensors"
@@ -155,7 +155,7 @@ def write(
 
 
 def remove_replaced(store: Store, folder: str, written: list[str]) -> None:
-    """Remove the weights that were there before. A single file would be taken before an index."""
+    """Remove the old weights, since `from_pretrained` would prefer an old file to a new index."""
     if not any(_OURS.fullmatch(store.split(path)[1]) for path in written):
         return
     for name in sorted(filter(_OURS.fullmatch, store.names(folder)), reverse=True):
@@ -191,12 +191,14 @@ def _read_part(info: ArrayInfo, payload: Payload, place: Box, box: Box, out: mem
 
 
 def _with_dtype(text: str, infos: list[ArrayInfo]) -> str:
-    """`from_pretrained` makes the model in the dtype that its config names."""
+    """Update the dtype in a config, since `from_pretrained` creates the model in that dtype."""
     dtype = next((info.dtype for info in infos if dtypes.get(info.dtype).floating), None)
     try:
         config = dict(json.loads(text))
     except (ValueError, TypeError) as error:
-        raise UnsupportedError(f"The model's {CONFIGS[0]} is no JSON object ({error}).") from None
+        raise UnsupportedError(
+            f"The model's {CONFIGS[0]} is not valid as a config ({error})."
+        ) from None
     if dtype is not None and "quantization_config" not in config:
         for level in (config, *(part for part in config.values() if isinstance(part, dict))):
             level.update(dict.fromkeys(level.keys() & {"dtype", "torch_dtype"}, dtype))

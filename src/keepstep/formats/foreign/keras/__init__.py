@@ -1,1 +1,1 @@
-"""The files of Keras, read through h5py. Keras is not imported."""
+"""Reads Keras files through h5py, without importing Keras."""

@@ -1,6 +1,7 @@
-"""`.keras`, `.weights.h5` with or without shards, and the older `.h5`.
+"""The `Format` for `.keras` files, sharded or single `.weights.h5` files, and legacy `.h5` files.
 
-Their variables have numbers and no names, so only a live model can tell which is which.
+These files number their variables instead of naming them, so only a live model can identify which
+variable is which.
 """
 
 import zipfile
@@ -36,7 +37,7 @@ class _ShardIndex(msgspec.Struct):
 
 
 class KerasFormat(Format):
-    """An HDF5 file, an index of several, or a zip archive around them."""
+    """An HDF5 file, an index of several HDF5 files, or a zip archive that contains them."""
 
     name, title = NAME, "Keras"
     suffixes, other_suffixes = (".keras", ".h5", ".hdf5"), (".weights.h5", _SHARDS)
@@ -70,7 +71,7 @@ FORMAT = KerasFormat()
 
 
 class _KerasCheckpoint(ForeignCheckpoint):
-    """Ends the process that decodes compressed datasets, if one has been started."""
+    """A checkpoint that also stops its h5py process, which decodes compressed datasets."""
 
     process: Hdf5Process
 
@@ -107,7 +108,7 @@ def _read_archive(path: str, found: ForeignIndex) -> ForeignCheckpoint:
                 try:
                     leaves += hdf5.leaves(process, found, *_place(found, file, archive, member))[1]
                 except (MalformedError, UnsupportedError):
-                    check()  # If that fails, it is the better explanation.
+                    check()  # A checksum error would be the better explanation.
                     raise
             elif member.filename.endswith("/vocabulary.txt"):
                 with zips.faults():
@@ -126,7 +127,7 @@ def _check(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None
 def _place(
     found: ForeignIndex, file: ReadFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> tuple[int, int, int]:
-    """A member's source, offset and size. One that somebody has compressed is unpacked first."""
+    """Return a member's source index, offset and size. A compressed member is unpacked first."""
     if member.compress_type == zipfile.ZIP_STORED:
         return 0, zips.data_offset(file, member), member.file_size
     found.sources.append(OpenFile(file.path, spool := Spool()))

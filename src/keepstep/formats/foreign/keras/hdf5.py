@@ -1,4 +1,4 @@
-"""The datasets of an HDF5 file. h5py finds them, and most are then read where they lie."""
+"""Indexes the datasets of an HDF5 file. h5py locates them, and most are then read directly."""
 
 import json
 from functools import partial
@@ -16,12 +16,12 @@ from keepstep.manifest import dtypes, validate
 from keepstep.manifest.schema import MAX_DEPTH, UNREADABLE, ArrayInfo, Atom, Entry
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# Deflate cannot pack more than this many bytes into one.
+# The highest compression ratio that Deflate can reach.
 _BEST_RATIO = 1032
 
 
 class _Dataset(msgspec.Struct):
-    """`offset` is set if the values lie in the file in one piece, and uncompressed."""
+    """A dataset as h5py reports it. `offset` is set if it is contiguous and uncompressed."""
 
     keys: tuple[str, ...]
     dtype: str
@@ -39,9 +39,10 @@ class _Listing(msgspec.Struct):
 def leaves(
     process: Hdf5Process, found: ForeignIndex, source: int, offset: int, size: int
 ) -> tuple[str, list[tuple[trees.Keys, Entry]]]:
-    """Add the datasets in a stretch of one of the sources. Returns their layout, and their paths.
+    """Add the datasets of the HDF5 file that is in a byte range of one of the sources.
 
-    In the older layout, they are in the order that Keras goes by.
+    Returns the name of the file's layout, and each dataset's keys and entry. In the legacy layout,
+    the datasets are in the order in which Keras assigns them to weights.
     """
     whole = found.sources[source].file
     assert whole is not None

@@ -1,4 +1,4 @@
-"""Running h5py in a child process, so that a damaged file cannot crash or hang the caller."""
+"""Runs h5py in a child process, so that a damaged file cannot crash or hang the caller."""
 
 import errno
 import json
@@ -9,7 +9,6 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any
 
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import streams
@@ -17,7 +16,7 @@ from keepstep.formats.foreign.keras import hdf5_worker as worker
 from keepstep.runtime.errors import UnsupportedError, require
 from keepstep.storage.store import ReadFile, read_range
 
-# Any other signal comes from outside, as when memory runs out, and says nothing about the file.
+# Any other signal comes from outside, as from the OOM killer, and says nothing about the file.
 _CAUSES = {
     **dict.fromkeys(("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL"), "crashes on it"),
     "SIGPROF": "gets stuck in it",
@@ -27,21 +26,21 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM
 
 
 class Hdf5Process:
-    """Answers requests about HDF5 files. The first request, also after `close`, starts a child."""
+    """Sends requests about HDF5 files to a child process, which is started on demand."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._child: _Child | None = None
 
-    def ask(self, file: ReadFile, **request: Any) -> bytes:
-        """The answer to a request. See `hdf5_worker.answer`.
+    def ask(self, file: ReadFile, **request: object) -> bytes:
+        """Send a request about a file and return the result. See `hdf5_worker.answer`.
 
         Raises:
-            MalformedError, EOFError, UnsupportedError: The file is at fault.
+            MalformedError, EOFError, UnsupportedError: The file is damaged or unsupported.
             OSError: The file could not be read, or the child failed for another reason.
         """
         require("h5py", "formats")
-        if not sys.executable or getattr(sys, "frozen", False):  # There is no Python to start.
+        if not sys.executable or getattr(sys, "frozen", False):  # There is no interpreter to start.
             kind, payload = worker.answer(streams.as_stream(file), request, lambda: None)
         else:
             kind, payload = self._ask_child(file, request | {"file_size": file.size})
@@ -54,11 +53,11 @@ class Hdf5Process:
         raise (UnsupportedError if kind == worker.UNSUPPORTED else MalformedError)(payload.decode())
 
     def close(self) -> None:
-        """End the child, if there is one."""
+        """Stop the child process, if one is running. A later request starts a new one."""
         with self._lock:
             self._end_child()
 
-    def _ask_child(self, file: ReadFile, request: dict[str, Any]) -> tuple[bytes, bytes]:
+    def _ask_child(self, file: ReadFile, request: dict[str, object]) -> tuple[bytes, bytes]:
         with self._lock:
             if self._child is None or self._child.parent != os.getpid():
                 self._child = _Child()
@@ -66,7 +65,8 @@ class Hdf5Process:
             try:
                 kind, payload = self._child.ask(file, request)
             finally:
-                if kind != worker.RESULT:  # Its memory may be corrupt, or a message half read.
+                # The child's memory may be corrupt, or a message may be half read.
+                if kind != worker.RESULT:
                     self._end_child()
             return kind, payload
 
@@ -84,12 +84,13 @@ class _Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | _ONE_THREAD,
-            start_new_session=True,  # A signal to the job, as for preemption, is not meant for it.
+            # Signals to the job's process group, as for preemption, must not reach the child.
+            start_new_session=True,
         )
         self.parent, self._is_ready = os.getpid(), False
         self.end = weakref.finalize(self, _end, self._process)
 
-    def ask(self, file: ReadFile, request: dict[str, Any]) -> tuple[bytes, bytes]:
+    def ask(self, file: ReadFile, request: dict[str, object]) -> tuple[bytes, bytes]:
         if not self._is_ready:
             search_path = [entry for entry in sys.path if isinstance(entry, str)]
             kind, payload = self._exchange(file, worker.REQUEST, json.dumps(search_path).encode())
@@ -133,5 +134,5 @@ def _failure(file: ReadFile, cause: str) -> OSError:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
-    with suppress(OSError), process:  # This closes the pipes, and waits.
+    with suppress(OSError), process:  # Leaving the block closes the pipes and waits for the exit.
         pass

@@ -1,7 +1,7 @@
-"""The program that runs h5py in a child process, since libhdf5 can crash or spin on a damaged file.
+"""The script that runs h5py in a child process, since libhdf5 can crash or hang on bad files.
 
-It is run as a script, and imports nothing from keepstep. It never opens the file, which may be in
-a bucket or an archive, but asks its parent for the bytes. See `hdf5_process.py` for that side.
+It imports nothing from keepstep. It never opens the file, which may be in a bucket or an archive,
+and asks its parent for the bytes instead. `hdf5_process.py` is the parent's side.
 """
 
 import contextlib
@@ -14,28 +14,34 @@ import signal
 import struct
 import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from types import ModuleType
+from typing import IO, TYPE_CHECKING, Any
 
-# A message is its kind, the size of its payload, and the payload.
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+# A message consists of its kind, the size of its payload, and the payload.
 HEADER, RANGE = struct.Struct("<cQ"), struct.Struct("<QQ")
 REQUEST, READY, READ, DATA, RESULT = b"?", b"!", b"r", b"d", b"="
 MALFORMED, UNSUPPORTED, TRUNCATED, FAILED = b"m", b"u", b"t", b"f"
-# The messages follow this line. Before it may be whatever Python printed as it started.
+# The messages start after this line. Anything before it was printed during Python's startup.
 GREETING = b"\nkeepstep-hdf5\n"
 
-# The CPU time that libhdf5 may use without finding an object or reading a new part of the file.
-# It needs well under a millisecond. A busy machine or a slow store does not use this up.
+# The CPU time that libhdf5 may use without finding an object or reading a new part of the file. It
+# normally needs well under a millisecond. Since this is CPU time, a busy machine or a slow store
+# does not use it up.
 _SECONDS = 3
-# Decompression is much faster than this many bytes in a second.
+# A safe lower bound on the speed of decompression, in bytes per second.
 _SLOWEST_DECODING = 10 << 20
-# A damaged size can make libhdf5 fill gigabytes. It gets this much, and a multiple of the data.
+# A damaged size field can make libhdf5 allocate gigabytes. Its memory is limited to this many
+# bytes, plus the file's size and this many copies of the decoded data.
 _MEMORY, _COPIES = 1 << 30, 4
 
 _Keys = tuple[str, ...]
 
 
 class RefusalError(Exception):
-    """The file cannot be read. The arguments are the kind of message, and the cause."""
+    """The file cannot be read. The arguments are the kind of message to send, and the cause."""
 
 
 def send(pipe: IO[bytes], kind: bytes, payload: bytes | memoryview = b"") -> None:
@@ -57,7 +63,7 @@ def receive(pipe: IO[bytes]) -> tuple[bytes, bytes]:
 def answer(
     file: IO[bytes], request: dict[str, Any], progress: Callable[[], None]
 ) -> tuple[bytes, bytes]:
-    """The message that answers a request for a file's listing, or for the values of a dataset."""
+    """Handle a request to list a file or to read a dataset. Returns the reply's kind and data."""
     h5py = importlib.import_module("h5py")
     try:
         with h5py.File(file, "r") as top:
@@ -79,12 +85,12 @@ def answer(
 
 
 class _Walk:
-    def __init__(self, h5py: Any, depth: int, progress: Callable[[], None]) -> None:
+    def __init__(self, h5py: ModuleType, depth: int, progress: Callable[[], None]) -> None:
         self._h5py, self._depth, self._progress = h5py, depth, progress
         self._seen: set[object] = set()
 
-    def listing(self, top: Any) -> dict[str, Any]:
-        """In the older layout, the datasets are in the order that Keras goes by."""
+    def listing(self, top: Any) -> dict[str, object]:
+        """List the datasets. In the legacy layout, they are in the order that Keras uses."""
         is_older = (
             "layer_names" in top.attrs or "layer_names0" in top.attrs or "model_weights" in top
         )
@@ -97,17 +103,17 @@ class _Walk:
             raise RefusalError(UNSUPPORTED, cause)
         self._seen.add(group.id)
         if (weights := _listed(group, "weight_names")) is not None:
-            # Such a name has slashes, and only this list has the order.
+            # These names contain slashes, and only this list records their order.
             yield from (((*keys, name), self._child(group, name)) for name in weights)
             return
         layers = _listed(group, "layer_names") or []
         names = set()
         for name in group:
             self._progress()
-            if not isinstance(name, str):  # h5py then gives bytes.
+            if not isinstance(name, str):  # h5py returns bytes for a name that is not UTF-8.
                 raise RefusalError(MALFORMED, f"a name under {'/'.join(keys)!r} is not UTF-8")
             names.add(name)
-        # Numbers are listed as texts are, with 10 before 2.
+        # h5py sorts names as strings, which puts 10 before 2.
         others = sorted(names - set(layers), key=lambda name: (len(name) * name.isdecimal(), name))
         for name in (*layers, *others):
             child = self._child(group, name)
@@ -116,10 +122,10 @@ class _Walk:
             elif isinstance(child, self._h5py.Dataset):
                 yield (*keys, name), child
 
-    def _describe(self, keys: _Keys, dataset: Any) -> dict[str, Any]:
+    def _describe(self, keys: _Keys, dataset: Any) -> dict[str, object]:
         path, handle = "/".join(keys), dataset.id
         if not isinstance(dataset, self._h5py.Dataset):
-            raise RefusalError(MALFORMED, f"{path!r} is listed as a weight, and is no dataset")
+            raise RefusalError(MALFORMED, f"{path!r} is listed as a weight, but is not a dataset")
         dtype, layout = handle.dtype, handle.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == self._h5py.h5d.VIRTUAL:
             raise RefusalError(UNSUPPORTED, f"{path!r} has its values in another file")
@@ -137,7 +143,7 @@ class _Walk:
         self._progress()
         for part in name.split("/"):
             if not isinstance(group, self._h5py.Group):
-                raise RefusalError(MALFORMED, f"{name!r} lies under something that is no group")
+                raise RefusalError(MALFORMED, f"{name!r} is under something that is not a group")
             if group.id.links.get_info(part.encode()).type != self._h5py.h5l.TYPE_HARD:
                 cause = f"{name!r} is a link, which may lead to another file"
                 raise RefusalError(UNSUPPORTED, cause)
@@ -146,7 +152,7 @@ class _Walk:
 
 
 def _listed(group: Any, attribute: str) -> list[str] | None:
-    """A list of names. A long one is split over attributes with numbers."""
+    """Read a list of names from an attribute. Keras splits long lists over numbered attributes."""
     held = group.attrs
     if not len(held):
         return None
@@ -164,7 +170,7 @@ def _text(value: object) -> str:
 
 
 class _ParentsFile(io.RawIOBase):
-    """The file of one request. It also keeps the time limit, which new bytes renew."""
+    """A file that is read by asking the parent. Reading new bytes resets the time limit."""
 
     def __init__(self, pipes: tuple[IO[bytes], IO[bytes]], size: int, seconds: float) -> None:
         (self._input, self._output), self._size, self._seconds = pipes, size, seconds
@@ -187,7 +193,7 @@ class _ParentsFile(io.RawIOBase):
         self._at = at
         return at
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer).cast("B")[: max(self._size - self._at, 0)]
         if len(view):
             send(self._output, READ, RANGE.pack(self._at, len(view)))
@@ -200,10 +206,10 @@ class _ParentsFile(io.RawIOBase):
 
 
 def _end_after(seconds: float) -> None:
-    """Have this process ended after some time, or with 0 not at all, even while it is in C."""
+    """Arrange for this process to be killed after `seconds`, even inside C code. 0 cancels it."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
-    elif seconds:  # Windows has only the time on the clock, which includes waiting.
+    elif seconds:  # Windows has only a wall-clock timer, which includes waiting.
         faulthandler.dump_traceback_later(10 * seconds, exit=True)
     else:
         faulthandler.cancel_dump_traceback_later()
@@ -225,7 +231,7 @@ def _serve(source: IO[bytes], sink: IO[bytes]) -> None:
         send(sink, FAILED, str(error).encode(errors="replace"))
         return
     _limit("RLIMIT_CORE", 0)
-    if sys.platform != "win32":  # The parent's way of handling this signal is inherited.
+    if sys.platform != "win32":  # The parent's handling of this signal is inherited.
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     send(sink, READY)
@@ -242,6 +248,6 @@ def _serve(source: IO[bytes], sink: IO[bytes]) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(BrokenPipeError), open(os.dup(1), "wb") as pipe:
-        os.dup2(2, 1)  # What a library prints must not get among the messages.
+        os.dup2(2, 1)  # Output from libraries must not get mixed into the messages.
         pipe.write(GREETING)
         _serve(sys.stdin.buffer, pipe)

@@ -1,1 +1,1 @@
-"""The folders of Orbax, read through tensorstore. Neither Orbax nor JAX is imported."""
+"""Reads Orbax folders through tensorstore, without importing Orbax or JAX."""

@@ -1,4 +1,4 @@
-"""Orbax's steps and items, as the table of formats sees them."""
+"""The `Format` for Orbax checkpoints."""
 
 import os
 import re
@@ -25,7 +25,7 @@ from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
 NAME = "orbax"
-# The item in which a manager keeps metrics.
+# The name of the item in which Orbax's manager stores metrics.
 _METRICS = "metrics"
 _BLOCK = 16 << 20
 
@@ -38,7 +38,7 @@ class _Step(msgspec.Struct):
 
 
 class OrbaxFormat(Format):
-    """A step with its items, or one tree."""
+    """One step of an Orbax run with its items, or a single saved tree."""
 
     name, title = NAME, "Orbax"
     folder_markers = (STEP_INDEX, INDEX, DATABASE)
@@ -48,7 +48,7 @@ class OrbaxFormat(Format):
         if name != AGGREGATE:
             return None
         names = store.names(folder)
-        # By itself, an aggregate file has all values, and is read as Flax's files are.
+        # An aggregate file with nothing next to it holds all values, and is read as a Flax file.
         is_part = INDEX in names or layouts.has_arrays(store, folder, names)
         return self.detect_folder(store, folder, names) if is_part else None
 
@@ -115,7 +115,7 @@ def _read(store: Store, is_tree: bool, folder: str, found: ForeignIndex) -> Fore
 
 
 def _items(files: list[str]) -> list[str]:
-    """The names of a step's items, but for the manager's own."""
+    """Return the names of a step's items, except for the manager's metrics."""
     items = list(dict.fromkeys(name.partition("/")[0] for name in files if "/" in name))
     if f"{_METRICS}/{_METRICS}" in files:
         items.remove(_METRICS)
@@ -127,7 +127,8 @@ def _add_items(
 ) -> Entry:
     items = _items(files)
     expected = step.item_handlers if isinstance(step.item_handlers, dict) else {}
-    if step.item_handlers is None:  # Then only its folder shows that an item was saved.
+    # Without an index, only its folder shows that an item was saved.
+    if step.item_handlers is None:
         folders = (name for name in os.listdir(local) if os.path.isdir(f"{local}/{name}"))
         expected = dict.fromkeys(name for name in folders if not name.startswith("."))
     if lacking := sorted(expected.keys() - {*items, _METRICS}):
@@ -143,15 +144,15 @@ def _add_items(
             leaves.append((keys, describe(value, found.body)))
         else:
             leaves.append(
-                (keys, Atom(UNREADABLE, f"{shown} is an item that is no tree and no JSON"))
+                (keys, Atom(UNREADABLE, f"{shown} is an item that is neither a tree nor JSON"))
             )
     return trees.unflatten(found.body.nodes, leaves)
 
 
 def _files_under(store: Store, folder: str, index: str, depth: int = 0) -> list[str]:
-    """All files, relative to a folder. tensorstore would follow links, so those are checked."""
+    """List a folder's files recursively. Symlinks are checked, as tensorstore follows them."""
     if depth > pytrees.DEEPEST_FOLDER:
-        raise diagnose.unreadable(folder, "its folders are nested too deeply, or in a circle")
+        raise diagnose.unreadable(folder, "its folders are nested too deeply, or form a cycle")
     files = []
     for name in sorted(store.names(folder)):
         reading.refuse_link_out(store, path := store.join(folder, name), index)
@@ -165,7 +166,7 @@ def _files_under(store: Store, folder: str, index: str, depth: int = 0) -> list[
 
 
 def _download(store: Store, folder: str, files: list[str], found: ForeignIndex) -> str:
-    """Copy a step to a temporary folder, since tensorstore cannot use our way to a bucket."""
+    """Copy a step to a temporary folder, since tensorstore cannot read through a `Store`."""
     local = tempfile.mkdtemp(prefix="keepstep-")
     weakref.finalize(found, shutil.rmtree, local, ignore_errors=True)
     for name in files:

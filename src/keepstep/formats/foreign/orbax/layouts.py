@@ -1,6 +1,6 @@
-"""Recognising Orbax's folders, including those from before it wrote index files into them.
+"""Recognizes Orbax folders, including those from versions that wrote no index files.
 
-A marker is a file that shows what its folder is.
+In this module, a *marker* is a file that identifies what its folder is.
 """
 
 import re
@@ -13,25 +13,25 @@ from keepstep.storage.store import Store
 STEP_INDEX, INDEX, AGGREGATE = "_CHECKPOINT_METADATA", "_METADATA", "checkpoint"
 DATABASE, STRINGS = "manifest.ocdbt", "_strings.json"
 JSON_FILES = ("metadata", "data.json")
-# The name of an item that was given none.
+# The name that Orbax gives to an unnamed item.
 DEFAULT = "default"
 NO_PATHS = f"it has arrays, but the file with their paths ({INDEX} or {AGGREGATE}) is missing"
 
 _SHARDINGS, _ZARR_INDEX, _COMMITTED = "_sharding", ".zarray", "commit_success.txt"
 _UNFINISHED = ".orbax-checkpoint-tmp"
-# The folder in which a manager describes its whole run. It looks like a JSON item.
+# The folder in which Orbax's manager describes the whole run. It looks like a JSON item.
 _RUN_METADATA = "metadata"
-# How a manager names a step, and names that are hardly ever given to an item.
+# The names that Orbax's manager gives to steps, and names that are very unlikely for an item.
 _STEP_NAME = re.compile(r"(.+_)?[0-9]+")
 _NO_ITEM_NAME = re.compile(r"(.*(ckpt|checkpoint|step|epoch|iter)[-_=.]?)?[0-9]+", re.IGNORECASE)
-# Other tools' files that are called as the aggregate file is: a text, a zip archive or a pickle.
+# Other tools' files that have the aggregate file's name: text, a zip archive or a pickle.
 _OTHER_FILE = re.compile(rb"[\s -~]{8}|PK\x03\x04|\x80[\x02-\x05]")
-# Listing a folder costs a request in a bucket, so a search stops after this many.
+# In a bucket, listing a folder costs a request, so a search stops after this many folders.
 _MOST_ITEMS, _MOST_ARRAYS = 64, 3
 
 
 def is_unfinished(store: Store, folder: str, names: list[str]) -> bool:
-    """Whether a folder, or an item of a step without an index, still has its temporary name."""
+    """Return whether a folder, or an item of a step without an index, has a temporary name."""
     if _UNFINISHED in folder:
         return True
     if STEP_INDEX in names or not _STEP_NAME.fullmatch(store.split(folder)[1]):
@@ -41,7 +41,7 @@ def is_unfinished(store: Store, folder: str, names: list[str]) -> bool:
 
 
 def tree_marker(store: Store, folder: str, names: list[str]) -> str | None:
-    """The marker of a folder that holds one tree."""
+    """Return the marker of a folder that holds a single tree, or `None` for any other folder."""
     if INDEX in names:
         return store.join(folder, INDEX)
     if AGGREGATE not in names:
@@ -53,7 +53,7 @@ def tree_marker(store: Store, folder: str, names: list[str]) -> str | None:
 
 
 def step_marker(store: Store, folder: str, names: list[str]) -> str | None:
-    """The marker of a step that has items and no index."""
+    """Return the marker of a step that has items but no index, or `None` for any other folder."""
     own_name = store.split(folder)[1]
     is_numbered = _STEP_NAME.fullmatch(own_name) is not None
     markers: dict[str, str] = {}
@@ -65,17 +65,17 @@ def step_marker(store: Store, folder: str, names: list[str]) -> str | None:
                 return None  # These are the steps of a run.
             markers[name] = marker
         elif not is_numbered and DEFAULT not in names:
-            return None  # Other things are kept here too, so this is an ordinary folder.
+            return None  # The folder also holds unrelated entries, so it is not a step.
     markers.pop(_RUN_METADATA, None)
     if not own_name.isdecimal() and all(name[-1].isdigit() for name in markers):
-        return None  # These are the steps of a run, under a prefix of the user's.
+        return None  # These are the steps of a run, with a custom prefix.
     if not is_numbered and all(marker.endswith(JSON_FILES) for marker in markers.values()):
         return None
     return next(iter(markers.values()), None)
 
 
 def is_tree_item(store: Store, folder: str) -> bool:
-    """Whether an item of a step holds a tree, or what is left of one."""
+    """Return whether an item of a step holds a tree, even a damaged one."""
     names = store.names(folder)
     return (
         tree_marker(store, folder, names) is not None
@@ -85,18 +85,18 @@ def is_tree_item(store: Store, folder: str) -> bool:
 
 
 def has_arrays(store: Store, folder: str, names: list[str]) -> bool:
-    """Whether a folder has arrays in zarr, in one database or in a folder each."""
+    """Return whether a folder has zarr arrays, either in one database or in a folder each."""
     return _array_marker(store, folder, names) is not None
 
 
 def array_names(names: list[str]) -> list[str]:
-    """The entries of a tree's folder that may be arrays, if it has a folder for each."""
+    """Return the entries of a tree's folder that may be arrays, if each array has a folder."""
     others = (_COMMITTED, "array_metadatas")
     return sorted(name for name in names if not name.startswith(("_", ".")) and name not in others)
 
 
 def refuse_remains(store: Store, folder: str, names: list[str]) -> None:
-    """Raise if a folder is a tree or a step that has lost the files which describe it."""
+    """Raise `CorruptError` if a folder is a tree or a step whose index files are lost or damaged."""
     if _has_only_a_damaged_aggregate(store, folder, names) or (
         AGGREGATE in names and has_arrays(store, folder, names)
     ):
@@ -114,7 +114,7 @@ def refuse_remains(store: Store, folder: str, names: list[str]) -> None:
 
 def _item_names(names: list[str]) -> list[str]:
     kept = (name for name in names if not name.startswith(".") and name != _COMMITTED)
-    # Files of the user's have suffixes, and must not crowd the items out.
+    # The user's own files have suffixes. They sort last so that they do not displace items.
     return sorted(kept, key=lambda name: (name != DEFAULT, "." in name, name))[:_MOST_ITEMS]
 
 
@@ -132,7 +132,7 @@ def _array_marker(store: Store, folder: str, names: list[str]) -> str | None:
     for name in (DATABASE, _SHARDINGS):
         if name in names:
             return store.join(folder, name)
-    if ".zgroup" in names:  # Orbax never writes one, so this is somebody's own data set.
+    if ".zgroup" in names:  # Orbax never writes this file, so the folder is a zarr dataset.
         return None
     for name in array_names(names)[:_MOST_ARRAYS]:
         if _ZARR_INDEX in _names(store, array := store.join(folder, name)):
@@ -155,7 +155,7 @@ def _names(store: Store, path: str) -> list[str]:
 
 
 def _start(store: Store, path: str) -> bytes | None:
-    """The first bytes of a file, or `None` if it is not a file."""
+    """Return the first bytes of a file, or `None` if the path is not a file."""
     try:
         with closing(store.open(path)) as file:
             return diagnose.start_of(file)

@@ -1,7 +1,7 @@
-"""One tree that Orbax has saved. `_METADATA` has its paths, and zarr has its arrays.
+"""Reads one tree that Orbax has saved. `_METADATA` holds its paths, and zarr holds its arrays.
 
-Older versions also wrote an aggregate file, which has some or all of the values. The oldest have
-the paths only there.
+Older versions of Orbax also wrote an aggregate file, which holds some or all of the values. The
+oldest versions store the paths only in that file.
 """
 
 import contextlib
@@ -29,13 +29,13 @@ from keepstep.manifest.schema import UNREADABLE, ArrayInfo, Atom, Entry, Node, N
 from keepstep.runtime.errors import UnsupportedError, require
 from keepstep.storage.local import LocalStore
 
-# An array of zarr 3 has a folder for each axis.
+# A zarr 3 array has one level of folders for each axis.
 DEEPEST_FOLDER = 80
 _POSITION, _NAME = 1, 2
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _EMPTY = {"Dict": "dict", "List": "list", "Tuple": "tuple"}
 _NOTHING = ("None", "NamedTuple")
-# Zstandard packs zeros about this tightly.
+# Roughly the compression ratio that Zstandard reaches on zeros.
 _BEST_RATIO = 40_000
 
 
@@ -77,7 +77,7 @@ class _Index(msgspec.Struct):
 
 
 def add(found: ForeignIndex, local: str, shown: str, path: str) -> Entry:
-    """Add the tree in a local folder to a graph. Messages call that folder `shown`."""
+    """Add the tree in the folder `local` to a graph. Messages refer to that folder as `shown`."""
     tree = _Tree(found, local, shown)
     if tree.index is None:
         return tree.lone_array(path)
@@ -103,7 +103,8 @@ class _Tree:
     """The files of one tree.
 
     Attributes:
-        index: What `_METADATA` says or would say, or `None` if no file has the paths.
+        index: The contents of `_METADATA`, or their equivalent from the aggregate file. It is
+            `None` if neither file lists the paths.
     """
 
     def __init__(self, found: ForeignIndex, local: str, shown: str) -> None:
@@ -117,7 +118,8 @@ class _Tree:
         )
         self._aggregate_source: int | None = None
         leaves = self._read_aggregate()
-        # By their keys as text, since one file may have a position where the other has a name.
+        # Keys are converted to strings, since one file may use a list index where the other uses a
+        # name.
         self._aggregated = {
             tuple(map(str, keys)): value
             for keys, value in leaves
@@ -131,11 +133,11 @@ class _Tree:
         self._options = self.index or _Index({})
 
     def is_in_own_file(self, leaf: _Leaf) -> bool:
-        """Whether a leaf's value is in zarr or among the strings, under the leaf's name."""
+        """Return whether a leaf is stored under its name, either in zarr or in the strings file."""
         return not leaf.value_metadata.skip_deserialize and leaf.texts not in self._aggregated
 
     def lone_array(self, path: str) -> Entry:
-        """The array that `ArrayCheckpointHandler` used to save without any index."""
+        """Add the single array that old versions of `ArrayCheckpointHandler` saved without index."""
         if self._has_database:
             with self._faults("its index"):
                 names = {os.fsdecode(key).partition("/")[0] for key in self._files.list().result()}
@@ -147,13 +149,13 @@ class _Tree:
         return self._array(AGGREGATE, "np.ndarray", path)
 
     def open(self, names: list[str]) -> None:
-        """Read the shapes and dtypes of some arrays, all at once."""
+        """Open the named arrays concurrently, which reads their shapes and dtypes."""
         if not names:
             return
         tensorstore = require("tensorstore", "formats")
         spec = {
             "driver": "zarr3" if self._options.use_zarr3 else "zarr",
-            # Otherwise a chunk that is lost would be read as zeros.
+            # Otherwise a missing chunk would be read as zeros.
             "fill_missing_data_reads": not self._options.store_array_data_equal_to_fill_value,
         }
         with self._faults("its index"):
@@ -186,11 +188,11 @@ class _Tree:
             return self._array(leaf.name, kind, path)
         if kind == "string":
             if leaf.name not in self._strings:
-                raise MalformedError(f"it lacks the text {leaf.name!r}")
+                raise MalformedError(f"it lacks the string {leaf.name!r}")
             return values.encode(self._strings[leaf.name], path)
         return Atom(UNREADABLE, f"{self._shown} holds at {path!r} a {kind} that is not in zarr")
 
-    def _read_aggregate(self) -> list[tuple[trees.Keys, Any]]:
+    def _read_aggregate(self) -> list[tuple[trees.Keys, object]]:
         path, shown = os.path.join(self._local, AGGREGATE), f"{self._shown}/{AGGREGATE}"
         if not os.path.lexists(path) or os.path.isdir(path):  # An array may have that name.
             return []
@@ -201,7 +203,7 @@ class _Tree:
             return aggregate.read(file)
 
     def _leaf(self, keys: trees.Keys, value: object) -> _Leaf:
-        """What `_METADATA` would say of a leaf of the aggregate file."""
+        """Build the `_METADATA` entry that corresponds to a leaf of the aggregate file."""
         parts = [_Key(key, _POSITION if isinstance(key, int) else _NAME) for key in keys]
         if not aggregate.is_placeholder(value):
             return _Leaf(parts, _Value("", skip_deserialize=True))
@@ -213,8 +215,8 @@ class _Tree:
         kind, value = leaf.value_metadata.value_type, self._aggregated[leaf.texts]
         assert self._aggregate_source is not None
         with diagnose.reading(f"{self._shown}/{AGGREGATE}"):
-            if kind in _ARRAYS and isinstance(value, str):  # Such as a damaged placeholder.
-                raise MalformedError(f"it has a text in place of the array {leaf.name!r}")
+            if kind in _ARRAYS and isinstance(value, str):  # For example, a damaged placeholder.
+                raise MalformedError(f"it has a string in place of the array {leaf.name!r}")
             origin = "jax" if kind == "jax.Array" else "numpy"
             return msgpack_trees.add(self._found, self._aggregate_source, value, path, origin)
 
@@ -224,7 +226,7 @@ class _Tree:
 
     @functools.cached_property
     def _context(self) -> Any:
-        # The cache spares reading the index again for each array. Values do not go into it.
+        # The cache avoids rereading the index for each array. It does not hold array values.
         tensorstore = require("tensorstore", "formats")
         return tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 64 << 20}})
 
@@ -238,7 +240,7 @@ class _Tree:
     @functools.cached_property
     def _strings(self) -> dict[str, str]:
         path = os.path.join(self._local, STRINGS)
-        return reading.json_at(LocalStore(), path, dict[str, str], "a table of texts")
+        return reading.json_at(LocalStore(), path, dict[str, str], "a table of strings")
 
     def _array(self, name: str, kind: str, path: str) -> Entry:
         array = self._arrays[name]
@@ -268,7 +270,7 @@ class _Tree:
 
     @contextlib.contextmanager
     def _faults(self, what: str) -> Iterator[None]:
-        """tensorstore raises `ValueError` for everything, with the kind in its first word."""
+        """Convert tensorstore's errors, which are `ValueError`s that start with a status code."""
         try:
             yield
         except (ValueError, IndexError) as error:

@@ -1,1 +1,1 @@
-"""Reading pickles without importing or calling anything that they name."""
+"""Reads pickles safely, without importing or calling anything that they refer to."""

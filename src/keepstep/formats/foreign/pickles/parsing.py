@@ -1,7 +1,7 @@
-"""A pickle as inert records: what it would have imported, called and built.
+"""Parses a pickle into inert records, which describe what it would import, call and build.
 
-Nothing here looks a name up, and nothing hashes what a pickle holds, so the work is in step with
-its length.
+The parser never looks up a name and never hashes a pickled value, so its running time is linear in
+the length of the pickle.
 """
 
 import pickletools
@@ -17,20 +17,20 @@ _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 @dataclass(eq=False, slots=True)
 class Global:
-    """A class or a function, by its module and its name with a dot between."""
+    """A reference to a class or a function. `name` has the form `module.name`."""
 
     name: str
 
 
 @dataclass(eq=False, slots=True)
 class Instance:
-    """What calling something would have made. Dicts and sets are instances too.
+    """A record of a call that unpickling would make. Dicts and sets are also recorded this way.
 
     Attributes:
-        name: What would have been called.
-        state: What `__setstate__` would have been given.
-        items: What would have been appended or added.
-        pairs: What would have been set by key.
+        name: The name of the class or function that would be called.
+        state: The value that would be passed to `__setstate__`.
+        items: The values that would be appended or added to the result.
+        pairs: The keys and values that would be set on the result.
     """
 
     name: str
@@ -41,12 +41,13 @@ class Instance:
 
 
 DICT, SET, FROZENSET = "builtins.dict", "builtins.set", "builtins.frozenset"
-# The name of an instance that stands for something outside the pickle. Its argument says what.
+# The name of an `Instance` that refers to data outside the pickle. Its argument identifies that
+# data.
 PERSISTENT = "persistent id"
 
 
 class _Bounded:
-    """A stream that never makes room for more than its file has."""
+    """A stream that caps each read at the file's size, so a bad length cannot exhaust memory."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
         self._stream, self._size = stream, size
@@ -57,10 +58,10 @@ class _Bounded:
 
 
 class Parser:
-    """Reads one pickle after another from a stream of some size.
+    """Parses consecutive pickles from a stream of `size` bytes.
 
     Attributes:
-        persistent: The instances that stand for something outside the pickles.
+        persistent: The instances that refer to data outside the pickles.
     """
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
@@ -71,7 +72,7 @@ class Parser:
         self._memo: dict[int, Any] = {}
 
     def parse(self) -> Any:
-        """The next pickle's value, made of numbers, texts, bytes, lists, tuples and records."""
+        """Parse the next pickle into numbers, strings, bytes, lists, tuples and records."""
         self._stack, self._below, self._memo = [], [], {}
         try:
             for code, argument, _ in pickletools.genops(
@@ -80,16 +81,16 @@ class Parser:
                 if (step := _STEPS.get(code.name)) is not None:
                     step(self, argument)
                 else:
-                    self._stack.append(argument)  # All other codes carry a plain value.
+                    self._stack.append(argument)  # Every other opcode pushes a plain value.
             return self._stack.pop()
         except UnsupportedError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, DeprecationWarning) as error:
             if not self._stream.read(1) and isinstance(error, ValueError):
                 raise EOFError from None
-            raise MalformedError(f"its pickle is faulty ({str(error)[:200]})") from None
+            raise MalformedError(f"its pickle is invalid ({str(error)[:200]})") from None
 
-    def _push(self, value: Any) -> None:
+    def _push(self, value: object) -> None:
         self._stack.append(value)
 
     def _pop(self, count: int) -> list[Any]:
@@ -120,29 +121,29 @@ class Parser:
         state = self._stack.pop()
         self._stack[-1].state = state
 
-    def _call(self, maker: Any, arguments: Any) -> None:
+    def _call(self, maker: object, arguments: Any) -> None:
         name = maker.name if type(maker) is Global else "object"
-        if name == "copyreg._reconstructor":  # How the first two protocols make an instance.
+        if name == "copyreg._reconstructor":  # Protocols 0 and 1 create instances this way.
             name, arguments = arguments[0].name, () if arguments[2] is None else arguments[2:]
         if type(arguments) is not tuple:
-            raise TypeError("the arguments of a call are no tuple")
+            raise TypeError("the arguments of a call are not a tuple")
         self._push(Instance(name, arguments))
 
     def _call_marked(self, name: str | None) -> None:
         items = self._marked()
         self._call(items.pop(0) if name is None else _global(*name.split(" ", 1)), tuple(items))
 
-    def _refer(self, identifier: Any) -> None:
+    def _refer(self, identifier: object) -> None:
         self.persistent.append(Instance(PERSISTENT, (identifier,)))
         self._push(self.persistent[-1])
 
     def _refuse(self, _: object) -> None:
-        raise UnsupportedError("its pickle needs buffers that were kept apart from it")
+        raise UnsupportedError("its pickle needs out-of-band buffers")
 
 
 def _global(module: str, name: str) -> Global:
     if type(module) is not str or type(name) is not str:
-        raise TypeError("a name is no text")
+        raise TypeError("a name is not a string")
     return Global(f"{_OLD_MODULES.get(module, module)}.{name}")
 
 

@@ -1,6 +1,6 @@
-"""The immutable values among a pickle's records, NumPy's included.
+"""Converts a pickle's records to immutable Python values and NumPy arrays.
 
-Each function raises `TypeError`, `ValueError` or `LookupError` for a record that is malformed.
+For a malformed record, each function raises `TypeError`, `ValueError` or `LookupError`.
 """
 
 import re
@@ -13,7 +13,8 @@ import numpy as np
 from keepstep.formats.foreign.pickles.parsing import FROZENSET, Instance
 from keepstep.manifest import dtypes
 
-# A key or a frozen set is spelled out, so one that refers to its parts again and again is refused.
+# Tuples and frozen sets are expanded in full, so these limits reject one that would blow up by
+# referring to the same parts repeatedly.
 _MOST_PARTS, _DEEPEST = 10_000, 20
 _NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|scalar|_frombuffer)")
 _PATHS: dict[str, Callable[..., object]] = {
@@ -25,15 +26,15 @@ _PATHS: dict[str, Callable[..., object]] = {
 
 
 class UnknownError(Exception):
-    """A record is of no kind that keepstep knows."""
+    """A record is of a kind that keepstep does not support."""
 
 
-def value(record: Any) -> Any:
-    """The immutable value that a record stands for."""
+def value(record: object) -> Any:
+    """Return the immutable value that a record represents."""
     return _value(record, iter(range(_MOST_PARTS)), 0)
 
 
-def _value(record: Any, budget: Iterator[int], depth: int) -> Any:
+def _value(record: object, budget: Iterator[int], depth: int) -> Any:
     if next(budget, None) is None or depth > _DEEPEST:
         raise UnknownError
     if record is None or isinstance(record, int | float | str | bytes):
@@ -57,12 +58,12 @@ def _value(record: Any, budget: Iterator[int], depth: int) -> Any:
 
 
 def members(record: Instance) -> list[Any]:
-    """The items of a set or a deque, which older protocols pass as an argument."""
+    """Return the items of a set or a deque. Older protocols pass them as an argument."""
     return [*(record.arguments[0] if record.arguments else ()), *record.items]
 
 
 def pairs(record: Instance) -> list[tuple[Any, Any]]:
-    """The keys and values of a dict, which some classes are passed as an argument."""
+    """Return the keys and values of a dict. Some dict classes pass them as an argument."""
     given = record.arguments[0] if record.arguments else None
     if type(given) is Instance:
         return given.pairs + record.pairs
@@ -70,13 +71,13 @@ def pairs(record: Instance) -> list[tuple[Any, Any]]:
 
 
 def attributes(record: Instance) -> dict[str, Any]:
-    """The attributes of an instance whose state is a dict."""
+    """Return the attributes of an instance whose state is a dict."""
     held = record.state.pairs if type(record.state) is Instance else ()
     return {name: item for name, item in held if type(name) is str}
 
 
-def data(record: Any) -> bytes:
-    """Bytes, in any of the ways in which they get pickled."""
+def data(record: object) -> bytes:
+    """Decode a record of bytes, in any of the forms in which bytes are pickled."""
     if type(record) is Instance and record.name == "builtins.bytearray" and record.arguments:
         record = record.arguments[0]
     if type(record) is Instance:
@@ -89,13 +90,13 @@ def data(record: Any) -> bytes:
 
 
 def numpy_function(record: Instance) -> str | None:
-    """The name of the function, if a record is one of NumPy's arrays or scalars."""
+    """Return the name of the NumPy function that rebuilds a record, if it is an array or scalar."""
     found = _NUMPY.fullmatch(record.name)
     return found[1] if found else None
 
 
 def array(record: Instance) -> dtypes.Array:
-    """The NumPy array that a record stands for."""
+    """Return the NumPy array that a record represents."""
     if numpy_function(record) == "_frombuffer":
         raw, dtype, shape, order = record.arguments[:4]
         if order not in ("C", "F"):

@@ -1,4 +1,4 @@
-"""A pickle's records as a graph. What is not known is an error only for whoever asks for it."""
+"""Converts a pickle's records to a graph. An unsupported value raises only if it is used."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,7 +26,7 @@ from keepstep.manifest.schema import (
 from keepstep.runtime.errors import KeepstepError, UnsupportedError, printable
 
 _DEEPEST = MAX_DEPTH // 2
-# A few bytes of pickle can stand for a tree that nothing could walk along all its paths.
+# Through shared references, a tiny pickle can describe a tree with too many paths to walk.
 _MOST_PATHS = 20_000_000
 _DICTS: dict[str, Info | None] = {
     DICT: None,
@@ -37,12 +37,12 @@ _DICTS: dict[str, Info | None] = {
     "pytorch_lightning.utilities.parsing.AttributeDict": None,
 }
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
-# What a malformed record raises, wherever it is first looked into.
+# The exceptions that accessing a malformed record can raise.
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError)
 
 
 class Translator:
-    """Adds the values of one file's pickle to a graph. A subclass can know more kinds.
+    """Adds the values in one file's pickle to a graph. Subclasses can support more types.
 
     Attributes:
         dicts: Each dict that has been added, with its record and its path.
@@ -51,12 +51,12 @@ class Translator:
     def __init__(self, found: ForeignIndex, file: str) -> None:
         self.found, self._file = found, file
         self.dicts: list[tuple[NodeRef, Instance, str]] = []
-        # By the `id` of a record: that record, its entry, and the number of paths under it.
-        self._seen: dict[int, tuple[Any, Entry, int]] = {}
+        # By the `id` of each record: the record, its entry, and the number of paths under it.
+        self._seen: dict[int, tuple[object, Entry, int]] = {}
         self._paths = self._depth = 0
 
     def entry(self, record: Any, path: str) -> Entry:
-        """Add a record, and all that is under it."""
+        """Add a record and everything under it, and return its entry."""
         self._paths += 1
         if values.stands_as_is(record):
             return record  # type: ignore[no-any-return]
@@ -82,8 +82,8 @@ class Translator:
         self._seen[id(record)] = record, entry, self._paths - before
         return entry
 
-    def translate(self, record: Any, path: str) -> Entry:
-        """The entry for a record that has not been met. Raises `UnknownError` if there is none."""
+    def translate(self, record: object, path: str) -> Entry:
+        """Convert a record that has not been seen yet. Raises `UnknownError` if unsupported."""
         if isinstance(record, list | tuple):
             return self.container(record, Node(type(record).__name__, []), record, path)
         if type(record) is not Instance:
@@ -112,8 +112,8 @@ class Translator:
             return self._array(plain.array(record), path)
         return values.encode(plain.value(record), path)
 
-    def container(self, record: Any, node: Node, items: Iterable[Any], path: str) -> NodeRef:
-        """Add a node, and then its items, which may lead back to it."""
+    def container(self, record: object, node: Node, items: Iterable[object], path: str) -> NodeRef:
+        """Add a node and then its items, in that order because the items may refer back to it."""
         items = list(items)
         self.found.body.nodes.append(node)
         ref = NodeRef(len(self.found.body.nodes) - 1)
@@ -127,19 +127,19 @@ class Translator:
         return ref
 
     def compound(self, type_name: str, signature: str, parts: dict[str, Any], path: str) -> NodeRef:
-        """Add a value that is made of others, as the adapter of that name stores it."""
+        """Add a value that consists of `parts`, in the form that its type's adapter stores."""
         info: Info = {"type": type_name, **({"signature": signature} if signature else {})}
         return self.container(parts, Node("data", [], list(parts), info), parts.values(), path)
 
     def _dict(
-        self, record: Instance, pairs: Iterable[tuple[Any, Any]], info: Info | None, path: str
+        self, record: Instance, pairs: Iterable[tuple[object, object]], info: Info | None, path: str
     ) -> NodeRef:
         try:
-            # By their plain values first, since 1 and 1.0 are one key.
+            # Deduplicate by plain value first, since 1 and 1.0 are the same key.
             by_value = {plain.value(key): item for key, item in pairs}
         except UnknownError:
             raise UnknownError("a dict with pickled objects as keys") from None
-        children: dict[Key, Any] = {values.encode(k, path): item for k, item in by_value.items()}
+        children: dict[Key, object] = {values.encode(k, path): item for k, item in by_value.items()}
         return self.container(
             record, Node("dict", [], list(children), info), children.values(), path
         )
@@ -148,7 +148,7 @@ class Translator:
         info = ArrayInfo(path, str(dtypes.name_of(array.dtype)), array.shape, "numpy")
         return self.found.add(info, lambda: array)
 
-    def _unreadable(self, record: Any, path: str, what: str = "") -> Atom:
+    def _unreadable(self, record: object, path: str, what: str = "") -> Atom:
         name = record.name if isinstance(record, Instance | Global) else type(record).__name__
         what = what or f"a pickled {name[:200]}, and making that could run code"
         place = f" at {path!r}" if path else ""

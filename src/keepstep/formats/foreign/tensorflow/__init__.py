@@ -1,1 +1,1 @@
-"""TensorFlow's checkpoints, read and written without TensorFlow."""
+"""Reads and writes TensorFlow checkpoints without importing TensorFlow."""

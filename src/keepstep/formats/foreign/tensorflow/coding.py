@@ -1,4 +1,4 @@
-"""The small encodings of the format: varints, masked checksums, and the keys of slices."""
+"""The format's low-level encodings: varints, masked checksums, and the keys of tensor slices."""
 
 from collections.abc import Iterable
 
@@ -9,32 +9,32 @@ _DELTA, _BITS = 0xA282EAD8, 0xFFFFFFFF
 
 
 def crc(data: bytes | memoryview, start: int = 0) -> int:
-    """CRC-32C, continued from `start`."""
+    """Compute a CRC-32C, continuing from `start`."""
     try:
         value: int = google_crc32c.extend(start, data)
-    except TypeError:  # Older releases take nothing but bytes.
+    except TypeError:  # Older releases accept only bytes.
         value = google_crc32c.extend(start, bytes(data))
     return value
 
 
 def mask(value: int) -> int:
-    """A checksum as it is stored."""
+    """Apply the mask with which TensorFlow stores checksums."""
     return ((value >> 15 | value << 17) + _DELTA) & _BITS
 
 
 def unmask(stored: int) -> int:
-    """The checksum that a stored one stands for."""
+    """Recover a checksum from its masked form."""
     rotated = (stored - _DELTA) & _BITS
     return (rotated << 15 | rotated >> 17) & _BITS
 
 
 def seal(value: int) -> bytes:
-    """The four bytes that store a checksum."""
+    """Encode a checksum as the four bytes that are stored."""
     return mask(value).to_bytes(4, "little")
 
 
 def varint(number: int) -> bytes:
-    """A number in groups of seven bits."""
+    """Encode a number as a varint, with seven bits per byte."""
     out = bytearray()
     while number > 0x7F:
         out.append(number & 0x7F | 0x80)
@@ -44,7 +44,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at a position, and the position after it."""
+    """Decode the varint at a position. Returns the number and the position after it."""
     if at < len(data) and data[at] < 0x80:
         return data[at], at + 1
     number = 0
@@ -56,7 +56,7 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def slice_key(name: bytes, ranges: Iterable[tuple[int, int]]) -> bytes:
-    """The key of one slice of a tensor, from the start and the length in each dimension."""
+    """Build the key of one slice of a tensor, from its start and length in each dimension."""
     numbers = [_signed(number) for pair in ranges for number in pair]
     rank = len(numbers) // 2
     escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
@@ -65,7 +65,8 @@ def slice_key(name: bytes, ranges: Iterable[tuple[int, int]]) -> bytes:
 
 
 def _signed(number: int) -> bytes:
-    # The top bits, one for each byte, are flipped so that longer numbers sort further out.
+    # One leading bit is flipped for each byte of the number, so that encodings sort in numeric
+    # order.
     size = (number if number >= 0 else ~number).bit_length() // 7 + 1
     bits = 8 * size
     return ((number % (1 << bits)) ^ (((1 << size) - 1) << (bits - size))).to_bytes(size)

@@ -1,6 +1,6 @@
-"""TensorFlow's format, as the table of formats sees it.
+"""The `Format` for TensorFlow checkpoints.
 
-The reader and the writer need the `formats` extra, so they are imported only when they are used.
+The reader and the writer need the `formats` extra, so they are imported only on first use.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ class TensorFlowFormat(ExportFormat[None]):
         return found
 
     def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
-        """The variables of a SavedModel, from its folder or from the one below."""
+        """Detect a SavedModel's variables, given the model's folder or its `variables` folder."""
         below = store.join(folder, "variables")
         if "variables" in names and (
             found := self.detect_path(store, store.join(below, "variables"))
@@ -83,7 +83,7 @@ class TensorFlowFormat(ExportFormat[None]):
             shards = sorted(filter(shard.fullmatch, store.names(folder)))
         except OSError:
             return
-        if shards:  # Its error names a lost index, or the V1 format.
+        if shards:  # This raises an error about a lost index, or about the V1 format.
             detect.in_file(store, store.join(folder, shards[0]))
 
     def inspect(self, store: Store, path: str) -> RunEntry | None:

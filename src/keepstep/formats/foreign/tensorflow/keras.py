@@ -1,12 +1,12 @@
-"""Where Keras's objects look different in TensorFlow's graph than in keepstep's, both ways.
+"""Converts Keras objects between their forms in TensorFlow's graph and in keepstep's graph.
 
-| Object | TensorFlow | keepstep |
+| Object | In TensorFlow's graph | In keepstep's graph |
 |---|---|---|
-| An optimizer since Keras 2.11 | A list for each kind of slot | Slots that follow their weight |
+| An optimizer since Keras 2.11 | One list for each kind of slot | Slots grouped by weight |
 | A Keras 3 model | `_operations`, perhaps under `_functional` | `layers` |
-| A Keras 3 attribute | As it is | Without a leading underscore |
-| Seeds, and Keras 3's metrics | Not there | Children that are noted as `unseen` |
-| A Keras 2 `LossScaleOptimizer` | The one that it wraps | An object around that |
+| A Keras 3 attribute | Its real name | Its name without a leading underscore |
+| Seeds, and Keras 3's metrics | Absent | Children that are listed as `unseen` |
+| A Keras 2 `LossScaleOptimizer` | The wrapped optimizer | A wrapper around that optimizer |
 """
 
 import itertools
@@ -20,20 +20,20 @@ from keepstep.formats.foreign.tensorflow.shapes import Children, Slots, children
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, Entry, Node, NodeRef
 
-# The lists in which an optimizer has its weights, and all its own variables. They mostly repeat
-# what other paths lead to, and should give no variable its key.
+# The lists in which an optimizer keeps the model's weights and all of its own variables. Their
+# items can usually be reached by other paths, which should determine the variables' keys.
 WEIGHTS, EVERYTHING = REPEATS = "_trainable_variables", "_variables"
 
 _SCALE = {"loss_scale": "current_loss_scale", "good_steps": "good_steps"}
 
 
 def from_tensorflow(body: Body, stored: Mapping[int, list[str]], hints: Mapping[int, str]) -> None:
-    """Reshape a graph that has been read.
+    """Rewrite a graph that was read from TensorFlow into keepstep's form, in place.
 
     Args:
         body: The graph.
-        stored: By node, the names of all its children, also of those that have no values.
-        hints: By array, the name that its variable had.
+        stored: For each node, the names of all its saved children, including those without values.
+        hints: For each array, the name of the variable that it was saved from.
     """
     for index in stored:
         if "_operations" in stored[index]:
@@ -52,7 +52,7 @@ def from_tensorflow(body: Body, stored: Mapping[int, list[str]], hints: Mapping[
 def _read_layers(body: Body, model: Node, stored: Mapping[int, list[str]]) -> None:
     named = children(model)
     if type(operations := named.pop("_operations", None)) is NodeRef and "layers" not in named:
-        # An operation that is no layer leaves a gap in the numbers.
+        # An operation that is not a layer leaves a gap in the numbering.
         places, held = stored[operations.index], children(node_of(body, operations))
         layers = shapes.add(body, "list", [held.get(place) for place in places])
         shapes.put(model, "module", {"layers": layers} | named)
@@ -67,8 +67,10 @@ def _read_sequential(body: Body, model: Node) -> None:
         model.info = {"operations": "sequential"}
 
 
-def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, str]) -> None:
-    named = children(node)
+def _per_weight_lists(
+    body: Body, named: Children, keras_3: bool
+) -> tuple[dict[str, Children], int]:
+    """Find an optimizer's lists that have one variable per weight, and the number of weights."""
     lists = {
         name: items
         for name, entry in named.items()
@@ -77,9 +79,14 @@ def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, s
         and all(k.isdecimal() and (v is None or type(v) is ArrayRef) for k, v in items.items())
     }
     count = len(lists.get(WEIGHTS, ())) if keras_3 else max(map(len, lists.values()), default=0)
-    places = list(map(str, range(count)))
-    lists = {name: items for name, items in lists.items() if items.keys() <= set(places)}
-    known = lists.pop(WEIGHTS, {})
+    places = set(map(str, range(count)))
+    return {name: items for name, items in lists.items() if items.keys() <= places}, count
+
+
+def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, str]) -> None:
+    named = children(node)
+    lists, count = _per_weight_lists(body, named, keras_3)
+    places, known = list(map(str, range(count))), lists.pop(WEIGHTS, {})
 
     def plain(name: str) -> str:
         return name.lstrip("_") if keras_3 else name
@@ -97,7 +104,10 @@ def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, s
 
 
 def _by_name(body: Body, slots: list[Children], hints: Mapping[int, str]) -> list[Entry]:
-    """Keras 2 only names a slot after its weight. Where that is no help, its position has to be."""
+    """Find each slot's weight by variable name, which is the only link that Keras 2 stores.
+
+    Where the names are ambiguous the weight is `None`, and the slots are matched by position.
+    """
     named: dict[str, list[int]] = defaultdict(list)
     for index, hint in hints.items():
         named[hint].append(index)
@@ -123,7 +133,7 @@ def _read_loss_scale(body: Body, node: Node) -> None:
 
 
 def _drop_repeats(body: Body) -> None:
-    """Keep such a list only if there is no other way to something in it."""
+    """Remove each list in `REPEATS`, unless it is the only path to one of its items."""
     lists = []
     for node, name in itertools.product(body.nodes, REPEATS):
         if node.owners is not None and node.keys and name in node.keys:
@@ -138,7 +148,7 @@ def _drop_repeats(body: Body) -> None:
 
 
 def for_tensorflow(saved: Body) -> Body:
-    """A copy of a graph, reshaped to be written."""
+    """Return a copy of a graph, rewritten into the form that TensorFlow expects."""
     body = structs.replace(saved, nodes=[structs.replace(node) for node in saved.nodes])
     nodes, keras_3 = list(body.nodes), _keras_3_nodes(body)
     for index, node in enumerate(nodes):
@@ -154,7 +164,8 @@ def for_tensorflow(saved: Body) -> Body:
     for index, node in enumerate(nodes):
         if node.kind == "module" and node.keys is not None:
             named = children(node)
-            if index in keras_3:  # TensorFlow passes over whichever name an object lacks.
+            # Write both spellings, since TensorFlow skips any name that an object lacks.
+            if index in keras_3:
                 named |= {f"_{k}": v for k, v in named.items() if k[:1] != "_"} | named
                 shapes.put(node, "module", named)
             elif "inner_optimizer" in named and named.keys() <= {"inner_optimizer", *_SCALE}:
@@ -163,7 +174,7 @@ def for_tensorflow(saved: Body) -> Body:
 
 
 def narrow_counts(body: Body) -> set[int]:
-    """The step counts of Keras 3 optimizers that have fewer bits than they have on TensorFlow."""
+    """Return the Keras 3 optimizer step counters that are int32, where TensorFlow uses int64."""
     return {
         entry.index
         for node in body.nodes
@@ -175,7 +186,7 @@ def narrow_counts(body: Body) -> set[int]:
 
 
 def _keras_3_nodes(body: Body) -> set[int]:
-    """The nodes from which a Keras 3 variable can be reached."""
+    """Return the nodes from which a Keras 3 variable can be reached."""
     parents: dict[Entry, list[int]] = defaultdict(list)
     for index, node in enumerate(body.nodes):
         for entry in node.values:

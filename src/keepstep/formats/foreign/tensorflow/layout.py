@@ -1,4 +1,4 @@
-"""From a keepstep graph to TensorFlow's keys and object graph."""
+"""Converts a keepstep graph to TensorFlow's tensor keys and object graph."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -26,10 +26,10 @@ def _scalar(number: float) -> Tensor:
 
 
 class Layout:
-    """What is written for a graph. Of plain values, only the root's own numbers become variables.
+    """The tensors to write for a graph. Of plain values, only the root's numbers become variables.
 
     Attributes:
-        contents: The tensors by key, with the object graph among them unless names are flat.
+        contents: The tensors by key. They include the object graph, unless the names are flat.
         keys: The key of each array of the graph.
     """
 
@@ -43,7 +43,7 @@ class Layout:
         self._paths: list[str] = []
         self._queue: deque[NodeRef] = deque()
         root = shapes.node_of(body, body.root)
-        # In a graph that TensorFlow wrote, bytes are the values of its variables of strings.
+        # In a graph that TensorFlow wrote, bytes are the values of string variables.
         self._has_strings = root is not None and paths.BY_OBJECT in (root.info or ())
         if root is not None and root.kind == paths.FLAT:
             for name, entry in shapes.children(root).items():
@@ -72,8 +72,8 @@ class Layout:
         for at, node in optimizers:
             self._slots(at, node)
         if all(child.name != names.COUNTER.encode() for child in self._proto.nodes[0].children):
-            # TensorFlow's `restore` wants a counter, and its `read` wants none. Both accept an
-            # object that only claims to have a value.
+            # TensorFlow's `restore` requires a counter and its `read` rejects one. Both accept an
+            # object that merely claims to have a value.
             counted = self._new("") if counter is None else self._number(counter, names.COUNTER)
             self._proto.nodes[counted].valued.value = True
             self._child(0, names.COUNTER, counted)
@@ -101,7 +101,7 @@ class Layout:
         return len(self._paths) - 1
 
     def _place(self, entry: Entry, path: str) -> int:
-        """The object for an entry. That of a node or an array is made when it is first met."""
+        """Return the id of an entry's object. A node or an array gets only one object."""
         if entry in self._ids:
             return self._ids[entry]
         at, node = self._new(path), shapes.node_of(self._body, entry)
@@ -116,7 +116,7 @@ class Layout:
         return at
 
     def _variable(self, entry: Entry) -> ArrayRef | Strings | None:
-        """The value, if an entry is a variable to TensorFlow."""
+        """Return an entry's value if TensorFlow would store the entry as a variable."""
         node = shapes.node_of(self._body, entry)
         if node is not None and (node.info or {}).get("type") == shapes.LOOSE:
             return self._value(shapes.children(node).get("value"))
@@ -130,16 +130,17 @@ class Layout:
         return b"".join(map(bytes, parts.InOrder(self._body.arrays, self._payloads).chunks(index)))
 
     def _resource(self, at: int, node: Node) -> None:
-        held, noted = shapes.children(node), set()
+        held, recorded = shapes.children(node), set()
         iterator = (node.info or {}).get("signature") == "iterator"
-        # TensorFlow's own classes have one attribute, whose key is the stem of their tensors'.
+        # TensorFlow's own classes have one attribute, whose key is the prefix of their tensors'
+        # keys.
         stem = names.ITERATOR if iterator else "table" if "-keys" in held else ""
         for name, entry in held.items():
             key = names.key(self._paths[at], stem or name)
             if value := self._value(entry):
                 stored = self._tensor(value, key + name if stem else key)
-                if (stem or name) not in noted:
-                    noted.add(stem or name)
+                if (stem or name) not in recorded:
+                    recorded.add(stem or name)
                     self._note(at, stem or name, key if stem else stored)
 
     def _number(self, number: float, path: str) -> int:
@@ -156,7 +157,7 @@ class Layout:
     def _tensor(self, value: Entry | Strings, key: str) -> str:
         if type(value) is ArrayRef:
             first = self._array(value.index, key)
-            # Under flat names, one that is tied has to be there once for each.
+            # With flat names, a tied array must be stored once for each of its names.
             return key if first == key else self._add(key, self.contents[first])
         return self._add(key, value) if isinstance(value, Strings) else key
 
@@ -169,7 +170,8 @@ class Layout:
         return self._keys[index]
 
     def _add(self, key: str, tensor: Tensor | Strings) -> str:
-        key = key if key[:1] > "\0" else f"_{key}"  # Those two ways to begin are the format's own.
+        # The format reserves the empty key and keys that start with a null byte.
+        key = key if key[:1] > "\0" else f"_{key}"
         while key in self.contents or key == names.GRAPH:
             key += "_"
         self.contents[key] = tensor

@@ -1,4 +1,4 @@
-"""The packages of the `formats` extra, which nothing imports before it meets this format."""
+"""The packages of the `formats` extra, which are imported only when this format is used."""
 
 from keepstep.runtime.errors import UnsupportedError
 

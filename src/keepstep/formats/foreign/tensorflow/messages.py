@@ -1,6 +1,7 @@
-"""The protocol buffers of the format, in a pool of our own so that TensorFlow's cannot clash.
+"""The format's protocol buffers, in a private pool so that they cannot clash with TensorFlow's.
 
-Only the fields that matter are declared. Text is declared as bytes, since it need not be UTF-8.
+Only the fields that keepstep uses are declared. Strings are declared as bytes, since they need not
+be valid UTF-8.
 """
 
 from typing import Any
@@ -13,10 +14,10 @@ from keepstep.formats.foreign.tensorflow.libraries import (
     message_factory,
 )
 
-# For each message its fields by number, as a type and a name. A star means repeated.
+# The fields of each message by number, as a type and a name. A star marks a repeated field.
 _FIELDS = {
     "Version": {1: "int32 producer", 2: "int32 min_consumer", 3: "*int32 bad_consumers"},
-    # TensorFlow skips the last, in which keepstep notes the step, order and metrics of a save.
+    # TensorFlow ignores the last field, in which keepstep stores its manifest header and graph.
     "Header": {1: "int32 shards", 2: "int32 big_endian", 3: "Version version", 2000: "bytes notes"},
     "Dimension": {1: "int64 size"},
     "Shape": {2: "*Dimension dimensions"},
@@ -77,23 +78,23 @@ Graph, State = _CLASSES["Graph"], _CLASSES["State"]
 
 
 def parse(record: Any, data: bytes) -> Any:
-    """Parse one of the messages."""
+    """Parse `data` as the message class `record`."""
     try:
         return record.FromString(data)
     except message.DecodeError:
-        raise MalformedError(f"it holds a faulty {record.__name__.lower()} record") from None
+        raise MalformedError(f"it holds a malformed {record.__name__.lower()} record") from None
 
 
-def shape(lengths: tuple[int, ...]) -> dict[str, Any]:
-    """A shape as a field of a message."""
+def shape(lengths: tuple[int, ...]) -> dict[str, list[dict[str, int]]]:
+    """Convert a shape to the value of a message's `shape` field."""
     return {"dimensions": [{"size": length} for length in lengths]}
 
 
 def shape_of(record: Any) -> tuple[int, ...]:
-    """The shape in a message."""
+    """Return the `shape` field of a message as a tuple."""
     return tuple(dimension.size for dimension in record.shape.dimensions)
 
 
 def text(name: bytes) -> str:
-    """A stored name as text."""
+    """Decode a stored name, and escape any bytes that are not UTF-8."""
     return name.decode(errors="backslashreplace")

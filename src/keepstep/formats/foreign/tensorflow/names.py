@@ -1,4 +1,4 @@
-"""The names of a checkpoint's files, and of the entries with a fixed meaning."""
+"""The file names of a TensorFlow checkpoint, and the keys that have a fixed meaning."""
 
 import re
 
@@ -17,12 +17,12 @@ COUNTER = "save_counter"
 
 
 def data(prefix: str, shard: int, shards: int) -> str:
-    """The path of a data file."""
+    """Return the path of a data file."""
     return f"{prefix}.data-{shard:05d}-of-{shards:05d}"
 
 
 def pins(names: list[str]) -> dict[str, frozenset[str]]:
-    """Among the names in a folder, the pins of each checkpoint that has any."""
+    """Find the pins among a folder's names, and group them by the name of their checkpoint."""
     found: dict[str, frozenset[str]] = {}
     for match in filter(None, map(_PIN.fullmatch, names)):
         found[match[1]] = found.get(match[1], frozenset()) | {match[2]}
@@ -30,17 +30,17 @@ def pins(names: list[str]) -> dict[str, frozenset[str]]:
 
 
 def prefix_of(name: str) -> str | None:
-    """The checkpoint that a file belongs to, going by its name."""
+    """Return the prefix of the checkpoint that a file name belongs to, if any."""
     if found := DATA.fullmatch(name) or re.fullmatch(r"(.+)\.(?:index|meta)", name, re.DOTALL):
         return found[1]
     return None
 
 
 def escape(name: str) -> str:
-    """A child's name as it stands in a key."""
+    """Escape a child's name for use in a key."""
     return name.replace(".", "..").replace("/", ".S")
 
 
 def key(path: str, attribute: str) -> str:
-    """The key of an attribute of the object at an escaped path."""
+    """Return the key of an object's attribute, given the object's escaped path."""
     return f"{path}/.ATTRIBUTES/{escape(attribute)}"

@@ -1,6 +1,7 @@
-"""What keepstep adds to the header of an index that it writes, where TensorFlow skips it.
+"""The data that keepstep adds to the header of an index file, in a field that TensorFlow ignores.
 
-TensorFlow's graph holds only variables. With its own graph beside it, keepstep loses nothing.
+TensorFlow's graph holds only variables. keepstep stores its own graph as well, so that it can read
+back everything that was saved.
 """
 
 import msgspec
@@ -15,7 +16,7 @@ from keepstep.manifest.schema import ArrayRef, Body, Head
 
 
 class Notes(msgspec.Struct):
-    """A manifest's head, the key of each array, and the body."""
+    """keepstep's manifest header and body, and the TensorFlow key of each array."""
 
     head: Head
     keys: list[str]
@@ -23,22 +24,22 @@ class Notes(msgspec.Struct):
 
     @staticmethod
     def of(raw: bytes) -> "Notes | None":
-        """Parse a header's notes, if it has any."""
+        """Parse the notes field of an index header. Returns `None` if the field is empty."""
         if not raw:
             return None
         notes = codec.decode(raw, Notes)
         odd = [v for v in notes.head.metrics.values() if type(v) is str]
         if not is_id(notes.head.save_id) or not set(odd) <= {"nan", "inf", "-inf"}:
-            raise MalformedError("the notes in its header are faulty")
+            raise MalformedError("keepstep's data in its header is invalid")
         return notes
 
     def put_graph(self, tensors: Tensors, body: Body) -> None:
-        """Give a body that lists the index's arrays the graph that was saved."""
+        """Fill in the saved graph of `body`, which so far only lists the index's arrays."""
         saved = codec.decode(memoryview(self.body), Body)
         validate.check_graph(saved)
         refs = [ref for key in self.keys if isinstance(ref := tensors.get(key), ArrayRef)]
         if not len(refs) == len(self.keys) == len(saved.arrays):
-            raise MalformedError("the notes in its header name arrays that it does not hold")
+            raise MalformedError("keepstep's data in its header names arrays that it does not hold")
         for ref, info in zip(refs, saved.arrays, strict=True):
             body.arrays[ref.index] = structs.replace(
                 body.arrays[ref.index], origin=info.origin, role=info.role, device=info.device

@@ -1,4 +1,4 @@
-"""From TensorFlow's keys and object graph to a keepstep graph."""
+"""Converts TensorFlow's tensor keys and object graph to a keepstep graph."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -17,13 +17,13 @@ Tensors = Mapping[str, ArrayRef | Ragged]
 
 
 def is_counter(tensor: object, arrays: list[ArrayInfo]) -> bool:
-    """Whether a tensor can be a `save_counter`."""
+    """Return whether a tensor has the dtype and the shape of a `save_counter`."""
     info = arrays[tensor.index] if isinstance(tensor, ArrayRef) else None
     return info is not None and (info.dtype, info.shape) == ("int64", ())
 
 
 def build(found: Tensors, body: Body) -> None:
-    """Give a body that lists the checkpoint's arrays its objects."""
+    """Build the graph of `body`, which so far only lists the checkpoint's arrays."""
     graph = found.get(names.GRAPH)
     if graph is None:
         entries = {key: _value(tensor, body) for key, tensor in found.items()}
@@ -43,7 +43,7 @@ def _value(tensor: ArrayRef | Ragged, body: Body) -> Entry:
 
 
 class _Builder:
-    """Most objects that lead to no value, such as Keras's bookkeeping, are left out."""
+    """Builds the graph. It omits most objects that hold no values, such as Keras's bookkeeping."""
 
     def __init__(self, objects: Any, found: Tensors, body: Body) -> None:
         self._objects, self._found, self._body = objects, found, body
@@ -62,7 +62,8 @@ class _Builder:
         keras.from_tensorflow(self._body, self._stored, self._hints)
         shapes.label_slots(self._body)
         for node in self._body.nodes:
-            # A slot's own name mostly begins with its optimizer's, which nothing else gives.
+            # A slot's variable name usually starts with the optimizer's name, which is stored
+            # nowhere else.
             held = (
                 slot for _, slots in shapes.slots_of(self._body, node) for slot in slots.values()
             )
@@ -87,11 +88,12 @@ class _Builder:
         return valued
 
     def _attributes(self, one: Any) -> dict[str, str]:
-        """The keys of an object's own tensors, by name. A stored key may be just their stem."""
+        """Return the keys of an object's own tensors by name. A stored key may be only a prefix."""
         keys: dict[str, str] = {}
         for attribute in one.attributes:
             name, key = messages.text(attribute.name), messages.text(attribute.key)
-            if name == "OBJECT_CONFIG_JSON":  # Early Keras stored it, and nothing restores it.
+            # Early Keras versions stored this, but nothing restores it.
+            if name == "OBJECT_CONFIG_JSON":
                 continue
             if key in self._found:
                 keys[name] = key
@@ -132,11 +134,11 @@ class _Builder:
         children = {
             name: self._entry(to)
             for name, to in edges.items()
-            # An optimizer may have no variables, yet a live one must find that it was saved.
+            # Keep an optimizer even without variables, so that a live one finds it was saved.
             if to in self._valued or "optimizer" in name or (at == 0 and name != names.COUNTER)
         }
         if at == 0 and is_counter(children.get(names.COUNTER), self._body.arrays):
-            del children[names.COUNTER]  # It is in the head.
+            del children[names.COUNTER]  # The manifest header has it instead.
         own = {name: self._tensor(key) for name, key in self._own[at].items()}
         if one.slots:
             self._optimizer(node, one, children | own)

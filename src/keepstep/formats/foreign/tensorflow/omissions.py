@@ -1,6 +1,6 @@
-"""What TensorFlow will not find in a checkpoint that keepstep writes for it.
+"""Finds the values that TensorFlow cannot restore from a checkpoint that keepstep writes for it.
 
-keepstep itself reads all of it back, from its own graph in the index.
+keepstep itself can read all values back, because it stores its own graph in the index.
 """
 
 from keepstep.formats.foreign.tensorflow import shapes
@@ -8,15 +8,15 @@ from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, SavedGraph
 from keepstep.manifest.schema import CODE, UNBUILT, ArrayRef, Body, Entry, Node, NodeRef
 
-# In Keras 3 these hold their slots where TensorFlow finds them only by the order of their making.
+# In Keras 3, TensorFlow can find the slots of these optimizers only by their creation order.
 _WITH_HIDDEN_SLOTS = ("Adafactor", "Muon")
 _FROM_ADAPT = ("tensorflow.Vocabulary", "keras.Boundaries")
 
 
 def find(body: Body) -> list[str]:
-    """The paths of the values that TensorFlow cannot restore."""
+    """Return the paths of the values that TensorFlow cannot restore."""
     if any(_is_pytorch_optimizer(body, node) for node in body.nodes):
-        return []  # Only keepstep can resume such a run, and it lacks nothing.
+        return []  # Only keepstep can resume a PyTorch run, and keepstep reads everything.
     graph, found, seen = SavedGraph(body), [], set[int]()
     stack: list[tuple[str, Entry]] = [("", graph.at(ROOT))]
     while stack:
@@ -40,7 +40,7 @@ def find(body: Body) -> list[str]:
 def _is_found(graph: SavedGraph, entry: Entry, path: str) -> bool:
     if type(entry) is ArrayRef or entry in (None, CODE, UNBUILT):
         return True
-    if graph.by_object:  # It came from TensorFlow, so it is a variable of strings.
+    if graph.by_object:  # The graph came from TensorFlow, so this is a string variable.
         return True
     root = graph.node(graph.at(ROOT))
     in_root = root is not None and root.kind != paths.FLAT and "/" not in path
@@ -48,7 +48,7 @@ def _is_found(graph: SavedGraph, entry: Entry, path: str) -> bool:
 
 
 def _is_plain_data(graph: SavedGraph, entry: NodeRef, path: str) -> bool:
-    """Whether it is a container of simple values, which is named in their stead."""
+    """Return whether an entry holds only plain values, so that it is reported as one path."""
     if not path or graph.by_object or graph.holds(entry):
         return False
     return any(part is not None and type(part) is not NodeRef for part in graph.reach(entry))

@@ -1,9 +1,10 @@
-"""Opening a checkpoint: its index, and the data files that are there."""
+"""Opens a TensorFlow checkpoint: its index, and those of its data files that exist."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class _Piece(NamedTuple):
 
 
 def read_header(store: Store, prefix: str) -> tuple[int, Notes | None]:
-    """The number of data files, and keepstep's notes if it wrote the checkpoint."""
+    """Return the number of data files, and keepstep's own data if it wrote the checkpoint."""
     path = prefix + names.INDEX
     with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
         header = _header(table.read(file))
@@ -59,7 +60,10 @@ def _header(records: Iterator[tuple[bytes, bytes]]) -> Any:
 
 
 class Bundle(ForeignCheckpoint):
-    """Lists its arrays under TensorFlow's keys. Only `complete` needs the data files."""
+    """An open TensorFlow checkpoint, whose arrays are listed under TensorFlow's keys.
+
+    The data files are required only once `complete` is called.
+    """
 
     def __init__(self, store: Store, prefix: str, found: ForeignIndex) -> None:
         self._completed = False
@@ -72,7 +76,7 @@ class Bundle(ForeignCheckpoint):
             self._header = _header(records)
             notes, index = Notes.of(self._header.notes), dict(records)
             for name, value in index.items():
-                if name[0] != 0:  # Those that begin so are slices.
+                if name[0] != 0:  # Keys that start with a null byte are slices.
                     self._add(name, messages.parse(messages.Entry, value), index, found, ragged)
             if notes is not None:
                 notes.put_graph(self._entries, found.body)
@@ -83,7 +87,7 @@ class Bundle(ForeignCheckpoint):
         if notes is not None:
             self.head, self._completed = notes.head, True
             return
-        with contextlib.suppress(CorruptError):  # The listing must not need the data.
+        with contextlib.suppress(CorruptError):  # Listing must work even if the data is damaged.
             self._read_counter()
 
     def _read_counter(self) -> None:
@@ -171,7 +175,7 @@ class Bundle(ForeignCheckpoint):
 
     def _open(self, store: Store, prefix: str, shard: int) -> OpenFile:
         path, needed = names.data(prefix, shard, self._header.shards), self._needed.get(shard)
-        if needed is None:  # TensorFlow never opens a shard that holds nothing.
+        if needed is None:  # TensorFlow never opens an empty shard.
             return OpenFile(path, _NOTHING)
         try:
             file = store.open(path)
@@ -203,7 +207,8 @@ class Bundle(ForeignCheckpoint):
 
     def _read_swapped(self, info: ArrayInfo, pieces: list[_Piece]) -> dtypes.Array:
         for piece in pieces:
-            self._file(piece.extent.file)  # Its size vouches for that of the array.
+            # A file of the right size shows that the shape is safe to allocate.
+            self._file(piece.extent.file)
         values = dtypes.empty(info.dtype, info.shape)
         width = values.itemsize // (2 if values.dtype.kind == "c" else 1)
         for piece in pieces:
@@ -216,9 +221,11 @@ class Bundle(ForeignCheckpoint):
 
 
 class _Nothing:
+    """An empty `ReadFile`, which is used in place of a shard that holds no tensors."""
+
     path, size = "", 0
 
-    def read_into(self, offset: int, buffers: Any) -> None:
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if any(map(len, buffers)):
             raise EOFError
 
@@ -238,7 +245,7 @@ class _Nothing:
 _NOTHING = _Nothing()
 
 
-def _place(piece: _Piece) -> Any:
+def _place(piece: _Piece) -> tuple[slice, ...] | EllipsisType:
     return boxes.slices(piece.extent.box) if piece.extent.box else ...
 
 

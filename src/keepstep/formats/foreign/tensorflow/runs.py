@@ -1,7 +1,7 @@
-"""The checkpoints of TensorFlow's format in a run folder.
+"""Lists the TensorFlow checkpoints in a run folder.
 
-The modules that parse its files need the `formats` extra. They are imported only once a folder has
-been found to hold such files.
+The modules that parse their files need the `formats` extra, so they are imported only once a folder
+is known to hold such files.
 """
 
 import re
@@ -19,13 +19,13 @@ NAME = "tensorflow"
 
 
 def is_table(file: ReadFile) -> bool:
-    """Whether a file ends as TensorFlow's index does."""
+    """Return whether a file ends with the magic number of TensorFlow's index."""
     size = len(names.MAGIC)
     return file.size > size and read_range(file, file.size - size, size) == names.MAGIC
 
 
 def has_index(store: Store, prefix: str) -> bool:
-    """Whether a prefix's `.index` is TensorFlow's. Plenty of other tools write such files too."""
+    """Return whether a prefix has a TensorFlow `.index` file. Other tools use that suffix too."""
     try:
         with closing(store.open(prefix + names.INDEX)) as file:
             return is_table(file)
@@ -34,7 +34,7 @@ def has_index(store: Store, prefix: str) -> bool:
 
 
 def inspect(store: Store, prefix: str, time: float = 0.0) -> RunEntry:
-    """The entry for a checkpoint. `time` is when it was saved, if the state file says."""
+    """Describe the checkpoint at a prefix. `time` is its save time from the state file, if any."""
     from keepstep.formats.foreign.tensorflow import reader
 
     entry = RunEntry(prefix, EntryState.COMMITTED, format=NAME, ours=False)
@@ -42,7 +42,7 @@ def inspect(store: Store, prefix: str, time: float = 0.0) -> RunEntry:
         notes = reader.read_header(store, prefix)[1]
     except (CorruptError, IsADirectoryError) as error:
         return replace(entry, state=EntryState.DAMAGED, fault=str(error))
-    except FileNotFoundError:  # It was pruned just now.
+    except FileNotFoundError:  # The checkpoint has just been pruned.
         return replace(entry, state=EntryState.ABSENT)
     if notes is None:
         return replace(entry, head=blank_head(_number(prefix), time))
@@ -50,7 +50,11 @@ def inspect(store: Store, prefix: str, time: float = 0.0) -> RunEntry:
 
 
 def list_run(store: Store, run: str, entries: list[str], on_error: OnError) -> list[RunEntry]:
-    """Those that the state file has dropped, by number; those it lists; and unfinished ones."""
+    """List the TensorFlow checkpoints among a run folder's `entries`.
+
+    The result starts with those that the state file no longer lists, in numeric order. Those that
+    it lists come next, and unfinished ones come last.
+    """
     indexed = {name.removesuffix(names.INDEX) for name in entries if name.endswith(names.INDEX)}
     with_data = {found[1] for name in entries if (found := names.DATA.fullmatch(name))}
     found_entries: list[RunEntry] = []
@@ -72,13 +76,29 @@ def list_run(store: Store, run: str, entries: list[str], on_error: OnError) -> l
         except (OSError, UnsupportedError) as error:
             found_entries.append(on_error(prefix, error))
     latest = next(reversed(listed), None)
+    return found_entries + _without_index(store, run, entries, latest, indexed, with_data)
+
+
+def _without_index(
+    store: Store,
+    run: str,
+    entries: list[str],
+    latest: str | None,
+    indexed: set[str],
+    with_data: set[str],
+) -> list[RunEntry]:
+    """List the checkpoints that have no index.
+
+    The one that the state file calls the `latest` is damaged. Any others are unfinished, because
+    the index is written last.
+    """
+    found = []
     if latest is not None and latest not in indexed and latest not in entries:
-        found_entries.append(_lost(store, store.join(run, latest)))
-    # The index is written last.
+        found.append(_lost(store, store.join(run, latest)))
     for name in sorted(with_data - indexed - {latest}):
         path = store.join(run, name)
-        found_entries.append(RunEntry(path, EntryState.UNFINISHED, format=NAME, ours=False))
-    return found_entries
+        found.append(RunEntry(path, EntryState.UNFINISHED, format=NAME, ours=False))
+    return found
 
 
 def _number(name: str) -> int | None:
@@ -87,7 +107,7 @@ def _number(name: str) -> int | None:
 
 
 def _is_state_file(store: Store, run: str, expected: bool) -> bool:
-    # Plenty of other tools write something called checkpoint.
+    # Many other tools also write a file named "checkpoint".
     try:
         with closing(store.open(store.join(run, names.STATE))) as file:
             return expected or b"model_checkpoint_path" in diagnose.start_of(file)
@@ -96,13 +116,15 @@ def _is_state_file(store: Store, run: str, expected: bool) -> bool:
 
 
 def _listed(store: Store, run: str) -> dict[str, float]:
-    """When each checkpoint of the state file was saved, by its name. The latest is last."""
+    """Map the name of each checkpoint in the state file to its save time. The latest is last."""
     from keepstep.formats.foreign.tensorflow import state
 
     try:
         return {one.name: one.time or 0.0 for one in state.read(store, run).listed}
     except CorruptError as error:
-        warn("damaged-state-file", f"Going by the numbers in the checkpoints' names. {error}")
+        warn(
+            "damaged-state-file", f"Ordering the checkpoints by the numbers in their names. {error}"
+        )
         return {}
 
 

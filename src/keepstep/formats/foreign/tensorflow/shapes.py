@@ -1,4 +1,4 @@
-"""The shapes that optimizers and TensorFlow's other stateful objects have in a keepstep graph."""
+"""Builds and reads the graph nodes for optimizers and TensorFlow's other stateful objects."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepstep.manifest import paths
 from keepstep.manifest.schema import ArrayRef, Body, Entry, Key, Node, NodeRef, Owner
 
-# The stored types of objects that give their state as tensors, and of variables of strings.
+# The stored type names of objects whose state is a set of tensors, and of string variables.
 RESOURCE, LOOSE = "tensorflow.Resource", "tensorflow.Variable"
 _PARTS = ("param_groups", "state", "extras")
 
@@ -14,14 +14,14 @@ Children = dict[str, Entry]
 
 
 class Slots(NamedTuple):
-    """A weight, if it is known, and its slots by name."""
+    """A weight's optimizer slots by name, and the weight itself if it is known."""
 
     weight: ArrayRef | None
     slots: Children
 
 
 def add(body: Body, kind: str, children: Mapping[str, Entry] | list[Entry]) -> NodeRef:
-    """Add a node."""
+    """Add a node with the given children, and return a reference to it."""
     if isinstance(children, list):
         body.nodes.append(Node(kind, children))
     else:
@@ -30,12 +30,12 @@ def add(body: Body, kind: str, children: Mapping[str, Entry] | list[Entry]) -> N
 
 
 def node_of(body: Body, entry: Entry) -> Node | None:
-    """The node that an entry refers to, if it refers to one."""
+    """Return the node that an entry refers to, or `None` if the entry is not a node."""
     return body.nodes[entry.index] if type(entry) is NodeRef else None
 
 
 def children(node: Node | None) -> Children:
-    """A node's children by name, without the parts in which an optimizer has its slots."""
+    """Return a node's children by name. An optimizer's groups and state are excluded."""
     if node is None:
         return {}
     keys = node.keys or [None] * len(node.values)
@@ -45,13 +45,13 @@ def children(node: Node | None) -> Children:
 
 
 def put(node: Node, kind: str, named: Mapping[str, Entry]) -> None:
-    """Give a node other children."""
+    """Replace a node's kind and its children."""
     node.kind, node.keys, node.values = kind, list(named), list(named.values())
     node.owners = None
 
 
 def make_optimizer(body: Body, node: Node, own: Children, weights: list[Slots]) -> None:
-    """Make a node an optimizer, with its own variables and one group of weights."""
+    """Turn a node into an optimizer with its own variables and a single parameter group."""
     state: Children = {}
     owners: list[Owner] = []
     for weight, slots in weights:
@@ -68,7 +68,7 @@ def make_optimizer(body: Body, node: Node, own: Children, weights: list[Slots]) 
 
 
 def label_slots(body: Body) -> None:
-    """File each weight's slots under the first path to that weight, as a save does."""
+    """Key each weight's slots by the first path to that weight, as a native save does."""
     first: dict[Entry, str] = {}
     stack = [("", body.root)]
     while stack:
@@ -89,7 +89,7 @@ def label_slots(body: Body) -> None:
 
 
 def slots_of(body: Body, optimizer: Node) -> list[Slots]:
-    """An optimizer's weights, in its order."""
+    """Return the slots of each of an optimizer's weights, in the optimizer's order."""
     if optimizer.owners is None:
         return []
     state = children(node_of(body, optimizer.values[(optimizer.keys or []).index("state")]))

@@ -1,4 +1,4 @@
-"""The text file called `checkpoint`, which lists a folder's checkpoints and names the latest."""
+"""TensorFlow's text file named `checkpoint`, which lists a folder's checkpoints and the latest."""
 
 import contextlib
 import math
@@ -14,31 +14,31 @@ from keepstep.formats.foreign.tensorflow.libraries import text_format
 from keepstep.storage.store import Store, read_range
 
 _MAX_BYTES = 16 << 20
-# A file's name has up to 255 bytes, and that of a checkpoint's data is this much longer.
+# A file name can have 255 bytes, and a data file's name adds this suffix to the checkpoint's.
 _MAX_NAME_BYTES = 255 - len(".data-00000-of-00001")
 
 
 class Listed(NamedTuple):
-    """A checkpoint's path as the file gives it, and when it was saved if the file says."""
+    """A checkpoint's path as the state file gives it, and its save time if that is recorded."""
 
     path: str
     time: float | None = None
 
     @property
     def name(self) -> str:
-        """Its name in the folder. The rest of the path is stale once the folder has moved."""
+        """The last component of the path. The rest is out of date if the folder has moved."""
         return re.split(r"[/\\]", self.path)[-1]
 
 
 class StateFile(NamedTuple):
-    """The checkpoints, with the latest last. Older ones than `preserved` are kept for good."""
+    """The listed checkpoints, latest last. Those older than `preserved` are never deleted."""
 
     listed: list[Listed]
     preserved: float | None = None
 
 
 def read(store: Store, folder: str) -> StateFile:
-    """Read a folder's state file. Without one, nothing is listed."""
+    """Read a folder's state file. If there is none, the result lists no checkpoints."""
     path = store.join(folder, names.STATE)
     try:
         with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
@@ -72,7 +72,7 @@ def write(temp_files: TempFiles, folder: str, state: StateFile) -> None:
     times = [one.time for one in state.listed]
     record = messages.State(model_checkpoint_path=paths[-1], all_model_checkpoint_paths=paths)
     if known := [time for time in times if time is not None]:
-        # TensorFlow's manager takes over only those that are later than this.
+        # TensorFlow's manager adopts only the checkpoints that are newer than this.
         record.last_preserved_timestamp = preserved = state.preserved or min(known) - 1
         record.all_model_checkpoint_timestamps.extend(time or preserved for time in times)
     path = temp_files.store.join(folder, names.STATE)

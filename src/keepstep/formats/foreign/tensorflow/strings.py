@@ -1,10 +1,10 @@
-"""Tensors of strings and variants, to and from the forms that they have in a keepstep graph."""
+"""Converts string and variant tensors to and from their forms in a keepstep graph."""
 
 import base64
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,12 @@ class Strings(NamedTuple):
     items: list[bytes]
 
 
-def as_value(tensor: Ragged) -> Any:
-    """Strings as nested lists of bytes, and variants as `tf.io.serialize_tensor` gives them."""
+def as_value(tensor: Ragged) -> object:
+    """Read a tensor as a Python value.
+
+    Strings become nested lists of bytes. Variants are serialized as `tf.io.serialize_tensor` would
+    do it.
+    """
     values = tensor.read()
     if tensor.dtype == tensors.STRING:
         return values.tolist() if values.size else []
@@ -36,7 +40,7 @@ def as_value(tensor: Ragged) -> Any:
 
 
 def of_entry(body: Body, entry: Entry, read: Callable[[int], bytes]) -> Strings | None:
-    """The tensor that an entry stands for, if any. `read` gives the bytes of an array."""
+    """Return the tensor that an entry represents, if any. `read` returns an array's bytes."""
 
     def data(part: Entry) -> bytes:
         return read(part.index) if type(part) is ArrayRef else _bytes(part) or b""

@@ -1,4 +1,4 @@
-"""The `.index` file: a sorted table of keys and values, in checksummed blocks as LevelDB's."""
+"""The `.index` file, which is a sorted key-value table in LevelDB's checksummed block format."""
 
 import os
 import struct
@@ -14,12 +14,12 @@ from keepstep.storage.store import ReadFile, read_range
 
 _FOOTER, _TRAILER = 48, 5
 _BLOCK_BYTES, _RESTART_EVERY = 256 << 10, 16
-# Snappy cannot pack more than this many bytes into one.
+# An upper bound on Snappy's compression ratio.
 _BEST_RATIO = 32
 
 
 def read(file: ReadFile) -> Iterator[tuple[bytes, bytes]]:
-    """The records in order. A block is read and checked when its first one is asked for."""
+    """Yield the records in order. Each block is read and verified when it is first needed."""
     footer = read_range(file, file.size - _FOOTER, _FOOTER) if file.size >= _FOOTER else b""
     if not footer.endswith(MAGIC):
         ending = f"it does not end as an index does, {diagnose.CUT_SHORT}"
@@ -72,7 +72,7 @@ def _records(block: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 class Block:
-    """A block that is being written. Keys share their beginnings between restarts."""
+    """A block that is being written. Between restart points, keys are prefix-compressed."""
 
     def __init__(self, restart_every: int) -> None:
         self.last, self.count = b"", 0
@@ -92,7 +92,7 @@ class Block:
         return len(self._data) + 4 * len(self._restarts) + 4
 
     def append_to(self, out: bytearray) -> bytes:
-        """Store the block, and return its handle."""
+        """Append the block to `out`, and return its handle, which encodes its offset and size."""
         handle, count = varint(len(out)) + varint(len(self)), len(self._restarts)
         stored = bytes(self._data) + struct.pack(f"<{count + 1}Ix", *self._restarts, count)
         out += stored + seal(crc(stored))
@@ -100,7 +100,7 @@ class Block:
 
 
 def encode(records: Iterable[tuple[bytes, bytes]]) -> bytes:
-    """A table of records with distinct keys."""
+    """Encode records with distinct keys as a table."""
     out, index, block = bytearray(), Block(1), Block(_RESTART_EVERY)
     for key, value in sorted(records):
         block.add(key, value)

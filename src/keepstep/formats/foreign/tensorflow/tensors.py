@@ -1,4 +1,4 @@
-"""The element types of the format, and the bytes of those that vary in length."""
+"""TensorFlow's dtype codes, and the encoding of its variable-length tensors."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,8 @@ from keepstep.formats.foreign.tensorflow.coding import crc, read_varint, seal, v
 
 STRING, VARIANT = "string", "variant"
 
-# The first code is the one that is written. Quantized types are plain integers.
+# The first code of each dtype is the one that is written. Quantized types are read as plain
+# integers.
 _CODES = {
     "float32": (1,),
     "float64": (2,),
@@ -44,7 +45,7 @@ NAMES = {code: name for name, codes in _CODES.items() for code in codes}
 
 
 def encode(dtype: str, items: Sequence[bytes]) -> tuple[bytes, int]:
-    """The bytes of a tensor of strings or variants, and their checksum."""
+    """Encode a string or variant tensor. Returns its bytes and their checksum."""
     if dtype == STRING:
         total, contents = _crc_of_lengths(list(map(len, items))), b"".join(items)
         stored = b"".join((*(varint(len(item)) for item in items), seal(total), contents))
@@ -58,7 +59,7 @@ def encode(dtype: str, items: Sequence[bytes]) -> tuple[bytes, int]:
 
 
 def decode(dtype: str, data: bytes, count: int, checksum: int) -> list[bytes]:
-    """The elements of a tensor of strings or variants, checked."""
+    """Decode and verify the elements of a string or variant tensor."""
     if count > len(data):
         raise MalformedError("has more elements than bytes")
     items, at = [], 0
@@ -76,7 +77,7 @@ def decode(dtype: str, data: bytes, count: int, checksum: int) -> list[bytes]:
             length, at = read_varint(data, at)
             items.append(data[at : at + length])
             at += length + 4
-    # The checksums are woven into the bytes, so writing them again is the shortest check.
+    # The checksums are interleaved with the data, so encoding it again is the simplest check.
     if encode(dtype, items) != (data, checksum):
         raise MalformedError("does not match its checksum")
     return items

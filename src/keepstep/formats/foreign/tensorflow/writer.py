@@ -1,9 +1,8 @@
-"""Writing a checkpoint: the data, then the index that commits it, then the folder's state file."""
+"""Writes a TensorFlow checkpoint: the data, the index that commits it, and then the state file."""
 
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
@@ -33,11 +32,11 @@ from keepstep.storage.store import Store, names_beginning
 
 
 def write(files: TempFiles, job: WriteJob, body: Body, payloads: list[Payload]) -> None:
-    """Write the data files and then the index. A counted save has a `save_counter`."""
+    """Write the data files and then the index. A counted save also stores a `save_counter`."""
     layout = Layout(body, payloads, job.head.save_counter if job.counted else None)
     notes = Notes(job.head, layout.keys, msgspec.Raw(msgspec.json.encode(body)))
-    # The count is in the data files' names. With another one, the old checkpoint stays whole
-    # until its index is replaced.
+    # The number of shards is part of the data files' names. Using a different number than the old
+    # checkpoint keeps that checkpoint intact until its index is replaced.
     shards = 2 if _shards(job.store, job.path) == 1 else 1
     paths = [names.data(job.path, shard, shards) for shard in range(shards)]
     header = messages.Header(shards=shards, notes=msgspec.json.encode(notes))
@@ -49,7 +48,7 @@ def write(files: TempFiles, job: WriteJob, body: Body, payloads: list[Payload]) 
 
 
 def after_commit(files: TempFiles, job: WriteJob) -> None:
-    """Make a counted save the latest in the state file, and remove the data that was replaced."""
+    """Record a counted save as the latest in the state file, and remove the replaced data."""
     if job.counted:
         folder, name = job.store.split(job.path)
         _relist(files, folder, state.Listed(name, job.head.time))
@@ -82,7 +81,7 @@ def _write_data(
                 for chunk in source.chunks(next(numbers)):
                     checksum = coding.crc(chunk, checksum)
                     output.write(chunk)
-            entry: Any = messages.Entry(
+            entry = messages.Entry(
                 dtype=tensors.CODES[dtype],
                 shape=messages.shape(shape),
                 offset=start,
@@ -100,14 +99,14 @@ def _shards(store: Store, prefix: str) -> int:
 
 
 def data_files(store: Store, prefix: str) -> list[str]:
-    """The paths of the data files that have a prefix."""
+    """Return the paths of the data files with the given prefix."""
     folder, name = store.split(prefix)
     found = map(names.DATA.fullmatch, names_beginning(store, folder, f"{name}.data"))
     return [store.join(folder, match[0]) for match in found if match and match[1] == name]
 
 
 def _relist(temp_files: TempFiles, folder: str, latest: state.Listed | None) -> None:
-    """Drop from the state file the checkpoints that are gone, and perhaps name a new latest."""
+    """Remove deleted checkpoints from the state file, and add `latest` if it is given."""
     try:
         old = state.read(temp_files.store, folder)
     except CorruptError:
@@ -119,14 +118,14 @@ def _relist(temp_files: TempFiles, folder: str, latest: state.Listed | None) -> 
     kept = [state.Listed(o.name, o.time) for o in old.listed if o.name + names.INDEX in present]
     if listed := kept + ([latest] if latest else []):
         state.write(temp_files, folder, state.StateFile(listed, old.preserved))
-    elif old.listed:  # Or it would name a latest checkpoint that seems to have been lost.
+    elif old.listed:  # Otherwise the file would name a latest checkpoint that appears to be lost.
         temp_files.store.delete(temp_files.store.join(folder, names.STATE))
 
 
 def delete(store: Store, entry: RunEntry) -> bool:
-    """Remove a checkpoint, its index first, and take it off the state file.
+    """Delete a checkpoint, starting with its index, and remove it from the state file.
 
-    Returns `False` if another process is replacing it, or has done so.
+    Returns `False` if another process is replacing the checkpoint, or has replaced it.
     """
     prefix, (folder, name) = entry.path, store.split(entry.path)
     with contextlib.closing(TempFiles(store, folder)) as temp_files:

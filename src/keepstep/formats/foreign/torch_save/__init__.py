@@ -1,1 +1,1 @@
-"""The files of `torch.save`."""
+"""Reads and writes `torch.save` files without importing PyTorch."""

@@ -1,4 +1,4 @@
-"""The two ways in which `torch.save` lays out a pickle and the storages that it refers to."""
+"""Reads the two file layouts in which `torch.save` stores a pickle and its tensor storages."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from keepstep.manifest import dtypes
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import ReadFile, read_range
 
-# The dtype of the elements of each class of storage.
+# The element dtype of each of PyTorch's storage classes.
 DTYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -41,18 +40,18 @@ DTYPES = {
     "QInt32": "int32",
     "Untyped": "uint8",
 }
-# The first protocol can refer to a storage only by text.
+# Pickle protocol 0 can refer to a storage only through a string.
 _AS_TEXT = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', ([0-9]{1,18})")
 
 
 @dataclass(eq=False)
 class Storage:
-    """The memory behind some tensors.
+    """The bytes of a PyTorch storage, which one or more tensors view.
 
     Attributes:
-        offset: Where it is in the file, unless it is compressed.
-        crc: Its checksum, if it has one.
-        read: Gives some of its bytes, from a first one on. All are checked before that.
+        offset: The storage's offset in the file, or `None` if it is compressed.
+        crc: The storage's checksum, if it has one.
+        read: Returns the bytes at a given offset and size, after verifying the whole storage.
     """
 
     size: int
@@ -62,7 +61,7 @@ class Storage:
 
 
 def described(reference: Instance) -> tuple[str, str, int]:
-    """From a reference to a storage: its class as in `DTYPES`, its key, and its first element."""
+    """Parse a storage reference into its class (a key of `DTYPES`), key and element offset."""
     [fields] = reference.arguments
     if type(fields) is str and (found := _AS_TEXT.match(fields)):
         name, key, view = found[1], found[2], None
@@ -71,20 +70,20 @@ def described(reference: Instance) -> tuple[str, str, int]:
     else:
         raise UnknownError
     if type(key) is not str:
-        raise TypeError("the key of a storage is no text")
+        raise TypeError("the key of a storage is not a string")
     kind = name.rpartition(".")[2].removesuffix("Storage")
     return kind, key, 0 if view is None else int(view[1])
 
 
 class Archive:
-    """One file.
+    """One `torch.save` file.
 
     Attributes:
-        root: The records of its pickle.
-        checksummed: False if it was saved without checksums, or is in the old layout.
+        root: The parsed records of the file's pickle.
+        checksummed: Whether the file has checksums. Files in the legacy layout never do.
     """
 
-    root: Any
+    root: object
     checksummed = False
     is_big_endian = False
 
@@ -93,13 +92,13 @@ class Archive:
         self._storages: dict[str, Storage] = {}
 
     def storage(self, key: str) -> Storage:
-        """The storage with a key."""
+        """Return the storage with the given key."""
         if key not in self._storages:
             raise MalformedError(f"it lacks the storage {key!r}")
         return self._storages[key]
 
     def check_rest(self) -> None:
-        """Check all that has a checksum, but for the storages that have been asked for."""
+        """Verify everything that has a checksum, except for the storages that were requested."""
 
     def _read(self, offset: int, size: int) -> dtypes.Array:
         memory = np.empty(size, np.uint8)
@@ -108,7 +107,7 @@ class Archive:
 
 
 class ZipArchive(Archive):
-    """The layout since PyTorch 1.6."""
+    """The zip layout, which PyTorch has used since version 1.6."""
 
     def __init__(self, file: ReadFile) -> None:
         super().__init__(file)
@@ -169,7 +168,7 @@ class ZipArchive(Archive):
 
 
 class OldArchive(Archive):
-    """The layout from before: five pickles, and then each storage after its length."""
+    """The legacy layout: five pickles, followed by each storage's length and data."""
 
     def __init__(self, file: ReadFile) -> None:
         super().__init__(file)
@@ -181,12 +180,13 @@ class OldArchive(Archive):
         except UnsupportedError:
             raise
         except (*MALFORMED, UnknownError) as error:
-            raise MalformedError(f"its list of storages is faulty ({error!r})") from None
+            raise MalformedError(f"its list of storages is invalid ({error!r})") from None
 
     def _locate(self, keys: list[str], references: list[Instance], offset: int) -> None:
         kinds = {}
         for reference in references:
-            with contextlib.suppress(UnknownError):  # It is the source code of a module.
+            # Such a reference holds a module's source code.
+            with contextlib.suppress(UnknownError):
                 kind, key, _ = described(reference)
                 kinds[key] = kind
         for key in map(plain.value, keys):
@@ -203,7 +203,7 @@ class OldArchive(Archive):
 
 
 def open_archive(file: ReadFile) -> Archive:
-    """Read a file's pickle, and find its storages."""
+    """Parse a file's pickle, and locate its storages."""
     start = diagnose.start_of(file)
     if cause := diagnose.stand_in(start):
         raise MalformedError(cause)

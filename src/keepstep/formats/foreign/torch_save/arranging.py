@@ -1,4 +1,4 @@
-"""A saved graph as what `torch.save` would have been given, with objects as their state dicts."""
+"""Converts a saved graph to the tree that `torch.save` would get, with objects as state dicts."""
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
@@ -11,23 +11,23 @@ from keepstep.manifest.saved import RECORDS, SavedGraph
 from keepstep.manifest.schema import CODE, UNBUILT, ArrayRef, Atom, Body, Entry, Node
 
 _STORAGES = {"qint8": "QInt8Storage", "quint8": "QUInt8Storage", "qint32": "QInt32Storage"}
-# The kinds of atom that come back from `torch.load` as the number or the text that they were.
+# The kinds of atom that `torch.load` returns as the same number or string.
 _SIMPLE = ("int", "float", "complex", "str", "bytes", "tuple", "numpy")
-# The containers that it does not give.
+# The container types that `torch.load(weights_only=True)` cannot return.
 _NOT_LOADED = (*RECORDS, "deque", "defaultdict", "bytearray")
 
 
 @dataclass
 class Quantized:
-    """A quantized tensor: its integers, the class of their storage, and how to scale them."""
+    """A quantized tensor: its integer values, its storage class and its quantization parameters."""
 
     values: ArrayRef
     storage: str
-    scaling: tuple[Any, ...]
+    scaling: tuple[object, ...]
 
 
 class StateDict(OrderedDict[str, Any]):
-    """A module's state. Its one attribute has what the modules in it note about themselves."""
+    """A module's state dict, with the `_metadata` attribute in which PyTorch keeps versions."""
 
     def __init__(self, noted: notes.Notes) -> None:
         super().__init__()
@@ -35,14 +35,14 @@ class StateDict(OrderedDict[str, Any]):
 
 
 class Arrangement:
-    """The values of a graph as `torch.load(weights_only=True)` can give them.
+    """Converts a graph to values that `torch.load(weights_only=True)` can return.
 
-    A value that it cannot give becomes a plainer one, such as a list for a deque. In an object's
-    state that would change what the object does, so there it is left out.
+    An unsupported value is converted to a simpler type, such as a deque to a list. Inside an
+    object's state that could change how the object behaves, so there the value is left out instead.
 
     Attributes:
-        tree: Containers, calls and values, with an `ArrayRef` for each tensor.
-        left_out: The paths of the values that have no place in it.
+        tree: The containers, calls and plain values, with an `ArrayRef` for each tensor.
+        left_out: The paths of the values that are not in the tree.
     """
 
     def __init__(self, body: Body) -> None:
@@ -55,14 +55,14 @@ class Arrangement:
     def _value(self, entry: Entry, path: str, above: frozenset[Entry], *, exact: bool) -> Any:
         node = self._graph.node(entry)
         if entry in above:
-            return self._leave_out(path, "which leads back up")
+            return self._leave_out(path, "which refers to its own parent")
         if exact and (kind := self._lost_type(entry)):
             return self._leave_out(path, f"a {kind}, which would come back as something else")
         if node is None:
             return entry if type(entry) is ArrayRef else _atom(entry)
         info = node.info or {}
         if node.kind in ("object", "module", "optimizer"):
-            # Only keepstep can load the state of its own classes, and of those that have a type.
+            # Only keepstep can load the state of its own classes, or of objects with a stored type.
             is_ours = "type" in info or str(info.get("class")).startswith("keepstep.")
             exact = not is_ours and node.kind != "module"
         children = {
@@ -75,6 +75,11 @@ class Arrangement:
             for key, segment, child in exported_children(node)
             if child != CODE or node.keys is None  # The live object keeps its own function.
         }
+        return self._assemble(node, children, path)
+
+    def _assemble(self, node: Node, children: dict[Any, Any], path: str) -> object:
+        """Build the value for a node from its converted children."""
+        info = node.info or {}
         if node.owners is not None:
             return _optimizer_state(node, children)
         if node.kind == "module":
@@ -84,7 +89,8 @@ class Arrangement:
                 self._leave_out(path, "a tensor of a special class")
             return tensor
         if info.get("helper"):
-            return self._leave_out(path, "an object, which would come back as a dict")
+            self._leave_out(path, "an object, which would come back as a dict")
+            return None
         if info.get("type") == "set":
             return Instance(SET, (children["items"],))
         if info.get("wrapped") and children:
@@ -92,7 +98,7 @@ class Arrangement:
         return _container(node, children)
 
     def _lost_type(self, entry: Entry) -> str:
-        """What a value is, if it cannot be written as that."""
+        """Return the name of a value's type if that type cannot be written, and otherwise ""."""
         if type(entry) is ArrayRef:
             return "NumPy array" if self._graph.arrays[entry.index].origin == "numpy" else ""
         if type(entry) is Atom:
@@ -108,16 +114,17 @@ class Arrangement:
         self.left_out.append(f"{path} ({why})")
 
 
-def _atom(entry: Any) -> Any:
-    if type(entry) is Atom and entry.kind == "torch.device":
+def _atom(entry: Entry) -> object:
+    if type(entry) is not Atom:
+        return simplified(entry)
+    if entry.kind == "torch.device":
         return Instance(entry.kind, (entry.text,))
-    is_named = type(entry) is Atom and entry.kind in ("torch.dtype", "torch.qscheme")
-    if is_named and entry.text.isidentifier():
+    if entry.kind in ("torch.dtype", "torch.qscheme") and entry.text.isidentifier():
         return Global(f"torch.{entry.text}")
     return simplified(entry)
 
 
-def _container(node: Node, children: dict[Any, Any]) -> Any:
+def _container(node: Node, children: dict[Any, Any]) -> object:
     if node.keys is None:
         return tuple(children.values()) if node.kind == "tuple" else list(children.values())
     name = (node.info or {}).get("container")
@@ -154,7 +161,7 @@ def _state_dict(node: Node, children: dict[Any, Any]) -> StateDict:
             state.update((f"{key}.{name}", value) for name, value in child.items())
             below = vars(child)[notes.ATTRIBUTE]
             noted |= {f"{key}.{prefix}".rstrip("."): note for prefix, note in below.items()}
-        elif saved.get(key) != UNBUILT:  # A lazy layer then says that it lacks its weight.
+        elif saved.get(key) != UNBUILT:  # An unbuilt lazy layer then reports a missing weight.
             state[str(key)] = child
     return state
 

@@ -1,4 +1,4 @@
-"""`torch.save` files, as the table of formats sees them."""
+"""The `Format` for `torch.save` files."""
 
 import re
 from collections.abc import Container
@@ -16,7 +16,7 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.runtime.errors import UnsupportedError
 
-# How a file from before PyTorch 1.6 begins: a pickled number.
+# A file from before PyTorch 1.6 starts with a pickled magic number.
 _OLD_START = re.compile(
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19|L119547037146038801333356L",
     re.DOTALL,
@@ -60,7 +60,7 @@ FORMAT = TorchFormat()
 
 
 def _is_torch_zip(members: list[str]) -> bool:
-    """A zipped folder may have a `data.pkl` too, beside the files of a checkpoint."""
+    """Recognize `torch.save`'s archive. A zipped checkpoint folder may also have a `data.pkl`."""
     has_pickle = any(member.endswith("/data.pkl") for member in members)
     has_version = any(member.endswith("/version") for member in members)
     return has_pickle and (has_version or not any(map(table.suffix_pattern().search, members)))

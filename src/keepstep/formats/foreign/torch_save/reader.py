@@ -1,4 +1,4 @@
-"""Reading `torch.save` files, without PyTorch and without running anything that they name."""
+"""Reads `torch.save` files without PyTorch, and without running any code that they refer to."""
 
 import contextlib
 from typing import Any
@@ -17,7 +17,7 @@ from keepstep.runtime.errors import UnsupportedError
 
 
 def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
-    """List what the files in `found` hold. Several are the shards of one state dict."""
+    """Index the files in `found`. Several files are treated as the shards of one state dict."""
     roots, checksummed = [], True
     for index, source in enumerate(found.sources):
         assert source.file is not None
@@ -37,7 +37,7 @@ def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
 
 
 def add(found: ForeignIndex, archive: Archive, source: int, path: str) -> Entry:
-    """Add one file's contents to a graph, with the state dicts among them nested."""
+    """Add one file's contents to a graph, and nest any state dicts by their dotted keys."""
     translator, body = TorchTranslator(found, archive, source), found.body
     root = translator.entry(archive.root, path)
     found.other_checks.append(archive.check_rest)
@@ -46,29 +46,30 @@ def add(found: ForeignIndex, archive: Archive, source: int, path: str) -> Entry:
         for name, child in zip(node.keys or (), node.values, strict=False):
             if type(child) is ArrayRef and type(name) is str and name.isprintable():
                 info = body.arrays[child.index]
-                info.key = name if info.key == paths.spell(name) else info.key  # As it was given.
+                # Keep the key's original spelling.
+                info.key = name if info.key == paths.spell(name) else info.key
     for ref, record, _ in translator.dicts:
         dotted.nest(body.nodes, ref.index, _notes(record))
     return root
 
 
 def _notes(state_dict: Instance) -> dict[str, Info]:
-    """What modules have noted on a state dict, by their prefix, unless that is just version 1."""
+    """Return a state dict's `_metadata` by module prefix, omitting the default of version 1."""
     metadata = plain.attributes(state_dict).get(notes.ATTRIBUTE)
     found = {}
     with contextlib.suppress(AttributeError, TypeError, ValueError, plain.UnknownError):
         for prefix, level in plain.pairs(metadata) if type(metadata) is Instance else ():
             note = _as_json(level)
-            is_sound = type(prefix) is str and note.get("version", 1) in range(1 << 16)
-            if is_sound and (info := notes.module_info(note)):
+            is_valid = type(prefix) is str and note.get("version", 1) in range(1 << 16)
+            if is_valid and (info := notes.module_info(note)):
                 found[prefix] = info
     return found
 
 
 def _as_json(level: Instance) -> dict[str, Any]:
-    """A module's notes, which have at most one more level, as spectral normalisation's do."""
+    """Convert a module's metadata, which may nest one level deep, as for spectral norm."""
 
-    def flat(record: Any) -> Any:
+    def flat(record: object) -> object:
         if type(record) is Instance:
             return {plain.value(key): plain.value(item) for key, item in plain.pairs(record)}
         return plain.value(record)

@@ -1,4 +1,4 @@
-"""PyTorch's values among a pickle's records: tensors, and the names of dtypes and devices."""
+"""Converts a pickle's PyTorch records to graph entries: tensors, dtypes and devices."""
 
 import re
 from collections.abc import Hashable
@@ -32,13 +32,13 @@ _PARAMETERS = (
 _QUANTIZED_DTYPE = re.compile(r"qu?int(8|32|4x2|2x4)")
 _SCHEME = re.compile(r"per_(tensor|channel)_(affine|symmetric)(_float_qparams)?")
 _SPARSE = re.compile(r"torch\.sparse_(coo|csr|csc|bsr|bsc)")
-# A tensor that repeats its elements may be this much larger than its file.
+# A broadcast tensor, which repeats its elements, may be this many bytes larger than its file.
 _MOST_REPEATED = 256 << 20
 
 
 @dataclass(frozen=True)
 class _Tensor:
-    """A view of a storage. `first` and `strides` count bytes."""
+    """A view of a storage. `first` and `strides` are in bytes."""
 
     storage: Storage
     dtype: str
@@ -51,12 +51,12 @@ class _Tensor:
 
 
 class TorchTranslator(Translator):
-    """Adds what one `torch.save` file holds to a graph.
+    """Adds the contents of one `torch.save` file to a graph.
 
     Args:
-        found: The graph.
+        found: The index that holds the graph.
         archive: The file.
-        source: Its place among the sources.
+        source: The file's position in the index's `sources`.
     """
 
     def __init__(self, found: ForeignIndex, archive: Archive, source: int) -> None:
@@ -64,7 +64,7 @@ class TorchTranslator(Translator):
         self._archive, self._source = archive, source
         self._refs: dict[Hashable, ArrayRef] = {}
 
-    def translate(self, record: Any, path: str) -> Entry:
+    def translate(self, record: object, path: str) -> Entry:
         if type(record) is _Tensor:
             return self._add(record, path)
         if type(record) is Global:
@@ -201,10 +201,10 @@ def _named(name: str) -> Atom:
 
 
 def numbers(record: Any) -> Shape:
-    """A shape or strides, which may be a `torch.Size`."""
+    """Validate a shape or strides, which may be a `torch.Size`, and return them as a tuple."""
     counts = tuple(record.arguments[0] if type(record) is Instance else record)
     if not all(type(number) is int and 0 <= number < 1 << 62 for number in counts):
-        raise ValueError("a size is no count")
+        raise ValueError("a size is not a valid integer")
     return counts
 
 

@@ -1,6 +1,7 @@
-"""Writing what `torch.load(weights_only=True)` reads, one chunk at a time and without PyTorch.
+"""Writes files for `torch.load(weights_only=True)`, one chunk at a time and without PyTorch.
 
-The file is a zip archive: a pickle in which each tensor refers to a storage, and the storages.
+The file is a zip archive. It contains the storages, and a pickle in which each tensor refers to its
+storage.
 """
 
 import pickle
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, chain
 from math import prod
 from operator import mul
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from keepstep.formats import parts
 from keepstep.formats.foreign.pickles.parsing import PERSISTENT, Global, Instance
@@ -31,9 +32,9 @@ DTYPES = frozenset(
         "float4_e2m1fn_x2",
     )
 )
-# Storages are aligned so that `torch.load(mmap=True)` can use them where they are.
+# Storages are aligned so that `torch.load(mmap=True)` can map them directly.
 _ALIGNMENT = 64
-# A member's own header and its 64-bit sizes, and the head of the field that pads it.
+# The size of a member's local header, its zip64 field, and the header of its padding field.
 _HEADER_BYTES = 30 + 20 + 4
 _EMPTY_ORDERED = Instance("collections.OrderedDict")
 
@@ -41,12 +42,12 @@ _EMPTY_ORDERED = Instance("collections.OrderedDict")
 def write(
     temp_files: TempFiles,
     path: str,
-    tree: Any,
+    tree: object,
     arrays: list[ArrayInfo],
     payloads: list[Payload],
     progress: ProgressListener,
 ) -> None:
-    """Write the tree of an `Arrangement`."""
+    """Write the `tree` of an `Arrangement` to `path`."""
     pickler = _Pickler(arrays)
     pickled = b"".join((pickle.PROTO, b"\2", *pickler.opcodes(tree), pickle.STOP))
     blank = memoryview(bytes(MAX_CHUNK_BYTES))
@@ -70,24 +71,25 @@ def write(
                     for piece in pieces:
                         stream.write(piece)
 
-    archive(rehearsal := Output(), zeros)  # A store has to be told the size first.
+    # This dry run finds the file's size, which a store needs first.
+    archive(rehearsal := Output(), zeros)
     reader = parts.InOrder(arrays, payloads)
     with temp_files.output(path, rehearsal.tell(), progress) as output:
         archive(output, reader.chunks)
 
 
 class _Pickler:
-    """Gives the opcodes for the values of an `Arrangement`.
+    """Generates the pickle opcodes for the values of an `Arrangement`.
 
     Attributes:
-        used: The arrays that they refer to, in order.
+        used: The indices of the arrays that the values refer to, in order of first use.
     """
 
     def __init__(self, arrays: list[ArrayInfo]) -> None:
         self._arrays = arrays
         self.used: dict[int, None] = {}
 
-    def opcodes(self, value: Any) -> Iterator[bytes]:
+    def opcodes(self, value: object) -> Iterator[bytes]:
         if isinstance(value, ArrayRef | Quantized):
             yield from self.opcodes(self._tensor(value))
         elif isinstance(value, Global):
@@ -108,12 +110,12 @@ class _Pickler:
         else:
             yield pickle.dumps(value, 2)[2:-1]
 
-    def _marked(self, items: Iterable[Any]) -> Iterator[bytes]:
+    def _marked(self, items: Iterable[object]) -> Iterator[bytes]:
         yield pickle.MARK
         for item in items:
             yield from self.opcodes(item)
 
-    def _dict(self, value: dict[Any, Any]) -> Iterator[bytes]:
+    def _dict(self, value: dict[object, object]) -> Iterator[bytes]:
         if isinstance(value, Counter):
             yield from self.opcodes(Instance("collections.Counter", (dict(value),)))
             return
@@ -128,7 +130,7 @@ class _Pickler:
         self.used[index], info = None, self._arrays[index]
         strides = tuple(accumulate((max(n, 1) for n in info.shape[:0:-1]), mul, initial=1))[::-1]
 
-        def view(storage: str, length: int) -> tuple[Any, ...]:
+        def view(storage: str, length: int) -> tuple[object, ...]:
             stored = Instance(PERSISTENT, ("storage", Global(storage), str(index), "cpu", length))
             return stored, 0, info.shape, strides[: len(info.shape)]
 
