@@ -2,7 +2,7 @@
 
 from contextlib import closing, suppress
 
-from keepstep.formats import archives, diagnose, table
+from keepstep.formats import compressed_files, diagnose, table
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.format import Detected, Probe
 from keepstep.runtime.errors import NotFoundError, listed
@@ -26,19 +26,19 @@ def in_file(store: Store, path: str) -> Detected | None:
         if found := format.detect_member(store, path):
             return found
     with diagnose.reading(path), closing(store.open(path)) as file:
-        start = diagnose.start_of(file, archives.HEADER_SIZE)
-        if cause := archives.packing(start):
+        start = diagnose.start_of(file, compressed_files.HEADER_SIZE)
+        if cause := compressed_files.packing(start):
             raise diagnose.packed(path, cause)
-        probe = Probe(store, file, start[: diagnose.LOOK])
-        if cause := diagnose.stand_in(probe.start):
+        probe = Probe(store, file, start[: diagnose.PROBE_SIZE])
+        if cause := diagnose.describe_wrong_content(probe.start):
             raise MalformedError(cause)
         for format in table.formats():
             if found := format.detect_file(probe):
                 return found
         for format in table.formats():
             format.explain_file(probe)
-        if probe.start.startswith(archives.ZIP_SIGNATURES):
-            raise diagnose.packed(path, archives.ZIP)
+        if probe.start.startswith(compressed_files.ZIP_SIGNATURES):
+            raise diagnose.packed(path, compressed_files.ZIP)
         if not any(probe.start):
             raise MalformedError(f"it begins with nothing but zeros, {diagnose.CUT_SHORT}")
     return None
@@ -70,7 +70,7 @@ def explain_folder(store: Store, folder: str, names: list[str]) -> None:
         with suppress(IsADirectoryError):
             in_file(store, store.join(folder, name))
     if files:
-        has_archive = any(name.endswith(archives.SUFFIXES) for name in files)
+        has_archive = any(name.endswith(compressed_files.SUFFIXES) for name in files)
         unpack = " Unpack it first, if it is an archive." if has_archive else ""
         raise NotFoundError(
             f"There is no checkpoint at {folder}. Did you mean {listed(files)} in it?{unpack}"
@@ -79,7 +79,7 @@ def explain_folder(store: Store, folder: str, names: list[str]) -> None:
 
 def is_named_as_packed(name: str) -> bool:
     """Return whether a name looks like a compressed checkpoint file, such as `best.pt.gz`."""
-    unpacked = archives.unpacked_name(name)
+    unpacked = compressed_files.unpacked_name(name)
     is_data = unpacked.endswith(table.ALSO_DATA)
     return unpacked != name and not is_data and bool(table.suffix_pattern().search(unpacked))
 
@@ -94,7 +94,9 @@ def explain_absence(store: Store, path: str) -> None:
         names = store.names(folder)
     except OSError:
         return
-    if packed := sorted(n for n in names if n != name and archives.unpacked_name(n) == name):
+    if packed := sorted(
+        n for n in names if n != name and compressed_files.unpacked_name(n) == name
+    ):
         raise NotFoundError(
             f"There is no checkpoint at {path}, but {listed(packed)} is beside it. Unpack that "
             "first."

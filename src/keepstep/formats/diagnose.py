@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
-from keepstep.formats import archives
+from keepstep.formats import compressed_files
 from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import ReadFile, Store, read_range
 
 REMEDY = "Restore an earlier checkpoint, or replace the file from a backup."
 CUT_SHORT = "as after a download or a copy that did not finish"
 
-LOOK = 64
+PROBE_SIZE = 64
 # The suffixes that browsers and download tools use while a download is incomplete.
 _UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2")
 
@@ -19,7 +19,7 @@ class MalformedError(Exception):
     """A file violates its format. The message says how, and `reading` adds the file's path."""
 
 
-def start_of(file: ReadFile, size: int = LOOK) -> bytes:
+def start_of(file: ReadFile, size: int = PROBE_SIZE) -> bytes:
     """Return the first bytes of a file."""
     try:
         return read_range(file, 0, min(file.size, size))
@@ -27,7 +27,7 @@ def start_of(file: ReadFile, size: int = LOOK) -> bytes:
         return b""
 
 
-def stand_in(start: bytes) -> str | None:
+def describe_wrong_content(start: bytes) -> str | None:
     """Describe a file that is not the real data, judging by its first bytes, or return `None`.
 
     This recognizes empty files, Git LFS pointers, web pages and compressed files.
@@ -38,13 +38,13 @@ def stand_in(start: bytes) -> str | None:
         return "it is a Git LFS pointer, and 'git lfs pull' would fetch the real file"
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html", b"<?xml")):
         return "it is a web page, which a server sent in place of the file"
-    return archives.packing(start)
+    return compressed_files.packing(start)
 
 
 def wrong_size(file: ReadFile, expected: int) -> str:
     """Describe why a file does not have the `expected` size."""
     sizes = f"it has {file.size:,} bytes and should have {expected:,}"
-    if file.size and (cause := stand_in(start_of(file))):
+    if file.size and (cause := describe_wrong_content(start_of(file))):
         return cause
     return f"{sizes}, {CUT_SHORT}" if file.size < expected else sizes
 

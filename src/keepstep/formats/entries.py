@@ -47,9 +47,9 @@ class RunEntry:
     state: EntryState
     save_id: str = UNKNOWN_ID
     head: Head | None = None
-    fault: str = ""
+    error: str = ""
     flagged: bool = False
-    littered: bool = False
+    has_leftovers: bool = False
     format: str = NATIVE
     ours: bool = True
     listed: bool = False

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from keepstep.formats.entries import OnError, RunEntry
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.formats.plan import WritePlan
+from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.formats.write_plan import WritePlan
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
 from keepstep.ranks.rendezvous import Rendezvous
@@ -126,10 +126,10 @@ class Format:
         """Read only the manifest header of a folder's entry, if keepstep wrote one."""
         return None
 
-    def sweep(self, store: Store, entry: RunEntry) -> None:
+    def remove_leftovers(self, store: Store, entry: RunEntry) -> None:
         """Remove the files that dead writers have left in an entry."""
 
-    def flag(self, store: Store, entry: RunEntry, fault: str) -> bool:
+    def flag(self, store: Store, entry: RunEntry, error: str) -> bool:
         """Mark an entry as damaged in storage. Returns `False` if the format cannot do so."""
         return False
 

@@ -122,7 +122,7 @@ def wait_for_deletions(store: Store, markers: Mapping[str, str], target: str) ->
 
 
 @contextlib.contextmanager
-def litter_warning(path: str) -> Iterator[None]:
+def warn_if_cleanup_fails(path: str) -> Iterator[None]:
     """Turn a failure to remove old files into a warning, since it loses no state."""
     try:
         yield

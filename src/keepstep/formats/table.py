@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from importlib import import_module
 
-from keepstep.formats import archives
+from keepstep.formats import compressed_files
 from keepstep.formats.format import Format
 from keepstep.runtime.errors import UnsupportedError
 
@@ -23,7 +23,7 @@ MODULES = [
     "keepstep.formats.foreign.flax",
 ]
 # Datasets also use these suffixes.
-ALSO_DATA = (".npz", ".bin", *archives.SUFFIXES)
+ALSO_DATA = (".npz", ".bin", *compressed_files.SUFFIXES)
 
 
 def formats() -> Iterator[Format]:
@@ -60,5 +60,5 @@ def titles(conjunction: str) -> str:
 def suffix_pattern() -> re.Pattern[str]:
     """Return a pattern that matches a checkpoint file's suffixes, such as `.pt` or `.tar.gz`."""
     suffixes = [s for format in formats() for s in (*format.suffixes, *format.other_suffixes)]
-    suffixes += archives.SUFFIXES
+    suffixes += compressed_files.SUFFIXES
     return re.compile(f"({'|'.join(map(re.escape, suffixes))})+\\Z")

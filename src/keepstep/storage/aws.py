@@ -12,12 +12,12 @@ from keepstep.runtime.errors import printable
 _CREDENTIALS = ("access_key_id", "credential_provider", "skip_signature")
 _ENDPOINTS = ("endpoint", "endpoint_url")
 # botocore refreshes temporary credentials so that they always have at least ten minutes left.
-_KEPT_FOR = timedelta(minutes=9)
+_CREDENTIALS_TTL = timedelta(minutes=9)
 
 
-def completed(root: str, settings: Mapping[str, object]) -> dict[str, Any]:
+def complete_settings(root: str, settings: Mapping[str, object]) -> dict[str, Any]:
     """Return the arguments for an S3 client, with missing ones filled in from the AWS profile."""
-    found = _plain(settings)
+    found = _normalized(settings)
     profile = found.pop("profile", None)
     has_own = any(name in found for name in _CREDENTIALS) or "AWS_SKIP_SIGNATURE" in os.environ
     only_keys = "AWS_ACCESS_KEY_ID" in os.environ and "AWS_PROFILE" not in os.environ
@@ -56,7 +56,7 @@ def region_of(root: str, settings: Mapping[str, object]) -> str | None:
     return region
 
 
-def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _normalized(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Normalize the settings' names.
 
     obstore accepts several spellings, and also accepts settings nested under `config`.
@@ -84,7 +84,9 @@ def _with_profile(
     if needs_credentials:
         if session.get_credentials() is None:
             raise NoCredentialsError
-        provider = found["credential_provider"] = Boto3CredentialProvider(session, ttl=_KEPT_FOR)
+        provider = found["credential_provider"] = Boto3CredentialProvider(
+            session, ttl=_CREDENTIALS_TTL
+        )
         provider.config = {}  # The provider's region must not override a configured one.
         provider()  # Fetch credentials now, so that an expired login raises botocore's own error.
     if session.region_name and "AWS_REGION" not in os.environ:

@@ -84,7 +84,7 @@ def cache_budget() -> int:
 
 
 def _memory_limit_files() -> list[Path]:
-    """Return the files that hold the memory limits of this process's cgroups and their ancestors."""
+    """Return the memory limit files of this process's cgroups and their ancestors."""
     groups = [Path("/")]
     with contextlib.suppress(OSError):
         for line in _OWN_GROUPS.read_text(errors="replace").splitlines():

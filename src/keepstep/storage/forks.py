@@ -15,7 +15,7 @@ from keepstep.runtime.process import at_fork
 _started_in: int | None = None
 
 
-def note_threads() -> None:
+def record_threads() -> None:
     """Record that obstore's threads are running in this process, or are about to start."""
     global _started_in
     _started_in = _started_in or os.getpid()
@@ -39,7 +39,7 @@ def _before_fork() -> None:
         for name in Path("/proc/self/task").glob("*/comm"):
             with contextlib.suppress(OSError):
                 if name.read_bytes().startswith(b"tokio"):
-                    note_threads()
+                    record_threads()
 
 
 at_fork(before=_before_fork)

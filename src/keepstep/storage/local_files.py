@@ -57,7 +57,7 @@ class LocalReadFile(_Descriptor):
                 file.read_into(offset, buffers)
             return
         left = [buffer for buffer in buffers if len(buffer)]
-        with syscalls.naming(self.path), self._telling_deletion():
+        with syscalls.naming(self.path), self._detecting_deletion():
             while left:
                 with self._position:
                     count = syscalls.read_some(self._fd, offset, left)
@@ -92,7 +92,7 @@ class LocalReadFile(_Descriptor):
         self.close()
 
     @contextlib.contextmanager
-    def _telling_deletion(self) -> Iterator[None]:
+    def _detecting_deletion(self) -> Iterator[None]:
         """Turn a stale NFS handle into `DeletedFileError` if another host has deleted the file."""
         try:
             yield

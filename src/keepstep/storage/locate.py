@@ -139,7 +139,7 @@ def _in_bucket(url: urls.Url, options: StoreOptions | None) -> tuple[Store, str]
         sas_tokens.remember(path, _token_in(url, parameters, storage), storage)
     try:
         from keepstep.storage.object_clients import Connection
-        from keepstep.storage.objects import ObjectStore
+        from keepstep.storage.object_store import ObjectStore
     except ImportError as error:
         raise UnsupportedError(
             f"Reaching {path} needs obstore, which cannot be imported ({error}). Install keepstep "

@@ -20,10 +20,10 @@ __all__ = ["Client", "Connection", "as_os_error"]
 T = TypeVar("T")
 
 # A response that is cut off is retried this many times, even after the retry time has run out.
-_LOST_ANSWERS = 6
+_TRUNCATED_RETRIES = 6
 # obstore's default timeout is 30 seconds for a whole request, which is too short for slow
 # transfers.
-_QUESTIONS = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=1)}
+_SMALL_REQUESTS = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=1)}
 # Bulk requests have no read timeout, because obstore sees no progress while it is still uploading
 # or while the server is copying.
 _BULK = {"timeout": timedelta(hours=1)}
@@ -84,7 +84,7 @@ class Connection:
         """
         if self.is_cloud:
             forks.check(path)
-        forks.note_threads()
+        forks.record_threads()
         retries = self.retries(path)
         while True:
             try:
@@ -93,8 +93,8 @@ class Connection:
                 text = _text_of(error) if isinstance(error, exceptions.GenericError) else ""
                 if _is_misdirected(text) and self._follow_region():
                     continue
-                is_lost = _is_cut(text) and retries.count < _LOST_ANSWERS
-                if not (is_lost or (_may_pass(text) and retries.has_time)):
+                is_lost = _is_truncated(text) and retries.count < _TRUNCATED_RETRIES
+                if not (is_lost or (_is_transient(text) and retries.has_time)):
                     failure = as_os_error(error, path)
                     break
             retries.pause()
@@ -107,7 +107,7 @@ class Connection:
         given = dict(self._given) if isinstance(self._given, Mapping) else {}
         if not given.get("client_options"):
             given["client_options"] = _client_options_in_environment(self._root)
-        return aws.completed(self._root, given) if self._root.startswith("s3") else given
+        return aws.complete_settings(self._root, given) if self._root.startswith("s3") else given
 
     def _client(self, *, bulk: bool) -> Client:
         if self._given is not None and not isinstance(self._given, Mapping):
@@ -122,7 +122,7 @@ class Connection:
         settings = dict(self._settings)
         if self._region is not None:
             settings["region"] = self._region
-        limits = _BULK if bulk else _QUESTIONS
+        limits = _BULK if bulk else _SMALL_REQUESTS
         settings["client_options"] = {**limits, **settings["client_options"]}
         # Only obstore can retry a single part of a multipart upload. Everything else is retried by
         # `request`, whose pauses can be interrupted with Ctrl-C.
@@ -183,15 +183,15 @@ def _status_in(text: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _is_cut(text: str) -> bool:
+def _is_truncated(text: str) -> bool:
     return _status_in(text) is None and "body" in text.partition("\n")[0].rpartition(" - ")[2]
 
 
-def _may_pass(text: str) -> bool:
+def _is_transient(text: str) -> bool:
     """Return whether an error message indicates a temporary outage rather than a bad request."""
     if (status := _status_in(text)) is not None:
         return (status >= 500 and status != 501) or status in (408, 429)
-    return _is_cut(text) or "error sending request" in text
+    return _is_truncated(text) or "error sending request" in text
 
 
 def _is_misdirected(text: str) -> bool:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
 
 _PAGE = 1000
-_MOST_REMEMBERED = 32 << 20
+_CACHE_BYTES = 32 << 20
 
 
 class Version(NamedTuple):
@@ -87,9 +87,9 @@ class Survey:
                 return False
             if all(beginning.strip(".") for beginning in self._beginnings):
                 self._listed = self._beginnings
-        return all(self._list_beginning(client, beginning) for beginning in set(self._listed))
+        return all(self._list_prefix(client, beginning) for beginning in set(self._listed))
 
-    def _list_beginning(self, client: Client, beginning: str) -> bool:
+    def _list_prefix(self, client: Client, beginning: str) -> bool:
         offset = self._prefix + _just_before(beginning) if beginning else None
         while large := self._list_from(client, offset, beginning):
             if not (self._beginnings or self._is_sorted()):
@@ -135,7 +135,7 @@ def _just_before(name: str) -> str:
     return f"{name[:-1]}{earlier}\U0010ffff" if earlier.isprintable() else name
 
 
-class _Memory:
+class _RangeCache:
     """A cache of byte ranges that have been read from objects. It is cleared when it is full."""
 
     def __init__(self) -> None:
@@ -143,16 +143,16 @@ class _Memory:
         self._size = 0
 
     def add(self, key: tuple[str, Version, int, int], data: bytes) -> None:
-        if self._size + len(data) > _MOST_REMEMBERED:
+        if self._size + len(data) > _CACHE_BYTES:
             self.ranges, self._size = {}, 0
         self.ranges[key] = data
         self._size += len(data)
 
 
-_memory = _Memory()
+_cache = _RangeCache()
 
 
-class RememberedFile(RemoteFile):
+class CachedFile(RemoteFile):
     """A listed object whose byte ranges are served from the process's cache where possible."""
 
     def __init__(self, path: str, version: Version, open_now: Callable[[], ReadFile]) -> None:
@@ -162,10 +162,10 @@ class RememberedFile(RemoteFile):
 
     def fetch(self, offset: int, size: int) -> memoryview:
         key = self.path, self._version, offset, size
-        data = _memory.ranges.get(key)
+        data = _cache.ranges.get(key)
         if data is None:
             self._file = self._file or self._open_now()
             data = read_range(self._file, offset, size)
             if self._version.tag is not None and self._file.size == self.size:
-                _memory.add(key, data)
+                _cache.add(key, data)
         return memoryview(data)

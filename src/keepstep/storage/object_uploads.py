@@ -18,10 +18,10 @@ _PARTS_AT_ONCE = 6
 # Writers block once this many bytes are waiting to be sent.
 _BACKLOG = 24 << 20
 # The metadata attribute that distinguishes this upload from earlier uploads to the same key.
-_NOTE = "keepstepupload"
+_TOKEN_ATTRIBUTE = "keepstepupload"
 # How many times to check for the object after a lost response, since the server may still be
 # assembling the parts.
-_LOOKS = 8
+_ARRIVAL_CHECKS = 8
 
 
 class Upload:
@@ -117,7 +117,9 @@ class Upload:
                     client,
                     self._key,
                     self._in_order(),
-                    attributes={_NOTE: self._token} if self._connection.is_cloud else None,
+                    attributes={_TOKEN_ATTRIBUTE: self._token}
+                    if self._connection.is_cloud
+                    else None,
                     use_multipart=True,
                     chunk_size=max(_PART, -(-self._size // _MOST_PARTS)),
                     max_concurrency=_PARTS_AT_ONCE,
@@ -137,7 +139,9 @@ class Upload:
         """Return whether the upload succeeded after all, and only the response was lost."""
 
         def read_token(client: Client) -> str | None:
-            return obstore.get(client, self._key, options={"range": (0, 1)}).attributes.get(_NOTE)
+            return obstore.get(client, self._key, options={"range": (0, 1)}).attributes.get(
+                _TOKEN_ATTRIBUTE
+            )
 
         retries = self._connection.retries(self._path)
         while True:
@@ -148,7 +152,7 @@ class Upload:
                 pass
             except OSError:
                 return False
-            if retries.count >= _LOOKS or not retries.has_time:
+            if retries.count >= _ARRIVAL_CHECKS or not retries.has_time:
                 return False
             retries.pause()
 

@@ -17,8 +17,8 @@ T = TypeVar("T")
 RETRY_SECONDS = 180.0
 LONGEST_PAUSE = 5.0
 _FIRST_PAUSE = 0.05
-_TELL_AFTER = 10.0
-_FOR_GOOD = {
+_LOG_AFTER = 10.0
+_PERMANENT = {
     *(errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.EINVAL, errno.EXDEV),
     *(errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EFBIG),
 }
@@ -45,7 +45,7 @@ class Retries:
 
     def __init__(self, path: str, seconds: float) -> None:
         self._path, self._seconds = path, min(seconds, _at_most.get())
-        self._began, self._pause, self._has_told = time.monotonic(), _FIRST_PAUSE, False
+        self._began, self._pause, self._has_logged = time.monotonic(), _FIRST_PAUSE, False
         self.count = 0
 
     @property
@@ -56,8 +56,8 @@ class Retries:
     def pause(self) -> None:
         """Wait before the next attempt."""
         self.count += 1
-        if not self._has_told and time.monotonic() - self._began > _TELL_AFTER:
-            self._has_told = True
+        if not self._has_logged and time.monotonic() - self._began > _LOG_AFTER:
+            self._has_logged = True
             log.notice(
                 f"No answer for {self._path} yet. Trying for {self._seconds:g} s in all "
                 "(CheckpointOptions.retry_seconds)"
@@ -67,9 +67,9 @@ class Retries:
         self._pause = min(self._pause * 2, LONGEST_PAUSE)
 
 
-def may_pass(error: BaseException) -> bool:
-    """Return whether a file system error may be a temporary outage rather than a permanent error."""
-    return isinstance(error, OSError) and error.errno is not None and error.errno not in _FOR_GOOD
+def is_transient(error: BaseException) -> bool:
+    """Return whether a file system error may be a temporary outage, and so worth a retry."""
+    return isinstance(error, OSError) and error.errno is not None and error.errno not in _PERMANENT
 
 
 def retrying(path: str, seconds: float, work: Callable[[], T]) -> T:
@@ -79,6 +79,6 @@ def retrying(path: str, seconds: float, work: Callable[[], T]) -> T:
         try:
             return work()
         except OSError as error:
-            if not (may_pass(error) and retries.has_time):
+            if not (is_transient(error) and retries.has_time):
                 raise
         retries.pause()

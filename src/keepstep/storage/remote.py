@@ -26,7 +26,7 @@ class RemoteFile(ABC):
         self.path, self.size = path, size
         self.spool: Spool | None = None
         # Each item is a range's start and end, its offset in the spool, and the spool.
-        self._kept: list[tuple[int, int, int, Spool]] = []
+        self._cached: list[tuple[int, int, int, Spool]] = []
         self._lock = threading.Lock()
 
     @abstractmethod
@@ -46,9 +46,9 @@ class RemoteFile(ABC):
     def keep(self, offset: int, data: memoryview, spool: Spool) -> None:
         """Cache a range that has just been read, so that it is not fetched again."""
         if self.unchanged() and self._around(offset)[0] is None:
-            kept = offset, offset + len(data), spool.append(data), spool
+            cached = offset, offset + len(data), spool.append(data), spool
             with self._lock:
-                insort(self._kept, kept, key=lambda kept: kept[0])
+                insort(self._cached, cached, key=lambda cached: cached[0])
 
     def lend(self, offset: int, size: int) -> memoryview | None:
         if offset + size > self.size or size > _MOST or self._around(offset)[0] is not None:
@@ -63,25 +63,25 @@ class RemoteFile(ABC):
         """Do nothing, since nothing prevents the file from being deleted."""
 
     def close(self) -> None:
-        self._kept, self.spool = [], None
+        self._cached, self.spool = [], None
 
     def _next(self, offset: int, end: int) -> memoryview:
         """Return bytes from `offset` on, either all from the cache or all from one request."""
-        kept, following = self._around(offset)
-        size = min(end, following if kept is None else kept[1], offset + _MOST) - offset
-        if kept is None:
+        cached, following = self._around(offset)
+        size = min(end, following if cached is None else cached[1], offset + _MOST) - offset
+        if cached is None:
             return self._fetch(offset, size)
         data = memoryview(bytearray(size))
-        kept[3].read_into(kept[2] + offset - kept[0], [data])
+        cached[3].read_into(cached[2] + offset - cached[0], [data])
         return data
 
     def _around(self, offset: int) -> tuple[tuple[int, int, int, Spool] | None, int]:
         """Return the cached range that contains `offset`, if any, and the start of the next one."""
         with self._lock:
-            index = bisect_right(self._kept, offset, key=lambda kept: kept[0])
-            following = self._kept[index][0] if index < len(self._kept) else self.size
-            inside = index and offset < self._kept[index - 1][1]
-            return self._kept[index - 1] if inside else None, following
+            index = bisect_right(self._cached, offset, key=lambda cached: cached[0])
+            following = self._cached[index][0] if index < len(self._cached) else self.size
+            inside = index and offset < self._cached[index - 1][1]
+            return self._cached[index - 1] if inside else None, following
 
     def _fetch(self, offset: int, size: int) -> memoryview:
         data = self.fetch(offset, size)

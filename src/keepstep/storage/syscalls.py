@@ -61,7 +61,7 @@ def open_limit() -> int:
 
 
 def positional() -> bool:
-    """Return whether `pread` and `pwrite` exist, so that threads can share a file without a lock."""
+    """Return whether `pread` and `pwrite` exist, so threads can share a file without a lock."""
     return hasattr(os, "preadv")
 
 

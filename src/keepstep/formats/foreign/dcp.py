@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import origins, reading, trees
-from keepstep.formats.foreign.opened import ForeignCheckpoint
-from keepstep.formats.foreign.origins import ForeignIndex, Later, Origin
+from keepstep.formats.foreign import origins, source_files, tree_nodes
+from keepstep.formats.foreign.file_streams import FileSlice
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
+from keepstep.formats.foreign.origins import ForeignIndex, LazyOrigin, Origin
 from keepstep.formats.foreign.pickles import plain
 from keepstep.formats.foreign.pickles.parsing import Instance, Parser
-from keepstep.formats.foreign.pickles.translating import MALFORMED
-from keepstep.formats.foreign.streams import Stretch
+from keepstep.formats.foreign.pickles.to_graph import MALFORMED
 from keepstep.formats.foreign.torch_save import reader as torch_reader
-from keepstep.formats.foreign.torch_save.archives import Archive, open_archive
-from keepstep.formats.foreign.torch_save.tensors import numbers
+from keepstep.formats.foreign.torch_save.archive_file import Archive, open_archive
+from keepstep.formats.foreign.torch_save.tensor_records import numbers
 from keepstep.formats.format import Detected, Format
-from keepstep.formats.opened import OpenFile
+from keepstep.formats.open_checkpoint import OpenFile
 from keepstep.manifest import boxes, dotted, dtypes, validate
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, Shape
 from keepstep.runtime.errors import KeepstepError, NotFoundError, UnsupportedError
@@ -52,7 +52,7 @@ class DcpFormat(Format):
         if INDEX not in names:
             return None
         index = store.join(folder, INDEX)
-        found = reading.detected(NAME, store, folder, [index], partial(_read, store))
+        found = source_files.detected(NAME, store, folder, [index], partial(_read, store))
         return found._replace(is_step=True)
 
     def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
@@ -78,7 +78,7 @@ class _Range(NamedTuple):
 class _Item:
     """A tensor and the locations of its shards. If `info` is `None`, it is a non-tensor value."""
 
-    keys: trees.Keys
+    keys: tree_nodes.Keys
     info: ArrayInfo | None
     shards: list[tuple[Box, _Range]]
 
@@ -87,7 +87,7 @@ def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
     index = found.sources[0]
     assert index.file is not None
     with diagnose.reading(index.path):
-        if cause := diagnose.stand_in(diagnose.start_of(index.file)):
+        if cause := diagnose.describe_wrong_content(diagnose.start_of(index.file)):
             raise MalformedError(cause)
         pickled = read_range(index.file, 0, index.file.size)
         try:
@@ -99,7 +99,7 @@ def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
         files = _Files(store, found, [place for item in items for _, place in item.shards])
         leaves = [(item.keys, files.entry(item)) for item in items]
         first = len(found.body.nodes)
-        found.body.root = trees.unflatten(found.body.nodes, leaves)
+        found.body.root = tree_nodes.unflatten(found.body.nodes, leaves)
     for node in range(first, len(found.body.nodes)):
         dotted.nest(found.body.nodes, node)
     return ForeignCheckpoint(folder, NAME, found, checksummed=files.has_checksums())
@@ -126,7 +126,7 @@ def _items(metadata: Instance) -> list[_Item]:
         if described.name.endswith(".BytesStorageMetadata"):
             items.append(_Item(keys, None, [(Box((), ()), ranges[name, None])]))
         else:
-            info, places = _tensor(trees.spelled(keys), plain.attributes(described))
+            info, places = _tensor(tree_nodes.spelled(keys), plain.attributes(described))
             items.append(_Item(keys, info, [(box, ranges[name, box.start]) for box in places]))
     return items
 
@@ -165,8 +165,8 @@ class _Files:
             ends[name] = max(ends.get(name, 0), offset + size)
         self._sources = {name: len(found.sources) + at for at, name in enumerate(ends)}
         for name, end in ends.items():
-            path = reading.beside(store, found.sources[0].path, name)
-            open_now = partial(reading.open_needed, store, path)
+            path = source_files.beside(store, found.sources[0].path, name)
+            open_now = partial(source_files.open_needed, store, path)
             file = open_now() if len(ends) <= _MOST_OPEN else LazyFile(path, end, open_now)
             found.sources.append(OpenFile(path, file))
             if file.size < end:
@@ -187,11 +187,11 @@ class _Files:
             own.origins = [
                 origins.shifted(self._in_file(o, place), files=back) for o in own.origins
             ]
-            return self._found.absorb(own, entry, trees.spelled(item.keys))
+            return self._found.absorb(own, entry, tree_nodes.spelled(item.keys))
         size = dtypes.get(item.info.dtype).size
         if any(prod(box.shape) * size > place.size + _MOST_REPEATED for box, place in item.shards):
             raise MalformedError(f"{item.info.key!r} is larger than its file can hold")
-        return self._found.add(item.info, Later(partial(self._origin, item.info, item.shards)))
+        return self._found.add(item.info, LazyOrigin(partial(self._origin, item.info, item.shards)))
 
     def _path(self, place: _Range) -> str:
         return self._found.sources[self._sources[place.file]].path
@@ -202,10 +202,10 @@ class _Files:
         with diagnose.reading(file.path):
             if diagnose.start_of(file)[8:10] == b'{"':
                 raise UnsupportedError("its shards were written as safetensors")
-            return open_archive(Stretch(file, place.offset, place.size))
+            return open_archive(FileSlice(file, place.offset, place.size))
 
-    def _in_file(self, origin: Origin | Later, place: _Range) -> Origin:
-        assert not isinstance(origin, Later)
+    def _in_file(self, origin: Origin | LazyOrigin, place: _Range) -> Origin:
+        assert not isinstance(origin, LazyOrigin)
         return origins.shifted(origin, files=self._sources[place.file], offset=place.offset)
 
     def _origin(self, info: ArrayInfo, shards: list[tuple[Box, _Range]]) -> Origin:

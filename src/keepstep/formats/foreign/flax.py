@@ -4,10 +4,10 @@ import re
 
 from keepstep.formats import diagnose
 from keepstep.formats.foreign import msgpack_trees
-from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.orbax import aggregate
 from keepstep.formats.foreign.origins import ForeignIndex
-from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.source_files import detected
 from keepstep.formats.format import Detected, Format, Probe
 from keepstep.runtime.errors import UnsupportedError
 

@@ -7,13 +7,13 @@ import struct
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import streams
+from keepstep.formats.foreign import file_streams
 from keepstep.formats.foreign.origins import Extent, ForeignIndex
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths, validate
@@ -46,7 +46,7 @@ _SHORT = {
 
 
 @dataclass
-class _Stored:
+class _ArrayLocation:
     """An array's dtype and shape, and the location of its bytes in the file."""
 
     dtype: str
@@ -58,7 +58,7 @@ class _Stored:
 class _Parser:
     def __init__(self, file: ReadFile) -> None:
         self._file = file
-        self.stream: IO[bytes] = streams.as_stream(file)
+        self.stream: IO[bytes] = file_streams.as_stream(file)
 
     def value(self, depth: int = 0) -> object:
         if depth > MAX_DEPTH // 2:
@@ -106,8 +106,8 @@ class _Parser:
         if code == _COMPLEX and type(first) is type(second) is float:
             return complex(first, second)
         (kind, length), start = self._head(), self.stream.tell()
-        is_shape = type(first) is list and all(type(count) is int for count in first)
-        if not is_shape or type(second) is not str or kind != "bytes" or start + length != end:
+        fills_extension = kind == "bytes" and start + length == end
+        if not _is_shape(first) or type(second) is not str or not fills_extension:
             raise MalformedError("one of its arrays is malformed")
         if end > self._file.size:
             raise EOFError
@@ -118,7 +118,7 @@ class _Parser:
         if code == _SCALAR and not first:
             return np.frombuffer(self._take(length), dtypes.to_numpy(second))[0]
         self.stream.seek(end)
-        return _Stored(second, tuple(first), start, length)
+        return _ArrayLocation(second, tuple(first), start, length)
 
     def _number(self, code: str) -> float:
         number: float = struct.unpack(f">{code}", self._take(struct.calcsize(f">{code}")))[0]
@@ -128,6 +128,10 @@ class _Parser:
         if len(data := self.stream.read(min(size, self._file.size))) < size:
             raise EOFError
         return data
+
+
+def _is_shape(value: object) -> TypeGuard[list[int]]:
+    return type(value) is list and all(type(count) is int for count in value)
 
 
 def parse(file: ReadFile) -> object:
@@ -146,7 +150,7 @@ def is_container(value: object) -> bool:
 
 def add(found: ForeignIndex, source: int, value: Any, path: str, origin: str = "numpy") -> Entry:
     """Add a parsed value and its children to a graph. `source` is the index of its file."""
-    if type(value) is _Stored:
+    if type(value) is _ArrayLocation:
         info = ArrayInfo(path, value.dtype, value.shape, origin)
         return found.add(info, [Extent(source, value.offset)])
     if type(value) is dict and _IN_PIECES in value:
@@ -166,13 +170,15 @@ def add(found: ForeignIndex, source: int, value: Any, path: str, origin: str = "
     return NodeRef(len(found.body.nodes) - 1)
 
 
-def _pieces(stored: dict[str, Any], path: str, origin: str) -> tuple[ArrayInfo, list[_Stored]]:
+def _pieces(
+    stored: dict[str, Any], path: str, origin: str
+) -> tuple[ArrayInfo, list[_ArrayLocation]]:
     try:
         shape, pieces = (
             [stored[k][str(at)] for at in range(len(stored[k]))] for k in ("shape", "chunks")
         )
         [dtype] = {piece.dtype for piece in pieces}
-        is_shape = all(type(count) is int for count in shape)
+        is_shape = _is_shape(shape)
         if is_shape and prod(shape) * dtypes.get(dtype).size == sum(piece.size for piece in pieces):
             return ArrayInfo(path, dtype, tuple(shape), origin), pieces
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -180,7 +186,7 @@ def _pieces(stored: dict[str, Any], path: str, origin: str) -> tuple[ArrayInfo, 
     raise MalformedError(f"the pieces of {path!r} do not make up its shape")
 
 
-def _join(file: ReadFile, info: ArrayInfo, pieces: list[_Stored]) -> dtypes.Array:
+def _join(file: ReadFile, info: ArrayInfo, pieces: list[_ArrayLocation]) -> dtypes.Array:
     whole = dtypes.empty(info.dtype, info.shape)
     rest = dtypes.bytes_of(whole)
     with diagnose.reading(file.path):

@@ -13,9 +13,9 @@ from numpy.lib import format as npy
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import zips
-from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
-from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.source_files import detected
 from keepstep.formats.format import Detected, Format, Probe
 from keepstep.manifest import dotted, dtypes
 from keepstep.manifest.schema import ArrayInfo, Entry
@@ -76,7 +76,7 @@ def _read(found: ForeignIndex) -> ForeignCheckpoint:
 def _header(
     archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
-    with zips.faults(), archive.open(member) as stream, warnings.catch_warnings():
+    with zips.converting_errors(), archive.open(member) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             shape, fortran, dtype = _HEADER_READERS[npy.read_magic(stream)](stream)
@@ -89,7 +89,7 @@ def _header(
 
 
 def _decode(path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> dtypes.Array:
-    with diagnose.reading(path), zips.faults(), archive.open(member) as stream:
+    with diagnose.reading(path), zips.converting_errors(), archive.open(member) as stream:
         try:
             values: dtypes.Array = npy.read_array(stream, allow_pickle=False)
         except ValueError as error:

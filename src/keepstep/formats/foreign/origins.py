@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepstep.formats.opened import OpenFile
+from keepstep.formats.open_checkpoint import OpenFile
 from keepstep.manifest import codec, dtypes, paths, validate
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Entry, NodeRef
 
@@ -42,7 +42,7 @@ class Decoder:
 
 
 @dataclass(frozen=True)
-class Later:
+class LazyOrigin:
     """An origin that is looked up only when its array is read, so that listing arrays is fast."""
 
     find: Callable[[], Origin]
@@ -60,11 +60,11 @@ class ForeignIndex:
     def __init__(self) -> None:
         self.body = Body(None, [], [], ChunkTable([], []))
         self.sources: list[OpenFile] = []
-        self.origins: list[Origin | Later] = []
+        self.origins: list[Origin | LazyOrigin] = []
         self.checks: list[Callable[[], None]] = []
         self.other_checks: list[Callable[[], None]] = []
 
-    def add(self, info: ArrayInfo, origin: Origin | Later) -> ArrayRef:
+    def add(self, info: ArrayInfo, origin: Origin | LazyOrigin) -> ArrayRef:
         """Add an array. Raises `CorruptError` if its dtype and shape are not valid."""
         validate.checked_size(info)
         codec.check_limits(arrays=len(self.origins) + 1)
@@ -104,9 +104,9 @@ class ForeignIndex:
                 source.file.close()
 
 
-def _moved(origin: Origin | Later, files: int) -> Origin | Later:
-    if isinstance(origin, Later):
-        return Later(lambda: shifted(origin.find(), files=files))
+def _moved(origin: Origin | LazyOrigin, files: int) -> Origin | LazyOrigin:
+    if isinstance(origin, LazyOrigin):
+        return LazyOrigin(lambda: shifted(origin.find(), files=files))
     return shifted(origin, files=files)
 
 

@@ -5,31 +5,31 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
-from keepstep.formats import diagnose, parts
+from keepstep.formats import chunking, diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.describing import describe
-from keepstep.formats.foreign.exporting import ExportFormat
-from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.export_format import ExportFormat
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.origins import Extent, ForeignIndex
-from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.source_files import detected
 from keepstep.formats.foreign.state_dicts import FlatNames
 from keepstep.formats.foreign.temp_files import TempFiles
+from keepstep.formats.foreign.tree_nodes import describe
 from keepstep.formats.format import Detected, Probe
-from keepstep.formats.plan import WriteJob
 from keepstep.formats.safetensors_header import Span, TensorEntry, encode_header
+from keepstep.formats.write_plan import WriteJob
 from keepstep.manifest import dotted, dtypes, validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, Body, Entry
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.storage import writing
-from keepstep.storage.contents import Contents
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage import write_pipeline
+from keepstep.storage.chunk_data import Contents
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import ReadFile, read_range
 
 Tensors = dict[str, tuple[ArrayInfo, Payload]]
 
-NOTES = "__metadata__"
+METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000
 
 CODES = dtypes.safetensors_codes() | {
@@ -48,11 +48,11 @@ def _looks_like(start: bytes) -> bool:
 def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
     """Index the arrays of the files in `found`."""
     entries: dict[str, Entry] = {}
-    notes: dict[str, str] = {}
+    metadata: dict[str, str] = {}
     for index, source in enumerate(found.sources):
         assert source.file is not None
         with diagnose.reading(source.path):
-            start, tensors = _header(source.file, notes)
+            start, tensors = _header(source.file, metadata)
             end = 0
             for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_offsets):
                 info = _info(key, tensor)
@@ -66,21 +66,25 @@ def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
             if source.file.size != start + end:
                 raise MalformedError(diagnose.wrong_size(source.file, start + end))
     found.body.root = dotted.add(found.body.nodes, entries)
-    found.body.metadata = describe(notes, found.body)
+    found.body.metadata = describe(metadata, found.body)
     return ForeignCheckpoint(path, "safetensors", found, checksummed=False)
 
 
-def _header(file: ReadFile, notes: dict[str, str]) -> tuple[int, dict[str, TensorEntry]]:
+def _header(file: ReadFile, metadata: dict[str, str]) -> tuple[int, dict[str, TensorEntry]]:
     first = diagnose.start_of(file)
     if not _looks_like(first):
-        raise MalformedError(diagnose.stand_in(first) or "it does not begin as safetensors does")
+        raise MalformedError(
+            diagnose.describe_wrong_content(first) or "it does not begin as safetensors does"
+        )
     size = int.from_bytes(first[:8], "little")
     if 8 + size > file.size:
         raise EOFError
     try:
         raw = msgspec.json.decode(read_range(file, 8, size), type=dict[str, msgspec.Raw])
-        if NOTES in raw:
-            notes.update(msgspec.json.decode(raw.pop(NOTES), type=dict[str, str] | None) or {})
+        if METADATA in raw:
+            metadata.update(
+                msgspec.json.decode(raw.pop(METADATA), type=dict[str, str] | None) or {}
+            )
         decode = msgspec.json.Decoder(TensorEntry).decode
         return 8 + size, {key: decode(text) for key, text in raw.items()}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -112,7 +116,7 @@ class SafetensorsFormat(ExportFormat[FlatNames]):
         return CODES
 
     def arrange(self, body: Body) -> tuple[FlatNames, list[str]]:
-        flat = FlatNames(body, reserved=NOTES)
+        flat = FlatNames(body, reserved=METADATA)
         return flat, flat.left_out
 
     def write(
@@ -124,14 +128,18 @@ class SafetensorsFormat(ExportFormat[FlatNames]):
         payloads: list[Payload],
     ) -> None:
         tensors = {name: (body.arrays[i], payloads[i]) for name, i in arranged.named.items()}
-        write(files, job.path, tensors | arranged.numbers, arranged.notes, job.progress)
+        write(files, job.path, tensors | arranged.numbers, arranged.metadata, job.progress)
 
 
 FORMAT = SafetensorsFormat()
 
 
 def write(
-    files: TempFiles, path: str, tensors: Tensors, notes: dict[str, str], progress: ProgressListener
+    files: TempFiles,
+    path: str,
+    tensors: Tensors,
+    metadata: dict[str, str],
+    progress: ProgressListener,
 ) -> None:
     """Write one safetensors file, with `metadata` in its header."""
     # safetensors allows no padding, so wider dtypes go first to keep every array aligned.
@@ -139,12 +147,12 @@ def write(
     infos, sources = [tensors[key][0] for key in keys], [tensors[key][1] for key in keys]
     spans = pairwise(accumulate(map(size_of, infos), initial=0))
     # transformers requires the metadata key "format".
-    entries: dict[str, object] = {NOTES: {"format": "pt", **notes}}
+    entries: dict[str, object] = {METADATA: {"format": "pt", **metadata}}
     for key, info, span in zip(keys, infos, spans, strict=True):
         entries[key] = TensorEntry(CODES[info.dtype], info.shape, Span(*span))
     header = encode_header(entries, 8)
     if len(header) > _MAX_HEADER:
         raise UnsupportedError(f"safetensors cannot list {len(keys):,} arrays. Select fewer.")
-    contents = Contents(parts.cut(list(range(len(keys))), infos, sources).parts)
-    output = writing.FileJob(path, header, contents)
-    writing.write_files(files.create, [output], progress)
+    contents = Contents(chunking.cut(list(range(len(keys))), infos, sources).parts)
+    output = write_pipeline.FileJob(path, header, contents)
+    write_pipeline.write_files(files.create, [output], progress)

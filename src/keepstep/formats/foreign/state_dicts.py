@@ -36,11 +36,11 @@ class FlatNames:
         self.left_out: list[str] = []
         self.named: dict[str, int] = {}
         self.numbers: dict[str, tuple[ArrayInfo, Payload]] = {}
-        self.notes: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
         self._flatten(body.root, reserved)
         for key, value in (self._data(body.metadata, ()) or {}).items():
             try:
-                self.notes[str(key)] = value if isinstance(value, str) else json.dumps(value)
+                self.metadata[str(key)] = value if isinstance(value, str) else json.dumps(value)
             except TypeError:
                 self.left_out.append(f"metadata/{key}")
 

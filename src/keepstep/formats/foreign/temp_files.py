@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from keepstep.formats import leases
-from keepstep.formats.foreign.streams import Output
+from keepstep.formats.foreign.file_streams import Output
 from keepstep.manifest.codec import checksum
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import Marker, Replacement, Store, WriteFile, names_beginning
 
 _PREFIX = ".keepstep-"
@@ -33,8 +33,8 @@ class TempFiles:
     def begin(self) -> None:
         """Create the marker, and remove the hidden files that dead writers have left."""
         self._marker = leases.set_marker(self.store, self._hidden(self.save_id, ".lock"))
-        with leases.litter_warning(self._folder):
-            self._sweep()
+        with leases.warn_if_cleanup_fails(self._folder):
+            self._remove_leftovers()
 
     def claim(self, path: str, activity: str) -> None:
         """Until `close`, show other processes that this one is `SAVING` or `DELETING` a path."""
@@ -45,7 +45,7 @@ class TempFiles:
         """Remove the marker, and the files that have not been published."""
         if self._marker is None:
             return
-        with leases.litter_warning(self._folder), contextlib.ExitStack() as stack:
+        with leases.warn_if_cleanup_fails(self._folder), contextlib.ExitStack() as stack:
             stack.callback(self._marker.release)
             self._claims.close()
             for file in self._files.values():
@@ -92,7 +92,7 @@ class TempFiles:
     def _hidden(self, save_id: str, ending: str) -> str:
         return self.store.join(self._folder, f"{_PREFIX}{save_id}{ending}")
 
-    def _sweep(self) -> None:
+    def _remove_leftovers(self) -> None:
         found = _hidden_files(self.store, self._folder)
         for save_id in {match[1] for match in found} - {self.save_id}:
             with contextlib.ExitStack() as stack:

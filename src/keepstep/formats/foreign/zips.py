@@ -6,10 +6,10 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from keepstep.formats import archives, diagnose
+from keepstep.formats import compressed_files, diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import streams
-from keepstep.formats.foreign.opened import WINDOW
+from keepstep.formats.foreign import file_streams
+from keepstep.formats.foreign.foreign_checkpoint import WINDOW
 from keepstep.formats.format import Probe
 from keepstep.storage.store import ReadFile, read_range
 
@@ -21,7 +21,7 @@ _OTHER_METHODS = (9, 12, 14, 93)
 
 
 @contextlib.contextmanager
-def faults() -> Iterator[None]:
+def converting_errors() -> Iterator[None]:
     """Convert the various errors that `zipfile` raises for a bad archive to `MalformedError`."""
     try:
         yield
@@ -32,8 +32,8 @@ def faults() -> Iterator[None]:
 def open_archive(file: ReadFile) -> zipfile.ZipFile:
     """Read an archive's directory, and check the sizes in it against the size of the file."""
     try:
-        with faults():
-            archive = zipfile.ZipFile(streams.as_stream(file))
+        with converting_errors():
+            archive = zipfile.ZipFile(file_streams.as_stream(file))
     except (MalformedError, EOFError):
         raise MalformedError(
             f"it begins as a zip archive and does not end as one, {diagnose.CUT_SHORT}"
@@ -61,7 +61,7 @@ def _is_encrypted(file: ReadFile, member: zipfile.ZipInfo) -> bool:
 
 def member_names(probe: Probe) -> list[str] | None:
     """Return the names of an archive's members, or `None` if the file is not a zip archive."""
-    if not probe.start.startswith(archives.ZIP_SIGNATURES):
+    if not probe.start.startswith(compressed_files.ZIP_SIGNATURES):
         return None
     return open_archive(probe.file).namelist()
 
@@ -78,6 +78,6 @@ def data_offset(file: ReadFile, member: zipfile.ZipInfo) -> int:
 
 def check(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
     """Check a member against its checksum."""
-    with faults(), archive.open(member) as stream:
+    with converting_errors(), archive.open(member) as stream:
         while stream.read(WINDOW):
             pass

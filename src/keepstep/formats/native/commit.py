@@ -11,16 +11,16 @@ import time
 
 from keepstep.formats import leases
 from keepstep.formats.entries import EntryState, RunEntry
-from keepstep.formats.leases import litter_warning
+from keepstep.formats.leases import warn_if_cleanup_fails
 from keepstep.formats.native import folders, names, reader
-from keepstep.formats.native.replaced import KeptPermissions
+from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.runtime.errors import CorruptError, UnsupportedError, listed
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Marker, Store, write_out, write_whole
 
 # A network file system may be slow to show a file that another host has created. NFS caches the
 # absence of a name for up to a minute.
-_LONGEST_WAIT, _BETWEEN_LOOKS = 75.0, 0.3
+_LONGEST_WAIT, _BETWEEN_CHECKS = 75.0, 0.3
 
 
 def check_target(store: Store, path: str) -> None:
@@ -119,10 +119,12 @@ class Commit:
     def finish(self) -> None:
         """Remove the replaced save, or this one if it was not published, and then the marker."""
         try:
-            with self._writable, litter_warning(self.path):
+            with self._writable, warn_if_cleanup_fails(self.path):
                 self._manifest.discard()
                 if self._lease_id == self.save_id or self._end_copy():
-                    tidy(self.store, self.path, {self.save_id: self._marker}, synced=self._durable)
+                    remove_leftovers(
+                        self.store, self.path, {self.save_id: self._marker}, synced=self._durable
+                    )
         finally:
             self._marker.release()
 
@@ -206,7 +208,7 @@ def sees_marker(store: Store, path: str, save_id: str, timeout: float) -> bool:
     while not store.exists(store.join(path, names.marker(save_id))):
         if time.monotonic() >= deadline:
             return False
-        time.sleep(_BETWEEN_LOOKS)
+        time.sleep(_BETWEEN_CHECKS)
     return True
 
 
@@ -286,8 +288,8 @@ def _delete_all_but_markers(store: Store, path: str, save_ids: set[str]) -> None
 def delete(store: Store, folder: RunEntry) -> bool:
     """Delete a checkpoint. Returns `False` if another process is using its folder."""
     path, save_id = folder.path, folder.save_id
-    if folder.littered:
-        tidy(store, path)
+    if folder.has_leftovers:
+        remove_leftovers(store, path)
     try:
         marker = store.mark(store.join(path, names.marker(save_id)))
     except FileExistsError:
@@ -304,15 +306,15 @@ def delete(store: Store, folder: RunEntry) -> bool:
             is_as_listed = names.pins(listing) <= folder.pins
             if alone := is_as_listed and names.by_save(listing).keys() == {save_id}:
                 store.delete(store.join(path, names.MANIFEST))
-        tidy(store, path, {save_id: marker})
+        remove_leftovers(store, path, {save_id: marker})
     finally:
         marker.release()
     return alone
 
 
-def flag(store: Store, folder: RunEntry, fault: str) -> None:
+def flag(store: Store, folder: RunEntry, error: str) -> None:
     """Write a file into a checkpoint's folder that marks it as damaged and gives the reason."""
     with contextlib.suppress(FileExistsError, FileNotFoundError):
-        text = f"{fault}\nDelete this file once the checkpoint is repaired.\n"
+        text = f"{error}\nDelete this file once the checkpoint is repaired.\n"
         path = store.join(folder.path, names.flag(folder.save_id))
         write_whole(store, path, text.encode(errors="backslashreplace"))

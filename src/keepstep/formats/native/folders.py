@@ -23,7 +23,7 @@ def inspect(store: Store, path: str) -> RunEntry:
             return RunEntry(path, EntryState.ABSENT)
         except NotADirectoryError:
             return RunEntry(path, EntryState.UNRELATED)
-        folder = _judge(store, path, listing)
+        folder = _classify(store, path, listing)
         # A listing taken during a commit or a deletion can look like damage, so damage counts only
         # if two listings in a row agree.
         if folder.state is not EntryState.DAMAGED or folder.head is not None or listing == previous:
@@ -32,29 +32,31 @@ def inspect(store: Store, path: str) -> RunEntry:
     return folder
 
 
-def _judge(store: Store, path: str, listing: list[str]) -> RunEntry:
+def _classify(store: Store, path: str, listing: list[str]) -> RunEntry:
     saves = names.by_save(listing)
     settled = [id_ for id_, own in saves.items() if names.marker(id_) not in own]
-    littered = len(saves) > 1 or len(settled) < len(saves)
-    found = partial(RunEntry, path, littered=littered, pins=names.pins(listing))
+    has_leftovers = len(saves) > 1 or len(settled) < len(saves)
+    found = partial(RunEntry, path, has_leftovers=has_leftovers, pins=names.pins(listing))
     try:
         head = read_head(store, path)
     except (FileNotFoundError, NotADirectoryError):
         if not settled:
             foreign = not saves and names.foreign(listing)
             return found(EntryState.UNRELATED if foreign else EntryState.UNFINISHED)
-        fault = f"{store.join(path, names.MANIFEST)} is missing, though its data is there. {REMEDY}"
+        damage = (
+            f"{store.join(path, names.MANIFEST)} is missing, though its data is there. {REMEDY}"
+        )
     except CorruptError as error:
         if not settled and not _looks_ours(store, path, saves):
             return found(EntryState.UNRELATED)
-        fault = str(error)
+        damage = str(error)
     else:
         if names.flag(head.save_id) not in listing:
             return found(EntryState.COMMITTED, head.save_id, head)
-        fault = f"{store.join(path, names.flag(head.save_id))} says that it is damaged."
-        return found(EntryState.DAMAGED, head.save_id, head, fault, flagged=True)
+        damage = f"{store.join(path, names.flag(head.save_id))} says that it is damaged."
+        return found(EntryState.DAMAGED, head.save_id, head, damage, flagged=True)
     save_id = max(settled or saves or [UNKNOWN_ID])
-    return found(EntryState.DAMAGED, save_id, None, fault, flagged=names.flag(save_id) in listing)
+    return found(EntryState.DAMAGED, save_id, None, damage, flagged=names.flag(save_id) in listing)
 
 
 def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:

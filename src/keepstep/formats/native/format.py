@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from functools import partial
 
-from keepstep.formats import parts
+from keepstep.formats import chunking
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Detected, Format
-from keepstep.formats.native import commit, distributed, folders, layout, names, reader
+from keepstep.formats.native import commit, data_files, folders, names, rank_plan, reader
 from keepstep.formats.native.writer import NativePlan
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
@@ -27,7 +27,7 @@ class NativeFormat(Format):
         if entry.head is not None:
             return Detected(self.name, path, partial(reader.open_checkpoint, store, path))
         if entry.state is EntryState.DAMAGED:
-            raise CorruptError(entry.fault)
+            raise CorruptError(entry.error)
         return None
 
     def detect_member(self, store: Store, path: str) -> Detected | None:
@@ -51,12 +51,12 @@ class NativeFormat(Format):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def sweep(self, store: Store, entry: RunEntry) -> None:
-        if entry.littered or entry.state is EntryState.UNFINISHED:
-            commit.tidy(store, entry.path)
+    def remove_leftovers(self, store: Store, entry: RunEntry) -> None:
+        if entry.has_leftovers or entry.state is EntryState.UNFINISHED:
+            commit.remove_leftovers(store, entry.path)
 
-    def flag(self, store: Store, entry: RunEntry, fault: str) -> bool:
-        commit.flag(store, entry, fault)
+    def flag(self, store: Store, entry: RunEntry, error: str) -> bool:
+        commit.flag(store, entry, error)
         return True
 
     def has_rival(self, store: Store, path: str, save_id: str) -> bool:
@@ -72,11 +72,11 @@ class NativeFormat(Format):
         self, body: Body, payloads: list[Payload], rendezvous: Rendezvous, name: str
     ) -> NativePlan:
         if rendezvous.size > 1:
-            return distributed.plan(body, payloads, rendezvous, f"saving {printable(name)}")
-        parts.refuse_partly_held(body.arrays, payloads)
-        sizes = parts.sizes_of(body.arrays, payloads)
+            return rank_plan.plan(body, payloads, rendezvous, f"saving {printable(name)}")
+        chunking.refuse_partly_held(body.arrays, payloads)
+        sizes = chunking.sizes_of(body.arrays, payloads)
         # Always write a data file, so that a lost manifest can be detected.
-        files = layout.split(range(len(sizes)), body.arrays, sizes) or [[]]
+        files = data_files.split(range(len(sizes)), body.arrays, sizes) or [[]]
         return NativePlan(body=body, arrays=body.arrays, sizes=sizes, files=files)
 
 

@@ -7,17 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from keepstep.formats.native import layout, reader
-from keepstep.formats.native.data_files import FileChunks
-from keepstep.formats.native.layout import Region
-from keepstep.formats.opened import OpenCheckpoint, OpenFile
-from keepstep.formats.plan import LinkCheck, VerifiedLinks
+from keepstep.formats.native import data_files, reader
+from keepstep.formats.native.data_files import FileChunks, Region
+from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
+from keepstep.formats.write_plan import LinkCheck, VerifiedLinks
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 from keepstep.runtime.errors import CorruptError, KeepstepError
 from keepstep.runtime.warnings import warn
-from keepstep.storage.contents import Contents, Part
+from keepstep.storage.chunk_data import Contents, Part
 from keepstep.storage.store import Store
 
 # Only a few small files are linked. The others are merged, or they would accumulate over a run.
@@ -29,7 +28,7 @@ _VERIFY_AFTER_SAVES, VERIFY_AFTER_SECONDS = 100, 3600
 _ChunkIdentity = tuple[str, str, Shape, Box | None, str]
 
 
-class _Piece(NamedTuple):
+class _HashedChunk(NamedTuple):
     box: Box | None
     checksum: str
     part: Part
@@ -73,28 +72,30 @@ class Baseline:
         """
         pieces = _hashed_pieces(planned)
         kept: list[tuple[list[int], OpenFile]] = []
-        steady: dict[int, bool] = {}
+        is_unchanged: dict[int, bool] = {}
         if (previous := self._open()) is not None:
             with closing(previous):
                 places = places or [
                     Region(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)
                 ]
-                kept, steady = self._compare(previous, places, sizes, pieces)
+                kept, is_unchanged = self._compare(previous, places, sizes, pieces)
         linked = {index for members, _ in kept for index in members}
         groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
         for index, info in enumerate(arrays):
             if index not in linked:
                 frozen = info.role == "frozen"
-                groups[frozen, steady.get(index, frozen)].append(index)
+                groups[frozen, is_unchanged.get(index, frozen)].append(index)
         files = [members for members, _ in kept]
-        files += [some for group in groups.values() for some in layout.split(group, arrays, sizes)]
+        files += [
+            some for group in groups.values() for some in data_files.split(group, arrays, sizes)
+        ]
         unchanged = {
             position: Unchanged(source, [p.checksum for i in members for p in pieces[i]])
             for position, (members, source) in enumerate(kept)
         }
         return [_file_of(members, pieces) for members in files or [[]]], unchanged
 
-    def note_link(self, old: Unchanged, scan: Callable[[], dict[int, int]]) -> dict[int, int]:
+    def record_link(self, old: Unchanged, scan: Callable[[], dict[int, int]]) -> dict[int, int]:
         """Record that a file was linked, and return which of its arrays are not finite.
 
         The result of a recent verification is reused. Otherwise `scan` is called.
@@ -120,7 +121,7 @@ class Baseline:
         previous: OpenCheckpoint,
         places: Sequence[Region],
         sizes: list[int],
-        pieces: dict[int, list[_Piece]],
+        pieces: dict[int, list[_HashedChunk]],
     ) -> tuple[list[tuple[list[int], OpenFile]], dict[int, bool]]:
         """Return the linkable files with their arrays, and which arrays are unchanged.
 
@@ -133,12 +134,12 @@ class Baseline:
         held = _chunks_by_file(previous)
         keys = {ranks.base_key(info.key) for info in previous.graph.arrays}
         then = {chunk for contents in held.values() for chunk in contents}
-        steady = {
+        is_unchanged = {
             index: bool(chunks) and then.issuperset(chunks)
             for index, chunks in enumerate(now)
             if places[index].info.key in keys
         }
-        return self._linkable_files(previous, held, now, sizes), steady
+        return self._linkable_files(previous, held, now, sizes), is_unchanged
 
     def _linkable_files(
         self,
@@ -161,13 +162,13 @@ class Baseline:
                 small += 1
                 if small > _MOST_SMALL_FILES:
                     continue
-            if self._sound(previous, file):
+            if self._is_intact(previous, file):
                 kept.append((members, previous.sources[file]))
                 for taken in in_order:
                     free.pop(taken, None)
         return kept
 
-    def _sound(self, previous: OpenCheckpoint, file: int) -> bool:
+    def _is_intact(self, previous: OpenCheckpoint, file: int) -> bool:
         source = previous.sources[file]
         check = self._verified.by_save.get(previous.head.save_id, {}).get(source.header_checksum)
         recent = check if check is not None and _is_recent(check) else None
@@ -217,16 +218,16 @@ def _chunks_by_file(stored: OpenCheckpoint) -> dict[int, list[_ChunkIdentity]]:
     }
 
 
-def _hashed_pieces(files: list[FileChunks]) -> dict[int, list[_Piece]]:
-    pieces: dict[int, list[_Piece]] = defaultdict(list)
+def _hashed_pieces(files: list[FileChunks]) -> dict[int, list[_HashedChunk]]:
+    pieces: dict[int, list[_HashedChunk]] = defaultdict(list)
     for file in files:
         sums = file.contents.checksums()
         for array, *piece in zip(file.arrays, file.boxes, sums, file.contents.parts, strict=True):
-            pieces[array].append(_Piece._make(piece))
+            pieces[array].append(_HashedChunk._make(piece))
     return pieces
 
 
-def _file_of(members: list[int], pieces: dict[int, list[_Piece]]) -> FileChunks:
+def _file_of(members: list[int], pieces: dict[int, list[_HashedChunk]]) -> FileChunks:
     chunks = [(index, piece) for index in members for piece in pieces[index]]
     return FileChunks(
         members,

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from keepstep.formats import diagnose, leases
 from keepstep.formats.native import names
-from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
 from keepstep.manifest import codec, validate
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.storage import workers
+from keepstep.storage import thread_pool
 from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import ATTEMPTS, DeletedFileError, ReadFile, Store, read_range
 
@@ -26,14 +26,14 @@ def read_head(store: Store, folder: str) -> Head:
     try:
         with closing(store.open(path)) as file:
             opening = read_range(file, 0, min(file.size, codec.OPENING_SIZE))
-            if opening and (cause := diagnose.stand_in(opening)):
+            if opening and (cause := diagnose.describe_wrong_content(opening)):
                 raise CorruptError(cause)
             end = codec.head_end(opening, min(file.size, MAX_MANIFEST_BYTES))
             head = codec.decode_head(read_range(file, 0, end), file.size)
         if not leases.is_id(head.save_id):
             raise CorruptError("its save id is malformed")
     except (CorruptError, UnsupportedError, EOFError, IsADirectoryError) as error:
-        raise _about(path, error) from None
+        raise _error_for(path, error) from None
     return head
 
 
@@ -109,7 +109,7 @@ def read_manifest(store: Store, folder: str) -> tuple[bytes, Head, Body]:
     except FileNotFoundError:
         raise NotFoundError(f"There is no checkpoint at {folder} any more.") from None
     except (CorruptError, UnsupportedError, EOFError, IsADirectoryError) as error:
-        raise _about(path, error) from None
+        raise _error_for(path, error) from None
     return raw, head, body
 
 
@@ -123,7 +123,7 @@ def _open_files(
             validate.check_file_name(entry.name)
             codec.check_limits(size=entry.size)
     except CorruptError as error:
-        raise _about(store.join(path, names.MANIFEST), error) from None
+        raise _error_for(store.join(path, names.MANIFEST), error) from None
     stored = OpenCheckpoint(path, head, body, [], chunks)
     try:
         graphs = {rank: entry for rank, entry in enumerate(body.ranks) if entry is not None}
@@ -159,7 +159,7 @@ def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
             raise CorruptError(f"its chunk table {entry.name} does not match its checksum")
         tables[index] = codec.decode(raw, ChunkTable)
 
-    workers.run(read, range(len(body.more_tables)), workers.read_threads())
+    thread_pool.run(read, range(len(body.more_tables)), thread_pool.read_threads())
     for _, table in sorted(tables.items()):
         first = len(joined.files)
         joined.files += table.files
@@ -189,14 +189,14 @@ def _lazy_source(head: Head, store: Store, folder: str, entry: DataFile) -> Open
                 "files (ulimit -n), a Reader can hold more."
             )
         if source.file is None:
-            raise diagnose.damaged(source.path, source.fault)
+            raise diagnose.damaged(source.path, source.error)
         return source.file
 
     file = LazyFile(store.join(folder, entry.name), entry.size, open_now)
     return OpenFile(file.path, file, "", entry.header_size, entry.header_checksum)
 
 
-def _about(path: str, error: Exception) -> Exception:
+def _error_for(path: str, error: Exception) -> Exception:
     if isinstance(error, UnsupportedError):
         return diagnose.unreadable(path, error)
     cause = error if isinstance(error, CorruptError) else "it cannot be read to its end"

@@ -17,21 +17,20 @@ from typing import NamedTuple
 import msgspec
 from msgspec import structs
 
-from keepstep.formats import finite, parts, weights
+from keepstep.formats import chunking, finite, weights_checksum
 from keepstep.formats.finite import FileScan, Findings
-from keepstep.formats.native import layout, names
+from keepstep.formats.native import data_files, names
 from keepstep.formats.native.commit import Commit, sees_marker
-from keepstep.formats.native.data_files import FileChunks, cut_files
+from keepstep.formats.native.data_files import FileChunks, Region, cut_files
 from keepstep.formats.native.incremental import Baseline, Unchanged
-from keepstep.formats.native.layout import Region
-from keepstep.formats.native.replaced import KeptPermissions
-from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
+from keepstep.formats.native.kept_permissions import KeptPermissions
+from keepstep.formats.write_plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import codec
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head, TableFile
 from keepstep.ranks.rendezvous import Answer
-from keepstep.storage import writing
+from keepstep.storage import write_pipeline
 from keepstep.storage.store import write_whole
 
 # The fields of a `TableFile`: its name, its size and its checksum.
@@ -55,15 +54,15 @@ class NativePlan(WritePlan):
     def again(self, body: Body, payloads: list[Payload]) -> "NativePlan | None":
         if body.arrays != self.arrays:
             return None
-        parts.refuse_partly_held(body.arrays, payloads)
+        chunking.refuse_partly_held(body.arrays, payloads)
         return replace(self, body=body, arrays=body.arrays)
 
     def header(self, index: int, members: list[int]) -> bytes:
         """Return a data file's header. In an incremental save, files may differ from the plan."""
         if index >= len(self.files) or members != self.files[index]:
-            return layout.header(members, self.arrays, self.sizes)
+            return data_files.header(members, self.arrays, self.sizes)
         if index not in self.headers:
-            self.headers[index] = layout.header(members, self.arrays, self.sizes)
+            self.headers[index] = data_files.header(members, self.arrays, self.sizes)
         return self.headers[index]
 
     def writer(self, job: WriteJob) -> "NativeWriter":
@@ -164,7 +163,7 @@ class NativeWriter:
         plan = self._plan
         infos = {place.array: place.info for place in plan.places} or dict(enumerate(plan.arrays))
         chunks = ((infos[chunk.array], chunk.checksum) for chunk in table.chunks)
-        return weights.checksum_of_chunks(plan.body, chunks)
+        return weights_checksum.checksum_of_chunks(plan.body, chunks)
 
     def _put(self, name: str, data: bytes) -> _FileFields:
         store = self._job.store.with_permissions(self._kept.manifest)
@@ -184,7 +183,9 @@ class NativeWriter:
             header = plan.header(index, file.members)
             infos = list(map(plan.arrays.__getitem__, file.members))
             scan = FileScan(infos, map(plan.sizes.__getitem__, file.members))
-            output = writing.FileJob(store.join(job.path, name), header, file.contents, scan.look)
+            output = write_pipeline.FileJob(
+                store.join(job.path, name), header, file.contents, scan.look
+            )
             outputs.append(output)
             old = unchanged.get(index)
             if (
@@ -193,20 +194,22 @@ class NativeWriter:
                 and old.link(store, header, output.path)
             ):
                 output.checksums = old.checksums
-                self._note(file, self._baseline.note_link(old, partial(_scan_now, scan, file)))
+                self._record_not_finite(
+                    file, self._baseline.record_link(old, partial(_scan_now, scan, file))
+                )
                 job.progress.advance(file.contents.size)
             else:
                 to_write.append(output)
                 scans.append((file, scan))
-        writing.write_files(store.create, to_write, job.progress)
+        write_pipeline.write_files(store.create, to_write, job.progress)
         for file, scan in scans:
-            self._note(file, scan.found())
+            self._record_not_finite(file, scan.found())
         return self._table(files, outputs), sum(output.contents.size for output in to_write)
 
-    def _note(self, file: FileChunks, found: dict[int, int]) -> None:
+    def _record_not_finite(self, file: FileChunks, found: dict[int, int]) -> None:
         self._not_finite |= {file.members[position]: kind for position, kind in found.items()}
 
-    def _table(self, files: list[FileChunks], outputs: list[writing.FileJob]) -> ChunkTable:
+    def _table(self, files: list[FileChunks], outputs: list[write_pipeline.FileJob]) -> ChunkTable:
         table, places = ChunkTable([], []), self._plan.places
         for index, (file, output) in enumerate(zip(files, outputs, strict=True)):
             name, start = self._job.store.split(output.path)[1], len(output.header)

@@ -8,16 +8,16 @@ import msgspec
 
 from keepstep.formats import detect, diagnose, table
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import reading, safetensors
-from keepstep.formats.foreign.exporting import ExportFormat
-from keepstep.formats.foreign.huggingface import parts, writer
+from keepstep.formats.foreign import safetensors, source_files
+from keepstep.formats.foreign.export_format import ExportFormat
+from keepstep.formats.foreign.huggingface import trainer_files, writer
 from keepstep.formats.foreign.origins import ForeignIndex
-from keepstep.formats.foreign.reading import Read, detected
+from keepstep.formats.foreign.source_files import Read, detected
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.torch_save import reader as torch_reader
 from keepstep.formats.format import Detected, Probe
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.formats.plan import WriteJob
+from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.formats.write_plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.runtime.errors import NotFoundError, listed
@@ -47,7 +47,7 @@ class HuggingFaceFormat(ExportFormat[writer.Folder]):
         folder, name = store.split(path)
         if not _SHARD_INDEX.fullmatch(name):
             return None
-        places = reading.read_json(probe.file, _ShardIndex, "an index of shards").weight_map
+        places = source_files.read_json(probe.file, _ShardIndex, "an index of shards").weight_map
         shards = sorted(set(places.values()))
         if not shards or any(
             re.search(r"[/\\\0]|\A\.*\Z|.{256}", s) or not s.isprintable() for s in shards
@@ -75,7 +75,7 @@ class HuggingFaceFormat(ExportFormat[writer.Folder]):
                 "joins them. Name one, or fetch the index."
             )
         weights = detect.in_file(store, store.join(folder, candidates[0])) if candidates else None
-        return parts.with_parts(store, folder, names, weights)
+        return trainer_files.with_parts(store, folder, names, weights)
 
     def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
         diagnose.refuse_unfinished_download(store, store.join(folder, _USUAL[0]))
@@ -89,7 +89,7 @@ class HuggingFaceFormat(ExportFormat[writer.Folder]):
             names = None
         if (
             names is None
-            or parts.of_training(names)
+            or trainer_files.of_training(names)
             or self._has_another_format(store, path, names)
         ):
             cause = "Not saving here, since it holds something other than a model's folder"

@@ -8,9 +8,9 @@ from functools import partial
 from msgspec import structs
 
 from keepstep.formats.foreign import safetensors
-from keepstep.formats.foreign.huggingface.parts import CONFIGS
+from keepstep.formats.foreign.huggingface.trainer_files import CONFIGS
 from keepstep.formats.foreign.temp_files import TempFiles
-from keepstep.formats.plan import WriteJob
+from keepstep.formats.write_plan import WriteJob
 from keepstep.manifest import boxes, dtypes, paths, pretrained
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.pretrained import Pretrained, Source

@@ -13,13 +13,13 @@ import msgspec
 
 from keepstep.formats import detect, diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import reading, trees, zips
+from keepstep.formats.foreign import source_files, tree_nodes, zips
+from keepstep.formats.foreign.foreign_checkpoint import WINDOW, ForeignCheckpoint
 from keepstep.formats.foreign.keras import hdf5
 from keepstep.formats.foreign.keras.hdf5_process import Hdf5Process
-from keepstep.formats.foreign.opened import WINDOW, ForeignCheckpoint
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.format import Detected, Format, Probe
-from keepstep.formats.opened import OpenFile
+from keepstep.formats.open_checkpoint import OpenFile
 from keepstep.graph import values
 from keepstep.manifest import paths
 from keepstep.manifest.schema import Entry, NodeRef
@@ -29,10 +29,10 @@ from keepstep.storage.store import ReadFile, Store
 
 NAME, _WEIGHTS, _SHARDS = "keras", "model.weights.h5", ".weights.json"
 
-_Leaves = list[tuple[trees.Keys, Entry]]
+_Leaves = list[tuple[tree_nodes.Keys, Entry]]
 
 
-class _ShardIndex(msgspec.Struct):
+class _WeightsIndex(msgspec.Struct):
     weight_map: dict[str, str | list[str]]
 
 
@@ -46,14 +46,16 @@ class KerasFormat(Format):
         store, path = probe.store, probe.file.path
         members = zips.member_names(probe) or []
         if probe.start.startswith(hdf5.SIGNATURE):
-            found = reading.detected(NAME, store, path, [path], _read_files)
+            found = source_files.detected(NAME, store, path, [path], _read_files)
         elif _WEIGHTS in members or f"model{_SHARDS}" in members:
-            found = reading.detected(NAME, store, path, [path], _read_archive)
+            found = source_files.detected(NAME, store, path, [path], _read_archive)
         elif path.endswith(_SHARDS):
-            index = reading.read_json(probe.file, _ShardIndex, "an index of shards")
+            index = source_files.read_json(probe.file, _WeightsIndex, "an index of shards")
             named = ([one] if isinstance(one, str) else one for one in index.weight_map.values())
-            shards = [reading.beside(store, path, name) for name in sorted(set().union(*named))]
-            found = reading.detected(NAME, store, path, shards, _read_files)
+            shards = [
+                source_files.beside(store, path, name) for name in sorted(set().union(*named))
+            ]
+            found = source_files.detected(NAME, store, path, shards, _read_files)
         else:
             return None
         return found._replace(is_step=True)
@@ -111,7 +113,7 @@ def _read_archive(path: str, found: ForeignIndex) -> ForeignCheckpoint:
                     check()  # A checksum error would be the better explanation.
                     raise
             elif member.filename.endswith("/vocabulary.txt"):
-                with zips.faults():
+                with zips.converting_errors():
                     text = archive.read(member).decode(errors="surrogateescape")
                 leaves.append((member.filename.split("/"), values.encode(text, member.filename)))
             else:
@@ -131,7 +133,7 @@ def _place(
     if member.compress_type == zipfile.ZIP_STORED:
         return 0, zips.data_offset(file, member), member.file_size
     found.sources.append(OpenFile(file.path, spool := Spool()))
-    with zips.faults(), archive.open(member) as stream:
+    with zips.converting_errors(), archive.open(member) as stream:
         while block := stream.read(WINDOW):
             spool.append(memoryview(block))
     return len(found.sources) - 1, 0, spool.size
@@ -147,7 +149,7 @@ def _checkpoint(
     checksummed: bool,
 ) -> ForeignCheckpoint:
     with diagnose.reading(path):
-        root = found.body.root = trees.unflatten(found.body.nodes, leaves)
+        root = found.body.root = tree_nodes.unflatten(found.body.nodes, leaves)
     assert type(root) is NodeRef
     found.body.nodes[root.index].info = {paths.LAYOUT: layout}
     stored = _KerasCheckpoint(path, NAME, found, checksummed=checksummed)

@@ -8,10 +8,10 @@ import numpy as np
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import trees
+from keepstep.formats.foreign import tree_nodes
+from keepstep.formats.foreign.file_streams import FileSlice
 from keepstep.formats.foreign.keras.hdf5_process import Hdf5Process
 from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
-from keepstep.formats.foreign.streams import Stretch
 from keepstep.manifest import dtypes, validate
 from keepstep.manifest.schema import MAX_DEPTH, UNREADABLE, ArrayInfo, Atom, Entry
 
@@ -38,7 +38,7 @@ class _Listing(msgspec.Struct):
 
 def leaves(
     process: Hdf5Process, found: ForeignIndex, source: int, offset: int, size: int
-) -> tuple[str, list[tuple[trees.Keys, Entry]]]:
+) -> tuple[str, list[tuple[tree_nodes.Keys, Entry]]]:
     """Add the datasets of the HDF5 file that is in a byte range of one of the sources.
 
     Returns the name of the file's layout, and each dataset's keys and entry. In the legacy layout,
@@ -46,7 +46,7 @@ def leaves(
     """
     whole = found.sources[source].file
     assert whole is not None
-    file = Stretch(whole, offset, size)
+    file = FileSlice(whole, offset, size)
     listing = msgspec.convert(json.loads(process.ask(file, depth=MAX_DEPTH // 2)), _Listing)
     return "keras.h5" if listing.is_older else "keras", [
         (dataset.keys, _add(process, found, source, file, dataset)) for dataset in listing.datasets
@@ -54,9 +54,9 @@ def leaves(
 
 
 def _add(
-    process: Hdf5Process, found: ForeignIndex, source: int, file: Stretch, dataset: _Dataset
+    process: Hdf5Process, found: ForeignIndex, source: int, file: FileSlice, dataset: _Dataset
 ) -> Entry:
-    path, dtype = trees.spelled(dataset.keys), np.dtype(dataset.dtype)
+    path, dtype = tree_nodes.spelled(dataset.keys), np.dtype(dataset.dtype)
     name = "bfloat16" if dataset.is_bfloat else dtypes.name_of(dtype)
     if name is None or dataset.shape is None:
         return Atom(UNREADABLE, f"{file.path} holds at {path!r} a dataset of {dtype}")
@@ -73,7 +73,7 @@ def _add(
 
 
 def _decode(
-    process: Hdf5Process, file: Stretch, dataset: _Dataset, info: ArrayInfo
+    process: Hdf5Process, file: FileSlice, dataset: _Dataset, info: ArrayInfo
 ) -> dtypes.Array:
     size = validate.checked_size(info)
     with diagnose.reading(file.path):

@@ -11,7 +11,7 @@ import weakref
 from contextlib import suppress
 
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import streams
+from keepstep.formats.foreign import file_streams
 from keepstep.formats.foreign.keras import hdf5_worker as worker
 from keepstep.runtime.errors import UnsupportedError, require
 from keepstep.storage.store import ReadFile, read_range
@@ -41,7 +41,7 @@ class Hdf5Process:
         """
         require("h5py", "formats")
         if not sys.executable or getattr(sys, "frozen", False):  # There is no interpreter to start.
-            kind, payload = worker.answer(streams.as_stream(file), request, lambda: None)
+            kind, payload = worker.answer(file_streams.as_stream(file), request, lambda: None)
         else:
             kind, payload = self._ask_child(file, request | {"file_size": file.size})
         if kind == worker.RESULT:

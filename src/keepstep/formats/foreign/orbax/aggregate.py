@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import msgpack_trees, trees
+from keepstep.formats.foreign import msgpack_trees, tree_nodes
 from keepstep.storage.store import ReadFile
 
 # This matches an empty tree, a map whose first key is a string, or a list. It excludes `.npy`
@@ -20,14 +20,14 @@ START = re.compile(
 _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
 
 
-def read(file: ReadFile) -> list[tuple[trees.Keys, object]]:
+def read(file: ReadFile) -> list[tuple[tree_nodes.Keys, object]]:
     """Return each leaf of a file with its keys. Arrays must be passed to `msgpack_trees.add`."""
-    if cause := diagnose.stand_in(diagnose.start_of(file)):
+    if cause := diagnose.describe_wrong_content(diagnose.start_of(file)):
         raise MalformedError(cause)
     return list(leaves(msgpack_trees.parse(file)))
 
 
-def leaves(tree: object, keys: trees.Keys = ()) -> Iterator[tuple[trees.Keys, object]]:
+def leaves(tree: object, keys: tree_nodes.Keys = ()) -> Iterator[tuple[tree_nodes.Keys, object]]:
     """Yield each leaf of a parsed tree with its keys. An empty container counts as a leaf."""
     if not (msgpack_trees.is_container(tree) and tree):
         yield keys, tree

@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from keepstep.formats import diagnose
-from keepstep.formats.foreign import reading, streams, trees
-from keepstep.formats.foreign.describing import describe
-from keepstep.formats.foreign.opened import ForeignCheckpoint
-from keepstep.formats.foreign.orbax import layouts, pytrees
-from keepstep.formats.foreign.orbax.layouts import AGGREGATE, DATABASE, DEFAULT, INDEX, STEP_INDEX
+from keepstep.formats.foreign import file_streams, source_files, tree_nodes
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
+from keepstep.formats.foreign.orbax import detection, tree_reader
+from keepstep.formats.foreign.orbax.detection import AGGREGATE, DATABASE, DEFAULT, INDEX, STEP_INDEX
 from keepstep.formats.foreign.origins import ForeignIndex
+from keepstep.formats.foreign.tree_nodes import describe
 from keepstep.formats.format import Detected, Format
 from keepstep.manifest.schema import UNREADABLE, Atom, Entry
 from keepstep.runtime.errors import NotFoundError
@@ -49,27 +49,27 @@ class OrbaxFormat(Format):
             return None
         names = store.names(folder)
         # An aggregate file with nothing next to it holds all values, and is read as a Flax file.
-        is_part = INDEX in names or layouts.has_arrays(store, folder, names)
+        is_part = INDEX in names or detection.has_arrays(store, folder, names)
         return self.detect_folder(store, folder, names) if is_part else None
 
     def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
-        tree = layouts.tree_marker(store, folder, names)
+        tree = detection.tree_marker(store, folder, names)
         if STEP_INDEX in names:
             marker: str | None = store.join(folder, STEP_INDEX)
         else:
-            marker = tree or layouts.step_marker(store, folder, names)
+            marker = tree or detection.step_marker(store, folder, names)
         if marker is None or _is_unfinished(store, folder, names):
             return None
         read = partial(_read, store, tree is not None)
-        found = reading.detected(NAME, store, folder, [marker], read)
+        found = source_files.detected(NAME, store, folder, [marker], read)
         return found._replace(is_step=True, any_prefix=tree is None)
 
     def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
-        if STEP_INDEX in names or INDEX in names or layouts.is_unfinished(store, folder, names):
+        if STEP_INDEX in names or INDEX in names or detection.is_unfinished(store, folder, names):
             raise NotFoundError(
                 f"Orbax has not finished the save at {folder}. Take an earlier one."
             )
-        layouts.refuse_remains(store, folder, names)
+        detection.refuse_remains(store, folder, names)
 
 
 FORMAT = OrbaxFormat()
@@ -78,12 +78,12 @@ FORMAT = OrbaxFormat()
 def _step(store: Store, folder: str, names: list[str]) -> _Step:
     if STEP_INDEX not in names:
         return _Step()
-    return reading.json_at(store, store.join(folder, STEP_INDEX), _Step, "the index of a step")
+    return source_files.json_at(store, store.join(folder, STEP_INDEX), _Step, "the index of a step")
 
 
 def _is_unfinished(store: Store, folder: str, names: list[str]) -> bool:
     return (
-        layouts.is_unfinished(store, folder, names)
+        detection.is_unfinished(store, folder, names)
         or _step(store, folder, names).commit_timestamp_nsecs is None
     )
 
@@ -94,7 +94,7 @@ def _read(store: Store, is_tree: bool, folder: str, found: ForeignIndex) -> Fore
     local = folder if isinstance(store, LocalStore) else _download(store, folder, files, found)
     with diagnose.reading(folder):
         if is_tree:
-            found.body.root = pytrees.add(found, local, folder, "")
+            found.body.root = tree_reader.add(found, local, folder, "")
         else:
             found.body.root = _add_items(found, step, local, folder, files)
         if isinstance(step.custom_metadata, dict):
@@ -106,7 +106,7 @@ def _read(store: Store, is_tree: bool, folder: str, found: ForeignIndex) -> Fore
     stored.head.time = min(max(step.commit_timestamp_nsecs or 0, 0), 1 << 62) / 1e9
     metrics = step.metrics
     if f"{_METRICS}/{_METRICS}" in files:
-        metrics = reading.json_at(store, f"{folder}/{_METRICS}/{_METRICS}", object, "JSON")
+        metrics = source_files.json_at(store, f"{folder}/{_METRICS}/{_METRICS}", object, "JSON")
     if isinstance(metrics, dict):
         stored.head.metrics = {
             k: float(v) for k, v in metrics.items() if isinstance(v, int | float) and abs(v) < 1e300
@@ -133,29 +133,29 @@ def _add_items(
         expected = dict.fromkeys(name for name in folders if not name.startswith("."))
     if lacking := sorted(expected.keys() - {*items, _METRICS}):
         raise diagnose.MalformedError(f"it lacks its item {lacking[0]!r}")
-    leaves: list[tuple[trees.Keys, Entry]] = []
+    leaves: list[tuple[tree_nodes.Keys, Entry]] = []
     for item in items:
         keys = () if items == [DEFAULT] else (item,)
-        path, shown = trees.spelled(keys), f"{folder}/{item}"
-        if layouts.is_tree_item(LocalStore(), f"{local}/{item}"):
-            leaves.append((keys, pytrees.add(found, f"{local}/{item}", shown, path)))
-        elif texts := [n for n in layouts.JSON_FILES if f"{item}/{n}" in files]:
-            value = reading.json_at(LocalStore(), f"{local}/{item}/{texts[0]}", object, "JSON")
+        path, shown = tree_nodes.spelled(keys), f"{folder}/{item}"
+        if detection.is_tree_item(LocalStore(), f"{local}/{item}"):
+            leaves.append((keys, tree_reader.add(found, f"{local}/{item}", shown, path)))
+        elif texts := [n for n in detection.JSON_FILES if f"{item}/{n}" in files]:
+            value = source_files.json_at(LocalStore(), f"{local}/{item}/{texts[0]}", object, "JSON")
             leaves.append((keys, describe(value, found.body)))
         else:
             leaves.append(
                 (keys, Atom(UNREADABLE, f"{shown} is an item that is neither a tree nor JSON"))
             )
-    return trees.unflatten(found.body.nodes, leaves)
+    return tree_nodes.unflatten(found.body.nodes, leaves)
 
 
 def _files_under(store: Store, folder: str, index: str, depth: int = 0) -> list[str]:
     """List a folder's files recursively. Symlinks are checked, as tensorstore follows them."""
-    if depth > pytrees.DEEPEST_FOLDER:
+    if depth > tree_reader.DEEPEST_FOLDER:
         raise diagnose.unreadable(folder, "its folders are nested too deeply, or form a cycle")
     files = []
     for name in sorted(store.names(folder)):
-        reading.refuse_link_out(store, path := store.join(folder, name), index)
+        source_files.refuse_link_out(store, path := store.join(folder, name), index)
         if store.is_alias(path) and os.path.isdir(path):
             raise diagnose.unreadable(path, "it is a link to a folder. Copy it with cp -rL")
         try:
@@ -172,5 +172,5 @@ def _download(store: Store, folder: str, files: list[str], found: ForeignIndex) 
     for name in files:
         os.makedirs(os.path.dirname(target := os.path.join(local, name)), exist_ok=True)
         with closing(store.open(f"{folder}/{name}")) as file, open(target, "wb") as output:
-            shutil.copyfileobj(streams.as_stream(file), output, _BLOCK)
+            shutil.copyfileobj(file_streams.as_stream(file), output, _BLOCK)
     return local

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.tensorflow.libraries import google_crc32c
+from keepstep.formats.foreign.tensorflow.dependencies import google_crc32c
 
 _DELTA, _BITS = 0xA282EAD8, 0xFFFFFFFF
 

@@ -10,15 +10,14 @@ from functools import partial
 
 from keepstep.formats import detect, diagnose, leases
 from keepstep.formats.entries import OnError, RunEntry
-from keepstep.formats.foreign.exporting import ExportFormat
+from keepstep.formats.foreign.export_format import ExportFormat
 from keepstep.formats.foreign.origins import ForeignIndex
-from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.source_files import detected
 from keepstep.formats.foreign.temp_files import DELETING, SAVING, TempFiles, claims
-from keepstep.formats.foreign.tensorflow import names as tf_names
-from keepstep.formats.foreign.tensorflow import omissions, runs
+from keepstep.formats.foreign.tensorflow import bundle_names, omissions, run_listing
 from keepstep.formats.format import Detected, Probe
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.formats.plan import WriteJob
+from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.formats.write_plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
 from keepstep.runtime.errors import UnsupportedError
@@ -30,25 +29,25 @@ _V1_SHARD = re.compile(r".+-0+-of-[0-9]+")
 class TensorFlowFormat(ExportFormat[None]):
     """An index and data files that share a prefix."""
 
-    name, title = runs.NAME, "TensorFlow"
+    name, title = run_listing.NAME, "TensorFlow"
     default_name = "ckpt"
     model_marker = "saved_model.pb"
-    folder_markers = (tf_names.STATE, model_marker)
+    folder_markers = (bundle_names.STATE, model_marker)
     keeps_runs = True
 
     def detect_path(self, store: Store, path: str) -> Detected | None:
-        if not store.exists(path + tf_names.INDEX):
+        if not store.exists(path + bundle_names.INDEX):
             return None
         return detected(self.name, store, path, [], partial(_read, store))
 
     def detect_member(self, store: Store, path: str) -> Detected | None:
         folder, name = store.split(path)
-        prefix = tf_names.prefix_of(name)
+        prefix = bundle_names.prefix_of(name)
         if prefix is None:
             return None
         found = self.detect_path(store, store.join(folder, prefix))
-        if found is None and tf_names.DATA.fullmatch(name):
-            index = store.join(folder, prefix + tf_names.INDEX)
+        if found is None and bundle_names.DATA.fullmatch(name):
+            index = store.join(folder, prefix + bundle_names.INDEX)
             cause = f"{diagnose.absence(store, index)}, though its data is there"
             raise diagnose.damaged(index, cause)
         return found
@@ -60,10 +59,10 @@ class TensorFlowFormat(ExportFormat[None]):
             found := self.detect_path(store, store.join(below, "variables"))
         ):
             return found
-        return self.detect_path(store, below) if "variables" + tf_names.INDEX in names else None
+        return self.detect_path(store, below) if "variables" + bundle_names.INDEX in names else None
 
     def explain_file(self, probe: Probe) -> None:
-        if runs.is_table(probe.file):
+        if run_listing.is_table(probe.file):
             raise UnsupportedError(
                 "it is in TensorFlow's single-file V1 format of before 2017, or is an index that "
                 "has been renamed. Load a V1 file with tf.compat.v1.train.Saver and save it again"
@@ -76,7 +75,7 @@ class TensorFlowFormat(ExportFormat[None]):
                 detect.in_file(store, store.join(folder, shards[0]))
 
     def explain_absence(self, store: Store, path: str) -> None:
-        diagnose.refuse_unfinished_download(store, path + tf_names.INDEX)
+        diagnose.refuse_unfinished_download(store, path + bundle_names.INDEX)
         folder, name = store.split(path)
         shard = re.compile(re.escape(name) + r"(\.data)?-0+-of-[0-9]+")
         try:
@@ -87,24 +86,24 @@ class TensorFlowFormat(ExportFormat[None]):
             detect.in_file(store, store.join(folder, shards[0]))
 
     def inspect(self, store: Store, path: str) -> RunEntry | None:
-        return runs.inspect(store, path) if store.exists(path + tf_names.INDEX) else None
+        return run_listing.inspect(store, path) if store.exists(path + bundle_names.INDEX) else None
 
     def list_run(
         self, store: Store, run: str, names: list[str], on_error: OnError
     ) -> list[RunEntry]:
-        return runs.list_run(store, run, names, on_error)
+        return run_listing.list_run(store, run, names, on_error)
 
     def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
-        return [name for name in entries if name.endswith(tf_names.INDEX)]
+        return [name for name in entries if name.endswith(bundle_names.INDEX)]
 
     def has_head(self, store: Store, path: str) -> bool:
-        prefix = path.removesuffix(tf_names.INDEX)
-        return prefix != path and runs.has_index(store, prefix)
+        prefix = path.removesuffix(bundle_names.INDEX)
+        return prefix != path and run_listing.has_index(store, prefix)
 
     def read_head(self, store: Store, path: str) -> Head | None:
         if not self.has_head(store, path):
             return None
-        entry = runs.inspect(store, path.removesuffix(tf_names.INDEX))
+        entry = run_listing.inspect(store, path.removesuffix(bundle_names.INDEX))
         return entry.head if entry.ours else None
 
     def pin_path(self, store: Store, path: str, pin: str) -> str:
@@ -119,9 +118,9 @@ class TensorFlowFormat(ExportFormat[None]):
         return writer.delete(store, entry)
 
     def known_dtypes(self) -> Container[str]:
-        from keepstep.formats.foreign.tensorflow import tensors
+        from keepstep.formats.foreign.tensorflow import element_types
 
-        return tensors.CODES
+        return element_types.CODES
 
     def arrange(self, body: Body) -> tuple[None, list[str]]:
         return None, []  # keepstep's own graph is stored too, so nothing is left out.
@@ -132,7 +131,7 @@ class TensorFlowFormat(ExportFormat[None]):
     def replaced_weights(self, store: Store, path: str) -> Iterator[str]:
         from keepstep.formats.foreign.tensorflow import writer
 
-        if store.exists(index := path + tf_names.INDEX):
+        if store.exists(index := path + bundle_names.INDEX):
             yield from writer.data_files(store, path) or [index]
 
     def write(

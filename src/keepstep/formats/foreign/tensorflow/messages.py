@@ -7,7 +7,7 @@ be valid UTF-8.
 from typing import Any
 
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.tensorflow.libraries import (
+from keepstep.formats.foreign.tensorflow.dependencies import (
     descriptor_pb2,
     descriptor_pool,
     message,

@@ -6,10 +6,17 @@ from itertools import takewhile
 from typing import Any
 
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.describing import describe
-from keepstep.formats.foreign.tensorflow import keras, messages, names, shapes, strings, tensors
-from keepstep.formats.foreign.tensorflow.shapes import Slots
-from keepstep.formats.opened import Ragged
+from keepstep.formats.foreign.tensorflow import (
+    bundle_names,
+    element_types,
+    graph_nodes,
+    keras_objects,
+    messages,
+    strings,
+)
+from keepstep.formats.foreign.tensorflow.graph_nodes import Slots
+from keepstep.formats.foreign.tree_nodes import describe
+from keepstep.formats.open_checkpoint import Ragged
 from keepstep.manifest.paths import BY_OBJECT, FLAT
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
 
@@ -24,17 +31,17 @@ def is_counter(tensor: object, arrays: list[ArrayInfo]) -> bool:
 
 def build(found: Tensors, body: Body) -> None:
     """Build the graph of `body`, which so far only lists the checkpoint's arrays."""
-    graph = found.get(names.GRAPH)
+    graph = found.get(bundle_names.GRAPH)
     if graph is None:
         entries = {key: _value(tensor, body) for key, tensor in found.items()}
-        body.root = shapes.add(body, FLAT, entries)
-    elif not isinstance(graph, Ragged) or (graph.dtype, graph.shape) != (tensors.STRING, ()):
+        body.root = graph_nodes.add(body, FLAT, entries)
+    elif not isinstance(graph, Ragged) or (graph.dtype, graph.shape) != (element_types.STRING, ()):
         raise MalformedError("its object graph is not a string")
     elif objects := messages.parse(messages.Graph, graph.read().item()).nodes:
         _Builder(objects, found, body).build()
     else:
         raise MalformedError("its object graph is empty")
-    if (root := shapes.node_of(body, body.root)) is not None:
+    if (root := graph_nodes.node_of(body, body.root)) is not None:
         root.info = (root.info or {}) | {BY_OBJECT: True}
 
 
@@ -59,13 +66,15 @@ class _Builder:
         self._body.root = self._entry(0)
         while self._unfilled:
             self._fill(self._unfilled.pop())
-        keras.from_tensorflow(self._body, self._stored, self._hints)
-        shapes.label_slots(self._body)
+        keras_objects.from_tensorflow(self._body, self._stored, self._hints)
+        graph_nodes.label_slots(self._body)
         for node in self._body.nodes:
             # A slot's variable name usually starts with the optimizer's name, which is stored
             # nowhere else.
             held = (
-                slot for _, slots in shapes.slots_of(self._body, node) for slot in slots.values()
+                slot
+                for _, slots in graph_nodes.slots_of(self._body, node)
+                for slot in slots.values()
             )
             if type(slot := next(held, None)) is ArrayRef:
                 node.info = {"name": self._hints.get(slot.index, "").partition("/")[0]}
@@ -113,12 +122,14 @@ class _Builder:
         if at in self._entries:
             return self._entries[at]
         one, own = self._objects[at], self._own[at]
-        if list(own) == [names.VALUE] and not any(c.node in self._valued for c in one.children):
-            entry = self._entries[at] = self._tensor(own[names.VALUE])
+        if list(own) == [bundle_names.VALUE] and not any(
+            c.node in self._valued for c in one.children
+        ):
+            entry = self._entries[at] = self._tensor(own[bundle_names.VALUE])
             if type(entry) is ArrayRef:
                 self._hints[entry.index] = messages.text(one.attributes[0].full_name)
         else:
-            entry = self._entries[at] = shapes.add(self._body, "module", {})
+            entry = self._entries[at] = graph_nodes.add(self._body, "module", {})
             self._unfilled.append(at)
         return entry
 
@@ -135,30 +146,32 @@ class _Builder:
             name: self._entry(to)
             for name, to in edges.items()
             # Keep an optimizer even without variables, so that a live one finds it was saved.
-            if to in self._valued or "optimizer" in name or (at == 0 and name != names.COUNTER)
+            if to in self._valued
+            or "optimizer" in name
+            or (at == 0 and name != bundle_names.COUNTER)
         }
-        if at == 0 and is_counter(children.get(names.COUNTER), self._body.arrays):
-            del children[names.COUNTER]  # The manifest header has it instead.
+        if at == 0 and is_counter(children.get(bundle_names.COUNTER), self._body.arrays):
+            del children[bundle_names.COUNTER]  # The manifest header has it instead.
         own = {name: self._tensor(key) for name, key in self._own[at].items()}
         if one.slots:
             self._optimizer(node, one, children | own)
         elif own and not children:
-            iterator = one.attributes[0].name == names.ITERATOR.encode()
-            shapes.put(node, "object", own)
+            iterator = one.attributes[0].name == bundle_names.ITERATOR.encode()
+            graph_nodes.put(node, "object", own)
             node.info = {
-                "type": shapes.RESOURCE,
+                "type": graph_nodes.RESOURCE,
                 "signature": "iterator" if iterator else "resource",
             }
         elif children and not own and list(edges) == list(map(str, range(len(edges)))):
             node.kind, node.keys, node.values = "list", None, list(map(children.get, edges))
         else:
-            shapes.put(node, "module", children | own)
+            graph_nodes.put(node, "module", children | own)
 
-    def _optimizer(self, node: Node, one: Any, own: shapes.Children) -> None:
+    def _optimizer(self, node: Node, one: Any, own: graph_nodes.Children) -> None:
         by_weight: dict[int, Slots] = {}
         for slot in one.slots:
             weight = self._entry(slot.variable)
             first = Slots(weight if type(weight) is ArrayRef else None, {})
             held = by_weight.setdefault(slot.variable, first).slots
             held[messages.text(slot.name)] = self._entry(slot.node)
-        shapes.make_optimizer(self._body, node, own, list(by_weight.values()))
+        graph_nodes.make_optimizer(self._body, node, own, list(by_weight.values()))

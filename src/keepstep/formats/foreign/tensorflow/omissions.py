@@ -3,7 +3,7 @@
 keepstep itself can read all values back, because it stores its own graph in the index.
 """
 
-from keepstep.formats.foreign.tensorflow import shapes
+from keepstep.formats.foreign.tensorflow import graph_nodes
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT, SavedGraph
 from keepstep.manifest.schema import CODE, UNBUILT, ArrayRef, Body, Entry, Node, NodeRef
@@ -29,10 +29,10 @@ def find(body: Body) -> list[str]:
             node = graph.nodes[entry.index]
             if (node.info or {}).get("type") in _FROM_ADAPT or _is_plain_data(graph, entry, path):
                 found.append(path)
-            elif (node.info or {}).get("type") not in (shapes.RESOURCE, shapes.LOOSE):
+            elif (node.info or {}).get("type") not in (graph_nodes.RESOURCE, graph_nodes.LOOSE):
                 if _hides_slots(node):
                     found.append(paths.join(path, "state"))
-                below = shapes.children(node).items()
+                below = graph_nodes.children(node).items()
                 stack += reversed([(paths.join(path, name), child) for name, child in below])
     return found
 

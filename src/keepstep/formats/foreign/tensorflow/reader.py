@@ -11,18 +11,18 @@ import numpy as np
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
 from keepstep.formats.foreign.tensorflow import (
+    bundle_names,
     coding,
+    element_types,
+    index_table,
     messages,
-    names,
     object_graph,
-    table,
-    tensors,
 )
-from keepstep.formats.foreign.tensorflow.notes import Notes
-from keepstep.formats.opened import OpenFile, Ragged
+from keepstep.formats.foreign.tensorflow.embedded_manifest import EmbeddedManifest
+from keepstep.formats.open_checkpoint import OpenFile, Ragged
 from keepstep.manifest import boxes, dtypes, validate
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Shape
@@ -33,18 +33,18 @@ _VERSION = 1
 _MOST_SHARDS = 99_999
 
 
-class _Piece(NamedTuple):
+class _StoredSlice(NamedTuple):
     extent: Extent
     size: int
     shape: Shape
 
 
-def read_header(store: Store, prefix: str) -> tuple[int, Notes | None]:
+def read_header(store: Store, prefix: str) -> tuple[int, EmbeddedManifest | None]:
     """Return the number of data files, and keepstep's own data if it wrote the checkpoint."""
-    path = prefix + names.INDEX
+    path = prefix + bundle_names.INDEX
     with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
-        header = _header(table.read(file))
-        return header.shards, Notes.of(header.notes)
+        header = _header(index_table.read(file))
+        return header.shards, EmbeddedManifest.of(header.notes)
 
 
 def _header(records: Iterator[tuple[bytes, bytes]]) -> Any:
@@ -70,28 +70,28 @@ class Bundle(ForeignCheckpoint):
         self._needed: dict[int, int] = {}
         ragged: dict[str, Ragged] = {}
         self._entries: dict[str, ArrayRef | Ragged] = {}
-        path = prefix + names.INDEX
+        path = prefix + bundle_names.INDEX
         with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
-            records = table.read(file)
+            records = index_table.read(file)
             self._header = _header(records)
-            notes, index = Notes.of(self._header.notes), dict(records)
+            embedded, index = EmbeddedManifest.of(self._header.notes), dict(records)
             for name, value in index.items():
                 if name[0] != 0:  # Keys that start with a null byte are slices.
                     self._add(name, messages.parse(messages.Entry, value), index, found, ragged)
-            if notes is not None:
-                notes.put_graph(self._entries, found.body)
+            if embedded is not None:
+                embedded.put_graph(self._entries, found.body)
         for shard in range(self._header.shards):
             found.sources.append(self._open(store, prefix, shard))
         super().__init__(prefix, "tensorflow", found, checksummed=True)
         self.ragged = ragged
-        if notes is not None:
-            self.head, self._completed = notes.head, True
+        if embedded is not None:
+            self.head, self._completed = embedded.head, True
             return
         with contextlib.suppress(CorruptError):  # Listing must work even if the data is damaged.
             self._read_counter()
 
     def _read_counter(self) -> None:
-        counter = self._entries.get(names.key(names.COUNTER, names.VALUE))
+        counter = self._entries.get(bundle_names.key(bundle_names.COUNTER, bundle_names.VALUE))
         if object_graph.is_counter(counter, self.graph.arrays) and isinstance(counter, ArrayRef):
             self.head.save_counter = int(self.read_array(counter.index))
 
@@ -101,7 +101,7 @@ class Bundle(ForeignCheckpoint):
     def complete(self) -> None:
         if not self._completed:
             self._read_counter()
-            with diagnose.reading(self.path + names.INDEX):
+            with diagnose.reading(self.path + bundle_names.INDEX):
                 object_graph.build(self._entries, self.body)
                 validate.check_graph(self.body)
             self.graph, self._completed = SavedGraph(self.body), True
@@ -116,12 +116,12 @@ class Bundle(ForeignCheckpoint):
     ) -> None:
         key, dtype, shape = (
             messages.text(name),
-            tensors.NAMES.get(entry.dtype),
+            element_types.NAMES.get(entry.dtype),
             messages.shape_of(entry),
         )
         if dtype is None:
             raise UnsupportedError(f"{key!r} has dtype number {entry.dtype}, which keepstep lacks")
-        varying = dtype in (tensors.STRING, tensors.VARIANT)
+        varying = dtype in (element_types.STRING, element_types.VARIANT)
         info = ArrayInfo(key, "uint64" if varying else dtype, shape, "numpy", "frozen")
         validate.checked_size(info)
         pieces = list(self._pieces(name, entry, shape, index))
@@ -140,41 +140,44 @@ class Bundle(ForeignCheckpoint):
 
     def _pieces(
         self, name: bytes, entry: Any, shape: Shape, index: dict[bytes, bytes]
-    ) -> Iterator[_Piece]:
+    ) -> Iterator[_StoredSlice]:
         if not entry.slices:
             yield self._piece(entry, None)
             return
-        parts, fault = (
+        parts, bad_slices = (
             [],
             MalformedError(f"the slices of {messages.text(name)!r} do not make it up"),
         )
         for one in entry.slices:
             ranges = [(r.start, r.length if r.HasField("length") else -1) for r in one.ranges]
             if len(ranges) != len(shape) or (key := coding.slice_key(name, ranges)) not in index:
-                raise fault
+                raise bad_slices
             lengths = tuple(
                 n if n != -1 else full for (_, n), full in zip(ranges, shape, strict=True)
             )
             box = Box(tuple(start for start, _ in ranges), lengths)
             part = messages.parse(messages.Entry, index[key])
             if (part.dtype, messages.shape_of(part)) != (entry.dtype, lengths):
-                raise fault
+                raise bad_slices
             if 0 not in lengths:
                 parts.append(box)
                 yield self._piece(part, None if lengths == shape else box)
         if not (all(boxes.inside(box, shape) for box in parts) and boxes.tile(parts, shape)):
-            raise fault
+            raise bad_slices
 
-    def _piece(self, entry: Any, box: Box | None) -> _Piece:
+    def _piece(self, entry: Any, box: Box | None) -> _StoredSlice:
         if not 0 <= entry.shard < self._header.shards or min(entry.offset, entry.size) < 0:
             raise MalformedError("it places a tensor outside its data files")
         end = entry.offset + entry.size
         self._needed[entry.shard] = max(end, self._needed.get(entry.shard, 0))
         extent = Extent(entry.shard, entry.offset, box, coding.unmask(entry.crc))
-        return _Piece(extent, entry.size, messages.shape_of(entry))
+        return _StoredSlice(extent, entry.size, messages.shape_of(entry))
 
     def _open(self, store: Store, prefix: str, shard: int) -> OpenFile:
-        path, needed = names.data(prefix, shard, self._header.shards), self._needed.get(shard)
+        path, needed = (
+            bundle_names.data(prefix, shard, self._header.shards),
+            self._needed.get(shard),
+        )
         if needed is None:  # TensorFlow never opens an empty shard.
             return OpenFile(path, _NOTHING)
         try:
@@ -186,18 +189,18 @@ class Bundle(ForeignCheckpoint):
         with contextlib.closing(file):
             return OpenFile(path, None, diagnose.wrong_size(file, needed))
 
-    def _bytes(self, piece: _Piece) -> bytes:
+    def _bytes(self, piece: _StoredSlice) -> bytes:
         return read_range(self._file(piece.extent.file), piece.extent.offset, piece.size)
 
     def _read_ragged(
-        self, key: str, dtype: str, shape: Shape, pieces: list[_Piece]
+        self, key: str, dtype: str, shape: Shape, pieces: list[_StoredSlice]
     ) -> dtypes.Array:
         decoded = []
         for piece in pieces:
             with diagnose.reading(self.sources[piece.extent.file].path):
                 data, checksum = self._bytes(piece), piece.extent.crc or 0
                 try:
-                    decoded.append(tensors.decode(dtype, data, prod(piece.shape), checksum))
+                    decoded.append(element_types.decode(dtype, data, prod(piece.shape), checksum))
                 except MalformedError:
                     raise _mismatch(key, piece) from None
         values = np.empty(shape, object)
@@ -205,7 +208,7 @@ class Bundle(ForeignCheckpoint):
             values[_place(piece)] = np.array(items, object).reshape(piece.shape)
         return values
 
-    def _read_swapped(self, info: ArrayInfo, pieces: list[_Piece]) -> dtypes.Array:
+    def _read_swapped(self, info: ArrayInfo, pieces: list[_StoredSlice]) -> dtypes.Array:
         for piece in pieces:
             # A file of the right size shows that the shape is safe to allocate.
             self._file(piece.extent.file)
@@ -245,10 +248,10 @@ class _Nothing:
 _NOTHING = _Nothing()
 
 
-def _place(piece: _Piece) -> tuple[slice, ...] | EllipsisType:
+def _place(piece: _StoredSlice) -> tuple[slice, ...] | EllipsisType:
     return boxes.slices(piece.extent.box) if piece.extent.box else ...
 
 
-def _mismatch(key: str, piece: _Piece) -> MalformedError:
+def _mismatch(key: str, piece: _StoredSlice) -> MalformedError:
     at = piece.extent.offset
     return MalformedError(f"the array {key!r}, at byte {at:,}, does not match its checksum")

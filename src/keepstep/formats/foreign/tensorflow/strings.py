@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keepstep.formats.foreign.tensorflow import coding, messages, shapes, tensors
-from keepstep.formats.opened import Ragged
+from keepstep.formats.foreign.tensorflow import coding, element_types, graph_nodes, messages
+from keepstep.formats.open_checkpoint import Ragged
 from keepstep.manifest.schema import MAX_DIMENSIONS, ArrayRef, Atom, Body, Entry, Shape
 
 
@@ -28,15 +28,15 @@ def as_value(tensor: Ragged) -> object:
     do it.
     """
     values = tensor.read()
-    if tensor.dtype == tensors.STRING:
+    if tensor.dtype == element_types.STRING:
         return values.tolist() if values.size else []
     items = list(values.ravel())
     record = messages.Tensor(
-        dtype=tensors.CODES[tensors.VARIANT],
+        dtype=element_types.CODES[element_types.VARIANT],
         shape=messages.shape(tensor.shape),
         content=b"".join((*(coding.varint(len(item)) for item in items), *items)),
     )
-    return {tensors.VARIANT: record.SerializeToString()}
+    return {element_types.VARIANT: record.SerializeToString()}
 
 
 def of_entry(body: Body, entry: Entry, read: Callable[[int], bytes]) -> Strings | None:
@@ -45,21 +45,21 @@ def of_entry(body: Body, entry: Entry, read: Callable[[int], bytes]) -> Strings 
     def data(part: Entry) -> bytes:
         return read(part.index) if type(part) is ArrayRef else _bytes(part) or b""
 
-    node = shapes.node_of(body, entry)
+    node = graph_nodes.node_of(body, entry)
     if node is None or node.keys is None:
         return _from_lists(body, entry)
-    parts = shapes.children(node)
-    if list(parts) == [tensors.VARIANT]:
-        record = messages.parse(messages.Tensor, data(parts[tensors.VARIANT]))
+    parts = graph_nodes.children(node)
+    if list(parts) == [element_types.VARIANT]:
+        record = messages.parse(messages.Tensor, data(parts[element_types.VARIANT]))
         shape, content = messages.shape_of(record), record.content
         lengths, at = [], 0
         for _ in range(prod(shape)):
             length, at = coding.read_varint(content, at)
             lengths.append(length)
-        return Strings(tensors.VARIANT, shape, _split(content[at:], lengths))
+        return Strings(element_types.VARIANT, shape, _split(content[at:], lengths))
     if list(parts) == ["lengths", "bytes"] and type(sizes := parts["lengths"]) is ArrayRef:
         items = _split(data(parts["bytes"]), np.frombuffer(data(sizes), "<i8").tolist())
-        return Strings(tensors.STRING, body.arrays[sizes.index].shape, items)
+        return Strings(element_types.STRING, body.arrays[sizes.index].shape, items)
     return None
 
 
@@ -73,12 +73,12 @@ def _bytes(entry: Entry) -> bytes | None:
 
 def _from_lists(body: Body, entry: Entry) -> Strings | None:
     level, shape = [entry], list[int]()
-    while level and len(shape) < MAX_DIMENSIONS and shapes.node_of(body, level[0]):
-        rows = [shapes.node_of(body, one) for one in level]
+    while level and len(shape) < MAX_DIMENSIONS and graph_nodes.node_of(body, level[0]):
+        rows = [graph_nodes.node_of(body, one) for one in level]
         lists = [row.values for row in rows if row is not None and row.kind == "list"]
         if len(lists) < len(rows) or len(set(map(len, lists))) > 1 or len(set(level)) < len(level):
             return None
         shape.append(len(lists[0]))
         level = [item for row in lists for item in row]
     items = [item for item in map(_bytes, level) if item is not None]
-    return Strings(tensors.STRING, tuple(shape), items) if len(items) == len(level) else None
+    return Strings(element_types.STRING, tuple(shape), items) if len(items) == len(level) else None

@@ -29,9 +29,9 @@ class Quantized:
 class StateDict(OrderedDict[str, Any]):
     """A module's state dict, with the `_metadata` attribute in which PyTorch keeps versions."""
 
-    def __init__(self, noted: notes.Notes) -> None:
+    def __init__(self, metadata: notes.Notes) -> None:
         super().__init__()
-        vars(self)[notes.ATTRIBUTE] = noted
+        vars(self)[notes.ATTRIBUTE] = metadata
 
 
 class Arrangement:
@@ -128,8 +128,8 @@ def _container(node: Node, children: dict[Any, Any]) -> object:
     if node.keys is None:
         return tuple(children.values()) if node.kind == "tuple" else list(children.values())
     name = (node.info or {}).get("container")
-    if noted := notes.of_dict(node.info or {}):
-        state = StateDict(noted)
+    if metadata := notes.of_dict(node.info or {}):
+        state = StateDict(metadata)
         state.update(children)
         return state
     return {"Counter": Counter, "OrderedDict": OrderedDict}.get(str(name), dict)(children)
@@ -154,13 +154,13 @@ def _tensor(node: Node, parts: dict[str, Any]) -> Quantized | Instance | None:
 
 
 def _state_dict(node: Node, children: dict[Any, Any]) -> StateDict:
-    state = StateDict(noted := {"": notes.of_module(node.info or {})})
+    state = StateDict(metadata := {"": notes.of_module(node.info or {})})
     saved = dict(zip(map(simplified, node.keys or ()), node.values, strict=False))
     for key, child in children.items():
         if isinstance(child, StateDict):
             state.update((f"{key}.{name}", value) for name, value in child.items())
             below = vars(child)[notes.ATTRIBUTE]
-            noted |= {f"{key}.{prefix}".rstrip("."): note for prefix, note in below.items()}
+            metadata |= {f"{key}.{prefix}".rstrip("."): note for prefix, note in below.items()}
         elif saved.get(key) != UNBUILT:  # An unbuilt lazy layer then reports a missing weight.
             state[str(key)] = child
     return state

@@ -5,13 +5,13 @@ from collections.abc import Container
 
 from keepstep.formats import table
 from keepstep.formats.foreign import zips
-from keepstep.formats.foreign.exporting import ExportFormat
-from keepstep.formats.foreign.reading import detected
+from keepstep.formats.foreign.export_format import ExportFormat
+from keepstep.formats.foreign.source_files import detected
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.torch_save import reader, writer
 from keepstep.formats.foreign.torch_save.arranging import Arrangement
 from keepstep.formats.format import Detected, Probe
-from keepstep.formats.plan import WriteJob
+from keepstep.formats.write_plan import WriteJob
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.runtime.errors import UnsupportedError

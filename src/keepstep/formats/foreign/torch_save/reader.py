@@ -4,12 +4,12 @@ import contextlib
 from typing import Any
 
 from keepstep.formats import diagnose
-from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.pickles import plain
 from keepstep.formats.foreign.pickles.parsing import Instance
-from keepstep.formats.foreign.torch_save.archives import Archive, open_archive
-from keepstep.formats.foreign.torch_save.tensors import TorchTranslator
+from keepstep.formats.foreign.torch_save.archive_file import Archive, open_archive
+from keepstep.formats.foreign.torch_save.tensor_records import TorchTranslator
 from keepstep.graph.adapter import Info
 from keepstep.manifest import dotted, notes, paths
 from keepstep.manifest.schema import ArrayRef, Atom, Entry, NodeRef, is_unreadable
@@ -49,11 +49,11 @@ def add(found: ForeignIndex, archive: Archive, source: int, path: str) -> Entry:
                 # Keep the key's original spelling.
                 info.key = name if info.key == paths.spell(name) else info.key
     for ref, record, _ in translator.dicts:
-        dotted.nest(body.nodes, ref.index, _notes(record))
+        dotted.nest(body.nodes, ref.index, _metadata(record))
     return root
 
 
-def _notes(state_dict: Instance) -> dict[str, Info]:
+def _metadata(state_dict: Instance) -> dict[str, Info]:
     """Return a state dict's `_metadata` by module prefix, omitting the default of version 1."""
     metadata = plain.attributes(state_dict).get(notes.ATTRIBUTE)
     found = {}

@@ -14,15 +14,15 @@ from math import prod
 from operator import mul
 from typing import IO, cast
 
-from keepstep.formats import parts
+from keepstep.formats import chunking
+from keepstep.formats.foreign.file_streams import Output
 from keepstep.formats.foreign.pickles.parsing import PERSISTENT, Global, Instance
-from keepstep.formats.foreign.streams import Output
 from keepstep.formats.foreign.temp_files import TempFiles
 from keepstep.formats.foreign.torch_save.arranging import Quantized, StateDict
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, ArrayRef
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 
 DTYPES = frozenset(
     (
@@ -73,7 +73,7 @@ def write(
 
     # This dry run finds the file's size, which a store needs first.
     archive(rehearsal := Output(), zeros)
-    reader = parts.InOrder(arrays, payloads)
+    reader = chunking.InOrder(arrays, payloads)
     with temp_files.output(path, rehearsal.tell(), progress) as output:
         archive(output, reader.chunks)
 

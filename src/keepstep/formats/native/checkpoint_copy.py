@@ -19,17 +19,17 @@ from keepstep.formats.diagnose import damaged
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit, sees_marker
 from keepstep.formats.native.incremental import VERIFY_AFTER_SECONDS, can_be_linked
-from keepstep.formats.native.replaced import KeptPermissions
-from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.formats.native.kept_permissions import KeptPermissions
+from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
 from keepstep.manifest.schema import Body, Chunk, Head
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed
-from keepstep.storage import workers
+from keepstep.storage import thread_pool
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.local_files import LocalReadFile
 from keepstep.storage.locate import Located
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import Store
 
 _BLOCK = 4 << 20
@@ -136,7 +136,7 @@ class _Copy:
             raise self._gone()
         rank_of = {name: rank for rank, offered in enumerate(offers) for name in offered}
         if lacking := [name for name in _pieces(self._manifest[2]) if name not in rank_of]:
-            raise self._fault(damaged(job.source, f"it lacks {listed(lacking)}"))
+            raise self._unless_pruned(damaged(job.source, f"it lacks {listed(lacking)}"))
         self._commit = Commit(job.target.store, job.target, job.save_id, job.kept)
         if not self._commit.begin_copy():
             return Answer()
@@ -158,7 +158,7 @@ class _Copy:
             files = list(zip(stored.sources, self._checked_contents(stored), strict=True))
             linked = self._link(mine, files)
             rest = [(file, contents) for file, contents in files if file.path not in linked]
-            workers.run(self._copy_file, rest, _FILES_AT_ONCE)
+            thread_pool.run(self._copy_file, rest, _FILES_AT_ONCE)
         target.store.sync_folder(target)
         now, known = time.time(), job.known.since
         job.known.since = {c: known[c] if file.path in linked else now for file, c in files}
@@ -182,7 +182,7 @@ class _Copy:
         with self._reading():
             for source in stored.sources:
                 if source.file is None:
-                    raise damaged(source.path, source.fault)
+                    raise damaged(source.path, source.error)
         return _contents(stored)
 
     def _link(self, mine: set[str], files: list[tuple[OpenFile, _Contents]]) -> set[str]:
@@ -201,14 +201,14 @@ class _Copy:
                     index, new = there.get(contents), store.join(job.target, self._name(file))
                     if (
                         index is not None
-                        and self._is_sound(earlier, index, contents)
+                        and self._is_intact(earlier, index, contents)
                         and self._store_for(file).link(earlier.sources[index].path, new)
                     ):
                         linked.add(file.path)
                         job.progress.advance(contents[-1].end)
         return linked
 
-    def _is_sound(self, earlier: OpenCheckpoint, index: int, contents: _Contents) -> bool:
+    def _is_intact(self, earlier: OpenCheckpoint, index: int, contents: _Contents) -> bool:
         since = self._job.known.since
         is_recent = 0 <= time.time() - since.get(contents, 0) < VERIFY_AFTER_SECONDS
         if not can_be_linked(earlier, index, is_recent, "The file is copied instead of linked."):
@@ -244,9 +244,9 @@ class _Copy:
         except FileNotFoundError:
             raise self._gone() from None
         except CorruptError as error:
-            raise self._fault(error) from None
+            raise self._unless_pruned(error) from None
 
-    def _fault(self, error: CorruptError) -> KeepstepError:
+    def _unless_pruned(self, error: CorruptError) -> KeepstepError:
         """Return `error`, or `NotFoundError` if the apparent damage is due to a pruned source."""
         source = self._job.source
         with contextlib.suppress(FileNotFoundError):

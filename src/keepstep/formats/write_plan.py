@@ -10,7 +10,7 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Head
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import Store
 
 MAX_SHARD_BYTES = 5 * 10**9

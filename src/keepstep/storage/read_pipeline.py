@@ -12,11 +12,11 @@ import xxhash
 from keepstep.manifest.bus import LENT_BYTES, Bus
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import Chunk
-from keepstep.storage import workers
+from keepstep.storage import thread_pool
 from keepstep.storage.buffers import PAGE, Scratch
-from keepstep.storage.contents import put
+from keepstep.storage.chunk_data import put
 from keepstep.storage.local_files import LocalReadFile
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import ReadFile
 
 # The destination of a chunk: a buffer to read into, or a function that borrows the chunk's bytes
@@ -31,13 +31,13 @@ _DIRECT_WINDOW = 4 << 20
 
 
 @dataclass(slots=True)
-class Upload:
+class DeviceSink:
     """A sink that copies a chunk to a device.
 
     Calling the sink only starts the copy, so the caller must then wait for the device transfer.
     """
 
-    bus: Bus
+    transfer: Bus
     begin: Callable[[memoryview], None]
 
     def __call__(self, data: memoryview) -> None:
@@ -54,7 +54,7 @@ class DamagedChunkError(Exception):
 
 def verify(reads: dict[ReadFile, list[Read]], progress: ProgressListener) -> None:
     """Check every chunk against its checksum, without writing to the sinks."""
-    _each_run(_verify_run, reads, progress, workers.read_threads())
+    _each_run(_verify_run, reads, progress, thread_pool.read_threads())
 
 
 def deliver(
@@ -85,7 +85,9 @@ def deliver(
                     put(data, sink)
 
     # Unchecked chunks have just been verified, so they are cached and no thread waits for the disk.
-    _each_run(deliver_run, reads, progress, workers.read_threads() if check else workers.cores())
+    _each_run(
+        deliver_run, reads, progress, thread_pool.read_threads() if check else thread_pool.cores()
+    )
 
 
 @contextmanager
@@ -94,11 +96,11 @@ def _room(run: list[Read], scratch: Scratch) -> Iterator[memoryview]:
 
     While one thread waits for its device, the other threads keep reading.
     """
-    buses = list(dict.fromkeys(sink.bus for _, sink in run if type(sink) is Upload))
+    transfers = list(dict.fromkeys(sink.transfer for _, sink in run if type(sink) is DeviceSink))
     with ExitStack() as stack:
-        room = stack.enter_context(buses[0].lend()) if buses else scratch.take(LENT_BYTES)
-        for bus in buses[1:]:
-            stack.callback(bus.wait)
+        room = stack.enter_context(transfers[0].lend()) if transfers else scratch.take(LENT_BYTES)
+        for transfer in transfers[1:]:
+            stack.callback(transfer.wait)
         yield room
 
 
@@ -208,7 +210,7 @@ def _each_run(
         progress.advance(_end(run) - run[0][0].offset)
 
     tasks = [(file, run) for file, some in reads.items() for run in _runs(some)]
-    workers.run(work, tasks, threads)
+    thread_pool.run(work, tasks, threads)
 
 
 def _runs(reads: list[Read]) -> Iterator[list[Read]]:

@@ -9,13 +9,13 @@ import re
 from functools import partial
 
 from keepstep.formats import detect, diagnose
-from keepstep.formats.foreign import reading
-from keepstep.formats.foreign.describing import describe
-from keepstep.formats.foreign.opened import ForeignCheckpoint
+from keepstep.formats.foreign import source_files
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.origins import ForeignIndex
-from keepstep.formats.foreign.torch_save.archives import open_archive
+from keepstep.formats.foreign.torch_save.archive_file import open_archive
+from keepstep.formats.foreign.tree_nodes import describe
 from keepstep.formats.format import Detected
-from keepstep.formats.opened import MODEL, OpenCheckpoint
+from keepstep.formats.open_checkpoint import MODEL, OpenCheckpoint
 from keepstep.graph import values
 from keepstep.manifest.pretrained import Pretrained
 from keepstep.manifest.saved import Edge
@@ -129,7 +129,7 @@ def _open_whole(
         if weights is not None:
             stored = _open_weights(store, folder, names, weights)
             take(MODEL, stored, stored.body.root, "")
-            found.body.metadata = describe(_notes(stored), found.body)
+            found.body.metadata = describe(_metadata(stored), found.body)
             unchecked = set(stored.unchecked)
         for name, file in parts.items():
             path = store.join(folder, file)
@@ -139,7 +139,7 @@ def _open_whole(
             if file.endswith(".json"):
                 with diagnose.reading(path):
                     children[name] = describe(
-                        reading.json_at(store, path, object, "JSON"), found.body
+                        source_files.json_at(store, path, object, "JSON"), found.body
                     )
                 continue
             try:
@@ -166,7 +166,7 @@ def _open_whole(
     return whole
 
 
-def _notes(stored: OpenCheckpoint) -> dict[object, object]:
+def _metadata(stored: OpenCheckpoint) -> dict[object, object]:
     node = stored.graph.node(stored.body.metadata)
     return (
         {}

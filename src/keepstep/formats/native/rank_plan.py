@@ -8,15 +8,15 @@ the chunks of another rank.
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import prod
-from math import prod
 from typing import NamedTuple
+
 import msgspec
 import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from keepstep.formats import parts
-from keepstep.formats.native import layout
+from keepstep.formats import chunking
+from keepstep.formats.native import data_files
 from keepstep.formats.native.assignment import (
     REPLICA,
     SHARDED,
@@ -24,7 +24,7 @@ from keepstep.formats.native.assignment import (
     Signature,
     WriterAssignment,
 )
-from keepstep.formats.native.layout import Region
+from keepstep.formats.native.data_files import Region
 from keepstep.formats.native.writer import NativePlan
 from keepstep.manifest import boxes, codec
 from keepstep.manifest.bus import Bus
@@ -33,7 +33,7 @@ from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, RankGraph
 from keepstep.ranks.rendezvous import Rendezvous
-from keepstep.storage.contents import Contents, Part, bus_of, piece_of
+from keepstep.storage.chunk_data import Contents, Part, device_box_of, transfer_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +134,7 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
     ]
     arrays = list(map(_as_array, regions))
     sizes = list(map(size_of, arrays))
-    files, graph = layout.split(range(len(arrays)), arrays, sizes), None
+    files, graph = data_files.split(range(len(arrays)), arrays, sizes), None
     if rendezvous.rank == 0:
         body = structs.replace(body, arrays=all_arrays)
         files = files or [[]]  # Always write a data file, so that a lost manifest can be detected.
@@ -191,7 +191,7 @@ def _describe(
 def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
     """Return a content hash for each item, given as an array's index, a box and its payload."""
     infos = [structs.replace(body.arrays[at], shape=box.shape) for at, box, _ in held]
-    pieces = parts.cut(list(range(len(held))), infos, [payload for _, _, payload in held])
+    pieces = chunking.cut(list(range(len(held))), infos, [payload for _, _, payload in held])
     sums = [""] * len(held)
     for position, found in zip(pieces.arrays, _chunk_hashes(pieces.parts), strict=True):
         sums[position] = (
@@ -202,13 +202,13 @@ def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
 
 def _chunk_hashes(chunks: list[Part]) -> list[str]:
     """Hash each chunk. Chunks on a device are hashed there, to avoid copying them to the host."""
-    by_bus: dict[Bus | None, list[int]] = defaultdict(list)
+    by_transfer: dict[Bus | None, list[int]] = defaultdict(list)
     for at, chunk in enumerate(chunks):
-        by_bus[bus_of(chunk)].append(at)
+        by_transfer[transfer_of(chunk)].append(at)
     found: dict[int, str] = {}
-    for bus, positions in by_bus.items():
+    for transfer, positions in by_transfer.items():
         some = [chunks[at] for at in positions]
-        hashes = bus and bus.fingerprints(list(map(piece_of, some)))
+        hashes = transfer and transfer.fingerprints(list(map(device_box_of, some)))
         found.update(zip(positions, hashes or Contents(some).checksums(), strict=True))
     return [found[at] for at in range(len(chunks))]
 

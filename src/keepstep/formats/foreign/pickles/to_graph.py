@@ -122,8 +122,10 @@ class Translator:
             paths.segments(node.kind, node.keys, len(items)), items, strict=True
         ):
             below = paths.join(path, segment)
-            is_array = isinstance(item, np.ndarray)
-            node.values.append(self._array(item, below) if is_array else self.entry(item, below))
+            if isinstance(item, np.ndarray):
+                node.values.append(self._array(item, below))
+            else:
+                node.values.append(self.entry(item, below))
         return ref
 
     def compound(self, type_name: str, signature: str, parts: dict[str, Any], path: str) -> NodeRef:

@@ -14,10 +14,10 @@ from itertools import pairwise
 import xxhash
 
 from keepstep.manifest.codec import checksum
-from keepstep.storage import buffers, workers
+from keepstep.storage import buffers, thread_pool
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import SMALL, Contents, Part, bytes_of, checksums_of, fetched, put
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.chunk_data import SMALL, Contents, Part, bytes_of, checksums_of, fetched, put
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import WriteFile
 
 BLOCK = 4 << 20
@@ -49,15 +49,15 @@ class FileJob:
 
 def write_files(create: Create, jobs: Sequence[FileJob], progress: ProgressListener) -> None:
     """Write the files, and make their contents durable."""
-    spare: list[memoryview] = []
-    writers = [_Writer(create, job, progress, spare) for job in jobs]
+    free_blocks: list[memoryview] = []
+    writers = [_Writer(create, job, progress, free_blocks) for job in jobs]
     try:
         tasks = [task for writer in writers for task in writer.tasks()]
         # Small chunks are limited by the GIL, so two threads suffice: one packs while the other
         # writes.
         small = sum(job.size - _SMALL_CHUNK * len(job.checksums) for job in jobs) < 0
-        workers.run(
-            lambda task, scratch: task(scratch), tasks, 2 if small else workers.MOST_THREADS
+        thread_pool.run(
+            lambda task, scratch: task(scratch), tasks, 2 if small else thread_pool.MOST_THREADS
         )
     finally:
         for writer in writers:
@@ -68,9 +68,18 @@ class _Writer:
     """Writes one file, and keeps it open only from its first block to its last."""
 
     def __init__(
-        self, create: Create, job: FileJob, progress: ProgressListener, spare: list[memoryview]
+        self,
+        create: Create,
+        job: FileJob,
+        progress: ProgressListener,
+        free_blocks: list[memoryview],
     ) -> None:
-        self._create, self._job, self._progress, self._spare = create, job, progress, spare
+        self._create, self._job, self._progress, self._free_blocks = (
+            create,
+            job,
+            progress,
+            free_blocks,
+        )
         self._file: WriteFile | None = None
         self._unwritten = job.size
         self._blocks: dict[int, memoryview] = {}
@@ -151,7 +160,7 @@ class _Writer:
         with self._lock:
             if index not in self._blocks:
                 try:
-                    self._blocks[index] = self._spare.pop()
+                    self._blocks[index] = self._free_blocks.pop()
                 except IndexError:
                     self._blocks[index] = buffers.allocate(BLOCK)
                 self._unfilled[index] = size
@@ -164,7 +173,7 @@ class _Writer:
                 return
             block = self._blocks.pop(index)
         self._write(index * BLOCK, block[: self._job.size - index * BLOCK])
-        self._spare.append(block)
+        self._free_blocks.append(block)
 
     def _write(self, offset: int, data: memoryview, _: Scratch | None = None) -> None:
         with self._lock:

@@ -15,9 +15,9 @@ from keepstep.formats.foreign.origins import Extent, ForeignIndex, Origin
 from keepstep.formats.foreign.pickles import plain
 from keepstep.formats.foreign.pickles.parsing import Global, Instance
 from keepstep.formats.foreign.pickles.plain import UnknownError
-from keepstep.formats.foreign.pickles.translating import Translator
-from keepstep.formats.foreign.torch_save import archives
-from keepstep.formats.foreign.torch_save.archives import Archive, Storage
+from keepstep.formats.foreign.pickles.to_graph import Translator
+from keepstep.formats.foreign.torch_save import archive_file
+from keepstep.formats.foreign.torch_save.archive_file import Archive, Storage
 from keepstep.manifest import dtypes, validate
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Atom, Entry, Node, Shape
 from keepstep.runtime.errors import UnsupportedError
@@ -113,8 +113,8 @@ class TorchTranslator(Translator):
 
     def _view(self, arguments: tuple[Any, ...], dtype: str | None) -> _Tensor:
         reference, first, shape, strides = arguments[:4]
-        kind, key, skipped = archives.described(reference)
-        dtype = dtype or archives.DTYPES.get(kind, f"{kind}Storage")
+        kind, key, skipped = archive_file.described(reference)
+        dtype = dtype or archive_file.DTYPES.get(kind, f"{kind}Storage")
         if (element := dtypes.find(dtype)) is None:
             raise UnknownError(f"a tensor of {dtype}, which keepstep lacks")
         shape, strides = numbers(shape), numbers(strides)

@@ -96,12 +96,14 @@ def array_names(names: list[str]) -> list[str]:
 
 
 def refuse_remains(store: Store, folder: str, names: list[str]) -> None:
-    """Raise `CorruptError` if a folder is a tree or a step whose index files are lost or damaged."""
+    """Raise `CorruptError` if a folder is a tree or a step with lost or damaged index files."""
     if _has_only_a_damaged_aggregate(store, folder, names) or (
         AGGREGATE in names and has_arrays(store, folder, names)
     ):
         start = _start(store, path := store.join(folder, AGGREGATE)) or b""
-        raise diagnose.damaged(path, diagnose.stand_in(start) or "it is not a msgpack file")
+        raise diagnose.damaged(
+            path, diagnose.describe_wrong_content(start) or "it is not a msgpack file"
+        )
     arrays = array_names(names)
     are_zarr = (_ZARR_INDEX in _names(store, store.join(folder, name)) for name in arrays)
     if DATABASE in names or _SHARDINGS in names or (arrays and all(are_zarr)):
@@ -144,7 +146,9 @@ def _has_only_a_damaged_aggregate(store: Store, folder: str, names: list[str]) -
     if set(names) - {_COMMITTED} != {AGGREGATE}:
         return False
     start = _start(store, store.join(folder, AGGREGATE))
-    return start is not None and bool(diagnose.stand_in(start) or not _OTHER_FILE.match(start))
+    return start is not None and bool(
+        diagnose.describe_wrong_content(start) or not _OTHER_FILE.match(start)
+    )
 
 
 def _names(store: Store, path: str) -> list[str]:

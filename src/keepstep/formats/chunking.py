@@ -10,10 +10,10 @@ from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, ArrayInfo, Box
 from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import Part, Produced, put
+from keepstep.storage.chunk_data import Part, Produced, put
 
 
-class Pieces(NamedTuple):
+class ChunkLists(NamedTuple):
     """Chunks to be written, as parallel lists of their array indices, boxes and data."""
 
     arrays: list[int]
@@ -21,7 +21,7 @@ class Pieces(NamedTuple):
     parts: list[Part]
 
 
-def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> Pieces:
+def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> ChunkLists:
     """Split the arrays with the indices `members` into chunks. An empty array has no chunks."""
     whole = list(map(payloads.__getitem__, members))
     if set(map(type, whole)) == {memoryview}:
@@ -29,8 +29,8 @@ def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) ->
         views = cast("list[Part]", whole)
         sizes = set(map(len, views))
         if min(sizes) > 0 and max(sizes) <= MAX_CHUNK_BYTES:
-            return Pieces(list(members), [None] * len(members), views)
-    pieces = Pieces([], [], [])
+            return ChunkLists(list(members), [None] * len(members), views)
+    pieces = ChunkLists([], [], [])
     add_array, add_box, add_part = pieces.arrays.append, pieces.boxes.append, pieces.parts.append
     for index in members:
         payload = payloads[index]

@@ -12,11 +12,11 @@ import numpy as np
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import streams, zips
+from keepstep.formats.foreign import file_streams, zips
 from keepstep.formats.foreign.pickles import plain
 from keepstep.formats.foreign.pickles.parsing import Instance, Parser
 from keepstep.formats.foreign.pickles.plain import UnknownError
-from keepstep.formats.foreign.pickles.translating import MALFORMED
+from keepstep.formats.foreign.pickles.to_graph import MALFORMED
 from keepstep.manifest import dtypes
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.store import ReadFile, read_range
@@ -147,7 +147,7 @@ class ZipArchive(Archive):
         member = self._members[name]
         if member.compress_type == zipfile.ZIP_STORED and not self.checksummed:
             return read_range(self.file, zips.data_offset(self.file, member), member.file_size)
-        with zips.faults():
+        with zips.converting_errors():
             return self._zip.read(member)
 
     def _check_member(self, member: zipfile.ZipInfo) -> None:
@@ -160,7 +160,7 @@ class ZipArchive(Archive):
         self._check(member)
         if offset is not None:
             return self._read(offset + first, size)
-        with zips.faults(), self._zip.open(member) as stream:
+        with zips.converting_errors(), self._zip.open(member) as stream:
             stream.seek(first)
             if len(data := stream.read(size)) < size:
                 raise EOFError
@@ -172,7 +172,7 @@ class OldArchive(Archive):
 
     def __init__(self, file: ReadFile) -> None:
         super().__init__(file)
-        stream = streams.as_stream(file)
+        stream = file_streams.as_stream(file)
         parser = Parser(stream, file.size)
         _, _, _, self.root, keys = (parser.parse() for _ in range(5))
         try:
@@ -205,6 +205,6 @@ class OldArchive(Archive):
 def open_archive(file: ReadFile) -> Archive:
     """Parse a file's pickle, and locate its storages."""
     start = diagnose.start_of(file)
-    if cause := diagnose.stand_in(start):
+    if cause := diagnose.describe_wrong_content(start):
         raise MalformedError(cause)
     return ZipArchive(file) if start.startswith(b"PK") else OldArchive(file)

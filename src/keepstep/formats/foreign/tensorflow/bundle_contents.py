@@ -5,8 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.formats import parts
-from keepstep.formats.foreign.tensorflow import keras, messages, names, shapes, strings, tensors
+from keepstep.formats import chunking
+from keepstep.formats.foreign.tensorflow import (
+    bundle_names,
+    element_types,
+    graph_nodes,
+    keras_objects,
+    messages,
+    strings,
+)
 from keepstep.formats.foreign.tensorflow.strings import Strings
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.payload import Payload
@@ -25,7 +32,7 @@ def _scalar(number: float) -> Tensor:
     return Tensor(ArrayInfo("", value.dtype.name, (), "numpy"), dtypes.bytes_of(value))
 
 
-class Layout:
+class BundleContents:
     """The tensors to write for a graph. Of plain values, only the root's numbers become variables.
 
     Attributes:
@@ -34,19 +41,19 @@ class Layout:
     """
 
     def __init__(self, body: Body, payloads: list[Payload], counter: int | None) -> None:
-        self._body, self._payloads = keras.for_tensorflow(body), payloads
+        self._body, self._payloads = keras_objects.for_tensorflow(body), payloads
         self.contents: dict[str, Tensor | Strings] = {}
-        self._narrow = keras.narrow_counts(body)
+        self._narrow = keras_objects.narrow_counts(body)
         self._keys: dict[int, str] = {}
         self._proto: Any = messages.Graph()
         self._ids: dict[Entry, int] = {}
         self._paths: list[str] = []
         self._queue: deque[NodeRef] = deque()
-        root = shapes.node_of(body, body.root)
+        root = graph_nodes.node_of(body, body.root)
         # In a graph that TensorFlow wrote, bytes are the values of string variables.
         self._has_strings = root is not None and paths.BY_OBJECT in (root.info or ())
         if root is not None and root.kind == paths.FLAT:
-            for name, entry in shapes.children(root).items():
+            for name, entry in graph_nodes.children(root).items():
                 self._tensor(self._variable(entry) or entry, name)
         else:
             self._objects(body.root, counter)
@@ -62,35 +69,43 @@ class Layout:
             ref = self._queue.popleft()
             node, at = self._body.nodes[ref.index], self._ids[ref]
             optimizers += [(at, node)] if node.owners else []
-            for name, entry in shapes.children(node).items():
-                if name in keras.REPEATS and isinstance(entry, NodeRef):
+            for name, entry in graph_nodes.children(node).items():
+                if name in keras_objects.REPEATS and isinstance(entry, NodeRef):
                     last.append((at, entry, name))
                 elif at == 0 and isinstance(entry, int | float):
-                    self._child(at, name, self._number(entry, names.escape(name)))
+                    self._child(at, name, self._number(entry, bundle_names.escape(name)))
                 elif isinstance(entry, NodeRef | ArrayRef) or self._variable(entry):
                     self._link(at, entry, name)
         for at, node in optimizers:
             self._slots(at, node)
-        if all(child.name != names.COUNTER.encode() for child in self._proto.nodes[0].children):
+        if all(
+            child.name != bundle_names.COUNTER.encode() for child in self._proto.nodes[0].children
+        ):
             # TensorFlow's `restore` requires a counter and its `read` rejects one. Both accept an
             # object that merely claims to have a value.
-            counted = self._new("") if counter is None else self._number(counter, names.COUNTER)
+            counted = (
+                self._new("") if counter is None else self._number(counter, bundle_names.COUNTER)
+            )
             self._proto.nodes[counted].valued.value = True
-            self._child(0, names.COUNTER, counted)
-        self.contents[names.GRAPH] = Strings(tensors.STRING, (), [self._proto.SerializeToString()])
+            self._child(0, bundle_names.COUNTER, counted)
+        self.contents[bundle_names.GRAPH] = Strings(
+            element_types.STRING, (), [self._proto.SerializeToString()]
+        )
 
     def _slots(self, at: int, optimizer: Node) -> None:
-        for weight, slots in shapes.slots_of(self._body, optimizer):
+        for weight, slots in graph_nodes.slots_of(self._body, optimizer):
             variable = self._ids.get(weight) if weight else None
             for name, entry in slots.items():
                 if variable is not None and type(entry) is ArrayRef:
                     path = f"{self._paths[variable]}/.OPTIMIZER_SLOT/{self._paths[at]}"
-                    slot = self._place(entry, f"{path}/{names.escape(name)}")
+                    slot = self._place(entry, f"{path}/{bundle_names.escape(name)}")
                     references = self._proto.nodes[at].slots
                     references.add(variable=variable, name=name.encode(), node=slot)
 
     def _link(self, at: int, entry: Entry, name: str) -> None:
-        self._child(at, name, self._place(entry, paths.join(self._paths[at], names.escape(name))))
+        self._child(
+            at, name, self._place(entry, paths.join(self._paths[at], bundle_names.escape(name)))
+        )
 
     def _child(self, at: int, name: str, child: int) -> None:
         self._proto.nodes[at].children.add(node=child, name=name.encode())
@@ -104,12 +119,16 @@ class Layout:
         """Return the id of an entry's object. A node or an array gets only one object."""
         if entry in self._ids:
             return self._ids[entry]
-        at, node = self._new(path), shapes.node_of(self._body, entry)
+        at, node = self._new(path), graph_nodes.node_of(self._body, entry)
         if isinstance(entry, NodeRef | ArrayRef):
             self._ids[entry] = at
         if value := self._variable(entry):
-            self._note(at, names.VALUE, self._tensor(value, names.key(path, names.VALUE)))
-        elif node is not None and (node.info or {}).get("type") == shapes.RESOURCE:
+            self._add_attribute(
+                at,
+                bundle_names.VALUE,
+                self._tensor(value, bundle_names.key(path, bundle_names.VALUE)),
+            )
+        elif node is not None and (node.info or {}).get("type") == graph_nodes.RESOURCE:
             self._resource(at, node)
         elif type(entry) is NodeRef:
             self._queue.append(entry)
@@ -117,9 +136,9 @@ class Layout:
 
     def _variable(self, entry: Entry) -> ArrayRef | Strings | None:
         """Return an entry's value if TensorFlow would store the entry as a variable."""
-        node = shapes.node_of(self._body, entry)
-        if node is not None and (node.info or {}).get("type") == shapes.LOOSE:
-            return self._value(shapes.children(node).get("value"))
+        node = graph_nodes.node_of(self._body, entry)
+        if node is not None and (node.info or {}).get("type") == graph_nodes.LOOSE:
+            return self._value(graph_nodes.children(node).get("value"))
         is_data = self._has_strings and (node is None or node.kind == "list")
         return self._value(entry) if is_data or type(entry) is ArrayRef else None
 
@@ -127,28 +146,34 @@ class Layout:
         return entry if type(entry) is ArrayRef else strings.of_entry(self._body, entry, self._read)
 
     def _read(self, index: int) -> bytes:
-        return b"".join(map(bytes, parts.InOrder(self._body.arrays, self._payloads).chunks(index)))
+        return b"".join(
+            map(bytes, chunking.InOrder(self._body.arrays, self._payloads).chunks(index))
+        )
 
     def _resource(self, at: int, node: Node) -> None:
-        held, recorded = shapes.children(node), set()
+        held, recorded = graph_nodes.children(node), set()
         iterator = (node.info or {}).get("signature") == "iterator"
         # TensorFlow's own classes have one attribute, whose key is the prefix of their tensors'
         # keys.
-        stem = names.ITERATOR if iterator else "table" if "-keys" in held else ""
+        stem = bundle_names.ITERATOR if iterator else "table" if "-keys" in held else ""
         for name, entry in held.items():
-            key = names.key(self._paths[at], stem or name)
+            key = bundle_names.key(self._paths[at], stem or name)
             if value := self._value(entry):
                 stored = self._tensor(value, key + name if stem else key)
                 if (stem or name) not in recorded:
                     recorded.add(stem or name)
-                    self._note(at, stem or name, key if stem else stored)
+                    self._add_attribute(at, stem or name, key if stem else stored)
 
     def _number(self, number: float, path: str) -> int:
         at = self._new(path)
-        self._note(at, names.VALUE, self._add(names.key(path, names.VALUE), _scalar(number)))
+        self._add_attribute(
+            at,
+            bundle_names.VALUE,
+            self._add(bundle_names.key(path, bundle_names.VALUE), _scalar(number)),
+        )
         return at
 
-    def _note(self, at: int, attribute: str, key: str) -> None:
+    def _add_attribute(self, at: int, attribute: str, key: str) -> None:
         full_name = self._paths[at].encode()
         self._proto.nodes[at].attributes.add(
             name=attribute.encode(), full_name=full_name, key=key.encode()
@@ -172,7 +197,7 @@ class Layout:
     def _add(self, key: str, tensor: Tensor | Strings) -> str:
         # The format reserves the empty key and keys that start with a null byte.
         key = key if key[:1] > "\0" else f"_{key}"
-        while key in self.contents or key == names.GRAPH:
+        while key in self.contents or key == bundle_names.GRAPH:
             key += "_"
         self.contents[key] = tensor
         return key

@@ -1,10 +1,13 @@
 """Builds graph nodes from a foreign format's trees, whether nested or flattened into paths."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from keepstep.formats.diagnose import MalformedError
+from keepstep.graph.adapter import ArrayAdapter
+from keepstep.graph.capture import Capture
 from keepstep.manifest import paths
-from keepstep.manifest.schema import MAX_DEPTH, Entry, Node, NodeRef
+from keepstep.manifest.schema import MAX_DEPTH, ArrayInfo, ArrayRef, Body, Entry, Node, NodeRef
 from keepstep.runtime.errors import UnsupportedError
 
 # A leaf's path, as a sequence of dict keys and list indices.
@@ -52,3 +55,26 @@ def _add(nodes: list[Node], level: "Entry | _Level") -> Entry:
     else:
         raise MalformedError("one of its lists has names, or positions that it cannot have")
     return NodeRef(len(nodes) - 1)
+
+
+_Place = Callable[[Any, ArrayInfo], ArrayRef]
+
+
+class _Describer(Capture):
+    """A `Capture` that adds nodes to an existing body, and lets the format locate each array."""
+
+    def __init__(self, body: Body, place: _Place | None) -> None:
+        super().__init__()
+        self.nodes, self._place = body.nodes, place
+
+    def _array(self, adapter: ArrayAdapter, obj: object, path: str) -> Entry:
+        view = adapter.view(obj)
+        assert self._place is not None
+        return self._place(
+            obj, ArrayInfo(path, view.dtype, view.shape or (), view.origin, view.role)
+        )
+
+
+def describe(tree: object, body: Body, array: _Place | None = None) -> Entry:
+    """Add a tree's containers to `body`, and return its root. `array` is called on each array."""
+    return _Describer(body, array).walk(tree)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from keepstep.storage import buffers
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import ReadFile, WriteFile
-from keepstep.storage.writing import BLOCK
+from keepstep.storage.write_pipeline import BLOCK
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -38,7 +38,7 @@ class _Input(io.RawIOBase):
         return len(view)
 
 
-class Stretch:
+class FileSlice:
     """A `ReadFile` for a byte range of another file. Closing it leaves that file open."""
 
     def __init__(self, file: ReadFile, offset: int, size: int) -> None:

@@ -9,10 +9,10 @@ from typing import Generic, TypeVar
 
 from msgspec import structs
 
-from keepstep.formats import detect, finite, parts, weights
+from keepstep.formats import chunking, detect, finite, weights_checksum
 from keepstep.formats.foreign.temp_files import SAVING, TempFiles
 from keepstep.formats.format import Format
-from keepstep.formats.plan import ArrayData, Committed, WriteJob, WritePlan
+from keepstep.formats.write_plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
@@ -83,7 +83,7 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
                 "CheckpointOptions(local=True); or save in keepstep's format, and convert that."
             )
         arrays = body.arrays
-        parts.refuse_partly_held(arrays, payloads)
+        chunking.refuse_partly_held(arrays, payloads)
         arranged, left_out = self.arrange(body)
         known = self.known_dtypes()
         for info in arrays:
@@ -97,7 +97,7 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
         return _ExportPlan(
             body=body,
             arrays=arrays,
-            sizes=parts.sizes_of(arrays, payloads),
+            sizes=chunking.sizes_of(arrays, payloads),
             files=[order],
             left_out=left_out,
             only_for_keepstep=self.only_for_keepstep(body),
@@ -149,7 +149,7 @@ class _ExportWriter(Generic[Arranged]):
             self._files.claim(self._job.path, SAVING)
             head, findings = self._job.head, finite.scan_whole(plan.body, data.payloads)
             if self._job.needs_weights_checksum:
-                checksum = weights.checksum_of_payloads(plan.body, data.payloads)
+                checksum = weights_checksum.checksum_of_payloads(plan.body, data.payloads)
                 head = structs.replace(head, weights_checksum=checksum)
             self._job = replace(self._job, head=self._job.conclude(head, findings))
         plan.format.write(self._files, self._job, plan.body, plan.arranged, data.payloads)

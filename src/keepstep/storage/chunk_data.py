@@ -11,7 +11,7 @@ from operator import add
 from keepstep.manifest.bus import Bus, OnDevice, Piece
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, Box
-from keepstep.storage import buffers, workers
+from keepstep.storage import buffers, thread_pool
 from keepstep.storage.buffers import Scratch
 
 _RUN = 8 << 20
@@ -60,23 +60,29 @@ def begin_all(parts: Sequence[Part], offsets: Sequence[int], into: memoryview) -
         return
     first = 0
     for at, part in enumerate(parts):
-        bus, end = bus_of(part), offsets[at] + sizes[at]
-        if bus is None:
+        transfer, end = transfer_of(part), offsets[at] + sizes[at]
+        if transfer is None:
             put(part, into[offsets[at] : end])
-        elif at + 1 < len(parts) and offsets[at + 1] == end and bus_of(parts[at + 1]) is bus:
+        elif (
+            at + 1 < len(parts)
+            and offsets[at + 1] == end
+            and transfer_of(parts[at + 1]) is transfer
+        ):
             continue  # Adjacent chunks on the same device are copied in one call.
         else:
-            bus.download(list(map(piece_of, parts[first : at + 1])), into[offsets[first] : end])
+            transfer.download(
+                list(map(device_box_of, parts[first : at + 1])), into[offsets[first] : end]
+            )
         first = at + 1
 
 
-def bus_of(part: Part) -> Bus | None:
+def transfer_of(part: Part) -> Bus | None:
     """Return the chunk's device transfer, or `None` if the chunk is not on a device."""
     is_on_device = isinstance(part, Produced) and isinstance(part.payload, OnDevice)
     return part.payload.bus if is_on_device else None  # type: ignore[union-attr]
 
 
-def piece_of(part: Part) -> Piece:
+def device_box_of(part: Part) -> Piece:
     """Return the array and the box of a chunk that is on a device."""
     assert isinstance(part, Produced)
     assert isinstance(part.payload, OnDevice)
@@ -86,18 +92,24 @@ def piece_of(part: Part) -> Piece:
 @contextmanager
 def fetched(run: Sequence[Part]) -> Iterator[Sequence[Part]]:
     """Yield the chunks, after copying those that are on a device to the host in one batch."""
-    remote = [at for at, p in enumerate(run) if bus_of(p)] if Produced in map(type, run) else []
-    buses = [bus for bus in dict.fromkeys(bus_of(run[at]) for at in remote) if bus is not None]
-    if not buses:
+    remote = (
+        [at for at, p in enumerate(run) if transfer_of(p)] if Produced in map(type, run) else []
+    )
+    transfers = [
+        transfer
+        for transfer in dict.fromkeys(transfer_of(run[at]) for at in remote)
+        if transfer is not None
+    ]
+    if not transfers:
         yield run
         return
     offsets = list(accumulate((len(run[at]) for at in remote), initial=0))
-    with buses[0].lend() as memory:
+    with transfers[0].lend() as memory:
         try:
             begin_all([run[at] for at in remote], offsets[:-1], memory)
         finally:
-            for bus in buses:
-                bus.wait()
+            for transfer in transfers:
+                transfer.wait()
         on_host = dict(zip(remote, map(slice, offsets, offsets[1:]), strict=True))
         yield [memory[on_host[at]] if at in on_host else part for at, part in enumerate(run)]
 
@@ -154,5 +166,5 @@ class Contents:
             with fetched(self.parts[run.start : run.stop]) as parts:
                 sums[run.start : run.stop] = checksums_of(parts, scratch)
 
-        workers.run(work, list(self.runs()), workers.cores())
+        thread_pool.run(work, list(self.runs()), thread_pool.cores())
         return sums

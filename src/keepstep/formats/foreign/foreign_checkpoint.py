@@ -17,8 +17,8 @@ from zlib_ng import zlib_ng
 
 from keepstep.formats.diagnose import damaged
 from keepstep.formats.entries import blank_head
-from keepstep.formats.foreign.origins import Decoder, Extent, ForeignIndex, Later, Origin
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.foreign.origins import Decoder, Extent, ForeignIndex, LazyOrigin, Origin
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
@@ -28,9 +28,9 @@ from keepstep.manifest.schema import (
     Chunk,
 )
 from keepstep.runtime.errors import CorruptError
-from keepstep.storage import workers
+from keepstep.storage import thread_pool
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
 
@@ -141,8 +141,8 @@ class ForeignCheckpoint(OpenCheckpoint):
             progress.advance(min(WINDOW, len(piece[0].target) - piece[1]))
 
         # Touching new memory is slow, so even a single array is split across the threads.
-        workers.run(read, pieces, workers.cores())
-        workers.run(decode, decoded, _DECODED_AT_ONCE)
+        thread_pool.run(read, pieces, thread_pool.cores())
+        thread_pool.run(decode, decoded, _DECODED_AT_ONCE)
         self._index_all([array for array, _ in others], ProgressListener())
         super().load(others, progress, check=check, once=once)
 
@@ -164,7 +164,7 @@ class ForeignCheckpoint(OpenCheckpoint):
         origin = self._origins.get(array)
         if origin is not None and self.index.checks:
             ForeignCheckpoint.complete(self)
-        return origin.find() if isinstance(origin, Later) else origin
+        return origin.find() if isinstance(origin, LazyOrigin) else origin
 
     def _fill(self, one: _Filling, at: int) -> None:
         self._read(one.array, one.extent, at, one.target[at : at + WINDOW])
@@ -183,7 +183,7 @@ class ForeignCheckpoint(OpenCheckpoint):
             self._index(array, scratch, keep)
             progress.advance(size_of(self.graph.arrays[array]))
 
-        workers.run(work, [a for a in arrays if a in self._origins], workers.read_threads())
+        thread_pool.run(work, [a for a in arrays if a in self._origins], thread_pool.read_threads())
 
     def _index(self, array: int, scratch: Scratch, keep: bool = True) -> None:
         """Make the first pass over an array, unless it is already done.
@@ -233,15 +233,15 @@ class ForeignCheckpoint(OpenCheckpoint):
         try:
             self._file(extent.file).read_into(extent.offset + at, [into])
         except EOFError:
-            raise self._fault(array, extent, "ends early") from None
+            raise self._array_error(array, extent, "ends early") from None
 
     def _compare(self, array: int, extent: Extent, crc: int) -> None:
         if extent.crc not in (None, crc):
-            raise self._fault(array, extent, "does not match its checksum")
+            raise self._array_error(array, extent, "does not match its checksum")
 
-    def _fault(self, array: int, extent: Extent, fault: str) -> CorruptError:
+    def _array_error(self, array: int, extent: Extent, cause: str) -> CorruptError:
         key, path = self.graph.arrays[array].key, self.sources[extent.file].path
-        return damaged(path, f"the array {key!r}, at byte {extent.offset:,}, {fault}")
+        return damaged(path, f"the array {key!r}, at byte {extent.offset:,}, {cause}")
 
 
 def _copy_box(values: dtypes.Array, box: Box, out: memoryview) -> None:
@@ -260,7 +260,7 @@ def _places_in(target: memoryview, info: ArrayInfo, extents: list[Extent]) -> li
     return places
 
 
-def _outline(array: int, info: ArrayInfo, origin: Origin | Later) -> list[Chunk]:
+def _outline(array: int, info: ArrayInfo, origin: Origin | LazyOrigin) -> list[Chunk]:
     if 0 in info.shape:
         return []
     item_size = dtypes.get(info.dtype).size

@@ -14,7 +14,7 @@ import obstore
 from keepstep.storage import urls
 from keepstep.storage.object_clients import Connection
 from keepstep.storage.object_files import ObjectReadFile
-from keepstep.storage.object_survey import RememberedFile, Survey
+from keepstep.storage.object_survey import CachedFile, Survey
 from keepstep.storage.object_uploads import ObjectReplacement, Upload
 from keepstep.storage.store import Permissions, ReadFile, Store
 
@@ -189,7 +189,7 @@ class _SurveyedStore(ObjectStore):
     def open(self, path: str) -> ReadFile:
         key = self._key(path)
         if (version := self._survey.find(key)) is not None:
-            return RememberedFile(path, version, functools.partial(super().open, path))
+            return CachedFile(path, version, functools.partial(super().open, path))
         if self._survey.covers(key):
             raise FileNotFoundError(errno.ENOENT, "No such object", path)
         return super().open(path)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from keepstep.formats import diagnose
 from keepstep.formats.entries import EntryState, OnError, RunEntry, blank_head
-from keepstep.formats.foreign.tensorflow import names
+from keepstep.formats.foreign.tensorflow import bundle_names
 from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.runtime.warnings import warn
 from keepstep.storage.store import ReadFile, Store, read_range
@@ -20,14 +20,14 @@ NAME = "tensorflow"
 
 def is_table(file: ReadFile) -> bool:
     """Return whether a file ends with the magic number of TensorFlow's index."""
-    size = len(names.MAGIC)
-    return file.size > size and read_range(file, file.size - size, size) == names.MAGIC
+    size = len(bundle_names.MAGIC)
+    return file.size > size and read_range(file, file.size - size, size) == bundle_names.MAGIC
 
 
 def has_index(store: Store, prefix: str) -> bool:
     """Return whether a prefix has a TensorFlow `.index` file. Other tools use that suffix too."""
     try:
-        with closing(store.open(prefix + names.INDEX)) as file:
+        with closing(store.open(prefix + bundle_names.INDEX)) as file:
             return is_table(file)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, EOFError):
         return False
@@ -39,14 +39,14 @@ def inspect(store: Store, prefix: str, time: float = 0.0) -> RunEntry:
 
     entry = RunEntry(prefix, EntryState.COMMITTED, format=NAME, ours=False)
     try:
-        notes = reader.read_header(store, prefix)[1]
+        embedded = reader.read_header(store, prefix)[1]
     except (CorruptError, IsADirectoryError) as error:
-        return replace(entry, state=EntryState.DAMAGED, fault=str(error))
+        return replace(entry, state=EntryState.DAMAGED, error=str(error))
     except FileNotFoundError:  # The checkpoint has just been pruned.
         return replace(entry, state=EntryState.ABSENT)
-    if notes is None:
+    if embedded is None:
         return replace(entry, head=blank_head(_number(prefix), time))
-    return replace(entry, save_id=notes.head.save_id, head=notes.head, ours=True)
+    return replace(entry, save_id=embedded.head.save_id, head=embedded.head, ours=True)
 
 
 def list_run(store: Store, run: str, entries: list[str], on_error: OnError) -> list[RunEntry]:
@@ -55,16 +55,22 @@ def list_run(store: Store, run: str, entries: list[str], on_error: OnError) -> l
     The result starts with those that the state file no longer lists, in numeric order. Those that
     it lists come next, and unfinished ones come last.
     """
-    indexed = {name.removesuffix(names.INDEX) for name in entries if name.endswith(names.INDEX)}
-    with_data = {found[1] for name in entries if (found := names.DATA.fullmatch(name))}
+    indexed = {
+        name.removesuffix(bundle_names.INDEX)
+        for name in entries
+        if name.endswith(bundle_names.INDEX)
+    }
+    with_data = {found[1] for name in entries if (found := bundle_names.DATA.fullmatch(name))}
     found_entries: list[RunEntry] = []
     listed: dict[str, float] = {}
     try:
-        if names.STATE in entries and _is_state_file(store, run, bool(indexed and with_data)):
+        if bundle_names.STATE in entries and _is_state_file(
+            store, run, bool(indexed and with_data)
+        ):
             listed = _listed(store, run)
     except (OSError, UnsupportedError) as error:
-        found_entries.append(on_error(store.join(run, names.STATE), error))
-    pins = names.pins(entries)
+        found_entries.append(on_error(store.join(run, bundle_names.STATE), error))
+    pins = bundle_names.pins(entries)
     dropped = sorted(indexed - listed.keys(), key=lambda name: (_number(name) or 0, name))
     for name in [*dropped, *(name for name in listed if name in indexed)]:
         prefix = store.join(run, name)
@@ -109,7 +115,7 @@ def _number(name: str) -> int | None:
 def _is_state_file(store: Store, run: str, expected: bool) -> bool:
     # Many other tools also write a file named "checkpoint".
     try:
-        with closing(store.open(store.join(run, names.STATE))) as file:
+        with closing(store.open(store.join(run, bundle_names.STATE))) as file:
             return expected or b"model_checkpoint_path" in diagnose.start_of(file)
     except (FileNotFoundError, IsADirectoryError):
         return False
@@ -117,10 +123,10 @@ def _is_state_file(store: Store, run: str, expected: bool) -> bool:
 
 def _listed(store: Store, run: str) -> dict[str, float]:
     """Map the name of each checkpoint in the state file to its save time. The latest is last."""
-    from keepstep.formats.foreign.tensorflow import state
+    from keepstep.formats.foreign.tensorflow import state_file
 
     try:
-        return {one.name: one.time or 0.0 for one in state.read(store, run).listed}
+        return {one.name: one.time or 0.0 for one in state_file.read(store, run).listed}
     except CorruptError as error:
         warn(
             "damaged-state-file", f"Ordering the checkpoints by the numbers in their names. {error}"
@@ -129,8 +135,8 @@ def _listed(store: Store, run: str) -> dict[str, float]:
 
 
 def _lost(store: Store, prefix: str) -> RunEntry:
-    index = prefix + names.INDEX
-    fault = diagnose.damaged(index, f"{diagnose.absence(store, index)}, though it is the latest")
+    index = prefix + bundle_names.INDEX
+    error = diagnose.damaged(index, f"{diagnose.absence(store, index)}, though it is the latest")
     return RunEntry(
-        prefix, EntryState.DAMAGED, fault=str(fault), format=NAME, ours=False, listed=True
+        prefix, EntryState.DAMAGED, error=str(error), format=NAME, ours=False, listed=True
     )

@@ -15,7 +15,7 @@ from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.format import Detected
-from keepstep.formats.opened import OpenCheckpoint, OpenFile
+from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
 from keepstep.storage.store import ReadFile, Store, read_range
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def _open(store: Store, path: str, files: list[str], read: Read) -> OpenCheckpoi
 def read_json(file: ReadFile, kind: type[T], what: str) -> T:
     """Parse a small JSON file, allowing for a BOM. `what` describes the file in errors."""
     text = read_range(file, 0, min(file.size, _MAX_JSON_BYTES))
-    if cause := diagnose.stand_in(text[:64]):
+    if cause := diagnose.describe_wrong_content(text[:64]):
         raise MalformedError(cause)
     try:
         # Python's own parser accepts NaN, as do the libraries that write these files.

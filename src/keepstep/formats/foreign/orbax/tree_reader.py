@@ -18,11 +18,11 @@ import numpy as np
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
-from keepstep.formats.foreign import msgpack_trees, reading, trees
-from keepstep.formats.foreign.orbax import aggregate, layouts
-from keepstep.formats.foreign.orbax.layouts import AGGREGATE, DATABASE, INDEX, NO_PATHS, STRINGS
+from keepstep.formats.foreign import msgpack_trees, source_files, tree_nodes
+from keepstep.formats.foreign.orbax import aggregate, detection
+from keepstep.formats.foreign.orbax.detection import AGGREGATE, DATABASE, INDEX, NO_PATHS, STRINGS
 from keepstep.formats.foreign.origins import Decoder, ForeignIndex
-from keepstep.formats.opened import OpenFile
+from keepstep.formats.open_checkpoint import OpenFile
 from keepstep.graph import values
 from keepstep.manifest import dtypes, paths, validate
 from keepstep.manifest.schema import UNREADABLE, ArrayInfo, Atom, Entry, Node, NodeRef
@@ -62,7 +62,7 @@ class _Leaf(msgspec.Struct):
         return ".".join(self.texts)
 
     @property
-    def keys(self) -> trees.Keys:
+    def keys(self) -> tree_nodes.Keys:
         return [
             int(key) if part.key_type == _POSITION and re.fullmatch("[0-9]{1,9}", key) else key
             for part in self.key_metadata
@@ -94,9 +94,10 @@ def add(found: ForeignIndex, local: str, shown: str, path: str) -> Entry:
         names.add(leaf.name)
     tree.open([leaf.name for leaf in stored if leaf.value_metadata.value_type in _ARRAYS])
     entries = [
-        (leaf.keys, tree.entry(leaf, paths.join(path, trees.spelled(leaf.keys)))) for leaf in leaves
+        (leaf.keys, tree.entry(leaf, paths.join(path, tree_nodes.spelled(leaf.keys))))
+        for leaf in leaves
     ]
-    return trees.unflatten(found.body.nodes, entries)
+    return tree_nodes.unflatten(found.body.nodes, entries)
 
 
 class _Tree:
@@ -127,7 +128,7 @@ class _Tree:
         }
         self.index: _Index | None = None
         if os.path.lexists(path := os.path.join(local, INDEX)):
-            self.index = reading.json_at(LocalStore(), path, _Index, "the index of a tree")
+            self.index = source_files.json_at(LocalStore(), path, _Index, "the index of a tree")
         elif leaves:
             self.index = _Index({str(at): self._leaf(*leaf) for at, leaf in enumerate(leaves)})
         self._options = self.index or _Index({})
@@ -137,12 +138,12 @@ class _Tree:
         return not leaf.value_metadata.skip_deserialize and leaf.texts not in self._aggregated
 
     def lone_array(self, path: str) -> Entry:
-        """Add the single array that old versions of `ArrayCheckpointHandler` saved without index."""
+        """Add the single array that `ArrayCheckpointHandler` used to save without an index."""
         if self._has_database:
-            with self._faults("its index"):
+            with self._converting_errors("its index"):
                 names = {os.fsdecode(key).partition("/")[0] for key in self._files.list().result()}
         else:
-            names = set(layouts.array_names(os.listdir(self._local)))
+            names = set(detection.array_names(os.listdir(self._local)))
         if names != {AGGREGATE}:
             raise diagnose.damaged(self._shown, NO_PATHS)
         self.open([AGGREGATE])
@@ -158,7 +159,7 @@ class _Tree:
             # Otherwise a missing chunk would be read as zeros.
             "fill_missing_data_reads": not self._options.store_array_data_equal_to_fill_value,
         }
-        with self._faults("its index"):
+        with self._converting_errors("its index"):
             files, context = self._files, self._context
             opening = [
                 tensorstore.open(
@@ -167,7 +168,7 @@ class _Tree:
                 for name in names
             ]
         for name, future in zip(names, opening, strict=True):
-            with self._faults(repr(name)):
+            with self._converting_errors(repr(name)):
                 self._arrays[name] = future.result()
 
     def entry(self, leaf: _Leaf, path: str) -> Entry:
@@ -192,17 +193,17 @@ class _Tree:
             return values.encode(self._strings[leaf.name], path)
         return Atom(UNREADABLE, f"{self._shown} holds at {path!r} a {kind} that is not in zarr")
 
-    def _read_aggregate(self) -> list[tuple[trees.Keys, object]]:
+    def _read_aggregate(self) -> list[tuple[tree_nodes.Keys, object]]:
         path, shown = os.path.join(self._local, AGGREGATE), f"{self._shown}/{AGGREGATE}"
         if not os.path.lexists(path) or os.path.isdir(path):  # An array may have that name.
             return []
-        file = reading.open_needed(LocalStore(), path)
+        file = source_files.open_needed(LocalStore(), path)
         self._aggregate_source = len(self._found.sources)
         self._found.sources.append(OpenFile(shown, file))
         with diagnose.reading(shown):
             return aggregate.read(file)
 
-    def _leaf(self, keys: trees.Keys, value: object) -> _Leaf:
+    def _leaf(self, keys: tree_nodes.Keys, value: object) -> _Leaf:
         """Build the `_METADATA` entry that corresponds to a leaf of the aggregate file."""
         parts = [_Key(key, _POSITION if isinstance(key, int) else _NAME) for key in keys]
         if not aggregate.is_placeholder(value):
@@ -240,7 +241,7 @@ class _Tree:
     @functools.cached_property
     def _strings(self) -> dict[str, str]:
         path = os.path.join(self._local, STRINGS)
-        return reading.json_at(LocalStore(), path, dict[str, str], "a table of strings")
+        return source_files.json_at(LocalStore(), path, dict[str, str], "a table of strings")
 
     def _array(self, name: str, kind: str, path: str) -> Entry:
         array = self._arrays[name]
@@ -259,17 +260,17 @@ class _Tree:
         return self._found.add(info, Decoder(read, partial(self._read_into, name)))
 
     def _read(self, name: str) -> dtypes.Array:
-        with diagnose.reading(self._shown), self._faults(repr(name)):
+        with diagnose.reading(self._shown), self._converting_errors(repr(name)):
             return np.asarray(self._arrays[name].read().result())
 
     def _read_into(self, name: str, memory: memoryview) -> None:
         array, tensorstore = self._arrays[name], require("tensorstore", "formats")
         target = np.frombuffer(memory, array.dtype.numpy_dtype).reshape(array.shape)
-        with diagnose.reading(self._shown), self._faults(repr(name)):
+        with diagnose.reading(self._shown), self._converting_errors(repr(name)):
             tensorstore.array(target, copy=False, write=True).write(array).result()
 
     @contextlib.contextmanager
-    def _faults(self, what: str) -> Iterator[None]:
+    def _converting_errors(self, what: str) -> Iterator[None]:
         """Convert tensorstore's errors, which are `ValueError`s that start with a status code."""
         try:
             yield

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.temp_files import TempFiles
-from keepstep.formats.foreign.tensorflow import messages, names
-from keepstep.formats.foreign.tensorflow.libraries import text_format
+from keepstep.formats.foreign.tensorflow import bundle_names, messages
+from keepstep.formats.foreign.tensorflow.dependencies import text_format
 from keepstep.storage.store import Store, read_range
 
 _MAX_BYTES = 16 << 20
@@ -39,7 +39,7 @@ class StateFile(NamedTuple):
 
 def read(store: Store, folder: str) -> StateFile:
     """Read a folder's state file. If there is none, the result lists no checkpoints."""
-    path = store.join(folder, names.STATE)
+    path = store.join(folder, bundle_names.STATE)
     try:
         with diagnose.reading(path), contextlib.closing(store.open(path)) as file:
             return _parse(read_range(file, 0, min(file.size, _MAX_BYTES)))
@@ -48,7 +48,7 @@ def read(store: Store, folder: str) -> StateFile:
 
 
 def _parse(raw: bytes) -> StateFile:
-    if cause := diagnose.stand_in(raw):
+    if cause := diagnose.describe_wrong_content(raw):
         raise MalformedError(cause)
     try:
         found = text_format.Parse(raw.decode("utf-8-sig"), messages.State())
@@ -75,6 +75,6 @@ def write(temp_files: TempFiles, folder: str, state: StateFile) -> None:
         # TensorFlow's manager adopts only the checkpoints that are newer than this.
         record.last_preserved_timestamp = preserved = state.preserved or min(known) - 1
         record.all_model_checkpoint_timestamps.extend(time or preserved for time in times)
-    path = temp_files.store.join(folder, names.STATE)
+    path = temp_files.store.join(folder, bundle_names.STATE)
     temp_files.put(path, text_format.MessageToString(record).encode())
     temp_files.publish(path)

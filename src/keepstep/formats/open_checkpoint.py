@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepstep.formats import parts
+from keepstep.formats import chunking
 from keepstep.formats.diagnose import damaged
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
 from keepstep.manifest.bus import OnDevice
@@ -31,10 +31,10 @@ from keepstep.manifest.schema import (
     Shape,
 )
 from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed, printable
-from keepstep.storage import reading
+from keepstep.storage import read_pipeline
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import Contents, bytes_of
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.chunk_data import Contents, bytes_of
+from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.remote import LazyFile, RemoteFile
 from keepstep.storage.spool import Spool
 from keepstep.storage.store import ReadFile, read_range
@@ -65,7 +65,7 @@ class OpenFile:
 
     path: str
     file: ReadFile | None
-    fault: str = ""
+    error: str = ""
     header_size: int = 0
     header_checksum: str = checksum(b"")
 
@@ -155,7 +155,7 @@ class OpenCheckpoint:
         """
         info = structs.replace(self.graph.arrays[array], dtype=dtype, shape=values.shape)
         data = dtypes.bytes_of(values)
-        pieces = parts.cut([0], [info], [data])
+        pieces = chunking.cut([0], [info], [data])
         sums = list(zip(pieces.boxes, Contents(pieces.parts).checksums(), strict=True))
         if self.fingerprint(array) == (dtype, values.shape, sums):
             return array
@@ -195,7 +195,7 @@ class OpenCheckpoint:
         self.fingerprint(array)  # For foreign formats, this is what computes the array's chunks.
         info, index = self.graph.arrays[array], len(self.chunks)
         chunks = []
-        for chunk in self.chunks[array] or self._none(array):
+        for chunk in self.chunks[array] or self._no_chunks(array):
             if boxes.overlap(held := chunk.box or boxes.whole(info.shape), box):
                 place = None if held == box else boxes.within(held, box)
                 chunks.append(structs.replace(chunk, array=index, box=place))
@@ -215,7 +215,7 @@ class OpenCheckpoint:
             self.fingerprint(array)
             shape = self.graph.arrays[array].shape
             more = len(place.shape) - len(shape)
-            for chunk in self.chunks[array] or self._none(array):
+            for chunk in self.chunks[array] or self._no_chunks(array):
                 held = chunk.box or boxes.whole(shape)
                 box = Box((0,) * more + held.start, (1,) * more + held.shape)
                 chunks.append(
@@ -255,19 +255,19 @@ class OpenCheckpoint:
 
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
         """Check arrays against their checksums."""
-        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
         for array in arrays:
-            for chunk in self.chunks[array] or self._none(array):
+            for chunk in self.chunks[array] or self._no_chunks(array):
                 reads[chunk.file].append((chunk, None))
         with self._naming_damage():
-            reading.verify(self._by_file(reads), progress)
+            read_pipeline.verify(self._by_file(reads), progress)
 
     def verify_file(self, index: int) -> None:
         """Verify every byte of one file."""
         self.check_file(index)
         held = [chunk for some in self.chunks for chunk in some if chunk.file == index]
         with self._naming_damage():
-            reading.verify(
+            read_pipeline.verify(
                 {self._file(index): [(chunk, None) for chunk in held]}, ProgressListener()
             )
 
@@ -284,9 +284,9 @@ class OpenCheckpoint:
         Pass `once` if the same bytes will not be read again soon, so that the read can bypass the
         page cache.
         """
-        reads: dict[int, list[reading.Read]] = defaultdict(list)
+        reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
         for array, target in targets:
-            for chunk in self.chunks[array] or self._none(array):
+            for chunk in self.chunks[array] or self._no_chunks(array):
                 if chunk.box is None and type(target) is memoryview:
                     reads[chunk.file].append((chunk, target))
                 else:
@@ -294,7 +294,7 @@ class OpenCheckpoint:
                         (chunk, _sink(chunk, self.graph.arrays[array], target))
                     )
         with self._naming_damage():
-            reading.deliver(self._by_file(reads), progress, check=check, once=once)
+            read_pipeline.deliver(self._by_file(reads), progress, check=check, once=once)
 
     def read_array(self, array: int) -> dtypes.Array:
         """Read a whole array into new memory."""
@@ -319,15 +319,15 @@ class OpenCheckpoint:
     def read_box(self, array: int, box: Box, out: memoryview) -> None:
         """Read one box of an array, touching only the chunks that it overlaps."""
         info = self.graph.arrays[array]
-        reads: dict[int, list[reading.Read]] = defaultdict(list)
-        for chunk in self.chunks[array] or self._none(array):
+        reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
+        for chunk in self.chunks[array] or self._no_chunks(array):
             held = chunk.box or boxes.whole(info.shape)
             if held == box:
                 reads[chunk.file].append((chunk, out))
             elif boxes.overlap(held, box):
                 reads[chunk.file].append((chunk, partial(boxes.copy_overlap, out, box, held)))
         with self._naming_damage():
-            reading.deliver(self._by_file(reads), ProgressListener(), check=True)
+            read_pipeline.deliver(self._by_file(reads), ProgressListener(), check=True)
 
     def repoint(self, other: "OpenCheckpoint", moved: dict[int, int]) -> None:
         """Close the files, and read from the checkpoint `other` from now on.
@@ -355,7 +355,7 @@ class OpenCheckpoint:
         return Chunk(array, file, spool.append(data), len(data), checksum(data), box)
 
     def _spool_array(self, array: int, info: ArrayInfo, payload: Payload) -> list[Chunk]:
-        pieces, scratch = parts.cut([0], [info], [payload]), Scratch()
+        pieces, scratch = chunking.cut([0], [info], [payload]), Scratch()
         return [
             self.spool_chunk(array, box, bytes_of(part, scratch))
             for box, part in zip(pieces.boxes, pieces.parts, strict=True)
@@ -365,7 +365,7 @@ class OpenCheckpoint:
         file = self.sources[index].file
         return isinstance(file, RemoteFile) and file.unchanged()
 
-    def _none(self, array: int) -> list[Chunk]:
+    def _no_chunks(self, array: int) -> list[Chunk]:
         """Return the empty chunk list of an empty array. Raises if `repoint` has dropped it."""
         if self.readable(array):
             return []
@@ -377,39 +377,41 @@ class OpenCheckpoint:
     def _file(self, index: int) -> ReadFile:
         source = self.sources[index]
         if source.file is None:
-            raise self._damage(index, source.fault)
+            raise self._damage(index, source.error)
         return source.file
 
-    def _by_file(self, reads: dict[int, list[reading.Read]]) -> dict[ReadFile, list[reading.Read]]:
+    def _by_file(
+        self, reads: dict[int, list[read_pipeline.Read]]
+    ) -> dict[ReadFile, list[read_pipeline.Read]]:
         return {self._file(index): some for index, some in reads.items()}
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
         try:
             yield
-        except reading.DamagedChunkError as error:
+        except read_pipeline.DamagedChunkError as error:
             key = self.graph.arrays[error.chunk.array].key
             cause = (
                 f"the array {key!r}, at byte {error.chunk.offset:,}, does not match its checksum"
             )
             raise damaged(error.file.path, cause) from None
 
-    def _damage(self, file: int, fault: str) -> CorruptError:
+    def _damage(self, file: int, error: str) -> CorruptError:
         held = [i for i, some in enumerate(self.chunks) if any(c.file == file for c in some)]
         if held:
-            fault += f". It holds the array {self.graph.arrays[held[0]].key!r}"
+            error += f". It holds the array {self.graph.arrays[held[0]].key!r}"
         if len(held) > 1:
-            fault += f" and {len(held) - 1:,} more"
-        return damaged(self.sources[file].path, fault)
+            error += f" and {len(held) - 1:,} more"
+        return damaged(self.sources[file].path, error)
 
 
-def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> reading.Sink:
+def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> read_pipeline.Sink:
     whole = boxes.whole(info.shape)
     box = chunk.box or whole
     # A window's chunks may extend beyond it.
     inside = chunk.box is None or boxes.inside(box, info.shape)
     if isinstance(target, OnDevice) and inside:
-        return reading.Upload(target.bus, partial(target.begin, box))
+        return read_pipeline.DeviceSink(target.bus, partial(target.begin, box))
     if not isinstance(target, memoryview):
         return partial(target, box) if inside else partial(_crop, target, whole, box)
     first = boxes.flat_start(box, info.shape) if inside else None

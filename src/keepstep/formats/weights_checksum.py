@@ -9,11 +9,11 @@ from collections.abc import Iterable
 
 import msgspec
 
-from keepstep.formats import parts
+from keepstep.formats import chunking
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body
-from keepstep.storage.contents import Contents
+from keepstep.storage.chunk_data import Contents
 
 
 def checksum_of_chunks(body: Body, chunks: Iterable[tuple[ArrayInfo, str]]) -> str:
@@ -29,7 +29,7 @@ def checksum_of_chunks(body: Body, chunks: Iterable[tuple[ArrayInfo, str]]) -> s
 
 def checksum_of_payloads(body: Body, payloads: list[Payload]) -> str:
     """Compute the checksum from the arrays' bytes, for formats that do not hash their chunks."""
-    pieces = parts.cut(list(range(len(payloads))), body.arrays, payloads)
+    pieces = chunking.cut(list(range(len(payloads))), body.arrays, payloads)
     infos, sums = map(body.arrays.__getitem__, pieces.arrays), Contents(pieces.parts).checksums()
     return checksum_of_chunks(body, zip(infos, sums, strict=True))
 

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from keepstep.formats.foreign.tensorflow import shapes
-from keepstep.formats.foreign.tensorflow.shapes import Children, Slots, children, node_of
+from keepstep.formats.foreign.tensorflow import graph_nodes
+from keepstep.formats.foreign.tensorflow.graph_nodes import Children, Slots, children, node_of
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, Entry, Node, NodeRef
 
@@ -54,8 +54,8 @@ def _read_layers(body: Body, model: Node, stored: Mapping[int, list[str]]) -> No
     if type(operations := named.pop("_operations", None)) is NodeRef and "layers" not in named:
         # An operation that is not a layer leaves a gap in the numbering.
         places, held = stored[operations.index], children(node_of(body, operations))
-        layers = shapes.add(body, "list", [held.get(place) for place in places])
-        shapes.put(model, "module", {"layers": layers} | named)
+        layers = graph_nodes.add(body, "list", [held.get(place) for place in places])
+        graph_nodes.put(model, "module", {"layers": layers} | named)
         model.info = {"operations": " ".join(places)}
 
 
@@ -63,7 +63,9 @@ def _read_sequential(body: Body, model: Node) -> None:
     named = children(model)
     inner = node_of(body, named.pop("_functional", None))
     if (layers := node_of(body, children(inner).get("layers"))) and "layers" not in named:
-        shapes.put(model, "module", {"layers": shapes.add(body, "list", layers.values[1:])} | named)
+        graph_nodes.put(
+            model, "module", {"layers": graph_nodes.add(body, "list", layers.values[1:])} | named
+        )
         model.info = {"operations": "sequential"}
 
 
@@ -98,7 +100,7 @@ def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, s
     weights = [known.get(at) for at in places] if keras_3 else _by_name(body, slots, hints)
     own = {k if k in REPEATS else plain(k): v for k, v in named.items() if k not in lists}
     pairs = zip(weights, slots, strict=True)
-    shapes.make_optimizer(
+    graph_nodes.make_optimizer(
         body, node, own, [Slots(w if type(w) is ArrayRef else None, held) for w, held in pairs]
     )
 
@@ -126,10 +128,10 @@ def _by_name(body: Body, slots: list[Children], hints: Mapping[int, str]) -> lis
 def _read_loss_scale(body: Body, node: Node) -> None:
     own, inner = children(node), Node("optimizer", [])
     scale = children(node_of(body, own.pop("loss_scale")))
-    shapes.make_optimizer(body, inner, own, shapes.slots_of(body, node))
+    graph_nodes.make_optimizer(body, inner, own, graph_nodes.slots_of(body, node))
     body.nodes.append(inner)
     counters = {ours: scale[theirs] for ours, theirs in _SCALE.items() if theirs in scale}
-    shapes.put(node, "module", {"inner_optimizer": NodeRef(len(body.nodes) - 1), **counters})
+    graph_nodes.put(node, "module", {"inner_optimizer": NodeRef(len(body.nodes) - 1), **counters})
 
 
 def _drop_repeats(body: Body) -> None:
@@ -160,14 +162,14 @@ def for_tensorflow(saved: Body) -> Body:
         elif node.kind == "module" and node.keys is not None:
             unseen = str((node.info or {}).get("unseen", "")).split()
             named = {name: entry for name, entry in named.items() if name not in unseen}
-            shapes.put(node, "module", _write_layers(body, node, named))
+            graph_nodes.put(node, "module", _write_layers(body, node, named))
     for index, node in enumerate(nodes):
         if node.kind == "module" and node.keys is not None:
             named = children(node)
             # Write both spellings, since TensorFlow skips any name that an object lacks.
             if index in keras_3:
                 named |= {f"_{k}": v for k, v in named.items() if k[:1] != "_"} | named
-                shapes.put(node, "module", named)
+                graph_nodes.put(node, "module", named)
             elif "inner_optimizer" in named and named.keys() <= {"inner_optimizer", *_SCALE}:
                 _write_loss_scale(body, node, named)
     return body
@@ -202,11 +204,11 @@ def _keras_3_nodes(body: Body) -> set[int]:
 
 def _write_optimizer(body: Body, node: Node, keras_3: bool) -> None:
     lists: dict[str, Children] = defaultdict(dict)
-    for position, (weight, slots) in enumerate(shapes.slots_of(body, node)):
+    for position, (weight, slots) in enumerate(graph_nodes.slots_of(body, node)):
         for name, slot in (slots | ({WEIGHTS: weight} if keras_3 and weight else {})).items():
             lists[name][str(position)] = slot
-    held = {name: shapes.add(body, "dict", items) for name, items in lists.items()}
-    shapes.put(node, "module", children(node) | held)
+    held = {name: graph_nodes.add(body, "dict", items) for name, items in lists.items()}
+    graph_nodes.put(node, "module", children(node) | held)
 
 
 def _write_layers(body: Body, model: Node, named: Children) -> Children:
@@ -216,13 +218,15 @@ def _write_layers(body: Body, model: Node, named: Children) -> Children:
     rest = {name: entry for name, entry in named.items() if name != "layers"}
     if places != "sequential":
         operations = dict(zip(places.split(), layers.values, strict=False))
-        return {"_operations": shapes.add(body, "dict", operations)} | rest
-    inner = {"_operations": shapes.add(body, "list", [None, *layers.values])}
-    return {"_functional": shapes.add(body, "dict", inner)} | rest
+        return {"_operations": graph_nodes.add(body, "dict", operations)} | rest
+    inner = {"_operations": graph_nodes.add(body, "list", [None, *layers.values])}
+    return {"_functional": graph_nodes.add(body, "dict", inner)} | rest
 
 
 def _write_loss_scale(body: Body, node: Node, named: Children) -> None:
     if (inner := node_of(body, named.pop("inner_optimizer"))) is not None:
-        scale = shapes.add(body, "dict", {_SCALE[name]: entry for name, entry in named.items()})
+        scale = graph_nodes.add(
+            body, "dict", {_SCALE[name]: entry for name, entry in named.items()}
+        )
         node.kind, node.owners = inner.kind, inner.owners
         node.keys, node.values = [*(inner.keys or ()), "loss_scale"], [*inner.values, scale]

@@ -15,7 +15,7 @@ from keepstep.manifest.copying import renumbered
 from keepstep.manifest.schema import ArrayRef, Body, Head
 
 
-class Notes(msgspec.Struct):
+class EmbeddedManifest(msgspec.Struct):
     """keepstep's manifest header and body, and the TensorFlow key of each array."""
 
     head: Head
@@ -23,15 +23,15 @@ class Notes(msgspec.Struct):
     body: msgspec.Raw
 
     @staticmethod
-    def of(raw: bytes) -> "Notes | None":
+    def of(raw: bytes) -> "EmbeddedManifest | None":
         """Parse the notes field of an index header. Returns `None` if the field is empty."""
         if not raw:
             return None
-        notes = codec.decode(raw, Notes)
-        odd = [v for v in notes.head.metrics.values() if type(v) is str]
-        if not is_id(notes.head.save_id) or not set(odd) <= {"nan", "inf", "-inf"}:
+        embedded = codec.decode(raw, EmbeddedManifest)
+        odd = [v for v in embedded.head.metrics.values() if type(v) is str]
+        if not is_id(embedded.head.save_id) or not set(odd) <= {"nan", "inf", "-inf"}:
             raise MalformedError("keepstep's data in its header is invalid")
-        return notes
+        return embedded
 
     def put_graph(self, tensors: Tensors, body: Body) -> None:
         """Fill in the saved graph of `body`, which so far only lists the index's arrays."""

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from keepstep.formats import diagnose
 from keepstep.formats.diagnose import MalformedError
+from keepstep.formats.foreign.tensorflow.bundle_names import MAGIC
 from keepstep.formats.foreign.tensorflow.coding import crc, read_varint, seal, varint
-from keepstep.formats.foreign.tensorflow.libraries import cramjam
-from keepstep.formats.foreign.tensorflow.names import MAGIC
+from keepstep.formats.foreign.tensorflow.dependencies import cramjam
 from keepstep.manifest.schema import MAX_MANIFEST_BYTES
 from keepstep.storage.store import ReadFile, read_range
 
@@ -23,7 +23,7 @@ def read(file: ReadFile) -> Iterator[tuple[bytes, bytes]]:
     footer = read_range(file, file.size - _FOOTER, _FOOTER) if file.size >= _FOOTER else b""
     if not footer.endswith(MAGIC):
         ending = f"it does not end as an index does, {diagnose.CUT_SHORT}"
-        raise MalformedError(diagnose.stand_in(diagnose.start_of(file)) or ending)
+        raise MalformedError(diagnose.describe_wrong_content(diagnose.start_of(file)) or ending)
     _, at = _block(file, footer, 0)
     index, _ = _block(file, footer, at)
     last, total = None, 0
