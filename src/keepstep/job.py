@@ -1,4 +1,4 @@
-"""Finding the other ranks of a job, and the way from each to the store."""
+"""Finding the other ranks of a job, and how each rank accesses storage."""
 
 import contextlib
 import itertools
@@ -14,13 +14,13 @@ from keepstep.storage.store import Store
 
 T = TypeVar("T")
 
-# The channels in use, each with an object that stands for its user. There is no lock, since a
-# signal handler that saves could find it held.
+# The channels in use, each with a token that identifies its user. There is no lock, since a signal
+# handler that saves could deadlock on it.
 _channels: dict[str, object] = {}
 
 
 def all_ranks(options: CheckpointOptions | None) -> World:
-    """The processes that this one runs with, whether or not it saves with them."""
+    """Return all processes of the job or process group, even if `options.local` is set."""
     group = options and options.process_group
     registry.load_imported_frameworks()
     for capabilities in list(registry.capabilities.values()):
@@ -39,23 +39,23 @@ def world_of(options: CheckpointOptions | None) -> World:
 def meet(
     options: CheckpointOptions | None, world: World | None = None, channel: str = "main"
 ) -> Rendezvous:
-    """A rendezvous to enter, by default of the processes that save and restore together."""
+    """Create a `Rendezvous`, by default of the processes that save and restore together."""
     return Rendezvous(world or world_of(options), (options or CheckpointOptions).timeout, channel)
 
 
 def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T]) -> T:
-    """Have rank 0 do something, and give all ranks its result or its error."""
+    """Run `work` on rank 0, and return its result or raise its error on all ranks."""
     with meet(options) as rendezvous:
         return rendezvous.decide(label, work)
 
 
 def is_relayed(options: CheckpointOptions | None) -> bool:
-    """Whether the first rank does the I/O of all."""
+    """Whether rank 0 does the I/O for all ranks, as with `io_device`."""
     return bool(options and options.io_device)
 
 
 def relays(rank: int, options: CheckpointOptions | None) -> bool:
-    """Whether a rank leaves all its I/O to the first."""
+    """Whether this rank sends all its I/O through rank 0."""
     return rank > 0 and is_relayed(options)
 
 
@@ -63,7 +63,8 @@ def relays(rank: int, options: CheckpointOptions | None) -> bool:
 def reach(
     rendezvous: Rendezvous, store: Store, options: CheckpointOptions | None
 ) -> Iterator[Store]:
-    """The store that this rank is to use during a rendezvous."""
+    """Yield the store that this rank uses during a rendezvous, which may be a proxy for rank 0's.
+    """
     if rendezvous.size == 1 or not is_relayed(options):
         yield store
     elif rendezvous.rank:
@@ -75,12 +76,12 @@ def reach(
 
 
 def take_channel() -> str:
-    """On rank 0, a channel that no other background save is using."""
+    """On rank 0, reserve a channel that no other background save is using."""
     user = object()
     names = (f"save-{number}" for number in itertools.count())
     return next(name for name in names if _channels.setdefault(name, user) is user)
 
 
 def free_channel(name: str) -> None:
-    """Give a channel back."""
+    """Release a channel that `take_channel` has reserved."""
     _channels.pop(name, None)

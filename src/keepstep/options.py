@@ -8,7 +8,7 @@ from keepstep.formats.plan import MAX_SHARD_BYTES
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.outages import RETRY_SECONDS
 
-# In the order of their fields.
+# The unsupported TensorFlow options and their remedies, in the order of the dataclass's fields.
 _REFUSED = {
     "experimental_write_callbacks": "Pass on_save= to a CheckpointManager.",
     "experimental_skip_slot_variables": "Leave the optimizer out, or name it in keep_live=.",
@@ -22,22 +22,22 @@ class CheckpointOptions:
 
     Attributes:
         format: The format to write: `"keepstep"`, `"tensorflow"`, `"safetensors"`, `"torch"` or
-            `"huggingface"`. The format to read is always told from the files.
-        max_shard_bytes: In the huggingface format, the size above which weights are split up.
+            `"huggingface"`. The format to read is always detected from the files.
+        max_shard_bytes: In the huggingface format, the size above which weights are sharded.
         progress: Whether to show a progress bar on standard error. By default one appears
             when a blocking save or a restore has run for a second on a terminal.
-        direct_io: Whether to write and `load` past the page cache, where that is allowed.
+        direct_io: Whether writes and `load` bypass the page cache, where the file system allows it.
         storage: For a bucket, the keywords of `obstore.store.from_url`, such as `endpoint` and
             `region`, or an obstore store for the whole bucket. By default they come from the
             environment, and for S3 from the AWS profile, which `profile` can name.
-        retry_seconds: For how long to try again while a bucket, or a mirror on a mounted file
-            system, does not answer. A `retry_config` in `storage` takes its place.
+        retry_seconds: How long to keep retrying while a bucket, or a mirror on a mounted file
+            system, does not respond. A `retry_config` in `storage` overrides it.
         process_group: The `torch.distributed` group that saves and restores together. By default
             it is all processes of PyTorch, or else of JAX.
         local: Save and restore in this process alone, as under `if rank == 0:`.
-        io_device: If set, as to `"/job:localhost"`, only the first rank touches storage, and
-            does so for the others. `experimental_io_device` is another name for it.
-        timeout: Seconds to wait for a rank that gives no sign of life.
+        io_device: If set, for example to `"/job:localhost"`, rank 0 does the I/O for all ranks.
+            `experimental_io_device` is another name for it.
+        timeout: Seconds to wait for a rank that sends no heartbeat.
         enable_async: Save in the background, as with `blocking=False`.
             `experimental_enable_async_checkpoint` is another name for it. TensorFlow's other
             experimental options are refused, each with what to use instead.
@@ -88,12 +88,5 @@ class CheckpointOptions:
 
 
 def alone(options: CheckpointOptions | None) -> CheckpointOptions:
-    """The same settings, for something that one process does whatever job it is part of."""
+    """Return the same options for an operation that this process does without the other ranks."""
     return replace(options or CheckpointOptions(), local=True, process_group=None, io_device=None)
-
-
-def __getattr__(name: str) -> tuple[str, ...]:
-    # `FORMATS` is worked out when it is asked for, since that imports every format.
-    if name != "FORMATS":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return table.writable_names()

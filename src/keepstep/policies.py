@@ -1,4 +1,4 @@
-"""When a `CheckpointManager` saves, and which checkpoints it spares beyond `max_to_keep`."""
+"""Policies for when a `CheckpointManager` saves, and what it keeps beyond `max_to_keep`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,12 @@ __all__ = ["Best", "EveryMinutes", "EverySteps", "Overhead"]
 
 
 class Moment(NamedTuple):
-    """What a manager knows when it is asked to save.
+    """What a manager knows when it decides whether to save.
 
     Attributes:
-        step: The step, or without steps the number of this call to `save`.
-        idle: Seconds since the last save let training go on, or since the run began or resumed.
-        cost: Seconds for which the last save held training up, if there has been one.
+        step: The step, or the number of this call to `save` if no steps are passed.
+        idle: Seconds since the last save returned to training, or since the run began or resumed.
+        cost: Seconds for which the last save blocked training, or `None` before the first save.
         busy: Whether a background save is still being written.
         previous_step: The step that was last saved or restored, if that is known.
     """
@@ -28,7 +28,7 @@ class Moment(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A checkpoint, as a policy for keeping sees it.
+    """The information about a checkpoint that a `keep=` policy gets.
 
     Attributes:
         time: When it was saved, in seconds since the epoch.
@@ -54,7 +54,7 @@ class Keep(Protocol):
     """A policy for `keep=`."""
 
     def spare(self, saved: Sequence[Saved]) -> list[int]:
-        """The positions of those to keep, among checkpoints that are listed oldest first."""
+        """Return the indices of the checkpoints to keep. `saved` is sorted oldest first."""
 
 
 def _check(name: str, value: object, kind: type, below: float = math.inf) -> None:
@@ -122,20 +122,21 @@ class EveryMinutes:
         return moment.idle >= self.m * 60
 
     def spare(self, saved: Sequence[Saved]) -> list[int]:
-        # Counting from the oldest means that one that is spared now is spared next time too.
-        spared: list[int] = []
+        # Counting from the oldest makes sure that a checkpoint kept now is kept next time too.
+        kept: list[int] = []
         for index, one in enumerate(saved):
-            if not spared or one.time - saved[spared[-1]].time >= self.m * 60:
-                spared.append(index)
-        return spared
+            if not kept or one.time - saved[kept[-1]].time >= self.m * 60:
+                kept.append(index)
+        return kept
 
 
 @dataclass(frozen=True)
 class Overhead:
-    """Save as often as possible while saving holds up at most this fraction of the run's time.
+    """Save as often as possible while saves block training for at most this fraction of the time.
 
-    The first call saves, to learn the cost. Each save is then followed by enough training to
-    pay for it, and none begins while a background save is still being written.
+    The first call saves, to measure the cost. After each save, the policy waits until enough
+    training time has passed to stay within the fraction. It never starts a save while a background
+    save is still being written.
 
     Raises:
         ValueError: `fraction` is not between 0 and 1.
@@ -191,7 +192,7 @@ class Best:
         _check("Best's n", self.n, Integral)
 
     def spare(self, saved: Sequence[Saved]) -> list[int]:
-        """The best first. Of equals, the older wins."""
+        """Return the indices of the `n` best checkpoints, best first. The older one wins a tie."""
         sign = 1 if self.mode == "min" else -1
         scores = [(sign * s.metrics.get(self.metric, math.nan), i) for i, s in enumerate(saved)]
         return [i for _, i in sorted(pair for pair in scores if not math.isnan(pair[0]))][: self.n]

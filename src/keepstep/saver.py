@@ -43,7 +43,7 @@ class Saver:
         ('.../runs/weights-7', ['weight', 'bias'])
     """
 
-    def __init__(self, variables: Mapping[str, Any] | Iterable[Any]) -> None:
+    def __init__(self, variables: Mapping[str, object] | Iterable[object]) -> None:
         if isinstance(variables, Mapping):
             self._variables: Mapping[str, Any] | list[Any] = variables
         else:
@@ -64,11 +64,11 @@ class Saver:
         global_step: SupportsIndex | None = None,
         *,
         options: CheckpointOptions | None = None,
-        session: Any = None,
+        session: object = None,
     ) -> str:
         """Save to `prefix`, or `<prefix>-<global_step>`, and return that path.
 
-        If `prefix` is an existing folder and no checkpoint, `<prefix>/ckpt` is used for it.
+        If `prefix` is an existing folder that is not a checkpoint, the prefix is `<prefix>/ckpt`.
         """
         root, options = self._root(), tf_spellings.own_options(options)
         store, path = locate(prefix, options)
@@ -109,7 +109,7 @@ class Saver:
                     self._variables[name] = root[_plain(name)]
         return RestoreStatus(root, self._last)
 
-    def _pairs(self) -> list[tuple[str, Any]]:
+    def _pairs(self) -> list[tuple[str, object]]:
         held = self._variables
         pairs = list(held.items()) if isinstance(held, Mapping) else held
         for pair in pairs:
@@ -170,7 +170,7 @@ def _wanted(root: Subtree, map_func: Callable[[str], str] | None) -> dict[str, s
 
 
 def _found(stored: OpenCheckpoint, wanted: dict[str, str]) -> dict[str, str]:
-    """The saved path for each name that has one."""
+    """Map each variable's name to its path in the checkpoint, if the checkpoint has it."""
     found = {}
     for name, saved in wanted.items():
         # A `Checkpoint` joins with slashes what `named_parameters` joins with dots.
@@ -199,11 +199,11 @@ def _restore_named(
 def restore_variables_on_create(
     path: Location, map_func: Callable[[str], str] | None = None
 ) -> Iterator[None]:
-    """Give the variables that are made inside this block their saved values.
+    """Restore the variables that are created inside this block from a checkpoint.
 
-    A TensorFlow variable has its value at once, under its name, and a Keras one under its path.
-    A PyTorch module has them by its first call or by the end of the block. Its parameters and
-    buffers are named from the outermost module, as in its `state_dict`.
+    A TensorFlow variable is restored immediately, by its name, and a Keras variable by its path. A
+    PyTorch module is restored before its first call or at the end of the block. Its parameters and
+    buffers are named relative to the outermost module, as in that module's `state_dict`.
 
     Args:
         path: A checkpoint from a `Saver`, or from a `Checkpoint` with the module as its root.
@@ -220,7 +220,7 @@ def restore_variables_on_create(
         True
     """
 
-    def deliver(variables: dict[str, Any], optional: bool) -> None:
+    def deliver(variables: dict[str, object], optional: bool) -> None:
         root = Subtree(FLAT)
         root.update(variables)
         _check_fillable(root)
@@ -237,13 +237,14 @@ def restore_variables_on_create(
         yield
 
 
-def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> list[Any]:
-    """An optimizer's variables, to add to a `Saver`'s list.
+def get_optimizer_variables(optimizer: object, *, prefix: str | None = None) -> list[Any]:
+    """Return an optimizer's variables, to add to a `Saver`'s list.
 
-    Those of Keras and TensorFlow have names of their own. PyTorch's come as pairs, with names like
-    `Adam/fc.weight/exp_avg`, or the parameter's position where the optimizer was not given names.
-    Slots exist from the optimizer's first step on. To restore into one that
-    has not stepped, or to restore its settings, use a `Checkpoint`.
+    Keras and TensorFlow variables have names of their own. PyTorch tensors are returned as pairs of
+    a name and a tensor, with names like `Adam/fc.weight/exp_avg`. If the optimizer was not given
+    parameter names, the parameter's position is used. Optimizer state exists only after the first
+    step. To restore into an optimizer that has not stepped, or to restore its hyperparameters, use
+    a `Checkpoint`.
 
     Args:
         optimizer: The optimizer.
@@ -263,7 +264,7 @@ def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> lis
     adapter, optimizer = registry.resolve(optimizer, "optimizer")
     if not isinstance(adapter, OptimizerAdapter):
         raise UnsupportedError(
-            f"A {type(optimizer).__name__} has no slots that keepstep can list. Track it in a "
+            f"A {type(optimizer).__name__} has no optimizer state that keepstep can list. Track it in a "
             "Checkpoint."
         )
     if (named := adapter.variables(optimizer)) is not None:
@@ -271,7 +272,7 @@ def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> lis
             return named
         return [(f"{prefix}/{name}", variable) for name, variable in map(_with_name, named)]
     prefix = type(optimizer).__name__ if prefix is None else prefix
-    pairs: list[tuple[str, Any]] = []
+    pairs: list[tuple[str, object]] = []
     position = 0
     for group in adapter.groups(optimizer):
         for index, param in enumerate(group.params):
@@ -284,6 +285,6 @@ def get_optimizer_variables(optimizer: Any, *, prefix: str | None = None) -> lis
     for name, slot in pairs:
         if not isinstance(registry.resolve(slot, name)[0], ArrayAdapter):
             raise UnsupportedError(
-                f"The slot {name} is no array. Track the optimizer in a Checkpoint."
+                f"The slot {name} is not an array. Track the optimizer in a Checkpoint."
             )
     return pairs

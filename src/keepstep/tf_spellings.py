@@ -1,4 +1,4 @@
-"""How programs written for `tf.train` spell things, translated into keepstep's own terms.
+"""Support for the argument names, options and policies of programs written for `tf.train`.
 
 Nothing here imports TensorFlow. `docs/tensorflow.md` has the table of names.
 """
@@ -31,7 +31,7 @@ _TENSORFLOW_OPTIONS = (
 
 
 def keywords(**ours_by_theirs: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Let a function take TensorFlow's names for its arguments, beside its own."""
+    """Make a function also accept TensorFlow's argument names, given as `theirs="ours"`."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -50,7 +50,7 @@ def keywords(**ours_by_theirs: str) -> Callable[[Callable[P, T]], Callable[P, T]
 
 
 def own_options(options: Any) -> CheckpointOptions | None:
-    """keepstep's options for its own or for a `tf.train.CheckpointOptions`."""
+    """Convert a `tf.train.CheckpointOptions`. keepstep's options and `None` pass unchanged."""
     if options is None or isinstance(options, CheckpointOptions):
         return options
     if not hasattr(options, "experimental_io_device"):
@@ -65,12 +65,14 @@ def own_options(options: Any) -> CheckpointOptions | None:
 
 
 def options_of_save(
-    given: Any, managers: CheckpointOptions | None, *, alone: bool
+    given: object, managers: CheckpointOptions | None, *, alone: bool
 ) -> CheckpointOptions | None:
-    """The options of one of a manager's saves, which can change only what the run does not share.
+    """Combine the options of a single save with the manager's.
+
+    A single save may only set `enable_async`. All other options hold for the whole run.
 
     Args:
-        alone: Whether there are no other ranks, so that `io_device` makes no difference.
+        alone: Whether the world size is 1, so that `io_device` makes no difference.
     """
     own, plain = own_options(given), CheckpointOptions()
     if own is None:
@@ -86,7 +88,7 @@ def options_of_save(
 
 
 class SaveCounter(int):
-    """An `int` that can also be read as TensorFlow's variable is."""
+    """An `int` with a `numpy()` method, like TensorFlow's `save_counter` variable."""
 
     __slots__ = ()
 
@@ -96,13 +98,13 @@ class SaveCounter(int):
 
 
 class StepInterval:
-    """`checkpoint_interval`: a policy that saves once a counter has gone so far since last time."""
+    """The policy for `checkpoint_interval`: save when a counter has advanced by the interval."""
 
     def __init__(self, counter: Any, interval: int, last: int | None) -> None:
         if not (callable(counter) or _changes_in_place(counter)):
             raise ValueError(
                 "checkpoint_interval needs a step_counter that counts on in place, such as a "
-                f"tf.Variable, and not {counter!r}. For a number, pass a function that gives it, "
+                f"tf.Variable, and not {counter!r}. For a number, pass a function that returns it, "
                 "as in step_counter=lambda: ckpt.step."
             )
         self._counter, self.interval = counter, whole_number("checkpoint_interval", interval)
@@ -115,11 +117,11 @@ class StepInterval:
         return self._last is None or self._step() >= self._last + max(self.interval, 1)
 
     def has_moved(self) -> bool:
-        """Whether the counter stands elsewhere than at the last save or restore."""
+        """Whether the counter has changed since the last save or restore."""
         return self._step() != self._last
 
     def start_again(self) -> None:
-        """Count from where the counter stands now."""
+        """Start the next interval at the counter's current value."""
         self._last = self._step()
 
     def _step(self) -> int:
@@ -127,17 +129,18 @@ class StepInterval:
         return whole_number("step_counter", self._counter if is_variable else self._counter())
 
 
-def _changes_in_place(counter: Any) -> bool:
+def _changes_in_place(counter: object) -> bool:
     adapter = registry.adapter_for_class(type(counter))
     return isinstance(adapter, ArrayAdapter) and adapter.view(counter).fill is not Fill.REPLACE
 
 
 @dataclass(frozen=True)
 class EveryHours:
-    """`keep_checkpoint_every_n_hours`: unlike `EveryMinutes`, it does not keep the first save.
+    """The policy for `keep_checkpoint_every_n_hours`.
 
-    A run that was there before the manager is counted from its oldest checkpoint, so that what
-    an earlier process kept stays.
+    Unlike `EveryMinutes`, it counts from the manager's creation and so does not keep the first
+    save. If the run has checkpoints from before that, it counts from the oldest of them, so that
+    the checkpoints that an earlier process kept are not pruned.
     """
 
     hours: float
@@ -148,9 +151,9 @@ class EveryHours:
             raise ValueError(f"keep_checkpoint_every_n_hours must be above 0, not {self.hours!r}.")
 
     def spare(self, saved: Sequence[Saved]) -> list[int]:
-        spared: list[int] = []
+        kept: list[int] = []
         for index, one in enumerate(saved):
-            last = saved[spared[-1]].time if spared else self.began
-            if one.time - last >= self.hours * 3600 or (not spared and one.time < self.began):
-                spared.append(index)
-        return spared
+            last = saved[kept[-1]].time if kept else self.began
+            if one.time - last >= self.hours * 3600 or (not kept and one.time < self.began):
+                kept.append(index)
+        return kept

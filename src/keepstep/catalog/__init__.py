@@ -1,1 +1,1 @@
-"""What a run folder holds: one scan, and then pure functions of its result."""
+"""Listing run folders. A folder is scanned once, and the rest is computed from that listing."""

@@ -1,4 +1,4 @@
-"""From whatever path a user typed to a checkpoint of any format."""
+"""Resolving a path that a user passed to a checkpoint of any format."""
 
 import re
 
@@ -13,24 +13,25 @@ from keepstep.runtime.errors import KeepstepError, NotFoundError, listed
 from keepstep.runtime.warnings import warn
 from keepstep.storage.store import Store
 
-# A busy machine can lose the race against a quick writer many times in a row.
-_MOST_LOOKS = 200
+# A checkpoint can be pruned between finding and opening it. On a busy machine with a fast writer,
+# that can happen many times in a row.
+_MAX_ATTEMPTS = 200
 
 
 def open_path(store: Store, path: str) -> OpenCheckpoint:
     """Open a checkpoint, or the latest one of a run folder."""
     background.wait_for(path)
-    for _ in range(_MOST_LOOKS):
+    for _ in range(_MAX_ATTEMPTS):
         found = identify(store, path)
         try:
             return _open(store, found)
-        except FileNotFoundError:  # It was pruned just now, so there is a newer one or none.
+        except FileNotFoundError:  # The checkpoint was just pruned, so search again.
             continue
     return _open(store, identify(store, path))
 
 
 def identify(store: Store, path: str) -> Detected | Listing:
-    """The checkpoint that a path means, or else the listing of the run there."""
+    """Return the checkpoint at a path, or the listing if the path is a run folder."""
     if found := detect.by_path(store, path):
         return found
     entry = scanning.inspect(store, path)
@@ -45,7 +46,7 @@ def identify(store: Store, path: str) -> Detected | Listing:
         if listing.checkpoints:
             return listing
         detect.explain_folder(store, path, names)
-    elif entry.is_checkpoint:  # Its save was committed just now.
+    elif entry.is_checkpoint:  # The save was committed after the first check.
         return identify(store, path)
     elif entry.state is EntryState.ABSENT:
         detect.explain_absence(store, path)
@@ -61,13 +62,16 @@ def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
     for entry in found.damaged_before(latest):
         log.info(f"Falling back past {entry.path}, which is damaged")
         if entry.head is not None:
-            warn("unreadable-checkpoint", f"Passing over {entry.path}. {entry.fault}")
+            warn("damaged-checkpoint", f"Skipping {entry.path}. {entry.fault}")
     scanning.warn_of_damage(found.checkpoints)
     return _open(store, identify(store, latest.path))
 
 
 def _may_be_a_model(listing: Listing, names: list[str]) -> bool:
-    """Another tool's output folder often has the final model beside its checkpoints."""
+    """Whether a folder may itself be a saved model, and not only a run folder.
+
+    Another tool's output folder often has the final model next to its checkpoints.
+    """
     if any(entry.ours for entry in listing.checkpoints):
         return False
     if any(format.model_marker in names for format in table.formats()):
@@ -80,7 +84,7 @@ def _identify_file(store: Store, path: str) -> Detected | Listing:
     try:
         if found := detect.in_file(store, path):
             return found
-    except IsADirectoryError:  # Such as a pipe.
+    except IsADirectoryError:  # The store also raises this for special files, such as pipes.
         pass
     folder, name = store.split(path)
     if any(name in format.folder_markers for format in table.formats()):

@@ -1,8 +1,8 @@
 """A run folder's history: one small file in `.keepstep/` for each attempt.
 
-Checkpoints carry their own lineage, so nothing is pruned on the history's word, and a file that is
-lost or damaged costs no checkpoint. The history adds what no checkpoint can record: a rollback or a
-choice between runs that no save has followed yet.
+Checkpoints carry their own lineage, so pruning never depends on the history, and a lost or damaged
+history file loses no checkpoint. The history adds what no checkpoint can record: a *decision* that
+no save has followed yet. A decision is a rollback or a choice between runs.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from keepstep.storage.store import Store, read_range, write_whole
 
 FOLDER = ".keepstep"
 
-# The name tells which attempts began with a decision, so that a scan reads no other file.
+# A file's name shows whether its attempt began with a decision, so a scan reads only those files.
 _NAME = re.compile(rf"{ID_PATTERN}(?P<decision>-rollback|-choice)?\.json")
 _MOST_DECISIONS = 8
 _MOST_BYTES = 16 << 20
@@ -39,13 +39,13 @@ def write(store: Store, run: str, record: AttemptRecord) -> None:
 
 
 def decisions(store: Store, run: str) -> list[AttemptRecord]:
-    """The latest decisions. Earlier ones have been followed by saves or by later decisions."""
+    """Read the latest decisions. Earlier ones are superseded by saves or by later decisions."""
     names = [name for name, is_decision in _names(store, run).items() if is_decision]
     return [record for _, record in _read_all(store, run, names[-_MOST_DECISIONS:])]
 
 
 def copy(source: Store, run: str, target: Store, other: str, run_id: str | None = None) -> None:
-    """Copy the files that another run folder lacks: all of them, or those of one run."""
+    """Copy the history files that the folder `other` lacks, or only those of the run `run_id`."""
     if names := _names(source, run):
         missing = sorted(names.keys() - _names(target, other).keys())
         for _, record in _read_all(source, run, missing):
@@ -54,7 +54,7 @@ def copy(source: Store, run: str, target: Store, other: str, run_id: str | None 
 
 
 def delete(store: Store, run: str, run_id: str) -> None:
-    """Delete the files of one run."""
+    """Delete the history files of one run."""
     folder = store.join(run, FOLDER)
     for name, record in _read_all(store, run, list(_names(store, run))):
         if record.lineage.run == run_id:
@@ -63,7 +63,7 @@ def delete(store: Store, run: str, run_id: str) -> None:
 
 
 def _names(store: Store, run: str) -> dict[str, bool]:
-    """The files, oldest first, and whether each has a decision."""
+    """Map the name of each history file, oldest first, to whether the file has a decision."""
     try:
         names = sorted(store.names(store.join(run, FOLDER)))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -72,12 +72,12 @@ def _names(store: Store, run: str) -> dict[str, bool]:
 
 
 def _read_all(store: Store, run: str, names: list[str]) -> Iterator[tuple[str, AttemptRecord]]:
-    """Files that are gone or damaged are left out. An outage is raised, since it will pass."""
+    """Read history files, skipping missing and damaged ones. Transient I/O errors are raised."""
     lost = FileNotFoundError, IsADirectoryError, PermissionError, EOFError
     for name in names:
         with contextlib.suppress(*lost, ValueError, RecursionError):
             with contextlib.closing(store.open(store.join(store.join(run, FOLDER), name))) as file:
                 raw = read_range(file, 0, min(file.size, _MOST_BYTES))
             record = msgspec.json.decode(raw, type=AttemptRecord)
-            if is_id(record.lineage.attempt):  # A copy of it is named after that.
+            if is_id(record.lineage.attempt):  # `write` uses the id as a file name.
                 yield name, record

@@ -1,9 +1,11 @@
 """Which run each checkpoint belongs to, which supersedes which, and which one a restart takes.
 
 A checkpoint is *superseded* by the later saves of its own attempt, and by the saves of an attempt
-that had seen it when it resumed. A run's *tips* are the checkpoints that nothing supersedes.
+that had seen it when it resumed. A run's *latest* checkpoints are those that nothing supersedes.
+There is only one, unless the run has forked.
 
-Nothing here touches a file. Entries are keepstep's own, have a head, and come oldest first.
+Nothing here does I/O. Unless a function says otherwise, the entries that it takes were written by
+keepstep, have a manifest header, and are sorted oldest first.
 """
 
 import os
@@ -18,10 +20,11 @@ from keepstep.formats.entries import RunEntry
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.runtime.errors import KeepstepError, NotFoundError, listed
 
-# What follows the prefix in a checkpoint's name. A save whose usual name is taken gets the tag.
+# The part of a checkpoint's name after the prefix. If a save's usual name is taken, the name gets
+# the `-alt` tag.
 NAME_ENDING = "(?:-alt[0-9a-f]{6})?-(?P<step>-?[0-9]+)"
 _NAME = re.compile(f"(?P<prefix>.+?){NAME_ENDING}", re.DOTALL)
-# A lineage lists this many attempts. It covers older ones with a single number.
+# A lineage lists at most this many attempts. `Lineage.seen_up_to` covers the older ones.
 _MOST_ATTEMPTS = 32
 
 Runs = dict[str, list[RunEntry]]
@@ -29,13 +32,13 @@ Decision = Literal["", "rollback", "choice"]
 
 
 class AttemptRecord(Struct, frozen=True, omit_defaults=True):
-    """How an attempt began, as the run's history has it.
+    """The record in a run's history of how an attempt began.
 
     Attributes:
         time: When it was recorded, in seconds since the epoch.
-        decision: Set if the attempt restored another checkpoint than a restart would have. Restarts
-            follow it until the checkpoints that it had seen are superseded.
-        order: Where the decision comes among the folder's saves and other decisions.
+        decision: Set if the attempt restored a different checkpoint than a restart would have.
+            Restarts follow the decision until the checkpoints that it had seen are superseded.
+        order: The decision's position among the folder's saves and other decisions.
         restored_name: The checkpoint that was restored. `lineage.resumed_from` has its id.
         restored_order: That checkpoint's order.
     """
@@ -52,7 +55,7 @@ Decisions = Sequence[AttemptRecord]
 
 
 def head_of(entry: RunEntry) -> Head:
-    """The head of an entry that is known to have one."""
+    """Return the manifest header of an entry that is known to have one."""
     assert entry.head is not None
     return entry.head
 
@@ -65,7 +68,10 @@ def lineage_of(entry: RunEntry) -> Lineage:
 
 
 def series_of(name: str) -> str:
-    """What the names of one manager's or one trainer's checkpoints have in common."""
+    """Return the series of a checkpoint's name: the prefix, or else the suffix or the name.
+
+    The checkpoints of one manager or one trainer all have the same series.
+    """
     found = _NAME.fullmatch(name)
     return found["prefix"] if found else os.path.splitext(name)[1] or name
 
@@ -76,7 +82,7 @@ def step_in(name: str) -> int | None:
 
 
 def new_run(run_id: str | None = None) -> Lineage:
-    """The lineage of objects that begin a run."""
+    """Return the lineage for the first attempt of a new run."""
     return Lineage(run_id or os.urandom(6).hex(), leases.new_id())
 
 
@@ -87,9 +93,10 @@ def resumed(
     passed_over: dict[str, int],
     before: Lineage | None = None,
 ) -> Lineage:
-    """The lineage of a new attempt that has restored a checkpoint, and seen some of its run's.
+    """Return the lineage of a new attempt that has restored the checkpoint `restored`.
 
-    `before` is the attempt that the same objects were making at the run until now.
+    `seen` has the headers of the run's checkpoints that the attempt knows about. `before` is the
+    previous attempt of the same live objects in this run, if there was one.
     """
     heads = list(seen)
     orders, up_to, _ = _merged(filter(None, [before, *(head.lineage for head in heads)]))
@@ -106,19 +113,21 @@ def resumed(
         max([up_to, *(order for _, order in newest_first[_MOST_ATTEMPTS:])]),
         adopted | before.adopted if before else adopted,
         passed_over,
-        # Another library's checkpoints have no order. A rollback to one continues that run.
+        # Another library's checkpoints have no order. Rolling back to one of them continues that
+        # library's run.
         began_beside=before.began_beside if before and restored.order else "",
     )
 
 
 def others_than(run_id: str, runs: Runs) -> dict[str, int]:
-    """The `passed_over` of an attempt that has chosen one of some runs."""
+    """Return `Lineage.passed_over` for an attempt that has chosen `run_id` among `runs`."""
     others = (entries for other, entries in runs.items() if other != run_id)
-    return {_attempt(head_of(tip)): head_of(tip).order for one in others for tip in tips(one)}
+    latest = (head_of(entry) for entries in others for entry in latest_entries(entries))
+    return {_attempt(head): head.order for head in latest}
 
 
 def belongs_to(lineage: Lineage, entry: RunEntry) -> bool:
-    """Whether any entry is known to be a checkpoint of a lineage's run."""
+    """Whether an entry, which may be of any kind, is known to belong to a lineage's run."""
     if entry.head is None or not entry.ours:
         return False
     own = entry.head.lineage
@@ -126,7 +135,7 @@ def belongs_to(lineage: Lineage, entry: RunEntry) -> bool:
 
 
 def supersedes(lineage: Lineage, entry: RunEntry) -> bool:
-    """Whether the next save with a lineage supersedes an entry of any kind."""
+    """Whether the next save with this lineage supersedes an entry, which may be of any kind."""
     if not belongs_to(lineage, entry):
         return False
     head = head_of(entry)
@@ -136,10 +145,11 @@ def supersedes(lineage: Lineage, entry: RunEntry) -> bool:
 
 
 def by_run(entries: Sequence[RunEntry]) -> Runs:
-    """Checkpoints by the id of their run. The run that was saved last comes last.
+    """Group checkpoints by run id. The run that was saved last comes last.
 
-    Those without a lineage belong to the run that has adopted them, and otherwise form one run. Its
-    id comes from the newest, so that it is the same for every process that looks.
+    A checkpoint without a lineage belongs to the run that has adopted it. Those that no run has
+    adopted form one run together. That run's id is derived from its newest checkpoint, so every
+    process computes the same id.
     """
     heads = [*map(head_of, entries)]
     lineages = {head.lineage.attempt: head.lineage for head in heads if head.lineage}
@@ -155,7 +165,7 @@ def by_run(entries: Sequence[RunEntry]) -> Runs:
 
 
 def tips(entries: Sequence[RunEntry]) -> list[RunEntry]:
-    """Of one run's checkpoints, those that no other supersedes. The one furthest on comes last."""
+    """Return the checkpoints of one run that no other supersedes, sorted by training progress."""
     newest = {head.lineage and head.lineage.attempt: e for e in entries if (head := head_of(e))}
     orders, up_to, adopted = _merged(filter(None, (head_of(e).lineage for e in newest.values())))
 
@@ -169,13 +179,16 @@ def tips(entries: Sequence[RunEntry]) -> list[RunEntry]:
 
 
 def decision_for(entries: Sequence[RunEntry], decisions: Decisions) -> AttemptRecord | None:
-    """The latest decision that had seen all of some checkpoints of one run."""
+    """Return the latest decision that had seen all these checkpoints of one run, if any."""
     valid = (one for one in decisions if all(_overrules(one, entry) for entry in entries))
     return max(valid, key=lambda one: one.order, default=None)
 
 
 def branch_ends(entries: Sequence[RunEntry], decisions: Decisions) -> list[RunEntry]:
-    """One run's tips, or what a rollback from a tip went back to. A restart takes the last."""
+    """Return the checkpoint to resume from on each branch of a run. A restart takes the last.
+
+    That is the branch's latest checkpoint, or the checkpoint that the branch was rolled back to.
+    """
     ends: dict[str, RunEntry] = {}
     for end in tips(entries):
         if (decision := decision_for([end], decisions)) is not None:
@@ -188,21 +201,22 @@ def branch_ends(entries: Sequence[RunEntry], decisions: Decisions) -> list[RunEn
 
 
 def contenders(runs: Runs, decisions: Decisions) -> dict[str, RunEntry]:
-    """The runs that a restart could mean, each with its tip. Several need the user's choice.
+    """Return the runs that a restart could continue, each with its latest checkpoint.
 
-    The first is the run that was saved last, unless another has been chosen over it. Any others are
-    further on than that one, and the furthest comes last.
+    The first is the run that was saved last, unless a decision has chosen another run over it. Any
+    others have trained further than the first, and are sorted by progress. If there are several,
+    the user has to choose.
     """
-    tip_of = {run_id: tips(entries)[-1] for run_id, entries in runs.items()}
+    latest_of = {run_id: latest_entries(entries)[-1] for run_id, entries in runs.items()}
     for decision in sorted(decisions, key=lambda one: -one.order) if len(runs) > 1 else ():
         chosen, others = decision.lineage.run, dict(runs)
         is_current = chosen in runs and decision_for(others.pop(chosen), [decision]) is not None
-        if is_current and all(_had_passed_over(decision.lineage, e) for e in others.values()):
-            return {chosen: tip_of[chosen]}
-    last_id, last = list((_not_passed_over(tip_of, tip_of.values()) or tip_of).items())[-1]
-    rivals = _not_passed_over(tip_of, [last]).items()
-    ahead = [(run, tip) for run, tip in rivals if _is_further_on(tip, last)]
-    by_step = _have_steps(tip for _, tip in ahead)
+        if is_current and all(_had_skipped(decision.lineage, e) for e in others.values()):
+            return {chosen: latest_of[chosen]}
+    last_id, last = list((_not_skipped(latest_of, latest_of.values()) or latest_of).items())[-1]
+    rivals = _not_skipped(latest_of, [last]).items()
+    ahead = [(run, latest) for run, latest in rivals if _is_further_on(latest, last)]
+    by_step = _have_steps(latest for _, latest in ahead)
     return dict([(last_id, last), *sorted(ahead, key=lambda pair: _progress(pair[1], by_step))])
 
 
@@ -216,7 +230,7 @@ def choose(folder: str, runs: Runs, decisions: Decisions) -> str:
     (last_id, last), *ahead = found.items()
     if not ahead:
         return last_id
-    others = " and ".join(f"run {run_id} is at {tip.name}" for run_id, tip in ahead[-5:])
+    others = " and ".join(f"run {run_id} is at {latest.name}" for run_id, latest in ahead[-5:])
     raise KeepstepError(
         f"{folder} holds more than one run, and the one that was saved last is behind another: run "
         f"{last_id} is at {last.name}, and {others}. A script may have saved here without "
@@ -229,16 +243,19 @@ def choose(folder: str, runs: Runs, decisions: Decisions) -> str:
 def ignored_though_ahead(
     entries: Sequence[RunEntry], others: Iterable[RunEntry], decisions: Decisions
 ) -> RunEntry | None:
-    """Of another library's checkpoints, one that a run began beside and has not yet reached."""
-    tip, decision = tips(entries)[-1], decision_for(entries, decisions)
-    own = decision.lineage if decision else head_of(tip).lineage
-    reached = _progress(tip, _have_steps([tip]))
+    """Return another library's checkpoint that a run ignored at its start and is still behind.
+
+    `entries` are the run's checkpoints, and `others` are the other library's.
+    """
+    latest, decision = latest_entries(entries)[-1], decision_for(entries, decisions)
+    own = decision.lineage if decision else head_of(latest).lineage
+    reached = _progress(latest, _have_steps([latest]))
     ignored = (entry for entry in others if own and entry.name == own.began_beside)
     return next((entry for entry in ignored if (head_of(entry).step or 0) > reached), None)
 
 
 def no_such_run(folder: str, run_id: str, known: list[str]) -> NotFoundError:
-    """The error for an id that the user has given."""
+    """Return the error for a run id that the user passed and that the folder does not have."""
     return NotFoundError(
         f"{folder} has no checkpoint of a run with the id {run_id!r}. Nothing has changed. The "
         f"runs there are: {listed(known) or 'none'}. Check the id, and that the folder is mounted."
@@ -246,26 +263,26 @@ def no_such_run(folder: str, run_id: str, known: list[str]) -> NotFoundError:
 
 
 def _overrules(decision: AttemptRecord, entry: RunEntry) -> bool:
-    """Whether a checkpoint was there when a decision was made, unlike that attempt's own saves."""
+    """Whether a decision had seen a checkpoint. It has not seen the saves of its own attempt."""
     own = decision.lineage
     return _attempt(head_of(entry)) != own.attempt and supersedes(own, entry)
 
 
-def _not_passed_over(tip_of: dict[str, RunEntry], by: Iterable[RunEntry]) -> dict[str, RunEntry]:
-    """The runs, each with its tip, over which the writers of some checkpoints were not chosen."""
+def _not_skipped(latest_of: dict[str, RunEntry], by: Iterable[RunEntry]) -> dict[str, RunEntry]:
+    """Leave out the runs that were skipped in favour of the run of a checkpoint in `by`."""
     lineages = filter(None, (head_of(entry).lineage for entry in by))
-    rejected = {attempt for lineage in lineages for attempt in lineage.passed_over}
-    return {run: tip for run, tip in tip_of.items() if _attempt(head_of(tip)) not in rejected}
+    skipped = {attempt for lineage in lineages for attempt in lineage.passed_over}
+    return {run: last for run, last in latest_of.items() if _attempt(head_of(last)) not in skipped}
 
 
-def _had_passed_over(lineage: Lineage, entries: Sequence[RunEntry]) -> bool:
-    """Whether an attempt was chosen over another run as that run is now."""
+def _had_skipped(lineage: Lineage, entries: Sequence[RunEntry]) -> bool:
+    """Whether an attempt was chosen over another run, and that run has not saved since."""
     heads = map(head_of, tips(entries))
     return all(head.order <= lineage.passed_over.get(_attempt(head), -1) for head in heads)
 
 
 def _merged(lineages: Iterable[Lineage]) -> tuple[dict[str, int], int, set[str]]:
-    """All that some attempts have seen between them: their `seen`, `seen_up_to` and `adopted`."""
+    """Return the union of the `seen`, `seen_up_to` and `adopted` of some lineages."""
     orders: dict[str, int] = {}
     up_to, adopted = 0, set[str]()
     for lineage in {one.attempt: one for one in lineages}.values():
@@ -287,7 +304,10 @@ def _is_further_on(entry: RunEntry, other: RunEntry) -> bool:
 
 
 def _have_steps(entries: Iterable[RunEntry]) -> bool:
-    """Whether their steps count training. A stray save without one gets the highest number."""
+    """Whether all entries have real training steps, by which their progress can be compared.
+
+    A save without a step is numbered after the highest so far, which says nothing about progress.
+    """
     return all(head.step is not None and not head.auto_numbered for head in map(head_of, entries))
 
 

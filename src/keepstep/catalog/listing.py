@@ -1,4 +1,4 @@
-"""The result of scanning a run folder, and what follows from it. Nothing here touches a file."""
+"""The result of scanning a run folder, and what can be computed from it without I/O."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,8 @@ class Listing:
 
     Attributes:
         path: The run folder.
-        entries: What was inspected. Other tools' checkpoints are in the order they were saved.
+        entries: The entries that were inspected. Other tools' checkpoints are in the order in which
+            they were saved.
         other_order: The highest order among the entries that were not inspected.
         decisions: The latest rollbacks and choices between runs, from the folder's history.
         run_id: Set if the checkpoints of all other runs have been left out.
@@ -46,10 +47,10 @@ class Listing:
 
     @cached_property
     def runs(self) -> lineage.Runs:
-        """By run id, keepstep's checkpoints whose head can be read.
+        """keepstep's checkpoints with a readable manifest header, grouped by run id.
 
-        A folder can also hold another manager's checkpoints, or lone saves. Only those that are
-        named like the one that was saved last are included.
+        A folder can also hold another manager's checkpoints, or saves made without a manager. Only
+        the checkpoints in the same name series as the last save are included.
         """
         known = _with_heads(self.checkpoints)
         if self.run_id is not None:
@@ -58,7 +59,7 @@ class Listing:
 
     @property
     def all_runs(self) -> lineage.Runs:
-        """Like `runs`, whatever the checkpoints are called. A lone save belongs to no run."""
+        """Like `runs`, but for all name series. A series with no lineage and no step is no run."""
         by_series: dict[str, list[RunEntry]] = {}
         for entry in _with_heads(self.checkpoints):
             by_series.setdefault(lineage.series_of(entry.name), []).append(entry)
@@ -70,7 +71,8 @@ class Listing:
         return runs
 
     def of_run(self, run_id: str, entries: Sequence[RunEntry] | None = None) -> "Listing":
-        """The listing without the checkpoints of other runs. `entries` are that run's."""
+        """Return the listing without other runs' checkpoints. `entries` overrides `runs[run_id]`.
+        """
         own = set(map(id, self.runs[run_id] if entries is None else entries))
         others = {id(entry) for entry in _with_heads(self.entries)} - own
         return replace(
@@ -78,10 +80,11 @@ class Listing:
         )
 
     def choose_run(self, runs: lineage.Runs) -> str:
-        """The id of the run that a restart takes, out of some of `runs`.
+        """Return the id of the run that a restart takes. `runs` is a subset of `self.runs`.
 
         Raises:
-            KeepstepError: The run that was saved last is behind another, or another library's.
+            KeepstepError: The run that was saved last is behind another run, or behind another
+                library's checkpoint.
         """
         run_id = lineage.choose(self.path, runs, self.decisions)
         if (ahead := self.other_library_ahead_of(run_id)) is not None:
@@ -96,11 +99,12 @@ class Listing:
         return run_id
 
     def other_library_ahead_of(self, run_id: str) -> RunEntry | None:
-        """Another library's checkpoint that a run did not restore, and that is further on."""
+        """Return another library's checkpoint that is ahead of a run that did not restore it."""
         if not self.checkpoints[-1].ours:  # That library has saved since, so a restart takes it.
             return None
         own = self.runs[run_id]
-        tier = max(entry.tier for entry in own)  # Local leftovers do not count against a mirror.
+        # Files left on a local disk must not count as ahead of a run in the mirror.
+        tier = max(entry.tier for entry in own)
         others = (entry for entry in self.of_other_libraries if entry.tier >= tier)
         return lineage.ignored_though_ahead(own, others, self.decisions)
 
@@ -123,7 +127,8 @@ class Listing:
         """The valid checkpoint that a restart takes, or `None` if there are no checkpoints.
 
         Args:
-            past_damage: If false, damage to a newer one is an error until that has been flagged.
+            past_damage: Whether to skip any newer checkpoint that is damaged. If false, such a
+                checkpoint is an error unless it has already been flagged as damaged.
 
         Raises:
             CorruptError: There are checkpoints, and none can be used.
@@ -145,7 +150,7 @@ class Listing:
         return list(takewhile(lambda entry: entry is not latest, self.candidates()))
 
     def other_tips(self, latest: RunEntry) -> list[RunEntry]:
-        """Where `latest`'s run has forked, the newest checkpoints of the other branches."""
+        """If the run of `latest` has forked, return the newest checkpoint of each other branch."""
         for entries in self.runs.values():
             if any(entry is latest for entry in entries):
                 sound = [entry for entry in entries if entry.state is EntryState.COMMITTED]
@@ -158,32 +163,33 @@ class Listing:
             return left[-1]
         known = _last_series(_with_heads(left))
         if (decision := lineage.decision_for(known, self.decisions)) is not None:
-            for entry in left:  # Another library's checkpoint has no id.
+            # Another library's checkpoint has no save id, so it is found by name.
+            for entry in left:
                 if not entry.ours and entry.name == decision.restored_name:
                     return entry
         return lineage.branch_ends(known, self.decisions)[-1]
 
     def next_order(self, restored: int, now: float) -> int:
-        """The order for a new save: above all here, and above that of what was restored.
+        """Return the order for a new save, which is above `restored` and all orders in the folder.
 
-        It is at least the time in milliseconds. So a checkpoint that is copied here from another
-        folder, or that could not be read, still sorts by when it was saved.
+        The order is at least the time in milliseconds. So a checkpoint that is later copied here
+        from another folder, or that could not be read, still sorts by when it was saved.
         """
         orders = [entry.head.order for entry in self.entries if entry.head is not None]
         return max(max(self.other_order, restored, *orders) + 1, int(now * 1000))
 
     @property
     def own(self) -> list[RunEntry]:
-        """The sound checkpoints that keepstep wrote, oldest first."""
+        """The valid checkpoints that keepstep wrote, oldest first."""
         return [entry for entry in self.sound if entry.ours]
 
     @property
     def of_other_libraries(self) -> list[RunEntry]:
-        """The sound checkpoints that keepstep did not write, oldest first."""
+        """The valid checkpoints that other libraries wrote, oldest first."""
         return [entry for entry in self.sound if not entry.ours]
 
     def with_saved(self, saved: RunEntry) -> "Listing":
-        """The listing after a save, which replaces what was at its path."""
+        """Return the listing after a save, which replaces any entry at the same path."""
         there = [entry for entry in self.entries if entry.path == saved.path]
         replaced = {entry.save_id for entry in there} - {UNKNOWN_ID}
         pins = saved.pins.union(*(entry.pins for entry in there if entry.is_checkpoint))
@@ -199,7 +205,11 @@ class Listing:
         return replace(self, entries=[entry for entry in self.entries if entry.path not in paths])
 
     def with_damage(self, faults: Mapping[tuple[str, str], str]) -> "Listing":
-        """The listing with damage that only reading the data shows, by path and save id."""
+        """Return the listing with some checkpoints marked as damaged.
+
+        This records damage that only shows when the data is read. The argument maps a checkpoint's
+        path and save id to the error message.
+        """
         entries = [
             replace(entry, state=EntryState.DAMAGED, fault=faults[entry.path, entry.save_id])
             if entry.is_checkpoint and (entry.path, entry.save_id) in faults
@@ -222,11 +232,11 @@ def all_damaged(run: str, faults: list[str]) -> CorruptError:
     """The error for a run that has checkpoints, none of which can be used."""
     return CorruptError(
         f"Every checkpoint in {run} is damaged, so the run cannot be resumed. Nothing was "
-        "deleted. Repair one, or move them away to start afresh.\n" + "\n".join(faults[:10])
+        "deleted. Repair one, or move them away to start from scratch.\n" + "\n".join(faults[:10])
     )
 
 
-# The words that trainers and other libraries put before the number of a step, as a pattern.
+# A regular expression for the words that trainers and other libraries put before a step number.
 STEP_WORDS = "ckpt|checkpoint|model|weights|epoch|step|iter"
 
 
@@ -244,12 +254,13 @@ def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
             by_save.setdefault((entry.head.order, entry.save_id), []).append(entry)
     ordered = []
     for _, same in sorted(by_save.items()):
-        # A link such as `latest` is no further checkpoint. Of copies, the original counts last.
+        # A symlink such as `latest` does not count as another checkpoint. Among copies of one save,
+        # the original sorts last.
         real = [entry for entry in same if not entry.alias] or same[:1]
         ordered += sorted(real, key=lambda entry: (-entry.tier, -len(entry.path), entry.path))
     for entry in sorted(ours, key=lambda entry: entry.save_id):
         if entry.head is None:
-            # Its place in the order is lost with its head, but its id tells when it was begun.
+            # The order was lost with the header, but the save id encodes when the save began.
             older = [i for i, other in enumerate(ordered) if other.save_id <= entry.save_id]
             unknown = entry.save_id == UNKNOWN_ID
             ordered.insert(len(ordered) if unknown else max(older, default=-1) + 1, entry)
@@ -257,10 +268,11 @@ def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
 
 
 def _merge(ours: list[RunEntry], others: list[RunEntry]) -> list[RunEntry]:
-    """Put other tools' checkpoints in order among keepstep's.
+    """Merge other tools' checkpoints into the order of keepstep's.
 
-    They are older, as when a run has moved to keepstep, unless both their time and their step
-    say that the other tool has carried on since. Either alone could be a clock or a rollback.
+    They count as older, as they are when a run has migrated to keepstep. The exception is when both
+    their time and their step show that the other tool has continued the run since. The time alone
+    could come from a wrong clock, and the step alone from a rollback.
     """
     last = next((entry.head for entry in reversed(ours) if entry.head), None)
     for index, entry in enumerate(others):

@@ -1,4 +1,5 @@
-"""What in a folder looks like the checkpoints of some run, though none can be resumed from."""
+"""Finding entries of a folder that look like checkpoints, although a run cannot resume from them.
+"""
 
 import re
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from keepstep.formats.entries import EntryState
 from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import Store
 
-# As trainers and other libraries name theirs.
+# The names that trainers and other libraries give their checkpoints.
 _NAMED = re.compile(
     rf"({STEP_WORDS}|global_step)[-_=]?[0-9]+([-_]?tmp)?"
     r"|.*\.(ckpt|keras|distcp|weights\.h5)|.*\.orbax-checkpoint-tmp.*|.*\.data-[0-9]+-of-[0-9]+",
@@ -19,22 +20,25 @@ _NAMED = re.compile(
 
 
 def lookalikes(store: Store, run: str, ours: Callable[[str], object]) -> list[str]:
-    """The names of such entries. `ours` is true of names that begin as the run's own do."""
+    """Return the names of the entries that look like checkpoints.
+
+    `ours` returns true for names that start like those of the run's own checkpoints.
+    """
     try:
         names = sorted(store.names(run))
     except FileNotFoundError:
         return []
     found = [
-        n for n in names if ours(n) or _is_named_so(n) or _holds_one(store, store.join(run, n))
+        n for n in names if ours(n) or _has_usual_name(n) or _holds_checkpoint(store, store.join(run, n))
     ]
     return found or (names[:1] if _is_unsupported(store, run, names) else [])
 
 
-def _is_named_so(name: str) -> bool:
+def _has_usual_name(name: str) -> bool:
     return any(map(_NAMED.fullmatch, (name, table.suffix_pattern().sub("", name))))
 
 
-def _holds_one(store: Store, path: str) -> bool:
+def _holds_checkpoint(store: Store, path: str) -> bool:
     try:
         try:
             names = store.names(path)
@@ -45,14 +49,15 @@ def _holds_one(store: Store, path: str) -> bool:
         entry = scanning.inspect(store, path)
         if entry.state is not EntryState.UNRELATED:
             return entry.is_checkpoint or entry.littered
-        # Folders of samples and logs have epochs and steps in their names too.
+        # The pattern is narrow, since folders of samples and logs also have epochs and steps in
+        # their names.
         if any(re.fullmatch(r"(ckpt|checkpoint)-[0-9]+|.*\.ckpt", name) for name in names):
             return True
         found = detect.in_folder(store, path, names) if path[-1].isdigit() else None
         return bool(found and found.is_step) or _is_unsupported(store, path, names)
     except (CorruptError, UnsupportedError):
         return True
-    except OSError:  # What cannot be looked into is not named as a checkpoint is, either.
+    except OSError:  # Unreadable, and its name is not a checkpoint's: ignore it.
         return False
 
 

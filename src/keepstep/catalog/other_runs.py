@@ -1,4 +1,7 @@
-"""Other libraries' checkpoints in a run folder. They have no head, so their names give the step."""
+"""Finding other libraries' checkpoints in a run folder.
+
+They have no manifest header, so their step is taken from their name.
+"""
 
 import re
 from collections import defaultdict
@@ -20,14 +23,14 @@ _STEP = re.compile(
 )
 # An Orbax manager's `step_prefix` can be any text.
 _PREFIXED = re.compile(r"(?P<prefix>.+_)[0-9]+")
-# As WebDataset names them.
+# WebDataset's names for data shards, which are archives but not checkpoints.
 _DATA_SHARD = re.compile(r"[/\\][0-9]{4,}\.tar\Z")
-# Stands in place of the format of an entry that has to be unpacked.
+# Used as the format of an entry that is an archive and has to be unpacked.
 _PACKED = "archive"
 
 
 class _Candidate(NamedTuple):
-    """An entry of a folder that is named as a step is."""
+    """An entry of a folder whose name ends in something like a step number."""
 
     path: str
     entry: RunEntry | None
@@ -48,15 +51,15 @@ class _Candidate(NamedTuple):
 
 
 def inspect(store: Store, path: str) -> RunEntry | None:
-    """Another tool's file or folder, if it is a checkpoint or the wreck of one."""
+    """Return the entry for another tool's checkpoint, damaged or not, or `None` if it is none."""
     return _inspect(store, path).entry
 
 
 def steps(store: Store, run: str, names: list[str]) -> list[RunEntry]:
-    """Among some entries of a folder, the steps of one run that another library has saved.
+    """Return those of `names` that are the checkpoints of one run of another library.
 
-    There are none if entries with several prefixes could be those. If there is no such run, the
-    archives that are named as steps stand for it.
+    If entries with several different prefixes could each be that run, the result is empty. If there
+    is no such run, the result is the archives that are named like checkpoints.
     """
     suffixes = table.suffix_pattern()
     usual = _by_prefix(store, run, {n: _STEP.fullmatch(suffixes.sub("", n)) for n in names})
@@ -71,9 +74,9 @@ def steps(store: Store, run: str, names: list[str]) -> list[RunEntry]:
 
 
 def without_backups(entries: list[RunEntry]) -> list[RunEntry]:
-    """Leave out the archives that are no further on than a valid checkpoint.
+    """Leave out the archives whose step is not above that of a valid checkpoint.
 
-    Such an archive is a backup, or has been unpacked already, so a restart has no need of it.
+    Such an archive is a backup or has already been unpacked, so a restart does not need it.
     """
     numbers = (number_of(e.name) for e in entries if e.state is EntryState.COMMITTED)
     reached = max((number for number in numbers if number is not None), default=-1)

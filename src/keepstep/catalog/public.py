@@ -81,14 +81,15 @@ def checkpoints_iterator(
 ) -> Iterator[str]:
     """Yield the latest checkpoint of a folder, and again whenever there is a newer one.
 
-    A slow consumer skips those that were overtaken while it worked.
+    A consumer that is slower than the writer skips checkpoints, and always gets the latest.
 
     Args:
         directory: The run folder, which need not exist yet.
         timeout: Stop after waiting this many seconds for a new one. `None` waits for ever.
         options: Rarely needed settings, such as `storage`.
         min_interval_secs: The least time from one path to the next.
-        timeout_fn: Is asked after each timeout whether to stop. If it says no, waiting goes on.
+        timeout_fn: Is called after each timeout. Iteration stops if it returns true, and waiting
+            continues otherwise.
 
     Examples:
         >>> manager = keepstep.CheckpointManager(keepstep.Checkpoint(bias=np.ones(2)), "runs/a")
@@ -119,7 +120,11 @@ def checkpoints_iterator(
 
 
 def _furthest_on(listing: Listing) -> RunEntry | None:
-    """A stray save must not end an evaluator, so this takes a run where a restart would raise."""
+    """Return the latest checkpoint of the run that has trained furthest.
+
+    A restart raises an error if the choice of run is ambiguous. This does not, so that a stray save
+    into the folder cannot stop an evaluator.
+    """
     if not listing.runs:
         return listing.latest()
     run_id = list(lineage.contenders(listing.runs, listing.decisions))[-1]
@@ -127,20 +132,20 @@ def _furthest_on(listing: Listing) -> RunEntry | None:
 
 
 class _Yielded:
-    """What `checkpoints_iterator` has handed out."""
+    """Remembers which checkpoints `checkpoints_iterator` has yielded."""
 
     def __init__(self) -> None:
         self._order, self._save_id = 0, ""
         self._others: set[tuple[str, float]] = set()
 
     def add(self, entry: RunEntry) -> bool:
-        """Note a checkpoint, if it is newer than those before. Returns whether it is."""
+        """Record a checkpoint if it is newer than the earlier ones, and return whether it is."""
         assert entry.head is not None
-        if not entry.ours:  # It has neither an order nor an id.
+        if not entry.ours:  # Another library's checkpoint has neither an order nor a save id.
             is_new = (entry.path, entry.head.time) not in self._others
             self._others.add((entry.path, entry.head.time))
             return is_new
-        # In a run folder that was emptied, the order may start again. The id is later even so.
+        # If the run folder was emptied, the order may start again, but the save id still increases.
         is_new = entry.head.order > self._order or entry.save_id > self._save_id
         if is_new:
             self._order, self._save_id = entry.head.order, entry.save_id
@@ -148,10 +153,10 @@ class _Yielded:
 
 
 def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
-    """Delete one checkpoint, in an order that a crash cannot turn into damage.
+    """Delete one checkpoint, in such a way that a crash cannot leave a damaged one behind.
 
-    Only the checkpoint's own files go: others in its folder stay. Of a link, only the link goes.
-    In a distributed job, call this on one rank.
+    Only the checkpoint's own files are deleted, and other files in its folder stay. If the path is
+    a symlink, only the link is deleted. In a distributed job, call this on one rank.
 
     Args:
         path: The checkpoint.
@@ -173,7 +178,8 @@ def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
     background.wait_for(target)
     if store.is_alias(target):
         if scanning.inspect(store, target).state is EntryState.UNRELATED:
-            _check_one_file(finding.identify(store, target), target)  # It may lead to a whole run.
+            # The symlink may point to a whole run.
+            _check_one_file(finding.identify(store, target), target)
         _delete_file(store, target)
     elif (entry := scanning.inspect(store, target)).is_checkpoint or entry.littered:
         if not table.writable(entry.format).delete(store, entry):
@@ -186,9 +192,9 @@ def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
 
 
 def delete_run(directory: Location, run_id: str) -> list[str]:
-    """Delete the checkpoints and the history of one run in a folder. Returns the checkpoints.
+    """Delete the checkpoints and the history of one run in a folder. Returns the deleted paths.
 
-    The oldest go first, so what an interruption leaves can still be resumed.
+    The oldest are deleted first, so the run can still be resumed if this is interrupted.
 
     Raises:
         NotFoundError: The folder has no such run.
@@ -211,7 +217,7 @@ def _delete_file(store: Store, path: str) -> None:
 def _check_one_file(found: Detected | Listing, path: str) -> None:
     if isinstance(found, Listing):
         raise UnsupportedError(
-            f"{path} stands for a whole run, so nothing was deleted. Pass one of its checkpoints, "
+            f"{path} refers to a whole run, so nothing was deleted. Pass one of its checkpoints, "
             "or delete one run with `keepstep rm PATH --run ID`. `keepstep ls` shows both."
         )
     if not (found.one_file and found.path == path):

@@ -1,8 +1,8 @@
-"""Scanning a run folder. It is read afresh each time, so there is no index to go stale."""
+"""Scanning a run folder. It is read from scratch each time, so no index can become stale."""
 
 import errno
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,20 +14,20 @@ from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.runtime.warnings import warn
 from keepstep.storage.store import ATTEMPTS, Store
 
-# Is true of the names that belong to a run.
+# A predicate that is true for the names that belong to a run.
 Wanted = Callable[[str], object]
 
-# Files and folders with nothing to say that they form a run, but for being named as one's are.
+# Names like these are the only sign that some plain files or folders form a run.
 NUMBERED = re.compile(rf"({STEP_WORDS})[-_=]?[0-9]+", re.IGNORECASE)
 _OUT_OF_REACH = (errno.ENOLINK, errno.EACCES)
 
 
 def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
-    """Inspect all entries of a run folder, or the wanted ones. A folder that is not there is empty.
+    """Inspect all entries of a run folder, or only the wanted ones. A missing folder is empty.
 
-    An entry that cannot be looked at is an error, since it may be the latest checkpoint. One that
-    is out of reach for good, or in a format that cannot be read, is only warned of if a sound
-    checkpoint has a higher number.
+    An entry that cannot be inspected is an error, since it may be the latest checkpoint. There is
+    one exception: if a valid checkpoint has a higher number, then dangling symlinks, entries
+    without read permission and entries in unsupported formats are skipped with a warning.
     """
     before: Listing | None = None
     out_of_reach: dict[str, Exception] = {}
@@ -43,7 +43,8 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
         entries = _entries(survey, run, names, wanted, on_error)
         found = _other_steps(survey, run, names, entries) + entries
         listing = Listing(run, other_runs.without_backups(found))
-        # All that we listed may have been pruned since, in favour of one that we did not list.
+        # The entries that were listed may have been pruned since, in favour of a new checkpoint
+        # that was not listed. In that case, scan again.
         has_gap = any(entry.state is EntryState.ABSENT for entry in entries)
         has_latest = any(entry.head for entry in listing.entries) and not has_gap
         if listing == before or (has_latest and _damage_is_real(listing, before)):
@@ -56,7 +57,7 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
                 raise out_of_reach.get(entry.path) or UnsupportedError(entry.fault)
             warn(
                 "unreadable-checkpoint",
-                f"Passing over {entry.path}, which cannot be read. {entry.fault}",
+                f"Skipping {entry.path}, which cannot be read. {entry.fault}",
             )
     if history.FOLDER in names:
         listing = replace(listing, decisions=history.decisions(survey, run))
@@ -66,7 +67,7 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
 def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
     """Inspect the wanted entries, and find the highest order among the others.
 
-    An entry that cannot be looked at is listed as unreadable, since it must not stop a save.
+    An entry that cannot be inspected is listed as unreadable, since it must not stop a save.
     """
     before: Listing | None = None
     for _ in range(ATTEMPTS):
@@ -86,22 +87,22 @@ def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
 
 
 def scan_beside(store: Store, path: str) -> Listing:
-    """For a save to a lone path, find the highest order in the folder above it."""
+    """For a save without a manager, find the highest order in the parent folder of its path."""
     folder, name = store.split(path)
     try:
         survey = store.survey(folder, siblings.prefixes(name))
         entries = survey.entries(folder)
-    except (FileNotFoundError, PermissionError):  # One may write into a folder, and not list it.
+    except (FileNotFoundError, PermissionError):  # A folder may be writable but not listable.
         return Listing(folder)
     entries.pop(history.FOLDER, None)
     return Listing(folder, other_order=siblings.highest_order(survey, folder, entries, name))
 
 
 def inspect(store: Store, path: str) -> RunEntry:
-    """What is at a path, as far as the formats that keep runs can tell."""
+    """Classify what is at a path, by asking the formats that can be used for runs."""
     formats = (format for format in table.formats() if format.keeps_runs)
     own = next(formats).inspect(store, path)
-    assert own is not None  # keepstep's format has a word for everything.
+    assert own is not None  # keepstep's own format returns an entry for any path.
     if own.state in (EntryState.ABSENT, EntryState.UNRELATED):
         for format in formats:
             if (entry := format.inspect(store, path)) is not None:
@@ -110,14 +111,14 @@ def inspect(store: Store, path: str) -> RunEntry:
 
 
 def warn_of_damage(entries: list[RunEntry]) -> None:
-    """Warn of each checkpoint whose head cannot be read."""
+    """Warn about each checkpoint whose manifest header cannot be read."""
     for entry in entries:
         if entry.head is None:
-            warn("damaged-checkpoint", f"Passing over {entry.path}. {entry.fault}")
+            warn("damaged-checkpoint", f"Skipping {entry.path}. {entry.fault}")
 
 
 def warn_of_fork(listing: Listing, latest: RunEntry) -> None:
-    """Warn if other checkpoints of its run have as good a claim to be the latest."""
+    """Warn if the run of `latest` has forked, so that it has several latest checkpoints."""
     if others := [entry.path for entry in listing.other_tips(latest)]:
         warn(
             "forked-run",
@@ -137,7 +138,10 @@ def _survey(store: Store, run: str) -> tuple[Store, list[str]]:
 
 
 def _damage_is_real(listing: Listing, before: Listing | None) -> bool:
-    """A scan during a commit or a deletion can see damage, but not the same damage twice."""
+    """Whether each damaged entry that is not flagged was also damaged in the previous scan.
+
+    A scan during a commit or a deletion can see apparent damage, but not the same damage twice.
+    """
     fresh = [e for e in listing.entries if e.state is EntryState.DAMAGED and not e.flagged]
     return all(before is not None and entry in before.entries for entry in fresh)
 
@@ -149,6 +153,7 @@ def _unreadable(path: str, error: Exception) -> RunEntry:
 def _entries(
     store: Store, run: str, names: list[str], wanted: Wanted | None, on_error: OnError
 ) -> list[RunEntry]:
+    """Inspect the entries with these names, and add those that a format lists by itself."""
     by_prefix = [
         entry
         for format in table.keeping_runs()
@@ -156,38 +161,56 @@ def _entries(
         if wanted is None or wanted(entry.name) or entry.listed
     ]
     taken = {entry.name for entry in by_prefix if entry.is_checkpoint}
-    suffixes = table.suffix_pattern()
-    entries = []
-    for name in names:
-        path = store.join(run, name)
-        chosen = wanted(name) if wanted else name not in ("lost+found", history.FOLDER)
-        numbered = (wanted or NUMBERED.fullmatch)(suffixes.sub("", name)) and name not in taken
-        if not (chosen or numbered):
-            continue
-        try:
-            entry = inspect(store, path)
-            if entry.state is EntryState.UNRELATED and numbered:
-                entry = other_runs.inspect(store, path) or entry
-            if store.is_alias(path):
-                if entry.state is EntryState.ABSENT and numbered:
-                    cause = "It is a link to nothing. Mount what it leads to, or remove the link"
-                    raise OSError(errno.ENOLINK, cause, path)
-                entry = replace(entry, alias=True)
-        except (OSError, UnsupportedError) as error:
-            entry = on_error(path, error)
-        if name in taken and not entry.ours:
-            continue  # `list_run` has it, in its place.
-        if chosen or not entry.ours:
-            entries.append(entry)
+    entries = list(_entries_by_name(store, run, names, wanted, taken, on_error))
     entries.sort(key=lambda entry: 0 if entry.ours else number_of(entry.name) or 0)
     checkpoints = {entry.path for entry in entries if entry.is_checkpoint}
     return entries + [entry for entry in by_prefix if entry.path not in checkpoints]
 
 
+def _entries_by_name(
+    store: Store,
+    run: str,
+    names: list[str],
+    wanted: Wanted | None,
+    taken: set[str],
+    on_error: OnError,
+) -> Iterator[RunEntry]:
+    """Inspect the wanted and the numbered names. `taken` are those that a format has listed."""
+    suffixes = table.suffix_pattern()
+    for name in names:
+        chosen = wanted(name) if wanted else name not in ("lost+found", history.FOLDER)
+        numbered = (wanted or NUMBERED.fullmatch)(suffixes.sub("", name)) and name not in taken
+        if not (chosen or numbered):
+            continue
+        path = store.join(run, name)
+        try:
+            entry = _inspect_in_run(store, path, numbered=bool(numbered))
+        except (OSError, UnsupportedError) as error:
+            entry = on_error(path, error)
+        if name in taken and not entry.ours:
+            continue  # `list_run` has already returned this entry, in the right order.
+        if chosen or not entry.ours:
+            yield entry
+
+
+def _inspect_in_run(store: Store, path: str, *, numbered: bool) -> RunEntry:
+    """Like `inspect`, but mark symlinks, and try all formats on a name that has a step number."""
+    entry = inspect(store, path)
+    if entry.state is EntryState.UNRELATED and numbered:
+        entry = other_runs.inspect(store, path) or entry
+    if not store.is_alias(path):
+        return entry
+    if entry.state is EntryState.ABSENT and numbered:
+        cause = "It is a dangling symlink. Mount its target, or remove the link"
+        raise OSError(errno.ENOLINK, cause, path)
+    return replace(entry, alias=True)
+
+
 def _other_steps(store: Store, run: str, names: list[str], known: list[RunEntry]) -> list[RunEntry]:
-    """The steps that another library has saved here, under names of its own."""
+    """Return the checkpoints that another library has saved here under its own naming scheme."""
     found = {entry.name for entry in known if entry.state is not EntryState.UNRELATED}
     steps = other_runs.steps(store, run, [name for name in names if name not in found])
-    if any(entry.is_checkpoint and entry.ours for entry in known):  # The run has moved on.
+    # The run has migrated to keepstep, so the other library's damaged checkpoints do not matter.
+    if any(entry.is_checkpoint and entry.ours for entry in known):
         steps = [entry for entry in steps if entry.state is EntryState.COMMITTED]
     return sorted(steps, key=lambda entry: number_of(entry.name) or 0)

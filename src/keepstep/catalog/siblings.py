@@ -1,6 +1,6 @@
-"""Finding the highest order beside a save, without a look at each unrelated file or folder.
+"""Finding the highest order next to a save, without inspecting every unrelated file or folder.
 
-A save's order is at least the time, so the checkpoints beside it matter only where clocks disagree.
+A save's order is at least the current time, so its siblings matter only if clocks disagree.
 """
 
 import os
@@ -14,22 +14,23 @@ from keepstep.formats import table
 from keepstep.runtime.errors import KeepstepError
 from keepstep.storage.store import Store
 
-# So many folders, or series of folders, are looked into whatever they are called.
+# Up to this many folders, or series of folders, are inspected whatever their names.
 _FEW = 32
 _USUAL = re.compile(rf"({STEP_WORDS}|best|final|last|latest)([-_=.]?#)?(\.\w+)?", re.IGNORECASE)
 _NUMBER = re.compile("[0-9]+")
 
 
 def prefixes(name: str) -> list[str]:
-    """How the siblings begin that a save looks at even in a crowded folder of a bucket."""
+    """Return the name prefixes of the siblings that are listed even in a crowded bucket folder."""
     return [re.split("(?<=.)[0-9]", name)[0], "ckpt", "checkpoint"]
 
 
 def highest_order(store: Store, folder: str, entries: Mapping[str, bool], own_name: str) -> int:
-    """The highest order among some entries of a folder, as `Store.entries` gives them.
+    """Return the highest order among a folder's entries, as `Store.entries` returns them.
 
-    Entries whose names differ only in their numbers form a series. Among many entries, those of
-    the save's own series are all read. Another series is read if a sample of it has a checkpoint.
+    Entries whose names differ only in their numbers form a series. If there are many entries, the
+    save's own series is read in full, and another series is read only if a sample of it contains a
+    checkpoint.
     """
     formats = table.keeping_runs()
     names = [name for format in formats for name in format.with_heads(entries)]
@@ -64,7 +65,9 @@ def _sample_has_checkpoint(store: Store, folder: str, names: list[str]) -> bool:
 
 
 def _order_of(store: Store, path: str) -> int:
-    with suppress(OSError, KeepstepError):  # The clock keeps a new save above one that is missed.
+    # A new save's order is at least the time, which normally keeps it above a checkpoint that is
+    # missed here.
+    with suppress(OSError, KeepstepError):
         for format in table.formats():
             if format.keeps_runs and (head := format.read_head(store, path)) is not None:
                 return head.order

@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 
 import keepstep
 from keepstep import CorruptError, KeepstepError, MismatchError
-from keepstep.cli import convert, copy, diff, remove, runs, show, terminal
+from keepstep.cli import convert, copy_rm, diff, runs, show, terminal
 from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
 from keepstep.expert import format_table, without_secrets
 
@@ -22,7 +22,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 class _Commands(TyperGroup):
-    """Usage errors quote arguments, and a URL among those may hold a secret."""
+    """The command group. It removes secrets from the URLs that usage errors quote."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.obj = list(args)
@@ -32,7 +32,8 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except Exception as error:
-            # The class is Click's, or that of the copy of Click in newer versions of Typer.
+            # The exception's class comes from Click, or from the copy of Click in newer versions of
+            # Typer, so it is recognised by its attribute.
             if isinstance(message := vars(error).get("message"), str):
                 for argument in ctx.obj:
                     for quoted in (argument, repr(argument)[1:-1]):
@@ -43,10 +44,10 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Look into, check, compare, copy, convert and delete checkpoints of "
+    help="Inspect, verify, compare, copy, convert and delete checkpoints of "
     f"{format_table.titles('and')}."
     "\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
-    "and 2 for a wrong call or a path that cannot be read.",
+    "and 2 for a usage error or a path that cannot be read.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -60,24 +61,24 @@ Format = Enum("Format", {name: name for name in format_table.writable_names()}) 
 
 
 class Mode(Enum):
-    """Which end of a metric is best."""
+    """Whether the lowest or the highest value of a metric is best."""
 
     MIN = "min"
     MAX = "max"
 
 
 CheckpointPath = Annotated[
-    str, typer.Argument(help="A checkpoint, or a run folder for its latest.")
+    str, typer.Argument(help="A checkpoint, or a run folder to use its latest checkpoint.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Force = Annotated[bool, typer.Option("--force", "-f", help="Replace a checkpoint that is there.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing checkpoint.")]
 To = Annotated[
     Format | None,
     typer.Option(
         "--to",
         "--format",
         case_sensitive=False,
-        help="By default as the name ends, or else keepstep.",
+        help="The format to write. By default it follows from the suffix, or else is keepstep.",
     ),
 ]
 Select = Annotated[str, typer.Option(metavar="PATH", help="Take only this part, such as model.")]
@@ -112,7 +113,7 @@ def _ls(
     best: Annotated[
         str | None, typer.Option(metavar="METRIC", help="By default a loss, or else an accuracy.")
     ] = None,
-    mode: Annotated[Mode | None, typer.Option(help="By default min, but for an accuracy.")] = None,
+    mode: Annotated[Mode | None, typer.Option(help="By default min, or max for an accuracy.")] = None,
     json: Json = False,
 ) -> None:
     """List a run's checkpoints, oldest first."""
@@ -129,7 +130,7 @@ def _show(
         ),
     ] = None,
     stats: Annotated[bool, typer.Option("--stats", help="Add range, mean, NaN and Inf.")] = False,
-    depth: Annotated[int | None, typer.Option(min=1, help="Fold what lies deeper.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, help="Collapse deeper levels.")] = None,
     json: Json = False,
 ) -> None:
     """Print a checkpoint's tree, with shapes, dtypes and sizes."""
@@ -138,7 +139,7 @@ def _show(
 
 @app.command("verify")
 def _verify(
-    path: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for all of its.")],
+    path: Annotated[str, typer.Argument(help="A checkpoint, or a run folder to verify all its checkpoints.")],
     json: Json = False,
 ) -> None:
     """Check every byte against its checksum."""
@@ -163,7 +164,7 @@ def _diff(
 
 @app.command("copy")
 def _copy(
-    source: Annotated[str, typer.Argument(help="A checkpoint, or a run folder for all of its.")],
+    source: Annotated[str, typer.Argument(help="A checkpoint, or a run folder to copy all its checkpoints.")],
     target: Annotated[str, typer.Argument(help="The path of the copy, perhaps in a bucket.")],
     force: Force = False,
     progress: Annotated[
@@ -171,8 +172,8 @@ def _copy(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Copy a checkpoint or a live run. Each appears verified and whole, or not at all."""
-    _finish(lambda: copy.run(source, target, force, progress), json)
+    """Copy a checkpoint or a live run. Each copy is verified, and appears atomically."""
+    _finish(lambda: copy_rm.copy(source, target, force, progress), json)
 
 
 @app.command("rm")
@@ -184,7 +185,7 @@ def _rm(
     json: Json = False,
 ) -> None:
     """Delete a checkpoint, or all those of one run in a folder."""
-    _finish(lambda: remove.run(path, run), json)
+    _finish(lambda: copy_rm.remove(path, run), json)
 
 
 @app.command("convert")
@@ -198,7 +199,7 @@ def _convert(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Write a checkpoint again, in any format."""
+    """Convert a checkpoint to any writable format."""
     job = convert.Job(target, to and to.value, select, rename or [], cast, force)
     _finish(lambda: convert.run([source], job), json)
 
@@ -214,7 +215,7 @@ def _average(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Write the mean of the floating-point arrays, and all else as in the last checkpoint."""
+    """Average the floating-point arrays. All other values come from the last checkpoint."""
     if len(sources) < 2:
         raise typer.BadParameter("Name at least two checkpoints.")
     job = convert.Job(output, to and to.value, select, rename or [], cast, force)
@@ -225,7 +226,7 @@ def _finish(work: Callable[[], CommandResult], json: bool) -> NoReturn:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", keepstep.KeepstepWarning)
-        warnings.showwarning = lambda message, *_, **__: _tell("warning", "yellow", str(message))
+        warnings.showwarning = lambda message, *_, **__: _print_problem("warning", "yellow", str(message))
         try:
             report = work()
         except KeyboardInterrupt:
@@ -235,11 +236,12 @@ def _finish(work: Callable[[], CommandResult], json: bool) -> NoReturn:
             report = CommandResult(
                 [], {"error": _explain(error), "type": type(error).__name__}, status
             )
-            _tell("error", "red", report.data["error"])
+            _print_problem("error", "red", report.data["error"])
     try:
         if json or report.lines:
             terminal.echo([terminal.as_json(report.data)] if json else report.lines)
-    except BrokenPipeError:  # As under `head`. Python would complain again as it exits.
+    # This happens under `head`. Redirect stdout, or Python would report it again at exit.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(_PIPE_CLOSED) from None
     raise typer.Exit(report.status)
@@ -253,7 +255,7 @@ def _explain(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _tell(kind: str, colour: str, message: str) -> None:
+def _print_problem(kind: str, colour: str, message: str) -> None:
     lines = list(map(terminal.paint, message.split("\n")))
     terminal.echo(
         [f"{terminal.paint(Styled(f'{kind}:', colour))} {lines[0]}", *lines[1:]], errors=True

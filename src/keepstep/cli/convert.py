@@ -1,4 +1,4 @@
-"""`keepstep convert` and `keepstep average`: a new checkpoint from others."""
+"""`keepstep convert` and `keepstep average`: writing a new checkpoint from existing ones."""
 
 import errno
 import os
@@ -29,7 +29,7 @@ _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": 
 
 
 class Job(NamedTuple):
-    """What to write, as it was typed."""
+    """The command-line arguments that describe the output."""
 
     target: str
     format: str | None
@@ -40,7 +40,7 @@ class Job(NamedTuple):
 
 
 def run(sources: list[str], job: Job) -> CommandResult:
-    """Write the mean of the sources, which for one source is that one."""
+    """Write the mean of the sources. With a single source, that is a conversion."""
     target, format, select, renames, cast, force = job
     chosen = format_table.writable(format) if format else _by_ending(without_secrets(target))
     options = CheckpointOptions(chosen.name)
@@ -59,7 +59,8 @@ def run(sources: list[str], job: Job) -> CommandResult:
             f"Only the weights were written, and not {listed(others)}. For all, add --select .",
         )
     if left_out:
-        warn("left-out", f"Left out, since {options.format} cannot hold them: {listed(left_out)}.")
+        message = f"Left out, since {options.format} cannot hold them: {listed(left_out)}."
+        warn("left-out", message, paths=left_out)
     size = sum(map(size_of, body.arrays))
     what = f"{options.format}, {terminal.counted(len(body.arrays), 'array')}, {byte_count(size)}"
     data = {
@@ -103,6 +104,7 @@ def _floating(name: str) -> str:
 
 
 def _place(target: str, format: Format, force: bool) -> str:
+    """Return the absolute output path. Raises an error if it exists and `force` is false."""
     store, path = locate(target)
     try:
         entries: list[str] | None = store.names(path)

@@ -35,7 +35,7 @@ def run(
         paired = [item for item in old if item.path in pairs]
         removed = [{"path": i.path} | _facts(a, i) for i in items.unpaired(old, paired)]
         added = [{"path": i.path} | _facts(b, i) for i in items.unpaired(new, list(pairs.values()))]
-        # Two names for the same pair of tied arrays are one comparison.
+        # Tied arrays have several names, but are compared only once.
         distinct: dict[object, Item] = {}
         for item in paired:
             arrays = item.array, pairs[item.path].array
@@ -81,7 +81,7 @@ def _change(
     a, b = _facts(readers[0].stored, old), _facts(readers[1].stored, new)
     change: _Facts = {"path": old.path, "a": a, "b": b}
     if old.array is None or new.array is None:
-        # Some formats have only arrays, so a number may stand beside a 0-d one.
+        # Some formats store only arrays, so a number may be compared with a 0-d array.
         for reader, item, facts in zip(readers, (old, new), (a, b), strict=True):
             if (
                 item.array is not None
@@ -100,7 +100,7 @@ def _change(
     return change | asdict(found) if found.elements or a["dtype"] != b["dtype"] else None
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _equal(first: object, second: object) -> bool:
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(_equal, first, second))
     return bool(first == second or (first != first and second != second))

@@ -1,8 +1,7 @@
-"""Statistics of one array, and the difference between two, computed a piece at a time."""
+"""Statistics of one array, and the difference between two, computed one box at a time."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,10 @@ from keepstep.expert import PieceReader, ProgressListener, dtypes, items
 
 @dataclass
 class Stats:
-    """Range and mean are of the finite elements, and of the magnitudes of complex ones."""
+    """Statistics of an array. Range and mean are of its finite elements, or their magnitudes.
+
+    Magnitudes are used only for complex arrays.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -25,9 +27,9 @@ class Difference:
     """How two arrays of one shape differ.
 
     Attributes:
-        elements: How many differ. In one dtype, that is by any bit.
-        largest: The largest absolute difference, which is infinite for a NaN beside a number.
-        relative: The norm of the difference over that of the first array.
+        elements: How many elements differ. Arrays of the same dtype are compared bit for bit.
+        largest: The largest absolute difference. It is infinite if only one side has a NaN.
+        relative: The norm of the difference, divided by the norm of the first array.
     """
 
     elements: int = 0
@@ -45,7 +47,7 @@ def _wide(window: dtypes.Array) -> dtypes.Array:
 
 
 def stats(reader: PieceReader, array: int, progress: ProgressListener) -> Stats:
-    """The statistics of an array. One that is not of numbers is only checked."""
+    """Compute the statistics of an array. A non-numeric array is only read and verified."""
     info, found = reader.stored.graph.arrays[array], Stats()
     count, total, scale = 0, 0.0, max(math.prod(info.shape), 1)
     for box in items.pieces(info.shape, info.dtype):
@@ -59,7 +61,7 @@ def stats(reader: PieceReader, array: int, progress: ProgressListener) -> Stats:
                     found.inf += len(wide) - int(finite.sum()) - nans
                     wide = wide[finite]
                 if len(wide):
-                    exact: Any = window if window.dtype.kind in "iu" else wide
+                    exact = window if window.dtype.kind in "iu" else wide
                     low, high = exact.min().item(), exact.max().item()
                     found.min = low if found.min is None else min(low, found.min)
                     found.max = high if found.max is None else max(high, found.max)
@@ -72,7 +74,7 @@ def stats(reader: PieceReader, array: int, progress: ProgressListener) -> Stats:
 def difference(
     first: PieceReader, a: int, second: PieceReader, b: int, progress: ProgressListener
 ) -> Difference:
-    """Compare two arrays of one shape. They have one dtype, or else are both of numbers."""
+    """Compare two arrays of the same shape. They must have the same dtype, or both be numeric."""
     one, other = first.stored.graph.arrays[a], second.stored.graph.arrays[b]
     numeric, found = is_numeric(one.dtype), Difference()
     largest = norm = gap_norm = 0.0

@@ -1,4 +1,4 @@
-"""`keepstep ls` and `keepstep verify`: the checkpoints of a run, and their health."""
+"""`keepstep ls` and `keepstep verify`: listing the checkpoints of a run, and checking them."""
 
 import math
 import re
@@ -51,7 +51,7 @@ class _Row:
 
 
 def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> tuple[list[_Row], Listing]:
-    """Open and check the checkpoint at a path, or each of the run there, oldest first."""
+    """Open and check the checkpoint at a path, or all checkpoints of a run, oldest first."""
     store, path = locate(location)
     try:
         found = identify(store, path)
@@ -72,7 +72,10 @@ def _survey(location: str, check: Callable[[OpenCheckpoint], None]) -> tuple[lis
 
 
 def _examine(entry: RunEntry, path: str, check: Callable[[OpenCheckpoint], None]) -> _Row:
-    """`path` leads to the entry. It may be a folder that has more files than those of the entry."""
+    """Open and check one checkpoint through `path`, and describe the result.
+
+    `path` may be a folder that holds more files than those of the entry.
+    """
     name, head = entry.name, entry.head
     row = _Row(name, entry.path, step=number_of(name), milestone=MILESTONE in entry.pins)
     try:
@@ -96,7 +99,7 @@ def _examine(entry: RunEntry, path: str, check: Callable[[OpenCheckpoint], None]
 
 
 def _other_rows(listing: Listing) -> list[_Row]:
-    """What cannot be read, and the saves that have not finished.
+    """Return rows for the unreadable entries and the unfinished saves.
 
     An empty folder counts only if it is named like a checkpoint.
     """
@@ -119,53 +122,20 @@ def _status(rows: list[_Row]) -> int:
 
 
 def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
-    """List a run. Files are checked for their sizes and headers, and values are not read."""
+    """List a run. The sizes and headers of its files are checked, but no values are read."""
     rows, listing = _survey(location, OpenCheckpoint.check_files)
-    sound = [row for row in rows if row.state == "ok"]
-    latest, problem = _latest(sound, listing)
+    valid = [row for row in rows if row.state == "ok"]
+    latest, problem = _latest(valid, listing)
     run_ids = list(listing.all_runs)
     several = len(run_ids) > 1
     names = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    if metric is not None and metric not in names:
-        raise NotFoundError(
-            f"No checkpoint has the metric {metric!r}. They have: {listed(names) or 'none'}."
-        )
     policy = _policy(metric, mode, names)
-    rivals = [row for row in sound if not several or (latest and row.run == latest.run)]
-    ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in rivals]) if policy else []
-    best = rivals[ranked[0]] if ranked else None
-    mixed = {row.format for row in rows} - {None, NATIVE}
-
-    titles = ["name", "step", "age", "size", *names, *(["format"] if mixed else [])]
-    titles += ["run"] if several else []
-    lines: list[list[Cell]] = [[*(Styled(title, "dim") for title in titles), ""]]
-    for row in rows:
-        marks = ["latest"] if row is latest else []
-        marks += [f"best ({policy.mode} {policy.metric})"] if policy and row is best else []
-        marks += ["milestone"] if row.milestone else []
-        marks += ["not finite"] if row.finite is False else []
-        colour = "yellow" if row.state == "ok" and row.finite is False else _COLOURS[row.state]
-        cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
-        cells.append("" if row.size is None else byte_count(row.size))
-        cells += [terminal.number(row.metrics.get(name)) for name in names]
-        cells += [row.format or ""] if mixed else []
-        cells += [row.run or ""] if several else []
-        lines.append([*cells, Styled(", ".join(marks) if row in sound else row.state, colour)])
-    trends: list[list[Cell]] = []
-    for name in names:
-        values = [row.metrics.get(name) for row in rows if row.metrics]
-        known = [value for value in values if value is not None]
-        span = f"{terminal.number(known[0])} to {terminal.number(known[-1])}"
-        trends.append([name, Styled(terminal.sparkline(values), "cyan"), span])
-    text = terminal.table(lines, right=range(1, 4 + len(names)))
-    text += ["", *terminal.table(trends)] if trends else []
+    best = _best([r for r in valid if not several or (latest and r.run == latest.run)], policy)
+    states = [_state(row, row is latest, policy if row is best else None) for row in rows]
+    text = [*_run_table(rows, states, names, show_runs=several), *_trends(rows, names)]
     text += [terminal.paint(Styled(row.fault, "red")) for row in rows if row.fault]
     if several:
-        note = problem or (
-            f"This folder holds {len(run_ids)} runs: {listed(run_ids)}. `keepstep rm {location} "
-            "--run ID` deletes one."
-        )
-        text += ["", terminal.paint(Styled(note, "yellow"))]
+        text += ["", terminal.paint(Styled(problem or _several_runs(location, run_ids), "yellow"))]
     data = {
         "checkpoints": list(map(asdict, rows)),
         "runs": run_ids,
@@ -175,9 +145,60 @@ def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
     }
     return CommandResult(text, data, _status(rows))
 
+def _best(rows: list[_Row], policy: Best | None) -> _Row | None:
+    ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in rows]) if policy else []
+    return rows[ranked[0]] if ranked else None
+
+
+def _state(row: _Row, is_latest: bool, best_by: Best | None) -> Styled:
+    """Return a row's last cell: the labels of a valid checkpoint, or else what is wrong."""
+    if row.state != "ok":
+        return Styled(row.state, _COLOURS[row.state])
+    labels = ["latest"] if is_latest else []
+    labels += [f"best ({best_by.mode} {best_by.metric})"] if best_by else []
+    labels += ["milestone"] if row.milestone else []
+    labels += ["not finite"] if row.finite is False else []
+    return Styled(", ".join(labels), "yellow" if row.finite is False else _COLOURS["ok"])
+
+
+def _run_table(
+    rows: list[_Row], states: list[Styled], metrics: list[str], *, show_runs: bool
+) -> list[str]:
+    """Format the table of checkpoints. It has a format column only if a format is foreign."""
+    show_formats = {row.format for row in rows} - {None, NATIVE}
+    titles = ["name", "step", "age", "size", *metrics, *(["format"] if show_formats else [])]
+    titles += ["run"] if show_runs else []
+    lines: list[list[Cell]] = [[*(Styled(title, "dim") for title in titles), ""]]
+    for row, state in zip(rows, states, strict=True):
+        cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
+        cells.append("" if row.size is None else byte_count(row.size))
+        cells += [terminal.number(row.metrics.get(name)) for name in metrics]
+        cells += [row.format or ""] if show_formats else []
+        cells += [row.run or ""] if show_runs else []
+        lines.append([*cells, state])
+    return terminal.table(lines, right=range(1, 4 + len(metrics)))
+
+
+def _trends(rows: list[_Row], metrics: list[str]) -> list[str]:
+    """Format a sparkline for each metric, after an empty line."""
+    trends: list[list[Cell]] = []
+    for name in metrics:
+        values = [row.metrics.get(name) for row in rows if row.metrics]
+        known = [value for value in values if value is not None]
+        span = f"{terminal.number(known[0])} to {terminal.number(known[-1])}"
+        trends.append([name, Styled(terminal.sparkline(values), "cyan"), span])
+    return ["", *terminal.table(trends)] if trends else []
+
+
+def _several_runs(location: str, run_ids: list[str]) -> str:
+    return (
+        f"This folder holds {len(run_ids)} runs: {listed(run_ids)}. `keepstep rm {location} "
+        "--run ID` deletes one."
+    )
+
 
 def _latest(valid: list[_Row], listing: Listing) -> tuple[_Row | None, str]:
-    """The row that a restart would take, or else why the user has to choose."""
+    """Return the row that a restart would take, or `None` and why the user has to choose."""
     by_path = {row.path: row for row in valid}
     try:
         in_order = (by_path[entry.path] for entry in listing.candidates() if entry.path in by_path)
@@ -187,7 +208,11 @@ def _latest(valid: list[_Row], listing: Listing) -> tuple[_Row | None, str]:
 
 
 def _policy(metric: str | None, mode: str | None, names: list[str]) -> Best | None:
-    """A run folder does not say what best means. By default it is the lowest loss."""
+    """Return the policy that ranks checkpoints: by default a loss, or else an accuracy."""
+    if metric is not None and metric not in names:
+        raise NotFoundError(
+            f"No checkpoint has the metric {metric!r}. They have: {listed(names) or 'none'}."
+        )
     losses = sorted((n for n in names if "loss" in n.lower()), key=lambda n: "val" not in n.lower())
     metric = metric or next(iter(losses or [n for n in names if "acc" in n.lower()]), None)
     if metric is None:
@@ -205,7 +230,7 @@ def _age(saved: float | None) -> str:
 
 
 def verify(location: str) -> CommandResult:
-    """Read every byte of a checkpoint, or of each in a run."""
+    """Read and verify every byte of a checkpoint, or of all checkpoints of a run."""
     rows, _ = _survey(location, lambda stored: check_all(stored, None))
     lines: list[list[Cell]] = []
     for row in rows:
@@ -215,7 +240,7 @@ def verify(location: str) -> CommandResult:
             detail = f"{byte_count(row.size or 0)}, and every checksum matches"
         if row.state == "ok" and not row.checksums:
             state = Styled("unchecked", "yellow")
-            detail = "its layout is sound, but it has no checksums to verify its values by"
+            detail = "its layout is valid, but it has no checksums to verify its values by"
         if row.state == "ok" and row.finite is False:
             detail += ", but it is not finite"
         lines.append([row.name, state, detail])

@@ -1,4 +1,4 @@
-"""`keepstep show`: what one checkpoint holds."""
+"""`keepstep show`: printing the contents of one checkpoint."""
 
 import fnmatch
 from contextlib import closing
@@ -33,7 +33,7 @@ class _Branch:
 
 
 def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> CommandResult:
-    """List arrays and values, reading the arrays only for their statistics."""
+    """List a checkpoint's arrays and values. Array data is read only if `stats` is true."""
     with closing(open_listing(path)) as stored, walking():
         rows, indices = _rows(stored)
         if patterns:
@@ -69,15 +69,15 @@ def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Comma
 
 
 def _rows(stored: OpenCheckpoint) -> tuple[list[_Row], dict[str, int]]:
-    """A row for each array and value, and by path the index of each array."""
-    faulty, rows = [source for source in stored.sources if source.fault], list[_Row]()
-    for source in faulty[:3]:
+    """Return a row for each array and value, and a mapping from paths to array indices."""
+    damaged, rows = [source for source in stored.sources if source.fault], list[_Row]()
+    for source in damaged[:3]:
         warn("values-unreadable", f"The values in {source.path} cannot be read: {source.fault}.")
     try:
         stored.complete()
         found = list(items.items(stored.graph, stored.body.root))
     except CorruptError:
-        if not faulty:
+        if not damaged:
             raise
         found = [items.Item(info.key, i) for i, info in enumerate(stored.graph.arrays)]
         rows = [

@@ -1,4 +1,4 @@
-"""What a command prints. All text that came from a file passes through `printable` here."""
+"""Formatting the command's output. All text from a file passes through `printable` here."""
 
 import json
 import math
@@ -27,7 +27,7 @@ Cell = str | Styled
 
 @dataclass
 class CommandResult:
-    """A command's result, for a person and for a program."""
+    """A command's result: text lines for people, `data` for `--json`, and the exit status."""
 
     lines: list[str]
     data: dict[str, Any]
@@ -35,7 +35,7 @@ class CommandResult:
 
 
 def paint(cell: Cell) -> str:
-    """Text that is safe to print. `echo` takes its colour out again if that is not wanted."""
+    """Escape and colour a cell. `echo` removes the colour again if it is not wanted."""
     text, style = (cell, "") if isinstance(cell, str) else cell
     text = printable(text)
     if not (style and text):
@@ -45,13 +45,14 @@ def paint(cell: Cell) -> str:
 
 
 def table(rows: Sequence[Sequence[Cell]], right: Iterable[int] = ()) -> list[str]:
-    """Lines with their cells in columns. Those numbered in `right` are aligned that way."""
+    """Format rows as aligned columns. The columns whose indices are in `right` align right."""
     right = set(right)
     widths = [[_width(cell) for cell in row] for row in rows]
     columns = [0] * max(map(len, rows), default=0)
     for row in widths:
         for column, width in enumerate(row):
-            # What ends a short row may run on, so that one long value widens nothing.
+            # The last cell of a row may overflow its column, so one long value does not widen the
+            # table.
             if column < len(row) - 1 or column in right:
                 columns[column] = max(columns[column], width)
     lines = []
@@ -79,10 +80,10 @@ def echo(lines: Iterable[str], *, errors: bool = False) -> None:
     typer.echo("\n".join(lines), err=errors, color=colour)
 
 
-def as_json(data: Any) -> str:
-    """Strict JSON, in which numbers that are not finite are `"nan"`, `"inf"` and `"-inf"`."""
+def as_json(data: object) -> str:
+    """Encode data as strict JSON, with `"nan"`, `"inf"` and `"-inf"` for non-finite numbers."""
 
-    def strict(value: Any) -> Any:
+    def strict(value: Any) -> object:
         if isinstance(value, dict):
             return {str(key): strict(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -101,17 +102,17 @@ def as_json(data: Any) -> str:
 
 
 def number(value: float | None) -> str:
-    """A measurement to four digits."""
+    """Format a number, with four significant digits if it is a float."""
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as `1 array` or `1,200 arrays`."""
+    """Format a count with its noun, such as `1 array` or `1,200 arrays`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def brief(value: Any) -> str:
-    """A plain value in at most a few words."""
+def brief(value: object) -> str:
+    """Format a plain value, shortened if it is long."""
     if isinstance(value, list) and len(value) > 6:
         return f"[{', '.join(map(brief, value[:3]))}, ... {len(value):,} in all]"
     try:
@@ -122,7 +123,7 @@ def brief(value: Any) -> str:
 
 
 def short_path(path: str) -> str:
-    """A path from the current folder, if it lies below that."""
+    """Return the path relative to the working directory, if it is below that directory."""
     try:
         return path.removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:
@@ -130,11 +131,11 @@ def short_path(path: str) -> str:
 
 
 def sparkline(values: Sequence[float | None], most: int = 60) -> str:
-    """One character for each value, or for each of `most` of them. A gap is a space."""
+    """Draw one character per value, subsampled to at most `most`. A missing value is a space."""
     bars = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-~=+*#"
     if len(values) > most:
         values = [values[i * (len(values) - 1) // (most - 1)] for i in range(most)]
-    # Halves, so that the span between the largest floats is still finite.
+    # The values are halved, so that the difference between the largest floats cannot overflow.
     halves = [v / 2 if v is not None and math.isfinite(v) else None for v in values]
     known = [half for half in halves if half is not None]
     low, span = min(known, default=0), max(known, default=0) - min(known, default=0)

@@ -23,7 +23,8 @@ from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage import workers
 from keepstep.storage.locate import locate
 
-# Enough to read, compute and write at once. Each holds a chunk and the blocks that it fills.
+# Enough threads to read, compute and write at the same time. More would use more memory, since each
+# holds a chunk and the blocks that it fills.
 _THREADS = 3
 
 _Parts = list[tuple[PieceReader, int]]
@@ -32,13 +33,14 @@ _Parts = list[tuple[PieceReader, int]]
 def write_mean(
     inputs: Sequence[Reshaped], path: str, options: CheckpointOptions, cast: str | None = None
 ) -> tuple[Body, list[str]]:
-    """Save the mean of the inputs. What cannot be averaged is taken from the last one.
+    """Save the mean of the inputs. Values that cannot be averaged come from the last input.
 
     Args:
         inputs: Graphs that have the same floating-point arrays.
         path: Where to save.
         options: How to save.
-        cast: The dtype for floating-point arrays. Scalars, which are often counts, keep theirs.
+        cast: The dtype for floating-point arrays. Scalars are not cast, since they are often
+            counters.
 
     Returns:
         The graph that was saved, and the paths of the values that the format could not hold.
@@ -74,11 +76,9 @@ def write_mean(
     request.divergence.note(head, last.stored.graph.arrays)
     with workers.at_most(_THREADS):
         SaveQueue().save(Captured(body, payloads, left_out.extend), request)
-    if mixer.overflowed:
-        warn(
-            "cast-overflow",
-            f"Values of {listed(sorted(mixer.overflowed))} were too large for {cast}.",
-        )
+    if overflowed := sorted(mixer.overflowed):
+        message = f"Values of {listed(overflowed)} were too large for {cast}."
+        warn("cast-overflow", message, paths=overflowed)
     return body, left_out
 
 
@@ -90,7 +90,7 @@ def _is_averaged(info: ArrayInfo, path: str) -> bool:
 
 
 def _partners(one: Reshaped, last: Reshaped) -> dict[int, int]:
-    """For each array of the last input that is to be averaged, the same one of another input."""
+    """Map the index of each averaged array in `last` to the index of the same array in `one`."""
     ours, theirs = _averaged(last), _averaged(one)
     pairs = items.pair(ours, theirs)
     paired = [item for item in ours if item.path in pairs]
@@ -127,7 +127,7 @@ def _averaged(one: Reshaped) -> list[items.Item]:
 
 
 class _Mixer:
-    """Computes boxes of the output, one at a time so that its memory stays small."""
+    """Averages and casts boxes of the output, one box at a time to limit memory use."""
 
     def __init__(self) -> None:
         self.overflowed: set[str] = set()
@@ -144,7 +144,8 @@ class _Mixer:
                     for at, window in items.windows(reader.elements(array, box)):
                         values[at] += window.astype(values.dtype) / len(parts)
             for at, window in items.windows(values):
-                # Not every two small float types convert, and all of them fit in a float32.
+                # Some pairs of small float dtypes cannot be converted directly, but all of them fit
+                # in a float32.
                 target[at] = window if window.itemsize > 2 else window.astype(np.float32)
                 if np.count_nonzero(np.isfinite(target[at])) < np.count_nonzero(
                     np.isfinite(window)

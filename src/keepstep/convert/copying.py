@@ -1,4 +1,4 @@
-"""Copying a checkpoint, or all those of a run that may still be saving and pruning."""
+"""Copying a checkpoint, or all checkpoints of a run that may still be saving and pruning."""
 
 import errno
 from typing import NamedTuple
@@ -21,11 +21,11 @@ from keepstep.storage.store import ATTEMPTS, Store
 
 
 class Copied(NamedTuple):
-    """What became of one checkpoint.
+    """The result of copying one checkpoint.
 
     Attributes:
-        bytes_written: `None` if the target had it already.
-        fault: Why it could not be copied, if it is damaged.
+        bytes_written: The bytes copied, or `None` if the target already had the checkpoint.
+        fault: The error message, if the checkpoint is damaged and could not be copied.
     """
 
     source: str
@@ -99,7 +99,7 @@ class _Copier:
             raise FileExistsError(errno.EEXIST, cause, path)
 
     def _copy(self, entry: RunEntry, path: str, beside: str | None) -> list[Copied]:
-        """Returns nothing if it has been pruned."""
+        """Copy one checkpoint. The result is empty if the checkpoint has been pruned meanwhile."""
         if entry.head is None or entry.state is EntryState.DAMAGED:
             return [Copied(entry.path, path, fault=entry.fault)]
         there, kept = scanning.inspect(self._store, path), None
@@ -116,7 +116,8 @@ class _Copier:
         bar = ProgressBar(f"Copying {entry.name}", entry.head.data_size, self._progress)
         try:
             with bar, job.meet(alone(None)) as rendezvous:
-                # This tells one disk's part of a checkpoint from damage.
+                # Opening it distinguishes a checkpoint that is split over several disks from a
+                # damaged one.
                 reader.open_checkpoint(self._source, entry.path).close()
                 how = rendezvous, bar, Disk(), beside, self._known
                 copy = CopyJob(source, target, entry.save_id, *how, kept=kept)
@@ -127,7 +128,7 @@ class _Copier:
             return [Copied(entry.path, path, fault=str(error))]
 
     def _empty(self, damaged: RunEntry) -> KeptPermissions:
-        """Delete the files of a damaged copy, whose names the new one needs."""
+        """Delete a damaged copy's files, whose names the new copy needs. Returns their modes."""
         store, path = self._store, damaged.path
         of_folder, kept = store.permissions([path]), KeptPermissions.of(store, path)
         with store.writable(path):

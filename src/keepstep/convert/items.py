@@ -1,8 +1,8 @@
-"""A checkpoint as a flat list of arrays and values, and its arrays a piece at a time."""
+"""Listing a checkpoint's arrays and values by path, and reading its arrays box by box."""
 
 from collections.abc import Iterator
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import values
@@ -15,15 +15,18 @@ _WINDOW = 1 << 16
 
 
 class Item(NamedTuple):
-    """An array by its index, or else a plain value or a list of them."""
+    """One leaf of a checkpoint: an array's index, or else a plain value or a list of values."""
 
     path: str
     array: int | None
-    value: Any = None
+    value: object = None
 
 
 def items(graph: SavedGraph, root: Entry) -> Iterator[Item]:
-    """All that is under an entry: a tied array at each path, and an object at its first."""
+    """Yield the leaves below an entry.
+
+    A tied array is yielded at each of its paths, and a shared container only at its first.
+    """
 
     def has_parts(ref: NodeRef) -> bool:
         node = graph.nodes[ref.index]
@@ -40,7 +43,10 @@ def items(graph: SavedGraph, root: Entry) -> Iterator[Item]:
 
 
 def pair(first: list[Item], second: list[Item]) -> dict[str, Item]:
-    """By path in `first`, the item of `second` that has that path, or has it but for dots."""
+    """Map each path in `first` to the item of `second` with that path.
+
+    If there is no exact match, dots and slashes count as equal.
+    """
     exact = {item.path: item for item in second}
     pairs = {item.path: exact.pop(item.path) for item in first if item.path in exact}
     loose = {path.replace(".", "/"): item for path, item in exact.items()}
@@ -51,36 +57,39 @@ def pair(first: list[Item], second: list[Item]) -> dict[str, Item]:
 
 
 def unpaired(own: list[Item], paired: list[Item]) -> list[Item]:
-    """The items left over. A further name for a tied array is not, since some formats drop it."""
+    """Return the items of `own` that are not in `paired`.
+
+    Another name of a paired, tied array does not count, since some formats drop such names.
+    """
     known, arrays = {item.path for item in paired}, {item.array for item in paired} - {None}
     return [item for item in own if item.path not in known and item.array not in arrays]
 
 
 def pieces(shape: Shape, *dtype_names: str) -> Iterator[Box]:
-    """Boxes that make up an array, and are no larger than a chunk in any of these dtypes."""
+    """Yield boxes that tile an array, each no larger than a chunk in any of these dtypes."""
     if 0 not in shape:
         yield from boxes.cut(shape, max(dtypes.get(name).size for name in dtype_names))
 
 
 def windows(elements: dtypes.Array) -> Iterator[tuple[slice, dtypes.Array]]:
-    """Runs of elements, short enough that working on them in float64 stays in the cache."""
+    """Yield slices of a flat array that are small enough to fit in the CPU cache as float64."""
     for start in range(0, len(elements), _WINDOW):
         yield (at := slice(start, start + _WINDOW)), elements[at]
 
 
 class PieceReader:
-    """Reads boxes of a checkpoint's arrays into one buffer, checked."""
+    """Reads and verifies boxes of a checkpoint's arrays, reusing one buffer."""
 
     def __init__(self, stored: OpenCheckpoint) -> None:
         self.stored, self._scratch = stored, Scratch()
 
     def raw(self, array: int, box: Box) -> memoryview:
-        """A box's bytes, which are good until the next call."""
+        """Return a box's bytes, which are valid until the next call."""
         info = self.stored.graph.arrays[array]
         data = self._scratch.take(prod(box.shape) * dtypes.get(info.dtype).size)
         self.stored.read_box(array, box, data)
         return data
 
     def elements(self, array: int, box: Box) -> dtypes.Array:
-        """A box's elements in one dimension, which are good until the next call."""
+        """Return a box's elements as a flat array, which is valid until the next call."""
         return dtypes.view(self.raw(array, box), self.stored.graph.arrays[array].dtype, (-1,))

@@ -14,7 +14,7 @@ from keepstep.runtime.errors import NotFoundError, printable
 
 
 class Reshaped:
-    """A copy of a checkpoint's graph. Its arrays are still the checkpoint's, by index."""
+    """An editable copy of a checkpoint's graph. It refers to the checkpoint's arrays by index."""
 
     def __init__(self, stored: OpenCheckpoint, select: str = "") -> None:
         self.stored, body = stored, stored.body
@@ -28,12 +28,12 @@ class Reshaped:
             self._select(select)
 
     def graph(self) -> SavedGraph:
-        """The graph as it is now."""
+        """Return the graph with all edits so far."""
         table, metadata = ChunkTable([], []), self.stored.body.metadata
         return SavedGraph(Body(self.root, self.nodes, self.stored.graph.arrays, table, metadata))
 
     def rename(self, old: str, new: str) -> None:
-        """Move what is at or under one path to another. Either may be empty, for the root."""
+        """Move the value or subtree at path `old` to path `new`. An empty path means the root."""
         old, new = old.strip("/"), new.strip("/")
         root = self.graph().node(self.root)
         if root is not None and root.kind == paths.FLAT:
@@ -47,7 +47,7 @@ class Reshaped:
         self._attach(names, entry, old)
 
     def compact(self) -> tuple[Body, list[int]]:
-        """A body of just what can be reached, and for each of its arrays the checkpoint's."""
+        """Return a body with only the reachable nodes and arrays, and each array's old index."""
         body = Body(None, [], [], ChunkTable([], []))
         moved: dict[int, int] = {}
 
@@ -63,7 +63,8 @@ class Reshaped:
         self.unreadable = copier.unreadable
         for node in body.nodes:
             if (record := started.read(node)) is not None:
-                started.store(record, node)  # An earlier release's has the values themselves.
+                # Replaces the plain values that earlier releases stored by digests.
+                started.store(record, node)
             if node.owners is not None:
                 node.owners = [
                     structs.replace(o, array=None if o.array is None else moved.get(o.array))
@@ -77,7 +78,7 @@ class Reshaped:
             self.root = self._add(paths.FLAT, {k: graph.at(edge) for k, edge in named.items()})
         elif type(entry := graph.at(self.stored.find(path))) is NodeRef:
             self.root = entry
-        else:  # A lone value keeps its own name.
+        else:  # A single value is wrapped in a dict under its own name.
             self.root = self._add("dict", {unquote(path.rpartition("/")[2]): entry})
 
     def _add(self, kind: str, children: dict[str, Entry]) -> NodeRef:
@@ -111,7 +112,7 @@ class Reshaped:
             del holder[edge.position], self.nodes[edge.node].values[edge.position]
             if holder:
                 return entry
-        self.root = None  # Nothing else was there.
+        self.root = None  # The root had no other contents.
         return entry
 
     def _attach(self, names: list[str], entry: Entry, old: str) -> None:
@@ -146,7 +147,7 @@ class Reshaped:
 
 
 def _with_keys(node: Node) -> list[Key]:
-    """A node's keys. A list gets its positions for keys, so that none of them shifts."""
+    """Return a node's keys. A list first becomes a dict by position, so that no item shifts."""
     if node.keys is None:
         node.kind, node.keys = "dict", [str(position) for position in range(len(node.values))]
     return node.keys

@@ -1,1 +1,1 @@
-"""What a checkpoint says about itself, as plain data: graph, arrays, chunks and paths."""
+"""The contents of a checkpoint's manifest as plain data: graph, arrays, chunks and paths."""

@@ -1,12 +1,12 @@
-"""The geometry of chunks: cutting an array into boxes, and fitting boxes together."""
+"""The geometry of boxes, which are rectangular slices of an array."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterator
 from math import prod
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, Box, Shape
 
@@ -14,12 +14,12 @@ _MAX_CUT_AXES = 8
 
 
 def whole(shape: Shape) -> Box:
-    """The box that is the whole array."""
+    """Return the box that covers the whole array."""
     return Box((0,) * len(shape), shape)
 
 
 def cut(shape: Shape, item_size: int) -> Iterator[Box]:
-    """Cut an array, in C order, into contiguous boxes no larger than a chunk may be."""
+    """Cut an array, in C order, into contiguous boxes of at most `MAX_CHUNK_BYTES` each."""
     axis, row = len(shape), item_size
     while axis and row * shape[axis - 1] <= MAX_CHUNK_BYTES:
         axis -= 1
@@ -38,12 +38,12 @@ def cut(shape: Shape, item_size: int) -> Iterator[Box]:
 
 
 def slices(box: Box) -> tuple[slice, ...]:
-    """The index that selects the box."""
+    """Return the NumPy index that selects the box."""
     return tuple(slice(at, at + n) for at, n in zip(box.start, box.shape, strict=True))
 
 
 def flat_start(box: Box, shape: Shape) -> int | None:
-    """How many elements precede the box in C order, or `None` if it is not contiguous."""
+    """Return the box's offset in elements in C order, or `None` if it is not contiguous."""
     position, spread = 0, False
     for at, length, full in zip(box.start, box.shape, shape, strict=True):
         if spread and length != full:
@@ -54,7 +54,7 @@ def flat_start(box: Box, shape: Shape) -> int | None:
 
 
 def overlap(first: Box, second: Box) -> Box | None:
-    """The part that two boxes share, if any."""
+    """Return the intersection of two boxes, or `None` if it is empty."""
     start = tuple(map(max, first.start, second.start))
     ends = zip(slices(first), slices(second), start, strict=True)
     shape = tuple(min(a.stop, b.stop) - at for a, b, at in ends)
@@ -62,19 +62,19 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def within(box: Box, outer: Box) -> Box:
-    """The box, counted from the corner of one that contains it."""
+    """Return `box` in coordinates relative to the start of `outer`, which contains it."""
     return Box(tuple(a - b for a, b in zip(box.start, outer.start, strict=True)), box.shape)
 
 
 def shifted(box: Box, corner: Shape) -> Box:
-    """The box, counted from further out. It undoes `within`."""
+    """Return `box` with `corner` added to its start. This is the inverse of `within`."""
     return Box(tuple(a + b for a, b in zip(box.start, corner, strict=True)), box.shape)
 
 
 def copy_overlap(out: memoryview, wanted: Box, held: Box, data: memoryview) -> None:
-    """Copy the part that two boxes share, from the bytes of one into those of the other."""
+    """Copy the intersection of two boxes from `data` (box `held`) to `out` (box `wanted`)."""
 
-    def elements(memory: memoryview, shape: Shape) -> "np.ndarray[Any, Any]":
+    def elements(memory: memoryview, shape: Shape) -> npt.NDArray[np.void]:
         return np.frombuffer(memory, f"V{len(memory) // prod(shape)}").reshape(shape)
 
     shared = overlap(wanted, held)
@@ -106,8 +106,9 @@ def tile(boxes: list[Box], shape: Shape) -> bool:
 
 
 def _corners_cancel(boxes: list[Box], shape: Shape) -> bool:
-    # A box is a signed sum of the orthants at its corners. So boxes tile the array exactly
-    # when all their corners cancel but the array's own, which takes no pairwise comparison.
+    # The indicator function of a box is a signed sum of the orthants at its corners. So boxes tile
+    # the array exactly when all their corners cancel except the array's own. This avoids comparing
+    # every pair of boxes.
     axes = [i for i, full in enumerate(shape) if any(box.shape[i] != full for box in boxes)]
     if len(axes) > _MAX_CUT_AXES:
         return False

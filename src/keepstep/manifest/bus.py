@@ -1,4 +1,4 @@
-"""How the bytes of an array on an accelerator travel, without a word of any framework."""
+"""A framework-independent interface for copying arrays between an accelerator and the host."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from keepstep.manifest.schema import Box
 
-# The size of the buffers that a bus lends. It holds any run of chunks, in whole pages.
+# The size of the buffers from `DeviceTransfer.lend`. It is a whole number of pages, and large
+# enough for any group of consecutive chunks that is transferred at once.
 LENT_BYTES = 32 << 20
 
 
@@ -20,7 +21,7 @@ class Piece(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """So many short stretches of an array's bytes, each `stride` bytes after the one before."""
+    """A sampling pattern: `stretches` ranges of `width` bytes, which start `stride` bytes apart."""
 
     stretches: int
     stride: int
@@ -28,47 +29,50 @@ class Samples(NamedTuple):
 
 
 class Bus(ABC):
-    """The way between host memory and one accelerator. Any thread may use it.
+    """Asynchronous copies between host memory and one accelerator. Any thread may use it.
 
-    Its copies run one after another, beside the device's other work. They are only begun here:
-    the memory must be left alone until `wait` has returned.
+    The copies run in order, concurrently with the device's other work. The methods only start a
+    copy, so the caller must not touch the memory until `wait` has returned.
     """
 
     @abstractmethod
     def allocate(self, size: int) -> memoryview:
-        """New host memory that copies reach at full speed."""
+        """Allocate host memory that the device can copy at full speed, such as pinned memory."""
 
     @abstractmethod
     def lend(self) -> AbstractContextManager[memoryview]:
-        """`LENT_BYTES` of such memory for a block. The end of the block waits."""
+        """Lend a buffer of `LENT_BYTES` of such memory. Leaving the block calls `wait`."""
 
     @abstractmethod
     def download(self, pieces: Sequence[Piece], into: memoryview) -> None:
-        """Begin to copy pieces to the host, end to end."""
+        """Start copying boxes to the host, where they are concatenated in `into`."""
 
     @abstractmethod
     def download_samples(self, arrays: Sequence[tuple[object, Samples]], into: memoryview) -> bool:
-        """Begin to copy samples of dense arrays, end to end. `False` if the device is full."""
+        """Start copying samples of dense arrays to the host, concatenated in `into`.
+
+        Returns `False` if the device is out of memory.
+        """
 
     @abstractmethod
     def wait(self) -> None:
-        """Wait for the copies that have been begun, and for nothing else."""
+        """Wait for the copies that have been started, but not for the device's other work."""
 
     @abstractmethod
     def fingerprints(self, pieces: Sequence[Piece]) -> list[str] | None:
-        """For each piece a text that tells it from others, made without fetching it.
+        """Return a hash of each box, computed on the device without copying the box to the host.
 
-        It is `None` if the device has no memory to spare.
+        Returns `None` if the device is out of memory.
         """
 
 
 @dataclass(slots=True)
 class OnDevice:
-    """The payload of an array on an accelerator. Calling it moves one box, and waits for that.
+    """The payload of an array on an accelerator. Calling it copies one box synchronously.
 
     Attributes:
-        begin: Begins to move a box, out of the array for a save and into it for a restore.
-        dense: Whether the array's bytes lie in its memory just as they are saved.
+        begin: Starts copying a box: out of the array in a save, and into the array in a restore.
+        dense: Whether the array's layout in device memory is the same as its saved layout.
     """
 
     bus: Bus

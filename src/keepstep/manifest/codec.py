@@ -1,4 +1,7 @@
-"""The bytes of `manifest.json`: a frame of fixed width, a head and a body, all checksummed."""
+"""Encoding and decoding `manifest.json`: a fixed-width opening, a header and a body.
+
+The header and the body each have a checksum.
+"""
 
 import re
 from typing import TypeVar
@@ -34,7 +37,7 @@ class _Version(msgspec.Struct):
 
 
 def encode(head: Head, body: Body) -> bytes:
-    """Serialise a manifest, and fill in the head's size and checksum of the body."""
+    """Serialise a manifest. This also sets `head.body_size` and `head.body_checksum`."""
     body_bytes = msgspec.json.encode(body)
     head.body_size, head.body_checksum = len(body_bytes), checksum(body_bytes)
     head_bytes = msgspec.json.encode(head)
@@ -45,7 +48,7 @@ def encode(head: Head, body: Body) -> bytes:
 
 
 def check_limits(*, size: int = 0, arrays: int = 0) -> None:
-    """Refuse a manifest that is larger than the format allows."""
+    """Raise `UnsupportedError` if a manifest is larger than the format allows."""
     if size > MAX_MANIFEST_BYTES:
         raise UnsupportedError(
             f"The manifest takes {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
@@ -59,18 +62,18 @@ def check_limits(*, size: int = 0, arrays: int = 0) -> None:
 
 
 def head_end(data: bytes, file_size: int) -> int:
-    """Where the head ends, given at least the first `OPENING_SIZE` bytes."""
+    """Return the offset at which the header ends. `data` has at least `OPENING_SIZE` bytes."""
     end = OPENING_SIZE + int(_opening(data)[2])
     if end > file_size:
-        raise CorruptError("it ends before its head does")
+        raise CorruptError("it ends before its header does")
     return end
 
 
 def decode_head(data: bytes, file_size: int) -> Head:
-    """Check and parse the head, given the bytes up to `head_end`."""
+    """Verify and parse the header, given the file's bytes up to `head_end`."""
     raw = data[OPENING_SIZE : head_end(data, file_size)]
     if checksum(raw).encode() != _opening(data)[1]:
-        raise CorruptError("its head does not match its checksum")
+        raise CorruptError("its header does not match its checksum")
     version = decode(raw, _Version).version
     if version > FORMAT_VERSION:
         raise UnsupportedError(
@@ -87,7 +90,7 @@ def decode_head(data: bytes, file_size: int) -> Head:
 
 
 def decode_manifest(data: bytes) -> tuple[Head, Body]:
-    """Check and parse a whole manifest. `validate` then checks that it makes sense."""
+    """Verify the checksums of a whole manifest and parse it. `validate` checks its contents."""
     head = decode_head(data, len(data))
     end = head_end(data, len(data))
     raw = memoryview(data)[end + len(_BETWEEN) : -len(_CLOSING)]

@@ -1,4 +1,4 @@
-"""Copying parts of one saved graph into another, where nodes and arrays have other numbers."""
+"""Copying parts of one saved graph into another, with new indices for nodes and arrays."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,17 +9,17 @@ from keepstep.manifest.schema import ArrayRef, Body, Entry, Node, NodeRef, is_un
 
 
 class GraphCopier:
-    """Appends copies of nodes to another list of nodes. What was shared stays shared.
+    """Appends copies of nodes to another list of nodes. A shared node is copied only once.
 
     Args:
         source: The nodes to copy from.
         target: The list to append to.
-        array: Gives the entry that stands for an array in the target, from its entry and path.
+        array: Is called with an array's entry and path, and returns its entry in the target.
 
     Attributes:
-        copies: By its index in the source, the entry of each node in the target. Add to it to
-            have a node that the target has already stand for one of the source's.
-        unreadable: The paths of the values that cannot be read. They have become `None`.
+        copies: Maps a node's index in the source to its entry in the target. Add an item to make
+            the copier reuse a node that the target already has.
+        unreadable: The paths of the values that cannot be read. They are copied as `None`.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class GraphCopier:
         self.unreadable: list[str] = []
 
     def copy(self, entry: Entry, path: str = "") -> Entry:
-        """Copy all that is under an entry, and return its entry in the target."""
+        """Copy an entry and everything below it, and return the entry of the copy."""
         if type(entry) is ArrayRef:
             return self._array(entry, path)
         if is_unreadable(entry):
@@ -51,7 +51,7 @@ class GraphCopier:
 
 
 def renumbered(body: Body, arrays: Sequence[Entry]) -> Body:
-    """A copy of a body's graph, in which `arrays[i]` stands wherever array `i` did."""
+    """Return a copy of a body's graph with each reference to array `i` replaced by `arrays[i]`."""
 
     def new(entry: Entry) -> Entry:
         return arrays[entry.index] if type(entry) is ArrayRef else entry
@@ -68,7 +68,7 @@ def renumbered(body: Body, arrays: Sequence[Entry]) -> Body:
 
 
 def add_slots(state: Node, label: str, slots: Entry) -> str:
-    """Add one parameter's slots to an optimizer's `state`, and return the key that they got."""
+    """Add one parameter's optimizer state to a `state` node, and return the unique key used."""
     labels = state.keys or []
     while label in labels:
         label += "'"

@@ -1,4 +1,4 @@
-"""State dicts. Their dotted names are nested, so that they match a module as a saved one does."""
+"""Nesting the dotted keys of a state dict, so that it matches a module as a saved module does."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ Info = dict[str, Key]
 
 
 def add(nodes: list[Node], entries: Mapping[str, Entry]) -> NodeRef:
-    """Add a node for arrays by name."""
+    """Add a node that maps names to entries. Dotted names are nested unless one has a slash."""
     nodes.append(Node(FLAT, list(entries.values()), list(entries)))
     ref = NodeRef(len(nodes) - 1)
     if not any("/" in name for name in entries):
@@ -20,9 +20,9 @@ def add(nodes: list[Node], entries: Mapping[str, Entry]) -> NodeRef:
 
 
 def nest(nodes: list[Node], index: int, versions: Mapping[str, Info] | None = None) -> None:
-    """Turn a dict into levels, if it is a state dict.
+    """If the dict at `nodes[index]` is a state dict, replace it by a tree of module nodes.
 
-    `versions` has, by their prefix, what modules have noted about themselves.
+    `versions` maps each module's prefix to the `info` that holds its version and other metadata.
     """
     node = nodes[index]
     names = [key for key in node.keys or () if isinstance(key, str)]
@@ -39,7 +39,7 @@ def _level(
     children: dict[str, Entry | dict[str, Entry]] = {}
     for name, entry in entries.items():
         first, _, rest = name.partition(".")
-        # A name stays whole if splitting it would lose something, or go too deep.
+        # A name is not split if that would lose information or nest too deeply.
         splits = rest and all(name.split(".")) and not first.startswith("[")
         if splits and first not in entries and depth < MAX_DEPTH // 4:
             below = children.setdefault(first, {})
@@ -57,7 +57,7 @@ def _level(
 
 
 def merge(body: Body, roots: list[Entry]) -> NodeRef:
-    """One state dict for several, which are its shards."""
+    """Merge the shards of a state dict into one node, and return a reference to that node."""
     graph, entries = SavedGraph(body), dict[str, Entry]()
     for root in roots:
         if type(root) is not NodeRef or body.nodes[root.index].keys is None:

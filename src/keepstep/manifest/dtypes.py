@@ -1,4 +1,4 @@
-"""The element types of the format, by NumPy's names for them."""
+"""The dtypes that the format supports, under their NumPy names."""
 
 import functools
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ Array = npt.NDArray[Any]
 
 
 class DType(NamedTuple):
-    """An element type. `code` is its safetensors name; without one it is stored as bytes."""
+    """A dtype. `code` is its safetensors name. A dtype without one is stored as raw bytes."""
 
     size: int
     code: str | None = None
@@ -56,7 +56,7 @@ _MAX_STRING = 1 << 22
 
 
 def find(name: str) -> DType | None:
-    """Look a type up. Strings of fixed width are `S<bytes>` and `U<characters>`."""
+    """Return the dtype of that name, or `None`. Strings are `S<bytes>` or `U<characters>`."""
     known = _KNOWN.get(name)
     if known is None and name[:1] in ("S", "U") and name.isascii() and len(name) < 9:
         width = int(name[1:]) if name[1:].isdigit() else 0
@@ -66,13 +66,13 @@ def find(name: str) -> DType | None:
 
 
 def safetensors_codes() -> dict[str, str]:
-    """The name in safetensors of each type that has one."""
+    """Return a mapping from dtype names to safetensors names, for the dtypes that have one."""
     return {name: dtype.code for name, dtype in _KNOWN.items() if dtype.code}
 
 
 @functools.lru_cache(maxsize=256)
 def get(name: str) -> DType:
-    """Look up a type that is known to exist."""
+    """Return the dtype of that name, or raise `UnsupportedError`."""
     found = find(name)
     if found is None:
         raise UnsupportedError(f"Unknown dtype {name!r}.")
@@ -80,15 +80,15 @@ def get(name: str) -> DType:
 
 
 @functools.lru_cache(maxsize=256)
-def name_of(dtype: np.dtype[Any]) -> str | None:
-    """The format's name for a NumPy type of either byte order, if it has one."""
+def name_of(dtype: np.dtype[np.generic]) -> str | None:
+    """Return the format's name for a NumPy dtype of either byte order, or `None`."""
     name = dtype.str[1:] if dtype.kind in "SU" else dtype.name
     return name if find(name) else None
 
 
 @functools.lru_cache(maxsize=256)
 def to_numpy(name: str) -> np.dtype[Any]:
-    """The little-endian NumPy type of that name."""
+    """Return the little-endian NumPy dtype of that name."""
     get(name)
     if name in _FROM_ML_DTYPES:
         import ml_dtypes  # Slow to import, and most checkpoints never need it.
@@ -106,7 +106,7 @@ def to_numpy(name: str) -> np.dtype[Any]:
 
 
 def empty(dtype: str, shape: tuple[int, ...]) -> Array:
-    """A new array, yet to be written."""
+    """Return a new, uninitialised array."""
     try:
         return np.empty(shape, to_numpy(dtype))
     except ValueError as error:
@@ -114,10 +114,10 @@ def empty(dtype: str, shape: tuple[int, ...]) -> Array:
 
 
 def bytes_of(array: Array) -> memoryview:
-    """The memory of a C-contiguous array, without a copy."""
+    """Return the bytes of a C-contiguous array, without copying."""
     return array.reshape(-1).view(np.uint8).data
 
 
 def view(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
-    """Memory as an array, without a copy."""
+    """Return an array that views `data`, without copying."""
     return np.frombuffer(data, to_numpy(dtype)).reshape(shape)

@@ -1,6 +1,7 @@
-"""What PyTorch's modules note about themselves on a state dict, such as their versions.
+"""Storing the `_metadata` of a PyTorch state dict, which holds each module's version.
 
-A module's note is in the `info` of its node. A state dict that was saved as a dict has all of them.
+A saved module has its own metadata in the `info` of its node. A state dict that was saved as a dict
+has the metadata of all its modules in the `info` of the dict's node.
 """
 
 import json
@@ -9,35 +10,35 @@ from typing import Any
 
 from keepstep.manifest.schema import Key
 
-# Where a state dict has them, by each module's prefix.
+# The attribute of a state dict that maps each module's prefix to that module's metadata.
 ATTRIBUTE = "_metadata"
-Notes = dict[str, dict[str, Any]]
-_PLAIN = {"version": 1}
+MetadataByPrefix = dict[str, dict[str, Any]]
+_DEFAULT = {"version": 1}
 
 
 def of_module(info: Mapping[str, Key]) -> dict[str, Any]:
-    """The note in a module's `info`."""
+    """Return the metadata that is stored in a module node's `info`."""
     return {"version": info.get("version", 1), **_parsed(info.get("metadata"))}
 
 
-def module_info(note: Mapping[str, Any]) -> dict[str, Key]:
-    """The `info` for a module's note. Raises `TypeError` or `ValueError` if that is no JSON."""
-    rest = dict(note)
+def module_info(metadata: Mapping[str, object]) -> dict[str, Key]:
+    """Encode a module's metadata as `info`. Raises `TypeError` or `ValueError` if it is no JSON."""
+    rest: dict[str, Any] = dict(metadata)
     version = rest.pop("version", 1)
     info: dict[str, Key] = {} if version == 1 else {"version": version}
     return info | ({"metadata": json.dumps(rest)} if rest else {})
 
 
-def of_dict(info: Mapping[str, Key]) -> Notes:
-    """The notes in a dict's `info`."""
-    return {key: note for key, note in _parsed(info.get("notes")).items() if type(note) is dict}
+def of_dict(info: Mapping[str, Key]) -> MetadataByPrefix:
+    """Return the metadata of all modules that is stored in a dict node's `info`."""
+    return {key: entry for key, entry in _parsed(info.get("notes")).items() if type(entry) is dict}
 
 
-def dict_info(noted: Any) -> dict[str, Key]:
-    """The `info` for a state dict's notes, unless they say nothing or are something else."""
+def dict_info(by_prefix: Any) -> dict[str, Key]:
+    """Encode a state dict's `_metadata` as `info`. Default or invalid metadata is not stored."""
     try:
-        is_plain = all(note == _PLAIN for note in noted.values())
-        return {} if is_plain else {"notes": json.dumps(noted)}
+        is_default = all(entry == _DEFAULT for entry in by_prefix.values())
+        return {} if is_default else {"notes": json.dumps(by_prefix)}
     except (AttributeError, TypeError, ValueError):
         return {}
 

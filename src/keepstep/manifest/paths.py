@@ -1,37 +1,40 @@
-"""How keys are spelled in a path. Different keys of one container never share a spelling."""
+"""How keys are written in a path. Different keys of one container give different segments."""
 
 import re
 from urllib.parse import quote
 
 from keepstep.manifest.schema import Atom, Key, Node
 
-# The kind of node whose keys are whole names, which stand in a path as they were given.
+# The kind of node whose keys are complete names, which appear in a path without escaping.
 FLAT = "flat"
-# In the `info` of a module that stands for a state dict, or for a level that its dots imply.
+# The `info` key of a module node that was built from a state dict, and its two values: `OUTER` for
+# the state dict itself, and `INNER` for a level that its dotted keys imply.
 DOTTED, OUTER, INNER = "dotted", "outer", "inner"
-# In the `info` of the root of a graph that TensorFlow wrote. It tracks objects and not paths, so
-# a value is used once any path to it is.
+# An `info` key of the root of a graph that TensorFlow wrote. TensorFlow tracks objects and not
+# paths, so a value counts as restored once it has been restored through any path.
 BY_OBJECT = "by_object"
-# In the `info` of a stack of layers: their numbers, in the order in which data reaches them.
+# An `info` key of a stack of layers. It lists their positions in the order of the data flow.
 FLOW = "flow"
-# In the `info` of a dict from a format that has turned all keys into text.
+# An `info` key of a dict from a format that converts all keys to strings.
 TEXT_KEYS = "text_keys"
-# In the `info` of a node whose names only a live model can make sense of: whose layout it is in.
+# An `info` key of a node whose names can only be interpreted with the live model. It names the
+# library whose layout the node has.
 LAYOUT = "layout"
 # Children that keepstep adds to an object's own state. A checkpoint may lack them.
 METRIC_STATE, INNER_OPTIMIZERS = "_metric_state", "_inner_optimizers"
 ADDED = (METRIC_STATE, INNER_OPTIMIZERS)
-# The child of an optimizer with the parameters that nothing else holds, by their position.
+# The child of an optimizer that holds, by position, the parameters that no other object holds.
 PARAMETER_VALUES = "_parameter_values"
 
 _SPECIAL = re.compile(r"[%/]|\A\[(?=.*\]\Z)", re.DOTALL)
 
 
 def spell(key: Key) -> str:
-    """A key as one segment of a path.
+    """Return the path segment for a key.
 
-    A string stands as it is, with `%` and `/` percent-encoded. Any other key, and the empty
-    string, stands in square brackets; so a string in brackets has its first one encoded.
+    A string is used as it is, with `%` and `/` percent-encoded. Any other key, and the empty
+    string, is put in square brackets. To avoid a clash, a string that is itself in square brackets
+    has its opening bracket encoded.
     """
     if type(key) is str and key:
         if "/" in key or "%" in key or key[0] == "[":
@@ -44,7 +47,7 @@ def _literal(key: Key) -> str:
     if not isinstance(key, Atom):
         return repr(key)
     if key.kind == "enum":
-        return key.text  # Without its module, which differs when a script is imported.
+        return key.text  # The module is left out, since its name differs when a script is imported.
     parts = ", ".join(map(_literal, key.parts))
     if key.kind == "tuple":
         return f"({parts},)" if len(key.parts) == 1 else f"({parts})"

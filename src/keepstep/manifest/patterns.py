@@ -1,4 +1,4 @@
-"""Sets of paths, as users give them: each is a path or a pattern, and covers all below it."""
+"""Sets of paths that users pass. Each path or pattern also covers everything below it."""
 
 import fnmatch
 import re
@@ -8,15 +8,15 @@ from keepstep.manifest.paths import INNER_OPTIMIZERS
 
 PathPatterns = Iterable[str] | str
 
-# The settings and slots of a wrapped optimizer are also known by the wrapper's path.
+# The hyperparameters and state of a wrapped optimizer also match under the wrapper's path.
 _INNER = re.compile(f"/{INNER_OPTIMIZERS}/[^/]+")
 
 
 class Patterns:
-    """Paths in which `*` stands for any characters, `/` included.
+    """A set of path patterns, in which `*` matches any characters, including `/`.
 
     Args:
-        argument: The name under which the user gave them, for an error.
+        argument: The name of the argument that the user passed them as, for error messages.
     """
 
     def __init__(self, given: PathPatterns = (), argument: str = "") -> None:
@@ -36,18 +36,18 @@ class Patterns:
         return list(self._compiled)
 
     def covering(self, path: str) -> list[str]:
-        """Those that match the path, or a path above it."""
+        """Return the patterns that match `path` or one of its parents."""
         spellings = {path, without_inner(path)}
         return [text for text, regex in self._compiled.items() if any(map(regex.match, spellings))]
 
 
 def without_inner(path: str) -> str:
-    """A path into a wrapped optimizer, as if the wrapper were that optimizer."""
+    """Shorten a path into a wrapped optimizer, as if the wrapper were that optimizer."""
     return _INNER.sub("", path)
 
 
 def generalised(paths: Iterable[str]) -> list[str]:
-    """Fewer patterns for some paths, with `*` where they differ only in a position."""
+    """Summarise paths as patterns, with `*` where several paths differ only in an index."""
     alike: dict[str, list[str]] = {}
     for path in paths:
         alike.setdefault(re.sub(r"(?<=/)\d+(?=/|$)", "*", path), []).append(path)

@@ -1,4 +1,4 @@
-"""How an array's bytes pass between objects and files, so that neither knows the other."""
+"""Payloads: how an array's bytes pass between objects and files, which do not know each other."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from typing import NamedTuple
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.schema import Box
 
-# Either an array's own memory, in C order and little-endian, or a function that moves one
-# box of it: into the given bytes when saving, and out of them when restoring.
+# Either an array's own memory, in C order and little-endian, or a function that copies one box of
+# the array: into the given buffer in a save, and out of that buffer in a restore.
 Payload = memoryview | Callable[[Box, memoryview], None]
 
 
 class Shard(NamedTuple):
-    """A box of an array that this process holds, as copy number `copy` of `copies` in the job."""
+    """A box of an array that this process holds. It is replica `copy` of `copies` in the job."""
 
     box: Box
     payload: Payload
@@ -24,13 +24,13 @@ class Shard(NamedTuple):
 
 @dataclass
 class Sharded:
-    """The payload of an array that is spread over devices. It can be read where it is held."""
+    """The payload of an array that is sharded over devices. Only local shards can be read."""
 
     dtype: str
     shards: list[Shard]
-    # Whether every process holds all of it, and its framework keeps those copies equal.
+    # Whether every process holds the whole array, and the framework keeps the replicas equal.
     replicated: bool = False
-    # Tells which processes hold it, if that is not all of them.
+    # Identifies the processes that hold the array. It is empty if all processes do.
     mesh: str = ""
 
     def covers(self, box: Box) -> bool:
@@ -56,4 +56,4 @@ class Sharded:
 
 
 class GoneError(Exception):
-    """A payload's array has been deleted since it was captured, as by a donation in JAX."""
+    """A payload's array was deleted after it was captured, as by buffer donation in JAX."""

@@ -1,4 +1,4 @@
-"""What it takes to write a model as a Hugging Face folder. It is stored in the model's node."""
+"""The information needed to write a model as a Hugging Face folder, stored in the model's node."""
 
 import msgspec
 
@@ -8,7 +8,7 @@ KEY = "huggingface"
 
 
 class Source(msgspec.Struct, array_like=True, omit_defaults=True):
-    """What a key on disk holds: one of the module's arrays, or a box of it in another shape."""
+    """The source of a key on disk: one of the module's arrays, or a reshaped box of that array."""
 
     key: str
     box: Box | None = None
@@ -16,14 +16,14 @@ class Source(msgspec.Struct, array_like=True, omit_defaults=True):
 
 
 class Pretrained(msgspec.Struct, omit_defaults=True):
-    """A model of transformers or PEFT.
+    """How to write a transformers or PEFT model as a Hugging Face folder.
 
     Attributes:
         files: The text of each config file, by its name.
-        sources: The keys on disk that are not the module's own.
-        tied: The module's keys that `from_pretrained` ties to others, and does not look for.
+        sources: The source of each key on disk that is not one of the module's own keys.
+        tied: The module's keys that `from_pretrained` ties to other keys, and does not load.
         is_adapter: Whether only `sources` are written, as PEFT does.
-        refusal: Why no such folder can be written, if none can.
+        refusal: The reason why the folder cannot be written, or empty if it can.
     """
 
     files: dict[str, str] = {}
@@ -33,12 +33,12 @@ class Pretrained(msgspec.Struct, omit_defaults=True):
     refusal: str = ""
 
     def as_info(self) -> dict[str, Key]:
-        """For a node's `info`."""
+        """Encode this record as an item of a node's `info`."""
         return {KEY: msgspec.json.encode(self).decode()}
 
 
 def of(node: Node) -> Pretrained | None:
-    """What a node says of its model, if it is one's."""
+    """Return the record in a model's node, or `None` if the node has no valid one."""
     text = (node.info or {}).get(KEY)
     try:
         return msgspec.json.decode(text, type=Pretrained) if isinstance(text, str) else None

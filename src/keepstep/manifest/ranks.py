@@ -1,7 +1,8 @@
-"""From the graphs that the ranks of a job saved to the one that a rank restores from.
+"""Building the graph that one rank restores from, out of the graphs that all ranks saved.
 
-With as many ranks as then, each has its own graph. Otherwise each gets all that any rank had.
-Where their values differed, it gets those of its own number, or else those of rank 0.
+If the world size is unchanged, each rank gets its own graph. Otherwise each rank gets everything
+that any rank saved. Where the ranks saved different values, a rank gets those of the saved rank
+with the same number, or those of rank 0 if there was no such rank.
 """
 
 from collections.abc import Callable
@@ -14,22 +15,24 @@ from keepstep.manifest.copying import GraphCopier, add_slots
 from keepstep.manifest.saved import OPAQUE, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import UNMAPPED, Body, Entry, Node, NodeRef, Owner
 
-# A node's `info` may give its scope: whose it is when the number of ranks changes.
+# A node's `info` may have a scope, which says how the node maps to ranks when the world size
+# changes.
 SCOPE = "scope"
-OWN = "rank"  # No other rank's.
-STREAM = "stream"  # No other rank's, unless all ranks had the same.
-PORTABLE = "any"  # Any rank's will do.
-SPREAD = "spread"  # An optimizer of which each rank has only some slots.
+OWN = "rank"  # Valid only on the rank that saved it.
+STREAM = "stream"  # Like `OWN`, unless all ranks saved the same value.
+PORTABLE = "any"  # Any rank's value is valid on any rank.
+SPREAD = "spread"  # An optimizer whose state is sharded across ranks by parameter.
 
 
 @dataclass
 class RankView:
-    """One rank's graph, and the paths that could not be mapped to it.
+    """The graph that one rank restores from, and the paths that could not be mapped to it.
 
     Attributes:
-        source: The rank whose values it has.
-        differing: Where ranks had different values, of which some now go to no rank or to several.
-        unmapped: Where this rank has no saved value, and keeps its own.
+        source: The saved rank whose values the graph has.
+        differing: The paths at which the saved ranks had different values. After a change of world
+            size, some of those values go to no rank or to several.
+        unmapped: The paths at which this rank has no saved value, and keeps its live one.
     """
 
     body: Body
@@ -40,7 +43,10 @@ class RankView:
 
 
 def rank_view(body_of: Callable[[int], Body], saved_size: int, rank: int, size: int) -> RankView:
-    """The graph for one of `size` ranks. `body_of` gives one object for graphs that are equal."""
+    """Build the graph for one of `size` ranks.
+
+    `body_of` returns a saved rank's graph. It must return the same object for equal graphs.
+    """
     own = body_of(first := rank if rank < saved_size else 0)
     spread = any(_scope(node) == SPREAD for node in own.nodes if node.owners)
     if size == saved_size and not spread:
@@ -60,6 +66,7 @@ def _scope(node: Node) -> object:
 
 
 def _unmap(result: RankView) -> None:
+    """Replace the state that belongs to a single saved rank by `UNMAPPED`, for a new rank."""
     body, seen = result.body, set()
     top = Node("list", [body.root])
     stack = [(top, [""])]
@@ -80,7 +87,7 @@ def _unmap(result: RankView) -> None:
 
 
 class _Merge:
-    """Adds what another rank's graph has and a view's lacks, and notes where the two differ."""
+    """Adds to a `RankView` what only another rank saved, and records where their values differ."""
 
     def __init__(self, result: RankView, other: Body, *, resized: bool) -> None:
         self._result, self._nodes, self._resized = result, result.body.nodes, resized
@@ -128,7 +135,8 @@ class _Merge:
             theirs, below = other.values[position], paths.join(path, segment)
             if segment in places:
                 self.walk(node.values[places[segment]], theirs, below)
-            elif self._resized and self._other.holds(theirs):  # Such as a stage of a pipeline.
+            # For example, another stage of a pipeline-parallel model.
+            elif self._resized and self._other.holds(theirs):
                 assert node.keys is not None
                 assert other.keys is not None
                 node.keys = [*node.keys, other.keys[position]]
@@ -189,10 +197,10 @@ def _alike(node: Node, other: Node) -> bool:
 
 
 def variant_key(key: str, rank: int) -> str:
-    """The key of a rank's array that differs from the one that has this key already."""
+    """Return the key for a rank's array that differs from another rank's array with this key."""
     return f"{key}%rank{rank}"  # No path has a bare percent sign.
 
 
 def base_key(key: str) -> str:
-    """The key without what `variant_key` has added."""
+    """Return the key without the suffix that `variant_key` adds."""
     return key.partition("%rank")[0]

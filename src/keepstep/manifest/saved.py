@@ -1,4 +1,4 @@
-"""Finding one's way around a saved object graph."""
+"""Navigating a saved object graph."""
 
 import re
 from collections import deque
@@ -27,24 +27,24 @@ from keepstep.manifest.schema import (
 
 SEQUENCES = frozenset({"list", "tuple", "deque"})
 RECORDS = frozenset({"namedtuple", "dataclass"})
-# Kinds that are only data, and so can be made without a live object to fill.
+# Node kinds that are plain data, and so can be created without a live object to restore into.
 PLAIN = SEQUENCES | RECORDS | {"dict", paths.FLAT, "data"}
-# Kinds whose children belong together, and are handed over as one.
+# Node kinds whose children are restored together, as for a state_dict-style object.
 OPAQUE = frozenset({"object", "data"})
-# The signature of an optimizer node whose slots are gradients.
+# The signature of an optimizer node whose per-parameter state is gradients.
 GRADIENTS = "keepstep.Gradients"
 
 
 class Holds(IntFlag):
-    """What there is in a part of a graph, beside simple values."""
+    """What a part of a graph contains, apart from simple values."""
 
     NOTHING = 0
     ARRAYS = 1
-    OBJECTS = 2  # Weights, modules, optimizers: things that only their owner can make.
+    OBJECTS = 2  # Weights, modules and optimizers, which only the user's code can create.
 
 
 class Edge(Struct, frozen=True, gc=False):
-    """A place in the saved graph: a node, and a position among its children."""
+    """A place in the saved graph: a node's index, and a position among that node's children."""
 
     node: int
     position: int
@@ -52,7 +52,8 @@ class Edge(Struct, frozen=True, gc=False):
 
 ROOT, METADATA = Edge(-1, 0), Edge(-1, 1)
 
-# How a restore has claimed an edge: to be matched child by child, or whole.
+# How a restore has claimed an edge: `OPEN` if its children are matched one by one, and `DONE` if it
+# has been claimed as a whole.
 OPEN, DONE = 1, 2
 
 
@@ -62,7 +63,7 @@ def size_of(info: ArrayInfo) -> int:
 
 
 def optimizer_parts(optimizer: Node, nodes: list[Node]) -> tuple[Node, Node]:
-    """The nodes with an optimizer's groups and with its slots."""
+    """Return the `param_groups` node and the `state` node of a saved optimizer."""
     children = dict(zip(optimizer.keys or (), optimizer.values, strict=True))
     groups, state = children["param_groups"], children["state"]
     assert type(groups) is NodeRef
@@ -80,11 +81,12 @@ class SavedGraph:
     """The graph of a validated manifest.
 
     Attributes:
-        by_object: Whether a value that several paths lead to needs only one of them claimed.
+        by_object: Whether a value with several paths counts as claimed once any one of them is.
     """
 
     def __init__(self, body: Body) -> None:
-        # The root hangs from a node of its own, at index -1, so that it is an edge like any.
+        # The root and the metadata are children of an extra node at index -1, so that they can be
+        # addressed by an `Edge` like any other entry.
         self.nodes = [*body.nodes, Node("list", [body.root, body.metadata])]
         self.arrays = body.arrays
         self._positions: dict[int, dict[str, int]] = {}
@@ -93,7 +95,7 @@ class SavedGraph:
         self.by_object = root is not None and paths.BY_OBJECT in (root.info or ())
 
     def at(self, edge: Edge) -> Entry:
-        """What an edge leads to."""
+        """Return the entry that an edge leads to."""
         return self.nodes[edge.node].values[edge.position]
 
     def node(self, entry: Entry) -> Node | None:
@@ -101,7 +103,7 @@ class SavedGraph:
         return self.nodes[entry.index] if type(entry) is NodeRef else None
 
     def array_at(self, edge: Edge) -> int | None:
-        """The array that an edge leads to, if it leads to one."""
+        """Return the index of the array that an edge leads to, or `None` if it is no array."""
         entry = self.at(edge)
         return entry.index if type(entry) is ArrayRef else None
 
@@ -119,19 +121,19 @@ class SavedGraph:
         return None if position is None else Edge(node, position)
 
     def inside_box(self, edge: Edge, key: str) -> Edge | None:
-        """If an edge leads to a node that has this key and no other, the edge to its child."""
+        """If `edge` leads to a node whose only key is `key`, return the edge to that child."""
         entry = self.at(edge)
         is_box = type(entry) is NodeRef and self.nodes[entry.index].keys == [key]
         return Edge(entry.index, 0) if is_box and type(entry) is NodeRef else None
 
     def route(self, path: str, start: Edge = ROOT) -> list[Edge] | None:
-        """The edges that a path follows, `start` first, or `None` if it leads nowhere."""
+        """Return the edges along a path, `start` first, or `None` if the path does not exist."""
         route, rest = [start], path
         while rest:
             entry = self.at(route[-1])
             if type(entry) is not NodeRef:
                 return None
-            # A flat name may have slashes of its own, and the longest that exists wins.
+            # A flat name may itself contain slashes. The longest name that exists is used.
             flat = self.nodes[entry.index].kind == paths.FLAT
             segment = rest if flat else rest.partition("/")[0]
             joint = "." if paths.is_dotted(self.nodes[entry.index]) else "/"
@@ -144,7 +146,7 @@ class SavedGraph:
         return route
 
     def flat_names_under(self, prefix: str) -> dict[str, Edge]:
-        """The rest of each flat name that a path ends in the middle of."""
+        """Find the flat names that continue the path `prefix`. Maps their remainders to edges."""
         above = prefix
         while (route := self.route(above)) is None:
             above = above.rpartition("/")[0]
@@ -158,17 +160,17 @@ class SavedGraph:
         }
 
     def dotted_names(
-        self, node: int, noted: notes.Notes | None = None
+        self, node: int, metadata: notes.MetadataByPrefix | None = None
     ) -> Iterator[tuple[str, Edge]]:
-        """The keys of the state dict that a node stands for, each with its edge.
+        """Yield the dotted keys of the state dict that a node was built from, each with its edge.
 
-        What its modules have noted is added to `noted`.
+        If `metadata` is given, the metadata of each module is added to it.
         """
         seen = {node}
 
         def below(index: int, prefix: str) -> Iterator[tuple[str, Edge]]:
-            if noted is not None:
-                noted[prefix[:-1]] = notes.of_module(self.nodes[index].info or {})
+            if metadata is not None:
+                metadata[prefix[:-1]] = notes.of_module(self.nodes[index].info or {})
             for position, key in enumerate(self.nodes[index].keys or ()):
                 entry = self.nodes[index].values[position]
                 info = (child := self.node(entry)) and child.info
@@ -182,37 +184,37 @@ class SavedGraph:
         return below(node, "")
 
     def dotted_info(self, node: int) -> dict[str, Key]:
-        """The `info` that such a state dict would have if it had been saved as a dict."""
-        noted: notes.Notes = {}
-        deque(self.dotted_names(node, noted), maxlen=0)
-        return notes.dict_info(noted)
+        """Return the `info` that a nested state dict would have if it had been saved as a dict."""
+        metadata: notes.MetadataByPrefix = {}
+        deque(self.dotted_names(node, metadata), maxlen=0)
+        return notes.dict_info(metadata)
 
     def replace(self, edge: Edge, entry: Entry) -> None:
-        """Have an edge lead somewhere else. The body that the graph was made from stays."""
+        """Point an edge at another entry. The original `Body` is not modified."""
         values = list(self.nodes[edge.node].values)
         values[edge.position] = entry
         self.nodes[edge.node] = structs.replace(self.nodes[edge.node], values=values)
 
     def add_node(self, node: Node) -> NodeRef:
-        """Append a node. The body that the graph was made from does not get it."""
+        """Append a node and return a reference to it. The original `Body` is not modified."""
         self.nodes.insert(-1, node)
         return NodeRef(len(self.nodes) - 2)
 
     @contextmanager
     def growing(self) -> Iterator[list[Node]]:
-        """A block with a list of the nodes, to which more can be appended."""
+        """Yield a list of the nodes. Nodes that the block appends to it are added to the graph."""
         nodes = self.nodes[:-1]
         count = len(nodes)
         yield nodes
         self.nodes[-1:-1] = nodes[count:]
 
     def set_node(self, index: int, node: Node) -> None:
-        """Replace a node by one whose children begin with the same ones."""
+        """Replace a node. The new node must keep the existing children at their positions."""
         self.nodes[index] = node
         self._positions.pop(index, None)
 
     def number_keys(self, index: int, live: object) -> None:
-        """Turn keys back into numbers, if a format has made text of them and the live ones are."""
+        """Convert keys that a format stored as strings back to integers, if `live` has int keys."""
         node = self.nodes[index]
         if paths.TEXT_KEYS not in (node.info or ()) or not isinstance(live, dict):
             return
@@ -223,7 +225,8 @@ class SavedGraph:
             self.set_node(index, structs.replace(node, keys=keys))
 
     def reach(self, entry: Entry, avoid: Container[Entry] = ()) -> Iterator[Entry]:
-        """The entry and all that can be reached from it, each node once."""
+        """Yield an entry and all its descendants, each node once. Entries in `avoid` are skipped.
+        """
         seen: set[int] = set()
         stack = [entry]
         while stack:
@@ -238,7 +241,7 @@ class SavedGraph:
             yield entry
 
     def holds(self, entry: Entry) -> Holds:
-        """Whether arrays, objects or neither can be reached from an entry."""
+        """Return whether arrays, objects, both or neither can be reached from an entry."""
         if type(entry) is NodeRef and entry.index in self._holds:
             return self._holds[entry.index]
         arrays = objects = False
@@ -257,10 +260,10 @@ class SavedGraph:
     def walk(
         self, entry: Entry, path: str = "", enter: Callable[[NodeRef], bool] | None = None
     ) -> Iterator[tuple[str, Entry]]:
-        """The paths and entries of all that ends a branch, depth first.
+        """Yield the path and the entry of each leaf below an entry, depth first.
 
-        A node is entered once, at the first path to it. One for which `enter` is false ends
-        its branch, and is given at each path to it.
+        Each node is entered only once, at the first path to it. A node for which `enter` returns
+        false counts as a leaf, and is yielded at every path to it.
         """
         seen: set[int] = set()
         stack = [(path, entry)]
@@ -273,14 +276,15 @@ class SavedGraph:
                 stack.extend(reversed(children_of(self.nodes[entry.index], path)))
 
     def leaves(self, entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
-        """What a person would call the values under an entry, with their paths.
+        """Yield the values below an entry, with their paths, as they are reported to users.
 
-        An opaque object is one value, and so is a list or a dict of simple values.
+        A state_dict-style object counts as one value, and so does a list or a dict of simple
+        values. `None` and placeholders are left out.
         """
         for below, leaf in self.walk(entry, path, self._has_parts):
             node = self.node(leaf)
-            no_slots = node is not None and node.kind == paths.FLAT and not node.values
-            if leaf not in (None, ABSENT, CODE, LOST, UNBUILT, UNMAPPED) and not no_slots:
+            is_empty_state = node is not None and node.kind == paths.FLAT and not node.values
+            if leaf not in (None, ABSENT, CODE, LOST, UNBUILT, UNMAPPED) and not is_empty_state:
                 yield below, leaf
 
     def _has_parts(self, ref: NodeRef) -> bool:

@@ -26,7 +26,7 @@ class ArrayRef(Struct, tag="array", array_like=True, frozen=True, gc=False):
 
 
 class Atom(Struct, tag="atom", array_like=True, frozen=True, gc=False, omit_defaults=True):
-    """An immutable value that JSON has no exact form for, as a kind, a text and parts."""
+    """An immutable value that JSON cannot represent exactly, encoded as a kind, text and parts."""
 
     kind: str
     text: str
@@ -36,34 +36,35 @@ class Atom(Struct, tag="atom", array_like=True, frozen=True, gc=False, omit_defa
 Key = None | bool | int | float | str | Atom
 Entry = None | bool | int | float | str | Atom | NodeRef | ArrayRef
 
-# Stands for an array that did not exist yet, such as a lazy layer's weight.
+# A placeholder for an array that did not exist yet, such as a lazy layer's weight.
 UNBUILT = Atom("unbuilt", "")
-# Stands for a function inside an object's state. A restore keeps the live one.
+# A placeholder for a function inside an object's state. A restore keeps the live function.
 CODE = Atom("code", "")
-# Stands, in memory only, for a value that belongs to another rank.
+# A placeholder, never stored, for a value that belongs to another rank.
 UNMAPPED = Atom("unmapped", "")
-# Stands, in memory only, for state that another library's format leaves out on purpose.
+# A placeholder, never stored, for state that another library's format omits on purpose.
 ABSENT = Atom("absent", "")
-# Likewise, for state without which a run does not go on exactly.
+# Like `ABSENT`, for omitted state that an exact resume needs.
 LOST = Atom("absent", "lost")
-# The kind of atom that stands, in memory only, for a value that cannot be read. Its text says why.
+# The kind of the placeholder, never stored, for a value that cannot be read. The atom's text gives
+# the reason.
 UNREADABLE = "unreadable"
 
 
 def is_unreadable(entry: Entry) -> bool:
-    """Whether an entry stands for a value that cannot be read."""
+    """Whether an entry is the placeholder for a value that cannot be read."""
     return type(entry) is Atom and entry.kind == UNREADABLE
 
 
 class Owner(Struct, array_like=True, gc=False):
-    """One parameter of an optimizer. With `slots`, it is the edge to that parameter's state.
+    """One parameter of an optimizer, and the link to that parameter's optimizer state.
 
     Attributes:
         array: The parameter's index in `Body.arrays`, if it was saved too.
         name: The optimizer's own name for the parameter, if it has one.
         shape: The parameter's shape, unless it was not built yet.
-        group: Its position in the optimizer's `param_groups`.
-        slots: The key of its slots in the optimizer's `state`, if it has any.
+        group: The index of the parameter's group in the optimizer's `param_groups`.
+        slots: The parameter's key in the optimizer's `state`, if it has optimizer state.
     """
 
     array: int | None
@@ -74,7 +75,7 @@ class Owner(Struct, array_like=True, gc=False):
 
 
 class Node(Struct, gc=False, omit_defaults=True):
-    """A container or an object. Without `keys`, its children are known by position."""
+    """A container or an object. If `keys` is `None`, its children are identified by position."""
 
     kind: str
     values: list[Entry]
@@ -84,15 +85,17 @@ class Node(Struct, gc=False, omit_defaults=True):
 
 
 class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
-    """A whole array, however it is cut into chunks.
+    """The description of a whole array, independent of how it is cut into chunks.
 
     Attributes:
-        key: The first path at which the array was met.
+        key: The first path at which the save found the array.
         origin: The kind of object it came from, such as `numpy` or `torch.parameter`.
         role: `trainable` or `frozen` for a weight, and empty for plain data.
         device: The type of device it was on, and empty for the host.
-        axes: If it was not in C order, its axes from the outermost in memory, such as `1 0`.
-        place: For plain data, where it lay in the memory that it viewed. See `graph.places`.
+        axes: For an array that was not in C order, its axes from the outermost to the innermost in
+            memory, such as `1 0`.
+        place: For plain data, the array's position in the allocation that it was a view of. See
+            `graph.places`.
     """
 
     key: str
@@ -106,14 +109,14 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
 
 
 class Box(Struct, array_like=True, frozen=True, gc=False):
-    """A rectangular part of an array."""
+    """A rectangular slice of an array."""
 
     start: Shape
     shape: Shape
 
 
 class Chunk(Struct, array_like=True, gc=False, omit_defaults=True):
-    """Where one box of an array is stored. No box means the whole array."""
+    """Where one box of an array is stored. If `box` is `None`, the chunk is the whole array."""
 
     array: int
     file: int
@@ -140,7 +143,7 @@ class ChunkTable(Struct):
 
 
 class TableFile(Struct, gc=False):
-    """A further `ChunkTable`, or a `RankGraph`, kept in a JSON file of its own."""
+    """A separate JSON file that holds an additional `ChunkTable` or a `RankGraph`."""
 
     name: str
     size: int
@@ -148,7 +151,7 @@ class TableFile(Struct, gc=False):
 
 
 class RankGraph(Struct):
-    """The objects of one rank. Its arrays are among those of the `Body`."""
+    """The object graph of one rank. Its array references index `Body.arrays`."""
 
     root: Entry
     nodes: list[Node]
@@ -159,7 +162,8 @@ class Body(Struct, omit_defaults=True):
     """The object graph, its arrays, and where their bytes are.
 
     Attributes:
-        ranks: If several processes saved, each one's graph, or `None` if it is this one.
+        ranks: If several processes saved, the file with each rank's graph. `None` means that the
+            rank has this body's graph.
     """
 
     root: Entry
@@ -172,20 +176,22 @@ class Body(Struct, omit_defaults=True):
 
 
 class Lineage(Struct, frozen=True, omit_defaults=True):
-    """Which run a checkpoint belongs to, and what its writer knew of that run's folder.
+    """Which run a checkpoint belongs to, and what its writer knew about that run's folder.
 
     Attributes:
         run: The run's id.
-        attempt: The id of the stretch of training that wrote it. Each process begins a new attempt,
-            and so does each restore.
+        attempt: The id of the attempt, or uninterrupted period of training, that wrote the
+            checkpoint. Each new process and each restore starts a new attempt.
         resumed_from: The save id of the checkpoint that the attempt restored.
-        seen: For earlier attempts of the run, the highest order of theirs that this one had seen.
-        seen_up_to: An order up to which it counts as having seen all. This keeps `seen` short.
-        adopted: The checkpoints without a lineage that it took over, by the last half of their ids.
-        passed_over: Like `seen`, for the other runs that this one was chosen over.
+        seen: For each earlier attempt of the run, the highest order of its checkpoints that this
+            attempt had seen.
+        seen_up_to: All checkpoints up to this order count as seen. This keeps `seen` short.
+        adopted: The checkpoints without a lineage that the run has taken over, identified by the
+            second half of their save ids.
+        passed_over: Like `seen`, for the other runs that were skipped when this run was chosen.
         mirror: A hash of the mirror's location, if the attempt had one.
-        began_beside: The name of another library's latest checkpoint, if the run began in that
-            folder without restoring it, and has not been resumed since.
+        began_beside: The name of another library's latest checkpoint, if this run started in the
+            same folder without restoring that checkpoint, and has not been resumed since.
     """
 
     run: str
@@ -200,17 +206,22 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
 
 
 class Head(Struct):
-    """What a listing needs. A metric that is not finite is `"nan"`, `"inf"` or `"-inf"`.
+    """The manifest header, which has everything needed to list a checkpoint.
+
+    A metric that is not finite is stored as `"nan"`, `"inf"` or `"-inf"`.
 
     Attributes:
-        finite: Whether the state shows no sign of divergence, or `None` if nobody looked.
-        not_finite: The keys of the first few arrays that do show it.
-        harmless_nan: The keys of the arrays that held NaN before, and so show nothing by it.
-        lineage: Set if a manager or a trainer saved it, or if it was saved into their folder.
+        finite: Whether the state shows no sign of divergence, or `None` if that was not checked.
+        not_finite: The keys of the first few arrays that show divergence.
+        harmless_nan: The keys of the arrays that already held NaN earlier in the run, so that a NaN
+            in them is no sign of divergence.
+        lineage: Set if a manager or a trainer saved the checkpoint, or if it was saved into the
+            folder of one.
         linked_runs: The ids of the runs to which other managers were saving the same objects.
         previous_step: The step that the run had saved or restored before this one.
         auto_numbered: Whether `step` is only the next free number, and not a count of steps.
-        weights_checksum: If it has metrics, a checksum of the weights that they were measured on.
+        weights_checksum: If there are metrics, a checksum of the weights that they were measured
+            on.
     """
 
     version: int

@@ -1,4 +1,4 @@
-"""The record, in the `info` of a checkpoint's root, of what its run started with."""
+"""The record of the settings that a run started with, stored in the `info` of the root node."""
 
 import hashlib
 import json
@@ -13,12 +13,14 @@ _DIGEST_BYTES = 6
 
 
 class StartRecord(msgspec.Struct):
-    """What a later start is compared with. It has no setting's value.
+    """The starting settings that a resumed script is compared with. Only digests are stored.
 
     Attributes:
-        key: The key of the digests, so that equal values look different in different runs.
+        key: The key for the keyed hash, so that equal values have different digests in different
+            runs.
         digests: By path, the digest of each setting that the run started with.
-        trainable: The weights that the run has thawed or frozen, and whether it trains them now.
+        trainable: The weights that the run has frozen or unfrozen, and whether each is trainable
+            now.
     """
 
     key: str = ""
@@ -36,7 +38,7 @@ class _Stored(StartRecord):
 
 
 def key_for(folder: str) -> str:
-    """A key for a run's digests. It is the same on all ranks, so that they can share one graph."""
+    """Return the hash key for a run. All ranks get the same key, so their graphs can be equal."""
     return hashlib.blake2b(os.fsencode(folder), digest_size=16).hexdigest()
 
 
@@ -48,7 +50,7 @@ def read(root: Node | None) -> StartRecord | None:
     try:
         stored = msgspec.convert(json.loads(text), _Stored)
     except (ValueError, RecursionError):
-        return None  # The record only serves warnings, and can be done without.
+        return None  # The record is only used for warnings, so an invalid one is ignored.
     record = StartRecord(stored.key or key_for(ascii(text)), stored.digests, stored.trainable)
     record.digests |= {path: record.digest(value) for path, value in stored.settings.items()}
     return record

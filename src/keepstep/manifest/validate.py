@@ -1,6 +1,6 @@
-"""Checks that a parsed manifest makes sense, so that no later code has to doubt it.
+"""Validation of a parsed manifest, so that all later code can trust its contents.
 
-A checksum shows that a manifest is as it was written, not that it was written well.
+A checksum only shows that a manifest has not changed. It may have been invalid when it was written.
 """
 
 import re
@@ -30,7 +30,7 @@ _MAX_ARRAY_BYTES = 1 << 62
 
 
 def check_file_name(name: str) -> None:
-    """Refuse a name that could mean anything but a plain file in the checkpoint's folder."""
+    """Raise `CorruptError` unless a name can only mean a plain file in the checkpoint's folder."""
     if not _FILE_NAME.fullmatch(name):
         raise CorruptError(f"it names the file {name!r}, which no checkpoint can hold")
 
@@ -99,7 +99,7 @@ def _check_owners(node: Node, body: Body) -> None:
 
 
 def too_deep(body: Body) -> bool:
-    """Whether a depth-first walk of the graph passes the limit on nesting."""
+    """Whether a depth-first walk of the graph goes deeper than `MAX_DEPTH`."""
     seen: set[int] = set()
     stack = [iter([body.root, body.metadata])]
     while stack:
@@ -118,7 +118,10 @@ def too_deep(body: Body) -> bool:
 def chunks_by_array(
     arrays: list[ArrayInfo], table: ChunkTable, *, whole: bool = True
 ) -> list[list[Chunk]]:
-    """Sort chunks under their arrays, checking that they tile the files, and if `whole` those."""
+    """Return the chunks of each array, after checking that the chunks tile the data files.
+
+    If `whole` is true, also check that they tile each array.
+    """
     found: list[list[Chunk]] = [[] for _ in arrays]
     ends = [file.header_size for file in table.files]
     for chunk in table.chunks:
@@ -134,9 +137,12 @@ def chunks_by_array(
             raise CorruptError(f"its chunks do not cover {file.name}")
     if len({file.name for file in table.files}) < len(table.files):
         raise CorruptError("it names a file twice")
-    if not whole:
-        return found
-    sizes: dict[tuple[str, tuple[int, ...]], int] = {}
+    if whole:
+        _check_arrays_are_covered(arrays, found)
+    return found
+
+
+def _check_arrays_are_covered(arrays: list[ArrayInfo], found: list[list[Chunk]]) -> None:
     for info, chunks in zip(arrays, found, strict=True):
         size = sizes.get((info.dtype, info.shape))
         if size is None:
@@ -145,11 +151,10 @@ def chunks_by_array(
             continue
         if (size or chunks) and not _covers(chunks, info):
             raise CorruptError(f"the chunks of {info.key!r} do not make up its shape")
-    return found
 
 
 def checked_size(info: ArrayInfo) -> int:
-    """An array's size in bytes, provided that there can be such an array."""
+    """Return an array's size in bytes. Raises `CorruptError` if its dtype or shape is invalid."""
     dtype = dtypes.find(info.dtype)
     if dtype is None:
         raise CorruptError(f"{info.key!r} has the unknown dtype {info.dtype!r}")

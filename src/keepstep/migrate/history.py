@@ -1,4 +1,4 @@
-"""A saved optimizer, from any generation of Keras or TensorFlow, in one form."""
+"""Reading a saved optimizer from any version of Keras or TensorFlow into one common form."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keepstep import MismatchError
-from keepstep.expert import Node, OpenCheckpoint, listed, paths
+from keepstep.expert import Node, OpenCheckpoint, SavedGraph, listed, paths
 from keepstep.migrate.layers import SavedArray, arrays_in, holders, is_optimizer, named
 
 _STEPS = ("iter", "iterations", "global_step")
@@ -18,7 +18,7 @@ _ALGORITHMS = (
     *("adam", "adamw", "sgd", "rmsprop", "nadam", "adamax", "adagrad", "adadelta", "adafactor"),
     *("ftrl", "lamb", "lion", "muon"),
 )
-# TensorFlow 1 names a slot after its optimizer, and counts up from there.
+# TensorFlow 1 names each slot after its optimizer, and numbers the second and later slots.
 _TF1_SLOTS = {
     "Adam": "m",
     "Adam_1": "v",
@@ -31,16 +31,16 @@ _TF1_CENTERED = _TF1_SLOTS | {"RMSProp_1": "mg", "RMSProp_2": "momentum"}
 
 @dataclass
 class History:
-    """What a checkpoint says of its optimizer.
+    """The state and the hyperparameters of a checkpoint's optimizer.
 
     Attributes:
-        algorithm: Its name in lower case, or empty if that is not said.
+        algorithm: The algorithm's name in lower case, or empty if the checkpoint does not say.
         variant: As in `keepstep.optim`.
-        slots: By the index of a weight's array, its slots under their stored names.
-        unlinked: Whether it has slots that cannot be told from each other but by position.
-        keras_2: Whether it is one of those that came with Keras 2.11.
-        extras: What it did beside its update rule, such as clipping.
-        read: The arrays that the step and the settings came from.
+        slots: Maps the index of a weight's array to that weight's slots, by their stored names.
+        unlinked: Whether some slots cannot be linked to a weight except by their position.
+        keras_2: Whether it is one of the optimizers that Keras 2.11 introduced.
+        extras: The options that it applied in addition to its update rule, such as clipping.
+        read: The indices of the arrays that the step count and the settings were read from.
     """
 
     path: str
@@ -56,14 +56,14 @@ class History:
     read: set[int] = field(default_factory=set)
 
     def steps(self, beta_2: float) -> int | None:
-        """The step count. TensorFlow 1's Adam only implies one, in a power of `beta_2`."""
+        """Return the step count. For TensorFlow 1's Adam, it is derived from `beta2_power`."""
         power = self.beta_2_power
         if self.step is None and power is not None and 1e-30 < power < 1 and 0 < beta_2 < 1:
             return round(math.log(power) / math.log(beta_2)) - 1
         return self.step
 
     def take_scalars(self, stored: OpenCheckpoint, own: dict[str, SavedArray]) -> None:
-        """Read the step count and the settings among some variables."""
+        """Read the step count and the hyperparameters from those variables that hold them."""
         for name, array in own.items():
             if array.shape == () and name in (*_STEPS, *_SETTINGS, "beta1_power", "beta2_power"):
                 self.read.add(array.array)
@@ -71,15 +71,35 @@ class History:
                 if name in _STEPS:
                     self.step = int(value)
                 elif name in _SETTINGS:
-                    self.settings[name] = float(str(value))  # 0.01, as typed before float32.
+                    # Going through `str` recovers the number as it was typed, such as 0.01, from
+                    # its float32.
+                    self.settings[name] = float(str(value))
                 elif name == "beta2_power":
                     self.beta_2_power = float(value)
 
 
 def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> History:
-    """The optimizer at a path, or else the one that has these weights."""
+    """Read the optimizer at `path` in an object graph, or else the one that owns `weights`."""
     graph = stored.graph
     everything = {at: node for at, _, node in holders(graph, stored.body.root, "")}
+    at = _choose_optimizer(stored.path, everything, weights, path)
+    node = everything[at]
+    own, info = arrays_in(graph, node, at), node.info or {}
+    history = History(at, _algorithm(str(info.get("signature") or info.get("name", ""))))
+    history.variant = "legacy" if "iter" in own else "current" if "iterations" in own else "tf1"
+    history.keras_2 = "_iterations" in named(node)
+    _take_slots(history, graph, node)
+    _take_config(history, everything, at)
+    history.take_scalars(stored, own)
+    if history.step is None:
+        root = arrays_in(graph, graph.node(stored.body.root), "")
+        history.take_scalars(stored, {k: v for k, v in root.items() if k == "global_step"})
+    return history
+
+def _choose_optimizer(
+    source: str, everything: dict[str, Node], weights: set[int], path: str | None
+) -> str:
+    """Return the path of the only optimizer under `path`, or of the only one with `weights`."""
     found = {
         at: node
         for at, node in everything.items()
@@ -92,26 +112,19 @@ def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> H
     if len(chosen := owning or list(found)) != 1:
         has = f"the optimizers {listed(chosen)}. Choose one with saved_optimizer="
         raise MismatchError(
-            f"{stored.path} has {has if chosen else 'no such optimizer. Leave the live one out'}."
+            f"{source} has {has if chosen else 'no such optimizer. Leave the live one out'}."
         )
-    at, node = chosen[0], found[chosen[0]]
-    own, info = arrays_in(graph, node, at), node.info or {}
-    history = History(at, _algorithm(str(info.get("signature") or info.get("name", ""))))
-    history.variant = "legacy" if "iter" in own else "current" if "iterations" in own else "tf1"
-    history.keras_2 = "_iterations" in named(node)
+    return chosen[0]
+
+
+def _take_slots(history: History, graph: SavedGraph, node: Node) -> None:
     state = named(graph.node(named(node).get("state"))) if node.owners else {}
     for owner in node.owners or ():
         if owner.slots is not None and owner.array is None:
             history.unlinked = True
         elif owner.slots is not None and owner.array is not None:
-            below = f"{paths.join(at, 'state')}/{owner.slots}"
+            below = f"{paths.join(history.path, 'state')}/{owner.slots}"
             history.slots[owner.array] = arrays_in(graph, graph.node(state[owner.slots]), below)
-    _take_config(history, everything, at)
-    history.take_scalars(stored, own)
-    if history.step is None:
-        root = arrays_in(graph, graph.node(stored.body.root), "")
-        history.take_scalars(stored, {k: v for k, v in root.items() if k == "global_step"})
-    return history
 
 
 def _algorithm(name: str) -> str:
@@ -121,7 +134,7 @@ def _algorithm(name: str) -> str:
 
 
 def _take_config(history: History, everything: dict[str, Node], at: str) -> None:
-    """A keepstep checkpoint of a compiled model has the optimizer's config too."""
+    """Read the optimizer's config, which a keepstep checkpoint of a compiled model has."""
     model, _, name = at.removesuffix("/inner_optimizer").rpartition("/")
     text = (everything[model].info or {}).get("config") if model in everything else None
     if name != "optimizer" or not isinstance(text, str):
@@ -135,7 +148,7 @@ def _take_config(history: History, everything: dict[str, Node], at: str) -> None
 
 
 def of_names(stored: OpenCheckpoint, arrays: dict[str, SavedArray]) -> History:
-    """The optimizer in a checkpoint of TensorFlow 1's flat names."""
+    """Read the optimizer from a TensorFlow 1 checkpoint, which has flat names."""
     history, kinds = History(""), set()
     for name, array in arrays.items():
         weight, _, slot = name.rpartition("/")

@@ -1,11 +1,14 @@
-"""The layers that have weights, as a checkpoint has them and as PyTorch does."""
+"""Finding the layers that have weights, in a checkpoint and in a PyTorch model."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepstep.expert import ArrayRef, Entry, Node, NodeRef, SavedGraph, Shape, paths, unwrap_module
+from keepstep.expert import ArrayRef, Entry, Node, NodeRef, SavedGraph, Shape, paths
+
+if TYPE_CHECKING:
+    from torch import nn
 
 DENSE, CONVOLUTION, EMBEDDING = "dense", "convolution", "embedding"
 NORM, BATCH_NORM, UNKNOWN = "normalisation", "batch normalisation", "unknown"
@@ -18,19 +21,19 @@ _KERNELS = {"kernel": "weight", "depthwise_kernel": "weight", "w": "weight"}
 _BIASES = {"bias": "bias", "b": "bias"}
 _NORMS = {"gamma": "weight", "scale": "weight", "beta": "bias", "offset": "bias"}
 _MOVING = {"moving_mean": "running_mean", "moving_variance": "running_var"}
-# The variables of metrics and of random generators, which are no weights.
+# The variables of metrics and of RNGs, which are not weights.
 _NOT_WEIGHTS = frozenset({"total", "count", "state", "state_var"})
 _RECURRENT = frozenset({"kernel", "recurrent_kernel", "bias"})
 _DIRECTIONS = {"forward_layer": 0, "backward_layer": 1}
 _POSITION = re.compile(r"(?:layer-|layer_with_weights-)?([0-9]+)")
-# TensorFlow 1 counts up the names that it chooses, in the order in which layers are made.
+# TensorFlow 1 numbers the names that it generates, in the order in which layers are created.
 _COUNTED = re.compile(
     r"(dense|conv[123]d(?:_transpose)?|embedding|(?:batch|layer)_normalization)(?:_([0-9]+))?"
 )
 
 
 class Level(NamedTuple):
-    """One level of the way to a layer. A sequence of layers gives each its position."""
+    """One segment of the path to a layer. Within a sequence of layers, it also has a position."""
 
     name: str
     position: int | None = None
@@ -46,10 +49,10 @@ class SavedArray(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    """A layer, and its weights by name: tensors, or each a `SavedArray`.
+    """A live or a saved layer. `weights` maps names to tensors or to `SavedArray`s.
 
-    Where a weight has one counterpart, both go by PyTorch's name. A recurrent module of PyTorch
-    is one of these for each of its levels and directions.
+    A weight with exactly one counterpart has PyTorch's name on both sides. A recurrent PyTorch
+    module becomes one `Layer` for each of its stacked layers and directions.
     """
 
     name: str
@@ -64,8 +67,9 @@ class Layer:
         return f"{self.name or '(the model)'} ({what}: {shapes})"
 
 
-def live_layers(model: Any) -> list[Layer]:
-    """The modules that have weights of their own. One whose weights are all tied is passed over."""
+def live_layers(model: "nn.Module") -> list[Layer]:
+    """Return the modules that have weights of their own, skipping any whose weights are all tied.
+    """
     from torch import nn
 
     kinds = {
@@ -105,8 +109,8 @@ def live_layers(model: Any) -> list[Layer]:
     return layers
 
 
-def _composite_layers(steps: tuple[Level, ...], module: Any) -> list[Layer]:
-    """The layers of a recurrent or an attention module, if Keras has their like."""
+def _composite_layers(steps: tuple[Level, ...], module: "nn.Module") -> list[Layer]:
+    """Return the layers of a recurrent or an attention module, if Keras has an equivalent."""
     from torch import nn
 
     name = ".".join(step.name for step in steps)
@@ -122,7 +126,8 @@ def _composite_layers(steps: tuple[Level, ...], module: Any) -> list[Layer]:
     places = [f"l{level}{way}" for level in range(module.num_layers) for way in directions]
     for position, place in enumerate(places):
         own = {k.removesuffix(f"_{place}"): w for k, w in weights.items() if k.endswith(place)}
-        if not own.keys() >= {"weight_ih", "weight_hh"}:  # They are computed from others.
+        # The weights are reparametrised, as by weight norm.
+        if not own.keys() >= {"weight_ih", "weight_hh"}:
             return []
         label = name if len(places) == 1 else f"{name}.{place}".lstrip(".")
         kind = LSTM if isinstance(module, nn.LSTM) else GRU
@@ -130,11 +135,15 @@ def _composite_layers(steps: tuple[Level, ...], module: Any) -> list[Layer]:
     return layers
 
 
-def modules(model: Any, steps: tuple[Level, ...] = ()) -> Iterator[tuple[tuple[Level, ...], Any]]:
-    """Each module with the way to it, past wrappers such as `torch.compile`'s."""
+def modules(
+    model: "nn.Module", steps: tuple[Level, ...] = ()
+) -> Iterator[tuple[tuple[Level, ...], "nn.Module"]]:
+    """Yield each module with its path, skipping wrappers such as `torch.compile`'s."""
     from torch import nn
 
-    model = unwrap_module(model).module
+    from keepstep.adapters.torch.wrappers import unwrap
+
+    model = unwrap(model).module
     yield steps, model
     ordered = isinstance(model, nn.Sequential | nn.ModuleList)
     for position, (name, child) in enumerate(model.named_children()):
@@ -144,7 +153,7 @@ def modules(model: Any, steps: tuple[Level, ...] = ()) -> Iterator[tuple[tuple[L
 def holders(
     graph: SavedGraph, root: Entry, path: str
 ) -> Iterator[tuple[str, tuple[Level, ...], Node]]:
-    """Each saved object, by the first path to it. What is in an optimizer is left out."""
+    """Yield each saved object at the first path to it, without the contents of optimizers."""
     seen: set[int] = set()
     stack = [(path, tuple[Level, ...](), root)]
     while stack:
@@ -180,13 +189,13 @@ def arrays_in(graph: SavedGraph, node: Node | None, path: str) -> dict[str, Save
 
 
 def is_optimizer(node: Node) -> bool:
-    """Whether a saved object is an optimizer. One that has no slots is known by its variables."""
+    """Whether a saved object is an optimizer. One without slots is recognised by its variables."""
     keys = set(node.keys or ())
     return node.owners is not None or "inner_optimizer" in keys or {"iter", "decay"} <= keys
 
 
 def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
-    """The objects that hold weights, in a checkpoint that has an object graph."""
+    """Return the layers of a checkpoint that has an object graph."""
     objects = [
         (at, steps, node)
         for at, steps, node in holders(graph, root, path)
@@ -207,7 +216,7 @@ def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
     known = {w.array for layer in found if layer.kind != UNKNOWN for w in layer.weights.values()}
 
     def matters(layer: Layer) -> bool:
-        # A SavedModel lists its weights once more, and a root has counters beside the model.
+        # Ignore a SavedModel's second list of its weights, and the counters at the root.
         new = [weight for weight in layer.weights.values() if weight.array not in known]
         return any(weight.shape or layer.steps for weight in new)
 
@@ -228,17 +237,17 @@ def _attention(graph: SavedGraph, path: str, steps: tuple[Level, ...], node: Nod
 
 
 def _recurrent(name: str, steps: tuple[Level, ...], own: dict[str, SavedArray]) -> Layer:
-    """The layer for a saved cell, which its number of gates tells."""
+    """Return the layer for a saved recurrent cell. Its number of gates determines its kind."""
     shape = own["recurrent_kernel"].shape
     gates = shape[1] / shape[0] if len(shape) == 2 and shape[0] else 0
     kind = {4.0: LSTM, 3.0: GRU}.get(gates, UNKNOWN) if own.keys() <= _RECURRENT else UNKNOWN
-    # The cell's own name says nothing, and PyTorch has no such level.
+    # The cell's own name carries no information, and PyTorch has no such level.
     outer = tuple(step for step in steps if step.name not in ("cell", "cells"))
     return Layer(name.removesuffix("/cell"), outer, kind, own)
 
 
 def named_layers(arrays: dict[str, SavedArray]) -> list[Layer]:
-    """The scopes that hold weights, in a checkpoint of TensorFlow 1's flat names."""
+    """Return the layers of a TensorFlow 1 checkpoint: one for each scope that has weights."""
     scopes: dict[str, dict[str, SavedArray]] = {}
     for name, array in arrays.items():
         scope, _, last = name.rpartition("/")

@@ -1,7 +1,7 @@
-"""From the layout of a weight in Keras to that in PyTorch. Slots have their weight's."""
+"""Converting weights from Keras's layout to PyTorch's. Slots are converted like their weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,16 +21,19 @@ from keepstep.migrate.layers import (
     modules,
 )
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
 Convert = Callable[[Array], Array]
 
 
 class Piece(NamedTuple):
-    """A live weight, or some of its rows, and how to make that from a saved one.
+    """How to compute a live weight, or some of its rows, from a saved weight.
 
     Attributes:
         weight: The live weight's name.
-        source: The saved one's.
-        shapes: The shapes that the saved one may have.
+        source: The saved weight's name.
+        shapes: The shapes that the saved weight may have.
     """
 
     weight: str
@@ -51,7 +54,10 @@ def fits(live: Layer, saved: Layer) -> bool:
 
 
 def pieces(live: Layer, channels: int | None = None) -> list[Piece]:
-    """What a layer is filled with. `channels` are those that were flattened into a dense one."""
+    """Return the conversions that fill a layer.
+
+    For a dense layer that takes a flattened feature map, `channels` is that map's channel count.
+    """
     if live.kind == LSTM:
         return _recurrent(live, lambda array: array.T)
     if live.kind == GRU:
@@ -64,8 +70,8 @@ def pieces(live: Layer, channels: int | None = None) -> list[Piece]:
     ]
 
 
-def spare_bias(live: Layer) -> Any:
-    """The second bias of PyTorch's LSTM, which Keras's lacks. For other layers, `None`."""
+def extra_bias(live: Layer) -> "Tensor | None":
+    """Return the second bias of PyTorch's LSTM, which Keras's lacks, or `None` for other layers."""
     return live.weights.get("bias_hh") if live.kind == LSTM else None
 
 
@@ -79,7 +85,8 @@ def _recurrent(live: Layer, convert: Convert) -> list[Piece]:
     size = len(live.weights["bias_ih"])
     if live.kind == LSTM:
         return [*found, Piece("bias_ih", "bias", [(size,)], convert)]
-    # With `reset_after=False`, Keras's GRU has one row, and computes what PyTorch's cannot.
+    # With `reset_after=False`, Keras's GRU has only one row of biases, and PyTorch has no
+    # equivalent.
     return [
         *found,
         Piece("bias_ih", "bias", [(2, size)], lambda array: convert(array[0])),
@@ -108,7 +115,7 @@ def _attention(live: Layer) -> list[Piece]:
     for index, (name, width) in enumerate(zip(PROJECTIONS[:3], widths, strict=True)):
         rows = slice(index * size, (index + 1) * size)
         kernel, shapes = f"{name}_kernel", [(width, *heads)]
-        # PyTorch packs the three into one tensor if their inputs are equally wide.
+        # PyTorch packs the three projections into one tensor if their inputs have equal widths.
         found += [
             Piece("in_proj_weight", kernel, shapes, as_matrix, rows),
             Piece(f"{name[0]}_proj_weight", kernel, shapes, as_matrix),
@@ -128,7 +135,7 @@ def _in_keras(live: Layer, name: str) -> list[Shape]:
     return shapes
 
 
-def _is_depthwise(module: Any) -> bool:
+def _is_depthwise(module: "nn.Module") -> bool:
     return bool(module.groups == module.in_channels and not module.transposed)
 
 
@@ -144,12 +151,12 @@ def _converter(live: Layer, name: str, channels: int | None) -> Convert:
 
 
 def flattened(
-    model: Any, layers: list[Layer], paired: list[Layer], given: Mapping[str, int | None]
+    model: "nn.Module", layers: list[Layer], paired: list[Layer], given: Mapping[str, int | None]
 ) -> dict[str, int]:
     """For each dense layer whose input is a flattened feature map, the channels of that map.
 
     Raises:
-        MismatchError: A layer may be one, and only the model's code could tell.
+        MismatchError: A layer may take a flattened map, but that depends on the model's code.
     """
     found, convolution = dict[str, int](), None
     for layer in layers:
@@ -167,7 +174,7 @@ def flattened(
     return found
 
 
-def _channels_into(model: Any, convolution: Layer, dense: Layer) -> int | None:
+def _channels_into(model: "nn.Module", convolution: Layer, dense: Layer) -> int | None:
     from torch import nn
 
     channels, inputs = convolution.module.out_channels, dense.module.in_features

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial as bind
-from typing import Any
+from typing import TYPE_CHECKING
 
 from keepstep import CheckpointOptions, MismatchError
 from keepstep.expert import (
@@ -24,11 +24,14 @@ from keepstep.migrate.layers import BATCH_NORM, NORM, Layer, SavedArray
 from keepstep.migrate.layouts import Convert
 from keepstep.migrate.report import Pair, Report
 
+if TYPE_CHECKING:
+    import torch
+
 
 def to_torch(
     path: Location,
-    model: Any,
-    optimizer: Any = None,
+    model: "torch.nn.Module",
+    optimizer: "torch.optim.Optimizer | None" = None,
     *,
     layers: Mapping[str, str | None] | None = None,
     flatten: Mapping[str, int | None] | None = None,
@@ -40,17 +43,18 @@ def to_torch(
 ) -> Report:
     """Restore a Keras or TensorFlow checkpoint into the matching PyTorch model and optimizer.
 
-    Dense, convolution, embedding, normalisation, LSTM, GRU and attention layers are paired by
-    their attribute names, or else by their shapes, or else by their order in a sequence. All is
-    checked first. An LSTM's second bias, which Keras's lacks, is set to zero and frozen.
+    Dense, convolution, embedding, normalisation, LSTM, GRU and attention layers are paired by their
+    attribute names, or else by their shapes, or else by their order in a sequence. Everything is
+    checked before anything changes. An LSTM's second bias, which Keras's LSTM lacks, is set to zero
+    and frozen.
 
     Args:
-        path: What TensorFlow saved, or what keepstep saved of a Keras model. Or a run folder.
+        path: A TensorFlow checkpoint, a keepstep checkpoint of a Keras model, or a run folder.
         model: The `torch.nn.Module`.
-        optimizer: Its `Adam`, `SGD` or `RMSprop`, from `keepstep.optim` or `torch.optim`. It
-            gets the slots, the step count and the stored hyperparameters.
-        layers: Pairs of your own, from a module's name to a saved path, or to `None` to leave
-            that module as it is.
+        optimizer: The model's `Adam`, `SGD` or `RMSprop`, from `keepstep.optim` or `torch.optim`.
+            It gets the optimizer state, the step count and the stored hyperparameters.
+        layers: Explicit pairs. Maps a module's name to a saved path, or to `None` to leave that
+            module unchanged.
         flatten: For a dense layer that takes a flattened feature map, the channels of that map,
             or `None` to leave its inputs in Keras's order. Not needed in an `nn.Sequential`.
         select: The path of the saved model, if the checkpoint has several.
@@ -75,8 +79,8 @@ def to_torch(
     if not hasattr(model, "named_children"):
         raise TypeError(f"to_torch needs a torch.nn.Module, not a {type(model).__name__}.")
     live, flatten = found.live_layers(model), flatten or {}
-    if strangers := flatten.keys() - {layer.name for layer in live if layer.kind == found.DENSE}:
-        raise MismatchError(f"flatten= names {min(strangers)!r}, which is no Linear of the model.")
+    if unknown := flatten.keys() - {layer.name for layer in live if layer.kind == found.DENSE}:
+        raise MismatchError(f"flatten= names {min(unknown)!r}, which is no Linear of the model.")
     with closing(open_stored(path, options)) as stored:
         move, flat = _Move(stored), _flat_arrays(stored)
         saved = _saved_layers(stored, flat, (select or "").strip("/"))
@@ -98,11 +102,12 @@ def to_torch(
             move.add(match, channels.get(match.live.name), target)
         report = move.report
         for layer in live:
-            _note_settings(report, layer, any(match.live is layer for match in matches))
+            _report_unrestored(report, layer, any(match.live is layer for match in matches))
         move.run(cast, options)
     for match in matches:
-        if (bias := layouts.spare_bias(match.live)) is not None:
-            # If it trained too, the sum of the two would move twice as fast as Keras's one.
+        if (bias := layouts.extra_bias(match.live)) is not None:
+            # If it trained too, the sum of the two biases would move twice as fast as Keras's
+            # single bias.
             bias.requires_grad_(False).zero_()
             bias.grad, move.slots[bias] = None, {}
             report.frozen.append(f"{match.live.name}.bias_hh".lstrip("."))
@@ -136,15 +141,15 @@ def _find(stored: OpenCheckpoint, saved: list[Layer], path: str) -> Layer | None
     for layer in saved:
         if layer.name == path or arrays == {weight.array for weight in layer.weights.values()}:
             return layer
-    # The weights of a recurrent or an attention layer lie further down.
+    # The weights of a recurrent or an attention layer are in its descendants.
     reached = graph.reach(graph.at(route[-1])) if route else ()
     below = {entry.index for entry in reached if type(entry) is ArrayRef}
     inside = [one for one in saved if below.issuperset(w.array for w in one.weights.values())]
     return inside[0] if len(inside) == 1 else None
 
 
-def _note_settings(report: Report, layer: Layer, paired: bool) -> None:
-    """Note what a layer does not get. Keras and PyTorch have other defaults for these."""
+def _report_unrestored(report: Report, layer: Layer, paired: bool) -> None:
+    """Report an unpaired layer, or its settings that differ from Keras's defaults."""
     module = layer.module
     if not paired:
         report.not_held[layer.name] = "no saved layer went into it"
@@ -158,7 +163,7 @@ def _note_settings(report: Report, layer: Layer, paired: bool) -> None:
             report.not_held[f"{layer.name}.momentum"] = note
 
 
-def _rows(tensor: Any, rows: slice | None) -> Any:
+def _rows(tensor: "torch.Tensor", rows: slice | None) -> "torch.Tensor":
     if rows is not None and tensor.is_meta:
         raise ValueError("Attention on the meta device cannot be filled. Call to_empty() first.")
     return tensor if rows is None else tensor.detach()[rows]
@@ -169,8 +174,8 @@ class _Move:
 
     def __init__(self, stored: OpenCheckpoint) -> None:
         self.stored, self.report, self.used = stored, Report(stored.path), set[int]()
-        self.slots: dict[Any, dict[str, Any]] = {}
-        self._tensors: dict[str, Any] = {}
+        self.slots: optimizers.StateByParameter = {}
+        self._tensors: dict[str, torch.Tensor] = {}
         self._sources: dict[str, tuple[str, Convert, float]] = {}
 
     def add(
@@ -190,7 +195,8 @@ class _Move:
             slots = self.slots.setdefault(tensor, {})
             for slot, array in target.slots_for(source).items():
                 if slot not in slots:
-                    # New ones, so that the optimizer is not touched until all has been read.
+                    # Allocate new tensors, so that the optimizer is unchanged until everything has
+                    # been read.
                     slots[slot] = tensor.detach().clone().zero_()
                     self.report.slots += 1
                 rows = _rows(slots[slot], piece.rows)
@@ -209,7 +215,7 @@ class _Move:
         restore_once(self._tensors, fetch_for(stored, rules, options), rules)
 
     def _want(
-        self, label: str, tensor: Any, source: SavedArray, convert: Convert, scale: float = 1
+        self, label: str, tensor: "torch.Tensor", source: SavedArray, convert: Convert, scale: float = 1
     ) -> None:
         self._tensors[label] = tensor
         self._sources[paths.spell(label)] = source.path, convert, scale

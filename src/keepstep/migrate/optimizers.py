@@ -1,7 +1,7 @@
-"""Giving a live optimizer a saved one's step count, settings and slots."""
+"""Loading a saved optimizer's step count, hyperparameters and state into a live optimizer."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,7 +10,12 @@ from keepstep.migrate.history import History
 from keepstep.migrate.layers import SavedArray
 from keepstep.migrate.report import Report
 
-# For each algorithm, the names that a slot has had, the one of `keepstep.optim` first.
+if TYPE_CHECKING:
+    import torch
+
+StateByParameter = dict["torch.Tensor", dict[str, "torch.Tensor"]]
+
+# For each algorithm, the known names of each slot. The name in `keepstep.optim` comes first.
 _SLOTS = {
     "adam": (("m", "momentums"), ("v", "velocities"), ("vhat", "velocity_hats")),
     "sgd": (("momentum", "momentums"),),
@@ -21,12 +26,12 @@ _SETTINGS = {
     "sgd": ("learning_rate", "momentum", "nesterov"),
     "rmsprop": ("learning_rate", "rho", "momentum", "epsilon", "centered"),
 }
-# Settings that show in whether a slot is there.
+# Boolean settings that can be inferred from whether a slot exists.
 _SWITCHES = {"amsgrad": "vhat", "centered": "mg"}
 
 
 class Target(ABC):
-    """A live optimizer and what it is to be given. Nothing changes before `install`."""
+    """A live optimizer and the values to load into it. Nothing changes before `install`."""
 
     def __init__(self, optimizer: Any, algorithm: str, history: History) -> None:
         self.optimizer, self.algorithm, self.history = optimizer, algorithm, history
@@ -42,7 +47,8 @@ class Target(ABC):
             key: value
             for key, value in (stored | history.settings).items()
             if key in _SETTINGS[algorithm] or (key == "decay" and value)
-            if not callable(self.live.get(key))  # A schedule or a function is code, and stays.
+            # A schedule or a function is code, which a restore keeps.
+            if not callable(self.live.get(key))
         }
         self.step = history.steps(float(np.float32(self._number("beta_2"))))
         if self.step is None and algorithm == "adam":
@@ -50,14 +56,14 @@ class Target(ABC):
 
     @abstractmethod
     def read(self) -> dict[str, Any]:
-        """The first group's settings, under Keras's names."""
+        """Return the hyperparameters of the first parameter group, under Keras's names."""
 
     @abstractmethod
-    def install(self, slots: dict[Any, dict[str, Any]]) -> None:
+    def install(self, slots: StateByParameter) -> None:
         """Set the step count, the settings, and each parameter's slots."""
 
     def scale(self, slot: str) -> float:
-        """What to multiply a saved slot by."""
+        """Return the factor that converts a saved slot to the live optimizer's convention."""
         return 1.0
 
     def wanted(self) -> set[str]:
@@ -68,11 +74,12 @@ class Target(ABC):
         return slots | ({"momentum"} if settings.get("momentum") else set())
 
     def slots_for(self, weight: SavedArray) -> dict[str, SavedArray]:
-        """A weight's saved slots by the names of `keepstep.optim`. A frozen one has none."""
+        """Return a weight's saved slots under `keepstep.optim`'s names. A frozen weight has none.
+        """
         stored = self.history.slots.get(weight.array, {})
         slots = {self._names[name]: slot for name, slot in stored.items() if name in self._names}
         wanted = self.wanted()
-        # Two optimizers keep this slot even where momentum is off.
+        # TensorFlow 1's RMSprop and Keras 2.11's SGD have this slot even if momentum is off.
         idle = (self.algorithm, self.history.variant) == ("rmsprop", "tf1")
         idle |= self.algorithm == "sgd" and self.history.keras_2
         if idle and "momentum" in slots.keys() - wanted:
@@ -86,7 +93,8 @@ class Target(ABC):
         return slots
 
     def describe(self, report: Report) -> None:
-        """Note what the optimizer gets, and what it does not."""
+        """Record in the report what the optimizer gets from the checkpoint, and what it does not.
+        """
         report.step, report.settings = self.step or 0, dict(self.settings)
         for key in _SETTINGS[self.algorithm]:
             if key not in self.settings:
@@ -108,7 +116,7 @@ class Target(ABC):
 
 
 class _Own(Target):
-    """One of `keepstep.optim`, which continues as Keras would have."""
+    """An optimizer from `keepstep.optim`, which continues as the Keras optimizer would have."""
 
     def __init__(self, optimizer: Any, algorithm: str, history: History) -> None:
         super().__init__(optimizer, algorithm, history)
@@ -117,7 +125,7 @@ class _Own(Target):
     def read(self) -> dict[str, Any]:
         return {key: getattr(self.optimizer, key) for key in (*_SETTINGS[self.algorithm], "decay")}
 
-    def install(self, slots: dict[Any, dict[str, Any]]) -> None:
+    def install(self, slots: StateByParameter) -> None:
         if self.optimizer.binds_late:
             self.optimizer.bind([param for param in slots if param.requires_grad])
         for key, value in self.settings.items():
@@ -127,7 +135,7 @@ class _Own(Target):
 
 
 class _Stock(Target):
-    """One of `torch.optim`, whose rule is a little different."""
+    """An optimizer from `torch.optim`, whose update rule differs slightly from Keras's."""
 
     _KEYS = (("learning_rate", "lr"), ("epsilon", "eps"), ("rho", "alpha"))
     _SLOTS = (
@@ -141,12 +149,13 @@ class _Stock(Target):
         return {key: group.get(keys.get(key, key)) for key in _SETTINGS[self.algorithm]} | betas
 
     def scale(self, slot: str) -> float:
-        # Keras folds the rate into its momentum, and SGD the sign too. PyTorch does neither.
+        # Keras includes the learning rate in its momentum, and for SGD also the sign. PyTorch
+        # includes neither.
         if slot != "momentum" or (self.algorithm, self.history.variant) == ("sgd", "tf1"):
             return 1.0
-        if not (rate := self._number("learning_rate")):
+        if not (lr := self._number("learning_rate")):
             raise self._misfit("its momentum cannot be converted at a learning rate of 0")
-        return (-1 if self.algorithm == "sgd" else 1) / rate
+        return (-1 if self.algorithm == "sgd" else 1) / lr
 
     def describe(self, report: Report) -> None:
         if decay := self.settings.pop("decay", None):
@@ -156,7 +165,7 @@ class _Stock(Target):
             "its rule is PyTorch's, so the run will drift. keepstep.optim has Keras's"
         )
 
-    def install(self, slots: dict[Any, dict[str, Any]]) -> None:
+    def install(self, slots: StateByParameter) -> None:
         import torch
 
         keys, names = dict(self._KEYS), dict(self._SLOTS)
@@ -176,7 +185,7 @@ class _Stock(Target):
         _put(self.optimizer, states)
 
 
-def _put(optimizer: Any, slots: dict[Any, dict[str, Any]]) -> None:
+def _put(optimizer: "torch.optim.Optimizer", slots: StateByParameter) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             if slots.get(param):
@@ -185,12 +194,12 @@ def _put(optimizer: Any, slots: dict[Any, dict[str, Any]]) -> None:
                 optimizer.state.pop(param, None)
 
 
-def target_for(optimizer: Any, history: History) -> Target:
-    """Plan for a live optimizer.
+def target_for(optimizer: object, history: History) -> Target:
+    """Return the `Target` that loads a saved optimizer into a live one.
 
     Raises:
-        UnsupportedError: It is of another algorithm than the three.
-        MismatchError: The saved one is.
+        UnsupportedError: The live optimizer is not Adam, SGD or RMSprop.
+        MismatchError: The saved optimizer does not match the live one.
     """
     import torch
 

@@ -1,4 +1,4 @@
-"""Which saved layer belongs to which live one. Where that is open, it is an error."""
+"""Pairing saved layers with live layers. An ambiguous pairing is an error."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ _MOST_LINES = 10
 
 
 class Match(NamedTuple):
-    """Two layers, and what paired them."""
+    """A live layer, its saved layer, and the criterion by which they were paired."""
 
     live: Layer
     saved: Layer
@@ -36,7 +36,7 @@ def pair(
         live: The model's layers.
         saved: The checkpoint's layers.
         given: The user's own pairs, from a module's name to a saved path or `None`.
-        find: Gives the saved layer at any path that leads to it.
+        find: Returns the saved layer at a path, which may be any path that leads to it.
         partial: Whether layers of either side may be left over.
     """
     live_names, saved_names = _names(live), _names(saved)
@@ -51,10 +51,8 @@ def pair(
         done = {layer for match in matches for layer in match[:2]}
         live, saved, undecided = _without(live, done), _without(saved, done), []
         for ours, theirs in _groups(live, saved, related):
-            first, second = _in_order(ours), _in_order(theirs)
-            if first and second and len(first) == len(second) and all(map(fits, first, second)):
-                how = "order" if len(first) > 1 and by == "shape" else by
-                matches += [Match(a, b, how) for a, b in zip(first, second, strict=True)]
+            if found := _match_in_order(ours, theirs, by):
+                matches += found
             else:
                 undecided.append((ours, theirs))
     done = {layer for match in matches for layer in match[:2]}
@@ -63,6 +61,14 @@ def pair(
     if undecided or any(left):
         raise _mismatch(undecided, *left)
     return matches
+
+def _match_in_order(live: list[Layer], saved: list[Layer], by: str) -> list[Match]:
+    """Pair competing layers by their order. The result is empty if that order is not defined."""
+    first, second = _in_order(live), _in_order(saved)
+    if not (first and second and len(first) == len(second) and all(map(fits, first, second))):
+        return []
+    how = "order" if len(first) > 1 and by == "shape" else by
+    return [Match(a, b, how) for a, b in zip(first, second, strict=True)]
 
 
 def _as_given(
@@ -89,7 +95,7 @@ def _without(layers: list[Layer], done: set[Layer]) -> list[Layer]:
 
 
 def _names(layers: list[Layer]) -> dict[Layer, tuple[str, ...]]:
-    """The attribute names on the way to each layer, but for those on the way to all of them."""
+    """Return the attribute names in each layer's path, without the prefix that all layers share."""
     names = [
         tuple(step.name for step in layer.steps if step.position is None and step.name != "layers")
         for layer in layers
@@ -101,7 +107,7 @@ def _names(layers: list[Layer]) -> dict[Layer, tuple[str, ...]]:
 def _groups(
     live: list[Layer], saved: list[Layer], related: Callable[[Layer, Layer], bool]
 ) -> list[tuple[list[Layer], list[Layer]]]:
-    """The sets of layers that compete for each other."""
+    """Group the live layers with the saved layers that they compete for."""
     groups: list[tuple[list[Layer], list[Layer]]] = []
     for layer in live:
         if theirs := dict.fromkeys(other for other in saved if related(layer, other)):
@@ -114,7 +120,7 @@ def _groups(
 
 
 def _compare(one: Layer, other: Layer) -> int:
-    """Which of two layers comes first, or 0 if they do not part ways in a sequence."""
+    """Compare two layers by their position in a sequence. Returns 0 if they have no order."""
     for a, b in zip(one.steps, other.steps, strict=False):
         if a != b:
             return 0 if a.position is None or b.position is None else a.position - b.position
@@ -148,7 +154,7 @@ def _mismatch(
         layer.kind == GRU and "bias" in layer.weights and len(layer.weights["bias"].shape) == 1
         for layer in saved
     ):
-        lines.append("PyTorch has no GRU like one that Keras made with reset_after=False.")
+        lines.append("PyTorch has no GRU like one that Keras created with reset_after=False.")
     if live or saved:
         lines.append(
             "Pass select= if the checkpoint has several models, or partial=True to move the rest. "

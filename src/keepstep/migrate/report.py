@@ -1,19 +1,19 @@
-"""What a move has done, and what it could not do."""
+"""The report of what a migration restored, and what it could not restore."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keepstep.expert import printable
 
 
 class Pair(NamedTuple):
-    """A PyTorch module and the saved layer that it has its values from.
+    """A PyTorch module and the saved layer that it was restored from.
 
     Attributes:
         live: The module's name.
         saved: The path of the saved layer.
         kind: What kind of layer both are.
-        by: What paired the two, such as their names or their shapes.
+        by: The criterion that paired the two, such as their names or their shapes.
 
     Examples:
         >>> import keras
@@ -39,11 +39,11 @@ class Report:
         source: The checkpoint.
         pairs: The layers that were restored.
         step: The optimizer's step count, if an optimizer was given.
-        slots: How many of its slots were restored.
-        settings: The hyperparameters that it was given from the checkpoint.
-        not_held: What the checkpoint does not say, each with a note. These stay as they were
-            live, so they are yours to match.
-        unused: The paths of the saved arrays that went nowhere.
+        slots: How many tensors of optimizer state were restored.
+        settings: The hyperparameters that the optimizer got from the checkpoint.
+        not_held: The layers and settings that the checkpoint does not have, each with a note. They
+            keep their live values, so check that those match the old run.
+        unused: The paths of the saved arrays that were not restored.
         frozen: The weights that Keras's layers lack, which were set to zero and frozen.
 
     Examples:
@@ -60,7 +60,7 @@ class Report:
     pairs: list[Pair] = field(default_factory=list)
     step: int | None = None
     slots: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     not_held: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)

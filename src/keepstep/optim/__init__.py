@@ -1,6 +1,6 @@
 """Optimizers with TensorFlow's and Keras's update rules, so that a run can move between them.
 
-`Adam`, `SGD` and `RMSprop` are for PyTorch, which is imported when one is first asked for.
+`Adam`, `SGD` and `RMSprop` are for PyTorch, which is imported when one of them is first used.
 `keepstep.optim.jax` has the same rules for optax. The schedules work with both.
 """
 

@@ -1,11 +1,11 @@
 """Keras's Adam, SGD and RMSprop as optax transformations.
 
-Each hyperparameter may be a number, an array or a schedule, optax's included. The state holds
-the step count and, under Keras's name for each slot, a tree like the parameters. A slot that the
-settings do not need is `None`.
+Each hyperparameter may be a number, an array or a schedule, including optax's schedules. The
+optimizer state holds the step count and, under Keras's name for each slot, a pytree shaped like the
+parameters. A slot that the hyperparameters do not need is `None`.
 """
 
-from numbers import Real
+from collections.abc import Callable; from numbers import Real
 from typing import Any, NamedTuple
 
 from keepstep.optim import rules
@@ -24,9 +24,7 @@ __all__ = ["AdamState", "RMSpropState", "SGDState", "adam", "rmsprop", "sgd"]
 
 
 class AdamState(NamedTuple):
-    """The state of `adam`: the `count` of steps, and its slots.
-
-    Those are `m`, `v` and, with `amsgrad`, `vhat`.
+    """The state of `adam`: the step `count`, and the slots `m`, `v` and, with `amsgrad`, `vhat`.
 
     Examples:
         >>> optimizer, params = keepstep.optim.jax.adam(0.1), np.ones(1, "float32")
@@ -34,7 +32,7 @@ class AdamState(NamedTuple):
         0
     """
 
-    count: Any
+    count: jax.Array
     m: Any = None
     v: Any = None
     vhat: Any = None
@@ -49,14 +47,14 @@ class SGDState(NamedTuple):
         0
     """
 
-    count: Any
+    count: jax.Array
     momentum: Any = None
 
 
 class RMSpropState(NamedTuple):
-    """The state of `rmsprop`: the `count` of steps, and its slots.
+    """The state of `rmsprop`: the step `count`, and the slots `rms`, `momentum` and `mg`.
 
-    Those are `rms`, `momentum` and, if it is centered, `mg`.
+    `mg` is used only if the optimizer is centered.
 
     Examples:
         >>> optimizer, params = keepstep.optim.jax.rmsprop(0.1, rho=0.75), np.ones(1, "float32")
@@ -64,7 +62,7 @@ class RMSpropState(NamedTuple):
         0
     """
 
-    count: Any
+    count: jax.Array
     rms: Any = None
     momentum: Any = None
     mg: Any = None
@@ -135,27 +133,27 @@ def rmsprop(
 
 
 def _transformation(
-    rule: rules.Rule, state_type: Any, rate: Hyper, decay: Hyper, variant: str, own: rules.Values
+    rule: rules.Rule, state_type: Callable[..., object], lr: Hyper, decay: Hyper, variant: str, own: rules.Values
 ) -> optax.GradientTransformation:
-    given = {"learning_rate": rate, "decay": decay, "variant": variant, **own}
+    given = {"learning_rate": lr, "decay": decay, "variant": variant, **own}
     if given.get("epsilon", 0.0) is None:
         given["epsilon"] = rules.default_epsilon(rule, variant)
     settings = {name: checked(name, value) for name, value in given.items()}
-    firsts = rule.slots(settings)
+    initial = rule.slots(settings)
 
-    def init(params: Any) -> Any:
+    def init(params: object) -> object:
         slots = {
             name: jax.tree.map(lambda p, first=first: jnp.full_like(p, first, p.dtype), params)
-            for name, first in firsts.items()
+            for name, first in initial.items()
         }
         return state_type(jnp.zeros((), jnp.int32), **slots)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: object, state: Any, params: object = None) -> tuple[object, object]:
         values = {name: evaluate(value, state.count) for name, value in settings.items()}
         tree: Any
         grads, tree = jax.tree.flatten(updates)
-        columns = {name: tree.flatten_up_to(getattr(state, name)) for name in firsts}
-        factors: dict[Any, rules.Values] = {}
+        columns = {name: tree.flatten_up_to(getattr(state, name)) for name in initial}
+        factors: dict[object, rules.Values] = {}
         steps = []
         for index, grad in enumerate(grads):
             dtype = jnp.promote_types(grad.dtype, jnp.float32)
@@ -172,8 +170,8 @@ def _transformation(
     return optax.GradientTransformation(init, update)
 
 
-def _cast_to(dtype: Any) -> rules.Cast:
-    def cast(value: Any, rounded: bool) -> Any:
+def _cast_to(dtype: jax.typing.DTypeLike) -> rules.Cast:
+    def cast(value: jax.typing.ArrayLike, rounded: bool) -> float | jax.Array:
         if isinstance(value, Real):
             return rules.single(float(value)) if rounded else float(value)
         return jnp.asarray(value, dtype).reshape(())

@@ -1,11 +1,12 @@
-"""The update rules, written once for every framework.
+"""The update rules, written once for both PyTorch and JAX.
 
-A rule changes `slots` by augmented assignment, which PyTorch does in place and JAX by making new
-arrays, and returns what to subtract from the weight. `xp` is `torch` or `jax.numpy`.
+A rule updates `slots` by augmented assignment, which PyTorch does in place and JAX by creating new
+arrays. It returns the amount to subtract from the weight. `xp` is `torch` or `jax.numpy`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ Cast = Callable[[Any, bool], Any]
 
 
 def single(number: float) -> float:
-    """The nearest float32."""
+    """Round a number to float32 precision."""
     return float(np.float32(number))
 
 
@@ -29,32 +30,35 @@ class Rule(ABC):
 
     @abstractmethod
     def slots(self, settings: Values) -> dict[str, float]:
-        """The slots that these settings need, each with its first value."""
+        """Return the slots that these hyperparameters need, each with its initial value."""
 
     @abstractmethod
     def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
-        """The scalars for `apply`, from the settings' values after `step` steps."""
+        """Compute the scalars for `apply` from the hyperparameters' values after `step` steps."""
 
     @abstractmethod
-    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
-        """Advance the slots, and return what to subtract. Only switches are read in `settings`."""
+    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+        """Update the slots, and return the amount to subtract from the weight.
+
+        Only the flags and the variant are read from `settings`. All numbers come from `factors`.
+        """
 
     def moves_only_given_rows(self, settings: Values) -> bool:
-        """Whether a sparse gradient leaves other rows alone, rather than counting as 0 there."""
+        """Whether a sparse gradient updates only its own rows, instead of being 0 in the others."""
         return False
 
 
-def _rate(settings: Values, step: Any, cast: Cast) -> Any:
+def _learning_rate(settings: Values, step: Any, cast: Cast) -> Any:
     return cast(settings["learning_rate"], True) / (1 + cast(settings["decay"], True) * step)
 
 
 def _has_momentum(settings: Values) -> bool:
-    # One that can change counts even while it is 0.
+    # A momentum that can change, such as a schedule, needs its slot even while it is 0.
     return not isinstance(settings["momentum"], int | float) or settings["momentum"] > 0
 
 
 class AdamRule(Rule):
-    """Adam and AMSGrad, with epsilon added to the root before its bias is corrected."""
+    """Adam and AMSGrad. Epsilon is added to the square root of `v` before bias correction."""
 
     all_slots = ("m", "v", "vhat")
 
@@ -65,24 +69,24 @@ class AdamRule(Rule):
         variant = settings["variant"]
         first, second = (1 - cast(settings[b], True) ** (step + 1) for b in ("beta_1", "beta_2"))
         return {
-            "rate": _rate(settings, step, cast) * second**0.5 / first,
+            "lr": _learning_rate(settings, step, cast) * second**0.5 / first,
             "beta_1": cast(settings["beta_1"], variant != "current"),
             "beta_2": cast(settings["beta_2"], variant != "current"),
             "epsilon": cast(settings["epsilon"], variant == "tf1"),
         }
 
-    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
         slots["m"] += (grad - slots["m"]) * (1 - factors["beta_1"])
         slots["v"] += (grad * grad - slots["v"]) * (1 - factors["beta_2"])
         if "vhat" in slots:
             slots["vhat"] = xp.maximum(slots["vhat"], slots["v"])
         root = xp.sqrt(slots.get("vhat", slots["v"]))
         root += factors["epsilon"]
-        return slots["m"] * factors["rate"] / root
+        return slots["m"] * factors["lr"] / root
 
 
 class SGDRule(Rule):
-    """Gradient descent. Keras's momentum has the rate folded in, and TF1's does not."""
+    """Gradient descent. Keras's momentum includes the learning rate, and TF1's does not."""
 
     all_slots = ("momentum",)
 
@@ -90,18 +94,18 @@ class SGDRule(Rule):
         return {"momentum": 0.0} if _has_momentum(settings) else {}
 
     def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
-        return {"rate": _rate(settings, step, cast), "momentum": cast(settings["momentum"], True)}
+        return {"lr": _learning_rate(settings, step, cast), "momentum": cast(settings["momentum"], True)}
 
-    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
         if not slots:
-            return grad * factors["rate"]
+            return grad * factors["lr"]
         slots["momentum"] *= factors["momentum"]
         if settings["variant"] == "tf1":
             slots["momentum"] += grad
             if settings["nesterov"]:
-                return (grad + slots["momentum"] * factors["momentum"]) * factors["rate"]
-            return slots["momentum"] * factors["rate"]
-        scaled = grad * factors["rate"]
+                return (grad + slots["momentum"] * factors["momentum"]) * factors["lr"]
+            return slots["momentum"] * factors["lr"]
+        scaled = grad * factors["lr"]
         slots["momentum"] -= scaled
         if settings["nesterov"]:
             return scaled - slots["momentum"] * factors["momentum"]
@@ -112,7 +116,7 @@ class SGDRule(Rule):
 
 
 class RMSpropRule(Rule):
-    """RMSprop. Epsilon is under the root, except in legacy Keras without momentum."""
+    """RMSprop. Epsilon is inside the square root, except in legacy Keras without momentum."""
 
     all_slots = ("rms", "momentum", "mg")
 
@@ -128,13 +132,13 @@ class RMSpropRule(Rule):
     def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
         variant = settings["variant"]
         return {
-            "rate": _rate(settings, step, cast),
+            "lr": _learning_rate(settings, step, cast),
             "rho": cast(settings["rho"], variant != "current"),
             "momentum": cast(settings["momentum"], variant != "current"),
             "epsilon": cast(settings["epsilon"], variant == "tf1"),
         }
 
-    def apply(self, xp: Any, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
         slots["rms"] *= factors["rho"]
         slots["rms"] += grad * grad * (1 - factors["rho"])
         spread = slots["rms"]
@@ -142,7 +146,7 @@ class RMSpropRule(Rule):
             slots["mg"] *= factors["rho"]
             slots["mg"] += grad * (1 - factors["rho"])
             spread = spread - slots["mg"] * slots["mg"]
-        step = grad * factors["rate"]
+        step = grad * factors["lr"]
         if "momentum" not in slots and settings["variant"] == "legacy":
             step /= xp.sqrt(spread) + factors["epsilon"]
         else:

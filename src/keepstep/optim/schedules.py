@@ -1,7 +1,7 @@
 """Keras's learning-rate schedules. Like Keras, they compute in float32.
 
-A schedule is called with the number of steps taken so far. It gives a `float` for a number or
-a PyTorch tensor, and an array for a JAX array, also under `jit`.
+A schedule is called with the number of steps taken so far. It returns a `float` for a number or a
+PyTorch tensor, and an array for a JAX array, also under `jit`.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Schedule(ABC):
-    """The base of the schedules that can be stored. Any function of the step also serves."""
+    """The base class of the schedules that can be saved. Any function of the step also works."""
 
     name: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
@@ -41,19 +42,19 @@ class Schedule(ABC):
         return self._value(xp, step.astype(xp.float32))
 
     @abstractmethod
-    def _value(self, xp: Any, step: Any) -> Any:
+    def _value(self, xp: ModuleType, step: Any) -> Any:
         """The formula, for a float32 step of the array library `xp`."""
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def get_config(self) -> dict[str, Any]:
-        """The arguments that make this schedule again, here or in Keras."""
+        """Return the arguments that recreate this schedule, here or in Keras."""
         return {k: list(v) if isinstance(v, tuple) else v for k, v in self._fields().items()}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """The schedule for a config of its own, or of its namesake in Keras."""
+        """Create a schedule from its config, or from that of Keras's class of the same name."""
         return cls(**config)
 
 
@@ -64,7 +65,7 @@ class _Decay(Schedule):
     decay_rate: float
     staircase: bool = False
 
-    def _periods(self, xp: Any, step: Any) -> Any:
+    def _periods(self, xp: ModuleType, step: Any) -> Any:
         periods = step / xp.float32(self.decay_steps)
         return xp.floor(periods) if self.staircase else periods
 
@@ -80,7 +81,7 @@ class InverseTimeDecay(_Decay):
         [1.0, 0.5, 0.25]
     """
 
-    def _value(self, xp: Any, step: Any) -> Any:
+    def _value(self, xp: ModuleType, step: Any) -> Any:
         divisor = xp.float32(1) + xp.float32(self.decay_rate) * self._periods(xp, step)
         return xp.float32(self.initial_learning_rate) / divisor
 
@@ -96,7 +97,7 @@ class ExponentialDecay(_Decay):
         [1.0, 0.5, 0.25]
     """
 
-    def _value(self, xp: Any, step: Any) -> Any:
+    def _value(self, xp: ModuleType, step: Any) -> Any:
         factor = xp.float32(self.decay_rate) ** self._periods(xp, step)
         return xp.float32(self.initial_learning_rate) * factor
 
@@ -119,7 +120,7 @@ class PolynomialDecay(Schedule):
     power: float = 1.0
     cycle: bool = False
 
-    def _value(self, xp: Any, step: Any) -> Any:
+    def _value(self, xp: ModuleType, step: Any) -> Any:
         one, span = xp.float32(1), xp.float32(self.decay_steps)
         if self.cycle:
             span = span * xp.maximum(xp.ceil(step / span), one)
@@ -151,7 +152,7 @@ class PiecewiseConstantDecay(Schedule):
         if any(first > second for first, second in pairwise(self.boundaries)):
             raise ValueError(f"The boundaries must be in rising order: {list(self.boundaries)}.")
 
-    def _value(self, xp: Any, step: Any) -> Any:
+    def _value(self, xp: ModuleType, step: Any) -> Any:
         passed = xp.sum(step > xp.asarray(self.boundaries, dtype=xp.float32))
         return xp.asarray(self.values, dtype=xp.float32)[passed]
 
@@ -160,7 +161,7 @@ class PiecewiseConstantDecay(Schedule):
 class CosineDecay(Schedule):
     """Falls along half a cosine, over `decay_steps`, to the fraction `alpha` of its peak.
 
-    With a `warmup_target`, that is the peak, and it first rises there in a straight line from
+    With a `warmup_target`, that is the peak, and the learning rate first rises to it linearly from
     `initial_learning_rate`, over `warmup_steps`.
 
     Examples:
@@ -175,7 +176,7 @@ class CosineDecay(Schedule):
     warmup_target: float | None = None
     warmup_steps: float = 0
 
-    def _value(self, xp: Any, step: Any) -> Any:
+    def _value(self, xp: ModuleType, step: Any) -> Any:
         first, span = xp.float32(self.initial_learning_rate), xp.float32(self.decay_steps)
         peak, warmup = first, xp.float32(0)
         if self.warmup_target is not None:
@@ -216,10 +217,10 @@ def serialize(schedule: Schedule) -> dict[str, Any]:
 
 
 def deserialize(data: Mapping[str, Any]) -> Schedule:
-    """The schedule that `serialize`, or Keras, gave this data for.
+    """Create a schedule from the data that `serialize`, or Keras, returned.
 
     Raises:
-        ValueError: It names no schedule of this module.
+        ValueError: The data names no schedule of this module.
 
     Examples:
         >>> from keepstep.optim.schedules import CosineDecay, deserialize, serialize

@@ -1,8 +1,8 @@
-"""Hyperparameters: checking them, and finding their values for a step."""
+"""Validating hyperparameters, and evaluating them at a step."""
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ _BOUNDS = {
 
 
 def checked(name: str, value: Any) -> Any:
-    """A setting as it is kept. The stored form of a schedule becomes that schedule."""
+    """Validate a hyperparameter and normalise it. A serialised schedule is deserialised."""
     if name == "variant":
         if value not in _VARIANTS:
             raise ValueError(f"variant must be one of {_VARIANTS}, not {value!r}.")
@@ -43,7 +43,7 @@ def checked(name: str, value: Any) -> Any:
     return value
 
 
-def takes_step(function: Any) -> bool:
+def takes_step(function: Callable[..., object]) -> bool:
     """Whether a callable is a schedule, as opposed to a function of no arguments."""
     if isinstance(function, schedules.Schedule):
         return True
@@ -56,7 +56,7 @@ def takes_step(function: Any) -> bool:
     return False
 
 
-def evaluate(value: Hyper, step: Any) -> Any:
+def evaluate(value: Hyper, step: object) -> Any:
     """A setting's value once `step` steps have been taken."""
     if not callable(value):
         return value

@@ -1,6 +1,6 @@
-"""How the processes of a job agree. One process is a world of one, which agrees with itself.
+"""Coordination between the processes of a job. A single process is a job with world size 1.
 
-They talk through the key-value store that their framework's engine has, and so never touch the
-collectives of training. In each round every rank leaves a message for rank 0, which decides and
-answers each. An error on any rank becomes the answer, so that all raise it.
+Ranks communicate through their framework's key-value store, so they never interfere with the
+collectives of training. In each round, every rank posts a message for rank 0, which decides and
+answers each rank. An error on any rank becomes the answer, so that all ranks raise it.
 """

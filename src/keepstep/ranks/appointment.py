@@ -1,11 +1,12 @@
-"""Agreeing on a later call at which all ranks meet, while none of them waits for another.
+"""Agreeing on a future call at which all ranks meet, without any rank waiting for another.
 
-Ranks call `poll` equally often, but not at the same time. One that waited for the others there
-could wait for ever, since they may have gone on into a collective that waits for it.
+All ranks call `poll` the same number of times, but not at the same time. A rank that waited for the
+others in `poll` could deadlock, because they may already be in a collective that waits for it.
 
-So each rank writes how many calls it has begun, and then reads whether a meeting is planned. Rank 0
-plans one by first writing that it is choosing, and then reading those counts. Any call that it did
-not count is certain to see this. So it can choose the first call that no rank has begun.
+So each rank first writes how many calls it has started, and then reads whether a meeting is
+planned. To plan a meeting, rank 0 first writes that it is choosing, and then reads those counts.
+Any call that is not in the counts is certain to see that rank 0 is choosing. Rank 0 can therefore
+safely choose the first call that no rank has started.
 """
 
 import contextlib
@@ -15,13 +16,14 @@ from keepstep.ranks.channel import TOKEN, Channel, pause, this_process
 from keepstep.ranks.world import World
 
 _CHOOSING = -1
-# How long a rank with a signal gives rank 0 to choose this very call. After a signal to all ranks
-# that saves a step, and nothing is lost but this time if rank 0 has gone past the call.
+# How long a rank that has received a signal waits for rank 0 to choose the current call. When all
+# ranks get the signal, this lets the save happen one step earlier. If rank 0 is already past the
+# call, only this much time is lost.
 _GRACE_SECONDS = 2.0
 
 
 class Appointment:
-    """One manager's next meeting. Every rank has one, and calls the same methods."""
+    """Schedules one manager's next meeting. Every rank has one, and calls the same methods."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -31,13 +33,17 @@ class Appointment:
         self._has_asked = False
 
     def reset(self, token: bytes) -> None:
-        """Start afresh after all ranks have met. All give the same token, which is new."""
+        """Start from scratch after all ranks have met. All ranks must pass the same new token."""
         self._token, self._calls, self._chosen, self._has_asked = token, 0, None, False
 
     def poll(self, world: World, wanted: bool) -> bool:
-        """Whether all ranks are to meet at this call. If any has `wanted` that, one soon is."""
+        """Return whether all ranks meet at this call.
+
+        If any rank passes `wanted=True`, this call or one soon after it is chosen.
+        """
         self._calls += 1
-        # Rank 0 may host the store, and have finished. If it has died, training will find out.
+        # Rank 0 may host the store and may already have exited. If it has crashed, the collectives
+        # of training will report that.
         with contextlib.suppress(ConnectionError):
             if self._chosen is None:
                 self._name = self._name or _new_name(world)
@@ -45,12 +51,13 @@ class Appointment:
                 if world.rank == 0:
                     self._chosen = self._choose(channel, world.size, wanted)
                 else:
-                    self._chosen = self._hear(channel, world.rank, wanted)
+                    self._chosen = self._follow(channel, world.rank, wanted)
         return self._chosen is not None and self._calls >= self._chosen
 
     def _choose(self, channel: Channel, size: int, wanted: bool) -> int | None:
         if self._calls == 1 and (left := self._read(channel, "chosen")) is not None:
-            # An elastic job's store may outlive its processes. The others go by what is there.
+            # An elastic job's store may outlive its processes. The other ranks follow any choice
+            # that is left in the store, so rank 0 has to follow it too.
             if left != _CHOOSING:
                 return left
             wanted = True
@@ -62,7 +69,7 @@ class Appointment:
         self._write(channel, "chosen", chosen)
         return chosen
 
-    def _hear(self, channel: Channel, rank: int, wanted: bool) -> int | None:
+    def _follow(self, channel: Channel, rank: int, wanted: bool) -> int | None:
         began = time.monotonic()
         if wanted and not self._has_asked:
             self._has_asked = True
@@ -90,15 +97,15 @@ class Appointment:
         return self._number(channel.get([channel.key(kind, 0)])[0])
 
     def _number(self, value: bytes) -> int | None:
-        """What was written since the last `reset`, if anything."""
+        """Decode a stored number, or return `None` if it was written before the last `reset`."""
         return int(value[TOKEN:]) if value[:TOKEN] == self._token else None
 
 
 def _new_name(world: World) -> str:
-    """A name that is the same on all ranks: each counts the appointments that it has made."""
+    """Return a new name that all ranks agree on, since each rank counts its own appointments."""
     channel, process = Channel(world.key_value_store, "appointments"), this_process() + b":"
     key = channel.key("made", world.rank)
     [value] = channel.get([key])
-    made = int(value.removeprefix(process)) if value.startswith(process) else 0
-    channel.put({key: process + b"%d" % (made + 1)})
-    return f"appointment-{made}"
+    count = int(value.removeprefix(process)) if value.startswith(process) else 0
+    channel.put({key: process + b"%d" % (count + 1)})
+    return f"appointment-{count}"

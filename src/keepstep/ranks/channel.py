@@ -1,20 +1,20 @@
-"""Messages of any size in a key-value store, and waiting for them."""
+"""Sending messages of any size through a key-value store, and waiting for them."""
 
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec import msgpack
 
 from keepstep.ranks.world import KeyValueStore
 from keepstep.runtime import errors
-from keepstep.runtime.warnings import warn
+from keepstep.runtime.warnings import current_scope
 
-# A message begins with this many random bytes, which its answer repeats.
+# The length of the random token that starts each message. The reply repeats the token.
 TOKEN = 8
-# The engines refuse values that are much larger.
+# Messages are split into parts of this size, since the stores refuse much larger values.
 _PIECE = 2 << 20
 _PATIENCE = 30.0
 _LIFE = os.urandom(TOKEN)
@@ -26,31 +26,32 @@ ALONE = (
 
 
 def this_process() -> bytes:
-    """Something that tells this process from any other, also from an earlier one with its id."""
+    """Return a unique id for this process, which differs even from earlier ones with its pid."""
     return _LIFE + str(os.getpid()).encode()
 
 
 class Channel:
-    """The keys of one channel. Each is written over again and again, so none pile up."""
+    """A namespace in the key-value store. Its keys are reused, so the store does not grow."""
 
     def __init__(self, key_value_store: KeyValueStore | None, name: str) -> None:
         self._store, self._name = key_value_store, name
 
     def key(self, kind: str, rank: int) -> str:
-        """The key of a rank's box of some kind."""
+        """Return the key under which one rank's messages of one kind are stored."""
         return f"{self._name}/{kind}/{rank}"
 
     def take_over(self, size: int) -> None:
-        """On rank 0, drop what was asked before this process came, and tell the others so.
+        """On rank 0, drop the requests from before this process started, and announce the process.
 
-        An elastic job's store may outlive its processes, and hold their last messages.
+        An elastic job's store may outlive its processes, and still hold their last messages. A live
+        rank whose request was dropped sees the announcement, and posts the request again.
         """
         host, life = self.key("host", 0), this_process()
         if self.get([host]) != [life]:
             self.put({self.key("ask", rank): b"" for rank in range(1, size)} | {host: life})
 
-    def post(self, messages: dict[str, tuple[bytes, Any]]) -> None:
-        """Leave messages, each with its token."""
+    def post(self, messages: Mapping[str, tuple[bytes, object]]) -> None:
+        """Post messages. `messages` maps each key to a token and a message."""
         values = {}
         for key, (token, message) in messages.items():
             data = msgpack.encode(message)
@@ -61,7 +62,7 @@ class Channel:
         self.put(values)
 
     def read(self, key: str, raw: bytes) -> Any:
-        """The message whose first piece was found under a key."""
+        """Decode a message, given its key and its first part `raw`. Fetches any further parts."""
         count = int.from_bytes(raw[TOKEN : TOKEN + 4], "big")
         pieces = (self.get([f"{key}+{index}"])[0] for index in range(count))
         return msgpack.decode(b"".join([raw[TOKEN + 4 :], *pieces]))
@@ -72,12 +73,12 @@ class Channel:
         self.put(dict.fromkeys([key, *(f"{key}+{index}" for index in range(count))], b""))
 
     def put(self, values: dict[str, bytes]) -> None:
-        """Set keys as they are."""
+        """Set keys to raw bytes."""
         with self._connected() as key_value_store:
             key_value_store.put(values)
 
     def get(self, keys: list[str]) -> list[bytes]:
-        """What is under some keys now."""
+        """Return the current raw bytes of some keys, without waiting."""
         with self._connected() as key_value_store:
             return key_value_store.get(keys)
 
@@ -94,31 +95,30 @@ class Channel:
 
 
 class Watch:
-    """Paces a wait, and tells which ranks have been silent for too long."""
+    """Paces a polling loop, and detects ranks whose heartbeat has stopped for too long."""
 
     def __init__(self, channel: Channel, timeout: float) -> None:
         self._channel, self._timeout = channel, timeout
-        self._began = self._looked = time.monotonic()
-        self._signs: dict[int, tuple[bytes, float]] = {}
-        self._warned = False
+        self._began = self._checked = time.monotonic()
+        self._heartbeats: dict[int, tuple[bytes, float]] = {}
+        self._warnings = current_scope().fresh()
 
     def silent(self, ranks: list[int]) -> list[int]:
-        """Pause, and return those of the awaited ranks whose time is up."""
+        """Sleep briefly, and return those of `ranks` that have sent no heartbeat in time."""
         pause(self._began)
-        if (now := time.monotonic()) - self._looked < min(self._timeout / 8, 5.0):
+        if (now := time.monotonic()) - self._checked < min(self._timeout / 8, 5.0):
             return []
-        self._looked = now
+        self._checked = now
         beats = self._channel.get([self._channel.key("beat", rank) for rank in ranks])
         for rank, beat in zip(ranks, beats, strict=True):
-            if self._signs.setdefault(rank, (beat, self._began))[0] != beat:
-                self._signs[rank] = beat, now
-        slow = [str(rank) for rank in ranks if now - self._signs[rank][1] > _PATIENCE]
-        if slow and not self._warned:
-            self._warned = True
-            warn("waiting-for-rank", f"Still waiting for rank {errors.listed(slow)}. {ALONE}")
-        return [rank for rank in ranks if now - self._signs[rank][1] > self._timeout]
+            if self._heartbeats.setdefault(rank, (beat, self._began))[0] != beat:
+                self._heartbeats[rank] = beat, now
+        if slow := [str(rank) for rank in ranks if now - self._heartbeats[rank][1] > _PATIENCE]:
+            message = f"Still waiting for rank {errors.listed(slow)}. {ALONE}"
+            self._warnings.warn("waiting-for-rank", message, once=True)
+        return [rank for rank in ranks if now - self._heartbeats[rank][1] > self._timeout]
 
 
 def pause(began: float) -> None:
-    """Sleep between two looks, the longer the longer the wait has been."""
+    """Sleep between two polls. The sleep grows with the time since `began`, up to 20 ms."""
     time.sleep(min(max((time.monotonic() - began) / 16, 5e-5), 0.02))

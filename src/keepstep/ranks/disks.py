@@ -4,12 +4,12 @@ from typing import NamedTuple, Self
 
 
 class Disk(NamedTuple):
-    """The disk that holds a rank's run folder, as that rank sees it.
+    """Describes the disk that holds a rank's run folder, and which ranks share that disk.
 
     Attributes:
-        number: Its place among the job's disks. Rank 0's comes first.
+        number: The disk's index among the job's disks. Rank 0's disk has index 0.
         total: How many disks the job has.
-        position: The rank's place among those that use this disk.
+        position: The rank's index among the ranks that use this disk.
         users: How many ranks use it.
     """
 
@@ -20,10 +20,10 @@ class Disk(NamedTuple):
 
     @classmethod
     def shared(cls, rank: int, size: int) -> Self:
-        """The one disk of all ranks."""
+        """Return the disk of a job in which all ranks share one."""
         return cls(0, 1, rank, size)
 
     @property
     def leads(self) -> bool:
-        """Whether this rank is the one that commits, sweeps and prunes there."""
+        """Whether this rank commits, removes leftover files and prunes on its disk."""
         return self.position == 0

@@ -1,4 +1,4 @@
-"""Asking another rank for something, which a thread of that rank answers."""
+"""Requests from one rank to any other, which a background thread of that rank answers."""
 
 import contextlib
 import os
@@ -13,12 +13,13 @@ from keepstep.ranks.world import World
 
 
 class Peers:
-    """Requests between any two ranks. Each rank has one in flight at a time.
+    """Sends and serves requests between any two ranks. Each rank sends one request at a time.
 
     Args:
         world: The ranks.
         timeout: Seconds to wait for an answer.
-        occasion: The same on all ranks, and new, so that what a dead job has asked is ignored.
+        occasion: A new random id that all ranks share. Requests with another id, such as those left
+            by a job that crashed, are ignored.
     """
 
     def __init__(self, world: World, timeout: float, occasion: bytes) -> None:
@@ -26,8 +27,8 @@ class Peers:
         self._channel = Channel(world.key_value_store, "peers")
         self._asking = threading.Lock()
 
-    def ask(self, rank: int, request: Any) -> Any:
-        """The answer of a rank that is `serving`. Its error is raised here."""
+    def ask(self, rank: int, request: object) -> Any:
+        """Send a request to a rank that is in `serving`. Returns its answer or raises its error."""
         channel, token = self._channel, os.urandom(TOKEN)
         question, reply = (channel.key(kind, self._world.rank) for kind in ("ask", "reply"))
         with self._asking:
@@ -45,8 +46,8 @@ class Peers:
         return answer
 
     @contextlib.contextmanager
-    def serving(self, answer: Callable[[Any], Any]) -> Iterator[None]:
-        """A block during which this rank answers the others."""
+    def serving(self, answer: Callable[[Any], object]) -> Iterator[None]:
+        """Answer the other ranks' requests on a background thread for the duration of a block."""
         over = threading.Event()
         thread = threading.Thread(
             target=self._serve, args=(answer, over), name="keepstep-peers", daemon=True
@@ -58,11 +59,11 @@ class Peers:
             over.set()
             thread.join()
 
-    def _serve(self, answer: Callable[[Any], Any], over: threading.Event) -> None:
+    def _serve(self, answer: Callable[[Any], object], over: threading.Event) -> None:
         keys = [self._channel.key("ask", rank) for rank in range(self._world.size)]
         seen: set[bytes] = set()
         idle_since = time.monotonic()
-        with contextlib.suppress(ConnectionError):  # Whoever asks is told so too.
+        with contextlib.suppress(ConnectionError):  # The requesting rank gets the same error.
             while not over.is_set():
                 found = self._channel.get(keys)
                 for rank, raw in enumerate(found):
@@ -74,7 +75,7 @@ class Peers:
                 seen = {raw[:TOKEN] for raw in found}
                 pause(idle_since)
 
-    def _reply(self, rank: int, token: bytes, answer: Callable[[Any], Any], request: Any) -> None:
+    def _reply(self, rank: int, token: bytes, answer: Callable[[Any], object], request: object) -> None:
         try:
             reply = [None, answer(request)]
         except Exception as error:

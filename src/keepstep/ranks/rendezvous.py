@@ -1,4 +1,4 @@
-"""One operation of all ranks, as rounds in which they agree."""
+"""Running one operation on all ranks, as a series of rounds that rank 0 coordinates."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from msgspec import msgpack
 
 from keepstep.ranks.channel import ALONE, TOKEN, Channel, Watch, pause
-from keepstep.ranks.failures import gravest, pack, unpack
+from keepstep.ranks.failures import PackedError, gravest, pack, unpack
 from keepstep.ranks.world import World
 from keepstep.runtime import errors
 
@@ -23,28 +23,28 @@ _ROUND, _CALL, _ERROR = range(3)
 
 @dataclass
 class Answer:
-    """What rank 0 decides in a round: something for all ranks, and perhaps more for each."""
+    """Rank 0's result for a round: `common` goes to all ranks, and `each[rank]` to one rank."""
 
-    common: Any = None
-    each: Sequence[Any] | None = None
+    common: object = None
+    each: Sequence[object] | None = None
 
 
 class Rendezvous:
-    """One operation of all ranks, such as a save. Messages are anything that msgspec encodes.
+    """Coordinates one operation of all ranks, such as a save.
+
+    Messages can be anything that msgspec encodes.
 
     Attributes:
-        timeout: Seconds to wait for a rank that gives no sign of life.
-        serve: On rank 0, carries out what another rank asks of it with `call`.
-        scattered: Whether it has failed without word from all ranks, so some may still be at work.
+        timeout: Seconds to wait for a rank that sends no heartbeat.
+        serve: On rank 0, the function that handles the requests that other ranks send with `call`.
+        scattered: Whether the operation failed without hearing from all ranks, so that some of them
+            may still be working on it.
     """
 
     def __init__(self, world: World, timeout: float, channel: str = "main") -> None:
-        self.rank, self.size, self._channel = (
-            world.rank,
-            world.size,
-            Channel(world.key_value_store, channel),
-        )
-        self.serve: Callable[[Any], Any] | None = None
+        self.rank, self.size = world.rank, world.size
+        self._channel = Channel(world.key_value_store, channel)
+        self.serve: Callable[[Any], object] | None = None
         self.scattered, self.timeout = False, timeout
         self._answered: dict[int, bytes] = {}
         self._verdict: BaseException | None = None
@@ -67,7 +67,7 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """A block that no rank leaves with an error before the others have stopped too."""
+        """Make a rank that fails in this block wait until the other ranks have stopped too."""
         try:
             yield
         except BaseException as error:
@@ -75,18 +75,22 @@ class Rendezvous:
             raise
 
     def agree(self, label: str = "") -> None:
-        """Go on only if no rank has failed."""
+        """Wait for all ranks, and raise if any of them has failed."""
         self.round(label, None, lambda _: Answer())
 
     def decide(self, label: str, work: Callable[[], T]) -> T:
-        """Have rank 0 do something. The others get the result in msgpack's plain types."""
+        """Run `work` on rank 0 and return its result. Other ranks get it as plain msgpack types."""
         result: T = self.round(label, None, lambda _: Answer(work()))[0]
         return result
 
     def round(
-        self, label: str, mine: Any, decide: Callable[[list[Any]], Answer]
+        self, label: str, mine: object, decide: Callable[[list[Any]], Answer]
     ) -> tuple[Any, Any]:
-        """Send a message to rank 0, and return the common answer and this rank's own."""
+        """Run one round, and return the common answer and this rank's own answer.
+
+        Each rank sends `mine`, and rank 0 calls `decide` with all the messages in rank order. It is
+        an error if the ranks pass different labels.
+        """
         if self.rank:
             return self._ask(_ROUND, label, mine)
         asks = self._collect() if self.size > 1 else {}
@@ -106,20 +110,20 @@ class Rendezvous:
             raise
         return answer.common, None if answer.each is None else answer.each[0]
 
-    def call(self, request: Any) -> Any:
-        """Have rank 0 serve a request. It does so while it waits for the next round."""
+    def call(self, request: object) -> Any:
+        """Send a request to rank 0, which serves it while waiting for the next round."""
         if self._over.is_set():
             raise OSError("Only the first rank reaches storage, and only in a save or a restore.")
         with self._calling:
             return self._ask(_CALL, "", request)[1]
 
     def _share(self, error: BaseException | None) -> None:
-        """Tell the others of an error that has come from no round, and raise what all raise."""
+        """Send the other ranks an error from outside a round, and raise the error they agree on."""
         self.scattered |= isinstance(error, ConnectionError)
         if error is None or error is self._verdict or self.size == 1:
             return
         self._verdict, packed = error, pack(error, self.rank)
-        if not isinstance(error, Exception):  # Ctrl-C waits for nobody.
+        if not isinstance(error, Exception):  # Ctrl-C must not wait for the other ranks.
             self.scattered, message = True, (os.urandom(TOKEN), [_ERROR, "", packed])
             if self.rank:
                 with contextlib.suppress(OSError):
@@ -135,7 +139,8 @@ class Rendezvous:
             self._refuse(list(asks), worst, unpack(worst))
             raise unpack(worst)
         except Exception as verdict:
-            # Its own error says more, where that leads to the same outcome.
+            # Prefer this rank's own error, which has more detail, if the agreed error has the same
+            # class or only says that the other ranks were lost.
             if (
                 isinstance(verdict, TimeoutError | ConnectionError)
                 or pack(verdict, 0)[0] == packed[0]
@@ -145,7 +150,7 @@ class Rendezvous:
             self._verdict = verdict
             raise verdict from error
 
-    def _ask(self, kind: int, label: str, body: Any) -> tuple[Any, Any]:
+    def _ask(self, kind: int, label: str, body: object) -> tuple[Any, Any]:
         channel, key = self._channel, self._channel.key("ask", self.rank)
         try:
             raw = self._await_reply({key: (os.urandom(TOKEN), [kind, label, body])})
@@ -164,13 +169,13 @@ class Rendezvous:
             self._verdict = error
         raise error
 
-    def _await_reply(self, ask: dict[str, tuple[bytes, Any]]) -> bytes:
+    def _await_reply(self, ask: dict[str, tuple[bytes, object]]) -> bytes:
         channel, [(key, (token, _))] = self._channel, ask.items()
-        boxes = [channel.key("reply", self.rank), channel.key("host", 0)]
-        known, watch = channel.get(boxes[1:])[0], Watch(channel, self.timeout * 1.25 + 1)
+        keys = [channel.key("reply", self.rank), channel.key("host", 0)]
+        known, watch = channel.get(keys[1:])[0], Watch(channel, self.timeout * 1.25 + 1)
         channel.post(ask)
         while True:
-            raw, host = channel.get(boxes)
+            raw, host = channel.get(keys)
             if raw[:TOKEN] == token:
                 return raw
             if host != known and not channel.get([key])[0]:  # See `Channel.take_over`.
@@ -201,7 +206,7 @@ class Rendezvous:
                 self._refuse(list(asks), pack(error, 0), error)
                 raise error
 
-    def _serve(self, rank: int, request: Any) -> None:
+    def _serve(self, rank: int, request: object) -> None:
         try:
             assert self.serve is not None
             reply = [None, False, None, self.serve(request)]
@@ -218,7 +223,7 @@ class Rendezvous:
             posts[self._channel.key("reply", rank)] = self._answered[rank], reply
         self._channel.post(posts)
 
-    def _refuse(self, ranks: list[int], packed: Any, error: BaseException) -> None:
+    def _refuse(self, ranks: list[int], packed: PackedError, error: BaseException) -> None:
         self._verdict, reply = error, [packed, False, None, None]
         if ranks:
             self._channel.post(
@@ -226,7 +231,7 @@ class Rendezvous:
             )
 
     def _await_departures(self) -> None:
-        """Rank 0 may be hosting the store, so it stays until the others have their answers."""
+        """Wait until the other ranks have read their answers, since rank 0 may host the store."""
         began, left = time.monotonic(), dict(self._answered)
         with contextlib.suppress(OSError):
             while left and time.monotonic() - began < min(_FAREWELL, self.timeout):
@@ -234,7 +239,7 @@ class Rendezvous:
                 pairs = zip(left.items(), found, strict=True)
                 if left := {rank: token for (rank, token), raw in pairs if raw[:TOKEN] == token}:
                     pause(began)
-            if left:  # Those that are gone must not seem to have come to the next one.
+            if left:  # Clear stale requests, or the next rendezvous would take them for new ones.
                 self._channel.put({self._channel.key("ask", rank): b"" for rank in left})
 
     def _beat(self) -> None:

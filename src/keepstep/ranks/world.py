@@ -1,7 +1,7 @@
-"""The processes of a job, and the store through which they talk."""
+"""The processes of a job, the store through which they communicate, and their disks."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
 
 class KeyValueStore(Protocol):
@@ -11,12 +11,12 @@ class KeyValueStore(Protocol):
         """Set some keys. They become visible in order."""
 
     def get(self, keys: list[str]) -> list[bytes]:
-        """The values, without waiting. A key that has never been set gives no bytes."""
+        """Return the values without waiting. A key that has never been set has the value `b""`."""
 
 
 @dataclass(frozen=True)
 class World:
-    """The processes that save and restore together, as one of them sees it."""
+    """The group of processes that save and restore together, and this process's rank in it."""
 
     rank: int = 0
     size: int = 1

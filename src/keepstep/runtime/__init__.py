@@ -1,1 +1,1 @@
-"""What belongs to the process as a whole: errors, warnings, the log, signals, forks and exit."""
+"""Process-wide concerns: errors, warnings, logging, signals, forks and exit."""

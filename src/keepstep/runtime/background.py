@@ -1,8 +1,8 @@
-"""Saves that go on while training does, and seeing to it that none fails unnoticed.
+"""Running saves in the background, and making sure that no failure goes unnoticed.
 
-Ctrl-C can end the main thread's part at any line, and a signal handler can run between any two.
-So a background save is complete from the moment that it is made, whoever waits for it sees to it
-that it runs, and nothing here uses a lock that Python code holds while others need it.
+Ctrl-C can interrupt the main thread at any line, and a signal handler can run between any two
+lines. So a `BackgroundSave` has everything it needs as soon as it is constructed, any caller that
+waits for it starts it if necessary, and no lock is held by Python code while other code needs it.
 """
 
 import _thread
@@ -23,12 +23,12 @@ from keepstep.runtime.warnings import (
     warnings_raised_last,
 )
 
-# Writes a save, and returns a function that tells the user's code of it.
+# A function that writes a save, and returns another function that notifies the user's code.
 Work = Callable[[], Callable[[], None]]
 
 
 class Latch:
-    """Like `threading.Event`, whose `wait` is not safe against signals."""
+    """A signal-safe replacement for `threading.Event`, whose `wait` is not signal-safe."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -36,20 +36,20 @@ class Latch:
         self._lock.acquire()
 
     def set(self) -> None:
-        """Let all who wait go on. Only one thread may call this."""
+        """Release all waiting threads. Only one thread may call this."""
         if not self.is_set:
             self.is_set = True
             self._lock.release()
 
     def wait(self) -> None:
-        """Wait until it is set."""
+        """Wait until the latch is set."""
         if not self.is_set:
             with self._lock:
                 pass
 
 
 class BackgroundSave:
-    """One background save. Its thread is no daemon, so the process waits for it at exit."""
+    """One background save. Its thread is not a daemon, so the process waits for it at exit."""
 
     def __init__(self, path: str, work: Work) -> None:
         self.path = path
@@ -59,36 +59,38 @@ class BackgroundSave:
         self._written, self._announced = Latch(), Latch()
         self._process = os.getpid()
         self._has_thread = False
-        # After an interrupted `start` there may be two threads. The first to claim it runs it.
+        # After an interrupted `start` there may be two threads. The first to claim the save runs
+        # it.
         self._claims: dict[str, object] = {}
         self._runner: int | None = None
 
     @property
     def done(self) -> bool:
-        """Whether it has ended. In a forked child, the parent's save counts as ended."""
+        """Whether the save has ended. In a forked child, the parent's save counts as ended."""
         return self._announced.is_set or self._process != os.getpid()
 
     @property
     def runs_here(self) -> bool:
-        """Whether the caller is within the save itself, as `on_save` is."""
+        """Whether the caller is running inside this save, as an `on_save` callback is."""
         return not self.done and self._runner == threading.get_ident()
 
     def start(self) -> None:
-        """Run it on a new thread. If there can be none, run it now, and raise its error."""
+        """Run the save on a new thread. If no thread can start, run it now and raise its error."""
         _watch_end_of_child(self._process)
         if not self._start_thread():
             self._run()
             if self._error is not None and not threading.main_thread().is_alive():
-                process.fail_at_the_end()  # An error in an exit handler leaves the status alone.
+                # An error in an exit handler does not change the exit status.
+                process.fail_at_the_end()
             self.collect()  # There may be no later call to raise its error.
 
     def keep_going(self) -> None:
-        """See to it that it runs, even if `start` was interrupted."""
+        """Make sure that the save runs, even if `start` was interrupted."""
         if not (self._has_thread or self._claims or self._start_thread()):
             self._run()
 
     def wait(self) -> None:
-        """Wait until it has ended, well or not."""
+        """Wait until the save has succeeded or failed."""
         if self.done or self.runs_here:
             return
         self.keep_going()
@@ -97,7 +99,7 @@ class BackgroundSave:
             self._announced.wait()
 
     def collect(self) -> None:
-        """Wait, and raise its error if that has not been raised yet."""
+        """Wait for the save, and raise its error if that has not been raised yet."""
         self.wait()
         if self._written.is_set or self.done:
             error, self._error = self._error, None
@@ -110,7 +112,7 @@ class BackgroundSave:
     def _start_thread(self) -> bool:
         _uncollected[self] = None
         if not threading.main_thread().is_alive():
-            return False  # In an exit handler, nothing waits for threads.
+            return False  # Python does not wait for a thread that an exit handler starts.
         thread = threading.Thread(target=self._run, name="keepstep-save", daemon=False)
         failures: list[BaseException] = []
         tried = Latch()
@@ -155,7 +157,8 @@ class BackgroundSave:
                 announce()
         except BaseException as error:
             error.add_note(f"This is from the background save to {printable(self.path)}.")
-            traceback.clear_frames(error.__traceback__)  # They hold the staged copy.
+            # The frames would keep the staging buffer alive.
+            traceback.clear_frames(error.__traceback__)
             self._error = error
         else:
             _uncollected.pop(self, None)
@@ -176,20 +179,21 @@ def wait_for(path: str) -> None:
                 save.wait()
 
 
-# What has to be done after the last of those, before the process ends.
+# The tasks to run at exit, after the last background save has ended.
 _last_tasks: dict[Callable[[], None], None] = {}
-# Python does not run an exit handler that is registered by another, as by a first import there.
+# If this module is first imported in an exit handler, Python will not run the exit handler that the
+# module registers.
 _has_ended = not threading.main_thread().is_alive()
 
 
 def do_at_the_end(task: Callable[[], None]) -> None:
-    """Have something done when the process ends. If it raises, the process fails."""
+    """Run a task when the process exits. If the task raises, the exit status shows a failure."""
     _watch_end_of_child(os.getpid())
     _last_tasks[task] = None
 
 
 def forget(task: Callable[[], None]) -> None:
-    """Take back `do_at_the_end`."""
+    """Cancel a task that was passed to `do_at_the_end`."""
     _last_tasks.pop(task, None)
 
 
@@ -199,7 +203,7 @@ def has_ended() -> bool:
 
 
 def _report_failures() -> bool:
-    """Wait for all saves, and print the errors that nobody has seen. Returns whether any were."""
+    """Wait for all saves, run the exit tasks, and print unreported errors. True if any occurred."""
     global _has_ended
     _has_ended, failed = True, False
     for save in list(_uncollected):
@@ -229,7 +233,7 @@ def _at_end_of_child() -> None:
 
 @functools.cache
 def _watch_end_of_child(pid: int) -> None:
-    """A child that `multiprocessing` has forked runs no exit handlers, but only these."""
+    """Report failures at the end of a `multiprocessing` child, which runs no `atexit` handlers."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         from multiprocessing.util import Finalize

@@ -6,7 +6,7 @@ from types import ModuleType
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would act on, so that keys and paths stay text."""
+    """Escape control characters, so that a key or a path cannot send commands to a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -18,10 +18,10 @@ def printable_lines(message: str) -> str:
 
 
 class KeepstepError(Exception):
-    """The base of keepstep's own errors.
+    """The base class of keepstep's own errors.
 
     Attributes:
-        file: The path of the file that is damaged or cannot be read, if it is about one.
+        file: The path of the damaged or unreadable file, if the error is about a file.
 
     Examples:
         >>> try:
@@ -65,10 +65,11 @@ class CorruptError(KeepstepError, ValueError):
 
 
 class MismatchError(KeepstepError, ValueError):
-    """A checkpoint does not fit the live objects. None of them has changed.
+    """A checkpoint does not match the live objects. None of the objects has changed.
 
     Attributes:
-        problems: Every problem as a live path and a text, however many the message shows.
+        problems: All problems, as pairs of a live path and a description. The message may show only
+            some of them.
 
     Examples:
         >>> path = keepstep.save("runs/final", {"bias": np.ones(2)})
@@ -83,7 +84,7 @@ class MismatchError(KeepstepError, ValueError):
 
 
 class UnsupportedError(KeepstepError, TypeError):
-    """An object, a location or a format version is beyond what keepstep handles.
+    """keepstep does not support an object, a location or a format version.
 
     Examples:
         >>> try:
@@ -115,7 +116,7 @@ class PartialRestoreError(KeepstepError, RuntimeError):
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import a module, or say which extra installs it."""
+    """Import a module, or raise an error that names the keepstep extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

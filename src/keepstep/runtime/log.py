@@ -10,12 +10,12 @@ _logger = logging.getLogger("keepstep")
 
 
 def info(message: str) -> None:
-    """Log one line. Whatever a terminal would act on is escaped, since paths are users' text."""
+    """Log one line at INFO level. Control characters are escaped, since paths can contain any."""
     _logger.info("%s", printable(message), stacklevel=2)
 
 
 def byte_count(count: float) -> str:
-    """A number of bytes in a few characters."""
+    """Format a number of bytes for display, such as `1.5 GiB`."""
     unit, larger = "B", ["KiB", "MiB", "GiB", "TiB"]
     while count >= 1024 and larger:
         count, unit = count / 1024, larger.pop(0)
@@ -25,7 +25,7 @@ def byte_count(count: float) -> str:
 def is_interrupted() -> bool:
     """Whether this thread is in the middle of a call to `logging`, and so may hold its locks.
 
-    That happens when a signal handler runs. It must then not wait for a thread that logs.
+    That can be the case in a signal handler, which must then not wait for a thread that logs.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals is not vars(logging):
@@ -34,5 +34,5 @@ def is_interrupted() -> bool:
 
 
 def notice(message: str) -> None:
-    """Log one line that a user should see without asking, though nothing is wrong."""
+    """Log one line at WARNING level, so that users see it by default. It is not a failure."""
     _logger.warning("%s", printable(message), stacklevel=2)

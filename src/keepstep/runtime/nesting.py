@@ -1,7 +1,7 @@
-"""Saves and restores that begin in the middle of another, as from a signal handler.
+"""Detecting a save or restore that starts in the middle of another, as from a signal handler.
 
-Both run on one thread, so no lock can keep them apart. The outer one says here which objects it is
-working on, and the inner one looks.
+Both run on the same thread, so a lock cannot separate them. Instead, the outer operation registers
+the objects that it is working on, and the inner operation checks for a conflict.
 """
 
 import threading
@@ -18,14 +18,14 @@ class DisturbedError(UnsupportedError):
 
 @dataclass(eq=False)
 class Reading:
-    """A save that is reading the objects under a root, which is known by its `id`."""
+    """A save that is currently reading the tracked objects. `root` is the `id` of their root."""
 
     root: int
     path: str
     disturbed: bool = False
 
     def check(self) -> None:
-        """Raise `DisturbedError` if what has been read may be a mixture of two states."""
+        """Raise `DisturbedError` if the save may have read a mixture of two states."""
         if self.disturbed:
             raise DisturbedError(
                 f"The save to {self.path} was given up: the same objects were saved or restored "
@@ -36,7 +36,7 @@ class Reading:
 
 @dataclass(eq=False)
 class Restoring:
-    """A restore that is at work. `ids` gives the `id` of each object that it has reached."""
+    """A restore in progress. `ids` returns the `id` of each object that it has reached."""
 
     path: str
     ids: Callable[[], Set[int]]
@@ -51,26 +51,26 @@ _under_way = _UnderWay()
 
 @contextmanager
 def doing(work: Reading | Restoring) -> Iterator[None]:
-    """A block in which this thread does some work."""
+    """Register a save or a restore as in progress on this thread for the duration of a block."""
     outer = _under_way.work
     try:
         _under_way.work = (*outer, work)
         yield
         _under_way.work = outer
-    except BaseException:  # Not `finally`: Ctrl-C may also come within the line above.
+    except BaseException:  # Not `finally`, because Ctrl-C may also interrupt the line above.
         _under_way.work = outer
         raise
 
 
 def disturb(root: object) -> None:
-    """Tell the saves of a root that this thread has interrupted that it may have changed."""
+    """Mark this thread's interrupted saves of `root` as disturbed, since `root` may change."""
     for work in _under_way.work:
         if isinstance(work, Reading) and work.root == id(root):
             work.disturbed = True
 
 
 def check_not_restoring(ids: Callable[[], Set[int]]) -> None:
-    """Refuse to save objects that this thread is in the middle of restoring."""
+    """Raise `UnsupportedError` if this thread is in the middle of restoring any of the objects."""
     for work in _under_way.work:
         if isinstance(work, Restoring) and not work.ids().isdisjoint(ids()):
             raise UnsupportedError(

@@ -1,6 +1,6 @@
-"""Hooks for frameworks that offer none: methods that are wrapped for as long as they are needed.
+"""Temporary monkey patches, for frameworks that offer no hooks.
 
-They are put on classes, so nothing is added to a model, and it can be copied and pickled.
+Patches are applied to classes, so nothing is added to a model, and it can be copied and pickled.
 """
 
 import contextlib
@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# Called as `around(original, *args, **kwargs)` in the place of a method.
-Around = Callable[..., Any]
+# A function that is called as `around(original, *args, **kwargs)` instead of a method.
+Around = Callable[..., object]
 
 _thread = threading.local()
 
 
 class Patch(NamedTuple):
-    """A method, a property's getter or a module's function, to wrap."""
+    """Names a method, a property's getter or a module's function, and the wrapper for it."""
 
     cls: Any
     name: str
@@ -24,9 +24,11 @@ class Patch(NamedTuple):
 
 
 def before(hook: Callable[[Any], None]) -> Around:
-    """Call a hook with the object, and then the method."""
+    """Return a wrapper that calls `hook(self)` before the method."""
 
-    def around(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def around(
+        original: Callable[..., object], self: object, /, *args: object, **kwargs: object
+    ) -> object:
         hook(self)
         return original(self, *args, **kwargs)
 
@@ -34,9 +36,11 @@ def before(hook: Callable[[Any], None]) -> Around:
 
 
 def after(hook: Callable[[Any], None]) -> Around:
-    """Call the method, and then a hook with the object."""
+    """Return a wrapper that calls `hook(self)` after the method."""
 
-    def around(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def around(
+        original: Callable[..., object], self: object, /, *args: object, **kwargs: object
+    ) -> object:
         result = original(self, *args, **kwargs)
         hook(self)
         return result
@@ -45,8 +49,9 @@ def after(hook: Callable[[Any], None]) -> Around:
 
 
 def patched(*patches: Patch) -> contextlib.ExitStack:
-    """Wrap some methods until the result is closed, or its block ends. That may be in any order."""
-    # No generator, which the interpreter would close at its exit, when this module is half gone.
+    """Apply patches until the returned stack is closed. Stacks may be closed in any order."""
+    # This is not a generator, because the interpreter would close a generator at exit, when this
+    # module is already partly torn down.
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.callback(_release, patch, _wrap(patch))
@@ -54,12 +59,12 @@ def patched(*patches: Patch) -> contextlib.ExitStack:
 
 
 def keep_from_autograph(function: Callable[..., object]) -> None:
-    """Stop `tf.function` from rewriting a function, and all of keepstep below it, as graph code."""
+    """Stop `tf.function` from converting a function, and the code that it calls, to graph code."""
     vars(function)["autograph_info__"] = None
 
 
 class _Wrapper:
-    """One wrapper around a method. Once it is no longer `wanted`, it only passes calls on."""
+    """One wrapper around a method. Once `wanted` is false, it only forwards calls."""
 
     def __init__(self, patch: Patch) -> None:
         cls, name, around = patch
@@ -70,14 +75,14 @@ class _Wrapper:
         assert method is not None
 
         @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             return around(method, *args, **kwargs) if self.wanted else method(*args, **kwargs)
 
         keep_from_autograph(wrapper)
         self.attribute = attribute.getter(wrapper) if isinstance(attribute, property) else wrapper
 
 
-# For each wrapped method, our wrappers from the innermost on.
+# keepstep's wrappers around each patched method, innermost first.
 _wrapped: dict[tuple[type, str], list[_Wrapper]] = {}
 
 
@@ -94,9 +99,10 @@ def _release(patch: Patch, wrapper: _Wrapper) -> None:
 
 
 def _unwrap(cls: type, name: str) -> None:
-    """Take off the unwanted wrappers that are outermost.
+    """Remove the outermost wrappers that are no longer wanted.
 
-    One that another library has wrapped in turn has to stay, or that library's patch would go.
+    A wrapper that another library has wrapped in turn has to stay, because removing it would also
+    remove that library's patch.
     """
     wrappers = _wrapped[cls, name]
     for wrapper in wrappers[::-1]:
@@ -111,7 +117,7 @@ def _unwrap(cls: type, name: str) -> None:
 
 
 class Switch:
-    """Patches that are turned on while values are pending."""
+    """A set of patches that can be turned on and off. They are on while values are pending."""
 
     def __init__(self, *patches: Patch) -> None:
         self._patches = patches
@@ -125,8 +131,8 @@ class Switch:
             stack.close()
 
 
-def on_behalf(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a method in which one framework makes another's variables as parts of its own."""
+def on_behalf(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """Wrap a method in which one framework creates another's variables to back its own."""
     was, _thread.on_behalf = is_on_behalf(), True
     try:
         return original(*args, **kwargs)
@@ -135,5 +141,5 @@ def on_behalf(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 def is_on_behalf() -> bool:
-    """Whether new variables are parts of another framework's, which has the name for them."""
+    """Whether this thread is inside `on_behalf`, where the outer framework names new variables."""
     return getattr(_thread, "on_behalf", False)

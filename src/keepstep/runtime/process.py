@@ -1,4 +1,4 @@
-"""Fork and exit handlers, and making a process fail that is already exiting.
+"""Fork and exit handlers, and setting a failure status for a process that is already exiting.
 
 Every module that keeps process-wide state registers its handlers here.
 """

@@ -9,45 +9,49 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import NoReturn
 
 from keepstep.runtime import process
 
-# Takes the place of a signal's number after `manager.preempt()`.
+# Used instead of a signal number after `manager.preempt()`.
 REQUESTED = -1
+
+_Handler = Callable[[int, FrameType | None], object] | int | None
 
 _NOT_SAVED = "the save after a signal failed, so this step is not saved."
 
 
 class _Dispatcher:
-    """The handler of one signal.
+    """The process's handler for one signal, which forwards it to all listening managers.
 
     Attributes:
         earlier: The handler that this one has replaced.
         is_pending: Whether the signal has come, and no manager has acted on it yet.
     """
 
-    def __init__(self, number: int, earlier: Any) -> None:
+    def __init__(self, number: int, earlier: _Handler) -> None:
         self.number, self.earlier, self.process = number, earlier, os.getpid()
         self.listeners: list[Preemption] = []
         self.is_pending = False
 
-    def __call__(self, number: int, frame: object) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self.process and number == signal.SIGTERM:
-            # A forked helper has inherited this handler, and its parent is ending it.
+            # A forked worker has inherited this handler, and its parent is terminating it.
             _take_default_action(number)
         elif self.listeners:
             self.is_pending = True
             for listener in list(self.listeners):
                 listener.request(number)
-        elif callable(self.earlier):  # Other code has kept this handler, or has put it back.
+        # Other code has kept a reference to this handler, or has reinstalled it.
+        elif callable(self.earlier):
             self.earlier(number, frame)
         elif self.earlier != signal.SIG_IGN:
             _take_default_action(number)
 
     def remove(self, listener: "Preemption") -> bool:
-        """Stop informing a listener. Returns whether that leaves a signal unanswered."""
+        """Remove a listener. Returns true if it was the last, and a signal is still unhandled."""
         self.listeners.remove(listener)
         if self.listeners:
             return False
@@ -59,7 +63,10 @@ class _Dispatcher:
         return was_pending
 
     def call_earlier_handler(self) -> None:
-        """Call it, unless it is Python's own, which would only end the process another way."""
+        """Call the replaced handler, unless it is Python's default one for Ctrl-C.
+
+        That handler would only end the process in a different way.
+        """
         if callable(self.earlier) and self.earlier is not signal.default_int_handler:
             self.earlier(self.number, sys._getframe())
 
@@ -84,7 +91,7 @@ def _is_main_thread() -> bool:
 
 
 class Preemption:
-    """One manager's requests to save and exit. It listens to some signals until it is closed.
+    """Tracks one manager's requests to save and exit, and listens to signals until it is closed.
 
     Attributes:
         received: The first signal that this manager has not acted on, or `REQUESTED`.
@@ -94,7 +101,7 @@ class Preemption:
         numbers = [signal.Signals(s) for s in ([signals] if isinstance(signals, int) else signals)]
         if numbers and not _is_main_thread():
             raise ValueError(
-                "Only the main thread can catch signals. Make the manager there, or leave out "
+                "Only the main thread can catch signals. Create the manager there, or leave out "
                 "signals= and call manager.preempt() from a handler of your own."
             )
         self.received: int | None = None
@@ -112,7 +119,7 @@ class Preemption:
 
     @property
     def catches(self) -> bool:
-        """Whether it is listening to any signal."""
+        """Whether the manager is listening to any signal."""
         return bool(self._dispatchers)
 
     def request(self, number: int) -> None:
@@ -122,29 +129,30 @@ class Preemption:
             self.received = number
 
     def exit(self, number: int) -> NoReturn:
-        """After the last save, call the signal's earlier handler and exit as a shell reports it.
+        """After the last save, call the signal's earlier handler and exit with 128 + the signal.
 
         `number` is the signal that this rank or another has received.
         """
         dispatcher, is_first = self._dispatchers.get(number), number not in self._answered
         self._answer()
         if dispatcher is not None and is_first:
-            for other in dispatcher.listeners:  # They may still save, but one call is enough.
+            # Other managers may still save, but the earlier handler must be called only once.
+            for other in dispatcher.listeners:
                 other._answered.add(number)
             self._answered.discard(number)
             dispatcher.call_earlier_handler()
         raise SystemExit(128 + (signal.SIGTERM if number == REQUESTED else number))
 
     def fail(self, error: Exception, headline: str = _NOT_SAVED) -> NoReturn:
-        """Exit after a last save that failed, with a status that cannot pass for a good exit."""
+        """Print the error of a failed last save, and exit with a failure status."""
         self._answer()
         process.print_failure(headline, error)
         raise SystemExit(process.FAILED) from error
 
     def close(self) -> None:
-        """Stop listening. The last manager to close raises a signal that none has acted on again.
+        """Stop listening. If this is the last listener, re-raise a signal that nobody has handled.
 
-        While an exception is propagating the signal is dropped, since it would hide that exception.
+        While an exception is propagating, the signal is dropped, since it would hide the exception.
         """
         dispatchers, self._dispatchers, self.received = self._dispatchers, {}, None
         unanswered = [number for number, one in dispatchers.items() if one.remove(self)]

@@ -1,1 +1,1 @@
-"""Networks that load without their source, and still train."""
+"""Snapshots: networks that can be loaded without their source code, and can still be trained."""

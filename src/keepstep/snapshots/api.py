@@ -1,4 +1,4 @@
-"""Saving and loading snapshots. What only they need is imported when they are first used."""
+"""The public functions for snapshots. The tracing code is imported only when it is first used."""
 
 import math
 import time
@@ -13,12 +13,12 @@ from keepstep.storage.locate import Location, locate
 if TYPE_CHECKING:
     from keepstep.snapshots.schema import Program
 
-Inputs = tuple[Any, ...]
+Inputs = tuple[object, ...]
 
 
 def save_snapshot(
     path: Location,
-    module: Any,
+    module: object,
     example_inputs: Inputs | None = None,
     *,
     methods: Mapping[str, Inputs] | None = None,
@@ -26,17 +26,17 @@ def save_snapshot(
 ) -> str:
     """Save a network so that it loads without its source, and return the absolute path.
 
-    The network is traced, and the trace is compared with it in outputs and gradients. The
-    network and the random generators are left as they were.
+    The network is traced, and the trace's outputs and gradients are compared with the network's.
+    The network and all RNG states are left unchanged.
 
     Args:
         path: A folder that does not exist yet, or a snapshot to replace.
         module: A module of PyTorch, TensorFlow, Keras, Flax or Equinox; a function that wraps
             modules of the first three; or, for JAX, a pair `(function, params)`.
-        example_inputs: Its arguments, with a batch axis. After `create_variables` they can be
-            left out. So can a last argument that `initial_state` gives.
-        methods: More methods to keep, each with its example inputs. `initial_state` is found
-            by itself.
+        example_inputs: The network's arguments, with a batch axis. After `create_variables` they
+            can be left out. So can a last argument that `initial_state` returns.
+        methods: More methods to save, each with its example inputs. `initial_state` is found
+            automatically.
         options: Rarely needed settings.
 
     Raises:
@@ -89,13 +89,13 @@ def load_snapshot(path: Location, *, options: CheckpointOptions | None = None) -
         raise storing.malformed(path, error) from error
 
 
-def create_variables(module: Any, specs: Any) -> Any:
+def create_variables(module: object, specs: object) -> Any:
     """Build a lazy network by calling it on zeros, and record its inputs for snapshots.
 
-    The record also serves a sequence or a wrapper that has the network as its first part.
+    The recorded inputs are also used for a sequence or a wrapper that starts with this network.
 
     Args:
-        module: The network. If it has an `initial_state`, that gives its last argument.
+        module: The network. If it has an `initial_state`, that supplies its last argument.
         specs: A list with an item for each argument: anything that has a shape, without the
             batch axis, and a dtype, alone or nested.
 
@@ -114,7 +114,7 @@ def create_variables(module: Any, specs: Any) -> Any:
 
 
 class _Publisher:
-    """Saves one network, and traces it only if it is not the one that was traced last."""
+    """Saves one network repeatedly, and traces it again only if its structure has changed."""
 
     def __init__(
         self,
@@ -124,12 +124,12 @@ class _Publisher:
         options: CheckpointOptions | None,
     ) -> None:
         self._name, self._inputs, self._methods, self._options = name, inputs, methods, options
-        self._traced: tuple[list[Any], Program] | None = None
+        self._traced: tuple[list[object], Program] | None = None
 
-    def publish(self, path: Location, module: Any) -> str:
+    def publish(self, path: Location, module: object) -> str:
         from keepstep.snapshots import exporting, storing
 
-        locate(path, self._options)  # A bad path should not have to wait for the trace.
+        locate(path, self._options)  # Report an invalid path before the slow trace.
         network = backends.network_for(module)
         if self._traced is None or self._traced[0] != network.layout(self._traced[1]):
             label = getattr(network.root, "__name__", type(network.root).__name__)
@@ -145,8 +145,8 @@ class _Publisher:
 class Snapshotter:
     """Keeps snapshots of some networks up to date, for other processes to load.
 
-    Each network is traced at the first save. Later saves write only its weights anew, unless it
-    has been replaced or its weights have changed shape.
+    Each network is traced at the first save. Later saves reuse the trace with the current weights,
+    unless the network has been replaced or its weights have changed shape.
 
     Args:
         objects_to_save: The networks by name, as `save_snapshot` takes them. It is read at each
@@ -166,7 +166,7 @@ class Snapshotter:
 
     def __init__(
         self,
-        objects_to_save: Mapping[str, Any],
+        objects_to_save: Mapping[str, object],
         *,
         directory: Location,
         example_inputs: Inputs | Mapping[str, Inputs] | None = None,
@@ -201,7 +201,7 @@ class Snapshotter:
         return self._directory
 
     def save(self, force: bool = False) -> bool:
-        """Save all networks if it is time, as it is at the first call. Returns whether it was."""
+        """Save all networks if the interval has passed or this is the first call. True if saved."""
         if not force and time.monotonic() - self._last < self._seconds:
             return False
         for name, module in self._objects.items():

@@ -1,15 +1,17 @@
-"""The little that tracing, checking and calling have to know about a framework's arrays."""
+"""The interface to a framework's arrays that tracing, checking and calling a snapshot need."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from keepstep.manifest.dtypes import Array
+
 
 class Arrays(ABC):
-    """One framework's arrays and distributions."""
+    """Operations on one framework's arrays and distributions."""
 
     @abstractmethod
-    def is_array(self, obj: Any) -> bool:
+    def is_array(self, obj: object) -> bool:
         """Whether an object is a leaf of inputs or outputs."""
 
     @abstractmethod
@@ -17,33 +19,33 @@ class Arrays(ABC):
         """The name of an array's dtype."""
 
     @abstractmethod
-    def convert(self, obj: Any, dtype: str | None = None) -> Any:
-        """An array for a NumPy array, or for numbers, which get `dtype`."""
+    def convert(self, obj: object, dtype: str | None = None) -> Any:
+        """Convert a NumPy array or Python numbers. `dtype` applies only to Python numbers."""
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """An array of a dtype of NumPy's or of the framework's."""
+        """Create an array of zeros. `dtype` is one of NumPy's or one of the framework's."""
 
     @abstractmethod
-    def to_host(self, array: Any) -> Any:
-        """The values as a NumPy array, which may be of a wider dtype or have more axes last."""
+    def to_host(self, array: Any) -> Array:
+        """Convert to NumPy. The result may have a wider dtype, or additional trailing axes."""
 
     @abstractmethod
-    def from_host(self, values: Any, like: Any) -> Any:
-        """The reverse of `to_host`: a new array with the dtype and the place of `like`."""
+    def from_host(self, values: Array, like: Any) -> Any:
+        """The reverse of `to_host`: create an array with the dtype and the device of `like`."""
 
     def from_size(self, size: Any) -> Any:
-        """A batch size as an array, so that it can be traced. It is the first axis's size."""
+        """Encode a batch size as the first axis of an empty array, so that it can be traced."""
         return self.zeros((size, 0), "float32")
 
     def to_size(self, array: Any) -> Any:
         """The reverse of `from_size`."""
         return array.shape[0]
 
-    def split(self, obj: Any) -> tuple[str, dict[str, Any]] | None:
-        """The kind and the constructor's arguments of a distribution that can be rebuilt."""
+    def split(self, obj: object) -> tuple[str, dict[str, object]] | None:
+        """Return the kind and the constructor arguments of a distribution that can be rebuilt."""
         return None
 
-    def constructor(self, kind: str) -> Callable[..., Any] | None:
-        """What rebuilds a distribution from the result of `split`."""
+    def constructor(self, kind: str) -> Callable[..., object] | None:
+        """Return the function that rebuilds a distribution from the result of `split`."""
         return None

@@ -2,8 +2,10 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from keepstep.runtime.errors import UnsupportedError
 
@@ -11,8 +13,8 @@ if TYPE_CHECKING:
     from keepstep.snapshots.network import Network
 
 
-def network_for(module: Any) -> "Network":
-    """The exporter's view of a user's network."""
+def network_for(module: object) -> "Network":
+    """Wrap a user's network in the `Network` subclass for its framework."""
     from keepstep.snapshots import parts
 
     framework = None
@@ -34,12 +36,13 @@ def network_for(module: Any) -> "Network":
     return network
 
 
-def loader_for(framework: str) -> Any:
-    """The function that makes a callable object of a program and its weights."""
-    return _module(framework, "loading").load
+def loader_for(framework: str) -> Callable[..., object]:
+    """Return the function that builds a callable snapshot from a program and its weights."""
+    load: Callable[..., object] = _module(framework, "loading").load
+    return load
 
 
-def _module(framework: str, name: str) -> Any:
+def _module(framework: str, name: str) -> ModuleType:
     try:
         for package in (framework, "flatbuffers") if framework == "jax" else (framework,):
             import_module(package)

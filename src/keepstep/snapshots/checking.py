@@ -1,16 +1,15 @@
 """Comparing a traced method with the live one, on inputs that the trace has not seen."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from keepstep.runtime.errors import MismatchError
+from keepstep.manifest.dtypes import Array; from keepstep.runtime.errors import MismatchError
 from keepstep.snapshots.examples import Dim, Draw
 from keepstep.snapshots.network import Network, Observation, TraceRequest
 from keepstep.snapshots.schema import Program, UnfaithfulError
 
-# As a share of the largest value. Both sides run the same operators, but for their fusion.
+# Relative to the largest value. Both sides run the same operators, apart from fusion.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
 _BRANCH = (
     "Tracing keeps one path through Python code, so look for a branch on a size, or for state "
@@ -23,7 +22,7 @@ _BACKWARD = (
 
 
 def brief(error: BaseException) -> str:
-    """The gist of a framework's error."""
+    """Summarise a framework's error in one line."""
     if isinstance(error, UnfaithfulError):
         return str(error)
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
@@ -38,8 +37,8 @@ def brief(error: BaseException) -> str:
 def check(network: Network, plan: TraceRequest, program: Program) -> None:
     """Raise `UnfaithfulError` unless outputs and gradients are the same at several sizes."""
     failure, compared = None, 0
-    for sizes, spare in _sizes(plan.dims):
-        if spare and compared > 1:
+    for sizes, is_fallback in _sizes(plan.dims):
+        if is_fallback and compared > 1:
             continue
         try:
             live, loaded = _observe(network, plan, sizes, program)
@@ -47,7 +46,7 @@ def check(network: Network, plan: TraceRequest, program: Program) -> None:
             failure = error
             continue
         if isinstance(loaded, MismatchError) and 1 in list(sizes.values())[1:]:
-            continue  # The trace itself says that it needs more than a length of 1.
+            continue  # The trace's own guards exclude a length of 1.
         shown = ", ".join(f"{dim.name} size {size}" for dim, size in sizes.items())
         _compare(live, loaded, f"at {shown}, " if shown else "")
         compared += 1
@@ -57,7 +56,7 @@ def check(network: Network, plan: TraceRequest, program: Program) -> None:
 
 
 def _sizes(dims: tuple[Dim, ...]) -> Iterator[tuple[dict[Dim, int], bool]]:
-    """Sizes to compare at, and whether each only stands in for one that the network refuses."""
+    """Yield the sizes to compare at, and whether each is a fallback for refused sizes."""
     traced = {dim: dim.size for dim in dims}
     yield {dim: dim.other for dim in dims}, False
     for dim in dims:
@@ -69,7 +68,7 @@ def _sizes(dims: tuple[Dim, ...]) -> Iterator[tuple[dict[Dim, int], bool]]:
 def _observe(
     network: Network, plan: TraceRequest, sizes: dict[Dim, int], program: Program
 ) -> tuple[Observation, Observation | Exception]:
-    """Observe on the least tame values for which the network gives numbers."""
+    """Run both sides on the most varied inputs for which the network returns no NaN."""
     for draw in _draws():
         try:
             live, loaded = network.observe(plan, plan.example.leaves(sizes, draw), program)
@@ -83,8 +82,8 @@ def _observe(
 def _draws() -> Iterator[Draw]:
     random = np.random.default_rng(0)
 
-    def drawing(floats: Any) -> Draw:
-        def draw(host: Any) -> Any:
+    def drawing(floats: Callable[[tuple[int, ...]], Array]) -> Draw:
+        def draw(host: Array) -> Array:
             if _inexact(host):
                 return floats(host.shape)
             if host.dtype.kind in "iu" and host.size:  # They may be indices, so stay in range.
@@ -97,7 +96,7 @@ def _draws() -> Iterator[Draw]:
     yield drawing(lambda shape: random.uniform(0.1, 0.9, shape))
 
 
-def _inexact(array: Any) -> bool:
+def _inexact(array: Array) -> bool:
     return array.dtype.kind in "fc"
 
 
@@ -118,7 +117,7 @@ def _compare(live: Observation, loaded: Observation | Exception, where: str) -> 
         raise UnfaithfulError(
             f"its trace has no gradients ({brief(loaded.gradients)}). {_BACKWARD}"
         ) from loaded.gradients
-    # A gradient that is 0 in theory is rounding noise on the scale of the others.
+    # A gradient that is 0 in theory is rounding noise, whose scale depends on the other gradients.
     floor = 1e-3 * max(map(_largest, live.gradients.values()), default=0.0)
     for name in live.gradients | loaded.gradients:
         ours, theirs = loaded.gradients.get(name), live.gradients.get(name)
@@ -128,13 +127,13 @@ def _compare(live: Observation, loaded: Observation | Exception, where: str) -> 
             raise UnfaithfulError(f"{where}its trace's gradient for {name} {problem}. {_BACKWARD}")
 
 
-def _largest(array: Any) -> float:
+def _largest(array: Array) -> float:
     sizes = np.abs(array)
     largest = float(sizes.max(initial=0))
     return largest if np.isfinite(largest) else float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
-def _difference(expected: Any, found: Any, tolerance: float, floor: float) -> str | None:
+def _difference(expected: Array, found: Array, tolerance: float, floor: float) -> str | None:
     if (expected.dtype, expected.shape) != (found.dtype, found.shape):
         return f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
     if tolerance == np.inf or np.array_equal(expected, found):

@@ -1,4 +1,4 @@
-"""Example inputs at other sizes, and finding out by trial which of their axes are free."""
+"""Resizing example inputs, and finding by trial which of their axes can have any size."""
 
 import dataclasses
 import itertools
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.snapshots import trees
+from keepstep.manifest.dtypes import Array; from keepstep.snapshots import trees
 from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.schema import TreeNode, UnfaithfulError
 
 Axis = tuple[int, int]
-Draw = Callable[[Any], Any]
+Draw = Callable[[Array], Array]
 
 BATCH = "batch"
 _MOST_GUESSES = 24
@@ -21,10 +21,10 @@ _MOST_GUESSES = 24
 
 @dataclass(frozen=True)
 class Dim:
-    """Axes, each as the position of its array and its own, whose sizes vary together.
+    """A dynamic dimension: axes whose sizes vary together, each as (array index, axis).
 
     Attributes:
-        size: The size to trace with. It is never 1, which tracers take for a special case.
+        size: The size to trace with. It is never 1, which tracers treat as a special case.
         other: Another size at which the network runs.
     """
 
@@ -37,7 +37,7 @@ class Dim:
 class Example:
     """The arguments for one method."""
 
-    def __init__(self, arrays: Arrays, names: Sequence[str], args: tuple[Any, ...]) -> None:
+    def __init__(self, arrays: Arrays, names: Sequence[str], args: tuple[object, ...]) -> None:
         self._arrays = arrays
         self._args = trees.converted(args, arrays)
         self.paths: list[str] = []
@@ -65,8 +65,8 @@ class Example:
         pairs = zip(map(draw, hosts) if draw else hosts, self.likes, strict=True)
         return [self._arrays.from_host(host, like) for host, like in pairs]
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        """The arguments, with other arrays in them."""
+    def arguments(self, leaves: Sequence[object]) -> tuple[object, ...]:
+        """Return the arguments, with their arrays replaced by `leaves`."""
         given = iter(leaves)
         return tuple(trees.mapped(self._args, self._arrays.is_array, lambda _: next(given)))
 
@@ -89,8 +89,8 @@ class Example:
 
         return filled(self._node)
 
-    def free_dims(self, run: Callable[[tuple[Any, ...]], object]) -> list[Dim]:
-        """The axes along which `run` takes other sizes. The first counts as the batch."""
+    def free_dims(self, run: Callable[[tuple[object, ...]], object]) -> list[Dim]:
+        """Find the dimensions in which `run` accepts other sizes. The first counts as the batch."""
         dims: list[Dim] = []
         left = {
             (leaf, axis): int(size)
@@ -113,7 +113,8 @@ class Example:
                 # Two trials, since a small size may fit by broadcasting.
                 dim = Dim("", axes, max(size, 2), size + 2) if dims else Dim("", axes, 2, 3)
                 return dim if runs(dim, dim.other) and runs(dim, dim.other - 1) else None
-            # A smaller size comes first, since a larger one may run off a table of positions.
+            # Try a smaller size first, since a larger one may exceed a table of position
+            # embeddings.
             trials = (Dim("", axes, size, other) for other in (size // 2, size * 2))
             return next((dim for dim in trials if runs(dim, dim.other)), None)
 
@@ -127,7 +128,7 @@ class Example:
         return self._named(dims)
 
     def _named(self, dims: list[Dim]) -> list[Dim]:
-        # Where time comes first, the batch is known by being the one axis that all arrays have.
+        # In time-major inputs, the batch is recognised as the one dimension that all arrays have.
         arrays = [leaf for leaf, like in enumerate(self.likes) if len(like.shape)]
         dims = sorted(dims, key=lambda dim: [leaf for leaf, _ in dim.axes] != arrays)
         names = [BATCH, "length", *(f"length{number}" for number in range(2, len(dims)))]
@@ -143,18 +144,18 @@ class SizeExample(Example):
     def leaves(self, sizes: dict[Dim, int], draw: Draw | None = None) -> list[Any]:
         return [self._arrays.from_size(size) for size in sizes.values()]
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+    def arguments(self, leaves: Sequence[object]) -> tuple[object, ...]:
         return (self._arrays.to_size(leaves[0]),)
 
     def signature(self, dims: Sequence[Dim]) -> TreeNode:
         return dataclasses.replace(self._node, children=(TreeNode("size"),))
 
-    def free_dims(self, run: Callable[[tuple[Any, ...]], object]) -> list[Dim]:
+    def free_dims(self, run: Callable[[tuple[object, ...]], object]) -> list[Dim]:
         return [Dim(BATCH, ((0, 0),), 2, 3)]
 
 
 def _guesses(anchor: Axis, equal: list[Axis]) -> Iterator[tuple[Axis, ...]]:
-    """Sets of axes that may have to change with one, from among those of the same size."""
+    """Yield the sets of equally sized axes that may have to be resized together with `anchor`."""
     by_leaf = [
         sorted(axes, key=lambda axis: axis[1] != anchor[1])
         for leaf, axes in itertools.groupby(equal, key=lambda axis: axis[0])
@@ -165,7 +166,7 @@ def _guesses(anchor: Axis, equal: list[Axis]) -> Iterator[tuple[Axis, ...]]:
         [axis for axis in equal if axis[0] != anchor[0] and axis[1] == position]
         for position in (anchor[1], *range(3))
     ]
-    # More come before fewer, since by broadcasting or padding it may run with too few changed.
+    # Larger sets come first, since broadcasting or padding may let too small a set run.
     mixed = itertools.islice(one_each, _MOST_GUESSES)
-    guesses: list[Any] = [*mixed, *filter(None, shifted), [], equal]
+    guesses: list[Sequence[Axis | None]] = [*mixed, *filter(None, shifted), [], equal]
     yield from dict.fromkeys(tuple(sorted({anchor, *filter(None, axes)})) for axes in guesses)

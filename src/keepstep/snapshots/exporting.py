@@ -1,4 +1,4 @@
-"""From a live network to a program that has been checked against it."""
+"""Tracing a live network into a program, and checking the program against the network."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from keepstep.snapshots.examples import Dim, Example, SizeExample
 from keepstep.snapshots.network import Network, Piece, TraceRequest
 from keepstep.snapshots.schema import CALL, INITIAL_STATE, Program, UnfaithfulError
 
-Inputs = tuple[Any, ...]
+Inputs = tuple[object, ...]
 
 _RESERVED = ("forward", "variables", "trainable_variables", "signatures")
 _MOST_ATTEMPTS = 4
@@ -27,10 +27,10 @@ _MOST_ATTEMPTS = 4
 def export(
     network: Network, inputs: Inputs | None, methods: Mapping[str, Inputs] | None, label: str
 ) -> Program:
-    """Trace a network, and check the result. Nothing changes, the random generators included."""
+    """Trace a network, and check the result. Neither the network nor any RNG state changes."""
     try:
-        # Trials at sizes that the user never asked for, and tracers, warn of much.
-        with _generators_kept(network.root), warnings.catch_warnings():
+        # Tracers, and trials at sizes that the user never asked for, emit many irrelevant warnings.
+        with _preserving_rng_state(network.root), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             program, notes = _export(network, _examples(network, inputs, methods or {}))
     except UnfaithfulError as error:
@@ -41,7 +41,7 @@ def export(
 
 
 @contextlib.contextmanager
-def _generators_kept(root: Any) -> Iterator[None]:
+def _preserving_rng_state(root: object) -> Iterator[None]:
     undo = []
     for generator in seeding.global_generators().values():
         if (state := generator.get_state()) is not None:
@@ -56,7 +56,7 @@ def _generators_kept(root: Any) -> Iterator[None]:
             step()
 
 
-def _checked(inputs: Any, what: str) -> Inputs:
+def _checked(inputs: object, what: str) -> Inputs:
     if hasattr(inputs, "shape"):
         return (inputs,)
     if type(inputs) is not tuple:
@@ -120,7 +120,10 @@ def _in(name: str) -> str:
 
 
 class _Attempts:
-    """One method in one mode. Each failure fixes more axes, until only the batch is free."""
+    """The attempts to trace one method in one mode.
+
+    After each failure more axes get a fixed size, until only the batch axis is dynamic.
+    """
 
     def __init__(self, plan: TraceRequest) -> None:
         self.wanted = self.plan = plan
@@ -145,7 +148,7 @@ class _Attempts:
         self.reason = self.reason or brief(error)
 
     def notes(self) -> Iterator[str]:
-        """What the network takes and the trace does not."""
+        """Yield a message for each axis that is dynamic in the network but fixed in the trace."""
         for dim in self.wanted.dims:
             if dim not in self.plan.dims:
                 leaf, axis = dim.axes[0]
@@ -164,6 +167,17 @@ def _export(network: Network, examples: dict[str, Example]) -> tuple[Program, li
         for mode in modes
         for name, example in examples.items()
     ]
+    program, lacking = _trace_and_check(network, work, required_mode=modes[0])
+    program.description = dataclasses.replace(program.description, lacking=lacking)
+    traced = (attempts for attempts in work if attempts.plan.mode not in lacking)
+    notes = [note for attempts in traced for note in attempts.notes()] + network.notes
+    return program, list(dict.fromkeys(notes))
+
+
+def _trace_and_check(
+    network: Network, work: list[_Attempts], required_mode: str
+) -> tuple[Program, dict[str, str]]:
+    """Trace and check all methods. Returns the program, and why any other mode was dropped."""
     lacking: dict[str, str] = {}
     program = None
     while waiting := [w for w in work if w.piece is None] or [w for w in work if not w.checked]:
@@ -182,14 +196,11 @@ def _export(network: Network, examples: dict[str, Example]) -> tuple[Program, li
             try:
                 attempts.retreat(error)
             except UnfaithfulError as final:
-                if attempts.plan.mode == modes[0]:
+                if attempts.plan.mode == required_mode:
                     raise
                 lacking[attempts.plan.mode] = str(final)
                 work, program = [w for w in work if w.plan.mode not in lacking], None
-    program = program or _pack(network, work)
-    program.description = dataclasses.replace(program.description, lacking=lacking)
-    notes = [note for attempts in work for note in attempts.notes()] + network.notes
-    return program, list(dict.fromkeys(notes))
+    return program or _pack(network, work), lacking
 
 
 def _pack(network: Network, work: list[_Attempts]) -> Program:
@@ -202,7 +213,7 @@ def _pack(network: Network, work: list[_Attempts]) -> Program:
 
 
 def _same(first: Piece, second: Piece | None) -> bool:
-    """Whether a mode makes no difference to a method."""
+    """Whether two traces are equal apart from their mode."""
     assert second is not None
     method = dataclasses.replace(first.method, mode=second.method.mode)
     return method == second.method and first.code == second.code

@@ -10,9 +10,10 @@ from keepstep.snapshots.schema import Role, UnfaithfulError
 
 
 class KerasTraceable:
-    """The variables of the layers in a network, and a way to call it with other values."""
+    """The variables of a network's Keras layers, and a way to call the network with other values.
+    """
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self._root = root
         found = parts.walk(root, lambda part: isinstance(part, keras.Layer))
         self._layers = [part for _, part in found if isinstance(part, keras.Layer)]
@@ -22,8 +23,8 @@ class KerasTraceable:
         trained = {id(v) for layer in self._layers for v in layer.trainable_variables}
         self.roles: list[Role] = ["trainable" if key in trained else "state" for key in unique]
 
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, dict[int, Any]]:
-        """A method's output, and by position the values that it assigned to variables."""
+    def call(self, name: str, values: Sequence[object], args: Sequence[object]) -> tuple[Any, dict[int, Any]]:
+        """Return a method's output, and the values that it assigned, by variable index."""
         if unbuilt := [layer.name for layer in self._layers if not layer.built]:
             raise UnfaithfulError(
                 f"{unbuilt[0]} is not built. Call it, or keepstep.create_variables, first"

@@ -1,4 +1,4 @@
-"""A live network as the exporter sees it. Each framework has one subclass."""
+"""The exporter's interface to a live network. Each framework has one subclass."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.snapshots import parts
+from keepstep.manifest.dtypes import Array; from keepstep.snapshots import parts
 from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.examples import Dim, Example
 from keepstep.snapshots.schema import Method, Program, TreeNode
@@ -33,7 +33,7 @@ class TraceRequest:
 
 
 class Piece(NamedTuple):
-    """One traced method. Its `code` is of the framework's choosing."""
+    """One traced method. The type of `code` depends on the framework."""
 
     method: Method
     code: Any
@@ -41,33 +41,33 @@ class Piece(NamedTuple):
 
 @dataclass
 class Observation:
-    """What one call gave. The arrays are NumPy's, each under a description for the user.
+    """The results of one call, as NumPy arrays, each under a name to show to the user.
 
     Attributes:
-        values: The outputs, and the state that the call left behind.
-        gradients: Those that are not nothing, or the error if there can be none.
+        values: The outputs, and the network's state after the call.
+        gradients: The gradients that exist, or the error that prevented computing them.
         coarse: Whether anything was computed in 16 bits or fewer.
-        random: Whether the call drew numbers that another cannot draw again.
+        random: Whether the call drew random numbers that a second call cannot reproduce.
     """
 
-    values: dict[str, Any]
-    constants: dict[str, Any]
-    gradients: dict[str, Any] | Exception = field(default_factory=dict)
+    values: dict[str, Array]
+    constants: dict[str, object]
+    gradients: dict[str, Array] | Exception = field(default_factory=dict)
     coarse: bool = False
     random: bool = False
 
 
-def cotangent(position: int, shape: Sequence[int]) -> Any:
-    """What to weigh an output with, so that no gradient can cancel out."""
+def cotangent(position: int, shape: Sequence[int]) -> Array:
+    """Return fixed random weights for an output, so that gradients cannot cancel out."""
     return np.random.default_rng(position).standard_normal(tuple(shape), np.float32)
 
 
 class Network(ABC):
-    """Nothing but `build` may change the network.
+    """A live network that is being exported. No method except `build` may change the network.
 
     Attributes:
         root: The module or the function.
-        notes: What tracing has found that the user has to be warned of.
+        notes: The problems found while tracing, about which the user gets a warning.
     """
 
     arrays: Arrays
@@ -77,7 +77,7 @@ class Network(ABC):
         self.notes: list[str] = []
 
     def modes(self) -> list[str]:
-        """The mode that it is in, and then any others that it has."""
+        """Return the network's current mode, followed by any other modes that it has."""
         return [""]
 
     def signature(self, name: str) -> inspect.Signature | None:
@@ -86,23 +86,23 @@ class Network(ABC):
         return None if function is None else parts.signature(function)
 
     def adapt(self, name: str, example: Example) -> None:  # noqa: B027
-        """Look at a method's example, before the method is first run."""
+        """Inspect a method's example inputs before the method is first run."""
 
     def beside(self, program: Program) -> Iterator[tuple[str, bytes]]:
-        """Files that let the framework's own loader open the snapshot, by relative path."""
+        """Yield the relative path and bytes of each file that the framework's own loader needs."""
         yield from ()
 
     @abstractmethod
-    def layout(self, program: Program) -> list[Any]:
-        """What must stay equal for a trace to hold: the network, and its weights' shapes."""
+    def layout(self, program: Program) -> list[object]:
+        """Return what must stay equal for a trace to be valid, such as the weights' shapes."""
 
     @abstractmethod
-    def build(self, name: str, args: tuple[Any, ...]) -> Any:
-        """Call a method for real, so that it makes its weights."""
+    def build(self, name: str, args: tuple[object, ...]) -> object:
+        """Call a method eagerly, so that it creates its weights."""
 
     @abstractmethod
-    def probe(self, name: str, args: tuple[Any, ...]) -> Any:
-        """Raise unless a method takes these arguments. What it returns has the right shapes."""
+    def probe(self, name: str, args: tuple[object, ...]) -> object:
+        """Raise unless a method accepts these arguments. The result has the output's shapes."""
 
     @abstractmethod
     def trace(self, plan: TraceRequest) -> Piece:
@@ -110,7 +110,7 @@ class Network(ABC):
 
     @abstractmethod
     def pack(self, pieces: list[Piece]) -> Program:
-        """Put traced methods together."""
+        """Combine traced methods into a program."""
 
     @abstractmethod
     def values(self, program: Program) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finding the modules inside a network, whichever framework they are of."""
+"""Finding the modules inside a network of any framework, and the signatures of their methods."""
 
 import functools
 import inspect
@@ -7,14 +7,14 @@ from typing import Any
 
 from keepstep.snapshots.schema import CALL, INITIAL_STATE
 
-# The base classes of networks, by package and name, which spares importing any.
+# The base classes of networks, by package and name, so that no framework has to be imported.
 _BASES = {
     ("keras", "Layer"): "keras",
     ("torch", "Module"): "torch",
     ("tensorflow", "Module"): "tensorflow",
     ("flax", "Module"): "jax",
     ("equinox", "Module"): "jax",
-    ("keepstep", "Snapshot"): "jax",  # Those of the other frameworks are modules too.
+    ("keepstep", "Snapshot"): "jax",  # The snapshots of the other frameworks match an entry above.
 }
 _LONGEST_LIST = 4096
 
@@ -25,13 +25,13 @@ def _family(cls: type) -> str | None:
     return next((family for name, family in _BASES.items() if name in names), None)
 
 
-def family(obj: Any) -> str | None:
+def family(obj: object) -> str | None:
     """`keras`, `torch`, `tensorflow` or `jax` for a module, and else `None`."""
     cls: type = type(obj)
     return _family(cls)
 
 
-def _children(obj: Any) -> dict[Any, Any]:
+def _children(obj: object) -> dict[Any, object]:
     if family(obj):
         return dict(vars(obj))
     if isinstance(obj, dict):
@@ -52,14 +52,15 @@ def _children(obj: Any) -> dict[Any, Any]:
 
 
 def walk(
-    root: Any, stop: Callable[[Any], object] = lambda _: False
-) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The root and the modules that it holds or closes over, each once and with its path.
+    root: object, stop: Callable[[object], object] = lambda _: False
+) -> Iterator[tuple[tuple[object, ...], Any]]:
+    """Yield the root and the modules that it holds or closes over, each once and with its path.
 
-    They come in the order of their definition. Nothing below one for which `stop` is true does.
+    They come in the order of their definition. If `stop` is true for a module, its children are
+    skipped.
     """
-    seen: dict[int, Any] = {}
-    stack: list[tuple[tuple[Any, ...], Any]] = [((), root)]
+    seen: dict[int, object] = {}
+    stack: list[tuple[tuple[object, ...], object]] = [((), root)]
     while stack:
         path, obj = stack.pop()
         if id(obj) in seen:
@@ -72,12 +73,12 @@ def walk(
         stack += [((*path, key), child) for key, child in reversed(_children(obj).items())]
 
 
-def method(root: Any, name: str) -> Any:
-    """A network's method, or `None`. `initial_state` may be that of the one part that has it."""
+def method(root: object, name: str) -> Any:
+    """Return a network's method, or `None`. `initial_state` may be that of a single submodule."""
     if name == CALL:
         return root
 
-    def has(obj: Any) -> bool:
+    def has(obj: object) -> bool:
         return callable(getattr(obj, name, None))
 
     if has(root) or name != INITIAL_STATE:
@@ -98,7 +99,7 @@ def signature(function: Any) -> inspect.Signature:
 
 
 def takes(parameters: inspect.Signature, count: int) -> bool:
-    """Whether a function can be called with so many positional arguments."""
+    """Whether a function can be called with `count` positional arguments."""
     try:
         parameters.bind(*range(count))
     except TypeError:

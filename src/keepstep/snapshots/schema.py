@@ -1,4 +1,4 @@
-"""What a snapshot says about itself. `docs/format.md` describes the stored form."""
+"""The records that describe a snapshot. `docs/format.md` specifies their stored form."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,7 +52,7 @@ class Method:
         inputs: The arguments, as a `dict` node by their names.
         file: Which of the program's files computes it.
         reads: The weights that the file takes, before the input arrays.
-        writes: The weights for which it gives new values, after the output arrays.
+        writes: The weights for which it returns new values, after the output arrays.
     """
 
     name: str
@@ -66,7 +66,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Description:
-    """A snapshot, but for its files and the values of its weights.
+    """Everything about a snapshot except its files and the values of its weights.
 
     Attributes:
         mode: The mode that the network was in.
@@ -85,7 +85,7 @@ class Description:
 
 @dataclass(eq=False)
 class Program:
-    """All that tracing gives. It stays the same from one save to the next.
+    """The result of tracing, which is reused from one save to the next.
 
     Attributes:
         constants: The values of the weights that only tracing has found.
@@ -99,4 +99,4 @@ class Program:
 
 
 class UnfaithfulError(Exception):
-    """Why a snapshot could not behave as its network does. The caller adds which network."""
+    """A snapshot would not behave like its network. The caller adds the network's name."""

@@ -1,6 +1,6 @@
 """Checking the arguments of a call against those that a method was traced with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from keepstep.runtime.errors import MismatchError
@@ -29,12 +29,12 @@ def _show(node: TreeNode) -> str:
     return f"{node.name}({', '.join(parts)})"
 
 
-def _show_array(dtype: str, shape: Any) -> str:
+def _show_array(dtype: str, shape: Iterable[object]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 class Call:
-    """The arguments of one call, taken apart.
+    """The arguments of one call, validated against a traced signature and flattened.
 
     Attributes:
         leaves: The arrays, in the order of the signature.
@@ -45,17 +45,17 @@ class Call:
         self,
         method: Method,
         arrays: Arrays,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        stands_for: Callable[[str, str], bool] | None = None,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        accepts_dtype: Callable[[str, str], bool] | None = None,
     ) -> None:
-        self._method, self._arrays, self._stands_for = method, arrays, stands_for
+        self._method, self._arrays, self._accepts_dtype = method, arrays, accepts_dtype
         self.leaves: list[Any] = []
         self.sizes: dict[str, Any] = {}
         names = method.inputs.keys
         if len(args) > len(names):
             raise self.error(f"it got {len(args)} arguments")
-        given: dict[Any, Any] = {names[index]: arg for index, arg in enumerate(args)}
+        given: dict[int | str, object] = {names[index]: arg for index, arg in enumerate(args)}
         for name, arg in kwargs.items():
             if name in given or name not in names:
                 raise self.error(f"it got {name!r} {'twice' if name in given else 'as a keyword'}")
@@ -70,7 +70,7 @@ class Call:
         """The error for a call that does not fit."""
         return MismatchError(f"Expected {show(self._method)}, but {problem}.")
 
-    def _take(self, node: TreeNode, obj: Any, path: str) -> None:
+    def _take(self, node: TreeNode, obj: object, path: str) -> None:
         if node.kind == "array":
             self._array(node, obj, path)
         elif node.kind == "size":
@@ -82,7 +82,7 @@ class Call:
             for key, child, part in self._children(node, obj, path):
                 self._take(child, part, trees.below(path, node.kind, key))
 
-    def _children(self, node: TreeNode, obj: Any, path: str) -> Any:
+    def _children(self, node: TreeNode, obj: object, path: str) -> Iterator[tuple[int | str, TreeNode, object]]:
         if isinstance(obj, tuple | list) and node.kind != "dict":
             by_name = node.kind == "record" and set(getattr(obj, "_fields", ())) == set(node.keys)
             parts = [getattr(obj, str(key)) for key in node.keys] if by_name else list(obj)
@@ -97,7 +97,7 @@ class Call:
             parts = [found[key] for key in node.keys]
         return zip(node.keys, node.children, parts, strict=True)
 
-    def _size(self, obj: Any, path: str) -> None:
+    def _size(self, obj: object, path: str) -> None:
         if isinstance(obj, float | bool | str | tuple | list | None) or _below_zero(obj):
             raise self.error(f"{path} is {_what(obj)}")
         self.sizes["batch"] = obj
@@ -110,7 +110,7 @@ class Call:
             except (TypeError, ValueError, RuntimeError):
                 raise self.error(f"{path} is {_what(obj)}") from None
         dtype, shape = self._arrays.dtype(obj), tuple(obj.shape)
-        fits = dtype == node.name or bool(self._stands_for and self._stands_for(dtype, node.name))
+        fits = dtype == node.name or bool(self._accepts_dtype and self._accepts_dtype(dtype, node.name))
         if not fits or len(shape) != len(node.shape):
             raise self.error(f"{path} is {_show_array(dtype, shape)}")
         for size, wanted in zip(shape, node.shape, strict=True):
@@ -123,10 +123,10 @@ class Call:
         self.leaves.append(obj)
 
 
-def _below_zero(size: Any) -> bool:
+def _below_zero(size: object) -> bool:
     return type(size) is int and size < 0
 
 
-def _what(obj: Any) -> str:
+def _what(obj: object) -> str:
     plain = obj is None or isinstance(obj, int | float | str)
     return repr(obj)[:40] if plain else f"a {type(obj).__name__}"

@@ -10,7 +10,7 @@ from keepstep.snapshots.network import Network
 from keepstep.snapshots.schema import CALL, INITIAL_STATE, UnfaithfulError
 
 _BATCH_SIZE = 2
-# What stands for an axis of unknown size, such as a sequence's length.
+# The size used for an axis of unknown size, such as a sequence's length.
 _LENGTH = 8
 
 
@@ -24,7 +24,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class _Record:
-    specs: tuple[Any, ...]
+    specs: tuple[object, ...]
     recurrent: bool
 
 
@@ -32,7 +32,7 @@ class _Record:
 _records: dict[int, _Record] = {}
 
 
-def _is_spec(obj: Any) -> bool:
+def _is_spec(obj: object) -> bool:
     return hasattr(obj, "shape") and hasattr(obj, "dtype")
 
 
@@ -40,8 +40,8 @@ def _plain(spec: Any) -> Spec:
     return Spec(tuple(_LENGTH if size is None else int(size) for size in spec.shape), spec.dtype)
 
 
-def _zeros(network: Network, specs: tuple[Any, ...]) -> tuple[Any, ...]:
-    def batch(spec: Spec) -> Any:
+def _zeros(network: Network, specs: tuple[object, ...]) -> tuple[object, ...]:
+    def batch(spec: Spec) -> object:
         return network.arrays.zeros((_BATCH_SIZE, *spec.shape), spec.dtype)
 
     return tuple(trees.mapped(specs, _is_spec, batch))
@@ -66,7 +66,8 @@ def build(network: Network, specs: Any) -> Any:
     except TypeError:
         if not (recurrent and parts.takes(parameters, len(args))):
             raise
-        recurrent, output = False, network.build(CALL, args)  # It only passes `*args` on.
+        # Its `*args` signature did not take a state after all.
+        recurrent, output = False, network.build(CALL, args)
     if id(network.root) not in _records:
         weakref.finalize(network.root, _records.pop, id(network.root), None)
     _records[id(network.root)] = _Record(given, recurrent)
@@ -77,8 +78,8 @@ def build(network: Network, specs: Any) -> Any:
     return trees.mapped(output, lambda obj: _is_spec(obj) or hasattr(obj, "log_prob"), spec_of)
 
 
-def _record_of(module: Any) -> _Record | None:
-    """The specs that `create_variables` has noted, or else those that Acme's has."""
+def _record_of(module: object) -> _Record | None:
+    """Return the input specs recorded by keepstep's `create_variables`, or else by Acme's."""
     if id(module) in _records:
         return _records[id(module)]
     signature = _unwrapped(getattr(module, "_input_signature", None))
@@ -89,12 +90,13 @@ def _record_of(module: Any) -> _Record | None:
         return Spec(_plain(spec).shape[1:], spec.dtype)
 
     specs = tuple(trees.mapped(signature, _is_spec, without_batch))
-    # A recurrent core's state comes last, and a network around the core has another.
+    # A recurrent core's state is its last input. It is dropped, since a network around the core has
+    # a different state.
     recurrent = hasattr(module, INITIAL_STATE) and len(specs) > 1
     return _Record(specs[:-1] if recurrent else specs, recurrent)
 
 
-def _unwrapped(tree: Any) -> Any:
+def _unwrapped(tree: object) -> object:
     """A tree without the wrappers that a `tf.Module` puts around its lists, tuples and dicts."""
     tree = getattr(tree, "__wrapped__", tree)
     if isinstance(tree, dict):
@@ -107,8 +109,8 @@ def _unwrapped(tree: Any) -> Any:
     return items if isinstance(tree, list) else tuple(items)
 
 
-def example_inputs(network: Network, given: tuple[Any, ...] | None) -> tuple[Any, ...]:
-    """The arguments to trace with: those given or recorded, and the state if that is lacking."""
+def example_inputs(network: Network, given: tuple[object, ...] | None) -> tuple[object, ...]:
+    """Return the given or recorded arguments, with the recurrent state added if it is missing."""
     parameters, recurrent = network.signature(CALL), False
     assert parameters is not None
     if given is None:
@@ -130,8 +132,8 @@ def example_inputs(network: Network, given: tuple[Any, ...] | None) -> tuple[Any
     return given
 
 
-def _lacks_one(network: Network, args: tuple[Any, ...]) -> bool:
-    """Whether a call needs another argument. A signature of `*args` does not tell."""
+def _lacks_one(network: Network, args: tuple[object, ...]) -> bool:
+    """Whether a call needs one more argument. It is tried, since `*args` hides the answer."""
     parameters = network.signature(CALL)
     assert parameters is not None
     if not parts.takes(parameters, len(args) + 1):

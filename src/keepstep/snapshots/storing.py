@@ -1,6 +1,6 @@
-"""A snapshot as a checkpoint, from which it has its commit scheme and its checksums."""
+"""Storing a snapshot as an ordinary checkpoint, which provides atomic commits and checksums."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,7 +22,7 @@ _READ_AS = {"torch": "torch", "jax": "numpy", "tensorflow": "numpy"}
 
 
 def write(
-    path: Location, program: Program, values: dict[str, Any], options: CheckpointOptions | None
+    path: Location, program: Program, values: Mapping[str, object], options: CheckpointOptions | None
 ) -> str:
     """Save a program with these weights, and return the absolute path once it is durable."""
     if options is not None and options.format != "keepstep":
@@ -63,11 +63,12 @@ def write_beside(
 
 
 def framework_of(path: Location, options: CheckpointOptions | None) -> str:
-    """The framework of the snapshot at a path, for which only its manifest is read."""
+    """Return the framework of the snapshot at a path. Only the manifest is read."""
     with load_checkpoint(path, options=options) as reader:
         metadata, where = reader.metadata, reader.path
     store, asked = locate(path, options)
-    if store.split(where)[0] == asked:  # The last saved of several networks would be a guess.
+    # A folder of snapshots would resolve to the one saved last, which may be the wrong network.
+    if store.split(where)[0] == asked:
         raise NotFoundError(f"{asked} is no snapshot itself. Name one in it, such as {where}.")
     version, framework = metadata.get("snapshot"), metadata.get("framework")
     if type(version) is not int:
@@ -102,5 +103,5 @@ def read(
 
 
 def malformed(path: Location, error: Exception) -> CorruptError:
-    """The error for a snapshot whose checksums hold, but which keepstep cannot have written."""
+    """Return the error for a snapshot with valid checksums but invalid contents."""
     return CorruptError(f"The snapshot at {path} is malformed ({error!r}). Save it again.")

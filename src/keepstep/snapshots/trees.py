@@ -1,4 +1,4 @@
-"""Nested inputs and outputs, taken apart into arrays and a `TreeNode`, and put together again."""
+"""Flattening nested inputs and outputs into arrays and a `TreeNode`, and rebuilding them."""
 
 import collections
 import copy
@@ -21,7 +21,7 @@ _SEQUENCES = {"tuple": tuple, "list": list}
 _MAX_DEPTH = 50
 
 
-def parts_of(obj: Any) -> tuple[str, dict[Any, Any]] | None:
+def parts_of(obj: object) -> tuple[str, dict[Any, Any]] | None:
     """A container's kind, and its children by key or position."""
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
         return _record(dict(zip(obj._fields, obj, strict=True)))
@@ -44,13 +44,13 @@ def _is_field(name: Any) -> bool:
     return str(name).isidentifier() and not (name.startswith("_") or keyword.iskeyword(name))
 
 
-def below(path: str, kind: str, key: Any) -> str:
+def below(path: str, kind: str, key: object) -> str:
     """The path of a child, as Python would write it."""
     return f"{path}[{key!r}]" if kind in ("dict", *_SEQUENCES) else f"{path}.{key}"
 
 
-def flatten(obj: Any, arrays: Arrays, path: str = "output") -> tuple[TreeNode, dict[str, Any]]:
-    """A tree's structure, and its arrays by path. Of an unknown object, the arrays are kept."""
+def flatten(obj: object, arrays: Arrays, path: str = "output") -> tuple[TreeNode, dict[str, Any]]:
+    """Return a tree's structure and its arrays by path. Unknown objects keep only their arrays."""
     leaves: dict[str, Any] = {}
     return _flatten(obj, arrays, path, leaves, 0), leaves
 
@@ -84,8 +84,8 @@ def _flatten(obj: Any, arrays: Arrays, path: str, leaves: dict[str, Any], depth:
     return TreeNode(kind, name, keys=tuple(children), children=nodes)
 
 
-def _attributes(obj: Any, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
-    def holds(value: Any, depth: int) -> bool:
+def _attributes(obj: object, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
+    def holds(value: object, depth: int) -> bool:
         if arrays.is_array(value) or callable(value) or depth > 4:
             return arrays.is_array(value)
         _, children = parts_of(value) or ("", getattr(value, "__dict__", {}))
@@ -97,20 +97,20 @@ def _attributes(obj: Any, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
 
 
 def count(node: TreeNode) -> int:
-    """How many arrays stand for a tree."""
+    """Return the number of arrays that a tree is flattened to."""
     return (node.kind in ("array", "size")) + sum(map(count, node.children))
 
 
-def constants(node: TreeNode, path: str = "output") -> dict[str, Any]:
-    """What a tree holds beside arrays, by path."""
+def constants(node: TreeNode, path: str = "output") -> dict[str, object]:
+    """Return the constants of a tree, by path."""
     found = {path: node.value} if node.kind == "constant" else {}
     for key, child in zip(node.keys, node.children, strict=True):
         found |= constants(child, below(path, node.kind, key))
     return found
 
 
-def mapped(obj: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
-    """A copy, in the user's own classes, with each leaf changed in the order of `flatten`."""
+def mapped(obj: object, is_leaf: Callable[[object], bool], change: Callable[[Any], object]) -> Any:
+    """Copy a tree, keeping its classes, with `change` applied to each leaf in `flatten`'s order."""
     if is_leaf(obj):
         return change(obj)
     if (found := parts_of(obj)) is None:
@@ -131,20 +131,20 @@ def mapped(obj: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any
     return new
 
 
-def leaves(obj: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
-    """What `mapped` would change."""
+def leaves(obj: object, is_leaf: Callable[[object], bool]) -> list[Any]:
+    """Return the leaves of a tree, in the order in which `mapped` visits them."""
     found: list[Any] = []
     mapped(obj, is_leaf, found.append)
     return found
 
 
-def converted(obj: Any, arrays: Arrays) -> Any:
-    """A copy with a framework's arrays in the place of NumPy's."""
+def converted(obj: object, arrays: Arrays) -> Any:
+    """Copy a tree, with its NumPy arrays converted to the framework's arrays."""
     return mapped(obj, lambda leaf: isinstance(leaf, np.ndarray | np.generic), arrays.convert)
 
 
 def builder(node: TreeNode, arrays: Arrays) -> Builder:
-    """A function that makes the tree from its arrays. Users' classes become named tuples."""
+    """Return a function that builds the tree from its arrays. User classes become named tuples."""
     if node.kind in ("array", "size"):
         return lambda leaves: next(leaves)
     if node.kind == "constant":
@@ -160,7 +160,7 @@ def builder(node: TreeNode, arrays: Arrays) -> Builder:
         _record_class(node.name, keys) if node.kind == "record" else arrays.constructor(node.kind)
     )
     if make is None:
-        raise UnsupportedError(f"It returns a {node.kind!r}, which this keepstep cannot make.")
+        raise UnsupportedError(f"It returns a {node.kind!r}, which this keepstep cannot create.")
     return lambda leaves: make(**{key: child(leaves) for key, child in pairs})
 
 

@@ -1,4 +1,4 @@
-"""Working out why a resumed run went another way."""
+"""Finding the likely reason why a resumed run differs from an uninterrupted one."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,14 +8,14 @@ from keepstep import ResumableLoader, StateAdapter, UnsupportedError, list_objec
 from keepstep.expert import Audit, Capture, attributes_of, digest, listed, registry, remedy
 
 UNREPEATABLE = (
-    "No checkpoint was involved. Seed every generator in build, have build make everything "
+    "No checkpoint was involved. Seed every RNG in build, have build create everything "
     "that step changes, and use deterministic operations."
 )
 INCOMPLETE_LOAD = (
     "those paths are wrong straight after the restore, so a load_state_dict skips them."
 )
 _GLOBAL = "step draws from a global random generator. Track rng=keepstep.RandomState()."
-_SCHEDULER = "a scheduler, or other code that sets the optimizer's rate, is not tracked."
+_SCHEDULER = "a scheduler, or other code that sets the learning rate, is not tracked."
 _UNKNOWN = (
     "something that step uses is not tracked: most often the position in a data loader (wrap it "
     "in keepstep.ResumableLoader), a random generator, a counter, or a plain attribute of a module."
@@ -25,18 +25,21 @@ Difference = tuple[int, list[str]]
 
 
 class Untracked(NamedTuple):
-    """An object that a step can reach and the checkpoint cannot. `state` is a digest, if any."""
+    """An object that the step function can reach, but that the checkpoint does not track.
+
+    `state` is a digest of the object's state, or `None` if keepstep cannot read that state.
+    """
 
     advice: str
     state: dict[str, str] | None
 
     def differs_from(self, other: "Untracked | None") -> bool:
-        """Whether it may hold something else than it did in the other run."""
+        """Whether the object's state may differ from that of its counterpart in the other run."""
         return self.state is None or other is None or self.state != other.state
 
 
-def parts(holder: Any) -> dict[str, Any]:
-    """The items or attributes of an object, by how one would write them."""
+def parts(holder: object) -> dict[str, object]:
+    """Return an object's items or attributes, keyed by their Python syntax, such as `[0]`."""
     if isinstance(holder, dict):
         return {f"[{key!r}]": value for key, value in holder.items()}
     if isinstance(holder, tuple | list):
@@ -44,19 +47,19 @@ def parts(holder: Any) -> dict[str, Any]:
     return {f".{name}": value for name, value in attributes_of(holder).items()}
 
 
-def untracked(built: Any, step: Callable[..., Any], checkpoint: Any) -> dict[str, Untracked]:
-    """The stateful objects that `build` returned, or `step` closes over, and no save holds."""
+def untracked(built: object, step: object, checkpoint: object) -> dict[str, Untracked]:
+    """Find the untracked stateful objects that `build` returned or that `step` closes over."""
     objects = list_objects(checkpoint).values()
     tracked = {id(checkpoint), *map(id, objects)}
     tracked |= {id(obj.iterable) for obj in objects if isinstance(obj, ResumableLoader)}
     found = {}
     for name, obj in _reachable(built, step):
-        if id(obj) not in tracked and (entry := _judge(name, obj)) is not None:
+        if id(obj) not in tracked and (entry := _describe(name, obj)) is not None:
             found[name] = entry
     return found
 
 
-def _reachable(built: Any, step: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+def _reachable(built: object, step: object) -> Iterator[tuple[str, object]]:
     roots = {"build()": built}
     names = getattr(getattr(step, "__code__", None), "co_freevars", ())
     for name, cell in zip(names, getattr(step, "__closure__", None) or (), strict=False):
@@ -70,11 +73,11 @@ def _reachable(built: Any, step: Callable[..., Any]) -> Iterator[tuple[str, Any]
             yield name, root
 
 
-def _stateful(obj: Any) -> bool:
+def _stateful(obj: object) -> bool:
     return registry.adapter_for_class(type(obj)).stateful
 
 
-def _judge(name: str, obj: Any) -> Untracked | None:
+def _describe(name: str, obj: object) -> Untracked | None:
     what = f"{name}, a {type(obj).__name__},"
     try:
         state = digest(obj)
@@ -96,15 +99,15 @@ def _judge(name: str, obj: Any) -> Untracked | None:
     return Untracked(f"{what} is a {kind} that changes and is not tracked. Add it.", state)
 
 
-def look(audit: Audit, checkpoint: Any) -> None:
-    """Have the audit look at all objects of a checkpoint."""
+def run_audit(audit: Audit, checkpoint: object) -> None:
+    """Run the audit on all objects of a checkpoint."""
     capture = Capture()
     capture.walk(checkpoint)
     audit.look_at_all(capture)
 
 
 def unsaved(audit: Audit) -> list[str]:
-    """The cause that an audit has found, if any."""
+    """Return a message about the unsaved attributes that an audit has found, if there are any."""
     paths = list(dict.fromkeys(attribute.path for attribute in audit.found))
     if not paths:
         return []
@@ -117,7 +120,11 @@ def explain(
     changed: list[Untracked],
     audited: list[str],
 ) -> list[str]:
-    """The likely causes, given also how a resume went with the global generators restored."""
+    """Return the likely causes of an inexact resume.
+
+    `with_generators` is the first difference of another resume in which the global RNG state was
+    restored too. `lost_generators` is whether the checkpoint failed to restore that state.
+    """
     if with_generators is None:
         return [_GLOBAL]
     reasons = [*(entry.advice for entry in changed), *audited]

@@ -1,4 +1,4 @@
-"""`check_resume`: proof that a training loop resumes exactly, or the reason why it does not."""
+"""`check_resume`: a test that a training loop resumes exactly, which explains any failure."""
 
 import tempfile
 from collections.abc import Callable
@@ -16,23 +16,23 @@ Trace = dict[int, dict[str, str]]
 
 def check_resume(
     build: Callable[[], Built],
-    step: Callable[[Built], Any],
+    step: Callable[[Built], object],
     *,
     steps: int = 6,
     save_at: int | None = None,
     seed: int = 0,
 ) -> None:
-    """Train unbroken, and again through a save and a restore, and compare every bit.
+    """Train without interruption, then again with a save and a restore, and compare every bit.
 
     Args:
-        build: Makes everything afresh, as your script does when it starts. It returns your
-            `Checkpoint`; or a tuple, dict or object that holds it beside what you do not
-            track; or a dict, all of which is then tracked.
+        build: Creates everything from scratch, as your script does when it starts. It returns one
+            of: your `Checkpoint`; a tuple, dict or object that holds your `Checkpoint` and the
+            things that you do not track; or a dict, all of which is then tracked.
         step: Runs one training step on what `build` returned. Its result is compared too.
         steps: How many steps to run in all.
         save_at: After how many steps to save and resume. By default, half of them.
-        seed: Seeds the global generators of Python, NumPy and PyTorch's CPU before each `build`.
-            They are put back at the end. Seed any others in `build`.
+        seed: Seeds the global RNGs of Python, NumPy and PyTorch's CPU before each `build`. Their
+            states are restored at the end. Seed any other RNGs in `build`.
 
     Raises:
         AssertionError: With the first step and the paths that differ, and the likely cause.
@@ -72,7 +72,7 @@ def check_resume(
 @dataclass
 class _Trial(Generic[Built]):
     build: Callable[[], Built]
-    step: Callable[[Built], Any]
+    step: Callable[[Built], object]
     steps: int
     save_at: int
     seed: int
@@ -90,15 +90,15 @@ class _Trial(Generic[Built]):
             return self._run(built, _checkpoint_in(built), 0, self.steps)
 
     def audited(self) -> list[str]:
-        """What an audit says of one more unbroken run, up to the save."""
+        """Run once more up to the save, and return what the audit of unsaved attributes finds."""
         audit = Audit()
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)
-            causes.look(audit, checkpoint)
+            causes.run_audit(audit, checkpoint)
             for _ in range(self.save_at):
                 self.step(built)
-                causes.look(audit, checkpoint)
+                causes.run_audit(audit, checkpoint)
         return causes.unsaved(audit)
 
     def until_save(self) -> Trace:
@@ -138,11 +138,11 @@ class _Trial(Generic[Built]):
             try:
                 trace[number] |= digest({"(the step's result)": result})
             except UnsupportedError:
-                continue  # A result that cannot be compared is no reason to fail.
+                continue  # A result that cannot be compared is ignored.
         return trace
 
 
-def _checkpoint_in(built: Any) -> Checkpoint:
+def _checkpoint_in(built: object) -> Checkpoint:
     if isinstance(built, Checkpoint):
         return built
     found = [part for part in causes.parts(built).values() if isinstance(part, Checkpoint)]

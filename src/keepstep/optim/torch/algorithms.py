@@ -18,21 +18,21 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _rate_may_come_first(
+def _learning_rate_may_come_first(
     init: Callable[Concatenate[T, P], None],
 ) -> Callable[Concatenate[T, P], None]:
-    """Let the arguments be in Keras's order too, which is the same without `params`."""
+    """Also accept Keras's order of arguments, which is the same but without `params`."""
 
     @functools.wraps(init)
     def wrapper(self: T, /, *args: Any, **kwargs: Any) -> None:
-        if args and _is_rate(args[0]):
+        if args and _is_learning_rate(args[0]):
             args = (kwargs.pop("params", None), *args)
         init(self, *args, **kwargs)
 
     return wrapper
 
 
-def _is_rate(value: Any) -> bool:
+def _is_learning_rate(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.ndim == 0 and not value.requires_grad
     is_function = callable(value) and not hasattr(value, "parameters")
@@ -40,8 +40,8 @@ def _is_rate(value: Any) -> bool:
 
 
 def _common(learning_rate: Hyper, lr: Hyper, decay: Hyper, variant: str) -> dict[str, Any]:
-    rate = learning_rate if lr is None else lr
-    return {"learning_rate": rate, "decay": decay, "variant": variant}
+    chosen = learning_rate if lr is None else lr
+    return {"learning_rate": chosen, "decay": decay, "variant": variant}
 
 
 class Adam(Optimizer):
@@ -50,13 +50,13 @@ class Adam(Optimizer):
     Args:
         params: Parameters or groups, as in PyTorch. Others are bound as they appear in
             `minimize` or `apply_gradients`. It can be left out, as in Keras's `Adam(0.01)`.
-        learning_rate: The rate. If `lr` is given too, that wins.
-        beta_1: How slowly the mean of the gradients moves.
-        beta_2: How slowly the mean of their squares moves.
-        epsilon: Added to the root of `v` before its bias is corrected, where PyTorch adds it
+        learning_rate: The learning rate. `lr` is another name for it, and takes precedence.
+        beta_1: The decay factor of the moving average of the gradients.
+        beta_2: The decay factor of the moving average of the squared gradients.
+        epsilon: Added to the square root of `v` before bias correction, whereas PyTorch adds it
             after. By default 1e-7, or 1e-8 in the `"tf1"` variant.
         amsgrad: Whether to divide by the largest `v` so far.
-        decay: Divides the rate by `1 + decay * iterations`. It is no weight decay.
+        decay: Divides the learning rate by `1 + decay * iterations`. This is not weight decay.
         variant: Whose rule to follow: `"legacy"` for Keras before 2.11 and
             `tf_keras.optimizers.legacy`, `"current"` for later Keras, or `"tf1"`.
         name: What the names in `variables()` begin with.
@@ -74,7 +74,7 @@ class Adam(Optimizer):
     beta_1, beta_2 = Setting("beta_1"), Setting("beta_2")
     epsilon, amsgrad = Setting("epsilon"), Setting("amsgrad")
 
-    @_rate_may_come_first
+    @_learning_rate_may_come_first
     def __init__(
         self,
         params: Any = None,
@@ -102,7 +102,8 @@ class Adam(Optimizer):
         return others
 
     def _fitted(self, values: list[Tensor], targets: list[tuple[str, Tensor]]) -> list[Tensor]:
-        # The oldest Keras listed a stand-in for each weight's `vhat` even without AMSGrad.
+        # The oldest Keras versions list a placeholder for each weight's `vhat` even without
+        # AMSGrad.
         if "vhat" not in self.get_slot_names() and len(values) == len(targets) // 2 * 3 + 1:
             values = values[: len(targets)]
         return super()._fitted(values, targets)
@@ -112,9 +113,10 @@ class SGD(Optimizer):
     """Keras's gradient descent. Its slot is `momentum`. See `Adam` for the shared arguments.
 
     Args:
-        momentum: How much of the last step is kept. Keras keeps the step itself, so a new rate
-            acts only on new gradients. The `"tf1"` variant, like PyTorch, sums gradients.
-        nesterov: Whether to look one step ahead.
+        momentum: The fraction of the last update that is kept. Keras accumulates updates, so a new
+            learning rate applies only to new gradients. The `"tf1"` variant accumulates gradients,
+            as PyTorch does.
+        nesterov: Whether to use Nesterov momentum.
 
     Examples:
         >>> weight = torch.ones((), requires_grad=True)
@@ -128,7 +130,7 @@ class SGD(Optimizer):
     rule = rules.SGD
     momentum, nesterov = Setting("momentum"), Setting("nesterov")
 
-    @_rate_may_come_first
+    @_learning_rate_may_come_first
     def __init__(
         self,
         params: Any = None,
@@ -149,10 +151,11 @@ class RMSprop(Optimizer):
     """Keras's RMSprop. Its slots are `rms`, `momentum` and `mg`. See `Adam` for shared arguments.
 
     Args:
-        rho: How slowly the mean of the squared gradients moves.
-        momentum: How much of the last step is kept.
+        rho: The decay factor of the moving average of the squared gradients.
+        momentum: The fraction of the last update that is kept.
         epsilon: By default 1e-7, or 1e-10 in the `"tf1"` variant.
-        centered: Whether to divide by the gradients' deviation rather than their size.
+        centered: Whether to divide by the standard deviation of the gradients instead of their root
+            mean square.
 
     Examples:
         >>> weight = torch.ones((), requires_grad=True)
@@ -167,7 +170,7 @@ class RMSprop(Optimizer):
     rho, momentum = Setting("rho"), Setting("momentum")
     epsilon, centered = Setting("epsilon"), Setting("centered")
 
-    @_rate_may_come_first
+    @_learning_rate_may_come_first
     def __init__(
         self,
         params: Any = None,

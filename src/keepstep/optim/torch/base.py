@@ -1,16 +1,19 @@
-"""What the three optimizers share: PyTorch's interface and Keras's, over one state."""
+"""The base class of the optimizers, with both PyTorch's and Keras's interface to one state."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, SupportsInt
 
 import torch
 from torch import Tensor
 
-from keepstep.optim import rules, schedules
+from keepstep.manifest.dtypes import Array; from keepstep.optim import rules, schedules
 from keepstep.optim.settings import checked, evaluate
 from keepstep.optim.torch import configs, gradients, groups, lists, updates
 from keepstep.optim.torch.groups import Group, Setting
 from keepstep.optim.torch.updates import Batch, Update
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Gradients = Mapping[Tensor, Tensor | None]
 
@@ -23,8 +26,8 @@ class Optimizer(torch.optim.Optimizer):
 
     Attributes:
         name: What the names in `variables()` begin with.
-        binds_late: Whether it was built without parameters. A restore then gives it those that
-            it had when it was saved.
+        binds_late: Whether the optimizer was created without parameters. A restore then binds the
+            parameters that it had when it was saved.
 
     Examples:
         >>> weight, optimizer = torch.ones((), requires_grad=True), keepstep.optim.Adam(0.1)
@@ -50,7 +53,7 @@ class Optimizer(torch.optim.Optimizer):
         self.name, self.binds_late = name, params is None
         self._keys = tuple(settings)
         self._iterations = torch.zeros((), dtype=torch.int64, device="cpu")
-        # By group and name, the value that each function among the settings last gave.
+        # The last value that each callable hyperparameter returned, by group index and name.
         self._last: dict[tuple[int, str], float] = {}
         super().__init__([{"params": []}] if params is None else params, defaults)
 
@@ -60,11 +63,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def iterations(self) -> Tensor:
-        """The number of steps taken. Assign a number to set it, or a tensor to count in that."""
+        """The number of steps taken. Assign a number to set it, or a tensor to use as counter."""
         return self._iterations
 
     @iterations.setter
-    def iterations(self, count: Any) -> None:
+    def iterations(self, count: Tensor | SupportsInt) -> None:
         if not isinstance(count, Tensor):
             self._iterations.fill_(int(count))
         elif count.numel() == 1 and not count.requires_grad:
@@ -80,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         groups.write(param_group, groups.read(self.defaults) | given | own)
 
     def bind(self, var_list: Any) -> None:
-        """Add to the first group whichever of these variables are in none."""
+        """Add the variables that are in no parameter group yet to the first group."""
         known = {param for group in self.param_groups for param in group["params"]}
         new: dict[Tensor, str | None] = {}
         for name, param in gradients.named(var_list):
@@ -97,15 +100,15 @@ class Optimizer(torch.optim.Optimizer):
         first["params"] += new
 
     def build(self, var_list: Any = None) -> None:
-        """Bind these variables and make their slots now. By default, those of all that train."""
+        """Bind these variables and create their slots now. By default, for all trainable ones."""
         wanted = None if var_list is None else gradients.named(var_list)
         self.bind(wanted or [])
         chosen = {param for _, param in wanted or ()}
         for group in self.param_groups:
-            firsts = self.rule.slots(groups.read(group))
+            initial = self.rule.slots(groups.read(group))
             for param in group["params"]:
                 if param.requires_grad if wanted is None else param in chosen:
-                    self._slots(param, firsts)
+                    self._slots(param, initial)
 
     def step(self, closure: Callable[[], Any] | None = None, *, grads: Any = None) -> Any:
         """Take one step with each parameter's `.grad`, or with `grads`, a dict by parameter."""
@@ -115,18 +118,19 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         with torch.no_grad():
             # Under `torch.compile` only the arithmetic is traced, and it gets its scalars as
-            # tensors. So functions are called at every step, and no new value compiles anew.
+            # tensors. So schedules are called at every step, and a new value causes no
+            # recompilation.
             for settings, factors, dense in _eagerly(self._begin)(grads, _is_compiling()):
                 for update in dense:
                     updates.apply_dense(self.rule, settings, factors, update)
         return loss
 
-    def minimize(self, loss: Any, var_list: Any = None, *, process_group: Any = None) -> Tensor:
-        """Take one step down the sum of a loss, and return the loss. No `.grad` changes.
+    def minimize(self, loss: Tensor | Callable[[], Tensor], var_list: Any = None, *, process_group: "ProcessGroup | None" = None) -> Tensor:
+        """Take one step to minimise the sum of a loss, and return the loss. No `.grad` changes.
 
         Args:
             loss: A function of no arguments that computes the loss, or the loss itself.
-            var_list: Tensors, named ones or a module; or a function that gives them, which is
+            var_list: Tensors, named tensors or a module; or a function that returns them, which is
                 called after the loss. By default, the parameters that are bound.
             process_group: As in `apply_gradients`.
         """
@@ -138,9 +142,9 @@ class Optimizer(torch.optim.Optimizer):
                 var_list = var_list()
             pairs = _eagerly(self._differentiate)(value, var_list)
         self.apply_gradients(pairs, process_group=process_group)
-        return value.detach()  # type: ignore[no-any-return]
+        return value.detach()
 
-    def apply_gradients(self, grads_and_vars: Iterable[Any], *, process_group: Any = None) -> None:
+    def apply_gradients(self, grads_and_vars: Iterable[Any], *, process_group: "ProcessGroup | None" = None) -> None:
         """Take one step for these variables alone, binding any that are new.
 
         Args:
@@ -155,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
         return [n for n in self.rule.all_slots if any(n in s for s in self.state.values())]
 
     def get_slot(self, variable: Tensor, name: str) -> Tensor:
-        """One of a variable's slots, which are made by its first step or by `build`."""
+        """Return one of a variable's slots, which its first step or `build` creates."""
         slots = self.state.get(variable, {})
         if name not in slots:
             there = f"has {', '.join(slots)}" if slots else "has none until its first step"
@@ -176,18 +180,18 @@ class Optimizer(torch.optim.Optimizer):
         """The tensors of `named_variables()`, as views that each have their `.name`."""
         return [lists.with_name(name, tensor) for name, tensor in self.named_variables()]
 
-    def get_weights(self) -> list[Any]:
+    def get_weights(self) -> list[Array]:
         """Copies of `variables()` as NumPy arrays, in the order of legacy Keras."""
         return [lists.to_numpy(tensor) for _, tensor in self.named_variables()]
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        """Put back what `get_weights` gave, here or in legacy Keras.
+    def set_weights(self, weights: Sequence[object]) -> None:
+        """Load the weights that `get_weights` returned, here or in legacy Keras.
 
         Raises:
             ValueError: The list does not fit. Nothing has changed.
         """
         if not len(weights) and not self.get_slot_names() and not self._iterations:
-            return  # What Keras gives for an optimizer that has taken no step.
+            return  # Keras returns an empty list for an optimizer that has taken no step.
         fresh = not self.get_slot_names() and len(weights) > 1
         try:
             if fresh:
@@ -208,11 +212,15 @@ class Optimizer(torch.optim.Optimizer):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], params: Any = None) -> Self:
-        """An optimizer for a config of its own, or of its namesake in Keras."""
+        """Create an optimizer from its config, or from that of Keras's class of the same name."""
         return cls(params, **configs.arguments(config))
 
     def stored_settings(self, group: int) -> dict[str, Any]:
-        """A group's settings as data. A function is its last value, or `None`, and is not run."""
+        """Return a group's hyperparameters as plain data.
+
+        A function is not called. It is represented by the last value that it returned, or by
+        `None`.
+        """
         settings = groups.read(self.param_groups[group])
         for key, value in settings.items():
             if groups.is_code(value):
@@ -222,7 +230,7 @@ class Optimizer(torch.optim.Optimizer):
         return settings
 
     def load_settings(self, group: int, stored: Mapping[str, Any]) -> None:
-        """Put back what `stored_settings` gave. Functions stay, and tensors are filled."""
+        """Load what `stored_settings` returned. Functions stay, and tensors are filled in place."""
         live = self.param_groups[group]
         for key, value in groups.read(stored).items():
             old = groups.read(live).get(key)
@@ -237,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
                 groups.assign(live, key, value)
 
     def state_dict(self) -> dict[str, Any]:
-        """As in PyTorch, and of plain data only. Each group also has the count, `iterations`."""
+        """As in PyTorch, with hyperparameters as plain data and `iterations` in each group."""
         state = super().state_dict()
         for position, packed in enumerate(state["param_groups"]):
             groups.write(packed, self.stored_settings(position))
@@ -267,11 +275,11 @@ class Optimizer(torch.optim.Optimizer):
         lists.check(values, targets)
         return values
 
-    def _differentiate(self, loss: Any, var_list: Any) -> list[tuple[Any, Any]]:
+    def _differentiate(self, loss: Tensor, var_list: object) -> list[tuple[object, object]]:
         named = list({pair[1]: pair for pair in gradients.named(var_list)}.values())
         return list(zip(gradients.of_loss(loss, [p for _, p in named]), named, strict=True))
 
-    def _gather(self, grads_and_vars: Iterable[Any], process_group: Any) -> Gradients:
+    def _gather(self, grads_and_vars: Iterable[Any], process_group: "ProcessGroup | None") -> Gradients:
         pairs = list(grads_and_vars)
         named = gradients.named([variable for _, variable in pairs])
         grads = gradients.by_parameter((g, p) for (g, _), (_, p) in zip(pairs, named, strict=True))
@@ -285,18 +293,18 @@ class Optimizer(torch.optim.Optimizer):
         self.bind(named)
         return grads
 
-    def _slots(self, param: Tensor, firsts: dict[str, float]) -> dict[str, Tensor]:
+    def _slots(self, param: Tensor, initial: dict[str, float]) -> dict[str, Tensor]:
         if not param.is_floating_point():
             raise TypeError(f"{self.name} takes real floating-point variables, not {param.dtype}.")
-        if not firsts:
+        if not initial:
             return {}
         state = self.state[param]
-        for name, first in firsts.items():
+        for name, first in initial.items():
             if name not in state:
                 state[name] = torch.full_like(param, first, requires_grad=False)
             elif state[name].device != param.device:  # The model has been moved since.
                 state[name] = state[name].to(param.device)
-        return {name: state[name] for name in firsts}
+        return {name: state[name] for name in initial}
 
     def _factors(self, group: int, settings: dict[str, Any], count: int) -> rules.Values:
         values = {key: evaluate(settings[key], count) for key in self._keys}
@@ -304,18 +312,19 @@ class Optimizer(torch.optim.Optimizer):
         return self.rule.factors(values, count, _cast)
 
     def _begin(self, grads: Gradients | None, compiling: bool) -> list[Batch]:
-        """Count the step and do its sparse and fused parts. Returns the rest."""
+        """Count the step, apply its sparse and fused updates, and return the other updates."""
         if grads is None and not any(group["params"] for group in self.param_groups):
             raise ValueError(
                 f"{self.name} has no parameters to step. Pass them to its constructor, or call "
                 "minimize or apply_gradients."
             )
         count, planned = int(self._iterations), []
-        for position, group in enumerate(self.param_groups):  # Whatever can raise comes first.
+        # Do everything that can raise before changing any weight.
+        for position, group in enumerate(self.param_groups):
             settings = groups.read(group)
-            firsts = self.rule.slots(settings)
+            initial = self.rule.slots(settings)
             given = ((p, p.grad if grads is None else grads.get(p)) for p in group["params"])
-            shares = [Update(p, g, self._slots(p, firsts)) for p, g in given if g is not None]
+            shares = [Update(p, g, self._slots(p, initial)) for p, g in given if g is not None]
             planned.append(Batch(settings, self._factors(position, settings, count), shares))
         self._iterations.add_(1)
         return [self._narrow(batch, compiling) for batch in planned]
@@ -336,7 +345,7 @@ class Optimizer(torch.optim.Optimizer):
         return Batch(switches, factors, dense)
 
     def _shortcut(self, factors: rules.Values, dense: list[Update]) -> list[Update]:
-        """Do those updates for which there is a faster way than the rule. Returns the others."""
+        """Apply the updates that have a faster kernel than the rule, and return the others."""
         return dense
 
 
@@ -351,7 +360,7 @@ def _groups(state_dict: dict[str, Any]) -> list[Group]:
     return state_dict.get("param_groups") or [{}]
 
 
-def _cast(value: Any, rounded: bool) -> float:
+def _cast(value: Tensor | float, rounded: bool) -> float:
     if isinstance(value, Tensor):
         return float(value.detach())
     return rules.single(value) if rounded else float(value)

@@ -1,4 +1,4 @@
-"""An optimizer's settings as a Keras config, and back."""
+"""Converting an optimizer's hyperparameters to and from a Keras config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +11,12 @@ _LACKING = (
     *("clipnorm", "clipvalue", "global_clipnorm", "weight_decay", "use_ema"),
     *("loss_scale_factor", "gradient_accumulation_steps", "adaptive_epsilon"),
 )
-# Those that only matter together with one of them, or say how to compute.
+# Options that matter only together with one of those, or that do not affect the result.
 _INERT = ("ema_momentum", "ema_overwrite_frequency", "jit_compile", "is_legacy_optimizer")
 
 
-def stored(value: Any) -> Any:
-    """A setting as plain data. Only a function of the step stays as it is."""
+def stored(value: Any) -> object:
+    """Convert a hyperparameter to plain data. Only a custom function of the step is unchanged."""
     if schedules.is_stock(value):
         return schedules.serialize(value)
     if callable(value):

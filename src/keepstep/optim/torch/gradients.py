@@ -8,12 +8,13 @@ from torch import Tensor, distributed
 
 Named = list[tuple[str | None, Tensor]]
 
-# What a rank has for a parameter. A sparse gradient is its count of sparse dimensions.
+# Codes for the kind of gradient that a rank has. The code of a sparse gradient is its number of
+# sparse dimensions.
 _NONE, _DENSE = -1, 255
 
 
 def named(variables: Any) -> Named:
-    """Variables with any names that they came with: in pairs, in a dict, or from a module."""
+    """Return pairs of an optional name and a tensor, from tensors, pairs, a dict or a module."""
     if isinstance(variables, torch.nn.Module):
         variables = variables.named_parameters()
     elif isinstance(variables, Mapping):
@@ -30,7 +31,7 @@ def named(variables: Any) -> Named:
     return [(None if name is None else str(name), tensor) for name, tensor in pairs]
 
 
-def of_loss(loss: Any, params: list[Tensor]) -> list[Tensor | None]:
+def of_loss(loss: object, params: list[Tensor]) -> list[Tensor | None]:
     """The gradients of a loss's sum. Each parameter's `.grad` is left as it was."""
     if not isinstance(loss, Tensor) or not loss.requires_grad:
         raise ValueError(
@@ -44,7 +45,7 @@ def of_loss(loss: Any, params: list[Tensor]) -> list[Tensor | None]:
     try:
         for param in trained:
             param.grad = None
-        # `autograd.grad` would go past the hooks by which DDP averages gradients.
+        # `autograd.grad` would bypass the hooks with which DDP averages gradients.
         torch.autograd.backward(loss.sum(), inputs=trained)
         return [param.grad if param.requires_grad else None for param in params]
     finally:
@@ -52,8 +53,8 @@ def of_loss(loss: Any, params: list[Tensor]) -> list[Tensor | None]:
             param.grad = grad
 
 
-def by_parameter(pairs: Iterable[tuple[Any, Tensor]]) -> dict[Tensor, Tensor | None]:
-    """Each parameter's gradient, checked, and of its dtype and on its device."""
+def by_parameter(pairs: Iterable[tuple[object, Tensor]]) -> dict[Tensor, Tensor | None]:
+    """Map each parameter to its gradient, validated and converted to its dtype and device."""
     found: dict[Tensor, Tensor | None] = {}
     for position, (grad, param) in enumerate(pairs):
         if param in found:
@@ -69,8 +70,8 @@ def by_parameter(pairs: Iterable[tuple[Any, Tensor]]) -> dict[Tensor, Tensor | N
     return found
 
 
-def summed(grads: dict[Tensor, Tensor | None], group: Any) -> dict[Tensor, Tensor | None]:
-    """The sums over a process group, in which a rank's missing gradient counts as 0."""
+def summed(grads: dict[Tensor, Tensor | None], group: "distributed.ProcessGroup") -> dict[Tensor, Tensor | None]:
+    """Sum gradients over a process group. A gradient that a rank lacks counts as 0."""
     if not grads:
         return grads
     kinds = torch.tensor([_kind(grad) for grad in grads.values()], device=next(iter(grads)).device)

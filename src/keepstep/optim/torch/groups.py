@@ -1,6 +1,6 @@
-"""Settings under Keras's names, kept in parameter groups under PyTorch's.
+"""Mapping between Keras's names for hyperparameters and PyTorch's names in parameter groups.
 
-PyTorch's schedulers and loggers look for `lr` and `betas`, so a group holds those.
+PyTorch's schedulers and loggers expect `lr` and `betas`, so a group uses those names.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,10 @@ _MEMBERS = ("params", "param_names")
 
 
 def read(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A group's settings. If it holds one under both names, Keras's was put there later."""
+    """Return a group's hyperparameters under Keras's names.
+
+    If the group has one under both names, Keras's name wins, since it must have been set later.
+    """
     settings = {key: value for key, value in group.items() if key not in _MEMBERS}
     if "lr" in settings:
         settings.setdefault("learning_rate", settings.pop("lr"))
@@ -41,8 +44,8 @@ def write(group: Group, settings: Mapping[str, Any]) -> None:
         group.pop(name, None)
 
 
-def assign(group: Group, name: str, value: Any) -> None:
-    """Set one setting. A tensor that is there takes a number in place, as others may hold it."""
+def assign(group: Group, name: str, value: object) -> None:
+    """Set one hyperparameter. A number fills an existing tensor in place, as it may be shared."""
     old = read(group).get(name)
     if isinstance(old, torch.Tensor) and isinstance(value, int | float):
         old.detach().fill_(value)
@@ -50,21 +53,21 @@ def assign(group: Group, name: str, value: Any) -> None:
         write(group, {name: value})
 
 
-def is_code(value: Any) -> bool:
+def is_code(value: object) -> bool:
     """Whether a setting is a function, which can be neither stored nor replaced by a restore."""
     return callable(value) and not schedules.is_stock(value)
 
 
 class Setting:
-    """An optimizer's attribute: read from its first group, and assigned to all of them."""
+    """A descriptor for a hyperparameter, which reads the first group and assigns to all groups."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+    def __get__(self, optimizer: torch.optim.Optimizer | None, owner: type | None = None) -> Any:
         return self if optimizer is None else read(optimizer.param_groups[0])[self._name]
 
-    def __set__(self, optimizer: Any, value: Any) -> None:
+    def __set__(self, optimizer: torch.optim.Optimizer, value: object) -> None:
         value = checked(self._name, value)
         for group in optimizer.param_groups:
             assign(group, self._name, value)

@@ -1,7 +1,5 @@
 """An optimizer's state as Keras's flat lists of variables and of weights."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,7 +14,7 @@ class Variable(torch.nn.Parameter):
 
 
 def with_name(name: str, tensor: Tensor) -> Tensor:
-    """A view that has a `.name`. A subclass, such as a sharded tensor, stays itself."""
+    """Return a view with a `.name`. A subclass, such as a sharded tensor, is returned unchanged."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return tensor
     view = Variable(tensor.detach(), requires_grad=False)
@@ -24,15 +22,15 @@ def with_name(name: str, tensor: Tensor) -> Tensor:
     return view
 
 
-def to_numpy(tensor: Tensor) -> Any:
-    """A copy on the host."""
+def to_numpy(tensor: Tensor) -> dtypes.Array:
+    """Copy a tensor to a NumPy array."""
     tensor = tensor.detach().to("cpu", copy=True)
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtypes.to_numpy("bfloat16"))
     return tensor.numpy()
 
 
-def to_tensor(weight: Any) -> Tensor:
+def to_tensor(weight: object) -> Tensor:
     """A tensor with the values of an array or a number."""
     if isinstance(weight, Tensor):
         return weight.detach()

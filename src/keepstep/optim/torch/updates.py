@@ -1,6 +1,6 @@
-"""Carrying a rule out on tensors: dense, on some rows, or in PyTorch's fused Adam kernel."""
+"""Applying a rule to tensors: densely, to some rows, or with PyTorch's fused Adam kernel."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping; from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,13 +8,13 @@ from torch.optim.adam import adam
 
 from keepstep.optim.rules import Rule, Values
 
-# At this step both of the kernel's bias corrections are exactly 1. What is left is Keras's rule,
-# given a rate that has the corrections folded in, and epsilon then needs no rescaling.
+# At this step count both of the kernel's bias corrections are exactly 1. With a learning rate that
+# includes the corrections, the kernel then computes Keras's rule, and epsilon needs no rescaling.
 _FAR_STEP = 1e30
 
 
 class Update(NamedTuple):
-    """One parameter's share of a step."""
+    """One parameter's part of a step: the parameter, its gradient and its optimizer state."""
 
     param: Tensor
     grad: Tensor
@@ -52,7 +52,7 @@ def apply_to_rows(rule: Rule, settings: Values, factors: Values, update: Update)
 
 
 def can_fuse(update: Update) -> bool:
-    """Whether the fused kernel can take a parameter. It walks memory, and ignores strides."""
+    """Whether the fused kernel can update a parameter. The kernel ignores strides."""
     param = update.param
     if type(param) not in (Tensor, torch.nn.Parameter) or not (param.is_cpu or param.is_cuda):
         return False
@@ -62,8 +62,9 @@ def can_fuse(update: Update) -> bool:
     return param.is_contiguous() or _same_layout(torch.empty_like(param, device="meta"), param)
 
 
-def fused_adam(factors: Values, updates: list[Update], state: Any) -> None:
-    """Take Adam's step in one kernel. Slots in `state` take on their parameter's layout."""
+def fused_adam(factors: Values, updates: list[Update], state: Mapping[Tensor, dict[str, Tensor]]) -> None:
+    """Take Adam's step in one kernel. Slots in `state` are converted to their parameter's layout.
+    """
     params = [update.param for update in updates]
     columns: dict[str, list[Tensor]] = {name: [] for name in updates[0].slots}
     for param, _, slots in updates:
@@ -82,7 +83,7 @@ def fused_adam(factors: Values, updates: list[Update], state: Any) -> None:
         amsgrad="vhat" in columns,
         beta1=factors["beta_1"],
         beta2=factors["beta_2"],
-        lr=factors["rate"],
+        lr=factors["lr"],
         eps=factors["epsilon"],
         weight_decay=0.0,
         maximize=False,

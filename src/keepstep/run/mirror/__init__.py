@@ -1,1 +1,1 @@
-"""A second place for some of a run's saves: what to copy, copying it, and resuming from both."""
+"""Mirroring a run's saves to a second location: choosing them, copying them, and resuming."""

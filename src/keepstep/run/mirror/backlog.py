@@ -1,7 +1,8 @@
-"""Which saves a mirror still has to get. Nothing here touches a file.
+"""Tracking which saves still have to be copied to a mirror. Nothing here does I/O.
 
-The thread that saves adds to it while another takes from it. There is no lock, since a signal
-handler could find that held: each change is one assignment, or one operation on a dict.
+The saving thread adds to the backlog while the mirror's thread takes from it. There is no lock,
+since a signal handler could deadlock on it. Instead, each change is a single assignment or a single
+operation on a dict.
 """
 
 import bisect
@@ -18,11 +19,11 @@ from keepstep.saving.report import MirrorStatus
 
 
 class Backlog:
-    """The local checkpoints of one run that are waiting for its mirror.
+    """The local checkpoints of one run that are waiting to be copied to its mirror.
 
     Args:
-        retention: The mirror's.
-        when: Which saves are due. Without any policy, all are.
+        retention: The mirror's retention rules.
+        when: The policies that decide which saves are due to be copied. If empty, all saves are.
         inherits_pins: Whether the mirror keeps whatever the local folder has pinned.
 
     Attributes:
@@ -42,9 +43,9 @@ class Backlog:
         self._lost: set[str] = set()
         self._began = self._due_at = time.time()
         self._took_newest = False
-        # The order of each save since the newest that has arrived.
+        # The order of each save that is newer than the newest checkpoint in the mirror.
         self._unmirrored: dict[int, None] = {}
-        # Working out what is wanted takes a look at every checkpoint, so it is not done per copy.
+        # `wanted` is cached until the version changes, since computing it visits every checkpoint.
         self._versions = itertools.count(1)
         self._version = 0
         self._wanted: tuple[int, dict[str, RunEntry]] = 0, {}
@@ -60,7 +61,7 @@ class Backlog:
         self._note_change()
 
     def start_from(self, local: list[RunEntry], mirrored: list[RunEntry]) -> None:
-        """Take up what an earlier process has left undone."""
+        """Initialise the backlog after a resume, with the copies that an earlier process left."""
         self.mirrored = mirrored
         if self.last is not None:
             return
@@ -70,16 +71,18 @@ class Backlog:
             if not self._inherits_pins:
                 entry = replace(entry, pins=frozenset())
             if mirrored and _order(entry) <= _order(mirrored[-1]):
-                self._waiting[entry.save_id] = entry  # Only `keep` can want it now.
+                # It is older than the mirror's newest, so only a `keep` policy can want it.
+                self._waiting[entry.save_id] = entry
             else:
                 self._began = min(self._began, _time(entry))
                 self._append(entry)
-        if not mirrored:  # Or a job that never lives until the first copy is due would have none.
+        # Otherwise a job that always ends before its first copy is due would never be mirrored.
+        if not mirrored:
             self.want_last()
         self._note_change()
 
     def add(self, saved: RunEntry) -> None:
-        """Note a local save, which replaces any of the same name."""
+        """Record a local save, which replaces any waiting save of the same name."""
         replaced = [old.save_id for old in list(self._waiting.values()) if old.name == saved.name]
         was_due = not self._due.isdisjoint(replaced)
         self._append(saved)
@@ -101,7 +104,7 @@ class Backlog:
             self.want_last()
 
     def want_last(self) -> None:
-        """Make the last save due, and with it the last finite one, to roll back to."""
+        """Make the last save due, and also the last finite save, which a rollback would need."""
         if self.last is not None:
             due = [entry for entry in (self._last_finite, self.last) if entry]
             self._due, self._due_at = {entry.save_id for entry in due}, _time(self.last)
@@ -109,7 +112,7 @@ class Backlog:
             self._note_change()
 
     def wanted(self) -> dict[str, RunEntry]:
-        """By save id, the checkpoints to copy, oldest first, each with the pins that it needs."""
+        """Return the checkpoints to copy by save id, oldest first, each with the pins it needs."""
         version, (known, wanted) = self._version, self._wanted
         if known != version:
             wanted = self._work_out_wanted()
@@ -117,7 +120,7 @@ class Backlog:
         return wanted
 
     def needed(self) -> set[str]:
-        """Forget the saves that are skipped. Returns the ids of those that must not be pruned."""
+        """Drop the saves that will not be copied, and return the ids of those not to prune yet."""
         wanted = set(self.wanted())
         for save_id in set(self._waiting) - wanted:
             self._waiting.pop(save_id, None)
@@ -125,23 +128,27 @@ class Backlog:
         return wanted if copying is None else wanted | {copying.save_id}
 
     def take(self, *, newest: bool) -> RunEntry | None:
-        """The next to copy. The newest and the oldest take turns, so that neither waits long."""
+        """Return the next checkpoint to copy, or `None` if nothing is waiting.
+
+        This alternates between the newest and the oldest, so that neither waits long. With
+        `newest`, it always takes the newest.
+        """
         while wanted := self.wanted():
             takes_newest = newest or not self._took_newest or len(wanted) == 1
             self._copying = entry = wanted[next(reversed(wanted) if takes_newest else iter(wanted))]
             if entry.save_id in self._waiting:
                 self._took_newest = takes_newest
                 return entry
-            wanted.pop(entry.save_id, None)  # It has been let go of just now.
+            wanted.pop(entry.save_id, None)  # The saving thread has just dropped it.
         self._copying = None
         return None
 
     def put_back(self) -> None:
-        """Note that no copy is going on."""
+        """Record that no copy is in progress."""
         self._copying = None
 
     def note_arrival(self, entry: RunEntry, replaced: RunEntry | None) -> None:
-        """Note a checkpoint that is in the mirror now, from where it may be pruned at any time."""
+        """Record that a checkpoint has reached the mirror, where it may be pruned at any time."""
         mirrored = list(self._mirrored)
         if replaced is not None:
             mirrored = [other for other in mirrored if other.path != replaced.path]
@@ -153,12 +160,12 @@ class Backlog:
             self._last_finite = None
 
     def note_loss(self, entry: RunEntry) -> None:
-        """Give up a checkpoint that is damaged or gone. The next save is due in its place."""
+        """Give up on a damaged or missing checkpoint. The next save becomes due instead."""
         self._lost = self._lost | {entry.save_id}
         self._note_change()
 
     def clear(self) -> None:
-        """Forget all that is waiting."""
+        """Drop all waiting checkpoints."""
         self.last = self._last_finite = None
         self._waiting, self._unmirrored = {}, {}
         self._note_change()

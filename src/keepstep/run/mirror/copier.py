@@ -1,4 +1,4 @@
-"""One copy to the mirror, by all ranks: choosing it, making it, and pruning after it."""
+"""One copy to the mirror by all ranks: choosing a checkpoint, copying it, and then pruning."""
 
 import contextlib
 import errno
@@ -30,21 +30,21 @@ from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Located
 from keepstep.storage.progress import ProgressListener
 
-# What a copy fails with when another process is copying or saving to the same path.
+# The errno values of a copy that fails because another process is writing to the same path.
 CONTENTION = (errno.EBUSY, errno.ESTALE)
 
 
 class Choice(NamedTuple):
-    """A checkpoint to copy: its name in both tiers, and one in the mirror to link files from."""
+    """The checkpoint that rank 0 has chosen to copy."""
 
     name: str
     save_id: str
-    name_there: str
-    beside: str | None
+    name_in_mirror: str
+    link_from: str | None  # The name of a checkpoint in the mirror whose equal files are linked.
 
 
 class Interruptible(ProgressListener):
-    """Ends a copy once it is no longer worth waiting for."""
+    """A progress listener that aborts a copy once a newer checkpoint has to be copied first."""
 
     def __init__(self, is_overtaken: Callable[[], bool]) -> None:
         self._is_overtaken = is_overtaken
@@ -57,15 +57,15 @@ class Interruptible(ProgressListener):
 class Copier:
     """Copies from a local run folder to its mirror. Only rank 0 chooses, and keeps the backlog.
 
-    A manager that has not saved may be an evaluator beside a running job. It catches up, but it
-    prunes nothing, and it gives way to that job.
+    A manager that has not saved may be an evaluator next to a running job. Such a manager copies
+    what is waiting, but it prunes nothing, and it stops if the running job writes the same path.
 
     Args:
-        disks: The local tier, as the ranks see it.
+        disks: The local tier, and which ranks share its disks.
         tier: The mirror.
-        backlog: What is waiting.
-        attempt: Whose checkpoints they are.
-        links: Whether equal files are linked.
+        backlog: The checkpoints that are waiting.
+        attempt: The attempt of the run whose checkpoints are copied.
+        links: Whether to link files that the mirror already has, instead of copying them.
     """
 
     def __init__(
@@ -74,44 +74,46 @@ class Copier:
         self._disks, self._local, self._tier = disks, disks.tier, tier
         self._backlog, self._attempt = backlog, attempt
         self._links, self._known = links, KnownFiles()
-        self._others = Listing(tier.path)  # All but the run's valid checkpoints.
-        # By step, what is in the mirror. A series of copies shares one scan, until that is stale.
+        # The mirror's entries, except the run's valid checkpoints.
+        self._others = Listing(tier.path)
+        # The mirror's entries by step. Consecutive copies share one scan until `_is_stale` is set.
         self._by_step: dict[int, list[RunEntry]] = {}
         self._is_stale = True
         self._chosen: tuple[RunEntry, RunEntry | None] | None = None
         self._history_sent: object = None
         self._has_saved = self._has_reported_other_files = False
-        self._spared: set[str] = set()
+        self._kept: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
 
     @property
     def last_seen(self) -> Listing:
-        """The mirror, as far as the copies have shown it."""
+        """The mirror's listing from the last scan, updated with the copies since then."""
         own = self._backlog.mirrored
         others = self._others.without({entry.path for entry in own})
         return replace(others, entries=[*others.entries, *own])
 
     def note_resume(self, local: list[RunEntry], listing: Listing) -> None:
-        """Catch up with some local checkpoints, given what the mirror holds."""
+        """Queue the local checkpoints that the mirror lacks. `listing` is the mirror's."""
         self._is_stale = True
         self._leave_other_runs()
         own = [entry for entry in local if lineage.belongs_to(self._attempt.lineage, entry)]
         self._backlog.start_from(own, self._take_in(listing))
 
     def note_save(self, saved: RunEntry) -> None:
-        """Note a local save."""
+        """Record a local save."""
         self._has_saved = self._is_stale = True
-        self._spared = set()
+        self._kept = set()
         self._leave_other_runs()
         self._backlog.add(saved)
 
-    def spare(self, entry: RunEntry) -> None:
-        """Keep a checkpoint that is about to be restored, until the next save.
+    def keep(self, entry: RunEntry) -> None:
+        """Protect a checkpoint that is about to be restored from pruning, until the next save.
 
-        A copy that ends during a rollback would prune it, since the attempt has not moved yet.
+        Otherwise a copy that ends during a rollback would prune it, because the attempt still
+        continues from the newer checkpoint.
         """
         with self._pruning():
-            self._spared = {entry.save_id}
+            self._kept = {entry.save_id}
 
     def choose(self, *, newest: bool) -> Choice | None:
         """On rank 0: choose a checkpoint that is waiting, if any is."""
@@ -141,7 +143,7 @@ class Copier:
         """On all ranks: copy what was chosen."""
         began, local, tier = time.monotonic(), self._local, self._tier
         source = Located(local.store, local.store.join(local.path, choice.name))
-        target = Located(tier.store, tier.store.join(tier.path, choice.name_there))
+        target = Located(tier.store, tier.store.join(tier.path, choice.name_in_mirror))
         copy = CopyJob(
             source,
             target,
@@ -149,7 +151,7 @@ class Copier:
             rendezvous,
             progress,
             self._disk(rendezvous),
-            choice.beside,
+            choice.link_from,
             self._known,
             partial(self._check_before_commit, str(target)),
         )
@@ -170,7 +172,7 @@ class Copier:
             self._backlog.put_back()
 
     def _leave_other_runs(self) -> None:
-        """The objects may have been restored from another run since the last save."""
+        """Clear the backlog if the objects were restored from another run since the last save."""
         last = self._backlog.last
         if last is not None and not lineage.belongs_to(self._attempt.lineage, last):
             self._backlog.clear()
@@ -189,14 +191,14 @@ class Copier:
             self._by_step.setdefault(step_of(entry), []).append(entry)
 
     def _take_in(self, listing: Listing) -> list[RunEntry]:
-        """Sort a listing of the mirror into the run's valid checkpoints and `others`."""
+        """Return the run's valid checkpoints in a listing, and store the rest in `_others`."""
         own = [entry for entry in listing.own if lineage.belongs_to(self._attempt.lineage, entry)]
         decisions = listing.decisions or self._others.decisions
         self._others = replace(listing.without({entry.path for entry in own}), decisions=decisions)
         return own
 
     def _place_for(self, entry: RunEntry) -> tuple[str, RunEntry | None]:
-        """Where a checkpoint goes in the mirror, and what is there now."""
+        """Return a checkpoint's target path in the mirror, and the entry that is there now."""
         tier, step, head = self._tier, step_of(entry), lineage.head_of(entry)
         there = {other.path: other for other in self._by_step.get(step, ())}
         saves = [other for other in there.values() if other.is_checkpoint]
@@ -223,10 +225,12 @@ class Copier:
         return self._disks.own(rendezvous.rank, rendezvous.size)
 
     def _give_up(self, error: Exception) -> None:
+        """On rank 0: drop the chosen checkpoint, which is damaged or missing, and warn."""
         if self._chosen is None:
             return
         entry = self._chosen[0]
-        # The backlog hears of a save only after it has replaced the checkpoint at its path.
+        # A save may already have replaced this checkpoint, since the backlog is updated only after
+        # that.
         now = scanning.inspect(self._local.store, entry.path)
         is_own = lineage.supersedes(self._attempt.lineage, now)
         was_saved_again = is_own and now.save_id != entry.save_id
@@ -241,6 +245,7 @@ class Copier:
             )
 
     def _conclude(self, path: str, written: int, seconds: float) -> None:
+        """On rank 0: record and log a finished copy, pin it, and prune the mirror."""
         if self._chosen is None:
             return
         (entry, there), backlog = self._chosen, self._backlog
@@ -260,13 +265,13 @@ class Copier:
         self._report_other_files(entry)
 
     def _prune(self) -> None:
-        """Prune what the newest save of this attempt that has arrived supersedes."""
+        """Prune the checkpoints that this attempt's newest mirrored save supersedes."""
         mirrored, tier = self._backlog.mirrored, self._tier
         last = next(filter(self._attempt.continues_from, reversed(mirrored)), None)
         if not self._has_saved or last is None or lineage.head_of(last).lineage is None:
             return
         with self._pruning():
-            deleted = set(tier.prune(Listing(tier.path, mirrored), last, self._spared))
+            deleted = set(tier.prune(Listing(tier.path, mirrored), last, self._kept))
         self._backlog.mirrored = [entry for entry in mirrored if entry.path not in deleted]
         self._is_stale = True  # Pins may have changed too.
         for gone in sorted(deleted):
@@ -274,11 +279,11 @@ class Copier:
         self._attempt.warn_of_strangers(tier.path, self.last_seen.own)
 
     def _pruning(self) -> threading.RLock:
-        """A forked child gets a lock of its own, since a thread of its parent may have held one."""
+        """Return this process's pruning lock. A fork could copy the parent's lock while held."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def _send_history(self) -> None:
-        """Copy the run's history when it may have grown. A failure must not hold up checkpoints."""
+        """Copy the run's history if it may have grown. Errors are ignored, so copies continue."""
         own, local, tier = self._attempt.lineage, self._local, self._tier
         if (state := (own.attempt, self._attempt.has_saved)) != self._history_sent:
             with contextlib.suppress(OSError):

@@ -1,10 +1,9 @@
-"""A run folder of which each node has its own: finding that out, and what the disks hold."""
+"""Run folders on node-local disks: detecting which ranks share a disk, and listing all disks."""
 
 import contextlib
 import os
 from collections import ChainMap, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import msgspec
 
@@ -28,11 +27,11 @@ _PROBE = ".keepstep-rank-"
 
 
 class Disks:
-    """A local tier as the ranks of a job see it. They share one disk, unless found otherwise.
+    """Tracks which ranks share the disk of a local tier. By default, all ranks share one disk.
 
     Args:
-        tier: The folder.
-        may_differ: Whether the run has a mirror, without which all ranks must share the folder.
+        tier: The local run folder.
+        may_differ: Whether ranks may have different disks. That requires a mirror.
 
     Attributes:
         holdings: What the disks held at the last survey.
@@ -47,15 +46,15 @@ class Disks:
 
     @property
     def leads(self) -> bool:
-        """Whether this rank commits and prunes on its disk. It can be asked after the job's end."""
+        """Whether this rank commits and prunes on its disk. Works after the job has shut down."""
         return self.own(self._world.rank, self._world.size).leads
 
     def own(self, rank: int, size: int) -> Disk:
-        """The disk of this process, given its place in the job."""
+        """Return this process's disk, given its rank and the world size."""
         return self._own or Disk.shared(rank, size)
 
     def find(self) -> None:
-        """On all ranks: find out which share a disk, unless that is known for this world size."""
+        """On all ranks: detect which ranks share a disk, unless known for this world size."""
         world = job.world_of(self.tier.options)
         if world.size != self._world.size:
             if self._may_differ:
@@ -64,21 +63,21 @@ class Disks:
             self._world = world
 
     def survey(self, rendezvous: Rendezvous) -> "Holdings":
-        """On all ranks, after `find`: what all disks hold, with the paths as this rank has them."""
-        own = _look(self.tier) if self.leads else None
+        """On all ranks, after `find`: list the checkpoints of all disks, with this rank's paths."""
+        own = _list_disk(self.tier) if self.leads else None
         found = rendezvous.round("listing a run", own, lambda sent: Answer(_merge(sent)))[0]
         holdings: Holdings = msgspec.convert(found, Holdings) if rendezvous.rank else found
         self.holdings = replace(holdings, entries=self.tier.respelled(holdings.entries))
         return self.holdings
 
     def copyable(self, restored: RunEntry | None) -> list[RunEntry]:
-        """The valid checkpoints whose manifest is on rank 0's disk, which a copy starts from."""
+        """Return the valid checkpoints whose manifest is on rank 0's disk, as a copy requires."""
         whole = [e for e in self.holdings.entries if e.save_id not in self.holdings.incomplete]
         valid = self.tier.with_damage(Listing(self.tier.path, whole)).own
         return [entry for entry in valid if self._has_manifest(entry, restored)]
 
     def report_lost_parts(self, own: Lineage, restored: RunEntry) -> None:
-        """Log the run's newer checkpoints that could not be restored, for lack of a disk."""
+        """Log the run's newer checkpoints that could not be restored because a disk is missing."""
         lost = [
             entry.name
             for entry in self.holdings.entries
@@ -89,7 +88,7 @@ class Disks:
         ]
         if lost and self._world.rank == 0:
             log.notice(
-                f"Going on from {restored.name}, since parts of {listed(lost)} were on disks that "
+                f"Continuing from {restored.name}, since parts of {listed(lost)} were on disks that "
                 "this job does not have, and had not reached the mirror"
             )
 
@@ -104,12 +103,12 @@ class Disks:
 
 
 def _find(run: Tier, rendezvous: Rendezvous) -> Disk:
-    """Find out which ranks see the same folder: each leaves a file there, and looks for others'."""
+    """Detect which ranks share a folder. Each rank writes a probe file and lists the others'."""
     store, rank = run.store, rendezvous.rank
     prefix = _PROBE + rendezvous.decide(
         "looking for shared disks", lambda: f"{os.urandom(6).hex()}-"
     )
-    store.survey(run.path)  # It raises for a link to nothing.
+    store.survey(run.path)  # This raises an error for a dangling symlink.
     store.make_folder(run.path)
     write_whole(store, probe := store.join(run.path, f"{prefix}{rank}"), b"")
     try:
@@ -120,12 +119,13 @@ def _find(run: Tier, rendezvous: Rendezvous) -> Disk:
     finally:
         store.delete(probe)
     for name in probes:
-        if disk.leads and not name.startswith(prefix):  # A job that was killed has left it.
+        if disk.leads and not name.startswith(prefix):  # Left by a job that was killed.
             store.delete(store.join(run.path, name))
     return disk
 
 
 def _group(first_seen: list[int]) -> Answer:
+    """Group the ranks into disks, given the lowest rank whose probe file each rank has seen."""
     ranks_of: dict[int, list[int]] = defaultdict(list)
     for rank, first in enumerate(first_seen):
         ranks_of[first].append(rank)
@@ -139,14 +139,15 @@ def _group(first_seen: list[int]) -> Answer:
 
 @dataclass
 class Holdings:
-    """What the disks of a job hold between them.
+    """The combined contents of all disks of a job.
 
     Attributes:
-        entries: The checkpoints, each once.
-        holders: By save id and then by name, a rank whose disk has the file. It is there for the
-            checkpoints of which rank 0's disk is not all that is needed.
-        incomplete: The ids of the saves of which some disk's part is gone.
-        decisions: Those of all disks' histories, since rank 0 may have had any of them.
+        entries: The checkpoints. One that is on several disks is listed once.
+        holders: Maps a save id and then a file name to a rank whose disk has that file. A
+            checkpoint is left out if the job has a single disk and that disk has all its files.
+        incomplete: The ids of the saves that have lost the part that was on some disk.
+        decisions: The decisions in the histories of all disks, since rank 0 may have run on any of
+            those disks.
     """
 
     entries: list[RunEntry]
@@ -157,14 +158,14 @@ class Holdings:
 
 @dataclass
 class _OnDisk:
-    """One disk's checkpoints, and by folder and save id the names of the files there."""
+    """One disk's checkpoints. `files` maps a folder name and then a save id to the file names."""
 
     entries: list[RunEntry]
     files: dict[str, dict[str, list[str]]]
     decisions: list[AttemptRecord]
 
 
-def _look(run: Tier) -> _OnDisk:
+def _list_disk(run: Tier) -> _OnDisk:
     listing, files = run.scan(), {}
     for entry in listing.entries:
         if entry.ours:
@@ -173,9 +174,10 @@ def _look(run: Tier) -> _OnDisk:
     return _OnDisk(listing.checkpoints, files, list(listing.decisions))
 
 
-def _merge(sent: list[Any]) -> Holdings:
-    disks: dict[int, _OnDisk] = {
-        rank: msgspec.convert(one, _OnDisk) if rank else one
+def _merge(sent: list[object]) -> Holdings:
+    """Combine the listings that the first rank of each disk has sent."""
+    disks = {
+        rank: one if isinstance(one, _OnDisk) else msgspec.convert(one, _OnDisk)
         for rank, one in enumerate(sent)
         if one is not None
     }
@@ -184,19 +186,27 @@ def _merge(sent: list[Any]) -> Holdings:
         for entry in disk.entries:
             copies[entry.name, entry.save_id][rank] = entry
     holdings = Holdings([], decisions=[one for disk in disks.values() for one in disk.decisions])
-    for (name, save_id), by_rank in copies.items():
-        first = min(by_rank)
-        damaged = [entry for entry in by_rank.values() if entry.state is EntryState.DAMAGED]
-        holdings.entries.append(entry := [*damaged, by_rank[first]][0])
-        # A disk that died before its manifest was in place has all its other files.
-        files = {rank: disk.files.get(name, {}).get(save_id, []) for rank, disk in disks.items()}
-        parts = {rank: names.parts_in(own) for rank, own in files.items()}
-        is_whole = not all(names.lacks_parts(parts[rank]) for rank in by_rank)
-        if not entry.ours or (is_whole and len(disks) == 1):
-            continue
-        finished = [rank for rank in disks if rank in by_rank or parts[rank]]
-        holders = {file: rank for rank in reversed(finished) for file in files[rank]}
-        holdings.holders[save_id] = holders | {names.MANIFEST: first}
-        if not is_whole and names.lacks_parts(dict(ChainMap(*parts.values()))):
-            holdings.incomplete.append(save_id)
+    for by_rank in copies.values():
+        _add_checkpoint(holdings, disks, by_rank)
     return holdings
+
+
+def _add_checkpoint(
+    holdings: Holdings, disks: dict[int, _OnDisk], by_rank: dict[int, RunEntry]
+) -> None:
+    """Add one checkpoint and the location of its files, given each disk's entry for it."""
+    first = min(by_rank)
+    damaged = [entry for entry in by_rank.values() if entry.state is EntryState.DAMAGED]
+    holdings.entries.append(entry := [*damaged, by_rank[first]][0])
+    name, save_id = entry.name, entry.save_id
+    # A node that died before writing its manifest has no entry, but has all its other files.
+    files = {rank: disk.files.get(name, {}).get(save_id, []) for rank, disk in disks.items()}
+    parts = {rank: names.parts_in(own) for rank, own in files.items()}
+    is_whole = not all(names.lacks_parts(parts[rank]) for rank in by_rank)
+    if not entry.ours or (is_whole and len(disks) == 1):
+        return
+    finished = [rank for rank in disks if rank in by_rank or parts[rank]]
+    holders = {file: rank for rank in reversed(finished) for file in files[rank]}
+    holdings.holders[save_id] = holders | {names.MANIFEST: first}
+    if not is_whole and names.lacks_parts(dict(ChainMap(*parts.values()))):
+        holdings.incomplete.append(save_id)

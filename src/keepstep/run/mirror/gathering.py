@@ -1,4 +1,4 @@
-"""Reading a checkpoint whose files lie on several disks, and perhaps partly only in the mirror."""
+"""Reading a checkpoint whose files are on several disks, and perhaps partly only in the mirror."""
 
 import contextlib
 import errno
@@ -22,14 +22,14 @@ from keepstep.storage.store import ReadFile
 
 
 class GatheredStore:
-    """See `Store`. It shows one checkpoint's folder as if all its files were on this rank's disk.
+    """A read-only `Store` that shows a checkpoint as if all its files were on this rank's disk.
 
     Args:
         run: This rank's run folder.
         entry: The checkpoint.
         holders: For each file that is on any disk, a rank that has it.
-        peers: The way to those ranks.
-        mirrored: If some disk's part is gone, the same checkpoint in the mirror.
+        peers: The connection to those ranks.
+        mirrored: The same checkpoint in the mirror, if the part on some disk is lost.
     """
 
     def __init__(
@@ -40,12 +40,8 @@ class GatheredStore:
         peers: Peers,
         mirrored: Located | None,
     ) -> None:
-        self._local, self._path, self._peers, self._mirrored = (
-            run.store,
-            entry.path,
-            peers,
-            mirrored,
-        )
+        self._local, self._path = run.store, entry.path
+        self._peers, self._mirrored = peers, mirrored
         self.join, self.split = run.store.join, run.store.split
         self._holders = {n: rank for n, rank in holders.items() if not names.parts_in([n])}
         self._own = set(_names_here(run, entry))
@@ -90,7 +86,7 @@ class GatheredStore:
 def gathered(
     disks: Disks, entry: RunEntry, holders: dict[str, int], mirrored: Located | None
 ) -> Iterator[Located]:
-    """On all ranks, a block in which each can read the whole checkpoint at the path it gives."""
+    """On all ranks: yield a location at which each rank can read the whole checkpoint."""
     run = disks.tier
     options = run.options or CheckpointOptions()
     occasion = job.decide(options, "gathering a checkpoint", lambda: os.urandom(8))
@@ -98,8 +94,8 @@ def gathered(
     store, server = GatheredStore(run, entry, holders, peers, mirrored), Server(run.store)
     rank = job.world_of(options).rank
 
-    def answer(request: list[Any]) -> Any:
-        action, path, *rest = request  # Each rank has its own spelling of the folder.
+    def answer(request: list[Any]) -> object:
+        action, path, *rest = request  # The folder may have a different path on each rank.
         return server([action, run.store.join(entry.path, run.store.split(path)[1]), *rest])
 
     with contextlib.ExitStack() as stack:
@@ -114,7 +110,7 @@ def gathered(
 
 
 def _names_here(run: Tier, entry: RunEntry) -> list[str]:
-    """The checkpoint's files on this rank's disk. The manifest there may be another save's."""
+    """Return the checkpoint's files on this rank's disk, except another save's manifest."""
     try:
         own = names.by_save(run.store.names(entry.path)).get(entry.save_id, [])
     except FileNotFoundError:
@@ -126,7 +122,10 @@ def _names_here(run: Tier, entry: RunEntry) -> list[str]:
 
 
 def _finish_commit(run: Tier, entry: RunEntry, store: GatheredStore) -> None:
-    """If this disk died before its manifest was in place, its files must not pass for litter."""
+    """Write the manifest to this disk, if its node died before doing so.
+
+    Without a manifest, the checkpoint's files on this disk would be removed as leftover files.
+    """
     own = _names_here(run, entry)
     if own and names.MANIFEST not in own:
         manifest, _, _ = reader.read_manifest(store, entry.path)

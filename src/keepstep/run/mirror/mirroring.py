@@ -1,7 +1,8 @@
-"""Keeping a mirror up to date while training goes on, and finishing that at the end.
+"""Keeping a mirror up to date during training, and finishing the copies at the end.
 
-All ranks copy together, each on a thread of its own. They stay in step because each is asked for
-the same number of *passes*, and a pass ends only when rank 0 says so: once nothing is waiting.
+All ranks copy together, each on its own background thread. The work is done in *passes*. The ranks
+stay synchronised because each is asked for the same number of passes, and only rank 0 ends a pass,
+which it does once nothing is waiting.
 """
 
 import _thread
@@ -13,7 +14,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
@@ -31,20 +32,24 @@ from keepstep.run.mirror.disks import Disks
 from keepstep.run.mirror.settings import Mirror, mirror_tier
 from keepstep.runtime import log
 from keepstep.runtime.errors import KeepstepError
-from keepstep.runtime.warnings import KeepstepWarning, warn
+from keepstep.runtime.warnings import KeepstepWarning, current_scope, warn
 from keepstep.saving.report import MirrorStatus
 from keepstep.storage import outages
 from keepstep.storage.local import LocalStore
 
-# A pass tries again for ever, so its first look at a bucket need not be patient.
+# A background pass retries for ever, so each scan of a bucket can give up quickly.
 _LOOK_SECONDS = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
-# A rank that is failing waits no longer for the others, which may be stuck without it.
+# A rank that is exiting with an error waits at most this long for the other ranks, which may be
+# stuck in a collective without it.
 _FAILING_TIMEOUT = 15.0
 
 
 class _News(NamedTuple):
-    """What rank 0 knows. Two threads pass it on, so each message has a number."""
+    """The mirror's state as rank 0 reports it.
+
+    Both the saving thread and the mirror's thread receive reports, so each has a sequence number.
+    """
 
     number: int = 0
     status: MirrorStatus = MirrorStatus()
@@ -52,13 +57,13 @@ class _News(NamedTuple):
 
 
 class Mirroring:
-    """The copies of one manager.
+    """Runs the background copies from one manager's folder to its mirror.
 
     Args:
-        disks: The manager's folder, as the ranks see it.
+        disks: The manager's folder, and which ranks share its disks.
         mirror: The user's settings.
-        attempt: Whose checkpoints are copied.
-        links: Whether equal files are linked.
+        attempt: The attempt of the run whose checkpoints are copied.
+        links: Whether to link files that the mirror already has, instead of copying them.
 
     Attributes:
         tier: The mirror.
@@ -78,7 +83,9 @@ class Mirroring:
         self._error: str | None = None
         self._asked = self._passes = 0
         self._is_closing = self._is_urgent = False
-        # Both are written in C, and so are safe against signal handlers.
+        # Copies run on other threads and at exit, where the manager's scope is not current.
+        self._warnings = current_scope()
+        # Both are implemented in C, and so are safe against signal handlers.
         self._working = threading.RLock()
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -92,14 +99,14 @@ class Mirroring:
         """Whether the run has been resumed, or has saved."""
         return bool(self._channel)
 
-    def listing(self, *, afresh: bool, waits: bool) -> Listing:
-        """What the mirror holds.
+    def listing(self, *, rescan: bool, waits: bool) -> Listing:
+        """Return the listing of the mirror.
 
         Args:
-            afresh: If false, a run that is under way has it as it was last seen.
-            waits: Whether to try again during an outage of a mount. A bucket always does.
+            rescan: Whether to scan the mirror even if the run has begun and has a cached listing.
+            waits: Whether to retry during an outage of a mount. A bucket is always retried.
         """
-        if self.has_begun and not afresh:
+        if self.has_begun and not rescan:
             return self._copier.last_seen
         try:
             seconds = self._retry_seconds if waits and self._is_mounted else 0
@@ -112,25 +119,25 @@ class Mirroring:
             raise
 
     def note_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
-        """On all ranks. Returns the ids of the saves that it still needs, and how it is doing."""
+        """On all ranks: record a save. Returns the save ids not to prune yet, and the status."""
         self._last_saved = saved
         return self._update(rendezvous, lambda: self._copier.note_save(saved)), self._news.status
 
     def note_resume(self, local: list[RunEntry]) -> None:
-        """On all ranks, after a scan, with the valid local checkpoints: catch up."""
+        """On all ranks, after a scan: queue the valid local checkpoints that the mirror lacks."""
         listing = self.tier.with_damage(self.tier.shared)
         with job.meet(self._options) as rendezvous:
             self._update(rendezvous, lambda: self._copier.note_resume(local, listing))
 
-    def spare(self, entry: RunEntry) -> None:
-        """Keep one of the mirror's checkpoints, which is about to be restored."""
-        self._copier.spare(entry)
+    def keep(self, entry: RunEntry) -> None:
+        """Protect one of the mirror's checkpoints from pruning, as it is about to be restored."""
+        self._copier.keep(entry)
 
     def finish(self, *, urgent: bool = False) -> bool:
-        """On all ranks: copy the last save and all that is waiting, or raise.
+        """On all ranks: copy the last save and all that is waiting, or raise an error.
 
-        If that is `urgent`, the copy of an older one is given up. Returns `False` if this process
-        has had nothing to do with the mirror.
+        If `urgent` is true, a running copy of an older checkpoint is aborted. Returns `False` if
+        this process has not used the mirror.
         """
         if not self.has_begun or self._process != os.getpid():
             return False
@@ -138,7 +145,7 @@ class Mirroring:
         self._is_closing, self._is_urgent = True, urgent
         self._alarm.put(None)
         try:
-            with self._working:
+            with self._warnings.active(), self._working:
                 self._serve()
                 self._is_closing = False
                 if self._news.is_waiting or self._news.status.saves_behind:
@@ -148,11 +155,14 @@ class Mirroring:
         return True
 
     def _update(self, rendezvous: Rendezvous, change: Callable[[], None]) -> set[str]:
-        """Change the backlog on rank 0, and start a pass if need be. Returns what it needs."""
+        """Change the backlog on rank 0, and start a pass if any checkpoint is waiting.
+
+        Returns the ids of the saves that must not be pruned yet.
+        """
         if self._process != os.getpid():  # A thread of the parent's may have held the lock.
             self._process, self._working = os.getpid(), threading.RLock()
 
-        def on_first_rank() -> tuple[str, list[str], Any]:
+        def on_first_rank() -> tuple[str, list[str], Sequence[object]]:
             change()
             needed = list(self.backlog.needed())
             return self._channel or job.take_channel(), needed, self._tell()
@@ -162,31 +172,33 @@ class Mirroring:
             self._world = job.world_of(self._options)
         if self._hear(news).is_waiting:
             self._asked += 1
-            with contextlib.suppress(RuntimeError):  # Without a thread, `finish` does it.
+            # If no thread can be started, `finish` runs the pass.
+            with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(self._serve, ())
         return set(needed)
 
-    def _tell(self) -> tuple[int, tuple[Any, ...], bool]:
+    def _tell(self) -> tuple[int, tuple[object, ...], bool]:
         backlog = self.backlog
         return next(self._numbers), astuple(backlog.status(self._error)), bool(backlog.wanted())
 
-    def _hear(self, sent: Any) -> _News:
+    def _hear(self, sent: Sequence[Any]) -> _News:
         news = _News(sent[0], MirrorStatus(*sent[1]), sent[2])
         self._news = max(self._news, news, key=lambda one: one.number)
         return news
 
     def _serve(self) -> None:
-        """Make the passes that have been asked for, unless another thread is doing so."""
+        """Run the requested passes, unless another thread is already running them."""
         while self._passes < self._asked and self._working.acquire(blocking=False):
             try:
                 if self._passes < self._asked:
                     self._passes += 1
-                    self._pass_in_background()
+                    with self._warnings.active():
+                        self._pass_in_background()
             finally:
                 self._working.release()
 
     def _pass_in_background(self) -> None:
-        """Copy all that is waiting. After a failure try again, until any rank is closing."""
+        """Copy all waiting checkpoints. Retry after a failure, until any rank is closing."""
         pause = _FIRST_PAUSE
         while True:
             rendezvous = job.meet(self._options, self._world, self._channel)
@@ -197,7 +209,8 @@ class Mirroring:
             except InterruptedError:
                 continue
             except Exception as error:
-                # Another process that has copied the same checkpoint is no outage.
+                # A conflict with another process that copies the same checkpoint is not an outage,
+                # so it is reported only if it repeats.
                 is_contended = isinstance(error, OSError) and error.errno in CONTENTION
                 if not is_contended or pause > _FIRST_PAUSE:
                     self._note_failure(error)
@@ -233,8 +246,12 @@ class Mirroring:
     def _tries_again(
         self, error: Exception, retries: outages.Retries, options: CheckpointOptions
     ) -> bool:
-        """On all ranks, after a failed copy. A bucket's requests have had their retries already."""
-        if not isinstance(error, OSError) or error.errno is None:  # Such as a rank's silence.
+        """On all ranks: decide whether to retry a failed copy.
+
+        Requests to a bucket have already been retried, so for a bucket only a conflict is.
+        """
+        # For example, a timeout while waiting for a rank.
+        if not isinstance(error, OSError) or error.errno is None:
             return False
         may_pass = outages.may_pass(error) if self._is_mounted else error.errno in CONTENTION
         with job.meet(options, self._world, self._channel) as rendezvous:
@@ -269,11 +286,12 @@ class Mirroring:
             message = (
                 f"Cannot copy to the mirror {self.tier.path}: {self._error.rstrip('.')}. Saves "
                 f"to {self._local.path} go on, and keep what it still needs. It catches up by "
-                "itself once it works again. manager.mirror_status tells how far behind it is."
+                "itself once it works again. manager.mirror_status shows how far behind it is."
             )
             try:
                 warn("mirror-failed", message)
-            except KeepstepWarning:  # A filter has made it an error, which nobody could catch.
+            # A filter has made it an error, which no caller could catch here.
+            except KeepstepWarning:
                 log.notice(message)
 
     def _not_arrived(self) -> str:
@@ -286,5 +304,5 @@ class Mirroring:
 
 
 def _is_failing() -> bool:
-    """Whether an exception is on its way out, or has ended the program."""
+    """Whether an exception is propagating, or an uncaught one is ending the program."""
     return sys.exception() is not None or hasattr(sys, "last_value")

@@ -1,4 +1,4 @@
-"""`Mirror`: where a run's second copy goes, and which saves it gets."""
+"""`Mirror`: the user's configuration of where a run is mirrored, and which saves are copied."""
 
 import os
 from collections.abc import Iterable
@@ -15,19 +15,20 @@ from keepstep.storage.urls import without_secrets
 
 @dataclass(frozen=True)
 class Mirror:
-    """A second, slower and safer place for some of a manager's saves.
+    """A second, slower and safer location for some of a manager's saves.
 
-    Checkpoints are copied there in the background, from their files. A restart takes the newest
-    that verifies in either place.
+    Checkpoints are copied there in the background, from their local files. A restart takes the
+    newest valid checkpoint in either location.
 
     Attributes:
         directory: A run folder that all ranks can reach, such as one in a bucket.
         max_to_keep: How many of the latest checkpoints to keep there. `None` keeps all.
-        when: Which saves to copy. By default all, as far as it can keep up. The last save before
-            `close` or a preemption is always copied.
-        keep: Policies that spare older checkpoints there. By default the manager's, and with `()`
-            none. A save that one of them wants is copied whatever `when` says.
-        options: `storage`, `retry_seconds` and `direct_io` for that place. By default the
+        when: Which saves to copy. By default all of them, as long as the copies keep up. The last
+            save before `close` or a preemption is always copied.
+        keep: Policies that keep older checkpoints in the mirror. The default is the manager's
+            policies, and `()` means none. A save that one of them would keep is copied whatever
+            `when` says.
+        options: `storage`, `retry_seconds` and `direct_io` for the mirror. By default the
             manager's.
 
     Examples:
@@ -66,7 +67,7 @@ class Mirror:
 
 
 def mirror_tier(mirror: Mirror, local: Tier) -> Tier:
-    """The tier that a mirror's settings describe, for a manager with some local one."""
+    """Create the mirror's `Tier` from the user's configuration and the manager's local tier."""
     if not isinstance(mirror, Mirror):
         raise TypeError(f"mirror= takes a keepstep.Mirror(directory), not {mirror!r}.")
     options = local.options or CheckpointOptions()

@@ -14,7 +14,7 @@ from keepstep.snapshots.schema import CALL, Program
 
 
 class _Code:
-    """The part of a snapshot that is no weight. Its identity is what `jit` caches by."""
+    """The static part of a snapshot. `jit` caches by this object's identity."""
 
     def __init__(self, program: Program) -> None:
         self.weights = program.description.weights
@@ -26,45 +26,45 @@ class _Code:
         }
         self.trainable = [i for i, weight in enumerate(self.weights) if weight.role == "trainable"]
 
-    def __deepcopy__(self, _: Any) -> "_Code":
+    def __deepcopy__(self, _: object) -> "_Code":
         return self
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Snapshot:
-    """A network that was loaded without its source. Like any JAX value, it never changes.
+    """A network that was loaded without its source. Like any JAX value, it is immutable.
 
     Its gradients are those of `lambda w: loss(snapshot.with_trainable(w)(x))` at
     `snapshot.trainable_variables`.
     """
 
-    def __init__(self, code: _Code, variables: Sequence[Any]) -> None:
+    def __init__(self, code: _Code, variables: Sequence[jax.Array]) -> None:
         self._code, self._variables = code, tuple(variables)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Code]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, jax.Array]], _Code]:
         keys = (jax.tree_util.DictKey(weight.names[0]) for weight in self._code.weights)
         return list(zip(keys, self._variables, strict=True)), self._code
 
     @classmethod
-    def tree_unflatten(cls, code: _Code, variables: Sequence[Any]) -> "Snapshot":
+    def tree_unflatten(cls, code: _Code, variables: Sequence[jax.Array]) -> "Snapshot":
         return cls(code, variables)
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[jax.Array]:
         """All weights, in the order of the original's leaves."""
         return list(self._variables)
 
     @property
-    def trainable_variables(self) -> list[Any]:
+    def trainable_variables(self) -> list[jax.Array]:
         """The weights that are parameters."""
         return [self._variables[index] for index in self._code.trainable]
 
     @property
     def signatures(self) -> dict[str, str]:
-        """What each method takes."""
+        """The signature of each method, as text."""
         return {name: signatures.show(method) for name, method in self._code.methods.items()}
 
-    def with_trainable(self, values: Sequence[Any]) -> "Snapshot":
+    def with_trainable(self, values: Sequence[jax.Array]) -> "Snapshot":
         """A snapshot with these `trainable_variables`."""
         given, wanted = ([v.shape for v in vs] for vs in (values, self.trainable_variables))
         if given != wanted:
@@ -72,7 +72,7 @@ class Snapshot:
         new = dict(zip(self._code.trainable, values, strict=True))
         return Snapshot(self._code, [new.get(i, old) for i, old in enumerate(self._variables)])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._invoke(CALL, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -83,7 +83,7 @@ class Snapshot:
     def __repr__(self) -> str:
         return f"Snapshot({'; '.join(self.signatures.values())})"
 
-    def _invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _invoke(self, name: str, /, *args: object, **kwargs: object) -> Any:
         call = signatures.Call(self._code.methods[name], ARRAYS, args, kwargs)
         if empty := [size for size in call.sizes if call.sizes[size] == 0]:
             raise call.error(f"{empty[0]} is 0, and JAX needs at least 1")

@@ -1,4 +1,4 @@
-"""The ways in which a JAX network holds its weights, each as a function of a flat list."""
+"""Wrappers that present each kind of JAX network as a function of a flat list of weights."""
 
 import functools
 import inspect
@@ -18,27 +18,27 @@ from keepstep.snapshots.jax.loading import Snapshot
 from keepstep.snapshots.schema import CALL, Role
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
-def _is_instance(obj: Any, module: str, name: str) -> bool:
+def _is_instance(obj: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(obj, getattr(sys.modules[module], name))
 
 
 class Traceable(ABC):
-    """A network's weights as they were when this was made, and a way to call it with others.
+    """A network's weights at the time of wrapping, and a way to call it with other weights.
 
     Attributes:
-        root: What has the network's methods.
-        static: All that is no weight. While it stays equal, so does the trace.
+        root: The object that has the network's methods.
+        static: Everything that is not a weight. The trace is valid as long as this stays equal.
     """
 
     root: Any
-    static: Any
+    static: object
     names: list[str]
     roles: list[Role]
-    values: list[Any]
+    values: list[jax.Array]
 
     def signature(self, name: str) -> inspect.Signature | None:
         """As `Network.signature`."""
@@ -46,14 +46,14 @@ class Traceable(ABC):
         return None if function is None else parts.signature(function)
 
     @abstractmethod
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
         """A method's output, and the positions of the weights that it changed."""
 
 
 class TreeSource(Traceable):
     """A callable pytree, such as an Equinox module. Its arrays are the weights."""
 
-    def __init__(self, root: Any, tree: Any) -> None:
+    def __init__(self, root: object, tree: object) -> None:
         self.root = root
         self._structure: Any
         pairs, self._structure = jax.tree.flatten_with_path(tree)
@@ -71,19 +71,19 @@ class TreeSource(Traceable):
     def _only(self, trained: Sequence[bool]) -> None:
         self.roles = [r if keep else "state" for r, keep in zip(self.roles, trained, strict=True)]
 
-    def _tree(self, values: Sequence[Any]) -> Any:
+    def _tree(self, values: Sequence[jax.Array]) -> object:
         given, count = iter(values), len(values) + len(self._others)
         leaves = [self._others[i] if i in self._others else next(given) for i in range(count)]
         return self._structure.unflatten(leaves)
 
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
         return parts.method(self._tree(values), name)(*args), []
 
 
 class FunctionSource(TreeSource):
-    """A function whose first argument is the parameters. So is that of its extra methods."""
+    """A function whose first argument is the parameters, as is that of its extra methods."""
 
-    def __init__(self, function: Callable[..., Any], params: Any) -> None:
+    def __init__(self, function: Callable[..., object], params: object) -> None:
         super().__init__(function, params)
         self.static = function, self.static
         if isinstance(params, Mapping) and "params" in params:  # Flax's collections.
@@ -96,7 +96,7 @@ class FunctionSource(TreeSource):
         first_is_named = bool(listed) and listed[0].kind < inspect.Parameter.VAR_POSITIONAL
         return full.replace(parameters=listed[first_is_named:])
 
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
         return parts.method(self.root, name)(self._tree(values), *args), []
 
 
@@ -106,8 +106,8 @@ class LinenSource(FunctionSource):
     def signature(self, name: str) -> inspect.Signature | None:
         return Traceable.signature(self, name)
 
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
-        def method(bound: Any, *args: Any) -> Any:
+    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
+        def method(bound: object, *args: object) -> object:
             return parts.method(bound, name)(*args)
 
         return self.root.apply(self._tree(values), *args, method=method), []
@@ -116,7 +116,7 @@ class LinenSource(FunctionSource):
 class NnxSource(TreeSource):
     """A Flax NNX module."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self._nnx = nnx = sys.modules["flax.nnx"]
         self._graph, state = nnx.split(root)
         super().__init__(root, state)
@@ -127,7 +127,7 @@ class NnxSource(TreeSource):
         kinds = [private.nnx_kind(v) for v in held for x in jax.tree.leaves(v) if _is_array(x)]
         self._only([issubclass(kind, nnx.Param) for kind in kinds])
 
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
         module = self._nnx.merge(self._graph, self._tree(values))
         output = parts.method(module, name)(*args)
         after = filter(_is_array, jax.tree.leaves(self._nnx.state(module)))
@@ -138,7 +138,7 @@ class NnxSource(TreeSource):
 class KerasTraceable(Traceable):
     """Keras 3 layers, on the JAX backend."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         from keepstep.snapshots import keras
 
         self._layers = layers = keras.KerasTraceable(root)
@@ -146,13 +146,13 @@ class KerasTraceable(Traceable):
         self.names, self.roles = layers.names, layers.roles
         self.values = [variable.value for variable in layers.variables]
 
-    def call(self, name: str, values: Sequence[Any], args: Any) -> tuple[Any, list[int]]:
+    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
         output, written = self._layers.call(name, values, args)
         return output, list(written)
 
 
 def source_for(module: Any) -> Traceable:
-    """The source for any of the forms that `save_snapshot` takes."""
+    """Wrap any kind of JAX network that `save_snapshot` accepts."""
     if isinstance(module, functools.partial) and len(module.args) == 1:
         keywords = module.keywords
         module = (

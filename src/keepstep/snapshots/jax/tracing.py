@@ -1,4 +1,4 @@
-"""Tracing a JAX network, and running it beside its trace."""
+"""Tracing a JAX network, and running both the network and its trace for comparison."""
 
 import inspect
 from collections.abc import Callable
@@ -25,25 +25,25 @@ class JaxNetwork(Network):
 
     arrays = ARRAYS
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: object) -> None:
         self._source = source_for(module)
         super().__init__(self._source.root)
-        # The methods that take one example, as is usual in Equinox, and so run under `vmap`.
+        # The methods that take a single example, as is usual in Equinox, and are run under `vmap`.
         self._single: set[str] = set()
 
     def signature(self, name: str) -> inspect.Signature | None:
         return self._source.signature(name)
 
-    def layout(self, program: Program) -> list[Any]:
+    def layout(self, program: Program) -> list[object]:
         source = self._source
         return [source.static, source.roles, [(v.shape, v.dtype) for v in source.values]]
 
-    def _call(self, name: str, values: list[Any], args: tuple[Any, ...]) -> tuple[Any, list[int]]:
+    def _call(self, name: str, values: list[jax.Array], args: tuple[object, ...]) -> tuple[object, list[int]]:
         leaves = trees.leaves(args, ARRAYS.is_array)
         if name not in self._single or not leaves:
             return self._source.call(name, values, args)
 
-        def one(*single: Any) -> Any:
+        def one(*single: jax.Array) -> object:
             given = iter(single)
             inputs = trees.mapped(args, ARRAYS.is_array, lambda _: next(given))
             return self._source.call(name, values, inputs)[0]
@@ -61,17 +61,17 @@ class JaxNetwork(Network):
         except Exception:
             self._single.add(name)
 
-    def build(self, name: str, args: tuple[Any, ...]) -> Any:
+    def build(self, name: str, args: tuple[object, ...]) -> object:
         if isinstance(self._source, KerasTraceable):
             return parts.method(self.root, name)(*args)
         if name == CALL:
             self.adapt(name, Example(ARRAYS, list(map(str, range(len(args)))), args))
         return self._call(name, self._source.values, args)[0]
 
-    def probe(self, name: str, args: tuple[Any, ...]) -> Any:
+    def probe(self, name: str, args: tuple[object, ...]) -> object:
         outputs = []
 
-        def run(values: list[Any], leaves: list[Any]) -> None:
+        def run(values: list[jax.Array], leaves: list[jax.Array]) -> None:
             given = iter(leaves)
             inputs = trees.mapped(args, ARRAYS.is_array, lambda _: next(given))
             output, _ = self._call(name, values, inputs)
@@ -83,7 +83,7 @@ class JaxNetwork(Network):
     def trace(self, plan: TraceRequest) -> Piece:
         seen: list[tuple[TreeNode, list[int]]] = []
 
-        def flat(values: list[Any], leaves: list[Any]) -> list[Any]:
+        def flat(values: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
             output, changed = self._call(plan.name, values, plan.example.arguments(leaves))
             outputs, arrays = trees.flatten(output, ARRAYS)
             seen.append((outputs, changed))
@@ -112,18 +112,18 @@ class JaxNetwork(Network):
         description = Description(VERSION, "jax", weights, tuple(p.method for p in pieces))
         return Program(description, {piece.method.file: piece.code for piece in pieces})
 
-    def values(self, program: Program) -> dict[str, Any]:
+    def values(self, program: Program) -> dict[str, object]:
         pairs = zip(program.description.weights, self._source.values, strict=True)
         return {weight.names[0]: stored(value)[0] for weight, value in pairs}
 
     def observe(
-        self, plan: TraceRequest, leaves: list[Any], program: Program
+        self, plan: TraceRequest, leaves: list[jax.Array], program: Program
     ) -> tuple[Observation, Observation | Exception]:
         expected = self._observe(plan, leaves, lambda *args: self._call(plan.name, *args)[0])
         try:
             structure: Any = jax.tree.structure(loading.load(program, self.values(program)))
 
-            def loaded(values: list[Any], args: tuple[Any, ...]) -> Any:
+            def loaded(values: list[jax.Array], args: tuple[object, ...]) -> object:
                 return getattr(structure.unflatten(values), plan.name)(*args)
 
             return expected, self._observe(plan, leaves, loaded)
@@ -131,28 +131,28 @@ class JaxNetwork(Network):
             return expected, error
 
     def _observe(
-        self, plan: TraceRequest, leaves: list[Any], run: Callable[..., Any]
+        self, plan: TraceRequest, leaves: list[jax.Array], run: Callable[..., object]
     ) -> Observation:
         source, count = self._source, len(self._source.values)
         names, arrays = [*source.names, *plan.example.paths], [*source.values, *leaves]
         roles = [*source.roles, *["trainable"] * len(leaves)]
         free = [i for i, a in enumerate(arrays) if roles[i] == "trainable" and is_inexact(a)]
-        constants: dict[str, Any] = {}
+        constants: dict[str, object] = {}
 
-        def outputs(arrays: list[Any]) -> dict[str, Any]:
+        def outputs(arrays: list[jax.Array]) -> dict[str, jax.Array]:
             node, found = trees.flatten(
                 run(arrays[:count], plan.example.arguments(arrays[count:])), ARRAYS
             )
             constants.update(trees.constants(node))
             return found
 
-        def loss(arrays: list[Any], chosen: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
+        def loss(arrays: list[jax.Array], chosen: dict[int, jax.Array]) -> tuple[jax.Array | float, dict[str, jax.Array]]:
             found = outputs([chosen.get(index, array) for index, array in enumerate(arrays)])
             ends = [(i, found[path]) for i, path in enumerate(sorted(found))]
             terms = [(y.real * cotangent(i, y.shape)).sum() for i, y in ends if is_inexact(y)]
             return sum(terms, 0.0), found
 
-        # One compilation for all, which is much faster than one for each operation.
+        # Compiling everything at once is much faster than compiling each operation.
         gradients: dict[str, Any] | Exception
         try:
             differentiated = jax.jit(jax.grad(loss, argnums=1, has_aux=True))
@@ -165,22 +165,23 @@ class JaxNetwork(Network):
         return Observation(values, constants, gradients, coarse)
 
 
-def _shape_of(array: Any) -> Any:
+def _shape_of(array: jax.Array) -> object:
     return _Shape(array.shape, array.dtype)
 
 
-def _serialized(function: Any, *specs: Any) -> bytes:
-    """For every platform and with gradients, as far as the function has them."""
+def _serialized(function: jax.stages.Wrapped, *specs: object) -> bytes:
+    """Export a function for all platforms and with gradients, as far as it supports those."""
     try:
         exported = jax.export.export(function, platforms=_PLATFORMS)(*specs)
     except (NotImplementedError, ValueError):
         exported = jax.export.export(function)(*specs)
     try:
         return bytes(exported.serialize(vjp_order=1))
-    except (NotImplementedError, ValueError):  # If the network has gradients, the check will say.
+    # If the network has gradients, the later check reports that the trace lacks them.
+    except (NotImplementedError, ValueError):
         return bytes(exported.serialize())
 
 
-def network_for(module: Any) -> Network:
-    """The exporter's view of a JAX network."""
+def network_for(module: object) -> Network:
+    """Wrap a JAX network for the exporter."""
     return JaxNetwork(module)

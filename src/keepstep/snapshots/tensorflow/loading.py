@@ -20,7 +20,7 @@ GRAPH, ASSETS = "saved_model.pb", "assets"
 
 
 class _Opaque:
-    """Keeps `tf.Module` from looking for variables in a value."""
+    """Hides a value from `tf.Module`, which would search it for variables."""
 
     def __init__(self, methods: dict[str, Method]) -> None:
         self.methods = methods
@@ -46,10 +46,10 @@ class Snapshot(tf.Module):  # type: ignore[misc]
 
     @property
     def signatures(self) -> dict[str, str]:
-        """What each method takes."""
+        """The signature of each method, as text."""
         return {name: signatures.show(method) for name, method in self._opaque.methods.items()}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._invoke(CALL, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -57,14 +57,14 @@ class Snapshot(tf.Module):  # type: ignore[misc]
             raise AttributeError(f"The snapshot has no method {name!r}.")
         return functools.partial(self._invoke, name)
 
-    def _invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _invoke(self, name: str, /, *args: object, **kwargs: object) -> Any:
         method = self._opaque.methods[name]
         leaves = signatures.Call(method, ARRAYS, args, kwargs).leaves
         return getattr(self.saved_model, name)(*arguments(method.inputs, leaves))
 
 
-def arguments(inputs: TreeNode, leaves: list[Any]) -> list[Any]:
-    """What the SavedModel's function takes: those arguments that hold arrays, as plain data."""
+def arguments(inputs: TreeNode, leaves: list[object]) -> list[object]:
+    """Build the arguments of the SavedModel's function, which takes only those with arrays."""
     given = iter(leaves)
     return [trees.builder(node, ARRAYS)(given) for node in inputs.children if trees.count(node)]
 

@@ -1,4 +1,4 @@
-"""The operations that a TensorFlow snapshot may run. This is a guard rail, and no sandbox."""
+"""The operations that a TensorFlow snapshot may run. This is a safeguard, not a sandbox."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots.tensorflow import private
 
-# Of those with side effects, only these: variables, control flow, randomness and vocabularies.
+# The only stateful operations allowed: variables, control flow, randomness and vocabularies.
 _STATEFUL = re.compile(
     r"(Read|Assign|AssignAdd|AssignSub)VariableOp|Var(Handle|IsInitialized)Op|VariableShape"
     r"|Resource(Gather|Scatter|StridedSliceAssign)\w*|DestroyResourceOp|DisableCopyOnRead"
@@ -18,7 +18,8 @@ _STATEFUL = re.compile(
     r"|Stateful(RandomBinomial|StandardNormal|TruncatedNormal|Uniform)\w*"
     r"|(Anonymous)?HashTable(V2)?|InitializeTable(FromTextFile)?V2|LookupTable\w*V2"
 )
-# Of the others, all but these, which TensorFlow does not mark though they reach outside.
+# All stateless operations are allowed except these, which access files or run code although
+# TensorFlow does not mark them as stateful.
 _OUTSIDE = re.compile(r"File|Dataset|Debug|PyFunc|Reader|ImmutableConst|VocabRemapping")
 
 

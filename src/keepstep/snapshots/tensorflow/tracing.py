@@ -1,16 +1,16 @@
-"""Tracing a TensorFlow network, and running it beside its trace."""
+"""Tracing a TensorFlow network, and running both the network and its trace for comparison."""
 
 import contextlib
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow.private import has_own_state
-from keepstep.snapshots import parts, trees
+from keepstep.manifest.dtypes import Array; from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import SizeExample
 from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
 from keepstep.snapshots.schema import (
@@ -24,13 +24,13 @@ from keepstep.snapshots.schema import (
 from keepstep.snapshots.tensorflow import loading, operations, private
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
-# Stateful operations that give other values at each run have one of these in their names.
+# Stateful operations that return different values in each run have one of these in their names.
 _RANDOM = ("Random", "Multinomial", "TruncatedNormal", "Sampler")
 
 
-def _refuse_variable(_: Any, **arguments: Any) -> NoReturn:
+def _refuse_variable(_: object, **arguments: object) -> NoReturn:
     raise UnfaithfulError(
-        f"it is not built, as calling it makes the variable {arguments.get('name')!r}. Call it, or "
+        f"it is not built, as calling it creates the variable {arguments.get('name')!r}. Call it, or "
         "keepstep.create_variables, first"
     )
 
@@ -44,15 +44,15 @@ def _spec_of(array: Any) -> Any:
 
 
 class TensorFlowNetwork(Network):
-    """A `tf.Module`, a Keras model, or a function around such.
+    """A `tf.Module`, a Keras model, or a function that wraps those.
 
-    The live network only ever runs in graphs of fixed shapes. Those take the same branches as an
-    eager call, and draw nothing from the random streams of eager code.
+    The live network is only run in graphs with fixed shapes. Such graphs take the same branches as
+    an eager call, and do not advance the RNG state of eager code.
     """
 
     arrays = ARRAYS
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         super().__init__(root)
         self._loaded: tuple[Program, Any] | None = None
 
@@ -67,21 +67,21 @@ class TensorFlowNetwork(Network):
                 trainable += map(_unwrapped, module.trainable_variables)
         return trainable, every
 
-    def layout(self, program: Program) -> list[Any]:
+    def layout(self, program: Program) -> list[object]:
         return [self.root, *([id(v) for v in found] for found in self._variables())]
 
-    def build(self, name: str, args: tuple[Any, ...]) -> Any:
+    def build(self, name: str, args: tuple[object, ...]) -> object:
         return parts.method(self.root, name)(*args)
 
     def _function(
-        self, name: str, arguments: Callable[[list[Any]], tuple[Any, ...]], specs: list[Any]
+        self, name: str, arguments: Callable[[list[Any]], tuple[object, ...]], specs: Sequence[object]
     ) -> tuple[Any, Any]:
-        """A method's graph over a flat list of tensors, and what the method returned in it."""
+        """Trace a method over a flat list of tensors. Returns the graph and its symbolic output."""
         method, seen = parts.method(self.root, name), []
         # Autograph turns a branch on a tensor into a part of the graph.
         converted = tf.autograph.to_graph(_apply)
 
-        def flat(*leaves: Any) -> Any:
+        def flat(*leaves: object) -> object:
             with tf.variable_creator_scope(_refuse_variable):
                 seen.append(converted(method, arguments(list(leaves))))
             node, found = trees.flatten(seen[-1], ARRAYS)
@@ -89,7 +89,7 @@ class TensorFlowNetwork(Network):
 
         return tf.function(flat, autograph=False).get_concrete_function(*specs), seen[-1]
 
-    def probe(self, name: str, args: tuple[Any, ...]) -> Any:
+    def probe(self, name: str, args: tuple[object, ...]) -> object:
         def arguments(leaves: list[Any]) -> Any:
             return trees.mapped(args, ARRAYS.is_array, lambda _: leaves.pop(0))
 
@@ -136,7 +136,7 @@ class TensorFlowNetwork(Network):
         return Program(description, files, live=holder)
 
     def _resources(self) -> list[Any]:
-        """The lookup tables that the modules hold. They have to be able to fill themselves."""
+        """Return the modules' lookup tables. Only static tables with an initialiser are allowed."""
         found = [
             value
             for _, module in parts.walk(self.root)
@@ -147,7 +147,7 @@ class TensorFlowNetwork(Network):
             raise UnfaithfulError(f"it holds a {type(changing[0]).__name__}. Use a static table")
         return found
 
-    def values(self, program: Program) -> dict[str, Any]:
+    def values(self, program: Program) -> dict[str, object]:
         pairs = zip(program.description.weights, program.live.variables, strict=True)
         return {weight.names[0]: variable.numpy()[...] for weight, variable in pairs}
 
@@ -177,7 +177,7 @@ class TensorFlowNetwork(Network):
                 self._loaded = program, loading.load(program, self.values(program))
             snapshot = self._loaded[1]
 
-            def loaded(inputs: list[Any]) -> Any:
+            def loaded(inputs: list[object]) -> object:
                 return getattr(snapshot, plan.name)(*plan.example.arguments(inputs))
 
             return expected, _observe(plan, leaves, loaded, snapshot.variables, program)
@@ -185,7 +185,7 @@ class TensorFlowNetwork(Network):
             return expected, error
 
 
-def _apply(function: Any, args: tuple[Any, ...]) -> Any:
+def _apply(function: Callable[..., object], args: tuple[object, ...]) -> object:
     return function(*args)
 
 
@@ -196,7 +196,7 @@ def _structured(piece: Piece) -> Any:
         key for key, node in zip(inputs.keys, inputs.children, strict=True) if trees.count(node)
     ]
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         return function(*trees.leaves(args, ARRAYS.is_array))
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -223,7 +223,7 @@ def _is_random(function: Any) -> bool:
 def _observe(
     plan: TraceRequest,
     leaves: list[Any],
-    run: Callable[..., Any],
+    run: Callable[..., object],
     variables: list[Any],
     program: Program,
 ) -> Observation:
@@ -234,13 +234,7 @@ def _observe(
     try:
         with tf.GradientTape() as tape:
             tape.watch([leaf for leaf in leaves if leaf.dtype.is_floating])
-            outputs = {
-                path + (f" (part {position})" if part is not leaf else ""): tf.convert_to_tensor(
-                    part
-                )
-                for path, leaf in trees.flatten(run(leaves), ARRAYS)[1].items()
-                for position, part in enumerate(_components(leaf))
-            }
+            outputs = _output_tensors(run(leaves))
             terms = [
                 tf.reduce_sum(outputs[path] * tf.cast(cotangent(i, y.shape), y.dtype))
                 for i, (path, y) in enumerate(sorted(outputs.items(), key=lambda item: item[0]))
@@ -248,15 +242,7 @@ def _observe(
             ]
         states = {f"the new {name}": v for name, v in named.items() if not v.trainable}
         observation = Observation({k: ARRAYS.to_host(v) for k, v in (outputs | states).items()}, {})
-        try:
-            grads = tape.gradient(terms, sources) if terms else {}
-            observation.gradients = {
-                name: ARRAYS.to_host(tf.convert_to_tensor(grad))
-                for name, grad in grads.items()
-                if grad is not None
-            }
-        except (LookupError, tf.errors.OpError) as error:
-            observation.gradients = error
+        observation.gradients = _gradients(tape, terms, sources)
     finally:
         for name, variable in named.items():
             if not tf.reduce_all(variable == before[name]):
@@ -265,6 +251,30 @@ def _observe(
     observation.coarse = any(t.dtype.is_floating and t.dtype.size < 4 for t in tensors)
     return observation
 
+def _output_tensors(output: object) -> dict[str, tf.Tensor]:
+    """Flatten an output to tensors by path. A composite tensor is split into its components."""
+    return {
+        path + (f" (part {position})" if part is not leaf else ""): tf.convert_to_tensor(part)
+        for path, leaf in trees.flatten(output, ARRAYS)[1].items()
+        for position, part in enumerate(_components(leaf))
+    }
+
+
+def _gradients(
+    tape: tf.GradientTape, terms: list[tf.Tensor], sources: dict[str, tf.Tensor]
+) -> dict[str, Array] | Exception:
+    """Return the gradients of the sum of `terms`, or the error if TensorFlow has none."""
+    try:
+        grads = tape.gradient(terms, sources) if terms else {}
+        return {
+            name: ARRAYS.to_host(tf.convert_to_tensor(grad))
+            for name, grad in grads.items()
+            if grad is not None
+        }
+    except (LookupError, tf.errors.OpError) as error:
+        failure: Exception = error
+        return failure
+
 
 def _components(leaf: Any) -> list[Any]:
     if isinstance(leaf, tf.Tensor | tf.Variable):
@@ -272,6 +282,6 @@ def _components(leaf: Any) -> list[Any]:
     return list(tf.nest.flatten(leaf, expand_composites=True))
 
 
-def network_for(module: Any) -> Network:
-    """The exporter's view of a TensorFlow network."""
+def network_for(module: object) -> Network:
+    """Wrap a TensorFlow network for the exporter."""
     return TensorFlowNetwork(module)

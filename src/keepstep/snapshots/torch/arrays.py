@@ -1,19 +1,18 @@
-"""PyTorch's tensors, and the distributions that can be rebuilt from theirs."""
+"""PyTorch's tensors, and the distributions that can be rebuilt from their parameter tensors."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
+import numpy as np; import numpy.typing as npt
 import torch
 from torch import distributions
 
-from keepstep.snapshots.arrays import Arrays
+from keepstep.manifest.dtypes import Array; from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.torch import private
 
-# Stands for `probs` or `logits`, whichever the distribution was given.
+# A placeholder for `probs` or `logits`, whichever the distribution was constructed with.
 _ODDS = "odds"
-# By class, the constructor's arguments. After a colon comes the attribute, if it has another name.
+# The constructor arguments of each class. If the attribute has another name, it follows a colon.
 _FAMILIES = {
     **dict.fromkeys(("Normal", "LogNormal", "Laplace", "Cauchy", "Gumbel"), "loc scale"),
     **dict.fromkeys(("HalfNormal", "HalfCauchy"), "scale"),
@@ -57,45 +56,46 @@ def named_dtype(name: str) -> torch.dtype:
 
 
 class TorchArrays(Arrays):
-    """Tensors. New ones are made on `device`."""
+    """Operations on tensors. New tensors are created on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def is_array(self, obj: Any) -> bool:
+    def is_array(self, obj: object) -> bool:
         return isinstance(obj, torch.Tensor)
 
-    def dtype(self, array: Any) -> str:
+    def dtype(self, array: torch.Tensor) -> str:
         return dtype_name(array.dtype)
 
-    def convert(self, obj: Any, dtype: str | None = None) -> Any:
+    def convert(self, obj: object, dtype: str | None = None) -> torch.Tensor:
         if isinstance(obj, np.ndarray | np.generic):
             return torch.from_numpy(np.array(obj)).to(self.device)
         return torch.tensor(obj, dtype=named_dtype(dtype or "float32"), device=self.device)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype | npt.DTypeLike) -> torch.Tensor:
         if not isinstance(dtype, torch.dtype):
             dtype = named_dtype(np.dtype(dtype).name)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def from_size(self, size: Any) -> Any:
+    def from_size(self, size: int) -> torch.Tensor:
         return self.zeros((size, 0), torch.float32)
 
-    def to_host(self, array: Any) -> Any:
+    def to_host(self, array: torch.Tensor) -> Array:
         array = array.detach() if array.layout is torch.strided else array.detach().to_dense()
         narrow = array.is_floating_point() and array.itemsize < 4
         return (array.float() if narrow else array).numpy(force=True)
 
-    def from_host(self, values: Any, like: Any) -> Any:
+    def from_host(self, values: Array, like: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False):
             return torch.from_numpy(np.array(values, order="C")).to(like.device, like.dtype)
 
-    def split(self, obj: Any) -> tuple[str, dict[str, Any]] | None:
+    def split(self, obj: object) -> tuple[str, dict[str, object]] | None:
         if (arguments := _ARGUMENTS.get(type(obj))) is None:
             return None
         parts = {}
         for argument in arguments:
-            if argument == _ODDS:  # The other is added later, if it is asked for.
+            # The first of the two is the given one. The other is cached later, on demand.
+            if argument == _ODDS:
                 given = vars(private.categorical_of(obj))
                 argument = next(name for name in given if name in ("probs", "logits"))
             parts[argument.partition(":")[0]] = getattr(obj, argument.rpartition(":")[2])
@@ -103,7 +103,7 @@ class TorchArrays(Arrays):
             parts["cache_size"] = 1
         return type(obj).__name__, parts
 
-    def constructor(self, kind: str) -> Callable[..., Any] | None:
+    def constructor(self, kind: str) -> Callable[..., object] | None:
         if kind in _FAMILIES:
             return functools.partial(getattr(distributions, kind), validate_args=False)
         return getattr(distributions, kind) if kind in _TRANSFORMS else None

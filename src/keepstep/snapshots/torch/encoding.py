@@ -1,4 +1,4 @@
-"""From what `torch.export` gives to the stored form. No path or name of the source gets in."""
+"""Encoding the result of `torch.export` for storage, without any source paths or names."""
 
 import functools
 import math
@@ -45,12 +45,12 @@ _SYMBOLIC = {cls: op for op, classes in _COMPUTES.items() for cls in classes.spl
 
 
 def encode(
-    module: Any, inputs: Sequence[fx.Node], outputs: Sequence[Any], device: torch.device
+    module: Any, inputs: Sequence[fx.Node], outputs: Sequence[object], device: torch.device
 ) -> Graph:
-    """A graph with these of its inputs and outputs. `device` stands for wherever it will run."""
+    """Encode a graph with these inputs and outputs. `device` becomes the device at run time."""
     numbers = {node: number for number, node in enumerate(inputs)}
 
-    def argument(arg: Any) -> Any:
+    def argument(arg: object) -> Any:
         if isinstance(arg, fx.Node):
             return {graphs.VALUE: numbers[arg]}
         if isinstance(arg, list | tuple):
@@ -81,7 +81,7 @@ def encode(
     return Graph(len(inputs), steps, argument(outputs))
 
 
-def placeholders(module: Any) -> list[fx.Node]:
+def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     """A graph's inputs."""
     return [node for node in module.graph.nodes if node.op == "placeholder"]
 
@@ -105,7 +105,7 @@ def _name(target: Any) -> str:
     return name
 
 
-def _constant(arg: Any, device: torch.device) -> Any:
+def _constant(arg: object, device: torch.device) -> object:
     if arg is None or isinstance(arg, bool | int | str):
         return arg
     if isinstance(arg, float):
@@ -122,7 +122,7 @@ def _constant(arg: Any, device: torch.device) -> Any:
 
 
 def guards(sizes: list[tuple[str, Any]], names: list[str]) -> tuple[Graph, list[str]]:
-    """What a trace takes for granted of its free sizes: as a graph over `names`, and in words.
+    """Return the trace's assumptions about its dynamic sizes, as a graph over `names` and as text.
 
     Args:
         sizes: Each free axis's name and its traced size.
@@ -140,11 +140,11 @@ def guards(sizes: list[tuple[str, Any]], names: list[str]) -> tuple[Graph, list[
     conditions.pop(sympy.true, None)
     steps: list[Step] = []
 
-    def add(op: str, *args: Any) -> Any:
+    def add(op: str, *args: object) -> object:
         steps.append(Step(f"python.{op}", list(args)))
         return {graphs.VALUE: len(names) + len(steps) - 1}
 
-    def value(expression: Any) -> Any:
+    def value(expression: Any) -> object:
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
         if expression in named.values():

@@ -39,8 +39,8 @@ class Traced:
 
     Attributes:
         sizes: The free sizes of the signature, which are the inputs of `guards`.
-        guards: Gives what the trace takes for granted of them.
-        conditions: Each of those in words.
+        guards: Evaluates the trace's assumptions about those sizes.
+        conditions: Each of those assumptions as text.
     """
 
     graph: Graph
@@ -69,7 +69,7 @@ class _Ready:
 
 
 class Runner:
-    """A graph that has been checked, and is ready to call. Nothing in it becomes source code."""
+    """A validated graph that is ready to call. It is interpreted, and never compiled as source."""
 
     def __init__(self, graph: Graph) -> None:
         self.inputs = graph.inputs
@@ -97,11 +97,11 @@ class Runner:
                 values.append(step.function(*args, **kwargs))
             else:
                 values.append(step.function(*args))
-            for value in step.dead:  # Its memory is free for the next step.
+            for value in step.dead:  # Free the memory before the next step.
                 values[value] = None
         return [get(values, place) for get in self._outputs]
 
-    def _getter(self, arg: Any) -> _Get:
+    def _getter(self, arg: object) -> _Get:
         if isinstance(arg, list):
             getters = list(map(self._getter, arg))
             return lambda values, place: [get(values, place) for get in getters]
@@ -131,30 +131,30 @@ def _constant(kind: str, content: Any) -> Any:
     raise ValueError(f"{kind!r}: {content!r} is no argument")
 
 
-def _grad_mode(body: Runner) -> Callable[..., Any]:
-    def run(place: Placement, enabled: bool, inputs: list[Any]) -> Any:
+def _grad_mode(body: Runner) -> Callable[..., object]:
+    def run(place: Placement, enabled: bool, inputs: list[object]) -> object:
         with torch.set_grad_enabled(enabled):
             return body(inputs, place)
 
     return run
 
 
-def _autocast(body: Runner) -> Callable[..., Any]:
-    def run(place: Placement, device: Any, dtype: Any, enabled: bool, inputs: list[Any]) -> Any:
+def _autocast(body: Runner) -> Callable[..., object]:
+    def run(place: Placement, device: torch.device, dtype: torch.dtype, enabled: bool, inputs: list[object]) -> object:
         with torch.autocast(device.type, dtype, enabled):
             return body(inputs, place)
 
     return run
 
 
-def _cond(then: Runner, otherwise: Runner) -> Callable[..., Any]:
-    def run(place: Placement, condition: Any, inputs: list[Any]) -> Any:
+def _cond(then: Runner, otherwise: Runner) -> Callable[..., object]:
+    def run(place: Placement, condition: object, inputs: list[object]) -> object:
         return (then if condition else otherwise)(inputs, place)
 
     return run
 
 
-_BLOCKS: dict[str, Callable[..., Callable[..., Any]]] = {
+_BLOCKS: dict[str, Callable[..., Callable[..., object]]] = {
     "block.grad_mode": _grad_mode,
     "block.autocast": _autocast,
     "block.cond": _cond,

@@ -32,18 +32,18 @@ class Routine:
         if counts != (takes, gives, len(traced.conditions)):
             raise ValueError(f"the graph of {method.name} does not fit its signature")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Routine, (self.method, self._file)
 
-    def unmet(self, sizes: dict[str, Any]) -> str | None:
-        """A condition of the trace that these sizes break."""
+    def unmet(self, sizes: dict[str, int]) -> str | None:
+        """Return a condition of the trace that these sizes violate, or `None`."""
         if not self._conditions:
             return None
-        # Tracing takes every size for at least 2. That 1 works too was checked when saving.
+        # Tracing assumes that every size is at least 2. A size of 1 was checked when saving.
         met = self._guards([max(sizes[name], 2) for name in self._sizes], Placement(_HOST, {}))
         return next((text for text, ok in zip(self._conditions, met, strict=True) if not ok), None)
 
-    def __call__(self, weights: list[Tensor], leaves: list[Tensor], place: Placement) -> Any:
+    def __call__(self, weights: list[Tensor], leaves: list[Tensor], place: Placement) -> tuple[object, list[Tensor]]:
         """The output, and the new values of the weights that the method replaces."""
         results = self._run(weights + leaves, place)
         return self._build(iter(results)), results[len(results) - len(self.method.writes) :]
@@ -77,7 +77,7 @@ class Snapshot(nn.Module):
         trained = weight.role in ("trainable", "frozen")
         if trained:
             value = nn.Parameter(value.detach(), requires_grad=weight.role == "trainable")
-        # Not through `setattr`, which would refuse a name that one of this class's has.
+        # `setattr` would refuse a name that is also an attribute of this class.
         for name in weight.names:
             holder: nn.Module = self
             *path, key = name.split(".")
@@ -115,10 +115,10 @@ class Snapshot(nn.Module):
 
     @property
     def signatures(self) -> dict[str, str]:
-        """What each method takes."""
+        """The signature of each method, as text."""
         return {name: signatures.show(self._routine(name).method) for name in self._routines}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """Call the network."""
         return self._invoke(CALL, *args, **kwargs)
 
@@ -141,7 +141,7 @@ class Snapshot(nn.Module):
             f"Call {'eval' if self.training else 'train'}() on it."
         )
 
-    def _invoke(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _invoke(self, name: str, /, *args: object, **kwargs: object) -> Any:
         routine, device, floats = self._routine(name), _HOST, {}
         if self._marker is not None:
             marker, was = self.weight_named(self._marker), self._weights[self._marker].dtype
@@ -149,12 +149,12 @@ class Snapshot(nn.Module):
             if dtype_name(marker.dtype) != was:
                 floats = {named_dtype(was): marker.dtype}
 
-        def stands_for(given: str, wanted: str) -> bool:
+        def accepts_dtype(given: str, wanted: str) -> bool:
             if "float" in given and "float" in wanted and torch.is_autocast_enabled(device.type):
                 return True
             return floats.get(named_dtype(wanted)) is named_dtype(given)
 
-        call = signatures.Call(routine.method, TorchArrays(device), args, kwargs, stands_for)
+        call = signatures.Call(routine.method, TorchArrays(device), args, kwargs, accepts_dtype)
         if condition := routine.unmet(call.sizes):
             raise call.error(f"its sizes are {call.sizes}, and it was traced for {condition}")
         if self._marker is None and call.leaves:
@@ -168,6 +168,6 @@ class Snapshot(nn.Module):
         return output
 
 
-def load(program: Program, values: dict[str, Any]) -> Snapshot:
+def load(program: Program, values: dict[str, Tensor]) -> Snapshot:
     """The module for a program and its weights."""
     return Snapshot(program, values)

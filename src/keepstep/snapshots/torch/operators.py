@@ -1,4 +1,4 @@
-"""The operators that a snapshot may run. All only compute: none touches a file or runs code."""
+"""The operators that a snapshot may run. None of them accesses a file or runs other code."""
 
 import math
 import operator
@@ -9,7 +9,7 @@ import torch
 
 from keepstep.runtime.errors import UnsupportedError
 
-# With each goes its in-place form, and every overload of both.
+# Each name also allows its in-place form, and every overload of both.
 _ELEMENTWISE = """
 abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
 arctanh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or

@@ -17,12 +17,12 @@ ASSERT_METADATA = "aten._assert_tensor_metadata.default"
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-def is_operator(target: Any) -> bool:
+def is_operator(target: object) -> bool:
     """Whether a graph's node calls one overload of an operator."""
     return isinstance(target, torch._ops.OpOverload)
 
 
-def higher_order_name(target: Any) -> str | None:
+def higher_order_name(target: object) -> str | None:
     """The name of an operator that takes graphs."""
     return target.__name__ if isinstance(target, torch._ops.HigherOrderOperator) else None
 
@@ -42,19 +42,19 @@ def settled(size: Any, expression: Any) -> Any:
     return size.node.shape_env.replace(expression)
 
 
-def categorical_of(distribution: Any) -> Any:
+def categorical_of(distribution: object) -> object:
     """The `Categorical` that a one-hot or multinomial distribution keeps its parameters in."""
     return getattr(distribution, "_categorical", distribution)
 
 
-def caches(transform: Any) -> bool:
+def caches(transform: object) -> bool:
     """Whether a transform remembers its last result, which makes its inverse exact."""
     return bool(getattr(transform, "_cache_size", 0))
 
 
 @contextlib.contextmanager
 def no_validation() -> Iterator[None]:
-    """Keep distributions from checking their arguments' values, even if they are told to."""
+    """Disable argument validation in distributions, even in those that explicitly enable it."""
     cls: Any = Distribution
     before = cls._validate_args
     cls._validate_args = property(lambda _: False, lambda *_: None)
@@ -66,10 +66,11 @@ def no_validation() -> Iterator[None]:
 
 @contextlib.contextmanager
 def any_sequence_length() -> Iterator[None]:
-    """Keep recurrent layers from fixing the length of the sequence that they trace.
+    """Stop recurrent layers from specialising on the sequence length that they are traced with.
 
-    A graph holds such a layer as one operator, which PyTorch unrolls only to learn its shapes.
-    PyTorch's own remedy compiles a loop, whose cache lets one export fix the sizes of the next.
+    A graph holds such a layer as one operator, which PyTorch unrolls only to infer its shapes.
+    PyTorch's own workaround compiles a loop, whose cache can make one export fix the sizes of the
+    next.
     """
     from unittest import mock
 
@@ -98,7 +99,8 @@ def _recurrent_shapes(x: Any, state: Any, weights: Any, *settings: Any) -> tuple
     *_, bidirectional, batch_first = settings
     states = list(state) if isinstance(state, list | tuple) else [state]
     length, batch = x.shape[int(batch_first)], x.shape[1 - batch_first]
-    mark = x.sum() + weights[0].sum()  # So that the results require a gradient if they would.
+    # Adding this makes the results require a gradient exactly if the real ones would.
+    mark = x.sum() + weights[0].sum()
     output = x.new_empty(length, batch, states[0].shape[2] * (1 + bidirectional)) + mark
     finals = (x.new_empty(part.shape) + mark for part in states)
     return output.transpose(0, 1) if batch_first else output, *finals

@@ -24,7 +24,7 @@ class HeldWeight(NamedTuple):
 
 
 class Traceable(Protocol):
-    """A network's weights as they were when this was made, and a way to call it with others."""
+    """A network's weights at the time of wrapping, and a way to call it with other weights."""
 
     weights: list[HeldWeight]
 
@@ -32,15 +32,15 @@ class Traceable(Protocol):
         """As `Network.modes`."""
 
     def call(
-        self, name: str, mode: str, values: Sequence[Tensor], args: tuple[Any, ...]
-    ) -> tuple[Any, dict[int, Tensor]]:
-        """A method's output, and by position the tensors that it put in the place of weights."""
+        self, name: str, mode: str, values: Sequence[Tensor], args: tuple[object, ...]
+    ) -> tuple[object, dict[int, Tensor]]:
+        """Return a method's output, and the tensors that replaced weights, by weight index."""
 
 
 class ModuleSource:
     """An `nn.Module`, or a function, with any modules that it holds without registering them."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self._root = root
         self._modules: dict[int, nn.Module] = {}
         self._places: list[list[tuple[dict[str, Any], str]]] = []
@@ -57,7 +57,7 @@ class ModuleSource:
         if isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedError(
                 f"Cannot save a snapshot of {prefix[:-1] or 'a module'}, which is TorchScript. "
-                "Pass the module that it was made from."
+                "Pass the module that it was created from."
             )
         self._modules[id(module)] = module
         for holder in (modules.parameters(module), modules.buffers(module), vars(module)):
@@ -81,7 +81,7 @@ class ModuleSource:
     def modes(self) -> list[str]:
         first = next(iter(self._modules.values()))
         modes = ["train", "eval"] if first.training else ["eval", "train"]
-        # A `train` of the user's own may do anything, so it is neither run nor imitated.
+        # A user's override of `train` may do anything, so it is neither run nor imitated.
         own = any(
             type(module).train is not nn.Module.train and not _harmless_train(module)
             for module in self._modules.values()
@@ -89,8 +89,8 @@ class ModuleSource:
         return modes[:1] if own else modes
 
     def call(
-        self, name: str, mode: str, values: Sequence[Tensor], args: tuple[Any, ...]
-    ) -> tuple[Any, dict[int, Tensor]]:
+        self, name: str, mode: str, values: Sequence[Tensor], args: tuple[object, ...]
+    ) -> tuple[object, dict[int, Tensor]]:
         with self._kept():
             if mode != self.modes()[0]:
                 for module in self._modules.values():
@@ -140,7 +140,7 @@ def _put_back(container: Any, content: Any) -> None:
 class KerasTraceable:
     """Keras 3 layers, on the PyTorch backend."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         from keepstep.snapshots import keras
 
         self._layers = layers = keras.KerasTraceable(root)
@@ -155,6 +155,6 @@ class KerasTraceable:
         return [""]
 
     def call(
-        self, name: str, mode: str, values: Sequence[Tensor], args: tuple[Any, ...]
-    ) -> tuple[Any, dict[int, Tensor]]:
+        self, name: str, mode: str, values: Sequence[Tensor], args: tuple[object, ...]
+    ) -> tuple[object, dict[int, Tensor]]:
         return self._layers.call(name, values, args)

@@ -1,4 +1,4 @@
-"""Tracing a PyTorch network, and running it beside its trace."""
+"""Tracing a PyTorch network, and running both the network and its trace for comparison."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from torch.export import Dim
 from keepstep.adapters.torch import devices
 from keepstep.adapters.torch.generators import GlobalRandom
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.snapshots import parts, trees
+from keepstep.manifest.dtypes import Array; from keepstep.snapshots import parts, trees
 from keepstep.snapshots.examples import BATCH
 from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
 from keepstep.snapshots.schema import (
@@ -32,18 +32,19 @@ from keepstep.snapshots.torch.graphs import Traced
 from keepstep.snapshots.torch.loading import Routine, Snapshot
 from keepstep.snapshots.torch.sources import KerasTraceable, ModuleSource, Traceable
 
-# Some kernels take no more than 65,535, so a trace may say so of a network that never branches.
+# Some kernels accept at most 65,535, so even a network without branches may have a guard for that
+# limit.
 _BATCH_SIZES = (*range(2, 258), *(2**n + d for n in range(9, 16) for d in (-1, 0, 1)), 65_535)
 
 
 class _Function(nn.Module):
     """A function of tensors, as `torch.export` wants it. It has no weights of its own."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__()
         self.function = function
 
-    def forward(self, weights: list[Tensor], leaves: list[Tensor]) -> Any:
+    def forward(self, weights: list[Tensor], leaves: list[Tensor]) -> object:
         return self.function(weights, leaves)
 
 
@@ -66,7 +67,7 @@ class TorchNetwork(Network):
 
     arrays: TorchArrays
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         super().__init__(unwrap(root).module if isinstance(root, nn.Module) else root)
         keras = "keras" in (parts.family(part) for _, part in parts.walk(self.root, parts.family))
         self._source: Traceable = (KerasTraceable if keras else ModuleSource)(self.root)
@@ -79,7 +80,7 @@ class TorchNetwork(Network):
     def modes(self) -> list[str]:
         return self._source.modes()
 
-    def layout(self, program: Program) -> list[Any]:
+    def layout(self, program: Program) -> list[object]:
         stored = {weight.names[0] for weight in program.description.weights}
         return [self.root] + [
             (w.names, w.role, w.value.dtype, nn.parameter.is_lazy(w.value) or w.value.shape)
@@ -87,8 +88,8 @@ class TorchNetwork(Network):
             if w.listed or w.names[0] in stored
         ]
 
-    def build(self, name: str, args: tuple[Any, ...]) -> Any:
-        # In eval mode, so that the zeros leave no mark on running statistics.
+    def build(self, name: str, args: tuple[object, ...]) -> object:
+        # Use eval mode, so that the zero inputs do not affect running statistics.
         found = [part for _, part in parts.walk(self.root) if isinstance(part, nn.Module)]
         training = [module for module in found if module.training]
         try:
@@ -100,7 +101,7 @@ class TorchNetwork(Network):
             for module in training:
                 module.training = True
 
-    def _copies(self, *, thawed: bool = False) -> list[Tensor]:
+    def _copies(self, *, unfreeze: bool = False) -> list[Tensor]:
         copies = []
         for names, role, value, _ in self._weights:
             if nn.parameter.is_lazy(value) or value.is_meta:
@@ -110,26 +111,27 @@ class TorchNetwork(Network):
                 )
             if type(value.detach()) is not Tensor or value.is_quantized:
                 raise UnfaithfulError(f"{names[0]} is sharded, quantized or of a class of its own")
-            trained = role == "trainable" or (thawed and role == "frozen")
+            trained = role == "trainable" or (unfreeze and role == "frozen")
             copies.append(value.detach().clone().requires_grad_(trained and _differentiable(value)))
         return copies
 
     @functools.cached_property
-    def _spare(self) -> list[Tensor]:
-        # Frozen weights require gradients here, or layers might take a path that has none.
-        return self._copies(thawed=True)
+    def _scratch_weights(self) -> list[Tensor]:
+        # Frozen weights require gradients here, or layers might take a fast path that has no
+        # backward.
+        return self._copies(unfreeze=True)
 
-    def _call(self, name: str, mode: str, values: list[Tensor], args: tuple[Any, ...]) -> Any:
-        # A compiled part would compile anew for each trial.
+    def _call(self, name: str, mode: str, values: list[Tensor], args: tuple[object, ...]) -> tuple[object, dict[int, Tensor]]:
+        # A compiled submodule would be recompiled for each trial.
         found = (part for _, part in parts.walk(self.root) if isinstance(part, nn.Module))
         if all(unwrap(module).module is module for module in found):
             return self._source.call(name, mode, values, args)
         with torch.compiler.set_stance("force_eager"):
             return self._source.call(name, mode, values, args)
 
-    def probe(self, name: str, args: tuple[Any, ...]) -> Any:
+    def probe(self, name: str, args: tuple[object, ...]) -> object:
         with _plainly(grad=False):
-            return self._call(name, self.modes()[0], self._spare, args)[0]
+            return self._call(name, self.modes()[0], self._scratch_weights, args)[0]
 
     def trace(self, plan: TraceRequest) -> Piece:
         seen: list[tuple[TreeNode, list[int]]] = []
@@ -150,7 +152,7 @@ class TorchNetwork(Network):
             private.any_sequence_length(),
             contextlib.redirect_stderr(io.StringIO()),  # A failure prints the graph so far.
         ):
-            inputs = self._spare, plan.leaves()
+            inputs = self._scratch_weights, plan.leaves()
             exported = torch.export.export(
                 _Function(flat), inputs, dynamic_shapes=dynamic, strict=False
             )
@@ -159,7 +161,7 @@ class TorchNetwork(Network):
     def _piece(
         self,
         plan: TraceRequest,
-        exported: Any,
+        exported: torch.export.ExportedProgram,
         free: list[dict[int, str]],
         outputs: TreeNode,
         written: list[int],
@@ -171,7 +173,7 @@ class TorchNetwork(Network):
         names += [weight.names[0] for weight in self._weights]
         reads = [(name, node) for name, node in zip(names, nodes, strict=False) if node.users]
         leaves, count = nodes[len(names) :], len(results) - len(written)
-        # An attribute that is set and never read, such as the last attention map, is no state.
+        # An attribute that is set and never read, such as the last attention map, is not state.
         writes = {
             self._weights[index].names[0]: result
             for index, result in zip(written, results[count:], strict=True)
@@ -199,7 +201,7 @@ class TorchNetwork(Network):
         _require_free(Routine(method, file), plan)
         return Piece(method, file)
 
-    def _constant(self, exported: Any, spec: Any) -> str:
+    def _constant(self, exported: torch.export.ExportedProgram, spec: Any) -> str:
         value = exported.constants.get(spec.target)
         if not isinstance(value, Tensor):
             raise UnfaithfulError(f"it uses a {type(value).__name__}, which cannot be stored")
@@ -226,23 +228,23 @@ class TorchNetwork(Network):
         description = Description(VERSION, "torch", weights, methods, self.modes()[0])
         return Program(description, {p.method.file: p.code for p in pieces}, constants)
 
-    def values(self, program: Program) -> dict[str, Any]:
+    def values(self, program: Program) -> dict[str, object]:
         return {w.names[0]: w.value.detach() for w in self._weights} | program.constants
 
     def observe(
-        self, plan: TraceRequest, leaves: list[Any], program: Program
+        self, plan: TraceRequest, leaves: list[Tensor], program: Program
     ) -> tuple[Observation, Observation | Exception]:
         names = [weight.names[0] for weight in self._weights]
         stored = [weight.names[0] for weight in program.description.weights]
 
-        def live(args: tuple[Any, ...]) -> tuple[Any, dict[str, Tensor]]:
+        def live(args: tuple[object, ...]) -> tuple[object, dict[str, Tensor]]:
             values = self._copies()
             output, written = self._call(plan.name, plan.mode, values, args)
             after = dict(zip(names, values, strict=True))
             after |= {names[i]: value for i, value in written.items() if names[i] in states}
             return output, after
 
-        def loaded(args: tuple[Any, ...]) -> tuple[Any, dict[str, Tensor]]:
+        def loaded(args: tuple[object, ...]) -> tuple[object, dict[str, Tensor]]:
             constants = {name: value.clone() for name, value in program.constants.items()}
             snapshot = Snapshot(program, dict(zip(names, self._copies(), strict=True)) | constants)
             output = getattr(snapshot.train(plan.mode == "train"), plan.name)(*args)
@@ -250,9 +252,9 @@ class TorchNetwork(Network):
 
         states = [weight.names[0] for weight in self._weights if weight.role == "state"]
         states = [name for name in states if name in stored]
-        generators, start = GlobalRandom(), GlobalRandom().get_state()
+        rng, start = GlobalRandom(), GlobalRandom().get_state()
         expected = self._observe(plan, leaves, live, states)
-        generators.set_state(start)  # So that both drop out the same units.
+        rng.set_state(start)  # Both calls must draw the same dropout masks.
         try:
             return expected, self._observe(plan, leaves, loaded, states)
         except Exception as error:
@@ -279,7 +281,7 @@ class TorchNetwork(Network):
                 observation.gradients = error
         return observation
 
-    def _gradients(self, outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Any]:
+    def _gradients(self, outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Array]:
         ends = {i: outputs[path] for i, path in enumerate(sorted(outputs))}
         ends = {i: end for i, end in ends.items() if end.requires_grad}
         sources = {name: s for name, s in sources.items() if s.requires_grad and s.is_leaf}
@@ -306,6 +308,6 @@ def _require_free(routine: Routine, plan: TraceRequest) -> None:
             raise UnfaithfulError(f"its trace holds only if {condition}")
 
 
-def network_for(module: Any) -> Network:
-    """The exporter's view of a PyTorch network."""
+def network_for(module: object) -> Network:
+    """Wrap a PyTorch network for the exporter."""
     return TorchNetwork(module)
