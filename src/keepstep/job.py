@@ -63,8 +63,7 @@ def relays(rank: int, options: CheckpointOptions | None) -> bool:
 def reach(
     rendezvous: Rendezvous, store: Store, options: CheckpointOptions | None
 ) -> Iterator[Store]:
-    """Yield the store that this rank uses during a rendezvous, which may be a proxy for rank 0's.
-    """
+    """Yield this rank's store for a rendezvous, which may be a proxy for rank 0's store."""
     if rendezvous.size == 1 or not is_relayed(options):
         yield store
     elif rendezvous.rank:

@@ -264,8 +264,8 @@ def get_optimizer_variables(optimizer: object, *, prefix: str | None = None) -> 
     adapter, optimizer = registry.resolve(optimizer, "optimizer")
     if not isinstance(adapter, OptimizerAdapter):
         raise UnsupportedError(
-            f"A {type(optimizer).__name__} has no optimizer state that keepstep can list. Track it in a "
-            "Checkpoint."
+            f"A {type(optimizer).__name__} has no optimizer state that keepstep can list. Track it "
+            "in a Checkpoint."
         )
     if (named := adapter.variables(optimizer)) is not None:
         if prefix is None:

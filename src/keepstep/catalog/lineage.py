@@ -164,7 +164,7 @@ def by_run(entries: Sequence[RunEntry]) -> Runs:
     return runs
 
 
-def tips(entries: Sequence[RunEntry]) -> list[RunEntry]:
+def latest_entries(entries: Sequence[RunEntry]) -> list[RunEntry]:
     """Return the checkpoints of one run that no other supersedes, sorted by training progress."""
     newest = {head.lineage and head.lineage.attempt: e for e in entries if (head := head_of(e))}
     orders, up_to, adopted = _merged(filter(None, (head_of(e).lineage for e in newest.values())))
@@ -190,12 +190,12 @@ def branch_ends(entries: Sequence[RunEntry], decisions: Decisions) -> list[RunEn
     That is the branch's latest checkpoint, or the checkpoint that the branch was rolled back to.
     """
     ends: dict[str, RunEntry] = {}
-    for end in tips(entries):
+    for end in latest_entries(entries):
         if (decision := decision_for([end], decisions)) is not None:
             seen = [entry for entry in entries if _overrules(decision, entry)]
             restored = [entry for entry in seen if entry.save_id == decision.lineage.resumed_from]
             earlier = [entry for entry in seen if head_of(entry).order < decision.restored_order]
-            end = tips(restored or earlier or seen)[-1]
+            end = latest_entries(restored or earlier or seen)[-1]
         ends[end.save_id] = end
     return _by_progress(list(ends.values()))
 
@@ -277,7 +277,7 @@ def _not_skipped(latest_of: dict[str, RunEntry], by: Iterable[RunEntry]) -> dict
 
 def _had_skipped(lineage: Lineage, entries: Sequence[RunEntry]) -> bool:
     """Whether an attempt was chosen over another run, and that run has not saved since."""
-    heads = map(head_of, tips(entries))
+    heads = map(head_of, latest_entries(entries))
     return all(head.order <= lineage.passed_over.get(_attempt(head), -1) for head in heads)
 
 

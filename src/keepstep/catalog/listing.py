@@ -41,7 +41,7 @@ class Listing:
         return _merge(ours, [entry for entry in found if not entry.ours])
 
     @property
-    def sound(self) -> list[RunEntry]:
+    def valid(self) -> list[RunEntry]:
         """The checkpoints that are not known to be damaged, oldest first."""
         return [entry for entry in self.checkpoints if entry.state is EntryState.COMMITTED]
 
@@ -71,8 +71,7 @@ class Listing:
         return runs
 
     def of_run(self, run_id: str, entries: Sequence[RunEntry] | None = None) -> "Listing":
-        """Return the listing without other runs' checkpoints. `entries` overrides `runs[run_id]`.
-        """
+        """Return the listing with only one run: `entries`, or by default `runs[run_id]`."""
         own = set(map(id, self.runs[run_id] if entries is None else entries))
         others = {id(entry) for entry in _with_heads(self.entries)} - own
         return replace(
@@ -134,27 +133,27 @@ class Listing:
             CorruptError: There are checkpoints, and none can be used.
             KeepstepError: There are several runs, and the user has to choose.
         """
-        faults = []
+        errors = []
         for entry in self.candidates():
             if entry.state is EntryState.COMMITTED:
                 return entry
             if not (past_damage or entry.flagged):
                 raise CorruptError(entry.fault)
-            faults.append(entry.fault)
-        if faults:
-            raise all_damaged(self.path, faults)
+            errors.append(entry.fault)
+        if errors:
+            raise all_damaged(self.path, errors)
         return None
 
     def damaged_before(self, latest: RunEntry) -> list[RunEntry]:
         """The damaged checkpoints that a restart would have preferred to `latest`."""
         return list(takewhile(lambda entry: entry is not latest, self.candidates()))
 
-    def other_tips(self, latest: RunEntry) -> list[RunEntry]:
+    def other_branches(self, latest: RunEntry) -> list[RunEntry]:
         """If the run of `latest` has forked, return the newest checkpoint of each other branch."""
         for entries in self.runs.values():
             if any(entry is latest for entry in entries):
-                sound = [entry for entry in entries if entry.state is EntryState.COMMITTED]
-                ends = lineage.branch_ends(sound, self.decisions)
+                valid = [entry for entry in entries if entry.state is EntryState.COMMITTED]
+                ends = lineage.branch_ends(valid, self.decisions)
                 return [end for end in ends if end.save_id != latest.save_id]
         return []
 
@@ -181,12 +180,12 @@ class Listing:
     @property
     def own(self) -> list[RunEntry]:
         """The valid checkpoints that keepstep wrote, oldest first."""
-        return [entry for entry in self.sound if entry.ours]
+        return [entry for entry in self.valid if entry.ours]
 
     @property
     def of_other_libraries(self) -> list[RunEntry]:
         """The valid checkpoints that other libraries wrote, oldest first."""
-        return [entry for entry in self.sound if not entry.ours]
+        return [entry for entry in self.valid if not entry.ours]
 
     def with_saved(self, saved: RunEntry) -> "Listing":
         """Return the listing after a save, which replaces any entry at the same path."""
@@ -204,15 +203,15 @@ class Listing:
         """The listing after some entries have been deleted."""
         return replace(self, entries=[entry for entry in self.entries if entry.path not in paths])
 
-    def with_damage(self, faults: Mapping[tuple[str, str], str]) -> "Listing":
+    def with_damage(self, errors: Mapping[tuple[str, str], str]) -> "Listing":
         """Return the listing with some checkpoints marked as damaged.
 
         This records damage that only shows when the data is read. The argument maps a checkpoint's
         path and save id to the error message.
         """
         entries = [
-            replace(entry, state=EntryState.DAMAGED, fault=faults[entry.path, entry.save_id])
-            if entry.is_checkpoint and (entry.path, entry.save_id) in faults
+            replace(entry, state=EntryState.DAMAGED, fault=errors[entry.path, entry.save_id])
+            if entry.is_checkpoint and (entry.path, entry.save_id) in errors
             else entry
             for entry in self.entries
         ]
@@ -228,11 +227,11 @@ def _last_series(entries: list[RunEntry]) -> list[RunEntry]:
     return [entry for entry, own in zip(entries, series, strict=True) if own == series[-1]]
 
 
-def all_damaged(run: str, faults: list[str]) -> CorruptError:
+def all_damaged(run: str, errors: list[str]) -> CorruptError:
     """The error for a run that has checkpoints, none of which can be used."""
     return CorruptError(
         f"Every checkpoint in {run} is damaged, so the run cannot be resumed. Nothing was "
-        "deleted. Repair one, or move them away to start from scratch.\n" + "\n".join(faults[:10])
+        "deleted. Repair one, or move them away to start from scratch.\n" + "\n".join(errors[:10])
     )
 
 

@@ -1,5 +1,4 @@
-"""Finding entries of a folder that look like checkpoints, although a run cannot resume from them.
-"""
+"""Finding entries of a folder that look like checkpoints, but that a run cannot resume from."""
 
 import re
 from collections.abc import Callable
@@ -29,7 +28,9 @@ def lookalikes(store: Store, run: str, ours: Callable[[str], object]) -> list[st
     except FileNotFoundError:
         return []
     found = [
-        n for n in names if ours(n) or _has_usual_name(n) or _holds_checkpoint(store, store.join(run, n))
+        n
+        for n in names
+        if ours(n) or _has_usual_name(n) or _holds_checkpoint(store, store.join(run, n))
     ]
     return found or (names[:1] if _is_unsupported(store, run, names) else [])
 

@@ -38,7 +38,7 @@ def list_checkpoints(directory: Location, *, options: CheckpointOptions | None =
         >>> keepstep.list_checkpoints("runs/a")
         ['.../runs/a/ckpt-10', '.../runs/a/ckpt-20']
     """
-    return [entry.path for entry in _listing(directory, options).sound]
+    return [entry.path for entry in _listing(directory, options).valid]
 
 
 @tf_spellings.keywords(checkpoint_dir="directory")

@@ -53,7 +53,7 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
     for entry in listing.entries:
         if entry.state is EntryState.UNREADABLE:
             number = number_of(entry.name)
-            if number is None or all((number_of(e.name) or 0) <= number for e in listing.sound):
+            if number is None or all((number_of(e.name) or 0) <= number for e in listing.valid):
                 raise out_of_reach.get(entry.path) or UnsupportedError(entry.fault)
             warn(
                 "unreadable-checkpoint",
@@ -119,7 +119,7 @@ def warn_of_damage(entries: list[RunEntry]) -> None:
 
 def warn_of_fork(listing: Listing, latest: RunEntry) -> None:
     """Warn if the run of `latest` has forked, so that it has several latest checkpoints."""
-    if others := [entry.path for entry in listing.other_tips(latest)]:
+    if others := [entry.path for entry in listing.other_branches(latest)]:
         warn(
             "forked-run",
             f"Two jobs have continued the same run without seeing each other's saves, as when a "

@@ -14,9 +14,10 @@ from typer.core import TyperGroup
 
 import keepstep
 from keepstep import CorruptError, KeepstepError, MismatchError
-from keepstep.cli import convert, copy_rm, diff, runs, show, terminal
-from keepstep.cli.terminal import FAULT, MISUSE, CommandResult, Styled
-from keepstep.expert import format_table, without_secrets
+from keepstep.cli import convert, copy_rm, diff, ls_verify, show, terminal
+from keepstep.cli.terminal import FAILURE, MISUSE, CommandResult, Styled
+from keepstep.formats import table as format_table
+from keepstep.storage.urls import without_secrets
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -78,7 +79,7 @@ To = Annotated[
         "--to",
         "--format",
         case_sensitive=False,
-        help="The format to write. By default it follows from the suffix, or else is keepstep.",
+        help="The output format. By default it follows the suffix, or else is keepstep.",
     ),
 ]
 Select = Annotated[str, typer.Option(metavar="PATH", help="Take only this part, such as model.")]
@@ -113,11 +114,13 @@ def _ls(
     best: Annotated[
         str | None, typer.Option(metavar="METRIC", help="By default a loss, or else an accuracy.")
     ] = None,
-    mode: Annotated[Mode | None, typer.Option(help="By default min, or max for an accuracy.")] = None,
+    mode: Annotated[
+        Mode | None, typer.Option(help="By default min, or max for an accuracy.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """List a run's checkpoints, oldest first."""
-    _finish(lambda: runs.ls(run, best, mode and mode.value), json)
+    _finish(lambda: ls_verify.ls(run, best, mode and mode.value), json)
 
 
 @app.command("show")
@@ -139,11 +142,13 @@ def _show(
 
 @app.command("verify")
 def _verify(
-    path: Annotated[str, typer.Argument(help="A checkpoint, or a run folder to verify all its checkpoints.")],
+    path: Annotated[
+        str, typer.Argument(help="A checkpoint, or a run folder to verify all its checkpoints.")
+    ],
     json: Json = False,
 ) -> None:
     """Check every byte against its checksum."""
-    _finish(lambda: runs.verify(path), json)
+    _finish(lambda: ls_verify.verify(path), json)
 
 
 @app.command("diff")
@@ -164,7 +169,9 @@ def _diff(
 
 @app.command("copy")
 def _copy(
-    source: Annotated[str, typer.Argument(help="A checkpoint, or a run folder to copy all its checkpoints.")],
+    source: Annotated[
+        str, typer.Argument(help="A checkpoint, or a run folder to copy all its checkpoints.")
+    ],
     target: Annotated[str, typer.Argument(help="The path of the copy, perhaps in a bucket.")],
     force: Force = False,
     progress: Annotated[
@@ -226,13 +233,15 @@ def _finish(work: Callable[[], CommandResult], json: bool) -> NoReturn:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", keepstep.KeepstepWarning)
-        warnings.showwarning = lambda message, *_, **__: _print_problem("warning", "yellow", str(message))
+        warnings.showwarning = lambda message, *_, **__: _print_problem(
+            "warning", "yellow", str(message)
+        )
         try:
             report = work()
         except KeyboardInterrupt:
             raise typer.Exit(_INTERRUPTED) from None
         except Exception as error:
-            status = FAULT if isinstance(error, CorruptError | MismatchError) else MISUSE
+            status = FAILURE if isinstance(error, CorruptError | MismatchError) else MISUSE
             report = CommandResult(
                 [], {"error": _explain(error), "type": type(error).__name__}, status
             )

@@ -8,22 +8,20 @@ from typing import NamedTuple
 from keepstep import CheckpointOptions, UnsupportedError
 from keepstep.cli import terminal
 from keepstep.cli.terminal import CommandResult
-from keepstep.expert import (
-    NATIVE,
-    Format,
-    Reshaped,
-    byte_count,
-    detect_by_path,
-    dtypes,
-    format_table,
-    listed,
-    locate,
-    open_stored,
-    size_of,
-    warn,
-    without_secrets,
-    write_mean,
-)
+from keepstep.convert.converting import write_mean
+from keepstep.convert.reshaping import Reshaped
+from keepstep.formats import detect
+from keepstep.formats import table as format_table
+from keepstep.formats.entries import NATIVE
+from keepstep.formats.format import Format
+from keepstep.manifest import dtypes
+from keepstep.manifest.saved import size_of
+from keepstep.restoring.opening import open_stored
+from keepstep.runtime.errors import listed
+from keepstep.runtime.log import byte_count
+from keepstep.runtime.warnings import warn
+from keepstep.storage.locate import locate
+from keepstep.storage.urls import without_secrets
 
 _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
@@ -116,6 +114,6 @@ def _place(target: str, format: Format, force: bool) -> str:
     if force:
         return path
     occupied = store.exists(path) if entries is None else bool(entries)
-    if occupied or detect_by_path(store, path):
+    if occupied or detect.by_path(store, path):
         raise FileExistsError(errno.EEXIST, "It exists. Pass --force to replace it", path)
     return path

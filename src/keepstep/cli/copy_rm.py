@@ -1,9 +1,13 @@
 """`keepstep copy` and `keepstep rm`: copying and deleting checkpoints and runs."""
 
 import keepstep
+from keepstep.catalog.public import delete_run
 from keepstep.cli import terminal
-from keepstep.cli.terminal import FAULT, FINE, CommandResult
-from keepstep.expert import Copied, byte_count, copy_checkpoints, delete_run, locate
+from keepstep.cli.terminal import FAILURE, FINE, CommandResult
+from keepstep.convert.run_copy import Copied
+from keepstep.convert.run_copy import copy as copy_checkpoints
+from keepstep.runtime.log import byte_count
+from keepstep.storage.locate import locate
 
 
 def copy(source: str, target: str, force: bool, progress: bool | None) -> CommandResult:
@@ -11,7 +15,7 @@ def copy(source: str, target: str, force: bool, progress: bool | None) -> Comman
     done = copy_checkpoints(source, target, force=force, progress=progress)
     lines = [terminal.paint(_describe(one)) for one in done]
     data = {"checkpoints": [one._asdict() for one in done]}
-    return CommandResult(lines, data, FAULT if any(one.fault for one in done) else 0)
+    return CommandResult(lines, data, FAILURE if any(one.fault for one in done) else 0)
 
 
 def _describe(copied: Copied) -> str:

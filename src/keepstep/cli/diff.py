@@ -5,19 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from keepstep.cli import measures, terminal
-from keepstep.cli.terminal import FAULT, FINE, Cell, CommandResult, Styled
-from keepstep.expert import (
-    Item,
-    OpenCheckpoint,
-    PieceReader,
-    ProgressBar,
-    ProgressListener,
-    Reshaped,
-    items,
-    open_stored,
-    size_of,
-    spec,
-)
+from keepstep.cli.terminal import FAILURE, FINE, Cell, CommandResult, Styled
+from keepstep.convert import items
+from keepstep.convert.items import BoxReader, Item
+from keepstep.convert.reshaping import Reshaped
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.manifest.saved import size_of
+from keepstep.match.report import spec
+from keepstep.restoring.opening import open_stored
+from keepstep.storage.progress import ProgressBar, ProgressListener
 
 _Facts = dict[str, Any]
 
@@ -42,7 +38,7 @@ def run(
             distinct.setdefault(item.path if None in arrays else arrays, item)
         paired = list(distinct.values())
         total = sum(_facts(a, item).get("size", 0) for item in paired)
-        readers, changed = (PieceReader(a), PieceReader(b)), []
+        readers, changed = (BoxReader(a), BoxReader(b)), []
         with ProgressBar("Comparing", total, None) as progress:
             for item in paired:
                 if change := _change(readers, item, pairs[item.path], tolerance, progress):
@@ -56,7 +52,7 @@ def run(
     lines = [*terminal.table(rows), f"{counts}, {same:,} the same"]
     if removed and added and not paired:
         lines.append("No path is in both. Line them up with --select-a or --select-b.")
-    return CommandResult(lines, data | {"same": same}, FAULT if rows else FINE)
+    return CommandResult(lines, data | {"same": same}, FAILURE if rows else FINE)
 
 
 def _items(stored: OpenCheckpoint, select: str) -> list[Item]:
@@ -72,7 +68,7 @@ def _facts(stored: OpenCheckpoint, item: Item) -> _Facts:
 
 
 def _change(
-    readers: tuple[PieceReader, PieceReader],
+    readers: tuple[BoxReader, BoxReader],
     old: Item,
     new: Item,
     tolerance: float | None,

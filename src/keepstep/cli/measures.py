@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keepstep.expert import PieceReader, ProgressListener, dtypes, items
+from keepstep.convert import items
+from keepstep.convert.items import BoxReader
+from keepstep.manifest import dtypes
+from keepstep.storage.progress import ProgressListener
 
 
 @dataclass
@@ -46,11 +49,11 @@ def _wide(window: dtypes.Array) -> dtypes.Array:
     return window.astype(complex if window.dtype.kind == "c" else float)
 
 
-def stats(reader: PieceReader, array: int, progress: ProgressListener) -> Stats:
+def stats(reader: BoxReader, array: int, progress: ProgressListener) -> Stats:
     """Compute the statistics of an array. A non-numeric array is only read and verified."""
     info, found = reader.stored.graph.arrays[array], Stats()
     count, total, scale = 0, 0.0, max(math.prod(info.shape), 1)
-    for box in items.pieces(info.shape, info.dtype):
+    for box in items.chunk_boxes(info.shape, info.dtype):
         data = reader.raw(array, box)
         elements = dtypes.view(data, info.dtype, (-1,)) if is_numeric(info.dtype) else np.empty(0)
         for _, window in items.windows(elements):
@@ -72,13 +75,13 @@ def stats(reader: PieceReader, array: int, progress: ProgressListener) -> Stats:
 
 
 def difference(
-    first: PieceReader, a: int, second: PieceReader, b: int, progress: ProgressListener
+    first: BoxReader, a: int, second: BoxReader, b: int, progress: ProgressListener
 ) -> Difference:
     """Compare two arrays of the same shape. They must have the same dtype, or both be numeric."""
     one, other = first.stored.graph.arrays[a], second.stored.graph.arrays[b]
     numeric, found = is_numeric(one.dtype), Difference()
     largest = norm = gap_norm = 0.0
-    for box in items.pieces(one.shape, one.dtype, other.dtype):
+    for box in items.chunk_boxes(one.shape, one.dtype, other.dtype):
         x, y = first.raw(a, box), second.raw(b, box)
         if one.dtype == other.dtype:
             width = dtypes.get(one.dtype).size

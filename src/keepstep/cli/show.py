@@ -9,16 +9,14 @@ from typing import Any
 from keepstep import CorruptError, NotFoundError
 from keepstep.cli import measures, terminal
 from keepstep.cli.terminal import Cell, CommandResult, Styled
-from keepstep.expert import (
-    OpenCheckpoint,
-    ProgressBar,
-    byte_count,
-    items,
-    open_listing,
-    size_of,
-    walking,
-    warn,
-)
+from keepstep.convert import items
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.graph.walking import walking
+from keepstep.manifest.saved import size_of
+from keepstep.restoring.opening import open_listing
+from keepstep.runtime.log import byte_count
+from keepstep.runtime.warnings import warn
+from keepstep.storage.progress import ProgressBar
 
 _Row = dict[str, Any]
 
@@ -47,7 +45,7 @@ def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Comma
                 first.setdefault(index, row["path"])
         arrays = [row for row in rows if "shape" in row and "same_as" not in row]
         if stats:
-            reader = items.PieceReader(stored)
+            reader = items.BoxReader(stored)
             with ProgressBar(f"Reading {stored.path}", sum(r["size"] for r in arrays), None) as bar:
                 for row in arrays:
                     if row["path"] in indices:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import typer
 
-from keepstep.expert import printable
+from keepstep.runtime.errors import printable
 
-FINE, FAULT, MISUSE = 0, 1, 2
+FINE, FAILURE, MISUSE = 0, 1, 2
 
 
 class Styled(NamedTuple):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from keepstep.convert import items
-from keepstep.convert.items import PieceReader
+from keepstep.convert.items import BoxReader
 from keepstep.convert.reshaping import Reshaped
 from keepstep.graph.walking import walking
 from keepstep.manifest import dtypes
@@ -27,7 +27,7 @@ from keepstep.storage.locate import locate
 # holds a chunk and the blocks that it fills.
 _THREADS = 3
 
-_Parts = list[tuple[PieceReader, int]]
+_Parts = list[tuple[BoxReader, int]]
 
 
 def write_mean(
@@ -48,7 +48,7 @@ def write_mean(
     last = inputs[-1]
     with walking():
         body, sources = last.compact()
-    readers = [PieceReader(one.stored) for one in inputs]
+    readers = [BoxReader(one.stored) for one in inputs]
     partners = [_partners(one, last) for one in inputs[:-1]]
     mixer, payloads, left_out = _Mixer(), list[Payload](), list(last.unreadable)
     for info, source in zip(body.arrays, sources, strict=True):

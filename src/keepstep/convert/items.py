@@ -65,7 +65,7 @@ def unpaired(own: list[Item], paired: list[Item]) -> list[Item]:
     return [item for item in own if item.path not in known and item.array not in arrays]
 
 
-def pieces(shape: Shape, *dtype_names: str) -> Iterator[Box]:
+def chunk_boxes(shape: Shape, *dtype_names: str) -> Iterator[Box]:
     """Yield boxes that tile an array, each no larger than a chunk in any of these dtypes."""
     if 0 not in shape:
         yield from boxes.cut(shape, max(dtypes.get(name).size for name in dtype_names))
@@ -77,7 +77,7 @@ def windows(elements: dtypes.Array) -> Iterator[tuple[slice, dtypes.Array]]:
         yield (at := slice(start, start + _WINDOW)), elements[at]
 
 
-class PieceReader:
+class BoxReader:
     """Reads and verifies boxes of a checkpoint's arrays, reusing one buffer."""
 
     def __init__(self, stored: OpenCheckpoint) -> None:

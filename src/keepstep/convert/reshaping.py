@@ -7,7 +7,7 @@ from msgspec import structs
 
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.manifest import paths, started
-from keepstep.manifest.copying import GraphCopier
+from keepstep.manifest.graph_copy import GraphCopier
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
 from keepstep.runtime.errors import NotFoundError, printable

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from keepstep.manifest import paths
-from keepstep.manifest.copying import GraphCopier, add_slots
+from keepstep.manifest.graph_copy import GraphCopier, add_slots
 from keepstep.manifest.saved import OPAQUE, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import UNMAPPED, Body, Entry, Node, NodeRef, Owner
 

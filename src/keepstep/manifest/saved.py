@@ -9,7 +9,7 @@ from math import prod
 
 from msgspec import Struct, structs
 
-from keepstep.manifest import dtypes, notes, paths
+from keepstep.manifest import dtypes, module_metadata, paths
 from keepstep.manifest.schema import (
     ABSENT,
     CODE,
@@ -103,7 +103,7 @@ class SavedGraph:
         return self.nodes[entry.index] if type(entry) is NodeRef else None
 
     def array_at(self, edge: Edge) -> int | None:
-        """Return the index of the array that an edge leads to, or `None` if it is no array."""
+        """Return the index of the array that an edge leads to, or `None` for anything else."""
         entry = self.at(edge)
         return entry.index if type(entry) is ArrayRef else None
 
@@ -160,7 +160,7 @@ class SavedGraph:
         }
 
     def dotted_names(
-        self, node: int, metadata: notes.MetadataByPrefix | None = None
+        self, node: int, metadata: module_metadata.MetadataByPrefix | None = None
     ) -> Iterator[tuple[str, Edge]]:
         """Yield the dotted keys of the state dict that a node was built from, each with its edge.
 
@@ -170,7 +170,7 @@ class SavedGraph:
 
         def below(index: int, prefix: str) -> Iterator[tuple[str, Edge]]:
             if metadata is not None:
-                metadata[prefix[:-1]] = notes.of_module(self.nodes[index].info or {})
+                metadata[prefix[:-1]] = module_metadata.of_module(self.nodes[index].info or {})
             for position, key in enumerate(self.nodes[index].keys or ()):
                 entry = self.nodes[index].values[position]
                 info = (child := self.node(entry)) and child.info
@@ -185,9 +185,9 @@ class SavedGraph:
 
     def dotted_info(self, node: int) -> dict[str, Key]:
         """Return the `info` that a nested state dict would have if it had been saved as a dict."""
-        metadata: notes.MetadataByPrefix = {}
+        metadata: module_metadata.MetadataByPrefix = {}
         deque(self.dotted_names(node, metadata), maxlen=0)
-        return notes.dict_info(metadata)
+        return module_metadata.dict_info(metadata)
 
     def replace(self, edge: Edge, entry: Entry) -> None:
         """Point an edge at another entry. The original `Body` is not modified."""
@@ -225,8 +225,7 @@ class SavedGraph:
             self.set_node(index, structs.replace(node, keys=keys))
 
     def reach(self, entry: Entry, avoid: Container[Entry] = ()) -> Iterator[Entry]:
-        """Yield an entry and all its descendants, each node once. Entries in `avoid` are skipped.
-        """
+        """Yield an entry and its descendants, each node once, skipping the entries in `avoid`."""
         seen: set[int] = set()
         stack = [entry]
         while stack:

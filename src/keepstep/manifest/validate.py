@@ -143,6 +143,7 @@ def chunks_by_array(
 
 
 def _check_arrays_are_covered(arrays: list[ArrayInfo], found: list[list[Chunk]]) -> None:
+    sizes: dict[tuple[str, tuple[int, ...]], int] = {}
     for info, chunks in zip(arrays, found, strict=True):
         size = sizes.get((info.dtype, info.shape))
         if size is None:

@@ -6,23 +6,20 @@ from functools import partial as bind
 from typing import TYPE_CHECKING
 
 from keepstep import CheckpointOptions, MismatchError
-from keepstep.expert import (
-    Array,
-    ArrayRef,
-    Location,
-    OpenCheckpoint,
-    Rules,
-    fetch_for,
-    items,
-    open_stored,
-    paths,
-    restore_once,
-)
-from keepstep.migrate import history, layouts, optimizers, pairing
-from keepstep.migrate import layers as found
-from keepstep.migrate.layers import BATCH_NORM, NORM, Layer, SavedArray
-from keepstep.migrate.layouts import Convert
-from keepstep.migrate.report import Pair, Report
+from keepstep.convert import items
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.manifest import paths
+from keepstep.manifest.dtypes import Array
+from keepstep.manifest.schema import ArrayRef
+from keepstep.match.rules import Rules
+from keepstep.migrate import layer_discovery as found
+from keepstep.migrate import live_optimizers, pairing, saved_optimizers, weight_layouts
+from keepstep.migrate.layer_discovery import BATCH_NORM, NORM, Layer, SavedArray
+from keepstep.migrate.migration_report import Pair, Report
+from keepstep.migrate.weight_layouts import Convert
+from keepstep.restoring.opening import fetch_for, open_stored
+from keepstep.restoring.pipeline import restore_once
+from keepstep.storage.locate import Location
 
 if TYPE_CHECKING:
     import torch
@@ -88,16 +85,16 @@ def to_torch(
             live, saved, layers or {}, bind(_find, stored, saved), partial=partial
         )
         matches.sort(key=lambda match: live.index(match.live))
-        channels = layouts.flattened(model, live, [match.live for match in matches], flatten)
+        channels = weight_layouts.flattened(model, live, [match.live for match in matches], flatten)
         target = None
         if optimizer is not None:
             weights = {weight.array for match in matches for weight in match.saved.weights.values()}
             past = (
-                history.of_objects(stored, weights, saved_optimizer)
+                saved_optimizers.of_objects(stored, weights, saved_optimizer)
                 if flat is None
-                else history.of_names(stored, flat)
+                else saved_optimizers.of_names(stored, flat)
             )
-            target, move.used = optimizers.target_for(optimizer, past), set(past.read)
+            target, move.used = live_optimizers.target_for(optimizer, past), set(past.read)
         for match in matches:
             move.add(match, channels.get(match.live.name), target)
         report = move.report
@@ -105,7 +102,7 @@ def to_torch(
             _report_unrestored(report, layer, any(match.live is layer for match in matches))
         move.run(cast, options)
     for match in matches:
-        if (bias := layouts.extra_bias(match.live)) is not None:
+        if (bias := weight_layouts.extra_bias(match.live)) is not None:
             # If it trained too, the sum of the two biases would move twice as fast as Keras's
             # single bias.
             bias.requires_grad_(False).zero_()
@@ -174,23 +171,23 @@ class _Move:
 
     def __init__(self, stored: OpenCheckpoint) -> None:
         self.stored, self.report, self.used = stored, Report(stored.path), set[int]()
-        self.slots: optimizers.StateByParameter = {}
+        self.slots: live_optimizers.StateByParameter = {}
         self._tensors: dict[str, torch.Tensor] = {}
         self._sources: dict[str, tuple[str, Convert, float]] = {}
 
     def add(
-        self, match: pairing.Match, channels: int | None, target: optimizers.Target | None
+        self, match: pairing.Match, channels: int | None, target: live_optimizers.Target | None
     ) -> None:
         live, saved, by = match
         kind = f"{live.kind} of {channels} flattened channels" if channels else live.kind
         self.report.pairs.append(Pair(live.name, saved.name, kind, by))
-        for piece in layouts.pieces(live, channels):
-            tensor, source = live.weights[piece.weight], saved.weights[piece.source]
-            label = f"{live.name}.{piece.weight}".lstrip(".")
-            if piece.rows is not None:
-                label += f"[{piece.source}]"
-            self._want(label, _rows(tensor, piece.rows), source, piece.convert)
-            if target is None or piece.weight.startswith("running_"):
+        for conversion in weight_layouts.conversions(live, channels):
+            tensor, source = live.weights[conversion.weight], saved.weights[conversion.source]
+            label = f"{live.name}.{conversion.weight}".lstrip(".")
+            if conversion.rows is not None:
+                label += f"[{conversion.source}]"
+            self._want(label, _rows(tensor, conversion.rows), source, conversion.convert)
+            if target is None or conversion.weight.startswith("running_"):
                 continue
             slots = self.slots.setdefault(tensor, {})
             for slot, array in target.slots_for(source).items():
@@ -199,8 +196,8 @@ class _Move:
                     # been read.
                     slots[slot] = tensor.detach().clone().zero_()
                     self.report.slots += 1
-                rows = _rows(slots[slot], piece.rows)
-                self._want(f"{label}:{slot}", rows, array, piece.convert, target.scale(slot))
+                rows = _rows(slots[slot], conversion.rows)
+                self._want(f"{label}:{slot}", rows, array, conversion.convert, target.scale(slot))
 
     def run(self, cast: bool, options: CheckpointOptions | None) -> None:
         stored = self.stored
@@ -215,7 +212,12 @@ class _Move:
         restore_once(self._tensors, fetch_for(stored, rules, options), rules)
 
     def _want(
-        self, label: str, tensor: "torch.Tensor", source: SavedArray, convert: Convert, scale: float = 1
+        self,
+        label: str,
+        tensor: "torch.Tensor",
+        source: SavedArray,
+        convert: Convert,
+        scale: float = 1,
     ) -> None:
         self._tensors[label] = tensor
         self._sources[paths.spell(label)] = source.path, convert, scale

@@ -7,9 +7,9 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from keepstep import MismatchError
-from keepstep.expert import listed
-from keepstep.migrate.layers import GRU, UNKNOWN, Layer
-from keepstep.migrate.layouts import fits
+from keepstep.migrate.layer_discovery import GRU, UNKNOWN, Layer
+from keepstep.migrate.weight_layouts import fits
+from keepstep.runtime.errors import listed
 
 _MOST_LINES = 10
 
@@ -61,6 +61,7 @@ def pair(
     if undecided or any(left):
         raise _mismatch(undecided, *left)
     return matches
+
 
 def _match_in_order(live: list[Layer], saved: list[Layer], by: str) -> list[Match]:
     """Pair competing layers by their order. The result is empty if that order is not defined."""

@@ -5,11 +5,12 @@ optimizer state holds the step count and, under Keras's name for each slot, a py
 parameters. A slot that the hyperparameters do not need is `None`.
 """
 
-from collections.abc import Callable; from numbers import Real
+from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple
 
-from keepstep.optim import rules
-from keepstep.optim.settings import Hyper, Variant, checked, evaluate
+from keepstep.optim import update_rules
+from keepstep.optim.hyperparams import Hyper, Variant, checked, evaluate
 
 try:
     import jax
@@ -32,7 +33,7 @@ class AdamState(NamedTuple):
         0
     """
 
-    count: jax.Array
+    count: Any
     m: Any = None
     v: Any = None
     vhat: Any = None
@@ -47,7 +48,7 @@ class SGDState(NamedTuple):
         0
     """
 
-    count: jax.Array
+    count: Any
     momentum: Any = None
 
 
@@ -62,7 +63,7 @@ class RMSpropState(NamedTuple):
         0
     """
 
-    count: jax.Array
+    count: Any
     rms: Any = None
     momentum: Any = None
     mg: Any = None
@@ -87,7 +88,7 @@ def adam(
         -0.1
     """
     own = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
-    return _transformation(rules.ADAM, AdamState, learning_rate, decay, variant, own)
+    return _transformation(update_rules.ADAM, AdamState, learning_rate, decay, variant, own)
 
 
 def sgd(
@@ -107,7 +108,7 @@ def sgd(
         -0.2
     """
     own = {"momentum": momentum, "nesterov": nesterov}
-    return _transformation(rules.SGD, SGDState, learning_rate, decay, variant, own)
+    return _transformation(update_rules.SGD, SGDState, learning_rate, decay, variant, own)
 
 
 def rmsprop(
@@ -129,15 +130,20 @@ def rmsprop(
         -0.2
     """
     own = {"rho": rho, "momentum": momentum, "epsilon": epsilon, "centered": centered}
-    return _transformation(rules.RMSPROP, RMSpropState, learning_rate, decay, variant, own)
+    return _transformation(update_rules.RMSPROP, RMSpropState, learning_rate, decay, variant, own)
 
 
 def _transformation(
-    rule: rules.Rule, state_type: Callable[..., object], lr: Hyper, decay: Hyper, variant: str, own: rules.Values
+    rule: update_rules.Rule,
+    state_type: Callable[..., object],
+    lr: Hyper,
+    decay: Hyper,
+    variant: str,
+    own: update_rules.Values,
 ) -> optax.GradientTransformation:
     given = {"learning_rate": lr, "decay": decay, "variant": variant, **own}
     if given.get("epsilon", 0.0) is None:
-        given["epsilon"] = rules.default_epsilon(rule, variant)
+        given["epsilon"] = update_rules.default_epsilon(rule, variant)
     settings = {name: checked(name, value) for name, value in given.items()}
     initial = rule.slots(settings)
 
@@ -153,7 +159,7 @@ def _transformation(
         tree: Any
         grads, tree = jax.tree.flatten(updates)
         columns = {name: tree.flatten_up_to(getattr(state, name)) for name in initial}
-        factors: dict[object, rules.Values] = {}
+        factors: dict[object, update_rules.Values] = {}
         steps = []
         for index, grad in enumerate(grads):
             dtype = jnp.promote_types(grad.dtype, jnp.float32)
@@ -170,10 +176,10 @@ def _transformation(
     return optax.GradientTransformation(init, update)
 
 
-def _cast_to(dtype: jax.typing.DTypeLike) -> rules.Cast:
+def _cast_to(dtype: jax.typing.DTypeLike) -> update_rules.Cast:
     def cast(value: jax.typing.ArrayLike, rounded: bool) -> float | jax.Array:
         if isinstance(value, Real):
-            return rules.single(float(value)) if rounded else float(value)
+            return update_rules.single(float(value)) if rounded else float(value)
         return jnp.asarray(value, dtype).reshape(())
 
     return cast

@@ -15,9 +15,9 @@ from keepstep.runtime.warnings import current_scope
 # The length of the random token that starts each message. The reply repeats the token.
 TOKEN = 8
 # Messages are split into parts of this size, since the stores refuse much larger values.
-_PIECE = 2 << 20
-_PATIENCE = 30.0
-_LIFE = os.urandom(TOKEN)
+_PART_BYTES = 2 << 20
+_WARN_SECONDS = 30.0
+_PROCESS_NONCE = os.urandom(TOKEN)
 
 ALONE = (
     "Every rank has to make the same calls to keepstep, in the same order. To save or restore on "
@@ -27,7 +27,7 @@ ALONE = (
 
 def this_process() -> bytes:
     """Return a unique id for this process, which differs even from earlier ones with its pid."""
-    return _LIFE + str(os.getpid()).encode()
+    return _PROCESS_NONCE + str(os.getpid()).encode()
 
 
 class Channel:
@@ -55,17 +55,17 @@ class Channel:
         values = {}
         for key, (token, message) in messages.items():
             data = msgpack.encode(message)
-            starts = range(_PIECE, len(data), _PIECE)
+            starts = range(_PART_BYTES, len(data), _PART_BYTES)
             for index, start in enumerate(starts):
-                self.put({f"{key}+{index}": data[start : start + _PIECE]})
-            values[key] = token + len(starts).to_bytes(4, "big") + data[:_PIECE]
+                self.put({f"{key}+{index}": data[start : start + _PART_BYTES]})
+            values[key] = token + len(starts).to_bytes(4, "big") + data[:_PART_BYTES]
         self.put(values)
 
     def read(self, key: str, raw: bytes) -> Any:
         """Decode a message, given its key and its first part `raw`. Fetches any further parts."""
         count = int.from_bytes(raw[TOKEN : TOKEN + 4], "big")
-        pieces = (self.get([f"{key}+{index}"])[0] for index in range(count))
-        return msgpack.decode(b"".join([raw[TOKEN + 4 :], *pieces]))
+        parts = (self.get([f"{key}+{index}"])[0] for index in range(count))
+        return msgpack.decode(b"".join([raw[TOKEN + 4 :], *parts]))
 
     def clear(self, key: str, raw: bytes) -> None:
         """Free the memory of a message that has been read."""
@@ -113,7 +113,7 @@ class Watch:
         for rank, beat in zip(ranks, beats, strict=True):
             if self._heartbeats.setdefault(rank, (beat, self._began))[0] != beat:
                 self._heartbeats[rank] = beat, now
-        if slow := [str(rank) for rank in ranks if now - self._heartbeats[rank][1] > _PATIENCE]:
+        if slow := [str(rank) for rank in ranks if now - self._heartbeats[rank][1] > _WARN_SECONDS]:
             message = f"Still waiting for rank {errors.listed(slow)}. {ALONE}"
             self._warnings.warn("waiting-for-rank", message, once=True)
         return [rank for rank in ranks if now - self._heartbeats[rank][1] > self._timeout]

@@ -45,7 +45,7 @@ def unpack(packed: PackedError, *, remote: bool = True) -> Exception:
     return _KINDS[kind](text) if number is None else _KINDS[kind](number, text)
 
 
-def gravest(failures: Mapping[int, PackedError]) -> PackedError:
+def most_serious(failures: Mapping[int, PackedError]) -> PackedError:
     """Choose the error that all ranks raise, given each failed rank's error.
 
     The lowest rank wins, but `CorruptError` comes last: a manager would respond to that by falling

@@ -75,7 +75,9 @@ class Peers:
                 seen = {raw[:TOKEN] for raw in found}
                 pause(idle_since)
 
-    def _reply(self, rank: int, token: bytes, answer: Callable[[Any], object], request: object) -> None:
+    def _reply(
+        self, rank: int, token: bytes, answer: Callable[[Any], object], request: object
+    ) -> None:
         try:
             reply = [None, answer(request)]
         except Exception as error:

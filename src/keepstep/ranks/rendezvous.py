@@ -11,13 +11,13 @@ from typing import Any, Self, TypeVar
 from msgspec import msgpack
 
 from keepstep.ranks.channel import ALONE, TOKEN, Channel, Watch, pause
-from keepstep.ranks.failures import PackedError, gravest, pack, unpack
+from keepstep.ranks.failures import PackedError, most_serious, pack, unpack
 from keepstep.ranks.world import World
 from keepstep.runtime import errors
 
 T = TypeVar("T")
 
-_FAREWELL = 10.0
+_DEPARTURE_SECONDS = 10.0
 _ROUND, _CALL, _ERROR = range(3)
 
 
@@ -47,7 +47,7 @@ class Rendezvous:
         self.serve: Callable[[Any], object] | None = None
         self.scattered, self.timeout = False, timeout
         self._answered: dict[int, bytes] = {}
-        self._verdict: BaseException | None = None
+        self._agreed_error: BaseException | None = None
         self._over, self._calling = threading.Event(), threading.Lock()
 
     def __enter__(self) -> Self:
@@ -97,7 +97,7 @@ class Rendezvous:
         failures = {rank: body for rank, (kind, _, body) in asks.items() if kind == _ERROR}
         try:
             if failures:
-                raise unpack(gravest(failures))
+                raise unpack(most_serious(failures))
             if others := [(rank, ask[1]) for rank, ask in asks.items() if ask[1] != label]:
                 raise RuntimeError(
                     f"Rank 0 is at {label!r}, and rank {others[0][0]} at {others[0][1]!r}. {ALONE}"
@@ -106,7 +106,7 @@ class Rendezvous:
             if asks:
                 self._answer(answer)
         except Exception as error:
-            self._refuse(list(asks), gravest(failures) if failures else pack(error, 0), error)
+            self._refuse(list(asks), most_serious(failures) if failures else pack(error, 0), error)
             raise
         return answer.common, None if answer.each is None else answer.each[0]
 
@@ -120,9 +120,9 @@ class Rendezvous:
     def _share(self, error: BaseException | None) -> None:
         """Send the other ranks an error from outside a round, and raise the error they agree on."""
         self.scattered |= isinstance(error, ConnectionError)
-        if error is None or error is self._verdict or self.size == 1:
+        if error is None or error is self._agreed_error or self.size == 1:
             return
-        self._verdict, packed = error, pack(error, self.rank)
+        self._agreed_error, packed = error, pack(error, self.rank)
         if not isinstance(error, Exception):  # Ctrl-C must not wait for the other ranks.
             self.scattered, message = True, (os.urandom(TOKEN), [_ERROR, "", packed])
             if self.rank:
@@ -133,22 +133,22 @@ class Rendezvous:
             if self.rank:
                 self._ask(_ERROR, "", packed)
             asks = self._collect()
-            worst = gravest(
+            worst = most_serious(
                 {0: packed} | {r: ask[2] for r, ask in asks.items() if ask[0] == _ERROR}
             )
             self._refuse(list(asks), worst, unpack(worst))
             raise unpack(worst)
-        except Exception as verdict:
+        except Exception as agreed:
             # Prefer this rank's own error, which has more detail, if the agreed error has the same
             # class or only says that the other ranks were lost.
             if (
-                isinstance(verdict, TimeoutError | ConnectionError)
-                or pack(verdict, 0)[0] == packed[0]
+                isinstance(agreed, TimeoutError | ConnectionError)
+                or pack(agreed, 0)[0] == packed[0]
             ):
-                self._verdict = error
+                self._agreed_error = error
                 return
-            self._verdict = verdict
-            raise verdict from error
+            self._agreed_error = agreed
+            raise agreed from error
 
     def _ask(self, kind: int, label: str, body: object) -> tuple[Any, Any]:
         channel, key = self._channel, self._channel.key("ask", self.rank)
@@ -166,7 +166,7 @@ class Rendezvous:
             return common, own
         error = unpack(failure, remote=kind != _CALL)
         if kind != _CALL:
-            self._verdict = error
+            self._agreed_error = error
         raise error
 
     def _await_reply(self, ask: dict[str, tuple[bytes, object]]) -> bytes:
@@ -182,8 +182,8 @@ class Rendezvous:
                 channel.post(ask)
             known = host
             if watch.silent([0]):
-                self._verdict = self._timed_out([0])
-                raise self._verdict
+                self._agreed_error = self._timed_out([0])
+                raise self._agreed_error
 
     def _collect(self) -> dict[int, list[Any]]:
         """Wait for the message of every other rank, and serve their calls meanwhile."""
@@ -224,7 +224,7 @@ class Rendezvous:
         self._channel.post(posts)
 
     def _refuse(self, ranks: list[int], packed: PackedError, error: BaseException) -> None:
-        self._verdict, reply = error, [packed, False, None, None]
+        self._agreed_error, reply = error, [packed, False, None, None]
         if ranks:
             self._channel.post(
                 {self._channel.key("reply", rank): (self._answered[rank], reply) for rank in ranks}
@@ -234,7 +234,7 @@ class Rendezvous:
         """Wait until the other ranks have read their answers, since rank 0 may host the store."""
         began, left = time.monotonic(), dict(self._answered)
         with contextlib.suppress(OSError):
-            while left and time.monotonic() - began < min(_FAREWELL, self.timeout):
+            while left and time.monotonic() - began < min(_DEPARTURE_SECONDS, self.timeout):
                 found = self._channel.get([self._channel.key("ask", rank) for rank in left])
                 pairs = zip(left.items(), found, strict=True)
                 if left := {rank: token for (rank, token), raw in pairs if raw[:TOKEN] == token}:

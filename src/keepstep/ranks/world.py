@@ -21,3 +21,29 @@ class World:
     rank: int = 0
     size: int = 1
     key_value_store: KeyValueStore | None = None
+
+
+class Disk(NamedTuple):
+    """Describes the disk that holds a rank's run folder, and which ranks share that disk.
+
+    Attributes:
+        number: The disk's index among the job's disks. Rank 0's disk has index 0.
+        total: How many disks the job has.
+        position: The rank's index among the ranks that use this disk.
+        users: How many ranks use it.
+    """
+
+    number: int = 0
+    total: int = 1
+    position: int = 0
+    users: int = 1
+
+    @classmethod
+    def shared(cls, rank: int, size: int) -> Self:
+        """Return the disk of a job in which all ranks share one."""
+        return cls(0, 1, rank, size)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank commits, removes leftover files and prunes on its disk."""
+        return self.position == 0

@@ -17,7 +17,7 @@ class DisturbedError(UnsupportedError):
 
 
 @dataclass(eq=False)
-class Reading:
+class Saving:
     """A save that is currently reading the tracked objects. `root` is the `id` of their root."""
 
     root: int
@@ -43,14 +43,14 @@ class Restoring:
 
 
 class _UnderWay(threading.local):
-    work: tuple[Reading | Restoring, ...] = ()
+    work: tuple[Saving | Restoring, ...] = ()
 
 
 _under_way = _UnderWay()
 
 
 @contextmanager
-def doing(work: Reading | Restoring) -> Iterator[None]:
+def doing(work: Saving | Restoring) -> Iterator[None]:
     """Register a save or a restore as in progress on this thread for the duration of a block."""
     outer = _under_way.work
     try:
@@ -65,7 +65,7 @@ def doing(work: Reading | Restoring) -> Iterator[None]:
 def disturb(root: object) -> None:
     """Mark this thread's interrupted saves of `root` as disturbed, since `root` may change."""
     for work in _under_way.work:
-        if isinstance(work, Reading) and work.root == id(root):
+        if isinstance(work, Saving) and work.root == id(root):
             work.disturbed = True
 
 

@@ -11,7 +11,7 @@ from keepstep.snapshots import backends
 from keepstep.storage.locate import Location, locate
 
 if TYPE_CHECKING:
-    from keepstep.snapshots.schema import Program
+    from keepstep.snapshots.description import Program
 
 Inputs = tuple[object, ...]
 
@@ -127,14 +127,14 @@ class _Publisher:
         self._traced: tuple[list[object], Program] | None = None
 
     def publish(self, path: Location, module: object) -> str:
-        from keepstep.snapshots import exporting, storing
+        from keepstep.snapshots import exporter, storing
 
         locate(path, self._options)  # Report an invalid path before the slow trace.
         network = backends.network_for(module)
         if self._traced is None or self._traced[0] != network.layout(self._traced[1]):
             label = getattr(network.root, "__name__", type(network.root).__name__)
             label = label if self._name is None else repr(self._name)
-            program = exporting.export(network, self._inputs, self._methods, label)
+            program = exporter.export(network, self._inputs, self._methods, label)
             self._traced = network.layout(program), program
         program = self._traced[1]
         saved = storing.write(path, program, network.values(program), self._options)

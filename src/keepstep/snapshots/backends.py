@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 def network_for(module: object) -> "Network":
     """Wrap a user's network in the `Network` subclass for its framework."""
-    from keepstep.snapshots import parts
+    from keepstep.snapshots import introspection
 
     framework = None
     if type(module) is tuple and len(module) == 2 and callable(module[0]):
         framework = "jax"
     elif callable(module):
-        framework = next(filter(None, (parts.family(p) for _, p in parts.walk(module))), None)
+        framework = next(
+            filter(None, (introspection.family(p) for _, p in introspection.walk(module))), None
+        )
         bound = isinstance(module, functools.partial) and "jax" in sys.modules
         if framework is None and bound:
             framework = "jax"

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from keepstep.manifest.dtypes import Array; from keepstep.runtime.errors import MismatchError
+from keepstep.manifest.dtypes import Array
+from keepstep.runtime.errors import MismatchError
+from keepstep.snapshots.description import Program, UnfaithfulError
 from keepstep.snapshots.examples import Dim, Draw
 from keepstep.snapshots.network import Network, Observation, TraceRequest
-from keepstep.snapshots.schema import Program, UnfaithfulError
 
 # Relative to the largest value. Both sides run the same operators, apart from fusion.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots import trees
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots import nested
 from keepstep.snapshots.arrays import Arrays
-from keepstep.snapshots.schema import TreeNode, UnfaithfulError
+from keepstep.snapshots.description import TreeNode, UnfaithfulError
 
 Axis = tuple[int, int]
 Draw = Callable[[Array], Array]
@@ -39,17 +40,17 @@ class Example:
 
     def __init__(self, arrays: Arrays, names: Sequence[str], args: tuple[object, ...]) -> None:
         self._arrays = arrays
-        self._args = trees.converted(args, arrays)
+        self._args = nested.converted(args, arrays)
         self.paths: list[str] = []
         self.likes: list[Any] = []
         nodes = []
         for name, arg in zip(names, self._args, strict=True):
-            node, leaves = trees.flatten(arg, arrays, name)
+            node, leaves = nested.flatten(arg, arrays, name)
             nodes.append(node)
             self.paths += leaves
             self.likes += leaves.values()
         self._node = TreeNode("dict", keys=tuple(names), children=tuple(nodes))
-        if len(trees.leaves(self._args, arrays.is_array)) != len(self.likes):
+        if len(nested.leaves(self._args, arrays.is_array)) != len(self.likes):
             raise UnfaithfulError(
                 "an input is an object that holds arrays. Pass them in tuples, lists, dicts, named "
                 "tuples or dataclasses"
@@ -68,7 +69,7 @@ class Example:
     def arguments(self, leaves: Sequence[object]) -> tuple[object, ...]:
         """Return the arguments, with their arrays replaced by `leaves`."""
         given = iter(leaves)
-        return tuple(trees.mapped(self._args, self._arrays.is_array, lambda _: next(given)))
+        return tuple(nested.mapped(self._args, self._arrays.is_array, lambda _: next(given)))
 
     def shapes(self, dims: Sequence[Dim]) -> list[tuple[int | str, ...]]:
         """Each array's shape, with names for its free axes."""

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots import parts
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots import introspection
 from keepstep.snapshots.arrays import Arrays
+from keepstep.snapshots.description import Method, Program, TreeNode
 from keepstep.snapshots.examples import Dim, Example
-from keepstep.snapshots.schema import Method, Program, TreeNode
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class TraceRequest:
         return Method(self.name, self.mode, self.example.signature(self.dims), outputs, **where)
 
 
-class Piece(NamedTuple):
+class TracedMethod(NamedTuple):
     """One traced method. The type of `code` depends on the framework."""
 
     method: Method
@@ -82,8 +83,8 @@ class Network(ABC):
 
     def signature(self, name: str) -> inspect.Signature | None:
         """A method's parameters, or `None` if there is no such method."""
-        function = parts.method(self.root, name)
-        return None if function is None else parts.signature(function)
+        function = introspection.method(self.root, name)
+        return None if function is None else introspection.signature(function)
 
     def adapt(self, name: str, example: Example) -> None:  # noqa: B027
         """Inspect a method's example inputs before the method is first run."""
@@ -105,11 +106,11 @@ class Network(ABC):
         """Raise unless a method accepts these arguments. The result has the output's shapes."""
 
     @abstractmethod
-    def trace(self, plan: TraceRequest) -> Piece:
+    def trace(self, plan: TraceRequest) -> TracedMethod:
         """Trace one method."""
 
     @abstractmethod
-    def pack(self, pieces: list[Piece]) -> Program:
+    def pack(self, traces: list[TracedMethod]) -> Program:
         """Combine traced methods into a program."""
 
     @abstractmethod

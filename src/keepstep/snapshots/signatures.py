@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from keepstep.runtime.errors import MismatchError
-from keepstep.snapshots import trees
+from keepstep.snapshots import nested
 from keepstep.snapshots.arrays import Arrays
-from keepstep.snapshots.schema import CALL, Method, TreeNode
+from keepstep.snapshots.description import CALL, Method, TreeNode
 
 
 def show(method: Method) -> str:
@@ -80,16 +80,18 @@ class Call:
                 raise self.error(f"{path} is {_what(obj)}. It was fixed when the network was saved")
         else:
             for key, child, part in self._children(node, obj, path):
-                self._take(child, part, trees.below(path, node.kind, key))
+                self._take(child, part, nested.below(path, node.kind, key))
 
-    def _children(self, node: TreeNode, obj: object, path: str) -> Iterator[tuple[int | str, TreeNode, object]]:
+    def _children(
+        self, node: TreeNode, obj: object, path: str
+    ) -> Iterator[tuple[int | str, TreeNode, object]]:
         if isinstance(obj, tuple | list) and node.kind != "dict":
             by_name = node.kind == "record" and set(getattr(obj, "_fields", ())) == set(node.keys)
             parts = [getattr(obj, str(key)) for key in node.keys] if by_name else list(obj)
             if len(parts) != len(node.keys):
                 raise self.error(f"{path} has {len(parts)} items")
         else:
-            found = obj if isinstance(obj, Mapping) else (trees.parts_of(obj) or ("", None))[1]
+            found = obj if isinstance(obj, Mapping) else (nested.parts_of(obj) or ("", None))[1]
             if found is None:
                 raise self.error(f"{path} is {_what(obj)}")
             if set(found) != set(node.keys):
@@ -110,7 +112,9 @@ class Call:
             except (TypeError, ValueError, RuntimeError):
                 raise self.error(f"{path} is {_what(obj)}") from None
         dtype, shape = self._arrays.dtype(obj), tuple(obj.shape)
-        fits = dtype == node.name or bool(self._accepts_dtype and self._accepts_dtype(dtype, node.name))
+        fits = dtype == node.name or bool(
+            self._accepts_dtype and self._accepts_dtype(dtype, node.name)
+        )
         if not fits or len(shape) != len(node.shape):
             raise self.error(f"{path} is {_show_array(dtype, shape)}")
         for size, wanted in zip(shape, node.shape, strict=True):

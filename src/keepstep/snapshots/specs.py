@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from keepstep.runtime.errors import MismatchError
-from keepstep.snapshots import parts, trees
+from keepstep.snapshots import introspection, nested
+from keepstep.snapshots.description import CALL, INITIAL_STATE, UnfaithfulError
 from keepstep.snapshots.network import Network
-from keepstep.snapshots.schema import CALL, INITIAL_STATE, UnfaithfulError
 
 _BATCH_SIZE = 2
 # The size used for an axis of unknown size, such as a sequence's length.
@@ -44,27 +44,27 @@ def _zeros(network: Network, specs: tuple[object, ...]) -> tuple[object, ...]:
     def batch(spec: Spec) -> object:
         return network.arrays.zeros((_BATCH_SIZE, *spec.shape), spec.dtype)
 
-    return tuple(trees.mapped(specs, _is_spec, batch))
+    return tuple(nested.mapped(specs, _is_spec, batch))
 
 
 def build(network: Network, specs: Any) -> Any:
     """Run a network on zeros, record its specs, and return those of its output."""
     given = tuple(specs) if type(specs) in (list, tuple) else (specs,)
-    if not trees.leaves(given, _is_spec):
+    if not nested.leaves(given, _is_spec):
         raise TypeError(
             "specs must be a list with an item for each argument, made of things that have a "
             f"shape and a dtype, such as arrays. Got {specs!r}."
         )
-    given = trees.mapped(given, _is_spec, _plain)
+    given = nested.mapped(given, _is_spec, _plain)
     args, parameters = _zeros(network, given), network.signature(CALL)
     assert parameters is not None
     recurrent = network.signature(INITIAL_STATE) is not None
-    recurrent = recurrent and parts.takes(parameters, len(args) + 1)
+    recurrent = recurrent and introspection.takes(parameters, len(args) + 1)
     try:
         state = (network.build(INITIAL_STATE, (_BATCH_SIZE,)),) if recurrent else ()
         output = network.build(CALL, args + state)
     except TypeError:
-        if not (recurrent and parts.takes(parameters, len(args))):
+        if not (recurrent and introspection.takes(parameters, len(args))):
             raise
         # Its `*args` signature did not take a state after all.
         recurrent, output = False, network.build(CALL, args)
@@ -75,7 +75,7 @@ def build(network: Network, specs: Any) -> Any:
     def spec_of(leaf: Any) -> Spec | None:
         return None if hasattr(leaf, "log_prob") else Spec(tuple(leaf.shape)[1:], leaf.dtype)
 
-    return trees.mapped(output, lambda obj: _is_spec(obj) or hasattr(obj, "log_prob"), spec_of)
+    return nested.mapped(output, lambda obj: _is_spec(obj) or hasattr(obj, "log_prob"), spec_of)
 
 
 def _record_of(module: object) -> _Record | None:
@@ -83,13 +83,13 @@ def _record_of(module: object) -> _Record | None:
     if id(module) in _records:
         return _records[id(module)]
     signature = _unwrapped(getattr(module, "_input_signature", None))
-    if not isinstance(signature, list | tuple) or not trees.leaves(signature, _is_spec):
+    if not isinstance(signature, list | tuple) or not nested.leaves(signature, _is_spec):
         return None
 
     def without_batch(spec: Any) -> Spec:
         return Spec(_plain(spec).shape[1:], spec.dtype)
 
-    specs = tuple(trees.mapped(signature, _is_spec, without_batch))
+    specs = tuple(nested.mapped(signature, _is_spec, without_batch))
     # A recurrent core's state is its last input. It is dropped, since a network around the core has
     # a different state.
     recurrent = hasattr(module, INITIAL_STATE) and len(specs) > 1
@@ -103,7 +103,7 @@ def _unwrapped(tree: object) -> object:
         return {key: _unwrapped(item) for key, item in tree.items()}
     if not isinstance(tree, list | tuple):
         return tree
-    items = list(map(_unwrapped, tree))
+    items: list[Any] = list(map(_unwrapped, tree))
     if hasattr(tree, "_fields"):
         return type(tree)(*items)
     return items if isinstance(tree, list) else tuple(items)
@@ -114,21 +114,21 @@ def example_inputs(network: Network, given: tuple[object, ...] | None) -> tuple[
     parameters, recurrent = network.signature(CALL), False
     assert parameters is not None
     if given is None:
-        recorded = (_record_of(part) for _, part in parts.walk(network.root))
+        recorded = (_record_of(part) for _, part in introspection.walk(network.root))
         if (record := next(filter(None, recorded), None)) is None:
             raise UnfaithfulError(
                 "its inputs are not known. Pass example_inputs, or call "
                 "keepstep.create_variables(network, specs) first"
             )
         given = _zeros(network, record.specs)
-        recurrent = record.recurrent and parts.takes(parameters, len(given) + 1)
+        recurrent = record.recurrent and introspection.takes(parameters, len(given) + 1)
     if network.signature(INITIAL_STATE) is not None and (recurrent or _lacks_one(network, given)):
-        leaves = trees.leaves(given, _is_spec)
+        leaves = nested.leaves(given, _is_spec)
         size = next((leaf.shape[0] for leaf in leaves if len(leaf.shape)), None)
         if size is not None:
             state = network.probe(INITIAL_STATE, (int(size),))
             arrays = network.arrays
-            return *given, trees.mapped(state, _is_spec, lambda s: arrays.zeros(s.shape, s.dtype))
+            return *given, nested.mapped(state, _is_spec, lambda s: arrays.zeros(s.shape, s.dtype))
     return given
 
 
@@ -136,10 +136,10 @@ def _lacks_one(network: Network, args: tuple[object, ...]) -> bool:
     """Whether a call needs one more argument. It is tried, since `*args` hides the answer."""
     parameters = network.signature(CALL)
     assert parameters is not None
-    if not parts.takes(parameters, len(args) + 1):
+    if not introspection.takes(parameters, len(args) + 1):
         return False
     try:
-        network.probe(CALL, trees.converted(args, network.arrays))
+        network.probe(CALL, nested.converted(args, network.arrays))
     except Exception as error:
         return isinstance(error, TypeError | MismatchError)
     return False

@@ -12,7 +12,7 @@ from keepstep.checkpoint.reader import load_checkpoint
 from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.options import CheckpointOptions, alone
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
-from keepstep.snapshots.schema import CALL, VERSION, Description, Program
+from keepstep.snapshots.description import CALL, VERSION, Description, Program
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.store import write_out
 
@@ -22,7 +22,10 @@ _READ_AS = {"torch": "torch", "jax": "numpy", "tensorflow": "numpy"}
 
 
 def write(
-    path: Location, program: Program, values: Mapping[str, object], options: CheckpointOptions | None
+    path: Location,
+    program: Program,
+    values: Mapping[str, object],
+    options: CheckpointOptions | None,
 ) -> str:
     """Save a program with these weights, and return the absolute path once it is durable."""
     if options is not None and options.format != "keepstep":

@@ -1,11 +1,16 @@
 """Finding the likely reason why a resumed run differs from an uninterrupted one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from keepstep import ResumableLoader, StateAdapter, UnsupportedError, list_objects
-from keepstep.expert import Audit, Capture, attributes_of, digest, listed, registry, remedy
+from keepstep.checks.audit import Audit, remedy
+from keepstep.graph import registry
+from keepstep.graph.attributes import attributes_of
+from keepstep.graph.capture import Capture
+from keepstep.graph.digest import digest
+from keepstep.runtime.errors import listed
 
 UNREPEATABLE = (
     "No checkpoint was involved. Seed every RNG in build, have build create everything "
@@ -115,19 +120,19 @@ def unsaved(audit: Audit) -> list[str]:
 
 
 def explain(
-    with_generators: Difference | None,
-    lost_generators: bool,
+    with_rng_state: Difference | None,
+    lost_rng_state: bool,
     changed: list[Untracked],
     audited: list[str],
 ) -> list[str]:
     """Return the likely causes of an inexact resume.
 
-    `with_generators` is the first difference of another resume in which the global RNG state was
-    restored too. `lost_generators` is whether the checkpoint failed to restore that state.
+    `with_rng_state` is the first difference of another resume in which the global RNG state was
+    restored too. `lost_rng_state` is whether the checkpoint failed to restore that state.
     """
-    if with_generators is None:
+    if with_rng_state is None:
         return [_GLOBAL]
     reasons = [*(entry.advice for entry in changed), *audited]
-    if not reasons and any("param_groups" in path for path in with_generators[1]):
+    if not reasons and any("param_groups" in path for path in with_rng_state[1]):
         reasons.append(_SCHEDULER)
-    return [*(reasons or [_UNKNOWN]), *[_GLOBAL] * lost_generators]
+    return [*(reasons or [_UNKNOWN]), *[_GLOBAL] * lost_rng_state]

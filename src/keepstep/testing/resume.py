@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from keepstep import Checkpoint, RandomState, UnsupportedError
-from keepstep.expert import Audit, alone, digest, listed, seeding
+from keepstep.checks.audit import Audit
+from keepstep.data import seeding
+from keepstep.graph.digest import digest
+from keepstep.options import alone
+from keepstep.runtime.errors import listed
 from keepstep.testing import causes
 
 Built = TypeVar("Built")
@@ -55,14 +59,12 @@ def check_resume(
                 f"Two unbroken runs differ {_where(*found)}\n{causes.UNREPEATABLE}"
             )
         if found := _first_difference(unbroken, trial.resume()):
-            untracked, lost_generators = trial.untracked_changes, trial.lost_generators
-            with_generators = _first_difference(unbroken, trial.resume(generators=True))
+            untracked, lost_rng_state = trial.untracked_changes, trial.lost_rng_state
+            with_rng_state = _first_difference(unbroken, trial.resume(with_rng_state=True))
             if found[0] == save_at:
                 reasons = [causes.INCOMPLETE_LOAD]
             else:
-                reasons = causes.explain(
-                    with_generators, lost_generators, untracked, trial.audited()
-                )
+                reasons = causes.explain(with_rng_state, lost_rng_state, untracked, trial.audited())
             raise AssertionError(
                 f"The run that was resumed after step {save_at} differs from the unbroken one "
                 f"{_where(*found)}\n" + "\n".join(f"Likely cause: {reason}" for reason in reasons)
@@ -79,9 +81,9 @@ class _Trial(Generic[Built]):
     folder: str
 
     def __post_init__(self) -> None:
-        self.lost_generators = False
+        self.lost_rng_state = False
         self.untracked_changes: list[causes.Untracked] = []
-        self._generators: dict[str, Any] = {}
+        self._rng_state: dict[str, Any] = {}
         self._untracked: dict[str, causes.Untracked] = {}
 
     def unbroken(self) -> Trace:
@@ -107,18 +109,18 @@ class _Trial(Generic[Built]):
             checkpoint = _checkpoint_in(built)
             trace = self._run(built, checkpoint, 0, self.save_at)
             checkpoint.write(f"{self.folder}/ckpt", options=alone(None))
-            self._generators = RandomState().state_dict()
+            self._rng_state = RandomState().state_dict()
             self._untracked = causes.untracked(built, self.step, checkpoint)
         return trace
 
-    def resume(self, *, generators: bool = False) -> Trace:
+    def resume(self, *, with_rng_state: bool = False) -> Trace:
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)
             status = checkpoint.restore(f"{self.folder}/ckpt", options=alone(None))
-            self.lost_generators = digest(RandomState().state_dict()) != digest(self._generators)
-            if generators:
-                RandomState().load_state_dict(self._generators)
+            self.lost_rng_state = digest(RandomState().state_dict()) != digest(self._rng_state)
+            if with_rng_state:
+                RandomState().load_state_dict(self._rng_state)
             now = causes.untracked(built, self.step, checkpoint)
             self.untracked_changes = [
                 then for name, then in self._untracked.items() if then.differs_from(now.get(name))

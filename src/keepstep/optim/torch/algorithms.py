@@ -7,8 +7,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from keepstep.optim import rules, schedules
-from keepstep.optim.settings import Hyper, Variant
+from keepstep.optim import schedules, update_rules
+from keepstep.optim.hyperparams import Hyper, Variant
 from keepstep.optim.torch import updates
 from keepstep.optim.torch.base import Optimizer
 from keepstep.optim.torch.groups import Setting
@@ -70,7 +70,7 @@ class Adam(Optimizer):
         0.9
     """
 
-    rule = rules.ADAM
+    rule = update_rules.ADAM
     beta_1, beta_2 = Setting("beta_1"), Setting("beta_2")
     epsilon, amsgrad = Setting("epsilon"), Setting("amsgrad")
 
@@ -92,7 +92,7 @@ class Adam(Optimizer):
         own = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
         super().__init__(params, name, _common(learning_rate, lr, decay, variant) | own)
 
-    def _shortcut(self, factors: rules.Values, dense: list[Update]) -> list[Update]:
+    def _shortcut(self, factors: update_rules.Values, dense: list[Update]) -> list[Update]:
         fusable: list[Update] = []
         others: list[Update] = []
         for update in dense:
@@ -127,7 +127,7 @@ class SGD(Optimizer):
         0.8
     """
 
-    rule = rules.SGD
+    rule = update_rules.SGD
     momentum, nesterov = Setting("momentum"), Setting("nesterov")
 
     @_learning_rate_may_come_first
@@ -166,7 +166,7 @@ class RMSprop(Optimizer):
         0.8
     """
 
-    rule = rules.RMSPROP
+    rule = update_rules.RMSPROP
     rho, momentum = Setting("rho"), Setting("momentum")
     epsilon, centered = Setting("epsilon"), Setting("centered")
 

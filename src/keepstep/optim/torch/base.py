@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, SupportsInt
 import torch
 from torch import Tensor
 
-from keepstep.manifest.dtypes import Array; from keepstep.optim import rules, schedules
-from keepstep.optim.settings import checked, evaluate
-from keepstep.optim.torch import configs, gradients, groups, lists, updates
+from keepstep.manifest.dtypes import Array
+from keepstep.optim import schedules, update_rules
+from keepstep.optim.hyperparams import checked, evaluate
+from keepstep.optim.torch import differentiation, groups, keras_config, lists, updates
 from keepstep.optim.torch.groups import Group, Setting
 from keepstep.optim.torch.updates import Batch, Update
 
@@ -39,7 +40,7 @@ class Optimizer(torch.optim.Optimizer):
         0.01
     """
 
-    rule: ClassVar[rules.Rule]
+    rule: ClassVar[update_rules.Rule]
 
     lr = learning_rate = Setting("learning_rate")
     decay = Setting("decay")
@@ -47,7 +48,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Any, name: str, settings: dict[str, Any]) -> None:
         if settings.get("epsilon", 0.0) is None:
-            settings["epsilon"] = rules.default_epsilon(self.rule, settings["variant"])
+            settings["epsilon"] = update_rules.default_epsilon(self.rule, settings["variant"])
         defaults: Group = {}
         groups.write(defaults, {key: checked(key, value) for key, value in settings.items()})
         self.name, self.binds_late = name, params is None
@@ -86,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         """Add the variables that are in no parameter group yet to the first group."""
         known = {param for group in self.param_groups for param in group["params"]}
         new: dict[Tensor, str | None] = {}
-        for name, param in gradients.named(var_list):
+        for name, param in differentiation.named(var_list):
             if not param.is_leaf:
                 raise ValueError("A variable is the result of an operation. Pass leaf tensors.")
             if param not in known:
@@ -101,7 +102,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def build(self, var_list: Any = None) -> None:
         """Bind these variables and create their slots now. By default, for all trainable ones."""
-        wanted = None if var_list is None else gradients.named(var_list)
+        wanted = None if var_list is None else differentiation.named(var_list)
         self.bind(wanted or [])
         chosen = {param for _, param in wanted or ()}
         for group in self.param_groups:
@@ -125,7 +126,13 @@ class Optimizer(torch.optim.Optimizer):
                     updates.apply_dense(self.rule, settings, factors, update)
         return loss
 
-    def minimize(self, loss: Tensor | Callable[[], Tensor], var_list: Any = None, *, process_group: "ProcessGroup | None" = None) -> Tensor:
+    def minimize(
+        self,
+        loss: Tensor | Callable[[], Tensor],
+        var_list: Any = None,
+        *,
+        process_group: "ProcessGroup | None" = None,
+    ) -> Tensor:
         """Take one step to minimise the sum of a loss, and return the loss. No `.grad` changes.
 
         Args:
@@ -144,7 +151,9 @@ class Optimizer(torch.optim.Optimizer):
         self.apply_gradients(pairs, process_group=process_group)
         return value.detach()
 
-    def apply_gradients(self, grads_and_vars: Iterable[Any], *, process_group: "ProcessGroup | None" = None) -> None:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], *, process_group: "ProcessGroup | None" = None
+    ) -> None:
         """Take one step for these variables alone, binding any that are new.
 
         Args:
@@ -208,12 +217,12 @@ class Optimizer(torch.optim.Optimizer):
     def get_config(self) -> dict[str, Any]:
         """The first group's settings, under Keras's names."""
         settings = groups.read(self.param_groups[0])
-        return {"name": self.name} | {key: configs.stored(settings[key]) for key in self._keys}
+        return {"name": self.name} | {key: keras_config.stored(settings[key]) for key in self._keys}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], params: Any = None) -> Self:
         """Create an optimizer from its config, or from that of Keras's class of the same name."""
-        return cls(params, **configs.arguments(config))
+        return cls(params, **keras_config.arguments(config))
 
     def stored_settings(self, group: int) -> dict[str, Any]:
         """Return a group's hyperparameters as plain data.
@@ -276,15 +285,19 @@ class Optimizer(torch.optim.Optimizer):
         return values
 
     def _differentiate(self, loss: Tensor, var_list: object) -> list[tuple[object, object]]:
-        named = list({pair[1]: pair for pair in gradients.named(var_list)}.values())
-        return list(zip(gradients.of_loss(loss, [p for _, p in named]), named, strict=True))
+        named = list({pair[1]: pair for pair in differentiation.named(var_list)}.values())
+        return list(zip(differentiation.of_loss(loss, [p for _, p in named]), named, strict=True))
 
-    def _gather(self, grads_and_vars: Iterable[Any], process_group: "ProcessGroup | None") -> Gradients:
+    def _gather(
+        self, grads_and_vars: Iterable[Any], process_group: "ProcessGroup | None"
+    ) -> Gradients:
         pairs = list(grads_and_vars)
-        named = gradients.named([variable for _, variable in pairs])
-        grads = gradients.by_parameter((g, p) for (g, _), (_, p) in zip(pairs, named, strict=True))
+        named = differentiation.named([variable for _, variable in pairs])
+        grads = differentiation.by_parameter(
+            (g, p) for (g, _), (_, p) in zip(pairs, named, strict=True)
+        )
         if process_group is not None:
-            grads = gradients.summed(grads, process_group)
+            grads = differentiation.summed(grads, process_group)
         if all(grad is None for grad in grads.values()):
             raise ValueError(
                 f"None of the {len(grads)} variables has a gradient. Check that the loss depends "
@@ -306,7 +319,7 @@ class Optimizer(torch.optim.Optimizer):
                 state[name] = state[name].to(param.device)
         return {name: state[name] for name in initial}
 
-    def _factors(self, group: int, settings: dict[str, Any], count: int) -> rules.Values:
+    def _factors(self, group: int, settings: dict[str, Any], count: int) -> update_rules.Values:
         values = {key: evaluate(settings[key], count) for key in self._keys}
         self._last |= {(group, k): float(v) for k, v in values.items() if callable(settings[k])}
         return self.rule.factors(values, count, _cast)
@@ -344,7 +357,7 @@ class Optimizer(torch.optim.Optimizer):
         switches = {k: settings[k] for k in self._keys if isinstance(settings[k], bool | str)}
         return Batch(switches, factors, dense)
 
-    def _shortcut(self, factors: rules.Values, dense: list[Update]) -> list[Update]:
+    def _shortcut(self, factors: update_rules.Values, dense: list[Update]) -> list[Update]:
         """Apply the updates that have a faster kernel than the rule, and return the others."""
         return dense
 
@@ -363,4 +376,4 @@ def _groups(state_dict: dict[str, Any]) -> list[Group]:
 def _cast(value: Tensor | float, rounded: bool) -> float:
     if isinstance(value, Tensor):
         return float(value.detach())
-    return rules.single(value) if rounded else float(value)
+    return update_rules.single(value) if rounded else float(value)

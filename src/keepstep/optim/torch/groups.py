@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from keepstep.optim import schedules
-from keepstep.optim.settings import checked
+from keepstep.optim.hyperparams import checked
 
 Group = dict[str, Any]
 

@@ -1,12 +1,13 @@
 """Applying a rule to tensors: densely, to some rows, or with PyTorch's fused Adam kernel."""
 
-from collections.abc import Mapping; from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from keepstep.optim.rules import Rule, Values
+from keepstep.optim.update_rules import Rule, Values
 
 # At this step count both of the kernel's bias corrections are exactly 1. With a learning rate that
 # includes the corrections, the kernel then computes Keras's rule, and epsilon needs no rescaling.
@@ -62,9 +63,10 @@ def can_fuse(update: Update) -> bool:
     return param.is_contiguous() or _same_layout(torch.empty_like(param, device="meta"), param)
 
 
-def fused_adam(factors: Values, updates: list[Update], state: Mapping[Tensor, dict[str, Tensor]]) -> None:
-    """Take Adam's step in one kernel. Slots in `state` are converted to their parameter's layout.
-    """
+def fused_adam(
+    factors: Values, updates: list[Update], state: Mapping[Tensor, dict[str, Tensor]]
+) -> None:
+    """Take Adam's step in one kernel. Slots in `state` get their parameter's memory layout."""
     params = [update.param for update in updates]
     columns: dict[str, list[Tensor]] = {name: [] for name in updates[0].slots}
     for param, _, slots in updates:

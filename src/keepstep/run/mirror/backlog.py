@@ -58,7 +58,7 @@ class Backlog:
     @mirrored.setter
     def mirrored(self, entries: list[RunEntry]) -> None:
         self._mirrored = entries
-        self._note_change()
+        self._invalidate()
 
     def start_from(self, local: list[RunEntry], mirrored: list[RunEntry]) -> None:
         """Initialise the backlog after a resume, with the copies that an earlier process left."""
@@ -79,7 +79,7 @@ class Backlog:
         # Otherwise a job that always ends before its first copy is due would never be mirrored.
         if not mirrored:
             self.want_last()
-        self._note_change()
+        self._invalidate()
 
     def add(self, saved: RunEntry) -> None:
         """Record a local save, which replaces any waiting save of the same name."""
@@ -90,7 +90,7 @@ class Backlog:
             self._waiting.pop(save_id, None)
         if was_due:
             self.want_last()
-        self._note_change()
+        self._invalidate()
 
     def _append(self, saved: RunEntry) -> None:
         is_due = self._is_due(saved)
@@ -109,13 +109,13 @@ class Backlog:
             due = [entry for entry in (self._last_finite, self.last) if entry]
             self._due, self._due_at = {entry.save_id for entry in due}, _time(self.last)
             self._waiting.update({entry.save_id: entry for entry in due})
-            self._note_change()
+            self._invalidate()
 
     def wanted(self) -> dict[str, RunEntry]:
         """Return the checkpoints to copy by save id, oldest first, each with the pins it needs."""
         version, (known, wanted) = self._version, self._wanted
         if known != version:
-            wanted = self._work_out_wanted()
+            wanted = self._compute_wanted()
             self._wanted = version, wanted
         return wanted
 
@@ -147,7 +147,7 @@ class Backlog:
         """Record that no copy is in progress."""
         self._copying = None
 
-    def note_arrival(self, entry: RunEntry, replaced: RunEntry | None) -> None:
+    def record_arrival(self, entry: RunEntry, replaced: RunEntry | None) -> None:
         """Record that a checkpoint has reached the mirror, where it may be pruned at any time."""
         mirrored = list(self._mirrored)
         if replaced is not None:
@@ -159,16 +159,16 @@ class Backlog:
         if self._last_finite is not None and self._last_finite.save_id == entry.save_id:
             self._last_finite = None
 
-    def note_loss(self, entry: RunEntry) -> None:
+    def record_loss(self, entry: RunEntry) -> None:
         """Give up on a damaged or missing checkpoint. The next save becomes due instead."""
         self._lost = self._lost | {entry.save_id}
-        self._note_change()
+        self._invalidate()
 
     def clear(self) -> None:
         """Drop all waiting checkpoints."""
         self.last = self._last_finite = None
         self._waiting, self._unmirrored = {}, {}
-        self._note_change()
+        self._invalidate()
 
     def status(self, error: str | None) -> MirrorStatus:
         """How far the mirror is behind."""
@@ -185,7 +185,7 @@ class Backlog:
             error,
         )
 
-    def _work_out_wanted(self) -> dict[str, RunEntry]:
+    def _compute_wanted(self) -> dict[str, RunEntry]:
         mirrored = self._mirrored
         settled = self._lost | {entry.save_id for entry in mirrored}
         waiting = [entry for entry in list(self._waiting.values()) if entry.save_id not in settled]
@@ -197,7 +197,7 @@ class Backlog:
             if entry.save_id not in settled and (verdict.is_kept or entry.save_id in self._due)
         }
 
-    def _note_change(self) -> None:
+    def _invalidate(self) -> None:
         self._version = next(self._versions)
 
     def _is_due(self, saved: RunEntry) -> bool:

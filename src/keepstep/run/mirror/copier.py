@@ -17,8 +17,8 @@ from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import folders
 from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.ranks.world import Disk
 from keepstep.run.attempt import Attempt
 from keepstep.run.mirror.backlog import Backlog
 from keepstep.run.mirror.disks import Disks
@@ -92,14 +92,14 @@ class Copier:
         others = self._others.without({entry.path for entry in own})
         return replace(others, entries=[*others.entries, *own])
 
-    def note_resume(self, local: list[RunEntry], listing: Listing) -> None:
+    def record_resume(self, local: list[RunEntry], listing: Listing) -> None:
         """Queue the local checkpoints that the mirror lacks. `listing` is the mirror's."""
         self._is_stale = True
         self._leave_other_runs()
         own = [entry for entry in local if lineage.belongs_to(self._attempt.lineage, entry)]
-        self._backlog.start_from(own, self._take_in(listing))
+        self._backlog.start_from(own, self._split_listing(listing))
 
-    def note_save(self, saved: RunEntry) -> None:
+    def record_save(self, saved: RunEntry) -> None:
         """Record a local save."""
         self._has_saved = self._is_stale = True
         self._kept = set()
@@ -181,7 +181,7 @@ class Copier:
         tier, self._is_stale = self._tier, False
         try:
             listing = tier.scan_for_save()
-            self._backlog.mirrored = self._take_in(listing)
+            self._backlog.mirrored = self._split_listing(listing)
             tier.sweep(listing)
         except BaseException:
             self._is_stale = True
@@ -190,7 +190,7 @@ class Copier:
         for entry in listing.entries:
             self._by_step.setdefault(step_of(entry), []).append(entry)
 
-    def _take_in(self, listing: Listing) -> list[RunEntry]:
+    def _split_listing(self, listing: Listing) -> list[RunEntry]:
         """Return the run's valid checkpoints in a listing, and store the rest in `_others`."""
         own = [entry for entry in listing.own if lineage.belongs_to(self._attempt.lineage, entry)]
         decisions = listing.decisions or self._others.decisions
@@ -235,7 +235,7 @@ class Copier:
         is_own = lineage.supersedes(self._attempt.lineage, now)
         was_saved_again = is_own and now.save_id != entry.save_id
         is_still_wanted = not was_saved_again and entry.save_id in self._backlog.wanted()
-        self._backlog.note_loss(entry)
+        self._backlog.record_loss(entry)
         if isinstance(error, CorruptError):
             self._local.note_damage(entry, str(error))
         if is_still_wanted or isinstance(error, CorruptError):
@@ -255,7 +255,7 @@ class Copier:
         self._send_history()
         alike = [other for other in self._by_step.get(step_of(copy), ()) if other.path != path]
         self._by_step[step_of(copy)], backlog.copy_seconds = [*alike, copy], seconds
-        backlog.note_arrival(copy, there)
+        backlog.record_arrival(copy, there)
         log.info(
             f"Mirrored {entry.path} to {path}: {log.byte_count(written)} in {seconds:.2f} s; "
             f"{backlog.status(None)}"

@@ -14,9 +14,8 @@ from keepstep.catalog.listing import Listing
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import names
 from keepstep.manifest.schema import Lineage
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
-from keepstep.ranks.world import World
+from keepstep.ranks.world import Disk, World
 from keepstep.run.tier import Tier
 from keepstep.runtime import log
 from keepstep.runtime.errors import listed
@@ -77,7 +76,7 @@ class Disks:
         return [entry for entry in valid if self._has_manifest(entry, restored)]
 
     def report_lost_parts(self, own: Lineage, restored: RunEntry) -> None:
-        """Log the run's newer checkpoints that could not be restored because a disk is missing."""
+        """Log the run's newer checkpoints that cannot be restored because a disk is missing."""
         lost = [
             entry.name
             for entry in self.holdings.entries
@@ -88,8 +87,8 @@ class Disks:
         ]
         if lost and self._world.rank == 0:
             log.notice(
-                f"Continuing from {restored.name}, since parts of {listed(lost)} were on disks that "
-                "this job does not have, and had not reached the mirror"
+                f"Continuing from {restored.name}, since parts of {listed(lost)} were on disks "
+                "that this job does not have, and had not reached the mirror"
             )
 
     def _has_manifest(self, entry: RunEntry, restored: RunEntry | None) -> bool:

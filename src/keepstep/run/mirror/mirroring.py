@@ -27,9 +27,9 @@ from keepstep.ranks.world import World
 from keepstep.run.arguments import save_policies
 from keepstep.run.attempt import Attempt
 from keepstep.run.mirror.backlog import Backlog
+from keepstep.run.mirror.config import Mirror, mirror_tier
 from keepstep.run.mirror.copier import CONTENTION, Choice, Copier, Interruptible
 from keepstep.run.mirror.disks import Disks
-from keepstep.run.mirror.settings import Mirror, mirror_tier
 from keepstep.runtime import log
 from keepstep.runtime.errors import KeepstepError
 from keepstep.runtime.warnings import KeepstepWarning, current_scope, warn
@@ -38,14 +38,14 @@ from keepstep.storage import outages
 from keepstep.storage.local import LocalStore
 
 # A background pass retries for ever, so each scan of a bucket can give up quickly.
-_LOOK_SECONDS = 5.0
+_SCAN_SECONDS = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
 # A rank that is exiting with an error waits at most this long for the other ranks, which may be
 # stuck in a collective without it.
 _FAILING_TIMEOUT = 15.0
 
 
-class _News(NamedTuple):
+class _Report(NamedTuple):
     """The mirror's state as rank 0 reports it.
 
     Both the saving thread and the mirror's thread receive reports, so each has a sequence number.
@@ -78,7 +78,7 @@ class Mirroring:
         self._retry_seconds = (self.tier.options or self._options).retry_seconds
         self._is_mounted = isinstance(self.tier.store, LocalStore)
         self._world, self._channel, self._process = World(), "", os.getpid()
-        self._numbers, self._news = itertools.count(1), _News()
+        self._numbers, self._report = itertools.count(1), _Report()
         self._last_saved: RunEntry | None = None
         self._error: str | None = None
         self._asked = self._passes = 0
@@ -92,7 +92,7 @@ class Mirroring:
     @property
     def status(self) -> MirrorStatus:
         """How far the mirror is behind."""
-        return self.backlog.status(self._error) if self._world.rank == 0 else self._news.status
+        return self.backlog.status(self._error) if self._world.rank == 0 else self._report.status
 
     @property
     def has_begun(self) -> bool:
@@ -118,16 +118,18 @@ class Mirroring:
             )
             raise
 
-    def note_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
+    def record_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
         """On all ranks: record a save. Returns the save ids not to prune yet, and the status."""
         self._last_saved = saved
-        return self._update(rendezvous, lambda: self._copier.note_save(saved)), self._news.status
+        return self._update(
+            rendezvous, lambda: self._copier.record_save(saved)
+        ), self._report.status
 
-    def note_resume(self, local: list[RunEntry]) -> None:
+    def record_resume(self, local: list[RunEntry]) -> None:
         """On all ranks, after a scan: queue the valid local checkpoints that the mirror lacks."""
         listing = self.tier.with_damage(self.tier.shared)
         with job.meet(self._options) as rendezvous:
-            self._update(rendezvous, lambda: self._copier.note_resume(local, listing))
+            self._update(rendezvous, lambda: self._copier.record_resume(local, listing))
 
     def keep(self, entry: RunEntry) -> None:
         """Protect one of the mirror's checkpoints from pruning, as it is about to be restored."""
@@ -148,7 +150,7 @@ class Mirroring:
             with self._warnings.active(), self._working:
                 self._serve()
                 self._is_closing = False
-                if self._news.is_waiting or self._news.status.saves_behind:
+                if self._report.is_waiting or self._report.status.saves_behind:
                     self._last_pass()
         finally:
             self._is_closing = self._is_urgent = False
@@ -165,26 +167,26 @@ class Mirroring:
         def on_first_rank() -> tuple[str, list[str], Sequence[object]]:
             change()
             needed = list(self.backlog.needed())
-            return self._channel or job.take_channel(), needed, self._tell()
+            return self._channel or job.take_channel(), needed, self._new_report()
 
-        self._channel, needed, news = rendezvous.decide("offering to the mirror", on_first_rank)
+        self._channel, needed, report = rendezvous.decide("offering to the mirror", on_first_rank)
         if self._world.size != rendezvous.size:
             self._world = job.world_of(self._options)
-        if self._hear(news).is_waiting:
+        if self._receive(report).is_waiting:
             self._asked += 1
             # If no thread can be started, `finish` runs the pass.
             with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(self._serve, ())
         return set(needed)
 
-    def _tell(self) -> tuple[int, tuple[object, ...], bool]:
+    def _new_report(self) -> tuple[int, tuple[object, ...], bool]:
         backlog = self.backlog
         return next(self._numbers), astuple(backlog.status(self._error)), bool(backlog.wanted())
 
-    def _hear(self, sent: Sequence[Any]) -> _News:
-        news = _News(sent[0], MirrorStatus(*sent[1]), sent[2])
-        self._news = max(self._news, news, key=lambda one: one.number)
-        return news
+    def _receive(self, sent: Sequence[Any]) -> _Report:
+        report = _Report(sent[0], MirrorStatus(*sent[1]), sent[2])
+        self._report = max(self._report, report, key=lambda one: one.number)
+        return report
 
     def _serve(self) -> None:
         """Run the requested passes, unless another thread is already running them."""
@@ -203,7 +205,7 @@ class Mirroring:
         while True:
             rendezvous = job.meet(self._options, self._world, self._channel)
             try:
-                if not self._copy_next(rendezvous, _LOOK_SECONDS, may_stop=True):
+                if not self._copy_next(rendezvous, _SCAN_SECONDS, may_stop=True):
                     return
                 pause = _FIRST_PAUSE
             except InterruptedError:
@@ -213,7 +215,7 @@ class Mirroring:
                 # so it is reported only if it repeats.
                 is_contended = isinstance(error, OSError) and error.errno in CONTENTION
                 if not is_contended or pause > _FIRST_PAUSE:
-                    self._note_failure(error)
+                    self._report_failure(error)
                 if rendezvous.scattered and self._is_closing:
                     self._passes = self._asked
                     return
@@ -240,7 +242,7 @@ class Mirroring:
                     error.add_note(self._not_arrived())
                     raise
                 retries.pause()
-        if self._news.status.saves_behind:
+        if self._report.status.saves_behind:
             raise OSError(errno.EIO, f"It is damaged or gone. {self._not_arrived()}")
 
     def _tries_again(
@@ -262,17 +264,17 @@ class Mirroring:
 
         def choose(closing: list[bool]) -> Answer:
             if may_stop and any(closing) and (self._error or self._is_urgent):
-                return Answer((None, self._tell()))
+                return Answer((None, self._new_report()))
             with outages.at_most(patience):
-                return Answer((self._copier.choose(newest=self._is_urgent), self._tell()))
+                return Answer((self._copier.choose(newest=self._is_urgent), self._new_report()))
 
         def is_overtaken() -> bool:
             last = self._last_saved
             return may_stop and self._is_urgent and last is not None and choice[1] != last.save_id
 
         with rendezvous:
-            (choice, news), _ = rendezvous.round("mirroring", self._is_closing, choose)
-            self._hear(news)
+            (choice, report), _ = rendezvous.round("mirroring", self._is_closing, choose)
+            self._receive(report)
             if choice is not None:
                 self._copier.copy(rendezvous, Choice(*choice), Interruptible(is_overtaken))
         if choice is not None and self._error is not None:
@@ -280,7 +282,7 @@ class Mirroring:
             log.info(f"The mirror {self.tier.path} works again")
         return choice is not None
 
-    def _note_failure(self, error: Exception) -> None:
+    def _report_failure(self, error: Exception) -> None:
         is_new, self._error = self._error is None, str(error) or repr(error)
         if is_new and self._world.rank == 0:
             message = (

@@ -1,10 +1,13 @@
 """JAX's arrays, typed random keys among them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots.arrays import Arrays
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots.arrays import Arrays
 
 # The dtype of a key array is stored as this prefix and the name of its PRNG implementation.
 KEY = "key:"
@@ -30,8 +33,13 @@ def stored(array: jax.Array) -> tuple[Array, str]:
 def restored(values: Array, dtype: str) -> jax.Array:
     """The reverse of `stored`."""
     if dtype.startswith(KEY):
-        return jax.random.wrap_key_data(values, impl=dtype.removeprefix(KEY))
+        return _as_key(values, dtype.removeprefix(KEY))
     return jnp.asarray(values)
+
+
+def _as_key(data: Array, impl: Any) -> jax.Array:
+    key: jax.Array = jax.random.wrap_key_data(jnp.asarray(data), impl=impl)
+    return key
 
 
 class JaxArrays(Arrays):
@@ -55,7 +63,7 @@ class JaxArrays(Arrays):
 
     def from_host(self, values: Array, like: jax.Array) -> jax.Array:
         if is_key(like):
-            return jax.random.wrap_key_data(values, impl=jax.random.key_impl(like))
+            return _as_key(values, jax.random.key_impl(like))
         return jnp.asarray(np.asarray(values, like.dtype))
 
 

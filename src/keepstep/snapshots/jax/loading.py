@@ -8,9 +8,9 @@ import jax
 import jax.export
 
 from keepstep.runtime.errors import MismatchError, UnsupportedError
-from keepstep.snapshots import signatures, trees
+from keepstep.snapshots import nested, signatures
+from keepstep.snapshots.description import CALL, Program
 from keepstep.snapshots.jax.arrays import ARRAYS, restored
-from keepstep.snapshots.schema import CALL, Program
 
 
 class _Code:
@@ -19,7 +19,9 @@ class _Code:
     def __init__(self, program: Program) -> None:
         self.weights = program.description.weights
         self.methods = {method.name: method for method in program.description.methods}
-        self.builders = {name: trees.builder(m.outputs, ARRAYS) for name, m in self.methods.items()}
+        self.builders = {
+            name: nested.builder(m.outputs, ARRAYS) for name, m in self.methods.items()
+        }
         self.functions = {
             name: jax.jit(jax.export.deserialize(bytearray(program.files[method.file])).call)
             for name, method in self.methods.items()

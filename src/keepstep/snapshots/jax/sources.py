@@ -12,10 +12,10 @@ import numpy as np
 
 from keepstep.adapters.jax import private
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.snapshots import parts
+from keepstep.snapshots import introspection
+from keepstep.snapshots.description import CALL, Role
 from keepstep.snapshots.jax.arrays import is_inexact
 from keepstep.snapshots.jax.loading import Snapshot
-from keepstep.snapshots.schema import CALL, Role
 
 
 def _is_array(leaf: object) -> bool:
@@ -42,11 +42,13 @@ class Traceable(ABC):
 
     def signature(self, name: str) -> inspect.Signature | None:
         """As `Network.signature`."""
-        function = parts.method(self.root, name)
-        return None if function is None else parts.signature(function)
+        function = introspection.method(self.root, name)
+        return None if function is None else introspection.signature(function)
 
     @abstractmethod
-    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
+    def call(
+        self, name: str, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[object, list[int]]:
         """A method's output, and the positions of the weights that it changed."""
 
 
@@ -61,7 +63,7 @@ class TreeSource(Traceable):
         self._paths = [path for path, leaf in pairs if _is_array(leaf)]
         self.values = [jax.numpy.asarray(leaf) for _, leaf in pairs if _is_array(leaf)]
         names = (jax.tree_util.keystr(path, simple=True, separator=".") for path in self._paths)
-        self.names = parts.distinct([name or "params" for name in names])
+        self.names = introspection.distinct([name or "params" for name in names])
         self.roles = ["trainable" if is_inexact(value) else "state" for value in self.values]
         self.static = self._structure, self._others
         if isinstance(tree, Snapshot):
@@ -76,8 +78,10 @@ class TreeSource(Traceable):
         leaves = [self._others[i] if i in self._others else next(given) for i in range(count)]
         return self._structure.unflatten(leaves)
 
-    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
-        return parts.method(self._tree(values), name)(*args), []
+    def call(
+        self, name: str, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[object, list[int]]:
+        return introspection.method(self._tree(values), name)(*args), []
 
 
 class FunctionSource(TreeSource):
@@ -96,8 +100,10 @@ class FunctionSource(TreeSource):
         first_is_named = bool(listed) and listed[0].kind < inspect.Parameter.VAR_POSITIONAL
         return full.replace(parameters=listed[first_is_named:])
 
-    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
-        return parts.method(self.root, name)(self._tree(values), *args), []
+    def call(
+        self, name: str, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[object, list[int]]:
+        return introspection.method(self.root, name)(self._tree(values), *args), []
 
 
 class LinenSource(FunctionSource):
@@ -106,9 +112,11 @@ class LinenSource(FunctionSource):
     def signature(self, name: str) -> inspect.Signature | None:
         return Traceable.signature(self, name)
 
-    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
+    def call(
+        self, name: str, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[object, list[int]]:
         def method(bound: object, *args: object) -> object:
-            return parts.method(bound, name)(*args)
+            return introspection.method(bound, name)(*args)
 
         return self.root.apply(self._tree(values), *args, method=method), []
 
@@ -127,9 +135,11 @@ class NnxSource(TreeSource):
         kinds = [private.nnx_kind(v) for v in held for x in jax.tree.leaves(v) if _is_array(x)]
         self._only([issubclass(kind, nnx.Param) for kind in kinds])
 
-    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
+    def call(
+        self, name: str, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[object, list[int]]:
         module = self._nnx.merge(self._graph, self._tree(values))
-        output = parts.method(module, name)(*args)
+        output = introspection.method(module, name)(*args)
         after = filter(_is_array, jax.tree.leaves(self._nnx.state(module)))
         pairs = enumerate(zip(after, values, strict=False))
         return output, [index for index, (new, old) in pairs if new is not old]
@@ -139,14 +149,16 @@ class KerasTraceable(Traceable):
     """Keras 3 layers, on the JAX backend."""
 
     def __init__(self, root: object) -> None:
-        from keepstep.snapshots import keras
+        from keepstep.snapshots import keras_layers
 
-        self._layers = layers = keras.KerasTraceable(root)
+        self._layers = layers = keras_layers.KerasTraceable(root)
         self.root = self.static = root
         self.names, self.roles = layers.names, layers.roles
         self.values = [variable.value for variable in layers.variables]
 
-    def call(self, name: str, values: Sequence[jax.Array], args: Sequence[object]) -> tuple[object, list[int]]:
+    def call(
+        self, name: str, values: Sequence[jax.Array], args: Sequence[object]
+    ) -> tuple[object, list[int]]:
         output, written = self._layers.call(name, values, args)
         return output, list(written)
 
@@ -170,7 +182,9 @@ def source_for(module: Any) -> Traceable:
         return (LinenSource if linen else FunctionSource)(function, params)
     if _is_instance(module, "flax.nnx", "Module"):
         return NnxSource(module)
-    if "keras" in (parts.family(part) for _, part in parts.walk(module, parts.family)):
+    if "keras" in (
+        introspection.family(part) for _, part in introspection.walk(module, introspection.family)
+    ):
         return KerasTraceable(module)
     if jax.tree.leaves(module) and jax.tree.leaves(module)[0] is module:
         raise UnsupportedError(

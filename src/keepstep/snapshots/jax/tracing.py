@@ -8,13 +8,13 @@ import jax
 import jax.export
 
 from keepstep.runtime.errors import listed
-from keepstep.snapshots import parts, trees
+from keepstep.snapshots import introspection, nested
+from keepstep.snapshots.description import CALL, VERSION, Description, Program, TreeNode, Weight
 from keepstep.snapshots.examples import Dim, Example, SizeExample
 from keepstep.snapshots.jax import loading
 from keepstep.snapshots.jax.arrays import ARRAYS, is_inexact, stored
 from keepstep.snapshots.jax.sources import KerasTraceable, source_for
-from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
-from keepstep.snapshots.schema import CALL, VERSION, Description, Program, TreeNode, Weight
+from keepstep.snapshots.network import Network, Observation, TracedMethod, TraceRequest, cotangent
 
 _Shape: Any = jax.ShapeDtypeStruct
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -38,14 +38,16 @@ class JaxNetwork(Network):
         source = self._source
         return [source.static, source.roles, [(v.shape, v.dtype) for v in source.values]]
 
-    def _call(self, name: str, values: list[jax.Array], args: tuple[object, ...]) -> tuple[object, list[int]]:
-        leaves = trees.leaves(args, ARRAYS.is_array)
+    def _call(
+        self, name: str, values: list[jax.Array], args: tuple[object, ...]
+    ) -> tuple[object, list[int]]:
+        leaves = nested.leaves(args, ARRAYS.is_array)
         if name not in self._single or not leaves:
             return self._source.call(name, values, args)
 
         def one(*single: jax.Array) -> object:
             given = iter(single)
-            inputs = trees.mapped(args, ARRAYS.is_array, lambda _: next(given))
+            inputs = nested.mapped(args, ARRAYS.is_array, lambda _: next(given))
             return self._source.call(name, values, inputs)[0]
 
         return jax.vmap(one, [0 if leaf.ndim else None for leaf in leaves])(*leaves), []
@@ -63,7 +65,7 @@ class JaxNetwork(Network):
 
     def build(self, name: str, args: tuple[object, ...]) -> object:
         if isinstance(self._source, KerasTraceable):
-            return parts.method(self.root, name)(*args)
+            return introspection.method(self.root, name)(*args)
         if name == CALL:
             self.adapt(name, Example(ARRAYS, list(map(str, range(len(args)))), args))
         return self._call(name, self._source.values, args)[0]
@@ -73,19 +75,19 @@ class JaxNetwork(Network):
 
         def run(values: list[jax.Array], leaves: list[jax.Array]) -> None:
             given = iter(leaves)
-            inputs = trees.mapped(args, ARRAYS.is_array, lambda _: next(given))
+            inputs = nested.mapped(args, ARRAYS.is_array, lambda _: next(given))
             output, _ = self._call(name, values, inputs)
-            outputs.append(trees.mapped(output, ARRAYS.is_array, _shape_of))
+            outputs.append(nested.mapped(output, ARRAYS.is_array, _shape_of))
 
-        jax.eval_shape(run, self._source.values, trees.leaves(args, ARRAYS.is_array))
+        jax.eval_shape(run, self._source.values, nested.leaves(args, ARRAYS.is_array))
         return outputs[0]
 
-    def trace(self, plan: TraceRequest) -> Piece:
+    def trace(self, plan: TraceRequest) -> TracedMethod:
         seen: list[tuple[TreeNode, list[int]]] = []
 
         def flat(values: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
             output, changed = self._call(plan.name, values, plan.example.arguments(leaves))
-            outputs, arrays = trees.flatten(output, ARRAYS)
+            outputs, arrays = nested.flatten(output, ARRAYS)
             seen.append((outputs, changed))
             return list(arrays.values())
 
@@ -101,16 +103,16 @@ class JaxNetwork(Network):
                 f"{listed([self._source.names[index] for index in changed])} will not change at "
                 "each call as they do now. Put the network into evaluation mode before saving it"
             )
-        return Piece(plan.method(outputs, file=f"{plan.name}.exported"), file)
+        return TracedMethod(plan.method(outputs, file=f"{plan.name}.exported"), file)
 
-    def pack(self, pieces: list[Piece]) -> Program:
+    def pack(self, traces: list[TracedMethod]) -> Program:
         source = self._source
         weights = tuple(
             Weight((name,), role, stored(value)[1])
             for name, role, value in zip(source.names, source.roles, source.values, strict=True)
         )
-        description = Description(VERSION, "jax", weights, tuple(p.method for p in pieces))
-        return Program(description, {piece.method.file: piece.code for piece in pieces})
+        description = Description(VERSION, "jax", weights, tuple(p.method for p in traces))
+        return Program(description, {trace.method.file: trace.code for trace in traces})
 
     def values(self, program: Program) -> dict[str, object]:
         pairs = zip(program.description.weights, self._source.values, strict=True)
@@ -140,13 +142,15 @@ class JaxNetwork(Network):
         constants: dict[str, object] = {}
 
         def outputs(arrays: list[jax.Array]) -> dict[str, jax.Array]:
-            node, found = trees.flatten(
+            node, found = nested.flatten(
                 run(arrays[:count], plan.example.arguments(arrays[count:])), ARRAYS
             )
-            constants.update(trees.constants(node))
+            constants.update(nested.constants(node))
             return found
 
-        def loss(arrays: list[jax.Array], chosen: dict[int, jax.Array]) -> tuple[jax.Array | float, dict[str, jax.Array]]:
+        def loss(
+            arrays: list[jax.Array], chosen: dict[int, jax.Array]
+        ) -> tuple[jax.Array | float, dict[str, jax.Array]]:
             found = outputs([chosen.get(index, array) for index, array in enumerate(arrays)])
             ends = [(i, found[path]) for i, path in enumerate(sorted(found))]
             terms = [(y.real * cotangent(i, y.shape)).sum() for i, y in ends if is_inexact(y)]

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots.arrays import Arrays
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.tensorflow import private
 
 

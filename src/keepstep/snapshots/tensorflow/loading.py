@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.snapshots import signatures, trees
-from keepstep.snapshots.schema import CALL, Method, Program, TreeNode
+from keepstep.snapshots import nested, signatures
+from keepstep.snapshots.description import CALL, Method, Program, TreeNode
 from keepstep.snapshots.tensorflow import operations
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
@@ -66,7 +66,7 @@ class Snapshot(tf.Module):  # type: ignore[misc]
 def arguments(inputs: TreeNode, leaves: list[object]) -> list[object]:
     """Build the arguments of the SavedModel's function, which takes only those with arrays."""
     given = iter(leaves)
-    return [trees.builder(node, ARRAYS)(given) for node in inputs.children if trees.count(node)]
+    return [nested.builder(node, ARRAYS)(given) for node in inputs.children if nested.count(node)]
 
 
 def load(program: Program, values: dict[str, Any]) -> Snapshot:

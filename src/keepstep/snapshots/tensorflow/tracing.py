@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow.private import has_own_state
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots import parts, trees
-from keepstep.snapshots.examples import SizeExample
-from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
-from keepstep.snapshots.schema import (
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots import introspection, nested
+from keepstep.snapshots.description import (
     VERSION,
     Description,
     Program,
@@ -21,6 +20,8 @@ from keepstep.snapshots.schema import (
     UnfaithfulError,
     Weight,
 )
+from keepstep.snapshots.examples import SizeExample
+from keepstep.snapshots.network import Network, Observation, TracedMethod, TraceRequest, cotangent
 from keepstep.snapshots.tensorflow import loading, operations, private
 from keepstep.snapshots.tensorflow.arrays import ARRAYS
 
@@ -30,8 +31,8 @@ _RANDOM = ("Random", "Multinomial", "TruncatedNormal", "Sampler")
 
 def _refuse_variable(_: object, **arguments: object) -> NoReturn:
     raise UnfaithfulError(
-        f"it is not built, as calling it creates the variable {arguments.get('name')!r}. Call it, or "
-        "keepstep.create_variables, first"
+        f"it is not built, as calling it creates the variable {arguments.get('name')!r}. Call it, "
+        "or keepstep.create_variables, first"
     )
 
 
@@ -60,7 +61,7 @@ class TensorFlowNetwork(Network):
         """The modules' trainable variables in their order, and all of them."""
         trainable: list[Any] = []
         every: list[Any] = []
-        for _, module in parts.walk(self.root, parts.family):
+        for _, module in introspection.walk(self.root, introspection.family):
             # Sonnet and Keras refuse to list the variables of a module that has none yet.
             with contextlib.suppress(ValueError, AttributeError):
                 every += map(_unwrapped, module.variables)
@@ -71,32 +72,35 @@ class TensorFlowNetwork(Network):
         return [self.root, *([id(v) for v in found] for found in self._variables())]
 
     def build(self, name: str, args: tuple[object, ...]) -> object:
-        return parts.method(self.root, name)(*args)
+        return introspection.method(self.root, name)(*args)
 
     def _function(
-        self, name: str, arguments: Callable[[list[Any]], tuple[object, ...]], specs: Sequence[object]
+        self,
+        name: str,
+        arguments: Callable[[list[Any]], tuple[object, ...]],
+        specs: Sequence[object],
     ) -> tuple[Any, Any]:
         """Trace a method over a flat list of tensors. Returns the graph and its symbolic output."""
-        method, seen = parts.method(self.root, name), []
+        method, seen = introspection.method(self.root, name), []
         # Autograph turns a branch on a tensor into a part of the graph.
         converted = tf.autograph.to_graph(_apply)
 
         def flat(*leaves: object) -> object:
             with tf.variable_creator_scope(_refuse_variable):
                 seen.append(converted(method, arguments(list(leaves))))
-            node, found = trees.flatten(seen[-1], ARRAYS)
-            return trees.builder(node, ARRAYS)(iter(found.values()))
+            node, found = nested.flatten(seen[-1], ARRAYS)
+            return nested.builder(node, ARRAYS)(iter(found.values()))
 
         return tf.function(flat, autograph=False).get_concrete_function(*specs), seen[-1]
 
     def probe(self, name: str, args: tuple[object, ...]) -> object:
         def arguments(leaves: list[Any]) -> Any:
-            return trees.mapped(args, ARRAYS.is_array, lambda _: leaves.pop(0))
+            return nested.mapped(args, ARRAYS.is_array, lambda _: leaves.pop(0))
 
-        specs = list(map(_spec_of, trees.leaves(args, ARRAYS.is_array)))
-        return trees.mapped(self._function(name, arguments, specs)[1], ARRAYS.is_array, _spec_of)
+        specs = list(map(_spec_of, nested.leaves(args, ARRAYS.is_array)))
+        return nested.mapped(self._function(name, arguments, specs)[1], ARRAYS.is_array, _spec_of)
 
-    def trace(self, plan: TraceRequest) -> Piece:
+    def trace(self, plan: TraceRequest) -> TracedMethod:
         specs = [
             tf.TensorSpec([None if isinstance(size, str) else size for size in shape], like.dtype)
             for shape, like in zip(plan.example.shapes(plan.dims), plan.example.likes, strict=True)
@@ -107,11 +111,11 @@ class TensorFlowNetwork(Network):
                 f"it uses the operator {refused[0]}, which is not among those that a snapshot may "
                 "run. Keep Python functions, printing and files out of the network"
             )
-        return Piece(plan.method(TreeNode("array"), file=loading.GRAPH), (function, specs))
+        return TracedMethod(plan.method(TreeNode("array"), file=loading.GRAPH), (function, specs))
 
-    def pack(self, pieces: list[Piece]) -> Program:
+    def pack(self, traces: list[TracedMethod]) -> Program:
         trainable, every = self._variables()
-        captured = [v for piece in pieces for v in piece.code[0].variables]
+        captured = [v for trace in traces for v in trace.code[0].variables]
         known = set(map(id, every))
         trainable += [v for v in captured if v.trainable and id(v) not in known]
         trained = {id(v): v for v in trainable}
@@ -119,19 +123,19 @@ class TensorFlowNetwork(Network):
         holder.variables = list((trained | {id(v): v for v in every + captured}).values())
         holder.trainable_variables = list(trained.values())
         holder.resources = self._resources()
-        for piece in pieces:
-            setattr(holder, piece.method.name, _structured(piece))
+        for trace in traces:
+            setattr(holder, trace.method.name, _structured(trace))
         with tempfile.TemporaryDirectory(prefix="keepstep-") as folder:
             tf.saved_model.save(holder, folder, signatures={})
             files = _read(folder, loading.GRAPH) | _read(folder, f"{loading.ASSETS}/*")
-        names = parts.distinct([v.name.removesuffix(":0") for v in holder.variables])
+        names = introspection.distinct([v.name.removesuffix(":0") for v in holder.variables])
         weights = tuple(
             Weight((name,), "trainable" if id(v) in trained else "state", v.dtype.name)
             for name, v in zip(names, holder.variables, strict=True)
         )
-        outputs = tf.nest.flatten([piece.code[0].structured_outputs for piece in pieces])
+        outputs = tf.nest.flatten([trace.code[0].structured_outputs for trace in traces])
         distributions = any("tensorflow_probability" in type(o).__module__ for o in outputs)
-        methods = tuple(piece.method for piece in pieces)
+        methods = tuple(trace.method for trace in traces)
         description = Description(VERSION, "tensorflow", weights, methods, "", {}, distributions)
         return Program(description, files, live=holder)
 
@@ -139,7 +143,7 @@ class TensorFlowNetwork(Network):
         """Return the modules' lookup tables. Only static tables with an initialiser are allowed."""
         found = [
             value
-            for _, module in parts.walk(self.root)
+            for _, module in introspection.walk(self.root)
             for value in getattr(module, "__dict__", {}).values()
             if isinstance(value, tf.saved_model.experimental.TrackableResource)
         ]
@@ -189,15 +193,15 @@ def _apply(function: Callable[..., object], args: tuple[object, ...]) -> object:
     return function(*args)
 
 
-def _structured(piece: Piece) -> Any:
+def _structured(trace: TracedMethod) -> Any:
     """A function that takes the arguments nested and by name, for `tf.saved_model.load`."""
-    (function, specs), inputs = piece.code, piece.method.inputs
+    (function, specs), inputs = trace.code, trace.method.inputs
     names = [
-        key for key, node in zip(inputs.keys, inputs.children, strict=True) if trees.count(node)
+        key for key, node in zip(inputs.keys, inputs.children, strict=True) if nested.count(node)
     ]
 
     def call(*args: object) -> object:
-        return function(*trees.leaves(args, ARRAYS.is_array))
+        return function(*nested.leaves(args, ARRAYS.is_array))
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     call.__signature__ = inspect.Signature([inspect.Parameter(str(n), kind) for n in names])  # type: ignore[attr-defined]
@@ -251,11 +255,12 @@ def _observe(
     observation.coarse = any(t.dtype.is_floating and t.dtype.size < 4 for t in tensors)
     return observation
 
+
 def _output_tensors(output: object) -> dict[str, tf.Tensor]:
     """Flatten an output to tensors by path. A composite tensor is split into its components."""
     return {
         path + (f" (part {position})" if part is not leaf else ""): tf.convert_to_tensor(part)
-        for path, leaf in trees.flatten(output, ARRAYS)[1].items()
+        for path, leaf in nested.flatten(output, ARRAYS)[1].items()
         for position, part in enumerate(_components(leaf))
     }
 
@@ -272,8 +277,7 @@ def _gradients(
             if grad is not None
         }
     except (LookupError, tf.errors.OpError) as error:
-        failure: Exception = error
-        return failure
+        return error
 
 
 def _components(leaf: Any) -> list[Any]:

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 
-import numpy as np; import numpy.typing as npt
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import distributions
 
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots.arrays import Arrays
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots.arrays import Arrays
 from keepstep.snapshots.torch import private
 
 # A placeholder for `probs` or `logits`, whichever the distribution was constructed with.

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.snapshots.schema import UnfaithfulError
+from keepstep.snapshots.description import UnfaithfulError
 from keepstep.snapshots.torch import graphs, operators, private
 from keepstep.snapshots.torch.graphs import Graph, Step
 

@@ -140,7 +140,13 @@ def _grad_mode(body: Runner) -> Callable[..., object]:
 
 
 def _autocast(body: Runner) -> Callable[..., object]:
-    def run(place: Placement, device: torch.device, dtype: torch.dtype, enabled: bool, inputs: list[object]) -> object:
+    def run(
+        place: Placement,
+        device: torch.device,
+        dtype: torch.dtype,
+        enabled: bool,
+        inputs: list[object],
+    ) -> object:
         with torch.autocast(device.type, dtype, enabled):
             return body(inputs, place)
 

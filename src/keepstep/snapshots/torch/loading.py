@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from keepstep.adapters.torch import private as modules
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.snapshots import signatures, trees
-from keepstep.snapshots.schema import CALL, Method, Program, Weight
+from keepstep.snapshots import nested, signatures
+from keepstep.snapshots.description import CALL, Method, Program, Weight
 from keepstep.snapshots.torch.arrays import TorchArrays, dtype_name, named_dtype
 from keepstep.snapshots.torch.graphs import Placement, Runner, Traced
 
@@ -25,9 +25,9 @@ class Routine:
         self._traced = traced = msgspec.json.decode(file, type=Traced)
         self._sizes, self._conditions = traced.sizes, traced.conditions
         self._run, self._guards = Runner(traced.graph), Runner(traced.guards)
-        self._build = trees.builder(method.outputs, TorchArrays(_HOST))
-        takes = len(method.reads) + trees.count(method.inputs)
-        gives = trees.count(method.outputs) + len(method.writes)
+        self._build = nested.builder(method.outputs, TorchArrays(_HOST))
+        takes = len(method.reads) + nested.count(method.inputs)
+        gives = nested.count(method.outputs) + len(method.writes)
         counts = traced.graph.inputs, len(traced.graph.outputs), len(traced.guards.outputs)
         if counts != (takes, gives, len(traced.conditions)):
             raise ValueError(f"the graph of {method.name} does not fit its signature")
@@ -43,7 +43,9 @@ class Routine:
         met = self._guards([max(sizes[name], 2) for name in self._sizes], Placement(_HOST, {}))
         return next((text for text, ok in zip(self._conditions, met, strict=True) if not ok), None)
 
-    def __call__(self, weights: list[Tensor], leaves: list[Tensor], place: Placement) -> tuple[object, list[Tensor]]:
+    def __call__(
+        self, weights: list[Tensor], leaves: list[Tensor], place: Placement
+    ) -> tuple[object, list[Tensor]]:
         """The output, and the new values of the weights that the method replaces."""
         results = self._run(weights + leaves, place)
         return self._build(iter(results)), results[len(results) - len(self.method.writes) :]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from keepstep.adapters.torch import private as modules
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.snapshots import parts
-from keepstep.snapshots.schema import Role
+from keepstep.snapshots import introspection
+from keepstep.snapshots.description import Role
 
 
 class HeldWeight(NamedTuple):
@@ -46,7 +46,7 @@ class ModuleSource:
         self._places: list[list[tuple[dict[str, Any], str]]] = []
         self._index: dict[int, int] = {}
         self.weights: list[HeldWeight] = []
-        for path, top in parts.walk(root):
+        for path, top in introspection.walk(root):
             if isinstance(top, nn.Module) and id(top) not in self._modules:
                 prefix = ".".join(str(key).replace(".", "_") for key in path if key != "_modules")
                 listed = top is root or not isinstance(root, nn.Module)
@@ -98,7 +98,7 @@ class ModuleSource:
             for places, value in zip(self._places, values, strict=True):
                 for holder, key in places:
                     holder[key] = value
-            output = parts.method(self._root, name)(*args)
+            output = introspection.method(self._root, name)(*args)
             return output, {
                 index: holder[key]
                 for index, places in enumerate(self._places)
@@ -141,9 +141,9 @@ class KerasTraceable:
     """Keras 3 layers, on the PyTorch backend."""
 
     def __init__(self, root: object) -> None:
-        from keepstep.snapshots import keras
+        from keepstep.snapshots import keras_layers
 
-        self._layers = layers = keras.KerasTraceable(root)
+        self._layers = layers = keras_layers.KerasTraceable(root)
         self.weights = [
             HeldWeight((name.replace("/", "."),), role, variable.value)
             for name, role, variable in zip(

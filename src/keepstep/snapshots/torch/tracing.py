@@ -15,10 +15,9 @@ from torch.export import Dim
 from keepstep.adapters.torch import devices
 from keepstep.adapters.torch.generators import GlobalRandom
 from keepstep.adapters.torch.wrappers import unwrap
-from keepstep.manifest.dtypes import Array; from keepstep.snapshots import parts, trees
-from keepstep.snapshots.examples import BATCH
-from keepstep.snapshots.network import Network, Observation, Piece, TraceRequest, cotangent
-from keepstep.snapshots.schema import (
+from keepstep.manifest.dtypes import Array
+from keepstep.snapshots import introspection, nested
+from keepstep.snapshots.description import (
     VERSION,
     Description,
     Program,
@@ -26,6 +25,8 @@ from keepstep.snapshots.schema import (
     UnfaithfulError,
     Weight,
 )
+from keepstep.snapshots.examples import BATCH
+from keepstep.snapshots.network import Network, Observation, TracedMethod, TraceRequest, cotangent
 from keepstep.snapshots.torch import encoding, private
 from keepstep.snapshots.torch.arrays import TorchArrays, dtype_name
 from keepstep.snapshots.torch.graphs import Traced
@@ -69,7 +70,10 @@ class TorchNetwork(Network):
 
     def __init__(self, root: object) -> None:
         super().__init__(unwrap(root).module if isinstance(root, nn.Module) else root)
-        keras = "keras" in (parts.family(part) for _, part in parts.walk(self.root, parts.family))
+        keras = "keras" in (
+            introspection.family(part)
+            for _, part in introspection.walk(self.root, introspection.family)
+        )
         self._source: Traceable = (KerasTraceable if keras else ModuleSource)(self.root)
         self._weights = self._source.weights
         self.arrays = TorchArrays(
@@ -90,13 +94,13 @@ class TorchNetwork(Network):
 
     def build(self, name: str, args: tuple[object, ...]) -> object:
         # Use eval mode, so that the zero inputs do not affect running statistics.
-        found = [part for _, part in parts.walk(self.root) if isinstance(part, nn.Module)]
+        found = [part for _, part in introspection.walk(self.root) if isinstance(part, nn.Module)]
         training = [module for module in found if module.training]
         try:
             for module in training:
                 module.training = False
             with _plainly(grad=False):
-                return parts.method(self.root, name)(*args)
+                return introspection.method(self.root, name)(*args)
         finally:
             for module in training:
                 module.training = True
@@ -121,9 +125,11 @@ class TorchNetwork(Network):
         # backward.
         return self._copies(unfreeze=True)
 
-    def _call(self, name: str, mode: str, values: list[Tensor], args: tuple[object, ...]) -> tuple[object, dict[int, Tensor]]:
+    def _call(
+        self, name: str, mode: str, values: list[Tensor], args: tuple[object, ...]
+    ) -> tuple[object, dict[int, Tensor]]:
         # A compiled submodule would be recompiled for each trial.
-        found = (part for _, part in parts.walk(self.root) if isinstance(part, nn.Module))
+        found = (part for _, part in introspection.walk(self.root) if isinstance(part, nn.Module))
         if all(unwrap(module).module is module for module in found):
             return self._source.call(name, mode, values, args)
         with torch.compiler.set_stance("force_eager"):
@@ -133,13 +139,13 @@ class TorchNetwork(Network):
         with _plainly(grad=False):
             return self._call(name, self.modes()[0], self._scratch_weights, args)[0]
 
-    def trace(self, plan: TraceRequest) -> Piece:
+    def trace(self, plan: TraceRequest) -> TracedMethod:
         seen: list[tuple[TreeNode, list[int]]] = []
 
         def flat(weights: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
             args = plan.example.arguments(leaves)
             output, written = self._source.call(plan.name, plan.mode, weights, args)
-            outputs, arrays = trees.flatten(output, self.arrays)
+            outputs, arrays = nested.flatten(output, self.arrays)
             seen.append((outputs, list(written)))
             return [*arrays.values(), *written.values()]
 
@@ -156,16 +162,16 @@ class TorchNetwork(Network):
             exported = torch.export.export(
                 _Function(flat), inputs, dynamic_shapes=dynamic, strict=False
             )
-        return self._piece(plan, exported, free, *seen[-1])
+        return self._encode(plan, exported, free, *seen[-1])
 
-    def _piece(
+    def _encode(
         self,
         plan: TraceRequest,
         exported: torch.export.ExportedProgram,
         free: list[dict[int, str]],
         outputs: TreeNode,
         written: list[int],
-    ) -> Piece:
+    ) -> TracedMethod:
         nodes = encoding.placeholders(exported.graph_module)
         results = encoding.results(exported.graph_module)
         found = len(nodes) - len(self._weights) - len(free)
@@ -199,7 +205,7 @@ class TorchNetwork(Network):
             writes=tuple(writes),
         )
         _require_free(Routine(method, file), plan)
-        return Piece(method, file)
+        return TracedMethod(method, file)
 
     def _constant(self, exported: torch.export.ExportedProgram, spec: Any) -> str:
         value = exported.constants.get(spec.target)
@@ -216,8 +222,8 @@ class TorchNetwork(Network):
         self._constants.setdefault(name, value.detach().clone())
         return name
 
-    def pack(self, pieces: list[Piece]) -> Program:
-        methods = tuple(piece.method for piece in pieces)
+    def pack(self, traces: list[TracedMethod]) -> Program:
+        methods = tuple(trace.method for trace in traces)
         used = {name for method in methods for name in (*method.reads, *method.writes)}
         constants = {name: value for name, value in self._constants.items() if name in used}
         kept = [w for w in self._weights if w.listed or w.names[0] in used]
@@ -226,7 +232,7 @@ class TorchNetwork(Network):
             *(Weight((name,), "fixed", dtype_name(c.dtype)) for name, c in constants.items()),
         )
         description = Description(VERSION, "torch", weights, methods, self.modes()[0])
-        return Program(description, {p.method.file: p.code for p in pieces}, constants)
+        return Program(description, {p.method.file: p.code for p in traces}, constants)
 
     def values(self, program: Program) -> dict[str, object]:
         return {w.names[0]: w.value.detach() for w in self._weights} | program.constants
@@ -266,12 +272,12 @@ class TorchNetwork(Network):
         with _plainly(grad=True), private.no_validation():
             inputs = [leaf.clone().requires_grad_(_differentiable(leaf)) for leaf in leaves]
             output, weights = run(plan.example.arguments([leaf.clone() for leaf in inputs]))
-            node, outputs = trees.flatten(output, self.arrays)
+            node, outputs = nested.flatten(output, self.arrays)
             values = outputs | {f"the new {name}": weights[name] for name in states}
             tensors = [*values.values(), *weights.values()]
             observation = Observation(
                 {name: self.arrays.to_host(value) for name, value in values.items()},
-                trees.constants(node),
+                nested.constants(node),
                 coarse=any(t.is_floating_point() and t.itemsize < 4 for t in tensors),
             )
             sources = weights | dict(zip(plan.example.paths, inputs, strict=True))
@@ -281,7 +287,9 @@ class TorchNetwork(Network):
                 observation.gradients = error
         return observation
 
-    def _gradients(self, outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Array]:
+    def _gradients(
+        self, outputs: dict[str, Tensor], sources: dict[str, Tensor]
+    ) -> dict[str, Array]:
         ends = {i: outputs[path] for i, path in enumerate(sorted(outputs))}
         ends = {i: end for i, end in ends.items() if end.requires_grad}
         sources = {name: s for name, s in sources.items() if s.requires_grad and s.is_leaf}

@@ -13,7 +13,7 @@ from keepstep.manifest.schema import Box
 LENT_BYTES = 32 << 20
 
 
-class Piece(NamedTuple):
+class DeviceBox(NamedTuple):
     """One box of an array on an accelerator."""
 
     array: object
@@ -28,7 +28,7 @@ class Samples(NamedTuple):
     width: int
 
 
-class Bus(ABC):
+class DeviceTransfer(ABC):
     """Asynchronous copies between host memory and one accelerator. Any thread may use it.
 
     The copies run in order, concurrently with the device's other work. The methods only start a
@@ -44,7 +44,7 @@ class Bus(ABC):
         """Lend a buffer of `LENT_BYTES` of such memory. Leaving the block calls `wait`."""
 
     @abstractmethod
-    def download(self, pieces: Sequence[Piece], into: memoryview) -> None:
+    def download(self, pieces: Sequence[DeviceBox], into: memoryview) -> None:
         """Start copying boxes to the host, where they are concatenated in `into`."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Bus(ABC):
         """Wait for the copies that have been started, but not for the device's other work."""
 
     @abstractmethod
-    def fingerprints(self, pieces: Sequence[Piece]) -> list[str] | None:
+    def fingerprints(self, pieces: Sequence[DeviceBox]) -> list[str] | None:
         """Return a hash of each box, computed on the device without copying the box to the host.
 
         Returns `None` if the device is out of memory.
@@ -75,7 +75,7 @@ class OnDevice:
         dense: Whether the array's layout in device memory is the same as its saved layout.
     """
 
-    bus: Bus
+    transfer: DeviceTransfer
     array: object
     begin: Callable[[Box, memoryview], None]
     dense: bool = False
@@ -84,4 +84,4 @@ class OnDevice:
         try:
             self.begin(box, data)
         finally:
-            self.bus.wait()
+            self.transfer.wait()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keepstep.optim import schedules
-from keepstep.optim.settings import takes_step
+from keepstep.optim.hyperparams import takes_step
 
 # Keras's options that change the result, and have no counterpart here.
 _LACKING = (

@@ -7,8 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keepstep import MismatchError
-from keepstep.expert import Node, OpenCheckpoint, SavedGraph, listed, paths
-from keepstep.migrate.layers import SavedArray, arrays_in, holders, is_optimizer, named
+from keepstep.formats.opened import OpenCheckpoint
+from keepstep.manifest import paths
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import Node
+from keepstep.migrate.layer_discovery import SavedArray, arrays_in, holders, is_optimizer, named
+from keepstep.runtime.errors import listed
 
 _STEPS = ("iter", "iterations", "global_step")
 _SETTINGS = ("learning_rate", "decay", "beta_1", "beta_2", "momentum", "rho")
@@ -30,7 +34,7 @@ _TF1_CENTERED = _TF1_SLOTS | {"RMSProp_1": "mg", "RMSProp_2": "momentum"}
 
 
 @dataclass
-class History:
+class SavedOptimizer:
     """The state and the hyperparameters of a checkpoint's optimizer.
 
     Attributes:
@@ -78,23 +82,24 @@ class History:
                     self.beta_2_power = float(value)
 
 
-def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> History:
+def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> SavedOptimizer:
     """Read the optimizer at `path` in an object graph, or else the one that owns `weights`."""
     graph = stored.graph
     everything = {at: node for at, _, node in holders(graph, stored.body.root, "")}
     at = _choose_optimizer(stored.path, everything, weights, path)
     node = everything[at]
     own, info = arrays_in(graph, node, at), node.info or {}
-    history = History(at, _algorithm(str(info.get("signature") or info.get("name", ""))))
-    history.variant = "legacy" if "iter" in own else "current" if "iterations" in own else "tf1"
-    history.keras_2 = "_iterations" in named(node)
-    _take_slots(history, graph, node)
-    _take_config(history, everything, at)
-    history.take_scalars(stored, own)
-    if history.step is None:
+    saved = SavedOptimizer(at, _algorithm(str(info.get("signature") or info.get("name", ""))))
+    saved.variant = "legacy" if "iter" in own else "current" if "iterations" in own else "tf1"
+    saved.keras_2 = "_iterations" in named(node)
+    _take_slots(saved, graph, node)
+    _take_config(saved, everything, at)
+    saved.take_scalars(stored, own)
+    if saved.step is None:
         root = arrays_in(graph, graph.node(stored.body.root), "")
-        history.take_scalars(stored, {k: v for k, v in root.items() if k == "global_step"})
-    return history
+        saved.take_scalars(stored, {k: v for k, v in root.items() if k == "global_step"})
+    return saved
+
 
 def _choose_optimizer(
     source: str, everything: dict[str, Node], weights: set[int], path: str | None
@@ -117,14 +122,14 @@ def _choose_optimizer(
     return chosen[0]
 
 
-def _take_slots(history: History, graph: SavedGraph, node: Node) -> None:
+def _take_slots(saved: SavedOptimizer, graph: SavedGraph, node: Node) -> None:
     state = named(graph.node(named(node).get("state"))) if node.owners else {}
     for owner in node.owners or ():
         if owner.slots is not None and owner.array is None:
-            history.unlinked = True
+            saved.unlinked = True
         elif owner.slots is not None and owner.array is not None:
-            below = f"{paths.join(history.path, 'state')}/{owner.slots}"
-            history.slots[owner.array] = arrays_in(graph, graph.node(state[owner.slots]), below)
+            below = f"{paths.join(saved.path, 'state')}/{owner.slots}"
+            saved.slots[owner.array] = arrays_in(graph, graph.node(state[owner.slots]), below)
 
 
 def _algorithm(name: str) -> str:
@@ -133,7 +138,7 @@ def _algorithm(name: str) -> str:
     return plain if plain in _ALGORITHMS else ""
 
 
-def _take_config(history: History, everything: dict[str, Node], at: str) -> None:
+def _take_config(saved: SavedOptimizer, everything: dict[str, Node], at: str) -> None:
     """Read the optimizer's config, which a keepstep checkpoint of a compiled model has."""
     model, _, name = at.removesuffix("/inner_optimizer").rpartition("/")
     text = (everything[model].info or {}).get("config") if model in everything else None
@@ -143,19 +148,19 @@ def _take_config(history: History, everything: dict[str, Node], at: str) -> None
         config = json.loads(text)["compile_config"]["optimizer"]["config"]
         config = config.get("inner_optimizer", {}).get("config", config)
         numbers = {key: value for key, value in config.items() if isinstance(value, int | float)}
-        history.settings |= {key: numbers[key] for key in _FROM_CONFIG if key in numbers}
-        history.extras = {key: numbers[key] for key in _UNMATCHED if numbers.get(key)}
+        saved.settings |= {key: numbers[key] for key in _FROM_CONFIG if key in numbers}
+        saved.extras = {key: numbers[key] for key in _UNMATCHED if numbers.get(key)}
 
 
-def of_names(stored: OpenCheckpoint, arrays: dict[str, SavedArray]) -> History:
+def of_names(stored: OpenCheckpoint, arrays: dict[str, SavedArray]) -> SavedOptimizer:
     """Read the optimizer from a TensorFlow 1 checkpoint, which has flat names."""
-    history, kinds = History(""), set()
+    saved, kinds = SavedOptimizer(""), set()
     for name, array in arrays.items():
         weight, _, slot = name.rpartition("/")
         if weight in arrays:
             names = _TF1_CENTERED if f"{weight}/RMSProp_2" in arrays else _TF1_SLOTS
-            history.slots.setdefault(arrays[weight].array, {})[names.get(slot, slot)] = array
+            saved.slots.setdefault(arrays[weight].array, {})[names.get(slot, slot)] = array
             kinds.add(_algorithm(slot))
-    history.algorithm = kinds.pop() if len(kinds := kinds - {""}) == 1 else ""
-    history.take_scalars(stored, {name.rpartition("/")[2]: array for name, array in arrays.items()})
-    return history
+    saved.algorithm = kinds.pop() if len(kinds := kinds - {""}) == 1 else ""
+    saved.take_scalars(stored, {name.rpartition("/")[2]: array for name, array in arrays.items()})
+    return saved

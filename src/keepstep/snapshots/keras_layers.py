@@ -5,25 +5,26 @@ from typing import Any
 
 import keras
 
-from keepstep.snapshots import parts
-from keepstep.snapshots.schema import Role, UnfaithfulError
+from keepstep.snapshots import introspection
+from keepstep.snapshots.description import Role, UnfaithfulError
 
 
 class KerasTraceable:
-    """The variables of a network's Keras layers, and a way to call the network with other values.
-    """
+    """The variables of a network's Keras layers, and a way to call it with other values."""
 
     def __init__(self, root: object) -> None:
         self._root = root
-        found = parts.walk(root, lambda part: isinstance(part, keras.Layer))
+        found = introspection.walk(root, lambda part: isinstance(part, keras.Layer))
         self._layers = [part for _, part in found if isinstance(part, keras.Layer)]
         unique = {id(v): v for layer in self._layers for v in layer.variables}
         self.variables = list(unique.values())
-        self.names = parts.distinct([v.path.replace(".", "_") for v in self.variables])
+        self.names = introspection.distinct([v.path.replace(".", "_") for v in self.variables])
         trained = {id(v) for layer in self._layers for v in layer.trainable_variables}
         self.roles: list[Role] = ["trainable" if key in trained else "state" for key in unique]
 
-    def call(self, name: str, values: Sequence[object], args: Sequence[object]) -> tuple[Any, dict[int, Any]]:
+    def call(
+        self, name: str, values: Sequence[object], args: Sequence[object]
+    ) -> tuple[Any, dict[int, Any]]:
         """Return a method's output, and the values that it assigned, by variable index."""
         if unbuilt := [layer.name for layer in self._layers if not layer.built]:
             raise UnfaithfulError(
@@ -31,6 +32,6 @@ class KerasTraceable:
             )
         with keras.StatelessScope(list(zip(self.variables, values, strict=True))) as scope:
             before = list(map(scope.get_current_value, self.variables))
-            output = parts.method(self._root, name)(*args)
+            output = introspection.method(self._root, name)(*args)
         after = enumerate(map(scope.get_current_value, self.variables))
         return output, {index: value for index, value in after if value is not before[index]}

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keepstep.snapshots.schema import CALL, INITIAL_STATE
+from keepstep.snapshots.description import CALL, INITIAL_STATE
 
 # The base classes of networks, by package and name, so that no framework has to be imported.
 _BASES = {

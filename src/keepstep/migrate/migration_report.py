@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from keepstep.expert import printable
+from keepstep.runtime.errors import printable
 
 
 class Pair(NamedTuple):

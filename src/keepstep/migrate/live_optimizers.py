@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keepstep import MismatchError, UnsupportedError, optim
-from keepstep.migrate.history import History
-from keepstep.migrate.layers import SavedArray
-from keepstep.migrate.report import Report
+from keepstep.migrate.layer_discovery import SavedArray
+from keepstep.migrate.migration_report import Report
+from keepstep.migrate.saved_optimizers import SavedOptimizer
 
 if TYPE_CHECKING:
     import torch
@@ -33,24 +33,24 @@ _SWITCHES = {"amsgrad": "vhat", "centered": "mg"}
 class Target(ABC):
     """A live optimizer and the values to load into it. Nothing changes before `install`."""
 
-    def __init__(self, optimizer: Any, algorithm: str, history: History) -> None:
-        self.optimizer, self.algorithm, self.history = optimizer, algorithm, history
-        if history.algorithm not in ("", algorithm, type(optimizer).__name__.lower()):
-            raise self._misfit(f"it is {history.algorithm}")
-        if history.unlinked:
+    def __init__(self, optimizer: Any, algorithm: str, saved: SavedOptimizer) -> None:
+        self.optimizer, self.algorithm, self.saved = optimizer, algorithm, saved
+        if saved.algorithm not in ("", algorithm, type(optimizer).__name__.lower()):
+            raise self._misfit(f"it is {saved.algorithm}")
+        if saved.unlinked:
             raise self._misfit("its weights share names, so its slots cannot be told apart")
         self._names = {name: names[0] for names in _SLOTS[algorithm] for name in names}
-        self.held = {self._names.get(name) for slots in history.slots.values() for name in slots}
+        self.held = {self._names.get(name) for slots in saved.slots.values() for name in slots}
         self.live = self.read()
-        stored = {key: slot in self.held for key, slot in _SWITCHES.items() if history.slots}
+        stored = {key: slot in self.held for key, slot in _SWITCHES.items() if saved.slots}
         self.settings = {
             key: value
-            for key, value in (stored | history.settings).items()
+            for key, value in (stored | saved.settings).items()
             if key in _SETTINGS[algorithm] or (key == "decay" and value)
             # A schedule or a function is code, which a restore keeps.
             if not callable(self.live.get(key))
         }
-        self.step = history.steps(float(np.float32(self._number("beta_2"))))
+        self.step = saved.steps(float(np.float32(self._number("beta_2"))))
         if self.step is None and algorithm == "adam":
             raise self._misfit("it has no step count, which Adam needs")
 
@@ -74,17 +74,16 @@ class Target(ABC):
         return slots | ({"momentum"} if settings.get("momentum") else set())
 
     def slots_for(self, weight: SavedArray) -> dict[str, SavedArray]:
-        """Return a weight's saved slots under `keepstep.optim`'s names. A frozen weight has none.
-        """
-        stored = self.history.slots.get(weight.array, {})
+        """Return a weight's saved slots by `keepstep.optim`'s names. A frozen weight has none."""
+        stored = self.saved.slots.get(weight.array, {})
         slots = {self._names[name]: slot for name, slot in stored.items() if name in self._names}
         wanted = self.wanted()
         # TensorFlow 1's RMSprop and Keras 2.11's SGD have this slot even if momentum is off.
-        idle = (self.algorithm, self.history.variant) == ("rmsprop", "tf1")
-        idle |= self.algorithm == "sgd" and self.history.keras_2
+        idle = (self.algorithm, self.saved.variant) == ("rmsprop", "tf1")
+        idle |= self.algorithm == "sgd" and self.saved.keras_2
         if idle and "momentum" in slots.keys() - wanted:
             del slots["momentum"]
-        trained = stored or (self.step and not self.history.slots)
+        trained = stored or (self.step and not self.saved.slots)
         if trained and slots.keys() != wanted:
             raise self._misfit(
                 f"it has the slots {sorted(stored)} for {weight.path}, and the live settings "
@@ -93,16 +92,15 @@ class Target(ABC):
         return slots
 
     def describe(self, report: Report) -> None:
-        """Record in the report what the optimizer gets from the checkpoint, and what it does not.
-        """
+        """Record in the report what the optimizer does and does not get from the checkpoint."""
         report.step, report.settings = self.step or 0, dict(self.settings)
         for key in _SETTINGS[self.algorithm]:
             if key not in self.settings:
                 report.not_held[f"optimizer.{key}"] = f"it is {self.live[key]!r}"
         if self.step is None:
             report.not_held["optimizer.iterations"] = "it starts from 0"
-        for key, value in self.history.extras.items():
-            report.unused.append(f"{self.history.path}: {key}={value!r}")
+        for key, value in self.saved.extras.items():
+            report.unused.append(f"{self.saved.path}: {key}={value!r}")
 
     def _number(self, key: str) -> float:
         value = (self.live | self.settings).get(key, 0.0)
@@ -118,9 +116,9 @@ class Target(ABC):
 class _Own(Target):
     """An optimizer from `keepstep.optim`, which continues as the Keras optimizer would have."""
 
-    def __init__(self, optimizer: Any, algorithm: str, history: History) -> None:
-        super().__init__(optimizer, algorithm, history)
-        self.settings["variant"] = history.variant
+    def __init__(self, optimizer: Any, algorithm: str, saved: SavedOptimizer) -> None:
+        super().__init__(optimizer, algorithm, saved)
+        self.settings["variant"] = saved.variant
 
     def read(self) -> dict[str, Any]:
         return {key: getattr(self.optimizer, key) for key in (*_SETTINGS[self.algorithm], "decay")}
@@ -151,7 +149,7 @@ class _Stock(Target):
     def scale(self, slot: str) -> float:
         # Keras includes the learning rate in its momentum, and for SGD also the sign. PyTorch
         # includes neither.
-        if slot != "momentum" or (self.algorithm, self.history.variant) == ("sgd", "tf1"):
+        if slot != "momentum" or (self.algorithm, self.saved.variant) == ("sgd", "tf1"):
             return 1.0
         if not (lr := self._number("learning_rate")):
             raise self._misfit("its momentum cannot be converted at a learning rate of 0")
@@ -159,7 +157,7 @@ class _Stock(Target):
 
     def describe(self, report: Report) -> None:
         if decay := self.settings.pop("decay", None):
-            self.history.extras["decay"] = decay
+            self.saved.extras["decay"] = decay
         super().describe(report)
         report.not_held["optimizer"] = (
             "its rule is PyTorch's, so the run will drift. keepstep.optim has Keras's"
@@ -194,7 +192,7 @@ def _put(optimizer: "torch.optim.Optimizer", slots: StateByParameter) -> None:
                 optimizer.state.pop(param, None)
 
 
-def target_for(optimizer: object, history: History) -> Target:
+def target_for(optimizer: object, saved: SavedOptimizer) -> Target:
     """Return the `Target` that loads a saved optimizer into a live one.
 
     Raises:
@@ -206,7 +204,7 @@ def target_for(optimizer: object, history: History) -> Target:
     for module, target in ((optim, _Own), (torch.optim, _Stock)):
         for name in ("Adam", "SGD", "RMSprop"):
             if isinstance(optimizer, getattr(module, name)):
-                return target(optimizer, name.lower(), history)
+                return target(optimizer, name.lower(), saved)
     raise UnsupportedError(
         f"Cannot move a run into a {type(optimizer).__name__}. Use Adam, SGD or RMSprop, from "
         "keepstep.optim or torch.optim, or leave the optimizer out."

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from keepstep import MismatchError
-from keepstep.expert import Array, Shape
-from keepstep.migrate.layers import (
+from keepstep.manifest.dtypes import Array
+from keepstep.manifest.schema import Shape
+from keepstep.migrate.layer_discovery import (
     ATTENTION,
     BATCH_NORM,
     CONVOLUTION,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 Convert = Callable[[Array], Array]
 
 
-class Piece(NamedTuple):
+class WeightConversion(NamedTuple):
     """How to compute a live weight, or some of its rows, from a saved weight.
 
     Attributes:
@@ -47,13 +48,13 @@ def fits(live: Layer, saved: Layer) -> bool:
     """Whether a saved layer has the kind, the weights and the shapes of a live one."""
     if live.kind == UNKNOWN or live.kind != saved.kind:
         return False
-    wanted = pieces(live)
-    return {piece.source for piece in wanted} == saved.weights.keys() and all(
-        saved.weights[piece.source].shape in piece.shapes for piece in wanted
+    wanted = conversions(live)
+    return {conversion.source for conversion in wanted} == saved.weights.keys() and all(
+        saved.weights[conversion.source].shape in conversion.shapes for conversion in wanted
     )
 
 
-def pieces(live: Layer, channels: int | None = None) -> list[Piece]:
+def conversions(live: Layer, channels: int | None = None) -> list[WeightConversion]:
     """Return the conversions that fill a layer.
 
     For a dense layer that takes a flattened feature map, `channels` is that map's channel count.
@@ -65,7 +66,7 @@ def pieces(live: Layer, channels: int | None = None) -> list[Piece]:
     if live.kind == ATTENTION:
         return _attention(live)
     return [
-        Piece(name, name, _in_keras(live, name), _converter(live, name, channels))
+        WeightConversion(name, name, _in_keras(live, name), _converter(live, name, channels))
         for name in live.weights
     ]
 
@@ -75,22 +76,22 @@ def extra_bias(live: Layer) -> "Tensor | None":
     return live.weights.get("bias_hh") if live.kind == LSTM else None
 
 
-def _recurrent(live: Layer, convert: Convert) -> list[Piece]:
+def _recurrent(live: Layer, convert: Convert) -> list[WeightConversion]:
     found = [
-        Piece(name, source, [tuple(live.weights[name].shape)[::-1]], convert)
+        WeightConversion(name, source, [tuple(live.weights[name].shape)[::-1]], convert)
         for name, source in (("weight_ih", "kernel"), ("weight_hh", "recurrent_kernel"))
     ]
     if "bias_ih" not in live.weights:
         return found
     size = len(live.weights["bias_ih"])
     if live.kind == LSTM:
-        return [*found, Piece("bias_ih", "bias", [(size,)], convert)]
+        return [*found, WeightConversion("bias_ih", "bias", [(size,)], convert)]
     # With `reset_after=False`, Keras's GRU has only one row of biases, and PyTorch has no
     # equivalent.
     return [
         *found,
-        Piece("bias_ih", "bias", [(2, size)], lambda array: convert(array[0])),
-        Piece("bias_hh", "bias", [(2, size)], lambda array: convert(array[1])),
+        WeightConversion("bias_ih", "bias", [(2, size)], lambda array: convert(array[0])),
+        WeightConversion("bias_hh", "bias", [(2, size)], lambda array: convert(array[1])),
     ]
 
 
@@ -100,7 +101,7 @@ def _swap_first_gates(array: Array) -> Array:
     return np.concatenate([reset, update, new])
 
 
-def _attention(live: Layer) -> list[Piece]:
+def _attention(live: Layer) -> list[WeightConversion]:
     module = live.module
     size, heads = module.embed_dim, (module.num_heads, module.head_dim)
 
@@ -108,8 +109,8 @@ def _attention(live: Layer) -> list[Piece]:
         return kernel.reshape(-1, size).T
 
     found = [
-        Piece("out_proj.weight", "output_kernel", [(*heads, size)], as_matrix),
-        Piece("out_proj.bias", "output_bias", [(size,)], np.ravel),
+        WeightConversion("out_proj.weight", "output_kernel", [(*heads, size)], as_matrix),
+        WeightConversion("out_proj.bias", "output_bias", [(size,)], np.ravel),
     ]
     widths = size, module.kdim, module.vdim
     for index, (name, width) in enumerate(zip(PROJECTIONS[:3], widths, strict=True)):
@@ -117,11 +118,11 @@ def _attention(live: Layer) -> list[Piece]:
         kernel, shapes = f"{name}_kernel", [(width, *heads)]
         # PyTorch packs the three projections into one tensor if their inputs have equal widths.
         found += [
-            Piece("in_proj_weight", kernel, shapes, as_matrix, rows),
-            Piece(f"{name[0]}_proj_weight", kernel, shapes, as_matrix),
-            Piece("in_proj_bias", f"{name}_bias", [heads], np.ravel, rows),
+            WeightConversion("in_proj_weight", kernel, shapes, as_matrix, rows),
+            WeightConversion(f"{name[0]}_proj_weight", kernel, shapes, as_matrix),
+            WeightConversion("in_proj_bias", f"{name}_bias", [heads], np.ravel, rows),
         ]
-    return [piece for piece in found if piece.weight in live.weights]
+    return [conversion for conversion in found if conversion.weight in live.weights]
 
 
 def _in_keras(live: Layer, name: str) -> list[Shape]:

@@ -8,25 +8,20 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 
 from keepstep import CorruptError, KeepstepError, NotFoundError, UnsupportedError
+from keepstep.catalog.finding import identify
+from keepstep.catalog.listing import Listing, number_of
+from keepstep.catalog.scanning import scan
+from keepstep.checkpoint.reader import check_all
 from keepstep.cli import terminal
-from keepstep.cli.terminal import FAULT, FINE, MISUSE, Cell, CommandResult, Styled
-from keepstep.expert import (
-    MILESTONE,
-    NATIVE,
-    EntryState,
-    Listing,
-    OpenCheckpoint,
-    RunEntry,
-    byte_count,
-    check_all,
-    identify,
-    listed,
-    locate,
-    number_of,
-    open_listing,
-    scan,
-)
+from keepstep.cli.terminal import FAILURE, FINE, MISUSE, Cell, CommandResult, Styled
+from keepstep.formats.entries import NATIVE, EntryState, RunEntry
+from keepstep.formats.opened import OpenCheckpoint
 from keepstep.policies import Best, Saved
+from keepstep.restoring.opening import open_listing
+from keepstep.run.retention import MILESTONE
+from keepstep.runtime.errors import listed
+from keepstep.runtime.log import byte_count
+from keepstep.storage.locate import locate
 
 _COLOURS = {"ok": "green", "incomplete": "yellow", "damaged": "red", "unreadable": "red"}
 _AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -118,7 +113,7 @@ def _other_rows(listing: Listing) -> list[_Row]:
 
 def _status(rows: list[_Row]) -> int:
     states = {row.state for row in rows}
-    return FAULT if "damaged" in states else MISUSE if "unreadable" in states else FINE
+    return FAILURE if "damaged" in states else MISUSE if "unreadable" in states else FINE
 
 
 def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
@@ -144,6 +139,7 @@ def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
         "best_by": policy and {"metric": policy.metric, "mode": policy.mode},
     }
     return CommandResult(text, data, _status(rows))
+
 
 def _best(rows: list[_Row], policy: Best | None) -> _Row | None:
     ranked = policy.spare([Saved(0, 0.0, row.metrics) for row in rows]) if policy else []
@@ -249,5 +245,5 @@ def verify(location: str) -> CommandResult:
     text, status = terminal.table(lines), _status(rows)
     if all(row.state != "ok" for row in rows):
         text.append(terminal.paint(Styled("There is nothing to restore.", "red")))
-        status = status or FAULT
+        status = status or FAILURE
     return CommandResult(text, {"checkpoints": list(map(asdict, rows))}, status)

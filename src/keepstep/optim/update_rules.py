@@ -37,7 +37,9 @@ class Rule(ABC):
         """Compute the scalars for `apply` from the hyperparameters' values after `step` steps."""
 
     @abstractmethod
-    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(
+        self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any
+    ) -> Any:
         """Update the slots, and return the amount to subtract from the weight.
 
         Only the flags and the variant are read from `settings`. All numbers come from `factors`.
@@ -75,7 +77,9 @@ class AdamRule(Rule):
             "epsilon": cast(settings["epsilon"], variant == "tf1"),
         }
 
-    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(
+        self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any
+    ) -> Any:
         slots["m"] += (grad - slots["m"]) * (1 - factors["beta_1"])
         slots["v"] += (grad * grad - slots["v"]) * (1 - factors["beta_2"])
         if "vhat" in slots:
@@ -94,9 +98,14 @@ class SGDRule(Rule):
         return {"momentum": 0.0} if _has_momentum(settings) else {}
 
     def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
-        return {"lr": _learning_rate(settings, step, cast), "momentum": cast(settings["momentum"], True)}
+        return {
+            "lr": _learning_rate(settings, step, cast),
+            "momentum": cast(settings["momentum"], True),
+        }
 
-    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(
+        self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any
+    ) -> Any:
         if not slots:
             return grad * factors["lr"]
         slots["momentum"] *= factors["momentum"]
@@ -138,7 +147,9 @@ class RMSpropRule(Rule):
             "epsilon": cast(settings["epsilon"], variant == "tf1"),
         }
 
-    def apply(self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any) -> Any:
+    def apply(
+        self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any
+    ) -> Any:
         slots["rms"] *= factors["rho"]
         slots["rms"] += grad * grad * (1 - factors["rho"])
         spread = slots["rms"]

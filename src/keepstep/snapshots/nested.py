@@ -13,7 +13,7 @@ import numpy as np
 
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.snapshots.arrays import Arrays
-from keepstep.snapshots.schema import TreeNode, UnfaithfulError
+from keepstep.snapshots.description import TreeNode, UnfaithfulError
 
 Builder = Callable[[Iterator[Any]], Any]
 
@@ -103,7 +103,7 @@ def count(node: TreeNode) -> int:
 
 def constants(node: TreeNode, path: str = "output") -> dict[str, object]:
     """Return the constants of a tree, by path."""
-    found = {path: node.value} if node.kind == "constant" else {}
+    found: dict[str, object] = {path: node.value} if node.kind == "constant" else {}
     for key, child in zip(node.keys, node.children, strict=True):
         found |= constants(child, below(path, node.kind, key))
     return found

@@ -70,7 +70,9 @@ def by_parameter(pairs: Iterable[tuple[object, Tensor]]) -> dict[Tensor, Tensor 
     return found
 
 
-def summed(grads: dict[Tensor, Tensor | None], group: "distributed.ProcessGroup") -> dict[Tensor, Tensor | None]:
+def summed(
+    grads: dict[Tensor, Tensor | None], group: "distributed.ProcessGroup"
+) -> dict[Tensor, Tensor | None]:
     """Sum gradients over a process group. A gradient that a rank lacks counts as 0."""
     if not grads:
         return grads

@@ -12,11 +12,11 @@ from keepstep.data import seeding
 from keepstep.graph import registry
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.warnings import warn
-from keepstep.snapshots import checking, parts, specs
+from keepstep.snapshots import checking, introspection, specs
 from keepstep.snapshots.checking import brief
+from keepstep.snapshots.description import CALL, INITIAL_STATE, Program, UnfaithfulError
 from keepstep.snapshots.examples import Dim, Example, SizeExample
-from keepstep.snapshots.network import Network, Piece, TraceRequest
-from keepstep.snapshots.schema import CALL, INITIAL_STATE, Program, UnfaithfulError
+from keepstep.snapshots.network import Network, TracedMethod, TraceRequest
 
 Inputs = tuple[object, ...]
 
@@ -46,7 +46,7 @@ def _preserving_rng_state(root: object) -> Iterator[None]:
     for generator in seeding.global_generators().values():
         if (state := generator.get_state()) is not None:
             undo.append(functools.partial(generator.set_state, state))
-    for own in seeding.own_generators(*(part for _, part in parts.walk(root))):
+    for own in seeding.own_generators(*(part for _, part in introspection.walk(root))):
         adapter: Any = registry.resolve(own, "")[0]
         undo.append(functools.partial(adapter.set_state, own, adapter.get_state(own)))
     try:
@@ -75,9 +75,9 @@ def _examples(
     inputs = None if inputs is None else _checked(inputs, "example_inputs")
     wanted = {CALL: specs.example_inputs(network, inputs)}
     if (parameters := network.signature(INITIAL_STATE)) is not None:
-        if parts.takes(parameters, 1):
+        if introspection.takes(parameters, 1):
             wanted[INITIAL_STATE] = (2,)
-        elif parts.takes(parameters, 0):
+        elif introspection.takes(parameters, 0):
             wanted[INITIAL_STATE] = ()
     for name, args in methods.items():
         if not str(name).isidentifier() or name.startswith("_") or name in _RESERVED:
@@ -87,7 +87,7 @@ def _examples(
     for name, args in wanted.items():
         if (parameters := network.signature(name)) is None:
             raise UnfaithfulError(f"it has no method {name!r}")
-        names = parts.argument_names(parameters, len(args))
+        names = introspection.argument_names(parameters, len(args))
         if name == INITIAL_STATE and list(map(type, args)) == [int]:
             examples[name] = SizeExample(network.arrays, names[0])
         else:
@@ -127,7 +127,7 @@ class _Attempts:
 
     def __init__(self, plan: TraceRequest) -> None:
         self.wanted = self.plan = plan
-        self.piece: Piece | None = None
+        self.trace: TracedMethod | None = None
         self.checked, self.reason = False, ""
         batch, others = plan.dims[:1], plan.dims[1:]
         fewer = (
@@ -144,7 +144,7 @@ class _Attempts:
             reason = brief(error) if mine else f"it cannot be traced ({brief(error)})"
             cause = error.__cause__ if mine else error
             raise UnfaithfulError(f"{_in(self.plan.name)}{reason}") from cause
-        self.plan, self.piece = dataclasses.replace(self.plan, dims=self._left.pop(0)), None
+        self.plan, self.trace = dataclasses.replace(self.plan, dims=self._left.pop(0)), None
         self.reason = self.reason or brief(error)
 
     def notes(self) -> Iterator[str]:
@@ -180,16 +180,16 @@ def _trace_and_check(
     """Trace and check all methods. Returns the program, and why any other mode was dropped."""
     lacking: dict[str, str] = {}
     program = None
-    while waiting := [w for w in work if w.piece is None] or [w for w in work if not w.checked]:
+    while waiting := [w for w in work if w.trace is None] or [w for w in work if not w.checked]:
         attempts = waiting[0]
-        if attempts.piece is not None and program is None:
+        if attempts.trace is not None and program is None:
             program = _pack(network, work)
         try:
-            if attempts.piece is None:
-                attempts.piece, program = network.trace(attempts.plan), None
+            if attempts.trace is None:
+                attempts.trace, program = network.trace(attempts.plan), None
             else:
                 assert program is not None
-                if not any(_same(attempts.piece, w.piece) for w in work if w.checked):
+                if not any(_same(attempts.trace, w.trace) for w in work if w.checked):
                     checking.check(network, attempts.plan, program)
                 attempts.checked = True
         except Exception as error:
@@ -205,14 +205,14 @@ def _trace_and_check(
 
 def _pack(network: Network, work: list[_Attempts]) -> Program:
     try:
-        return network.pack([attempts.piece for attempts in work if attempts.piece])
+        return network.pack([attempts.trace for attempts in work if attempts.trace])
     except UnfaithfulError:
         raise
     except Exception as error:
         raise UnfaithfulError(f"its trace cannot be stored ({brief(error)})") from error
 
 
-def _same(first: Piece, second: Piece | None) -> bool:
+def _same(first: TracedMethod, second: TracedMethod | None) -> bool:
     """Whether two traces are equal apart from their mode."""
     assert second is not None
     method = dataclasses.replace(first.method, mode=second.method.mode)

@@ -22,7 +22,7 @@ def of_module(info: Mapping[str, Key]) -> dict[str, Any]:
 
 
 def module_info(metadata: Mapping[str, object]) -> dict[str, Key]:
-    """Encode a module's metadata as `info`. Raises `TypeError` or `ValueError` if it is no JSON."""
+    """Encode a module's metadata as `info`. Non-JSON data raises `TypeError` or `ValueError`."""
     rest: dict[str, Any] = dict(metadata)
     version = rest.pop("version", 1)
     info: dict[str, Key] = {} if version == 1 else {"version": version}

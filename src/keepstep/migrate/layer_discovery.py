@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepstep.expert import ArrayRef, Entry, Node, NodeRef, SavedGraph, Shape, paths
+from keepstep.manifest import paths
+from keepstep.manifest.saved import SavedGraph
+from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Shape
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 DENSE, CONVOLUTION, EMBEDDING = "dense", "convolution", "embedding"
 NORM, BATCH_NORM, UNKNOWN = "normalisation", "batch normalisation", "unknown"
@@ -68,8 +70,7 @@ class Layer:
 
 
 def live_layers(model: "nn.Module") -> list[Layer]:
-    """Return the modules that have weights of their own, skipping any whose weights are all tied.
-    """
+    """Return the modules that have their own weights, except those with only tied weights."""
     from torch import nn
 
     kinds = {
@@ -95,7 +96,7 @@ def live_layers(model: "nn.Module") -> list[Layer]:
         kind = next(
             (kind for kind, classes in kinds.items() if isinstance(module, classes)), UNKNOWN
         )
-        weights = dict(module.named_parameters(recurse=False))
+        weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
         if kind != UNKNOWN:
             buffers = dict(module.named_buffers(recurse=False))
             weights |= {name: buffers[name] for name in _MOVING.values() if name in buffers}

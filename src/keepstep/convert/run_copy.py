@@ -12,7 +12,7 @@ from keepstep.formats.native import folders, reader
 from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
 from keepstep.formats.native.replaced import KeptPermissions
 from keepstep.options import alone
-from keepstep.ranks.disks import Disk
+from keepstep.ranks.world import Disk
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError, listed
 from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Located, Location, locate
