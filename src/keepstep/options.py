@@ -59,7 +59,7 @@ class CheckpointOptions:
     direct_io: bool = True
     storage: Any = field(default=None, repr=False, hash=False)  # It may hold credentials.
     retry_seconds: float = RETRY_SECONDS
-    process_group: Any = None
+    process_group: object = None
     local: bool = False
     io_device: str | None = None
     experimental_io_device: InitVar[str | None] = None

@@ -13,9 +13,9 @@ from keepstep.storage.progress import ProgressListener
 
 @dataclass
 class Stats:
-    """Statistics of an array. Range and mean are of its finite elements, or their magnitudes.
+    """Statistics of an array. The range and the mean cover only its finite elements.
 
-    Magnitudes are used only for complex arrays.
+    For a complex array, they are computed from the magnitudes.
     """
 
     min: float | None = None

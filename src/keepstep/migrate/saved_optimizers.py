@@ -56,7 +56,7 @@ class SavedOptimizer:
     step: int | None = None
     beta_2_power: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, float] = field(default_factory=dict)
     read: set[int] = field(default_factory=set)
 
     def steps(self, beta_2: float) -> int | None:

@@ -32,11 +32,13 @@ def export(
         # Tracers, and trials at sizes that the user never asked for, emit many irrelevant warnings.
         with _preserving_rng_state(network.root), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            program, notes = _export(network, _examples(network, inputs, methods or {}))
+            program, fixed_axes = _export(network, _examples(network, inputs, methods or {}))
     except UnfaithfulError as error:
         raise UnsupportedError(f"Cannot save a snapshot of {label}: {error}.") from error.__cause__
-    for note in notes:
-        warn("snapshot-fixed-size", f"In the snapshot of {label}, {note}.")
+    for message in fixed_axes:
+        warn("snapshot-fixed-size", f"In the snapshot of {label}, {message}.")
+    for message in dict.fromkeys(network.fixed_state):
+        warn("snapshot-fixed-state", f"In the snapshot of {label}, {message}.")
     return program
 
 
@@ -147,7 +149,7 @@ class _Attempts:
         self.plan, self.trace = dataclasses.replace(self.plan, dims=self._left.pop(0)), None
         self.reason = self.reason or brief(error)
 
-    def notes(self) -> Iterator[str]:
+    def fixed_axes(self) -> Iterator[str]:
         """Yield a message for each axis that is dynamic in the network but fixed in the trace."""
         for dim in self.wanted.dims:
             if dim not in self.plan.dims:
@@ -160,6 +162,7 @@ class _Attempts:
 
 
 def _export(network: Network, examples: dict[str, Example]) -> tuple[Program, list[str]]:
+    """Return the checked program, and a message for each axis that had to be fixed."""
     dims = {name: _free_dims(network, name, example) for name, example in examples.items()}
     modes = network.modes()
     work = [
@@ -170,8 +173,7 @@ def _export(network: Network, examples: dict[str, Example]) -> tuple[Program, li
     program, lacking = _trace_and_check(network, work, required_mode=modes[0])
     program.description = dataclasses.replace(program.description, lacking=lacking)
     traced = (attempts for attempts in work if attempts.plan.mode not in lacking)
-    notes = [note for attempts in traced for note in attempts.notes()] + network.notes
-    return program, list(dict.fromkeys(notes))
+    return program, list(dict.fromkeys(text for one in traced for text in one.fixed_axes()))
 
 
 def _trace_and_check(

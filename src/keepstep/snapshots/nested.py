@@ -40,7 +40,7 @@ def _record(children: dict[Any, Any]) -> tuple[str, dict[Any, Any]]:
     return "record" if all(map(_is_field, children)) else "dict", children
 
 
-def _is_field(name: Any) -> bool:
+def _is_field(name: str) -> bool:
     return str(name).isidentifier() and not (name.startswith("_") or keyword.iskeyword(name))
 
 

@@ -68,14 +68,14 @@ class Network(ABC):
 
     Attributes:
         root: The module or the function.
-        notes: The problems found while tracing, about which the user gets a warning.
+        fixed_state: Messages about state that the network updates in a call, and its trace cannot.
     """
 
     arrays: Arrays
 
     def __init__(self, root: Any) -> None:
         self.root = root
-        self.notes: list[str] = []
+        self.fixed_state: list[str] = []
 
     def modes(self) -> list[str]:
         """Return the network's current mode, followed by any other modes that it has."""

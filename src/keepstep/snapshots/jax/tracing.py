@@ -99,7 +99,7 @@ class JaxNetwork(Network):
         file = _serialized(jax.jit(flat), list(map(_shape_of, self._source.values)), leaves)
         outputs, changed = seen[-1]
         if changed and not isinstance(plan.example, SizeExample):
-            self.notes.append(
+            self.fixed_state.append(
                 f"{listed([self._source.names[index] for index in changed])} will not change at "
                 "each call as they do now. Put the network into evaluation mode before saving it"
             )
