@@ -96,10 +96,10 @@ def _by_prefix(
 def _as_step(one: _Candidate) -> RunEntry:
     if one.entry is not None and (one.is_step or one.entry.state is not EntryState.COMMITTED):
         return one.entry
-    fault = (
+    message = (
         f"{one.path} lacks files that the other steps have, as after a save that did not finish."
     )
-    return RunEntry(one.path, EntryState.DAMAGED, fault=fault, format="", ours=False)
+    return RunEntry(one.path, EntryState.DAMAGED, fault=message, format="", ours=False)
 
 
 def _inspect(store: Store, path: str, *, any_error: bool = False) -> _Candidate:
@@ -115,8 +115,8 @@ def _inspect(store: Store, path: str, *, any_error: bool = False) -> _Candidate:
             raise
         entry = replace(entry, state=EntryState.UNREADABLE, fault=str(error))
         if diagnose.is_packed(error):
-            fault = f"{error} If it is not a checkpoint of this run, move it to another folder."
-            entry = replace(entry, fault=fault, format=_PACKED)
+            message = f"{error} If it is not a checkpoint of this run, move it to another folder."
+            entry = replace(entry, fault=message, format=_PACKED)
         return _Candidate(path, entry)
     if found is None:
         return _Candidate(path, None)
