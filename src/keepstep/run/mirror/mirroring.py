@@ -121,9 +121,8 @@ class Mirroring:
     def record_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
         """On all ranks: record a save. Returns the save ids not to prune yet, and the status."""
         self._last_saved = saved
-        return self._update(
-            rendezvous, lambda: self._copier.record_save(saved)
-        ), self._report.status
+        needed = self._update(rendezvous, lambda: self._copier.record_save(saved))
+        return needed, self._report.status
 
     def record_resume(self, local: list[RunEntry]) -> None:
         """On all ranks, after a scan: queue the valid local checkpoints that the mirror lacks."""
