@@ -1,1 +1,1 @@
-"""`Checkpoint`, `save` and `load`, the reader, and the status of a restore."""
+"""The public API for single checkpoints: `Checkpoint`, `save`, `load` and `Reader`."""

@@ -1,4 +1,4 @@
-"""`Checkpoint`: the objects to track, under their names."""
+"""`Checkpoint`: a set of named objects that are saved and restored together."""
 
 import os
 import threading
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from keepstep import job, pending, tf_spellings
 from keepstep.adapters.tracing import never_traced
-from keepstep.checkpoint.attributes import OverridableProperty
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.opened import OpenCheckpoint
@@ -17,37 +16,34 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
 from keepstep.graph.counts import whole_number
 from keepstep.graph.settings import watch_steps
-from keepstep.manifest.patterns import PathPatterns, Patterns
+from keepstep.manifest.patterns import PathPatterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.restoring import opening, pipeline, repairing, views
 from keepstep.runtime.errors import CorruptError, listed
-from keepstep.runtime.warnings import warn, warnings_raised_last
+from keepstep.runtime.warnings import WarningScope, warn, warnings_raised_last
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
 from keepstep.storage.urls import without_secrets
 
-# Attributes of the class under whose names a program may still track something of its own.
-_FREE_NAMES = ("last_save", "read", "sync")
-
 
 class Checkpoint:
-    """Objects to save and restore together. They are also set and read as attributes.
+    """Objects to save and restore together. You can also set and read them as attributes.
 
-    Arrays, modules and other mutable things are restored in place. Numbers and other immutable
-    things are replaced, so read them back from the checkpoint, as in `ckpt.step`.
+    Arrays, modules and other mutable objects are restored in place. Numbers and other immutable
+    values are replaced, so read them back from the `Checkpoint`, as in `ckpt.step`.
 
     Args:
-        root: An object whose parts are saved under their own names, with no prefix.
-        **named: Objects to save under these names. Checkpoints nest.
+        root: An object whose children are saved under their own names, with no prefix.
+        **named: Objects to save under these names. A `Checkpoint` may contain another.
 
     Attributes:
-        save_counter: How often `save`, or a manager, has saved. It is restored too. It is an
-            `int`, which also has TensorFlow's `numpy()`.
+        save_counter: How many times `save` or a manager has saved. A restore sets it too. It is an
+            `int` that also has TensorFlow's `numpy()` method.
 
     Raises:
-        ValueError: A name is one of the class's own attributes, such as `save`.
+        ValueError: A name is one of the class's own attributes, such as `save` or `last_save`.
 
     Examples:
         >>> ckpt = keepstep.Checkpoint(model=torch.nn.Linear(2, 2), step=7)
@@ -64,20 +60,20 @@ class Checkpoint:
     save_counter: int
     _saves: Saves
 
-    def __init__(self, root: Any = None, **named: Any) -> None:
+    def __init__(self, root: object = None, **named: object) -> None:
         self.root, self.save_counter, self._saves = root, 0, Saves()
         for name, value in named.items():
             if name in Checkpoint.__slots__:
                 raise _reserved(name)
             setattr(self, name, value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "save_counter":
             object.__setattr__(self, name, tf_spellings.SaveCounter(whole_number(name, value)))
+        elif name in vars(Checkpoint) and name not in Checkpoint.__slots__:
+            raise _reserved(name)
         elif name in Checkpoint.__slots__ or hasattr(getattr(type(self), name, None), "__set__"):
             object.__setattr__(self, name, value)
-        elif name in vars(Checkpoint) and name not in _FREE_NAMES:
-            raise _reserved(name)
         else:
             self.__dict__[name] = pending.offer(self, name, value)
             if isinstance(registry.adapter_for_class(type(value)), OptimizerAdapter):
@@ -87,10 +83,10 @@ class Checkpoint:
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, int, dict[str, object]]:
         return self.root, int(self.save_counter), self.__dict__
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[object, int, dict[str, object]]) -> None:
         (self.root, self.save_counter), self._saves = state[:2], Saves()
         self.__dict__.update(state[2])
 
@@ -99,9 +95,9 @@ class Checkpoint:
         names = root + [f"{name}={type(value).__name__}" for name, value in vars(self).items()]
         return f"Checkpoint({listed(names, 12)})"
 
-    @OverridableProperty
+    @property
     def last_save(self) -> SaveReport | None:
-        """What the last finished save cost, or `None` before there has been one."""
+        """The report of the last finished save, or `None` if no save has finished."""
         return self._saves.last
 
     @never_traced
@@ -112,8 +108,8 @@ class Checkpoint:
         options: CheckpointOptions | None = None,
         *,
         blocking: bool = True,
-        metadata: Mapping[Any, Any] | None = None,
-        session: Any = None,
+        metadata: Mapping[Any, object] | None = None,
+        session: object = None,
     ) -> str:
         """Save to exactly this path, after any earlier `write` or `save` that is still in flight.
 
@@ -129,7 +125,7 @@ class Checkpoint:
 
         Raises:
             UnsupportedError: An object cannot be tracked. Nothing was written.
-            OSError: Writing failed, or the path holds something that is no checkpoint.
+            OSError: Writing failed, or the path holds something other than a checkpoint.
 
         Examples:
             >>> path = keepstep.Checkpoint(step=7).write("runs/final", metadata={"commit": "a1b2"})
@@ -139,7 +135,8 @@ class Checkpoint:
         options = tf_spellings.own_options(options)
         destination, counter = Destination(*locate(path, options)), int(self.save_counter)
         request = SaveRequest(destination, options, metadata, counter, session=session)
-        self._saves.save(self, self._saves.unmanaged(request), blocking=blocking)
+        with self._saves.warning_scope():
+            self._saves.save(self, self._saves.unmanaged(request), blocking=blocking)
         return request.path
 
     @never_traced
@@ -150,10 +147,10 @@ class Checkpoint:
         options: CheckpointOptions | None = None,
         *,
         blocking: bool = True,
-        metadata: Mapping[Any, Any] | None = None,
-        session: Any = None,
+        metadata: Mapping[Any, object] | None = None,
+        session: object = None,
     ) -> str:
-        """Raise `save_counter` to N, and `write` to `<prefix>-N`.
+        """Increase `save_counter` by one, and `write` to `<prefix>-<save_counter>`.
 
         The other arguments, the result and the errors are those of `write`.
 
@@ -166,11 +163,12 @@ class Checkpoint:
         """
         options = tf_spellings.own_options(options)
         store, path = locate(prefix, options)
-        if without_secrets(prefix).endswith(("/", os.sep)):  # The name was left out.
+        if without_secrets(prefix).endswith(("/", os.sep)):  # The prefix is only a folder.
             path = store.join(path, "ckpt")
         destination = Destination(store, f"{path}-{self.save_counter + 1}")
         request = SaveRequest(destination, options, metadata, session=session)
-        return save_counted(self, self._saves.unmanaged(request), blocking=blocking)
+        with self._saves.warning_scope():
+            return save_counted(self, self._saves.unmanaged(request), blocking=blocking)
 
     @never_traced
     @tf_spellings.keywords(save_path="path")
@@ -186,27 +184,30 @@ class Checkpoint:
         keep_live: PathPatterns = (),
         resize: PathPatterns = (),
     ) -> RestoreStatus:
-        """Give the tracked objects their saved state. All is checked before anything changes.
+        """Restore the tracked objects. Everything is verified before any object changes.
 
-        Saved values that have no live object yet are applied when that object appears.
+        A saved value that has no live object yet stays pending, and is applied when that object
+        appears.
 
         Args:
-            path: A checkpoint, a run folder for its latest, or `None` to restore nothing.
+            path: A checkpoint, a run folder for its latest checkpoint, or `None` to restore
+                nothing.
             options: Rarely needed settings.
-            partial: Allow live values that were not saved, and leave them as they are.
-            rename: From live paths to saved ones: a mapping of path prefixes, or a function of
-                a path. Mapping a prefix to `None` says that it has no saved value.
-            transform: Called as `transform(path, array, slot)` with a live path, a NumPy array
-                and an optimizer slot's name or `None`. It returns the array to use.
+            partial: Allow live values that the checkpoint lacks, and leave them unchanged.
+            rename: Maps live paths to saved paths. It is a mapping of path prefixes, or a function
+                of a path. Mapping a prefix to `None` declares that it has no saved value.
+            transform: Called as `transform(path, array, slot)` with a live path, a NumPy array and
+                an optimizer slot's name or `None`. It returns the array to use.
             cast: Convert floating-point values to the live dtype.
-            keep_live: Paths, or patterns with `*`, whose live values stay. They count as neither
-                missing nor pending. A parameter that stays keeps its live slots too.
-            resize: Paths or patterns whose live arrays take the saved shape, with their slots.
+            keep_live: Paths, or patterns with `*`, that keep their live values. They count as
+                neither missing nor pending. A kept parameter also keeps its live optimizer state.
+            resize: Paths or patterns whose live arrays take the saved shape, as does their
+                optimizer state.
 
         Raises:
             NotFoundError: There is no checkpoint at the path.
-            CorruptError: It is damaged.
-            MismatchError: It does not fit the live objects.
+            CorruptError: The checkpoint is damaged.
+            MismatchError: The checkpoint does not fit the live objects.
 
         Examples:
             >>> path = keepstep.save("runs/old", {"body": np.ones(2)})
@@ -245,26 +246,28 @@ class Checkpoint:
 
 
 def _reserved(name: str) -> ValueError:
-    return ValueError(f"{name!r} is one of Checkpoint's own attributes. Track it by another name.")
+    return ValueError(
+        f"{name!r} is one of Checkpoint's own attributes. Track the object under another name. If "
+        f"a checkpoint has it under this name, restore with rename={{'new_name': {name!r}}}."
+    )
 
 
 def saves_of(checkpoint: Checkpoint) -> Saves:
-    """The queues of a checkpoint's saves."""
+    """The internal state of a `Checkpoint`, such as its save queues."""
     return checkpoint._saves
 
 
 @warnings_raised_last()
 def save_counted(checkpoint: Checkpoint, request: SaveRequest, *, blocking: bool) -> str:
-    """Save with the counter raised by one. A save that fails before its commit is not counted."""
-    counter, committed = checkpoint.save_counter + 1, threading.Event()
-    request = replace(request, save_counter=counter, counted=True, on_commit=committed.set)
-    is_under_way = False
+    """Save and increment `save_counter`, unless the call fails before the save is committed."""
+    counter, is_counted = checkpoint.save_counter + 1, threading.Event()
+    request = replace(request, save_counter=counter, counted=True, on_commit=is_counted.set)
     try:
         saves_of(checkpoint).save(checkpoint, request, blocking=blocking)
-        is_under_way = True
+        is_counted.set()  # A background save is counted when it starts, before its commit.
     finally:
-        if is_under_way or committed.is_set():
-            # A signal handler may have saved more than once meanwhile.
+        if is_counted.is_set():
+            # A signal handler may have saved more than once in the meantime.
             checkpoint.save_counter = max(checkpoint.save_counter, counter)
     return request.path
 
@@ -277,18 +280,30 @@ def restore_into(
     options: CheckpointOptions | None,
     *,
     resuming: bool = False,
-    harmless: Patterns | None = None,
+    warnings: WarningScope | None = None,
 ) -> RestoreStatus:
-    """`Checkpoint.restore`, or a manager's.
+    """Restore a `Checkpoint`, for `Checkpoint.restore` or for a manager.
 
     Args:
-        resuming: Also verify the values that stay pending, freeze what the run had frozen, and go
-            on past damage where the live arrays hold the saved values already.
-        harmless: The manager's. By default, those of all managers of the checkpoint.
+        resuming: Whether a run resumes. If so, the restore also verifies the values that stay
+            pending, freezes the weights that the run had frozen, and tolerates damaged chunks
+            whose saved values the live arrays already hold.
+        warnings: The manager's scope. By default, the `harmless=` of all managers apply.
     """
+    with saves_of(checkpoint).warning_scope() if warnings is None else warnings.active():
+        return _restore_and_record(checkpoint, path, rules, options, resuming)
+
+
+def _restore_and_record(
+    checkpoint: Checkpoint,
+    path: Location | None,
+    rules: Rules,
+    options: CheckpointOptions | None,
+    resuming: bool,
+) -> RestoreStatus:
     saves, began = saves_of(checkpoint), time.time()
     saves.wait(collect=False)
-    if not resuming:  # The manager has seen to it.
+    if not resuming:  # For a resume, the manager has already done this.
         saves.start.record_again(checkpoint)
     try:
         done = _restore(checkpoint, path, rules, options, resuming)
@@ -302,7 +317,7 @@ def restore_into(
     checkpoint.save_counter = stored.head.save_counter or checkpoint.save_counter
     is_whole = not (rules.partial or rules.kept)
     is_on_all = job.world_of(options).size == job.all_ranks(options).size
-    saves.note_restore(
+    saves.record_restore(
         Restored(
             stored.path,
             stored.head,
@@ -321,8 +336,9 @@ def restore_into(
             "arrays again. Check the disk.",
         )
     pipeline.report_restored(stored, restoration)
-    harmless = saves.harmless if harmless is None else harmless
-    saves.start.compare(checkpoint, restoration, harmless, resuming=resuming)
+    if summary := saves.start.apply_restore(checkpoint, restoration, resuming=resuming):
+        for check in saves.checks:
+            check.after_restore(summary)
     return RestoreStatus(checkpoint, restoration)
 
 
@@ -334,7 +350,7 @@ def _restore(
     resuming: bool,
     damage: CorruptError | None = None,
 ) -> tuple[OpenCheckpoint, pending.Restoration, list[str]] | None:
-    """Restore once. After `damage`, also returns the files that live arrays have stood in for."""
+    """Try one restore. With `damage`, also return the files whose data live arrays supplied."""
     view, repaired = views.for_objects(checkpoint, rules), []
     with opening.opened(path, rules, options, view=view) as fetch:
         if fetch is None:
@@ -344,7 +360,7 @@ def _restore(
             repaired = repairing.use_live_chunks(checkpoint, fetch.stored, fetch.rendezvous)
             if not repaired:
                 raise damage
-        # What comes through the first rank can be had only now.
+        # Data that is relayed through rank 0 can be read only during this call.
         verify_pending = resuming or job.is_relayed(options)
         restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
     return fetch.stored, restoration, repaired
@@ -353,13 +369,13 @@ def _restore(
 class _CheckpointAdapter(ContainerAdapter):
     kind = "checkpoint"
 
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(self, obj: Checkpoint) -> dict[str, object]:
         return dict(vars(obj))
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: Checkpoint, changes: dict[str, object]) -> None:
         vars(obj).update(changes)
 
-    def base(self, obj: Any) -> Any:
+    def base(self, obj: Checkpoint) -> object:
         return obj.root
 
 

@@ -1,4 +1,4 @@
-"""Saving and loading a tree of values, with no `Checkpoint` to keep."""
+"""`save` and `load`, which work on a tree of values without a `Checkpoint` object."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -6,6 +6,7 @@ from typing import Any
 
 from keepstep import job
 from keepstep.adapters.tracing import never_traced
+from keepstep.checks import create_checks
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.capture import Capture
@@ -14,7 +15,6 @@ from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.restoring import opening, pipeline, views
 from keepstep.runtime.errors import UnsupportedError
-from keepstep.saving.inspecting import GradientCheck
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
@@ -23,9 +23,9 @@ from keepstep.storage.locate import Location, locate
 @never_traced
 def save(
     path: Location,
-    tree: Any,
+    tree: object,
     *,
-    metadata: Mapping[Any, Any] | None = None,
+    metadata: Mapping[Any, object] | None = None,
     options: CheckpointOptions | None = None,
 ) -> str:
     """Save anything that keepstep can track, and return the absolute path once it is durable.
@@ -33,38 +33,39 @@ def save(
     Args:
         path: A folder that does not exist yet, or a checkpoint to replace.
         tree: A model, an optimizer, an array or a plain value, alone or nested in containers.
-        metadata: Plain values to store beside it. See `Reader.metadata`.
+        metadata: Plain values to store beside the tree. See `Reader.metadata`.
         options: Rarely needed settings, such as the format.
 
     Raises:
         UnsupportedError: An object cannot be tracked. Nothing was written.
-        OSError: Writing failed, or the path holds something that is no checkpoint.
+        OSError: Writing failed, or the path holds something other than a checkpoint.
 
     Examples:
         >>> keepstep.save("runs/final", {"model": torch.nn.Linear(2, 2), "step": 100})
         '.../runs/final'
     """
     destination = Destination(*locate(path, options))
-    return save_tree(destination, tree, options, metadata=metadata, inspectors=(GradientCheck(),))
+    checks = create_checks(per_manager=False)
+    return save_tree(destination, tree, options, metadata=metadata, checks=checks)
 
 
 def save_tree(
-    destination: Destination, tree: Any, options: CheckpointOptions | None, **request: Any
+    destination: Destination, tree: object, options: CheckpointOptions | None, **request: Any
 ) -> str:
-    """`save`, with any fields of a `SaveRequest`, such as the step and the metrics."""
-    asked = SaveRequest(destination, options, **request)
-    SaveQueue().save(tree, asked)
-    return asked.path
+    """Like `save`, but takes any field of `SaveRequest`, such as `step` and `metrics`."""
+    save_request = SaveRequest(destination, options, **request)
+    SaveQueue().save(tree, save_request)
+    return save_request.path
 
 
 @never_traced
 def load(
     path: Location,
     *,
-    like: Any = None,
+    like: object = None,
     select: str | None = None,
     framework: str | None = "numpy",
-    device: Any = None,
+    device: object = None,
     rank: int | None = None,
     cast: bool = False,
     options: CheckpointOptions | None = None,
@@ -72,23 +73,24 @@ def load(
     """Read a checkpoint into a new tree.
 
     Args:
-        path: A checkpoint, or a run folder for its latest.
-        like: A tree whose types, devices and layout the result gets. It is not changed, and
-            it may leave out parts of what was saved. Without it, modules, dataclasses and
-            named tuples come back as dicts, and members of enums as their values.
-        select: A path, such as `"model/encoder"`. Only what is there is read and returned.
-            A trainer's folder gives its weights, or the part that is named, or with `"."` all.
-        framework: Without `like`, the kind of array to make: `"numpy"`, `"torch"`, `"jax"` or
-            `"tensorflow"`. `None` makes each of the kind that was saved.
+        path: A checkpoint, or a run folder for its latest checkpoint.
+        like: A template whose types, devices and layout the result gets. The template is not
+            changed, and may omit parts of what was saved. Without it, modules, dataclasses and
+            named tuples are returned as dicts, and enum members as their values.
+        select: A path, such as `"model/encoder"`. Only the values under it are read and returned.
+            For a trainer's folder, the default is the weights, and `"."` selects everything.
+        framework: Without `like`, the kind of array to create: `"numpy"`, `"torch"`, `"jax"` or
+            `"tensorflow"`. With `None`, each array is of the kind that was saved.
         device: Without `like`, the device for those arrays.
-        rank: Of a save by several ranks, the one whose values to read where they differed.
-        cast: With `like`, convert floating-point values to its dtypes.
+        rank: For a checkpoint from several ranks, the rank whose values to read where they
+            differed.
+        cast: With `like`, convert floating-point values to the template's dtypes.
         options: Rarely needed settings.
 
     Raises:
         NotFoundError: There is no checkpoint at the path, or nothing at `select`.
-        CorruptError: It is damaged.
-        MismatchError: It does not fit `like`.
+        CorruptError: The checkpoint is damaged.
+        MismatchError: The checkpoint does not fit `like`.
 
     Examples:
         >>> path = keepstep.save("runs/final", {"model": {"bias": np.ones(2, "f4")}, "step": 100})
@@ -107,10 +109,10 @@ def load(
         raise UnsupportedError(
             f"Unknown framework {framework!r}. Use 'numpy', 'torch', 'jax' or 'tensorflow'."
         )
-    locate(path, options)  # Refuses `None`, which would mean restoring nothing.
+    locate(path, options)  # This rejects `None`, for which a restore would do nothing.
     select = (select or "").strip("/")
     view = views.for_path(select) if select or like is None else views.for_objects(like, Rules())
-    # Each rank can read for itself, unless all I/O goes through the first.
+    # Each rank reads independently, unless all I/O is relayed through rank 0.
     together = job.is_relayed(options)
     with opening.opened(path, Rules(), options, together=together, rank=rank, view=view) as fetch:
         assert fetch is not None
@@ -125,11 +127,11 @@ def load(
             return tree
 
 
-def list_objects(root: Any) -> dict[str, Any]:
+def list_objects(root: object) -> dict[str, Any]:
     """Every object that a save of `root` would hold, by the first path that leads to it.
 
     Args:
-        root: A `Checkpoint`, or anything that one can track.
+        root: A `Checkpoint`, or anything that a `Checkpoint` can track.
 
     Raises:
         UnsupportedError: An object cannot be tracked.

@@ -1,4 +1,4 @@
-"""Looking into a checkpoint without any live objects."""
+"""`Reader`: inspecting a checkpoint without any live objects."""
 
 from typing import Any, Self
 
@@ -20,10 +20,10 @@ from keepstep.storage.locate import Location
 
 
 class Reader:
-    """An open checkpoint, from `load_checkpoint`. Arrays are read and checked only on request.
+    """An open checkpoint, from `load_checkpoint`. Arrays are read and verified on request.
 
-    It keeps working if the checkpoint is pruned or replaced. Use it in a `with` block, or call
-    `close`, to let go of its files at once.
+    A reader keeps working if the checkpoint is pruned or replaced. Use it in a `with` block, or
+    call `close`, to release its files promptly.
 
     Examples:
         >>> path = keepstep.save("runs/final", {"bias": np.ones(2)}, metadata={"seed": 3})
@@ -47,37 +47,37 @@ class Reader:
 
     @property
     def format(self) -> str:
-        """The name of its format, such as `"keepstep"`, `"safetensors"`, `"dcp"` or `"orbax"`."""
+        """The format's name, such as `"keepstep"`, `"safetensors"`, `"dcp"` or `"orbax"`."""
         return self._stored.format
 
     @property
     def has_checksums(self) -> bool:
-        """Whether the files have checksums. Without them, damage to values cannot be seen."""
+        """Whether the files have checksums. Without them, damage to values is undetectable."""
         return self._stored.checksummed
 
     @property
     def step(self) -> int | None:
-        """The step, if a manager saved it."""
+        """The step, if a manager saved the checkpoint."""
         return self._stored.head.step
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The metrics that a manager was given."""
+        """The metrics that were passed to the manager's `save`."""
         return {name: float(value) for name, value in self._stored.head.metrics.items()}
 
     @property
     def finite(self) -> bool | None:
-        """Whether its save found no sign of divergence, or `None` if that was not recorded."""
+        """Whether the save found no sign of divergence, or `None` if that was not recorded."""
         return self._stored.head.finite
 
     @property
     def save_counter(self) -> int:
-        """The `save_counter` of the `Checkpoint` that wrote it."""
+        """The `save_counter` of the `Checkpoint` that wrote the checkpoint."""
         return self._stored.head.save_counter
 
     @property
     def metadata(self) -> dict[Any, Any]:
-        """What was passed as `metadata=`."""
+        """The values that were passed as `metadata=`."""
         builder = Builder(self._graph, Plan(), "numpy")
         found = make_checked(builder.build(METADATA, None, "metadata"))
         if builder.plan.fresh or not isinstance(found, dict | None):
@@ -85,19 +85,19 @@ class Reader:
         return found or {}
 
     def keys(self) -> list[str]:
-        """The path of each array. One that was reached by several paths is listed by the first.
+        """The path of each array. An array with several paths is listed under the first.
 
-        A checkpoint of TensorFlow, safetensors or NumPy has the keys that it was written with.
+        A TensorFlow, safetensors or NumPy checkpoint has the keys that it was written with.
         """
         return [*self._arrays, *self._stored.ragged]
 
     def get_tensor(self, key: str) -> Any:
-        """The array at any path that leads to it. A number or a string gives a 0-d array.
+        """Read one array, by any of its paths. A number or a string is returned as a 0-d array.
 
-        TensorFlow's strings come as they do from TensorFlow: `bytes`, or an array of those.
+        TensorFlow's strings are returned as TensorFlow returns them: `bytes`, or an array of those.
 
         Raises:
-            NotFoundError: The key leads to nothing, or to a container.
+            NotFoundError: There is nothing at the key, or there is a container.
             CorruptError: The array is damaged.
         """
         if ragged := self._stored.ragged.get(key):
@@ -109,7 +109,9 @@ class Reader:
         if isinstance(entry, ArrayRef):
             return self._stored.read_array(entry.index)
         if isinstance(entry, NodeRef):
-            raise NotFoundError(f"{key} is no array. Read it with keepstep.load(path, select=...).")
+            raise NotFoundError(
+                f"{key} is not an array. Read it with keepstep.load(path, select=...)."
+            )
         return np.array(Builder(self._graph, Plan(), "numpy").value(entry))
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
@@ -118,21 +120,21 @@ class Reader:
         return shapes | {key: list(ragged.shape) for key, ragged in self._stored.ragged.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, np.dtype[Any] | str]:
-        """The dtype of each array, by its key. One that NumPy lacks is given by its name."""
+        """The dtype of each array, by its key. A dtype that NumPy lacks is returned as its name."""
         found = {key: _dtype(self._graph.arrays[i].dtype) for key, i in self._arrays.items()}
         return found | dict.fromkeys(self._stored.ragged, np.dtype(object))
 
     def verify(self) -> None:
-        """Check every byte of every file, and raise `CorruptError` at the first that is wrong.
+        """Verify every byte of every file, and raise `CorruptError` at the first damage.
 
-        Without `has_checksums`, only the layout can be checked, and a warning says so. Another
-        names the files of a trainer's folder that cannot be checked.
+        Without `has_checksums`, only the layout can be verified, and a warning says so. Another
+        warning names any files in a trainer's folder that cannot be verified.
         """
         check_all(self._stored, self._options)
         if not self.has_checksums:
             warn(
                 "not-verified",
-                f"{self.path} has no checksums. Its layout is sound, but its values may not be.",
+                f"{self.path} has no checksums. Its layout is valid, but its values may not be.",
             )
         if self._stored.other_parts and (names := self._stored.unchecked):
             warn("not-verified", f"These files of {self.path} cannot be checked: {listed(names)}.")
@@ -153,7 +155,7 @@ class Reader:
 
 
 def check_all(stored: OpenCheckpoint, options: CheckpointOptions | None) -> None:
-    """Check every byte of a checkpoint that can be checked."""
+    """Verify every byte of a checkpoint that can be verified, or raise `CorruptError`."""
     opening.fetch_for(stored, Rules(), options).check(list(range(len(stored.graph.arrays))))
     for ragged in stored.ragged.values():
         ragged.read()
@@ -170,7 +172,7 @@ def _dtype(name: str) -> np.dtype[Any] | str:
 
 @tf_spellings.keywords(ckpt_dir_or_file="path")
 def load_checkpoint(path: Location, *, options: CheckpointOptions | None = None) -> Reader:
-    """Open a checkpoint, or the latest of a run folder, reading only its manifest or index.
+    """Open a checkpoint, or a run folder's latest checkpoint. Only the manifest or index is read.
 
     Args:
         path: A checkpoint of any format that keepstep reads, or a run folder.

@@ -1,29 +1,32 @@
-"""The saves of one `Checkpoint`: a queue for each destination, and where its objects come from."""
+"""The state behind one `Checkpoint`: its save queues, its managers' runs and its last restore."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, get_args
 
 from keepstep.catalog.lineage import series_of
-from keepstep.checkpoint.start import Start
-from keepstep.manifest.patterns import Patterns
+from keepstep.checkpoint.start import InitialSettings
+from keepstep.checks import create_checks
+from keepstep.manifest.patterns import PathPatterns, Patterns
 from keepstep.manifest.schema import ArrayInfo, Head, Lineage
-from keepstep.saving.divergence import DivergenceWatch
-from keepstep.saving.inspecting import GradientCheck, Inspector
+from keepstep.runtime.warnings import Code, WarningScope
+from keepstep.saving.divergence import DivergenceTracker
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.report import SaveReport
 from keepstep.saving.request import SaveRequest
 
 
 class Restored(NamedTuple):
-    """The checkpoint that some objects were last restored from.
+    """The checkpoint that a `Checkpoint`'s objects were last restored from.
 
     Attributes:
         time: When the restore began, in seconds since the epoch.
-        is_whole: Whether the restore was meant to leave no live value as it was.
+        is_whole: Whether the restore was meant to set every live value, without `partial` or
+            `keep_live`.
         is_on_all_ranks: Whether every process of the job took part.
-        was_repaired: Whether it is damaged, and live arrays stood in for that.
+        was_repaired: Whether the checkpoint is damaged, and live arrays supplied the damaged data.
     """
 
     path: str
@@ -35,29 +38,49 @@ class Restored(NamedTuple):
     was_repaired: bool
 
 
-class ManagedRun(Protocol):
-    """What a `Checkpoint` knows of a run that a manager saves it to."""
+class HarmlessArgument:
+    """A manager's `harmless=`, separated into warning codes and path patterns.
 
-    harmless: Patterns
+    Attributes:
+        texts: The codes and the patterns, as the user gave them.
+        paths: Only the patterns, so that a code never matches a value of the same name.
+    """
+
+    def __init__(self, given: PathPatterns = ()) -> None:
+        self.texts = Patterns(given, "harmless").texts
+        self.paths = Patterns([text for text in self.texts if text not in get_args(Code)])
+
+    def covering(self, path: str) -> list[str]:
+        """The patterns that match `path` or one of its parents."""
+        return self.paths.covering(path)
+
+
+class ManagedRun(Protocol):
+    """The part of a manager's `RunState` that a `Checkpoint` uses."""
+
+    harmless_argument: HarmlessArgument
+    warnings: WarningScope
 
     @property
     def lineage(self) -> Lineage:
-        """The lineage of its next save."""
+        """The lineage of the run's next save."""
 
-    def note_restore(self, restored: Restored, *, is_of_another_run: bool) -> None:
-        """Follow a restore of the objects, whoever has asked for it."""
+    def record_restore(self, restored: Restored, *, is_of_another_run: bool) -> None:
+        """Update the run after any restore of the objects, including one without the manager."""
 
 
 class Saves:
-    """Each manager's folder has its own queue, so a slow or failing one holds up no other.
+    """The saves of one `Checkpoint`.
+
+    Each manager's folder has its own queue, so a slow or failing folder does not delay the others.
 
     Attributes:
-        direct: The queue for `write` and `save` to any other folder.
+        direct: The queue for `write` and `save` to any folder that has no manager.
         last: The report of the save that finished last.
-        restored: What the objects were last restored from.
-        runs: The runs of its managers, by their folder and their `checkpoint_name`.
-        start: What the script started with, once a manager has recorded that.
-        inspectors: Look at the live objects in each save.
+        restored: The checkpoint that the objects were last restored from.
+        runs: The runs of the `Checkpoint`'s managers, by folder and `checkpoint_name`.
+        start: The settings that the script started with, once a manager has recorded them.
+        checks: The checks that see every save and restore of the `Checkpoint`.
     """
 
     def __init__(self) -> None:
@@ -65,16 +88,25 @@ class Saves:
         self.last: SaveReport | None = None
         self.restored: Restored | None = None
         self.runs: dict[tuple[str, str], ManagedRun] = {}
-        self.start = Start()
-        self.inspectors: list[Inspector] = [self.start, GradientCheck()]
+        self.start = InitialSettings()
+        self.checks = create_checks(per_manager=False)
+        self._harmless = HarmlessArgument()
+        self._warnings: WarningScope | None = None
         self._restored_order = 0
-        self._divergence = DivergenceWatch(warns=True)  # Of `write` and `save`. A run has its own.
+        # This serves `write` and `save`. Each run has its own tracker.
+        self._divergence = DivergenceTracker(warns=True)
         self._by_folder: dict[str, SaveQueue] = {}
 
-    @property
-    def harmless(self) -> Patterns:
-        """The paths that any of its managers was told are harmless."""
-        return Patterns([text for run in self.runs.values() for text in run.harmless.texts])
+    def add_run(self, key: tuple[str, str], run: ManagedRun) -> None:
+        """Register a manager's run, in place of any earlier run with the same key in `runs`."""
+        self.runs[key] = run
+        texts = [text for other in self.runs.values() for text in other.harmless_argument.texts]
+        self._harmless = HarmlessArgument(texts)
+        self._warnings = run.warnings if len(self.runs) == 1 else WarningScope(self._harmless)
+
+    def warning_scope(self) -> contextlib.AbstractContextManager[None]:
+        """A block for the `Checkpoint`'s own methods, in which all managers' `harmless=` apply."""
+        return contextlib.nullcontext() if self._warnings is None else self._warnings.active()
 
     def of_run(self, folder: str) -> SaveQueue:
         """The queue for a manager's folder."""
@@ -83,49 +115,50 @@ class Saves:
         return self._by_folder[folder]
 
     def unmanaged(self, request: SaveRequest) -> SaveRequest:
-        """Complete a request of `write` or `save`. One into a run's folder belongs to that run."""
+        """Complete a request from `write` or `save`. A save into a run folder joins that run."""
         folder, name = os.path.split(request.path)
-        beside = {series: run.lineage for (at, series), run in self.runs.items() if at == folder}
+        in_folder = {series: run.lineage for (at, series), run in self.runs.items() if at == folder}
         return replace(
             request,
-            lineage=beside.get(series_of(name)),
-            linked_runs=[lineage.run for lineage in beside.values()],
+            lineage=in_folder.get(series_of(name)),
+            linked_runs=[lineage.run for lineage in in_folder.values()],
             divergence=self._divergence,
-            harmless=self.harmless,
+            harmless=self._harmless.paths,
         )
 
     def save(self, root: object, request: SaveRequest, *, blocking: bool) -> None:
         """Run a save in the queue of its folder."""
         queue = self._by_folder.get(os.path.dirname(request.path), self.direct)
-        listeners = (self._record, *request.listeners)
+        listeners = (self._record_report, *request.listeners)
         request = replace(
             request,
             restored_order=self._restored_order,
-            inspectors=(*self.inspectors, *request.inspectors),
+            checks=(*self.checks, *request.checks),
+            annotate=self.start.store,
             listeners=listeners,
         )
         is_async = request.options is not None and request.options.enable_async
         queue.save(root, request, blocking=blocking and not is_async)
 
-    def note_restore(self, restored: Restored) -> None:
-        """Note the checkpoint that later saves descend from."""
+    def record_restore(self, restored: Restored) -> None:
+        """Record the checkpoint that later saves descend from, and update the managers' runs."""
         head, runs = restored.head, list(self.runs.values())
         self.restored, self._restored_order = restored, max(self._restored_order, head.order)
-        self._divergence.note(head, restored.arrays)
+        self._divergence.record(head, restored.arrays)
         is_other = head.lineage is not None and all(head.lineage.run != r.lineage.run for r in runs)
         for run in runs:
-            run.note_restore(restored, is_of_another_run=is_other)
+            run.record_restore(restored, is_of_another_run=is_other)
 
     def wait(self, *, collect: bool = True) -> None:
-        """Wait for all queues, also if one has failed. If `collect`, raise their errors."""
+        """Wait for all queues, even if one has failed. If `collect`, raise the first error."""
         wait_for_all([self.direct, *self._by_folder.values()], collect=collect)
 
-    def _record(self, report: SaveReport) -> None:
+    def _record_report(self, report: SaveReport) -> None:
         self.last = report
 
 
 def wait_for_all(queues: list[SaveQueue], *, collect: bool = True) -> None:
-    """Wait for some queues. If `collect`, then raise the first error; a later call has the next."""
+    """Wait for all queues. If `collect`, raise the first error and keep the rest for later."""
     for queue in queues:
         queue.wait(collect=False)
     if collect:

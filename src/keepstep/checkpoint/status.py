@@ -1,8 +1,8 @@
-"""What a restore has done so far, and checks on that."""
+"""`RestoreStatus`: what a restore has done so far, and assertions about that."""
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import Any, Self
+from typing import Self
 
 from keepstep.adapters.sessions import within
 from keepstep.checkpoint.functional import list_objects
@@ -13,9 +13,10 @@ from keepstep.runtime.errors import listed, printable
 
 
 class RestoreStatus:
-    """The outcome of a restore. It is live: each query first delivers to objects that are new.
+    """The outcome of a restore.
 
-    The `assert_*` methods raise `AssertionError`, or else return the status.
+    The status stays current: each query first restores pending values into objects that have
+    appeared since. The `assert_*` methods raise `AssertionError`, or else return the status.
 
     Examples:
         >>> path = keepstep.save("runs/old", {"body": np.ones(2), "head": np.ones(3)})
@@ -33,12 +34,12 @@ class RestoreStatus:
 
     @property
     def restored(self) -> list[str]:
-        """The paths of the live values that have been given their saved ones."""
+        """The paths of the live values that have been restored."""
         return current.restored() if (current := self._current()) else []
 
     @property
     def missing(self) -> list[str]:
-        """The paths of the live values that have been given nothing."""
+        """The paths of the live values that have not received a saved value."""
         current = self._current()
         return current.missing(self._root) if current else unrestored_paths(self._root)
 
@@ -73,11 +74,11 @@ class RestoreStatus:
         return self
 
     def expect_partial(self) -> Self:
-        """Say that pending values are not needed: do not warn of them, or save them again.
+        """Declare that pending values are not needed: they cause no warning and are not saved.
 
-        The checkpoint's files are no longer held open, so pruning frees their space. An object
-        that appears later still gets its values. If those are over 64 MiB and the checkpoint
-        has been deleted by then, a warning says that it does not.
+        The checkpoint's files are no longer held open, so pruning frees their space. An object that
+        appears later still gets its values. The exception is when the values are larger than 64 MiB
+        and the checkpoint has been deleted by then, which causes a warning.
 
         Examples:
             >>> path = keepstep.save("runs/old", {"body": np.ones(2), "head": np.ones(3)})
@@ -108,15 +109,16 @@ class RestoreStatus:
             with closing(self._restoration):
                 self._current()
 
-    def run_restore_ops(self, session: Any = None) -> Self:
-        """Deliver pending values now, to objects that have appeared without any hook seeing it.
+    def run_restore_ops(self, session: object = None) -> Self:
+        """Restore pending values now, into objects whose creation no framework hook has detected.
 
-        In TensorFlow's graph mode, this puts the values into the session, or the default one.
+        In TensorFlow's graph mode, this puts the values into `session`, or into the default
+        session.
         """
         return self._run_ops(session, list)
 
-    def initialize_or_restore(self, session: Any = None) -> Self:
-        """As `run_restore_ops`. What was not restored keeps the values it was made with.
+    def initialize_or_restore(self, session: object = None) -> Self:
+        """Like `run_restore_ops`. Objects that were not restored keep their initial values.
 
         In TensorFlow's graph mode, the initializers of those variables are run.
         """
@@ -130,7 +132,7 @@ class RestoreStatus:
             parts.append(f"{len(paths):,} {name}" + (f" ({listed(paths, 3)})" if paths else ""))
         return f"<RestoreStatus of {printable(self._restoration.source)}: {', '.join(parts)}>"
 
-    def _run_ops(self, session: Any, to_initialise: Callable[[], Iterable[Any]]) -> Self:
+    def _run_ops(self, session: object, to_initialise: Callable[[], Iterable[object]]) -> Self:
         with within(session):
             self._current()
             registry.load_imported_frameworks()

@@ -1,4 +1,4 @@
-"""Finding NaN and infinity in arrays, and telling the arrays in which they mean divergence."""
+"""Finding NaN and infinity in arrays, and identifying the arrays where they mean divergence."""
 
 import re
 from bisect import bisect_right
@@ -16,11 +16,12 @@ from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry
 from keepstep.storage.buffers import Scratch
 from keepstep.storage.contents import Part, bytes_of
 
-# What some values hold at worst. These are ordered.
+# The worst kind of value in some data, from best to worst.
 FINITE, INFINITE, NAN = range(3)
 
-# For each type with a sign bit: its size, its largest finite value, and its infinity, as integers.
-# Above the last of these lie the NaNs. Integers compare faster, and NumPy lacks some of the types.
+# For each dtype with a sign bit: its size in bytes, and the bit patterns of its largest finite
+# value and of its infinity. Larger patterns are NaN. Values are compared as integers, because that
+# is faster and because NumPy lacks some of these dtypes.
 _HALF, _SINGLE = (2, 0x7BFF, 0x7C00), (4, 0x7F7FFFFF, 0x7F800000)
 _DOUBLE = 8, 0x7FEFFFFFFFFFFFFF, 0x7FF0000000000000
 _SIGNED = {
@@ -36,7 +37,7 @@ _SIGNED = {
     "float8_e3m4": (1, 0x6F, 0x70),
     "float8_e4m3fn": (1, 0x7E, 0x7E),
 }
-# These have no infinity, and one byte that is NaN.
+# These dtypes have no infinity, and exactly one byte value that means NaN.
 _ONE_NAN = {
     "float8_e4m3fnuz": 0x80,
     "float8_e4m3b11fnuz": 0x80,
@@ -44,19 +45,20 @@ _ONE_NAN = {
     "float8_e8m0fnu": 0xFF,
     "float8_e5m3fnu": 0xFF,
 }
-# optax's states have other fields too, such as a best loss that starts at infinity.
+# The optax fields that hold per-parameter state. Other fields may be infinite on purpose, such as a
+# best loss that starts at infinity.
 _OPTAX_SLOTS = ("mu", "nu", "nu_max", "trace", "sum_of_squares", "ema", "v", "v_row", "v_col")
 _GRADIENT = re.compile(r"(^|[/_.])grad(ient)?s?($|[/_.])")
 
 
 def worst(data: memoryview, dtype: str) -> int:
-    """`FINITE`, `INFINITE` or `NAN`, for the bytes of some values."""
+    """The worst kind of value in an array's raw bytes: `FINITE`, `INFINITE` or `NAN`."""
     if dtype in _ONE_NAN:
         return NAN if (np.frombuffer(data, np.uint8) == _ONE_NAN[dtype]).any() else FINITE
     if dtype not in _SIGNED:
         return FINITE
     size, largest_finite, infinity = _SIGNED[dtype]
-    # A sum is finite only if all its terms are, and takes one pass where the rest takes two.
+    # A sum is finite only if all its terms are. It takes one pass, and the exact test takes two.
     if size >= 4 and np.isfinite(np.einsum("i->", np.frombuffer(data, f"<f{size}"))):
         return FINITE
     sign = 1 << (8 * size - 1)
@@ -67,9 +69,10 @@ def worst(data: memoryview, dtype: str) -> int:
 
 
 class FileScan:
-    """Looks at the data of one file, in any order and on any thread.
+    """Scans the array data of one file for NaN and infinity, in any order and on any thread.
 
-    Neighbours of one dtype are looked at together, and one by one only if that finds something.
+    Adjacent arrays of the same dtype are scanned together, and separately only if that finds a
+    non-finite value.
     """
 
     def __init__(self, arrays: Sequence[ArrayInfo], sizes: Iterable[int]) -> None:
@@ -84,7 +87,7 @@ class FileScan:
         self._run_starts = [start for _, start, _ in self._runs]
 
     def look(self, offset: int, data: memoryview) -> None:
-        """Look at some whole values, which lie at an offset from the first array's start."""
+        """Scan a block of whole values. `offset` counts bytes from the first array's start."""
         end = offset + len(data)
         first, after = (
             bisect_right(self._run_starts, offset) - 1,
@@ -101,23 +104,23 @@ class FileScan:
                 low = stop
 
     def look_at_chunks(self, chunks: Iterable[Part]) -> None:
-        """Look at all of the file's chunks, for a file that is not being written."""
+        """Scan all chunks of a file that is not being written, such as a linked file."""
         scratch, offset = Scratch(), 0
         for chunk in chunks:
             self.look(offset, bytes_of(chunk, scratch))
             offset += len(chunk)
 
     def found(self) -> dict[int, int]:
-        """By its position in the file, the worst of each array that is not finite."""
+        """`INFINITE` or `NAN` for each non-finite array, by the array's position in the file."""
         return {position: kind for position, kind in sorted(self._found) if kind != FINITE}
 
 
 class Findings(NamedTuple):
-    """The keys of arrays that are not finite.
+    """The keys of the arrays that are not finite.
 
     Attributes:
-        diverged: Parameters and optimizer slots with NaN or infinity.
-        with_nan: Other arrays with NaN, which may be a placeholder. Gradients are left out.
+        diverged: Parameters and optimizer state that hold NaN or infinity.
+        with_nan: Other arrays that hold NaN, which may be a placeholder. Gradients are omitted.
     """
 
     diverged: list[str]
@@ -125,7 +128,7 @@ class Findings(NamedTuple):
 
 
 def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Findings:
-    """Sort arrays that are not finite, each given with its index in the graph and its worst."""
+    """Group non-finite arrays by role. Each is given as (index in the graph, info, `worst`)."""
     findings = Findings([], [])
     slots = slots_of(body) if found else set()
     for index, info, kind in found:
@@ -137,7 +140,7 @@ def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Finding
 
 
 def scan_whole(body: Body, payloads: list[Payload]) -> Findings:
-    """Read all floating-point arrays of a graph just to look at them."""
+    """Read all floating-point arrays of a graph, only to scan them for NaN and infinity."""
     found = []
     for index, info in enumerate(body.arrays):
         if info.dtype in _SIGNED or info.dtype in _ONE_NAN:
@@ -151,11 +154,11 @@ def scan_whole(body: Body, payloads: list[Payload]) -> Findings:
 def _is_parameter(info: ArrayInfo) -> bool:
     if info.role == "trainable" or info.origin == "torch.parameter":
         return True
-    return info.origin.startswith("jax") and "params" in info.key.split("/")  # By convention.
+    return info.origin.startswith("jax") and "params" in info.key.split("/")  # Flax's convention.
 
 
 def slots_of(body: Body) -> set[int]:
-    """The arrays that are an optimizer's state for some parameter."""
+    """The indices of the arrays that hold an optimizer's per-parameter state."""
     holders: list[Entry] = []
     for node in body.nodes:
         if node.owners is not None and (node.info or {}).get("signature") != GRADIENTS:

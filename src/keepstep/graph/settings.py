@@ -1,4 +1,4 @@
-"""Reading the settings of live objects: rates, schedule lengths, configs, and what is frozen."""
+"""Reading the settings of live objects: optimizer and scheduler values, configs, frozen weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,20 +21,21 @@ from keepstep.graph.attributes import held_optimizers
 from keepstep.manifest import paths
 from keepstep.manifest.patterns import without_inner
 
-# A plain container with more items holds data, and no settings.
-_MOST_ITEMS = 2000
+# A list or dict with more items than this is assumed to hold data, not settings.
+_MAX_ITEMS = 2000
 _DEPTH = 8
 
 
 @dataclass
 class Settings:
-    """The settings under a root, by their paths.
+    """The settings of the objects under a root, by path.
 
     Attributes:
-        of_training: Those of optimizers and schedulers, as text. Training moves some of them.
-        of_configs: Those in config objects, as text.
-        trainable: For each weight, whether it is trained.
-        begun: Whether an optimizer or a scheduler has taken a step.
+        of_training: The settings of optimizers and schedulers, as text. Training changes some of
+            them, such as a scheduled learning rate.
+        of_configs: The values in config objects, as text.
+        trainable: For each weight, whether it is trainable.
+        begun: Whether an optimizer or a scheduler has already taken a step.
     """
 
     of_training: dict[str, str] = field(default_factory=dict)
@@ -44,7 +45,7 @@ class Settings:
 
 
 def read(root: object) -> Settings:
-    """Read the settings. What cannot be saved yet is passed over: a save will say why."""
+    """Read the settings under `root`. Unsupported objects are skipped: a save reports them."""
     found = Settings()
     for path, adapter, obj in _objects(root):
         with contextlib.suppress(Exception):
@@ -59,22 +60,22 @@ def read(root: object) -> Settings:
     return found
 
 
-def weights(root: object) -> Iterator[tuple[str, ArrayAdapter, Any]]:
-    """The arrays that `read` looks at, each with its path and its adapter."""
+def weights(root: object) -> Iterator[tuple[str, ArrayAdapter, object]]:
+    """The arrays under `root` that `read` inspects, each with its path and its adapter."""
     for path, adapter, obj in _objects(root):
         if isinstance(adapter, ArrayAdapter):
             yield path, adapter, obj
 
 
 def watch_steps(root: object) -> None:
-    """Have the optimizers under a root note their steps from now on."""
+    """Make the optimizers under `root` record which gradients their steps use from now on."""
     for _, adapter, obj in _objects(root):
         if isinstance(adapter, OptimizerAdapter):
             adapter.watch_steps(obj)
 
 
-def _objects(root: object) -> Iterator[tuple[str, Adapter, Any]]:
-    """Each object once, at the path that a save gives it. No module's state is asked for."""
+def _objects(root: object) -> Iterator[tuple[str, Adapter, object]]:
+    """Yield each object once, with its path in a save. No module's `state_dict` is called."""
     seen: dict[int, object] = {}
     stack = [("", root)]
     while stack:
@@ -97,7 +98,7 @@ def _objects(root: object) -> Iterator[tuple[str, Adapter, Any]]:
 
 def _parts(adapter: Adapter, obj: Any) -> Children:
     if isinstance(adapter, ContainerAdapter):
-        return [] if adapter.resizable and len(obj) > _MOST_ITEMS else adapter.children(obj)
+        return [] if adapter.resizable and len(obj) > _MAX_ITEMS else adapter.children(obj)
     if isinstance(adapter, OptimizerAdapter):
         return {paths.INNER_OPTIMIZERS: adapter.inner_optimizers(obj)}
     assert isinstance(adapter, StateAdapter)
@@ -112,13 +113,13 @@ def _read_optimizer(found: Settings, adapter: OptimizerAdapter, obj: object, pat
     if adapter.makes_slots:
         variables = adapter.children(obj)
         found.begun |= _text(variables.get("iterations", 0)) != "0"
-        if "learning_rate" in variables and (rate := _text(variables["learning_rate"])):
-            found.of_training[paths.join(path, "learning_rate")] = rate
+        if "learning_rate" in variables and (learning_rate := _text(variables["learning_rate"])):
+            found.of_training[paths.join(path, "learning_rate")] = learning_rate
         return
     found.begun |= adapter.has_stepped(obj)
     for position, group in enumerate(adapter.groups(obj)):
         for below, text in _texts(group.settings, paths.join(path, f"param_groups/{position}")):
-            found.of_training.setdefault(below, text)  # A wrapper's own come first.
+            found.of_training.setdefault(below, text)  # A wrapper's settings take precedence.
 
 
 def _read_scheduler(found: Settings, adapter: StateAdapter, obj: object, path: str) -> None:
@@ -128,8 +129,8 @@ def _read_scheduler(found: Settings, adapter: StateAdapter, obj: object, path: s
         found.begun |= isinstance(state, dict) and state.get("last_epoch", 0) > 0
 
 
-def _texts(value: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, str]]:
-    """The settings in a value. A list of plain values is one setting."""
+def _texts(value: object, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, str]]:
+    """Yield the path and text of each setting in a value. A list of plain values is one setting."""
     if (text := _text(value)) is not None:
         yield path, text
         return
@@ -141,7 +142,7 @@ def _texts(value: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, st
 
 
 def _text(value: Any, *, nested: bool = False) -> str | None:
-    """A simple value, or a list of them, in a form that is equal for equal numbers."""
+    """A scalar or a list of scalars as text, so that 1 and 1.0 are equal. Otherwise `None`."""
     adapter = registry.adapter_for_class(type(value))
     if isinstance(adapter, ArrayAdapter):
         if adapter.view(value).shape != ():
@@ -157,6 +158,6 @@ def _text(value: Any, *, nested: bool = False) -> str | None:
     if isinstance(children, dict):
         if all(type(key) is str for key in children):
             return None
-        children = [part for pair in children.items() for part in pair]  # Such as milestones.
+        children = [part for pair in children.items() for part in pair]  # E.g. milestones.
     texts = [_text(child, nested=True) for child in children]
     return None if None in texts else f"[{', '.join(map(str, texts))}]"

@@ -1,1 +1,1 @@
-"""A run over time: when to save, what to keep, how to resume, and how to leave."""
+"""The manager and its run: when to save, what to keep, how to resume, and how to exit."""

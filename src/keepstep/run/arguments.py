@@ -1,4 +1,4 @@
-"""Checking what a manager is given."""
+"""Validating the arguments of a manager."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from keepstep.run.retention import Retention
 
 
 def retention(max_to_keep: int | None, keep: Iterable[Keep] | Keep) -> Retention:
-    """Check what a tier is to keep."""
+    """Validate `max_to_keep` and `keep=`, and combine them into a `Retention`."""
     if max_to_keep is not None and whole_number("max_to_keep", max_to_keep) < 1:
         raise ValueError(f"max_to_keep must be at least 1, or None for all, not {max_to_keep}.")
     policies = tuple(keep) if isinstance(keep, Iterable) else (keep,)
@@ -22,7 +22,7 @@ def retention(max_to_keep: int | None, keep: Iterable[Keep] | Keep) -> Retention
 
 
 def save_policies(when: Iterable[When] | When | None) -> tuple[When, ...]:
-    """Check `when=`, and return its policies. There are none if every call is to save."""
+    """Validate `when=`, and return its policies. An empty tuple means that every call saves."""
     if when is None:
         return ()
     policies = tuple(when) if isinstance(when, Iterable) else (when,)
@@ -34,7 +34,7 @@ def save_policies(when: Iterable[When] | When | None) -> tuple[When, ...]:
 
 
 def check_format(options: CheckpointOptions | None, incremental: bool) -> None:
-    """Raise unless the format can hold a run."""
+    """Raise `ValueError` unless a manager can use the format, incrementally if requested."""
     format = table.writable(options.format if options else NATIVE)
     if not format.keeps_runs:
         raise ValueError(
@@ -46,7 +46,7 @@ def check_format(options: CheckpointOptions | None, incremental: bool) -> None:
 
 
 def metric_values(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Metrics as plain numbers."""
+    """Convert metrics, which may be 0-d arrays of any framework, to floats."""
     numbers = {}
     for name, value in metrics.items():
         try:

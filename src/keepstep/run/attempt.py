@@ -1,4 +1,4 @@
-"""The attempt that a process is making at a run: whose saves it writes, and what they follow."""
+"""`Attempt`: one process's stretch of a run, from a start or a restore until the next."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import warn
-from keepstep.saving.divergence import DivergenceWatch
+from keepstep.saving.divergence import DivergenceTracker
 from keepstep.storage.store import Store
 
 _BOTH_ARE_KEPT = (
@@ -26,11 +26,14 @@ _BOTH_ARE_KEPT = (
 
 
 class Attempt:
-    """One set of live objects' place in a run. It begins as a new run, and changes at a restore.
+    """The position of one set of live objects in a run's history.
+
+    An attempt begins as a new run, and begins again at each restore.
 
     Attributes:
-        last: The head of the run's checkpoint that the objects were last saved as or restored from.
-        has_saved: Whether it has saved since it last began.
+        last: The manifest header of the run's checkpoint that the objects were last saved as or
+            restored from.
+        has_saved: Whether there has been a save since the attempt last began.
         is_settled: Whether the run's id has been chosen, by a resume, a start or a save.
         divergence: Knows which arrays held NaN at `last`.
     """
@@ -39,15 +42,15 @@ class Attempt:
         self._lineage, self._process = lineage.new_run(), os.getpid()
         self.last: Head | None = None
         self.has_saved = self.is_settled = False
-        self.divergence = DivergenceWatch(warns=True)
+        self.divergence = DivergenceTracker(warns=True)
         self._recorded: set[tuple[str, str]] = set()
         self._expected: set[str] = set()
-        self._has_looked, self._looked_at = False, set[str]()
+        self._has_listed_at_start, self._listed_folders = False, set[str]()
         self._warned: set[tuple[str, bool]] = set()
 
     @property
     def lineage(self) -> Lineage:
-        """The lineage of the next save. A forked child continues as an attempt of its own."""
+        """The lineage of the next save. A forked child process continues as a new attempt."""
         if self._process != os.getpid():
             self._process, parent, last = os.getpid(), self._lineage, self.last
             if last is None:
@@ -59,71 +62,78 @@ class Attempt:
         return self._lineage
 
     def with_order_floor(self, listing: Listing) -> Listing:
-        """A listing whose next order is above all that it has seen, whatever the clock says."""
+        """`listing`, with a next order above any that this attempt has seen, despite clock skew."""
         own, last = self.lineage, 0 if self.last is None else self.last.order
         seen = (own.seen_up_to, *own.seen.values(), *own.passed_over.values())
         return replace(listing, other_order=max(listing.other_order, last, *seen))
 
     def resume(self, listing: Listing, chosen: Listing, restored: Head) -> None:
-        """Begin again after a restore. `chosen` is the part of a listing that is of its run."""
+        """Begin again after a restore. `chosen` is the restored run's part of `listing`."""
         before = self.lineage
         run_id = chosen.run_id or before.run
         seen = [lineage.head_of(entry) for entries in chosen.runs.values() for entry in entries]
         if self.last is not None and run_id == before.run:
-            # Going back within a run is no choice between runs, so a stray cannot win that way.
+            # Going back within a run does not choose between runs, so it must not let a run that
+            # was started by accident supersede the others.
             own = lineage.resumed(run_id, restored, seen, before.passed_over, before)
         else:
             own = lineage.resumed(run_id, restored, seen, lineage.others_than(run_id, listing.runs))
         self.begin(own, restored, listing.checkpoints)
 
     def begin(self, own: Lineage, restored: Head | None, present: Sequence[RunEntry] = ()) -> None:
-        """Begin again, after a restore or as a new run. `present` is what the folders hold now."""
+        """Begin again, after a restore or as a new run. `present` lists the stored checkpoints."""
         self._lineage, self._process, self.last = own, os.getpid(), restored
-        self.has_saved, self.is_settled, self._has_looked = False, True, True
+        self.has_saved, self.is_settled, self._has_listed_at_start = False, True, True
         self._expected = {entry.save_id for entry in present}
 
     def agree(self, options: CheckpointOptions) -> None:
-        """On all ranks: take rank 0's lineage, which alone may have followed a restore."""
+        """On all ranks, adopt rank 0's lineage. Only rank 0 may have updated it after a restore."""
         own, last = job.decide(options, "agreeing on the run", lambda: (self.lineage, self.last))
         if job.world_of(options).rank:
             self._lineage, self.last = msgspec.convert([own, last], tuple[Lineage, Head | None])
 
-    def note_save(self, head: Head) -> None:
-        """Note a durable save. Its head also tells the other ranks what rank 0's lineage is."""
+    def record_save(self, head: Head) -> None:
+        """Record a durable save. Its manifest header also carries rank 0's lineage to all ranks."""
         assert head.lineage is not None
         self._lineage, self._process, self.last = head.lineage, os.getpid(), head
         self.has_saved = self.is_settled = True
 
     def record(self, store: Store, folder: str, record: AttemptRecord | None = None) -> None:
-        """Add the attempt to a folder's history, unless it is there. `record` has a decision."""
+        """Write the attempt to a folder's history, unless it is already there.
+
+        Pass `record` to include a decision, such as a rollback.
+        """
         record = record or AttemptRecord(self.lineage, time.time())
         if (key := (folder, record.lineage.attempt)) not in self._recorded:
             history.write(store, folder, record)
             self._recorded = {key, *(old for old in self._recorded if old[1] == key[1])}
 
     def continues_from(self, entry: RunEntry) -> bool:
-        """Whether it has saved a checkpoint or resumed from it, and so has not left it behind."""
+        """Whether this attempt has saved the checkpoint `entry`, or has resumed from it."""
         own, other = self.lineage, lineage.head_of(entry).lineage
         return entry.save_id == own.resumed_from or (
             other is not None and other.attempt == own.attempt
         )
 
-    def strangers(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
-        """The checkpoints that it does not supersede, and that were not there when it began."""
+    def unexpected_checkpoints(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
+        """The checkpoints that this attempt does not supersede, and did not see when it began."""
         own = self.lineage
         unexpected = (e for e in entries if e.save_id not in self._expected and not e.alias)
         return [entry for entry in unexpected if not lineage.supersedes(own, entry)]
 
-    def warn_of_strangers(self, folder: str, entries: Sequence[RunEntry]) -> None:
-        """After a save has reached a folder, warn once of other jobs' checkpoints there."""
-        has_looked = self._has_looked or folder in self._looked_at
-        self._looked_at.add(folder)
-        if not (strangers := self.strangers(entries)) or (folder, has_looked) in self._warned:
+    def warn_of_other_runs(self, folder: str, entries: Sequence[RunEntry]) -> None:
+        """After a save has reached a folder, warn once about other jobs' checkpoints there."""
+        was_listed = self._has_listed_at_start or folder in self._listed_folders
+        self._listed_folders.add(folder)
+        if (
+            not (others := self.unexpected_checkpoints(entries))
+            or (folder, was_listed) in self._warned
+        ):
             return
-        self._warned.add((folder, has_looked))
-        self._expected = self._expected | {entry.save_id for entry in strangers}
-        names = listed([entry.name for entry in reversed(strangers)], 3)
-        if has_looked:
+        self._warned.add((folder, was_listed))
+        self._expected = self._expected | {entry.save_id for entry in others}
+        names = listed([entry.name for entry in reversed(others)], 3)
+        if was_listed:
             warn(
                 "second-run",
                 f"There is another writer in {folder}, or a volume or a copy has arrived late: "

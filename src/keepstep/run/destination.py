@@ -23,16 +23,20 @@ from keepstep.saving.request import Destination, Prepared, Tidied
 
 
 class RunDestination(Destination):
-    """One step's place in a run folder. The folder is scanned once, swept, and then pruned.
+    """The destination of one step in a run folder.
+
+    The folder is scanned once per save. Leftover files are removed before the write, and old
+    checkpoints are pruned after the commit.
 
     Args:
-        run: The run.
-        step: The step. With `None`, all ranks agree on the next number that is free.
-        has_metrics: Whether the save was given any.
+        run: The run to save to.
+        step: The step. With `None`, all ranks agree on the next free number.
+        has_metrics: Whether the save has any metrics.
 
     Attributes:
-        step: The number in its name.
-        may_move: After `settle`, whether what is at its path may turn out to be worth keeping.
+        step: The number in the checkpoint's name.
+        may_move: Whether the save may still get another name, because the checkpoint at its path
+            has metrics and may turn out to be the best. `settle` sets it.
     """
 
     def __init__(self, run: RunState, step: int | None, *, has_metrics: bool) -> None:
@@ -52,27 +56,34 @@ class RunDestination(Destination):
     def settle(self, rendezvous: Rendezvous, format: Format) -> None:
         label = f"saving {self.store.split(self.path)[1]}"
         path = self._run.tiers.paths.get(self.step, self.path)
-        there = self._look(path, format) if self.disk(rendezvous).leads else None
+        existing = self._inspect_target(path, format) if self.disk(rendezvous).leads else None
 
         def choose(sent: list[object]) -> Answer:
             found = [msgspec.convert(entry, RunEntry) for entry in sent[1:] if entry is not None]
-            assert there is not None
-            is_free = all(e.name == there.name and self._is_ours(e) for e in (there, *found))
-            name = there.name if is_free else self._new_name()
+            assert existing is not None
+            is_free = all(
+                e.name == existing.name and self._may_overwrite(e) for e in (existing, *found)
+            )
+            name = existing.name if is_free else self._new_name()
             needs_checksum = self._has_metrics or bool(self._earlier_metrics())
-            may_move = is_free and bool(there.head and there.head.metrics)
+            may_move = is_free and bool(existing.head and existing.head.metrics)
             return Answer((name, needs_checksum, may_move))
 
-        name, self.needs_weights_checksum, self.may_move = rendezvous.round(label, there, choose)[0]
+        name, self.needs_weights_checksum, self.may_move = rendezvous.round(
+            label, existing, choose
+        )[0]
         self.path = self.store.join(self._tier.path, name)
 
     def prepare(self) -> Prepared:
         listing = self._listing = self._listing or self._tier.scan_for_save()
-        self._tier.sweep(listing)  # Before writing, since leftovers may be what fills the disk.
+        # This comes before the write, because leftover files may be what fills the disk.
+        self._tier.remove_leftovers(listing)
         if self._last is None:
-            self._lineage = structs.replace(self._lineage, began_beside=self._unrestored(listing))
+            self._lineage = structs.replace(
+                self._lineage, began_beside=self._other_librarys_latest(listing)
+            )
         own = [entry for entry in listing.own if lineage.belongs_to(self._lineage, entry)]
-        earlier = own or self._run.attempt.strangers(listing.own)
+        earlier = own or self._run.attempt.unexpected_checkpoints(listing.own)
         return Prepared(self._run.attempt.with_order_floor(listing), earlier)
 
     def conclude(self, head: Head, format: Format) -> Head:
@@ -84,7 +95,8 @@ class RunDestination(Destination):
             previous_step=self._previous_step(),
             auto_numbered=self._is_auto_numbered,
         )
-        # A run often ends by saving its last step once more, which must not unseat the best.
+        # A run often ends by saving its last step again without metrics. That save inherits the
+        # metrics, so that the step can stay the best.
         if last is not None and last.weights_checksum == head.weights_checksum:
             head.metrics = {**self._earlier_metrics(), **head.metrics}
         own = [entry for entry in self._listing.own if lineage.supersedes(self._lineage, entry)]
@@ -106,14 +118,16 @@ class RunDestination(Destination):
 
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
         attempt, tier = self._run.attempt, self._tier
-        attempt.note_save(lineage.head_of(saved))
+        attempt.record_save(lineage.head_of(saved))
         if rendezvous.rank == 0:
-            with contextlib.suppress(OSError):  # The checkpoint has it all. The next save retries.
+            # The checkpoint itself holds the lineage, and the next save retries.
+            with contextlib.suppress(OSError):
                 attempt.record(tier.store, tier.path)
-        listing = self._listing and self._listing.with_saved(saved)  # Only a leader has scanned.
-        deleted, status = self._run.tiers.note_save(rendezvous, saved, listing)
+        # Only a disk's leader has scanned the folder.
+        listing = self._listing and self._listing.with_saved(saved)
+        deleted, status = self._run.tiers.record_save(rendezvous, saved, listing)
         if listing is not None and rendezvous.rank == 0:
-            attempt.warn_of_strangers(tier.path, listing.own)
+            attempt.warn_of_other_runs(tier.path, listing.own)
         return Tidied(tuple(deleted), status)
 
     def _next_number(self) -> int:
@@ -122,33 +136,34 @@ class RunDestination(Destination):
         taken = [step_of(entry) for entry in self._listing.entries if entry.state not in free]
         return max([*taken, self._run.tiers.step_elsewhere], default=0) + 1
 
-    def _unrestored(self, listing: Listing) -> str:
+    def _other_librarys_latest(self, listing: Listing) -> str:
         """At a run's first save, the name of another library's latest checkpoint in the folder."""
-        # A save lists only names like the manager's. If the folder was empty at the run's start,
-        # any others are the run's own exports.
+        # A save's listing has only names like the manager's, so the folder is scanned in full. A
+        # run that has already started needs no scan: the folder was empty then, so any other
+        # checkpoints are its own exports.
         if not self._run.attempt.is_settled:
             with contextlib.suppress(OSError, KeepstepError):
                 listing = self._tier.scan()
         return next((entry.name for entry in reversed(listing.of_other_libraries)), "")
 
-    def _look(self, path: str, format: Format) -> RunEntry:
-        """What is at a path. Raises if that is something which no manager has put there."""
+    def _inspect_target(self, path: str, format: Format) -> RunEntry:
+        """Inspect what is at a path. Raises if that is something that no manager has written."""
         if self.store.is_alias(path):
             cause = "Not saving through a link, which may lead into another run. Remove it"
             raise FileExistsError(errno.EEXIST, cause, path)
-        there = format.inspect(self.store, path) or RunEntry(path, EntryState.ABSENT)
-        if there.head is not None and not there.ours:
+        existing = format.inspect(self.store, path) or RunEntry(path, EntryState.ABSENT)
+        if existing.head is not None and not existing.ours:
             cause = f"Not saving over a checkpoint that {format.title} wrote. Save a later step"
             raise FileExistsError(errno.EEXIST, cause, path)
-        if not (there.is_checkpoint and format.native):
+        if not (existing.is_checkpoint and format.native):
             format.check_target(self.store, path)
-        return there
+        return existing
 
-    def _is_ours(self, there: RunEntry) -> bool:
-        """Whether a path is free or has what this save supersedes. `conclude` has the last word."""
-        if there.is_checkpoint and there.head is None:
+    def _may_overwrite(self, existing: RunEntry) -> bool:
+        """Whether a path is free or holds a superseded checkpoint. `conclude` checks again."""
+        if existing.is_checkpoint and existing.head is None:
             return bool(self._lineage.resumed_from)
-        return not there.is_checkpoint or lineage.supersedes(self._lineage, there)
+        return not existing.is_checkpoint or lineage.supersedes(self._lineage, existing)
 
     def _new_name(self) -> str:
         return self.store.split(self._tier.path_for(self.step, os.urandom(3).hex()))[1]
@@ -157,7 +172,7 @@ class RunDestination(Destination):
         return self._last.metrics if self._last and self._last.step == self.step else {}
 
     def _previous_step(self) -> int | None:
-        """A step that is saved again has passed the same multiples as the first time."""
+        """The step before this one. Saving a step again keeps it, so `EverySteps` decides alike."""
         if self._last is None:
             return 0
         return self._last.previous_step if self._last.step == self.step else self._last.step

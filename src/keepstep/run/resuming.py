@@ -1,4 +1,4 @@
-"""Choosing the checkpoint that a manager restores: the newest that verifies, or that is finite."""
+"""Choosing the checkpoint that a manager restores: the newest intact or finite one."""
 
 from collections.abc import Callable, Collection
 from contextlib import closing
@@ -21,50 +21,54 @@ from keepstep.runtime.warnings import warn
 from keepstep.saving.divergence import has_diverged, without_harmless
 from keepstep.storage.store import Store
 
-# Restores a checkpoint. It raises `CorruptError` if that is damaged, and has then changed nothing.
+# Restores a checkpoint. If it is damaged, raises `CorruptError` and changes nothing.
 Restore = Callable[[RunEntry], None]
 
 
 class _NotFiniteError(Exception):
-    """A checkpoint that has no record of it has turned out not to be finite."""
+    """A checkpoint without a stored verdict was scanned, and is not finite."""
 
 
 def restore_latest(run: RunState, run_id: str | None, restore: Restore) -> RunEntry | None:
-    """Restore the newest checkpoint that verifies. If there are none, start a new run."""
+    """Restore the newest intact checkpoint. If there are no checkpoints, start a new run."""
     decision: lineage.Decision = "" if run_id is None else "choice"
     entry = _restore_newest(run, run.scan(), run_id, lambda _: False, restore, decision)
     if entry is None:
         run.start()
     elif has_diverged(head := lineage.head_of(entry), run.harmless):
+        # The header names only the first few arrays, which may all be harmless.
+        named = [key for key in head.not_finite if not run.harmless.covering(key)]
         warn(
             "not-finite",
             f"Resuming from {entry.path}, which is not finite: there is NaN or infinity in "
             f"{listed(head.not_finite, 3)}. To go back to the newest finite checkpoint, "
             "call manager.rollback().",
+            paths=named or None,
         )
     return entry
 
 
 def restore_finite(run: RunState, before: int | None, restore: Restore) -> RunEntry:
-    """Restore the newest finite checkpoint that verifies, below the step `before` if given."""
-    earlier = run.attempt.divergence.earlier
-    placeholders = earlier.head.harmless_nan if earlier else []
+    """Restore the newest checkpoint that is finite and intact, below step `before` if given."""
+    baseline = run.attempt.divergence.baseline
+    placeholders = baseline.head.harmless_nan if baseline else []
 
-    def is_unfit(entry: RunEntry) -> bool:
+    def is_excluded(entry: RunEntry) -> bool:
         is_too_late = before is not None and step_of(entry) >= before
         return is_too_late or (entry.head is not None and has_diverged(entry.head, run.harmless))
 
     def restore_if_finite(entry: RunEntry) -> None:
         if entry.head is not None and entry.head.finite is None:
             store = run.tiers.tier_of(entry).store
-            look = partial(_reads_as_finite, store, entry.path, placeholders, run.harmless)
-            if not job.decide(run.tiers.options, "looking for NaN", look):
+            scan = partial(_reads_as_finite, store, entry.path, placeholders, run.harmless)
+            if not job.decide(run.tiers.options, "looking for NaN", scan):
                 raise _NotFiniteError
         restore(entry)
 
-    for afresh in (False, True):  # It waits for a mirror only if nothing else will do.
-        listing = run.scan(afresh=afresh)
-        if entry := _restore_newest(run, listing, None, is_unfit, restore_if_finite, "rollback"):
+    # Wait for a new listing of the mirror only if no known checkpoint qualifies.
+    for rescan_mirror in (False, True):
+        listing = run.scan(rescan_mirror=rescan_mirror)
+        if entry := _restore_newest(run, listing, None, is_excluded, restore_if_finite, "rollback"):
             return entry
     below = "" if before is None else f" below step {before}"
     raise NotFoundError(
@@ -76,6 +80,7 @@ def restore_finite(run: RunState, before: int | None, restore: Restore) -> RunEn
 def _reads_as_finite(
     store: Store, path: str, placeholders: Collection[str], harmless: Patterns
 ) -> bool:
+    """Read a checkpoint's arrays, and return whether they show no sign of divergence."""
     with closing(finding.open_path(store, path)) as stored:
         stored.complete()
         count = len(stored.body.arrays)
@@ -88,58 +93,60 @@ def _restore_newest(
     run: RunState,
     listing: Listing,
     run_id: str | None,
-    is_unfit: Callable[[RunEntry], bool],
+    is_excluded: Callable[[RunEntry], bool],
     restore: Restore,
     decision: lineage.Decision,
 ) -> RunEntry | None:
+    """Restore the newest checkpoint that is not excluded, and continue the run from it."""
     while True:
         chosen = run.select(listing, run_id)
-        fit = replace(
-            chosen, entries=[entry for entry in chosen.checkpoints if not is_unfit(entry)]
+        candidates = replace(
+            chosen, entries=[entry for entry in chosen.checkpoints if not is_excluded(entry)]
         )
         try:
             with run.restoring():
-                found = _fall_back(run, fit, restore)
+                found = _fall_back(run, candidates, restore)
             break
         except FileNotFoundError:
-            # If the listing has changed, another process has pruned it.
+            # If the listing has changed, another process has pruned the checkpoint.
             before, listing = listing, run.scan()
-            if listing == before or not listing.checkpoints:  # A run that vanishes is not new.
+            # A vanished run must not start again as a new one.
+            if listing == before or not listing.checkpoints:
                 raise
     if found is None:
         return None
-    latest, fit = found
+    latest, candidates = found
     run.resume(listing, chosen, latest, decision)
-    _report(run, fit, latest)
+    _report_damage_and_forks(run, candidates, latest)
     return latest
 
 
 def _fall_back(
     run: RunState, listing: Listing, restore: Restore
 ) -> tuple[RunEntry, Listing] | None:
-    """Restore the latest checkpoint, and after each that proves unfit the one before.
+    """Restore the latest checkpoint, falling back to earlier ones if it is damaged or not finite.
 
     Returns:
-        The checkpoint, and the listing with the damage that was found.
+        The restored checkpoint and the listing with the damage that was found, or `None`.
     """
     while (latest := listing.latest()) is not None:
         try:
             restore(latest)
         except CorruptError as error:
-            run.tiers.tier_of(latest).note_damage(latest, str(error))
+            run.tiers.tier_of(latest).record_damage(latest, str(error))
             listing = listing.with_damage({(latest.path, latest.save_id): str(error)})
         except _NotFiniteError:
             listing = listing.without({latest.path})
         else:
-            run.tiers.tier_of(latest).note_damage(latest, None)
+            run.tiers.tier_of(latest).record_damage(latest, None)
             return latest, listing
     return None
 
 
-def _report(run: RunState, listing: Listing, latest: RunEntry) -> None:
+def _report_damage_and_forks(run: RunState, listing: Listing, latest: RunEntry) -> None:
     damaged = listing.damaged_before(latest)
     for newer in damaged:
-        run.tiers.tier_of(newer).note_damage(newer, newer.fault)
+        run.tiers.tier_of(newer).record_damage(newer, newer.fault)
     for newer in damaged:
         log.info(f"Fell back to {latest.path}, since {newer.path} is damaged")
         other = (

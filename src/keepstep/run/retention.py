@@ -1,8 +1,8 @@
-"""Which of a run's checkpoints one tier keeps. Nothing here touches a file.
+"""Deciding which of a run's checkpoints one storage tier keeps. Nothing here touches a file.
 
-What a policy has kept is recorded by a *pin* beside the checkpoint, so that it stays when a later
-manager lacks that policy. A milestone's pin is for good. A pin of `Best` is taken off again only by
-a manager that ranks by the same metric.
+A *pin* is an empty file that records that a policy has kept a checkpoint, so that the checkpoint
+stays when a later manager lacks that policy. The pin of a milestone (`EverySteps`, `EveryMinutes`)
+is permanent. The pin of a `Best` policy is removed only by a manager that ranks by the same metric.
 """
 
 from collections.abc import Sequence
@@ -20,43 +20,43 @@ MILESTONE = "keep-milestone"
 
 
 class Verdict(NamedTuple):
-    """The pins that a checkpoint should have, and whether those or any policy keep it."""
+    """The pins that a checkpoint should have, and whether a pin or a policy keeps it."""
 
     pins: frozenset[str]
     is_kept: bool
 
 
 class Retention:
-    """`max_to_keep` and `keep=`. Entries are checkpoints of one run, oldest first."""
+    """Applies `max_to_keep` and `keep=` to `entries`: one run's checkpoints, oldest first."""
 
     def __init__(self, max_to_keep: int | None, policies: Sequence[Keep]) -> None:
         self.max_to_keep, self.policies = max_to_keep, tuple(policies)
         self._best = {_pin_of(policy): policy for policy in policies if isinstance(policy, Best)}
 
     def review(self, entries: Sequence[RunEntry]) -> list[Verdict]:
-        """What the policies and the pins say of each entry."""
-        saved, spared = list(map(as_saved, entries)), set[int]()
+        """The verdict of the policies and the existing pins for each entry."""
+        saved, kept = list(map(as_saved, entries)), set[int]()
         pins = [entry.pins.difference(self._best) for entry in entries]
         for policy in self.policies:
             pin = _pin_of(policy)
             for index in policy.spare(saved):
-                spared.add(index)
+                kept.add(index)
                 if pin:
                     pins[index] |= {pin}
-        return [Verdict(own, bool(own) or index in spared) for index, own in enumerate(pins)]
+        return [Verdict(own, bool(own) or index in kept) for index, own in enumerate(pins)]
 
     def prunable(self, entries: Sequence[RunEntry], verdicts: Sequence[Verdict]) -> list[RunEntry]:
-        """The old checkpoints that nothing keeps. The last entry is the latest save."""
+        """The old checkpoints that can be deleted. The last entry must be the latest save."""
         if self.max_to_keep is None:
             return []
-        needed = _to_roll_back_to(entries)
+        needed = _rollback_targets(entries)
         older = zip(entries[: -self.max_to_keep], verdicts, strict=False)
         return [
             e for e, verdict in older if not (verdict.is_kept or e.alias or e.save_id in needed)
         ]
 
     def would_lose_best(self, old: RunEntry, new: Head) -> bool:
-        """Whether a save would replace a best checkpoint by other weights that are not as good."""
+        """Whether a save would replace a best checkpoint with different, worse weights."""
         head = lineage.head_of(old)
         if head.weights_checksum and head.weights_checksum == new.weights_checksum:
             return False
@@ -68,13 +68,13 @@ class Retention:
 
 
 def as_saved(entry: RunEntry) -> Saved:
-    """A checkpoint as policies see it."""
+    """Convert an entry to the `Saved` record that policies receive."""
     head = lineage.head_of(entry)
     return Saved(step_of(entry), head.time, _metrics(head), head.previous_step)
 
 
 def step_of(entry: RunEntry) -> int:
-    """The number in an entry's name."""
+    """The step number in an entry's name."""
     if entry.head is not None and entry.name.endswith(f"-{entry.head.step}"):
         return entry.head.step or 0  # The name alone is ambiguous if its prefix ends in a dash.
     step = lineage.step_in(entry.name)
@@ -86,16 +86,17 @@ def _metrics(head: Head) -> dict[str, float]:
 
 
 def _pin_of(policy: Keep) -> str:
-    """It is empty for a policy that keepstep does not know, which may change its mind."""
+    """The name of a policy's pin. A custom policy has none, because its choice may change."""
     if isinstance(policy, Best):
         return f"keep-best-{checksum(ascii((policy.metric, policy.mode)).encode())[:8]}"
     return MILESTONE if isinstance(policy, EverySteps | EveryMinutes | EveryHours) else ""
 
 
-def _to_roll_back_to(entries: Sequence[RunEntry]) -> set[str]:
-    """The ids of the newest finite checkpoints, by each meaning that "newest" has."""
+def _rollback_targets(entries: Sequence[RunEntry]) -> set[str]:
+    """The save ids of the newest finite checkpoints, by order and by lineage."""
     last, needed = lineage.head_of(entries[-1]), set[str]()
-    # One that has no record may be finite, and does not stand in for one that is known to be.
+    # A checkpoint without a verdict may be finite, so it is kept. But it does not replace a
+    # checkpoint that is known to be finite.
     for acceptable in ((True,), (True, None)):
         finite = [entry for entry in entries if lineage.head_of(entry).finite in acceptable]
         if not finite:

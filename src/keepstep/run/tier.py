@@ -1,4 +1,4 @@
-"""One place that holds a run's checkpoints: listing, sweeping, pinning and pruning it."""
+"""`Tier`: one location that stores a run's checkpoints, with listing, pinning and pruning."""
 
 import errno
 import os
@@ -24,16 +24,16 @@ from keepstep.policies import Best
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.run.retention import Retention, Verdict
 from keepstep.runtime.errors import listed
-from keepstep.runtime.warnings import Code, warn
+from keepstep.runtime.warnings import current_scope
 from keepstep.storage.locate import Location, locate
 
 
 class Tier:
-    """The entries called `<name>-<step>` in a folder. Nothing else there is touched.
+    """Manages the entries called `<name>-<step>` in a folder, and touches nothing else there.
 
     Attributes:
-        shared: The folder as rank 0 last showed it to all ranks.
-        links: What incremental saves have verified of the files here.
+        shared: The listing that rank 0 last sent to all ranks.
+        links: The files here that incremental saves have verified, and may link.
     """
 
     def __init__(
@@ -50,37 +50,38 @@ class Tier:
         self.shared, self.links = Listing(self.path), VerifiedLinks()
         self._pattern = re.compile(re.escape(name) + lineage.NAME_ENDING)
         self._damaged: dict[tuple[str, str], str] = {}
-        self._warned: set[str] = set()
+        # A mirror's tier warns on another thread, so the tier keeps its manager's `harmless=`.
+        self._warnings = current_scope().fresh()
 
     def path_for(self, step: int, tag: str = "") -> str:
-        """Where a step is saved. A `tag` of six hex digits gives it another name than the usual."""
+        """The path for a step. A `tag` of six hex digits selects an alternative name."""
         return self.store.join(self.path, f"{self.name}{tag and '-alt'}{tag}-{step}")
 
     def holds(self, path: str) -> bool:
-        """Whether a path is one of this folder's entries, or leads to one."""
+        """Whether a path is an entry of this folder, or a symlink to one."""
         folders = os.path.dirname(path), os.path.dirname(os.path.realpath(path))
         return os.path.realpath(self.path) in map(os.path.realpath, folders)
 
     def is_own_name(self, name: str) -> bool:
-        """Whether a name is that of one of the manager's checkpoints."""
+        """Whether a name has the form of this manager's checkpoint names."""
         return self._pattern.fullmatch(name) is not None
 
     def listing(self) -> Listing:
-        """What is there now. A rank that must not touch storage has it as it was last shared."""
+        """The current listing. A rank whose I/O is relayed gets the last shared listing instead."""
         is_relayed = job.relays(job.world_of(self.options).rank, self.options)
         return self.with_damage(self.shared if is_relayed else self.scan())
 
     def scan(self) -> Listing:
-        """What this rank finds there now, without the damage that was noted."""
+        """List the folder on this rank, without adding what `record_damage` has recorded."""
         return scanning.scan(self.store, self.path, self.is_own_name)
 
     def scan_for_save(self) -> Listing:
-        """The one scan of a save, which no entry can fail."""
+        """List the folder for a save. An unreadable entry does not make this raise."""
         listing = scanning.scan_for_save(self.store, self.path, self.is_own_name)
         return self.with_damage(listing)
 
     def share(self, rendezvous: Rendezvous, get: Callable[[], Listing]) -> Listing:
-        """Give all ranks a listing of rank 0's, each with the paths as it spells them."""
+        """Call `get` on rank 0 and send its listing to all ranks, which use their own paths."""
 
         def contents() -> tuple[list[RunEntry], Sequence[AttemptRecord]]:
             listing = get()
@@ -94,23 +95,23 @@ class Tier:
         return self.shared
 
     def respelled(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
-        """Another rank's entries, with the paths that they have on this one."""
+        """Another rank's entries, with the paths that they have on this rank."""
         return [replace(entry, path=self.store.join(self.path, entry.name)) for entry in entries]
 
     def with_damage(self, listing: Listing) -> Listing:
-        """A listing with the damage that has been noted."""
+        """`listing`, with the damage that `record_damage` has recorded."""
         return listing.with_damage(self._damaged)
 
-    def note_damage(self, entry: RunEntry, fault: str | None) -> None:
-        """Remember damage that only reading the data shows, or with `None` that there is none."""
-        if fault is None:
+    def record_damage(self, entry: RunEntry, damage: str | None) -> None:
+        """Remember damage that was found by reading a checkpoint's data. `None` clears it."""
+        if damage is None:
             self._damaged.pop((entry.path, entry.save_id), None)
         else:
-            self._damaged[entry.path, entry.save_id] = fault
+            self._damaged[entry.path, entry.save_id] = damage
             self.links.by_save = {}  # Other checkpoints may share the damaged file.
 
-    def warn_before_fresh_start(self) -> None:
-        """Point out what may be the checkpoints of this run, though none can be resumed from."""
+    def warn_before_new_run(self) -> None:
+        """Warn about entries that may be this run's checkpoints, though none can be restored."""
         if scanning.inspect(self.store, self.path).is_checkpoint:
             raise ValueError(
                 f"{self.path} is a checkpoint, not a run folder. Give the manager the folder "
@@ -119,18 +120,19 @@ class Tier:
         self._warn_of_lookalikes(lookalikes(self.store, self.path, self._pattern.match))
 
     def warn_of_other_names(self) -> None:
-        """Likewise for a mere question, which may be asked while the first save is under way."""
+        """Like `warn_before_new_run`, but ignore own names: a first save may be in progress."""
         others = lookalikes(self.store, self.path, lambda name: False)
         self._warn_of_lookalikes([name for name in others if not self._pattern.match(name)])
 
-    def sweep(self, listing: Listing) -> None:
-        """Remove what dead writers left, flag damage, and say what cannot be looked at."""
+    def remove_leftovers(self, listing: Listing) -> None:
+        """Remove dead writers' leftover files, flag damage, and warn about unreadable entries."""
         for entry in listing.entries:
             if entry.state is EntryState.UNREADABLE:
-                self.warn_once(
+                self._warnings.warn(
                     "unreadable-checkpoint",
                     f"{entry.path} cannot be read, so it is neither pruned nor counted, and may "
                     f"stop this run from being resumed. Repair it or move it away. {entry.fault}",
+                    once=(entry.path, entry.fault),
                 )
             if not entry.ours or entry.alias:
                 continue
@@ -138,17 +140,22 @@ class Tier:
             with litter_warning(entry.path):
                 format.sweep(self.store, entry)
                 if entry.state is EntryState.DAMAGED and not entry.flagged:
-                    was_reported = (entry.path, entry.save_id) in self._damaged  # By a restore.
+                    # A restore has already warned about recorded damage.
+                    was_reported = (entry.path, entry.save_id) in self._damaged
                     if format.flag(self.store, entry, entry.fault) and not was_reported:
-                        warn("damaged-checkpoint", f"Flagged {entry.path}. {entry.fault}")
+                        self._warnings.warn(
+                            "damaged-checkpoint", f"Flagged {entry.path}. {entry.fault}"
+                        )
 
     def may_replace(self, old: RunEntry, new: Head) -> bool:
-        """Whether a save may take the place of what is at a path."""
+        """Whether the save with the header `new` may replace the entry `old` at its path."""
         if not old.is_checkpoint or old.save_id == new.save_id:
             return True
-        if new.lineage is None:  # An earlier release saved it, and a mirror is catching up.
+        # A mirror is copying a checkpoint from before lineages were stored.
+        if new.lineage is None:
             return old.head is None or (old.head.lineage is None and old.head.order < new.order)
-        if old.head is None:  # Nothing tells whose it was, but a run that resumed has passed it.
+        # The old checkpoint's run is unknown, but a run that has resumed has already skipped it.
+        if old.head is None:
             return old.ours and bool(new.lineage.resumed_from)
         if not lineage.supersedes(new.lineage, old) or old.head.order > new.order:
             return False
@@ -159,12 +166,13 @@ class Tier:
     def check_before_commit(
         self, path: str, new: Head, format: Format, old: RunEntry | None
     ) -> None:
-        """Raise `EBUSY` unless a save may be published. `old` is what a scan found at its path."""
-        # In this order: a rival that has just finished is then seen by its checkpoint.
+        """Raise `EBUSY` unless a save may be committed. `old` is what a scan found at its path."""
+        # The order matters: a concurrent writer that finishes between these two calls is then
+        # detected by its checkpoint.
         has_rival = format.has_rival(self.store, path, new.save_id)
         now = format.inspect(self.store, path) or RunEntry(path, EntryState.ABSENT)
         if old is not None and now.is_checkpoint and old.save_id == now.save_id:
-            now = old  # It has the damage that was noted, and the pins in any format.
+            now = old  # The scan's entry has the recorded damage, and the pins in any format.
         if has_rival or not self.may_replace(now, new):
             raise OSError(errno.EBUSY, "Another checkpoint or another process has this name", path)
 
@@ -173,31 +181,31 @@ class Tier:
         listing: Listing,
         last: RunEntry,
         needed: Set[str] = frozenset(),
-        useless: Set[str] = frozenset(),
+        unrestorable: Set[str] = frozenset(),
     ) -> list[str]:
         """Pin or delete the checkpoints that the save `last` supersedes. Returns the deleted paths.
 
         Args:
-            listing: The folder, with that save in it.
-            last: That save.
+            listing: The folder's listing, including `last`.
+            last: The newest save.
             needed: The ids of the saves that must stay for now.
-            useless: The ids of those that cannot be restored any more.
+            unrestorable: The ids of the saves that can no longer be restored.
         """
         own, order = lineage.lineage_of(last), lineage.head_of(last).order
         older = (entry for entry in listing.own if lineage.head_of(entry).order <= order)
         superseded = [entry for entry in older if lineage.supersedes(own, entry)]
-        entries = [entry for entry in superseded if entry.save_id not in useless]
-        if not entries or entries[-1].save_id != last.save_id:  # It is damaged or gone by now.
+        entries = [entry for entry in superseded if entry.save_id not in unrestorable]
+        if not entries or entries[-1].save_id != last.save_id:  # `last` is damaged or gone by now.
             return []
         verdicts = self.retention.review(entries)
-        doomed = self.retention.prunable(entries, verdicts)
+        to_delete = self.retention.prunable(entries, verdicts)
         if self.retention.max_to_keep is not None:
-            doomed += [entry for entry in superseded if entry.save_id in useless]
+            to_delete += [entry for entry in superseded if entry.save_id in unrestorable]
         self._update_pins(entries, verdicts)
         deleted = []
-        if doomed := [entry for entry in doomed if entry.save_id not in needed]:
+        if to_delete := [entry for entry in to_delete if entry.save_id not in needed]:
             self._check_metric_names(entries)
-        for entry in doomed:
+        for entry in to_delete:
             with litter_warning(entry.path):
                 if table.writable(entry.format).delete(self.store, entry):
                     deleted.append(entry.path)
@@ -211,18 +219,12 @@ class Tier:
             except FileNotFoundError:  # The checkpoint has been deleted.
                 return
             except OSError as error:
-                self.warn_once(
+                self._warnings.warn(
                     "history-not-written",
                     f"Could not record that {entry.path} is to be kept: {error}. This manager "
                     "keeps it anyway, and a later save will try again.",
-                    cause="pin",
+                    once="pin",
                 )
-
-    def warn_once(self, code: Code, message: str, cause: str | None = None) -> None:
-        """Warn, unless this tier has done so with the same `cause`, or else the same message."""
-        if (cause or message) not in self._warned:
-            self._warned.add(cause or message)
-            warn(code, message)
 
     def _update_pins(self, entries: list[RunEntry], verdicts: list[Verdict]) -> None:
         changed = [(e, v.pins) for e, v in zip(entries, verdicts, strict=True) if e.pins != v.pins]
@@ -237,22 +239,24 @@ class Tier:
 
     def _warn_of_lookalikes(self, names: list[str]) -> None:
         if names:
-            self.warn_once(
+            self._warnings.warn(
                 "unrecognized-checkpoints",
-                f"Starting afresh, though {self.path} has {listed(names)}: not keepstep's, or not "
-                f"finished checkpoints called {self.name}-<step>. If they are this run's, stop "
-                "it: wait for a copy or a mount to complete, pass their prefix as "
-                "checkpoint_name=, or restore one in init_fn. If not, give this run a folder of "
-                "its own. What a first save that was killed has left needs nothing done.",
+                f"Starting from scratch, although {self.path} has {listed(names)}. Those are not "
+                f"keepstep's, or are not finished checkpoints called {self.name}-<step>. If they "
+                "are this run's, stop it, and then wait for a copy or a mount to complete, pass "
+                "their prefix as checkpoint_name=, or restore one in init_fn. Otherwise give this "
+                "run a folder of its own. Files left by a first save that was killed need no "
+                "action.",
+                once=listed(names),
             )
 
     def _check_metric_names(self, entries: list[RunEntry]) -> None:
         known = sorted({name for entry in entries for name in lineage.head_of(entry).metrics})
         for policy in self.retention.policies:
             if isinstance(policy, Best) and policy.metric not in known:
-                self.warn_once(
+                self._warnings.warn(
                     "metric-missing",
                     f"Pruning {self.path} with none kept as best: no save has the metric "
                     f"{policy.metric!r}. The saved metrics are: {listed(known) or 'none'}.",
-                    cause=f"metric {policy.metric}",
+                    once=(policy.metric,),
                 )

@@ -1,4 +1,4 @@
-"""A run's storage tiers, fastest first, seen as one place by all ranks."""
+"""`Tiers`: a run's storage tiers, fastest first, presented to all ranks as one listing."""
 
 import contextlib
 import os
@@ -21,35 +21,37 @@ from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
 from keepstep.runtime import background, log
 from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed
+from keepstep.runtime.warnings import current_scope
 from keepstep.saving.report import MirrorStatus
 from keepstep.storage.locate import Located
 
 
 class Tiers:
-    """The run folder, and its mirror if it has one. Of two copies of a save, the local one wins.
+    """The run folder, and its mirror if it has one. If both hold a save, the local copy is used.
 
-    Any rank may call `listing` by itself. All ranks have to call `scan`, `reach`, `note_resume`,
-    `note_save` and `finish` together.
+    Any rank may call `listing` independently. All ranks must call `scan`, `reach`, `record_resume`,
+    `record_save` and `finish` together.
 
     Attributes:
         local: The tier that saves are written to.
         disks: Which ranks see the same local tier.
         mirror_id: A hash of the mirror's location. It is empty without a mirror.
-        step_elsewhere: The highest step that a save's own scan would not find.
-        paths: By step, where the run has a checkpoint under another name than the usual.
+        step_elsewhere: The highest step that a save's own scan would not find, as in the mirror.
+        paths: The path of each step that the run has saved under an alternative name.
     """
 
     def __init__(
         self, local: Tier, mirror: Mirror | None, attempt: Attempt, *, incremental: bool
     ) -> None:
         self.local, self.options = local, local.options or CheckpointOptions()
-        self._attempt = attempt
+        # `finish` also runs in an exit handler, where the manager's scope is not active.
+        self._attempt, self._warnings = attempt, current_scope()
         self.disks = Disks(local, may_differ=mirror is not None)
         self._tiers, self._mirroring, self.mirror_id = [local], None, ""
         if mirror is not None:
             self._mirroring = Mirroring(self.disks, mirror, attempt, links=incremental)
-            self._tiers.append(safe := self._mirroring.tier)
-            self.mirror_id = checksum(os.fsencode(safe.path))[:12]
+            self._tiers.append(mirror_tier := self._mirroring.tier)
+            self.mirror_id = checksum(os.fsencode(mirror_tier.path))[:12]
         self.step_elsewhere = 0
         self.paths: dict[int, str] = {}
         self._last_saved: RunEntry | None = None
@@ -67,42 +69,45 @@ class Tiers:
 
     @property
     def mirror_status(self) -> MirrorStatus | None:
-        """How far the mirror is behind, if there is one."""
+        """How far the mirror is behind, or `None` if there is no mirror."""
         return None if self._mirroring is None else self._mirroring.status
 
     def tier_of(self, entry: RunEntry) -> Tier:
-        """The tier that an entry of a listing is in."""
+        """The tier that holds an entry of a listing."""
         return self._tiers[entry.tier]
 
     def holder_of(self, path: str) -> Tier | None:
-        """The tier whose folder has a path, if any has."""
+        """The tier whose folder contains a path, or `None`."""
         return next((tier for tier in self._tiers if tier.holds(path)), None)
 
     def listing(self) -> Listing:
-        """The checkpoints that this rank knows of."""
+        """The checkpoints in all tiers, as far as this rank knows them."""
         local = self.local.listing()
         if (mirroring := self._mirroring) is None:
             return local
         rank = job.world_of(self.options).rank
-        # A run that is under way must not wait for the mirror, or fail with it.
+        # A running job must neither wait for the mirror nor fail because of it.
         if job.relays(rank, self.options) or (rank and mirroring.has_begun):
             return self._joined(local, mirroring.tier.shared)
         return self._joined(local, mirroring.listing(afresh=False, waits=False))
 
-    def scan(self, *, afresh: bool = True) -> Listing:
-        """The checkpoints to choose from. If not `afresh`, the mirror may be as last seen."""
+    def scan(self, *, rescan_mirror: bool = True) -> Listing:
+        """List the checkpoints to restore from.
+
+        If `rescan_mirror` is false, the mirror's last listing may be reused.
+        """
         self.disks.find()
         with job.meet(self.options) as rendezvous:
             if self._mirroring is None:
                 listing = self.local.share(rendezvous, self.local.scan)
             else:
-                listing = self._scan_with_mirror(rendezvous, self._mirroring, afresh)
+                listing = self._scan_with_mirror(rendezvous, self._mirroring, rescan_mirror)
             if not listing.checkpoints:
                 self._check_that_no_rank_sees_a_run(rendezvous)
         return listing
 
     def with_lost_parts(self, chosen: Listing) -> Listing:
-        """One run's listing, with its checkpoints that `scan` left out for lack of a disk."""
+        """One run's listing, plus its checkpoints that `scan` omitted because a disk is missing."""
         holdings, known = self.disks.holdings, {entry.save_id for entry in chosen.entries}
         runs = {_run_named_in(entry) for entries in chosen.runs.values() for entry in entries}
         parts = [e for e in holdings.entries if e.save_id in set(holdings.incomplete) - known]
@@ -110,10 +115,14 @@ class Tiers:
         return replace(chosen, entries=[*chosen.entries, *own])
 
     def eligible_runs(self, listing: Listing) -> lineage.Runs:
-        """The runs that a restart may take. With a mirror, those on the local disk alone are not.
+        """The runs that a restart may resume.
+
+        If the mirror has any run, a run that is only on the local disk is not eligible, unless the
+        user has chosen it.
 
         Raises:
-            KeepstepError: The mirror is empty, and the local checkpoints were meant for another.
+            KeepstepError: The mirror is empty, and the local checkpoints were saved for another
+                one.
         """
         if self._mirroring is None:
             return listing.runs
@@ -137,7 +146,7 @@ class Tiers:
 
     @contextlib.contextmanager
     def reach(self, entry: RunEntry) -> Iterator[str]:
-        """A block in which a checkpoint of the last scan can be restored from the path it gives."""
+        """A block that yields a path from which a checkpoint of the last scan can be restored."""
         holders = self.disks.holdings.holders.get(entry.save_id)
         if entry.tier and self._mirroring is not None:
             self._mirroring.spare(entry)
@@ -146,14 +155,14 @@ class Tiers:
             return
         whole = None
         if entry.save_id in self.disks.holdings.incomplete:
-            safe = self._tiers[-1]
-            path = next(e.path for e in safe.shared.sound if e.save_id == entry.save_id)
-            whole = Located(safe.store, path)
+            mirror_tier = self._tiers[-1]
+            path = next(e.path for e in mirror_tier.shared.sound if e.save_id == entry.save_id)
+            whole = Located(mirror_tier.store, path)
         with gathered(self.disks, entry, holders, whole) as located:
             yield located
 
-    def note_listing(self, listing: Listing) -> None:
-        """Note the names that a later save has to know of."""
+    def record_listing(self, listing: Listing) -> None:
+        """Update `step_elsewhere` and `paths` from a listing, for naming later saves."""
         others = (entry for entry in listing.checkpoints if entry.tier or not entry.ours)
         self.step_elsewhere = max([self.step_elsewhere, *map(step_of, others)])
         local = [
@@ -164,17 +173,17 @@ class Tiers:
             step: path for step, path in paths.items() if path != self.local.path_for(step)
         }
 
-    def note_repair(self, save_id: str) -> None:
-        """Note that a checkpoint was restored though it is damaged, so that none builds on it."""
+    def record_repair(self, save_id: str) -> None:
+        """Record that a damaged checkpoint was restored, so that it is not linked or mirrored."""
         self._repaired, self.local.links.by_save = save_id, {}
 
-    def note_resume(self, restored: RunEntry | None) -> None:
-        """After a scan, note where the run goes on from. A mirror then catches up."""
+    def record_resume(self, restored: RunEntry | None) -> None:
+        """After a scan, record the checkpoint that the run resumes from. A mirror catches up."""
         if (mirroring := self._mirroring) is None:
-            self.note_listing(self.local.shared)
+            self.record_listing(self.local.shared)
             return
         local = Listing(self.local.path, self.disks.holdings.entries)
-        self.note_listing(self._joined(local, mirroring.tier.shared))
+        self.record_listing(self._joined(local, mirroring.tier.shared))
         self.step_elsewhere = max([self.step_elsewhere, *map(step_of, local.checkpoints)])
         if restored is not None:
             self.disks.report_lost_parts(self._attempt.lineage, restored)
@@ -182,10 +191,10 @@ class Tiers:
         mirroring.note_resume(copyable)
         background.do_at_the_end(self.finish)
 
-    def note_save(
+    def record_save(
         self, rendezvous: Rendezvous, saved: RunEntry, listing: Listing | None
     ) -> tuple[list[str], MirrorStatus | None]:
-        """Offer a durable save to the mirror, and prune. Only a disk's leader has a `listing`.
+        """Offer a durable save to the mirror, and prune. Only a disk's leader passes a `listing`.
 
         Returns:
             The paths that were deleted, and how far the mirror is behind.
@@ -198,38 +207,42 @@ class Tiers:
         if listing is not None:
             deleted = self._prune(listing, saved, needed)
             listing = listing.without(deleted)
-            self.note_listing(listing)
+            self.record_listing(listing)
         if job.is_relayed(self.options):
             self.local.share(rendezvous, lambda: listing or Listing(self.local.path))
         return deleted, status
 
     def finish(self, *, urgent: bool = False) -> None:
-        """Wait until the last save is in all tiers, or raise. Then prune what was held back."""
+        """Wait until the mirror has the last save, or raise. Then prune what was kept for it."""
         background.forget(self.finish)
-        has_copied = self._mirroring is not None and self._mirroring.finish(urgent=urgent)
-        last = self._last_saved
-        # After a rollback, what the last save supersedes may be what the run continues from.
-        if has_copied and last and self.disks.leads and self._attempt.continues_from(last):
-            for path in self._prune(self.local.scan_for_save(), last, frozenset()):
-                log.info(f"Deleted {path}")
+        with self._warnings.active():
+            has_copied = self._mirroring is not None and self._mirroring.finish(urgent=urgent)
+            last = self._last_saved
+            # After a rollback, the last save may supersede the checkpoint that the run continues
+            # from, so nothing is pruned then.
+            if has_copied and last and self.disks.leads and self._attempt.continues_from(last):
+                for path in self._prune(self.local.scan_for_save(), last, frozenset()):
+                    log.info(f"Deleted {path}")
 
     def _prune(self, listing: Listing, last: RunEntry, needed: Set[str]) -> list[str]:
         return self.local.prune(listing, last, needed, set(self.disks.holdings.incomplete))
 
     def _scan_with_mirror(
-        self, rendezvous: Rendezvous, mirroring: Mirroring, afresh: bool
+        self, rendezvous: Rendezvous, mirroring: Mirroring, rescan: bool
     ) -> Listing:
-        holdings, safe = self.disks.survey(rendezvous), mirroring.tier
-        mirrored = safe.share(rendezvous, lambda: mirroring.listing(afresh=afresh, waits=True))
-        useless = set(holdings.incomplete) - {entry.save_id for entry in mirrored.sound}
-        local = [entry for entry in holdings.entries if entry.save_id not in useless]
+        holdings, mirror_tier = self.disks.survey(rendezvous), mirroring.tier
+        mirrored = mirror_tier.share(
+            rendezvous, lambda: mirroring.listing(afresh=rescan, waits=True)
+        )
+        unrestorable = set(holdings.incomplete) - {entry.save_id for entry in mirrored.sound}
+        local = [entry for entry in holdings.entries if entry.save_id not in unrestorable]
         listing = self._joined(Listing("", local, decisions=holdings.decisions), mirrored)
-        if useless and not listing.checkpoints:
+        if unrestorable and not listing.checkpoints:
             parts = [entry.name for entry in holdings.entries]
             raise CorruptError(
                 f"{self.local.path} has only parts of {listed(parts)}, whose other parts were on "
-                f"disks that this job does not have, and the mirror {safe.path} has nothing. Start "
-                "on the same nodes, or move those folders away to start afresh."
+                f"disks that this job does not have, and the mirror {mirror_tier.path} has "
+                "nothing. Start on the same nodes, or move those folders away to start from scratch."
             )
         return listing
 
@@ -238,7 +251,7 @@ class Tiers:
         return Listing(self.local.path, entries, decisions=[*mirrored.decisions, *local.decisions])
 
     def _check_that_no_rank_sees_a_run(self, rendezvous: Rendezvous) -> None:
-        """Rank 0 has found nothing. It may have landed on another host than the one it saved on."""
+        """Raise if rank 0 sees no run but another rank does, as when rank 0 is on a new host."""
         seen = None
         for tier in self._tiers if rendezvous.rank else ():
             with contextlib.suppress(OSError, KeepstepError):

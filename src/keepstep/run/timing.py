@@ -1,4 +1,4 @@
-"""When a manager saves: by its policies, or after a signal. All ranks come to the same answer."""
+"""Deciding when a manager saves, from its policies and signals. All ranks get the same answer."""
 
 import os
 import time
@@ -11,62 +11,69 @@ from keepstep.ranks.appointment import Appointment
 from keepstep.ranks.channel import TOKEN
 from keepstep.ranks.rendezvous import Answer
 from keepstep.runtime.signals import Preemption
+from keepstep.runtime.warnings import WarningScope
 
 
 class Timing:
-    """Decides whether a call saves. It does if any policy says so, or if there is none.
+    """Decides whether a call saves. A call saves if any policy is due, or if there is no policy.
 
     Attributes:
-        signal: A request to save and exit that any rank has had, once all know of it.
+        signal: The signal that any rank has received, once all ranks know about it.
     """
 
     def __init__(
-        self, when: Sequence[When], preemption: Preemption, options: CheckpointOptions | None
+        self,
+        when: Sequence[When],
+        preemption: Preemption,
+        options: CheckpointOptions | None,
+        warnings: WarningScope,
     ) -> None:
         self.when, self._preemption, self._options = when, preemption, options
+        self._warnings = warnings
         self.signal: int | None = None
         self._since = time.monotonic()
         self._cost: float | None = None
         self._appointment = Appointment((options or CheckpointOptions).timeout)
         self._was_due = False
-        self._are_known = all(isinstance(p, EverySteps | EveryMinutes | Overhead) for p in when)
-        self._go_by_step = all(isinstance(policy, EverySteps) for policy in when)
+        self._all_built_in = all(isinstance(p, EverySteps | EveryMinutes | Overhead) for p in when)
+        self._all_count_steps = all(isinstance(policy, EverySteps) for policy in when)
 
     def is_due(self, step: int, previous_step: int, *, busy: bool, force: bool = False) -> bool:
-        """Whether to save now. While no save is due, this waits for no other rank."""
+        """Whether to save now. With built-in policies, ranks do not wait while no save is due."""
         moment = Moment(step, time.monotonic() - self._since, self._cost, busy, previous_step)
         due_by = [] if force else [policy for policy in self.when if policy.due(moment)]
         due, world = force or not self.when or bool(due_by), job.world_of(self._options)
         self.signal = self._preemption.received if world.size == 1 else None
         if world.size == 1:
             return due or self.signal is not None
-        due_on_all = due and not (due_by and all(map(self._goes_by_clock, due_by)))
-        # Nothing is known of a user's own policy, so rank 0 is asked at each call.
-        if self._are_known and not self._was_due and not (due_on_all and self._may_differ()):
-            is_first_ranks_turn = due and not due_on_all and world.rank == 0
-            wanted = self._preemption.received is not None or is_first_ranks_turn
+        due_on_all = due and not (due_by and all(map(self._depends_on_clock, due_by)))
+        # A user's own policy may depend on anything, so the ranks ask rank 0 at each call.
+        if self._all_built_in and not self._was_due and not (due_on_all and self._may_differ()):
+            is_due_by_rank_0_clock = due and not due_on_all and world.rank == 0
+            wanted = self._preemption.received is not None or is_due_by_rank_0_clock
             if not self._appointment.poll(world, wanted):
                 return due_on_all
-        self._was_due = self._meet(due)
+        self._was_due = self._agree(due)
         return self._was_due
 
-    def note_save(self, began: float) -> None:
-        """Note that training goes on after a save, and hear of signals that came during it."""
+    def record_save(self, began: float) -> None:
+        """Record that training continues after a save, and pick up signals received during it."""
         self._since, self._was_due = time.monotonic(), False
         self._cost = self._since - began
         if job.world_of(self._options).size == 1:
             self.signal = self._preemption.received
         elif self._preemption.catches:
-            self._was_due = self._meet(False)
+            self._was_due = self._agree(False)
 
-    def note_cost(self, seconds: float) -> None:
-        """Note for how long the last save held training up in all, the next step included."""
+    def record_cost(self, seconds: float) -> None:
+        """Record how long the last save stalled training in total, including the next step."""
         self._cost = max(self._cost or 0.0, seconds)
 
-    def note_restore(self) -> None:
-        """Note that the run starts, or starts again, from here."""
+    def record_restore(self) -> None:
+        """Record that the run starts or resumes now."""
         if job.world_of(self._options).size > 1:
-            self._was_due = self._meet(False)  # The others stop going by what an earlier job left.
+            # This discards any appointment that an earlier job left in the ranks' key-value store.
+            self._was_due = self._agree(False)
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -74,21 +81,21 @@ class Timing:
         self._since = time.monotonic()
 
     def _may_differ(self) -> bool:
-        """Whether clocks or signals could set the ranks apart at a save that is due on all."""
-        return self._preemption.catches or not self._go_by_step
+        """Whether clocks or signals could make the ranks disagree after a save due on all ranks."""
+        return self._preemption.catches or not self._all_count_steps
 
-    def _goes_by_clock(self, policy: When) -> bool:
+    def _depends_on_clock(self, policy: When) -> bool:
         if isinstance(policy, EveryMinutes):
             return policy.m != 0
         return isinstance(policy, Overhead) and self._cost is not None
 
-    def _meet(self, due: bool) -> bool:
-        """Wait for all ranks. Returns whether a save is due on rank 0, or any has had a signal."""
+    def _agree(self, due: bool) -> bool:
+        """Wait for all ranks. Returns whether rank 0 has a save due, or any rank has a signal."""
 
         def decide(signals: list[int | None]) -> Answer:
             return Answer((due, max(filter(None, signals), default=None), os.urandom(TOKEN)))
 
-        with job.meet(self._options) as rendezvous:
+        with self._warnings.active(), job.meet(self._options) as rendezvous:
             answer, _ = rendezvous.round(
                 "deciding whether to save", self._preemption.received, decide
             )

@@ -1,3 +1,3 @@
-"""The one way of a save: capture, plan, copy, write, commit, tidy."""
+"""The pipeline that every save goes through: capture, plan, copy, write, commit and tidy."""
 
 from keepstep import adapters  # noqa: F401  # This registers the built-in adapters.

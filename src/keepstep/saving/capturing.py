@@ -1,4 +1,4 @@
-"""The first phase of a save: from live objects to a graph, with any pending values."""
+"""The first phase of a save: turning live objects and pending values into a graph."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 
 from keepstep import pending
 from keepstep.adapters.python.configs import ConfigAdapter
+from keepstep.checks.base import Check
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.graph import live, registry
 from keepstep.graph.capture import Capture, Met
+from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.pending import PendingGraft, Restoration
 from keepstep.restoring.fetch import StoredFetch
 from keepstep.runtime import nesting
 from keepstep.runtime.errors import KeepstepError, UnsupportedError
-from keepstep.saving.inspecting import Inspector
 
-# A signal handler can wait for a background save while the code it interrupted holds the lock.
+# The wait for a restore's lock is limited, because a signal handler can wait for a background save
+# while the code that it interrupted holds that lock.
 _LOCK_SECONDS = 1.0
 
 
 class Carried(NamedTuple):
-    """The pending values of one restore, which a save stores again."""
+    """The still pending values of one restore, which a save carries into the new checkpoint."""
 
     restoration: Restoration
     graft: PendingGraft
@@ -30,13 +32,13 @@ class Carried(NamedTuple):
     def move(
         self, open_saved: Callable[[], OpenCheckpoint | None], index: Callable[[int], int]
     ) -> None:
-        """Read the values from the new checkpoint from now on, so that the old one can go.
+        """Read the pending values from the new checkpoint, so that the old one can be deleted.
 
-        If that cannot be done they stay where they are, in files that are still open.
+        If that is not possible, the values are still read from the old files, which stay open.
 
         Args:
             open_saved: Opens the new checkpoint.
-            index: For a captured array, its index there.
+            index: Maps the index of a captured array to its index in the new checkpoint.
         """
         restoration, graft = self
         if not (graft.complete and graft.movable):
@@ -47,18 +49,21 @@ class Carried(NamedTuple):
             stack.callback(restoration.lock.release)
             restoration.grafts.discard(graft)
             holds_files = restoration.open and not restoration.quiet
-            # Another save may be reading them.
+            # While `grafts` is not empty, another save may be reading the old files.
             if holds_files and not restoration.grafts and (saved := open_saved()) is not None:
                 assert isinstance(restoration.fetch, StoredFetch)
                 restoration.fetch.repoint(saved, {a: index(b) for a, b in graft.moved.items()})
 
 
 class Captured(NamedTuple):
-    """A graph and the bytes of its arrays. It can also be saved in place of live objects.
+    """A graph and the bytes of its arrays. A save also accepts this in place of live objects.
 
     Attributes:
-        on_loss: Is told the paths that the format cannot hold, which are otherwise an error.
-        live: For the first arrays of the graph, or for all, the live ones.
+        on_loss: Called with the paths that the format cannot hold. Without it, such paths are an
+            error.
+        carried: The pending values that the graph includes.
+        live: The live arrays, by their index in the graph. Pending arrays come later in the graph,
+            and have no entry here.
     """
 
     body: Body
@@ -69,17 +74,26 @@ class Captured(NamedTuple):
 
 
 def capture(
-    root: object, metadata: Mapping[Any, Any] | None, inspectors: Sequence[Inspector] = ()
+    root: object,
+    metadata: Mapping[Any, object] | None,
+    checks: Sequence[Check] = (),
+    annotate: Callable[[Capture], None] | None = None,
 ) -> Captured:
-    """Walk the objects under a root. No array is copied."""
+    """Walk the objects under `root`, and run the checks on them. No array is copied.
+
+    `metadata`, `checks` and `annotate` are as in `SaveRequest`.
+    """
     if isinstance(root, Captured):
         return root
     anchored = pending.deliver_before_save(root)
     walk, carried = Capture(), []
-    walk.walk(root, None if metadata is None else _checked(metadata))
+    walk.walk(root, None if metadata is None else _validated_metadata(metadata))
     nesting.check_not_restoring(walk.ids)
-    for inspector in inspectors:
-        inspector.look(walk)
+    if annotate is not None:
+        annotate(walk)
+    read_only = ReadOnlyCapture(walk)
+    for check in checks:
+        check.inspect(read_only)
     for restoration, containers in reversed(anchored):  # The newest restore's values win.
         with restoration.lock:
             if restoration.open and not restoration.quiet:
@@ -93,15 +107,15 @@ def capture(
     return Captured(walk.body(), walk.payloads, carried=carried, live=walk.live)
 
 
-def _checked(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
+def _validated_metadata(metadata: object) -> dict[object, object]:
     adapter = registry.adapter_for_class(type(metadata))
-    notes = adapter.children(metadata) if isinstance(adapter, ConfigAdapter) else metadata
-    if not isinstance(notes, Mapping):
+    values = adapter.children(metadata) if isinstance(adapter, ConfigAdapter) else metadata
+    if not isinstance(values, Mapping):
         raise TypeError(f"metadata must be a dict or a config, not a {type(metadata).__name__}.")
-    notes = dict(notes)
-    if live.holds(notes, "metadata"):
+    values = dict(values)
+    if live.holds(values, "metadata"):
         raise UnsupportedError(
             "metadata may hold only plain values. Call .item() or .tolist() on its arrays, or "
             "track them in the checkpoint itself."
         )
-    return notes
+    return values

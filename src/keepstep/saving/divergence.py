@@ -1,8 +1,11 @@
-"""Deciding whether a save is finite, from what it holds and what the state held before.
+"""Deciding whether a save has diverged, from its NaNs and those of the previous checkpoint.
 
-NaN or infinity in a parameter or an optimizer slot is divergence. In another array, infinity is
-ordinary, as in a mask, and so is a NaN that has been there from the start, as a placeholder. Only a
-NaN that is new counts there.
+NaN or infinity in a parameter or in optimizer state is divergence. In any other array infinity is
+normal, as in an attention mask, and so is a NaN that was there from the start as a placeholder.
+Such an array counts as diverged only if its NaN is new.
+
+The verdict is stored in the manifest header, and pruning and `rollback` depend on it. That is why
+this module is not part of `checks`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,77 +20,89 @@ from keepstep.manifest.schema import ArrayInfo, Head
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import warn
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
-class Earlier(NamedTuple):
-    """The head and the arrays of the checkpoint that a state comes from."""
+class NanBaseline(NamedTuple):
+    """The manifest header and the arrays of the checkpoint that new NaNs are measured against."""
 
     head: Head
     arrays: Sequence[ArrayInfo]
 
 
-class DivergenceWatch:
-    """Follows one state from save to save.
+class DivergenceTracker:
+    """Tracks which arrays of one set of objects hold NaN, from save to save.
+
+    Args:
+        warns: Whether `warn_if_first` warns at all.
 
     Attributes:
-        earlier: What was last saved or restored.
+        baseline: The checkpoint that the objects were last saved as or restored from.
     """
 
     def __init__(self, *, warns: bool = False) -> None:
-        self.earlier: Earlier | None = None
-        self._warns, self._warned = warns, False
+        self.baseline: NanBaseline | None = None
+        self._warns, self._is_known_diverged = warns, False
+        # A manifest header names only a few arrays, so the last verdict's full list is kept here.
+        self._last_verdict: tuple[str, list[str]] = "", []
 
     def judge(
         self,
         head: Head,
         findings: Findings,
         harmless: Patterns,
-        previous: Callable[[], Earlier | None],
+        previous: Callable[[], NanBaseline | None],
     ) -> Head:
-        """A head with the verdict. `previous` gives what to go by if nothing earlier is known."""
+        """Return `head` with the verdict. `previous` reads a baseline if none is recorded."""
         findings = without_harmless(findings, harmless)
         with_nan = list(dict.fromkeys(findings.with_nan))
         new: set[str] = set()
-        if with_nan and (earlier := self.earlier or previous()) and earlier.head.finite is not None:
-            known = {base_key(info.key) for info in earlier.arrays}.union(earlier.head.not_finite)
-            new = known.intersection(with_nan).difference(earlier.head.harmless_nan)
+        if (
+            with_nan
+            and (baseline := self.baseline or previous())
+            and baseline.head.finite is not None
+        ):
+            known = {base_key(info.key) for info in baseline.arrays}.union(baseline.head.not_finite)
+            new = known.intersection(with_nan).difference(baseline.head.harmless_nan)
         diverged = [*dict.fromkeys(findings.diverged), *(key for key in with_nan if key in new)]
+        self._last_verdict = head.save_id, diverged
         return structs.replace(
             head,
             finite=not diverged,
-            not_finite=diverged[:_MOST_NAMED],
+            not_finite=diverged[:_MAX_NAMED],
             harmless_nan=[key for key in with_nan if key not in new],
         )
 
-    def note(self, head: Head, arrays: Sequence[ArrayInfo]) -> None:
-        """Note that the state has been saved as this, or restored from it."""
-        if head.finite is None and self.earlier is not None:
-            return  # An export has no verdict, and says nothing of which NaN is new.
-        self.earlier = Earlier(head, arrays)
+    def record(self, head: Head, arrays: Sequence[ArrayInfo]) -> None:
+        """Record that the objects were saved as this checkpoint, or restored from it."""
+        if head.finite is None and self.baseline is not None:
+            return  # An export has no verdict, so it cannot show which NaN is new.
+        self.baseline = NanBaseline(head, arrays)
         if head.finite:
-            self._warned = False
+            self._is_known_diverged = False
 
     def warn_if_first(self, path: str, head: Head) -> None:
-        """Warn of a save that is not finite, unless the one before it was not either."""
-        if head.finite is False and self._warns and not self._warned:
-            self._warned = True
+        """Warn about the first non-finite save since the objects were last finite."""
+        if head.finite is False and self._warns and not self._is_known_diverged:
+            self._is_known_diverged = True
+            save_id, diverged = self._last_verdict
             warn(
                 "not-finite",
                 f"{path} is not finite: there is NaN or infinity in {listed(head.not_finite, 3)}. "
-                "It is saved, and a manager keeps the newest finite checkpoint too. To go back to "
-                "that one, call manager.rollback(). If the run does not depend on those arrays, "
+                "It was saved, and a manager also keeps the newest finite checkpoint. To go back "
+                "to that one, call manager.rollback(). If the run does not depend on those arrays, "
                 "pass their paths as harmless= to the manager.",
+                paths=(diverged if save_id == head.save_id else head.not_finite) or None,
             )
 
 
 def without_harmless(findings: Findings, harmless: Patterns) -> Findings:
-    """The findings without the paths that the user has called harmless."""
+    """The findings, except for the paths that the user has listed in `harmless=`."""
     return Findings(*([k for k in keys if not harmless.covering(base_key(k))] for keys in findings))
 
 
 def has_diverged(head: Head, harmless: Patterns) -> bool:
-    """Whether a checkpoint is recorded as not finite, in more than harmless paths."""
-    names_all = 0 < len(head.not_finite) < _MOST_NAMED
-    is_excused = names_all and all(map(harmless.covering, head.not_finite))
-    return head.finite is False and not is_excused
+    """Whether a checkpoint is recorded as not finite in any path that may not be harmless."""
+    names_all = 0 < len(head.not_finite) < _MAX_NAMED
+    is_ignored = names_all and all(map(harmless.covering, head.not_finite))
+    return head.finite is False and not is_ignored

@@ -1,12 +1,12 @@
-"""A copy that goes on during the next forward and backward pass, and proves that it could.
+"""A copy that overlaps with the next forward and backward pass, and verifies that this was safe.
 
-That pass leaves parameters and optimizer slots alone, so only the next step has to wait for them.
-Other code may write to them all the same. So each is checked, by its version counter and by
-samples, and a save that may be a mixture of two states is dropped.
+That pass does not change parameters or optimizer state, so only the next optimizer step has to wait
+for the copy. Other code may still write to them. So each array is verified by its version counter
+and by samples of its bytes, and a save that may mix two states is dropped.
 
-The check is made when training first waits for the copy, and otherwise just before the commit.
-Either way no write can be half done and still unseen, and a loop that meddles is caught in its
-first save, however long the copy happens to take.
+Verification happens when training first waits for the copy, or otherwise just before the commit. In
+both cases no write can be half done and still go unnoticed. A loop that writes to the arrays is
+therefore caught in its first save, however long the copy takes.
 """
 
 import time
@@ -24,32 +24,32 @@ from keepstep.runtime.background import Latch
 from keepstep.runtime.errors import listed
 from keepstep.saving import sampling
 from keepstep.saving.capturing import Captured
-from keepstep.saving.copying import Run, StagedCopy, Staging
+from keepstep.saving.staging import ChunkBatch, StagedCopy, Staging
 from keepstep.storage import workers
 from keepstep.storage.contents import SMALL
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 @dataclass
 class Overlap:
-    """Whether a manager's saves overlap with training. That ends with the first that is dropped."""
+    """Whether a manager's saves overlap with training. The first dropped save turns this off."""
 
     is_on: bool = True
 
 
-def dropped(path: str, changed: list[str]) -> str:
-    """The warning for a save that is given up."""
+def dropped_message(path: str, changed: list[str]) -> str:
+    """The warning for a save that was dropped because arrays changed during its copy."""
     return (
         f"{path} was not saved: {listed(changed, 3)} changed, or was donated, while it was being "
         "copied. Earlier checkpoints are unharmed, and from now on saves copy everything before "
         "they return. To keep overlap=True, call manager.wait_for_copy() before any code but an "
-        "optimizer's step writes to parameters or slots."
+        "optimizer's step writes to parameters or optimizer state."
     )
 
 
-class _Late(NamedTuple):
-    """An array that is copied after the call, and what it was like at the call."""
+class _DeferredArray(NamedTuple):
+    """An array that is copied after `save` returns, with its version and samples at the call."""
 
     adapter: ArrayAdapter
     array: object
@@ -59,99 +59,104 @@ class _Late(NamedTuple):
 
 
 class OverlappedCopy(StagedCopy):
-    """Copies small values and buffers at once, and the large parameters and slots later.
+    """Copies small values and buffers at once, and large parameters and optimizer state later.
 
     Attributes:
-        before_steps: For each framework whose arrays are copied later, its `before_step`.
+        before_steps: For each framework whose arrays are copied later, the function that registers
+            a hook before its optimizer steps.
     """
 
     def __init__(self, staging: Staging) -> None:
         super().__init__(staging)
         self.before_steps: set[Callable[[Callable[[], None]], Callable[[], None]]] = set()
-        self._late: dict[int, _Late] = {}
-        self._runs: list[Run] = []
+        self._deferred: dict[int, _DeferredArray] = {}
+        self._batches: list[ChunkBatch] = []
         self._copied = Latch()
-        self._wrong: set[int] = set()
-        # Two threads may judge at once, and the first to finish is right. There is no lock, since
-        # a signal handler that waits for the save could have interrupted its holder.
+        self._bad_copies: set[int] = set()
+        # Two threads may verify the arrays at once, and the first result counts. There is no lock,
+        # because a signal handler that waits for the save could have interrupted the lock's holder.
         self._verdict: dict[str, list[str]] = {}
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
         payloads = plan.select(captured.payloads)
-        runs, live = self._lay_out(plan, payloads), _may_wait(plan, captured, payloads)
+        batches, live = self._allocate(plan, payloads), _deferrable(plan, captured, payloads)
         samples: dict[int, bytes | memoryview] = {
             at: sampling.of_memory(p) for at in live if isinstance(p := payloads[at], memoryview)
         }
         samples |= sampling.begin_on_devices(
             {at: (p, plan.sizes[at]) for at in live if isinstance(p := payloads[at], OnDevice)}
         )
-        self._late = {
-            at: _Late(adapter, array, payloads[at], adapter.version(array), samples.get(at))
+        self._deferred = {
+            at: _DeferredArray(
+                adapter, array, payloads[at], adapter.version(array), samples.get(at)
+            )
             for at, (adapter, array) in live.items()
             if at in samples or adapter.immutable
         }
-        adapters = {late.adapter for late in self._late.values()}
+        adapters = {deferred.adapter for deferred in self._deferred.values()}
         self.before_steps = {one.before_step for one in adapters if not one.immutable}
-        now = set(range(len(payloads))) - self._late.keys()
-        self._copy([run.only(now) for run in runs], workers.cores())
-        self._runs = runs
+        now = set(range(len(payloads))) - self._deferred.keys()
+        self._copy([batch.only(now) for batch in batches], workers.cores())
+        self._batches = batches
 
     def finish(self) -> None:
-        late = self._late
+        deferred = self._deferred
         try:
-            runs, self._runs = [run.only(set(late)) for run in self._runs], []
-            self._copy(runs, workers.spare_cores())
+            batches, self._batches = [batch.only(set(deferred)) for batch in self._batches], []
+            self._copy(batches, workers.spare_cores())
         except GoneError:
-            self._wrong = {at for at, one in late.items() if one.adapter.view(one.array).hollow}
-            if not self._wrong:
+            self._bad_copies = {
+                at for at, one in deferred.items() if one.adapter.view(one.array).hollow
+            }
+            if not self._bad_copies:
                 raise
         finally:
             self._copied.set()
-        # A write that has been undone since shows only in the copy.
+        # A write that was undone in the meantime is visible only in the copy.
         copies = self.data().payloads
-        self._wrong |= {at for at, one in late.items() if _differs(copies[at], one)}
+        self._bad_copies |= {at for at, one in deferred.items() if _samples_differ(copies[at], one)}
 
     def close(self) -> None:
         self._copied.set()
-        self._late, self._runs, self._images = {}, [], []
+        self._deferred, self._batches, self._images = {}, [], []
 
     def wait(self) -> None:
-        """For training, before it changes the arrays: wait for the copy, and check them."""
+        """Wait for the copy and verify the arrays. Training calls this before it changes them."""
         began = time.perf_counter()
         self._copied.wait()
         changed = self._changed_live()
         self.held_later += time.perf_counter() - began
-        self._conclude(changed)
+        self._keep_first_verdict(changed)
 
     def changed(self, rendezvous: Rendezvous) -> list[str]:
         assert self._plan is not None
         with rendezvous.sharing_errors():
-            own = self._conclude(self._changed_live())
-            own = [*own, *(self._plan.arrays[at].key for at in sorted(self._wrong))]
-            return list(rendezvous.round("checking a copy", own[:_MOST_NAMED], _together)[0])
+            own = self._keep_first_verdict(self._changed_live())
+            own = [*own, *(self._plan.arrays[at].key for at in sorted(self._bad_copies))]
+            return list(rendezvous.round("checking a copy", own[:_MAX_NAMED], _merge_ranks)[0])
 
     def _changed_live(self) -> list[str]:
         assert self._plan is not None
         return [
             self._plan.arrays[at].key
-            for at, one in self._late.items()
-            if one.adapter.version(one.array) != one.version or _differs(one.payload, one)
+            for at, one in self._deferred.items()
+            if one.adapter.version(one.array) != one.version or _samples_differ(one.payload, one)
         ]
 
-    def _conclude(self, changed: list[str]) -> list[str]:
+    def _keep_first_verdict(self, changed: list[str]) -> list[str]:
         verdict = self._verdict.setdefault("changed", changed)
-        self._late = {}  # Let go of the live arrays.
+        self._deferred = {}  # Release the live arrays.
         return verdict
 
 
-def _may_wait(
+def _deferrable(
     plan: WritePlan, captured: Captured, payloads: list[Payload]
 ) -> dict[int, tuple[ArrayAdapter, object]]:
-    """By their position in the plan, the live arrays that can be copied after the call."""
+    """The live arrays that can be copied after `save` returns, by their position in the plan."""
     large = [at for at, size in enumerate(plan.sizes) if size >= SMALL]
     slots, found = finite.slots_of(captured.body) if large else set(), {}
     for at in large:
-        if (source := plan.source(at)) >= len(captured.live):  # It is pending, and in a file.
+        if (source := plan.source(at)) >= len(captured.live):  # A pending array is in a file.
             continue
         (adapter, array, _), payload = captured.live[source], payloads[at]
         can_be_sampled = isinstance(payload, memoryview) or getattr(payload, "dense", False)
@@ -161,11 +166,11 @@ def _may_wait(
     return found
 
 
-def _differs(payload: Payload, late: _Late) -> bool:
-    if late.samples is None or not isinstance(payload, memoryview):
+def _samples_differ(payload: Payload, deferred: _DeferredArray) -> bool:
+    if deferred.samples is None or not isinstance(payload, memoryview):
         return False
-    return sampling.of_memory(payload) != late.samples
+    return sampling.of_memory(payload) != deferred.samples
 
 
-def _together(changed: list[list[str]]) -> Answer:
-    return Answer(list(dict.fromkeys(key for keys in changed for key in keys))[:_MOST_NAMED])
+def _merge_ranks(changed: list[list[str]]) -> Answer:
+    return Answer(list(dict.fromkeys(key for keys in changed for key in keys))[:_MAX_NAMED])

@@ -1,8 +1,8 @@
-"""One save, as it goes through its phases.
+"""The phases of one save.
 
-Every save takes the same steps. What differs are its parts: the format plans and writes, the
-`Copy` stages the arrays now, later or never, the `Destination` looks after the folder, and
-the rendezvous has one rank or many.
+Every save runs the same phases, with interchangeable parts. The format plans and writes the files.
+The `Copy` stages the arrays at once, later or never. The `Destination` manages the folder. The
+rendezvous coordinates one rank or many.
 """
 
 import contextlib
@@ -28,10 +28,10 @@ from keepstep.runtime.nesting import Reading
 from keepstep.runtime.warnings import warn
 from keepstep.saving import overlapping
 from keepstep.saving.capturing import Captured, Carried, capture
-from keepstep.saving.copying import Copy
-from keepstep.saving.divergence import Earlier
+from keepstep.saving.divergence import NanBaseline
 from keepstep.saving.report import PHASES, SaveReport, summary
 from keepstep.saving.request import SaveRequest, Tidied
+from keepstep.saving.staging import Copy
 from keepstep.storage import syscalls
 from keepstep.storage.progress import ProgressBar
 from keepstep.storage.store import Store
@@ -41,9 +41,11 @@ class Save:
     """One save. `begin` needs the live objects, and `finish` may then run on any thread.
 
     Attributes:
-        carried: The pending values that it stores again.
-        notice: What to warn of, if the format's own tool will not find everything.
-        plan: After `begin`, its plan. Until then an earlier one, which it keeps if that fits.
+        carried: The pending values that this save stores again.
+        only_for_keepstep: The paths that keepstep can restore from the files, but the format's own
+            library cannot.
+        plan: The write plan. Before `begin` it is an earlier save's plan, which is reused if it
+            still fits.
     """
 
     def __init__(
@@ -58,7 +60,7 @@ class Save:
         self._reading = reading
         self.request, self._format, self._copy = request, request.format, copy
         self.carried: Sequence[Carried] = ()
-        self.notice = ""
+        self.only_for_keepstep: list[str] = []
         self._shows_progress = shows_progress
         self.plan = earlier
         self._phases = dict.fromkeys(PHASES, 0.0)
@@ -71,7 +73,7 @@ class Save:
         self._report: SaveReport | None = None
 
     def begin(self, root: object, rendezvous: Rendezvous) -> None:
-        """Capture, plan and copy. Errors in the objects or in the path are raised here."""
+        """Run the capture, plan and copy phases. A bad object or path raises here."""
         request = self.request
         with self._phase("plan"):
             request.destination.settle(rendezvous, self._format)
@@ -79,17 +81,17 @@ class Save:
             self._capture_plan_and_copy(root, rendezvous)
 
     def release_caller(self) -> None:
-        """Note that training goes on from here, while the save is still to be finished."""
+        """Record that training continues now, while the save finishes in the background."""
         self._held_seconds = time.perf_counter() - self._began
 
     def finish(self, rendezvous: Rendezvous) -> None:
-        """Write, commit and tidy."""
+        """Complete the copy, and run the write, commit and tidy phases."""
         request = self.request
         with self._phase("copy"):
             self._copy.finish()
         with job.reach(rendezvous, request.destination.store, request.options) as store:
-            with _explained(request.path):
-                committed = self._write_where_free(store, rendezvous)
+            with _with_failure_notes(request.path):
+                committed = self._write_to_free_path(store, rendezvous)
             with self._phase("tidy"):
                 if committed is not None:
                     if request.on_commit is not None:
@@ -115,9 +117,11 @@ class Save:
         )
 
     def announce(self) -> None:
-        """Tell the log and the request's listeners of the finished save."""
+        """Log the finished save, call the request's listeners, and warn if it has a problem."""
         if self._changed:
-            warn("overlapped-save-dropped", overlapping.dropped(self.request.path, self._changed))
+            # It has no `paths=`: a lost checkpoint matters even if the changed array is harmless.
+            message = overlapping.dropped_message(self.request.path, self._changed)
+            warn("overlapped-save-dropped", message)
             return
         assert self._report is not None
         log.info(f"Saved {summary(self._report)}")
@@ -129,9 +133,11 @@ class Save:
         self.request.divergence.warn_if_first(self.request.path, self._saved_head)
 
     def _capture_plan_and_copy(self, root: object, rendezvous: Rendezvous) -> None:
-        # The views of live arrays go when this returns, before the collector can look at them all.
+        # This is a separate method so that the views of live arrays are freed when it returns,
+        # before the garbage collector is enabled again and traverses them all.
         with self._phase("capture"):
-            captured = capture(root, self.request.metadata, self.request.inspectors)
+            request = self.request
+            captured = capture(root, request.metadata, request.checks, request.annotate)
             self.carried, self._captured_at = captured.carried, time.time()
         with self._phase("plan"):
             plan = self.plan = self._make_plan(captured, rendezvous)
@@ -151,16 +157,11 @@ class Save:
                     "Leave that out, or save in keepstep's format."
                 )
             captured.on_loss(plan.left_out)
-        if plan.only_for_keepstep:
-            self.notice = (
-                f"{self._format.title} will not restore {listed(list(plan.only_for_keepstep))} "
-                "from what is written in its format. keepstep will. If it needs them, hold them in "
-                "variables or arrays, or restore with keepstep."
-            )
+        self.only_for_keepstep = list(plan.only_for_keepstep)
         return plan
 
-    def _write_where_free(self, store: Store, rendezvous: Rendezvous) -> Committed | None:
-        """Write and commit, and do so again elsewhere if the path turns out to be taken."""
+    def _write_to_free_path(self, store: Store, rendezvous: Rendezvous) -> Committed | None:
+        """Write and commit. If the path turns out to be taken, repeat that at another path."""
         destination = self.request.destination
         with self._phase("tidy"):
             prepared = self._prepare() if destination.disk(rendezvous).leads else (0, None)
@@ -174,13 +175,13 @@ class Save:
     def _write_and_commit(
         self, store: Store, rendezvous: Rendezvous, order: int, previous: str | None
     ) -> Committed | None:
-        """Returns `None` if the copy may be a mixture of two states, and has been dropped."""
+        """Write and commit. Returns `None` if an inconsistent overlapped copy was dropped."""
         request, plan = self.request, self.plan
         assert plan is not None
         disk = request.destination.disk(rendezvous)
         path = request.path
         if job.is_relayed(request.options):
-            # Rank 0 does all I/O, so its spelling of the path counts.
+            # Rank 0 does all I/O, so every rank uses rank 0's form of the path.
             path = rendezvous.decide("placing a save", lambda: request.path)
         wanted = request.options.progress if request.options else None
         shown = wanted if self._shows_progress and rendezvous.rank == 0 else False
@@ -211,23 +212,23 @@ class Save:
                     writer.close()
 
     def _prepare(self) -> tuple[int, str | None]:
-        """Scan the folder. Returns this save's order, and the checkpoint that it may build on."""
+        """Scan the folder. Returns this save's order, and a checkpoint that it may build on."""
         listing, earlier = self.request.destination.prepare()
-        alike = [e.path for e in earlier if e.format == self._format.name and not e.alias]
+        same_format = [e.path for e in earlier if e.format == self._format.name and not e.alias]
         order = listing.next_order(self.request.restored_order, self._captured_at)
-        return order, alike[-1] if alike else None
+        return order, same_format[-1] if same_format else None
 
     def _conclude(self, previous: str | None, head: Head, findings: Findings) -> Head:
         self._reading.check()
-        request, read_earlier = self.request, partial(self._read_earlier, previous)
-        head = request.divergence.judge(head, findings, request.harmless, read_earlier)
+        request, read_baseline = self.request, partial(self._read_baseline, previous)
+        head = request.divergence.judge(head, findings, request.harmless, read_baseline)
         return request.destination.conclude(head, self._format)
 
-    def _read_earlier(self, path: str | None) -> Earlier | None:
-        with contextlib.suppress(OSError, KeepstepError):  # Then nothing earlier is known.
+    def _read_baseline(self, path: str | None) -> NanBaseline | None:
+        with contextlib.suppress(OSError, KeepstepError):  # Then there is no baseline.
             if path and (found := self._format.detect_path(self.request.destination.store, path)):
                 with contextlib.closing(found.open()) as stored:
-                    return Earlier(stored.head, stored.graph.arrays)
+                    return NanBaseline(stored.head, stored.graph.arrays)
         return None
 
     def _head(self, order: int) -> Head:
@@ -250,9 +251,13 @@ class Save:
         request, plan = self.request, self.plan
         assert plan is not None
         self._saved_head = head
-        request.divergence.note(head, plan.body.arrays)
-        has_all = request.destination.disk(rendezvous).total == 1
-        if self._format.native and has_all and not job.relays(rendezvous.rank, request.options):
+        request.divergence.record(head, plan.body.arrays)
+        is_on_one_disk = request.destination.disk(rendezvous).total == 1
+        if (
+            self._format.native
+            and is_on_one_disk
+            and not job.relays(rendezvous.rank, request.options)
+        ):
             for carried in self.carried:
                 carried.move(lambda: self._open_saved(head.save_id), plan.saved_index)
         saved = RunEntry(
@@ -261,7 +266,7 @@ class Save:
         self._tidied = request.destination.tidy(rendezvous, saved)
 
     def _open_saved(self, save_id: str) -> OpenCheckpoint | None:
-        """Open what this save has written, unless that has been replaced already."""
+        """Open the checkpoint that this save has written, unless it was already replaced."""
         found = self._format.detect_path(self.request.destination.store, self.request.path)
         if found is None:
             return None
@@ -279,7 +284,7 @@ class Save:
 
 
 @contextlib.contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _with_failure_notes(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Running the saves to one destination one after another, whatever interrupts them."""
+"""Running the saves to one destination in order, even if signal handlers interrupt them."""
 
 import threading
 from collections.abc import Callable
@@ -10,29 +10,29 @@ from keepstep.graph import registry
 from keepstep.ranks.world import World
 from keepstep.runtime import background, nesting
 from keepstep.runtime.background import BackgroundSave
-from keepstep.runtime.errors import UnsupportedError
+from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.runtime.warnings import warn, warnings_raised_last
-from keepstep.saving.copying import Copy, StagedCopy, Staging
 from keepstep.saving.overlapping import OverlappedCopy
 from keepstep.saving.pipeline import Save
 from keepstep.saving.request import SaveRequest
+from keepstep.saving.staging import Copy, StagedCopy, Staging
 
-# How often a save is tried, if signal handlers go on saving the same objects meanwhile.
-_ATTEMPTS = 3
+# How many times a save is tried if signal handlers keep saving the same objects during it.
+_MAX_ATTEMPTS = 3
 
 
 class SaveQueue:
-    """Runs saves one at a time, and keeps the plan and the staging buffer between them."""
+    """Runs saves one at a time, and reuses the write plan and the staging buffers between them."""
 
     def __init__(self) -> None:
         self._staging = Staging()
         self._last_background: BackgroundSave | None = None
-        self._last_notice = ""
+        self._last_keepstep_only: tuple[str, list[str]] | None = None
         self._plan: WritePlan | None = None
         self._overlapped: OverlappedCopy | None = None
         self._unhooks: list[Callable[[], None]] = []
-        # Other threads wait for the outer lock. A signal handler gets it, as it runs on the thread
-        # that has it, and then sees from the inner one that it has interrupted a save.
+        # Other threads block on the outer lock. A signal handler runs on the thread that holds that
+        # lock, so it passes, and the inner lock then shows that it has interrupted a save.
         self._outer, self._inner = threading.RLock(), threading.Lock()
 
     @property
@@ -41,7 +41,7 @@ class SaveQueue:
         return self._last_background is not None and not self._last_background.done
 
     def wait(self, *, collect: bool = True) -> None:
-        """Wait for the background save, and if `collect`, raise its error."""
+        """Wait for the background save. If `collect` is true, also raise that save's error."""
         if (last := self._last_background) is None:
             return
         last.wait()
@@ -53,21 +53,21 @@ class SaveQueue:
             last.collect()
 
     def wait_for_copy(self) -> None:
-        """Wait until the background save needs the live arrays no more."""
+        """Wait until the background save no longer needs the live arrays."""
         last, copy = self._last_background, self._overlapped
         if last is not None and copy is not None and not (last.done or last.runs_here):
             last.keep_going()
             copy.wait()
 
     def free(self) -> None:
-        """Give the staging buffer back."""
+        """Release the staging buffers and the cached write plan."""
         self._staging, self._plan = Staging(), None
 
     @warnings_raised_last()
     def save(self, root: object, request: SaveRequest, *, blocking: bool = True) -> None:
-        """Save what is under `root` now. Errors in the objects or the path are raised here."""
+        """Save the current state of `root`. A bad object or path raises in this call."""
         nesting.disturb(root)
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
             try:
                 save = self._run(root, request, blocking)
                 break
@@ -77,14 +77,15 @@ class SaveQueue:
         if save is not None:
             save.announce()
             self._warn(save)
-        for inspector in request.inspectors:
-            inspector.tell()
+        for check in request.checks:
+            check.report()
         registry.tell()
 
     def _run(self, root: object, request: SaveRequest, blocking: bool) -> Save | None:
-        """Returns the save, if it has been finished."""
+        """Run or start a save. Returns the save if it is finished, and otherwise `None`."""
         if self._last_background is not None and self._last_background.runs_here:
-            return self._run_nested(root, request)  # The lock's holder may be waiting for us.
+            # The thread that holds the lock may be waiting for this background save.
+            return self._run_nested(root, request)
         with self._outer:
             if self._inner.locked():
                 return self._run_nested(root, request)
@@ -93,10 +94,10 @@ class SaveQueue:
                 return run(root, request)
 
     def _run_nested(self, root: object, request: SaveRequest) -> Save:
-        """Save from within another save. That has the staging buffer, so this one blocks."""
+        """Save from inside another save. This blocks, because the outer save uses staging."""
         if job.world_of(request.options).size > 1:
             raise UnsupportedError(
-                f"The save to {request.path} was asked for in the middle of another, as by a "
+                f"The save to {request.path} was requested in the middle of another, as by a "
                 "signal handler, where the other ranks cannot follow. Pass signals= to the "
                 "manager, or set a flag in the handler and save from the training loop."
             )
@@ -114,7 +115,8 @@ class SaveQueue:
 
     def _run_in_background(self, root: object, request: SaveRequest) -> None:
         self._wait_for_turn(request)
-        # The buffer comes back only after a whole copy. An interrupted one may not have stopped.
+        # The buffers are reused only after a complete copy, because an interrupted copy may still
+        # be writing to them.
         staging, self._staging = self._staging, Staging()
         reading = nesting.Reading(id(root), request.path)
         overlaps = request.overlap is not None and request.overlap.is_on
@@ -128,8 +130,8 @@ class SaveQueue:
             reading.check()
             channel = rendezvous.decide("handing a save over", job.take_channel)
             save.release_caller()
-            work = partial(_finish_apart, save, copy, world, channel)
-            # It is queued before it starts, so that no later save can overtake it.
+            work = partial(_finish_in_background, save, copy, world, channel)
+            # The save is queued before it starts, so that no later save can overtake it.
             self._last_background = BackgroundSave(request.path, work)
             if isinstance(copy, OverlappedCopy):
                 self._overlapped = copy
@@ -140,17 +142,27 @@ class SaveQueue:
     def _warn(self, save: Save) -> None:
         for restoration, graft in save.carried:
             restoration.warn_once(carried=graft.complete)
-        if save.notice not in ("", self._last_notice):
-            self._last_notice = save.notice
-            warn("needs-keepstep", save.notice)
+        # The warning is repeated whenever the format or the affected paths change.
+        title, paths = save.request.format.title, save.only_for_keepstep
+        if paths and (title, paths) != self._last_keepstep_only:
+            self._last_keepstep_only = title, paths
+            warn("needs-keepstep", partial(_needs_keepstep, title), paths=paths)
 
     def _wait_for_turn(self, request: SaveRequest) -> None:
         self.wait()
         background.wait_for(request.path)
 
 
-def _finish_apart(save: Save, copy: Copy, world: World, channel: str) -> Callable[[], None]:
-    """Finish a save on a channel that nothing else uses meanwhile."""
+def _needs_keepstep(title: str, paths: list[str]) -> str:
+    return (
+        f"{title} will not restore {listed(paths)} from what is written in its format, but "
+        f"keepstep will. If {title} needs those values, hold them in variables or arrays. "
+        "Otherwise restore with keepstep."
+    )
+
+
+def _finish_in_background(save: Save, copy: Copy, world: World, channel: str) -> Callable[[], None]:
+    """Finish a save on its own channel between ranks. Returns the function that announces it."""
     try:
         with job.meet(save.request.options, world, channel) as rendezvous:
             save.finish(rendezvous)

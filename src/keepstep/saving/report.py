@@ -1,4 +1,4 @@
-"""What a finished save cost."""
+"""`SaveReport` and `MirrorStatus`: the size and duration of a save, and the mirror's lag."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,15 @@ PHASES = ("capture", "plan", "copy", "write", "commit", "tidy")
 
 @dataclass(frozen=True)
 class MirrorStatus:
-    """How far a manager's mirror is behind its last save.
+    """How far a manager's mirror is behind the manager's last save.
 
     Attributes:
-        path: The newest checkpoint that is known to be durable in the mirror, if any is.
-        step: Its step.
-        saves_behind: How many saves have been made since that one.
-        seconds_behind: How much older it is than the last save: the training that would be lost
-            with the local disk.
-        error: Why the last copy failed, until one has succeeded.
+        path: The newest checkpoint that is known to be durable in the mirror, if there is one.
+        step: The step of that checkpoint.
+        saves_behind: How many saves the manager has made since that checkpoint.
+        seconds_behind: How much older that checkpoint is than the last save. This much training
+            would be lost if the local disk failed.
+        error: Why the last copy failed. It is cleared when a copy succeeds.
 
     Examples:
         >>> ckpt, mirror = keepstep.Checkpoint(seed=1), keepstep.Mirror("safe/a")
@@ -44,22 +44,23 @@ class MirrorStatus:
 
 @dataclass(frozen=True, repr=False)
 class SaveReport:
-    """What a finished save cost. It is the `last_save` of a `Checkpoint` or a manager.
+    """The size and duration of a finished save. See `last_save` of a `Checkpoint` or a manager.
 
     Attributes:
-        path: The checkpoint.
-        step: The step, if a manager saved it.
-        bytes: The size of all its arrays, over all ranks.
-        bytes_written: How much of that was written. An incremental save links the rest.
-        held_seconds: For how long the save kept its caller from training. With `overlap=True`,
-            that includes the wait for the copy in the next step.
-        seconds: How long it took from its start until it was durable and tidied up after.
-        phases: The seconds of `capture`, `plan`, `copy`, `write`, `commit` and `tidy`.
-        waited_seconds: For how long the call waited for an earlier background save before this
-            one could start. That is part of none of the other figures.
-        finite: Whether it shows no sign of divergence. `None` in a format that cannot record that.
-        deleted: The checkpoints that were pruned after it. Only the first rank lists them.
-        mirror: If its manager has a mirror, how far that was behind once this save was durable.
+        path: The path of the checkpoint.
+        step: The step, if a manager saved the checkpoint.
+        bytes: The size of all its arrays, summed over all ranks.
+        bytes_written: How many of those bytes were written. An incremental save links the rest.
+        held_seconds: How long the save stalled training. With `overlap=True`, that includes the
+            time that the next optimizer step waited for the copy.
+        seconds: The time from the start of the save until it was durable and the folder was pruned.
+        phases: The seconds spent in `capture`, `plan`, `copy`, `write`, `commit` and `tidy`.
+        waited_seconds: How long the call waited for an earlier background save before this save
+            could start. No other figure includes this time.
+        finite: Whether the checkpoint shows no sign of divergence. It is `None` if the format
+            cannot record that.
+        deleted: The checkpoints that were pruned after the save. Only rank 0 lists them.
+        mirror: If the manager has a mirror, how far it was behind when this save became durable.
 
     Examples:
         >>> ckpt = keepstep.Checkpoint(bias=np.ones(2))
@@ -85,7 +86,7 @@ class SaveReport:
 
 
 def summary(report: SaveReport) -> str:
-    """A report in one line."""
+    """A one-line description of a report, for the log and for `repr`."""
     text = f"{printable(report.path)}: {log.byte_count(report.bytes)}"
     if report.bytes_written != report.bytes:
         text += f" ({log.byte_count(report.bytes_written)} written)"

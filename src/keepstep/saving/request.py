@@ -1,4 +1,4 @@
-"""What a caller asks of a save: where it goes, and what is stored beside the state."""
+"""The arguments of one save: its destination, and what is stored beside the state."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,35 +7,37 @@ from typing import Any, NamedTuple
 
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
+from keepstep.checks.base import Check
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.plan import VerifiedLinks
+from keepstep.graph.capture import Capture
 from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
-from keepstep.saving.divergence import DivergenceWatch
-from keepstep.saving.inspecting import Inspector
+from keepstep.saving.divergence import DivergenceTracker
 from keepstep.saving.overlapping import Overlap
 from keepstep.saving.report import MirrorStatus, SaveReport
 from keepstep.storage.store import Store
 
 
 class Tidied(NamedTuple):
-    """What a destination has to report: the checkpoints that it has deleted, and its mirror."""
+    """The outcome of `Destination.tidy`: the deleted checkpoints, and the mirror's status."""
 
     deleted: tuple[str, ...] = ()
     mirror: MirrorStatus | None = None
 
 
 class Prepared(NamedTuple):
-    """What a save learns from its folder before it writes.
+    """The outcome of `Destination.prepare`, which scans the folder before a save writes.
 
     Attributes:
-        listing: The folder.
-        earlier: The checkpoints there that the save may build on, oldest first.
+        listing: The contents of the folder.
+        earlier: The checkpoints in the folder that the save may build on, oldest first. An
+            incremental save links their files, and the NaN verdict can compare with them.
     """
 
     listing: Listing
@@ -43,10 +45,14 @@ class Prepared(NamedTuple):
 
 
 class Destination:
-    """The path of one save, and the care that its folder needs. This one is a lone path.
+    """The path of one save, with hooks for managing the folder around that path.
+
+    This base class saves to a standalone path. A manager's subclass also chooses the name and
+    prunes.
 
     Attributes:
-        needs_weights_checksum: After `settle`, whether the head has to identify the weights.
+        needs_weights_checksum: Whether the manifest header needs a checksum that identifies the
+            weights. `settle` sets it.
     """
 
     def __init__(self, store: Store, path: str) -> None:
@@ -54,61 +60,63 @@ class Destination:
         self.needs_weights_checksum, self._has_order = False, True
 
     def disk(self, rendezvous: Rendezvous) -> Disk:
-        """The disk that the path is on for this rank. The rank that leads it looks after it."""
+        """The disk that holds the path for this rank. The disk's leader manages the folder."""
         return Disk.shared(rendezvous.rank, rendezvous.size)
 
     def settle(self, rendezvous: Rendezvous, format: Format) -> None:
-        """On all ranks, before anything is captured: fix the path, or raise if it is refused."""
-        self._has_order = format.keeps_runs  # Other formats store no head.
+        """Decide the path, or raise if it cannot be used. All ranks call this before capture."""
+        self._has_order = format.keeps_runs  # Other formats store no manifest header.
         if self.disk(rendezvous).leads:
             format.check_target(self.store, self.path)
 
     def prepare(self) -> Prepared:
-        """On a leader, before writing: scan the folder above the path."""
+        """Scan the parent folder. Each disk's leader calls this before writing."""
         if not self._has_order:
             return Prepared(Listing(self.store.split(self.path)[0]), [])
         return Prepared(scanning.scan_beside(self.store, self.path), [])
 
     def conclude(self, head: Head, format: Format) -> Head:
-        """On rank 0, once the save's id and contents are known: the head to store.
+        """Return the manifest header to store. Rank 0 calls this just before the commit.
 
         Raises:
-            OSError: The save must not be kept. With `EBUSY`, it may be kept at another path.
+            OSError: The save must not be committed. `EBUSY` means that another path may work.
         """
         return head
 
     def move(self, rendezvous: Rendezvous) -> bool:
-        """On all ranks, after `EBUSY`: take another path. Returns `False` if there is none."""
+        """Switch to another path after `EBUSY`, on all ranks. Returns whether there is one."""
         return False
 
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
-        """On all ranks, once the save is durable."""
+        """Clean up the folder. All ranks call this once the save is durable."""
         return Tidied()
 
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """Everything about one save, except the objects to be saved.
+    """All arguments of one save, except the objects to be saved.
 
     Attributes:
-        counted: Whether it is one of a series that `save_counter` counts.
+        counted: Whether the save is one of the series that `save_counter` counts.
         restored_order: The order of the checkpoint that the objects were restored from.
-        lineage: The run that it belongs to, unless the destination decides that.
+        lineage: The run that the save belongs to, unless the destination decides that.
         linked_runs: As in `Head`.
-        links: Set for an incremental save.
-        overlap: Set if a background save may go on copying after the call.
-        divergence: Knows what the state held before.
-        harmless: The paths whose NaN is no sign of divergence.
+        links: The files that are verified for linking. It is set only for an incremental save.
+        overlap: Set if a background save may continue to copy after the call has returned.
+        divergence: Knows which arrays held NaN before this save.
+        harmless: The paths in which NaN does not count as divergence.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
-        inspectors: Look at the live objects, and may warn.
-        on_commit: Is called as soon as the checkpoint exists, before anything else can fail.
-        listeners: Are given the report, on the thread that has written the save.
-        called_at: When the user asked for it, by `time.perf_counter`.
+        checks: The checks that inspect the live objects, and may warn.
+        annotate: Adds to the captured graph before it is written. A `Checkpoint` stores its start
+            record this way.
+        on_commit: Called as soon as the checkpoint exists, before anything else can fail.
+        listeners: Called with the report, on the thread that has written the save.
+        called_at: When the user asked for the save, by `time.perf_counter`.
     """
 
     destination: Destination
     options: CheckpointOptions | None = None
-    metadata: Mapping[Any, Any] | None = None
+    metadata: Mapping[Any, object] | None = None
     save_counter: int = 0
     counted: bool = False
     step: int | None = None
@@ -118,17 +126,18 @@ class SaveRequest:
     linked_runs: Sequence[str] = ()
     links: VerifiedLinks | None = None
     overlap: Overlap | None = None
-    divergence: DivergenceWatch = field(default_factory=DivergenceWatch)
+    divergence: DivergenceTracker = field(default_factory=DivergenceTracker)
     harmless: Patterns = field(default_factory=Patterns)
     session: object = None
-    inspectors: tuple[Inspector, ...] = ()
+    checks: Sequence[Check] = ()
+    annotate: Callable[[Capture], None] | None = None
     on_commit: Callable[[], None] | None = None
     listeners: tuple[Callable[[SaveReport], None], ...] = ()
     called_at: float = field(default_factory=time.perf_counter)
 
     @property
     def path(self) -> str:
-        """Where the checkpoint is to be."""
+        """The path that the checkpoint will have."""
         return self.destination.path
 
     @property

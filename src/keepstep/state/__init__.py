@@ -1,1 +1,1 @@
-"""Objects to track that stand for state which has no object of its own."""
+"""Trackable proxies for state that has no object of its own, such as the global RNG state."""

@@ -1,4 +1,4 @@
-"""`Attributes`: the attributes of any object, as something to track."""
+"""`Attributes`, which makes the attributes of any object trackable."""
 
 import re
 from collections.abc import Collection
@@ -8,19 +8,19 @@ from typing import Any
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, ContainerAdapter
 from keepstep.graph.attributes import attributes_of, is_code, is_standard, read_at_once
-from keepstep.state.internals import internal_names
+from keepstep.state.framework_attributes import internal_names
 
 
 class Attributes:
-    """Tracks the attributes of an object that has no `state_dict`, or whose own forgets some.
+    """Tracks the attributes of an object that has no `state_dict`, or an incomplete one.
 
     A restore fills arrays in place, and sets other values on the object. An attribute that is
-    itself a plain object is tracked with all of its own.
+    itself a plain object is tracked with all of its own attributes.
 
     Args:
         obj: Any object.
-        *names: The attributes to track. By default all are, but for functions and for the
-            hooks, caches and flags that a framework's own classes keep, such as `training`.
+        *names: The attributes to track. By default all attributes are tracked, except functions and
+            the hooks, caches and flags of a framework's own classes, such as `training`.
 
     Raises:
         AttributeError: The object lacks one of the names.
@@ -55,21 +55,22 @@ class Attributes:
 
 @dataclass
 class _Plain:
-    """An attribute that is a plain object."""
+    """Wraps an attribute that is a plain object, so that its own attributes are tracked."""
 
     obj: object
 
 
 class _PlainAdapter(ContainerAdapter):
-    """All attributes of an object."""
+    """Saves an object as a container of its attributes."""
 
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
-        return self, obj.obj  # The object itself, so that one that is reached twice is known.
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
+        # Return the object itself, so that an object with two paths is saved only once.
+        return self, obj.obj
 
     def names(self, obj: Any) -> tuple[str, ...]:
         return ()
 
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(self, obj: object) -> dict[str, object]:
         subject, names = self.subject(obj), self.names(obj)
         if names:
             return {name: _as_child(value) for name, value in read_at_once(subject, names).items()}
@@ -80,33 +81,33 @@ class _PlainAdapter(ContainerAdapter):
             if not is_code(value) and not (internal and internal.match(name))
         }
 
-    def optional(self, obj: Any) -> Collection[Any]:
+    def optional(self, obj: object) -> Collection[str]:
         # Which attributes a framework's object has depends on that framework's version.
         subject = self.subject(obj)
         return attributes_of(subject) if _internal_names(subject) and not self.names(obj) else ()
 
-    def takes(self, obj: Any, key: Any) -> bool:
+    def takes(self, obj: object, key: object) -> bool:
         if names := self.names(obj):
             return key in names
-        # A name from a file must not hide a method, or set off a property.
+        # A name from a checkpoint must not shadow a method or trigger a property.
         cls = type(self.subject(obj))
-        is_free = isinstance(key, str) and not hasattr(getattr(cls, key, None), "__get__")
         return (
-            is_free
+            isinstance(key, str)
+            and not hasattr(getattr(cls, key, None), "__get__")
             and not key.startswith("__")
             and not is_code(getattr(self.subject(obj), key, None))
         )
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: object, changes: dict[str, object]) -> None:
         for name, value in changes.items():
             setattr(self.subject(obj), name, value)
 
 
 class _AttributesAdapter(_PlainAdapter):
-    def resolve(self, obj: Any) -> tuple[Adapter, Any]:
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
         return self, obj
 
-    def subject(self, obj: Any) -> Any:
+    def subject(self, obj: Attributes) -> object:
         return obj.obj
 
     def names(self, obj: Any) -> tuple[str, ...]:
@@ -121,7 +122,7 @@ def _internal_names(obj: object) -> re.Pattern[str] | None:
 def _as_child(value: object) -> object:
     cls = type(value)
     is_plain = not (registry.knows(cls) or is_standard(cls) or hasattr(value, "state_dict"))
-    # Slots or a dict that are empty may belong to an object that keeps its state out of sight.
+    # An object without visible attributes may keep its state elsewhere, so it is not wrapped.
     return _Plain(value) if is_plain and not is_code(value) and attributes_of(value) else value
 
 

@@ -1,4 +1,4 @@
-"""`Gradients`: the gradients that a model has accumulated, as something to track."""
+"""`Gradients`, which makes a model's accumulated gradients trackable."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,10 +9,11 @@ from keepstep.manifest.saved import GRADIENTS
 
 
 class Gradients:
-    """Tracks the `.grad` of PyTorch parameters, so that a run can resume between two steps.
+    """Tracks the `.grad` of PyTorch parameters, so that a run can resume between optimizer steps.
 
-    A gradient follows its parameter, as an optimizer's slots do. A parameter that had none when it
-    was saved has none after a restore. A checkpoint that has no `Gradients` restores as before.
+    A gradient is matched through its parameter, as optimizer state is. A parameter that had no
+    gradient when it was saved has none after a restore. A checkpoint that was saved without
+    `Gradients` can still be restored.
 
     Args:
         module_or_parameters: A module, or some parameters.
@@ -56,35 +57,35 @@ class Gradients:
 
 
 class _GradientsAdapter(OptimizerAdapter):
-    """Sees them as an optimizer that has one slot for each parameter, and no settings."""
+    """Presents `Gradients` as an optimizer with one slot, `grad`, and no settings."""
 
     optional = True
 
-    def signature(self, obj: Any) -> str:
+    def signature(self, obj: Gradients) -> str:
         return GRADIENTS
 
-    def groups(self, obj: Any) -> list[Group]:
+    def groups(self, obj: Gradients) -> list[Group]:
         return [obj._group()]
 
-    def slots(self, obj: Any, param: Any) -> dict[Any, Any]:
+    def slots(self, obj: Gradients, param: Any) -> dict[str, object]:
         return {} if param.grad is None else {"grad": param.grad}
 
-    def set_slots(self, obj: Any, param: Any, slots: dict[Any, Any]) -> None:
+    def set_slots(self, obj: Gradients, param: Any, slots: dict[str, object]) -> None:
         param.grad = slots.get("grad")
 
-    def extras(self, obj: Any) -> dict[str, Any]:
+    def extras(self, obj: Gradients) -> dict[str, object]:
         return {}
 
-    def set_extras(self, obj: Any, extras: dict[str, Any]) -> None:
-        """There are none."""
+    def set_extras(self, obj: Gradients, extras: dict[str, object]) -> None:
+        """Gradients have no state besides the slots."""
 
-    def set_settings(self, obj: Any, group: int, settings: dict[Any, Any]) -> None:
-        """There are none."""
+    def set_settings(self, obj: Gradients, group: int, settings: dict[str, object]) -> None:
+        """Gradients have no settings."""
 
-    def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
+    def placement(self, obj: Gradients, param: object, group: int, name: object) -> object:
         return param
 
-    def is_counter(self, name: Any) -> bool:
+    def is_counter(self, name: object) -> bool:
         return False
 
 

@@ -1,7 +1,7 @@
-"""A value of which each rank has its own."""
+"""`PerRank`, which marks a value that belongs to a single rank."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, Info
@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 @dataclass
 class PerRank(Generic[T]):
-    """Marks a value as one rank's own, so that it never goes to another.
+    """Marks a value as belonging to one rank, so that it is never restored on another rank.
 
-    Any value that differs between ranks is saved for each, and goes back to the same rank. When
-    there are more ranks than saved, the new ones get rank 0's values. One in a `PerRank` stays as
-    it is instead, with a warning, and is listed in the status's `missing`.
+    Any value that differs between ranks is saved for each rank, and restored on the same rank. When
+    the world size grows, the new ranks normally get rank 0's values. A value in a `PerRank` instead
+    stays unchanged on a new rank, with a warning, and is listed in the status's `missing`.
 
     Attributes:
         value: Anything that keepstep can track. Read numbers back from here after a restore.
@@ -34,13 +34,13 @@ class PerRank(Generic[T]):
 
 
 class _PerRankAdapter(ContainerAdapter):
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(self, obj: PerRank[object]) -> dict[str, object]:
         return {"value": obj.value}
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: PerRank[object], changes: dict[str, object]) -> None:
         obj.value = changes["value"]
 
-    def info(self, obj: Any) -> Info:
+    def info(self, obj: PerRank[object]) -> Info:
         return {ranks.SCOPE: ranks.OWN}
 
 

@@ -1,5 +1,6 @@
-"""The global random generators, as one object to track."""
+"""`RandomState`, which makes the global RNG state trackable."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from keepstep.adapters.python.objects import StateDictAdapter
@@ -8,10 +9,10 @@ from keepstep.graph import registry
 
 
 class RandomState:
-    """Stands for the global generators of Python, NumPy, PyTorch, Keras and TensorFlow.
+    """Tracks the global RNG state of Python, NumPy, PyTorch, Keras and TensorFlow.
 
-    It holds nothing itself: a save reads the generators, and a restore sets them. Generator
-    objects, such as a `torch.Generator`, are tracked under names of their own.
+    The object holds no state itself: a save reads the global RNGs, and a restore sets them. Track
+    an RNG object, such as a `torch.Generator`, separately under its own name.
 
     Examples:
         >>> ckpt = keepstep.Checkpoint(rng=keepstep.RandomState())
@@ -25,14 +26,14 @@ class RandomState:
         return f"<RandomState of {', '.join(seeding.global_generators())}>"
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of each generator. One that does not exist yet is left out."""
+        """The state of each global RNG. An RNG that has not been created yet is omitted."""
         states = {name: g.get_state() for name, g in seeding.global_generators().items()}
         return {name: state for name, state in states.items() if state is not None}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Set the generators that the state has."""
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Set the state of each global RNG that `state` includes."""
         for name in state:
-            registry.named(name)  # Loads that framework's support.
+            registry.named(name)  # This loads that framework's adapters.
         generators = seeding.global_generators()
         for name, saved in state.items():
             generators[name].set_state(saved)
@@ -41,8 +42,8 @@ class RandomState:
 class _RandomStateAdapter(StateDictAdapter):
     name, generator, holds_user_arrays = "RandomState", True, False
 
-    def reseed(self, obj: Any, seed: int) -> None:
-        """The global generators are seeded by name."""
+    def reseed(self, obj: RandomState, seed: int) -> None:
+        """Do nothing, because the global RNGs are seeded separately, each by its name."""
 
 
 registry.add(_RandomStateAdapter(), RandomState)

@@ -1,7 +1,8 @@
 """The attributes in which the frameworks' own classes keep their caches, hooks and flags.
 
-`Attributes` leaves these out unless it is given their names. `tests/state/test_attributes.py` fails
-when a framework adds one that cannot be saved.
+`Attributes` omits these attributes unless the user names them. The list is explicit because it
+decides what is saved. `tests/state/test_attributes.py` fails when a framework adds an attribute
+that cannot be saved.
 """
 
 import fnmatch
@@ -20,7 +21,7 @@ _KERAS_MODEL = """
     _distribution_strategy _jit_compile _nodes_by_depth _run_eagerly
 """
 
-# By the name of a class, patterns for the attributes that it and its subclasses have.
+# For each qualified class name, patterns for the internal attributes of it and its subclasses.
 _BY_CLASS = {
     "torch.nn.modules.module.Module": """
         training _parameters _buffers _modules _non_persistent_buffers_set _is_full_backward_hook
@@ -106,6 +107,6 @@ _BY_CLASS = {
 
 @functools.lru_cache(maxsize=4096)
 def internal_names(cls: type) -> re.Pattern[str] | None:
-    """What matches a class's internal attributes, or `None` if it derives from no framework's."""
+    """A regex for a class's internal attributes, or `None` if no base is a framework's class."""
     patterns = [text for base in lineage(cls) for text in _BY_CLASS.get(base, "").split()]
     return re.compile("|".join(map(fnmatch.translate, patterns))) if patterns else None

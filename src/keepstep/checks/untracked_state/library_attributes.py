@@ -1,9 +1,10 @@
-"""Telling the attributes that a library keeps for itself from those that are a run's state.
+"""Distinguishing a library's internal attributes from the state of a training run.
 
-A framework's modules and optimizers are full of caches, hooks and flags, whose names change from
-one version to the next. So they are not listed here, but read from the code of its classes: a
-private name that the framework uses, or any name that it sets outside `__init__`, is its own.
-That is a guess, so it only decides what the audit warns of, and never what is saved.
+A framework's modules and optimizers have many caches, hooks and flags, whose names change between
+versions. So most names are not listed here, but read from the bytecode of the framework's classes.
+An attribute is internal if its name is private and the framework uses it, or if the framework
+assigns it outside `__init__`. That is a heuristic, so it only affects warnings, never what is
+saved.
 """
 
 import dis
@@ -12,18 +13,17 @@ import inspect
 from collections.abc import Iterator
 from types import CodeType
 
-from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
+from keepstep.graph import readonly
 from keepstep.graph.attributes import package_of
 
 FRAMEWORKS = frozenset(
     {"flax", "keepstep", "keras", "sonnet", "tensorflow", "tf_keras", "torch"}
     | {"lightning", "pytorch_lightning"}
 )
-# Whether a layer is training or evaluating, which a loop sets whenever it needs to.
+# These flags switch a layer between training and evaluation. A loop sets them as needed.
 _MODE, _FLAX_MODES = "training", ("deterministic", "use_running_average", "decode")
 _TRAINER = "transformers.trainer.Trainer"
-# What some classes work out again before they use it, or only log.
+# For some classes, the attributes that they recompute before use, or that they only log.
 _DERIVED = {
     _TRAINER: (
         *("_metrics", "_stored_metrics", "_pending_metrics", "_logs", "_pending_extra_logs"),
@@ -37,27 +37,29 @@ _DERIVED = {
 
 
 @functools.lru_cache(maxsize=65536)
-def is_bookkeeping(cls: type, name: str) -> bool:
-    """Whether an attribute of a class's objects is the library's own affair."""
-    if any(name in _DERIVED.get(base, ()) for base in registry.lineage(cls)):
+def is_library_attribute(cls: type, name: str) -> bool:
+    """Whether the attribute `name` of a class's instances is internal to a library."""
+    if any(name in _DERIVED.get(base, ()) for base in readonly.class_names(cls)):
         return True
-    if _TRAINER in registry.lineage(cls):  # Only what a subclass adds is unknown.
+    if _TRAINER in readonly.class_names(cls):  # Only attributes that a subclass adds are checked.
         known = [base for base in cls.__mro__ if package_of(base) in ("keepstep", "transformers")]
-        return any(name in _code_by_name(base) for base in known)
-    if not isinstance(registry.adapter_for_class(cls), ContainerAdapter | OptimizerAdapter):
+        return any(name in _methods_by_name(base) for base in known)
+    if not readonly.is_container_or_optimizer(cls):
         return False
     bases = [base for base in cls.__mro__ if package_of(base) in FRAMEWORKS]
-    users = [code for base in bases for code in _code_by_name(base).get(name, ())]
+    methods = [code for base in bases for code in _methods_by_name(base).get(name, ())]
     if name.startswith("_"):
-        return bool(users)
+        return bool(methods)
     if name in _FLAX_MODES and "flax" in map(package_of, bases):
         return True
-    return bool(bases) and (name == _MODE or any(_sets_later(code, name) for code in users))
+    return bool(bases) and (
+        name == _MODE or any(_assigns_after_init(code, name) for code in methods)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _code_by_name(cls: type) -> dict[str, list[CodeType]]:
-    """For each name that a class's methods use, those methods."""
+def _methods_by_name(cls: type) -> dict[str, list[CodeType]]:
+    """For each name or string constant in a class's methods, the methods that use it."""
     found: dict[str, list[CodeType]] = {}
     for code in _methods(cls):
         for name in {*code.co_names, *(text for text in code.co_consts if type(text) is str)}:
@@ -74,7 +76,7 @@ def _methods(cls: type) -> Iterator[CodeType]:
                 yield function.__code__
 
 
-def _sets_later(code: CodeType, name: str) -> bool:
+def _assigns_after_init(code: CodeType, name: str) -> bool:
     if code.co_name in ("__init__", "__setstate__"):
         return False
     return any(op.opname == "STORE_ATTR" and op.argval == name for op in dis.get_instructions(code))

@@ -1,4 +1,4 @@
-"""The third phase of a save: copying the arrays, so that training is free to change them."""
+"""The copy phase of a save: staging the arrays, so that training is free to change them."""
 
 from collections.abc import Sequence
 from itertools import accumulate, compress
@@ -16,10 +16,12 @@ from keepstep.storage.contents import SMALL, Contents, Part, begin_all
 
 
 class Copy:
-    """Copies nothing. That serves a blocking save, whose caller leaves the arrays as they are.
+    """The interface of the copy phase. This base class copies nothing.
+
+    A blocking save uses this class, because its caller cannot change the arrays during the save.
 
     Attributes:
-        held_later: For how long it has held training up since the call to save returned.
+        held_later: The seconds for which the copy has stalled training after `save` returned.
     """
 
     def __init__(self) -> None:
@@ -27,28 +29,28 @@ class Copy:
         self.held_later = 0.0
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
-        """Copy what cannot wait. No thread is reading the arrays once this returns or raises."""
+        """Copy what must be copied before `save` returns. No thread reads on after this ends."""
         self._payloads = plan.select(captured.payloads)
 
     def finish(self) -> None:
-        """On the thread that writes: copy the rest."""
+        """Copy the remaining arrays. This runs on the thread that writes the files."""
 
     def data(self) -> ArrayData:
-        """The bytes to write, after `finish`."""
+        """The bytes to write. They are available after `finish`."""
         return ArrayData(self._payloads)
 
     def changed(self, rendezvous: Rendezvous) -> list[str]:
-        """On all ranks, before the commit: the keys of the arrays that changed too soon."""
+        """The keys of arrays that changed during the copy. All ranks ask before the commit."""
         return []
 
     def close(self) -> None:
-        """On the thread that writes: let go of the live arrays, however the save has ended."""
+        """Release the live arrays. The writing thread calls this, even if the save has failed."""
 
 
 class Staging:
-    """The memory that one background save after another copies into, with a buffer for each file.
+    """The host memory that background saves copy into and reuse, with one buffer for each file.
 
-    Pinned memory comes in powers of two, so one buffer for all could waste as much as it holds.
+    Pinned memory is allocated in powers of two, so a single buffer could waste as much as it holds.
     """
 
     def __init__(self) -> None:
@@ -56,29 +58,36 @@ class Staging:
         self._bus: Bus | None = None
 
     def take(self, sizes: Sequence[int], bus: Bus | None) -> list[memoryview]:
-        """Buffers of some sizes, with whatever the last use left in them."""
+        """Return buffers of the given sizes. A reused buffer still has its old contents."""
         kept = self._buffers if bus is self._bus else []
-        fitting = {at: old for at, old in enumerate(kept[: len(sizes)]) if len(old) >= sizes[at]}
+        reusable = {at: old for at, old in enumerate(kept[: len(sizes)]) if len(old) >= sizes[at]}
         del kept
-        self._buffers, self._bus = [], bus  # The others go before new ones are made.
+        self._buffers, self._bus = [], bus  # Free the other buffers before allocating.
         allocate = buffers.allocate if bus is None else bus.allocate
         self._buffers = [
-            fitting[at] if at in fitting else allocate(buffers.round_up(max(size, 1)))
+            reusable[at] if at in reusable else allocate(buffers.round_up(max(size, 1)))
             for at, size in enumerate(sizes)
         ]
         return [memory[:size] for memory, size in zip(self._buffers, sizes, strict=True)]
 
 
-class Run(NamedTuple):
-    """Some chunks to copy, each with its array and with its offset in the image of their file."""
+class ChunkBatch(NamedTuple):
+    """Chunks that one thread copies together.
+
+    Attributes:
+        arrays: For each chunk, the index of its array.
+        parts: The chunks.
+        offsets: For each chunk, its offset in `image`.
+        image: The staging buffer of the file that the chunks belong to.
+    """
 
     arrays: Sequence[int]
     parts: Sequence[Part]
     offsets: Sequence[int]
     image: memoryview
 
-    def only(self, arrays: set[int]) -> "Run":
-        """Just the chunks of some arrays."""
+    def only(self, arrays: set[int]) -> "ChunkBatch":
+        """A batch with only the chunks of the given arrays."""
         wanted = [array in arrays for array in self.arrays]
         return self._replace(
             arrays=list(compress(self.arrays, wanted)),
@@ -88,17 +97,17 @@ class Run(NamedTuple):
 
 
 class StagedCopy(Copy):
-    """A copy in staging, laid out as the files are, so that it is written as it stands."""
+    """Copies all arrays into staging in the layout of the files, so they are written as is."""
 
     def __init__(self, staging: Staging) -> None:
         super().__init__()
         self._staging = staging
         self._plan: WritePlan | None = None
         self._images: list[memoryview] = []
-        self._buses: list[Bus] = []
+        self._transfers: list[Bus] = []
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
-        self._copy(self._lay_out(plan, plan.select(captured.payloads)), workers.cores())
+        self._copy(self._allocate(plan, plan.select(captured.payloads)), workers.cores())
 
     def data(self) -> ArrayData:
         assert self._plan is not None
@@ -110,34 +119,34 @@ class StagedCopy(Copy):
             found.update(zip(members, views, strict=True))
         return ArrayData(list(map(found.__getitem__, range(len(sizes)))), self._images)
 
-    def _lay_out(self, plan: WritePlan, payloads: list[Payload]) -> list[Run]:
-        """Find room for all arrays."""
-        self._plan, self._buses = plan, _buses_of(payloads)
+    def _allocate(self, plan: WritePlan, payloads: list[Payload]) -> list[ChunkBatch]:
+        """Reserve staging memory for all arrays, and return the batches that fill it."""
+        self._plan, self._transfers = plan, _transfers_of(payloads)
         cut = [parts.cut(members, plan.arrays, payloads) for members in plan.files]
         files = [Contents(pieces.parts) for pieces in cut]
-        bus = self._buses[0] if self._buses else None
+        bus = self._transfers[0] if self._transfers else None
         self._images = self._staging.take([file.size for file in files], bus)
         return [
-            Run(pieces.arrays[span], file.parts[span], file.offsets[span], image)
+            ChunkBatch(pieces.arrays[span], file.parts[span], file.offsets[span], image)
             for pieces, file, image in zip(cut, files, self._images, strict=True)
             for span in (slice(run.start, run.stop) for run in file.runs())
         ]
 
-    def _copy(self, runs: list[Run], threads: int) -> None:
-        # Small chunks are copied under the interpreter's lock, for which helpers would only fight.
-        has_large = any(max(map(len, run.parts), default=0) >= SMALL for run in runs)
+    def _copy(self, batches: list[ChunkBatch], threads: int) -> None:
+        # Small chunks are copied while holding the GIL, so more threads would only contend for it.
+        has_large = any(max(map(len, batch.parts), default=0) >= SMALL for batch in batches)
         try:
-            workers.run(_begin_run, runs, threads if has_large else 1)
+            workers.run(_begin_batch, batches, threads if has_large else 1)
         finally:
-            for bus in self._buses:
+            for bus in self._transfers:
                 bus.wait()
 
 
-def _begin_run(run: Run, _: Scratch) -> None:
-    begin_all(run.parts, run.offsets, run.image)
+def _begin_batch(batch: ChunkBatch, _: Scratch) -> None:
+    begin_all(batch.parts, batch.offsets, batch.image)
 
 
-def _buses_of(payloads: list[Payload]) -> list[Bus]:
+def _transfers_of(payloads: list[Payload]) -> list[Bus]:
     if OnDevice not in set(map(type, payloads)):
         return []
     return list(dict.fromkeys(p.bus for p in payloads if isinstance(p, OnDevice)))

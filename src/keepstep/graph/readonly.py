@@ -1,0 +1,241 @@
+"""A read-only view of live objects, which is all that the `checks` package may use.
+
+Adapters can change objects, so nothing in this module returns an adapter. A check that needs a new
+fact about an object gets a new function or method here.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import NamedTuple, Self
+
+from keepstep.graph import registry
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    ContainerAdapter,
+    OptimizerAdapter,
+    RefusedError,
+    StateAdapter,
+    Subtree,
+    ValueAdapter,
+)
+from keepstep.graph.capture import Capture
+from keepstep.graph.registry import HiddenDraws as HiddenDraws
+from keepstep.manifest import boxes, dtypes
+from keepstep.runtime.errors import UnsupportedError
+
+# What `ReadOnlyArray` raises for an array that its adapter does not support.
+UNREADABLE_ARRAY_ERRORS = (UnsupportedError, RefusedError)
+
+
+class CapturedObject(NamedTuple):
+    """A module, optimizer, dataclass or other stateful object that a save has captured.
+
+    Attributes:
+        obj: The live object.
+        path: Its path in the checkpoint.
+        state: What the save stores for it: its children, or its state dict.
+        subject: The object whose attributes are saved. That is `obj` itself, unless `obj` is a
+            proxy such as `keepstep.Attributes`.
+        is_transparent: Whether `state` is saved in place of the object, with no node around it.
+    """
+
+    obj: object
+    path: str
+    state: object
+    subject: object
+    is_transparent: bool
+
+
+class UnusedGradient(NamedTuple):
+    """Evidence that the object at `path` has gradients that no optimizer step has used yet.
+
+    Attributes:
+        gradient: One of those gradients, or `None` if the framework keeps them out of reach.
+    """
+
+    path: str
+    gradient: object
+
+
+class ReadOnlyCapture:
+    """The objects and arrays that one save has captured."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    @classmethod
+    def of(cls, root: object, *, listing: bool = False) -> Self:
+        """Capture the objects under `root` without saving them.
+
+        Args:
+            root: Anything that keepstep can track.
+            listing: Also fill `objects_by_path`, and accept arrays that have no values yet.
+
+        Raises:
+            UnsupportedError: An object cannot be tracked.
+        """
+        capture = Capture(listing=listing)
+        capture.walk(root)
+        return cls(capture)
+
+    @functools.cached_property
+    def holders(self) -> list[CapturedObject]:
+        """The stateful objects, in the order in which they were captured."""
+        return [
+            CapturedObject(
+                obj, path, state, adapter.subject(obj), getattr(adapter, "transparent", False)
+            )
+            for adapter, obj, path, state in self._capture.holders
+        ]
+
+    @property
+    def objects_by_path(self) -> Mapping[str, object]:
+        """Every captured object by the first path to it, if `of` was called with `listing`."""
+        return self._capture.objects or {}
+
+    def has(self, obj: object) -> bool:
+        """Whether this exact container, object or array was captured."""
+        return self._capture.has(obj)
+
+    def index_of(self, array: object) -> int | None:
+        """The index of the captured array that has the same memory as `array`, if there is one."""
+        return self._capture.index_of(array)
+
+    def array_origins(self) -> set[str]:
+        """The `ArrayInfo.origin` values of the captured arrays, such as `"tensorflow"`."""
+        return {info.origin for info in self._capture.arrays}
+
+    def random_state_path(self) -> str | None:
+        """The path of the first `keepstep.RandomState`, or `None` if none is tracked."""
+        for holder in self._capture.holders:
+            if getattr(holder.adapter, "name", None) == "RandomState":
+                return holder.path
+        return None
+
+    def unused_gradients(self) -> Iterator[UnusedGradient]:
+        """The objects that have gradients which no optimizer step has used yet.
+
+        Each optimizer also starts to record its steps, so that a later call knows which gradients
+        were used. That changes no value.
+        """
+        for adapter, obj, path, _ in self._capture.holders:
+            if isinstance(adapter, OptimizerAdapter):
+                gradient = adapter.unused_gradient(obj)
+                adapter.watch_steps(obj)
+                if gradient is not None:
+                    yield UnusedGradient(path, gradient)
+            elif adapter.hides_gradients(obj):
+                yield UnusedGradient(path, None)
+
+
+class ReadOnlyArray:
+    """One live array. No method waits for a device.
+
+    Attributes:
+        array: The array without any wrapper.
+        is_dense: False for an array that is saved in several parts, such as a sparse tensor.
+            The methods need a dense array.
+        shape: The shape of a dense array, or `None` if the array has no values yet.
+    """
+
+    def __init__(self, array: object) -> None:
+        adapter, resolved = registry.resolve(array, "")
+        self.array: object = resolved
+        self.is_dense = isinstance(adapter, ArrayAdapter)
+        if isinstance(adapter, ArrayAdapter):
+            self._adapter, self._view = adapter, adapter.view(resolved)
+        self.shape = self._view.shape if self.is_dense and not self._view.hollow else None
+
+    def host_bytes(self, max_copy_size: int) -> memoryview | None:
+        """The array's bytes, or `None` if they are on a device or need too large a copy."""
+        if (memory := self._view.memory) is not None:
+            return memory.toreadonly()
+        if self.shape is None or not self._adapter.on_host(self.array):
+            return None
+        size = prod(self.shape) * dtypes.get(self._view.dtype).size
+        if size > max_copy_size:
+            return None
+        memory = memoryview(bytearray(size))
+        self._adapter.read(self.array, boxes.whole(self.shape), memory)
+        return memory
+
+    def version(self) -> int:
+        """A number that changes with each in-place write, if the framework counts those."""
+        return self._adapter.version(self.array)
+
+
+def class_names(cls: type) -> list[str]:
+    """The qualified names of a class and its bases, which identify it without an import."""
+    return registry.lineage(cls)
+
+
+def has_adapter(cls: type) -> bool:
+    """Whether keepstep knows how to save instances of a class."""
+    return registry.knows(cls)
+
+
+def is_container_or_optimizer(cls: type) -> bool:
+    """Whether instances of a class are saved child by child, or as optimizers."""
+    return isinstance(registry.adapter_for_class(cls), ContainerAdapter | OptimizerAdapter)
+
+
+def has_named_fields(cls: type) -> bool:
+    """Whether a class is a container with fixed fields: a module, a dataclass or a config."""
+    adapter = registry.adapter_for_class(cls)
+    return isinstance(adapter, ContainerAdapter) and (
+        adapter.kind in ("module", "dataclass", "container") or adapter.merges
+    )
+
+
+def chooses_own_state(cls: type) -> bool:
+    """Whether a class is an optimizer, or a state_dict-style object that is not built in."""
+    adapter = registry.adapter_for_class(cls)
+    return isinstance(adapter, OptimizerAdapter) or (
+        isinstance(adapter, StateAdapter) and not adapter.name
+    )
+
+
+def is_immutable_value(value: object) -> bool:
+    """Whether a value is stored in the manifest itself, as a string or an enum member is."""
+    return isinstance(registry.adapter_for_class(type(value)), ValueAdapter)
+
+
+def is_array(value: object) -> bool:
+    """Whether a value is an array, a tensor or a variable of any framework."""
+    return isinstance(registry.adapter_for_class(type(value)), ArrayAdapter)
+
+
+def is_resizable_container(value: object) -> bool:
+    """Whether a value is a container whose length can vary, such as a list or a dict."""
+    adapter = registry.adapter_for_class(type(value))
+    return isinstance(adapter, ContainerAdapter) and adapter.resizable
+
+
+def is_rng(value: object) -> bool:
+    """Whether a value is a random number generator."""
+    adapter = registry.adapter_for_class(type(value))
+    return isinstance(adapter, StateAdapter) and adapter.generator
+
+
+def rng_state(rng: object) -> object:
+    """The state of a random number generator."""
+    adapter = registry.adapter_for_class(type(rng))
+    assert isinstance(adapter, StateAdapter)
+    return adapter.get_state(rng)
+
+
+def is_subtree(value: object) -> bool:
+    """Whether a value is the part of a module's state dict that belongs to one submodule."""
+    return type(value) is Subtree
+
+
+def members(obj: object) -> Mapping[str, object]:
+    """The parts that an object stores outside its attributes, such as a module's buffers."""
+    return registry.adapter_for_class(type(obj)).members(obj)
+
+
+def hidden_draws() -> dict[str, HiddenDraws]:
+    """For each loaded framework whose RNG state cannot be saved, the ways to detect its draws."""
+    loaded = list(registry.capabilities.items())
+    return {name: found.hidden_draws for name, found in loaded if found.hidden_draws}

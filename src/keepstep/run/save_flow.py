@@ -1,0 +1,222 @@
+"""What happens in one call to a manager's `save`: deciding, saving, and exiting after a signal."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from keepstep import job
+from keepstep.checkpoint.checkpoint import Checkpoint, save_counted, saves_of
+from keepstep.checkpoint.saves import wait_for_all
+from keepstep.checks import create_checks
+from keepstep.checks.untracked_state.check import UntrackedStateCheck
+from keepstep.options import CheckpointOptions
+from keepstep.policies import When
+from keepstep.run.arguments import metric_values
+from keepstep.run.destination import RunDestination
+from keepstep.run.state import RunState
+from keepstep.run.timing import Timing
+from keepstep.runtime import background
+from keepstep.runtime.signals import Preemption
+from keepstep.runtime.warnings import warn, warnings_raised_last
+from keepstep.saving.overlapping import Overlap
+from keepstep.saving.queue import SaveQueue
+from keepstep.saving.report import SaveReport
+from keepstep.saving.request import SaveRequest
+from keepstep.tf_spellings import StepInterval
+
+
+class SaveFlow:
+    """Runs the saves of one manager, whose arguments have already been validated.
+
+    Args:
+        checkpoint: The objects to save.
+        run: The run that they are saved to.
+        when: The policies that decide whether a call saves.
+        preemption: Receives the manager's `signals`.
+        blocking: As for the manager, and likewise `overlap`, `incremental` and `on_save`.
+
+    Attributes:
+        timing: Decides whether a call saves.
+        interval: The policy for TensorFlow's `checkpoint_interval`, if that was given.
+        untracked_state: The manager's check for attributes that change and are not saved.
+        last_report: The report of the last finished save.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        run: RunState,
+        when: Sequence[When],
+        preemption: Preemption,
+        *,
+        blocking: bool,
+        overlap: bool,
+        incremental: bool,
+        on_save: Callable[[SaveReport], object] | None,
+    ) -> None:
+        self._checkpoint, self._run, self._on_save = checkpoint, run, on_save
+        self._options = run.tiers.local.options
+        self.preemption = preemption
+        self.timing = Timing(when, preemption, self._options, run.warnings)
+        self.interval = next((policy for policy in when if isinstance(policy, StepInterval)), None)
+        self.blocking, self.overlap = blocking and not overlap, Overlap(is_on=bool(overlap))
+        self._links = run.tiers.local.links if incremental else None
+        self._checks = create_checks(per_manager=True)
+        self.untracked_state = next(c for c in self._checks if isinstance(c, UntrackedStateCheck))
+        self.last_report: SaveReport | None = None
+        self._calls, self._has_exited = 0, False
+
+    @property
+    def queue(self) -> SaveQueue:
+        """The queue for saves to the run folder."""
+        return saves_of(self._checkpoint).of_run(self._run.tiers.local.path)
+
+    @property
+    def is_single_rank(self) -> bool:
+        """Whether this process saves alone."""
+        return job.world_of(self._options).size == 1
+
+    @property
+    def is_preempted(self) -> bool:
+        """Whether a signal has arrived that all ranks know about."""
+        has_own_signal = self.preemption.received is not None
+        return self.timing.signal is not None or (has_own_signal and self.is_single_rank)
+
+    def is_due(self, step: int | None, force: bool = False) -> bool:
+        """Whether a call would save now. Without a step, the policies count calls instead."""
+        if step is None:
+            step, previous = self._calls + 1, self._calls
+        else:  # If the step has gone back, the later multiples of `EverySteps` are due again.
+            previous = self._run.previous_step = min(self._run.previous_step, step)
+        return self.timing.is_due(step, previous, busy=self.queue.busy, force=force)
+
+    def save_if_due(
+        self,
+        step: int | None,
+        force: bool,
+        metrics: Mapping[str, object] | None,
+        metadata: Mapping[Any, object] | None,
+        options: CheckpointOptions | None,
+    ) -> str | None:
+        """Handle one call to the manager's `save`. Returns the path if the call has saved."""
+        try:
+            due = self.is_due(step, force)
+            self._calls += 1
+            if not due:
+                # Several ranks must all raise at the same step, so they wait for the next save.
+                if not self.queue.busy and self.is_single_rank:
+                    self._raise_background_error()
+                return None
+        except Exception as error:
+            self._fail_if_preempted(error)
+            raise
+        # The scope is activated only here, so that a call which does not save stays cheap.
+        with self._run.warnings.active(), warnings_raised_last():
+            return self._save_and_exit_if_preempted(
+                lambda: self._save(step, metrics, metadata, options)
+            )
+
+    def wait(self) -> None:
+        """Wait for background saves to the run folder and to unmanaged paths, and raise errors."""
+        wait_for_all([self.queue, saves_of(self._checkpoint).direct])
+
+    def release(self) -> None:
+        """After `wait`: free staging, finish the mirror, and restore the signal handlers."""
+        self.queue.free()
+        saves_of(self._checkpoint).direct.free()
+        with closing(self.preemption):
+            if not self._has_exited:
+                self._run.tiers.finish()
+
+    def _save_and_exit_if_preempted(self, save: Callable[[], SaveRequest]) -> str:
+        timing, queue = self.timing, self.queue
+        try:
+            request = save()
+            if timing.signal is not None:
+                queue.wait()
+                if request.overlap is not None and not request.overlap.is_on:
+                    # The overlapped save was dropped, and there will be no next save.
+                    request = save()
+                    queue.wait()
+        except Exception as error:
+            self._fail_if_preempted(error)
+            raise
+        if timing.signal is not None:
+            self._exit(timing.signal)
+        if background.has_ended():  # No exit handler is left to wait for the mirror.
+            self._run.tiers.finish()
+        return request.path
+
+    def _save(
+        self,
+        step: int | None,
+        metrics: Mapping[str, object] | None,
+        metadata: Mapping[Any, object] | None,
+        options: CheckpointOptions | None,
+    ) -> SaveRequest:
+        called_at, began, run = time.perf_counter(), time.monotonic(), self._run
+        self._raise_background_error()
+        self._has_exited, numbers = False, metric_values(metrics or {})
+        destination = RunDestination(run, step, has_metrics=bool(numbers))
+        request = SaveRequest(
+            destination,
+            options,
+            metadata,
+            step=destination.step,
+            metrics=numbers,
+            linked_runs=run.linked_runs(saves_of(self._checkpoint)),
+            links=self._links,
+            overlap=self.overlap if self.overlap.is_on else None,
+            divergence=run.attempt.divergence,
+            harmless=run.harmless,
+            checks=self._checks,
+            listeners=(self._on_report,),
+            called_at=called_at,
+        )
+        save_counted(self._checkpoint, request, blocking=self.blocking)
+        if destination.may_move:  # The returned path has to be the final one.
+            self.queue.wait(collect=False)
+        run.previous_step = destination.step
+        self.timing.record_save(began)
+        if self.interval is not None:
+            self.interval.start_again()
+        return request
+
+    def _raise_background_error(self) -> None:
+        """Raise the last background save's error, unless that would prevent a final save."""
+        try:
+            self.queue.wait()
+        except Exception as error:
+            if not self.is_preempted:
+                raise
+            self._run.warnings.warn(
+                "background-save-failed",
+                f"The last background save failed ({error}). Saving once more before exiting.",
+            )
+
+    def _on_report(self, report: SaveReport) -> None:
+        self.last_report = report
+        self.untracked_state.record_stall(report.held_seconds)
+        self.timing.record_cost(report.held_seconds + report.waited_seconds)
+        try:
+            if self._on_save is not None:
+                self._on_save(report)
+        except Exception as error:  # A failed callback must not end the run.
+            warn(
+                "on-save-failed",
+                f"on_save raised {error!r} for {report.path}. The checkpoint itself is saved.",
+            )
+
+    def _fail_if_preempted(self, error: Exception) -> None:
+        if self.timing.signal is not None or self.preemption.received is not None:
+            self.preemption.fail(error)
+
+    def _exit(self, signal: int) -> None:
+        """After the final save that a signal has requested, finish the mirror and exit."""
+        self._has_exited = True
+        try:
+            self._run.tiers.finish(urgent=True)
+        except Exception as error:
+            self.preemption.fail(error, "the save after a signal did not reach the mirror.")
+        self.preemption.exit(signal)
