@@ -242,7 +242,8 @@ class Tiers:
             raise CorruptError(
                 f"{self.local.path} has only parts of {listed(parts)}, whose other parts were on "
                 f"disks that this job does not have, and the mirror {mirror_tier.path} has "
-                "nothing. Start on the same nodes, or move those folders away to start from scratch."
+                "nothing. Start on the same nodes, or move those folders away to start from "
+                "scratch."
             )
         return listing
 
