@@ -155,14 +155,15 @@ def test_once_means_once_for_each_manager(tmp_path):
 def test_gradients_are_reported_once_by_the_first_manager_that_does_not_ignore_them(tmp_path):
     model = torch.nn.Linear(2, 2)
     ckpt = Checkpoint(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
-    model(torch.ones(2)).sum().backward()
     for folder, harmless, expected in (
         ("a", "untracked-gradients", []),
         ("b", (), [("untracked-gradients", ("optimizer",))]),
         ("c", (), []),
     ):
+        manager = CheckpointManager(ckpt, tmp_path / folder, harmless=harmless)
+        model(torch.ones(2)).sum().backward()
         with recorded() as found:
-            CheckpointManager(ckpt, tmp_path / folder, harmless=harmless).save(1)
+            manager.save(1)
         assert [(one.code, one.paths) for one in found] == expected
 
 
