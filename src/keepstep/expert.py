@@ -28,8 +28,8 @@ from keepstep.convert.copying import copy as copy_checkpoints
 from keepstep.convert.items import Item, PieceReader
 from keepstep.convert.reshaping import Reshaped
 from keepstep.data import seeding
-from keepstep.data.parts import samplers_of
-from keepstep.data.witness import fingerprint
+from keepstep.data.position import fingerprint
+from keepstep.data.samplers import samplers_of
 from keepstep.formats import table as format_table
 from keepstep.formats.detect import by_path as detect_by_path
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
@@ -53,15 +53,7 @@ from keepstep.match.rules import Rules
 from keepstep.options import alone
 from keepstep.restoring.opening import fetch_for, open_listing, open_stored
 from keepstep.restoring.pipeline import restore_once
-from keepstep.run.named import NamedSaves, listing_like
 from keepstep.run.retention import MILESTONE
-from keepstep.run.trainers import (
-    has_checkpoints,
-    reach_step,
-    record_settings,
-    resume_with,
-    superseded_checkpoints,
-)
 from keepstep.runtime.errors import listed, printable, require
 from keepstep.runtime.log import byte_count
 from keepstep.runtime.warnings import warn
@@ -86,7 +78,6 @@ __all__ = [
     "Item",
     "Listing",
     "Location",
-    "NamedSaves",
     "Node",
     "NodeRef",
     "OpenCheckpoint",
@@ -116,7 +107,6 @@ __all__ = [
     "fetch_for",
     "fingerprint",
     "format_table",
-    "has_checkpoints",
     "has_state_dict",
     "helpers",
     "identify",
@@ -124,7 +114,6 @@ __all__ = [
     "items",
     "lineage",
     "listed",
-    "listing_like",
     "locate",
     "metric_state",
     "number_of",
@@ -132,14 +121,11 @@ __all__ = [
     "open_stored",
     "paths",
     "printable",
-    "reach_step",
-    "record_settings",
     "registry",
     "remedy",
     "require",
     "restore_into",
     "restore_once",
-    "resume_with",
     "samplers_of",
     "save_tree",
     "saves_of",
@@ -151,7 +137,6 @@ __all__ = [
     "size_of",
     "spec",
     "state_dict_metadata",
-    "superseded_checkpoints",
     "unwrap_module",
     "walking",
     "warn",

@@ -6,9 +6,10 @@ from typing import Any, Generic, Literal, SupportsIndex, TypeVar, cast
 
 from keepstep import job
 from keepstep.adapters.python.objects import StateDictAdapter
-from keepstep.data import replaying, trainers
-from keepstep.data.strategies import Feed, feeds_for
-from keepstep.data.witness import fingerprint
+from keepstep.data import trainers
+from keepstep.data.position import fingerprint
+from keepstep.data.replay import ResumeStrategy
+from keepstep.data.strategies import strategies_for
 from keepstep.graph import registry
 from keepstep.graph.counts import whole_number
 from keepstep.manifest import ranks
@@ -58,20 +59,22 @@ class ResumableLoader(Generic[Batch]):
         if resume not in ("auto", "state", "replay"):
             raise ValueError(f"resume must be 'auto', 'state' or 'replay', not {resume!r}.")
         self.iterable, self.epoch, self.index = iterable, 0, 0
-        self._feeds = feeds_for(iterable)
-        for feed in self._feeds:
-            feed.resume, feed.progress = resume, replaying.progress
-        chosen = [feed for feed in self._feeds if resume != "state" or feed.has_state()]
+        self._strategies = strategies_for(iterable)
+        for strategy in self._strategies:
+            strategy.resume = resume
+        chosen = [
+            strategy for strategy in self._strategies if resume != "state" or strategy.has_state()
+        ]
         if not chosen:
             raise ValueError(
                 f"resume='state' needs an iterable with a state of its own, and this "
                 f"{type(iterable).__name__} has none that keepstep can reach. Leave resume= out."
             )
-        self._feed = self._chosen = chosen[0]
-        self._feed.seeds = self._feed.first_seeds()
+        self._strategy = self._chosen = chosen[0]
+        self._strategy.seeds = self._strategy.draw_base_seeds()
         self._batches: Generator[Batch, None, None] | None = None
         self._skipped = 0  # In this epoch.
-        self._has_compared_ranks = False
+        self._has_checked_duplicates = False
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -88,7 +91,7 @@ class ResumableLoader(Generic[Batch]):
         if name.startswith("_") or name in _OWN_ATTRIBUTES:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name == "dataset":
-            trainers.warn_if_rebuilt()
+            trainers.on_dataset_access(self._strategy.warnings)
         return getattr(self.iterable, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -101,19 +104,19 @@ class ResumableLoader(Generic[Batch]):
         object.__setattr__(self, name, value)
 
     def __iter__(self) -> Iterator[Batch]:
-        loop = trainers.lightning_loop()
-        if loop is not None and not self._follow(loop):
+        loop = trainers.calling_loop()
+        if loop is not None and not self._follow_trainer(loop):
             return
         # The epoch's iterator outlives a loop that breaks, so that the next one can go on.
         while True:
-            feed = self._aligned_feed()
+            strategy = self._aligned_strategy()
             if self._batches is None:
-                self._batches = feed.batches(self.index)
+                self._batches = strategy.batches(self.index)
             try:
                 batch = next(self._batches)
             except StopIteration:
-                length = feed.ended_at
-                left_to_skip = self.index - max(length, feed.mark.batches)
+                length = strategy.ended_at
+                left_to_skip = self.index - max(length, strategy.position.batches)
                 self._go_to(self.epoch + 1)
                 if left_to_skip <= 0 or not length:
                     return
@@ -122,9 +125,9 @@ class ResumableLoader(Generic[Batch]):
             except BaseException:
                 self._batches = None  # A later loop starts again at the batch that failed.
                 raise
-            if feed.mark.batches > self.index:  # Otherwise this batch is being skipped.
-                self.index = feed.mark.batches
-                self._compare_ranks(batch, loop)
+            if strategy.position.batches > self.index:  # Otherwise this batch is being skipped.
+                self.index = strategy.position.batches
+                self._check_for_duplicate_batches(batch, loop)
                 yield batch
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
@@ -153,83 +156,89 @@ class ResumableLoader(Generic[Batch]):
             ['d', 'e']
         """
         left = _count("n", n)
-        while (length := self._aligned_feed().length()) and self.index + left > length:
+        while (length := self._aligned_strategy().length()) and self.index + left > length:
             left -= max(length - self.index, 0)
             self._go_to(self.epoch + 1)
         self.index, self._skipped = self.index + left, self._skipped + left
 
     def state_dict(self) -> dict[str, Any]:
         """The position, the seeds from which all batches follow, and what to check them by."""
-        if self._feed.epoch != self.epoch:
-            self._aligned_feed()
+        if self._strategy.epoch != self.epoch:
+            self._aligned_strategy()
         state = {"epoch": self.epoch, "index": self.index, "skipped": self._skipped}
-        if not self._feed.portable and (size := job.all_ranks(None).size) > 1:
+        if not self._strategy.is_portable and (size := job.all_ranks(None).size) > 1:
             state["ranks"] = size
-        return state | {"resumes_by": self._feed.method} | self._feed.get_state()
+        return state | {"resumes_by": self._strategy.method} | self._strategy.get_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a position. A loop that is under way goes on from there."""
         # An epoch can be finished only by the feed that began it, since each has its own order.
-        fitting = [feed for feed in self._feeds if feed.method == state.get("resumes_by")]
+        fitting = [
+            strategy for strategy in self._strategies if strategy.method == state.get("resumes_by")
+        ]
         if not fitting:
             raise MismatchError(
                 f"The saved loader resumes by {state.get('resumes_by')}, and this "
-                f"{type(self.iterable).__name__} by {self._feed.method}. Wrap the same kind of "
+                f"{type(self.iterable).__name__} by {self._strategy.method}. Wrap the same kind of "
                 "iterable, or track the new loader under another name and pass partial=True."
             )
         self._stop()
-        feed = fitting[0]
-        feed.set_state(state)
-        self._feed, self.epoch, self.index = feed, state["epoch"], state["index"]
+        strategy = fitting[0]
+        strategy.set_state(state)
+        self._strategy, self.epoch, self.index = strategy, state["epoch"], state["index"]
         self._skipped = state.get("skipped", 0)
         then, now = state.get("ranks", 1), job.all_ranks(None).size
-        if then != now and self.index and not feed.portable:
-            feed.tell(
+        if then != now and self.index and not strategy.is_portable:
+            strategy.warn_inexact(
                 f"The loader was saved mid-epoch on {then} ranks, and now there are {now}",
                 "Only a DistributedSampler can share out the rest of an epoch anew.",
             )
 
     def _go_to(self, epoch: int) -> None:
         self.epoch, self.index, self._skipped = epoch, 0, 0
-        self._aligned_feed()
+        self._aligned_strategy()
 
-    def _aligned_feed(self) -> Feed:
+    def _aligned_strategy(self) -> ResumeStrategy:
         """The feed, once it is in this loader's epoch and can draw the batch at its index."""
-        feed = self._feed
-        if feed.epoch != self.epoch:
+        strategy = self._strategy
+        if strategy.epoch != self.epoch:
             self._stop()
-            feed.turn_to(self.epoch)
-            if feed is not self._chosen and feed.resume != "auto":
-                self._chosen.seeds = feed.seeds
-                feed = self._feed = self._chosen
-                feed.turn_to(self.epoch)
-        elif self.index < feed.mark.batches or (self.index > feed.mark.batches and feed.jumps):
+            strategy.start_epoch(self.epoch)
+            if strategy is not self._chosen and strategy.resume != "auto":
+                self._chosen.seeds = strategy.seeds
+                strategy = self._strategy = self._chosen
+                strategy.start_epoch(self.epoch)
+        elif self.index < strategy.position.batches or (
+            self.index > strategy.position.batches and strategy.can_seek
+        ):
             self._stop()
-        return feed
+        return strategy
 
     def _stop(self) -> None:
         if self._batches is not None:
             with closing(self._batches):
                 self._batches = None
 
-    def _follow(self, loop: trainers.LightningLoop) -> bool:
+    def _follow_trainer(self, loop: trainers.TrainerLoop) -> bool:
         """Go to where Lightning is. Returns whether its epoch has any batches left."""
-        if not (loop.trains and loop.alone):
-            if self.index and not loop.done:
+        if not (loop.is_training and loop.has_one_loader):
+            if self.index and not loop.batches_done:
                 self._go_to(self.epoch + 1)
             return True
         # Where it knows no length, Lightning fetches one batch more than it has trained on.
-        if loop.done and (self.epoch, self.index) == (loop.epoch + 1, 0):
+        if loop.batches_done and (self.epoch, self.index) == (loop.epoch + 1, 0):
             return False
         self.set_epoch(loop.epoch)
-        self.index = min(self.index, loop.done + self._skipped)
+        self.index = min(self.index, loop.batches_done + self._skipped)
         return True
 
-    def _compare_ranks(self, batch: Batch, loop: trainers.LightningLoop | None) -> None:
-        if not (self._has_compared_ranks or self._feed.knows_ranks):
-            self._has_compared_ranks = True
-            if trainers.uses_accelerate() if loop is None else loop.trains:
-                trainers.warn_if_ranks_agree(job.all_ranks(None), fingerprint(batch))
+    def _check_for_duplicate_batches(self, batch: Batch, loop: trainers.TrainerLoop | None) -> None:
+        if not (self._has_checked_duplicates or self._strategy.is_sharded):
+            self._has_checked_duplicates = True
+            if trainers.any_shards_loaders() if loop is None else loop.is_training:
+                trainers.warn_of_duplicate_batches(
+                    job.all_ranks(None), fingerprint(batch), self._strategy.warnings
+                )
 
 
 def _count(name: str, value: SupportsIndex) -> int:
@@ -242,7 +251,7 @@ class _LoaderAdapter(StateDictAdapter):
     holds_user_arrays = False
 
     def scope(self, obj: Any) -> str:
-        return ranks.PORTABLE if obj._feed.portable else ""
+        return ranks.PORTABLE if obj._strategy.is_portable else ""
 
 
 registry.add(_LoaderAdapter(), ResumableLoader)

@@ -19,7 +19,7 @@ _SEARCH_SIZE = 2000
 _METHODS = ("__getitem__", "__getitems__", "__call__")
 
 
-def global_generators() -> dict[str, registry.GlobalGenerator]:
+def global_rngs() -> dict[str, registry.GlobalGenerator]:
     """The global generators of Python, NumPy and each framework that has been imported."""
     registry.load_imported_frameworks()
     return {name: c.generator for name, c in registry.capabilities.items() if c.generator}
@@ -30,7 +30,7 @@ def mix(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
-def own_generators(*roots: Any, besides: Any = None) -> list[Any]:
+def held_rngs(*roots: Any, besides: Any = None) -> list[Any]:
     """The generator objects that are held, not too deep down, by the attributes of some objects."""
     found, seen = [], {id(besides)}
     queue = deque((root, 0) for root in roots)
@@ -39,7 +39,7 @@ def own_generators(*roots: Any, besides: Any = None) -> list[Any]:
         if id(obj) in seen or stands_as_is(obj) or isinstance(obj, type | type(registry)):
             continue
         seen.add(id(obj))
-        if _generator_adapter(obj) is not None:
+        if _rng_adapter(obj) is not None:
             found.append(obj)
         elif depth < _SEARCH_DEPTH:
             is_container = isinstance(obj, list | tuple | dict)
@@ -50,7 +50,7 @@ def own_generators(*roots: Any, besides: Any = None) -> list[Any]:
     return found
 
 
-def named_generators(*users: Any) -> list[Any]:
+def referenced_rngs(*users: Any) -> list[Any]:
     """The generators that functions, or objects' methods, name as global or enclosed variables."""
     found: dict[int, Any] = {}
     for user in users:
@@ -60,30 +60,28 @@ def named_generators(*users: Any) -> list[Any]:
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # The variable has no value yet.
                     named.append(cell.cell_contents)
-            found |= {id(obj): obj for obj in named if _generator_adapter(obj) is not None}
+            found |= {id(obj): obj for obj in named if _rng_adapter(obj) is not None}
     return list(found.values())
 
 
-def without(generators: list[Any], others: list[Any]) -> list[Any]:
+def without(rngs: list[Any], others: list[Any]) -> list[Any]:
     """Those generators that are not among the others."""
-    return [one for one in generators if not any(one is other for other in others)]
+    return [one for one in rngs if not any(one is other for other in others)]
 
 
-def states_of(generators: list[Any]) -> list[Any]:
+def states_of(rngs: list[Any]) -> list[Any]:
     """The state of each of some generators."""
-    return [adapter.get_state(obj) for obj in generators if (adapter := _generator_adapter(obj))]
+    return [adapter.get_state(obj) for obj in rngs if (adapter := _rng_adapter(obj))]
 
 
-def set_states(generators: list[Any], states: list[Any]) -> None:
+def set_states(rngs: list[Any], states: list[Any]) -> None:
     """Put back what `states_of` gave, unless it was for another number of generators."""
-    for obj, state in (
-        zip(generators, states, strict=True) if len(states) == len(generators) else ()
-    ):
-        if (adapter := _generator_adapter(obj)) is not None:
+    for obj, state in zip(rngs, states, strict=True) if len(states) == len(rngs) else ():
+        if (adapter := _rng_adapter(obj)) is not None:
             adapter.set_state(obj, state)
 
 
-def _generator_adapter(obj: Any) -> StateAdapter | None:
+def _rng_adapter(obj: Any) -> StateAdapter | None:
     adapter = registry.adapter_for_class(type(obj))
     if not (isinstance(adapter, StateAdapter) and adapter.generator):
         return None
@@ -95,19 +93,19 @@ def _generator_adapter(obj: Any) -> StateAdapter | None:
 
 
 class Seeded:
-    """A block for which all global generators and the `own` ones are seeded, and then put back.
+    """A block for which all global generators and the `rngs` ones are seeded, and then put back.
 
     `seeds` has a base seed for each global generator by name, and one under `""` for the rest.
     """
 
-    def __init__(self, seeds: dict[str, int], position: object, own: list[Any]) -> None:
-        self._seeds, self._position, self._own = seeds, position, own
+    def __init__(self, seeds: dict[str, int], position: object, rngs: list[Any]) -> None:
+        self._seeds, self._position, self._rngs = seeds, position, rngs
 
     def __enter__(self) -> None:
-        seeds, position, shared = self._seeds, self._position, global_generators()
-        self._shared_states = [(generator, generator.host_state()) for generator in shared.values()]
-        adapters = [(adapter, obj) for obj in self._own if (adapter := _generator_adapter(obj))]
-        self._own_states = [(adapter, obj, adapter.get_state(obj)) for adapter, obj in adapters]
+        seeds, position, shared = self._seeds, self._position, global_rngs()
+        self._global_states = [(generator, generator.host_state()) for generator in shared.values()]
+        adapters = [(adapter, obj) for obj in self._rngs if (adapter := _rng_adapter(obj))]
+        self._rng_states = [(adapter, obj, adapter.get_state(obj)) for adapter, obj in adapters]
         try:
             for index, (adapter, obj) in enumerate(adapters):
                 adapter.reseed(obj, mix(seeds[""], index, position))
@@ -118,7 +116,7 @@ class Seeded:
             raise
 
     def __exit__(self, *_: object) -> None:
-        for adapter, obj, state in self._own_states:
+        for adapter, obj, state in self._rng_states:
             adapter.set_state(obj, state)
-        for generator, state in self._shared_states:
+        for generator, state in self._global_states:
             generator.set_host_state(state)

@@ -1,80 +1,85 @@
-"""What a loader has to know of the trainer that runs it.
+"""How a `ResumableLoader` cooperates with the trainer that iterates over it.
 
-Lightning tells a loader neither of its epochs nor of itself, so it is found among the callers.
-The private names in here are pinned by `tests/data/test_trainers.py`.
+A trainer does not announce itself to a loader, and the user need not import keepstep's integration
+with that trainer. So the loader imports the integration's `LoaderHooks` itself, as soon as the
+program has imported the trainer. All knowledge of a trainer's internals is in those hooks.
 """
 
 import itertools
 import sys
 import time
+from importlib import import_module
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keepstep.ranks.world import World
-from keepstep.runtime.warnings import warn
+from keepstep.runtime.warnings import WarningScope
 
-_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
-_TRAINING_LOOPS = ("_FitLoop", "_TrainingEpochLoop")
+# For each trainer's package, the module that defines its `LOADER_HOOKS`.
+_TRAINERS = {
+    "lightning.pytorch": "keepstep.integrations.lightning.private",
+    "pytorch_lightning": "keepstep.integrations.lightning.private",
+    "accelerate": "keepstep.integrations.accelerate.private",
+}
 _WAIT_SECONDS = 10.0
 _comparisons = itertools.count()
 
 
-class LightningLoop(NamedTuple):
-    """Where Lightning is, as it asks for the first batch of an iterator.
+class TrainerLoop(NamedTuple):
+    """The position of a trainer's loop when it asks a loader's iterator for its first batch.
 
     Attributes:
-        trains: Whether it is training, and not evaluating.
-        done: How many batches of this epoch it has trained on.
-        alone: Whether it has no other training loader, beside which this one might cycle.
+        is_training: True for the training loop, and false for an evaluation loop.
+        epoch: The trainer's current epoch.
+        batches_done: How many batches of this epoch the trainer has trained on.
+        has_one_loader: Whether this is the only training loader. If there are several, the
+            trainer may cycle through one of them more than once in an epoch.
     """
 
-    trains: bool
+    is_training: bool
     epoch: int = 0
-    done: int = 0
-    alone: bool = True
+    batches_done: int = 0
+    has_one_loader: bool = True
 
 
-def lightning_loop() -> LightningLoop | None:
-    """Lightning's loop, if that itself is asking, and not the user's code in one of its hooks.
+class LoaderHooks:
+    """What a loader asks of a trainer. An integration overrides the methods that apply to it.
 
-    It also mends two faults in the way that Lightning resumes loaders.
+    In each method, `caller` is the nearest stack frame outside keepstep.
     """
-    frame = _first_caller()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_LIGHTNING):
-        loop = frame.f_locals.get("self")
-        if type(loop).__name__.endswith("Loop") and (trainer := getattr(loop, "trainer", None)):
-            if type(loop).__name__ not in _TRAINING_LOOPS:
-                return LightningLoop(trains=False)
-            _load_waiting_states(trainer.fit_loop)
-            progress = trainer.fit_loop.epoch_loop.batch_progress
-            alone = len(trainer.fit_loop._combined_loader.flattened) == 1
-            if trainer.fit_loop.restarting and type(loop).__name__ == "_FitLoop":
-                # It fetches this early only where it knows no length. After a save on such an
-                # epoch's last batch it would skip the next epoch, so it has to find the end again.
-                progress.is_last_batch = False
-            epoch = trainer.fit_loop.epoch_progress.current.processed
-            return LightningLoop(True, epoch, progress.current.ready, alone)
-        frame = frame.f_back
-    return None
+
+    def calling_loop(self, caller: FrameType | None) -> TrainerLoop | None:
+        """Return the trainer's position if its own loop is starting to iterate over the loader."""
+        return None
+
+    def shards_loaders(self) -> bool:
+        """Return whether the program relies on this trainer to shard its loaders across ranks."""
+        return False
+
+    def on_dataset_access(self, caller: FrameType | None, warnings: WarningScope) -> None:
+        """Warn if the trainer is reading `loader.dataset` to build a replacement for the loader."""
 
 
-def _load_waiting_states(fit_loop: Any) -> None:
-    """Lightning saves its loaders' states at an epoch's end too, but then does not load them."""
-    states, fit_loop._combined_loader_states_to_load = fit_loop._combined_loader_states_to_load, []
-    if states:
-        fit_loop._combined_loader._load_state_dicts(states)
+def calling_loop() -> TrainerLoop | None:
+    """Return the position of the trainer whose loop is calling the loader, if there is one."""
+    caller = _first_caller()
+    return next(filter(None, (hooks.calling_loop(caller) for hooks in _imported_hooks())), None)
 
 
-def warn_if_rebuilt() -> None:
-    """Warn if accelerate is asking for a loader's parts, to make a bare one that skips batches."""
-    frame = _first_caller()
-    if frame is not None and frame.f_code.co_name == "skip_first_batches":
-        warn(
-            "loader-rebuilt",
-            "skip_first_batches makes a new loader without the ResumableLoader around it, so the "
-            "rest of this epoch may repeat or miss samples. Call loader.set_epoch(epoch) and "
-            "loader.skip(n - loader.index) instead: in a Trainer, from get_resumed_dataloader.",
-        )
+def any_shards_loaders() -> bool:
+    """Return whether the program relies on any trainer to shard its loaders across ranks."""
+    return any(hooks.shards_loaders() for hooks in _imported_hooks())
+
+
+def on_dataset_access(warnings: WarningScope) -> None:
+    """Call `LoaderHooks.on_dataset_access` for each trainer that has been imported."""
+    for hooks in _imported_hooks():
+        hooks.on_dataset_access(_first_caller(), warnings)
+
+
+def _imported_hooks() -> list[LoaderHooks]:
+    modules = (module for package, module in _TRAINERS.items() if sys.modules.get(package))
+    return [import_module(module).LOADER_HOOKS for module in dict.fromkeys(modules)]
 
 
 def _first_caller() -> FrameType | None:
@@ -84,13 +89,9 @@ def _first_caller() -> FrameType | None:
     return frame
 
 
-def uses_accelerate() -> bool:
-    """Whether the program has made an `Accelerator`."""
-    state = sys.modules.get("accelerate.state")
-    return state is not None and bool(state.is_initialized())
-
-
-def warn_if_ranks_agree(world: World, fingerprint: int | None) -> None:
+def warn_of_duplicate_batches(
+    world: World, fingerprint: int | None, warnings: WarningScope
+) -> None:
     """Warn if the next rank has the same first batch. It is waited for, but not for long."""
     if (store := world.key_value_store) is None or fingerprint is None:
         return
@@ -100,7 +101,7 @@ def warn_if_ranks_agree(world: World, fingerprint: int | None) -> None:
     while not (theirs := store.get([f"{key}/{other}"])[0]) and time.monotonic() < deadline:
         time.sleep(0.01)
     if theirs == own:
-        warn(
+        warnings.warn(
             "duplicate-batches",
             f"Ranks {world.rank} and {other} get the same batches, since a trainer cannot share "
             "out what is inside a ResumableLoader. Wrap the loader after it is prepared, as in "

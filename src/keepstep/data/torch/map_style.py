@@ -16,11 +16,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from keepstep.adapters.python.objects import has_state_dict
-from keepstep.data import parts, seeding
-from keepstep.data.replay import Feed, Marked
+from keepstep.data import samplers, seeding, worker_signals
+from keepstep.data.position import DataPosition, fingerprint
+from keepstep.data.replay import PositionedBatches, ResumeStrategy
 from keepstep.data.torch import resharding
-from keepstep.data.torch.batches import BatchMaker, Task, WorkerInit
-from keepstep.data.witness import Mark, fingerprint
+from keepstep.data.torch.seeded_batches import SeededBatches, Task, WorkerInit
 from keepstep.graph.attributes import package_of
 from keepstep.graph.copies import independent_copy
 from keepstep.graph.digest import digest
@@ -38,7 +38,7 @@ _UNSEEDED = (
 )
 
 
-class _Tasks:
+class _TaskSampler:
     """The sampler of the inner loader. It hands on whatever the feed has planned."""
 
     def __init__(self) -> None:
@@ -48,39 +48,39 @@ class _Tasks:
         return self.planned
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-class MapFeed(Feed):
+class IndexStrategy(ResumeStrategy):
     """Skips batches by skipping their indices.
 
     It loads them after all if it is told to, or if the dataset has a generator that cannot be
     seeded for each batch. The mark then has the fingerprint of its last batch.
     """
 
-    method, jumps = "index", True
+    method, can_seek = "index", True
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._samplers = parts.samplers_of(loader)
-        own = seeding.own_generators(loader.generator, *self._samplers, besides=loader.dataset)
-        super().__init__(loader, own)
-        self._tasks = _Tasks()
+        self._samplers = samplers.samplers_of(loader)
+        rngs = seeding.held_rngs(loader.generator, *self._samplers, besides=loader.dataset)
+        super().__init__(loader, rngs)
+        self._tasks = _TaskSampler()
         self._inner: DataLoader[Any] | None = None
-        self._made_from: list[object] = []
+        self._inner_settings: list[object] = []
         self._samplers_at_start: list[Any] | None = None
-        self._cut = resharding.cut_of(loader)
-        self.portable = self._cut is not None
+        self._sharding = resharding.sharding_of(loader)
+        self.is_portable = self._sharding is not None
         self._unseeded = False
 
-    def first_seeds(self) -> dict[str, int]:
+    def draw_base_seeds(self) -> dict[str, int]:
         # As with the bare loader, everything follows from its generator, or else PyTorch's.
-        drawn = None if self.own else seeding.global_generators()["torch"].draw()
-        return {"": seeding.mix(drawn, digest(self.own))}
+        drawn = None if self.rngs else seeding.global_rngs()["torch"].draw()
+        return {"": seeding.mix(drawn, digest(self.rngs))}
 
     def length(self) -> int | None:
         try:
-            return None if self._cut and self._cut.first else len(self.iterable)
+            return None if self._sharding and self._sharding.first else len(self.iterable)
         except TypeError:  # The sampler has no end.
             return None
 
@@ -90,8 +90,8 @@ class MapFeed(Feed):
             "sampler_seeds": [sampler.initial_seed for sampler in self._seedable_samplers()],
             "unseeded": self._unseeded,
         }
-        if self._cut is not None:
-            state |= {"cut": list(self._cut), "rank": self._rank()}
+        if self._sharding is not None:
+            state |= {"cut": list(self._sharding), "rank": self._rank()}
         return super().get_state() | state
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -101,74 +101,76 @@ class MapFeed(Feed):
         seeds = state.get("sampler_seeds", ())
         for sampler, seed in zip(self._seedable_samplers(), seeds, strict=False):
             sampler.initial_seed = seed
-        self._cut = now = resharding.cut_of(self.iterable)
+        self._sharding = now = resharding.sharding_of(self.iterable)
         if now is not None and "cut" in state and state["index"]:
-            saved = resharding.Cut(*state["cut"])
-            self._cut = saved.continued(state["index"], now)
-            if self._cut != saved or state["rank"] != self._rank():
-                self.mark = Mark(self.mark.batches, None)
+            saved = resharding.EpochSharding(*state["cut"])
+            self._sharding = saved.continued(state["index"], now)
+            if self._sharding != saved or state["rank"] != self._rank():
+                self.position = DataPosition(self.position.batches, None)
 
-    def turn_to(self, epoch: int) -> None:
-        super().turn_to(epoch)
-        self._samplers_at_start, self._cut = None, resharding.cut_of(self.iterable)
+    def start_epoch(self, epoch: int) -> None:
+        super().start_epoch(epoch)
+        self._samplers_at_start, self._sharding = None, resharding.sharding_of(self.iterable)
 
     def catch_up(self) -> bool:
         if carries_over := bool(self._stateful_samplers()):
-            deque(itertools.islice(self._indices(), self.mark.batches), maxlen=0)
+            deque(itertools.islice(self._indices(), self.position.batches), maxlen=0)
         return carries_over
 
     def is_repeatable(self) -> bool:
         if self._unseeded and self.iterable.persistent_workers:
-            self.tell("Its workers begin again", _UNSEEDED)
+            self.warn_inexact("Its workers begin again", _UNSEEDED)
         first, second = (_hash_of(itertools.islice(self._indices(), _DRAW)) for _ in range(2))
         return first == second
 
-    def matters(self, setting: str) -> bool:
-        return self._unseeded or (setting == "batch_size" and not self.portable)
+    def changes_batches(self, setting: str) -> bool:
+        return self._unseeded or (setting == "batch_size" and not self.is_portable)
 
-    def faster_choice(self) -> str:
+    def speedup_hint(self) -> str:
         if self._unseeded:
             return _UNSEEDED.removesuffix(".")
         return 'resume="auto" would go there without loading them, and lose only hidden state'
 
-    def load(self, start: int) -> Marked:
-        first = self._cut.first if self._cut else 0
+    def load(self, start: int) -> PositionedBatches:
+        first = self._sharding.first if self._sharding else 0
         if first > start:  # What came before was shared out among other ranks.
             start = first
         loads_from = first if self.resume == "replay" or self._unseeded else start
-        return self.dropping(self._load_from(loads_from), start - loads_from)
+        return self.skip_batches(self._load_from(loads_from), start - loads_from)
 
-    def _load_from(self, start: int) -> Marked:
-        saved, marks = self.mark, deque[Mark]()
-        self._tasks.planned = self._plan(self._indices(), start, marks)
+    def _load_from(self, start: int) -> PositionedBatches:
+        saved, positions = self.position, deque[DataPosition]()
+        self._tasks.planned = self._plan(self._indices(), start, positions)
         inner = self._inner_loader()
         assert inner.generator is not None
         inner.generator.manual_seed(seeding.mix(self.seeds[""], self.epoch))
-        with parts.starting_workers(inner):
+        with worker_signals.starting_workers(inner, self.warnings):
             loaded = iter(inner)
         for batch, is_seeded in loaded:
-            mark = marks.popleft()
+            position = positions.popleft()
             self._unseeded |= not is_seeded
             if self._unseeded:
-                mark = mark._replace(last=fingerprint(batch))
-                if mark.batches == saved.batches and saved.last not in (None, mark.last):
-                    self.tell_of_other_batches(saved.batches, _UNSEEDED)
-            yield batch, mark
+                position = position._replace(last=fingerprint(batch))
+                if position.batches == saved.batches and saved.last not in (None, position.last):
+                    self.warn_of_different_batches(saved.batches, _UNSEEDED)
+            yield batch, position
 
-    def _plan(self, indices: Iterator[Any], start: int, marks: deque[Mark]) -> Iterator[Task]:
+    def _plan(
+        self, indices: Iterator[Any], start: int, positions: deque[DataPosition]
+    ) -> Iterator[Task]:
         # Ranks are often seeded alike, and should not then augment alike.
-        saved, rank, order = self.mark, self._rank(), 0
-        count = self._cut.first if self._cut else 0
-        if self._cut and count:
-            indices = resharding.rest_of_epoch(self.iterable, self._cut)
+        saved, rank, order = self.position, self._rank(), 0
+        count = self._sharding.first if self._sharding else 0
+        if self._sharding and count:
+            indices = resharding.rest_of_epoch(self.iterable, self._sharding)
         for batch in indices:
             count, order = count + 1, _extend(order, batch)
             if count == saved.batches and saved.order not in (order, None):
-                self.tell_of_other_batches(count, _OTHER_INDICES)
+                self.warn_of_different_batches(count, _OTHER_INDICES)
             if count > start:
-                marks.append(Mark(count, order))
+                positions.append(DataPosition(count, order))
                 yield self.seeds, (self.epoch, count - 1, rank), batch
-        self.note_end(count, saved.batches)
+        self.record_end(count, saved.batches)
 
     def _stateful_samplers(self) -> list[Any]:
         # torchdata's only count what they have given, and would skip that when loaded.
@@ -188,7 +190,7 @@ class MapFeed(Feed):
             sampler.load_state_dict(independent_copy(state))
 
     def _rank(self) -> int:
-        return parts.rank_of(self.iterable) or 0
+        return samplers.rank_of(self.iterable) or 0
 
     def _indices(self) -> Iterator[Any]:
         """Start the epoch's samplers, and give their batches of indices."""
@@ -196,7 +198,7 @@ class MapFeed(Feed):
             self._samplers_at_start = self._sampler_states()
         else:
             self._rewind_samplers()
-        parts.announce_epoch(self.epoch, self.iterable)
+        samplers.set_epoch_on_all(self.epoch, self.iterable)
         return self._draw()
 
     def _draw(self) -> Iterator[Any]:
@@ -214,14 +216,14 @@ class MapFeed(Feed):
     def _inner_loader(self) -> DataLoader[Any]:
         loader = self.iterable
         settings = {name: getattr(loader, name) for name in _COPIED}
-        made_from = [id(loader.dataset), loader.collate_fn, loader.worker_init_fn, settings]
-        if self._inner is None or made_from != self._made_from:
-            self._made_from = made_from
+        current_settings = [id(loader.dataset), loader.collate_fn, loader.worker_init_fn, settings]
+        if self._inner is None or current_settings != self._inner_settings:
+            self._inner_settings = current_settings
             self._inner = DataLoader(
-                BatchMaker(loader),  # type: ignore[arg-type]
+                SeededBatches(loader),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._tasks,
-                collate_fn=_as_it_is,
+                collate_fn=_identity,
                 worker_init_fn=WorkerInit(loader.worker_init_fn),
                 generator=torch.Generator(),
                 **settings,

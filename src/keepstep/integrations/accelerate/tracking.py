@@ -1,5 +1,6 @@
 """Tracking what an `Accelerator` holds, and telling of what it holds that is not tracked."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -11,11 +12,14 @@ from keepstep import (
     RandomState,
     ResumableLoader,
     UnsupportedError,
-    list_objects,
     register_adapter,
 )
-from keepstep.expert import Capture, listed, registry, require, samplers_of, saves_of, warn
+from keepstep.data.samplers import samplers_of
 from keepstep.integrations.accelerate import private
+from keepstep.integrations.common import objects
+from keepstep.integrations.common.checks import check_each_save
+from keepstep.runtime.errors import listed, require
+from keepstep.runtime.warnings import DeferredWarning
 
 accelerate = require("accelerate", "accelerate")
 
@@ -56,10 +60,7 @@ def checkpoint(accelerator: Any, **named: Any) -> Checkpoint:
             )
     ckpt = Checkpoint(**named)
     ckpt.root = _Prepared(accelerator, vars(ckpt))
-    omissions = _Omissions(accelerator)
-    omissions.look_at(list_objects(ckpt).values())
-    omissions.tell()
-    saves_of(ckpt).inspectors.append(omissions)
+    check_each_save(ckpt, functools.partial(_find_untracked, accelerator))
     return ckpt
 
 
@@ -100,29 +101,24 @@ class _Prepared:
         by_kind = private.prepared(accelerator)
         by_kind["scaler"] = [] if accelerator.scaler is None else [accelerator.scaler]
         found: dict[str, Any] = {}
-        names = {_identity(obj): name for name, obj in self._named.items()}
+        names = {objects.identity(obj): name for name, obj in self._named.items()}
         kinds = {type(obj) for obj in self._named.values()}
         by_kind |= {name: [obj] for name, obj in self._own.items() if type(obj) not in kinds}
-        for kind, objects in by_kind.items():
-            for obj in objects:
-                if _identity(obj) not in names:
-                    names[_identity(obj)] = name = self._free_name(kind, found)
+        for kind, of_kind in by_kind.items():
+            for obj in of_kind:
+                if objects.identity(obj) not in names:
+                    names[objects.identity(obj)] = name = self._free_name(kind, found)
                     found[name] = obj
         if Gradients not in kinds:
             # Without accumulation, gradients at a save are those that a step has already used.
             for model in by_kind["model"] if accelerator.gradient_accumulation_steps > 1 else ():
-                name = self._free_name(f"{names[_identity(model)]}_gradients", found)
+                name = self._free_name(f"{names[objects.identity(model)]}_gradients", found)
                 found[name] = self._gradients.setdefault(id(model), Gradients(model))
         return found
 
     def _free_name(self, kind: str, taken: dict[str, Any]) -> str:
         names = (f"{kind}_{number}" if number else kind for number in itertools.count())
         return next(name for name in names if name not in taken and name not in self._named)
-
-
-def _identity(obj: object) -> int:
-    """The same for an object and for the wrappers around it."""
-    return id(registry.resolve(obj, "")[1] if registry.knows(type(obj)) else obj)
 
 
 class _PreparedAdapter(ContainerAdapter):
@@ -136,46 +132,31 @@ class _PreparedAdapter(ContainerAdapter):
 register_adapter(_Prepared, _PreparedAdapter())
 
 
-class _Omissions:
-    """Warns, once each, of what an accelerator has that a checkpoint would lack."""
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-        self._found: dict[object, str] = {}
-        self._told: set[object] = set()
-
-    def look(self, capture: Capture) -> None:
-        self.look_at(holder.obj for holder in capture.holders)
-
-    def look_at(self, tracked: Iterable[object]) -> None:
-        """Compare the accelerator's loaders and hooks with the objects that are tracked."""
-        wrapped = {id(obj.iterable) for obj in tracked if isinstance(obj, ResumableLoader)}
-        loaders = private.loaders(self._accelerator)
-        under_way = self._accelerator.gradient_state.dataloader_references
-        for number, loader in enumerate(loaders, 1):
-            # Beside one that is tracked, a loader that runs in order is taken to be for evaluation.
-            trains = not wrapped or _shuffles(loader) or any(loader is one for one in under_way)
-            if trains and id(loader) not in wrapped:
-                self._found[number] = (
-                    f"Prepared loader {number} of {len(loaders)}, over a "
-                    f"{type(loader.dataset).__name__}, is not tracked, so a resumed run would "
-                    "repeat or miss samples. Wrap it as data = keepstep.ResumableLoader(loader), "
-                    "loop over that, and track it as in checkpoint(accelerator, data=data)."
-                )
-        if hooks := private.save_hooks(self._accelerator):
-            names = [getattr(hook, "__name__", type(hook).__name__) for hook in hooks]
-            self._found["hooks"] = (
-                f"keepstep does not call the hooks of save_state ({listed(names)}). Track what "
-                "they save, as in checkpoint(accelerator, ema=ema), and do not register them."
+def _find_untracked(accelerator: Any, tracked: Iterable[object]) -> list[DeferredWarning]:
+    """Return a warning for each untracked training loader, and one for `save_state`'s hooks."""
+    wrapped = {id(obj.iterable) for obj in tracked if isinstance(obj, ResumableLoader)}
+    loaders, found = private.loaders(accelerator), []
+    running = accelerator.gradient_state.dataloader_references
+    for number, loader in enumerate(loaders, 1):
+        # If some loader is tracked, an idle one that does not shuffle is probably for evaluation.
+        is_for_training = not wrapped or _shuffles(loader) or any(loader is one for one in running)
+        if is_for_training and id(loader) not in wrapped:
+            message = (
+                f"Prepared loader {number} of {len(loaders)}, over a "
+                f"{type(loader.dataset).__name__}, is not tracked, so a resumed run would "
+                "repeat or miss samples. Wrap it as data = keepstep.ResumableLoader(loader), "
+                "loop over that, and track it as in checkpoint(accelerator, data=data)."
             )
+            found.append(DeferredWarning("untracked-data", message, once=number))
+    if hooks := private.save_hooks(accelerator):
+        names = [getattr(hook, "__name__", type(hook).__name__) for hook in hooks]
+        message = (
+            f"keepstep does not call the hooks of save_state ({listed(names)}). Track what "
+            "they save, as in checkpoint(accelerator, ema=ema), and do not register them."
+        )
+        found.append(DeferredWarning("bypassed-hook", message, once=True))
+    return found
 
-    def tell(self) -> None:
-        found, self._found = self._found, {}
-        for cause, message in found.items():
-            if cause not in self._told:
-                self._told.add(cause)
-                warn("bypassed-hook" if cause == "hooks" else "untracked-data", message)
 
-
-def _shuffles(loader: Any) -> bool:
+def _shuffles(loader: object) -> bool:
     return any("Random" in type(sampler).__name__ for sampler in samplers_of(loader))

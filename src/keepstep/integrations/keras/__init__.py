@@ -4,6 +4,6 @@ from keepstep.integrations.keras.callback import (
     CheckpointManagerCallback,
     build_checkpoint_callback,
 )
-from keepstep.integrations.keras.loading import load_model
+from keepstep.integrations.keras.rebuilding import load_model
 
 __all__ = ["CheckpointManagerCallback", "build_checkpoint_callback", "load_model"]

@@ -6,11 +6,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
-from keepstep.expert import Location, Patterns, assign, listed, locate, record_settings, warn
-from keepstep.integrations.keras import feeding, inputs, private, progress, sharing
+from keepstep.adapters.keras_common.slot_variables import assign
+from keepstep.integrations.common.managed_run import ManagedRun
+from keepstep.integrations.common.storage import (
+    Location,
+    Storage,
+)
+from keepstep.integrations.keras import array_batches, inputs, private, progress
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import WarningScope
 
 # The name under which the user can mark the draws of layers as harmless.
-_GENERATORS = "fit/generators"
+_RNG_PATH = "fit/generators"
 
 
 class _Manager(CheckpointManager):
@@ -90,7 +97,6 @@ class CheckpointManagerCallback:
                 raise ValueError(f"{name} must be at least 1, not {count}.")
         self._period, self._at_end, self._batches = period, save_on_train_end, every_n_batches
         self._fit = progress.Progress(model)
-        self._harmless = Patterns(manager_arguments.get("harmless", ()), "harmless")
         self._new_manager = functools.partial(
             _Manager,
             Checkpoint(model=model, fit=self._fit),
@@ -99,10 +105,10 @@ class CheckpointManagerCallback:
         )
         self.manager, self._closed = self._new_manager(), False
         self.restore_status: RestoreStatus | None = None
-        self._feed: feeding.Batches | None = None
+        self._feed: array_batches.Batches | None = None
         self._undo: list[Callable[[], None]] = []
         self._first_batch = True
-        self._generators_ahead: set[str] = set()
+        self._prefetch_rngs: set[str] = set()
         self._supports_tf_logs = True  # Or tf_keras waits for each step, to convert its logs.
 
     def __repr__(self) -> str:
@@ -124,7 +130,8 @@ class CheckpointManagerCallback:
             self.manager.restore_or_initialize(**as_restore)
             self.restore_status = self.manager.restore_status
         else:
-            self.restore_status = self.manager.checkpoint.restore(path, **as_restore)
+            with self._warnings.active():
+                self.restore_status = self.manager.checkpoint.restore(path, **as_restore)
         return self.restore_status
 
     def feed(
@@ -136,7 +143,7 @@ class CheckpointManagerCallback:
         batch_size: int = 32,
         shuffle: bool = True,
         seed: int = 0,
-        augment: feeding.Augment | None = None,
+        augment: array_batches.Augment | None = None,
     ) -> dict[str, Any]:
         """Arguments for `fit` with which shuffled and augmented data resumes exactly.
 
@@ -166,7 +173,9 @@ class CheckpointManagerCallback:
         if y is None and sample_weight is not None:
             raise ValueError("sample_weight needs y. Pass the targets too.")
         data = (x, y, sample_weight)[: 3 if sample_weight is not None else 1 if y is None else 2]
-        batches = feeding.Batches(data, batch_size, shuffle, seed, augment, self.initial_epoch)
+        batches = array_batches.Batches(
+            data, batch_size, shuffle, seed, augment, self.initial_epoch
+        )
         if batches.steps % (per_call := private.steps_per_call(self._fit.model)):
             raise ValueError(
                 f"An epoch has {batches.steps} batches, so steps_per_execution={per_call} would "
@@ -185,47 +194,47 @@ class CheckpointManagerCallback:
         if self._closed:
             self.manager, self._closed = self._new_manager(), False
         epoch, self._first_batch = self.initial_epoch, True
-        record_settings(self.manager, Checkpoint(model=self._fit.model))
-        if self._fit.waiting is not None:
+        ManagedRun(self.manager).watch_settings(Checkpoint(model=self._fit.model))
+        if self._fit.pending is not None:
             self._undo.append(private.start_at(self._fit.model, epoch))
         if self._feed is not None:
             self._feed.first_epoch = epoch
-        if self._fit.waiting is not None and self._fit.step and epoch < self.params["epochs"]:
+        if self._fit.pending is not None and self._fit.step and epoch < self.params["epochs"]:
             self._check_resume()
             if self._fit.batch:
-                self._generators_ahead = inputs.generators_ahead(self._fit.model)
+                self._prefetch_rngs = inputs.prefetch_rngs(self._fit.model)
         if (owner := private.callback_list(self._fit.model, self)) is not None:
-            self._take_place(owner)
+            self._reorder_callbacks(owner)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        fit, saved = self._fit, self._fit.waiting
+        fit, saved = self._fit, self._fit.pending
         self._clean_up()
         if saved is not None:
             fit.resume_callbacks(saved["callbacks"])
             # Starting an epoch may draw from them, as a shuffling `DataLoader` does.
-            progress.set_generators(saved.get("generators_at_start", saved["generators"]))
+            progress.set_rng_states(saved.get("generators_at_start", saved["generators"]))
             if fit.batch:
                 self._skip_batches(saved)
         else:
             fit.batch = 0
-        fit.epoch, fit.generators_at_start = epoch, progress.generators()
+        fit.epoch, fit.rng_states_at_start = epoch, progress.rng_states()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         fit = self._fit
-        if fit.waiting is not None and not fit.batch:
+        if fit.pending is not None and not fit.batch:
             # With `steps_per_epoch`, an unbroken run had started its iterator before the save.
             if private.fit_arguments(fit.model).get("steps_per_epoch") is not None:
-                progress.set_generators(fit.waiting["generators"])
-            fit.waiting = None
+                progress.set_rng_states(fit.pending["generators"])
+            fit.pending = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         fit, done = self._fit, private.batches_done(self._fit.model, batch)
-        if self._first_batch and fit.waiting is None:  # The model may have been built only now.
+        if self._first_batch and fit.pending is None:  # The model may have been built only now.
             self._first_batch = False
-            record_settings(self.manager, Checkpoint(model=self._fit.model))
-        if fit.waiting is not None:
+            ManagedRun(self.manager).watch_settings(Checkpoint(model=self._fit.model))
+        if fit.pending is not None:
             if done >= fit.batch:
-                self._catch_up(fit.waiting)
+                self._finish_skipping(fit.pending)
             return
         earlier, fit.step = fit.step, fit.step + done - fit.batch
         fit.batch, fit.logs = done, logs or {}
@@ -235,12 +244,12 @@ class CheckpointManagerCallback:
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         fit = self._fit
         self._clean_up()
-        if fit.waiting is not None and fit.batch:
-            warn(
+        if fit.pending is not None and fit.batch:
+            self._warnings.warn(
                 "data-position",
                 f"The run stopped after batch {fit.batch}, but epoch {epoch} now has fewer.",
             )
-        fit.epoch, fit.batch, fit.waiting = epoch + 1, 0, None
+        fit.epoch, fit.batch, fit.pending = epoch + 1, 0, None
         # Saved here, as `fit` goes on to overwrite the weights with their average or their best.
         last = fit.epoch == self.params.get("epochs") or fit.model.stop_training
         metrics = {
@@ -255,6 +264,10 @@ class CheckpointManagerCallback:
         self._closed, self._feed = True, None
         self.manager.close()
 
+    @property
+    def _warnings(self) -> WarningScope:
+        return ManagedRun(self.manager).warnings
+
     def _save(self, due: bool, *, force: bool = False, metrics: Any = None) -> None:
         fit = self._fit
         # A save within an epoch has that epoch's number, and is replaced when it ends.
@@ -264,32 +277,37 @@ class CheckpointManagerCallback:
             self.manager.save(number, metrics=metrics, force=True)
 
     def _check_resume(self) -> None:
-        model, is_harmless = self._fit.model, self._harmless.covering
-        if not is_harmless(_GENERATORS) and (layers := private.hidden_generators(model)):
-            warn(
+        model = self._fit.model
+        if layers := private.layers_with_hidden_rngs(model):
+            self._warnings.warn(
                 "untracked-rng",
                 f"These layers draw from generators that cannot be saved, so this fit is not "
                 f"exact: {listed(layers)}. Before building the model for a new run, call "
                 "tf_keras.backend.experimental.enable_tf_random_generator(). If their draws do "
-                f"not matter, pass harmless={_GENERATORS!r} to the callback.",
+                f"not matter, pass harmless={_RNG_PATH!r} to the callback.",
+                paths=[_RNG_PATH],
             )
-        has_own_data = self._feed is None and not is_harmless(inputs.PATH)
-        if has_own_data and (cause := inputs.why_inexact(model)):
-            warn(
+        # Inspecting the data may load batches, so it is skipped if the result is not wanted.
+        is_wanted = not self._warnings.is_harmless("untracked-data", inputs.PATH)
+        if self._feed is None and is_wanted and (cause := inputs.why_inexact(model)):
+            self._warnings.warn(
                 "untracked-data",
                 f"This fit gets other batches than the run in {self.manager.directory} would have: "
                 f"{cause}. To resume exactly, pass the data through callback.feed. If its order "
                 f"does not matter, pass harmless={inputs.PATH!r} to the callback.",
+                paths=[inputs.PATH],
             )
 
-    def _take_place(self, owner: Any) -> None:
+    def _reorder_callbacks(self, owner: Any) -> None:
         """Run after the other callbacks have counted, and before any swaps the weights."""
-        others = self._fit.siblings = [other for other in owner.callbacks if other is not self]
+        others = self._fit.other_callbacks = [
+            other for other in owner.callbacks if other is not self
+        ]
         swaps = [i for i, other in enumerate(others) if getattr(other, "swap_on_epoch", False)]
         place = min(swaps, default=len(others))
         owner.callbacks = [*others[:place], self, *others[place:]]
         if late := [name for name, c in self._fit.stateful().items() if c in others[place:]]:
-            warn(
+            self._warnings.warn(
                 "callback-order",
                 f"The counters of {listed(late)} are saved an epoch behind, since a save has to "
                 "come before the weights are swapped. List SwapEMAWeights after them.",
@@ -304,11 +322,13 @@ class CheckpointManagerCallback:
         self._undo.append(
             functools.partial(private.set_train_function, model, model.train_function)
         )
-        private.set_train_function(model, private.skipper(model, saved["logs"], metrics_unbuilt))
+        private.set_train_function(
+            model, private.skipping_train_function(model, saved["logs"], metrics_unbuilt)
+        )
         # The other callbacks have seen these batches, and must not count them again.
         self._set_callbacks(lambda _: [self])
 
-    def _catch_up(self, saved: dict[str, Any]) -> None:
+    def _finish_skipping(self, saved: dict[str, Any]) -> None:
         """All that was trained on has been skipped, so the epoch goes on as it was."""
         self._clean_up()
         _ = self.model  # On JAX, this takes the variables back from the step.
@@ -322,13 +342,19 @@ class CheckpointManagerCallback:
             assign(variable, value)
         # A thread that loads ahead was caught at any point by the save, and is at any point now.
         # The skipped batches have made its draws again, so its generators are right as they are.
-        moved = progress.moved(self._fit.generators_at_start, progress.generators())
-        right = self._generators_ahead & moved
-        progress.set_generators({n: s for n, s in saved["generators"].items() if n not in right})
-        self._fit.logs, self._fit.waiting = saved["logs"], None
-        if right and not self._harmless.covering(inputs.PATH):
+        changed_rngs = progress.changed_rngs(self._fit.rng_states_at_start, progress.rng_states())
+        up_to_date = self._prefetch_rngs & changed_rngs
+        progress.set_rng_states(
+            {n: s for n, s in saved["generators"].items() if n not in up_to_date}
+        )
+        self._fit.logs, self._fit.pending = saved["logs"], None
+        if up_to_date and not self._warnings.is_harmless("shared-rng", inputs.PATH):
             # What a callback drew from them was not made again.
-            self._set_callbacks(lambda callbacks: sharing.watched(self.model, callbacks, right))
+            self._set_callbacks(
+                lambda callbacks: inputs.watch_shared_rngs(
+                    self.model, callbacks, up_to_date, self._warnings
+                )
+            )
 
     def _set_callbacks(self, change: Callable[[list[Any]], list[Any]]) -> None:
         """Change the list of callbacks that `fit` calls, until the next `_clean_up`."""
@@ -372,10 +398,9 @@ def build_checkpoint_callback(
         >>> callback.manager.directory, epoch
         ('.../logs/save', 0)
     """
-    store, folder = locate(log_dir)
-    callback = CheckpointManagerCallback(model, store.join(folder, "save"), save_period)
+    callback = CheckpointManagerCallback(model, Storage().absolute(log_dir, "save"), save_period)
     if (ckpt_path or callback.manager.latest_checkpoint) and not _has_weights(model):
-        first = feeding.first_inputs(dataset)
+        first = array_batches.first_inputs(dataset)
         if first is not None:
             model(first)
     callback.restore(ckpt_path or None)

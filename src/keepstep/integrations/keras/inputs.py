@@ -5,9 +5,13 @@ import sys
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from keepstep.expert import samplers_of, seeding
+from keepstep.data import seeding
+from keepstep.data.samplers import samplers_of
+from keepstep.integrations.common.hooks import overrides
+from keepstep.integrations.common.loaders import loads_at_random
 from keepstep.integrations.keras import private, progress
-from keepstep.integrations.shared import loads_at_random, overrides
+from keepstep.runtime.errors import listed
+from keepstep.runtime.warnings import WarningScope
 
 # The name under which the user can mark them as harmless.
 PATH = "fit/data"
@@ -40,7 +44,7 @@ def why_inexact(model: Any) -> str | None:
         if cause := _why_sequence_differs(x, private.package_of(model).utils.Sequence, workers):
             return cause
         batches = len(x) if isinstance(x, Sized) else -1
-    elif arguments.get("shuffle") and not private.shuffles_arrays_alike(model):
+    elif arguments.get("shuffle") and not private.shuffles_same_each_epoch(model):
         return _SHUFFLES
     else:
         return None if steps is None else _STARTS_OVER
@@ -50,7 +54,7 @@ def why_inexact(model: Any) -> str | None:
 def _why_loader_differs(loader: Any) -> str | None:
     # The loader's own generator also seeds its workers.
     for_workers = loader.generator if loader.num_workers else None
-    if seeding.own_generators(for_workers, *samplers_of(loader), loader.dataset, loader.collate_fn):
+    if seeding.held_rngs(for_workers, *samplers_of(loader), loader.dataset, loader.collate_fn):
         return "its loader draws from a generator of its own, which starts over"
     if loader.persistent_workers and loads_at_random(loader):
         return "its persistent workers start their random draws over"
@@ -61,38 +65,71 @@ def _why_loader_differs(loader: Any) -> str | None:
 
 
 def _why_sequence_differs(sequence: Any, base: type, workers: int) -> str | None:
-    if seeding.own_generators(sequence):
+    if seeding.held_rngs(sequence):
         return "its dataset draws from a generator of its own, which starts over"
     for hook in ("on_epoch_begin", "on_epoch_end"):
         if overrides(type(sequence), base, hook):
             return (
                 f"its dataset has an {hook}, and what that changes, such as an order, starts over"
             )
-    if workers > 1 and _drawn_by(lambda: sequence[0]):
+    if workers > 1 and _rngs_used_by(lambda: sequence[0]):
         return "its workers draw from the global generators in no fixed order"
     return None
 
 
-def generators_ahead(model: Any) -> set[str]:
+def prefetch_rngs(model: Any) -> set[str]:
     """The names of the global generators that a thread may draw from as it loads batches ahead."""
-    x, names = private.fit_arguments(model).get("x"), set(progress.generators())
+    x, names = private.fit_arguments(model).get("x"), set(progress.rng_states())
     tf, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
     if private.backend_of(model) != "tensorflow":
         # Only tf.data has such a thread here. PyTorch's generator belongs to the step.
         return names - {"torch"} if tf is not None and isinstance(x, tf.data.Dataset) else set()
     if torch is not None and isinstance(x, torch.utils.data.DataLoader):
         batches = itertools.chain(x)  # It starts the loader only when a batch is asked for.
-        at_start = _drawn_by(lambda: next(batches, None))
-        only_at_start = at_start - _drawn_by(lambda: next(batches, None))
+        at_start = _rngs_used_by(lambda: next(batches, None))
+        only_at_start = at_start - _rngs_used_by(lambda: next(batches, None))
         return names - only_at_start
     return names
 
 
-def _drawn_by(load: Callable[[], object]) -> set[str]:
+def watch_shared_rngs(
+    model: Any, callbacks: list[Any], names: set[str], warnings: WarningScope
+) -> list[Any]:
+    """The callbacks, between two that warn at the epoch's end if they draw from these generators.
+
+    Only the last batch counts, since until then the thread that loads the input draws too.
+    """
+    states: dict[str, dict[str, Any]] = {}
+
+    def record_before(batch: int, logs: object = None) -> None:
+        states["before"] = progress.rng_states()
+
+    def record_after(batch: int, logs: object = None) -> None:
+        states["after"] = progress.rng_states()
+
+    def warn_if_shared(epoch: int, logs: object = None) -> None:
+        if states and (shared := names & progress.changed_rngs(states["before"], states["after"])):
+            warnings.warn(
+                "shared-rng",
+                f"A callback and the input both draw from the global generator of "
+                f"{listed(sorted(shared))}, so this fit did not resume exactly within epoch "
+                f"{epoch}. Give that callback a generator of its own, and a state_dict and "
+                "load_state_dict that keep it. If the draws do not matter, pass "
+                f"harmless={PATH!r} to CheckpointManagerCallback.",
+                paths=[PATH],
+            )
+
+    callback_of = private.package_of(model).callbacks.LambdaCallback
+    first = callback_of(on_train_batch_end=record_before)
+    last = callback_of(on_train_batch_end=record_after, on_epoch_end=warn_if_shared)
+    return [first, *callbacks, last]
+
+
+def _rngs_used_by(load: Callable[[], object]) -> set[str]:
     """The names of the global generators that a call draws from. They are put back."""
-    before = progress.generators()
+    before = progress.rng_states()
     try:
         load()
-        return progress.moved(before, progress.generators())
+        return progress.changed_rngs(before, progress.rng_states())
     finally:
-        progress.set_generators(before)
+        progress.set_rng_states(before)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from keepstep.integrations.shared import shadowed
+from keepstep.integrations.common.hooks import shadowed
 
 
 def package_of(model: Any) -> Any:
@@ -58,7 +58,7 @@ def start_at(model: Any, epoch: int) -> Callable[[], None]:
     return stack.close
 
 
-def shuffles_arrays_alike(model: Any) -> bool:
+def shuffles_same_each_epoch(model: Any) -> bool:
     """Whether `shuffle=True` gives each epoch the same order, as Keras 3 does on TensorFlow."""
     if package_of(model).__name__ != "keras" or backend_of(model) != "tensorflow":
         return False
@@ -76,7 +76,7 @@ def sets_sampler_epochs() -> bool:
     return "on_epoch_begin" in vars(TorchDataLoaderAdapter)
 
 
-def hidden_generators(model: Any) -> list[str]:
+def layers_with_hidden_rngs(model: Any) -> list[str]:
     """The names of the layers of tf_keras that draw from TensorFlow's own, unreachable streams."""
     if package_of(model).__name__ != "tf_keras":
         return []
@@ -103,7 +103,9 @@ def steps_per_call(model: Any) -> int:
     return int(steps.numpy() if hasattr(steps, "numpy") else steps or 1)
 
 
-def skipper(model: Any, logs: dict[str, float], with_test: Callable[[], bool]) -> Any:
+def skipping_train_function(
+    model: Any, logs: dict[str, float], with_test: Callable[[], bool]
+) -> Any:
     """A `train_function` that only takes its batches. It tests on them if `with_test` says so."""
     backend = backend_of(model)
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from keepstep import RandomState
-from keepstep.expert import digest, has_state_dict
+from keepstep.integrations.common import objects
+from keepstep.integrations.common.objects import has_state_dict
 
 # The attributes in which Keras's own callbacks count, by the name of their class.
 _COUNTERS = {
@@ -34,31 +35,31 @@ class Progress:
     batch: int = 0
     step: int = 0
     logs: Any = None
-    siblings: list[Any] = field(default_factory=list)
-    generators_at_start: dict[str, Any] = field(default_factory=dict)
-    waiting: dict[str, Any] | None = None
+    other_callbacks: list[Any] = field(default_factory=list)
+    rng_states_at_start: dict[str, Any] = field(default_factory=dict)
+    pending: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """The position, the generators, the callbacks' counters and the epoch's metrics so far."""
-        if self.waiting is not None:
-            return self.waiting
+        if self.pending is not None:
+            return self.pending
         state = {"epoch": self.epoch, "batch": self.batch, "step": self.step}
         within = {}
         if self.batch:
             within = {
-                "generators_at_start": self.generators_at_start,
+                "generators_at_start": self.rng_states_at_start,
                 "metrics": [np.asarray(variable.numpy()) for variable in self.metric_variables()],
                 "logs": {
-                    name: np.asarray(value).tolist() for name, value in _hosted(self.logs).items()
+                    name: np.asarray(value).tolist() for name, value in _to_numpy(self.logs).items()
                 },
             }
         callbacks = {name: _state_of(callback) for name, callback in self.stateful().items()}
-        return state | {"generators": generators(), "callbacks": callbacks} | within
+        return state | {"generators": rng_states(), "callbacks": callbacks} | within
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the position. The rest waits, since `fit` resets it all as it begins."""
         self.epoch, self.batch, self.step = state["epoch"], state["batch"], state["step"]
-        self.waiting = state
+        self.pending = state
 
     def metric_variables(self) -> list[Any]:
         """The variables of all the model's metrics, as far as those are built."""
@@ -67,7 +68,7 @@ class Progress:
     def stateful(self) -> dict[str, Any]:
         """The other callbacks that have state, by their kind and their place among that kind."""
         found, seen = {}, Counter[str]()
-        for callback in self.siblings:
+        for callback in self.other_callbacks:
             if kind := _kind_of(callback):
                 found[f"{kind}-{seen[kind]}"] = callback
                 seen[kind] += 1
@@ -92,34 +93,35 @@ def _state_of(callback: Any) -> Any:
     if has_state_dict(callback):
         return callback.state_dict()
     return {
-        name: _hosted(getattr(callback, name, None)) for name in _COUNTERS[str(_kind_of(callback))]
+        name: _to_numpy(getattr(callback, name, None))
+        for name in _COUNTERS[str(_kind_of(callback))]
     }
 
 
-def _hosted(value: Any) -> Any:
+def _to_numpy(value: Any) -> Any:
     """A tree with NumPy's arrays for a backend's, so that every other backend can read it."""
     if isinstance(value, dict):
-        return {key: _hosted(item) for key, item in value.items()}
+        return {key: _to_numpy(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_hosted, value))
+        return list(map(_to_numpy, value))
     if hasattr(value, "detach"):
         return value.detach().cpu().numpy()
     return np.asarray(value) if hasattr(value, "shape") and not np.isscalar(value) else value
 
 
-def generators() -> dict[str, Any]:
+def rng_states() -> dict[str, Any]:
     """The state of the global random generators."""
-    states: dict[str, Any] = _hosted(RandomState().state_dict())
+    states: dict[str, Any] = _to_numpy(RandomState().state_dict())
     return states
 
 
-def moved(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
-    """The names of the global generators that differ between two results of `generators`."""
-    return {name for name in after if digest(after[name]) != digest(before.get(name))}
+def changed_rngs(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+    """The names of the global generators that differ between two results of `rng_states`."""
+    return {name for name in after if objects.differ(after[name], before.get(name))}
 
 
-def set_generators(states: dict[str, Any]) -> None:
-    """Put back what `generators` gave, but for frameworks that this process does not use."""
+def set_rng_states(states: dict[str, Any]) -> None:
+    """Put back what `rng_states` gave, but for frameworks that this process does not use."""
     RandomState().load_state_dict(
         {name: state for name, state in states.items() if name == "python" or name in sys.modules}
     )

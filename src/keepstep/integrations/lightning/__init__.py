@@ -1,10 +1,39 @@
-"""Lightning's checkpoints in keepstep's format, and a `fit` that resumes on the same bits.
+"""Saves Lightning's checkpoints in keepstep's format, and makes `fit` resume bit for bit.
 
-All of it works with the `lightning` package and with `pytorch_lightning`.
+Everything here works with both the `lightning` package and `pytorch_lightning`.
 """
 
-from keepstep.integrations.lightning.exact import ExactResume
-from keepstep.integrations.lightning.loading import load_from_checkpoint
-from keepstep.integrations.lightning.plugin import KeepstepIO
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from keepstep.integrations.lightning import packages
+
+if TYPE_CHECKING:
+    from keepstep.integrations.lightning.exact import ExactResume as ExactResume
+    from keepstep.integrations.lightning.from_checkpoint import (
+        load_from_checkpoint as load_from_checkpoint,
+    )
+    from keepstep.integrations.lightning.plugin import KeepstepIO as KeepstepIO
+
+# These modules import both of Lightning's packages, which takes seconds. They are imported on first
+# use, because a `ResumableLoader` inside plain Lightning needs only `private.py`.
+_MODULE_OF = {
+    "ExactResume": "exact",
+    "KeepstepIO": "plugin",
+    "load_from_checkpoint": "from_checkpoint",
+}
 
 __all__ = ["ExactResume", "KeepstepIO", "load_from_checkpoint"]
+
+packages.require_installed()
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,16 +6,22 @@ from typing import Any
 
 import torch
 
-from keepstep import UnsupportedError
-from keepstep.expert import ROOT, SavedGraph, paths, set_state_dict_metadata, state_dict_metadata
-from keepstep.integrations.lightning import hyperparameters, optimizer_states
-from keepstep.integrations.lightning.packages import ATTRIBUTE_DICT
+from keepstep import MismatchError, UnsupportedError
+from keepstep.adapters.torch import private as torch_private
+from keepstep.integrations.common import objects
+from keepstep.integrations.common.storage import (
+    SavedTree,
+)
+from keepstep.integrations.lightning import hyperparameters
+from keepstep.integrations.lightning.packages import attribute_dict
 
 # What modules note about themselves hangs on a state dict as an attribute, and is no item of it.
 _VERSIONS = "state_dict_metadata"
 _NOTES = "hyper_parameter_notes"
 _DEVICES = "tensor_devices"
-_OPTIMIZERS = "optimizer_states"
+OPTIMIZERS = "optimizer_states"
+# The key under which the dict that replaces a helper object has the name of that object's class.
+_CLASS = "_keepstep_class"
 # In the place of `state_dict`, where the module itself was saved by all ranks.
 MODULE = "module"
 # Those of the module and of the data module, each with the key under which its class goes.
@@ -32,21 +38,21 @@ def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if key in stored:
             stored.pop(type_key, None)
             stored[key], notes[key] = hyperparameters.flatten(stored[key])
-    if _OPTIMIZERS in stored:
-        stored[_OPTIMIZERS] = optimizer_states.pack(stored[_OPTIMIZERS])
+    if OPTIMIZERS in stored:
+        stored[OPTIMIZERS] = _pack_helpers(stored[OPTIMIZERS])
 
-    def note_device(path: str, tensor: torch.Tensor) -> torch.Tensor:
+    def record_device(path: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device.type != "cpu":
             devices[path] = str(tensor.device)
         return tensor
 
-    _map_tensors(stored, note_device)
-    versions = dict(state_dict_metadata(checkpoint.get("state_dict")))
+    _map_tensors(stored, record_device)
+    versions = dict(torch_private.metadata(checkpoint.get("state_dict")))
     return stored | {_VERSIONS: versions, _NOTES: notes, _DEVICES: devices}
 
 
 def from_stored(
-    stored: dict[str, Any], cls: type | None = None, moves: Mapping[Any, Any] | None = None
+    stored: dict[str, Any], cls: type | None = None, device_map: Mapping[Any, Any] | None = None
 ) -> dict[str, Any]:
     """Undo `to_stored`.
 
@@ -55,14 +61,14 @@ def from_stored(
         cls: The class that the hyperparameters are for.
         moves: For the devices that tensors were saved from, those that they go to.
     """
-    devices, targets = stored.pop(_DEVICES, {}), {str(k): v for k, v in (moves or {}).items()}
+    devices, targets = stored.pop(_DEVICES, {}), {str(k): v for k, v in (device_map or {}).items()}
     if targets:
         stored = _map_tensors(
             stored, lambda path, tensor: tensor.to(targets.get(devices.get(path, "cpu"), "cpu"))
         )
-    if _OPTIMIZERS in stored:
-        stored[_OPTIMIZERS] = optimizer_states.unpack(stored[_OPTIMIZERS])
-    known = hyperparameters.known_to(cls) | {"attributes": ATTRIBUTE_DICT}
+    if OPTIMIZERS in stored:
+        stored[OPTIMIZERS] = _unpack_helpers(stored[OPTIMIZERS])
+    known = hyperparameters.allowed_for(cls) | {"attributes": attribute_dict()}
     for key, note in stored.pop(_NOTES, {}).items():
         stored[key] = hyperparameters.rebuild(stored[key], note, known)
         if note and note.get("kind") == "config":
@@ -71,41 +77,103 @@ def from_stored(
         stored["state_dict"] = _dotted(stored.pop(MODULE))
     if versions := stored.pop(_VERSIONS, None):
         stored["state_dict"] = OrderedDict(stored["state_dict"])
-        set_state_dict_metadata(stored["state_dict"], versions)
+        torch_private.set_metadata(stored["state_dict"], versions)
     return stored
 
 
-def without_pickled_hyperparameters(graph: SavedGraph, read: Callable[..., Any]) -> dict[str, Any]:
+def without_pickled_hyperparameters(saved: SavedTree, read: Callable[..., Any]) -> dict[Any, Any]:
     """One of Lightning's own files, with a placeholder for each hyperparameter that is code."""
-
-    def children(path: str) -> dict[Any, str]:
-        route = graph.route(path) or []
-        node = graph.node(graph.at(route[-1] if route else ROOT))
-        if node is None or node.keys is None:
-            return {}
-        below = (paths.join(path, segment) for segment in paths.segments_of(node))
-        return dict(zip(node.keys, below, strict=True))
 
     def hyperparameter(path: str) -> Any:
         try:
             return read(select=path)
         except UnsupportedError:
-            parts = {key: hyperparameter(below) for key, below in children(path).items()}
+            parts = {key: hyperparameter(below) for key, below in saved.children(path).items()}
             return parts or hyperparameters.NotLoaded("a pickled object")
 
     return {
         key: hyperparameter(path) if key in HYPERPARAMETERS else read(select=path)
-        for key, path in children("").items()
+        for key, path in saved.children("").items()
         if key not in HYPERPARAMETERS.values()
     }
 
 
-def _map_tensors(tree: Any, change: Callable[[str, torch.Tensor], Any], path: str = "") -> Any:
-    if isinstance(tree, dict):
-        return {key: _map_tensors(part, change, f"{path}/{key}") for key, part in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(_map_tensors(part, change, f"{path}/{i}") for i, part in enumerate(tree))
-    return change(path, tree) if isinstance(tree, torch.Tensor) else tree
+def _pack_helpers(states: object) -> object:
+    """Replace each helper object in the optimizers' state dicts by a dict of its attributes.
+
+    Lightning reads a checkpoint before it creates its optimizers, so there are no live helpers,
+    such as GaLore's projector, to restore into.
+    """
+    helpers, seen = objects.HelperObjects(torch.optim.Optimizer), dict[int, tuple[object, object]]()
+
+    def pack(path: str, part: object) -> object:
+        if (attributes := helpers.attributes(part)) is None:
+            return part
+        if any(isinstance(value, torch.nn.Parameter) for value in attributes.values()):
+            raise UnsupportedError(
+                f"The {type(part).__name__} in an optimizer's state holds a parameter, of which a "
+                "resumed run would give it only a copy. Pass it the parameter at each step instead."
+            )
+        return {_CLASS: objects.class_name(type(part))} | _map_tree(attributes, pack, path, seen)
+
+    return _map_tree(states, pack, "", seen)
+
+
+def _unpack_helpers(states: object) -> object:
+    """Rebuild the helper objects that `_pack_helpers` has replaced."""
+    helpers, seen = objects.HelperObjects(torch.optim.Optimizer), dict[int, tuple[object, object]]()
+
+    def unpack(path: str, part: object) -> object:
+        if not (type(part) is dict and _CLASS in part):
+            return part
+        attributes = {name: value for name, value in part.items() if name != _CLASS}
+        helper = helpers.rebuild(str(part[_CLASS]), _map_tree(attributes, unpack, path, seen))
+        if helper is None:
+            raise MismatchError(
+                f"The saved optimizer holds a {part[_CLASS]}, and that class cannot be found. "
+                "Import the optimizer's module before calling fit."
+            )
+        return helper
+
+    return _map_tree(states, unpack, "", seen)
+
+
+def _map_tensors(tree: object, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
+    """Return a copy of `tree` in which each tensor is replaced by `change(path, tensor)`."""
+    return _map_tree(
+        tree, lambda path, part: change(path, part) if isinstance(part, torch.Tensor) else part
+    )
+
+
+def _map_tree(
+    tree: object,
+    change: Callable[[str, object], object],
+    path: str = "",
+    seen: dict[int, tuple[object, object]] | None = None,
+) -> Any:
+    """Copy nested dicts, lists and tuples, with `change(path, part)` applied to every part.
+
+    The parts of a container are visited only if `change` returns that container unchanged.
+
+    Args:
+        tree: The container or leaf to copy.
+        change: Returns the replacement for a part, or the part itself.
+        path: The path of `tree`.
+        seen: Pass a dict for a faithful copy, in which shared parts stay shared and instances of
+            dict subclasses are leaves. Without it, every path is visited, and all dicts are copied
+            as plain dicts.
+    """
+    if seen is not None and id(tree) in seen:
+        return seen[id(tree)][1]
+    new = change(path, tree)
+    if new is tree and isinstance(tree, dict) and (seen is None or type(tree) is dict):
+        new = {key: _map_tree(part, change, f"{path}/{key}", seen) for key, part in tree.items()}
+    elif new is tree and (type(tree) is list or type(tree) is tuple):
+        parts = (_map_tree(part, change, f"{path}/{i}", seen) for i, part in enumerate(tree))
+        new = type(tree)(parts)
+    if seen is not None:
+        seen[id(tree)] = tree, new  # Holding `tree` keeps its id from being reused.
+    return new
 
 
 def _dotted(module: Any, prefix: str = "") -> dict[str, Any]:

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from keepstep.expert import Audit, PathPatterns, Patterns
-from keepstep.integrations.lightning import preparing, private, rank_state
+from keepstep.integrations.common.checks import Checks, PathPatterns
+from keepstep.integrations.lightning import packages, private, rank_state, trainer_setup
 from keepstep.integrations.lightning.fit import Fit
-from keepstep.integrations.lightning.packages import CALLBACKS
-from keepstep.integrations.lightning.plugin import EXACT_RESUME
-from keepstep.integrations.lightning.requeue import HeldSignal
+from keepstep.integrations.lightning.plugin import EXACT_RESUME, HasChecks
+
+_CALLBACK_BASES = [package.Callback for package in packages.imported()]
 
 
-class ExactResume(*CALLBACKS):  # type: ignore[misc]
+class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
     """A callback with which a `fit` resumes on the same bits, from a save at any step.
 
     It adds to each checkpoint what Lightning leaves out: every rank's generators and place in the
@@ -38,68 +38,73 @@ class ExactResume(*CALLBACKS):  # type: ignore[misc]
     """
 
     def __init__(self, *, harmless: PathPatterns = ()) -> None:
-        self._harmless = Patterns(harmless, "harmless")
+        self._checks = Checks(harmless)
         self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fit": None}
+        return vars(self) | {"_fit": None, "_checks": self._checks.fresh()}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         private.check(trainer)
         self.teardown(trainer, pl_module, stage)
-        self._fit = Fit(trainer, Audit(self._harmless))
-        preparing.take_over_strategy(trainer)
+        self._checks = self._checks.fresh()
+        self._fit, warnings = Fit(trainer, self._checks), self._checks.warnings
+        trainer_setup.take_over_strategy(trainer)
         if stage == "fit":
-            preparing.move_before_savers(trainer, self)
-            self._fit.hooks.enter_context(preparing.wrapping_loaders(trainer))
-            self._fit.hooks.enter_context(preparing.finding_last(trainer))
+            trainer_setup.move_before_savers(trainer, self)
+            self._fit.hooks.enter_context(trainer_setup.wrapping_loaders(trainer, warnings))
+            self._fit.hooks.enter_context(trainer_setup.finding_last(trainer, warnings))
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Any, pl_module: object, stage: str) -> None:
         if self._fit is not None:
             self._fit.hooks.close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Any, pl_module: object, exception: BaseException) -> None:
         if self._fit is not None:
             self._fit.hooks.close()
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._current.note_start()
+    def on_fit_start(self, trainer: Any, pl_module: object) -> None:
+        self._current.on_start()
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._current.signal = HeldSignal(trainer)
+    def on_train_start(self, trainer: Any, pl_module: object) -> None:
+        self._current.defer_requeue_signal()
         rank_state.watch_steps(trainer)
 
     def on_train_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: object, batch: object, batch_idx: int
     ) -> None:
-        self._current.note_batch_start()
+        self._current.on_batch_start()
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: object, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        self._current.note_batch_end(outputs, batch, batch_idx)
+        self._current.on_batch_end(outputs, batch, batch_idx)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Any, pl_module: object) -> None:
         if _validates_in_fit(trainer):
-            self._current.note_validation_start()
+            self._current.on_validation_start()
 
-    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Any, *_: object, **__: object) -> None:
         if _validates_in_fit(trainer) and math.isfinite(sum(trainer.num_val_batches)):
-            self._current.pass_signal_on()
+            self._current.forward_signal()
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: object) -> None:
         if _validates_in_fit(trainer):
-            self._current.note_validation_end()
+            self._current.on_validation_end()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._current.note_epoch_end()
+    def on_train_epoch_end(self, trainer: Any, pl_module: object) -> None:
+        self._current.on_epoch_end()
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]
+    ) -> None:
         if self._fit is not None and self._fit.has_started:
             checkpoint[EXACT_RESUME] = self._fit.capture()
             private.drop_loader_states(checkpoint)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]
+    ) -> None:
         if trainer.state.fn == "fit":
             self._current.resume(checkpoint.get(EXACT_RESUME))
 

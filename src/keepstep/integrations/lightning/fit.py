@@ -1,17 +1,18 @@
 """One `fit`: the state that a save adds at each stage of its loops, and resuming from that."""
 
-from contextlib import ExitStack, suppress
+import signal
+import threading
+from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
 
-from keepstep import UnsupportedError
-from keepstep.expert import Audit, Capture, listed, warn
+from keepstep.integrations.common.checks import Checks
+from keepstep.integrations.common.hooks import overrides, shadowed
 from keepstep.integrations.lightning import private, rank_state
 from keepstep.integrations.lightning.packages import package_of
 from keepstep.integrations.lightning.private import Stage
-from keepstep.integrations.lightning.requeue import HeldSignal
-from keepstep.integrations.shared import overrides, shadowed
+from keepstep.runtime.errors import listed
 
 _IN_EPOCH = (Stage.IN_A_STEP, Stage.BATCH, Stage.VALIDATION, Stage.BETWEEN_BATCHES)
 
@@ -23,63 +24,67 @@ class Fit:
         hooks: Takes off what has been put on the trainer's parts.
     """
 
-    def __init__(self, trainer: Any, audit: Audit) -> None:
-        self._trainer, self._audit = trainer, audit
+    def __init__(self, trainer: Any, checks: Checks) -> None:
+        self._trainer, self._checks, self._warnings = trainer, checks, checks.warnings
         self.hooks, self.has_started = ExitStack(), False
-        self.signal: HeldSignal | None = None
+        self._signal: _DeferredSignal | None = None
         self._first_settings: dict[str, Any] = {}
         self._before_validation: dict[str, Any] | None = None
         self._at_stop: dict[str, Any] | None = None
-        self._has_validated = self._is_forced = self._module_has_heard = False
+        self._has_validated = self._is_validation_forced = self._module_hook_has_run = False
         self._epoch_has_ended = False
         # For each metric that a validation has logged, the step of the weights that it measured.
         self._validated: dict[str, int] = {}
         self._metrics_before_validation: dict[str, Any] = {}
         self._skipping = self.hooks.enter_context(ExitStack())
 
-    def note_start(self) -> None:
+    def on_start(self) -> None:
         """Note the settings that the script starts with."""
         self._first_settings, self.has_started = self._settings(), True
 
-    def note_batch_start(self) -> None:
+    def on_batch_start(self) -> None:
         """Forget what was noted of the last batch."""
         self._before_validation = self._at_stop = None
-        self._has_validated = self._module_has_heard = self._epoch_has_ended = False
+        self._has_validated = self._module_hook_has_run = self._epoch_has_ended = False
 
-    def note_batch_end(self, *arguments: Any) -> None:
+    def on_batch_end(self, *arguments: object) -> None:
         """Come to the state that a save after this batch is to have."""
         trainer = self._trainer
         self._call_module_now("on_train_batch_end", *arguments)
-        self._module_has_heard = True
+        self._module_hook_has_run = True
         if private.will_validate(trainer):
             self._before_validation = rank_state.capture(trainer, in_epoch=True)
             with shadowed(trainer, should_stop=False):
-                self._is_forced = not private.will_validate(trainer)
-        self.pass_signal_on()
+                self._is_validation_forced = not private.will_validate(trainer)
+        self.forward_signal()
 
-    def note_validation_start(self) -> None:
+    def on_validation_start(self) -> None:
         """Note the metrics so far, to tell which ones the validation logs."""
         self._metrics_before_validation = private.logged_metrics(self._trainer)
 
-    def note_validation_end(self) -> None:
+    def on_validation_end(self) -> None:
         """Come to the state that a save after this validation is to have."""
         self._call_module_now("on_validation_end")
         before, now = self._metrics_before_validation, private.logged_metrics(self._trainer)
         new = [name for name in now if name not in before or not now[name].equal(before[name])]
         self._validated = dict.fromkeys([*self._validated, *new], self._trainer.global_step)
         # One that only a stop has brought about would not have been in an unbroken run.
-        self._has_validated = not self._is_forced
+        self._has_validated = not self._is_validation_forced
 
-    def note_epoch_end(self) -> None:
+    def on_epoch_end(self) -> None:
         """If the fit is stopped in the middle of an epoch, later saves resume from there."""
         self._epoch_has_ended = True
         if private.has_batches_left(self._trainer):
             self._at_stop = self._capture_at(Stage.BETWEEN_BATCHES)
 
-    def pass_signal_on(self) -> None:
+    def defer_requeue_signal(self) -> None:
+        """From now on, hold SLURM's requeue signal back until `forward_signal` is called."""
+        self._signal = _DeferredSignal(self._trainer)
+
+    def forward_signal(self) -> None:
         """Let Lightning save and requeue, if it has been told to."""
-        if self.signal is not None:
-            self.signal.pass_on()
+        if self._signal is not None:
+            self._signal.forward()
 
     def capture(self) -> dict[str, Any]:
         """The state for a checkpoint. All ranks have to ask."""
@@ -88,21 +93,21 @@ class Fit:
         state = dict(self._at_stop or self._capture_at(stage))
         gathered = _gathered(trainer, state["ranks"][0])
         state["ranks"] = [rank_state.storable(own) for own in gathered if own is not None]
-        self._look_for_unsaved()
+        self._warn_of_untracked_state()
         return state | {"metrics": private.logged_metrics(trainer), "validated": self._validated}
 
     def resume(self, saved: dict[str, Any] | None) -> None:
         """Have the fit go on from a checkpoint's state."""
         trainer = self._trainer
         if saved is None:
-            warn(
+            self._warnings.warn(
                 "state-not-saved",
                 f"{trainer.ckpt_path} was saved without ExactResume, so it has no generators and "
                 "no place in the data. This resume is not exact. Checkpoints from now on are.",
             )
             return
         if saved["stage"] == Stage.IN_A_STEP:
-            warn(
+            self._warnings.warn(
                 "saved-mid-step",
                 f"{trainer.ckpt_path} was saved in the middle of a training step, as after an "
                 "exception. That batch is trained on again, so this resume is not exact. To be "
@@ -113,23 +118,23 @@ class Fit:
         if len(ranks) != trainer.world_size:
             own = own | {"gradients": {}, "logs": [], "metrics": {}}
             own |= {} if trainer.global_rank < len(ranks) else {"generators": {}}
-            warn(
+            self._warnings.warn(
                 "world-size-changed",
                 f"{trainer.ckpt_path} was saved by {len(ranks)} ranks, and now there are "
                 f"{trainer.world_size}. The run goes on, but not on the same bits.",
             )
 
-        def take_up() -> None:
+        def restore_rest() -> None:
             self._apply(saved["settings"])
             private.set_logged_metrics(trainer, saved["metrics"])
             self._validated = saved.get("validated", {})
             trainer.should_stop = saved["stops"] and _has_stopped_early(trainer)
-            rank_state.put_back(trainer, own)
+            rank_state.restore(trainer, own)
 
         def run() -> None:
             once.close()
-            private.go_on(
-                trainer, Stage(saved["stage"]), saved["counters"], own["loaders"], take_up
+            private.continue_fit(
+                trainer, Stage(saved["stage"]), saved["counters"], own["loaders"], restore_rest
             )
 
         once = self.hooks.enter_context(ExitStack())
@@ -137,7 +142,7 @@ class Fit:
 
     def _capture_at(self, stage: Stage) -> dict[str, Any]:
         trainer = self._trainer
-        is_early = stage is Stage.BATCH and not self._module_has_heard
+        is_early = stage is Stage.BATCH and not self._module_hook_has_run
         if is_early and self._module_overrides("on_train_batch_end"):
             stage = Stage.IN_A_STEP
         if stage is Stage.EPOCH_END and not self._epoch_has_ended:
@@ -173,34 +178,57 @@ class Fit:
         for name, weight in module.named_parameters():
             weight.requires_grad_(settings.get(f"requires_grad/{name}", weight.requires_grad))
 
-    def _look_for_unsaved(self) -> None:
+    def _warn_of_untracked_state(self) -> None:
         if self._module_overrides("on_save_checkpoint"):  # It may be saving anything.
             return
-        capture, module = Capture(), self._trainer.lightning_module
-        with suppress(UnsupportedError):  # That is for the plugin to say, if it minds.
-            capture.walk(module)
-            self._audit.look_at_all(capture)
-        # Lists are how Lightning has modules collect their steps' outputs for logging.
-        found = [one.path for one in self._audit.take() if not _is_list(module, one.path)]
-        if found:
-            warn(
-                "untracked-state",
+        module = self._trainer.lightning_module
+
+        def message(paths: list[str]) -> str:
+            return (
                 f"These attributes of {type(module).__name__} change from save to save and are in "
-                f"no checkpoint, so a resumed run would lack them: {listed(found)}. Save them in "
+                f"no checkpoint, so a resumed run would lack them: {listed(paths)}. Save them in "
                 "on_save_checkpoint and on_load_checkpoint. If the run does not depend on them, "
-                f"pass ExactResume(harmless={found[:8]!r}).",
+                f"pass ExactResume(harmless={paths[:8]!r})."
             )
+
+        # Lightning recommends lists for collecting the outputs of steps, only to log them.
+        found = [at for at in self._checks.untracked_state(module) if not _is_list(module, at)]
+        self._warnings.warn("untracked-state", message, paths=found)
 
     def _module_overrides(self, hook: str) -> bool:
         cls = type(self._trainer.lightning_module)
         return overrides(cls, package_of(cls).LightningModule, hook)
 
-    def _call_module_now(self, hook: str, *arguments: Any) -> None:
+    def _call_module_now(self, hook: str, *arguments: object) -> None:
         """Lightning calls this hook of the module's after the save, which would lack its work."""
         if self._module_overrides(hook):
             private.call_module_hook(self._trainer, hook, *arguments)
             skip_once = {hook: lambda *_: self._skipping.close()}
             self._skipping.enter_context(shadowed(self._trainer.lightning_module, **skip_once))
+
+
+class _DeferredSignal:
+    """Stands in for Lightning's handler of the signal to save and requeue, if it has one."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._was_received = trainer, False
+        self._handler: Any = None
+        self._number = number = private.requeue_signal(trainer)
+        is_main = threading.current_thread() is threading.main_thread()
+        if number is not None and is_main and callable(signal.getsignal(number)):
+            # When the fit ends, Lightning puts back the handler from before its own.
+            self._handler = signal.signal(number, self._record)
+
+    def _record(self, *_: object) -> None:
+        self._was_received = True
+
+    def forward(self) -> None:
+        """On all ranks: call Lightning's handler, if any rank has had the signal."""
+        if self._handler is None:
+            return
+        if self._trainer.strategy.reduce_boolean_decision(self._was_received, all=False):
+            self._was_received = False
+            self._handler(self._number, None)
 
 
 def _gathered(trainer: Any, own: dict[str, Any]) -> list[Any]:

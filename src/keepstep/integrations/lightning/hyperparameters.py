@@ -19,10 +19,10 @@ from typing import Any
 import torch
 
 from keepstep import UnsupportedError, list_objects
-from keepstep.expert import class_name
+from keepstep.integrations.common import objects
 
 # What a plain value was: its `kind`, a `name` for some kinds, and the notes of its `parts`.
-Note = dict[str, Any]
+TypeNote = dict[str, Any]
 
 _NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
 _NAMED_VALUES = (torch.dtype, torch.memory_format)
@@ -35,9 +35,9 @@ class NotLoaded:
     name: str
 
 
-def flatten(value: Any) -> tuple[Any, Note | None]:
+def flatten(value: Any) -> tuple[Any, TypeNote | None]:
     """A value in a form that can be saved, and a note if it is not itself."""
-    if (inside := _inside(value)) is None:
+    if (inside := _container_parts(value)) is None:
         return _flatten_single(value)
     note, parts = inside
     keyed = parts if isinstance(parts, dict) else dict(enumerate(parts))
@@ -48,7 +48,7 @@ def flatten(value: Any) -> tuple[Any, Note | None]:
     return plain if isinstance(parts, dict) else type(parts)(plain.values()), note or None
 
 
-def _inside(value: Any) -> tuple[Note, Any] | None:
+def _container_parts(value: Any) -> tuple[TypeNote, Any] | None:
     """The note and the parts of a container."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is not None and isinstance(value, omegaconf.Container):
@@ -74,7 +74,7 @@ def _inside(value: Any) -> tuple[Note, Any] | None:
     return ({}, value) if type(value) in (list, tuple) else None
 
 
-def _flatten_single(value: Any) -> tuple[Any, Note | None]:
+def _flatten_single(value: Any) -> tuple[Any, TypeNote | None]:
     if isinstance(value, enum.Enum):
         return value, {"kind": "member", "name": _name(type(value))}
     if isinstance(value, torch.device):
@@ -92,11 +92,11 @@ def _flatten_single(value: Any) -> tuple[Any, Note | None]:
 
 def _name(value: Any) -> str:
     if isinstance(value, type):
-        return class_name(value)
+        return objects.class_name(value)
     return f"{value.__module__}.{value.__qualname__}" if inspect.isroutine(value) else str(value)
 
 
-def rebuild(plain: Any, note: Note | None, known: Mapping[str, Any]) -> Any:
+def rebuild(plain: Any, note: TypeNote | None, known: Mapping[str, Any]) -> Any:
     """Undo `flatten`, with the classes and functions that are `known` by name."""
     if note is None:
         return plain
@@ -104,11 +104,15 @@ def rebuild(plain: Any, note: Note | None, known: Mapping[str, Any]) -> Any:
         keyed = plain if isinstance(plain, dict) else dict(enumerate(plain))
         parts = {key: rebuild(part, notes.get(key), known) for key, part in keyed.items()}
         plain = parts if isinstance(plain, dict) else type(plain)(parts.values())
-    kind, name = note.get("kind"), note.get("name", "")
-    if kind is None:
+    if (kind := note.get("kind")) is None:
         return plain
     if lost := next(not_loaded(plain), None):
         return plain if kind == "attributes" else lost
+    return _create(kind, note.get("name", ""), plain, known)
+
+
+def _create(kind: str, name: str, plain: Any, known: Mapping[str, Any]) -> object:
+    """Create a value of some kind from its rebuilt parts, or return `NotLoaded`."""
     if kind in _NAMESPACES:
         return _NAMESPACES[kind](**plain)
     if kind == "config":
@@ -154,7 +158,7 @@ def not_loaded(value: Any) -> Iterator[NotLoaded]:
             yield from not_loaded(part)
 
 
-def known_to(cls: type | None) -> dict[str, Any]:
+def allowed_for(cls: type | None) -> dict[str, Any]:
     """What may be made again for a module's class, by name."""
     homes = (torch.nn, torch.nn.functional, torch.optim, torch.optim.lr_scheduler)
     found = [

@@ -1,29 +1,50 @@
 """Lightning comes as two packages, with the same code and classes of their own."""
 
+import functools
 import importlib
 import importlib.util
+import sys
+from types import ModuleType
 from typing import Any
 
-from keepstep.expert import require
+from keepstep.runtime.errors import require
 
 _NAMES = ("lightning.pytorch", "pytorch_lightning")
-_INSTALLED = [name for name in _NAMES if importlib.util.find_spec(name.partition(".")[0])]
-_PACKAGES = [require(name, "lightning") for name in _INSTALLED or _NAMES]
-
-# As base classes, so that either package takes a subclass for one of its own.
-CALLBACKS: Any = [package.Callback for package in _PACKAGES]
-CHECKPOINT_IOS: Any = [package.plugins.CheckpointIO for package in _PACKAGES]
-ATTRIBUTE_DICT = _PACKAGES[0].utilities.AttributeDict
 
 
-def package_of(cls: type) -> Any:
+def require_installed() -> None:
+    """Raise `UnsupportedError` if neither package is installed. Otherwise import nothing."""
+    if not (any(map(sys.modules.get, _NAMES)) or _installed_names()):
+        imported()
+
+
+@functools.cache
+def imported() -> list[ModuleType]:
+    """Import and return each installed package.
+
+    keepstep's callback and plugin inherit from the base classes of both, so that either package
+    accepts them.
+    """
+    return [require(name, "lightning") for name in _installed_names() or _NAMES]
+
+
+def attribute_dict() -> Any:
+    """Return Lightning's `AttributeDict` class."""
+    return imported()[0].utilities.AttributeDict
+
+
+def _installed_names() -> list[str]:
+    return [name for name in _NAMES if importlib.util.find_spec(name.partition(".")[0])]
+
+
+def package_of(cls: type) -> ModuleType:
     """The package that a class of modules or trainers belongs to."""
-    for package in _PACKAGES:
+    for package in imported():
         if issubclass(cls, (package.Trainer, package.LightningModule, package.LightningDataModule)):
             return package
     raise TypeError(f"{cls.__name__} is neither a LightningModule nor a LightningDataModule.")
 
 
-def module_of(cls: type, name: str) -> Any:
+def module_of(cls: type, name: str) -> ModuleType:
     """A module of that package, such as `core.saving`."""
     return importlib.import_module(f"{package_of(cls).__name__}.{name}")

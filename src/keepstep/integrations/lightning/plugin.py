@@ -2,24 +2,40 @@
 
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import keepstep
 from keepstep import CheckpointOptions, NotFoundError
-from keepstep.expert import Location, NamedSaves, alone, locate, open_listing, save_tree, warn
-from keepstep.integrations.lightning import contents, fallback, private
-from keepstep.integrations.lightning.packages import CHECKPOINT_IOS
+from keepstep.integrations.common.checks import Checks
+from keepstep.integrations.common.named_run import Fallback, NamedRun
+from keepstep.integrations.common.storage import (
+    Location,
+    SavedTree,
+    Storage,
+)
+from keepstep.integrations.lightning import contents, packages, private
+from keepstep.runtime.warnings import WarningScope, current_scope
 
 # Where `ExactResume` puts its state.
 EXACT_RESUME = "keepstep_exact_resume"
 _STEP_KEYS = ("global_step", "step", "iteration")
+# The names that mean "the latest state of the run", and not one particular step.
+_LATEST = re.compile(r"(last(-v?[0-9]+)?|hpc_ckpt_[0-9]+)(-alt[0-9a-f]{6})?\.ckpt")
+_PLUGIN_BASES = [package.plugins.CheckpointIO for package in packages.imported()]
 
 
-class KeepstepIO(*CHECKPOINT_IOS):  # type: ignore[misc]
+class HasChecks:
+    """The base class by which the plugin finds `ExactResume`, and so its `harmless=`."""
+
+    _checks: Checks
+
+
+class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
     """A plugin for a `Trainer` or a `Fabric`. Each `.ckpt` is then a checkpoint folder.
 
     If `last.ckpt` or an HPC checkpoint is unfinished or damaged, the newest good checkpoint is
@@ -40,53 +56,46 @@ class KeepstepIO(*CHECKPOINT_IOS):  # type: ignore[misc]
     def __init__(self, options: CheckpointOptions | None = None) -> None:
         super().__init__()
         self._shared_options = options
-        self._options = alone(options)  # Lightning gathers the state, and saves on one rank.
-        self._saves = NamedSaves(options)
+        self._storage = Storage(options).local  # Lightning gathers the state and saves on one rank.
+        self._run = NamedRun(options)
         self._trainer: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_trainer": None}
 
     def __repr__(self) -> str:
-        return f"KeepstepIO({self._options!r})"
+        return f"KeepstepIO({self._storage.options!r})"
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None
+        self, checkpoint: dict[str, Any], path: Location, storage_options: object = None
     ) -> None:
         """Save, and return once the checkpoint is durable."""
         if storage_options is not None:
             raise TypeError("KeepstepIO takes no storage_options. Give it CheckpointOptions.")
-        store, target = locate(path, self._options)
-        if store.is_alias(target):  # A `last.ckpt` link must not be written through.
-            store.delete(target)
-        save(self, target, checkpoint, self._options)
+        target = self._storage.absolute(path)
+        self._storage.remove_symlink(target)  # `last.ckpt` may be a symlink.
+        save(self, target, checkpoint, self._storage.options)
 
     def load_checkpoint(
         self,
         path: Location,
-        map_location: Callable[..., Any] | Any = None,
+        map_location: object = None,
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
         """Read a checkpoint on to the host, or on to the devices that `map_location` names."""
-        return load_latest(self, path, lambda at: load(at, map_location, self._options))
+        return load_latest(self, path, lambda at: load(at, map_location, self._storage))
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint of this run, in the order that is safe against a crash."""
-        store, target = locate(path, self._options)
-        if os.path.isfile(target):  # One of Lightning's own, which may be cut short.
-            store.delete(target)
-            return
-        with suppress(NotFoundError):
-            if store.is_alias(target) or self._saves.may_delete(target):
-                keepstep.delete(target, options=self._options)
+        self._run.delete(self._storage.absolute(path))
 
-    def _saves_of(self, trainer: Any) -> NamedSaves:
+    def _run_of(self, trainer: Any) -> NamedRun:
         """Another trainer with the same plugin has a run of its own."""
         if trainer is not None:
             if self._trainer is not None and self._trainer() is not trainer:
-                self._saves = NamedSaves(self._options)
+                self._run = NamedRun(self._storage.options)
             self._trainer = weakref.ref(trainer)
-        return self._saves
+        return self._run
 
 
 def options_of(plugin: KeepstepIO) -> CheckpointOptions | None:
@@ -106,59 +115,69 @@ def save(
     else:
         logged = private.logged_metrics(trainer) if trainer else {}
     metrics = {name: float(value) for name, value in logged.items() if value.numel() == 1}
-    is_in_run_folder = trainer is not None and _lies_in(path, checkpoint_folders(trainer))
+    is_in_run_folder = trainer is not None and _is_directly_in(path, checkpoint_folders(trainer))
     if is_in_run_folder and "://" in path and "://" not in "".join(checkpoint_folders(trainer)):
         raise ValueError(
             f"Lightning takes the folder of {path} for a local one, since its URL has been through "
             "pathlib, and so would not find the run again. Pass default_root_dir as a str."
         )
-    destination = plugin._saves_of(trainer).destination(path, is_in_run_folder=is_in_run_folder)
-    save_tree(destination, contents.to_stored(checkpoint), options, step=step, metrics=metrics)
+    run, tree = plugin._run_of(trainer), contents.to_stored(checkpoint)
+    with _warning_scope(trainer).active():
+        run.save(path, tree, options, step=step, metrics=metrics, is_in_run_folder=is_in_run_folder)
 
 
 def load(
-    path: Location, map_location: Any, options: CheckpointOptions | None, cls: type | None = None
+    path: Location, map_location: object, storage: Storage, cls: type | None = None
 ) -> dict[str, Any]:
     """Load the checkpoint at a path, with the hyperparameters for a class of modules."""
-    moves = map_location if isinstance(map_location, Mapping) else None
-    is_device = moves is None and not (map_location is None or callable(map_location))
+    device_map = map_location if isinstance(map_location, Mapping) else None
+    is_device = device_map is None and not (map_location is None or callable(map_location))
     device = map_location if is_device else "cpu"
-    read = functools.partial(keepstep.load, path, framework=None, device=device, options=options)
+    read = functools.partial(
+        keepstep.load, path, framework=None, device=device, options=storage.options
+    )
     try:
         stored = read()
     except keepstep.UnsupportedError:
-        with closing(open_listing(path, options)) as listing:
-            stored = contents.without_pickled_hyperparameters(listing.graph, read)
-    return contents.from_stored(stored, cls, moves)
+        with storage.open(path) as saved:
+            stored = contents.without_pickled_hyperparameters(saved, read)
+    return contents.from_stored(stored, cls, device_map)
 
 
 def load_latest(
     plugin: KeepstepIO, path: Location, load_one: Callable[[str], dict[str, Any]]
 ) -> dict[str, Any]:
     """Load a checkpoint, or the one to take in its place. A `fit` then continues that run."""
-    path, trainer = locate(path, plugin._options)[1], private.calling_trainer()
-    folders, is_users = (
-        checkpoint_folders(trainer) if trainer else [],
-        not private.picks_checkpoint(),
-    )
-    found = fallback.load_or_fall_back(
-        path, load_one, folders, plugin._options, is_users_choice=is_users
-    )
+    path, trainer = plugin._storage.absolute(path), private.calling_trainer()
+    folders, warnings = checkpoint_folders(trainer) if trainer else [], _warning_scope(trainer)
+    with warnings.active():
+        if _LATEST.fullmatch(os.path.basename(path)):
+            is_users = not private.picks_checkpoint()
+            found = _fallback(plugin).load_latest(path, load_one, folders, is_users_choice=is_users)
+        else:
+            found = path, load_one(path)
     if found is not None:
         source, loaded = found
         # A checkpoint from any other folder is only the starting point of a new run.
         if trainer is None or (
-            trainer.state.fn == "fit" and _lies_in(source, [*folders, trainer.default_root_dir])
+            trainer.state.fn == "fit"
+            and _is_directly_in(source, [*folders, trainer.default_root_dir])
         ):
-            plugin._saves_of(trainer).note_resume(source, folders)
+            plugin._run_of(trainer).continue_from(source, folders)
         return loaded
     if trainer is None or trainer.state.fn != "fit":
         raise NotFoundError(f"The save at {path} is unfinished, and there is none beside it.")
-    warn(
+    warnings.warn(
         "first-save-unfinished",
-        f"Starting afresh: the run was killed during its first save, to {path}.",
+        f"Starting from scratch: the run was killed during its first save, to {path}.",
     )
     return private.no_checkpoint(trainer)
+
+
+def newest_checkpoint(plugin: KeepstepIO, trainer: Any) -> str | None:
+    """Return the newest checkpoint in the trainer's folders that `fit` can resume from, if any."""
+    with _warning_scope(trainer).active():
+        return _fallback(plugin).newest("last.ckpt", checkpoint_folders(trainer))
 
 
 def checkpoint_folders(trainer: Any) -> list[str]:
@@ -167,5 +186,24 @@ def checkpoint_folders(trainer: Any) -> list[str]:
     return [os.fspath(folder) for folder in folders if folder]
 
 
-def _lies_in(path: str, folders: list[str]) -> bool:
+def _is_directly_in(path: str, folders: list[str]) -> bool:
     return os.path.realpath(os.path.dirname(path)) in map(os.path.realpath, folders)
+
+
+def _warning_scope(trainer: Any) -> WarningScope:
+    """Return the scope of the trainer's `ExactResume` if it has one, or else the current scope."""
+    owners = (one for one in getattr(trainer, "callbacks", ()) if isinstance(one, HasChecks))
+    return next((owner._checks.warnings for owner in owners), current_scope())
+
+
+def _fallback(plugin: KeepstepIO) -> Fallback:
+    return Fallback(plugin._storage, _is_resumable, _has_lightning_files)
+
+
+def _is_resumable(saved: SavedTree) -> bool:
+    """Return false for a checkpoint that a `Trainer` has saved with `save_weights_only`."""
+    return "loops" not in saved or "lr_schedulers" in saved
+
+
+def _has_lightning_files(folder: str) -> bool:
+    return any(path.is_file() for path in Path(folder).glob("*.ckpt"))

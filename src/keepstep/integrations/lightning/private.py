@@ -1,7 +1,7 @@
 """Every use of a private part of Lightning. `tests/trainers/test_lightning_exact.py` pins them.
 
 Lightning saves in the middle of its loops, and resumes at the next batch. What lay in between is
-lost: a validation, a plateau scheduler's step, the end of the epoch. `go_on` makes up for it.
+lost: a validation, a plateau scheduler's step, the end of the epoch. `continue_fit` makes up for it.
 """
 
 import sys
@@ -13,11 +13,14 @@ from typing import Any
 
 import torch
 
-from keepstep.integrations.lightning.packages import ATTRIBUTE_DICT, module_of, package_of
-from keepstep.integrations.shared import check_hooks, shadowed
+from keepstep.data.trainers import LoaderHooks, TrainerLoop
+from keepstep.integrations.common.hooks import check_hooks, shadowed
+from keepstep.integrations.lightning.packages import attribute_dict, module_of, package_of
 
 _TESTED = "2.6.6"
 _MODULES = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.")
+_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
+_TRAINING_LOOPS = ("_FitLoop", "_TrainingEpochLoop")
 HOOKS = dict.fromkeys(
     (
         "_accelerator_connector.cluster_environment",
@@ -106,7 +109,7 @@ def no_checkpoint(trainer: Any) -> dict[str, Any]:
     return _NoCheckpoint({"pytorch-lightning_version": package_of(type(trainer)).__version__})
 
 
-def make_module(
+def create_module(
     cls: Any, checkpoint: dict[str, Any], strict: bool | None, overrides: dict[str, Any]
 ) -> Any:
     """Make a module from a checkpoint that has been loaded, as Lightning does."""
@@ -114,7 +117,7 @@ def make_module(
     check_hooks(saving, {"_load_state": ("strict",)}, saving.__name__.partition(".")[0], _TESTED)
     checkpoint = saving._pl_migrate_checkpoint(checkpoint)
     # One `Namespace` for all was saved as a dict, and the constructor will ask it for attributes.
-    checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_TYPE, ATTRIBUTE_DICT)
+    checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_TYPE, attribute_dict())
     # They come as one argument, if that is how the constructor took them.
     if checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) not in overrides:
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].update(overrides)
@@ -236,7 +239,7 @@ def stage_of(trainer: Any, *, has_validated: bool) -> Stage:
 
 
 def counters(trainer: Any, stage: Stage) -> dict[str, Any]:
-    """The loops' counters, as `go_on` needs them to carry on from a stage."""
+    """The loops' counters, as `continue_fit` needs them to carry on from a stage."""
     fit = trainer.fit_loop
     epochs, batches = fit.epoch_progress.state_dict(), fit.epoch_loop.batch_progress.state_dict()
     for span in ("total", "current"):
@@ -255,12 +258,12 @@ def counters(trainer: Any, stage: Stage) -> dict[str, Any]:
     }
 
 
-def go_on(
+def continue_fit(
     trainer: Any,
     stage: Stage,
     saved: dict[str, Any],
     loaders: list[Any] | None,
-    take_up: Callable[[], None],
+    restore_rest: Callable[[], None],
 ) -> None:
     """Run in the place of the fit loop: finish what the save came in the middle of, and carry on.
 
@@ -285,7 +288,7 @@ def go_on(
     fit.on_run_start()
     _set_counters(fit, saved)
     fit._last_train_dl_reload_epoch = saved["loaded_in"]
-    take_up()
+    restore_rest()
     if stage is Stage.EPOCH_END:
         _finish_epoch_end(trainer)
     elif stage is not Stage.BETWEEN_EPOCHS:
@@ -336,3 +339,44 @@ def _finish_epoch_end(trainer: Any) -> None:
         shadowed(trainer.lightning_module, on_train_epoch_end=None),
     ):
         fit.on_advance_end()
+
+
+class _LoaderHooks(LoaderHooks):
+    """Finds Lightning's loop in the call stack, since Lightning passes no epoch to a loader.
+
+    These hooks also run without `ExactResume`. `tests/data/test_trainers.py` pins their names.
+    """
+
+    def calling_loop(self, caller: FrameType | None) -> TrainerLoop | None:
+        # The search ends at the first frame outside Lightning, so user code in a hook is no loop.
+        while caller is not None and caller.f_globals.get("__name__", "").startswith(_PACKAGES):
+            loop = caller.f_locals.get("self")
+            kind = type(loop).__name__
+            if kind.endswith("Loop") and (trainer := getattr(loop, "trainer", None)):
+                if kind not in _TRAINING_LOOPS:
+                    return TrainerLoop(is_training=False)
+                fit = trainer.fit_loop
+                _fix_loader_resume(fit, is_fetching_early=kind == "_FitLoop")
+                return TrainerLoop(
+                    is_training=True,
+                    epoch=fit.epoch_progress.current.processed,
+                    batches_done=fit.epoch_loop.batch_progress.current.ready,
+                    has_one_loader=len(fit._combined_loader.flattened) == 1,
+                )
+            caller = caller.f_back
+        return None
+
+
+def _fix_loader_resume(fit: Any, *, is_fetching_early: bool) -> None:
+    """Work around two bugs in the way that Lightning resumes its loaders."""
+    # Lightning saves the loaders' states at the end of an epoch too, but then does not load them.
+    states, fit._combined_loader_states_to_load = fit._combined_loader_states_to_load, []
+    if states:
+        fit._combined_loader._load_state_dicts(states)
+    # The fit loop itself fetches a batch only from a loader of unknown length. After a save on
+    # that loader's last batch, Lightning would skip the next epoch unless it finds the end again.
+    if fit.restarting and is_fetching_early:
+        fit.epoch_loop.batch_progress.is_last_batch = False
+
+
+LOADER_HOOKS = _LoaderHooks()

@@ -1,5 +1,6 @@
 """What each rank has that Lightning's checkpoints lack, as tensors and plain values."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,14 @@ import torch
 from torchmetrics import Metric
 
 from keepstep import RandomState
-from keepstep.expert import OptimizerAdapter, metric_state, registry, set_metric_state
+from keepstep.adapters.torch import supplements
+from keepstep.integrations.common import objects
 from keepstep.integrations.lightning import private
 
 
 def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
     """This rank's state now."""
-    spent = {id(metric) for metric in private.metrics_about_to_reset(trainer)}
+    about_to_reset = {id(metric) for metric in private.metrics_about_to_reset(trainer)}
     metrics = _metrics(trainer.lightning_module).items()
     return {
         "generators": RandomState().state_dict(),
@@ -21,7 +23,9 @@ def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
         "gradients": _gradients(trainer) if _has_unused_gradients(trainer, in_epoch) else {},
         "logs": private.running_logs(trainer),
         "metrics": {
-            name: metric_state(metric) for name, metric in metrics if id(metric) not in spent
+            name: deepcopy(supplements.metric_state(metric))
+            for name, metric in metrics
+            if id(metric) not in about_to_reset
         },
     }
 
@@ -31,7 +35,7 @@ def storable(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"generators": _as_tensors(state["generators"])}
 
 
-def put_back(trainer: Any, state: dict[str, Any]) -> None:
+def restore(trainer: Any, state: dict[str, Any]) -> None:
     """Put back what `capture` gave, but for the loaders."""
     module = trainer.lightning_module
     for name, param in module.named_parameters():
@@ -43,7 +47,7 @@ def put_back(trainer: Any, state: dict[str, Any]) -> None:
             _local(param.grad).copy_(saved)
     for name, metric in _metrics(module).items():
         if name in state["metrics"]:
-            set_metric_state(metric, state["metrics"][name])
+            supplements.load_metric(metric, state["metrics"][name])
     private.set_running_logs(trainer, state["logs"])
     RandomState().load_state_dict(state["generators"])
 
@@ -51,8 +55,8 @@ def put_back(trainer: Any, state: dict[str, Any]) -> None:
 def watch_steps(trainer: Any) -> None:
     """Under manual optimization, only an optimizer's steps tell which gradients have been used."""
     if not trainer.lightning_module.automatic_optimization:
-        for adapter, optimizer in _optimizers(trainer):
-            adapter.watch_steps(optimizer)
+        for optimizer in trainer.optimizers:
+            objects.watch_steps(optimizer)
 
 
 def _as_tensors(tree: Any) -> Any:
@@ -64,12 +68,7 @@ def _as_tensors(tree: Any) -> Any:
 def _has_unused_gradients(trainer: Any, in_epoch: bool) -> bool:
     if trainer.lightning_module.automatic_optimization:
         return in_epoch and private.is_accumulating(trainer)
-    return any(adapter.unused_gradient(one) is not None for adapter, one in _optimizers(trainer))
-
-
-def _optimizers(trainer: Any) -> list[tuple[OptimizerAdapter, Any]]:
-    resolved = (registry.resolve(optimizer, "") for optimizer in trainer.optimizers)
-    return [(adapter, obj) for adapter, obj in resolved if isinstance(adapter, OptimizerAdapter)]
+    return any(map(objects.has_unused_gradients, trainer.optimizers))
 
 
 def _gradients(trainer: Any) -> dict[str, torch.Tensor]:

@@ -1,32 +1,20 @@
 """Checkpoints under `ModelParallelStrategy`, which goes past plugins. All ranks save together."""
 
-from contextlib import closing
 from typing import Any
 
 import keepstep
 from keepstep import Checkpoint
-from keepstep.expert import (
-    ROOT,
-    EntryState,
-    alone,
-    decide,
-    inspect_entry,
-    locate,
-    open_listing,
-    paths,
-)
+from keepstep.integrations.common.storage import Location, Storage
 from keepstep.integrations.lightning import contents, plugin
-
-_OPTIMIZERS = "optimizer_states"
 
 
 class ShardedIO:
     """Stands in for a strategy's methods. The module and its optimizers are restored in place."""
 
     def __init__(self, strategy: Any, io: plugin.KeepstepIO) -> None:
-        self._strategy, self._io, self._options = strategy, io, plugin.options_of(io)
+        self._strategy, self._io, self._storage = strategy, io, Storage(plugin.options_of(io))
 
-    def methods(self) -> dict[str, Any]:
+    def methods(self) -> dict[str, object]:
         """The methods to replace, by name."""
         return {
             # Neither is needed, and the first would gather all weights.
@@ -36,36 +24,38 @@ class ShardedIO:
             "load_checkpoint": self._load,
         }
 
-    def _save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        store, path = locate(self._strategy.broadcast(str(filepath)), self._options)
-        # A `last.ckpt` link must not be written through.
-        decide(
-            self._options, "saving", lambda: store.delete(path) if store.is_alias(path) else None
-        )
+    def _save(
+        self, checkpoint: dict[str, Any], filepath: Location, storage_options: object = None
+    ) -> None:
+        storage = self._storage
+        path = storage.absolute(self._strategy.broadcast(str(filepath)))
+        storage.on_first_rank("saving", lambda: storage.remove_symlink(path))
         rest = {key: value for key, value in checkpoint.items() if key != "state_dict"}
         plugin.save(
-            self._io, path, {contents.MODULE: self._strategy.lightning_module} | rest, self._options
+            self._io,
+            path,
+            {contents.MODULE: self._strategy.lightning_module} | rest,
+            storage.options,
         )
 
-    def _load(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        store, path = locate(self._strategy.broadcast(str(checkpoint_path)), self._options)
-        if inspect_entry(store, path).state is EntryState.UNRELATED:  # One of Lightning's own.
+    def _load(self, checkpoint_path: Location, weights_only: bool | None = None) -> dict[str, Any]:
+        path = self._storage.absolute(self._strategy.broadcast(str(checkpoint_path)))
+        if self._storage.is_unrelated(path):  # Lightning has saved it in its own format.
             return dict(type(self._strategy).load_checkpoint(self._strategy, path, weights_only))
         return plugin.load_latest(self._io, path, self._restore)
 
     def _restore(self, path: str) -> dict[str, Any]:
-        strategy, options = self._strategy, alone(self._options)
+        strategy, local = self._strategy, self._storage.local
         live = {contents.MODULE: strategy.lightning_module}
-        with closing(open_listing(path, options)) as stored:
-            root = stored.graph.node(stored.graph.at(ROOT))
-            keys = [key for key in root.keys or () if isinstance(key, str)] if root else []
-        if _OPTIMIZERS in keys and strategy.optimizers:
-            live[_OPTIMIZERS] = list(strategy.optimizers)
+        with local.open(path) as saved:
+            children = {key: at for key, at in saved.children().items() if isinstance(key, str)}
+        if contents.OPTIMIZERS in children and strategy.optimizers:
+            live[contents.OPTIMIZERS] = list(strategy.optimizers)
         rest = {
-            key: keepstep.load(path, select=paths.spell(key), framework=None, options=options)
-            for key in keys
-            if key not in (contents.MODULE, _OPTIMIZERS)
+            key: keepstep.load(path, select=at, framework=None, options=local.options)
+            for key, at in children.items()
+            if key not in (contents.MODULE, contents.OPTIMIZERS)
         }
         partial = not strategy.lightning_module.strict_loading
-        Checkpoint(**live).restore(path, self._options, partial=partial).close()
+        Checkpoint(**live).restore(path, self._storage.options, partial=partial).close()
         return contents.from_stored(rest)

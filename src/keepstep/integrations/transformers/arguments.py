@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from keepstep import CheckpointManager, UnsupportedError
-from keepstep.expert import Rules, listed
 from keepstep.policies import Saved
+from keepstep.runtime.errors import listed
 
 _SET_BY_TRAINER = {
     "checkpoint": "Add objects to trainer.tracked",
@@ -38,12 +38,12 @@ class Checkpointing:
             {name: value for name, value in keywords.items() if name in of_restore},
         )
 
-    def rules(self, also_live: Sequence[str]) -> Rules:
+    def restore_keywords(self, also_live: Sequence[str]) -> dict[str, Any]:
         """The rules of a restore in which some more paths keep their live values."""
         given = self.for_restore.get("keep_live", ())
         keep_live = [*([given] if isinstance(given, str) else given), *also_live]
-        of_rules = {name: value for name, value in self.for_restore.items() if name != "run_id"}
-        return replace(Rules(**of_rules), keep_live=keep_live)
+        keywords = {name: value for name, value in self.for_restore.items() if name != "run_id"}
+        return keywords | {"keep_live": keep_live}
 
 
 def refuse_unsupported(args: Any) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from keepstep import ContainerAdapter, register_adapter
-from keepstep.expert import ArrayAdapter, attributes_of, has_state_dict, registry, require
-from keepstep.integrations.shared import overrides
+from keepstep.integrations.common import objects
+from keepstep.integrations.common.hooks import overrides
+from keepstep.integrations.common.objects import has_state_dict
+from keepstep.runtime.errors import require
 
 trainer_callback = require("transformers.trainer_callback", "transformers")
 
@@ -38,7 +40,7 @@ class CallbackStates:
             if isinstance(callback, trainer_callback.ExportableState)
         }
 
-    def follow(self, callbacks: Sequence[Any]) -> None:
+    def replace_callbacks(self, callbacks: Sequence[Any]) -> None:
         """Go on with the callbacks that have taken the places of the first ones."""
         self._named |= by_name(callbacks)
 
@@ -124,23 +126,10 @@ def watched(trainer: Any) -> dict[str, Watched]:
         for name, callback in by_name(trainer.callback_handler.callbacks).items()
         if not (isinstance(callback, trainer_callback.ExportableState) or has_state_dict(callback))
         and not type(callback).__module__.startswith("transformers.")
-        and (_can_stop(callback) or _holds_state(callback))
+        and (_can_stop(callback) or objects.holds_training_state(callback))
     }
 
 
 def _can_stop(callback: object) -> bool:
     methods = inspect.getmembers(type(callback), inspect.isfunction)
     return any(_STOPS.intersection(method.__code__.co_names) for _, method in methods)
-
-
-def _holds_state(callback: object) -> bool:
-    held = list(attributes_of(callback).values())
-    for value in list(held):
-        held += value.values() if type(value) is dict else value if type(value) is list else ()
-    adapters = [registry.adapter_for_class(type(value)) for value in held]
-    return any(
-        isinstance(adapter, ArrayAdapter)
-        or getattr(adapter, "kind", "") == "module"
-        or getattr(adapter, "generator", False)
-        for adapter in adapters
-    )

@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, Mirror, SaveReport
-from keepstep.expert import NATIVE, alone, decide, number_of, superseded_checkpoints, warn
+from keepstep import Checkpoint, CheckpointManager, Mirror, SaveReport
+from keepstep.integrations.common.managed_run import ManagedRun
+from keepstep.integrations.common.storage import Storage, step_in_name
 from keepstep.integrations.transformers import stock
 from keepstep.integrations.transformers.arguments import BestSoFar, TotalLimit
 from keepstep.policies import EverySteps, Keep
+from keepstep.runtime.warnings import WarningScope
 
 # The Trainer says when to save, so unless the user has a policy too, the manager has none.
 _NEVER = EverySteps(sys.maxsize)
@@ -37,15 +39,14 @@ class TrainerFolder:
         has_frozen: bool,
         keywords: dict[str, Any],
     ) -> None:
-        self.options: CheckpointOptions | None = keywords.get("options")
+        self.storage = Storage(keywords.get("options"))
         self._saved = -1, ""
         self._on_save = keywords.get("on_save")
         self._limit = TotalLimit(limit := max(total_limit or 0, 0))
-        is_native = self.options is None or self.options.format == NATIVE
         defaults: dict[str, Any] = {
             "directory": directory,
             "when": _NEVER,
-            "incremental": has_frozen and is_native,
+            "incremental": has_frozen and self.storage.writes_native_format,
         }
         own: dict[str, Any] = {
             "checkpoint_name": "checkpoint",
@@ -59,8 +60,9 @@ class TrainerFolder:
             own["mirror"] = replace(mirror, keep=[*_policies(keep), BestSoFar(self._limit)])
         given = {name: value for name, value in keywords.items() if value is not None}
         self.manager = CheckpointManager(checkpoint, **defaults | given | own)
-        names = decide(
-            self.options, "listing a run", lambda: stock.names_in(self.manager.directory)
+        self.run = ManagedRun(self.manager)
+        names = self.storage.on_first_rank(
+            "listing a run", lambda: stock.names_in(self.manager.directory)
         )
         self._stock = [os.path.join(self.manager.directory, name) for name in names]
 
@@ -79,9 +81,9 @@ class TrainerFolder:
         path = self.path_of(step)
         if path in self._stock:
             self._stock.remove(path)
-            decide(self.options, "making room", lambda: _set_aside(path))
+            self.storage.on_first_rank("making room", lambda: _set_aside(path, self.run.warnings))
         earlier = list(self._limit.best_at.items())[-1:]  # That save may still be in flight.
-        self._limit.best_at = dict([*earlier, (step, number_of(best) if best else None)])
+        self._limit.best_at = dict([*earlier, (step, step_in_name(best) if best else None)])
         self._saved = step, self.manager.save(step, metrics=metrics, force=True) or path
 
     def keep_only(self, best: str) -> None:
@@ -93,17 +95,17 @@ class TrainerFolder:
             if stock.is_stock(best):
                 stock.read_checked(best)
             else:
-                with keepstep.load_checkpoint(best, options=alone(self.options)) as reader:
+                with keepstep.load_checkpoint(best, options=self.storage.local.options) as reader:
                     reader.verify()
-            others = set(superseded_checkpoints(self.manager)) - {best}
+            others = set(self.run.deletable_checkpoints()) - {best}
             for path in others:
-                keepstep.delete(path, options=alone(self.options))
-            _remove_remains(others)
+                keepstep.delete(path, options=self.storage.local.options)
+            _remove_leftovers(others)
 
-        decide(self.options, "keeping only the best checkpoint", delete_others)
+        self.storage.on_first_rank("keeping only the best checkpoint", delete_others)
 
     def _after_save(self, report: SaveReport) -> None:
-        _remove_remains(report.deleted)
+        _remove_leftovers(report.deleted)
         if self._on_save is not None:
             self._on_save(report)
 
@@ -112,20 +114,20 @@ def _policies(keep: Iterable[Keep] | Keep | None) -> list[Keep]:
     return [] if keep is None else list(keep) if isinstance(keep, Iterable) else [keep]
 
 
-def _remove_remains(deleted: Iterable[str]) -> None:
+def _remove_leftovers(deleted: Iterable[str]) -> None:
     """Remove what callbacks had put into checkpoints that are gone, as `Trainer` would."""
     for path in filter(stock.is_stock, deleted):
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _set_aside(path: str) -> None:
+def _set_aside(path: str, warnings: WarningScope) -> None:
     """`Trainer` would write over its own checkpoint, but keepstep deletes only its own."""
     aside = os.path.join(os.path.dirname(path), f"replaced-{os.path.basename(path)}")
     while os.path.lexists(aside):
         aside += "_"
     if os.path.lexists(path):
         os.rename(path, aside)
-        warn(
+        warnings.warn(
             "checkpoint-moved",
             f"Trainer had saved {path}, which is now {aside}. Delete it if you do not need it.",
         )

@@ -10,18 +10,18 @@ from typing import Any
 
 import keepstep
 from keepstep import CheckpointManager, KeepstepError, MismatchError, RandomState
-from keepstep.expert import alone, listed, require, warn
 from keepstep.integrations.accelerate.tracking import refuse_unsupported
-from keepstep.integrations.shared import (
-    check_hooks,
-    overrides,
-    resumable,
-    seed_workers_apart,
-    shadowed,
+from keepstep.integrations.common.checks import Checks
+from keepstep.integrations.common.hooks import check_hooks, overrides, shadowed
+from keepstep.integrations.common.loaders import resumable, seed_workers_apart
+from keepstep.integrations.common.storage import (
+    Storage,
 )
 from keepstep.integrations.transformers import arguments, callbacks, stock
-from keepstep.integrations.transformers.progress import Place
-from keepstep.integrations.transformers.run import Run
+from keepstep.integrations.transformers.progress import EpochPosition
+from keepstep.integrations.transformers.train_call import TrainCall
+from keepstep.runtime.errors import listed, require
+from keepstep.runtime.warnings import WarningScope
 
 torch = require("torch", "transformers")
 transformers = require("transformers", "transformers")
@@ -75,27 +75,28 @@ class _Saving(transformers.Trainer):  # type: ignore[misc,name-defined]
         self._keepstep_save(trial)
 
 
-class _Boundaries(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
+class _EpochBoundaries(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
     """Tells the hooks where epochs begin and end, before any other callback hears of it."""
 
     def __init__(self, hooks: "Hooks") -> None:
         self._hooks = hooks
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self._hooks._keepstep_take_up()
+        self._hooks._keepstep_reapply_restore()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._hooks._keepstep_note_place(ended=True)
+        self._hooks._keepstep_record_position(ended=True)
 
 
 class Hooks:
     """The methods of `Trainer` that keepstep replaces."""
 
     checkpointing: arguments.Checkpointing
-    _keepstep_run: Run | None = None
+    _keepstep_run: TrainCall | None = None
     # While `train` runs: what to resume from, and what to close afterwards.
     _keepstep_source: str | bool | None = None
     _keepstep_closing: ExitStack
+    _keepstep_warnings: WarningScope  # For warnings that come before there is a manager.
     _keepstep_resuming = False  # Until the first epoch after a restore runs.
     _keepstep_has_saved = False
 
@@ -119,13 +120,15 @@ class Hooks:
         """`Trainer.train`. When it returns or raises, the last save is durable."""
         arguments.refuse_unsupported(self.args)
         refuse_unsupported(self.accelerator)
+        harmless = self.checkpointing.for_manager.get("harmless")
+        self._keepstep_warnings = Checks(() if harmless is None else harmless).warnings
         self._keepstep_warn_of_overrides()
         self._keepstep_source = resume_from_checkpoint or None
         if self._keepstep_source and self.args.auto_find_batch_size:
             self._keepstep_take_saved_batch_size()
         with ExitStack() as self._keepstep_closing:
-            self.callback_handler.callbacks.insert(0, _Boundaries(self))
-            self._keepstep_closing.callback(self.remove_callback, _Boundaries)
+            self.callback_handler.callbacks.insert(0, _EpochBoundaries(self))
+            self._keepstep_closing.callback(self.remove_callback, _EpochBoundaries)
             return super().train(None, *args, **kwargs)  # type: ignore[misc]
 
     def set_initial_training_values(self: Any, args: Any, dataloader: Any) -> Any:
@@ -149,15 +152,19 @@ class Hooks:
         trial: Any,
     ) -> tuple[int, int]:
         """Prepare all, restore it, and return the epoch and the batch to start at."""
-        stock_way: Any = super()
-        stock_way._init_training_state(
+        parent: Any = super()
+        parent._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial
         )
-        model, loader = stock_way._prepare_for_training(max_steps, self._keepstep_loader, None)
+        model, loader = parent._prepare_for_training(max_steps, self._keepstep_loader, None)
         if self._keepstep_run is not None:  # `auto_find_batch_size` tries more than once.
             self._keepstep_run.manager.close()
-        directory, data = self._get_output_dir(trial=trial), resumable(loader)
-        run = Run(self, data, directory, num_update_steps_per_epoch, self._keepstep_load_stock)
+        directory = self._get_output_dir(trial=trial)
+        with self._keepstep_warnings.active():  # The loader keeps this scope for its own warnings.
+            data = resumable(loader)
+        run = TrainCall(
+            self, data, directory, num_update_steps_per_epoch, self._keepstep_load_stock
+        )
         self._keepstep_run, self._keepstep_prepared = run, (model, data)
         # The workers of an epoch that is left unfinished end with it.
         self._keepstep_closing.callback(lambda: data.set_epoch(data.epoch + 1))
@@ -171,7 +178,7 @@ class Hooks:
             with shadowed(self.state, stateful_callbacks=run.progress.exported):
                 self._load_callback_state()
             self.control = transformers.TrainerControl()
-            run.progress.callbacks.follow(self.callback_handler.callbacks)
+            run.progress.callbacks.replace_callbacks(self.callback_handler.callbacks)
         return run.starting_point()
 
     def _prepare_for_training(self: Any, *_: Any, **__: Any) -> Any:
@@ -182,14 +189,14 @@ class Hooks:
         self._keepstep_steps_in_epoch = asked["steps_in_epoch"]
         is_under_way = self._keepstep_resuming and asked["steps_trained_in_current_epoch"] > 0
         if is_under_way:
-            self._keepstep_take_up()  # Callbacks have heard this epoch begin a second time.
+            self._keepstep_reapply_restore()  # Callbacks have heard this epoch begin a second time.
             asked["resume_from_checkpoint"] = run.manager.directory  # Or no batch is skipped.
             self.control.should_training_stop = run.is_finished()
-            run.progress.place.ended = False
-            if run.progress.place.out_of_batches or run.is_finished():
+            run.progress.position.ended = False
+            if run.progress.position.out_of_batches or run.is_finished():
                 asked["train_dataloader"] = []
         else:
-            run.progress.place = Place(epoch)
+            run.progress.position = EpochPosition(epoch)
             # A bare loader draws a seed here. Doing so too gives the bits that `Trainer` gives.
             torch.empty((), dtype=torch.int64, device="cpu").random_()
         self._keepstep_resuming = False
@@ -202,7 +209,7 @@ class Hooks:
         self._keepstep_has_saved = False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)  # type: ignore[misc]
         manager = self._keepstep_run.manager
-        is_new = not self._keepstep_has_saved and not self._keepstep_run.progress.place.ended
+        is_new = not self._keepstep_has_saved and not self._keepstep_run.progress.position.ended
         if is_new and manager.should_save(self.state.global_step):  # By `when`, or for a signal.
             self._save_checkpoint(model, trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
@@ -230,7 +237,7 @@ class Hooks:
         run, handler = self._keepstep_run, self.callback_handler
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        self._keepstep_note_place(ended=run.progress.place.ended)
+        self._keepstep_record_position(ended=run.progress.position.ended)
         run.progress.unlogged = self._tr_loss.item(), self._globalstep_last_logged
         exporting = [
             c
@@ -248,13 +255,13 @@ class Hooks:
                 self.save_model(folder, _internal_call=True)
                 self._push_from_checkpoint(folder)
 
-    def _keepstep_note_place(self: Any, *, ended: bool) -> None:
-        data, place = self._keepstep_run.data, self._keepstep_run.progress.place
-        has_run_out = data.epoch > place.epoch or data.index >= self._keepstep_steps_in_epoch
-        place.out_of_batches |= has_run_out or self.control.should_epoch_stop
-        place.ended = ended
+    def _keepstep_record_position(self: Any, *, ended: bool) -> None:
+        data, position = self._keepstep_run.data, self._keepstep_run.progress.position
+        has_run_out = data.epoch > position.epoch or data.index >= self._keepstep_steps_in_epoch
+        position.out_of_batches |= has_run_out or self.control.should_epoch_stop
+        position.ended = ended
 
-    def _keepstep_take_up(self: Any) -> None:
+    def _keepstep_reapply_restore(self: Any) -> None:
         """Undo what has happened between the restore and the first epoch, such as an evaluation."""
         if not self._keepstep_resuming:
             return
@@ -264,8 +271,8 @@ class Hooks:
         loss, self._globalstep_last_logged = run.progress.unlogged
         self._tr_loss.fill_(loss)
         self._total_loss_scalar = -loss  # The mean at the end is of this call's steps alone.
-        if run.generators is not None:
-            RandomState().load_state_dict(run.generators)
+        if run.rng_states is not None:
+            RandomState().load_state_dict(run.rng_states)
 
     def _keepstep_load_stock(self: Any, path: str) -> None:
         self._keepstep_load_stock_weights(path)
@@ -277,7 +284,9 @@ class Hooks:
         results: list[Any] = []
         with shadowed(self, _issue_warnings_after_load=results.append):
             self._load_from_checkpoint(path, self.model)
-        lacking = [key for result in results for key in _lacking(self.model, result.missing_keys)]
+        lacking = [
+            key for result in results for key in _really_missing(self.model, result.missing_keys)
+        ]
         if lacking and isinstance(self.model, transformers.PreTrainedModel):
             # Some models' weights have other names on disk, which only this translates.
             loaded, report = type(self.model).from_pretrained(path, output_loading_info=True)
@@ -300,23 +309,27 @@ class Hooks:
             # Whatever is wrong with the checkpoint, the restore will tell of.
             with suppress(KeepstepError):
                 self._train_batch_size = keepstep.load(
-                    path, select="trainer/train_batch_size", rank=0, options=alone(settings)
+                    path,
+                    select="trainer/train_batch_size",
+                    rank=0,
+                    options=Storage(settings).local.options,
                 )
                 return
 
     def _keepstep_warn_of_overrides(self: Any) -> None:
-        cls, harmless = type(self), self.checkpointing.for_manager.get("harmless", ())
-        names = [n for n in _NOT_CALLED if overrides(cls, transformers.Trainer, n)]
-        if names := [name for name in names if name not in harmless]:
-            warn(
-                "bypassed-hook",
+        cls = type(self)
+        self._keepstep_warnings.warn(
+            "bypassed-hook",
+            lambda names: (
                 f"{cls.__name__} overrides {listed(names)}, which keepstep's checkpoints do not go "
                 "through. Put what it saves into trainer.tracked, and then pass "
-                f"checkpointing={{'harmless': {names}}}.",
-            )
+                f"checkpointing={{'harmless': {names}}}."
+            ),
+            paths=[name for name in _NOT_CALLED if overrides(cls, transformers.Trainer, name)],
+        )
 
 
-def _lacking(model: Any, missing: list[str]) -> list[str]:
+def _really_missing(model: Any, missing: list[str]) -> list[str]:
     """Those keys that are neither tied to one that was loaded, nor meant not to be saved."""
     state, left_out = model.state_dict(), getattr(model, "_keys_to_ignore_on_save", None) or ()
     loaded = {tensor.data_ptr() for key, tensor in state.items() if key not in missing}

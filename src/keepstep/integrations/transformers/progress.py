@@ -7,14 +7,14 @@ from typing import Any
 from keepstep.integrations.transformers.callbacks import CallbackStates
 
 # The fields of a `TrainerState` that the run makes. The others follow from the arguments.
-_OF_THE_RUN = (
+_RUN_FIELDS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
 
 
 @dataclass
-class Place:
+class EpochPosition:
     """Where in its epochs a run is.
 
     Attributes:
@@ -41,27 +41,29 @@ class Progress:
 
     def __init__(self, state: Any, callbacks: CallbackStates) -> None:
         self._state, self.callbacks = state, callbacks
-        self.place, self.unlogged = Place(), (0.0, 0)
+        self.position, self.unlogged = EpochPosition(), (0.0, 0)
         self.exported: dict[str, Any] = {}
         self.callback_states: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self._state, name) for name in _OF_THE_RUN} | {
+        return {name: getattr(self._state, name) for name in _RUN_FIELDS} | {
             # As text, since a long run has very many entries.
             "log_history": json.dumps(self._state.log_history, default=str),
             "stateful_callbacks": json.dumps(self._state.stateful_callbacks, default=str),
             "train_batch_size": self._state.train_batch_size,
-            "place": asdict(self.place),
+            "place": asdict(self.position),
             "unlogged": self.unlogged,
             "callbacks": self.callbacks.get(),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for name in _OF_THE_RUN:
+        for name in _RUN_FIELDS:
             setattr(self._state, name, saved.get(name))
         self._state.log_history = json.loads(saved["log_history"])
         self.exported = json.loads(saved["stateful_callbacks"])
-        self.place = Place(*(saved["place"][field.name] for field in fields(Place)))
+        self.position = EpochPosition(
+            *(saved["place"][field.name] for field in fields(EpochPosition))
+        )
         self.unlogged, self.callback_states = saved["unlogged"], saved["callbacks"]
         self.restore_callbacks()
 

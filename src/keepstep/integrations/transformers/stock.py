@@ -9,11 +9,11 @@ import json
 import os
 import re
 import zipfile
-from contextlib import closing
 from typing import Any
 
 from keepstep import CorruptError, NotFoundError
-from keepstep.expert import EntryState, inspect_entry, listed, locate, open_listing
+from keepstep.integrations.common.storage import Storage
+from keepstep.runtime.errors import listed
 
 NAME = re.compile("checkpoint-([0-9]+)")
 STATE = "trainer_state.json"
@@ -34,7 +34,7 @@ def names_in(run: str) -> list[str]:
 
 def is_stock(path: str) -> bool:
     """Whether a folder has files, and no sign of a save of keepstep's."""
-    return os.path.isdir(path) and inspect_entry(*locate(path)).state is EntryState.UNRELATED
+    return os.path.isdir(path) and Storage().is_unrelated(path)
 
 
 def read_checked(folder: str) -> dict[str, Any]:
@@ -73,16 +73,16 @@ def _files(folder: str, pattern: str) -> list[str]:
 def _check_archive(folder: str, path: str) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
-            is_sound = archive.testzip() is None
+            is_intact = archive.testzip() is None
     except zipfile.BadZipFile:
-        is_sound = False
-    if not is_sound:
+        is_intact = False
+    if not is_intact:
         raise _damaged(folder, f"{os.path.basename(path)} is cut short, or fails its checksum")
 
 
 def _check_weights(folder: str) -> None:
     try:
-        with closing(open_listing(folder)) as weights:
+        with Storage().open(folder) as weights:
             weights.check_files()
     except NotFoundError:
         # FSDP's shards and further adapters lie in folders of their own.

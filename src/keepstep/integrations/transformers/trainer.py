@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keepstep.expert import require
 from keepstep.integrations.transformers import arguments, private
+from keepstep.runtime.errors import require
 
 transformers = require("transformers", "transformers")
 

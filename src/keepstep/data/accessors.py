@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keepstep.adapters.python.objects import has_get_state, has_state_dict
-from keepstep.graph.attributes import package_of
+from keepstep.data import private
 
 
-class Keeper:
+class StateAccessor:
     """The `state_dict` of an iterable, or of the dataset inside it.
 
     Attributes:
@@ -21,7 +21,7 @@ class Keeper:
     is_small = True
 
     def __init__(self, holder: Any) -> None:
-        self.holder, self.complete, self.loses = holder, False, ""
+        self.holder, self.is_complete, self.omits = holder, False, ""
 
     def get_state(self) -> Any:
         """The state now."""
@@ -31,40 +31,34 @@ class Keeper:
         """Have the next pass go on from a state."""
         self.holder.load_state_dict(state)
 
-    def forget(self) -> None:
+    def rewind(self) -> None:
         """Have the next pass begin at the beginning, if the keeper does not carry over."""
 
     def iterate(self, iterable: Iterable[Any], epoch: int) -> Iterator[Any]:
         """Begin a pass."""
         return iter(iterable)
 
-    def starts_alike(self, epoch: int) -> bool:
+    def starts_reproducibly(self, epoch: int) -> bool:
         """Whether an epoch is known to begin as it did in the saved run."""
         return not self.carries_over
 
 
-class HuggingFaceKeeper(Keeper):
+class HuggingFaceAccessor(StateAccessor):
     """A stream of `datasets`. Its epochs follow from their number alone."""
 
     carries_over = False
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
-        # Private, and pinned by `tests/data/test_witness.py`.
-        if _shuffles(holder._ex_iterable):
-            self.loses = "the samples in the shuffle buffer"
-        self.complete = not self.loses
+        if private.has_shuffle_buffer(holder):
+            self.omits = "the samples in the shuffle buffer"
+        self.is_complete = not self.omits
 
-    def forget(self) -> None:
+    def rewind(self) -> None:
         self.holder.load_state_dict({})
 
 
-def _shuffles(stage: Any) -> bool:
-    inner = [*getattr(stage, "ex_iterables", ()), getattr(stage, "ex_iterable", None)]
-    return hasattr(stage, "buffer_size") or any(map(_shuffles, filter(None, inner)))
-
-
-class IteratorKeeper(Keeper):
+class IteratorAccessor(StateAccessor):
     """For an iterable whose iterators have the state, as grain's do."""
 
     carries_over = False
@@ -72,48 +66,43 @@ class IteratorKeeper(Keeper):
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
         self.iterator: Any = None
-        self._waiting: Any = None
+        self._pending_state: Any = None
 
     def get_state(self) -> Any:
         return self.iterator.get_state()
 
     def set_state(self, state: Any) -> None:
-        self._waiting = state
+        self._pending_state = state
 
-    def forget(self) -> None:
-        self._waiting = None
+    def rewind(self) -> None:
+        self._pending_state = None
 
     def iterate(self, iterable: Any, epoch: int) -> Iterator[Any]:
         iterator = self.iterator = self.new_iterator(epoch)
-        if (state := self._waiting) is not None:
-            self.forget()
-            self.move(state)
+        if (state := self._pending_state) is not None:
+            self.rewind()
+            self.load_into_iterator(state)
         return iterator
 
     def new_iterator(self, epoch: int) -> Iterator[Any]:
         """An iterator at the start of an epoch."""
         return super().iterate(self.holder, epoch)
 
-    def move(self, state: Any) -> None:
+    def load_into_iterator(self, state: Any) -> None:
         """Put a state into `iterator`."""
         self.iterator.set_state(state)
 
 
-def is_hugging_face_stream(dataset: object) -> bool:
-    """Whether it is an `IterableDataset` of `datasets`."""
-    return package_of(type(dataset)) == "datasets" and hasattr(dataset, "_ex_iterable")
-
-
-def keeper_for(iterable: Any) -> Keeper | None:
+def accessor_for(iterable: Any) -> StateAccessor | None:
     """The keeper of an iterable's own state, if it has any."""
-    if is_hugging_face_stream(iterable):
-        return HuggingFaceKeeper(iterable)
+    if private.is_hugging_face_stream(iterable):
+        return HuggingFaceAccessor(iterable)
     if has_state_dict(iterable):
-        return Keeper(iterable)
+        return StateAccessor(iterable)
     if _is_grain(iterable):
-        keeper = IteratorKeeper(iterable)
-        keeper.complete = True
-        return keeper
+        accessor = IteratorAccessor(iterable)
+        accessor.is_complete = True
+        return accessor
     return None
 
 

@@ -7,35 +7,36 @@ from typing import Any
 
 from keepstep.adapters.torch import private
 from keepstep.data import seeding
-from keepstep.data.keepers import Keeper, is_hugging_face_stream, keeper_for
-from keepstep.data.replay import Feed
+from keepstep.data.accessors import StateAccessor, accessor_for
+from keepstep.data.private import is_hugging_face_stream
+from keepstep.data.replay import ResumeStrategy
 
 
-class TorchdataKeeper(Keeper):
+class TorchdataAccessor(StateAccessor):
     """A `StatefulDataLoader` over a stream, which is as complete as its dataset's state is."""
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
-        self._inner = keeper_for(holder.dataset)
+        self._inner = accessor_for(holder.dataset)
         if self._inner is not None:
             # It does not restore the global generators of its workers.
-            self.complete = self._inner.complete and not holder.num_workers
-            self.loses = self._inner.loses
+            self.is_complete = self._inner.is_complete and not holder.num_workers
+            self.omits = self._inner.omits
         # Workers that start anew have copies of the dataset, and leave it as it is.
         keeps_dataset = not holder.num_workers or holder.persistent_workers
         self.carries_over = bool(self._inner and self._inner.carries_over and keeps_dataset)
 
-    def forget(self) -> None:
+    def rewind(self) -> None:
         if not self.holder.persistent_workers:
             self.holder.load_state_dict({})
         if self._inner is not None:
-            self._inner.forget()
+            self._inner.rewind()
 
-    def starts_alike(self, epoch: int) -> bool:
+    def starts_reproducibly(self, epoch: int) -> bool:
         return is_hugging_face_stream(self.holder.dataset)
 
 
-class Starter:
+class StreamPassSetup:
     """The `starting` of a feed over a loader of a stream.
 
     It does not hold the feed: workers that are left to the cycle collector take seconds to end.
@@ -47,7 +48,7 @@ class Starter:
         self._late: list[Any] | None = None
 
     @contextmanager
-    def __call__(self, feed: Feed) -> Iterator[None]:
+    def __call__(self, strategy: ResumeStrategy) -> Iterator[None]:
         loader, collate = self._loader, self._loader.collate_fn
         if loader.persistent_workers and is_hugging_face_stream(loader.dataset):
             # Such a stream keeps nothing in its workers, and only new ones can be seeded.
@@ -55,20 +56,20 @@ class Starter:
         if collate is not self._collate:
             self._collate, self._late = collate, None
         if not loader.num_workers:  # A worker makes its generators anew in each pass.
-            loader.collate_fn = partial(self._collate_seeded, feed)
+            loader.collate_fn = partial(self._collate_seeded, strategy)
         try:
             yield
         finally:
             loader.collate_fn = collate
 
-    def _collate_seeded(self, feed: Feed, samples: Any) -> Any:
+    def _collate_seeded(self, strategy: ResumeStrategy, samples: Any) -> Any:
         if self._late is None:
-            known = seeding.own_generators(self._collate)
+            known = seeding.held_rngs(self._collate)
             batch = self._collate(samples)
-            self._late = seeding.without(seeding.own_generators(self._collate), known)
+            self._late = seeding.without(seeding.held_rngs(self._collate), known)
             if not self._late:
                 return batch
         if not self._late:
             return self._collate(samples)
-        with seeding.Seeded(feed.seeds, ("collate", feed.position), self._late):
+        with seeding.Seeded(strategy.seeds, ("collate", strategy.seed_position), self._late):
             return self._collate(samples)

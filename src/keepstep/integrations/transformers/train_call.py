@@ -3,35 +3,22 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from keepstep import Checkpoint, NotFoundError, RandomState, RestoreStatus, ResumableLoader
-from keepstep.expert import (
-    alone,
-    decide,
-    has_checkpoints,
-    inspect_entry,
-    locate,
-    number_of,
-    open_listing,
-    reach_step,
-    restore_into,
-    resume_with,
-    samplers_of,
-    scan,
-    series_of,
-    warn,
-)
-from keepstep.integrations.shared import loads_at_random
+from keepstep.data.samplers import samplers_of
+from keepstep.integrations.common.loaders import loads_at_random
+from keepstep.integrations.common.managed_run import keeps_live
+from keepstep.integrations.common.storage import Storage, step_in_name
 from keepstep.integrations.transformers import callbacks, stock
 from keepstep.integrations.transformers.folder import TrainerFolder
-from keepstep.integrations.transformers.progress import Place, Progress
+from keepstep.integrations.transformers.progress import EpochPosition, Progress
 
 # What `save_only_model` leaves out.
-_OF_TRAINING = ("optimizer", "scheduler", "scaler", "rng", "data")
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng", "data")
 # Samplers whose order follows from the number of the epoch, or that have none of their own.
 _REPEATABLE = {
     *("SeedableRandomSampler", "SequentialSampler", "BatchRebalanceSampler"),
@@ -39,7 +26,7 @@ _REPEATABLE = {
 }
 
 
-class Run:
+class TrainCall:
     """The checkpoints of one call to `train`.
 
     Args:
@@ -63,7 +50,7 @@ class Run:
     ) -> None:
         self._trainer, self.data, self._steps_per_epoch = trainer, data, steps_per_epoch
         self._load_stock, self._saved_step = load_stock, -1
-        self.generators: dict[str, Any] | None = None
+        self.rng_states: dict[str, Any] | None = None
         all_callbacks = list(trainer.callback_handler.callbacks)
         self.progress = Progress(trainer.state, callbacks.CallbackStates(all_callbacks))
         self._checkpoint = Checkpoint(**self._objects())
@@ -75,11 +62,12 @@ class Run:
             not all(weight.requires_grad for weight in trainer.model.parameters()),
             trainer.checkpointing.for_manager,
         )
-        self.manager = self.folder.manager
+        self.manager, self._managed = self.folder.manager, self.folder.run
+        self._storage, self._warnings = self.folder.storage, self._managed.warnings
 
     def resume(self, source: str | bool) -> str | None:
         """Restore a checkpoint, or with `True` the newest. Returns its path, if there is one."""
-        is_newest = source is True or locate(str(source))[1] == self.manager.directory
+        is_newest = source is True or Storage().absolute(str(source)) == self.manager.directory
         path = self._resume_newest() if is_newest else self._resume_from(str(source))
         if path is not None:
             self._saved_step = self._trainer.state.global_step if is_newest else -1
@@ -95,26 +83,26 @@ class Run:
 
     def starting_point(self) -> tuple[int, int]:
         """After a restore, the epoch to go on in and how many of its batches to pass over."""
-        args, place = self._trainer.args, self.progress.place
+        args, position = self._trainer.args, self.progress.position
         accumulated = args.gradient_accumulation_steps
-        if self.is_finished() and (place.ended or args.ignore_data_skip):
+        if self.is_finished() and (position.ended or args.ignore_data_skip):
             return self._trainer.state.num_train_epochs, 0
-        if place.out_of_batches and (place.ended or args.ignore_data_skip):
-            return place.epoch + 1, 0
-        if place.out_of_batches or self.is_finished():  # Only the epoch's end is left to call.
-            return place.epoch, self._steps_per_epoch * accumulated
-        return place.epoch, self.data.index // accumulated * accumulated
+        if position.out_of_batches and (position.ended or args.ignore_data_skip):
+            return position.epoch + 1, 0
+        if position.out_of_batches or self.is_finished():  # Only the epoch's end is left to call.
+            return position.epoch, self._steps_per_epoch * accumulated
+        return position.epoch, self.data.index // accumulated * accumulated
 
     def start_saving(self) -> None:
         """From here on, the checkpoint has what is to be saved, not what may be restored."""
-        for name in _OF_TRAINING if self._trainer.args.save_only_model else ():
+        for name in _TRAINING_STATE if self._trainer.args.save_only_model else ():
             vars(self._checkpoint).pop(name, None)
         self._checkpoint.watched = self._watched
 
     def save(self) -> None:
         """Save the step that the trainer is at."""
         state = self._trainer.state
-        best_step = number_of(state.best_model_checkpoint or "")
+        best_step = step_in_name(state.best_model_checkpoint or "")
         if state.best_global_step in {state.global_step, self._saved_step} - {best_step}:
             state.best_model_checkpoint = self.folder.path_of(state.best_global_step)
         self._saved_step = state.global_step
@@ -125,9 +113,9 @@ class Run:
 
     def load_weights(self, path: str) -> None:
         """Restore the model alone."""
-        with self._in_any_place(path) as found:
+        with self._in_own_run(path) as found:
             Checkpoint(model=self._trainer.model).restore(
-                found or path, self.folder.options
+                found or path, self._storage.options
             ).close()
 
     def find_best(self, folder: str) -> None:
@@ -135,34 +123,32 @@ class Run:
         state = self._trainer.state
         if (recorded := state.best_model_checkpoint) is None:
             return
-        with self._in_any_place(recorded) as found:
+        with self._in_own_run(recorded) as found:
             if found is not None:
                 state.best_model_checkpoint = str(found)
                 return
-        store, beside = locate(
-            os.path.join(folder, os.path.basename(recorded)), self.folder.options
-        )
+        beside = self._storage.absolute(os.path.join(folder, os.path.basename(recorded)))
 
         def find() -> str | None:
             # keepstep's checkpoints in the run folder that were not found above are another run's.
-            paths = [p for p in (beside, recorded) if store.exists(p)]
+            paths = [p for p in (beside, recorded) if self._storage.exists(p)]
             own_folder = self.manager.directory
             return next(
                 (p for p in paths if os.path.dirname(p) != own_folder or stock.is_stock(p)), None
             )
 
-        state.best_model_checkpoint = decide(self.folder.options, "finding the best", find)
+        state.best_model_checkpoint = self._storage.on_first_rank("finding the best", find)
         if state.best_model_checkpoint is None:
-            warn(
+            self._warnings.warn(
                 "best-checkpoint-missing",
                 f"The run's best checkpoint, {recorded}, is gone. Until an evaluation beats it "
                 "there is no best model to load at the end. Put it back if you have it.",
             )
 
-    def _in_any_place(self, path: str) -> AbstractContextManager[str | None]:
+    def _in_own_run(self, path: str) -> AbstractContextManager[str | None]:
         """The run's own checkpoint of that step. It may be in a mirror, or under another name."""
-        step = number_of(os.path.basename(path))
-        return nullcontext() if step is None else reach_step(self.manager, step)
+        step = step_in_name(os.path.basename(path))
+        return nullcontext() if step is None else self._managed.path_of_step(step)
 
     def _objects(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -183,17 +169,16 @@ class Run:
     def _resume_newest(self) -> str | None:
         # FSDP's shards are in no format that a manager lists.
         unlisted = self.folder.stock_checkpoints()
-        if unlisted and not has_checkpoints(self.manager):
+        if unlisted and not self._managed.has_checkpoints():
             return self._resume_from(unlisted[-1])
         run_id = self._trainer.checkpointing.for_restore.get("run_id")
-        return resume_with(self.manager, self._restore, run_id)
+        return self._managed.resume(self._restore, run_id)
 
     def _resume_from(self, source: str) -> str:
-        store, path = locate(source, self.folder.options)
-        if not (inspect_entry(store, path).is_checkpoint or os.path.isfile(path)):
-            # A run folder stands for its latest checkpoint, whatever model lies beside that.
-            latest = scan(store, path, lambda name: series_of(name) == "checkpoint").latest()
-            path = path if latest is None else latest.path
+        path = self._storage.absolute(source)
+        if not (self._storage.is_checkpoint(path) or os.path.isfile(path)):
+            # A run folder means its latest checkpoint, even if it also holds a saved model.
+            path = self._storage.latest_in(path, "checkpoint") or path
         self.manager.restore_status = self._restore(path)
         return path
 
@@ -202,23 +187,23 @@ class Run:
             self._restore_stock(path)
             return RestoreStatus(self._checkpoint, None)
         args = self._trainer.args
-        has_only_weights = decide(
-            self.folder.options, "opening", lambda: self._lacks_training(path)
+        has_only_weights = self._storage.on_first_rank(
+            "opening", lambda: self._is_weights_only(path)
         )
         live = [
-            name for name in _OF_TRAINING if has_only_weights and name in vars(self._checkpoint)
+            name for name in _TRAINING_STATE if has_only_weights and name in vars(self._checkpoint)
         ]
         live += ["data"] if args.ignore_data_skip and not has_only_weights else []
-        rules = self._trainer.checkpointing.rules(live)
-        status = restore_into(self._checkpoint, path, rules, self.folder.options, resuming=True)
+        keywords = self._trainer.checkpointing.restore_keywords(live)
+        status = self._managed.restore(path, keywords, self._storage.options)
         self._trainer.tracked.update(
             {n: getattr(self._checkpoint, n) for n in self._trainer.tracked}
         )
         if has_only_weights:
-            self._go_on_from_weights(path)
+            self._continue_from_weights(path)
         else:
-            self.generators = RandomState().state_dict()
-            if rules.kept.covering("optimizer/param_groups/0/lr"):
+            self.rng_states = RandomState().state_dict()
+            if keeps_live(keywords, "optimizer/param_groups/0/lr"):
                 self._follow_schedule()
         return status
 
@@ -230,10 +215,9 @@ class Run:
             for group, base, factor in zip(*parts, strict=True):
                 group["lr"] = base * factor(schedule.last_epoch)
 
-    def _lacks_training(self, path: str) -> bool:
-        with closing(open_listing(path, alone(self.folder.options))) as stored:
-            has_trainer = stored.graph.route("trainer") is not None
-            has_optimizer = stored.graph.route("optimizer") is not None
+    def _is_weights_only(self, path: str) -> bool:
+        with self._storage.local.open(path) as saved:
+            has_trainer, has_optimizer = "trainer" in saved, "optimizer" in saved
         if not has_trainer:
             raise NotFoundError(
                 f"{path} is not a checkpoint of a Trainer, so no run can be resumed from it. To "
@@ -248,24 +232,24 @@ class Run:
         epoch = saved["global_step"] // self._steps_per_epoch
         # A save by steps comes before the end of its epoch is called.
         before_end = bool(epoch) and not steps and args.save_strategy == "steps"
-        place = Place(epoch - before_end, out_of_batches=before_end)
+        position = EpochPosition(epoch - before_end, out_of_batches=before_end)
         exported = saved.get("stateful_callbacks") or {}
         self.progress.load_state_dict(
             saved
             | {
                 "log_history": json.dumps(saved["log_history"]),
                 "stateful_callbacks": json.dumps(exported),
-                "place": vars(place),
+                "place": vars(position),
                 "unlogged": (0.0, saved["global_step"]),
                 "callbacks": callbacks.exported_attributes(exported),
             }
         )
         if stock.has_only_weights(path):
-            self._go_on_from_weights(path)
+            self._continue_from_weights(path)
             return
-        self.generators = RandomState().state_dict()
+        self.rng_states = RandomState().state_dict()
         if loads_at_random(self.data):
-            warn(
+            self._warnings.warn(
                 "state-not-saved",
                 f"Trainer did not save the seeds for loading data in {path}, so this run augments "
                 "its samples with other draws than it would have. Later checkpoints have them.",
@@ -273,20 +257,20 @@ class Run:
         self._skip_trained_batches()
         samplers = {type(sampler).__name__ for sampler in samplers_of(self.data.iterable)}
         if self.data.index and samplers - _REPEATABLE:
-            warn(
+            self._warnings.warn(
                 "state-not-saved",
                 f"Trainer did not save the order of the samples in {path}, so the rest of this "
                 "epoch may repeat or miss some. Checkpoints from now on have it.",
             )
         if self._trainer.tracked:
-            warn(
+            self._warnings.warn(
                 "state-not-saved",
                 f"Trainer did not save {', '.join(self._trainer.tracked)} in {path}.",
             )
 
-    def _go_on_from_weights(self, path: str) -> None:
+    def _continue_from_weights(self, path: str) -> None:
         self._skip_trained_batches()
-        warn(
+        self._warnings.warn(
             "state-not-saved",
             f"{path} was saved with save_only_model, so this run goes on with a new optimizer, "
             "scheduler and generators, and is not exact. Turn that off for runs that may resume.",
@@ -294,7 +278,7 @@ class Run:
 
     def _skip_trained_batches(self) -> None:
         trainer = self._trainer
-        self.data.set_epoch(self.progress.place.epoch)
-        if not (self.progress.place.out_of_batches or trainer.args.ignore_data_skip):
+        self.data.set_epoch(self.progress.position.epoch)
+        if not (self.progress.position.out_of_batches or trainer.args.ignore_data_skip):
             steps = trainer.state.global_step % self._steps_per_epoch
             self.data.skip(steps * trainer.args.gradient_accumulation_steps)

@@ -52,7 +52,7 @@ _OPERATORS = frozenset(
 
 
 @dataclass
-class Vetter:
+class ConfigValidator:
     """Refuses a config that names anything but Keras's own parts and the user's."""
 
     package: Any
@@ -82,7 +82,7 @@ class Vetter:
             raise self._refusal("a lambda, which is code", "Put it into a layer class of your own")
         if name == "function":
             self._check_function(item, str(inner))
-        elif self._users(item.get("registered_name") or name):
+        elif self._is_users_object(item.get("registered_name") or name):
             item["registered_name"] = item.get("registered_name") or name
         elif name in _PROGRAMS or not self._is_keras_class(str(item.get("module") or ""), name):
             raise self._refusal(f"the class {name!r}", "Pass it in custom_objects")
@@ -103,13 +103,13 @@ class Vetter:
         elif isinstance(inner_keys.get("vocabulary"), str):
             raise self._refusal("a vocabulary file", "Give the layer its vocabulary as a list")
 
-    def _users(self, name: str) -> bool:
+    def _is_users_object(self, name: str) -> bool:
         return self.package.saving.get_registered_object(name, self.custom) is not None
 
     def _check_function(self, item: dict[str, Any], name: str) -> None:
-        if self._users(name):
+        if self._is_users_object(name):
             return
-        if self._users(short := name.rpartition(">")[2]):
+        if self._is_users_object(short := name.rpartition(">")[2]):
             item["config"] = short
             return
         for namespace in _FUNCTIONS:

@@ -1,4 +1,4 @@
-"""Shielding the workers of a `DataLoader` that does not fork them. See `data/shielding.py`."""
+"""Shielding the workers of a `DataLoader` that does not fork them. See `data/worker_signals.py`."""
 
 import multiprocessing
 import os
@@ -10,49 +10,49 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from keepstep.data import shielding
+from keepstep.data import worker_signals
 from keepstep.runtime import patching
 
 
-class _Init:
+class _ProtectingInit:
     """A `worker_init_fn` that has the worker follow its parent, and then calls the user's."""
 
-    def __init__(self, own: Callable[[int], None] | None) -> None:
-        self._own, self._parent = own, os.getpid()
-        self.signals = shielding.shielded_signals()
+    def __init__(self, user_init: Callable[[int], None] | None) -> None:
+        self._user_init, self._parent = user_init, os.getpid()
+        self.signals = worker_signals.preemption_signals()
 
     def __call__(self, worker: int) -> None:
-        shielding.follow_parent(self._parent, self.signals)
-        if self._own is not None:
-            self._own(worker)
+        worker_signals.exit_with_parent(self._parent, self.signals)
+        if self._user_init is not None:
+            self._user_init(worker)
 
 
 @contextmanager
-def spawns_shielded(iterable: object) -> Iterator[None]:
+def protect_spawned_workers(iterable: object) -> Iterator[None]:
     """A block in which a loader, or any loader that an iterable wraps, may start its workers."""
-    with _shielded(iterable), patching.patched(patching.Patch(DataLoader, "__iter__", _start)):
+    with _protected(iterable), patching.patched(patching.Patch(DataLoader, "__iter__", _start)):
         yield
 
 
 def _start(original: Callable[[object], object], loader: object) -> object:
-    with _shielded(loader):
+    with _protected(loader):
         return original(loader)
 
 
 @contextmanager
-def _shielded(loader: Any) -> Iterator[None]:
-    spawns = shielding.AVAILABLE and _start_method(loader) == "spawn"
-    if not spawns or isinstance(loader.worker_init_fn, _Init):
+def _protected(loader: Any) -> Iterator[None]:
+    spawns = worker_signals.AVAILABLE and _start_method(loader) == "spawn"
+    if not spawns or isinstance(loader.worker_init_fn, _ProtectingInit):
         yield
         return
     resource_tracker.ensure_running()  # Starting it would unblock the signals again.
-    own, init = loader.worker_init_fn, _Init(loader.worker_init_fn)
+    user_init, init = loader.worker_init_fn, _ProtectingInit(loader.worker_init_fn)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, init.signals)  # A new process inherits it.
     try:
         loader.worker_init_fn = init
         yield
     finally:
-        loader.worker_init_fn = own
+        loader.worker_init_fn = user_init
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

@@ -4,12 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from keepstep import UnsupportedError
-from keepstep.expert import alone, warn
-from keepstep.integrations.lightning import fallback, plugin, private
+from keepstep.integrations.common.hooks import shadowed
+from keepstep.integrations.common.loaders import resumable, seed_workers_apart
+from keepstep.integrations.lightning import plugin, private
 from keepstep.integrations.lightning.packages import package_of
 from keepstep.integrations.lightning.plugin import KeepstepIO
 from keepstep.integrations.lightning.sharded import ShardedIO
-from keepstep.integrations.shared import resumable, seed_workers_apart, shadowed
+from keepstep.runtime.warnings import WarningScope
 
 
 def take_over_strategy(trainer: Any) -> None:
@@ -31,29 +32,30 @@ def move_before_savers(trainer: Any, callback: object) -> None:
     trainer.callbacks = [*others[:place], callback, *others[place:]]
 
 
-def wrapping_loaders(trainer: Any) -> AbstractContextManager[None]:
+def wrapping_loaders(trainer: Any, warnings: WarningScope) -> AbstractContextManager[None]:
     """A block in which training loaders are wrapped, after Lightning has shared them out."""
     process = trainer.strategy.process_dataloader
 
     def wrap(loader: Any) -> Any:
         if trainer.training:
-            return resumable(process(loader))
+            processed = process(loader)
+            with warnings.active():  # The loader keeps this scope for its own warnings.
+                return resumable(processed)
         seed_workers_apart(loader)
         return process(loader)
 
     return shadowed(trainer.strategy, process_dataloader=wrap)
 
 
-def finding_last(trainer: Any) -> AbstractContextManager[None]:
+def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager[None]:
     """A block in which `ckpt_path="last"` finds a run that was killed before its `last.ckpt`."""
-    if private.found_no_last() and (io := _plugin_of(trainer)):
-        options = alone(plugin.options_of(io))
-        if path := fallback.newest(plugin.checkpoint_folders(trainer), options):
-            warn(
-                "last-checkpoint-missing",
-                f"Resuming from {path}, since there is no last.ckpt beside it.",
-            )
-            return private.resuming_from(trainer, path)
+    io = _plugin_of(trainer) if private.found_no_last() else None
+    if io and (path := plugin.newest_checkpoint(io, trainer)):
+        warnings.warn(
+            "last-checkpoint-missing",
+            f"Resuming from {path}, since there is no last.ckpt beside it.",
+        )
+        return private.resuming_from(trainer, path)
     return nullcontext()
 
 

@@ -21,7 +21,7 @@ _WINDOWS, _WINDOW_BYTES = 4, 1024
 _CORNER = 8
 
 
-class Mark(NamedTuple):
+class DataPosition(NamedTuple):
     """How far an epoch has come.
 
     Attributes:

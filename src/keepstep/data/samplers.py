@@ -1,33 +1,10 @@
 """The parts of a data pipeline that feeds act on: its samplers, its epoch and its workers."""
 
-import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from typing import Any
 
-from keepstep.data import shielding
 
-
-@contextmanager
-def starting_workers(iterable: object) -> Iterator[None]:
-    """A block in which an iterable may start workers, which are then to outlast a preemption."""
-    with forking_workers(), ExitStack() as stack:
-        if sys.modules.get("torch") is not None:
-            workers = import_module("keepstep.data.torch.workers")
-            stack.enter_context(workers.spawns_shielded(iterable))
-        yield
-
-
-@contextmanager
-def forking_workers() -> Iterator[None]:
-    """The part of `starting_workers` that is cheap enough for every batch."""
-    with shielding.telling_of_exposed(), shielding.forks_shielded():
-        yield
-
-
-def announce_epoch(epoch: int, iterable: Any) -> None:
+def set_epoch_on_all(epoch: int, iterable: Any) -> None:
     """Call `set_epoch` on an iterable, and on its samplers and its dataset, where they have it."""
     parts = {id(part): part for part in (iterable, *samplers_of(iterable))}
     dataset = getattr(iterable, "dataset", None)

@@ -24,7 +24,7 @@ class Batches:
 
     def __post_init__(self) -> None:
         lengths: set[int] = set()
-        _each(lambda array: lengths.add(len(array)), self.data)
+        _map_arrays(lambda array: lengths.add(len(array)), self.data)
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError(f"The arrays need one length, above 0, and have {sorted(lengths)}.")
         if self.batch_size < 1:
@@ -42,7 +42,7 @@ class Batches:
             self._order = epoch, order
         # Sorted, which is faster from a memory map, and which HDF5 insists on.
         rows = np.sort(order[index * self.batch_size :][: self.batch_size])
-        batch = _each(lambda array: np.asarray(array[rows]), self.data)
+        batch = _map_arrays(lambda array: np.asarray(array[rows]), self.data)
         if self.augment is None:
             return batch
         return self.augment(batch, np.random.default_rng([self.seed, epoch, index + 1]))
@@ -58,15 +58,16 @@ class Batches:
             return tf.TensorSpec((None, *array.shape[1:]), array.dtype)
 
         return tf.data.Dataset.from_generator(
-            lambda: map(self.__getitem__, itertools.count()), output_signature=_each(spec, self[0])
+            lambda: map(self.__getitem__, itertools.count()),
+            output_signature=_map_arrays(spec, self[0]),
         )
 
 
-def _each(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: _each(function, item) for key, item in tree.items()}
+        return {key: _map_arrays(function, item) for key, item in tree.items()}
     if isinstance(tree, list | tuple):
-        return tuple(_each(function, item) for item in tree)
+        return tuple(_map_arrays(function, item) for item in tree)
     return function(tree)
 
 
@@ -75,7 +76,7 @@ def first_inputs(dataset: Any) -> Any:
     if dataset is None or hasattr(dataset, "__next__"):
         return None
     if isinstance(dataset, tuple | dict) or hasattr(dataset, "shape"):
-        batch = _each(lambda array: array[:1], dataset)
+        batch = _map_arrays(lambda array: array[:1], dataset)
     else:
         batch = next(iter(dataset), None) if hasattr(dataset, "__iter__") else dataset[0]
     return batch[0] if isinstance(batch, tuple | list) else batch

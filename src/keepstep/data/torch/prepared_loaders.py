@@ -8,11 +8,11 @@ import sys
 from contextlib import closing
 from typing import Any
 
-from keepstep.data import parts
-from keepstep.data.replay import Batches, Feed
+from keepstep.data import samplers
+from keepstep.data.replay import Batches, ResumeStrategy
 
 
-class _Source:
+class _InnerLoaderProxy:
     """Stands for the loader inside accelerate's. It has no `state_dict`, so none is asked for."""
 
     def __init__(self, loader: Any, batches: Batches) -> None:
@@ -26,20 +26,20 @@ class _Source:
         return len(self._loader)
 
 
-class ThroughAccelerate:
-    """The `deliver` of a feed over the loader inside a `DataLoaderShard`."""
+class AccelerateWrapper:
+    """The `wrap_batches` of a feed over the loader inside a `DataLoaderShard`."""
 
     def __init__(self, prepared: Any) -> None:
         self._prepared = prepared
         self._shared_seeds: dict[str, int] | None = None
 
-    def __call__(self, feed: Feed, batches: Batches, start: int) -> Batches:
-        self._share_seeds(feed)
+    def __call__(self, strategy: ResumeStrategy, batches: Batches, start: int) -> Batches:
+        self._share_seeds(strategy)
         prepared = self._prepared
         # A copy, since the user's own has to stay usable. `copy.copy` would make another class.
         copy = object.__new__(type(prepared))
-        vars(copy).update(vars(prepared), iteration=feed.epoch, skip_batches=0)
-        copy.base_dataloader = _Source(prepared.base_dataloader, batches)
+        vars(copy).update(vars(prepared), iteration=strategy.epoch, skip_batches=0)
+        copy.base_dataloader = _InnerLoaderProxy(prepared.base_dataloader, batches)
         if start:  # Ranks meet to level their generators, which they do only as an epoch begins.
             copy.rng_types = None
         with closing(batches):
@@ -52,22 +52,24 @@ class ThroughAccelerate:
                 if any(one is copy for one in copy.gradient_state.dataloader_references):
                     copy.end()
 
-    def _share_seeds(self, feed: Feed) -> None:
+    def _share_seeds(self, strategy: ResumeStrategy) -> None:
         """All ranks cut their batches from one order, so they need the first rank's seeds."""
-        shares = (getattr(one, "num_processes", 1) for one in parts.samplers_of(feed.iterable))
-        if feed.seeds is not self._shared_seeds and max(shares, default=1) > 1:
+        shares = (
+            getattr(one, "num_processes", 1) for one in samplers.samplers_of(strategy.iterable)
+        )
+        if strategy.seeds is not self._shared_seeds and max(shares, default=1) > 1:
             broadcast = sys.modules["accelerate.utils"].broadcast_object_list
-            feed.seeds = self._shared_seeds = broadcast([feed.seeds])[0]
+            strategy.seeds = self._shared_seeds = broadcast([strategy.seeds])[0]
 
 
-class ThroughFabric:
-    """The `deliver` of a feed over the loader inside Fabric's."""
+class FabricWrapper:
+    """The `wrap_batches` of a feed over the loader inside Fabric's."""
 
     def __init__(self, prepared: Any) -> None:
         self._device, self._package = prepared.device, type(prepared).__module__.rpartition(".")[0]
 
-    def __call__(self, feed: Feed, batches: Batches, start: int) -> Batches:
-        move = sys.modules[f"{self._package}.utilities"].move_data_to_device
+    def __call__(self, strategy: ResumeStrategy, batches: Batches, start: int) -> Batches:
+        to_device = sys.modules[f"{self._package}.utilities"].move_data_to_device
         with closing(batches):
             for batch in batches:
-                yield batch if self._device is None else move(batch, self._device)
+                yield batch if self._device is None else to_device(batch, self._device)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from keepstep import CheckpointOptions, UnsupportedError
-from keepstep.expert import Location, alone, locate
+from keepstep.integrations.common.storage import Location, Storage
 from keepstep.integrations.lightning import hyperparameters, plugin, private
 from keepstep.integrations.lightning.packages import package_of
 
@@ -17,10 +17,10 @@ def load_from_checkpoint(
     cls: type[Module],
     path: Location,
     *,
-    map_location: Any = None,
+    map_location: object = None,
     strict: bool | None = None,
     checkpoint_options: CheckpointOptions | None = None,
-    **overrides: Any,
+    **overrides: object,
 ) -> Module:
     """Make a module, or a data module, with a checkpoint's hyperparameters and state.
 
@@ -52,22 +52,26 @@ def load_from_checkpoint(
         (16, 0.0)
     """
     package_of(cls)
-    options, key = alone(checkpoint_options), cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
-    path = locate(path, options)[1]  # An error must not show a URL's token.
+    storage, key = Storage(checkpoint_options).local, cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
+    path = storage.absolute(path)  # An error must not show a URL's token.
     checkpoint = plugin.load_latest(
-        plugin.KeepstepIO(options), path, lambda at: plugin.load(at, map_location, options, cls)
+        plugin.KeepstepIO(storage.options),
+        path,
+        lambda at: plugin.load(at, map_location, storage, cls),
     )
     saved = checkpoint.setdefault(key, {})
     if isinstance(saved, dict):
-        _refuse_lost(cls, path, {name: saved[name] for name in saved.keys() - overrides.keys()})
-    module: Any = private.make_module(cls, checkpoint, strict, overrides)
+        _refuse_not_loaded(
+            cls, path, {name: saved[name] for name in saved.keys() - overrides.keys()}
+        )
+    module: Any = private.create_module(cls, checkpoint, strict, overrides)
     tensors = (value for value in checkpoint["state_dict"].values() if torch.is_tensor(value))
     if isinstance(module, torch.nn.Module) and (first := next(tensors, None)) is not None:
         module.to(first.device)
     return module  # type: ignore[no-any-return]
 
 
-def _refuse_lost(cls: type, path: Location, saved: dict[str, Any]) -> None:
+def _refuse_not_loaded(cls: type, path: Location, saved: dict[str, Any]) -> None:
     parameters = inspect.signature(cls).parameters
     takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
     lost = {

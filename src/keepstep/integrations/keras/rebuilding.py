@@ -3,7 +3,6 @@
 import importlib
 import json
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 from keepstep import (
@@ -14,8 +13,8 @@ from keepstep import (
     UnsupportedError,
     list_objects,
 )
-from keepstep.expert import ROOT, Info, Location, NodeRef, SavedGraph, alone, open_listing
-from keepstep.integrations.keras.vetting import Vetter
+from keepstep.integrations.common.storage import Location, SavedInfo, SavedTree, Storage
+from keepstep.integrations.keras.config_validation import ConfigValidator
 
 _PACKAGES = ("keras", "tf_keras")
 
@@ -49,11 +48,11 @@ def load_model(
         >>> load_model(keepstep.Checkpoint(model=model).write("runs/final")).count_params()
         4
     """
-    with closing(open_listing(path, options)) as stored:
+    storage = Storage(options)
+    with storage.open(path) as saved:
         if select is not None:
-            stored.find(select)
-        where, info = _find(stored.graph, stored.path, select)
-        source, graph = stored.path, stored.graph
+            saved.require(select)
+    source, (where, info) = saved.location, _find_model(saved, select)
     if "config" not in info:
         raise UnsupportedError(
             f"The model in {source} was saved without a config: {info.get('no_config')}. Build "
@@ -66,39 +65,38 @@ def load_model(
         )
     except ValueError as error:
         raise CorruptError(f"The model's config in {source} is not JSON: {error}.") from None
-    Vetter(package, custom, source).check(config)
+    ConfigValidator(package, custom, source).check(config)
     try:
         model = package.saving.deserialize_keras_object(config, custom, safe_mode=True)
     except (TypeError, ValueError) as error:
         if not isinstance(error, KeepstepError):
             error.add_note(f"keepstep was rebuilding the model in {source!r} from its config.")
         raise
-    if _enable_lora(model, graph, where, source) and getattr(model, "optimizer", None):
+    if _enable_lora(model, saved, where) and getattr(model, "optimizer", None):
         with package.utils.custom_object_scope(custom):  # The optimizer has other weights now.
             model.compile_from_config(config["compile_config"])
     # What is beside the model is not wanted. Its own pending values still reach it.
     rename = {"": where} if where else None
-    status = Checkpoint(model).restore(source, rename=rename, options=alone(options))
+    status = Checkpoint(model).restore(source, rename=rename, options=storage.local.options)
     _check_complete(model, status.expect_partial().pending, where, source)
     return model
 
 
-def _enable_lora(model: Any, graph: SavedGraph, where: str, source: str) -> bool:
+def _enable_lora(model: Any, saved: SavedTree, where: str) -> bool:
     """Enable LoRA where the checkpoint has it and the config does not, and say if any was."""
     changed = False
     for path, layer in list_objects(model).items():
         if not hasattr(layer, "enable_lora") or getattr(layer, "lora_enabled", True):
             continue
-        route = graph.route(f"{where}/{path}".strip("/"))
-        node = graph.node(graph.at(route[-1])) if route else None
-        if node is None or not any(str(key).startswith("lora_") for key in node.keys or ()):
+        saved_path = f"{where}/{path}".strip("/")
+        if not any(str(key).startswith("lora_") for key in saved.children(saved_path)):
             continue
         try:
-            rank, alpha = json.loads(str((node.info or {})["lora"]))
+            rank, alpha = json.loads(str(saved.info(saved_path)["lora"]))
             layer.enable_lora(rank, lora_alpha=alpha)
         except (KeyError, TypeError, ValueError) as error:
             raise UnsupportedError(
-                f"The model in {source} has LoRA at {path}, which cannot be enabled from its "
+                f"The model in {saved.location} has LoRA at {path}, which cannot be enabled from its "
                 "config. Build the model yourself, enable LoRA, and restore it with a Checkpoint."
             ) from error
         changed = True
@@ -125,19 +123,12 @@ def _ellipsis(item: dict[str, Any]) -> Any:
     return ... if item == {"class_name": "__ellipsis__"} else item
 
 
-def _find(graph: SavedGraph, source: str, select: str | None) -> tuple[str, Info]:
+def _find_model(saved: SavedTree, select: str | None) -> tuple[str, SavedInfo]:
     """The path and the facts of the outermost model, or of the selected one."""
-    route = graph.route(select or "") or [ROOT]
-
-    def is_model(ref: NodeRef) -> bool:
-        return (graph.nodes[ref.index].info or {}).get("package") in _PACKAGES
-
-    models: dict[int, str] = {}
-    for path, entry in graph.walk(graph.at(route[-1]), select or "", lambda r: not is_model(r)):
-        if type(entry) is NodeRef:
-            models.setdefault(entry.index, path)
-    found = {path: graph.nodes[index].info or {} for index, path in models.items()}
+    found = saved.outermost(select or "", lambda info: info.get("package") in _PACKAGES)
     if len(found) != 1:
         remedy = f"Pass select= with one of {sorted(found)}" if found else "Use keepstep.load"
-        raise UnsupportedError(f"{source} holds {len(found) or 'no'} Keras models. {remedy}.")
+        raise UnsupportedError(
+            f"{saved.location} holds {len(found) or 'no'} Keras models. {remedy}."
+        )
     return found.popitem()

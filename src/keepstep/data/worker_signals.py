@@ -12,16 +12,17 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from keepstep.runtime.process import at_fork
-from keepstep.runtime.warnings import warn
+from keepstep.runtime.warnings import WarningScope
 
 # It takes a call that says who has sent a signal.
 AVAILABLE = sys.platform == "linux"
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class _Starting(threading.local):
@@ -36,7 +37,7 @@ class _Starting(threading.local):
 _starting = _Starting()
 
 
-def shielded_signals() -> frozenset[int]:
+def preemption_signals() -> frozenset[int]:
     """The usual warnings of a preemption, and any others that this process has chosen to catch."""
     others = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
     defaults = (signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler, None)
@@ -45,17 +46,31 @@ def shielded_signals() -> frozenset[int]:
 
 
 @contextmanager
-def forks_shielded() -> Iterator[None]:
-    """A block in which each process that this thread forks is shielded."""
-    was, _starting.workers = _starting.workers, True
-    try:
+def starting_workers(iterable: object, warnings: WarningScope) -> Iterator[None]:
+    """Protect the workers that `iterable` forks or spawns in this block."""
+    with forking_workers(warnings), ExitStack() as stack:
+        if sys.modules.get("torch") is not None:
+            spawned = import_module("keepstep.data.torch.spawned_workers")
+            stack.enter_context(spawned.protect_spawned_workers(iterable))
         yield
-    finally:
-        _starting.workers = was
 
 
 @contextmanager
-def telling_of_exposed() -> Iterator[None]:
+def forking_workers(warnings: WarningScope) -> Iterator[None]:
+    """Protect the processes that this thread forks in this block.
+
+    This is the part of `starting_workers` that is cheap enough to run for every batch.
+    """
+    with _warn_of_unprotected_workers(warnings):
+        was, _starting.workers = _starting.workers, True
+        try:
+            yield
+        finally:
+            _starting.workers = was
+
+
+@contextmanager
+def _warn_of_unprotected_workers(warnings: WarningScope) -> Iterator[None]:
     """A block after which there is a warning if it has started workers that are not shielded."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or not callable(signal.getsignal(signal.SIGTERM)):
@@ -63,8 +78,8 @@ def telling_of_exposed() -> Iterator[None]:
         return
     before = multiprocessing.active_children()
     yield
-    if any(_is_exposed(p.pid) for p in multiprocessing.active_children() if p not in before):
-        warn(
+    if any(_is_unprotected(p.pid) for p in multiprocessing.active_children() if p not in before):
+        warnings.warn(
             "workers-exposed",
             "A SIGTERM to the whole process group would end this loader's workers before the "
             "step is saved. On Linux, start them by forking, as with a DataLoader's "
@@ -73,7 +88,7 @@ def telling_of_exposed() -> Iterator[None]:
         )
 
 
-def _is_exposed(process: int) -> bool:
+def _is_unprotected(process: int) -> bool:
     if not AVAILABLE:
         return True
     try:
@@ -84,12 +99,12 @@ def _is_exposed(process: int) -> bool:
     return not any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
 
 
-def follow_parent(parent: int, signals: frozenset[int]) -> None:
+def exit_with_parent(parent: int, signals: frozenset[int]) -> None:
     """In a worker that has blocked the signals, start the thread that ends it."""
 
     def watch() -> None:
         while os.getppid() == parent:
-            sent = signal.sigtimedwait(signals, _LOOK_SECONDS)
+            sent = signal.sigtimedwait(signals, _POLL_SECONDS)
             if sent is not None and (sent.si_signo, sent.si_pid) == (signal.SIGTERM, parent):
                 break
         os._exit(0)  # As PyTorch's own handler does, so that the parent sees no failure.
@@ -99,7 +114,7 @@ def follow_parent(parent: int, signals: frozenset[int]) -> None:
 
 def _before_fork() -> None:
     if _starting.workers:
-        _starting.signals, _starting.parent = shielded_signals(), os.getpid()
+        _starting.signals, _starting.parent = preemption_signals(), os.getpid()
         _starting.mask = set(signal.pthread_sigmask(signal.SIG_BLOCK, _starting.signals))
 
 
@@ -112,7 +127,7 @@ def _in_parent() -> None:
 def _in_child() -> None:
     if _starting.mask is not None:
         _starting.mask = None
-        follow_parent(_starting.parent, _starting.signals)
+        exit_with_parent(_starting.parent, _starting.signals)
 
 
 if AVAILABLE:

@@ -1,0 +1,20 @@
+"""Every use of the private API of Hugging Face `datasets`. The tests in `tests/data/` pin it."""
+
+from typing import Any
+
+from keepstep.graph.attributes import package_of
+
+
+def is_hugging_face_stream(dataset: object) -> bool:
+    """Return whether `dataset` is a `datasets.IterableDataset`."""
+    return package_of(type(dataset)) == "datasets" and hasattr(dataset, "_ex_iterable")
+
+
+def has_shuffle_buffer(dataset: Any) -> bool:
+    """Return whether any stage of a `datasets.IterableDataset` shuffles through a buffer."""
+    return _shuffles(dataset._ex_iterable)
+
+
+def _shuffles(stage: object) -> bool:
+    inner = [*getattr(stage, "ex_iterables", ()), getattr(stage, "ex_iterable", None)]
+    return hasattr(stage, "buffer_size") or any(map(_shuffles, filter(None, inner)))

@@ -1,0 +1,15 @@
+"""The one interface between keepstep's internals and the trainer integrations.
+
+Beyond this package, an integration imports only the public names, `keepstep.runtime` and
+keepstep's packages for its own framework. import-linter enforces that. The interface is not public.
+
+| Module | What a trainer needs |
+|---|---|
+| `storage` | Finding checkpoints, and inspecting one without loading it: `Storage`, `SavedTree` |
+| `managed_run` | Resuming and pruning a run that a `CheckpointManager` owns: `ManagedRun` |
+| `named_run` | A run whose checkpoints the trainer names and deletes: `NamedRun`, `Fallback` |
+| `checks` | `harmless=`, and warnings about state that no checkpoint holds: `Checks` |
+| `objects` | What keepstep's adapters know about a live object |
+| `loaders` | Making PyTorch's data loaders resumable |
+| `hooks` | Checking and temporarily overriding a trainer's methods |
+"""

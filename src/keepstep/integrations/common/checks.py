@@ -1,0 +1,78 @@
+"""Warnings for trainers: applying `harmless=`, and finding state that no checkpoint holds."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from keepstep import Checkpoint, UnsupportedError, list_objects
+from keepstep.checkpoint.checkpoint import saves_of
+from keepstep.checks.audit import Audit
+from keepstep.graph.capture import Capture
+from keepstep.manifest.patterns import PathPatterns as PathPatterns
+from keepstep.manifest.patterns import Patterns
+from keepstep.runtime.warnings import DeferredWarning, WarningScope, current_scope
+
+# Takes all the objects that a checkpoint tracks, and returns warnings about what is missing.
+SaveCheck = Callable[[Iterable[object]], list[DeferredWarning]]
+
+
+class Checks:
+    """The warning scope and the untracked-state check of a trainer that has no manager.
+
+    Args:
+        harmless: Warning codes and path patterns not to warn about, as for a manager.
+
+    Attributes:
+        warnings: The scope through which the trainer issues its warnings.
+    """
+
+    def __init__(self, harmless: PathPatterns = ()) -> None:
+        self._harmless = Patterns(harmless, "harmless")
+        self.warnings = WarningScope(self._harmless)
+        self._audit: Audit | None = None
+
+    def fresh(self) -> "Checks":
+        """Return checks with the same `harmless=` that have not seen or reported anything."""
+        return Checks(self._harmless.texts)
+
+    def untracked_state(self, root: object) -> list[str]:
+        """Return the paths of the unsaved attributes under `root` that changed since the last call.
+
+        Each attribute is returned only once, and harmless ones are left out.
+        """
+        audit = self._audit = self._audit or Audit(self._harmless)
+        capture = Capture()
+        with suppress(UnsupportedError):  # The save itself reports a value that it cannot store.
+            capture.walk(root)
+            audit.look_at_all(capture)
+        return [attribute.path for attribute in audit.take()]
+
+
+def check_each_save(checkpoint: Checkpoint, check: SaveCheck) -> None:
+    """Run `check` now and at each save of `checkpoint`, and issue the warnings that it returns.
+
+    `once` counts for the lifetime of the checkpoint, whichever manager saves it. A code that the
+    saving manager has in its `harmless=` is dropped.
+    """
+    inspector = _SaveInspector(check)
+    inspector.issue(check(list_objects(checkpoint).values()))
+    saves_of(checkpoint).inspectors.append(inspector)
+
+
+class _SaveInspector:
+    """Runs a `SaveCheck` on the objects that a save has captured, and warns later in the save."""
+
+    def __init__(self, check: SaveCheck) -> None:
+        self._check, self._warnings = check, current_scope().fresh()
+        self._found: list[DeferredWarning] = []
+
+    def look(self, capture: Capture) -> None:
+        self._found = self._check(holder.obj for holder in capture.holders)
+
+    def tell(self) -> None:
+        found, self._found = self._found, []
+        self.issue(found)
+
+    def issue(self, warnings: list[DeferredWarning]) -> None:
+        for one in warnings:
+            if not current_scope().is_harmless(one.code):
+                self._warnings.warn(one.code, one.message, paths=one.paths, once=one.once)

@@ -1,0 +1,53 @@
+"""Making the PyTorch data loaders of a trainer resumable. PyTorch is imported only when needed."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from keepstep import RandomState, ResumableLoader
+from keepstep.data.position import fingerprint
+
+Batch = TypeVar("Batch")
+
+
+def resumable(loader: Iterable[Batch]) -> ResumableLoader[Batch]:
+    """Wrap a loader, unless it is wrapped. The global generators stay as they are."""
+    if isinstance(loader, ResumableLoader):
+        return loader
+    rngs = RandomState()
+    before = rngs.state_dict()
+    wrapped = ResumableLoader(loader)
+    rngs.load_state_dict(before)
+    return wrapped
+
+
+def seed_workers_apart(loader: Any) -> None:
+    """Give a loader with persistent workers a generator of its own, unless it has one.
+
+    It would draw from PyTorch's in its first pass alone, which a resumed run makes once more.
+    """
+    import torch
+
+    inner = getattr(loader, "base_dataloader", loader)
+    if getattr(inner, "persistent_workers", False) and inner.generator is None:
+        inner.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+
+def loads_at_random(loader: Any) -> bool:
+    """Whether a loader's first batch differs between two tries. No global generator moves."""
+    import torch
+
+    rngs, batches = RandomState(), loader.batch_sampler
+    before = rngs.state_dict()
+    try:
+        probe = torch.utils.data.DataLoader(
+            loader.dataset,
+            None if batches is None else getattr(batches, "batch_size", None) or 1,
+            collate_fn=loader.collate_fn,
+            num_workers=min(loader.num_workers, 1),  # A dataset may open files only in a worker.
+            worker_init_fn=loader.worker_init_fn,
+        )
+        return fingerprint(next(iter(probe), None)) != fingerprint(next(iter(probe), None))
+    except Exception:  # A dataset may take only its own sampler's keys. That must not stop a run.
+        return False
+    finally:
+        rngs.load_state_dict(before)

@@ -1,0 +1,77 @@
+"""A run that a `CheckpointManager` owns, while a trainer decides what to restore and to keep."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from keepstep import CheckpointManager, CheckpointOptions, RestoreStatus
+from keepstep.catalog import lineage
+from keepstep.checkpoint.checkpoint import restore_into
+from keepstep.match.rules import Rules
+from keepstep.run.retention import step_of
+from keepstep.runtime.warnings import WarningScope
+
+
+class ManagedRun:
+    """What a trainer needs from a manager beyond the manager's public methods."""
+
+    def __init__(self, manager: CheckpointManager) -> None:
+        self._manager, self._state = manager, manager._run
+
+    @property
+    def warnings(self) -> WarningScope:
+        """The manager's warning scope, which applies its `harmless=`."""
+        return self._state.warnings
+
+    def has_checkpoints(self) -> bool:
+        """Return whether the run folder or its mirror has a checkpoint. All ranks must call it."""
+        return bool(self._state.tiers.scan().checkpoints)
+
+    def resume(self, restore: Callable[[str], RestoreStatus], run_id: str | None) -> str | None:
+        """Do what `restore_or_initialize` does, with the trainer's own way to restore.
+
+        Args:
+            restore: Restores the checkpoint at a path. If that checkpoint is damaged, it must
+                raise `CorruptError` and change nothing, and it is then called with an older one.
+            run_id: The run to resume, if several share the folder.
+        """
+        with self.warnings.active():
+            return self._manager._resume(restore, run_id)
+
+    def restore(
+        self, path: str, keywords: Mapping[str, Any], options: CheckpointOptions | None
+    ) -> RestoreStatus:
+        """Restore one checkpoint as a resume does, with the `keywords` of `Checkpoint.restore`."""
+        checkpoint, rules = self._manager.checkpoint, Rules(**keywords)
+        with self.warnings.active():
+            return restore_into(checkpoint, path, rules, options, resuming=True)
+
+    @contextmanager
+    def path_of_step(self, step: int) -> Iterator[str | None]:
+        """Yield the path of this run's checkpoint of `step`, or `None`. All ranks must call it.
+
+        The checkpoint may be in the mirror, or have an alternative name. It can be restored from
+        that path inside the block.
+        """
+        run = self._state
+        own = run.scan(afresh=False).own
+        found = [e for e in own if step_of(e) == step and lineage.supersedes(run.lineage, e)]
+        with run.tiers.reach(found[-1]) if found else nullcontext() as path:
+            yield path
+
+    def deletable_checkpoints(self) -> list[str]:
+        """Return the local checkpoints that this run has superseded. Only rank 0 may call it.
+
+        Symlinks, and checkpoints that a policy has pinned, are left out.
+        """
+        own, entries = self._state.lineage, self._state.tiers.local.listing().own
+        return [e.path for e in entries if lineage.supersedes(own, e) and not (e.pins or e.alias)]
+
+    def watch_settings(self, root: object) -> None:
+        """Record the settings under `root`, so that saves warn if one changes and is not saved."""
+        self._manager._audit.settings.record(root)
+
+
+def keeps_live(keywords: Mapping[str, Any], path: str) -> bool:
+    """Return whether a restore with these `keywords` leaves the live value at `path` unchanged."""
+    return bool(Rules(**keywords).kept.covering(path))

@@ -1,0 +1,74 @@
+"""What keepstep's adapters know about a trainer's live objects."""
+
+from collections.abc import Mapping
+
+from keepstep.adapters.python.objects import has_state_dict as has_state_dict
+from keepstep.graph import helpers, registry
+from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
+from keepstep.graph.attributes import attributes_of
+from keepstep.graph.digest import digest
+from keepstep.graph.registry import class_name as class_name
+
+
+def identity(obj: object) -> int:
+    """Return an id that `obj` shares with its wrappers, such as `DistributedDataParallel`."""
+    return id(registry.resolve(obj, "")[1] if registry.knows(type(obj)) else obj)
+
+
+def differ(first: object, second: object) -> bool:
+    """Return whether saves of two objects would differ in any bit."""
+    return digest(first) != digest(second)
+
+
+def holds_training_state(obj: object) -> bool:
+    """Return whether `obj` holds an array, a module or an RNG, directly or in a list or dict."""
+    held = list(attributes_of(obj).values())
+    for value in list(held):
+        held += value.values() if type(value) is dict else value if type(value) is list else ()
+    adapters = [registry.adapter_for_class(type(value)) for value in held]
+    return any(
+        isinstance(adapter, ArrayAdapter)
+        or getattr(adapter, "kind", "") == "module"
+        or getattr(adapter, "generator", False)
+        for adapter in adapters
+    )
+
+
+def watch_steps(optimizer: object) -> None:
+    """Start to record which gradients the optimizer's steps use, for `has_unused_gradients`."""
+    adapter, resolved = registry.resolve(optimizer, "")
+    if isinstance(adapter, OptimizerAdapter):
+        adapter.watch_steps(resolved)
+
+
+def has_unused_gradients(optimizer: object) -> bool:
+    """Return whether one of the optimizer's parameters has a gradient that no step has used."""
+    adapter, resolved = registry.resolve(optimizer, "")
+    return isinstance(adapter, OptimizerAdapter) and adapter.unused_gradient(resolved) is not None
+
+
+class HelperObjects:
+    """Takes apart and rebuilds helper objects, such as the projector in GaLore's optimizer state.
+
+    No module is imported because a checkpoint names it. So a helper can be rebuilt only if its
+    class belongs with an optimizer class that the program has already imported.
+
+    Args:
+        owner_base: The base class of the objects that hold the helpers.
+    """
+
+    def __init__(self, owner_base: type) -> None:
+        self._classes = helpers.HelperClasses(registry.subclasses(owner_base))
+
+    def attributes(self, obj: object) -> Mapping[str, object] | None:
+        """Return the attributes of `obj` if it is a helper that can be rebuilt, or else `None`."""
+        is_helper = helpers.is_candidate(obj) and self._classes.allows(type(obj))
+        return attributes_of(obj) if is_helper else None
+
+    def rebuild(self, name: str, attributes: Mapping[str, object]) -> object | None:
+        """Create a helper whose class has this `class_name`. Return `None` if none is known."""
+        if (cls := self._classes.find(name)) is None:
+            return None
+        helper: object = helpers.ADAPTER.create(None, cls, {}, {})
+        helpers.ADAPTER.update(helper, dict(attributes.items()))
+        return helper
