@@ -1,4 +1,4 @@
-"""Where an iterable keeps its own state, and whether that state is known to be complete."""
+"""State accessors, which read and write the resume state that an iterable keeps for itself."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,43 +8,45 @@ from keepstep.data import private
 
 
 class StateAccessor:
-    """The `state_dict` of an iterable, or of the dataset inside it.
+    """Accesses the `state_dict` of an iterable, or of the dataset inside a loader.
 
     Attributes:
-        complete: Whether the state is known to lead to exactly the next batch.
-        loses: What it is known to leave out, if anything.
+        holder: The object that has the state.
+        is_complete: Whether loading the state is known to lead to exactly the next batch.
+        omits: A description of what the state is known to leave out, or an empty string.
     """
 
-    # Whether one epoch goes on from the state in which the last has left it.
+    # Whether each epoch continues from the state that the previous epoch has left behind.
     carries_over = True
-    # Whether the state is saved also when it is not going to be used, to leave users the choice.
+    # Whether the state is cheap enough to save even if the resume will replay the epoch. Saving it
+    # lets the user switch to `resume="state"` at the restart.
     is_small = True
 
     def __init__(self, holder: Any) -> None:
         self.holder, self.is_complete, self.omits = holder, False, ""
 
-    def get_state(self) -> Any:
-        """The state now."""
+    def get_state(self) -> object:
+        """Return the current state."""
         return self.holder.state_dict()
 
-    def set_state(self, state: Any) -> None:
-        """Have the next pass go on from a state."""
+    def set_state(self, state: object) -> None:
+        """Make the next pass over the iterable continue from `state`."""
         self.holder.load_state_dict(state)
 
     def rewind(self) -> None:
-        """Have the next pass begin at the beginning, if the keeper does not carry over."""
+        """Make the next pass start at the beginning. Called only if `carries_over` is false."""
 
-    def iterate(self, iterable: Iterable[Any], epoch: int) -> Iterator[Any]:
-        """Begin a pass."""
+    def iterate(self, iterable: Iterable[object], epoch: int) -> Iterator[object]:
+        """Return an iterator for a pass over `iterable` in `epoch`."""
         return iter(iterable)
 
     def starts_reproducibly(self, epoch: int) -> bool:
-        """Whether an epoch is known to begin as it did in the saved run."""
+        """Return whether `epoch` is known to start as it did in the run that was saved."""
         return not self.carries_over
 
 
 class HuggingFaceAccessor(StateAccessor):
-    """A stream of `datasets`. Its epochs follow from their number alone."""
+    """Accesses a `datasets.IterableDataset`, whose order depends only on the epoch's number."""
 
     carries_over = False
 
@@ -59,42 +61,42 @@ class HuggingFaceAccessor(StateAccessor):
 
 
 class IteratorAccessor(StateAccessor):
-    """For an iterable whose iterators have the state, as grain's do."""
+    """Accesses an iterable whose iterators hold the state, as grain's do."""
 
     carries_over = False
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
         self.iterator: Any = None
-        self._pending_state: Any = None
+        self._pending_state: object = None
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         return self.iterator.get_state()
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: object) -> None:
         self._pending_state = state
 
     def rewind(self) -> None:
         self._pending_state = None
 
-    def iterate(self, iterable: Any, epoch: int) -> Iterator[Any]:
+    def iterate(self, iterable: Iterable[object], epoch: int) -> Iterator[object]:
         iterator = self.iterator = self.new_iterator(epoch)
         if (state := self._pending_state) is not None:
             self.rewind()
             self.load_into_iterator(state)
         return iterator
 
-    def new_iterator(self, epoch: int) -> Iterator[Any]:
-        """An iterator at the start of an epoch."""
+    def new_iterator(self, epoch: int) -> Iterator[object]:
+        """Return an iterator that is at the start of `epoch`."""
         return super().iterate(self.holder, epoch)
 
-    def load_into_iterator(self, state: Any) -> None:
-        """Put a state into `iterator`."""
+    def load_into_iterator(self, state: object) -> None:
+        """Load `state` into the current iterator."""
         self.iterator.set_state(state)
 
 
-def accessor_for(iterable: Any) -> StateAccessor | None:
-    """The keeper of an iterable's own state, if it has any."""
+def accessor_for(iterable: object) -> StateAccessor | None:
+    """Return an accessor for the state of `iterable`, or `None` if it has no state."""
     if private.is_hugging_face_stream(iterable):
         return HuggingFaceAccessor(iterable)
     if has_state_dict(iterable):

@@ -1,4 +1,4 @@
-"""The position in the data, as one object to track."""
+"""`ResumableLoader`, which makes the position in the data one object that a checkpoint tracks."""
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
@@ -21,25 +21,26 @@ _OWN_ATTRIBUTES = ("iterable", "epoch", "index")
 
 
 class ResumableLoader(Generic[Batch]):
-    """Wraps a data loader, or any iterable, so that an epoch can go on where it stopped.
+    """Wraps a data loader, or any iterable, so that an epoch can resume where it stopped.
 
-    Each `for` loop over it gives the rest of the current epoch. Shuffling and augmentation are
-    seeded from the epoch and the batch's index, so they differ from the bare loader's, and they
-    leave the global generators alone. It checks its way back, and warns if that has led elsewhere.
-    Other attributes, such as `dataset` and `batch_size`, are those of what it wraps.
+    Each `for` loop over the wrapper yields the rest of the current epoch. Shuffling and
+    augmentation are seeded from the epoch and the batch's index. They therefore differ from those
+    of the unwrapped loader, and they do not change the global RNG state. After a restore, the
+    wrapper checks that it has reached the saved position, and warns if it has not. Other
+    attributes, such as `dataset` and `batch_size`, are forwarded to the wrapped iterable.
 
     Args:
-        iterable: What to wrap. If accelerate or Fabric prepares it, wrap the prepared one.
-        resume: `"auto"` takes the fastest way that is known to be exact. `"state"` takes the
+        iterable: The iterable to wrap. If accelerate or Fabric prepares it, wrap the prepared one.
+        resume: `"auto"` uses the fastest method that is known to be exact. `"state"` loads the
             iterable's own state, and `"replay"` loads the epoch's earlier batches again.
 
     Attributes:
-        iterable: What it wraps.
+        iterable: The wrapped iterable.
         epoch: The number of the current epoch, from 0.
-        index: How many batches of this epoch have been handed out or skipped.
+        index: How many batches of this epoch have been yielded or skipped.
 
     Raises:
-        ValueError: `resume` is none of the three.
+        ValueError: `resume` is not one of those three values.
 
     Examples:
         >>> ckpt = keepstep.Checkpoint(data=keepstep.ResumableLoader("abcde"))
@@ -73,11 +74,11 @@ class ResumableLoader(Generic[Batch]):
         self._strategy = self._chosen = chosen[0]
         self._strategy.seeds = self._strategy.draw_base_seeds()
         self._batches: Generator[Batch, None, None] | None = None
-        self._skipped = 0  # In this epoch.
+        self._skipped = 0  # How many batches of this epoch `skip` has skipped.
         self._has_checked_duplicates = False
 
     def __len__(self) -> int:
-        """The number of batches in a whole epoch."""
+        """Return the number of batches in a whole epoch."""
         return len(cast("list[Batch]", self.iterable))
 
     def __repr__(self) -> str:
@@ -97,7 +98,7 @@ class ResumableLoader(Generic[Batch]):
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or name in _OWN_ATTRIBUTES or hasattr(type(self), name)
         if not is_own and name in getattr(vars(self).get("iterable"), "__dict__", ()):
-            # A `DataLoader` refuses some, which a program may still note on its wrapper.
+            # A `DataLoader` refuses to change some attributes. Those are set on the wrapper.
             with suppress(ValueError):
                 setattr(self.iterable, name, value)
                 return
@@ -107,7 +108,7 @@ class ResumableLoader(Generic[Batch]):
         loop = trainers.calling_loop()
         if loop is not None and not self._follow_trainer(loop):
             return
-        # The epoch's iterator outlives a loop that breaks, so that the next one can go on.
+        # The epoch's iterator is kept after a `break`, so that the next loop can continue it.
         while True:
             strategy = self._aligned_strategy()
             if self._batches is None:
@@ -131,7 +132,7 @@ class ResumableLoader(Generic[Batch]):
                 yield batch
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
-        """Go to the start of an epoch. In the current one, the position stays as it is.
+        """Go to the start of `epoch`. If that is the current epoch, the position does not change.
 
         Examples:
             >>> loader = keepstep.ResumableLoader("abc")
@@ -145,9 +146,9 @@ class ResumableLoader(Generic[Batch]):
             self._go_to(number)
 
     def skip(self, n: SupportsIndex) -> None:
-        """Pass over the next `n` batches, also past the end of the epoch. A save remembers that.
+        """Skip the next `n` batches, even past the end of the epoch. A save records the skip.
 
-        A map-style `DataLoader` does not load them.
+        A map-style `DataLoader` does not load the skipped batches.
 
         Examples:
             >>> loader = keepstep.ResumableLoader("abcde")
@@ -162,7 +163,7 @@ class ResumableLoader(Generic[Batch]):
         self.index, self._skipped = self.index + left, self._skipped + left
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, the seeds from which all batches follow, and what to check them by."""
+        """Return the position, the seeds that determine all batches, and hashes to check them."""
         if self._strategy.epoch != self.epoch:
             self._aligned_strategy()
         state = {"epoch": self.epoch, "index": self.index, "skipped": self._skipped}
@@ -171,8 +172,8 @@ class ResumableLoader(Generic[Batch]):
         return state | {"resumes_by": self._strategy.method} | self._strategy.get_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go to a position. A loop that is under way goes on from there."""
-        # An epoch can be finished only by the feed that began it, since each has its own order.
+        """Go to a saved position. A loop that is already running continues from there."""
+        # Each strategy orders the data differently, so the one that began an epoch must finish it.
         fitting = [
             strategy for strategy in self._strategies if strategy.method == state.get("resumes_by")
         ]
@@ -191,7 +192,7 @@ class ResumableLoader(Generic[Batch]):
         if then != now and self.index and not strategy.is_portable:
             strategy.warn_inexact(
                 f"The loader was saved mid-epoch on {then} ranks, and now there are {now}",
-                "Only a DistributedSampler can share out the rest of an epoch anew.",
+                "Only a DistributedSampler can reshard the rest of an epoch.",
             )
 
     def _go_to(self, epoch: int) -> None:
@@ -199,7 +200,7 @@ class ResumableLoader(Generic[Batch]):
         self._aligned_strategy()
 
     def _aligned_strategy(self) -> ResumeStrategy:
-        """The feed, once it is in this loader's epoch and can draw the batch at its index."""
+        """Return the strategy, after preparing it to yield the batch at `epoch` and `index`."""
         strategy = self._strategy
         if strategy.epoch != self.epoch:
             self._stop()
@@ -220,12 +221,12 @@ class ResumableLoader(Generic[Batch]):
                 self._batches = None
 
     def _follow_trainer(self, loop: trainers.TrainerLoop) -> bool:
-        """Go to where Lightning is. Returns whether its epoch has any batches left."""
+        """Move to the trainer's position, and return whether its epoch has any batches left."""
         if not (loop.is_training and loop.has_one_loader):
             if self.index and not loop.batches_done:
                 self._go_to(self.epoch + 1)
             return True
-        # Where it knows no length, Lightning fetches one batch more than it has trained on.
+        # From a loader of unknown length, Lightning fetches one batch more than it has trained on.
         if loop.batches_done and (self.epoch, self.index) == (loop.epoch + 1, 0):
             return False
         self.set_epoch(loop.epoch)

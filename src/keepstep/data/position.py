@@ -1,4 +1,4 @@
-"""Cheap fingerprints of batches, by which a resumed loader knows that it is where it was."""
+"""The position in an epoch, and cheap hashes of batches that verify it after a resume."""
 
 import contextlib
 import dataclasses
@@ -22,13 +22,13 @@ _CORNER = 8
 
 
 class DataPosition(NamedTuple):
-    """How far an epoch has come.
+    """How far an epoch has progressed. The field names are keys of the loader's saved state.
 
     Attributes:
-        batches: How many have been drawn.
-        order: A hash of them all, or of their indices. `None` if that is not known.
-        first: The fingerprint of the first one, where a feed needs it.
-        last: Likewise that of the last one.
+        batches: How many batches have been loaded.
+        order: A hash of all those batches or of their sample indices, or `None` if it is unknown.
+        first: The fingerprint of the first batch, if the strategy needs it.
+        last: The fingerprint of the most recent batch, if the strategy needs it.
     """
 
     batches: int = 0
@@ -38,9 +38,10 @@ class DataPosition(NamedTuple):
 
 
 def fingerprint(batch: object) -> int | None:
-    """A hash of samples of a batch, the same in any process. `None` if none could be read.
+    """Hash small parts of a batch. Return `None` if no part could be read.
 
-    It never waits for a device, so of an array that is on one it reads nothing.
+    The hash is the same in every process. Arrays on an accelerator are not read, so this function
+    never waits for a device.
     """
     hasher, has_values = xxhash.xxh3_64(), False
     stack = [batch]
@@ -48,7 +49,7 @@ def fingerprint(batch: object) -> int | None:
         if not stack:
             break
         value = stack.pop()
-        # Odd objects may raise anything when they are looked at, and that must not stop a run.
+        # Inspecting an arbitrary object may raise anything, and that must not stop training.
         with contextlib.suppress(Exception):
             if (data := _bytes_of(value)) is not None:
                 has_values = True
@@ -67,7 +68,7 @@ def _add_windows(hasher: xxhash.xxh3_64, data: bytes | memoryview) -> None:
         hasher.update(data[start : start + _WINDOW_BYTES])
 
 
-def _bytes_of(value: Any) -> bytes | memoryview | None:
+def _bytes_of(value: object) -> bytes | memoryview | None:
     if isinstance(value, bytes):
         return value
     if isinstance(value, str | int | float | np.generic):
@@ -95,7 +96,7 @@ def _array_bytes(adapter: ArrayAdapter, array: object) -> memoryview | None:
     return data
 
 
-def _parts_of(value: Any) -> list[Any]:
+def _parts_of(value: Any) -> list[object]:
     if isinstance(value, Mapping):
         return list(islice(value.values(), _MOST_ITEMS))
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The base of all feeds, which resumes any iterable by running its epoch again."""
+"""`ResumeStrategy`: the base of all strategies, which resumes by replaying the epoch."""
 
 import time
 from collections import deque
@@ -19,12 +19,13 @@ _FIRST_LINE_SECONDS, _LATER_LINE_SECONDS = 1.0, 60.0
 # The scope that is current when no manager or callback is at work.
 _PROCESS_SCOPE = Context().run(current_scope)
 
+# What `next` returns in place of a batch when an iterator is exhausted.
 END = object()
 Batches = Generator[Any, None, None]
-PositionedBatches = Generator[tuple[Any, DataPosition], None, None]
+PositionedBatches = Generator[tuple[object, DataPosition], None, None]
 
 UNREPEATABLE = (
-    "Either the data has changed, or the pipeline has state that it hides: a shuffle with no "
+    "Either the data has changed, or the pipeline has hidden state: a shuffle with no "
     "seed, a count of its own epochs, persistent workers, or a generator that runs only once. "
     "Give it a seed and a set_epoch method, or a state_dict."
 )
@@ -35,30 +36,34 @@ def _unwrapped(strategy: "ResumeStrategy", batches: Batches, start: int) -> Batc
 
 
 class ResumeStrategy:
-    """Gives the batches of an iterable's epoch from any index on, and checks its way back.
+    """Yields an epoch's batches from any index on, and checks that they match the saved run's.
+
+    This base class works for any iterable. It reaches an index by loading and discarding the
+    earlier batches. Subclasses override `load` to get there faster.
 
     Attributes:
-        seeds: The base seeds, as `seeding.Seeded` takes them.
-        own: The generator objects that the iterable holds.
-        resume: The loader's `resume`.
-        epoch: The epoch that `position` is in.
-        mark: How far that epoch has come.
-        ended_at: How many batches the last epoch to run out had.
-        position: The epoch and the index of the batch that is being made.
-        deliver: Takes the batches, and the index of the first, through a library's wrapper.
-        starting: Gives a block in which a pass over the iterable begins.
-        progress: Gives a block for a replay of so many batches, with a function to count each.
-        knows_ranks: Whether the iterable is known to give each rank the share that is meant.
+        seeds: The base seeds, in the form that `seeding.Seeded` takes.
+        rngs: The RNG objects that the iterable holds, which are reseeded for each batch.
+        resume: The loader's `resume` argument.
+        epoch: The epoch that `position` refers to.
+        position: How far that epoch has progressed.
+        ended_at: How many batches the epoch had, once the iterable is exhausted, and otherwise 0.
+        seed_position: The epoch and the index of the batch that is being loaded.
+        wrap_batches: Passes the batches through a library's wrapper, such as accelerate's. Its
+            arguments are the strategy, the batches and the index of the first batch.
+        pass_context: Returns the context manager in which each pass over the iterable starts.
+        is_sharded: Whether the iterable is known to give each rank its intended shard of the data.
+        warnings: The scope for the loader's warnings.
     """
 
-    # The name by which a checkpoint says which feed it needs.
+    # The name under which a checkpoint records the strategy that it needs.
     method = "replay"
-    # Whether it can go on from any rank's state, on any number of ranks.
+    # Whether the strategy can resume from any rank's state, with any world size.
     is_portable = False
-    # Whether starting again at a later batch is cheaper than drawing those in between.
+    # Whether restarting at a later batch is cheaper than loading the batches in between.
     can_seek = False
 
-    def __init__(self, iterable: Any, rngs: list[Any] | None = None) -> None:
+    def __init__(self, iterable: Any, rngs: list[object] | None = None) -> None:
         self.iterable = iterable
         self.rngs = seeding.held_rngs(iterable) if rngs is None else rngs
         self.seeds: dict[str, int] = {}
@@ -67,31 +72,31 @@ class ResumeStrategy:
         self.wrap_batches: Callable[[ResumeStrategy, Batches, int], Batches] = _unwrapped
         self.pass_context: Callable[[ResumeStrategy], AbstractContextManager[object]] = nullcontext
         self.warnings = current_scope().fresh()
-        self._restored = False  # Whether it has drawn nothing since a restore.
+        self._restored = False  # True from a restore until the first batch is loaded.
         self._saved_layout: dict[str, int] = {}
 
     def draw_base_seeds(self) -> dict[str, int]:
-        """Take a seed from each generator, so that seeding that one fixes its stream here."""
+        """Draw one base seed from each RNG, so that the user's own seeds determine the data."""
         seeds = {name: g.draw() for name, g in seeding.global_rngs().items()}
         return seeds | {"": seeding.mix(digest(self.rngs)) if self.rngs else seeds["python"]}
 
     def has_state(self) -> bool:
-        """Whether it can resume through the iterable's own state."""
+        """Return whether the strategy can resume by loading the iterable's own state."""
         return False
 
     def length(self) -> int | None:
-        """How many batches this epoch has, if that is certain."""
+        """Return the number of batches in this epoch, or `None` if that is not certain."""
         return len(self.iterable) if isinstance(self.iterable, list | tuple | range) else None
 
     def get_state(self) -> dict[str, Any]:
-        """What it takes, beside the epoch and the index, to go on from there."""
+        """Return what a resume needs in addition to the loader's epoch and index."""
         if not self.warnings.has_warned("data-position"):
             self._renew_warnings()
         layout = self._saved_layout if self._restored else samplers.layout_of(self.iterable)
         return {"seeds": dict(self.seeds), "layout": dict(layout), **self.position._asdict()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Put back what `get_state` gave, with the loader's epoch and index."""
+        """Load a result of `get_state`, to which the loader has added its epoch and index."""
         self.seeds, self.epoch = dict(state["seeds"]), state["epoch"]
         count = state.get("batches", state["index"])
         order = state.get("order", None if count else 0)
@@ -100,17 +105,21 @@ class ResumeStrategy:
         self._renew_warnings()
 
     def start_epoch(self, epoch: int) -> None:
-        """Leave the current epoch, at its end or before, for the start of another."""
+        """Leave the current epoch, whether or not it has ended, and go to the start of `epoch`."""
         if self._restored and self.position.batches and epoch > self.epoch:
             self._restored = not self.catch_up()
         self.epoch, self.position, self.ended_at = epoch, DataPosition(), 0
 
     def catch_up(self) -> bool:
-        """Go through the saved part of this epoch, if the next depends on it. Returns whether."""
+        """Replay the saved part of a restored epoch if the next epoch depends on it.
+
+        Returns:
+            Whether anything had to be replayed.
+        """
         return False
 
     def batches(self, start: int) -> Batches:
-        """The batches of the epoch, from index `start` on."""
+        """Yield the epoch's batches from index `start` on, and keep `position` up to date."""
         positions: deque[DataPosition] = deque()  # A library's wrapper may fetch ahead.
 
         def without_positions() -> Batches:
@@ -127,17 +136,20 @@ class ResumeStrategy:
                 yield batch
 
     def load(self, start: int) -> PositionedBatches:
-        """Those batches as the iterable gives them, each with the mark that it reaches."""
+        """Yield the raw batches from index `start` on, each with the position after it."""
         return self.skip_batches(self.with_positions(self.from_start(), DataPosition()), start)
 
     def from_start(self) -> Batches:
-        """All batches of the epoch."""
+        """Yield all batches of the epoch."""
         return self.iterate(0)
 
     def is_repeatable(self) -> bool:
-        """Whether starting the epoch twice gives the same, as it would not with hidden state."""
+        """Start the epoch twice, and return whether the first batch is the same both times.
+
+        A difference means that the pipeline has hidden state.
+        """
         if isinstance(self.iterable, Iterator):
-            return False  # It can be started only once, and the saved run had done so.
+            return False  # An iterator can be started only once, and the saved run had done so.
         found = []
         for _ in range(2):
             with closing(self.from_start()) as batches:
@@ -145,15 +157,15 @@ class ResumeStrategy:
         return found[0] == found[1]
 
     def speedup_hint(self) -> str:
-        """What would spare a user a long replay."""
+        """Return advice, for the progress log, on how to avoid a long replay."""
         return 'With state_dict and load_state_dict methods, resume="state" would go there at once'
 
     def changes_batches(self, setting: str) -> bool:
-        """Whether a change of this part of the layout moves the rest of an epoch."""
+        """Return whether changing a setting, such as `batch_size`, alters the rest of an epoch."""
         return True
 
     def warn_inexact(self, what: str, cause: str) -> None:
-        """Warn that the resumed epoch is not the saved one, unless that has been said."""
+        """Warn, at most once per restore, that the resumed epoch differs from the saved one."""
         self.warnings.warn(
             "data-position",
             f"{what}, so this {type(self.iterable).__name__} may repeat or miss samples in epoch "
@@ -162,22 +174,22 @@ class ResumeStrategy:
         )
 
     def warn_of_different_batches(self, count: int, cause: str = UNREPEATABLE) -> None:
-        """Warn that the way back has not led through the saved batches."""
+        """Warn that the first `count` batches differ from those that the saved run had loaded."""
         self.warn_inexact(f"The first {count} batches are not those seen before the save", cause)
 
     def seeded(self, index: int) -> AbstractContextManager[None]:
-        """The random streams for one batch. Index -1 is for starting the epoch."""
+        """Return a context that seeds all RNGs for batch `index`. -1 is the start of a pass."""
         self.seed_position = self.epoch, index
         return seeding.Seeded(self.seeds, self.seed_position, self.rngs)
 
-    def start_iterator(self) -> Iterator[Any]:
-        """Begin a pass over the iterable."""
-        iterator: Iterator[Any] = iter(self.iterable)
+    def start_iterator(self) -> Iterator[object]:
+        """Return an iterator for a new pass over the iterable."""
+        iterator: Iterator[object] = iter(self.iterable)
         return iterator
 
     def iterate(self, index: int) -> Batches:
-        """A pass over the iterable, whose first batch has this index."""
-        # A generator starts its workers only when it is asked for a batch.
+        """Make one pass over the iterable, seeding its batches as numbers `index` and up."""
+        # A generator function starts its workers only when it is asked for its first batch.
         with ExitStack() as starting:
             starting.enter_context(self.pass_context(self))
             starting.enter_context(worker_signals.starting_workers(self.iterable, self.warnings))
@@ -193,7 +205,10 @@ class ResumeStrategy:
                 batch = next(iterator, END)
 
     def with_positions(self, batches: Batches, position: DataPosition) -> PositionedBatches:
-        """Mark the batches that follow a mark, and compare them with the saved one on the way."""
+        """Pair each batch with the position after it, counting on from `position`.
+
+        When the count reaches the saved position, this warns if the hashes differ.
+        """
         saved = self.position
         with closing(batches):
             for batch in batches:
@@ -208,14 +223,14 @@ class ResumeStrategy:
         self.record_end(position.batches, saved.batches)
 
     def record_end(self, count: int, saved: int) -> None:
-        """Note that the epoch has run out, which may be before the saved batch."""
+        """Record that the epoch has ended after `count` batches, and warn if `saved` is more."""
         self.ended_at = count
         if count < saved:
             what = f"The loader stopped after batch {saved}, but the epoch now has only {count}"
             self.warn_inexact(what, UNREPEATABLE)
 
     def skip_batches(self, positioned: PositionedBatches, count: int) -> PositionedBatches:
-        """Draw and drop so many batches, and give the rest."""
+        """Load and discard `count` batches while showing progress, and yield the rest."""
         with closing(positioned):
             if count:
                 with replay_progress(count, self.speedup_hint()) as advance:
@@ -246,7 +261,10 @@ class ResumeStrategy:
 
 @contextmanager
 def replay_progress(total: int, speedup_hint: str) -> Iterator[Callable[[], None]]:
-    """A block with a function to call for each batch. A job's log gets lines, a terminal a bar."""
+    """Show the progress of a replay, as log lines and, on a terminal, as a bar.
+
+    The context manager yields a function to call after each batch.
+    """
     done, next_line = 0, time.monotonic() + _FIRST_LINE_SECONDS
 
     def advance() -> None:

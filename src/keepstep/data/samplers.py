@@ -1,11 +1,11 @@
-"""The parts of a data pipeline that feeds act on: its samplers, its epoch and its workers."""
+"""Finding a loader's samplers, and reading or setting what determines its batches."""
 
 from collections import deque
 from typing import Any
 
 
-def set_epoch_on_all(epoch: int, iterable: Any) -> None:
-    """Call `set_epoch` on an iterable, and on its samplers and its dataset, where they have it."""
+def set_epoch_on_all(epoch: int, iterable: object) -> None:
+    """Call `set_epoch` on an iterable, its samplers and its dataset, wherever it exists."""
     parts = {id(part): part for part in (iterable, *samplers_of(iterable))}
     dataset = getattr(iterable, "dataset", None)
     for part in (parts | {id(dataset): dataset}).values():
@@ -13,8 +13,8 @@ def set_epoch_on_all(epoch: int, iterable: Any) -> None:
             set_epoch(epoch)
 
 
-def samplers_of(loader: Any) -> list[Any]:
-    """A loader's batch sampler and sampler, and those that they wrap."""
+def samplers_of(loader: object) -> list[Any]:
+    """Return a loader's batch sampler and sampler, and all samplers that those wrap."""
     found: dict[int, Any] = {}
     queue = deque([loader])
     while queue:
@@ -26,15 +26,18 @@ def samplers_of(loader: Any) -> list[Any]:
     return list(found.values())
 
 
-def rank_of(loader: Any) -> int | None:
-    """The rank for which a loader's sampler picks a share of the data, if it does."""
+def rank_of(loader: object) -> int | None:
+    """Return the rank for which a loader's sampler shards the data, or `None` if it does not."""
     names = ("rank", "process_index")
     ranks = (getattr(sampler, name, None) for sampler in samplers_of(loader) for name in names)
     return next((rank for rank in ranks if isinstance(rank, int)), None)
 
 
-def layout_of(loader: Any) -> dict[str, int]:
-    """The settings that decide which samples make up a batch, as far as the loader has them."""
+def layout_of(loader: object) -> dict[str, int]:
+    """Return the loader's `batch_size` and `num_workers`, which determine each batch's samples.
+
+    A setting that the loader does not have is left out.
+    """
     sizes = (getattr(part, "batch_size", None) for part in (loader, *samplers_of(loader)))
     found = {
         "batch_size": next(filter(None, sizes), None),

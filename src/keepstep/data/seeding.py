@@ -1,9 +1,8 @@
-"""Random streams that depend only on a seed and a position, and disturb no other stream."""
+"""Seeding RNGs from a base seed and a position, without disturbing their state outside a block."""
 
 import inspect
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import xxhash
 
@@ -20,18 +19,21 @@ _METHODS = ("__getitem__", "__getitems__", "__call__")
 
 
 def global_rngs() -> dict[str, registry.GlobalGenerator]:
-    """The global generators of Python, NumPy and each framework that has been imported."""
+    """Return the global RNGs of Python, NumPy and each imported framework, by name."""
     registry.load_imported_frameworks()
     return {name: c.generator for name, c in registry.capabilities.items() if c.generator}
 
 
 def mix(*parts: object) -> int:
-    """A 63-bit seed that depends on every part."""
+    """Return a 63-bit seed that depends on every argument."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
-def held_rngs(*roots: Any, besides: Any = None) -> list[Any]:
-    """The generator objects that are held, not too deep down, by the attributes of some objects."""
+def held_rngs(*roots: object, besides: object = None) -> list[object]:
+    """Find the RNG objects in the attributes of `roots`, without looking inside `besides`.
+
+    The search is limited in depth and size, so that it stays cheap for a large dataset.
+    """
     found, seen = [], {id(besides)}
     queue = deque((root, 0) for root in roots)
     while queue and len(seen) < _SEARCH_SIZE:
@@ -43,16 +45,19 @@ def held_rngs(*roots: Any, besides: Any = None) -> list[Any]:
             found.append(obj)
         elif depth < _SEARCH_DEPTH:
             is_container = isinstance(obj, list | tuple | dict)
-            held = obj if is_container else attributes_of(obj)
-            if not is_container or len(held) <= _SEARCH_WIDTH:  # A longer one holds data.
+            held: Any = obj if is_container else attributes_of(obj)
+            if not is_container or len(held) <= _SEARCH_WIDTH:  # A longer container holds data.
                 items = held.values() if isinstance(held, dict) else held
                 queue.extend((item, depth + 1) for item in items)
     return found
 
 
-def referenced_rngs(*users: Any) -> list[Any]:
-    """The generators that functions, or objects' methods, name as global or enclosed variables."""
-    found: dict[int, Any] = {}
+def referenced_rngs(*users: object) -> list[object]:
+    """Find the RNG objects that some callables or datasets use as globals or closure variables.
+
+    For an object, this inspects its `__getitem__`, `__getitems__` and `__call__`.
+    """
+    found: dict[int, object] = {}
     for user in users:
         methods = (getattr(type(user), name, None) for name in _METHODS)
         for function in filter(inspect.isfunction, (user, *methods)):
@@ -64,24 +69,24 @@ def referenced_rngs(*users: Any) -> list[Any]:
     return list(found.values())
 
 
-def without(rngs: list[Any], others: list[Any]) -> list[Any]:
-    """Those generators that are not among the others."""
+def without(rngs: list[object], others: list[object]) -> list[object]:
+    """Return the RNGs in `rngs` that are not in `others`, compared by identity."""
     return [one for one in rngs if not any(one is other for other in others)]
 
 
-def states_of(rngs: list[Any]) -> list[Any]:
-    """The state of each of some generators."""
+def states_of(rngs: list[object]) -> list[object]:
+    """Return the state of each RNG."""
     return [adapter.get_state(obj) for obj in rngs if (adapter := _rng_adapter(obj))]
 
 
-def set_states(rngs: list[Any], states: list[Any]) -> None:
-    """Put back what `states_of` gave, unless it was for another number of generators."""
+def set_states(rngs: list[object], states: list[object]) -> None:
+    """Load a result of `states_of`. Do nothing if the number of RNGs has changed."""
     for obj, state in zip(rngs, states, strict=True) if len(states) == len(rngs) else ():
         if (adapter := _rng_adapter(obj)) is not None:
             adapter.set_state(obj, state)
 
 
-def _rng_adapter(obj: Any) -> StateAdapter | None:
+def _rng_adapter(obj: object) -> StateAdapter | None:
     adapter = registry.adapter_for_class(type(obj))
     if not (isinstance(adapter, StateAdapter) and adapter.generator):
         return None
@@ -93,12 +98,15 @@ def _rng_adapter(obj: Any) -> StateAdapter | None:
 
 
 class Seeded:
-    """A block for which all global generators and the `rngs` ones are seeded, and then put back.
+    """A context manager that seeds all global RNGs and `rngs`, and restores their state on exit.
 
-    `seeds` has a base seed for each global generator by name, and one under `""` for the rest.
+    Args:
+        seeds: A base seed for each global RNG by name. The one under `""` serves all other RNGs.
+        position: A value that is mixed into each seed, such as the epoch and the batch's index.
+        rngs: More RNG objects to seed.
     """
 
-    def __init__(self, seeds: dict[str, int], position: object, rngs: list[Any]) -> None:
+    def __init__(self, seeds: dict[str, int], position: object, rngs: list[object]) -> None:
         self._seeds, self._position, self._rngs = seeds, position, rngs
 
     def __enter__(self) -> None:

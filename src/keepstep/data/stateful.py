@@ -1,8 +1,8 @@
-"""Resuming an iterable that has a state of its own.
+"""Resuming an iterable that has its own state.
 
-A state that is known to be complete is loaded. Any other may have left something out, such as a
-shuffle buffer, so the epoch is replayed from the state with which it began, unless the user says
-otherwise. Both are saved, so that the choice can still be made at the restart.
+If the state is known to be complete, the resume loads it. Any other state may omit something, such
+as a shuffle buffer. The epoch is then replayed from the state that it started with, unless the user
+passes `resume="state"`. Both states are saved, so that the user can still choose at the restart.
 """
 
 from collections.abc import Iterator
@@ -18,37 +18,40 @@ from keepstep.graph.copies import independent_copy
 
 _STATE_KEYS: tuple[str, ...] = ("iterable", "generators", "next")
 _REMEDY = 'Pass resume="replay", which is exact from the next epoch on.'
-# The fingerprint that stands for the end of an epoch.
+# The fingerprint that means "the epoch has ended".
 _NO_BATCH = -1
 
 
 class _FetchedAhead(NamedTuple):
-    """The next batch or its error, fetched by a save, and the state from before that."""
+    """A batch that a save has fetched early, or the error from that, and the state before it."""
 
     state: dict[str, Any]
-    batch: Any
+    batch: object
     error: Exception | None = None
 
 
 class StateStrategy(ResumeStrategy):
-    """For an iterable with a `StateAccessor`.
+    """Resumes an iterable through its `StateAccessor`, by loading a state or by replaying.
 
     Attributes:
-        replays_only: Whether something fetches ahead, so that the state is never that of the mark.
-        may_fetch_ahead: Whether a save may fetch the next batch, to check the state against.
+        replays_only: Whether a wrapper prefetches, so that the iterable's state is always ahead of
+            `position` and cannot be used.
+        may_fetch_ahead: Whether a save may fetch the next batch early. The resume then uses that
+            batch's fingerprint to check the state.
     """
 
-    def __init__(self, iterable: Any, accessor: StateAccessor) -> None:
+    def __init__(self, iterable: object, accessor: StateAccessor) -> None:
         super().__init__(iterable, rngs=[])
         self.accessor, self.replays_only, self.may_fetch_ahead = accessor, False, True
         self.method = "replay" if isinstance(accessor, IteratorAccessor) else "state_dict"
-        # They are saved, and not seeded for each batch, since the iterable's order may need them.
+        # These RNGs are saved instead of reseeded for each batch, because the iterable's order may
+        # depend on their state.
         self._state_rngs = seeding.held_rngs(iterable)
         self._at_start: dict[str, Any] | None = None
-        self._at_position: dict[str, Any] | None = None  # From a restore, until the next pass.
+        self._at_position: dict[str, Any] | None = None  # Set from a restore until the next pass.
         self._has_only_state = False
-        self._cut_short = False  # Whether the epoch before this one was left before its end.
-        self._running: Batches | None = None  # While it waits to be asked for a batch.
+        self._cut_short = False  # Whether the previous epoch was left before its end.
+        self._running: Batches | None = None  # The current pass, while it is between two batches.
         self._ahead: _FetchedAhead | None = None
         self._dropped_ahead = False
 
@@ -63,13 +66,14 @@ class StateStrategy(ResumeStrategy):
         super().set_state(state)
         at_position = {key: state[key] for key in _STATE_KEYS if key in state}
         self._at_start, self._at_position = state.get("at_start"), at_position or None
-        # The saved run had fetched that batch, and loses it too if it leaves this epoch at once.
+        # The saved run had fetched a batch early. If it leaves this epoch at once, that batch is
+        # lost.
         self._dropped_ahead = self._resumes_by_state() and state.get("next") not in (
             None,
             _NO_BATCH,
         )
         self._has_only_state = "at_start" not in state and "iterable" in state
-        # Also now, so that a state which does not fit fails the restore.
+        # Load the state right away too, so that a state that does not fit fails the restore.
         if self._at_position is not None and self._resumes_by_state():
             self._load_state(self._at_position)
         elif self._at_start is not None:
@@ -85,7 +89,7 @@ class StateStrategy(ResumeStrategy):
 
     def catch_up(self) -> bool:
         if self.accessor.carries_over:
-            # By state, that is the one batch which the save had fetched ahead.
+            # When resuming by state, this loads only the batch that the save had fetched early.
             with closing(
                 self.load(self.position.batches - (not self._resumes_by_state()))
             ) as loaded:
@@ -122,7 +126,7 @@ class StateStrategy(ResumeStrategy):
             return True
         return super().is_repeatable()
 
-    def start_iterator(self) -> Iterator[Any]:
+    def start_iterator(self) -> Iterator[object]:
         return self.accessor.iterate(self.iterable, self.epoch)
 
     def speedup_hint(self) -> str:
@@ -142,7 +146,7 @@ class StateStrategy(ResumeStrategy):
         else:
             is_wanted = self._resumes_by_state() and self.accessor.carries_over
         if not is_wanted or (self.position.batches and self._running is None):
-            return {}  # With no pass under way, the state may be that of another batch.
+            return {}  # Without a running pass, the state may belong to another batch.
         state = self._capture()
         is_unproven = self.resume == "state" and not (
             self.accessor.is_complete or self.accessor.omits
@@ -159,7 +163,7 @@ class StateStrategy(ResumeStrategy):
         return {"generators": seeding.states_of(self._state_rngs)}
 
     def _capture(self) -> dict[str, Any]:
-        # Some start their iterator when asked for their state.
+        # Some iterables start their iterator, and its workers, when asked for their state.
         with self.seeded(-1), worker_signals.starting_workers(self.iterable, self.warnings):
             state = self.accessor.get_state()
         return {"iterable": state, "generators": seeding.states_of(self._state_rngs)}
@@ -173,14 +177,15 @@ class StateStrategy(ResumeStrategy):
         self._running = None
         try:
             batch = next(running, END)
-        except Exception as error:  # It is the loop's to meet, and must not cost the save.
+        except Exception as error:
+            # The training loop gets this error later. The save must succeed.
             self._ahead = _FetchedAhead(state, None, error)
         else:
             self._ahead = _FetchedAhead(state | {"next": _fingerprint(batch)}, batch)
         return self._ahead.state
 
     def _allowing_fetch_ahead(self, batches: Batches) -> Batches:
-        """The same batches, of which a save may fetch one early."""
+        """Yield `batches`, while letting a save fetch the next one early."""
         try:
             while True:
                 ahead, self._ahead, self._running = self._ahead, None, None
@@ -220,7 +225,11 @@ class StateStrategy(ResumeStrategy):
             )
 
     def _from_epoch_boundary(self, saved: dict[str, Any], expected: int | None) -> Batches:
-        """The epoch from its start. A state from between two may mean "finish the last one"."""
+        """Yield the epoch from its start, after a state from between two epochs has been loaded.
+
+        Some iterables take such a state to mean "finish the previous epoch". If the first pass is
+        empty, or its first batch is not the `expected` one, a second pass is started.
+        """
         with closing(self.iterate(0)) as batches:
             first = next(batches, END)
             is_stale = first is END or expected not in (None, fingerprint(first))

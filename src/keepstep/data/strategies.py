@@ -1,20 +1,20 @@
-"""Feeds: the ways to start an epoch of some iterable at a given batch."""
+"""Choosing the resume strategies for an iterable."""
 
 import sys
 from importlib import import_module
-from typing import Any
 
 from keepstep.data.accessors import accessor_for
 from keepstep.data.replay import ResumeStrategy
 from keepstep.data.stateful import StateStrategy
 from keepstep.graph import registry
 
-# For each framework, the module whose `strategies_for` knows its data loaders.
+# For each framework, the module whose `strategies_for` knows that framework's data loaders. The
+# module is imported only if the program has imported the framework.
 _FRAMEWORKS = {"torch": "keepstep.data.torch.strategies", "tensorflow": "keepstep.data.tensorflow"}
 
 
-def strategies_for(iterable: Any) -> list[ResumeStrategy]:
-    """The feeds that could serve an iterable, with the best first."""
+def strategies_for(iterable: object) -> list[ResumeStrategy]:
+    """Return the strategies that can resume `iterable`, best first."""
     registry.load_imported_frameworks()
     for framework, module in _FRAMEWORKS.items():
         if sys.modules.get(framework) is not None:

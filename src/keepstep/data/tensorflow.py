@@ -1,4 +1,4 @@
-"""A `tf.data.Dataset` in a loader. It reshuffles by how many iterators have been made of it."""
+"""Resuming a `tf.data.Dataset`, whose shuffle depends on how many iterators it has created."""
 
 import sys
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ from keepstep.graph.adapter import RefusedError
 
 
 class TfDataAccessor(IteratorAccessor):
-    """Makes each epoch's iterator the one with that number."""
+    """Makes sure that epoch `n` always uses the dataset's `n`-th iterator, counting from 0."""
 
-    is_small = False  # An iterator's state has its shuffle buffers and its cache.
+    is_small = False  # An iterator's state includes its shuffle buffers and its cache.
 
-    def __init__(self, holder: Any) -> None:
+    def __init__(self, holder: object) -> None:
         super().__init__(holder)
         self._iterators_created = 0
-        # Loading the first iterator's state sets the dataset's count back.
+        # Loading the state of the first iterator resets the dataset's count of iterators.
         self._first_state: Any = None
 
     def get_state(self) -> Any:
@@ -31,16 +31,17 @@ class TfDataAccessor(IteratorAccessor):
         RESOURCES.set_state(self.iterator, state)
         self._iterators_created = (
             sys.maxsize
-        )  # A state has the count only while its shuffle has items left.
+        )  # The count is now unknown: a state includes it only while the shuffle has items left.
 
     def starts_reproducibly(self, epoch: int) -> bool:
         return self._iterators_created <= epoch or self._first_state is not None
 
-    def new_iterator(self, epoch: int) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self.holder)
+    def new_iterator(self, epoch: int) -> Iterator[object]:
+        iterator: Iterator[object] = iter(self.holder)
         self._iterators_created += 1
         if self._iterators_created == 1:
-            with suppress(RefusedError):  # As with `from_generator`.
+            # Some iterators cannot be saved, as with `from_generator`.
+            with suppress(RefusedError):
                 self._first_state = RESOURCES.get_state(iterator)
         elif self._iterators_created > epoch + 1 and self._first_state is not None:
             RESOURCES.set_state(iterator, self._first_state)
@@ -50,7 +51,7 @@ class TfDataAccessor(IteratorAccessor):
         return iterator
 
 
-def strategies_for(iterable: Any) -> list[StateStrategy]:
-    """See `Capabilities`."""
+def strategies_for(iterable: object) -> list[StateStrategy]:
+    """Return the strategy for a `tf.data.Dataset`, and an empty list for anything else."""
     is_dataset = isinstance(iterable, tf.data.Dataset)
     return [StateStrategy(iterable, TfDataAccessor(iterable))] if is_dataset else []

@@ -92,7 +92,10 @@ def _first_caller() -> FrameType | None:
 def warn_of_duplicate_batches(
     world: World, fingerprint: int | None, warnings: WarningScope
 ) -> None:
-    """Warn if the next rank has the same first batch. It is waited for, but not for long."""
+    """Warn if the next rank's first batch has the same fingerprint as this rank's.
+
+    This waits only a few seconds for the other rank.
+    """
     if (store := world.key_value_store) is None or fingerprint is None:
         return
     key, own = f"first-batch/{next(_comparisons)}", str(fingerprint).encode()
@@ -103,7 +106,7 @@ def warn_of_duplicate_batches(
     if theirs == own:
         warnings.warn(
             "duplicate-batches",
-            f"Ranks {world.rank} and {other} get the same batches, since a trainer cannot share "
-            "out what is inside a ResumableLoader. Wrap the loader after it is prepared, as in "
+            f"Ranks {world.rank} and {other} get the same batches, since a trainer cannot shard "
+            "what is inside a ResumableLoader. Wrap the loader after it is prepared, as in "
             "ResumableLoader(accelerator.prepare(loader)), or give it a DistributedSampler.",
         )

@@ -1,8 +1,8 @@
-"""Keeping a loader's worker processes alive through a signal to the whole process group.
+"""Keeping a loader's worker processes alive when the whole process group gets a signal.
 
-torchrun, Slurm and Kubernetes warn of a preemption in that way. A worker that died of it would fail
-the step that is to be saved. So workers block those signals, and a thread in each ends it when its
-own parent says so, or is gone.
+torchrun, Slurm and Kubernetes announce a preemption in that way. If a worker died of the signal,
+the training step before the last save would fail. So workers block those signals. A thread in each
+worker ends it when its parent process sends SIGTERM or exits.
 """
 
 import _thread
@@ -19,14 +19,14 @@ from pathlib import Path
 from keepstep.runtime.process import at_fork
 from keepstep.runtime.warnings import WarningScope
 
-# It takes a call that says who has sent a signal.
+# This needs `sigtimedwait`, which reports the process that has sent a signal.
 AVAILABLE = sys.platform == "linux"
 
 _POLL_SECONDS = 0.25
 
 
 class _Starting(threading.local):
-    """Whether this thread may be starting workers, and its signal mask from before a fork."""
+    """Per thread: whether it may be starting workers, and its signal mask from before a fork."""
 
     workers = False
     parent = 0
@@ -38,7 +38,7 @@ _starting = _Starting()
 
 
 def preemption_signals() -> frozenset[int]:
-    """The usual warnings of a preemption, and any others that this process has chosen to catch."""
+    """Return the usual preemption signals, and any others for which this process has a handler."""
     others = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
     defaults = (signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler, None)
     caught = [number for number in others if signal.getsignal(number) not in defaults]
@@ -71,7 +71,7 @@ def forking_workers(warnings: WarningScope) -> Iterator[None]:
 
 @contextmanager
 def _warn_of_unprotected_workers(warnings: WarningScope) -> Iterator[None]:
-    """A block after which there is a warning if it has started workers that are not shielded."""
+    """Warn after the block if it has started worker processes that SIGTERM would kill."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or not callable(signal.getsignal(signal.SIGTERM)):
         yield
@@ -93,21 +93,24 @@ def _is_unprotected(process: int) -> bool:
         return True
     try:
         status = Path(f"/proc/{process}/status").read_text(errors="replace")
-    except OSError:  # It has ended.
+    except OSError:  # The process has already exited.
         return False
     masks = re.findall(r"^Sig(?:Blk|Ign):\s*(\w+)", status, re.MULTILINE)
     return not any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
 
 
 def exit_with_parent(parent: int, signals: frozenset[int]) -> None:
-    """In a worker that has blocked the signals, start the thread that ends it."""
+    """Start a thread that ends this worker when `parent` sends SIGTERM or exits.
+
+    The worker must already have blocked `signals`.
+    """
 
     def watch() -> None:
         while os.getppid() == parent:
             sent = signal.sigtimedwait(signals, _POLL_SECONDS)
             if sent is not None and (sent.si_signo, sent.si_pid) == (signal.SIGTERM, parent):
                 break
-        os._exit(0)  # As PyTorch's own handler does, so that the parent sees no failure.
+        os._exit(0)  # PyTorch's handler also exits with 0, so the parent sees no failure.
 
     _thread.start_new_thread(watch, ())
 

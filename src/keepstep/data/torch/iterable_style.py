@@ -1,4 +1,4 @@
-"""What a `DataLoader` over an `IterableDataset` needs, to begin each pass as in a new process."""
+"""Resuming a `DataLoader` over an `IterableDataset`. Each pass must start as in a new process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,16 +13,20 @@ from keepstep.data.replay import ResumeStrategy
 
 
 class TorchdataAccessor(StateAccessor):
-    """A `StatefulDataLoader` over a stream, which is as complete as its dataset's state is."""
+    """Accesses torchdata's `StatefulDataLoader` over an `IterableDataset`.
+
+    The loader's state is at most as complete as the state of its dataset.
+    """
 
     def __init__(self, holder: Any) -> None:
         super().__init__(holder)
         self._inner = accessor_for(holder.dataset)
         if self._inner is not None:
-            # It does not restore the global generators of its workers.
+            # torchdata does not restore the global RNG state of its workers.
             self.is_complete = self._inner.is_complete and not holder.num_workers
             self.omits = self._inner.omits
-        # Workers that start anew have copies of the dataset, and leave it as it is.
+        # Workers that restart in each epoch use copies of the dataset, so the original does not
+        # change.
         keeps_dataset = not holder.num_workers or holder.persistent_workers
         self.carries_over = bool(self._inner and self._inner.carries_over and keeps_dataset)
 
@@ -37,32 +41,33 @@ class TorchdataAccessor(StateAccessor):
 
 
 class StreamPassSetup:
-    """The `starting` of a feed over a loader of a stream.
+    """A strategy's `pass_context`, which makes the workers and `collate_fn` reproducible.
 
-    It does not hold the feed: workers that are left to the cycle collector take seconds to end.
+    It keeps no reference to the strategy. That would be a reference cycle, and workers that are
+    left to the garbage collector take seconds to exit.
     """
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._collate = loader, loader.collate_fn
-        # The generators that the `collate_fn` has made at its first call.
-        self._late: list[Any] | None = None
+        # The RNGs that `collate_fn` has created in its first call.
+        self._late: list[object] | None = None
 
     @contextmanager
     def __call__(self, strategy: ResumeStrategy) -> Iterator[None]:
         loader, collate = self._loader, self._loader.collate_fn
         if loader.persistent_workers and is_hugging_face_stream(loader.dataset):
-            # Such a stream keeps nothing in its workers, and only new ones can be seeded.
+            # Such a dataset keeps no state in its workers, and only new workers can be seeded.
             private.drop_workers(loader)
         if collate is not self._collate:
             self._collate, self._late = collate, None
-        if not loader.num_workers:  # A worker makes its generators anew in each pass.
+        if not loader.num_workers:  # A worker would create these RNGs again in each pass.
             loader.collate_fn = partial(self._collate_seeded, strategy)
         try:
             yield
         finally:
             loader.collate_fn = collate
 
-    def _collate_seeded(self, strategy: ResumeStrategy, samples: Any) -> Any:
+    def _collate_seeded(self, strategy: ResumeStrategy, samples: object) -> object:
         if self._late is None:
             known = seeding.held_rngs(self._collate)
             batch = self._collate(samples)

@@ -1,8 +1,8 @@
-"""Resuming a map-style `DataLoader` at any batch, without loading those before it.
+"""Resuming a map-style `DataLoader` at any batch, without loading the earlier batches.
 
-The loader's own samplers still choose the indices, and its dataset and `collate_fn` still make
-the batches. But each does so under a seed made from the epoch and the batch's index, so a batch
-is the same whichever worker makes it, and whatever that worker did before.
+The loader's own samplers still choose the indices, and its dataset and `collate_fn` still build the
+batches. But each runs under a seed derived from the epoch and the batch's index. So a batch is the
+same no matter which worker loads it, or what that worker has loaded before.
 """
 
 import functools
@@ -31,7 +31,7 @@ _COPIED = (
     *("num_workers", "pin_memory", "timeout", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers"),
 )
-_OTHER_INDICES = "The dataset or the sampler has changed, or the sampler has state that it hides."
+_OTHER_INDICES = "The dataset or the sampler has changed, or the sampler has hidden state."
 _UNSEEDED = (
     "The dataset draws from a generator that it gets only in a worker, or late. Make that "
     "generator in the dataset's __init__, where it is seeded for each batch."
@@ -39,24 +39,25 @@ _UNSEEDED = (
 
 
 class _TaskSampler:
-    """The sampler of the inner loader. It hands on whatever the feed has planned."""
+    """The sampler of the inner loader. It yields the tasks that the strategy has planned."""
 
     def __init__(self) -> None:
-        self.planned: Iterator[Any] = iter(())
+        self.planned: Iterator[object] = iter(())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self.planned
 
 
-def _identity(batch: Any) -> Any:
+def _identity(batch: Any) -> object:
     return batch
 
 
 class IndexStrategy(ResumeStrategy):
-    """Skips batches by skipping their indices.
+    """Skips batches by skipping their sample indices.
 
-    It loads them after all if it is told to, or if the dataset has a generator that cannot be
-    seeded for each batch. The mark then has the fingerprint of its last batch.
+    It loads the skipped batches anyway with `resume="replay"`, or if the dataset has an RNG that
+    cannot be seeded for each batch. In the second case, the position includes the fingerprint of
+    the most recent batch.
     """
 
     method, can_seek = "index", True
@@ -74,14 +75,15 @@ class IndexStrategy(ResumeStrategy):
         self._unseeded = False
 
     def draw_base_seeds(self) -> dict[str, int]:
-        # As with the bare loader, everything follows from its generator, or else PyTorch's.
+        # As in the unwrapped loader, all seeds derive from its `generator`, or else from PyTorch's
+        # global RNG.
         drawn = None if self.rngs else seeding.global_rngs()["torch"].draw()
         return {"": seeding.mix(drawn, digest(self.rngs))}
 
     def length(self) -> int | None:
         try:
             return None if self._sharding and self._sharding.first else len(self.iterable)
-        except TypeError:  # The sampler has no end.
+        except TypeError:  # The sampler has no length.
             return None
 
     def get_state(self) -> dict[str, Any]:
@@ -133,7 +135,7 @@ class IndexStrategy(ResumeStrategy):
 
     def load(self, start: int) -> PositionedBatches:
         first = self._sharding.first if self._sharding else 0
-        if first > start:  # What came before was shared out among other ranks.
+        if first > start:  # The earlier batches were sharded for another world size or batch size.
             start = first
         loads_from = first if self.resume == "replay" or self._unseeded else start
         return self.skip_batches(self._load_from(loads_from), start - loads_from)
@@ -156,9 +158,10 @@ class IndexStrategy(ResumeStrategy):
             yield batch, position
 
     def _plan(
-        self, indices: Iterator[Any], start: int, positions: deque[DataPosition]
+        self, indices: Iterator[object], start: int, positions: deque[DataPosition]
     ) -> Iterator[Task]:
-        # Ranks are often seeded alike, and should not then augment alike.
+        # The rank is part of each seed, because ranks often have the same base seed and should
+        # still augment differently.
         saved, rank, order = self.position, self._rank(), 0
         count = self._sharding.first if self._sharding else 0
         if self._sharding and count:
@@ -173,12 +176,13 @@ class IndexStrategy(ResumeStrategy):
         self.record_end(count, saved.batches)
 
     def _stateful_samplers(self) -> list[Any]:
-        # torchdata's only count what they have given, and would skip that when loaded.
+        # torchdata's samplers only count the indices that they have yielded. Loading that count
+        # would skip those indices.
         own = (sampler for sampler in self._samplers if package_of(type(sampler)) != "torchdata")
         return list(filter(has_state_dict, own))
 
     def _seedable_samplers(self) -> list[Any]:
-        """accelerate's, which take whatever seed PyTorch had in the process that made them."""
+        """Return accelerate's samplers, which copy PyTorch's seed when they are created."""
         return [s for s in self._samplers if isinstance(getattr(s, "initial_seed", None), int)]
 
     def _sampler_states(self) -> list[Any]:
@@ -192,8 +196,8 @@ class IndexStrategy(ResumeStrategy):
     def _rank(self) -> int:
         return samplers.rank_of(self.iterable) or 0
 
-    def _indices(self) -> Iterator[Any]:
-        """Start the epoch's samplers, and give their batches of indices."""
+    def _indices(self) -> Iterator[object]:
+        """Start the samplers for this epoch, and return their batches of indices."""
         if self._samplers_at_start is None:
             self._samplers_at_start = self._sampler_states()
         else:
@@ -201,7 +205,7 @@ class IndexStrategy(ResumeStrategy):
         samplers.set_epoch_on_all(self.epoch, self.iterable)
         return self._draw()
 
-    def _draw(self) -> Iterator[Any]:
+    def _draw(self) -> Iterator[object]:
         loader = self.iterable
         with self.seeded(-1):
             source = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
@@ -231,14 +235,17 @@ class IndexStrategy(ResumeStrategy):
         return self._inner
 
 
-def _hash_of(batches: Iterator[Any]) -> int:
+def _hash_of(batches: Iterator[object]) -> int:
     return functools.reduce(_extend, batches, 0)
 
 
 def _extend(order: int, batch: Any) -> int:
-    """Add a batch to the hash of an epoch's order. Only whole numbers print alike everywhere."""
+    """Add a batch of indices to the hash of an epoch's order.
+
+    An index that is not an integer counts as 0, because its `repr` may differ between processes.
+    """
     indices = batch.tolist() if hasattr(batch, "tolist") else batch
     indices = indices if isinstance(indices, list) else [indices]
-    if set(map(type, indices)) != {int}:  # Which is usual, and much quicker to find out.
+    if set(map(type, indices)) != {int}:  # Plain ints are the usual case, and this test is fast.
         indices = [int(i) if isinstance(i, Integral) else 0 for i in indices]
     return seeding.mix(order, indices)

@@ -1,7 +1,7 @@
-"""Loaders that accelerate or Fabric has prepared.
+"""Resuming loaders that accelerate or Fabric has prepared.
 
-The feed works on the `DataLoader` inside, and its batches then pass through the wrapper's own
-steps: they are put on the device, and accelerate sees the epoch end.
+The strategy works on the inner `DataLoader`. Its batches then pass through the wrapper's own steps,
+so that they are moved to the device and accelerate sees the end of the epoch.
 """
 
 import sys
@@ -13,7 +13,10 @@ from keepstep.data.replay import Batches, ResumeStrategy
 
 
 class _InnerLoaderProxy:
-    """Stands for the loader inside accelerate's. It has no `state_dict`, so none is asked for."""
+    """Replaces the loader inside accelerate's wrapper, and yields the strategy's batches.
+
+    It has no `state_dict`, so that accelerate does not ask for one.
+    """
 
     def __init__(self, loader: Any, batches: Batches) -> None:
         self.dataset, self.sampler = loader.dataset, loader.sampler
@@ -27,7 +30,7 @@ class _InnerLoaderProxy:
 
 
 class AccelerateWrapper:
-    """The `wrap_batches` of a feed over the loader inside a `DataLoaderShard`."""
+    """A strategy's `wrap_batches`, which passes batches through accelerate's `DataLoaderShard`."""
 
     def __init__(self, prepared: Any) -> None:
         self._prepared = prepared
@@ -36,11 +39,12 @@ class AccelerateWrapper:
     def __call__(self, strategy: ResumeStrategy, batches: Batches, start: int) -> Batches:
         self._share_seeds(strategy)
         prepared = self._prepared
-        # A copy, since the user's own has to stay usable. `copy.copy` would make another class.
+        # Work on a copy, so that the user's loader stays usable. `copy.copy` would return an object
+        # of another class.
         copy = object.__new__(type(prepared))
         vars(copy).update(vars(prepared), iteration=strategy.epoch, skip_batches=0)
         copy.base_dataloader = _InnerLoaderProxy(prepared.base_dataloader, batches)
-        if start:  # Ranks meet to level their generators, which they do only as an epoch begins.
+        if start:  # Ranks synchronize their RNGs only at the start of an epoch.
             copy.rng_types = None
         with closing(batches):
             try:
@@ -53,7 +57,7 @@ class AccelerateWrapper:
                     copy.end()
 
     def _share_seeds(self, strategy: ResumeStrategy) -> None:
-        """All ranks cut their batches from one order, so they need the first rank's seeds."""
+        """Give all ranks the seeds of rank 0, since they take their shards from one order."""
         shares = (
             getattr(one, "num_processes", 1) for one in samplers.samplers_of(strategy.iterable)
         )
@@ -63,7 +67,7 @@ class AccelerateWrapper:
 
 
 class FabricWrapper:
-    """The `wrap_batches` of a feed over the loader inside Fabric's."""
+    """A strategy's `wrap_batches`, which moves batches to the device as Fabric's loader does."""
 
     def __init__(self, prepared: Any) -> None:
         self._device, self._package = prepared.device, type(prepared).__module__.rpartition(".")[0]

@@ -1,7 +1,7 @@
-"""Finishing an epoch of a `DistributedSampler` on another number of ranks.
+"""Finishing an epoch of a `DistributedSampler` with another world size or batch size.
 
-All ranks cut their samples from one order, and take their batches in step. So what they have
-had between them is the beginning of that order, and the rest can be shared out afresh.
+All ranks take their samples from one shared order, and advance in lockstep. So the samples that
+they have used form a prefix of that order, and the rest can be sharded again.
 """
 
 import copy
@@ -13,7 +13,14 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 
 class EpochSharding(NamedTuple):
-    """How an epoch is shared out, from batch `first` on, when `done` samples had been used."""
+    """How an epoch is divided between ranks and into batches, from one batch on.
+
+    Attributes:
+        replicas: The world size.
+        batch_size: The batch size of each rank.
+        first: The index of the first batch that is divided in this way.
+        done: How many samples all ranks together had used before that batch.
+    """
 
     replicas: int
     batch_size: int
@@ -21,7 +28,7 @@ class EpochSharding(NamedTuple):
     done: int = 0
 
     def continued(self, index: int, now: "EpochSharding") -> "EpochSharding":
-        """The cut for a loader that is laid out as `now`, and goes on at a batch."""
+        """Return the sharding from batch `index` on, with the world and batch size of `now`."""
         if self[:2] == now[:2]:
             return self
         done = self.done + (index - self.first) * self.replicas * self.batch_size
@@ -36,7 +43,10 @@ def _sampler_of(loader: DataLoader[Any]) -> Any:
 
 
 def _samples_like(sampler: object, base: Any) -> bool:
-    """Whether a sampler picks as its base does. torchdata's subclasses only count beside that."""
+    """Return whether `sampler` is a `base` that chooses its indices as that class does.
+
+    torchdata's subclasses qualify, because they only add a counter.
+    """
     if not isinstance(sampler, base):
         return False
     cls: Any = type(sampler)
@@ -44,15 +54,15 @@ def _samples_like(sampler: object, base: Any) -> bool:
 
 
 def sharding_of(loader: DataLoader[Any]) -> EpochSharding | None:
-    """How a loader shares out a whole epoch, or `None` if it has no stock `DistributedSampler`."""
+    """Return the sharding of a whole epoch, or `None` without a standard `DistributedSampler`."""
     sampler = _sampler_of(loader)
     if not _samples_like(sampler, DistributedSampler):
         return None
     return EpochSharding(sampler.num_replicas, getattr(loader.batch_sampler, "batch_size", 1))
 
 
-def rest_of_epoch(loader: DataLoader[Any], sharding: EpochSharding) -> Iterator[Any]:
-    """This rank's batches of indices, padded or cut short as the sampler would."""
+def rest_of_epoch(loader: DataLoader[Any], sharding: EpochSharding) -> Iterator[object]:
+    """Return this rank's remaining batches of indices, padded or truncated as the sampler would."""
     sampler = _sampler_of(loader)
     whole = copy.copy(sampler)
     whole.num_replicas, whole.rank = 1, 0

@@ -1,4 +1,4 @@
-"""Making one batch of a map-style `DataLoader`, under the seed of its place in the run."""
+"""Loading each batch of a map-style `DataLoader` under a seed derived from its position."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,36 +7,40 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from keepstep.data import seeding
 
-# The base seeds, the batch's place, and its indices.
+# The work for one batch: the base seeds, the batch's position, and its sample indices.
 Task = tuple[dict[str, int], object, Any]
 
 
 class SeededBatches:
-    """The dataset that workers get. Each item is a batch, and whether all its draws were seeded."""
+    """The dataset that the workers index, which maps a `Task` to a whole collated batch.
+
+    Each item is a pair of the batch and a flag that says whether all RNGs were seeded for it.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._rngs = self._search()
-        self._worker_init_rngs: list[Any] = []  # Those that the user's `worker_init_fn` has made.
+        # The RNGs that the user's `worker_init_fn` has created.
+        self._worker_init_rngs: list[object] = []
         self._calls, self._searches, self._missed_one = 0, True, False
 
-    def __getitem__(self, task: Task) -> tuple[Any, bool]:
+    def __getitem__(self, task: Task) -> tuple[object, bool]:
         batch = self._make(task)
         self._calls += 1
-        # A search costs too much for every batch, so it comes after the 1st, 2nd, 4th and so on.
+        # Searching for RNGs is too slow for every batch, so it follows calls 1, 2, 4, 8 and so on.
         if self._searches and self._calls.bit_count() == 1 and self._adopt_new_rngs():
             batch = self._make(task)
-            # What makes a new generator at each call seeds it itself.
+            # Code that creates a new RNG in every call seeds that RNG itself, so stop searching.
             self._searches = not self._adopt_new_rngs()
             self._missed_one |= self._searches and self._calls > 1
         return batch, not (self._worker_init_rngs or self._missed_one)
 
     def record_worker_init(self) -> None:
-        """Leave to the user the generators that have appeared since the worker began."""
+        """Record the RNGs that `worker_init_fn` has created. Seeding those is left to the user."""
         self._calls, self._worker_init_rngs = 0, seeding.without(self._search(), self._rngs)
 
-    def _make(self, task: Task) -> Any:
+    def _make(self, task: Task) -> object:
         seeds, position, indices = task
         dataset: Any = self.dataset
         with seeding.Seeded(seeds, position, self._rngs):
@@ -45,7 +49,7 @@ class SeededBatches:
             many = getattr(dataset, "__getitems__", None)
             return self._collate(many(indices) if many else [dataset[index] for index in indices])
 
-    def _search(self) -> list[Any]:
+    def _search(self) -> list[object]:
         held = seeding.held_rngs(self.dataset, self._collate)
         inner = getattr(self.dataset, "dataset", None), getattr(self.dataset, "transform", None)
         return held + seeding.without(
@@ -53,6 +57,7 @@ class SeededBatches:
         )
 
     def _adopt_new_rngs(self) -> bool:
+        """Search for RNGs again, and return whether there are new ones to seed."""
         found = seeding.without(self._search(), self._worker_init_rngs)
         if is_new := bool(seeding.without(found, self._rngs)):
             self._rngs = found
@@ -60,7 +65,7 @@ class SeededBatches:
 
 
 class WorkerInit:
-    """A `worker_init_fn` after which `get_worker_info()` has the user's dataset."""
+    """Wraps the user's `worker_init_fn`, so that `get_worker_info()` shows the user's dataset."""
 
     def __init__(self, user_init: Callable[[int], None] | None) -> None:
         self._user_init = user_init
@@ -71,7 +76,7 @@ class WorkerInit:
         seeded_batches: Any = info.dataset
         object.__setattr__(
             info, "dataset", seeded_batches.dataset
-        )  # The worker goes on with the maker.
+        )  # The worker keeps its own reference to the `SeededBatches`.
         if self._user_init is not None:
             self._user_init(worker)
         seeded_batches.record_worker_init()

@@ -1,4 +1,4 @@
-"""Shielding the workers of a `DataLoader` that does not fork them. See `data/worker_signals.py`."""
+"""Protecting spawned `DataLoader` workers from signals, as `worker_signals.py` does forked ones."""
 
 import multiprocessing
 import os
@@ -15,7 +15,7 @@ from keepstep.runtime import patching
 
 
 class _ProtectingInit:
-    """A `worker_init_fn` that has the worker follow its parent, and then calls the user's."""
+    """A `worker_init_fn` that makes the worker exit with its parent, and then calls the user's."""
 
     def __init__(self, user_init: Callable[[int], None] | None) -> None:
         self._user_init, self._parent = user_init, os.getpid()
@@ -29,7 +29,7 @@ class _ProtectingInit:
 
 @contextmanager
 def protect_spawned_workers(iterable: object) -> Iterator[None]:
-    """A block in which a loader, or any loader that an iterable wraps, may start its workers."""
+    """Protect the workers that `iterable`, or any `DataLoader` inside it, spawns in this block."""
     with _protected(iterable), patching.patched(patching.Patch(DataLoader, "__iter__", _start)):
         yield
 
@@ -45,9 +45,10 @@ def _protected(loader: Any) -> Iterator[None]:
     if not spawns or isinstance(loader.worker_init_fn, _ProtectingInit):
         yield
         return
-    resource_tracker.ensure_running()  # Starting it would unblock the signals again.
+    resource_tracker.ensure_running()  # Starting the tracker later would unblock the signals.
     user_init, init = loader.worker_init_fn, _ProtectingInit(loader.worker_init_fn)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, init.signals)  # A new process inherits it.
+    # A new process inherits the signal mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, init.signals)
     try:
         loader.worker_init_fn = init
         yield
@@ -56,8 +57,8 @@ def _protected(loader: Any) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start_method(loader: Any) -> str | None:
-    """How a loader starts its workers, or `None` if it has none."""
+def _start_method(loader: object) -> str | None:
+    """Return the start method of a loader's workers, or `None` if it has no workers."""
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         return None
     if loader.multiprocessing_context is not None:

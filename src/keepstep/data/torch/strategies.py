@@ -1,4 +1,4 @@
-"""Which feeds serve PyTorch's loaders, and those that other libraries make of them."""
+"""Choosing the strategies for PyTorch's loaders, and those of torchdata, accelerate and Fabric."""
 
 from typing import Any
 
@@ -15,7 +15,11 @@ from keepstep.graph.attributes import package_of
 
 
 def strategies_for(iterable: Any) -> list[ResumeStrategy]:
-    """See `Capabilities`. A loader that iterates in a way of its own is like any iterable."""
+    """Return the strategies for a loader, best first.
+
+    The list is empty for any other iterable, and for a `DataLoader` subclass with its own
+    `__iter__`. Those get the general strategies.
+    """
     if (inner := private.inside_fabric(iterable)) is not None:
         found = [*strategies_for(inner), ResumeStrategy(inner)]
         for strategy in found:
@@ -37,7 +41,8 @@ def strategies_for(iterable: Any) -> list[ResumeStrategy]:
 def _for_data_loader(loader: DataLoader[Any]) -> ResumeStrategy:
     if not isinstance(loader.dataset, IterableDataset):
         return IndexStrategy(loader)
-    accessor = None if loader.num_workers else accessor_for(loader.dataset)  # Workers have copies.
+    # Workers iterate over copies of the dataset, so its state here would be stale.
+    accessor = None if loader.num_workers else accessor_for(loader.dataset)
     return _over_stream(
         ResumeStrategy(loader) if accessor is None else StateStrategy(loader, accessor), loader
     )
@@ -59,14 +64,14 @@ def _over_stream(strategy: ResumeStrategy, loader: Any) -> ResumeStrategy:
 
 def _for_accelerate(loader: Any) -> list[ResumeStrategy]:
     inner = loader.base_dataloader
-    if loader.use_stateful_dataloader:  # accelerate has begun a pass, just to ask for its state.
+    if loader.use_stateful_dataloader:  # accelerate has started a pass only to read its state.
         private.drop_workers(inner)
     if type(loader).__name__ == "DataLoaderShard":
         strategy = strategies_for(inner)[0]
         strategy.wrap_batches = prepared_loaders.AccelerateWrapper(loader)
         if isinstance(strategy, StateStrategy):
             strategy.method, strategy.replays_only = "replay", True
-    else:  # One rank loads for all, so its wrapper is part of the pipeline.
+    else:  # One rank loads for all ranks, so accelerate's wrapper is part of the pipeline.
         strategy = _over_stream(ResumeStrategy(loader), inner)
     found = [strategy]
     if loader.use_stateful_dataloader:

@@ -1,4 +1,4 @@
-"""A `Checkpoint` of all that an `Accelerator` has prepared."""
+"""A `Checkpoint` of everything that an `Accelerator` has prepared."""
 
 from keepstep.integrations.accelerate.tracking import checkpoint
 

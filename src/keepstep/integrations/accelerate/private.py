@@ -1,4 +1,4 @@
-"""Every use of a private part of `Accelerator`. `tests/trainers/test_accelerate.py` pins them."""
+"""Every use of accelerate's private API. `tests/trainers/test_accelerate.py` pins `HOOKS`."""
 
 import sys
 from types import FrameType
@@ -27,33 +27,33 @@ HOOKS = dict.fromkeys(
 )
 
 
-def check(accelerator: Any) -> None:
-    """Raise if this version of accelerate lacks any of them."""
+def check(accelerator: object) -> None:
+    """Raise `UnsupportedError` if this version of accelerate lacks anything in `HOOKS`."""
     check_hooks(accelerator, HOOKS, "accelerate", _TESTED)
 
 
-def prepared(accelerator: Any) -> dict[str, list[Any]]:
-    """What has been prepared or registered, but for loaders, by its kind."""
+def prepared(accelerator: Any) -> dict[str, list[object]]:
+    """Return the prepared models, optimizers and schedulers and the registered objects, by kind."""
     return {kind: list(getattr(accelerator, name)) for kind, name in _LISTS.items()}
 
 
 def loaders(accelerator: Any) -> list[Any]:
-    """The loaders that have been prepared."""
+    """Return the loaders that have been prepared."""
     return list(accelerator._dataloaders)
 
 
-def save_hooks(accelerator: Any) -> list[Any]:
-    """The functions that were given to `register_save_state_pre_hook`."""
+def save_hooks(accelerator: Any) -> list[object]:
+    """Return the functions that were passed to `register_save_state_pre_hook`."""
     return list(accelerator._save_model_state_pre_hook.values())
 
 
-def accumulation(accelerator: Any) -> dict[str, Any]:
-    """How many batches `accumulate` has counted, and whether the last one ended in a step."""
+def accumulation(accelerator: Any) -> dict[str, int]:
+    """Return how many batches `accumulate` has counted, and whether the last ended in a step."""
     return {"batches": accelerator.step, "stepped": accelerator.sync_gradients}
 
 
-def set_accumulation(accelerator: Any, state: dict[str, Any]) -> None:
-    """Put back what `accumulation` gave."""
+def set_accumulation(accelerator: Any, state: dict[str, int]) -> None:
+    """Load a result of `accumulation`."""
     accelerator.step = state["batches"]
     accelerator.gradient_state._set_sync_gradients(state["stepped"])
 

@@ -1,4 +1,4 @@
-"""Tracking what an `Accelerator` holds, and telling of what it holds that is not tracked."""
+"""Tracking the objects that an `Accelerator` holds, and warning about those that are left out."""
 
 import functools
 import itertools
@@ -24,20 +24,25 @@ from keepstep.runtime.warnings import DeferredWarning
 accelerate = require("accelerate", "accelerate")
 
 
-def checkpoint(accelerator: Any, **named: Any) -> Checkpoint:
-    """Track all that an accelerator prepares or has registered, now or later.
+def checkpoint(accelerator: Any, **named: object) -> Checkpoint:
+    """Return a `Checkpoint` of everything that an accelerator prepares or registers, now or later.
 
-    They are saved as `model`, `model_1`, `optimizer`, `scheduler`, `registered` and so on, in the
-    order they came. So are the scaler, the global generators, and the count and the gradients of
-    an accumulation that is under way.
+    The objects are saved as `model`, `model_1`, `optimizer`, `scheduler`, `registered` and so on,
+    in the order in which they were prepared. The checkpoint also holds the gradient scaler, the
+    global RNG state, and the batch count and gradients of an unfinished accumulation.
+
+    This call, and each later save, warns about untracked training loaders and about hooks of
+    `save_state`. At a save, the manager's `harmless=` silences those warnings by their codes,
+    `"untracked-data"` and `"bypassed-hook"`. It cannot silence those of this call, which comes
+    before the manager exists.
 
     Args:
         accelerator: An `accelerate.Accelerator`.
-        **named: More objects to track, as for `Checkpoint`. A prepared one that is given here is
-            saved under this name, and no longer depends on its place in the order.
+        **named: More objects to track, as for `Checkpoint`. A prepared object that is passed here
+            is saved under this name, so that the order of preparation no longer matters for it.
 
     Raises:
-        UnsupportedError: It uses DeepSpeed, Megatron-LM, XLA or the first version of FSDP.
+        UnsupportedError: The accelerator uses DeepSpeed, Megatron-LM, XLA or FSDP1.
 
     Examples:
         >>> import accelerate
@@ -65,7 +70,7 @@ def checkpoint(accelerator: Any, **named: Any) -> Checkpoint:
 
 
 def refuse_unsupported(accelerator: Any) -> None:
-    """Raise if an accelerator keeps the state where keepstep cannot reach it."""
+    """Raise `UnsupportedError` if keepstep cannot reach the accelerator's state."""
     kind = accelerator.distributed_type.value
     if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not accelerator.is_fsdp2):
         raise UnsupportedError(
@@ -75,32 +80,32 @@ def refuse_unsupported(accelerator: Any) -> None:
 
 
 class _Accumulation:
-    """An accelerator's count of batches."""
+    """The accelerator's gradient accumulation counter, as an object with a `state_dict`."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, int]:
         return private.accumulation(self._accelerator)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, int]) -> None:
         private.set_accumulation(self._accelerator, state)
 
 
 class _Prepared:
-    """The root of the checkpoint. It asks the accelerator anew each time."""
+    """The checkpoint's root. It asks the accelerator for its objects at each save or restore."""
 
-    def __init__(self, accelerator: Any, named: dict[str, Any]) -> None:
+    def __init__(self, accelerator: Any, named: dict[str, object]) -> None:
         self._accelerator, self._named = accelerator, named
         self._own = {"accumulation": _Accumulation(accelerator), "rng": RandomState()}
         self._gradients: dict[int, Gradients] = {}
 
-    def parts(self) -> dict[str, Any]:
-        """What the user has not named, each under the first name of its kind that is free."""
+    def parts(self) -> dict[str, object]:
+        """Return the objects that the user has not named, each under its kind's first free name."""
         accelerator = self._accelerator
         by_kind = private.prepared(accelerator)
         by_kind["scaler"] = [] if accelerator.scaler is None else [accelerator.scaler]
-        found: dict[str, Any] = {}
+        found: dict[str, object] = {}
         names = {objects.identity(obj): name for name, obj in self._named.items()}
         kinds = {type(obj) for obj in self._named.values()}
         by_kind |= {name: [obj] for name, obj in self._own.items() if type(obj) not in kinds}
@@ -110,13 +115,13 @@ class _Prepared:
                     names[objects.identity(obj)] = name = self._free_name(kind, found)
                     found[name] = obj
         if Gradients not in kinds:
-            # Without accumulation, gradients at a save are those that a step has already used.
+            # Without accumulation, the optimizer has already used any gradients that a save sees.
             for model in by_kind["model"] if accelerator.gradient_accumulation_steps > 1 else ():
                 name = self._free_name(f"{names[objects.identity(model)]}_gradients", found)
                 found[name] = self._gradients.setdefault(id(model), Gradients(model))
         return found
 
-    def _free_name(self, kind: str, taken: dict[str, Any]) -> str:
+    def _free_name(self, kind: str, taken: dict[str, object]) -> str:
         names = (f"{kind}_{number}" if number else kind for number in itertools.count())
         return next(name for name in names if name not in taken and name not in self._named)
 
@@ -126,7 +131,7 @@ class _PreparedAdapter(ContainerAdapter):
         return dict(obj.parts())
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
-        """All its parts are restored in place."""
+        """Do nothing, because all children are restored in place."""
 
 
 register_adapter(_Prepared, _PreparedAdapter())

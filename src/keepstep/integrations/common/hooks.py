@@ -10,13 +10,13 @@ from keepstep.runtime.errors import UnsupportedError
 
 
 def check_hooks(obj: object, hooks: Mapping[str, Iterable[str]], package: str, tested: str) -> None:
-    """Raise unless an object has some attributes, and those that are methods take some arguments.
+    """Raise `UnsupportedError` if a library lacks an attribute or argument that keepstep uses.
 
     Args:
-        obj: An object or a class of the package.
-        hooks: For each attribute, which may have dots in it, the names of the arguments.
-        package: The package's name.
-        tested: A version of it that has them all.
+        obj: The library's object, class or module to inspect.
+        hooks: For each attribute's dotted name, the arguments that it must take if it is a method.
+        package: The library's name.
+        tested: A version of the library that has them all.
     """
     lacking = []
     for name, arguments in hooks.items():
@@ -38,7 +38,7 @@ def check_hooks(obj: object, hooks: Mapping[str, Iterable[str]], package: str, t
 
 @contextmanager
 def shadowed(obj: object, **attributes: object) -> Iterator[None]:
-    """Give one object other methods or attributes for a block. Its class is left alone."""
+    """Override methods or attributes of one object inside a block, without changing its class."""
     held = vars(obj)
     earlier = {name: held[name] for name in attributes if name in held}
     held.update(attributes)
@@ -51,5 +51,5 @@ def shadowed(obj: object, **attributes: object) -> Iterator[None]:
 
 
 def overrides(cls: type, base: type, method: str) -> bool:
-    """Whether a class has another method of some name than one of its bases."""
+    """Return whether `cls` overrides the `method` of its base class `base`."""
     return getattr(cls, method, None) is not getattr(base, method, None)

@@ -10,7 +10,7 @@ Batch = TypeVar("Batch")
 
 
 def resumable(loader: Iterable[Batch]) -> ResumableLoader[Batch]:
-    """Wrap a loader, unless it is wrapped. The global generators stay as they are."""
+    """Wrap `loader` in a `ResumableLoader` unless it is one. The global RNG state is unchanged."""
     if isinstance(loader, ResumableLoader):
         return loader
     rngs = RandomState()
@@ -21,9 +21,10 @@ def resumable(loader: Iterable[Batch]) -> ResumableLoader[Batch]:
 
 
 def seed_workers_apart(loader: Any) -> None:
-    """Give a loader with persistent workers a generator of its own, unless it has one.
+    """Give a loader with persistent workers its own `generator`, unless it has one.
 
-    It would draw from PyTorch's in its first pass alone, which a resumed run makes once more.
+    Otherwise it would draw a seed from PyTorch's global RNG in its first pass only. A resumed run
+    makes a second "first pass", so its RNG state would diverge.
     """
     import torch
 
@@ -33,7 +34,10 @@ def seed_workers_apart(loader: Any) -> None:
 
 
 def loads_at_random(loader: Any) -> bool:
-    """Whether a loader's first batch differs between two tries. No global generator moves."""
+    """Return whether a loader's first batch differs between two loads, as with augmentation.
+
+    The global RNG state is unchanged.
+    """
     import torch
 
     rngs, batches = RandomState(), loader.batch_sampler
@@ -47,7 +51,8 @@ def loads_at_random(loader: Any) -> bool:
             worker_init_fn=loader.worker_init_fn,
         )
         return fingerprint(next(iter(probe), None)) != fingerprint(next(iter(probe), None))
-    except Exception:  # A dataset may take only its own sampler's keys. That must not stop a run.
+    except Exception:
+        # A dataset may accept only its own sampler's keys, and that must not stop training.
         return False
     finally:
         rngs.load_state_dict(before)

@@ -208,7 +208,7 @@ class Fallback:
 
 
 def _scan_series(path: str, folders: Iterable[str], options: CheckpointOptions | None) -> Listing:
-    """keepstep's checkpoints in some folders that are named like a path. Links are left out."""
+    """List keepstep's checkpoints in `folders` that are named like `path`, without symlinks."""
     series, entries = lineage.series_of(os.path.basename(path)), dict[str, RunEntry]()
     for folder in folders:
         found = scanning.scan(*locate(folder, options), lambda n: lineage.series_of(n) == series)
@@ -217,12 +217,13 @@ def _scan_series(path: str, folders: Iterable[str], options: CheckpointOptions |
 
 
 def _must_stay(existing: RunEntry, attempt: Attempt) -> bool:
+    """Return whether `existing` is a valid checkpoint that this job has not superseded."""
     is_valid = existing.state is EntryState.COMMITTED and existing.ours
     return is_valid and not lineage.supersedes(attempt.lineage, existing)
 
 
 class _NamedDestination(Destination):
-    """The trainer needs this very path, so another job's checkpoint there gets another name."""
+    """Saves at exactly one path. Another job's checkpoint there is copied to another name first."""
 
     def __init__(self, path: Located, attempt: Attempt, is_in_run_folder: bool) -> None:
         super().__init__(path.store, str(path))
@@ -245,7 +246,7 @@ class _NamedDestination(Destination):
         return structs.replace(head, lineage=self._attempt.lineage)
 
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
-        if lineage.head_of(saved).lineage is None:  # Its format has no place for one.
+        if lineage.head_of(saved).lineage is None:  # The format cannot store a lineage.
             return Tidied()
         self._attempt.note_save(lineage.head_of(saved))
         if self._is_in_run_folder and rendezvous.rank == 0:
@@ -255,7 +256,10 @@ class _NamedDestination(Destination):
         return Tidied()
 
     def _copy_aside(self, existing: RunEntry) -> None:
-        """The new name follows from the writer, so two jobs that take turns leave one copy each."""
+        """Copy another job's checkpoint to a name that is derived from that job.
+
+        Two jobs that overwrite each other in turn therefore leave only one copy each.
+        """
         own = lineage.head_of(existing).lineage
         tag = checksum((own.attempt if own else existing.save_id).encode())[:6]
         stem, suffix = os.path.splitext(self._name)
@@ -267,7 +271,8 @@ class _NamedDestination(Destination):
             with job.meet(alone(None)) as rendezvous:
                 how = rendezvous, progress, Disk(), None, KnownFiles()
                 copy_checkpoint(CopyJob(source, aside, existing.save_id, *how, kept=kept))
-        except (CorruptError, NotFoundError):  # Then there is nothing left to keep.
+        except (CorruptError, NotFoundError):
+            # The checkpoint is damaged or gone, so there is nothing to keep.
             self.store.remove_folder(aside)
             return
         log.notice(f"{self.path} held another job's checkpoint, which is now at {aside}")

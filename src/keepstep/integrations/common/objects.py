@@ -51,7 +51,7 @@ class HelperObjects:
     """Takes apart and rebuilds helper objects, such as the projector in GaLore's optimizer state.
 
     No module is imported because a checkpoint names it. So a helper can be rebuilt only if its
-    class belongs with an optimizer class that the program has already imported.
+    class is registered, or comes from the package of an owner class that is already imported.
 
     Args:
         owner_base: The base class of the objects that hold the helpers.

@@ -54,11 +54,11 @@ class Storage:
         return store.exists(target)
 
     def is_checkpoint(self, path: str) -> bool:
-        """Return whether `path` is a checkpoint in any known format, even a damaged one."""
+        """Return whether `path` is a finished checkpoint, even a damaged one."""
         return scanning.inspect(*locate(path, self.options)).is_checkpoint
 
     def is_unrelated(self, path: str) -> bool:
-        """Return whether `path` holds files that show no sign of a save by keepstep."""
+        """Return whether `path` holds something that is not recognized as a checkpoint."""
         return scanning.inspect(*locate(path, self.options)).state is EntryState.UNRELATED
 
     def latest_in(self, folder: str, name: str) -> str | None:
@@ -105,7 +105,7 @@ class SavedTree:
         self._stored.find(path)
 
     def check_files(self) -> None:
-        """Raise `CorruptError` if one of the checkpoint's files is missing or truncated."""
+        """Raise `CorruptError` if a file is missing or damaged. Array data is not read."""
         self._stored.check_files()
 
     def children(self, path: str = "") -> dict[Key, str]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ Augment = Callable[[Any, np.random.Generator], Any]
 
 @dataclass
 class Batches:
-    """An endless series of epochs over some arrays. `first_epoch` says where it begins."""
+    """An endless sequence of batches over some arrays, which starts at the epoch `first_epoch`."""
 
-    data: tuple[Any, ...]
+    data: tuple[object, ...]
     batch_size: int
     shuffle: bool
     seed: int
@@ -32,7 +33,7 @@ class Batches:
         self.samples = lengths.pop()
         self.steps = -(-self.samples // self.batch_size)
 
-    def __getitem__(self, position: int) -> Any:
+    def __getitem__(self, position: int) -> object:
         epoch, index = divmod(self.first_epoch * self.steps + position, self.steps)
         known, order = self._order
         if known != epoch:
@@ -40,21 +41,21 @@ class Batches:
             if self.shuffle:
                 np.random.default_rng([self.seed, epoch]).shuffle(order)
             self._order = epoch, order
-        # Sorted, which is faster from a memory map, and which HDF5 insists on.
+        # Sorted rows are faster to read from a memory map, and HDF5 requires them.
         rows = np.sort(order[index * self.batch_size :][: self.batch_size])
         batch = _map_arrays(lambda array: np.asarray(array[rows]), self.data)
         if self.augment is None:
             return batch
         return self.augment(batch, np.random.default_rng([self.seed, epoch, index + 1]))
 
-    def dataset(self, package: Any) -> Any:
-        """These batches as something that `fit` neither shuffles nor takes an end from."""
+    def dataset(self, package: ModuleType) -> object:
+        """Return the batches as an endless dataset for `package`, which `fit` does not shuffle."""
         if package.__name__ == "keras":
             methods = {"__getitem__": lambda _, position: self[position], "num_batches": None}
             return type("Feed", (package.utils.PyDataset,), methods)()
         import tensorflow as tf
 
-        def spec(array: Any) -> Any:
+        def spec(array: Any) -> object:
             return tf.TensorSpec((None, *array.shape[1:]), array.dtype)
 
         return tf.data.Dataset.from_generator(
@@ -63,7 +64,7 @@ class Batches:
         )
 
 
-def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_arrays(function: Callable[[Any], object], tree: object) -> object:
     if isinstance(tree, dict):
         return {key: _map_arrays(function, item) for key, item in tree.items()}
     if isinstance(tree, list | tuple):
@@ -71,8 +72,8 @@ def _map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def first_inputs(dataset: Any) -> Any:
-    """The inputs of a dataset's first batch, or `None` if looking would use them up."""
+def first_inputs(dataset: Any) -> object:
+    """Return the inputs of a dataset's first batch, or `None` if reading would consume them."""
     if dataset is None or hasattr(dataset, "__next__"):
         return None
     if isinstance(dataset, tuple | dict) or hasattr(dataset, "shape"):

@@ -1,4 +1,4 @@
-"""The callback that saves a run from inside `fit`, and resumes it."""
+"""The callback that saves a run from inside `fit`, and resumes that run."""
 
 import functools
 import operator
@@ -16,12 +16,12 @@ from keepstep.integrations.keras import array_batches, inputs, private, progress
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import WarningScope
 
-# The name under which the user can mark the draws of layers as harmless.
+# The path that users pass in `harmless=` if the random draws of layers do not matter.
 _RNG_PATH = "fit/generators"
 
 
 class _Manager(CheckpointManager):
-    """Adds the position to the metadata of every save, also of those that the user asks for."""
+    """A manager that adds the epoch and batch to the metadata of every save, even a manual one."""
 
     def save(
         self,
@@ -38,28 +38,29 @@ class _Manager(CheckpointManager):
 class CheckpointManagerCallback:
     """Saves a model during `fit`, and resumes from the folder's latest checkpoint.
 
-    The run is restored when `initial_epoch` is first read, or else when `fit` begins, and `fit`
-    then starts at the restored epoch. So weights and epoch never resume apart. The counters of
-    `EarlyStopping`, `ReduceLROnPlateau`, `ModelCheckpoint` and of any callback with `state_dict`
-    and `load_state_dict` resume too.
+    The run is restored when `initial_epoch` is first read, or else when `fit` begins. `fit` then
+    starts at the restored epoch, so the weights and the epoch always resume together. The callback
+    also restores the counters of `EarlyStopping`, `ReduceLROnPlateau` and `ModelCheckpoint`, and
+    the state of any callback that has `state_dict` and `load_state_dict`.
 
     Args:
         model: A model of Keras 3 or of `tf_keras`. It need not be built.
         directory: The run folder.
         period: Save after each epoch whose count is a multiple of this, as `ckpt-<epochs>`.
         save_on_train_end: Also save after the last epoch.
-        every_n_batches: Also save after this many batches. Checkpoints are then numbered by
-            the count of batches, and not of epochs.
-        **manager_arguments: For `CheckpointManager`, such as `max_to_keep`, `keep`, `blocking`
-            and `signals`. `when` can turn down the saves that are due, but for the last.
+        every_n_batches: Also save each time this many batches have been trained on. Checkpoints are
+            then numbered by batches instead of epochs.
+        **manager_arguments: Arguments for `CheckpointManager`, such as `max_to_keep`, `keep`,
+            `blocking` and `signals`. `when` can veto any save that is due, except the last. The
+            codes in `harmless` also apply to this callback's own warnings.
 
     Attributes:
         manager: The `CheckpointManager`. It is closed when `fit` ends.
         restore_status: The status of the last restore, or `None` before there has been one.
 
     Raises:
-        TypeError: `model` is no Keras model.
-        ValueError: A count is below 1.
+        TypeError: `model` is not a Keras model.
+        ValueError: `period` or `every_n_batches` is below 1.
 
     Examples:
         >>> import keras
@@ -76,8 +77,8 @@ class CheckpointManagerCallback:
     params: dict[str, Any]
     model: Any
 
-    def __new__(cls, model: Any, *_: Any, **__: Any) -> "CheckpointManagerCallback":
-        """Make it a callback of the Keras that the model belongs to."""
+    def __new__(cls, model: Any, *_: object, **__: object) -> "CheckpointManagerCallback":
+        """Create an instance that also inherits from `Callback` of the model's Keras package."""
         own: type = cls
         return object.__new__(_derived(own, private.package_of(model).callbacks.Callback))
 
@@ -109,20 +110,21 @@ class CheckpointManagerCallback:
         self._undo: list[Callable[[], None]] = []
         self._first_batch = True
         self._prefetch_rngs: set[str] = set()
-        self._supports_tf_logs = True  # Or tf_keras waits for each step, to convert its logs.
+        # Otherwise tf_keras waits for each step, to convert its logs.
+        self._supports_tf_logs = True
 
     def __repr__(self) -> str:
         return f"<CheckpointManagerCallback at epoch {self._fit.epoch}, with {self.manager!r}>"
 
     @property
     def initial_epoch(self) -> int:
-        """How many epochs are finished. The first read restores the run, if there is one."""
+        """The number of finished epochs. The first read restores the run, if there is one."""
         if self.restore_status is None:
             self.restore()
         return self._fit.epoch
 
     def restore(self, path: Location | None = None, **as_restore: Any) -> RestoreStatus:
-        """Restore a checkpoint, or the folder's newest that verifies, with its epoch.
+        """Restore the model and its epoch from `path`, or from the newest intact checkpoint.
 
         Further arguments are those of `Checkpoint.restore`.
         """
@@ -136,26 +138,26 @@ class CheckpointManagerCallback:
 
     def feed(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        x: object,
+        y: object = None,
+        sample_weight: object = None,
         *,
         batch_size: int = 32,
         shuffle: bool = True,
         seed: int = 0,
         augment: array_batches.Augment | None = None,
     ) -> dict[str, Any]:
-        """Arguments for `fit` with which shuffled and augmented data resumes exactly.
+        """Return arguments for `fit` that make shuffled and augmented data resume exactly.
 
         Args:
             x: An array, or a tuple or dict of them. Memory maps and HDF5 datasets work too.
-            y: Likewise, or `None`.
-            sample_weight: Likewise.
+            y: The targets in the same form, or `None`.
+            sample_weight: The sample weights in the same form, or `None`.
             batch_size: The last batch of an epoch may be smaller.
-            shuffle: Whether each epoch has an order of its own.
-            seed: With the epoch, it fixes that order.
-            augment: Called as `augment(batch, rng)` with a tuple of arrays and a NumPy
-                generator that belongs to that batch. It returns the batch to use.
+            shuffle: Whether to shuffle the samples differently in each epoch.
+            seed: The seed that, together with the epoch, determines the order.
+            augment: Called as `augment(batch, rng)` with a tuple of arrays and a NumPy `Generator`
+                that is seeded for that batch. It returns the batch to use.
 
         Raises:
             ValueError: The lengths differ, or `steps_per_execution` does not divide an epoch.
@@ -189,7 +191,7 @@ class CheckpointManagerCallback:
             "shuffle": False,
         }
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._clean_up()
         if self._closed:
             self.manager, self._closed = self._new_manager(), False
@@ -206,12 +208,12 @@ class CheckpointManagerCallback:
         if (owner := private.callback_list(self._fit.model, self)) is not None:
             self._reorder_callbacks(owner)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         fit, saved = self._fit, self._fit.pending
         self._clean_up()
         if saved is not None:
             fit.resume_callbacks(saved["callbacks"])
-            # Starting an epoch may draw from them, as a shuffling `DataLoader` does.
+            # Starting an epoch may draw random numbers, as a shuffling `DataLoader` does.
             progress.set_rng_states(saved.get("generators_at_start", saved["generators"]))
             if fit.batch:
                 self._skip_batches(saved)
@@ -219,15 +221,15 @@ class CheckpointManagerCallback:
             fit.batch = 0
         fit.epoch, fit.rng_states_at_start = epoch, progress.rng_states()
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         fit = self._fit
         if fit.pending is not None and not fit.batch:
-            # With `steps_per_epoch`, an unbroken run had started its iterator before the save.
+            # With `steps_per_epoch`, an uninterrupted run had started its iterator before the save.
             if private.fit_arguments(fit.model).get("steps_per_epoch") is not None:
                 progress.set_rng_states(fit.pending["generators"])
             fit.pending = None
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         fit, done = self._fit, private.batches_done(self._fit.model, batch)
         if self._first_batch and fit.pending is None:  # The model may have been built only now.
             self._first_batch = False
@@ -241,7 +243,7 @@ class CheckpointManagerCallback:
         due = self._batches is not None and fit.step // self._batches > earlier // self._batches
         self._save(due)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         fit = self._fit
         self._clean_up()
         if fit.pending is not None and fit.batch:
@@ -250,7 +252,7 @@ class CheckpointManagerCallback:
                 f"The run stopped after batch {fit.batch}, but epoch {epoch} now has fewer.",
             )
         fit.epoch, fit.batch, fit.pending = epoch + 1, 0, None
-        # Saved here, as `fit` goes on to overwrite the weights with their average or their best.
+        # Save now, because `fit` may next overwrite the weights with their average or their best.
         last = fit.epoch == self.params.get("epochs") or fit.model.stop_training
         metrics = {
             name: v
@@ -259,7 +261,7 @@ class CheckpointManagerCallback:
         }
         self._save(fit.epoch % self._period == 0, force=self._at_end and last, metrics=metrics)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._clean_up()
         self._closed, self._feed = True, None
         self.manager.close()
@@ -268,11 +270,13 @@ class CheckpointManagerCallback:
     def _warnings(self) -> WarningScope:
         return ManagedRun(self.manager).warnings
 
-    def _save(self, due: bool, *, force: bool = False, metrics: Any = None) -> None:
+    def _save(
+        self, due: bool, *, force: bool = False, metrics: Mapping[str, object] | None = None
+    ) -> None:
         fit = self._fit
-        # A save within an epoch has that epoch's number, and is replaced when it ends.
+        # A mid-epoch save has that epoch's number, and the save at the epoch's end replaces it.
         number = fit.step if self._batches else fit.epoch + bool(fit.batch)
-        # The manager is asked even if no save is due, since that is when ranks hear of signals.
+        # Call the manager even if no save is due, because ranks learn of signals in that call.
         if force or (self.manager.should_save(number) and (due or self.manager.preempted)):
             self.manager.save(number, metrics=metrics, force=True)
 
@@ -281,7 +285,7 @@ class CheckpointManagerCallback:
         if layers := private.layers_with_hidden_rngs(model):
             self._warnings.warn(
                 "untracked-rng",
-                f"These layers draw from generators that cannot be saved, so this fit is not "
+                f"These layers draw from RNGs that cannot be saved, so this fit is not "
                 f"exact: {listed(layers)}. Before building the model for a new run, call "
                 "tf_keras.backend.experimental.enable_tf_random_generator(). If their draws do "
                 f"not matter, pass harmless={_RNG_PATH!r} to the callback.",
@@ -299,7 +303,7 @@ class CheckpointManagerCallback:
             )
 
     def _reorder_callbacks(self, owner: Any) -> None:
-        """Run after the other callbacks have counted, and before any swaps the weights."""
+        """Move this callback after the others, but before any that swaps the weights."""
         others = self._fit.other_callbacks = [
             other for other in owner.callbacks if other is not self
         ]
@@ -314,6 +318,7 @@ class CheckpointManagerCallback:
             )
 
     def _skip_batches(self, saved: dict[str, Any]) -> None:
+        """Make `fit` load the batches that the saved run has trained on, without training."""
         model = self._fit.model
 
         def metrics_unbuilt() -> bool:
@@ -329,9 +334,9 @@ class CheckpointManagerCallback:
         self._set_callbacks(lambda _: [self])
 
     def _finish_skipping(self, saved: dict[str, Any]) -> None:
-        """All that was trained on has been skipped, so the epoch goes on as it was."""
+        """After the last skipped batch, restore the epoch's metrics and the RNG state."""
         self._clean_up()
-        _ = self.model  # On JAX, this takes the variables back from the step.
+        _ = self.model  # On JAX, reading `model` copies the step's state back into the variables.
         variables, values = self._fit.metric_variables(), saved["metrics"]
         if [tuple(v.shape) for v in variables] != [value.shape for value in values]:
             raise MismatchError(
@@ -340,8 +345,8 @@ class CheckpointManagerCallback:
             )
         for variable, value in zip(variables, values, strict=True):
             assign(variable, value)
-        # A thread that loads ahead was caught at any point by the save, and is at any point now.
-        # The skipped batches have made its draws again, so its generators are right as they are.
+        # A prefetching thread was at an arbitrary point at the save, and is again now. Skipping has
+        # repeated that thread's draws, so its RNGs are already correct.
         changed_rngs = progress.changed_rngs(self._fit.rng_states_at_start, progress.rng_states())
         up_to_date = self._prefetch_rngs & changed_rngs
         progress.set_rng_states(
@@ -349,7 +354,7 @@ class CheckpointManagerCallback:
         )
         self._fit.logs, self._fit.pending = saved["logs"], None
         if up_to_date and not self._warnings.is_harmless("shared-rng", inputs.PATH):
-            # What a callback drew from them was not made again.
+            # Any draws that a callback had made from those RNGs were not repeated.
             self._set_callbacks(
                 lambda callbacks: inputs.watch_shared_rngs(
                     self.model, callbacks, up_to_date, self._warnings
@@ -377,17 +382,21 @@ def _derived(cls: type[Any], base: type) -> type[CheckpointManagerCallback]:
 
 
 def build_checkpoint_callback(
-    model: Any, dataset: Any, log_dir: Location, save_period: int, ckpt_path: Location | None
+    model: Any, dataset: object, log_dir: Location, save_period: int, ckpt_path: Location | None
 ) -> tuple[CheckpointManagerCallback, int]:
-    """A callback that saves to `<log_dir>/save`, with the run restored, and the epoch to start at.
+    """Return a callback that saves to `<log_dir>/save`, and the epoch to start at.
+
+    The run is restored before this function returns.
 
     Args:
         model: A compiled model of Keras 3 or of `tf_keras`.
-        dataset: The data for `fit`. A model without weights is called on its first batch, which
-            trains nothing, so that it is built and checked at once. `None` leaves it to `fit`.
-        log_dir: The folder above the run folder.
+        dataset: The data for `fit`. If there is a checkpoint and the model has no weights yet, the
+            model is called on the first batch. That trains nothing, but builds the model, so that
+            the restore is checked at once. With `None`, `fit` builds the model.
+        log_dir: The parent of the run folder.
         save_period: Save after this many epochs, and after the last.
-        ckpt_path: The checkpoint to resume from. If empty, the folder's latest, if there is one.
+        ckpt_path: The checkpoint to resume from. If this is empty, the run folder's latest
+            checkpoint is used, if there is one.
 
     Examples:
         >>> import keras
@@ -410,5 +419,5 @@ def build_checkpoint_callback(
 def _has_weights(model: Any) -> bool:
     try:
         return bool(model.trainable_weights)
-    except ValueError:  # As tf_keras says that they have not been made.
+    except ValueError:  # tf_keras raises this if the weights have not been created.
         return False

@@ -1,14 +1,15 @@
-"""Checking a stored config before Keras sees it, since Keras would import what it names."""
+"""Validating a stored config before Keras reads it, since Keras would import whatever it names."""
 
 import functools
 import inspect
 import sys
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from keepstep import UnsupportedError
 
-# How Keras spells plain values.
+# The class names under which Keras serializes plain values.
 _VALUES = frozenset(
     f"__{kind}__"
     for kind in (
@@ -23,7 +24,7 @@ _VALUES = frozenset(
         "numpy_dtype",
     )
 )
-# The namespaces in which a function is only mathematics, and a class a part of a model.
+# The namespaces whose functions are pure mathematics, and those whose classes are parts of a model.
 _FUNCTIONS = ("activations", "losses", "metrics", "ops", "ops.nn", "ops.numpy")
 _CLASSES = (
     *("", "layers", "losses", "metrics", "initializers", "regularizers", "constraints"),
@@ -53,14 +54,14 @@ _OPERATORS = frozenset(
 
 @dataclass
 class ConfigValidator:
-    """Refuses a config that names anything but Keras's own parts and the user's."""
+    """Refuses a config that names anything except Keras's own components and the user's objects."""
 
-    package: Any
-    custom: dict[str, Any]
+    package: ModuleType
+    custom: dict[str, object]
     source: str
 
-    def check(self, config: Any) -> None:
-        """Check a config and all within it."""
+    def check(self, config: object) -> None:
+        """Check a config recursively. Some names in it are rewritten to their validated form."""
         stack = [config]
         while stack:
             item = stack.pop()
@@ -124,7 +125,7 @@ class ConfigValidator:
         package, _, rest = module.partition(".")
         if module and package not in ("keras", "tf_keras"):
             return False
-        if rest.startswith("src."):  # One that has no public name, such as `Functional`.
+        if rest.startswith("src."):  # A class that has no public name, such as `Functional`.
             found = [getattr(sys.modules.get(f"{self.package.__name__}.{rest}"), name, None)]
         elif not module and name in ("Functional", "TFOpLambda", "SlicingOpLambda"):
             return True
@@ -143,9 +144,11 @@ class ConfigValidator:
         if getattr(function, "__module__", None) not in _OPERATORS:
             raise self._refusal(f"the operator {name!r}", "Put it into a layer class of your own")
 
-    def _lookup(self, namespace: str, name: str) -> Any:
-        parts = [*filter(None, namespace.split(".")), name]
-        return functools.reduce(lambda at, part: getattr(at, part, None), parts, self.package)
+    def _lookup(self, namespace: str, name: str) -> object:
+        found: object = self.package
+        for part in (*filter(None, namespace.split(".")), name):
+            found = getattr(found, part, None)
+        return found
 
     def _refusal(self, what: str, remedy: str) -> UnsupportedError:
         return UnsupportedError(

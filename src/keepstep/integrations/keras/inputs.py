@@ -1,4 +1,4 @@
-"""The inputs of `fit` that a resumed run gets in another order than an unbroken one."""
+"""Detecting inputs of `fit` that give a resumed run other batches than an uninterrupted run."""
 
 import itertools
 import sys
@@ -13,14 +13,14 @@ from keepstep.integrations.keras import private, progress
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import WarningScope
 
-# The name under which the user can mark them as harmless.
+# The path that users pass in `harmless=` if the order of the data does not matter.
 PATH = "fit/data"
 _SHUFFLES = "with shuffle=True, Keras shuffles as if the run had just begun"
 _STARTS_OVER = "with steps_per_epoch, its data starts over"
 
 
 def why_inexact(model: Any) -> str | None:
-    """Why the `fit` that is beginning cannot go on where an earlier one stopped, if it cannot."""
+    """Return why the data of the starting `fit` cannot resume exactly, or `None` if it can."""
     arguments = private.fit_arguments(model)
     x, steps = arguments.get("x"), arguments.get("steps_per_epoch")
     tf, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
@@ -33,8 +33,8 @@ def why_inexact(model: Any) -> str | None:
     elif torch is not None and isinstance(x, torch.utils.data.DataLoader):
         if cause := _why_loader_differs(x):
             return cause
-        # The callback restores the generator that it shuffles with, as of the epoch's start. With
-        # `steps_per_epoch`, Keras draws from that earlier.
+        # The callback restores the RNG that the loader shuffles with, as it was at the start of the
+        # epoch. With `steps_per_epoch`, Keras draws from that RNG earlier.
         batches = len(x) if isinstance(x.sampler, torch.utils.data.SequentialSampler) else -1
     elif isinstance(x, private.package_of(model).utils.Sequence):
         if arguments.get("shuffle"):
@@ -78,14 +78,15 @@ def _why_sequence_differs(sequence: Any, base: type, workers: int) -> str | None
 
 
 def prefetch_rngs(model: Any) -> set[str]:
-    """The names of the global generators that a thread may draw from as it loads batches ahead."""
+    """Return the names of the global RNGs that a prefetching thread may draw from."""
     x, names = private.fit_arguments(model).get("x"), set(progress.rng_states())
     tf, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
     if private.backend_of(model) != "tensorflow":
-        # Only tf.data has such a thread here. PyTorch's generator belongs to the step.
+        # On these backends only tf.data prefetches on a thread. PyTorch's RNG is left out, because
+        # the training step uses it.
         return names - {"torch"} if tf is not None and isinstance(x, tf.data.Dataset) else set()
     if torch is not None and isinstance(x, torch.utils.data.DataLoader):
-        batches = itertools.chain(x)  # It starts the loader only when a batch is asked for.
+        batches = itertools.chain(x)  # `chain` starts the loader only when a batch is requested.
         at_start = _rngs_used_by(lambda: next(batches, None))
         only_at_start = at_start - _rngs_used_by(lambda: next(batches, None))
         return names - only_at_start
@@ -95,9 +96,10 @@ def prefetch_rngs(model: Any) -> set[str]:
 def watch_shared_rngs(
     model: Any, callbacks: list[Any], names: set[str], warnings: WarningScope
 ) -> list[Any]:
-    """The callbacks, between two that warn at the epoch's end if they draw from these generators.
+    """Surround `callbacks` with two more, which warn if a callback draws from the RNGs in `names`.
 
-    Only the last batch counts, since until then the thread that loads the input draws too.
+    The warning comes at the end of the epoch. Only the last batch is checked, because until then
+    the prefetching thread also draws from those RNGs.
     """
     states: dict[str, dict[str, Any]] = {}
 
@@ -126,7 +128,7 @@ def watch_shared_rngs(
 
 
 def _rngs_used_by(load: Callable[[], object]) -> set[str]:
-    """The names of the global generators that a call draws from. They are put back."""
+    """Return the names of the global RNGs that `load` draws from. Their state is restored."""
     before = progress.rng_states()
     try:
         load()

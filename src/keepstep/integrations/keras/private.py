@@ -1,17 +1,18 @@
-"""Every use of a private part of `fit`. `test_callback.py` or `test_inputs.py` needs each one."""
+"""Every use of `fit`'s private API. `test_callback.py` and `test_inputs.py` cover each use."""
 
 import inspect
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from keepstep.integrations.common.hooks import shadowed
 
 
-def package_of(model: Any) -> Any:
-    """The Keras that a model belongs to."""
+def package_of(model: object) -> ModuleType:
+    """Return the package, `keras` or `tf_keras`, that a model belongs to."""
     for name in ("keras", "tf_keras"):
         package = sys.modules.get(name)
         if package is not None and isinstance(model, package.Model):
@@ -19,13 +20,16 @@ def package_of(model: Any) -> Any:
     raise TypeError(f"This needs a model of keras or tf_keras, not a {type(model).__name__}.")
 
 
-def backend_of(model: Any) -> str:
-    """`tensorflow`, `jax` or `torch`."""
+def backend_of(model: object) -> str:
+    """Return the name of the model's backend: `tensorflow`, `jax` or `torch`."""
     return str(package_of(model).backend.backend())
 
 
-def callback_list(model: Any, callback: Any) -> Any:
-    """The `CallbackList` that is calling a callback. Keras gives no other way to its siblings."""
+def callback_list(model: object, callback: object) -> Any:
+    """Return the `CallbackList` that is calling `callback`, or `None`.
+
+    It is found in the call stack, because Keras gives a callback no access to the other callbacks.
+    """
     cls = package_of(model).callbacks.CallbackList
     for frame, _ in traceback.walk_stack(sys._getframe()):
         owner = frame.f_locals.get("self")
@@ -34,8 +38,8 @@ def callback_list(model: Any, callback: Any) -> Any:
     return None
 
 
-def fit_arguments(model: Any) -> dict[str, Any]:
-    """The local variables of the model's `fit` that is running. No callback is told of its data."""
+def fit_arguments(model: object) -> dict[str, Any]:
+    """Return the local variables of the running `model.fit`, which include its data."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model:
             return dict(frame.f_locals)
@@ -43,13 +47,13 @@ def fit_arguments(model: Any) -> dict[str, Any]:
 
 
 def reshuffles(dataset: Any) -> bool:
-    """Whether any stage of a `tf.data.Dataset` has another order each time that it is begun."""
+    """Return whether any stage of a `tf.data.Dataset` reshuffles for each new iterator."""
     is_shuffle = getattr(dataset, "_reshuffle_each_iteration", False)
     return bool(is_shuffle) or any(map(reshuffles, dataset._inputs()))
 
 
-def start_at(model: Any, epoch: int) -> Callable[[], None]:
-    """Make the `fit` that is beginning start at an epoch. Returns the undo."""
+def start_at(model: object, epoch: int) -> Callable[[], None]:
+    """Make the `fit` that is beginning start at `epoch`. Return a function that undoes this."""
     name, value = "_initial_epoch", epoch
     if package_of(model).__name__ == "tf_keras":
         name, value = "_maybe_load_initial_counters_from_ckpt", lambda *_: (epoch, 0)  # type: ignore[assignment]
@@ -58,8 +62,8 @@ def start_at(model: Any, epoch: int) -> Callable[[], None]:
     return stack.close
 
 
-def shuffles_same_each_epoch(model: Any) -> bool:
-    """Whether `shuffle=True` gives each epoch the same order, as Keras 3 does on TensorFlow."""
+def shuffles_same_each_epoch(model: object) -> bool:
+    """Return whether `shuffle=True` uses one order for all epochs, as in Keras 3 on TensorFlow."""
     if package_of(model).__name__ != "keras" or backend_of(model) != "tensorflow":
         return False
     from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
@@ -70,14 +74,14 @@ def shuffles_same_each_epoch(model: Any) -> bool:
 
 
 def sets_sampler_epochs() -> bool:
-    """Whether Keras calls `set_epoch` on a `DataLoader`'s sampler. Keras 3.10 does not."""
+    """Return whether Keras calls `set_epoch` on a `DataLoader`'s sampler. Keras 3.10 does not."""
     from keras.src.trainers.data_adapters.torch_data_loader_adapter import TorchDataLoaderAdapter
 
     return "on_epoch_begin" in vars(TorchDataLoaderAdapter)
 
 
 def layers_with_hidden_rngs(model: Any) -> list[str]:
-    """The names of the layers of tf_keras that draw from TensorFlow's own, unreachable streams."""
+    """Return the names of the tf_keras layers that use TensorFlow's unsavable stateful RNG ops."""
     if package_of(model).__name__ != "tf_keras":
         return []
     return [
@@ -90,15 +94,16 @@ def layers_with_hidden_rngs(model: Any) -> list[str]:
     ]
 
 
-def batches_done(model: Any, batch: int) -> int:
-    """How many batches of the epoch are done, when a callback hears of the end of this one."""
-    # Of the batches in one call, Keras 3.10 names the first, and later versions the last.
+def batches_done(model: object, batch: int) -> int:
+    """Return how many batches of the epoch are done when `on_train_batch_end` gets `batch`."""
+    # If one call has several batches, Keras 3.10 passes the first index, and later versions the
+    # last.
     per_call = steps_per_call(model) if package_of(model).__name__ == "keras" else 1
     return (batch // per_call + 1) * per_call
 
 
-def steps_per_call(model: Any) -> int:
-    """How many batches one call of the model's `train_function` takes."""
+def steps_per_call(model: object) -> int:
+    """Return how many batches one call of the model's `train_function` consumes."""
     steps = getattr(model, "steps_per_execution", 1)  # Keras 3.10 sets it only in `compile`.
     return int(steps.numpy() if hasattr(steps, "numpy") else steps or 1)
 
@@ -106,13 +111,17 @@ def steps_per_call(model: Any) -> int:
 def skipping_train_function(
     model: Any, logs: dict[str, float], with_test: Callable[[], bool]
 ) -> Any:
-    """A `train_function` that only takes its batches. It tests on them if `with_test` says so."""
+    """Return a `train_function` that consumes its batches without training, and returns `logs`.
+
+    On TensorFlow, it runs the test step on the batches while `with_test()` is true, which builds
+    the model's metrics.
+    """
     backend = backend_of(model)
 
     def skip(*arguments: Any) -> Any:
         if backend == "jax":
             state, iterator = arguments
-            next(iterator)  # Its end is the end of the epoch.
+            next(iterator)  # A `StopIteration` here ends the epoch.
             for _ in range(0 if _joins_batches_on_jax() else steps_per_call(model) - 1):
                 next(iterator, None)
             return dict(logs), state
@@ -128,12 +137,12 @@ def skipping_train_function(
 
 
 def _joins_batches_on_jax() -> bool:
-    """Whether the batches of one call come as one item. In Keras 3.10 they do not."""
+    """Return whether the batches of one call arrive as one item. In Keras 3.10 they do not."""
     from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
     return "super_batch" in inspect.signature(ArrayDataAdapter.get_jax_iterator).parameters
 
 
-def set_train_function(model: Any, function: Any) -> None:
+def set_train_function(model: object, function: object) -> None:
     """Replace the function that `fit` calls for each batch, without Keras tracking it."""
     vars(model)["train_function"] = function

@@ -1,4 +1,4 @@
-"""How far `fit` has come, and all else of it that is not in the model."""
+"""The progress of `fit`, and all of its other state that is not part of the model."""
 
 import sys
 from collections import Counter
@@ -11,7 +11,7 @@ from keepstep import RandomState
 from keepstep.integrations.common import objects
 from keepstep.integrations.common.objects import has_state_dict
 
-# The attributes in which Keras's own callbacks count, by the name of their class.
+# For each of Keras's own stateful callbacks, the attributes that hold its counters.
 _COUNTERS = {
     "EarlyStopping": ("wait", "best", "best_epoch", "best_weights"),
     "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
@@ -21,13 +21,13 @@ _COUNTERS = {
 
 @dataclass
 class Progress:
-    """Tracked beside the model, as `fit`.
+    """The state of `fit`, which the checkpoint tracks beside the model under the name `fit`.
 
     Attributes:
         epoch: How many epochs are finished.
-        batch: How many batches of the next epoch are.
-        step: How many batches are, in all epochs.
-        waiting: A restored state that `fit` has yet to be given.
+        batch: How many batches of the current epoch are finished.
+        step: How many batches are finished, over all epochs.
+        pending: A restored state that has not been applied to `fit` yet.
     """
 
     model: Any
@@ -40,7 +40,7 @@ class Progress:
     pending: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, the generators, the callbacks' counters and the epoch's metrics so far."""
+        """Return the position, RNG state, callbacks' counters and the epoch's running metrics."""
         if self.pending is not None:
             return self.pending
         state = {"epoch": self.epoch, "batch": self.batch, "step": self.step}
@@ -57,16 +57,16 @@ class Progress:
         return state | {"generators": rng_states(), "callbacks": callbacks} | within
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take the position. The rest waits, since `fit` resets it all as it begins."""
+        """Load the position. The rest stays pending, because `fit` resets it when it begins."""
         self.epoch, self.batch, self.step = state["epoch"], state["batch"], state["step"]
         self.pending = state
 
     def metric_variables(self) -> list[Any]:
-        """The variables of all the model's metrics, as far as those are built."""
+        """Return the variables of those of the model's metrics that have been built."""
         return [variable for metric in self.model.metrics for variable in metric.variables]
 
     def stateful(self) -> dict[str, Any]:
-        """The other callbacks that have state, by their kind and their place among that kind."""
+        """Return the other callbacks that have state, under names such as `EarlyStopping-0`."""
         found, seen = {}, Counter[str]()
         for callback in self.other_callbacks:
             if kind := _kind_of(callback):
@@ -75,7 +75,7 @@ class Progress:
         return found
 
     def resume_callbacks(self, saved: dict[str, Any]) -> None:
-        """Give the other callbacks their counters."""
+        """Load the saved states into the other callbacks."""
         for name, callback in self.stateful().items():
             if name in saved and has_state_dict(callback):
                 callback.load_state_dict(saved[name])
@@ -83,13 +83,13 @@ class Progress:
                 vars(callback).update(saved[name])
 
 
-def _kind_of(callback: Any) -> str | None:
+def _kind_of(callback: object) -> str | None:
     if has_state_dict(callback):
         return type(callback).__name__
     return next((cls.__name__ for cls in type(callback).__mro__ if cls.__name__ in _COUNTERS), None)
 
 
-def _state_of(callback: Any) -> Any:
+def _state_of(callback: Any) -> object:
     if has_state_dict(callback):
         return callback.state_dict()
     return {
@@ -99,7 +99,7 @@ def _state_of(callback: Any) -> Any:
 
 
 def _to_numpy(value: Any) -> Any:
-    """A tree with NumPy's arrays for a backend's, so that every other backend can read it."""
+    """Convert the backend's arrays in a tree to NumPy, so that any other backend can load them."""
     if isinstance(value, dict):
         return {key: _to_numpy(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -110,18 +110,18 @@ def _to_numpy(value: Any) -> Any:
 
 
 def rng_states() -> dict[str, Any]:
-    """The state of the global random generators."""
+    """Return the state of each global RNG, by name."""
     states: dict[str, Any] = _to_numpy(RandomState().state_dict())
     return states
 
 
 def changed_rngs(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
-    """The names of the global generators that differ between two results of `rng_states`."""
+    """Return the names of the global RNGs that differ between two results of `rng_states`."""
     return {name for name in after if objects.differ(after[name], before.get(name))}
 
 
 def set_rng_states(states: dict[str, Any]) -> None:
-    """Put back what `rng_states` gave, but for frameworks that this process does not use."""
+    """Load a result of `rng_states`, skipping frameworks that this process has not imported."""
     RandomState().load_state_dict(
         {name: state for name, state in states.items() if name == "python" or name in sys.modules}
     )

@@ -21,7 +21,7 @@ _PACKAGES = ("keras", "tf_keras")
 
 def load_model(
     path: Location,
-    custom_objects: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, object] | None = None,
     *,
     select: str | None = None,
     options: CheckpointOptions | None = None,
@@ -32,13 +32,13 @@ def load_model(
     `custom_objects` and from Keras's registry.
 
     Args:
-        path: Any checkpoint that holds a Keras model, or a run folder for its latest.
+        path: Any checkpoint that holds a Keras model, or a run folder to load its latest one.
         custom_objects: Your own classes and functions, by name.
         select: The model's path, such as `"generator"`, if the checkpoint holds several.
         options: Rarely needed settings.
 
     Raises:
-        UnsupportedError: The model has no config, or that names a lambda or an unknown class.
+        UnsupportedError: The model has no config, or its config names a lambda or an unknown class.
 
     Examples:
         >>> import keras
@@ -75,15 +75,19 @@ def load_model(
     if _enable_lora(model, saved, where) and getattr(model, "optimizer", None):
         with package.utils.custom_object_scope(custom):  # The optimizer has other weights now.
             model.compile_from_config(config["compile_config"])
-    # What is beside the model is not wanted. Its own pending values still reach it.
+    # The checkpoint's other objects are ignored. The model's own pending values still reach it.
     rename = {"": where} if where else None
     status = Checkpoint(model).restore(source, rename=rename, options=storage.local.options)
     _check_complete(model, status.expect_partial().pending, where, source)
     return model
 
 
-def _enable_lora(model: Any, saved: SavedTree, where: str) -> bool:
-    """Enable LoRA where the checkpoint has it and the config does not, and say if any was."""
+def _enable_lora(model: object, saved: SavedTree, where: str) -> bool:
+    """Enable LoRA in layers that have it in the checkpoint but not in the config.
+
+    Returns:
+        Whether any layer was changed.
+    """
     changed = False
     for path, layer in list_objects(model).items():
         if not hasattr(layer, "enable_lora") or getattr(layer, "lora_enabled", True):
@@ -96,14 +100,15 @@ def _enable_lora(model: Any, saved: SavedTree, where: str) -> bool:
             layer.enable_lora(rank, lora_alpha=alpha)
         except (KeyError, TypeError, ValueError) as error:
             raise UnsupportedError(
-                f"The model in {saved.location} has LoRA at {path}, which cannot be enabled from its "
-                "config. Build the model yourself, enable LoRA, and restore it with a Checkpoint."
+                f"The model in {saved.location} has LoRA at {path}, which cannot be enabled from "
+                "its config. Build the model yourself, enable LoRA, and restore it with a "
+                "Checkpoint."
             ) from error
         changed = True
     return changed
 
 
-def _check_complete(model: Any, pending: list[str], where: str, source: str) -> None:
+def _check_complete(model: object, pending: list[str], where: str, source: str) -> None:
     """Raise if one of Keras's own layers has been built without some of its saved variables."""
     objects = list_objects(model)
     for path in pending:
@@ -119,12 +124,12 @@ def _check_complete(model: Any, pending: list[str], where: str, source: str) -> 
                 )
 
 
-def _ellipsis(item: dict[str, Any]) -> Any:
+def _ellipsis(item: dict[str, object]) -> object:
     return ... if item == {"class_name": "__ellipsis__"} else item
 
 
 def _find_model(saved: SavedTree, select: str | None) -> tuple[str, SavedInfo]:
-    """The path and the facts of the outermost model, or of the selected one."""
+    """Return the path and the saved info of the outermost model, or of the selected one."""
     found = saved.outermost(select or "", lambda info: info.get("package") in _PACKAGES)
     if len(found) != 1:
         remedy = f"Pass select= with one of {sorted(found)}" if found else "Use keepstep.load"

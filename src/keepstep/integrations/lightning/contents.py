@@ -1,4 +1,8 @@
-"""Lightning's checkpoint dict, as it is stored: with notes for what a plain tree would lose."""
+"""Converting Lightning's checkpoint dict to and from the tree that keepstep stores.
+
+The stored tree has extra keys for what plain data would lose: the types of hyperparameters, the
+devices of tensors, and the version metadata of modules.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -15,16 +19,17 @@ from keepstep.integrations.common.storage import (
 from keepstep.integrations.lightning import hyperparameters
 from keepstep.integrations.lightning.packages import attribute_dict
 
-# What modules note about themselves hangs on a state dict as an attribute, and is no item of it.
+# PyTorch keeps the modules' versions in an attribute of the state dict, not in an item.
 _VERSIONS = "state_dict_metadata"
 _NOTES = "hyper_parameter_notes"
 _DEVICES = "tensor_devices"
 OPTIMIZERS = "optimizer_states"
 # The key under which the dict that replaces a helper object has the name of that object's class.
 _CLASS = "_keepstep_class"
-# In the place of `state_dict`, where the module itself was saved by all ranks.
+# This key replaces `state_dict` if all ranks have saved the module itself.
 MODULE = "module"
-# Those of the module and of the data module, each with the key under which its class goes.
+# The keys for the hyperparameters of the module and of the data module, each with the key under
+# which Lightning stores their container's class.
 HYPERPARAMETERS = {
     "hyper_parameters": "hparams_type",
     "datamodule_hyper_parameters": "datamodule_hparams_type",
@@ -32,7 +37,7 @@ HYPERPARAMETERS = {
 
 
 def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The tree to save for a checkpoint."""
+    """Return the tree to save for Lightning's checkpoint dict."""
     stored, notes, devices = dict(checkpoint), {}, {}
     for key, type_key in HYPERPARAMETERS.items():
         if key in stored:
@@ -54,12 +59,13 @@ def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def from_stored(
     stored: dict[str, Any], cls: type | None = None, device_map: Mapping[Any, Any] | None = None
 ) -> dict[str, Any]:
-    """Undo `to_stored`.
+    """Return Lightning's checkpoint dict for a tree that `to_stored` has created.
 
     Args:
         stored: The tree that was loaded.
-        cls: The class that the hyperparameters are for.
+        cls: The module class whose constructor will get the hyperparameters.
         moves: For the devices that tensors were saved from, those that they go to.
+        device_map: For each device that tensors were saved from, the device to load them on to.
     """
     devices, targets = stored.pop(_DEVICES, {}), {str(k): v for k, v in (device_map or {}).items()}
     if targets:
@@ -82,9 +88,9 @@ def from_stored(
 
 
 def without_pickled_hyperparameters(saved: SavedTree, read: Callable[..., Any]) -> dict[Any, Any]:
-    """One of Lightning's own files, with a placeholder for each hyperparameter that is code."""
+    """Read a `.ckpt` file in Lightning's format, with `NotLoaded` for pickled hyperparameters."""
 
-    def hyperparameter(path: str) -> Any:
+    def hyperparameter(path: str) -> object:
         try:
             return read(select=path)
         except UnsupportedError:
@@ -177,7 +183,7 @@ def _map_tree(
 
 
 def _dotted(module: Any, prefix: str = "") -> dict[str, Any]:
-    """A module that was loaded as nested dicts and lists, as a state dict."""
+    """Flatten a module that was loaded as nested dicts and lists into a state dict."""
     found: dict[str, Any] = {}
     for name, part in module.items() if isinstance(module, dict) else enumerate(module):
         if isinstance(part, dict | list) and name != "_extra_state":

@@ -1,4 +1,4 @@
-"""`ExactResume`: the callback that makes a resumed `fit` end on the bits of an unbroken one."""
+"""`ExactResume`: the callback that makes a resumed `fit` match an uninterrupted one bit for bit."""
 
 import math
 from typing import Any
@@ -12,16 +12,18 @@ _CALLBACK_BASES = [package.Callback for package in packages.imported()]
 
 
 class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
-    """A callback with which a `fit` resumes on the same bits, from a save at any step.
+    """A callback that makes `fit` resume bit for bit, from a save at any step.
 
-    It adds to each checkpoint what Lightning leaves out: every rank's generators and place in the
-    data, gradients that are being accumulated, and metrics that are being added up. On a resume it
-    also runs the validation or the end of the epoch that came after the save. Training loaders
-    are wrapped in a `ResumableLoader`, so they shuffle differently than without it.
+    It adds what Lightning leaves out of a checkpoint: every rank's RNG state and position in the
+    data, gradients that are being accumulated, and the running totals of metrics. On a resume, it
+    also runs the validation or the end of the epoch that followed the save. Training loaders are
+    wrapped in a `ResumableLoader`, so they shuffle differently than without this callback.
 
     Args:
-        harmless: Paths, or patterns with `*`, that the run does not depend on. There is then no
-            warning when such an attribute of the module changes and is not saved.
+        harmless: Warning codes, such as `"world-size-changed"`, and paths not to warn about. A
+            path, in which `*` is a wildcard, names an attribute of the module that may change
+            without being saved. The codes also apply to the warnings of this trainer's `KeepstepIO`
+            and training loaders.
 
     Examples:
         >>> import lightning

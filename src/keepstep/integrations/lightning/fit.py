@@ -1,4 +1,4 @@
-"""One `fit`: the state that a save adds at each stage of its loops, and resuming from that."""
+"""The state that `ExactResume` saves at each stage of one `fit`, and resuming from that state."""
 
 import signal
 import threading
@@ -18,10 +18,10 @@ _IN_EPOCH = (Stage.IN_A_STEP, Stage.BATCH, Stage.VALIDATION, Stage.BETWEEN_BATCH
 
 
 class Fit:
-    """One call to `fit`, or to another of the trainer's methods.
+    """Follows one call to `fit`, or to another of the trainer's entry points.
 
     Attributes:
-        hooks: Takes off what has been put on the trainer's parts.
+        hooks: Closing this stack removes all overrides from the trainer and its parts.
     """
 
     def __init__(self, trainer: Any, checks: Checks) -> None:
@@ -39,16 +39,16 @@ class Fit:
         self._skipping = self.hooks.enter_context(ExitStack())
 
     def on_start(self) -> None:
-        """Note the settings that the script starts with."""
+        """Record the settings that the script starts with."""
         self._first_settings, self.has_started = self._settings(), True
 
     def on_batch_start(self) -> None:
-        """Forget what was noted of the last batch."""
+        """Reset what was recorded about the previous batch."""
         self._before_validation = self._at_stop = None
         self._has_validated = self._module_hook_has_run = self._epoch_has_ended = False
 
     def on_batch_end(self, *arguments: object) -> None:
-        """Come to the state that a save after this batch is to have."""
+        """Run the module's hook early, and capture the state if a validation will follow."""
         trainer = self._trainer
         self._call_module_now("on_train_batch_end", *arguments)
         self._module_hook_has_run = True
@@ -59,20 +59,21 @@ class Fit:
         self.forward_signal()
 
     def on_validation_start(self) -> None:
-        """Note the metrics so far, to tell which ones the validation logs."""
+        """Record the metrics so far, to find out later which ones the validation has logged."""
         self._metrics_before_validation = private.logged_metrics(self._trainer)
 
     def on_validation_end(self) -> None:
-        """Come to the state that a save after this validation is to have."""
+        """Run the module's hook early, and record which metrics the validation has logged."""
         self._call_module_now("on_validation_end")
         before, now = self._metrics_before_validation, private.logged_metrics(self._trainer)
         new = [name for name in now if name not in before or not now[name].equal(before[name])]
         self._validated = dict.fromkeys([*self._validated, *new], self._trainer.global_step)
-        # One that only a stop has brought about would not have been in an unbroken run.
+        # A validation that runs only because the fit is stopping would not happen in an
+        # uninterrupted run.
         self._has_validated = not self._is_validation_forced
 
     def on_epoch_end(self) -> None:
-        """If the fit is stopped in the middle of an epoch, later saves resume from there."""
+        """If the fit is stopping in mid-epoch, capture that position for any later saves."""
         self._epoch_has_ended = True
         if private.has_batches_left(self._trainer):
             self._at_stop = self._capture_at(Stage.BETWEEN_BATCHES)
@@ -82,12 +83,12 @@ class Fit:
         self._signal = _DeferredSignal(self._trainer)
 
     def forward_signal(self) -> None:
-        """Let Lightning save and requeue, if it has been told to."""
+        """Let Lightning save and requeue the job, if the requeue signal has arrived."""
         if self._signal is not None:
             self._signal.forward()
 
     def capture(self) -> dict[str, Any]:
-        """The state for a checkpoint. All ranks have to ask."""
+        """Return the state to add to a checkpoint. All ranks must call this."""
         trainer = self._trainer
         stage = private.stage_of(trainer, has_validated=self._has_validated)
         state = dict(self._at_stop or self._capture_at(stage))
@@ -97,13 +98,13 @@ class Fit:
         return state | {"metrics": private.logged_metrics(trainer), "validated": self._validated}
 
     def resume(self, saved: dict[str, Any] | None) -> None:
-        """Have the fit go on from a checkpoint's state."""
+        """Make the fit continue from a result of `capture`, or warn if the checkpoint has none."""
         trainer = self._trainer
         if saved is None:
             self._warnings.warn(
                 "state-not-saved",
-                f"{trainer.ckpt_path} was saved without ExactResume, so it has no generators and "
-                "no place in the data. This resume is not exact. Checkpoints from now on are.",
+                f"{trainer.ckpt_path} was saved without ExactResume, so it has no RNG state and no "
+                "position in the data. This resume is not exact. Later checkpoints will have both.",
             )
             return
         if saved["stage"] == Stage.IN_A_STEP:
@@ -121,7 +122,7 @@ class Fit:
             self._warnings.warn(
                 "world-size-changed",
                 f"{trainer.ckpt_path} was saved by {len(ranks)} ranks, and now there are "
-                f"{trainer.world_size}. The run goes on, but not on the same bits.",
+                f"{trainer.world_size}. The run continues, but not bit for bit.",
             )
 
         def restore_rest() -> None:
@@ -146,7 +147,8 @@ class Fit:
         if is_early and self._module_overrides("on_train_batch_end"):
             stage = Stage.IN_A_STEP
         if stage is Stage.EPOCH_END and not self._epoch_has_ended:
-            stage = Stage.BETWEEN_BATCHES  # An earlier callback saves, so hooks are still to come.
+            # A callback before this one is saving, so some hooks have not run yet.
+            stage = Stage.BETWEEN_BATCHES
         own = rank_state.capture(trainer, in_epoch=stage in _IN_EPOCH)
         if self._before_validation is not None and not self._has_validated and stage in _IN_EPOCH:
             own = self._before_validation
@@ -160,7 +162,10 @@ class Fit:
         }
 
     def _settings(self) -> dict[str, Any]:
-        """What hooks set at the start of an epoch, which a resume within it does not call again."""
+        """Return the settings that hooks may change at an epoch's start.
+
+        They must be saved, because a resume in mid-epoch does not call those hooks again.
+        """
         trainer = self._trainer
         weights = trainer.lightning_module.named_parameters()
         return (
@@ -179,7 +184,8 @@ class Fit:
             weight.requires_grad_(settings.get(f"requires_grad/{name}", weight.requires_grad))
 
     def _warn_of_untracked_state(self) -> None:
-        if self._module_overrides("on_save_checkpoint"):  # It may be saving anything.
+        # The module's hook may save any attribute.
+        if self._module_overrides("on_save_checkpoint"):
             return
         module = self._trainer.lightning_module
 
@@ -200,7 +206,10 @@ class Fit:
         return overrides(cls, package_of(cls).LightningModule, hook)
 
     def _call_module_now(self, hook: str, *arguments: object) -> None:
-        """Lightning calls this hook of the module's after the save, which would lack its work."""
+        """Call a hook of the module now, and skip Lightning's own call.
+
+        Lightning calls the hook after the save, so the checkpoint would lack the hook's effects.
+        """
         if self._module_overrides(hook):
             private.call_module_hook(self._trainer, hook, *arguments)
             skip_once = {hook: lambda *_: self._skipping.close()}
@@ -208,7 +217,10 @@ class Fit:
 
 
 class _DeferredSignal:
-    """Stands in for Lightning's handler of the signal to save and requeue, if it has one."""
+    """Replaces Lightning's handler for SLURM's requeue signal, if it has installed one.
+
+    Lightning would save wherever the signal arrives, even in the middle of a step.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._was_received = trainer, False
@@ -216,14 +228,14 @@ class _DeferredSignal:
         self._number = number = private.requeue_signal(trainer)
         is_main = threading.current_thread() is threading.main_thread()
         if number is not None and is_main and callable(signal.getsignal(number)):
-            # When the fit ends, Lightning puts back the handler from before its own.
+            # When the fit ends, Lightning itself restores the handler that preceded its own.
             self._handler = signal.signal(number, self._record)
 
     def _record(self, *_: object) -> None:
         self._was_received = True
 
     def forward(self) -> None:
-        """On all ranks: call Lightning's handler, if any rank has had the signal."""
+        """Call Lightning's handler if any rank has received the signal. Call on all ranks."""
         if self._handler is None:
             return
         if self._trainer.strategy.reduce_boolean_decision(self._was_received, all=False):
@@ -232,7 +244,7 @@ class _DeferredSignal:
 
 
 def _gathered(trainer: Any, own: dict[str, Any]) -> list[Any]:
-    """Each rank's state, on the ranks that save."""
+    """Collect every rank's state on the ranks that save. Other ranks get a list of `None`."""
     if trainer.world_size == 1:
         return [own]
     states = [None] * trainer.world_size
@@ -251,5 +263,8 @@ def _is_list(module: object, path: str) -> bool:
 
 
 def _has_stopped_early(trainer: Any) -> bool:
-    """Other callbacks that stop a fit, such as a timer, mean the next one to go on."""
+    """Return whether an `EarlyStopping` callback has run out of patience.
+
+    Other callbacks that stop a fit, such as a timer, expect the next fit to continue.
+    """
     return any(one.wait_count >= one.patience for one in trainer.early_stopping_callbacks)

@@ -1,4 +1,4 @@
-"""`load_from_checkpoint`, which in Lightning goes past plugins."""
+"""A replacement for Lightning's `load_from_checkpoint`, which bypasses checkpoint plugins."""
 
 import inspect
 from typing import Any, TypeVar
@@ -22,20 +22,20 @@ def load_from_checkpoint(
     checkpoint_options: CheckpointOptions | None = None,
     **overrides: object,
 ) -> Module:
-    """Make a module, or a data module, with a checkpoint's hyperparameters and state.
+    """Create a module or a data module with a checkpoint's hyperparameters and state.
 
     Args:
         cls: A subclass of `LightningModule` or `LightningDataModule`.
-        path: A checkpoint, or a folder of them for the latest.
+        path: A checkpoint, or a folder of checkpoints to load the latest one.
         map_location: The device to load on to, or a dict from the saved devices to the wanted
             ones. By default it is the CPU.
-        strict: Whether the saved keys have to be just those of the module.
+        strict: Whether the saved keys must match the module's keys exactly.
         checkpoint_options: Rarely needed settings.
-        **overrides: Arguments for the constructor, in the place of the saved ones.
+        **overrides: Constructor arguments that replace the saved ones.
 
     Raises:
-        UnsupportedError: A hyperparameter is an object, or a class or function that is neither
-            PyTorch's nor mentioned by the constructor. Pass it as an override.
+        UnsupportedError: A hyperparameter is an object, or it is a class or function that is not
+            PyTorch's and that the constructor does not mention. Pass it as an override.
 
     Examples:
         >>> import lightning

@@ -1,7 +1,8 @@
-"""Hyperparameters of any type as plain values, with notes from which to make them again.
+"""Storing hyperparameters of any type as plain values, with type notes for rebuilding them.
 
-No name from a checkpoint is ever imported. A class or a function comes back only if it is one of
-PyTorch's layers, optimizers or schedulers, or if the module's constructor itself mentions it.
+keepstep never imports a name that it finds in a checkpoint. A class or function is rebuilt only if
+it is one of PyTorch's layers, optimizers or schedulers, or if the module's constructor mentions it
+in a default or an annotation.
 """
 
 import argparse
@@ -21,7 +22,8 @@ import torch
 from keepstep import UnsupportedError, list_objects
 from keepstep.integrations.common import objects
 
-# What a plain value was: its `kind`, a `name` for some kinds, and the notes of its `parts`.
+# The original type of a plain value: its `kind`, for some kinds a `name`, and the notes of its
+# `parts`.
 TypeNote = dict[str, Any]
 
 _NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
@@ -30,13 +32,13 @@ _NAMED_VALUES = (torch.dtype, torch.memory_format)
 
 @dataclasses.dataclass(frozen=True)
 class NotLoaded:
-    """Stands for a hyperparameter that cannot be made again without running code from the file."""
+    """A placeholder for a hyperparameter that cannot be rebuilt without running stored code."""
 
     name: str
 
 
-def flatten(value: Any) -> tuple[Any, TypeNote | None]:
-    """A value in a form that can be saved, and a note if it is not itself."""
+def flatten(value: object) -> tuple[object, TypeNote | None]:
+    """Return a plain form of `value` that can be saved, and a note if its type was lost."""
     if (inside := _container_parts(value)) is None:
         return _flatten_single(value)
     note, parts = inside
@@ -49,10 +51,10 @@ def flatten(value: Any) -> tuple[Any, TypeNote | None]:
 
 
 def _container_parts(value: Any) -> tuple[TypeNote, Any] | None:
-    """The note and the parts of a container."""
+    """Return the note and the contents of a container, or `None` for any other value."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is not None and isinstance(value, omegaconf.Container):
-        # A part of a larger config may refer to others, which will not be there.
+        # Resolve interpolations now, since they may refer to parts of a config that are not saved.
         with suppress(omegaconf.errors.OmegaConfBaseException):
             return {"kind": "config"}, omegaconf.OmegaConf.to_container(value, resolve=True)
         return {"kind": "config"}, omegaconf.OmegaConf.to_container(value)
@@ -74,7 +76,7 @@ def _container_parts(value: Any) -> tuple[TypeNote, Any] | None:
     return ({}, value) if type(value) in (list, tuple) else None
 
 
-def _flatten_single(value: Any) -> tuple[Any, TypeNote | None]:
+def _flatten_single(value: object) -> tuple[object, TypeNote | None]:
     if isinstance(value, enum.Enum):
         return value, {"kind": "member", "name": _name(type(value))}
     if isinstance(value, torch.device):
@@ -90,14 +92,14 @@ def _flatten_single(value: Any) -> tuple[Any, TypeNote | None]:
     return _name(type(value)), {"kind": "object", "name": _name(type(value))}
 
 
-def _name(value: Any) -> str:
+def _name(value: object) -> str:
     if isinstance(value, type):
         return objects.class_name(value)
     return f"{value.__module__}.{value.__qualname__}" if inspect.isroutine(value) else str(value)
 
 
 def rebuild(plain: Any, note: TypeNote | None, known: Mapping[str, Any]) -> Any:
-    """Undo `flatten`, with the classes and functions that are `known` by name."""
+    """Rebuild a value from a result of `flatten`, using only the `known` classes and functions."""
     if note is None:
         return plain
     if notes := note.get("parts"):
@@ -132,12 +134,13 @@ def _create(kind: str, name: str, plain: Any, known: Mapping[str, Any]) -> objec
     return found if kind == "named" and found is not None else NotLoaded(name)
 
 
-def _config(plain: Any) -> Any:
+def _config(plain: object) -> object:
     try:
         from omegaconf import OmegaConf
     except ImportError:
         return NotLoaded("omegaconf.DictConfig")
-    # Text that was meant literally was resolved at the save. Resolving it again could run code.
+    # Interpolations were resolved at the save, so any that remain are literal text. Resolving them
+    # could run code.
     return OmegaConf.create(_escaped(plain), flags={"allow_objects": True})
 
 
@@ -149,8 +152,8 @@ def _escaped(plain: Any) -> Any:
     return plain.replace("${", "\\${") if isinstance(plain, str) else plain
 
 
-def not_loaded(value: Any) -> Iterator[NotLoaded]:
-    """The placeholders in a value that `rebuild` gave."""
+def not_loaded(value: object) -> Iterator[NotLoaded]:
+    """Yield the `NotLoaded` placeholders inside a result of `rebuild`."""
     if isinstance(value, NotLoaded):
         yield value
     elif isinstance(value, dict | list | tuple):
@@ -159,7 +162,7 @@ def not_loaded(value: Any) -> Iterator[NotLoaded]:
 
 
 def allowed_for(cls: type | None) -> dict[str, Any]:
-    """What may be made again for a module's class, by name."""
+    """Return, by name, the classes and functions that may be rebuilt for the module class `cls`."""
     homes = (torch.nn, torch.nn.functional, torch.optim, torch.optim.lr_scheduler)
     found = [
         value
@@ -175,7 +178,7 @@ def allowed_for(cls: type | None) -> dict[str, Any]:
 
 
 def _is_building_block(value: object, home: types.ModuleType) -> bool:
-    if home is torch.nn.functional:  # Not the helpers that it imports.
+    if home is torch.nn.functional:  # Exclude the helpers that this module imports.
         source = getattr(value, "__module__", None)
         is_helper = getattr(value, "__name__", "").endswith("torch_function")
         return inspect.isroutine(value) and not is_helper and source in (home.__name__, *_NATIVE)
@@ -187,12 +190,15 @@ _NATIVE = ("torch", "torch._C._nn")
 
 
 def _add_mentioned(cls: type | None, known: dict[str, Any]) -> None:
-    """Add the defaults and the annotations of a class's constructors, and of the records there."""
+    """Add to `known` what the constructors of `cls` mention in defaults and annotations.
+
+    Dataclasses and named tuples among those are searched in the same way.
+    """
     mentioned: list[Any] = []
     for base in cls.__mro__ if cls else ():
         if inspect.isfunction(constructor := vars(base).get("__init__") or base.__new__):
             mentioned += [p.default for p in inspect.signature(constructor).parameters.values()]
-            with suppress(NameError, TypeError):  # An annotation for type checkers alone.
+            with suppress(NameError, TypeError):  # An annotation may exist only for type checkers.
                 mentioned += typing.get_type_hints(constructor).values()
                 mentioned += typing.get_type_hints(base).values() if _is_record(base) else ()
     while mentioned:
@@ -208,9 +214,9 @@ def _add_mentioned(cls: type | None, known: dict[str, Any]) -> None:
             _add_mentioned(value if _is_record(value) else None, known)
 
 
-def _is_record(cls: Any) -> bool:
+def _is_record(cls: object) -> bool:
     return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))
 
 
-def _partial_parts(value: object) -> list[Any]:
+def _partial_parts(value: object) -> list[object]:
     return [value.func, *value.keywords.values()] if isinstance(value, functools.partial) else []

@@ -1,4 +1,4 @@
-"""Lightning comes as two packages, with the same code and classes of their own."""
+"""Lightning's two packages, which have the same code but separate classes."""
 
 import functools
 import importlib
@@ -38,7 +38,7 @@ def _installed_names() -> list[str]:
 
 
 def package_of(cls: type) -> ModuleType:
-    """The package that a class of modules or trainers belongs to."""
+    """Return the package that a trainer, module or data module class belongs to."""
     for package in imported():
         if issubclass(cls, (package.Trainer, package.LightningModule, package.LightningDataModule)):
             return package
@@ -46,5 +46,5 @@ def package_of(cls: type) -> ModuleType:
 
 
 def module_of(cls: type, name: str) -> ModuleType:
-    """A module of that package, such as `core.saving`."""
+    """Import a submodule, such as `core.saving`, of the package that `cls` belongs to."""
     return importlib.import_module(f"{package_of(cls).__name__}.{name}")

@@ -1,4 +1,4 @@
-"""`KeepstepIO`: Lightning's checkpoints, durable, checksummed and free of pickle."""
+"""`KeepstepIO`, which makes Lightning's checkpoints durable, checksummed and free of pickle."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ from keepstep.integrations.common.storage import (
 from keepstep.integrations.lightning import contents, packages, private
 from keepstep.runtime.warnings import WarningScope, current_scope
 
-# Where `ExactResume` puts its state.
+# The key under which `ExactResume` stores its state in a checkpoint.
 EXACT_RESUME = "keepstep_exact_resume"
 _STEP_KEYS = ("global_step", "step", "iteration")
 # The names that mean "the latest state of the run", and not one particular step.
@@ -36,10 +36,12 @@ class HasChecks:
 
 
 class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
-    """A plugin for a `Trainer` or a `Fabric`. Each `.ckpt` is then a checkpoint folder.
+    """A checkpoint plugin for a `Trainer` or a `Fabric`. Each `.ckpt` becomes a folder.
 
-    If `last.ckpt` or an HPC checkpoint is unfinished or damaged, the newest good checkpoint is
-    loaded with a warning. It reads Lightning's own `.ckpt` files too, and runs no code from them.
+    If `last.ckpt` or an HPC checkpoint is unfinished or damaged, the plugin loads the newest valid
+    checkpoint and warns. It also reads `.ckpt` files in Lightning's own format, without running any
+    code from them. If the trainer has an `ExactResume` callback, the codes in its `harmless=` apply
+    to the plugin's warnings too.
 
     Args:
         options: Rarely needed settings.
@@ -82,15 +84,15 @@ class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
         map_location: object = None,
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
-        """Read a checkpoint on to the host, or on to the devices that `map_location` names."""
+        """Read a checkpoint into host memory, or on to the devices that `map_location` names."""
         return load_latest(self, path, lambda at: load(at, map_location, self._storage))
 
     def remove_checkpoint(self, path: Location) -> None:
-        """Delete a checkpoint of this run, in the order that is safe against a crash."""
+        """Delete a checkpoint of this run, in an order that is safe if the process crashes."""
         self._run.delete(self._storage.absolute(path))
 
     def _run_of(self, trainer: Any) -> NamedRun:
-        """Another trainer with the same plugin has a run of its own."""
+        """Return the run of `trainer`. A second trainer that reuses the plugin starts a new run."""
         if trainer is not None:
             if self._trainer is not None and self._trainer() is not trainer:
                 self._run = NamedRun(self._storage.options)
@@ -99,14 +101,14 @@ class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
 
 
 def options_of(plugin: KeepstepIO) -> CheckpointOptions | None:
-    """A plugin's options as they were given, for what all ranks do together."""
+    """Return the options as the user passed them, for operations that involve all ranks."""
     return plugin._shared_options
 
 
 def save(
     plugin: KeepstepIO, path: str, checkpoint: dict[str, Any], options: CheckpointOptions | None
 ) -> None:
-    """Save a checkpoint, with its step and its metrics where `keepstep ls` finds them."""
+    """Save a checkpoint, and record its step and metrics in the manifest for `keepstep ls`."""
     steps, trainer = (checkpoint.get(key) for key in _STEP_KEYS), private.calling_trainer()
     step = next((int(step) for step in steps if isinstance(step, Integral)), None)
     if (exact := checkpoint.get(EXACT_RESUME)) is not None:
@@ -129,7 +131,7 @@ def save(
 def load(
     path: Location, map_location: object, storage: Storage, cls: type | None = None
 ) -> dict[str, Any]:
-    """Load the checkpoint at a path, with the hyperparameters for a class of modules."""
+    """Load the checkpoint at `path`. `cls` is the module class that gets the hyperparameters."""
     device_map = map_location if isinstance(map_location, Mapping) else None
     is_device = device_map is None and not (map_location is None or callable(map_location))
     device = map_location if is_device else "cpu"
@@ -147,7 +149,10 @@ def load(
 def load_latest(
     plugin: KeepstepIO, path: Location, load_one: Callable[[str], dict[str, Any]]
 ) -> dict[str, Any]:
-    """Load a checkpoint, or the one to take in its place. A `fit` then continues that run."""
+    """Load `path` with `load_one`. For `last.ckpt` or an HPC checkpoint, fall back if needed.
+
+    If `fit` loads a checkpoint from one of its own folders, later saves continue that run.
+    """
     path, trainer = plugin._storage.absolute(path), private.calling_trainer()
     folders, warnings = checkpoint_folders(trainer) if trainer else [], _warning_scope(trainer)
     with warnings.active():
@@ -181,7 +186,7 @@ def newest_checkpoint(plugin: KeepstepIO, trainer: Any) -> str | None:
 
 
 def checkpoint_folders(trainer: Any) -> list[str]:
-    """The folders that a trainer's callbacks save to."""
+    """Return the folders that a trainer's checkpoint callbacks save to."""
     folders = (getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks)
     return [os.fspath(folder) for folder in folders if folder]
 

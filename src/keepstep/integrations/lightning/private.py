@@ -1,7 +1,11 @@
-"""Every use of a private part of Lightning. `tests/trainers/test_lightning_exact.py` pins them.
+"""Every use of Lightning's private API. `tests/trainers/test_lightning_exact.py` pins `HOOKS`.
 
-Lightning saves in the middle of its loops, and resumes at the next batch. What lay in between is
-lost: a validation, a plateau scheduler's step, the end of the epoch. `continue_fit` makes up for it.
+Lightning saves in the middle of its loops, and resumes at the next batch. It skips whatever came in
+between, such as a validation, a plateau scheduler's step or the end of the epoch. `continue_fit`
+runs those parts.
+
+A `ResumableLoader` imports this module in any program that uses Lightning, so importing it must not
+import either of Lightning's packages.
 """
 
 import sys
@@ -49,10 +53,10 @@ _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "ad
 
 
 class Stage(StrEnum):
-    """What the loops had last done at a save."""
+    """Where Lightning's loops were when a checkpoint was saved. The values are stored."""
 
     IN_A_STEP = "in a step"
-    BATCH = "batch"  # Its validation, if one is due, is still to come.
+    BATCH = "batch"  # The batch is done. If a validation is due, it has not run yet.
     VALIDATION = "validation"
     BETWEEN_BATCHES = "between batches"
     EPOCH_END = "epoch end"
@@ -60,12 +64,12 @@ class Stage(StrEnum):
 
 
 def check(trainer: Any) -> None:
-    """Raise if this version of Lightning lacks any of them."""
+    """Raise `UnsupportedError` if this version of Lightning lacks anything in `HOOKS`."""
     check_hooks(trainer, HOOKS, package_of(type(trainer)).__name__.partition(".")[0], _TESTED)
 
 
 def _frames(function: str) -> list[FrameType]:
-    """The calls of one of the trainer's functions that are under way, from the nearest on."""
+    """Return the stack frames of the trainer's functions with this name, innermost first."""
     found, frame = [], sys._getframe().f_back
     while frame is not None:
         is_lightning = frame.f_globals.get("__name__", "").startswith(_MODULES)
@@ -75,7 +79,7 @@ def _frames(function: str) -> list[FrameType]:
 
 
 def calling_trainer() -> Any:
-    """The trainer that is saving or loading, if any. A plugin is not told of it."""
+    """Return the trainer that is saving or loading, if any. Lightning passes none to a plugin."""
     for frame in [*_frames("save_checkpoint"), *_frames("resume_start")]:
         caller = frame.f_locals["self"]
         return getattr(caller, "trainer", caller)
@@ -83,18 +87,18 @@ def calling_trainer() -> Any:
 
 
 def found_no_last() -> bool:
-    """Whether `fit` was asked for the last checkpoint, and has found none."""
+    """Return whether `fit` was called with `ckpt_path="last"` and has found no checkpoint."""
     asked = [frame.f_locals.get("ckpt_path") for frame in (*_frames("fit"), *_frames("_run"))]
     return asked == ["last", None]
 
 
 def picks_checkpoint() -> bool:
-    """Whether `fit` is picking the checkpoint to resume from, and was not given a path."""
+    """Return whether `fit` is choosing the checkpoint itself, because it was not given a path."""
     return any(frame.f_locals.get("ckpt_path") in (None, "last", "hpc") for frame in _frames("fit"))
 
 
 def resuming_from(trainer: Any, path: str) -> AbstractContextManager[None]:
-    """A block in which a trainer resumes from this checkpoint, whichever it has chosen."""
+    """Return a context in which the trainer resumes from `path`, whatever it has chosen itself."""
     connector, start = trainer._checkpoint_connector, trainer._checkpoint_connector.resume_start
     return shadowed(connector, resume_start=lambda _, **kwargs: start(path, **kwargs))
 
@@ -105,32 +109,35 @@ class _NoCheckpoint(dict[str, Any]):
 
 
 def no_checkpoint(trainer: Any) -> dict[str, Any]:
-    """What a plugin can load so that nothing is restored. Lightning asks for its version first."""
+    """Return a dict that a plugin can load to make Lightning restore nothing.
+
+    The dict is falsy. It has a version, because Lightning reads that first.
+    """
     return _NoCheckpoint({"pytorch-lightning_version": package_of(type(trainer)).__version__})
 
 
 def create_module(
-    cls: Any, checkpoint: dict[str, Any], strict: bool | None, overrides: dict[str, Any]
+    cls: Any, checkpoint: dict[str, Any], strict: bool | None, overrides: dict[str, object]
 ) -> Any:
-    """Make a module from a checkpoint that has been loaded, as Lightning does."""
+    """Create a module from a loaded checkpoint, as Lightning's `load_from_checkpoint` does."""
     saving = module_of(cls, "core.saving")
     check_hooks(saving, {"_load_state": ("strict",)}, saving.__name__.partition(".")[0], _TESTED)
     checkpoint = saving._pl_migrate_checkpoint(checkpoint)
-    # One `Namespace` for all was saved as a dict, and the constructor will ask it for attributes.
+    # A single `Namespace` argument was saved as a dict, but the constructor reads attributes.
     checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_TYPE, attribute_dict())
-    # They come as one argument, if that is how the constructor took them.
+    # If the constructor takes all hyperparameters as one argument, overrides must go into it.
     if checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) not in overrides:
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY].update(overrides)
     return saving._load_state(cls, checkpoint, strict=strict, **overrides)
 
 
-def call_module_hook(trainer: Any, name: str, *args: Any) -> None:
-    """Call a hook of the module's, so that it can log."""
+def call_module_hook(trainer: Any, name: str, *args: object) -> None:
+    """Call a hook of the module through Lightning, so that the hook can use `self.log`."""
     module_of(type(trainer), "trainer.call")._call_lightning_module_hook(trainer, name, *args)
 
 
 def logged_metrics(trainer: Any) -> dict[str, torch.Tensor]:
-    """`callback_metrics`, but an epoch's are not worked out anew, which would need all ranks."""
+    """Return `callback_metrics` without recomputing epoch metrics, which would need all ranks."""
     connector = trainer._logger_connector
     in_batches = connector._first_loop_iter is not None
     metrics = trainer.callback_metrics if in_batches else connector._callback_metrics
@@ -138,12 +145,12 @@ def logged_metrics(trainer: Any) -> dict[str, torch.Tensor]:
 
 
 def set_logged_metrics(trainer: Any, metrics: dict[str, torch.Tensor]) -> None:
-    """Put back what `logged_metrics` gave."""
+    """Load a result of `logged_metrics`."""
     trainer._logger_connector._callback_metrics.update(metrics)
 
 
 def running_logs(trainer: Any) -> list[dict[str, Any]]:
-    """What `log` has added up so far, for the values that it reduces over a training epoch."""
+    """Return the running totals of the logged values that are reduced over a training epoch."""
     return [
         {
             "fx": one.meta.fx,
@@ -163,7 +170,7 @@ def running_logs(trainer: Any) -> list[dict[str, Any]]:
 
 
 def set_running_logs(trainer: Any, logs: list[dict[str, Any]]) -> None:
-    """Put back what `running_logs` gave."""
+    """Load a result of `running_logs`."""
     results, module = trainer.fit_loop.epoch_loop._results, trainer.lightning_module
     for log in logs:
         options = {name: value for name, value in log.items() if name != "sums"}
@@ -171,60 +178,60 @@ def set_running_logs(trainer: Any, logs: list[dict[str, Any]]) -> None:
         value = module.get_submodule(metric) if metric else torch.zeros((), device=module.device)
         results.log(value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce, **options)
         entry = results[f"{log['fx']}.{log['name']}"]
-        entry._forward_cache = None  # That was no value of a step.
+        entry._forward_cache = None  # The placeholder above is not the value of a real step.
         for name, total in log["sums"].items():
             setattr(entry, name, total.to(module.device))
 
 
-def metrics_about_to_reset(trainer: Any) -> list[Any]:
-    """The metrics of torchmetrics that the validation which is running has logged."""
+def metrics_about_to_reset(trainer: Any) -> list[object]:
+    """Return the torchmetrics objects that the running validation has logged, and will reset."""
     results = trainer.fit_loop.epoch_loop.val_loop._results.values() if trainer.validating else ()
     return [one.value for one in results if not one.is_tensor]
 
 
 def requeue_signal(trainer: Any) -> int | None:
-    """The signal on which Lightning saves, and has SLURM start the job again."""
+    """Return the signal on which Lightning saves and requeues the SLURM job, if there is one."""
     environment = trainer._accelerator_connector.cluster_environment
     return environment.requeue_signal if getattr(environment, "auto_requeue", False) else None
 
 
 def training_modes(trainer: Any) -> dict[str, bool]:
-    """Whether each submodule is in training mode, while no validation is running."""
+    """Return each submodule's `training` flag, as it is outside validation."""
     if trainer.validating:
         modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
         return dict(modes)
     return {name: module.training for name, module in trainer.lightning_module.named_modules()}
 
 
-def loader_states(trainer: Any) -> list[Any]:
-    """The states of this rank's training loaders."""
+def loader_states(trainer: Any) -> list[object]:
+    """Return the states of this rank's training loaders."""
     loader = trainer.fit_loop._combined_loader
     return [] if loader is None else list(loader._state_dicts())
 
 
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:
-    """Take the first rank's out of a checkpoint, from which Lightning would give them to all."""
+    """Remove rank 0's loader states from a checkpoint. Lightning would load them on every rank."""
     checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
 
 def is_accumulating(trainer: Any) -> bool:
-    """Whether the last batch's gradients wait for those of the next."""
+    """Return whether the last batch's gradients are waiting for more batches before a step."""
     return bool(trainer.fit_loop.epoch_loop._should_accumulate())
 
 
 def has_batches_left(trainer: Any) -> bool:
-    """Whether the epoch would go on, if nothing stopped it."""
+    """Return whether the epoch has more batches, even if the fit is stopping."""
     return not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
 
 def will_validate(trainer: Any) -> bool:
-    """Whether a validation follows the batch that has just been trained on."""
+    """Return whether a validation follows the batch that has just been trained on."""
     loop = trainer.fit_loop
     return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
 
 
 def stage_of(trainer: Any, *, has_validated: bool) -> Stage:
-    """Where the loops are now."""
+    """Return where the trainer's loops are now."""
     epochs = trainer.fit_loop.epoch_progress.total
     batches = trainer.fit_loop.epoch_loop.batch_progress.total
     if epochs.processed > epochs.completed:
@@ -239,7 +246,7 @@ def stage_of(trainer: Any, *, has_validated: bool) -> Stage:
 
 
 def counters(trainer: Any, stage: Stage) -> dict[str, Any]:
-    """The loops' counters, as `continue_fit` needs them to carry on from a stage."""
+    """Return the loops' counters, adjusted so that `continue_fit` can resume at `stage`."""
     fit = trainer.fit_loop
     epochs, batches = fit.epoch_progress.state_dict(), fit.epoch_loop.batch_progress.state_dict()
     for span in ("total", "current"):
@@ -249,7 +256,7 @@ def counters(trainer: Any, stage: Stage) -> dict[str, Any]:
         processed = done + (stage is Stage.EPOCH_END)
         epochs[span] = {"ready": begun, "started": begun, "processed": processed, "completed": done}
     if fit.epoch_loop.batch_progress.total.ready > batches["total"]["ready"]:
-        batches["is_last_batch"] = False  # That was said of a batch that has not been trained on.
+        batches["is_last_batch"] = False  # The flag refers to a batch that has not been trained on.
     return {
         "epochs": epochs,
         "batches": batches,
@@ -262,23 +269,26 @@ def continue_fit(
     trainer: Any,
     stage: Stage,
     saved: dict[str, Any],
-    loaders: list[Any] | None,
+    loaders: list[object] | None,
     restore_rest: Callable[[], None],
 ) -> None:
-    """Run in the place of the fit loop: finish what the save came in the middle of, and carry on.
+    """Replace the fit loop's `run`: finish the work that followed the save, then keep training.
 
     Args:
-        trainer: Lightning has restored it, and its own `run` is back in place.
-        stage: What the loops had last done.
-        saved: What `counters` gave.
-        loaders: What `loader_states` gave, if there are any for this rank.
+        trainer: A trainer that Lightning has restored. Its loop must have its own `run` again.
+        stage: Where the loops were at the save.
+        saved: The result of `counters` at the save.
+        loaders: The result of `loader_states` at the save, if there is one for this rank.
         take_up: Puts back the rest of the state, once nothing else can disturb that.
+        restore_rest: Restores the remaining state. It is called after all setup that could change
+            that state.
     """
     fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     _set_counters(fit, saved)
     fit._combined_loader_states_to_load = loaders or []
     if fit._data_fetcher is not None and fit._data_fetcher.length is None:
-        fit._combined_loader = None  # `estimated_stepping_batches` has had it fetch a batch.
+        # `estimated_stepping_batches` has already fetched a batch, so set up the data again.
+        fit._combined_loader = None
     fit.setup_data()
     if fit._combined_loader is None or (stage is Stage.BETWEEN_EPOCHS and fit.skip):
         return
@@ -294,7 +304,7 @@ def continue_fit(
     elif stage is not Stage.BETWEEN_EPOCHS:
         if trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        trainer._logger_connector._first_loop_iter = False  # Metrics are those of a step.
+        trainer._logger_connector._first_loop_iter = False  # Makes Lightning report step metrics.
         loop.on_run_start(fit._data_fetcher)
         _finish_batch(loop, stage, fit._data_fetcher)
         with shadowed(loop, reset=_nothing, on_run_start=_nothing):
@@ -316,13 +326,13 @@ def _set_counters(fit: Any, saved: dict[str, Any]) -> None:
     fit.epoch_progress.load_state_dict(saved["epochs"])
     fit.epoch_loop.batch_progress.load_state_dict(saved["batches"])
     fit.epoch_loop._batches_that_stepped = saved["stepped"]
-    # The loops are to behave as if they had never stopped, but not to begin the data again.
+    # The loops must behave as if they had never stopped, but must not restart the data.
     for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
         loop.on_iteration_done()
     fit._resuming_from_checkpoint = True
 
 
-def _finish_batch(loop: Any, stage: Stage, fetcher: Any) -> None:
+def _finish_batch(loop: Any, stage: Stage, fetcher: object) -> None:
     if stage is Stage.BATCH:
         loop.on_advance_end(fetcher)
     elif stage is Stage.VALIDATION:
@@ -331,7 +341,7 @@ def _finish_batch(loop: Any, stage: Stage, fetcher: Any) -> None:
 
 
 def _finish_epoch_end(trainer: Any) -> None:
-    """Run the end of an epoch without its hooks, which have been called."""
+    """Run the end of an epoch without its hooks, which were called before the save."""
     fit = trainer.fit_loop
     with (
         shadowed(fit.epoch_progress, increment_processed=_nothing),

@@ -1,4 +1,4 @@
-"""What each rank has that Lightning's checkpoints lack, as tensors and plain values."""
+"""The per-rank state that Lightning's checkpoints lack, as tensors and plain values."""
 
 from copy import deepcopy
 from typing import Any
@@ -14,7 +14,7 @@ from keepstep.integrations.lightning import private
 
 
 def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
-    """This rank's state now."""
+    """Return this rank's RNG state, loader states, pending gradients and running metrics."""
     about_to_reset = {id(metric) for metric in private.metrics_about_to_reset(trainer)}
     metrics = _metrics(trainer.lightning_module).items()
     return {
@@ -31,12 +31,12 @@ def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
 
 
 def storable(state: dict[str, Any]) -> dict[str, Any]:
-    """What `capture` gave, with tensors for NumPy's generator, or `torch.load` would refuse it."""
+    """Convert NumPy's RNG state in a result of `capture` to tensors, for `torch.load`."""
     return state | {"generators": _as_tensors(state["generators"])}
 
 
 def restore(trainer: Any, state: dict[str, Any]) -> None:
-    """Put back what `capture` gave, but for the loaders."""
+    """Load a result of `capture`, except for the loader states."""
     module = trainer.lightning_module
     for name, param in module.named_parameters():
         saved = state["gradients"].get(name)
@@ -53,13 +53,13 @@ def restore(trainer: Any, state: dict[str, Any]) -> None:
 
 
 def watch_steps(trainer: Any) -> None:
-    """Under manual optimization, only an optimizer's steps tell which gradients have been used."""
+    """Watch the optimizers under manual optimization, to know which gradients a step has used."""
     if not trainer.lightning_module.automatic_optimization:
         for optimizer in trainer.optimizers:
             objects.watch_steps(optimizer)
 
 
-def _as_tensors(tree: Any) -> Any:
+def _as_tensors(tree: object) -> object:
     if isinstance(tree, dict):
         return {key: _as_tensors(part) for key, part in tree.items()}
     return torch.tensor(tree) if isinstance(tree, np.ndarray) else tree
@@ -76,9 +76,9 @@ def _gradients(trainer: Any) -> dict[str, torch.Tensor]:
     return {name: _local(param.grad).cpu() for name, param in named if param.grad is not None}
 
 
-def _local(tensor: Any) -> Any:
+def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def _metrics(module: Any) -> dict[str, Any]:
+def _metrics(module: torch.nn.Module) -> dict[str, Metric]:
     return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}

@@ -1,4 +1,4 @@
-"""Checkpoints under `ModelParallelStrategy`, which goes past plugins. All ranks save together."""
+"""Checkpoints under `ModelParallelStrategy`, which bypasses plugins. All ranks save together."""
 
 from typing import Any
 
@@ -9,15 +9,16 @@ from keepstep.integrations.lightning import contents, plugin
 
 
 class ShardedIO:
-    """Stands in for a strategy's methods. The module and its optimizers are restored in place."""
+    """Replaces a strategy's checkpoint methods. It restores the module and optimizers in place."""
 
     def __init__(self, strategy: Any, io: plugin.KeepstepIO) -> None:
         self._strategy, self._io, self._storage = strategy, io, Storage(plugin.options_of(io))
 
     def methods(self) -> dict[str, object]:
-        """The methods to replace, by name."""
+        """Return the replacements for the strategy's methods, by name."""
         return {
-            # Neither is needed, and the first would gather all weights.
+            # keepstep saves the live objects and needs neither state dict. The first would gather
+            # all weights.
             "lightning_module_state_dict": dict,
             "optimizer_state": lambda optimizer: optimizer,
             "save_checkpoint": self._save,

@@ -1,4 +1,4 @@
-"""What `ExactResume` changes about a trainer before it loads a checkpoint or any data."""
+"""The changes that `ExactResume` makes to a trainer before it loads a checkpoint or any data."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,7 +14,7 @@ from keepstep.runtime.warnings import WarningScope
 
 
 def take_over_strategy(trainer: Any) -> None:
-    """Lead a strategy that goes past plugins back to keepstep, or refuse it."""
+    """Route the checkpoints of a strategy that bypasses plugins through keepstep, or raise."""
     strategy, strategies = trainer.strategy, package_of(type(trainer)).strategies
     if isinstance(strategy, (strategies.DeepSpeedStrategy, strategies.FSDPStrategy)):
         raise UnsupportedError(
@@ -26,17 +26,17 @@ def take_over_strategy(trainer: Any) -> None:
 
 
 def move_before_savers(trainer: Any, callback: object) -> None:
-    """Put a callback just before those that save, where all others have had their say."""
+    """Move `callback` to just before the checkpoint callbacks, so that all others run earlier."""
     others = [other for other in trainer.callbacks if other is not callback]
     place = len(others) - len(trainer.checkpoint_callbacks)
     trainer.callbacks = [*others[:place], callback, *others[place:]]
 
 
 def wrapping_loaders(trainer: Any, warnings: WarningScope) -> AbstractContextManager[None]:
-    """A block in which training loaders are wrapped, after Lightning has shared them out."""
+    """Return a context that makes training loaders resumable after Lightning has sharded them."""
     process = trainer.strategy.process_dataloader
 
-    def wrap(loader: Any) -> Any:
+    def wrap(loader: object) -> object:
         if trainer.training:
             processed = process(loader)
             with warnings.active():  # The loader keeps this scope for its own warnings.
@@ -48,7 +48,10 @@ def wrapping_loaders(trainer: Any, warnings: WarningScope) -> AbstractContextMan
 
 
 def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager[None]:
-    """A block in which `ckpt_path="last"` finds a run that was killed before its `last.ckpt`."""
+    """Return a context in which `ckpt_path="last"` works even if there is no `last.ckpt`.
+
+    That happens if a run is killed after a numbered save and before its first `last.ckpt`.
+    """
     io = _plugin_of(trainer) if private.found_no_last() else None
     if io and (path := plugin.newest_checkpoint(io, trainer)):
         warnings.warn(
@@ -61,5 +64,5 @@ def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager
 
 def _plugin_of(trainer: Any) -> KeepstepIO | None:
     io = trainer.strategy.checkpoint_io
-    io = getattr(io, "checkpoint_io", io)  # It may be inside an `AsyncCheckpointIO`.
+    io = getattr(io, "checkpoint_io", io)  # The plugin may be inside an `AsyncCheckpointIO`.
     return io if isinstance(io, KeepstepIO) else None

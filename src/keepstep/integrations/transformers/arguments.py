@@ -1,4 +1,4 @@
-"""What `TrainingArguments` and `checkpointing=` ask of a manager."""
+"""Translating `TrainingArguments` and `checkpointing=` into a manager's settings."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ _SET_BY_TRAINER = {
 
 @dataclass(frozen=True)
 class Checkpointing:
-    """`checkpointing=`, sorted by who takes each keyword."""
+    """The keywords of `checkpointing=`, split into the manager's and the restore's."""
 
     for_manager: dict[str, Any]
     for_restore: dict[str, Any]
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
-        """Sort the keywords, and refuse those that nobody takes."""
+        """Split the keywords. Raise `TypeError` if one is unknown or is set by the trainer."""
         of_manager = inspect.signature(CheckpointManager).parameters.keys() - _SET_BY_TRAINER.keys()
         restore = inspect.signature(CheckpointManager.restore_or_initialize)
         of_restore = restore.parameters.keys() - {"self", "options"}
@@ -39,7 +39,7 @@ class Checkpointing:
         )
 
     def restore_keywords(self, also_live: Sequence[str]) -> dict[str, Any]:
-        """The rules of a restore in which some more paths keep their live values."""
+        """Return the keywords for one restore, with the paths `also_live` added to `keep_live`."""
         given = self.for_restore.get("keep_live", ())
         keep_live = [*([given] if isinstance(given, str) else given), *also_live]
         keywords = {name: value for name, value in self.for_restore.items() if name != "run_id"}
@@ -47,7 +47,7 @@ class Checkpointing:
 
 
 def refuse_unsupported(args: Any) -> None:
-    """Raise if the `TrainingArguments` ask for something that keepstep cannot do."""
+    """Raise `UnsupportedError` if the `TrainingArguments` ask for something keepstep cannot do."""
     uploads_checkpoints = args.push_to_hub and "checkpoint" in args.hub_strategy
     refusals = [
         ("deepspeed", args.deepspeed, "Use FSDP2, or Trainer with DeepSpeed's own checkpoints."),
@@ -75,11 +75,13 @@ def refuse_unsupported(args: Any) -> None:
 
 
 class TotalLimit:
-    """`save_total_limit` as a policy. The best counts towards it, but never displaces the latest.
+    """A retention policy that implements `save_total_limit`.
+
+    The best checkpoint counts towards the limit, but it never displaces the latest one.
 
     Attributes:
-        best_at: For the steps that are being saved, the step of the best checkpoint by then. A
-            background save must not go by a later best, which is not durable yet.
+        best_at: For each step that is being saved, the step of the best checkpoint at that time. A
+            background save must not prune by a later best checkpoint, which is not durable yet.
     """
 
     def __init__(self, limit: int) -> None:
@@ -95,7 +97,7 @@ class TotalLimit:
 
 
 class BestSoFar:
-    """A policy that keeps the checkpoint which the Trainer takes for its best."""
+    """A retention policy that keeps the checkpoint that the `Trainer` considers its best."""
 
     def __init__(self, limit: TotalLimit) -> None:
         self._limit = limit

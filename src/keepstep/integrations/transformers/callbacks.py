@@ -1,4 +1,4 @@
-"""The state of a `Trainer`'s callbacks, and what their presence asks of a save."""
+"""Saving the state of a `Trainer`'s callbacks, and finding callbacks that affect a save."""
 
 import inspect
 import os
@@ -14,12 +14,12 @@ from keepstep.runtime.errors import require
 trainer_callback = require("transformers.trainer_callback", "transformers")
 
 _STOPS = {"should_training_stop", "should_epoch_stop"}
-# These loggers look at a checkpoint only if a variable of the environment tells them to.
+# These loggers upload checkpoints only if an environment variable is set.
 _UPLOAD_SWITCHES = {"WandbCallback": "WANDB_LOG_MODEL", "MLflowCallback": "HF_MLFLOW_LOG_ARTIFACTS"}
 
 
-def by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """Callbacks by their class's name, with a number after it from the second on."""
+def by_name(callbacks: Sequence[object]) -> dict[str, Any]:
+    """Return the callbacks by class name. Duplicates get the suffixes `_1`, `_2` and so on."""
     named: dict[str, Any] = {}
     for index, callback in enumerate(callbacks):
         earlier = sum(
@@ -30,9 +30,12 @@ def by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
 
 
 class CallbackStates:
-    """What callbacks export, or have a `state_dict` for. Others may come and go between runs."""
+    """The states of the callbacks that are `ExportableState`s or have a `state_dict`.
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
+    Other callbacks may be added or removed between runs.
+    """
+
+    def __init__(self, callbacks: Sequence[object]) -> None:
         self._named = by_name(callbacks)
         self._first_arguments = {
             name: dict(callback.state().get("args", {}))
@@ -40,12 +43,12 @@ class CallbackStates:
             if isinstance(callback, trainer_callback.ExportableState)
         }
 
-    def replace_callbacks(self, callbacks: Sequence[Any]) -> None:
-        """Go on with the callbacks that have taken the places of the first ones."""
+    def replace_callbacks(self, callbacks: Sequence[object]) -> None:
+        """Switch to the callbacks that the `Trainer` has created in place of the originals."""
         self._named |= by_name(callbacks)
 
     def get(self) -> dict[str, Any]:
-        """The state of each. An argument counts only if the run has changed it."""
+        """Return each callback's state, with only those constructor arguments that have changed."""
         states = {}
         for name, callback in self._named.items():
             if name in self._first_arguments:
@@ -57,7 +60,7 @@ class CallbackStates:
         return states
 
     def set(self, states: dict[str, Any]) -> None:
-        """Put back what `get` gave."""
+        """Load a result of `get`."""
         for name, state in states.items():
             if name in self._first_arguments:
                 for attribute, value in state.items():
@@ -67,7 +70,7 @@ class CallbackStates:
 
 
 def exported_attributes(stateful_callbacks: dict[str, Any]) -> dict[str, Any]:
-    """The states in a `TrainerState`, as `CallbackStates.set` takes them."""
+    """Convert `TrainerState.stateful_callbacks` to the form that `CallbackStates.set` takes."""
     states = {}
     for name, exported in stateful_callbacks.items():
         for number, one in enumerate(exported if isinstance(exported, list) else [exported]):
@@ -76,7 +79,7 @@ def exported_attributes(stateful_callbacks: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_stopped_early(callbacks: Sequence[Any]) -> bool:
-    """Whether the patience of an `EarlyStoppingCallback` has run out."""
+    """Return whether an `EarlyStoppingCallback` has run out of patience."""
     return any(
         0 < callback.early_stopping_patience_counter >= callback.early_stopping_patience
         for callback in callbacks
@@ -84,8 +87,8 @@ def has_stopped_early(callbacks: Sequence[Any]) -> bool:
     )
 
 
-def any_reads_checkpoints(callbacks: Sequence[Any]) -> bool:
-    """Whether an `on_save` may look at the checkpoint, which then has to be there."""
+def any_reads_checkpoints(callbacks: Sequence[object]) -> bool:
+    """Return whether a callback's `on_save` may read the checkpoint, and so needs it finished."""
     for callback in callbacks:
         switch = _UPLOAD_SWITCHES.get(type(callback).__name__)
         is_off = switch and os.environ.get(switch, "").lower() in ("", "false", "0", "end")
@@ -95,7 +98,7 @@ def any_reads_checkpoints(callbacks: Sequence[Any]) -> bool:
 
 
 class Watched:
-    """Shows the manager's audit an object of which nothing is saved."""
+    """Exposes an object to the manager's untracked-state check, without saving any of it."""
 
     def __init__(self, obj: object) -> None:
         self.obj = obj
@@ -109,17 +112,17 @@ class _WatchedAdapter(ContainerAdapter):
         return {}
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
-        """It has nothing to restore."""
+        """Do nothing, because nothing was saved."""
 
 
 register_adapter(Watched, _WatchedAdapter())
 
 
 def watched(trainer: Any) -> dict[str, Watched]:
-    """A trainer, and those of its callbacks that save no state though a run may depend on theirs.
+    """Return the trainer, and its callbacks that may affect training but save no state, by name.
 
-    Most callbacks only time or record a run. Those that count can stop it, or hold arrays, modules
-    or generators.
+    Most callbacks only time or log a run. A callback is included only if it can stop the run, or if
+    it holds arrays, modules or RNGs.
     """
     return {type(trainer).__name__: Watched(trainer)} | {
         name: Watched(callback)

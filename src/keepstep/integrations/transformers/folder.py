@@ -1,4 +1,4 @@
-"""A `Trainer`'s run folder: what `TrainingArguments` say is kept there, and what has to go."""
+"""A `Trainer`'s run folder: saving there, and keeping what the `TrainingArguments` ask for."""
 
 import os
 import shutil
@@ -16,19 +16,19 @@ from keepstep.integrations.transformers.arguments import BestSoFar, TotalLimit
 from keepstep.policies import EverySteps, Keep
 from keepstep.runtime.warnings import WarningScope
 
-# The Trainer says when to save, so unless the user has a policy too, the manager has none.
+# The Trainer decides when to save. The manager adds saves only if the user passes `when`.
 _NEVER = EverySteps(sys.maxsize)
 
 
 class TrainerFolder:
-    """The manager of a run folder, and what `Trainer` would do there that a manager does not.
+    """Creates the manager of a run folder, and adds `Trainer`'s own conventions for that folder.
 
     Args:
         checkpoint: The objects to save.
         directory: The run folder.
-        total_limit: `save_total_limit`.
+        total_limit: The `save_total_limit` of the `TrainingArguments`.
         has_frozen: Whether the model has frozen weights, which incremental saves write only once.
-        keywords: The user's own, for the manager.
+        keywords: The user's keywords for the manager.
     """
 
     def __init__(
@@ -67,17 +67,17 @@ class TrainerFolder:
         self._stock = [os.path.join(self.manager.directory, name) for name in names]
 
     def stock_checkpoints(self) -> list[str]:
-        """The checkpoints that `Trainer` had finished here before this run began, oldest first."""
+        """Return the finished checkpoints that a plain `Trainer` has left here, oldest first."""
         return [path for path in self._stock if os.path.exists(os.path.join(path, stock.STATE))]
 
     def path_of(self, step: int) -> str:
-        """Where a step has been saved, or else its usual path."""
+        """Return the actual path if `step` was the last one saved, or else its usual path."""
         if step == self._saved[0]:
             return self._saved[1]
         return os.path.join(self.manager.directory, f"checkpoint-{step}")
 
     def save(self, step: int, metrics: dict[str, float], best: str | None) -> None:
-        """Save a step, at which the best checkpoint is the one at `best`."""
+        """Save `step`. `best` is the path of the best checkpoint so far, which pruning keeps."""
         path = self.path_of(step)
         if path in self._stock:
             self._stock.remove(path)
@@ -87,8 +87,8 @@ class TrainerFolder:
         self._saved = step, self.manager.save(step, metrics=metrics, force=True) or path
 
     def keep_only(self, best: str) -> None:
-        """Delete this run's checkpoints but the best, if that is valid."""
-        if self.has_mirror:  # It has yet to get the last one.
+        """Verify the checkpoint at `best`, and then delete this run's other checkpoints."""
+        if self.has_mirror:  # The mirror may still need to copy the last checkpoint.
             return
 
         def delete_others() -> None:
@@ -115,13 +115,16 @@ def _policies(keep: Iterable[Keep] | Keep | None) -> list[Keep]:
 
 
 def _remove_leftovers(deleted: Iterable[str]) -> None:
-    """Remove what callbacks had put into checkpoints that are gone, as `Trainer` would."""
+    """Remove the files that callbacks had added to deleted checkpoints, as `Trainer` would."""
     for path in filter(stock.is_stock, deleted):
         shutil.rmtree(path, ignore_errors=True)
 
 
 def _set_aside(path: str, warnings: WarningScope) -> None:
-    """`Trainer` would write over its own checkpoint, but keepstep deletes only its own."""
+    """Rename a plain `Trainer`'s checkpoint that is in the way of a save.
+
+    `Trainer` would overwrite it, but keepstep deletes only the checkpoints that it has written.
+    """
     aside = os.path.join(os.path.dirname(path), f"replaced-{os.path.basename(path)}")
     while os.path.lexists(aside):
         aside += "_"

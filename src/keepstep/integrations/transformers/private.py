@@ -1,7 +1,7 @@
-"""Every use of a private part of `Trainer`. `tests/trainers/test_trainer_hooks.py` pins them.
+"""Every use of `Trainer`'s private API. `tests/trainers/test_trainer_hooks.py` pins `HOOKS`.
 
-`Trainer` fixes the epoch and the batch to start at before it has an optimizer, and before any
-callback is called. So a callback cannot resume a run, and these methods have to be replaced.
+`Trainer` chooses the epoch and the batch to start at before it has an optimizer, and before it
+calls any callback. So a callback cannot resume a run, and these methods have to be overridden.
 """
 
 import tempfile
@@ -53,7 +53,8 @@ HOOKS = {
     "_issue_warnings_after_load": ("load_result",),
     "save_model": ("_internal_call",),
 }
-# The steps of `Trainer`'s own save, which a subclass may have extended.
+# Methods of `Trainer`'s own save and load that keepstep bypasses. A subclass may have overridden
+# them.
 _NOT_CALLED = (
     "_save_optimizer_and_scheduler",
     "_save_rng_state",
@@ -64,32 +65,32 @@ _NOT_CALLED = (
 
 
 def check() -> None:
-    """Raise if this version of transformers lacks any of them."""
+    """Raise `UnsupportedError` if this version of transformers lacks anything in `HOOKS`."""
     check_hooks(transformers.Trainer, HOOKS, "transformers", _TESTED)
 
 
 class _Saving(transformers.Trainer):  # type: ignore[misc,name-defined]
-    """Comes just before `Trainer` in a class's order, so that subclasses can add to a save."""
+    """Sits just before `Trainer` in the MRO, so that subclasses can still extend a save."""
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: object, trial: object) -> None:
         self._keepstep_save(trial)
 
 
 class _EpochBoundaries(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
-    """Tells the hooks where epochs begin and end, before any other callback hears of it."""
+    """Reports the start and end of each epoch to `Hooks`, before any other callback runs."""
 
     def __init__(self, hooks: "Hooks") -> None:
         self._hooks = hooks
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
         self._hooks._keepstep_reapply_restore()
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, *_: object, **__: object) -> None:
         self._hooks._keepstep_record_position(ended=True)
 
 
 class Hooks:
-    """The methods of `Trainer` that keepstep replaces."""
+    """The methods of `Trainer` that keepstep overrides."""
 
     checkpointing: arguments.Checkpointing
     _keepstep_run: TrainCall | None = None
@@ -97,7 +98,7 @@ class Hooks:
     _keepstep_source: str | bool | None = None
     _keepstep_closing: ExitStack
     _keepstep_warnings: WarningScope  # For warnings that come before there is a manager.
-    _keepstep_resuming = False  # Until the first epoch after a restore runs.
+    _keepstep_resuming = False  # True from a restore until the first epoch runs.
     _keepstep_has_saved = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -116,8 +117,10 @@ class Hooks:
         """The manager of the last call to `train`, or `None` before there has been one."""
         return None if self._keepstep_run is None else self._keepstep_run.manager
 
-    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """`Trainer.train`. When it returns or raises, the last save is durable."""
+    def train(
+        self: Any, resume_from_checkpoint: Any = None, *args: object, **kwargs: object
+    ) -> Any:
+        """Run `Trainer.train`. When this returns or raises, the last save is durable."""
         arguments.refuse_unsupported(self.args)
         refuse_unsupported(self.accelerator)
         harmless = self.checkpointing.for_manager.get("harmless")
@@ -131,17 +134,17 @@ class Hooks:
             self._keepstep_closing.callback(self.remove_callback, _EpochBoundaries)
             return super().train(None, *args, **kwargs)  # type: ignore[misc]
 
-    def set_initial_training_values(self: Any, args: Any, dataloader: Any) -> Any:
+    def set_initial_training_values(self: Any, args: object, dataloader: object) -> Any:
         self._keepstep_loader = dataloader
         return super().set_initial_training_values(args, dataloader)  # type: ignore[misc]
 
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+    def get_eval_dataloader(self, *args: object, **kwargs: object) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)  # type: ignore[misc]
         seed_workers_apart(loader)
         return loader
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # It is at its place already.
+    def get_resumed_dataloader(self, dataloader: object, num_batches: int) -> object:
+        return dataloader  # The loader is already at the restored position.
 
     def _init_training_state(
         self: Any,
@@ -149,9 +152,9 @@ class Hooks:
         num_update_steps_per_epoch: int,
         num_train_epochs: int,
         resume_from_checkpoint: None,
-        trial: Any,
+        trial: object,
     ) -> tuple[int, int]:
-        """Prepare all, restore it, and return the epoch and the batch to start at."""
+        """Prepare and restore all objects, and return the epoch and the batch to start at."""
         parent: Any = super()
         parent._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial
@@ -181,7 +184,7 @@ class Hooks:
             run.progress.callbacks.replace_callbacks(self.callback_handler.callbacks)
         return run.starting_point()
 
-    def _prepare_for_training(self: Any, *_: Any, **__: Any) -> Any:
+    def _prepare_for_training(self: Any, *_: object, **__: object) -> Any:
         return self._keepstep_prepared
 
     def _run_epoch(self: Any, **asked: Any) -> None:
@@ -189,36 +192,47 @@ class Hooks:
         self._keepstep_steps_in_epoch = asked["steps_in_epoch"]
         is_under_way = self._keepstep_resuming and asked["steps_trained_in_current_epoch"] > 0
         if is_under_way:
-            self._keepstep_reapply_restore()  # Callbacks have heard this epoch begin a second time.
-            asked["resume_from_checkpoint"] = run.manager.directory  # Or no batch is skipped.
+            # Callbacks have just seen this epoch begin a second time.
+            self._keepstep_reapply_restore()
+            # `Trainer` counts the skipped batches only if this is set.
+            asked["resume_from_checkpoint"] = run.manager.directory
             self.control.should_training_stop = run.is_finished()
             run.progress.position.ended = False
             if run.progress.position.out_of_batches or run.is_finished():
                 asked["train_dataloader"] = []
         else:
             run.progress.position = EpochPosition(epoch)
-            # A bare loader draws a seed here. Doing so too gives the bits that `Trainer` gives.
+            # An unwrapped loader draws a seed here. The same draw keeps the RNG state identical to
+            # that of a plain `Trainer`.
             torch.empty((), dtype=torch.int64, device="cpu").random_()
         self._keepstep_resuming = False
         with shadowed(self, _load_rng_state=lambda path: None):
             super()._run_epoch(**asked)  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(
-        self: Any, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+        self: Any,
+        tr_loss: object,
+        grad_norm: object,
+        model: Any,
+        trial: object,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         self._keepstep_has_saved = False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)  # type: ignore[misc]
         manager = self._keepstep_run.manager
         is_new = not self._keepstep_has_saved and not self._keepstep_run.progress.position.ended
-        if is_new and manager.should_save(self.state.global_step):  # By `when`, or for a signal.
+        # The manager's `when` policy or a signal asks for a save.
+        if is_new and manager.should_save(self.state.global_step):
             self._save_checkpoint(model, trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
-    def _finalize_training(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _finalize_training(self: Any, *args: object, **kwargs: object) -> Any:
         run = self._keepstep_run
         run.manager.wait()
         run.find_best(run.manager.directory)  # An overlapped save may have been dropped.
-        # With a limit of 1, `Trainer` would remove all but the best in no safe order.
+        # With a limit of 1, `Trainer` would delete all but the best checkpoint, in an order that is
+        # not safe against a crash.
         with shadowed(self.args, save_total_limit=None):
             output = super()._finalize_training(*args, **kwargs)  # type: ignore[misc]
         if self.args.save_total_limit == 1 and self.state.best_model_checkpoint is not None:
@@ -233,7 +247,7 @@ class Hooks:
         else:
             self._keepstep_run.load_weights(best)
 
-    def _keepstep_save(self: Any, trial: Any) -> None:
+    def _keepstep_save(self: Any, trial: object) -> None:
         run, handler = self._keepstep_run, self.callback_handler
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
@@ -262,7 +276,7 @@ class Hooks:
         position.ended = ended
 
     def _keepstep_reapply_restore(self: Any) -> None:
-        """Undo what has happened between the restore and the first epoch, such as an evaluation."""
+        """Undo the effects of whatever ran since the restore, such as an initial evaluation."""
         if not self._keepstep_resuming:
             return
         run = self._keepstep_run
@@ -270,7 +284,7 @@ class Hooks:
         self.control.should_training_stop = False
         loss, self._globalstep_last_logged = run.progress.unlogged
         self._tr_loss.fill_(loss)
-        self._total_loss_scalar = -loss  # The mean at the end is of this call's steps alone.
+        self._total_loss_scalar = -loss  # The final mean loss covers only this call's steps.
         if run.rng_states is not None:
             RandomState().load_state_dict(run.rng_states)
 
@@ -288,7 +302,7 @@ class Hooks:
             key for result in results for key in _really_missing(self.model, result.missing_keys)
         ]
         if lacking and isinstance(self.model, transformers.PreTrainedModel):
-            # Some models' weights have other names on disk, which only this translates.
+            # Some models' weights have other names on disk. Only `from_pretrained` maps them.
             loaded, report = type(self.model).from_pretrained(path, output_loading_info=True)
             lacking = [key for key in lacking if key not in loaded.state_dict()]
             lacking += report["missing_keys"]
@@ -306,7 +320,7 @@ class Hooks:
         if source is True and (mirror := self.checkpointing.for_manager.get("mirror")):
             places.append((mirror.directory, mirror.options or options))
         for path, settings in places:
-            # Whatever is wrong with the checkpoint, the restore will tell of.
+            # The restore will report any problem with the checkpoint.
             with suppress(KeepstepError):
                 self._train_batch_size = keepstep.load(
                     path,
@@ -330,7 +344,7 @@ class Hooks:
 
 
 def _really_missing(model: Any, missing: list[str]) -> list[str]:
-    """Those keys that are neither tied to one that was loaded, nor meant not to be saved."""
+    """Return the missing keys that are neither tied to a loaded weight nor deliberately unsaved."""
     state, left_out = model.state_dict(), getattr(model, "_keys_to_ignore_on_save", None) or ()
     loaded = {tensor.data_ptr() for key, tensor in state.items() if key not in missing}
     return [key for key in missing if key not in left_out and state[key].data_ptr() not in loaded]

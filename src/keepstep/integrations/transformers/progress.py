@@ -1,4 +1,4 @@
-"""How far a `Trainer` has come, as one object to track."""
+"""A `Trainer`'s progress, as one object that a checkpoint tracks."""
 
 import json
 from dataclasses import asdict, dataclass, fields
@@ -6,7 +6,7 @@ from typing import Any
 
 from keepstep.integrations.transformers.callbacks import CallbackStates
 
-# The fields of a `TrainerState` that the run makes. The others follow from the arguments.
+# The fields of a `TrainerState` that training changes. The others derive from the arguments.
 _RUN_FIELDS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
@@ -15,12 +15,12 @@ _RUN_FIELDS = (
 
 @dataclass
 class EpochPosition:
-    """Where in its epochs a run is.
+    """The epoch that a run is in, and how much of that epoch is left.
 
     Attributes:
         epoch: The number of the current epoch.
-        out_of_batches: Whether that has no batches left to train on.
-        ended: Whether its end has been called, with the evaluation that belongs to it.
+        out_of_batches: Whether the epoch has no batches left to train on.
+        ended: Whether the epoch's end has been handled, including its callbacks and evaluation.
     """
 
     epoch: int = 0
@@ -29,14 +29,14 @@ class EpochPosition:
 
 
 class Progress:
-    """A `TrainerState`, the place in the epoch, and the states of the callbacks.
+    """A `TrainerState`, the position in the epoch, and the states of the callbacks.
 
     Attributes:
-        callbacks: Gives and takes the callbacks' states.
-        place: Where in its epochs the run is.
-        unlogged: The sum of the losses since the last log, and that log's step.
-        exported: What callbacks exported for the save that was restored.
-        callback_states: Their states in that save.
+        callbacks: Reads and writes the callbacks' states.
+        position: The epoch that the run is in.
+        unlogged: The sum of the losses since the last log entry, and the step of that entry.
+        exported: The `stateful_callbacks` of the restored checkpoint.
+        callback_states: The callbacks' states in the restored checkpoint.
     """
 
     def __init__(self, state: Any, callbacks: CallbackStates) -> None:
@@ -47,7 +47,7 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self._state, name) for name in _RUN_FIELDS} | {
-            # As text, since a long run has very many entries.
+            # Stored as JSON text, because a long run has very many entries.
             "log_history": json.dumps(self._state.log_history, default=str),
             "stateful_callbacks": json.dumps(self._state.stateful_callbacks, default=str),
             "train_batch_size": self._state.train_batch_size,
@@ -68,11 +68,11 @@ class Progress:
         self.restore_callbacks()
 
     def restore_callbacks(self) -> None:
-        """Give the callbacks the states that were restored."""
+        """Load the restored states into the callbacks."""
         self.callbacks.set(self.callback_states)
 
     def metrics(self) -> dict[str, float]:
-        """The losses and the evaluation's results that were logged at this step."""
+        """Return the loss and the evaluation results that were logged at the current step."""
         found: dict[str, float] = {}
         for entry in reversed(self._state.log_history):
             if entry.get("step") != self._state.global_step:

@@ -1,7 +1,7 @@
-"""The checkpoint folders that `Trainer` itself writes.
+"""Stock checkpoints, which are the folders that a plain `Trainer` writes.
 
-It writes their files one after another, and resumes without a word from whichever are there. So
-they are checked here, before anything is loaded.
+`Trainer` writes the files of a checkpoint one after another, and silently resumes from whichever of
+them exist. So this module checks the files before anything is loaded.
 """
 
 import glob
@@ -17,13 +17,13 @@ from keepstep.runtime.errors import listed
 
 NAME = re.compile("checkpoint-([0-9]+)")
 STATE = "trainer_state.json"
-# The files that a resume needs beside the weights, each as a pattern.
+# Glob patterns for the files that a resume needs in addition to the weights.
 _TRAINING_FILES = ("optimizer*", "scheduler.pt", "rng_state*.pth")
 _REMEDY = "Resume from an earlier checkpoint, or load its weights with from_pretrained."
 
 
 def names_in(run: str) -> list[str]:
-    """The folders of a run that are named as checkpoints and are not keepstep's, oldest first."""
+    """Return the names of the stock checkpoints in the folder `run`, oldest first."""
     found = {}
     for path in glob.glob(os.path.join(glob.escape(run), "checkpoint-*")):
         number = NAME.fullmatch(os.path.basename(path))
@@ -33,15 +33,15 @@ def names_in(run: str) -> list[str]:
 
 
 def is_stock(path: str) -> bool:
-    """Whether a folder has files, and no sign of a save of keepstep's."""
+    """Return whether `path` is a folder that has files but no sign of a save by keepstep."""
     return os.path.isdir(path) and Storage().is_unrelated(path)
 
 
 def read_checked(folder: str) -> dict[str, Any]:
-    """Check a folder's files as far as they can be, and return its `TrainerState` as a dict.
+    """Check a stock checkpoint's files as far as possible, and return its `TrainerState` dict.
 
     Raises:
-        CorruptError: One is missing or damaged.
+        CorruptError: A file is missing or damaged.
     """
     path = os.path.join(folder, STATE)
     try:
@@ -62,7 +62,7 @@ def read_checked(folder: str) -> dict[str, Any]:
 
 
 def has_only_weights(folder: str) -> bool:
-    """Whether a folder that has been checked was saved with `save_only_model`."""
+    """Return whether a checkpoint that passed `read_checked` was saved with `save_only_model`."""
     return not _files(folder, _TRAINING_FILES[0])
 
 
@@ -85,7 +85,7 @@ def _check_weights(folder: str) -> None:
         with Storage().open(folder) as weights:
             weights.check_files()
     except NotFoundError:
-        # FSDP's shards and further adapters lie in folders of their own.
+        # FSDP's shards and additional adapters are in subfolders.
         if not (_files(folder, "pytorch_model_fsdp*") or _files(folder, "*/adapter_model.*")):
             raise _damaged(folder, "it lacks the model's weights") from None
 

@@ -1,4 +1,4 @@
-"""One call to `Trainer.train`: what is tracked, where the run resumes, and its saves."""
+"""One call to `Trainer.train`: the objects that it tracks, where it resumes, and its saves."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from keepstep.integrations.transformers.progress import EpochPosition, Progress
 
 # What `save_only_model` leaves out.
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng", "data")
-# Samplers whose order follows from the number of the epoch, or that have none of their own.
+# Samplers whose order depends only on the epoch's number, or that add no order of their own.
 _REPEATABLE = {
     *("SeedableRandomSampler", "SequentialSampler", "BatchRebalanceSampler"),
     *("BatchSampler", "BatchSamplerShard", "_InfiniteConstantSampler"),
@@ -27,23 +27,23 @@ _REPEATABLE = {
 
 
 class TrainCall:
-    """The checkpoints of one call to `train`.
+    """Saves and restores the checkpoints of one call to `train`.
 
     Args:
-        trainer: Its model, optimizer and scheduler have been prepared.
-        data: Its training loader.
+        trainer: A trainer whose model, optimizer and scheduler have been prepared.
+        data: The trainer's training loader.
         directory: The run folder.
         steps_per_epoch: How many optimizer steps an epoch has.
-        load_stock: Loads a folder of `Trainer`'s into the model, the optimizer and the generators.
+        load_stock: Loads a plain `Trainer`'s checkpoint into the model, optimizer and RNGs.
 
     Attributes:
-        generators: The state of the global generators that was restored, if any was.
+        rng_states: The global RNG state right after the restore, or `None` if none was restored.
     """
 
     def __init__(
         self,
         trainer: Any,
-        data: ResumableLoader[Any],
+        data: ResumableLoader[object],
         directory: str,
         steps_per_epoch: int,
         load_stock: Callable[[str], None],
@@ -66,7 +66,7 @@ class TrainCall:
         self._storage, self._warnings = self.folder.storage, self._managed.warnings
 
     def resume(self, source: str | bool) -> str | None:
-        """Restore a checkpoint, or with `True` the newest. Returns its path, if there is one."""
+        """Restore `source`, or with `True` the newest checkpoint. Return its path, if any."""
         is_newest = source is True or Storage().absolute(str(source)) == self.manager.directory
         path = self._resume_newest() if is_newest else self._resume_from(str(source))
         if path is not None:
@@ -75,32 +75,32 @@ class TrainCall:
         return path
 
     def is_finished(self) -> bool:
-        """Whether the run has reached its last step, or has been stopped early for good."""
+        """Return whether the run has reached its last step, or early stopping has ended it."""
         state, handler = self._trainer.state, self._trainer.callback_handler
         return state.global_step >= state.max_steps or callbacks.has_stopped_early(
             handler.callbacks
         )
 
     def starting_point(self) -> tuple[int, int]:
-        """After a restore, the epoch to go on in and how many of its batches to pass over."""
+        """After a restore, return the epoch to continue and how many of its batches to skip."""
         args, position = self._trainer.args, self.progress.position
         accumulated = args.gradient_accumulation_steps
         if self.is_finished() and (position.ended or args.ignore_data_skip):
             return self._trainer.state.num_train_epochs, 0
         if position.out_of_batches and (position.ended or args.ignore_data_skip):
             return position.epoch + 1, 0
-        if position.out_of_batches or self.is_finished():  # Only the epoch's end is left to call.
+        if position.out_of_batches or self.is_finished():  # Only the end of the epoch is left.
             return position.epoch, self._steps_per_epoch * accumulated
         return position.epoch, self.data.index // accumulated * accumulated
 
     def start_saving(self) -> None:
-        """From here on, the checkpoint has what is to be saved, not what may be restored."""
+        """Switch the checkpoint from the objects that may be restored to those that are saved."""
         for name in _TRAINING_STATE if self._trainer.args.save_only_model else ():
             vars(self._checkpoint).pop(name, None)
         self._checkpoint.watched = self._watched
 
     def save(self) -> None:
-        """Save the step that the trainer is at."""
+        """Save the trainer's current step."""
         state = self._trainer.state
         best_step = step_in_name(state.best_model_checkpoint or "")
         if state.best_global_step in {state.global_step, self._saved_step} - {best_step}:
@@ -108,18 +108,22 @@ class TrainCall:
         self._saved_step = state.global_step
         vars(self._checkpoint).update(self._trainer.tracked)
         self.folder.save(state.global_step, self.progress.metrics(), state.best_model_checkpoint)
-        if state.best_global_step == state.global_step:  # Another run may have the usual name.
+        # The path differs if another run has the usual name.
+        if state.best_global_step == state.global_step:
             state.best_model_checkpoint = self.folder.path_of(state.global_step)
 
     def load_weights(self, path: str) -> None:
-        """Restore the model alone."""
+        """Restore only the model."""
         with self._in_own_run(path) as found:
             Checkpoint(model=self._trainer.model).restore(
                 found or path, self._storage.options
             ).close()
 
     def find_best(self, folder: str) -> None:
-        """Look for the best checkpoint in a folder. The run may have moved, or have lost it."""
+        """Update the path of the best checkpoint, since the run may have moved to `folder`.
+
+        This warns if the best checkpoint no longer exists.
+        """
         state = self._trainer.state
         if (recorded := state.best_model_checkpoint) is None:
             return
@@ -146,11 +150,14 @@ class TrainCall:
             )
 
     def _in_own_run(self, path: str) -> AbstractContextManager[str | None]:
-        """The run's own checkpoint of that step. It may be in a mirror, or under another name."""
+        """Return a context that yields this run's checkpoint of the step in `path`, or `None`.
+
+        That checkpoint may be in the mirror, or have another name.
+        """
         step = step_in_name(os.path.basename(path))
         return nullcontext() if step is None else self._managed.path_of_step(step)
 
-    def _objects(self) -> dict[str, Any]:
+    def _objects(self) -> dict[str, object]:
         trainer = self._trainer
         own = {
             "model": trainer.model,
@@ -167,7 +174,7 @@ class TrainCall:
         return {name: obj for name, obj in own.items() if obj is not None} | dict(trainer.tracked)
 
     def _resume_newest(self) -> str | None:
-        # FSDP's shards are in no format that a manager lists.
+        # A manager does not list the sharded checkpoints that `Trainer` writes under FSDP.
         unlisted = self.folder.stock_checkpoints()
         if unlisted and not self._managed.has_checkpoints():
             return self._resume_from(unlisted[-1])
@@ -208,7 +215,10 @@ class TrainCall:
         return status
 
     def _follow_schedule(self) -> None:
-        """Set the rates that a schedule gives at the restored step. Those kept are its first."""
+        """Set the learning rates to the schedule's values at the restored step.
+
+        `keep_live` has kept the schedule's initial learning rates.
+        """
         schedule = self._trainer.lr_scheduler
         if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
             parts = schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas
@@ -230,7 +240,7 @@ class TrainCall:
         self._load_stock(path)
         args, steps = self._trainer.args, saved["global_step"] % self._steps_per_epoch
         epoch = saved["global_step"] // self._steps_per_epoch
-        # A save by steps comes before the end of its epoch is called.
+        # With `save_strategy="steps"`, the save comes before the end of its epoch is handled.
         before_end = bool(epoch) and not steps and args.save_strategy == "steps"
         position = EpochPosition(epoch - before_end, out_of_batches=before_end)
         exported = saved.get("stateful_callbacks") or {}
@@ -272,8 +282,8 @@ class TrainCall:
         self._skip_trained_batches()
         self._warnings.warn(
             "state-not-saved",
-            f"{path} was saved with save_only_model, so this run goes on with a new optimizer, "
-            "scheduler and generators, and is not exact. Turn that off for runs that may resume.",
+            f"{path} was saved with save_only_model, so this run continues with a new optimizer, "
+            "scheduler and RNG state, and is not exact. Turn that off for runs that may resume.",
         )
 
     def _skip_trained_batches(self) -> None:

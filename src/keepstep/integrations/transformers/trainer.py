@@ -10,7 +10,7 @@ transformers = require("transformers", "transformers")
 
 
 class KeepstepMixin(private.Hooks):
-    """Gives any subclass of `Trainer` what `KeepstepTrainer` has. Put it first among the bases.
+    """Adds `KeepstepTrainer`'s behaviour to any subclass of `Trainer`. List it as the first base.
 
     Examples:
         >>> import transformers
@@ -20,12 +20,12 @@ class KeepstepMixin(private.Hooks):
     """
 
     def __init__(
-        self, *args: Any, checkpointing: Mapping[str, Any] | None = None, **kwargs: Any
+        self, *args: object, checkpointing: Mapping[str, Any] | None = None, **kwargs: object
     ) -> None:
         private.check()
         self.checkpointing = arguments.Checkpointing.of(checkpointing or {})
-        self.tracked: dict[str, Any] = {}
-        # Before DeepSpeed or a signal handler is set up for them.
+        self.tracked: dict[str, object] = {}
+        # Refuse unsupported arguments before `Trainer` sets up DeepSpeed or a signal handler.
         for value in (*args, *kwargs.values()):
             if isinstance(value, transformers.TrainingArguments):
                 arguments.refuse_unsupported(value)
@@ -33,15 +33,16 @@ class KeepstepMixin(private.Hooks):
 
 
 class KeepstepTrainer(KeepstepMixin, transformers.Trainer):  # type: ignore[misc,name-defined]
-    """A `Trainer` whose checkpoints survive a kill, and whose runs resume on the same bits.
+    """A `Trainer` whose checkpoints survive a kill, and whose runs resume bit for bit.
 
-    It takes `Trainer`'s arguments, and they mean the same. `resume_from_checkpoint=True` takes
-    the newest checkpoint that verifies, `Trainer`'s own included, and starts afresh if the run
-    is new.
+    It takes `Trainer`'s arguments, with the same meanings. `resume_from_checkpoint=True` resumes
+    from the newest checkpoint that verifies, which may be one that a plain `Trainer` has written.
+    If the run is new, training starts from scratch.
 
     Args:
-        checkpointing: Keywords of `CheckpointManager`, such as `blocking`, `incremental`,
-            `signals` and `when`, and of its `restore_or_initialize`, such as `keep_live`.
+        checkpointing: Keywords of `CheckpointManager`, such as `blocking`, `incremental`, `signals`
+            and `when`, and of its `restore_or_initialize`, such as `keep_live`. The warning codes
+            in `harmless` also apply to the trainer's own warnings.
 
     Attributes:
         tracked: More objects to save and restore, by name. Add them before `train`.
