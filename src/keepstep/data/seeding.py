@@ -3,6 +3,7 @@
 import inspect
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 import xxhash
 

@@ -52,7 +52,7 @@ class Batches:
         """Return the batches as an endless dataset for `package`, which `fit` does not shuffle."""
         if package.__name__ == "keras":
             methods = {"__getitem__": lambda _, position: self[position], "num_batches": None}
-            return type("Feed", (package.utils.PyDataset,), methods)()
+            return type("ArrayBatches", (package.utils.PyDataset,), methods)()
         import tensorflow as tf
 
         def spec(array: Any) -> object:

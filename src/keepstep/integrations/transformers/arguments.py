@@ -3,11 +3,14 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from keepstep import CheckpointManager, UnsupportedError
 from keepstep.policies import Saved
 from keepstep.runtime.errors import listed
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 _SET_BY_TRAINER = {
     "checkpoint": "Add objects to trainer.tracked",
@@ -46,7 +49,7 @@ class Checkpointing:
         return keywords | {"keep_live": keep_live}
 
 
-def refuse_unsupported(args: Any) -> None:
+def refuse_unsupported(args: "TrainingArguments") -> None:
     """Raise `UnsupportedError` if the `TrainingArguments` ask for something keepstep cannot do."""
     uploads_checkpoints = args.push_to_hub and "checkpoint" in args.hub_strategy
     refusals = [

@@ -2,9 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keepstep.integrations.transformers.callbacks import CallbackStates
+
+if TYPE_CHECKING:
+    from transformers import TrainerState
 
 # The fields of a `TrainerState` that training changes. The others derive from the arguments.
 _RUN_FIELDS = (
@@ -39,7 +42,7 @@ class Progress:
         callback_states: The callbacks' states in the restored checkpoint.
     """
 
-    def __init__(self, state: Any, callbacks: CallbackStates) -> None:
+    def __init__(self, state: "TrainerState", callbacks: CallbackStates) -> None:
         self._state, self.callbacks = state, callbacks
         self.position, self.unlogged = EpochPosition(), (0.0, 0)
         self.exported: dict[str, Any] = {}
