@@ -10,6 +10,7 @@ from tests.specimens import CATALOGUE, of_jax, of_keras, of_tensorflow, of_torch
 from tests.support.compare import assert_same
 from tests.support.files import data_files, flip
 from tests.support.hooks import installed_hooks
+from tests.support.warns import ignoring
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,7 @@ def test_a_checkpoint_from_before_the_first_step_empties_the_slots(unbroken):
     assert_same(unbroken.train(0, 5).values(), unbroken.at_5)
 
 
-@pytest.mark.filterwarnings("ignore:.*no live object has claimed")
+@ignoring("unclaimed-values")
 def test_saving_straight_after_a_restore_loses_nothing(make, unbroken, path):
     run = make(1)
     run.ckpt.restore(unbroken.saved)

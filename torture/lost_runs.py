@@ -181,19 +181,19 @@ def _check_told(jobs):
         for one, other in (jobs, jobs[::-1]):
             assert one.status == 0, one.errors
             assert f"ckpt-{other.finite[-1]}" in os.listdir(job.run)
-        assert any("another writer" in one.errors for one in jobs)
+        assert any("[second-run]" in one.errors for one in jobs)
         return
     status, text = {
         "none": (0, ""),
-        "late mount": (0, "another writer"),
-        "no restore": (0, "without having restored"),
+        "late mount": (0, "[second-run]"),
+        "no restore": (0, "[second-run]"),
         "quota": (1, "too large"),
         "quota at a signal": (1, "too large"),
         "group signal": (143, ""),
         "Ctrl-C": (1, "KeyboardInterrupt"),
-        "damaged link": (0, "writes its arrays afresh"),
+        "damaged link": (0, "[damaged-shared-file]"),
         "dangling link": (1, "link to nothing"),
-        "NaN": (0, "is not finite"),
+        "NaN": (0, "[not-finite]"),
     }[job.fault]
     job.expect(status, text)
     if status in (0, 143) and job.fault != "NaN":

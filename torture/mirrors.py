@@ -6,13 +6,12 @@ import shutil
 import signal
 import time
 import traceback
-import warnings
 from collections import Counter
 from dataclasses import replace
 
 import keepstep
 from keepstep.policies import EverySteps
-from tests.support import runs
+from tests.support import codes, runs
 from tests.support.s3 import in_a_process
 
 SIZE = 1_100_000  # Which is uploaded in parts.
@@ -31,7 +30,7 @@ class _Reports(logging.Handler):
 
 
 def _job(folder, bucket, pipe, rng):
-    warnings.filterwarnings("ignore", "Cannot copy|Could not remove|Starting afresh")
+    codes.ignore("mirror-failed|cleanup-failed|unrecognized-checkpoints")
     logger = logging.getLogger("keepstep")
     logger.setLevel(logging.INFO)
     logger.addHandler(_Reports(pipe))

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import keepstep
 from keepstep.storage.local import LocalStore
-from tests.support import runs
+from tests.support import codes, runs
 
 FILE_SYSTEMS = ("ext4", "xfs", "btrfs")
 SIZE = 150_001  # Enough for direct I/O.
@@ -65,7 +65,7 @@ def _work(top, has_mirror, pipe, rng):
     """Says what it is about to do, and what has been acknowledged. Versions only ever grow."""
     # The cut causes warnings. A call that could not record something has not acknowledged it.
     warnings.simplefilter("ignore", keepstep.KeepstepWarning)
-    warnings.filterwarnings("error", "Could not record")
+    warnings.filterwarnings("error", codes.pattern("history-not-written"))
     options = keepstep.CheckpointOptions(direct_io=rng.random() < 0.7)
     how = {"blocking": rng.random() < 0.5, "incremental": rng.random() < 0.5, "options": options}
     manager = _manager(top, rng.randint(1, 2), has_mirror, **how)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import keepstep
-from tests.support import files
+from tests.support import codes, files
 from tests.support.command import as_json, keepstep_command
 from tests.support.compare import assert_same
 from tests.support.files import FORMATS
@@ -86,10 +86,10 @@ def test_what_is_lost_on_the_way_is_said(path, tmp_path):
     done = keepstep_command(
         "convert", path, f"{tmp_path}/hub/", "--to", "safetensors", "--cast", "float16"
     )
-    assert done.stderr.splitlines() == [
-        "warning: Values of w were too large for float16.",
-        "warning: Left out, since safetensors cannot hold them: name.",
-    ]
+    overflow, left_out = done.stderr.splitlines()
+    assert codes.matches(overflow, "cast-overflow", "warning:", "w", "float16")
+    assert not codes.matches(overflow, "cast-overflow", "count")
+    assert codes.matches(left_out, "left-out", "warning:", "safetensors", "name")
     assert keepstep.load(tmp_path / "hub")["count"] == 70001
 
 

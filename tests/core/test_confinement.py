@@ -11,6 +11,7 @@ from keepstep.runtime import patching
 from tests.support.files import held_under
 from tests.support.hooks import installed_hooks
 from tests.support.processes import run_python
+from tests.support.warns import ignoring, warns
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_save_of_other_objects_neither_delivers_nor_fails(waiting, tmp_path, s
 def test_a_save_of_the_objects_themselves_delivers_first(waiting, tmp_path, root):
     ckpt = waiting[0]
     ckpt.s["late"] = late = np.zeros(2)
-    with pytest.warns(keepstep.KeepstepWarning, match="only now.*s/late"):
+    with warns("restored-late", "s/late"):
         keepstep.save(tmp_path / "new", {"same": ckpt, "above": [ckpt], "below": ckpt.s}[root])
     assert late.tolist() == [1, 1]
 
@@ -66,7 +67,7 @@ def test_large_unwanted_values_are_read_from_their_file_while_it_lasts(path, mon
     ckpt.restore(Checkpoint(late=np.ones(2)).write(path)).expect_partial()
     if deleted:
         keepstep.delete(path)
-        with pytest.warns(keepstep.KeepstepWarning, match="deleted after expect_partial.*late"):
+        with warns("pending-values-lost", "expect_partial", "late"):
             ckpt.late = np.zeros(2)
     else:
         ckpt.late = np.zeros(2)
@@ -83,7 +84,7 @@ def test_after_close_nothing_is_held_delivered_or_saved_again(waiting, path, tmp
     assert status.missing == ["s/late"]
 
 
-@pytest.mark.filterwarnings("ignore:.*no live object has claimed")
+@ignoring("unclaimed-values")
 def test_two_managers_can_carry_pending_values_at_once(waiting, tmp_path):
     managers = [CheckpointManager(waiting[0], tmp_path / n, 1, blocking=n == "a") for n in "ab"]
     for step in range(20):

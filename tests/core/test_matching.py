@@ -11,6 +11,7 @@ import keepstep
 from keepstep import Checkpoint
 from tests.support.compare import assert_same
 from tests.support.models import Net, weights
+from tests.support.warns import warns
 
 
 def restored(path, saved, live, **rules):
@@ -101,7 +102,7 @@ def test_an_empty_container_or_none_takes_saved_data(path, live):
 def test_a_dict_without_arrays_takes_the_saved_contents_and_says_what_it_drops(path):
     losses = [9.0]
     live = {"loss": losses, "extra": 1}
-    with pytest.warns(keepstep.KeepstepWarning, match="removed keys.*x/extra"):
+    with warns("keys-removed", "x/extra"):
         restored(path, {"acc": [0.1], "loss": [1.0, 2.0]}, live)
     assert_same(live, {"acc": [0.1], "loss": [1.0, 2.0]})
     assert live["loss"] is losses
@@ -223,7 +224,7 @@ def test_an_opaque_state_keeps_its_types_and_the_objects_in_it(path):
 def test_a_dataclass_comes_back_where_its_class_is_known(path, monkeypatch):
     saved = [Episode(np.ones(2)), Episode(np.ones(3))]
     assert_same(restored(path, saved, [Episode(np.zeros(2))]), saved)
-    with pytest.warns(keepstep.KeepstepWarning, match="Episode came back as plain data"):
+    with warns("restored-as-data", "Episode"):
         assert_same(restored(path, saved, []), list(map(vars, saved)))
     monkeypatch.setattr("keepstep.graph.registry.classes", {})
     keepstep.register_adapter(Episode)

@@ -5,7 +5,6 @@ Where the advice has arguments, they are taken from the message itself.
 """
 
 import argparse
-import ast
 import collections
 import dataclasses
 import enum
@@ -18,11 +17,13 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep import Attributes, KeepstepWarning
+from keepstep import Attributes
 from tests.core.test_random_graphs import SEEDS, future
+from tests.support import codes
 from tests.support.compare import bits
 from tests.support.graphs import Tally, World
 from tests.support.optimizers import LowRank, Projector
+from tests.support.warns import warns
 
 
 def trained(model, steps=1, make=torch.optim.Adam, more=()):
@@ -46,11 +47,6 @@ def layers(*names):
     return nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
 
 
-def argument(message, name):
-    """The value that a message gives for a keyword."""
-    return ast.literal_eval(re.search(rf"{name}=(\{{.*?\}}|\[.*?\])", message)[1])
-
-
 class Scene:
     """Two random graphs, each with one more object under the name `it`."""
 
@@ -70,8 +66,8 @@ class Scene:
         assert self.twin.read() == before
         return str(caught.value)
 
-    def warned(self, advice):
-        with pytest.warns(KeepstepWarning, match=re.escape(advice)) as caught:
+    def warned(self, code, *names):
+        with warns(code, *names) as caught:
             self.restore().close()
         return str(caught[0].message)
 
@@ -144,7 +140,7 @@ def leave_alone(scene):
 def rename(scene):
     saved, live = scene.save(trained(layers("a", "body")), trained(layers("a", "encoder"), 0))
     message = scene.refused("would match them all")
-    scene.restore(rename=argument(message, "rename")).assert_consumed()
+    scene.restore(rename=codes.argument(message, "rename")).assert_consumed()
     assert state(live) == state(saved)
 
 
@@ -226,7 +222,7 @@ def register_a_dataclass(scene):
         reward: float
 
     saved, live = scene.save([Episode(0.5)], [])
-    scene.warned("pass it to keepstep.register_adapter")
+    scene.warned("restored-as-data", "keepstep.register_adapter")
     live.clear()  # As after a restart.
     keepstep.register_adapter(Episode)
     try:
@@ -248,7 +244,7 @@ def build_the_object(scene):
             self.tally = state["tally"]
 
     _, live = scene.save(Holder(Tally(np.ones(2))), Holder(None))
-    scene.warned("Build that object before restoring")
+    scene.warned("restored-as-data", "it")
     live.tally = Tally(np.zeros(2))
     scene.restore().assert_consumed()
     assert live.tally.total.tolist() == [1, 1]
@@ -266,7 +262,7 @@ def map_the_whole_file(scene):
     files = [np.memmap(scene.path.with_name(name), float, "w+", shape=4) for name in ("old", "new")]
     files[0][:] = 7
     scene.save(files[0][:2], files[1][:2])
-    scene.warned("track the array that maps all of it")
+    scene.warned("mapped-file-unchanged", "it")
     assert not files[1].any()
     scene.save(*files)
     scene.restore().assert_consumed()
@@ -290,11 +286,11 @@ def keep_an_edit(scene):
     run = scene.path.with_name("run")
     keepstep.CheckpointManager(scene.original.ckpt, run).save(1)
     manager = keepstep.CheckpointManager(scene.twin.ckpt, run, harmless="part*")
-    with pytest.warns(KeepstepWarning, match="To keep them") as caught:
+    with warns("overwritten-edit", "keep_live=") as caught:
         manager.restore_or_initialize()
     live.lr = 0.2
     with warnings.catch_warnings(action="error"):
-        manager.restore_or_initialize(keep_live=argument(str(caught[0].message), "keep_live"))
+        manager.restore_or_initialize(keep_live=codes.argument(str(caught[0].message), "keep_live"))
     assert live.lr == 0.2
 
 
@@ -305,7 +301,7 @@ def track_what_the_audit_names(scene):
     manager = keepstep.CheckpointManager(scene.original.ckpt, run)
     manager.save(1)
     saved.a.deterministic += 1
-    with pytest.warns(KeepstepWarning, match="where obj is the Linear at it/a") as caught:
+    with warns("untracked-state", "Linear", "it/a") as caught:
         manager.save(2)
     name = re.search(r"Attributes\(obj, '(\w+)'\)", str(caught[0].message))[1]
     scene.original.ckpt.more, scene.twin.ckpt.more = (Attributes(m.a, name) for m in (saved, live))
@@ -318,7 +314,7 @@ def track_the_gradients(scene):
     saved, live = trained(layers("a")), trained(layers("a"), 0)
     scene.save(saved, live)
     saved["model"].a(torch.ones(2)).sum().backward()
-    with pytest.warns(KeepstepWarning, match=re.escape("keepstep.Gradients(model)")):
+    with warns("untracked-gradients", "keepstep.Gradients(model)"):
         scene.save(saved, live)
     scene.save(*(held | {"grads": keepstep.Gradients(held["model"])} for held in (saved, live)))
     scene.restore().assert_consumed()

@@ -12,6 +12,7 @@ from keepstep import Checkpoint
 from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.models import Net, slots, train, trained, weights
+from tests.support.warns import warns
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_a_new_head_under_the_old_name_keeps_the_bodys_moments(path, old):
 
 
 def test_a_rename_to_nothing_is_not_silent(path, old):
-    with pytest.warns(keepstep.KeepstepWarning, match="'model/A', which was not saved"):
+    with warns("pattern-unmatched", "rename", "model/A"):
         fresh(Net()).restore(path, partial=True, rename={"model/a": "model/A"})
 
 

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from torch import nn
 
 import keepstep
-from keepstep import Checkpoint, KeepstepWarning
+from keepstep import Checkpoint
+from tests.support.warns import warns
 
 Transition = collections.namedtuple("Transition", "state action")
 
@@ -173,14 +174,14 @@ class TestAPartOfAMappedFile:
         ckpt = Checkpoint(it=MAPPINGS[kind](file, 4))
         ckpt.write(path)
         ckpt.it[:] = -1
-        with pytest.warns(KeepstepWarning, match="the files are unchanged: it\\."):
+        with warns("mapped-file-unchanged", paths=["it"]):
             ckpt.restore(path)
         assert ckpt.it.tolist() == [4, 5]
         assert np.fromfile(file)[4:6].tolist() == [-1, -1]
 
     def test_a_parameter_stays_the_same_object(self, path, file, kind):
         param = nn.Parameter(torch.as_tensor(MAPPINGS[kind](file, 4)))
-        with pytest.warns(KeepstepWarning, match="parts of mapped files"):
+        with warns("mapped-file-unchanged"):
             assert carry(path, torch.ones(2, dtype=float), param) is param
         assert param.tolist() == [1, 1]
         assert np.fromfile(file).tolist() == list(range(8))

@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 
 import keepstep
+from tests.support import codes
 
 SIZE, BATCH = 12, 3
 GLOBAL_RNG = np.random.default_rng()
@@ -271,6 +272,6 @@ def stop_everywhere(make, folder, resume="auto"):
             warnings.simplefilter("always", keepstep.KeepstepWarning)
             resumed.restore(folder / f"stop-{stop}").assert_consumed()
             is_exact = list(events(resumed.data)) == unbroken[stop:]
-        told = [str(one.message) for one in caught if one.category is keepstep.KeepstepWarning]
+        told = list(map(str, codes.ours(caught)))
         outcomes.append((is_exact, told))
     return unbroken[1:], outcomes

@@ -14,6 +14,7 @@ from tests.data import pipelines
 from tests.data.pipelines import PIPELINES, SIZE, stop_everywhere
 from tests.support.processes import ROOT
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +85,7 @@ def wrapped_both_ways(rank):
 
     as_accelerate_rank(rank)
     accelerator = accelerate.Accelerator(cpu=True)
-    with pytest.warns(keepstep.KeepstepWarning, match="get the same batches"):
+    with warns("duplicate-batches"):
         list(accelerator.prepare(keepstep.ResumableLoader(data.DataLoader(range(8), 2, True))))
     list(keepstep.ResumableLoader(data.DataLoader(range(8 * rank, 8 * rank + 8), 2)))
     torch.manual_seed(rank)

@@ -10,9 +10,9 @@ import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils import data
 
-import keepstep
 from keepstep import Checkpoint, ResumableLoader
 from tests.data.pipelines import Augmented, Stream, hf_stream, plain
+from tests.support.warns import warns
 
 pytestmark = [
     pytest.mark.slow,
@@ -130,7 +130,7 @@ def test_trainer_resumes_from_each_step(tmp_path):
     for step in range(1, 9):
         saved = tmp_path / f"first/checkpoint-{step}"
         assert train(Resuming, tmp_path / "second", saved) == unbroken[step:], step
-    with pytest.warns(keepstep.KeepstepWarning, match="get_resumed_dataloader"):
+    with warns("loader-rebuilt", "get_resumed_dataloader"):
         train(Wrapping, tmp_path / "second", tmp_path / "first/checkpoint-2")
 
 

@@ -10,12 +10,14 @@ import pytest
 import torch
 from torch.utils import data
 
-from keepstep import Checkpoint, CheckpointManager, KeepstepWarning, ResumableLoader
+from keepstep import Checkpoint, CheckpointManager, ResumableLoader
 from keepstep.data.witness import fingerprint
 from tests.data import pipelines
 from tests.data.pipelines import Augmented, Buffered, Stream, events, plain, stop_everywhere
 from tests.run import test_loader
 from tests.run.test_loader import Cursor, Endless
+from tests.support import codes
+from tests.support.warns import warns
 
 
 def resumed(old, new, path, stop=2):
@@ -58,22 +60,22 @@ def test_fetching_ahead_for_a_save_changes_no_batch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("make", "names"),
     [
-        (Buffered, "does not lead to the batch that was next"),
-        (lambda: pipelines.hf_stream(True), "leaves out the samples in the shuffle buffer"),
+        (Buffered, ["resume="]),
+        (lambda: pipelines.hf_stream(True), ["resume=", "shuffle buffer"]),
     ],
 )
-def test_a_state_that_loses_something_is_caught(make, message, path):
+def test_a_state_that_loses_something_is_caught(make, names, path):
     old, new = (ResumableLoader(data.DataLoader(make(), 3), resume="state") for _ in range(2))
-    with pytest.warns(KeepstepWarning, match=message) as caught:
+    with warns("data-position", *names) as caught:
         list(events(resumed(old, new, path)))
     assert len(caught) == 1
 
 
 def test_a_state_that_was_not_checked_at_the_save_is_told_of(path):
     new = resumed(ResumableLoader(Counted()), ResumableLoader(Counted(), resume="state"), path)
-    with pytest.warns(KeepstepWarning, match="cannot be checked"):
+    with warns("data-position", "Counted", "resume="):
         assert len(list(new)) == new.iterable.made == 2
 
 
@@ -101,17 +103,21 @@ def test_bad_arguments_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "message"),
+    ("before", "after", "names"),
     [
-        (data.DataLoader(Stream(), 2), data.DataLoader(Stream(), 3), "batch_size was 2 .* is 3"),
-        (data.DataLoader(Stream(), 2, num_workers=1), data.DataLoader(Stream(), 2), "num_workers"),
-        (data.DataLoader(range(9), 2), data.DataLoader(range(9), 3), "batch_size was 2 .* is 3"),
-        (["a", "b", "c"], ["a", "x", "c"], "data has changed"),
+        (data.DataLoader(Stream(), 2), data.DataLoader(Stream(), 3), ["batch_size", 2, 3]),
+        (
+            data.DataLoader(Stream(), 2, num_workers=1),
+            data.DataLoader(Stream(), 2),
+            ["num_workers"],
+        ),
+        (data.DataLoader(range(9), 2), data.DataLoader(range(9), 3), ["batch_size", 2, 3]),
+        (["a", "b", "c"], ["a", "x", "c"], ["list"]),
     ],
 )
-def test_a_change_is_told_once_with_its_cause(before, after, message, path):
+def test_a_change_is_told_once_with_its_cause(before, after, names, path):
     new = resumed(ResumableLoader(before), ResumableLoader(after), path)
-    with pytest.warns(KeepstepWarning, match=message) as caught:
+    with warns("data-position", *names) as caught:
         list(events(new))
     assert len(caught) == 1
 
@@ -247,7 +253,7 @@ def test_a_state_from_an_epoch_that_was_cut_short_is_told_of(path):
     old = ResumableLoader(Cursor())
     next(iter(old))
     old.set_epoch(1)
-    with pytest.warns(KeepstepWarning, match="cut short"):
+    with warns("data-position", "Cursor", "epoch 1"):
         list(resumed(old, ResumableLoader(Cursor()), path, stop=0))
 
 
@@ -289,7 +295,7 @@ def test_an_iterator_resumes_in_its_first_epoch_and_is_caught_in_a_later_one(pat
     old = ResumableLoader(itertools.count())
     assert next(iter(resumed(old, ResumableLoader(itertools.count()), path))) == 2
     old.set_epoch(1)
-    with pytest.warns(KeepstepWarning, match="runs only once"):
+    with warns("data-position", "count", "epoch 1"):
         next(iter(resumed(old, ResumableLoader(itertools.count()), path, stop=0)))
 
 
@@ -298,13 +304,16 @@ def test_accelerates_own_state_is_known_to_lose_the_order(tmp_path):
         return pipelines.prepared(range(12), True, use_stateful_dataloader=True)
 
     _, outcomes = stop_everywhere(make, tmp_path, "state")
-    assert all(len(told) == 1 and "shuffled epoch" in told[0] for _, told in outcomes)
+    assert all(
+        len(told) == 1 and codes.matches(told[0], "data-position", "shuffled")
+        for _, told in outcomes
+    )
 
 
 def test_a_batch_that_is_fetched_ahead_and_then_dropped_is_told_of(path):
     old, new, unsaved = (ResumableLoader(Forever(), resume="state") for _ in range(3))
     for loader in (old, resumed(old, new, path)):
-        with pytest.warns(KeepstepWarning, match="fetched early was not used"):
+        with warns("data-position", "Forever", "resume="):
             loader.set_epoch(1)
     next(iter(unsaved))
     unsaved.set_epoch(1)

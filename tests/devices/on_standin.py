@@ -5,13 +5,14 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from keepstep import Checkpoint, CheckpointManager
 from keepstep.adapters.torch import bus, fingerprints
 from tests.devices import standin
 from tests.devices.standin import counting, limited
 from tests.support.compare import assert_same
 from tests.support.files import data_files, flip
 from tests.support.ranks import on_ranks
+from tests.support.warns import ignoring, warns
 
 numbers = standin.load()
 MIB = 1 << 20
@@ -105,7 +106,7 @@ def odd_tensors(device):
 
 @BOTH_WAYS
 @pytest.mark.parametrize("format", ["keepstep", "safetensors"])
-@pytest.mark.filterwarnings("ignore:These are views")  # safetensors records no positions.
+@ignoring("view-position-unknown")  # safetensors records no positions.
 def test_every_layout_and_dtype_comes_back(blocking, format, path):
     torch.manual_seed(1)
     expected = odd_tensors("cpu")
@@ -146,7 +147,7 @@ def test_memory_that_cannot_be_pinned_is_told_of_once(blocking, path, monkeypatc
     ckpt = Checkpoint(state := mixed())
     expected = on_host(state)
     with limited(pinning_fails=1):
-        with pytest.warns(KeepstepWarning, match="could not be pinned for acc:0"):
+        with warns("memory-not-pinned", "acc:0"):
             ckpt.write(path, blocking=blocking)
         state["middle"].zero_()
         ckpt.restore(path)
@@ -206,7 +207,7 @@ def test_a_write_that_overtakes_the_copy_drops_the_save(through_data, run, held_
             manager.save(1)
         assert grown.bytes_to_host < weight.nbytes / 10
         (weight.data if through_data else weight.detach()).mul_(2)
-        with pytest.warns(KeepstepWarning, match="model/0/weight changed"):
+        with warns("overlapped-save-dropped", "model/0/weight"):
             held_copy.set(), manager.wait()
         assert manager.checkpoints == []
 
@@ -241,7 +242,7 @@ def test_the_generator_follows_the_process_to_another_device(path):
 def test_generators_of_devices_that_are_not_there_are_told_of():
     state = keepstep.RandomState().state_dict()
     state["torch"]["acc"] *= 2
-    with pytest.warns(KeepstepWarning, match="4 ACC devices, and there are 2"):
+    with warns("device-count-changed", "ACC", "4", "2"):
         keepstep.RandomState().load_state_dict(state)
 
 

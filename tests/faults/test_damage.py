@@ -10,8 +10,9 @@ import keepstep
 from keepstep import Checkpoint
 from keepstep.formats.opened import OpenCheckpoint
 from keepstep.storage.local import LocalStore
-from tests.support import files, runs
+from tests.support import codes, files, runs
 from tests.support.files import entries, names
+from tests.support.warns import ignoring, warns
 
 DAMAGE = {
     "first-byte": lambda file: files.flip(file, 0),
@@ -50,7 +51,7 @@ def test_asking_for_a_damaged_checkpoint_raises_and_changes_nothing(run, newest,
 
 def restarted(run):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(Passing over|Resuming from) .*ckpt-20")
+        codes.ignore("damaged-checkpoint", "ckpt-20")
         return runs.resumed_manager(run, 2)
 
 
@@ -60,7 +61,7 @@ def test_the_manager_falls_back_flags_and_does_not_count_the_damaged(run, newest
     damage(next(newest.glob(pattern)))
     before, manager = files.snapshot(run), runs.manager_for(run, 2)
     manager.checkpoint.still[:] = -1  # Or the live values would stand in for the damaged ones.
-    with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*ckpt-10.*ckpt-20"):
+    with warns("damaged-checkpoint", "ckpt-10", "ckpt-20"):
         assert manager.restore_or_initialize() == str(run / "ckpt-10")
     assert (runs.version_of(vars(manager.checkpoint)), files.snapshot(run)) == (1, before)
 
@@ -82,7 +83,7 @@ def test_the_manager_falls_back_flags_and_does_not_count_the_damaged(run, newest
 def test_the_manager_verifies_values_that_stay_pending(run, newest):
     files.flip(files.data_files(newest)[0], -1)
     manager = keepstep.CheckpointManager(Checkpoint(version=0), run)
-    with pytest.warns(keepstep.KeepstepWarning, match="'still'"):
+    with warns("damaged-checkpoint", "'still'"):
         manager.restore_or_initialize()
     assert names([manager.latest_checkpoint]) == ["ckpt-10"]
 
@@ -91,13 +92,13 @@ def test_an_unreadable_head_always_warns(run, newest):
     files.flip(run / "ckpt-10/manifest.json", 120)
     manager = runs.manager_for(run)
     for look in (keepstep.latest_checkpoint, keepstep.list_checkpoints, keepstep.load, runs.resume):
-        with pytest.warns(keepstep.KeepstepWarning, match="ckpt-10"):
+        with warns("damaged-checkpoint", "ckpt-10"):
             look(run)
-    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-10"):
+    with warns("damaged-checkpoint", "ckpt-10"):
         assert manager.checkpoints == [str(newest)]
 
 
-@pytest.mark.filterwarnings("ignore:Passing over")
+@ignoring("damaged-checkpoint")
 @each_file
 def test_a_run_that_is_all_damaged_is_an_error_and_never_a_fresh_start(run, newest, pattern):
     for file in run.glob(f"*/{pattern}"):

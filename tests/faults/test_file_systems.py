@@ -18,6 +18,7 @@ from keepstep.storage import buffers, syscalls
 from keepstep.storage.local import LocalStore
 from tests.support import files, runs
 from tests.support.files import entries
+from tests.support.warns import ignoring, warns
 
 SIZE = 700_001  # Enough for direct I/O and several blocks, and no multiple of a page.
 
@@ -100,7 +101,7 @@ def test_a_failure_to_prune_is_a_warning_and_is_made_up_for(run, monkeypatch):
     runs.save(manager, 1, 1)
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", refusing(errno.EACCES, os.unlink, lambda p: "ckpt-1/data" in p))
-        with pytest.warns(keepstep.KeepstepWarning, match="Could not remove old files in .*ckpt-1"):
+        with warns("cleanup-failed", "ckpt-1"):
             runs.save(manager, 2, 2)
     runs.save(manager, 3, 3)
     assert entries(run) == ["ckpt-3"]
@@ -193,7 +194,7 @@ def test_on_windows_a_file_that_is_open_is_named_as_the_cause(run, monkeypatch):
     manager.save(1)
     monkeypatch.setattr(syscalls, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(os, "unlink", refusing(errno.EACCES))
-    with pytest.warns(keepstep.KeepstepWarning, match="Windows cannot delete .* file that is open"):
+    with warns("cleanup-failed", "Windows"):
         manager.save(2)
 
 
@@ -225,7 +226,7 @@ def test_the_memory_limit_of_a_group_above_the_process_counts(tmp_path, monkeypa
     assert buffers.cache_budget() == 1000
 
 
-@pytest.mark.filterwarnings("ignore:Could not remove old files")
+@ignoring("cleanup-failed")
 def test_a_disk_that_turns_read_only_at_the_commit_fails_the_save(path, monkeypatch):
     def sync(fd):
         if (path / "manifest.json").exists():

@@ -9,6 +9,7 @@ import keepstep
 from tests.support import runs
 from tests.support.disk import Disk, Killed, materialise
 from tests.support.files import entries
+from tests.support.warns import ignoring
 
 # Pairs of a step and a version: a first save, a save that prunes, and two that overwrite.
 SAVES = [(1, 1), (2, 2), (2, 3), (2, 4)]
@@ -88,7 +89,7 @@ def test_a_rollback_and_a_milestone_outlast_a_power_cut_right_after_their_call(t
         assert entries(run) == ["ckpt-3", "ckpt-9"]
 
 
-@pytest.mark.filterwarnings("ignore:Could not remove old files")
+@ignoring("cleanup-failed")
 @pytest.mark.parametrize("kill", [True, False], ids=["kill", "full-disk"])
 @pytest.mark.parametrize("step", [1, 2], ids=["overwrite", "prune"])
 @pytest.mark.slow

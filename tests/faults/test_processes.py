@@ -14,6 +14,7 @@ from keepstep.storage.local import LocalStore
 from tests.support import files, runs
 from tests.support.files import entries
 from tests.support.processes import ROOT, start_python
+from tests.support.warns import ignoring
 
 STALLED = """
     import os, sys
@@ -59,14 +60,14 @@ def test_a_save_in_flight_is_swept_only_when_its_writer_is_gone(run, killed):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Two jobs have continued")
+@ignoring("forked-run")
 @pytest.mark.parametrize("steps", ["own", "shared"])
 def test_two_writers_and_a_reader_never_see_a_mixture(run, steps):
     script = """
         import sys, warnings
         from tests.support import runs
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "There is another writer|Two jobs have continued")
+        warnings.filterwarnings("ignore", ".*(second-run|forked-run)]$")
         who = int(sys.argv[2])
         manager = runs.manager_for(sys.argv[1], 2, incremental=bool(who))
         manager.restore_or_initialize()

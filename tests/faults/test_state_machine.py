@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import keepstep
-from tests.support import runs
+from tests.support import codes, runs
 from tests.support.cluster import STARTS, Cluster
 from tests.support.disk import Disk, Killed
 from tests.support.jobs import Local
@@ -64,7 +64,7 @@ class Run(RuleBasedStateMachine):
     def save_with_a_fault(self, step, after, kill):
         self.disk.arm(after, kill=kill)
         with warnings.catch_warnings(), contextlib.suppress(Killed, OSError):
-            warnings.filterwarnings("ignore", "Could not remove old files")
+            codes.ignore("cleanup-failed")
             self.attempt(step)
         self.disk.disarm()
         if kill:

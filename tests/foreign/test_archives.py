@@ -15,6 +15,7 @@ import pytest
 
 import keepstep
 from tests.support.command import keepstep_command
+from tests.support.warns import warns
 
 
 def tarred(data, mode="w", format=tarfile.PAX_FORMAT):
@@ -119,7 +120,7 @@ def test_only_archives_that_are_named_as_checkpoints_are_pointed_out(weights, ru
         (run / name).write_bytes(gzip.compress(weights))
     assert manager(run).restore_or_initialize() is None
     (run / "best.safetensors.gz").write_bytes(gzip.compress(weights))
-    with pytest.warns(keepstep.KeepstepWarning, match="has best.safetensors.gz:"):
+    with warns("unrecognized-checkpoints", "best.safetensors.gz"):
         manager(run).restore_or_initialize()
 
 

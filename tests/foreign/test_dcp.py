@@ -18,6 +18,7 @@ from tests.support.command import as_json, keepstep_command
 from tests.support.compare import assert_same
 from tests.support.processes import run_python
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -157,7 +158,7 @@ def test_a_manager_falls_back_past_an_unfinished_step_and_not_past_an_unsupporte
         manager.restore_or_initialize()
     (run / "step_11/__0.metadata").unlink()
     before = files.snapshot(run)
-    with pytest.warns(keepstep.KeepstepWarning, match="step_11 lacks files"):
+    with warns("damaged-checkpoint", "step_11"):
         manager.restore_or_initialize()
     assert ckpt.step == 10
     assert files.names([manager.save(), manager.save()]) == ["ckpt-12", "ckpt-13"]
@@ -168,9 +169,7 @@ def test_a_manager_falls_back_past_an_unfinished_step_and_not_past_an_unsupporte
 def test_a_manager_does_not_choose_between_two_runs(run):
     for name in ("actor_step_1", "critic_step_2"):
         dcp.save({"step": 1}, checkpoint_id=run / name)
-    with pytest.warns(
-        keepstep.KeepstepWarning, match="Starting afresh.*actor_step_1, critic_step_2"
-    ):
+    with warns("unrecognized-checkpoints", "actor_step_1", "critic_step_2"):
         assert (
             keepstep.CheckpointManager(keepstep.Checkpoint(step=0), run).restore_or_initialize()
             is None

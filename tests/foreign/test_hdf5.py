@@ -14,6 +14,7 @@ import pytest
 import keepstep
 from keepstep.formats.foreign.keras import hdf5_process
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 
 # How an attribute's type begins if it is a list of strings: version 1, and the class "variable".
 STRING_TYPE = b"\x19\x01\x01\x00"
@@ -75,7 +76,7 @@ def test_a_manager_falls_back_past_such_a_file(run):
     write(run / "model_1.h5")
     damaged(run / "model_2.h5", break_a_string_type)
     ckpt = keepstep.Checkpoint(head={"bias": np.zeros(3)})
-    with pytest.warns(keepstep.KeepstepWarning, match="model_2.h5"):
+    with warns("damaged-checkpoint", "model_2.h5"):
         assert keepstep.CheckpointManager(ckpt, run).restore_or_initialize().endswith("model_1.h5")
     assert_same(ckpt.head["bias"], np.arange(3.0))
 

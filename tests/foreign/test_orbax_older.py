@@ -15,6 +15,7 @@ import keepstep
 from keepstep.storage.locate import locate
 from keepstep.storage.store import write_whole
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Sharding info")
 
@@ -168,7 +169,7 @@ def test_a_step_whose_item_is_unfinished_is_passed_over(run):
     write_older(run / "1/state", small, index=False)
     shutil.copytree(run / "1/state", run / "2/state.orbax-checkpoint-tmp-17")
     manager = keepstep.CheckpointManager(keepstep.Checkpoint(state=tree()), run)
-    with pytest.warns(keepstep.KeepstepWarning, match="did not finish"):
+    with warns("damaged-checkpoint", run / "2"):
         assert manager.restore_or_initialize() == str(run / "1")
 
 
@@ -182,7 +183,7 @@ def test_a_folder_of_numbered_trees_is_a_run_and_not_a_step(name, tmp_path):
 
 def test_trees_under_an_unusual_prefix_are_pointed_out(run):
     write_older(run / "seed_1", small, index=True)
-    with pytest.warns(keepstep.KeepstepWarning, match="has seed_1"):
+    with warns("unrecognized-checkpoints", "seed_1"):
         keepstep.CheckpointManager(keepstep.Checkpoint(state=tree()), run).restore_or_initialize()
 
 

@@ -17,6 +17,7 @@ import keepstep
 from tests.support.command import as_json, keepstep_command
 from tests.support.compare import assert_same
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 TORCH = keepstep.CheckpointOptions("torch")
 pytestmark = pytest.mark.filterwarnings(
@@ -72,7 +73,7 @@ def test_an_unknown_object_is_an_error_only_for_whoever_asks_for_it(path, tmp_pa
     assert as_json("convert", path, tmp_path / "ours")["left_out"] == ["trap"]
     ckpt = keepstep.Checkpoint(model=live)
     ckpt.restore(path)
-    with pytest.warns(keepstep.KeepstepWarning, match="no live object has claimed: trap"):
+    with warns("unclaimed-values", paths=["trap"]):
         assert keepstep.load(ckpt.write(tmp_path / "next"))["trap"] is None
     assert not (tmp_path / "ran").exists()
 
@@ -83,7 +84,7 @@ def test_a_batch_norm_needs_its_counter_only_if_it_averages_over_it(momentum, pa
     saved(torch.randn(4, 3))
     torch.save({k: v for k, v in saved.state_dict().items() if "num_" not in k}, path)
     if momentum is None:
-        with pytest.warns(keepstep.KeepstepWarning, match="left out 0/num_batches_tracked"):
+        with warns("state-not-saved", "0/num_batches_tracked"):
             keepstep.Checkpoint(live).restore(path).assert_consumed()
     else:
         keepstep.Checkpoint(live).restore(path).assert_consumed()

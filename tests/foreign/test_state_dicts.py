@@ -17,6 +17,7 @@ from keepstep.formats.foreign.describing import describe
 from keepstep.manifest.schema import Body, ChunkTable, Node, NodeRef, Owner
 from tests.support import files
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 
 SAFETENSORS = keepstep.CheckpointOptions("safetensors")
 TORCH = keepstep.CheckpointOptions("torch")
@@ -130,7 +131,7 @@ def test_verifying_says_when_there_are_no_checksums(write, path):
     write({"w": torch.ones(3)}, path)
     with keepstep.load_checkpoint(path) as reader:
         assert not reader.has_checksums
-        with pytest.warns(keepstep.KeepstepWarning, match="has no checksums"):
+        with warns("not-verified"):
             reader.verify()
 
 
@@ -223,7 +224,7 @@ def test_what_is_pending_from_another_format_is_carried_into_a_native_save(path,
     torch.save(state, path)
     ckpt = keepstep.Checkpoint()
     ckpt.restore(path)
-    with pytest.warns(keepstep.KeepstepWarning, match="carried"):
+    with warns("unclaimed-values", "a/w", "b/w"):
         saved = ckpt.write(tmp_path / "next")
     path.unlink()
     ckpt.b = nn.ParameterDict({"w": torch.zeros(3, 2)})
@@ -321,12 +322,12 @@ def test_a_manager_resumes_from_numbered_files_and_leaves_them_alone(run):
     os.truncate(run / "ckpt-11.pt", 100)
     before, ckpt = files.snapshot(run), keepstep.Checkpoint(step=0)
     manager = keepstep.CheckpointManager(ckpt, run, max_to_keep=1)
-    with pytest.warns(keepstep.KeepstepWarning, match="a newer one is damaged"):
+    with warns("damaged-checkpoint", "ckpt-10.pt", "ckpt-11.pt"):
         assert manager.restore_or_initialize() == str(run / "ckpt-10.pt")
     assert ckpt.step == 10
     assert files.names([manager.save(), manager.save()]) == ["ckpt-12", "ckpt-13"]
     assert before.items() <= files.snapshot(run).items()
-    with pytest.warns(keepstep.KeepstepWarning, match="Passing over"):
+    with warns("damaged-checkpoint", "ckpt-11.pt"):
         assert files.names(keepstep.list_checkpoints(run)) == ["ckpt-9.pt", "ckpt-10.pt", "ckpt-13"]
 
 

@@ -10,6 +10,7 @@ import keepstep
 from tests.specimens import CATALOGUE, Run, of_keras, of_tensorflow
 from tests.support.command import keepstep_command
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 
@@ -139,7 +140,7 @@ def test_a_save_straight_after_the_restore_carries_all_that_is_not_built_yet(nam
     path = theirs(old).write(str(tmp_path / "theirs"))
     between, new = RUNS[name](1, 4), RUNS[name](2, 4)
     between.ckpt.restore(path)
-    with pytest.warns(keepstep.KeepstepWarning, match="carried"):
+    with warns("unclaimed-values"):
         between.ckpt.write(tmp_path / "ours")
     status = new.ckpt.restore(tmp_path / "ours")
     assert_same(new.train(2, 3).values(), old.train(2, 3).values())

@@ -12,6 +12,7 @@ import keepstep
 from keepstep.storage.local import LocalStore
 from tests.support import files
 from tests.support.files import entries
+from tests.support.warns import warns
 
 TENSORFLOW = keepstep.CheckpointOptions("tensorflow")
 
@@ -71,7 +72,7 @@ def test_a_damaged_latest_is_passed_over_and_all_damaged_is_no_fresh_start(run, 
     harm(run / f"ckpt-2{ending}")
     with pytest.raises(keepstep.CorruptError, match=f"ckpt-2{ending}"):
         keepstep.load(run)
-    with pytest.warns(keepstep.KeepstepWarning, match="a newer one is damaged"):
+    with warns("damaged-checkpoint", "ckpt-1", "ckpt-2"):
         assert our_manager(run).restore_or_initialize() == str(run / "ckpt-1")
     harm(run / f"ckpt-1{ending}")
     with pytest.raises(keepstep.CorruptError, match="Every checkpoint"):
@@ -98,7 +99,7 @@ def test_the_state_file_names_the_latest_however_it_has_travelled(run, rewrite):
 def test_without_a_sound_state_file_the_numbers_give_the_order(run, rest):
     their_saves(run, 10, 9)
     (run / "checkpoint").write_text("model_checkpoint_pa" + rest)
-    with pytest.warns(keepstep.KeepstepWarning, match="Going by the numbers"):
+    with warns("damaged-state-file"):
         assert keepstep.latest_checkpoint(run) == str(run / "ckpt-10")
     os.remove(run / "checkpoint")
     assert keepstep.latest_checkpoint(run) == str(run / "ckpt-10")

@@ -20,6 +20,7 @@ from keepstep.manifest import boxes, codec
 from keepstep.manifest.schema import Box
 from tests.support import files
 from tests.support.compare import assert_same
+from tests.support.warns import ignoring
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -123,7 +124,7 @@ def write_sharded(folder, array, ranks):
 SHARDS = [[((0, 0), (4, 2)), ((2, 2), (2, 3))], [], [((0, 2), (2, 3))]]
 
 
-@pytest.mark.filterwarnings("ignore:.*no live object has claimed")
+@ignoring("unclaimed-values")
 def test_an_array_sharded_over_ranks_needs_no_new_format(path, tmp_path):
     array = np.arange(20.0).reshape(4, 5)
     write_sharded(path, array, SHARDS)

@@ -12,6 +12,7 @@ from tests.format.released import expected
 from tests.support.compare import assert_same
 from tests.support.files import data_files, manifest, names
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = [
     pytest.mark.slow,
@@ -59,7 +60,7 @@ def test_the_shards_and_own_values_of_two_ranks_go_back_to_two(release):
 
 
 def test_the_shards_of_two_ranks_make_whole_arrays_in_one_process(release):
-    with pytest.warns(keepstep.KeepstepWarning, match="rank 0's: own"):
+    with warns("world-size-changed", "own", "rank 0"):
         run = resumed(released.sharded_run(1), release / "ranks")
     assert_same(run.values(), expected(release, "ranks"))
     assert keepstep.load(release / "ranks", rank=1)["own"]["value"].tolist() == [1, 1]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from keepstep import Checkpoint, CheckpointManager
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 SIZE = 100_000
 donating = jax.jit(lambda weights: weights + 1, donate_argnums=0)
@@ -48,7 +49,7 @@ def test_on_a_device_a_donation_drops_that_save_and_later_ones_copy_first(run, h
     with CheckpointManager(ckpt, run, overlap=True) as manager:
         manager.save(1)
         ckpt.weights = donating(ckpt.weights)
-        with pytest.warns(KeepstepWarning, match=r"ckpt-1 was not saved: weights .* donated"):
+        with warns("overlapped-save-dropped", "ckpt-1", "weights", "donated"):
             held_copy.set(), manager.wait()
         held_copy.clear()
         path = manager.save(2)

@@ -8,6 +8,7 @@ import keepstep
 from keepstep import Checkpoint
 from keepstep.integrations.keras import load_model
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 TEXTS = ["red red blue", "red grün"], ["blue blue red", "blue grün grün"]
 RARER = TEXTS[0], [*TEXTS[1], "blue"]
@@ -90,7 +91,7 @@ def test_a_function_that_keeps_the_old_constants_is_named(K, kind, how, path):
     (old, x), (new, _) = model_of(K, kind, 0), model_of(K, kind, 1)
     call = traced(new, x, how)
     name = "map" if how == "map" else "my_step"
-    with pytest.warns(keepstep.KeepstepWarning, match=f"At model/layer.*using that: .*{name}"):
+    with warns("stale-trace", "model/layers", name):
         Checkpoint(model=new).restore(Checkpoint(model=old).write(path))
     assert not np.array_equal(call(), old(x))
     np.testing.assert_array_equal(traced(new, x, how)(), old(x))
@@ -185,6 +186,6 @@ def test_tensorflows_own_checkpoint_has_no_vocabulary(K, is_given, path):
     if is_given:
         ckpt.restore(path).assert_existing_objects_matched()
     else:
-        with pytest.warns(keepstep.KeepstepWarning, match="left out lookup/vocabulary"):
+        with warns("state-not-saved", "lookup/vocabulary"):
             ckpt.restore(path).expect_partial()
         ckpt.restore(path, keep_live="lookup/vocabulary").assert_existing_objects_matched()

@@ -9,6 +9,7 @@ from keepstep.integrations.keras import CheckpointManagerCallback, build_checkpo
 from tests.keras.fitting import Killed, X, Y, assert_same_run, kill_at, model_of, state_of
 from tests.support.compare import assert_same
 from tests.support.files import data_files, entries, flip, names
+from tests.support.warns import ignoring, warns
 
 pytestmark = pytest.mark.slow
 IN_ORDER = {"batch_size": 8, "shuffle": False, "verbose": 0}
@@ -20,7 +21,7 @@ def contents(path):
 
 
 @pytest.mark.parametrize("method", ["call", "__call__"])
-@pytest.mark.filterwarnings("ignore:.*no live object has claimed")
+@ignoring("unclaimed-values")
 def test_an_unbuilt_model_resumes_at_the_saved_epoch_and_ends_as_an_unbroken_run(K, run, method):
     model = model_of(K, method=method)
     callback, epoch = build_checkpoint_callback(model, (X, Y), run, save_period=5, ckpt_path="")
@@ -75,7 +76,7 @@ def test_a_resume_names_the_dropout_of_tf_keras_that_has_no_generator(run):
         model.fit(X, Y, epochs=epochs, callbacks=[callback], **IN_ORDER)
 
     fit(1)
-    with pytest.warns(keepstep.KeepstepWarning, match="cannot be saved.*dropout"):
+    with warns("untracked-rng", "dropout"):
         fit(2)
     fit(3, harmless="fit/generators")
 
@@ -189,7 +190,7 @@ def test_weights_and_epoch_fall_back_together_past_damage(K, run):
     assert callback.manager.best_checkpoint is not None
     flip(data_files(run / "ckpt-4")[0], 20)
     model.set_weights([weight + 1 for weight in model.get_weights()])  # Or they could stand in.
-    with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*ckpt-3"):
+    with warns("damaged-checkpoint", "ckpt-3"):
         assert CheckpointManagerCallback(model, run).initial_epoch == 3
     assert_same(state_of(model), seen[2])
 
@@ -207,7 +208,7 @@ def test_a_second_fit_continues_the_run_and_a_stray_costs_it_nothing(K, run):
     for epochs in (2, 3):
         model.fit(X, Y, epochs=epochs, initial_epoch=epochs - 2, callbacks=[callback], **IN_ORDER)
     assert entries(run) == ["ckpt-3"]
-    with pytest.warns(keepstep.KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         keepstep.CheckpointManager(keepstep.Checkpoint(step=1), run, 1).save(1)
     again = CheckpointManagerCallback(model_of(K, seed=1), run)
     with pytest.raises(keepstep.KeepstepError, match="more than one run"):

@@ -11,6 +11,7 @@ import keepstep
 from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 X = np.linspace(-1, 1, 48, dtype="float32").reshape(4, 3, 4)
@@ -104,7 +105,7 @@ def test_what_keras_leaves_out_is_warned_of_only_if_the_run_needs_it(tmp_path):
     keepstep.Checkpoint(dropping(False)).restore(bare).assert_consumed()
     keepstep.Checkpoint(dropping(True)).restore(bare, keep_live="optimizer").assert_consumed()
     for path, lost in ((bare, "optimizer"), (whole, "layers/4/seed_generator")):
-        with pytest.warns(keepstep.KeepstepWarning, match=f"left out {lost}"):
+        with warns("state-not-saved", lost):
             keepstep.Checkpoint(dropping(True)).restore(path).expect_partial()
     status = keepstep.Checkpoint(live := dropping(False)).restore(whole).expect_partial()
     assert_same(live.get_weights(), trained.get_weights())

@@ -16,6 +16,8 @@ import torch
 import keepstep
 from keepstep.integrations.keras import CheckpointManagerCallback
 from tests.keras.fitting import Killed, X, Y, kill_at, model_of
+from tests.support import codes
+from tests.support.warns import warns
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*`shuffle=True` was passed")]
 
@@ -87,13 +89,16 @@ def sequence(K, size=8, *, augment=None, hook=None, workers=1):
 
 
 LASTING = {"num_workers": 1, "persistent_workers": True}
-# What `fit` is given, and the cause that a resume names if it is not exact.
+# What `fit` is given, and the part of it that a resume names if it is not exact.
 INPUTS = {
     "arrays": (lambda K: {"x": X, "y": Y, "batch_size": 8}, "shuffle=True"),
     "dataset": (lambda K: {"x": dataset().batch(8), "steps_per_epoch": 3}, None),
     "shuffled once": (lambda K: {"x": dataset().shuffle(22, 0, False).batch(8)}, None),
-    "reshuffled": (lambda K: {"x": dataset().shuffle(22, 0).batch(8)}, "reshuffles"),
-    "repeated": (lambda K: {"x": dataset().batch(8).repeat(), "steps_per_epoch": 2}, "starts over"),
+    "reshuffled": (lambda K: {"x": dataset().shuffle(22, 0).batch(8)}, "dataset"),
+    "repeated": (
+        lambda K: {"x": dataset().batch(8).repeat(), "steps_per_epoch": 2},
+        "steps_per_epoch",
+    ),
     "mapped at random": (lambda K: mapped(tf.random.normal), None),
     "mapped stateless": (lambda K: mapped(lambda s: tf.random.stateless_normal(s, [1, 2])), None),
     "mapped in numpy": (lambda K: numpy_augmented(), None),
@@ -103,13 +108,13 @@ INPUTS = {
     ),
     "sequence": (sequence, None),
     "sequence that augments": (lambda K: sequence(K, augment="global"), None),
-    "sequence with a generator": (lambda K: sequence(K, augment="own"), "of its own"),
+    "sequence with a generator": (lambda K: sequence(K, augment="own"), "generator"),
     "sequence that reshuffles": (lambda K: sequence(K, hook="on_epoch_end"), "on_epoch_end"),
     "sequence that shuffles": (lambda K: sequence(K, hook="on_epoch_begin"), "on_epoch_begin"),
     "sequence with workers": (lambda K: sequence(K, workers=2), None),
     "loader": (lambda K: torch_loader(shuffle=True), None),
     "loader in order": (lambda K: torch_loader(seeded=True), None),
-    "loader with a generator": (lambda K: torch_loader(shuffle=True, seeded=True), "of its own"),
+    "loader with a generator": (lambda K: torch_loader(shuffle=True, seeded=True), "generator"),
     "loader shuffled by epoch": (lambda K: by_epoch(shuffle=True), "sampler"),
     "loader of a rank in order": (lambda K: by_epoch(shuffle=False), None),
     "loader with lasting workers": (lambda K: torch_loader(shuffle=True, **LASTING), None),
@@ -145,7 +150,7 @@ def test_a_resume_warns_if_and_only_if_it_gets_other_batches(K, run, kind):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", keepstep.KeepstepWarning)
         resumed = fit(K, given, run / "b", 2)
-    told = [cause in str(warning.message) for warning in caught]
+    told = [codes.matches(warning.message, "untracked-data", cause) for warning in caught]
     assert told == ([] if np.array_equal(resumed, unbroken) else [True])
     if kind == "reshuffled":
         fit(K, given, run / "b", 2)  # Nothing is left to train.
@@ -157,7 +162,7 @@ def test_a_resume_warns_of_workers_that_share_a_global_generator(K, run):
         return sequence(K, augment="global", workers=2)
 
     fit(K, given, run, 1)
-    with pytest.warns(keepstep.KeepstepWarning, match="no fixed order"):
+    with warns("untracked-data", "workers"):
         fit(K, given, run, 2)
 
 
@@ -218,5 +223,5 @@ def test_a_resume_warns_of_a_callback_that_shares_a_generator_with_the_input(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", keepstep.KeepstepWarning)
         fit(K, given, run, 2, draws, harmless=harmless)
-    told = ["global generator of numpy" in str(warning.message) for warning in caught]
+    told = [codes.matches(warning.message, "shared-rng", "numpy") for warning in caught]
     assert told == ([True] if generator == "the same" else [])

@@ -14,6 +14,7 @@ from tests.specimens import CATALOGUE, of_keras
 from tests.support.compare import assert_same
 from tests.support.processes import ROOT
 from tests.support.versions import has
+from tests.support.warns import warns
 
 X = np.ones((2, 3), "float32")
 STOCK = [
@@ -218,7 +219,7 @@ def test_a_variable_that_only_the_optimizer_holds_is_restored(path, is_built):
     if is_built:
         new[0].optimizer.build(new[1])
     status = new[0].restore(old[0].write(path))
-    late = pytest.warns(keepstep.KeepstepWarning, match="build the optimizer before restoring")
+    late = warns("untracked-parameter")
     with contextlib.nullcontext() if is_built else late:
         assert step(*new) == step(*old)
     status.assert_consumed()

@@ -7,6 +7,7 @@ import pytest
 import keepstep
 from keepstep.integrations.keras import CheckpointManagerCallback
 from tests.keras.fitting import X, Y
+from tests.support import codes
 
 
 def model_of(K, built=True):
@@ -45,7 +46,7 @@ def fit(K, model, callback, name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", keepstep.KeepstepWarning)
         model.fit(X, Y, epochs=3, callbacks=callbacks, verbose=0, shuffle=False)
-    return [str(one.message) for one in caught if one.category is keepstep.KeepstepWarning]
+    return codes.ours(caught)
 
 
 @pytest.mark.parametrize("built", [True, False])
@@ -54,7 +55,7 @@ def fit(K, model, callback, name):
 def test_a_change_before_the_first_save_is_named_once(K, name, built, run):
     model = model_of(K, built)
     [message] = fit(K, model, CheckpointManagerCallback(model, run), name)
-    assert f"/{name}." in message
+    assert codes.matches(message, "untracked-state", f"/{name}")
 
 
 @pytest.mark.parametrize("built", [True, False])

@@ -6,14 +6,15 @@ from torch import nn, optim
 
 import keepstep
 from keepstep import Checkpoint
-from tests.support import files
+from tests.support import codes, files
 from tests.support.compare import assert_same
 from tests.support.files import entries
 from tests.support.models import Net, slots, trained, weights
 from tests.support.processes import run_python
+from tests.support.warns import ignoring, warns
 
 ASSERTIONS = ("assert_consumed", "assert_existing_objects_matched", "assert_nontrivial_match")
-expected_warning = pytest.mark.filterwarnings("ignore:.*no live object has claimed")
+expected_warning = ignoring("unclaimed-values")
 
 
 def failing(status):
@@ -101,7 +102,7 @@ def test_the_next_save_warns_once_and_expect_partial_ends_warning_and_carrying(p
     ckpt = Checkpoint(model=Net("a"))
     status = ckpt.restore(Checkpoint(model=old).write(path))
     keepstep.save(tmp_path / "unrelated", {"x": 1})
-    with pytest.warns(keepstep.KeepstepWarning, match="model/b/weight.*carried") as caught:
+    with warns("unclaimed-values", "model/b/weight") as caught:
         ckpt.write(tmp_path / "1")
     assert caught[0].filename == __file__
     assert len(contents(ckpt.write(tmp_path / "2"))) == 4
@@ -120,7 +121,10 @@ def test_the_exit_warns_of_what_was_never_claimed(path, expected):
         status.expect_partial() if {expected} else None
         del status
     """
-    assert run_python(script, path).stderr.count("claimed: forgotten") == (not expected)
+    lines = run_python(script, path).stderr.splitlines()
+    assert sum(codes.matches(line, "unclaimed-values", "forgotten") for line in lines) == (
+        not expected
+    )
 
 
 @expected_warning

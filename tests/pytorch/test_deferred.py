@@ -16,6 +16,7 @@ from keepstep import Checkpoint
 from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.models import Net, batch, slots, train, trained, weights
+from tests.support.warns import warns
 
 
 def hook_count():
@@ -169,7 +170,7 @@ def test_initialising_after_attaching_does_not_lose_the_saved_value(path, old):
     Checkpoint(model=model).restore(path)
     model.b = nn.Linear(4, 4)
     model.b.weight.data.zero_()
-    with pytest.warns(keepstep.KeepstepWarning, match="initialised after.*model/b/weight"):
+    with warns("reinitialized", "model/b/weight"):
         assert_same(model(batch()), old[0](batch()))
 
 
@@ -290,7 +291,7 @@ def test_values_that_arrive_after_their_object_was_used_are_pointed_out(path):
     ckpt.restore(keepstep.save(path, state | {"best": 0.5, "p": nn.Parameter(torch.ones(1))}))
     state |= {"best": 0.1, "p": nn.Parameter(torch.zeros(1))}
     state["p"].sum().backward()
-    with pytest.warns(keepstep.KeepstepWarning, match="only now.*: p, best"):
+    with warns("restored-late", paths=["p", "best"]):
         ckpt.write(path)
 
 

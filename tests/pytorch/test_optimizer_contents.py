@@ -14,6 +14,7 @@ from keepstep import Checkpoint
 from tests.support.compare import bits
 from tests.support.files import manifest
 from tests.support.optimizers import LowRank, Projector, SharedCount
+from tests.support.warns import warns
 
 
 class Packed(torch.optim.Adam):
@@ -216,7 +217,7 @@ def test_it_is_carried_until_its_group_is_added(path, tmp_path):
     add_old()
     old.train(1)
     status = middle.ckpt.restore(old.ckpt.write(path))
-    with pytest.warns(keepstep.KeepstepWarning, match="carried into later saves"):
+    with warns("unclaimed-values"):
         middle.ckpt.write(tmp_path / "later")
     status.close()
     add_new()

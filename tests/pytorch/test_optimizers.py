@@ -10,6 +10,7 @@ import keepstep
 from keepstep import Checkpoint
 from tests.support.compare import assert_same
 from tests.support.models import Net, batch, scramble, slots, train, trained, weights
+from tests.support.warns import ignoring, warns
 
 STOCK = [
     cls
@@ -134,7 +135,7 @@ def test_existing_slots_are_filled_in_place(path):
     assert_same(moment, saved)
 
 
-@pytest.mark.filterwarnings("ignore:.*no live object has claimed")
+@ignoring("unclaimed-values")
 @pytest.mark.parametrize("left_out", [False, True], ids=["in-the-optimizer", "left-out"])
 def test_a_frozen_parameter_keeps_its_moments_through_two_restores(path, left_out):
     model, optimizer = trained()
@@ -302,7 +303,7 @@ def test_rates_go_on_whether_the_scheduler_comes_before_or_after_the_restore(pat
 def test_another_kind_of_scheduler_is_not_taken_in_silence(path):
     optimizer = trained()[1]
     Checkpoint(scheduler=lrs.StepLR(optimizer, 4)).write(path)
-    with pytest.warns(keepstep.KeepstepWarning, match="LinearLR.*state of a .*StepLR"):
+    with warns("class-changed", "LinearLR", "StepLR"):
         Checkpoint(scheduler=lrs.LinearLR(optimizer)).restore(path)
 
 
@@ -346,7 +347,7 @@ def test_adam_takes_over_the_decay_of_adamw_or_says_that_it_cannot(path):
         ckpt.restore(path)
         assert ckpt.optimizer.param_groups[0]["decoupled_weight_decay"] is True
     else:
-        with pytest.warns(keepstep.KeepstepWarning, match="this PyTorch's Adam cannot do"):
+        with warns("unsupported-setting", "Adam"):
             ckpt.restore(path)
 
 

@@ -10,6 +10,7 @@ from keepstep import Saver, get_optimizer_variables, restore_variables_on_create
 from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.models import Net, batch, scramble, train, weights
+from tests.support.warns import warns
 
 
 @pytest.mark.parametrize("form", [dict, list, iter])
@@ -161,7 +162,7 @@ def test_slots_that_a_fresh_optimizer_lacks_are_not_dropped_in_silence(path):
     train(model, optimizer)
     Saver([*model.named_parameters(), *get_optimizer_variables(optimizer)]).save(path)
     fresh.restore(path)
-    with pytest.warns(keepstep.KeepstepWarning, match="Adam/a.weight/exp_avg.*not restored"):
+    with warns("unclaimed-values", "Adam/a.weight/exp_avg"):
         fresh.save(path)
 
 

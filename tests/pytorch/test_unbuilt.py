@@ -9,6 +9,7 @@ import keepstep
 from keepstep import Checkpoint
 from tests.support.compare import assert_same
 from tests.support.models import Net, slots, train, trained, weights
+from tests.support.warns import warns
 
 
 def lazy(out=3):
@@ -91,7 +92,7 @@ def test_what_is_left_on_the_meta_device_is_named(path):
     with torch.device("meta"):
         model = Net("ab")
         model.register_buffer("mask", torch.ones(2), persistent=False)
-        with pytest.warns(keepstep.KeepstepWarning, match="meta device: b/weight, b/bias, mask"):
+        with warns("meta-tensors", paths=["b/weight", "b/bias", "mask"]):
             Checkpoint(model).restore(path, partial=True)
     assert model.a.weight.is_cpu
 

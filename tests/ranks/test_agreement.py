@@ -14,8 +14,10 @@ import torch.distributed as dist
 import keepstep
 from keepstep import CheckpointManager, CheckpointOptions
 from keepstep.storage import local, local_files
+from tests.support import codes
 from tests.support.files import data_files, flip, names, snapshot
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 SOON = CheckpointOptions(timeout=2)
@@ -37,7 +39,7 @@ def outcome(action):
 def save_twice(rank, run):
     manager = CheckpointManager(state(rank), run)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*another number of ranks")
+        codes.ignore("world-size-changed")
         manager.restore_or_initialize()
     for step in (1, 2):
         vars(manager.checkpoint).update(vars(state(rank, step)))
@@ -47,7 +49,7 @@ def save_twice(rank, run):
 def resume(rank, run):
     ckpt = state(rank)
     asked = outcome(lambda: ckpt.restore(run / "ckpt-2"))[0], ckpt.shared[0], ckpt.own[0] - rank
-    with pytest.warns(keepstep.KeepstepWarning, match="since a newer one is damaged"):
+    with warns("damaged-checkpoint"):
         found = CheckpointManager(ckpt, run).restore_or_initialize()
     return asked, names([found]), ckpt.own[0]
 
@@ -235,7 +237,7 @@ def test_while_no_save_is_due_no_rank_waits_for_another(run):
 def diverging(rank, run):
     ckpt = keepstep.Checkpoint(own=torch.nn.Parameter(torch.zeros(2)), shared=np.zeros(2), step=0)
     manager = CheckpointManager(ckpt, run, 1)
-    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-3 is not finite.* in own"):  # noqa: PT031
+    with warns("not-finite", "ckpt-3", "own"):
         for ckpt.step in range(1, 6):
             ckpt.own.data += float("inf") if (rank, ckpt.step) == (1, 3) else rank + 1
             manager.save(ckpt.step)

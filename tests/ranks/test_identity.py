@@ -9,11 +9,12 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning, Mirror
+from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, Mirror
 from keepstep.policies import Best, EveryMinutes, EverySteps
-from tests.support import runs
+from tests.support import codes, runs
 from tests.support.files import data_files, entries, flip, names
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 RELAYED = {"options": CheckpointOptions(io_device="/job:localhost")}
@@ -32,7 +33,7 @@ def job(rank, folders, steps, how, start="resume", **as_resume):
         began = manager.checkpoint.version
         with warnings.catch_warnings():
             if start == "stray":
-                warnings.filterwarnings("ignore", ".*without having restored")
+                codes.ignore("second-run")
             saved = [runs.save(manager, step, step + 1000 * (start == "stray")) for step in steps]
             manager.wait_for_mirror()
     return began, manager.run_id, names(saved)
@@ -143,7 +144,7 @@ def save_twice(rank, run):
 
 def resume_past_damage(rank, run):
     manager = sharded(run, incremental=True)
-    with pytest.warns(KeepstepWarning, match="restored exactly"):
+    with warns("damaged-shared-file"):
         manager.restore_or_initialize()
     with warnings.catch_warnings(action="ignore"):
         manager.save(3)

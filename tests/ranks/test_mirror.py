@@ -13,11 +13,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning, Mirror
+from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, Mirror
 from keepstep.formats.native.commit import Commit
 from keepstep.policies import EverySteps
+from tests.support import codes
 from tests.support.files import data_files, entries, flip, names
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": fully_shard}
@@ -45,7 +47,7 @@ def save(manager, step, value=None):
 
 def resume(manager):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*another number of ranks")
+        codes.ignore("world-size-changed")
         path = manager.restore_or_initialize()
     ckpt = manager.checkpoint
     assert path is None or all((weight == ckpt.step).all() for weight in held(ckpt))
@@ -105,7 +107,7 @@ def test_a_node_that_is_left_reads_its_own_files_and_damage_there_falls_back(tmp
 
 
 def _with_a_warning(rank, top):
-    with pytest.warns(KeepstepWarning, match="the local copy is damaged"):
+    with warns("damaged-checkpoint", top / "safe/ckpt-2"):
         return job(rank, top, "ab")
 
 

@@ -14,9 +14,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import keepstep
+from tests.support import codes
 from tests.support.compare import assert_same
 from tests.support.files import data_files, manifest
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -254,17 +256,16 @@ def test_what_differs_goes_back_to_its_own_rank_or_is_reported(path):
 
     found = on_ranks(3, restore_own, path)
     assert [values for values, _, _ in found[:2]] == [first, second]
-    assert "are rank 1's: norm/running_mean, norm/running_var, rng, seen, loss." in found[1][1][0]
+    differing = "norm/running_mean, norm/running_var, rng, seen, loss"
+    assert codes.matches(found[1][1][0], "world-size-changed", "rank 1", differing)
     values, (warning,), missing = found[2]
     assert (values[0], values[2], values[3:]) == (first[0], first[2], ([7, 7, 7], 1.0, 1))
     assert values[1] not in (first[1], second[1])
-    assert "rank 0's: norm/running_mean, norm/running_var, loss. " in warning
-    assert "stay as they are here: rng, seen." in warning
+    of_rank_0, kept = "norm/running_mean, norm/running_var, loss", "rng, seen"
+    assert codes.matches(warning, "world-size-changed", "rank 0", of_rank_0, kept)
     assert missing == ["rng", *(f"seen/value/{at}" for at in range(3))]
 
-    with pytest.warns(
-        keepstep.KeepstepWarning, match="another number of ranks, 2.*rank 0's: loss.$"
-    ):
+    with warns("world-size-changed", 2, "rank 0", paths=["loss"]):
         assert keepstep.load(path, select="loss") == 1.0
     assert keepstep.load(path, select="step") == 1
     assert keepstep.load(path, select="seen", rank=1) == {"value": [1, 1]}

@@ -15,6 +15,7 @@ from keepstep.ranks.channel import Channel
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.ranks.world import World
 from tests.support.files import data_files, edit_manifest, held_under
+from tests.support.warns import warns
 
 _here = threading.local()
 
@@ -151,7 +152,7 @@ def test_files_that_land_after_an_interrupt_are_unfinished_work(on_threads, monk
 
     monkeypatch.setattr(NativeWriter, "_write_own", interrupted)
     on_threads(2, save)
-    with pytest.warns(keepstep.KeepstepWarning, match="Starting afresh"):
+    with warns("unrecognized-checkpoints"):
         assert on_threads(2, lambda rank: manager(rank).restore_or_initialize()) == [None, None]
 
 
@@ -163,7 +164,7 @@ def test_a_replayed_loader_warns_on_another_number_of_ranks(on_threads):
 
     state = on_threads(2, first_batch)[0]
     on_threads(2, lambda _: keepstep.ResumableLoader(range(9)).load_state_dict(state))
-    with pytest.warns(keepstep.KeepstepWarning, match="on 2 ranks, and now there are 1"):
+    with warns("data-position", "2", "1"):
         keepstep.ResumableLoader(range(9)).load_state_dict(state)
 
 
@@ -174,7 +175,7 @@ def test_a_solo_checkpoint_gives_new_ranks_no_copy_of_its_streams(on_threads, pa
         ckpt = keepstep.Checkpoint(rng=np.random.default_rng(rank + 1), step=0)
         return ckpt.restore(path).missing, ckpt.rng.random(), ckpt.step
 
-    with pytest.warns(keepstep.KeepstepWarning, match="stay as they are here: rng"):
+    with warns("world-size-changed", "rng"):
         found = on_threads(2, restore)
     assert found == [
         ([], np.random.default_rng(0).random(), 3),

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning
+from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.formats import finite
 from keepstep.manifest import dtypes
+from tests.support import codes
 from tests.support.files import data_files, edit_manifest, entries, flip, names
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 NAN, INF = float("nan"), float("inf")
 SMALL = [name for name in dir(ml_dtypes) if "float" in name and dtypes.find(name)]
@@ -88,8 +90,8 @@ def test_what_counts_as_divergence_warns_once_and_spares_the_last_finite(run, ke
                     SPOIL[key](ckpt, value)
                 manager.save(step)
     assert [report.finite for report in reports] == [True, True] + [not diverges] * 4
-    expected = f"{run}/ckpt-3 is not finite: there is NaN or infinity in {key}."
-    assert [str(w.message)[: len(expected)] for w in told] == [expected][: int(diverges)]
+    is_expected = [codes.matches(w.message, "not-finite", run / "ckpt-3", key) for w in told]
+    assert is_expected == [True] * diverges
     assert names(manager.checkpoints) == ["ckpt-2", "ckpt-5", "ckpt-6"][int(not diverges) :]
 
 
@@ -100,7 +102,7 @@ def test_one_nan_is_found_and_named_wherever_it_lies(path, at, blocking):
     model = torch.nn.ParameterDict({name: torch.zeros(size) for name, size in sizes.items()})
     model["large"].data[at] = NAN
     ckpt = Checkpoint(model=model, wide=np.full(3, INF), narrow=np.ones(3, "float16"))
-    with pytest.warns(KeepstepWarning, match=r"infinity in model/large\. "):  # noqa: PT031
+    with warns("not-finite", paths=["model/large"]):
         ckpt.write(path, blocking=blocking)
         ckpt.wait()
     with keepstep.load_checkpoint(path) as reader:
@@ -112,7 +114,7 @@ def diverged(run):
     """Steps 1 to 3 are finite, and 4 and 5 are not."""
     ckpt = Checkpoint(w=np.zeros(2), gaps=np.full(2, NAN))
     manager = CheckpointManager(ckpt, run, None)
-    with pytest.warns(KeepstepWarning, match="ckpt-4 is not finite"):  # noqa: PT031
+    with warns("not-finite", "ckpt-4"):
         for step in range(1, 6):
             ckpt.w[:] = step if step < 4 else NAN
             manager.save(step)
@@ -134,14 +136,14 @@ def test_rollback_takes_the_newest_finite_and_the_run_goes_on_from_it(diverged, 
     assert manager.last_save.finite
     assert names([anew(run).restore_or_initialize()]) == ["ckpt-3"]
     manager.checkpoint.w[0] = NAN
-    with pytest.warns(KeepstepWarning, match="ckpt-4 is not finite"):
+    with warns("not-finite", "ckpt-4"):
         manager.save(4)
 
 
 def test_rollback_passes_over_damage_and_says_when_nothing_is_left(diverged, run):
     flip(data_files(run / "ckpt-3")[0], -1)
     diverged.checkpoint.gaps[:] = diverged.checkpoint.w[:] = 0  # Or they could stand in.
-    with pytest.warns(KeepstepWarning, match="ckpt-3.*damaged"):
+    with warns("damaged-checkpoint", "ckpt-3"):
         assert names([diverged.rollback()]) == ["ckpt-2"]
     with pytest.raises(keepstep.NotFoundError, match="no finite checkpoint below step 1"):
         diverged.rollback(before=1)
@@ -162,9 +164,9 @@ def test_rollback_reads_checkpoints_that_have_no_record(diverged, run):
 
 def test_a_new_process_does_not_take_the_nan_for_a_placeholder(diverged, run):
     manager = anew(run, max_to_keep=1)
-    with pytest.warns(KeepstepWarning, match="Resuming from .*ckpt-5, which is not finite"):
+    with warns("not-finite", "ckpt-5", "rollback()"):
         manager.restore_or_initialize()
-    with pytest.warns(KeepstepWarning, match=r"infinity in w\."):
+    with warns("not-finite", paths=["w"]):
         manager.save(6)
     assert entries(run) == ["ckpt-3", "ckpt-6"]
 
@@ -172,8 +174,9 @@ def test_a_new_process_does_not_take_the_nan_for_a_placeholder(diverged, run):
 def test_nor_does_one_that_has_loaded_the_values_by_itself(diverged, run):
     manager = anew(run, max_to_keep=1)
     vars(manager.checkpoint).update(keepstep.load(run))
-    with pytest.warns(KeepstepWarning, match=r"infinity in w\.|without having restored"):
+    with warns("not-finite|second-run") as caught:
         manager.save(6)
+    assert not any(codes.matches(one.message, "not-finite", "gaps") for one in caught)
     assert manager.last_save.finite is False
 
 

@@ -15,6 +15,7 @@ from keepstep.formats.native.commit import Commit
 from keepstep.storage.local import LocalStore
 from tests.support import runs
 from tests.support.files import FORMATS, edit_manifest, entries, manifest, names, snapshot
+from tests.support.warns import warns
 
 
 def order_of(path):
@@ -102,7 +103,7 @@ def test_an_unreadable_checkpoint_of_the_run_is_told_once_and_stops_only_a_resum
     run.mkdir()
     break_sibling(kind, run / "ckpt-7", monkeypatch)
     manager = runs.manager_for(run)
-    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-7 cannot be read"):
+    with warns("unreadable-checkpoint", "ckpt-7"):
         manager.save()
     assert names([manager.save()]) == ["ckpt-9"]
     assert [name.removesuffix(".index") for name in entries(run)] == ["ckpt-7", "ckpt-9"]

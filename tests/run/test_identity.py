@@ -25,6 +25,7 @@ from tests.support import runs
 from tests.support.command import as_json, keepstep_command
 from tests.support.files import data_files, edit_manifest, entries, flip, manifest, names, snapshot
 from tests.support.runs import month
+from tests.support.warns import warns
 
 _buckets = itertools.count()
 
@@ -54,7 +55,7 @@ def train(manager, *steps, offset=0):
 
 def stray(run, *steps, **settings):
     """Its versions are 1000 above its steps."""
-    with pytest.warns(KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         return train(runs.manager_for(run, 2, **settings), *steps, offset=1000)
 
 
@@ -109,7 +110,7 @@ def test_a_run_that_was_passed_over_does_not_come_back_by_saving_again(run):
     resumed = runs.manager_for(run)
     resumed.restore_or_initialize(run_id=real.run_id)
     train(resumed, 10)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         train(other, 50, offset=1000)
     assert runs.resume(run) == 10
 
@@ -128,11 +129,11 @@ def test_a_save_with_nan_leaves_each_branch_of_a_fork_its_finite_checkpoint(run)
     train(started(run), 1)
     hung = started(run, 1)
     train(started(run, 1), 2)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         train(hung, 3)
-    with pytest.warns(KeepstepWarning, match="Two jobs have continued"):
+    with warns("forked-run"):
         manager = started(run, 1)
-    with pytest.warns(KeepstepWarning, match="not finite"):
+    with warns("not-finite"):
         train(manager, 4, offset=np.nan)
     assert sorted(names(keepstep.list_checkpoints(run))) == ["ckpt-2", "ckpt-3", "ckpt-4"]
 
@@ -148,7 +149,7 @@ def test_a_stray_does_not_win_by_rolling_back(run):
 def test_without_steps_the_count_of_saves_tells_which_run_is_behind(run):
     real = started(run)
     [real.save() for _ in range(5)]
-    with pytest.warns(KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         assert names([runs.manager_for(run).save()]) == ["ckpt-6"]
     with pytest.raises(keepstep.KeepstepError, match="more than one run"):
         runs.resume(run)
@@ -178,10 +179,10 @@ def test_a_hung_job_that_wakes_up_neither_prunes_nor_replaces_its_successor(plac
     train(started(run, **how), 20, 30, 40)
     if way == "before the manager":
         hung = CheckpointManager(ckpt, run, 1, **how)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         train(hung, step, offset=1000)
     assert versions(run) == [30, 40, 1000 + step]
-    with pytest.warns(KeepstepWarning, match="Two jobs have continued.*Taking .*ckpt-40"):
+    with warns("forked-run", "ckpt-40"):
         successor = started(run, 1, **how)
     assert (successor.checkpoint.version, successor.run_id) == (40, hung.run_id)
     train(successor, 50)
@@ -195,7 +196,7 @@ def test_a_hung_job_whose_clock_is_ahead_does_not_count_as_having_seen_more(run,
         patch.setattr(time, "time", lambda real=time.time: real() + 3600)
         hung.checkpoint.restore(hung.latest_checkpoint)
     train(started(run), 20)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         train(hung, 2)
     assert versions(run) == [2, 20]
 
@@ -236,7 +237,7 @@ def test_objects_that_were_restored_from_another_folder_start_a_new_run(run, pat
     real, elsewhere = train(started(run), 8, 9), train(started(path), 5)
     manager = started(run, 1) if was_in_this_run else runs.manager_for(run)
     manager.checkpoint.restore(path)
-    with pytest.warns(KeepstepWarning, match="without having restored|another writer"):
+    with warns("second-run"):
         train(manager, 6, 7)
     assert manager.run_id not in (real.run_id, elsewhere.run_id)
     assert versions(run) == [7, 8, 9]
@@ -336,9 +337,9 @@ def test_a_hung_job_that_saves_after_a_rollback_does_not_undo_it(run, step, resu
     train(started(run), 1)
     hung = started(run)
     train(started(run), 3, 9).rollback(before=9)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         train(hung, step, offset=1000)
-    with pytest.warns(KeepstepWarning, match="Two jobs have continued"):
+    with warns("forked-run"):
         assert runs.resume(run) == resumed
 
 
@@ -346,7 +347,7 @@ def test_after_a_rollback_damage_falls_back_to_where_it_went_and_not_to_what_it_
     manager = train(started(run, 5), 1, 2, 3)
     manager.rollback(before=2)
     flip(data_files(runs.save(manager, 4, 4))[0], -1)
-    with pytest.warns(KeepstepWarning, match="Resuming from .*ckpt-1"):
+    with warns("damaged-checkpoint", "ckpt-1"):
         assert runs.resume(run) == 1
 
 
@@ -356,7 +357,7 @@ def test_a_rollback_that_cannot_be_recorded_warns(run, monkeypatch):
 
     manager = train(started(run), 1, 2)
     monkeypatch.setattr(LocalStore, "create", full)
-    with pytest.warns(KeepstepWarning, match="Could not record .*ckpt-1"):
+    with warns("history-not-written", "ckpt-1"):
         manager.rollback(before=2)
     assert manager.checkpoint.version == 1
 
@@ -397,7 +398,7 @@ def test_latest_checkpoint_warns_beside_another_prefix_but_not_beside_a_save_in_
     assert runs.manager_for(run).latest_checkpoint is None
     unfinished.finish()
     train(runs.manager_for(run, checkpoint_name="model"), 1)
-    with pytest.warns(KeepstepWarning, match="has model-1.*checkpoint_name="):
+    with warns("unrecognized-checkpoints", "model-1", "checkpoint_name="):
         assert runs.manager_for(run).latest_checkpoint is None
     assert names([runs.manager_for(run, checkpoint_name="model").latest_checkpoint]) == ["model-1"]
 
@@ -516,7 +517,7 @@ class TestWithAMirror:
         other = started(path, mirror=Mirror(safe))
         with started(run, 1, mirror=Mirror(safe, 1)) as manager:
             runs.save(manager, 5, 5), manager.wait_for_mirror()
-            with pytest.warns(KeepstepWarning, match="another writer"):
+            with warns("second-run"):
                 train(other, 3)
             assert names([manager.rollback(before=5)]) == ["ckpt-3"]
 
@@ -595,5 +596,5 @@ def test_each_manager_keeps_its_own_harmless(run, path):
     for manager in start(4):
         manager.save(1)
     start(8)[0].restore_or_initialize()
-    with pytest.warns(KeepstepWarning, match="overwritten these edits"):
+    with warns("overwritten-edit"):
         start(8)[1].restore_or_initialize()

@@ -14,6 +14,7 @@ from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.files import entries
 from tests.support.models import weights
+from tests.support.warns import warns
 
 
 def fine_tuned():
@@ -101,7 +102,7 @@ def frozen_run(run):
 def test_a_damaged_file_is_not_linked(run, offset):
     manager = frozen_run(run)
     files.flip(files.data_files(manager.save(1))[0], offset)
-    with pytest.warns(keepstep.KeepstepWarning, match="damaged.*afresh"):
+    with warns("damaged-shared-file"):
         path = manager.save(2)
     assert keepstep.load(path)["w"].all()
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import keepstep
+from tests.support import codes
 from tests.support.processes import ROOT, run_python, start_python
 from tests.support.ranks import free_port
 
@@ -181,7 +182,7 @@ def test_workers_that_cannot_be_shielded_are_told_of_if_it_matters(run, catches,
     )
     with keepstep.CheckpointManager(keepstep.Checkpoint(), run, signals=[signal.SIGTERM][:catches]):
         assert len(list(keepstep.ResumableLoader(loader))) == 2
-    assert sum("whole process group" in str(w.message) for w in recwarn) == catches
+    assert [w.code for w in codes.ours(recwarn)].count("workers-exposed") == catches
 
 
 @pytest.mark.slow
@@ -195,7 +196,7 @@ def test_workers_that_an_iterable_starts_by_itself_are_shielded_or_told_of(run, 
 
     with keepstep.CheckpointManager(keepstep.Checkpoint(), run, signals=signal.SIGTERM):
         assert list(keepstep.ResumableLoader(Pooled())) == [0, 1, 2]
-    assert sum("whole process group" in str(w.message) for w in recwarn) == (method == "spawn")
+    assert [w.code for w in codes.ours(recwarn)].count("workers-exposed") == (method == "spawn")
 
 
 @pytest.mark.slow

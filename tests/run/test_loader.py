@@ -11,6 +11,7 @@ import keepstep
 from keepstep import Checkpoint, ResumableLoader
 from tests.support.compare import assert_same
 from tests.support.datasets import Noisy
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(set_vital|DataLoader will create|multi-threaded)"
@@ -200,8 +201,8 @@ def test_data_that_has_changed_is_not_resumed_in_silence(path):
     ckpt.write(path)
     ckpt.a, ckpt.b = ResumableLoader(loader(batch_size=2)), ResumableLoader(range(1))
     ckpt.restore(path)
-    for wrapped, message in ((ckpt.a, "may repeat or miss samples"), (ckpt.b, "now has only 1")):
-        with pytest.warns(keepstep.KeepstepWarning, match=message):
+    for wrapped, names in ((ckpt.a, ["batch_size"]), (ckpt.b, ["range", 1])):
+        with warns("data-position", *names):
             list(wrapped)
     with pytest.raises(keepstep.MismatchError, match="resumes by index"):
         Checkpoint(a=ResumableLoader([1])).restore(path)

@@ -15,6 +15,7 @@ from keepstep.policies import Best, EveryMinutes, EverySteps, Overhead
 from tests.support import files
 from tests.support.files import entries, names
 from tests.support.models import train, trained
+from tests.support.warns import warns
 
 
 def manager_at(run, *args, **settings):
@@ -192,7 +193,7 @@ def test_policies_for_keeping_add_up(run):
 def test_a_misspelt_metric_is_pointed_out_before_pruning(run):
     manager = manager_at(run, 1, keep=Best("los"))
     manager.save(metrics={"loss": 1})
-    with pytest.warns(keepstep.KeepstepWarning, match="'los'.*are: loss"):
+    with warns("metric-missing", "'los'", "loss"):
         manager.save(metrics={"loss": 2})
 
 
@@ -266,7 +267,7 @@ def test_a_run_that_is_not_what_it_seems_is_not_started_afresh_in_silence(run, t
     with pytest.raises(OSError, match="link to nothing"):
         manager_at(tmp_path / "unmounted").restore_or_initialize()
     Path(tmp_path, "ckpt-5.index").touch()
-    with pytest.warns(keepstep.KeepstepWarning, match="Starting afresh.*ckpt-5.index"):
+    with warns("unrecognized-checkpoints", "ckpt-5.index"):
         manager_at(tmp_path).restore_or_initialize()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import keepstep
-from keepstep import CheckpointOptions, KeepstepWarning, Mirror, MirrorStatus
+from keepstep import CheckpointOptions, Mirror, MirrorStatus
 from keepstep.formats.native import copying
 from keepstep.policies import Best, EveryMinutes, EverySteps
 from keepstep.run.mirror.mirroring import Mirroring
@@ -20,6 +20,7 @@ from tests.support import runs
 from tests.support.files import data_files, entries, flip, names, snapshot
 from tests.support.processes import run_python
 from tests.support.runs import until
+from tests.support.warns import warns
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_a_slow_mirror_holds_up_no_save_and_skips_all_but_what_it_keeps(run, saf
 def test_a_save_that_is_not_finite_takes_the_last_finite_one_along(run, safe):
     with runs.manager_for(run, mirror=Mirror(safe, 1, when=EverySteps(3))) as manager:
         runs.save(manager, 1, 1)
-        with pytest.warns(KeepstepWarning, match="NaN"):
+        with warns("not-finite"):
             runs.save(manager, 2, np.nan), runs.save(manager, 3, np.nan)
     shutil.rmtree(run)
     with runs.manager_for(run, mirror=Mirror(safe, 1)) as manager:
@@ -149,11 +150,11 @@ def test_a_restart_takes_the_newest_that_verifies_and_the_local_one_of_two(run, 
     train(run.with_name("other node"), mirror, [3])
     assert resumed(run, mirror) == (safe / "ckpt-3", 3)
     flip(data_files(safe / "ckpt-3")[0], -1)
-    with pytest.warns(KeepstepWarning, match="a newer one is damaged"):
+    with warns("damaged-checkpoint", run / "ckpt-2", safe / "ckpt-3"):
         assert resumed(run, mirror) == (run / "ckpt-2", 2)
     shutil.rmtree(safe / "ckpt-3")
     flip(data_files(run / "ckpt-2")[0], -1)
-    with pytest.warns(KeepstepWarning, match="the local copy is damaged"):
+    with warns("damaged-checkpoint", safe / "ckpt-2", run / "ckpt-2"):
         assert resumed(run, mirror) == (safe / "ckpt-2", 2)
 
 
@@ -191,7 +192,7 @@ def test_a_restart_catches_up_with_what_never_arrived(run, safe):
 
 def test_a_script_that_forgot_to_restore_does_not_prune_the_mirror(run, safe):
     train(run.with_name("other node"), Mirror(safe), [100])
-    with pytest.warns(KeepstepWarning, match="without having restored"):  # noqa: SIM117
+    with warns("second-run"):  # noqa: SIM117
         with runs.manager_for(run, mirror=Mirror(safe, 1)) as manager:
             manager.save(1)
     assert steps(safe) == [100, 1]
@@ -214,7 +215,7 @@ def test_an_outage_warns_once_stops_nothing_and_is_caught_up(run, safe, caplog_l
         manager.restore_or_initialize()
         runs.save(manager, 1, 1), manager.wait_for_mirror()
         go_down(safe)
-        with pytest.warns(KeepstepWarning, match="Cannot copy to the mirror") as told:  # noqa: PT031
+        with warns("mirror-failed", safe) as told:
             for step in range(2, 6):
                 runs.save(manager, step, step)
                 time.sleep(0.1)
@@ -274,7 +275,7 @@ def test_a_checkpoint_that_is_deleted_during_its_copy_warns(run, safe, gate):
         manager.save(1)
         until(lambda: gate.begun)
         shutil.rmtree(run / "ckpt-1")
-        with pytest.warns(KeepstepWarning, match="ckpt-1 is not mirrored"):  # noqa: PT031
+        with warns("mirror-failed", "ckpt-1"):
             gate.open.set()
             with pytest.raises(OSError, match="damaged or gone"):
                 manager.wait_for_mirror()
@@ -286,7 +287,7 @@ def test_damage_is_not_copied_and_the_next_save_goes_instead(run, safe, gate):
     with runs.manager_for(run, 3, mirror=Mirror(safe, when=EverySteps(2))) as manager:
         manager.save(2)
         flip(data_files(run / "ckpt-2")[0], -1)
-        with pytest.warns(KeepstepWarning, match="ckpt-2 is not mirrored"):  # noqa: PT031
+        with warns("mirror-failed", "ckpt-2"):
             gate.open.set()
             with pytest.raises(OSError, match="damaged or gone"):
                 manager.wait_for_mirror()
@@ -299,7 +300,7 @@ def test_a_damaged_file_in_the_mirror_is_not_linked_to(run, safe):
     train(run, Mirror(safe), [1, 2, 3], incremental=True, size=200_000)
     [linked] = [file for file in data_files(safe / "ckpt-3") if file.stat().st_nlink > 1]
     flip(linked, -1)
-    with pytest.warns(KeepstepWarning, match="copied afresh"):
+    with warns("damaged-shared-file"):
         train(run, Mirror(safe), [4], incremental=True, size=200_000)
     assert runs.version_of(keepstep.load(safe / "ckpt-4")) == 4
 

@@ -18,11 +18,13 @@ from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
 from keepstep.policies import Overhead
 from keepstep.saving import sampling
 from keepstep.saving.overlapping import OverlappedCopy
+from tests.support import codes
 from tests.support.compare import assert_same
 from tests.support.files import entries
 from tests.support.hooks import installed_hooks
 from tests.support.processes import run_python
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 WIDTH = 400  # Which makes a weight of 625 KiB.
 
@@ -134,7 +136,7 @@ def test_a_change_drops_that_save_and_later_ones_copy_first(kind, run, held_copy
     with CheckpointManager(ckpt, run, 1, overlap=True) as manager:
         manager.save(1)
         meddle(ckpt)
-        with pytest.warns(KeepstepWarning, match=r"ckpt-1 was not saved: .*0/weight.* changed"):
+        with warns("overlapped-save-dropped", "ckpt-1", "0/weight"):
             held_copy.set(), manager.wait()
         assert entries(run) == ["ckpt-0"]
         assert manager.last_save is None
@@ -156,7 +158,7 @@ def test_a_change_that_is_undone_after_the_copy_is_seen_in_the_copy(run, held_co
     with CheckpointManager(ckpt, run, overlap=True) as manager:
         manager.save(1)
         weight(ckpt).data.neg_()
-        with pytest.warns(KeepstepWarning, match="was not saved"):
+        with warns("overlapped-save-dropped"):
             held_copy.set(), manager.wait()
 
 
@@ -237,7 +239,7 @@ def test_a_compiled_step_keeps_its_graph_and_has_to_be_waited_for(run, held_copy
     with CheckpointManager(ckpt, run, overlap=True) as manager:
         manager.save(1)
         compiled()
-        with pytest.warns(KeepstepWarning, match="wait_for_copy"):
+        with warns("overlapped-save-dropped", "wait_for_copy"):
             held_copy.set(), manager.wait()
 
 
@@ -254,7 +256,7 @@ def _on_rank(rank, folder, layout):
         manager.save(3)
         for param in ckpt.model.parameters() if rank == 1 else ():
             param.data.add_(1)
-        with pytest.warns(KeepstepWarning, match="ckpt-3 was not saved"):
+        with warns("overlapped-save-dropped", "ckpt-3"):
             released.set(), manager.wait()
         expected[manager.save(4)] = values(ckpt)
         slot_of_first = ckpt.optimizer.state[next(ckpt.model.parameters())]["exp_avg"]
@@ -306,7 +308,9 @@ def test_hundreds_of_saves_under_random_meddling_equal_their_step_or_are_absent_
             keepstep.delete(path)
         else:
             assert has_meddled
-            assert [f"{path} was not saved" in str(one.message) for one in told] == [True]
+            assert [codes.matches(w.message, "overlapped-save-dropped", path) for w in told] == [
+                True
+            ]
             dropped += 1
     print(f"{400 - dropped} saves equal their step, and {dropped} are absent and told of.")
     assert 0 < dropped < 400

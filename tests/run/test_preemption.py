@@ -15,6 +15,7 @@ from keepstep.storage.local_files import LocalWriteFile
 from tests.support import files
 from tests.support.files import entries
 from tests.support.processes import run_python, start_python
+from tests.support.warns import warns
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -75,7 +76,7 @@ def test_an_earlier_failure_does_not_cost_the_last_save(run, earlier, monkeypatc
             manager.checkpoint.restore(None)
         signal.raise_signal(signal.SIGUSR1)
         with (
-            pytest.warns(keepstep.KeepstepWarning, match="failed"),
+            warns("background-save-failed"),
             pytest.raises(SystemExit) as caught,
         ):
             manager.save(11)

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from keepstep import Checkpoint, CheckpointManager
 from keepstep.formats.native import reader
 from tests.support import runs
 from tests.support.files import data_files, entries, flip, names
 from tests.support.runs import month
+from tests.support.warns import warns
 
 
 def steps_in(run):
@@ -26,7 +27,7 @@ def test_a_run_that_appears_later_is_spared_and_told_once(tmp_path, blocking, fi
     manager = runs.manager_for(tmp_path / "run", 2, blocking=blocking)
     assert manager.restore_or_initialize() is None
     (tmp_path / "run").symlink_to(tmp_path / "volume")
-    with pytest.warns(KeepstepWarning, match="another writer.*ckpt-100, ckpt-99") as told, manager:
+    with warns("second-run", "ckpt-100", "ckpt-99") as told, manager:
         [manager.save(step) for step in range(first, first + 4)]
     assert len(told) == 1
     assert set(steps_in(tmp_path / "run")) == {98, 99, 100, first + 2, first + 3}
@@ -35,7 +36,7 @@ def test_a_run_that_appears_later_is_spared_and_told_once(tmp_path, blocking, fi
 def test_two_writers_each_prune_only_their_own(run):
     first, second = runs.manager_for(run), runs.manager_for(run)
     assert (first.restore_or_initialize(), second.restore_or_initialize()) == (None, None)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         [manager.save(step) for step, manager in enumerate([first, second] * 3)]
     assert steps_in(run) == [4, 5]
 
@@ -43,7 +44,7 @@ def test_two_writers_each_prune_only_their_own(run):
 def test_a_script_that_forgot_to_restore_prunes_only_its_own(run):
     month(run)
     manager = runs.manager_for(run, 2)
-    with pytest.warns(KeepstepWarning, match="without having restored.*ckpt-100") as told:
+    with warns("second-run", "ckpt-100") as told:
         [manager.save(step) for step in range(4)]
     assert (len(told), steps_in(run)) == (1, [2, 3, 98, 99, 100])
     manager.save(101)
@@ -54,7 +55,7 @@ def test_a_script_that_forgot_to_restore_prunes_only_its_own(run):
 def test_rolling_back_to_its_own_save_does_not_make_the_old_run_prunable(run, path, mirrored):
     month(run)
     manager = runs.manager_for(run, mirror=keepstep.Mirror(path) if mirrored else None)
-    with pytest.warns(KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         manager.save(1)
     manager.rollback()
     with manager:
@@ -68,8 +69,8 @@ def test_without_steps_the_numbers_go_on_above_those_of_any_run(run, restores):
     [old.save() for _ in range(6)]
     if restores:
         new.restore_or_initialize()
-    warns = pytest.warns(KeepstepWarning, match="without having restored.*ckpt-5")
-    with contextlib.nullcontext() if restores else warns:
+    warning = warns("second-run", "ckpt-5")
+    with contextlib.nullcontext() if restores else warning:
         [new.save() for _ in range(3)]
     assert steps_in(run) == ([8, 9] if restores else [5, 6, 8, 9])
 
@@ -79,7 +80,7 @@ def test_restoring_another_librarys_file_does_not_count(run, tmp_path):
     manager, options = runs.manager_for(run), keepstep.CheckpointOptions("safetensors")
     manager.checkpoint.write(run / "ckpt-5", options)
     manager.checkpoint.restore(manager.checkpoint.write(tmp_path / "pretrained", options))
-    with pytest.warns(KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         manager.save(6)
 
 
@@ -109,7 +110,7 @@ def test_restoring_from_another_run_does_not_count(run, path):
     month(run)
     manager = runs.manager_for(run)
     manager.checkpoint.restore(manager.checkpoint.write(path))
-    with pytest.warns(KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         manager.save(1)
 
 
@@ -158,7 +159,7 @@ def test_a_damaged_linked_file_is_found_and_written_afresh(run, monkeypatch, dam
     os.truncate(linked, 100_000) if damage == "cut" else flip(linked, 100_000)
     if damage == "flip-an-hour":
         monkeypatch.setattr(time, "time", lambda real=time.time: real() + 3601)
-    with pytest.warns(KeepstepWarning, match="writes its arrays afresh"):
+    with warns("damaged-shared-file"):
         save(within)
     with keepstep.load_checkpoint(run) as reader:
         assert names([reader.path]) == [f"ckpt-{4 + within}"]

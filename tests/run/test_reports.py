@@ -17,6 +17,7 @@ from keepstep.storage.local import LocalStore
 from tests.support import runs
 from tests.support.files import FORMATS, data_files, flip, names
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 PHASES = ["capture", "plan", "copy", "write", "commit", "tidy"]
 
@@ -113,7 +114,7 @@ def test_on_save_can_use_the_checkpoint_and_the_manager(run, tmp_path, blocking)
 @pytest.mark.parametrize("blocking", [True, False])
 def test_a_failing_on_save_warns_and_costs_no_save(run, blocking):
     manager = runs.manager_for(run, blocking=blocking, on_save=lambda _: 1 / 0)
-    with pytest.warns(keepstep.KeepstepWarning, match="ZeroDivisionError.*ckpt-1"), manager:
+    with warns("on-save-failed", "ZeroDivisionError", "ckpt-1"), manager:
         manager.save(1)
     assert (names(manager.checkpoints), manager.checkpoint.save_counter) == (["ckpt-1"], 1)
     with pytest.raises(TypeError, match="on_save="):
@@ -142,7 +143,7 @@ def test_there_is_one_line_for_each_save_deletion_restore_and_fallback(run, logg
             manager.save(step)
     flip(data_files(run / "ckpt-3")[0], -1)
     manager.checkpoint.still[:] = -1  # Or the live values would stand in for the damaged ones.
-    with pytest.warns(keepstep.KeepstepWarning):
+    with warns("damaged-checkpoint", "ckpt-3"):
         manager.restore_or_initialize()
     keepstep.delete(run / "ckpt-3")
     assert {record.levelname for record in logged} == {"INFO"}

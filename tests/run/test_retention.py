@@ -11,13 +11,14 @@ import pytest
 import torch
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning, Mirror
+from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, Mirror
 from keepstep.policies import Best, EveryMinutes, EverySteps
 from keepstep.storage.local import LocalStore
 from tests.support import runs
 from tests.support.command import keepstep_command
 from tests.support.files import data_files, entries, flip, names
 from tests.support.runs import until
+from tests.support.warns import ignoring, warns
 
 FORMATS = [{}, {"options": CheckpointOptions("tensorflow")}]
 
@@ -169,7 +170,7 @@ def test_a_better_result_replaces_the_best_of_the_same_step(run):
 def test_a_save_with_nan_does_not_replace_the_newest_finite_one(run):
     manager = runs.manager_for(run, 2)
     runs.save(manager, 1, 1), runs.save(manager, 2, 2)
-    with pytest.warns(KeepstepWarning, match="not finite"):
+    with warns("not-finite"):
         runs.save(manager, 2, np.nan)
     manager.rollback()
     assert manager.checkpoint.version == 2
@@ -179,13 +180,13 @@ def test_what_a_run_has_rolled_back_to_stays_until_it_has_saved_something_finite
     manager = runs.manager_for(run, 2)
     runs.save(manager, 1, 1), runs.save(manager, 2, 2)
     manager.rollback(before=2)
-    with pytest.warns(KeepstepWarning, match="not finite"):
+    with warns("not-finite"):
         [runs.save(manager, step, np.nan) for step in (3, 4, 5)]
     assert names([manager.rollback()]) == ["ckpt-1"]
 
 
 @pytest.mark.parametrize("between", ["safetensors", "torch", "keepstep", "a second manager"])
-@pytest.mark.filterwarnings("ignore:.*is not finite")
+@ignoring("not-finite")
 def test_the_verdict_on_nan_is_each_runs_own(run, path, between):
     ckpt = Checkpoint(w=np.ones(2))
     manager = CheckpointManager(ckpt, run, 1)
@@ -205,14 +206,14 @@ def test_harmless_exempts_a_path_from_the_verdict_also_in_what_was_saved_before(
 
     (manager := start()).save(1)
     manager.checkpoint.log[0] = np.nan
-    with pytest.warns(KeepstepWarning, match="infinity in log.*harmless="):
+    with warns("not-finite", "log", "harmless="):
         manager.save(2)
     (manager := start(harmless="log")).restore_or_initialize()
     assert names([manager.rollback()]) == ["ckpt-2"]
     manager.save(3)
     assert manager.last_save.finite
     manager.checkpoint.w[0] = np.nan
-    with pytest.warns(KeepstepWarning, match=r"infinity in w\."):
+    with warns("not-finite", paths=["w"]):
         manager.save(4)
 
 
@@ -282,7 +283,7 @@ def test_an_error_in_the_users_code_is_raised_and_marks_nothing_as_damaged(run, 
     with pytest.raises(ValueError, match="mine|too long|is fixed|is damaged") as caught:
         manager.restore_or_initialize(transform=transform)
     assert not isinstance(caught.value, keepstep.CorruptError)
-    with pytest.warns(KeepstepWarning, match="without having restored"):
+    with warns("second-run"):
         manager.save(3)
     assert steps(run) == [1, 2, 3]
 
@@ -315,7 +316,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("way", ["restart", "rollback", "renamed", "mirrored"])
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.filterwarnings("ignore:.*(afresh|is not mirrored)")
+@ignoring("damaged-shared-file|mirror-failed")
 def test_damage_to_frozen_weights_that_are_loaded_already_does_not_end_the_run(
     run, path, damage, way
 ):
@@ -324,7 +325,7 @@ def test_damage_to_frozen_weights_that_are_loaded_already_does_not_end_the_run(
     name, rename = ("net", {"net": "base"}) if way == "renamed" else ("base", None)
     if way != "rollback":
         manager = lora(run, name=name, **how)
-    with pytest.warns(KeepstepWarning, match="ckpt-3 has been restored exactly"):
+    with warns("damaged-shared-file", "ckpt-3"):
         manager.rollback() if way == "rollback" else manager.restore_or_initialize(rename=rename)
     assert manager.checkpoint.adapter.tolist() == [3] * 4
     with manager:
@@ -347,7 +348,7 @@ def test_other_frozen_weights_do_not_stand_in_and_nor_does_a_plain_restore_repai
 
 
 @pytest.mark.parametrize("call", ["close", "restore_or_initialize"])
-@pytest.mark.filterwarnings("ignore:Cannot copy to the mirror")
+@ignoring("mirror-failed")
 def test_a_mounted_mirror_is_tried_again_during_an_outage(run, tmp_path, call):
     volume, away, link = (tmp_path / name for name in ("volume", "away", "link"))
     volume.mkdir(), link.symlink_to(volume)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import keepstep
-from keepstep import KeepstepWarning
 from keepstep.storage.local import LocalStore
 from tests.support import runs
 from tests.support.files import names
 from tests.support.processes import run_python
 from tests.support.runs import month
+from tests.support.warns import warns
 
 
 @pytest.mark.parametrize("link", ["runs", "runs/a", "runs/a/b"])
@@ -36,7 +36,7 @@ def test_a_checkpoint_that_links_to_nothing_stops_a_resume_unless_it_is_old(run,
     assert runs.resume(run) == 100
     (run / f"ckpt-{step}").symlink_to(run / "unmounted")
     if step < 100:
-        with pytest.warns(KeepstepWarning, match="Passing over .*ckpt-5, which cannot be read"):
+        with warns("unreadable-checkpoint", "ckpt-5"):
             assert runs.resume(run) == 100
     else:
         with pytest.raises(OSError, match="link to nothing.*ckpt-500"):
@@ -77,9 +77,7 @@ LOOKALIKES = {
 def test_starting_afresh_beside_what_looks_like_a_checkpoint_warns(run, name):
     run.mkdir()
     LOOKALIKES[name](run / name)
-    with pytest.warns(
-        KeepstepWarning, match=f"Starting afresh, .* has {name}: .*folder of its own"
-    ):
+    with warns("unrecognized-checkpoints", name):
         assert runs.resume(run) is None
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import keepstep
 from keepstep import KeepstepWarning
+from tests.support import codes
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -18,7 +19,7 @@ def test_the_save_is_counted(run, blocking):
     ckpt = keepstep.Checkpoint(weights=np.ones(2))
     save()
     ckpt.weights[:] = np.nan
-    with pytest.raises(KeepstepWarning, match="not finite"):
+    with pytest.raises(KeepstepWarning, match=codes.pattern("not-finite")):
         save()
     save()
     assert ckpt.save_counter == len(keepstep.list_checkpoints(run)) == 3
@@ -39,7 +40,7 @@ def test_a_manager_does_not_save_the_same_multiple_again(run):
     manager = keepstep.CheckpointManager(ckpt, run, when=keepstep.policies.EverySteps(10))
     manager.save(10)
     ckpt.weights[:] = np.nan
-    with pytest.raises(KeepstepWarning, match="not finite"):
+    with pytest.raises(KeepstepWarning, match=codes.pattern("not-finite")):
         manager.save(20)
     assert manager.save(21) is None
 
@@ -54,7 +55,7 @@ def test_a_preempted_run_still_exits_as_one(run, blocking):
     with warnings.catch_warnings(record=True) as shown, pytest.raises(SystemExit) as leaving:
         manager.save(2)
     assert leaving.value.code == 143
-    assert "not finite" in str(shown[0].message)
+    assert shown[0].message.code == "not-finite"
 
 
 def test_the_restored_objects_continue_their_run(run):
@@ -62,6 +63,6 @@ def test_the_restored_objects_continue_their_run(run):
     first.save(1)
     ckpt = keepstep.Checkpoint(seen={"b": 2})
     manager = keepstep.CheckpointManager(ckpt, run)
-    with pytest.raises(KeepstepWarning, match="removed keys"):
+    with pytest.raises(KeepstepWarning, match=codes.pattern("keys-removed")):
         manager.restore_or_initialize()
     assert (ckpt.seen, ckpt.save_counter, manager.run_id) == ({"a": 1}, 1, first.run_id)

@@ -12,6 +12,7 @@ from flax import linen, nnx
 import keepstep
 from tests.support import measuring
 from tests.support.snapshots import poll_while_publishing, reloaded
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 
@@ -158,7 +159,7 @@ def test_a_snapshotter_takes_new_parameters_without_a_trace(tmp_path):
 
 def test_state_that_a_call_changes_is_warned_of(path):
     network = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
-    with pytest.warns(keepstep.KeepstepWarning, match="mean, var will not change"):
+    with warns("snapshot-fixed-size", "mean", "var"):
         keepstep.save_snapshot(path, network, (X,))
     assert not network.mean[...].any()
 

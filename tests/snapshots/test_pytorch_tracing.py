@@ -15,6 +15,7 @@ import keepstep
 from tests.support.compare import assert_same
 from tests.support.snapshots import Lambda, reloaded
 from tests.support.versions import needs
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 
@@ -212,7 +213,7 @@ def test_an_image_may_have_any_size_that_its_strides_allow(path):
 
 def test_a_length_that_cannot_be_left_free_is_fixed_with_a_warning(path):
     network, x = Lambda(lambda net, x: sum(map(net.fc, x.unbind(1)))), torch.randn(3, 5, 4)
-    with pytest.warns(keepstep.KeepstepWarning, match="axis 1 of input0 is fixed at 5"):
+    with warns("snapshot-fixed-size", "input0", "axis 1", "5"):
         loaded = reloaded(path, network, (torch.zeros(1, 5, 4),))
     assert_same(loaded(x), network(x))
 

@@ -13,8 +13,8 @@ from torch import nn
 import keepstep
 from keepstep import Attributes, Checkpoint, CheckpointManager, KeepstepWarning
 from keepstep.checks.audit import FULL_LOOKS
-
-UNSAVED = "change from save to save and are in no checkpoint"
+from tests.support import codes
+from tests.support.warns import warns
 
 
 class Forgetful:
@@ -77,10 +77,12 @@ def test_state_that_a_state_dict_forgets_is_told_of_once(run, make, change, bloc
         obj.count += 1
         change(obj)
 
-    with pytest.warns(KeepstepWarning, match=f"{UNSAVED}.*: it/extra\\. ") as caught:
+    with warns("untracked-state", paths=["it/extra"]) as caught:
         save_after_each(Checkpoint(it=obj), run, step, saves=6, blocking=blocking)
     [warning] = caught
-    assert "keepstep.Attributes(obj, 'extra'), where obj is the Forgetful at it" in str(warning)
+    assert codes.matches(
+        warning.message, "untracked-state", "keepstep.Attributes(obj, 'extra')", "Forgetful"
+    )
     assert warning.filename == __file__
 
 
@@ -112,9 +114,9 @@ def test_a_modules_attributes_helpers_and_unsaved_buffers_are_all_named(run):
         model[0].calls += 1
         model[1].calls += 1
 
-    with pytest.warns(KeepstepWarning, match=UNSAVED) as caught:
+    with warns("untracked-state") as caught:
         save_after_each(Checkpoint(model=model), run / "a", step)
-    advice = eval(str(caught[0].message).partition("harmless=")[2].partition(" to the")[0])
+    advice = codes.argument(caught[0].message, "harmless")
     assert sorted(advice) == ["model/*/calls", "model/helper/total", "model/mean"]
     save_after_each(Checkpoint(model=model), run / "b", step, harmless=advice)
 
@@ -125,7 +127,7 @@ def test_harmless_covers_only_what_it_names(run):
     def step():
         first.extra = second.extra = first.extra + 1
 
-    with pytest.warns(KeepstepWarning, match="lack them: b/extra\\. "):
+    with warns("untracked-state", paths=["b/extra"]):
         save_after_each(Checkpoint(a=first, b=second), run, step, harmless="a")
 
 
@@ -172,7 +174,7 @@ def test_what_begins_to_change_late_in_a_run_is_found(run):
         for obj.extra in range(100, 400):
             manager.save(obj.extra)
 
-    with pytest.warns(KeepstepWarning, match="it/extra"):
+    with warns("untracked-state", "it/extra"):
         go_on()
 
 
@@ -211,7 +213,7 @@ def test_it_does_not_read_a_tensor_that_is_not_on_the_host(run):
             cls.operations.append(operation)
 
     obj = Forgetful()
-    with pytest.warns(KeepstepWarning, match="it/extra"):
+    with warns("untracked-state", "it/extra"):
         save_after_each(Checkpoint(it=obj), run, lambda: setattr(obj, "extra", Elsewhere()))
     assert Elsewhere.operations == []
 
@@ -234,7 +236,7 @@ def test_a_warning_that_is_made_an_error_costs_no_checkpoint(run):
     manager = CheckpointManager(Checkpoint(it=obj), run)
     manager.save(1)
     obj.extra = 1
-    with pytest.raises(KeepstepWarning, match=UNSAVED):
+    with pytest.raises(KeepstepWarning, match=codes.pattern("untracked-state")):
         manager.save(2)
     assert manager.latest_checkpoint.endswith("ckpt-2")
 
@@ -254,5 +256,5 @@ def test_an_optimizer_whose_slots_are_plain_numbers_draws_no_warning(run):
 def test_an_attribute_that_could_not_be_saved_hides_no_other(run):
     obj = Forgetful()
     obj.odd = np.array([None]), np.ma.masked_array([1]), torch.ones(2).to_mkldnn()
-    with pytest.warns(KeepstepWarning, match="lack them: it/extra\\. "):
+    with warns("untracked-state", paths=["it/extra"]):
         save_after_each(Checkpoint(it=obj), run, lambda: setattr(obj, "extra", obj.extra + 1))

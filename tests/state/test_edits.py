@@ -9,11 +9,13 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as lrs
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from keepstep import Checkpoint, CheckpointManager
+from tests.support import codes
 from tests.support.compare import assert_same
 from tests.support.files import holds_text
 from tests.support.graphs import Hooked
 from tests.support.models import Net, slots, train, weights
+from tests.support.warns import warns
 
 
 def build(lr=0.1, decay=0.0, length=None, frozen=()):
@@ -45,7 +47,7 @@ def script(ckpt, folder, before_steps=lambda ckpt: None, harmless=(), **restorin
 
 def advice(caught):
     [warning] = caught
-    return eval(str(warning.message).partition("keep_live=")[2].partition(" for one")[0])
+    return codes.argument(warning.message, "keep_live")
 
 
 def rate(ckpt):
@@ -67,7 +69,7 @@ EDITS = {
 def test_an_edit_is_told_of_until_the_advice_is_followed(run, first, edited, read, wanted):
     script(build(**first), run)
     for _ in range(2):
-        with pytest.warns(KeepstepWarning, match=f"overwritten these edits.* {wanted} now") as told:
+        with warns("overwritten-edit", wanted) as told:
             assert read(script(build(**edited), run)) != wanted
     kept = script(build(**edited), run, keep_live=advice(told))
     assert (read(kept), kept.step) == (wanted, 8)
@@ -81,14 +83,14 @@ def test_an_edited_rate_under_a_schedule_can_be_kept(run):
         return ckpt
 
     script(scheduled(0.1), run)
-    with pytest.warns(KeepstepWarning, match="schedule/base_lrs.*the schedule's first") as caught:
+    with warns("overwritten-edit", "schedule/base_lrs") as caught:
         CheckpointManager(scheduled(0.5), run).restore_or_initialize()
     assert rate(script(scheduled(0.5), run, keep_live=advice(caught))) == pytest.approx(0.5 / 5)
 
 
 def test_undoing_the_edit_or_calling_it_harmless_ends_the_warning(run):
     script(build(), run)
-    with pytest.warns(KeepstepWarning, match="overwritten these edits"):
+    with warns("overwritten-edit"):
         script(build(0.01), run)
     assert rate(script(build(), run)) == 0.1
     assert rate(script(build(0.01), run, harmless="optimizer/*/lr")) == 0.1
@@ -117,7 +119,7 @@ def test_an_edit_to_a_config_is_told_of(run):
         return ckpt
 
     script(configured(8), run)
-    with pytest.warns(KeepstepWarning, match=r"args/batch_size \(8 then, 16 now\)") as caught:
+    with warns("overwritten-edit", "args/batch_size", "8", "16") as caught:
         script(configured(16), run)
     assert script(configured(16), run, keep_live=advice(caught)).args.batch_size == 16
 
@@ -136,7 +138,7 @@ def test_an_edit_to_a_keras_rate_is_told_of(run):
         return float(model.optimizer.learning_rate.numpy())
 
     resume(0.5), resume(0.5)
-    with pytest.warns(KeepstepWarning, match="learning_rate") as caught:
+    with warns("overwritten-edit", "learning_rate") as caught:
         assert resume(0.25) == 0.5
     assert resume(0.25, keep_live=advice(caught)) == resume(0.25) == 0.25
 
@@ -167,7 +169,7 @@ def test_a_value_inside_a_state_dict_can_be_kept(path):
 
 
 def test_a_pattern_that_matches_nothing_is_told_of(path):
-    with pytest.warns(KeepstepWarning, match="Nothing matches keep_live's optimiser"):
+    with warns("pattern-unmatched", "keep_live", "optimiser"):
         build().restore(build().write(path), keep_live="optimiser")
 
 
@@ -224,7 +226,7 @@ def test_a_checkpoint_with_no_record_tells_of_other_flags_and_leaves_them(run):
     build().write(run / "ckpt-1")
     CheckpointManager(build(0.5), run).restore_or_initialize()
     ckpt = build(frozen="a")
-    with pytest.warns(KeepstepWarning, match="model/a/weight.* had another requires_grad"):
+    with warns("trainable-differs", "model/a/weight", "requires_grad"):
         CheckpointManager(ckpt, run).restore_or_initialize()
     assert flags(ckpt) == [False, True]
 
@@ -242,13 +244,13 @@ def test_a_keras_layer_that_the_run_froze_is_told_of(run):
     manager().restore_or_initialize()
     first.checkpoint.model.layers[0].trainable = False
     first.save(2)
-    with pytest.warns(KeepstepWarning, match="had frozen or thawed model/.*kernel"):
+    with warns("trainable-differs", "model/", "kernel"):
         manager().restore_or_initialize()
 
 
 def test_a_rate_in_a_tensor_is_compared_by_its_value(run):
     script(build(torch.tensor(0.5)), run), script(build(torch.tensor(0.5)), run)
-    with pytest.warns(KeepstepWarning, match=r"0.5 then, 0.25 now"):
+    with warns("overwritten-edit", "0.5", "0.25"):
         script(build(torch.tensor(0.25)), run)
 
 
@@ -261,7 +263,7 @@ def test_no_file_and_no_warning_has_a_setting_that_was_taken_out(run, tmp_path):
     ckpt.config.token = None
     manager.save(1)
     ckpt, manager = start("second-secret")
-    with pytest.warns(KeepstepWarning, match="these edits: config/token\\.") as caught:
+    with warns("overwritten-edit", paths=["config/token"]) as caught:
         manager.restore_or_initialize()
     assert "secret" not in str(caught[0].message)
     manager.save(2)

@@ -9,11 +9,11 @@ import torch
 from torch import nn, optim
 
 import keepstep
-from keepstep import Checkpoint, CheckpointManager, Gradients, KeepstepWarning
+from keepstep import Checkpoint, CheckpointManager, Gradients
 from tests.support.compare import assert_same
 from tests.support.models import Net, batch
+from tests.support.warns import warns
 
-UNUSED = "of optimizer have gradients that no step has used.*keepstep.Gradients"
 algorithms = pytest.mark.parametrize("algorithm", [optim.SGD, optim.Adam, optim.Adagrad])
 
 
@@ -83,7 +83,7 @@ def test_a_save_between_accumulated_batches_warns_once(run, algorithm, set_to_no
         ckpt.optimizer.step()
         ckpt.optimizer.zero_grad(set_to_none)
     backward(ckpt.model)
-    with pytest.warns(KeepstepWarning, match=UNUSED):
+    with warns("untracked-gradients", "optimizer", "keepstep.Gradients"):
         manager.save(1)
     backward(ckpt.model)
     manager.save(2)
@@ -92,11 +92,11 @@ def test_a_save_between_accumulated_batches_warns_once(run, algorithm, set_to_no
 def test_a_save_without_a_manager_warns_too(tmp_path):
     ckpt = build()
     backward(ckpt.model)
-    with pytest.warns(KeepstepWarning, match=UNUSED):
+    with warns("untracked-gradients", "optimizer", "keepstep.Gradients"):
         ckpt.write(tmp_path / "a")
     model = Net()
     backward(model)
-    with pytest.warns(KeepstepWarning, match=UNUSED):
+    with warns("untracked-gradients", "optimizer", "keepstep.Gradients"):
         keepstep.save(tmp_path / "b", {"model": model, "optimizer": optim.Adam(model.parameters())})
 
 

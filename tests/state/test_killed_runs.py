@@ -13,6 +13,7 @@ import torch
 
 import keepstep
 from tests.state.stacks import STACKS
+from tests.support import codes
 from tests.support.processes import ROOT, start_python
 
 pytestmark = pytest.mark.slow
@@ -90,5 +91,9 @@ def test_a_killed_run_is_exact_or_has_the_warning_that_its_row_shows(server, tmp
         assert (before + after, told_before + told_after) == (unbroken, [])
     else:
         [warning] = told_before
-        assert re.fullmatch(r"Warns.*`(.*)`", result)[1] in warning
+        shown = re.fullmatch(r"Warns.*`(.*)`", result)[1]
+        if result.startswith("Warns of"):
+            assert codes.matches(warning, "untracked-state", shown)
+        else:
+            assert codes.matches(warning, shown)
         assert before + after != unbroken

@@ -9,8 +9,9 @@ from torch import nn, optim
 from torch.nn import utils
 from torch.optim import lr_scheduler as lrs
 
-from keepstep import Checkpoint, CheckpointManager, KeepstepWarning, RandomState
+from keepstep import Checkpoint, CheckpointManager, RandomState
 from tests.support.models import Net, train
+from tests.support.warns import warns
 
 
 def quiet_run(folder, build, step):
@@ -255,5 +256,5 @@ def test_a_counter_that_is_added_to_such_a_layer_is_told_of(run, framework):
     ckpt.model.layers[1].calls = 1
     manager.save(1)
     ckpt.model.layers[1].calls = 2
-    with pytest.warns(KeepstepWarning, match="model/.*/calls"):
+    with warns("untracked-state", "model/", "/calls"):
         manager.save(2)

@@ -10,6 +10,7 @@ from tests.state.wrappers import Delegating, Hiding, Nesting, Sharing
 from tests.support.compare import assert_same
 from tests.support.models import Net, batch, weights
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 
 def prepared(inner):
@@ -72,7 +73,7 @@ def test_unused_gradients_are_told_of(path, wrap):
     ckpt = step(build(wrap))
     keepstep.CheckpointManager(ckpt, path.parent).save(1)
     ckpt.model(batch()).sum().backward()
-    with pytest.warns(keepstep.KeepstepWarning, match="gradients that no step has used"):
+    with warns("untracked-gradients"):
         ckpt.write(path)
 
 

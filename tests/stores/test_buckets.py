@@ -17,6 +17,7 @@ from tests.support.compare import assert_same
 from tests.support.files import names, snapshot
 from tests.support.processes import run_python, start_python
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 BIG = np.random.default_rng(0).integers(0, 255, 20 << 20, "uint8")
 
@@ -226,7 +227,7 @@ def test_what_another_process_changes_in_a_bucket_is_seen(bucket):
     (other := manager()).restore_or_initialize()
     other.save(1)
     bucket.client.delete_object(Bucket=bucket.name, Key="a/ckpt-3/manifest.json")
-    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-3/manifest.json is missing"):
+    with warns("damaged-checkpoint", "ckpt-3/manifest.json"):
         assert names(watcher.checkpoints) == ["ckpt-2", "ckpt-1"]
 
 

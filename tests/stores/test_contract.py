@@ -16,6 +16,7 @@ from keepstep.storage.store import read_range, write_out, write_whole
 from tests.support import runs
 from tests.support.compare import assert_same
 from tests.support.files import names
+from tests.support.warns import warns
 
 NO_OPTIONS = keepstep.CheckpointOptions()
 ODD = "lr=[1,2] *?%20#é+"
@@ -169,7 +170,7 @@ def test_a_manager_saves_prunes_links_and_falls_back(place, store):
     damaged = contents(store, f"{run}/ckpt-4/{name}")[:-1] + b"\1"
     replace(store, f"{run}/ckpt-4/{name}", damaged)
     second = manager(0)
-    with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*ckpt-3"):
+    with warns("damaged-checkpoint", "ckpt-3"):
         second.restore_or_initialize()
     assert_same((second.checkpoint.base[-1], second.checkpoint.head), (np.int64(1), np.full(3, 4)))
 

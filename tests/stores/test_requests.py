@@ -17,6 +17,7 @@ from tests.support.command import keepstep_command
 from tests.support.compare import assert_same
 from tests.support.processes import run_python
 from tests.support.s3 import KEY, SECRET
+from tests.support.warns import warns
 
 TREE = {"w": np.random.default_rng(0).integers(0, 255, 9 << 20, "uint8")}
 
@@ -259,7 +260,7 @@ def test_a_mirror_that_is_down_is_told_of_and_caught_up(faulty, run, monkeypatch
     mirror = keepstep.Mirror(f"{faulty.url}/run", options=faulty.usual_options)
     faulty.faults.choose = lambda _: "503"
     with keepstep.CheckpointManager(keepstep.Checkpoint(step=0), run, mirror=mirror) as manager:
-        with pytest.warns(keepstep.KeepstepWarning, match="Cannot copy to the mirror.*503"):  # noqa: PT031
+        with warns("mirror-failed", "503"):
             manager.save(1)
             while manager.mirror_status.error is None:
                 time.sleep(0.01)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import keepstep
-from tests.support import files
+from tests.support import codes, files
 
 
 def manager_for(run, max_to_keep=1, size=8, **settings):
@@ -39,7 +39,7 @@ def resume(run, size=8):
 def resume_after_crash(run):
     """As `resume`. If the crash has left only an unfinished first save, a warning names that."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Starting afresh")
+        codes.ignore("unrecognized-checkpoints")
         return resume(run)
 
 
@@ -47,7 +47,7 @@ def resumed_manager(run, *args, **settings):
     """A manager that has restored what there is, and so may prune all of it."""
     manager = manager_for(run, *args, **settings)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Starting afresh")
+        codes.ignore("unrecognized-checkpoints")
         manager.restore_or_initialize()
     return manager
 

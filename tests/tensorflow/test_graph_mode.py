@@ -5,6 +5,7 @@ import tensorflow as tf
 import tf_keras
 
 import keepstep
+from tests.support.warns import warns
 
 v1 = tf.compat.v1
 
@@ -73,6 +74,6 @@ def test_restored_values_wait_for_a_session_and_outlast_the_initializers(path):
 
         session.run(train)
         saver.restore(path)
-        with pytest.warns(keepstep.KeepstepWarning, match="only now.*global_step"):
+        with warns("restored-late", "global_step"):
             saver.save(path, session=session)
         assert session.run(ckpt.step) == 1

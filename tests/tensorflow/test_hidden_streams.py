@@ -9,6 +9,7 @@ import tf_keras
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, RandomState
+from tests.support import codes
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +71,7 @@ def test_a_run_is_warned_once_if_and_only_if_its_resume_differs(noise, is_traced
         unbroken = train(run / "a", noise, is_traced, 4)
     train(run / "b", noise, is_traced, 2, harmless="rng")
     resumed = train(run / "b", noise, is_traced, 4, harmless="rng")
-    told = ["own random streams" in str(warning.message) for warning in caught]
+    told = [codes.matches(warning.message, "untracked-rng", "TensorFlow") for warning in caught]
     assert told == ([] if np.array_equal(resumed, unbroken) else [True])
     assert bool(told) == (noise not in ("none", "generator"))
 

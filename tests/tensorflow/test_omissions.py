@@ -10,7 +10,9 @@ import tf_keras
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
+from tests.support import codes
 from tests.support.versions import has
+from tests.support.warns import warns
 
 OPTIONS = keepstep.CheckpointOptions("tensorflow")
 STOCK = [
@@ -38,7 +40,8 @@ def test_the_warning_comes_exactly_where_tensorflow_lacks_slots(library, name, p
     tf.train.Checkpoint(**new).read(str(path)).expect_partial()
     pairs = zip(old["optimizer"].variables, new["optimizer"].variables, strict=True)
     is_whole = all(np.array_equal(a.numpy(), b.numpy()) for a, b in pairs)
-    assert [" optimizer/state " in str(one.message) for one in caught] == [True] * (not is_whole)
+    named = [codes.matches(one.message, "needs-keepstep", "optimizer/state") for one in caught]
+    assert named == [True] * (not is_whole)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_the_warning_comes_exactly_where_tensorflow_lacks_slots(library, name, p
 @pytest.mark.parametrize("blocking", [True, False])
 def test_a_run_is_told_once_and_keepstep_still_gets_it(make, lost, blocking, run):
     manager = CheckpointManager(Checkpoint(x=make()), run, options=OPTIONS, blocking=blocking)
-    with pytest.warns(KeepstepWarning, match=f"TensorFlow will not restore {lost} from"):
+    with warns("needs-keepstep", lost):
         manager.save()
     manager.save()
     manager.close()

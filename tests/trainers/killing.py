@@ -19,6 +19,7 @@ import torch.distributed.fsdp
 
 import keepstep
 from keepstep.expert import EntryState, locate, scan
+from tests.support import codes
 from tests.support.compare import bits
 from tests.support.ranks import free_port, join_job
 
@@ -29,7 +30,8 @@ def _rank(rank, size, port, pipe, train, *arguments):
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", keepstep.KeepstepWarning)
     # These follow a kill during a run's first save, or during Lightning's last.ckpt.
-    warnings.filterwarnings("ignore", "Starting afresh|Resuming from .*last.ckpt")
+    codes.ignore("unrecognized-checkpoints|first-save-unfinished|last-checkpoint-missing")
+    codes.ignore("damaged-checkpoint", "last.ckpt")
     if size > 1:
         job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
         job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GROUP_RANK": 0}

@@ -9,10 +9,11 @@ from accelerate import Accelerator, DistributedType
 from torch.utils.data import DataLoader
 
 import keepstep
-from keepstep import KeepstepWarning, ResumableLoader
+from keepstep import ResumableLoader
 from keepstep.integrations.accelerate import checkpoint, private
 from tests.support.compare import assert_same
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 from tests.trainers.with_accelerate import Count, prepare, sharding, train
 from tests.trainers.with_trainer import Net, Samples
 
@@ -62,11 +63,11 @@ def test_named_models_do_not_depend_on_the_order_of_preparing(path):
 
 def test_a_loader_that_is_not_tracked_is_told_of_once(path):
     prepare(accelerator := Accelerator(cpu=True))
-    with pytest.warns(KeepstepWarning, match="loader 1 of 1, over a Samples, is not tracked"):
+    with warns("untracked-data", "1 of 1", "Samples"):
         ckpt = checkpoint(accelerator)
     ckpt.write(path)
     accelerator.prepare(DataLoader(Samples(), shuffle=True))
-    with pytest.warns(KeepstepWarning, match="loader 2 of 2"):
+    with warns("untracked-data", "2 of 2"):
         ckpt.write(path)
 
 
@@ -77,7 +78,7 @@ def test_a_loader_in_order_is_for_evaluation_unless_a_save_comes_in_its_loop(pat
     list(in_order)
     ckpt.write(path)
     next(batches := iter(in_order))
-    with pytest.warns(KeepstepWarning, match="loader 2 of 2"):
+    with warns("untracked-data", "2 of 2"):
         ckpt.write(path)
     list(batches)
 
@@ -95,14 +96,14 @@ def test_the_hooks_of_save_state_are_told_of():
         raise AssertionError
 
     (accelerator := Accelerator(cpu=True)).register_save_state_pre_hook(save_average)
-    with pytest.warns(KeepstepWarning, match="save_average"):
+    with warns("bypassed-hook", "save_average"):
         checkpoint(accelerator)
 
 
 def _save_between_sharded_batches(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    with pytest.warns(KeepstepWarning, match="FSDP keeps out of reach"):
+    with warns("unreachable-gradients", "FSDP"):
         train(folder, until=1, accelerator=sharding(sync_each_batch=False))
 
 

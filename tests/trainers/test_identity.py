@@ -5,11 +5,11 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import keepstep
-from keepstep import KeepstepWarning
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
 from tests.support.command import as_json, keepstep_command
 from tests.support.compare import assert_same
 from tests.support.files import entries, names, snapshot
+from tests.support.warns import warns
 from tests.trainers import with_lightning, with_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -17,7 +17,7 @@ LAST = {"every_n_train_steps": 1, "save_last": True, "save_top_k": 1}
 
 
 def as_a_stray():
-    return pytest.warns(KeepstepWarning, match="without having restored")
+    return warns("second-run")
 
 
 def test_trainer_keeps_both_runs_and_resumes_the_one_that_is_chosen(run):
@@ -90,10 +90,10 @@ def test_a_hung_lightning_job_does_not_take_last_ckpt_from_its_successor(run, as
             with_lightning.fit(run / "a", "last", saves=LAST, max_steps=4, seed=1)
 
     with_lightning.fit(run / "a", saves=LAST, max_steps=1)
-    with pytest.warns(KeepstepWarning, match="another writer"):
+    with warns("second-run"):
         with_lightning.fit(run / "a", "last", saves=LAST, max_steps=2, callbacks=lambda: [Hang()])
     path = asked if asked == "last" else run / "a" / asked
-    with pytest.warns(KeepstepWarning, match="Two jobs have continued"):
+    with warns("forked-run"):
         steps = with_lightning.fit(run / "a", path, saves=LAST, max_steps=4, seed=2)
     assert_same(steps[0], with_lightning.fit(run / "b", saves=LAST, max_steps=4)[0])
     assert not (run / "a/step=3.ckpt").exists()  # It has not trained those steps again.

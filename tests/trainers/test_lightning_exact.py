@@ -15,9 +15,9 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader
 
 import keepstep
-from keepstep import KeepstepWarning
 from keepstep.integrations.lightning import ExactResume, KeepstepIO, private
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 from tests.trainers.with_lightning import QUIET, Net, Samples, Stream, Training, fit, loaders
 
 EACH_BATCH = {"train_time_interval": datetime.timedelta(microseconds=1)}
@@ -213,7 +213,7 @@ def test_a_save_in_the_middle_of_a_step_is_told_of(run):
 
     with pytest.raises(AssertionError):
         fit(run, module=Failing, saves={"save_on_exception": True, "save_last": True})
-    with pytest.warns(KeepstepWarning, match="middle of a training step"):
+    with warns("saved-mid-step"):
         assert fit(run, "last")[2] == 6
 
 
@@ -221,7 +221,7 @@ def test_a_checkpoint_from_before_the_callback_is_told_of(run):
     keep = callbacks.ModelCheckpoint(run, save_last=True)
     trainer = lightning.Trainer(max_epochs=1, plugins=[KeepstepIO()], callbacks=[keep], **QUIET)
     trainer.fit(Net(), *loaders())
-    with pytest.warns(KeepstepWarning, match="saved without ExactResume"):
+    with warns("state-not-saved", "ExactResume"):
         fit(run, "last")
 
 
@@ -239,7 +239,7 @@ def test_an_attribute_that_changes_unsaved_is_told_of(run):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["count"] = self.count
 
-    with pytest.warns(KeepstepWarning, match=r"harmless=\['count'\]"):
+    with warns("untracked-state", "harmless=['count']"):
         fit(run / "a", module=Counting)
     fit(run / "b", module=Saving)
     both = [ExactResume(harmless="count"), callbacks.ModelCheckpoint(run / "c")]

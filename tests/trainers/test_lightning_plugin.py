@@ -22,6 +22,7 @@ from tests.support.compare import assert_same
 from tests.support.files import data_files, entries, flip
 from tests.support.optimizers import Blocks, LowRank
 from tests.support.processes import run_python
+from tests.support.warns import warns
 from tests.trainers import with_lightning
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -89,7 +90,7 @@ def test_damage_never_loads(run):
     with pytest.raises(keepstep.CorruptError):
         fit(run, 2, 0, run / "epoch=0.ckpt")
     flip(data_files(run / "last.ckpt")[0], -1)
-    with pytest.warns(keepstep.KeepstepWarning), pytest.raises(keepstep.CorruptError):
+    with warns("damaged-checkpoint"), pytest.raises(keepstep.CorruptError):
         fit(run, 2, 0, "last")
 
 
@@ -116,7 +117,7 @@ def unfinish(path):
 def test_a_bad_last_checkpoint_leads_to_the_newest_good_one(harm, run):
     fit(run / "a", 2, 0)
     harm(run / "a/last.ckpt")
-    with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*epoch=1.ckpt"):
+    with warns("damaged-checkpoint", "epoch=1.ckpt"):
         resumed = fit(run / "a", 4, 1, "last")
     assert_same(resumed, fit(run / "b", 4, 0))
 
@@ -127,7 +128,7 @@ def test_a_bad_hpc_checkpoint_leads_to_the_callbacks_folder_but_not_to_weights_a
     weights.validate(with_lightning.Net(), with_lightning.loaders()[1], verbose=False)
     weights.save_checkpoint(run / "a/weights.ckpt", weights_only=True)
     leave_unfinished(run / "root/hpc_ckpt_1.ckpt")
-    with pytest.warns(keepstep.KeepstepWarning, match="Resuming from .*step=3.ckpt"):
+    with warns("damaged-checkpoint", "step=3.ckpt"):
         resumed = with_lightning.fit(run / "a", run / "root/hpc_ckpt_1.ckpt", max_epochs=1, seed=1)
     assert_same(resumed, unbroken)
 
@@ -136,13 +137,13 @@ def test_a_kill_in_the_very_first_save_starts_afresh(run):
     leave_unfinished(run / "a/last.ckpt")
     with pytest.raises(keepstep.NotFoundError, match="unfinished"):
         KeepstepIO().load_checkpoint(run / "a/last.ckpt")
-    with pytest.warns(keepstep.KeepstepWarning, match="Starting afresh"):
+    with warns("first-save-unfinished"):
         assert_same(fit(run / "a", 2, 0, "last"), fit(run / "b", 2, 0))
 
 
 def test_last_finds_a_run_that_was_killed_before_its_last_checkpoint(run):
     with_lightning.fit(run / "b", max_steps=2)
-    with pytest.warns(keepstep.KeepstepWarning, match="step=2.ckpt, since there is no last"):
+    with warns("last-checkpoint-missing", "step=2.ckpt"):
         resumed = with_lightning.fit(run / "b", "last", seed=1)
     assert_same(resumed, with_lightning.fit(run / "a", "last"))
 

@@ -16,11 +16,11 @@ from torch import nn
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 import keepstep
-from keepstep import KeepstepWarning
 from keepstep.integrations.transformers import KeepstepMixin, KeepstepTrainer
 from keepstep.policies import EverySteps
 from tests.support.compare import assert_same
 from tests.support.files import data_files, entries, flip
+from tests.support.warns import warns
 from tests.trainers.with_trainer import (
     Kill,
     KilledError,
@@ -83,7 +83,7 @@ def test_true_starts_a_new_run_and_falls_back_past_damage(run):
     unbroken = train(run / "a", resume=True)
     killed(run / "b", 5)
     flip(data_files(run / "b/checkpoint-5")[0], -1)
-    with pytest.warns(KeepstepWarning, match="Resuming from .*checkpoint-4"):
+    with warns("damaged-checkpoint", "checkpoint-4"):
         assert_same(train(run / "b", resume=True, seed=1), unbroken)
     assert_same(train(run / "c", resume=str(run / "b"), seed=1), unbroken)
     with pytest.raises(keepstep.NotFoundError):
@@ -153,7 +153,7 @@ def test_the_best_of_a_moved_run_is_found_and_its_loss_is_told_of(run):
     shutil.move(run / "b", run / "moved")
     shutil.copytree(run / "moved", run / "robbed", ignore=shutil.ignore_patterns(best))
     assert_same(train(run / "moved", resume=True, seed=1, **how), train(run / "a", **how))
-    with pytest.warns(KeepstepWarning, match=f"best checkpoint, .*{best}, is gone"):
+    with warns("best-checkpoint-missing", best):
         train(run / "robbed", resume=True, **how)
 
 
@@ -204,7 +204,7 @@ def test_callbacks_get_what_the_run_has_changed_and_keep_their_edits(run):
 
 
 def test_a_callback_whose_arrays_are_not_saved_is_told_of_until_they_are_tracked(run):
-    with pytest.warns(KeepstepWarning, match="watched/Averaging/mean"):
+    with warns("untracked-state", "watched/Averaging/mean"):
         train(run / "a", more={"callbacks": [unbroken := Averaging()]})
     for resume in (False, True):
         trainer = build(run / "b", more={"callbacks": [averaging := Averaging()]})
@@ -230,7 +230,7 @@ class Distilling(KeepstepTrainer):
 
 
 def test_what_a_subclass_does_not_save_is_told_of_until_it_is_tracked(run):
-    with pytest.warns(KeepstepWarning, match="Distilling/batches.*Distilling/teacher/bias"):
+    with warns("untracked-state", "Distilling/batches", "Distilling/teacher/bias"):
         train(run / "told", Distilling)
 
     def make(folder, seed):
@@ -261,7 +261,7 @@ def test_on_save_finds_the_checkpoint_and_its_files_go_with_it(blocking, run):
 def test_save_only_model_saves_just_that_and_a_resume_says_so(run):
     killed(run, 3, save_only_model=True)
     assert set(keepstep.load(run)) == {"model", "trainer", "watched"}
-    with pytest.warns(KeepstepWarning, match="save_only_model.*not exact"):
+    with warns("state-not-saved", "save_only_model"):
         assert train(run, resume=True, save_only_model=True)[1] == 8
 
 
@@ -303,7 +303,7 @@ def test_when_adds_saves_and_a_signal_saves_and_exits(run):
 
 def test_an_edited_rate_is_told_of_and_can_be_kept(run):
     killed(run, 3)
-    with pytest.warns(KeepstepWarning, match="keep_live"):
+    with warns("overwritten-edit", "keep_live"):
         train(run / "b", resume=str(run / "checkpoint-3"), learning_rate=0.5)
     checkpointing = {"keep_live": ["optimizer/param_groups/*/*lr", "scheduler/*lr*"]}
 

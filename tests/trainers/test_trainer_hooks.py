@@ -7,6 +7,7 @@ import transformers
 
 import keepstep
 from keepstep.integrations.transformers import KeepstepMixin, KeepstepTrainer, private
+from tests.support.warns import warns
 from tests.trainers.with_trainer import build, train
 
 
@@ -50,7 +51,7 @@ def test_an_override_that_is_no_longer_called_is_told_of(run):
         def _save_optimizer_and_scheduler(self, output_dir):
             raise AssertionError
 
-    with pytest.warns(keepstep.KeepstepWarning, match="overrides _save_optimizer_and_scheduler"):
+    with warns("bypassed-hook", "_save_optimizer_and_scheduler"):
         train(run / "a", Extended)
     train(
         run / "b", Extended, more={"checkpointing": {"harmless": ["_save_optimizer_and_scheduler"]}}

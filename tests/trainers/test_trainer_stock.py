@@ -1,7 +1,6 @@
 """A run that Trainer began goes on under KeepstepTrainer, or is told to be damaged."""
 
 import os
-import re
 import shutil
 from functools import partial
 
@@ -12,9 +11,10 @@ import transformers
 from transformers import Trainer
 
 import keepstep
-from keepstep import KeepstepWarning
+from tests.support import codes
 from tests.support.compare import assert_same
 from tests.support.files import entries, flip
+from tests.support.warns import warns
 from tests.trainers.test_trainer import BY_STEPS, PLAIN, RUNS, gpt2, tokens
 from tests.trainers.with_trainer import Net, Samples, build, killed, train
 
@@ -80,7 +80,7 @@ def test_a_missing_or_cut_file_leads_to_the_checkpoint_before(run):
         harms.get(kind, lambda path: flip(path, path.read_bytes().index(b"exp_avg")))(path)
         with pytest.raises(keepstep.CorruptError, match="checkpoint-3"):
             train(copy, resume=str(path.parent))
-        with pytest.warns(KeepstepWarning) as told:
+        with warns("damaged-checkpoint|checkpoint-moved") as told:
             assert_same(train(copy, resume=True, seed=1)[0], unbroken[0])
         assert any("checkpoint-3" in str(one.message) for one in told)
         assert (copy / "replaced-checkpoint-3").exists()
@@ -91,9 +91,9 @@ def test_damage_to_the_first_save_of_ours_leads_back_to_trainers(run):
     trainer = build(run / "b", data=PLAIN, max_steps=8, save_steps=100)
     trainer.train(True)
     os.remove(run / "b/checkpoint-8/manifest.json")
-    with pytest.warns(KeepstepWarning) as told:
+    with warns("damaged-checkpoint|checkpoint-moved") as told:
         assert_same(train(run / "b", resume=True, seed=1)[0], train(run / "a", Trainer)[0])
-    assert any(re.search("Resuming from .*checkpoint-2", str(one.message)) for one in told)
+    assert any(codes.matches(one.message, "damaged-checkpoint", "checkpoint-2") for one in told)
 
 
 def test_trainers_best_is_loaded_and_its_folders_are_not_pruned(run):
@@ -106,11 +106,11 @@ def test_trainers_best_is_loaded_and_its_folders_are_not_pruned(run):
 
 def test_what_trainer_did_not_save_is_told_of(run):
     killed(run / "a", 2, Trainer, save_only_model=True)
-    with pytest.warns(KeepstepWarning, match="save_only_model"):
+    with warns("state-not-saved", "save_only_model"):
         train(run / "a", resume=True)
     how = {"model": gpt2, "data": tokens, "train_sampling_strategy": "group_by_length"}
     killed(run / "b", 1, Trainer, **how)
-    with pytest.warns(KeepstepWarning, match="order of the samples"):
+    with warns("state-not-saved", "order"):
         train(run / "b", resume=True, **how)
 
 
@@ -118,5 +118,5 @@ def test_what_trainer_did_not_save_is_told_of(run):
 def test_augmentation_that_trainer_has_no_seeds_for_is_told_of(workers, run):
     how = {"data": Samples, "dataloader_num_workers": workers}
     killed(run, 2, Trainer, **how)
-    with pytest.warns(KeepstepWarning, match="seeds for loading data"):
+    with warns("state-not-saved", "seeds"):
         train(run, resume=True, **how)
