@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from keepstep import pending
+from tests.support.clock import Clock
 from tests.support.hooks import installed_hooks
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -75,6 +76,12 @@ def held_copy(monkeypatch):
     monkeypatch.setattr(OverlappedCopy, "finish", lambda copy: (released.wait(60), finish(copy)))
     yield released
     released.set()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", (clock := Clock()).read)
+    return clock
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ import keepstep
 from tests.support import codes
 from tests.support.processes import ROOT, run_python, start_python
 from tests.support.ranks import free_port
+from tests.support.runs import until
 
 QUOTA = """
     import atexit, multiprocessing, resource, signal, sys, numpy as np, keepstep
@@ -135,15 +135,11 @@ if __name__ == "__main__":
 """
 
 
-def has_ended(pid, within=5):
-    for _ in range(within * 20):
-        try:
-            if Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z":
-                return True
-        except (FileNotFoundError, ProcessLookupError):
-            return True
-        time.sleep(0.05)
-    return False
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 @pytest.mark.slow
@@ -171,7 +167,7 @@ def test_workers_outlast_a_signal_to_the_group_and_not_the_job(tmp_path, run, ki
             job.communicate("\n", timeout=60)
             assert job.returncode == 128 + number
             assert keepstep.load(run, select="step") == (9 if state == "busy" else 0)
-    assert has_ended(worker)
+    until(lambda: has_ended(worker))
 
 
 @pytest.mark.slow

@@ -94,15 +94,16 @@ def test_it_has_its_own_rules_and_close_adds_the_last_save(run, safe):
 
 
 def test_a_timed_mirror_counts_from_its_newest_checkpoint_across_restarts(run, safe, monkeypatch):
-    mirror, real = Mirror(safe, when=EveryMinutes(10)), time.time
+    mirror = Mirror(safe, when=EveryMinutes(10))
     train(run, mirror, [1])
+    start = time.time()
     with runs.manager_for(run, mirror=mirror) as manager:
         for step, minutes in ((2, 6), (3, 12), (4, 18)):
-            monkeypatch.setattr(time, "time", lambda minutes=minutes: real() + 60 * minutes)
+            monkeypatch.setattr(time, "time", lambda minutes=minutes: start + 60 * minutes)
             runs.save(manager, step, step) if step > 2 else manager.restore_or_initialize()
         until(lambda: manager.mirror_status.step == 3)
         assert manager.mirror_status.saves_behind == 1
-        assert manager.mirror_status.seconds_behind == pytest.approx(360, abs=30)
+        assert manager.mirror_status.seconds_behind == pytest.approx(360)
 
 
 def test_a_slow_mirror_holds_up_no_save_and_skips_all_but_what_it_keeps(run, safe, gate):

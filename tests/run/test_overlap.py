@@ -19,6 +19,7 @@ from keepstep.policies import Overhead
 from keepstep.saving import sampling
 from keepstep.saving.overlapping import OverlappedCopy
 from tests.support import codes
+from tests.support.clock import LONG
 from tests.support.compare import assert_same
 from tests.support.files import entries
 from tests.support.hooks import installed_hooks
@@ -67,18 +68,18 @@ def saved_values(path, **how):
     return values(ckpt)
 
 
-def test_the_forward_and_backward_pass_go_on_and_only_the_step_waits(run, held_copy):
+def test_the_forward_and_backward_pass_go_on_and_only_the_step_waits(run, held_copy, clock):
     expected = values(ckpt := training())
     with CheckpointManager(ckpt, run, overlap=True) as manager:
         assert "overlap=True" in repr(manager)
         path = manager.save(1)
         backward(ckpt)
-        threading.Timer(0.05, held_copy.set).start()
+        clock.jump_during_wait_for(held_copy)
         ckpt.optimizer.step()
         assert held_copy.is_set()
         assert installed_hooks() == []
     assert_same(saved_values(path), expected)
-    assert 0.04 < manager.last_save.held_seconds <= manager.last_save.seconds
+    assert LONG < manager.last_save.held_seconds <= manager.last_save.seconds
 
 
 OPTIMIZERS = {
@@ -196,13 +197,13 @@ def test_samples_see_any_stretch_of_the_stated_length():
             memory[start : start + length] = bytes(length)
 
 
-def test_overhead_counts_the_wait_in_the_next_step(run, held_copy):
+def test_overhead_counts_the_wait_in_the_next_step(run, held_copy, clock):
     with CheckpointManager(ckpt := training(), run, overlap=True, when=Overhead(0.5)) as manager:
         manager.save(1)
-        threading.Timer(0.3, held_copy.set).start()
+        clock.jump_during_wait_for(held_copy)
         step(ckpt)
         manager.wait()
-        assert manager._timing._cost >= manager.last_save.held_seconds > 0.2
+        assert manager._timing._cost >= manager.last_save.held_seconds > LONG
 
 
 @pytest.mark.parametrize("meddles", [False, True])

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.policies import EverySteps
 from keepstep.storage.local import LocalStore
 from tests.support import runs
+from tests.support.clock import LONG
 from tests.support.files import FORMATS, data_files, flip, names
 from tests.support.processes import run_python
 from tests.support.warns import warns
@@ -36,9 +36,9 @@ def logged():
 
 @pytest.mark.parametrize("blocking", [True, False])
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_report_accounts_for_the_bytes_and_the_time(path, monkeypatch, format, blocking):
+def test_a_report_accounts_for_the_bytes_and_the_time(path, monkeypatch, clock, format, blocking):
     create = LocalStore.create
-    monkeypatch.setattr(LocalStore, "create", lambda *args: time.sleep(0.05) or create(*args))
+    monkeypatch.setattr(LocalStore, "create", lambda *args: clock.jump() or create(*args))
     ckpt = Checkpoint(a=np.ones(1000), b=torch.ones(3))
     assert ckpt.last_save is None
     ckpt.write(path, blocking=blocking, options=CheckpointOptions(format))
@@ -48,7 +48,7 @@ def test_a_report_accounts_for_the_bytes_and_the_time(path, monkeypatch, format,
     assert (report.path, report.step) == (str(path), None)
     assert report.bytes == report.bytes_written == 8012
     assert list(report.phases) == PHASES
-    assert 0.05 <= report.phases["write"] <= sum(report.phases.values()) <= report.seconds
+    assert LONG <= report.phases["write"] <= sum(report.phases.values()) <= report.seconds
     if blocking:
         assert report.held_seconds == report.seconds
     else:
@@ -56,19 +56,19 @@ def test_a_report_accounts_for_the_bytes_and_the_time(path, monkeypatch, format,
     assert keepstep.load(path)["a"].sum() == 1000
 
 
-def test_waiting_for_the_save_before_is_told_apart(run, monkeypatch):
+def test_waiting_for_the_save_before_is_told_apart(run, monkeypatch, clock):
     gate, create, reports = threading.Event(), LocalStore.create, []
     monkeypatch.setattr(LocalStore, "create", lambda *args: gate.wait() and create(*args))
     with runs.manager_for(run, blocking=False, on_save=reports.append) as manager:
         manager.save(1)
         assert manager.last_save is None
-        threading.Timer(0.3, gate.set).start()
-        began = time.perf_counter()
+        began = clock.read()
+        clock.jump_during_wait_for(gate)
         manager.save(2)
-        took = time.perf_counter() - began
+        took = clock.read() - began
     assert [report.step for report in reports] == [1, 2]
     assert manager.last_save is manager.checkpoint.last_save is reports[1]
-    assert 0.1 < reports[1].waited_seconds <= took - reports[1].held_seconds
+    assert LONG < reports[1].waited_seconds <= took - reports[1].held_seconds
 
 
 def test_an_incremental_save_reports_what_it_did_not_link(run):

@@ -114,10 +114,11 @@ def test_a_save_finds_the_highest_order_in_a_crowded_folder(place, monkeypatch, 
     monkeypatch.setattr("keepstep.storage.object_survey._PAGE", 4)
     folder, options = place
     put(folder, options, [f"{letter}{number}.jpg" for letter in "Ady" for number in range(6)])
+    start = time.time()
     save_with_clock_ahead(monkeypatch, [f"{folder}/{earlier}"], options)
     saved = keepstep.save(f"{folder}/{name}", STATE, options=options)
     with keepstep.load_checkpoint(saved, options=options) as reader:
-        assert reader._stored.head.order > 1000 * (time.time() + 3000)
+        assert reader._stored.head.order > 1000 * (start + 3000)
 
 
 @pytest.mark.parametrize("prefix", ["m", ".keepstep-", "é#1 *", "n#1", ""])
