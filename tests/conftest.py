@@ -34,12 +34,18 @@ MATRICES = re.compile(
     r"tests/(trainers/|data/test_pipelines|state/test_(killed_runs|stock_objects)"
     r"|keras/test_objects.py::.*other_backends|test_docs.py::.*(distilgpt2|each_frameworks))"
 )
+# These stay in `make test`: one short resume with each trainer.
+SHORT_CASES = {
+    "tests/trainers/test_accelerate.py::test_a_loop_resumes_from_each_batch[plain]",
+    "tests/trainers/test_lightning_exact.py::test_a_fit_resumes_from_each_save[steps]",
+    "tests/trainers/test_trainer.py::test_a_run_resumes_from_each_save[usual]",
+}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if MATRICES.match(item.nodeid):
+        if MATRICES.match(item.nodeid) and item.nodeid not in SHORT_CASES:
             item.add_marker(pytest.mark.matrix)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
