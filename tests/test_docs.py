@@ -2,13 +2,12 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 import keepstep
 from benchmarks import chart
+from tests.support import processes
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,12 +17,19 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run(folder, *arguments):
+def preload_for(code):
+    """The imports of the framework that a script imports, or of the slowest one of several."""
+    for modules in (processes.TENSORFLOW, processes.TORCH, processes.JAX):
+        if re.search(rf"^(import|from) .*\b({'|'.join(modules)})\b", code, re.MULTILINE):
+            return modules
+    return ()
+
+
+def run(folder, script):
     # `make test` has fetched the pretrained model, so that no test needs the network.
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
-    assert done.returncode == 0, done.stderr
+    env = os.environ | {"HF_HUB_OFFLINE": "1"}
+    preload = preload_for((folder / script).read_text())
+    done = processes.run(script, cwd=folder, env=env, preload=preload)
     assert "KeepstepWarning" not in done.stderr
     return done.stdout
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import keepstep
-from tests.support.processes import run_python
+from tests.support.processes import TENSORFLOW, run_python
 from tests.test_public_api import MODULES
 
 # These import a trainer or Keras, and trainers keep state for the whole process.
@@ -51,9 +51,10 @@ def test_the_examples_run(suffix, tmp_path):
 
 @pytest.mark.slow
 def test_the_examples_that_need_a_process_of_their_own_run(tmp_path):
-    run_python(f"""
+    script = f"""
         from pathlib import Path
         from tests.test_docstrings import APART, check
         for suffix in APART:
             check(suffix, Path({str(tmp_path)!r}))
-    """)
+    """
+    run_python(script, preload=TENSORFLOW)

@@ -10,7 +10,7 @@ from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from keepstep.runtime import patching
 from tests.support.files import held_under
 from tests.support.hooks import installed_hooks
-from tests.support.processes import run_python
+from tests.support.processes import TORCH, run_python
 from tests.support.warns import ignoring, warns
 
 
@@ -140,4 +140,4 @@ def test_hooks_that_are_still_in_place_at_the_exit_print_nothing(path):
         ckpt = keepstep.Checkpoint(**tree)
         status = ckpt.restore(keepstep.save(sys.argv[1], tree | {"late": 1})).expect_partial()
     """
-    assert run_python(script, path).stderr == ""
+    assert run_python(script, path, preload=TORCH).stderr == ""

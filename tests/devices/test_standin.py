@@ -1,13 +1,11 @@
 """Runs `on_standin.py`, in a process that has the stand-in accelerator."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
 from tests.devices import standin
-from tests.support.processes import ROOT
+from tests.support.processes import TORCH, run
 
 
 @pytest.mark.slow
@@ -15,11 +13,5 @@ from tests.support.processes import ROOT
 def test_the_path_for_accelerators(tmp_path):
     standin.build(library := tmp_path / "standin.so")
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "tests/devices/on_standin.py"],
-        env=os.environ | {standin.LIBRARY: str(library)},
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    env = os.environ | {standin.LIBRARY: str(library)}
+    run("-m", "pytest", *options, "tests/devices/on_standin.py", env=env, preload=TORCH)

@@ -7,7 +7,7 @@ import pytest
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
-from tests.support.processes import run_python
+from tests.support.processes import JAX, run_python
 from tests.support.warns import warns
 
 SIZE = 100_000
@@ -91,4 +91,4 @@ def test_the_branch_for_devices_works_under_a_mesh_and_leaves_no_host_copies(pat
             assert np.array_equal(back[name], expected)
             assert back[name].sharding == tree[name].sharding
     """
-    run_python(script, path)
+    run_python(script, path, preload=JAX)

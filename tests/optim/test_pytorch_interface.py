@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from keepstep import optim
 from tests.support.compare import assert_same
-from tests.support.processes import run_python, start_python
+from tests.support.processes import TORCH, run_python, start_python
 
 
 def step(optimizer, model, scale=1.0):
@@ -197,7 +197,7 @@ RANK = """
 
 @pytest.mark.slow
 def test_two_ranks_sum_their_gradients_or_leave_them_to_ddp(tmp_path):
-    ranks = [start_python(RANK, rank, tmp_path / "meet") for rank in range(2)]
+    ranks = [start_python(RANK, rank, tmp_path / "meet", preload=TORCH) for rank in range(2)]
     for printed in [rank.communicate()[0] for rank in ranks]:
         found = json.loads(printed)
         assert found["summed"] == pytest.approx([1.99, 1.2, 1.8, 1.98, 1.44, 2.16])

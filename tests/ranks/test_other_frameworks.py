@@ -1,33 +1,28 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import keepstep
+from tests.support import processes
 from tests.support.files import data_files, manifest
-from tests.support.processes import ROOT
 from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.slow
 
 
-def run(module, *arguments):
-    command = [sys.executable, "-m", f"tests.ranks.{module}", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=200)
+def run(module, *arguments, preload=()):
+    done = processes.run("-m", f"tests.ranks.{module}", *arguments, preload=preload)
     assert done.stdout.endswith("restored\n"), done.stderr
 
 
 def jax_job(path, count, devices, *, saving):
+    def process(index):
+        run("jax_job", path, port, index, count, devices, int(saving), preload=processes.JAX)
+
     port = free_port()
     with ThreadPoolExecutor(count) as pool:
-        list(
-            pool.map(
-                lambda index: run("jax_job", path, port, index, count, devices, int(saving)),
-                range(count),
-            )
-        )
+        list(pool.map(process, range(count)))
 
 
 def test_jax_arrays_are_written_once_and_resharded_over_other_processes_and_devices(tmp_path):
@@ -46,4 +41,4 @@ def test_jax_arrays_are_written_once_and_resharded_over_other_processes_and_devi
 
 
 def test_slots_and_sums_follow_a_tensorflow_strategy_inside_its_scope_or_not(path):
-    run("tensorflow_job", path)
+    run("tensorflow_job", path, preload=processes.TENSORFLOW)

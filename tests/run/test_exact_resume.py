@@ -6,7 +6,7 @@ import pytest
 
 import keepstep
 from tests.support.compare import assert_same
-from tests.support.processes import run_python
+from tests.support.processes import TORCH, run_python
 
 SCRIPT = """
     import os, random, signal, sys
@@ -47,10 +47,10 @@ SCRIPT = """
 
 @pytest.mark.slow
 def test_a_run_killed_mid_epoch_and_after_an_epochs_last_batch_equals_an_unbroken_one(tmp_path):
-    run_python(SCRIPT, tmp_path / "unbroken", 0, -1)
-    run_python(SCRIPT, tmp_path / "broken", 0, 7, status=-signal.SIGKILL)
-    run_python(SCRIPT, tmp_path / "broken", 1, 10, status=-signal.SIGKILL)
-    run_python(SCRIPT, tmp_path / "broken", 2, -1)
+    run_python(SCRIPT, tmp_path / "unbroken", 0, -1, preload=TORCH)
+    run_python(SCRIPT, tmp_path / "broken", 0, 7, status=-signal.SIGKILL, preload=TORCH)
+    run_python(SCRIPT, tmp_path / "broken", 1, 10, status=-signal.SIGKILL, preload=TORCH)
+    run_python(SCRIPT, tmp_path / "broken", 2, -1)  # In a new interpreter, with another hash seed.
     resumed, unbroken = keepstep.load(tmp_path / "broken"), keepstep.load(tmp_path / "unbroken")
     assert len(resumed["losses"]) == 15
     assert_same(resumed, unbroken)

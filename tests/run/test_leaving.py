@@ -4,15 +4,13 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import keepstep
-from tests.support import codes
-from tests.support.processes import ROOT, run_python, start_python
+from tests.support import codes, processes
+from tests.support.processes import ROOT, TORCH, run_python
 from tests.support.ranks import free_port
 from tests.support.runs import until
 
@@ -135,13 +133,6 @@ if __name__ == "__main__":
 """
 
 
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "number", "state"),
@@ -157,8 +148,9 @@ def has_ended(pid):
 )
 def test_workers_outlast_a_signal_to_the_group_and_not_the_job(tmp_path, run, kind, number, state):
     (tmp_path / "train.py").write_text(WORKERS)
-    launch = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
-    with start_python(launch, tmp_path / "train.py", run, kind, state, process_group=0) as job:
+    command = tmp_path / "train.py", run, kind, state
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with processes.start(*command, **pipes, process_group=0, preload=TORCH) as job:
         worker = int(job.stdout.readline())
         if number == signal.SIGKILL:
             job.kill()
@@ -167,7 +159,7 @@ def test_workers_outlast_a_signal_to_the_group_and_not_the_job(tmp_path, run, ki
             job.communicate("\n", timeout=60)
             assert job.returncode == 128 + number
             assert keepstep.load(run, select="step") == (9 if state == "busy" else 0)
-    until(lambda: has_ended(worker))
+    until(lambda: processes.has_ended(worker))
 
 
 @pytest.mark.slow
@@ -198,21 +190,18 @@ def test_workers_that_an_iterable_starts_by_itself_are_shielded_or_told_of(run, 
 @pytest.mark.slow
 def test_the_torchrun_recipe_saves_on_sigterm_and_resumes(run):
     command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--shutdown-timeout=120"),
     ]
     script = [ROOT / "examples/preempt_torchrun.py", run]
-    with subprocess.Popen(
-        [*command, f"--master-port={free_port()}", *script, "--steps=100000"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-    ) as job:
+    first = [*command, f"--master-port={free_port()}", *script, "--steps=100000"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with processes.start(*first, **pipes, preload=TORCH) as job:
         assert [job.stdout.readline() for _ in range(2)] == ["Starting at step 0\n", "Step 20\n"]
         job.terminate()
         job.communicate(timeout=120)
     step = keepstep.load(run, select="step")
     assert step >= 20
     again = [*command, f"--master-port={free_port()}", *script, f"--steps={step + 1}"]
-    done = subprocess.run(again, capture_output=True, text=True, check=True)
+    done = processes.run(*again, preload=TORCH)
     assert done.stdout.startswith(f"Starting at step {step}\n")

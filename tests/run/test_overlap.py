@@ -23,7 +23,7 @@ from tests.support.clock import LONG
 from tests.support.compare import assert_same
 from tests.support.files import entries
 from tests.support.hooks import installed_hooks
-from tests.support.processes import run_python
+from tests.support.processes import TORCH, run_python
 from tests.support.ranks import on_ranks
 from tests.support.warns import warns
 
@@ -228,7 +228,7 @@ def test_a_process_that_just_ends_still_saves(run):
         ckpt = keepstep.Checkpoint(w=torch.nn.Parameter(torch.ones(1 << 20)))
         keepstep.CheckpointManager(ckpt, sys.argv[1], overlap=True).save(1)
     """
-    run_python(script, run)
+    run_python(script, run, preload=TORCH)
     assert keepstep.load(run, select="w").all()
 
 

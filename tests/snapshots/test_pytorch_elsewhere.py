@@ -10,7 +10,7 @@ from torch import distributions, nn
 
 import keepstep
 from tests.support import measuring
-from tests.support.processes import ROOT, run_python, start_python
+from tests.support.processes import ROOT, TORCH, run_python, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -164,7 +164,7 @@ def test_a_reader_that_polls_while_the_snapshot_is_replaced_always_gets_a_whole_
         snapshotter.save(force=True)
 
     publish(count := 0)
-    with start_python(script, tmp_path / "net") as reader:
+    with start_python(script, tmp_path / "net", preload=TORCH) as reader:
         while reader.poll() is None:
             publish(count := count + 1)
     assert reader.returncode == 0

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import keepstep
+from tests.support import processes
 from tests.support.compare import assert_same
-from tests.support.processes import run_python
 from tests.support.snapshots import Lambda
 
 X = torch.ones(2, 4)
@@ -70,8 +70,8 @@ def test_inputs_for_a_network_that_is_not_there_are_refused(tmp_path):
 
 @pytest.mark.slow
 def test_the_examples_actor_picks_up_ever_better_policies():
-    script = "import runpy; runpy.run_path('examples/learner_actor.py', run_name='__main__')"
-    found = re.findall(r"step (\d+) is right (\d+)%", run_python(script).stdout)
+    done = processes.run("examples/learner_actor.py", preload=processes.TORCH)
+    found = re.findall(r"step (\d+) is right (\d+)%", done.stdout)
     steps, scores = ([int(number) for number in column] for column in zip(*found, strict=True))
     assert (steps[0], steps[-1], steps) == (0, 80, sorted(set(steps)))
     assert scores[0] < 40 < 90 < scores[-1]

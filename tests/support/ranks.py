@@ -1,21 +1,23 @@
 """Running a function on the ranks of a real gloo job, on loopback."""
 
+import contextlib
 import datetime
 import multiprocessing
+import os
 import socket
 import traceback
 import warnings
+from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
+from tests.support import processes
 from tests.support.versions import has
 
-# The ranks are forked from one process that has done the slow imports.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch.distributed.fsdp", "torch.distributed.optim", "torch._dynamo", "keepstep", "pytest"]
-)
+# A rank imports the test module that has its function, and so pytest.
+PRELOAD = (*processes.TORCH, "pytest")
+_SCRIPT = "from tests.support.ranks import _main; _main()"
 
 
 def free_port():
@@ -33,7 +35,9 @@ def join_job(rank, size, port):
     dist.barrier()
 
 
-def _main(rank, size, port, pipe, function, args):
+def _main():
+    pipe = Connection(os.dup(0))
+    rank, size, port, function, args = pipe.recv()
     warnings.simplefilter("error", UserWarning)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -44,22 +48,18 @@ def _main(rank, size, port, pipe, function, args):
         pipe.send((False, traceback.format_exc()))
 
 
-def on_ranks(size, function, *args):
+def on_ranks(size, function, *args, preload=PRELOAD):
     """What `function(rank, *args)` returns on each rank, or `"died"`. A failure is raised."""
-    port, jobs = free_port(), []
-    for rank in range(size):
-        ours, theirs = _CONTEXT.Pipe(duplex=False)
-        process = _CONTEXT.Process(target=_main, args=(rank, size, port, theirs, function, args))
-        process.start()
-        theirs.close()
-        jobs.append((process, ours))
-    try:
-        results = [_result(pipe) for _, pipe in jobs]
-    finally:
-        for process, pipe in jobs:
-            process.kill()
-            process.join()
-            pipe.close()
+    port, pipes = free_port(), []
+    with contextlib.ExitStack() as stack:
+        for rank in range(size):
+            ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
+            job = processes.start("-c", _SCRIPT, stdin=theirs, preload=preload)
+            stack.callback(stack.enter_context(job).kill)
+            theirs.close()
+            ours.send((rank, size, port, function, args))
+            pipes.append(ours)
+        results = [_result(pipe) for pipe in pipes]
     assert all(fine for fine, _ in results), "\n".join(text for fine, text in results if not fine)
     return [result for _, result in results]
 
