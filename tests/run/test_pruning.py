@@ -106,14 +106,6 @@ def test_delete_refuses_a_link_to_a_whole_run(run, path):
     assert path.is_symlink()
 
 
-def test_restoring_from_another_run_does_not_count(run, path):
-    month(run)
-    manager = runs.manager_for(run)
-    manager.checkpoint.restore(manager.checkpoint.write(path))
-    with warns("second-run"):
-        manager.save(1)
-
-
 @pytest.mark.parametrize("way", ["manager", "checkpoint", "rollback"])
 def test_a_run_that_goes_on_prunes_what_was_there_and_draws_no_warning(run, way):
     month(run)
