@@ -8,16 +8,20 @@ BIN := $(VENV)/bin
 OTHER := $(VENV)-other
 TESTING := hypothesis pytest pytest-timeout pytest-xdist safetensors
 
-.PHONY: test matrices quick lint format docs installs versions lowest-numpy oldest newest demo bench torture
+.PHONY: test matrices quick bytecode lint format docs installs versions lowest-numpy oldest newest demo bench torture
 
-test: lint docs $(VENV)/distilgpt2 $(VENV)/timm
+test: lint docs bytecode $(VENV)/distilgpt2 $(VENV)/timm
 	$(BIN)/pytest -q -n 2 -m "not matrix"
 
-matrices: $(VENV)/distilgpt2 $(VENV)/timm
+matrices: bytecode $(VENV)/distilgpt2 $(VENV)/timm
 	$(BIN)/pytest -q -n 2 -m matrix
 
-quick: $(VENV)/has-dev
+quick: bytecode
 	$(BIN)/pytest -q -n 2 -m "not slow and not matrix"
+
+# Where Python is told not to write bytecode, each of the tests' processes would compile keepstep.
+bytecode: $(VENV)/has-dev
+	$(BIN)/python -m compileall -q src tests/support
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
