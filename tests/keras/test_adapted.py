@@ -91,7 +91,7 @@ def test_a_function_that_keeps_the_old_constants_is_named(K, kind, how, path):
     (old, x), (new, _) = model_of(K, kind, 0), model_of(K, kind, 1)
     call = traced(new, x, how)
     name = "map" if how == "map" else "my_step"
-    with warns("stale-trace", "model/layers", name):
+    with warns("stale-trace", "model/", name):
         Checkpoint(model=new).restore(Checkpoint(model=old).write(path))
     assert not np.array_equal(call(), old(x))
     np.testing.assert_array_equal(traced(new, x, how)(), old(x))

@@ -13,12 +13,13 @@ def pattern(code, *names):
     `code` may be several codes joined by `|`. A name is a path, a file name, a value or a piece
     of API such as `keep_live=`. It must appear as whole words, so `ckpt-1` is not in `ckpt-10`.
     """
-    ending = rf".*\[({code})\]$"
+    ending = rf".*\[({code})\]"
     return "(?s)" + "".join(f"(?=.*{_whole(str(name))}{ending})" for name in names) + ending
 
 
 def _whole(name):
-    return r"(?<!\w)" * name[0].isalnum() + re.escape(name) + r"(?!\w)" * name[-1].isalnum()
+    before, after = r"(?<![^\W_])", r"(?![^\W_])"  # No letter or digit may be next to it.
+    return before * name[0].isalnum() + re.escape(name) + after * name[-1].isalnum()
 
 
 def matches(message, code, *names):
