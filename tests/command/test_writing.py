@@ -178,7 +178,11 @@ def test_memory_does_not_grow_with_the_checkpoint(tmp_path):
         "average a b -o c.safetensors --cast float16",
         "diff b a",
     ]
-    *_, compared, peak = run_python(script, tmp_path, *calls).stdout.splitlines()
+    # Compiling takes memory too, so a first run on a small checkpoint caches all the bytecode.
+    env = os.environ | {"PYTHONPYCACHEPREFIX": str(tmp_path / "pyc"), "PYTHONDONTWRITEBYTECODE": ""}
+    keepstep.save(tmp_path / "small/a", [block[:2]])
+    run_python(script, tmp_path / "small", *calls, env=env)
+    *_, compared, peak = run_python(script, tmp_path, *calls, env=env).stdout.splitlines()
     assert compared == "0 changed, 0 added, 0 removed, 12 the same"
     assert os.path.getsize(tmp_path / "c.safetensors") > 192 << 20
     assert int(peak) < (32 + 256) << 10  # The whole process, where the checkpoint takes 384 MiB.
