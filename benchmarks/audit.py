@@ -10,7 +10,7 @@ from torch import nn
 import keepstep
 from benchmarks import timing
 from benchmarks.tables import table
-from keepstep.checks.audit import FULL_LOOKS, Audit
+from keepstep.checks.untracked_state.check import FULL_INSPECTIONS, UntrackedStateCheck
 
 
 def transformer():
@@ -29,9 +29,9 @@ def cost(_, folder, rounds):
         ("1,000 small layers", small_layers),
     ):
         timing.empty(folder)
-        looks, stalls = _save_often(make(), folder, FULL_LOOKS + 10 * rounds)
-        share = sum(looks[FULL_LOOKS:]) / sum(stalls[FULL_LOOKS:])
-        first, stall = median(looks[:FULL_LOOKS]), median(stalls[FULL_LOOKS:])
+        looks, stalls = _save_often(make(), folder, FULL_INSPECTIONS + 10 * rounds)
+        share = sum(looks[FULL_INSPECTIONS:]) / sum(stalls[FULL_INSPECTIONS:])
+        first, stall = median(looks[:FULL_INSPECTIONS]), median(stalls[FULL_INSPECTIONS:])
         rows.append([name, first, stall, f"{share:.1%}"])
     titles = ["with Adam", "audit at each first save", "later stall", "audit's share (target 5%)"]
     print(table(titles, rows))
@@ -43,7 +43,7 @@ def _save_often(model, folder, count):
     for param in model.parameters():
         param.grad = torch.ones_like(param)
     optimizer.step()
-    looks, stalls, look = [], [], Audit.look
+    looks, stalls, look = [], [], UntrackedStateCheck.inspect
 
     def timed_look(audit, capture):
         began = time.perf_counter()
@@ -52,7 +52,7 @@ def _save_often(model, folder, count):
 
     ckpt = keepstep.Checkpoint(model=model, optimizer=optimizer)
     manager = keepstep.CheckpointManager(ckpt, folder, 1, blocking=False)
-    with manager, mock.patch.object(Audit, "look", timed_look):
+    with manager, mock.patch.object(UntrackedStateCheck, "inspect", timed_look):
         for step in range(count):
             manager.save(step)
             manager.wait()

@@ -22,14 +22,14 @@ from torch.distributed.fsdp import fully_shard
 import keepstep
 from benchmarks import timing, workloads
 from benchmarks.tables import table
-from keepstep.formats.native import distributed
-from keepstep.formats.plan import ArrayData, WriteJob
+from keepstep.formats.native import rank_plan
+from keepstep.formats.write_plan import ArrayData, WriteJob
 from keepstep.manifest.payload import Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Head, Node, NodeRef
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.local import LocalStore
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 
 PEER = "torch.distributed.checkpoint"
 
@@ -184,7 +184,7 @@ def _commit(size, path):
     )
     payloads = [Sharded("float32", [Shard(Box((0, 0), (1, 4)), memoryview(bytes(16)))])] * ARRAYS
     rendezvous = _Simulated(size)
-    plan = distributed.plan(body, payloads, rendezvous, "saving")
+    plan = rank_plan.plan(body, payloads, rendezvous, "saving")
     head = Head(1, "", 0, 0, None, 0, {}, 0)
     job = WriteJob(LocalStore(), path, head, rendezvous, ProgressListener())
     with closing(plan.writer(job)) as writer:

@@ -68,7 +68,7 @@ def _isolated():
     leaked = pending.active()
     for restoration in leaked:
         restoration.close()  # So that the next test is not blamed too.
-    pending.tracking._unwarned.clear()  # Or they would be told of when pytest exits.
+    pending.open_restores._unwarned.clear()  # Or they would be told of when pytest exits.
     assert [restoration.source for restoration in leaked] == []
     assert installed_hooks() == []
 

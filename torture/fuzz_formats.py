@@ -14,21 +14,21 @@ from pathlib import Path
 import numpy as np
 
 import keepstep
-from keepstep.cli import diff, runs, show
+from keepstep.cli import diff, ls_verify, show
 from keepstep.formats.foreign.tensorflow import (
+    bundle_names,
     coding,
+    element_types,
+    index_table,
     messages,
-    names,
-    state,
-    table,
-    tensors,
+    state_file,
     writer,
 )
 from keepstep.formats.table import formats
 from keepstep.storage.local import LocalStore
 
 # These load when their format is met, which would be after the code is instrumented.
-PRELOADED = (*formats(), state, writer)
+PRELOADED = (*formats(), state_file, writer)
 ODD_BYTES = [
     b"",
     b"\0",
@@ -43,18 +43,18 @@ SPECIMENS = sorted(Path(__file__).with_name("specimens").iterdir())
 STATE = b"""model_checkpoint_path: "ckpt"
 all_model_checkpoint_paths: "ckpt"
 all_model_checkpoint_timestamps: 1.5"""
-GRAPH = names.GRAPH.encode()
+GRAPH = bundle_names.GRAPH.encode()
 
 
 def _records(prefix):
     file = LocalStore().open(f"{prefix}.index")
-    records = dict(table.read(file))
+    records = dict(index_table.read(file))
     file.close()
     return records
 
 
 def _first_block(records):
-    block, out = table.Block(2), bytearray()
+    block, out = index_table.Block(2), bytearray()
     for key in sorted(records):
         block.add(key, records[key])
     block.append_to(out)
@@ -72,10 +72,16 @@ def _objects():
     graph = messages.Graph()
     for edges in children:
         graph.nodes.add(children=[{"node": n, "name": k.encode()} for k, n in edges.items()])
-    keys = {8: names.key(names.COUNTER, names.VALUE), 10: "it", 12: "w", 13: "m", 14: "words"}
+    keys = {
+        8: bundle_names.key(bundle_names.COUNTER, bundle_names.VALUE),
+        10: "it",
+        12: "w",
+        13: "m",
+        14: "words",
+    }
     for at, key in keys.items():
         graph.nodes[at].attributes.add(
-            name=names.VALUE.encode(), key=key.encode(), full_name=b"a/w"
+            name=bundle_names.VALUE.encode(), key=key.encode(), full_name=b"a/w"
         )
     graph.nodes[9].slots.add(variable=12, name=b"m", node=13)
     return graph.SerializeToString()
@@ -98,7 +104,7 @@ class Target:
         self.specimens = [
             (self._write_theirs, self.theirs),
             (self._write_theirs, {GRAPH: _objects()}),
-            (self._write_raw_index, {b"": table.encode(self.theirs.items())}),
+            (self._write_raw_index, {b"": index_table.encode(self.theirs.items())}),
             (self._write_block, {b"": _first_block(self.theirs)}),
             (self._write_own, {b"": _records(folder / "own")[b""]}),
             (self._write_state, {b"": STATE}),
@@ -147,7 +153,7 @@ class Target:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         path = str(write(parts | {key: bytes(part)}))
-        reads = (keepstep.load, _restore, runs.verify, _show, _compare)
+        reads = (keepstep.load, _restore, ls_verify.verify, _show, _compare)
         for read in reads:
             try:
                 read(path)
@@ -166,13 +172,15 @@ class Target:
         return records | {
             b"w": whole.SerializeToString(),
             b"m": self._entry("float32", (2, 2), bytes(16)),
-            names.key(names.COUNTER, names.VALUE).encode(): self._entry("int64", (), bytes(8)),
-            b"words": self._entry("string", (2,), *tensors.encode("string", [b"ab", b""])),
-            b"it_STATE": self._entry("variant", (1,), *tensors.encode("variant", [b"state"])),
+            bundle_names.key(bundle_names.COUNTER, bundle_names.VALUE).encode(): self._entry(
+                "int64", (), bytes(8)
+            ),
+            b"words": self._entry("string", (2,), *element_types.encode("string", [b"ab", b""])),
+            b"it_STATE": self._entry("variant", (1,), *element_types.encode("variant", [b"state"])),
         }
 
     def _entry(self, dtype, shape, data, crc=None):
-        entry = messages.Entry(dtype=tensors.CODES[dtype], shape=messages.shape(shape))
+        entry = messages.Entry(dtype=element_types.CODES[dtype], shape=messages.shape(shape))
         entry.offset, entry.size = len(self.data), len(data)
         entry.crc, self.data = (
             coding.mask(coding.crc(data) if crc is None else crc),
@@ -186,23 +194,26 @@ class Target:
         return self.folder
 
     def _write_theirs(self, parts):
-        sound, graph = self.data, tensors.encode("string", [parts.get(GRAPH) or _objects()])
+        sound, graph = self.data, element_types.encode("string", [parts.get(GRAPH) or _objects()])
         records = self.theirs | parts | {GRAPH: self._entry("string", (), *graph)}
         data, self.data = self.data, sound
-        return self._write_bundle(table.encode(records.items()), data)
+        return self._write_bundle(index_table.encode(records.items()), data)
 
     def _write_raw_index(self, parts):
         return self._write_bundle(parts[b""], self.data)
 
     def _write_block(self, parts):
-        out, index = bytearray(parts[b""] + coding.seal(coding.crc(parts[b""]))), table.Block(1)
+        out, index = (
+            bytearray(parts[b""] + coding.seal(coding.crc(parts[b""]))),
+            index_table.Block(1),
+        )
         index.add(b"z", b"\0" + coding.varint(max(len(parts[b""]) - 1, 0)))
-        footer = (table.Block(1).append_to(out) + index.append_to(out)).ljust(40, b"\0")
-        return self._write_bundle(out + footer + names.MAGIC, self.data)
+        footer = (index_table.Block(1).append_to(out) + index.append_to(out)).ljust(40, b"\0")
+        return self._write_bundle(out + footer + bundle_names.MAGIC, self.data)
 
     def _write_own(self, parts):
         records = _records(self.folder.parent / "own") | parts
-        return self._write_bundle(table.encode(records.items()), self.own_data)
+        return self._write_bundle(index_table.encode(records.items()), self.own_data)
 
     def _write_state(self, parts):
         (self.folder / "checkpoint").write_bytes(parts[b""])

@@ -192,7 +192,7 @@ def _check_told(jobs):
         "group signal": (143, ""),
         "Ctrl-C": (1, "KeyboardInterrupt"),
         "damaged link": (0, "[damaged-shared-file]"),
-        "dangling link": (1, "link to nothing"),
+        "dangling link": (1, "dangling symlink"),
         "NaN": (0, "[not-finite]"),
     }[job.fault]
     job.expect(status, text)

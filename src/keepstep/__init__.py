@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.graph.registry import register_adapter as register_adapter
     from keepstep.options import CheckpointOptions as CheckpointOptions
     from keepstep.run.manager import CheckpointManager as CheckpointManager
-    from keepstep.run.mirror.settings import Mirror as Mirror
+    from keepstep.run.mirror.config import Mirror as Mirror
     from keepstep.runtime.errors import CorruptError as CorruptError
     from keepstep.runtime.errors import KeepstepError as KeepstepError
     from keepstep.runtime.errors import MismatchError as MismatchError
@@ -68,7 +68,7 @@ _NAMES_BY_MODULE = {
     "graph.registry": ("register_adapter",),
     "options": ("CheckpointOptions",),
     "run.manager": ("CheckpointManager",),
-    "run.mirror.settings": ("Mirror",),
+    "run.mirror.config": ("Mirror",),
     "saving.report": ("MirrorStatus", "SaveReport"),
     "saver": ("Saver", "get_optimizer_variables", "restore_variables_on_create"),
     "snapshots.api": ("Snapshotter", "create_variables", "load_snapshot", "save_snapshot"),

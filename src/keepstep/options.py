@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from typing import Any
 
 from keepstep.formats import table
-from keepstep.formats.plan import MAX_SHARD_BYTES
+from keepstep.formats.write_plan import MAX_SHARD_BYTES
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage.outages import RETRY_SECONDS
 

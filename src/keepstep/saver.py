@@ -5,21 +5,27 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, SupportsIndex
 
 from keepstep import job, pending, tf_spellings
-from keepstep.adapters.sessions import within
-from keepstep.adapters.tracing import never_traced
+from keepstep.adapters.execution_modes import never_traced, use_session
 from keepstep.catalog import scanning
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.entries import EntryState
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, Fill, OptimizerAdapter, Subtree
-from keepstep.graph.counts import whole_number
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    Fill,
+    HasNamedVariables,
+    NamedVariable,
+    OptimizerAdapter,
+    Subtree,
+)
+from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest.paths import FLAT
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.pending import Restoration
 from keepstep.restoring import opening, pipeline
-from keepstep.restoring.fetch import StoredFetch
+from keepstep.restoring.fetch import CheckpointFetch
 from keepstep.runtime import background
 from keepstep.runtime.errors import UnsupportedError, listed
 from keepstep.saving.queue import SaveQueue
@@ -75,13 +81,13 @@ class Saver:
         if job.decide(options, "naming a save", lambda: _is_plain_folder(store, path)):
             path = store.join(path, "ckpt")
         if global_step is not None:
-            with within(session):
+            with use_session(session):
                 path = f"{path}-{whole_number('global_step', global_step)}"
         destination, order = Destination(store, path), self._restored_order
         request = SaveRequest(destination, options, restored_order=order, session=session)
         SaveQueue().save(root, request)
         if self._last is not None:
-            self._last.warn_once(carried=False)
+            self._last.warn_of_unclaimed(carried=False)
         return path
 
     @never_traced
@@ -100,7 +106,7 @@ class Saver:
             assert fetch is not None
             with closing(fetch):
                 self._last = _restore_named(fetch, root, None)
-        pipeline.report_restored(fetch.stored, self._last)
+        pipeline.warn_of_world_size_after_restore(fetch.stored, self._last)
         pending.track(self._last, [])
         self._restored_order = max(self._restored_order, fetch.stored.head.order)
         if isinstance(self._variables, MutableMapping):
@@ -134,7 +140,7 @@ class Saver:
 
 def _with_name(item: Any) -> Any:
     adapter = registry.adapter_for_class(type(item))
-    name = adapter.name(item) if isinstance(adapter, ArrayAdapter) else None
+    name = adapter.name(item) if isinstance(adapter, NamedVariable) else None
     return item if name is None else (name, item)
 
 
@@ -151,7 +157,7 @@ def _is_plain_folder(store: Store, path: str) -> bool:
         except NotADirectoryError:
             return False
         return True
-    return folder.state is EntryState.UNFINISHED and not folder.littered
+    return folder.state is EntryState.UNFINISHED and not folder.has_leftovers
 
 
 def _check_fillable(root: Subtree) -> None:
@@ -181,7 +187,7 @@ def _found(stored: OpenCheckpoint, wanted: dict[str, str]) -> dict[str, str]:
 
 
 def _restore_named(
-    fetch: StoredFetch, root: Subtree, map_func: Callable[[str], str] | None
+    fetch: CheckpointFetch, root: Subtree, map_func: Callable[[str], str] | None
 ) -> Restoration:
     stored, wanted = fetch.stored, _wanted(root, map_func)
     found = _found(stored, wanted)
@@ -267,7 +273,10 @@ def get_optimizer_variables(optimizer: object, *, prefix: str | None = None) -> 
             f"A {type(optimizer).__name__} has no optimizer state that keepstep can list. Track it "
             "in a Checkpoint."
         )
-    if (named := adapter.variables(optimizer)) is not None:
+    if (
+        isinstance(adapter, HasNamedVariables)
+        and (named := adapter.variables(optimizer)) is not None
+    ):
         if prefix is None:
             return named
         return [(f"{prefix}/{name}", variable) for name, variable in map(_with_name, named)]

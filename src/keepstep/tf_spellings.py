@@ -13,7 +13,7 @@ import numpy as np
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Fill
-from keepstep.graph.counts import whole_number
+from keepstep.graph.whole_numbers import whole_number
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Moment, Saved
 from keepstep.runtime.errors import UnsupportedError

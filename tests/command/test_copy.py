@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import keepstep
-from keepstep.expert import copy_checkpoints, locate
-from keepstep.formats.native import commit, copying
+from keepstep.convert.run_copy import copy as copy_checkpoints
+from keepstep.formats.native import checkpoint_copy, commit
+from keepstep.storage.locate import locate
 from tests.support import runs
 from tests.support.command import as_json, keepstep_command
 from tests.support.disk import Disk, materialise
@@ -76,7 +77,7 @@ def test_a_copy_sees_damage_in_any_byte(run, tmp_path):
 
 
 def test_a_checkpoint_that_is_pruned_meanwhile_is_passed_over(run, path, monkeypatch):
-    manager, write = runs.resumed_manager(run), copying._Copy.write
+    manager, write = runs.resumed_manager(run), checkpoint_copy._Copy.write
     runs.save(manager, 1, 1)
 
     def overtaken(copy, mine):
@@ -84,7 +85,7 @@ def test_a_checkpoint_that_is_pruned_meanwhile_is_passed_over(run, path, monkeyp
         runs.save(manager, 2, 2)
         return write(copy, mine)
 
-    monkeypatch.setattr(copying._Copy, "write", overtaken)
+    monkeypatch.setattr(checkpoint_copy._Copy, "write", overtaken)
     keepstep_command("copy", run, path)
     assert snapshot(path) == snapshot(run)
 
@@ -132,7 +133,7 @@ def test_in_a_bucket_the_copy_of_an_old_save_has_a_lease_of_its_own(run, monkeyp
     (store, target), publish = locate("memory://copies/old"), commit.Commit.prepare
 
     def swept_first(one, *arguments):
-        commit.tidy(store, target)
+        commit.remove_leftovers(store, target)
         publish(one, *arguments)
 
     with monkeypatch.context() as patch, suppress(SystemExit):  # A first copy is killed.

@@ -54,7 +54,7 @@ PAIRS = [
 def _chunking(request, monkeypatch):
     if request.param:
         monkeypatch.setattr(boxes, "MAX_CHUNK_BYTES", 100)
-        monkeypatch.setattr("keepstep.formats.parts.MAX_CHUNK_BYTES", 100)
+        monkeypatch.setattr("keepstep.formats.chunking.MAX_CHUNK_BYTES", 100)
 
 
 @pytest.mark.usefixtures("_chunking")

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from keepstep import Checkpoint, CheckpointManager, ResumableLoader
-from keepstep.data.witness import fingerprint
+from keepstep.data.position import fingerprint
 from tests.data import pipelines
 from tests.data.pipelines import Augmented, Buffered, Stream, events, plain, stop_everywhere
 from tests.run import test_loader
@@ -81,7 +81,7 @@ def test_a_state_that_was_not_checked_at_the_save_is_told_of(path):
 
 @pytest.mark.parametrize("make", [lambda: pipelines.hf_stream(False), pipelines.grain_data])
 def test_a_state_that_is_known_to_be_complete_spares_the_replay(make, path, monkeypatch):
-    monkeypatch.setattr("keepstep.data.replaying.progress", None)
+    monkeypatch.setattr("keepstep.data.replay.replay_progress", None)
     old, new = ResumableLoader(make()), ResumableLoader(make())
     assert list(map(plain, resumed(old, new, path))) == list(map(plain, old))
 
@@ -151,7 +151,7 @@ def test_only_a_long_replay_shows_itself_and_the_faster_choice(
     now = [0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     assert lines() == []
-    monkeypatch.setattr("keepstep.data.replaying._FIRST_LINE_SECONDS", 0)
+    monkeypatch.setattr("keepstep.data.replay._FIRST_LINE_SECONDS", 0)
     [line] = lines()
     assert 'batch 1 of 5. resume="state" would go there at once, and lose the samples' in line
 

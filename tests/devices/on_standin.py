@@ -6,7 +6,7 @@ from torch import nn
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
-from keepstep.adapters.torch import bus, fingerprints
+from keepstep.adapters.torch import device_hashes, device_transfer
 from tests.devices import standin
 from tests.devices.standin import counting, limited
 from tests.support.compare import assert_same
@@ -143,7 +143,7 @@ def test_copies_come_after_the_work_that_is_queued_on_the_callers_stream(blockin
 
 @BOTH_WAYS
 def test_memory_that_cannot_be_pinned_is_told_of_once(blocking, path, monkeypatch):
-    monkeypatch.setattr(bus, "_buses", {})
+    monkeypatch.setattr(device_transfer, "_transfers", {})
     ckpt = Checkpoint(state := mixed())
     expected = on_host(state)
     with limited(pinning_fails=1):
@@ -253,7 +253,7 @@ def test_fingerprints_tell_apart_what_sums_would_not():
     nudged[9] -= 1
     variants = [x, nudged, -x, x.flip(0), x.roll(1 << 20), x.double(), -x.double(), x[:-1]]
     flat = [one.view(torch.uint8).to("acc") for one in [*variants, x.clone()]]
-    *distinct, again = fingerprints.of(flat, torch.device("acc"))
+    *distinct, again = device_hashes.of(flat, torch.device("acc"))
     assert len(set(distinct)) == len(variants)
     assert again == distinct[0]
 

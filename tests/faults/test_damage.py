@@ -8,7 +8,7 @@ import pytest
 
 import keepstep
 from keepstep import Checkpoint
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.storage.local import LocalStore
 from tests.support import codes, files, runs
 from tests.support.files import entries, names

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep.formats.foreign.describing import describe
+from keepstep.formats.foreign.tree_nodes import describe
 from keepstep.manifest.schema import Body, ChunkTable, Node, NodeRef, Owner
 from tests.support import files
 from tests.support.compare import assert_same

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keepstep
-from keepstep.formats.foreign.tensorflow import coding, messages, table, tensors
+from keepstep.formats.foreign.tensorflow import coding, element_types, index_table, messages
 from keepstep.storage.local import LocalStore
 from tests.support import files
 from tests.support.compare import assert_same
@@ -22,7 +22,7 @@ from tests.support.processes import run_python
 
 TENSORFLOW = keepstep.CheckpointOptions("tensorflow")
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
-NUMERIC = [name for name in tensors.CODES if name not in ("string", "variant")]
+NUMERIC = [name for name in element_types.CODES if name not in ("string", "variant")]
 
 
 def save_by_name(prefix, named, slices=None):
@@ -122,14 +122,14 @@ def test_an_array_of_many_chunks_and_an_index_of_many_blocks(tmp_path):
 def records_of(prefix):
     file = LocalStore().open(f"{prefix}.index")
     try:
-        return dict(table.read(file))
+        return dict(index_table.read(file))
     finally:
         file.close()
 
 
 def test_snappy_blocks_are_unpacked(path, monkeypatch):
     save_by_name(path, [(f"layer_{i}/kernel", np.full(2, i)) for i in range(50)])
-    plain, append_to = os.path.getsize(f"{path}.index"), table.Block.append_to
+    plain, append_to = os.path.getsize(f"{path}.index"), index_table.Block.append_to
 
     def packed(block, out):
         append_to(block, raw := bytearray())
@@ -138,8 +138,8 @@ def test_snappy_blocks_are_unpacked(path, monkeypatch):
         out += stored + coding.seal(coding.crc(stored))
         return handle
 
-    monkeypatch.setattr(table.Block, "append_to", packed)
-    Path(f"{path}.index").write_bytes(table.encode(records_of(path).items()))
+    monkeypatch.setattr(index_table.Block, "append_to", packed)
+    Path(f"{path}.index").write_bytes(index_table.encode(records_of(path).items()))
     assert os.path.getsize(f"{path}.index") < plain
     assert_read_as_by_tensorflow(path)
 
@@ -155,7 +155,7 @@ def test_big_endian_numbers_are_swapped(path):
     )
     header.big_endian, entry.crc = 1, coding.mask(coding.crc(data))
     changed = {b"": header.SerializeToString(), b"w": entry.SerializeToString()}
-    Path(f"{path}.index").write_bytes(table.encode(changed.items()))
+    Path(f"{path}.index").write_bytes(index_table.encode(changed.items()))
     Path(f"{path}.data-00000-of-00001").write_bytes(data)
     assert_read_as_by_tensorflow(path)
     assert keepstep.load(path)["w"].tolist() == [1.5, -2]

@@ -5,12 +5,12 @@ import json
 
 import numpy as np
 
-from keepstep.formats.foreign.exporting import ExportFormat
-from keepstep.formats.foreign.opened import ForeignCheckpoint
-from keepstep.formats.foreign.reading import detected
+from keepstep.formats.chunking import InOrder
+from keepstep.formats.foreign.export_format import ExportFormat
+from keepstep.formats.foreign.file_streams import as_stream
+from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
+from keepstep.formats.foreign.source_files import detected
 from keepstep.formats.foreign.state_dicts import FlatNames
-from keepstep.formats.foreign.streams import as_stream
-from keepstep.formats.parts import InOrder
 from keepstep.manifest import dotted
 from keepstep.manifest.schema import ArrayInfo
 

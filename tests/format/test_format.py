@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import keepstep
-from keepstep.formats.native import layout
+from keepstep.formats.native import data_files
 from keepstep.manifest import boxes, codec
 from keepstep.manifest.schema import Box
 from tests.support import files
@@ -25,7 +25,7 @@ from tests.support.warns import ignoring
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_safetensors_opens_every_data_file_and_finds_the_same_values(path, monkeypatch, blocking):
-    monkeypatch.setattr(layout, "FILE_BYTES", 100)
+    monkeypatch.setattr(data_files, "FILE_BYTES", 100)
     dtypes = [
         torch.bool,
         torch.float64,
@@ -67,7 +67,7 @@ def test_a_state_without_arrays_still_has_a_data_file(path):
 
 
 def test_a_header_that_would_be_too_large_is_split_over_files(path, monkeypatch):
-    monkeypatch.setattr(layout, "_HEADER_BYTES", 20_000)
+    monkeypatch.setattr(data_files, "_HEADER_BYTES", 20_000)
     keepstep.save(path, {"\1" * 200 + str(i): np.ones(1) for i in range(100)})
     assert all(file.stat().st_size < 21_000 for file in files.data_files(path))
 

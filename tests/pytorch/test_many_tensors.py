@@ -30,6 +30,6 @@ KINDS = {
 def test_views_in_bulk_equal_those_of_each(kind):
     tensors = [torch.rand(4), KINDS[kind](), torch.rand(4)]
     adapter = registry.array_adapter(tensors[0])
-    assert adapter.takes_all(tensors)
+    assert adapter.handles_all(tensors)
     for bulk, tensor in zip(adapter.views(tensors), tensors, strict=True):
         assert bulk == adapter.view(tensor)

@@ -77,7 +77,7 @@ class Fussy:
         self.value = state["value"]
 
 
-def misfit(rank, path):
+def add_mismatch(rank, path):
     keepstep.save(path, {"w": np.ones(2), "fussy": Fussy(1, None)})
     ckpt = keepstep.Checkpoint(w=np.zeros(2 + rank), fussy=Fussy(0, None))
     shape = outcome(lambda: ckpt.restore(path))
@@ -86,7 +86,7 @@ def misfit(rank, path):
 
 
 def test_a_mismatch_or_a_refusal_on_one_rank_changes_nothing_on_any(path):
-    first, second = on_ranks(2, misfit, path)
+    first, second = on_ranks(2, add_mismatch, path)
     assert first[0] == ("MismatchError", f"On rank 1: {second[0][1]}")
     assert (first[1:], second[1:]) == (
         (("ValueError", "On rank 1: no"), False, 0),

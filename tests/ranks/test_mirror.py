@@ -173,7 +173,7 @@ def _in_an_outage(rank, top):
         for step in range(1, 8):
             save(manager, step)
             time.sleep(0.05)
-        with pytest.raises(OSError, match="link to nothing"):
+        with pytest.raises(OSError, match="dangling symlink"):
             manager.close()
     torch.distributed.barrier()
     (top / "mount").mkdir(exist_ok=True)

@@ -162,7 +162,7 @@ def test_importing_and_using_keepstep_imports_no_framework(path):
 
 
 def test_progress_is_drawn_only_on_a_terminal_and_shows_names_as_text(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("keepstep.storage.progress._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("keepstep.storage.progress_bar._PATIENCE_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "400")
     path = keepstep.save("[red]\x1b[2J", np.ones(9))

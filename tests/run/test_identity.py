@@ -17,7 +17,7 @@ import pytest
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions, KeepstepWarning, Mirror
 from keepstep.formats import leases
-from keepstep.formats.native import commit, copying
+from keepstep.formats.native import checkpoint_copy, commit
 from keepstep.policies import Best, EverySteps
 from keepstep.run.mirror import copier
 from keepstep.storage.local import LocalStore
@@ -535,7 +535,7 @@ class TestWithAMirror:
 
     def test_a_reader_that_copies_the_same_save_does_not_disturb_the_job(self, run, monkeypatch):
         safe = Mirror(f"memory://identity-{next(_buckets)}/safe")
-        writer, write, readers = started(run, mirror=safe), copying._Copy.write, []
+        writer, write, readers = started(run, mirror=safe), checkpoint_copy._Copy.write, []
 
         def overtaken(copy, mine):
             if not readers:
@@ -544,7 +544,7 @@ class TestWithAMirror:
                     reader.restore_or_initialize()
             return write(copy, mine)
 
-        monkeypatch.setattr(copying._Copy, "write", overtaken)
+        monkeypatch.setattr(checkpoint_copy._Copy, "write", overtaken)
         train(writer, 1)
         assert (readers[0].checkpoint.version, versions(safe.directory)) == (1, [1])
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from tests.support import files
 from tests.support.compare import assert_same
 from tests.support.files import entries

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import keepstep
-from keepstep.storage import workers
+from keepstep.storage import thread_pool
 from tests.support import runs
 from tests.support.files import names
 from tests.support.processes import run_python
@@ -17,7 +17,7 @@ from tests.support.processes import run_python
 PACKAGE = Path(keepstep.__file__).parent
 # The code that hands a save from one thread to another.
 HANDOVER = tuple(
-    str(PACKAGE / name) for name in ("saving", "runtime/background.py", "storage/workers.py")
+    str(PACKAGE / name) for name in ("saving", "runtime/background.py", "storage/thread_pool.py")
 )
 
 TIMERS = """
@@ -252,5 +252,5 @@ def test_no_worker_is_busy_once_an_interrupt_has_been_raised():
         busy.remove(task)
 
     with pytest.raises(KeyboardInterrupt):
-        workers.run(work, range(50), 4)
+        thread_pool.run(work, range(50), 4)
     assert not busy

@@ -264,7 +264,7 @@ def test_a_run_that_is_not_what_it_seems_is_not_started_afresh_in_silence(run, t
     with pytest.raises(ValueError, match="is a checkpoint, not a run folder"):
         manager_at(path).restore_or_initialize()
     (tmp_path / "unmounted").symlink_to(tmp_path / "gone")
-    with pytest.raises(OSError, match="link to nothing"):
+    with pytest.raises(OSError, match="dangling symlink"):
         manager_at(tmp_path / "unmounted").restore_or_initialize()
     Path(tmp_path, "ckpt-5.index").touch()
     with warns("unrecognized-checkpoints", "ckpt-5.index"):

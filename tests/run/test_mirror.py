@@ -13,7 +13,7 @@ import pytest
 
 import keepstep
 from keepstep import CheckpointOptions, Mirror, MirrorStatus
-from keepstep.formats.native import copying
+from keepstep.formats.native import checkpoint_copy
 from keepstep.policies import Best, EveryMinutes, EverySteps
 from keepstep.run.mirror.mirroring import Mirroring
 from tests.support import runs
@@ -52,14 +52,14 @@ class Gate:
     """Holds copies up before their first file, and notes which they are."""
 
     def __init__(self, monkeypatch):
-        self.open, self.begun, write = threading.Event(), [], copying._Copy.write
+        self.open, self.begun, write = threading.Event(), [], checkpoint_copy._Copy.write
 
         def held(copy, mine):
             self.begun.append(int(copy._job.source.rpartition("-")[2]))
             assert self.open.wait(60)
             return write(copy, mine)
 
-        monkeypatch.setattr(copying._Copy, "write", held)
+        monkeypatch.setattr(checkpoint_copy._Copy, "write", held)
 
 
 @pytest.fixture
@@ -253,7 +253,7 @@ def test_close_raises_if_the_last_save_never_arrived_and_can_try_again(run, safe
 
 @pytest.mark.parametrize("when", [None, EverySteps(2)])
 def test_saving_a_step_again_during_its_copy_is_no_loss(run, safe, gate, monkeypatch, when):
-    note_save = Mirroring.note_save
+    note_save = Mirroring.record_save
 
     def after_the_copy_has_failed(mirroring, *arguments):
         gate.open.set()
@@ -264,7 +264,7 @@ def test_saving_a_step_again_during_its_copy_is_no_loss(run, safe, gate, monkeyp
     with warnings.catch_warnings(record=True, action="always") as caught, manager:
         runs.save(manager, 2, 1)
         until(lambda: gate.begun)
-        monkeypatch.setattr(Mirroring, "note_save", after_the_copy_has_failed)
+        monkeypatch.setattr(Mirroring, "record_save", after_the_copy_has_failed)
         runs.save(manager, 2, 2)
         until(lambda: manager.mirror_status.step == 2)
     assert [str(warning.message) for warning in caught] == []

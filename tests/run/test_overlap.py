@@ -203,7 +203,7 @@ def test_overhead_counts_the_wait_in_the_next_step(run, held_copy, clock):
         clock.jump_during_wait_for(held_copy)
         step(ckpt)
         manager.wait()
-        assert manager._timing._cost >= manager.last_save.held_seconds > LONG
+        assert manager._flow.timing._cost >= manager.last_save.held_seconds > LONG
 
 
 @pytest.mark.parametrize("meddles", [False, True])

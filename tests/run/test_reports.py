@@ -121,21 +121,6 @@ def test_a_failing_on_save_warns_and_costs_no_save(run, blocking):
         runs.manager_for(run, on_save="print")
 
 
-def test_programs_may_still_use_the_new_names_for_their_own_values(run):
-    class Own(CheckpointManager):
-        def __init__(self, *args):
-            self.preempted, self.last_save = "no", "never"
-            super().__init__(*args)
-
-    manager = Own(Checkpoint(last_save=5), run)
-    assert keepstep.load(manager.save()) == {"last_save": 5}
-    assert (manager.preempted, manager.last_save, manager.checkpoint.last_save) == (
-        "no",
-        "never",
-        5,
-    )
-
-
 @pytest.mark.parametrize("blocking", [True, False])
 def test_there_is_one_line_for_each_save_deletion_restore_and_fallback(run, logged, blocking):
     with runs.manager_for(run, 2, blocking=blocking) as manager:

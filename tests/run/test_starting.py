@@ -22,7 +22,7 @@ def test_a_link_to_nothing_at_any_level_is_an_error(tmp_path, link):
     (tmp_path / link).symlink_to(tmp_path / "volume")
     run = tmp_path / "runs/a/b"
     for look in (runs.resume, keepstep.latest_checkpoint, lambda r: runs.manager_for(r).save(1)):
-        with pytest.raises(OSError, match="link to nothing") as caught:
+        with pytest.raises(OSError, match="dangling symlink") as caught:
             look(run)
         assert caught.value.filename == str(tmp_path / link)
     (tmp_path / "volume").mkdir()
@@ -39,7 +39,7 @@ def test_a_checkpoint_that_links_to_nothing_stops_a_resume_unless_it_is_old(run,
         with warns("unreadable-checkpoint", "ckpt-5"):
             assert runs.resume(run) == 100
     else:
-        with pytest.raises(OSError, match="link to nothing.*ckpt-500"):
+        with pytest.raises(OSError, match="dangling symlink.*ckpt-500"):
             runs.resume(run)
 
 

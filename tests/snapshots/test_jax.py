@@ -159,7 +159,7 @@ def test_a_snapshotter_takes_new_parameters_without_a_trace(tmp_path):
 
 def test_state_that_a_call_changes_is_warned_of(path):
     network = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
-    with warns("snapshot-fixed-size", "mean", "var"):
+    with warns("snapshot-fixed-state", "mean", "var"):
         keepstep.save_snapshot(path, network, (X,))
     assert not network.mean[...].any()
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import keepstep
 from keepstep import Attributes, Checkpoint, CheckpointManager, KeepstepWarning
-from keepstep.checks.audit import FULL_LOOKS
+from keepstep.checks.untracked_state.check import FULL_INSPECTIONS
 from tests.support import codes
 from tests.support.warns import warns
 
@@ -167,7 +167,7 @@ def test_what_is_tracked_under_another_name_draws_no_warning(run):
 def test_what_begins_to_change_late_in_a_run_is_found(run):
     obj = Forgetful()
     manager = CheckpointManager(Checkpoint(it=obj), run)
-    for step in range(3 * FULL_LOOKS):
+    for step in range(3 * FULL_INSPECTIONS):
         manager.save(step)
 
     def go_on():

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import keepstep
-from keepstep.restoring.fetch import StoredFetch
+from keepstep.restoring.fetch import CheckpointFetch
 from tests.support.compare import assert_same
 from tests.support.files import names, snapshot
 from tests.support.processes import run_python, start_python
@@ -83,13 +83,13 @@ def test_a_restore_fetches_only_what_it_needs_and_only_once(faulty, monkeypatch)
     path = keepstep.save(f"{faulty.url}/a", {"big": BIG, "other": BIG + 1}, options=faulty.options)
     assert sum("partNumber" in request["QUERY_STRING"] for request in faulty.faults.requests) > 4
     faulty.faults.requests.clear()
-    load = StoredFetch.load
+    load = CheckpointFetch.load
 
     def with_the_store_gone(self, targets, *, verified):
         faulty.faults.choose = lambda _: "500" if verified else None
         load(self, targets, verified=verified)
 
-    monkeypatch.setattr(StoredFetch, "load", with_the_store_gone)
+    monkeypatch.setattr(CheckpointFetch, "load", with_the_store_gone)
     ckpt = keepstep.Checkpoint(big=np.zeros_like(BIG))
     ckpt.restore(path, options=faulty.options).expect_partial()
     assert np.array_equal(ckpt.big, BIG)
@@ -193,7 +193,7 @@ def test_bad_urls_and_settings_and_a_missing_extra_say_what_to_do(faulty, monkey
     with pytest.raises(ValueError, match="Cannot set up a client.*no_such_setting"):
         keepstep.save(faulty.url, {}, options=wrong)
     assert "dummy-secret" not in repr(faulty.options)
-    monkeypatch.setitem(sys.modules, "keepstep.storage.objects", None)
+    monkeypatch.setitem(sys.modules, "keepstep.storage.object_store", None)
     with pytest.raises(keepstep.UnsupportedError, match="'cloud' extra"):
         keepstep.save(faulty.url, {}, options=faulty.options)
 

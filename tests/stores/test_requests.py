@@ -256,7 +256,7 @@ def test_a_bucket_in_another_region_is_followed(status, faulty):
 
 
 def test_a_mirror_that_is_down_is_told_of_and_caught_up(faulty, run, monkeypatch):
-    monkeypatch.setattr("keepstep.run.mirror.mirroring._LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("keepstep.run.mirror.mirroring._SCAN_SECONDS", 0.1)
     mirror = keepstep.Mirror(f"{faulty.url}/run", options=faulty.usual_options)
     faulty.faults.choose = lambda _: "503"
     with keepstep.CheckpointManager(keepstep.Checkpoint(step=0), run, mirror=mirror) as manager:

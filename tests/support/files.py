@@ -6,10 +6,10 @@ from pathlib import Path
 
 import xxhash
 
-import keepstep.options
+from keepstep.formats import table
 
 # Those that hold any state. A Hugging Face folder needs a model of that library.
-FORMATS = [name for name in keepstep.options.FORMATS if name != "huggingface"]
+FORMATS = [name for name in table.writable_names() if name != "huggingface"]
 
 
 def data_files(folder):

@@ -75,7 +75,7 @@ def test_a_shuffled_iterator_goes_on_from_its_next_element(path):
     generated = tf.data.Dataset.from_generator(
         lambda: range(3), output_signature=tf.TensorSpec((), "int32")
     )
-    with pytest.raises(keepstep.UnsupportedError, match="'data': TensorFlow cannot give its state"):
+    with pytest.raises(keepstep.UnsupportedError, match="'data': TensorFlow cannot read its state"):
         keepstep.save(path, {"data": iter(generated)})
 
 

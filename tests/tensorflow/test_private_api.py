@@ -49,7 +49,7 @@ def test_optimizers_file_slots_under_the_keys_of_a_variable():
     assert private.legacy_slots(legacy)[key]["m"] is legacy.get_slot(weight, "m")
     assert private.weight_keys(current) == [key]
     assert (
-        private.v1_twin(old, [weight]).get_slot(weight, "m").numpy()
+        private.v1_fresh_clone(old, [weight]).get_slot(weight, "m").numpy()
         == 0
         != old.get_slot(weight, "m").numpy()
     )

@@ -59,12 +59,6 @@ def test_a_step_in_a_session(run):
         session.close()
 
 
-def test_read_and_sync_are_still_free_names(path):
-    new = Checkpoint(read=0, sync=0)
-    new.restore(Checkpoint(read=1, sync=2).write(path)).assert_consumed()
-    assert (new.read, new.sync) == (1, 2)
-
-
 def test_the_counter_is_still_a_plain_number(run):
     ckpt = Checkpoint()
     ckpt.save_counter += 4

@@ -18,7 +18,9 @@ import torch
 import torch.distributed.fsdp
 
 import keepstep
-from keepstep.expert import EntryState, locate, scan
+from keepstep.catalog.scanning import scan
+from keepstep.formats.entries import EntryState
+from keepstep.storage.locate import locate
 from tests.support import codes
 from tests.support.compare import bits
 from tests.support.ranks import free_port, join_job
@@ -72,7 +74,7 @@ def unfinished(folder):
     if not folder.exists():
         return set()
     entries = scan(*locate(folder)).entries
-    return {one.path for one in entries if one.littered or one.state is EntryState.UNFINISHED}
+    return {one.path for one in entries if one.has_leftovers or one.state is EntryState.UNFINISHED}
 
 
 def kill_until_it_ends(size, train, folder, layout, limit, chance, kills):

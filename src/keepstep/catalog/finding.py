@@ -7,7 +7,7 @@ from keepstep.catalog.listing import Listing
 from keepstep.formats import detect, table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Detected
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.runtime import background, log
 from keepstep.runtime.errors import KeepstepError, NotFoundError, listed
 from keepstep.runtime.warnings import warn
@@ -62,7 +62,7 @@ def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
     for entry in found.damaged_before(latest):
         log.info(f"Falling back past {entry.path}, which is damaged")
         if entry.head is not None:
-            warn("damaged-checkpoint", f"Skipping {entry.path}. {entry.fault}")
+            warn("damaged-checkpoint", f"Skipping {entry.path}. {entry.error}")
     scanning.warn_of_damage(found.checkpoints)
     return _open(store, identify(store, latest.path))
 
@@ -93,7 +93,7 @@ def _identify_file(store: Store, path: str) -> Detected | Listing:
 
 
 def _nothing_at(store: Store, entry: RunEntry) -> NotFoundError:
-    if entry.littered:
+    if entry.has_leftovers:
         return NotFoundError(f"The save at {entry.path} is unfinished. Restore an earlier one.")
     message = f"There is no checkpoint at {entry.path}."
     if entry.state is EntryState.ABSENT:

@@ -138,8 +138,8 @@ class Listing:
             if entry.state is EntryState.COMMITTED:
                 return entry
             if not (past_damage or entry.flagged):
-                raise CorruptError(entry.fault)
-            errors.append(entry.fault)
+                raise CorruptError(entry.error)
+            errors.append(entry.error)
         if errors:
             raise all_damaged(self.path, errors)
         return None
@@ -210,7 +210,7 @@ class Listing:
         path and save id to the error message.
         """
         entries = [
-            replace(entry, state=EntryState.DAMAGED, fault=errors[entry.path, entry.save_id])
+            replace(entry, state=EntryState.DAMAGED, error=errors[entry.path, entry.save_id])
             if entry.is_checkpoint and (entry.path, entry.save_id) in errors
             else entry
             for entry in self.entries

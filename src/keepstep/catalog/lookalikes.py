@@ -49,7 +49,7 @@ def _holds_checkpoint(store: Store, path: str) -> bool:
             return bool(is_candidate and detect.in_file(store, path))
         entry = scanning.inspect(store, path)
         if entry.state is not EntryState.UNRELATED:
-            return entry.is_checkpoint or entry.littered
+            return entry.is_checkpoint or entry.has_leftovers
         # The pattern is narrow, since folders of samples and logs also have epochs and steps in
         # their names.
         if any(re.fullmatch(r"(ckpt|checkpoint)-[0-9]+|.*\.ckpt", name) for name in names):

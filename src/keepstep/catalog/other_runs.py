@@ -99,7 +99,7 @@ def _as_step(one: _Candidate) -> RunEntry:
     message = (
         f"{one.path} lacks files that the other steps have, as after a save that did not finish."
     )
-    return RunEntry(one.path, EntryState.DAMAGED, fault=message, format="", ours=False)
+    return RunEntry(one.path, EntryState.DAMAGED, error=message, format="", ours=False)
 
 
 def _inspect(store: Store, path: str, *, any_error: bool = False) -> _Candidate:
@@ -107,16 +107,16 @@ def _inspect(store: Store, path: str, *, any_error: bool = False) -> _Candidate:
     try:
         found = _detect(store, path)
     except CorruptError as error:
-        return _Candidate(path, replace(entry, state=EntryState.DAMAGED, fault=str(error)))
+        return _Candidate(path, replace(entry, state=EntryState.DAMAGED, error=str(error)))
     except (FileNotFoundError, IsADirectoryError):
         return _Candidate(path, None)
     except (UnsupportedError, OSError) as error:
         if isinstance(error, OSError) and not any_error:
             raise
-        entry = replace(entry, state=EntryState.UNREADABLE, fault=str(error))
+        entry = replace(entry, state=EntryState.UNREADABLE, error=str(error))
         if diagnose.is_packed(error):
             message = f"{error} If it is not a checkpoint of this run, move it to another folder."
-            entry = replace(entry, fault=message, format=_PACKED)
+            entry = replace(entry, error=message, format=_PACKED)
         return _Candidate(path, entry)
     if found is None:
         return _Candidate(path, None)

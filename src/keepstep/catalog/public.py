@@ -181,7 +181,7 @@ def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
             # The symlink may point to a whole run.
             _check_one_file(finding.identify(store, target), target)
         _delete_file(store, target)
-    elif (entry := scanning.inspect(store, target)).is_checkpoint or entry.littered:
+    elif (entry := scanning.inspect(store, target)).is_checkpoint or entry.has_leftovers:
         if not table.writable(entry.format).delete(store, entry):
             cause = "Not deleted, since another save may be at work there. Try again after it"
             raise OSError(errno.EBUSY, cause, target)

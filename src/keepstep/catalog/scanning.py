@@ -54,10 +54,10 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
         if entry.state is EntryState.UNREADABLE:
             number = number_of(entry.name)
             if number is None or all((number_of(e.name) or 0) <= number for e in listing.valid):
-                raise out_of_reach.get(entry.path) or UnsupportedError(entry.fault)
+                raise out_of_reach.get(entry.path) or UnsupportedError(entry.error)
             warn(
                 "unreadable-checkpoint",
-                f"Skipping {entry.path}, which cannot be read. {entry.fault}",
+                f"Skipping {entry.path}, which cannot be read. {entry.error}",
             )
     if history.FOLDER in names:
         listing = replace(listing, decisions=history.decisions(survey, run))
@@ -114,7 +114,7 @@ def warn_of_damage(entries: list[RunEntry]) -> None:
     """Warn about each checkpoint whose manifest header cannot be read."""
     for entry in entries:
         if entry.head is None:
-            warn("damaged-checkpoint", f"Skipping {entry.path}. {entry.fault}")
+            warn("damaged-checkpoint", f"Skipping {entry.path}. {entry.error}")
 
 
 def warn_of_fork(listing: Listing, latest: RunEntry) -> None:
@@ -147,7 +147,7 @@ def _damage_is_real(listing: Listing, before: Listing | None) -> bool:
 
 
 def _unreadable(path: str, error: Exception) -> RunEntry:
-    return RunEntry(path, EntryState.UNREADABLE, fault=str(error), format="", ours=False)
+    return RunEntry(path, EntryState.UNREADABLE, error=str(error), format="", ours=False)
 
 
 def _entries(

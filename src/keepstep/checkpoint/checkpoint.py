@@ -8,18 +8,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from keepstep import job, pending, tf_spellings
-from keepstep.adapters.tracing import never_traced
+from keepstep.adapters.execution_modes import never_traced
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter, OptimizerAdapter
-from keepstep.graph.counts import whole_number
+from keepstep.graph.adapter import ExtendsRoot, OptimizerAdapter
 from keepstep.graph.settings import watch_steps
+from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest.patterns import PathPatterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
-from keepstep.restoring import opening, pipeline, repairing, views
+from keepstep.restoring import opening, pipeline, repairing, rerooting
 from keepstep.runtime.errors import CorruptError, listed
 from keepstep.runtime.warnings import WarningScope, warn, warnings_raised_last
 from keepstep.saving.report import SaveReport
@@ -335,7 +335,7 @@ def _restore_and_record(
             f"values, so {stored.path} has been restored exactly. The next save writes those "
             "arrays again. Check the disk.",
         )
-    pipeline.report_restored(stored, restoration)
+    pipeline.warn_of_world_size_after_restore(stored, restoration)
     if summary := saves.start.apply_restore(checkpoint, restoration, resuming=resuming):
         for check in saves.checks:
             check.after_restore(summary)
@@ -351,7 +351,7 @@ def _restore(
     damage: CorruptError | None = None,
 ) -> tuple[OpenCheckpoint, pending.Restoration, list[str]] | None:
     """Try one restore. With `damage`, also return the files whose data live arrays supplied."""
-    view, repaired = views.for_objects(checkpoint, rules), []
+    view, repaired = rerooting.for_objects(checkpoint, rules), []
     with opening.opened(path, rules, options, view=view) as fetch:
         if fetch is None:
             return None
@@ -366,7 +366,7 @@ def _restore(
     return fetch.stored, restoration, repaired
 
 
-class _CheckpointAdapter(ContainerAdapter):
+class _CheckpointAdapter(ExtendsRoot):
     kind = "checkpoint"
 
     def children(self, obj: Checkpoint) -> dict[str, object]:

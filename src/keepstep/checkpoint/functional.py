@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from keepstep import job
-from keepstep.adapters.tracing import never_traced
+from keepstep.adapters.execution_modes import never_traced
 from keepstep.checks import create_checks
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
@@ -13,7 +13,7 @@ from keepstep.graph.capture import Capture
 from keepstep.graph.copies import blank_copy
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
-from keepstep.restoring import opening, pipeline, views
+from keepstep.restoring import opening, pipeline, rerooting
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.request import Destination, SaveRequest
@@ -111,7 +111,11 @@ def load(
         )
     locate(path, options)  # This rejects `None`, for which a restore would do nothing.
     select = (select or "").strip("/")
-    view = views.for_path(select) if select or like is None else views.for_objects(like, Rules())
+    view = (
+        rerooting.for_path(select)
+        if select or like is None
+        else rerooting.for_objects(like, Rules())
+    )
     # Each rank reads independently, unless all I/O is relayed through rank 0.
     together = job.is_relayed(options)
     with opening.opened(path, Rules(), options, together=together, rank=rank, view=view) as fetch:
@@ -123,7 +127,7 @@ def load(
             stored.find(select)
             rules = Rules(rename={"": select} if select else None, cast=cast)
             tree, restoration = pipeline.restore_once(blank_copy(like), fetch, rules)
-            pipeline.report_restored(stored, restoration)
+            pipeline.warn_of_world_size_after_restore(stored, restoration)
             return tree
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from keepstep import tf_spellings
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.saved import METADATA
 from keepstep.manifest.schema import ArrayRef, NodeRef
@@ -80,7 +80,7 @@ class Reader:
         """The values that were passed as `metadata=`."""
         builder = Builder(self._graph, Plan(), "numpy")
         found = make_checked(builder.build(METADATA, None, "metadata"))
-        if builder.plan.fresh or not isinstance(found, dict | None):
+        if builder.plan.new_arrays or not isinstance(found, dict | None):
             raise CorruptError(f"The metadata of {self.path} is not a dict of plain values.")
         return found or {}
 

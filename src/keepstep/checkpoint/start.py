@@ -12,6 +12,7 @@ import re
 
 from keepstep.checks.base import OverwrittenEdit, RestoreSummary
 from keepstep.graph import settings
+from keepstep.graph.adapter import Trainable
 from keepstep.graph.capture import Capture
 from keepstep.manifest import paths, started
 from keepstep.manifest.patterns import without_inner
@@ -113,7 +114,11 @@ class InitialSettings:
             if wanted is None or rules.kept.covering(path):
                 continue
             if wanted != (adapter.view(weight).role == "trainable"):
-                (done if adapter.set_trainable(weight, wanted) else failed).append(path)
+                if isinstance(adapter, Trainable):
+                    adapter.set_trainable(weight, wanted)
+                    done.append(path)
+                else:
+                    failed.append(path)
         if done:
             log.info(f"Froze or unfroze {listed(done)}, as the run had")
         return failed

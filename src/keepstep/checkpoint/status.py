@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Self
 
-from keepstep.adapters.sessions import within
+from keepstep.adapters.execution_modes import use_session
 from keepstep.checkpoint.functional import list_objects
 from keepstep.graph import registry
 from keepstep.match.unrestored import unrestored_paths
@@ -105,7 +105,7 @@ class RestoreStatus:
             array([0., 0., 0.])
         """
         if self._restoration is not None:
-            self._restoration.quiet = True
+            self._restoration.expects_partial = True
             with closing(self._restoration):
                 self._current()
 
@@ -133,7 +133,7 @@ class RestoreStatus:
         return f"<RestoreStatus of {printable(self._restoration.source)}: {', '.join(parts)}>"
 
     def _run_ops(self, session: object, to_initialise: Callable[[], Iterable[object]]) -> Self:
-        with within(session):
+        with use_session(session):
             self._current()
             registry.load_imported_frameworks()
             for capabilities in list(registry.capabilities.values()):
@@ -143,7 +143,7 @@ class RestoreStatus:
 
     def _current(self) -> Restoration | None:
         if self._restoration is not None:
-            self._restoration.settle()
+            self._restoration.confirm_provisional()
             self._restoration.scan()
         return self._restoration
 

@@ -9,11 +9,11 @@ from keepstep.cli.terminal import FAILURE, FINE, Cell, CommandResult, Styled
 from keepstep.convert import items
 from keepstep.convert.items import BoxReader, Item
 from keepstep.convert.reshaping import Reshaped
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest.saved import size_of
-from keepstep.match.report import spec
+from keepstep.match.mismatch import spec
 from keepstep.restoring.opening import open_stored
-from keepstep.storage.progress import ProgressBar, ProgressListener
+from keepstep.storage.progress_bar import ProgressBar, ProgressListener
 
 _Facts = dict[str, Any]
 

@@ -15,7 +15,7 @@ from keepstep.checkpoint.reader import check_all
 from keepstep.cli import terminal
 from keepstep.cli.terminal import FAILURE, FINE, MISUSE, Cell, CommandResult, Styled
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.policies import Best, Saved
 from keepstep.restoring.opening import open_listing
 from keepstep.run.retention import MILESTONE
@@ -74,8 +74,8 @@ def _examine(entry: RunEntry, path: str, check: Callable[[OpenCheckpoint], None]
     name, head = entry.name, entry.head
     row = _Row(name, entry.path, step=number_of(name), milestone=MILESTONE in entry.pins)
     try:
-        if entry.fault:
-            raise CorruptError(entry.fault)
+        if entry.error:
+            raise CorruptError(entry.error)
         with closing(open_listing(path)) as stored:
             head = head or stored.head
             row.format, row.checksums = stored.format, stored.checksummed
@@ -99,7 +99,7 @@ def _other_rows(listing: Listing) -> list[_Row]:
     An empty folder counts only if it is named like a checkpoint.
     """
     unreadable = [
-        _Row(entry.name, entry.path, "unreadable", entry.fault, step=number_of(entry.name))
+        _Row(entry.name, entry.path, "unreadable", entry.error, step=number_of(entry.name))
         for entry in listing.entries
         if entry.state is EntryState.UNREADABLE
     ]
@@ -107,7 +107,7 @@ def _other_rows(listing: Listing) -> list[_Row]:
         _Row(entry.name, entry.path, "incomplete", step=number_of(entry.name))
         for entry in listing.entries
         if entry.state is EntryState.UNFINISHED
-        and (entry.littered or entry.format != NATIVE or re.search(r"-[0-9]+\Z", entry.name))
+        and (entry.has_leftovers or entry.format != NATIVE or re.search(r"-[0-9]+\Z", entry.name))
     ]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from keepstep.convert import items
 from keepstep.convert.items import BoxReader
 from keepstep.manifest import dtypes
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 
 
 @dataclass

@@ -10,13 +10,13 @@ from keepstep import CorruptError, NotFoundError
 from keepstep.cli import measures, terminal
 from keepstep.cli.terminal import Cell, CommandResult, Styled
 from keepstep.convert import items
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.graph.walking import walking
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest.saved import size_of
 from keepstep.restoring.opening import open_listing
 from keepstep.runtime.log import byte_count
+from keepstep.runtime.walking import walking
 from keepstep.runtime.warnings import warn
-from keepstep.storage.progress import ProgressBar
+from keepstep.storage.progress_bar import ProgressBar
 
 _Row = dict[str, Any]
 
@@ -68,9 +68,9 @@ def run(path: str, patterns: list[str], stats: bool, depth: int | None) -> Comma
 
 def _rows(stored: OpenCheckpoint) -> tuple[list[_Row], dict[str, int]]:
     """Return a row for each array and value, and a mapping from paths to array indices."""
-    damaged, rows = [source for source in stored.sources if source.fault], list[_Row]()
+    damaged, rows = [source for source in stored.sources if source.error], list[_Row]()
     for source in damaged[:3]:
-        warn("values-unreadable", f"The values in {source.path} cannot be read: {source.fault}.")
+        warn("values-unreadable", f"The values in {source.path} cannot be read: {source.error}.")
     try:
         stored.complete()
         found = list(items.items(stored.graph, stored.body.root))

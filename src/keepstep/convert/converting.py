@@ -9,18 +9,18 @@ import numpy as np
 from keepstep.convert import items
 from keepstep.convert.items import BoxReader
 from keepstep.convert.reshaping import Reshaped
-from keepstep.graph.walking import walking
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Box
-from keepstep.match.report import spec
+from keepstep.match.mismatch import spec
 from keepstep.options import CheckpointOptions
 from keepstep.runtime.errors import MismatchError, listed
+from keepstep.runtime.walking import walking
 from keepstep.runtime.warnings import warn
 from keepstep.saving.capturing import Captured
 from keepstep.saving.queue import SaveQueue
 from keepstep.saving.request import Destination, SaveRequest
-from keepstep.storage import workers
+from keepstep.storage import thread_pool
 from keepstep.storage.locate import locate
 
 # Enough threads to read, compute and write at the same time. More would use more memory, since each
@@ -73,8 +73,8 @@ def write_mean(
         metrics=metrics if len(inputs) == 1 else {},
         restored_order=max(one.stored.head.order for one in inputs),
     )
-    request.divergence.note(head, last.stored.graph.arrays)
-    with workers.at_most(_THREADS):
+    request.divergence.record(head, last.stored.graph.arrays)
+    with thread_pool.at_most(_THREADS):
         SaveQueue().save(Captured(body, payloads, left_out.extend), request)
     if overflowed := sorted(mixer.overflowed):
         message = f"Values of {listed(overflowed)} were too large for {cast}."

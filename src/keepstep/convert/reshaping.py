@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 from msgspec import structs
 
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import paths, started
 from keepstep.manifest.graph_copy import GraphCopier
 from keepstep.manifest.saved import Edge, SavedGraph

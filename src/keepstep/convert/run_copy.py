@@ -9,14 +9,14 @@ from keepstep.catalog.listing import Listing
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import folders, reader
-from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
-from keepstep.formats.native.replaced import KeptPermissions
+from keepstep.formats.native.checkpoint_copy import CopyJob, KnownFiles, copy_checkpoint
+from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.options import alone
 from keepstep.ranks.world import Disk
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError, listed
 from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Located, Location, locate
-from keepstep.storage.progress import ProgressBar
+from keepstep.storage.progress_bar import ProgressBar
 from keepstep.storage.store import ATTEMPTS, Store
 
 
@@ -101,7 +101,7 @@ class _Copier:
     def _copy(self, entry: RunEntry, path: str, beside: str | None) -> list[Copied]:
         """Copy one checkpoint. The result is empty if the checkpoint has been pruned meanwhile."""
         if entry.head is None or entry.state is EntryState.DAMAGED:
-            return [Copied(entry.path, path, fault=entry.fault)]
+            return [Copied(entry.path, path, fault=entry.error)]
         there, kept = scanning.inspect(self._store, path), None
         if there.is_checkpoint and there.save_id == entry.save_id:
             if there.state is EntryState.COMMITTED:

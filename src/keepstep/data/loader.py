@@ -11,7 +11,7 @@ from keepstep.data.position import fingerprint
 from keepstep.data.replay import ResumeStrategy
 from keepstep.data.strategies import strategies_for
 from keepstep.graph import registry
-from keepstep.graph.counts import whole_number
+from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest import ranks
 from keepstep.runtime.errors import MismatchError
 

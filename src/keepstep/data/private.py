@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepstep.graph.attributes import package_of
+from keepstep.graph.introspection import package_of
 
 
 def is_hugging_face_stream(dataset: object) -> bool:

@@ -13,7 +13,7 @@ from keepstep.data.position import DataPosition, fingerprint
 from keepstep.graph.digest import digest
 from keepstep.runtime import log
 from keepstep.runtime.warnings import current_scope
-from keepstep.storage.progress import ProgressBar
+from keepstep.storage.progress_bar import ProgressBar
 
 _FIRST_LINE_SECONDS, _LATER_LINE_SECONDS = 1.0, 60.0
 # The scope that is current when no manager or callback is at work.

@@ -8,9 +8,9 @@ from typing import Any
 import xxhash
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import StateAdapter
-from keepstep.graph.attributes import attributes_of
-from keepstep.graph.values import stands_as_is
+from keepstep.graph.adapter import RandomGenerator
+from keepstep.graph.introspection import attributes_of
+from keepstep.graph.values import is_json_value
 from keepstep.runtime.errors import UnsupportedError
 
 _SEARCH_DEPTH = 5
@@ -39,7 +39,7 @@ def held_rngs(*roots: object, besides: object = None) -> list[object]:
     queue = deque((root, 0) for root in roots)
     while queue and len(seen) < _SEARCH_SIZE:
         obj, depth = queue.popleft()
-        if id(obj) in seen or stands_as_is(obj) or isinstance(obj, type | type(registry)):
+        if id(obj) in seen or is_json_value(obj) or isinstance(obj, type | type(registry)):
             continue
         seen.add(id(obj))
         if _rng_adapter(obj) is not None:
@@ -87,9 +87,9 @@ def set_states(rngs: list[object], states: list[object]) -> None:
             adapter.set_state(obj, state)
 
 
-def _rng_adapter(obj: object) -> StateAdapter | None:
+def _rng_adapter(obj: object) -> RandomGenerator | None:
     adapter = registry.adapter_for_class(type(obj))
-    if not (isinstance(adapter, StateAdapter) and adapter.generator):
+    if not (isinstance(adapter, RandomGenerator)):
         return None
     try:
         registry.resolve(obj, "")

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keepstep.adapters.tensorflow.states import RESOURCES
+from keepstep.adapters.tensorflow.resources import RESOURCES
 from keepstep.data.accessors import IteratorAccessor
 from keepstep.data.stateful import StateStrategy
 from keepstep.graph.adapter import RefusedError

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keepstep.formats import parts
+from keepstep.formats import chunking
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import GRADIENTS, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import Part, bytes_of
+from keepstep.storage.chunk_data import Part, bytes_of
 
 # The worst kind of value in some data, from best to worst.
 FINITE, INFINITE, NAN = range(3)
@@ -144,7 +144,7 @@ def scan_whole(body: Body, payloads: list[Payload]) -> Findings:
     found = []
     for index, info in enumerate(body.arrays):
         if info.dtype in _SIGNED or info.dtype in _ONE_NAN:
-            scratch, chunks = Scratch(), parts.cut([index], body.arrays, payloads).parts
+            scratch, chunks = Scratch(), chunking.cut([index], body.arrays, payloads).parts
             kinds = [worst(bytes_of(chunk, scratch), info.dtype) for chunk in chunks]
             if any(kinds):
                 found.append((index, info, max(kinds)))

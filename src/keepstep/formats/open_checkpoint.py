@@ -15,8 +15,8 @@ from msgspec import structs
 from keepstep.formats import chunking
 from keepstep.formats.diagnose import damaged
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
-from keepstep.manifest.bus import OnDevice
 from keepstep.manifest.codec import checksum
+from keepstep.manifest.device_transfer import OnDevice
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import (
@@ -411,7 +411,7 @@ def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> read_pipeline.Sink:
     # A window's chunks may extend beyond it.
     inside = chunk.box is None or boxes.inside(box, info.shape)
     if isinstance(target, OnDevice) and inside:
-        return read_pipeline.DeviceSink(target.bus, partial(target.begin, box))
+        return read_pipeline.DeviceSink(target.transfer, partial(target.begin, box))
     if not isinstance(target, memoryview):
         return partial(target, box) if inside else partial(_crop, target, whole, box)
     first = boxes.flat_start(box, info.shape) if inside else None

@@ -8,8 +8,8 @@ from typing import Protocol
 from keepstep.formats.finite import Findings
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Head
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.ranks.world import Disk
 from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import Store
 

@@ -29,7 +29,7 @@ from keepstep.graph.adapter import (
 )
 from keepstep.graph.capture_optimizers import OptimizerCapture
 from keepstep.manifest import codec, paths, ranks, validate
-from keepstep.manifest.copying import renumbered
+from keepstep.manifest.graph_copy import renumbered
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import (
     CODE,

@@ -12,12 +12,20 @@ from typing import NamedTuple, Self
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
+    CollectionAdapter,
     ContainerAdapter,
+    HidesGradients,
+    InlineState,
     OptimizerAdapter,
+    Proxy,
+    RandomGenerator,
     RefusedError,
+    SettingsAdapter,
     StateAdapter,
     Subtree,
     ValueAdapter,
+    WatchesGradients,
+    version_of,
 )
 from keepstep.graph.capture import Capture
 from keepstep.graph.registry import HiddenDraws as HiddenDraws
@@ -84,7 +92,11 @@ class ReadOnlyCapture:
         """The stateful objects, in the order in which they were captured."""
         return [
             CapturedObject(
-                obj, path, state, adapter.subject(obj), getattr(adapter, "transparent", False)
+                obj,
+                path,
+                state,
+                adapter.subject(obj) if isinstance(adapter, Proxy) else obj,
+                isinstance(adapter, InlineState),
             )
             for adapter, obj, path, state in self._capture.holders
         ]
@@ -109,7 +121,7 @@ class ReadOnlyCapture:
     def random_state_path(self) -> str | None:
         """The path of the first `keepstep.RandomState`, or `None` if none is tracked."""
         for holder in self._capture.holders:
-            if getattr(holder.adapter, "name", None) == "RandomState":
+            if isinstance(holder.adapter, RandomGenerator) and holder.adapter.name == "RandomState":
                 return holder.path
         return None
 
@@ -120,12 +132,12 @@ class ReadOnlyCapture:
         were used. That changes no value.
         """
         for adapter, obj, path, _ in self._capture.holders:
-            if isinstance(adapter, OptimizerAdapter):
+            if isinstance(adapter, WatchesGradients):
                 gradient = adapter.unused_gradient(obj)
                 adapter.watch_steps(obj)
                 if gradient is not None:
                     yield UnusedGradient(path, gradient)
-            elif adapter.hides_gradients(obj):
+            elif isinstance(adapter, HidesGradients) and adapter.hides_gradients(obj):
                 yield UnusedGradient(path, None)
 
 
@@ -145,7 +157,7 @@ class ReadOnlyArray:
         self.is_dense = isinstance(adapter, ArrayAdapter)
         if isinstance(adapter, ArrayAdapter):
             self._adapter, self._view = adapter, adapter.view(resolved)
-        self.shape = self._view.shape if self.is_dense and not self._view.hollow else None
+        self.shape = self._view.shape if self.is_dense and not self._view.is_abstract else None
 
     def host_bytes(self, max_copy_size: int) -> memoryview | None:
         """The array's bytes, or `None` if they are on a device or need too large a copy."""
@@ -162,7 +174,7 @@ class ReadOnlyArray:
 
     def version(self) -> int:
         """A number that changes with each in-place write, if the framework counts those."""
-        return self._adapter.version(self.array)
+        return version_of(self._adapter, self.array)
 
 
 def class_names(cls: type) -> list[str]:
@@ -184,7 +196,7 @@ def has_named_fields(cls: type) -> bool:
     """Whether a class is a container with fixed fields: a module, a dataclass or a config."""
     adapter = registry.adapter_for_class(cls)
     return isinstance(adapter, ContainerAdapter) and (
-        adapter.kind in ("module", "dataclass", "container") or adapter.merges
+        adapter.kind in ("module", "dataclass", "container") or isinstance(adapter, SettingsAdapter)
     )
 
 
@@ -209,13 +221,13 @@ def is_array(value: object) -> bool:
 def is_resizable_container(value: object) -> bool:
     """Whether a value is a container whose length can vary, such as a list or a dict."""
     adapter = registry.adapter_for_class(type(value))
-    return isinstance(adapter, ContainerAdapter) and adapter.resizable
+    return isinstance(adapter, CollectionAdapter)
 
 
 def is_rng(value: object) -> bool:
     """Whether a value is a random number generator."""
     adapter = registry.adapter_for_class(type(value))
-    return isinstance(adapter, StateAdapter) and adapter.generator
+    return isinstance(adapter, RandomGenerator)
 
 
 def rng_state(rng: object) -> object:
@@ -232,7 +244,7 @@ def is_subtree(value: object) -> bool:
 
 def members(obj: object) -> Mapping[str, object]:
     """The parts that an object stores outside its attributes, such as a module's buffers."""
-    return registry.adapter_for_class(type(obj)).members(obj)
+    return registry.members_of(obj)
 
 
 def hidden_draws() -> dict[str, HiddenDraws]:

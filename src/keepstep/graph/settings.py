@@ -12,12 +12,20 @@ from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
     Children,
+    CollectionAdapter,
     ContainerAdapter,
+    CreatesSlots,
+    DataAdapter,
+    HasMembers,
     OptimizerAdapter,
+    SettingsAdapter,
     StateAdapter,
     ValueAdapter,
+    WatchesGradients,
+    base_of,
+    wrapped_optimizers,
 )
-from keepstep.graph.attributes import held_optimizers
+from keepstep.graph.introspection import held_optimizers
 from keepstep.manifest import paths
 from keepstep.manifest.patterns import without_inner
 
@@ -53,7 +61,7 @@ def read(root: object) -> Settings:
                 found.trainable[path] = role == "trainable"
             elif isinstance(adapter, OptimizerAdapter):
                 _read_optimizer(found, adapter, obj, without_inner(path))
-            elif isinstance(adapter, ContainerAdapter) and adapter.merges:
+            elif isinstance(adapter, SettingsAdapter):
                 found.of_configs.update(_texts(obj, path))
             elif isinstance(adapter, StateAdapter) and held_optimizers(obj):
                 _read_scheduler(found, adapter, obj, path)
@@ -70,7 +78,7 @@ def weights(root: object) -> Iterator[tuple[str, ArrayAdapter, object]]:
 def watch_steps(root: object) -> None:
     """Make the optimizers under `root` record which gradients their steps use from now on."""
     for _, adapter, obj in _objects(root):
-        if isinstance(adapter, OptimizerAdapter):
+        if isinstance(adapter, WatchesGradients):
             adapter.watch_steps(obj)
 
 
@@ -90,7 +98,7 @@ def _objects(root: object) -> Iterator[tuple[str, Adapter, object]]:
                 below = [paths.join(path, segment) for segment in segments]
                 stack += reversed(list(zip(below, items, strict=True)))
             if isinstance(adapter, ContainerAdapter):
-                stack.append((path, adapter.base(obj)))
+                stack.append((path, base_of(adapter, obj)))
         except Exception:
             continue
         yield path, adapter, obj
@@ -98,19 +106,23 @@ def _objects(root: object) -> Iterator[tuple[str, Adapter, object]]:
 
 def _parts(adapter: Adapter, obj: Any) -> Children:
     if isinstance(adapter, ContainerAdapter):
-        return [] if adapter.resizable and len(obj) > _MAX_ITEMS else adapter.children(obj)
+        return (
+            []
+            if isinstance(adapter, CollectionAdapter) and len(obj) > _MAX_ITEMS
+            else adapter.children(obj)
+        )
     if isinstance(adapter, OptimizerAdapter):
         return {paths.INNER_OPTIMIZERS: adapter.inner_optimizers(obj)}
     assert isinstance(adapter, StateAdapter)
     if adapter.kind != "module" and held_optimizers(obj):
-        return {paths.INNER_OPTIMIZERS: adapter.inner_optimizers(obj, adapter.get_state(obj))}
-    return adapter.members(obj)
+        return {paths.INNER_OPTIMIZERS: wrapped_optimizers(adapter, obj, adapter.get_state(obj))}
+    return adapter.members(obj) if isinstance(adapter, HasMembers) else {}
 
 
 def _read_optimizer(found: Settings, adapter: OptimizerAdapter, obj: object, path: str) -> None:
     if adapter.optional:
         return
-    if adapter.makes_slots:
+    if isinstance(adapter, CreatesSlots):
         variables = adapter.children(obj)
         found.begun |= _text(variables.get("iterations", 0)) != "0"
         if "learning_rate" in variables and (learning_rate := _text(variables["learning_rate"])):
@@ -124,7 +136,7 @@ def _read_optimizer(found: Settings, adapter: OptimizerAdapter, obj: object, pat
 
 def _read_scheduler(found: Settings, adapter: StateAdapter, obj: object, path: str) -> None:
     state = adapter.get_state(obj)
-    if adapter.kind != "module" and not adapter.inner_optimizers(obj, state):
+    if adapter.kind != "module" and not wrapped_optimizers(adapter, obj, state):
         found.of_training.update(_texts(state, path))
         found.begun |= isinstance(state, dict) and state.get("last_epoch", 0) > 0
 
@@ -135,7 +147,7 @@ def _texts(value: object, path: str, depth: int = _DEPTH) -> Iterator[tuple[str,
         yield path, text
         return
     adapter = registry.adapter_for_class(type(value))
-    if depth and isinstance(adapter, ContainerAdapter) and adapter.plain:
+    if depth and isinstance(adapter, DataAdapter):
         _, segments, items = values.split(_parts(adapter, value), adapter.kind, path)
         for segment, item in zip(segments, items, strict=True):
             yield from _texts(item, paths.join(path, segment), depth - 1)
@@ -152,7 +164,7 @@ def _text(value: Any, *, nested: bool = False) -> str | None:
         return str(value).removesuffix(".0")
     if isinstance(adapter, ValueAdapter):
         return str(value) if not isinstance(value, frozenset) else None
-    if nested or not isinstance(adapter, ContainerAdapter) or not adapter.resizable:
+    if nested or not isinstance(adapter, CollectionAdapter):
         return None
     children = _parts(adapter, value)
     if isinstance(children, dict):

@@ -19,7 +19,7 @@ import xxhash
 
 from keepstep.graph import heap, registry
 from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Placement, Subtree, View, locate
-from keepstep.manifest import notes, ranks
+from keepstep.manifest import module_metadata, ranks
 from keepstep.manifest.schema import ArrayInfo
 
 # The place of an array that has its memory to itself.
@@ -29,7 +29,9 @@ _FILE = "file "
 
 def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
     """Whether a container's arrays are a model's variables, which are always filled."""
-    is_state_dict = isinstance(obj, dict) and notes.ATTRIBUTE in getattr(obj, "__dict__", ())
+    is_state_dict = isinstance(obj, dict) and module_metadata.ATTRIBUTE in getattr(
+        obj, "__dict__", ()
+    )
     has_buffers = adapter.fixed_types and hasattr(obj, "named_buffers")
     return has_buffers or is_state_dict or type(obj) is Subtree
 

@@ -95,7 +95,7 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
         axes: For an array that was not in C order, its axes from the outermost to the innermost in
             memory, such as `1 0`.
         place: For plain data, the array's position in the allocation that it was a view of. See
-            `graph.places`.
+            `graph.view_positions`.
     """
 
     key: str

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from keepstep import CheckpointOptions, MismatchError
 from keepstep.convert import items
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import paths
 from keepstep.manifest.dtypes import Array
 from keepstep.manifest.schema import ArrayRef

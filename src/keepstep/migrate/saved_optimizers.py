@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keepstep import MismatchError
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import paths
 from keepstep.manifest.saved import SavedGraph
 from keepstep.manifest.schema import Node

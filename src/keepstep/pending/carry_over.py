@@ -6,7 +6,7 @@ from msgspec import structs
 
 from keepstep.graph.capture import Capture
 from keepstep.manifest import paths
-from keepstep.manifest.copying import GraphCopier, add_slots
+from keepstep.manifest.graph_copy import GraphCopier, add_slots
 from keepstep.manifest.saved import Edge, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import ArrayRef, Entry, Node, NodeRef, Owner
 from keepstep.match.ledger import Ledger, MatchedContainer, Unclaimed

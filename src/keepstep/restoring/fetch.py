@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -14,7 +14,7 @@ from keepstep.match.rules import Transform
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage import buffers
-from keepstep.storage.progress import ProgressBar
+from keepstep.storage.progress_bar import ProgressBar
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.spool import Spool
 

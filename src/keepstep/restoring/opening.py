@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keepstep import job
 from keepstep.catalog import finding
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from keepstep import pending
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT

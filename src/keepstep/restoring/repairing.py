@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from math import prod
 
 from keepstep.formats.entries import NATIVE
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph.capture import Capture
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.codec import checksum

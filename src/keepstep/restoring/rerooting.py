@@ -7,7 +7,7 @@ that the caller tracks it by.
 
 from collections.abc import Callable, Mapping
 
-from keepstep.formats.opened import EVERYTHING, MODEL, OpenCheckpoint
+from keepstep.formats.open_checkpoint import EVERYTHING, MODEL, OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.graph.adapter import ContainerAdapter, base_of
 from keepstep.graph.capture import Capture

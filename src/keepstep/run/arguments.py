@@ -5,7 +5,7 @@ from typing import Any
 
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE
-from keepstep.graph.counts import whole_number
+from keepstep.graph.whole_numbers import whole_number
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Keep, When
 from keepstep.run.retention import Retention
@@ -41,7 +41,7 @@ def check_format(options: CheckpointOptions | None, incremental: bool) -> None:
             f"A manager cannot keep a run in the {format.name} format, which holds less than "
             "a run's state. Pass those options to Checkpoint.write."
         )
-    if incremental and not format.incremental:
+    if incremental and not format.native:
         raise ValueError("incremental=True needs keepstep's own format.")
 
 

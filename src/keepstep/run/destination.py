@@ -14,8 +14,8 @@ from keepstep.catalog.listing import Listing
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.manifest.schema import Head
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.ranks.world import Disk
 from keepstep.run.retention import step_of
 from keepstep.run.state import RunState
 from keepstep.runtime.errors import KeepstepError, listed

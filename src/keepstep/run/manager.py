@@ -4,22 +4,21 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, SupportsIndex
 
 from keepstep import tf_spellings
-from keepstep.adapters.sessions import within
-from keepstep.adapters.tracing import never_traced
+from keepstep.adapters.execution_modes import never_traced, use_session
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, saves_of
 from keepstep.checkpoint.saves import HarmlessArgument
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.entries import RunEntry
-from keepstep.graph.counts import whole_number
+from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest.patterns import PathPatterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, Keep, When
 from keepstep.run import resuming
 from keepstep.run.arguments import check_format, retention, save_policies
-from keepstep.run.mirror.settings import Mirror
+from keepstep.run.mirror.config import Mirror
 from keepstep.run.retention import Retention, as_saved
 from keepstep.run.save_flow import SaveFlow
 from keepstep.run.state import RunState
@@ -200,7 +199,7 @@ class CheckpointManager:
         """
         with self._run.warnings.active():
             listing = self._run.own_part(_warn_of_damage(self._run.tiers.local.listing()))
-        return [entry.path for entry in listing.sound]
+        return [entry.path for entry in listing.valid]
 
     @property
     def latest_checkpoint(self) -> str | None:
@@ -220,7 +219,7 @@ class CheckpointManager:
         policies = self._run.tiers.local.retention.policies
         policy = next((policy for policy in policies if isinstance(policy, Best)), None)
         with self._run.warnings.active():
-            valid = self._run.select(_warn_of_damage(self._run.tiers.listing())).sound
+            valid = self._run.select(_warn_of_damage(self._run.tiers.listing())).valid
         local = {entry.save_id for entry in valid if not entry.tier}
         valid = [entry for entry in valid if not (entry.tier and entry.save_id in local)]
         ranked = policy.spare(list(map(as_saved, valid))) if policy else []
@@ -302,7 +301,7 @@ class CheckpointManager:
             >>> manager.save(7, metrics={"loss": 0.25}, force=True)
             '.../runs/a/ckpt-7'
         """
-        with within(session):
+        with use_session(session):
             number = None if step is None else whole_number("step", step)
             flow = self._flow
             if not check_interval:

@@ -146,7 +146,7 @@ def _fall_back(
 def _report_damage_and_forks(run: RunState, listing: Listing, latest: RunEntry) -> None:
     damaged = listing.damaged_before(latest)
     for newer in damaged:
-        run.tiers.tier_of(newer).record_damage(newer, newer.fault)
+        run.tiers.tier_of(newer).record_damage(newer, newer.error)
     for newer in damaged:
         log.info(f"Fell back to {latest.path}, since {newer.path} is damaged")
         other = (
@@ -154,7 +154,7 @@ def _report_damage_and_forks(run: RunState, listing: Listing, latest: RunEntry) 
         )
         warn(
             "damaged-checkpoint",
-            f"Resuming from {latest.path}, since {other} is damaged. {newer.fault}",
+            f"Resuming from {latest.path}, since {other} is damaged. {newer.error}",
         )
     scanning.warn_of_damage([entry for entry in listing.checkpoints if entry not in damaged])
     scanning.warn_of_fork(listing, latest)

@@ -105,6 +105,6 @@ def _rollback_targets(entries: Sequence[RunEntry]) -> set[str]:
         needed.add(newest.save_id)
         if last.lineage is not None and newest.lineage != last.lineage:
             # The newest may be from a branch that the run has left by a rollback or a fork.
-            needed.update(tip.save_id for tip in lineage.tips(finite))
+            needed.update(tip.save_id for tip in lineage.latest_entries(finite))
             needed.update({entry.save_id for entry in finite} & {last.lineage.resumed_from})
     return needed

@@ -16,7 +16,7 @@ from keepstep.checkpoint.saves import HarmlessArgument, Restored, Saves
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.manifest.schema import Lineage
 from keepstep.run.attempt import Attempt
-from keepstep.run.mirror.settings import Mirror
+from keepstep.run.mirror.config import Mirror
 from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
 from keepstep.run.tiers import Tiers

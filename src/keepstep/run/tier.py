@@ -16,8 +16,8 @@ from keepstep.catalog.lookalikes import lookalikes
 from keepstep.formats import table
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.format import Format
-from keepstep.formats.leases import litter_warning
-from keepstep.formats.plan import VerifiedLinks
+from keepstep.formats.leases import warn_if_cleanup_fails
+from keepstep.formats.write_plan import VerifiedLinks
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best
@@ -131,20 +131,20 @@ class Tier:
                 self._warnings.warn(
                     "unreadable-checkpoint",
                     f"{entry.path} cannot be read, so it is neither pruned nor counted, and may "
-                    f"stop this run from being resumed. Repair it or move it away. {entry.fault}",
-                    once=(entry.path, entry.fault),
+                    f"stop this run from being resumed. Repair it or move it away. {entry.error}",
+                    once=(entry.path, entry.error),
                 )
             if not entry.ours or entry.alias:
                 continue
             format = table.writable(entry.format)
-            with litter_warning(entry.path):
-                format.sweep(self.store, entry)
+            with warn_if_cleanup_fails(entry.path):
+                format.remove_leftovers(self.store, entry)
                 if entry.state is EntryState.DAMAGED and not entry.flagged:
                     # A restore has already warned about recorded damage.
                     was_reported = (entry.path, entry.save_id) in self._damaged
-                    if format.flag(self.store, entry, entry.fault) and not was_reported:
+                    if format.flag(self.store, entry, entry.error) and not was_reported:
                         self._warnings.warn(
-                            "damaged-checkpoint", f"Flagged {entry.path}. {entry.fault}"
+                            "damaged-checkpoint", f"Flagged {entry.path}. {entry.error}"
                         )
 
     def may_replace(self, old: RunEntry, new: Head) -> bool:
@@ -206,7 +206,7 @@ class Tier:
         if to_delete := [entry for entry in to_delete if entry.save_id not in needed]:
             self._check_metric_names(entries)
         for entry in to_delete:
-            with litter_warning(entry.path):
+            with warn_if_cleanup_fails(entry.path):
                 if table.writable(entry.format).delete(self.store, entry):
                     deleted.append(entry.path)
         return deleted
@@ -232,7 +232,7 @@ class Tier:
         for entry, pins in changed:  # A new best is pinned before the old one is released.
             self.pin(entry, pins - entry.pins)
         for entry, pins in changed:
-            with litter_warning(entry.path):
+            with warn_if_cleanup_fails(entry.path):
                 for pin in entry.pins - pins:
                     format = table.writable(entry.format)
                     self.store.delete(format.pin_path(self.store, entry.path, pin))

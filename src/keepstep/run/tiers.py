@@ -13,10 +13,10 @@ from keepstep.manifest.codec import checksum
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.run.attempt import Attempt
+from keepstep.run.mirror.config import Mirror
 from keepstep.run.mirror.disks import Disks
 from keepstep.run.mirror.gathering import gathered
 from keepstep.run.mirror.mirroring import Mirroring
-from keepstep.run.mirror.settings import Mirror
 from keepstep.run.retention import step_of
 from keepstep.run.tier import Tier
 from keepstep.runtime import background, log
@@ -89,7 +89,7 @@ class Tiers:
         # A running job must neither wait for the mirror nor fail because of it.
         if job.relays(rank, self.options) or (rank and mirroring.has_begun):
             return self._joined(local, mirroring.tier.shared)
-        return self._joined(local, mirroring.listing(afresh=False, waits=False))
+        return self._joined(local, mirroring.listing(rescan=False, waits=False))
 
     def scan(self, *, rescan_mirror: bool = True) -> Listing:
         """List the checkpoints to restore from.
@@ -149,14 +149,14 @@ class Tiers:
         """A block that yields a path from which a checkpoint of the last scan can be restored."""
         holders = self.disks.holdings.holders.get(entry.save_id)
         if entry.tier and self._mirroring is not None:
-            self._mirroring.spare(entry)
+            self._mirroring.keep(entry)
         if entry.tier or holders is None:
             yield Located(self.tier_of(entry).store, entry.path)
             return
         whole = None
         if entry.save_id in self.disks.holdings.incomplete:
             mirror_tier = self._tiers[-1]
-            path = next(e.path for e in mirror_tier.shared.sound if e.save_id == entry.save_id)
+            path = next(e.path for e in mirror_tier.shared.valid if e.save_id == entry.save_id)
             whole = Located(mirror_tier.store, path)
         with gathered(self.disks, entry, holders, whole) as located:
             yield located
@@ -188,7 +188,7 @@ class Tiers:
         if restored is not None:
             self.disks.report_lost_parts(self._attempt.lineage, restored)
         copyable = [e for e in self.disks.copyable(restored) if e.save_id != self._repaired]
-        mirroring.note_resume(copyable)
+        mirroring.record_resume(copyable)
         background.do_at_the_end(self.finish)
 
     def record_save(
@@ -202,7 +202,7 @@ class Tiers:
         needed: Set[str] = frozenset()
         self._last_saved, status, deleted = saved, None, []
         if self._mirroring is not None:
-            needed, status = self._mirroring.note_save(rendezvous, saved)
+            needed, status = self._mirroring.record_save(rendezvous, saved)
             background.do_at_the_end(self.finish)
         if listing is not None:
             deleted = self._prune(listing, saved, needed)
@@ -232,9 +232,9 @@ class Tiers:
     ) -> Listing:
         holdings, mirror_tier = self.disks.survey(rendezvous), mirroring.tier
         mirrored = mirror_tier.share(
-            rendezvous, lambda: mirroring.listing(afresh=rescan, waits=True)
+            rendezvous, lambda: mirroring.listing(rescan=rescan, waits=True)
         )
-        unrestorable = set(holdings.incomplete) - {entry.save_id for entry in mirrored.sound}
+        unrestorable = set(holdings.incomplete) - {entry.save_id for entry in mirrored.valid}
         local = [entry for entry in holdings.entries if entry.save_id not in unrestorable]
         listing = self._joined(Listing("", local, decisions=holdings.decisions), mirrored)
         if unrestorable and not listing.checkpoints:

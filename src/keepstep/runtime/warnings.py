@@ -66,6 +66,7 @@ Code = Literal[
     "waiting-for-rank",
     "mirror-failed",
     "snapshot-fixed-size",
+    "snapshot-fixed-state",
     "callback-order",
     "bypassed-hook",
     "saved-mid-step",

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from keepstep import pending
 from keepstep.adapters.python.configs import ConfigAdapter
 from keepstep.checks.base import Check
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph import live, registry
 from keepstep.graph.capture import Capture, Met
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
-from keepstep.pending import PendingGraft, Restoration
-from keepstep.restoring.fetch import StoredFetch
+from keepstep.pending import CarryOver, Restoration
+from keepstep.restoring.fetch import CheckpointFetch
 from keepstep.runtime import nesting
 from keepstep.runtime.errors import KeepstepError, UnsupportedError
 
@@ -27,7 +27,7 @@ class Carried(NamedTuple):
     """The still pending values of one restore, which a save carries into the new checkpoint."""
 
     restoration: Restoration
-    graft: PendingGraft
+    graft: CarryOver
 
     def move(
         self, open_saved: Callable[[], OpenCheckpoint | None], index: Callable[[int], int]
@@ -47,11 +47,11 @@ class Carried(NamedTuple):
             return
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError, KeepstepError):
             stack.callback(restoration.lock.release)
-            restoration.grafts.discard(graft)
-            holds_files = restoration.open and not restoration.quiet
+            restoration.carry_overs.discard(graft)
+            holds_files = restoration.open and not restoration.expects_partial
             # While `grafts` is not empty, another save may be reading the old files.
-            if holds_files and not restoration.grafts and (saved := open_saved()) is not None:
-                assert isinstance(restoration.fetch, StoredFetch)
+            if holds_files and not restoration.carry_overs and (saved := open_saved()) is not None:
+                assert isinstance(restoration.fetch, CheckpointFetch)
                 restoration.fetch.repoint(saved, {a: index(b) for a, b in graft.moved.items()})
 
 
@@ -96,13 +96,13 @@ def capture(
         check.inspect(read_only)
     for restoration, containers in reversed(anchored):  # The newest restore's values win.
         with restoration.lock:
-            if restoration.open and not restoration.quiet:
-                graft = PendingGraft(
+            if restoration.open and not restoration.expects_partial:
+                graft = CarryOver(
                     walk, restoration.graph, restoration.fetch, restoration.ledger, containers
                 )
                 graft.add()
                 if graft.involved:
-                    restoration.grafts.add(graft)
+                    restoration.carry_overs.add(graft)
                     carried.append(Carried(restoration, graft))
     return Captured(walk.body(), walk.payloads, carried=carried, live=walk.live)
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keepstep.formats import finite
-from keepstep.formats.plan import WritePlan
-from keepstep.graph.adapter import ArrayAdapter
-from keepstep.manifest.bus import OnDevice
+from keepstep.formats.write_plan import WritePlan
+from keepstep.graph.adapter import ArrayAdapter, Trainable, version_of
+from keepstep.manifest.device_transfer import OnDevice
 from keepstep.manifest.payload import GoneError, Payload
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.runtime.background import Latch
@@ -25,8 +25,8 @@ from keepstep.runtime.errors import listed
 from keepstep.saving import sampling
 from keepstep.saving.capturing import Captured
 from keepstep.saving.staging import ChunkBatch, StagedCopy, Staging
-from keepstep.storage import workers
-from keepstep.storage.contents import SMALL
+from keepstep.storage import thread_pool
+from keepstep.storage.chunk_data import SMALL
 
 _MAX_NAMED = 8
 
@@ -88,25 +88,25 @@ class OverlappedCopy(StagedCopy):
         )
         self._deferred = {
             at: _DeferredArray(
-                adapter, array, payloads[at], adapter.version(array), samples.get(at)
+                adapter, array, payloads[at], version_of(adapter, array), samples.get(at)
             )
             for at, (adapter, array) in live.items()
             if at in samples or adapter.immutable
         }
         adapters = {deferred.adapter for deferred in self._deferred.values()}
-        self.before_steps = {one.before_step for one in adapters if not one.immutable}
+        self.before_steps = {one.before_step for one in adapters if isinstance(one, Trainable)}
         now = set(range(len(payloads))) - self._deferred.keys()
-        self._copy([batch.only(now) for batch in batches], workers.cores())
+        self._copy([batch.only(now) for batch in batches], thread_pool.cores())
         self._batches = batches
 
     def finish(self) -> None:
         deferred = self._deferred
         try:
             batches, self._batches = [batch.only(set(deferred)) for batch in self._batches], []
-            self._copy(batches, workers.spare_cores())
+            self._copy(batches, thread_pool.spare_cores())
         except GoneError:
             self._bad_copies = {
-                at for at, one in deferred.items() if one.adapter.view(one.array).hollow
+                at for at, one in deferred.items() if one.adapter.view(one.array).is_abstract
             }
             if not self._bad_copies:
                 raise
@@ -140,7 +140,8 @@ class OverlappedCopy(StagedCopy):
         return [
             self._plan.arrays[at].key
             for at, one in self._deferred.items()
-            if one.adapter.version(one.array) != one.version or _samples_differ(one.payload, one)
+            if version_of(one.adapter, one.array) != one.version
+            or _samples_differ(one.payload, one)
         ]
 
     def _keep_first_verdict(self, changed: list[str]) -> list[str]:
@@ -160,8 +161,10 @@ def _deferrable(
             continue
         (adapter, array, _), payload = captured.live[source], payloads[at]
         can_be_sampled = isinstance(payload, memoryview) or getattr(payload, "dense", False)
-        is_stepped = source in slots or adapter.is_parameter(array)
-        if adapter.immutable or (adapter.hooks_steps and is_stepped and can_be_sampled):
+        is_stepped = isinstance(adapter, Trainable) and (
+            source in slots or adapter.is_parameter(array)
+        )
+        if adapter.immutable or (is_stepped and can_be_sampled):
             found[at] = adapter, array
     return found
 

@@ -13,18 +13,18 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from keepstep import job
-from keepstep.adapters.sessions import within
+from keepstep.adapters.execution_modes import use_session
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.finite import Findings
-from keepstep.formats.opened import OpenCheckpoint
-from keepstep.formats.plan import Committed, WriteJob, WritePlan
-from keepstep.graph.walking import walking
+from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.formats.write_plan import Committed, WriteJob, WritePlan
 from keepstep.manifest.schema import FORMAT_VERSION, Head
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.runtime import log
 from keepstep.runtime.errors import KeepstepError, UnsupportedError, listed
-from keepstep.runtime.nesting import Reading
+from keepstep.runtime.nesting import Saving
+from keepstep.runtime.walking import walking
 from keepstep.runtime.warnings import warn
 from keepstep.saving import overlapping
 from keepstep.saving.capturing import Captured, Carried, capture
@@ -33,7 +33,7 @@ from keepstep.saving.report import PHASES, SaveReport, summary
 from keepstep.saving.request import SaveRequest, Tidied
 from keepstep.saving.staging import Copy
 from keepstep.storage import syscalls
-from keepstep.storage.progress import ProgressBar
+from keepstep.storage.progress_bar import ProgressBar
 from keepstep.storage.store import Store
 
 
@@ -52,7 +52,7 @@ class Save:
         self,
         request: SaveRequest,
         copy: Copy,
-        reading: Reading,
+        reading: Saving,
         earlier: WritePlan | None,
         *,
         shows_progress: bool,
@@ -77,7 +77,7 @@ class Save:
         request = self.request
         with self._phase("plan"):
             request.destination.settle(rendezvous, self._format)
-        with walking(), within(request.session):
+        with walking(), use_session(request.session):
             self._capture_plan_and_copy(root, rendezvous)
 
     def release_caller(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from keepstep import job
-from keepstep.formats.plan import WritePlan
+from keepstep.formats.write_plan import WritePlan
 from keepstep.graph import registry
 from keepstep.ranks.world import World
 from keepstep.runtime import background, nesting
@@ -79,7 +79,7 @@ class SaveQueue:
             self._warn(save)
         for check in request.checks:
             check.report()
-        registry.tell()
+        registry.issue_deferred_warnings()
 
     def _run(self, root: object, request: SaveRequest, blocking: bool) -> Save | None:
         """Run or start a save. Returns the save if it is finished, and otherwise `None`."""
@@ -105,7 +105,7 @@ class SaveQueue:
 
     def _run_blocking(self, root: object, request: SaveRequest) -> Save:
         self._wait_for_turn(request)
-        reading = nesting.Reading(id(root), request.path)
+        reading = nesting.Saving(id(root), request.path)
         save = Save(request, Copy(), reading, self._plan, shows_progress=True)
         with job.meet(request.options) as rendezvous, nesting.doing(reading):
             save.begin(root, rendezvous)
@@ -118,7 +118,7 @@ class SaveQueue:
         # The buffers are reused only after a complete copy, because an interrupted copy may still
         # be writing to them.
         staging, self._staging = self._staging, Staging()
-        reading = nesting.Reading(id(root), request.path)
+        reading = nesting.Saving(id(root), request.path)
         overlaps = request.overlap is not None and request.overlap.is_on
         copy = OverlappedCopy(staging) if overlaps else StagedCopy(staging)
         save = Save(request, copy, reading, self._plan, shows_progress=False)
@@ -141,7 +141,7 @@ class SaveQueue:
 
     def _warn(self, save: Save) -> None:
         for restoration, graft in save.carried:
-            restoration.warn_once(carried=graft.complete)
+            restoration.warn_of_unclaimed(carried=graft.complete)
         # The warning is repeated whenever the format or the affected paths change.
         title, paths = save.request.format.title, save.only_for_keepstep
         if paths and (title, paths) != self._last_keepstep_only:

@@ -11,13 +11,13 @@ from keepstep.checks.base import Check
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, RunEntry
 from keepstep.formats.format import Format
-from keepstep.formats.plan import VerifiedLinks
+from keepstep.formats.write_plan import VerifiedLinks
 from keepstep.graph.capture import Capture
 from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.ranks.world import Disk
 from keepstep.saving.divergence import DivergenceTracker
 from keepstep.saving.overlapping import Overlap
 from keepstep.saving.report import MirrorStatus, SaveReport

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from keepstep.manifest.bus import Bus, OnDevice, Samples
+from keepstep.manifest.device_transfer import DeviceTransfer, OnDevice, Samples
 
 GAP = 256 << 10
 # A sample is one CPU cache line, which costs no more to read than a single value.
@@ -30,9 +30,9 @@ def begin_on_devices(arrays: dict[int, tuple[OnDevice, int]]) -> dict[int, memor
     The returned buffers are filled once the device transfers have been waited for. Arrays on a
     device that has no free memory for the samples are omitted.
     """
-    by_bus: dict[Bus, dict[int, tuple[object, Samples]]] = defaultdict(dict)
+    by_bus: dict[DeviceTransfer, dict[int, tuple[object, Samples]]] = defaultdict(dict)
     for index, (payload, size) in arrays.items():
-        by_bus[payload.bus][index] = payload.array, _layout(size)
+        by_bus[payload.transfer][index] = payload.array, _layout(size)
     found: dict[int, memoryview] = {}
     for bus, group in by_bus.items():
         ends = list(

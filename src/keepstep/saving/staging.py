@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from itertools import accumulate, compress
 from typing import NamedTuple
 
-from keepstep.formats import parts
-from keepstep.formats.plan import ArrayData, WritePlan
-from keepstep.manifest.bus import Bus, OnDevice
+from keepstep.formats import chunking
+from keepstep.formats.write_plan import ArrayData, WritePlan
+from keepstep.manifest.device_transfer import DeviceTransfer, OnDevice
 from keepstep.manifest.payload import Payload
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.saving.capturing import Captured
-from keepstep.storage import buffers, workers
+from keepstep.storage import buffers, thread_pool
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.contents import SMALL, Contents, Part, begin_all
+from keepstep.storage.chunk_data import SMALL, Contents, Part, begin_all
 
 
 class Copy:
@@ -55,9 +55,9 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: list[memoryview] = []
-        self._bus: Bus | None = None
+        self._bus: DeviceTransfer | None = None
 
-    def take(self, sizes: Sequence[int], bus: Bus | None) -> list[memoryview]:
+    def take(self, sizes: Sequence[int], bus: DeviceTransfer | None) -> list[memoryview]:
         """Return buffers of the given sizes. A reused buffer still has its old contents."""
         kept = self._buffers if bus is self._bus else []
         reusable = {at: old for at, old in enumerate(kept[: len(sizes)]) if len(old) >= sizes[at]}
@@ -104,10 +104,10 @@ class StagedCopy(Copy):
         self._staging = staging
         self._plan: WritePlan | None = None
         self._images: list[memoryview] = []
-        self._transfers: list[Bus] = []
+        self._transfers: list[DeviceTransfer] = []
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
-        self._copy(self._allocate(plan, plan.select(captured.payloads)), workers.cores())
+        self._copy(self._allocate(plan, plan.select(captured.payloads)), thread_pool.cores())
 
     def data(self) -> ArrayData:
         assert self._plan is not None
@@ -122,7 +122,7 @@ class StagedCopy(Copy):
     def _allocate(self, plan: WritePlan, payloads: list[Payload]) -> list[ChunkBatch]:
         """Reserve staging memory for all arrays, and return the batches that fill it."""
         self._plan, self._transfers = plan, _transfers_of(payloads)
-        cut = [parts.cut(members, plan.arrays, payloads) for members in plan.files]
+        cut = [chunking.cut(members, plan.arrays, payloads) for members in plan.files]
         files = [Contents(pieces.parts) for pieces in cut]
         bus = self._transfers[0] if self._transfers else None
         self._images = self._staging.take([file.size for file in files], bus)
@@ -136,7 +136,7 @@ class StagedCopy(Copy):
         # Small chunks are copied while holding the GIL, so more threads would only contend for it.
         has_large = any(max(map(len, batch.parts), default=0) >= SMALL for batch in batches)
         try:
-            workers.run(_begin_batch, batches, threads if has_large else 1)
+            thread_pool.run(_begin_batch, batches, threads if has_large else 1)
         finally:
             for bus in self._transfers:
                 bus.wait()
@@ -146,7 +146,7 @@ def _begin_batch(batch: ChunkBatch, _: Scratch) -> None:
     begin_all(batch.parts, batch.offsets, batch.image)
 
 
-def _transfers_of(payloads: list[Payload]) -> list[Bus]:
+def _transfers_of(payloads: list[Payload]) -> list[DeviceTransfer]:
     if OnDevice not in set(map(type, payloads)):
         return []
-    return list(dict.fromkeys(p.bus for p in payloads if isinstance(p, OnDevice)))
+    return list(dict.fromkeys(p.transfer for p in payloads if isinstance(p, OnDevice)))

@@ -45,10 +45,10 @@ def export(
 @contextlib.contextmanager
 def _preserving_rng_state(root: object) -> Iterator[None]:
     undo = []
-    for generator in seeding.global_generators().values():
+    for generator in seeding.global_rngs().values():
         if (state := generator.get_state()) is not None:
             undo.append(functools.partial(generator.set_state, state))
-    for own in seeding.own_generators(*(part for _, part in introspection.walk(root))):
+    for own in seeding.held_rngs(*(part for _, part in introspection.walk(root))):
         adapter: Any = registry.resolve(own, "")[0]
         undo.append(functools.partial(adapter.set_state, own, adapter.get_state(own)))
     try:

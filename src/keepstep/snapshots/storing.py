@@ -9,7 +9,7 @@ import numpy as np
 
 from keepstep.checkpoint import functional
 from keepstep.checkpoint.reader import load_checkpoint
-from keepstep.formats.native.replaced import KeptPermissions
+from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.options import CheckpointOptions, alone
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.snapshots.description import CALL, VERSION, Description, Program

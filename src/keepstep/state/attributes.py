@@ -1,13 +1,17 @@
 """`Attributes`, which makes the attributes of any object trackable."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, ContainerAdapter
-from keepstep.graph.attributes import attributes_of, is_code, is_standard, read_at_once
+from keepstep.graph.adapter import (
+    AcceptsNewKeys,
+    Adapter,
+    HasOptionalChildren,
+    Proxy,
+)
+from keepstep.graph.introspection import attributes_of, is_code, is_standard, read_at_once
 from keepstep.state.framework_attributes import internal_names
 
 
@@ -60,12 +64,15 @@ class _Plain:
     obj: object
 
 
-class _PlainAdapter(ContainerAdapter):
+class _PlainAdapter(AcceptsNewKeys, HasOptionalChildren, Proxy):
     """Saves an object as a container of its attributes."""
 
     def resolve(self, obj: Any) -> tuple[Adapter, object]:
         # Return the object itself, so that an object with two paths is saved only once.
         return self, obj.obj
+
+    def subject(self, obj: Any) -> object:
+        return obj
 
     def names(self, obj: Any) -> tuple[str, ...]:
         return ()
@@ -81,12 +88,13 @@ class _PlainAdapter(ContainerAdapter):
             if not is_code(value) and not (internal and internal.match(name))
         }
 
-    def optional(self, obj: object) -> Collection[str]:
+    def optional_children(self, obj: object) -> dict[str, bool]:
         # Which attributes a framework's object has depends on that framework's version.
         subject = self.subject(obj)
-        return attributes_of(subject) if _internal_names(subject) and not self.names(obj) else ()
+        is_optional = _internal_names(subject) and not self.names(obj)
+        return dict.fromkeys(attributes_of(subject), False) if is_optional else {}
 
-    def takes(self, obj: object, key: object) -> bool:
+    def accepts_key(self, obj: object, key: object) -> bool:
         if names := self.names(obj):
             return key in names
         # A name from a checkpoint must not shadow a method or trigger a property.

@@ -6,6 +6,7 @@ from typing import Any
 from keepstep.adapters.python.objects import StateDictAdapter
 from keepstep.data import seeding
 from keepstep.graph import registry
+from keepstep.graph.adapter import RandomGenerator
 
 
 class RandomState:
@@ -23,24 +24,24 @@ class RandomState:
     """
 
     def __repr__(self) -> str:
-        return f"<RandomState of {', '.join(seeding.global_generators())}>"
+        return f"<RandomState of {', '.join(seeding.global_rngs())}>"
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each global RNG. An RNG that has not been created yet is omitted."""
-        states = {name: g.get_state() for name, g in seeding.global_generators().items()}
+        states = {name: g.get_state() for name, g in seeding.global_rngs().items()}
         return {name: state for name, state in states.items() if state is not None}
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Set the state of each global RNG that `state` includes."""
         for name in state:
             registry.named(name)  # This loads that framework's adapters.
-        generators = seeding.global_generators()
+        generators = seeding.global_rngs()
         for name, saved in state.items():
             generators[name].set_state(saved)
 
 
-class _RandomStateAdapter(StateDictAdapter):
-    name, generator, holds_user_arrays = "RandomState", True, False
+class _RandomStateAdapter(StateDictAdapter, RandomGenerator):
+    name, holds_user_arrays = "RandomState", False
 
     def reseed(self, obj: RandomState, seed: int) -> None:
         """Do nothing, because the global RNGs are seeded separately, each by its name."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import add
 
-from keepstep.manifest.bus import Bus, OnDevice, Piece
 from keepstep.manifest.codec import checksum
+from keepstep.manifest.device_transfer import DeviceBox, DeviceTransfer, OnDevice
 from keepstep.manifest.schema import MAX_CHUNK_BYTES, Box
 from keepstep.storage import buffers, thread_pool
 from keepstep.storage.buffers import Scratch
@@ -76,17 +76,17 @@ def begin_all(parts: Sequence[Part], offsets: Sequence[int], into: memoryview) -
         first = at + 1
 
 
-def transfer_of(part: Part) -> Bus | None:
+def transfer_of(part: Part) -> DeviceTransfer | None:
     """Return the chunk's device transfer, or `None` if the chunk is not on a device."""
     is_on_device = isinstance(part, Produced) and isinstance(part.payload, OnDevice)
-    return part.payload.bus if is_on_device else None  # type: ignore[union-attr]
+    return part.payload.transfer if is_on_device else None  # type: ignore[union-attr]
 
 
-def device_box_of(part: Part) -> Piece:
+def device_box_of(part: Part) -> DeviceBox:
     """Return the array and the box of a chunk that is on a device."""
     assert isinstance(part, Produced)
     assert isinstance(part.payload, OnDevice)
-    return Piece(part.payload.array, part.box)
+    return DeviceBox(part.payload.array, part.box)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import xxhash
 
-from keepstep.manifest.bus import LENT_BYTES, Bus
 from keepstep.manifest.codec import checksum
+from keepstep.manifest.device_transfer import LENT_BYTES, DeviceTransfer
 from keepstep.manifest.schema import Chunk
 from keepstep.storage import thread_pool
 from keepstep.storage.buffers import PAGE, Scratch
@@ -37,7 +37,7 @@ class DeviceSink:
     Calling the sink only starts the copy, so the caller must then wait for the device transfer.
     """
 
-    transfer: Bus
+    transfer: DeviceTransfer
     begin: Callable[[memoryview], None]
 
     def __call__(self, data: memoryview) -> None:

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keepstep import ResumableLoader, StateAdapter, UnsupportedError, list_objects
-from keepstep.checks.audit import Audit, remedy
+from keepstep import ResumableLoader, UnsupportedError, list_objects
+from keepstep.checks.untracked_state.check import UntrackedStateCheck, remedy
 from keepstep.graph import registry
-from keepstep.graph.attributes import attributes_of
-from keepstep.graph.capture import Capture
+from keepstep.graph.adapter import RandomGenerator, Scheduler
 from keepstep.graph.digest import digest
+from keepstep.graph.introspection import attributes_of
+from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.runtime.errors import listed
 
 UNREPEATABLE = (
@@ -97,21 +98,19 @@ def _describe(name: str, obj: object) -> Untracked | None:
         )
     adapter, obj = registry.resolve(obj, name)
     kind = "data loader" if isinstance(obj, ResumableLoader) else "value"
-    if isinstance(adapter, StateAdapter) and adapter.generator:
+    if isinstance(adapter, RandomGenerator):
         kind = "random generator"
-    elif isinstance(adapter, StateAdapter) and adapter.follows(obj) is not None:
+    elif isinstance(adapter, Scheduler) and adapter.optimizer_of(obj) is not None:
         kind = "scheduler"
     return Untracked(f"{what} is a {kind} that changes and is not tracked. Add it.", state)
 
 
-def run_audit(audit: Audit, checkpoint: object) -> None:
+def run_audit(audit: UntrackedStateCheck, checkpoint: object) -> None:
     """Run the audit on all objects of a checkpoint."""
-    capture = Capture()
-    capture.walk(checkpoint)
-    audit.look_at_all(capture)
+    audit.inspect_all(ReadOnlyCapture.of(checkpoint))
 
 
-def unsaved(audit: Audit) -> list[str]:
+def unsaved(audit: UntrackedStateCheck) -> list[str]:
     """Return a message about the unsaved attributes that an audit has found, if there are any."""
     paths = list(dict.fromkeys(attribute.path for attribute in audit.found))
     if not paths:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from keepstep import Checkpoint, RandomState, UnsupportedError
-from keepstep.checks.audit import Audit
+from keepstep.checks.untracked_state.check import UntrackedStateCheck
 from keepstep.data import seeding
 from keepstep.graph.digest import digest
 from keepstep.options import alone
@@ -93,7 +93,7 @@ class _Trial(Generic[Built]):
 
     def audited(self) -> list[str]:
         """Run once more up to the save, and return what the audit of unsaved attributes finds."""
-        audit = Audit()
+        audit = UntrackedStateCheck()
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)

@@ -17,7 +17,7 @@ from keepstep.adapters.python.containers import is_named_tuple
 from keepstep.adapters.python.objects import Unknown, has_state_dict
 from keepstep.graph import registry
 from keepstep.graph.adapter import Adapter, Children, DataAdapter, Info
-from keepstep.graph.values import snapshot, stands_as_is
+from keepstep.graph.values import is_json_value, snapshot
 
 
 def _parts(obj: object) -> tuple[dict[Any, object], tree_util.PyTreeDef, bool]:
@@ -76,7 +76,7 @@ def as_child(part: object) -> object:
     """Return what to track for a child of a pytree. Containers of simple values are not wrapped."""
     if not isinstance(part, dict | list | tuple) or not private.is_tree_node(type(part)):
         return part
-    return part if all(map(stands_as_is, tree_util.tree_leaves(part))) else _Branch(part)
+    return part if all(map(is_json_value, tree_util.tree_leaves(part))) else _Branch(part)
 
 
 class PytreeAdapter(DataAdapter):

@@ -24,7 +24,7 @@ _has_new_variables = threading.Event()
 def _deliver(_: object) -> None:
     if _has_new_variables.is_set():
         _has_new_variables.clear()
-        pending.look_around()
+        pending.deliver_to_new_objects()
 
 
 watch = patching.Switch(

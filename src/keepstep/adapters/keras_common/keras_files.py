@@ -17,7 +17,7 @@ from keepstep.graph import registry, values
 from keepstep.graph.adapter import ModelFile, ReadsUntyped
 from keepstep.graph.capture import Capture, Holder
 from keepstep.manifest import dtypes, paths
-from keepstep.manifest.copying import GraphCopier, renumbered
+from keepstep.manifest.graph_copy import GraphCopier, renumbered
 from keepstep.manifest.schema import (
     ABSENT,
     LOST,
@@ -154,7 +154,7 @@ def _pair_by_order(pairing: "_Pairing", model: Model) -> None:
     groups = [g for g in pairing.groups if g not in top and not g.startswith("optimizer_weights")]
     if len(groups) != len(layers):
         text = f"live {len(layers)} layers with weights, saved {len(groups)}"
-        pairing.saved.misfit(text, "" if model.built else _BUILD)
+        pairing.saved.add_mismatch(text, "" if model.built else _BUILD)
         return
     inner = {id(weight) for _, weights in layers for weight in weights}
     rest = [w for w in model.trainable_weights + model.non_trainable_weights if id(w) not in inner]
@@ -235,24 +235,24 @@ class _Pairing:
         """Pair a layer's own variables with a group."""
         group, count = self.groups.pop(path, {}), len(own) if count is None else count
         if group and not count and not getattr(layer, "built", True):
-            self.saved.misfit(f"its layer {layer.name} has not been built", _BUILD)
+            self.saved.add_mismatch(f"its layer {layer.name} has not been built", _BUILD)
         elif group and (count != len(group) or own.keys() != group.keys()):
             text = f"its layer {layer.name} has {count} variables, and {path} has {len(group)}"
-            self.saved.misfit(text, _SAME_ARGUMENTS)
+            self.saved.add_mismatch(text, _SAME_ARGUMENTS)
         else:
             for name, entry in group.items():
                 if not isinstance(own[name], np.ndarray):
                     self._variables.append((own[name], self._widened(layer, own[name], entry)))
                 elif not self._holds(entry, own[name]):  # An example is tf-idf weights.
                     text = f"its layer {layer.name} has other {name}, which are not a variable"
-                    self.saved.misfit(text, _USE_KERAS)
+                    self.saved.add_mismatch(text, _USE_KERAS)
 
     def loaded(self, layer: Layer, dry_run: _DryRun, path: str) -> None:
         """Pair a layer's variables with the values that its own loader computes from a group."""
         if not (group := self.groups.pop(path, {})):
             return
         if not getattr(layer, "built", True):
-            self.saved.misfit(f"its layer {layer.name} has not been built", _BUILD)
+            self.saved.add_mismatch(f"its layer {layer.name} has not been built", _BUILD)
             return
         refs = {name: entry for name, entry in group.items() if type(entry) is ArrayRef}
         store = _Store({name: self.saved.read(ref) for name, ref in refs.items()})
@@ -260,12 +260,12 @@ class _Pairing:
             assigned = dry_run(layer, store)
         except CannotLoadError as error:
             remedy = _USE_KERAS if has_custom_storage(layer) else _SAME_ARGUMENTS
-            self.saved.misfit(f"its layer {layer.name} {error}", remedy)
+            self.saved.add_mismatch(f"its layer {layer.name} {error}", remedy)
             return
         if store.used < group.keys() and not has_custom_storage(layer):
             # With LoRA, Keras does not count the arrays, and would mistake a scale for a bias.
             text = f"its layer {layer.name} loads {len(store.used)} arrays, and {path} has more"
-            self.saved.misfit(text, _SAME_ARGUMENTS)
+            self.saved.add_mismatch(text, _SAME_ARGUMENTS)
             return
         for variable, new in assigned:
             same = (
@@ -291,8 +291,8 @@ class _Pairing:
                 self._resumes_training = True
                 return
         what = f"{len(entries)} variables, of another kind of optimizer or for other weights"
-        misfit = self.saved.graph.add_node(Node("data", entries, None, {"signature": what}))
-        self._unpaired.append((optimizer, misfit))
+        add_mismatch = self.saved.graph.add_node(Node("data", entries, None, {"signature": what}))
+        self._unpaired.append((optimizer, add_mismatch))
 
     def graph(self) -> Entry:
         """Return the model's graph, with a saved entry in place of each variable."""
@@ -378,5 +378,5 @@ class _Pairing:
             return LOST if getattr(layer, "input_vocabulary", None) is None else ABSENT
         if values.plain(text) != "\n".join(map(str, layer.get_vocabulary())):
             remedy = "Adapt it to the data that it had, or load the model with Keras."
-            self.saved.misfit(f"its layer {layer.name} has another vocabulary", remedy)
+            self.saved.add_mismatch(f"its layer {layer.name} has another vocabulary", remedy)
         return ABSENT

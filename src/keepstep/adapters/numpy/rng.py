@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from keepstep.adapters.numpy.private import TwisterState
-from keepstep.graph.adapter import CreatesFromState, RandomGenerator
+from keepstep.graph.adapter import RandomGenerator, StateAdapter
 from keepstep.manifest import ranks
 from keepstep.runtime.errors import UnsupportedError
 
@@ -21,7 +21,7 @@ State = dict[str, Any]
 R = TypeVar("R")
 
 
-class _RandomAdapter(CreatesFromState):
+class _RandomAdapter(StateAdapter):
     """The base of these adapters. Each handles the `numpy.random` class in its `name`."""
 
     holds_user_arrays = False

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from keepstep.graph.adapter import Adapter, Info, SettingsAdapter
-from keepstep.graph.attributes import is_code
+from keepstep.graph.introspection import is_code
 from keepstep.graph.registry import class_name, lineage
 
 if TYPE_CHECKING:

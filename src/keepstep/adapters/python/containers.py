@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keepstep.graph.adapter import Children, CollectionAdapter, DataAdapter, Info, Subtree
-from keepstep.graph.attributes import read_at_once
+from keepstep.graph.introspection import read_at_once
 from keepstep.graph.registry import class_name
 from keepstep.graph.values import snapshot
-from keepstep.manifest import notes
+from keepstep.manifest import module_metadata
 from keepstep.manifest.schema import Key
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class DictAdapter(_Collection):
             factory = next((k for k, v in _FACTORIES.items() if v is obj.default_factory), None)
             return {"container": "defaultdict", "factory": factory}
         name = next((name for name, cls in _DICT_TYPES.items() if isinstance(obj, cls)), None)
-        metadata = getattr(obj, "__dict__", {}).get(notes.ATTRIBUTE) if name else None
-        return {"container": name, **notes.dict_info(metadata)} if name else None
+        metadata = getattr(obj, "__dict__", {}).get(module_metadata.ATTRIBUTE) if name else None
+        return {"container": name, **module_metadata.dict_info(metadata)} if name else None
 
     def reset(self, obj: dict[Hashable, object], children: dict[Hashable, object]) -> None:
         obj.clear()
@@ -72,9 +72,9 @@ class DictAdapter(_Collection):
             return copy.copy(like)  # A copy keeps the factory, or a state dict's `_metadata`.
         if info.get("container") == "defaultdict":
             return defaultdict(_FACTORIES.get(info.get("factory")))
-        if metadata := notes.of_dict(info):
+        if metadata := module_metadata.of_dict(info):
             state_dict: OrderedDict[Hashable, object] = OrderedDict()
-            setattr(state_dict, notes.ATTRIBUTE, metadata)
+            setattr(state_dict, module_metadata.ATTRIBUTE, metadata)
             return state_dict
         return _DICT_TYPES.get(info.get("container"), dict)()
 

@@ -10,13 +10,12 @@ from keepstep.graph import values
 from keepstep.graph.adapter import (
     Adapter,
     CodeAdapter,
-    CreatesFromState,
     MayBeOptimizer,
     RandomGenerator,
     RefusedError,
     StateAdapter,
 )
-from keepstep.graph.attributes import held_optimizers, is_code, optimizer_states
+from keepstep.graph.introspection import held_optimizers, is_code, optimizer_states
 from keepstep.manifest import dtypes
 from keepstep.manifest.paths import spell
 
@@ -95,7 +94,7 @@ class Unknown(Adapter):
         )
 
 
-class SetAdapter(CreatesFromState):
+class SetAdapter(StateAdapter):
     """Handles sets of immutable values."""
 
     kind, name = "data", "set"
@@ -119,7 +118,7 @@ def _hashable(item: object) -> object:
     return item
 
 
-class BytearrayAdapter(CreatesFromState):
+class BytearrayAdapter(StateAdapter):
     """Handles byte arrays, which are stored in a data file rather than in the manifest."""
 
     kind, name = "data", "bytearray"
@@ -152,7 +151,7 @@ def _as_tuple(state: _RandomState) -> tuple[object, ...]:
     return state["version"], tuple(np.asarray(state["words"]).tolist()), state["gauss"]
 
 
-class RandomAdapter(RandomGenerator, CreatesFromState):
+class RandomAdapter(RandomGenerator):
     """Handles `random.Random`."""
 
     name, holds_user_arrays = "random", False

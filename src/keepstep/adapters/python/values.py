@@ -13,7 +13,7 @@ from typing import Any
 
 from keepstep.graph.adapter import ValueAdapter
 from keepstep.graph.registry import class_name
-from keepstep.graph.values import stands_as_is
+from keepstep.graph.values import is_json_value
 from keepstep.manifest.paths import spell
 from keepstep.manifest.schema import Atom, Key
 from keepstep.runtime.errors import MismatchError, UnsupportedError
@@ -51,7 +51,7 @@ class ScalarAdapter(ValueAdapter):
             except UnicodeDecodeError:  # It has a lone surrogate, as an undecodable file name does.
                 return Atom("str", raw.hex())
         number = float(obj) if isinstance(obj, float) else int(obj)
-        if stands_as_is(number):
+        if is_json_value(number):
             return number
         if isinstance(number, float):
             return Atom("float", struct.pack(">d", number).hex())

@@ -23,17 +23,17 @@ _REPLICA = re.compile(r"/replica_[0-9]+/?(?=:0$)")
 
 def deliver_below(holder: object) -> None:
     """Deliver pending values to an optimizer or a model that may just have gained variables."""
-    if pending.awaits(holder):
-        pending.look_around()
+    if pending.has_pending(holder):
+        pending.deliver_to_new_objects()
 
 
 def _on_attach(
     original: Callable[..., None], holder: object, name: object, trackable: object
 ) -> None:
     original(holder, name=name, trackable=trackable)
-    if isinstance(name, str) and pending.awaits(holder):
+    if isinstance(name, str) and pending.has_pending(holder):
         if _STACKED.fullmatch(name):  # A layer's saved counterpart depends on the layers before it.
-            pending.look_around()
+            pending.deliver_to_new_objects()
             return
         adapter = registry.adapter_for_class(type(holder))
         if name.startswith("_") and isinstance(adapter, IgnoresUnderscores):

@@ -204,7 +204,7 @@ def _build(
     unbuilt = not layer.built
     result = original(layer, *args, **kwargs)
     if unbuilt:  # The layer's saved counterpart may be known only now.
-        pending.look_around()
+        pending.deliver_to_new_objects()
     return result
 
 

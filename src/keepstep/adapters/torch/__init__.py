@@ -40,5 +40,5 @@ registry.capabilities["torch"] = registry.Capabilities(
     on_create=creation.on_create,
     world=distributed.world,
     out_of_memory=devices.is_out_of_memory,
-    tell=device_transfer.issue_deferred_warnings,
+    issue_deferred_warnings=device_transfer.issue_deferred_warnings,
 )

@@ -9,8 +9,8 @@ import torch
 from keepstep.adapters.torch import private
 from keepstep.graph.adapter import (
     Adapter,
-    CreatesFromState,
     RefusedError,
+    StateAdapter,
     ValueAdapter,
 )
 from keepstep.manifest.schema import Atom, Key
@@ -21,7 +21,7 @@ _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _LAYOUTS = {str(x): x for x in (*_BY_ROW, torch.sparse_csc, torch.sparse_bsc, torch.sparse_coo)}
 
 
-class SparseAdapter(CreatesFromState):
+class SparseAdapter(StateAdapter):
     """Handles sparse tensors of every layout."""
 
     kind, name, holds_user_arrays = "data", "torch.sparse", False
@@ -66,7 +66,7 @@ class SparseAdapter(CreatesFromState):
             )
 
 
-class QuantizedAdapter(CreatesFromState):
+class QuantizedAdapter(StateAdapter):
     """Handles quantized tensors, which are saved as their integers, scales and zero points."""
 
     kind, name, holds_user_arrays = "data", "torch.quantized", False
@@ -97,7 +97,7 @@ class QuantizedAdapter(CreatesFromState):
         )
 
 
-class PackedAdapter(CreatesFromState):
+class PackedAdapter(StateAdapter):
     """Handles the packed weights of dynamically quantized recurrent layers."""
 
     kind, name, holds_user_arrays = "data", "torch.packed", False

@@ -25,7 +25,7 @@ from keepstep.graph.adapter import (
     StateAdapter,
     Subtree,
 )
-from keepstep.manifest import notes, paths
+from keepstep.manifest import module_metadata, paths
 from keepstep.manifest.schema import Entry
 from keepstep.runtime.errors import MismatchError
 
@@ -172,7 +172,7 @@ def _nest(
 
 def _info(metadata: dict[str, object] | None) -> Info:
     try:
-        return notes.module_info(metadata or {})
+        return module_metadata.module_info(metadata or {})
     except (TypeError, ValueError) as error:
         raise RefusedError(f"its state dict's metadata is not plain JSON ({error})") from None
 
@@ -181,7 +181,7 @@ def _flatten(
     tree: Subtree, metadata: dict[str, dict[str, object]], level: _Level, path: str
 ) -> Iterator[tuple[str, str, object]]:
     """Yield the state dict key, the path and the value of each entry, and fill in `metadata`."""
-    metadata[level.metadata[:-1]] = notes.of_module(tree.info)
+    metadata[level.metadata[:-1]] = module_metadata.of_module(tree.info)
     for name, value in tree.items():
         below = paths.join(path, paths.spell(str(name)))
         if type(value) is Subtree:

@@ -11,7 +11,7 @@ import torch
 
 from keepstep.adapters.torch import bits, device_hashes, devices
 from keepstep.manifest import boxes
-from keepstep.manifest.bus import LENT_BYTES, Bus, Piece, Samples
+from keepstep.manifest.device_transfer import LENT_BYTES, DeviceBox, DeviceTransfer, Samples
 from keepstep.manifest.schema import Box
 from keepstep.runtime.warnings import warn
 
@@ -21,7 +21,7 @@ _LENT_AT_ONCE = 4
 _SMALL = 256 << 10
 
 
-class TorchTransfer(Bus):
+class TorchTransfer(DeviceTransfer):
     """Moves tensors between the host and one device. The base class documents the methods.
 
     Attributes:
@@ -71,7 +71,7 @@ class TorchTransfer(Bus):
                 self.wait()
                 self._free_buffers.append(memory)
 
-    def download(self, pieces: Sequence[Piece], into: memoryview) -> None:
+    def download(self, pieces: Sequence[DeviceBox], into: memoryview) -> None:
         host, at = torch.frombuffer(into, dtype=torch.uint8), 0
         with self._on_stream():
             for is_small, group in groupby(pieces, _is_small):
@@ -82,7 +82,7 @@ class TorchTransfer(Bus):
 
     def download_box(self, tensor: torch.Tensor, box: Box, into: memoryview) -> None:
         """Start copying one box of a tensor to the host."""
-        self.download([Piece(tensor, box)], into)
+        self.download([DeviceBox(tensor, box)], into)
 
     def upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Start copying a host tensor into a tensor on the device."""
@@ -103,7 +103,7 @@ class TorchTransfer(Bus):
     def wait(self) -> None:
         self._stream.record_event().synchronize()
 
-    def fingerprints(self, pieces: Sequence[Piece]) -> list[str] | None:
+    def fingerprints(self, pieces: Sequence[DeviceBox]) -> list[str] | None:
         try:
             with self._on_stream():
                 return device_hashes.of(map(_bytes_of, pieces), self._device)
@@ -133,7 +133,7 @@ def _bytes_of(piece: Any) -> torch.Tensor:
     return bits.flat_bytes(tensor if box.shape == tensor.shape else tensor[boxes.slices(box)])
 
 
-def _concatenated(pieces: list[Piece]) -> Sequence[torch.Tensor | Piece]:
+def _concatenated(pieces: list[DeviceBox]) -> Sequence[torch.Tensor | DeviceBox]:
     """Concatenate small boxes into one tensor. Return them unchanged if the device is full."""
     try:
         return [torch.cat(list(map(_bytes_of, pieces)))] if len(pieces) > 1 else pieces

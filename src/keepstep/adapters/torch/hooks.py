@@ -73,7 +73,11 @@ def _removable(name: str) -> bool:
 
 
 def _awaits_forward(restoration: Restoration) -> bool:
-    return restoration not in _forwarded or restoration.blind or bool(restoration.provisional)
+    return (
+        restoration not in _forwarded
+        or restoration.has_unwatched_pending
+        or bool(restoration.provisional)
+    )
 
 
 @contextlib.contextmanager
@@ -105,12 +109,12 @@ def _before_forward(module: nn.Module, _: object) -> None:
     if torch.compiler.is_compiling():
         return
     for restoration in pending.active():
-        restoration.settle()
-        if restoration.anchors(unwrap(module).module):
+        restoration.confirm_provisional()
+        if restoration.is_anchor(unwrap(module).module):
             if restoration not in _forwarded:
                 _forwarded.add(restoration)
                 restoration.scan(final=False)
-        elif restoration.blind:
+        elif restoration.has_unwatched_pending:
             # This module is not known to be tracked, but it may have been added to a plain dict or
             # list, which no hook sees.
             called = _called.setdefault(restoration, weakref.WeakValueDictionary())
@@ -125,7 +129,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         return
     with _inside("step"):
         for restoration in pending.active():
-            restoration.settle(stepping=True)
+            restoration.confirm_provisional(stepping=True)
             seen = _stepped.setdefault(restoration, set())
             quick = id(optimizer) in seen
             seen.add(id(optimizer))

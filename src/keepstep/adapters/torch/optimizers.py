@@ -22,7 +22,7 @@ from keepstep.graph.adapter import (
     Scheduler,
     WatchesGradients,
 )
-from keepstep.graph.attributes import held_optimizers
+from keepstep.graph.introspection import held_optimizers
 from keepstep.runtime.warnings import warn
 
 _LOCAL = frozenset({"fused", "foreach", "capturable"})

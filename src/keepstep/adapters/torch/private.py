@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules import batchnorm, instancenorm, lazy
 from torch.utils.hooks import RemovableHandle
 
-from keepstep.manifest import notes
+from keepstep.manifest import module_metadata
 from keepstep.runtime import patching
 
 if TYPE_CHECKING:
@@ -97,12 +97,12 @@ def version(module: nn.Module) -> int:
 
 def metadata(state_dict: object) -> dict[str, dict[str, Any]]:
     """Return the metadata that each module has recorded in a state dict, by the module's prefix."""
-    return getattr(state_dict, notes.ATTRIBUTE, None) or {}
+    return getattr(state_dict, module_metadata.ATTRIBUTE, None) or {}
 
 
 def set_metadata(state_dict: object, entries: dict[str, dict[str, Any]]) -> None:
     """Attach metadata to a state dict, in the form that `metadata` returns."""
-    setattr(state_dict, notes.ATTRIBUTE, entries)
+    setattr(state_dict, module_metadata.ATTRIBUTE, entries)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from keepstep.adapters.torch import devices, distributed
-from keepstep.graph.adapter import CreatesFromState, RandomGenerator
+from keepstep.graph.adapter import RandomGenerator
 from keepstep.runtime.errors import printable
 from keepstep.runtime.warnings import warn
 
@@ -14,7 +14,7 @@ from keepstep.runtime.warnings import warn
 _OWN = "own_device"
 
 
-class GeneratorAdapter(RandomGenerator, CreatesFromState):
+class GeneratorAdapter(RandomGenerator):
     """Handles a `torch.Generator` on any device."""
 
     name, holds_user_arrays = "torch.Generator", False

@@ -34,7 +34,7 @@ from keepstep.graph.adapter import (
     ViewsInBulk,
 )
 from keepstep.manifest import boxes, dtypes
-from keepstep.manifest.bus import OnDevice
+from keepstep.manifest.device_transfer import OnDevice
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 

@@ -15,7 +15,7 @@ import xxhash
 
 from keepstep.checks.untracked_state.library_attributes import FRAMEWORKS, is_library_attribute
 from keepstep.graph import readonly
-from keepstep.graph.attributes import attributes_of, is_code, is_standard, package_of
+from keepstep.graph.introspection import attributes_of, is_code, is_standard, package_of
 from keepstep.graph.readonly import ReadOnlyArray, ReadOnlyCapture
 
 # The objects of these packages log, load data or distribute work. A resume needs none of their

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 from keepstep.graph import readonly
-from keepstep.graph.attributes import package_of
+from keepstep.graph.introspection import package_of
 
 FRAMEWORKS = frozenset(
     {"flax", "keepstep", "keras", "sonnet", "tensorflow", "tf_keras", "torch"}

@@ -18,7 +18,7 @@ from keepstep.checks.untracked_state.fingerprints import (
     is_number,
 )
 from keepstep.graph import readonly
-from keepstep.graph.attributes import optimizer_states
+from keepstep.graph.introspection import optimizer_states
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest import paths
 

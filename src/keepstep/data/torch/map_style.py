@@ -21,9 +21,9 @@ from keepstep.data.position import DataPosition, fingerprint
 from keepstep.data.replay import PositionedBatches, ResumeStrategy
 from keepstep.data.torch import resharding
 from keepstep.data.torch.seeded_batches import SeededBatches, Task, WorkerInit
-from keepstep.graph.attributes import package_of
 from keepstep.graph.copies import independent_copy
 from keepstep.graph.digest import digest
+from keepstep.graph.introspection import package_of
 
 # How many batches of indices to draw under one seed. Seeding costs more than drawing does.
 _DRAW = 64

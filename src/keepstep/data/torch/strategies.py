@@ -11,7 +11,7 @@ from keepstep.data.replay import ResumeStrategy
 from keepstep.data.stateful import StateStrategy
 from keepstep.data.torch import iterable_style, prepared_loaders
 from keepstep.data.torch.map_style import IndexStrategy
-from keepstep.graph.attributes import package_of
+from keepstep.graph.introspection import package_of
 
 
 def strategies_for(iterable: Any) -> list[ResumeStrategy]:

@@ -22,8 +22,8 @@ from keepstep.formats.native.incremental import VERIFY_AFTER_SECONDS, can_be_lin
 from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
 from keepstep.manifest.schema import Body, Chunk, Head
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.ranks.world import Disk
 from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed
 from keepstep.storage import thread_pool
 from keepstep.storage.buffers import Scratch

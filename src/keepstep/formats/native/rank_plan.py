@@ -27,8 +27,8 @@ from keepstep.formats.native.assignment import (
 from keepstep.formats.native.data_files import Region
 from keepstep.formats.native.writer import NativePlan
 from keepstep.manifest import boxes, codec
-from keepstep.manifest.bus import Bus
-from keepstep.manifest.copying import renumbered
+from keepstep.manifest.device_transfer import DeviceTransfer
+from keepstep.manifest.graph_copy import renumbered
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, RankGraph
@@ -202,7 +202,7 @@ def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
 
 def _chunk_hashes(chunks: list[Part]) -> list[str]:
     """Hash each chunk. Chunks on a device are hashed there, to avoid copying them to the host."""
-    by_transfer: dict[Bus | None, list[int]] = defaultdict(list)
+    by_transfer: dict[DeviceTransfer | None, list[int]] = defaultdict(list)
     for at, chunk in enumerate(chunks):
         by_transfer[transfer_of(chunk)].append(at)
     found: dict[int, str] = {}

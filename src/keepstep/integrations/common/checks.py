@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from keepstep import Checkpoint, UnsupportedError, list_objects
 from keepstep.checkpoint.checkpoint import saves_of
-from keepstep.checks.audit import Audit
-from keepstep.graph.capture import Capture
+from keepstep.checks.base import Check
+from keepstep.checks.untracked_state.check import UntrackedStateCheck
+from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.patterns import PathPatterns as PathPatterns
 from keepstep.manifest.patterns import Patterns
 from keepstep.runtime.warnings import DeferredWarning, WarningScope, current_scope
@@ -28,7 +29,7 @@ class Checks:
     def __init__(self, harmless: PathPatterns = ()) -> None:
         self._harmless = Patterns(harmless, "harmless")
         self.warnings = WarningScope(self._harmless)
-        self._audit: Audit | None = None
+        self._audit: UntrackedStateCheck | None = None
 
     def fresh(self) -> "Checks":
         """Return checks with the same `harmless=` that have not seen or reported anything."""
@@ -39,11 +40,9 @@ class Checks:
 
         Each attribute is returned only once, and harmless ones are left out.
         """
-        audit = self._audit = self._audit or Audit(self._harmless)
-        capture = Capture()
+        audit = self._audit = self._audit or UntrackedStateCheck(self.warnings)
         with suppress(UnsupportedError):  # The save itself reports a value that it cannot store.
-            capture.walk(root)
-            audit.look_at_all(capture)
+            audit.inspect_all(ReadOnlyCapture.of(root))
         return [attribute.path for attribute in audit.take()]
 
 
@@ -55,20 +54,20 @@ def check_each_save(checkpoint: Checkpoint, check: SaveCheck) -> None:
     """
     inspector = _SaveInspector(check)
     inspector.issue(check(list_objects(checkpoint).values()))
-    saves_of(checkpoint).inspectors.append(inspector)
+    saves_of(checkpoint).checks.append(inspector)
 
 
-class _SaveInspector:
+class _SaveInspector(Check):
     """Runs a `SaveCheck` on the objects that a save has captured, and warns later in the save."""
 
     def __init__(self, check: SaveCheck) -> None:
         self._check, self._warnings = check, current_scope().fresh()
         self._found: list[DeferredWarning] = []
 
-    def look(self, capture: Capture) -> None:
+    def inspect(self, capture: ReadOnlyCapture) -> None:
         self._found = self._check(holder.obj for holder in capture.holders)
 
-    def tell(self) -> None:
+    def report(self) -> None:
         found, self._found = self._found, []
         self.issue(found)
 

@@ -54,7 +54,7 @@ class ManagedRun:
         that path inside the block.
         """
         run = self._state
-        own = run.scan(afresh=False).own
+        own = run.scan(rescan_mirror=False).own
         found = [e for e in own if step_of(e) == step and lineage.supersedes(run.lineage, e)]
         with run.tiers.reach(found[-1]) if found else nullcontext() as path:
             yield path
@@ -69,7 +69,7 @@ class ManagedRun:
 
     def watch_settings(self, root: object) -> None:
         """Record the settings under `root`, so that saves warn if one changes and is not saved."""
-        self._manager._audit.settings.record(root)
+        self._manager._flow.untracked_state.settings.record(root)
 
 
 def keeps_live(keywords: Mapping[str, Any], path: str) -> bool:

@@ -15,21 +15,21 @@ from keepstep.catalog.listing import Listing
 from keepstep.checkpoint.functional import save_tree
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Format
-from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
-from keepstep.formats.native.replaced import KeptPermissions
+from keepstep.formats.native.checkpoint_copy import CopyJob, KnownFiles, copy_checkpoint
+from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.integrations.common.storage import SavedTree, Storage
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions, alone
-from keepstep.ranks.disks import Disk
 from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.ranks.world import Disk
 from keepstep.run.attempt import Attempt
 from keepstep.runtime import log
 from keepstep.runtime.errors import CorruptError, NotFoundError
 from keepstep.runtime.warnings import warn
 from keepstep.saving.request import Destination, Prepared, Tidied
 from keepstep.storage.locate import Located, locate
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 
 Loaded = TypeVar("Loaded")
 
@@ -248,11 +248,11 @@ class _NamedDestination(Destination):
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
         if lineage.head_of(saved).lineage is None:  # The format cannot store a lineage.
             return Tidied()
-        self._attempt.note_save(lineage.head_of(saved))
+        self._attempt.record_save(lineage.head_of(saved))
         if self._is_in_run_folder and rendezvous.rank == 0:
             with contextlib.suppress(OSError):
                 self._attempt.record(self.store, self._folder)
-            self._attempt.warn_of_strangers(self._folder, self._listing.own)
+            self._attempt.warn_of_other_runs(self._folder, self._listing.own)
         return Tidied()
 
     def _copy_aside(self, existing: RunEntry) -> None:

@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 
 from keepstep.adapters.python.objects import has_state_dict as has_state_dict
-from keepstep.graph import helpers, registry
-from keepstep.graph.adapter import ArrayAdapter, OptimizerAdapter
-from keepstep.graph.attributes import attributes_of
+from keepstep.graph import optimizer_helpers, registry
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    ContainerAdapter,
+    RandomGenerator,
+    StateAdapter,
+    WatchesGradients,
+)
 from keepstep.graph.digest import digest
+from keepstep.graph.introspection import attributes_of
 from keepstep.graph.registry import class_name as class_name
 
 
@@ -27,9 +33,8 @@ def holds_training_state(obj: object) -> bool:
         held += value.values() if type(value) is dict else value if type(value) is list else ()
     adapters = [registry.adapter_for_class(type(value)) for value in held]
     return any(
-        isinstance(adapter, ArrayAdapter)
-        or getattr(adapter, "kind", "") == "module"
-        or getattr(adapter, "generator", False)
+        isinstance(adapter, ArrayAdapter | RandomGenerator)
+        or (isinstance(adapter, ContainerAdapter | StateAdapter) and adapter.kind == "module")
         for adapter in adapters
     )
 
@@ -37,14 +42,14 @@ def holds_training_state(obj: object) -> bool:
 def watch_steps(optimizer: object) -> None:
     """Start to record which gradients the optimizer's steps use, for `has_unused_gradients`."""
     adapter, resolved = registry.resolve(optimizer, "")
-    if isinstance(adapter, OptimizerAdapter):
+    if isinstance(adapter, WatchesGradients):
         adapter.watch_steps(resolved)
 
 
 def has_unused_gradients(optimizer: object) -> bool:
     """Return whether one of the optimizer's parameters has a gradient that no step has used."""
     adapter, resolved = registry.resolve(optimizer, "")
-    return isinstance(adapter, OptimizerAdapter) and adapter.unused_gradient(resolved) is not None
+    return isinstance(adapter, WatchesGradients) and adapter.unused_gradient(resolved) is not None
 
 
 class HelperObjects:
@@ -58,17 +63,17 @@ class HelperObjects:
     """
 
     def __init__(self, owner_base: type) -> None:
-        self._classes = helpers.HelperClasses(registry.subclasses(owner_base))
+        self._classes = optimizer_helpers.HelperClasses(registry.subclasses(owner_base))
 
     def attributes(self, obj: object) -> Mapping[str, object] | None:
         """Return the attributes of `obj` if it is a helper that can be rebuilt, or else `None`."""
-        is_helper = helpers.is_candidate(obj) and self._classes.allows(type(obj))
+        is_helper = optimizer_helpers.is_candidate(obj) and self._classes.allows(type(obj))
         return attributes_of(obj) if is_helper else None
 
     def rebuild(self, name: str, attributes: Mapping[str, object]) -> object | None:
         """Create a helper whose class has this `class_name`. Return `None` if none is known."""
         if (cls := self._classes.find(name)) is None:
             return None
-        helper: object = helpers.ADAPTER.create(None, cls, {}, {})
-        helpers.ADAPTER.update(helper, dict(attributes.items()))
+        helper: object = optimizer_helpers.ADAPTER.create(None, cls, {}, {})
+        optimizer_helpers.ADAPTER.update(helper, dict(attributes.items()))
         return helper

@@ -9,7 +9,7 @@ from keepstep import job
 from keepstep.catalog import lineage, scanning
 from keepstep.catalog.listing import number_of
 from keepstep.formats.entries import NATIVE, EntryState
-from keepstep.formats.opened import OpenCheckpoint
+from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT
 from keepstep.manifest.schema import Key, Node, NodeRef

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
-from keepstep.adapters.keras_common.slot_variables import assign
+from keepstep.adapters.host import assign
 from keepstep.integrations.common.managed_run import ManagedRun
 from keepstep.integrations.common.storage import (
     Location,

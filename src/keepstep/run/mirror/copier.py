@@ -16,7 +16,7 @@ from keepstep.catalog.listing import Listing
 from keepstep.formats import table
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.native import folders
-from keepstep.formats.native.copying import CopyJob, KnownFiles, copy_checkpoint
+from keepstep.formats.native.checkpoint_copy import CopyJob, KnownFiles, copy_checkpoint
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import Disk
 from keepstep.run.attempt import Attempt
@@ -28,7 +28,7 @@ from keepstep.runtime import log
 from keepstep.runtime.errors import CorruptError, NotFoundError, listed
 from keepstep.runtime.warnings import warn
 from keepstep.storage.locate import Located
-from keepstep.storage.progress import ProgressListener
+from keepstep.storage.progress_bar import ProgressListener
 
 # The errno values of a copy that fails because another process is writing to the same path.
 CONTENTION = (errno.EBUSY, errno.ESTALE)
@@ -182,7 +182,7 @@ class Copier:
         try:
             listing = tier.scan_for_save()
             self._backlog.mirrored = self._split_listing(listing)
-            tier.sweep(listing)
+            tier.remove_leftovers(listing)
         except BaseException:
             self._is_stale = True
             raise
@@ -237,7 +237,7 @@ class Copier:
         is_still_wanted = not was_saved_again and entry.save_id in self._backlog.wanted()
         self._backlog.record_loss(entry)
         if isinstance(error, CorruptError):
-            self._local.note_damage(entry, str(error))
+            self._local.record_damage(entry, str(error))
         if is_still_wanted or isinstance(error, CorruptError):
             warn(
                 "mirror-failed",
@@ -276,7 +276,7 @@ class Copier:
         self._is_stale = True  # Pins may have changed too.
         for gone in sorted(deleted):
             log.info(f"Deleted {gone}")
-        self._attempt.warn_of_strangers(tier.path, self.last_seen.own)
+        self._attempt.warn_of_other_runs(tier.path, self.last_seen.own)
 
     def _pruning(self) -> threading.RLock:
         """Return this process's pruning lock. A fork could copy the parent's lock while held."""

@@ -254,7 +254,7 @@ class Mirroring:
         # For example, a timeout while waiting for a rank.
         if not isinstance(error, OSError) or error.errno is None:
             return False
-        may_pass = outages.may_pass(error) if self._is_mounted else error.errno in CONTENTION
+        may_pass = outages.is_transient(error) if self._is_mounted else error.errno in CONTENTION
         with job.meet(options, self._world, self._channel) as rendezvous:
             return rendezvous.decide("retrying a copy", lambda: may_pass and retries.has_time)
 

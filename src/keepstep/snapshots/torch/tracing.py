@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from keepstep.adapters.torch import devices
-from keepstep.adapters.torch.generators import GlobalRandom
+from keepstep.adapters.torch.rng import GlobalRandom
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.manifest.dtypes import Array
 from keepstep.snapshots import introspection, nested

@@ -32,7 +32,7 @@ def translate(model: nn.Module, saved: ModelFile) -> Entry:
         return None
     if pretrained.of(saved.node) and (computed := [k for k in layout.computed if k in entries]):
         text = f"its library computes {listed(computed, 2)} from its weights"
-        saved.misfit(text, "Load this folder with from_pretrained.")
+        saved.add_mismatch(text, "Load this folder with from_pretrained.")
     # The module's own state dict is left alone, since its keys may mean other tensors on disk.
     if tensors.keys() <= entries.keys() and not pretrained.of(saved.node):
         return None

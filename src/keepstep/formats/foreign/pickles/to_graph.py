@@ -58,7 +58,7 @@ class Translator:
     def entry(self, record: Any, path: str) -> Entry:
         """Add a record and everything under it, and return its entry."""
         self._paths += 1
-        if values.stands_as_is(record):
+        if values.is_json_value(record):
             return record  # type: ignore[no-any-return]
         if id(record) in self._seen:
             _, entry, count = self._seen[id(record)]

@@ -11,7 +11,7 @@ from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign.tensorflow.object_graph import Tensors
 from keepstep.formats.leases import is_id
 from keepstep.manifest import codec, validate
-from keepstep.manifest.copying import renumbered
+from keepstep.manifest.graph_copy import renumbered
 from keepstep.manifest.schema import ArrayRef, Body, Head
 
 

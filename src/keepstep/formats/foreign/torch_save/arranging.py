@@ -6,7 +6,7 @@ from typing import Any
 
 from keepstep.formats.foreign.pickles.parsing import SET, Global, Instance
 from keepstep.formats.foreign.state_dicts import COMPOUND, exported_children, simplified
-from keepstep.manifest import notes, paths
+from keepstep.manifest import module_metadata, paths
 from keepstep.manifest.saved import RECORDS, SavedGraph
 from keepstep.manifest.schema import CODE, UNBUILT, ArrayRef, Atom, Body, Entry, Node
 
@@ -29,9 +29,9 @@ class Quantized:
 class StateDict(OrderedDict[str, Any]):
     """A module's state dict, with the `_metadata` attribute in which PyTorch keeps versions."""
 
-    def __init__(self, metadata: notes.Notes) -> None:
+    def __init__(self, metadata: module_metadata.MetadataByPrefix) -> None:
         super().__init__()
-        vars(self)[notes.ATTRIBUTE] = metadata
+        vars(self)[module_metadata.ATTRIBUTE] = metadata
 
 
 class Arrangement:
@@ -128,7 +128,7 @@ def _container(node: Node, children: dict[Any, Any]) -> object:
     if node.keys is None:
         return tuple(children.values()) if node.kind == "tuple" else list(children.values())
     name = (node.info or {}).get("container")
-    if metadata := notes.of_dict(node.info or {}):
+    if metadata := module_metadata.of_dict(node.info or {}):
         state = StateDict(metadata)
         state.update(children)
         return state
@@ -154,12 +154,12 @@ def _tensor(node: Node, parts: dict[str, Any]) -> Quantized | Instance | None:
 
 
 def _state_dict(node: Node, children: dict[Any, Any]) -> StateDict:
-    state = StateDict(metadata := {"": notes.of_module(node.info or {})})
+    state = StateDict(metadata := {"": module_metadata.of_module(node.info or {})})
     saved = dict(zip(map(simplified, node.keys or ()), node.values, strict=False))
     for key, child in children.items():
         if isinstance(child, StateDict):
             state.update((f"{key}.{name}", value) for name, value in child.items())
-            below = vars(child)[notes.ATTRIBUTE]
+            below = vars(child)[module_metadata.ATTRIBUTE]
             metadata |= {f"{key}.{prefix}".rstrip("."): note for prefix, note in below.items()}
         elif saved.get(key) != UNBUILT:  # An unbuilt lazy layer then reports a missing weight.
             state[str(key)] = child

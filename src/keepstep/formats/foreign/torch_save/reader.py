@@ -11,7 +11,7 @@ from keepstep.formats.foreign.pickles.parsing import Instance
 from keepstep.formats.foreign.torch_save.archive_file import Archive, open_archive
 from keepstep.formats.foreign.torch_save.tensor_records import TorchTranslator
 from keepstep.graph.adapter import Info
-from keepstep.manifest import dotted, notes, paths
+from keepstep.manifest import dotted, module_metadata, paths
 from keepstep.manifest.schema import ArrayRef, Atom, Entry, NodeRef, is_unreadable
 from keepstep.runtime.errors import UnsupportedError
 
@@ -55,13 +55,13 @@ def add(found: ForeignIndex, archive: Archive, source: int, path: str) -> Entry:
 
 def _metadata(state_dict: Instance) -> dict[str, Info]:
     """Return a state dict's `_metadata` by module prefix, omitting the default of version 1."""
-    metadata = plain.attributes(state_dict).get(notes.ATTRIBUTE)
+    metadata = plain.attributes(state_dict).get(module_metadata.ATTRIBUTE)
     found = {}
     with contextlib.suppress(AttributeError, TypeError, ValueError, plain.UnknownError):
         for prefix, level in plain.pairs(metadata) if type(metadata) is Instance else ():
             note = _as_json(level)
             is_valid = type(prefix) is str and note.get("version", 1) in range(1 << 16)
-            if is_valid and (info := notes.module_info(note)):
+            if is_valid and (info := module_metadata.module_info(note)):
                 found[prefix] = info
     return found
 
