@@ -14,7 +14,7 @@ plugins:
             separate_signature: true
             show_root_heading: true
             show_source: false
-            filters: ["!^_", "!^on_"]
+            filters: ["!^_", "!^on_", "!^(info|scope)$"]
 nav:
   - index.md
   - Start: [tutorial.md, migrating.md]

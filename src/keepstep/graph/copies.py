@@ -72,8 +72,13 @@ def blank_copy(like: T) -> T:
     with walking():
         for _, obj in reversed(parts):
             # `deepcopy` would call such a class with the items, whatever arguments it takes.
-            is_subclass = isinstance(obj, tuple) and inspect.isfunction(type(obj).__new__)
-            if is_subclass and not hasattr(obj, "_fields") and id(obj) not in memo:
+            is_custom = inspect.isfunction(type(obj).__new__)
+            if (
+                isinstance(obj, tuple)
+                and is_custom
+                and not hasattr(obj, "_fields")
+                and id(obj) not in memo
+            ):
                 new = memo[id(obj)] = tuple.__new__(type(obj), copy.deepcopy(list(obj), memo))
                 getattr(new, "__dict__", {}).update(
                     copy.deepcopy(getattr(obj, "__dict__", {}), memo)

@@ -1,49 +1,100 @@
-"""Questions about live objects that need no checkpoint."""
+"""Walks over live objects, for questions that need no checkpoint."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
+    Children,
     CodeAdapter,
     CollectionAdapter,
     ContainerAdapter,
     Fill,
+    RefusedError,
     StateAdapter,
     base_of,
 )
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
 
+# Live objects, each with its path.
+Parts = list[tuple[str, object]]
 
-def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, Any]]:
+
+class Reached(NamedTuple):
+    """An object that `walk` has reached. `is_first` is false if another path led to it before."""
+
+    path: str
+    adapter: Adapter
+    obj: object
+    is_first: bool
+
+
+def walk(
+    starts: Parts, expand: Callable[[Adapter, object, str], Parts], *, skip_errors: bool = False
+) -> Iterator[Reached]:
+    """Yield the objects in `starts` and all those under them, depth first.
+
+    Args:
+        starts: The objects to begin with.
+        expand: Returns the parts of an object to visit next. It is called once for each object.
+        skip_errors: Skip an object that cannot be tracked or expanded, instead of raising.
+    """
+    seen: dict[int, object] = {}  # It keeps the objects alive, so that no `id` is reused.
+    stack = starts[::-1]
+    while stack:
+        path, given = stack.pop()
+        try:
+            adapter, obj = registry.resolve(given, path)
+            is_first, seen[id(obj)] = id(obj) not in seen, obj
+            yield Reached(path, adapter, obj, is_first)
+            if is_first:
+                stack += reversed(expand(adapter, obj, path))
+        except RefusedError as error:
+            if not skip_errors:
+                raise registry.refusal(path, error) from None
+        except Exception:
+            if not skip_errors:
+                raise
+
+
+def with_paths(children: Children, kind: str, path: str, *, json_values: bool = False) -> Parts:
+    """Return a container's children with their paths. Numbers and strings need `json_values`."""
+    _, segments, items = values.split(children, kind, path)
+    return [
+        (paths.join(path, segment), item)
+        for segment, item in zip(segments, items, strict=True)
+        if json_values or not values.is_json_value(item)
+    ]
+
+
+def extended_object(adapter: Adapter, obj: object, path: str) -> Parts:
+    """Return the object that a container extends, which has the same path, if there is one."""
+    base = base_of(adapter, obj)
+    return [] if base is None else [(path, base)]
+
+
+def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, object]]:
     """Yield the arrays, functions and stateful objects under `root`, each with its adapter.
 
     With `deep`, it yields data containers too, and also enters modules.
     """
-    seen: dict[int, Any] = {}
-    stack = [(path, root)]
-    while stack:
-        path, obj = stack.pop()
-        adapter, obj = registry.resolve(obj, path)
-        if id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
-        if deep or adapter.stateful or isinstance(adapter, ArrayAdapter | CodeAdapter):
-            yield adapter, obj
+
+    def expand(adapter: Adapter, obj: object, path: str) -> Parts:
         if isinstance(adapter, ContainerAdapter) and (deep or not adapter.stateful):
-            _, segments, items = values.split(adapter.children(obj), adapter.kind, path)
-            pairs = [
-                pair
-                for pair in zip(segments, items, strict=True)
-                if not values.is_json_value(pair[1])
-            ]
-            stack.extend((paths.join(path, segment), item) for segment, item in reversed(pairs))
-            stack.append((path, base_of(adapter, obj)))
-        elif isinstance(adapter, StateAdapter) and not adapter.stateful and not deep:
-            stack.append((path, adapter.get_state(obj)))
+            children = with_paths(adapter.children(obj), adapter.kind, path)
+            return extended_object(adapter, obj, path) + children
+        if isinstance(adapter, StateAdapter) and not adapter.stateful and not deep:
+            return [(path, adapter.get_state(obj))]
+        return []
+
+    for _, adapter, obj, is_first in walk([(path, root)], expand):
+        if is_first and (
+            deep or adapter.stateful or isinstance(adapter, ArrayAdapter | CodeAdapter)
+        ):
+            yield adapter, obj
 
 
 def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
@@ -69,7 +120,7 @@ def is_empty(root: object, path: str) -> bool:
             items = values.split(adapter.children(obj), adapter.kind, path)[2]
             if any(map(values.is_json_value, items)):
                 return False
-        elif obj is not None:  # A container that extends no other object has `None` as its base.
+        elif obj is not None:
             return False
     return True
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.graph import registry, values
+from keepstep.graph import live, registry, values
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -22,7 +22,6 @@ from keepstep.graph.adapter import (
     StateAdapter,
     ValueAdapter,
     WatchesGradients,
-    base_of,
     wrapped_optimizers,
 )
 from keepstep.graph.introspection import held_optimizers
@@ -84,24 +83,17 @@ def watch_steps(root: object) -> None:
 
 def _objects(root: object) -> Iterator[tuple[str, Adapter, object]]:
     """Yield each object once, with its path in a save. No module's `state_dict` is called."""
-    seen: dict[int, object] = {}
-    stack = [("", root)]
-    while stack:
-        path, given = stack.pop()
-        try:
-            adapter, obj = registry.resolve(given, path)
-            if id(obj) in seen or isinstance(adapter, ValueAdapter):
-                continue
-            seen[id(obj)] = obj
-            if not isinstance(adapter, ArrayAdapter):
-                _, segments, items = values.split(_parts(adapter, obj), "", path)
-                below = [paths.join(path, segment) for segment in segments]
-                stack += reversed(list(zip(below, items, strict=True)))
-            if isinstance(adapter, ContainerAdapter):
-                stack.append((path, base_of(adapter, obj)))
-        except Exception:
-            continue
-        yield path, adapter, obj
+    for path, adapter, obj, is_first in live.walk([("", root)], _expand, skip_errors=True):
+        if is_first and not isinstance(adapter, ValueAdapter):
+            yield path, adapter, obj
+
+
+def _expand(adapter: Adapter, obj: object, path: str) -> live.Parts:
+    if isinstance(adapter, ArrayAdapter | ValueAdapter):
+        return []
+    return live.extended_object(adapter, obj, path) + live.with_paths(
+        _parts(adapter, obj), "", path
+    )
 
 
 def _parts(adapter: Adapter, obj: Any) -> Children:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import Box
 
 # The size of the buffers from `DeviceTransfer.lend`. It is a whole number of pages, and large
@@ -18,14 +19,6 @@ class DeviceBox(NamedTuple):
 
     array: object
     box: Box
-
-
-class Samples(NamedTuple):
-    """A sampling pattern: `stretches` ranges of `width` bytes, which start `stride` bytes apart."""
-
-    stretches: int
-    stride: int
-    width: int
 
 
 class DeviceTransfer(ABC):

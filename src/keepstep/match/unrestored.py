@@ -1,15 +1,13 @@
 """Lists the live values that a restore has not restored, for `RestoreStatus`."""
 
-from keepstep.graph import live, registry, values
+from keepstep.graph import live, registry
 from keepstep.graph.adapter import (
-    Children,
+    Adapter,
     ContainerAdapter,
     OptimizerAdapter,
     PairsChildren,
-    RefusedError,
     StateAdapter,
     Subtree,
-    base_of,
 )
 from keepstep.manifest import paths
 from keepstep.manifest.saved import SavedGraph
@@ -27,7 +25,7 @@ def unrestored_paths(
     """
     search = _Search(ledger or Ledger(), graph)
     with walking():
-        search.visit(root, "")
+        search.visit([("", root)])
         # Optimizers come last, as they do in a restore.
         for adapter, optimizer, path in search.optimizers:
             search.visit_optimizer(adapter, optimizer, path)
@@ -39,30 +37,15 @@ class _Search:
         self.found: list[str] = []
         self.optimizers: list[tuple[OptimizerAdapter, object, str]] = []
         self._ledger, self._graph = ledger, graph
-        self._seen: dict[int, object] = {}
 
-    def visit(self, given: object, path: str) -> None:
-        if self._is_restored(given, path):
-            return
-        adapter, obj = registry.resolve(given, path)
-        if not isinstance(adapter, ContainerAdapter | StateAdapter | OptimizerAdapter):
-            if obj is not None:
+    def visit(self, starts: live.Parts) -> None:
+        for path, adapter, obj, is_first in live.walk(self._unrestored(starts), self._expand):
+            if isinstance(adapter, OptimizerAdapter):
+                self.optimizers += [(adapter, obj, path)] if is_first else []
+            elif isinstance(adapter, StateAdapter):
+                self.found += [path] if is_first and adapter.kind != "module" else []
+            elif not isinstance(adapter, ContainerAdapter) and obj is not None:
                 self.found.append(path)
-            return
-        if id(obj) in self._seen:
-            return
-        self._seen[id(obj)] = obj
-        try:
-            if isinstance(adapter, ContainerAdapter):
-                self._visit_container(adapter, obj, path)
-            elif isinstance(adapter, OptimizerAdapter):
-                self.optimizers.append((adapter, obj, path))
-            elif adapter.kind == "module":
-                self.visit(adapter.get_state(obj), path)
-            else:
-                self.found.append(path)
-        except RefusedError as error:
-            raise registry.refusal(path, error) from None
 
     def visit_optimizer(self, adapter: OptimizerAdapter, obj: object, path: str) -> None:
         pairing = self._ledger.optimizers.get(path)
@@ -73,27 +56,26 @@ class _Search:
             below = paths.join(path, f"param_groups/{position}")
             if position not in pairing.groups and below not in self._ledger.restored:
                 self.found.append(below)
-        self._visit_children(adapter.children(obj), "optimizer", path)
+        self.visit(live.with_paths(adapter.children(obj), "optimizer", path, json_values=True))
+
+    def _expand(self, adapter: Adapter, obj: object, path: str) -> live.Parts:
+        if isinstance(adapter, StateAdapter) and adapter.kind == "module":
+            return self._unrestored([(path, adapter.get_state(obj))])
+        if not isinstance(adapter, ContainerAdapter):
+            return []
+        children = adapter.children(obj)
+        if self._graph and isinstance(adapter, PairsChildren) and isinstance(children, dict):
+            omitted = adapter.omitted_children(obj, self._graph)
+            children = {key: child for key, child in children.items() if key not in omitted}
+        kind = obj.kind if isinstance(obj, Subtree) else adapter.kind
+        parts = live.with_paths(children, kind, path, json_values=True)
+        return self._unrestored(parts + live.extended_object(adapter, obj, path))
+
+    def _unrestored(self, parts: live.Parts) -> live.Parts:
+        return [(path, obj) for path, obj in parts if not self._is_restored(obj, path)]
 
     def _is_restored(self, obj: object, path: str) -> bool:
         if path not in self._ledger.restored or live.extends_another(obj):
             return False
         weight = self._ledger.weights.get(path)  # The weight may have been replaced since.
         return weight is None or weight == id(registry.resolve(obj, path)[1])
-
-    def _visit_container(self, adapter: ContainerAdapter, obj: object, path: str) -> None:
-        children = adapter.children(obj)
-        if self._graph and isinstance(adapter, PairsChildren) and isinstance(children, dict):
-            omitted = adapter.omitted_children(obj, self._graph)
-            children = {key: child for key, child in children.items() if key not in omitted}
-        if isinstance(obj, Subtree):
-            self._visit_children(children, obj.kind, path)
-        else:
-            self._visit_children(children, adapter.kind, path)
-        if (base := base_of(adapter, obj)) is not None:
-            self.visit(base, path)
-
-    def _visit_children(self, children: Children, kind: str, path: str) -> None:
-        _, segments, items = values.split(children, kind, path)
-        for segment, item in zip(segments, items, strict=True):
-            self.visit(item, paths.join(path, segment))

@@ -15,7 +15,7 @@ from keepstep.formats.entries import RunEntry
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
 from keepstep.runtime.errors import listed
-from keepstep.runtime.warnings import warn
+from keepstep.runtime.warnings import WarningScope
 from keepstep.saving.divergence import DivergenceTracker
 from keepstep.storage.store import Store
 
@@ -46,7 +46,7 @@ class Attempt:
         self._recorded: set[tuple[str, str]] = set()
         self._expected: set[str] = set()
         self._has_listed_at_start, self._listed_folders = False, set[str]()
-        self._warned: set[tuple[str, bool]] = set()
+        self._warnings = WarningScope()
 
     @property
     def lineage(self) -> Lineage:
@@ -125,25 +125,25 @@ class Attempt:
         """After a save has reached a folder, warn once about other jobs' checkpoints there."""
         was_listed = self._has_listed_at_start or folder in self._listed_folders
         self._listed_folders.add(folder)
-        if (
-            not (others := self.unexpected_checkpoints(entries))
-            or (folder, was_listed) in self._warned
+        if not (others := self.unexpected_checkpoints(entries)) or self._warnings.has_warned(
+            "second-run", (folder, was_listed)
         ):
             return
-        self._warned.add((folder, was_listed))
         self._expected = self._expected | {entry.save_id for entry in others}
         names = listed([entry.name for entry in reversed(others)], 3)
         if was_listed:
-            warn(
+            self._warnings.warn(
                 "second-run",
                 f"There is another writer in {folder}, or a volume or a copy has arrived late: "
                 f"{names} appeared after this job began. If that is the real run, stop this job. "
                 f"{_BOTH_ARE_KEPT}",
+                once=(folder, was_listed),
             )
         else:
-            warn(
+            self._warnings.warn(
                 "second-run",
                 f"Saving to {folder} without having restored from it, so this is a new run beside "
                 f"the one that has {names}. If the script was meant to resume, stop it and make it "
                 f"restore first. {_BOTH_ARE_KEPT}",
+                once=(folder, was_listed),
             )

@@ -131,7 +131,8 @@ class WarningScope:
     """Decides which warnings are issued for one owner, such as a manager or a restore.
 
     It drops the codes and paths that the user has called harmless, and remembers which
-    warnings it has already issued.
+    warnings it has already issued. A scope that was given no `harmless=` follows that of the
+    current scope, so any object can have one just to warn once.
     """
 
     def __init__(self, harmless: Harmless | None = None) -> None:
@@ -153,14 +154,14 @@ class WarningScope:
 
     def is_harmless(self, code: Code, path: str | None = None) -> bool:
         """Whether the user has called this code, or this path, harmless."""
-        if self._harmless is None:
+        harmless = current_scope()._harmless if self._harmless is None else self._harmless
+        if harmless is None:
             return False
-        is_harmless_path = path is not None and bool(self._harmless.covering(path))
-        return is_harmless_path or code in self._harmless.texts
+        return code in harmless.texts or (path is not None and bool(harmless.covering(path)))
 
-    def has_warned(self, code: Code) -> bool:
-        """Whether a warning with this code has been issued with `once`."""
-        return any(issued == code for issued, _, _ in list(self._issued))
+    def has_warned(self, code: Code, once: Hashable = True) -> bool:
+        """Whether `warn` has issued a warning with this code and this value of `once`."""
+        return any(issued[:2] == (code, once) for issued in list(self._issued))
 
     def warn(
         self,

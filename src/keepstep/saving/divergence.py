@@ -18,7 +18,7 @@ from keepstep.manifest.patterns import Patterns
 from keepstep.manifest.ranks import base_key
 from keepstep.manifest.schema import ArrayInfo, Head
 from keepstep.runtime.errors import listed
-from keepstep.runtime.warnings import warn
+from keepstep.runtime.warnings import WarningScope
 
 _MAX_NAMED = 8
 
@@ -42,7 +42,7 @@ class DivergenceTracker:
 
     def __init__(self, *, warns: bool = False) -> None:
         self.baseline: NanBaseline | None = None
-        self._warns, self._is_known_diverged = warns, False
+        self._warns, self._warnings = warns, WarningScope()
         # A manifest header names only a few arrays, so the last verdict's full list is kept here.
         self._last_verdict: tuple[str, list[str]] = "", []
 
@@ -79,20 +79,20 @@ class DivergenceTracker:
             return  # An export has no verdict, so it cannot show which NaN is new.
         self.baseline = NanBaseline(head, arrays)
         if head.finite:
-            self._is_known_diverged = False
+            self._warnings = WarningScope()  # The next divergence is reported again.
 
     def warn_if_first(self, path: str, head: Head) -> None:
         """Warn about the first non-finite save since the objects were last finite."""
-        if head.finite is False and self._warns and not self._is_known_diverged:
-            self._is_known_diverged = True
+        if head.finite is False and self._warns and not self._warnings.has_warned("not-finite"):
             save_id, diverged = self._last_verdict
-            warn(
+            self._warnings.warn(
                 "not-finite",
                 f"{path} is not finite: there is NaN or infinity in {listed(head.not_finite, 3)}. "
                 "It was saved, and a manager also keeps the newest finite checkpoint. To go back "
                 "to that one, call manager.rollback(). If the run does not depend on those arrays, "
                 "pass their paths as harmless= to the manager.",
                 paths=(diverged if save_id == head.save_id else head.not_finite) or None,
+                once=True,
             )
 
 

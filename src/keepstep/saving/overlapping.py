@@ -10,25 +10,28 @@ therefore caught in its first save, however long the copy takes.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from keepstep.formats import finite
 from keepstep.formats.write_plan import WritePlan
 from keepstep.graph.adapter import ArrayAdapter, Trainable, version_of
-from keepstep.manifest.device_transfer import OnDevice
+from keepstep.manifest.device_transfer import DeviceTransfer, OnDevice
 from keepstep.manifest.payload import GoneError, Payload
+from keepstep.manifest.sampling import Samples
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.runtime.background import Latch
 from keepstep.runtime.errors import listed
-from keepstep.saving import sampling
 from keepstep.saving.capturing import Captured
 from keepstep.saving.staging import ChunkBatch, StagedCopy, Staging
 from keepstep.storage import thread_pool
 from keepstep.storage.chunk_data import SMALL
 
 _MAX_NAMED = 8
+SAMPLE_GAP = 256 << 10
 
 
 @dataclass
@@ -81,9 +84,11 @@ class OverlappedCopy(StagedCopy):
         payloads = plan.select(captured.payloads)
         batches, live = self._allocate(plan, payloads), _deferrable(plan, captured, payloads)
         samples: dict[int, bytes | memoryview] = {
-            at: sampling.of_memory(p) for at in live if isinstance(p := payloads[at], memoryview)
+            at: samples_for(len(p)).of(p)
+            for at in live
+            if isinstance(p := payloads[at], memoryview)
         }
-        samples |= sampling.begin_on_devices(
+        samples |= _sample_on_devices(
             {at: (p, plan.sizes[at]) for at in live if isinstance(p := payloads[at], OnDevice)}
         )
         self._deferred = {
@@ -172,8 +177,38 @@ def _deferrable(
 def _samples_differ(payload: Payload, deferred: _DeferredArray) -> bool:
     if deferred.samples is None or not isinstance(payload, memoryview):
         return False
-    return sampling.of_memory(payload) != deferred.samples
+    return samples_for(len(payload)).of(payload) != deferred.samples
 
 
 def _merge_ranks(changed: list[list[str]]) -> Answer:
     return Answer(list(dict.fromkeys(key for keys in changed for key in keys))[:_MAX_NAMED])
+
+
+def _sample_on_devices(arrays: dict[int, tuple[OnDevice, int]]) -> dict[int, memoryview]:
+    """Start to download samples of device arrays, each given with its size in bytes.
+
+    The returned buffers are filled once the device transfers have been waited for. Arrays on a
+    device that has no free memory for the samples are omitted.
+    """
+    by_device: dict[DeviceTransfer, dict[int, tuple[object, Samples]]] = defaultdict(dict)
+    for index, (payload, size) in arrays.items():
+        by_device[payload.transfer][index] = payload.array, samples_for(size)
+    found: dict[int, memoryview] = {}
+    for transfer, group in by_device.items():
+        ends = list(
+            accumulate((layout.stretches * layout.width for _, layout in group.values()), initial=0)
+        )
+        memory = memoryview(bytearray(ends[-1]))
+        if transfer.download_samples(list(group.values()), memory):
+            found |= {index: memory[ends[at] : ends[at + 1]] for at, index in enumerate(group)}
+    return found
+
+
+def samples_for(size: int) -> Samples:
+    """Return the samples that reveal a write which does not increase a tensor's version.
+
+    A write through `.data` or through NumPy is such a write. If it changes `SAMPLE_GAP` consecutive
+    bytes, it changes a sample. A smaller write may fall between two samples.
+    """
+    # A sample is one CPU cache line, which costs no more to read than a single value.
+    return Samples.spread(size, -(-size // SAMPLE_GAP) + 1, width=64)

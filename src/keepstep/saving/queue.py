@@ -11,7 +11,7 @@ from keepstep.ranks.world import World
 from keepstep.runtime import background, nesting
 from keepstep.runtime.background import BackgroundSave
 from keepstep.runtime.errors import UnsupportedError, listed
-from keepstep.runtime.warnings import warn, warnings_raised_last
+from keepstep.runtime.warnings import WarningScope, warnings_raised_last
 from keepstep.saving.overlapping import OverlappedCopy
 from keepstep.saving.pipeline import Save
 from keepstep.saving.request import SaveRequest
@@ -27,7 +27,7 @@ class SaveQueue:
     def __init__(self) -> None:
         self._staging = Staging()
         self._last_background: BackgroundSave | None = None
-        self._last_keepstep_only: tuple[str, list[str]] | None = None
+        self._warnings = WarningScope()
         self._plan: WritePlan | None = None
         self._overlapped: OverlappedCopy | None = None
         self._unhooks: list[Callable[[], None]] = []
@@ -142,11 +142,9 @@ class SaveQueue:
     def _warn(self, save: Save) -> None:
         for restoration, graft in save.carried:
             restoration.warn_of_unclaimed(carried=graft.complete)
-        # The warning is repeated whenever the format or the affected paths change.
         title, paths = save.request.format.title, save.only_for_keepstep
-        if paths and (title, paths) != self._last_keepstep_only:
-            self._last_keepstep_only = title, paths
-            warn("needs-keepstep", partial(_needs_keepstep, title), paths=paths)
+        message = partial(_needs_keepstep, title)
+        self._warnings.warn("needs-keepstep", message, paths=paths, once=title)
 
     def _wait_for_turn(self, request: SaveRequest) -> None:
         self.wait()

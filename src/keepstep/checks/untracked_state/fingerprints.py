@@ -17,6 +17,7 @@ from keepstep.checks.untracked_state.library_attributes import FRAMEWORKS, is_li
 from keepstep.graph import readonly
 from keepstep.graph.introspection import attributes_of, is_code, is_standard, package_of
 from keepstep.graph.readonly import ReadOnlyArray, ReadOnlyCapture
+from keepstep.manifest.sampling import Samples
 
 # The objects of these packages log, load data or distribute work. A resume needs none of their
 # attributes.
@@ -149,8 +150,5 @@ def _of_array(array: ReadOnlyArray) -> Hashable:
         return _Identity(array.array), array.version()
     if len(memory) <= _WINDOWS * _WINDOW_BYTES:
         return array.shape, xxhash.xxh3_64_intdigest(memory)
-    hasher, last = xxhash.xxh3_64(), len(memory) - _WINDOW_BYTES
-    for window in range(_WINDOWS):
-        start = last * window // (_WINDOWS - 1)
-        hasher.update(memory[start : start + _WINDOW_BYTES])
-    return array.shape, hasher.intdigest(), array.version()
+    samples = Samples.spread(len(memory), _WINDOWS, _WINDOW_BYTES).of(memory)
+    return array.shape, xxhash.xxh3_64_intdigest(samples + memory[-_WINDOWS:]), array.version()

@@ -5,7 +5,7 @@ from types import FrameType
 from typing import Any
 
 from keepstep.data.trainers import LoaderHooks
-from keepstep.integrations.common.hooks import check_hooks
+from keepstep.integrations.common.overriding import check_hooks
 from keepstep.runtime.warnings import WarningScope
 
 _TESTED = "1.16.0"

@@ -16,7 +16,7 @@ from keepstep import (
 )
 from keepstep.data.samplers import samplers_of
 from keepstep.integrations.accelerate import private
-from keepstep.integrations.common import objects
+from keepstep.integrations.common import live_objects
 from keepstep.integrations.common.checks import check_each_save
 from keepstep.runtime.errors import listed, require
 from keepstep.runtime.warnings import DeferredWarning
@@ -106,18 +106,18 @@ class _Prepared:
         by_kind = private.prepared(accelerator)
         by_kind["scaler"] = [] if accelerator.scaler is None else [accelerator.scaler]
         found: dict[str, object] = {}
-        names = {objects.identity(obj): name for name, obj in self._named.items()}
+        names = {live_objects.identity(obj): name for name, obj in self._named.items()}
         kinds = {type(obj) for obj in self._named.values()}
         by_kind |= {name: [obj] for name, obj in self._own.items() if type(obj) not in kinds}
         for kind, of_kind in by_kind.items():
             for obj in of_kind:
-                if objects.identity(obj) not in names:
-                    names[objects.identity(obj)] = name = self._free_name(kind, found)
+                if live_objects.identity(obj) not in names:
+                    names[live_objects.identity(obj)] = name = self._free_name(kind, found)
                     found[name] = obj
         if Gradients not in kinds:
             # Without accumulation, the optimizer has already used any gradients that a save sees.
             for model in by_kind["model"] if accelerator.gradient_accumulation_steps > 1 else ():
-                name = self._free_name(f"{names[objects.identity(model)]}_gradients", found)
+                name = self._free_name(f"{names[live_objects.identity(model)]}_gradients", found)
                 found[name] = self._gradients.setdefault(id(model), Gradients(model))
         return found
 

@@ -10,7 +10,7 @@ from keepstep.checks.untracked_state.check import UntrackedStateCheck
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.patterns import PathPatterns as PathPatterns
 from keepstep.manifest.patterns import Patterns
-from keepstep.runtime.warnings import DeferredWarning, WarningScope, current_scope
+from keepstep.runtime.warnings import DeferredWarning, WarningScope
 
 # Takes all the objects that a checkpoint tracks, and returns warnings about what is missing.
 SaveCheck = Callable[[Iterable[object]], list[DeferredWarning]]
@@ -29,7 +29,7 @@ class Checks:
     def __init__(self, harmless: PathPatterns = ()) -> None:
         self._harmless = Patterns(harmless, "harmless")
         self.warnings = WarningScope(self._harmless)
-        self._audit: UntrackedStateCheck | None = None
+        self._untracked: UntrackedStateCheck | None = None
 
     def fresh(self) -> "Checks":
         """Return checks with the same `harmless=` that have not seen or reported anything."""
@@ -40,10 +40,10 @@ class Checks:
 
         Each attribute is returned only once, and harmless ones are left out.
         """
-        audit = self._audit = self._audit or UntrackedStateCheck(self.warnings)
+        check = self._untracked = self._untracked or UntrackedStateCheck(self.warnings)
         with suppress(UnsupportedError):  # The save itself reports a value that it cannot store.
-            audit.inspect_all(ReadOnlyCapture.of(root))
-        return [attribute.path for attribute in audit.take()]
+            check.inspect_all(ReadOnlyCapture.of(root))
+        return [attribute.path for attribute in check.take()]
 
 
 def check_each_save(checkpoint: Checkpoint, check: SaveCheck) -> None:
@@ -61,7 +61,7 @@ class _SaveInspector(Check):
     """Runs a `SaveCheck` on the objects that a save has captured, and warns later in the save."""
 
     def __init__(self, check: SaveCheck) -> None:
-        self._check, self._warnings = check, current_scope().fresh()
+        self._check, self._warnings = check, WarningScope()
         self._found: list[DeferredWarning] = []
 
     def inspect(self, capture: ReadOnlyCapture) -> None:
@@ -73,5 +73,4 @@ class _SaveInspector(Check):
 
     def issue(self, warnings: list[DeferredWarning]) -> None:
         for one in warnings:
-            if not current_scope().is_harmless(one.code):
-                self._warnings.warn(one.code, one.message, paths=one.paths, once=one.once)
+            self._warnings.warn(one.code, one.message, paths=one.paths, once=one.once)

@@ -7,8 +7,8 @@ from typing import Any
 
 from keepstep.data import seeding
 from keepstep.data.samplers import samplers_of
-from keepstep.integrations.common.hooks import overrides
 from keepstep.integrations.common.loaders import loads_at_random
+from keepstep.integrations.common.overriding import overrides
 from keepstep.integrations.keras import private, progress
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import WarningScope

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from keepstep.integrations.common.hooks import shadowed
+from keepstep.integrations.common.overriding import shadowed
 
 
 def package_of(model: object) -> ModuleType:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from keepstep import RandomState
-from keepstep.integrations.common import objects
-from keepstep.integrations.common.objects import has_state_dict
+from keepstep.integrations.common import live_objects
+from keepstep.integrations.common.live_objects import has_state_dict
 
 # For each of Keras's own stateful callbacks, the attributes that hold its counters.
 _COUNTERS = {
@@ -117,7 +117,7 @@ def rng_states() -> dict[str, Any]:
 
 def changed_rngs(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
     """Return the names of the global RNGs that differ between two results of `rng_states`."""
-    return {name for name in after if objects.differ(after[name], before.get(name))}
+    return {name for name in after if live_objects.differ(after[name], before.get(name))}
 
 
 def set_rng_states(states: dict[str, Any]) -> None:

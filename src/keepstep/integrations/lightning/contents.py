@@ -12,7 +12,7 @@ import torch
 
 from keepstep import MismatchError, UnsupportedError
 from keepstep.adapters.torch import private as torch_private
-from keepstep.integrations.common import objects
+from keepstep.integrations.common import live_objects
 from keepstep.integrations.common.storage import (
     SavedTree,
 )
@@ -110,7 +110,10 @@ def _pack_helpers(states: object) -> object:
     Lightning reads a checkpoint before it creates its optimizers, so there are no live helpers,
     such as GaLore's projector, to restore into.
     """
-    helpers, seen = objects.HelperObjects(torch.optim.Optimizer), dict[int, tuple[object, object]]()
+    helpers, seen = (
+        live_objects.HelperObjects(torch.optim.Optimizer),
+        dict[int, tuple[object, object]](),
+    )
 
     def pack(path: str, part: object) -> object:
         if (attributes := helpers.attributes(part)) is None:
@@ -120,14 +123,19 @@ def _pack_helpers(states: object) -> object:
                 f"The {type(part).__name__} in an optimizer's state holds a parameter, of which a "
                 "resumed run would give it only a copy. Pass it the parameter at each step instead."
             )
-        return {_CLASS: objects.class_name(type(part))} | _map_tree(attributes, pack, path, seen)
+        return {_CLASS: live_objects.class_name(type(part))} | _map_tree(
+            attributes, pack, path, seen
+        )
 
     return _map_tree(states, pack, "", seen)
 
 
 def _unpack_helpers(states: object) -> object:
     """Rebuild the helper objects that `_pack_helpers` has replaced."""
-    helpers, seen = objects.HelperObjects(torch.optim.Optimizer), dict[int, tuple[object, object]]()
+    helpers, seen = (
+        live_objects.HelperObjects(torch.optim.Optimizer),
+        dict[int, tuple[object, object]](),
+    )
 
     def unpack(path: str, part: object) -> object:
         if not (type(part) is dict and _CLASS in part):

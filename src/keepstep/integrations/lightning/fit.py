@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from keepstep.integrations.common.checks import Checks
-from keepstep.integrations.common.hooks import overrides, shadowed
+from keepstep.integrations.common.overriding import overrides, shadowed
 from keepstep.integrations.lightning import private, rank_state
 from keepstep.integrations.lightning.packages import package_of
 from keepstep.integrations.lightning.private import Stage

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from keepstep import UnsupportedError, list_objects
-from keepstep.integrations.common import objects
+from keepstep.integrations.common import live_objects
 
 # The original type of a plain value: its `kind`, for some kinds a `name`, and the notes of its
 # `parts`.
@@ -94,7 +94,7 @@ def _flatten_single(value: object) -> tuple[object, TypeNote | None]:
 
 def _name(value: object) -> str:
     if isinstance(value, type):
-        return objects.class_name(value)
+        return live_objects.class_name(value)
     return f"{value.__module__}.{value.__qualname__}" if inspect.isroutine(value) else str(value)
 
 

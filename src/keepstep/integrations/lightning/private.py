@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from keepstep.data.trainers import LoaderHooks, TrainerLoop
-from keepstep.integrations.common.hooks import check_hooks, shadowed
+from keepstep.integrations.common.overriding import check_hooks, shadowed
 from keepstep.integrations.lightning.packages import attribute_dict, module_of, package_of
 
 _TESTED = "2.6.6"

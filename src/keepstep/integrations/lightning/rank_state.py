@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from keepstep import RandomState
 from keepstep.adapters.torch import supplements
-from keepstep.integrations.common import objects
+from keepstep.integrations.common import live_objects
 from keepstep.integrations.lightning import private
 
 
@@ -56,7 +56,7 @@ def watch_steps(trainer: Any) -> None:
     """Watch the optimizers under manual optimization, to know which gradients a step has used."""
     if not trainer.lightning_module.automatic_optimization:
         for optimizer in trainer.optimizers:
-            objects.watch_steps(optimizer)
+            live_objects.watch_steps(optimizer)
 
 
 def _as_tensors(tree: object) -> object:
@@ -68,7 +68,7 @@ def _as_tensors(tree: object) -> object:
 def _has_unused_gradients(trainer: Any, in_epoch: bool) -> bool:
     if trainer.lightning_module.automatic_optimization:
         return in_epoch and private.is_accumulating(trainer)
-    return any(map(objects.has_unused_gradients, trainer.optimizers))
+    return any(map(live_objects.has_unused_gradients, trainer.optimizers))
 
 
 def _gradients(trainer: Any) -> dict[str, torch.Tensor]:

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from keepstep import UnsupportedError
-from keepstep.integrations.common.hooks import shadowed
 from keepstep.integrations.common.loaders import resumable, seed_workers_apart
+from keepstep.integrations.common.overriding import shadowed
 from keepstep.integrations.lightning import plugin, private
 from keepstep.integrations.lightning.packages import package_of
 from keepstep.integrations.lightning.plugin import KeepstepIO

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from keepstep import ContainerAdapter, register_adapter
-from keepstep.integrations.common import objects
-from keepstep.integrations.common.hooks import overrides
-from keepstep.integrations.common.objects import has_state_dict
+from keepstep.integrations.common import live_objects
+from keepstep.integrations.common.live_objects import has_state_dict
+from keepstep.integrations.common.overriding import overrides
 from keepstep.runtime.errors import require
 
 trainer_callback = require("transformers.trainer_callback", "transformers")
@@ -129,7 +129,7 @@ def watched(trainer: Any) -> dict[str, Watched]:
         for name, callback in by_name(trainer.callback_handler.callbacks).items()
         if not (isinstance(callback, trainer_callback.ExportableState) or has_state_dict(callback))
         and not type(callback).__module__.startswith("transformers.")
-        and (_can_stop(callback) or objects.holds_training_state(callback))
+        and (_can_stop(callback) or live_objects.holds_training_state(callback))
     }
 
 

@@ -12,8 +12,8 @@ import keepstep
 from keepstep import CheckpointManager, KeepstepError, MismatchError, RandomState
 from keepstep.integrations.accelerate.tracking import refuse_unsupported
 from keepstep.integrations.common.checks import Checks
-from keepstep.integrations.common.hooks import check_hooks, overrides, shadowed
 from keepstep.integrations.common.loaders import resumable, seed_workers_apart
+from keepstep.integrations.common.overriding import check_hooks, overrides, shadowed
 from keepstep.integrations.common.storage import (
     Storage,
 )

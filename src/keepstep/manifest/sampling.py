@@ -1,0 +1,25 @@
+"""Sampling an array's bytes, which detects most changes to it without reading all of it."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+
+class Samples(NamedTuple):
+    """A sampling pattern: `stretches` ranges of `width` bytes, which start `stride` bytes apart."""
+
+    stretches: int
+    stride: int
+    width: int
+
+    @classmethod
+    def spread(cls, size: int, stretches: int, width: int) -> Self:
+        """Space the ranges evenly over `size` bytes.
+
+        The last ends within `stretches` of the end.
+        """
+        return cls(stretches, (size - width) // (stretches - 1), width)
+
+    def of(self, memory: memoryview) -> bytes:
+        """Return the sampled bytes of an array in host memory."""
+        return np.ndarray(self.stretches, f"V{self.width}", memory, strides=self.stride).tobytes()
