@@ -1,10 +1,12 @@
-"""The manual's page of warnings and errors quotes the messages that the code has."""
+"""The troubleshooting page has every warning code, and quotes errors that the source has."""
 
 import ast
 import re
+from typing import get_args
 
 import pytest
 
+from keepstep.runtime.warnings import Code
 from tests.support.processes import ROOT
 
 
@@ -22,24 +24,22 @@ def nodes():
     return [node for tree in trees for node in ast.walk(tree)]
 
 
-@pytest.fixture(scope="module")
-def quotes():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
-    warnings, _, errors = page.partition("## Errors")
-    cells = re.findall(r"^\|(.*?)\|", warnings, re.M) + re.findall(r"^\|.*?\|(.*?)\|", errors, re.M)
-    return [quote for cell in cells for quote in re.findall("`(.*?)`", cell)]
+WARNINGS, _, ERRORS = (ROOT / "docs/troubleshooting.md").read_text().partition("## Errors")
 
 
-def test_each_quote_is_from_a_message(nodes, quotes):
+def test_each_quote_is_from_an_error(nodes):
+    cells = re.findall(r"^\|.*?\|(.*?)\|", ERRORS, re.M)
+    quotes = [quote for cell in cells for quote in re.findall("`(.*?)`", cell)]
     messages = "\n".join(map(text_of, nodes))
-    assert len(quotes) > 50
+    assert len(quotes) > 20
     assert [quote for quote in quotes if quote not in messages] == []
 
 
-def test_each_warning_is_quoted(nodes, quotes):
-    calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
-    warning = re.compile(r"warn|.*\._warn_once|.*\.warnings\.append")
-    texts = [text_of(call.args[0]) for call in calls if warning.fullmatch(ast.unparse(call.func))]
-    written_in_place = [text for text in texts if len(text) > 20]
-    assert len(written_in_place) > 50
-    assert [text for text in written_in_place if not any(quote in text for quote in quotes)] == []
+def test_each_code_has_one_row():
+    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", WARNINGS, re.M)) == sorted(get_args(Code))
+
+
+def test_each_code_is_issued_somewhere(nodes):
+    strings = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    # One occurrence is the list of codes itself. mypy rejects a code that is not in that list.
+    assert [code for code in get_args(Code) if strings.count(code) < 2] == []
