@@ -231,7 +231,7 @@ def test_an_object_that_could_not_be_made_again_is_refused_at_the_save(path):
 
     run = Training(0)
     run.optimizer.state[run.weight]["helper"] = threading.Lock()
-    with pytest.raises(keepstep.UnsupportedError, match="could not make again.*StateAdapter"):
+    with pytest.raises(keepstep.UnsupportedError, match="could not rebuild.*StateAdapter"):
         run.ckpt.write(path)
     helper = run.optimizer.state[run.weight]["helper"] = Stranger()
     helper.count = 3

@@ -16,8 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, KeepstepWarning
 from keepstep.policies import Overhead
-from keepstep.saving import sampling
-from keepstep.saving.overlapping import OverlappedCopy
+from keepstep.saving.overlapping import SAMPLE_GAP, OverlappedCopy, samples_for
 from tests.support import codes
 from tests.support.clock import LONG
 from tests.support.compare import assert_same
@@ -188,12 +187,12 @@ def test_a_copy_that_fails_lets_training_go_on_and_is_raised(run, monkeypatch):
 
 def test_samples_see_any_stretch_of_the_stated_length():
     chance = random.Random(0)
-    for size in (64 << 10, sampling.GAP, sampling.GAP + 1, 5 * sampling.GAP - 3):
-        memory, length = bytearray(size), min(sampling.GAP, size)
-        before = sampling.of_memory(memoryview(memory))
+    for size in (64 << 10, SAMPLE_GAP, SAMPLE_GAP + 1, 5 * SAMPLE_GAP - 3):
+        memory, length = bytearray(size), min(SAMPLE_GAP, size)
+        before = samples_for(size).of(memoryview(memory))
         for start in (0, size - length, *(chance.randint(0, size - length) for _ in range(50))):
             memory[start : start + length] = b"\1" * length
-            assert sampling.of_memory(memoryview(memory)) != before
+            assert samples_for(size).of(memoryview(memory)) != before
             memory[start : start + length] = bytes(length)
 
 

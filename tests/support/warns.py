@@ -21,7 +21,7 @@ def warns(code, *names, paths=None):
     for warning in ours(caught):
         if matches(warning, code, *names):
             assert warning.code in code.split("|")
-            if paths is not None and warning.paths:
+            if paths is not None:
                 assert sorted(warning.paths) == sorted(paths)
 
 

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from keepstep.manifest import paths
 from keepstep.manifest.graph_copy import GraphCopier, add_slots
-from keepstep.manifest.saved import OPAQUE, SavedGraph, optimizer_parts
+from keepstep.manifest.saved import RESTORED_WHOLE, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import UNMAPPED, Body, Entry, Node, NodeRef, Owner
 
 # A node's `info` may have a scope, which says how the node maps to ranks when the world size
@@ -80,7 +80,7 @@ def _unmap(result: RankView) -> None:
             if _scope(child) == OWN or (_scope(child) == STREAM and not alike):
                 node.values[position] = UNMAPPED
                 result.unmapped.append(path)
-            elif child.kind not in OPAQUE and entry.index not in seen:
+            elif child.kind not in RESTORED_WHOLE and entry.index not in seen:
                 seen.add(entry.index)
                 stack.append((child, [paths.join(path, s) for s in paths.segments_of(child)]))
     body.root = top.values[0]
@@ -107,7 +107,7 @@ class _Merge:
             return
         if node.owners is not None and other.owners is not None:
             self._optimizer(node, other, path)
-        elif node.kind in OPAQUE or _scope(node) == OWN or not _alike(node, other):
+        elif node.kind in RESTORED_WHOLE or _scope(node) == OWN or not _alike(node, other):
             if self._resized and not self._same(ours, theirs, set()):
                 self._differ(path)
         else:

@@ -30,7 +30,7 @@ RECORDS = frozenset({"namedtuple", "dataclass"})
 # Node kinds that are plain data, and so can be created without a live object to restore into.
 PLAIN = SEQUENCES | RECORDS | {"dict", paths.FLAT, "data"}
 # Node kinds whose children are restored together, as for a state_dict-style object.
-OPAQUE = frozenset({"object", "data"})
+RESTORED_WHOLE = frozenset({"object", "data"})
 # The signature of an optimizer node whose per-parameter state is gradients.
 GRADIENTS = "keepstep.Gradients"
 
@@ -288,4 +288,4 @@ class SavedGraph:
 
     def _has_parts(self, ref: NodeRef) -> bool:
         kind = self.nodes[ref.index].kind
-        return kind not in OPAQUE and (kind not in PLAIN or bool(self.holds(ref)))
+        return kind not in RESTORED_WHOLE and (kind not in PLAIN or bool(self.holds(ref)))

@@ -16,7 +16,7 @@ from keepstep.graph.adapter import (
     Subtree,
 )
 from keepstep.manifest import paths
-from keepstep.manifest.saved import OPAQUE, PLAIN, SEQUENCES, Edge, SavedGraph
+from keepstep.manifest.saved import PLAIN, RESTORED_WHOLE, SEQUENCES, Edge, SavedGraph
 from keepstep.manifest.schema import CODE, ArrayRef, Key, Node, NodeRef
 from keepstep.match.plan import Derived, NewArray, NewContainer, Plan
 from keepstep.runtime.errors import CorruptError
@@ -96,7 +96,7 @@ class Builder:
     def node(self, edge: Edge, index: int, like: object, path: str) -> Any:
         """Return the recipe for a saved container or object."""
         node = self.graph.nodes[index]
-        if node.kind not in OPAQUE:
+        if node.kind not in RESTORED_WHOLE:
             return self.container(index, like, path, self.made_nodes)
         name = str((node.info or {}).get("type", ""))
         adapter = registry.named(name) if name and self.wants(name) else None
@@ -140,7 +140,7 @@ class Builder:
 
     def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
         """Return the adapter, the live example and the class to build a container with."""
-        kind = node.kind if node.kind in PLAIN - OPAQUE else "dict"
+        kind = node.kind if node.kind in PLAIN - RESTORED_WHOLE else "dict"
         if (kind in SEQUENCES) != (node.keys is None):
             kind = "list" if node.keys is None else "dict"
         adapter = registry.named(kind)

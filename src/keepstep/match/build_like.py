@@ -15,7 +15,7 @@ from keepstep.graph.adapter import (
     Subtree,
 )
 from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, OPAQUE, PLAIN, RECORDS, Edge
+from keepstep.manifest.saved import DONE, PLAIN, RECORDS, RESTORED_WHOLE, Edge
 from keepstep.manifest.schema import ABSENT, CODE, LOST, ArrayRef, Node, NodeRef
 from keepstep.match import arrays, keep_live, mismatch
 from keepstep.match.build import Builder, is_module_state
@@ -73,7 +73,10 @@ class LikeBuilder(Builder):
         is_config = node.kind == "dict" and "class" in info
         if is_object or (is_config and like is None):
             self.warn_of_plain_dict(node, path)
-        transform, self.transform = self.transform, self.transform and node.kind not in OPAQUE
+        transform, self.transform = (
+            self.transform,
+            self.transform and node.kind not in RESTORED_WHOLE,
+        )
         recipe = super().node(edge, index, like, path)
         self.transform = transform
         return recipe

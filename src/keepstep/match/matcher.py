@@ -126,7 +126,7 @@ class Matcher:
         if isinstance(adapter, InlineState):
             return state_objects.match_inline(m, self.visit, adapter, obj, edge, path)
         if (first := self._visited.get(id(obj))) is None:
-            return self._match_anew(adapter, obj, edge, path)
+            return self._match_and_remember(adapter, obj, edge, path)
         return self._match_again(adapter, obj, edge, path, first)
 
     def _match_value(
@@ -186,7 +186,7 @@ class Matcher:
             m.missing = [one for one in m.missing if not paths.is_under(one.path, first.path)]
         elif mutable and edge is not None and self._differ(first.entry, entry):
             return self._match_conflict(adapter, obj, edge, path, first)
-        return self._match_anew(adapter, obj, edge, path)
+        return self._match_and_remember(adapter, obj, edge, path)
 
     def _differ(self, first: Entry, second: Entry) -> bool:
         return type(first) is type(second) is NodeRef and self.state.differ(first, second)
@@ -206,7 +206,9 @@ class Matcher:
         m.add_tie_conflict(path, first.path)
         return obj
 
-    def _match_anew(self, adapter: _Composite, obj: object, edge: Edge | None, path: str) -> object:
+    def _match_and_remember(
+        self, adapter: _Composite, obj: object, edge: Edge | None, path: str
+    ) -> object:
         """Match an object, and remember the result for other paths that lead to it."""
         m = self.state
         entry = UNBUILT if edge is None else m.graph.at(edge)

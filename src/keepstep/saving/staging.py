@@ -55,15 +55,15 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: list[memoryview] = []
-        self._bus: DeviceTransfer | None = None
+        self._allocator: DeviceTransfer | None = None
 
-    def take(self, sizes: Sequence[int], bus: DeviceTransfer | None) -> list[memoryview]:
+    def take(self, sizes: Sequence[int], transfer: DeviceTransfer | None) -> list[memoryview]:
         """Return buffers of the given sizes. A reused buffer still has its old contents."""
-        kept = self._buffers if bus is self._bus else []
+        kept = self._buffers if transfer is self._allocator else []
         reusable = {at: old for at, old in enumerate(kept[: len(sizes)]) if len(old) >= sizes[at]}
         del kept
-        self._buffers, self._bus = [], bus  # Free the other buffers before allocating.
-        allocate = buffers.allocate if bus is None else bus.allocate
+        self._buffers, self._allocator = [], transfer  # Free the other buffers before allocating.
+        allocate = buffers.allocate if transfer is None else transfer.allocate
         self._buffers = [
             reusable[at] if at in reusable else allocate(buffers.round_up(max(size, 1)))
             for at, size in enumerate(sizes)
@@ -124,8 +124,8 @@ class StagedCopy(Copy):
         self._plan, self._transfers = plan, _transfers_of(payloads)
         cut = [chunking.cut(members, plan.arrays, payloads) for members in plan.files]
         files = [Contents(pieces.parts) for pieces in cut]
-        bus = self._transfers[0] if self._transfers else None
-        self._images = self._staging.take([file.size for file in files], bus)
+        transfer = self._transfers[0] if self._transfers else None
+        self._images = self._staging.take([file.size for file in files], transfer)
         return [
             ChunkBatch(pieces.arrays[span], file.parts[span], file.offsets[span], image)
             for pieces, file, image in zip(cut, files, self._images, strict=True)
@@ -138,8 +138,8 @@ class StagedCopy(Copy):
         try:
             thread_pool.run(_begin_batch, batches, threads if has_large else 1)
         finally:
-            for bus in self._transfers:
-                bus.wait()
+            for transfer in self._transfers:
+                transfer.wait()
 
 
 def _begin_batch(batch: ChunkBatch, _: Scratch) -> None:

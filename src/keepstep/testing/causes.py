@@ -105,17 +105,17 @@ def _describe(name: str, obj: object) -> Untracked | None:
     return Untracked(f"{what} is a {kind} that changes and is not tracked. Add it.", state)
 
 
-def run_audit(audit: UntrackedStateCheck, checkpoint: object) -> None:
-    """Run the audit on all objects of a checkpoint."""
-    audit.inspect_all(ReadOnlyCapture.of(checkpoint))
+def inspect_state(check: UntrackedStateCheck, checkpoint: object) -> None:
+    """Run the untracked-state check on all objects of a checkpoint."""
+    check.inspect_all(ReadOnlyCapture.of(checkpoint))
 
 
-def unsaved(audit: UntrackedStateCheck) -> list[str]:
-    """Return a message about the unsaved attributes that an audit has found, if there are any."""
-    paths = list(dict.fromkeys(attribute.path for attribute in audit.found))
+def unsaved(check: UntrackedStateCheck) -> list[str]:
+    """Return a message about the unsaved attributes that the check has found, if there are any."""
+    paths = list(dict.fromkeys(attribute.path for attribute in check.found))
     if not paths:
         return []
-    return [f"these change and are in no checkpoint: {listed(paths)}. {remedy(audit.found[0])}"]
+    return [f"these change and are in no checkpoint: {listed(paths)}. {remedy(check.found[0])}"]
 
 
 def explain(

@@ -92,16 +92,16 @@ class _Trial(Generic[Built]):
             return self._run(built, _checkpoint_in(built), 0, self.steps)
 
     def audited(self) -> list[str]:
-        """Run once more up to the save, and return what the audit of unsaved attributes finds."""
-        audit = UntrackedStateCheck()
+        """Run once more up to the save, and return what the untracked-state check finds."""
+        check = UntrackedStateCheck()
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)
-            causes.run_audit(audit, checkpoint)
+            causes.inspect_state(check, checkpoint)
             for _ in range(self.save_at):
                 self.step(built)
-                causes.run_audit(audit, checkpoint)
-        return causes.unsaved(audit)
+                causes.inspect_state(check, checkpoint)
+        return causes.unsaved(check)
 
     def until_save(self) -> Trace:
         with self._seeded():

@@ -11,7 +11,8 @@ import torch
 
 from keepstep.adapters.torch import bits, device_hashes, devices
 from keepstep.manifest import boxes
-from keepstep.manifest.device_transfer import LENT_BYTES, DeviceBox, DeviceTransfer, Samples
+from keepstep.manifest.device_transfer import LENT_BYTES, DeviceBox, DeviceTransfer
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import Box
 from keepstep.runtime.warnings import warn
 

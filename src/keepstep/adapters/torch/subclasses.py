@@ -41,7 +41,7 @@ def plain_part(tensor: torch.Tensor) -> torch.Tensor:
 class SubclassAdapter(Rebuildable):
     """Handles wrapper subclasses.
 
-    A live tensor is filled in place. One in an optimizer's state is created anew, which requires
+    A live tensor is filled in place. One in an optimizer's state is rebuilt, which requires
     that its class has been imported.
     """
 
