@@ -9,7 +9,8 @@ that cannot be written in place.
 
 A library's quirk goes into that library's package, and not into the protocols. If it needs the
 library's private API, that use goes into the package's `private.py`. Code that Keras 3 shares with
-Keras 2 and TensorFlow goes into `keras_common/`.
+Keras 2 and TensorFlow goes into `keras_common/`. A library that builds on PyTorch needs no package:
+if its modules leave state out of their `state_dict`, add a `Supplement` to `torch/supplements.py`.
 """
 
 from functools import partial

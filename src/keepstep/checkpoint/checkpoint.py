@@ -259,7 +259,10 @@ def saves_of(checkpoint: Checkpoint) -> Saves:
 
 @warnings_raised_last()
 def save_counted(checkpoint: Checkpoint, request: SaveRequest, *, blocking: bool) -> str:
-    """Save and increment `save_counter`, unless the call fails before the save is committed."""
+    """Save, increment `save_counter` and return the path.
+
+    A blocking save counts once it is committed, and a background save as soon as it starts.
+    """
     counter, is_counted = checkpoint.save_counter + 1, threading.Event()
     request = replace(request, save_counter=counter, counted=True, on_commit=is_counted.set)
     try:

@@ -8,7 +8,11 @@ To add a check:
 
 1. Add its warning code to `runtime/warnings.py` and to docs/troubleshooting.md.
 2. Subclass `Check` in a new file here, and name the file after what it checks.
-3. Add the class to `CHECKS` below.
+3. Add the class to `CHECKS` below, and its tests to tests/state/.
+
+A check may read the attributes of the objects that it is given. For a fact that only an adapter
+knows, add a function to `graph/readonly.py`. A check that needs a trainer belongs to that trainer's
+integration, which adds it with `integrations.common.checks.check_each_save`.
 """
 
 from keepstep.checks.base import Check

@@ -48,13 +48,14 @@ class RestoreSummary:
 class Check:
     """The base class of checks. A subclass overrides `inspect` and `report`, or `after_restore`.
 
-    A save calls `inspect` while it captures the objects and `report` later, so that a warning
-    which a filter turns into an error cannot abort the save.
+    A save calls `inspect` while it captures the objects and `report` later, so that a warning which
+    a filter turns into an error cannot abort the save.
 
     Attributes:
-        per_manager: If true, each manager has an instance, which sees only that manager's saves.
-            Otherwise each `Checkpoint` has an instance, which sees all of its saves and restores,
-            and `keepstep.save` creates an instance for each call.
+        per_manager: Set it for a check that compares successive saves of one run. Each manager then
+            has an instance, which sees only that manager's saves. Otherwise each `Checkpoint` has
+            an instance, which sees all of its saves and restores, and `keepstep.save` creates an
+            instance for each call.
     """
 
     per_manager: ClassVar[bool] = False

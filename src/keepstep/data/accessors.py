@@ -8,7 +8,7 @@ from keepstep.data import private
 
 
 class StateAccessor:
-    """Accesses the `state_dict` of an iterable, or of the dataset inside a loader.
+    """Reads and sets the position of an iterable. This base class uses its `state_dict`.
 
     Attributes:
         holder: The object that has the state.

@@ -48,7 +48,7 @@ class Coverage:
         return not any(low <= start and end <= high for low, high in self._spans_of(view.base))
 
     def _spans_of(self, base: Hashable) -> list[tuple[int, int]]:
-        """Return the byte ranges of a base that captured arrays cover without a gap."""
+        """Return the merged byte ranges that the captured arrays cover in one allocation."""
         if base not in self._spans:
             found = filter(None, (locate(adapter, array) for adapter, array in self._by_base[base]))
             spans: list[tuple[int, int]] = []

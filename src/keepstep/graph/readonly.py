@@ -88,7 +88,7 @@ class ReadOnlyCapture:
         return cls(capture)
 
     @functools.cached_property
-    def holders(self) -> list[CapturedObject]:
+    def stateful_objects(self) -> list[CapturedObject]:
         """The stateful objects, in the order in which they were captured."""
         return [
             CapturedObject(
@@ -120,9 +120,12 @@ class ReadOnlyCapture:
 
     def random_state_path(self) -> str | None:
         """The path of the first `keepstep.RandomState`, or `None` if none is tracked."""
-        for holder in self._capture.holders:
-            if isinstance(holder.adapter, RandomGenerator) and holder.adapter.name == "RandomState":
-                return holder.path
+        for captured in self._capture.holders:
+            if (
+                isinstance(captured.adapter, RandomGenerator)
+                and captured.adapter.name == "RandomState"
+            ):
+                return captured.path
         return None
 
     def unused_gradients(self) -> Iterator[UnusedGradient]:

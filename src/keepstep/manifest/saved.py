@@ -120,11 +120,11 @@ class SavedGraph:
         position = self.positions(node).get(segment)
         return None if position is None else Edge(node, position)
 
-    def inside_box(self, edge: Edge, key: str) -> Edge | None:
+    def only_child(self, edge: Edge, key: str) -> Edge | None:
         """If `edge` leads to a node whose only key is `key`, return the edge to that child."""
         entry = self.at(edge)
-        is_box = type(entry) is NodeRef and self.nodes[entry.index].keys == [key]
-        return Edge(entry.index, 0) if is_box and type(entry) is NodeRef else None
+        is_wrapper = type(entry) is NodeRef and self.nodes[entry.index].keys == [key]
+        return Edge(entry.index, 0) if is_wrapper and type(entry) is NodeRef else None
 
     def route(self, path: str, start: Edge = ROOT) -> list[Edge] | None:
         """Return the edges along a path, `start` first, or `None` if the path does not exist."""

@@ -139,7 +139,11 @@ class Builder:
         return recipe
 
     def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
-        """Return the adapter, the live example and the class to build a container with."""
+        """Return the adapter that rebuilds a saved container, a live object to imitate, and a
+        class.
+
+        The last two are `None` here. A subclass supplies them.
+        """
         kind = node.kind if node.kind in PLAIN - RESTORED_WHOLE else "dict"
         if (kind in SEQUENCES) != (node.keys is None):
             kind = "list" if node.keys is None else "dict"

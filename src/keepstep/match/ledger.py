@@ -1,4 +1,8 @@
-"""The record of what a restore has done so far, from which follows what is still pending."""
+"""The record of what a restore has done so far, from which follows what is still pending.
+
+A restore works in *passes*. The first is the restore itself, and each later pass delivers pending
+values to objects that have appeared since.
+"""
 
 import contextlib
 import weakref

@@ -110,7 +110,7 @@ def reject(m: MatchState) -> None:
 
 
 def warn_of_abstract_arrays(m: MatchState) -> None:
-    """Warn about arrays that stay abstract in a model that the restore materializes."""
+    """Plan a warning about meta or abstract arrays that still have no data afterwards."""
     if not m.arrays.has_abstract:
         return
     left = [entry.path for entry in m.missing if entry.identity in m.arrays.unpaired_abstract]

@@ -121,9 +121,10 @@ class CarryOver:
         return ArrayRef(known)
 
     def _array(self, index: int | None) -> int | None:
-        """Return a saved array's index in the capture.
+        """Return a saved array's index in the capture, or `None` if it is not there yet.
 
-        A restored live array counts, which keeps ties.
+        If it was restored into a live array, that array's index is used, so that tied weights stay
+        tied.
         """
         if index is None or index in self.moved:
             return None if index is None else self.moved[index]
@@ -141,7 +142,7 @@ class CarryOver:
         return structs.replace(owner, array=self._array(owner.array))
 
     def _add_parameter(self, optimizer: Node, saved: ArrayRef, path: str) -> None:
-        """Carry over the value of the parameter that an optimizer's node gains next."""
+        """Copy a saved parameter's value into an optimizer's node, at the next free position."""
         keys, position = optimizer.keys or [], str(len(optimizer.owners or ()))
         if paths.PARAMETER_VALUES not in keys:
             keys = optimizer.keys = [*keys, paths.PARAMETER_VALUES]

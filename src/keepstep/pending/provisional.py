@@ -43,7 +43,7 @@ class Provisional:
         ]
 
     def confirm(self, stepping: bool, within: Set[int] | None) -> None:
-        """Restore the weights that have changed once more, and stop watching them.
+        """Restore again any weight that was overwritten, and stop watching the checked weights.
 
         Args:
             stepping: Whether an optimizer is about to step.

@@ -62,7 +62,10 @@ def _whole(stored: OpenCheckpoint) -> OpenCheckpoint:
 
 
 def _names_that_find_nothing(root: object, rules: Rules, stored: OpenCheckpoint) -> set[str]:
-    """Return the live objects' top-level names, or none if any array matches."""
+    """Return the live objects' top-level names if none of their arrays was saved.
+
+    If any live array is found in the checkpoint as it is, return an empty set.
+    """
     adapter, obj = registry.resolve(root, "")
     if not isinstance(adapter, ContainerAdapter) or adapter.kind not in ("checkpoint", "dict"):
         return set()

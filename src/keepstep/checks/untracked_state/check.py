@@ -63,10 +63,15 @@ class UntrackedStateCheck(Check):
             self.inspect_all(capture)
         elif self._budget > self._spent:
             began = time.perf_counter()
-            scanner, holders = AttributeScanner(capture, self._helpers), capture.holders
-            for _ in holders:
+            scanner, stateful_objects = (
+                AttributeScanner(capture, self._helpers),
+                capture.stateful_objects,
+            )
+            for _ in stateful_objects:
                 self._position += 1
-                self._inspect_object(scanner, capture, holders[self._position % len(holders)])
+                self._inspect_object(
+                    scanner, capture, stateful_objects[self._position % len(stateful_objects)]
+                )
                 if time.perf_counter() - began >= self._budget - self._spent:
                     break
             # Unused budget does not carry over to the next save.
@@ -76,8 +81,10 @@ class UntrackedStateCheck(Check):
         """Inspect all captured objects, however long that takes."""
         scanner = AttributeScanner(capture, self._helpers)
         # Proxies come last, when it is known whether their subject is another object's helper.
-        for holder in sorted(capture.holders, key=lambda one: one.subject is not one.obj):
-            self._inspect_object(scanner, capture, holder)
+        for captured in sorted(
+            capture.stateful_objects, key=lambda one: one.subject is not one.obj
+        ):
+            self._inspect_object(scanner, capture, captured)
 
     def take(self) -> list[Attribute]:
         """Remove and return the findings. The same attributes of their classes are then ignored."""
@@ -99,9 +106,9 @@ class UntrackedStateCheck(Check):
             )
 
     def _inspect_object(
-        self, scanner: AttributeScanner, capture: ReadOnlyCapture, holder: CapturedObject
+        self, scanner: AttributeScanner, capture: ReadOnlyCapture, captured: CapturedObject
     ) -> None:
-        obj, path, state, subject, _ = holder
+        obj, path, state, subject, _ = captured
         # Unusual objects can raise anything when they are read, and that must not fail the save.
         with contextlib.suppress(Exception):
             if subject is obj and is_helper(obj):

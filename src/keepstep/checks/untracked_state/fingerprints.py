@@ -83,7 +83,7 @@ class Fingerprints:
 
     def __init__(self, capture: ReadOnlyCapture) -> None:
         self._capture = capture
-        self._states = {id(holder.state) for holder in capture.holders}
+        self._states = {id(captured.state) for captured in capture.stateful_objects}
         self.held: set[int] = set()
         self._values_left = 0
 

@@ -73,6 +73,6 @@ def _unwrap_scalar(value: object) -> object:
 
 def _is_saved(capture: ReadOnlyCapture, obj: object, name: str) -> bool:
     return any(
-        holder.subject is obj and isinstance(holder.state, dict) and name in holder.state
-        for holder in capture.holders
+        captured.subject is obj and isinstance(captured.state, dict) and name in captured.state
+        for captured in capture.stateful_objects
     )

@@ -150,7 +150,7 @@ class AttributeScanner:
         self._substitutes: dict[int, object] = {}
         # For the `id` of each object, the attributes that a `keepstep.Attributes` saves for it.
         self._named: dict[int, set[str]] = {}
-        for obj, _, state, subject, is_transparent in capture.holders:
+        for obj, _, state, subject, is_transparent in capture.stateful_objects:
             if is_transparent:
                 self._substitutes[id(obj)] = state
             elif subject is not obj and isinstance(state, dict):

@@ -12,8 +12,8 @@ Those five have only what is general. An ability that few types have is a small 
 defined below the class that it extends. An adapter opts in by subclassing that protocol too, and
 callers test for it with `isinstance`.
 
-A quirk of one library does not belong here. Put it in that library's package under `adapters/`,
-or in `match/dialects/` if it is about how another tool lays out its checkpoints.
+A quirk of one library does not belong here. `adapters/__init__.py` says where it goes,
+or see `match/dialects/` if it is about how another tool lays out its checkpoints.
 """
 
 from keepstep.graph.adapter.arrays import (

@@ -30,7 +30,11 @@ class ModelFile(Protocol):
         """Return the saved values by their state dict keys, or else by their paths."""
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> ArrayRef:
-        """Add an array made of saved arrays. Each fills a box, which may have more leading axes."""
+        """Add an array that is assembled from saved arrays.
+
+        `pieces` has each saved array's index and the slice of the new array that it fills. A slice
+        may have extra leading axes of length 1, as when one matrix per expert is stacked.
+        """
 
     def read(self, array: ArrayRef) -> dtypes.Array:
         """Read a saved array, and verify it as far as its format allows."""

@@ -65,7 +65,7 @@ class _SaveInspector(Check):
         self._found: list[DeferredWarning] = []
 
     def inspect(self, capture: ReadOnlyCapture) -> None:
-        self._found = self._check(holder.obj for holder in capture.holders)
+        self._found = self._check(captured.obj for captured in capture.stateful_objects)
 
     def report(self) -> None:
         found, self._found = self._found, []

@@ -6,8 +6,11 @@ matcher passes each saved node through here just before it matches that node. On
 graph changes, never a file.
 
 To support another layout, write a `Rewrite` in a module named after the tool and list it below.
-It must leave alone every node that it does not recognize. Knowledge of a library's live objects
-belongs in that library's adapters, which reach this package through `graph/adapter/layouts.py`.
+`orbax.unwrap_array` is an example that steps into a wrapper. The rewrites run in order, on every
+checkpoint, so each must act only where the saved node could not fit the live object as it is.
+
+`load`, `show` and `convert` have no live objects, and see the layout as it was saved. What can be
+undone without a live object therefore belongs in the format's reader, in `formats/foreign/`.
 """
 
 from collections.abc import Callable

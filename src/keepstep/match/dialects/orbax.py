@@ -10,7 +10,7 @@ def unwrap_array(
     m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str
 ) -> Edge | None:
     """Match an array with the inside of `{"value": array}`, as NNX variables are saved."""
-    inside = m.graph.inside_box(edge, "value") if isinstance(adapter, PytreeLeaf) else None
+    inside = m.graph.only_child(edge, "value") if isinstance(adapter, PytreeLeaf) else None
     return None if inside is None else m.follow([edge, inside])
 
 

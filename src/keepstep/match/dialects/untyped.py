@@ -36,7 +36,7 @@ def wrap_single_value(m: MatchState, adapter: Adapter, obj: object, edge: Edge, 
                 entry = ArrayRef(m.fetch.transformed(entry.index, path, None))
             wrapper = Node(adapter.kind, [entry], [key], _type_info(adapter, obj))
             m.graph.replace(edge, m.graph.add_node(wrapper))
-    elif m.graph.inside_box(edge, key) is None:
+    elif m.graph.only_child(edge, key) is None:
         m.graph.replace(edge, m.graph.add_node(Node("dict", [entry], [key])))
 
 
