@@ -36,6 +36,7 @@ def test_a_method_without_its_protocol_is_found():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")  # As PyTorch imports ZeRO.
 def test_each_built_in_adapter_subclasses_the_protocols_whose_methods_it_has():
     for package in ("adapters", "checkpoint", "data", "state"):
         root = importlib.import_module(f"keepstep.{package}")
