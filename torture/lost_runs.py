@@ -181,12 +181,12 @@ def _check_told(jobs):
         for one, other in (jobs, jobs[::-1]):
             assert one.status == 0, one.errors
             assert f"ckpt-{other.finite[-1]}" in os.listdir(job.run)
-        assert any("[second-run]" in one.errors for one in jobs)
+        assert any("[another-writer]" in one.errors for one in jobs)
         return
     status, text = {
         "none": (0, ""),
-        "late mount": (0, "[second-run]"),
-        "no restore": (0, "[second-run]"),
+        "late mount": (0, "[another-writer]"),
+        "no restore": (0, "[not-resumed]"),
         "quota": (1, "too large"),
         "quota at a signal": (1, "too large"),
         "group signal": (143, ""),

@@ -106,7 +106,7 @@ def odd_tensors(device):
 
 @BOTH_WAYS
 @pytest.mark.parametrize("format", ["keepstep", "safetensors"])
-@ignoring("view-position-unknown")  # safetensors records no positions.
+@ignoring("view-filled|view-replaced")  # safetensors records no positions.
 def test_every_layout_and_dtype_comes_back(blocking, format, path):
     torch.manual_seed(1)
     expected = odd_tensors("cpu")

@@ -67,7 +67,7 @@ def test_two_writers_and_a_reader_never_see_a_mixture(run, steps):
         import sys, warnings
         from tests.support import runs
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", ".*(second-run|forked-run)]$")
+        warnings.filterwarnings("ignore", ".*(another-writer|forked-run)]$")
         who = int(sys.argv[2])
         manager = runs.manager_for(sys.argv[1], 2, incremental=bool(who))
         manager.restore_or_initialize()

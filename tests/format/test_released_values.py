@@ -52,7 +52,7 @@ def test_setting_the_parameter_as_advised_makes_later_resumes_exact(old):
 def test_views_that_make_up_their_base_are_filled_and_samples_are_replaced(old):
     run = build(2)
     _, warned = resume(run, old, keep_live="window")
-    assert codes.matches(warned[0], "view-position-unknown", "replay/0", "replay/1")
+    assert codes.matches(warned[0], "view-replaced", "replay/0", "replay/1")
     assert run.flat.tolist() == [1] * 4
     assert np.array(run.ckpt.replay).tolist() == [[6, 7], [8, 9]]
     assert run.data.ravel().tolist() == list(range(12))
@@ -61,9 +61,7 @@ def test_views_that_make_up_their_base_are_filled_and_samples_are_replaced(old):
 def test_a_named_view_is_filled_with_a_warning_unless_it_is_a_copy_or_has_not_changed(old):
     def warnings_of(run):
         found = [
-            text
-            for text in resume(run, old)[1]
-            if codes.matches(text, "view-position-unknown", "window")
+            text for text in resume(run, old)[1] if codes.matches(text, "view-filled", "window")
         ]
         assert run.ckpt.window.tolist() == [10, 11]
         return found

@@ -208,7 +208,7 @@ def test_a_second_fit_continues_the_run_and_a_stray_costs_it_nothing(K, run):
     for epochs in (2, 3):
         model.fit(X, Y, epochs=epochs, initial_epoch=epochs - 2, callbacks=[callback], **IN_ORDER)
     assert entries(run) == ["ckpt-3"]
-    with warns("second-run"):
+    with warns("not-resumed"):
         keepstep.CheckpointManager(keepstep.Checkpoint(step=1), run, 1).save(1)
     again = CheckpointManagerCallback(model_of(K, seed=1), run)
     with pytest.raises(keepstep.KeepstepError, match="more than one run"):

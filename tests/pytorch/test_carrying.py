@@ -102,7 +102,7 @@ def test_the_next_save_warns_once_and_expect_partial_ends_warning_and_carrying(p
     ckpt = Checkpoint(model=Net("a"))
     status = ckpt.restore(Checkpoint(model=old).write(path))
     keepstep.save(tmp_path / "unrelated", {"x": 1})
-    with warns("unclaimed-values", "model/b/weight") as caught:
+    with warns("unclaimed-values", "model/b/weight", "carried") as caught:
         ckpt.write(tmp_path / "1")
     assert caught[0].filename == __file__
     assert len(contents(ckpt.write(tmp_path / "2"))) == 4

@@ -162,7 +162,7 @@ def test_slots_that_a_fresh_optimizer_lacks_are_not_dropped_in_silence(path):
     train(model, optimizer)
     Saver([*model.named_parameters(), *get_optimizer_variables(optimizer)]).save(path)
     fresh.restore(path)
-    with warns("unclaimed-values", "Adam/a.weight/exp_avg"):
+    with warns("unclaimed-values", "Adam/a.weight/exp_avg", "not restored"):
         fresh.save(path)
 
 

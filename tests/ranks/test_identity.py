@@ -33,7 +33,7 @@ def job(rank, folders, steps, how, start="resume", **as_resume):
         began = manager.checkpoint.version
         with warnings.catch_warnings():
             if start == "stray":
-                codes.ignore("second-run")
+                codes.ignore("not-resumed")
             saved = [runs.save(manager, step, step + 1000 * (start == "stray")) for step in steps]
             manager.wait_for_mirror()
     return began, manager.run_id, names(saved)

@@ -174,7 +174,7 @@ def test_a_new_process_does_not_take_the_nan_for_a_placeholder(diverged, run):
 def test_nor_does_one_that_has_loaded_the_values_by_itself(diverged, run):
     manager = anew(run, max_to_keep=1)
     vars(manager.checkpoint).update(keepstep.load(run))
-    with warns("not-finite|second-run") as caught:
+    with warns("not-finite|not-resumed") as caught:
         manager.save(6)
     assert not any(codes.matches(one.message, "not-finite", "gaps") for one in caught)
     assert manager.last_save.finite is False

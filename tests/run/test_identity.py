@@ -55,7 +55,7 @@ def train(manager, *steps, offset=0):
 
 def stray(run, *steps, **settings):
     """Its versions are 1000 above its steps."""
-    with warns("second-run"):
+    with warns("not-resumed"):
         return train(runs.manager_for(run, 2, **settings), *steps, offset=1000)
 
 
@@ -110,7 +110,7 @@ def test_a_run_that_was_passed_over_does_not_come_back_by_saving_again(run):
     resumed = runs.manager_for(run)
     resumed.restore_or_initialize(run_id=real.run_id)
     train(resumed, 10)
-    with warns("second-run"):
+    with warns("another-writer"):
         train(other, 50, offset=1000)
     assert runs.resume(run) == 10
 
@@ -129,7 +129,7 @@ def test_a_save_with_nan_leaves_each_branch_of_a_fork_its_finite_checkpoint(run)
     train(started(run), 1)
     hung = started(run, 1)
     train(started(run, 1), 2)
-    with warns("second-run"):
+    with warns("another-writer"):
         train(hung, 3)
     with warns("forked-run"):
         manager = started(run, 1)
@@ -149,7 +149,7 @@ def test_a_stray_does_not_win_by_rolling_back(run):
 def test_without_steps_the_count_of_saves_tells_which_run_is_behind(run):
     real = started(run)
     [real.save() for _ in range(5)]
-    with warns("second-run"):
+    with warns("not-resumed"):
         assert names([runs.manager_for(run).save()]) == ["ckpt-6"]
     with pytest.raises(keepstep.KeepstepError, match="more than one run"):
         runs.resume(run)
@@ -179,7 +179,7 @@ def test_a_hung_job_that_wakes_up_neither_prunes_nor_replaces_its_successor(plac
     train(started(run, **how), 20, 30, 40)
     if way == "before the manager":
         hung = CheckpointManager(ckpt, run, 1, **how)
-    with warns("second-run"):
+    with warns("another-writer"):
         train(hung, step, offset=1000)
     assert versions(run) == [30, 40, 1000 + step]
     with warns("forked-run", "ckpt-40"):
@@ -196,7 +196,7 @@ def test_a_hung_job_whose_clock_is_ahead_does_not_count_as_having_seen_more(run,
         patch.setattr(time, "time", lambda real=time.time: real() + 3600)
         hung.checkpoint.restore(hung.latest_checkpoint)
     train(started(run), 20)
-    with warns("second-run"):
+    with warns("another-writer"):
         train(hung, 2)
     assert versions(run) == [2, 20]
 
@@ -237,7 +237,7 @@ def test_objects_that_were_restored_from_another_folder_start_a_new_run(run, pat
     real, elsewhere = train(started(run), 8, 9), train(started(path), 5)
     manager = started(run, 1) if was_in_this_run else runs.manager_for(run)
     manager.checkpoint.restore(path)
-    with warns("second-run"):
+    with warns("not-resumed|another-writer"):
         train(manager, 6, 7)
     assert manager.run_id not in (real.run_id, elsewhere.run_id)
     assert versions(run) == [7, 8, 9]
@@ -337,7 +337,7 @@ def test_a_hung_job_that_saves_after_a_rollback_does_not_undo_it(run, step, resu
     train(started(run), 1)
     hung = started(run)
     train(started(run), 3, 9).rollback(before=9)
-    with warns("second-run"):
+    with warns("another-writer"):
         train(hung, step, offset=1000)
     with warns("forked-run"):
         assert runs.resume(run) == resumed
@@ -517,7 +517,7 @@ class TestWithAMirror:
         other = started(path, mirror=Mirror(safe))
         with started(run, 1, mirror=Mirror(safe, 1)) as manager:
             runs.save(manager, 5, 5), manager.wait_for_mirror()
-            with warns("second-run"):
+            with warns("another-writer"):
                 train(other, 3)
             assert names([manager.rollback(before=5)]) == ["ckpt-3"]
 

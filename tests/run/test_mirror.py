@@ -193,7 +193,7 @@ def test_a_restart_catches_up_with_what_never_arrived(run, safe):
 
 def test_a_script_that_forgot_to_restore_does_not_prune_the_mirror(run, safe):
     train(run.with_name("other node"), Mirror(safe), [100])
-    with warns("second-run"):  # noqa: SIM117
+    with warns("not-resumed"):  # noqa: SIM117
         with runs.manager_for(run, mirror=Mirror(safe, 1)) as manager:
             manager.save(1)
     assert steps(safe) == [100, 1]

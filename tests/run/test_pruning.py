@@ -27,7 +27,7 @@ def test_a_run_that_appears_later_is_spared_and_told_once(tmp_path, blocking, fi
     manager = runs.manager_for(tmp_path / "run", 2, blocking=blocking)
     assert manager.restore_or_initialize() is None
     (tmp_path / "run").symlink_to(tmp_path / "volume")
-    with warns("second-run", "ckpt-100", "ckpt-99") as told, manager:
+    with warns("another-writer", "ckpt-100", "ckpt-99") as told, manager:
         [manager.save(step) for step in range(first, first + 4)]
     assert len(told) == 1
     assert set(steps_in(tmp_path / "run")) == {98, 99, 100, first + 2, first + 3}
@@ -36,7 +36,7 @@ def test_a_run_that_appears_later_is_spared_and_told_once(tmp_path, blocking, fi
 def test_two_writers_each_prune_only_their_own(run):
     first, second = runs.manager_for(run), runs.manager_for(run)
     assert (first.restore_or_initialize(), second.restore_or_initialize()) == (None, None)
-    with warns("second-run"):
+    with warns("another-writer"):
         [manager.save(step) for step, manager in enumerate([first, second] * 3)]
     assert steps_in(run) == [4, 5]
 
@@ -44,7 +44,7 @@ def test_two_writers_each_prune_only_their_own(run):
 def test_a_script_that_forgot_to_restore_prunes_only_its_own(run):
     month(run)
     manager = runs.manager_for(run, 2)
-    with warns("second-run", "ckpt-100") as told:
+    with warns("not-resumed", "ckpt-100") as told:
         [manager.save(step) for step in range(4)]
     assert (len(told), steps_in(run)) == (1, [2, 3, 98, 99, 100])
     manager.save(101)
@@ -55,7 +55,7 @@ def test_a_script_that_forgot_to_restore_prunes_only_its_own(run):
 def test_rolling_back_to_its_own_save_does_not_make_the_old_run_prunable(run, path, mirrored):
     month(run)
     manager = runs.manager_for(run, mirror=keepstep.Mirror(path) if mirrored else None)
-    with warns("second-run"):
+    with warns("not-resumed"):
         manager.save(1)
     manager.rollback()
     with manager:
@@ -69,7 +69,7 @@ def test_without_steps_the_numbers_go_on_above_those_of_any_run(run, restores):
     [old.save() for _ in range(6)]
     if restores:
         new.restore_or_initialize()
-    warning = warns("second-run", "ckpt-5")
+    warning = warns("not-resumed", "ckpt-5")
     with contextlib.nullcontext() if restores else warning:
         [new.save() for _ in range(3)]
     assert steps_in(run) == ([8, 9] if restores else [5, 6, 8, 9])
@@ -80,7 +80,7 @@ def test_restoring_another_librarys_file_does_not_count(run, tmp_path):
     manager, options = runs.manager_for(run), keepstep.CheckpointOptions("safetensors")
     manager.checkpoint.write(run / "ckpt-5", options)
     manager.checkpoint.restore(manager.checkpoint.write(tmp_path / "pretrained", options))
-    with warns("second-run"):
+    with warns("not-resumed"):
         manager.save(6)
 
 

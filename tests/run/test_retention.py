@@ -283,7 +283,7 @@ def test_an_error_in_the_users_code_is_raised_and_marks_nothing_as_damaged(run, 
     with pytest.raises(ValueError, match="mine|too long|is fixed|is damaged") as caught:
         manager.restore_or_initialize(transform=transform)
     assert not isinstance(caught.value, keepstep.CorruptError)
-    with warns("second-run"):
+    with warns("not-resumed"):
         manager.save(3)
     assert steps(run) == [1, 2, 3]
 

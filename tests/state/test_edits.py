@@ -83,7 +83,7 @@ def test_an_edited_rate_under_a_schedule_can_be_kept(run):
         return ckpt
 
     script(scheduled(0.1), run)
-    with warns("overwritten-edit", "schedule/base_lrs") as caught:
+    with warns("overwritten-edit", "schedule/base_lrs", "learning rate") as caught:
         CheckpointManager(scheduled(0.5), run).restore_or_initialize()
     assert rate(script(scheduled(0.5), run, keep_live=advice(caught))) == pytest.approx(0.5 / 5)
 

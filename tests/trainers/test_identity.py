@@ -17,7 +17,7 @@ LAST = {"every_n_train_steps": 1, "save_last": True, "save_top_k": 1}
 
 
 def as_a_stray():
-    return warns("second-run")
+    return warns("not-resumed")
 
 
 def test_trainer_keeps_both_runs_and_resumes_the_one_that_is_chosen(run):
@@ -90,7 +90,7 @@ def test_a_hung_lightning_job_does_not_take_last_ckpt_from_its_successor(run, as
             with_lightning.fit(run / "a", "last", saves=LAST, max_steps=4, seed=1)
 
     with_lightning.fit(run / "a", saves=LAST, max_steps=1)
-    with warns("second-run"):
+    with warns("another-writer"):
         with_lightning.fit(run / "a", "last", saves=LAST, max_steps=2, callbacks=lambda: [Hang()])
     path = asked if asked == "last" else run / "a" / asked
     with warns("forked-run"):

@@ -35,6 +35,11 @@ _LEFT_FILE = (
     "saved values in memory, and the files are unchanged: {}. To have a file filled, track the "
     "array that maps all of it."
 )
+_CODES: dict[str, Code] = {
+    _GUESSED_STATE: "view-filled",
+    _GUESSED_SAMPLE: "view-replaced",
+    _LEFT_FILE: "mapped-file-unchanged",
+}
 
 
 @dataclass(slots=True)
@@ -151,8 +156,7 @@ def _decide(m: MatchState) -> None:
             if warning:
                 warned[warning].append(one.pair.path)
     for text, paths in warned.items():
-        code: Code = "mapped-file-unchanged" if text == _LEFT_FILE else "view-position-unknown"
-        m.plan.warnings.append(DeferredWarning(code, partial(_format, text), paths=paths))
+        m.plan.warnings.append(DeferredWarning(_CODES[text], partial(_format, text), paths=paths))
 
 
 def _format(text: str, paths: list[str]) -> str:

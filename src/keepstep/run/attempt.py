@@ -15,7 +15,7 @@ from keepstep.formats.entries import RunEntry
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
 from keepstep.runtime.errors import listed
-from keepstep.runtime.warnings import WarningScope
+from keepstep.runtime.warnings import Code, WarningScope
 from keepstep.saving.divergence import DivergenceTracker
 from keepstep.storage.store import Store
 
@@ -125,25 +125,25 @@ class Attempt:
         """After a save has reached a folder, warn once about other jobs' checkpoints there."""
         was_listed = self._has_listed_at_start or folder in self._listed_folders
         self._listed_folders.add(folder)
-        if not (others := self.unexpected_checkpoints(entries)) or self._warnings.has_warned(
-            "second-run", (folder, was_listed)
-        ):
+        code: Code = "another-writer" if was_listed else "not-resumed"
+        others = self.unexpected_checkpoints(entries)
+        if not others or self._warnings.has_warned(code, folder):
             return
         self._expected = self._expected | {entry.save_id for entry in others}
         names = listed([entry.name for entry in reversed(others)], 3)
         if was_listed:
             self._warnings.warn(
-                "second-run",
+                code,
                 f"There is another writer in {folder}, or a volume or a copy has arrived late: "
                 f"{names} appeared after this job began. If that is the real run, stop this job. "
                 f"{_BOTH_ARE_KEPT}",
-                once=(folder, was_listed),
+                once=folder,
             )
         else:
             self._warnings.warn(
-                "second-run",
+                code,
                 f"Saving to {folder} without having restored from it, so this is a new run beside "
                 f"the one that has {names}. If the script was meant to resume, stop it and make it "
                 f"restore first. {_BOTH_ARE_KEPT}",
-                once=(folder, was_listed),
+                once=folder,
             )
