@@ -54,6 +54,7 @@ def identify(store: Store, path: str) -> Detected | Listing:
 
 
 def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
+    """Open what `identify` has found. For a run folder, open its latest checkpoint."""
     if isinstance(found, Detected):
         return found.open()
     latest = found.latest(past_damage=False)
@@ -68,7 +69,7 @@ def _open(store: Store, found: Detected | Listing) -> OpenCheckpoint:
 
 
 def _may_be_a_model(listing: Listing, names: list[str]) -> bool:
-    """Whether a folder may itself be a saved model, and not only a run folder.
+    """Whether to check if a folder is itself a saved model, before treating it as a run folder.
 
     Another tool's output folder often has the final model next to its checkpoints.
     """
@@ -81,6 +82,7 @@ def _may_be_a_model(listing: Listing, names: list[str]) -> bool:
 
 
 def _identify_file(store: Store, path: str) -> Detected | Listing:
+    """Identify a file. A file that marks a format's folder stands for that whole folder."""
     try:
         if found := detect.in_file(store, path):
             return found
@@ -93,6 +95,7 @@ def _identify_file(store: Store, path: str) -> Detected | Listing:
 
 
 def _nothing_at(store: Store, entry: RunEntry) -> NotFoundError:
+    """Return the error for a path without a checkpoint, naming any similar paths next to it."""
     if entry.has_leftovers:
         return NotFoundError(f"The save at {entry.path} is unfinished. Restore an earlier one.")
     message = f"There is no checkpoint at {entry.path}."

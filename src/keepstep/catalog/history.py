@@ -1,8 +1,11 @@
 """A run folder's history: one small file in `.keepstep/` for each attempt.
 
-Checkpoints carry their own lineage, so pruning never depends on the history, and a lost or damaged
-history file loses no checkpoint. The history adds what no checkpoint can record: a *decision* that
-no save has followed yet. A decision is a rollback or a choice between runs.
+An *attempt* is the part of a run from one start or restore to the next. Each checkpoint records its
+own run and ancestry, so pruning never depends on the history, and losing a history file loses no
+checkpoint. The history adds what no checkpoint can record: a *decision* that no save has followed
+yet. A decision is a rollback or a choice between runs.
+
+In this module, the argument `run` is the path of a run folder.
 """
 
 import contextlib
@@ -24,7 +27,7 @@ _MOST_BYTES = 16 << 20
 
 
 def write(store: Store, run: str, record: AttemptRecord) -> None:
-    """Record an attempt durably. An attempt's record never changes."""
+    """Durably write an attempt's history file. If that file exists, it is left unchanged."""
     store.make_folder(folder := store.join(run, FOLDER))
     name = f"{record.lineage.attempt}{record.decision and '-'}{record.decision}.json"
     path = store.join(folder, name)
@@ -39,13 +42,16 @@ def write(store: Store, run: str, record: AttemptRecord) -> None:
 
 
 def decisions(store: Store, run: str) -> list[AttemptRecord]:
-    """Read the latest decisions. Earlier ones are superseded by saves or by later decisions."""
+    """Read the last few decisions. Earlier ones are superseded by saves or by later decisions."""
     names = [name for name, is_decision in _names(store, run).items() if is_decision]
     return [record for _, record in _read_all(store, run, names[-_MOST_DECISIONS:])]
 
 
 def copy(source: Store, run: str, target: Store, other: str, run_id: str | None = None) -> None:
-    """Copy the history files that the folder `other` lacks, or only those of the run `run_id`."""
+    """Copy history files from the folder `run` in `source` to the folder `other` in `target`.
+
+    Files that `other` already has are skipped. With `run_id`, only that run's files are copied.
+    """
     if names := _names(source, run):
         missing = sorted(names.keys() - _names(target, other).keys())
         for _, record in _read_all(source, run, missing):

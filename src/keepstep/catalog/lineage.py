@@ -1,11 +1,16 @@
 """Which run each checkpoint belongs to, which supersedes which, and which one a restart takes.
 
+An *attempt* is the part of a run from one start or restore to the next. A checkpoint's `Lineage`
+names its run and its attempt, and says which checkpoints that attempt had seen when it began. A
+checkpoint's `order` is the sequence number in its manifest header (`Head`).
+
 A checkpoint is *superseded* by the later saves of its own attempt, and by the saves of an attempt
 that had seen it when it resumed. A run's *latest* checkpoints are those that nothing supersedes.
-There is only one, unless the run has forked.
+There is only one, unless the run has *forked*: two jobs continued it without seeing each other's
+saves. A *decision* is a recorded rollback, or a recorded choice between the runs in a folder.
 
-Nothing here does I/O. Unless a function says otherwise, the entries that it takes were written by
-keepstep, have a manifest header, and are sorted oldest first.
+Nothing here does I/O. Unless a function says otherwise, the entries that it takes are checkpoints
+that keepstep wrote, have a manifest header, and are sorted oldest first.
 """
 
 import os
@@ -38,9 +43,10 @@ class AttemptRecord(Struct, frozen=True, omit_defaults=True):
         time: When it was recorded, in seconds since the epoch.
         decision: Set if the attempt restored a different checkpoint than a restart would have.
             Restarts follow the decision until the checkpoints that it had seen are superseded.
-        order: The decision's position among the folder's saves and other decisions.
+        order: The decision's sequence number, which sorts it among the folder's saves and
+            decisions.
         restored_name: The checkpoint that was restored. `lineage.resumed_from` has its id.
-        restored_order: That checkpoint's order.
+        restored_order: The sequence number of the restored checkpoint.
     """
 
     lineage: Lineage
@@ -61,23 +67,24 @@ def head_of(entry: RunEntry) -> Head:
 
 
 def lineage_of(entry: RunEntry) -> Lineage:
-    """The lineage of an entry that is known to have one."""
+    """Return the `Lineage` in an entry's manifest header. The entry must have one."""
     own = head_of(entry).lineage
     assert own is not None
     return own
 
 
 def series_of(name: str) -> str:
-    """Return the series of a checkpoint's name: the prefix, or else the suffix or the name.
+    """Return the part of a name that all checkpoints of one manager or one trainer share.
 
-    The checkpoints of one manager or one trainer all have the same series.
+    That *series* is the prefix before the step, such as `ckpt` for `ckpt-10`. For a name of any
+    other form it is the file extension, or the whole name if there is no extension.
     """
     found = _NAME.fullmatch(name)
     return found["prefix"] if found else os.path.splitext(name)[1] or name
 
 
 def step_in(name: str) -> int | None:
-    """The step in the name of a manager's checkpoint, which may be negative."""
+    """Return the step in a name such as `ckpt-10`, or else `None`. A step may be negative."""
     return int(found["step"]) if (found := _NAME.fullmatch(name)) else None
 
 
@@ -95,8 +102,10 @@ def resumed(
 ) -> Lineage:
     """Return the lineage of a new attempt that has restored the checkpoint `restored`.
 
-    `seen` has the headers of the run's checkpoints that the attempt knows about. `before` is the
-    previous attempt of the same live objects in this run, if there was one.
+    `seen` has the manifest headers of the run's checkpoints that the attempt knows about, all of
+    which its saves will supersede. `passed_over` describes the other runs in the folder, in the
+    form that `others_than` returns. `before` is the previous attempt of the same live objects in
+    this run, if there was one.
     """
     heads = list(seen)
     orders, up_to, _ = _merged(filter(None, [before, *(head.lineage for head in heads)]))
@@ -113,21 +122,25 @@ def resumed(
         max([up_to, *(order for _, order in newest_first[_MOST_ATTEMPTS:])]),
         adopted | before.adopted if before else adopted,
         passed_over,
-        # Another library's checkpoints have no order. Rolling back to one of them continues that
-        # library's run.
+        # Only another library's checkpoint has the sequence number 0. Rolling back to one continues
+        # that library's run, so the run no longer counts as having ignored it.
         began_beside=before.began_beside if before and restored.order else "",
     )
 
 
 def others_than(run_id: str, runs: Runs) -> dict[str, int]:
-    """Return `Lineage.passed_over` for an attempt that has chosen `run_id` among `runs`."""
+    """Return how far each run other than `run_id` has got, as `{attempt id: sequence number}`.
+
+    The result has one item for each latest checkpoint of those runs. An attempt that continues
+    `run_id` stores it as `Lineage.passed_over`, so that later restarts know which runs it rejected.
+    """
     others = (entries for other, entries in runs.items() if other != run_id)
     latest = (head_of(entry) for entries in others for entry in latest_entries(entries))
     return {_attempt(head): head.order for head in latest}
 
 
 def belongs_to(lineage: Lineage, entry: RunEntry) -> bool:
-    """Whether an entry, which may be of any kind, is known to belong to a lineage's run."""
+    """Whether an entry is known to belong to the run of `lineage`. Any entry may be passed."""
     if entry.head is None or not entry.ours:
         return False
     own = entry.head.lineage
@@ -135,7 +148,7 @@ def belongs_to(lineage: Lineage, entry: RunEntry) -> bool:
 
 
 def supersedes(lineage: Lineage, entry: RunEntry) -> bool:
-    """Whether the next save with this lineage supersedes an entry, which may be of any kind."""
+    """Whether the next save with this lineage supersedes an entry. Any entry may be passed."""
     if not belongs_to(lineage, entry):
         return False
     head = head_of(entry)
@@ -147,7 +160,8 @@ def supersedes(lineage: Lineage, entry: RunEntry) -> bool:
 def by_run(entries: Sequence[RunEntry]) -> Runs:
     """Group checkpoints by run id. The run that was saved last comes last.
 
-    A checkpoint without a lineage belongs to the run that has adopted it. Those that no run has
+    A checkpoint may have no lineage, for example if no manager saved it. It then belongs to the run
+    that has *adopted* it, which means that the run saw it when resuming. Those that no run has
     adopted form one run together. That run's id is derived from its newest checkpoint, so every
     process computes the same id.
     """
@@ -179,15 +193,19 @@ def latest_entries(entries: Sequence[RunEntry]) -> list[RunEntry]:
 
 
 def decision_for(entries: Sequence[RunEntry], decisions: Decisions) -> AttemptRecord | None:
-    """Return the latest decision that had seen all these checkpoints of one run, if any."""
+    """Return the latest decision that still applies to these checkpoints of one run, if any.
+
+    A decision applies only if it was made after seeing every one of the checkpoints.
+    """
     valid = (one for one in decisions if all(_overrules(one, entry) for entry in entries))
     return max(valid, key=lambda one: one.order, default=None)
 
 
 def branch_ends(entries: Sequence[RunEntry], decisions: Decisions) -> list[RunEntry]:
-    """Return the checkpoint to resume from on each branch of a run. A restart takes the last.
+    """Return the checkpoint to resume from on each branch of a run, sorted by training progress.
 
-    That is the branch's latest checkpoint, or the checkpoint that the branch was rolled back to.
+    That is the branch's latest checkpoint, or the checkpoint that the branch was rolled back to. A
+    run has one branch unless it has forked. A restart takes the last item of the result.
     """
     ends: dict[str, RunEntry] = {}
     for end in latest_entries(entries):
@@ -201,11 +219,11 @@ def branch_ends(entries: Sequence[RunEntry], decisions: Decisions) -> list[RunEn
 
 
 def contenders(runs: Runs, decisions: Decisions) -> dict[str, RunEntry]:
-    """Return the runs that a restart could continue, each with its latest checkpoint.
+    """Return the runs that a restart could continue, as `{run id: latest checkpoint}`.
 
-    The first is the run that was saved last, unless a decision has chosen another run over it. Any
-    others have trained further than the first, and are sorted by progress. If there are several,
-    the user has to choose.
+    The first is the run that was saved last, unless another run was chosen over it. Any further
+    runs have trained further than the first, and are sorted by progress. If the result has more
+    than one run, the user has to choose.
     """
     latest_of = {run_id: latest_entries(entries)[-1] for run_id, entries in runs.items()}
     for decision in sorted(decisions, key=lambda one: -one.order) if len(runs) > 1 else ():
@@ -243,7 +261,11 @@ def choose(folder: str, runs: Runs, decisions: Decisions) -> str:
 def ignored_though_ahead(
     entries: Sequence[RunEntry], others: Iterable[RunEntry], decisions: Decisions
 ) -> RunEntry | None:
-    """Return another library's checkpoint that a run ignored at its start and is still behind.
+    """Return another library's checkpoint that a run did not restore and has not caught up with.
+
+    For example, a folder holds another library's `checkpoint-900`, and a keepstep run starts there
+    from scratch and reaches step 100. Resuming that run would silently lose training. The result is
+    `None` if there is no such checkpoint, or if a restart has already chosen to continue this run.
 
     `entries` are the run's checkpoints, and `others` are the other library's.
     """
@@ -263,26 +285,32 @@ def no_such_run(folder: str, run_id: str, known: list[str]) -> NotFoundError:
 
 
 def _overrules(decision: AttemptRecord, entry: RunEntry) -> bool:
-    """Whether a decision had seen a checkpoint. It has not seen the saves of its own attempt."""
+    """Whether a decision was made after seeing a checkpoint, and so takes precedence over it.
+
+    That is never true of the checkpoints that the decision's own attempt went on to save.
+    """
     own = decision.lineage
     return _attempt(head_of(entry)) != own.attempt and supersedes(own, entry)
 
 
 def _not_skipped(latest_of: dict[str, RunEntry], by: Iterable[RunEntry]) -> dict[str, RunEntry]:
-    """Leave out the runs that were skipped in favour of the run of a checkpoint in `by`."""
+    """Filter `latest_of`, which maps run ids to their latest checkpoints.
+
+    A run is dropped if the attempt that wrote any checkpoint in `by` had rejected it.
+    """
     lineages = filter(None, (head_of(entry).lineage for entry in by))
     skipped = {attempt for lineage in lineages for attempt in lineage.passed_over}
     return {run: last for run, last in latest_of.items() if _attempt(head_of(last)) not in skipped}
 
 
 def _had_skipped(lineage: Lineage, entries: Sequence[RunEntry]) -> bool:
-    """Whether an attempt was chosen over another run, and that run has not saved since."""
+    """Whether `lineage` rejected the run of `entries`, and that run has not saved since."""
     heads = map(head_of, latest_entries(entries))
     return all(head.order <= lineage.passed_over.get(_attempt(head), -1) for head in heads)
 
 
 def _merged(lineages: Iterable[Lineage]) -> tuple[dict[str, int], int, set[str]]:
-    """Return the union of the `seen`, `seen_up_to` and `adopted` of some lineages."""
+    """Combine what several attempts had seen. Returns `(seen, seen_up_to, adopted)`."""
     orders: dict[str, int] = {}
     up_to, adopted = 0, set[str]()
     for lineage in {one.attempt: one for one in lineages}.values():
@@ -312,13 +340,16 @@ def _have_steps(entries: Iterable[RunEntry]) -> bool:
 
 
 def _progress(entry: RunEntry, by_step: bool) -> int:
+    """Return how far training had got: the step if `by_step`, and otherwise the save counter."""
     head = head_of(entry)
     return head.step if by_step and head.step is not None else head.save_counter
 
 
 def _attempt(head: Head) -> str:
+    """Return the id of a checkpoint's attempt, or its short save id if it has no lineage."""
     return _short_id(head) if head.lineage is None else head.lineage.attempt
 
 
 def _short_id(head: Head) -> str:
+    """Return the second half of a save id, the form in which `Lineage.adopted` stores it."""
     return head.save_id[12:]

@@ -1,4 +1,8 @@
-"""The result of scanning a run folder, and what can be computed from it without I/O."""
+"""The result of scanning a run folder, and what can be computed from it without I/O.
+
+A checkpoint's `order` is the sequence number in its manifest header. `lineage.py` explains runs,
+forks and decisions.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,9 +24,9 @@ class Listing:
 
     Attributes:
         path: The run folder.
-        entries: The entries that were inspected. Other tools' checkpoints are in the order in which
-            they were saved.
-        other_order: The highest order among the entries that were not inspected.
+        entries: The files and folders that were inspected. Other tools' checkpoints are listed
+            oldest first.
+        other_order: The highest sequence number among the entries that were not inspected.
         decisions: The latest rollbacks and choices between runs, from the folder's history.
         run_id: Set if the checkpoints of all other runs have been left out.
     """
@@ -50,7 +54,7 @@ class Listing:
         """keepstep's checkpoints with a readable manifest header, grouped by run id.
 
         A folder can also hold another manager's checkpoints, or saves made without a manager. Only
-        the checkpoints in the same name series as the last save are included.
+        the checkpoints that are named like the last save are included (see `lineage.series_of`).
         """
         known = _with_heads(self.checkpoints)
         if self.run_id is not None:
@@ -59,7 +63,10 @@ class Listing:
 
     @property
     def all_runs(self) -> lineage.Runs:
-        """Like `runs`, but for all name series. A series with no lineage and no step is no run."""
+        """Like `runs`, but including the checkpoints that are not named like the last save.
+
+        A group of similarly named checkpoints is left out if none of them has a lineage or a step.
+        """
         by_series: dict[str, list[RunEntry]] = {}
         for entry in _with_heads(self.checkpoints):
             by_series.setdefault(lineage.series_of(entry.name), []).append(entry)
@@ -71,7 +78,11 @@ class Listing:
         return runs
 
     def of_run(self, run_id: str, entries: Sequence[RunEntry] | None = None) -> "Listing":
-        """Return the listing with only one run: `entries`, or by default `runs[run_id]`."""
+        """Return a listing without the checkpoints of keepstep's other runs.
+
+        `entries` are the checkpoints of the run to keep, by default `runs[run_id]`. Other
+        libraries' checkpoints and entries without a manifest header stay too.
+        """
         own = set(map(id, self.runs[run_id] if entries is None else entries))
         others = {id(entry) for entry in _with_heads(self.entries)} - own
         return replace(
@@ -145,7 +156,7 @@ class Listing:
         return None
 
     def damaged_before(self, latest: RunEntry) -> list[RunEntry]:
-        """The damaged checkpoints that a restart would have preferred to `latest`."""
+        """The damaged checkpoints that a restart tries before it falls back to `latest`."""
         return list(takewhile(lambda entry: entry is not latest, self.candidates()))
 
     def other_branches(self, latest: RunEntry) -> list[RunEntry]:
@@ -158,6 +169,7 @@ class Listing:
         return []
 
     def _first_of(self, left: list[RunEntry]) -> RunEntry:
+        """Return the checkpoint that a restart tries first, among the untried ones in `left`."""
         if left[-1].head is None or not left[-1].ours:
             return left[-1]
         known = _last_series(_with_heads(left))
@@ -169,10 +181,12 @@ class Listing:
         return lineage.branch_ends(known, self.decisions)[-1]
 
     def next_order(self, restored: int, now: float) -> int:
-        """Return the order for a new save, which is above `restored` and all orders in the folder.
+        """Return the sequence number for a new save.
 
-        The order is at least the time in milliseconds. So a checkpoint that is later copied here
-        from another folder, or that could not be read, still sorts by when it was saved.
+        It is higher than every sequence number in the folder, and than `restored`, which is that of
+        the checkpoint that the objects were restored from. It is also at least `now` in
+        milliseconds. So a checkpoint that is later copied here from another folder, or that could
+        not be read, still sorts by when it was saved.
         """
         orders = [entry.head.order for entry in self.entries if entry.head is not None]
         return max(max(self.other_order, restored, *orders) + 1, int(now * 1000))
@@ -219,10 +233,12 @@ class Listing:
 
 
 def _with_heads(entries: Sequence[RunEntry]) -> list[RunEntry]:
+    """Return the entries that keepstep wrote and that have a readable manifest header."""
     return [entry for entry in entries if entry.ours and entry.head is not None]
 
 
 def _last_series(entries: list[RunEntry]) -> list[RunEntry]:
+    """Return the entries that are named like the last one, according to `lineage.series_of`."""
     series = [lineage.series_of(entry.name) for entry in entries]
     return [entry for entry, own in zip(entries, series, strict=True) if own == series[-1]]
 
@@ -247,6 +263,7 @@ def number_of(name: str) -> int | None:
 
 
 def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
+    """Sort keepstep's checkpoints oldest first, and drop symlinks to those that are listed."""
     by_save: dict[tuple[int, str], list[RunEntry]] = {}
     for entry in ours:
         if entry.head is not None:
@@ -259,7 +276,8 @@ def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
         ordered += sorted(real, key=lambda entry: (-entry.tier, -len(entry.path), entry.path))
     for entry in sorted(ours, key=lambda entry: entry.save_id):
         if entry.head is None:
-            # The order was lost with the header, but the save id encodes when the save began.
+            # The manifest header is unreadable, so there is no sequence number. Sort by the save id
+            # instead, which encodes when the save began.
             older = [i for i, other in enumerate(ordered) if other.save_id <= entry.save_id]
             unknown = entry.save_id == UNKNOWN_ID
             ordered.insert(len(ordered) if unknown else max(older, default=-1) + 1, entry)
@@ -267,11 +285,11 @@ def _by_order(ours: list[RunEntry]) -> list[RunEntry]:
 
 
 def _merge(ours: list[RunEntry], others: list[RunEntry]) -> list[RunEntry]:
-    """Merge other tools' checkpoints into the order of keepstep's.
+    """Combine keepstep's checkpoints and other tools' into one list, oldest first.
 
-    They count as older, as they are when a run has migrated to keepstep. The exception is when both
-    their time and their step show that the other tool has continued the run since. The time alone
-    could come from a wrong clock, and the step alone from a rollback.
+    Another tool's checkpoints count as older, as they are when a run has migrated to keepstep. The
+    exception is when both their time and their step show that the other tool has continued the run
+    since. The time alone could come from a wrong clock, and the step alone from a rollback.
     """
     last = next((entry.head for entry in reversed(ours) if entry.head), None)
     for index, entry in enumerate(others):

@@ -19,9 +19,11 @@ _NAMED = re.compile(
 
 
 def lookalikes(store: Store, run: str, ours: Callable[[str], object]) -> list[str]:
-    """Return the names of the entries that look like checkpoints.
+    """Return the names in the folder `run` that look like checkpoints.
 
-    `ours` returns true for names that start like those of the run's own checkpoints.
+    `ours` returns true for names that start like those of the run's own checkpoints. If nothing
+    matches, but the folder as a whole is in a format that cannot be read, its first name is
+    returned.
     """
     try:
         names = sorted(store.names(run))
@@ -40,6 +42,7 @@ def _has_usual_name(name: str) -> bool:
 
 
 def _holds_checkpoint(store: Store, path: str) -> bool:
+    """Whether a file or folder seems to be or contain a checkpoint, even an unusable one."""
     try:
         try:
             names = store.names(path)
@@ -63,6 +66,7 @@ def _holds_checkpoint(store: Store, path: str) -> bool:
 
 
 def _is_unsupported(store: Store, folder: str, names: list[str]) -> bool:
+    """Whether a format recognizes a folder as damaged, or as a kind that it cannot read."""
     try:
         for format in table.formats():
             format.explain_folder(store, folder, names)

@@ -16,7 +16,8 @@ from keepstep.formats.format import Detected
 from keepstep.runtime.errors import CorruptError, UnsupportedError
 from keepstep.storage.store import Store
 
-# Orbax's steps are bare numbers. A number after another, as in `epoch_3-0.25`, may be a loss.
+# A name that ends in a step number. The prefix may be empty, as in Orbax's names. It may not
+# contain digits, because the last number in a name such as `epoch_3-0.25` may be a loss.
 _STEP = re.compile(
     rf"(?P<prefix>([^0-9]*({STEP_WORDS}|cp)[-_=.]?)?)[0-9]+",
     re.IGNORECASE,
@@ -51,12 +52,12 @@ class _Candidate(NamedTuple):
 
 
 def inspect(store: Store, path: str) -> RunEntry | None:
-    """Return the entry for another tool's checkpoint, damaged or not, or `None` if it is none."""
+    """Return the entry for another tool's checkpoint at a path, damaged or not, or `None`."""
     return _inspect(store, path).entry
 
 
 def steps(store: Store, run: str, names: list[str]) -> list[RunEntry]:
-    """Return those of `names` that are the checkpoints of one run of another library.
+    """Return the checkpoints of another library's run, among the `names` in the folder `run`.
 
     If entries with several different prefixes could each be that run, the result is empty. If there
     is no such run, the result is the archives that are named like checkpoints.
@@ -86,6 +87,7 @@ def without_backups(entries: list[RunEntry]) -> list[RunEntry]:
 def _by_prefix(
     store: Store, run: str, matches: dict[str, re.Match[str] | None]
 ) -> list[list[_Candidate]]:
+    """Inspect the names that matched a pattern, and group them by their prefix."""
     groups: dict[str, list[_Candidate]] = defaultdict(list)
     for name, named in matches.items():
         if named:
@@ -94,6 +96,7 @@ def _by_prefix(
 
 
 def _as_step(one: _Candidate) -> RunEntry:
+    """Return the entry for one step of a run. A step that seems incomplete is marked damaged."""
     if one.entry is not None and (one.is_step or one.entry.state is not EntryState.COMMITTED):
         return one.entry
     message = (
@@ -103,6 +106,7 @@ def _as_step(one: _Candidate) -> RunEntry:
 
 
 def _inspect(store: Store, path: str, *, any_error: bool = False) -> _Candidate:
+    """Inspect one path. With `any_error`, an `OSError` makes it unreadable instead of raising."""
     entry = RunEntry(path, EntryState.COMMITTED, format="", ours=False)
     try:
         found = _detect(store, path)

@@ -141,11 +141,12 @@ class _Yielded:
     def add(self, entry: RunEntry) -> bool:
         """Record a checkpoint if it is newer than the earlier ones, and return whether it is."""
         assert entry.head is not None
-        if not entry.ours:  # Another library's checkpoint has neither an order nor a save id.
+        if not entry.ours:  # Other libraries store no sequence number or save id.
             is_new = (entry.path, entry.head.time) not in self._others
             self._others.add((entry.path, entry.head.time))
             return is_new
-        # If the run folder was emptied, the order may start again, but the save id still increases.
+        # If the run folder was emptied, the sequence numbers may start again, but the save id still
+        # increases.
         is_new = entry.head.order > self._order or entry.save_id > self._save_id
         if is_new:
             self._order, self._save_id = entry.head.order, entry.save_id
@@ -215,6 +216,7 @@ def _delete_file(store: Store, path: str) -> None:
 
 
 def _check_one_file(found: Detected | Listing, path: str) -> None:
+    """Raise `UnsupportedError` unless `found` is a single-file checkpoint at exactly `path`."""
     if isinstance(found, Listing):
         raise UnsupportedError(
             f"{path} refers to a whole run, so nothing was deleted. Pass one of its checkpoints, "

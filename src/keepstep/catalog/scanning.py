@@ -17,7 +17,8 @@ from keepstep.storage.store import ATTEMPTS, Store
 # A predicate that is true for the names that belong to a run.
 Wanted = Callable[[str], object]
 
-# Names like these are the only sign that some plain files or folders form a run.
+# Names such as `ckpt-10` or `epoch_3`. For plain files or folders, such a name is the only sign
+# that they are the steps of a run.
 NUMBERED = re.compile(rf"({STEP_WORDS})[-_=]?[0-9]+", re.IGNORECASE)
 _OUT_OF_REACH = (errno.ENOLINK, errno.EACCES)
 
@@ -65,7 +66,7 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
 
 
 def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
-    """Inspect the wanted entries, and find the highest order among the others.
+    """Inspect the wanted entries, and find the highest sequence number among all the others.
 
     An entry that cannot be inspected is listed as unreadable, since it must not stop a save.
     """
@@ -87,7 +88,10 @@ def scan_for_save(store: Store, run: str, wanted: Wanted) -> Listing:
 
 
 def scan_beside(store: Store, path: str) -> Listing:
-    """For a save without a manager, find the highest order in the parent folder of its path."""
+    """Scan the parent folder of `path` for a save without a manager.
+
+    The listing has no entries. It has only the highest sequence number found, as `other_order`.
+    """
     folder, name = store.split(path)
     try:
         survey = store.survey(folder, siblings.prefixes(name))
@@ -130,6 +134,7 @@ def warn_of_fork(listing: Listing, latest: RunEntry) -> None:
 
 
 def _survey(store: Store, run: str) -> tuple[Store, list[str]]:
+    """Return a store that may cache the folder's listing, and the sorted names in the folder."""
     try:
         survey = store.survey(run)
         return survey, sorted(survey.names(run))
@@ -153,7 +158,7 @@ def _unreadable(path: str, error: Exception) -> RunEntry:
 def _entries(
     store: Store, run: str, names: list[str], wanted: Wanted | None, on_error: OnError
 ) -> list[RunEntry]:
-    """Inspect the entries with these names, and add those that a format lists by itself."""
+    """Inspect the entries with these names, and add those that a format's `list_run` finds."""
     by_prefix = [
         entry
         for format in table.keeping_runs()
@@ -175,7 +180,11 @@ def _entries_by_name(
     taken: set[str],
     on_error: OnError,
 ) -> Iterator[RunEntry]:
-    """Inspect the wanted and the numbered names. `taken` are those that a format has listed."""
+    """Inspect the wanted names, or all names if `wanted` is `None`.
+
+    Another tool's checkpoint also counts if its name is wanted without a suffix such as `.pt`.
+    `taken` has the names of the checkpoints that a format's `list_run` has already returned.
+    """
     suffixes = table.suffix_pattern()
     for name in names:
         chosen = wanted(name) if wanted else name not in ("lost+found", history.FOLDER)
@@ -194,7 +203,7 @@ def _entries_by_name(
 
 
 def _inspect_in_run(store: Store, path: str, *, numbered: bool) -> RunEntry:
-    """Like `inspect`, but mark symlinks, and try all formats on a name that has a step number."""
+    """Like `inspect`, but also mark symlinks. If `numbered`, try other tools' formats too."""
     entry = inspect(store, path)
     if entry.state is EntryState.UNRELATED and numbered:
         entry = other_runs.inspect(store, path) or entry

@@ -1,6 +1,7 @@
-"""Finding the highest order next to a save, without inspecting every unrelated file or folder.
+"""Finding the highest sequence number (`order`) among the checkpoints next to a new save.
 
-A save's order is at least the current time, so its siblings matter only if clocks disagree.
+The folder may be full of unrelated files, so not every entry is inspected. That is safe because a
+save's sequence number is at least the current time: its siblings matter only if clocks disagree.
 """
 
 import os
@@ -21,12 +22,14 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def prefixes(name: str) -> list[str]:
-    """Return the name prefixes of the siblings that are listed even in a crowded bucket folder."""
+    """Return the name prefixes to list next to the save `name`, even in a crowded bucket folder."""
     return [re.split("(?<=.)[0-9]", name)[0], "ckpt", "checkpoint"]
 
 
 def highest_order(store: Store, folder: str, entries: Mapping[str, bool], own_name: str) -> int:
-    """Return the highest order among a folder's entries, as `Store.entries` returns them.
+    """Return the highest sequence number among a folder's checkpoints, or 0 if there are none.
+
+    `entries` is the result of `Store.entries`, and `own_name` is the name of the new save.
 
     Entries whose names differ only in their numbers form a series. If there are many entries, the
     save's own series is read in full, and another series is read only if a sample of it contains a
@@ -40,6 +43,7 @@ def highest_order(store: Store, folder: str, entries: Mapping[str, bool], own_na
 
 
 def _chosen(store: Store, folder: str, names: list[str], own_series: str) -> list[str]:
+    """Return the names in the save's own series, and in those whose sample has a checkpoint."""
     by_series = defaultdict(list)
     for name in names:
         by_series[_series(name)].append(name)
@@ -53,6 +57,7 @@ def _chosen(store: Store, folder: str, names: list[str], own_series: str) -> lis
 
 
 def _series(name: str) -> str:
+    """Replace each number in a name by `#`, so that `ckpt-10` and `ckpt-20` become equal."""
     return _NUMBER.sub("#", name)
 
 
@@ -65,8 +70,8 @@ def _sample_has_checkpoint(store: Store, folder: str, names: list[str]) -> bool:
 
 
 def _order_of(store: Store, path: str) -> int:
-    # A new save's order is at least the time, which normally keeps it above a checkpoint that is
-    # missed here.
+    # Errors can be ignored. A new save's sequence number is at least the current time, which
+    # normally keeps it above that of an unreadable checkpoint.
     with suppress(OSError, KeepstepError):
         for format in table.formats():
             if format.keeps_runs and (head := format.read_head(store, path)) is not None:

@@ -304,6 +304,7 @@ def _restore_and_record(
     options: CheckpointOptions | None,
     resuming: bool,
 ) -> RestoreStatus:
+    """Restore, record the restore for later saves and for the managers, and run the checks."""
     saves, began = saves_of(checkpoint), time.time()
     saves.wait(collect=False)
     if not resuming:  # For a resume, the manager has already done this.
@@ -353,7 +354,12 @@ def _restore(
     resuming: bool,
     damage: CorruptError | None = None,
 ) -> tuple[OpenCheckpoint, pending.Restoration, list[str]] | None:
-    """Try one restore. With `damage`, also return the files whose data live arrays supplied."""
+    """Try one restore. Returns `None` if there is no path to restore.
+
+    Otherwise it returns the open checkpoint, the `Restoration`, and the files that were repaired.
+    `damage` is the error of a first try. If it is given, damaged chunks are taken from live arrays
+    that already hold the saved values, and `damage` is raised again if there are none.
+    """
     view, repaired = rerooting.for_objects(checkpoint, rules), []
     with opening.opened(path, rules, options, view=view) as fetch:
         if fetch is None:
@@ -370,6 +376,8 @@ def _restore(
 
 
 class _CheckpointAdapter(ExtendsRoot):
+    """Saves a `Checkpoint` as the children of its `root`, plus its own named objects."""
+
     kind = "checkpoint"
 
     def children(self, obj: Checkpoint) -> dict[str, object]:

@@ -70,7 +70,7 @@ class ManagedRun(Protocol):
 
 
 class Saves:
-    """The saves of one `Checkpoint`.
+    """The internal state of one `Checkpoint`: its save queues, and what its saves descend from.
 
     Each manager's folder has its own queue, so a slow or failing folder does not delay the others.
 
@@ -93,7 +93,7 @@ class Saves:
         self._harmless = HarmlessArgument()
         self._warnings: WarningScope | None = None
         self._restored_order = 0
-        # This serves `write` and `save`. Each run has its own tracker.
+        # This tracker is for `Checkpoint.write` and `Checkpoint.save`. Each run has its own.
         self._divergence = DivergenceTracker(warns=True)
         self._by_folder: dict[str, SaveQueue] = {}
 
@@ -105,7 +105,10 @@ class Saves:
         self._warnings = run.warnings if len(self.runs) == 1 else WarningScope(self._harmless)
 
     def warning_scope(self) -> contextlib.AbstractContextManager[None]:
-        """A block for the `Checkpoint`'s own methods, in which all managers' `harmless=` apply."""
+        """Return a context manager that applies the `harmless=` of all the managers.
+
+        The `Checkpoint`'s own `write`, `save` and `restore` run inside it.
+        """
         return contextlib.nullcontext() if self._warnings is None else self._warnings.active()
 
     def of_run(self, folder: str) -> SaveQueue:
@@ -115,7 +118,11 @@ class Saves:
         return self._by_folder[folder]
 
     def unmanaged(self, request: SaveRequest) -> SaveRequest:
-        """Complete a request from `write` or `save`. A save into a run folder joins that run."""
+        """Fill in the remaining fields of a request from `Checkpoint.write` or `Checkpoint.save`.
+
+        If the path is in a manager's folder and is named like that manager's checkpoints, the save
+        becomes part of that manager's run.
+        """
         folder, name = os.path.split(request.path)
         in_folder = {series: run.lineage for (at, series), run in self.runs.items() if at == folder}
         return replace(

@@ -1,8 +1,9 @@
-"""The settings that a script starts with, which separate a user's edits from a run's own changes.
+"""Recording the settings that a script starts with, to detect a user's edits at a later resume.
 
-A manager records the initial settings, and each save stores that *start record*. If the script
-later starts with a different value, the user has edited it. The record holds only digests, because
-a setting may be a secret that the script removes before it saves.
+A manager records the initial settings, such as the learning rate, and each save stores that *start
+record*. If the script later starts with a different value, the user has edited it, whereas a change
+during training is the run's own. The record holds only digests, because a setting may be a secret
+that the script removes before it saves.
 
 The warnings that use this record are in `checks`.
 """
@@ -35,8 +36,10 @@ class InitialSettings:
         self._trainable: dict[str, bool] = {}
         self._in_use = False  # Whether there has been a save or a restore since the record.
         self._restored: tuple[str, StartRecord | None] = "", None
-        # The key for the digests. For each edit that a restore has overwritten, it also has the
-        # digest of the run's initial value, which later saves store instead of the edit's.
+        # What later saves inherit for their start records. `key` is the key for hashing settings.
+        # `digests` covers the edits that a restore has overwritten. For example, the run began with
+        # lr=0.1, the script now says 0.2, and the restore has undone that edit. Later saves must
+        # then store the digest of 0.1, because the run never used 0.2.
         self._carried = StartRecord()
 
     def record(self, root: object, folder: str) -> None:
@@ -51,7 +54,10 @@ class InitialSettings:
             self._settings, self._carried = {}, saved
 
     def record_again(self, root: object) -> None:
-        """Before the first save or restore, add objects attached after the manager's creation."""
+        """Read the settings again, to include objects attached since the manager was created.
+
+        This does nothing without a manager, or after the first save or restore.
+        """
         if self._settings is not None and not self._in_use:
             self._read(root)
 
@@ -80,7 +86,9 @@ class InitialSettings:
     def apply_restore(
         self, root: object, restoration: Restoration, *, resuming: bool
     ) -> RestoreSummary | None:
-        """After a restore, adopt the checkpoint's record. A resume also restores frozen weights.
+        """After a restore, compare the script's settings with the checkpoint's start record.
+
+        If `resuming`, this also freezes and unfreezes weights as the run had.
 
         Returns:
             A summary for the checks, or `None` if no manager has recorded any settings.
@@ -99,6 +107,11 @@ class InitialSettings:
         return summary
 
     def _read(self, root: object) -> None:
+        """Record the current settings as the initial ones.
+
+        Once an optimizer or a scheduler has stepped, its settings are no longer the initial ones.
+        An earlier record is then kept, and a first record leaves those settings out.
+        """
         now = settings.read(root)
         settings.watch_steps(root)
         if not now.begun or self._settings is None:
@@ -137,7 +150,10 @@ class InitialSettings:
     def _carry_edits(
         self, root: object, initial: dict[str, str], saved: StartRecord, restoration: Restoration
     ) -> list[OverwrittenEdit]:
-        """Make later saves store the run's own digests for the edits that a restore overwrote.
+        """Find the user's edits that a restore has overwritten, and store them in `_carried`.
+
+        `initial` has the settings that this script started with, and `saved` is the checkpoint's
+        start record.
 
         Returns:
             Those edits, except for the ones that the previous restore had overwritten too.
@@ -159,7 +175,11 @@ class InitialSettings:
 
 
 def _edits(now: dict[str, str], then: StartRecord, restoration: Restoration) -> dict[str, str]:
-    """The settings whose initial value differs from the saved record, with the saved digests."""
+    """Find the settings that the user has edited, and map each live path to its saved digest.
+
+    `now` has the settings that this script started with, and `then` is the checkpoint's start
+    record. Parameter groups are compared as the restore paired them, even if they were reordered.
+    """
     optimizers = restoration.ledger.optimizers
     orders = {without_inner(path): pairing.order() for path, pairing in optimizers.items()}
     regrouped = any(order != list(range(len(order))) for order in orders.values())

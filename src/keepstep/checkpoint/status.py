@@ -133,6 +133,10 @@ class RestoreStatus:
         return f"<RestoreStatus of {printable(self._restoration.source)}: {', '.join(parts)}>"
 
     def _run_ops(self, session: object, to_initialise: Callable[[], Iterable[object]]) -> Self:
+        """Restore pending values, and run the restore ops of graph-mode frameworks in `session`.
+
+        `to_initialise` returns the objects whose initializers run if they were not restored.
+        """
         with use_session(session):
             self._current()
             registry.load_imported_frameworks()
@@ -142,6 +146,7 @@ class RestoreStatus:
         return self
 
     def _current(self) -> Restoration | None:
+        """Restore pending values into any new objects, and return the `Restoration`, if any."""
         if self._restoration is not None:
             self._restoration.confirm_provisional()
             self._restoration.scan()

@@ -25,7 +25,7 @@ class OverwrittenEdit(NamedTuple):
 
 @dataclass
 class RestoreSummary:
-    """How a restore has treated the settings that the script started with.
+    """What a restore did to the settings and trainable flags that the script started with.
 
     Attributes:
         source: The path of the checkpoint.
@@ -34,8 +34,9 @@ class RestoreSummary:
         trainable_not_restored: The weights that the restore should have frozen or unfrozen, but
             could not.
         trainable_at_start: For each weight, whether it was trainable when the script started.
-        trainable_as_saved: The same flags as the checkpoint has them, by live path. It is filled
-            only when a manager resumes from a checkpoint that has no start record.
+        trainable_as_saved: For each weight's live path, whether it is trainable in the checkpoint.
+            It is filled only when a manager resumes from a checkpoint that did not record the
+            script's initial settings.
     """
 
     source: str

@@ -48,7 +48,11 @@ class UntrackedRngCheck(Check):
             warning.issue()
 
     def _draw_sites(self, name: str, draws: HiddenDraws, capture: ReadOnlyCapture) -> list[str]:
-        """The traced functions that draw from a framework's RNGs, and "eager code" if that does."""
+        """Return the places that draw from the RNGs of the framework `name`, for the warning.
+
+        They are the names of traced functions, plus "eager code" if that has drawn since the last
+        save. The result is empty if the RNGs have been seeded again since then.
+        """
         seeding, eager_state = draws.seeding(), draws.eager_mark()
         was_reseeded = self._seedings.get(name) is not seeding
         has_drawn = self._eager_states.get(name, eager_state) != eager_state

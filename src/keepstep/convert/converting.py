@@ -1,4 +1,4 @@
-"""Writing a checkpoint from others, a chunk at a time: converting one, or averaging several."""
+"""Converting one checkpoint or averaging several, a chunk at a time to limit memory use."""
 
 import threading
 from collections.abc import Sequence
@@ -83,6 +83,7 @@ def write_mean(
 
 
 def _is_averaged(info: ArrayInfo, path: str) -> bool:
+    """Whether an array is averaged: it is floating-point or complex, and not a scalar `step`."""
     counts = not info.shape and path.replace(".", "/").rpartition("/")[2] == "step"
     return not counts and (
         dtypes.get(info.dtype).floating or info.dtype in ("complex64", "complex128")
@@ -90,7 +91,10 @@ def _is_averaged(info: ArrayInfo, path: str) -> bool:
 
 
 def _partners(one: Reshaped, last: Reshaped) -> dict[int, int]:
-    """Map the index of each averaged array in `last` to the index of the same array in `one`."""
+    """Map the index of each averaged array in `last` to the index of the same array in `one`.
+
+    Raises `MismatchError` if the two do not have the same arrays to average.
+    """
     ours, theirs = _averaged(last), _averaged(one)
     pairs = items.pair(ours, theirs)
     paired = [item for item in ours if item.path in pairs]
@@ -118,6 +122,7 @@ def _partners(one: Reshaped, last: Reshaped) -> dict[int, int]:
 
 
 def _averaged(one: Reshaped) -> list[items.Item]:
+    """Return the items of a checkpoint that are arrays to average."""
     graph = one.graph()
     return [
         item
@@ -127,13 +132,20 @@ def _averaged(one: Reshaped) -> list[items.Item]:
 
 
 class _Mixer:
-    """Averages and casts boxes of the output, one box at a time to limit memory use."""
+    """Averages and casts the output arrays, one slice at a time to limit memory use.
+
+    `overflowed` collects the keys of the arrays in which a cast made finite values non-finite.
+    """
 
     def __init__(self) -> None:
         self.overflowed: set[str] = set()
         self._lock = threading.Lock()
 
     def fill(self, info: ArrayInfo, parts: _Parts, box: Box, out: memoryview) -> None:
+        """Write the slice `box` of the output array `info` into `out`.
+
+        `parts` has a reader and an array index for each input to average.
+        """
         target = dtypes.view(out, info.dtype, (-1,))
         with self._lock, np.errstate(all="ignore"):
             if len(parts) == 1:

@@ -1,4 +1,8 @@
-"""Listing a checkpoint's arrays and values by path, and reading its arrays box by box."""
+"""Flattening a checkpoint into a list of paths and values, and reading its arrays in pieces.
+
+These helpers serve code that compares or averages checkpoints. A *box* is a rectangular slice of an
+array.
+"""
 
 from collections.abc import Iterator
 from math import prod
@@ -15,7 +19,11 @@ _WINDOW = 1 << 16
 
 
 class Item(NamedTuple):
-    """One leaf of a checkpoint: an array's index, or else a plain value or a list of values."""
+    """One leaf of a checkpoint, with its path.
+
+    For an array, `array` is its index in the graph's `arrays`. For anything else, `array` is
+    `None`, and `value` is a plain value or a list of plain values.
+    """
 
     path: str
     array: int | None
@@ -23,9 +31,10 @@ class Item(NamedTuple):
 
 
 def items(graph: SavedGraph, root: Entry) -> Iterator[Item]:
-    """Yield the leaves below an entry.
+    """Yield an `Item` for each array and plain value under `root`.
 
-    A tied array is yielded at each of its paths, and a shared container only at its first.
+    A list of only plain values is one item. `None` and empty containers are skipped. A tied array
+    is yielded at each of its paths, but a shared container's contents only under its first path.
     """
 
     def has_parts(ref: NodeRef) -> bool:
@@ -43,9 +52,10 @@ def items(graph: SavedGraph, root: Entry) -> Iterator[Item]:
 
 
 def pair(first: list[Item], second: list[Item]) -> dict[str, Item]:
-    """Map each path in `first` to the item of `second` with that path.
+    """Match the items of two checkpoints by path, as `{path in first: item of second}`.
 
-    If there is no exact match, dots and slashes count as equal.
+    If there is no exact match, dots and slashes count as equal, so `a.b` matches `a/b`. Paths
+    without any match are left out.
     """
     exact = {item.path: item for item in second}
     pairs = {item.path: exact.pop(item.path) for item in first if item.path in exact}
@@ -57,22 +67,30 @@ def pair(first: list[Item], second: list[Item]) -> dict[str, Item]:
 
 
 def unpaired(own: list[Item], paired: list[Item]) -> list[Item]:
-    """Return the items of `own` that are not in `paired`.
+    """Return the items of one checkpoint that have no counterpart in the other.
 
-    Another name of a paired, tied array does not count, since some formats drop such names.
+    `own` has all of the checkpoint's items, and `paired` has those of them that `pair` matched. A
+    tied array counts as matched if any of its paths is, since some formats keep only one path.
     """
     known, arrays = {item.path for item in paired}, {item.array for item in paired} - {None}
     return [item for item in own if item.path not in known and item.array not in arrays]
 
 
 def chunk_boxes(shape: Shape, *dtype_names: str) -> Iterator[Box]:
-    """Yield boxes that tile an array, each no larger than a chunk in any of these dtypes."""
+    """Split an array of this shape into boxes that are small enough to read at once.
+
+    Each box is at most the size of a chunk, even in the widest of the given dtypes. An empty array
+    has no boxes.
+    """
     if 0 not in shape:
         yield from boxes.cut(shape, max(dtypes.get(name).size for name in dtype_names))
 
 
 def windows(elements: dtypes.Array) -> Iterator[tuple[slice, dtypes.Array]]:
-    """Yield slices of a flat array that are small enough to fit in the CPU cache as float64."""
+    """Split a flat array into short pieces, and yield each as `(slice, elements[slice])`.
+
+    A piece fits in the CPU cache even after it is converted to float64.
+    """
     for start in range(0, len(elements), _WINDOW):
         yield (at := slice(start, start + _WINDOW)), elements[at]
 
@@ -84,12 +102,12 @@ class BoxReader:
         self.stored, self._scratch = stored, Scratch()
 
     def raw(self, array: int, box: Box) -> memoryview:
-        """Return a box's bytes, which are valid until the next call."""
+        """Return one box of the array with index `array` as bytes, valid until the next read."""
         info = self.stored.graph.arrays[array]
         data = self._scratch.take(prod(box.shape) * dtypes.get(info.dtype).size)
         self.stored.read_box(array, box, data)
         return data
 
     def elements(self, array: int, box: Box) -> dtypes.Array:
-        """Return a box's elements as a flat array, which is valid until the next call."""
+        """Like `raw`, but return the box as a flat NumPy array. The next read overwrites it."""
         return dtypes.view(self.raw(array, box), self.stored.graph.arrays[array].dtype, (-1,))

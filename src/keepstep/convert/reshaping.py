@@ -14,7 +14,10 @@ from keepstep.runtime.errors import NotFoundError, printable
 
 
 class Reshaped:
-    """An editable copy of a checkpoint's graph. It refers to the checkpoint's arrays by index."""
+    """An editable copy of a checkpoint's graph. It refers to the checkpoint's arrays by index.
+
+    With `select`, the graph has only the values under that path.
+    """
 
     def __init__(self, stored: OpenCheckpoint, select: str = "") -> None:
         self.stored, body = stored, stored.body
@@ -47,7 +50,10 @@ class Reshaped:
         self._attach(names, entry, old)
 
     def compact(self) -> tuple[Body, list[int]]:
-        """Return a body with only the reachable nodes and arrays, and each array's old index."""
+        """Return the edited graph as a manifest body, without unreachable nodes and arrays.
+
+        The second result has, for each array in that body, its index in the original checkpoint.
+        """
         body = Body(None, [], [], ChunkTable([], []))
         moved: dict[int, int] = {}
 
@@ -63,7 +69,8 @@ class Reshaped:
         self.unreadable = copier.unreadable
         for node in body.nodes:
             if (record := started.read(node)) is not None:
-                # Replaces the plain values that earlier releases stored by digests.
+                # Older checkpoints hold the script's initial settings as plain values. Storing the
+                # record again replaces them with digests.
                 started.store(record, node)
             if node.owners is not None:
                 node.owners = [
@@ -86,6 +93,7 @@ class Reshaped:
         return NodeRef(len(self.nodes) - 1)
 
     def _rename_flat(self, node: Node, old: str, new: str) -> None:
+        """Rename a path prefix in a flat checkpoint, whose keys are whole paths."""
         names = [str(key) for key in node.keys or ()]
         if not any(paths.is_under(name, old) for name in names):
             raise self._absent(old)
@@ -100,6 +108,7 @@ class Reshaped:
         node.keys = keys
 
     def _detach(self, path: str) -> Entry:
+        """Remove and return the value at `path`. Containers that become empty are removed too."""
         graph = self.graph()
         route: list[Edge] | None = graph.route(path)
         if route is None:
@@ -116,6 +125,10 @@ class Reshaped:
         return entry
 
     def _attach(self, names: list[str], entry: Entry, old: str) -> None:
+        """Insert `entry` at the path `names`, creating or merging containers as needed.
+
+        `old` is the entry's previous path, for the error message.
+        """
         graph, new = self.graph(), "/".join(names)
         moving = graph.node(entry)
         kind = "dict" if moving is not None and moving.kind != "module" else "module"
@@ -147,7 +160,10 @@ class Reshaped:
 
 
 def _with_keys(node: Node) -> list[Key]:
-    """Return a node's keys. A list first becomes a dict by position, so that no item shifts."""
+    """Return a node's keys. A list node is first turned into a dict keyed by position.
+
+    That way, removing one item does not change the paths of the others.
+    """
     if node.keys is None:
         node.kind, node.keys = "dict", [str(position) for position in range(len(node.values))]
     return node.keys

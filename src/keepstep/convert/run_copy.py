@@ -53,6 +53,8 @@ def copy(source: Location, target: Location, *, force: bool, progress: bool | No
 
 
 class _Copier:
+    """Copies checkpoints from the store `source` to the path `target` in `store`."""
+
     def __init__(
         self, source: Store, store: Store, target: str, force: bool, progress: bool | None
     ) -> None:
@@ -60,12 +62,14 @@ class _Copier:
         self._force, self._progress, self._known = force, progress, KnownFiles()
 
     def copy_alone(self, entry: RunEntry) -> list[Copied]:
+        """Copy one checkpoint to the target path. The result is empty if it has been pruned."""
         if not _is_native(entry):
             raise _not_native([entry.path])
         self._check(entry, self._target)
         return self._copy(entry, self._target, None)
 
     def copy_run(self, listing: Listing) -> list[Copied]:
+        """Copy a run's checkpoints, newest first, with their pins and the run's history files."""
         store = self._store
         if scanning.inspect(store, self._target).is_checkpoint:
             cause = "It is a checkpoint, and the source is a run. Name a folder for the run"
@@ -91,6 +95,7 @@ class _Copier:
         return done
 
     def _check(self, entry: RunEntry, path: str) -> None:
+        """Raise if `entry` cannot be copied to `path`, as when another checkpoint is there."""
         table.writable(NATIVE).check_target(self._store, path)
         there = scanning.inspect(self._store, path)
         is_same = there.state is EntryState.COMMITTED and there.save_id == entry.save_id
@@ -99,7 +104,11 @@ class _Copier:
             raise FileExistsError(errno.EEXIST, cause, path)
 
     def _copy(self, entry: RunEntry, path: str, beside: str | None) -> list[Copied]:
-        """Copy one checkpoint. The result is empty if the checkpoint has been pruned meanwhile."""
+        """Copy one checkpoint. The result is empty if the checkpoint has been pruned meanwhile.
+
+        `beside` names another checkpoint in the target folder, whose identical files are linked
+        instead of copied.
+        """
         if entry.head is None or entry.state is EntryState.DAMAGED:
             return [Copied(entry.path, path, fault=entry.error)]
         there, kept = scanning.inspect(self._store, path), None
@@ -128,7 +137,7 @@ class _Copier:
             return [Copied(entry.path, path, fault=str(error))]
 
     def _empty(self, damaged: RunEntry) -> KeptPermissions:
-        """Delete a damaged copy's files, whose names the new copy needs. Returns their modes."""
+        """Delete a damaged copy's files to make way for a new copy. Returns their permissions."""
         store, path = self._store, damaged.path
         of_folder, kept = store.permissions([path]), KeptPermissions.of(store, path)
         with store.writable(path):

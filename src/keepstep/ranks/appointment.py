@@ -23,7 +23,10 @@ _GRACE_SECONDS = 2.0
 
 
 class Appointment:
-    """Schedules one manager's next meeting. Every rank has one, and calls the same methods."""
+    """Schedules the call at which the ranks of one manager next synchronize.
+
+    Every rank has an instance, and calls the same methods.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -55,6 +58,10 @@ class Appointment:
         return self._chosen is not None and self._calls >= self._chosen
 
     def _choose(self, channel: Channel, size: int, wanted: bool) -> int | None:
+        """On rank 0: if any rank wants to meet, choose and publish the call's number.
+
+        Returns that number, or `None` if no rank wants to meet.
+        """
         if self._calls == 1 and (left := self._read(channel, "chosen")) is not None:
             # An elastic job's store may outlive its processes. The other ranks follow any choice
             # that is left in the store, so rank 0 has to follow it too.
@@ -70,6 +77,10 @@ class Appointment:
         return chosen
 
     def _follow(self, channel: Channel, rank: int, wanted: bool) -> int | None:
+        """On other ranks: publish this rank's call count, and return rank 0's choice, if any.
+
+        If `wanted`, first ask rank 0 for a meeting.
+        """
         began = time.monotonic()
         if wanted and not self._has_asked:
             self._has_asked = True
@@ -83,6 +94,7 @@ class Appointment:
         return self._await_choice(channel)
 
     def _await_choice(self, channel: Channel) -> int | None:
+        """Return the number of the chosen call, or `None`. Waits while rank 0 is still choosing."""
         began = time.monotonic()
         while (chosen := self._read(channel, "chosen")) == _CHOOSING:
             if time.monotonic() - began > self._timeout:
@@ -102,7 +114,11 @@ class Appointment:
 
 
 def _new_name(world: World) -> str:
-    """Return a new name that all ranks agree on, since each rank counts its own appointments."""
+    """Return a new channel name for an `Appointment`.
+
+    Each rank counts its own appointments, so the ranks get the same name without waiting for each
+    other.
+    """
     channel, process = Channel(world.key_value_store, "appointments"), this_process() + b":"
     key = channel.key("made", world.rank)
     [value] = channel.get([key])

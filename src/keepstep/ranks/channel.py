@@ -41,10 +41,11 @@ class Channel:
         return f"{self._name}/{kind}/{rank}"
 
     def take_over(self, size: int) -> None:
-        """On rank 0, drop the requests from before this process started, and announce the process.
+        """On rank 0: clear the requests that are older than this process, and publish its id.
 
         An elastic job's store may outlive its processes, and still hold their last messages. A live
-        rank whose request was dropped sees the announcement, and posts the request again.
+        rank whose request was cleared sees the new id, and posts the request again. `size` is the
+        world size.
         """
         host, life = self.key("host", 0), this_process()
         if self.get([host]) != [life]:
@@ -68,7 +69,7 @@ class Channel:
         return msgpack.decode(b"".join([raw[TOKEN + 4 :], *parts]))
 
     def clear(self, key: str, raw: bytes) -> None:
-        """Free the memory of a message that has been read."""
+        """Empty the keys of a message that has been read. `raw` is the message's first part."""
         count = int.from_bytes(raw[TOKEN : TOKEN + 4], "big")
         self.put(dict.fromkeys([key, *(f"{key}+{index}" for index in range(count))], b""))
 
@@ -84,6 +85,7 @@ class Channel:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[KeyValueStore]:
+        """Yield the key-value store, and turn its `RuntimeError` into a `ConnectionError`."""
         assert self._store is not None
         try:
             yield self._store

@@ -28,7 +28,10 @@ class Peers:
         self._asking = threading.Lock()
 
     def ask(self, rank: int, request: object) -> Any:
-        """Send a request to a rank that is in `serving`. Returns its answer or raises its error."""
+        """Send a request to `rank`, and return its answer or raise its error.
+
+        That rank must be inside its `serving` block.
+        """
         channel, token = self._channel, os.urandom(TOKEN)
         question, reply = (channel.key(kind, self._world.rank) for kind in ("ask", "reply"))
         with self._asking:

@@ -1,4 +1,7 @@
-"""Running one operation on all ranks, as a series of rounds that rank 0 coordinates."""
+"""Running one operation on all ranks, as a series of rounds that rank 0 coordinates.
+
+In a *round*, every rank sends a message to rank 0 and waits for rank 0's answer.
+"""
 
 import contextlib
 import os
@@ -67,7 +70,10 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """Make a rank that fails in this block wait until the other ranks have stopped too."""
+        """A context manager that sends an error in its block to the other ranks.
+
+        The failing rank waits until the others have stopped too, before the error propagates.
+        """
         try:
             yield
         except BaseException as error:
@@ -151,6 +157,7 @@ class Rendezvous:
             raise agreed from error
 
     def _ask(self, kind: int, label: str, body: object) -> tuple[Any, Any]:
+        """On a rank other than 0: send a message, and return the common and its own answer."""
         channel, key = self._channel, self._channel.key("ask", self.rank)
         try:
             raw = self._await_reply({key: (os.urandom(TOKEN), [kind, label, body])})
@@ -170,6 +177,7 @@ class Rendezvous:
         raise error
 
     def _await_reply(self, ask: dict[str, tuple[bytes, object]]) -> bytes:
+        """Post a message to rank 0, and wait for the first part of the raw reply."""
         channel, [(key, (token, _))] = self._channel, ask.items()
         keys = [channel.key("reply", self.rank), channel.key("host", 0)]
         known, watch = channel.get(keys[1:])[0], Watch(channel, self.timeout * 1.25 + 1)
@@ -207,6 +215,7 @@ class Rendezvous:
                 raise error
 
     def _serve(self, rank: int, request: object) -> None:
+        """On rank 0: answer a request that `rank` has sent with `call`."""
         try:
             assert self.serve is not None
             reply = [None, False, None, self.serve(request)]
@@ -215,6 +224,7 @@ class Rendezvous:
         self._channel.post({self._channel.key("reply", rank): (self._answered[rank], reply)})
 
     def _answer(self, answer: Answer) -> None:
+        """On rank 0: send each rank its answer. A large common answer is stored only once."""
         shared = len(msgpack.encode(answer.common)) > 256
         posts = {self._channel.key("common", 0): (bytes(TOKEN), answer.common)} if shared else {}
         for rank in range(1, self.size):
@@ -224,6 +234,7 @@ class Rendezvous:
         self._channel.post(posts)
 
     def _refuse(self, ranks: list[int], packed: PackedError, error: BaseException) -> None:
+        """On rank 0: answer `ranks` with the error `packed`. `error` is its local counterpart."""
         self._agreed_error, reply = error, [packed, False, None, None]
         if ranks:
             self._channel.post(
@@ -243,6 +254,7 @@ class Rendezvous:
                 self._channel.put({self._channel.key("ask", rank): b"" for rank in left})
 
     def _beat(self) -> None:
+        """Send heartbeats until the operation ends, so that other ranks know this one is alive."""
         with contextlib.suppress(OSError):
             while not self._over.wait(min(self.timeout / 8, 5.0)):
                 self._channel.put({self._channel.key("beat", self.rank): os.urandom(TOKEN)})

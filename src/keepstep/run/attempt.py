@@ -1,4 +1,7 @@
-"""`Attempt`: one process's stretch of a run, from a start or a restore until the next."""
+"""`Attempt`: the part of a run that one process trains, from a start or a restore to the next.
+
+`catalog/lineage.py` explains lineages, decisions, and when one checkpoint supersedes another.
+"""
 
 import os
 import time
@@ -26,16 +29,16 @@ _BOTH_ARE_KEPT = (
 
 
 class Attempt:
-    """The position of one set of live objects in a run's history.
+    """Tracks which run a set of live objects belongs to, and which checkpoints they descend from.
 
-    An attempt begins as a new run, and begins again at each restore.
+    A new instance stands for a new run. Each restore resets the same instance to a new attempt.
 
     Attributes:
         last: The manifest header of the run's checkpoint that the objects were last saved as or
             restored from.
         has_saved: Whether there has been a save since the attempt last began.
         is_settled: Whether the run's id has been chosen, by a resume, a start or a save.
-        divergence: Knows which arrays held NaN at `last`.
+        divergence: Tracks which arrays held NaN in the checkpoint `last`.
     """
 
     def __init__(self) -> None:
@@ -62,38 +65,51 @@ class Attempt:
         return self._lineage
 
     def with_order_floor(self, listing: Listing) -> Listing:
-        """`listing`, with a next order above any that this attempt has seen, despite clock skew."""
+        """Return a copy of `listing` whose `next_order` is above all that this attempt has seen.
+
+        The next save must sort after every checkpoint that the attempt knows about, even if that
+        checkpoint is no longer in this folder and came from a machine whose clock runs ahead.
+        """
         own, last = self.lineage, 0 if self.last is None else self.last.order
         seen = (own.seen_up_to, *own.seen.values(), *own.passed_over.values())
         return replace(listing, other_order=max(listing.other_order, last, *seen))
 
     def resume(self, listing: Listing, chosen: Listing, restored: Head) -> None:
-        """Begin again after a restore. `chosen` is the restored run's part of `listing`."""
+        """Begin a new attempt after restoring the checkpoint with the header `restored`.
+
+        `listing` has all runs in the folder, and `chosen` has only the run that was restored.
+        """
         before = self.lineage
         run_id = chosen.run_id or before.run
         seen = [lineage.head_of(entry) for entries in chosen.runs.values() for entry in entries]
         if self.last is not None and run_id == before.run:
-            # Going back within a run does not choose between runs, so it must not let a run that
-            # was started by accident supersede the others.
+            # A rollback within a run is not a choice between runs, so it rejects no further runs.
+            # Otherwise a run that was started by accident could win over the real one.
             own = lineage.resumed(run_id, restored, seen, before.passed_over, before)
         else:
             own = lineage.resumed(run_id, restored, seen, lineage.others_than(run_id, listing.runs))
         self.begin(own, restored, listing.checkpoints)
 
     def begin(self, own: Lineage, restored: Head | None, present: Sequence[RunEntry] = ()) -> None:
-        """Begin again, after a restore or as a new run. `present` lists the stored checkpoints."""
+        """Begin a new attempt with the lineage `own`. `restored` is `None` for a new run.
+
+        `present` lists the checkpoints that exist now, which will not be reported as another job's.
+        """
         self._lineage, self._process, self.last = own, os.getpid(), restored
         self.has_saved, self.is_settled, self._has_listed_at_start = False, True, True
         self._expected = {entry.save_id for entry in present}
 
     def agree(self, options: CheckpointOptions) -> None:
-        """On all ranks, adopt rank 0's lineage. Only rank 0 may have updated it after a restore."""
+        """On all ranks: take over rank 0's `lineage` and `last`.
+
+        After a restore without the manager, only rank 0 has listed the folder and updated them.
+        """
         own, last = job.decide(options, "agreeing on the run", lambda: (self.lineage, self.last))
         if job.world_of(options).rank:
             self._lineage, self.last = msgspec.convert([own, last], tuple[Lineage, Head | None])
 
     def record_save(self, head: Head) -> None:
-        """Record a durable save. Its manifest header also carries rank 0's lineage to all ranks."""
+        """Record a durable save, and take over rank 0's lineage from its manifest header."""
         assert head.lineage is not None
         self._lineage, self._process, self.last = head.lineage, os.getpid(), head
         self.has_saved = self.is_settled = True
@@ -116,7 +132,11 @@ class Attempt:
         )
 
     def unexpected_checkpoints(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
-        """The checkpoints that this attempt does not supersede, and did not see when it began."""
+        """Return the entries that seem to be another job's checkpoints.
+
+        This attempt does not supersede them, did not see them when it began, and has not yet warned
+        about them.
+        """
         own = self.lineage
         unexpected = (e for e in entries if e.save_id not in self._expected and not e.alias)
         return [entry for entry in unexpected if not lineage.supersedes(own, entry)]

@@ -123,7 +123,7 @@ class RunDestination(Destination):
             # The checkpoint itself holds the lineage, and the next save retries.
             with contextlib.suppress(OSError):
                 attempt.record(tier.store, tier.path)
-        # Only a disk's leader has scanned the folder.
+        # Only the first rank on each disk has scanned the folder, so the others have no listing.
         listing = self._listing and self._listing.with_saved(saved)
         deleted, status = self._run.tiers.record_save(rendezvous, saved, listing)
         if listing is not None and rendezvous.rank == 0:
@@ -131,13 +131,17 @@ class RunDestination(Destination):
         return Tidied(tuple(deleted), status)
 
     def _next_number(self) -> int:
+        """Return the step for a save without one: the highest step in use, plus one."""
         self._listing = self._tier.scan_for_save()
         free = (EntryState.UNFINISHED, EntryState.ABSENT)
         taken = [step_of(entry) for entry in self._listing.entries if entry.state not in free]
         return max([*taken, self._run.tiers.step_elsewhere], default=0) + 1
 
     def _other_librarys_latest(self, listing: Listing) -> str:
-        """At a run's first save, the name of another library's latest checkpoint in the folder."""
+        """Return the name of another library's latest checkpoint in the folder, or `""`.
+
+        A run's first save stores that name as `Lineage.began_beside`.
+        """
         # A save's listing has only names like the manager's, so the folder is scanned in full. A
         # run that has already started needs no scan: the folder was empty then, so any other
         # checkpoints are its own exports.
@@ -147,7 +151,7 @@ class RunDestination(Destination):
         return next((entry.name for entry in reversed(listing.of_other_libraries)), "")
 
     def _inspect_target(self, path: str, format: Format) -> RunEntry:
-        """Inspect what is at a path. Raises if that is something that no manager has written."""
+        """Return what is at a path, or raise if a manager must not save over it."""
         if self.store.is_alias(path):
             cause = "Not saving through a link, which may lead into another run. Remove it"
             raise FileExistsError(errno.EEXIST, cause, path)
@@ -166,13 +170,19 @@ class RunDestination(Destination):
         return not existing.is_checkpoint or lineage.supersedes(self._lineage, existing)
 
     def _new_name(self) -> str:
+        """Return an alternative name for this step, such as `ckpt-alt1a2b3c-10`."""
         return self.store.split(self._tier.path_for(self.step, os.urandom(3).hex()))[1]
 
     def _earlier_metrics(self) -> Mapping[str, float | str]:
+        """Return the last checkpoint's metrics if it has the same step as this save."""
         return self._last.metrics if self._last and self._last.step == self.step else {}
 
     def _previous_step(self) -> int | None:
-        """The step before this one. Saving a step again keeps it, so `EverySteps` decides alike."""
+        """Return the step that the run saved or restored before this one, or 0 for a new run.
+
+        When a step is saved twice, both saves store the same previous step, so that `EverySteps`
+        treats them alike.
+        """
         if self._last is None:
             return 0
         return self._last.previous_step if self._last.step == self.step else self._last.step

@@ -461,7 +461,7 @@ class CheckpointManager:
 
     @warnings_raised_last()
     def _resume(self, restore: RestorePath, run_id: str | None) -> str | None:
-        """`restore_or_initialize`, with the function that restores one checkpoint by its path."""
+        """Implement `restore_or_initialize`. `restore` restores one checkpoint, given its path."""
         with self._run.warnings.active():
             saves_of(self.checkpoint).start.record_again(self.checkpoint)
             background.wait_for(self.directory)
@@ -474,6 +474,7 @@ class CheckpointManager:
         return None if restored is None else restored.path
 
     def _path_restorer(self, rules: Rules, options: CheckpointOptions | None) -> RestorePath:
+        """Return a function that restores a path into the manager's objects, as a resume."""
         arguments = rules, tf_spellings.own_options(options) or self._options
         warnings = self._run.warnings
         return lambda path: restore_into(
@@ -481,7 +482,7 @@ class CheckpointManager:
         )
 
     def _entry_restorer(self, restore_path: RestorePath) -> resuming.Restore:
-        """Adapt a function that restores a path, so that it restores an entry of any tier."""
+        """Wrap `restore_path` so that it takes a listed checkpoint, local or in the mirror."""
 
         def restore(entry: RunEntry) -> None:
             with self._run.tiers.reach(entry) as path:

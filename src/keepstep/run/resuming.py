@@ -26,7 +26,7 @@ Restore = Callable[[RunEntry], None]
 
 
 class _NotFiniteError(Exception):
-    """A checkpoint without a stored verdict was scanned, and is not finite."""
+    """Raised if a checkpoint whose header does not say if it is finite turns out not to be."""
 
 
 def restore_latest(run: RunState, run_id: str | None, restore: Restore) -> RunEntry | None:
@@ -80,7 +80,10 @@ def restore_finite(run: RunState, before: int | None, restore: Restore) -> RunEn
 def _reads_as_finite(
     store: Store, path: str, placeholders: Collection[str], harmless: Patterns
 ) -> bool:
-    """Read a checkpoint's arrays, and return whether they show no sign of divergence."""
+    """Read a checkpoint's arrays, and return whether they show no sign of divergence.
+
+    `placeholders` are the keys of the arrays that have held NaN all along, and may still do so.
+    """
     with closing(finding.open_path(store, path)) as stored:
         stored.complete()
         count = len(stored.body.arrays)
@@ -97,7 +100,10 @@ def _restore_newest(
     restore: Restore,
     decision: lineage.Decision,
 ) -> RunEntry | None:
-    """Restore the newest checkpoint that is not excluded, and continue the run from it."""
+    """Restore the newest checkpoint that is not excluded, and continue the run from it.
+
+    Returns that checkpoint, or `None` if there is none. `decision` is as for `RunState.resume`.
+    """
     while True:
         chosen = run.select(listing, run_id)
         candidates = replace(
@@ -110,7 +116,7 @@ def _restore_newest(
         except FileNotFoundError:
             # If the listing has changed, another process has pruned the checkpoint.
             before, listing = listing, run.scan()
-            # A vanished run must not start again as a new one.
+            # If all checkpoints have vanished, raise instead of silently starting a new run.
             if listing == before or not listing.checkpoints:
                 raise
     if found is None:

@@ -1,4 +1,4 @@
-"""Deciding which of a run's checkpoints one storage tier keeps. Nothing here touches a file.
+"""Deciding which checkpoints a run folder or a mirror keeps. Nothing here touches a file.
 
 A *pin* is an empty file that records that a policy has kept a checkpoint, so that the checkpoint
 stays when a later manager lacks that policy. The pin of a milestone (`EverySteps`, `EveryMinutes`)
@@ -27,14 +27,14 @@ class Verdict(NamedTuple):
 
 
 class Retention:
-    """Applies `max_to_keep` and `keep=` to `entries`: one run's checkpoints, oldest first."""
+    """Applies `max_to_keep` and `keep=`. Its methods take one run's checkpoints, oldest first."""
 
     def __init__(self, max_to_keep: int | None, policies: Sequence[Keep]) -> None:
         self.max_to_keep, self.policies = max_to_keep, tuple(policies)
         self._best = {_pin_of(policy): policy for policy in policies if isinstance(policy, Best)}
 
     def review(self, entries: Sequence[RunEntry]) -> list[Verdict]:
-        """The verdict of the policies and the existing pins for each entry."""
+        """Return for each entry whether `keep=` or a pin keeps it, and the pins it needs."""
         saved, kept = list(map(as_saved, entries)), set[int]()
         pins = [entry.pins.difference(self._best) for entry in entries]
         for policy in self.policies:
@@ -46,7 +46,10 @@ class Retention:
         return [Verdict(own, bool(own) or index in kept) for index, own in enumerate(pins)]
 
     def prunable(self, entries: Sequence[RunEntry], verdicts: Sequence[Verdict]) -> list[RunEntry]:
-        """The old checkpoints that can be deleted. The last entry must be the latest save."""
+        """Return the old checkpoints that can be deleted, given the `verdicts` from `review`.
+
+        The last entry must be the latest save.
+        """
         if self.max_to_keep is None:
             return []
         needed = _rollback_targets(entries)
@@ -93,10 +96,14 @@ def _pin_of(policy: Keep) -> str:
 
 
 def _rollback_targets(entries: Sequence[RunEntry]) -> set[str]:
-    """The save ids of the newest finite checkpoints, by order and by lineage."""
+    """Return the save ids of the checkpoints that a rollback may need, which are never pruned.
+
+    That is the newest finite checkpoint. If an earlier attempt saved it, the result also has the
+    latest finite checkpoint of each branch, and the one that was resumed from if it is finite.
+    """
     last, needed = lineage.head_of(entries[-1]), set[str]()
-    # A checkpoint without a verdict may be finite, so it is kept. But it does not replace a
-    # checkpoint that is known to be finite.
+    # A checkpoint whose `finite` is `None` was never checked and may be finite, so it is kept. But
+    # it does not replace a checkpoint that is known to be finite.
     for acceptable in ((True,), (True, None)):
         finite = [entry for entry in entries if lineage.head_of(entry).finite in acceptable]
         if not finite:

@@ -118,7 +118,7 @@ class SaveFlow:
             )
 
     def wait(self) -> None:
-        """Wait for background saves to the run folder and to unmanaged paths, and raise errors."""
+        """Wait for this manager's background saves and the `Checkpoint`'s own, and raise errors."""
         wait_for_all([self.queue, saves_of(self._checkpoint).direct])
 
     def release(self) -> None:
@@ -130,6 +130,7 @@ class SaveFlow:
                 self._run.tiers.finish()
 
     def _save_and_exit_if_preempted(self, save: Callable[[], SaveRequest]) -> str:
+        """Call `save` and return the path. After a signal, wait for the save and exit instead."""
         timing, queue = self.timing, self.queue
         try:
             request = save()
@@ -209,6 +210,7 @@ class SaveFlow:
             )
 
     def _fail_if_preempted(self, error: Exception) -> None:
+        """If a signal has arrived, report `error` and exit, since the final save has failed."""
         if self.timing.signal is not None or self.preemption.received is not None:
             self.preemption.fail(error)
 

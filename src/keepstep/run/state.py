@@ -1,4 +1,7 @@
-"""`RunState`: the single owner of a manager's run, with its identity and its storage tiers."""
+"""`RunState`: which run a manager continues, and the folders (*tiers*) that store that run.
+
+`catalog/lineage.py` explains attempts, lineages and decisions.
+"""
 
 import contextlib
 import os
@@ -37,7 +40,8 @@ class RunState:
         local: The run folder.
         mirror: The run folder's mirror, if it has one.
         harmless: The manager's `harmless=`.
-        warnings: The scope for that `harmless=`. It must be active during the construction.
+        warnings: The warning scope that applies `harmless`. It must be active during the
+            construction.
         attempt: The attempt of an earlier manager with the same objects and the same folder, if
             any.
         incremental: Whether unchanged files are linked.
@@ -76,7 +80,12 @@ class RunState:
         *,
         incremental: bool,
     ) -> Self:
-        """Create the run of a `Checkpoint` in a folder, and register it to follow restores."""
+        """Create a manager's run, and register it with the `Checkpoint`'s `saves`.
+
+        From then on, the run is updated after every restore of that `Checkpoint`. It also takes
+        over from an earlier manager of the same folder, or else from a restore that has already
+        happened.
+        """
         earlier = saves.runs.get(key := (local.path, local.name))
         attempt = earlier.attempt if isinstance(earlier, RunState) else None
         run = cls(local, mirror, harmless, warnings, attempt, incremental=incremental)
@@ -93,9 +102,10 @@ class RunState:
         return msgspec.structs.replace(self.attempt.lineage, mirror=self.tiers.mirror_id)
 
     def linked_runs(self, saves: Saves) -> list[str]:
-        """The other runs that the same objects are saved to, such as one for best checkpoints.
+        """Return the ids of the other runs that the same objects are saved to.
 
-        A restore from this run continues those runs too. Some of their managers may not exist yet.
+        An example is a second manager that keeps the best checkpoints. A restore from this run
+        continues those runs too. Some of their managers may not exist yet.
         """
         earlier = self.attempt.last.linked_runs if self.attempt.last else []
         ids = dict.fromkeys([*(run.lineage.run for run in reversed(saves.runs.values())), *earlier])
@@ -107,14 +117,17 @@ class RunState:
         return self.tiers.scan(rescan_mirror=rescan_mirror)
 
     def own_part(self, listing: Listing) -> Listing:
-        """`listing` without other runs. It is unchanged until the objects are saved or restored."""
+        """Return `listing` without other runs, or all of it before the first save or restore."""
         if self.attempt.last is None:
             return listing
         own = self.attempt.lineage
         return listing.of_run(own.run, [e for e in listing.entries if lineage.belongs_to(own, e)])
 
     def select(self, listing: Listing, run_id: str | None = None) -> Listing:
-        """Reduce a listing to one run: `run_id`, else the objects' own, else a restart's choice.
+        """Return the part of a listing that has the run to restore from.
+
+        That is the run `run_id` if given. Otherwise it is the run that the objects already belong
+        to, or else the run that a restart would choose.
 
         Raises:
             KeepstepError: The choice is ambiguous, and the user has to pass `run_id`.
@@ -129,7 +142,10 @@ class RunState:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """A block for the manager's own restores, in which `record_restore` selects no run."""
+        """A context manager for the manager's own restores, after which it calls `resume`.
+
+        Inside the block, `record_restore` does not change which run the objects belong to.
+        """
         self._is_restoring = True
         try:
             yield
@@ -158,8 +174,8 @@ class RunState:
             listing: Everything that the tiers hold.
             chosen: The part of `listing` that belongs to the restored run.
             restored: The restored checkpoint.
-            decision: The reason to write to the history, if a restart would choose another
-                checkpoint.
+            decision: Why this checkpoint was chosen. It is written to the run's history if a plain
+                restart would choose another checkpoint.
         """
         head = lineage.head_of(restored)
 
@@ -184,7 +200,12 @@ class RunState:
             )
 
     def record_restore(self, restored: Restored, *, is_of_another_run: bool) -> None:
-        """Update the run after a restore. Objects continue it only if restored from its folders."""
+        """Update the run after any restore of the objects, including one without the manager.
+
+        The objects continue a run in this manager's folders if the restored checkpoint belongs to
+        that run or is linked to it. Otherwise, if they had a run here and were fully restored from
+        a run that none of their managers has (`is_of_another_run`), they start a new run.
+        """
         self.attempt.divergence.record(restored.head, restored.arrays)
         if restored.is_on_all_ranks or self.tiers.options.local:
             self.previous_step = restored.head.step or 0
@@ -196,10 +217,11 @@ class RunState:
             self.attempt.begin(lineage.new_run(), None)
 
     def _join_run_of(self, restored: Restored, saved_by: float | None) -> bool:
-        """Continue the run here that a restored checkpoint belongs to or is linked to.
+        """Continue the run in this manager's folders that a restored checkpoint is part of.
 
-        Checkpoints newer than the time `saved_by` are another job's work, which the restore has not
-        seen. Returns whether there is such a run.
+        A run that the checkpoint lists in `linked_runs` counts too. Returns whether there is such a
+        run. Checkpoints saved after the time `saved_by` are ignored: they are another job's work,
+        which the restore has not seen.
         """
         head, holder = restored.head, self.tiers.holder_of(restored.path)
         if holder is None and not head.linked_runs:
@@ -224,7 +246,10 @@ class RunState:
     def _listing_at_restore(
         self, restored: Restored, holder: Tier | None, saved_by: float | None
     ) -> Listing:
-        """The checkpoints that a restore has seen. `holder` is the tier that it has read from."""
+        """List the checkpoints that existed at a restore, as far as this rank knows them.
+
+        `holder` is the tier that contains the restored checkpoint, if any does.
+        """
         entries: Sequence[RunEntry] = []
         if self.tiers.is_first_rank:  # The other ranks learn the outcome at the next save.
             with contextlib.suppress(OSError, KeepstepError), outages.at_most(_MAX_OUTAGE_SECONDS):

@@ -1,4 +1,7 @@
-"""`Tier`: one location that stores a run's checkpoints, with listing, pinning and pruning."""
+"""`Tier`: a run folder or its mirror, with the code that lists, pins and prunes its checkpoints.
+
+`retention.py` explains pins, and `catalog/lineage.py` explains when a checkpoint is superseded.
+"""
 
 import errno
 import os
@@ -67,7 +70,10 @@ class Tier:
         return self._pattern.fullmatch(name) is not None
 
     def listing(self) -> Listing:
-        """The current listing. A rank whose I/O is relayed gets the last shared listing instead."""
+        """Scan the folder, and mark the checkpoints that are known to be damaged.
+
+        A rank that does its I/O through rank 0 cannot scan, and gets `shared` instead.
+        """
         is_relayed = job.relays(job.world_of(self.options).rank, self.options)
         return self.with_damage(self.shared if is_relayed else self.scan())
 
@@ -81,7 +87,10 @@ class Tier:
         return self.with_damage(listing)
 
     def share(self, rendezvous: Rendezvous, get: Callable[[], Listing]) -> Listing:
-        """Call `get` on rank 0 and send its listing to all ranks, which use their own paths."""
+        """On all ranks: return the listing that `get` returns on rank 0, and store it as `shared`.
+
+        Each rank gets the entries with paths under its own path for the folder.
+        """
 
         def contents() -> tuple[list[RunEntry], Sequence[AttemptRecord]]:
             listing = get()
@@ -95,11 +104,11 @@ class Tier:
         return self.shared
 
     def respelled(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
-        """Another rank's entries, with the paths that they have on this rank."""
+        """Return another rank's entries, with their paths moved under this rank's folder."""
         return [replace(entry, path=self.store.join(self.path, entry.name)) for entry in entries]
 
     def with_damage(self, listing: Listing) -> Listing:
-        """`listing`, with the damage that `record_damage` has recorded."""
+        """Return `listing` with the checkpoints passed to `record_damage` marked as damaged."""
         return listing.with_damage(self._damaged)
 
     def record_damage(self, entry: RunEntry, damage: str | None) -> None:
@@ -111,7 +120,10 @@ class Tier:
             self.links.by_save = {}  # Other checkpoints may share the damaged file.
 
     def warn_before_new_run(self) -> None:
-        """Warn about entries that may be this run's checkpoints, though none can be restored."""
+        """Before a run starts from scratch, warn about entries that look like checkpoints.
+
+        Raises `ValueError` if the folder is itself a checkpoint.
+        """
         if scanning.inspect(self.store, self.path).is_checkpoint:
             raise ValueError(
                 f"{self.path} is a checkpoint, not a run folder. Give the manager the folder "
@@ -120,12 +132,18 @@ class Tier:
         self._warn_of_lookalikes(lookalikes(self.store, self.path, self._pattern.match))
 
     def warn_of_other_names(self) -> None:
-        """Like `warn_before_new_run`, but ignore own names: a first save may be in progress."""
+        """Warn about entries that look like checkpoints, except those named like this manager's.
+
+        An entry with such a name may be a first save that is still in progress.
+        """
         others = lookalikes(self.store, self.path, lambda name: False)
         self._warn_of_lookalikes([name for name in others if not self._pattern.match(name)])
 
     def remove_leftovers(self, listing: Listing) -> None:
-        """Remove dead writers' leftover files, flag damage, and warn about unreadable entries."""
+        """Remove the files that killed saves have left, before a new save.
+
+        This also writes a marker file into damaged checkpoints, and warns about unreadable entries.
+        """
         for entry in listing.entries:
             if entry.state is EntryState.UNREADABLE:
                 self._warnings.warn(
@@ -151,10 +169,11 @@ class Tier:
         """Whether the save with the header `new` may replace the entry `old` at its path."""
         if not old.is_checkpoint or old.save_id == new.save_id:
             return True
-        # A mirror is copying a checkpoint from before lineages were stored.
+        # `new` has no lineage only when a mirror copies a checkpoint that was saved without one.
         if new.lineage is None:
             return old.head is None or (old.head.lineage is None and old.head.order < new.order)
-        # The old checkpoint's run is unknown, but a run that has resumed has already skipped it.
+        # The old checkpoint's header is unreadable, so its run is unknown. A run that has resumed
+        # has already skipped it as damaged, and may replace it.
         if old.head is None:
             return old.ours and bool(new.lineage.resumed_from)
         if not lineage.supersedes(new.lineage, old) or old.head.order > new.order:
@@ -166,7 +185,11 @@ class Tier:
     def check_before_commit(
         self, path: str, new: Head, format: Format, old: RunEntry | None
     ) -> None:
-        """Raise `EBUSY` unless a save may be committed. `old` is what a scan found at its path."""
+        """Raise `EBUSY` if the save `new` must not replace what is at `path` now.
+
+        It also raises if another process is saving there. `old` is what an earlier scan found at
+        the path.
+        """
         # The order matters: a concurrent writer that finishes between these two calls is then
         # detected by its checkpoint.
         has_rival = format.has_rival(self.store, path, new.save_id)
@@ -212,7 +235,7 @@ class Tier:
         return deleted
 
     def pin(self, entry: RunEntry, pins: Set[str]) -> None:
-        """Durably record that policies keep a checkpoint."""
+        """Durably write the pin files `pins`, which record that policies keep a checkpoint."""
         for pin in sorted(pins):
             try:
                 table.writable(entry.format).pin(self.store, entry.path, pin)
@@ -251,6 +274,7 @@ class Tier:
             )
 
     def _check_metric_names(self, entries: list[RunEntry]) -> None:
+        """Warn if a `Best` policy ranks by a metric that none of the checkpoints has."""
         known = sorted({name for entry in entries for name in lineage.head_of(entry).metrics})
         for policy in self.retention.policies:
             if isinstance(policy, Best) and policy.metric not in known:

@@ -1,4 +1,8 @@
-"""`Tiers`: a run's storage tiers, fastest first, presented to all ranks as one listing."""
+"""`Tiers`: a run folder and its mirror, presented to all ranks as one listing.
+
+Each of the two locations is a *tier*. The run folder may be spread over several nodes' disks, as
+`mirror/disks.py` explains.
+"""
 
 import contextlib
 import os
@@ -36,8 +40,9 @@ class Tiers:
         local: The tier that saves are written to.
         disks: Which ranks see the same local tier.
         mirror_id: A hash of the mirror's location. It is empty without a mirror.
-        step_elsewhere: The highest step that a save's own scan would not find, as in the mirror.
-        paths: The path of each step that the run has saved under an alternative name.
+        step_elsewhere: The highest step that a save's own scan of the run folder may miss, such as
+            a step in the mirror. A save without a step is numbered after it.
+        paths: The path of each step that the run has saved under an alternative (`-alt`) name.
     """
 
     def __init__(
@@ -107,7 +112,11 @@ class Tiers:
         return listing
 
     def with_lost_parts(self, chosen: Listing) -> Listing:
-        """One run's listing, plus its checkpoints that `scan` omitted because a disk is missing."""
+        """Return `chosen`, the listing of one run, with that run's incomplete checkpoints added.
+
+        `scan` leaves out a checkpoint if a disk with some of its files is missing. A new attempt
+        still has to count that checkpoint as seen, so that it can be pruned.
+        """
         holdings, known = self.disks.holdings, {entry.save_id for entry in chosen.entries}
         runs = {_run_named_in(entry) for entries in chosen.runs.values() for entry in entries}
         parts = [e for e in holdings.entries if e.save_id in set(holdings.incomplete) - known]
@@ -115,10 +124,10 @@ class Tiers:
         return replace(chosen, entries=[*chosen.entries, *own])
 
     def eligible_runs(self, listing: Listing) -> lineage.Runs:
-        """The runs that a restart may resume.
+        """Return the runs in `listing` that a restart may resume.
 
-        If the mirror has any run, a run that is only on the local disk is not eligible, unless the
-        user has chosen it.
+        A local disk may hold another experiment's leftover checkpoints. So if the mirror has any
+        run, a run that is only on the local disk is not eligible, unless the user has chosen it.
 
         Raises:
             KeepstepError: The mirror is empty, and the local checkpoints were saved for another
@@ -146,7 +155,10 @@ class Tiers:
 
     @contextlib.contextmanager
     def reach(self, entry: RunEntry) -> Iterator[str]:
-        """A block that yields a path from which a checkpoint of the last scan can be restored."""
+        """On all ranks: yield a path from which a checkpoint of the last `scan` can be restored.
+
+        If its files are on several disks, the path is valid only inside the block.
+        """
         holders = self.disks.holdings.holders.get(entry.save_id)
         if entry.tier and self._mirroring is not None:
             self._mirroring.keep(entry)
@@ -178,7 +190,10 @@ class Tiers:
         self._repaired, self.local.links.by_save = save_id, {}
 
     def record_resume(self, restored: RunEntry | None) -> None:
-        """After a scan, record the checkpoint that the run resumes from. A mirror catches up."""
+        """After `scan`, record the restored checkpoint, or `None` for a new run.
+
+        With a mirror, this starts to copy the local checkpoints that the mirror lacks.
+        """
         if (mirroring := self._mirroring) is None:
             self.record_listing(self.local.shared)
             return
@@ -194,7 +209,9 @@ class Tiers:
     def record_save(
         self, rendezvous: Rendezvous, saved: RunEntry, listing: Listing | None
     ) -> tuple[list[str], MirrorStatus | None]:
-        """Offer a durable save to the mirror, and prune. Only a disk's leader passes a `listing`.
+        """Add a durable save to the mirror's backlog, and prune the run folder.
+
+        Only the first rank on each disk passes a `listing` and prunes. The others pass `None`.
 
         Returns:
             The paths that were deleted, and how far the mirror is behind.
@@ -213,7 +230,11 @@ class Tiers:
         return deleted, status
 
     def finish(self, *, urgent: bool = False) -> None:
-        """Wait until the mirror has the last save, or raise. Then prune what was kept for it."""
+        """Wait until the mirror has the last save, or raise.
+
+        Then prune the local checkpoints that were kept only to be copied. If `urgent` is true, the
+        newest checkpoint is copied first.
+        """
         background.forget(self.finish)
         with self._warnings.active():
             has_copied = self._mirroring is not None and self._mirroring.finish(urgent=urgent)
@@ -248,6 +269,7 @@ class Tiers:
         return listing
 
     def _joined(self, local: Listing, mirrored: Listing) -> Listing:
+        """Combine both tiers' listings into one, with the mirror's entries marked `tier=1`."""
         entries = [*(replace(entry, tier=1) for entry in mirrored.checkpoints), *local.checkpoints]
         return Listing(self.local.path, entries, decisions=[*mirrored.decisions, *local.decisions])
 
@@ -273,5 +295,6 @@ class Tiers:
 
 
 def _run_named_in(entry: RunEntry) -> str | None:
+    """Return the run id in a checkpoint's manifest header, or `None` if it has no lineage."""
     own = lineage.head_of(entry).lineage
     return None if own is None else own.run

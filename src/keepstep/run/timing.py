@@ -39,7 +39,11 @@ class Timing:
         self._all_count_steps = all(isinstance(policy, EverySteps) for policy in when)
 
     def is_due(self, step: int, previous_step: int, *, busy: bool, force: bool = False) -> bool:
-        """Whether to save now. With built-in policies, ranks do not wait while no save is due."""
+        """Whether to save now. `busy` says whether a background save is still running.
+
+        With built-in policies, ranks do not wait for each other while no save is due. If rank 0's
+        clock or a signal calls for a save, they agree on a later call through an `Appointment`.
+        """
         moment = Moment(step, time.monotonic() - self._since, self._cost, busy, previous_step)
         due_by = [] if force else [policy for policy in self.when if policy.due(moment)]
         due, world = force or not self.when or bool(due_by), job.world_of(self._options)
@@ -57,7 +61,10 @@ class Timing:
         return self._was_due
 
     def record_save(self, began: float) -> None:
-        """Record that training continues after a save, and pick up signals received during it."""
+        """Record that a save call has returned, and pick up any signal received during it.
+
+        `began` is the `time.monotonic()` at which the call began.
+        """
         self._since, self._was_due = time.monotonic(), False
         self._cost = self._since - began
         if job.world_of(self._options).size == 1:
@@ -66,7 +73,7 @@ class Timing:
             self._was_due = self._agree(False)
 
     def record_cost(self, seconds: float) -> None:
-        """Record how long the last save stalled training in total, including the next step."""
+        """Record how long the last save stalled training, including any stall after it returned."""
         self._cost = max(self._cost or 0.0, seconds)
 
     def record_restore(self) -> None:
@@ -81,10 +88,14 @@ class Timing:
         self._since = time.monotonic()
 
     def _may_differ(self) -> bool:
-        """Whether clocks or signals could make the ranks disagree after a save due on all ranks."""
+        """Whether the ranks must synchronize even at a save that is due on all of them.
+
+        They must if clocks or signals could make them disagree about later saves.
+        """
         return self._preemption.catches or not self._all_count_steps
 
     def _depends_on_clock(self, policy: When) -> bool:
+        """Whether a policy's answer depends on elapsed time, and so may differ between ranks."""
         if isinstance(policy, EveryMinutes):
             return policy.m != 0
         return isinstance(policy, Overhead) and self._cost is not None

@@ -24,7 +24,7 @@ _LOCK_SECONDS = 1.0
 
 
 class Carried(NamedTuple):
-    """The still pending values of one restore, which a save carries into the new checkpoint."""
+    """The values of one restore that still have no live object, and that a save stores again."""
 
     restoration: Restoration
     graft: CarryOver
@@ -32,9 +32,10 @@ class Carried(NamedTuple):
     def move(
         self, open_saved: Callable[[], OpenCheckpoint | None], index: Callable[[int], int]
     ) -> None:
-        """Read the pending values from the new checkpoint, so that the old one can be deleted.
+        """Make the restore read its pending values from the new checkpoint from now on.
 
-        If that is not possible, the values are still read from the old files, which stay open.
+        The old checkpoint can then be deleted. If that is not possible, the values are still read
+        from the old files, which stay open.
 
         Args:
             open_saved: Opens the new checkpoint.
@@ -49,7 +50,7 @@ class Carried(NamedTuple):
             stack.callback(restoration.lock.release)
             restoration.carry_overs.discard(graft)
             holds_files = restoration.open and not restoration.expects_partial
-            # While `grafts` is not empty, another save may be reading the old files.
+            # While `carry_overs` is not empty, another save may be reading the old files.
             if holds_files and not restoration.carry_overs and (saved := open_saved()) is not None:
                 assert isinstance(restoration.fetch, CheckpointFetch)
                 restoration.fetch.repoint(saved, {a: index(b) for a, b in graft.moved.items()})

@@ -53,7 +53,11 @@ class DivergenceTracker:
         harmless: Patterns,
         previous: Callable[[], NanBaseline | None],
     ) -> Head:
-        """Return `head` with the verdict. `previous` reads a baseline if none is recorded."""
+        """Return `head` with `finite`, `not_finite` and `harmless_nan` filled in from `findings`.
+
+        `previous` reads the previous checkpoint from storage. It is called only if an array holds
+        NaN and `baseline` is `None`.
+        """
         findings = without_harmless(findings, harmless)
         with_nan = list(dict.fromkeys(findings.with_nan))
         new: set[str] = set()
@@ -76,7 +80,7 @@ class DivergenceTracker:
     def record(self, head: Head, arrays: Sequence[ArrayInfo]) -> None:
         """Record that the objects were saved as this checkpoint, or restored from it."""
         if head.finite is None and self.baseline is not None:
-            return  # An export has no verdict, so it cannot show which NaN is new.
+            return  # This checkpoint was never checked for NaN, so keep the old baseline.
         self.baseline = NanBaseline(head, arrays)
         if head.finite:
             self._warnings = WarningScope()  # The next divergence is reported again.
@@ -102,7 +106,11 @@ def without_harmless(findings: Findings, harmless: Patterns) -> Findings:
 
 
 def has_diverged(head: Head, harmless: Patterns) -> bool:
-    """Whether a checkpoint is recorded as not finite in any path that may not be harmless."""
+    """Whether a manifest header says that its checkpoint is not finite, given `harmless=`.
+
+    The header names only the first few non-finite arrays. The checkpoint is excused only if that
+    list is certainly complete, and `harmless` covers all of it.
+    """
     names_all = 0 < len(head.not_finite) < _MAX_NAMED
     is_ignored = names_all and all(map(harmless.covering, head.not_finite))
     return head.finite is False and not is_ignored

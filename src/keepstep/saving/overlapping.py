@@ -1,11 +1,15 @@
-"""A copy that overlaps with the next forward and backward pass, and verifies that this was safe.
+"""`overlap=True`: copying large arrays to staging memory while the next training step runs.
 
-That pass does not change parameters or optimizer state, so only the next optimizer step has to wait
-for the copy. Other code may still write to them. So each array is verified by its version counter
-and by samples of its bytes, and a save that may mix two states is dropped.
+The forward and backward pass do not change parameters or optimizer state, so only the next
+optimizer step has to wait for the copy. The arrays that are copied after `save` returns are called
+*deferred*.
 
-Verification happens when training first waits for the copy, or otherwise just before the commit. In
-both cases no write can be half done and still go unnoticed. A loop that writes to the arrays is
+Other code may still write to a deferred array, and the checkpoint would then mix two states. To
+detect that, `save` records each array's version counter and a few samples of its bytes. If either
+differs later, the save is dropped.
+
+That comparison happens when training first waits for the copy, or otherwise just before the commit.
+In both cases no write can be half done and still go unnoticed. A loop that writes to the arrays is
 therefore caught in its first save, however long the copy takes.
 """
 
@@ -52,7 +56,11 @@ def dropped_message(path: str, changed: list[str]) -> str:
 
 
 class _DeferredArray(NamedTuple):
-    """An array that is copied after `save` returns, with its version and samples at the call."""
+    """An array that is copied after `save` returns.
+
+    `version` and `samples` are its version counter and sampled bytes from the time of the `save`
+    call. `samples` is `None` for an immutable array that was not sampled.
+    """
 
     adapter: ArrayAdapter
     array: object
@@ -62,11 +70,11 @@ class _DeferredArray(NamedTuple):
 
 
 class OverlappedCopy(StagedCopy):
-    """Copies small values and buffers at once, and large parameters and optimizer state later.
+    """Copies most values before `save` returns, but large parameters and optimizer state later.
 
     Attributes:
-        before_steps: For each framework whose arrays are copied later, the function that registers
-            a hook before its optimizer steps.
+        before_steps: One function for each framework that has deferred arrays. It takes a hook to
+            call before each optimizer step, and returns a function that removes the hook.
     """
 
     def __init__(self, staging: Staging) -> None:
@@ -81,6 +89,7 @@ class OverlappedCopy(StagedCopy):
         self._verdict: dict[str, list[str]] = {}
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
+        """Record the deferred arrays' versions and samples, and copy all other arrays now."""
         payloads = plan.select(captured.payloads)
         batches, live = self._allocate(plan, payloads), _deferrable(plan, captured, payloads)
         samples: dict[int, bytes | memoryview] = {
@@ -105,6 +114,7 @@ class OverlappedCopy(StagedCopy):
         self._batches = batches
 
     def finish(self) -> None:
+        """Copy the deferred arrays, and note any that were freed or changed during the copy."""
         deferred = self._deferred
         try:
             batches, self._batches = [batch.only(set(deferred)) for batch in self._batches], []
@@ -117,7 +127,8 @@ class OverlappedCopy(StagedCopy):
                 raise
         finally:
             self._copied.set()
-        # A write that was undone in the meantime is visible only in the copy.
+        # Check the staged bytes too. If an array was changed and then changed back, the live array
+        # looks untouched, and only its copy shows the change.
         copies = self.data().payloads
         self._bad_copies |= {at for at, one in deferred.items() if _samples_differ(copies[at], one)}
 
@@ -134,6 +145,10 @@ class OverlappedCopy(StagedCopy):
         self._keep_first_verdict(changed)
 
     def changed(self, rendezvous: Rendezvous) -> list[str]:
+        """On all ranks: return the keys of the first few arrays that changed on any rank.
+
+        An empty result means that the copy is consistent and can be committed.
+        """
         assert self._plan is not None
         with rendezvous.sharing_errors():
             own = self._keep_first_verdict(self._changed_live())
@@ -141,6 +156,7 @@ class OverlappedCopy(StagedCopy):
             return list(rendezvous.round("checking a copy", own[:_MAX_NAMED], _merge_ranks)[0])
 
     def _changed_live(self) -> list[str]:
+        """Return the keys of the deferred arrays whose version or samples differ since `begin`."""
         assert self._plan is not None
         return [
             self._plan.arrays[at].key
@@ -150,6 +166,10 @@ class OverlappedCopy(StagedCopy):
         ]
 
     def _keep_first_verdict(self, changed: list[str]) -> list[str]:
+        """Store `changed` unless a result is already stored, and return the stored result.
+
+        Only the first comparison counts, because the optimizer may change the arrays after it.
+        """
         verdict = self._verdict.setdefault("changed", changed)
         self._deferred = {}  # Release the live arrays.
         return verdict
@@ -158,11 +178,16 @@ class OverlappedCopy(StagedCopy):
 def _deferrable(
     plan: WritePlan, captured: Captured, payloads: list[Payload]
 ) -> dict[int, tuple[ArrayAdapter, object]]:
-    """The live arrays that can be copied after `save` returns, by their position in the plan."""
+    """Return the live arrays that can be copied after `save` returns, with their adapters.
+
+    The keys are positions in `plan.arrays`. An array qualifies if it is large, and is either
+    immutable or else a parameter or optimizer state whose bytes can be sampled.
+    """
     large = [at for at, size in enumerate(plan.sizes) if size >= SMALL]
     slots, found = finite.slots_of(captured.body) if large else set(), {}
     for at in large:
-        if (source := plan.source(at)) >= len(captured.live):  # A pending array is in a file.
+        # Skip an array that is carried over from an earlier checkpoint: it has no live memory.
+        if (source := plan.source(at)) >= len(captured.live):
             continue
         (adapter, array, _), payload = captured.live[source], payloads[at]
         can_be_sampled = isinstance(payload, memoryview) or getattr(payload, "dense", False)
@@ -175,20 +200,23 @@ def _deferrable(
 
 
 def _samples_differ(payload: Payload, deferred: _DeferredArray) -> bool:
+    """Whether `payload` differs from the samples taken at `save`. Only host memory is compared."""
     if deferred.samples is None or not isinstance(payload, memoryview):
         return False
     return samples_for(len(payload)).of(payload) != deferred.samples
 
 
 def _merge_ranks(changed: list[list[str]]) -> Answer:
+    """Combine all ranks' lists of changed keys into one short list without duplicates."""
     return Answer(list(dict.fromkeys(key for keys in changed for key in keys))[:_MAX_NAMED])
 
 
 def _sample_on_devices(arrays: dict[int, tuple[OnDevice, int]]) -> dict[int, memoryview]:
-    """Start to download samples of device arrays, each given with its size in bytes.
+    """Start to download samples of accelerator arrays, and return a buffer for each.
 
-    The returned buffers are filled once the device transfers have been waited for. Arrays on a
-    device that has no free memory for the samples are omitted.
+    `arrays` maps an array's position in the plan to its payload and its size in bytes. The buffers
+    are filled once the device transfers have been waited for. Arrays on a device that has no free
+    memory for the samples are omitted.
     """
     by_device: dict[DeviceTransfer, dict[int, tuple[object, Samples]]] = defaultdict(dict)
     for index, (payload, size) in arrays.items():
@@ -205,10 +233,11 @@ def _sample_on_devices(arrays: dict[int, tuple[OnDevice, int]]) -> dict[int, mem
 
 
 def samples_for(size: int) -> Samples:
-    """Return the samples that reveal a write which does not increase a tensor's version.
+    """Return which byte ranges to sample in an array of `size` bytes.
 
-    A write through `.data` or through NumPy is such a write. If it changes `SAMPLE_GAP` consecutive
-    bytes, it changes a sample. A smaller write may fall between two samples.
+    Samples reveal a write that does not increase a tensor's version counter, such as one through
+    `.data` or through NumPy. A write that changes `SAMPLE_GAP` consecutive bytes always changes a
+    sample. A smaller write may fall between two samples.
     """
     # A sample is one CPU cache line, which costs no more to read than a single value.
     return Samples.spread(size, -(-size // SAMPLE_GAP) + 1, width=64)

@@ -41,7 +41,8 @@ class Save:
     """One save. `begin` needs the live objects, and `finish` may then run on any thread.
 
     Attributes:
-        carried: The pending values that this save stores again.
+        carried: The values from earlier restores that still have no live object, and are saved
+            again.
         only_for_keepstep: The paths that keepstep can restore from the files, but the format's own
             library cannot.
         plan: The write plan. Before `begin` it is an earlier save's plan, which is reused if it
@@ -145,6 +146,7 @@ class Save:
             self._copy.begin(plan, captured)
 
     def _make_plan(self, captured: Captured, rendezvous: Rendezvous) -> WritePlan:
+        """Reuse the earlier write plan or make a new one. Report values that the format omits."""
         name = self.request.destination.store.split(self.request.path)[1]
         earlier = self.plan if rendezvous.size == 1 and self._format.native else None
         plan = (earlier and earlier.again(captured.body, captured.payloads)) or self._format.plan(
@@ -175,7 +177,10 @@ class Save:
     def _write_and_commit(
         self, store: Store, rendezvous: Rendezvous, order: int, previous: str | None
     ) -> Committed | None:
-        """Write and commit. Returns `None` if an inconsistent overlapped copy was dropped."""
+        """Write and commit. Returns `None` instead if arrays changed during an overlapped copy.
+
+        `order` and `previous` are the results of `_prepare`.
+        """
         request, plan = self.request, self.plan
         assert plan is not None
         disk = request.destination.disk(rendezvous)
@@ -212,19 +217,25 @@ class Save:
                     writer.close()
 
     def _prepare(self) -> tuple[int, str | None]:
-        """Scan the folder. Returns this save's order, and a checkpoint that it may build on."""
+        """Scan the folder, and return this save's sequence number and the previous checkpoint.
+
+        The previous checkpoint is a path or `None`. An incremental save links its files, and new
+        NaNs can be detected by comparing with it.
+        """
         listing, earlier = self.request.destination.prepare()
         same_format = [e.path for e in earlier if e.format == self._format.name and not e.alias]
         order = listing.next_order(self.request.restored_order, self._captured_at)
         return order, same_format[-1] if same_format else None
 
     def _conclude(self, previous: str | None, head: Head, findings: Findings) -> Head:
+        """Complete the manifest header just before the commit, or raise to prevent the commit."""
         self._reading.check()
         request, read_baseline = self.request, partial(self._read_baseline, previous)
         head = request.divergence.judge(head, findings, request.harmless, read_baseline)
         return request.destination.conclude(head, self._format)
 
     def _read_baseline(self, path: str | None) -> NanBaseline | None:
+        """Read which arrays held NaN in the checkpoint at `path`, or return `None`."""
         with contextlib.suppress(OSError, KeepstepError):  # Then there is no baseline.
             if path and (found := self._format.detect_path(self.request.destination.store, path)):
                 with contextlib.closing(found.open()) as stored:
@@ -232,6 +243,7 @@ class Save:
         return None
 
     def _head(self, order: int) -> Head:
+        """Return the initial manifest header. The writer fills in the save id and the sizes."""
         request = self.request
         metrics = {k: v if math.isfinite(v) else str(v) for k, v in request.metrics.items()}
         return Head(
@@ -248,6 +260,7 @@ class Save:
         )
 
     def _tidy(self, head: Head, rendezvous: Rendezvous) -> None:
+        """After the commit, point pending values at the new files and prune the folder."""
         request, plan = self.request, self.plan
         assert plan is not None
         self._saved_head = head
@@ -285,6 +298,7 @@ class Save:
 
 @contextlib.contextmanager
 def _with_failure_notes(path: str) -> Iterator[None]:
+    """Add notes to an `OSError` from the block: which save failed, and a hint if there is one."""
     try:
         yield
     except OSError as error:

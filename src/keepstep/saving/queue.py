@@ -140,6 +140,7 @@ class SaveQueue:
         self._warn(save)
 
     def _warn(self, save: Save) -> None:
+        """Warn about restored values that are still pending, and those only keepstep can read."""
         for restoration, graft in save.carried:
             restoration.warn_of_unclaimed(carried=graft.complete)
         title, paths = save.request.format.title, save.only_for_keepstep
@@ -147,6 +148,7 @@ class SaveQueue:
         self._warnings.warn("needs-keepstep", message, paths=paths, once=title)
 
     def _wait_for_turn(self, request: SaveRequest) -> None:
+        """Wait for this queue's last save, and for any other background save to the same path."""
         self.wait()
         background.wait_for(request.path)
 
@@ -160,7 +162,11 @@ def _needs_keepstep(title: str, paths: list[str]) -> str:
 
 
 def _finish_in_background(save: Save, copy: Copy, world: World, channel: str) -> Callable[[], None]:
-    """Finish a save on its own channel between ranks. Returns the function that announces it."""
+    """Write and commit a save on its background thread.
+
+    `channel` keeps the ranks' messages apart from those of the main thread. Returns the function
+    that logs the save and calls its listeners.
+    """
     try:
         with job.meet(save.request.options, world, channel) as rendezvous:
             save.finish(rendezvous)

@@ -60,7 +60,7 @@ class Destination:
         self.needs_weights_checksum, self._has_order = False, True
 
     def disk(self, rendezvous: Rendezvous) -> Disk:
-        """The disk that holds the path for this rank. The disk's leader manages the folder."""
+        """Return the disk that this rank writes to. Its first rank manages the folder there."""
         return Disk.shared(rendezvous.rank, rendezvous.size)
 
     def settle(self, rendezvous: Rendezvous, format: Format) -> None:
@@ -70,7 +70,7 @@ class Destination:
             format.check_target(self.store, self.path)
 
     def prepare(self) -> Prepared:
-        """Scan the parent folder. Each disk's leader calls this before writing."""
+        """Scan the parent folder. The first rank on each disk calls this before writing."""
         if not self._has_order:
             return Prepared(Listing(self.store.split(self.path)[0]), [])
         return Prepared(scanning.scan_beside(self.store, self.path), [])
@@ -97,18 +97,20 @@ class SaveRequest:
     """All arguments of one save, except the objects to be saved.
 
     Attributes:
-        counted: Whether the save is one of the series that `save_counter` counts.
-        restored_order: The order of the checkpoint that the objects were restored from.
+        counted: Whether the save increments `save_counter`, as `Checkpoint.save` and a manager do.
+        restored_order: The sequence number of the checkpoint that the objects were restored from.
+            The save gets a higher one.
         lineage: The run that the save belongs to, unless the destination decides that.
-        linked_runs: As in `Head`.
-        links: The files that are verified for linking. It is set only for an incremental save.
+        linked_runs: The ids of the runs to which other managers save the same objects.
+        links: The earlier files that have been verified, and may be linked. Only an incremental
+            save sets it.
         overlap: Set if a background save may continue to copy after the call has returned.
         divergence: Knows which arrays held NaN before this save.
         harmless: The paths in which NaN does not count as divergence.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
         checks: The checks that inspect the live objects, and may warn.
-        annotate: Adds to the captured graph before it is written. A `Checkpoint` stores its start
-            record this way.
+        annotate: Adds to the captured graph before it is written. A `Checkpoint` stores the
+            script's initial settings this way.
         on_commit: Called as soon as the checkpoint exists, before anything else can fail.
         listeners: Called with the report, on the thread that has written the save.
         called_at: When the user asked for the save, by `time.perf_counter`.

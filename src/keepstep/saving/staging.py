@@ -29,7 +29,10 @@ class Copy:
         self.held_later = 0.0
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
-        """Copy what must be copied before `save` returns. No thread reads on after this ends."""
+        """Copy the arrays that must be copied before `save` returns.
+
+        When this returns or raises, no helper thread is still reading the live arrays.
+        """
         self._payloads = plan.select(captured.payloads)
 
     def finish(self) -> None:
@@ -40,7 +43,10 @@ class Copy:
         return ArrayData(self._payloads)
 
     def changed(self, rendezvous: Rendezvous) -> list[str]:
-        """The keys of arrays that changed during the copy. All ranks ask before the commit."""
+        """Return the keys of the arrays that changed during the copy, which spoils the save.
+
+        All ranks call this before the commit.
+        """
         return []
 
     def close(self) -> None:
@@ -58,7 +64,10 @@ class Staging:
         self._allocator: DeviceTransfer | None = None
 
     def take(self, sizes: Sequence[int], transfer: DeviceTransfer | None) -> list[memoryview]:
-        """Return buffers of the given sizes. A reused buffer still has its old contents."""
+        """Return buffers of the given sizes. A reused buffer still has its old contents.
+
+        With a `transfer`, new buffers come from that device's allocator for pinned host memory.
+        """
         kept = self._buffers if transfer is self._allocator else []
         reusable = {at: old for at, old in enumerate(kept[: len(sizes)]) if len(old) >= sizes[at]}
         del kept
@@ -97,7 +106,7 @@ class ChunkBatch(NamedTuple):
 
 
 class StagedCopy(Copy):
-    """Copies all arrays into staging in the layout of the files, so they are written as is."""
+    """Copies all arrays into staging buffers, each laid out like the file that it is written to."""
 
     def __init__(self, staging: Staging) -> None:
         super().__init__()
@@ -147,6 +156,7 @@ def _begin_batch(batch: ChunkBatch, _: Scratch) -> None:
 
 
 def _transfers_of(payloads: list[Payload]) -> list[DeviceTransfer]:
+    """Return the distinct `DeviceTransfer` objects of the payloads that are on accelerators."""
     if OnDevice not in set(map(type, payloads)):
         return []
     return list(dict.fromkeys(p.transfer for p in payloads if isinstance(p, OnDevice)))

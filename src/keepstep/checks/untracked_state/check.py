@@ -17,7 +17,8 @@ from keepstep.manifest.patterns import generalised
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import WarningScope, current_scope
 
-# The first saves inspect all objects. Later saves go round-robin within a time budget.
+# This many saves inspect all objects. Later saves take turns through the objects, within a time
+# budget.
 FULL_INSPECTIONS = 5
 # That budget, as a fraction of the time for which saves stall training.
 _BUDGET_FRACTION = 0.03
@@ -47,7 +48,8 @@ class UntrackedStateCheck(Check):
         self._helpers: set[int] = set()
         self._taken: set[tuple[str, str]] = set()
         self._saves = self._position = 0
-        # In seconds. They need no lock, because only one thread adds to each.
+        # The seconds allowed for inspections so far, and the seconds used. They need no lock,
+        # because only one thread adds to each.
         self._budget = self._spent = 0.0
 
     def record_stall(self, seconds: float) -> None:
@@ -80,14 +82,19 @@ class UntrackedStateCheck(Check):
     def inspect_all(self, capture: ReadOnlyCapture) -> None:
         """Inspect all captured objects, however long that takes."""
         scanner = AttributeScanner(capture, self._helpers)
-        # Proxies come last, when it is known whether their subject is another object's helper.
+        # Proxies such as `keepstep.Attributes` come last. By then it is known whether the object
+        # behind a proxy has already been scanned as part of another object.
         for captured in sorted(
             capture.stateful_objects, key=lambda one: one.subject is not one.obj
         ):
             self._inspect_object(scanner, capture, captured)
 
     def take(self) -> list[Attribute]:
-        """Remove and return the findings. The same attributes of their classes are then ignored."""
+        """Return the changed, unsaved attributes found since the last call, and clear `found`.
+
+        Each is returned only once: from now on, an attribute of the same name is ignored on every
+        object of the same class.
+        """
         found, self.found = list(dict.fromkeys(self.found)), []
         self._taken.update((attribute.owner, attribute.name) for attribute in found)
         return found
@@ -108,6 +115,7 @@ class UntrackedStateCheck(Check):
     def _inspect_object(
         self, scanner: AttributeScanner, capture: ReadOnlyCapture, captured: CapturedObject
     ) -> None:
+        """Scan one object, and record the unsaved attributes that changed since its last scan."""
         obj, path, state, subject, _ = captured
         # Unusual objects can raise anything when they are read, and that must not fail the save.
         with contextlib.suppress(Exception):
@@ -121,7 +129,9 @@ class UntrackedStateCheck(Check):
             self._record(scan.lost_since(previous))
 
     def _record(self, lost: Iterable[Attribute]) -> None:
-        # Harmless paths are dropped before `take`, or they would hide their class's other paths.
+        """Add attributes to `found`, unless they were already reported or are declared harmless."""
+        # Drop harmless paths here. If one reached `take`, the same attribute would be ignored on
+        # all other objects of its class, even where it is not harmless.
         self.found += [
             attribute
             for attribute in lost

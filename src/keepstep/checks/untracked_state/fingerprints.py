@@ -53,7 +53,11 @@ def is_number(value: object) -> bool:
 
 
 def is_helper(value: object) -> bool:
-    """Whether a value is a *helper*: an object whose attributes may hold the state of a run."""
+    """Whether a value is a *helper*: an object whose attributes may hold unsaved training state.
+
+    Examples are a module, an optimizer, or an instance of a user's own class. Arrays, built-in
+    containers, functions, and the objects of logging libraries are not helpers.
+    """
     cls = type(value)
     if not readonly.has_adapter(cls):
         return not (is_standard(cls) or package_of(cls) in _INFRASTRUCTURE or is_code(value))
@@ -74,11 +78,16 @@ def candidates(obj: object) -> dict[str, object]:
 
 
 class Fingerprints:
-    """Computes fingerprints of the values that a capture does not hold.
+    """Computes fingerprints of the attribute values that one save leaves out.
+
+    Create one instance per save, and call `of` on each value. If an attribute's fingerprints from
+    two saves differ, the attribute has changed. Values that `capture` holds get no fingerprint,
+    because they are saved.
 
     Attributes:
-        held: The indices of the captured arrays that `is_saved` has recognized by their memory,
-            rather than by their identity.
+        held: The indices of the saved arrays that `is_saved` has matched to a different array
+            object with the same memory, as with a parameter and its detached tensor in a state
+            dict.
     """
 
     def __init__(self, capture: ReadOnlyCapture) -> None:
@@ -98,7 +107,11 @@ class Fingerprints:
         return False
 
     def of(self, value: object) -> Hashable:
-        """The fingerprint of a value, or `None` if the value is saved or cannot be state."""
+        """Return a value's fingerprint, or `None` if the value is saved or is not worth tracking.
+
+        A number is its own fingerprint. A container or a helper object is summarized by the
+        fingerprints of its contents.
+        """
         self._values_left = _MAX_VALUES
         return self._of(value, _DEPTH)
 
@@ -127,6 +140,7 @@ class Fingerprints:
         return None
 
     def _of_items(self, length: int, items: Iterable[object], depth: int) -> Hashable:
+        """Combine the fingerprints of a container's items. Returns `()` if no item has one."""
         found = tuple(self._of(item, depth - 1) for item in items)
         # A container without any state, such as a list of hooks, may change its length freely.
         return (length, found) if any(item not in (None, ()) for item in found) else ()
@@ -141,6 +155,7 @@ def _ends(items: Any) -> list[object]:
 
 
 def _of_array(array: ReadOnlyArray) -> Hashable:
+    """Fingerprint an array by a hash of its bytes in host memory, or else by its identity."""
     if not array.is_dense:
         return _Identity(array.array)
     if array.shape is None:

@@ -21,6 +21,8 @@ _SET_BY_FIT = ("built", "training", "stop_training", "stop_evaluating", "stop_pr
 
 
 class _Setting(NamedTuple):
+    """One attribute of a Keras object, with a weak reference to the object and its first value."""
+
     owner: "weakref.ref[object]"
     attribute: Attribute
     value: object
@@ -40,7 +42,10 @@ class InitialKerasSettings:
             self._record(capture, obj, path, _DEPTH)
 
     def changed(self, capture: ReadOnlyCapture) -> Iterator[Attribute]:
-        """The settings that differ from their recorded values, and that the capture omits."""
+        """Yield the settings that have changed since `record`, and that this save does not store.
+
+        An example is a dropout rate that a callback has changed. `capture` has the save's objects.
+        """
         for owner, attribute, initial in self._settings:
             obj = owner()
             now = _unwrap_scalar(getattr(obj, attribute.name, initial))
@@ -49,6 +54,7 @@ class InitialKerasSettings:
                 yield attribute
 
     def _record(self, capture: ReadOnlyCapture, obj: object, path: str, depth: int) -> None:
+        """Record the simple public attributes of `obj` and of objects up to `depth` below it."""
         is_new = id(obj) not in self._seen or self._seen[id(obj)]() is not obj
         if not (is_new and hasattr(type(obj), "get_config") and hasattr(obj, "__dict__")):
             return
@@ -72,6 +78,7 @@ def _unwrap_scalar(value: object) -> object:
 
 
 def _is_saved(capture: ReadOnlyCapture, obj: object, name: str) -> bool:
+    """Whether the state that a save stores for `obj` has an entry called `name`."""
     return any(
         captured.subject is obj and isinstance(captured.state, dict) and name in captured.state
         for captured in capture.stateful_objects

@@ -1,9 +1,9 @@
 """Finding the attributes of an object that its saved state omits.
 
 An attribute counts as saved if the state holds that exact object, or an entry with the attribute's
-name. But a `state_dict` may also rename or convert what it saves. So each remaining entry of the
-state is assumed to cover one changed attribute, and only the attributes beyond that count are
-reported.
+name. The attribute then *claims* that entry. But a `state_dict` may also rename or convert what it
+saves, for example `self._count` as `"step"`. So each unclaimed entry of the state is assumed to
+cover one changed attribute, and only the attributes beyond that count are reported.
 """
 
 from collections import deque
@@ -60,14 +60,18 @@ class AttributeScan:
     submodules: dict[str, "AttributeScan"] = field(default_factory=dict)
 
     def lost_since(self, previous: "AttributeScan") -> list[Attribute]:
-        """The attributes that have changed since `previous`, and that no state entry can cover."""
+        """Return the attributes that have changed since `previous`, and that a resume would lose.
+
+        `previous` is an earlier scan of the same object. A changed attribute is left out if an
+        unclaimed entry of the state may hold it under another name.
+        """
         lost = [
             attribute
             for name, part in self.submodules.items()
             if name in previous.submodules
             for attribute in part.lost_since(previous.submodules[name])
         ]
-        if self.texts != previous.texts:  # The changed text may serialize any attribute.
+        if self.texts != previous.texts:  # A changed string may hold any attribute.
             return lost
         changed = {a: now for a, now in self.unsaved.items() if previous.unsaved.get(a, now) != now}
         unpaired_numbers = 0
@@ -84,7 +88,10 @@ class AttributeScan:
 
 
 class _StateEntries:
-    """The entries of a saved state, which the object's attributes claim one by one."""
+    """The entries of a saved state, at any depth, and which of them attributes have claimed.
+
+    `substitutes` maps the `id` of an object in the state to the value that is saved in its place.
+    """
 
     def __init__(self, state: object, substitutes: Mapping[int, object]) -> None:
         self._entries: dict[Keys, object] = {}
@@ -100,7 +107,10 @@ class _StateEntries:
             queue += [((*keys, key), part) for key, part in _children(value, len(keys)).items()]
 
     def entry(self, name: str) -> object:
-        """The shallowest unclaimed entry with an attribute's name, or `_ABSENT`."""
+        """Return the shallowest unclaimed entry called `name`, or `_ABSENT` if there is none.
+
+        Leading underscores are ignored, so the attribute `_step` matches the key `"step"`.
+        """
         found = self._by_name.get(name.lstrip("_"))
         return self._entries[found[0]] if found else _ABSENT
 
@@ -159,7 +169,11 @@ class AttributeScanner:
     def scan(
         self, obj: object, path: str, saved: object, *, depth: int = _HELPER_DEPTH
     ) -> AttributeScan:
-        """Scan an object and its helpers, `depth` levels deep. `saved` is its saved state."""
+        """Find the attributes of `obj` that `saved`, its saved state, omits.
+
+        Unsaved helper objects in its attributes (see `is_helper`) are scanned too, `depth` levels
+        deep.
+        """
         scan, state = AttributeScan(), _StateEntries(saved, self._substitutes)
         queue, seen = deque([(obj, path, depth)]), {id(obj)}
         attribute_ids: set[int] = set()
@@ -190,6 +204,7 @@ class AttributeScanner:
         return scan
 
     def _record_unclaimed(self, scan: AttributeScan, unclaimed: dict[Keys, object]) -> None:
+        """Summarize the unclaimed state entries in the scan's `numbers`, `texts` and `others`."""
         for keys, value in unclaimed.items():
             if is_number(value):
                 scan.numbers[keys] = self._fingerprints.of(value)

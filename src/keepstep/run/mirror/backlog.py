@@ -1,5 +1,10 @@
 """Tracking which saves still have to be copied to a mirror. Nothing here does I/O.
 
+Not every local save is copied. A save is *due* if the mirror's `when` policies select it, and a
+newer due save takes its place. A save is *wanted* if it is due, or if the mirror would keep it
+because of a `keep` policy or a pin (see `run/retention.py`). Only wanted saves are copied, and the
+local folder does not prune them until then.
+
 The saving thread adds to the backlog while the mirror's thread takes from it. There is no lock,
 since a signal handler could deadlock on it. Instead, each change is a single assignment or a single
 operation on a dict.
@@ -24,7 +29,8 @@ class Backlog:
     Args:
         retention: The mirror's retention rules.
         when: The policies that decide which saves are due to be copied. If empty, all saves are.
-        inherits_pins: Whether the mirror keeps whatever the local folder has pinned.
+        inherits_pins: Whether a checkpoint that is pinned in the local folder is also kept in the
+            mirror.
 
     Attributes:
         last: The last local save.
@@ -43,7 +49,7 @@ class Backlog:
         self._lost: set[str] = set()
         self._began = self._due_at = time.time()
         self._took_newest = False
-        # The order of each save that is newer than the newest checkpoint in the mirror.
+        # The sequence number of each save that is newer than the newest checkpoint in the mirror.
         self._unmirrored: dict[int, None] = {}
         # `wanted` is cached until the version changes, since computing it visits every checkpoint.
         self._versions = itertools.count(1)
@@ -61,7 +67,11 @@ class Backlog:
         self._invalidate()
 
     def start_from(self, local: list[RunEntry], mirrored: list[RunEntry]) -> None:
-        """Initialise the backlog after a resume, with the copies that an earlier process left."""
+        """After a resume, queue the checkpoints that an earlier process did not get to copy.
+
+        `local` and `mirrored` are the run's checkpoints in each location, oldest first. If the
+        backlog already has a save, only `mirrored` is updated.
+        """
         self.mirrored = mirrored
         if self.last is not None:
             return
@@ -76,7 +86,8 @@ class Backlog:
             else:
                 self._began = min(self._began, _time(entry))
                 self._append(entry)
-        # Otherwise a job that always ends before its first copy is due would never be mirrored.
+        # If the mirror is empty, copy the last save now. Otherwise a job that always ends before
+        # its first copy is due would never be mirrored.
         if not mirrored:
             self.want_last()
         self._invalidate()
@@ -93,6 +104,7 @@ class Backlog:
         self._invalidate()
 
     def _append(self, saved: RunEntry) -> None:
+        """Queue a save as the newest one, and make it due if the `when` policies select it."""
         is_due = self._is_due(saved)
         if self._last_finite is not None and self._last_finite.name == saved.name:
             self._last_finite = None
@@ -104,7 +116,10 @@ class Backlog:
             self.want_last()
 
     def want_last(self) -> None:
-        """Make the last save due, and also the last finite save, which a rollback would need."""
+        """Make the last save due, and also the last finite save, which a rollback would need.
+
+        Any other save that was due stops being due.
+        """
         if self.last is not None:
             due = [entry for entry in (self._last_finite, self.last) if entry]
             self._due, self._due_at = {entry.save_id for entry in due}, _time(self.last)
@@ -112,7 +127,10 @@ class Backlog:
             self._invalidate()
 
     def wanted(self) -> dict[str, RunEntry]:
-        """Return the checkpoints to copy by save id, oldest first, each with the pins it needs."""
+        """Return the checkpoints that still have to be copied, by save id and oldest first.
+
+        Each entry's `pins` are the pins that its copy should get in the mirror.
+        """
         version, (known, wanted) = self._version, self._wanted
         if known != version:
             wanted = self._compute_wanted()
@@ -120,7 +138,11 @@ class Backlog:
         return wanted
 
     def needed(self) -> set[str]:
-        """Drop the saves that will not be copied, and return the ids of those not to prune yet."""
+        """Return the ids of the saves that the local folder must not prune yet.
+
+        Those are the wanted saves and the one being copied. Waiting saves that are not wanted are
+        removed from the backlog.
+        """
         wanted = set(self.wanted())
         for save_id in set(self._waiting) - wanted:
             self._waiting.pop(save_id, None)
@@ -128,10 +150,11 @@ class Backlog:
         return wanted if copying is None else wanted | {copying.save_id}
 
     def take(self, *, newest: bool) -> RunEntry | None:
-        """Return the next checkpoint to copy, or `None` if nothing is waiting.
+        """Return the next checkpoint to copy and mark it as being copied, or return `None`.
 
-        This alternates between the newest and the oldest, so that neither waits long. With
-        `newest`, it always takes the newest.
+        This alternates between the newest and the oldest wanted checkpoint, so that neither waits
+        long. With `newest`, it always takes the newest. The checkpoint stays in the backlog until
+        its copy has succeeded, so a failed copy is tried again.
         """
         while wanted := self.wanted():
             takes_newest = newest or not self._took_newest or len(wanted) == 1
@@ -144,11 +167,15 @@ class Backlog:
         return None
 
     def put_back(self) -> None:
-        """Record that no copy is in progress."""
+        """Record that the copy which `take` began has ended, whether or not it succeeded."""
         self._copying = None
 
     def record_arrival(self, entry: RunEntry, replaced: RunEntry | None) -> None:
-        """Record that a checkpoint has reached the mirror, where it may be pruned at any time."""
+        """Record that a checkpoint has reached the mirror, and stop tracking its local copy.
+
+        `entry` is the copy in the mirror, and `replaced` is what was at its path before, if
+        anything.
+        """
         mirrored = list(self._mirrored)
         if replaced is not None:
             mirrored = [other for other in mirrored if other.path != replaced.path]
@@ -160,7 +187,7 @@ class Backlog:
             self._last_finite = None
 
     def record_loss(self, entry: RunEntry) -> None:
-        """Give up on a damaged or missing checkpoint. The next save becomes due instead."""
+        """Give up on a damaged or missing checkpoint. If it was due, the next save will be."""
         self._lost = self._lost | {entry.save_id}
         self._invalidate()
 
@@ -171,7 +198,7 @@ class Backlog:
         self._invalidate()
 
     def status(self, error: str | None) -> MirrorStatus:
-        """How far the mirror is behind."""
+        """Return how far the mirror is behind. `error` is why the last copy failed, if it did."""
         newest, last = self._mirrored[-1] if self._mirrored else None, self.last
         for order in list(self._unmirrored):
             if newest is not None and order <= _order(newest):
@@ -186,6 +213,7 @@ class Backlog:
         )
 
     def _compute_wanted(self) -> dict[str, RunEntry]:
+        """Select the waiting saves that are due, or that the mirror's policies would keep."""
         mirrored = self._mirrored
         settled = self._lost | {entry.save_id for entry in mirrored}
         waiting = [entry for entry in list(self._waiting.values()) if entry.save_id not in settled]
@@ -198,9 +226,14 @@ class Backlog:
         }
 
     def _invalidate(self) -> None:
+        """Make the next call to `wanted` compute its result again."""
         self._version = next(self._versions)
 
     def _is_due(self, saved: RunEntry) -> bool:
+        """Whether a new save is due: a `when` policy selects it, or the last due save was lost.
+
+        Without any `when` policy, every save is due.
+        """
         if not self._when or not self._due.isdisjoint(self._lost):
             return True
         idle, busy = _time(saved) - self._due_at, self._copying is not None

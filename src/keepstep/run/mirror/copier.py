@@ -40,7 +40,9 @@ class Choice(NamedTuple):
     name: str
     save_id: str
     name_in_mirror: str
-    link_from: str | None  # The name of a checkpoint in the mirror whose equal files are linked.
+    # The name of an earlier checkpoint in the mirror. Files that are identical to its files are
+    # linked instead of copied.
+    link_from: str | None
 
 
 class Interruptible(ProgressListener):
@@ -55,7 +57,9 @@ class Interruptible(ProgressListener):
 
 
 class Copier:
-    """Copies from a local run folder to its mirror. Only rank 0 chooses, and keeps the backlog.
+    """Copies checkpoints from a local run folder to its mirror.
+
+    All ranks copy, but only rank 0 tracks the backlog and chooses what to copy next.
 
     A manager that has not saved may be an evaluator next to a running job. Such a manager copies
     what is waiting, but it prunes nothing, and it stops if the running job writes the same path.
@@ -76,7 +80,7 @@ class Copier:
         self._links, self._known = links, KnownFiles()
         # The mirror's entries, except the run's valid checkpoints.
         self._others = Listing(tier.path)
-        # The mirror's entries by step. Consecutive copies share one scan until `_is_stale` is set.
+        # The mirror's entries by step. Consecutive copies reuse one scan until `_is_stale` is set.
         self._by_step: dict[int, list[RunEntry]] = {}
         self._is_stale = True
         self._chosen: tuple[RunEntry, RunEntry | None] | None = None
@@ -93,14 +97,14 @@ class Copier:
         return replace(others, entries=[*others.entries, *own])
 
     def record_resume(self, local: list[RunEntry], listing: Listing) -> None:
-        """Queue the local checkpoints that the mirror lacks. `listing` is the mirror's."""
+        """Queue the run's checkpoints in `local` that are not in `listing`, the mirror's."""
         self._is_stale = True
         self._leave_other_runs()
         own = [entry for entry in local if lineage.belongs_to(self._attempt.lineage, entry)]
         self._backlog.start_from(own, self._split_listing(listing))
 
     def record_save(self, saved: RunEntry) -> None:
-        """Record a local save."""
+        """Add a local save to the backlog."""
         self._has_saved = self._is_stale = True
         self._kept = set()
         self._leave_other_runs()
@@ -116,7 +120,10 @@ class Copier:
             self._kept = {entry.save_id}
 
     def choose(self, *, newest: bool) -> Choice | None:
-        """On rank 0: choose a checkpoint that is waiting, if any is."""
+        """On rank 0: choose the next checkpoint to copy and its name in the mirror.
+
+        Returns `None` if nothing is waiting. `newest` is as for `Backlog.take`.
+        """
         backlog, tier = self._backlog, self._tier
         self._chosen = None
         if not backlog.wanted():
@@ -140,7 +147,7 @@ class Copier:
         return Choice(entry.name, entry.save_id, tier.store.split(path)[1], beside)
 
     def copy(self, rendezvous: Rendezvous, choice: Choice, progress: ProgressListener) -> None:
-        """On all ranks: copy what was chosen."""
+        """On all ranks: copy the chosen checkpoint. A damaged or missing one is skipped."""
         began, local, tier = time.monotonic(), self._local, self._tier
         source = Located(local.store, local.store.join(local.path, choice.name))
         target = Located(tier.store, tier.store.join(tier.path, choice.name_in_mirror))
@@ -178,6 +185,7 @@ class Copier:
             self._backlog.clear()
 
     def _scan(self) -> None:
+        """List the mirror again, update the backlog, and remove leftover files there."""
         tier, self._is_stale = self._tier, False
         try:
             listing = tier.scan_for_save()
@@ -219,6 +227,7 @@ class Copier:
         self._tier.check_before_commit(path, lineage.head_of(entry), table.writable(NATIVE), there)
 
     def _disk(self, rendezvous: Rendezvous) -> Disk | None:
+        """Return this rank's local disk, or `None` if rank 0 does its I/O for it."""
         options = self._local.options
         if job.is_relayed(options):
             return None if job.relays(rendezvous.rank, options) else Disk()
@@ -279,11 +288,14 @@ class Copier:
         self._attempt.warn_of_other_runs(tier.path, self.last_seen.own)
 
     def _pruning(self) -> threading.RLock:
-        """Return this process's pruning lock. A fork could copy the parent's lock while held."""
+        """Return this process's lock for pruning. A lock inherited by a fork might be held."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def _send_history(self) -> None:
-        """Copy the run's history if it may have grown. Errors are ignored, so copies continue."""
+        """Copy the run's history files to the mirror, if there may be new ones.
+
+        I/O errors are ignored, so that they do not stop checkpoints from being copied.
+        """
         own, local, tier = self._attempt.lineage, self._local, self._tier
         if (state := (own.attempt, self._attempt.has_saved)) != self._history_sent:
             with contextlib.suppress(OSError):
@@ -291,6 +303,7 @@ class Copier:
                 self._history_sent = state
 
     def _report_other_files(self, entry: RunEntry) -> None:
+        """Log once that a checkpoint's folder has files that are not keepstep's, so not copied."""
         others = folders.other_files(self._local.store, entry.path)
         if others and not self._has_reported_other_files:
             self._has_reported_other_files = True

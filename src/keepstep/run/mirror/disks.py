@@ -1,4 +1,10 @@
-"""Run folders on node-local disks: detecting which ranks share a disk, and listing all disks."""
+"""Run folders on node-local disks: detecting which ranks share a disk, and listing all disks.
+
+A *disk* is a run folder that some of the ranks can see, typically one per node. A checkpoint that
+is saved to several disks has one *part* on each, and an empty `part-...-<k>-of-<n>` file marks that
+part as completely written. The first rank on each disk *leads* it: that rank lists, commits and
+prunes there.
+"""
 
 import contextlib
 import os
@@ -26,14 +32,14 @@ _PROBE = ".keepstep-rank-"
 
 
 class Disks:
-    """Tracks which ranks share the disk of a local tier. By default, all ranks share one disk.
+    """Tracks which ranks share the disk of a local run folder. By default, all ranks share one.
 
     Args:
         tier: The local run folder.
         may_differ: Whether ranks may have different disks. That requires a mirror.
 
     Attributes:
-        holdings: What the disks held at the last survey.
+        holdings: What the disks held at the last call to `survey`.
     """
 
     def __init__(self, tier: Tier, *, may_differ: bool) -> None:
@@ -53,7 +59,7 @@ class Disks:
         return self._own or Disk.shared(rank, size)
 
     def find(self) -> None:
-        """On all ranks: detect which ranks share a disk, unless known for this world size."""
+        """On all ranks: detect which ranks share a disk, again only if the world size changes."""
         world = job.world_of(self.tier.options)
         if world.size != self._world.size:
             if self._may_differ:
@@ -62,7 +68,10 @@ class Disks:
             self._world = world
 
     def survey(self, rendezvous: Rendezvous) -> "Holdings":
-        """On all ranks, after `find`: list the checkpoints of all disks, with this rank's paths."""
+        """On all ranks, after `find`: list the checkpoints on all disks, and update `holdings`.
+
+        The entries' paths are under this rank's own run folder, whichever disk has their files.
+        """
         own = _list_disk(self.tier) if self.leads else None
         found = rendezvous.round("listing a run", own, lambda sent: Answer(_merge(sent)))[0]
         holdings: Holdings = msgspec.convert(found, Holdings) if rendezvous.rank else found
@@ -70,7 +79,11 @@ class Disks:
         return self.holdings
 
     def copyable(self, restored: RunEntry | None) -> list[RunEntry]:
-        """Return the valid checkpoints whose manifest is on rank 0's disk, as a copy requires."""
+        """Return the valid local checkpoints that can be copied to the mirror.
+
+        A copy needs every part, and needs the manifest to be on rank 0's disk. `restored` is the
+        checkpoint that the run has just resumed from, if any.
+        """
         whole = [e for e in self.holdings.entries if e.save_id not in self.holdings.incomplete]
         valid = self.tier.with_damage(Listing(self.tier.path, whole)).own
         return [entry for entry in valid if self._has_manifest(entry, restored)]
@@ -92,6 +105,7 @@ class Disks:
             )
 
     def _has_manifest(self, entry: RunEntry, restored: RunEntry | None) -> bool:
+        """Whether rank 0's disk has a checkpoint's manifest."""
         holders = self.holdings.holders.get(entry.save_id)
         if holders is None:
             return entry.format == NATIVE
@@ -138,15 +152,15 @@ def _group(first_seen: list[int]) -> Answer:
 
 @dataclass
 class Holdings:
-    """The combined contents of all disks of a job.
+    """The checkpoints on all disks of a job, and which rank can read each of their files.
 
     Attributes:
         entries: The checkpoints. One that is on several disks is listed once.
         holders: Maps a save id and then a file name to a rank whose disk has that file. A
             checkpoint is left out if the job has a single disk and that disk has all its files.
-        incomplete: The ids of the saves that have lost the part that was on some disk.
-        decisions: The decisions in the histories of all disks, since rank 0 may have run on any of
-            those disks.
+        incomplete: The ids of the saves that have a part on a disk which this job does not have.
+        decisions: The rollbacks and choices between runs that any disk has recorded. Only rank 0
+            records them, but it may have run on any of the disks.
     """
 
     entries: list[RunEntry]
@@ -157,7 +171,7 @@ class Holdings:
 
 @dataclass
 class _OnDisk:
-    """One disk's checkpoints. `files` maps a folder name and then a save id to the file names."""
+    """What one disk holds. `files[checkpoint name][save id]` lists the names of a save's files."""
 
     entries: list[RunEntry]
     files: dict[str, dict[str, list[str]]]
@@ -174,7 +188,11 @@ def _list_disk(run: Tier) -> _OnDisk:
 
 
 def _merge(sent: list[object]) -> Holdings:
-    """Combine the listings that the first rank of each disk has sent."""
+    """Combine the listings of all disks into one, in which each checkpoint appears once.
+
+    `sent` has one message per rank: an `_OnDisk` from the first rank on each disk, and `None` from
+    the others. Messages from ranks other than 0 arrive as plain msgpack values.
+    """
     disks = {
         rank: one if isinstance(one, _OnDisk) else msgspec.convert(one, _OnDisk)
         for rank, one in enumerate(sent)
@@ -193,12 +211,18 @@ def _merge(sent: list[object]) -> Holdings:
 def _add_checkpoint(
     holdings: Holdings, disks: dict[int, _OnDisk], by_rank: dict[int, RunEntry]
 ) -> None:
-    """Add one checkpoint and the location of its files, given each disk's entry for it."""
+    """Add a checkpoint to `holdings`, with who can read its files and whether a part is lost.
+
+    `disks` has every disk's listing, and `by_rank` has this checkpoint's entry from each disk that
+    lists it. Both are keyed by the disk's first rank. If any disk reports the checkpoint as
+    damaged, it counts as damaged.
+    """
     first = min(by_rank)
     damaged = [entry for entry in by_rank.values() if entry.state is EntryState.DAMAGED]
     holdings.entries.append(entry := [*damaged, by_rank[first]][0])
     name, save_id = entry.name, entry.save_id
-    # A node that died before writing its manifest has no entry, but has all its other files.
+    # A node may have died just before writing its manifest. Its disk then does not list the
+    # checkpoint, but has all of its other files, so look at the files of every disk.
     files = {rank: disk.files.get(name, {}).get(save_id, []) for rank, disk in disks.items()}
     parts = {rank: names.parts_in(own) for rank, own in files.items()}
     is_whole = not all(names.lacks_parts(parts[rank]) for rank in by_rank)

@@ -27,9 +27,10 @@ class GatheredStore:
     Args:
         run: This rank's run folder.
         entry: The checkpoint.
-        holders: For each file that is on any disk, a rank that has it.
+        holders: Maps each file's name to a rank whose disk has that file.
         peers: The connection to those ranks.
-        mirrored: The same checkpoint in the mirror, if the part on some disk is lost.
+        mirrored: The same checkpoint in the mirror, if one of its disks is missing. Files that are
+            not on this rank's disk are then read from the mirror.
     """
 
     def __init__(
@@ -86,7 +87,11 @@ class GatheredStore:
 def gathered(
     disks: Disks, entry: RunEntry, holders: dict[str, int], mirrored: Located | None
 ) -> Iterator[Located]:
-    """On all ranks: yield a location at which each rank can read the whole checkpoint."""
+    """On all ranks: yield a location at which each rank can read the whole checkpoint.
+
+    During the block, ranks serve their own disk's files to the others, unless `mirrored` is given.
+    `holders` and `mirrored` are as for `GatheredStore`.
+    """
     run = disks.tier
     options = run.options or CheckpointOptions()
     occasion = job.decide(options, "gathering a checkpoint", lambda: os.urandom(8))
@@ -110,7 +115,11 @@ def gathered(
 
 
 def _names_here(run: Tier, entry: RunEntry) -> list[str]:
-    """Return the checkpoint's files on this rank's disk, except another save's manifest."""
+    """Return the names of a checkpoint's files on this rank's disk.
+
+    The manifest is included only if it is this save's. The result is empty if this disk's part was
+    not completely written.
+    """
     try:
         own = names.by_save(run.store.names(entry.path)).get(entry.save_id, [])
     except FileNotFoundError:

@@ -1,8 +1,8 @@
 """Keeping a mirror up to date during training, and finishing the copies at the end.
 
-All ranks copy together, each on its own background thread. The work is done in *passes*. The ranks
-stay synchronised because each is asked for the same number of passes, and only rank 0 ends a pass,
-which it does once nothing is waiting.
+All ranks copy together, each on its own background thread. A *pass* copies checkpoints one after
+another until none is waiting. The ranks stay synchronised because each is asked for the same number
+of passes, and only rank 0 decides when a pass ends.
 """
 
 import _thread
@@ -46,9 +46,10 @@ _FAILING_TIMEOUT = 15.0
 
 
 class _Report(NamedTuple):
-    """The mirror's state as rank 0 reports it.
+    """The mirror's state, as rank 0 sends it to all ranks.
 
-    Both the saving thread and the mirror's thread receive reports, so each has a sequence number.
+    Both the saving thread and the mirror's thread receive reports, possibly out of order. The
+    report with the highest `number` is the current one.
     """
 
     number: int = 0
@@ -85,7 +86,8 @@ class Mirroring:
         self._is_closing = self._is_urgent = False
         # Copies run on other threads and at exit, where the manager's scope is not current.
         self._warnings = current_scope()
-        # Both are implemented in C, and so are safe against signal handlers.
+        # `RLock` and `SimpleQueue` are implemented in C, so a signal handler cannot interrupt them
+        # halfway. Putting an item in `_alarm` ends the pause between two retries.
         self._working = threading.RLock()
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -119,7 +121,11 @@ class Mirroring:
             raise
 
     def record_save(self, rendezvous: Rendezvous, saved: RunEntry) -> tuple[Set[str], MirrorStatus]:
-        """On all ranks: record a save. Returns the save ids not to prune yet, and the status."""
+        """On all ranks: add a local save to the backlog, and start copying if anything is due.
+
+        Returns the ids of the saves that the local folder must not prune yet, and the mirror's
+        status.
+        """
         self._last_saved = saved
         needed = self._update(rendezvous, lambda: self._copier.record_save(saved))
         return needed, self._report.status
@@ -156,7 +162,7 @@ class Mirroring:
         return True
 
     def _update(self, rendezvous: Rendezvous, change: Callable[[], None]) -> set[str]:
-        """Change the backlog on rank 0, and start a pass if any checkpoint is waiting.
+        """Call `change` on rank 0 to update the backlog, and start a pass if anything is waiting.
 
         Returns the ids of the saves that must not be pruned yet.
         """
@@ -179,10 +185,12 @@ class Mirroring:
         return set(needed)
 
     def _new_report(self) -> tuple[int, tuple[object, ...], bool]:
+        """On rank 0: return the fields of a new `_Report`, as plain values that can be sent."""
         backlog = self.backlog
         return next(self._numbers), astuple(backlog.status(self._error)), bool(backlog.wanted())
 
     def _receive(self, sent: Sequence[Any]) -> _Report:
+        """Decode and return a report from rank 0. Store it, unless a newer one has arrived."""
         report = _Report(sent[0], MirrorStatus(*sent[1]), sent[2])
         self._report = max(self._report, report, key=lambda one: one.number)
         return report
@@ -224,6 +232,7 @@ class Mirroring:
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _last_pass(self) -> None:
+        """Copy what is still waiting on the calling thread, and raise if that keeps failing."""
         options = self._options
         if _is_failing():
             options = replace(options, timeout=min(options.timeout, _FAILING_TIMEOUT))
@@ -249,9 +258,10 @@ class Mirroring:
     ) -> bool:
         """On all ranks: decide whether to retry a failed copy.
 
-        Requests to a bucket have already been retried, so for a bucket only a conflict is.
+        For a mounted mirror, transient errors are retried. A bucket's requests have already been
+        retried, so there only a conflict with another writer is tried again.
         """
-        # For example, a timeout while waiting for a rank.
+        # An error without an errno, such as a timeout while waiting for a rank, is never retried.
         if not isinstance(error, OSError) or error.errno is None:
             return False
         may_pass = outages.is_transient(error) if self._is_mounted else error.errno in CONTENTION
@@ -259,7 +269,11 @@ class Mirroring:
             return rendezvous.decide("retrying a copy", lambda: may_pass and retries.has_time)
 
     def _copy_next(self, rendezvous: Rendezvous, patience: float, may_stop: bool = False) -> bool:
-        """Copy one checkpoint. Returns `False` if the pass is over."""
+        """On all ranks: copy one checkpoint. Returns `False` if the pass is over.
+
+        `patience` is how many seconds rank 0 waits for an outage while it scans the mirror. With
+        `may_stop`, `finish` can end the pass early if it is urgent or if copies are failing.
+        """
 
         def choose(closing: list[bool]) -> Answer:
             if may_stop and any(closing) and (self._error or self._is_urgent):
@@ -282,6 +296,7 @@ class Mirroring:
         return choice is not None
 
     def _report_failure(self, error: Exception) -> None:
+        """Record a failed copy. Rank 0 warns about the first of consecutive failures."""
         is_new, self._error = self._error is None, str(error) or repr(error)
         if is_new and self._world.rank == 0:
             message = (
@@ -296,6 +311,7 @@ class Mirroring:
                 log.notice(message)
 
     def _not_arrived(self) -> str:
+        """Return the part of an error message that says what the mirror has, and what to do."""
         status = self.status
         has = "has no checkpoint" if status.path is None else f"has {status.path} as its newest"
         return (
