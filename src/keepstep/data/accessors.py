@@ -1,4 +1,7 @@
-"""State accessors, which read and write the resume state that an iterable keeps for itself."""
+"""State accessors, which read and write the resume state that an iterable keeps for itself.
+
+A *pass* is one iteration over the iterable, from a call to `iter` on.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -41,7 +44,7 @@ class StateAccessor:
         return iter(iterable)
 
     def starts_reproducibly(self, epoch: int) -> bool:
-        """Return whether `epoch` is known to start as it did in the run that was saved."""
+        """Return whether `epoch` is known to begin with the same batches as in the saved run."""
         return not self.carries_over
 
 

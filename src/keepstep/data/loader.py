@@ -196,6 +196,7 @@ class ResumableLoader(Generic[Batch]):
             )
 
     def _go_to(self, epoch: int) -> None:
+        """Go to the start of `epoch`, even if it is the current one."""
         self.epoch, self.index, self._skipped = epoch, 0, 0
         self._aligned_strategy()
 
@@ -216,6 +217,7 @@ class ResumableLoader(Generic[Batch]):
         return strategy
 
     def _stop(self) -> None:
+        """Close the epoch's running iterator, so that the next batch comes from a new one."""
         if self._batches is not None:
             with closing(self._batches):
                 self._batches = None
@@ -234,6 +236,7 @@ class ResumableLoader(Generic[Batch]):
         return True
 
     def _check_for_duplicate_batches(self, batch: Batch, loop: trainers.TrainerLoop | None) -> None:
+        """Warn if a trainer should shard the data, but two ranks get the same first batch."""
         if not (self._has_checked_duplicates or self._strategy.is_sharded):
             self._has_checked_duplicates = True
             if trainers.any_shards_loaders() if loop is None else loop.is_training:

@@ -60,6 +60,7 @@ def fingerprint(batch: object) -> int | None:
 
 
 def _add_windows(hasher: xxhash.xxh3_64, data: bytes | memoryview) -> None:
+    """Hash all of short data, and a few evenly spaced byte ranges of long data."""
     if len(data) <= _WINDOWS * _WINDOW_BYTES:
         hasher.update(data)
         return
@@ -69,6 +70,7 @@ def _add_windows(hasher: xxhash.xxh3_64, data: bytes | memoryview) -> None:
 
 
 def _bytes_of(value: object) -> bytes | memoryview | None:
+    """Return the bytes to hash for a scalar, a string or an array on the host, or else `None`."""
     if isinstance(value, bytes):
         return value
     if isinstance(value, str | int | float | np.generic):
@@ -97,6 +99,7 @@ def _array_bytes(adapter: ArrayAdapter, array: object) -> memoryview | None:
 
 
 def _parts_of(value: Any) -> list[object]:
+    """Return the items or fields to hash for a container. A long one gives only its first few."""
     if isinstance(value, Mapping):
         return list(islice(value.values(), _MOST_ITEMS))
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Every use of the private API of Hugging Face `datasets`. The tests in `tests/data/` pin it."""
+"""All uses of the private API of Hugging Face `datasets`. Tests in `tests/data/` detect changes."""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""`ResumeStrategy`: the base of all strategies, which resumes by replaying the epoch."""
+"""`ResumeStrategy`: the base of all strategies, which resumes by replaying the epoch.
+
+To *replay* is to load the epoch's earlier batches again and discard them. A *pass* is one iteration
+over the user's iterable, from a call to `iter` on.
+"""
 
 import time
 from collections import deque
@@ -111,7 +115,9 @@ class ResumeStrategy:
         self.epoch, self.position, self.ended_at = epoch, DataPosition(), 0
 
     def catch_up(self) -> bool:
-        """Replay the saved part of a restored epoch if the next epoch depends on it.
+        """Replay the saved part of a restored epoch that is being left, if the next needs it.
+
+        A stateful sampler, for example, must advance as far as it had in the saved run.
 
         Returns:
             Whether anything had to be replayed.
@@ -178,7 +184,7 @@ class ResumeStrategy:
         self.warn_inexact(f"The first {count} batches are not those seen before the save", cause)
 
     def seeded(self, index: int) -> AbstractContextManager[None]:
-        """Return a context that seeds all RNGs for batch `index`. -1 is the start of a pass."""
+        """Return a context manager that seeds all RNGs for batch `index`, or -1 for `iter`."""
         self.seed_position = self.epoch, index
         return seeding.Seeded(self.seeds, self.seed_position, self.rngs)
 
@@ -223,7 +229,10 @@ class ResumeStrategy:
         self.record_end(position.batches, saved.batches)
 
     def record_end(self, count: int, saved: int) -> None:
-        """Record that the epoch has ended after `count` batches, and warn if `saved` is more."""
+        """Record that the epoch ended after `count` batches. Warn if the saved run had loaded more.
+
+        `saved` is the number of batches that had been loaded at the save.
+        """
         self.ended_at = count
         if count < saved:
             what = f"The loader stopped after batch {saved}, but the epoch now has only {count}"
@@ -239,14 +248,16 @@ class ResumeStrategy:
             yield from positioned
 
     def _renew_warnings(self) -> None:
-        """Follow the `harmless=` of the manager that is saving or restoring, if there is one.
+        """Adopt the `harmless=` of the manager that is saving or restoring, if there is one.
 
-        Most of the warnings come later, in the training loop, when no manager is at work.
+        The loader keeps its own scope, because most of its warnings come later, in the training
+        loop, outside any call to the manager.
         """
         scope = current_scope()
         self.warnings = (self.warnings if scope is _PROCESS_SCOPE else scope).fresh()
 
     def _check_after_restore(self) -> None:
+        """Warn if the loader's settings changed mid-epoch, or its epochs are not repeatable."""
         self._restored, now = False, samplers.layout_of(self.iterable)
         for name, then in self._saved_layout.items():
             change = f"{name} was {then} at the save and is {now.get(name)} now"

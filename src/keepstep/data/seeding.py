@@ -1,4 +1,4 @@
-"""Seeding RNGs from a base seed and a position, without disturbing their state outside a block."""
+"""Seeds RNGs from a base seed and a position for one block, and then restores their state."""
 
 import inspect
 from collections import deque

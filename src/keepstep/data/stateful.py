@@ -23,7 +23,10 @@ _NO_BATCH = -1
 
 
 class _FetchedAhead(NamedTuple):
-    """A batch that a save has fetched early, or the error from that, and the state before it."""
+    """The next batch, which a save has fetched early, and the iterable's state before that fetch.
+
+    If the fetch raised an exception, `error` has it.
+    """
 
     state: dict[str, Any]
     batch: object
@@ -66,8 +69,7 @@ class StateStrategy(ResumeStrategy):
         super().set_state(state)
         at_position = {key: state[key] for key in _STATE_KEYS if key in state}
         self._at_start, self._at_position = state.get("at_start"), at_position or None
-        # The saved run had fetched a batch early. If it leaves this epoch at once, that batch is
-        # lost.
+        # If the save fetched a batch early, leaving this epoch before using that batch loses it.
         self._dropped_ahead = self._resumes_by_state() and state.get("next") not in (
             None,
             _NO_BATCH,
@@ -139,6 +141,7 @@ class StateStrategy(ResumeStrategy):
         return self._has_only_state or (trusts and self.has_state())
 
     def _state_now(self) -> dict[str, Any]:
+        """Return the iterable's state at this batch, or `{}` if it is not needed or known."""
         if self._ahead is not None:
             return self._ahead.state
         if self.position.batches:
@@ -156,6 +159,7 @@ class StateStrategy(ResumeStrategy):
         return state
 
     def _start_state(self) -> dict[str, Any]:
+        """Return the state at the start of this epoch, from which a replay begins."""
         if self._at_start is not None:
             return self._at_start
         if self.accessor.carries_over:
@@ -174,6 +178,7 @@ class StateStrategy(ResumeStrategy):
             self.accessor.set_state(independent_copy(state["iterable"]))
 
     def _fetch_ahead(self, running: Batches, state: dict[str, Any]) -> dict[str, Any]:
+        """Fetch the next batch and keep it for the loop. Return `state` with its fingerprint."""
         self._running = None
         try:
             batch = next(running, END)
@@ -201,6 +206,7 @@ class StateStrategy(ResumeStrategy):
             batches.close()
 
     def _from_state(self, saved: dict[str, Any]) -> Batches:
+        """Load the iterable's saved state, and yield the rest of the epoch."""
         self._load_state(saved)
         if not self.position.batches:
             if self.accessor.omits and self.accessor.carries_over:
@@ -215,6 +221,10 @@ class StateStrategy(ResumeStrategy):
             yield from batches
 
     def _check_state(self, expected: int | None, found: int | None) -> None:
+        """Warn if resuming from the iterable's own state is inexact, or cannot be checked.
+
+        `expected` and `found` are the fingerprints of the next batch at the save and now.
+        """
         if self.accessor.omits:
             self.warn_inexact(f"Its own state leaves out {self.accessor.omits}", _REMEDY)
         elif expected not in (None, found):

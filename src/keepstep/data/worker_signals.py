@@ -1,8 +1,9 @@
-"""Keeping a loader's worker processes alive when the whole process group gets a signal.
+"""Keeps a loader's worker processes alive when a preemption signal reaches the process group.
 
-torchrun, Slurm and Kubernetes announce a preemption in that way. If a worker died of the signal,
-the training step before the last save would fail. So workers block those signals. A thread in each
-worker ends it when its parent process sends SIGTERM or exits.
+torchrun, Slurm and Kubernetes can send a signal such as SIGTERM to all of a job's processes. If it
+killed a worker, the loader would raise before the training process had finished its step and saved.
+So workers block those signals, and a thread in each worker ends it when its parent sends SIGTERM or
+exits. This works only on Linux.
 """
 
 import _thread
@@ -26,7 +27,7 @@ _POLL_SECONDS = 0.25
 
 
 class _Starting(threading.local):
-    """Per thread: whether it may be starting workers, and its signal mask from before a fork."""
+    """Per-thread state: whether to protect forked children, and the signal mask to restore."""
 
     workers = False
     parent = 0
@@ -47,7 +48,10 @@ def preemption_signals() -> frozenset[int]:
 
 @contextmanager
 def starting_workers(iterable: object, warnings: WarningScope) -> Iterator[None]:
-    """Protect the workers that `iterable` forks or spawns in this block."""
+    """Keep preemption signals from killing the workers that `iterable` starts in this block.
+
+    It covers forked workers, and the spawned workers of a PyTorch `DataLoader`.
+    """
     with forking_workers(warnings), ExitStack() as stack:
         if sys.modules.get("torch") is not None:
             spawned = import_module("keepstep.data.torch.spawned_workers")
@@ -57,9 +61,11 @@ def starting_workers(iterable: object, warnings: WarningScope) -> Iterator[None]
 
 @contextmanager
 def forking_workers(warnings: WarningScope) -> Iterator[None]:
-    """Protect the processes that this thread forks in this block.
+    """Keep preemption signals from killing the processes that this thread forks in this block.
 
-    This is the part of `starting_workers` that is cheap enough to run for every batch.
+    Those processes start with `preemption_signals()` blocked, so a SIGTERM to the whole process
+    group leaves them loading batches until the training process has saved. This is the part of
+    `starting_workers` that is cheap enough to run for every batch.
     """
     with _warn_of_unprotected_workers(warnings):
         was, _starting.workers = _starting.workers, True
@@ -89,6 +95,7 @@ def _warn_of_unprotected_workers(warnings: WarningScope) -> Iterator[None]:
 
 
 def _is_unprotected(process: int) -> bool:
+    """Whether SIGTERM is neither blocked nor ignored in a process. Off Linux, assume so."""
     if not AVAILABLE:
         return True
     try:
@@ -116,6 +123,7 @@ def exit_with_parent(parent: int, signals: frozenset[int]) -> None:
 
 
 def _before_fork() -> None:
+    """If a worker is being forked, block the preemption signals so that it inherits the mask."""
     if _starting.workers:
         _starting.signals, _starting.parent = preemption_signals(), os.getpid()
         _starting.mask = set(signal.pthread_sigmask(signal.SIG_BLOCK, _starting.signals))

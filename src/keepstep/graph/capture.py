@@ -59,7 +59,7 @@ Met = tuple[ArrayAdapter, object, str]
 
 
 class Holder(NamedTuple):
-    """An object that has state, with the children or the state dict that the walk got from it."""
+    """A stateful object that the walk has reached. `parts` has its children or its state dict."""
 
     adapter: Adapter
     obj: object
@@ -68,15 +68,17 @@ class Holder(NamedTuple):
 
 
 class Capture:
-    """One walk over live objects. An object that is reached twice becomes one entry.
+    """One walk over live objects, which collects the graph and the arrays that a save writes.
 
-    The walk runs user code, such as `state_dict`, which may change any array's memory or shape. So
-    it only collects the arrays on its way, and describes them at its end.
+    An object that is reached twice is stored once. The walk runs user code, such as `state_dict`,
+    which may change any array's memory or shape. So it only collects the arrays on its way, and
+    reads their dtypes, shapes and memory at its end.
 
     Args:
-        listing: Only list the objects. Arrays may then be abstract.
-        is_part: Whether the root is only a part of what is tracked. Other objects may then hold the
-            parameters of its optimizers.
+        listing: Whether the walk only lists the objects, and is not for a save. Arrays without
+            values, such as meta tensors, are then allowed.
+        is_part: Whether the root is only a part of what is tracked. An optimizer's parameters are
+            then not captured through the optimizer, since an object outside the root may hold them.
 
     Attributes:
         walked: The root object.
@@ -177,7 +179,11 @@ class Capture:
         return None if ref is None else ref.index
 
     def find_array(self, obj: object, path: str) -> tuple[ArrayRef | None, Shape | None]:
-        """During the walk, return an array's entry if it has been reached, and else its shape."""
+        """During the walk, look an array up among those that have been reached.
+
+        Return its reference, or `None` if it was not reached, and its shape. The shape is `None` if
+        this very object was reached, and both are `None` if the object is not an array.
+        """
         adapter, obj = registry.resolve(obj, path)
         if not isinstance(adapter, ArrayAdapter):
             return None, None
@@ -211,6 +217,7 @@ class Capture:
         return self._visit_resolved(*self._resolve(obj, path), path, depth)
 
     def _resolve(self, obj: object, path: str) -> tuple[Adapter, Any]:
+        """Like `registry.resolve`, but also accept helper objects inside an optimizer's state."""
         if self._helpers is None or not optimizer_helpers.is_candidate(obj):
             return registry.resolve(obj, path)
         has_own_state = hasattr(obj, "state_dict") or registry.knows(type(obj))
@@ -298,9 +305,10 @@ class Capture:
         depth: int,
         classes: optimizer_helpers.HelperClasses | None,
     ) -> None:
-        """Capture an object's state as its node's children.
+        """Capture an object's state as the children of its node.
 
-        Objects in the state that have no adapter are saved as helpers if `classes` allows them.
+        An object in the state that has no adapter is saved as its attributes if `classes` allows
+        its class. See `optimizer_helpers`.
         """
         outer, self._helpers = self._helpers, classes
         self._states_entered += 1
@@ -315,6 +323,7 @@ class Capture:
     def _fill(
         self, node: Node, children: Children, path: str, depth: int, *, is_plain: bool = False
     ) -> None:
+        """Capture `children` into `node`. `is_plain` says that their arrays are not a model's."""
         node.keys, segments, items = values.split(children, node.kind, path)
         prefix, listing = paths.join(path, ""), self.objects is not None
         if (
@@ -343,7 +352,10 @@ class Capture:
     def _fill_with_arrays(
         self, node: Node, prefix: str, segments: list[str], items: list[Any]
     ) -> bool:
-        """Add all children at once if they are new arrays of one kind. Return whether so."""
+        """Add all children at once if they are arrays of one kind that the walk has not reached.
+
+        Return whether they were added.
+        """
         adapter = registry.adapter_for_class(type(items[0]))
         if not (isinstance(adapter, ViewsInBulk) and adapter.handles_all(items)):
             return False
@@ -427,6 +439,7 @@ class Capture:
         return self._met_by_memory
 
     def _state(self, adapter: StateAdapter, obj: object) -> tuple[Node, Children]:
+        """Return an empty node for a `state_dict`-style object, and the children it is to get."""
         state = adapter.get_state(obj)
         self._alive.append(state)
         if type(state) is Subtree:
@@ -446,7 +459,7 @@ class Capture:
         return node, children
 
     def _extended(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
-        """Capture a container that adds its own children to those of a base object."""
+        """Capture a container that adds children to another, as `Checkpoint(root, x=1)` does."""
         entry, own = self.visit(base_of(adapter, obj), path, depth), adapter.children(obj)
         if type(entry) is not NodeRef and not own:
             return entry
@@ -472,7 +485,7 @@ class Capture:
     def _optimizer(
         self, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
     ) -> None:
-        self._met_by_memory = None  # The user's code has run since it was worked out.
+        self._met_by_memory = None  # User code may have moved arrays since this was cached.
         if isinstance(adapter, CreatesSlots) and adapter.finds_viewed_weights:
             self._view_all()
         extras = self._of_optimizers.fill(self, adapter, obj, node, path, depth)

@@ -59,7 +59,10 @@ class OptimizerCapture:
     def fill(
         self, walk: Walk, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
     ) -> dict[str, Any]:
-        """Fill an optimizer's node with its parameter records and children. Return its `extras`."""
+        """Fill an optimizer's node with its parameter records and children.
+
+        Return the adapter's `extras`: the state that belongs to no parameter and no group.
+        """
         groups = adapter.groups(obj)
         node.info = {"class": registry.class_name(type(obj))}
         if signature := adapter.signature(obj):
@@ -98,7 +101,10 @@ class OptimizerCapture:
     def _owners(
         self, walk: Walk, adapter: OptimizerAdapter, obj: object, groups: list[Group], path: str
     ) -> tuple[list[Owner], Subtree]:
-        """Return a record of each parameter, and the parameters' state under their labels."""
+        """Return an `Owner` record for each parameter, and the optimizer state by parameter.
+
+        A parameter's key in that state is its path, or else its name, or else its position.
+        """
         owners: list[Owner] = []
         state = Subtree(paths.FLAT)
         for position, group in enumerate(groups):

@@ -22,7 +22,8 @@ class Backup:
     """A copy of a state, with the values of its arrays in host memory.
 
     Attributes:
-        complete: Whether all of the state could be copied. If not, the backup shares parts with it.
+        complete: Whether all of the state could be copied. If not, the backup is a shallow copy
+            that shares parts with the original.
     """
 
     def __init__(self, state: object) -> None:

@@ -15,7 +15,10 @@ from keepstep.manifest.schema import ArrayInfo, ArrayRef, Entry, NodeRef
 
 
 def digest(root: Any) -> dict[str, str]:
-    """Return a string for every path under `root`, which is equal exactly when the bits are."""
+    """Return a string for each value under `root`, by path, that changes if any of its bits do.
+
+    For an array, the string has the dtype, the shape and a hash. Any other value gives a `repr`.
+    """
     capture = Capture()
     capture.walk(root)
     body = capture.body()

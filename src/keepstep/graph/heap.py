@@ -1,4 +1,4 @@
-"""Searches all objects of the process, for what no tracked object refers to.
+"""Searches the whole Python heap, for objects that cannot be reached from the tracked ones.
 
 A search takes a few tenths of a second in a process that has imported PyTorch.
 """

@@ -1,4 +1,4 @@
-"""Walks over live objects, for questions that need no checkpoint."""
+"""Walks over live objects to answer questions about them, without building a graph to save."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -61,7 +61,10 @@ def walk(
 
 
 def with_paths(children: Children, kind: str, path: str, *, json_values: bool = False) -> Parts:
-    """Return a container's children with their paths. Numbers and strings need `json_values`."""
+    """Return a container's children with their paths.
+
+    Simple values, such as numbers and strings, are left out unless `json_values` is true.
+    """
     _, segments, items = values.split(children, kind, path)
     return [
         (paths.join(path, segment), item)
@@ -71,7 +74,7 @@ def with_paths(children: Children, kind: str, path: str, *, json_values: bool = 
 
 
 def extended_object(adapter: Adapter, obj: object, path: str) -> Parts:
-    """Return the object that a container extends, which has the same path, if there is one."""
+    """For a container such as `Checkpoint(root)`, return `[(path, root)]`, and otherwise `[]`."""
     base = base_of(adapter, obj)
     return [] if base is None else [(path, base)]
 
@@ -79,7 +82,7 @@ def extended_object(adapter: Adapter, obj: object, path: str) -> Parts:
 def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Adapter, object]]:
     """Yield the arrays, functions and stateful objects under `root`, each with its adapter.
 
-    With `deep`, it yields data containers too, and also enters modules.
+    With `deep`, also yield containers and other values, and look inside modules.
     """
 
     def expand(adapter: Adapter, obj: object, path: str) -> Parts:
@@ -98,9 +101,9 @@ def survey(root: object, path: str, *, deep: bool = False) -> Iterator[tuple[Ada
 
 
 def holds(root: object, path: str, *, enough: Holds = Holds.OBJECTS) -> Holds:
-    """Return whether there are arrays or stateful objects under `root`.
+    """Return flags for whether there are arrays, and weights or stateful objects, under `root`.
 
-    The search stops as soon as it has found any of `enough`.
+    The search stops at the first find that is in `enough`, so the other flag may be missing.
     """
     found = Holds.NOTHING
     for adapter, obj in survey(root, path):
@@ -135,6 +138,6 @@ def only_replaceable(root: object, path: str) -> bool:
 
 
 def extends_another(obj: object) -> bool:
-    """Whether a container shares its path with another object, as a `Checkpoint` may."""
+    """Whether `obj` adds its children to another object's, as `Checkpoint(root, step=...)` does."""
     adapter = registry.adapter_for_class(type(obj))
     return base_of(adapter, obj) is not None

@@ -55,7 +55,10 @@ ADAPTER = _HelperAdapter()
 
 
 def is_candidate(obj: object) -> bool:
-    """Whether an object has no adapter of its own, at most `state_dict` or `get_state`."""
+    """Whether an object could be a helper: it is no function, and has no adapter made for its type.
+
+    An object that is trackable only through its `state_dict` or `get_state` is a candidate too.
+    """
     cls = type(obj)
     if not registry.knows(cls):
         return not is_code(obj)
@@ -64,7 +67,7 @@ def is_candidate(obj: object) -> bool:
 
 
 class HelperClasses:
-    """The classes that a restore may instantiate for the given optimizer classes."""
+    """Decides which helper classes a restore may instantiate for the given optimizer classes."""
 
     def __init__(self, optimizers: Iterable[type]) -> None:
         self._bases = {base for optimizer in optimizers for base in optimizer.__mro__}
@@ -72,7 +75,10 @@ class HelperClasses:
         self._found: dict[str, type | None] = {}
 
     def allows(self, cls: type) -> bool:
-        """Whether a class is registered or the optimizer's, and creating one runs no code."""
+        """Whether a class is registered or from the optimizer's packages, and is safe to create.
+
+        It is safe if creating and deleting an instance runs none of the class's code.
+        """
         is_registered = registry.classes.get(registry.class_name(cls)) is cls
         return _is_inert(cls) and (is_registered or package_of(cls) in self._own_packages())
 
@@ -124,7 +130,10 @@ def has_plain_attributes(obj: object, classes: HelperClasses) -> bool:
 
 
 def classes_for(adapter: StateAdapter, obj: object, state: object) -> HelperClasses | None:
-    """Return the helper classes of a `state_dict` object that is or wraps an optimizer."""
+    """Return the `HelperClasses` for a `state_dict` object that is or wraps an optimizer.
+
+    Return `None` for any other object.
+    """
     inner = wrapped_optimizers(adapter, obj, state).values()
     is_optimizer = adapter.kind != "module" and hasattr(type(obj), "zero_grad")
     return HelperClasses(map(type, (obj, *inner))) if inner or is_optimizer else None

@@ -204,7 +204,10 @@ def has_named_fields(cls: type) -> bool:
 
 
 def chooses_own_state(cls: type) -> bool:
-    """Whether a class is an optimizer, or a state_dict-style object that is not built in."""
+    """Whether a class decides itself what is saved: an optimizer, or a `state_dict`-style class.
+
+    Types that keepstep has a named adapter for, such as RNGs, do not count.
+    """
     adapter = registry.adapter_for_class(cls)
     return isinstance(adapter, OptimizerAdapter) or (
         isinstance(adapter, StateAdapter) and not adapter.name
@@ -251,6 +254,6 @@ def members(obj: object) -> Mapping[str, object]:
 
 
 def hidden_draws() -> dict[str, HiddenDraws]:
-    """For each loaded framework whose RNG state cannot be saved, the ways to detect its draws."""
+    """For each loaded framework with RNGs that cannot be saved, functions to detect their use."""
     loaded = list(registry.capabilities.items())
     return {name: found.hidden_draws for name, found in loaded if found.hidden_draws}

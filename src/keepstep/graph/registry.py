@@ -20,7 +20,8 @@ from keepstep.graph.adapter import (
 from keepstep.ranks.world import World
 from keepstep.runtime.errors import UnsupportedError, printable
 
-# Takes new variables by name, and whether it is acceptable that none of them was saved.
+# A callback that restores newly created variables. It takes them by name, and a flag that says
+# whether it is acceptable that none of them was saved.
 Deliver = Callable[[dict[str, Any], bool], None]
 
 
@@ -47,9 +48,9 @@ class GlobalGenerator(Protocol):
 
 
 class SavedOnly:
-    """The base of a `GlobalGenerator` that is saved, but not seeded for each batch of a loader.
+    """A base for a `GlobalGenerator` that is saved, but not seeded for each batch of a loader.
 
-    Its state is on a device, where a forked worker must not touch it.
+    Such an RNG's state is on a device, where a forked worker must not touch it.
     """
 
     def draw(self) -> int:
@@ -165,7 +166,7 @@ _CLASS = type
 
 
 def add(adapter: Adapter, *types: type, names: tuple[str, ...] = ()) -> None:
-    """Register an adapter for some classes, and under the type names that it stores."""
+    """Register an adapter for some classes, and for the type `names` it writes to manifests."""
     _by_class.update(dict.fromkeys(types, adapter))
     _by_name.update(dict.fromkeys(names, adapter))
     _found.clear()
@@ -174,16 +175,21 @@ def add(adapter: Adapter, *types: type, names: tuple[str, ...] = ()) -> None:
 def add_rule(
     adapter: Adapter, rule: Callable[[type], bool], *names: str, first: bool = False
 ) -> None:
-    """Register an adapter for the classes that pass a test, if no class has one.
+    """Register an adapter for the classes that pass `rule` and have no adapter of their own.
 
-    Earlier rules win.
+    Rules are tried in the order of registration, and `first` puts this one at the front. `names` is
+    as in `add`.
     """
     _by_rule.insert(0 if first else len(_by_rule), (rule, adapter))
     add(adapter, names=names)
 
 
 def add_framework(package: str, load: Callable[[], object]) -> None:
-    """Have `load` called when an object of a package, or its name in a file, is first seen."""
+    """Register a function that loads a package's adapters when they are first needed.
+
+    That is when keepstep sees one of the package's classes, or one of its type names in a
+    checkpoint.
+    """
     _unloaded[package] = load
 
 
@@ -213,7 +219,10 @@ def class_name(cls: type) -> str:
 
 
 def lineage(cls: type) -> list[str]:
-    """Return the `class_name` of a class and of each base, to test without importing it."""
+    """Return the `class_name` of a class and of each of its bases.
+
+    This lets a caller test for a base class without importing it.
+    """
     return [class_name(base) for base in cls.__mro__]
 
 
@@ -267,9 +276,9 @@ def refusal(path: str, cause: object) -> UnsupportedError:
 
 
 def named(name: str) -> Adapter | None:
-    """Return the adapter for a stored type name.
+    """Return the adapter for a type name that is stored in a manifest, or `None` if there is none.
 
-    Only a built-in framework is ever imported for it.
+    This may import a framework that keepstep supports, but never any other package.
     """
     if name not in _by_name:
         package = name.partition(".")[0]

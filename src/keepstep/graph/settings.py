@@ -68,7 +68,7 @@ def read(root: object) -> Settings:
 
 
 def weights(root: object) -> Iterator[tuple[str, ArrayAdapter, object]]:
-    """The arrays under `root` that `read` inspects, each with its path and its adapter."""
+    """Yield the path, the adapter and the object of each array under `root` that `read` visits."""
     for path, adapter, obj in _objects(root):
         if isinstance(adapter, ArrayAdapter):
             yield path, adapter, obj
@@ -146,7 +146,7 @@ def _texts(value: object, path: str, depth: int = _DEPTH) -> Iterator[tuple[str,
 
 
 def _text(value: Any, *, nested: bool = False) -> str | None:
-    """A scalar or a list of scalars as text, so that 1 and 1.0 are equal. Otherwise `None`."""
+    """Format a scalar or a list of scalars, treating 1.0 as 1. Otherwise return `None`."""
     adapter = registry.adapter_for_class(type(value))
     if isinstance(adapter, ArrayAdapter):
         if adapter.view(value).shape != ():

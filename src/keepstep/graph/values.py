@@ -60,7 +60,11 @@ def encode(obj: Any, path: str, depth: int = 0) -> Key:
 
 
 def decode(stored: Key, find_class: Callable[[str], Any], frameworks: Callable[[str], bool]) -> Any:
-    """Rebuild a stored value. A type for which `frameworks` is false comes back as its text."""
+    """Rebuild a value from its stored form.
+
+    `find_class` returns the class with a stored name. `frameworks` is given a stored type name, and
+    returns whether to rebuild that type. If not, the value's stored text is returned.
+    """
     if type(stored) is not Atom:
         return stored
     if stored in (ABSENT, CODE, LOST, UNBUILT, UNMAPPED):

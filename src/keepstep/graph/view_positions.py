@@ -1,8 +1,8 @@
-"""Records where views lie in their base, which is the allocation that they view.
+"""Records at a save where each view lies in its *base*, the underlying buffer that it views.
 
-A restore must fill `flat[8:16]`, which is state, but must not write through `dataset[i]`, which is
-a sample. The difference is that the first still has the position that it had at the save.
-`match.views` makes that comparison.
+A restore must write through `flat[8:16]`, which is training state, but not through `dataset[i]`,
+which is a sample. The difference is that the first still has the position that it had at the save.
+`match.views` makes that comparison. The record is a short string in `ArrayInfo.place`.
 """
 
 import bisect
@@ -22,7 +22,7 @@ from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, Placement, Su
 from keepstep.manifest import module_metadata, ranks
 from keepstep.manifest.schema import ArrayInfo
 
-# The place of an array that has its memory to itself.
+# The `ArrayInfo.place` of an array that shares its memory with no other.
 OWN = "own"
 _FILE = "file "
 
@@ -37,7 +37,10 @@ def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
 
 
 class Lenders:
-    """Finds the NumPy array whose memory a tensor borrows, since the tensor does not expose it."""
+    """Finds the NumPy array whose memory a tensor uses, as after `torch.from_numpy`.
+
+    The tensor does not expose that array, so this searches the heap, at most once.
+    """
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -45,7 +48,10 @@ class Lenders:
         self._has_searched = False
 
     def resolve(self, placement: Placement) -> Placement:
-        """Return the placement within the NumPy array that lends the memory, if there is one."""
+        """Return a tensor's placement relative to the NumPy array that owns its memory.
+
+        If no such array is found, return the placement unchanged.
+        """
         if not placement.is_borrowed:
             return placement
         if not self._has_searched:
@@ -87,7 +93,11 @@ def record(
     plain: Set[int],
     root: object,
 ) -> None:
-    """Set `ArrayInfo.place` for each captured array whose `id` is in `plain`, the plain data."""
+    """Set `ArrayInfo.place` for the captured arrays that are plain data and not a model's.
+
+    `infos`, `views` and `live` have one item for each captured array. `plain` has the `id`s of the
+    arrays to record, and `root` is the object being saved.
+    """
     chosen = [at for at, (_, obj, _) in enumerate(live) if id(obj) in plain and not views[at].role]
     for at in chosen:
         infos[at].place = OWN
@@ -112,6 +122,10 @@ def record(
 
 
 def _place(placement: Placement, label: str, *, is_alone: bool) -> str:
+    """Return an array's `ArrayInfo.place`. `label` names its underlying buffer.
+
+    `is_alone` says that no other captured array lies in that buffer.
+    """
     if not (is_alone and placement.covers_base):
         return f"{label} {position(placement)}"
     if placement.is_borrowed:
@@ -120,12 +134,15 @@ def _place(placement: Placement, label: str, *, is_alone: bool) -> str:
 
 
 def position(placement: Placement) -> str:
-    """Format an array's position in its base, so that it compares equal in another process."""
+    """Format an array's buffer size, offset and strides, as text that is equal across processes."""
     return " ".join(map(str, (placement.base_size, placement.offset, *placement.strides)))
 
 
 def file_place(placement: Placement) -> str:
-    """Return the `place` of an array that is a whole mapping of a file. It ignores the folder."""
+    """Return the `place` of an array that is a whole memory-mapped region of a file.
+
+    It depends on the file's name and the offset, but not on the folder.
+    """
     return f"{_FILE}{_hash(os.path.basename(placement.file))} {placement.file_offset}"
 
 
@@ -135,7 +152,7 @@ def saved_position(info: ArrayInfo) -> str | None:
 
 
 def saved_base(info: ArrayInfo) -> str:
-    """Return a name that is equal for saved arrays that were in the same base."""
+    """Return a label that is equal for saved arrays that were views of the same buffer."""
     return info.place.partition(" ")[0] if saved_position(info) else _hash(ranks.base_key(info.key))
 
 

@@ -72,7 +72,10 @@ def shifted(box: Box, corner: Shape) -> Box:
 
 
 def copy_overlap(out: memoryview, wanted: Box, held: Box, data: memoryview) -> None:
-    """Copy the intersection of two boxes from `data` (box `held`) to `out` (box `wanted`)."""
+    """Copy the elements that lie in both of two boxes from `data` to `out`.
+
+    `data` has the bytes of the box `held`, and `out` those of the box `wanted`.
+    """
 
     def elements(memory: memoryview, shape: Shape) -> npt.NDArray[np.void]:
         return np.frombuffer(memory, f"V{len(memory) // prod(shape)}").reshape(shape)

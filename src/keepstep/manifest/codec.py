@@ -1,5 +1,6 @@
-"""Encoding and decoding `manifest.json`: a fixed-width opening, a header and a body.
+"""Encoding and decoding `manifest.json`, which consists of an opening, a header and a body.
 
+The opening has a fixed length and gives the header's size, so that the header can be read alone.
 The header and the body each have a checksum.
 """
 

@@ -34,7 +34,7 @@ class DeviceTransfer(ABC):
 
     @abstractmethod
     def lend(self) -> AbstractContextManager[memoryview]:
-        """Lend a buffer of `LENT_BYTES` of such memory. Leaving the block calls `wait`."""
+        """Lend `LENT_BYTES` of the memory that `allocate` gives. The block ends with `wait`."""
 
     @abstractmethod
     def download(self, pieces: Sequence[DeviceBox], into: memoryview) -> None:

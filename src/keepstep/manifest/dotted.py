@@ -1,4 +1,4 @@
-"""Nesting the dotted keys of a state dict, so that it matches a module as a saved module does."""
+"""Turns a state dict's dotted keys, such as `fc.weight`, into nested module nodes."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,10 @@ Info = dict[str, Key]
 
 
 def add(nodes: list[Node], entries: Mapping[str, Entry]) -> NodeRef:
-    """Add a node that maps names to entries. Dotted names are nested unless one has a slash."""
+    """Append a node with these entries to `nodes`, and return a reference to it.
+
+    A state dict's dotted names are nested as in `nest`, unless any name contains a slash.
+    """
     nodes.append(Node(FLAT, list(entries.values()), list(entries)))
     ref = NodeRef(len(nodes) - 1)
     if not any("/" in name for name in entries):
@@ -36,6 +39,7 @@ def nest(nodes: list[Node], index: int, versions: Mapping[str, Info] | None = No
 def _level(
     nodes: list[Node], entries: dict[str, Entry], versions: Mapping[str, Info], at: str, depth: int
 ) -> Node:
+    """Return the module node for the prefix `at`, and append its submodules' nodes to `nodes`."""
     children: dict[str, Entry | dict[str, Entry]] = {}
     for name, entry in entries.items():
         first, _, rest = name.partition(".")

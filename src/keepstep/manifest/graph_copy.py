@@ -68,7 +68,10 @@ def renumbered(body: Body, arrays: Sequence[Entry]) -> Body:
 
 
 def add_slots(state: Node, label: str, slots: Entry) -> str:
-    """Add one parameter's optimizer state to a `state` node, and return the unique key used."""
+    """Add one parameter's optimizer state to a `state` node, and return the key that it gets.
+
+    The key is `label`, with apostrophes appended if that is taken.
+    """
     labels = state.keys or []
     while label in labels:
         label += "'"

@@ -1,4 +1,7 @@
-"""How keys are written in a path. Different keys of one container give different segments."""
+"""How keys are written in a path, such as `model/layers/0`. Each key becomes one *segment*.
+
+Different keys of one container always give different segments.
+"""
 
 import re
 from urllib.parse import quote
@@ -13,7 +16,8 @@ DOTTED, OUTER, INNER = "dotted", "outer", "inner"
 # An `info` key of the root of a graph that TensorFlow wrote. TensorFlow tracks objects and not
 # paths, so a value counts as restored once it has been restored through any path.
 BY_OBJECT = "by_object"
-# An `info` key of a stack of layers. It lists their positions in the order of the data flow.
+# The `info` key that lists the positions of a model's layers in the order that data flows through
+# them.
 FLOW = "flow"
 # An `info` key of a dict from a format that converts all keys to strings.
 TEXT_KEYS = "text_keys"
@@ -86,5 +90,5 @@ def is_under(path: str, prefix: str) -> bool:
 
 
 def is_dotted(node: Node) -> bool:
-    """Whether a node's names, joined with dots, are the keys of a state dict."""
+    """Whether a module node was built by nesting the dotted keys of a state dict."""
     return node.kind == "module" and node.keys is not None and DOTTED in (node.info or ())

@@ -42,7 +42,7 @@ class Patterns:
 
 
 def without_inner(path: str) -> str:
-    """Shorten a path into a wrapped optimizer, as if the wrapper were that optimizer."""
+    """Remove `/_inner_optimizers/<name>` from a path, to treat the wrapper as that optimizer."""
     return _INNER.sub("", path)
 
 

@@ -1,4 +1,4 @@
-"""Payloads: how an array's bytes pass between objects and files, which do not know each other."""
+"""Payloads, which give access to an array's bytes without exposing its framework or its file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ Payload = memoryview | Callable[[Box, memoryview], None]
 
 
 class Shard(NamedTuple):
-    """A box of an array that this process holds. It is replica `copy` of `copies` in the job."""
+    """A slice of an array that this process holds.
+
+    The job has `copies` replicas of this slice, and this one is number `copy`.
+    """
 
     box: Box
     payload: Payload

@@ -8,7 +8,10 @@ KEY = "huggingface"
 
 
 class Source(msgspec.Struct, array_like=True, omit_defaults=True):
-    """The source of a key on disk: one of the module's arrays, or a reshaped box of that array."""
+    """Where a tensor in the Hugging Face files comes from: the module's array `key`.
+
+    If they are set, `box` selects a slice of that array, and `shape` reshapes it.
+    """
 
     key: str
     box: Box | None = None

@@ -43,9 +43,10 @@ class RankView:
 
 
 def rank_view(body_of: Callable[[int], Body], saved_size: int, rank: int, size: int) -> RankView:
-    """Build the graph for one of `size` ranks.
+    """Build the graph that `rank` restores from, in a job of `size` ranks.
 
-    `body_of` returns a saved rank's graph. It must return the same object for equal graphs.
+    `saved_size` is the world size at the save. `body_of` returns a saved rank's graph, and must
+    return the same object for equal graphs.
     """
     own = body_of(first := rank if rank < saved_size else 0)
     spread = any(_scope(node) == SPREAD for node in own.nodes if node.owners)
@@ -66,7 +67,7 @@ def _scope(node: Node) -> object:
 
 
 def _unmap(result: RankView) -> None:
-    """Replace the state that belongs to a single saved rank by `UNMAPPED`, for a new rank."""
+    """For a rank that did not exist at the save, replace all per-rank state by `UNMAPPED`."""
     body, seen = result.body, set()
     top = Node("list", [body.root])
     stack = [(top, [""])]
@@ -145,6 +146,7 @@ class _Merge:
                 self._differ(below)
 
     def _optimizer(self, node: Node, other: Node, path: str) -> None:
+        """Merge another rank's parameters, groups and state into this optimizer's node."""
         if not self._resized and _scope(node) != SPREAD:
             return
         (groups, state), (their_groups, their_state) = (
@@ -182,6 +184,7 @@ class _Merge:
                 self.walk(own.get(key), entry, paths.join(path, paths.spell(key)))
 
     def _identity(self, owner: Owner, position: int) -> object:
+        """Return a key that identifies an optimizer's parameter across ranks."""
         if owner.array is None:
             return position
         return base_key(self._other.arrays[owner.array].key)

@@ -14,9 +14,9 @@ class Samples(NamedTuple):
 
     @classmethod
     def spread(cls, size: int, stretches: int, width: int) -> Self:
-        """Space the ranges evenly over `size` bytes.
+        """Return a pattern whose ranges are spaced evenly over `size` bytes.
 
-        The last ends within `stretches` of the end.
+        Because of rounding, fewer than `stretches` bytes may be left after the last range.
         """
         return cls(stretches, (size - width) // (stretches - 1), width)
 

@@ -1,4 +1,8 @@
-"""Navigating a saved object graph."""
+"""Navigating a saved object graph.
+
+A *node* is a container or an object. An *entry* is one of its children: a plain value, or a
+reference to an array or to another node. An *edge* is the place where a node holds an entry.
+"""
 
 import re
 from collections import deque
@@ -52,8 +56,8 @@ class Edge(Struct, frozen=True, gc=False):
 
 ROOT, METADATA = Edge(-1, 0), Edge(-1, 1)
 
-# How a restore has claimed an edge: `OPEN` if its children are matched one by one, and `DONE` if it
-# has been claimed as a whole.
+# The marks that a restore puts on an edge: `OPEN` if its children are matched one by one, and
+# `DONE` if everything under it is accounted for.
 OPEN, DONE = 1, 2
 
 
@@ -81,7 +85,8 @@ class SavedGraph:
     """The graph of a validated manifest.
 
     Attributes:
-        by_object: Whether a value with several paths counts as claimed once any one of them is.
+        by_object: Whether a value with several paths counts as restored once any one of them is, as
+            in TensorFlow's checkpoints.
     """
 
     def __init__(self, body: Body) -> None:
@@ -146,7 +151,11 @@ class SavedGraph:
         return route
 
     def flat_names_under(self, prefix: str) -> dict[str, Edge]:
-        """Find the flat names that continue the path `prefix`. Maps their remainders to edges."""
+        """Find the keys with slashes that start with `prefix`, when `prefix` is no node of its own.
+
+        For the key `dense/kernel` of a flat node and the prefix `dense`, this returns `{"kernel":
+        edge}`.
+        """
         above = prefix
         while (route := self.route(above)) is None:
             above = above.rpartition("/")[0]
@@ -287,5 +296,6 @@ class SavedGraph:
                 yield below, leaf
 
     def _has_parts(self, ref: NodeRef) -> bool:
+        """Whether `leaves` reports a node's children separately, and not the node as one value."""
         kind = self.nodes[ref.index].kind
         return kind not in RESTORED_WHOLE and (kind not in PLAIN or bool(self.holds(ref)))

@@ -14,13 +14,13 @@ Shape = tuple[int, ...]
 
 
 class NodeRef(Struct, tag="node", array_like=True, frozen=True, gc=False):
-    """An edge to `Body.nodes[index]`."""
+    """A reference to `Body.nodes[index]`."""
 
     index: int
 
 
 class ArrayRef(Struct, tag="array", array_like=True, frozen=True, gc=False):
-    """An edge to `Body.arrays[index]`."""
+    """A reference to `Body.arrays[index]`."""
 
     index: int
 
@@ -75,7 +75,11 @@ class Owner(Struct, array_like=True, gc=False):
 
 
 class Node(Struct, gc=False, omit_defaults=True):
-    """A container or an object. If `keys` is `None`, its children are identified by position."""
+    """A container or an object. If `keys` is `None`, its children are identified by position.
+
+    `info` has facts about the object, such as its class. Only an optimizer has `owners`, with one
+    record for each of its parameters.
+    """
 
     kind: str
     values: list[Entry]
@@ -183,11 +187,12 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
         attempt: The id of the attempt, or uninterrupted period of training, that wrote the
             checkpoint. Each new process and each restore starts a new attempt.
         resumed_from: The save id of the checkpoint that the attempt restored.
-        seen: For each earlier attempt of the run, the highest order of its checkpoints that this
-            attempt had seen.
-        seen_up_to: All checkpoints up to this order count as seen. This keeps `seen` short.
-        adopted: The checkpoints without a lineage that the run has taken over, identified by the
-            second half of their save ids.
+        seen: For each earlier attempt of the run, the highest sequence number (`Head.order`) among
+            its checkpoints that this attempt had seen.
+        seen_up_to: All checkpoints up to this sequence number count as seen. This keeps `seen`
+            short.
+        adopted: The checkpoints that have no `Lineage` of their own and that the run has taken
+            over, identified by the second half of their save ids.
         passed_over: Like `seen`, for the other runs that were skipped when this run was chosen.
         mirror: A hash of the mirror's location, if the attempt had one.
         began_beside: The name of another library's latest checkpoint, if this run started in the
@@ -208,7 +213,8 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
 class Head(Struct):
     """The manifest header, which has everything needed to list a checkpoint.
 
-    A metric that is not finite is stored as `"nan"`, `"inf"` or `"-inf"`.
+    `order` is the sequence number that checkpoints sort by. A metric that is not finite is stored
+    as `"nan"`, `"inf"` or `"-inf"`.
 
     Attributes:
         finite: Whether the state shows no sign of divergence, or `None` if that was not checked.

@@ -43,7 +43,7 @@ def key_for(folder: str) -> str:
 
 
 def read(root: Node | None) -> StartRecord | None:
-    """The record in a root node, if there is one."""
+    """Return the `StartRecord` that is stored in a root node, or `None` if it has no valid one."""
     text = (root.info or {}).get(_INFO_KEY) if root else None
     if not isinstance(text, str):
         return None

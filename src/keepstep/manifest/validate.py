@@ -78,6 +78,7 @@ def _check_atoms(level: list[Key]) -> None:
 
 
 def _check_owners(node: Node, body: Body) -> None:
+    """Check an optimizer node's groups and state, and that its parameter records refer to them."""
     children = {
         key: body.nodes[value.index]
         for key, value in zip(node.keys or (), node.values, strict=False)

@@ -126,7 +126,7 @@ def _fill_of(obj: object, array: int) -> InPlace:
 
 
 def _targets(fills: list[InPlace], arrays: list[ArrayInfo]) -> list[tuple[int, Payload]]:
-    """Return the destination of each fill's bytes, in a form that worker threads can write to."""
+    """Return the index of each saved array with the memory or function that receives its bytes."""
     indirect: dict[ArrayAdapter, list[InPlace]] = defaultdict(list)
     targets: list[tuple[int, Payload]] = []
     for fill in fills:

@@ -26,7 +26,11 @@ def match(
     path: str,
     fixed_types: bool,
 ) -> object:
-    """Match one live array. Return the array itself, or the recipe for its replacement."""
+    """Match one live array with the saved value at `edge`, which is `None` if there is none.
+
+    Return the array itself, or the value or recipe that replaces it. `fixed_types` says that the
+    array's parent needs it to stay an array.
+    """
     view = adapter.view(obj)
     entry = UNBUILT if edge is None else m.graph.at(edge)
     if edge is not None and type(entry) is ArrayRef:
@@ -72,7 +76,7 @@ def fits(
     any_shape: bool = False,
     resizes: bool = False,
 ) -> bool:
-    """Whether a saved array fits a live one's shape and dtype. If not, record a mismatch.
+    """Whether the saved `array` fits a live array's shape and dtype. If not, record a mismatch.
 
     Args:
         resizes: Whether the live array could be resized, in which case the error suggests
@@ -137,6 +141,7 @@ def _match_array(
 
 
 def _from_earlier_pass(m: MatchState, obj: object) -> ArrayPair | None:
+    """Return the pair for a live array that an earlier pass has restored, or `None`."""
     known = m.ledger.saved_array(obj)
     return None if known is None else ArrayPair(obj, *known, obj)
 
@@ -160,6 +165,7 @@ def _match_tied(
     array: int,
     path: str,
 ) -> object:
+    """Match a live array that is tied to an `earlier` one, whose saved values must be the same."""
     if earlier.array != array and not m.fetch.same(earlier.array, array):
         m.add_tie_conflict(path, earlier.path)
     if earlier.obj is obj or view.fill is Fill.REPLACE:
@@ -171,7 +177,7 @@ def _match_tied(
 
 
 def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, path: str) -> View:
-    """Return the view with the saved shape if `resize=` covers the array, else unchanged."""
+    """Return a description of the array with the saved shape if `resize=` applies, else `view`."""
     if view.shape in (None, shape) or adapter.resizes is None:
         return view
     change = path.rpartition("/")[2], view.shape, shape
@@ -186,7 +192,10 @@ def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, pat
 
 
 def _check_slot(m: MatchState, change: Reshaping, view: View, path: str) -> None:
-    """Record a mismatch unless a parameter of this name was resized in the same way."""
+    """Record a mismatch for a resized pytree leaf, unless it looks like optimizer state.
+
+    It does if `resize=` covers a parameter with the same name and the same change of shape.
+    """
     if change not in m.arrays.reshapings:
         live, saved = (mismatch.spec(view.dtype, shape) for shape in change[1:])
         m.problems.append(Problem(path, f"live {live}, saved {saved}", mismatch.RESIZE))

@@ -23,7 +23,7 @@ from keepstep.runtime.errors import CorruptError
 
 
 class Builder:
-    """Turns saved entries into recipes for the plain data that `keepstep.load` returns.
+    """Plans the plain data that `keepstep.load` returns. Its methods return values or `Recipe`s.
 
     A value that was saved once is built once, so shared values stay shared. A subclass can take
     types and devices from live objects, which the methods receive as `like`.
@@ -71,9 +71,10 @@ class Builder:
     def new_array(
         self, index: int, like: object = None, dtype: str | None = None, *, host: bool = False
     ) -> NewArray:
-        """Plan a new array.
+        """Plan a new array with the values of the saved array `index`.
 
-        Its framework is `like`'s, else the requested one, else the saved one.
+        It belongs to the framework of `like`, or else the requested framework, or else the one that
+        saved it. `dtype` overrides the saved dtype, and `host` ignores the saved device.
         """
         info = self.graph.arrays[index]
         if self.framework is not None:
@@ -139,8 +140,7 @@ class Builder:
         return recipe
 
     def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
-        """Return the adapter that rebuilds a saved container, a live object to imitate, and a
-        class.
+        """Return the adapter, the live example and the class with which to rebuild a container.
 
         The last two are `None` here. A subclass supplies them.
         """
@@ -152,9 +152,9 @@ class Builder:
         return adapter, None, None
 
     def children(self, index: int, likes: dict[str, tuple[Any, Any]], path: str) -> Children:
-        """Return recipes for a node's children.
+        """Return the values or recipes for the children of the saved node `index`.
 
-        `likes` has live keys and values by path segment.
+        `likes` maps a path segment to the key and the value of the live child there.
         """
         node = self.graph.nodes[index]
         if (

@@ -26,7 +26,9 @@ from keepstep.runtime.warnings import DeferredWarning
 
 
 class LikeBuilder(Builder):
-    """A builder that follows live examples. Values shared within one builder stay shared.
+    """A `Builder` that gives new values the types and devices of the live values they replace.
+
+    Values that were shared in the checkpoint stay shared among those that one builder makes.
 
     Attributes:
         slot: The optimizer slot that is being built, as its parameter's path and its name.
@@ -134,6 +136,7 @@ class ModuleStateBuilder(LikeBuilder):
         return any(self._taken)
 
     def _find_moves(self, level: Subtree, path: str) -> None:
+        """Record the saved edge of each entry under `level` that `rename=` maps to another path."""
         for key, like in level.items():
             below = paths.join(path, paths.spell(key))
             if self.m.rules.saved_path(below) is not None:
@@ -146,7 +149,10 @@ class ModuleStateBuilder(LikeBuilder):
                 self._find_moves(like, below)
 
     def level(self, edge: Edge | None, like: Subtree | None, path: str) -> NewContainer:
-        """Return the recipe for one module's entries: the saved ones, and those renamed into it."""
+        """Return the recipe for one module's part of the state dict, including its submodules.
+
+        It has the module's saved entries and those that `rename=` maps into it.
+        """
         entry = None if edge is None else self.graph.at(edge)
         index = entry.index if isinstance(entry, NodeRef) else None
         node = self.graph.nodes[index] if index is not None else Node("module", [], [])
@@ -173,7 +179,7 @@ class ModuleStateBuilder(LikeBuilder):
     def _sources(
         self, index: int | None, node: Node, like: Subtree, path: str
     ) -> dict[Any, Edge | None]:
-        """Return the saved edge for each key that a module's state is to have, or `None`."""
+        """Map each key of a module's new state to its saved edge, or to `None` if it has none."""
         sources: dict[Any, Edge | None] = {}
         for position, key in enumerate(node.keys or ()):
             child = Edge(index or 0, position)
@@ -192,6 +198,7 @@ class ModuleStateBuilder(LikeBuilder):
         return sources
 
     def _entry(self, edge: Edge, like: object, path: str) -> object:
+        """Return the value or recipe for one entry of a state dict. `like` is its live value."""
         if (entry := self.graph.at(edge)) in (ABSENT, LOST):
             self.m.skip_unsaved(path, warn=entry == LOST)
             return like
@@ -229,7 +236,7 @@ def build_saved(m: MatchState, visit: Visit, edge: Edge, path: str, like: object
 
 
 def try_resolve(like: object) -> tuple[Adapter | None, Any]:
-    """Return a live example's adapter and the unwrapped example, or two `None`s."""
+    """Like `registry.resolve`, but return `(None, None)` for `None` or an untrackable object."""
     if like is None:
         return None, None
     try:

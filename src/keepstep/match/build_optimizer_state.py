@@ -78,6 +78,8 @@ class OptimizerStateBuilder(LikeBuilder):
     ) -> object:
         """Plan to fill the live array `old` if it fits, and otherwise to create a new array.
 
+        `saved` is the saved array's index, and `source` is its index after the user's `transform=`.
+
         Args:
             follows_parameter: Whether the array had its parameter's memory layout. If so, it gets
                 the parameter's current layout instead of the saved one.
@@ -129,6 +131,7 @@ class OptimizerStateBuilder(LikeBuilder):
         return recipe
 
     def _helper(self, index: int, name: str, like: object, path: str) -> object:
+        """Plan a helper object such as GaLore's projector, reusing the live one where possible."""
         node = self.graph.nodes[index]
         is_alike = (
             optimizer_helpers.is_candidate(like) and type(like).__name__ == name.rpartition(".")[2]
@@ -152,6 +155,7 @@ class OptimizerStateBuilder(LikeBuilder):
         return self.made_nodes[index]
 
     def _unbuildable(self, path: str, what: str) -> object:
+        """Record a mismatch for a saved object that cannot be created, and return `None`."""
         text = f"{what} has no live object to go into"
         self.m.problems.append(Problem(path, text, mismatch.STEP_FIRST))
         return None

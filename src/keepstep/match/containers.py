@@ -96,7 +96,10 @@ def _is_other_kind(adapter: ContainerAdapter, obj: object, node: Node) -> bool:
 
 
 def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, path: str) -> bool:
-    """Whether a collection takes the saved keys or length in place of its own."""
+    """Whether a collection is plain data that gets the saved keys or length.
+
+    If not, it keeps its own keys and is matched child by child.
+    """
     if type(obj) is Subtree and obj.kind == paths.FLAT:
         return False
     if m.kind.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
@@ -117,7 +120,11 @@ def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, 
 def child_edge(
     m: MatchState, edge: Edge | None, key: object, segment: str, flat: bool
 ) -> Edge | None:
-    """Return the saved edge for a live container's child, before `rename=` is applied."""
+    """Return the saved edge for a live container's child, before `rename=` is applied.
+
+    `edge` is the container's own edge, and `segment` is `key` as it is written in a path. With
+    `flat`, the key may itself be a path with slashes. Return `None` if the child was not saved.
+    """
     entry = None if edge is None else m.graph.at(edge)
     if edge is None or type(entry) is not NodeRef:
         return None
@@ -253,7 +260,7 @@ def _plan_update(
     changes: dict[Any, object],
     path: str,
 ) -> object:
-    """Call `_updated` now, or after the walk if some children may yet be filled in place."""
+    """Call `_updated` now, or after the walk if a child is a view that may yet be replaced."""
     updated = partial(_updated, m, adapter, obj, children, changes, path)
     if not any(type(change) is Undecided for change in changes.values()):
         return updated()
@@ -263,6 +270,7 @@ def _plan_update(
 
 
 def _check_root_stays(result: object, root: object) -> None:
+    """Raise if the `root` of a `Checkpoint(root)` would have to be replaced by `result`."""
     if not stays(result, root):
         raise UnsupportedError(
             f"Cannot restore into the root {type(root).__name__}, which would have to be "
@@ -278,7 +286,10 @@ def _updated(
     changes: dict[Any, Any],
     path: str,
 ) -> object:
-    """Plan to replace some of a container's children. Return it, or a recipe to replace it."""
+    """Plan to replace some of a container's children with `changes`.
+
+    Return the container, or a recipe for a new one if it is immutable.
+    """
     changes = {
         key: new
         for key, new in changes.items()
@@ -403,7 +414,7 @@ def _saved_contents(
     index: int,
     path: str,
 ) -> Children:
-    """Return a collection's new children. Those that it already has are filled in place."""
+    """Return a collection's children after the restore. Existing ones are restored in place."""
     node = m.graph.nodes[index]
     shared: dict[Edge, tuple[Any, Any]] = {}
     moved, dropped = [], []

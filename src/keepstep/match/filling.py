@@ -14,9 +14,9 @@ from keepstep.match.plan import Change, InPlace, NewArray
 def fill(
     m: MatchState, adapter: ArrayAdapter, obj: object, view: View, array: int, path: str
 ) -> object:
-    """Plan to restore a saved array that fits a live one.
+    """Plan to restore the saved `array` into the live array `obj`, which it is known to fit.
 
-    Return the live array or its replacement.
+    Return `obj`, or the recipe for the array that replaces it.
     """
     info = m.graph.arrays[array]
     if view.fill is Fill.IN_PLACE:

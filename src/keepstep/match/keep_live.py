@@ -11,7 +11,7 @@ from keepstep.runtime.warnings import DeferredWarning
 
 
 def keep(m: MatchState, obj: object, edge: Edge | None, path: str) -> None:
-    """Leave a live object as it is. The optimizer state of its parameters then stays too."""
+    """Skip a live object and its saved values. Its parameters keep their optimizer state too."""
     m.settled.append(path)
     _discard_saved(m, edge)
     capture = Capture(listing=True, is_part=True)
@@ -71,5 +71,6 @@ def finish(m: MatchState) -> None:
 
 
 def _may_lie_under(pattern: str, path: str) -> bool:
+    """Whether a `keep_live` pattern could match something below `path`."""
     fixed, star, _ = pattern.strip("/").partition("*")
     return fixed.startswith(path + "/") or bool(star and path.startswith(fixed))

@@ -1,7 +1,8 @@
-"""The record of what a restore has done so far, from which follows what is still pending.
+"""Records what a restore has done so far, which determines the saved values that are still pending.
 
 A restore works in *passes*. The first is the restore itself, and each later pass delivers pending
-values to objects that have appeared since.
+values to objects that have appeared since. A saved value is *claimed* once a live object is matched
+with it.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ class Unclaimed(NamedTuple):
 
 @dataclass
 class OptimizerPairing:
-    """Which saved parameters and groups a live optimizer's were paired with.
+    """Records which saved parameter and group each of a live optimizer's corresponds to.
 
     Attributes:
         owners: Each live parameter's position in the saved optimizer, by the parameter's `id`.
@@ -70,10 +71,11 @@ class OptimizerPairing:
 
 
 class Claims:
-    """Records which saved edges live objects have matched.
+    """Records which saved edges have been matched with live objects.
 
-    An edge is marked `OPEN` if it is matched child by child, and `DONE` if all under it is used. A
-    pass puts its marks on top of those of `base`, and commits them only if it succeeds.
+    An edge is marked `OPEN` if its children are matched one by one, and `DONE` if everything under
+    it is accounted for. Each pass has its own `Claims` on top of `base`, which has the marks of the
+    earlier passes, and commits its marks to `base` only if it succeeds.
     """
 
     def __init__(self, base: "Claims | None" = None) -> None:
@@ -88,7 +90,7 @@ class Claims:
         return marks
 
     def mark(self, edge: Edge, state: int) -> None:
-        """Mark an edge, unless it already has a higher mark."""
+        """Mark an edge as `OPEN` or `DONE`. An edge that is already `DONE` stays so."""
         marks = self.of(edge.node)
         marks[edge.position] = max(state, marks.get(edge.position, 0))
 
@@ -132,7 +134,10 @@ class Claims:
             yield from (leaf for leaf in graph.leaves(graph.at(edge), path) if leaf[1] not in taken)
 
     def _taken(self, graph: SavedGraph) -> set[Entry]:
-        """Return the nodes and arrays that count as claimed at every path that leads to them."""
+        """For a TensorFlow checkpoint, return the nodes and arrays that are claimed at any path.
+
+        They count as claimed at all their other paths too. For other checkpoints the set is empty.
+        """
         taken: set[Entry] = set()
         for node, marks in (self._base | self._marks).items() if graph.by_object else ():
             for position, state in marks.items():
@@ -147,9 +152,9 @@ def _has_values(entries: Iterator[Entry]) -> bool:
 
 
 class Overtaken:
-    """The live objects that a later restore has filled, which an earlier one must not overwrite.
+    """The live objects that a newer restore has filled, which an older one must not overwrite.
 
-    If two restores reach one object, the one that started later wins, whichever gets there first.
+    If two open restores reach the same object, the newer one wins, whichever gets there first.
     """
 
     def __init__(self) -> None:
@@ -180,12 +185,13 @@ class Ledger:
         arrays: The restored live arrays by `id`, each with its path and its saved array. They are
             recorded only while values are pending.
         optimizers: The pairing of each live optimizer, by its path.
-        weights: The `id` of each restored weight by path, which shows if it has been replaced
-            since.
-        rejected: The `id` of each later object that did not fit, by path. It raises only once.
+        weights: The `id` of each restored weight, by path. A different `id` at that path later
+            shows that the user has replaced the weight.
+        rejected: The `id` of each object that was created after the restore and did not fit, by
+            path. Later passes skip it, so that its mismatch is raised only once.
         kept: The `id` of each live array that `keep_live` covers.
         skipped_arrays: The saved arrays that were skipped because of `keep_live`.
-        overtaken: What later restores have filled while this one had pending values.
+        overtaken: The objects that newer restores have filled while this one had pending values.
     """
 
     claims: Claims = field(default_factory=Claims)
@@ -199,6 +205,6 @@ class Ledger:
     overtaken: Overtaken = field(default_factory=Overtaken)
 
     def saved_array(self, live: object) -> tuple[str, int] | None:
-        """Return the path at which a live array was restored and its saved array, if it was."""
+        """Return the path and the saved array's index for a restored live array, or else `None`."""
         known = self.arrays.get(id(live))
         return known[1:] if known is not None and known[0]() is live else None

@@ -13,8 +13,8 @@ from keepstep.runtime.errors import CorruptError, MismatchError, PartialRestoreE
 class StateLoader:
     """Makes the `set_state` calls of one restore.
 
-    Creating it backs up every object's state, since a state often shares memory with its object,
-    and loading overwrites that memory.
+    The constructor copies every object's old state for a rollback, because a state often shares
+    memory with its object, and loading overwrites that memory.
     """
 
     def __init__(self, loads: list[Load]) -> None:
@@ -23,9 +23,10 @@ class StateLoader:
         self._begun = 0
 
     def run(self, partial_ok: bool) -> IncompatibleKeys:
-        """Load all states or none.
+        """Load all states, or roll back and raise if one fails.
 
-        Return the keys that the objects reported as missing or unused.
+        Return the keys that the objects reported as missing or unused. Such keys are an error
+        unless `partial_ok` is true.
         """
         incompatible = IncompatibleKeys([], [])
         for load in self._loads:

@@ -30,13 +30,15 @@ Reshaping = tuple[str, Shape | None, Shape]
 
 @dataclass(frozen=True)
 class Pass:
-    """The kind of one pass over the live objects.
+    """The options for one walk over the live objects: the restore itself, or a later delivery.
 
     Attributes:
-        late: Whether it follows the restore's first pass, and so skips what has been restored.
+        late: Whether this pass delivers pending values after the restore has returned. It then
+            skips what has been restored.
         final: Whether to pair an optimizer's parameters by name or position now, instead of waiting
             for their model to appear.
-        frontier: If set, a late pass enters only these saved nodes, and those that are unclaimed.
+        frontier: If set, the indices of the saved nodes that have pending values under them. A late
+            pass then skips the other nodes that were already matched.
     """
 
     late: bool = False
@@ -57,7 +59,11 @@ class Visit(Protocol):
 
 
 class ArrayPair(Struct, gc=False):
-    """A live array, its path, its saved array's index, and what its parent holds afterwards."""
+    """A live array that has been matched with the saved array whose index is `array`.
+
+    `result` is what the parent holds after the restore: `obj` itself, or a recipe for its
+    replacement.
+    """
 
     obj: object
     path: str
@@ -101,7 +107,7 @@ class ArrayPairs:
 
 
 class ViewState:
-    """What `match.views` has found out during a pass.
+    """What `match.views` has found out during a pass. A *base* is an array's underlying buffer.
 
     Attributes:
         bases: The `View.base` of each array that is certainly going to be filled.
@@ -125,7 +131,7 @@ class ViewState:
         self.lenders, self.files = Lenders(), MappedFiles()
 
     def reaches(self, base: Hashable) -> bool:
-        """Whether any matched array lies in this base."""
+        """Whether any matched array lies in the underlying buffer `base`."""
         return base in self.bases or base in self.viewed
 
 
@@ -136,12 +142,12 @@ class MatchState:
 
     Attributes:
         restored: The live paths that are going to get a saved value.
-        settled: Live paths that need nothing more, and that `RestoreStatus` does not list
-            themselves.
+        settled: Live paths that count as restored but are not listed in `RestoreStatus`, such as
+            those that `keep_live=` covers.
         containers: The live objects that were matched child by child.
         new_objects: The objects that a late pass has found for pending values, by path.
-        reserved: Saved edges that are spoken for, as when a `Checkpoint`'s own names hide its
-            root's.
+        reserved: Saved edges that are matched separately, and that their parent must skip. For
+            example, `Checkpoint(root, step=...)` reserves `step` so that `root` does not take it.
         made_nodes: The object or recipe for each saved node by index, so that shared nodes stay
             shared.
         made_arrays: The same for saved arrays.
@@ -252,18 +258,18 @@ class MatchState:
         return self.follow(route)
 
     def follow(self, route: list[Edge] | None) -> Edge | None:
-        """Mark all edges of a route but the last as `OPEN`, and return the last."""
+        """Return the last edge of a `SavedGraph.route`, and mark the edges before it as `OPEN`."""
         for edge in (route or ())[:-1]:
             self.claims.mark(edge, OPEN)
         return route[-1] if route else None
 
     def claim(self, edge: Edge, path: str) -> None:
-        """Record that a live path takes everything under a saved edge."""
+        """Record that everything under a saved edge is restored into the live object at `path`."""
         self.claims.of(edge.node)[edge.position] = DONE
         self.restored.append(path)
 
     def skip_overtaken(self, given: object, edge: Edge, path: str) -> None:
-        """Count a live object as restored, but keep the values that a later restore gave it."""
+        """Count a live object as restored, but keep the values that a newer restore gave it."""
         self.claim(edge, path)
         adapter, obj = registry.resolve(given, path)
         if isinstance(adapter, ArrayAdapter) and (array := self.graph.array_at(edge)) is not None:
@@ -281,7 +287,10 @@ class MatchState:
         return bool(found)
 
     def keeps_live_value(self, path: str) -> bool:
-        """Whether `keep_live=` or `rename=` excludes one part of a state from the restore."""
+        """Whether `keep_live=` or `rename={path: None}` excludes a path from the restore.
+
+        If so, this also records the path as kept or as missing.
+        """
         if not self.has_path_rules:
             return False
         if self.is_kept_live(path):
@@ -309,7 +318,7 @@ class MatchState:
         self.problems.append(Problem(path, text, remedy))
 
     def add_tie_conflict(self, path: str, first: str) -> None:
-        """Record one live object whose two paths were saved with different values."""
+        """Record a mismatch for a live object whose two paths have different saved values."""
         text = f"is tied to {first or 'the root'}, but the two were saved with different values"
         self.problems.append(Problem(path, text, mismatch.UNTIE))
 

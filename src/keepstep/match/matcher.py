@@ -154,7 +154,7 @@ class Matcher:
         return build_saved(m, self.visit, edge, path, obj)
 
     def _match_none(self, edge: Edge, path: str, fixed_types: bool) -> object:
-        """Match a live `None`, which takes any saved data."""
+        """Match a live `None`. Saved data replaces it, but saved modules and weights do not."""
         m = self.state
         entry = m.graph.at(edge)
         if fixed_types and type(entry) is not ArrayRef:
@@ -228,7 +228,11 @@ class Matcher:
         return result
 
     def _match_with_leaf(self, adapter: _Composite, obj: object, edge: Edge, path: str) -> object:
-        """Match an object that was saved as one value or array. Only plain data may become that."""
+        """Match a live container or object whose saved counterpart is a single value or array.
+
+        The saved value may replace plain data. Otherwise it is a mismatch, except that a saved
+        `None` counts as not saved.
+        """
         m = self.state
         entry = m.graph.at(edge)
         holds = Holds.OBJECTS if adapter.stateful else live.holds(obj, path)

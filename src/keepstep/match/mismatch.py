@@ -38,7 +38,10 @@ class Problem(NamedTuple):
 
 
 class Missing(NamedTuple):
-    """A live value that was not saved. It is an error only if `required`."""
+    """A live value that was not saved. It is an error only if `required`.
+
+    `what` describes the value for the message, and `identity` is an array's `View.identity`.
+    """
 
     path: str
     what: str
@@ -75,7 +78,11 @@ def mismatch(
     wrong_names: str = "",
     layer_order: LayerOrder | None = None,
 ) -> MismatchError:
-    """Return one error for all problems. `unclaimed` describes the unused saved values by path."""
+    """Return one `MismatchError` that lists all problems, with advice on how to fix them.
+
+    `source` is the checkpoint's path, and `unclaimed` describes the unused saved values by path.
+    `wrong_names` is the advice to show if a top-level name seems to be wrong.
+    """
     lines = [f"{source} does not fit the live objects. Nothing has changed."]
     lines += _section("Different", [(p.path, p.text) for p in problems])
     lines += _section("Live, and not saved", [(m.path, m.what) for m in missing])

@@ -86,6 +86,7 @@ class OptimizerMatch:
         self._extras_builder = OptimizerStateBuilder(m, visit, classes, node)
 
     def _part(self, name: str) -> int:
+        """Return the node index of the saved `param_groups` or `state`, and mark it `OPEN`."""
         edge = self.m.graph.child(self.index, name)
         assert edge is not None
         self.m.claims.mark(edge, OPEN)
@@ -97,9 +98,10 @@ class OptimizerMatch:
         return entry.index, self.m.graph.nodes[entry.index]
 
     def plan(self, before: OptimizerPairing | None) -> None:
-        """Plan what earlier passes have not restored.
+        """Plan to restore the parts of the optimizer that earlier passes have not restored.
 
-        `before` is their pairing, if there were any.
+        `before` is how those passes paired its parameters and groups, or `None` if none has reached
+        it.
         """
         m, edge = self.m, self.edge
         if not self._same_kind():
@@ -180,9 +182,9 @@ class OptimizerMatch:
             self.m.plan.changes.append(Change(self.path, self.adapter.watch_steps, self.obj))
 
     def _begin(self, params: list[Param], *, first: bool) -> list[Param]:
-        """Match what precedes the per-parameter state.
+        """A hook for subclasses, which runs before the per-parameter state is matched.
 
-        Return the parameters that need such state.
+        Return the parameters whose state is to be restored.
         """
         return params
 
@@ -191,9 +193,10 @@ class OptimizerMatch:
         return self.groups[position].open
 
     def _same_kind(self) -> bool:
-        """Whether the live optimizer can take the saved one's state.
+        """Whether the saved state suits the live optimizer's class.
 
-        Another class can if it has the same settings, as a subclass or a renamed class does.
+        A different class is accepted if all its settings were saved, as with a subclass or a
+        renamed class.
         """
         graph = self.m.graph
         info = graph.nodes[self.index].info or {}
@@ -209,6 +212,7 @@ class OptimizerMatch:
         return all(group.settings.keys() - group.local <= saved for group in self.groups[:1])
 
     def _extras(self) -> None:
+        """Plan to load the optimizer state that belongs to no parameter and no group."""
         m, old = self.m, self.adapter.extras(self.obj)
         edge, path = m.graph.child(self.index, "extras"), paths.join(self.path, "extras")
         if edge is not None:
@@ -218,7 +222,7 @@ class OptimizerMatch:
             m.plan.loads.append(Load(self.path, _Extras(self.adapter), self.obj, state, old))
 
     def _bind(self, position: int, group: Group) -> None:
-        """Plan to add to an open group the live parameters that the saved group had."""
+        """Plan to add the saved group's parameters to a live group that gains them lazily."""
         m = self.m
         live = {array: ref() for ref, _, array in m.ledger.arrays.values()}
         live |= {pair.array: pair.obj for pair in m.arrays.pairs.values()}
@@ -370,5 +374,6 @@ class OptimizerMatch:
         return settings
 
     def _set(self, position: int, pairing: OptimizerPairing, settings: dict[Any, Any]) -> None:
+        """Apply a group's settings, and keep a copy in case a new scheduler resets them."""
         self.adapter.set_settings(self.obj, position, settings)
         pairing.settings[position] = independent_copy(settings)

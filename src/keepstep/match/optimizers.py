@@ -46,7 +46,10 @@ def match(
 
 
 class _VariableOptimizerMatch(OptimizerMatch):
-    """Matches a `CreatesSlots` optimizer. Its state is pending until it is built."""
+    """Matches an optimizer that creates its own slot variables, as those of Keras do.
+
+    The saved slots stay pending until the optimizer is built.
+    """
 
     adapter: CreatesSlots
 

@@ -75,7 +75,9 @@ def find_owners(
     own: Set[int],
     pairing: OptimizerPairing,
 ) -> bool:
-    """Set each parameter's `owner`. Return whether some must wait for their model to appear.
+    """Pair each live parameter with a saved one, by setting `owner` to its position in `owners`.
+
+    Return whether any parameter is left unpaired until its model appears.
 
     Args:
         own: The positions of the saved parameters that only the optimizer held.
@@ -105,7 +107,7 @@ def find_owners(
 def _by_name_or_position(
     params: list[Param], owners: list[Owner], only_in_optimizer: list[int]
 ) -> list[tuple[Param, int]]:
-    """Return the likely saved parameter for each live one that no saved array identifies."""
+    """Guess the saved position of each parameter that could not be paired through its array."""
     by_name = {o.name: i for i, o in enumerate(owners) if o.name is not None}
     counts, by_position = Counter[int](), {}
     for index, owner in enumerate(owners):

@@ -31,9 +31,9 @@ def saved_in(m: MatchState, optimizer: int) -> dict[int, Edge]:
 
 
 def by_owner(m: MatchState, optimizer: int) -> dict[int, Edge]:
-    """Return the same edges by the position of the parameter's `Owner` record.
+    """Like `saved_in`, but keyed by the position of the parameter's `Owner` record.
 
-    The two positions differ once pending values have been carried over, or ranks merged.
+    The two positions can differ after pending values were carried over, or ranks were merged.
     """
     saved, owners = saved_in(m, optimizer), m.graph.nodes[optimizer].owners or ()
     by_array = {m.graph.array_at(edge): edge for edge in saved.values()}
@@ -49,7 +49,7 @@ def by_owner(m: MatchState, optimizer: int) -> dict[int, Edge]:
 def report_unsaved(
     m: MatchState, params: list[Param], optimizer: int, saved: Set[int], path: str
 ) -> None:
-    """Warn about parameters that only an optimizer holds, if an older release left them out."""
+    """Warn about parameters that only an optimizer holds, if the checkpoint lacks their values."""
     node = m.graph.nodes[optimizer]
     lacking = [
         str(position)

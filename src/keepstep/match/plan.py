@@ -36,7 +36,7 @@ class Fetch(Protocol):
         """Return the array after the user's `transform=`, or the same index if there is none."""
 
     def window(self, array: int, box: Box) -> int:
-        """Derive an array that is one box of a saved array."""
+        """Add an array that is the slice `box` of a saved array, and return its index."""
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> int:
         """Derive an array that is assembled from saved arrays, each of which fills a box."""
@@ -73,7 +73,7 @@ class Fetch(Protocol):
 
 
 class Recipe:
-    """A value that can be created once all arrays have been read."""
+    """A placeholder for a new value, which can be created once all arrays have been read."""
 
     def make(self) -> Any:
         """Create the value. Later calls return the same object."""
@@ -161,7 +161,7 @@ class Undecided(Deferred):
 
 
 def stays(result: object, live: object) -> bool:
-    """Whether matching a live object has left that object in place, with placeholders resolved."""
+    """Whether the `result` of matching is the `live` object itself, and not a replacement."""
     while isinstance(result, Undecided):
         result = result.value
     return result is live
@@ -219,7 +219,10 @@ class Load:
 
 @dataclass
 class Change:
-    """A step that calls `act(value)`, such as setting a number. No checkpoint can make it fail."""
+    """A final step that calls `act(value)`, for example to set a number.
+
+    These steps cannot be rolled back, so they must not fail because of what a checkpoint contains.
+    """
 
     path: str
     act: Callable[[Any], None]

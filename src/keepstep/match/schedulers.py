@@ -1,4 +1,4 @@
-"""Keeps a scheduler's per-group lists in step with its optimizer's parameter groups."""
+"""Keeps a scheduler's per-group lists, such as `base_lrs`, in the order of the live groups."""
 
 import weakref
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from keepstep.match.ledger import OptimizerPairing
 
 @dataclass
 class SchedulerState:
-    """A restored scheduler, its saved state, and the order of groups that it now has."""
+    """A restored scheduler and its saved state.
+
+    `order` has the saved position of each live group, as the scheduler's lists are now arranged.
+    """
 
     adapter: Scheduler
     ref: "weakref.ref[Any]"
@@ -26,7 +29,7 @@ class SchedulerState:
         return next((pairing for pairing in known if pairing.optimizer() is optimizer), None)
 
     def first_state(self, saved: Any, live: object, optimizers: dict[str, OptimizerPairing]) -> Any:
-        """Return the saved state with its lists in the order of the live groups."""
+        """Remember the saved state, and return it with its lists in the live groups' order."""
         self.saved = independent_copy(saved)
         if (pairing := self.pairing(optimizers)) is None or not pairing.groups:
             return saved

@@ -66,6 +66,7 @@ def match_inline(
 
 
 def _fits(adapter: StateAdapter, obj: object, node: Node) -> bool:
+    """Whether a saved node has a type and signature that this object can load."""
     info = node.info or {}
     if adapter.name or "type" in info:
         same_type = info.get("type") == adapter.name

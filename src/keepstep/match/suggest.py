@@ -95,6 +95,7 @@ def _tails(path: str) -> list[str]:
 def _candidates(
     path: str, what: str, by_tail: dict[tuple[str, str], list[str]], free: Specs
 ) -> list[tuple[str, str]]:
+    """Return (live prefix, saved prefix) renames that could give `path` an unused saved value."""
     for tail in _tails(path):
         found = [other for other in by_tail.get((tail, what), ()) if other in free]
         if not tail:  # With no name in common, only a sibling or a like name is worth a guess.
@@ -111,6 +112,7 @@ def _candidates(
 
 
 def _pairs(live: str, old: str, left: Specs, free: Specs) -> list[tuple[str, str]]:
+    """Return the (live path, saved path) pairs that renaming the prefix `live` to `old` matches."""
     moved = [
         (path, paths.join(old, path[len(live) :].lstrip("/")).rstrip("/"))
         for path in left
@@ -124,9 +126,9 @@ def _likeness(first: str, second: str) -> float:
 
 
 def _swap_rule(missing: Specs, saved: Specs, prefixes: dict[str, str]) -> tuple[str, int]:
-    """Try the first prefix rename as a change of one segment that repeats in every block.
+    """Generalize the first prefix rename to a change of one segment, wherever it occurs.
 
-    Returns the `rename=` function as text, and how many values it pairs.
+    Return the source text of that `rename=` function, and how many values it pairs.
     """
     live, old = (p.rpartition("/")[2] for p in next(iter(prefixes.items()), ("", "")))
     if not live or not old:
@@ -185,7 +187,10 @@ class _Side:
 
 
 class LayerOrder:
-    """The order of the live and the saved layers. `rules` map live layer paths to saved ones."""
+    """Checks that a suggested rename keeps the layers in their saved order.
+
+    In the methods, `rules` maps live layer paths to saved ones.
+    """
 
     def __init__(self, live: Specs, saved: Specs) -> None:
         self._live, self._saved = _Side(live), _Side(saved)
@@ -225,10 +230,10 @@ def _differ_by_number(first: str, second: str) -> bool:
 
 
 def _is_unique_abbreviation(live: str, saved: str, other_saved: str) -> bool:
-    """Whether one name contains the other, as with `encoder` and `enc`, and no rival's.
+    """Whether the live name resembles `saved` but not `other_saved`, as `enc` does `encoder`.
 
-    The order then does not matter, since layers can be declared in any order, and JAX sorts them by
-    name.
+    Two names resemble each other if one contains the other. The order of the layers then does not
+    matter, since they can be declared in any order, and JAX sorts them by name.
     """
     name, *others = (path.rpartition("/")[2] for path in (live, saved, other_saved))
     fits = [name in other or other in name for other in others]

@@ -43,7 +43,7 @@ def _layer_order(m: MatchState, root: object) -> LayerOrder:
 
 
 def _wrong_names(m: MatchState, root: object) -> str:
-    """Return advice if a model matched no array while saved arrays near it are unclaimed."""
+    """Return advice if a model matched no array while saved ones near it are unused, or `""`."""
     adapter, root = registry.resolve(root, "")
     if not isinstance(adapter, ContainerAdapter) or adapter.kind != "checkpoint":
         return ""
@@ -76,7 +76,10 @@ def _wrong_names(m: MatchState, root: object) -> str:
 
 
 def _without_any_array(m: MatchState, names: list[str]) -> dict[str, dict[str, str]]:
-    """Return the missing arrays of each top-level object or model that matched none."""
+    """Find the top-level objects and models in which no array was matched.
+
+    Map the path of each to its arrays' descriptions by path.
+    """
     models = set(m.models) - {""}
 
     def owners(path: str) -> list[str]:

@@ -1,8 +1,9 @@
 """Decides whether to fill a live view or replace it, so that no untracked memory is overwritten.
 
-A model's arrays are always filled. Any other view is filled if it covers its base, or has the
-position in its base that `graph.view_positions` recorded at the save. A restore never writes to a
-part of a memory-mapped file.
+A view's *base* is its underlying buffer, which may be a whole dataset. A model's arrays are filled.
+Any other view is filled if it covers its base, or has the position in its base that
+`graph.view_positions` recorded at the save. A restore never writes to just a part of a
+memory-mapped file.
 """
 
 from collections import defaultdict
@@ -93,9 +94,10 @@ def match(
     source: int,
     fixed_types: bool,
 ) -> bool:
-    """Handle a writable array that may be a view of untracked memory.
+    """Plan the restore of a writable array if it may be a view of untracked memory.
 
-    Returns `False` if the caller can simply fill the array. Otherwise it sets `pair.result`.
+    Return `False` if the caller can simply fill the array. Otherwise set `pair.result` and return
+    `True`. `source` is the index of the saved array after the user's `transform=`.
     """
     views, is_variable = m.views, belongs_to_model(m, view, fixed_types)
     if view.owns and (is_variable or view.base not in views.bases):
@@ -209,7 +211,7 @@ def _is_state(m: MatchState, one: _Candidate, saved_bases: set[str], *, tiles: b
 
 
 def _filled_bases(m: MatchState) -> dict[Hashable, set[str]]:
-    """Return, for each live base that is going to be written, its arrays' saved bases."""
+    """Map each live buffer that will be written to the `saved_base` labels of the arrays in it."""
     filled: dict[Hashable, set[str]] = defaultdict(set)
     for pair in m.arrays.pairs.values():
         if (fill := pair.fill) is not None and fill.view.base is not None:

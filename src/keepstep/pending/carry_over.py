@@ -1,4 +1,7 @@
-"""Carries pending values over into a new save, so that a restore and a save lose nothing."""
+"""Copies pending values from the restored checkpoint into a new save.
+
+Otherwise, a save made before a lazy layer is built would lose that layer's restored weights.
+"""
 
 from functools import partial
 
@@ -14,13 +17,17 @@ from keepstep.match.plan import Fetch
 
 
 class CarryOver:
-    """Adds the pending values of one restore to a capture of the live objects.
+    """Adds the pending values of one restore to the graph that a save has captured.
+
+    Here "saved" refers to the old checkpoint's graph, and "the capture" to the new save's graph.
 
     Attributes:
-        moved: The index in the capture of each saved array that is carried over.
-        involved: Whether the capture holds any object under which a value is pending.
+        moved: Maps the index of each carried array in the old checkpoint to its index in the
+            capture.
+        involved: Whether any pending value belongs under an object that this save includes.
         complete: Whether every pending value could be added to the capture.
-        movable: Whether the restore can read all that it still needs from the new checkpoint.
+        movable: Whether the restore may switch to reading from the new checkpoint, provided that
+            `complete` is true as well.
     """
 
     def __init__(
@@ -34,18 +41,21 @@ class CarryOver:
         self._capture, self._graph, self._fetch, self._ledger = capture, graph, fetch, ledger
         self.moved: dict[int, int] = {}
         self.involved, self.complete = False, True
-        # An optimizer whose pairing may change would need its old saved state again.
+        # If an optimizer's parameters were paired with the saved ones by a guess, a better pairing
+        # may later need optimizer state that only the old checkpoint has.
         self.movable = not any(pairing.unsure for pairing in ledger.optimizers.values())
+        # The live containers that this save includes, by the index of their saved node.
         self._holders: dict[int, MatchedContainer] = {}
         for holder in containers:
             entry = None if holder.edge is None else graph.at(holder.edge)
             if type(entry) is NodeRef and id(holder.obj) in capture.containers:
                 self._holders.setdefault(entry.index, holder)
         self._live: dict[int, object] = {array: ref() for ref, _, array in ledger.arrays.values()}
+        # The nodes added for saved containers that have no live one, by saved node index.
         self._between: dict[int, tuple[Node, str]] = {}
 
     def add(self) -> None:
-        """Add every pending value to the capture, below the nearest live object."""
+        """Add each pending value to the capture, under its closest live ancestor."""
         optimizers: dict[int, None] = {}
         copier = GraphCopier(self._graph.nodes, self._capture.nodes, self._copy_array)
         for index, holder in self._holders.items():
@@ -77,7 +87,10 @@ class CarryOver:
         return node.owners is not None and len(pending.above) > depth + 1
 
     def _carry(self, copier: GraphCopier, pending: Unclaimed, depth: int) -> bool:
-        """Copy one pending value into the capture. Return whether there was a place for it."""
+        """Copy one pending value into the capture, and return whether there was a place for it.
+
+        `pending.above[depth]` is the value's closest ancestor that has a live object.
+        """
         node, path = self._capture.containers[id(self._holders[pending.above[depth]].obj)]
         # `rename` can reach into saved containers for which there is no live one.
         for parent, child in zip(pending.above[depth:], pending.above[depth + 1 :], strict=False):
@@ -99,7 +112,10 @@ class CarryOver:
         return place is not None
 
     def _place(self, node: Node, edge: Edge) -> int | None:
-        """Return the position for a saved child in a new node, or `None` if it is taken."""
+        """Make room in the captured `node` for the saved child at `edge`, and return its position.
+
+        Return `None` if `node` already has a value there, or is a list and the child has a key.
+        """
         keys = self._graph.nodes[edge.node].keys
         if node.keys is None:
             place = edge.position if keys is None else -1
@@ -113,6 +129,7 @@ class CarryOver:
         return place if place >= 0 and node.values[place] is None else None
 
     def _copy_array(self, ref: ArrayRef, path: str) -> Entry:
+        """Return the capture's entry for a saved array, adding the array if necessary."""
         known = self._array(ref.index)
         if known is None:
             info = structs.replace(self._graph.arrays[ref.index], key=path)
@@ -132,6 +149,7 @@ class CarryOver:
         return None if obj is None else self._capture.index_of(obj)
 
     def _record_move(self, old: int, new: int) -> None:
+        """Record a saved array's index in the capture, unless its dtype or shape differs there."""
         was, now = self._graph.arrays[old], self._capture.arrays[new]
         if (was.dtype, was.shape) == (now.dtype, now.shape):
             self.moved[old] = new
@@ -139,10 +157,14 @@ class CarryOver:
             self.complete = False
 
     def _owner(self, owner: Owner) -> Owner:
+        """Return a copy of an optimizer's parameter record that has the capture's array index."""
         return structs.replace(owner, array=self._array(owner.array))
 
     def _add_parameter(self, optimizer: Node, saved: ArrayRef, path: str) -> None:
-        """Copy a saved parameter's value into an optimizer's node, at the next free position."""
+        """Carry over the value of a parameter that only the saved optimizer held.
+
+        It is stored under the position that the optimizer's next parameter record will have.
+        """
         keys, position = optimizer.keys or [], str(len(optimizer.owners or ()))
         if paths.PARAMETER_VALUES not in keys:
             keys = optimizer.keys = [*keys, paths.PARAMETER_VALUES]
@@ -155,7 +177,11 @@ class CarryOver:
         values.values.append(self._copy_array(saved, below))
 
     def _extend_optimizer(self, copier: GraphCopier, index: int) -> None:
-        """Add the saved groups and parameters that a live optimizer does not have yet."""
+        """Add to a captured optimizer the saved groups and parameters that it does not have yet.
+
+        `index` is the optimizer's node in the old checkpoint. Each parameter brings its optimizer
+        state.
+        """
         holder, graph = self._holders[index], self._graph
         node, path = self._capture.containers[id(holder.obj)]
         pairing = self._ledger.optimizers[holder.path]

@@ -15,6 +15,7 @@ from keepstep.runtime.errors import KeepstepError
 from keepstep.runtime.process import at_exit, at_fork
 
 _open: list[Restoration] = []
+# Closed restores whose unused values are still to be reported at exit.
 _unwarned: list[Restoration] = []
 
 
@@ -24,7 +25,10 @@ def active() -> list[Restoration]:
 
 
 def deliver_before_restore() -> None:
-    """Let open restores deliver now, so that none overwrites the next restore."""
+    """Deliver the pending values of all open restores before a new restore begins.
+
+    If they were delivered afterwards, they would overwrite the new restore's values.
+    """
     for restoration in active():
         with contextlib.suppress(KeepstepError):  # The new restore may fix the error.
             restoration.confirm_provisional()
@@ -32,10 +36,10 @@ def deliver_before_restore() -> None:
 
 
 def deliver_before_save(root: object) -> list[tuple[Restoration, list[MatchedContainer]]]:
-    """Deliver pending values to the objects under `root`, and to no others.
+    """Deliver pending values to the objects under `root`, which are about to be saved.
 
     Returns:
-        The restores that are anchored in those objects, oldest first, each with its containers.
+        Each open restore that has matched any of those objects, oldest first, with its containers.
     """
     listing = Capture(listing=True)  # It keeps what it lists alive, so that no `id` is reused.
     restorations, ids = active(), None
@@ -47,7 +51,12 @@ def deliver_before_save(root: object) -> list[tuple[Restoration, list[MatchedCon
 
 
 def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
-    """Register a restore that has just started, and close older ones that it repeats."""
+    """Register a restore whose first pass is done, and close the older ones that it supersedes.
+
+    `matched` has the live containers that the new restore has matched. An older restore is
+    superseded if its pending values all belong under those, and the new checkpoint has the same
+    paths.
+    """
     ids = {id(container.obj) for container in matched}
     for older in active():
         if older.waits_only_under(ids) and _repeats(restoration, older):
@@ -62,7 +71,12 @@ def track(restoration: Restoration, matched: list[MatchedContainer]) -> None:
 
 
 def offer(holder: object, key: str, child: object, *, provisional: bool = False) -> Any:
-    """Restore a child that is about to be attached to `holder`. Return the object to attach."""
+    """Deliver pending values to `child`, which is about to be attached to `holder` as `key`.
+
+    Return the object to attach: `child` itself, or its replacement if it cannot be restored in
+    place. With `provisional`, its weights are checked again before their first use. See
+    `Provisional`.
+    """
     for restoration in active():
         if restoration.is_anchor(holder):
             child = restoration.offer(holder, key, child, provisional=provisional)
@@ -71,12 +85,15 @@ def offer(holder: object, key: str, child: object, *, provisional: bool = False)
 
 
 def has_pending(holder: object) -> bool:
-    """Whether any value is pending under an object."""
+    """Whether any open restore has a pending value that belongs under `holder`."""
     return any(restoration.has_pending(holder) for restoration in _open)
 
 
 def deliver_to_new_objects() -> None:
-    """Deliver pending values to new objects, when a hook cannot tell where they are."""
+    """Search for new objects, and deliver pending values to them.
+
+    This is for hooks that know that an object was created, but not where it was attached.
+    """
     for restoration in active():
         restoration.scan(quick=True, final=False)
 
@@ -87,6 +104,7 @@ def _repeats(newer: Restoration, older: Restoration) -> bool:
 
 
 def _closed(restoration: Restoration) -> None:
+    """Unregister a restore that has closed, and keep it if it should warn at exit."""
     if restoration in _open:
         _open.remove(restoration)
         _set_hooks()
@@ -96,6 +114,7 @@ def _closed(restoration: Restoration) -> None:
 
 
 def _set_hooks() -> None:
+    """Install the frameworks' hooks if any restore is open, and otherwise remove them."""
     for capabilities in list(registry.capabilities.values()):
         if capabilities.watch is not None:
             capabilities.watch(bool(_open))

@@ -27,7 +27,7 @@ class _Weight(NamedTuple):
 
 
 class Provisional:
-    """The weights that were restored as they were attached, and have not been used yet."""
+    """Watches newly restored weights until their first use, in case they are reinitialized."""
 
     def __init__(self, graph: SavedGraph, fetch: Fetch) -> None:
         self._graph, self._fetch = graph, fetch

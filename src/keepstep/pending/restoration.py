@@ -1,4 +1,8 @@
-"""One restore, from its first pass until the last pending value has been delivered."""
+"""The state of one restore, which lasts until its last pending value has been delivered.
+
+A *pass* is one round of matching, verifying and applying. The first pass is the `restore` call
+itself, and each later pass delivers pending values to objects that were created since.
+"""
 
 import sys
 import threading
@@ -32,7 +36,7 @@ from keepstep.storage.store import DeletedFileError
 
 
 class _Anchor(NamedTuple):
-    """A weak reference to a live container that pending values may be delivered under."""
+    """A weak reference to a matched live container, with its saved edge and its path."""
 
     ref: "weakref.ref[Any]"
     edge: Edge | None
@@ -47,10 +51,10 @@ class Restoration:
     Attributes:
         open: Whether it can still deliver pending values.
         expects_partial: Whether the user has called `expect_partial()`.
-        carry_overs: The `CarryOver` of each running save that reads pending values from this
-            restore.
+        carry_overs: The `CarryOver` of each unfinished save that is copying pending values from
+            this restore's checkpoint.
         on_close: A callback for when it closes.
-        earlier: The restores that were open when it began.
+        earlier: The other restores that were open when this one began.
     """
 
     def __init__(self, source: str, graph: SavedGraph, fetch: Fetch, rules: Rules) -> None:
@@ -65,21 +69,25 @@ class Restoration:
         self.carry_overs: weakref.WeakSet[CarryOver] = weakref.WeakSet()
         self.provisional = Provisional(graph, fetch)
         self._anchors: dict[int, _Anchor] = {}
+        # The `id`s of the anchors that may yet receive a pending value.
         self._needed: set[int] = set()
+        # The indices of the saved nodes that have a pending value somewhere under them.
         self._frontier: set[int] = set()
-        # Dicts and lists allow no weak reference. These are their saved nodes, and their `id`s.
+        # Plain dicts and lists allow no weak reference, so they cannot be anchors. These two sets
+        # have the indices of their saved nodes, and the `id`s of the live containers.
         self._unwatched: set[int] = set()
         self._plain_containers: set[int] = set()
         self._schedulers: list[SchedulerState] = []
+        # The paths that `load_state_dict` calls have reported as missing, and as unused.
         self._not_loaded: list[str] = []
         self._unused: list[str] = []
         self._busy = False
 
     @contextmanager
     def matching(self, kind: Pass) -> Iterator[Matcher]:
-        """Provide the matcher for one pass.
+        """Start a pass, and yield its `Matcher`.
 
-        The caller verifies and applies the plan in the block.
+        The caller matches, verifies and applies inside the `with` block.
         """
         state = MatchState(self.graph, self.fetch, self.rules, self.ledger, kind)
         work = nesting.Restoring(self.source, lambda: state.reached() | self._anchors.keys())
@@ -90,7 +98,10 @@ class Restoration:
             state.discard_plan()
 
     def apply(self, m: MatchState, checked: frozenset[int]) -> None:
-        """Apply a pass whose plan has been verified, and record what is still pending."""
+        """Apply the verified plan of a pass, and record what is restored and what is still pending.
+
+        `checked` is the result of `verify`: the saved arrays whose checksums have been verified.
+        """
         ledger, partial_ok = self.ledger, self.rules.partial
         left = apply(m.plan, self.graph.arrays, self.fetch, checked, partial_ok=partial_ok)
         m.claims.commit()
@@ -108,22 +119,26 @@ class Restoration:
         self._track(m)
 
     def scan(self, *, quick: bool = False, final: bool = True) -> None:
-        """Deliver pending values to the objects that have appeared since the last pass.
+        """Look for objects that were created since the last pass, and deliver their pending values.
 
         Args:
-            quick: Search only where values are pending, and not for renamed paths elsewhere.
-            final: As in `Pass`.
+            quick: Search only the containers that have pending values under them. This can miss a
+                new object that `rename=` maps to a saved path elsewhere.
+            final: Whether to pair an optimizer's parameters with the saved ones by name or position
+                now, instead of waiting for their model to appear.
         """
         with self.lock:
             kind = Pass(late=True, final=final, frontier=self._frontier if quick else None)
             self._deliver(self._live_anchors(), kind, saving=False)
 
     def deliver_before_save(self, within: Set[int] | None) -> list[MatchedContainer]:
-        """Deliver pending values to the objects of a save. Return its matched containers.
+        """Deliver pending values to the objects that are about to be saved.
+
+        Return the containers among them that this restore matches.
 
         Args:
-            within: The `id` of each of those objects, or `None` if the save has this restore's
-                root.
+            within: The `id` of each object in the save, or `None` if the save has the same root
+                object as this restore.
         """
         with self.lock:
             self.confirm_provisional(within=within)
@@ -135,7 +150,7 @@ class Restoration:
             return self._deliver(starts, Pass(late=True), saving=True) if starts else []
 
     def offer(self, holder: object, key: str, child: object, *, provisional: bool = False) -> Any:
-        """Restore a child that is about to be attached to `holder`. Return the object to attach."""
+        """Deliver pending values to a child before it is attached. See `open_restores.offer`."""
         with self.lock:
             if self._busy or not self.is_anchor(holder):
                 return child
@@ -168,21 +183,25 @@ class Restoration:
     def confirm_provisional(
         self, *, stepping: bool = False, within: Set[int] | None = None
     ) -> None:
-        """Check the weights that were restored as they were attached. See `Provisional`."""
+        """Restore again any new weight that an initializer overwrote. See `Provisional.confirm`."""
         with self.lock:
             if self.provisional and self.open and not self._busy:
                 with self._working():
                     self.provisional.confirm(stepping, within)
 
     def expect_partial(self) -> None:
-        """Stop warning about pending values, carrying them over, and holding their files open."""
+        """Record that the user expects some saved values to go unused.
+
+        Pending values then cause no warning and are not carried into later saves, and the files are
+        closed. They are still delivered to new objects for as long as they can be read.
+        """
         with self.lock:
             self.expects_partial = True
             if self.open:
                 self.fetch.release(self.ledger.claims.unclaimed_arrays(self.graph))
 
     def is_root(self, obj: object) -> bool:
-        """Whether the object is the one that was restored into."""
+        """Whether `obj` is the top-level object of this restore, such as the `Checkpoint`."""
         return self.is_anchor(obj) and next(iter(self._anchors)) == id(obj)
 
     @property
@@ -191,7 +210,7 @@ class Restoration:
         return not self._unwatched.isdisjoint(self._frontier)
 
     def is_anchor(self, obj: object) -> bool:
-        """Whether the object is a matched container that values can be delivered under."""
+        """Whether `obj` is a matched container in which this restore looks for new objects."""
         anchor = self._anchors.get(id(obj))
         return anchor is not None and anchor.ref() is obj
 
@@ -224,7 +243,11 @@ class Restoration:
         return not (self.expects_partial or self._warnings.has_warned("unclaimed-values"))
 
     def warn_of_unclaimed(self, carried: bool) -> None:
-        """Warn once about the values that are pending. `carried` says that saves include them."""
+        """Warn once about the values that are still pending.
+
+        `carried` chooses the wording: the values are carried into later saves, or were never
+        restored.
+        """
         if self.may_warn_of_unclaimed():
             fate = "They are carried into later saves" if carried else "They were not restored"
             self._warnings.warn(
@@ -252,7 +275,10 @@ class Restoration:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """Mark a block in which this restore is running, so that hooks do not re-enter it."""
+        """Run a block of this restore's work, during which hooks cannot re-enter the restore.
+
+        Afterwards, close the restore if it has nothing left to deliver or to check.
+        """
         try:
             self._busy = True
             with self._warnings.active():
@@ -294,6 +320,10 @@ class Restoration:
     def _deliver(
         self, starts: list[MatchedContainer], kind: Pass, *, saving: bool
     ) -> list[MatchedContainer]:
+        """Run a later pass from the containers in `starts`, and return all containers it matched.
+
+        `saving` says that a save has asked for the pass, which affects only the warnings.
+        """
         if self._busy or not self.open:
             return []
         with self.matching(kind) as matcher:
@@ -311,11 +341,12 @@ class Restoration:
         return m.containers
 
     def _apply_late(self, m: MatchState) -> None:
+        """Verify and apply the plan of a later pass, if the pass has found anything."""
         if m.restored or m.settled or m.plan.changes or m.new_objects:
             self.apply(m, verify(m.plan, self.graph.arrays, self.fetch))
 
     def _track(self, m: MatchState) -> None:
-        """Find the live objects under which values are still pending, and watch them."""
+        """After a pass, make its containers anchors, and find those that have pending values."""
         graph = self.graph
         self._frontier = {
             node
@@ -340,11 +371,13 @@ class Restoration:
         self._needed = {key for key, anchor in self._anchors.items() if self._is_needed(anchor)}
 
     def _is_needed(self, anchor: _Anchor) -> bool:
+        """Whether an anchor is alive and may yet receive a value. With `rename=`, all may."""
         entry = None if anchor.edge is None else self.graph.at(anchor.edge)
         above_pending = type(entry) is NodeRef and entry.index in self._frontier
         return anchor.ref() is not None and (above_pending or self.rules.rename is not None)
 
     def _watch(self, obj: object) -> "weakref.ref[Any]":
+        """Return a weak reference that closes the restore once all needed anchors are gone."""
         key, exiting = id(obj), sys.is_finalizing  # At exit, modules may be gone before objects.
 
         def gone(_: object) -> None:
@@ -362,7 +395,10 @@ def _visit_all(matcher: Matcher, starts: list[MatchedContainer]) -> None:
 
 
 def _record_overtaken(m: MatchState, overtaken: Overtaken) -> None:
-    """Record in an earlier, still open restore what this pass has filled."""
+    """Add what this pass has restored to an older restore's `overtaken` record.
+
+    The older restore then does not overwrite those objects with its own pending values.
+    """
     objects = [pair.obj for pair in m.arrays.pairs.values()]
     objects += [step.obj for step in m.plan.loads]
     objects += [pairing.optimizer() for pairing in m.optimizers.values()]

@@ -23,7 +23,9 @@ _MOST_COPIED = 64 << 20
 
 
 class CheckpointFetch:
-    """Implements `Fetch`. With `owned=False`, closing it leaves the checkpoint open.
+    """Implements the `Fetch` protocol, which documents the methods, for an open checkpoint.
+
+    With `owned=False`, closing this object leaves the checkpoint open.
 
     Attributes:
         rendezvous: The connection to the other ranks, while they restore together with this one.
@@ -99,7 +101,7 @@ class CheckpointFetch:
                 file.spool = None
 
     def check(self, arrays: list[int]) -> None:
-        """Verify arrays that will not be read again, so without keeping a local copy."""
+        """Verify the checksums of arrays. Unlike `verify`, keep no local copy of remote data."""
         if not self._files_checked:
             self.stored.check_files(
                 *((self.rendezvous.rank, self.rendezvous.size) if self.rendezvous else ())
@@ -115,10 +117,11 @@ class CheckpointFetch:
         if not targets:
             return
         stored, size = self.stored, self._size(array for array, _ in targets)
-        # Bytes that were hashed a moment ago, and are still in the page cache, are those bytes.
-        # All ranks may be on this host, and share that cache.
+        # Skip hashing again if the verified data is unchanged and small enough to be still in the
+        # page cache. All ranks may be on this host, and share that cache.
         trusted = verified and size * self.ranks <= buffers.cache_budget() and stored.unchanged()
-        # New arrays are checked as they are read. Other ranks may want the same bytes after us.
+        # New arrays are checked as they are read, so a single process reads them only once and need
+        # not cache them. Other ranks may read the same bytes, and benefit from the cache.
         once = not verified and self.ranks == 1
         for _, target in () if verified else targets:
             if isinstance(target, memoryview):
@@ -132,7 +135,10 @@ class CheckpointFetch:
         self.stored.read_box(array, box, out)
 
     def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
-        """Read the `moved` arrays from another checkpoint, and close this one's files."""
+        """Read from the checkpoint `other` from now on, and close this one's files.
+
+        `moved` maps an array's index in this checkpoint to its index in `other`.
+        """
         self.stored.repoint(other, moved)
 
     def release(self, wanted: list[int]) -> None:

@@ -32,7 +32,7 @@ class _ReadAs(NamedTuple):
     """How to present a checkpoint: from which root, and as which rank.
 
     Attributes:
-        rank: Is given the saved world size, and returns the rank and the world size to read as.
+        rank: A function from the saved world size to the rank and the world size to read as.
     """
 
     view: rerooting.Reroot
@@ -77,10 +77,12 @@ def opened(
     rank: int | None = None,
     view: rerooting.Reroot = rerooting.unchanged_root,
 ) -> Iterator[CheckpointFetch | None]:
-    """Open a checkpoint for the restore in a `with` block. Yields `None` if `path` is `None`.
+    """Open a checkpoint for a restore, and yield its `CheckpointFetch`, or `None` without a path.
 
-    With `together`, an error on any rank is raised on all. If the block fails, the files are
-    closed.
+    With `together`, all ranks open the checkpoint that rank 0 chooses, and an error on any rank is
+    raised on all. `rank` selects which saved rank's values to read, and `view` may choose another
+    root for the checkpoint. The files are closed only if the block fails, since pending values may
+    need them.
     """
     began, everyone = time.perf_counter(), job.all_ranks(options)
     world = everyone if together and not (options and options.local) else World()

@@ -31,7 +31,10 @@ from keepstep.runtime.walking import walking
 def restore(
     root: object, fetch: CheckpointFetch, rules: Rules, *, verify_pending: bool = False
 ) -> Restoration:
-    """Restore into live objects, and keep delivering values to objects that are created later."""
+    """Restore into live objects, and keep delivering values to objects that are created later.
+
+    With `verify_pending`, also verify the checksums of the arrays that have no live object yet.
+    """
     restoration = _restoration(fetch, rules)
     nesting.disturb(root)
     pending.deliver_before_restore()
@@ -41,7 +44,10 @@ def restore(
 
 
 def restore_once(root: object, fetch: CheckpointFetch, rules: Rules) -> tuple[object, Restoration]:
-    """Restore into objects that gain no children later. Return the root or its replacement."""
+    """Restore into the objects that exist now, and deliver nothing to later ones.
+
+    Return `root`, or its replacement if it is immutable, and the closed `Restoration`.
+    """
     restoration = _restoration(fetch, rules)
     result, _ = _run(restoration, partial(_match_objects, root, restoration.source))
     restoration.close()
@@ -125,7 +131,7 @@ def _run(
 
 
 def _is_about_another(error: CorruptError, restoration: Restoration) -> bool:
-    """Whether the damaged file is not this checkpoint's, but one that user code read."""
+    """Whether the error is about a damaged file that user code read, not about this checkpoint."""
     assert isinstance(restoration.fetch, CheckpointFetch)
     stored = restoration.fetch.stored
     is_read_here = any(source.path == error.file for source in stored.sources)

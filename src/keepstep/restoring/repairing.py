@@ -23,10 +23,12 @@ from keepstep.runtime.errors import CorruptError, KeepstepError
 
 
 def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous) -> list[str]:
-    """Replace each damaged chunk by a live one with its checksum. All ranks call this.
+    """Substitute live data with the same checksum for each damaged chunk. All ranks call this.
+
+    Only the open checkpoint `stored` changes. Its files are not repaired.
 
     Returns:
-        The paths of the files in which that has been done, on any rank.
+        The paths of the files in which any rank has replaced a chunk.
     """
     own = _replace_damaged(_LiveArrays(root), stored) if stored.format == NATIVE else ([], [])
 
@@ -41,7 +43,10 @@ def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous
 
 
 def _replace_damaged(live: "_LiveArrays", stored: OpenCheckpoint) -> tuple[list[int], list[int]]:
-    """Return the files in which some chunks were replaced, and those in which all were."""
+    """Replace the damaged chunks for which a live array has the same data.
+
+    Return the indices of the files with any replaced chunk, and of those with only replaced chunks.
+    """
     broken = {file for file in range(len(stored.sources)) if not _opens(stored, file)}
     replaced: set[int] = set()
     still_read: set[int] = set()
@@ -91,11 +96,11 @@ class _LiveArrays:
             self._by_type[info.dtype, info.shape][info.key] = payload
 
     def may_hold(self, info: ArrayInfo, box: Box) -> bool:
-        """Whether this process holds the box of any live array with the same dtype and shape."""
+        """Whether any live array has this dtype and shape, with the slice `box` in this process."""
         return next(self._candidates(info, box), None) is not None
 
     def find(self, info: ArrayInfo, box: Box, wanted: str) -> memoryview | None:
-        """Return the bytes of such a box whose checksum is `wanted`, or `None`."""
+        """Return the slice `box` of a live array if its checksum is `wanted`, else `None`."""
         for key, payload in self._candidates(info, box):
             if self._checksums.get((key, box), wanted) != wanted:
                 continue

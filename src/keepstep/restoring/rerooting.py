@@ -28,7 +28,11 @@ def with_all_parts(stored: OpenCheckpoint) -> OpenCheckpoint:
 
 
 def for_path(select: str) -> Reroot:
-    """Present a model's folder whole if `select` names one of its parts and no weights."""
+    """Return the `Reroot` for loading the path `select`.
+
+    It presents a model's folder as a tree of all its parts if `select` starts with the name of a
+    part, and is not also a path in the weights.
+    """
     path = select.strip("/")
 
     def view(stored: OpenCheckpoint) -> OpenCheckpoint:
@@ -39,7 +43,10 @@ def for_path(select: str) -> Reroot:
 
 
 def for_objects(root: object, rules: Rules) -> Reroot:
-    """Re-root the checkpoint only if no live array matches it as it is."""
+    """Return the `Reroot` for restoring into `root`.
+
+    It changes the checkpoint's root only if none of the live arrays would be found otherwise.
+    """
 
     def view(stored: OpenCheckpoint) -> OpenCheckpoint:
         if stored.open_whole is None and not stored.is_one_object:
@@ -55,6 +62,7 @@ def for_objects(root: object, rules: Rules) -> Reroot:
 
 
 def _whole(stored: OpenCheckpoint) -> OpenCheckpoint:
+    """Reopen a model's folder as a tree of all its parts, if its format can."""
     if stored.open_whole is None:
         return stored
     stored.close()

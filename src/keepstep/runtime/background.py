@@ -99,7 +99,7 @@ class BackgroundSave:
             self._announced.wait()
 
     def collect(self) -> None:
-        """Wait for the save, and raise its error if that has not been raised yet."""
+        """Wait for the save, and raise its error unless an earlier call has raised it."""
         self.wait()
         if self._written.is_set or self.done:
             error, self._error = self._error, None
@@ -110,6 +110,7 @@ class BackgroundSave:
                 raise error
 
     def _start_thread(self) -> bool:
+        """Try to run the save on a new thread, and return whether the thread has started."""
         _uncollected[self] = None
         if not threading.main_thread().is_alive():
             return False  # Python does not wait for a thread that an exit handler starts.
@@ -149,6 +150,7 @@ class BackgroundSave:
                 self._announced.set()
 
     def _write_and_announce(self) -> None:
+        """Write the save and run its callback. Keep any error for `collect` to raise."""
         try:
             assert self._work is not None
             with self._warnings.active(), warnings_raised_last():
@@ -171,7 +173,7 @@ _uncollected: dict[BackgroundSave, None] = {}
 
 
 def wait_for(path: str) -> None:
-    """Wait for this process's background saves to a checkpoint, or into a run folder."""
+    """Wait for this process's background saves that write to `path` or directly inside it."""
     for save in list(_uncollected):
         if not save.done:
             places = os.path.realpath(save.path), os.path.realpath(os.path.dirname(save.path))
@@ -198,12 +200,15 @@ def forget(task: Callable[[], None]) -> None:
 
 
 def has_ended() -> bool:
-    """Whether it is too late for `do_at_the_end`, as in an exit handler that runs after ours."""
+    """Whether the process is so far into its exit that a new `do_at_the_end` task cannot run."""
     return _has_ended
 
 
 def _report_failures() -> bool:
-    """Wait for all saves, run the exit tasks, and print unreported errors. True if any occurred."""
+    """Wait for all saves, run the exit tasks, and print the errors that nobody has seen.
+
+    Return whether there were any such errors.
+    """
     global _has_ended
     _has_ended, failed = True, False
     for save in list(_uncollected):

@@ -25,7 +25,8 @@ def byte_count(count: float) -> str:
 def is_interrupted() -> bool:
     """Whether this thread is in the middle of a call to `logging`, and so may hold its locks.
 
-    That can be the case in a signal handler, which must then not wait for a thread that logs.
+    That happens when a signal handler interrupts such a call. The handler would deadlock if it then
+    waited for another thread that logs.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals is not vars(logging):

@@ -63,14 +63,20 @@ def doing(work: Saving | Restoring) -> Iterator[None]:
 
 
 def disturb(root: object) -> None:
-    """Mark this thread's interrupted saves of `root` as disturbed, since `root` may change."""
+    """Record that `root` may change, so that a save of it that this thread has interrupted fails.
+
+    That save's next `Saving.check` raises `DisturbedError`.
+    """
     for work in _under_way.work:
         if isinstance(work, Saving) and work.root == id(root):
             work.disturbed = True
 
 
 def check_not_restoring(ids: Callable[[], Set[int]]) -> None:
-    """Raise `UnsupportedError` if this thread is in the middle of restoring any of the objects."""
+    """Raise `UnsupportedError` if this thread is in the middle of restoring what is to be saved.
+
+    `ids` returns the `id` of each object to save. It is called only if a restore is in progress.
+    """
     for work in _under_way.work:
         if isinstance(work, Restoring) and not work.ids().isdisjoint(ids()):
             raise UnsupportedError(

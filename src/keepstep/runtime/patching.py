@@ -117,7 +117,10 @@ def _unwrap(cls: type, name: str) -> None:
 
 
 class Switch:
-    """A set of patches that can be turned on and off. They are on while values are pending."""
+    """A set of patches that is applied by calling it with `True`, and removed with `False`.
+
+    The frameworks' hooks use one to patch methods only while restored values are pending.
+    """
 
     def __init__(self, *patches: Patch) -> None:
         self._patches = patches
@@ -132,7 +135,12 @@ class Switch:
 
 
 def on_behalf(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """Wrap a method in which one framework creates another's variables to back its own."""
+    """Call `original`, with `is_on_behalf()` true on this thread during the call.
+
+    The hooks that restore new variables skip those that are created during such a call. Use it, for
+    example, as the `around` of the method in which Keras creates the TensorFlow variable behind one
+    of its own.
+    """
     was, _thread.on_behalf = is_on_behalf(), True
     try:
         return original(*args, **kwargs)
@@ -141,5 +149,5 @@ def on_behalf(original: Callable[..., object], /, *args: object, **kwargs: objec
 
 
 def is_on_behalf() -> bool:
-    """Whether this thread is inside `on_behalf`, where the outer framework names new variables."""
+    """Whether this thread is inside `on_behalf`, so that hooks must skip new variables."""
     return getattr(_thread, "on_behalf", False)

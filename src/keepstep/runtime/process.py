@@ -22,7 +22,7 @@ def at_fork(**handlers: Callable[[], object]) -> None:
 
 
 def at_exit(handler: Callable[[], object]) -> None:
-    """Call `handler` when the interpreter exits, before the handlers registered earlier."""
+    """Call `handler` at interpreter exit. Handlers run in reverse order of registration."""
     atexit.register(handler)
 
 
@@ -33,7 +33,10 @@ def print_failure(headline: str, error: BaseException) -> None:
 
 
 def fail_at_the_end() -> None:
-    """From an exit handler, make the exit status `FAILED`. Python has no call for that."""
+    """Make the process exit with status `FAILED`. Call this from an exit handler.
+
+    Python ignores a `SystemExit` that is raised there, and has no other way to set the status.
+    """
     if sys.platform == "win32":
         sys.stdout.flush()
         os._exit(FAILED)

@@ -51,7 +51,7 @@ class _Dispatcher:
             _take_default_action(number)
 
     def remove(self, listener: "Preemption") -> bool:
-        """Remove a listener. Returns true if it was the last, and a signal is still unhandled."""
+        """Remove a listener. Return whether it was the last one and a signal is still unhandled."""
         self.listeners.remove(listener)
         if self.listeners:
             return False
@@ -65,7 +65,7 @@ class _Dispatcher:
     def call_earlier_handler(self) -> None:
         """Call the replaced handler, unless it is Python's default one for Ctrl-C.
 
-        That handler would only end the process in a different way.
+        The default one would raise `KeyboardInterrupt` when the process is about to exit anyway.
         """
         if callable(self.earlier) and self.earlier is not signal.default_int_handler:
             self.earlier(self.number, sys._getframe())
@@ -160,6 +160,7 @@ class Preemption:
             signal.raise_signal(unanswered[0])
 
     def _answer(self) -> None:
+        """Mark every signal that has been received as handled."""
         self.received = None
         for dispatcher in self._dispatchers.values():
             dispatcher.is_pending = False

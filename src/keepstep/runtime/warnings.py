@@ -1,8 +1,9 @@
 """keepstep's warnings: their codes, `harmless=`, and warning only once.
 
-All of keepstep warns through `warn`. The current `WarningScope` decides whether the warning is
-issued. A manager makes its own scope current while it works, so code far below the manager
-follows its `harmless=` without being passed anything.
+A user silences warnings by passing their codes, or path patterns, as a manager's `harmless=`
+argument. All of keepstep warns through `warn`, and the current `WarningScope` drops what
+`harmless=` covers. A manager makes its own scope current while it works, so the code that it calls
+obeys its `harmless=` without being passed anything.
 """
 
 import contextlib
@@ -130,11 +131,11 @@ class Harmless(Protocol):
 
 
 class WarningScope:
-    """Decides which warnings are issued for one owner, such as a manager or a restore.
+    """Filters the warnings of one manager, restore or other object.
 
-    It drops the codes and paths that the user has called harmless, and remembers which
-    warnings it has already issued. A scope that was given no `harmless=` follows that of the
-    current scope, so any object can have one just to warn once.
+    It drops a warning if the user's `harmless=` argument lists its code or covers all its paths,
+    and it remembers what was to be reported only once. A scope that has no `harmless=` of its own
+    uses that of the current scope, so any object can create one just to avoid repeating a warning.
     """
 
     def __init__(self, harmless: Harmless | None = None) -> None:
@@ -155,7 +156,7 @@ class WarningScope:
             _current.reset(token)
 
     def is_harmless(self, code: Code, path: str | None = None) -> bool:
-        """Whether the user has called this code, or this path, harmless."""
+        """Whether the user's `harmless=` lists this code, or has a pattern for this path."""
         harmless = current_scope()._harmless if self._harmless is None else self._harmless
         if harmless is None:
             return False
@@ -173,13 +174,13 @@ class WarningScope:
         paths: Iterable[str] | None = None,
         once: Hashable = False,
     ) -> None:
-        """Issue a `KeepstepWarning`, unless it is harmless or has been issued already.
+        """Issue a `KeepstepWarning`, unless the user's `harmless=` covers it or `once` drops it.
 
         Args:
             code: The kind of warning.
-            message: Its text. A function is called with the paths that remain to be reported.
-            paths: The paths of the tracked values that it is about. Harmless ones are dropped,
-                and nothing is issued if none remain.
+            message: The warning's text, or a function that builds it from the paths that are left.
+            paths: The paths of the tracked values that the warning is about. Paths that `harmless=`
+                covers are left out, and nothing is issued if none remain.
             once: With `True`, each path is reported only once under this code, and a warning
                 without paths is issued only once. Any other true value, such as a file name,
                 does the same separately for each value.
@@ -200,19 +201,27 @@ _current: ContextVar[WarningScope] = ContextVar("keepstep warning scope", defaul
 
 
 def current_scope() -> WarningScope:
-    """The scope of the manager that is at work, or else the one for the whole process."""
+    """Return the innermost active scope, such as a manager's, or else the process-wide scope."""
     return _current.get()
 
 
 def warn(
     code: Code, message: Message, *, paths: Iterable[str] | None = None, once: Hashable = False
 ) -> None:
-    """Call `WarningScope.warn` on the current scope."""
+    """Issue a `KeepstepWarning`, unless the user has silenced it with `harmless=`.
+
+    The warning is dropped if the current scope's `harmless=` lists `code` or covers all of `paths`.
+    With `once`, a repeat is dropped too. `WarningScope.warn` describes the arguments.
+    """
     current_scope().warn(code, message, paths=paths, once=once)
 
 
 class DeferredWarning:
-    """The arguments of a call to `warn`, kept until it is safe or certain that it applies."""
+    """A warning that is prepared now and issued later. It takes the same arguments as `warn`.
+
+    For example, a restore collects its warnings while it plans, and issues them only once the plan
+    has been applied, so a restore that fails earlier issues none.
+    """
 
     def __init__(
         self,
@@ -227,7 +236,7 @@ class DeferredWarning:
         self.paths = None if paths is None else list(paths)
 
     def issue(self) -> None:
-        """Issue the warning in the current scope."""
+        """Issue the warning now, unless the user's `harmless=` or `once` drops it, as in `warn`."""
         warn(self.code, self.message, paths=self.paths, once=self.once)
 
 
@@ -252,7 +261,10 @@ _postponed: dict[tuple[int, int], list[KeepstepWarning]] = {}
 
 
 def raise_warning(error: KeepstepWarning) -> None:
-    """Raise a warning that a filter has made an error, now or when `warnings_raised_last` ends."""
+    """Raise a warning that a filter such as `-W error` has turned into an exception.
+
+    Inside a `warnings_raised_last` block, it is postponed until the block ends.
+    """
     postponed = _postponed.get((os.getpid(), threading.get_ident()))
     if postponed is None:
         raise error
@@ -261,10 +273,11 @@ def raise_warning(error: KeepstepWarning) -> None:
 
 @contextlib.contextmanager
 def warnings_raised_last() -> Iterator[None]:
-    """A block that runs to its end even if a filter makes keepstep's warnings errors.
+    """Let a block finish even if a filter such as `-W error` turns its warnings into exceptions.
 
-    Without it, a save could be committed and not counted, or a restore applied and not recorded.
-    The first such warning is raised after the outermost block. Any others are shown.
+    Otherwise such an exception could come after a save is committed or a restore is applied, but
+    before that is recorded. The first of the warnings is raised after the outermost block, and any
+    others are printed. This applies only to keepstep's warnings.
     """
     thread = os.getpid(), threading.get_ident()
     if thread in _postponed:

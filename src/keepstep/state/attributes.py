@@ -128,6 +128,7 @@ def _internal_names(obj: object) -> re.Pattern[str] | None:
 
 
 def _as_child(value: object) -> object:
+    """Wrap an object that has no adapter in `_Plain`, so that its attributes are tracked too."""
     cls = type(value)
     is_plain = not (registry.knows(cls) or is_standard(cls) or hasattr(value, "state_dict"))
     # An object without visible attributes may keep its state elsewhere, so it is not wrapped.

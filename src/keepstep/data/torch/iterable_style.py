@@ -1,4 +1,7 @@
-"""Resuming a `DataLoader` over an `IterableDataset`. Each pass must start as in a new process."""
+"""Resuming a `DataLoader` over an `IterableDataset`.
+
+Each iteration over the loader must start the same way in a resumed process as in the original one.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,6 +71,7 @@ class StreamPassSetup:
             loader.collate_fn = collate
 
     def _collate_seeded(self, strategy: ResumeStrategy, samples: object) -> object:
+        """Call `collate_fn`, seeding any RNGs that it created in its first call."""
         if self._late is None:
             known = seeding.held_rngs(self._collate)
             batch = self._collate(samples)

@@ -141,6 +141,7 @@ class IndexStrategy(ResumeStrategy):
         return self.skip_batches(self._load_from(loads_from), start - loads_from)
 
     def _load_from(self, start: int) -> PositionedBatches:
+        """Yield the batches from `start` on with their positions, loading no earlier batch."""
         saved, positions = self.position, deque[DataPosition]()
         self._tasks.planned = self._plan(self._indices(), start, positions)
         inner = self._inner_loader()
@@ -160,6 +161,10 @@ class IndexStrategy(ResumeStrategy):
     def _plan(
         self, indices: Iterator[object], start: int, positions: deque[DataPosition]
     ) -> Iterator[Task]:
+        """Yield a `Task` for each batch from `start` on, and append its position to `positions`.
+
+        It also warns if the earlier batches' sample indices differ from those of the saved run.
+        """
         # The rank is part of each seed, because ranks often have the same base seed and should
         # still augment differently.
         saved, rank, order = self.position, self._rank(), 0
@@ -206,6 +211,7 @@ class IndexStrategy(ResumeStrategy):
         return self._draw()
 
     def _draw(self) -> Iterator[object]:
+        """Yield the sampler's batches of indices, reseeding the RNGs once every `_DRAW` batches."""
         loader = self.iterable
         with self.seeded(-1):
             source = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
@@ -218,6 +224,7 @@ class IndexStrategy(ResumeStrategy):
                 return
 
     def _inner_loader(self) -> DataLoader[Any]:
+        """Return the `DataLoader` that runs the tasks, rebuilt if any setting has changed."""
         loader = self.iterable
         settings = {name: getattr(loader, name) for name in _COPIED}
         current_settings = [id(loader.dataset), loader.collate_fn, loader.worker_init_fn, settings]
@@ -240,7 +247,7 @@ def _hash_of(batches: Iterator[object]) -> int:
 
 
 def _extend(order: int, batch: Any) -> int:
-    """Add a batch of indices to the hash of an epoch's order.
+    """Return the running hash `order` of the epoch's sample indices, extended by one batch.
 
     An index that is not an integer counts as 0, because its `repr` may differ between processes.
     """

@@ -57,7 +57,7 @@ class AccelerateWrapper:
                     copy.end()
 
     def _share_seeds(self, strategy: ResumeStrategy) -> None:
-        """Give all ranks the seeds of rank 0, since they take their shards from one order."""
+        """Give all ranks rank 0's seeds. They must shuffle alike to get disjoint shards."""
         shares = (
             getattr(one, "num_processes", 1) for one in samplers.samplers_of(strategy.iterable)
         )

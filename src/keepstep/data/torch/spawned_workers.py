@@ -1,4 +1,7 @@
-"""Protecting spawned `DataLoader` workers from signals, as `worker_signals.py` does forked ones."""
+"""Keeps preemption signals from killing `DataLoader` workers that are spawned and not forked.
+
+`data/worker_signals.py` explains why, and does the same for forked workers.
+"""
 
 import multiprocessing
 import os
@@ -29,7 +32,10 @@ class _ProtectingInit:
 
 @contextmanager
 def protect_spawned_workers(iterable: object) -> Iterator[None]:
-    """Protect the workers that `iterable`, or any `DataLoader` inside it, spawns in this block."""
+    """Block preemption signals in the workers that any `DataLoader` spawns during this block.
+
+    `iterable` may be such a loader itself, or may iterate over one.
+    """
     with _protected(iterable), patching.patched(patching.Patch(DataLoader, "__iter__", _start)):
         yield
 
@@ -41,6 +47,7 @@ def _start(original: Callable[[object], object], loader: object) -> object:
 
 @contextmanager
 def _protected(loader: Any) -> Iterator[None]:
+    """If `loader` spawns workers in this block, make them start with preemption signals blocked."""
     spawns = worker_signals.AVAILABLE and _start_method(loader) == "spawn"
     if not spawns or isinstance(loader.worker_init_fn, _ProtectingInit):
         yield

@@ -58,6 +58,7 @@ def _for_torchdata(loader: DataLoader[Any]) -> list[ResumeStrategy]:
 
 
 def _over_stream(strategy: ResumeStrategy, loader: Any) -> ResumeStrategy:
+    """Set a strategy up for a loader over an `IterableDataset`, and return the strategy."""
     strategy.pass_context = iterable_style.StreamPassSetup(loader)
     return strategy
 

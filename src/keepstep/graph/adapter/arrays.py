@@ -22,7 +22,7 @@ class Fill(Enum):
 
 
 class View(Struct, gc=False):
-    """An adapter's description of one live array.
+    """An adapter's description of one live array. Despite the name, the array need not be a view.
 
     Attributes:
         identity: A key that is equal for arrays that are the same elements of the same memory.
@@ -53,13 +53,14 @@ class View(Struct, gc=False):
 
 
 class Placement(NamedTuple):
-    """Where an array lies in its base, which is the allocation that it views. Sizes are in bytes.
+    """Where an array lies in its *base*, the underlying buffer that it views. Sizes are in bytes.
 
     Attributes:
         base: As in `View`.
         strides: The strides of the axes that are longer than 1. It is empty for C order.
         address: The address of the first element, if the array is on the host.
-        is_borrowed: Whether the base may itself be part of a NumPy array.
+        is_borrowed: Whether the buffer may itself be part of a NumPy array, as after
+            `torch.from_numpy`.
         file: The file that the base maps for writing, if that is known.
         file_offset: Where the base begins in that file.
     """
@@ -76,7 +77,7 @@ class Placement(NamedTuple):
 
     @property
     def covers_base(self) -> bool:
-        """Whether the array covers its whole base."""
+        """Whether the array is as large as its whole underlying buffer."""
         return self.size >= self.base_size
 
 
@@ -94,7 +95,7 @@ class ArrayAdapter(Adapter):
 
     @abstractmethod
     def read(self, obj: Any, box: Box, out: memoryview) -> None:
-        """Copy one box of an array into `out`. Only arrays without `View.memory` are read so."""
+        """Copy one slice of an array into `out`. A save does so only without a `View.memory`."""
 
     @abstractmethod
     def write(self, obj: Any, dtype: str, box: Box, data: memoryview) -> None:
@@ -109,7 +110,7 @@ class ArrayAdapter(Adapter):
 
     @abstractmethod
     def clone(self, obj: Any, *, values: bool = True) -> Any:
-        """Return an array like `obj` that shares no memory with it. `values` copies its values."""
+        """Return a copy of `obj` that shares no memory. `values=False` may leave it unfilled."""
 
     def finish(self, new: Any, info: ArrayInfo, like: Any, device: Any) -> Any:
         """Turn an array from `allocate`, which has been filled, into what the user gets."""
@@ -133,7 +134,7 @@ class ArrayAdapter(Adapter):
         return False
 
     def prepare(self, objs: Sequence[Any]) -> None:
-        """Order later reads and writes by other threads after the calling thread's device work."""
+        """Make later reads and writes on other threads wait for this thread's device work."""
 
     def payloads(self, objs: Sequence[Any]) -> list[Payload]:
         """Return the bytes of arrays that have no `View.memory`, or functions that read them."""
@@ -166,7 +167,7 @@ class HasViews(ArrayAdapter):
 
     @abstractmethod
     def locate(self, obj: Any) -> Placement | None:
-        """Return where an array lies in its base, if its `View` has one."""
+        """Return where an array lies in its underlying buffer, or `None` without `View.base`."""
 
     @abstractmethod
     def with_axes(self, new: Any, axes: Sequence[int]) -> Any:
@@ -224,7 +225,7 @@ class NamedVariable(ArrayAdapter):
 class PytreeLeaf(ArrayAdapter):
     """Optional protocol for arrays whose optimizer state is an ordinary tree of arrays, as in JAX.
 
-    The state for a parameter is then known only by having that parameter's name and shape.
+    Nothing links such state to its parameter, except that the two have the same name and shape.
     """
 
     @abstractmethod
@@ -233,7 +234,7 @@ class PytreeLeaf(ArrayAdapter):
 
 
 def locate(adapter: ArrayAdapter, array: object) -> Placement | None:
-    """Return where an array lies in its base, if its framework has views."""
+    """Return where an array lies in its underlying buffer, or `None` if that is not known."""
     return adapter.locate(array) if isinstance(adapter, HasViews) else None
 
 

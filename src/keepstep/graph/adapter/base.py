@@ -23,7 +23,7 @@ class Adapter(metaclass=_FastInstanceCheck):
 
     @property
     def stateful(self) -> bool:
-        """Whether the objects must exist before a restore, unlike data that it can rebuild."""
+        """Whether a restore needs a live object to load into, as for a module but not a dict."""
         return False
 
     def resolve(self, obj: Any) -> "tuple[Adapter, Any]":
@@ -60,9 +60,9 @@ class Proxy(Adapter):
 
 
 class SingleValue(Adapter):
-    """Optional protocol for objects whose state is one value, which other tools save bare.
+    """Optional protocol for objects whose state is one value, which other tools save directly.
 
-    keepstep saves such an object as a node with one child, called `value_key`.
+    keepstep saves such an object as a node with one child, whose key is `value_key`.
     """
 
     value_key = "value"

@@ -148,7 +148,7 @@ class HasLazyArrays(ContainerAdapter):
 
     @abstractmethod
     def unsaved_abstract_arrays(self, obj: Any) -> list[str]:
-        """Return the names of arrays that have no values and are never saved, so get none."""
+        """Return the names of arrays that have no values, and that no checkpoint includes."""
 
 
 class CachesValues(ContainerAdapter):
@@ -160,7 +160,7 @@ class CachesValues(ContainerAdapter):
 
 
 def base_of(adapter: Adapter, obj: object) -> object:
-    """Return the object that a container extends, or `None`. See `ExtendsRoot`."""
+    """Return the object to which a container adds its children, or `None`. See `ExtendsRoot`."""
     return adapter.base(obj) if isinstance(adapter, ExtendsRoot) else None
 
 

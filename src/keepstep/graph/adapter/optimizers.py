@@ -77,7 +77,7 @@ class OptimizerAdapter(Adapter):
 
     @abstractmethod
     def is_counter(self, name: Any) -> bool:
-        """Whether a slot is a counter, which keeps its dtype and shape whatever its parameter's."""
+        """Whether a slot is a counter, whose dtype and shape do not depend on its parameter's."""
 
     def children(self, obj: Any) -> dict[str, Any]:
         """Return the optimizer's own variables, such as a step count, to restore in place."""
@@ -98,8 +98,8 @@ class CreatesSlots(OptimizerAdapter):
     A restore fills those variables, and never replaces them.
     """
 
-    # Whether the optimizer holds only keys of its weights. `groups` can then find only the weights
-    # that their own adapter has viewed.
+    # Whether the optimizer refers to its weights only by key. `groups` can then find a weight only
+    # after `ArrayAdapter.view` has been called on that weight.
     finds_viewed_weights = False
 
     @abstractmethod
@@ -116,7 +116,7 @@ class HasNamedVariables(OptimizerAdapter):
 
 
 class BindsParameters(OptimizerAdapter):
-    """Optional protocol for optimizers with `Group.open` groups."""
+    """Optional protocol for optimizers whose groups gain parameters over time. See `Group.open`."""
 
     @abstractmethod
     def bind(self, obj: Any, group: int, params: list[tuple[str | None, Any]]) -> None:

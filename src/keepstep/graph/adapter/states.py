@@ -75,7 +75,7 @@ class StateAdapter(Adapter):
 
 
 class InlineState(StateAdapter):
-    """Optional protocol for objects whose state is saved in their place, without a node."""
+    """Optional protocol for objects that are saved as just their state, with no node around it."""
 
 
 class ReadsUntyped(StateAdapter):
@@ -83,7 +83,7 @@ class ReadsUntyped(StateAdapter):
 
 
 class RandomGenerator(StateAdapter):
-    """Optional protocol for RNGs. They are restored last, since loading others may draw numbers."""
+    """Optional protocol for RNGs. They load last, since loading other objects may use them."""
 
     @abstractmethod
     def reseed(self, obj: Any, seed: int) -> None:

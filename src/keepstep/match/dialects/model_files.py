@@ -12,7 +12,10 @@ from keepstep.match.rules import NOWHERE
 
 
 def translate(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
-    """Have a model's adapter translate such a file, unless `rename=` maps the model's parts."""
+    """Let a model's adapter convert a file from the model's own library to keepstep's layout.
+
+    This is skipped if `rename=` is a function, or maps any path inside the model.
+    """
     entry, rename = m.graph.at(edge), m.rules.rename
     if not isinstance(adapter, ReadsModelFiles) or type(entry) is not NodeRef or m.kind.late:
         return

@@ -22,7 +22,7 @@ _Groups = list[tuple[list[Any], _Children]]
 
 
 def rewrite_optimizer(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:
-    """If the edge leads to such a state, make it lead to an optimizer node."""
+    """If `edge` leads to optimizer state in that layout, replace it by an optimizer node."""
     graph, entry = m.graph, m.graph.at(edge)
     if adapter.state_dict_adapter is None or type(entry) is not NodeRef:
         return
@@ -111,7 +111,7 @@ def _unflattened(graph: SavedGraph, node: int) -> tuple[_Groups, dict[str, _Chil
 
 
 def _arrays_by_name(m: MatchState, adapter: OptimizerAdapter, obj: object) -> dict[str, int]:
-    """Return the saved arrays by state dict key. The optimizer's own parameters win ties."""
+    """Map state dict keys to saved array indices, preferring this optimizer's own parameters."""
     own = []
     for group in adapter.groups(obj):
         for given in group.params:

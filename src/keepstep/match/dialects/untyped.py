@@ -26,7 +26,7 @@ def restore_int_keys(m: MatchState, adapter: Adapter, obj: object, edge: Edge, p
 
 
 def wrap_single_value(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
-    """Put a bare value into the node that keepstep saves a `SingleValue` object as."""
+    """If a `SingleValue` object was saved as just its value, add the node that keepstep expects."""
     if not isinstance(adapter, SingleValue):
         return
     entry, key = m.graph.at(edge), adapter.value_key
