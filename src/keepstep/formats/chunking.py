@@ -22,7 +22,10 @@ class ChunkLists(NamedTuple):
 
 
 def cut(members: list[int], arrays: list[ArrayInfo], payloads: list[Payload]) -> ChunkLists:
-    """Split the arrays with the indices `members` into chunks. An empty array has no chunks."""
+    """Split the arrays with the indices `members` into chunks. An empty array has no chunks.
+
+    In the result, a chunk's box is `None` if the chunk is its whole array.
+    """
     whole = list(map(payloads.__getitem__, members))
     if set(map(type, whole)) == {memoryview}:
         # This fast path is for many small arrays, where a Python loop would dominate the time.
@@ -79,7 +82,10 @@ def refuse_partly_held(arrays: list[ArrayInfo], payloads: list[Payload]) -> None
 
 
 class InOrder:
-    """Reads arrays chunk by chunk, for formats that are written sequentially."""
+    """Yields the bytes of arrays in order, one chunk at a time, through one reused buffer.
+
+    Formats that write a file from start to end use it, so that they never copy a whole array.
+    """
 
     def __init__(self, arrays: list[ArrayInfo], payloads: list[Payload]) -> None:
         self._arrays, self._payloads, self._scratch = arrays, payloads, Scratch()

@@ -10,7 +10,7 @@ from keepstep.storage.store import Store
 
 
 def by_path(store: Store, path: str) -> Detected | None:
-    """Detect a checkpoint that the path identifies by itself, such as a native checkpoint."""
+    """Detect a checkpoint at exactly this path: a native folder or a TensorFlow prefix."""
     for format in table.formats():
         if found := format.detect_path(store, path):
             return found

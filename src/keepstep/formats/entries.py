@@ -35,8 +35,10 @@ class RunEntry:
         flagged: Whether the entry contains a file that marks it as damaged.
         has_leftovers: Whether the entry contains files from a save that did not finish.
         format: The name of the entry's format, or empty if it is unknown.
-        ours: Whether keepstep wrote the entry. Other entries have no `order` and are never pruned.
-        listed: Whether another tool's own index of the run lists the entry, regardless of its name.
+        ours: Whether keepstep wrote the entry. Other entries have no sequence number, and are never
+            pruned.
+        listed: Whether another tool wrote the entry and lists it in its own index of the run, such
+            as TensorFlow's `checkpoint` file.
         alias: Whether the path is a symlink.
         tier: The index of the entry's storage tier, in a listing of all tiers. A mirror is tier 1.
         pins: The names of the entry's pins, which record that a retention policy keeps it. See

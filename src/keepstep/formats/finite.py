@@ -1,4 +1,4 @@
-"""Finding NaN and infinity in arrays, and identifying the arrays where they mean divergence."""
+"""Finds NaN and infinity in arrays, and decides whether they show that training has diverged."""
 
 import re
 from bisect import bisect_right
@@ -87,7 +87,10 @@ class FileScan:
         self._run_starts = [start for _, start, _ in self._runs]
 
     def look(self, offset: int, data: memoryview) -> None:
-        """Scan a block of whole values. `offset` counts bytes from the first array's start."""
+        """Scan one block of the file, which must not start or end in the middle of an element.
+
+        `offset` is the block's position in bytes, counted from the start of the first array.
+        """
         end = offset + len(data)
         first, after = (
             bisect_right(self._run_starts, offset) - 1,
@@ -111,7 +114,7 @@ class FileScan:
             offset += len(chunk)
 
     def found(self) -> dict[int, int]:
-        """`INFINITE` or `NAN` for each non-finite array, by the array's position in the file."""
+        """Map the position in the file of each non-finite array to `INFINITE` or `NAN`."""
         return {position: kind for position, kind in sorted(self._found) if kind != FINITE}
 
 
@@ -128,7 +131,10 @@ class Findings(NamedTuple):
 
 
 def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Findings:
-    """Group non-finite arrays by role. Each is given as (index in the graph, info, `worst`)."""
+    """Sort non-finite arrays into those that show divergence and those that only hold NaN.
+
+    Each item of `found` has an array's index in the graph, its info, and `INFINITE` or `NAN`.
+    """
     findings = Findings([], [])
     slots = slots_of(body) if found else set()
     for index, info, kind in found:

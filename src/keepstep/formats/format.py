@@ -57,7 +57,6 @@ class Format:
         writable: Whether the format implements `plan`.
         keeps_runs: Whether the format stores a run's whole state and a manifest header, which a
             manager requires.
-        incremental: Whether a save can link the unchanged files of the one before.
         native: Whether the format stores keepstep's graph unchanged. Pending values can then be
             read from the new checkpoint, and a save can link the unchanged files of the previous
             one.
@@ -72,7 +71,7 @@ class Format:
     # Detection. A method may raise an error if it finds a damaged checkpoint of its own format.
 
     def detect_path(self, store: Store, path: str) -> Detected | None:
-        """Detect a checkpoint that the path identifies by itself. This is tried first."""
+        """Detect a checkpoint at exactly this path, such as a prefix. This is tried first."""
         return None
 
     def detect_member(self, store: Store, path: str) -> Detected | None:
@@ -115,7 +114,10 @@ class Format:
         return []
 
     def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
-        """Select from `Store.entries` the names that may have a manifest header, without I/O."""
+        """Return the names in a run folder that may have a manifest header, without any I/O.
+
+        `entries` maps each name to whether it may be a folder, as `Store.entries` does.
+        """
         return []
 
     def has_head(self, store: Store, path: str) -> bool:
@@ -134,7 +136,7 @@ class Format:
         return False
 
     def pin_path(self, store: Store, path: str, pin: str) -> str:
-        """Return the path of the named pin file for the checkpoint at `path`."""
+        """Return the path of a pin, which is an empty file that prevents pruning of `path`."""
         return store.join(path, pin)
 
     def pin(self, store: Store, path: str, pin: str) -> None:

@@ -52,7 +52,7 @@ def has_expired(marker: Marker, save_id: str) -> bool:
 
 
 def seize_abandoned(store: Store, path: str, save_id: str) -> Marker | None:
-    """Take over the marker at a path if its writer is dead. Otherwise return `None`.
+    """Take over and return the marker at `path` if its writer is dead. Otherwise return `None`.
 
     Raises:
         FileNotFoundError: There is no such marker.

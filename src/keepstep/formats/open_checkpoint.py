@@ -73,6 +73,9 @@ class OpenFile:
 class OpenCheckpoint:
     """An open checkpoint of any format. It keeps its files open, so pruning does not affect it.
 
+    Its methods identify an array by its index in `graph.arrays`, and a file by its index in
+    `sources`.
+
     Attributes:
         checksummed: Whether the files store checksums for the arrays' bytes.
         ragged: The variable-length tensors by key. They are not among the graph's arrays.
@@ -175,7 +178,10 @@ class OpenCheckpoint:
             raise self._damage(index, "its header does not match its checksum")
 
     def check_files(self, rank: int = 0, size: int = 1) -> None:
-        """Call `check_file` on every needed file, or on one rank's share if `size` ranks call."""
+        """Call `check_file` on every needed file.
+
+        To share this work, each rank passes its own `rank` and the world `size`.
+        """
         for index in range(rank, len(self.sources), size):
             if index not in self.unneeded_files:
                 self.check_file(index)
@@ -208,7 +214,7 @@ class OpenCheckpoint:
         """Add an array that is assembled from other arrays, and return its index.
 
         Each piece is an array's index and the box that it fills. The box may have extra leading
-        axes.
+        axes of length 1, as when the arrays are stacked.
         """
         index, chunks = len(self.chunks), []
         for array, place in pieces:
@@ -250,7 +256,7 @@ class OpenCheckpoint:
             self.body, self.graph = self.rank_view.body, SavedGraph(self.rank_view.body)
 
     def unchanged(self) -> bool:
-        """Return whether no file has changed since it was opened, as far as is known for sure."""
+        """Return whether all files are known to be unchanged since they were opened."""
         return all(s.file is not None and s.file.unchanged() for s in self.sources)
 
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
@@ -281,8 +287,9 @@ class OpenCheckpoint:
     ) -> None:
         """Read whole arrays into their targets. After a failure, targets may be partly written.
 
-        Pass `once` if the same bytes will not be read again soon, so that the read can bypass the
-        page cache.
+        `targets` pairs each array's index with its destination. `check` says whether to verify
+        checksums. Pass `once` if the same bytes will not be read again soon, so that the read can
+        bypass the page cache.
         """
         reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
         for array, target in targets:
@@ -307,7 +314,10 @@ class OpenCheckpoint:
         return values
 
     def find(self, path: str) -> Edge:
-        """Return the edge at a path. Raises `NotFoundError`, with suggestions, if there is none."""
+        """Return the position in the graph of the value at `path`.
+
+        Raises `NotFoundError`, and suggests similar paths, if nothing is saved there.
+        """
         if (route := self.graph.route(path)) is not None:
             return route[-1]
         known = [found for found, _ in islice(self.graph.leaves(self.graph.at(ROOT), ""), 5000)]
@@ -387,6 +397,7 @@ class OpenCheckpoint:
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:
+        """Convert a chunk's checksum failure to a `CorruptError` that names its array."""
         try:
             yield
         except read_pipeline.DamagedChunkError as error:
@@ -406,6 +417,7 @@ class OpenCheckpoint:
 
 
 def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> read_pipeline.Sink:
+    """Return the buffer or the callback that delivers one chunk into its array's `target`."""
     whole = boxes.whole(info.shape)
     box = chunk.box or whole
     # A window's chunks may extend beyond it.
@@ -423,6 +435,7 @@ def _sink(chunk: Chunk, info: ArrayInfo, target: Payload) -> read_pipeline.Sink:
 def _crop(
     target: Callable[[Box, memoryview], None], wanted: Box, held: Box, data: memoryview
 ) -> None:
+    """Pass to `target` the part of `data`, which covers the box `held`, that is in `wanted`."""
     shared = boxes.overlap(wanted, held)
     assert shared is not None
     part = memoryview(bytearray(len(data) // prod(held.shape) * prod(shared.shape)))

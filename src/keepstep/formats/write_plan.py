@@ -90,7 +90,10 @@ class ArrayData:
 
 @dataclass(frozen=True)
 class Committed:
-    """The result of a durable save: its manifest header, and the array bytes all ranks wrote."""
+    """The result of a durable save: its manifest header, and how many array bytes were written.
+
+    The count includes all ranks.
+    """
 
     head: Head
     bytes_written: int
@@ -132,7 +135,10 @@ class WritePlan(ABC):
     only_for_keepstep: Sequence[str] = ()
 
     def again(self, body: Body, payloads: list[Payload]) -> "WritePlan | None":
-        """Reuse this single-process plan for a later graph, if a cheap check shows that it fits."""
+        """Return this plan updated for a later save, or `None` if that save needs a new plan.
+
+        A single process can reuse a plan for as long as its arrays' descriptions stay the same.
+        """
         return None
 
     def select(self, captured: list[Payload]) -> list[Payload]:
@@ -149,4 +155,7 @@ class WritePlan(ABC):
 
     @abstractmethod
     def writer(self, job: WriteJob) -> Writer:
-        """Create a writer for this plan. Creating it does not touch any file."""
+        """Create a writer for this plan. Nothing is written until its `write` is called.
+
+        The writer must be closed, since creating it may already make a read-only folder writable.
+        """

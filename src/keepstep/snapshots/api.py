@@ -201,7 +201,10 @@ class Snapshotter:
         return self._directory
 
     def save(self, force: bool = False) -> bool:
-        """Save all networks if the interval has passed or this is the first call. True if saved."""
+        """Save all networks if a save is due, and return whether they were saved.
+
+        A save is due on the first call, once `time_delta_minutes` have passed, or with `force`.
+        """
         if not force and time.monotonic() - self._last < self._seconds:
             return False
         for name, module in self._objects.items():

@@ -12,7 +12,7 @@ class Arrays(ABC):
 
     @abstractmethod
     def is_array(self, obj: object) -> bool:
-        """Whether an object is a leaf of inputs or outputs."""
+        """Whether an object is one of the framework's arrays, and not a container or a constant."""
 
     @abstractmethod
     def dtype(self, array: Any) -> str:
@@ -20,7 +20,10 @@ class Arrays(ABC):
 
     @abstractmethod
     def convert(self, obj: object, dtype: str | None = None) -> Any:
-        """Convert a NumPy array or Python numbers. `dtype` applies only to Python numbers."""
+        """Convert a NumPy array or Python numbers to the framework's array type.
+
+        `dtype` applies only to Python numbers.
+        """
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -43,7 +46,10 @@ class Arrays(ABC):
         return array.shape[0]
 
     def split(self, obj: object) -> tuple[str, dict[str, object]] | None:
-        """Return the kind and the constructor arguments of a distribution that can be rebuilt."""
+        """Return a distribution's class name and constructor arguments.
+
+        Returns `None` for any object that `constructor` cannot rebuild.
+        """
         return None
 
     def constructor(self, kind: str) -> Callable[..., object] | None:

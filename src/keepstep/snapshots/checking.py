@@ -10,7 +10,8 @@ from keepstep.snapshots.description import Program, UnfaithfulError
 from keepstep.snapshots.examples import Dim, Draw
 from keepstep.snapshots.network import Network, Observation, TraceRequest
 
-# Relative to the largest value. Both sides run the same operators, apart from fusion.
+# The tolerances, relative to an array's largest value. The coarse one is for floats of 16 bits or
+# fewer. The network and its trace run the same operators, apart from fusion.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
 _BRANCH = (
     "Tracing keeps one path through Python code, so look for a branch on a size, or for state "
@@ -36,7 +37,10 @@ def brief(error: BaseException) -> str:
 
 
 def check(network: Network, plan: TraceRequest, program: Program) -> None:
-    """Raise `UnfaithfulError` unless outputs and gradients are the same at several sizes."""
+    """Raise `UnfaithfulError` unless a traced method matches the live one at several sizes.
+
+    Both outputs and gradients are compared.
+    """
     failure, compared = None, 0
     for sizes, is_fallback in _sizes(plan.dims):
         if is_fallback and compared > 1:
@@ -57,7 +61,12 @@ def check(network: Network, plan: TraceRequest, program: Program) -> None:
 
 
 def _sizes(dims: tuple[Dim, ...]) -> Iterator[tuple[dict[Dim, int], bool]]:
-    """Yield the sizes to compare at, and whether each is a fallback for refused sizes."""
+    """Yield each set of input sizes to compare at, and whether that set is only a fallback.
+
+    First every dynamic dimension gets a size that it was not traced with, and then each in turn
+    gets size 1. The fallbacks are batch sizes 4 and 5. `check` uses them only while it has made
+    fewer than two comparisons, as when the network rejects the earlier sizes.
+    """
     traced = {dim: dim.size for dim in dims}
     yield {dim: dim.other for dim in dims}, False
     for dim in dims:
@@ -69,7 +78,11 @@ def _sizes(dims: tuple[Dim, ...]) -> Iterator[tuple[dict[Dim, int], bool]]:
 def _observe(
     network: Network, plan: TraceRequest, sizes: dict[Dim, int], program: Program
 ) -> tuple[Observation, Observation | Exception]:
-    """Run both sides on the most varied inputs for which the network returns no NaN."""
+    """Run the live network and its trace on the same inputs, and return both results.
+
+    Random inputs are tried first. If the network raises or returns NaN on all of those, the
+    example's own values are used. If the trace fails, the second result is its error.
+    """
     for draw in _draws():
         try:
             live, loaded = network.observe(plan, plan.example.leaves(sizes, draw), program)
@@ -81,6 +94,10 @@ def _observe(
 
 
 def _draws() -> Iterator[Draw]:
+    """Yield functions that replace an array's values by random ones.
+
+    The first draws floats from a normal distribution, and the second from between 0.1 and 0.9.
+    """
     random = np.random.default_rng(0)
 
     def drawing(floats: Callable[[tuple[int, ...]], Array]) -> Draw:
@@ -102,6 +119,10 @@ def _inexact(array: Array) -> bool:
 
 
 def _compare(live: Observation, loaded: Observation | Exception, where: str) -> None:
+    """Raise `UnfaithfulError` if the trace's outputs or gradients differ from the network's.
+
+    `where` describes the input sizes, and begins the message.
+    """
     if isinstance(loaded, Exception):
         raise UnfaithfulError(
             f"{where}the network runs and its trace does not ({brief(loaded)}). {_BRANCH}"
@@ -129,12 +150,17 @@ def _compare(live: Observation, loaded: Observation | Exception, where: str) -> 
 
 
 def _largest(array: Array) -> float:
+    """Return the largest finite absolute value in an array, or 0 if there is none."""
     sizes = np.abs(array)
     largest = float(sizes.max(initial=0))
     return largest if np.isfinite(largest) else float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def _difference(expected: Array, found: Array, tolerance: float, floor: float) -> str | None:
+    """Describe how `found` differs from `expected`, or return `None` if they are close.
+
+    Floats may differ by `tolerance` times the sum of `floor` and the largest expected magnitude.
+    """
     if (expected.dtype, expected.shape) != (found.dtype, found.shape):
         return f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}"
     if tolerance == np.inf or np.array_equal(expected, found):

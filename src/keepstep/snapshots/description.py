@@ -32,7 +32,7 @@ class TreeNode:
 
 @dataclass(frozen=True)
 class Weight:
-    """An array that all methods share. A tied one has several names, and is stored by the first.
+    """An array that all methods share. A tied weight has several names, and is stored once.
 
     Attributes:
         dtype: The framework's name for its dtype.
@@ -48,11 +48,11 @@ class Method:
     """One traced method.
 
     Attributes:
-        mode: `train` or `eval` where the framework has both, and else empty.
-        inputs: The arguments, as a `dict` node by their names.
-        file: Which of the program's files computes it.
-        reads: The weights that the file takes, before the input arrays.
-        writes: The weights for which it returns new values, after the output arrays.
+        mode: `train` or `eval` if the framework has such modes, and otherwise empty.
+        inputs: The arguments, as a `dict` node that is keyed by their names.
+        file: The name of the program's file that holds this method's graph.
+        reads: The names of the weights that the graph takes, before the input arrays.
+        writes: The names of the weights for which the graph returns new values, after the outputs.
     """
 
     name: str
@@ -88,8 +88,8 @@ class Program:
     """The result of tracing, which is reused from one save to the next.
 
     Attributes:
-        constants: The values of the weights that only tracing has found.
-        live: Whatever else a framework needs to save the weights again.
+        constants: The tensors that the traced code uses but that are not the network's own weights.
+        live: Any live object that the framework needs to read the weights at each save.
     """
 
     description: Description

@@ -1,4 +1,7 @@
-"""Resizing example inputs, and finding by trial which of their axes can have any size."""
+"""Resizing example inputs, and finding by trial which of their axes can have any size.
+
+Such an axis is called *free*, or dynamic. A *leaf* is one array among the nested arguments.
+"""
 
 import dataclasses
 import itertools
@@ -36,7 +39,11 @@ class Dim:
 
 
 class Example:
-    """The arguments for one method."""
+    """The user's example arguments for one method, which can be resized for tracing and checks.
+
+    `likes` has the arrays in those arguments as a flat list, and `paths` has a name for each, such
+    as `x['image']`.
+    """
 
     def __init__(self, arrays: Arrays, names: Sequence[str], args: tuple[object, ...]) -> None:
         self._arrays = arrays
@@ -58,7 +65,10 @@ class Example:
         self._hosts = [arrays.to_host(like) for like in self.likes]
 
     def leaves(self, sizes: dict[Dim, int], draw: Draw | None = None) -> list[Any]:
-        """New arrays, cut or repeated to these sizes, with their values changed by `draw`."""
+        """Return copies of the example's arrays, truncated or repeated to the given `sizes`.
+
+        If `draw` is given, it is called on each resized array and returns the values to use.
+        """
         hosts = list(self._hosts)
         for dim, size in sizes.items():
             for leaf, axis in dim.axes:
@@ -80,7 +90,7 @@ class Example:
         ]
 
     def signature(self, dims: Sequence[Dim]) -> TreeNode:
-        """The arguments by name, with dtypes and shapes."""
+        """Return the structure of the arguments, with each array's dtype and shape."""
         specs = zip(map(self._arrays.dtype, self.likes), self.shapes(dims), strict=True)
 
         def filled(node: TreeNode) -> TreeNode:
@@ -91,7 +101,10 @@ class Example:
         return filled(self._node)
 
     def free_dims(self, run: Callable[[tuple[object, ...]], object]) -> list[Dim]:
-        """Find the dimensions in which `run` accepts other sizes. The first counts as the batch."""
+        """Find the dynamic dimensions, by calling `run` on resized arguments to see if it raises.
+
+        The first dimension in the result is the batch.
+        """
         dims: list[Dim] = []
         left = {
             (leaf, axis): int(size)
@@ -129,6 +142,7 @@ class Example:
         return self._named(dims)
 
     def _named(self, dims: list[Dim]) -> list[Dim]:
+        """Put the batch dimension first, and name the dimensions `batch`, `length` and so on."""
         # In time-major inputs, the batch is recognised as the one dimension that all arrays have.
         arrays = [leaf for leaf, like in enumerate(self.likes) if len(like.shape)]
         dims = sorted(dims, key=lambda dim: [leaf for leaf, _ in dim.axes] != arrays)

@@ -27,7 +27,10 @@ _MOST_ATTEMPTS = 4
 def export(
     network: Network, inputs: Inputs | None, methods: Mapping[str, Inputs] | None, label: str
 ) -> Program:
-    """Trace a network, and check the result. Neither the network nor any RNG state changes."""
+    """Trace a network, and check the result. Neither the network nor any RNG state changes.
+
+    `inputs` and `methods` are as in `save_snapshot`, and `label` names the network in messages.
+    """
     try:
         # Tracers, and trials at sizes that the user never asked for, emit many irrelevant warnings.
         with _preserving_rng_state(network.root), warnings.catch_warnings():
@@ -59,6 +62,7 @@ def _preserving_rng_state(root: object) -> Iterator[None]:
 
 
 def _checked(inputs: object, what: str) -> Inputs:
+    """Return example inputs as a tuple, and wrap a single array. `what` names them in errors."""
     if hasattr(inputs, "shape"):
         return (inputs,)
     if type(inputs) is not tuple:
@@ -72,6 +76,7 @@ def _checked(inputs: object, what: str) -> Inputs:
 def _examples(
     network: Network, inputs: Inputs | None, methods: Mapping[str, Inputs]
 ) -> dict[str, Example]:
+    """Return the example arguments of each method to trace, by the method's name."""
     if not isinstance(methods, Mapping):
         raise TypeError("methods must be a dict from each method's name to its example inputs.")
     inputs = None if inputs is None else _checked(inputs, "example_inputs")
@@ -118,6 +123,7 @@ def _free_dims(network: Network, name: str, example: Example) -> tuple[Dim, ...]
 
 
 def _in(name: str) -> str:
+    """Return the prefix that names a method in a message. The main call has none."""
     return "" if name == CALL else f"in {name}, "
 
 
@@ -140,7 +146,7 @@ class _Attempts:
         self._left = [*itertools.islice(fewer, _MOST_ATTEMPTS - 2), *([batch] if others else [])]
 
     def retreat(self, error: Exception) -> None:
-        """Move on to the next attempt, or raise."""
+        """After `error`, fix more axes for the next attempt. Raise if no attempt is left."""
         if not self._left:
             mine = isinstance(error, UnfaithfulError)
             reason = brief(error) if mine else f"it cannot be traced ({brief(error)})"

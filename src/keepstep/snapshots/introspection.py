@@ -26,7 +26,7 @@ def _family(cls: type) -> str | None:
 
 
 def family(obj: object) -> str | None:
-    """`keras`, `torch`, `tensorflow` or `jax` for a module, and else `None`."""
+    """Return a module's framework: `keras`, `torch`, `tensorflow` or `jax`. Otherwise `None`."""
     cls: type = type(obj)
     return _family(cls)
 
@@ -74,7 +74,10 @@ def walk(
 
 
 def method(root: object, name: str) -> Any:
-    """Return a network's method, or `None`. `initial_state` may be that of a single submodule."""
+    """Return the network's method `name`, or `None` if it has none.
+
+    If the network has no `initial_state` and exactly one submodule has, that one is returned.
+    """
     if name == CALL:
         return root
 
@@ -108,7 +111,7 @@ def takes(parameters: inspect.Signature, count: int) -> bool:
 
 
 def argument_names(parameters: inspect.Signature, count: int) -> list[str]:
-    """The names of the first positional arguments."""
+    """Return names for the first `count` arguments. Unnamed ones become `input0` and so on."""
     names = [p.name for p in parameters.parameters.values() if p.kind < p.VAR_POSITIONAL][:count]
     for position in range(len(names), count):
         name = f"input{position}"
@@ -117,7 +120,7 @@ def argument_names(parameters: inspect.Signature, count: int) -> list[str]:
 
 
 def distinct(names: list[str]) -> list[str]:
-    """Names with a number added to each repeat."""
+    """Make names unique, by adding `_1`, `_2` and so on to each repeat."""
     used: dict[str, None] = {}
     for name in names:
         unique, count = name, 0

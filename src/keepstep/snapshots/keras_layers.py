@@ -10,7 +10,7 @@ from keepstep.snapshots.description import Role, UnfaithfulError
 
 
 class KerasTraceable:
-    """The variables of a network's Keras layers, and a way to call it with other values."""
+    """The variables of a network's Keras layers, and a way to call it with other weights."""
 
     def __init__(self, root: object) -> None:
         self._root = root
@@ -25,7 +25,10 @@ class KerasTraceable:
     def call(
         self, name: str, values: Sequence[object], args: Sequence[object]
     ) -> tuple[Any, dict[int, Any]]:
-        """Return a method's output, and the values that it assigned, by variable index."""
+        """Call the method `name` with `values` in place of the variables.
+
+        Returns the method's output, and the values that it assigned, by variable index.
+        """
         if unbuilt := [layer.name for layer in self._layers if not layer.built]:
             raise UnfaithfulError(
                 f"{unbuilt[0]} is not built. Call it, or keepstep.create_variables, first"

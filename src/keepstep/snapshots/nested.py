@@ -22,7 +22,7 @@ _MAX_DEPTH = 50
 
 
 def parts_of(obj: object) -> tuple[str, dict[Any, Any]] | None:
-    """A container's kind, and its children by key or position."""
+    """Return a container's kind and its children by key or position, or `None` for a leaf."""
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
         return _record(dict(zip(obj._fields, obj, strict=True)))
     if isinstance(obj, tuple) and hasattr(obj, "__match_args__"):  # As `torch.max` returns.
@@ -45,12 +45,15 @@ def _is_field(name: str) -> bool:
 
 
 def below(path: str, kind: str, key: object) -> str:
-    """The path of a child, as Python would write it."""
+    """Return the path of a container's child in Python syntax, such as `x['a']` or `x.a`."""
     return f"{path}[{key!r}]" if kind in ("dict", *_SEQUENCES) else f"{path}.{key}"
 
 
 def flatten(obj: object, arrays: Arrays, path: str = "output") -> tuple[TreeNode, dict[str, Any]]:
-    """Return a tree's structure and its arrays by path. Unknown objects keep only their arrays."""
+    """Return a tree's structure, and its arrays by path.
+
+    An object of an unknown class is reduced to those of its attributes that hold arrays.
+    """
     leaves: dict[str, Any] = {}
     return _flatten(obj, arrays, path, leaves, 0), leaves
 
@@ -85,6 +88,8 @@ def _flatten(obj: Any, arrays: Arrays, path: str, leaves: dict[str, Any], depth:
 
 
 def _attributes(obj: object, arrays: Arrays) -> tuple[str, dict[Any, Any]] | None:
+    """Like `parts_of`, for the attributes of an object that hold arrays. `None` if none do."""
+
     def holds(value: object, depth: int) -> bool:
         if arrays.is_array(value) or callable(value) or depth > 4:
             return arrays.is_array(value)

@@ -17,7 +17,7 @@ from keepstep.snapshots.examples import Dim, Example
 
 @dataclass(frozen=True)
 class TraceRequest:
-    """One method to trace, in one mode, with these axes left free."""
+    """One method to trace in one mode, with its example inputs and their dynamic `dims`."""
 
     name: str
     mode: str
@@ -29,7 +29,7 @@ class TraceRequest:
         return self.example.leaves({dim: dim.size for dim in self.dims})
 
     def method(self, outputs: TreeNode, **where: Any) -> Method:
-        """The description of what was traced."""
+        """Return the traced method's description. `where` has further fields of `Method`."""
         return Method(self.name, self.mode, self.example.signature(self.dims), outputs, **where)
 
 
@@ -59,7 +59,11 @@ class Observation:
 
 
 def cotangent(position: int, shape: Sequence[int]) -> Array:
-    """Return fixed random weights for an output, so that gradients cannot cancel out."""
+    """Return reproducible random coefficients for the output at `position`.
+
+    The check differentiates a weighted sum of the outputs, since gradients can cancel in a plain
+    sum.
+    """
     return np.random.default_rng(position).standard_normal(tuple(shape), np.float32)
 
 
@@ -87,7 +91,7 @@ class Network(ABC):
         return None if function is None else introspection.signature(function)
 
     def adapt(self, name: str, example: Example) -> None:  # noqa: B027
-        """Inspect a method's example inputs before the method is first run."""
+        """Choose how to call a method, given its example inputs, before the method is first run."""
 
     def beside(self, program: Program) -> Iterator[tuple[str, bytes]]:
         """Yield the relative path and bytes of each file that the framework's own loader needs."""
@@ -95,7 +99,10 @@ class Network(ABC):
 
     @abstractmethod
     def layout(self, program: Program) -> list[object]:
-        """Return what must stay equal for a trace to be valid, such as the weights' shapes."""
+        """Return a summary of the network's structure, such as its weights' shapes.
+
+        `program` can be reused for as long as this summary stays equal.
+        """
 
     @abstractmethod
     def build(self, name: str, args: tuple[object, ...]) -> object:
@@ -103,11 +110,18 @@ class Network(ABC):
 
     @abstractmethod
     def probe(self, name: str, args: tuple[object, ...]) -> object:
-        """Raise unless a method accepts these arguments. The result has the output's shapes."""
+        """Try a method on these arguments without changing the network, and raise if it fails.
+
+        The result is nested like the output and has its shapes and dtypes, but may have no values.
+        """
 
     @abstractmethod
     def trace(self, plan: TraceRequest) -> TracedMethod:
-        """Trace one method."""
+        """Record the operations of the method in `plan` as a graph that runs without the source.
+
+        The graph must accept other sizes in `plan.dims`. If this raises, the exporter tries again
+        with fewer dynamic dimensions.
+        """
 
     @abstractmethod
     def pack(self, traces: list[TracedMethod]) -> Program:
@@ -121,4 +135,8 @@ class Network(ABC):
     def observe(
         self, plan: TraceRequest, leaves: list[Any], program: Program
     ) -> tuple[Observation, Observation | Exception]:
-        """Call the network, and then the program as it would be loaded, from the same state."""
+        """Run the live network and the loaded `program` on the input arrays `leaves`.
+
+        Both start from the same state. Returns the network's results, and either the program's
+        results or the error that it raised.
+        """

@@ -10,7 +10,7 @@ from keepstep.snapshots.description import CALL, Method, TreeNode
 
 
 def show(method: Method) -> str:
-    """A signature like `initial_state(batch_size: int)`."""
+    """Format a method's signature as text, such as `initial_state(batch_size: int)`."""
     pairs = zip(method.inputs.keys, method.inputs.children, strict=True)
     shown = [f"{key}{'=' if n.kind == 'constant' else ': '}{_show(n)}" for key, n in pairs]
     return f"{'snapshot' if method.name == CALL else method.name}({', '.join(shown)})"
@@ -67,10 +67,11 @@ class Call:
                 raise self.error(f"{key} is missing")
 
     def error(self, problem: str) -> MismatchError:
-        """The error for a call that does not fit."""
+        """Return the error for arguments that do not match the signature. `problem` says how."""
         return MismatchError(f"Expected {show(self._method)}, but {problem}.")
 
     def _take(self, node: TreeNode, obj: object, path: str) -> None:
+        """Check one argument against its traced `node`, and append its arrays to `leaves`."""
         if node.kind == "array":
             self._array(node, obj, path)
         elif node.kind == "size":

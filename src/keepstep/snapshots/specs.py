@@ -24,6 +24,8 @@ class Spec:
 
 @dataclass(frozen=True)
 class _Record:
+    """A network's recorded input specs, and whether it also takes a recurrent state."""
+
     specs: tuple[object, ...]
     recurrent: bool
 
@@ -48,7 +50,7 @@ def _zeros(network: Network, specs: tuple[object, ...]) -> tuple[object, ...]:
 
 
 def build(network: Network, specs: Any) -> Any:
-    """Run a network on zeros, record its specs, and return those of its output."""
+    """Run a network on zeros, record its input specs, and return the specs of its output."""
     given = tuple(specs) if type(specs) in (list, tuple) else (specs,)
     if not nested.leaves(given, _is_spec):
         raise TypeError(
@@ -133,7 +135,10 @@ def example_inputs(network: Network, given: tuple[object, ...] | None) -> tuple[
 
 
 def _lacks_one(network: Network, args: tuple[object, ...]) -> bool:
-    """Whether a call needs one more argument. It is tried, since `*args` hides the answer."""
+    """Return whether the network needs one more argument than `args`.
+
+    The call is tried, since a signature with `*args` does not show the answer.
+    """
     parameters = network.signature(CALL)
     assert parameters is not None
     if not introspection.takes(parameters, len(args) + 1):

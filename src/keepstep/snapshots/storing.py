@@ -43,7 +43,10 @@ def write(
 def write_beside(
     path: str, files: Iterable[tuple[str, bytes]], options: CheckpointOptions | None
 ) -> None:
-    """Put files into a snapshot's folder. All are written before the first replaces an old one."""
+    """Add files, given as relative paths and bytes, to the snapshot's folder at `path`.
+
+    All of them are written under temporary names before any old file is replaced.
+    """
     store, path = locate(path, options)
     store = store.with_permissions(KeptPermissions.of(store, path).data)
     written = []
@@ -90,7 +93,7 @@ def framework_of(path: Location, options: CheckpointOptions | None) -> str:
 def read(
     path: Location, framework: str, options: CheckpointOptions | None
 ) -> tuple[Program, dict[str, Any]]:
-    """The program and the weights, both from the same save."""
+    """Load a snapshot's program, and its weights by name. Both come from the same save."""
     tree = functional.load(path, framework=_READ_AS[framework], options=alone(options))
     try:
         files = {name: np.asarray(data).tobytes() for name, data in tree["program"].items()}

@@ -34,7 +34,7 @@ class StoreOptions(Protocol):
 
 
 class Located(str):
-    """A path that carries its own store, for cases where the current options would pick another."""
+    """A path that carries its own store, which `locate` then uses regardless of the options."""
 
     store: Store
 
@@ -71,7 +71,10 @@ def locate(location: Location, options: StoreOptions | None = None) -> tuple[Sto
 
 
 def _is_local(text: str, url: urls.Url) -> bool:
-    """Decide whether a path that contains a mangled URL means a local folder or that URL.
+    """Return whether a path that contains a mangled URL means a local folder, and not that URL.
+
+    For example, pathlib turns `s3://bucket/run` into `s3:/bucket/run`, which is also a valid local
+    path.
 
     Raises:
         ValueError: The path is ambiguous.
@@ -98,10 +101,12 @@ def _is_local(text: str, url: urls.Url) -> bool:
 
 
 def _holds_checkpoints(path: str) -> bool:
-    """Return whether a checkpoint is at or below a local path, or has the path as its prefix.
+    """Return whether a local path appears to hold a checkpoint, judging only by file names.
 
-    An existing folder is not enough evidence, because scripts and trainers create their output
-    folders in advance.
+    Any existing file counts, whatever its name or contents. So does a prefix for which
+    `<path>.index`, `<path>-1` or `<path>-1.index` exists. A folder counts only if some file below
+    it is named like a checkpoint's, because scripts and trainers create their output folders in
+    advance.
     """
     prefixed = (f"{path}.index", f"{path}-1", f"{path}-1.index")
     if os.path.isfile(path) or any(map(os.path.exists, prefixed)):
@@ -110,7 +115,10 @@ def _holds_checkpoints(path: str) -> bool:
 
 
 def _is_among_checkpoints(path: str) -> bool:
-    """Return whether a local path holds checkpoints, or its parent folder does."""
+    """Return whether a local path holds checkpoints, or has checkpoints next to it.
+
+    Its neighbours count only if the parent folder's path also looks like it contains a URL.
+    """
     folder = Path(path).parent
     beside = (file for pattern in ("*", "*/manifest.json") for file in folder.glob(pattern))
     return _holds_checkpoints(path) or (
@@ -120,6 +128,7 @@ def _is_among_checkpoints(path: str) -> bool:
 
 
 def _in_bucket(url: urls.Url, options: StoreOptions | None) -> tuple[Store, str]:
+    """Return the store for a bucket's URL, and the normalized URL without any SAS token."""
     if url.has_credentials:
         raise ValueError(
             f"{url!r} was given with a user or a password, which keepstep does not take from a "
@@ -163,6 +172,7 @@ def _token_in(url: urls.Url, parameters: str, storage: object) -> sas_tokens.Tok
 
 
 def _file_url_path(url: urls.Url) -> str:
+    """Return the local path of a `file://` URL. Raises `UnsupportedError` for any other URL."""
     host, slash, path = re.split("[?#]", url.rest)[0].partition("/")
     if url.scheme != "file" or host not in ("", "localhost"):
         local = (

@@ -69,6 +69,8 @@ FORMAT = DcpFormat()
 
 
 class _Range(NamedTuple):
+    """The byte range of a rank's file that holds one shard or one non-tensor value."""
+
     file: str
     offset: int
     size: int
@@ -76,7 +78,11 @@ class _Range(NamedTuple):
 
 @dataclass
 class _Item:
-    """A tensor and the locations of its shards. If `info` is `None`, it is a non-tensor value."""
+    """One value of the saved state dict, and where its data is.
+
+    For a tensor, `shards` has the box and the byte range of each shard. For any other value, `info`
+    is `None` and `shards` has a single byte range.
+    """
 
     keys: tree_nodes.Keys
     info: ArrayInfo | None
@@ -106,6 +112,7 @@ def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
 
 
 def _items(metadata: Instance) -> list[_Item]:
+    """List the saved values that the parsed `.metadata` pickle describes."""
     fields = plain.attributes(metadata)
     ranges: dict[tuple[str, Shape | None], _Range] = {}
     for key, place in plain.pairs(fields["storage_data"]):
@@ -132,6 +139,7 @@ def _items(metadata: Instance) -> list[_Item]:
 
 
 def _tensor(path: str, fields: dict[str, Any]) -> tuple[ArrayInfo, list[Box]]:
+    """Return a tensor's info and the boxes of its shards, which must cover it exactly."""
     properties = fields["properties"]
     is_packed = type(properties.state) is tuple
     dtype = properties.state[0] if is_packed else plain.attributes(properties)["dtype"]
@@ -173,7 +181,10 @@ class _Files:
                 raise diagnose.damaged(path, diagnose.wrong_size(file, end))
 
     def has_checksums(self) -> bool:
-        """Check only the first archive, since PyTorch enables checksums for a whole process."""
+        """Return whether the shards have checksums.
+
+        Only the first shard is inspected, since PyTorch enables checksums for a whole process.
+        """
         return all(self._archive(place).checksummed for place in self._first)
 
     def entry(self, item: _Item) -> Entry:
@@ -205,10 +216,12 @@ class _Files:
             return open_archive(FileSlice(file, place.offset, place.size))
 
     def _in_file(self, origin: Origin | LazyOrigin, place: _Range) -> Origin:
+        """Convert an origin within the archive at `place` to an origin within the rank's file."""
         assert not isinstance(origin, LazyOrigin)
         return origins.shifted(origin, files=self._sources[place.file], offset=place.offset)
 
     def _origin(self, info: ArrayInfo, shards: list[tuple[Box, _Range]]) -> Origin:
+        """Return a tensor's origin: its shards' byte ranges, or a function that assembles it."""
         parts = [(box, self._shard(info, box, place)) for box, place in shards]
         extents = [
             origin[0]._replace(box=None if box.shape == info.shape else box)
@@ -218,6 +231,7 @@ class _Files:
         return extents if len(extents) == len(parts) else partial(self._put_together, info, parts)
 
     def _shard(self, info: ArrayInfo, box: Box, place: _Range) -> Origin:
+        """Parse one shard's archive, check its dtype and shape, and return the shard's origin."""
         own = ForeignIndex()
         with diagnose.reading(self._path(place)):
             entry = torch_reader.add(own, self._archive(place), 0, info.key)

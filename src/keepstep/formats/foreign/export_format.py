@@ -106,6 +106,7 @@ class ExportFormat(Format, ABC, Generic[Arranged]):
         )
 
     def _may_replace(self, store: Store, path: str) -> bool:
+        """Return whether `path` is a checkpoint in this format, is damaged, or is empty."""
         is_folder = not self.default_name
         try:
             if not is_folder:
@@ -145,7 +146,7 @@ class _ExportWriter(Generic[Arranged]):
     def write(self, data: ArrayData) -> None:
         plan = self._plan
         self._files.begin()
-        if plan.format.keeps_runs:  # The other formats store no manifest header.
+        if plan.format.keeps_runs:  # Only such a format stores a manifest header.
             self._files.claim(self._job.path, SAVING)
             head, findings = self._job.head, finite.scan_whole(plan.body, data.payloads)
             if self._job.needs_weights_checksum:

@@ -167,6 +167,7 @@ class ForeignCheckpoint(OpenCheckpoint):
         return origin.find() if isinstance(origin, LazyOrigin) else origin
 
     def _fill(self, one: _Filling, at: int) -> None:
+        """Read the window at offset `at` into its target. Verify the extent once it is whole."""
         self._read(one.array, one.extent, at, one.target[at : at + WINDOW])
         if one.extent.crc is None:
             return
@@ -179,6 +180,8 @@ class ForeignCheckpoint(OpenCheckpoint):
                 self._compare(one.array, one.extent, one.crc)
 
     def _index_all(self, arrays: list[int], progress: ProgressListener, keep: bool = True) -> None:
+        """Make the first pass over each of the arrays, on several threads. See `_index`."""
+
         def work(array: int, scratch: Scratch) -> None:
             self._index(array, scratch, keep)
             progress.advance(size_of(self.graph.arrays[array]))
@@ -186,9 +189,10 @@ class ForeignCheckpoint(OpenCheckpoint):
         thread_pool.run(work, [a for a in arrays if a in self._origins], thread_pool.read_threads())
 
     def _index(self, array: int, scratch: Scratch, keep: bool = True) -> None:
-        """Make the first pass over an array, unless it is already done.
+        """Verify an array and record its chunks, unless this first pass is already done.
 
-        With `keep`, any downloaded bytes are cached for the second pass.
+        With `keep`, any downloaded bytes are cached, so that a later read does not fetch them
+        again.
         """
         if array not in self._origins:
             return
@@ -206,6 +210,7 @@ class ForeignCheckpoint(OpenCheckpoint):
             self._origins.pop(array, None)
 
     def _in_place(self, array: int, extent: Extent, scratch: Scratch, keep: bool) -> list[Chunk]:
+        """Verify an extent, and return chunks that point at its bytes in the original file."""
         info, at = self.graph.arrays[array], extent.offset
         outer, item_size = extent.box or boxes.whole(info.shape), dtypes.get(info.dtype).size
         chunks = []
@@ -236,6 +241,7 @@ class ForeignCheckpoint(OpenCheckpoint):
             raise self._array_error(array, extent, "ends early") from None
 
     def _compare(self, array: int, extent: Extent, crc: int) -> None:
+        """Raise `CorruptError` if the extent has a stored checksum that differs from `crc`."""
         if extent.crc not in (None, crc):
             raise self._array_error(array, extent, "does not match its checksum")
 
@@ -261,6 +267,7 @@ def _places_in(target: memoryview, info: ArrayInfo, extents: list[Extent]) -> li
 
 
 def _outline(array: int, info: ArrayInfo, origin: Origin | LazyOrigin) -> list[Chunk]:
+    """Return placeholder chunks without checksums, for use until an array's first pass."""
     if 0 in info.shape:
         return []
     item_size = dtypes.get(info.dtype).size

@@ -135,7 +135,10 @@ def _is_shape(value: object) -> TypeGuard[list[int]]:
 
 
 def parse(file: ReadFile) -> object:
-    """Parse a file into a tree. Arrays are not read, and appear as placeholders for `add`."""
+    """Parse a file into nested dicts, lists and tuples, without reading its arrays.
+
+    Each array is represented by its location in the file, which `add` turns into a graph entry.
+    """
     parser = _Parser(file)
     tree = parser.value()
     if parser.stream.tell() != file.size:
@@ -149,7 +152,11 @@ def is_container(value: object) -> bool:
 
 
 def add(found: ForeignIndex, source: int, value: Any, path: str, origin: str = "numpy") -> Entry:
-    """Add a parsed value and its children to a graph. `source` is the index of its file."""
+    """Add a result of `parse`, or a part of one, to the graph in `found`, and return its entry.
+
+    `source` is the file's index in `found.sources`. `origin` names the framework to record if the
+    value is itself an array.
+    """
     if type(value) is _ArrayLocation:
         info = ArrayInfo(path, value.dtype, value.shape, origin)
         return found.add(info, [Extent(source, value.offset)])
@@ -173,6 +180,7 @@ def add(found: ForeignIndex, source: int, value: Any, path: str, origin: str = "
 def _pieces(
     stored: dict[str, Any], path: str, origin: str
 ) -> tuple[ArrayInfo, list[_ArrayLocation]]:
+    """Return the info and the pieces' locations of a large array that Flax has split up."""
     try:
         shape, pieces = (
             [stored[k][str(at)] for at in range(len(stored[k]))] for k in ("shape", "chunks")

@@ -76,6 +76,7 @@ def _read(found: ForeignIndex) -> ForeignCheckpoint:
 def _header(
     archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """Return a member's shape, whether it is in Fortran order, its dtype and its header size."""
     with zips.converting_errors(), archive.open(member) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -1,4 +1,8 @@
-"""The index that a foreign format's reader builds: the graph, and the origin of each array."""
+"""The index that a foreign format's reader builds: the graph, and the origin of each array.
+
+An array's *origin* says where its bytes come from: a list of byte ranges (*extents*) that can be
+read directly, or a function that decodes the array.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +19,10 @@ class Extent(NamedTuple):
     """A box of an array that is stored in a file contiguously, in C order and little-endian.
 
     Attributes:
-        crc: What the format's checksum must come to, when it is continued from `seed`.
+        file: The file's index in `ForeignIndex.sources`.
+        box: The part of the array that is stored here, or `None` for the whole array.
+        crc: The checksum that the format has stored for these bytes, if any. Its computation starts
+            from the value `seed`.
     """
 
     file: int

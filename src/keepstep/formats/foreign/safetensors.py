@@ -71,6 +71,7 @@ def read(path: str, found: ForeignIndex) -> ForeignCheckpoint:
 
 
 def _header(file: ReadFile, metadata: dict[str, str]) -> tuple[int, dict[str, TensorEntry]]:
+    """Return the offset of a file's data and its tensors by key. Also updates `metadata`."""
     first = diagnose.start_of(file)
     if not _looks_like(first):
         raise MalformedError(

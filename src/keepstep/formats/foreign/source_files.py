@@ -79,9 +79,10 @@ def beside(store: Store, index: str, name: str) -> str:
 
 
 def refuse_link_out(store: Store, path: str, index: str) -> None:
-    """Raise an error if a file is a symlink that points outside the folder of an index file.
+    """Raise an error if `path` is a symlink that points outside the folder of the file `index`.
 
-    In a download cache, all files are symlinks into one other folder. That case is allowed.
+    If `index` is itself a symlink, its target's folder is allowed too, because in a download cache
+    all files are symlinks into one other folder.
     """
     if store.is_alias(path):
         folders = Path(index).parent.resolve(), Path(os.path.realpath(index)).parent

@@ -21,7 +21,7 @@ SAVING, DELETING = "saving", "deleting"
 class TempFiles:
     """The hidden files of one save, all in one folder. Call `begin` first and `close` last.
 
-    The save holds a marker in between, so that later saves can detect whether it has died.
+    In between, the save holds a marker file, so that later saves can detect whether it has died.
     """
 
     def __init__(self, store: Store, folder: str) -> None:
@@ -37,7 +37,10 @@ class TempFiles:
             self._remove_leftovers()
 
     def claim(self, path: str, activity: str) -> None:
-        """Until `close`, show other processes that this one is `SAVING` or `DELETING` a path."""
+        """Create a marker file that tells other processes what this one is doing to `path`.
+
+        `activity` is `SAVING` or `DELETING`. The marker is held until `close`.
+        """
         marker = self._hidden(self.save_id, _claim_ending(self.store, path, activity))
         self._claims.enter_context(leases.holding(self.store, marker))
 
@@ -106,7 +109,11 @@ class TempFiles:
 
 
 def claims(store: Store, path: str, activity: str, own_id: str) -> dict[str, str]:
-    """Find other processes' claims on a path. Maps each marker's path to its holder's id."""
+    """Find the marker files by which other processes show that they save or delete `path`.
+
+    `activity` is `SAVING` or `DELETING`. The result maps each marker's path to its save id, and
+    omits the save `own_id`.
+    """
     folder, ending = store.split(path)[0], _claim_ending(store, path, activity)
     found = _hidden_files(store, folder)
     return {store.join(folder, m[0]): m[1] for m in found if m[2] == ending and m[1] != own_id}

@@ -76,5 +76,8 @@ class _Describer(Capture):
 
 
 def describe(tree: object, body: Body, array: _Place | None = None) -> Entry:
-    """Add a tree's containers to `body`, and return its root. `array` is called on each array."""
+    """Add a tree of Python values to the graph in `body`, and return the entry for its root.
+
+    If the tree has arrays, `array` is called with each one and its info, and returns its reference.
+    """
     return _Describer(body, array).walk(tree)

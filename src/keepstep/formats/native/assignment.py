@@ -28,7 +28,8 @@ class Signature(NamedTuple):
 
     Attributes:
         fields: The fields of the array's `ArrayInfo`.
-        mesh: For a sharded array, which ranks hold it, if not all do.
+        content: A hash of the array's bytes, or else `SHARDED` or `REPLICA`.
+        mesh: For a sharded array that only some ranks hold, a string that identifies those ranks.
         repeat: A counter that distinguishes otherwise equal arrays on the same rank.
     """
 
@@ -60,14 +61,18 @@ class RankArrays(NamedTuple):
 
 
 class WriterAssignment:
-    """Merges the ranks' reports into one list of arrays, and chooses a writer for each array."""
+    """Merges the ranks' reports into one list of arrays, and chooses a writer for each array.
+
+    `first` has the signatures of rank 0's arrays. The arrays that a rank has and rank 0 lacks are
+    that rank's *extras*.
+    """
 
     def __init__(self, first: list[Signature]) -> None:
         self.arrays = [ArrayInfo(*signature.fields) for signature in first]
         self._signatures = list(first)
 
     def decide(self, reports: list[Any]) -> Answer:
-        """Answer a round in which every rank sends its `RankArrays`.
+        """Merge the `RankArrays` of all ranks, and tell each rank what to write.
 
         Each rank receives three lists: the indices of its extras in the merged list of arrays, the
         indices of the whole arrays that it must write, and the positions of those of its extras
@@ -135,7 +140,11 @@ class WriterAssignment:
         return places, repeated
 
     def _assign(self, holders: dict[int, list[int]], size: int) -> list[list[int]]:
-        """Assign each unsharded array to the least loaded of the ranks that hold it."""
+        """Assign each unsharded array to the least loaded of the ranks that hold it.
+
+        `holders` lists the ranks of each array that not all `size` ranks hold. Returns each rank's
+        array indices.
+        """
         sizes = list(map(size_of, self.arrays))
         whole = [
             at for at, signature in enumerate(self._signatures) if signature.content != SHARDED
@@ -158,6 +167,7 @@ class WriterAssignment:
 
 
 def _check_shards(totals: dict[Signature, _Totals]) -> None:
+    """Raise unless the shards of each sharded array add up to its number of elements."""
     sharded = ((s.fields, total[0]) for s, total in totals.items() if s.content == SHARDED)
     if odd := [key for (key, _, shape, *_), volume in sharded if volume != prod(shape)]:
         raise UnsupportedError(

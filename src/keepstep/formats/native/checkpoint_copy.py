@@ -50,7 +50,10 @@ _Contents = tuple[_Span, ...]
 
 @dataclass
 class KnownFiles:
-    """For each file of the last copy, by fingerprint, when it was last verified in the target."""
+    """Records when each file of the previous copy was last verified in the target.
+
+    `since` maps a file's fingerprint to that time, in seconds since the epoch.
+    """
 
     since: dict[_Contents, float] = field(default_factory=dict)
 
@@ -259,10 +262,12 @@ class _Copy:
 
 
 def _pieces(body: Body) -> list[str]:
+    """Return the file names that are divided among the ranks: manifest, chunk tables and graphs."""
     return [names.MANIFEST, *reader.files_of_ranks(body)]
 
 
 def _contents(stored: OpenCheckpoint) -> list[_Contents]:
+    """Return the fingerprint of each file: the checksums of its header and its chunks."""
     by_file: dict[int, list[Chunk]] = defaultdict(list)
     for chunks in stored.chunks:
         for chunk in chunks:
@@ -279,7 +284,10 @@ def _contents(stored: OpenCheckpoint) -> list[_Contents]:
 def _checked_blocks(
     source: OpenFile, contents: _Contents, room: memoryview
 ) -> Iterator[memoryview]:
-    """Yield a file's blocks and verify them. Any damage raises before the last block is yielded."""
+    """Yield a file's blocks, each read into the buffer `room`, and verify them.
+
+    If the file is damaged, this raises before the last block is yielded.
+    """
     file, size = source.file, contents[-1].end
     assert file is not None
     hasher, hashed, spans = xxhash.xxh3_128(), 0, list(reversed(contents))

@@ -1,5 +1,8 @@
 """The order of file operations that makes saves and deletions safe against any crash.
 
+A *marker* is a file that shows that a save is being written or deleted. A *lease* is a file whose
+name records when a copy or a deletion began.
+
 A folder with a manifest is a checkpoint. A folder with a marker and no manifest is unfinished work.
 Data files with neither mean damage. Each sync below ensures that a power cut cannot make one of
 these states look like another.
@@ -71,7 +74,7 @@ class Commit:
         return self.store.join(self.path, name)
 
     def close(self, *, scattered: bool) -> None:
-        """Clean up, unless the ranks are `scattered`, meaning that some may still be writing."""
+        """Call `finish`, or `abandon` if `scattered`, which means that ranks may still write."""
         if scattered:
             self.abandon()  # Their files must not end up in a folder without a marker.
         else:
@@ -183,7 +186,7 @@ class Commit:
 
 
 def has_rival(store: Store, path: str, save_id: str) -> bool:
-    """Return whether another process is using a save's folder and takes precedence over it."""
+    """Return whether another process is using the folder, and takes precedence over `save_id`."""
     saves = names.by_save(store.names(path))
     began = _dated_by(save_id, saves.pop(save_id, []))
     markers = {
@@ -286,7 +289,11 @@ def _delete_all_but_markers(store: Store, path: str, save_ids: set[str]) -> None
 
 
 def delete(store: Store, folder: RunEntry) -> bool:
-    """Delete a checkpoint. Returns `False` if another process is using its folder."""
+    """Delete a checkpoint, and return whether it is gone.
+
+    The checkpoint stays if another process is using its folder, or if it has been replaced or
+    pinned since `folder` was listed.
+    """
     path, save_id = folder.path, folder.save_id
     if folder.has_leftovers:
         remove_leftovers(store, path)

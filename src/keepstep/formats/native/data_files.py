@@ -35,9 +35,10 @@ class Region(NamedTuple):
 
 
 def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> list[list[int]]:
-    """Divide arrays among as few files as the limits allow.
+    """Divide the arrays with the indices in `group` among files, and return each file's indices.
 
-    An array is never split across files.
+    Files are filled in order, up to the limits on data and header size. An array is never split
+    across files, so one that exceeds the limit gets a file of its own.
     """
     members = list(group)
     infos = [arrays[index] for index in members]

@@ -60,6 +60,7 @@ def _classify(store: Store, path: str, listing: list[str]) -> RunEntry:
 
 
 def _looks_ours(store: Store, path: str, saves: dict[str, list[str]]) -> bool:
+    """Return whether an unreadable `manifest.json` is keepstep's, and not another tool's."""
     # Many other tools also write a manifest.json.
     try:
         with closing(store.open(store.join(path, names.MANIFEST))) as file:

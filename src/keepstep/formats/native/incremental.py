@@ -68,7 +68,11 @@ class Baseline:
     ) -> tuple[list[FileChunks], dict[int, Unchanged]]:
         """Reassign the arrays to files, so that unchanged files can be reused.
 
-        Returns the new files, and by position in that list the files that can be linked.
+        `planned` has the files that a full save would write. With several ranks, `places` gives
+        each array's position within the arrays of all ranks.
+
+        Returns the new files, and a dict from positions in that list to the previous checkpoint's
+        files that can be linked there.
         """
         pieces = _hashed_pieces(planned)
         kept: list[tuple[list[int], OpenFile]] = []
@@ -107,7 +111,7 @@ class Baseline:
         return check.not_finite
 
     def trust(self, save_id: str) -> None:
-        """Record that the save has committed, so that the next one can rely on its checks."""
+        """Record that the save has committed, so that the next one can reuse its verifications."""
         self._verified.by_save = {save_id: self._checks}
 
     def _open(self) -> OpenCheckpoint | None:
@@ -181,9 +185,10 @@ class Baseline:
 
 
 def can_be_linked(stored: OpenCheckpoint, file: int, is_recent: bool, remedy: str) -> bool:
-    """Return whether a file is intact, and warn if it is not.
+    """Return whether the data file with index `file` is intact, and warn if it is not.
 
-    If the file was verified recently, only its header is checked.
+    With `is_recent`, which means that the file was verified recently, only its size and header are
+    checked. `remedy` is the sentence that ends the warning.
     """
     try:
         if is_recent:

@@ -28,7 +28,7 @@ def is_data(name: str) -> bool:
 
 
 def table(save_id: str, rank: int) -> str:
-    """Return the name of one rank's chunk table."""
+    """Return the name of the file that lists the locations and checksums of one rank's chunks."""
     return f"chunks-{save_id}-{rank}.json"
 
 
@@ -65,22 +65,28 @@ def deletion_lease(save_id: str, lease_id: str) -> str:
 def leases(
     names: list[str], kind: str | tuple[str, ...] = ("copying-", "deleting-")
 ) -> dict[str, str]:
-    """Find the leases of copies and deletions among keepstep's names, and map each to its id."""
+    """Map each lease file among `names` to its lease id. `kind` has the prefixes to look for."""
     return {name: name.rpartition("-")[2] for name in names if name.startswith(kind)}
 
 
 def pins(names: list[str]) -> frozenset[str]:
-    """Return the pins among a folder's names. Pins survive when the checkpoint is overwritten."""
+    """Return the pins among a folder's names, which protect the checkpoint from pruning.
+
+    Pins survive when the checkpoint is overwritten.
+    """
     return frozenset(filter(_PIN.fullmatch, names))
 
 
 def part(save_id: str, disk: int, total: int) -> str:
-    """Return the name of the file that marks a folder as one disk's part of a checkpoint."""
+    """Return the name of the file that marks a folder as one disk's part of a checkpoint.
+
+    If the hosts share no file system, each of the `total` disks holds only its own ranks' files.
+    """
     return f"part-{save_id}-{disk}-of-{total}"
 
 
 def parts_in(names: list[str]) -> dict[int, int]:
-    """Map each disk whose part is among one save's file names to the total number of disks."""
+    """Parse the `part` files among one save's names into `{disk number: number of disks}`."""
     fields = (name.split("-") for name in names if name.startswith("part-"))
     return {int(disk): int(total) for _, _, disk, _, total in fields}
 

@@ -155,7 +155,10 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
 
 
 def _to_write(info: ArrayInfo, payload: Sharded) -> list[tuple[Box, Payload]]:
-    """Return the shards that this rank writes. A hash of the array's key picks one replica."""
+    """Return the shards that this rank writes.
+
+    If several ranks hold the same shard, a hash of the array's key decides which of them writes it.
+    """
     turn = int(codec.checksum(info.key.encode(errors="replace")), 16)
     return [(s.box, s.payload) for s in payload.shards if s.copy == turn % s.copies]
 
@@ -163,7 +166,7 @@ def _to_write(info: ArrayInfo, payload: Sharded) -> list[tuple[Box, Payload]]:
 def _describe(
     body: Body, payloads: list[Payload], shards: dict[int, list[tuple[Box, Payload]]]
 ) -> tuple[list[Signature], NDArray[np.uint64]]:
-    """Return each array's signature, and its shard totals as described in `RankArrays`."""
+    """Return each array's signature, and the two totals of its shards. See `RankArrays`."""
     meshes = [payload.mesh if isinstance(payload, Sharded) else "" for payload in payloads]
     plain = [
         (at, boxes.whole(body.arrays[at].shape), p)

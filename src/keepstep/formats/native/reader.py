@@ -76,12 +76,16 @@ def open_part(
 
 
 def open_on_disk(store: Store, path: str) -> OpenCheckpoint:
-    """Open the files of a checkpoint that are in this folder, which may be just one disk's part."""
+    """Open those of a checkpoint's files that are in this folder.
+
+    If the hosts share no file system, the folder has only the files that its own ranks wrote.
+    """
     _, head, body = read_manifest(store, path)
     return open_part(store, path, head, body, set(store.names(path)))
 
 
 def _refuse_part(store: Store, path: str, head: Head) -> None:
+    """Raise `UnsupportedError` if the folder holds only some hosts' part of a checkpoint."""
     own = names.by_save(store.names(path)).get(head.save_id, [])
     if names.lacks_parts(names.parts_in(own)):
         raise UnsupportedError(
@@ -91,6 +95,7 @@ def _refuse_part(store: Store, path: str, head: Head) -> None:
 
 
 def _replaced(store: Store, path: str, head: Head) -> bool:
+    """Return whether the save with the header `head` has since been deleted or overwritten."""
     try:
         return read_head(store, path).save_id != head.save_id
     except FileNotFoundError:
@@ -140,6 +145,7 @@ def _open_files(
 
 
 def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
+    """Read and verify the per-rank chunk tables, and merge them with the manifest's."""
     if not body.more_tables:
         return body.table
     joined = ChunkTable(list(body.table.files), list(body.table.chunks))

@@ -133,6 +133,7 @@ class NativeWriter:
         return self._commit.save_id, previous, self._commit.kept
 
     def _write_own(self, data: ArrayData) -> _RankFiles:
+        """Write this rank's files, and return its report for rank 0."""
         job, plan, rank = self._job, self._plan, self._job.rendezvous.rank
         table, written = self._write_data(data)
         data_names = [file.name for file in table.files]
@@ -151,6 +152,7 @@ class NativeWriter:
         return _RankFiles(table_file, graph_file, data_names, written, findings, of_weights)
 
     def _findings(self) -> Findings:
+        """Classify the non-finite arrays that this rank has found while writing."""
         plan, found = self._plan, []
         for index, kind in sorted(self._not_finite.items()):
             if plan.places:
@@ -210,6 +212,7 @@ class NativeWriter:
         self._not_finite |= {file.members[position]: kind for position, kind in found.items()}
 
     def _table(self, files: list[FileChunks], outputs: list[write_pipeline.FileJob]) -> ChunkTable:
+        """Build the chunk table for the files that this rank has written or linked."""
         table, places = ChunkTable([], []), self._plan.places
         for index, (file, output) in enumerate(zip(files, outputs, strict=True)):
             name, start = self._job.store.split(output.path)[1], len(output.header)

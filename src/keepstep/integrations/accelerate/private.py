@@ -1,4 +1,7 @@
-"""Every use of accelerate's private API. `tests/trainers/test_accelerate.py` pins `HOOKS`."""
+"""Every use of accelerate's private API.
+
+`HOOKS` lists the attributes that keepstep needs. `tests/trainers/test_accelerate.py` checks them.
+"""
 
 import sys
 from types import FrameType

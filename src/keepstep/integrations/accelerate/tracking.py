@@ -101,7 +101,11 @@ class _Prepared:
         self._gradients: dict[int, Gradients] = {}
 
     def parts(self) -> dict[str, object]:
-        """Return the objects that the user has not named, each under its kind's first free name."""
+        """Return the accelerator's objects that the user has not named, by generated name.
+
+        The names are `model`, `model_1`, `optimizer` and so on, and skip any that the user has
+        taken.
+        """
         accelerator = self._accelerator
         by_kind = private.prepared(accelerator)
         by_kind["scaler"] = [] if accelerator.scaler is None else [accelerator.scaler]

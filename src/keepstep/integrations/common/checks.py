@@ -49,8 +49,8 @@ class Checks:
 def check_each_save(checkpoint: Checkpoint, check: SaveCheck) -> None:
     """Run `check` now and at each save of `checkpoint`, and issue the warnings that it returns.
 
-    `once` counts for the lifetime of the checkpoint, whichever manager saves it. A code that the
-    saving manager has in its `harmless=` is dropped.
+    A warning with `once` is issued once in the checkpoint's lifetime, whichever manager saves it. A
+    warning is dropped if the saving manager has its code in `harmless=`.
     """
     inspector = _SaveInspector(check)
     inspector.issue(check(list_objects(checkpoint).values()))

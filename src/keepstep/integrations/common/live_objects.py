@@ -55,8 +55,8 @@ def has_unused_gradients(optimizer: object) -> bool:
 class HelperObjects:
     """Takes apart and rebuilds helper objects, such as the projector in GaLore's optimizer state.
 
-    No module is imported because a checkpoint names it. So a helper can be rebuilt only if its
-    class is registered, or comes from the package of an owner class that is already imported.
+    keepstep never imports a module that a checkpoint names. So a helper can be rebuilt only if its
+    class is registered, or is in the same package as an already imported subclass of `owner_base`.
 
     Args:
         owner_base: The base class of the objects that hold the helpers.
@@ -71,7 +71,10 @@ class HelperObjects:
         return attributes_of(obj) if is_helper else None
 
     def rebuild(self, name: str, attributes: Mapping[str, object]) -> object | None:
-        """Create a helper whose class has this `class_name`. Return `None` if none is known."""
+        """Create a helper from its attributes, given the `class_name` of its class as `name`.
+
+        Returns `None` if no such class is known.
+        """
         if (cls := self._classes.find(name)) is None:
             return None
         helper: object = optimizer_helpers.ADAPTER.create(None, cls, {}, {})

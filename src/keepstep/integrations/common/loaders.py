@@ -23,8 +23,8 @@ def resumable(loader: Iterable[Batch]) -> ResumableLoader[Batch]:
 def seed_workers_apart(loader: Any) -> None:
     """Give a loader with persistent workers its own `generator`, unless it has one.
 
-    Otherwise it would draw a seed from PyTorch's global RNG in its first pass only. A resumed run
-    makes a second "first pass", so its RNG state would diverge.
+    Otherwise the loader would draw a seed from PyTorch's global RNG only the first time that it is
+    iterated. A resumed run would draw that seed again, so its RNG state would diverge.
     """
     import torch
 

@@ -60,9 +60,10 @@ class ManagedRun:
             yield path
 
     def deletable_checkpoints(self) -> list[str]:
-        """Return the local checkpoints that this run has superseded. Only rank 0 may call it.
+        """Return this run's local checkpoints that may be deleted. Only rank 0 may call it.
 
-        Symlinks, and checkpoints that a policy has pinned, are left out.
+        Those are the ones that this job has saved, or that existed when it resumed. Symlinks, and
+        checkpoints that a policy has pinned, are left out.
         """
         own, entries = self._state.lineage, self._state.tiers.local.listing().own
         return [e.path for e in entries if lineage.supersedes(own, e) and not (e.pins or e.alias)]

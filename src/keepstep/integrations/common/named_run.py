@@ -1,4 +1,8 @@
-"""A run whose checkpoints the trainer names and deletes itself, as Lightning does."""
+"""A run whose checkpoints the trainer names and deletes itself, as Lightning does.
+
+A job *supersedes* the checkpoints of its run that it has saved itself, or that existed when it
+resumed. It may overwrite or delete those, but not the checkpoints of another job.
+"""
 
 import contextlib
 import os
@@ -123,7 +127,7 @@ class Fallback:
         *,
         is_users_choice: bool,
     ) -> tuple[str, Loaded] | None:
-        """Load `path`, whose name means "the latest", or else the checkpoint that really is.
+        """Load the run's latest checkpoint, given a `path` that should be it, such as `last.ckpt`.
 
         Another checkpoint is loaded if `path` is damaged or unfinished, or if it was saved by
         another run or by a job that has since been replaced.
@@ -175,7 +179,10 @@ class Fallback:
         return None
 
     def _scan(self, path: str, folders: list[str]) -> Listing:
-        """List the checkpoints in `folders`. Weights-only saves do not count as a second run."""
+        """List the checkpoints in `folders` that are named like `path`.
+
+        If they belong to several runs, any run that has saved only weights is left out.
+        """
         listing = _scan_series(path, folders, self.storage.options)
         for entries in listing.runs.values() if len(listing.runs) > 1 else ():
             valid = [entry for entry in reversed(entries) if entry.state is EntryState.COMMITTED]
@@ -189,7 +196,11 @@ class Fallback:
         return next((entry for entry in valid if self._can_resume_from(entry.path)), None)
 
     def _replacement_for(self, requested: RunEntry, listing: Listing) -> RunEntry | None:
-        """Return the checkpoint to load if another run, or a replaced job, saved `requested`."""
+        """Return the checkpoint to load instead of `requested`, or `None` to load `requested`.
+
+        It is replaced if another run saved it, or a job that the latest checkpoint does not
+        supersede.
+        """
         if requested.head is None or not requested.ours:
             return None
         if all(entry.save_id != requested.save_id for entry in listing.entries):
@@ -208,7 +219,11 @@ class Fallback:
 
 
 def _scan_series(path: str, folders: Iterable[str], options: CheckpointOptions | None) -> Listing:
-    """List keepstep's checkpoints in `folders` that are named like `path`, without symlinks."""
+    """List keepstep's checkpoints in `folders` that are in the same series as `path`.
+
+    Names are in one series if they share the prefix before a step number, or else a suffix such as
+    `.ckpt`. Symlinks are left out.
+    """
     series, entries = lineage.series_of(os.path.basename(path)), dict[str, RunEntry]()
     for folder in folders:
         found = scanning.scan(*locate(folder, options), lambda n: lineage.series_of(n) == series)
@@ -246,7 +261,8 @@ class _NamedDestination(Destination):
         return structs.replace(head, lineage=self._attempt.lineage)
 
     def tidy(self, rendezvous: Rendezvous, saved: RunEntry) -> Tidied:
-        if lineage.head_of(saved).lineage is None:  # The format cannot store a lineage.
+        # The format cannot record which run a save belongs to.
+        if lineage.head_of(saved).lineage is None:
             return Tidied()
         self._attempt.record_save(lineage.head_of(saved))
         if self._is_in_run_folder and rendezvous.rank == 0:

@@ -40,7 +40,10 @@ class Storage:
         return self.options is None or self.options.format == NATIVE
 
     def on_first_rank(self, label: str, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and return its result or raise its error on every rank."""
+        """Run `work` on rank 0, and return its result or raise its error on every rank.
+
+        All ranks must call this with the same `label`, which describes the work in messages.
+        """
         return job.decide(self.options, label, work)
 
     def absolute(self, path: Location, child: str | None = None) -> str:
@@ -117,7 +120,7 @@ class SavedTree:
         return dict(zip(node.keys, below, strict=True))
 
     def info(self, path: str) -> SavedInfo:
-        """Return what was recorded about the object at `path`."""
+        """Return what an adapter recorded about the object at `path`, such as a model's config."""
         node = self._node(path)
         return {} if node is None else node.info or {}
 

@@ -49,7 +49,10 @@ class Batches:
         return self.augment(batch, np.random.default_rng([self.seed, epoch, index + 1]))
 
     def dataset(self, package: ModuleType) -> object:
-        """Return the batches as an endless dataset for `package`, which `fit` does not shuffle."""
+        """Return the batches as an endless dataset, which `fit` does not shuffle.
+
+        `package` is `keras` or `tf_keras`.
+        """
         if package.__name__ == "keras":
             methods = {"__getitem__": lambda _, position: self[position], "num_batches": None}
             return type("ArrayBatches", (package.utils.PyDataset,), methods)()

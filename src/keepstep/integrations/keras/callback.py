@@ -281,6 +281,7 @@ class CheckpointManagerCallback:
             self.manager.save(number, metrics=metrics, force=True)
 
     def _check_resume(self) -> None:
+        """Warn if the layers' RNGs or the input data prevent this `fit` from resuming exactly."""
         model = self._fit.model
         if layers := private.layers_with_hidden_rngs(model):
             self._warnings.warn(
@@ -368,12 +369,14 @@ class CheckpointManagerCallback:
             owner.callbacks = change(owner.callbacks)
 
     def _clean_up(self) -> None:
+        """Undo this callback's temporary changes to the model and to the list of callbacks."""
         while self._undo:
             self._undo.pop()()
 
 
 @functools.cache
 def _derived(cls: type[Any], base: type) -> type[CheckpointManagerCallback]:
+    """Return a subclass of `cls` that also inherits from `base`, or `cls` if it already does."""
     return (
         cls
         if issubclass(cls, base)

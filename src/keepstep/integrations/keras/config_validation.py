@@ -54,7 +54,11 @@ _OPERATORS = frozenset(
 
 @dataclass
 class ConfigValidator:
-    """Refuses a config that names anything except Keras's own components and the user's objects."""
+    """Refuses a config that names anything except Keras's own components and the user's objects.
+
+    `package` is `keras` or `tf_keras`, `custom` has the user's `custom_objects`, and `source` is
+    the checkpoint's path for error messages.
+    """
 
     package: ModuleType
     custom: dict[str, object]

@@ -1,4 +1,4 @@
-"""Detecting inputs of `fit` that give a resumed run other batches than an uninterrupted run."""
+"""Detects inputs of `fit` whose batches would differ between a resumed and an uninterrupted run."""
 
 import itertools
 import sys
@@ -20,7 +20,7 @@ _STARTS_OVER = "with steps_per_epoch, its data starts over"
 
 
 def why_inexact(model: Any) -> str | None:
-    """Return why the data of the starting `fit` cannot resume exactly, or `None` if it can."""
+    """Return why the input data of the current `fit` cannot resume exactly, or `None` if it can."""
     arguments = private.fit_arguments(model)
     x, steps = arguments.get("x"), arguments.get("steps_per_epoch")
     tf, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")

@@ -81,7 +81,10 @@ def sets_sampler_epochs() -> bool:
 
 
 def layers_with_hidden_rngs(model: Any) -> list[str]:
-    """Return the names of the tf_keras layers that use TensorFlow's unsavable stateful RNG ops."""
+    """Return the names of the tf_keras layers whose RNG state cannot be saved.
+
+    Such layers use TensorFlow's legacy stateful random ops.
+    """
     if package_of(model).__name__ != "tf_keras":
         return []
     return [

@@ -109,7 +109,11 @@ def _enable_lora(model: object, saved: SavedTree, where: str) -> bool:
 
 
 def _check_complete(model: object, pending: list[str], where: str, source: str) -> None:
-    """Raise if one of Keras's own layers has been built without some of its saved variables."""
+    """Raise if one of Keras's own layers has been built without some of its saved variables.
+
+    `pending` has the saved paths that were not restored, `where` is the model's path within the
+    checkpoint, and `source` is the checkpoint's location.
+    """
     objects = list_objects(model)
     for path in pending:
         if not where or path.startswith(f"{where}/"):
@@ -125,6 +129,7 @@ def _check_complete(model: object, pending: list[str], where: str, source: str) 
 
 
 def _ellipsis(item: dict[str, object]) -> object:
+    """A JSON object hook that turns tf_keras's serialized `...` back into `Ellipsis`."""
     return ... if item == {"class_name": "__ellipsis__"} else item
 
 

@@ -24,7 +24,7 @@ _VERSIONS = "state_dict_metadata"
 _NOTES = "hyper_parameter_notes"
 _DEVICES = "tensor_devices"
 OPTIMIZERS = "optimizer_states"
-# The key under which the dict that replaces a helper object has the name of that object's class.
+# `_pack_helpers` replaces an object by a dict, and stores the object's class name under this key.
 _CLASS = "_keepstep_class"
 # This key replaces `state_dict` if all ranks have saved the module itself.
 MODULE = "module"
@@ -64,7 +64,6 @@ def from_stored(
     Args:
         stored: The tree that was loaded.
         cls: The module class whose constructor will get the hyperparameters.
-        moves: For the devices that tensors were saved from, those that they go to.
         device_map: For each device that tensors were saved from, the device to load them on to.
     """
     devices, targets = stored.pop(_DEVICES, {}), {str(k): v for k, v in (device_map or {}).items()}
@@ -88,7 +87,10 @@ def from_stored(
 
 
 def without_pickled_hyperparameters(saved: SavedTree, read: Callable[..., Any]) -> dict[Any, Any]:
-    """Read a `.ckpt` file in Lightning's format, with `NotLoaded` for pickled hyperparameters."""
+    """Read a `.ckpt` file in Lightning's format, with `NotLoaded` for pickled hyperparameters.
+
+    `read(select=path)` must load the value at one path of the checkpoint.
+    """
 
     def hyperparameter(path: str) -> object:
         try:
@@ -105,10 +107,10 @@ def without_pickled_hyperparameters(saved: SavedTree, read: Callable[..., Any]) 
 
 
 def _pack_helpers(states: object) -> object:
-    """Replace each helper object in the optimizers' state dicts by a dict of its attributes.
+    """Copy the optimizers' state dicts, with each helper object replaced by its attributes.
 
-    Lightning reads a checkpoint before it creates its optimizers, so there are no live helpers,
-    such as GaLore's projector, to restore into.
+    A helper is a Python object in an optimizer's state, such as GaLore's projector. Lightning reads
+    a checkpoint before it creates its optimizers, so there are no live helpers to restore into.
     """
     helpers, seen = (
         live_objects.HelperObjects(torch.optim.Optimizer),
@@ -131,7 +133,11 @@ def _pack_helpers(states: object) -> object:
 
 
 def _unpack_helpers(states: object) -> object:
-    """Rebuild the helper objects that `_pack_helpers` has replaced."""
+    """Copy the optimizers' loaded state dicts, and rebuild the Python objects inside them.
+
+    `_pack_helpers` has stored each such object, for example GaLore's projector, as a dict of its
+    class name and attributes. Raises `MismatchError` if the class has not been imported.
+    """
     helpers, seen = (
         live_objects.HelperObjects(torch.optim.Optimizer),
         dict[int, tuple[object, object]](),

@@ -18,7 +18,7 @@ _IN_EPOCH = (Stage.IN_A_STEP, Stage.BATCH, Stage.VALIDATION, Stage.BETWEEN_BATCH
 
 
 class Fit:
-    """Follows one call to `fit`, or to another of the trainer's entry points.
+    """Tracks the progress of one call to `fit`, or to another of the trainer's entry points.
 
     Attributes:
         hooks: Closing this stack removes all overrides from the trainer and its parts.
@@ -142,6 +142,7 @@ class Fit:
         once.enter_context(shadowed(trainer.fit_loop, run=run))
 
     def _capture_at(self, stage: Stage) -> dict[str, Any]:
+        """Return the loop counters, the changed settings and this rank's state at `stage`."""
         trainer = self._trainer
         is_early = stage is Stage.BATCH and not self._module_hook_has_run
         if is_early and self._module_overrides("on_train_batch_end"):
@@ -175,6 +176,7 @@ class Fit:
         )
 
     def _apply(self, settings: dict[str, Any]) -> None:
+        """Restore the saved values of `_settings`. Any that were not saved are left as they are."""
         trainer, module = self._trainer, self._trainer.lightning_module
         accumulated = settings.get("accumulate_grad_batches", trainer.accumulate_grad_batches)
         trainer.accumulate_grad_batches = accumulated

@@ -1,4 +1,4 @@
-"""A replacement for Lightning's `load_from_checkpoint`, which bypasses checkpoint plugins."""
+"""A replacement for Lightning's `load_from_checkpoint`, since that one ignores plugins."""
 
 import inspect
 from typing import Any, TypeVar
@@ -72,6 +72,7 @@ def load_from_checkpoint(
 
 
 def _refuse_not_loaded(cls: type, path: Location, saved: dict[str, Any]) -> None:
+    """Raise `UnsupportedError` if the constructor takes a hyperparameter that was not rebuilt."""
     parameters = inspect.signature(cls).parameters
     takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
     lost = {

@@ -145,6 +145,7 @@ def _config(plain: object) -> object:
 
 
 def _escaped(plain: Any) -> Any:
+    """Escape `${` in all nested strings, so that OmegaConf treats them as literal text."""
     if isinstance(plain, dict):
         return {key: _escaped(part) for key, part in plain.items()}
     if isinstance(plain, list):
@@ -178,6 +179,10 @@ def allowed_for(cls: type | None) -> dict[str, Any]:
 
 
 def _is_building_block(value: object, home: types.ModuleType) -> bool:
+    """Return whether a member of the module `home` is a layer, optimizer or scheduler class.
+
+    In `torch.nn.functional`, the module's own functions count instead.
+    """
     if home is torch.nn.functional:  # Exclude the helpers that this module imports.
         source = getattr(value, "__module__", None)
         is_helper = getattr(value, "__name__", "").endswith("torch_function")

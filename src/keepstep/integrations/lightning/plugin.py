@@ -30,7 +30,10 @@ _PLUGIN_BASES = [package.plugins.CheckpointIO for package in packages.imported()
 
 
 class HasChecks:
-    """The base class by which the plugin finds `ExactResume`, and so its `harmless=`."""
+    """The base class of `ExactResume`.
+
+    The plugin uses it to find that callback among the trainer's, and to apply its `harmless=`.
+    """
 
     _checks: Checks
 
@@ -206,7 +209,7 @@ def _fallback(plugin: KeepstepIO) -> Fallback:
 
 
 def _is_resumable(saved: SavedTree) -> bool:
-    """Return false for a checkpoint that a `Trainer` has saved with `save_weights_only`."""
+    """Return whether a checkpoint has training state, unlike one from `save_weights_only`."""
     return "loops" not in saved or "lr_schedulers" in saved
 
 

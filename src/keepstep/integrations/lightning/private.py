@@ -196,7 +196,10 @@ def requeue_signal(trainer: Any) -> int | None:
 
 
 def training_modes(trainer: Any) -> dict[str, bool]:
-    """Return each submodule's `training` flag, as it is outside validation."""
+    """Return each submodule's `training` flag, by the submodule's name.
+
+    Validation puts all modules in eval mode, so during one this returns the flags from before it.
+    """
     if trainer.validating:
         modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
         return dict(modes)
@@ -279,7 +282,6 @@ def continue_fit(
         stage: Where the loops were at the save.
         saved: The result of `counters` at the save.
         loaders: The result of `loader_states` at the save, if there is one for this rank.
-        take_up: Puts back the rest of the state, once nothing else can disturb that.
         restore_rest: Restores the remaining state. It is called after all setup that could change
             that state.
     """
@@ -333,6 +335,7 @@ def _set_counters(fit: Any, saved: dict[str, Any]) -> None:
 
 
 def _finish_batch(loop: Any, stage: Stage, fetcher: object) -> None:
+    """Run what Lightning does after a batch, except for a validation that has already run."""
     if stage is Stage.BATCH:
         loop.on_advance_end(fetcher)
     elif stage is Stage.VALIDATION:
@@ -358,7 +361,8 @@ class _LoaderHooks(LoaderHooks):
     """
 
     def calling_loop(self, caller: FrameType | None) -> TrainerLoop | None:
-        # The search ends at the first frame outside Lightning, so user code in a hook is no loop.
+        # The search ends at the first frame outside Lightning, so that a user's hook which iterates
+        # over a loader is not mistaken for Lightning's loop.
         while caller is not None and caller.f_globals.get("__name__", "").startswith(_PACKAGES):
             loop = caller.f_locals.get("self")
             kind = type(loop).__name__

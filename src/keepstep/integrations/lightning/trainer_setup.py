@@ -14,7 +14,11 @@ from keepstep.runtime.warnings import WarningScope
 
 
 def take_over_strategy(trainer: Any) -> None:
-    """Route the checkpoints of a strategy that bypasses plugins through keepstep, or raise."""
+    """Make `ModelParallelStrategy`, which bypasses plugins, use the trainer's `KeepstepIO`.
+
+    Raises `UnsupportedError` for the DeepSpeed and FSDP1 strategies. Other strategies are
+    unchanged.
+    """
     strategy, strategies = trainer.strategy, package_of(type(trainer)).strategies
     if isinstance(strategy, (strategies.DeepSpeedStrategy, strategies.FSDPStrategy)):
         raise UnsupportedError(

@@ -134,5 +134,6 @@ def watched(trainer: Any) -> dict[str, Watched]:
 
 
 def _can_stop(callback: object) -> bool:
+    """Return whether a callback's code mentions `should_training_stop` or `should_epoch_stop`."""
     methods = inspect.getmembers(type(callback), inspect.isfunction)
     return any(_STOPS.intersection(method.__code__.co_names) for _, method in methods)

@@ -87,8 +87,12 @@ class TrainerFolder:
         self._saved = step, self.manager.save(step, metrics=metrics, force=True) or path
 
     def keep_only(self, best: str) -> None:
-        """Verify the checkpoint at `best`, and then delete this run's other checkpoints."""
-        if self.has_mirror:  # The mirror may still need to copy the last checkpoint.
+        """Verify the checkpoint at `best`, and then delete this run's other checkpoints.
+
+        Pinned checkpoints, symlinks and those of other jobs stay. If the run has a mirror, nothing
+        is verified or deleted, because the mirror may still need to copy the last checkpoint.
+        """
+        if self.has_mirror:
             return
 
         def delete_others() -> None:

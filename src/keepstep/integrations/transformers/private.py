@@ -270,6 +270,7 @@ class Hooks:
                 self._push_from_checkpoint(folder)
 
     def _keepstep_record_position(self: Any, *, ended: bool) -> None:
+        """Record whether the epoch has run out of batches, and whether it has `ended`."""
         data, position = self._keepstep_run.data, self._keepstep_run.progress.position
         has_run_out = data.epoch > position.epoch or data.index >= self._keepstep_steps_in_epoch
         position.out_of_batches |= has_run_out or self.control.should_epoch_stop
@@ -289,6 +290,7 @@ class Hooks:
             RandomState().load_state_dict(run.rng_states)
 
     def _keepstep_load_stock(self: Any, path: str) -> None:
+        """Load the weights, optimizer, scheduler, scaler and RNGs that a plain `Trainer` saved."""
         self._keepstep_load_stock_weights(path)
         self._load_optimizer_and_scheduler(path)
         self._load_scaler(path)
@@ -314,6 +316,7 @@ class Hooks:
             )
 
     def _keepstep_take_saved_batch_size(self: Any) -> None:
+        """Start `auto_find_batch_size` from the batch size that the checkpoint was trained with."""
         source, options = self._keepstep_source, self.checkpointing.for_manager.get("options")
         folder = self.checkpointing.for_manager.get("directory", self.args.output_dir)
         places = [(folder if source is True else source, options)]

@@ -1,4 +1,7 @@
-"""One call to `Trainer.train`: the objects that it tracks, where it resumes, and its saves."""
+"""One call to `Trainer.train`: the objects that it tracks, where it resumes, and its saves.
+
+A *stock* checkpoint is one that a plain `Trainer` has written.
+"""
 
 import json
 import os
@@ -66,7 +69,11 @@ class TrainCall:
         self._storage, self._warnings = self.folder.storage, self._managed.warnings
 
     def resume(self, source: str | bool) -> str | None:
-        """Restore `source`, or with `True` the newest checkpoint. Return its path, if any."""
+        """Restore a checkpoint, and return its path, or `None` if the run has none yet.
+
+        `source` is a path. With `True`, or the path of the run folder, the newest checkpoint is
+        used.
+        """
         is_newest = source is True or Storage().absolute(str(source)) == self.manager.directory
         path = self._resume_newest() if is_newest else self._resume_from(str(source))
         if path is not None:
@@ -94,7 +101,11 @@ class TrainCall:
         return position.epoch, self.data.index // accumulated * accumulated
 
     def start_saving(self) -> None:
-        """Switch the checkpoint from the objects that may be restored to those that are saved."""
+        """Prepare the tracked objects for saving, once any restore is done.
+
+        This drops the training state under `save_only_model`, and starts to watch the trainer and
+        its callbacks for unsaved state.
+        """
         for name in _TRAINING_STATE if self._trainer.args.save_only_model else ():
             vars(self._checkpoint).pop(name, None)
         self._checkpoint.watched = self._watched
@@ -215,9 +226,10 @@ class TrainCall:
         return status
 
     def _follow_schedule(self) -> None:
-        """Set the learning rates to the schedule's values at the restored step.
+        """Recompute a `LambdaLR` schedule's learning rates for the restored step.
 
-        `keep_live` has kept the schedule's initial learning rates.
+        This is needed when `keep_live` has kept the script's learning rates, which are those of
+        step 0.
         """
         schedule = self._trainer.lr_scheduler
         if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
@@ -279,6 +291,7 @@ class TrainCall:
             )
 
     def _continue_from_weights(self, path: str) -> None:
+        """Skip the batches already trained on, and warn that only the weights were restored."""
         self._skip_trained_batches()
         self._warnings.warn(
             "state-not-saved",

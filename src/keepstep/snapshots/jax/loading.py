@@ -67,7 +67,7 @@ class Snapshot:
         return {name: signatures.show(method) for name, method in self._code.methods.items()}
 
     def with_trainable(self, values: Sequence[jax.Array]) -> "Snapshot":
-        """A snapshot with these `trainable_variables`."""
+        """Return a copy of the snapshot that has `values` as its `trainable_variables`."""
         given, wanted = ([v.shape for v in vs] for vs in (values, self.trainable_variables))
         if given != wanted:
             raise MismatchError(f"Expected variables of the shapes {wanted}, but got {given}.")
@@ -94,7 +94,7 @@ class Snapshot:
 
 
 def load(program: Program, values: dict[str, Any]) -> Snapshot:
-    """The pytree for a program and its weights."""
+    """Build a callable snapshot from a stored program and its weights' `values` by name."""
     variables = []
     for weight in program.description.weights:
         value = values[weight.names[0]]

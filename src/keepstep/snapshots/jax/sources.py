@@ -41,7 +41,7 @@ class Traceable(ABC):
     values: list[jax.Array]
 
     def signature(self, name: str) -> inspect.Signature | None:
-        """As `Network.signature`."""
+        """Return a method's parameters, or `None` if there is no such method."""
         function = introspection.method(self.root, name)
         return None if function is None else introspection.signature(function)
 
@@ -49,7 +49,10 @@ class Traceable(ABC):
     def call(
         self, name: str, values: Sequence[jax.Array], args: Sequence[object]
     ) -> tuple[object, list[int]]:
-        """A method's output, and the positions of the weights that it changed."""
+        """Call the method `name` with `values` in place of the weights.
+
+        Returns the method's output, and the indices of the weights that it changed.
+        """
 
 
 class TreeSource(Traceable):
@@ -71,9 +74,11 @@ class TreeSource(Traceable):
             self._only([id(variable) in trained for variable in tree.variables])
 
     def _only(self, trained: Sequence[bool]) -> None:
+        """Mark each weight for which `trained` is false as state, so that it is not trainable."""
         self.roles = [r if keep else "state" for r, keep in zip(self.roles, trained, strict=True)]
 
     def _tree(self, values: Sequence[jax.Array]) -> object:
+        """Rebuild the pytree with `values` in place of its arrays."""
         given, count = iter(values), len(values) + len(self._others)
         leaves = [self._others[i] if i in self._others else next(given) for i in range(count)]
         return self._structure.unflatten(leaves)
@@ -85,7 +90,7 @@ class TreeSource(Traceable):
 
 
 class FunctionSource(TreeSource):
-    """A function whose first argument is the parameters, as is that of its extra methods."""
+    """A function and its parameters, which the function and its methods take as first argument."""
 
     def __init__(self, function: Callable[..., object], params: object) -> None:
         super().__init__(function, params)

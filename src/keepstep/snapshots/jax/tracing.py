@@ -21,7 +21,7 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 class JaxNetwork(Network):
-    """Any of the forms in `sources.py`."""
+    """A JAX network: a function with parameters, a callable pytree, or a Flax or Keras module."""
 
     arrays = ARRAYS
 
@@ -53,6 +53,7 @@ class JaxNetwork(Network):
         return jax.vmap(one, [0 if leaf.ndim else None for leaf in leaves])(*leaves), []
 
     def adapt(self, name: str, example: Example) -> None:
+        """Run an Equinox method under `vmap` from now on, if it fails on batched inputs."""
         if not any(base.__module__.startswith("equinox") for base in type(self.root).__mro__):
             return
         batch = Dim("", tuple((i, 0) for i, like in enumerate(example.likes) if like.ndim), 2, 3)

@@ -1,4 +1,4 @@
-"""A loaded TensorFlow snapshot: its SavedModel, behind a check of the arguments."""
+"""A loaded TensorFlow snapshot, which checks a call's arguments and then runs its SavedModel."""
 
 import functools
 import shutil
@@ -64,13 +64,16 @@ class Snapshot(tf.Module):  # type: ignore[misc]
 
 
 def arguments(inputs: TreeNode, leaves: list[object]) -> list[object]:
-    """Build the arguments of the SavedModel's function, which takes only those with arrays."""
+    """Nest the arrays in `leaves` as the arguments of the SavedModel's function.
+
+    Arguments that have no arrays are constants of the trace, and are left out.
+    """
     given = iter(leaves)
     return [nested.builder(node, ARRAYS)(given) for node in inputs.children if nested.count(node)]
 
 
 def load(program: Program, values: dict[str, Any]) -> Snapshot:
-    """The module for a program and its weights."""
+    """Build a callable snapshot from a stored program and its weights' `values` by name."""
     description = program.description
     operations.check(program.files[GRAPH])
     if description.distributions:
@@ -91,6 +94,7 @@ def load(program: Program, values: dict[str, Any]) -> Snapshot:
 
 
 def _place(folder: Path, name: str) -> Path:
+    """Return the path in `folder` for a stored file. Only the graph and assets are allowed."""
     if name == GRAPH:
         return folder / GRAPH
     below, _, asset = name.partition("/")

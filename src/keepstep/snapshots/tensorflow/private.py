@@ -7,14 +7,15 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.framework import op_def_registry
 
-# The base of all that `tf.function` can take apart into tensors and put together again.
+# The base class of the values that `tf.function` can split into tensors and rebuild.
 CompositeTensor = tf.__internal__.CompositeTensor
-# Unlike a `tf.Module`, it lets `variables` and `trainable_variables` be assigned.
+# A trackable object. Unlike in a `tf.Module`, `variables` and `trainable_variables` can be
+# assigned.
 Holder = tf.__internal__.tracking.AutoTrackable
 
 
 def parse(data: bytes) -> Any:
-    """The message in a `saved_model.pb`."""
+    """Parse the contents of a `saved_model.pb` into its protocol buffer message."""
     try:
         return saved_model_pb2.SavedModel.FromString(data)
     except DecodeError as error:
@@ -22,6 +23,6 @@ def parse(data: bytes) -> Any:
 
 
 def is_stateful(operation: str) -> bool | None:
-    """Whether an operation is marked as having side effects, or `None` if there is no such one."""
+    """Whether TensorFlow marks an operation as having side effects, or `None` if it is unknown."""
     definition = op_def_registry.get(operation)
     return None if definition is None else bool(definition.is_stateful)

@@ -58,7 +58,7 @@ class TensorFlowNetwork(Network):
         self._loaded: tuple[Program, Any] | None = None
 
     def _variables(self) -> tuple[list[Any], list[Any]]:
-        """The modules' trainable variables in their order, and all of them."""
+        """Return two lists: the modules' trainable variables, and all their variables."""
         trainable: list[Any] = []
         every: list[Any] = []
         for _, module in introspection.walk(self.root, introspection.family):
@@ -194,7 +194,10 @@ def _apply(function: Callable[..., object], args: tuple[object, ...]) -> object:
 
 
 def _structured(trace: TracedMethod) -> Any:
-    """A function that takes the arguments nested and by name, for `tf.saved_model.load`."""
+    """Wrap a flat trace in a `tf.function` that takes the original named, nested arguments.
+
+    This is the function that users of `tf.saved_model.load` call.
+    """
     (function, specs), inputs = trace.code, trace.method.inputs
     names = [
         key for key, node in zip(inputs.keys, inputs.children, strict=True) if nested.count(node)

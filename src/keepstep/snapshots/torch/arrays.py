@@ -46,7 +46,7 @@ _ARGUMENTS = {getattr(distributions, k): v.split() for k, v in (_FAMILIES | _TRA
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """A dtype's name, without the package's."""
+    """Return a dtype's name without the `torch.` prefix."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -96,7 +96,8 @@ class TorchArrays(Arrays):
             return None
         parts = {}
         for argument in arguments:
-            # The first of the two is the given one. The other is cached later, on demand.
+            # Whichever of `probs` and `logits` was set first is the constructor's argument. The
+            # other is computed and cached on demand.
             if argument == _ODDS:
                 given = vars(private.categorical_of(obj))
                 argument = next(name for name in given if name in ("probs", "logits"))

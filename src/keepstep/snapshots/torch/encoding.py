@@ -47,7 +47,11 @@ _SYMBOLIC = {cls: op for op, classes in _COMPUTES.items() for cls in classes.spl
 def encode(
     module: Any, inputs: Sequence[fx.Node], outputs: Sequence[object], device: torch.device
 ) -> Graph:
-    """Encode a graph with these inputs and outputs. `device` becomes the device at run time."""
+    """Convert an FX graph module to a storable `Graph` with these inputs and outputs.
+
+    `device` is where the network was traced. References to it are stored as "the device at run
+    time".
+    """
     numbers = {node: number for number, node in enumerate(inputs)}
 
     def argument(arg: object) -> Any:
@@ -93,6 +97,7 @@ def results(module: Any) -> list[Any]:
 
 
 def _name(target: Any) -> str:
+    """Return an operator's stored name. Raises `UnfaithfulError` if it is not allowed."""
     name = str(target) if private.is_operator(target) else _PYTHON_NAMES.get(target, "")
     try:
         operators.find(name)
@@ -125,8 +130,8 @@ def guards(sizes: list[tuple[str, Any]], names: list[str]) -> tuple[Graph, list[
     """Return the trace's assumptions about its dynamic sizes, as a graph over `names` and as text.
 
     Args:
-        sizes: Each free axis's name and its traced size.
-        names: The distinct names among those.
+        sizes: For each dynamic axis of the inputs, its dimension's name and its symbolic size.
+        names: The distinct dimension names, in the order in which the graph takes their sizes.
     """
     named = {name: sympy.Symbol(name) for name in names}
     meaning: dict[Any, Any] = {}

@@ -9,14 +9,18 @@ import torch
 
 from keepstep.snapshots.torch import operators
 
-# An argument is JSON's own value, a list of arguments, or an object with one of these keys.
+# A stored argument is a JSON scalar, a list of arguments, or an object with one of these keys.
 VALUE, DEVICE, NAMED, FLOAT, COMPLEX = "value", "device", "torch", "float", "complex"
 NAMED_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 
 
 @dataclass
 class Step:
-    """One operator. Only those that begin with `block.` have `bodies`."""
+    """One operator call in a traced graph.
+
+    `op` is a name such as `aten.add.Tensor`. The operators `block.cond`, `block.autocast` and
+    `block.grad_mode` run subgraphs, which are in `bodies`. For all others, `bodies` is empty.
+    """
 
     op: str
     args: list[Any]
@@ -26,7 +30,11 @@ class Step:
 
 @dataclass
 class Graph:
-    """Values are numbered: first the inputs, and then each step's result."""
+    """A traced computation: the number of its inputs, its steps in order, and its outputs.
+
+    Arguments and outputs refer to values by number. The inputs are numbered first, and then the
+    result of each step.
+    """
 
     inputs: int
     steps: list[Step]
@@ -35,10 +43,10 @@ class Graph:
 
 @dataclass
 class Traced:
-    """The contents of one file.
+    """The contents of one traced method's JSON file: its graph, and the input sizes it accepts.
 
     Attributes:
-        sizes: The free sizes of the signature, which are the inputs of `guards`.
+        sizes: The names of the dynamic dimensions, whose sizes are the inputs of `guards`.
         guards: Evaluates the trace's assumptions about those sizes.
         conditions: Each of those assumptions as text.
     """
@@ -50,7 +58,11 @@ class Traced:
 
 
 class Placement(NamedTuple):
-    """Where a call computes. `floats` maps a dtype that the weights had to what they have now."""
+    """The device and the dtypes to run a graph with.
+
+    If the snapshot has been cast, as by `half()`, `floats` maps the traced dtype to the current
+    one.
+    """
 
     device: torch.device
     floats: dict[torch.dtype, torch.dtype]
@@ -61,6 +73,8 @@ _Get = Callable[[list[Any], Placement], Any]
 
 @dataclasses.dataclass
 class _Ready:
+    """A step that is ready to run. `dead` has the numbers of the values it is the last to use."""
+
     function: Callable[..., Any]
     args: list[_Get]
     kwargs: dict[str, _Get]
@@ -102,6 +116,7 @@ class Runner:
         return [get(values, place) for get in self._outputs]
 
     def _getter(self, arg: object) -> _Get:
+        """Return a function that produces a stored argument's value while the graph runs."""
         if isinstance(arg, list):
             getters = list(map(self._getter, arg))
             return lambda values, place: [get(values, place) for get in getters]

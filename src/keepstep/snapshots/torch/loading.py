@@ -18,7 +18,7 @@ _HOST = torch.device("cpu")
 
 
 class Routine:
-    """One method, ready to run."""
+    """One traced method in one mode, decoded from its JSON file and ready to run."""
 
     def __init__(self, method: Method, file: bytes) -> None:
         self.method, self._file = method, file
@@ -46,7 +46,7 @@ class Routine:
     def __call__(
         self, weights: list[Tensor], leaves: list[Tensor], place: Placement
     ) -> tuple[object, list[Tensor]]:
-        """The output, and the new values of the weights that the method replaces."""
+        """Run the method. Return its output, and the new values of the weights that it replaces."""
         results = self._run(weights + leaves, place)
         return self._build(iter(results)), results[len(results) - len(self.method.writes) :]
 
@@ -90,6 +90,7 @@ class Snapshot(nn.Module):
                 modules.non_persistent(holder).add(key)
 
     def _holder(self, name: str) -> tuple[nn.Module, str]:
+        """Return the submodule that holds the weight with a dotted name, and its key there."""
         holder: nn.Module = self
         *path, key = name.split(".")
         for part in path:
@@ -171,5 +172,5 @@ class Snapshot(nn.Module):
 
 
 def load(program: Program, values: dict[str, Tensor]) -> Snapshot:
-    """The module for a program and its weights."""
+    """Build a callable snapshot from a stored program and its weights' `values` by name."""
     return Snapshot(program, values)

@@ -1,6 +1,6 @@
 """The private parts of PyTorch that snapshots use. `tests/snapshots/test_private_api.py` pins them.
 
-Those that only tracing needs are imported there, since they take seconds.
+The parts that only tracing needs are imported inside functions, since that takes seconds.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 
 # The operators that hold the body of a `no_grad` block, of an autocast block, and of branches.
 GRAD_MODE, AUTOCAST, COND = "wrap_with_set_grad_enabled", "wrap_with_autocast", "cond"
-# It pins a tensor to the device and the dtype that it was traced with.
+# This operator asserts that a tensor has the device and the dtype that it was traced with.
 ASSERT_METADATA = "aten._assert_tensor_metadata.default"
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -23,7 +23,7 @@ def is_operator(target: object) -> bool:
 
 
 def higher_order_name(target: object) -> str | None:
-    """The name of an operator that takes graphs."""
+    """Return the name of an operator that takes subgraphs, or `None` for any other target."""
     return target.__name__ if isinstance(target, torch._ops.HigherOrderOperator) else None
 
 
@@ -33,12 +33,18 @@ def size_expression(size: Any) -> Any:
 
 
 def size_conditions(size: Any) -> list[Any]:
-    """As SymPy expressions, all that the trace to which a size belongs has assumed of sizes."""
+    """Return all of a trace's assumptions about its sizes, as SymPy expressions.
+
+    `size` is any symbolic size of that trace.
+    """
     return [guard.expr for guard in size.node.shape_env.guards]
 
 
 def settled(size: Any, expression: Any) -> Any:
-    """An expression in the symbols that are left after tracing has equated some."""
+    """Simplify `expression` by substituting the symbols that tracing has found to be equal.
+
+    `size` is any symbolic size of that trace.
+    """
     return size.node.shape_env.replace(expression)
 
 
@@ -66,11 +72,14 @@ def no_validation() -> Iterator[None]:
 
 @contextlib.contextmanager
 def any_sequence_length() -> Iterator[None]:
-    """Stop recurrent layers from specialising on the sequence length that they are traced with.
+    """Let RNN, LSTM and GRU layers be traced with a dynamic sequence length inside this block.
 
-    A graph holds such a layer as one operator, which PyTorch unrolls only to infer its shapes.
-    PyTorch's own workaround compiles a loop, whose cache can make one export fix the sizes of the
-    next.
+    The exported graph holds such a layer as one operator. But to infer its output shapes, PyTorch
+    unrolls it over the example's time steps, which fixes their number. This replaces the unrolling
+    by a function that only computes shapes.
+
+    PyTorch's own workaround is not used, because it caches a compiled loop, and so one export could
+    fix the sizes of the next.
     """
     from unittest import mock
 
@@ -96,6 +105,7 @@ def any_sequence_length() -> Iterator[None]:
 
 
 def _recurrent_shapes(x: Any, state: Any, weights: Any, *settings: Any) -> tuple[Any, ...]:
+    """Return tensors with the shapes of a recurrent layer's results, and arbitrary values."""
     *_, bidirectional, batch_first = settings
     states = list(state) if isinstance(state, list | tuple) else [state]
     length, batch = x.shape[int(batch_first)], x.shape[1 - batch_first]

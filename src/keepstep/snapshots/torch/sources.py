@@ -15,7 +15,10 @@ from keepstep.snapshots.description import Role
 
 
 class HeldWeight(NamedTuple):
-    """A weight. One that is not `listed` in the state dict is kept only if a method reads it."""
+    """A tensor that the live network holds, with all of its names.
+
+    `listed` says whether it is in the state dict. If not, it is saved only if a method uses it.
+    """
 
     names: tuple[str, ...]
     role: Role
@@ -29,16 +32,22 @@ class Traceable(Protocol):
     weights: list[HeldWeight]
 
     def modes(self) -> list[str]:
-        """As `Network.modes`."""
+        """Return the network's current mode, followed by any other modes that it has."""
 
     def call(
         self, name: str, mode: str, values: Sequence[Tensor], args: tuple[object, ...]
     ) -> tuple[object, dict[int, Tensor]]:
-        """Return a method's output, and the tensors that replaced weights, by weight index."""
+        """Call the method `name` in `mode`, with `values` in place of the weights.
+
+        Returns the method's output, and the tensors that it assigned to weights, by weight index.
+        """
 
 
 class ModuleSource:
-    """An `nn.Module`, or a function, with any modules that it holds without registering them."""
+    """The `Traceable` for an `nn.Module`, or for a function that uses modules.
+
+    It also finds modules that are not registered as submodules, such as those in a plain list.
+    """
 
     def __init__(self, root: object) -> None:
         self._root = root
@@ -125,6 +134,7 @@ class ModuleSource:
 
 
 def _harmless_train(module: nn.Module) -> bool:
+    """Return whether a module's override of `train` is PyTorch's own or transformers'."""
     # Hugging Face's models override it only to choose among optional kernels.
     return type(module).train.__module__.startswith(("torch.", "transformers."))
 

@@ -39,7 +39,7 @@ _BATCH_SIZES = (*range(2, 258), *(2**n + d for n in range(9, 16) for d in (-1, 0
 
 
 class _Function(nn.Module):
-    """A function of tensors, as `torch.export` wants it. It has no weights of its own."""
+    """Wraps a function in a module without weights, since `torch.export` takes only modules."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ def _differentiable(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _plainly(grad: bool) -> Iterator[None]:
-    """Keep the caller's gradient and autocast modes out of a trace."""
+    """Turn off autocast and inference mode in a block, and enable gradients only with `grad`."""
     device = devices.accelerator()
     with torch.inference_mode(False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
         for kind in {"cpu", device.type if device else "cpu"}:
@@ -106,6 +106,7 @@ class TorchNetwork(Network):
                 module.training = True
 
     def _copies(self, *, unfreeze: bool = False) -> list[Tensor]:
+        """Clone the weights. With `unfreeze`, the clones of frozen ones require gradients too."""
         copies = []
         for names, role, value, _ in self._weights:
             if nn.parameter.is_lazy(value) or value.is_meta:
@@ -172,6 +173,11 @@ class TorchNetwork(Network):
         outputs: TreeNode,
         written: list[int],
     ) -> TracedMethod:
+        """Convert an exported program to its stored form.
+
+        `free` has the names of each input's dynamic axes, and `written` has the indices of the
+        weights that the method assigns to.
+        """
         nodes = encoding.placeholders(exported.graph_module)
         results = encoding.results(exported.graph_module)
         found = len(nodes) - len(self._weights) - len(free)
@@ -208,6 +214,7 @@ class TorchNetwork(Network):
         return TracedMethod(method, file)
 
     def _constant(self, exported: torch.export.ExportedProgram, spec: Any) -> str:
+        """Record a constant tensor of the trace, and return a name derived from its contents."""
         value = exported.constants.get(spec.target)
         if not isinstance(value, Tensor):
             raise UnfaithfulError(f"it uses a {type(value).__name__}, which cannot be stored")
@@ -304,6 +311,7 @@ class TorchNetwork(Network):
 
 
 def _require_free(routine: Routine, plan: TraceRequest) -> None:
+    """Raise `UnfaithfulError` if the trace rejects sizes that its dynamic axes must accept."""
     traced = {dim.name: dim.size for dim in plan.dims}
     for size in _BATCH_SIZES if plan.dims else ():
         if condition := routine.unmet(traced | {BATCH: size}):

@@ -73,9 +73,11 @@ def of_training(names: list[str]) -> dict[str, str]:
 def with_parts(
     store: Store, folder: str, names: list[str], weights: Detected | None
 ) -> Detected | None:
-    """Extend detected weights with the folder's other parts.
+    """Return a folder's checkpoint, given its detected `weights` and the `names` in it.
 
-    If `weights` is `None`, the folder is a checkpoint only if it holds the model as FSDP shards.
+    The checkpoint opens as just the weights, and its `open_whole` adds the trainer's files. If
+    `weights` is `None`, the folder is a checkpoint only if it holds the model as FSDP shards, and
+    otherwise the result is `None`.
     """
     parts = of_training(names)
     open_whole = partial(_open_whole, store, folder, names, weights, parts)
@@ -95,6 +97,7 @@ def with_parts(
 
 
 def _open_weights(store: Store, folder: str, names: list[str], weights: Detected) -> OpenCheckpoint:
+    """Open the weights, and attach the text of the folder's config files to their root."""
     stored = weights.open()
     if (root := stored.graph.node(stored.body.root)) is not None:
         texts = {name: _text(store, store.join(folder, name)) for name in CONFIGS if name in names}
@@ -117,6 +120,7 @@ def _text(store: Store, path: str) -> str:
 def _open_whole(
     store: Store, folder: str, names: list[str], weights: Detected | None, parts: dict[str, str]
 ) -> OpenCheckpoint:
+    """Open the weights and the trainer's files in `parts` as one checkpoint."""
     found, children, checksummed = ForeignIndex(), dict[str, Entry](), []
     unchecked = set(names)
 

@@ -28,7 +28,8 @@ class Folder:
     """The contents of the folder that will be written.
 
     Attributes:
-        tensors: By its key on disk, the index of an array, and which part of that it is.
+        tensors: For each tensor's name on disk, the index of the array that it comes from, and
+            which part of that array it is.
     """
 
     described: Pretrained
@@ -97,6 +98,10 @@ def _name_arrays(
 def _on_disk(
     described: Pretrained, arrays: dict[str, int], infos: list[ArrayInfo]
 ) -> dict[str, tuple[int, Source]]:
+    """Return `Folder.tensors`, given the index of each array by its state dict key.
+
+    This applies the model's renames and splits, and drops the duplicate names of tied weights.
+    """
     tensors = {}
     for name, source in described.sources.items():
         if (index := arrays.get(source.key)) is not None:
@@ -155,7 +160,11 @@ def write(
 
 
 def remove_replaced(store: Store, folder: str, written: list[str]) -> None:
-    """Remove the old weights, since `from_pretrained` would prefer an old file to a new index."""
+    """Remove the model's weight files that are not among those just `written`.
+
+    Otherwise `from_pretrained` would prefer an old single file to a new index of shards. After an
+    adapter has been written, nothing is removed.
+    """
     if not any(_OURS.fullmatch(store.split(path)[1]) for path in written):
         return
     for name in sorted(filter(_OURS.fullmatch, store.names(folder)), reverse=True):
@@ -165,6 +174,7 @@ def remove_replaced(store: Store, folder: str, written: list[str]) -> None:
 
 
 def _split(tensors: safetensors.Tensors, most: int) -> list[safetensors.Tensors]:
+    """Divide tensors into shards of at most `most` bytes. A larger tensor is a shard by itself."""
     shards: list[safetensors.Tensors] = [{}]
     room = most
     for key, (info, payload) in tensors.items():
@@ -176,12 +186,14 @@ def _split(tensors: safetensors.Tensors, most: int) -> list[safetensors.Tensors]
 
 
 def _part(info: ArrayInfo, payload: Payload, source: Source) -> tuple[ArrayInfo, Payload]:
+    """Return the info and the payload of the slice of an array that `source` selects."""
     if source.box is None or source.shape is None:
         return info, payload
     return structs.replace(info, shape=source.shape), partial(_read_part, info, payload, source.box)
 
 
 def _read_part(info: ArrayInfo, payload: Payload, place: Box, box: Box, out: memoryview) -> None:
+    """Read into `out` one `box` of the slice that is at `place` within the array."""
     more = len(place.shape) - len(box.shape)
     wanted = boxes.shifted(Box((0,) * more + box.start, (1,) * more + box.shape), place.start)
     if isinstance(payload, memoryview):

@@ -73,7 +73,7 @@ FORMAT = KerasFormat()
 
 
 class _KerasCheckpoint(ForeignCheckpoint):
-    """A checkpoint that also stops its h5py process, which decodes compressed datasets."""
+    """An open Keras file. Closing it also stops the h5py process that decodes its datasets."""
 
     process: Hdf5Process
 

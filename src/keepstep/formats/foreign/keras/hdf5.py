@@ -39,7 +39,10 @@ class _Listing(msgspec.Struct):
 def leaves(
     process: Hdf5Process, found: ForeignIndex, source: int, offset: int, size: int
 ) -> tuple[str, list[tuple[tree_nodes.Keys, Entry]]]:
-    """Add the datasets of the HDF5 file that is in a byte range of one of the sources.
+    """Add the datasets of one HDF5 file to `found`.
+
+    The HDF5 file is the `size` bytes at `offset` in `found.sources[source]`, so it may be a member
+    of a zip archive.
 
     Returns the name of the file's layout, and each dataset's keys and entry. In the legacy layout,
     the datasets are in the order in which Keras assigns them to weights.

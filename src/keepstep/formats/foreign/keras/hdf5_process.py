@@ -77,6 +77,8 @@ class Hdf5Process:
 
 
 class _Child:
+    """One running worker process, and the pipes to it."""
+
     def __init__(self) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-W", "ignore", worker.__file__],
@@ -104,6 +106,7 @@ class _Child:
         return kind, payload
 
     def _exchange(self, file: ReadFile, kind: bytes, payload: bytes) -> tuple[bytes, bytes]:
+        """Send one message to the worker, and return the kind and the payload of its reply."""
         sink, source = self._process.stdin, self._process.stdout
         assert sink is not None
         assert source is not None

@@ -85,6 +85,8 @@ def answer(
 
 
 class _Walk:
+    """Lists a file's datasets, up to `depth` groups deep. It calls `progress` at each object."""
+
     def __init__(self, h5py: ModuleType, depth: int, progress: Callable[[], None]) -> None:
         self._h5py, self._depth, self._progress = h5py, depth, progress
         self._seen: set[object] = set()

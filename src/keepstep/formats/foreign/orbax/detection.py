@@ -1,6 +1,8 @@
 """Recognizes Orbax folders, including those from versions that wrote no index files.
 
-In this module, a *marker* is a file that identifies what its folder is.
+In Orbax, a *step* is the folder of one save. It has a subfolder for each *item*, which holds a
+*tree* of arrays or a JSON value. In this module, a *marker* is a file that identifies what its
+folder is.
 """
 
 import re
@@ -31,7 +33,11 @@ _MOST_ITEMS, _MOST_ARRAYS = 64, 3
 
 
 def is_unfinished(store: Store, folder: str, names: list[str]) -> bool:
-    """Return whether a folder, or an item of a step without an index, has a temporary name."""
+    """Return whether Orbax's temporary names show that a save has not finished.
+
+    The temporary name may be in the folder's own path or, if the folder is a step without an index,
+    be the name of one of its items.
+    """
     if _UNFINISHED in folder:
         return True
     if STEP_INDEX in names or not _STEP_NAME.fullmatch(store.split(folder)[1]):

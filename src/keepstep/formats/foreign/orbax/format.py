@@ -125,6 +125,10 @@ def _items(files: list[str]) -> list[str]:
 def _add_items(
     found: ForeignIndex, step: _Step, local: str, folder: str, files: list[str]
 ) -> Entry:
+    """Add each item of a step to the graph, and return the entry that holds them all.
+
+    The files are read from the folder `local`. Messages refer to that folder as `folder`.
+    """
     items = _items(files)
     expected = step.item_handlers if isinstance(step.item_handlers, dict) else {}
     # Without an index, only its folder shows that an item was saved.

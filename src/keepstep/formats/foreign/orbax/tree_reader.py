@@ -172,6 +172,7 @@ class _Tree:
                 self._arrays[name] = future.result()
 
     def entry(self, leaf: _Leaf, path: str) -> Entry:
+        """Return the graph entry for a leaf, from whichever file holds its value."""
         kind, is_stored = leaf.value_metadata.value_type, not leaf.value_metadata.skip_deserialize
         if leaf.texts in self._aggregated:
             return self._from_aggregate(leaf, path)

@@ -72,7 +72,11 @@ class Parser:
         self._memo: dict[int, Any] = {}
 
     def parse(self) -> Any:
-        """Parse the next pickle into numbers, strings, bytes, lists, tuples and records."""
+        """Parse the next pickle in the stream, and return its value without running any code.
+
+        Numbers, strings, bytes, lists and tuples are returned as they are. A class or function
+        becomes a `Global`, and any other object, even a dict, becomes an `Instance`.
+        """
         self._stack, self._below, self._memo = [], [], {}
         try:
             for code, argument, _ in pickletools.genops(
@@ -101,6 +105,7 @@ class Parser:
         self._stack = []
 
     def _marked(self) -> list[Any]:
+        """Pop and return everything that was pushed since the last `MARK` opcode."""
         items, self._stack = self._stack, self._below.pop()
         return items
 
@@ -134,6 +139,7 @@ class Parser:
         self._call(items.pop(0) if name is None else _global(*name.split(" ", 1)), tuple(items))
 
     def _refer(self, identifier: object) -> None:
+        """Push a reference to data outside the pickle, such as a tensor's storage."""
         self.persistent.append(Instance(PERSISTENT, (identifier,)))
         self._push(self.persistent[-1])
 

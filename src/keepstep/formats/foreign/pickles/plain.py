@@ -1,6 +1,7 @@
 """Converts a pickle's records to immutable Python values and NumPy arrays.
 
-For a malformed record, each function raises `TypeError`, `ValueError` or `LookupError`.
+A *record* is any value that `parsing.Parser` returns. For a malformed record, each function raises
+`TypeError`, `ValueError` or `LookupError`.
 """
 
 import re
@@ -30,7 +31,7 @@ class UnknownError(Exception):
 
 
 def value(record: object) -> Any:
-    """Return the immutable value that a record represents."""
+    """Return the immutable value that a record represents, or raise `UnknownError`."""
     return _value(record, iter(range(_MOST_PARTS)), 0)
 
 

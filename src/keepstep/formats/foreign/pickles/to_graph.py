@@ -1,4 +1,7 @@
-"""Converts a pickle's records to a graph. An unsupported value raises only if it is used."""
+"""Converts a parsed pickle to a graph. An unsupported value raises only if it is used.
+
+A *record* is any value that `parsing.Parser` returns.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -56,7 +59,12 @@ class Translator:
         self._paths = self._depth = 0
 
     def entry(self, record: Any, path: str) -> Entry:
-        """Add a record and everything under it, and return its entry."""
+        """Add a parsed value and all that it contains to the graph, and return its graph entry.
+
+        The entry is a plain value, or a reference to a node or an array. A value that the pickle
+        refers to twice is added once, and an unsupported one becomes an `UNREADABLE` placeholder.
+        `path` is the value's path in the checkpoint.
+        """
         self._paths += 1
         if values.is_json_value(record):
             return record  # type: ignore[no-any-return]
@@ -129,7 +137,10 @@ class Translator:
         return ref
 
     def compound(self, type_name: str, signature: str, parts: dict[str, Any], path: str) -> NodeRef:
-        """Add a value that consists of `parts`, in the form that its type's adapter stores."""
+        """Add a node for a value that is stored as named `parts`, such as a sparse tensor.
+
+        The node has the same form as the one that the type's adapter would save.
+        """
         info: Info = {"type": type_name, **({"signature": signature} if signature else {})}
         return self.container(parts, Node("data", [], list(parts), info), parts.values(), path)
 

@@ -33,7 +33,10 @@ def _scalar(number: float) -> Tensor:
 
 
 class BundleContents:
-    """The tensors to write for a graph. Of plain values, only the root's numbers become variables.
+    """The tensors that represent a keepstep graph in a TensorFlow checkpoint.
+
+    Each array becomes a variable. A Python number becomes one only if it is a direct child of the
+    root. `counter` is the value to store as `save_counter`, if any.
 
     Attributes:
         contents: The tensors by key. They include the object graph, unless the names are flat.
@@ -60,6 +63,7 @@ class BundleContents:
         self.keys = [self._array(index, info.key) for index, info in enumerate(body.arrays)]
 
     def _objects(self, root: Entry, counter: int | None) -> None:
+        """Build TensorFlow's object graph breadth first, and add it to `contents`."""
         self._place(root, "")
         optimizers, last = [], deque[tuple[int, Entry, str]]()
         while self._queue or last:
@@ -82,7 +86,7 @@ class BundleContents:
             child.name != bundle_names.COUNTER.encode() for child in self._proto.nodes[0].children
         ):
             # TensorFlow's `restore` requires a counter and its `read` rejects one. Both accept an
-            # object that merely claims to have a value.
+            # object that is flagged as having a value but has none.
             counted = (
                 self._new("") if counter is None else self._number(counter, bundle_names.COUNTER)
             )
@@ -93,6 +97,7 @@ class BundleContents:
         )
 
     def _slots(self, at: int, optimizer: Node) -> None:
+        """Add the slot variables of an optimizer, whose object has the id `at`."""
         for weight, slots in graph_nodes.slots_of(self._body, optimizer):
             variable = self._ids.get(weight) if weight else None
             for name, entry in slots.items():
@@ -103,6 +108,7 @@ class BundleContents:
                     references.add(variable=variable, name=name.encode(), node=slot)
 
     def _link(self, at: int, entry: Entry, name: str) -> None:
+        """Make an entry's object the child `name` of the object with the id `at`."""
         self._child(
             at, name, self._place(entry, paths.join(self._paths[at], bundle_names.escape(name)))
         )
@@ -116,7 +122,7 @@ class BundleContents:
         return len(self._paths) - 1
 
     def _place(self, entry: Entry, path: str) -> int:
-        """Return the id of an entry's object. A node or an array gets only one object."""
+        """Return the id of an entry's object in TensorFlow's graph, and create it if it is new."""
         if entry in self._ids:
             return self._ids[entry]
         at, node = self._new(path), graph_nodes.node_of(self._body, entry)
@@ -151,6 +157,7 @@ class BundleContents:
         )
 
     def _resource(self, at: int, node: Node) -> None:
+        """Store the tensors of a lookup table, an iterator or a similar object with id `at`."""
         held, recorded = graph_nodes.children(node), set()
         iterator = (node.info or {}).get("signature") == "iterator"
         # TensorFlow's own classes have one attribute, whose key is the prefix of their tensors'
@@ -165,6 +172,7 @@ class BundleContents:
                     self._add_attribute(at, stem or name, key if stem else stored)
 
     def _number(self, number: float, path: str) -> int:
+        """Store a Python number as a scalar variable, and return the id of its object."""
         at = self._new(path)
         self._add_attribute(
             at,
@@ -195,6 +203,7 @@ class BundleContents:
         return self._keys[index]
 
     def _add(self, key: str, tensor: Tensor | Strings) -> str:
+        """Add a tensor to `contents`, and return its key. A reserved or taken key is altered."""
         # The format reserves the empty key and keys that start with a null byte.
         key = key if key[:1] > "\0" else f"_{key}"
         while key in self.contents or key == bundle_names.GRAPH:

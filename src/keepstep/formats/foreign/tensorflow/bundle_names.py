@@ -22,7 +22,11 @@ def data(prefix: str, shard: int, shards: int) -> str:
 
 
 def pins(names: list[str]) -> dict[str, frozenset[str]]:
-    """Find the pins among a folder's names, and group them by the name of their checkpoint."""
+    """Group the pin files among a folder's `names` by the name of their checkpoint.
+
+    A pin is an empty file, such as `ckpt-3.keep-milestone`, that protects a checkpoint from
+    pruning.
+    """
     found: dict[str, frozenset[str]] = {}
     for match in filter(None, map(_PIN.fullmatch, names)):
         found[match[1]] = found.get(match[1], frozenset()) | {match[2]}

@@ -51,7 +51,11 @@ def put(node: Node, kind: str, named: Mapping[str, Entry]) -> None:
 
 
 def make_optimizer(body: Body, node: Node, own: Children, weights: list[Slots]) -> None:
-    """Turn a node into an optimizer with its own variables and a single parameter group."""
+    """Turn `node` into an optimizer with a single parameter group, in place.
+
+    `own` has the optimizer's own variables, such as its step count, and `weights` has the slots of
+    each weight.
+    """
     state: Children = {}
     owners: list[Owner] = []
     for weight, slots in weights:
@@ -68,7 +72,10 @@ def make_optimizer(body: Body, node: Node, own: Children, weights: list[Slots]) 
 
 
 def label_slots(body: Body) -> None:
-    """Key each weight's slots by the first path to that weight, as a native save does."""
+    """Store each weight's optimizer state under that weight's path, as a native save does.
+
+    A weight that has several paths uses the first.
+    """
     first: dict[Entry, str] = {}
     stack = [("", body.root)]
     while stack:

@@ -37,6 +37,10 @@ def read(file: ReadFile) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _block(file: ReadFile, handle: bytes, at: int) -> tuple[bytes, int]:
+    """Read and verify the block whose offset and size are encoded at `handle[at:]`.
+
+    Returns the block's decompressed contents, and the position in `handle` after those two numbers.
+    """
     offset, at = read_varint(handle, at)
     size, at = read_varint(handle, at)
     if offset + size + _TRAILER > file.size - _FOOTER or size > MAX_MANIFEST_BYTES:

@@ -50,6 +50,7 @@ def from_tensorflow(body: Body, stored: Mapping[int, list[str]], hints: Mapping[
 
 
 def _read_layers(body: Body, model: Node, stored: Mapping[int, list[str]]) -> None:
+    """Replace a Keras 3 model's `_operations` by a list named `layers`."""
     named = children(model)
     if type(operations := named.pop("_operations", None)) is NodeRef and "layers" not in named:
         # An operation that is not a layer leaves a gap in the numbering.
@@ -60,6 +61,7 @@ def _read_layers(body: Body, model: Node, stored: Mapping[int, list[str]]) -> No
 
 
 def _read_sequential(body: Body, model: Node) -> None:
+    """Move a `Sequential` model's layers up from `_functional`, without the input layer."""
     named = children(model)
     inner = node_of(body, named.pop("_functional", None))
     if (layers := node_of(body, children(inner).get("layers"))) and "layers" not in named:
@@ -86,6 +88,7 @@ def _per_weight_lists(
 
 
 def _read_optimizer(body: Body, node: Node, keras_3: bool, hints: Mapping[int, str]) -> None:
+    """Regroup an optimizer's state from one list per kind of slot to one dict per weight."""
     named = children(node)
     lists, count = _per_weight_lists(body, named, keras_3)
     places, known = list(map(str, range(count))), lists.pop(WEIGHTS, {})
@@ -126,6 +129,7 @@ def _by_name(body: Body, slots: list[Children], hints: Mapping[int, str]) -> lis
 
 
 def _read_loss_scale(body: Body, node: Node) -> None:
+    """Split a Keras 2 `LossScaleOptimizer` into a wrapper and its `inner_optimizer`."""
     own, inner = children(node), Node("optimizer", [])
     scale = children(node_of(body, own.pop("loss_scale")))
     graph_nodes.make_optimizer(body, inner, own, graph_nodes.slots_of(body, node))
@@ -135,7 +139,10 @@ def _read_loss_scale(body: Body, node: Node) -> None:
 
 
 def _drop_repeats(body: Body) -> None:
-    """Remove each list in `REPEATS`, unless it is the only path to one of its items."""
+    """Remove each optimizer's `_variables` and `_trainable_variables` lists.
+
+    A list stays if it is the only path to one of its items.
+    """
     lists = []
     for node, name in itertools.product(body.nodes, REPEATS):
         if node.owners is not None and node.keys and name in node.keys:
@@ -176,7 +183,7 @@ def for_tensorflow(saved: Body) -> Body:
 
 
 def narrow_counts(body: Body) -> set[int]:
-    """Return the Keras 3 optimizer step counters that are int32, where TensorFlow uses int64."""
+    """Return the array indices of Keras 3's int32 step counters, which TensorFlow has as int64."""
     return {
         entry.index
         for node in body.nodes
@@ -203,6 +210,7 @@ def _keras_3_nodes(body: Body) -> set[int]:
 
 
 def _write_optimizer(body: Body, node: Node, keras_3: bool) -> None:
+    """Regroup an optimizer's state from one dict per weight to one list per kind of slot."""
     lists: dict[str, Children] = defaultdict(dict)
     for position, (weight, slots) in enumerate(graph_nodes.slots_of(body, node)):
         for name, slot in (slots | ({WEIGHTS: weight} if keras_3 and weight else {})).items():
@@ -212,6 +220,7 @@ def _write_optimizer(body: Body, node: Node, keras_3: bool) -> None:
 
 
 def _write_layers(body: Body, model: Node, named: Children) -> Children:
+    """Return a model's children, with `layers` renamed to what TensorFlow expects."""
     places, layers = (model.info or {}).get("operations"), node_of(body, named.get("layers"))
     if not isinstance(places, str) or layers is None:
         return named
@@ -224,6 +233,7 @@ def _write_layers(body: Body, model: Node, named: Children) -> Children:
 
 
 def _write_loss_scale(body: Body, node: Node, named: Children) -> None:
+    """Merge a Keras 2 `LossScaleOptimizer` and its `inner_optimizer` into one node."""
     if (inner := node_of(body, named.pop("inner_optimizer"))) is not None:
         scale = graph_nodes.add(
             body, "dict", {_SCALE[name]: entry for name, entry in named.items()}

@@ -80,6 +80,7 @@ class _Builder:
                 node.info = {"name": self._hints.get(slot.index, "").partition("/")[0]}
 
     def _with_values(self) -> set[int]:
+        """Return the ids of the objects that have a tensor, or from which one can be reached."""
         parents: list[list[int]] = [[] for _ in self._objects]
         for at, one in enumerate(self._objects):
             targets = [child.node for child in one.children]
@@ -119,6 +120,7 @@ class _Builder:
         return list(takewhile(lambda key: key.startswith(stem), deferred))
 
     def _entry(self, at: int) -> Entry:
+        """Return the graph entry for the object with id `at`. A new node is left for `_fill`."""
         if at in self._entries:
             return self._entries[at]
         one, own = self._objects[at], self._own[at]
@@ -137,6 +139,7 @@ class _Builder:
         return _value(self._found[key], self._body)
 
     def _fill(self, at: int) -> None:
+        """Set the kind and the children of the node for the object with id `at`."""
         one, ref = self._objects[at], self._entries[at]
         assert type(ref) is NodeRef
         node = self._body.nodes[ref.index]
@@ -145,7 +148,8 @@ class _Builder:
         children = {
             name: self._entry(to)
             for name, to in edges.items()
-            # Keep an optimizer even without variables, so that a live one finds it was saved.
+            # Keep an optimizer even if it has no variables, so that a restore does not report the
+            # live optimizer as missing from the checkpoint.
             if to in self._valued
             or "optimizer" in name
             or (at == 0 and name != bundle_names.COUNTER)

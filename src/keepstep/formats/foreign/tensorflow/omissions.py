@@ -38,6 +38,7 @@ def find(body: Body) -> list[str]:
 
 
 def _is_found(graph: SavedGraph, entry: Entry, path: str) -> bool:
+    """Return whether a leaf needs no report: TensorFlow restores it, or it has no value."""
     if type(entry) is ArrayRef or entry in (None, CODE, UNBUILT):
         return True
     if graph.by_object:  # The graph came from TensorFlow, so this is a string variable.
@@ -48,13 +49,19 @@ def _is_found(graph: SavedGraph, entry: Entry, path: str) -> bool:
 
 
 def _is_plain_data(graph: SavedGraph, entry: NodeRef, path: str) -> bool:
-    """Return whether an entry holds only plain values, so that it is reported as one path."""
+    """Return whether a container is reported as one path, instead of value by value.
+
+    That is so if it holds no arrays or stateful objects, and at least one plain value other than
+    `None`. The result is always `False` for the root, and for a graph that came from TensorFlow,
+    whose plain values are string variables.
+    """
     if not path or graph.by_object or graph.holds(entry):
         return False
     return any(part is not None and type(part) is not NodeRef for part in graph.reach(entry))
 
 
 def _hides_slots(node: Node) -> bool:
+    """Return whether a node is a Keras 3 optimizer with slots that TensorFlow cannot find."""
     is_keras_3 = "iterations" in (node.keys or ())
     has_slots = any(owner.slots is not None for owner in node.owners or ())
     return is_keras_3 and has_slots and (node.info or {}).get("signature") in _WITH_HIDDEN_SLOTS

@@ -34,6 +34,8 @@ _MOST_SHARDS = 99_999
 
 
 class _StoredSlice(NamedTuple):
+    """The location, size in bytes and shape of a stored tensor, or of one slice of it."""
+
     extent: Extent
     size: int
     shape: Shape
@@ -141,6 +143,7 @@ class Bundle(ForeignCheckpoint):
     def _pieces(
         self, name: bytes, entry: Any, shape: Shape, index: dict[bytes, bytes]
     ) -> Iterator[_StoredSlice]:
+        """Yield a tensor's stored slices, which must cover it. An unsliced tensor has just one."""
         if not entry.slices:
             yield self._piece(entry, None)
             return
@@ -209,6 +212,7 @@ class Bundle(ForeignCheckpoint):
         return values
 
     def _read_swapped(self, info: ArrayInfo, pieces: list[_StoredSlice]) -> dtypes.Array:
+        """Read and verify a big-endian tensor, and convert it to little-endian."""
         for piece in pieces:
             # A file of the right size shows that the shape is safe to allocate.
             self._file(piece.extent.file)

@@ -113,6 +113,10 @@ def _number(name: str) -> int | None:
 
 
 def _is_state_file(store: Store, run: str, expected: bool) -> bool:
+    """Return whether a folder's file named `checkpoint` is TensorFlow's state file.
+
+    With `expected`, which means that the folder has TensorFlow's other files, any such file counts.
+    """
     # Many other tools also write a file named "checkpoint".
     try:
         with closing(store.open(store.join(run, bundle_names.STATE))) as file:
@@ -135,6 +139,7 @@ def _listed(store: Store, run: str) -> dict[str, float]:
 
 
 def _lost(store: Store, prefix: str) -> RunEntry:
+    """Return the entry for a latest checkpoint whose index file is missing."""
     index = prefix + bundle_names.INDEX
     error = diagnose.damaged(index, f"{diagnose.absence(store, index)}, though it is the latest")
     return RunEntry(

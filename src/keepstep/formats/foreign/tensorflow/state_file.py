@@ -31,7 +31,11 @@ class Listed(NamedTuple):
 
 
 class StateFile(NamedTuple):
-    """The listed checkpoints, latest last. Those older than `preserved` are never deleted."""
+    """The checkpoints that a state file lists, with the latest last.
+
+    `preserved` is the file's `last_preserved_timestamp`. TensorFlow's manager never deletes a
+    checkpoint that is older than that.
+    """
 
     listed: list[Listed]
     preserved: float | None = None

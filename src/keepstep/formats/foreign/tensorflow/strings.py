@@ -40,7 +40,10 @@ def as_value(tensor: Ragged) -> object:
 
 
 def of_entry(body: Body, entry: Entry, read: Callable[[int], bytes]) -> Strings | None:
-    """Return the tensor that an entry represents, if any. `read` returns an array's bytes."""
+    """Return the string or variant tensor that a graph entry represents, or else `None`.
+
+    `read` takes an array's index and returns that array's bytes.
+    """
 
     def data(part: Entry) -> bytes:
         return read(part.index) if type(part) is ArrayRef else _bytes(part) or b""
@@ -72,6 +75,7 @@ def _bytes(entry: Entry) -> bytes | None:
 
 
 def _from_lists(body: Body, entry: Entry) -> Strings | None:
+    """Convert bytes, or rectangular nested lists of them, to a tensor. Otherwise return `None`."""
     level, shape = [entry], list[int]()
     while level and len(shape) < MAX_DIMENSIONS and graph_nodes.node_of(body, level[0]):
         rows = [graph_nodes.node_of(body, one) for one in level]

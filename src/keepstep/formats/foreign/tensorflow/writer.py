@@ -32,7 +32,7 @@ from keepstep.storage.store import Store, names_beginning
 
 
 def write(files: TempFiles, job: WriteJob, body: Body, payloads: list[Payload]) -> None:
-    """Write the data files and then the index. A counted save also stores a `save_counter`."""
+    """Write the data files and then the index. With `job.counted`, also store a `save_counter`."""
     bundle = BundleContents(body, payloads, job.head.save_counter if job.counted else None)
     embedded = EmbeddedManifest(job.head, bundle.keys, msgspec.Raw(msgspec.json.encode(body)))
     # The number of shards is part of the data files' names. Using a different number than the old
@@ -51,7 +51,7 @@ def write(files: TempFiles, job: WriteJob, body: Body, payloads: list[Payload]) 
 
 
 def after_commit(files: TempFiles, job: WriteJob) -> None:
-    """Record a counted save as the latest in the state file, and remove the replaced data."""
+    """Remove the replaced data files. With `job.counted`, first update the state file."""
     if job.counted:
         folder, name = job.store.split(job.path)
         _relist(files, folder, state_file.Listed(name, job.head.time))
@@ -66,6 +66,7 @@ def _write_data(
     contents: Mapping[str, Tensor | Strings],
     progress: ProgressListener,
 ) -> list[tuple[bytes, bytes]]:
+    """Write all tensors to one data file, and return the key and index record of each."""
     arrays = [tensor for tensor in contents.values() if isinstance(tensor, Tensor)]
     source = chunking.InOrder([a.info for a in arrays], [a.payload for a in arrays])
     encoded = {
@@ -96,6 +97,7 @@ def _write_data(
 
 
 def _shards(store: Store, prefix: str) -> int:
+    """Return how many data files the checkpoint at `prefix` has, or 0 if it cannot be read."""
     with contextlib.suppress(FileNotFoundError, CorruptError, UnsupportedError):
         return reader.read_header(store, prefix)[0]
     return 0

@@ -98,7 +98,10 @@ class Archive:
         return self._storages[key]
 
     def check_rest(self) -> None:
-        """Verify everything that has a checksum, except for the storages that were requested."""
+        """Verify all checksummed contents, except storages that `storage` has returned.
+
+        Those are verified when their tensors are read.
+        """
 
     def _read(self, offset: int, size: int) -> dtypes.Array:
         memory = np.empty(size, np.uint8)
@@ -203,7 +206,7 @@ class OldArchive(Archive):
 
 
 def open_archive(file: ReadFile) -> Archive:
-    """Parse a file's pickle, and locate its storages."""
+    """Open a `torch.save` file in the zip or the legacy layout. No tensor data is read."""
     start = diagnose.start_of(file)
     if cause := diagnose.describe_wrong_content(start):
         raise MalformedError(cause)

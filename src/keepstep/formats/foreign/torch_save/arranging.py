@@ -53,6 +53,11 @@ class Arrangement:
             self.left_out.append("metadata")
 
     def _value(self, entry: Entry, path: str, above: frozenset[Entry], *, exact: bool) -> Any:
+        """Convert an entry and everything under it.
+
+        `above` has the entry's ancestors, to detect cycles. With `exact`, a value whose type cannot
+        be written is left out instead of converted.
+        """
         node = self._graph.node(entry)
         if entry in above:
             return self._leave_out(path, "which refers to its own parent")
@@ -136,6 +141,7 @@ def _container(node: Node, children: dict[Any, Any]) -> object:
 
 
 def _tensor(node: Node, parts: dict[str, Any]) -> Quantized | Instance | None:
+    """Describe a sparse or quantized tensor for the pickle. Return `None` for other kinds."""
     info = node.info or {}
     if info["type"] == "torch.sparse":
         layout = Instance("torch.serialization._get_layout", (parts["layout"],))

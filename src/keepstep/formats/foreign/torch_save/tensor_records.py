@@ -112,6 +112,7 @@ class TorchTranslator(Translator):
         return replace(self._view(arguments, dtype), flags=flags, role=role)
 
     def _view(self, arguments: tuple[Any, ...], dtype: str | None) -> _Tensor:
+        """Parse the storage, offset, shape and strides that begin a rebuild call's arguments."""
         reference, first, shape, strides = arguments[:4]
         kind, key, skipped = archive_file.described(reference)
         dtype = dtype or archive_file.DTYPES.get(kind, f"{kind}Storage")
@@ -146,6 +147,7 @@ class TorchTranslator(Translator):
         return self._refs[identity]
 
     def _gather(self, tensor: _Tensor, span: int) -> dtypes.Array:
+        """Read a tensor through its strides, and apply any byte swap, conjugation or negation."""
         with diagnose.reading(self._archive.file.path):
             memory = tensor.storage.read(tensor.first, span)
         try:
@@ -192,6 +194,7 @@ class TorchTranslator(Translator):
 
 
 def _named(name: str) -> Atom:
+    """Return the dtype or quantization scheme with a name such as `torch.float32`."""
     module, _, short = name.rpartition(".")
     if module == "torch" and (dtypes.find(short) or _QUANTIZED_DTYPE.fullmatch(short)):
         return Atom("torch.dtype", short)
@@ -209,6 +212,7 @@ def numbers(record: Any) -> Shape:
 
 
 def _span(tensor: _Tensor) -> int:
+    """Return the number of bytes from a tensor's first element to the end of its last."""
     steps = zip(tensor.shape, tensor.strides, strict=True)
     return dtypes.get(tensor.dtype).size + sum((length - 1) * stride for length, stride in steps)
 
