@@ -218,3 +218,16 @@ def test_the_search_for_a_lender_keeps_no_local_alive_and_leaves_locals_alone(pa
     assert "data" in with_a_snapshot(rows())
     del batch
     assert alive() is None
+
+
+def test_overlapping_windows_whose_sizes_add_up_to_their_base_are_not_filled(tmp_path):
+    # safetensors records no positions, so the windows are judged by whether they tile the data.
+    saved = {"windows": [np.full(4, -1.0), np.full(2, -2.0)]}
+    options = keepstep.CheckpointOptions(format="safetensors")
+    path = keepstep.save(tmp_path / "old.safetensors", saved, options=options)
+    data = np.arange(6.0)
+    ckpt = Checkpoint(windows=[data[:4], data[2:4]])
+    with warns("view-replaced", paths=["windows/0", "windows/1"]):
+        ckpt.restore(path)
+    assert data.tolist() == list(range(6))
+    assert [window.tolist() for window in ckpt.windows] == [[-1] * 4, [-2] * 2]

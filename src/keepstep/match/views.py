@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 from msgspec import structs
 
@@ -222,7 +223,11 @@ def _filled_bases(m: MatchState) -> dict[Hashable, set[str]]:
 def _tile_base(group: list[_Candidate]) -> bool:
     """Whether the views cover their base exactly, with no gap or overlap."""
     sizes = {one.placement.offset: one.placement.size for one in group}
-    return len(sizes) == len(group) and sum(sizes.values()) == group[0].placement.base_size
+    if len(sizes) < len(group) or sum(sizes.values()) != group[0].placement.base_size:
+        return False
+    # Strided views, such as a matrix's columns, interleave without overlapping.
+    starts = sorted(one.placement.offset for one in group if not one.placement.strides)
+    return all(start + sizes[start] <= following for start, following in pairwise(starts))
 
 
 def _is_in_model(m: MatchState, one: _Candidate) -> bool:
