@@ -80,12 +80,12 @@ def test_a_checkpoint_that_is_pruned_meanwhile_is_passed_over(run, path, monkeyp
     manager, write = runs.resumed_manager(run), checkpoint_copy._Copy.write
     runs.save(manager, 1, 1)
 
-    def overtaken(copy, mine):
+    def newer_restores(copy, mine):
         monkeypatch.undo()
         runs.save(manager, 2, 2)
         return write(copy, mine)
 
-    monkeypatch.setattr(checkpoint_copy._Copy, "write", overtaken)
+    monkeypatch.setattr(checkpoint_copy._Copy, "write", newer_restores)
     keepstep_command("copy", run, path)
     assert snapshot(path) == snapshot(run)
 

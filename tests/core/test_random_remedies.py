@@ -233,7 +233,7 @@ def register_a_dataclass(scene):
 
 
 def build_the_object(scene):
-    class Holder:
+    class StatefulObject:
         def __init__(self, tally):
             self.tally = tally
 
@@ -243,7 +243,7 @@ def build_the_object(scene):
         def load_state_dict(self, state):
             self.tally = state["tally"]
 
-    _, live = scene.save(Holder(Tally(np.ones(2))), Holder(None))
+    _, live = scene.save(StatefulObject(Tally(np.ones(2))), StatefulObject(None))
     scene.warned("restored-as-data", "it")
     live.tally = Tally(np.zeros(2))
     scene.restore().assert_consumed()

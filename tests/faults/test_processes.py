@@ -94,13 +94,13 @@ def test_a_reader_that_loses_the_race_for_the_files_reads_the_newer_save(run, mo
     manager, read, races = runs.manager_for(run), reader.read_manifest, [step]
     runs.save(manager, 1, 1)
 
-    def overtaken(*args):
+    def newer_restores(*args):
         found = read(*args)
         while races:
             runs.save(manager, races.pop(), 2)
         return found
 
-    monkeypatch.setattr(reader, "read_manifest", overtaken)
+    monkeypatch.setattr(reader, "read_manifest", newer_restores)
     assert runs.resume(run) == 2
 
 

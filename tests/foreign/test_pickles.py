@@ -163,7 +163,7 @@ def test_a_written_scheduler_goes_on_in_pytorch(name, path):
     assert rates(*live, 6) == rates(*saved, 6)
 
 
-class Holder:
+class StatefulObject:
     def __init__(self, value):
         self.value = value
 
@@ -181,9 +181,11 @@ class Holder:
 )
 def test_state_that_would_come_back_as_something_else_is_refused(value, path):
     with pytest.raises(keepstep.UnsupportedError, match="cannot hold held/value .a "):
-        keepstep.save(path, {"held": Holder(value)}, options=TORCH)
+        keepstep.save(path, {"held": StatefulObject(value)}, options=TORCH)
     assert not path.exists()
-    keepstep.save(path, {"loose": value, "held": Holder([{1}, b"", torch.int8])}, options=TORCH)
+    keepstep.save(
+        path, {"loose": value, "held": StatefulObject([{1}, b"", torch.int8])}, options=TORCH
+    )
     assert torch.load(path, weights_only=True)["held"] == {"value": [{1}, b"", torch.int8]}
 
 

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from keepstep.formats.chunking import InOrder
+from keepstep.formats.chunking import SequentialChunkReader
 from keepstep.formats.foreign.export_format import ExportFormat
 from keepstep.formats.foreign.file_streams import as_stream
 from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
@@ -35,7 +35,7 @@ class ToyFormat(ExportFormat):
         return flat.named, [*flat.left_out, *flat.numbers]
 
     def write(self, files, job, body, arranged, payloads):
-        chunks = InOrder(body.arrays, payloads).chunks
+        chunks = SequentialChunkReader(body.arrays, payloads).chunks
         for name, index in arranged.items():
             info, data = body.arrays[index], b"".join(map(bytes, chunks(index)))
             np.save(stream := io.BytesIO(), np.frombuffer(data, info.dtype).reshape(info.shape))

@@ -141,7 +141,7 @@ def test_a_tensor_that_is_resized_during_a_restore_is_named(path):
     assert not ckpt.model["w"].any()
 
 
-class Holder:
+class StatefulObject:
     """Loads in place, as a module does. So its state dict is no backup."""
 
     def __init__(self, value, fails=False):
@@ -161,8 +161,8 @@ def test_running_out_of_memory_changes_nothing(path, monkeypatch, full):
     def refuse(*_, **__):
         raise torch.OutOfMemoryError("The device is full")
 
-    Checkpoint(a=Holder(1.0), b=Holder(1.0)).write(path)
-    ckpt = Checkpoint(a=Holder(0.0), b=Holder(0.0, fails=True))
+    Checkpoint(a=StatefulObject(1.0), b=StatefulObject(1.0)).write(path)
+    ckpt = Checkpoint(a=StatefulObject(0.0), b=StatefulObject(0.0, fails=True))
     for method in full:
         monkeypatch.setattr(torch.Tensor, method, refuse)
     with pytest.raises(torch.OutOfMemoryError, match="Nothing changed"):

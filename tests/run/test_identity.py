@@ -537,14 +537,14 @@ class TestWithAMirror:
         safe = Mirror(f"memory://identity-{next(_buckets)}/safe")
         writer, write, readers = started(run, mirror=safe), checkpoint_copy._Copy.write, []
 
-        def overtaken(copy, mine):
+        def newer_restores(copy, mine):
             if not readers:
                 readers.append(runs.manager_for(run, mirror=safe))
                 with readers[0] as reader:
                     reader.restore_or_initialize()
             return write(copy, mine)
 
-        monkeypatch.setattr(checkpoint_copy._Copy, "write", overtaken)
+        monkeypatch.setattr(checkpoint_copy._Copy, "write", newer_restores)
         train(writer, 1)
         assert (readers[0].checkpoint.version, versions(safe.directory)) == (1, [1])
 

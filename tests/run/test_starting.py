@@ -108,12 +108,12 @@ def test_whoever_loses_the_race_with_a_pruner_looks_again(run, monkeypatch, open
     writer, real, steps = runs.manager_for(run), LocalStore.open, list(range(60, 1, -1))
     runs.save(writer, 1, 1)
 
-    def overtaken(store, path):
+    def newer_restores(store, path):
         if steps and path.endswith(".safetensors"):
             step = steps.pop()
             runs.save(writer, step, step)
         return real(store, path)
 
-    monkeypatch.setattr(LocalStore, "open", overtaken)
+    monkeypatch.setattr(LocalStore, "open", newer_restores)
     assert (runs.version_of(keepstep.load(run)) if opener == "load" else runs.resume(run)) == 60
     assert names(keepstep.list_checkpoints(run)) == ["ckpt-60"]

@@ -63,9 +63,9 @@ def test_distributions_keep_their_settings_where_they_did():
 def test_tensorflow_has_its_composite_base_and_a_plain_holder():
     import tensorflow as tf
 
-    from keepstep.snapshots.tensorflow.private import CompositeTensor, Holder
+    from keepstep.snapshots.tensorflow.private import CompositeTensor, StatefulObject
 
     assert isinstance(tf.ragged.constant([[1], []]), CompositeTensor)
-    holder = Holder()
+    holder = StatefulObject()
     holder.variables = [tf.Variable(1.0)]
     assert list(tf.train.TrackableView.children(holder)) == ["variables"]

@@ -104,8 +104,8 @@ def resumed(
 
     `seen` has the manifest headers of the run's checkpoints that the attempt knows about, all of
     which its saves will supersede. `passed_over` describes the other runs in the folder, in the
-    form that `others_than` returns. `before` is the previous attempt of the same live objects in
-    this run, if there was one.
+    form that `latest_orders_of_other_runs` returns. `before` is the previous attempt of the same
+    live objects in this run, if there was one.
     """
     heads = list(seen)
     orders, up_to, _ = _merged(filter(None, [before, *(head.lineage for head in heads)]))
@@ -128,7 +128,7 @@ def resumed(
     )
 
 
-def others_than(run_id: str, runs: Runs) -> dict[str, int]:
+def latest_orders_of_other_runs(run_id: str, runs: Runs) -> dict[str, int]:
     """Return how far each run other than `run_id` has got, as `{attempt id: sequence number}`.
 
     The result has one item for each latest checkpoint of those runs. An attempt that continues
@@ -258,7 +258,7 @@ def choose(folder: str, runs: Runs, decisions: Decisions) -> str:
     )
 
 
-def ignored_though_ahead(
+def unrestored_foreign_ahead(
     entries: Sequence[RunEntry], others: Iterable[RunEntry], decisions: Decisions
 ) -> RunEntry | None:
     """Return another library's checkpoint that a run did not restore and has not caught up with.

@@ -116,7 +116,7 @@ class Listing:
         # Files left on a local disk must not count as ahead of a run in the mirror.
         tier = max(entry.tier for entry in own)
         others = (entry for entry in self.of_other_libraries if entry.tier >= tier)
-        return lineage.ignored_though_ahead(own, others, self.decisions)
+        return lineage.unrestored_foreign_ahead(own, others, self.decisions)
 
     def candidates(self) -> Iterator[RunEntry]:
         """The checkpoints in the order in which a restart tries them, damaged ones included.

@@ -36,7 +36,7 @@ def highest_order(store: Store, folder: str, entries: Mapping[str, bool], own_na
     checkpoint.
     """
     formats = table.keeping_runs()
-    names = [name for format in formats for name in format.with_heads(entries)]
+    names = [name for format in formats for name in format.names_with_header(entries)]
     if len(names) > _FEW:
         names = _chosen(store, folder, names, _series(own_name))
     return max((_order_of(store, store.join(folder, name)) for name in names), default=0)

@@ -136,7 +136,7 @@ class Checkpoint:
         destination, counter = Destination(*locate(path, options)), int(self.save_counter)
         request = SaveRequest(destination, options, metadata, counter, session=session)
         with self._saves.warning_scope():
-            self._saves.save(self, self._saves.unmanaged(request), blocking=blocking)
+            self._saves.save(self, self._saves.complete_request(request), blocking=blocking)
         return request.path
 
     @never_traced
@@ -168,7 +168,7 @@ class Checkpoint:
         destination = Destination(store, f"{path}-{self.save_counter + 1}")
         request = SaveRequest(destination, options, metadata, session=session)
         with self._saves.warning_scope():
-            return save_counted(self, self._saves.unmanaged(request), blocking=blocking)
+            return save_counted(self, self._saves.complete_request(request), blocking=blocking)
 
     @never_traced
     @tf_spellings.keywords(save_path="path")

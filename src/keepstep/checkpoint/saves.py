@@ -117,7 +117,7 @@ class Saves:
             self._by_folder[folder] = SaveQueue()
         return self._by_folder[folder]
 
-    def unmanaged(self, request: SaveRequest) -> SaveRequest:
+    def complete_request(self, request: SaveRequest) -> SaveRequest:
         """Fill in the remaining fields of a request from `Checkpoint.write` or `Checkpoint.save`.
 
         If the path is in a manager's folder and is named like that manager's checkpoints, the save

@@ -40,18 +40,18 @@ class InitialSettings:
         # `digests` covers the edits that a restore has overwritten. For example, the run began with
         # lr=0.1, the script now says 0.2, and the restore has undone that edit. Later saves must
         # then store the digest of 0.1, because the run never used 0.2.
-        self._carried = StartRecord()
+        self._inherited = StartRecord()
 
     def record(self, root: object, folder: str) -> None:
         """Record the settings for the manager of `folder`, unless another manager already has."""
         if self._settings is not None:
             return
         self._read(root)
-        self._carried = StartRecord(started.key_for(folder))
+        self._inherited = StartRecord(started.key_for(folder))
         source, saved = self._restored
         self._in_use = saved is not None and os.path.dirname(source) == folder
         if saved is not None and self._in_use:  # The restore has replaced the initial values.
-            self._settings, self._carried = {}, saved
+            self._settings, self._inherited = {}, saved
 
     def record_again(self, root: object) -> None:
         """Read the settings again, to include objects attached since the manager was created.
@@ -66,7 +66,7 @@ class InitialSettings:
         self._in_use = True
         if self._settings is None or type(capture.root) is not NodeRef:
             return
-        initial, carried, root = self._trainable, self._carried, capture.nodes[capture.root.index]
+        initial, carried, root = self._trainable, self._inherited, capture.nodes[capture.root.index]
         now = {info.key: info.role == "trainable" for info in capture.arrays if info.role}
         # A custom `state_dict` may return copies of the weights.
         if not initial.keys() <= now.keys():
@@ -150,7 +150,7 @@ class InitialSettings:
     def _carry_edits(
         self, root: object, initial: dict[str, str], saved: StartRecord, restoration: Restoration
     ) -> list[OverwrittenEdit]:
-        """Find the user's edits that a restore has overwritten, and store them in `_carried`.
+        """Find the user's edits that a restore has overwritten, and store them in `_inherited`.
 
         `initial` has the settings that this script started with, and `saved` is the checkpoint's
         start record.
@@ -158,15 +158,15 @@ class InitialSettings:
         Returns:
             Those edits, except for the ones that the previous restore had overwritten too.
         """
-        edits, already_carried = _edits(initial, saved, restoration), self._carried.digests
+        edits, already_carried = _edits(initial, saved, restoration), self._inherited.digests
         if initial:
-            self._carried = StartRecord(saved.key)
+            self._inherited = StartRecord(saved.key)
         if not edits:
             return []
         after = settings.read(root)
         now = after.of_configs | after.of_training
         overwritten = {p: d for p, d in edits.items() if now.get(p, initial[p]) != initial[p]}
-        self._carried = StartRecord(saved.key, overwritten)
+        self._inherited = StartRecord(saved.key, overwritten)
         return [
             OverwrittenEdit(path, initial[path], now[path], saved.digest(now[path]) == digest)
             for path, digest in overwritten.items()

@@ -198,7 +198,7 @@ class ResumeStrategy:
         # A generator function starts its workers only when it is asked for its first batch.
         with ExitStack() as starting:
             starting.enter_context(self.pass_context(self))
-            starting.enter_context(worker_signals.starting_workers(self.iterable, self.warnings))
+            starting.enter_context(worker_signals.protect_workers(self.iterable, self.warnings))
             with self.seeded(-1):
                 samplers.set_epoch_on_all(self.epoch, self.iterable)
                 iterator = self.start_iterator()
@@ -207,7 +207,7 @@ class ResumeStrategy:
         while batch is not END:
             yield batch
             index += 1
-            with self.seeded(index), worker_signals.forking_workers(self.warnings):
+            with self.seeded(index), worker_signals.protect_forked_workers(self.warnings):
                 batch = next(iterator, END)
 
     def with_positions(self, batches: Batches, position: DataPosition) -> PositionedBatches:

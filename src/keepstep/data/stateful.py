@@ -168,7 +168,7 @@ class StateStrategy(ResumeStrategy):
 
     def _capture(self) -> dict[str, Any]:
         # Some iterables start their iterator, and its workers, when asked for their state.
-        with self.seeded(-1), worker_signals.starting_workers(self.iterable, self.warnings):
+        with self.seeded(-1), worker_signals.protect_workers(self.iterable, self.warnings):
             state = self.accessor.get_state()
         return {"iterable": state, "generators": seeding.states_of(self._state_rngs)}
 

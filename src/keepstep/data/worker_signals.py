@@ -47,12 +47,12 @@ def preemption_signals() -> frozenset[int]:
 
 
 @contextmanager
-def starting_workers(iterable: object, warnings: WarningScope) -> Iterator[None]:
+def protect_workers(iterable: object, warnings: WarningScope) -> Iterator[None]:
     """Keep preemption signals from killing the workers that `iterable` starts in this block.
 
     It covers forked workers, and the spawned workers of a PyTorch `DataLoader`.
     """
-    with forking_workers(warnings), ExitStack() as stack:
+    with protect_forked_workers(warnings), ExitStack() as stack:
         if sys.modules.get("torch") is not None:
             spawned = import_module("keepstep.data.torch.spawned_workers")
             stack.enter_context(spawned.protect_spawned_workers(iterable))
@@ -60,12 +60,12 @@ def starting_workers(iterable: object, warnings: WarningScope) -> Iterator[None]
 
 
 @contextmanager
-def forking_workers(warnings: WarningScope) -> Iterator[None]:
+def protect_forked_workers(warnings: WarningScope) -> Iterator[None]:
     """Keep preemption signals from killing the processes that this thread forks in this block.
 
     Those processes start with `preemption_signals()` blocked, so a SIGTERM to the whole process
     group leaves them loading batches until the training process has saved. This is the part of
-    `starting_workers` that is cheap enough to run for every batch.
+    `protect_workers` that is cheap enough to run for every batch.
     """
     with _warn_of_unprotected_workers(warnings):
         was, _starting.workers = _starting.workers, True

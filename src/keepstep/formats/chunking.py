@@ -81,7 +81,7 @@ def refuse_partly_held(arrays: list[ArrayInfo], payloads: list[Payload]) -> None
         )
 
 
-class InOrder:
+class SequentialChunkReader:
     """Yields the bytes of arrays in order, one chunk at a time, through one reused buffer.
 
     Formats that write a file from start to end use it, so that they never copy a whole array.

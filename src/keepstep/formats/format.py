@@ -113,7 +113,7 @@ class Format:
         """
         return []
 
-    def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
+    def names_with_header(self, entries: Mapping[str, bool]) -> list[str]:
         """Return the names in a run folder that may have a manifest header, without any I/O.
 
         `entries` maps each name to whether it may be a folder, as `Store.entries` does.

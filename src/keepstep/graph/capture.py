@@ -24,7 +24,7 @@ from keepstep.graph.adapter import (
     ValueAdapter,
     View,
     ViewsInBulk,
-    base_of,
+    extended_root,
     wrapped_optimizers,
 )
 from keepstep.graph.capture_optimizers import OptimizerCapture
@@ -58,7 +58,7 @@ _FACTS = ("dtype", "shape", "origin", "role", "device", "axes")
 Met = tuple[ArrayAdapter, object, str]
 
 
-class Holder(NamedTuple):
+class StatefulObject(NamedTuple):
     """A stateful object that the walk has reached. `parts` has its children or its state dict."""
 
     adapter: Adapter
@@ -101,7 +101,7 @@ class Capture:
         self.payloads: list[Payload] = []
         self.live: list[Met] = []
         self.containers: dict[int, tuple[Node, str]] = {}
-        self.holders: list[Holder] = []
+        self.holders: list[StatefulObject] = []
         self.objects: dict[str, object] | None = {} if listing else None
         self._node_refs: dict[int, NodeRef] = {}
         self._alive: list[object] = []  # An id is unique only while its object lives.
@@ -264,7 +264,7 @@ class Capture:
         return ref
 
     def _container(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
-        if base_of(adapter, obj) is not None:
+        if extended_root(adapter, obj) is not None:
             return self._extended(adapter, obj, path, depth)
         node = Node(obj.kind if type(obj) is Subtree else adapter.kind, [])
         node.info, children = adapter.info(obj), values.snapshot(adapter.children(obj))
@@ -273,7 +273,7 @@ class Capture:
         if adapter.fixed_types and isinstance(children, dict):
             children = {key: child for key, child in children.items() if child is not None}
         if adapter.stateful or adapter.kind == "dataclass":
-            self.holders.append(Holder(adapter, obj, path, children))
+            self.holders.append(StatefulObject(adapter, obj, path, children))
         ref = self._add_node_for(obj, node, path)
         is_plain = not (self._states_entered or view_positions.holds_variables(adapter, obj))
         self._fill(node, children, path, depth, is_plain=is_plain)
@@ -281,7 +281,7 @@ class Capture:
 
     def _object(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
         node, children = self._state(adapter, obj)
-        self.holders.append(Holder(adapter, obj, path, children))
+        self.holders.append(StatefulObject(adapter, obj, path, children))
         ref = self._add_node_for(obj, node, path)
         classes = optimizer_helpers.classes_for(adapter, obj, children)
         self.fill_with_state(node, children, path, depth, classes or self._helpers)
@@ -291,7 +291,7 @@ class Capture:
 
     def _inline_state(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
         state = adapter.get_state(obj)
-        self.holders.append(Holder(adapter, obj, path, state))
+        self.holders.append(StatefulObject(adapter, obj, path, state))
         self._states_entered += 1
         entry = self.visit(state, path, depth)
         self._states_entered -= 1
@@ -460,7 +460,7 @@ class Capture:
 
     def _extended(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
         """Capture a container that adds children to another, as `Checkpoint(root, x=1)` does."""
-        entry, own = self.visit(base_of(adapter, obj), path, depth), adapter.children(obj)
+        entry, own = self.visit(extended_root(adapter, obj), path, depth), adapter.children(obj)
         if type(entry) is not NodeRef and not own:
             return entry
         base = self.nodes[entry.index] if type(entry) is NodeRef else None
@@ -489,7 +489,7 @@ class Capture:
         if isinstance(adapter, CreatesSlots) and adapter.finds_viewed_weights:
             self._view_all()
         extras = self._of_optimizers.fill(self, adapter, obj, node, path, depth)
-        self.holders.append(Holder(adapter, obj, path, extras))
+        self.holders.append(StatefulObject(adapter, obj, path, extras))
 
     def _add_parameters(self, obj: object, params: list[Any], depth: int) -> None:
         self._met_by_memory = None

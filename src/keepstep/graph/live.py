@@ -14,7 +14,7 @@ from keepstep.graph.adapter import (
     Fill,
     RefusedError,
     StateAdapter,
-    base_of,
+    extended_root,
 )
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Holds
@@ -75,7 +75,7 @@ def with_paths(children: Children, kind: str, path: str, *, json_values: bool = 
 
 def extended_object(adapter: Adapter, obj: object, path: str) -> Parts:
     """For a container such as `Checkpoint(root)`, return `[(path, root)]`, and otherwise `[]`."""
-    base = base_of(adapter, obj)
+    base = extended_root(adapter, obj)
     return [] if base is None else [(path, base)]
 
 
@@ -140,4 +140,4 @@ def only_replaceable(root: object, path: str) -> bool:
 def extends_another(obj: object) -> bool:
     """Whether `obj` adds its children to another object's, as `Checkpoint(root, step=...)` does."""
     adapter = registry.adapter_for_class(type(obj))
-    return base_of(adapter, obj) is not None
+    return extended_root(adapter, obj) is not None

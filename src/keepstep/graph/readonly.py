@@ -182,7 +182,7 @@ class ReadOnlyArray:
 
 def class_names(cls: type) -> list[str]:
     """The qualified names of a class and its bases, which identify it without an import."""
-    return registry.lineage(cls)
+    return registry.mro_names(cls)
 
 
 def has_adapter(cls: type) -> bool:

@@ -218,7 +218,7 @@ def class_name(cls: type) -> str:
     return stored_names.get(cls) or printable(f"{cls.__module__}.{cls.__qualname__}")
 
 
-def lineage(cls: type) -> list[str]:
+def mro_names(cls: type) -> list[str]:
     """Return the `class_name` of a class and of each of its bases.
 
     This lets a caller test for a base class without importing it.

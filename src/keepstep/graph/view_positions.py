@@ -36,7 +36,7 @@ def holds_variables(adapter: ContainerAdapter, obj: object) -> bool:
     return has_buffers or is_state_dict or type(obj) is Subtree
 
 
-class Lenders:
+class NumpyBufferFinder:
     """Finds the NumPy array whose memory a tensor uses, as after `torch.from_numpy`.
 
     The tensor does not expose that array, so this searches the heap, at most once.
@@ -83,7 +83,7 @@ class Lenders:
 
 # One search for each root object. Searching at every save would stall training, so a root that
 # allows no weak reference, such as a dict, gets no search.
-_lenders: weakref.WeakKeyDictionary[Any, Lenders] = weakref.WeakKeyDictionary()
+_lenders: weakref.WeakKeyDictionary[Any, NumpyBufferFinder] = weakref.WeakKeyDictionary()
 
 
 def record(
@@ -106,7 +106,7 @@ def record(
         return
     lenders = None
     with contextlib.suppress(TypeError):
-        lenders = _lenders.setdefault(root, Lenders())
+        lenders = _lenders.setdefault(root, NumpyBufferFinder())
     placements: dict[int, Placement] = {}
     members: dict[Hashable, list[int]] = defaultdict(list)
     for at, (adapter, obj, _) in enumerate(live):

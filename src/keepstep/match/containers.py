@@ -23,7 +23,7 @@ from keepstep.graph.adapter import (
     SettingsAdapter,
     SingleValue,
     Subtree,
-    base_of,
+    extended_root,
 )
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
@@ -66,7 +66,7 @@ def match(
             m.claim(edge, path)
             return build_saved(m, visit, edge, path)
         return _resize(m, visit, adapter, obj, children, edge, node, path)
-    if (node.kind == "data" or node.owners is not None) and base_of(adapter, obj) is None:
+    if (node.kind == "data" or node.owners is not None) and extended_root(adapter, obj) is None:
         m.add_mismatch(path, type(obj).__name__, entry)
         return obj
     return _by_key(m, visit, adapter, obj, children, edge, path)
@@ -194,7 +194,7 @@ def _by_key(
             m.plan.changes.append(Change(path, adapter.on_resized, obj))
         if len(m.arrays.shaped) > shaped and isinstance(children, dict):
             _check_shapes(m, adapter, obj, children, path)
-    if (base := base_of(adapter, obj)) is not None:
+    if (base := extended_root(adapter, obj)) is not None:
         m.reserved.update(used)
         m.after_walk(partial(_check_root_stays, visit(base, edge, path), base))
     result = _plan_update(m, adapter, obj, children, changes, path)
@@ -214,7 +214,7 @@ def _match_children(
 ) -> tuple[dict[Any, object], list[Edge]]:
     """Visit the live children. Return the replacements by key, and the saved edges used."""
     kind = obj.kind if type(obj) is Subtree else adapter.kind
-    changes, used, overtaken = {}, [], m.ledger.overtaken or None
+    changes, used, newer_restores = {}, [], m.ledger.newer_restores or None
     accepts_keys, paired = isinstance(adapter, AcceptsNewKeys), None
     if isinstance(adapter, PairsChildren) and edge and type(entry := m.graph.at(edge)) is NodeRef:
         paired = adapter.pair_children(obj, children, m.graph, entry.index)
@@ -222,8 +222,8 @@ def _match_children(
         if found is None:
             if _may_stay_unrestored(m, adapter, obj, key, edge, below):
                 continue
-        elif overtaken and overtaken.has(obj, below.rpartition("/")[2]):
-            m.skip_overtaken(child, found, below)
+        elif newer_restores and newer_restores.has(obj, below.rpartition("/")[2]):
+            m.skip_restored_by_newer(child, found, below)
             continue
         else:
             used.append(found)

@@ -151,7 +151,7 @@ def _has_values(entries: Iterator[Entry]) -> bool:
     return any(entry is not None and type(entry) is not NodeRef for entry in entries)
 
 
-class Overtaken:
+class NewerRestores:
     """The live objects that a newer restore has filled, which an older one must not overwrite.
 
     If two open restores reach the same object, the newer one wins, whichever gets there first.
@@ -191,7 +191,8 @@ class Ledger:
             path. Later passes skip it, so that its mismatch is raised only once.
         kept: The `id` of each live array that `keep_live` covers.
         skipped_arrays: The saved arrays that were skipped because of `keep_live`.
-        overtaken: The objects that newer restores have filled while this one had pending values.
+        newer_restores: The objects that newer restores have filled while this one had pending
+            values.
     """
 
     claims: Claims = field(default_factory=Claims)
@@ -202,7 +203,7 @@ class Ledger:
     rejected: dict[str, int] = field(default_factory=dict)
     kept: set[int] = field(default_factory=set)
     skipped_arrays: set[int] = field(default_factory=set)
-    overtaken: Overtaken = field(default_factory=Overtaken)
+    newer_restores: NewerRestores = field(default_factory=NewerRestores)
 
     def saved_array(self, live: object) -> tuple[str, int] | None:
         """Return the path and the saved array's index for a restored live array, or else `None`."""

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import ArrayAdapter, View
-from keepstep.graph.view_positions import Lenders
+from keepstep.graph.view_positions import NumpyBufferFinder
 from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, Key, NodeRef, Shape
@@ -128,7 +128,7 @@ class ViewState:
         self.moved: dict[Hashable, set[Hashable]] = defaultdict(set)
         self.sequence = ""
         self.in_models: dict[ArrayAdapter, Set[Hashable]] = {}
-        self.lenders, self.files = Lenders(), MappedFiles()
+        self.lenders, self.files = NumpyBufferFinder(), MappedFiles()
 
     def reaches(self, base: Hashable) -> bool:
         """Whether any matched array lies in the underlying buffer `base`."""
@@ -268,7 +268,7 @@ class MatchState:
         self.claims.of(edge.node)[edge.position] = DONE
         self.restored.append(path)
 
-    def skip_overtaken(self, given: object, edge: Edge, path: str) -> None:
+    def skip_restored_by_newer(self, given: object, edge: Edge, path: str) -> None:
         """Count a live object as restored, but keep the values that a newer restore gave it."""
         self.claim(edge, path)
         adapter, obj = registry.resolve(given, path)

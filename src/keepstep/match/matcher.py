@@ -89,8 +89,8 @@ class Matcher:
             return given
         adapter, obj = registry.resolve(given, path)
         try:
-            if edge is not None and m.ledger.overtaken and m.ledger.overtaken.has(obj):
-                m.skip_overtaken(obj, edge, path)
+            if edge is not None and m.ledger.newer_restores and m.ledger.newer_restores.has(obj):
+                m.skip_restored_by_newer(obj, edge, path)
                 result = obj
             elif type(entry) is ArrayRef and isinstance(adapter, ArrayAdapter):  # Most are.
                 result = arrays.match(m, adapter, obj, edge, path, fixed_types)

@@ -32,7 +32,7 @@ from keepstep.match.build_optimizer_state import OptimizerStateBuilder
 from keepstep.match.ledger import MatchedContainer, OptimizerPairing
 from keepstep.match.match_state import MatchState, Visit
 from keepstep.match.mismatch import Problem
-from keepstep.match.parameter_pairing import Param, find_owners, live_parameters
+from keepstep.match.parameter_pairing import Param, live_parameters, pair_parameters
 from keepstep.match.plan import Change, Derived, Load, make_all
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.warnings import DeferredWarning
@@ -124,7 +124,7 @@ class OptimizerMatch:
         params, pairing.group_count = live_parameters(m, self.groups, self.path), len(self.groups)
         params = self._begin(params, first=before is None)
         unkept = [param for param in params if not param.kept]
-        waiting = find_owners(m, unkept, self.owners, self._values.keys(), pairing)
+        waiting = pair_parameters(m, unkept, self.owners, self._values.keys(), pairing)
         self._builder.parameters |= self._by_saved_array(params)
         for position, param in enumerate(params):
             if param.kept:

@@ -68,7 +68,7 @@ def live_parameters(m: MatchState, groups: list[Group], optimizer: str) -> list[
     return params
 
 
-def find_owners(
+def pair_parameters(
     m: MatchState,
     params: list[Param],
     owners: list[Owner],

@@ -24,10 +24,10 @@ class CarryOver:
     Attributes:
         moved: Maps the index of each carried array in the old checkpoint to its index in the
             capture.
-        involved: Whether any pending value belongs under an object that this save includes.
+        has_values: Whether any pending value belongs under an object that this save includes.
         complete: Whether every pending value could be added to the capture.
-        movable: Whether the restore may switch to reading from the new checkpoint, provided that
-            `complete` is true as well.
+        can_repoint: Whether the restore may switch to reading from the new checkpoint, provided
+            that `complete` is true as well.
     """
 
     def __init__(
@@ -40,10 +40,10 @@ class CarryOver:
     ) -> None:
         self._capture, self._graph, self._fetch, self._ledger = capture, graph, fetch, ledger
         self.moved: dict[int, int] = {}
-        self.involved, self.complete = False, True
+        self.has_values, self.complete = False, True
         # If an optimizer's parameters were paired with the saved ones by a guess, a better pairing
         # may later need optimizer state that only the old checkpoint has.
-        self.movable = not any(pairing.unsure for pairing in ledger.optimizers.values())
+        self.can_repoint = not any(pairing.unsure for pairing in ledger.optimizers.values())
         # The live containers that this save includes, by the index of their saved node.
         self._holders: dict[int, MatchedContainer] = {}
         for holder in containers:
@@ -69,7 +69,7 @@ class CarryOver:
             if depth is None:
                 self.complete = False
                 continue
-            self.involved = True
+            self.has_values = True
             if self._is_optimizer_state(pending, depth):
                 optimizers[pending.above[depth]] = None
             elif not self._carry(copier, pending, depth):

@@ -19,7 +19,7 @@ from keepstep.manifest.schema import NodeRef
 from keepstep.match import validation
 from keepstep.match.apply import apply, verify
 from keepstep.match.containers import child_edge
-from keepstep.match.ledger import Ledger, MatchedContainer, Overtaken, reference
+from keepstep.match.ledger import Ledger, MatchedContainer, NewerRestores, reference
 from keepstep.match.match_state import MatchState, Pass
 from keepstep.match.matcher import Matcher
 from keepstep.match.plan import Fetch, make
@@ -70,7 +70,7 @@ class Restoration:
         self.provisional = Provisional(graph, fetch)
         self._anchors: dict[int, _Anchor] = {}
         # The `id`s of the anchors that may yet receive a pending value.
-        self._needed: set[int] = set()
+        self._waiting_anchors: set[int] = set()
         # The indices of the saved nodes that have a pending value somewhere under them.
         self._frontier: set[int] = set()
         # Plain dicts and lists allow no weak reference, so they cannot be anchors. These two sets
@@ -107,7 +107,7 @@ class Restoration:
         m.claims.commit()
         for restoration in self.earlier:
             if restoration.open:
-                _record_overtaken(m, restoration.ledger.overtaken)
+                _record_newer_restore(m, restoration.ledger.newer_restores)
         ledger.restored |= dict.fromkeys(m.settled, False) | dict.fromkeys(m.restored, True)
         ledger.optimizers |= m.optimizers
         ledger.weights |= {path: id(obj) for obj, path, _ in m.arrays.weights}
@@ -216,11 +216,11 @@ class Restoration:
 
     def has_pending(self, obj: object) -> bool:
         """Whether any value is pending under the object."""
-        return id(obj) in self._needed and self.is_anchor(obj)
+        return id(obj) in self._waiting_anchors and self.is_anchor(obj)
 
     def waits_only_under(self, ids: set[int]) -> bool:
         """Whether every pending value belongs under one of the objects with these `id`s."""
-        return self._needed <= ids
+        return self._waiting_anchors <= ids
 
     def pending(self) -> list[str]:
         """Return the saved paths that no live object has claimed."""
@@ -267,7 +267,7 @@ class Restoration:
             if self.open:
                 self.open = False
                 self._anchors.clear()
-                self._needed.clear()
+                self._waiting_anchors.clear()
                 self._schedulers.clear()
                 self.ledger.arrays.clear()
                 self.fetch.close()
@@ -302,7 +302,7 @@ class Restoration:
             )
         finally:
             self._busy = False
-        if not self._needed and not self.provisional:
+        if not self._waiting_anchors and not self.provisional:
             self.close()
 
     def _live_anchors(self) -> list[MatchedContainer]:
@@ -355,7 +355,7 @@ class Restoration:
             for node in above
         }
         if not self._frontier or not self.open:
-            self._needed.clear()
+            self._waiting_anchors.clear()
             return
         for obj, edge, path in m.containers:
             if not self.is_anchor(obj):
@@ -368,7 +368,9 @@ class Restoration:
         for pair in m.arrays.pairs.values():
             if isinstance(registry.resolve(pair.obj, pair.path)[0], ArrayAdapter):
                 self.ledger.arrays[id(pair.obj)] = reference(pair.obj), pair.path, pair.array
-        self._needed = {key for key, anchor in self._anchors.items() if self._is_needed(anchor)}
+        self._waiting_anchors = {
+            key for key, anchor in self._anchors.items() if self._is_needed(anchor)
+        }
 
     def _is_needed(self, anchor: _Anchor) -> bool:
         """Whether an anchor is alive and may yet receive a value. With `rename=`, all may."""
@@ -381,8 +383,8 @@ class Restoration:
         key, exiting = id(obj), sys.is_finalizing  # At exit, modules may be gone before objects.
 
         def gone(_: object) -> None:
-            self._needed.discard(key)
-            if not (self._needed or self._busy or exiting()):
+            self._waiting_anchors.discard(key)
+            if not (self._waiting_anchors or self._busy or exiting()):
                 self.close()
 
         return weakref.ref(obj, gone)
@@ -394,8 +396,8 @@ def _visit_all(matcher: Matcher, starts: list[MatchedContainer]) -> None:
             matcher.visit(obj, edge, path)
 
 
-def _record_overtaken(m: MatchState, overtaken: Overtaken) -> None:
-    """Add what this pass has restored to an older restore's `overtaken` record.
+def _record_newer_restore(m: MatchState, newer_restores: NewerRestores) -> None:
+    """Add what this pass has restored to an older restore's `newer_restores` record.
 
     The older restore then does not overwrite those objects with its own pending values.
     """
@@ -403,9 +405,9 @@ def _record_overtaken(m: MatchState, overtaken: Overtaken) -> None:
     objects += [step.obj for step in m.plan.loads]
     objects += [pairing.optimizer() for pairing in m.optimizers.values()]
     for obj in objects:
-        overtaken.add(obj)
+        newer_restores.add(obj)
     containers = {container.path: container.obj for container in m.containers}
     for path in (*m.restored, *m.settled):
         above, _, segment = path.rpartition("/")
         if segment and above in containers:
-            overtaken.add(containers[above], segment)
+            newer_restores.add(containers[above], segment)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from keepstep.formats.open_checkpoint import EVERYTHING, MODEL, OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.adapter import ContainerAdapter, base_of
+from keepstep.graph.adapter import ContainerAdapter, extended_root
 from keepstep.graph.capture import Capture
 from keepstep.match.rules import Rules
 
@@ -78,7 +78,7 @@ def _names_that_find_nothing(root: object, rules: Rules, stored: OpenCheckpoint)
     if not isinstance(adapter, ContainerAdapter) or adapter.kind not in ("checkpoint", "dict"):
         return set()
     takes_root = isinstance(rules.rename, Mapping) and "" in rules.rename.values()
-    if takes_root or base_of(adapter, obj) is not None:
+    if takes_root or extended_root(adapter, obj) is not None:
         return set()
     capture = Capture(listing=True)
     capture.walk(root)

@@ -64,7 +64,7 @@ class Attempt:
                 )
         return self._lineage
 
-    def with_order_floor(self, listing: Listing) -> Listing:
+    def with_orders_seen(self, listing: Listing) -> Listing:
         """Return a copy of `listing` whose `next_order` is above all that this attempt has seen.
 
         The next save must sort after every checkpoint that the attempt knows about, even if that
@@ -87,7 +87,9 @@ class Attempt:
             # Otherwise a run that was started by accident could win over the real one.
             own = lineage.resumed(run_id, restored, seen, before.passed_over, before)
         else:
-            own = lineage.resumed(run_id, restored, seen, lineage.others_than(run_id, listing.runs))
+            own = lineage.resumed(
+                run_id, restored, seen, lineage.latest_orders_of_other_runs(run_id, listing.runs)
+            )
         self.begin(own, restored, listing.checkpoints)
 
     def begin(self, own: Lineage, restored: Head | None, present: Sequence[RunEntry] = ()) -> None:

@@ -84,7 +84,7 @@ class RunDestination(Destination):
             )
         own = [entry for entry in listing.own if lineage.belongs_to(self._lineage, entry)]
         earlier = own or self._run.attempt.unexpected_checkpoints(listing.own)
-        return Prepared(self._run.attempt.with_order_floor(listing), earlier)
+        return Prepared(self._run.attempt.with_orders_seen(listing), earlier)
 
     def conclude(self, head: Head, format: Format) -> Head:
         assert self._listing is not None

@@ -223,7 +223,7 @@ class RunState:
         run. Checkpoints saved after the time `saved_by` are ignored: they are another job's work,
         which the restore has not seen.
         """
-        head, holder = restored.head, self.tiers.holder_of(restored.path)
+        head, holder = restored.head, self.tiers.tier_containing(restored.path)
         if holder is None and not head.linked_runs:
             return False
         listing = self._listing_at_restore(restored, holder, saved_by)

@@ -98,12 +98,12 @@ class Tier:
 
         entries, decisions = rendezvous.decide("listing a run", contents)
         if rendezvous.rank:
-            entries = self.respelled(msgspec.convert(entries, list[RunEntry]))
+            entries = self.with_own_paths(msgspec.convert(entries, list[RunEntry]))
             decisions = msgspec.convert(decisions, list[AttemptRecord])
         self.shared = Listing(self.path, entries, decisions=decisions)
         return self.shared
 
-    def respelled(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
+    def with_own_paths(self, entries: Sequence[RunEntry]) -> list[RunEntry]:
         """Return another rank's entries, with their paths moved under this rank's folder."""
         return [replace(entry, path=self.store.join(self.path, entry.name)) for entry in entries]
 

@@ -81,7 +81,7 @@ class Tiers:
         """The tier that holds an entry of a listing."""
         return self._tiers[entry.tier]
 
-    def holder_of(self, path: str) -> Tier | None:
+    def tier_containing(self, path: str) -> Tier | None:
         """The tier whose folder contains a path, or `None`."""
         return next((tier for tier in self._tiers if tier.holds(path)), None)
 

@@ -134,20 +134,22 @@ class Switch:
             stack.close()
 
 
-def on_behalf(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """Call `original`, with `is_on_behalf()` true on this thread during the call.
+def without_creation_hooks(
+    original: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    """Call `original`, with `creation_hooks_off()` true on this thread during the call.
 
     The hooks that restore new variables skip those that are created during such a call. Use it, for
     example, as the `around` of the method in which Keras creates the TensorFlow variable behind one
     of its own.
     """
-    was, _thread.on_behalf = is_on_behalf(), True
+    was, _thread.without_creation_hooks = creation_hooks_off(), True
     try:
         return original(*args, **kwargs)
     finally:
-        _thread.on_behalf = was
+        _thread.without_creation_hooks = was
 
 
-def is_on_behalf() -> bool:
-    """Whether this thread is inside `on_behalf`, so that hooks must skip new variables."""
-    return getattr(_thread, "on_behalf", False)
+def creation_hooks_off() -> bool:
+    """Whether this thread is inside `without_creation_hooks`."""
+    return getattr(_thread, "without_creation_hooks", False)

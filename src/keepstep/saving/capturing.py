@@ -42,7 +42,7 @@ class Carried(NamedTuple):
             index: Maps the index of a captured array to its index in the new checkpoint.
         """
         restoration, graft = self
-        if not (graft.complete and graft.movable):
+        if not (graft.complete and graft.can_repoint):
             return
         if not restoration.lock.acquire(timeout=_LOCK_SECONDS):
             return
@@ -102,7 +102,7 @@ def capture(
                     walk, restoration.graph, restoration.fetch, restoration.ledger, containers
                 )
                 graft.add()
-                if graft.involved:
+                if graft.has_values:
                     restoration.carry_overs.add(graft)
                     carried.append(Carried(restoration, graft))
     return Captured(walk.body(), walk.payloads, carried=carried, live=walk.live)

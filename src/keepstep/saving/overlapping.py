@@ -141,7 +141,7 @@ class OverlappedCopy(StagedCopy):
         began = time.perf_counter()
         self._copied.wait()
         changed = self._changed_live()
-        self.held_later += time.perf_counter() - began
+        self.stall_after_return += time.perf_counter() - began
         self._keep_first_verdict(changed)
 
     def changed(self, rendezvous: Rendezvous) -> list[str]:

@@ -109,7 +109,9 @@ class Save:
             request.step,
             committed.head.data_size,
             committed.bytes_written,
-            seconds if self._held_seconds is None else self._held_seconds + self._copy.held_later,
+            seconds
+            if self._held_seconds is None
+            else self._held_seconds + self._copy.stall_after_return,
             seconds,
             dict(self._phases),
             self._began - request.called_at,

@@ -21,12 +21,13 @@ class Copy:
     A blocking save uses this class, because its caller cannot change the arrays during the save.
 
     Attributes:
-        held_later: The seconds for which the copy has stalled training after `save` returned.
+        stall_after_return: The seconds for which the copy has stalled training after `save`
+            returned.
     """
 
     def __init__(self) -> None:
         self._payloads: list[Payload] = []
-        self.held_later = 0.0
+        self.stall_after_return = 0.0
 
     def begin(self, plan: WritePlan, captured: Captured) -> None:
         """Copy the arrays that must be copied before `save` returns.

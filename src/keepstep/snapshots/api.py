@@ -138,7 +138,7 @@ class _Publisher:
             self._traced = network.layout(program), program
         program = self._traced[1]
         saved = storing.write(path, program, network.values(program), self._options)
-        storing.write_beside(saved, network.beside(program), self._options)
+        storing.write_extra_files(saved, network.beside(program), self._options)
         return saved
 
 

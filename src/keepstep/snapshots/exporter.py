@@ -145,7 +145,7 @@ class _Attempts:
         )
         self._left = [*itertools.islice(fewer, _MOST_ATTEMPTS - 2), *([batch] if others else [])]
 
-    def retreat(self, error: Exception) -> None:
+    def fix_more_axes(self, error: Exception) -> None:
         """After `error`, fix more axes for the next attempt. Raise if no attempt is left."""
         if not self._left:
             mine = isinstance(error, UnfaithfulError)
@@ -202,7 +202,7 @@ def _trace_and_check(
                 attempts.checked = True
         except Exception as error:
             try:
-                attempts.retreat(error)
+                attempts.fix_more_axes(error)
             except UnfaithfulError as final:
                 if attempts.plan.mode == required_mode:
                     raise

@@ -40,7 +40,7 @@ def write(
     return functional.save(path, tree, metadata=metadata, options=alone(options))
 
 
-def write_beside(
+def write_extra_files(
     path: str, files: Iterable[tuple[str, bytes]], options: CheckpointOptions | None
 ) -> None:
     """Add files, given as relative paths and bytes, to the snapshot's folder at `path`.

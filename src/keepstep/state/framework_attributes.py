@@ -9,7 +9,7 @@ import fnmatch
 import functools
 import re
 
-from keepstep.graph.registry import lineage
+from keepstep.graph.registry import mro_names
 
 _KERAS_LAYER = """
     built _auto_config _call_context_args _called _compiled_trainable_state _dtype_policy
@@ -108,5 +108,5 @@ _BY_CLASS = {
 @functools.lru_cache(maxsize=4096)
 def internal_names(cls: type) -> re.Pattern[str] | None:
     """A regex for a class's internal attributes, or `None` if no base is a framework's class."""
-    patterns = [text for base in lineage(cls) for text in _BY_CLASS.get(base, "").split()]
+    patterns = [text for base in mro_names(cls) for text in _BY_CLASS.get(base, "").split()]
     return re.compile("|".join(map(fnmatch.translate, patterns))) if patterns else None

@@ -47,16 +47,16 @@ def on_create(deliver: Deliver) -> Iterator[None]:
     def create(
         original: Callable[..., None], variable: keras.Variable, /, *args: object, **kwargs: object
     ) -> None:
-        patching.on_behalf(original, variable, *args, **kwargs)
+        patching.without_creation_hooks(original, variable, *args, **kwargs)
         if threading.get_ident() == thread:
             # Seed state is not among a model's weights, so a checkpoint of weights may lack it.
             deliver({variable.path: variable}, variable.name == "seed_generator_state")
 
     patches = [
         Patch(private.BaseVariable, "__init__", create),
-        Patch(keras.Variable, private.INITIALISES_LATE, patching.on_behalf),
+        Patch(keras.Variable, private.INITIALISES_LATE, patching.without_creation_hooks),
     ]
     if keras.backend.backend() == "torch":
-        patches.append(Patch(_Layer, private.MIRRORS_IN_TORCH, patching.on_behalf))
+        patches.append(Patch(_Layer, private.MIRRORS_IN_TORCH, patching.without_creation_hooks))
     with patching.patched(*patches):
         yield

@@ -15,7 +15,7 @@ from keepstep.adapters.keras_common import Layer, Model, Optimizer, Variable
 from keepstep.adapters.keras_common.slot_variables import SlotVariablesAdapter
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import ModelFile, ReadsUntyped
-from keepstep.graph.capture import Capture, Holder
+from keepstep.graph.capture import Capture, StatefulObject
 from keepstep.manifest import dtypes, paths
 from keepstep.manifest.graph_copy import GraphCopier, renumbered
 from keepstep.manifest.schema import (
@@ -362,7 +362,7 @@ class _Pairing:
                 arrays[index] = entry
         return arrays
 
-    def _adapted(self, holder: Holder) -> Entry:
+    def _adapted(self, holder: StatefulObject) -> Entry:
         """Return the entry for state from `adapt`, or `None` if `holder` is not such state.
 
         Keras's files hold a vocabulary only as text, so it is compared and not restored.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from keepstep.graph.adapter import Adapter, Info, SettingsAdapter
 from keepstep.graph.introspection import is_code
-from keepstep.graph.registry import class_name, lineage
+from keepstep.graph.registry import class_name, mro_names
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -21,7 +21,7 @@ C = TypeVar("C")
 
 def derives_from(*names: str) -> Callable[[type], bool]:
     """Return a test for subclasses of the named classes, without importing those classes."""
-    return lambda cls: any(base in names for base in lineage(cls))
+    return lambda cls: any(base in names for base in mro_names(cls))
 
 
 class ConfigAdapter(SettingsAdapter, Generic[C]):

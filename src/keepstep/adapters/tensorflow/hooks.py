@@ -68,7 +68,7 @@ def on_create(deliver: Deliver) -> Iterator[None]:
     thread = threading.get_ident()
 
     def arrive(variable: tf.Variable) -> None:
-        if patching.is_on_behalf() or threading.get_ident() != thread:
+        if patching.creation_hooks_off() or threading.get_ident() != thread:
             return
         if private.in_graph_mode(variable):
             raise UnsupportedError(
@@ -78,11 +78,11 @@ def on_create(deliver: Deliver) -> Iterator[None]:
         deliver({_REPLICA.sub("", variable.name).removesuffix(":0"): variable}, False)
 
     def create(make: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
-        variable = patching.on_behalf(make, **arguments)
+        variable = patching.without_creation_hooks(make, **arguments)
         arrive(variable)
         return variable
 
     direct = Patch(private.ResourceVariable, "__init__", patching.after(arrive))
-    copies = Patch(private.ResourceVariable, "__deepcopy__", patching.on_behalf)
+    copies = Patch(private.ResourceVariable, "__deepcopy__", patching.without_creation_hooks)
     with tf.variable_creator_scope(create), patching.patched(direct, copies):
         yield

@@ -17,7 +17,7 @@ from keepstep.adapters.torch import layer_sizes, private
 from keepstep.adapters.torch.hooks import eagerly, suppress_global_hook_warning
 from keepstep.adapters.torch.wrappers import named_tensors
 from keepstep.graph.registry import Deliver
-from keepstep.runtime.patching import is_on_behalf
+from keepstep.runtime.patching import creation_hooks_off
 
 
 class _Creations:
@@ -33,7 +33,7 @@ class _Creations:
     def attached(
         self, module: nn.Module, name: str, child: torch.Tensor | nn.Module | None
     ) -> None:
-        if threading.get_ident() == self._thread and child is not None and not is_on_behalf():
+        if threading.get_ident() == self._thread and child is not None and not creation_hooks_off():
             self._modules[id(module)] = module
             if not isinstance(child, nn.Module) and (id(module), name) not in self._done:
                 self._new.add((id(module), name))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from keepstep.adapters.torch import private
-from keepstep.graph.registry import lineage
+from keepstep.graph.registry import mro_names
 from keepstep.manifest.paths import METRIC_STATE
 from keepstep.runtime.errors import MismatchError
 
@@ -102,4 +102,4 @@ _SUPPLEMENTS = {
 @functools.lru_cache(maxsize=4096)
 def for_class(cls: type) -> Supplement | None:
     """Return the supplement for a module class, or `None` if it needs none."""
-    return next(filter(None, map(_SUPPLEMENTS.get, lineage(cls))), None)
+    return next(filter(None, map(_SUPPLEMENTS.get, mro_names(cls))), None)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from keepstep.adapters.torch import private
-from keepstep.graph.registry import lineage
+from keepstep.graph.registry import mro_names
 
 
 class Unwrapped(NamedTuple):
@@ -21,7 +21,7 @@ class Unwrapped(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _wrapping(cls: type) -> tuple[str, str] | None:
-    return next(filter(None, map(private.WRAPPERS.get, lineage(cls))), None)
+    return next(filter(None, map(private.WRAPPERS.get, mro_names(cls))), None)
 
 
 def unwrap(module: nn.Module) -> Unwrapped:

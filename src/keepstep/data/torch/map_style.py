@@ -147,7 +147,7 @@ class IndexStrategy(ResumeStrategy):
         inner = self._inner_loader()
         assert inner.generator is not None
         inner.generator.manual_seed(seeding.mix(self.seeds[""], self.epoch))
-        with worker_signals.starting_workers(inner, self.warnings):
+        with worker_signals.protect_workers(inner, self.warnings):
             loaded = iter(inner)
         for batch, is_seeded in loaded:
             position = positions.popleft()

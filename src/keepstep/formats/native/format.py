@@ -39,7 +39,7 @@ class NativeFormat(Format):
     def inspect(self, store: Store, path: str) -> RunEntry:
         return folders.inspect(store, path)
 
-    def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
+    def names_with_header(self, entries: Mapping[str, bool]) -> list[str]:
         return [name for name, may_be_folder in entries.items() if may_be_folder]
 
     def has_head(self, store: Store, path: str) -> bool:

@@ -55,7 +55,7 @@ from keepstep.graph.adapter.containers import (
     Refresh,
     SettingsAdapter,
     Subtree,
-    base_of,
+    extended_root,
 )
 from keepstep.graph.adapter.layouts import ModelFile, PairsChildren, ReadsModelFiles
 from keepstep.graph.adapter.optimizers import (
@@ -127,7 +127,7 @@ __all__ = [
     "View",
     "ViewsInBulk",
     "WatchesGradients",
-    "base_of",
+    "extended_root",
     "local_shards",
     "locate",
     "version_of",

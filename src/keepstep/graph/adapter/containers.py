@@ -159,7 +159,7 @@ class CachesValues(ContainerAdapter):
         """Return a function to call once children are restored, or `None` if none is needed."""
 
 
-def base_of(adapter: Adapter, obj: object) -> object:
+def extended_root(adapter: Adapter, obj: object) -> object:
     """Return the object to which a container adds its children, or `None`. See `ExtendsRoot`."""
     return adapter.base(obj) if isinstance(adapter, ExtendsRoot) else None
 

@@ -20,7 +20,7 @@ def resumable(loader: Iterable[Batch]) -> ResumableLoader[Batch]:
     return wrapped
 
 
-def seed_workers_apart(loader: Any) -> None:
+def give_loader_own_generator(loader: Any) -> None:
     """Give a loader with persistent workers its own `generator`, unless it has one.
 
     Otherwise the loader would draw a seed from PyTorch's global RNG only the first time that it is

@@ -252,7 +252,7 @@ class _NamedDestination(Destination):
             self._listing = scanning.scan_for_save(
                 self.store, self._folder, lambda name: lineage.series_of(name) == series
             )
-        return Prepared(self._attempt.with_order_floor(self._listing), [])
+        return Prepared(self._attempt.with_orders_seen(self._listing), [])
 
     def conclude(self, head: Head, format: Format) -> Head:
         existing = scanning.inspect(self.store, self.path)

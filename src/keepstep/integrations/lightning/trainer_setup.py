@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from keepstep import UnsupportedError
-from keepstep.integrations.common.loaders import resumable, seed_workers_apart
+from keepstep.integrations.common.loaders import give_loader_own_generator, resumable
 from keepstep.integrations.common.overriding import shadowed
 from keepstep.integrations.lightning import plugin, private
 from keepstep.integrations.lightning.packages import package_of
@@ -45,7 +45,7 @@ def wrapping_loaders(trainer: Any, warnings: WarningScope) -> AbstractContextMan
             processed = process(loader)
             with warnings.active():  # The loader keeps this scope for its own warnings.
                 return resumable(processed)
-        seed_workers_apart(loader)
+        give_loader_own_generator(loader)
         return process(loader)
 
     return shadowed(trainer.strategy, process_dataloader=wrap)

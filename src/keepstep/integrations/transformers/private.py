@@ -12,7 +12,7 @@ import keepstep
 from keepstep import CheckpointManager, KeepstepError, MismatchError, RandomState
 from keepstep.integrations.accelerate.tracking import refuse_unsupported
 from keepstep.integrations.common.checks import Checks
-from keepstep.integrations.common.loaders import resumable, seed_workers_apart
+from keepstep.integrations.common.loaders import give_loader_own_generator, resumable
 from keepstep.integrations.common.overriding import check_hooks, overrides, shadowed
 from keepstep.integrations.common.storage import (
     Storage,
@@ -140,7 +140,7 @@ class Hooks:
 
     def get_eval_dataloader(self, *args: object, **kwargs: object) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)  # type: ignore[misc]
-        seed_workers_apart(loader)
+        give_loader_own_generator(loader)
         return loader
 
     def get_resumed_dataloader(self, dataloader: object, num_batches: int) -> object:

@@ -89,7 +89,7 @@ class Backlog:
         # If the mirror is empty, copy the last save now. Otherwise a job that always ends before
         # its first copy is due would never be mirrored.
         if not mirrored:
-            self.want_last()
+            self.make_last_due()
         self._invalidate()
 
     def add(self, saved: RunEntry) -> None:
@@ -100,7 +100,7 @@ class Backlog:
         for save_id in replaced:
             self._waiting.pop(save_id, None)
         if was_due:
-            self.want_last()
+            self.make_last_due()
         self._invalidate()
 
     def _append(self, saved: RunEntry) -> None:
@@ -113,9 +113,9 @@ class Backlog:
         self.last = self._waiting[saved.save_id] = saved
         self._unmirrored[_order(saved)] = None
         if is_due:
-            self.want_last()
+            self.make_last_due()
 
-    def want_last(self) -> None:
+    def make_last_due(self) -> None:
         """Make the last save due, and also the last finite save, which a rollback would need.
 
         Any other save that was due stops being due.
@@ -166,7 +166,7 @@ class Backlog:
         self._copying = None
         return None
 
-    def put_back(self) -> None:
+    def end_copy(self) -> None:
         """Record that the copy which `take` began has ended, whether or not it succeeded."""
         self._copying = None
 

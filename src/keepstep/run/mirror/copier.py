@@ -176,7 +176,7 @@ class Copier:
         else:
             self._conclude(str(target), written, time.monotonic() - began)
         finally:
-            self._backlog.put_back()
+            self._backlog.end_copy()
 
     def _leave_other_runs(self) -> None:
         """Clear the backlog if the objects were restored from another run since the last save."""

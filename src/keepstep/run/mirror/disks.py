@@ -75,7 +75,7 @@ class Disks:
         own = _list_disk(self.tier) if self.leads else None
         found = rendezvous.round("listing a run", own, lambda sent: Answer(_merge(sent)))[0]
         holdings: Holdings = msgspec.convert(found, Holdings) if rendezvous.rank else found
-        self.holdings = replace(holdings, entries=self.tier.respelled(holdings.entries))
+        self.holdings = replace(holdings, entries=self.tier.with_own_paths(holdings.entries))
         return self.holdings
 
     def copyable(self, restored: RunEntry | None) -> list[RunEntry]:

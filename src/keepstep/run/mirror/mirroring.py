@@ -148,7 +148,7 @@ class Mirroring:
         """
         if not self.has_begun or self._process != os.getpid():
             return False
-        self.backlog.want_last()
+        self.backlog.make_last_due()
         self._is_closing, self._is_urgent = True, urgent
         self._alarm.put(None)
         try:

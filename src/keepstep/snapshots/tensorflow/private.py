@@ -11,7 +11,7 @@ from tensorflow.python.framework import op_def_registry
 CompositeTensor = tf.__internal__.CompositeTensor
 # A trackable object. Unlike in a `tf.Module`, `variables` and `trainable_variables` can be
 # assigned.
-Holder = tf.__internal__.tracking.AutoTrackable
+StatefulObject = tf.__internal__.tracking.AutoTrackable
 
 
 def parse(data: bytes) -> Any:

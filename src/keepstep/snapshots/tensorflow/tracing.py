@@ -119,7 +119,7 @@ class TensorFlowNetwork(Network):
         known = set(map(id, every))
         trainable += [v for v in captured if v.trainable and id(v) not in known]
         trained = {id(v): v for v in trainable}
-        holder = private.Holder()
+        holder = private.StatefulObject()
         holder.variables = list((trained | {id(v): v for v in every + captured}).values())
         holder.trainable_variables = list(trained.values())
         holder.resources = self._resources()

@@ -54,7 +54,7 @@ def _differentiable(tensor: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _plainly(grad: bool) -> Iterator[None]:
+def _without_autocast(grad: bool) -> Iterator[None]:
     """Turn off autocast and inference mode in a block, and enable gradients only with `grad`."""
     device = devices.accelerator()
     with torch.inference_mode(False), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
@@ -99,7 +99,7 @@ class TorchNetwork(Network):
         try:
             for module in training:
                 module.training = False
-            with _plainly(grad=False):
+            with _without_autocast(grad=False):
                 return introspection.method(self.root, name)(*args)
         finally:
             for module in training:
@@ -137,7 +137,7 @@ class TorchNetwork(Network):
             return self._source.call(name, mode, values, args)
 
     def probe(self, name: str, args: tuple[object, ...]) -> object:
-        with _plainly(grad=False):
+        with _without_autocast(grad=False):
             return self._call(name, self.modes()[0], self._scratch_weights, args)[0]
 
     def trace(self, plan: TraceRequest) -> TracedMethod:
@@ -154,7 +154,7 @@ class TorchNetwork(Network):
         free = [{axis: n for axis, n in enumerate(shape) if isinstance(n, str)} for shape in shapes]
         dynamic = [None] * len(self._weights), [dict.fromkeys(axes, Dim.AUTO) for axes in free]
         with (
-            _plainly(grad=True),
+            _without_autocast(grad=True),
             private.no_validation(),
             private.any_sequence_length(),
             contextlib.redirect_stderr(io.StringIO()),  # A failure prints the graph so far.
@@ -276,7 +276,7 @@ class TorchNetwork(Network):
     def _observe(
         self, plan: TraceRequest, leaves: list[Tensor], run: Callable[..., Any], states: list[str]
     ) -> Observation:
-        with _plainly(grad=True), private.no_validation():
+        with _without_autocast(grad=True), private.no_validation():
             inputs = [leaf.clone().requires_grad_(_differentiable(leaf)) for leaf in leaves]
             output, weights = run(plan.example.arguments([leaf.clone() for leaf in inputs]))
             node, outputs = nested.flatten(output, self.arrays)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from keepstep.graph.adapter import RefusedError
-from keepstep.graph.registry import lineage
+from keepstep.graph.registry import mro_names
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -28,12 +28,12 @@ _TRANSFORMERS, _PEFT = "transformers.modeling_utils.PreTrainedModel", "peft.peft
 @functools.lru_cache(maxsize=4096)
 def is_model(cls: type) -> bool:
     """Whether a module class is a `PreTrainedModel` of transformers or a `PeftModel`."""
-    return any(base in (_TRANSFORMERS, _PEFT) for base in lineage(cls))
+    return any(base in (_TRANSFORMERS, _PEFT) for base in mro_names(cls))
 
 
 def is_adapter(model: object) -> bool:
     """Whether a model is a `PeftModel`."""
-    return _PEFT in lineage(type(model))
+    return _PEFT in mro_names(type(model))
 
 
 def on_disk(model: Model, tensors: Tensors) -> Tensors:

@@ -89,7 +89,7 @@ class HuggingFaceFormat(ExportFormat[writer.Folder]):
             names = None
         if (
             names is None
-            or trainer_files.of_training(names)
+            or trainer_files.find_training_files(names)
             or self._has_another_format(store, path, names)
         ):
             cause = "Not saving here, since it holds something other than a model's folder"

@@ -58,7 +58,7 @@ class _InParts(ForeignCheckpoint):
         return route[-1] if route else super().find(path)
 
 
-def of_training(names: list[str]) -> dict[str, str]:
+def find_training_files(names: list[str]) -> dict[str, str]:
     """Find a trainer's files among a folder's entries, and map each part's name to its file."""
     parts = {}
     for found in filter(None, map(_TRAINING.fullmatch, sorted(names))):
@@ -79,7 +79,7 @@ def with_parts(
     `weights` is `None`, the folder is a checkpoint only if it holds the model as FSDP shards, and
     otherwise the result is `None`.
     """
-    parts = of_training(names)
+    parts = find_training_files(names)
     open_whole = partial(_open_whole, store, folder, names, weights, parts)
     if weights is None:
         return Detected("dcp", folder, open_whole, is_step=True) if MODEL in parts else None

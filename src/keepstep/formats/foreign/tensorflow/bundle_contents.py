@@ -46,7 +46,7 @@ class BundleContents:
     def __init__(self, body: Body, payloads: list[Payload], counter: int | None) -> None:
         self._body, self._payloads = keras_objects.for_tensorflow(body), payloads
         self.contents: dict[str, Tensor | Strings] = {}
-        self._narrow = keras_objects.narrow_counts(body)
+        self._narrow = keras_objects.int32_step_counters(body)
         self._keys: dict[int, str] = {}
         self._proto: Any = messages.Graph()
         self._ids: dict[Entry, int] = {}
@@ -153,7 +153,10 @@ class BundleContents:
 
     def _read(self, index: int) -> bytes:
         return b"".join(
-            map(bytes, chunking.InOrder(self._body.arrays, self._payloads).chunks(index))
+            map(
+                bytes,
+                chunking.SequentialChunkReader(self._body.arrays, self._payloads).chunks(index),
+            )
         )
 
     def _resource(self, at: int, node: Node) -> None:

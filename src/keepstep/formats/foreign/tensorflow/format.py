@@ -93,7 +93,7 @@ class TensorFlowFormat(ExportFormat[None]):
     ) -> list[RunEntry]:
         return run_listing.list_run(store, run, names, on_error)
 
-    def with_heads(self, entries: Mapping[str, bool]) -> list[str]:
+    def names_with_header(self, entries: Mapping[str, bool]) -> list[str]:
         return [name for name in entries if name.endswith(bundle_names.INDEX)]
 
     def has_head(self, store: Store, path: str) -> bool:

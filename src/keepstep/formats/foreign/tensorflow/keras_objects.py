@@ -182,7 +182,7 @@ def for_tensorflow(saved: Body) -> Body:
     return body
 
 
-def narrow_counts(body: Body) -> set[int]:
+def int32_step_counters(body: Body) -> set[int]:
     """Return the array indices of Keras 3's int32 step counters, which TensorFlow has as int64."""
     return {
         entry.index

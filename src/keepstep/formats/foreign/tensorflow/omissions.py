@@ -22,7 +22,7 @@ def find(body: Body) -> list[str]:
     while stack:
         path, entry = stack.pop()
         if type(entry) is not NodeRef:
-            if not _is_found(graph, entry, path):
+            if not _needs_no_report(graph, entry, path):
                 found.append(path)
         elif entry.index not in seen:
             seen.add(entry.index)
@@ -37,7 +37,7 @@ def find(body: Body) -> list[str]:
     return found
 
 
-def _is_found(graph: SavedGraph, entry: Entry, path: str) -> bool:
+def _needs_no_report(graph: SavedGraph, entry: Entry, path: str) -> bool:
     """Return whether a leaf needs no report: TensorFlow restores it, or it has no value."""
     if type(entry) is ArrayRef or entry in (None, CODE, UNBUILT):
         return True

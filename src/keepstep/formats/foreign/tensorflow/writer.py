@@ -68,7 +68,7 @@ def _write_data(
 ) -> list[tuple[bytes, bytes]]:
     """Write all tensors to one data file, and return the key and index record of each."""
     arrays = [tensor for tensor in contents.values() if isinstance(tensor, Tensor)]
-    source = chunking.InOrder([a.info for a in arrays], [a.payload for a in arrays])
+    source = chunking.SequentialChunkReader([a.info for a in arrays], [a.payload for a in arrays])
     encoded = {
         k: element_types.encode(v.dtype, v.items) for k, v in contents.items() if type(v) is Strings
     }

@@ -73,7 +73,7 @@ def write(
 
     # This dry run finds the file's size, which a store needs first.
     archive(rehearsal := Output(), zeros)
-    reader = chunking.InOrder(arrays, payloads)
+    reader = chunking.SequentialChunkReader(arrays, payloads)
     with temp_files.output(path, rehearsal.tell(), progress) as output:
         archive(output, reader.chunks)
 
