@@ -96,6 +96,7 @@ class SavedGraph:
         self.arrays = body.arrays
         self._positions: dict[int, dict[str, int]] = {}
         self._holds: dict[int, Holds] = {}
+        self._copies: dict[int, Node] = {}
         root = self.node(body.root)
         self.by_object = root is not None and paths.BY_OBJECT in (root.info or ())
 
@@ -200,9 +201,11 @@ class SavedGraph:
 
     def replace(self, edge: Edge, entry: Entry) -> None:
         """Point an edge at another entry. The original `Body` is not modified."""
-        values = list(self.nodes[edge.node].values)
-        values[edge.position] = entry
-        self.nodes[edge.node] = structs.replace(self.nodes[edge.node], values=values)
+        node = self.nodes[edge.node]
+        if self._copies.get(edge.node) is not node:  # Copy it once, however many children change.
+            node = structs.replace(node, values=list(node.values))
+            self.nodes[edge.node] = self._copies[edge.node] = node
+        node.values[edge.position] = entry
 
     def add_node(self, node: Node) -> NodeRef:
         """Append a node and return a reference to it. The original `Body` is not modified."""

@@ -14,24 +14,36 @@ undone without a live object therefore belongs in the format's reader, in `forma
 """
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
-from keepstep.graph.adapter import Adapter, OptimizerAdapter
+from keepstep.graph.adapter import (
+    Adapter,
+    CollectionAdapter,
+    ContainerAdapter,
+    OptimizerAdapter,
+    PytreeLeaf,
+    ReadsModelFiles,
+    ReadsUntyped,
+    SingleValue,
+)
 from keepstep.manifest.saved import Edge
 from keepstep.match.dialects import flax, model_files, orbax, tensorflow, torch_distributed, untyped
 from keepstep.match.match_state import MatchState
 
 # Is given a live object, its adapter, its saved edge and its path. It may change what the edge
 # leads to, and returns another edge if the object is to be matched with that one instead.
-Rewrite = Callable[[MatchState, Adapter, object, Edge, str], Edge | None]
+Rewrite = Callable[[MatchState, Any, object, Edge, str], Edge | None]
 
-_REWRITES: tuple[Rewrite, ...] = (
-    model_files.translate,
-    orbax.unwrap_array,
-    orbax.restore_empty_record,
-    flax.restore_empty_tuple,
-    untyped.restore_int_keys,
-    untyped.wrap_single_value,
-    untyped.add_type,
+# Each rewrite, after the kind of adapter whose objects it applies to.
+_REWRITES: tuple[tuple[type[Adapter], Rewrite], ...] = (
+    (ReadsModelFiles, model_files.translate),
+    (PytreeLeaf, orbax.unwrap_array),
+    (ContainerAdapter, orbax.restore_empty_record),
+    (CollectionAdapter, flax.restore_empty_tuple),
+    (ContainerAdapter, untyped.restore_int_keys),
+    (SingleValue, untyped.wrap_single_value),
+    (ReadsUntyped, untyped.add_type),
 )
 # These run after all models have been matched, since they need to know the saved parameters.
 _OPTIMIZER_REWRITES = (torch_distributed.rewrite_optimizer, tensorflow.rewrite_optimizer)
@@ -41,9 +53,15 @@ _CHILD_LOOKUPS = (model_files.find_dotted_child, flax.find_numbered_child)
 
 def rewrite(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> Edge:
     """Rewrite what was saved for a live object, and return the edge to match the object with."""
-    for step in _REWRITES:
+    cls: type = type(adapter)
+    for step in _rewrites_for(cls):
         edge = step(m, adapter, obj, edge, path) or edge
     return edge
+
+
+@cache
+def _rewrites_for(cls: type) -> list[Rewrite]:
+    return [step for kind, step in _REWRITES if issubclass(cls, kind)]
 
 
 def rewrite_optimizer(m: MatchState, adapter: OptimizerAdapter, obj: object, edge: Edge) -> None:

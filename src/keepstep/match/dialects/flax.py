@@ -1,25 +1,24 @@
 """Flax's layouts, which store lists and tuples as dicts that are keyed by position."""
 
-from keepstep.graph.adapter import Adapter, CollectionAdapter
+from keepstep.graph.adapter import CollectionAdapter
 from keepstep.manifest.saved import SEQUENCES, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
 from keepstep.match.match_state import MatchState
 
 
 def restore_empty_tuple(
-    m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str
+    m: MatchState, adapter: CollectionAdapter, obj: object, edge: Edge, path: str
 ) -> None:
     """Turn `{"0": {}, "1": {}}` back into a sequence, such as a tuple of empty optax states.
 
     It holds no arrays, so the matcher would otherwise take it for data and replace the live
     tuple with a dict.
     """
-    entry = m.graph.at(edge)
-    is_sequence = isinstance(adapter, CollectionAdapter) and adapter.kind in SEQUENCES
-    if not is_sequence or type(entry) is not NodeRef or not m.graph.nodes[entry.index].keys:
+    if adapter.kind not in SEQUENCES:
         return
-    assert isinstance(adapter, CollectionAdapter)
-    node = m.graph.nodes[entry.index]
+    entry = m.graph.at(edge)
+    if (node := m.graph.node(entry)) is None or not node.keys:
+        return
     is_numbered = node.keys == list(map(str, range(len(adapter.children(obj)))))
     if (
         is_numbered

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from keepstep.graph.adapter import Adapter, ReadsModelFiles
+from keepstep.graph.adapter import ReadsModelFiles
 from keepstep.manifest import boxes, dtypes, paths
 from keepstep.manifest.saved import Edge
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, NodeRef
@@ -11,13 +11,13 @@ from keepstep.match.mismatch import Problem
 from keepstep.match.rules import NOWHERE
 
 
-def translate(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
+def translate(m: MatchState, adapter: ReadsModelFiles, obj: object, edge: Edge, path: str) -> None:
     """Let a model's adapter convert a file from the model's own library to keepstep's layout.
 
     This is skipped if `rename=` is a function, or maps any path inside the model.
     """
     entry, rename = m.graph.at(edge), m.rules.rename
-    if not isinstance(adapter, ReadsModelFiles) or type(entry) is not NodeRef or m.kind.late:
+    if type(entry) is not NodeRef or m.kind.late:
         return
     info = m.graph.nodes[entry.index].info or {}
     if paths.LAYOUT not in info and info.get(paths.DOTTED) != paths.OUTER:

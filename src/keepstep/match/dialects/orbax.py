@@ -1,25 +1,23 @@
 """Orbax's layout, which wraps the arrays of variables and drops empty states."""
 
-from keepstep.graph.adapter import Adapter, ContainerAdapter, PytreeLeaf
+from keepstep.graph.adapter import ContainerAdapter, PytreeLeaf
 from keepstep.manifest.saved import RECORDS, Edge
 from keepstep.manifest.schema import Node
 from keepstep.match.match_state import MatchState
 
 
 def unwrap_array(
-    m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str
+    m: MatchState, adapter: PytreeLeaf, obj: object, edge: Edge, path: str
 ) -> Edge | None:
     """Match an array with the inside of `{"value": array}`, as NNX variables are saved."""
-    inside = m.graph.only_child(edge, "value") if isinstance(adapter, PytreeLeaf) else None
+    inside = m.graph.only_child(edge, "value")
     return None if inside is None else m.follow([edge, inside])
 
 
 def restore_empty_record(
-    m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str
+    m: MatchState, adapter: ContainerAdapter, obj: object, edge: Edge, path: str
 ) -> None:
     """Turn `None` back into a record with no fields, such as optax's `EmptyState`."""
-    if not isinstance(adapter, ContainerAdapter) or adapter.kind not in RECORDS:
-        return
-    if m.graph.at(edge) is None and not adapter.children(obj):
+    if adapter.kind in RECORDS and m.graph.at(edge) is None and not adapter.children(obj):
         m.graph.replace(edge, m.graph.add_node(Node(adapter.kind, [], [])))
         m.restored.append(path)

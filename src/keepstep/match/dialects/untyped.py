@@ -3,7 +3,6 @@
 from msgspec import structs
 
 from keepstep.graph.adapter import (
-    Adapter,
     ContainerAdapter,
     Info,
     ReadsUntyped,
@@ -16,19 +15,19 @@ from keepstep.manifest.schema import ArrayRef, Node, NodeRef
 from keepstep.match.match_state import MatchState
 
 
-def restore_int_keys(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
+def restore_int_keys(
+    m: MatchState, adapter: ContainerAdapter, obj: object, edge: Edge, path: str
+) -> None:
     """Turn keys that a format stored as text back into ints, if the live keys are ints."""
     entry = m.graph.at(edge)
-    if type(entry) is not NodeRef or paths.TEXT_KEYS not in (m.graph.nodes[entry.index].info or ()):
-        return
-    if isinstance(adapter, ContainerAdapter):
+    if type(entry) is NodeRef and paths.TEXT_KEYS in (m.graph.nodes[entry.index].info or ()):
         m.graph.number_keys(entry.index, adapter.children(obj))
 
 
-def wrap_single_value(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
+def wrap_single_value(
+    m: MatchState, adapter: SingleValue, obj: object, edge: Edge, path: str
+) -> None:
     """If a `SingleValue` object was saved as just its value, add the node that keepstep expects."""
-    if not isinstance(adapter, SingleValue):
-        return
     entry, key = m.graph.at(edge), adapter.value_key
     if isinstance(adapter, StateAdapter):
         if (node := m.graph.node(entry)) is None or node.kind == "list":
@@ -40,10 +39,10 @@ def wrap_single_value(m: MatchState, adapter: Adapter, obj: object, edge: Edge, 
         m.graph.replace(edge, m.graph.add_node(Node("dict", [entry], [key])))
 
 
-def add_type(m: MatchState, adapter: Adapter, obj: object, edge: Edge, path: str) -> None:
+def add_type(m: MatchState, adapter: ReadsUntyped, obj: object, edge: Edge, path: str) -> None:
     """Mark a dict with no stored type as the state of the live object."""
     entry = m.graph.at(edge)
-    if not isinstance(adapter, ReadsUntyped) or type(entry) is not NodeRef:
+    if type(entry) is not NodeRef:
         return
     node = m.graph.nodes[entry.index]
     if "type" not in (node.info or ()) and node.keys is not None and node.kind != "optimizer":
