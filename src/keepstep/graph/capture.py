@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import compress, count, groupby, repeat
 from operator import attrgetter, is_, itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keepstep.graph import optimizer_helpers, registry, values, view_positions
 from keepstep.graph.adapter import (
@@ -193,7 +193,7 @@ class Capture:
         view = _view(adapter, obj, path)
         return self._view_all().get(view.identity), view.shape
 
-    def modules_with_own_state(self) -> list[Any]:
+    def modules_with_own_state(self) -> list[object]:
         """Return the captured modules that are saved through their own `state_dict`."""
         return [
             holder.obj
@@ -216,7 +216,7 @@ class Capture:
         """Capture one object and what is under it."""
         return self._visit_resolved(*self._resolve(obj, path), path, depth)
 
-    def _resolve(self, obj: object, path: str) -> tuple[Adapter, Any]:
+    def _resolve(self, obj: object, path: str) -> tuple[Adapter, object]:
         """Like `registry.resolve`, but also accept helper objects inside an optimizer's state."""
         if self._helpers is None or not optimizer_helpers.is_candidate(obj):
             return registry.resolve(obj, path)
@@ -350,7 +350,7 @@ class Capture:
                 add(self._visit_resolved(adapter, item, path, depth + 1))
 
     def _fill_with_arrays(
-        self, node: Node, prefix: str, segments: list[str], items: list[Any]
+        self, node: Node, prefix: str, segments: list[str], items: list[object]
     ) -> bool:
         """Add all children at once if they are arrays of one kind that the walk has not reached.
 
@@ -491,7 +491,7 @@ class Capture:
         extras = self._of_optimizers.fill(self, adapter, obj, node, path, depth)
         self.holders.append(StatefulObject(adapter, obj, path, extras))
 
-    def _add_parameters(self, obj: object, params: list[Any], depth: int) -> None:
+    def _add_parameters(self, obj: object, params: list[object], depth: int) -> None:
         self._met_by_memory = None
         self._of_optimizers.add_parameters(self, obj, params, depth)
 

@@ -1,7 +1,7 @@
 """Captures optimizers. They come last in a walk, since their state is named by parameter path."""
 
 from collections.abc import Container, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from keepstep.graph import optimizer_helpers, registry
 from keepstep.graph.adapter import (
@@ -29,7 +29,7 @@ class Walk(Protocol):
 
     def find_array(self, obj: object, path: str) -> tuple[ArrayRef | None, Shape | None]: ...
 
-    def modules_with_own_state(self) -> list[Any]: ...
+    def modules_with_own_state(self) -> list[object]: ...
 
     def fill_with_state(
         self,
@@ -58,7 +58,7 @@ class OptimizerCapture:
 
     def fill(
         self, walk: Walk, adapter: OptimizerAdapter, obj: object, node: Node, path: str, depth: int
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """Fill an optimizer's node with its parameter records and children.
 
         Return the adapter's `extras`: the state that belongs to no parameter and no group.
@@ -76,7 +76,7 @@ class OptimizerCapture:
             stand_ins = {id(slot) for p in params for slot in adapter.slots(obj, p).values()}
         unsaved = self._unsaved(walk, params, path, depth, stand_ins)
         node.owners, state = self._owners(walk, adapter, obj, groups, path)
-        children: dict[str, Any] = {
+        children: dict[str, object] = {
             "param_groups": [dict(g.settings) for g in groups],
             "state": state,
             **adapter.children(obj),
@@ -121,7 +121,7 @@ class OptimizerCapture:
                 owners.append(Owner(ref.index if ref else None, name, shape, position, label))
         return owners, state
 
-    def add_parameters(self, walk: Walk, obj: object, params: list[Any], depth: int) -> None:
+    def add_parameters(self, walk: Walk, obj: object, params: list[object], depth: int) -> None:
         """For an optimizer saved through `state_dict`, add the parameters that only it holds."""
         node, path = walk.containers[id(obj)]
         if (unsaved := self._unsaved(walk, params, path, depth)) and node.keys is not None:
@@ -135,11 +135,11 @@ class OptimizerCapture:
     def _unsaved(
         self,
         walk: Walk,
-        params: Sequence[Any],
+        params: Sequence[object],
         path: str,
         depth: int,
         excluded: Container[int] = (),
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """Capture the parameters that only an optimizer holds, and return them by position."""
         found = {}
         for position, param in enumerate(params if self._saves_parameters else ()):

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, CodeAdapter, DataAdapter
@@ -61,7 +61,7 @@ def _copy(state: T, copy_array: Callable[[ArrayAdapter, object], object]) -> tup
 
 def blank_copy(like: T) -> T:
     """Return a copy to restore into. Its arrays keep dtype, shape and device, but not values."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     parts = list(survey(like, "", deep=True))
     for adapter, obj in parts:
         if isinstance(adapter, ArrayAdapter):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, RefusedError, locate
@@ -17,8 +16,10 @@ class Coverage:
         modules: The modules with a custom `state_dict`, which may save their parameters converted.
     """
 
-    def __init__(self, arrays: Iterable[tuple[ArrayAdapter, Any]], modules: list[Any]) -> None:
-        self._by_base: dict[Hashable, list[tuple[ArrayAdapter, Any]]] = defaultdict(list)
+    def __init__(
+        self, arrays: Iterable[tuple[ArrayAdapter, object]], modules: list[object]
+    ) -> None:
+        self._by_base: dict[Hashable, list[tuple[ArrayAdapter, object]]] = defaultdict(list)
         for adapter, array in arrays:
             if (base := adapter.view(array).base) is not None:
                 self._by_base[base].append((adapter, array))
@@ -29,7 +30,7 @@ class Coverage:
                 self._in_modules.add(id(member))
                 modules += registry.members_of(member).values()
 
-    def lacks(self, param: Any) -> bool:
+    def lacks(self, param: object) -> bool:
         """Whether a parameter has values that no captured array or module holds in full."""
         try:
             adapter, param = registry.resolve(param, "")

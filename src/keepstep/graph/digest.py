@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from math import prod
-from typing import Any
 
 import xxhash
 from msgspec import structs
@@ -14,7 +13,7 @@ from keepstep.manifest.saved import Holds, SavedGraph, children_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Entry, NodeRef
 
 
-def digest(root: Any) -> dict[str, str]:
+def digest(root: object) -> dict[str, str]:
     """Return a string for each value under `root`, by path, that changes if any of its bits do.
 
     For an array, the string has the dtype, the shape and a hash. Any other value gives a `repr`.

@@ -33,11 +33,11 @@ def numpy_arrays() -> list[Any]:
     return arrays
 
 
-def _referents() -> list[Any]:
+def _referents() -> list[object]:
     """Return everything that any object, or a local variable of this thread, refers to."""
     # No Python code may run while every object is held. A thread that is building a tuple could
     # then get a turn, and would fail on the extra reference.
-    found: list[Any] = next(starmap(gc.get_referents, starmap(gc.get_objects, [()])))
+    found: list[object] = next(starmap(gc.get_referents, starmap(gc.get_objects, [()])))
     found += _local_values()
     return found
 
@@ -47,8 +47,8 @@ def _of_types(objects: list[Any], kinds: Collection[type]) -> list[Any]:
     return list(dict(zip(map(id, chosen), chosen, strict=True)).values())
 
 
-def _local_values() -> list[Any]:
-    values: list[Any] = []
+def _local_values() -> list[object]:
+    values: list[object] = []
     frame: FrameType | None = sys._getframe(3)  # The caller of this module.
     while frame is not None:
         variables = frame.f_locals

@@ -29,7 +29,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
     return found
 
 
-def read_at_once(obj: object, names: Sequence[str]) -> dict[str, Any]:
+def read_at_once(obj: object, names: Sequence[str]) -> dict[str, object]:
     """Read some attributes in one call, so that no other thread can change one in between."""
     return dict(zip(names, map(getattr, repeat(obj), names), strict=False))
 
@@ -69,7 +69,7 @@ def is_standard(cls: type) -> bool:
 
 def held_optimizers(obj: object) -> dict[str, Any]:
     """Return the PyTorch optimizers in an object's attributes, lists and dicts, by name."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for name, value in attributes_of(obj).items():
         candidates = {name: value}
         if type(value) in (list, tuple, dict) and len(value) <= _MOST_OPTIMIZERS:

@@ -26,13 +26,13 @@ _FRAMEWORKS = ("builtins", "keepstep", "numpy", "torch")
 
 
 class _HelperAdapter(Rebuildable):
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def children(self, obj: object) -> dict[Any, object]:
         return attributes_of(obj)
 
-    def info(self, obj: Any) -> Info:
+    def info(self, obj: object) -> Info:
         return {"class": registry.class_name(type(obj)), HELPER: True}
 
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+    def update(self, obj: object, changes: dict[Any, object]) -> None:
         cls: type = type(obj)
         for name, value in changes.items():
             # Avoid `setattr`, since a name from a file must not trigger a property.

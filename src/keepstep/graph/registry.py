@@ -28,7 +28,7 @@ Deliver = Callable[[dict[str, Any], bool], None]
 class GlobalGenerator(Protocol):
     """A process-wide RNG, such as the one behind `torch.rand`."""
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         """Return the state as trackable data, or `None` if the RNG does not exist yet."""
 
     def set_state(self, state: Any) -> None:
@@ -40,7 +40,7 @@ class GlobalGenerator(Protocol):
     def seed(self, seed: int) -> None:
         """Seed the RNG with a 64-bit number. RNGs on devices are left alone."""
 
-    def host_state(self) -> Any:
+    def host_state(self) -> object:
         """Return only the state that `seed` changes, as cheaply as possible."""
 
     def set_host_state(self, state: Any) -> None:
@@ -242,7 +242,7 @@ def resolve(obj: Any, path: str) -> tuple[Adapter, Any]:
         raise refusal(path, error) from None
 
 
-def array_adapter(array: Any) -> ArrayAdapter:
+def array_adapter(array: object) -> ArrayAdapter:
     """Return the adapter for an object that is known to be a plain array."""
     adapter = adapter_for_class(type(array))
     assert isinstance(adapter, ArrayAdapter)
@@ -254,7 +254,7 @@ def adapter_for_class(cls: type) -> Adapter:
     return _found.get(cls) or _search(cls)
 
 
-def members_of(obj: object) -> dict[str, Any]:
+def members_of(obj: object) -> dict[str, object]:
     """Return the parts that an object keeps outside its attributes. See `HasMembers`."""
     adapter = adapter_for_class(type(obj))
     return adapter.members(obj) if isinstance(adapter, HasMembers) else {}

@@ -44,7 +44,7 @@ class NumpyBufferFinder:
 
     def __init__(self) -> None:
         self._starts: list[int] = []
-        self._arrays: list[tuple[weakref.ref[Any], Placement]] = []
+        self._arrays: list[tuple[weakref.ref[object], Placement]] = []
         self._has_searched = False
 
     def resolve(self, placement: Placement) -> Placement:

@@ -26,7 +26,7 @@ def whole_number(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be a whole number, not {value!r}.")
 
 
-def _only_element(value: Any) -> object:
+def _only_element(value: object) -> object:
     """Return the only element of an array, or `None` for anything else."""
     adapter = registry.adapter_for_class(type(value))
     if not isinstance(adapter, ArrayAdapter):

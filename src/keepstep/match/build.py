@@ -1,5 +1,6 @@
 """Plans new objects for saved values that have no live object to fill."""
 
+from collections.abc import Mapping
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -35,10 +36,10 @@ class Builder:
         self.graph, self.plan = graph, plan
         self.framework, self.device = framework, device
         self.has_path_rules = False  # Whether `stays` may hold for a plain value.
-        self.made_nodes: dict[int, Any] = {}
-        self.made_arrays: dict[int, Any] = {}
+        self.made_nodes: dict[int, object] = {}
+        self.made_arrays: dict[int, object] = {}
 
-    def build(self, edge: Edge, like: object, path: str) -> Any:
+    def build(self, edge: Edge, like: object, path: str) -> object:
         """Return the value, or a recipe for it, that an edge leads to."""
         entry = self.graph.at(edge)
         if isinstance(entry, ArrayRef):
@@ -53,7 +54,7 @@ class Builder:
         """Decode an immutable value or a key."""
         return values.decode(stored, lambda name: self.find_class(name, like), self.wants)
 
-    def find_class(self, name: str, like: object) -> Any:
+    def find_class(self, name: str, like: object) -> object:
         """Return the class to use for a stored class name, or `None` to build plain data."""
         return None
 
@@ -62,7 +63,7 @@ class Builder:
         package, dot, _ = name.partition(".")
         return not dot or self.framework is None or package in ("numpy", self.framework)
 
-    def array(self, index: int, like: object, path: str) -> Any:
+    def array(self, index: int, like: object, path: str) -> object:
         """Return the recipe for a saved array."""
         if index not in self.made_arrays:
             self.made_arrays[index] = self.new_array(index)
@@ -94,7 +95,7 @@ class Builder:
         self.plan.new_arrays.append(NewArray(adapter, index, info, like, self.device))
         return self.plan.new_arrays[-1]
 
-    def node(self, edge: Edge, index: int, like: object, path: str) -> Any:
+    def node(self, edge: Edge, index: int, like: object, path: str) -> object:
         """Return the recipe for a saved container or object."""
         node = self.graph.nodes[index]
         if node.kind not in RESTORED_WHOLE:
@@ -114,14 +115,16 @@ class Builder:
         self.framework, self.device = framework, device
         return recipe
 
-    def state(self, index: int, like: object, path: str) -> Any:
+    def state(self, index: int, like: object, path: str) -> object:
         """Return the recipe for the state that a saved object's `set_state` is to be given."""
         node = self.graph.nodes[index]
         if (node.info or {}).get("wrapped") and node.values:
             return self.build(Edge(index, 0), like, paths.join(path, "state"))
         return self.container(index, like, path, {})
 
-    def container(self, index: int, like: object, path: str, made: dict[int, Any]) -> NewContainer:
+    def container(
+        self, index: int, like: object, path: str, made: dict[int, object]
+    ) -> NewContainer:
         """Return the recipe for a node as a container.
 
         The recipe is added to `made` before its children are built, so that they can refer to it.
@@ -130,7 +133,7 @@ class Builder:
         adapter, like, cls = self.container_type(node, like)
         info = self.graph.dotted_info(index) if paths.is_dotted(node) else node.info or {}
         recipe = made[index] = NewContainer(adapter, like, cls, info, [])
-        likes: dict[str, tuple[Any, Any]] = {}
+        likes: dict[str, tuple[object, object]] = {}
         if like is not None:
             children = adapter.children(like)
             self.graph.number_keys(index, children)
@@ -139,7 +142,7 @@ class Builder:
         recipe.children = self.children(index, likes, path)
         return recipe
 
-    def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
+    def container_type(self, node: Node, like: object) -> tuple[Rebuildable, object, object]:
         """Return the adapter, the live example and the class with which to rebuild a container.
 
         The last two are `None` here. A subclass supplies them.
@@ -151,7 +154,7 @@ class Builder:
         assert isinstance(adapter, Rebuildable)
         return adapter, None, None
 
-    def children(self, index: int, likes: dict[str, tuple[Any, Any]], path: str) -> Children:
+    def children(self, index: int, likes: Mapping[str, tuple[Any, object]], path: str) -> Children:
         """Return the values or recipes for the children of the saved node `index`.
 
         `likes` maps a path segment to the key and the value of the live child there.

@@ -41,7 +41,7 @@ class LikeBuilder(Builder):
         self.m, self._visit, self.transform = m, visit, transform
         self.has_path_rules = m.has_path_rules
         self.slot: tuple[str, str] | None = None
-        self.beside: Any = None
+        self.beside: object = None
 
     def find_class(self, name: str, like: object) -> object:
         return self.m.find_class(name, like)
@@ -95,7 +95,7 @@ class LikeBuilder(Builder):
             )
         )
 
-    def container_type(self, node: Node, like: object) -> tuple[Rebuildable, Any, Any]:
+    def container_type(self, node: Node, like: object) -> tuple[Rebuildable, object, object]:
         saved, _, _ = super().container_type(node, like)
         adapter, like = try_resolve(like)
         if isinstance(adapter, DataAdapter):
@@ -235,7 +235,7 @@ def build_saved(m: MatchState, visit: Visit, edge: Edge, path: str, like: object
     return deferred
 
 
-def try_resolve(like: object) -> tuple[Adapter | None, Any]:
+def try_resolve(like: object) -> tuple[Adapter | None, object]:
     """Like `registry.resolve`, but return `(None, None)` for `None` or an untrackable object."""
     if like is None:
         return None, None

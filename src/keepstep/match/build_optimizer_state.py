@@ -48,7 +48,7 @@ class OptimizerStateBuilder(LikeBuilder):
         self._filled: set[int] = set()
         # The live parameters by their saved array's index. State that referred to a parameter gets
         # the live one.
-        self.parameters: dict[int, Any] = {}
+        self.parameters: dict[int, object] = {}
         if groups:
             self.made_nodes = m.made_nodes
             # A transform may change a slot but not the array's other uses.

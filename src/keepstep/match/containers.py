@@ -142,7 +142,7 @@ def _walk(
     edge: Edge | None,
     path: str,
     chosen: Mapping[str, Edge | None] | None = None,
-) -> Iterator[tuple[Any, Any, Edge | None, str]]:
+) -> Iterator[tuple[object, object, Edge | None, str]]:
     """Yield each live child's key, the child, its saved edge and its path.
 
     Args:
@@ -283,7 +283,7 @@ def _updated(
     adapter: ContainerAdapter,
     obj: object,
     children: Children,
-    changes: dict[Any, Any],
+    changes: dict[Any, object],
     path: str,
 ) -> object:
     """Plan to replace some of a container's children with `changes`.
@@ -330,7 +330,7 @@ def _saved_only(
     children: Children,
     edge: Edge,
     path: str,
-) -> dict[Any, Any]:
+) -> dict[Any, object]:
     """Return, by key, the saved data that has no live child and that the container accepts."""
     entry, found = m.graph.at(edge), {}
     if type(entry) is not NodeRef or isinstance(children, list):
@@ -361,7 +361,7 @@ def _refresh(plan: Plan, refresh: Refresh, path: str, _: object) -> None:
 
 
 def _check_shapes(
-    m: MatchState, adapter: HasLazyArrays, obj: object, children: dict[Any, Any], path: str
+    m: MatchState, adapter: HasLazyArrays, obj: object, children: dict[Any, object], path: str
 ) -> None:
     """Check the shapes that a module's lazy children are going to get."""
     shaped = m.arrays.shaped
@@ -416,7 +416,7 @@ def _saved_contents(
 ) -> Children:
     """Return a collection's children after the restore. Existing ones are restored in place."""
     node = m.graph.nodes[index]
-    shared: dict[Edge, tuple[Any, Any]] = {}
+    shared: dict[Edge, tuple[object, object]] = {}
     moved, dropped = [], []
     for key, child, found, below in _walk(m, adapter.kind, children, edge, path):
         if found is None and m.is_kept_live(below):

@@ -1,7 +1,5 @@
 """Matches the optimizers inside a wrapper separately, so their state follows their parameters."""
 
-from typing import Any
-
 from keepstep.graph import registry
 from keepstep.graph.adapter import local_shards
 from keepstep.graph.introspection import optimizer_states
@@ -13,7 +11,7 @@ from keepstep.match.match_state import MatchState, Visit
 from keepstep.match.mismatch import Problem
 
 
-def match(m: MatchState, visit: Visit, inner: dict[str, Any], node: int, path: str) -> bool:
+def match(m: MatchState, visit: Visit, inner: dict[str, object], node: int, path: str) -> bool:
     """Match the optimizers that a wrapper holds. Return whether any of them was saved."""
     edge, path = (
         m.graph.child(node, paths.INNER_OPTIMIZERS),

@@ -16,7 +16,7 @@ from keepstep.manifest.saved import DONE, OPEN, ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, NodeRef
 
 
-def reference(obj: object) -> Callable[[], Any]:
+def reference(obj: object) -> Callable[[], object]:
     """Return a weak reference to an object, or a strong one if its type allows no other."""
     try:
         return weakref.ref(obj)
@@ -52,10 +52,10 @@ class OptimizerPairing:
         unsure: Whether the pairing is a guess, which may change if the model appears later.
     """
 
-    optimizer: "weakref.ref[Any]"
+    optimizer: "weakref.ref[object]"
     owners: dict[int, int] = field(default_factory=dict)
     groups: dict[int, int] = field(default_factory=dict)
-    settings: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    settings: dict[int, dict[Any, object]] = field(default_factory=dict)
     unsure: bool = False
     group_count: int = 0
 
@@ -158,7 +158,7 @@ class NewerRestores:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, str], weakref.ref[Any]] = {}
+        self._known: dict[tuple[int, str], weakref.ref[object]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -197,7 +197,7 @@ class Ledger:
 
     claims: Claims = field(default_factory=Claims)
     restored: dict[str, bool] = field(default_factory=dict)
-    arrays: dict[int, tuple[Callable[[], Any], str, int]] = field(default_factory=dict)
+    arrays: dict[int, tuple[Callable[[], object], str, int]] = field(default_factory=dict)
     optimizers: dict[str, OptimizerPairing] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)
     rejected: dict[str, int] = field(default_factory=dict)

@@ -249,7 +249,7 @@ class OptimizerMatch:
             text = f"live parameter {list(view.shape or ())}, saved for {list(owner.shape or ())}"
             m.problems.append(Problem(path, text, mismatch.TRACK_MODEL))
             return
-        slots: dict[Any, Any] = {}
+        slots: dict[Any, object] = {}
         edge = None if owner.slots is None else m.graph.child(self.saved_state, owner.slots)
         if edge is not None:
             m.claims.mark(edge, DONE)
@@ -355,7 +355,7 @@ class OptimizerMatch:
         was_saved = position < len(self.m.graph.nodes[self.saved_groups].values)
         return [position] if by_position and was_saved else sources
 
-    def _settings(self, group: Group, edge: Edge, path: str) -> dict[Any, Any]:
+    def _settings(self, group: Group, edge: Edge, path: str) -> dict[Any, object]:
         m, (index, node) = self.m, self._node_at(edge)
         builder, settings = LikeBuilder(m, self.visit, transform=False), {}
         for position, segment in enumerate(paths.segments_of(node)):
@@ -373,7 +373,7 @@ class OptimizerMatch:
                 settings[key] = builder.build(saved, old, below)
         return settings
 
-    def _set(self, position: int, pairing: OptimizerPairing, settings: dict[Any, Any]) -> None:
+    def _set(self, position: int, pairing: OptimizerPairing, settings: dict[Any, object]) -> None:
         """Apply a group's settings, and keep a copy in case a new scheduler resets them."""
         self.adapter.set_settings(self.obj, position, settings)
         pairing.settings[position] = independent_copy(settings)

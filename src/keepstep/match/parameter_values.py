@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence, Set
-from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
@@ -95,7 +94,7 @@ def match(m: MatchState, visit: Visit, param: object, edge: Edge, path: str) -> 
 
 
 def match_by_position(
-    m: MatchState, visit: Visit, params: Sequence[Any], optimizer: int, path: str
+    m: MatchState, visit: Visit, params: Sequence[object], optimizer: int, path: str
 ) -> None:
     """Restore the parameter values of an optimizer that loads a plain `state_dict`."""
     for position, edge in saved_in(m, optimizer).items():

@@ -75,12 +75,12 @@ class Fetch(Protocol):
 class Recipe:
     """A placeholder for a new value, which can be created once all arrays have been read."""
 
-    def make(self) -> Any:
+    def make(self) -> object:
         """Create the value. Later calls return the same object."""
         raise AssertionError(f"{type(self).__name__} does not say how it is made")
 
 
-def make(value: object) -> Any:
+def make(value: object) -> object:
     """Return a recipe's value. Anything that is not a recipe is returned as it is."""
     return value.make() if isinstance(value, Recipe) else value
 
@@ -103,7 +103,7 @@ class NewArray(Recipe):
     device: object = None
     value: object = None
 
-    def make(self) -> Any:
+    def make(self) -> object:
         return self.value
 
 
@@ -113,12 +113,12 @@ class NewContainer(Recipe):
 
     adapter: Rebuildable
     like: object
-    cls: Any
+    cls: object
     info: Info
     children: Children
-    _made: list[Any] = field(default_factory=list)
+    _made: list[object] = field(default_factory=list)
 
-    def make(self) -> Any:
+    def make(self) -> object:
         if self._made:
             return self._made[0]
         adapter = self.adapter
@@ -138,9 +138,9 @@ class Derived(Recipe):
 
     function: Callable[[Any], Any]
     source: object = None
-    _made: list[Any] = field(default_factory=list)
+    _made: list[object] = field(default_factory=list)
 
-    def make(self) -> Any:
+    def make(self) -> object:
         if not self._made:
             self._made.append(self.function(make(self.source)))
         return self._made[0]
@@ -152,7 +152,7 @@ class Deferred(Recipe):
 
     value: object = None
 
-    def make(self) -> Any:
+    def make(self) -> object:
         return make(self.value)
 
 
@@ -167,7 +167,7 @@ def stays(result: object, live: object) -> bool:
     return result is live
 
 
-def make_checked(value: object) -> Any:
+def make_checked(value: object) -> object:
     """Call `make`, and raise `MismatchError` if a class rejects its saved parts."""
     try:
         return make(value)

@@ -2,7 +2,6 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 from keepstep.graph.adapter import OptimizerAdapter, Scheduler
 from keepstep.graph.copies import independent_copy
@@ -18,8 +17,8 @@ class SchedulerState:
     """
 
     adapter: Scheduler
-    ref: "weakref.ref[Any]"
-    saved: Any = None
+    ref: "weakref.ref[object]"
+    saved: object = None
     order: list[int | None] | None = None
 
     def pairing(self, optimizers: dict[str, OptimizerPairing]) -> OptimizerPairing | None:
@@ -28,7 +27,9 @@ class SchedulerState:
         known = (s for s in optimizers.values() if optimizer is not None)
         return next((pairing for pairing in known if pairing.optimizer() is optimizer), None)
 
-    def first_state(self, saved: Any, live: object, optimizers: dict[str, OptimizerPairing]) -> Any:
+    def first_state(
+        self, saved: object, live: object, optimizers: dict[str, OptimizerPairing]
+    ) -> object:
         """Remember the saved state, and return it with its lists in the live groups' order."""
         self.saved = independent_copy(saved)
         if (pairing := self.pairing(optimizers)) is None or not pairing.groups:

@@ -7,7 +7,7 @@ saved values would have won. So such weights are checked once more, before their
 
 import weakref
 from collections.abc import Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter, Trainable
@@ -20,7 +20,7 @@ from keepstep.runtime.warnings import warn
 
 
 class _Weight(NamedTuple):
-    ref: "weakref.ref[Any]"
+    ref: "weakref.ref[object]"
     path: str
     array: int
     digest: dict[str, str]
@@ -36,7 +36,7 @@ class Provisional:
     def __bool__(self) -> bool:
         return bool(self._weights)
 
-    def add(self, weights: list[tuple[Any, str, int]]) -> None:
+    def add(self, weights: list[tuple[object, str, int]]) -> None:
         """Remember restored weights, each with its path and the index of its saved array."""
         self._weights += [
             _Weight(weakref.ref(w), path, array, digest(w)) for w, path, array in weights

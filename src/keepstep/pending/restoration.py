@@ -38,7 +38,7 @@ from keepstep.storage.store import DeletedFileError
 class _Anchor(NamedTuple):
     """A weak reference to a matched live container, with its saved edge and its path."""
 
-    ref: "weakref.ref[Any]"
+    ref: "weakref.ref[object]"
     edge: Edge | None
     path: str
 
@@ -378,7 +378,7 @@ class Restoration:
         above_pending = type(entry) is NodeRef and entry.index in self._frontier
         return anchor.ref() is not None and (above_pending or self.rules.rename is not None)
 
-    def _watch(self, obj: object) -> "weakref.ref[Any]":
+    def _watch(self, obj: object) -> "weakref.ref[object]":
         """Return a weak reference that closes the restore once all needed anchors are gone."""
         key, exiting = id(obj), sys.is_finalizing  # At exit, modules may be gone before objects.
 
