@@ -50,7 +50,7 @@ def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T])
 
 
 def is_relayed(options: CheckpointOptions | None) -> bool:
-    """Whether rank 0 does the I/O for all ranks, as with `io_device`."""
+    """Whether `io_device` is set, so that rank 0 does the I/O for all ranks."""
     return bool(options and options.io_device)
 
 

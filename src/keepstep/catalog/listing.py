@@ -256,7 +256,7 @@ STEP_WORDS = "ckpt|checkpoint|model|weights|epoch|step|iter"
 
 
 def number_of(name: str) -> int | None:
-    """The number that a checkpoint's name ends in, before any suffix such as `.pt`."""
+    """Return the number that a checkpoint's name ends in, ignoring suffixes such as `.pt`."""
     stem = table.suffix_pattern().sub("", name)
     digits = stem[len(stem.rstrip("0123456789")) :][-_MOST_DIGITS:]
     return int(digits) if digits else None

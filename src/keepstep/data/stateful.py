@@ -190,7 +190,10 @@ class StateStrategy(ResumeStrategy):
         return self._ahead.state
 
     def _allowing_fetch_ahead(self, batches: Batches) -> Batches:
-        """Yield `batches`, while letting a save fetch the next one early."""
+        """Yield `batches`, and let a save fetch the next one early to record its fingerprint.
+
+        A batch that was fetched early is yielded next, or the error from fetching it is raised.
+        """
         try:
             while True:
                 ahead, self._ahead, self._running = self._ahead, None, None

@@ -19,9 +19,10 @@ class Detected(NamedTuple):
 
     Attributes:
         one_file: Whether the file at `path` is the whole checkpoint.
-        is_step: Whether the checkpoint counts as one step of another library's run, provided that
-            its name contains a number.
-        any_prefix: Whether `is_step` applies even if the text before the number is unusual.
+        is_step: Whether it counts as one step of another library's run, provided that its name is a
+            number, or ends in a word such as `step` and a number.
+        any_prefix: Whether any name of the form `<text>_<number>` counts too, as with Orbax's
+            `step_prefix`.
     """
 
     format: str

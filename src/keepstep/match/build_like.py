@@ -61,7 +61,10 @@ class LikeBuilder(Builder):
         return self.made_arrays[index]
 
     def converted(self, index: int, path: str) -> int:
-        """Return the index of a saved array after the user's `transform=` has been applied."""
+        """Apply the user's `transform=` to a saved array, and return the index of the result.
+
+        If no transform applies, that is `index` itself.
+        """
         if not self.transform:
             return index
         return self.m.fetch.transformed(index, *(self.slot or (path, None)))

@@ -41,7 +41,8 @@ class Channel:
         return f"{self._name}/{kind}/{rank}"
 
     def take_over(self, size: int) -> None:
-        """On rank 0: clear the requests that are older than this process, and publish its id.
+        """On rank 0: clear all ranks' requests and publish this process's id, unless it already
+        has.
 
         An elastic job's store may outlive its processes, and still hold their last messages. A live
         rank whose request was cleared sees the new id, and posts the request again. `size` is the

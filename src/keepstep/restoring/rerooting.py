@@ -62,7 +62,11 @@ def for_objects(root: object, rules: Rules) -> Reroot:
 
 
 def _whole(stored: OpenCheckpoint) -> OpenCheckpoint:
-    """Reopen a model's folder as a tree of all its parts, if its format can."""
+    """Reopen a checkpoint that was opened as just a model's weights with its other parts too.
+
+    Those are the folder's other files, such as a trainer's. Any other checkpoint is returned as it
+    is.
+    """
     if stored.open_whole is None:
         return stored
     stored.close()

@@ -10,7 +10,7 @@ from keepstep.snapshots.description import Role, UnfaithfulError
 
 
 class KerasTraceable:
-    """The variables of a network's Keras layers, and a way to call it with other weights."""
+    """Calls a network with other values in place of its Keras variables, so it can be traced."""
 
     def __init__(self, root: object) -> None:
         self._root = root

@@ -108,7 +108,10 @@ class BoundariesAdapter(ReadsUntyped):
 
 
 def _adapted(layer: keras.Layer) -> dict[str, object]:
-    """Return proxies for the state that `adapt` computes for a layer outside its variables."""
+    """Return stand-ins that save and restore a layer's vocabulary or bin boundaries.
+
+    Keras's `adapt` keeps those outside the layer's variables.
+    """
     if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
         # These layers need TensorFlow on every backend. Other layers must not import it.
         from keepstep.adapters.tensorflow.vocabularies import Vocabulary

@@ -60,7 +60,10 @@ def of_all(
 
 
 def base_of(tensor: torch.Tensor) -> tuple[int, bool]:
-    """Return `View.base` and `View.owns`. A storage that is not resizable may be borrowed."""
+    """Return the address of a tensor's storage, and whether the tensor covers its allocation.
+
+    A storage that is not resizable may be part of a larger allocation, so it gives `False`.
+    """
     storage = tensor.untyped_storage()
     return storage.data_ptr(), tensor.nbytes == storage.nbytes() and storage.resizable()
 

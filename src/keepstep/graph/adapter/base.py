@@ -16,7 +16,7 @@ class _FastInstanceCheck(ABCMeta):
 
 
 class Adapter(metaclass=_FastInstanceCheck):
-    """The base of all adapters. Subclass one of its five subclasses, not this class.
+    """The base of all adapters. Subclass one of the five kinds that this package's docstring lists.
 
     Methods take the object as `Any` so that a subclass can narrow it to the type that it serves.
     """

@@ -27,7 +27,11 @@ class ModelFile(Protocol):
     node: Node
 
     def entries(self) -> dict[str, Entry]:
-        """Return the saved values by their state dict keys, or else by their paths."""
+        """Return the model's saved values.
+
+        If the model was saved as a state dict, the keys are its dotted keys. Otherwise they are
+        paths.
+        """
 
     def joined(self, info: ArrayInfo, pieces: list[tuple[int, Box]]) -> ArrayRef:
         """Add an array that is assembled from saved arrays.

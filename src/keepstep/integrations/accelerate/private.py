@@ -56,7 +56,7 @@ def accumulation(accelerator: Any) -> dict[str, int]:
 
 
 def set_accumulation(accelerator: Any, state: dict[str, int]) -> None:
-    """Load a result of `accumulation`."""
+    """Restore the gradient accumulation count and `sync_gradients` from `accumulation`'s dict."""
     accelerator.step = state["batches"]
     accelerator.gradient_state._set_sync_gradients(state["stepped"])
 

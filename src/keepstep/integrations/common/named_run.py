@@ -39,7 +39,10 @@ Loaded = TypeVar("Loaded")
 
 
 class NamedRun:
-    """The saves of one trainer. They start a new run, unless `continue_from` is called first."""
+    """Saves a run's checkpoints at paths that the trainer chooses, without a manager.
+
+    The saves start a new run, unless `continue_from` is called first.
+    """
 
     def __init__(self, options: CheckpointOptions | None) -> None:
         self._options, self._attempt = alone(options), Attempt()

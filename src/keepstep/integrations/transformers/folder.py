@@ -21,7 +21,10 @@ _NEVER = EverySteps(sys.maxsize)
 
 
 class TrainerFolder:
-    """Creates the manager of a run folder, and adds `Trainer`'s own conventions for that folder.
+    """Creates a `CheckpointManager` that follows `Trainer`'s rules.
+
+    Checkpoints are called `checkpoint-<step>`, `save_total_limit` applies, and the best one is
+    kept.
 
     Args:
         checkpoint: The objects to save.

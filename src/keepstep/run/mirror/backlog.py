@@ -230,9 +230,10 @@ class Backlog:
         self._version = next(self._versions)
 
     def _is_due(self, saved: RunEntry) -> bool:
-        """Whether a new save is due: a `when` policy selects it, or the last due save was lost.
+        """Whether a new save should be copied to the mirror.
 
-        Without any `when` policy, every save is due.
+        It should if there is no `when` policy, if a policy selects it, or if the last save that was
+        chosen turned out to be damaged or missing.
         """
         if not self._when or not self._due.isdisjoint(self._lost):
             return True

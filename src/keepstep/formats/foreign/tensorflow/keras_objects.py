@@ -183,7 +183,10 @@ def for_tensorflow(saved: Body) -> Body:
 
 
 def int32_step_counters(body: Body) -> set[int]:
-    """Return the array indices of Keras 3's int32 step counters, which TensorFlow has as int64."""
+    """Return the array indices of the int32 scalars of Keras 3 optimizers.
+
+    These are step counters, which must be written as int64 for TensorFlow.
+    """
     return {
         entry.index
         for node in body.nodes
