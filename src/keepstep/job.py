@@ -32,19 +32,26 @@ def all_ranks(options: CheckpointOptions | None) -> World:
 
 
 def world_of(options: CheckpointOptions | None) -> World:
-    """The processes that save and restore together."""
+    """Return the processes that save and restore together: only this one if `options.local`."""
     return World() if options and options.local else all_ranks(options)
 
 
 def meet(
     options: CheckpointOptions | None, world: World | None = None, channel: str = "main"
 ) -> Rendezvous:
-    """Create a `Rendezvous`, by default of the processes that save and restore together."""
+    """Create the object through which the ranks exchange messages during one operation.
+
+    `world` defaults to the processes that save and restore together. Operations that run at the
+    same time need different values of `channel`, which keeps their messages apart.
+    """
     return Rendezvous(world or world_of(options), (options or CheckpointOptions).timeout, channel)
 
 
 def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T]) -> T:
-    """Run `work` on rank 0, and return its result or raise its error on all ranks."""
+    """Run `work` on rank 0, and return its result or raise its error on all ranks.
+
+    `label` names the operation, such as `"naming a save"`.
+    """
     with meet(options) as rendezvous:
         return rendezvous.decide(label, work)
 
@@ -63,7 +70,11 @@ def relays(rank: int, options: CheckpointOptions | None) -> bool:
 def reach(
     rendezvous: Rendezvous, store: Store, options: CheckpointOptions | None
 ) -> Iterator[Store]:
-    """Yield this rank's store for a rendezvous, which may be a proxy for rank 0's store."""
+    """Yield the store through which this rank reads and writes during a rendezvous.
+
+    It is `store` itself, unless `io_device` is set. The other ranks then get a proxy, whose
+    requests rank 0 runs on its own store.
+    """
     if rendezvous.size == 1 or not is_relayed(options):
         yield store
     elif rendezvous.rank:
@@ -75,7 +86,7 @@ def reach(
 
 
 def take_channel() -> str:
-    """On rank 0, reserve a channel that no other background save is using."""
+    """On rank 0, reserve a name for a background save's messages that no other save is using."""
     user = object()
     names = (f"save-{number}" for number in itertools.count())
     return next(name for name in names if _channels.setdefault(name, user) is user)

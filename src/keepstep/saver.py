@@ -116,6 +116,7 @@ class Saver:
         return RestoreStatus(root, self._last)
 
     def _pairs(self) -> list[tuple[str, object]]:
+        """Return the variables as pairs of a name and a variable, and validate the names."""
         held = self._variables
         pairs = list(held.items()) if isinstance(held, Mapping) else held
         for pair in pairs:
@@ -139,16 +140,19 @@ class Saver:
 
 
 def _with_name(item: Any) -> Any:
+    """Return `(name, item)` for a variable that has its own name, or else the item unchanged."""
     adapter = registry.adapter_for_class(type(item))
     name = adapter.name(item) if isinstance(adapter, NamedVariable) else None
     return item if name is None else (name, item)
 
 
 def _plain(name: str) -> str:
+    """Drop the `:0` that TensorFlow appends to a variable's name."""
     return name.removesuffix(":0")
 
 
 def _is_plain_folder(store: Store, path: str) -> bool:
+    """Whether a path is an existing folder that is neither a checkpoint nor the remains of one."""
     background.wait_for(path)
     folder = scanning.inspect(store, path)
     if folder.state is EntryState.UNRELATED:
@@ -161,6 +165,7 @@ def _is_plain_folder(store: Store, path: str) -> bool:
 
 
 def _check_fillable(root: Subtree) -> None:
+    """Raise `UnsupportedError` if any variable cannot be restored in place."""
     for name, variable in root.items():
         adapter, obj = registry.resolve(variable, name)
         is_array = isinstance(adapter, ArrayAdapter) and adapter.view(obj).fill is not Fill.REPLACE
@@ -172,6 +177,7 @@ def _check_fillable(root: Subtree) -> None:
 
 
 def _wanted(root: Subtree, map_func: Callable[[str], str] | None) -> dict[str, str]:
+    """Map each variable's name to the name under which it should have been saved."""
     return {name: _plain(map_func(name)) if map_func else name for name in root}
 
 
@@ -189,6 +195,7 @@ def _found(stored: OpenCheckpoint, wanted: dict[str, str]) -> dict[str, str]:
 def _restore_named(
     fetch: CheckpointFetch, root: Subtree, map_func: Callable[[str], str] | None
 ) -> Restoration:
+    """Restore each variable in `root` by its name. Raise `NotFoundError` if one was not saved."""
     stored, wanted = fetch.stored, _wanted(root, map_func)
     found = _found(stored, wanted)
     # A tied variable has several names, and needs to have been saved under only one.

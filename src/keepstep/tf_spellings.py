@@ -31,7 +31,10 @@ _TENSORFLOW_OPTIONS = (
 
 
 def keywords(**ours_by_theirs: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Make a function also accept TensorFlow's argument names, given as `theirs="ours"`."""
+    """Make a function also accept TensorFlow's names for its keyword arguments.
+
+    For example, with `@keywords(save_path="path")`, a caller's `save_path=` is passed as `path=`.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -67,7 +70,7 @@ def own_options(options: Any) -> CheckpointOptions | None:
 def options_of_save(
     given: object, managers: CheckpointOptions | None, *, alone: bool
 ) -> CheckpointOptions | None:
-    """Combine the options of a single save with the manager's.
+    """Combine the options `given` to a single save with `managers`, the manager's own options.
 
     A single save may only set `enable_async`. All other options hold for the whole run.
 
@@ -130,6 +133,7 @@ class StepInterval:
 
 
 def _changes_in_place(counter: object) -> bool:
+    """Whether a counter is an array that is updated in place, such as a `tf.Variable`."""
     adapter = registry.adapter_for_class(type(counter))
     return isinstance(adapter, ArrayAdapter) and adapter.view(counter).fill is not Fill.REPLACE
 

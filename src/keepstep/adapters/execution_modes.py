@@ -63,7 +63,10 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _tracer() -> tuple[str, str] | None:
-    """Return the name of what is tracing this thread, with extra advice for the user, or `None`."""
+    """Return what is tracing this thread, such as `tf.function`, or `None` if nothing is.
+
+    The result is the tracer's name and some advice, both for an error message.
+    """
     tensorflow, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
     if (
         tensorflow is not None

@@ -1,4 +1,7 @@
-"""Support for frameworks whose arrays cannot be read or written in place. It goes through NumPy."""
+"""Support for frameworks whose arrays cannot be read or written in place.
+
+Their values are passed through NumPy arrays on the host.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +31,10 @@ def aligned(dtype: str, shape: tuple[int, ...]) -> dtypes.Array:
 
 
 def payloads_of(arrays: Sequence[object]) -> list[Payload]:
-    """Return the payload of each array. The arrays may belong to different frameworks."""
+    """Return each array's bytes, or else a function that reads a slice of them.
+
+    Either of those is called a payload. The arrays may belong to different frameworks.
+    """
     found: dict[int, Payload] = {}
     indirect: dict[ArrayAdapter, dict[int, object]] = {}
     for index, array in enumerate(arrays):
@@ -89,7 +95,7 @@ class _Sliceable(Protocol):
 
 
 def by_slices(array: _Sliceable, dtype: str) -> Payload:
-    """Return a payload that copies an array from its device one box at a time."""
+    """Return a function that copies a requested slice of a device array into a host buffer."""
     return partial(_read_slice, array, dtype)
 
 

@@ -42,7 +42,7 @@ class Level(NamedTuple):
 
 
 class SavedArray(NamedTuple):
-    """An array in the checkpoint."""
+    """An array in the checkpoint. `array` is its index among the checkpoint's arrays."""
 
     path: str
     array: int
@@ -53,8 +53,9 @@ class SavedArray(NamedTuple):
 class Layer:
     """A live or a saved layer. `weights` maps names to tensors or to `SavedArray`s.
 
-    A weight with exactly one counterpart has PyTorch's name on both sides. A recurrent PyTorch
-    module becomes one `Layer` for each of its stacked layers and directions.
+    `steps` is the path to the layer. A saved weight that corresponds to exactly one PyTorch weight
+    is listed under PyTorch's name. A recurrent PyTorch module becomes one `Layer` for each of its
+    stacked layers and directions.
     """
 
     name: str
@@ -70,7 +71,10 @@ class Layer:
 
 
 def live_layers(model: "nn.Module") -> list[Layer]:
-    """Return the modules that have their own weights, except those with only tied weights."""
+    """Return a `Layer` for each module that has weights of its own.
+
+    A module is skipped if all its weights are tied to those of earlier modules.
+    """
     from torch import nn
 
     kinds = {
@@ -154,7 +158,11 @@ def modules(
 def holders(
     graph: SavedGraph, root: Entry, path: str
 ) -> Iterator[tuple[str, tuple[Level, ...], Node]]:
-    """Yield each saved object at the first path to it, without the contents of optimizers."""
+    """Yield each saved object below `root` once, as its path, that path's segments and its node.
+
+    State that is not weights, such as metrics, is skipped. So are the contents of an optimizer,
+    except for an optimizer that it wraps.
+    """
     seen: set[int] = set()
     stack = [(path, tuple[Level, ...](), root)]
     while stack:
@@ -174,12 +182,12 @@ def holders(
 
 
 def named(node: Node | None) -> dict[str, Entry]:
-    """A saved node's children by their path segment."""
+    """Return a saved node's children by name, or `{}` if there is no node."""
     return {} if node is None else dict(zip(paths.segments_of(node), node.values, strict=True))
 
 
 def arrays_in(graph: SavedGraph, node: Node | None, path: str) -> dict[str, SavedArray]:
-    """A saved node's own arrays, by their names without a leading underscore."""
+    """Return the arrays directly in a saved node, by name, with leading underscores removed."""
     return {
         name.lstrip("_"): SavedArray(
             paths.join(path, name), ref.index, graph.arrays[ref.index].shape
@@ -225,7 +233,7 @@ def saved_layers(graph: SavedGraph, root: Entry, path: str) -> list[Layer]:
 
 
 def _attention(graph: SavedGraph, path: str, steps: tuple[Level, ...], node: Node) -> Layer | None:
-    """The layer for a saved `MultiHeadAttention`, whose weights are those of its projections."""
+    """Return the layer for a saved `MultiHeadAttention`, or `None` if the node is not one."""
     children = {name.lstrip("_"): (name, entry) for name, entry in named(node).items()}
     weights: dict[str, SavedArray] = {}
     for projection in PROJECTIONS:
@@ -265,6 +273,7 @@ def named_layers(arrays: dict[str, SavedArray]) -> list[Layer]:
 
 
 def _layer(name: str, steps: tuple[Level, ...], own: dict[str, SavedArray]) -> Layer:
+    """Infer a saved layer's kind from the names and shapes of its `own` weights."""
     if "recurrent_kernel" in own:
         return _recurrent(name, steps, own)
     kernel = next((own[key] for key in _KERNELS if key in own), None)

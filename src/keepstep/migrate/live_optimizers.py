@@ -67,7 +67,7 @@ class Target(ABC):
         return 1.0
 
     def wanted(self) -> set[str]:
-        """The slots that each weight needs."""
+        """Return the names of the slots that each weight needs under the loaded settings."""
         settings = self.live | self.settings
         slots = {"adam": {"m", "v"}, "sgd": set[str](), "rmsprop": {"rms"}}[self.algorithm]
         slots |= {slot for key, slot in _SWITCHES.items() if settings.get(key)}
@@ -103,6 +103,7 @@ class Target(ABC):
             report.unused.append(f"{self.saved.path}: {key}={value!r}")
 
     def _number(self, key: str) -> float:
+        """Return a hyperparameter's value after loading, or 0 if it is absent or a function."""
         value = (self.live | self.settings).get(key, 0.0)
         return 0.0 if callable(value) else float(value)
 
@@ -184,6 +185,7 @@ class _Stock(Target):
 
 
 def _put(optimizer: "torch.optim.Optimizer", slots: StateByParameter) -> None:
+    """Set each given parameter's optimizer state. An empty dict removes that state."""
     for group in optimizer.param_groups:
         for param in group["params"]:
             if slots.get(param):
@@ -193,7 +195,7 @@ def _put(optimizer: "torch.optim.Optimizer", slots: StateByParameter) -> None:
 
 
 def target_for(optimizer: object, saved: SavedOptimizer) -> Target:
-    """Return the `Target` that loads a saved optimizer into a live one.
+    """Check that a saved optimizer fits a live one, and return an object that can load it.
 
     Raises:
         UnsupportedError: The live optimizer is not Adam, SGD or RMSprop.

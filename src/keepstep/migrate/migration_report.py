@@ -33,7 +33,7 @@ class Pair(NamedTuple):
 
 @dataclass
 class Report:
-    """The outcome of `to_torch`. Print it.
+    """What `to_torch` restored and what it did not. Print it for a readable summary.
 
     Attributes:
         source: The checkpoint.

@@ -1,4 +1,4 @@
-"""`to_torch`: pair the layers, and then make one restore with `rename` and `transform`."""
+"""`to_torch`, which pairs saved layers with live ones and restores their converted weights."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -115,6 +115,7 @@ def to_torch(
 
 
 def _flat_arrays(stored: OpenCheckpoint) -> dict[str, SavedArray] | None:
+    """Return the arrays by name if the checkpoint has flat names, as TF1's do, or else `None`."""
     root = stored.graph.node(stored.body.root)
     if root is None or root.kind != paths.FLAT:
         return None
@@ -130,7 +131,7 @@ def _saved_layers(
 
 
 def _find(stored: OpenCheckpoint, saved: list[Layer], path: str) -> Layer | None:
-    """The saved layer at a path, which need not be the first path to it."""
+    """Return the saved layer at a path, or `None`. A shared layer is found by any of its paths."""
     graph, path = stored.graph, path.strip("/")
     route = graph.route(path)
     own = found.arrays_in(graph, graph.node(graph.at(route[-1])), "") if route else {}
@@ -146,7 +147,11 @@ def _find(stored: OpenCheckpoint, saved: list[Layer], path: str) -> Layer | None
 
 
 def _report_unrestored(report: Report, layer: Layer, paired: bool) -> None:
-    """Report an unpaired layer, or its settings that differ from Keras's defaults."""
+    """Add to the report what a live layer did not get from the checkpoint.
+
+    That is the whole layer if it is unpaired. For a normalisation layer it is `eps` and `momentum`,
+    if they differ from Keras's defaults.
+    """
     module = layer.module
     if not paired:
         report.not_held[layer.name] = "no saved layer went into it"
@@ -167,7 +172,7 @@ def _rows(tensor: "torch.Tensor", rows: slice | None) -> "torch.Tensor":
 
 
 class _Move:
-    """The tensors to fill, each with its saved path and its conversion."""
+    """Collects the tensors to fill, each with its saved path and conversion, and restores them."""
 
     def __init__(self, stored: OpenCheckpoint) -> None:
         self.stored, self.report, self.used = stored, Report(stored.path), set[int]()
@@ -178,6 +183,10 @@ class _Move:
     def add(
         self, match: pairing.Match, channels: int | None, target: live_optimizers.Target | None
     ) -> None:
+        """Plan to restore a layer's weights, and their optimizer state if there is a `target`.
+
+        `channels` is given for a dense layer whose input is a flattened feature map.
+        """
         live, saved, by = match
         kind = f"{live.kind} of {channels} flattened channels" if channels else live.kind
         self.report.pairs.append(Pair(live.name, saved.name, kind, by))
@@ -200,6 +209,7 @@ class _Move:
                 self._want(f"{label}:{slot}", rows, array, conversion.convert, target.scale(slot))
 
     def run(self, cast: bool, options: CheckpointOptions | None) -> None:
+        """Restore all planned tensors, and list the unused saved arrays in the report."""
         stored = self.stored
         unused = {
             item.array: item.path
@@ -219,6 +229,7 @@ class _Move:
         convert: Convert,
         scale: float = 1,
     ) -> None:
+        """Plan to fill `tensor` from the saved array `source`, scaled and then converted."""
         self._tensors[label] = tensor
         self._sources[paths.spell(label)] = source.path, convert, scale
         self.used.add(source.array)

@@ -30,7 +30,9 @@ def pair(
     *,
     partial: bool,
 ) -> list[Match]:
-    """Pair layers as given, then by their names, and then by their shapes and their order.
+    """Pair live layers with saved ones: first as the user says, then by name, then by shape.
+
+    If several layers have the same name or shape, their order in a sequence decides.
 
     Args:
         live: The model's layers.
@@ -64,7 +66,10 @@ def pair(
 
 
 def _match_in_order(live: list[Layer], saved: list[Layer], by: str) -> list[Match]:
-    """Pair competing layers by their order. The result is empty if that order is not defined."""
+    """Pair live and saved layers by their order. `by` is the criterion that grouped them.
+
+    The result is empty if either side has no defined order, or if the layers do not fit one to one.
+    """
     first, second = _in_order(live), _in_order(saved)
     if not (first and second and len(first) == len(second) and all(map(fits, first, second))):
         return []
@@ -75,6 +80,7 @@ def _match_in_order(live: list[Layer], saved: list[Layer], by: str) -> list[Matc
 def _as_given(
     live: list[Layer], given: Mapping[str, str | None], find: Callable[[str], Layer | None]
 ) -> Iterator[Match]:
+    """Yield the pairs that the user passed as `layers=`, and raise if one does not fit."""
     by_name = {layer.name: layer for layer in live}
     for name, path in given.items():
         if name not in by_name:
@@ -108,7 +114,10 @@ def _names(layers: list[Layer]) -> dict[Layer, tuple[str, ...]]:
 def _groups(
     live: list[Layer], saved: list[Layer], related: Callable[[Layer, Layer], bool]
 ) -> list[tuple[list[Layer], list[Layer]]]:
-    """Group the live layers with the saved layers that they compete for."""
+    """Split the layers into groups of live and saved layers that could be paired together.
+
+    Two live layers are in the same group if both are `related` to the same saved layer.
+    """
     groups: list[tuple[list[Layer], list[Layer]]] = []
     for layer in live:
         if theirs := dict.fromkeys(other for other in saved if related(layer, other)):
@@ -129,6 +138,7 @@ def _compare(one: Layer, other: Layer) -> int:
 
 
 def _in_order(layers: list[Layer]) -> list[Layer] | None:
+    """Sort layers by their position in a sequence. Return `None` if any two have no order."""
     if not all(_compare(*two) for two in itertools.combinations(layers, 2)):
         return None
     return sorted(layers, key=functools.cmp_to_key(_compare))
@@ -137,6 +147,7 @@ def _in_order(layers: list[Layer]) -> list[Layer] | None:
 def _mismatch(
     undecided: list[tuple[list[Layer], list[Layer]]], live: list[Layer], saved: list[Layer]
 ) -> MismatchError:
+    """Return the error that lists the ambiguous groups, and the layers that have no partner."""
     lines = ["The layers cannot all be paired. Nothing has changed."]
     for ours, theirs in undecided:
         lines.append(

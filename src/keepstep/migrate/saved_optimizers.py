@@ -17,6 +17,7 @@ from keepstep.runtime.errors import listed
 _STEPS = ("iter", "iterations", "global_step")
 _SETTINGS = ("learning_rate", "decay", "beta_1", "beta_2", "momentum", "rho")
 _FROM_CONFIG = ("beta_1", "beta_2", "momentum", "rho", "epsilon", "amsgrad", "nesterov", "centered")
+# Keras's options that a migration does not carry over, and only reports.
 _UNMATCHED = ("weight_decay", "clipnorm", "global_clipnorm", "clipvalue", "use_ema")
 _ALGORITHMS = (
     *("adam", "adamw", "sgd", "rmsprop", "nadam", "adamax", "adagrad", "adadelta", "adafactor"),
@@ -39,7 +40,8 @@ class SavedOptimizer:
 
     Attributes:
         algorithm: The algorithm's name in lower case, or empty if the checkpoint does not say.
-        variant: As in `keepstep.optim`.
+        variant: Whose update rule it followed: `"legacy"` for Keras before 2.11, `"current"` for
+            later Keras, or `"tf1"`.
         slots: Maps the index of a weight's array to that weight's slots, by their stored names.
         unlinked: Whether some slots cannot be linked to a weight except by their position.
         keras_2: Whether it is one of the optimizers that Keras 2.11 introduced.
@@ -83,7 +85,11 @@ class SavedOptimizer:
 
 
 def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> SavedOptimizer:
-    """Read the optimizer at `path` in an object graph, or else the one that owns `weights`."""
+    """Read the optimizer from an object-based checkpoint.
+
+    If there are several, choose the one that has state for `weights`, which are indices of saved
+    arrays. With a `path`, only the optimizers under it are considered.
+    """
     graph = stored.graph
     everything = {at: node for at, _, node in holders(graph, stored.body.root, "")}
     at = _choose_optimizer(stored.path, everything, weights, path)
@@ -104,7 +110,10 @@ def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> S
 def _choose_optimizer(
     source: str, everything: dict[str, Node], weights: set[int], path: str | None
 ) -> str:
-    """Return the path of the only optimizer under `path`, or of the only one with `weights`."""
+    """Return the path of the one optimizer to migrate, among those under `path` if it is given.
+
+    Optimizers that have state for `weights` are preferred. Raise unless exactly one remains.
+    """
     found = {
         at: node
         for at, node in everything.items()
@@ -123,6 +132,7 @@ def _choose_optimizer(
 
 
 def _take_slots(saved: SavedOptimizer, graph: SavedGraph, node: Node) -> None:
+    """Copy the optimizer state in `node` to `saved.slots`, by the weight that it belongs to."""
     state = named(graph.node(named(node).get("state"))) if node.owners else {}
     for owner in node.owners or ():
         if owner.slots is not None and owner.array is None:
@@ -133,6 +143,7 @@ def _take_slots(saved: SavedOptimizer, graph: SavedGraph, node: Node) -> None:
 
 
 def _algorithm(name: str) -> str:
+    """Convert a name such as `AdamOptimizer` or `Adam_1` to `"adam"`, or to `""` if unknown."""
     plain = name.lower().removesuffix("optimizer").rstrip("0123456789_")
     plain = "sgd" if plain in ("momentum", "gradientdescent") else plain
     return plain if plain in _ALGORITHMS else ""

@@ -55,7 +55,7 @@ def fits(live: Layer, saved: Layer) -> bool:
 
 
 def conversions(live: Layer, channels: int | None = None) -> list[WeightConversion]:
-    """Return the conversions that fill a layer.
+    """Return how to compute each of a live layer's weights from Keras's weights.
 
     For a dense layer that takes a flattened feature map, `channels` is that map's channel count.
     """
@@ -96,7 +96,7 @@ def _recurrent(live: Layer, convert: Convert) -> list[WeightConversion]:
 
 
 def _swap_first_gates(array: Array) -> Array:
-    """A GRU's gates are update, reset, new in Keras, and reset, update, new in PyTorch."""
+    """Reorder a GRU's gates from Keras's (update, reset, new) to PyTorch's (reset, update, new)."""
     update, reset, new = np.split(array, 3)
     return np.concatenate([reset, update, new])
 
@@ -126,6 +126,7 @@ def _attention(live: Layer) -> list[WeightConversion]:
 
 
 def _in_keras(live: Layer, name: str) -> list[Shape]:
+    """Return the shapes that a live layer's weight may have in Keras."""
     shape = tuple(live.weights[name].shape)
     if name != "weight" or live.kind not in (DENSE, CONVOLUTION):
         return [shape]
@@ -141,6 +142,7 @@ def _is_depthwise(module: "nn.Module") -> bool:
 
 
 def _converter(live: Layer, name: str, channels: int | None) -> Convert:
+    """Return the function that converts a weight from Keras's layout to PyTorch's."""
     shape = tuple(live.weights[name].shape)
     if name != "weight" or live.kind not in (DENSE, CONVOLUTION):
         return lambda array: array
@@ -154,7 +156,10 @@ def _converter(live: Layer, name: str, channels: int | None) -> Convert:
 def flattened(
     model: "nn.Module", layers: list[Layer], paired: list[Layer], given: Mapping[str, int | None]
 ) -> dict[str, int]:
-    """For each dense layer whose input is a flattened feature map, the channels of that map.
+    """Map each dense layer that takes a flattened feature map to that map's channel count.
+
+    Keras flattens with the channels last and PyTorch with them first, so the inputs of such a layer
+    have to be reordered. `given` is the user's `flatten=`, which takes precedence.
 
     Raises:
         MismatchError: A layer may take a flattened map, but that depends on the model's code.
@@ -176,6 +181,11 @@ def flattened(
 
 
 def _channels_into(model: "nn.Module", convolution: Layer, dense: Layer) -> int | None:
+    """Return a convolution's output channels if `dense` takes its flattened output.
+
+    Return `None` if the sizes show that no reordering is needed. Raise `MismatchError` if the
+    module tree does not show how the output is flattened.
+    """
     from torch import nn
 
     channels, inputs = convolution.module.out_channels, dense.module.in_features

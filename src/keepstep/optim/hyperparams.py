@@ -57,7 +57,7 @@ def takes_step(function: Callable[..., object]) -> bool:
 
 
 def evaluate(value: Hyper, step: object) -> Any:
-    """A setting's value once `step` steps have been taken."""
+    """Return a hyperparameter's value after `step` steps, by calling it if it is a function."""
     if not callable(value):
         return value
     return value(step) if takes_step(value) else value()

@@ -141,6 +141,7 @@ def _transformation(
     variant: str,
     own: update_rules.Values,
 ) -> optax.GradientTransformation:
+    """Build the optax transformation for a rule. `own` has the rule's other hyperparameters."""
     given = {"learning_rate": lr, "decay": decay, "variant": variant, **own}
     if given.get("epsilon", 0.0) is None:
         given["epsilon"] = update_rules.default_epsilon(rule, variant)

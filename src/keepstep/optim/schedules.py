@@ -43,7 +43,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def _value(self, xp: ModuleType, step: Any) -> Any:
-        """The formula, for a float32 step of the array library `xp`."""
+        """Compute the schedule's value at a float32 `step`. `xp` is NumPy or `jax.numpy`."""
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -202,7 +202,7 @@ _STOCK: dict[str, type[Schedule]] = {
 
 
 def is_stock(value: object) -> bool:
-    """Whether a value is one of these schedules, and so can be stored as data."""
+    """Whether a value is one of this module's schedules, which can be stored as plain data."""
     return type(value) in _STOCK.values()
 
 

@@ -23,7 +23,7 @@ def single(number: float) -> float:
 
 
 class Rule(ABC):
-    """One algorithm, in its three variants."""
+    """An optimizer's update rule, in the variants `"legacy"`, `"current"` and `"tf1"`."""
 
     # Every slot that it may have, in the order in which Keras lists them.
     all_slots: tuple[str, ...]
@@ -34,7 +34,10 @@ class Rule(ABC):
 
     @abstractmethod
     def factors(self, settings: Values, step: Any, cast: Cast) -> Values:
-        """Compute the scalars for `apply` from the hyperparameters' values after `step` steps."""
+        """Compute the scalars that `apply` needs, such as the bias-corrected learning rate.
+
+        `settings` holds the hyperparameters' values after `step` steps.
+        """
 
     @abstractmethod
     def apply(
@@ -46,7 +49,10 @@ class Rule(ABC):
         """
 
     def moves_only_given_rows(self, settings: Values) -> bool:
-        """Whether a sparse gradient updates only its own rows, instead of being 0 in the others."""
+        """Whether a sparse gradient leaves the weights and slots of all other rows unchanged.
+
+        If not, it is applied as a dense gradient that is 0 in those rows.
+        """
         return False
 
 
@@ -173,7 +179,7 @@ class RMSpropRule(Rule):
 
 
 def default_epsilon(rule: Rule, variant: str) -> float:
-    """Keras's epsilon, or that of TF1's optimizer."""
+    """Return the default epsilon: Keras's, or the TF1 optimizer's for the `"tf1"` variant."""
     if variant != "tf1":
         return 1e-7
     return 1e-8 if isinstance(rule, AdamRule) else 1e-10

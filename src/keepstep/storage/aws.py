@@ -74,6 +74,7 @@ def _endpoint(settings: Mapping[str, Any]) -> str | None:
 def _with_profile(
     settings: dict[str, Any], profile: str | None, *, needs_credentials: bool
 ) -> dict[str, Any]:
+    """Add an AWS profile's region and endpoint to the settings, and its credentials if needed."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config

@@ -14,7 +14,9 @@ from keepstep.manifest.schema import MAX_CHUNK_BYTES, Box
 from keepstep.storage import buffers, thread_pool
 from keepstep.storage.buffers import Scratch
 
+# A thread takes about this many bytes of chunks as one task.
 _RUN = 8 << 20
+# A chunk below this size in bytes is copied without releasing the GIL.
 SMALL = 64 << 10
 
 
@@ -50,8 +52,8 @@ def put(part: Part, into: memoryview) -> None:
 def begin_all(parts: Sequence[Part], offsets: Sequence[int], into: memoryview) -> None:
     """Start copying each chunk to its offset in `into`.
 
-    Chunks on the host are copied at once. A chunk on a device has arrived only after `wait` has
-    been called on its device transfer.
+    Chunks on the host are copied before this returns. For a chunk on a device, the caller must then
+    call `wait` on that chunk's `DeviceTransfer`.
     """
     sizes = list(map(len, parts))
     if Produced not in set(map(type, parts)) and max(sizes, default=0) < SMALL:
@@ -77,13 +79,13 @@ def begin_all(parts: Sequence[Part], offsets: Sequence[int], into: memoryview) -
 
 
 def transfer_of(part: Part) -> DeviceTransfer | None:
-    """Return the chunk's device transfer, or `None` if the chunk is not on a device."""
+    """Return the object that copies a chunk from its device, or `None` if it needs none."""
     is_on_device = isinstance(part, Produced) and isinstance(part.payload, OnDevice)
     return part.payload.transfer if is_on_device else None  # type: ignore[union-attr]
 
 
 def device_box_of(part: Part) -> DeviceBox:
-    """Return the array and the box of a chunk that is on a device."""
+    """Return the device array that a chunk comes from, and the slice of it that the chunk is."""
     assert isinstance(part, Produced)
     assert isinstance(part.payload, OnDevice)
     return DeviceBox(part.payload.array, part.box)

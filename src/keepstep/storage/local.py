@@ -149,6 +149,7 @@ class LocalStore:
 
 
 def _listed(list_folder: Callable[[str], T], folder: str) -> T:
+    """Call `list_folder`, and try once more if NFS reports a stale file handle."""
     try:
         return list_folder(folder)
     except OSError as error:
@@ -165,7 +166,7 @@ def _entries(folder: str) -> dict[str, bool]:
 
 
 class LocalReplacement:
-    """A `Replacement` that is written under a hidden name and then renamed into place."""
+    """Replaces a file atomically, by writing under a hidden name and then renaming into place."""
 
     def __init__(self, store: LocalStore, path: str, hidden: str) -> None:
         self._store, self._path, self._hidden = store, path, hidden

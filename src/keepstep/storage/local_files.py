@@ -16,6 +16,7 @@ from keepstep.storage.buffers import PAGE
 from keepstep.storage.permissions import apply, mode_in_any_group
 from keepstep.storage.store import DeletedFileError, Permissions
 
+# Direct I/O is used only for files and reads of at least this many bytes.
 _DIRECT_FROM = 1 << 20
 _LONGEST_HOST = 1024
 
@@ -103,6 +104,7 @@ class LocalReadFile(_Descriptor):
             raise
 
     def _open_again(self) -> "LocalReadFile":
+        """Reopen the path. Raise `DeletedFileError` if it is no longer the same file."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             file = LocalReadFile(self.path)
             # Do not compare st_ctime, which also changes when a hard link to the file is created.
@@ -180,10 +182,11 @@ class LocalWriteFile(_Descriptor):
 
 
 class LocalMarker(_Descriptor):
-    """A `Marker` that uses `flock`. The kernel releases the lock however its holder dies.
+    """A marker file that is locked with `flock`, to show that its writer is still alive.
 
-    On some file systems a lock is only visible on one host. The file therefore contains the name of
-    the host that created it, and acquiring the lock on any other host proves nothing.
+    The kernel releases the lock when the process dies, however that happens. On some file systems a
+    lock is only visible on one host. The file therefore contains the name of the host that created
+    it, and acquiring the lock on any other host proves nothing.
     """
 
     def __init__(self, path: str, *, create: bool, permissions: Permissions | None = None) -> None:

@@ -184,6 +184,7 @@ def _status_in(text: str) -> int | None:
 
 
 def _is_truncated(text: str) -> bool:
+    """Return whether an error message says that a response's body was cut off."""
     return _status_in(text) is None and "body" in text.partition("\n")[0].rpartition(" - ")[2]
 
 
@@ -195,4 +196,5 @@ def _is_transient(text: str) -> bool:
 
 
 def _is_misdirected(text: str) -> bool:
+    """Return whether an error message suggests that the request went to the wrong region."""
     return "redirect" in text or _status_in(text) in (301, 400)

@@ -133,6 +133,7 @@ class ObjectStore:
         return _Lease()
 
     def _key(self, path: str) -> str:
+        """Return the object key for a URL, without the bucket or any `./` escapes."""
         return path[len(self._root) :].replace("/./", "/")[1:]
 
     def _copy(self, source: str, path: str) -> None:

@@ -61,7 +61,7 @@ class Survey:
         return inside and is_listed and entry not in self._skipped
 
     def entries(self) -> list[str] | None:
-        """Return the folder's listed entries, or `None` if the listing is empty or incomplete."""
+        """Return the names in the folder, or `None` if the listing is empty or incomplete."""
         if not (self._complete and (names := self._folders.get(self._prefix[:-1]))):
             return None
         return sorted(name for name in names if name.startswith(self._listed))
@@ -76,7 +76,11 @@ class Survey:
         return sorted(self._folders[key]) if self.covers(key) and key in self._folders else None
 
     def _list(self, client: Client) -> bool:
-        """List the folder. Returns `False` if a large entry was met and cannot be skipped."""
+        """List the folder, and return whether that succeeded.
+
+        It fails if the folder has too many objects to list them all, and the server's keys are
+        unsorted, so that the listing cannot skip ahead.
+        """
         self._objects, self._skipped, self._listed = {}, set(), ("",)
         if self._beginnings:
             first = next(obstore.list(client, self._prefix or None, chunk_size=_PAGE), [])
@@ -90,6 +94,10 @@ class Survey:
         return all(self._list_prefix(client, beginning) for beginning in set(self._listed))
 
     def _list_prefix(self, client: Client, beginning: str) -> bool:
+        """List the entries that start with `beginning`, skipping any that fills a whole page.
+
+        Return `False` if such an entry cannot be skipped.
+        """
         offset = self._prefix + _just_before(beginning) if beginning else None
         while large := self._list_from(client, offset, beginning):
             if not (self._beginnings or self._is_sorted()):
@@ -122,6 +130,7 @@ class Survey:
         return list(self._objects) == sorted(self._objects)
 
     def _entry_of(self, key: str) -> str:
+        """Return the name of the folder's direct child that a key is, or lies under."""
         return key[len(self._prefix) :].partition("/")[0]
 
 

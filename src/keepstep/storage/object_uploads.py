@@ -83,6 +83,7 @@ class Upload:
             self._sender.join()  # The sender asks the bucket to discard the uploaded parts.
 
     def _backed_up(self) -> bool:
+        """Return whether so much data is waiting to be sent that a writer has to block."""
         # Only block while the sender has work. Otherwise the sender is waiting for a writer, which
         # may be the caller.
         busy = self._sender is not None and self._sent in self._waiting
@@ -157,6 +158,10 @@ class Upload:
             retries.pause()
 
     def _in_order(self) -> Iterator[bytes]:
+        """Yield the written ranges in file order, waiting for each.
+
+        For a held upload, the iterator does not end until `complete` is called.
+        """
         while self._sent < self._size:
             with self._changed:
                 self._changed.wait_for(lambda: self._error or self._sent in self._waiting)
@@ -174,7 +179,7 @@ class Upload:
 
 
 class ObjectReplacement:
-    """A `Replacement` that uploads directly to its final key.
+    """Replaces an object atomically, by uploading directly to its final key.
 
     Only the request that completes the upload is delayed until `publish`.
     """

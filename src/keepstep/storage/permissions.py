@@ -26,7 +26,11 @@ def common_to(paths: Iterable[str]) -> Permissions | None:
 
 
 def mode_in_any_group(permissions: Permissions) -> int:
-    """Return the widest mode that is safe for a file without the group and ACL of `permissions`."""
+    """Return a mode that grants no more than `permissions`, whichever group the file is in.
+
+    It is for a file that does not have the intended group or ACL. For example, `0o640` gives
+    `0o600`.
+    """
     mode = permissions.mode
     shared = 0 if permissions.acl else mode >> 3 & mode & 0o7
     return mode & 0o700 | shared << 3 | shared

@@ -1,6 +1,7 @@
 """The read pipeline, which verifies chunks or copies them to their destinations.
 
-Adjacent chunks of a file are grouped into *runs*, and runs are processed in parallel.
+A chunk's destination is called its *sink*. Adjacent chunks of a file are grouped into *runs* of
+about 8 MiB, and runs are processed in parallel.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +20,8 @@ from keepstep.storage.local_files import LocalReadFile
 from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.store import ReadFile
 
-# The destination of a chunk: a buffer to read into, or a function that borrows the chunk's bytes
-# for the duration of the call.
+# The destination of a chunk: a buffer to read into, or a function that is passed the chunk's bytes
+# and must not keep them.
 Sink = memoryview | Callable[[memoryview], None] | None
 Read = tuple[Chunk, Sink]
 
@@ -84,7 +85,8 @@ def deliver(
                 elif direct and sink is not None:
                     put(data, sink)
 
-    # Unchecked chunks have just been verified, so they are cached and no thread waits for the disk.
+    # Without `check`, the chunks have just been verified, so they are in the page cache and no
+    # thread waits for the disk.
     _each_run(
         deliver_run, reads, progress, thread_pool.read_threads() if check else thread_pool.cores()
     )
@@ -105,6 +107,7 @@ def _room(run: list[Read], scratch: Scratch) -> Iterator[memoryview]:
 
 
 def _read(file: ReadFile, run: list[Read], room: memoryview) -> list[memoryview]:
+    """Read a run, and return each chunk's bytes: in its sink if that is a buffer, or in `room`."""
     # Keep each chunk's offset modulo 16, so that its bytes stay aligned for its dtype.
     base = run[0][0].offset // 16 * 16
     targets = [
@@ -201,6 +204,8 @@ def _each_run(
     progress: ProgressListener,
     threads: int,
 ) -> None:
+    """Split the reads into runs, and call `act` on each run in parallel."""
+
     def work(task: tuple[ReadFile, list[Read]], scratch: Scratch) -> None:
         file, run = task
         try:
@@ -214,6 +219,7 @@ def _each_run(
 
 
 def _runs(reads: list[Read]) -> Iterator[list[Read]]:
+    """Sort the reads by offset, and yield them in groups of adjacent chunks."""
     reads.sort(key=lambda read: read[0].offset)
     first, start, end = 0, 0, -1
     for index, (chunk, _) in enumerate(reads):

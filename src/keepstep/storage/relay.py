@@ -6,12 +6,17 @@ from typing import Any, NoReturn
 from keepstep.storage.remote import RemoteFile
 from keepstep.storage.store import Permissions, ReadFile, Store, WriteFile, read_range
 
+# Sends a request to another rank's `Server`, and returns the answer.
 Call = Callable[[Any], Any]
 _PASSED_ON = ("names", "entries", "exists", "is_alias", "sync_folder")
 
 
 class Server:
-    """Runs other ranks' requests on this rank's store."""
+    """Runs other ranks' requests on this rank's store.
+
+    A request is a list of an action, a path and any further arguments, such as `["read", path,
+    offset, size]`.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -106,7 +106,11 @@ class LazyFile(RemoteFile):
         self._may_hold = True
 
     def hold(self) -> bool:
-        """Open the file now if it can stay open. Returns whether it is now safe from deletion."""
+        """Open the file now and keep it open, if enough file descriptors are free.
+
+        Return whether it is held open, and so stays readable if it is deleted. An object in a
+        bucket never is.
+        """
         with self._lock:
             if self._file is None and self._may_hold and len(_held) < syscalls.open_limit() // 2:
                 self._file = self._open_now()

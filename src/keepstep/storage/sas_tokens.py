@@ -19,6 +19,7 @@ class _Given(NamedTuple):
     token: Token
 
     def covers(self, path: str, storage: object) -> bool:
+        """Return whether this token applies to a path that is opened with these settings."""
         # `Checkpoint.save` adds `-1` to its path, and TensorFlow's format adds `.index`.
         is_below = f"{path}/".startswith((f"{self.path}/", f"{self.path}-", f"{self.path}."))
         return is_below and self.storage == (storage or None)

@@ -75,7 +75,9 @@ class Replacement(Protocol):
 
 
 class Marker(Protocol):
-    """A small file that shows work in progress. Its holder keeps it locked, if locks work.
+    """A small file that shows that work, such as a save, is in progress.
+
+    The process that does the work keeps the file locked, if the store supports locks.
 
     Attributes:
         locked: Whether the lock is effective, which proves that no other process holds the marker.
@@ -151,7 +153,10 @@ class Store(Protocol):
         """Create a file of `size` bytes. The path must not exist yet."""
 
     def link(self, source: str, path: str) -> bool:
-        """Hard-link `source` to `path`, or copy it on the server. Returns `False` if refused."""
+        """Make `path` a hard link to `source`, or a server-side copy of it in a bucket.
+
+        Returns `False` if the store cannot do that.
+        """
 
     def replacement(self, path: str, hidden: str) -> Replacement:
         """Prepare a new file that will atomically replace `path`.
@@ -167,7 +172,10 @@ class Store(Protocol):
         """Create a marker file and hold its lock. The path must not exist yet."""
 
     def seize(self, path: str) -> Marker | None:
-        """Take the lock of an existing marker. Returns `None` if another holder has locked it."""
+        """Lock an existing marker file, to take over work that may have been abandoned.
+
+        Returns `None` if the marker is already locked, which shows that its writer is still alive.
+        """
 
 
 def names_beginning(store: Store, folder: str, prefix: str) -> list[str]:

@@ -61,7 +61,7 @@ class Workers(Generic[T]):
         self._locks: list[_thread.LockType] = []
 
     def start(self, threads: int) -> None:
-        """Start up to `threads - 1` workers. The calling thread joins them in `wait`."""
+        """Start up to `threads - 1` worker threads. The caller becomes the last one in `wait`."""
         for _ in range(min(threads, len(self._tasks), _limit.get()) - 1):
             self._locks.append(lock := _thread.allocate_lock())
             try:
@@ -96,6 +96,7 @@ class Workers(Generic[T]):
             self._drain()
 
     def _drain(self) -> None:
+        """Run tasks until none is left, one has failed, or the work is cancelled."""
         scratch = Scratch()
         try:
             while not (self._stopped or self._errors):

@@ -87,6 +87,7 @@ class _Writer:
         self._lock = threading.Lock()
 
     def tasks(self) -> list[_Task]:
+        """Return the tasks that together hash and write the file. They may run in parallel."""
         job, start = self._job, len(self._job.header)
         contents, header = job.contents, memoryview(job.header)
         if contents.image is None:
@@ -156,6 +157,7 @@ class _Writer:
         return sums
 
     def _block(self, index: int) -> memoryview:
+        """Return the buffer for the file's block number `index`, and allocate it on first use."""
         size = min(BLOCK, self._job.size - index * BLOCK)
         with self._lock:
             if index not in self._blocks:
@@ -167,6 +169,7 @@ class _Writer:
             return self._blocks[index][:size]
 
     def _filled(self, index: int, count: int) -> None:
+        """Record that `count` more bytes of a block are filled, and write it once it is full."""
         with self._lock:
             self._unfilled[index] -= count
             if self._unfilled[index]:
@@ -176,6 +179,7 @@ class _Writer:
         self._free_blocks.append(block)
 
     def _write(self, offset: int, data: memoryview, _: Scratch | None = None) -> None:
+        """Write one range. Create the file before the first, and finish it after the last."""
         with self._lock:
             if self._file is None:
                 self._file = self._create(self._job.path, self._job.size)

@@ -27,6 +27,7 @@ _UNKNOWN = (
     "in keepstep.ResumableLoader), a random generator, a counter, or a plain attribute of a module."
 )
 
+# The first step at which two runs differ, and the paths that differ there.
 Difference = tuple[int, list[str]]
 
 
@@ -66,6 +67,7 @@ def untracked(built: object, step: object, checkpoint: object) -> dict[str, Untr
 
 
 def _reachable(built: object, step: object) -> Iterator[tuple[str, object]]:
+    """Yield the objects that `build` returned or that `step` closes over, each with a name."""
     roots = {"build()": built}
     names = getattr(getattr(step, "__code__", None), "co_freevars", ())
     for name, cell in zip(names, getattr(step, "__closure__", None) or (), strict=False):
@@ -84,6 +86,7 @@ def _stateful(obj: object) -> bool:
 
 
 def _describe(name: str, obj: object) -> Untracked | None:
+    """Return advice and a state digest for an untracked object, or `None` to ignore it."""
     what = f"{name}, a {type(obj).__name__},"
     try:
         state = digest(obj)
@@ -124,10 +127,12 @@ def explain(
     changed: list[Untracked],
     audited: list[str],
 ) -> list[str]:
-    """Return the likely causes of an inexact resume.
+    """Return the likely causes of an inexact resume, as messages.
 
-    `with_rng_state` is the first difference of another resume in which the global RNG state was
-    restored too. `lost_rng_state` is whether the checkpoint failed to restore that state.
+    `with_rng_state` is the first difference in a second resume, which also restored the global RNG
+    state, or `None` if that resume was exact. `lost_rng_state` is whether the checkpoint failed to
+    restore that state. `changed` lists the untracked objects that may differ after the restore, and
+    `audited` has the messages about attributes that change and are not saved.
     """
     if with_rng_state is None:
         return [_GLOBAL]

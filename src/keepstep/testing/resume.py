@@ -15,6 +15,7 @@ from keepstep.runtime.errors import listed
 from keepstep.testing import causes
 
 Built = TypeVar("Built")
+# For each step of a run, a digest of each value by its path.
 Trace = dict[int, dict[str, str]]
 
 
@@ -73,6 +74,8 @@ def check_resume(
 
 @dataclass
 class _Trial(Generic[Built]):
+    """The training runs that `check_resume` compares."""
+
     build: Callable[[], Built]
     step: Callable[[Built], object]
     steps: int
@@ -87,6 +90,7 @@ class _Trial(Generic[Built]):
         self._untracked: dict[str, causes.Untracked] = {}
 
     def unbroken(self) -> Trace:
+        """Train for all steps without a save, and return the state's digests after each step."""
         with self._seeded():
             built = self.build()
             return self._run(built, _checkpoint_in(built), 0, self.steps)
@@ -104,6 +108,7 @@ class _Trial(Generic[Built]):
         return causes.unsaved(check)
 
     def until_save(self) -> Trace:
+        """Train up to `save_at` and save. Return the state's digests after each step."""
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)
@@ -114,6 +119,10 @@ class _Trial(Generic[Built]):
         return trace
 
     def resume(self, *, with_rng_state: bool = False) -> Trace:
+        """Build from scratch, restore and train to the end. Return the digests after each step.
+
+        With `with_rng_state`, the global RNG state is restored too, even if it is not tracked.
+        """
         with self._seeded():
             built = self.build()
             checkpoint = _checkpoint_in(built)
@@ -154,6 +163,7 @@ def _checkpoint_in(built: object) -> Checkpoint:
 
 
 def _first_difference(expected: Trace, found: Trace) -> tuple[int, list[str]] | None:
+    """Return the first step at which two runs differ and the paths that do, or `None`."""
     for position, (number, state) in enumerate(found.items()):
         wanted = expected[number]
         # Straight after a restore, values may still be pending, and there is no step's result.

@@ -104,7 +104,10 @@ class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
 
 @dataclass
 class LocalShards:
-    """The shards of a new array that belong on this process's devices, as NumPy arrays by box."""
+    """The shards of a new array that belong on this process's devices.
+
+    `parts` maps each shard's slice of the whole array to the NumPy array that a restore fills.
+    """
 
     info: ArrayInfo
     parts: dict[Box, dtypes.Array]
@@ -121,11 +124,13 @@ class LocalShardsAdapter(NumpyArrayAdapter, Shardable):
 
 
 def _box(index: Any, shape: Shape) -> Box:
+    """Convert a JAX shard index, which is a tuple of slices, to a `Box`."""
     spans = [range(length)[part] for part, length in zip(index, shape, strict=True)]
     return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
 
 
 def _part(new: dtypes.Array | LocalShards, index: Any) -> dtypes.Array:
+    """Return the restored values for the shard at `index`."""
     return (
         new.parts[_box(index, new.info.shape)]
         if isinstance(new, LocalShards)
@@ -138,7 +143,7 @@ def _is_on_host(shard: jax.Array) -> bool:
 
 
 def _fetch(shard: jax.Array, dtype: str, box: Box, out: memoryview) -> None:
-    """Copy one box of a single-device array to the host."""
+    """Copy one slice of a single-device array into the host buffer `out`."""
     try:
         # If the user has set a mesh, JAX would place the slice on all of its devices.
         with private.without_mesh(), private.outside_traces():
@@ -152,6 +157,7 @@ def _fetch(shard: jax.Array, dtype: str, box: Box, out: memoryview) -> None:
 
 
 def _payload(array: jax.Array) -> Payload:
+    """Return the source from which a save reads the part of an array that this process holds."""
     dtype = dtype_name(array.dtype)
 
     def on_device(data: jax.Array) -> Payload:
@@ -177,10 +183,15 @@ def _payload(array: jax.Array) -> Payload:
 
 
 def _placement(like: "Leaf | None", info: ArrayInfo, device: "_Placement | str") -> _Placement:
-    """Return where a new array goes. `None` leaves it uncommitted, so that JAX can move it."""
+    """Return the device or the sharding for a new array that replaces the live array `like`.
+
+    Without a `like`, `device` decides. A result of `None` leaves the array uncommitted, so that JAX
+    can move it.
+    """
     if like is None:
         return jax.devices(device)[0] if isinstance(device, str) else device
-    # With another shape, `like` is only an example, taken from a state_dict-style object.
+    # If `like` has another shape, it is only a sample from the object's state dict, and its
+    # sharding does not apply.
     if ARRAYS.view(like).shape != info.shape:
         return None
     if not isinstance(like, jax.ShapeDtypeStruct):

@@ -29,7 +29,11 @@ class _KeyValueStore:
 
 
 def world(group: object) -> World | None:
-    """Return the job's processes, or `None` if there is only one. See `Capabilities.world`."""
+    """Return this process's rank, the world size and a key-value store that all ranks share.
+
+    Return `None` if there is only one process, or if a `group` is given, since JAX has no process
+    groups.
+    """
     if group is not None or not jax.distributed.is_initialized():
         return None
     client, index, count = private.coordinator()

@@ -85,7 +85,7 @@ class _NonArrayVariableAdapter(ContainerAdapter, SingleValue):
 
 
 class _NumberedChildren(PairsChildren):
-    """Also finds a child called `"0"` under the integer 0, which is its key in NNX's pure dicts."""
+    """Matches a child called `"0"` to the saved key `0`, since NNX's pure dicts use int keys."""
 
     def pair_children(
         self, obj: object, children: Children, graph: SavedGraph, node: int
@@ -141,6 +141,7 @@ def _holds_state(value: object) -> bool:
 
 
 def _is_plain_data(value: object) -> bool:
+    """Whether a value is a non-empty pytree whose leaves are all numbers or strings."""
     if _holds_state(value):
         return False
     leaves = jax.tree.leaves(value)
@@ -150,6 +151,7 @@ def _is_plain_data(value: object) -> bool:
 
 
 def _on_attach(original: Callable[..., None], module: nnx.Module, name: str, value: object) -> None:
+    """Wrap a module's `__setattr__`, to restore pending values into a new variable or submodule."""
     stateful = isinstance(value, (*_VARIABLES, _OBJECT))
     original(module, name, pending.offer(module, name, value) if stateful else value)
 

@@ -25,12 +25,12 @@ class Client(Protocol):
 
 
 def key_layout(dtype: Any) -> tuple[str, tuple[int, ...]]:
-    """Return the name of a typed key's algorithm, and the shape of the words in one key."""
+    """Return a typed PRNG key's algorithm, and the shape of the uint32 data of one key."""
     return dtype._impl.name, tuple(dtype._impl.key_shape)
 
 
 def weakly_typed(array: jax.Array) -> jax.Array:
-    """Return the same values with a weak type, which an array created from a Python number has."""
+    """Return the same values as a weakly typed array, like the result of `jnp.asarray(1.0)`."""
     convert: Callable[..., jax.Array] = lax._convert_element_type
     return convert(array, array.dtype, weak_type=True)
 

@@ -46,6 +46,7 @@ def _name(key: object) -> Hashable:
 
 
 def _is_code(part: object) -> bool:
+    """Whether a pytree's child is not saved: a function, or Equinox's tied-weight placeholder."""
     if not callable(part) or has_state_dict(part):
         return private.is_shared_marker(part)
     adapter = registry.adapter_for_class(type(part))
@@ -73,14 +74,18 @@ registry.add(_BranchAdapter(), _Branch)
 
 
 def as_child(part: object) -> object:
-    """Return what to track for a child of a pytree. Containers of simple values are not wrapped."""
+    """Wrap a dict, list or tuple from a pytree, so that a restore rebuilds it and never edits it.
+
+    Any other child is returned as it is, and so is a container of only simple values, such as
+    numbers and strings.
+    """
     if not isinstance(part, dict | list | tuple) or not private.is_tree_node(type(part)):
         return part
     return part if all(map(is_json_value, tree_util.tree_leaves(part))) else _Branch(part)
 
 
 class PytreeAdapter(DataAdapter):
-    """Handles the pytrees that are stored as one kind of manifest node."""
+    """Handles pytrees. There is one instance for each `kind` of saved node, such as `"dict"`."""
 
     mutable = False
 

@@ -78,6 +78,7 @@ def _detached(value: object) -> object:
 
 
 def _is_same(old: object, new: object) -> bool:
+    """Whether an attribute has the same value before and after the dry run."""
     if old is new:
         return True
     if isinstance(old, dict) and isinstance(new, dict):

@@ -1,8 +1,10 @@
-"""The hooks that deliver pending values to what Keras builds later, and that name new variables.
+"""Hooks that restore the variables that Keras creates after a restore.
 
-Creating a variable only sets a flag, since the variable has no path in the model yet. The values
-are delivered after a layer has been built or a metric has been given the variable, and before a
-layer or an optimizer is used.
+`watch` delivers pending values. Creating a variable only sets a flag, since the variable has no
+path in the model yet. The values are delivered after a layer has been built or a metric has been
+given the variable, and before a layer or an optimizer is used.
+
+`on_create` implements `restore_variables_on_create`.
 """
 
 import threading

@@ -48,7 +48,7 @@ def without_underscores(attributes: Mapping[str, object]) -> dict[str, object]:
 
 
 def tracked_in(value: object) -> Iterator[object]:
-    """Yield the tracked objects in a value, however deeply it nests them."""
+    """Yield the variables, layers and other Keras objects in a value's nested lists and dicts."""
     if isinstance(value, _TRACKED):
         yield value
     elif isinstance(value, list | tuple | Mapping):
@@ -61,7 +61,10 @@ def _is_non_weight(part: object) -> bool:
 
 
 class Stack(list[keras.Layer]):
-    """The layers of a sequential or a functional model. For a functional one, also its outputs."""
+    """A list of the layers of a sequential or a functional model.
+
+    `outputs` holds a functional model's output tensors, and is empty for a sequential model.
+    """
 
     __slots__ = ("outputs",)
     outputs: list[keras.KerasTensor]
@@ -79,6 +82,7 @@ class StackAdapter(TrackedItemsAdapter, PairsChildren):
         return layer_pairing.pair(graph, node, children, "", partial(self._flow, obj))
 
     def _flow(self, obj: Stack) -> Info:
+        """Return the order in which data flows through the layers, or `{}` for a `Sequential`."""
         return layer_pairing.flow_info(obj.outputs, obj) if obj.outputs else {}
 
     def info(self, obj: Stack) -> Info | None:
@@ -145,7 +149,8 @@ class PartAdapter(InPlaceAdapter, layer_pairing.IgnoresUnderscores):
 
 
 def _stored_variables(part: keras.Layer) -> dict[str, keras.Variable]:
-    # Its `save_own_variables` would store copies.
+    """Return the variables that Keras would save for a layer, by their names in its file."""
+    # This wrapper's `save_own_variables` would store copies, and not the live tensors.
     if isinstance(part, keras.layers.TorchModuleWrapper):
         return dict(part.module.state_dict(keep_vars=True))
     store: dict[str, keras.Variable] = {}

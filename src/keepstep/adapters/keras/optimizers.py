@@ -1,4 +1,7 @@
-"""Adapters for Keras 3 optimizers, which keep each kind of slot in a list, ordered by weight."""
+"""Adapters for Keras 3 optimizers.
+
+They keep each kind of slot, such as the momentums, in a list with one variable for each weight.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -53,6 +56,7 @@ def _attributes(optimizer: keras.Optimizer) -> dict[str, object]:
 
 
 def _lists(optimizer: keras.Optimizer) -> tuple[Slots, set[str]]:
+    """Return each weight with its slots, and the names of the attributes that list those slots."""
     weights = private.weights_of(optimizer)
     return parallel_lists(_attributes(optimizer).items(), weights, keras.Variable)
 

@@ -91,7 +91,7 @@ def own_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def raw(variable: keras.Variable) -> object:
-    """Return a variable's backend array.
+    """Return the PyTorch, TensorFlow or JAX array that holds a Keras variable's value.
 
     It is `None` while the variable is being built, or while `fit` on JAX has taken its value.
     """
@@ -114,7 +114,10 @@ def set_initializer(variable: keras.Variable, initializer: Callable[..., object]
 
 
 def take_back_state(model: keras.Model) -> None:
-    """Copy the latest arrays back into a model's variables. On JAX, `fit` takes them out."""
+    """Bring a model's variables up to date on the JAX backend.
+
+    During `fit`, Keras keeps the latest arrays outside the variables.
+    """
     if keras.backend.backend() == "jax" and not stateless_scope.in_stateless_scope():
         # Keras 3.10 has only `jax_state_sync`.
         sync = model.state_sync if hasattr(model, "state_sync") else model.jax_state_sync

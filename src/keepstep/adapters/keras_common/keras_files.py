@@ -1,7 +1,8 @@
-"""Restores a model of Keras 3 or Keras 2 from Keras's own files, in which variables are numbered.
+"""Restores a Keras 3 or Keras 2 model from Keras's own files, such as `.keras` and `.h5`.
 
-The live model determines which number is which variable, as it does when Keras loads the file. The
-result is the graph that keepstep would have saved, with the file's arrays in it.
+Those files keep each layer's variables in an HDF5 *group*, by position and not by name. As in
+Keras, the live model determines which position is which variable. The result is the graph that
+keepstep would have saved, with the file's arrays in it.
 """
 
 import re
@@ -73,8 +74,9 @@ class FileConventions:
             Keras does not save the object.
         own_variables: Returns the variables that a layer stores, by their names in the file.
         snake_case: Converts a class name to the name of its group.
-        needs_dry_run: Whether a layer's own loader has to run to show what its group means.
-        dry_run: Runs that loader without changing the layer.
+        needs_dry_run: Whether a layer's `load_own_variables` has to run to find out which value
+            each variable gets.
+        dry_run: Runs that method without changing the layer, and returns what it would assign.
     """
 
     attributes: Callable[[object], Iterator[tuple[str, object]] | None]
@@ -85,7 +87,10 @@ class FileConventions:
 
 
 def translate(conventions: FileConventions, model: Model, saved: ModelFile) -> Entry:
-    """Convert a Keras file to the model's graph. See `ReadsModelFiles.translate`."""
+    """Return a Keras file's contents, arranged as keepstep would have saved this model.
+
+    Return `None` if `saved` is not a Keras file.
+    """
     layout = (saved.node.info or {}).get(paths.LAYOUT)
     if layout not in (_CURRENT, _OLDER):
         return None
@@ -105,6 +110,7 @@ def translate(conventions: FileConventions, model: Model, saved: ModelFile) -> E
 
 
 def _with_parents(groups: Iterable[str]) -> set[str]:
+    """Return the groups' paths and all their ancestors, such as `a` and `a/b` for `a/b`."""
     split = [group.split("/") for group in groups]
     return {"/".join(parts[: end + 1]) for parts in split for end in range(len(parts))}
 
@@ -179,9 +185,10 @@ def _is_cast(saved: dtypes.Array, new: dtypes.Array) -> bool:
 
 
 def _restores_as_saved(saved: dtypes.Array, new: dtypes.Array) -> bool:
-    """Whether to restore a saved array itself, rather than the value that a loader made from it.
+    """Whether to restore the array `saved` itself, in place of the `new` that a layer loaded.
 
-    Keras would cast quantized integers to floats. Restoring them as saved reports a mismatch.
+    That is so if the two are identical. It is also so if Keras has only cast quantized integers to
+    another dtype, so that the restore reports the dtype mismatch that Keras would hide.
     """
     is_quantized = saved.dtype.kind in "iu" and bool(saved.any())
     return (saved.dtype == new.dtype or is_quantized) and _is_cast(saved, new)
@@ -225,14 +232,18 @@ class _Pairing:
         self._variables: list[tuple[Variable, Entry]] = []
         # The optimizers whose state the file lacks, or holds in a form that does not fit.
         self._unpaired: list[tuple[object, Entry]] = []
-        # Optimizers that were saved in another build stage, each with a clone in that stage.
+        # Optimizers whose saved state fits only an unbuilt or a newly built clone, each with that
+        # clone.
         self._clones: list[tuple[Optimizer, Optimizer]] = []
         self._resumes_training = False
 
     def layer(
         self, layer: Layer, own: dict[str, Variable], path: str, count: int | None = None
     ) -> None:
-        """Pair a layer's own variables with a group."""
+        """Pair a layer's `own` variables with the saved values in the group at `path`, by name.
+
+        `count` is the number of variables that the layer has, by default `len(own)`.
+        """
         group, count = self.groups.pop(path, {}), len(own) if count is None else count
         if group and not count and not getattr(layer, "built", True):
             self.saved.add_mismatch(f"its layer {layer.name} has not been built", _BUILD)
@@ -248,7 +259,7 @@ class _Pairing:
                     self.saved.add_mismatch(text, _USE_KERAS)
 
     def loaded(self, layer: Layer, dry_run: _DryRun, path: str) -> None:
-        """Pair a layer's variables with the values that its own loader computes from a group."""
+        """Pair a layer's variables with what its `load_own_variables` makes of a saved group."""
         if not (group := self.groups.pop(path, {})):
             return
         if not getattr(layer, "built", True):
@@ -277,7 +288,7 @@ class _Pairing:
             self._variables.append((variable, UNBUILT if entry is None else entry))
 
     def optimizer(self, optimizer: Optimizer, path: str) -> None:
-        """Pair an optimizer's variables with a group, in their order."""
+        """Pair an optimizer's variables with the values in the group at `path`, by position."""
         entries = list(self.groups.pop(path, {}).values())
         if not entries:
             self._unpaired.append((optimizer, LOST))
@@ -328,9 +339,14 @@ class _Pairing:
         return self.saved.variant(entry, self.saved.read(entry).astype(np.float32))
 
     def _holds(self, entry: Entry, array: dtypes.Array) -> bool:
+        """Whether a saved entry is an array that equals `array` once it is cast to that dtype."""
         return type(entry) is ArrayRef and _is_cast(self.saved.read(entry), array)
 
     def _copy(self, capture: Capture, copier: GraphCopier) -> NodeRef:
+        """Copy the live model's structure into the saved graph, and return its root.
+
+        Vocabularies, and optimizers that do not fit the file as they are, get substitute entries.
+        """
         others = self._unpaired + [(h.obj, e) for h in capture.holders if (e := self._adapted(h))]
         for obj, entry in others:
             if capture.has(obj):
@@ -351,6 +367,7 @@ class _Pairing:
         yield adapter.fresh_clone(optimizer, self._model.trainable_variables)
 
     def _arrays(self, capture: Capture) -> list[Entry]:
+        """Return the saved entry, or a placeholder, for each of the live model's arrays."""
         # Keras saves neither RNG seeds nor metrics. Any weight that the file lacks is missing.
         seeds = LOST if self._resumes_training else ABSENT
         arrays: list[Entry] = [
@@ -363,9 +380,10 @@ class _Pairing:
         return arrays
 
     def _adapted(self, holder: StatefulObject) -> Entry:
-        """Return the entry for state from `adapt`, or `None` if `holder` is not such state.
+        """Return a placeholder for state that `adapt` computes, or `None` for any other state.
 
-        Keras's files hold a vocabulary only as text, so it is compared and not restored.
+        Keras's files hold a vocabulary only as text, so it is compared with the live one and not
+        restored.
         """
         layer = getattr(holder.obj, "layer", None)
         if not isinstance(holder.adapter, ReadsUntyped) or layer is None:

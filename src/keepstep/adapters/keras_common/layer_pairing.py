@@ -30,7 +30,8 @@ class _Layer(NamedTuple):
     """What pairing needs to know about a live or a saved layer.
 
     Attributes:
-        non_weights: The keys of its state that is not weights.
+        non_weights: The keys of its children that are state but not weights, such as seed
+            generators.
         may_add_weights: Whether it has no weights yet, but may create some when it is built.
     """
 
@@ -65,7 +66,8 @@ class KerasLayerAdapter(HasOptionalChildren, PairsChildren, CachesValues):
     def omitted_children(self, obj: Layer, graph: SavedGraph) -> dict[str, bool]:
         if not graph.by_object:
             return {}
-        # TensorFlow saves only weights. What `adapt` computed from data is worth a warning.
+        # TensorFlow's checkpoints have only weights. Warn about missing state only if `adapt`
+        # computed it from data.
         is_given = getattr(obj, "input_vocabulary", None) is not None
         adapted = () if is_given else self.optional_children(obj)
         return {key: key in adapted for key in self.non_weights(obj)}
@@ -74,12 +76,15 @@ class KerasLayerAdapter(HasOptionalChildren, PairsChildren, CachesValues):
 def pair(
     graph: SavedGraph, node: int, children: Children, prefix: str, flow: Callable[[], Info]
 ) -> dict[str, Edge | None]:
-    """Return the saved edge for each of a model's live layers, by its path segment.
+    """Map the key of each of a model's live layers to the saved layer that it is restored from.
+
+    A layer maps to `None` if it has no saved counterpart, or if that is not known until the layer
+    is built. An empty result means that the layers are simply matched by key.
 
     Args:
         node: The index of the saved node that holds the layers.
         children: The live children. The layers are those whose key is `prefix` and a number.
-        flow: Returns what `flow_info` returns for the live model.
+        flow: Returns the order in which data flows through the live layers, as from `flow_info`.
     """
     if not graph.by_object and (
         graph.nodes[node].kind != "module" or paths.is_dotted(graph.nodes[node])
@@ -128,12 +133,17 @@ def _is_unbuilt_and_unchanged(live: list[_Layer], saved: list[_Layer], *, comple
 
 
 def _by_flow(layers: list[_Layer], info: Info, prefix: str) -> list[_Layer]:
+    """Sort layers in the order in which data flows through them, which `info` records."""
     order = {prefix + number: at for at, number in enumerate(str(info[paths.FLOW]).split())}
     return sorted(layers, key=lambda layer: order.get(layer.segment, -1))
 
 
 def _places(layers: list[_Layer]) -> dict[Hashable, _Layer]:
-    """Return the layers by keys that are equal for a live layer and its saved counterpart."""
+    """Key the layers so that a live layer and its saved counterpart get the same key.
+
+    A layer that has weights, or may add some, is keyed by its number among such layers. Any other
+    is keyed by the preceding such number, the state that it has, and a count of similar layers.
+    """
     places: dict[Hashable, _Layer] = {}
     weighted, seen = 0, Counter[Hashable]()
     for layer in layers:

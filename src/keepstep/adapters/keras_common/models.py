@@ -1,4 +1,4 @@
-"""What the adapters for both versions of Keras do for a whole model, apart from its values."""
+"""Model-level helpers for both versions of Keras: storing the config, and retracing steps."""
 
 import json
 import warnings

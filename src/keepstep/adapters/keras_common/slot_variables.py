@@ -1,4 +1,4 @@
-"""What the optimizers of Keras and TensorFlow share: they create their own slot variables."""
+"""The shared adapter for Keras and TensorFlow optimizers, which create their own slot variables."""
 
 import threading
 import weakref
@@ -20,7 +20,11 @@ Slots = list[tuple[Variable, dict[str, Variable]]]
 
 
 class SlotVariablesAdapter(CreatesSlots, HasNamedVariables):
-    """The base for optimizers with one group of weights, whose settings are variables or code."""
+    """The base of the adapters for Keras and TensorFlow optimizers.
+
+    These optimizers have a single parameter group. A hyperparameter is saved only if it is a
+    variable.
+    """
 
     def __init__(self) -> None:
         self._last = threading.local()  # One adapter instance is shared by saves on all threads.
@@ -80,10 +84,12 @@ def _weakly(slots: dict[str, Variable]) -> dict[str, weakref.ref[Variable]]:
 def parallel_lists(
     attributes: Iterable[tuple[str, object]], weights: list[Variable], variable: type
 ) -> tuple[Slots, set[str]]:
-    """Find the attributes that are lists with one variable, or `None`, for each weight.
+    """Find an optimizer's slots, in the attributes that list one variable per weight.
+
+    `variable` is the framework's variable class. An item of such a list may also be `None`.
 
     Returns:
-        The slots in those lists, and the names of the attributes.
+        Each weight with its slots by attribute name, and the names of those attributes.
     """
     lists = {
         name: list(value)

@@ -63,6 +63,10 @@ class TrackedItemsAdapter(InPlaceAdapter):
         }
 
     def _holds(self, item: object, above: tuple[int, ...]) -> bool:
+        """Whether an item is tracked, or contains something that is.
+
+        `above` has the `id`s of the enclosing containers, to detect cycles.
+        """
         if self._tracks(item):
             return True
         if not isinstance(item, list | tuple | Mapping) or id(item) in above:

@@ -33,9 +33,10 @@ def dtype_name(dtype: np.dtype[np.generic]) -> str:
 
 
 def _outermost(array: dtypes.Array) -> tuple[dtypes.Array, Any]:
-    """Follow the `base` chain of a view. Return the last array in it, and that array's owner.
+    """Follow a view's `base` chain to the underlying array.
 
-    The owner is the object whose memory that array uses, or `None` if it has its own memory.
+    Return that array, and the object whose memory it borrows, such as a tensor or an `mmap`. The
+    object is `None` if the array has its own memory.
     """
     owner: object = array.base
     while True:

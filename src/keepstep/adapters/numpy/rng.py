@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 class _RandomAdapter(StateAdapter):
-    """The base of these adapters. Each handles the `numpy.random` class in its `name`."""
+    """The base of these adapters. `name` says which `numpy.random` class an adapter handles."""
 
     holds_user_arrays = False
 
@@ -120,7 +120,7 @@ def _global_bits() -> "np.random.BitGenerator":
 
 
 def _seed_sequence_of(bits: "np.random.BitGenerator") -> State:
-    """Return the state entry for a bit generator's seed sequence, which `spawn` uses, if any."""
+    """Return a bit generator's seed sequence as a one-item state dict, or `{}` if it has none."""
     if not isinstance(bits.seed_seq, np.random.SeedSequence):
         return {}
     return {_SEED_SEQUENCE: _SEQUENCES.get_state(bits.seed_seq)}

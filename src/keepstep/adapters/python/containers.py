@@ -80,7 +80,7 @@ class DictAdapter(_Collection):
 
 
 class SubtreeAdapter(DictAdapter):
-    """Handles `Subtree`, a dict that is stored as another kind of node."""
+    """Handles `Subtree`, a dict that chooses its own kind of saved node, such as `"module"`."""
 
     def info(self, obj: Any) -> Info | None:
         return obj.info or None
@@ -135,7 +135,7 @@ class TupleAdapter(_Collection):
 
 
 class _Record(DataAdapter):
-    """The base for classes with fixed fields. If the class is unknown, a restore creates a dict."""
+    """The base for named tuples and dataclasses. One of an unknown class is restored as a dict."""
 
     def info(self, obj: object) -> Info | None:
         return {"class": class_name(type(obj))}

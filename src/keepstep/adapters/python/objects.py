@@ -1,4 +1,4 @@
-"""Adapters for Python objects that return and load their state whole."""
+"""Adapters for Python objects whose state is read and set in one piece, as by `state_dict`."""
 
 import random
 from types import ModuleType
@@ -72,9 +72,10 @@ class GetStateAdapter(StateAdapter):
 
 
 class Unknown(Adapter):
-    """The fallback for classes that have no adapter. It usually raises an error.
+    """The fallback for classes that have no adapter.
 
-    It checks the object itself first, since a proxy may have methods that its class lacks.
+    It accepts code, such as a function, and an object that has `state_dict` and `load_state_dict`
+    even though its class does not, such as a proxy. For anything else it raises an error.
     """
 
     def resolve(self, obj: object) -> tuple[Adapter, object]:
@@ -201,8 +202,9 @@ class GlobalRandom:
 def builtin_optimizer_name(obj: object, *namespaces: ModuleType) -> str:
     """Return the name of the framework's optimizer class that `obj` derives from, or `""`.
 
-    Only classes that one of `namespaces` exports count, and the root class `Optimizer` does not. If
-    several remain, the most basic one is chosen.
+    For example, a user's subclass of `torch.optim.SGD` gives `"SGD"`. Only classes that one of
+    `namespaces` exports count, and the root class `Optimizer` does not. If several remain, the one
+    nearest to the root is chosen.
     """
     names = [
         cls.__name__

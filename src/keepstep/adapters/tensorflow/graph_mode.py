@@ -19,6 +19,8 @@ from keepstep.runtime.warnings import warn
 
 @dataclass
 class _Restored:
+    """A variable's restored value. `delivered` is whether it has been written to a session."""
+
     variable: "weakref.ref[tf.Variable]"
     value: dtypes.Array
     delivered: bool = False
@@ -28,7 +30,10 @@ _restored: dict[int, _Restored] = {}
 
 
 def read(variables: list[tf.Variable]) -> list[dtypes.Array]:
-    """Return the values of some variables, for a save."""
+    """Return the values of variables from the default session, for a save.
+
+    Any restored value that has not reached a session yet is written first, with a warning.
+    """
     if not variables:
         return []
     session = _session_of(variables[0])
@@ -61,7 +66,11 @@ def write(variable: tf.Variable, value: dtypes.Array) -> None:
 
 
 def run_ops(to_initialize: Callable[[], Iterable[tf.Variable]]) -> None:
-    """Implement `Capabilities.run_ops`: set the restored variables, and initialize the others."""
+    """Write the restored values into the default session, and initialize the other variables.
+
+    `to_initialize` returns the objects to consider for that. Restored variables among them are
+    skipped.
+    """
     session = tf.compat.v1.get_default_session()
     if session is None and tf.compat.v1.executing_eagerly_outside_functions():
         return
@@ -81,11 +90,13 @@ def run_ops(to_initialize: Callable[[], Iterable[tf.Variable]]) -> None:
 
 
 def _session_of(variable: tf.Variable) -> tf.compat.v1.Session | None:
+    """Return the default session if it runs the variable's graph, or else `None`."""
     session = tf.compat.v1.get_default_session()
     return session if session is not None and session.graph is variable.graph else None
 
 
 def _deliver(session: tf.compat.v1.Session, entries: list[_Restored]) -> None:
+    """Write restored values into a session, without adding ops to its graph."""
     # An initializer op assigns its second input, so the restored value is fed as that input.
     rounds: list[dict[str, tuple[tf.Operation, dtypes.Array]]] = []
     for entry in entries:

@@ -1,4 +1,7 @@
-"""The hooks that deliver pending values to TensorFlow's later objects, and name new variables."""
+"""Hooks that restore the TensorFlow objects that are created after a restore.
+
+`watch` delivers pending values, and `on_create` implements `restore_variables_on_create`.
+"""
 
 import re
 import threading
@@ -30,6 +33,7 @@ def deliver_below(holder: object) -> None:
 def _on_attach(
     original: Callable[..., None], holder: object, name: object, trackable: object
 ) -> None:
+    """Deliver pending values to `trackable`, which has just become a child of `holder`."""
     original(holder, name=name, trackable=trackable)
     if isinstance(name, str) and pending.has_pending(holder):
         if _STACKED.fullmatch(name):  # A layer's saved counterpart depends on the layers before it.
@@ -37,7 +41,9 @@ def _on_attach(
             return
         adapter = registry.adapter_for_class(type(holder))
         if name.startswith("_") and isinstance(adapter, IgnoresUnderscores):
-            return  # Its path lacks the underscore, and Keras 3's own hooks deliver to that path.
+            # keepstep's path for this child has no underscore, and Keras 3's own hooks deliver to
+            # it.
+            return
         for key, child in TRACKED_ITEMS.pick([(name, trackable)]).items():
             pending.offer(holder, key, child)
 
@@ -49,6 +55,7 @@ def _v1_step(
     *args: object,
     **kwargs: object,
 ) -> object:
+    """Wrap a TF1 optimizer's `apply_gradients`, to restore its slots once it has created them."""
     # Each subclass has its own method to create slots, so it is patched only once it is known.
     makes_slots = Patch(type(optimizer), private.V1_MAKES_SLOTS, patching.after(deliver_below))
     with patching.patched(makes_slots):

@@ -11,7 +11,11 @@ from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS
 
 
 def with_weights(by_key: dict[Hashable, dict[str, tf.Variable]]) -> Slots:
-    """Replace each weight's key by the weight. If that is gone, its first slot takes its place."""
+    """Turn slots by weight key into a list of each weight with its slots.
+
+    An optimizer refers to a weight only by a key, such as its unique ID. If the weight no longer
+    exists, its first slot stands in for it.
+    """
     found = []
     for key, slots in by_key.items():
         weight = variables.by_key(key)

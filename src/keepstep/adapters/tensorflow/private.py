@@ -73,7 +73,7 @@ def own_state(obj: Trackable) -> dict[str, tf.Tensor]:
 
 
 def set_own_state(obj: Trackable, tensors: dict[str, tf.Tensor]) -> None:
-    """Load what `own_state` returned."""
+    """Load the state that an object holds outside variables, from tensors by name."""
     obj._restore_from_tensors(tensors)
 
 
@@ -219,7 +219,7 @@ def idf_weights(lookup: Layer) -> tf.Tensor | None:
 
 
 def set_idf_weights(lookup: Layer, weights: dtypes.Array) -> None:
-    """Load what `idf_weights` returned."""
+    """Set the IDF weights of a lookup layer in `tf_idf` mode."""
     variable = getattr(lookup, "idf_weights", None)
     if variable is not None and variable.shape.is_compatible_with(weights.shape):
         variable.assign(weights)
@@ -277,7 +277,11 @@ def eager_seeds() -> random.Random | None:
 def keras_saving(
     package: ModuleType,
 ) -> tuple[Callable[[object], Iterator[tuple[str, object]] | None], Callable[[str], str]]:
-    """Return Keras 2's functions for `FileConventions.attributes` and `snake_case`."""
+    """Return two functions that tell how Keras 2 lays out a model in its files.
+
+    The first returns the attributes that Keras saves for an object, or `None` if it does not save
+    the object. The second converts a class name to snake case.
+    """
     saving = package.src.saving.saving_lib
 
     def attributes(obj: object) -> Iterator[tuple[str, object]] | None:

@@ -32,7 +32,7 @@ def encode(tensor: tf.Tensor) -> Encoded:
 
 
 def decode(stored: Encoded | bytes | list[bytes]) -> tf.Tensor:
-    """Convert the result of `encode` back to a tensor."""
+    """Convert a stored array, or the arrays that encode strings or a variant, to a tensor."""
     # TensorFlow's own checkpoint format returns strings like this.
     if isinstance(stored, bytes | list):
         return tf.constant(stored, tf.string)
@@ -80,7 +80,10 @@ class _Text(str):
 
 
 class PythonStateAdapter(ResourceAdapter):
-    """Handles a `PythonState`. It gets back text or bytes, whichever its `serialize` returns."""
+    """Handles `tf.train.experimental.PythonState`.
+
+    The object's `deserialize` is passed text if its `serialize` returns text, and bytes otherwise.
+    """
 
     def set_state(self, obj: tf.train.experimental.PythonState, state: dict[str, Encoded]) -> None:
         [stored] = state.values()

@@ -12,6 +12,7 @@ from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo
 
+# From this size in bytes, a tensor shares an array's memory instead of copying it.
 _WORTH_SHARING = 1 << 16
 
 

@@ -103,6 +103,7 @@ class ModelAdapter(LayerAdapter, ReadsModelFiles):
         return models.step_retracer(obj, private.all_layers(obj))
 
     def _flow(self, obj: tf_keras.Model) -> Info:
+        """Return the order in which data flows through a functional model's layers, or `{}`."""
         has_graph = getattr(obj, "outputs", None) and not isinstance(obj, tf_keras.Sequential)
         return layer_pairing.flow_info(obj.outputs, obj.layers) if has_graph else {}
 
@@ -111,6 +112,7 @@ class ModelAdapter(LayerAdapter, ReadsModelFiles):
 
 
 def _stored_variables(layer: tf_keras.layers.Layer) -> dict[str, tf.Variable]:
+    """Return the variables that Keras would save for a layer, by their names in its file."""
     if not isinstance(layer, tf_keras.layers.Layer):
         return {}
     if type(layer).save_own_variables is tf_keras.layers.Layer.save_own_variables:
@@ -185,11 +187,13 @@ class CurrentAdapter(_OptimizerAdapter):
         return clone
 
     def _lists(self, obj: _Current) -> tuple[Slots, set[str]]:
+        """Return each weight's key with its slots, and the names of the lists that hold slots."""
         attributes = (item for item in vars(obj).items() if item[0] not in private.NOT_SLOTS)
         return parallel_lists(attributes, private.weight_keys(obj), tf.Variable)
 
 
 def _filled(child: private.Trackable) -> bool:
+    """Whether a child is anything other than an empty list, dict or tuple."""
     return not isinstance(child, private.WRAPPERS) or bool(len(child))
 
 
@@ -200,6 +204,7 @@ def _build(
     *args: object,
     **kwargs: object,
 ) -> object:
+    """Wrap the building of a layer, to deliver pending values to what it creates."""
     # Unnamed weights and RNGs are created here, and no other hook sees them being attached.
     unbuilt = not layer.built
     result = original(layer, *args, **kwargs)

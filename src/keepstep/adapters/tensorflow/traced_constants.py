@@ -1,4 +1,8 @@
-"""Finds traced functions that hold results of `adapt` as constants, which no restore changes."""
+"""Finds traced functions that still use a preprocessing layer's values from before a restore.
+
+`tf.function` captures the results of `adapt`, such as a mean or bin boundaries, as constants. A
+restore cannot change those.
+"""
 
 from collections.abc import Callable
 
@@ -15,7 +19,11 @@ _CONSTANTS = ("mean", "variance", "bin_boundaries", "idf_weights_const")
 
 
 def refresher(layer: Layer, finalize: Callable[[], None] | None) -> Refresh | None:
-    """Return a function that calls `finalize`, and reports functions that have stale constants."""
+    """Return the function to call after a layer has been restored, or `None` if none is needed.
+
+    That function calls `finalize`, which recomputes the layer's derived values. It then returns a
+    message if any traced function still holds the old values.
+    """
     if not hasattr(layer, "adapt"):
         return finalize
     held = {name: getattr(layer, name, None) for name in _CONSTANTS}

@@ -1,4 +1,4 @@
-"""The adapter for modules, templates and other trackable objects, with TensorFlow's own names."""
+"""The adapter for `tf.Module` and other trackable objects. It uses TensorFlow's child names."""
 
 from collections.abc import Mapping
 

@@ -40,7 +40,7 @@ def by_key(key: Hashable) -> tf.Variable | None:
 
 
 class VariableAdapter(host.HostArrayAdapter, NamedVariable):
-    """Handles variables. Each gets a new buffer, since tensors may share its old one."""
+    """Handles variables. A restore assigns a new buffer, since tensors may share the old one."""
 
     def resolve(self, obj: tf.Variable) -> tuple[Adapter, object]:
         variable = private.unwrap(obj)

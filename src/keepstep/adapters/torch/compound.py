@@ -122,6 +122,7 @@ class PackedAdapter(StateAdapter):
 
 
 def _shapes(part: object) -> str:
+    """Describe the dtypes and shapes of all tensors inside packed weights."""
     if isinstance(part, torch.ScriptObject):
         return _shapes(private.packed_state(part)[1])
     if isinstance(part, list | tuple):

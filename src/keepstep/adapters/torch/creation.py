@@ -1,4 +1,4 @@
-"""Finds the names of the parameters and buffers of modules that are built inside a block.
+"""Implements `restore_variables_on_create` for the parameters and buffers of PyTorch modules.
 
 A tensor's name is its path from the outermost module, which is known only when that module is
 complete. A module counts as complete when it is first called, or else when the block ends.
@@ -21,7 +21,7 @@ from keepstep.runtime.patching import creation_hooks_off
 
 
 class _Creations:
-    """Records the modules and tensors that this thread creates, and delivers them by name."""
+    """Records the modules and tensors that this thread creates, and has the tensors restored."""
 
     def __init__(self, deliver: Deliver) -> None:
         self._deliver, self._thread = deliver, threading.get_ident()
@@ -33,27 +33,31 @@ class _Creations:
     def attached(
         self, module: nn.Module, name: str, child: torch.Tensor | nn.Module | None
     ) -> None:
+        """Record that a tensor or a submodule has been registered on `module`."""
         if threading.get_ident() == self._thread and child is not None and not creation_hooks_off():
             self._modules[id(module)] = module
             if not isinstance(child, nn.Module) and (id(module), name) not in self._done:
                 self._new.add((id(module), name))
 
     def copying(self, module: nn.Module) -> None:
+        """Record that a module is the source of a copy."""
         self._copied.add(id(module))
 
     def copied(self, module: nn.Module) -> None:
+        """Record the tensors and submodules of a new copy, for which no registration hook runs."""
         for name, tensor in (private.parameters(module) | private.buffers(module)).items():
             self.attached(module, name, tensor)
         for name, child in private.submodules(module).items():
             self.attached(module, name, child)
 
     def called(self, module: nn.Module, _: object) -> None:
+        """Restore the new tensors of the model that contains `module`, before its forward pass."""
         if self._new and threading.get_ident() == self._thread:
             self._modules[id(module)] = module
             self.flush(module)
 
     def flush(self, called: nn.Module | None = None) -> None:
-        """Deliver the new tensors of each outermost module, or only of those that hold `called`."""
+        """Restore the new tensors of all outermost modules, or of those that contain `called`."""
         inner = {
             id(m) for top in self._modules.values() for c in top.children() for m in c.modules()
         }

@@ -34,7 +34,12 @@ _RESIZE = "If the run itself has grown or shrunk these, pass their paths as resi
 
 @dataclass(frozen=True)
 class _Level:
-    """One position in the module tree, with its prefixes in the state dict's keys and metadata."""
+    """One position in the module tree.
+
+    `keys` is its prefix in the state dict's keys, and `metadata` is its prefix in the state dict's
+    `_metadata`. The two differ below a wrapper that hides itself from the keys. `module` is `None`
+    if the live tree has no module here.
+    """
 
     module: nn.Module | None
     keys: str = ""
@@ -124,7 +129,7 @@ def members(module: nn.Module) -> dict[str, object]:
 def _supplemented(
     tree: Subtree, level: _Level
 ) -> Iterator[tuple[_Level, Subtree, supplements.Supplement]]:
-    """Yield each level of a nested state whose module needs a `Supplement`."""
+    """Yield each submodule that needs a `Supplement`, with its state and that supplement."""
     cls: type = type(level.module)
     if (supplement := supplements.for_class(cls)) is not None:
         yield level, tree, supplement
@@ -204,7 +209,10 @@ def _check_packed(live: dict[str, object], new: dict[str, object]) -> None:
 
 
 def _match_meta(live: dict[str, object], new: dict[str, object]) -> None:
-    """Move live tensors off the meta device, where loading has no effect, or back in a rollback."""
+    """Move each live tensor off the meta device if its new value is real, so that it can load.
+
+    In a rollback the new value may be a meta tensor, and the live tensor is then moved back.
+    """
     for key, value in new.items():
         tensor = live.get(key)
         if not (isinstance(tensor, torch.Tensor) and isinstance(value, torch.Tensor)):

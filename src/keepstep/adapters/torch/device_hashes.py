@@ -30,6 +30,7 @@ def of(all_bytes: Iterable[torch.Tensor], device: torch.device) -> list[str]:
 
 
 def _factors(device: torch.device) -> torch.Tensor:
+    """Return one block of odd pseudo-random multipliers, which are the same in every process."""
     numbers = torch.ones(_BLOCK, dtype=torch.int64, device=device).cumsum(0).mul_(_STEP)
     for shift, factor in _MIXES:
         numbers = numbers.bitwise_xor_(numbers >> shift).mul_(factor)

@@ -82,7 +82,7 @@ class TorchTransfer(DeviceTransfer):
                     at += len(data)
 
     def download_box(self, tensor: torch.Tensor, box: Box, into: memoryview) -> None:
-        """Start copying one box of a tensor to the host."""
+        """Start copying one slice of a tensor into the host buffer `into`."""
         self.download([DeviceBox(tensor, box)], into)
 
     def upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -135,7 +135,10 @@ def _bytes_of(piece: Any) -> torch.Tensor:
 
 
 def _concatenated(pieces: list[DeviceBox]) -> Sequence[torch.Tensor | DeviceBox]:
-    """Concatenate small boxes into one tensor. Return them unchanged if the device is full."""
+    """Concatenate the bytes of small slices into one tensor, to copy them in one call.
+
+    Return the slices unchanged if there is only one, or if the device is out of memory.
+    """
     try:
         return [torch.cat(list(map(_bytes_of, pieces)))] if len(pieces) > 1 else pieces
     except torch.OutOfMemoryError:
@@ -154,7 +157,10 @@ def of(device: torch.device) -> TorchTransfer | None:
 
 
 def issue_deferred_warnings() -> None:
-    """Warn about each device for which host memory could not be pinned. See `Capabilities`."""
+    """Warn about each device for which host memory could not be pinned.
+
+    This is called after a save or a restore, when a warning can no longer interrupt it.
+    """
     for transfer in list(_transfers.values()):
         if transfer is not None and transfer.deferred_warning:
             message, transfer.deferred_warning = transfer.deferred_warning, ""

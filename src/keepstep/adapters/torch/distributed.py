@@ -32,7 +32,11 @@ class _KeyValueStore:
 
 
 def world(group: object) -> World | None:
-    """Return the ranks of a process group, or of the whole job. See `Capabilities.world`."""
+    """Return this process's rank, the world size and the key-value store of a process group.
+
+    `group=None` means the whole job. Return `None` if `torch.distributed` is not initialized, if
+    `group` is not a process group, or if the whole job is one process.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return None
     if group is dist.GroupMember.NON_GROUP_MEMBER:

@@ -80,7 +80,8 @@ class DTensorAdapter(TensorAdapter[DTensor], Shardable):
         plain = TENSORS.allocate(info, private.local_tensor(like).new_empty(0), device)
         if not info.shape:
             return plain
-        # An example is factored optimizer state, which a step replicates on every rank.
+        # The array has another shape than its parameter, as factored optimizer state does. An
+        # optimizer step replicates such state on every rank.
         mesh = like.device_mesh
         return DTensor.from_local(plain, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
@@ -95,7 +96,10 @@ class DTensorAdapter(TensorAdapter[DTensor], Shardable):
 
 
 def _boxes(tensor: DTensor) -> list[tuple[Box, tuple[int, ...], tuple[int, ...]]]:
-    """Return the boxes that this rank holds, each with its start and stop in the local tensor."""
+    """Return the slices of the global tensor that this rank holds.
+
+    Each comes with its start and stop indices in the rank's local tensor.
+    """
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None or not private.local_tensor(tensor).numel():
         return []

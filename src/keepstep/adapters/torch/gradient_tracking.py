@@ -62,7 +62,10 @@ def new_gradients(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def would_count(gradient: torch.Tensor) -> bool:
-    """Whether a gradient is nonzero and finite. A `GradScaler` skips one that is not finite."""
+    """Whether a gradient would affect the next step, because it is nonzero and finite.
+
+    A `GradScaler` skips the step if a gradient is not finite.
+    """
     values = gradient.to_local() if hasattr(gradient, "to_local") else gradient
     values = private.coo_parts(values)[1] if values.is_sparse else subclasses.plain_part(values)
     return not values.is_meta and bool(values.any()) and bool(values.isfinite().all())
@@ -78,6 +81,7 @@ def _record(param: torch.Tensor) -> _Sample:
 
 
 def _after_step(*_: object) -> None:
+    """Record the sampled gradients as they are now, so that later changes can be detected."""
     if torch.compiler.is_compiling():
         return
     # The records of all optimizers are renewed, since in a GAN the generator's backward pass leaves

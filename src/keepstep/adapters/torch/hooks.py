@@ -22,12 +22,16 @@ from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.pending import Restoration
 
 _handles: dict[str, RemovableHandle] = {}
+# The names of the hooks that are running now.
 _running: list[str] = []
 _undo_suppression: list[Callable[[], None]] = []
+# The restores whose model has had a forward pass or an optimizer step since.
 _forwarded: "weakref.WeakSet[Restoration]" = weakref.WeakSet()
+# For each restore, the untracked modules that have already triggered a search, by `id`.
 _called: "weakref.WeakKeyDictionary[Restoration, weakref.WeakValueDictionary[int, nn.Module]]" = (
     weakref.WeakKeyDictionary()
 )
+# For each restore, the `id`s of the optimizers that have taken a step since.
 _stepped: "weakref.WeakKeyDictionary[Restoration, set[int]]" = weakref.WeakKeyDictionary()
 
 T = TypeVar("T")
@@ -53,7 +57,7 @@ def suppress_global_hook_warning() -> Callable[[], None]:
 
 
 def watch(wanted: bool) -> None:
-    """Register the hooks that the open restorations need, and remove the others."""
+    """Register the hooks that the open restores need, or remove them all if not `wanted`."""
     for name, (register, hook) in _HOOKS.items():
         needed = wanted and (name != "forward" or any(map(_awaits_forward, pending.active())))
         if needed and name not in _handles:
@@ -73,6 +77,11 @@ def _removable(name: str) -> bool:
 
 
 def _awaits_forward(restoration: Restoration) -> bool:
+    """Whether a restore still needs the forward hook, which slows down every module call.
+
+    It does until the first forward pass or step, while values are pending under a plain dict or
+    list, and while an initializer may still overwrite a restored weight.
+    """
     return (
         restoration not in _forwarded
         or restoration.has_unwatched_pending
@@ -82,6 +91,7 @@ def _awaits_forward(restoration: Restoration) -> bool:
 
 @contextlib.contextmanager
 def _inside(name: str) -> Iterator[None]:
+    """Mark the hook `name` as running, and afterwards remove the hooks that are not needed."""
     _running.append(name)
     try:
         yield
@@ -91,6 +101,8 @@ def _inside(name: str) -> Iterator[None]:
 
 
 def _on_attach(kind: str) -> Callable[[nn.Module, str, object], object]:
+    """Return a hook that restores a new module, parameter or buffer as it is registered."""
+
     def offer(module: nn.Module, name: str, child: object) -> object:
         with _inside(kind):
             result = pending.offer(module, name, child, provisional=True)
@@ -106,6 +118,7 @@ def _on_attach(kind: str) -> Callable[[nn.Module, str, object], object]:
 
 
 def _before_forward(module: nn.Module, _: object) -> None:
+    """Deliver pending values to objects that no registration hook has seen."""
     if torch.compiler.is_compiling():
         return
     for restoration in pending.active():
@@ -125,6 +138,7 @@ def _before_forward(module: nn.Module, _: object) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Deliver pending values, such as optimizer state, before an optimizer's step uses them."""
     if torch.compiler.is_compiling():
         return
     with _inside("step"):

@@ -18,7 +18,7 @@ _CONVOLUTIONS = (
 
 
 def check(module: nn.Module, shapes: dict[str, Shape]) -> str | None:
-    """Return a message if saved shapes disagree with a lazy layer's known sizes, else `None`."""
+    """Return why a lazy layer cannot be built from the saved `shapes`, or `None` if it can."""
     held = private.parameters(module) | private.buffers(module)
     if unbuilt := [name for name, tensor in held.items() if is_lazy(tensor) and name not in shapes]:
         return f"a lazy layer is built whole, and {', '.join(unbuilt)} was not saved"
@@ -34,6 +34,7 @@ def check(module: nn.Module, shapes: dict[str, Shape]) -> str | None:
 
 
 def _known_sizes(module: nn.Module) -> dict[str, tuple[int | None, ...]]:
+    """Return the shapes that a lazy layer's tensors must have, with `None` for unknown sizes."""
     if isinstance(module, nn.Linear):
         return {"weight": (module.out_features, None), "bias": (module.out_features,)}
     if isinstance(module, _CONVOLUTIONS):

@@ -21,7 +21,10 @@ FREED = "its memory has been freed. Gather or reload it first"
 
 @functools.lru_cache(maxsize=4096)
 def _bytes_at(size: int) -> Callable[[int], Any]:
-    """Return a function that wraps `size` bytes at an address in a ctypes array with an `owner`."""
+    """Return a function that wraps the `size` bytes at an address in a ctypes array.
+
+    The array has an `owner` attribute, for the object that keeps the memory alive.
+    """
     namespace = {"_type_": ctypes.c_char, "_length_": size, "__slots__": ("owner",)}
     raw: Any = type("Bytes", (ctypes.Array,), namespace)
     return raw.from_address  # type: ignore[no-any-return]
@@ -41,9 +44,10 @@ def of(tensor: torch.Tensor, address: int) -> memoryview:
 def of_all(
     tensors: Sequence[torch.Tensor], addresses: list[int], sizes: list[int]
 ) -> tuple[list[memoryview], list[int], list[bool]]:
-    """Call `of` and `base_of` on many tensors, without a Python loop. Return three parallel lists.
+    """Return the memory of many contiguous tensors at once, without a Python loop.
 
-    Each of the memory views keeps the memory of all the tensors alive.
+    The three lists hold each tensor's bytes, the address of its storage, and whether it covers its
+    whole allocation. Each memory view keeps the memory of all the tensors alive.
     """
     storages = list(map(torch.Tensor.untyped_storage, tensors))
     ends = list(map(add, addresses, sizes))
@@ -69,7 +73,7 @@ def base_of(tensor: torch.Tensor) -> tuple[int, bool]:
 
 
 def locate(tensor: torch.Tensor) -> Placement:
-    """Return where a tensor lies in its storage."""
+    """Return a tensor's offset, size and strides within its storage, in bytes."""
     storage, unit = tensor.untyped_storage(), tensor.element_size()
     return Placement(
         storage.data_ptr(),

@@ -25,6 +25,7 @@ from keepstep.graph.adapter import (
 from keepstep.graph.introspection import held_optimizers
 from keepstep.runtime.warnings import warn
 
+# Settings that only choose an implementation. A restore keeps their live values.
 _LOCAL = frozenset({"fused", "foreach", "capturable"})
 _COUNTERS = ("step", "mu_product")
 _STANDARD = ("state", "param_groups")
@@ -173,6 +174,7 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
 
 
 def _identities(states: list[dict[str, object]]) -> set[tuple[str, int]]:
+    """Return each slot's name and `id`, to tell whether two states hold the very same objects."""
     return {(name, id(value)) for slots in states for name, value in slots.items()}
 
 
@@ -187,7 +189,10 @@ def _hides_state(optimizer: object) -> bool:
 
 
 class OwnSlots:
-    """A proxy for the state that a wrapper keeps in addition to that of its inner optimizer."""
+    """A proxy for the state that an optimizer wrapper keeps apart from its inner optimizer's.
+
+    An example is the slow weights of Lookahead.
+    """
 
     def __init__(self, wrapper: Optimizer) -> None:
         self._wrapper = wrapper
@@ -202,7 +207,7 @@ class OwnSlots:
 
 
 class OwnSlotsAdapter(TorchOptimizerAdapter[Any]):
-    """Saves `OwnSlots` by parameter, however the wrapper's state dict stores that state."""
+    """Saves a wrapper's own state by parameter, whatever form its state dict gives it."""
 
     def resolve(self, obj: OwnSlots) -> tuple[Adapter, object]:
         return self, obj

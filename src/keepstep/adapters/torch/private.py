@@ -101,12 +101,13 @@ def metadata(state_dict: object) -> dict[str, dict[str, Any]]:
 
 
 def set_metadata(state_dict: object, entries: dict[str, dict[str, Any]]) -> None:
-    """Attach metadata to a state dict, in the form that `metadata` returns."""
+    """Attach each module's metadata to a state dict, by the module's prefix."""
     setattr(state_dict, module_metadata.ATTRIBUTE, entries)
 
 
 @functools.lru_cache(maxsize=4096)
 def _overrides(cls: type) -> bool:
+    """Whether a module class is scripted, or overrides how its state dict is created or loaded."""
     own = (base for base in cls.__mro__ if base not in _IGNORED_OVERRIDES)
     scripted = issubclass(cls, torch.jit.ScriptModule)
     return scripted or any(name in vars(base) for base in own for name in _METHODS)
@@ -229,7 +230,7 @@ def packed_state(packed: Any) -> tuple[str, object]:
 
 
 def new_packed(name: str, state: object) -> torch.ScriptObject:
-    """Create packed weights from the class name and the state that `packed_state` returned."""
+    """Create the packed weights of a quantized layer from their C++ class name and state."""
     packed: torch.ScriptObject = torch.ScriptObject.__new__(torch.ScriptObject)
     untyped: Any = packed  # The type stubs lack `__setstate__`.
     untyped.__setstate__((state, _CUSTOM_CLASSES + PACKED_CLASSES[PACKED_CLASSES.index(name)]))

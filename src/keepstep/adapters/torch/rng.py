@@ -73,7 +73,10 @@ class GlobalRandom:
 
 
 def _module_of(kind: str) -> ModuleType | None:
-    """Return a module such as `torch.cuda`, if this build supports `kind` and that has RNGs."""
+    """Return the module for a device type, such as `torch.cuda` for `"cuda"`.
+
+    Return `None` if this build does not support that type, or if it has no RNG state.
+    """
     module = torch.get_device_module(kind) if kind and kind == devices.accelerator_kind() else None
     return module if hasattr(module, "get_rng_state") else None
 
@@ -83,6 +86,10 @@ def _own_index(module: ModuleType) -> int:
 
 
 def _set_devices(kind: str, saved: list[torch.Tensor], saved_index: int | None) -> None:
+    """Restore the RNG state of each device of one type, and warn if devices are missing.
+
+    `saved_index` is the index of the device that the saving process was using.
+    """
     module = _module_of(kind)
     present = module.device_count() if module is not None and module.is_available() else 0
     if module is not None and present:

@@ -39,9 +39,9 @@ def plain_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class SubclassAdapter(Rebuildable):
-    """Handles wrapper subclasses.
+    """Handles tensor subclasses that wrap other tensors.
 
-    A live tensor is filled in place. One in an optimizer's state is rebuilt, which requires
+    A live tensor is filled in place. A tensor in an optimizer's state is rebuilt, which requires
     that its class has been imported.
     """
 
@@ -77,7 +77,7 @@ class SubclassAdapter(Rebuildable):
 
 
 def _describe(value: object) -> object:
-    """Convert a value to JSON data. One with no exact JSON form becomes a dict tagged by type."""
+    """Convert a value to JSON data. A type that JSON lacks is tagged, as in `{"size": [2]}`."""
     if isinstance(value, Enum):
         return {"enum": [registry.class_name(type(value)), value.name]}
     if value is None or isinstance(value, int | float | str):
@@ -100,6 +100,7 @@ def _describe(value: object) -> object:
 
 
 def _rebuild(described: Any, device: torch.device) -> Any:
+    """Convert tagged JSON data back to a value. Any device in it becomes `device`."""
     if isinstance(described, list):
         return [_rebuild(item, device) for item in described]
     if not isinstance(described, dict):
@@ -125,6 +126,7 @@ def _rebuild(described: Any, device: torch.device) -> Any:
 
 
 def _find(base: type, name: str) -> Any:
+    """Return the subclass of `base` that has this name, among those that are already imported."""
     for cls in registry.subclasses(base):
         if registry.class_name(cls) == name:
             return cls

@@ -40,7 +40,7 @@ def metric_state(metric: "Metric") -> Entries:
 
 
 def load_metric(metric: "Metric", entries: Entries) -> None:
-    """Load the entry that `metric_state` returned, if `entries` has it."""
+    """Load a torchmetrics metric's accumulated values, if `entries` has them."""
     if METRIC_STATE not in entries:
         return
     saved, live = entries[METRIC_STATE], metric_state(metric)[METRIC_STATE]

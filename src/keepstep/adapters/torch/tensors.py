@@ -53,7 +53,7 @@ TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 
 def _in_role_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """Return `new` as a parameter, or as a leaf that requires gradients, if `tensor` is one."""
+    """Make `new` a `Parameter` if `tensor` is one, and make it trainable if `tensor` is."""
     if isinstance(tensor, Parameter):
         new = Parameter(new, tensor.requires_grad)
         new.__dict__.update(tensor.__dict__)
@@ -62,6 +62,7 @@ def _in_role_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 
 
 def _host(data: memoryview, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    """View a host buffer as a tensor, without a copy."""
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
@@ -88,6 +89,7 @@ def _variables_of(holder: object) -> list[object]:
 
 
 def _payload(tensor: torch.Tensor) -> Payload:
+    """Return a function that copies a slice of the tensor into a host buffer, for a save."""
     if (transfer := device_transfer.of(tensor.device)) is None:
         return functools.partial(_read, tensor)
     is_dense = tensor.is_contiguous() and not bits.is_signed_lazily(tensor)
@@ -99,6 +101,7 @@ def _read(tensor: torch.Tensor, box: Box, out: memoryview) -> None:
 
 
 def _target(tensor: torch.Tensor, dtype: str) -> Payload:
+    """Return a function that fills a slice of the tensor from saved bytes of type `dtype`."""
     if (transfer := device_transfer.of(tensor.device)) is None:
         return functools.partial(_write, bits.copy, tensor, dtype)
     return OnDevice(transfer, tensor, functools.partial(_write, transfer.upload, tensor, dtype))
@@ -339,7 +342,10 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
 
 
 def _forget_shape(weight: torch.Tensor) -> None:
-    """Clear a weight's gradient, and the shape that autograd caches until the dtype changes."""
+    """Prepare a weight to take on another shape, by clearing its gradient and its data.
+
+    Autograd caches a weight's shape until its dtype changes, so the empty data has another dtype.
+    """
     other = torch.float32 if weight.dtype is torch.float64 else torch.float64
     weight.grad = None
     weight.data = torch.empty(0, dtype=other, device=weight.device)

@@ -21,6 +21,7 @@ class Unwrapped(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _wrapping(cls: type) -> tuple[str, str] | None:
+    """Return a wrapper class's attribute for its inner module and its key prefix, or `None`."""
     return next(filter(None, map(private.WRAPPERS.get, mro_names(cls))), None)
 
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 def _learning_rate_may_come_first(
     init: Callable[Concatenate[T, P], None],
 ) -> Callable[Concatenate[T, P], None]:
-    """Also accept Keras's order of arguments, which is the same but without `params`."""
+    """Let a constructor be called as in Keras, without `params`, as in `Adam(0.01)`."""
 
     @functools.wraps(init)
     def wrapper(self: T, /, *args: Any, **kwargs: Any) -> None:
@@ -48,7 +48,7 @@ class Adam(Optimizer):
     """Keras's Adam, for dense and sparse gradients. Its slots are `m`, `v` and `vhat`.
 
     Args:
-        params: Parameters or groups, as in PyTorch. Others are bound as they appear in
+        params: Parameters or groups, as in PyTorch. Any others are added when passed to
             `minimize` or `apply_gradients`. It can be left out, as in Keras's `Adam(0.01)`.
         learning_rate: The learning rate. `lr` is another name for it, and takes precedence.
         beta_1: The decay factor of the moving average of the gradients.

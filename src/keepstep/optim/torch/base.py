@@ -1,4 +1,8 @@
-"""The base class of the optimizers, with both PyTorch's and Keras's interface to one state."""
+"""The base class of the optimizers, which offers both PyTorch's and Keras's API.
+
+To *bind* a parameter is to add it to a parameter group. As in Keras, that can happen as late as the
+first step. A *slot* is one tensor of a parameter's optimizer state, such as Adam's `m`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, SupportsInt
@@ -22,13 +26,13 @@ Gradients = Mapping[Tensor, Tensor | None]
 class Optimizer(torch.optim.Optimizer):
     """The base of `Adam`, `SGD` and `RMSprop`.
 
-    A hyperparameter is a number, a scalar tensor, a function of no arguments, or a schedule.
-    Each is also an attribute, which reads from the first group and assigns to all of them.
+    A hyperparameter is a number, a scalar tensor, a function of no arguments, or a schedule. Each
+    is also an attribute, which reads from the first group and assigns to all of them.
 
     Attributes:
         name: What the names in `variables()` begin with.
-        binds_late: Whether the optimizer was created without parameters. A restore then binds the
-            parameters that it had when it was saved.
+        binds_late: Whether the optimizer was created without parameters. A restore then gives it
+            the parameters that it had when it was saved.
 
     Examples:
         >>> weight, optimizer = torch.ones((), requires_grad=True), keepstep.optim.Adam(0.1)
@@ -84,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):
         groups.write(param_group, groups.read(self.defaults) | given | own)
 
     def bind(self, var_list: Any) -> None:
-        """Add the variables that are in no parameter group yet to the first group."""
+        """Add variables to the first parameter group, unless they are already in a group."""
         known = {param for group in self.param_groups for param in group["params"]}
         new: dict[Tensor, str | None] = {}
         for name, param in differentiation.named(var_list):
@@ -101,7 +105,11 @@ class Optimizer(torch.optim.Optimizer):
         first["params"] += new
 
     def build(self, var_list: Any = None) -> None:
-        """Bind these variables and create their slots now. By default, for all trainable ones."""
+        """Create the optimizer state for these variables now, instead of at their first step.
+
+        Variables that are in no parameter group are added to the first. By default, the state is
+        created for all of the optimizer's trainable parameters.
+        """
         wanted = None if var_list is None else differentiation.named(var_list)
         self.bind(wanted or [])
         chosen = {param for _, param in wanted or ()}
@@ -138,8 +146,8 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             loss: A function of no arguments that computes the loss, or the loss itself.
             var_list: Tensors, named tensors or a module; or a function that returns them, which is
-                called after the loss. By default, the parameters that are bound.
-            process_group: As in `apply_gradients`.
+                called after the loss. By default, all of the optimizer's parameters.
+            process_group: A group of ranks to sum the gradients over, as in `apply_gradients`.
         """
         with torch.enable_grad():
             value = loss() if callable(loss) else loss
@@ -154,17 +162,17 @@ class Optimizer(torch.optim.Optimizer):
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], *, process_group: "ProcessGroup | None" = None
     ) -> None:
-        """Take one step for these variables alone, binding any that are new.
+        """Take one step for only these variables. New ones join the first parameter group.
 
         Args:
             grads_and_vars: Pairs of a gradient, which may be sparse or `None`, and a variable.
-            process_group: Sum the gradients over it first. All its ranks have to call with the
-                same variables in the same order.
+            process_group: A group of ranks to sum the gradients over first. All its ranks have to
+                call with the same variables in the same order.
         """
         self.step(grads=_eagerly(self._gather)(grads_and_vars, process_group))
 
     def get_slot_names(self) -> list[str]:
-        """The names of the slots that exist."""
+        """Return the names of the optimizer state created so far, such as `["m", "v"]`."""
         return [n for n in self.rule.all_slots if any(n in s for s in self.state.values())]
 
     def get_slot(self, variable: Tensor, name: str) -> Tensor:
@@ -186,15 +194,17 @@ class Optimizer(torch.optim.Optimizer):
         ]
 
     def variables(self) -> list[Tensor]:
-        """The tensors of `named_variables()`, as views that each have their `.name`."""
+        """Return the iteration count and then the slots, as views that each have a `.name`."""
         return [lists.with_name(name, tensor) for name, tensor in self.named_variables()]
 
     def get_weights(self) -> list[Array]:
-        """Copies of `variables()` as NumPy arrays, in the order of legacy Keras."""
+        """Return NumPy copies of the iteration count and the slots, in legacy Keras's order."""
         return [lists.to_numpy(tensor) for _, tensor in self.named_variables()]
 
     def set_weights(self, weights: Sequence[object]) -> None:
-        """Load the weights that `get_weights` returned, here or in legacy Keras.
+        """Set the iteration count and the slots from a list of arrays.
+
+        The list is in the order of `get_weights`, which is also that of legacy Keras.
 
         Raises:
             ValueError: The list does not fit. Nothing has changed.
@@ -239,7 +249,11 @@ class Optimizer(torch.optim.Optimizer):
         return settings
 
     def load_settings(self, group: int, stored: Mapping[str, Any]) -> None:
-        """Load what `stored_settings` returned. Functions stay, and tensors are filled in place."""
+        """Set the hyperparameters of the group with index `group` from stored plain data.
+
+        A live hyperparameter that is a custom function is kept, and one that is a tensor is filled
+        in place.
+        """
         live = self.param_groups[group]
         for key, value in groups.read(stored).items():
             old = groups.read(live).get(key)
@@ -254,7 +268,10 @@ class Optimizer(torch.optim.Optimizer):
                 groups.assign(live, key, value)
 
     def state_dict(self) -> dict[str, Any]:
-        """As in PyTorch, with hyperparameters as plain data and `iterations` in each group."""
+        """Return PyTorch's usual state dict, with `iterations` added to each group.
+
+        Schedules and functions among the hyperparameters are converted to plain data.
+        """
         state = super().state_dict()
         for position, packed in enumerate(state["param_groups"]):
             groups.write(packed, self.stored_settings(position))
@@ -262,7 +279,10 @@ class Optimizer(torch.optim.Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in PyTorch, by position. So the parameters have to be bound first."""
+        """Load a state dict. As in PyTorch, the state is matched to parameters by position.
+
+        An optimizer that was created without parameters therefore needs `build(var_list)` first.
+        """
         if not all({"iterations", *self._keys} <= {*groups.read(g)} for g in _groups(state_dict)):
             raise ValueError(f"This is not the state of a keepstep.optim.{type(self).__name__}.")
         live = self.param_groups
@@ -273,6 +293,7 @@ class Optimizer(torch.optim.Optimizer):
             self.load_settings(position, group)
 
     def _labels(self) -> dict[Tensor, str]:
+        """Map each parameter to its name, or to its position if its group has no names."""
         labels: dict[Tensor, str] = {}
         for group in self.param_groups:
             names = group.get("param_names")
@@ -281,16 +302,19 @@ class Optimizer(torch.optim.Optimizer):
         return labels
 
     def _fitted(self, values: list[Tensor], targets: list[tuple[str, Tensor]]) -> list[Tensor]:
+        """Check the values for `set_weights` against their `targets`, and return those to load."""
         lists.check(values, targets)
         return values
 
     def _differentiate(self, loss: Tensor, var_list: object) -> list[tuple[object, object]]:
+        """Return the gradients of a loss, as the pairs that `apply_gradients` takes."""
         named = list({pair[1]: pair for pair in differentiation.named(var_list)}.values())
         return list(zip(differentiation.of_loss(loss, [p for _, p in named]), named, strict=True))
 
     def _gather(
         self, grads_and_vars: Iterable[Any], process_group: "ProcessGroup | None"
     ) -> Gradients:
+        """Return the gradients by parameter, summed over any process group. Bind new parameters."""
         pairs = list(grads_and_vars)
         named = differentiation.named([variable for _, variable in pairs])
         grads = differentiation.by_parameter(
@@ -307,6 +331,7 @@ class Optimizer(torch.optim.Optimizer):
         return grads
 
     def _slots(self, param: Tensor, initial: dict[str, float]) -> dict[str, Tensor]:
+        """Return a parameter's slots, and create any missing ones with their `initial` values."""
         if not param.is_floating_point():
             raise TypeError(f"{self.name} takes real floating-point variables, not {param.dtype}.")
         if not initial:
@@ -320,6 +345,7 @@ class Optimizer(torch.optim.Optimizer):
         return {name: state[name] for name in initial}
 
     def _factors(self, group: int, settings: dict[str, Any], count: int) -> update_rules.Values:
+        """Evaluate a group's hyperparameters at step `count`, and return the rule's scalars."""
         values = {key: evaluate(settings[key], count) for key in self._keys}
         self._last |= {(group, k): float(v) for k, v in values.items() if callable(settings[k])}
         return self.rule.factors(values, count, _cast)
@@ -343,6 +369,7 @@ class Optimizer(torch.optim.Optimizer):
         return [self._narrow(batch, compiling) for batch in planned]
 
     def _narrow(self, batch: Batch, compiling: bool) -> Batch:
+        """Apply a batch's sparse and fused updates, and return a batch of the remaining ones."""
         settings, factors, dense = batch.settings, batch.factors, []
         for update in batch.updates:
             if update.grad.layout is torch.strided:

@@ -31,7 +31,7 @@ def read(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write(group: Group, settings: Mapping[str, Any]) -> None:
-    """Set some of a group's settings."""
+    """Set hyperparameters in a group. They are given by Keras's names, and stored by PyTorch's."""
     for name, value in settings.items():
         if name == "learning_rate":
             group["lr"] = value
@@ -54,7 +54,7 @@ def assign(group: Group, name: str, value: object) -> None:
 
 
 def is_code(value: object) -> bool:
-    """Whether a setting is a function, which can be neither stored nor replaced by a restore."""
+    """Whether a hyperparameter is a custom function, which is neither saved nor restored."""
     return callable(value) and not schedules.is_stock(value)
 
 

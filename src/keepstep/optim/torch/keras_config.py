@@ -16,7 +16,10 @@ _INERT = ("ema_momentum", "ema_overwrite_frequency", "jit_compile", "is_legacy_o
 
 
 def stored(value: Any) -> object:
-    """Convert a hyperparameter to plain data. Only a custom function of the step is unchanged."""
+    """Convert a hyperparameter to plain data for a config.
+
+    A function of no arguments is called. A custom function of the step is returned unchanged.
+    """
     if schedules.is_stock(value):
         return schedules.serialize(value)
     if callable(value):

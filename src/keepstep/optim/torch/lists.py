@@ -1,4 +1,4 @@
-"""An optimizer's state as Keras's flat lists of variables and of weights."""
+"""Helpers for `variables`, `get_weights` and `set_weights`, which list an optimizer's state."""
 
 import numpy as np
 import torch

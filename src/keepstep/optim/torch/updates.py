@@ -23,7 +23,7 @@ class Update(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Dense updates that share their settings."""
+    """The updates of one parameter group, with its hyperparameters and this step's scalars."""
 
     settings: Values
     factors: Values
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 def apply_dense(rule: Rule, settings: Values, factors: Values, update: Update) -> None:
-    """Update a whole parameter. Half precision is widened for the arithmetic."""
+    """Update a whole parameter and its slots, computing in at least float32."""
     dtype = torch.promote_types(update.param.dtype, torch.float32)
     slots = {name: slot.to(dtype) for name, slot in update.slots.items()}
     update.param.sub_(rule.apply(torch, settings, factors, slots, update.grad.to(dtype)))
@@ -41,7 +41,7 @@ def apply_dense(rule: Rule, settings: Values, factors: Values, update: Update) -
 
 
 def apply_to_rows(rule: Rule, settings: Values, factors: Values, update: Update) -> None:
-    """Update only the rows that a sparse gradient names. Repeated ones are summed first."""
+    """Update only the rows that a sparse gradient has. Duplicate rows are summed first."""
     grad = (update.grad if update.grad.is_sparse else update.grad.to_sparse()).coalesce()
     rows = tuple(grad.indices())
     slots = {name: slot[rows] for name, slot in update.slots.items()}
@@ -53,7 +53,10 @@ def apply_to_rows(rule: Rule, settings: Values, factors: Values, update: Update)
 
 
 def can_fuse(update: Update) -> bool:
-    """Whether the fused kernel can update a parameter. The kernel ignores strides."""
+    """Whether PyTorch's fused Adam kernel can update a parameter.
+
+    The kernel ignores strides, so the parameter's memory must have no gaps or overlaps.
+    """
     param = update.param
     if type(param) not in (Tensor, torch.nn.Parameter) or not (param.is_cpu or param.is_cuda):
         return False
@@ -102,4 +105,5 @@ def _same_layout(first: Tensor, second: Tensor) -> bool:
 
 
 def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """Return `tensor` with the memory layout of `like`, copying it only if necessary."""
     return tensor if _same_layout(tensor, like) else torch.empty_like(like).copy_(tensor)

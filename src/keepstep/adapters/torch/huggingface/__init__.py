@@ -8,7 +8,10 @@ from keepstep.manifest.schema import Entry
 
 
 def info(module: nn.Module | None) -> Info:
-    """Return what is needed to export a module like `save_pretrained`, if it is such a model."""
+    """Return the metadata with which a checkpoint can be exported as `save_pretrained` would.
+
+    It is empty unless the module is a model of transformers or PEFT.
+    """
     cls: type = module.__class__
     if module is None or not private.is_model(cls):
         return {}
@@ -16,6 +19,9 @@ def info(module: nn.Module | None) -> Info:
 
 
 def translate(module: nn.Module, saved: ModelFile) -> Entry:
-    """Convert a saved model's keys to the module's. See `ReadsModelFiles.translate`."""
+    """Return a saved model's tensors under the keys that the live module uses.
+
+    Return `None` if the module is not a model of transformers or PEFT, or if no key has to change.
+    """
     cls: type = module.__class__
     return translation.translate(module, saved) if private.is_model(cls) else None

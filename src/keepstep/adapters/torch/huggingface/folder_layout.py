@@ -23,7 +23,7 @@ from keepstep.runtime.errors import listed, printable
 
 
 class FolderLayout(NamedTuple):
-    """The keys in a model's saved folder.
+    """How the keys that `save_pretrained` writes relate to a model's live tensors.
 
     Attributes:
         sources: For each key, the tensor or the part of a tensor that it holds.
@@ -41,7 +41,10 @@ _layouts: "weakref.WeakKeyDictionary[nn.Module, tuple[object, FolderLayout]]" = 
 
 
 def describe(model: nn.Module) -> Pretrained:
-    """Return what is needed to write a model's folder, or the reason why it cannot be written."""
+    """Return the config files and keys that `save_pretrained` would write for a model.
+
+    If they cannot be determined, the result's `refusal` says why.
+    """
     try:
         with warnings.catch_warnings():
             # The warnings are about a folder that may never be written.
@@ -71,7 +74,7 @@ def tensors_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def layout_of(model: nn.Module, tensors: Tensors) -> FolderLayout:
-    """Return the folder layout of a model that has these tensors."""
+    """Return which live tensor, or which slice of one, `save_pretrained` stores under each key."""
     shapes = [(key, tensor.shape) for key, tensor in tensors.items()]
     if model not in _layouts or _layouts[model][0] != shapes:
         # In inference mode, views do not record their base.
@@ -105,9 +108,9 @@ class _NoCopies(TorchFunctionMode):
 
 
 def _source(key: str, whole: torch.Tensor, view: torch.Tensor) -> Source | None:
-    """Return the box of `whole` that a view covers, or `None` if the view is not a plain slice.
+    """Return the slice of `whole` that a view covers, or `None` if it is not a plain slice.
 
-    The view may lack the leading axes of `whole`.
+    `key` is the name of `whole` in the model. The view may lack the leading axes of `whole`.
     """
     more = whole.ndim - view.ndim
     steps = zip(view.shape, view.stride(), whole.stride()[more:], strict=False)

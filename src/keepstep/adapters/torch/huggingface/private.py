@@ -44,8 +44,8 @@ def on_disk(model: Model, tensors: Tensors) -> Tensors:
 
     # Before version 5, the keys on disk are the module's own.
     revert = getattr(modeling_utils, "revert_weight_conversion", lambda _, same: same)
-    # A model remembers the key names that it was loaded from. A copy without that memory uses the
-    # standard names of its architecture.
+    # A model remembers the key names that it was loaded from. A copy that lacks this record uses
+    # the standard names of its architecture.
     fresh = object.__new__(type(model))
     vars(fresh).update(vars(model), _weight_conversions=None)
     return dict(revert(fresh, tensors))

@@ -33,7 +33,8 @@ def translate(model: nn.Module, saved: ModelFile) -> Entry:
     if pretrained.of(saved.node) and (computed := [k for k in layout.computed if k in entries]):
         text = f"its library computes {listed(computed, 2)} from its weights"
         saved.add_mismatch(text, "Load this folder with from_pretrained.")
-    # The module's own state dict is left alone, since its keys may mean other tensors on disk.
+    # If the module's own state dict was saved, do not translate it. The same keys may mean other
+    # tensors in a `save_pretrained` folder.
     if tensors.keys() <= entries.keys() and not pretrained.of(saved.node):
         return None
     found, used = _find_tensors(model, tensors, layout, saved, entries)
@@ -85,7 +86,11 @@ def _unused_entries(
 
 
 def _spellings(model: nn.Module, name: str) -> Iterator[str]:
-    """Yield a key, the key without and with the base model's prefix, and older forms of each."""
+    """Yield the names under which a key may have been saved.
+
+    They are the key itself, the key without and with the base model's prefix, and older forms of
+    each.
+    """
     prefix = "" if private.is_adapter(model) else f"{model.base_model_prefix}."
     for one in (name, name.removeprefix(prefix), prefix + name):
         yield one
