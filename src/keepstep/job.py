@@ -36,7 +36,7 @@ def world_of(options: CheckpointOptions | None) -> World:
     return World() if options and options.local else all_ranks(options)
 
 
-def meet(
+def new_rendezvous(
     options: CheckpointOptions | None, world: World | None = None, channel: str = "main"
 ) -> Rendezvous:
     """Create the object through which the ranks exchange messages during one operation.
@@ -52,7 +52,7 @@ def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T])
 
     `label` names the operation, such as `"naming a save"`.
     """
-    with meet(options) as rendezvous:
+    with new_rendezvous(options) as rendezvous:
         return rendezvous.decide(label, work)
 
 
@@ -67,7 +67,7 @@ def relays(rank: int, options: CheckpointOptions | None) -> bool:
 
 
 @contextlib.contextmanager
-def reach(
+def store_for_rank(
     rendezvous: Rendezvous, store: Store, options: CheckpointOptions | None
 ) -> Iterator[Store]:
     """Yield the store through which this rank reads and writes during a rendezvous.

@@ -122,7 +122,7 @@ def test_a_sharded_optimizer_behind_a_wrapper_restores_rightly(path, wrap):
 @pytest.mark.slow
 def test_one_that_is_out_of_reach_is_a_mismatch(path):
     for message in on_ranks(2, resume_sharded, path, Hiding):
-        assert "whole slots for parameters that are sharded" in message
+        assert "unsharded optimizer state for parameters that are sharded" in message
 
 
 def resume_zero(rank, path):

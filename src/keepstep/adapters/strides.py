@@ -13,7 +13,7 @@ def may_overlap(shape: Sequence[int], strides: Sequence[int], item_size: int) ->
     return False
 
 
-def long_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
+def significant_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
     """Return the strides in bytes, skipping axes of length 1, whose strides are arbitrary.
 
     `unit` is the number of bytes in one unit of `strides`: 1 for NumPy, and the item size for

@@ -124,7 +124,7 @@ class _Copier:
         source, target = Located(self._source, entry.path), Located(self._store, path)
         bar = ProgressBar(f"Copying {entry.name}", entry.head.data_size, self._progress)
         try:
-            with bar, job.meet(alone(None)) as rendezvous:
+            with bar, job.new_rendezvous(alone(None)) as rendezvous:
                 # Opening it distinguishes a checkpoint that is split over several disks from a
                 # damaged one.
                 reader.open_checkpoint(self._source, entry.path).close()

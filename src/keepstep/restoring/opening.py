@@ -96,7 +96,7 @@ def opened(
             return everyone.rank, everyone.size
         return 0, 1
 
-    with job.meet(options, world) as rendezvous, ExitStack() as stack:
+    with job.new_rendezvous(options, world) as rendezvous, ExitStack() as stack:
         stored = _open_on_all(rendezvous, stack, path, options, _ReadAs(view, read_as))
         if stored is None:
             yield None
@@ -130,7 +130,9 @@ def _open_on_all(
             return None
         store, given = locate(path, options)
         first.append(
-            _open(stack.enter_context(job.reach(rendezvous, store, options)), given, read_as)
+            _open(
+                stack.enter_context(job.store_for_rank(rendezvous, store, options)), given, read_as
+            )
         )
         folder, name = store.split(first[0].path)
         return first[0].path, name if folder == given else "", first[0].head.save_id
@@ -154,7 +156,9 @@ def _open_on_all(
     if name_in_run and not relays:
         own = store.join(own, name_in_run)
     try:
-        stored = _open(stack.enter_context(job.reach(rendezvous, store, options)), own, read_as)
+        stored = _open(
+            stack.enter_context(job.store_for_rank(rendezvous, store, options)), own, read_as
+        )
     except NotFoundError as error:
         raise NotFoundError(f"{error} {_NO_SHARED_DISK}") from None
     if stored.head.save_id != save_id:

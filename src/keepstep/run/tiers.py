@@ -102,7 +102,7 @@ class Tiers:
         If `rescan_mirror` is false, the mirror's last listing may be reused.
         """
         self.disks.find()
-        with job.meet(self.options) as rendezvous:
+        with job.new_rendezvous(self.options) as rendezvous:
             if self._mirroring is None:
                 listing = self.local.share(rendezvous, self.local.scan)
             else:

@@ -106,7 +106,7 @@ class Timing:
         def decide(signals: list[int | None]) -> Answer:
             return Answer((due, max(filter(None, signals), default=None), os.urandom(TOKEN)))
 
-        with self._warnings.active(), job.meet(self._options) as rendezvous:
+        with self._warnings.active(), job.new_rendezvous(self._options) as rendezvous:
             answer, _ = rendezvous.round(
                 "deciding whether to save", self._preemption.received, decide
             )

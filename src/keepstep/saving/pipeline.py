@@ -90,7 +90,7 @@ class Save:
         request = self.request
         with self._phase("copy"):
             self._copy.finish()
-        with job.reach(rendezvous, request.destination.store, request.options) as store:
+        with job.store_for_rank(rendezvous, request.destination.store, request.options) as store:
             with _with_failure_notes(request.path):
                 committed = self._write_to_free_path(store, rendezvous)
             with self._phase("tidy"):

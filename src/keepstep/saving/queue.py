@@ -107,7 +107,7 @@ class SaveQueue:
         self._wait_for_turn(request)
         reading = nesting.Saving(id(root), request.path)
         save = Save(request, Copy(), reading, self._plan, shows_progress=True)
-        with job.meet(request.options) as rendezvous, nesting.doing(reading):
+        with job.new_rendezvous(request.options) as rendezvous, nesting.doing(reading):
             save.begin(root, rendezvous)
             self._plan = save.plan
             save.finish(rendezvous)
@@ -123,7 +123,7 @@ class SaveQueue:
         copy = OverlappedCopy(staging) if overlaps else StagedCopy(staging)
         save = Save(request, copy, reading, self._plan, shows_progress=False)
         world = job.world_of(request.options)
-        with job.meet(request.options, world) as rendezvous:
+        with job.new_rendezvous(request.options, world) as rendezvous:
             with nesting.doing(reading):
                 save.begin(root, rendezvous)
             self._staging, self._plan = staging, save.plan
@@ -168,7 +168,7 @@ def _finish_in_background(save: Save, copy: Copy, world: World, channel: str) ->
     that logs the save and calls its listeners.
     """
     try:
-        with job.meet(save.request.options, world, channel) as rendezvous:
+        with job.new_rendezvous(save.request.options, world, channel) as rendezvous:
             save.finish(rendezvous)
     finally:
         copy.close()

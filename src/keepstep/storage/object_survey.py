@@ -34,14 +34,14 @@ class Survey:
     """A recursive listing of the objects below a folder.
 
     An entry of the folder that contains very many objects, such as a dataset, is skipped. If
-    `beginnings` are given and the folder has more than one page of objects, only the entries whose
+    `prefixes` are given and the folder has more than one page of objects, only the entries whose
     names start with one of those prefixes are listed.
     """
 
     def __init__(
-        self, connection: Connection, folder: str, key: str, beginnings: Sequence[str] = ()
+        self, connection: Connection, folder: str, key: str, prefixes: Sequence[str] = ()
     ) -> None:
-        self._prefix, self._beginnings = f"{key}/" if key else "", tuple(beginnings)
+        self._prefix, self._beginnings = f"{key}/" if key else "", tuple(prefixes)
         self._objects: dict[str, Version] = {}
         self._skipped: set[str] = set()
         self._listed: tuple[str, ...] = ("",)

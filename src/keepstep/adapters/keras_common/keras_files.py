@@ -302,8 +302,8 @@ class _Pairing:
                 self._resumes_training = True
                 return
         what = f"{len(entries)} variables, of another kind of optimizer or for other weights"
-        add_mismatch = self.saved.graph.add_node(Node("data", entries, None, {"signature": what}))
-        self._unpaired.append((optimizer, add_mismatch))
+        unfitting = self.saved.graph.add_node(Node("data", entries, None, {"signature": what}))
+        self._unpaired.append((optimizer, unfitting))
 
     def graph(self) -> Entry:
         """Return the model's graph, with a saved entry in place of each variable."""

@@ -125,11 +125,11 @@ def _is_unbuilt_and_unchanged(live: list[_Layer], saved: list[_Layer], *, comple
     """
     if not any(layer.may_add_weights for layer in live) or (complete and len(live) != len(saved)):
         return False
-    known, may_add_weights = (
+    known, unbuilt = (
         set(_with_weights(live)),
         {one.segment for one in live if one.may_add_weights},
     )
-    return known == set(_with_weights(saved)) - may_add_weights
+    return known == set(_with_weights(saved)) - unbuilt
 
 
 def _by_flow(layers: list[_Layer], info: Info, prefix: str) -> list[_Layer]:

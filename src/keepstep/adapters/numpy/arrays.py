@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.adapters.strides import axes_of, long_strides, may_overlap
+from keepstep.adapters.strides import axes_of, may_overlap, significant_strides
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     ArrayAdapter,
@@ -98,7 +98,7 @@ class NumpyArrayAdapter(HasViews):
                 raw = np.frombuffer(owner, np.uint8)
                 base = Placement(id(owner), raw.nbytes, 0, 0, (), _address(raw))
         address = _address(obj)
-        strides = () if obj.flags.c_contiguous else long_strides(obj.shape, obj.strides, 1)
+        strides = () if obj.flags.c_contiguous else significant_strides(obj.shape, obj.strides, 1)
         offset = base.offset + address - base.address
         return base._replace(offset=offset, size=obj.nbytes, strides=strides, address=address)
 

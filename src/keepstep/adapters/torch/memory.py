@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from keepstep.adapters.strides import long_strides
+from keepstep.adapters.strides import significant_strides
 from keepstep.graph.adapter import Placement, RefusedError
 
 FREED = "its memory has been freed. Gather or reload it first"
@@ -80,7 +80,7 @@ def locate(tensor: torch.Tensor) -> Placement:
         storage.nbytes(),
         int(tensor.storage_offset()) * unit,
         tensor.nbytes,
-        () if tensor.is_contiguous() else long_strides(tensor.shape, tensor.stride(), unit),
+        () if tensor.is_contiguous() else significant_strides(tensor.shape, tensor.stride(), unit),
         tensor.data_ptr() if tensor.is_cpu else 0,
         is_borrowed=tensor.is_cpu and not storage.resizable(),
     )

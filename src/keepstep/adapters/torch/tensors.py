@@ -92,7 +92,7 @@ def _payload(tensor: torch.Tensor) -> Payload:
     """Return a function that copies a slice of the tensor into a host buffer, for a save."""
     if (transfer := device_transfer.of(tensor.device)) is None:
         return functools.partial(_read, tensor)
-    is_dense = tensor.is_contiguous() and not bits.is_signed_lazily(tensor)
+    is_dense = tensor.is_contiguous() and not bits.has_lazy_conj_or_neg(tensor)
     return OnDevice(transfer, tensor, functools.partial(transfer.download_box, tensor), is_dense)
 
 

@@ -287,7 +287,7 @@ class _NamedDestination(Destination):
         self.store.make_folder(aside, self.store.permissions([self.path]))
         kept = KeptPermissions.of(self.store, self.path)
         try:
-            with job.meet(alone(None)) as rendezvous:
+            with job.new_rendezvous(alone(None)) as rendezvous:
                 how = rendezvous, progress, Disk(), None, KnownFiles()
                 copy_checkpoint(CopyJob(source, aside, existing.save_id, *how, kept=kept))
         except (CorruptError, NotFoundError):

@@ -63,7 +63,7 @@ class Disks:
         world = job.world_of(self.tier.options)
         if world.size != self._world.size:
             if self._may_differ:
-                with job.meet(self.tier.options) as rendezvous:
+                with job.new_rendezvous(self.tier.options) as rendezvous:
                     self._own = _find(self.tier, rendezvous)
             self._world = world
 

@@ -108,7 +108,7 @@ def gathered(
         if rank in holders.values() and mirrored is None:
             stack.enter_context(peers.serving(answer))
         yield Located(store, entry.path)
-        with job.meet(options) as rendezvous:
+        with job.new_rendezvous(options) as rendezvous:
             if disks.leads:
                 _finish_commit(run, entry, store)
             rendezvous.agree("ending a gathering")

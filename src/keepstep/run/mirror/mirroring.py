@@ -133,7 +133,7 @@ class Mirroring:
     def record_resume(self, local: list[RunEntry]) -> None:
         """On all ranks, after a scan: queue the valid local checkpoints that the mirror lacks."""
         listing = self.tier.with_damage(self.tier.shared)
-        with job.meet(self._options) as rendezvous:
+        with job.new_rendezvous(self._options) as rendezvous:
             self._update(rendezvous, lambda: self._copier.record_resume(local, listing))
 
     def keep(self, entry: RunEntry) -> None:
@@ -210,7 +210,7 @@ class Mirroring:
         """Copy all waiting checkpoints. Retry after a failure, until any rank is closing."""
         pause = _FIRST_PAUSE
         while True:
-            rendezvous = job.meet(self._options, self._world, self._channel)
+            rendezvous = job.new_rendezvous(self._options, self._world, self._channel)
             try:
                 if not self._copy_next(rendezvous, _SCAN_SECONDS, may_stop=True):
                     return
@@ -238,7 +238,7 @@ class Mirroring:
             options = replace(options, timeout=min(options.timeout, _FAILING_TIMEOUT))
         retries: outages.Retries | None = None
         while True:
-            rendezvous = job.meet(options, self._world, self._channel)
+            rendezvous = job.new_rendezvous(options, self._world, self._channel)
             try:
                 if not self._copy_next(rendezvous, math.inf):
                     break
@@ -265,7 +265,7 @@ class Mirroring:
         if not isinstance(error, OSError) or error.errno is None:
             return False
         may_pass = outages.is_transient(error) if self._is_mounted else error.errno in CONTENTION
-        with job.meet(options, self._world, self._channel) as rendezvous:
+        with job.new_rendezvous(options, self._world, self._channel) as rendezvous:
             return rendezvous.decide("retrying a copy", lambda: may_pass and retries.has_time)
 
     def _copy_next(self, rendezvous: Rendezvous, patience: float, may_stop: bool = False) -> bool:
