@@ -8,7 +8,6 @@ import sys
 import tempfile
 
 from benchmarks import (
-    audit,
     extras,
     formats,
     frameworks,
@@ -21,6 +20,7 @@ from benchmarks import (
     ranks,
     snapshots,
     trainer,
+    untracked_state,
     workloads,
 )
 from benchmarks.compare import compare
@@ -44,7 +44,7 @@ PARTS = {
     "sharded": ranks.sharded,
     "polling": ranks.polling,
     "finite": extras.finite_check,
-    "audit": audit.cost,
+    "untracked": untracked_state.cost,
     "loader": loader.cost,
     "trainer": trainer.cost,
     "commit": ranks.commit,

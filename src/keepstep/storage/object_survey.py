@@ -41,7 +41,7 @@ class Survey:
     def __init__(
         self, connection: Connection, folder: str, key: str, prefixes: Sequence[str] = ()
     ) -> None:
-        self._prefix, self._beginnings = f"{key}/" if key else "", tuple(prefixes)
+        self._prefix, self._name_prefixes = f"{key}/" if key else "", tuple(prefixes)
         self._objects: dict[str, Version] = {}
         self._skipped: set[str] = set()
         self._listed: tuple[str, ...] = ("",)
@@ -82,15 +82,15 @@ class Survey:
         unsorted, so that the listing cannot skip ahead.
         """
         self._objects, self._skipped, self._listed = {}, set(), ("",)
-        if self._beginnings:
+        if self._name_prefixes:
             first = next(obstore.list(client, self._prefix or None, chunk_size=_PAGE), [])
             self._add(first)
             if len(first) < _PAGE:
                 return True
             if not self._is_sorted():
                 return False
-            if all(beginning.strip(".") for beginning in self._beginnings):
-                self._listed = self._beginnings
+            if all(prefix.strip(".") for prefix in self._name_prefixes):
+                self._listed = self._name_prefixes
         return all(self._list_prefix(client, beginning) for beginning in set(self._listed))
 
     def _list_prefix(self, client: Client, beginning: str) -> bool:
@@ -100,7 +100,7 @@ class Survey:
         """
         offset = self._prefix + _just_before(beginning) if beginning else None
         while large := self._list_from(client, offset, beginning):
-            if not (self._beginnings or self._is_sorted()):
+            if not (self._name_prefixes or self._is_sorted()):
                 return False
             self._skipped.add(large)
             offset = f"{self._prefix}{large}/\U0010ffff"

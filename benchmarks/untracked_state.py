@@ -1,4 +1,4 @@
-"""What the audit adds to the time for which a manager's background save holds training up."""
+"""What the untracked-state check adds to the stall of a manager's background save."""
 
 import time
 from statistics import median
@@ -33,26 +33,26 @@ def cost(_, folder, rounds):
         share = sum(looks[FULL_INSPECTIONS:]) / sum(stalls[FULL_INSPECTIONS:])
         first, stall = median(looks[:FULL_INSPECTIONS]), median(stalls[FULL_INSPECTIONS:])
         rows.append([name, first, stall, f"{share:.1%}"])
-    titles = ["with Adam", "audit at each first save", "later stall", "audit's share (target 5%)"]
+    titles = ["with Adam", "check at each first save", "later stall", "check's share (target 5%)"]
     print(table(titles, rows))
 
 
 def _save_often(model, folder, count):
-    """The seconds that the audit took at each save, and those of each stall."""
+    """The seconds that the check took at each save, and those of each stall."""
     optimizer = torch.optim.Adam(model.parameters())
     for param in model.parameters():
         param.grad = torch.ones_like(param)
     optimizer.step()
-    looks, stalls, look = [], [], UntrackedStateCheck.inspect
+    looks, stalls, inspect = [], [], UntrackedStateCheck.inspect
 
-    def timed_look(audit, capture):
+    def timed_inspect(check, capture):
         began = time.perf_counter()
-        look(audit, capture)
+        inspect(check, capture)
         looks.append(time.perf_counter() - began)
 
     ckpt = keepstep.Checkpoint(model=model, optimizer=optimizer)
     manager = keepstep.CheckpointManager(ckpt, folder, 1, blocking=False)
-    with manager, mock.patch.object(UntrackedStateCheck, "inspect", timed_look):
+    with manager, mock.patch.object(UntrackedStateCheck, "inspect", timed_inspect):
         for step in range(count):
             manager.save(step)
             manager.wait()
