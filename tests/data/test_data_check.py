@@ -1,4 +1,4 @@
-"""The ways back, what is told when one is not exact, and skipping."""
+"""The resume strategies, the warning when one is not exact, and skipping batches."""
 
 import itertools
 import logging

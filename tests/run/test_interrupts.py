@@ -4,12 +4,14 @@ import itertools
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
 
 import keepstep
 from keepstep.storage import thread_pool
+from keepstep.storage.local_files import LocalMarker
 from tests.support import runs
 from tests.support.files import names
 from tests.support.processes import run_python
@@ -68,6 +70,13 @@ def test_real_signals_at_seeded_moments_never_mix_two_steps(run, action, blockin
     assert int(done.stdout) >= 10
     assert done.stderr == ""
     assert runs.resume(run, 600_000) in (79, 80)
+
+
+def test_a_released_marker_has_no_weakref_callback_that_could_swallow_an_interrupt(tmp_path):
+    marker = LocalMarker(str(tmp_path / "marker"), create=True)
+    assert weakref.getweakrefcount(marker) > 0
+    marker.release()
+    assert weakref.getweakrefcount(marker) == 0
 
 
 def at_line(number, action, call):

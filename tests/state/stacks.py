@@ -225,7 +225,7 @@ def accumulating_with_gradients():
     return ckpt, step
 
 
-@row("PyTorch: a layer that is thawed during the run")
+@row("PyTorch: a layer that is unfrozen during the run")
 def thawing():
     ckpt = tracked(mlp())
     ckpt.model[0].requires_grad_(False)

@@ -214,6 +214,8 @@ class LocalMarker(_Descriptor):
 
     def release(self) -> None:
         self.close()
+        # Otherwise the set's weakref callback runs later, and would swallow a Ctrl-C that hits it.
+        _markers.discard(self)
 
 
 def _create_marker(path: str, host: bytes, permissions: Permissions | None) -> None:
