@@ -59,5 +59,5 @@ def run(folder, count, rng):
     runs.assert_no_litter(run)
     return (
         f"{count:,} SIGKILLs, {mid_save:,} of them with a save or a deletion under way; "
-        f"{acknowledged:,} saves acknowledged, none lost, no wrong value, no litter left"
+        f"{acknowledged:,} saves acknowledged, none lost, no wrong value, no leftover files"
     )
