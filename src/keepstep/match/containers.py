@@ -215,7 +215,7 @@ def _match_children(
     """Visit the live children. Return the replacements by key, and the saved edges used."""
     kind = obj.kind if type(obj) is Subtree else adapter.kind
     changes, used, newer_restores = {}, [], m.ledger.newer_restores or None
-    accepts_keys, paired = isinstance(adapter, AcceptsNewKeys), None
+    paired = None
     if isinstance(adapter, PairsChildren) and edge and type(entry := m.graph.at(edge)) is NodeRef:
         paired = adapter.pair_children(obj, children, m.graph, entry.index)
     for key, child, found, below in _walk(m, kind, children, edge, path, paired):
@@ -227,7 +227,9 @@ def _match_children(
             continue
         else:
             used.append(found)
-            if accepts_keys and _becomes_array(m, adapter, obj, key, child, found):
+            if isinstance(adapter, AcceptsNewKeys) and _becomes_array(
+                m, adapter, obj, key, child, found
+            ):
                 child = None
         result = visit(child, found, below, adapter.fixed_types)
         if result is not child:
@@ -310,14 +312,13 @@ def _updated(
 
 
 def _becomes_array(
-    m: MatchState, adapter: ContainerAdapter, obj: object, key: object, child: object, edge: Edge
+    m: MatchState, adapter: AcceptsNewKeys, obj: object, key: object, child: object, edge: Edge
 ) -> bool:
     """Whether a saved array replaces a live number, as with a mean that starts at 0.0."""
     return (
         not adapter.fixed_types
         and is_number(child)
         and m.graph.array_at(edge) is not None
-        and isinstance(adapter, AcceptsNewKeys)
         and adapter.accepts_key(obj, key)
     )
 
