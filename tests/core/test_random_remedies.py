@@ -301,9 +301,9 @@ def track_what_the_audit_names(scene):
     manager = keepstep.CheckpointManager(scene.original.ckpt, run)
     manager.save(1)
     saved.a.deterministic += 1
-    with warns("untracked-state", "Linear", "it/a") as caught:
+    with warns("untracked-state", "it/a") as caught:
         manager.save(2)
-    name = re.search(r"Attributes\(obj, '(\w+)'\)", str(caught[0].message))[1]
+    name = re.search(r'Attributes\(it.a, "(\w+)"\)', str(caught[0].message))[1]
     scene.original.ckpt.more, scene.twin.ckpt.more = (Attributes(m.a, name) for m in (saved, live))
     scene.twin.ckpt.restore(manager.latest_checkpoint, partial=True)  # "The first restart".
     scene.twin.ckpt.restore(manager.save(3)).assert_consumed()

@@ -80,9 +80,7 @@ def test_state_that_a_state_dict_forgets_is_told_of_once(run, make, change, bloc
     with warns("untracked-state", paths=["it/extra"]) as caught:
         save_after_each(Checkpoint(it=obj), run, step, saves=6, blocking=blocking)
     [warning] = caught
-    assert codes.matches(
-        warning.message, "untracked-state", "keepstep.Attributes(obj, 'extra')", "Forgetful"
-    )
+    assert codes.matches(warning.message, "untracked-state", 'keepstep.Attributes(it, "extra")')
     assert warning.filename == __file__
 
 

@@ -82,3 +82,14 @@ def test_a_run_that_seeds_each_step_is_exact_and_not_warned(run):
 
     go(run / "b", 2)
     np.testing.assert_array_equal(go(run / "b", 4), go(run / "a", 4))
+
+
+@pytest.mark.parametrize("noise", ["dropout", "generator"])
+def test_the_warning_does_not_depend_on_a_tracked_random_state(noise, run):
+    tf.random.set_seed(0)
+    manager = CheckpointManager(Checkpoint(net=(net := Net(NOISES[noise]))), run)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in range(3):
+            net.step()
+            manager.save(step)
+    assert [one.code for one in codes.ours(caught)] == ["untracked-rng"] * (noise == "dropout")

@@ -61,26 +61,25 @@ def test_named_models_do_not_depend_on_the_order_of_preparing(path):
     assert_same(new_actor.state_dict(), actor.state_dict())
 
 
-def test_a_loader_that_is_not_tracked_is_told_of_once(path):
-    prepare(accelerator := Accelerator(cpu=True))
-    with warns("untracked-data", "1 of 1", "Samples"):
-        ckpt = checkpoint(accelerator)
-    ckpt.write(path)
-    accelerator.prepare(DataLoader(Samples(), shuffle=True))
-    with warns("untracked-data", "2 of 2"):
-        ckpt.write(path)
-
-
-def test_a_loader_in_order_is_for_evaluation_unless_a_save_comes_in_its_loop(path):
+def test_an_untracked_loader_is_warned_about_once_if_a_save_comes_in_its_loop(path):
     *_, loader = prepare(accelerator := Accelerator(cpu=True))
-    in_order = accelerator.prepare(DataLoader(Samples(), 7))
-    ckpt = checkpoint(accelerator, data=ResumableLoader(loader))
-    list(in_order)
-    ckpt.write(path)
-    next(batches := iter(in_order))
-    with warns("untracked-data", "2 of 2"):
+    ckpt = checkpoint(accelerator)
+    next(batches := iter(loader))
+    with warns("untracked-data", "1 of 1", "Samples"):
         ckpt.write(path)
+    ckpt.write(path)
     list(batches)
+
+
+def test_an_idle_loader_is_not_warned_about_even_if_it_shuffles_or_was_left_early(path):
+    *_, loader = prepare(accelerator := Accelerator(cpu=True))
+    evaluation = accelerator.prepare(DataLoader(Samples(), 2, shuffle=True))
+    ckpt = checkpoint(accelerator, data=ResumableLoader(loader))
+    ckpt.write(path)
+    next(iter(evaluation))
+    for _ in ckpt.data:
+        ckpt.write(path)
+    assert "data" in keepstep.load(path)
 
 
 def test_a_bare_loader_and_a_wrong_first_argument_are_refused():
@@ -91,13 +90,12 @@ def test_a_bare_loader_and_a_wrong_first_argument_are_refused():
         checkpoint(Net())
 
 
-def test_the_hooks_of_save_state_are_told_of():
+def test_what_a_hook_of_save_state_saves_is_tracked_in_its_place(path):
     def save_average(models, weights, folder):
         raise AssertionError
 
     (accelerator := Accelerator(cpu=True)).register_save_state_pre_hook(save_average)
-    with warns("bypassed-hook", "save_average"):
-        checkpoint(accelerator)
+    assert "average" in names(checkpoint(accelerator, average=Net()), path)
 
 
 def _save_between_sharded_batches(rank, folder):

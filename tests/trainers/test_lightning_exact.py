@@ -239,9 +239,15 @@ def test_an_attribute_that_changes_unsaved_is_told_of(run):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["count"] = self.count
 
+    class SavingSomethingElse(Counting):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["outputs"] = len(self.outputs)
+
     with warns("untracked-state", "harmless=['count']"):
         fit(run / "a", module=Counting)
     fit(run / "b", module=Saving)
+    with warns("untracked-state", paths=["count"]):
+        fit(run / "d", module=SavingSomethingElse)
     both = [ExactResume(harmless="count"), callbacks.ModelCheckpoint(run / "c")]
     lightning.Trainer(max_epochs=2, callbacks=both, **QUIET).fit(Counting(), *loaders())
 

@@ -204,7 +204,7 @@ def test_callbacks_get_what_the_run_has_changed_and_keep_their_edits(run):
 
 
 def test_a_callback_whose_arrays_are_not_saved_is_told_of_until_they_are_tracked(run):
-    with warns("untracked-state", "watched/Averaging/mean"):
+    with warns("untracked-state", paths=["Averaging/mean"]):
         train(run / "a", more={"callbacks": [unbroken := Averaging()]})
     for resume in (False, True):
         trainer = build(run / "b", more={"callbacks": [averaging := Averaging()]})
@@ -230,7 +230,8 @@ class Distilling(KeepstepTrainer):
 
 
 def test_what_a_subclass_does_not_save_is_told_of_until_it_is_tracked(run):
-    with warns("untracked-state", "Distilling/batches", "Distilling/teacher/bias"):
+    advice = 'keepstep.Attributes(trainer, "batches", "teacher")'
+    with warns("untracked-state", advice, paths=["trainer/batches", "trainer/teacher/bias"]):
         train(run / "told", Distilling)
 
     def make(folder, seed):
@@ -260,7 +261,7 @@ def test_on_save_finds_the_checkpoint_and_its_files_go_with_it(blocking, run):
 
 def test_save_only_model_saves_just_that_and_a_resume_says_so(run):
     killed(run, 3, save_only_model=True)
-    assert set(keepstep.load(run)) == {"model", "trainer", "watched"}
+    assert set(keepstep.load(run)) == {"model", "trainer"}
     with warns("state-not-saved", "save_only_model"):
         assert train(run, resume=True, save_only_model=True)[1] == 8
 

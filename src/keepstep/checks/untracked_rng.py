@@ -13,10 +13,7 @@ _SAVES_TO_INSPECT = 3
 
 
 class UntrackedRngCheck(Check):
-    """Warns once if a run tracks `RandomState`, but also draws from an RNG that cannot be saved.
-
-    A run that does not track `RandomState` does not ask for repeatable draws, and gets no warning.
-    """
+    """Warns once if a run draws from an RNG whose state cannot be saved."""
 
     per_manager = True
 
@@ -30,9 +27,9 @@ class UntrackedRngCheck(Check):
         if not self._saves_left:
             return
         self._saves_left -= 1
-        path = capture.random_state_path()
+        path = capture.random_state_path() or "rng"
         # The search is slow, so it is skipped if its warning would be dropped.
-        if path is None or current_scope().is_harmless("untracked-rng", path):
+        if current_scope().is_harmless("untracked-rng", path):
             return
         origins = capture.array_origins()
         for name, draws in readonly.hidden_draws().items():

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 import sys
+import sysconfig
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
@@ -65,6 +67,28 @@ def package_of(cls: type) -> str:
 def is_standard(cls: type) -> bool:
     """Whether a class is from Python's standard library, as a lock, a file or a logger is."""
     return package_of(cls) in sys.stdlib_module_names
+
+
+@functools.lru_cache(maxsize=4096)
+def is_installed(file: str) -> bool:
+    """Whether a source file is part of an installed package, the standard library or keepstep.
+
+    A script, a notebook's cell, `<string>` and a project that is installed as editable are not.
+    """
+    if file.startswith("<"):
+        return file.startswith("<frozen ")
+    path = os.path.abspath(file)
+    if {"site-packages", "dist-packages"} & set(path.split(os.sep)):
+        return True
+    folders = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__))
+    real = os.path.realpath(path)
+    return any(real.startswith(os.path.realpath(folder) + os.sep) for folder in folders)
+
+
+def is_installed_class(cls: type) -> bool:
+    """Whether a class is defined in a file for which `is_installed` is true, or is built in."""
+    file = getattr(sys.modules.get(str(cls.__module__)), "__file__", None)
+    return is_installed(file) if isinstance(file, str) else is_standard(cls)
 
 
 def held_optimizers(obj: object) -> dict[str, Any]:

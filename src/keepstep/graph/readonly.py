@@ -14,6 +14,7 @@ from keepstep.graph.adapter import (
     ArrayAdapter,
     CollectionAdapter,
     ContainerAdapter,
+    ExtendsRoot,
     HidesGradients,
     InlineState,
     OptimizerAdapter,
@@ -106,6 +107,22 @@ class ReadOnlyCapture:
         """Every captured object by the first path to it, if `of` was called with `listing`."""
         return self._capture.objects or {}
 
+    @property
+    def root(self) -> object:
+        """The `Checkpoint` or other object that was captured."""
+        return self._capture.walked
+
+    def named_objects(self) -> dict[str, object]:
+        """The objects at the top, by the user's names for them. An unnamed root is `"root"`."""
+        root = self.root
+        named: dict[str, object] = {}
+        while isinstance(adapter := registry.adapter_for_class(type(root)), ExtendsRoot):
+            named |= _by_name(adapter.children(root))
+            root = adapter.base(root)
+        if isinstance(adapter, ContainerAdapter) and adapter.kind != "module":
+            named |= _by_name(adapter.children(root))
+        return named | {"root": named.get("root", root)}
+
     def has(self, obj: object) -> bool:
         """Whether this exact container, object or array was captured."""
         return self._capture.has(obj)
@@ -142,6 +159,11 @@ class ReadOnlyCapture:
                     yield UnusedGradient(path, gradient)
             elif isinstance(adapter, HidesGradients) and adapter.hides_gradients(obj):
                 yield UnusedGradient(path, None)
+
+
+def _by_name(children: object) -> dict[str, object]:
+    items = children.items() if isinstance(children, dict) else ()
+    return {key: child for key, child in items if type(key) is str and key.isidentifier()}
 
 
 class ReadOnlyArray:
@@ -193,6 +215,17 @@ def has_adapter(cls: type) -> bool:
 def is_container_or_optimizer(cls: type) -> bool:
     """Whether instances of a class are saved child by child, or as optimizers."""
     return isinstance(registry.adapter_for_class(cls), ContainerAdapter | OptimizerAdapter)
+
+
+def adapter_class(cls: type) -> type:
+    """The class of the adapter that saves instances of `cls`."""
+    return type(registry.adapter_for_class(cls))
+
+
+def is_module(cls: type) -> bool:
+    """Whether a class is a module or a layer of any framework."""
+    adapter = registry.adapter_for_class(cls)
+    return isinstance(adapter, ContainerAdapter | StateAdapter) and adapter.kind == "module"
 
 
 def has_named_fields(cls: type) -> bool:

@@ -118,7 +118,7 @@ def unsaved(check: UntrackedStateCheck) -> list[str]:
     paths = list(dict.fromkeys(attribute.path for attribute in check.found))
     if not paths:
         return []
-    return [f"these change and are in no checkpoint: {listed(paths)}. {remedy(check.found[0])}"]
+    return [f"these change and are in no checkpoint: {listed(paths)}. {remedy(check.found)}"]
 
 
 def explain(

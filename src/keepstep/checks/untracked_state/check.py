@@ -2,16 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from keepstep.checks.base import Check
-from keepstep.checks.untracked_state.fingerprints import is_helper
+from keepstep.checks.untracked_state.advice import tracking_code
+from keepstep.checks.untracked_state.fingerprints import digest
 from keepstep.checks.untracked_state.keras_settings import InitialKerasSettings
 from keepstep.checks.untracked_state.unsaved_attributes import (
     Attribute,
-    AttributeScan,
     AttributeScanner,
+    Link,
+    Scan,
 )
+from keepstep.checks.untracked_state.watching import Watched, watched_with
 from keepstep.graph.readonly import CapturedObject, ReadOnlyCapture
 from keepstep.manifest.patterns import generalised
 from keepstep.runtime.errors import listed
@@ -23,12 +28,35 @@ FULL_INSPECTIONS = 5
 # That budget, as a fraction of the time for which saves stall training.
 _BUDGET_FRACTION = 0.03
 _MAX_PATTERNS = 8
+# A run may keep creating objects of one class, so the warnings about one attribute are limited.
+_MAX_WARNINGS = 5
+
+
+class UnsavedAttribute(NamedTuple):
+    """An attribute below a tracked object that no checkpoint holds.
+
+    Attributes:
+        path: Its path, such as `model/blocks/0/calls`.
+        owner: A Python expression, such as `model.blocks[0]` or `trainer`.
+            `keepstep.Attributes(owner, name)` would save the attribute.
+        name: Its name or, for part of an unsaved module or optimizer, the name that holds that.
+        digest: A text that is equal in two processes if the values are equal. It is empty if the
+            value cannot be read without waiting for a device.
+        has_changed: Whether it has been seen to change from one save to another.
+    """
+
+    path: str
+    owner: str
+    name: str
+    digest: str
+    has_changed: bool
 
 
 class UntrackedStateCheck(Check):
     """Warns about attributes of tracked objects that change between saves and are not saved.
 
-    Each attribute of a class is reported once, however many instances the class has.
+    Each path is reported once. An attribute that an installed library defines gets no warning,
+    unless it is a stateful object, but `unsaved` lists it.
 
     Args:
         warnings: The scope whose `harmless=` applies. By default, the current scope.
@@ -44,9 +72,12 @@ class UntrackedStateCheck(Check):
         self.found: list[Attribute] = []
         self.settings = InitialKerasSettings()
         self._warnings = warnings or current_scope()
-        self._scans: dict[str, AttributeScan] = {}
-        self._helpers: set[int] = set()
-        self._taken: set[tuple[str, str]] = set()
+        self._scans: dict[Hashable, Scan] = {}
+        self._expressions: dict[str, str] = {}
+        self._scanned_by: dict[int, Hashable] = {}
+        self._changed: set[str] = set()
+        self._reported: set[str] = set()
+        self._times_reported: Counter[Link] = Counter()
         self._saves = self._position = 0
         # The seconds allowed for inspections so far, and the seconds used. They need no lock,
         # because only one thread adds to each.
@@ -64,39 +95,48 @@ class UntrackedStateCheck(Check):
         if self._saves <= FULL_INSPECTIONS:
             self.inspect_all(capture)
         elif self._budget > self._spent:
-            began = time.perf_counter()
-            scanner, stateful_objects = (
-                AttributeScanner(capture, self._helpers),
-                capture.stateful_objects,
-            )
-            for _ in stateful_objects:
-                self._position += 1
-                self._inspect_object(
-                    scanner, capture, stateful_objects[self._position % len(stateful_objects)]
-                )
+            began, found_before = time.perf_counter(), len(self.found)
+            scanner = AttributeScanner(capture, self._expressions, self._scanned_by)
+            objects, new = _in_order(capture), []
+            for _ in objects:
+                if not (position := self._position % len(objects)):
+                    self._scanned_by.clear()  # Other objects may have those ids by now.
+                new += self._inspect_object(scanner, objects[position])
+                self._position = position + 1
                 if time.perf_counter() - began >= self._budget - self._spent:
                     break
+            if len(self.found) > found_before:  # The warning must name the other layers too.
+                self.inspect_all(capture)
+                self._record_alike(new)
             # Unused budget does not carry over to the next save.
             self._spent = max(self._budget, self._spent + time.perf_counter() - began)
 
     def inspect_all(self, capture: ReadOnlyCapture) -> None:
         """Inspect all captured objects, however long that takes."""
-        scanner = AttributeScanner(capture, self._helpers)
-        # Proxies such as `keepstep.Attributes` come last. By then it is known whether the object
-        # behind a proxy has already been scanned as part of another object.
-        for captured in sorted(
-            capture.stateful_objects, key=lambda one: one.subject is not one.obj
-        ):
-            self._inspect_object(scanner, capture, captured)
+        self._scanned_by.clear()
+        scanner = AttributeScanner(capture, self._expressions, self._scanned_by)
+        objects = _in_order(capture)
+        self._record_alike([new for one in objects for new in self._inspect_object(scanner, one)])
+        for key in self._scans.keys() - set(map(_key, objects)):
+            del self._scans[key]
+
+    def unsaved(self, most: int) -> list[UnsavedAttribute]:
+        """Return up to `most` unsaved attributes from the latest scans, whoever defines them.
+
+        Those that have been seen to change come first. An attribute that is `None` or an empty
+        container is included, since it may hold state in another process. No live object is read.
+        """
+        found = [pair for scan in list(self._scans.values()) for pair in scan.values()]
+        found.sort(key=lambda pair: pair[0].path not in self._changed)
+        return [
+            UnsavedAttribute(path, owner, name, digest(fingerprint), path in self._changed)
+            for (path, owner, name, *_), fingerprint in found[:most]
+        ]
 
     def take(self) -> list[Attribute]:
-        """Return the changed, unsaved attributes found since the last call, and clear `found`.
-
-        Each is returned only once: from now on, an attribute of the same name is ignored on every
-        object of the same class.
-        """
-        found, self.found = list(dict.fromkeys(self.found)), []
-        self._taken.update((attribute.owner, attribute.name) for attribute in found)
+        """Return the changed, unsaved attributes found since the last call, and clear `found`."""
+        found, self.found = self.found, []
+        self._times_reported.update({attribute.links[-1] for attribute in found})
         return found
 
     def report(self) -> None:
@@ -106,43 +146,76 @@ class UntrackedStateCheck(Check):
             self._warnings.warn(
                 "untracked-state",
                 "These attributes change from save to save and are in no checkpoint, so a resumed "
-                f"run would lack them: {listed(patterns, _MAX_PATTERNS)}. {remedy(found[0])} The "
+                f"run would lack them: {listed(patterns, _MAX_PATTERNS)}. {remedy(found)} The "
                 "first restart after that needs partial=True. If the run does not depend on them, "
                 f"pass harmless={patterns[:_MAX_PATTERNS]!r} to the manager.",
                 paths=paths,
             )
 
     def _inspect_object(
-        self, scanner: AttributeScanner, capture: ReadOnlyCapture, captured: CapturedObject
-    ) -> None:
-        """Scan one object, and record the unsaved attributes that changed since its last scan."""
-        obj, path, state, subject, _ = captured
+        self, scanner: AttributeScanner, one: CapturedObject | Watched
+    ) -> list[Attribute]:
+        """Scan one object, record what has changed since its last scan, and return what is new."""
+        key, changed, new = _key(one), [], []
         # Unusual objects can raise anything when they are read, and that must not fail the save.
         with contextlib.suppress(Exception):
-            if subject is obj and is_helper(obj):
-                scan = scanner.scan(obj, path, state)
-            elif subject is not obj and not (capture.has(subject) or id(subject) in self._helpers):
-                scan = scanner.scan(subject, path, state, depth=0)
+            if isinstance(one, Watched):
+                scan = scanner.scan_unsaved(one.ref(), one.path, one.expression, key)
             else:
-                return
-            previous, self._scans[path] = self._scans.get(path, scan), scan
-            self._record(scan.lost_since(previous))
+                scan = scanner.scan(one)
+            previous, self._scans[key] = self._scans.get(key, scan), scan
+            for path, (attribute, now) in scan.items():
+                before = previous[path][1] if path in previous else None
+                if before != now:
+                    self._changed.add(path)
+                    # A cache is also set once, so only a second value shows a change for certain.
+                    if before in (None, "None"):
+                        new.append(attribute)
+                    elif now != "None":
+                        changed.append(attribute)
+            if not isinstance(one, Watched) or one.warns:
+                self._record(changed)
+                return new
+        return []
 
-    def _record(self, lost: Iterable[Attribute]) -> None:
-        """Add attributes to `found`, unless they were already reported or are declared harmless."""
-        # Drop harmless paths here. If one reached `take`, the same attribute would be ignored on
-        # all other objects of its class, even where it is not harmless.
-        self.found += [
-            attribute
-            for attribute in lost
-            if (attribute.owner, attribute.name) not in self._taken
-            and not self._warnings.is_harmless("untracked-state", attribute.path)
-        ]
+    def _record_alike(self, new: Iterable[Attribute]) -> None:
+        """Record those attributes that have been found to change on another object of a class."""
+        links = {attribute.links[-1] for attribute in self.found}
+        self._record(attribute for attribute in new if attribute.links[-1] in links)
+
+    def _record(self, changed: Iterable[Attribute]) -> None:
+        """Add to `found` the attributes that deserve a warning, and have not had one."""
+        for attribute in changed:
+            if (
+                attribute.path not in self._reported
+                and self._times_reported[attribute.links[-1]] < _MAX_WARNINGS
+                and attribute.deserves_warning()
+                and not self._warnings.is_harmless("untracked-state", attribute.path)
+            ):
+                self._reported.add(attribute.path)
+                self.found.append(attribute)
 
 
-def remedy(attribute: Attribute) -> str:
-    """A sentence that explains to the user how to save an attribute."""
-    return (
-        f"Track them too, as in keepstep.Attributes(obj, {attribute.name!r}), where obj is the "
-        f"{attribute.owner} at {attribute.path.rpartition('/')[0] or 'the root'}."
-    )
+def _in_order(capture: ReadOnlyCapture) -> list[CapturedObject | Watched]:
+    """The objects to scan: a trainer, the captured objects, callbacks, and each `Attributes`.
+
+    A helper gets its path from the first scan that reaches it, so its likely owners come first.
+    """
+    captured, watched = capture.stateful_objects, watched_with(capture.root)
+    return [
+        *watched[:1],
+        *(one for one in captured if one.subject is one.obj),
+        *watched[1:],
+        *(one for one in captured if one.subject is not one.obj),
+    ]
+
+
+def _key(one: CapturedObject | Watched) -> Hashable:
+    """What identifies an object's scan. A watched object may share its path with a captured one."""
+    return (one.expression,) if isinstance(one, Watched) else one.path
+
+
+def remedy(attributes: Sequence[Attribute]) -> str:
+    """A sentence with the code that saves all of the attributes."""
+    code = tracking_code((attribute.owner, attribute.name) for attribute in attributes)
+    return f"To save them, also track {code}."

@@ -8,12 +8,13 @@ containers are only sampled.
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from keepstep.checks.untracked_state.library_attributes import FRAMEWORKS, is_library_attribute
+from keepstep.checks.untracked_state.library_attributes import FRAMEWORKS, is_internal
 from keepstep.graph import readonly
 from keepstep.graph.introspection import attributes_of, is_code, is_standard, package_of
 from keepstep.graph.readonly import ReadOnlyArray, ReadOnlyCapture
@@ -47,6 +48,30 @@ class _Identity:
         return 0
 
 
+@dataclass(frozen=True)
+class _Version:
+    """An array's count of in-place writes. It shows a change, but differs between processes."""
+
+    number: int
+
+
+def digest(fingerprint: Hashable) -> str:
+    """A short text that is equal in two processes for the fingerprints of equal values.
+
+    It is empty if the fingerprint could not read the value, as for an array on a device.
+    """
+    if isinstance(fingerprint, _Identity):
+        return ""
+    if isinstance(fingerprint, tuple | frozenset):
+        parts = [digest(part) for part in fingerprint if not isinstance(part, _Version)]
+        text = " ".join(parts if isinstance(fingerprint, tuple) else sorted(parts))
+        return xxhash.xxh3_64_hexdigest(f"({text})".encode()) if all(parts) else ""
+    value: Any = fingerprint
+    is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+    text = hex(int(value)) if is_whole else repr(value)
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
 def is_number(value: object) -> bool:
     """Whether a value is a Python or NumPy scalar number."""
     return issubclass(type(value), _NUMBERS)
@@ -66,11 +91,10 @@ def is_helper(value: object) -> bool:
     return readonly.chooses_own_state(cls) and package_of(cls) not in _COMPLETE_STATE
 
 
-def candidates(obj: object) -> dict[str, object]:
+def candidates(obj: object, members: Mapping[str, object]) -> dict[str, object]:
     """The attributes and members of an object that may hold the state of a run, by name."""
     cls: type = type(obj)
-    own = {k: v for k, v in attributes_of(obj).items() if not is_library_attribute(cls, k)}
-    members = readonly.members(obj)
+    own = {k: v for k, v in attributes_of(obj).items() if not is_internal(cls, k)}
     # `weight_norm` and pruning recompute `weight` from `weight_v` or `weight_orig` in each forward
     # pass.
     kept = {k: v for k, v in own.items() if not {f"{k}_v", f"{k}_orig"} & members.keys()}
@@ -83,17 +107,12 @@ class Fingerprints:
     Create one instance per save, and call `of` on each value. If an attribute's fingerprints from
     two saves differ, the attribute has changed. Values that `capture` holds get no fingerprint,
     because they are saved.
-
-    Attributes:
-        held: The indices of the saved arrays that `is_saved` has matched to a different array
-            object with the same memory, as with a parameter and its detached tensor in a state
-            dict.
     """
 
     def __init__(self, capture: ReadOnlyCapture) -> None:
         self._capture = capture
         self._states = {id(captured.state) for captured in capture.stateful_objects}
-        self.held: set[int] = set()
+        self._held: set[int] = set()
         self._values_left = 0
 
     def is_saved(self, value: object) -> bool:
@@ -102,9 +121,16 @@ class Fingerprints:
             return True
         if readonly.is_array(value):
             index = self._capture.index_of(value)
-            self.held.update(() if index is None else (index,))
+            self._held.update(() if index is None else (index,))
             return index is not None
         return False
+
+    def is_alias(self, value: object) -> bool:
+        """Whether an array has the memory of another array that `is_saved` was asked about.
+
+        That is how a parameter relates to its detached tensor in a state dict.
+        """
+        return readonly.is_array(value) and self._capture.index_of(value) in self._held
 
     def of(self, value: object) -> Hashable:
         """Return a value's fingerprint, or `None` if the value is saved or is not worth tracking.
@@ -117,7 +143,7 @@ class Fingerprints:
 
     def _of(self, value: Any, depth: int) -> Hashable:
         if is_number(value):
-            return value if value == value else "nan"
+            return _python_number(value)
         self._values_left -= 1
         if readonly.is_immutable_value(value) or self._values_left < 0 or self.is_saved(value):
             return None
@@ -131,25 +157,38 @@ class Fingerprints:
         if readonly.is_rng(value):
             return self._of(readonly.rng_state(value), _DEPTH)
         if is_helper(value):
-            return self._of_items(0, candidates(value).values(), depth)
-        if isinstance(value, set):
-            return len(value), sum(hash(item) for item in _ends(value) if is_number(item))
+            return self._of_items(0, candidates(value, readonly.members(value)).items(), depth)
+        if isinstance(value, set):  # The order of a set differs between processes.
+            numbers = filter(is_number, list(value)) if len(value) <= _MAX_VALUES else ()
+            return len(value), sum(map(hash, numbers))
+        if isinstance(value, Mapping) and readonly.is_resizable_container(value):
+            return self._of_items(len(value), _ends(value.items()), depth)
         if readonly.is_resizable_container(value):
-            items = _ends(value.values() if isinstance(value, Mapping) else value)
-            return self._of_items(len(value), items, depth)
+            return self._of_items(len(value), enumerate(_ends(value)), depth)
         return None
 
-    def _of_items(self, length: int, items: Iterable[object], depth: int) -> Hashable:
-        """Combine the fingerprints of a container's items. Returns `()` if no item has one."""
-        found = tuple(self._of(item, depth - 1) for item in items)
+    def _of_items(self, length: int, items: Iterable[tuple[Any, Any]], depth: int) -> Hashable:
+        """Combine the fingerprints of keys and their values. Returns `()` if no value has one."""
+        found = frozenset(
+            (key if type(key) in (int, str) else None, fingerprint)
+            for key, item in items
+            if (fingerprint := self._of(item, depth - 1)) not in (None, ())
+        )
         # A container without any state, such as a list of hooks, may change its length freely.
-        return (length, found) if any(item not in (None, ()) for item in found) else ()
+        return (length, found) if found else ()
 
 
-def _ends(items: Any) -> list[object]:
-    """The first and last items of a container. For a set, only the first items."""
+def _python_number(value: Any) -> Hashable:
+    if value != value:
+        return "nan"
+    number: Hashable = value.item() if isinstance(value, np.generic) else value
+    return number
+
+
+def _ends(items: Any) -> list[Any]:
+    """The first and last items of a container."""
     first = list(itertools.islice(items, _ITEMS_AT_EACH_END))
-    if len(first) == len(items) or isinstance(items, set):
+    if len(first) == len(items):
         return first
     return first + list(itertools.islice(reversed(items), _ITEMS_AT_EACH_END))
 
@@ -166,4 +205,5 @@ def _of_array(array: ReadOnlyArray) -> Hashable:
     if len(memory) <= _WINDOWS * _WINDOW_BYTES:
         return array.shape, xxhash.xxh3_64_intdigest(memory)
     samples = Samples.spread(len(memory), _WINDOWS, _WINDOW_BYTES).of(memory)
-    return array.shape, xxhash.xxh3_64_intdigest(samples + memory[-_WINDOWS:]), array.version()
+    sampled = xxhash.xxh3_64_intdigest(samples + memory[-_WINDOWS:])
+    return array.shape, sampled, _Version(array.version())

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keepstep.checks.untracked_state.expressions import Expressions
 from keepstep.checks.untracked_state.unsaved_attributes import Attribute
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest import paths
@@ -24,7 +25,8 @@ class _Setting(NamedTuple):
     """One attribute of a Keras object, with a weak reference to the object and its first value."""
 
     owner: "weakref.ref[object]"
-    attribute: Attribute
+    owner_path: str
+    name: str
     value: object
 
 
@@ -33,6 +35,7 @@ class InitialKerasSettings:
 
     def __init__(self) -> None:
         self._settings: list[_Setting] = []
+        self._expressions: dict[str, str] = {}
         self._seen: dict[int, weakref.ref[object]] = {}
 
     def record(self, root: object) -> None:
@@ -46,12 +49,14 @@ class InitialKerasSettings:
 
         An example is a dropout rate that a callback has changed. `capture` has the save's objects.
         """
-        for owner, attribute, initial in self._settings:
+        expressions = Expressions(capture, self._expressions)
+        for owner, path, name, initial in self._settings:
             obj = owner()
-            now = _unwrap_scalar(getattr(obj, attribute.name, initial))
+            now = _unwrap_scalar(getattr(obj, name, initial))
             differs = isinstance(now, _SIMPLE) and now != initial and now == now
-            if differs and not _is_saved(capture, obj, attribute.name):
-                yield attribute
+            if differs and not _is_saved(capture, obj, name):
+                expression, links = expressions.of(obj, path), ((type(obj), name),)
+                yield Attribute(paths.join(path, paths.spell(name)), expression, name, links, True)
 
     def _record(self, capture: ReadOnlyCapture, obj: object, path: str, depth: int) -> None:
         """Record the simple public attributes of `obj` and of objects up to `depth` below it."""
@@ -65,12 +70,10 @@ class InitialKerasSettings:
         if hasattr(obj, "trainable"):
             public["trainable"] = obj.trainable
         for name, value in public.items():
-            child_path = paths.join(path, paths.spell(name))
             if isinstance(value := _unwrap_scalar(value), _SIMPLE):
-                attribute = Attribute(child_path, type(obj).__name__, name)
-                self._settings.append(_Setting(owner, attribute, value))
+                self._settings.append(_Setting(owner, path, name, value))
             elif depth and not capture.has(value):
-                self._record(capture, value, child_path, depth - 1)
+                self._record(capture, value, paths.join(path, paths.spell(name)), depth - 1)
 
 
 def _unwrap_scalar(value: object) -> object:

@@ -1,10 +1,7 @@
-"""Distinguishing a library's internal attributes from the state of a training run.
+"""Distinguishing the attributes that a library defines from those of the user's own code.
 
-A framework's modules and optimizers have many caches, hooks and flags, whose names change between
-versions. So most names are not listed here, but read from the bytecode of the framework's classes.
-An attribute is internal if its name is private and the framework uses it, or if the framework
-assigns it outside `__init__`. That is a heuristic, so it only affects warnings, never what is
-saved.
+The names change between versions, so they are read from the bytecode of the library's classes. That
+is a heuristic, so it only affects warnings, never what is saved.
 """
 
 import dis
@@ -14,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 from keepstep.graph import readonly
-from keepstep.graph.introspection import package_of
+from keepstep.graph.introspection import is_installed_class, package_of
 
 FRAMEWORKS = frozenset(
     {"flax", "keepstep", "keras", "sonnet", "tensorflow", "tf_keras", "torch"}
@@ -22,28 +19,27 @@ FRAMEWORKS = frozenset(
 )
 # These flags switch a layer between training and evaluation. A loop sets them as needed.
 _MODE, _FLAX_MODES = "training", ("deterministic", "use_running_average", "decode")
-_TRAINER = "transformers.trainer.Trainer"
-# For some classes, the attributes that they recompute before use, or that they only log.
-_DERIVED = {
-    _TRAINER: (
-        *("_metrics", "_stored_metrics", "_pending_metrics", "_logs", "_pending_extra_logs"),
-        *("_total_train_tokens", "_current_train_step_time"),
-    ),
-    "torch.optim.optimizer.Optimizer": ("defaults", "param_groups", "state", "_opt_called"),
-    "torchmetrics.metric.Metric": ("_computed", "_forward_cache"),
-    "torchmetrics.collections.MetricCollection": ("_groups", "_groups_checked", "_state_is_copy"),
-    "diffusers.training_utils.EMAModel": ("cur_decay_value", "temp_stored_params"),
-}
+_TRAINER, _OPTIMIZER = "transformers.trainer.Trainer", "torch.optim.optimizer.Optimizer"
+
+
+def is_framework_base(base: type) -> bool:
+    """Whether a class is a framework's own module or optimizer, which an adapter saves in full."""
+    return package_of(base) in FRAMEWORKS and readonly.is_container_or_optimizer(base)
 
 
 @functools.lru_cache(maxsize=65536)
-def is_library_attribute(cls: type, name: str) -> bool:
-    """Whether the attribute `name` of a class's instances is internal to a library."""
-    if any(name in _DERIVED.get(base, ()) for base in readonly.class_names(cls)):
-        return True
-    if _TRAINER in readonly.class_names(cls):  # Only attributes that a subclass adds are checked.
+def is_internal(cls: type, name: str) -> bool:
+    """Whether an attribute is a framework's hook, cache or flag, or is saved by other means.
+
+    In a framework's modules and optimizers, those are the private names that the framework uses,
+    and the names that it assigns outside `__init__`.
+    """
+    names = readonly.class_names(cls)
+    if _TRAINER in names:  # The integration saves what `Trainer` itself needs.
         known = [base for base in cls.__mro__ if package_of(base) in ("keepstep", "transformers")]
         return any(name in _methods_by_name(base) for base in known)
+    if _OPTIMIZER in names and name in ("defaults", "param_groups", "state", "_opt_called"):
+        return True
     if not readonly.is_container_or_optimizer(cls):
         return False
     bases = [base for base in cls.__mro__ if package_of(base) in FRAMEWORKS]
@@ -52,9 +48,38 @@ def is_library_attribute(cls: type, name: str) -> bool:
         return bool(methods)
     if name in _FLAX_MODES and "flax" in map(package_of, bases):
         return True
-    return bool(bases) and (
-        name == _MODE or any(_assigns_after_init(code, name) for code in methods)
+    later = [code for code in methods if code.co_name not in ("__init__", "__setstate__")]
+    return bool(bases) and (name == _MODE or any(name in _assigned(code) for code in later))
+
+
+@functools.lru_cache(maxsize=65536)
+def is_library_attribute(cls: type, name: str) -> bool:
+    """Whether an installed library's class defines an attribute, and so decides if it is saved.
+
+    A setting of a framework's layer, such as a dropout rate, does not count. The framework assigns
+    it only once, so any later change is the user's.
+    """
+    theirs = [b for b in cls.__mro__ if is_installed_class(b) and not is_framework_base(b)]
+    if any(_assigns(base, name) for base in theirs):
+        return True
+    if any(_assigns(base, name) for base in cls.__mro__ if not is_installed_class(base)):
+        return False
+    # A library may also declare it as a field, or pass its name to `register_buffer` or `setattr`.
+    return any(
+        name in vars(base)
+        or name in getattr(base, "__dataclass_fields__", ())
+        or name in _methods_by_name(base)
+        for base in theirs
     )
+
+
+def _assigns(cls: type, name: str) -> bool:
+    return any(name in _assigned(code) for code in _methods_by_name(cls).get(name, ()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _assigned(code: CodeType) -> frozenset[str]:
+    return frozenset(op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,9 +99,3 @@ def _methods(cls: type) -> Iterator[CodeType]:
             function = inspect.unwrap(part) if inspect.isfunction(part) else None
             if inspect.isfunction(function):
                 yield function.__code__
-
-
-def _assigns_after_init(code: CodeType, name: str) -> bool:
-    if code.co_name in ("__init__", "__setstate__"):
-        return False
-    return any(op.opname == "STORE_ATTR" and op.argval == name for op in dis.get_instructions(code))

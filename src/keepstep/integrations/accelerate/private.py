@@ -22,7 +22,6 @@ HOOKS = dict.fromkeys(
     (
         *_LISTS.values(),
         "_dataloaders",
-        "_save_model_state_pre_hook",
         "gradient_state._set_sync_gradients",
         "step",
     ),
@@ -43,11 +42,6 @@ def prepared(accelerator: Any) -> dict[str, list[object]]:
 def loaders(accelerator: Any) -> list[Any]:
     """Return the loaders that have been prepared."""
     return list(accelerator._dataloaders)
-
-
-def save_hooks(accelerator: Any) -> list[object]:
-    """Return the functions that were passed to `register_save_state_pre_hook`."""
-    return list(accelerator._save_model_state_pre_hook.values())
 
 
 def accumulation(accelerator: Any) -> dict[str, int]:

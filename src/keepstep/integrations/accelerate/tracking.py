@@ -1,6 +1,8 @@
 """Tracking the objects that an `Accelerator` holds, and warning about those that are left out."""
 
 import functools
+import gc
+import inspect
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -14,11 +16,10 @@ from keepstep import (
     UnsupportedError,
     register_adapter,
 )
-from keepstep.data.samplers import samplers_of
 from keepstep.integrations.accelerate import private
 from keepstep.integrations.common import live_objects
 from keepstep.integrations.common.checks import check_each_save
-from keepstep.runtime.errors import listed, require
+from keepstep.runtime.errors import require
 from keepstep.runtime.warnings import DeferredWarning
 
 accelerate = require("accelerate", "accelerate")
@@ -31,10 +32,8 @@ def checkpoint(accelerator: Any, **named: object) -> Checkpoint:
     in the order in which they were prepared. The checkpoint also holds the gradient scaler, the
     global RNG state, and the batch count and gradients of an unfinished accumulation.
 
-    This call, and each later save, warns about untracked training loaders and about hooks of
-    `save_state`. At a save, the manager's `harmless=` silences those warnings by their codes,
-    `"untracked-data"` and `"bypassed-hook"`. It cannot silence those of this call, which comes
-    before the manager exists.
+    A save warns if it comes inside a loop over a prepared loader that is not tracked. Saves do not
+    call the hooks of `save_state`, so pass the objects that those hooks save.
 
     Args:
         accelerator: An `accelerate.Accelerator`.
@@ -65,7 +64,7 @@ def checkpoint(accelerator: Any, **named: object) -> Checkpoint:
             )
     ckpt = Checkpoint(**named)
     ckpt.root = _Prepared(accelerator, vars(ckpt))
-    check_each_save(ckpt, functools.partial(_find_untracked, accelerator))
+    check_each_save(ckpt, functools.partial(_find_untracked, accelerator, set()))
     return ckpt
 
 
@@ -141,31 +140,37 @@ class _PreparedAdapter(ContainerAdapter):
 register_adapter(_Prepared, _PreparedAdapter())
 
 
-def _find_untracked(accelerator: Any, tracked: Iterable[object]) -> list[DeferredWarning]:
-    """Return a warning for each untracked training loader, and one for `save_state`'s hooks."""
+def _find_untracked(
+    accelerator: Any, examined: set[int], tracked: Iterable[object]
+) -> list[DeferredWarning]:
+    """Return a warning for each prepared loader that is being iterated, and is not tracked.
+
+    `examined` has the numbers of the loaders that need no further look, and is added to.
+    """
     wrapped = {id(obj.iterable) for obj in tracked if isinstance(obj, ResumableLoader)}
+    begun = set(map(id, accelerator.gradient_state.dataloader_references)) - wrapped
     loaders, found = private.loaders(accelerator), []
-    running = accelerator.gradient_state.dataloader_references
     for number, loader in enumerate(loaders, 1):
-        # If some loader is tracked, an idle one that does not shuffle is probably for evaluation.
-        is_for_training = not wrapped or _shuffles(loader) or any(loader is one for one in running)
-        if is_for_training and id(loader) not in wrapped:
+        if id(loader) not in begun or number in examined:
+            continue
+        examined.add(number)
+        if _has_open_iterator(loader):
             message = (
                 f"Prepared loader {number} of {len(loaders)}, over a "
                 f"{type(loader.dataset).__name__}, is not tracked, so a resumed run would "
                 "repeat or miss samples. Wrap it as data = keepstep.ResumableLoader(loader), "
                 "loop over that, and track it as in checkpoint(accelerator, data=data)."
             )
-            found.append(DeferredWarning("untracked-data", message, once=number))
-    if hooks := private.save_hooks(accelerator):
-        names = [getattr(hook, "__name__", type(hook).__name__) for hook in hooks]
-        message = (
-            f"keepstep does not call the hooks of save_state ({listed(names)}). Track what "
-            "they save, as in checkpoint(accelerator, ema=ema), and do not register them."
-        )
-        found.append(DeferredWarning("bypassed-hook", message, once=True))
+            found.append(DeferredWarning("untracked-data", message))
     return found
 
 
-def _shuffles(loader: object) -> bool:
-    return any("Random" in type(sampler).__name__ for sampler in samplers_of(loader))
+def _has_open_iterator(loader: object) -> bool:
+    """Whether a loop over a prepared loader is in progress. This searches the heap, and is slow.
+
+    accelerate still lists a loader as running after a `break`, or after `next(iter(loader))`.
+    """
+    return any(
+        inspect.isgenerator(holder) and holder.__name__ == "__iter__"
+        for holder in gc.get_referrers(loader)
+    )

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from keepstep import Checkpoint, UnsupportedError, list_objects
+from keepstep import Checkpoint, UnsupportedError
 from keepstep.checkpoint.checkpoint import saves_of
 from keepstep.checks.base import Check
 from keepstep.checks.untracked_state.check import UntrackedStateCheck
+from keepstep.checks.untracked_state.reads import method_reads as method_reads
+from keepstep.checks.untracked_state.watching import Watched as Watched
+from keepstep.checks.untracked_state.watching import watch as watch
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.patterns import PathPatterns as PathPatterns
 from keepstep.manifest.patterns import Patterns
@@ -47,14 +50,12 @@ class Checks:
 
 
 def check_each_save(checkpoint: Checkpoint, check: SaveCheck) -> None:
-    """Run `check` now and at each save of `checkpoint`, and issue the warnings that it returns.
+    """Run `check` at each save of `checkpoint`, and issue the warnings that it returns.
 
     A warning with `once` is issued once in the checkpoint's lifetime, whichever manager saves it. A
     warning is dropped if the saving manager has its code in `harmless=`.
     """
-    inspector = _SaveInspector(check)
-    inspector.issue(check(list_objects(checkpoint).values()))
-    saves_of(checkpoint).checks.append(inspector)
+    saves_of(checkpoint).checks.append(_SaveInspector(check))
 
 
 class _SaveInspector(Check):
@@ -69,8 +70,5 @@ class _SaveInspector(Check):
 
     def report(self) -> None:
         found, self._found = self._found, []
-        self.issue(found)
-
-    def issue(self, warnings: list[DeferredWarning]) -> None:
-        for one in warnings:
+        for one in found:
             self._warnings.warn(one.code, one.message, paths=one.paths, once=one.once)

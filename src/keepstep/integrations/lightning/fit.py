@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from keepstep.integrations.common.checks import Checks
+from keepstep.integrations.common.checks import Checks, method_reads
 from keepstep.integrations.common.overriding import overrides, shadowed
 from keepstep.integrations.lightning import private, rank_state
 from keepstep.integrations.lightning.packages import package_of
@@ -186,9 +186,6 @@ class Fit:
             weight.requires_grad_(settings.get(f"requires_grad/{name}", weight.requires_grad))
 
     def _warn_of_untracked_state(self) -> None:
-        # The module's hook may save any attribute.
-        if self._module_overrides("on_save_checkpoint"):
-            return
         module = self._trainer.lightning_module
 
         def message(paths: list[str]) -> str:
@@ -199,8 +196,13 @@ class Fit:
                 f"pass ExactResume(harmless={paths[:8]!r})."
             )
 
-        # Lightning recommends lists for collecting the outputs of steps, only to log them.
-        found = [at for at in self._checks.untracked_state(module) if not _is_list(module, at)]
+        found = [
+            path
+            for path in self._checks.untracked_state(module)
+            if not method_reads(module, "on_save_checkpoint", path.split("/"))
+            # Lightning recommends lists for collecting the outputs of steps, only to log them.
+            and not _is_list(module, path)
+        ]
         self._warnings.warn("untracked-state", message, paths=found)
 
     def _module_overrides(self, hook: str) -> bool:

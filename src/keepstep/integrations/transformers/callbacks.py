@@ -2,11 +2,12 @@
 
 import inspect
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from keepstep import ContainerAdapter, register_adapter
 from keepstep.integrations.common import live_objects
+from keepstep.integrations.common.checks import Watched
 from keepstep.integrations.common.live_objects import has_state_dict
 from keepstep.integrations.common.overriding import overrides
 from keepstep.runtime.errors import require
@@ -97,40 +98,24 @@ def any_reads_checkpoints(callbacks: Sequence[object]) -> bool:
     return False
 
 
-class Watched:
-    """Exposes an object to the manager's untracked-state check, without saving any of it."""
+def watched(trainer: Any) -> list[Watched]:
+    """Return the trainer and its callbacks that save no state, for the untracked-state check.
 
-    def __init__(self, obj: object) -> None:
-        self.obj = obj
-
-
-class _WatchedAdapter(ContainerAdapter):
-    def resolve(self, obj: Any) -> tuple[ContainerAdapter, Any]:
-        return self, obj.obj
-
-    def children(self, obj: Any) -> dict[Any, Any]:
-        return {}
-
-    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
-        """Do nothing, because nothing was saved."""
-
-
-register_adapter(Watched, _WatchedAdapter())
-
-
-def watched(trainer: Any) -> dict[str, Watched]:
-    """Return the trainer, and its callbacks that may affect training but save no state, by name.
-
-    Most callbacks only time or log a run. A callback is included only if it can stop the run, or if
-    it holds arrays, modules or RNGs.
+    Most callbacks only time or log a run. So a change in a callback is warned about only if the
+    callback can stop the run, or if it holds arrays, modules or RNGs.
     """
-    return {type(trainer).__name__: Watched(trainer)} | {
-        name: Watched(callback)
-        for name, callback in by_name(trainer.callback_handler.callbacks).items()
+    named = by_name(trainer.callback_handler.callbacks)
+    return [Watched(weakref.ref(trainer), "trainer", "trainer")] + [
+        Watched(
+            weakref.ref(callback),
+            name,
+            f"trainer.callback_handler.callbacks[{index}]",
+            warns=_can_stop(callback) or live_objects.holds_training_state(callback),
+        )
+        for index, (name, callback) in enumerate(named.items())
         if not (isinstance(callback, trainer_callback.ExportableState) or has_state_dict(callback))
         and not type(callback).__module__.startswith("transformers.")
-        and (_can_stop(callback) or live_objects.holds_training_state(callback))
-    }
+    ]
 
 
 def _can_stop(callback: object) -> bool:

@@ -53,15 +53,8 @@ HOOKS = {
     "_issue_warnings_after_load": ("load_result",),
     "save_model": ("_internal_call",),
 }
-# Methods of `Trainer`'s own save and load that keepstep bypasses. A subclass may have overridden
-# them.
-_NOT_CALLED = (
-    "_save_optimizer_and_scheduler",
-    "_save_rng_state",
-    "_save_scaler",
-    "_load_from_checkpoint",
-    "_load_optimizer_and_scheduler",
-)
+# Methods of `Trainer`'s own save that keepstep bypasses. A subclass may save more in them.
+_NOT_CALLED = ("_save_optimizer_and_scheduler", "_save_rng_state", "_save_scaler")
 
 
 def check() -> None:

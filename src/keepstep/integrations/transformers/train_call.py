@@ -13,6 +13,7 @@ import torch
 
 from keepstep import Checkpoint, NotFoundError, RandomState, RestoreStatus, ResumableLoader
 from keepstep.data.samplers import samplers_of
+from keepstep.integrations.common.checks import watch
 from keepstep.integrations.common.loaders import loads_at_random
 from keepstep.integrations.common.managed_run import keeps_live
 from keepstep.integrations.common.storage import Storage, step_in_name
@@ -57,7 +58,7 @@ class TrainCall:
         all_callbacks = list(trainer.callback_handler.callbacks)
         self.progress = Progress(trainer.state, callbacks.CallbackStates(all_callbacks))
         self._checkpoint = Checkpoint(**self._objects())
-        self._watched = callbacks.watched(trainer)
+        watch(self._checkpoint, callbacks.watched(trainer))
         self.folder = TrainerFolder(
             self._checkpoint,
             directory,
@@ -101,14 +102,9 @@ class TrainCall:
         return position.epoch, self.data.index // accumulated * accumulated
 
     def start_saving(self) -> None:
-        """Prepare the tracked objects for saving, once any restore is done.
-
-        This drops the training state under `save_only_model`, and starts to watch the trainer and
-        its callbacks for unsaved state.
-        """
+        """Once any restore is done, drop the training state if `save_only_model` is set."""
         for name in _TRAINING_STATE if self._trainer.args.save_only_model else ():
             vars(self._checkpoint).pop(name, None)
-        self._checkpoint.watched = self._watched
 
     def save(self) -> None:
         """Save the trainer's current step."""
@@ -178,7 +174,6 @@ class TrainCall:
             "rng": RandomState(),
             "data": self.data,
             "trainer": self.progress,
-            "watched": None,
         }
         for name in own.keys() & trainer.tracked.keys():
             raise ValueError(f"The trainer tracks its own {name!r}. Give yours another name.")
