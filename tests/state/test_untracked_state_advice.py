@@ -98,6 +98,7 @@ def test_the_state_dict_of_a_base_class_is_followed(run):
     [
         lambda self: {"time": self.stats.minutes},
         lambda self: {"stats": {"time": self.stats.seconds}},
+        lambda self: {key: getattr(self.stats, key) for key in ["seconds"]},
         lambda self: {"inner": self.stats.state_dict()},
     ],
 )

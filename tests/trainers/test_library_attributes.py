@@ -1,6 +1,7 @@
 """A library's own attributes get no warning, unless they hold a stateful object that is unsaved."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -69,7 +70,7 @@ def test_dpos_reference_model_is_warned_about_until_it_is_tracked(run):
     trainer.train()
 
 
-def test_sentence_transformers_is_quiet_unless_its_loss_has_unsaved_weights(run):
+def test_sentence_transformers_is_quiet_and_the_weights_of_its_loss_are_saved(run):
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer import losses
 
@@ -89,11 +90,12 @@ def test_sentence_transformers_is_quiet_unless_its_loss_has_unsaved_weights(run)
         mixed(library.SentenceTransformerTrainer)(model=model, **options).train()
 
     train(run / "a", losses.MultipleNegativesRankingLoss)
-    with warns("untracked-state", "trainer/loss/classifier/weight"):
-        train(run / "b", lambda model: losses.SoftmaxLoss(model, 4, num_labels=2))
+    train(run / "b", lambda model: losses.SoftmaxLoss(model, 4, num_labels=2))
+    saved = keepstep.load(run / "b", select="optimizer/_parameter_values")
+    assert (2, 12) in [weight.shape for weight in saved.values()]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 def test_ignites_state_is_quiet_except_for_what_the_user_adds(run):
     from ignite.engine import Engine, Events
 
@@ -139,14 +141,15 @@ def test_litdatas_own_loader_is_quiet(run):
     for index in range(16):
         cache[index] = index
     cache.done(), cache.merge()
-    for steps in (2, 4):
+    for epochs in (1, 2):
         loader = litdata.StreamingDataLoader(litdata.StreamingDataset(str(run / "data")))
         manager = CheckpointManager(ckpt := Checkpoint(data=loader, step=0), run / "run")
         manager.restore_or_initialize()
-        for _ in range(steps // 2):
-            for ckpt.step, _ in zip(range(ckpt.step + 1, 3 * steps), loader, strict=False):
+        for _ in range(epochs):
+            for _ in itertools.islice(loader, 5):
+                ckpt.step += 1
                 manager.save(ckpt.step)
-    assert keepstep.load(run / "run", select="step") == 11
+    assert keepstep.load(run / "run", select="step") == 15
 
 
 def test_opacus_is_quiet_except_for_a_noise_generator_of_its_own(run):

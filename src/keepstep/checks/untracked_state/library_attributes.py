@@ -37,7 +37,7 @@ def is_internal(cls: type, name: str) -> bool:
     names = readonly.class_names(cls)
     if _TRAINER in names:  # The integration saves what `Trainer` itself needs.
         known = [base for base in cls.__mro__ if package_of(base) in ("keepstep", "transformers")]
-        return any(name in _methods_by_name(base) for base in known)
+        return any(_assigns(base, name) for base in known)
     if _OPTIMIZER in names and name in ("defaults", "param_groups", "state", "_opt_called"):
         return True
     if not readonly.is_container_or_optimizer(cls):

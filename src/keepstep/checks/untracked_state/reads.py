@@ -10,6 +10,7 @@ import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 from keepstep.checks.untracked_state.library_attributes import is_framework_base
 from keepstep.graph import readonly
@@ -44,7 +45,7 @@ def below(reads: Reads, name: str) -> Reads:
 
 def method_reads(obj: object, method: str, names: Iterable[str]) -> bool:
     """Whether a method of `obj` reads the value to which a sequence of attribute names leads."""
-    reads = frozenset({(method,)})
+    reads: Reads = frozenset({(method,)})
     for name in names:
         cls: type = type(obj)
         reads = below(followed(cls, reads), name)
@@ -77,7 +78,7 @@ def _of_state(cls: type, adapter: type) -> Reads:
 def _of_member(cls: type, name: str) -> Iterator[Chain]:
     """The chains that are read by using the attribute `name`, if the class has code for it."""
     for base in cls.__mro__:
-        member = vars(base).get(name)
+        member: Any = vars(base).get(name)
         if name == "__dict__":
             yield ()
         if member is None or name == "__class__" or is_framework_base(base):
@@ -88,7 +89,8 @@ def _of_member(cls: type, name: str) -> Iterator[Chain]:
         if not is_code or isinstance(member, staticmethod | classmethod):
             return
         yield from _of_function(cls, member)
-        if name not in getattr(getattr(inspect.unwrap(member), "__code__", None), "co_names", ()):
+        code = getattr(inspect.unwrap(member), "__code__", None)
+        if name not in getattr(code, "co_names", ()):
             return  # It does not call the method that it overrides.
 
 

@@ -67,6 +67,7 @@ class _Visit:
     Attributes:
         depth: How many more levels of helpers to scan below it.
         state: The part of the saved state that is this object's.
+        entries: The entries of `state`, or of its holder's state if it has no part of its own.
         read: What the code that saves the object reads from it.
         is_converted: Whether the state of an object above it has entries that match no attribute.
         reads_all_it_saves: Whether `read` is complete, so that a matching name proves nothing.
@@ -80,6 +81,7 @@ class _Visit:
     depth: int = _HELPER_DEPTH
     links: tuple[Link, ...] = ()
     state: object = None
+    entries: StateEntries | None = None
     read: reads.Reads = reads.NOTHING
     is_converted: bool = False
     reads_all_it_saves: bool = False
@@ -165,6 +167,7 @@ class AttributeScanner:
             if entry is not ABSENT or (read and reads.includes(read, name)):
                 continue
             path = paths.join(visit.path, paths.spell(name))
+            found: Hashable
             if items := self._helpers_in(value):
                 yield from self._items(visit, name, items)
                 # The helpers report their own changes, which leaves their number.
@@ -184,8 +187,8 @@ class AttributeScanner:
 
         The flag is whether the state has other entries, which may be attributes in another form.
         """
-        entries, unmatched = StateEntries(visit.state, self._substitutes), []
-        named = self._named.get(id(visit.obj), ())
+        entries = visit.entries = visit.entries or StateEntries(visit.state, self._substitutes)
+        unmatched, named = [], self._named.get(id(visit.obj), ())
         for name, value in attributes.items():
             is_unread = visit.reads_all_it_saves and not reads.includes(visit.read, name)
             entry = ABSENT if is_unread else entries.claim(name)
@@ -208,7 +211,8 @@ class AttributeScanner:
         is_converted: bool,
     ) -> _Visit | None:
         """The visit for the helper in one of the parent's attributes, or `None` if it is saved."""
-        cls, read = type(value), reads.below(parent.read, name)
+        cls: type = type(value)
+        read = reads.below(parent.read, name)
         expression = expressions.attribute(parent.expression, parent.obj, name)
         visit = _Visit(value, paths.join(parent.path, paths.spell(name)), expression)
         visit.state = None if entry is ABSENT else entry
@@ -219,6 +223,9 @@ class AttributeScanner:
         if entry is not ABSENT and not isinstance(entry, dict):
             return None
         visit.read, visit.is_converted = reads.followed(cls, read), is_converted
+        if entry is ABSENT and () in read:
+            # It may be saved by name, as in `{key: getattr(self.state, key) for key in keys}`.
+            visit.entries, visit.is_converted = parent.entries, parent.is_converted
         is_asked = is_converted and any(not c or c[0] in reads.STATE_METHODS for c in read)
         if _is_stateful(value) and (is_asked or entry is not ABSENT):
             visit.read |= reads.of_state(cls)
