@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from keepstep import job, pending, tf_spellings
 from keepstep.adapters.execution_modes import never_traced
+from keepstep.checkpoint import global_rngs
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.open_checkpoint import OpenCheckpoint
@@ -330,6 +331,7 @@ def _restore_and_record(
             is_whole,
             is_on_all,
             bool(repaired),
+            global_rngs.saved_states(stored, rules) if resuming else {},
         )
     )
     if repaired:

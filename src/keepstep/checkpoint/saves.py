@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, get_args
 
@@ -27,6 +27,7 @@ class Restored(NamedTuple):
             `keep_live`.
         is_on_all_ranks: Whether every process of the job took part.
         was_repaired: Whether the checkpoint is damaged, and live arrays supplied the damaged data.
+        rng_states: The global RNG states that a manager has saved for this rank, by library.
     """
 
     path: str
@@ -36,6 +37,7 @@ class Restored(NamedTuple):
     is_whole: bool
     is_on_all_ranks: bool
     was_repaired: bool
+    rng_states: Mapping[str, object]
 
 
 class HarmlessArgument:
@@ -81,6 +83,8 @@ class Saves:
         runs: The runs of the `Checkpoint`'s managers, by folder and `checkpoint_name`.
         start: The settings that the script started with, once a manager has recorded them.
         checks: The checks that see every save and restore of the `Checkpoint`.
+        trainer_saves_rngs: Whether a trainer's integration decides when the global RNG states are
+            saved and restored, so that the managers must leave them alone.
     """
 
     def __init__(self) -> None:
@@ -90,6 +94,7 @@ class Saves:
         self.runs: dict[tuple[str, str], ManagedRun] = {}
         self.start = InitialSettings()
         self.checks = create_checks(per_manager=False)
+        self.trainer_saves_rngs = False
         self._harmless = HarmlessArgument()
         self._warnings: WarningScope | None = None
         self._restored_order = 0
@@ -141,7 +146,7 @@ class Saves:
             request,
             restored_order=self._restored_order,
             checks=(*self.checks, *request.checks),
-            annotate=self.start.store,
+            annotators=(self.start.store, *request.annotators),
             listeners=listeners,
         )
         is_async = request.options is not None and request.options.enable_async

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from msgspec import structs
 
 from keepstep.formats.open_checkpoint import OpenCheckpoint
-from keepstep.manifest import paths, started
+from keepstep.manifest import paths, rng_record, started
 from keepstep.manifest.graph_copy import GraphCopier
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
@@ -68,6 +68,7 @@ class Reshaped:
         body.metadata = copier.copy(self.stored.body.metadata, "metadata")
         self.unreadable = copier.unreadable
         for node in body.nodes:
+            rng_record.remove(node)  # Only the run itself resumes with its RNG states.
             if (record := started.read(node)) is not None:
                 # Older checkpoints hold the script's initial settings as plain values. Storing the
                 # record again replaces them with digests.

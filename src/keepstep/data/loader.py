@@ -11,6 +11,7 @@ from keepstep.data.position import fingerprint
 from keepstep.data.replay import ResumeStrategy
 from keepstep.data.strategies import strategies_for
 from keepstep.graph import registry
+from keepstep.graph.adapter import RunsUserCodeLater
 from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest import ranks
 from keepstep.runtime.errors import MismatchError
@@ -185,11 +186,13 @@ class ResumableLoader(Generic[Batch]):
             )
         self._stop()
         strategy = fitting[0]
-        strategy.set_state(state)
+        then, now = state.get("ranks", 1), job.all_ranks(None).size
+        # With another world size, each rank may have another shard of the data.
+        is_resharded = then != now and not strategy.is_portable
+        strategy.set_state(state | {"data": None} if is_resharded else state)
         self._strategy, self.epoch, self.index = strategy, state["epoch"], state["index"]
         self._skipped = state.get("skipped", 0)
-        then, now = state.get("ranks", 1), job.all_ranks(None).size
-        if then != now and self.index and not strategy.is_portable:
+        if is_resharded and self.index:
             strategy.warn_inexact(
                 f"The loader was saved mid-epoch on {then} ranks, and now there are {now}",
                 "Only a DistributedSampler can reshard the rest of an epoch.",
@@ -251,8 +254,11 @@ def _count(name: str, value: SupportsIndex) -> int:
     return number
 
 
-class _LoaderAdapter(StateDictAdapter):
+class _LoaderAdapter(StateDictAdapter, RunsUserCodeLater):
     holds_user_arrays = False
+
+    def protect_rngs(self, obj: Any, rngs: list[object]) -> None:
+        obj._strategy.restored_rngs = rngs
 
     def scope(self, obj: Any) -> str:
         return ranks.PORTABLE if obj._strategy.is_portable else ""

@@ -12,8 +12,8 @@ from contextvars import Context
 from itertools import islice
 from typing import Any
 
-from keepstep.data import samplers, seeding, worker_signals
-from keepstep.data.position import DataPosition, fingerprint
+from keepstep.data import changes, samplers, seeding, worker_signals
+from keepstep.data.position import DataPosition, fingerprint, is_comparing
 from keepstep.graph.digest import digest
 from keepstep.runtime import log
 from keepstep.runtime.warnings import current_scope
@@ -31,7 +31,7 @@ PositionedBatches = Generator[tuple[object, DataPosition], None, None]
 UNREPEATABLE = (
     "Either the data has changed, or the pipeline has hidden state: a shuffle with no "
     "seed, a count of its own epochs, persistent workers, or a generator that runs only once. "
-    "Give it a seed and a set_epoch method, or a state_dict."
+    "Give it a seed and a set_epoch method, or a state_dict. " + changes.DRAWN_ANEW
 )
 
 
@@ -58,6 +58,7 @@ class ResumeStrategy:
         pass_context: Returns the context manager in which each pass over the iterable starts.
         is_sharded: Whether the iterable is known to give each rank its intended shard of the data.
         warnings: The scope for the loader's warnings.
+        restored_rngs: The RNG objects that were restored together with the loader.
     """
 
     # The name under which a checkpoint records the strategy that it needs.
@@ -78,6 +79,10 @@ class ResumeStrategy:
         self.warnings = current_scope().fresh()
         self._restored = False  # True from a restore until the first batch is loaded.
         self._saved_layout: dict[str, int] = {}
+        self.restored_rngs: list[object] = []
+        # The number of the last epoch that was left, and the fingerprint of its first batch.
+        self._earlier_epoch: dict[str, int] | None = None
+        self._at_restore: object = None
 
     def draw_base_seeds(self) -> dict[str, int]:
         """Draw one base seed from each RNG, so that the user's own seeds determine the data."""
@@ -94,10 +99,21 @@ class ResumeStrategy:
 
     def get_state(self) -> dict[str, Any]:
         """Return what a resume needs in addition to the loader's epoch and index."""
+        state = {"seeds": dict(self.seeds), **self.position._asdict(), "data": self.data_state()}
+        if is_comparing.get():
+            return state
         if not self.warnings.has_warned("data-position"):
             self._renew_warnings()
         layout = self._saved_layout if self._restored else samplers.layout_of(self.iterable)
-        return {"seeds": dict(self.seeds), "layout": dict(layout), **self.position._asdict()}
+        return state | {"layout": dict(layout)}
+
+    def data_state(self) -> dict[str, Any] | None:
+        """Return what shows, beside `position`, whether a resumed run has the same data."""
+        return None if self.position.batches else self._earlier_epoch and dict(self._earlier_epoch)
+
+    def set_data_state(self, state: dict[str, Any] | None) -> None:
+        """Load a result of `data_state`. The states of earlier releases have none."""
+        self._earlier_epoch, self._at_restore = state and dict(state), self._summary()
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Load a result of `get_state`, to which the loader has added its epoch and index."""
@@ -106,12 +122,15 @@ class ResumeStrategy:
         order = state.get("order", None if count else 0)
         self.position = DataPosition(count, order, state.get("first"), state.get("last"))
         self._saved_layout, self._restored = dict(state.get("layout", {})), True
+        self.set_data_state(state.get("data"))
         self._renew_warnings()
 
     def start_epoch(self, epoch: int) -> None:
         """Leave the current epoch, whether or not it has ended, and go to the start of `epoch`."""
         if self._restored and self.position.batches and epoch > self.epoch:
             self._restored = not self.catch_up()
+        if self.position.first is not None:
+            self._earlier_epoch = {"epoch": self.epoch, "first": self.position.first}
         self.epoch, self.position, self.ended_at = epoch, DataPosition(), 0
 
     def catch_up(self) -> bool:
@@ -162,6 +181,22 @@ class ResumeStrategy:
                 found.append(fingerprint(next(batches, None)))
         return found[0] == found[1]
 
+    def reload_first_batch(self, epoch: int) -> Generator[int | None, None, None] | None:
+        """Start an earlier epoch again and again, and yield its first batch's fingerprint."""
+
+        def fingerprints() -> Generator[int | None, None, None]:
+            current = self.epoch
+            while True:
+                self.epoch = epoch
+                try:
+                    with seeding.preserved(self.restored_rngs), closing(self.iterate(0)) as batches:
+                        found = fingerprint(next(batches, None))
+                finally:
+                    self.epoch = current
+                yield found
+
+        return fingerprints()
+
     def speedup_hint(self) -> str:
         """Return advice, for the progress log, on how to avoid a long replay."""
         return 'With state_dict and load_state_dict methods, resume="state" would go there at once'
@@ -177,6 +212,15 @@ class ResumeStrategy:
             f"{what}, so this {type(self.iterable).__name__} may repeat or miss samples in epoch "
             f"{self.epoch}. {cause}",
             once=True,
+        )
+
+    def warn_of_changed_data(self, how: str) -> None:
+        """Warn that the data is not that of the saved run. `how` says what differs."""
+        self.warnings.warn(
+            "data-changed",
+            f"The data of this {type(self.iterable).__name__} {how} than at the save, so the "
+            f"resumed run trains on other data. {changes.DRAWN_ANEW} If you have changed it on "
+            'purpose, pass harmless="data-changed" to the manager.',
         )
 
     def warn_of_different_batches(self, count: int, cause: str = UNREPEATABLE) -> None:
@@ -247,6 +291,11 @@ class ResumeStrategy:
                         advance()
             yield from positioned
 
+    def _summary(self) -> object:
+        """Return a value that changes when the script replaces or edits the iterable's data."""
+        source = getattr(self.iterable, "dataset", self.iterable)
+        return changes.attributes(source), fingerprint(source)
+
     def _renew_warnings(self) -> None:
         """Adopt the `harmless=` of the manager that is saving or restoring, if there is one.
 
@@ -266,8 +315,16 @@ class ResumeStrategy:
             elif now.get(name) != then:
                 log.info(f"The loader's {change}, which loses no samples")
         # At an epoch's start there is no saved batch to compare with.
-        if self.epoch and not self.position.batches and not self.is_repeatable():
+        if not self.epoch or self.position.batches:
+            return
+        # The script itself may have changed the data for this epoch.
+        is_untouched = self._at_restore == self._summary()
+        if not self.is_repeatable():
             self.warn_inexact("It does not begin an epoch in the same way each time", UNREPEATABLE)
+        elif (earlier := self._earlier_epoch) and is_untouched:
+            loads = self.reload_first_batch(earlier["epoch"])
+            if loads is not None and changes.always_differs(earlier["first"], loads):
+                self.warn_of_changed_data(f"begins epoch {earlier['epoch']} with another batch")
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import inspect
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import xxhash
@@ -85,6 +86,20 @@ def set_states(rngs: list[object], states: list[object]) -> None:
     for obj, state in zip(rngs, states, strict=True) if len(states) == len(rngs) else ():
         if (adapter := _rng_adapter(obj)) is not None:
             adapter.set_state(obj, state)
+
+
+@contextmanager
+def preserved(rngs: list[object]) -> Iterator[None]:
+    """Undo all draws that a block makes from `rngs` and from the global RNGs, on any device."""
+    states = states_of(rngs)
+    shared = [(generator, generator.get_state()) for generator in global_rngs().values()]
+    try:
+        yield
+    finally:
+        set_states(rngs, states)
+        for generator, state in shared:
+            if state is not None:
+                generator.set_state(state)
 
 
 def _rng_adapter(obj: object) -> RandomGenerator | None:

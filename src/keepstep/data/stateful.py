@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from keepstep.data import seeding, worker_signals
 from keepstep.data.accessors import IteratorAccessor, StateAccessor
-from keepstep.data.position import fingerprint
+from keepstep.data.position import fingerprint, is_comparing
 from keepstep.data.replay import END, Batches, PositionedBatches, ResumeStrategy
 from keepstep.graph.copies import independent_copy
 
@@ -62,6 +62,8 @@ class StateStrategy(ResumeStrategy):
         return not self.replays_only
 
     def get_state(self) -> dict[str, Any]:
+        if is_comparing.get():
+            return super().get_state()
         state = super().get_state() | (self._at_position or self._state_now())
         return state if self._has_only_state else state | {"at_start": self._start_state()}
 
@@ -127,6 +129,9 @@ class StateStrategy(ResumeStrategy):
         ):
             return True
         return super().is_repeatable()
+
+    def reload_first_batch(self, epoch: int) -> None:
+        """Return nothing, because the iterable cannot go back to an earlier epoch."""
 
     def start_iterator(self) -> Iterator[object]:
         return self.accessor.iterate(self.iterable, self.epoch)

@@ -153,7 +153,8 @@ class ReadOnlyCapture:
         """
         for adapter, obj, path, _ in self._capture.holders:
             if isinstance(adapter, WatchesGradients):
-                gradient = adapter.unused_gradient(obj)
+                tracked = (holder.obj for holder in self._capture.holders)
+                gradient = adapter.unused_gradient(obj, tracked)
                 adapter.watch_steps(obj)
                 if gradient is not None:
                     yield UnusedGradient(path, gradient)

@@ -1,6 +1,7 @@
 """Implements `keep_live=`, which keeps some live values and skips the saved ones."""
 
 from keepstep.graph.capture import Capture
+from keepstep.manifest import rng_record
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import ArrayRef
 from keepstep.match import mismatch
@@ -54,6 +55,7 @@ def finish(m: MatchState) -> None:
         text
         for text in m.rules.kept.texts
         if text not in m.patterns_used
+        and not _keeps_global_rngs(m, text)
         and len(m.rules.kept.covering(text.strip("/"))) == 1
         and not any(_may_lie_under(text, path) for path in waiting)
     ]
@@ -68,6 +70,13 @@ def finish(m: MatchState) -> None:
                 paths=idle,
             )
         )
+
+
+def _keeps_global_rngs(m: MatchState, pattern: str) -> bool:
+    """Whether a pattern names the global RNG states, and no `RandomState` overwrites them."""
+    return pattern.strip("/") == rng_record.NAME and not any(
+        getattr(load.adapter, "name", "") == "RandomState" for load in m.plan.loads
+    )
 
 
 def _may_lie_under(pattern: str, path: str) -> bool:

@@ -1,7 +1,7 @@
 """Calls `set_state` on objects, and rolls all of them back if one call fails."""
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import IncompatibleKeys, RandomGenerator
+from keepstep.graph.adapter import IncompatibleKeys, RandomGenerator, RunsUserCodeLater
 from keepstep.graph.copies import Backup
 from keepstep.graph.digest import digest
 from keepstep.manifest import paths
@@ -48,6 +48,10 @@ class StateLoader:
                 where = load.path or "the root"
                 error.add_note(f"keepstep was restoring {where!r}. Nothing changed.")
                 raise
+        rngs = [load.obj for load in self._loads if isinstance(load.adapter, RandomGenerator)]
+        for load in self._loads:
+            if isinstance(load.adapter, RunsUserCodeLater):
+                load.adapter.protect_rngs(load.obj, rngs)
         return incompatible
 
     def roll_back(self, cause: BaseException) -> None:

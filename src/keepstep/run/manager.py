@@ -7,6 +7,7 @@ from keepstep import tf_spellings
 from keepstep.adapters.execution_modes import never_traced, use_session
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
+from keepstep.checkpoint import global_rngs
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, saves_of
 from keepstep.checkpoint.saves import HarmlessArgument
 from keepstep.checkpoint.status import RestoreStatus
@@ -351,6 +352,9 @@ class CheckpointManager:
         or unfrozen again. With a mirror, the manager takes the newest checkpoint in either
         location, and raises if the mirror cannot be reached.
 
+        The global RNG states are restored too, even if no `RandomState` is tracked. Pass
+        `keep_live="rng"` to keep the live ones.
+
         Returns:
             The path that was restored, or `None` if there are no checkpoints.
 
@@ -470,6 +474,8 @@ class CheckpointManager:
                 self.restore_status = RestoreStatus(self.checkpoint, None)
                 if self._init_fn is not None:
                     self._init_fn()
+            else:
+                global_rngs.resume(saves_of(self.checkpoint))
             self._flow.timing.record_restore()
         return None if restored is None else restored.path
 

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from keepstep import job
+from keepstep.checkpoint import global_rngs
 from keepstep.checkpoint.checkpoint import Checkpoint, save_counted, saves_of
 from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checks import create_checks
@@ -172,6 +174,7 @@ class SaveFlow:
             divergence=run.attempt.divergence,
             harmless=run.harmless,
             checks=self._checks,
+            annotators=[partial(global_rngs.store, saves_of(self._checkpoint), self._options)],
             listeners=(self._on_report,),
             called_at=called_at,
         )

@@ -27,6 +27,7 @@ Code = Literal[
     "shared-rng",
     "untracked-data",
     "data-position",
+    "data-changed",
     "duplicate-batches",
     "loader-rebuilt",
     "unsupported-setting",

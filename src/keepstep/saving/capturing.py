@@ -78,11 +78,11 @@ def capture(
     root: object,
     metadata: Mapping[Any, object] | None,
     checks: Sequence[Check] = (),
-    annotate: Callable[[Capture], None] | None = None,
+    annotators: Sequence[Callable[[Capture], None]] = (),
 ) -> Captured:
     """Walk the objects under `root`, and run the checks on them. No array is copied.
 
-    `metadata`, `checks` and `annotate` are as in `SaveRequest`.
+    `metadata`, `checks` and `annotators` are as in `SaveRequest`.
     """
     if isinstance(root, Captured):
         return root
@@ -90,7 +90,7 @@ def capture(
     walk, carried = Capture(), []
     walk.walk(root, None if metadata is None else _validated_metadata(metadata))
     nesting.check_not_restoring(walk.ids)
-    if annotate is not None:
+    for annotate in annotators:
         annotate(walk)
     read_only = ReadOnlyCapture(walk)
     for check in checks:

@@ -109,8 +109,8 @@ class SaveRequest:
         harmless: The paths in which NaN does not count as divergence.
         session: In TensorFlow's graph mode, the session, if it is not the default one.
         checks: The checks that inspect the live objects, and may warn.
-        annotate: Adds to the captured graph before it is written. A `Checkpoint` stores the
-            script's initial settings this way.
+        annotators: Each adds to the captured graph before it is written. The script's initial
+            settings and the global RNG states are stored this way.
         on_commit: Called as soon as the checkpoint exists, before anything else can fail.
         listeners: Called with the report, on the thread that has written the save.
         called_at: When the user asked for the save, by `time.perf_counter`.
@@ -132,7 +132,7 @@ class SaveRequest:
     harmless: Patterns = field(default_factory=Patterns)
     session: object = None
     checks: Sequence[Check] = ()
-    annotate: Callable[[Capture], None] | None = None
+    annotators: Sequence[Callable[[Capture], None]] = ()
     on_commit: Callable[[], None] | None = None
     listeners: tuple[Callable[[SaveReport], None], ...] = ()
     called_at: float = field(default_factory=time.perf_counter)

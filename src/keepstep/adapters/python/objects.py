@@ -149,7 +149,8 @@ def _as_dict(state: tuple[Any, ...]) -> _RandomState:
 
 def _as_tuple(state: _RandomState) -> tuple[object, ...]:
     """Convert a stored state to the form that `Random.setstate` takes."""
-    return state["version"], tuple(np.asarray(state["words"]).tolist()), state["gauss"]
+    gauss = None if state["gauss"] is None else float(state["gauss"])  # `setstate` takes anything.
+    return state["version"], tuple(np.asarray(state["words"]).tolist()), gauss
 
 
 class RandomAdapter(RandomGenerator):

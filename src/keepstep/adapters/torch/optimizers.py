@@ -5,7 +5,7 @@ would pair the state with parameters by position, cast it to each parameter's dt
 settings such as `fused`.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -85,16 +85,12 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
     def watch_steps(self, obj: OptimizerT) -> None:
         gradient_tracking.watch(obj)
 
-    def unused_gradient(self, obj: OptimizerT) -> torch.Tensor | None:
+    def unused_gradient(self, obj: OptimizerT, tracked: Iterable[object]) -> torch.Tensor | None:
         if gradient_tracking.is_watched(obj):
-            gradients = gradient_tracking.new_gradients(obj)
-        elif self.signature(obj) not in ("", SGD.__name__) and not self.has_stepped(obj):
-            gradients = [
-                param.grad for param in gradient_tracking.samples(obj) if param.grad is not None
-            ]
-        else:
-            return None
-        return next(filter(gradient_tracking.would_count, gradients), None)
+            return gradient_tracking.unused_gradient(obj, tracked)
+        if self.signature(obj) not in ("", SGD.__name__) and not self.has_stepped(obj):
+            return gradient_tracking.first_gradient(obj)
+        return None
 
     def groups(self, obj: OptimizerT) -> list[Group]:
         return [

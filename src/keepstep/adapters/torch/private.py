@@ -195,6 +195,13 @@ def takes_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return "_optimizer_step_post_hooks" in vars(optimizer)
 
 
+def may_have_skipped_a_step(scaler: torch.amp.GradScaler) -> bool:
+    """Whether a scaler's last `update` has changed its scale, as it does after a skipped step."""
+    if not scaler.is_enabled() or scaler._get_growth_tracker():
+        return False
+    return bool(scaler.get_scale() != scaler._init_scale)
+
+
 def tensor_version(tensor: torch.Tensor) -> int:
     """Return how often a tensor has been modified in place. It is 0 for an inference tensor."""
     with torch._C.DisableTorchFunctionSubclass():  # A lazy parameter would raise an error.

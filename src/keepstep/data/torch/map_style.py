@@ -8,7 +8,7 @@ same no matter which worker loads it, or what that worker has loaded before.
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -16,10 +16,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from keepstep.adapters.python.objects import has_state_dict
-from keepstep.data import samplers, seeding, worker_signals
+from keepstep.data import changes, samplers, seeding, worker_signals
 from keepstep.data.position import DataPosition, fingerprint
 from keepstep.data.replay import PositionedBatches, ResumeStrategy
 from keepstep.data.torch import resharding
+from keepstep.data.torch.dataset_check import DatasetCheck
 from keepstep.data.torch.seeded_batches import SeededBatches, Task, WorkerInit
 from keepstep.graph.copies import independent_copy
 from keepstep.graph.digest import digest
@@ -31,7 +32,9 @@ _COPIED = (
     *("num_workers", "pin_memory", "timeout", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers"),
 )
-_OTHER_INDICES = "The dataset or the sampler has changed, or the sampler has hidden state."
+_OTHER_INDICES = (
+    f"The dataset or the sampler has changed, or the sampler has hidden state. {changes.DRAWN_ANEW}"
+)
 _UNSEEDED = (
     "The dataset draws from a generator that it gets only in a worker, or late. Make that "
     "generator in the dataset's __init__, where it is seeded for each batch."
@@ -73,6 +76,7 @@ class IndexStrategy(ResumeStrategy):
         self._sharding = resharding.sharding_of(loader)
         self.is_portable = self._sharding is not None
         self._unseeded = False
+        self._dataset_check = DatasetCheck(loader)
 
     def draw_base_seeds(self) -> dict[str, int]:
         # As in the unwrapped loader, all seeds derive from its `generator`, or else from PyTorch's
@@ -110,6 +114,12 @@ class IndexStrategy(ResumeStrategy):
             if self._sharding != saved or state["rank"] != self._rank():
                 self.position = DataPosition(self.position.batches, None)
 
+    def data_state(self) -> dict[str, Any]:
+        return self._dataset_check.get_state()
+
+    def set_data_state(self, state: dict[str, Any] | None) -> None:
+        self._dataset_check.set_state(state)
+
     def start_epoch(self, epoch: int) -> None:
         super().start_epoch(epoch)
         self._samplers_at_start, self._sharding = None, resharding.sharding_of(self.iterable)
@@ -142,26 +152,60 @@ class IndexStrategy(ResumeStrategy):
 
     def _load_from(self, start: int) -> PositionedBatches:
         """Yield the batches from `start` on with their positions, loading no earlier batch."""
-        saved, positions = self.position, deque[DataPosition]()
+        saved, positions = self.position, deque[tuple[DataPosition, Task]]()
+        self._dataset_check.before_loading()
         self._tasks.planned = self._plan(self._indices(), start, positions)
         inner = self._inner_loader()
         assert inner.generator is not None
         inner.generator.manual_seed(seeding.mix(self.seeds[""], self.epoch))
         with worker_signals.protect_workers(inner, self.warnings):
             loaded = iter(inner)
-        for batch, is_seeded in loaded:
-            position = positions.popleft()
+        for count, (batch, is_seeded) in enumerate(loaded):
+            position, task = positions.popleft()
             self._unseeded |= not is_seeded
             if self._unseeded:
                 position = position._replace(last=fingerprint(batch))
                 if position.batches == saved.batches and saved.last not in (None, position.last):
                     self.warn_of_different_batches(saved.batches, _UNSEEDED)
+            if not count:
+                self._check_dataset(task, batch, in_new_epoch=not saved.batches)
+            if position.batches == 1:
+                self._dataset_check.record_first_batch(self.epoch, self._rank(), task[2], batch)
             yield batch, position
 
+    def _check_dataset(self, task: Task, batch: object, *, in_new_epoch: bool) -> None:
+        """Warn if the dataset has changed since the save, given the first batch of a pass."""
+        has_warned = self.warnings.has_warned("data-position")
+        reload = None if self._unseeded or has_warned else self._reload
+        check = self._dataset_check
+        how = check.compare(self.seeds, (task, batch), reload, in_new_epoch=in_new_epoch)
+        if how is not None and not has_warned:
+            self.warn_of_changed_data(how)
+
+    def _reload(self, task: Task) -> Generator[int | None, None, None]:
+        """Load one batch again and again, and yield its fingerprints.
+
+        If the loader has workers, a new worker does that. So the dataset opens no file in this
+        process, and the loader's own workers are not disturbed.
+        """
+        loader = self.iterable
+        settings: dict[str, Any] = {}
+        if loader.num_workers:
+            settings = {"num_workers": 1, "prefetch_factor": 1, "timeout": loader.timeout}
+            settings["multiprocessing_context"] = loader.multiprocessing_context
+        again = self._task_loader(itertools.repeat(task), settings)
+        assert again.generator is not None
+        again.generator.manual_seed(seeding.mix(self.seeds[""], task[1][0]))
+        with seeding.preserved(self.restored_rngs):
+            with worker_signals.protect_workers(again, self.warnings):
+                loaded = iter(again)
+            for batch, is_seeded in loaded:
+                yield fingerprint(batch) if is_seeded else None
+
     def _plan(
-        self, indices: Iterator[object], start: int, positions: deque[DataPosition]
+        self, indices: Iterator[object], start: int, positions: deque[tuple[DataPosition, Task]]
     ) -> Iterator[Task]:
-        """Yield a `Task` for each batch from `start` on, and append its position to `positions`.
+        """Yield a `Task` for each batch from `start` on, and add it to `positions` too.
 
         It also warns if the earlier batches' sample indices differ from those of the saved run.
         """
@@ -176,8 +220,9 @@ class IndexStrategy(ResumeStrategy):
             if count == saved.batches and saved.order not in (order, None):
                 self.warn_of_different_batches(count, _OTHER_INDICES)
             if count > start:
-                positions.append(DataPosition(count, order))
-                yield self.seeds, (self.epoch, count - 1, rank), batch
+                task = self.seeds, (self.epoch, count - 1, rank), batch
+                positions.append((DataPosition(count, order), task))
+                yield task
         self.record_end(count, saved.batches)
 
     def _stateful_samplers(self) -> list[Any]:
@@ -230,16 +275,19 @@ class IndexStrategy(ResumeStrategy):
         current_settings = [id(loader.dataset), loader.collate_fn, loader.worker_init_fn, settings]
         if self._inner is None or current_settings != self._inner_settings:
             self._inner_settings = current_settings
-            self._inner = DataLoader(
-                SeededBatches(loader),  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self._tasks,
-                collate_fn=_identity,
-                worker_init_fn=WorkerInit(loader.worker_init_fn),
-                generator=torch.Generator(),
-                **settings,
-            )
+            self._inner = self._task_loader(self._tasks, settings)
         return self._inner
+
+    def _task_loader(self, tasks: Iterable[object], settings: dict[str, Any]) -> DataLoader[Any]:
+        return DataLoader(
+            SeededBatches(self.iterable),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=tasks,
+            collate_fn=_identity,
+            worker_init_fn=WorkerInit(self.iterable.worker_init_fn),
+            generator=torch.Generator(),
+            **settings,
+        )
 
 
 def _hash_of(batches: Iterator[object]) -> int:

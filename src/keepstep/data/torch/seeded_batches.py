@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from keepstep.data import seeding
 
-# The work for one batch: the base seeds, the batch's position, and its sample indices.
-Task = tuple[dict[str, int], object, Any]
+# The work for one batch: the base seeds, its epoch, index and rank, and its sample indices.
+Task = tuple[dict[str, int], tuple[int, int, int], Any]
 
 
 class SeededBatches:

@@ -4,7 +4,7 @@ A *slot* is one named entry of that state, such as Adam's `exp_avg` for one para
 """
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,8 +131,11 @@ class WatchesGradients(OptimizerAdapter):
         """From now on, record which gradients the optimizer's steps have used."""
 
     @abstractmethod
-    def unused_gradient(self, obj: Any) -> object:
-        """Return a gradient of one of its parameters that no step has used yet, or `None`."""
+    def unused_gradient(self, obj: Any, tracked: Iterable[object]) -> object:
+        """Return a gradient of one of its parameters that no step has used yet, or `None`.
+
+        `tracked` are the objects that are saved with it, such as a scaler that may skip its steps.
+        """
 
 
 class HidesGradients(Adapter):

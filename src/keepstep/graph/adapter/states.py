@@ -93,6 +93,14 @@ class RandomGenerator(StateAdapter):
         return ranks.STREAM
 
 
+class RunsUserCodeLater(StateAdapter):
+    """Optional protocol for objects that check a restore later, by running the user's code."""
+
+    @abstractmethod
+    def protect_rngs(self, obj: Any, rngs: list[object]) -> None:
+        """Tell the object which RNGs were restored with it. Its check must not advance them."""
+
+
 class Scheduler(StateAdapter):
     """Optional protocol for schedulers, which keep one entry for each group of an optimizer."""
 

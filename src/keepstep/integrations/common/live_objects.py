@@ -49,7 +49,9 @@ def watch_steps(optimizer: object) -> None:
 def has_unused_gradients(optimizer: object) -> bool:
     """Return whether one of the optimizer's parameters has a gradient that no step has used."""
     adapter, resolved = registry.resolve(optimizer, "")
-    return isinstance(adapter, WatchesGradients) and adapter.unused_gradient(resolved) is not None
+    if not isinstance(adapter, WatchesGradients):
+        return False
+    return adapter.unused_gradient(resolved, ()) is not None
 
 
 class HelperObjects:

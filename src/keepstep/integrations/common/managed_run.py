@@ -6,7 +6,7 @@ from typing import Any
 
 from keepstep import CheckpointManager, CheckpointOptions, RestoreStatus
 from keepstep.catalog import lineage
-from keepstep.checkpoint.checkpoint import restore_into
+from keepstep.checkpoint.checkpoint import restore_into, saves_of
 from keepstep.match.rules import Rules
 from keepstep.run.retention import step_of
 from keepstep.runtime.warnings import WarningScope
@@ -22,6 +22,10 @@ class ManagedRun:
     def warnings(self) -> WarningScope:
         """The manager's warning scope, which applies its `harmless=`."""
         return self._state.warnings
+
+    def leave_rngs_to_trainer(self) -> None:
+        """Stop the manager from saving and restoring the global RNG states on its own."""
+        saves_of(self._manager.checkpoint).trainer_saves_rngs = True
 
     def has_checkpoints(self) -> bool:
         """Return whether the run folder or its mirror has a checkpoint. All ranks must call it."""

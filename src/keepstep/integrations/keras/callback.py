@@ -105,6 +105,7 @@ class CheckpointManagerCallback:
             **manager_arguments,
         )
         self.manager, self._closed = self._new_manager(), False
+        ManagedRun(self.manager).leave_rngs_to_trainer()
         self.restore_status: RestoreStatus | None = None
         self._feed: array_batches.Batches | None = None
         self._undo: list[Callable[[], None]] = []

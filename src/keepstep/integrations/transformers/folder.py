@@ -64,6 +64,7 @@ class TrainerFolder:
         given = {name: value for name, value in keywords.items() if value is not None}
         self.manager = CheckpointManager(checkpoint, **defaults | given | own)
         self.run = ManagedRun(self.manager)
+        self.run.leave_rngs_to_trainer()
         names = self.storage.on_first_rank(
             "listing a run", lambda: stock.names_in(self.manager.directory)
         )
