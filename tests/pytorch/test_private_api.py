@@ -113,3 +113,15 @@ def test_only_an_optimizer_that_was_initialised_takes_step_hooks():
     assert not private.takes_step_hooks(bare)
     with pytest.raises(AttributeError):
         bare.register_step_post_hook(print)
+
+
+def test_a_scaler_shows_that_it_has_skipped_a_step():
+    weight, scaler = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
+    optimizer, seen = torch.optim.SGD([weight]), [private.may_have_skipped_a_step(scaler)]
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        seen.append(private.may_have_skipped_a_step(scaler))
+    assert seen == [False, False, True, False]

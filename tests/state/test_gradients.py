@@ -161,3 +161,87 @@ def test_watching_the_steps_keeps_nothing_alive_and_lets_an_optimizer_be_copied(
     del ckpt, weight
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def deep():
+    return nn.Sequential(*(nn.Linear(2, 2) for _ in range(12)))
+
+
+def loss_of(*models):
+    return nn.Sequential(*models)(torch.ones(2)).square().sum()
+
+
+@pytest.mark.parametrize("position", [0, 1, 23, 24, 29])
+@pytest.mark.parametrize("variant", ["plain", "fused", "clipped by value", "scaler not tracked"])
+def test_a_step_that_the_scaler_skips_does_not_warn(run, position, variant):
+    models, scaler = [deep(), deep()], torch.amp.GradScaler("cpu")
+    optimizers = [optim.AdamW(m.parameters(), fused=variant == "fused") for m in models]
+    ckpt = Checkpoint(models=models, optimizers=optimizers)
+    if variant != "scaler not tracked":
+        ckpt.scaler = scaler
+    manager, params = CheckpointManager(ckpt, run), list(nn.Sequential(*models).parameters())
+    for step in range(4):
+        nn.Sequential(*models).zero_grad()
+        scaler.scale(loss_of(*models)).backward()
+        if step % 2:
+            params[position].grad.view(-1)[0] = torch.inf
+        for model, optimizer in zip(models, optimizers, strict=True):
+            if variant == "clipped by value":
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_value_(model.parameters(), 1)
+            scaler.step(optimizer)
+        scaler.update()
+        manager.save(step)
+    assert scaler.get_scale() == 2.0**14
+    nn.Sequential(*models).zero_grad()
+    loss_of(*models).backward()
+    with warns("untracked-gradients", "optimizers"):
+        manager.save(4)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("zeroes_first", "steps"), [(False, 1), (False, 5), (True, 4), (True, 8)])
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_slower_optimizers_accumulation_warns(run, set_to_none, zeroes_first, steps, is_tracked):
+    fast, slow = build(model=deep()), build(model=deep())
+    ckpt = Checkpoint(fast=fast, slow=slow, grads=Gradients(slow.model) if is_tracked else None)
+    manager = CheckpointManager(ckpt, run)
+    for step in range(1, steps + 1):
+        if zeroes_first:
+            fast.optimizer.zero_grad(set_to_none)
+        loss_of(fast.model, slow.model).backward()
+        fast.optimizer.step()
+        if not zeroes_first:
+            fast.optimizer.zero_grad(set_to_none)
+        if step % 3 == 0:
+            slow.optimizer.step()
+            slow.optimizer.zero_grad(set_to_none)
+            assert manager.save(step)
+    if is_tracked:
+        assert manager.save(steps)
+    else:
+        with warns("untracked-gradients", paths=["slow/optimizer"]):
+            manager.save(steps)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("detaches", [True, False])
+@pytest.mark.parametrize("critic_steps", [1, 3])
+def test_gradients_that_a_gan_discards_do_not_warn(run, set_to_none, detaches, critic_steps):
+    maker, critic = build(model=deep()), build(model=deep())
+    manager = CheckpointManager(Checkpoint(maker=maker, critic=critic), run)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(1, 10):
+        critic.model.zero_grad(set_to_none)
+        fake = maker.model(torch.ones(2))
+        critic.model(fake.detach() if detaches else fake).sum().backward()
+        loss_of(critic.model).backward()
+        critic.optimizer.step()
+        if step % critic_steps == 0:
+            maker.model.zero_grad(set_to_none)
+            scaler.scale(loss_of(maker.model, critic.model)).backward()
+            if step == 6:
+                maker.model[0].bias.grad[0] = torch.inf
+            scaler.step(maker.optimizer)
+            scaler.update()
+        assert manager.save(step)

@@ -82,6 +82,7 @@ class ResumeStrategy:
         self.restored_rngs: list[object] = []
         # The number of the last epoch that was left, and the fingerprint of its first batch.
         self._earlier_epoch: dict[str, int] | None = None
+        self._saved_data: dict[str, int] | None = None
         self._at_restore: object = None
 
     def draw_base_seeds(self) -> dict[str, int]:
@@ -109,11 +110,18 @@ class ResumeStrategy:
 
     def data_state(self) -> dict[str, Any] | None:
         """Return what shows, beside `position`, whether a resumed run has the same data."""
-        return None if self.position.batches else self._earlier_epoch and dict(self._earlier_epoch)
+        if self.position.batches or not self.epoch:
+            return None
+        if self._restored and self._saved_data:
+            return dict(self._saved_data)
+        if (values := fingerprint(self.iterable)) is not None:  # Such as a list or an array.
+            return {"values": values}
+        return self._earlier_epoch and dict(self._earlier_epoch)
 
     def set_data_state(self, state: dict[str, Any] | None) -> None:
         """Load a result of `data_state`. The states of earlier releases have none."""
-        self._earlier_epoch, self._at_restore = state and dict(state), self._summary()
+        self._saved_data, self._at_restore = state and dict(state), self._summary()
+        self._earlier_epoch = None
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Load a result of `get_state`, to which the loader has added its epoch and index."""
@@ -180,22 +188,6 @@ class ResumeStrategy:
             with closing(self.from_start()) as batches:
                 found.append(fingerprint(next(batches, None)))
         return found[0] == found[1]
-
-    def reload_first_batch(self, epoch: int) -> Generator[int | None, None, None] | None:
-        """Start an earlier epoch again and again, and yield its first batch's fingerprint."""
-
-        def fingerprints() -> Generator[int | None, None, None]:
-            current = self.epoch
-            while True:
-                self.epoch = epoch
-                try:
-                    with seeding.preserved(self.restored_rngs), closing(self.iterate(0)) as batches:
-                        found = fingerprint(next(batches, None))
-                finally:
-                    self.epoch = current
-                yield found
-
-        return fingerprints()
 
     def speedup_hint(self) -> str:
         """Return advice, for the progress log, on how to avoid a long replay."""
@@ -321,10 +313,26 @@ class ResumeStrategy:
         is_untouched = self._at_restore == self._summary()
         if not self.is_repeatable():
             self.warn_inexact("It does not begin an epoch in the same way each time", UNREPEATABLE)
-        elif (earlier := self._earlier_epoch) and is_untouched:
-            loads = self.reload_first_batch(earlier["epoch"])
-            if loads is not None and changes.always_differs(earlier["first"], loads):
-                self.warn_of_changed_data(f"begins epoch {earlier['epoch']} with another batch")
+        elif is_untouched and self._saved_data and self._differs_from(self._saved_data):
+            self.warn_of_changed_data("has other batches")
+
+    def _differs_from(self, saved: dict[str, int]) -> bool:
+        """Return whether the iterable does not fit a result of `data_state`."""
+        if "values" in saved:
+            return fingerprint(self.iterable) not in (None, saved["values"])
+        return changes.always_differs(saved["first"], self._first_batches(saved["epoch"]))
+
+    def _first_batches(self, epoch: int) -> Iterator[int | None]:
+        """Start an earlier epoch again and again, and yield its first batch's fingerprint."""
+        current = self.epoch
+        while True:
+            self.epoch = epoch
+            try:
+                with seeding.preserved(self.restored_rngs), closing(self.iterate(0)) as batches:
+                    found = fingerprint(next(batches, None))
+            finally:
+                self.epoch = current
+            yield found
 
 
 @contextmanager

@@ -130,8 +130,8 @@ class StateStrategy(ResumeStrategy):
             return True
         return super().is_repeatable()
 
-    def reload_first_batch(self, epoch: int) -> None:
-        """Return nothing, because the iterable cannot go back to an earlier epoch."""
+    def data_state(self) -> None:
+        """Return nothing, because an iterable with state cannot go back to an earlier epoch."""
 
     def start_iterator(self) -> Iterator[object]:
         return self.accessor.iterate(self.iterable, self.epoch)

@@ -15,6 +15,9 @@ class RandomState:
     The object holds no state itself: a save reads the global RNGs, and a restore sets them. Track
     an RNG object, such as a `torch.Generator`, separately under its own name.
 
+    A manager saves and resumes these states even if this object is not tracked. Track it so that
+    `Checkpoint.write`, `Checkpoint.restore` and `rollback` cover them too.
+
     Examples:
         >>> ckpt = keepstep.Checkpoint(rng=keepstep.RandomState())
         >>> path, drawn = ckpt.write("runs/final"), torch.rand(3)

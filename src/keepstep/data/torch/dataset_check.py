@@ -44,6 +44,7 @@ class DatasetCheck:
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         self._loader = loader
+        self._as_built = self._attributes()
         # As JSON text: the epoch, rank, indices and fingerprint of the latest epoch's first batch.
         self._first_batch: str | None = None
         self._saved: dict[str, Any] | None = None  # Set from a restore until the comparison.
@@ -109,6 +110,8 @@ class DatasetCheck:
         task: Task = seeds, (epoch, 0, rank), indices
         if expected is None or (loaded[0][1] == task[1] and fingerprint(loaded[1]) == expected):
             return None
+        if before[1] != self._as_built:
+            return None  # The restore or the script has changed it, so it varies during the run.
         # A dataset that counts or records its loads has state, which another load would change.
         if changes.counted(before[1], self._attributes()):
             return None
