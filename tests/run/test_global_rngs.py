@@ -11,6 +11,7 @@ import torch
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
 from tests.support import processes
+from tests.support.command import keepstep_command
 from tests.support.files import edit_manifest, manifest
 from tests.support.ranks import on_ranks
 from tests.support.warns import warns
@@ -110,9 +111,7 @@ def test_only_a_manager_without_a_random_state_stores_them(tmp_path):
 
 @pytest.mark.parametrize(("verb", "is_kept"), [("convert", False), ("copy", True)])
 def test_only_a_plain_copy_carries_them_along(tmp_path, verb, is_kept):
-    from keepstep.cli.main import main
-
-    assert not main([verb, saved(tmp_path / "run"), str(tmp_path / "out")])
+    keepstep_command(verb, saved(tmp_path / "run"), tmp_path / "out")
     assert bool(root_info(manifest(tmp_path / "out")["body"])) == is_kept
 
 

@@ -23,7 +23,7 @@ Attributes = dict[tuple[int, str], tuple[str, object]]
 def attributes(*roots: object) -> Attributes:
     """Summarize the attributes under `roots`, to a limited depth, without running their code."""
     found: Attributes = {}
-    seen, queue = set(), deque((root, 0) for root in roots)
+    seen, queue = set[int](), deque((root, 0) for root in roots)
     while queue and len(seen) < _SEARCH_SIZE:
         obj, depth = queue.popleft()
         if id(obj) in seen or depth > _SEARCH_DEPTH or isinstance(obj, type | ModuleType):

@@ -114,7 +114,8 @@ class ResumeStrategy:
             return None
         if self._restored and self._saved_data:
             return dict(self._saved_data)
-        if (values := fingerprint(self.iterable)) is not None:  # Such as a list or an array.
+        is_in_memory = isinstance(self.iterable, list | tuple) or hasattr(self.iterable, "shape")
+        if is_in_memory and (values := fingerprint(self.iterable)) is not None:
             return {"values": values}
         return self._earlier_epoch and dict(self._earlier_epoch)
 

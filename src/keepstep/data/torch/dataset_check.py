@@ -76,6 +76,10 @@ class DatasetCheck:
         if len(flat) <= _LARGEST_BATCH and all(isinstance(i, int | np.integer) for i in flat):
             self._first_batch = json.dumps([epoch, rank, indices, fingerprint(batch)], default=int)
 
+    def forget_first_batch(self) -> None:
+        """Drop the batch of the old data, so that a later resume does not warn of it again."""
+        self._first_batch = None
+
     def compare(
         self,
         seeds: dict[str, int],

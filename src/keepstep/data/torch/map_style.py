@@ -179,6 +179,8 @@ class IndexStrategy(ResumeStrategy):
         reload = None if self._unseeded or has_warned else self._reload
         check = self._dataset_check
         how = check.compare(self.seeds, (task, batch), reload, in_new_epoch=in_new_epoch)
+        if how is not None or has_warned:
+            check.forget_first_batch()
         if how is not None and not has_warned:
             self.warn_of_changed_data(how)
 
