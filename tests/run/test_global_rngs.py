@@ -10,6 +10,7 @@ import torch
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager, CheckpointOptions
+from keepstep.integrations.common.managed_run import ManagedRun
 from tests.support import processes
 from tests.support.command import keepstep_command
 from tests.support.files import edit_manifest, manifest
@@ -185,3 +186,9 @@ def test_each_rank_gets_its_own_states_or_keeps_its_live_ones(run, before, alone
     on_ranks(before, save_on_rank, run, alone)
     assert on_ranks(len(seeds), resume_on_rank, run, alone) == list(map(draws_after, seeds))
     assert resume_on_rank(0, run, alone) == draws_after(10)
+
+
+def test_a_trainer_can_take_them_over(run):
+    manager = managed(run)
+    ManagedRun(manager).leave_rngs_to_trainer()
+    assert not root_info(manifest(manager.save(1))["body"])
