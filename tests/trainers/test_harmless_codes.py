@@ -44,6 +44,7 @@ def test_keras_callback(tmp_path, harmless, expected):
 def lightning_fit(folder, steps, callbacks, batch_size=2, ckpt_path=None):
     lightning = pytest.importorskip("lightning")
     from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+    from torch import manual_seed
     from torch.utils.data import DataLoader
 
     from keepstep.integrations.lightning import KeepstepIO
@@ -60,6 +61,7 @@ def lightning_fit(folder, steps, callbacks, batch_size=2, ckpt_path=None):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    manual_seed(0)  # Each start must draw the same data.
     trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 32), batch_size), ckpt_path=ckpt_path)
 
 
