@@ -10,10 +10,10 @@ TESTING := hypothesis pytest pytest-timeout pytest-xdist safetensors
 
 .PHONY: test matrices quick bytecode lint format docs installs versions lowest-numpy oldest newest demo bench torture
 
-test: lint docs bytecode $(VENV)/distilgpt2 $(VENV)/timm
+test: lint docs bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
 	$(BIN)/pytest -q -n 2 -m "not matrix"
 
-matrices: bytecode $(VENV)/distilgpt2 $(VENV)/timm
+matrices: bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
 	$(BIN)/pytest -q -n 2 -m matrix
 
 quick: bytecode
@@ -91,9 +91,9 @@ $(VENV)/distilgpt2: | $(VENV)/has-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# timm is installed alone, since it asks for torchvision and the tests use only its schedulers.
-$(VENV)/timm: constraints.txt | $(VENV)/has-dev
-	$(BIN)/python -m pip install --quiet --no-deps -c constraints.txt timm
+# These two ask for torchvision, which the tests do not need. The dev extra has the rest.
+$(VENV)/no-deps: constraints.txt | $(VENV)/has-dev
+	$(BIN)/python -m pip install --quiet --no-deps -c constraints.txt litdata timm
 	touch $@
 
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
