@@ -9,6 +9,7 @@ import atexit
 import functools
 import multiprocessing
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,7 +27,7 @@ JAX = ("jax", "optax")
 TENSORFLOW = ("tensorflow", "keras", "tf_keras")
 
 # Python and those modules read variables with these prefixes at their start or their import.
-_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "CUDA_", "TORCH_", "XLA_", "JAX_", "KERAS_")
+_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "CUDA_", "TORCH_", "XLA_", "JAX_", "KERAS_", "HF_")
 _STARTING = threading.Lock()
 
 
@@ -61,6 +62,17 @@ def start_python(script, *args, **options):
     return start("-c", textwrap.dedent(script), *args, **pipes, **options)
 
 
+def python_command(preload, env=None):
+    """A command to use in place of `python`, for programs that start the job themselves.
+
+    The job gets the command's environment, except that the modules have been imported under `env`.
+    It runs its exit handlers, but objects that are alive at its end are not finalized.
+    """
+    parent = _parent_for(preload, dict(os.environ if env is None else env))
+    parent.wait_until_ready()
+    return [sys.executable, "-S", str(Path(__file__).with_name("fork_client.py")), parent.address]
+
+
 def has_ended(pid):
     """Whether a process is gone or a zombie. It need not be a child of this one."""
     try:
@@ -85,7 +97,11 @@ class _Parent:
 
     def __init__(self, modules, settings):
         env = {k: v for k, v in os.environ.items() if not k.startswith(_READ_AT_IMPORT)} | settings
-        command = [sys.executable, "-P", Path(__file__).with_name("fork_parent.py"), *modules]
+        self._folder = tempfile.mkdtemp()
+        self.address = os.path.join(self._folder, "socket")
+        script = Path(__file__).with_name("fork_parent.py")
+        command = [sys.executable, "-P", script, self.address, *modules]
+        self._is_ready = False
         self.requests, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         with theirs:
@@ -93,6 +109,11 @@ class _Parent:
                 command, stdin=theirs, stdout=self._log, stderr=self._log, cwd=ROOT, env=env
             )
         atexit.register(self._end)
+
+    def wait_until_ready(self):
+        if not self._is_ready:
+            with _Fork(self, [sys.executable, "-c", "import os; os._exit(0)"], cwd=ROOT, env={}):
+                self._is_ready = True
 
     def output(self):
         self._log.seek(0)
@@ -103,6 +124,7 @@ class _Parent:
         self._process.wait()
         self.requests.close()
         self._log.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class _Fork(subprocess.Popen):
