@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -83,6 +84,42 @@ def test_a_setting_that_is_read_at_import_gets_a_parent_of_its_own():
         return run_python("print(hash('a'))", env=env, preload=PRELOAD).stdout
 
     assert hash_with("1") != hash_with("2")
+
+
+def test_the_client_starts_a_job_as_a_new_interpreter_does(tmp_path):
+    (tmp_path / "job.py").write_text(DESCRIBE.replace(", os.getpgid(0)", ", input()"))
+    options = {"cwd": tmp_path, "env": os.environ | {"KEEPSTEP_OWN": "set after the imports"}}
+    new, forked = (
+        subprocess.check_output([*python, "job.py", "a"], input="typed\n", text=True, **options)
+        for python in ([sys.executable], processes.python_command(PRELOAD))
+    )
+    assert json.loads(forked) == json.loads(new)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "output"),
+    [
+        ("pass", 0, b"handler\n"),
+        ("sys.exit(3)", 3, b"handler\n"),
+        ("signal.raise_signal(15)", -signal.SIGTERM, b""),
+        ("os.killpg(0, 9)", -signal.SIGKILL, b""),
+    ],
+)
+def test_the_client_ends_as_its_job_does(ending, status, output):
+    script = f"import atexit, os, signal, sys; atexit.register(print, 'handler'); {ending}"
+    command = [*processes.python_command(PRELOAD), "-c", script]
+    done = subprocess.run(command, stdout=subprocess.PIPE, start_new_session=True)
+    assert (done.returncode, done.stdout) == (status, output)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_job_and_its_children_end_when_the_clients_group_is_killed():
+    script = "import os, time; os.fork(); os.write(1, b'%d\\n' % os.getpid()); time.sleep(600)"
+    command = [*processes.python_command(PRELOAD), "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as client:
+        pids = [int(client.stdout.readline()) for _ in range(2)]
+        os.killpg(client.pid, signal.SIGKILL)
+    until(lambda: all(map(processes.has_ended, pids)))
 
 
 def test_a_parent_that_cannot_import_says_why():

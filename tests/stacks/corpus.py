@@ -23,7 +23,14 @@ _MARKER = re.compile(r"^( *).*  # tracked: (\S+)(?: -> (.+))?$", re.MULTILINE)
 _KEEPSTEP = ("keepstep",)
 _TORCH = (*processes.TORCH, *_KEEPSTEP, "keepstep.adapters.torch", "tqdm")
 PYTORCH = (*_TORCH, "torch.distributed.run")
-LIBRARIES = (*_TORCH, "opacus", "ignite.engine", "litdata", "stable_baselines3", "torchrl.objectives")
+LIBRARIES = (
+    *_TORCH,
+    "opacus",
+    "ignite.engine",
+    "litdata",
+    "stable_baselines3",
+    "torchrl.objectives",
+)
 TRAINERS = (
     *_TORCH,
     "diffusers.training_utils",
@@ -52,6 +59,8 @@ class Script:
     # Most scripts save at every fifth step, so this is four steps after their third checkpoint.
     killed_after: int = 19
     ranks: int = 1
+    # Removals that lose nothing, since an optimizer saves parameters that are in no tracked module.
+    saved_anyway: frozenset[str] = frozenset()
 
     @property
     def path(self):
@@ -75,10 +84,10 @@ class Script:
 
 
 SCRIPTS = [
-    Script("pytorch_loop", PYTORCH),
+    Script("pytorch_loop", PYTORCH, saved_anyway=frozenset({"model"})),
     Script("trainer_class", PYTORCH),
     Script("nanogpt", PYTORCH),
-    Script("dcgan", PYTORCH),
+    Script("dcgan", PYTORCH, saved_anyway=frozenset({"netD"})),
     Script("swa", PYTORCH),
     Script("compiled_float16", PYTORCH),
     Script("ddp", PYTORCH, ranks=2),
@@ -91,7 +100,7 @@ SCRIPTS = [
     Script("sb3_sac", LIBRARIES),
     Script("torchrl_dqn", LIBRARIES),
     Script("accelerate_diffusion", TRAINERS),
-    Script("sentence_embeddings", TRAINERS, TRANSFORMERS),
+    Script("sentence_embeddings", TRAINERS, TRANSFORMERS, saved_anyway=frozenset({"train_loss"})),
     Script("trl_dpo", TRAINERS, TRANSFORMERS),
     Script("trl_grpo", TRAINERS, TRANSFORMERS),
     Script("trl_grpo_reuse", TRAINERS, TRANSFORMERS),

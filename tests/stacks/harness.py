@@ -55,6 +55,23 @@ class Result:
     def warnings(self):
         return self.unbroken.warnings + self.killed.warnings + self.resumed.warnings
 
+    def is_named_by(self, job):
+        """Whether a warning of the job has the removed thing's name, or its last attribute."""
+        name = re.escape(self.removed.rpartition(".")[2])
+        return any(re.search(rf"\b{name}\b", warning.message) for warning in job.warnings)
+
+
+def table_row(results):
+    """A script's counts, given the results of its intact variant and then of its removals."""
+    intact, *removals = results
+    differing = [result for result in removals if result.differs]
+    return {
+        "removals": len(removals),
+        "differ": len(differing),
+        "reported early": sum(result.is_named_by(result.killed) for result in differing),
+        "false alarms": len({(warning.code, warning.paths) for warning in intact.warnings}),
+    }
+
 
 class Variant:
     """A script, intact or without one thing, in a folder of its own."""
@@ -97,14 +114,13 @@ class Variant:
             assert done.returncode == (-signal.SIGKILL if self.script.ranks == 1 else 1)
         else:
             assert (done.returncode, len(digests)) == (0, 1), done.stdout
+        warned = [event for event in events if event["event"] == "warning"]
+        # A library that replaced `warnings.showwarning` would otherwise hide warnings from the log.
+        assert done.stdout.count("KeepstepWarning: ") <= len(warned), done.stdout
         return Job(
             steps=sum(event["event"] == "step" and event["rank"] == 0 for event in events),
             digest=digests[0] if digests else None,
-            warnings=[
-                Warned(event["code"], tuple(event["paths"]), event["message"])
-                for event in events
-                if event["event"] == "warning"
-            ],
+            warnings=[Warned(one["code"], tuple(one["paths"]), one["message"]) for one in warned],
             output=done.stdout,
         )
 
