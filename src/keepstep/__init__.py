@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.graph.adapter import StateAdapter as StateAdapter
     from keepstep.graph.registry import register_adapter as register_adapter
     from keepstep.options import CheckpointOptions as CheckpointOptions
+    from keepstep.proof.records import ResumeCheck as ResumeCheck
     from keepstep.run.manager import CheckpointManager as CheckpointManager
     from keepstep.run.mirror.config import Mirror as Mirror
     from keepstep.runtime.errors import CorruptError as CorruptError
@@ -67,6 +68,7 @@ _NAMES_BY_MODULE = {
     "graph.adapter": ("ContainerAdapter", "StateAdapter"),
     "graph.registry": ("register_adapter",),
     "options": ("CheckpointOptions",),
+    "proof.records": ("ResumeCheck",),
     "run.manager": ("CheckpointManager",),
     "run.mirror.config": ("Mirror",),
     "saving.report": ("MirrorStatus", "SaveReport"),

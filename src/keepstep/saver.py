@@ -77,7 +77,7 @@ class Saver:
         If `prefix` is an existing folder that is not a checkpoint, the prefix is `<prefix>/ckpt`.
         """
         root, options = self._root(), tf_spellings.own_options(options)
-        store, path = locate(prefix, options)
+        store, path = locate(prefix, options, is_written=True)
         if job.decide(options, "naming a save", lambda: _is_plain_folder(store, path)):
             path = store.join(path, "ckpt")
         if global_step is not None:

@@ -10,8 +10,8 @@ import torch
 from torch.utils import data
 
 from keepstep import Attributes, Checkpoint, ResumableLoader
-from keepstep.data.position import comparing
 from keepstep.graph.digest import digest
+from keepstep.graph.sample import comparing
 from tests.data import pipelines
 from tests.data.pipelines import events
 from tests.support.warns import warns

@@ -94,7 +94,7 @@ class _Sliceable(Protocol):
     def __getitem__(self, index: object, /) -> npt.ArrayLike: ...
 
 
-def by_slices(array: _Sliceable, dtype: str) -> Payload:
+def by_slices(array: _Sliceable, dtype: str) -> Callable[[Box, memoryview], None]:
     """Return a function that copies a requested slice of a device array into a host buffer."""
     return partial(_read_slice, array, dtype)
 

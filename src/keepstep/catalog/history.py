@@ -5,12 +5,15 @@ own run and ancestry, so pruning never depends on the history, and losing a hist
 checkpoint. The history adds what no checkpoint can record: a *decision* that no save has followed
 yet. A decision is a rollback or a choice between runs.
 
+Each rank also keeps a few small files there for the resume check, which `Name` describes.
+
 In this module, the argument `run` is the path of a run folder.
 """
 
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,6 +27,41 @@ FOLDER = ".keepstep"
 _NAME = re.compile(rf"{ID_PATTERN}(?P<decision>-rollback|-choice)?\.json")
 _MOST_DECISIONS = 8
 _MOST_BYTES = 16 << 20
+_CHECK_NAME = re.compile(rf"({ID_PATTERN})-({ID_PATTERN})-(probes|verdict)-([0-9]{{1,9}})\.jsonl")
+
+
+class Name(NamedTuple):
+    """The name of a file of the resume check.
+
+    Attributes:
+        run: The run's id.
+        subject: For `probes`, the id of the save that they follow. For a `verdict`, the id of the
+            attempt that resumed.
+    """
+
+    run: str
+    subject: str
+    kind: str
+    rank: int
+
+    def path_in(self, store: Store, run: str) -> str:
+        """Return the file's path. Raises `ValueError` if an id, from a manifest, is not valid."""
+        name = f"{self.run}-{self.subject}-{self.kind}-{self.rank}.jsonl"
+        if not _CHECK_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} is not the name of a history file.")
+        return store.join(store.join(run, FOLDER), name)
+
+
+def check_files(store: Store, run: str, run_id: str | None = None) -> list[Name]:
+    """List the resume check's files, of one run or of all. Each run's oldest come first."""
+    found = filter(None, map(_CHECK_NAME.fullmatch, _all_names(store, run)))
+    return [Name(m[1], m[2], m[3], int(m[4])) for m in found if run_id in (None, m[1])]
+
+
+def read(store: Store, path: str) -> bytes:
+    """Read a history file, up to a limit."""
+    with contextlib.closing(store.open(path)) as file:
+        return read_range(file, 0, min(file.size, _MOST_BYTES))
 
 
 def write(store: Store, run: str, record: AttemptRecord) -> None:
@@ -59,21 +97,34 @@ def copy(source: Store, run: str, target: Store, other: str, run_id: str | None 
                 write(target, other, record)
 
 
+def copy_check_files(source: Store, run: str, target: Store, other: str) -> None:
+    """Copy the resume check's files, so that a resume from the copy of a run is checked too."""
+    for name in check_files(source, run):
+        with contextlib.suppress(FileNotFoundError, EOFError):  # A running job has deleted it.
+            target.put(name.path_in(target, other), read(source, name.path_in(source, run)))
+
+
 def delete(store: Store, run: str, run_id: str) -> None:
     """Delete the history files of one run."""
     folder = store.join(run, FOLDER)
     for name, record in _read_all(store, run, list(_names(store, run))):
         if record.lineage.run == run_id:
             store.delete(store.join(folder, name))
+    for file in check_files(store, run, run_id):
+        store.delete(file.path_in(store, run))
     store.remove_folder(folder)
+
+
+def _all_names(store: Store, run: str) -> list[str]:
+    try:
+        return sorted(store.names(store.join(run, FOLDER)))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
 
 
 def _names(store: Store, run: str) -> dict[str, bool]:
     """Map the name of each history file, oldest first, to whether the file has a decision."""
-    try:
-        names = sorted(store.names(store.join(run, FOLDER)))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return {}
+    names = _all_names(store, run)
     return {found[0]: bool(found["decision"]) for found in map(_NAME.fullmatch, names) if found}
 
 
@@ -82,8 +133,7 @@ def _read_all(store: Store, run: str, names: list[str]) -> Iterator[tuple[str, A
     lost = FileNotFoundError, IsADirectoryError, PermissionError, EOFError
     for name in names:
         with contextlib.suppress(*lost, ValueError, RecursionError):
-            with contextlib.closing(store.open(store.join(store.join(run, FOLDER), name))) as file:
-                raw = read_range(file, 0, min(file.size, _MOST_BYTES))
+            raw = read(store, store.join(store.join(run, FOLDER), name))
             record = msgspec.json.decode(raw, type=AttemptRecord)
             if is_id(record.lineage.attempt):  # `write` uses the id as a file name.
                 yield name, record

@@ -175,7 +175,7 @@ def delete(path: Location, *, options: CheckpointOptions | None = None) -> None:
         >>> manager.latest_checkpoint
         '.../runs/a/ckpt-10'
     """
-    store, target = locate(path, options)
+    store, target = locate(path, options, is_written=True)
     background.wait_for(target)
     if store.is_alias(target):
         if scanning.inspect(store, target).state is EntryState.UNRELATED:
@@ -200,7 +200,7 @@ def delete_run(directory: Location, run_id: str) -> list[str]:
     Raises:
         NotFoundError: The folder has no such run.
     """
-    store, folder = locate(directory)
+    store, folder = locate(directory, is_written=True)
     runs = scanning.scan(store, folder).all_runs
     if run_id not in runs:
         raise lineage.no_such_run(folder, run_id, list(runs))

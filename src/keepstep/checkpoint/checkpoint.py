@@ -134,7 +134,8 @@ class Checkpoint:
             {'step': 7}
         """
         options = tf_spellings.own_options(options)
-        destination, counter = Destination(*locate(path, options)), int(self.save_counter)
+        destination = Destination(*locate(path, options, is_written=True))
+        counter = int(self.save_counter)
         request = SaveRequest(destination, options, metadata, counter, session=session)
         with self._saves.warning_scope():
             self._saves.save(self, self._saves.complete_request(request), blocking=blocking)
@@ -163,7 +164,7 @@ class Checkpoint:
             1
         """
         options = tf_spellings.own_options(options)
-        store, path = locate(prefix, options)
+        store, path = locate(prefix, options, is_written=True)
         if without_secrets(prefix).endswith(("/", os.sep)):  # The prefix is only a folder.
             path = store.join(path, "ckpt")
         destination = Destination(store, f"{path}-{self.save_counter + 1}")
@@ -332,6 +333,7 @@ def _restore_and_record(
             is_on_all,
             bool(repaired),
             global_rngs.saved_states(stored, rules) if resuming else {},
+            _deliberate_change(checkpoint, stored, restoration, job.world_of(options).size),
         )
     )
     if repaired:
@@ -346,6 +348,24 @@ def _restore_and_record(
         for check in saves.checks:
             check.after_restore(summary)
     return RestoreStatus(checkpoint, restoration)
+
+
+def _deliberate_change(
+    root: object, stored: OpenCheckpoint, restoration: pending.Restoration, size: int
+) -> str:
+    """Return a sentence about what a restore has changed on purpose, or `""` if nothing."""
+    rules, saved_size = restoration.rules, stored.rank_view.saved_size if stored.rank_view else 1
+    if saved_size != size:
+        return f"The world size has changed from {saved_size} to {size}."
+    used = {
+        "keep_live": rules.kept,
+        "rename": rules.rename,
+        "transform": rules.transform,
+        "cast": rules.cast,
+        "resize": rules.resizable,
+        "partial": rules.partial and restoration.missing(root),
+    }
+    return next((f"The restore used {name}=." for name, value in used.items() if value), "")
 
 
 def _restore(

@@ -44,7 +44,7 @@ def save(
         >>> keepstep.save("runs/final", {"model": torch.nn.Linear(2, 2), "step": 100})
         '.../runs/final'
     """
-    destination = Destination(*locate(path, options))
+    destination = Destination(*locate(path, options, is_written=True))
     checks = create_checks(per_manager=False)
     return save_tree(destination, tree, options, metadata=metadata, checks=checks)
 

@@ -30,7 +30,7 @@ def store(saves: Saves, options: CheckpointOptions | None, capture: Capture) -> 
         return
     everyone = job.all_ranks(None)
     rank = None if job.world_of(options).size == everyone.size else everyone.rank
-    rng_record.store(RngRecord(_live_states(), rank), capture.nodes[capture.root.index])
+    rng_record.store(RngRecord(live_states(), rank), capture.nodes[capture.root.index])
 
 
 def saved_states(stored: OpenCheckpoint, rules: Rules) -> dict[str, object]:
@@ -51,7 +51,7 @@ def resume(saves: Saves) -> None:
     """
     if saves.trainer_saves_rngs or saves.restored is None or not saves.restored.rng_states:
         return
-    saved, generators, live = saves.restored.rng_states, seeding.global_rngs(), _live_states()
+    saved, generators, live = saves.restored.rng_states, seeding.global_rngs(), live_states()
     # An RNG that does not exist yet has no state to go back to, so those are set last.
     names = sorted((name for name in generators if name in saved), key=lambda n: n not in live)
     # The script has not asked for these states, and may never draw on the devices that are gone.
@@ -68,7 +68,7 @@ def resume(saves: Saves) -> None:
             )
 
 
-def _live_states() -> dict[str, object]:
+def live_states() -> dict[str, object]:
     """Return the state of each global RNG that exists, without creating any."""
     states = {}
     for name, generator in seeding.global_rngs().items():

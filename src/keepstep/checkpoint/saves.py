@@ -28,6 +28,7 @@ class Restored(NamedTuple):
         is_on_all_ranks: Whether every process of the job took part.
         was_repaired: Whether the checkpoint is damaged, and live arrays supplied the damaged data.
         rng_states: The global RNG states that a manager has saved for this rank, by library.
+        change: Why the run is not meant to go on as the saved one did, or `""`.
     """
 
     path: str
@@ -38,6 +39,7 @@ class Restored(NamedTuple):
     is_on_all_ranks: bool
     was_repaired: bool
     rng_states: Mapping[str, object]
+    change: str
 
 
 class HarmlessArgument:

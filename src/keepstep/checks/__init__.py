@@ -10,6 +10,8 @@ To add a check:
 2. Subclass `Check` in a new file here, and name the file after what it checks.
 3. Add the class to `CHECKS` below, and its tests to tests/state/.
 
+A check whose findings the run needs for more than a warning is created by its owner instead.
+
 A check may read the attributes of the objects that it is given. For a fact that only an adapter
 knows, add a function to `graph/readonly.py`. A check that needs a trainer belongs to that trainer's
 integration, which adds it with `integrations.common.checks.check_each_save`.
@@ -20,11 +22,9 @@ from keepstep.checks.overwritten_edits import OverwrittenEditsCheck
 from keepstep.checks.trainable_flags import TrainableFlagsCheck
 from keepstep.checks.untracked_gradients import UntrackedGradientsCheck
 from keepstep.checks.untracked_rng import UntrackedRngCheck
-from keepstep.checks.untracked_state.check import UntrackedStateCheck
 
 CHECKS: tuple[type[Check], ...] = (
     UntrackedGradientsCheck,
-    UntrackedStateCheck,
     UntrackedRngCheck,
     TrainableFlagsCheck,
     OverwrittenEditsCheck,

@@ -46,7 +46,7 @@ class _Commands(TyperGroup):
 app = typer.Typer(
     cls=_Commands,
     help="Inspect, verify, compare, copy, convert and delete checkpoints of "
-    f"{format_table.titles('and')}."
+    f"{format_table.titles('and')}, and check that a script resumes exactly."
     "\n\nThe exit status is 0 if all is fine, 1 for damage or a difference, "
     "and 2 for a usage error or a path that cannot be read.",
     no_args_is_help=True,
@@ -106,6 +106,33 @@ def _options(
     ] = False,
 ) -> None:
     pass
+
+
+@app.command("check", context_settings={"allow_interspersed_args": False})
+def _check(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python train.py")
+    ],
+    at: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Save after N steps. By default, after a few."),
+    ] = None,
+    steps: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Compare N steps after the save.")
+    ] = 5,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="The time limit for all runs.")
+    ] = 1800,
+    json: Json = False,
+) -> None:
+    """Test that a training script resumes exactly, without touching its real checkpoints.
+
+    The exit status is 0 if it is exact or within rounding, 1 if it differs, and 2 if it could not
+    be checked.
+    """
+    from keepstep.cli import check  # The other commands need none of what it imports.
+
+    _finish(lambda: check.run(command, at, steps, timeout), json)
 
 
 @app.command("ls")

@@ -66,7 +66,7 @@ def write_mean(
     head = last.stored.head
     metrics = {name: float(value) for name, value in head.metrics.items()}
     request = SaveRequest(
-        Destination(*locate(path, options)),
+        Destination(*locate(path, options, is_written=True)),
         options,
         save_counter=head.save_counter,
         step=head.step,

@@ -40,7 +40,7 @@ def copy(source: Location, target: Location, *, force: bool, progress: bool | No
     Nothing in the target is deleted, and other checkpoints are replaced only with `force`.
     """
     store, path = locate(source)
-    copier = _Copier(store, *locate(target), force, progress)
+    copier = _Copier(store, *locate(target, is_written=True), force, progress)
     for _ in range(ATTEMPTS):
         found = finding.identify(store, path)
         if isinstance(found, Listing):
@@ -92,6 +92,7 @@ class _Copier:
                     for pin in entry.pins - scanning.inspect(store, path).pins:
                         table.writable(NATIVE).pin(store, path, pin)
         history.copy(self._source, listing.path, store, self._target)
+        history.copy_check_files(self._source, listing.path, store, self._target)
         return done
 
     def _check(self, entry: RunEntry, path: str) -> None:

@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
@@ -20,22 +19,6 @@ _MOST_PARTS = 64
 _MOST_ITEMS = 16
 _WINDOWS, _WINDOW_BYTES = 4, 1024
 _CORNER = 8
-
-is_comparing = ContextVar("keepstep compares loaders", default=False)
-
-
-@contextlib.contextmanager
-def comparing() -> Iterator[None]:
-    """Make each loader's `state_dict` fit for comparing two runs, and not for restoring.
-
-    It then never calls the iterable, which for a save may even have to fetch a batch. It also
-    leaves out settings such as `num_workers`, which an exact resume may change.
-    """
-    token = is_comparing.set(True)
-    try:
-        yield
-    finally:
-        is_comparing.reset(token)
 
 
 class DataPosition(NamedTuple):

@@ -13,8 +13,9 @@ from itertools import islice
 from typing import Any
 
 from keepstep.data import changes, samplers, seeding, worker_signals
-from keepstep.data.position import DataPosition, fingerprint, is_comparing
+from keepstep.data.position import DataPosition, fingerprint
 from keepstep.graph.digest import digest
+from keepstep.graph.sample import is_comparing
 from keepstep.runtime import log
 from keepstep.runtime.warnings import current_scope
 from keepstep.storage.progress_bar import ProgressBar

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from keepstep.data import seeding, worker_signals
 from keepstep.data.accessors import IteratorAccessor, StateAccessor
-from keepstep.data.position import fingerprint, is_comparing
+from keepstep.data.position import fingerprint
 from keepstep.data.replay import END, Batches, PositionedBatches, ResumeStrategy
 from keepstep.graph.copies import independent_copy
+from keepstep.graph.sample import is_comparing
 
 _STATE_KEYS: tuple[str, ...] = ("iterable", "generators", "next")
 _REMEDY = 'Pass resume="replay", which is exact from the next epoch on.'

@@ -4,7 +4,6 @@ A search takes a few tenths of a second in a process that has imported PyTorch.
 """
 
 import gc
-import inspect
 import sys
 from collections.abc import Collection
 from itertools import chain, compress, filterfalse, starmap
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from keepstep.graph.introspection import locals_of
 from keepstep.graph.registry import subclasses
 
 
@@ -51,12 +51,6 @@ def _local_values() -> list[object]:
     values: list[object] = []
     frame: FrameType | None = sys._getframe(3)  # The caller of this module.
     while frame is not None:
-        variables = frame.f_locals
-        values += list(variables.values())
-        # Before Python 3.13 this is a copy that the frame keeps, and with it every value, such as
-        # a batch on a GPU. The three references are the frame's, this variable and the argument.
-        is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-        if is_copy and sys.getrefcount(variables) <= 3:
-            variables.clear()
+        values += locals_of(frame).values()
         frame = frame.f_back
     return values

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from itertools import repeat
+from types import FrameType
 from typing import Any
 
 from keepstep.graph import registry
@@ -28,6 +29,18 @@ def attributes_of(obj: object) -> dict[str, Any]:
             found[name] = slot.__get__(obj)
         except AttributeError:  # It has not been set.
             continue
+    return found
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's local variables, and leave the frame no extra references to them."""
+    variables = frame.f_locals
+    found = dict(variables)
+    # Before Python 3.13 this is a copy that the frame keeps, and with it every value, such as
+    # a batch on a GPU. The three references are the frame's, this variable and the argument.
+    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(variables) <= 3:
+        variables.clear()
     return found
 
 

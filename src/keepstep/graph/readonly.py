@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple, Self
 
-from keepstep.graph import registry
+from keepstep.graph import registry, sample
 from keepstep.graph.adapter import (
     ArrayAdapter,
     CollectionAdapter,
@@ -30,11 +30,12 @@ from keepstep.graph.adapter import (
 )
 from keepstep.graph.capture import Capture
 from keepstep.graph.registry import HiddenDraws as HiddenDraws
-from keepstep.manifest import boxes, dtypes
+from keepstep.manifest import boxes, dtypes, paths
 from keepstep.runtime.errors import UnsupportedError
 
 # What `ReadOnlyArray` raises for an array that its adapter does not support.
 UNREADABLE_ARRAY_ERRORS = (UnsupportedError, RefusedError)
+_MOST_SAMPLED = 10_000
 
 
 class CapturedObject(NamedTuple):
@@ -134,6 +135,30 @@ class ReadOnlyCapture:
     def array_origins(self) -> set[str]:
         """The `ArrayInfo.origin` values of the captured arrays, such as `"tensorflow"`."""
         return {info.origin for info in self._capture.arrays}
+
+    def has_trainable_arrays(self) -> bool:
+        """Whether there are trainable weights.
+
+        JAX marks none, so any array of its floats counts.
+        """
+        return any(
+            info.role == "trainable" or (info.origin == "jax" and "float" in info.dtype)
+            for info in self._capture.arrays
+        )
+
+    def named_numbers(self) -> set[tuple[str, float]]:
+        """Each captured number, with the last segment of its path."""
+        return {
+            (segment, value)
+            for node in self._capture.nodes
+            for segment, value in zip(paths.segments_of(node), node.values, strict=True)
+            if isinstance(value, int | float)
+        }
+
+    @functools.cached_property
+    def array_samples(self) -> set[object]:
+        """The value that a `Sample` would hold for each of the first captured arrays."""
+        return sample.of_arrays(met[:2] for met in self._capture.live[:_MOST_SAMPLED])
 
     def random_state_path(self) -> str | None:
         """The path of the first `keepstep.RandomState`, or `None` if none is tracked."""

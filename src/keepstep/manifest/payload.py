@@ -1,16 +1,32 @@
 """Payloads, which give access to an array's bytes without exposing its framework or its file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import Box
 
 # Either an array's own memory, in C order and little-endian, or a function that copies one box of
 # the array: into the given buffer in a save, and out of that buffer in a restore.
 Payload = memoryview | Callable[[Box, memoryview], None]
+# Copies samples of some arrays on one device to the host in one transfer, and concatenates them.
+Gather = Callable[[Sequence[tuple[Any, Samples]]], bytes]
+
+
+@dataclass(slots=True)
+class Gatherable:
+    """The payload of a JAX or TensorFlow array on an accelerator, which can also be sampled."""
+
+    read: Callable[[Box, memoryview], None]
+    array: object
+    device: Hashable
+    gather: Gather
+
+    def __call__(self, box: Box, out: memoryview) -> None:
+        self.read(box, out)
 
 
 class Shard(NamedTuple):

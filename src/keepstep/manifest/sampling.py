@@ -20,6 +20,12 @@ class Samples(NamedTuple):
         """
         return cls(stretches, (size - width) // (stretches - 1), width)
 
+    @property
+    def elements(self) -> slice:
+        """The pattern as a slice of a flattened array whose elements are `width` bytes wide."""
+        step = self.stride // self.width
+        return slice(0, (self.stretches - 1) * step + 1, step)
+
     def of(self, memory: memoryview) -> bytes:
         """Return the sampled bytes of an array in host memory."""
         return np.ndarray(self.stretches, f"V{self.width}", memory, strides=self.stride).tobytes()

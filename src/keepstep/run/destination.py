@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec import structs
@@ -31,18 +31,21 @@ class RunDestination(Destination):
     Args:
         run: The run to save to.
         step: The step. With `None`, all ranks agree on the next free number.
-        has_metrics: Whether the save has any metrics.
+        needs_checksum: Whether the header needs a checksum of the weights, as it does with metrics.
 
     Attributes:
+        on_durable: Called with the header once the save is durable, and whether it is to be
+            mirrored.
         step: The number in the checkpoint's name.
         may_move: Whether the save may still get another name, because the checkpoint at its path
             has metrics and may turn out to be the best. `settle` sets it.
     """
 
-    def __init__(self, run: RunState, step: int | None, *, has_metrics: bool) -> None:
+    def __init__(self, run: RunState, step: int | None, *, needs_checksum: bool) -> None:
         self._run, self._tier, self._is_auto_numbered = run, run.tiers.local, step is None
         self._listing: Listing | None = None
-        self._has_metrics, self.may_move = has_metrics, False
+        self._needs_checksum, self.may_move = needs_checksum, False
+        self.on_durable: list[Callable[[Head, bool], None]] = []
         run.tiers.disks.find()
         if step is None:
             step = job.decide(self._tier.options, "numbering a save", self._next_number)
@@ -65,7 +68,7 @@ class RunDestination(Destination):
                 e.name == existing.name and self._may_overwrite(e) for e in (existing, *found)
             )
             name = existing.name if is_free else self._new_name()
-            needs_checksum = self._has_metrics or bool(self._earlier_metrics())
+            needs_checksum = self._needs_checksum or bool(self._earlier_metrics())
             may_move = is_free and bool(existing.head and existing.head.metrics)
             return Answer((name, needs_checksum, may_move))
 
@@ -126,6 +129,8 @@ class RunDestination(Destination):
         # Only the first rank on each disk has scanned the folder, so the others have no listing.
         listing = self._listing and self._listing.with_saved(saved)
         deleted, status = self._run.tiers.record_save(rendezvous, saved, listing)
+        for listener in self.on_durable:
+            listener(lineage.head_of(saved), self._run.tiers.is_last_mirrored)
         if listing is not None and rendezvous.rank == 0:
             attempt.warn_of_other_runs(tier.path, listing.own)
         return Tidied(tuple(deleted), status)

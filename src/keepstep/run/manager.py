@@ -1,5 +1,6 @@
 """`CheckpointManager`, the public API for a run. `save_flow.py` runs its saves."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, SupportsIndex
 
@@ -17,6 +18,8 @@ from keepstep.manifest.patterns import PathPatterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
 from keepstep.policies import Best, Keep, When
+from keepstep.proof.observer import Observer
+from keepstep.proof.records import ResumeCheck
 from keepstep.run import resuming
 from keepstep.run.arguments import check_format, retention, save_policies
 from keepstep.run.mirror.config import Mirror
@@ -151,8 +154,9 @@ class CheckpointManager:
         warnings, saves = WarningScope(ignored), saves_of(checkpoint)
         with warnings.active():
             local = Tier(directory, checkpoint_name, kept, options)
+            observer = Observer(weakref.ref(checkpoint), warnings, options)
             self._run = RunState.of(
-                saves, local, mirror, ignored, warnings, incremental=incremental
+                saves, local, mirror, observer, ignored, warnings, incremental=incremental
             )
             saves.start.record(checkpoint, local.path)
             self._flow = SaveFlow(
@@ -232,6 +236,14 @@ class CheckpointManager:
         return self._flow.last_report
 
     @property
+    def resume_check(self) -> ResumeCheck:
+        """Whether the steps since the last restore equal those that the interrupted job had run.
+
+        The verdict is updated as the run repeats those steps. Each rank checks its own state.
+        """
+        return self._run.monitor.result
+
+    @property
     def mirror_status(self) -> MirrorStatus | None:
         """How far the mirror is behind the last save, or `None` if there is no mirror."""
         return self._run.tiers.mirror_status
@@ -254,7 +266,7 @@ class CheckpointManager:
     @never_traced
     def should_save(self, step: SupportsIndex | None = None) -> bool:
         """Whether `save(step)` would save now."""
-        return self._flow.is_due(None if step is None else whole_number("step", step))
+        return self._flow.should_save(None if step is None else whole_number("step", step))
 
     @never_traced
     @tf_spellings.keywords(checkpoint_number="step")
@@ -403,6 +415,7 @@ class CheckpointManager:
         background.wait_for(self.directory)
         with self._run.warnings.active():
             restored = resuming.restore_finite(self._run, limit, restore)
+            self._run.check_resume("The run has been rolled back.")
             self._flow.timing.record_restore()
         return restored.path
 
@@ -469,6 +482,7 @@ class CheckpointManager:
         with self._run.warnings.active():
             saves_of(self.checkpoint).start.record_again(self.checkpoint)
             background.wait_for(self.directory)
+            self._run.monitor.record_start()
             restored = resuming.restore_latest(self._run, run_id, self._entry_restorer(restore))
             if restored is None:
                 self.restore_status = RestoreStatus(self.checkpoint, None)
@@ -476,6 +490,7 @@ class CheckpointManager:
                     self._init_fn()
             else:
                 global_rngs.resume(saves_of(self.checkpoint))
+                self._run.check_resume()
             self._flow.timing.record_restore()
         return None if restored is None else restored.path
 

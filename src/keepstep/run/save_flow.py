@@ -1,5 +1,6 @@
 """What happens in one call to a manager's `save`: deciding, saving, and exiting after a signal."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -11,9 +12,10 @@ from keepstep.checkpoint import global_rngs
 from keepstep.checkpoint.checkpoint import Checkpoint, save_counted, saves_of
 from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checks import create_checks
-from keepstep.checks.untracked_state.check import UntrackedStateCheck
+from keepstep.checks.unchanged_weights import UnchangedWeightsCheck
+from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
-from keepstep.policies import When
+from keepstep.policies import EverySteps, When
 from keepstep.run.arguments import metric_values
 from keepstep.run.destination import RunDestination
 from keepstep.run.state import RunState
@@ -64,8 +66,16 @@ class SaveFlow:
         self.interval = next((policy for policy in when if isinstance(policy, StepInterval)), None)
         self.blocking, self.overlap = blocking and not overlap, Overlap(is_on=bool(overlap))
         self._links = run.tiers.local.links if incremental else None
-        self._checks = create_checks(per_manager=True)
-        self.untracked_state = next(c for c in self._checks if isinstance(c, UntrackedStateCheck))
+        self._monitor, self._weights = run.monitor, UnchangedWeightsCheck()
+        if when and not preemption.catches and all(isinstance(p, EverySteps) for p in when):
+            self._monitor.save_interval = math.gcd(*(getattr(p, "n", 1) for p in when))
+        self.untracked_state = run.monitor.observer.attributes
+        self._checks = [
+            *create_checks(per_manager=True),
+            self.untracked_state,
+            run.monitor.observer.variables,
+            self._weights,
+        ]
         self.last_report: SaveReport | None = None
         self._calls, self._has_exited = 0, False
 
@@ -85,8 +95,18 @@ class SaveFlow:
         has_own_signal = self.preemption.received is not None
         return self.timing.signal is not None or (has_own_signal and self.is_single_rank)
 
+    def should_save(self, step: int | None) -> bool:
+        """Handle one call to the manager's `should_save`."""
+        due, monitor = self.is_due(step), self._monitor
+        if monitor.counts_calls:
+            monitor.asks_first = True
+            if step is not None and not due:  # The script may not call `save` in this step.
+                monitor.step(step, saves=False)
+        return due
+
     def is_due(self, step: int | None, force: bool = False) -> bool:
         """Whether a call would save now. Without a step, the policies count calls instead."""
+        force = force or (self._monitor.counts_calls and self._monitor.wants_save(step))
         if step is None:
             step, previous = self._calls + 1, self._calls
         else:  # If the step has gone back, the later multiples of `EverySteps` are due again.
@@ -109,12 +129,16 @@ class SaveFlow:
                 # Several ranks must all raise at the same step, so they wait for the next save.
                 if not self.queue.busy and self.is_single_rank:
                     self._raise_background_error()
+                if self._monitor.counts_calls:
+                    self._monitor.step(step, saves=False)
                 return None
         except Exception as error:
             self._fail_if_preempted(error)
             raise
         # The scope is activated only here, so that a call which does not save stays cheap.
         with self._run.warnings.active(), warnings_raised_last():
+            if self._monitor.counts_calls:
+                self._monitor.step(step, saves=True)
             return self._save_and_exit_if_preempted(
                 lambda: self._save(step, metrics, metadata, options)
             )
@@ -128,6 +152,7 @@ class SaveFlow:
         self.queue.free()
         saves_of(self._checkpoint).direct.free()
         with closing(self.preemption):
+            self._monitor.flush()
             if not self._has_exited:
                 self._run.tiers.finish()
 
@@ -161,7 +186,12 @@ class SaveFlow:
         called_at, began, run = time.perf_counter(), time.monotonic(), self._run
         self._raise_background_error()
         self._has_exited, numbers = False, metric_values(metrics or {})
-        destination = RunDestination(run, step, has_metrics=bool(numbers))
+        watches_weights = self._weights.is_watching and step is not None
+        destination = RunDestination(run, step, needs_checksum=bool(numbers) or watches_weights)
+        self._monitor.begin_save(step)
+        destination.on_durable.append(self._monitor.on_durable())
+        if watches_weights:
+            destination.on_durable.append(partial(self._record_weights, self._monitor.steps))
         request = SaveRequest(
             destination,
             options,
@@ -179,6 +209,7 @@ class SaveFlow:
             called_at=called_at,
         )
         save_counted(self._checkpoint, request, blocking=self.blocking)
+        self._monitor.end_save()
         if destination.may_move:  # The returned path has to be the final one.
             self.queue.wait(collect=False)
         run.previous_step = destination.step
@@ -186,6 +217,9 @@ class SaveFlow:
         if self.interval is not None:
             self.interval.start_again()
         return request
+
+    def _record_weights(self, steps_seen: int, head: Head, _: bool) -> None:
+        self._weights.record_save(head.weights_checksum, head.step or 0, steps_seen)
 
     def _raise_background_error(self) -> None:
         """Raise the last background save's error, unless that would prevent a final save."""

@@ -18,6 +18,9 @@ from keepstep.catalog.listing import Listing
 from keepstep.checkpoint.saves import HarmlessArgument, Restored, Saves
 from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.manifest.schema import Lineage
+from keepstep.proof.files import HistoryFolder
+from keepstep.proof.observer import Observer
+from keepstep.proof.trial import new_monitor
 from keepstep.run.attempt import Attempt
 from keepstep.run.mirror.config import Mirror
 from keepstep.run.retention import step_of
@@ -39,6 +42,7 @@ class RunState:
     Args:
         local: The run folder.
         mirror: The run folder's mirror, if it has one.
+        observer: Reads the objects' state for the resume check.
         harmless: The manager's `harmless=`.
         warnings: The warning scope that applies `harmless`. It must be active during the
             construction.
@@ -50,6 +54,7 @@ class RunState:
         harmless: The paths in which NaN does not count as divergence. It has no warning codes.
         warnings: The scope that is active whenever the manager does something that can warn.
         tiers: The locations that store the run.
+        monitor: Checks each resume of the run.
         previous_step: The step that was last saved or restored. It is the same on all ranks.
     """
 
@@ -57,6 +62,7 @@ class RunState:
         self,
         local: Tier,
         mirror: Mirror | None,
+        observer: Observer,
         harmless: HarmlessArgument,
         warnings: WarningScope,
         attempt: Attempt | None,
@@ -67,7 +73,8 @@ class RunState:
         self.attempt = attempt or Attempt()
         self.tiers = Tiers(local, mirror, self.attempt, incremental=incremental)
         self.previous_step = (self.attempt.last and self.attempt.last.step) or 0
-        self._is_restoring = False
+        self.monitor = new_monitor(observer, [HistoryFolder(t.store, t.path) for t in self.tiers])
+        self._is_restoring, self._change = False, ""
 
     @classmethod
     def of(
@@ -75,6 +82,7 @@ class RunState:
         saves: Saves,
         local: Tier,
         mirror: Mirror | None,
+        observer: Observer,
         harmless: HarmlessArgument,
         warnings: WarningScope,
         *,
@@ -88,7 +96,7 @@ class RunState:
         """
         earlier = saves.runs.get(key := (local.path, local.name))
         attempt = earlier.attempt if isinstance(earlier, RunState) else None
-        run = cls(local, mirror, harmless, warnings, attempt, incremental=incremental)
+        run = cls(local, mirror, observer, harmless, warnings, attempt, incremental=incremental)
         saves.add_run(key, run)
         if attempt is None and (restored := saves.restored) is not None:
             with run.restoring():
@@ -199,6 +207,12 @@ class RunState:
                 "`keepstep rm FOLDER --run ID`"
             )
 
+    def check_resume(self, change: str = "") -> None:
+        """Start the resume check, once a restore is complete. `change` is as in `Restored`."""
+        if (head := self.attempt.last) is not None:
+            step = None if head.auto_numbered else head.step
+            self.monitor.record_restore(head, self.attempt.lineage, step, change or self._change)
+
     def record_restore(self, restored: Restored, *, is_of_another_run: bool) -> None:
         """Update the run after any restore of the objects, including one without the manager.
 
@@ -207,6 +221,7 @@ class RunState:
         a run that none of their managers has (`is_of_another_run`), they start a new run.
         """
         self.attempt.divergence.record(restored.head, restored.arrays)
+        self._change = restored.change
         if restored.is_on_all_ranks or self.tiers.options.local:
             self.previous_step = restored.head.step or 0
         if restored.was_repaired:
@@ -239,8 +254,10 @@ class RunState:
             chosen = Listing(listing.path)  # That run has no id, so it continues under a new one.
         else:
             return False
+        change = "The job has gone back to a checkpoint." if self.attempt.has_saved else ""
         self.attempt.resume(listing, chosen, head)
         self.tiers.record_listing(listing)
+        self.check_resume(change)
         return True
 
     def _listing_at_restore(

@@ -48,7 +48,7 @@ class Tier:
     ) -> None:
         if not isinstance(name, str) or not name or re.search(r"[/\\\0]", name):
             raise ValueError(f"checkpoint_name must be a plain file name, not {name!r}.")
-        self.store, self.path = locate(directory, options)
+        self.store, self.path = locate(directory, options, is_written=True)
         self.name, self.retention, self.options = name, retention, options
         self.shared, self.links = Listing(self.path), VerifiedLinks()
         self._pattern = re.compile(re.escape(name) + lineage.NAME_ENDING)

@@ -42,6 +42,7 @@ class Tiers:
         mirror_id: A hash of the mirror's location. It is empty without a mirror.
         step_elsewhere: The highest step that a save's own scan of the run folder may miss, such as
             a step in the mirror. A save without a step is numbered after it.
+        is_last_mirrored: Whether the mirror is to get the last save.
         paths: The path of each step that the run has saved under an alternative (`-alt`) name.
     """
 
@@ -57,7 +58,7 @@ class Tiers:
             self._mirroring = Mirroring(self.disks, mirror, attempt, links=incremental)
             self._tiers.append(mirror_tier := self._mirroring.tier)
             self.mirror_id = checksum(os.fsencode(mirror_tier.path))[:12]
-        self.step_elsewhere = 0
+        self.step_elsewhere, self.is_last_mirrored = 0, False
         self.paths: dict[int, str] = {}
         self._last_saved: RunEntry | None = None
         self._repaired = ""
@@ -220,6 +221,7 @@ class Tiers:
         self._last_saved, status, deleted = saved, None, []
         if self._mirroring is not None:
             needed, status = self._mirroring.record_save(rendezvous, saved)
+            self.is_last_mirrored = saved.save_id in needed
             background.do_at_the_end(self.finish)
         if listing is not None:
             deleted = self._prune(listing, saved, needed)

@@ -181,6 +181,12 @@ def wait_for(path: str) -> None:
                 save.wait()
 
 
+def wait_for_all() -> None:
+    """Wait for all of this process's background saves."""
+    for save in list(_uncollected):
+        save.wait()
+
+
 # The tasks to run at exit, after the last background save has ended.
 _last_tasks: dict[Callable[[], None], None] = {}
 # If this module is first imported in an exit handler, Python will not run the exit handler that the

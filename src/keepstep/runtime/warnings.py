@@ -20,6 +20,9 @@ from keepstep.runtime.errors import printable_lines
 
 # Users filter by these, so a released code never changes. docs/troubleshooting.md explains each.
 Code = Literal[
+    "resume-differs",
+    "untracked-object",
+    "weights-unchanged",
     "untracked-state",
     "untracked-gradients",
     "unreachable-gradients",

@@ -185,7 +185,7 @@ class Snapshotter:
                 f"example_inputs and methods go by the networks' names, {list(objects_to_save)}, "
                 f"and {unknown[0]!r} is none of them."
             )
-        self._store, self._directory = locate(directory, options)
+        self._store, self._directory = locate(directory, options, is_written=True)
         self._options, self._seconds, self._last = options, 60 * time_delta_minutes, -math.inf
         self._publishers: dict[str, _Publisher] = {}
         for name in objects_to_save:

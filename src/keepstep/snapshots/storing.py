@@ -47,7 +47,7 @@ def write_extra_files(
 
     All of them are written under temporary names before any old file is replaced.
     """
-    store, path = locate(path, options)
+    store, path = locate(path, options, is_written=True)
     store = store.with_permissions(KeptPermissions.of(store, path).data)
     written = []
     with ExitStack() as stack:

@@ -45,6 +45,8 @@ class RandomState:
 
 class _RandomStateAdapter(StateDictAdapter, RandomGenerator):
     name, holds_user_arrays = "RandomState", False
+    # A probe compares the global RNGs by itself, whether they are tracked or not.
+    is_comparable = False
 
     def reseed(self, obj: RandomState, seed: int) -> None:
         """Do nothing, because the global RNGs are seeded separately, each by its name."""

@@ -115,6 +115,19 @@ class LocalStore:
     def create(self, path: str, size: int) -> LocalWriteFile:
         return LocalWriteFile(path, size, self._direct, self._permissions)
 
+    def put(self, path: str, data: bytes) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | syscalls.BINARY | syscalls.NO_WAIT
+        try:
+            fd = os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path))
+            fd = os.open(path, flags, 0o666)
+        # Truncating first would lose the old contents to a kill, and make ext4 flush the new ones.
+        with open(fd, "wb") as file:
+            file.write(data)
+            file.truncate()
+
     def link(self, source: str, path: str) -> bool:
         if self._permissions is not None and self.permissions([source]) != self._permissions:
             return False

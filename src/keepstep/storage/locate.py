@@ -9,7 +9,7 @@ from typing import Protocol, Self
 from keepstep.runtime.errors import UnsupportedError
 
 # `forks` is imported for its fork handler.
-from keepstep.storage import forks, outages, sas_tokens, urls  # noqa: F401
+from keepstep.storage import forks, outages, redirect, sas_tokens, urls  # noqa: F401
 from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
@@ -45,8 +45,13 @@ class Located(str):
         return located
 
 
-def locate(location: Location, options: StoreOptions | None = None) -> tuple[Store, str]:
-    """Return the store for a location, and an absolute path that a later `chdir` cannot affect."""
+def locate(
+    location: Location, options: StoreOptions | None = None, *, is_written: bool = False
+) -> tuple[Store, str]:
+    """Return the store for a location, and an absolute path that a later `chdir` cannot affect.
+
+    Pass `is_written` before saving or deleting there, so that `keepstep check` can redirect it.
+    """
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(f"A path must be a str or a PathLike, not {type(location).__name__}.")
     if options is not None and not hasattr(options, "direct_io"):
@@ -56,6 +61,7 @@ def locate(location: Location, options: StoreOptions | None = None) -> tuple[Sto
     text = os.fsdecode(location)
     if not text:
         raise ValueError("The path is empty. Write '.' for the current folder.")
+    text = redirect.redirected(text, is_written=is_written)
     url = urls.find(text)
     if url is not None and (url.is_intact or not _is_local(text, url)):
         if url.scheme in urls.BUCKETS:

@@ -105,6 +105,9 @@ class ObjectStore:
     def replacement(self, path: str, hidden: str) -> ObjectReplacement:
         return ObjectReplacement(self._connection, self._key(path), path)
 
+    def put(self, path: str, data: bytes) -> None:
+        self._request(path, lambda bucket: obstore.put(bucket, self._key(path), data))
+
     def link(self, source: str, path: str) -> bool:
         try:
             self._copy(source, path)

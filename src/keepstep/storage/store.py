@@ -152,6 +152,12 @@ class Store(Protocol):
     def create(self, path: str, size: int) -> WriteFile:
         """Create a file of `size` bytes. The path must not exist yet."""
 
+    def put(self, path: str, data: bytes) -> None:
+        """Quickly write or overwrite a small file. The write is neither durable nor atomic.
+
+        The file's folder is created if necessary, but not that folder's parent.
+        """
+
     def link(self, source: str, path: str) -> bool:
         """Make `path` a hard link to `source`, or a server-side copy of it in a bucket.
 

@@ -1,22 +1,26 @@
 """`check_resume`: a test that a training loop resumes exactly, which explains any failure."""
 
+import contextlib
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from keepstep import Checkpoint, RandomState, UnsupportedError
-from keepstep.checks.untracked_state.check import UntrackedStateCheck
 from keepstep.data import seeding
 from keepstep.graph.digest import digest
+from keepstep.graph.introspection import attributes_of
+from keepstep.graph.readonly import ReadOnlyCapture
+from keepstep.manifest.patterns import generalised
 from keepstep.options import alone
+from keepstep.proof.judging import Trace, judge
+from keepstep.proof.observer import Observer
+from keepstep.proof.records import Baseline, Probe
+from keepstep.proof.variables import Variable
 from keepstep.runtime.errors import listed
-from keepstep.testing import causes
+from keepstep.runtime.warnings import WarningScope
 
 Built = TypeVar("Built")
-# For each step of a run, a digest of each value by its path.
-Trace = dict[int, dict[str, str]]
 
 
 def check_resume(
@@ -28,6 +32,10 @@ def check_resume(
     seed: int = 0,
 ) -> None:
     """Train without interruption, then again with a save and a restore, and compare every bit.
+
+    This is the comparison of `keepstep check`, in one process. As a manager does, it restores the
+    global RNG states even if they are not tracked. A difference within rounding passes, if two runs
+    without a restore differ too.
 
     Args:
         build: Creates everything from scratch, as your script does when it starts. It returns one
@@ -53,125 +61,101 @@ def check_resume(
     if not 0 <= save_at < steps:
         raise ValueError(f"save_at must leave a step to compare, but it is {save_at} of {steps}.")
     with tempfile.TemporaryDirectory(prefix="keepstep-") as folder:
-        trial = _Trial(build, step, steps, save_at, seed, folder)
-        unbroken = trial.unbroken()
-        if found := _first_difference(unbroken, trial.until_save()):
-            raise AssertionError(
-                f"Two unbroken runs differ {_where(*found)}\n{causes.UNREPEATABLE}"
-            )
-        if found := _first_difference(unbroken, trial.resume()):
-            untracked, lost_rng_state = trial.untracked_changes, trial.lost_rng_state
-            with_rng_state = _first_difference(unbroken, trial.resume(with_rng_state=True))
-            if found[0] == save_at:
-                reasons = [causes.INCOMPLETE_LOAD]
-            else:
-                reasons = causes.explain(with_rng_state, lost_rng_state, untracked, trial.audited())
-            raise AssertionError(
-                f"The run that was resumed after step {save_at} differs from the unbroken one "
-                f"{_where(*found)}\n" + "\n".join(f"Likely cause: {reason}" for reason in reasons)
-            )
+        runs = _Runs(build, step, steps, save_at, seed, f"{folder}/ckpt")
+        check = judge(runs.from_scratch(), runs.from_scratch(), runs.resumed(), runs.resumed).check
+    where = f" at step {check.step}, in {listed(generalised(check.paths))}" if check.paths else ""
+    if check.verdict == "differs":
+        raise AssertionError(
+            f"The run that was resumed after step {save_at} differs from the unbroken one{where}."
+            + "".join(f"\nLikely cause: {line}" for line in check.reason.splitlines())
+        )
+    if check.verdict == "unchecked" and check.paths:
+        raise AssertionError(f"Two runs differ{where}.\n{check.reason}")
 
 
 @dataclass
-class _Trial(Generic[Built]):
-    """The training runs that `check_resume` compares."""
+class _Runs(Generic[Built]):
+    """The training runs that `check_resume` compares. `path` is that of their checkpoint."""
 
     build: Callable[[], Built]
     step: Callable[[Built], object]
     steps: int
     save_at: int
     seed: int
-    folder: str
+    path: str
 
-    def __post_init__(self) -> None:
-        self.lost_rng_state = False
-        self.untracked_changes: list[causes.Untracked] = []
-        self._rng_state: dict[str, Any] = {}
-        self._untracked: dict[str, causes.Untracked] = {}
-
-    def unbroken(self) -> Trace:
-        """Train for all steps without a save, and return the state's digests after each step."""
-        with self._seeded():
-            built = self.build()
-            return self._run(built, _checkpoint_in(built), 0, self.steps)
-
-    def audited(self) -> list[str]:
-        """Run once more up to the save, and return what the untracked-state check finds."""
-        check = UntrackedStateCheck()
-        with self._seeded():
-            built = self.build()
-            checkpoint = _checkpoint_in(built)
-            causes.inspect_state(check, checkpoint)
-            for _ in range(self.save_at):
-                self.step(built)
-                causes.inspect_state(check, checkpoint)
-        return causes.unsaved(check)
-
-    def until_save(self) -> Trace:
-        """Train up to `save_at` and save. Return the state's digests after each step."""
-        with self._seeded():
-            built = self.build()
-            checkpoint = _checkpoint_in(built)
-            trace = self._run(built, checkpoint, 0, self.save_at)
-            checkpoint.write(f"{self.folder}/ckpt", options=alone(None))
-            self._rng_state = RandomState().state_dict()
-            self._untracked = causes.untracked(built, self.step, checkpoint)
+    def from_scratch(self) -> Trace:
+        """Train for all steps, and save on the way."""
+        with seeding.Seeded({"": self.seed}, "check_resume", []):
+            built, checkpoint, observer = self._start()
+            observer.variables.observe(is_second_step=False)
+            observer.attributes.inspect_all(ReadOnlyCapture.of(checkpoint))
+            trace = Trace(self._train(built, observer, 0, self.save_at))
+            checkpoint.write(self.path, options=alone(None))
+            self._rng_states = RandomState().state_dict()
+            capture = ReadOnlyCapture.of(checkpoint)
+            observer.variables.inspect(capture)
+            observer.attributes.inspect_all(capture)
+            start = observer.complete_probe(self.save_at, saves=True)
+            start.position = self.save_at
+            trace.baseline = Baseline(start, observer.unsaved())
+            trace.probes += self._train(built, observer, self.save_at, self.steps)
         return trace
 
-    def resume(self, *, with_rng_state: bool = False) -> Trace:
-        """Build from scratch, restore and train to the end. Return the digests after each step.
-
-        With `with_rng_state`, the global RNG state is restored too, even if it is not tracked.
-        """
-        with self._seeded():
-            built = self.build()
-            checkpoint = _checkpoint_in(built)
-            status = checkpoint.restore(f"{self.folder}/ckpt", options=alone(None))
-            self.lost_rng_state = digest(RandomState().state_dict()) != digest(self._rng_state)
-            if with_rng_state:
-                RandomState().load_state_dict(self._rng_state)
-            now = causes.untracked(built, self.step, checkpoint)
-            self.untracked_changes = [
-                then for name, then in self._untracked.items() if then.differs_from(now.get(name))
-            ]
-            trace = self._run(built, checkpoint, self.save_at, self.steps)
+    def resumed(self) -> Trace:
+        """Build from scratch, restore, and train to the end."""
+        with seeding.Seeded({"": self.seed}, "check_resume", []):
+            built, checkpoint, observer = self._start()
+            status = checkpoint.restore(self.path, options=alone(None))
+            RandomState().load_state_dict(self._rng_states)
+            trace = Trace(restored=observer.after_restore())
+            trace.probes = self._train(built, observer, self.save_at, self.steps)
             status.expect_partial()
         return trace
 
-    def _seeded(self) -> AbstractContextManager[None]:
-        return seeding.Seeded({"": self.seed}, "check_resume", [])
+    def _start(self) -> tuple[Built, Checkpoint, Observer]:
+        built = self.build()
+        checkpoint = _checkpoint_in(built)
+        observer = Observer(lambda: checkpoint, WarningScope(), alone(None))
+        observer.variables.source = lambda _: _variables(built, self.step)
+        return built, checkpoint, observer
 
-    def _run(self, built: Built, checkpoint: Checkpoint, first: int, last: int) -> Trace:
-        trace = {first: digest(checkpoint)}
+    def _train(self, built: Built, observer: Observer, first: int, last: int) -> list[Probe]:
+        probes = []
         for number in range(first + 1, last + 1):
             result = self.step(built)
-            trace[number] = digest(checkpoint)
-            try:
-                trace[number] |= digest({"(the step's result)": result})
-            except UnsupportedError:
-                continue  # A result that cannot be compared is ignored.
-        return trace
+            if number == 1:
+                observer.variables.observe(is_second_step=True)
+            probes.append(observer.complete_probe(number, saves=False))
+            with contextlib.suppress(UnsupportedError):  # Such a result cannot be compared.
+                probes[-1].digests |= digest({"(the step's result)": result})
+        return probes
+
+
+def _variables(built: object, step: Callable[..., object]) -> list[Variable]:
+    """Return what `build` returned and what `step` closes over, as the script's variables."""
+    found = {} if isinstance(built, Checkpoint) else dict(_parts(built))
+    code = getattr(step, "__code__", None)
+    cells = getattr(step, "__closure__", None) or ()
+    for name, cell in zip(getattr(code, "co_freevars", ()), cells, strict=False):
+        with contextlib.suppress(ValueError):  # The variable has not been assigned.
+            found.setdefault(name, cell.cell_contents)
+    file = getattr(code, "co_filename", "step")
+    return [Variable((file, "", name), name, value, True) for name, value in found.items()]
+
+
+def _parts(built: object) -> Mapping[str, object]:
+    if isinstance(built, dict):
+        return {str(key): value for key, value in built.items()}
+    if isinstance(built, tuple | list):
+        return {f"build()[{index}]": value for index, value in enumerate(built)}
+    return attributes_of(built)
 
 
 def _checkpoint_in(built: object) -> Checkpoint:
     if isinstance(built, Checkpoint):
         return built
-    found = [part for part in causes.parts(built).values() if isinstance(part, Checkpoint)]
+    found = [part for part in _parts(built).values() if isinstance(part, Checkpoint)]
     if len(found) > 1:
         raise TypeError("build returned several Checkpoints. Nest them in one.")
     return found[0] if found else Checkpoint(built)
-
-
-def _first_difference(expected: Trace, found: Trace) -> tuple[int, list[str]] | None:
-    """Return the first step at which two runs differ and the paths that do, or `None`."""
-    for position, (number, state) in enumerate(found.items()):
-        wanted = expected[number]
-        # Straight after a restore, values may still be pending, and there is no step's result.
-        names = state if position == 0 else wanted | state
-        if paths := [path for path in names if wanted.get(path) != state.get(path)]:
-            return number, paths
-    return None
-
-
-def _where(number: int, paths: list[str]) -> str:
-    return f"at step {number}, in {listed(paths)}."

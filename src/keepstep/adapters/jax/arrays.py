@@ -17,7 +17,8 @@ from keepstep.adapters.jax import private
 from keepstep.adapters.numpy.arrays import NumpyArrayAdapter, dtype_name
 from keepstep.graph.adapter import Fill, PytreeLeaf, RefusedError, Shardable, View
 from keepstep.manifest import boxes, dtypes
-from keepstep.manifest.payload import GoneError, Payload, Shard, Sharded
+from keepstep.manifest.payload import Gatherable, GoneError, Payload, Shard, Sharded
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
 _PLAIN, _WEAK, _KEY = "jax", "jax.weak", "jax.key."
@@ -156,6 +157,18 @@ def _fetch(shard: jax.Array, dtype: str, box: Box, out: memoryview) -> None:
         raise
 
 
+@partial(jax.jit, static_argnums=1)
+def _sampled_bytes(arrays: list[jax.Array], patterns: tuple[Samples, ...]) -> jax.Array:
+    parts = (a.reshape(-1)[p.elements] for a, p in zip(arrays, patterns, strict=True))
+    return jax.numpy.concatenate([part.view(np.uint8) for part in parts])
+
+
+def _gather(arrays: Sequence[tuple[jax.Array, Samples]]) -> bytes:
+    with private.without_mesh(), private.outside_traces():
+        found = _sampled_bytes([array for array, _ in arrays], tuple(p for _, p in arrays))
+    return np.asarray(found).tobytes()
+
+
 def _payload(array: jax.Array) -> Payload:
     """Return the source from which a save reads the part of an array that this process holds."""
     dtype = dtype_name(array.dtype)
@@ -163,7 +176,7 @@ def _payload(array: jax.Array) -> Payload:
     def on_device(data: jax.Array) -> Payload:
         if _is_on_host(data):
             return host.payloads_of([np.asarray(data)])[0]  # This makes no copy.
-        return partial(_fetch, data, dtype)
+        return Gatherable(partial(_fetch, data, dtype), data, data.device, _gather)
 
     held = array.addressable_shards
     if array.is_fully_replicated and array.is_fully_addressable:

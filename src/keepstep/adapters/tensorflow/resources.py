@@ -50,6 +50,7 @@ class ResourceAdapter(StateAdapter):
     """Handles `tf.data` iterators, mutable tables and other objects that serialize to tensors."""
 
     name, holds_user_arrays = "tensorflow.Resource", False
+    is_comparable = False
 
     def get_state(self, obj: private.Trackable) -> dict[str, Encoded]:
         try:

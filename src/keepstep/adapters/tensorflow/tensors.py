@@ -9,7 +9,8 @@ from keepstep.adapters import host
 from keepstep.adapters.tensorflow import private
 from keepstep.graph.adapter import Fill, RefusedError, View
 from keepstep.manifest import dtypes
-from keepstep.manifest.payload import Payload
+from keepstep.manifest.payload import Gatherable, Payload
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import ArrayInfo
 
 # From this size in bytes, a tensor shares an array's memory instead of copying it.
@@ -31,6 +32,14 @@ def from_host(array: dtypes.Array) -> tf.Tensor:
         return tf.constant(array)
 
 
+def _gather(tensors: Sequence[tuple[tf.Tensor, Samples]]) -> bytes:
+    with tf.init_scope(), tf.device(tensors[0][0].device):
+        parts = [tf.reshape(tensor, [-1])[pattern.elements] for tensor, pattern in tensors]
+        parts = [tf.cast(part, tf.uint8) if part.dtype.is_bool else part for part in parts]
+        joined = tf.concat([tf.reshape(tf.bitcast(part, tf.uint8), [-1]) for part in parts], 0)
+    return bytes(joined.numpy().tobytes())
+
+
 class TensorAdapter(host.HostArrayAdapter):
     """Handles eager tensors on any device."""
 
@@ -47,7 +56,9 @@ class TensorAdapter(host.HostArrayAdapter):
         return [
             host.payloads_of([private.shared_memory(tensor)])[0]
             if self.on_host(tensor)
-            else host.by_slices(tensor, self.view(tensor).dtype)
+            else Gatherable(
+                host.by_slices(tensor, self.view(tensor).dtype), tensor, tensor.device, _gather
+            )
             for tensor in objs
         ]
 

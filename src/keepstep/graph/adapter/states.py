@@ -49,6 +49,8 @@ class StateAdapter(Adapter):
     name = ""
     # Whether the arrays in the state are the user's, so that `transform=` and `framework=` apply.
     holds_user_arrays = True
+    # Whether two runs that do the same have equal states, which a prefetching iterator has not.
+    is_comparable = True
 
     @property
     def stateful(self) -> bool:

@@ -83,13 +83,13 @@ class NamedRun:
             is_in_run_folder: Whether the trainer manages the folder of `path`. Only then is the
                 run's history written there.
         """
-        located = Located(*locate(path, self._options))
+        located = Located(*locate(path, self._options, is_written=True))
         destination = _NamedDestination(located, self._attempt, is_in_run_folder)
         save_tree(destination, tree, options, step=step, metrics=metrics)
 
     def delete(self, path: str) -> None:
         """Delete the symlink or checkpoint at `path`, unless another run or job has saved it."""
-        store, target = locate(path, self._options)
+        store, target = locate(path, self._options, is_written=True)
         if os.path.isfile(target):  # The trainer has written this file, which may be truncated.
             store.delete(target)
             return

@@ -57,7 +57,7 @@ class Mirror:
         policies = retention(self.max_to_keep, () if self.keep is None else self.keep).policies
         object.__setattr__(self, "keep", None if self.keep is None else policies)
         object.__setattr__(self, "when", save_policies(self.when) or None)
-        locate(self.directory, self.options)
+        locate(self.directory, self.options, is_written=True)
         given = self.options or CheckpointOptions()
         if given.local or given.io_device or given.process_group or given.format != NATIVE:
             raise ValueError(

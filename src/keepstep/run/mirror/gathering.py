@@ -80,7 +80,7 @@ class GatheredStore:
 
     make_folder = sync_folder = remove_folder = _only_reads
     permissions = with_permissions = writable = _only_reads
-    create = link = replacement = delete = mark = seize = _only_reads
+    create = link = replacement = delete = mark = put = seize = _only_reads
 
 
 @contextlib.contextmanager

@@ -1,0 +1,108 @@
+"""Reading and writing probes and verdicts in a run's history, without ever holding up training.
+
+`catalog/history.py` names the files. A probe file has one JSON value in each line: a `Baseline`,
+and then each `Probe`. It only ever grows, so a write that is cut short costs only its last line.
+"""
+
+import _thread
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from keepstep.catalog import history
+from keepstep.proof.records import Baseline, Probe
+from keepstep.runtime import background, log
+from keepstep.runtime.errors import KeepstepError
+from keepstep.storage import outages
+from keepstep.storage.local import LocalStore
+from keepstep.storage.store import Store
+
+# Each rank keeps the probes of this many checkpoints in each tier.
+_KEPT = 5
+# A kill may follow at once, so training waits briefly for a local write, which takes far less.
+_WAIT_SECONDS = 0.01
+_FLUSH_SECONDS = 5.0
+_READ_SECONDS = 5.0
+
+
+class HistoryFolder:
+    """One rank's probe files and verdicts in one tier. A short-lived thread writes them."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
+        self._process, self._writing = os.getpid(), _thread.allocate_lock()
+        self._waiting: dict[history.Name, Callable[[], bytes]] = {}
+        self._probe_files: list[history.Name] | None = None
+        self._has_failed = False
+
+    def read(self, name: history.Name) -> tuple[Baseline, list[Probe]] | None:
+        """Read a probe file up to any damage. Returns `None` if it has no readable probe."""
+        records: list[Probe] = []
+        errors = OSError, EOFError, KeepstepError, ValueError, RecursionError
+        with contextlib.suppress(*errors), outages.at_most(_READ_SECONDS):
+            path = name.path_in(self._store, self._path)
+            first, *rest = history.read(self._store, path).split(b"\n")
+            baseline = msgspec.json.decode(first, type=Baseline)
+            for line in rest:
+                records.append(msgspec.json.decode(line, type=Probe))
+        return (baseline, records) if records else None
+
+    def write(self, name: history.Name, contents: Callable[[], bytes], ranks: int) -> None:
+        """Start writing a file. `contents` is called later, so that it returns the latest data."""
+        if self._process != os.getpid():  # The parent's thread may have held the lock at the fork.
+            self._process, self._writing, self._waiting = os.getpid(), _thread.allocate_lock(), {}
+        self._waiting[name] = contents
+        if len(self._waiting) > 2 * _KEPT:  # The storage hangs.
+            self._waiting.pop(next(iter(list(self._waiting))), None)
+        background.do_at_the_end(self.flush)
+        done = _thread.allocate_lock()
+        done.acquire()
+        with contextlib.suppress(RuntimeError):  # No more threads can be started.
+            _thread.start_new_thread(self._run, (done, ranks))
+            if isinstance(self._store, LocalStore):
+                done.acquire(timeout=_WAIT_SECONDS)
+
+    def flush(self) -> None:
+        """Wait a few seconds at most for the files to be written."""
+        background.forget(self.flush)
+        if self._process != os.getpid():
+            return
+        for _ in range(round(_FLUSH_SECONDS / _WAIT_SECONDS)):
+            if not (self._waiting or self._writing.locked()):
+                return
+            time.sleep(_WAIT_SECONDS)
+
+    def _run(self, done: _thread.LockType, ranks: int) -> None:
+        # If another thread is writing, it takes on the new file too.
+        while self._waiting and self._writing.acquire(blocking=False):
+            try:
+                with outages.at_most(0):
+                    name = next(iter(list(self._waiting)))
+                    contents = self._waiting.pop(name)
+                    self._store.put(name.path_in(self._store, self._path), contents())
+                    self._prune(name, ranks)
+            except BaseException as error:
+                if not self._has_failed:
+                    self._has_failed = True
+                    log.info(f"Could not write to the history in {self._path}: {error}")
+            finally:
+                self._writing.release()
+        done.release()
+
+    def _prune(self, written: history.Name, ranks: int) -> None:
+        """Delete this rank's oldest probe files, and those of ranks that no longer exist."""
+        if written.kind != "probes":
+            return
+        if self._probe_files is None:
+            self._probe_files = [
+                name
+                for name in history.check_files(self._store, self._path, written.run)
+                if name.kind == "probes" and name.rank % ranks == written.rank
+            ]
+        if written not in self._probe_files:
+            self._probe_files.append(written)
+        while len(self._probe_files) > _KEPT:
+            self._store.delete(self._probe_files.pop(0).path_in(self._store, self._path))

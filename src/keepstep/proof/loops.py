@@ -1,0 +1,71 @@
+"""Reading from a frame's bytecode what the loops around its current line do with variables."""
+
+import dis
+import functools
+import itertools
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+_SCOPES = ("FAST", "NAME", "GLOBAL", "DEREF")
+
+
+class Loops(NamedTuple):
+    """The loops around one instruction.
+
+    Attributes:
+        carried: For each variable that they use, whether an iteration reads it before it assigns
+            it. Only then does its value carry over from one iteration to the next.
+        iterated: The dotted names in the expressions that the `for` loops iterate over.
+    """
+
+    carried: dict[str, bool]
+    iterated: frozenset[tuple[str, ...]]
+
+
+@functools.lru_cache(maxsize=256)
+def around(code: CodeType, offset: int) -> Loops:
+    """Describe the loops that contain the instruction at `offset`. The innermost one decides."""
+    instructions = list(dis.get_instructions(code))
+    # A loop runs from the target of a backward jump to the last jump to that target.
+    ends = {
+        op.argval: op.offset
+        for op in instructions
+        if "JUMP_BACKWARD" in op.opname and "NO_INTERRUPT" not in op.opname
+    }
+    carried: dict[str, bool] = {}
+    iterated: set[tuple[str, ...]] = set()
+    for start in sorted((s for s, end in ends.items() if s <= offset <= end), reverse=True):
+        body = [op for op in instructions if start <= op.offset <= ends[start]]
+        for name, is_read in (use for op in body for use in _uses(op)):
+            carried.setdefault(name, is_read)
+        if next(op for op in body if op.opname != "EXTENDED_ARG").opname == "FOR_ITER":
+            before = [op for op in instructions if op.offset < start]
+            iterated.update(_header_names(before, body[0]))
+    return Loops(carried, frozenset(iterated))
+
+
+def _uses(op: dis.Instruction) -> Iterator[tuple[str, bool]]:
+    """Yield each variable that an instruction uses, and whether it reads that variable."""
+    if not op.opname.startswith(("LOAD", "STORE")) or "AND_CLEAR" in op.opname:
+        return
+    if any(scope in op.opname for scope in _SCOPES):
+        # From Python 3.13 on, one instruction can do two things, as `STORE_FAST_LOAD_FAST` does.
+        actions = [word for word in op.opname.split("_") if word in ("LOAD", "STORE")]
+        names = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+        yield from ((name, action == "LOAD") for name, action in zip(names, actions, strict=False))
+
+
+def _header_names(before: list[dis.Instruction], first: dis.Instruction) -> list[tuple[str, ...]]:
+    """Return the dotted names that a `for` statement loads, except for the arguments of `len`."""
+    header = itertools.takewhile(lambda op: _line(op) >= _line(first), reversed(before))
+    names: list[tuple[str, ...]] = []
+    for op in reversed(list(header)):
+        if op.opname in ("LOAD_ATTR", "LOAD_METHOD") and names:
+            names[-1] += (op.argval,)
+        names += [(name,) for name, is_read in _uses(op) if is_read]
+    return [name for prior, name in zip([(), *names], names, strict=False) if prior != ("len",)]
+
+
+def _line(op: dis.Instruction) -> int:
+    return (op.positions and op.positions.lineno) or 0

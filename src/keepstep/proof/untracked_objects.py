@@ -1,0 +1,246 @@
+"""The check for a variable of the script that changes during training and is in no checkpoint."""
+
+import contextlib
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import xxhash
+
+from keepstep.checks.base import Check
+from keepstep.graph import readonly, sample
+from keepstep.graph.introspection import attributes_of
+from keepstep.graph.readonly import ReadOnlyCapture
+from keepstep.graph.sample import Sample
+from keepstep.proof import variables
+from keepstep.proof.records import Unsaved
+from keepstep.proof.variables import Tracked, Variable
+from keepstep.runtime.warnings import WarningScope
+
+_MOST_RECORDED = 200
+_MOST_SHOWN = 6
+_HELD_DEPTH = 3
+
+
+@dataclass
+class _Seen:
+    """What has been seen of one variable. It keeps the value's sample, and never the value.
+
+    Attributes:
+        changed: The paths within the value that have changed.
+        at_each_step: Whether it changed from the first step to the second, as the training
+            environment does, and the one for evaluation does not.
+        was_rebound: Whether the variable has been given another array.
+        is_saved: Whether the checkpoint has turned out to hold its values in another object.
+    """
+
+    leaves: dict[str, object]
+    reference: "weakref.ref[object] | None"
+    changed: frozenset[str] = frozenset()
+    times: int = 1
+    at_each_step: bool = False
+    was_rebound: bool = False
+    is_saved: bool = False
+
+
+class UntrackedObjectsCheck(Check):
+    """Follows the script's variables, and warns once about each stateful one that is not saved.
+
+    Args:
+        warnings: The scope whose `harmless=` applies.
+        slow: As for `sample.take`.
+
+    Attributes:
+        source: Finds the variables.
+        warns: False inside a trainer, whose integration decides what is tracked.
+        unsaved: The variables that the last save lacks.
+    """
+
+    def __init__(self, warnings: WarningScope, slow: set[str] | None) -> None:
+        self.source: Callable[[Tracked | None], list[Variable]] = variables.of_script
+        self.warns = True
+        self.unsaved: list[Unsaved] = []
+        self._warnings, self._slow = warnings, slow
+        self._seen: dict[str, _Seen] = {}
+        self._changing_roots: set[tuple[str, str, str]] = set()
+        self._found: dict[str, str] = {}
+
+    def observe(self, *, is_second_step: bool) -> None:
+        """Look at the variables at one of the first two steps, so that the first save can warn."""
+        found = variables.search(self.source(None))
+        for seen in self._update(found):
+            seen.at_each_step = is_second_step and bool(seen.changed)
+
+    def forget(self) -> None:
+        """Start from scratch, since a restore has changed the values."""
+        self._seen, self.unsaved = {}, []
+
+    def digests(self, *, only_changing: bool = False) -> dict[str, str]:
+        """Return a digest of each variable now, or of those that changed before the last save."""
+        roots = self.source(None) if self._changing_roots or not only_changing else []
+        found = variables.search(
+            [root for root in roots if root.root in self._changing_roots or not only_changing]
+        )
+        if only_changing:
+            keys = {one.key for one in self.unsaved if one.changes is not False}
+            found = [variable for variable in found if variable.key in keys]
+        samples = self._samples(found)
+        return {variable.key: _digest(samples[variable.key].leaves()) for variable in found}
+
+    def inspect(self, capture: ReadOnlyCapture) -> None:
+        self.unsaved, self._changing_roots = [], set()
+        with contextlib.suppress(Exception):  # A script's odd variable must not fail the save.
+            tracked = Tracked(capture)
+            found = variables.search(self.source(tracked), tracked)
+            for variable, seen in zip(found, self._update(found), strict=True):
+                self._judge(variable, seen, tracked)
+            self.unsaved.sort(key=lambda one: (not one.matters, not one.changes))
+            del self.unsaved[_MOST_RECORDED:]
+
+    def report(self) -> None:
+        found, self._found = self._found, {}
+
+        def message(names: list[str]) -> str:
+            lines = "".join(f"\n- {found[name]}" for name in names[:_MOST_SHOWN])
+            return (
+                "The script has state that changes during training and is in no checkpoint, so a "
+                f"resumed run would lack it:{lines}\nThe first restart after adding something "
+                f"needs partial=True. If the run does not depend on it, pass harmless={names!r} to "
+                "the manager."
+            )
+
+        self._warnings.warn("untracked-object", message, paths=found, once=True)
+
+    def _samples(self, found: list[Variable]) -> dict[str, Sample]:
+        return sample.take_each({variable.key: variable.value for variable in found}, self._slow)
+
+    def _update(self, found: list[Variable]) -> list[_Seen]:
+        """Sample the variables, and record which have changed since they were last sampled."""
+        samples, updated = self._samples(found), {}
+        for variable in found:
+            leaves, value = samples[variable.key].leaves(), variable.value
+            reference = weakref.ref(value) if readonly.is_array(value) else None
+            if (seen := self._seen.get(variable.key)) is None:
+                seen = _Seen(leaves, reference)
+            else:
+                if changed := [k for k, v in leaves.items() if seen.leaves.get(k) != v]:
+                    seen.changed = frozenset(changed)
+                seen.was_rebound |= seen.reference is not None and seen.reference() is not value
+                seen.leaves, seen.reference, seen.times = leaves, reference, seen.times + 1
+            updated[variable.key] = seen
+        self._seen = updated
+        return [updated[variable.key] for variable in found]
+
+    def _judge(self, variable: Variable, seen: _Seen, tracked: Tracked) -> None:
+        """Record a variable that the save lacks, and keep a warning for it if it deserves one."""
+        subject = variable.subject
+        is_whole = subject is not None and subject.key not in tracked.partly
+        named = subject if subject is not None and is_whole else variable
+        is_advancing = variable.is_advancing
+        changes = is_advancing or bool(seen.changed) or (False if seen.times > 1 else None)
+        if changes and variable.kind != "numbers" and not seen.is_saved:
+            seen.is_saved = _is_saved_elsewhere(variable, seen, tracked.capture)
+        if seen.is_saved or not (seen.leaves or is_advancing):
+            return
+        matters = bool(changes) and (is_advancing or _is_state(variable, named, seen))
+        what = f"{type(named.value).__name__}, in {os.path.basename(named.root[0])}"
+        digest = _digest(seen.leaves) if seen.changed or not is_advancing else ""
+        one = Unsaved(
+            variable.key, named.name, named.kind, what, digest, _advice(named), changes, matters
+        )
+        self.unsaved.append(one)
+        self._changing_roots.update([variable.root] if changes is not False else [])
+        is_buffer = readonly.is_array(variable.value) and not (seen.was_rebound or variable.holder)
+        if matters and self.warns and not variable.is_audited and not is_buffer:
+            self._found[one.name] = f"{one.name} ({one.what}). {one.advice}"
+
+
+def _is_state(variable: Variable, named: Variable, seen: _Seen) -> bool:
+    """Whether a changing variable is very likely state that the run needs.
+
+    A counter, a metric or a growing list of results is not, since scripts keep those for logging.
+    """
+    if named.kind in ("environment", "loader"):
+        return seen.at_each_step and named.is_public
+    if variable.subject is not None:
+        return False
+    if variable.kind == "object":
+        is_metric = any(base.__name__ == "Metric" for base in type(variable.value).__mro__)
+        return variable.is_public and not is_metric
+    if variable.kind != "arrays" or not variable.is_users:
+        return False
+    is_log = isinstance(variable.value, list) and variable.holder is None
+    return not is_log and bool(variable.is_carried or variable.holder)
+
+
+def _is_saved_elsewhere(variable: Variable, seen: _Seen, capture: ReadOnlyCapture) -> bool:
+    """Whether a tracked loader wraps the variable, or the save has copies of what has changed."""
+    if variable.is_advancing and not seen.changed:
+        return False
+    if variable.kind == "loader" or readonly.is_rng(variable.value):
+        loaders = [one.obj for one in capture.stateful_objects if hasattr(type(one.obj), "skip")]
+        if _is_held(variable.value, loaders):
+            return True
+    changed = {path: seen.leaves[path] for path in seen.changed if path in seen.leaves}
+    if not changed:
+        return False
+    named_values = capture.named_numbers()
+    numbers = {path: value for path, value in changed.items() if _number(value) is not None}
+    if any((p.rpartition("/")[2], _number(v)) not in named_values for p, v in numbers.items()):
+        return False
+    wanted = {value for path, value in changed.items() if path not in numbers}
+    return not wanted or wanted <= capture.array_samples
+
+
+def _number(leaf: object) -> float | None:
+    """Return the number that a leaf of a `Sample` stands for, or `None` if it is an array's."""
+    if isinstance(leaf, int):
+        return leaf
+    if isinstance(leaf, str) and not leaf.startswith("#"):
+        return int(leaf, 16) if "x" in leaf else float(leaf)
+    return None
+
+
+def _is_held(value: object, holders: Iterable[object]) -> bool:
+    level: list[Any] = list(holders)
+    for _ in range(_HELD_DEPTH):
+        level = [part for holder in level for part in attributes_of(holder).values()]
+        level += [item for part in level if type(part) in (list, tuple) for item in part[:8]]
+        if any(part is value for part in level):
+            return True
+    return False
+
+
+def _digest(leaves: dict[str, object]) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(leaves, order="sorted"))
+
+
+def _advice(variable: Variable) -> str:
+    """Return a sentence with the code that makes a checkpoint save a variable."""
+    name, cls = variable.name, type(variable.value)
+    key = [word.strip("_") for word in re.findall(r"[^\W\d]\w*", name)][-1] or "state"
+    if variable.kind == "loader" and not hasattr(cls, "skip"):
+        if hasattr(cls, "__next__") and readonly.has_adapter(cls):
+            return f"Add {key}={name} to the Checkpoint."
+        loader = "loader" if hasattr(cls, "__next__") else name
+        return (
+            f"Add data=keepstep.ResumableLoader({loader}) to the Checkpoint, and take the batches "
+            "from ckpt.data."
+        )
+    if variable.kind == "environment":
+        is_vector = isinstance(attributes_of(variable.value).get("envs"), list)
+        code = f"[keepstep.Attributes(e) for e in {name}.envs]" if is_vector else ""
+        return f"Add {key}={code or f'keepstep.Attributes({name})'} to the Checkpoint."
+    if variable.kind in ("object", "loader"):
+        return f"Add {key}={name} to the Checkpoint."
+    if variable.holder is not None:
+        owner, attribute = variable.holder
+        return f'Add {key}=keepstep.Attributes({owner}, "{attribute}") to the Checkpoint.'
+    return (
+        f"Add {key}={name} to the Checkpoint, write ckpt.{key} = {name} before each save, and "
+        f"{name} = ckpt.{key} after the restore."
+    )

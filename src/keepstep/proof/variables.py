@@ -1,0 +1,288 @@
+"""Finding the variables of the user's script, in the frames above a call to keepstep.
+
+The search also looks a few levels into containers and plain objects, such as a trainer's `self`.
+It runs none of their code.
+"""
+
+import dataclasses
+import os
+import sys
+from collections import ChainMap, deque
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, replace
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import Any
+
+from keepstep.checks.untracked_state import expressions
+from keepstep.data.loader import ResumableLoader
+from keepstep.graph import readonly, registry
+from keepstep.graph.adapter import ArrayAdapter, DataAdapter, SettingsAdapter
+from keepstep.graph.introspection import (
+    attributes_of,
+    is_code,
+    is_installed,
+    is_installed_class,
+    is_standard,
+    locals_of,
+    package_of,
+)
+from keepstep.proof import loops
+from keepstep.proof.records import Kind
+
+_MOST_VISITS = 600
+_MOST_ITEMS = 16
+_DEPTH, _ENVIRONMENT_DEPTH = 4, 16
+_NUMBERS = (int, float, bool)
+
+
+@dataclass(slots=True)
+class Variable:
+    """A variable, or a part of one.
+
+    Attributes:
+        root: The file, the function and the name of the variable that it is a part of.
+        name: A Python expression for it, such as `self.envs[0]`.
+        is_carried: Whether the loop reads `root` before it assigns it, or `None` if the loop does
+            not mention it.
+        holder: If it is an attribute: the expression for its object, and its own name.
+        subject: The environment or the iterator that it is a part of, if any.
+        is_public: Whether no private attribute of a library's object leads to it.
+        is_users: Whether no library's object leads to it at all.
+        iterated: The `id` of each object that a `for` loop around the call iterates over.
+        is_audited: Whether it is below a tracked object, and so left to the untracked-state check.
+    """
+
+    root: tuple[str, str, str]
+    name: str
+    value: Any
+    is_carried: bool | None
+    kind: Kind = "numbers"
+    holder: tuple[str, str] | None = None
+    subject: "Variable | None" = None
+    is_public: bool = True
+    is_users: bool = True
+    iterated: Set[int] = frozenset()
+    is_audited: bool = False
+
+    @property
+    def is_advancing(self) -> bool:
+        """Whether the loop takes its batches from this loader, which has no state to compare."""
+        is_read = hasattr(type(self.value), "__next__") and bool(
+            self.is_carried and not self.holder
+        )
+        return self.kind == "loader" and (is_read or id(self.value) in self.iterated)
+
+    @property
+    def key(self) -> str:
+        """A name for it that is the same in the next process."""
+        return f"{os.path.basename(self.root[0])}:{self.root[1]}:{self.name}"
+
+
+@dataclass
+class Tracked:
+    """What a save holds, so that a search can leave it out.
+
+    Attributes:
+        partly: The keys of the environments of which some part is tracked. `search` fills it.
+    """
+
+    capture: readonly.ReadOnlyCapture
+
+    def __post_init__(self) -> None:
+        self.partly: set[str] = set()
+        self.attributes: dict[int, set[str]] = {}
+        for one in self.capture.stateful_objects:
+            if one.subject is not one.obj and isinstance(one.state, dict):
+                self.attributes.setdefault(id(one.subject), set()).update(one.state)
+                if isinstance(one.subject, ModuleType):  # The script's global variables.
+                    self.attributes[id(vars(one.subject))] = self.attributes[id(one.subject)]
+
+    def has(self, value: object) -> bool:
+        """Whether the save holds an object, or the one that it wraps."""
+        if type(value) in _NUMBERS:
+            return False
+        if self.capture.has(value):
+            return True
+        adapter = registry.adapter_for_class(type(value))
+        if isinstance(adapter, ArrayAdapter):
+            return self.capture.index_of(value) is not None
+        return adapter.stateful and self.capture.has(registry.resolve(value, "")[1])
+
+
+def of_script(tracked: Tracked | None = None) -> list[Variable]:
+    """Return the variables of the user's frames, and the global variables of their modules."""
+    found: dict[tuple[str, str, str], Variable] = {}
+    modules: dict[int, tuple[str, dict[str, Any], dict[str, bool]]] = {}
+    iterated: set[int] = set()
+    for frame in _users_frames():
+        code, around = frame.f_code, loops.around(frame.f_code, frame.f_lasti)
+        file = str(frame.f_globals.get("__file__", code.co_filename))
+        carried = modules.setdefault(id(frame.f_globals), (file, frame.f_globals, {}))[2]
+        local = {} if code.co_name == "<module>" else locals_of(frame)
+        iterated.update(
+            _iterated(names, ChainMap(local, frame.f_globals)) for names in around.iterated
+        )
+        for name in around.carried.keys() - local.keys():
+            carried.setdefault(name, around.carried[name])
+        for name, value in local.items():
+            root = code.co_filename, code.co_name, name
+            found.setdefault(root, Variable(root, name, value, around.carried.get(name)))
+    for file, variables, carried in modules.values():
+        saved = tracked.attributes.get(id(variables), ()) if tracked else ()
+        for name, value in list(variables.items()):
+            # A notebook keeps its outputs and its history under such names.
+            if name[:1] != "_" and name not in ("In", "Out") and name not in saved:
+                found[file, "", name] = Variable((file, "", name), name, value, carried.get(name))
+    for variable in found.values():
+        variable.iterated = iterated
+    return list(found.values())
+
+
+def _iterated(names: tuple[str, ...], variables: Mapping[str, object]) -> int:
+    """Return the `id` of the object with a dotted name, or of what it shows a progress bar for."""
+    value = variables.get(names[0])
+    for name in names[1:]:
+        value = attributes_of(value).get(name)
+    is_bar = type(value) is not ResumableLoader and "iterable" in attributes_of(value)
+    return id(attributes_of(value)["iterable"] if is_bar else value)
+
+
+def _users_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        is_main = frame.f_globals.get("__name__") == "__main__"
+        if is_main or not is_installed(frame.f_code.co_filename):
+            yield frame
+        if is_main and frame.f_code.co_name == "<module>":
+            return  # Any further frames are those of a debugger or a launcher.
+        frame = frame.f_back
+
+
+def search(roots: list[Variable], tracked: Tracked | None = None) -> list[Variable]:
+    """Return the objects and values in and below some variables, each with its `kind`.
+
+    Temporaries are left out, and so is whatever is `tracked`.
+    """
+    found, seen, visits = [], set[int](), _MOST_VISITS
+    queue = deque((root, 0) for root in roots if root.is_carried is not False)
+    while queue and visits:
+        variable, depth = queue.popleft()
+        value, cls = variable.value, type(variable.value)
+        if cls in _NUMBERS:
+            found.append(variable)
+        elif not (value is None or id(value) in seen or _is_never_state(value)):
+            seen.add(id(value))
+            visits -= 1
+            try:
+                leaf, parts = _expand(variable, tracked)
+            except Exception:  # An unusual object can raise anything when it is inspected.
+                continue
+            found += [leaf] if leaf else []
+            if depth < (_ENVIRONMENT_DEPTH if parts and parts[0].subject else _DEPTH):
+                queue += [(part, depth + 1) for part in parts]
+    return found
+
+
+def _is_never_state(value: object) -> bool:
+    cls = type(value)
+    if issubclass(cls, str | bytes | ModuleType | type):
+        return True
+    if package_of(cls) == "keepstep":
+        return cls is not ResumableLoader and not hasattr(cls, "zero_grad")
+    is_opaque = is_standard(cls) and cls is not SimpleNamespace and not registry.knows(cls)
+    return is_opaque or is_code(value)
+
+
+def _expand(variable: Variable, tracked: Tracked | None) -> tuple[Variable | None, list[Variable]]:
+    """Return the variable with its kind if it is to be recorded whole, and any parts to search."""
+    value, cls = variable.value, type(variable.value)
+    is_tracked = tracked is not None and tracked.has(value)
+    if tracked and variable.subject and (is_tracked or id(value) in tracked.attributes):
+        tracked.partly.add(variable.subject.key)
+    if cls is ResumableLoader:  # Its data may be drawn anew at each start.
+        inner = _attribute(replace(variable, is_audited=True), "iterable", value.iterable)
+        return None if is_tracked else replace(variable, kind="loader"), [inner]
+    if is_tracked:
+        return None, []
+    adapter = registry.adapter_for_class(cls)
+    if hasattr(cls, "__iter__") and "dataset" in attributes_of(value) and not adapter.stateful:
+        dataset = _attribute(replace(variable, is_audited=True), "dataset", value.dataset)
+        return replace(variable, kind="loader"), [dataset]
+    if adapter.stateful:
+        is_loader = hasattr(cls, "__next__") or (
+            hasattr(cls, "__iter__") and not readonly.is_module(cls) and not hasattr(cls, "sample")
+        )
+        return replace(variable, kind="loader" if is_loader else "object"), []
+    if registry.knows(cls):
+        if parts := _items_with_objects(variable, adapter):
+            return None, parts
+        return replace(variable, kind="arrays" if _holds_arrays(value, 6) else "numbers"), []
+    return None, _parts_of_plain_object(variable, tracked)
+
+
+def _parts_of_plain_object(variable: Variable, tracked: Tracked | None) -> list[Variable]:
+    cls, held = type(variable.value), attributes_of(variable.value)
+    saved = tracked.attributes.get(id(variable.value)) if tracked else None
+    if variable.subject is None and hasattr(cls, "reset") and hasattr(cls, "step"):
+        variable = replace(variable, subject=replace(variable, kind="environment"))
+        if tracked and saved is not None:
+            tracked.partly.add(variable.key)
+    elif variable.subject is None and hasattr(cls, "__next__"):
+        variable = replace(variable, subject=replace(variable, kind="loader"))
+    is_library = is_installed_class(cls)
+    variable = replace(
+        variable,
+        is_users=variable.is_users and not is_library,
+        is_audited=variable.is_audited or saved is not None,
+    )
+    parts = [_attribute(variable, k, v) for k, v in held.items() if k not in (saved or ())]
+    return [
+        replace(part, is_public=False) if is_library and part.holder[1][0] == "_" else part
+        for part in parts
+        if part.holder
+    ]
+
+
+def _attribute(variable: Variable, name: str, value: object) -> Variable:
+    expression = expressions.attribute(variable.name, variable.value, name)
+    return replace(variable, name=expression, value=value, holder=(variable.name, name))
+
+
+def _items_with_objects(variable: Variable, adapter: object) -> list[Variable]:
+    """Return the items of a short container that has more than data, such as two optimizers."""
+    value = variable.value
+    if isinstance(value, Mapping | list | tuple):
+        if len(value) > _MOST_ITEMS:
+            return []
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        parts = [
+            replace(variable, name=expressions.item(variable.name, key), value=item, holder=None)
+            for key, item in items
+            if type(key) in (str, int)
+        ]
+    elif dataclasses.is_dataclass(value) or isinstance(adapter, SettingsAdapter):
+        parts = [_attribute(variable, name, item) for name, item in attributes_of(value).items()]
+    else:
+        return []
+    return parts if any(_is_object(part.value) for part in parts) else []
+
+
+def _is_object(value: object) -> bool:
+    cls = type(value)
+    if registry.knows(cls):
+        return registry.adapter_for_class(cls).stateful
+    return not _is_never_state(value) and package_of(cls) != "optax"
+
+
+def _holds_arrays(value: Any, depth: int) -> bool:
+    """Whether a value is or holds an array that is more than a scalar, such as a JAX key."""
+    adapter = registry.adapter_for_class(type(value))
+    if isinstance(adapter, ArrayAdapter):
+        return bool(adapter.view(value).shape)
+    if not (depth and isinstance(adapter, DataAdapter)):
+        return False
+    if isinstance(value, list | deque):
+        return bool(value) and _holds_arrays(value[0], depth - 1)
+    children = adapter.children(value)
+    items = list(children.values() if isinstance(children, dict) else children)
+    return any(_holds_arrays(item, depth - 1) for item in items[:_MOST_ITEMS])
