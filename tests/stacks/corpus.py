@@ -84,9 +84,9 @@ class Script:
 
 
 SCRIPTS = [
-    Script("pytorch_loop", PYTORCH, saved_anyway=frozenset({"model"})),
+    Script("pytorch_loop", PYTORCH, saved_anyway=frozenset({"model", "RandomState"})),
     Script("trainer_class", PYTORCH),
-    Script("nanogpt", PYTORCH),
+    Script("nanogpt", PYTORCH, saved_anyway=frozenset({"RandomState"})),
     Script("dcgan", PYTORCH, saved_anyway=frozenset({"netD"})),
     Script("swa", PYTORCH),
     Script("compiled_float16", PYTORCH),

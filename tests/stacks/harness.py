@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.stacks.corpus import FOLDER
 from tests.support import processes
+from tests.support.command import keepstep_command
 
 OBSERVER = Path(__file__).with_name("observer.py")
 ENVIRONMENT = {
@@ -46,6 +47,7 @@ class Result:
     unbroken: Job
     killed: Job
     resumed: Job
+    checked: dict
 
     @property
     def differs(self):
@@ -55,22 +57,37 @@ class Result:
     def warnings(self):
         return self.unbroken.warnings + self.killed.warnings + self.resumed.warnings
 
-    def is_named_by(self, job):
-        """Whether a warning of the job has the removed thing's name, or its last attribute."""
-        name = re.escape(self.removed.rpartition(".")[2])
-        return any(re.search(rf"\b{name}\b", warning.message) for warning in job.warnings)
+    @property
+    def resume_report(self):
+        """The text of the resumed job's warnings that it differs."""
+        return "\n".join(w.message for w in self.resumed.warnings if w.code == "resume-differs")
+
+    def is_named_in(self, text):
+        """Whether a text has the removed thing's name, or its last attribute."""
+        return bool(re.search(rf"\b{re.escape(self.removed.rpartition('.')[2])}\b", text))
+
+    @property
+    def is_warned_of_early(self):
+        return any(self.is_named_in(warning.message) for warning in self.killed.warnings)
 
 
 def table_row(results):
     """A script's counts, given the results of its intact variant and then of its removals."""
-    intact, *removals = results
-    differing = [result for result in removals if result.differs]
-    return {
-        "removals": len(removals),
-        "differ": len(differing),
-        "reported early": sum(result.is_named_by(result.killed) for result in differing),
-        "false alarms": len({(warning.code, warning.paths) for warning in intact.warnings}),
-    }
+    differing = [result for result in results[1:] if result.differs]
+    return [
+        len(results) - 1,
+        len(differing),
+        sum(result.is_warned_of_early for result in differing),
+        sum(bool(result.resume_report) for result in differing),
+        sum(result.is_named_in(causes_in(result.resume_report)) for result in differing),
+        sum(result.checked["verdict"] == "differs" for result in differing),
+        sum(result.is_named_in(result.checked["reason"]) for result in differing),
+    ]
+
+
+def causes_in(report):
+    """The lines of a warning that name causes, without the paths that differ."""
+    return "\n".join(line for line in report.splitlines() if line.startswith("- "))
 
 
 class Variant:
@@ -124,10 +141,18 @@ class Variant:
             output=done.stdout,
         )
 
+    def check(self):
+        """Run `keepstep check`, and return its result."""
+        arguments = "check", "--json", "--", *self.command("checked")
+        done = keepstep_command(*arguments, status=None, cwd=self.folder, env=ENVIRONMENT)
+        assert not (self.folder / "checked").exists()
+        return json.loads(done.stdout)
+
     def measure(self):
         return Result(
             self.removed,
             unbroken=self.run("unbroken"),
             killed=self.run("broken", killed_after=self.script.killed_after),
             resumed=self.run("broken"),
+            checked=self.check(),
         )

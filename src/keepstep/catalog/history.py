@@ -27,7 +27,7 @@ FOLDER = ".keepstep"
 _NAME = re.compile(rf"{ID_PATTERN}(?P<decision>-rollback|-choice)?\.json")
 _MOST_DECISIONS = 8
 _MOST_BYTES = 16 << 20
-_CHECK_NAME = re.compile(rf"({ID_PATTERN})-({ID_PATTERN})-(probes|verdict)-([0-9]{{1,9}})\.jsonl")
+_CHECK_NAME = re.compile(rf"([0-9a-f]+)-({ID_PATTERN})-(probes|verdict)-([0-9]{{1,9}})\.jsonl")
 
 
 class Name(NamedTuple):

@@ -9,9 +9,14 @@ _UNREACHABLE: Code = "unreachable-gradients"
 
 
 class UntrackedGradientsCheck(Check):
-    """Warns once if a save omits gradients that no optimizer step has used yet."""
+    """Warns once if a save omits gradients that no optimizer step has used yet.
+
+    Attributes:
+        has_found: Whether any save has omitted such gradients.
+    """
 
     def __init__(self) -> None:
+        self.has_found = False
         self._findings: list[tuple[Code, str]] = []
         # A `Checkpoint` warns only once, however many managers save it.
         self._warnings = WarningScope()
@@ -26,6 +31,7 @@ class UntrackedGradientsCheck(Check):
             )
             if not is_saved and not current_scope().is_harmless(code, path):
                 self._findings.append((code, path))
+                self.has_found = True
 
     def report(self) -> None:
         findings, self._findings = self._findings, []

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from keepstep.manifest.patterns import generalised
 from keepstep.proof.comparison import Difference
 from keepstep.proof.records import AfterRestore, Baseline, Probe, Unsaved
+from keepstep.proof.untracked_objects import holds_number
 from keepstep.runtime.errors import listed
 
 # The order in which causes are listed. The earlier kinds are more likely to matter.
 _ORDER = ("object", "environment", "loader", "arrays", "attribute", "numbers")
-_MOST_CAUSES = 6
+_MOST_CAUSES = 5
 UNKNOWN = (
     "No variable of the script explains it. Something that a step uses is not tracked, such as "
     "the position of a generator function, a variable of another module, or state inside a library."
@@ -67,9 +68,11 @@ class Losses:
     def explain(self, difference: Difference) -> list[str]:
         """Return a sentence or two for each likely cause of a difference, the likeliest first."""
         saved, restored = self._baseline.probe.sample.leaves(), self._restored.sample.leaves()
-        wrong = [p for p in difference.paths if restored.get(p, saved.get(p)) != saved.get(p)]
+        # A restore may put a number into an array, which has another kind of sample.
+        alike = [p for p in difference.paths if type(restored.get(p)) is type(saved.get(p))]
+        wrong = [path for path in alike if restored.get(path) != saved.get(path)]
         causes = []
-        if wrong and all(path in saved for path in wrong):
+        if wrong:
             causes.append(
                 f"{listed(generalised(wrong), 3)} was already wrong just after the restore, so a "
                 "load_state_dict skips it."
@@ -101,9 +104,13 @@ def describe(lost: Iterable[Unsaved]) -> list[str]:
     return [*(lines[name] for name in names[:_MOST_CAUSES]), *rest]
 
 
-def step_went_back(restored: int, step: int) -> str:
-    """Return the cause of a first step whose number is below the checkpoint's."""
-    return (
+def step_went_back(restored: int, step: int, baseline: Baseline | None) -> str:
+    """Return the causes of a first step whose number is below that of the `restored` one."""
+    unsaved = [one for one in baseline.unsaved if one.changes] if baseline else []
+    lost = [one for one in unsaved if one.matters or holds_number(one, restored)]
+    first = (
         f"The run resumed from step {restored}, but its next step has the number {step}, so the "
-        "step counter was lost. Add step=0 to the Checkpoint, and count with ckpt.step."
+        "step counter was lost."
     )
+    advice = "Add step=0 to the Checkpoint, and count with ckpt.step."
+    return "\n".join([first, *describe(lost)]) if lost else f"{first} {advice}"

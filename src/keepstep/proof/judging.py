@@ -83,7 +83,7 @@ def judge(
     if found[0].step is None and found[0].digests == start.digests != expected[0].digests:
         found = found[1:] or found  # The script saves at the top of its loop.
     if start.step is not None and found[0].step is not None and found[0].step < start.step:
-        reason = causes.step_went_back(start.step, found[0].step)
+        reason = causes.step_went_back(start.step, found[0].step, killed.baseline)
         return Judgement(ResumeCheck("differs", _number(expected[0]), ("step",), reason), [])
     twins, again = _twins(unbroken.probes, killed.probes), None
     notes = [] if twins.is_deterministic else [_NOT_SEEDED]

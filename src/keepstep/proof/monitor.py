@@ -233,7 +233,7 @@ class ResumeMonitor:
         """Compare one step of a resumed run, and record the verdict if that has changed it."""
         before = self.result
         if resume.position == 1 and step is not None and step < (resume.step or step):
-            reason = causes.step_went_back(resume.step or 0, step)
+            reason = causes.step_went_back(resume.step or 0, step, resume.baseline)
             self.result, resume.probes = ResumeCheck("differs", step, ("step",), reason), {}
         if probe is not None and resume.position in resume.probes:
             self._compare(resume, resume.probes.pop(resume.position), probe)

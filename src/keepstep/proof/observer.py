@@ -9,6 +9,7 @@ import xxhash
 
 from keepstep import job
 from keepstep.checkpoint import global_rngs
+from keepstep.checks.untracked_gradients import UntrackedGradientsCheck
 from keepstep.checks.untracked_state.check import UnsavedAttribute, UntrackedStateCheck
 from keepstep.graph import sample
 from keepstep.graph.digest import digest
@@ -21,6 +22,16 @@ from keepstep.runtime.warnings import WarningScope
 
 _MOST_ATTRIBUTES, _ALL_ATTRIBUTES = 200, 100_000
 _RNG_ARRAYS = 256
+_GRADIENTS = Unsaved(
+    key="gradients",
+    name="The sum of gradients",
+    kind="object",
+    what="accumulated since the last optimizer step",
+    digest="",
+    advice="Add gradients=keepstep.Gradients(model) to the Checkpoint.",
+    changes=True,
+    matters=True,
+)
 
 
 class Observer:
@@ -35,6 +46,7 @@ class Observer:
         ignored: The paths that a trainer's integration does not keep up to date between saves.
         variables: The check that follows the script's variables. Each save must run it.
         attributes: The check that follows unsaved attributes. Each save must run it too.
+        gradients: The check for unsaved gradients, if the saves run one.
     """
 
     def __init__(
@@ -46,6 +58,7 @@ class Observer:
         self._slow: set[str] | None = set() if job.all_ranks(options).size == 1 else None
         self.variables = UntrackedObjectsCheck(warnings, self._slow)
         self.attributes = UntrackedStateCheck(warnings)
+        self.gradients: UntrackedGradientsCheck | None = None
 
     def is_ignored(self, path: str) -> bool:
         """Whether a difference at a path does not count."""
@@ -80,7 +93,8 @@ class Observer:
     def unsaved(self) -> list[Unsaved]:
         """After a save, return the variables and attributes that it lacks."""
         attributes = map(_as_unsaved, self.attributes.unsaved(_MOST_ATTRIBUTES))
-        return [*self.variables.unsaved, *(one for one in attributes if one.digest)]
+        gradients = [_GRADIENTS] if self.gradients and self.gradients.has_found else []
+        return [*gradients, *self.variables.unsaved, *(one for one in attributes if one.digest)]
 
     def after_restore(self) -> AfterRestore:
         """Read the state that a restore has just left."""

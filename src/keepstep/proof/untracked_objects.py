@@ -16,6 +16,7 @@ from keepstep.graph import readonly, sample
 from keepstep.graph.introspection import attributes_of
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.graph.sample import Sample
+from keepstep.manifest import paths
 from keepstep.proof import variables
 from keepstep.proof.records import Unsaved
 from keepstep.proof.variables import Tracked, Variable
@@ -137,16 +138,22 @@ class UntrackedObjectsCheck(Check):
 
     def _judge(self, variable: Variable, seen: _Seen, tracked: Tracked) -> None:
         """Record a variable that the save lacks, and keep a warning for it if it deserves one."""
-        subject = variable.subject
-        is_whole = subject is not None and subject.key not in tracked.partly
-        named = subject if subject is not None and is_whole else variable
+        named = subject = variable.subject or variable
+        if subject.key in tracked.partly or (
+            subject.kind == "object" and variable.kind != "arrays"
+        ):
+            named = variable
         is_advancing = variable.is_advancing
         changes = is_advancing or bool(seen.changed) or (False if seen.times > 1 else None)
         if changes and variable.kind != "numbers" and not seen.is_saved:
             seen.is_saved = _is_saved_elsewhere(variable, seen, tracked.capture)
-        if seen.is_saved or not (seen.leaves or is_advancing):
+        is_idle = changes is False and (
+            readonly.is_rng(variable.value) or subject.kind == "environment"
+        )
+        if seen.is_saved or is_idle or not (seen.leaves or is_advancing):
             return
         matters = bool(changes) and (is_advancing or _is_state(variable, named, seen))
+        named = named if matters else variable
         what = f"{type(named.value).__name__}, in {os.path.basename(named.root[0])}"
         digest = _digest(seen.leaves) if seen.changed or not is_advancing else ""
         one = Unsaved(
@@ -166,7 +173,9 @@ def _is_state(variable: Variable, named: Variable, seen: _Seen) -> bool:
     """
     if named.kind in ("environment", "loader"):
         return seen.at_each_step and named.is_public
-    if variable.subject is not None:
+    if readonly.is_rng(variable.value) and seen.at_each_step and not variable.is_audited:
+        return True
+    if variable.subject is not None and variable.subject.kind != "object":
         return False
     if variable.kind == "object":
         is_metric = any(base.__name__ == "Metric" for base in type(variable.value).__mro__)
@@ -215,6 +224,11 @@ def _is_held(value: object, holders: Iterable[object]) -> bool:
     return False
 
 
+def holds_number(one: Unsaved, number: int) -> bool:
+    """Whether a recorded variable was this integer at the save."""
+    return one.digest == _digest({paths.spell(one.key): number})
+
+
 def _digest(leaves: dict[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(leaves, order="sorted"))
 
@@ -231,7 +245,9 @@ def _advice(variable: Variable) -> str:
             f"Add data=keepstep.ResumableLoader({loader}) to the Checkpoint, and take the batches "
             "from ckpt.data."
         )
-    if variable.kind == "environment":
+    if variable.kind == "environment" or (
+        variable.kind == "object" and not readonly.has_adapter(cls)
+    ):
         is_vector = isinstance(attributes_of(variable.value).get("envs"), list)
         code = f"[keepstep.Attributes(e) for e in {name}.envs]" if is_vector else ""
         return f"Add {key}={code or f'keepstep.Attributes({name})'} to the Checkpoint."

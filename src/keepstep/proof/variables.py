@@ -14,6 +14,7 @@ from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 from keepstep.checks.untracked_state import expressions
+from keepstep.checks.untracked_state.library_attributes import is_library_attribute
 from keepstep.data.loader import ResumableLoader
 from keepstep.graph import readonly, registry
 from keepstep.graph.adapter import ArrayAdapter, DataAdapter, SettingsAdapter
@@ -45,7 +46,7 @@ class Variable:
         is_carried: Whether the loop reads `root` before it assigns it, or `None` if the loop does
             not mention it.
         holder: If it is an attribute: the expression for its object, and its own name.
-        subject: The environment or the iterator that it is a part of, if any.
+        subject: The environment, the iterator or the user's plain object that it is a part of.
         is_public: Whether no private attribute of a library's object leads to it.
         is_users: Whether no library's object leads to it at all.
         iterated: The `id` of each object that a `for` loop around the call iterates over.
@@ -83,7 +84,7 @@ class Tracked:
     """What a save holds, so that a search can leave it out.
 
     Attributes:
-        partly: The keys of the environments of which some part is tracked. `search` fills it.
+        partly: The keys of the subjects of which some part is tracked. `search` fills it.
     """
 
     capture: readonly.ReadOnlyCapture
@@ -135,7 +136,8 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
                 found[file, "", name] = Variable((file, "", name), name, value, carried.get(name))
     for variable in found.values():
         variable.iterated = iterated
-    return list(found.values())
+    # An object with several names gets the one that is most likely where the Checkpoint is made.
+    return sorted(found.values(), key=lambda one: (one.name != "self", bool(one.root[1])))
 
 
 def _iterated(names: tuple[str, ...], variables: Mapping[str, object]) -> int:
@@ -170,7 +172,10 @@ def search(roots: list[Variable], tracked: Tracked | None = None) -> list[Variab
         value, cls = variable.value, type(variable.value)
         if cls in _NUMBERS:
             found.append(variable)
-        elif not (value is None or id(value) in seen or _is_never_state(value)):
+        elif id(value) in seen:
+            if tracked and variable.subject and not _is_a_space(variable) and _is_object(value):
+                tracked.partly.add(variable.subject.key)  # It is judged under its other name.
+        elif not (value is None or _is_never_state(value)):
             seen.add(id(value))
             visits -= 1
             try:
@@ -178,9 +183,17 @@ def search(roots: list[Variable], tracked: Tracked | None = None) -> list[Variab
             except Exception:  # An unusual object can raise anything when it is inspected.
                 continue
             found += [leaf] if leaf else []
-            if depth < (_ENVIRONMENT_DEPTH if parts and parts[0].subject else _DEPTH):
+            subject = parts[0].subject if parts else None
+            if depth < (
+                _ENVIRONMENT_DEPTH if subject and subject.kind == "environment" else _DEPTH
+            ):
                 queue += [(part, depth + 1) for part in parts]
     return found
+
+
+def _is_a_space(variable: Variable) -> bool:
+    """Whether it is part of an action or observation space, and so not of an environment's state."""
+    return "_space" in variable.name
 
 
 def _is_never_state(value: object) -> bool:
@@ -197,16 +210,17 @@ def _expand(variable: Variable, tracked: Tracked | None) -> tuple[Variable | Non
     """Return the variable with its kind if it is to be recorded whole, and any parts to search."""
     value, cls = variable.value, type(variable.value)
     is_tracked = tracked is not None and tracked.has(value)
-    if tracked and variable.subject and (is_tracked or id(value) in tracked.attributes):
-        tracked.partly.add(variable.subject.key)
+    if tracked and variable.subject and not _is_a_space(variable):
+        has_part = is_tracked or id(value) in tracked.attributes
+        tracked.partly.update([variable.subject.key] if has_part else [])
     if cls is ResumableLoader:  # Its data may be drawn anew at each start.
-        inner = _attribute(replace(variable, is_audited=True), "iterable", value.iterable)
+        inner = _attribute(_as_data(variable), "iterable", value.iterable)
         return None if is_tracked else replace(variable, kind="loader"), [inner]
     if is_tracked:
         return None, []
     adapter = registry.adapter_for_class(cls)
     if hasattr(cls, "__iter__") and "dataset" in attributes_of(value) and not adapter.stateful:
-        dataset = _attribute(replace(variable, is_audited=True), "dataset", value.dataset)
+        dataset = _attribute(_as_data(variable), "dataset", value.dataset)
         return replace(variable, kind="loader"), [dataset]
     if adapter.stateful:
         is_loader = hasattr(cls, "__next__") or (
@@ -223,24 +237,27 @@ def _expand(variable: Variable, tracked: Tracked | None) -> tuple[Variable | Non
 def _parts_of_plain_object(variable: Variable, tracked: Tracked | None) -> list[Variable]:
     cls, held = type(variable.value), attributes_of(variable.value)
     saved = tracked.attributes.get(id(variable.value)) if tracked else None
-    if variable.subject is None and hasattr(cls, "reset") and hasattr(cls, "step"):
-        variable = replace(variable, subject=replace(variable, kind="environment"))
+    if variable.subject is None or variable.subject.kind == "object":
+        kind: Kind | None = None if is_installed_class(cls) else "object"
+        if hasattr(cls, "reset") and hasattr(cls, "step"):
+            kind = "environment"
+        elif hasattr(cls, "__next__"):
+            kind = "loader"
+        variable = replace(variable, subject=kind and replace(variable, kind=kind, subject=None))
         if tracked and saved is not None:
             tracked.partly.add(variable.key)
-    elif variable.subject is None and hasattr(cls, "__next__"):
-        variable = replace(variable, subject=replace(variable, kind="loader"))
-    is_library = is_installed_class(cls)
-    variable = replace(
-        variable,
-        is_users=variable.is_users and not is_library,
-        is_audited=variable.is_audited or saved is not None,
-    )
-    parts = [_attribute(variable, k, v) for k, v in held.items() if k not in (saved or ())]
-    return [
-        replace(part, is_public=False) if is_library and part.holder[1][0] == "_" else part
-        for part in parts
-        if part.holder
-    ]
+    variable = replace(variable, is_audited=variable.is_audited or saved is not None)
+    parts = []
+    for name in held.keys() - (saved or set()):
+        parts.append(part := _attribute(variable, name, held[name]))
+        if is_installed_class(cls) or is_library_attribute(cls, name):
+            part.is_users, part.is_public = False, part.is_public and name[0] != "_"
+    return sorted(parts, key=lambda part: part.name)
+
+
+def _as_data(variable: Variable) -> Variable:
+    """Return a loader as the holder of its data, which has no state that the script must track."""
+    return replace(variable, is_audited=True, is_public=False, is_users=False)
 
 
 def _attribute(variable: Variable, name: str, value: object) -> Variable:

@@ -13,6 +13,7 @@ from keepstep.checkpoint.checkpoint import Checkpoint, save_counted, saves_of
 from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checks import create_checks
 from keepstep.checks.unchanged_weights import UnchangedWeightsCheck
+from keepstep.checks.untracked_gradients import UntrackedGradientsCheck
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.policies import EverySteps, When
@@ -70,6 +71,9 @@ class SaveFlow:
         if when and not preemption.catches and all(isinstance(p, EverySteps) for p in when):
             self._monitor.save_interval = math.gcd(*(getattr(p, "n", 1) for p in when))
         self.untracked_state = run.monitor.observer.attributes
+        for check in saves_of(checkpoint).checks:
+            if isinstance(check, UntrackedGradientsCheck):
+                run.monitor.observer.gradients = check
         self._checks = [
             *create_checks(per_manager=True),
             self.untracked_state,

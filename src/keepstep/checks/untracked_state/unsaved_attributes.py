@@ -6,6 +6,7 @@ name. But a `state_dict` may also rename or convert what it saves, for example `
 reads count as saved too.
 """
 
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -119,6 +120,8 @@ class AttributeScanner:
     def scan(self, captured: CapturedObject) -> Scan:
         """Find the unsaved attributes of a captured object, and of the helpers that it holds."""
         obj, path, state, subject, _ = captured
+        if subject is sys.modules.get("__main__"):
+            return {}  # The check of the script's variables covers those, without temporaries.
         if subject is not obj:
             proxy = self._expressions.of(obj, path)
             visit = _Visit(subject, path, f"{proxy}.obj", lost=self._lost(subject))
