@@ -46,26 +46,29 @@ def test_a_run_that_tracks_everything_passes_and_the_generators_are_put_back():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_the_global_rngs_need_no_tracking():
+    assert check_resume(builder("rng"), step) is None
+
+
 @pytest.mark.parametrize(
     ("untracked", "cause"),
     [
-        (["rng"], "global random generator. Track rng=keepstep.RandomState"),
-        (["noise"], "noise, a Generator, is a random generator"),
-        (["scheduler"], "scheduler, a CosineAnnealingLR, is a scheduler"),
-        (["data"], "data, a ResumableLoader, is a data loader"),
-        (["data", "bare"], "may be a data loader.*ResumableLoader"),
+        (["noise"], "noise=noise"),
+        (["scheduler"], "scheduler=scheduler"),
+        (["data"], "data=data"),
+        (["data", "bare"], "ResumableLoader"),
     ],
 )
 def test_the_first_step_its_paths_and_the_cause_are_named(untracked, cause):
     with pytest.raises(
-        AssertionError, match=f"after step 3.* at step 4, in .*optimizer/.*\n.*{cause}"
+        AssertionError, match=f"after step 3.* at step 4, in .*\n.*{cause}"
     ) as caught:
         check_resume(builder(*untracked), step)
     assert str(caught.value).count("Likely cause") == 1
 
 
 def test_a_run_that_is_not_repeatable_is_not_blamed_on_the_checkpoint():
-    with pytest.raises(AssertionError, match="Two unbroken runs differ at step 1, in x"):
+    with pytest.raises(AssertionError, match="at step 4, in x.\n.*not reproducible"):
         check_resume(lambda: {"x": b""}, lambda state: state.update(x=os.urandom(8)))
 
 
@@ -82,5 +85,5 @@ def test_a_load_state_dict_that_skips_something_is_named():
     def count(ckpt):
         ckpt.meter.count += 1
 
-    with pytest.raises(AssertionError, match="step 2, in meter/count.\n.*load_state_dict"):
+    with pytest.raises(AssertionError, match="step 3, in meter/count.\n.*load_state_dict"):
         check_resume(lambda: keepstep.Checkpoint(meter=Forgetful()), count, save_at=2)

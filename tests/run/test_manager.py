@@ -235,7 +235,9 @@ def test_overhead_spends_its_share_of_the_time_whatever_a_save_costs(run, clock,
     for step in range(90 * cost):
         manager.save(step)
         clock[0] += 1
-    assert manager.checkpoint.save_counter * cost / (clock[0] - began) == pytest.approx(0.1)
+    # The resume check calls a slow `state_dict` once, and never again.
+    seconds = clock[0] - began - cost
+    assert manager.checkpoint.save_counter * cost / seconds == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(

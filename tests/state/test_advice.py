@@ -107,6 +107,6 @@ def test_check_resume_names_the_attribute_that_is_lost_and_passes_once_it_is_tra
         ckpt.model.a.calls += 1
         train(ckpt.model, ckpt.optimizer, first=ckpt.model.a.calls)
 
-    with pytest.raises(AssertionError, match="in no checkpoint: model/a/calls.*Attributes"):
+    with pytest.raises(AssertionError, match=r'Attributes\(model.a, "calls"\)'):
         check_resume(build, counting_step)
     check_resume(lambda: build(is_tracked=True), counting_step)

@@ -12,7 +12,7 @@ import keepstep
 from keepstep import Checkpoint, CheckpointManager, Gradients
 from tests.support.compare import assert_same
 from tests.support.models import Net, batch
-from tests.support.warns import warns
+from tests.support.warns import ignoring, warns
 
 algorithms = pytest.mark.parametrize("algorithm", [optim.SGD, optim.Adam, optim.Adagrad])
 
@@ -173,6 +173,7 @@ def loss_of(*models):
 
 @pytest.mark.parametrize("position", [0, 1, 23, 24, 29])
 @pytest.mark.parametrize("variant", ["plain", "fused", "clipped by value", "scaler not tracked"])
+@ignoring("untracked-object")  # One variant leaves the scaler out.
 def test_a_step_that_the_scaler_skips_does_not_warn(run, position, variant):
     models, scaler = [deep(), deep()], torch.amp.GradScaler("cpu")
     optimizers = [optim.AdamW(m.parameters(), fused=variant == "fused") for m in models]
@@ -227,6 +228,7 @@ def test_a_slower_optimizers_accumulation_warns(run, set_to_none, zeroes_first, 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("detaches", [True, False])
 @pytest.mark.parametrize("critic_steps", [1, 3])
+@ignoring("untracked-object")  # The scaler is left out.
 def test_gradients_that_a_gan_discards_do_not_warn(run, set_to_none, detaches, critic_steps):
     maker, critic = build(model=deep()), build(model=deep())
     manager = CheckpointManager(Checkpoint(maker=maker, critic=critic), run)

@@ -41,7 +41,7 @@ class Losses:
         self._baseline, self._restored = baseline, restored
         self.lost: list[Unsaved] = []
         self.redrawn: list[Unsaved] = []
-        self._still_differ: set[str] = set()
+        self._proven: set[str] = set()
         for one in baseline.unsaved:
             then, now = expected.variables.get(one.key), found.variables.get(one.key)
             after = restored.digests.get(one.key)
@@ -55,15 +55,16 @@ class Losses:
                     self.redrawn.append(one)
             elif then != now and None not in (then, now):
                 self.lost.append(one)
-                self._still_differ.add(one.key)
+                self._proven.add(one.key)
             # These do their harm in the first step, and may look right after it.
             elif one.changes and (not one.digest or (one.kind == "arrays" and one.matters)):
                 self.lost.append(one)
+                self._proven.update([one.key] if after and one.key in restored.entering else [])
 
     @property
     def certain(self) -> list[Unsaved]:
         """The losses that make a run differ even if no tracked value does, as of an EMA model."""
-        return [one for one in self.lost if one.matters and one.key in self._still_differ]
+        return [one for one in self.lost if one.matters and one.key in self._proven]
 
     def explain(self, difference: Difference) -> list[str]:
         """Return a sentence or two for each likely cause of a difference, the likeliest first."""
@@ -83,7 +84,9 @@ class Losses:
                 f"{names} is drawn anew at each start, so the resumed run has other data. Seed the "
                 "RNG before the script creates it, as with torch.manual_seed(0)."
             )
-        lost = sorted(self.lost, key=lambda one: (not one.matters, _ORDER.index(one.kind)))
+        lost = sorted(
+            self.lost, key=lambda one: (not one.matters, not one.changes, _ORDER.index(one.kind))
+        )
         if causes or any(one.matters for one in lost):
             lost = [one for one in lost if one.matters]
         causes += describe(lost)

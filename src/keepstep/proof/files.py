@@ -24,7 +24,7 @@ from keepstep.storage.store import Store
 _KEPT = 5
 # A kill may follow at once, so training waits briefly for a local write, which takes far less.
 _WAIT_SECONDS = 0.01
-_FLUSH_SECONDS = 5.0
+_POLL_SECONDS, _SETTLE_SECONDS, _FLUSH_SECONDS = 0.001, 0.5, 5.0
 _READ_SECONDS = 5.0
 
 
@@ -36,7 +36,7 @@ class HistoryFolder:
         self._process, self._writing = os.getpid(), _thread.allocate_lock()
         self._waiting: dict[history.Name, Callable[[], bytes]] = {}
         self._probe_files: list[history.Name] | None = None
-        self._has_failed = False
+        self._has_failed = self._is_slow = False
 
     def read(self, name: history.Name) -> tuple[Baseline, list[Probe]] | None:
         """Read a probe file up to any damage. Returns `None` if it has no readable probe."""
@@ -68,12 +68,19 @@ class HistoryFolder:
     def flush(self) -> None:
         """Wait a few seconds at most for the files to be written."""
         background.forget(self.flush)
-        if self._process != os.getpid():
-            return
-        for _ in range(round(_FLUSH_SECONDS / _WAIT_SECONDS)):
+        self._wait(_FLUSH_SECONDS)
+
+    def settle(self) -> None:
+        """After a blocking save, let a local write end too, so that the folder is at rest."""
+        if isinstance(self._store, LocalStore) and not self._is_slow:
+            self._wait(_SETTLE_SECONDS)
+            self._is_slow = self._writing.locked()
+
+    def _wait(self, seconds: float) -> None:
+        for _ in range(round(seconds / _POLL_SECONDS) if self._process == os.getpid() else 0):
             if not (self._waiting or self._writing.locked()):
                 return
-            time.sleep(_WAIT_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def _run(self, done: _thread.LockType, ranks: int) -> None:
         # If another thread is writing, it takes on the new file too.

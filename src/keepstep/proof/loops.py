@@ -17,10 +17,12 @@ class Loops(NamedTuple):
         carried: For each variable that they use, whether an iteration reads it before it assigns
             it. Only then does its value carry over from one iteration to the next.
         iterated: The dotted names in the expressions that the `for` loops iterate over.
+        entering: The variables that only later loops use, so that their values reach those loops.
     """
 
     carried: dict[str, bool]
     iterated: frozenset[tuple[str, ...]]
+    entering: frozenset[str]
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,7 +44,11 @@ def around(code: CodeType, offset: int) -> Loops:
         if next(op for op in body if op.opname != "EXTENDED_ARG").opname == "FOR_ITER":
             before = [op for op in instructions if op.offset < start]
             iterated.update(_header_names(before, body[0]))
-    return Loops(carried, frozenset(iterated))
+    inside, outside, last = set[str](), set[str](), max(ends.values(), default=0)
+    for op in (op for op in instructions if offset < op.offset <= last):
+        is_in_loop = any(offset < start <= op.offset <= end for start, end in ends.items())
+        (inside if is_in_loop else outside).update(name for name, _ in _uses(op))
+    return Loops(carried, frozenset(iterated), frozenset(inside - outside))
 
 
 def _uses(op: dis.Instruction) -> Iterator[tuple[str, bool]]:

@@ -179,8 +179,10 @@ class ResumeMonitor:
         self._recording = Recording(probe, job.world_of(self.observer.options).size)
 
     @_never_fails
-    def end_save(self) -> None:
-        """Record what the save lacks."""
+    def end_save(self, *, is_durable: bool = False) -> None:
+        """Record what the save lacks. `is_durable` says that the save was a blocking one."""
+        for folder in self.folders[:1] if is_durable else ():
+            folder.settle()
         if self._recording is not None:
             self._recording.baseline.unsaved = self.observer.unsaved()
 
@@ -232,7 +234,9 @@ class ResumeMonitor:
     def _check(self, resume: _Resume, step: int | None, probe: Probe | None) -> None:
         """Compare one step of a resumed run, and record the verdict if that has changed it."""
         before = self.result
-        if resume.position == 1 and step is not None and step < (resume.step or step):
+        has_gone_back = resume.position == 1 and step is not None and step < (resume.step or step)
+        # Without a record of how the run went on, only a new count from the start is a sure sign.
+        if has_gone_back and step is not None and (resume.probes or step <= 1):
             reason = causes.step_went_back(resume.step or 0, step, resume.baseline)
             self.result, resume.probes = ResumeCheck("differs", step, ("step",), reason), {}
         if probe is not None and resume.position in resume.probes:

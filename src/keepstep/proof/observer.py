@@ -103,10 +103,13 @@ class Observer:
         with contextlib.suppress(Exception), sample.comparing():
             check.inspect_all(ReadOnlyCapture.of(self.root()))
             digests |= {one.path: one.digest for one in check.unsaved(_ALL_ATTRIBUTES)}
-        return AfterRestore(sample.take(self.root(), self._slow), digests)
+        return AfterRestore(
+            sample.take(self.root(), self._slow), digests, self.variables.entering_loop()
+        )
 
 
 def _as_unsaved(attribute: UnsavedAttribute) -> Unsaved:
-    path, owner, name, text, has_changed = attribute
-    advice = f'Track keepstep.Attributes({owner}, "{name}") too.'
-    return Unsaved(path, f"{owner}.{name}", "attribute", path, text, advice, has_changed or None)
+    path, owner, name, text, has_changed, is_state = attribute
+    advice, what = f'Track keepstep.Attributes({owner}, "{name}") too.', f"at {path}"
+    changes = has_changed or None
+    return Unsaved(path, f"{owner}.{name}", "attribute", what, text, advice, changes, is_state)

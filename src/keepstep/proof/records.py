@@ -102,7 +102,13 @@ class Baseline(Struct):
 
 
 class AfterRestore(Struct):
-    """The state just after a restore. `digests` has those of the `Unsaved` values, by key."""
+    """The state just after a restore.
+
+    Attributes:
+        digests: A digest of each variable and unsaved attribute, by its key.
+        entering: The keys of the variables that reach the training loop with these values.
+    """
 
     sample: Sample
     digests: dict[str, str]
+    entering: list[str]

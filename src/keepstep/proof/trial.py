@@ -142,7 +142,7 @@ class Trial(ResumeMonitor):
     def begin_save(self, step: int | None) -> None:
         """Do nothing, since `step` has taken the probe."""
 
-    def end_save(self) -> None:
+    def end_save(self, *, is_durable: bool = False) -> None:
         if self._is_saving and self._probe is not None:
             self._baseline = Baseline(self._probe, self.observer.unsaved())
 

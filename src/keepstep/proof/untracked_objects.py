@@ -12,6 +12,7 @@ import msgspec
 import xxhash
 
 from keepstep.checks.base import Check
+from keepstep.data.loader import ResumableLoader
 from keepstep.graph import readonly, sample
 from keepstep.graph.introspection import attributes_of
 from keepstep.graph.readonly import ReadOnlyCapture
@@ -36,7 +37,8 @@ class _Seen:
         at_each_step: Whether it changed from the first step to the second, as the training
             environment does, and the one for evaluation does not.
         was_rebound: Whether the variable has been given another array.
-        is_saved: Whether the checkpoint has turned out to hold its values in another object.
+        has_grown: Whether it has gained parts, as a dict of results by step does.
+        is_copied: Whether the checkpoint has turned out to hold its values in another object.
     """
 
     leaves: dict[str, object]
@@ -45,7 +47,8 @@ class _Seen:
     times: int = 1
     at_each_step: bool = False
     was_rebound: bool = False
-    is_saved: bool = False
+    has_grown: bool = False
+    is_copied: bool = False
 
 
 class UntrackedObjectsCheck(Check):
@@ -92,6 +95,10 @@ class UntrackedObjectsCheck(Check):
         samples = self._samples(found)
         return {variable.key: _digest(samples[variable.key].leaves()) for variable in found}
 
+    def entering_loop(self) -> list[str]:
+        """Return the keys of the variables that no code touches between this call and the loop."""
+        return [root.key for root in self.source(None) if root.enters_loop]
+
     def inspect(self, capture: ReadOnlyCapture) -> None:
         self.unsaved, self._changing_roots = [], set()
         with contextlib.suppress(Exception):  # A script's odd variable must not fail the save.
@@ -130,6 +137,7 @@ class UntrackedObjectsCheck(Check):
             else:
                 if changed := [k for k, v in leaves.items() if seen.leaves.get(k) != v]:
                     seen.changed = frozenset(changed)
+                seen.has_grown |= not leaves.keys() <= seen.leaves.keys()
                 seen.was_rebound |= seen.reference is not None and seen.reference() is not value
                 seen.leaves, seen.reference, seen.times = leaves, reference, seen.times + 1
             updated[variable.key] = seen
@@ -138,32 +146,52 @@ class UntrackedObjectsCheck(Check):
 
     def _judge(self, variable: Variable, seen: _Seen, tracked: Tracked) -> None:
         """Record a variable that the save lacks, and keep a warning for it if it deserves one."""
-        named = subject = variable.subject or variable
-        if subject.key in tracked.partly or (
-            subject.kind == "object" and variable.kind != "arrays"
-        ):
-            named = variable
-        is_advancing = variable.is_advancing
-        changes = is_advancing or bool(seen.changed) or (False if seen.times > 1 else None)
-        if changes and variable.kind != "numbers" and not seen.is_saved:
-            seen.is_saved = _is_saved_elsewhere(variable, seen, tracked.capture)
-        is_idle = changes is False and (
-            readonly.is_rng(variable.value) or subject.kind == "environment"
-        )
-        if seen.is_saved or is_idle or not (seen.leaves or is_advancing):
+        is_stateless = variable.is_advancing and not seen.changed
+        changes = is_stateless or bool(seen.changed) or (False if seen.times > 1 else None)
+        if not is_stateless and _is_irrelevant(variable, seen, changes, tracked.capture):
             return
-        matters = bool(changes) and (is_advancing or _is_state(variable, named, seen))
+        named = _whole_of(variable, tracked)
+        matters = bool(changes) and (variable.is_advancing or _is_state(variable, named, seen))
+        if matters and not is_stateless and not seen.is_copied:
+            seen.is_copied = _is_copied(seen, tracked.capture)
+        # A script reads a copied array back by itself. If it fails to load an object, that shows.
+        matters &= not (seen.is_copied and variable.kind == "arrays")
         named = named if matters else variable
         what = f"{type(named.value).__name__}, in {os.path.basename(named.root[0])}"
-        digest = _digest(seen.leaves) if seen.changed or not is_advancing else ""
-        one = Unsaved(
-            variable.key, named.name, named.kind, what, digest, _advice(named), changes, matters
+        digest, advice = "" if is_stateless else _digest(seen.leaves), _advice(named)
+        self.unsaved.append(
+            Unsaved(variable.key, named.name, named.kind, what, digest, advice, changes, matters)
         )
-        self.unsaved.append(one)
         self._changing_roots.update([variable.root] if changes is not False else [])
+        # An array that is only written in place may be a buffer that each step fills anew.
         is_buffer = readonly.is_array(variable.value) and not (seen.was_rebound or variable.holder)
-        if matters and self.warns and not variable.is_audited and not is_buffer:
-            self._found[one.name] = f"{one.name} ({one.what}). {one.advice}"
+        if matters and self.warns and not (variable.is_audited or is_buffer or seen.is_copied):
+            self._found[named.name] = f"{named.name} ({what}). {advice}"
+
+
+def _is_irrelevant(
+    variable: Variable, seen: _Seen, changes: bool | None, capture: ReadOnlyCapture
+) -> bool:
+    """Whether a variable cannot be the cause of a difference, or a tracked loader covers it."""
+    is_rng = readonly.is_rng(variable.value)
+    is_in_environment = variable.subject is not None and variable.subject.kind == "environment"
+    if not seen.leaves or (changes is False and (is_rng or is_in_environment)):
+        return True
+    if not (is_rng or variable.kind == "loader"):
+        return False
+    loaders = [one.obj for one in capture.stateful_objects if type(one.obj) is ResumableLoader]
+    return _is_held(variable.value, loaders)
+
+
+def _whole_of(variable: Variable, tracked: Tracked) -> Variable:
+    """Return the largest wholly untracked object that the variable is a part of, or itself."""
+    whole, subject = variable, variable.subject
+    while subject is not None and subject.key not in tracked.partly:
+        # A model or an optimizer is tracked by itself, whichever object of the user's holds it.
+        if subject.kind == "object" and variable.kind != "arrays":
+            break
+        whole, subject = subject, subject.subject
+    return whole
 
 
 def _is_state(variable: Variable, named: Variable, seen: _Seen) -> bool:
@@ -182,18 +210,12 @@ def _is_state(variable: Variable, named: Variable, seen: _Seen) -> bool:
         return variable.is_public and not is_metric
     if variable.kind != "arrays" or not variable.is_users:
         return False
-    is_log = isinstance(variable.value, list) and variable.holder is None
+    is_log = seen.has_grown and isinstance(variable.value, list | dict) and not variable.holder
     return not is_log and bool(variable.is_carried or variable.holder)
 
 
-def _is_saved_elsewhere(variable: Variable, seen: _Seen, capture: ReadOnlyCapture) -> bool:
-    """Whether a tracked loader wraps the variable, or the save has copies of what has changed."""
-    if variable.is_advancing and not seen.changed:
-        return False
-    if variable.kind == "loader" or readonly.is_rng(variable.value):
-        loaders = [one.obj for one in capture.stateful_objects if hasattr(type(one.obj), "skip")]
-        if _is_held(variable.value, loaders):
-            return True
+def _is_copied(seen: _Seen, capture: ReadOnlyCapture) -> bool:
+    """Whether the save has the values that have changed, as it does in a copy of a state dict."""
     changed = {path: seen.leaves[path] for path in seen.changed if path in seen.leaves}
     if not changed:
         return False
@@ -237,7 +259,7 @@ def _advice(variable: Variable) -> str:
     """Return a sentence with the code that makes a checkpoint save a variable."""
     name, cls = variable.name, type(variable.value)
     key = [word.strip("_") for word in re.findall(r"[^\W\d]\w*", name)][-1] or "state"
-    if variable.kind == "loader" and not hasattr(cls, "skip"):
+    if variable.kind == "loader" and cls is not ResumableLoader:
         if hasattr(cls, "__next__") and readonly.has_adapter(cls):
             return f"Add {key}={name} to the Checkpoint."
         loader = "loader" if hasattr(cls, "__next__") else name

@@ -6,6 +6,7 @@ It runs none of their code.
 
 import dataclasses
 import os
+import re
 import sys
 from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping, Set
@@ -50,6 +51,7 @@ class Variable:
         is_public: Whether no private attribute of a library's object leads to it.
         is_users: Whether no library's object leads to it at all.
         iterated: The `id` of each object that a `for` loop around the call iterates over.
+        enters_loop: Whether a loop follows in its frame, and nothing uses it before that loop.
         is_audited: Whether it is below a tracked object, and so left to the untracked-state check.
     """
 
@@ -64,6 +66,7 @@ class Variable:
     is_users: bool = True
     iterated: Set[int] = frozenset()
     is_audited: bool = False
+    enters_loop: bool = False
 
     @property
     def is_advancing(self) -> bool:
@@ -98,6 +101,12 @@ class Tracked:
                 if isinstance(one.subject, ModuleType):  # The script's global variables.
                     self.attributes[id(vars(one.subject))] = self.attributes[id(one.subject)]
 
+    def record_part_of(self, subject: Variable | None) -> None:
+        """Record that a part of a subject is tracked, and so of each subject around that one."""
+        while subject is not None:
+            self.partly.add(subject.key)
+            subject = subject.subject
+
     def has(self, value: object) -> bool:
         """Whether the save holds an object, or the one that it wraps."""
         if type(value) in _NUMBERS:
@@ -115,6 +124,7 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
     found: dict[tuple[str, str, str], Variable] = {}
     modules: dict[int, tuple[str, dict[str, Any], dict[str, bool]]] = {}
     iterated: set[int] = set()
+    entering: dict[tuple[str, str], frozenset[str]] = {}
     for frame in _users_frames():
         code, around = frame.f_code, loops.around(frame.f_code, frame.f_lasti)
         file = str(frame.f_globals.get("__file__", code.co_filename))
@@ -123,19 +133,25 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
         iterated.update(
             _iterated(names, ChainMap(local, frame.f_globals)) for names in around.iterated
         )
+        scope = (file, "") if code.co_name == "<module>" else (code.co_filename, code.co_name)
+        entering.setdefault(scope, around.entering)
         for name in around.carried.keys() - local.keys():
             carried.setdefault(name, around.carried[name])
         for name, value in local.items():
+            if not name.isidentifier():  # The compiler or pytest has made it.
+                continue
             root = code.co_filename, code.co_name, name
             found.setdefault(root, Variable(root, name, value, around.carried.get(name)))
     for file, variables, carried in modules.values():
         saved = tracked.attributes.get(id(variables), ()) if tracked else ()
         for name, value in list(variables.items()):
             # A notebook keeps its outputs and its history under such names.
-            if name[:1] != "_" and name not in ("In", "Out") and name not in saved:
+            is_hidden = name[:1] == "_" or name in ("In", "Out") or not name.isidentifier()
+            if not is_hidden and name not in saved:
                 found[file, "", name] = Variable((file, "", name), name, value, carried.get(name))
     for variable in found.values():
         variable.iterated = iterated
+        variable.enters_loop = variable.name in entering.get(variable.root[:2], ())
     # An object with several names gets the one that is most likely where the Checkpoint is made.
     return sorted(found.values(), key=lambda one: (one.name != "self", bool(one.root[1])))
 
@@ -174,7 +190,7 @@ def search(roots: list[Variable], tracked: Tracked | None = None) -> list[Variab
             found.append(variable)
         elif id(value) in seen:
             if tracked and variable.subject and not _is_a_space(variable) and _is_object(value):
-                tracked.partly.add(variable.subject.key)  # It is judged under its other name.
+                tracked.record_part_of(variable.subject)  # It is judged under its other name.
         elif not (value is None or _is_never_state(value)):
             seen.add(id(value))
             visits -= 1
@@ -192,7 +208,7 @@ def search(roots: list[Variable], tracked: Tracked | None = None) -> list[Variab
 
 
 def _is_a_space(variable: Variable) -> bool:
-    """Whether it is part of an action or observation space, and so not of an environment's state."""
+    """Whether it belongs to an action or observation space, which an environment only holds."""
     return "_space" in variable.name
 
 
@@ -210,9 +226,8 @@ def _expand(variable: Variable, tracked: Tracked | None) -> tuple[Variable | Non
     """Return the variable with its kind if it is to be recorded whole, and any parts to search."""
     value, cls = variable.value, type(variable.value)
     is_tracked = tracked is not None and tracked.has(value)
-    if tracked and variable.subject and not _is_a_space(variable):
-        has_part = is_tracked or id(value) in tracked.attributes
-        tracked.partly.update([variable.subject.key] if has_part else [])
+    if tracked and not _is_a_space(variable) and (is_tracked or id(value) in tracked.attributes):
+        tracked.record_part_of(variable.subject)
     if cls is ResumableLoader:  # Its data may be drawn anew at each start.
         inner = _attribute(_as_data(variable), "iterable", value.iterable)
         return None if is_tracked else replace(variable, kind="loader"), [inner]
@@ -246,6 +261,12 @@ def _parts_of_plain_object(variable: Variable, tracked: Tracked | None) -> list[
         variable = replace(variable, subject=kind and replace(variable, kind=kind, subject=None))
         if tracked and saved is not None:
             tracked.partly.add(variable.key)
+    elif variable.holder and hasattr(cls, "unwrapped") and _is_base_environment(variable.value):
+        name = re.sub(r"(\.env)+$", ".unwrapped", variable.name)
+        base = replace(variable, name=name, kind="environment")
+        variable = replace(base, subject=base)
+        if tracked and saved is not None:
+            tracked.partly.add(base.key)
     variable = replace(variable, is_audited=variable.is_audited or saved is not None)
     parts = []
     for name in held.keys() - (saved or set()):
@@ -253,6 +274,10 @@ def _parts_of_plain_object(variable: Variable, tracked: Tracked | None) -> list[
         if is_installed_class(cls) or is_library_attribute(cls, name):
             part.is_users, part.is_public = False, part.is_public and name[0] != "_"
     return sorted(parts, key=lambda part: part.name)
+
+
+def _is_base_environment(env: object) -> bool:
+    return hasattr(type(env), "step") and not {"env", "envs", "venv"} & attributes_of(env).keys()
 
 
 def _as_data(variable: Variable) -> Variable:

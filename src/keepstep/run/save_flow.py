@@ -187,12 +187,12 @@ class SaveFlow:
         metadata: Mapping[Any, object] | None,
         options: CheckpointOptions | None,
     ) -> SaveRequest:
+        self._monitor.begin_save(step)
         called_at, began, run = time.perf_counter(), time.monotonic(), self._run
         self._raise_background_error()
         self._has_exited, numbers = False, metric_values(metrics or {})
         watches_weights = self._weights.is_watching and step is not None
         destination = RunDestination(run, step, needs_checksum=bool(numbers) or watches_weights)
-        self._monitor.begin_save(step)
         destination.on_durable.append(self._monitor.on_durable())
         if watches_weights:
             destination.on_durable.append(partial(self._record_weights, self._monitor.steps))
@@ -213,7 +213,7 @@ class SaveFlow:
             called_at=called_at,
         )
         save_counted(self._checkpoint, request, blocking=self.blocking)
-        self._monitor.end_save()
+        self._monitor.end_save(is_durable=self.blocking)
         if destination.may_move:  # The returned path has to be the final one.
             self.queue.wait(collect=False)
         run.previous_step = destination.step

@@ -43,6 +43,7 @@ class UnsavedAttribute(NamedTuple):
         digest: A text that is equal in two processes if the values are equal. It is empty if the
             value cannot be read without waiting for a device.
         has_changed: Whether it has been seen to change from one save to another.
+        is_state: Whether it is part of a stateful object, or has had a warning.
     """
 
     path: str
@@ -50,6 +51,7 @@ class UnsavedAttribute(NamedTuple):
     name: str
     digest: str
     has_changed: bool
+    is_state: bool
 
 
 class UntrackedStateCheck(Check):
@@ -129,8 +131,12 @@ class UntrackedStateCheck(Check):
         found = [pair for scan in list(self._scans.values()) for pair in scan.values()]
         found.sort(key=lambda pair: pair[0].path not in self._changed)
         return [
-            UnsavedAttribute(path, owner, name, digest(fingerprint), path in self._changed)
-            for (path, owner, name, *_), fingerprint in found[:most]
+            UnsavedAttribute(
+                one.path, one.owner, one.name, digest(fingerprint),
+                has_changed=one.path in self._changed,
+                is_state=one.is_state or one.path in self._reported,
+            )
+            for one, fingerprint in found[:most]
         ]
 
     def take(self) -> list[Attribute]:
