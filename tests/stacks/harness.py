@@ -72,7 +72,7 @@ class Result:
 
 
 def table_row(results):
-    """A script's counts, given the results of its intact variant and then of its removals."""
+    """A script's row in docs/reliability.md. The first result is that of the intact script."""
     differing = [result for result in results[1:] if result.differs]
     return [
         len(results) - 1,

@@ -52,12 +52,16 @@ def _of_array(info: ArrayInfo, payload: Payload) -> str:
         ]
         return f"{info.dtype}{list(info.shape)} {held}"
     hasher = xxhash.xxh3_128()
+
+    def add(data: memoryview) -> None:
+        hasher.update(dtypes.canonical(data, info.dtype))
+
     if isinstance(payload, memoryview):
-        hasher.update(payload)
+        add(payload)
     elif 0 not in info.shape:
         item_size = dtypes.get(info.dtype).size
         for box in boxes.cut(info.shape, item_size):
             data = memoryview(bytearray(prod(box.shape) * item_size))
             payload(box, data)
-            hasher.update(data)
+            add(data)
     return f"{info.dtype}{list(info.shape)} {hasher.hexdigest()}"

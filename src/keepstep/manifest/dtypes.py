@@ -118,6 +118,11 @@ def bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def canonical(data: bytes | memoryview, dtype: str) -> bytes | memoryview:
+    """Return bytes that are equal for equal values. An uninitialized `True` may be any byte."""
+    return np.frombuffer(data, np.uint8).astype(bool).tobytes() if dtype == "bool" else data
+
+
 def view(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
     """Return an array that views `data`, without copying."""
     return np.frombuffer(data, to_numpy(dtype)).reshape(shape)

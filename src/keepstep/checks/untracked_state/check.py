@@ -132,7 +132,10 @@ class UntrackedStateCheck(Check):
         found.sort(key=lambda pair: pair[0].path not in self._changed)
         return [
             UnsavedAttribute(
-                one.path, one.owner, one.name, digest(fingerprint),
+                one.path,
+                one.owner,
+                one.name,
+                digest(fingerprint),
                 has_changed=one.path in self._changed,
                 is_state=one.is_state or one.path in self._reported,
             )
