@@ -15,8 +15,11 @@ from tests.support import codes, runs
 from tests.support.cluster import STARTS, Cluster
 from tests.support.disk import Disk, Killed
 from tests.support.jobs import Local
+from tests.support.warns import ignoring
 
 steps = st.integers(1, 4)
+# These jobs save arbitrary steps and values, so a resumed one does differ from the one before it.
+pytestmark = ignoring("resume-differs")
 
 
 class Run(RuleBasedStateMachine):

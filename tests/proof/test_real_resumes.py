@@ -130,6 +130,16 @@ def test_a_deliberate_change_is_unchecked(run, change, reason):
     assert reason in check.reason
 
 
+def test_a_restart_that_follows_a_rollback_and_a_restore_of_an_older_step_are_unchecked(run):
+    manager = count(run, 25)
+    manager.rollback(before=20)
+    assert "rolled back" in count(run, 12).resume_check.reason
+    manager = count(run.with_name("other"), 25)
+    manager = CheckpointManager(Checkpoint(weights=np.zeros(3), step=0), manager.directory)
+    manager.checkpoint.restore(manager.checkpoints[0])
+    assert "rolled back" in manager.resume_check.reason
+
+
 def test_partial_is_no_change_if_nothing_is_missing(run):
     train(run, 15)
     assert train(run, 15, restore={"partial": True})[0].resume_check.verdict == "exact"

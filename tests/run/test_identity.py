@@ -72,7 +72,7 @@ def test_the_id_is_known_after_the_start_and_outlasts_restarts_moves_and_copies(
     keepstep_command("copy", run, path / "copied")
     run.rename(path / "moved")
     assert {started(path / name).run_id for name in ("copied", "moved")} == {run_id}
-    assert len(os.listdir(path / "copied/.keepstep")) == 2
+    assert len(list(path.glob("copied/.keepstep/*.json"))) == 2
     assert started(run).run_id not in (run_id, None)
 
 
@@ -459,7 +459,7 @@ class TestWithAMirror:
         train(manager, 3)
         assert (versions(run), versions(safe)) == ([3, 1003, 1050], [2, 3])
         assert entries(safe) == ["ckpt-2", "ckpt-3"]
-        assert len(os.listdir(safe / ".keepstep")) == 2
+        assert len(list(safe.glob(".keepstep/*.json"))) == 2
         assert train(started(run, mirror=Mirror(safe))).checkpoint.version == 3
 
     def test_an_empty_mirror_does_not_get_what_was_saved_for_another(self, run, safe, path):
@@ -563,7 +563,7 @@ class TestTheCommand:
         assert (listed["latest"], set(listed["runs"])) == (None, {real.run_id, other.run_id})
         doomed = other.checkpoints
         assert as_json("rm", run, "--run", other.run_id)["deleted"] == doomed
-        assert (entries(run), len(os.listdir(run / ".keepstep"))) == (["ckpt-2", "ckpt-3"], 1)
+        assert (entries(run), len(list(run.glob(".keepstep/*.json")))) == (["ckpt-2", "ckpt-3"], 1)
         assert runs.resume(run) == 3
 
     def test_rm_deletes_one_checkpoint_and_never_a_whole_folder(self, run):

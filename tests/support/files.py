@@ -26,11 +26,14 @@ def entries(run):
 
 
 def snapshot(root):
-    """Every file under a folder with its contents, and every folder with `None`."""
+    """Every file under a folder with its contents, and every folder with `None`.
+
+    Probes are left out, since a step is recorded whether or not its save succeeds.
+    """
     found = {}
     for folder, _, files in os.walk(root):
         found[os.path.relpath(folder, root)] = None
-        for name in files:
+        for name in (name for name in files if "-probes-" not in name):
             found[os.path.relpath(Path(folder, name), root)] = Path(folder, name).read_bytes()
     return found
 

@@ -201,10 +201,9 @@ def _is_state(variable: Variable, named: Variable, seen: _Seen) -> bool:
     """
     if named.kind in ("environment", "loader"):
         return seen.at_each_step and named.is_public
-    if readonly.is_rng(variable.value) and seen.at_each_step and not variable.is_audited:
-        return True
     if variable.subject is not None and variable.subject.kind != "object":
-        return False
+        # Of a partly tracked environment, only an RNG is certain to matter.
+        return readonly.is_rng(variable.value) and seen.at_each_step and not variable.is_audited
     if variable.kind == "object":
         is_metric = any(base.__name__ == "Metric" for base in type(variable.value).__mro__)
         return variable.is_public and not is_metric

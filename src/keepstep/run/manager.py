@@ -415,7 +415,7 @@ class CheckpointManager:
         background.wait_for(self.directory)
         with self._run.warnings.active():
             restored = resuming.restore_finite(self._run, limit, restore)
-            self._run.check_resume("The run has been rolled back.")
+            self._run.check_resume()
             self._flow.timing.record_restore()
         return restored.path
 

@@ -34,6 +34,7 @@ from keepstep.storage import outages
 # How long optional reads and writes wait for a storage outage. Training continues if they fail.
 _MAX_OUTAGE_SECONDS = 5.0
 _MAX_LINKED = 8
+_ROLLED_BACK = "The run has been rolled back to an earlier checkpoint."
 
 
 class RunState:
@@ -198,6 +199,9 @@ class RunState:
         )
         self.attempt.begin(own, head, listing.checkpoints)
         self.previous_step = step_of(restored)
+        rollbacks = [d.lineage.resumed_from for d in listing.decisions if d.decision == "rollback"]
+        if decision == "rollback" or head.save_id in rollbacks:
+            self._change = _ROLLED_BACK
         self.tiers.record_resume(restored)
         others = [run_id for run_id in listing.runs if run_id != own.run]
         if others and self.tiers.is_first_rank:
@@ -254,7 +258,8 @@ class RunState:
             chosen = Listing(listing.path)  # That run has no id, so it continues under a new one.
         else:
             return False
-        change = "The job has gone back to a checkpoint." if self.attempt.has_saved else ""
+        newer = [e for e in chosen.valid if lineage.head_of(e).order > head.order]
+        change = _ROLLED_BACK if self.attempt.has_saved or (holder and newer) else ""
         self.attempt.resume(listing, chosen, head)
         self.tiers.record_listing(listing)
         self.check_resume(change)
