@@ -7,6 +7,7 @@ from torch import nn
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
 from keepstep.adapters.torch import device_hashes, device_transfer
+from keepstep.graph import sample
 from tests.devices import standin
 from tests.devices.standin import counting, limited
 from tests.support.compare import assert_same
@@ -221,6 +222,47 @@ def test_a_full_device_has_no_room_for_samples_and_is_copied_first(run, held_cop
         held_copy.set()
     ckpt.restore(run)
     assert_same(values(ckpt), expected)
+
+
+def test_a_sample_equals_the_hosts_for_every_layout_and_dtype():
+    samples = []
+    for device in ("cpu", "acc"):
+        torch.manual_seed(1)
+        counts = {f"counts{size}": torch.arange(size).to(device) for size in (3, 100, 5000)}
+        with counting() as grown:
+            samples.append(sample.take(Checkpoint(**odd_tensors(device), **counts)))
+    assert samples[1] == samples[0]
+    assert {"transposed", "channels last", "scalar", "counts100"} <= set(samples[1].leaves())
+    assert grown.waits == 2  # One for each device.
+
+
+def test_a_probe_makes_one_small_transfer_and_other_calls_make_none(run):
+    ckpt, counts = training(), {}
+    with CheckpointManager(ckpt, run, when=keepstep.policies.EverySteps(100)) as manager:
+        manager.save(0, force=True)
+        for number in range(1, 9):
+            step(ckpt)
+            with counting() as grown:
+                manager.save(number)
+            counts[number] = grown.copies, grown.waits
+    assert [counts[number] for number in range(3, 9)] == [(0, 0), (1, 1), *[(0, 0)] * 3, (1, 1)]
+    assert 0 < grown.bytes_to_host < 2000
+
+
+def test_a_full_device_only_leaves_its_arrays_out_of_a_probe(run):
+    for is_full in (False, True):
+        ckpt = training()
+        with CheckpointManager(ckpt, run, when=keepstep.policies.EverySteps(100)) as manager:
+            if not manager.restore_or_initialize():
+                manager.save(0, force=True)
+            for number in range(1, 5):
+                step(ckpt)
+                with limited(**({"most_used": numbers.used} if is_full else {})):
+                    manager.save(number)
+    assert manager.resume_check.verdict in ("exact", "unchecked")
+    with limited(most_used=numbers.used):
+        found = sample.take(Checkpoint(model=ckpt.model, on_host=torch.ones(3)))
+    assert list(found.arrays) == ["on_host"]
 
 
 def test_the_generator_follows_the_process_to_another_device(path):

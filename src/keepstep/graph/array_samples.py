@@ -1,9 +1,9 @@
 """Reading a few values from each of several arrays, with one transfer from each device."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 
 from keepstep.graph.adapter import ArrayAdapter, View
@@ -14,7 +14,7 @@ from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import Box, Shape
 
 VALUES_PER_ARRAY = 16
-# An integer array of up to this size is read whole on the host, since it may be an RNG's state.
+# An integer array of up to this size is read whole, since it may be an RNG's state.
 _WHOLE_BYTES = 8192
 
 
@@ -35,25 +35,17 @@ def read(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> dict[int, bytes
             if not sharded.shards:
                 continue
             shape, payload = sharded.shards[0].box.shape, sharded.shards[0].payload
+        pattern = _pattern(shape, dtype.size, dtype.floating)
         if isinstance(payload, memoryview):
-            is_whole = not dtype.floating and payload.nbytes <= _WHOLE_BYTES
-            found[index] = bytes(payload) if is_whole else _pattern(shape, dtype.size).of(payload)
+            found[index] = pattern.of(payload)
         elif isinstance(payload, Gatherable):
-            by_device[payload.gather, payload.device][index] = (
-                payload.array,
-                _pattern(shape, dtype.size),
-            )
-        elif not isinstance(payload, OnDevice):
-            with suppress(Exception):
-                corner = tuple(min(size, 1) for size in shape[:-1]) + tuple(
-                    min(size, VALUES_PER_ARRAY) for size in shape[-1:]
-                )
-                data = memoryview(bytearray(prod(corner) * dtype.size))
-                payload(Box((0,) * len(shape), corner), data)
-                found[index] = bytes(data)
-        elif payload.dense:  # Any other layout would need a transfer of its own.
+            by_device[payload.gather, payload.device][index] = payload.array, pattern
+        elif isinstance(payload, OnDevice):
             gather = downloads.setdefault(payload.transfer, partial(_download, payload.transfer))
-            by_device[gather, None][index] = payload.array, _pattern(shape, dtype.size)
+            by_device[gather, None][index] = payload.array, pattern
+        else:
+            with suppress(Exception):
+                found[index] = _read_corner(payload, shape, dtype.size)
     for (gather, _), wanted in by_device.items():
         with suppress(Exception):  # The device may be out of memory.
             gathered, start = gather(list(wanted.values())), 0
@@ -77,8 +69,19 @@ def _payloads(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> dict[int, 
     return found
 
 
-def _pattern(shape: Shape, item_size: int) -> Samples:
-    count = min(size := prod(shape), VALUES_PER_ARRAY)
+def _read_corner(payload: Callable[[Box, memoryview], None], shape: Shape, item_size: int) -> bytes:
+    """Read the first values of an array that can only be read in slices."""
+    corner = (*(min(n, 1) for n in shape[:-1]), *(min(n, VALUES_PER_ARRAY) for n in shape[-1:]))
+    data = memoryview(bytearray(prod(corner) * item_size))
+    payload(Box((0,) * len(shape), corner), data)
+    return bytes(data)
+
+
+@lru_cache(256)
+def _pattern(shape: Shape, item_size: int, is_floating: bool) -> Samples:
+    size = prod(shape)
+    is_whole = not is_floating and size * item_size <= _WHOLE_BYTES
+    count = size if is_whole else min(size, VALUES_PER_ARRAY)
     return Samples(count, max((size - 1) // max(count - 1, 1), 1) * item_size, item_size)
 
 

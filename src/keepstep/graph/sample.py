@@ -7,6 +7,7 @@ take equal samples. No module's `state_dict` is called, since that may copy or g
 import contextlib
 import time
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -38,7 +39,8 @@ _ARRAYS, _LEAST_ARRAYS = 24, 4
 # A container with more children than this is taken for data, and only a few of them are read.
 _MOST_CHILDREN = 48
 _MOST_SORTED = 2000
-_MOST_OBJECTS = 600
+_MOST_OBJECTS, _RESERVED_OBJECTS = 600, 16
+_SCALARS_PER_OBJECT = 3
 _MOST_DEPTH = 24
 _SLOW_SECONDS = 0.1
 
@@ -167,7 +169,7 @@ class _Sampler:
 
     def visit(self, obj: object, path: str, budget: int, depth: int, in_model: bool) -> None:
         """Visit one object. `in_model` says that it is below a module or an optimizer."""
-        if not self._objects_left or depth > _MOST_DEPTH:
+        if self._objects_left <= 0 or depth > _MOST_DEPTH:
             return
         self._objects_left -= 1
         # The save itself reports an object that cannot be tracked.
@@ -192,7 +194,9 @@ class _Sampler:
             if (base := extended_root(adapter, obj)) is not None:
                 self.visit(base, path, budget, depth, in_model)
             in_model = in_model or adapter.kind == "module"
-            self._visit_children(adapter.children(obj), adapter.kind, path, budget, depth, in_model)
+            # `children` would copy a replay buffer of any length.
+            children: Any = obj if type(obj) in (list, deque) else adapter.children(obj)
+            self._visit_children(children, adapter.kind, path, budget, depth, in_model)
         elif isinstance(adapter, HasMembers):
             self._visit_children(adapter.members(obj), "module", path, budget, depth, True)
         elif isinstance(adapter, StateAdapter):
@@ -231,15 +235,16 @@ class _Sampler:
         if len(keys) > _MOST_CHILDREN:
             self._sample.discrete[f"{prefix}[length]"] = len(keys)
             if isinstance(children, dict) and len(keys) <= _MOST_SORTED:
+                keys = [key for key in keys if not _is_placeholder(children[key])]
                 # The order of the keys can differ in a new process.
                 with contextlib.suppress(TypeError):
                     keys = sorted(keys)
             keys, is_root = _spread(keys, min(max(budget, 2), _MOST_CHILDREN), path), False
         for key in keys:
             child = children[key]
-            if child is None or type(child) is str:
+            if _is_placeholder(child) or type(child) is str:
                 continue
-            if isinstance(children, list) or kind == paths.FLAT:
+            if not isinstance(children, dict) or kind == paths.FLAT:
                 below = prefix + str(key)
             else:
                 below = prefix + paths.spell(key if type(key) is str else values.encode(key, path))
@@ -247,6 +252,7 @@ class _Sampler:
                 self._add_scalar(child, below)
             else:
                 others.append((below, child))
+        self._objects_left -= (len(keys) - len(others)) // _SCALARS_PER_OBJECT
         if is_root:
             for below, child in others:
                 self._objects_left = max(self._objects_left, _MOST_OBJECTS // 4)
@@ -267,7 +273,12 @@ class _Sampler:
         for position, (below, child) in enumerate(children):
             if (left := stop - len(self._arrays)) <= 0:
                 break
-            self.visit(child, below, -(-left // (len(children) - position)), depth, in_model)
+            later = len(children) - position - 1
+            # A large child without arrays, such as a frozen part's optax state, must not end the walk.
+            reserved = min(max(self._objects_left, 0) // 4, later * _RESERVED_OBJECTS)
+            self._objects_left -= reserved
+            self.visit(child, below, -(-left // (later + 1)), depth, in_model)
+            self._objects_left += reserved
 
     def visit_optimizers(self) -> None:
         """Visit the optimizers. They come last, since their state is named by parameter path."""
@@ -287,11 +298,12 @@ class _Sampler:
         if inner := adapter.inner_optimizers(obj):
             self.visit(inner, paths.join(path, paths.INNER_OPTIMIZERS), budget, 1, True)
         params = [param for group in groups for param in group.params]
-        known = [index for index, param in enumerate(params) if id(param) in self._seen]
+        trained = [at for at, param in enumerate(params) if getattr(param, "requires_grad", True)]
+        known = [index for index in trained if id(params[index]) in self._seen]
         count = max(budget // 4, 2)
         # The parameters are sampled through the optimizer too, or a few trained ones could be
         # missed among many frozen ones.
-        chosen = [*_spread(known, count // 2, path), *_spread(range(len(params)), count, path)]
+        chosen = [*_spread(known, count // 2, path), *_spread(trained, count, path)]
         for index in dict.fromkeys(chosen):
             name = self._seen.get(id(params[index]), (None, f"[{index}]"))[1]
             below = paths.join(path, f"state/{name}")
@@ -315,10 +327,14 @@ class _Sampler:
             return
         # Rounding changes quantized values, as it does floats.
         is_quantized = in_model and view.dtype in ("int8", "uint8") and bool(view.shape)
+        is_number = is_quantized or dtypes.get(view.dtype).floating
         self._arrays.append((adapter, array, view))
-        self._destinations.append(
-            (self._sample, path, is_quantized or dtypes.get(view.dtype).floating)
-        )
+        self._destinations.append((self._sample, path, is_number))
+
+
+def _is_placeholder(child: object) -> bool:
+    """Whether a child is `None` or an empty tuple, as optax's state of a frozen parameter is."""
+    return child is None or (isinstance(child, tuple) and not child)
 
 
 def _spread(items: Any, count: int, path: str) -> list[Any]:

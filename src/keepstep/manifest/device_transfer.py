@@ -42,8 +42,9 @@ class DeviceTransfer(ABC):
 
     @abstractmethod
     def download_samples(self, arrays: Sequence[tuple[object, Samples]], into: memoryview) -> bool:
-        """Start copying samples of dense arrays to the host, concatenated in `into`.
+        """Start copying samples of arrays to the host, concatenated in `into`.
 
+        Unless an array is dense, each range of its pattern must be one element.
         Returns `False` if the device is out of memory.
         """
 

@@ -18,7 +18,7 @@ Gather = Callable[[Sequence[tuple[Any, Samples]]], bytes]
 
 @dataclass(slots=True)
 class Gatherable:
-    """The payload of a JAX or TensorFlow array on an accelerator, which can also be sampled."""
+    """The payload of an array that is read in slices, and that can also be sampled."""
 
     read: Callable[[Box, memoryview], None]
     array: object

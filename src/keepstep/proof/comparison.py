@@ -16,13 +16,14 @@ from keepstep.graph.sample import Sample, Values
 from keepstep.manifest.dtypes import Array
 from keepstep.proof.records import Probe, Verdict
 
-# The largest median ratio that counts as rounding. `benchmarks/threshold.py` measures the choice.
-THRESHOLD = 0.03
+# The largest ratio that counts as rounding. `benchmarks/threshold.py` measures the choice.
+THRESHOLD = 0.1
 # Training amplifies rounding noise. So once there is any, only this many steps are compared.
 ROUNDING_STEPS = 4
-# An object with fewer moving values than this has no reliable median of its own.
+# An object with fewer moving values than this has no reliable quartile of its own.
 _LEAST_VALUES = 8
-_NUMBER_TOLERANCE = 1e-3
+# A Python number may differ by these shares of its movement and of its value.
+_MOVEMENT_TOLERANCE, _VALUE_TOLERANCE = 1e-3, 1e-6
 _LEARNING_RATES = ("lr", "learning_rate")
 
 
@@ -32,7 +33,7 @@ class Difference:
 
     Attributes:
         paths: The values that differ, those that rounding cannot explain first.
-        size: The median ratio of gap to movement, in the object where that is largest.
+        size: The lower quartile of gap divided by movement, in the object where that is largest.
         rngs: The libraries whose global RNG state differs, of those that training has drawn from.
     """
 
@@ -57,7 +58,7 @@ def compare(
     arrays = [path for path in new.arrays if path in unequal]
     numbers = [path for path in new.numbers if path in unequal and path in old.numbers]
     has_trained = any(start.arrays.get(path) != values for path, values in old.arrays.items())
-    if has_trained:
+    if old.arrays:
         seconds = expected.time - baseline.time
         numbers = [path for path in numbers if not _is_a_clock(path, start, old, seconds)]
     # A number such as a loss follows the arrays, so it adds nothing once they differ.
@@ -83,7 +84,12 @@ def compare(
 
 
 def _size(start: Sample, old: Sample, new: Sample, is_ignored: Callable[[str], bool]) -> float:
-    """Return the largest median ratio of any top-level object."""
+    """Return the largest lower quartile of the ratios of any top-level object.
+
+    Rounding alone can decide half of an object's values, so a median would raise false alarms. Adam
+    gives full steps to a bias whose gradient is only noise, and a bfloat16 weight may move by one
+    bit in one run and not in the other.
+    """
     by_object: dict[str, list[Array]] = defaultdict(list)
     for path, values in new.arrays.items():
         if path in old.arrays and not is_ignored(path):
@@ -91,7 +97,11 @@ def _size(start: Sample, old: Sample, new: Sample, is_ignored: Callable[[str], b
             by_object[path.partition("/")[0]].append(ratios)
     groups = [np.concatenate(parts) for parts in by_object.values()]
     large = [group for group in groups if len(group) >= _LEAST_VALUES]
-    return max(float(np.median(g)) if len(g) else 0.0 for g in large or [np.concatenate(groups)])
+    return max(map(_lower_quartile, large or [np.concatenate([[], *groups])]))
+
+
+def _lower_quartile(values: Array) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 4]) if len(values) else 0.0
 
 
 def _ratios(start: Values | None, old: Values, new: Values) -> Array:
@@ -99,7 +109,9 @@ def _ratios(start: Values | None, old: Values, new: Values) -> Array:
     expected, found = old.as_floats(), new.as_floats()
     if len(expected) != len(found):
         return np.ones(len(found))
-    origin = start.as_floats() if start and len(start.data) == len(old.data) else 0.0
+    origin = start.as_floats() if start else np.zeros(0)
+    if len(origin) != len(found):  # An optimizer creates its state in its first step.
+        origin = np.zeros(len(found))
     with np.errstate(all="ignore"):
         moved = np.maximum(abs(expected - origin), abs(found - origin))
         ratios = np.nan_to_num(abs(found - expected) / moved, nan=1.0, posinf=1.0)
@@ -115,7 +127,10 @@ def _is_learning_rate(path: str) -> bool:
 def _is_far(path: str, start: Sample, old: Sample, new: Sample) -> bool:
     expected, found = float(old.numbers[path]), float(new.numbers[path])
     moved = abs(expected - float(start.numbers.get(path, expected)))
-    return not abs(found - expected) <= _NUMBER_TOLERANCE * moved
+    if not math.isfinite(gap := abs(found - expected)):
+        return True
+    tolerance = _MOVEMENT_TOLERANCE * moved if math.isfinite(moved) else 0.0
+    return gap > max(tolerance, _VALUE_TOLERANCE * abs(expected))
 
 
 def _is_a_clock(path: str, start: Sample, old: Sample, seconds: float) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from keepstep.graph.adapter import (
     locate,
 )
 from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.payload import Gatherable, Payload
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import ArrayInfo, Atom, Box, Key
 
 
@@ -52,6 +55,11 @@ def _outermost(array: dtypes.Array) -> tuple[dtypes.Array, Any]:
 
 def _address(array: dtypes.Array) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def _gather(arrays: Sequence[tuple[dtypes.Array, Samples]]) -> bytes:
+    parts = (np.asarray(array).flat[pattern.elements] for array, pattern in arrays)
+    return b"".join(p.astype(dtypes.to_numpy(dtype_name(p.dtype))).tobytes() for p in parts)
 
 
 class NumpyArrayAdapter(HasViews):
@@ -104,6 +112,9 @@ class NumpyArrayAdapter(HasViews):
 
     def with_axes(self, new: dtypes.Array, axes: Sequence[int]) -> dtypes.Array:
         return new.transpose(axes).copy().transpose(np.argsort(axes))
+
+    def payloads(self, objs: Sequence[dtypes.Array]) -> list[Payload]:
+        return [Gatherable(partial(self.read, obj), obj, None, _gather) for obj in objs]
 
     def read(self, obj: dtypes.Array, box: Box, out: memoryview) -> None:
         target = dtypes.view(out, dtype_name(obj.dtype), box.shape)

@@ -1,6 +1,11 @@
 """Copies tensors bit for bit, as integers, since not every dtype has its own kernels."""
 
+from collections.abc import Sequence
+from itertools import groupby
+
 import torch
+
+from keepstep.manifest.sampling import Samples
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -25,6 +30,24 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_contiguous():
         tensor = _as_integers(tensor).contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def sampled_bytes(tensors: Sequence[tuple[torch.Tensor, Samples]]) -> torch.Tensor:
+    """Concatenate samples of some tensors' bytes in C order, on their device.
+
+    For a tensor that is not contiguous, each range of the pattern must be one element.
+    """
+    rows = groupby((_sampled_rows(*pair) for pair in tensors), lambda some: some.shape[1])
+    parts = [torch.cat(list(equally_wide)).view(-1) for _, equally_wide in rows]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _sampled_rows(tensor: torch.Tensor, pattern: Samples) -> torch.Tensor:
+    stretches, stride, width = pattern
+    if not tensor.is_contiguous():  # Flattening would copy all of it.
+        positions = torch.arange(stretches, device=tensor.device) * (stride // width)
+        tensor, stride = _as_integers(tensor.resolve_neg()).take(positions), width
+    return flat_bytes(tensor).as_strided((stretches, width), (stride, 1))
 
 
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:

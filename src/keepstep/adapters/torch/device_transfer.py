@@ -92,12 +92,8 @@ class TorchTransfer(DeviceTransfer):
 
     def download_samples(self, arrays: Sequence[tuple[Any, Samples]], into: memoryview) -> bool:
         with self._on_stream(), suppress(torch.OutOfMemoryError):
-            rows = [
-                bits.flat_bytes(tensor).as_strided((stretches, width), (stride, 1))
-                for tensor, (stretches, stride, width) in arrays
-            ]
             host = torch.frombuffer(into, dtype=torch.uint8)
-            host.copy_(torch.cat(rows).view(-1), non_blocking=True)
+            host.copy_(bits.sampled_bytes(arrays), non_blocking=True)
             return True
         return False
 

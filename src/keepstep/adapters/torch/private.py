@@ -295,9 +295,12 @@ def is_recording() -> bool:
     return bool(torch.jit.is_tracing() or is_exporting())  # type: ignore[attr-defined,no-untyped-call]
 
 
+_IS_BEFORE_2_7 = torch.__version__ < "2.7"  # Comparing versions is too slow for each probe.
+
+
 def built_for() -> torch.device | None:
     """Return the type of accelerator that this build supports, even if the machine has none."""
-    if torch.__version__ < "2.7" and not torch.accelerator.is_available():
+    if _IS_BEFORE_2_7 and not torch.accelerator.is_available():
         return None  # `current_accelerator` would raise an error.
     return torch.accelerator.current_accelerator()
 

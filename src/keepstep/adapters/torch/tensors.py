@@ -35,7 +35,8 @@ from keepstep.graph.adapter import (
 )
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.device_transfer import OnDevice
-from keepstep.manifest.payload import Payload
+from keepstep.manifest.payload import Gatherable, Payload
+from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
 DTYPES: dict[str, torch.dtype] = {
@@ -91,9 +92,13 @@ def _variables_of(holder: object) -> list[object]:
 def _payload(tensor: torch.Tensor) -> Payload:
     """Return a function that copies a slice of the tensor into a host buffer, for a save."""
     if (transfer := device_transfer.of(tensor.device)) is None:
-        return functools.partial(_read, tensor)
+        return Gatherable(functools.partial(_read, tensor), tensor, tensor.device, _gather)
     is_dense = tensor.is_contiguous() and not bits.has_lazy_conj_or_neg(tensor)
     return OnDevice(transfer, tensor, functools.partial(transfer.download_box, tensor), is_dense)
+
+
+def _gather(tensors: Sequence[tuple[torch.Tensor, Samples]]) -> bytes:
+    return bits.sampled_bytes(tensors).cpu().numpy().tobytes()
 
 
 def _read(tensor: torch.Tensor, box: Box, out: memoryview) -> None:
