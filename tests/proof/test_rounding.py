@@ -25,7 +25,8 @@ def train(run, precision=torch.float32, *, noisy=False, lost=None):
     ckpt = Checkpoint(model=model, optimizer=optimizer, step=0)
     with CheckpointManager(ckpt, run, when=EVERY_TENTH) as manager:
         manager.restore_or_initialize()
-        for ckpt.step in range(ckpt.step + 1, LAST + 1):
+        while ckpt.step < LAST:
+            ckpt.step += 1
             # No counter and no RNG state shows the loss, so only the sampled values can.
             batch = draw(ckpt.step - SAVED * (lost == "batch"), 32, 16)
             mask = draw(100 + ckpt.step - SAVED * (lost == "mask"), 32, 16) > -0.8
@@ -71,7 +72,8 @@ def loop(run, change, **values):
     ckpt = Checkpoint(weights=np.zeros(32), step=0, **values)
     with CheckpointManager(ckpt, run, when=EVERY_TENTH) as manager:
         manager.restore_or_initialize()
-        for ckpt.step in range(ckpt.step + 1, LAST + 1):
+        while ckpt.step < LAST:
+            ckpt.step += 1
             ckpt.weights += 1
             change(ckpt)
             manager.save(ckpt.step)

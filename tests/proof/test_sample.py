@@ -217,6 +217,7 @@ def test_jax_gathers_from_the_first_shard_under_a_mesh():
     script = """
         import jax, numpy as np, keepstep
         jax.config.update("jax_num_cpu_devices", 2)
+        from jax.sharding import PartitionSpec as Spec
         from keepstep.adapters.jax import arrays
         from keepstep.graph import sample
 
@@ -225,7 +226,7 @@ def test_jax_gathers_from_the_first_shard_under_a_mesh():
         parts = {"rows": values[:10], "columns": values[:, :20].copy(), "copies": values}
         with (jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh)(mesh):
             ckpt = keepstep.Checkpoint(**{
-                name: jax.device_put(values, jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*s)))
+                name: jax.device_put(values, jax.NamedSharding(mesh, Spec(*s)))
                 for name, s in specs.items()
             })
             on_host = sample.take(ckpt)

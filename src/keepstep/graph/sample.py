@@ -94,17 +94,16 @@ class Sample(Struct, omit_defaults=True):
         return {**self.discrete, **self.numbers, **self.arrays}
 
 
-def take(root: object, slow: set[str] | None = None, *, arrays: int = _ARRAYS) -> Sample:
+def take(root: object, slow: set[str] | None = None) -> Sample:
     """Sample the state under `root`. An object that cannot be read is skipped.
 
     Args:
         slow: The paths of the objects whose `state_dict` takes too long to be called. Any that
             turns out to be slow is added. With `None`, all are called.
-        arrays: About how many arrays to read.
     """
     sampler = _Sampler(slow)
     with walking(), comparing():
-        sampler.visit_root(root, arrays)
+        sampler.visit_root(root, _ARRAYS)
     return sampler.finish()
 
 
@@ -235,7 +234,8 @@ class _Sampler:
         if len(keys) > _MOST_CHILDREN:
             self._sample.discrete[f"{prefix}[length]"] = len(keys)
             if isinstance(children, dict) and len(keys) <= _MOST_SORTED:
-                keys = [key for key in keys if not _is_placeholder(children[key])]
+                if any(issubclass(cls, tuple | None) for cls in set(map(type, children.values()))):
+                    keys = [key for key in keys if not _is_placeholder(children[key])]
                 # The order of the keys can differ in a new process.
                 with contextlib.suppress(TypeError):
                     keys = sorted(keys)
@@ -274,7 +274,7 @@ class _Sampler:
             if (left := stop - len(self._arrays)) <= 0:
                 break
             later = len(children) - position - 1
-            # A large child without arrays, such as a frozen part's optax state, must not end the walk.
+            # A large child with no arrays, like a frozen part's optax state, must not end the walk.
             reserved = min(max(self._objects_left, 0) // 4, later * _RESERVED_OBJECTS)
             self._objects_left -= reserved
             self.visit(child, below, -(-left // (later + 1)), depth, in_model)

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Callable
 
 import xxhash
@@ -11,7 +10,8 @@ from keepstep import job
 from keepstep.checkpoint import global_rngs
 from keepstep.checks.untracked_gradients import UntrackedGradientsCheck
 from keepstep.checks.untracked_state.check import UnsavedAttribute, UntrackedStateCheck
-from keepstep.graph import sample
+from keepstep.graph import registry, sample
+from keepstep.graph.adapter import ArrayAdapter
 from keepstep.graph.digest import digest
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.patterns import Patterns
@@ -21,7 +21,6 @@ from keepstep.proof.untracked_objects import UntrackedObjectsCheck
 from keepstep.runtime.warnings import WarningScope
 
 _MOST_ATTRIBUTES, _ALL_ATTRIBUTES = 200, 100_000
-_RNG_ARRAYS = 256
 _GRADIENTS = Unsaved(
     key="gradients",
     name="The sum of gradients",
@@ -69,11 +68,7 @@ class Observer:
 
     def probe(self, step: int | None, *, saves: bool) -> Probe:
         """Sample the tracked objects and the global RNGs. The caller sets the `position`."""
-        states: dict[str, list[object]] = defaultdict(list)
-        leaves = sample.take(global_rngs.live_states(), arrays=_RNG_ARRAYS).leaves()
-        for path, value in leaves.items():
-            states[path.partition("/")[0]].append(value)
-        digests = {name: xxhash.xxh3_64_hexdigest(repr(s).encode()) for name, s in states.items()}
+        digests = {name: _rng_digest(state) for name, state in global_rngs.live_states().items()}
         return Probe(0, step, time.time(), sample.take(self.root(), self._slow), digests, saves)
 
     def complete_probe(self, step: int | None, *, saves: bool) -> Probe:
@@ -106,6 +101,19 @@ class Observer:
         return AfterRestore(
             sample.take(self.root(), self._slow), digests, self.variables.entering_loop()
         )
+
+
+def _rng_digest(state: object) -> str:
+    """Return a digest of an RNG's state. For plain data, this is much faster than a sample."""
+    if isinstance(state, dict | list | tuple):
+        parts = state.values() if isinstance(state, dict) else state
+        return xxhash.xxh3_64_hexdigest(" ".join(map(_rng_digest, parts)).encode())
+    if state is None or isinstance(state, int | float | str):
+        return repr(state)
+    adapter = registry.adapter_for_class(type(state))
+    if isinstance(adapter, ArrayAdapter) and (memory := adapter.view(state).memory) is not None:
+        return xxhash.xxh3_64_hexdigest(memory)
+    return xxhash.xxh3_64_hexdigest(repr(sample.take(state).leaves()).encode())
 
 
 def _as_unsaved(attribute: UnsavedAttribute) -> Unsaved:
