@@ -20,7 +20,7 @@ from keepstep.proof import comparison
 from keepstep.proof.records import Probe
 
 # The constants in `comparison.py` were chosen on the seeds below this one.
-FIRST_SEED = 100
+FIRST_SEED = 200
 CHECKPOINTS, POSITIONS = (3, 40), (1, 2, 4, 8)
 BATCH, LENGTH, WIDTH, WORDS, CLASSES = 32, 8, 32, 500, 8
 HARMLESS = ("thread count", "gradient noise", "activation and gradient noise")

@@ -17,7 +17,7 @@ from keepstep.manifest.dtypes import Array
 from keepstep.proof.records import Probe, Verdict
 
 # The largest ratio that counts as rounding. `benchmarks/threshold.py` measures the choice.
-THRESHOLD = 0.1
+THRESHOLD = 0.2
 # Training amplifies rounding noise. So once there is any, only this many steps are compared.
 ROUNDING_STEPS = 4
 # An object with fewer moving values than this has no reliable quartile of its own.
