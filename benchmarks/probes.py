@@ -1,8 +1,10 @@
 """What the resume check costs: in a call that does nothing, one that probes, and one that saves.
 
-It uses only the public API, so `PYTHONPATH` can select a revision that has no such check.
+It uses only the public API, so `python -m benchmarks.probes` also runs with a `PYTHONPATH` that
+selects a revision without the check.
 """
 
+import tempfile
 import time
 from collections import deque
 from statistics import median
@@ -68,10 +70,10 @@ def cost(_, folder, rounds):
     titles = ["no probe, us", "probe, ms", "probe's CPU time, ms", "probe with cold caches, ms"]
     print(table(["a call that does not save", *titles], rows))
     rows = [
-        ["small, blocking=False", stall(small_module(), folder, 30 * rounds, blocking=False)],
-        ["GPT-2 small, overlap=True", stall(gpt2_module(), folder, 3 + 2 * rounds, overlap=True)],
+        ["small, blocking=False", *stall(small_module(), folder, 30 * rounds, blocking=False)],
+        ["GPT-2 small, overlap=True", *stall(gpt2_module(), folder, 5 + 2 * rounds, overlap=True)],
     ]
-    print(table(["a call that saves", "stall, ms"], rows))
+    print(table(["a call that saves", "stall, ms", "its thread's CPU time, ms"], rows))
 
 
 def calls(state, folder):
@@ -95,15 +97,20 @@ def calls(state, folder):
 
 
 def stall(state, folder, count, **options):
-    """Return the median milliseconds of a call that saves, without the first three."""
+    """Return the median milliseconds and CPU time of a call that saves, after the first five."""
     timing.empty(folder)
     stalls, when = [], keepstep.policies.EverySteps(3)
     ckpt = keepstep.Checkpoint(**state)
     with keepstep.CheckpointManager(ckpt, folder, 1, when=when, **options) as manager:
         for step in range(1, 3 * count + 1):
             next(state["model"].parameters()).detach().add_(1)
-            began = time.perf_counter()
+            began, cpu_began = time.perf_counter(), time.thread_time()
             if manager.save(step):
-                stalls.append(time.perf_counter() - began)
+                stalls.append((time.perf_counter() - began, time.thread_time() - cpu_began))
                 manager.wait()
-    return median(stalls[3:]) * 1e3
+    return [median(times) * 1e3 for times in zip(*stalls[5:], strict=True)]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as scratch:
+        cost(None, scratch, 2)
