@@ -20,7 +20,7 @@ from keepstep.proof import comparison
 from keepstep.proof.records import Probe
 
 # The constants in `comparison.py` were chosen on the seeds below this one.
-FIRST_SEED = 200
+FIRST_SEED = 300
 CHECKPOINTS, POSITIONS = (3, 40), (1, 2, 4, 8)
 BATCH, LENGTH, WIDTH, WORDS, CLASSES = 32, 8, 32, 500, 8
 HARMLESS = ("thread count", "gradient noise", "activation and gradient noise")
@@ -188,10 +188,11 @@ def resumes(seed):
             yield kind, case, list(map(pick, expected)), map(pick, resumed.probes([lost]))
 
 
-def judge(expected, found):
+def judge(expected, found, *, on_device):
     """Return the `Difference` of each probe that the monitor would compare."""
     differences, last = [], POSITIONS[-1]
     for old, new in itertools.islice(zip(expected, found, strict=True), 1, None):
+        new.sample.on_device = on_device
         differences.append(one := comparison.compare(expected[0], old, new, lambda _: False))
         if one.verdict == "rounding":
             last = min(last, old.position * comparison.ROUNDING_STEPS)
@@ -201,25 +202,21 @@ def judge(expected, found):
 
 
 def report(all_resumes):
-    counts, largest = defaultdict(Counter), defaultdict(float)
-    for kind, (_, _, precision), expected, found in all_resumes:
-        differences = judge(expected, found)
-        if kind in HARMLESS and not any(one.paths for one in differences):
+    counts = defaultdict(Counter)
+    for kind, _, expected, found in all_resumes:
+        found = list(found)
+        cpu, device = (judge(expected, found, on_device=flag) for flag in (False, True))
+        if kind in HARMLESS and not any(one.paths for one in cpu):
             continue  # No sampled bit has changed, so there was no chance of a false alarm.
-        first, last = (differences[at].verdict == "differs" for at in (0, -1))
-        for key in (kind, (kind, precision)):
-            counts[key].update(all=1, alarms=last, first=first)
-        largest[kind] = max(largest[kind], *(one.size for one in differences))
-    rows = [[k, counts[k]["all"], counts[k]["alarms"], largest[k]] for k in HARMLESS]
-    print(table(["harmless change", "resumes", "false alarms", "largest ratio"], rows))
-    rows = []
-    for kind in HARMFUL:
-        own, pure = counts[kind], counts[kind, "pure bfloat16"]
-        missed = [one["all"] - one["alarms"] for one in (own, pure)]
-        rows.append([kind, own["all"], *missed, own["all"] - own["first"]])
-    print(
-        table(["lost", "resumes", "missed", "of those in pure bfloat16", "missed at step 1"], rows)
-    )
+        verdicts = {"cpu": cpu[-1], "device": device[-1], "first": cpu[0]}
+        counts[kind].update({key: one.verdict == "differs" for key, one in verdicts.items()}, all=1)
+    rows = [[kind, *(counts[kind][key] for key in ("all", "cpu", "device"))] for kind in HARMLESS]
+    print(table(["harmless change", "resumes", "false alarms, CPU rule", "device rule"], rows))
+    rows = [
+        [kind, own["all"], *(own["all"] - own[key] for key in ("cpu", "device", "first"))]
+        for kind, own in ((kind, counts[kind]) for kind in HARMFUL)
+    ]
+    print(table(["lost", "resumes", "missed, CPU rule", "device rule", "CPU rule, step 1"], rows))
 
 
 def errors(_, __, rounds):

@@ -13,7 +13,8 @@ _ORDER = ("object", "environment", "loader", "arrays", "attribute", "numbers")
 _MOST_CAUSES = 5
 UNKNOWN = (
     "No variable of the script explains it. Something that a step uses is not tracked, such as "
-    "the position of a generator function, a variable of another module, or state inside a library."
+    "the position of a generator function, a variable of another module, or state inside a "
+    "library. If the values that differ are timings, pass their paths as harmless= to the manager."
 )
 
 
@@ -61,10 +62,16 @@ class Losses:
                 self.lost.append(one)
                 self._proven.update([one.key] if after and one.key in restored.entering else [])
 
-    @property
-    def certain(self) -> list[Unsaved]:
-        """The losses that make a run differ even if no tracked value does, as of an EMA model."""
-        return [one for one in self.lost if one.matters and one.key in self._proven]
+    def certain(self, *, has_noise: bool) -> list[Unsaved]:
+        """Return the losses that make a run differ, however close the tracked values are.
+
+        An EMA model is one. `has_noise` says that the tracked values differ slightly. That may be
+        why an untracked array differs too, and it is a sign that a lost object has had an effect.
+        """
+        state = [one for one in self.lost if one.matters]
+        if has_noise:
+            return [one for one in state if one.kind != "arrays"]
+        return [one for one in state if one.key in self._proven]
 
     def explain(self, difference: Difference) -> list[str]:
         """Return a sentence or two for each likely cause of a difference, the likeliest first."""

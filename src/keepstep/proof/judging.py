@@ -101,8 +101,7 @@ def judge(
     measured = _measure(start, expected[index:], found[index:])
     step = _number(expected[index])
     if not twins.is_deterministic and not losses.redrawn:
-        is_certain = any(one.kind != "arrays" for one in losses.certain)
-        if measured.verdict != "differs" and not is_certain:
+        if measured.verdict != "differs" and not losses.certain(has_noise=True):
             reason = _ROUNDING.format(size=measured.size)
             return Judgement(ResumeCheck("rounding", step, tuple(paths), reason), [])
         if again and _measure(start, found, again).verdict == "differs":
@@ -115,7 +114,7 @@ def _without_difference(
     start: Probe, expected: list[Probe], losses: Losses, notes: list[str]
 ) -> Judgement:
     """Judge a resume in which every tracked value is equal."""
-    if certain := losses.certain:
+    if certain := losses.certain(has_noise=False):
         names = tuple(dict.fromkeys(one.name for one in certain))
         reason = "\n".join(causes.describe(certain))
         return Judgement(ResumeCheck("differs", _number(expected[0]), names, reason), [])

@@ -267,9 +267,7 @@ class ResumeMonitor:
             found = structs.replace(found, variables=self.observer.variables.digests())
             resume.losses = Losses(resume.baseline, resume.restored, expected, found, is_ignored)
         step = found.step if found.step is not None else (resume.head.step or 0) + resume.position
-        certain = resume.losses.certain
-        if difference.verdict == "rounding":  # Rounding also changes an array that is not lost.
-            certain = [one for one in certain if one.kind != "arrays"]
+        certain = resume.losses.certain(has_noise=difference.verdict == "rounding")
         if difference.verdict == "differs" or certain:
             paths = dict.fromkeys([*difference.paths, *(one.name for one in certain)])
             reason = "\n".join(resume.losses.explain(difference))
