@@ -68,7 +68,7 @@ class Recording:
 
     def store_in(self, folders: Sequence[HistoryFolder], name: history.Name) -> None:
         """Write the probes to some tiers, now and whenever there are more."""
-        self._files = [(folder, name) for folder in folders]
+        self._files = [*self._files, *((folder, name) for folder in folders)]
         self._write()
 
     def _write(self) -> None:

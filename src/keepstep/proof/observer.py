@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import xxhash
+from msgspec import structs
 
 from keepstep import job
 from keepstep.checkpoint import global_rngs
@@ -43,6 +44,7 @@ class Observer:
 
     Attributes:
         ignored: The paths that a trainer's integration does not keep up to date between saves.
+        advice: Returns the code that saves something, or `""` if it is never a cause.
         variables: The check that follows the script's variables. Each save must run it.
         attributes: The check that follows unsaved attributes. Each save must run it too.
         gradients: The check for unsaved gradients, if the saves run one.
@@ -53,6 +55,7 @@ class Observer:
     ) -> None:
         self.root, self.warnings, self.options = root, warnings, options
         self.ignored = Patterns()
+        self.advice: Callable[[Unsaved], str] = lambda one: one.advice
         # A `state_dict` may run a collective, so all ranks must call it, however slow it is.
         self._slow: set[str] | None = set() if job.all_ranks(options).size == 1 else None
         self.variables = UntrackedObjectsCheck(warnings, self._slow)
@@ -89,7 +92,8 @@ class Observer:
         """After a save, return the variables and attributes that it lacks."""
         attributes = map(_as_unsaved, self.attributes.unsaved(_MOST_ATTRIBUTES))
         gradients = [_GRADIENTS] if self.gradients and self.gradients.has_found else []
-        return [*gradients, *self.variables.unsaved, *(one for one in attributes if one.digest)]
+        found = [*gradients, *self.variables.unsaved, *(one for one in attributes if one.digest)]
+        return [structs.replace(one, advice=text) for one in found if (text := self.advice(one))]
 
     def after_restore(self) -> AfterRestore:
         """Read the state that a restore has just left."""

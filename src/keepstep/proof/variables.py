@@ -52,6 +52,7 @@ class Variable:
         is_users: Whether no library's object leads to it at all.
         iterated: The `id` of each object that a `for` loop around the call iterates over.
         enters_loop: Whether a loop follows in its frame, and nothing uses it before that loop.
+        skipped: The `id` of each object to leave out, since a trainer saves it in its own way.
         is_audited: Whether it is below a tracked object, and so left to the untracked-state check.
     """
 
@@ -65,6 +66,7 @@ class Variable:
     is_public: bool = True
     is_users: bool = True
     iterated: Set[int] = frozenset()
+    skipped: Set[int] = frozenset()
     is_audited: bool = False
     enters_loop: bool = False
 
@@ -186,6 +188,8 @@ def search(roots: list[Variable], tracked: Tracked | None = None) -> list[Variab
     while queue and visits:
         variable, depth = queue.popleft()
         value, cls = variable.value, type(variable.value)
+        if id(value) in variable.skipped:
+            continue
         if cls in _NUMBERS:
             found.append(variable)
         elif id(value) in seen:
@@ -250,7 +254,8 @@ def _expand(variable: Variable, tracked: Tracked | None) -> tuple[Variable | Non
 
 
 def _parts_of_plain_object(variable: Variable, tracked: Tracked | None) -> list[Variable]:
-    cls, held = type(variable.value), attributes_of(variable.value)
+    cls: type = type(variable.value)
+    held = attributes_of(variable.value)
     saved = tracked.attributes.get(id(variable.value)) if tracked else None
     if variable.subject is None or variable.subject.kind == "object":
         kind: Kind | None = None if is_installed_class(cls) else "object"

@@ -56,6 +56,7 @@ class RunState:
         warnings: The scope that is active whenever the manager does something that can warn.
         tiers: The locations that store the run.
         monitor: Checks each resume of the run.
+        on_resume: Starts that check. A trainer replaces it, since it applies a restore later.
         previous_step: The step that was last saved or restored. It is the same on all ranks.
     """
 
@@ -75,6 +76,7 @@ class RunState:
         self.tiers = Tiers(local, mirror, self.attempt, incremental=incremental)
         self.previous_step = (self.attempt.last and self.attempt.last.step) or 0
         self.monitor = new_monitor(observer, [HistoryFolder(t.store, t.path) for t in self.tiers])
+        self.on_resume = self.monitor.record_restore
         self._is_restoring, self._change = False, ""
 
     @classmethod
@@ -215,7 +217,7 @@ class RunState:
         """Start the resume check, once a restore is complete. `change` is as in `Restored`."""
         if (head := self.attempt.last) is not None:
             step = None if head.auto_numbered else head.step
-            self.monitor.record_restore(head, self.attempt.lineage, step, change or self._change)
+            self.on_resume(head, self.attempt.lineage, step, change or self._change)
 
     def record_restore(self, restored: Restored, *, is_of_another_run: bool) -> None:
         """Update the run after any restore of the objects, including one without the manager.

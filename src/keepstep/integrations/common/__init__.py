@@ -9,6 +9,8 @@ keepstep's packages for its own framework. import-linter enforces that. The inte
 | `managed_run` | Resuming and pruning a run that a `CheckpointManager` owns: `ManagedRun` |
 | `named_run` | A run whose checkpoints the trainer names and deletes: `NamedRun`, `Fallback` |
 | `checks` | `harmless=`, and warnings about state that no checkpoint holds: `Checks` |
+| `resume_checks` | Checking each resume against the interrupted run: `ResumeChecks` |
+| `check_command` | Leaving the real run alone under `keepstep check` |
 | `live_objects` | What keepstep's adapters know about a live object |
 | `loaders` | Making PyTorch's data loaders resumable |
 | `overriding` | Checking and temporarily overriding a trainer's methods |

@@ -1,12 +1,10 @@
 """Warnings for trainers: applying `harmless=`, and finding state that no checkpoint holds."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
-from keepstep import Checkpoint, UnsupportedError
+from keepstep import Checkpoint
 from keepstep.checkpoint.checkpoint import saves_of
 from keepstep.checks.base import Check
-from keepstep.checks.untracked_state.check import UntrackedStateCheck
 from keepstep.checks.untracked_state.reads import method_reads as method_reads
 from keepstep.checks.untracked_state.watching import Watched as Watched
 from keepstep.checks.untracked_state.watching import watch as watch
@@ -20,33 +18,23 @@ SaveCheck = Callable[[Iterable[object]], list[DeferredWarning]]
 
 
 class Checks:
-    """The warning scope and the untracked-state check of a trainer that has no manager.
+    """The warning scope of a trainer that has no manager.
 
     Args:
         harmless: Warning codes and path patterns not to warn about, as for a manager.
 
     Attributes:
+        harmless: Those codes and patterns.
         warnings: The scope through which the trainer issues its warnings.
     """
 
     def __init__(self, harmless: PathPatterns = ()) -> None:
-        self._harmless = Patterns(harmless, "harmless")
-        self.warnings = WarningScope(self._harmless)
-        self._untracked: UntrackedStateCheck | None = None
+        patterns = Patterns(harmless, "harmless")
+        self.harmless, self.warnings = patterns.texts, WarningScope(patterns)
 
     def fresh(self) -> "Checks":
         """Return checks with the same `harmless=` that have not seen or reported anything."""
-        return Checks(self._harmless.texts)
-
-    def untracked_state(self, root: object) -> list[str]:
-        """Return the paths of the unsaved attributes under `root` that changed since the last call.
-
-        Each attribute is returned only once, and harmless ones are left out.
-        """
-        check = self._untracked = self._untracked or UntrackedStateCheck(self.warnings)
-        with suppress(UnsupportedError):  # The save itself reports a value that it cannot store.
-            check.inspect_all(ReadOnlyCapture.of(root))
-        return [attribute.path for attribute in check.take()]
+        return Checks(self.harmless)
 
 
 def check_each_save(checkpoint: Checkpoint, check: SaveCheck) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from keepstep import CheckpointManager, CheckpointOptions, RestoreStatus
 from keepstep.catalog import lineage
 from keepstep.checkpoint.checkpoint import restore_into, saves_of
+from keepstep.integrations.common.resume_checks import ResumeChecks, TrainerFacts
 from keepstep.match.rules import Rules
 from keepstep.run.retention import step_of
 from keepstep.runtime.warnings import WarningScope
@@ -26,6 +27,12 @@ class ManagedRun:
     def leave_rngs_to_trainer(self) -> None:
         """Stop the manager from saving and restoring the global RNG states on its own."""
         saves_of(self._manager.checkpoint).trainer_saves_rngs = True
+
+    def leave_steps_to_trainer(self, facts: TrainerFacts) -> ResumeChecks:
+        """Return the manager's resume check, to which the trainer must now report its steps."""
+        checks = ResumeChecks(self._state.monitor, facts)
+        self._state.on_resume = checks.hold_restore
+        return checks
 
     def has_checkpoints(self) -> bool:
         """Return whether the run folder or its mirror has a checkpoint. All ranks must call it."""

@@ -21,6 +21,7 @@ from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Format
 from keepstep.formats.native.checkpoint_copy import CopyJob, KnownFiles, copy_checkpoint
 from keepstep.formats.native.kept_permissions import KeptPermissions
+from keepstep.integrations.common.resume_checks import RunCheckpoint
 from keepstep.integrations.common.storage import SavedTree, Storage
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.schema import Head
@@ -46,6 +47,14 @@ class NamedRun:
 
     def __init__(self, options: CheckpointOptions | None) -> None:
         self._options, self._attempt = alone(options), Attempt()
+        self._latest_folder: str | None = None
+
+    def take_latest(self) -> RunCheckpoint | None:
+        """Return the run folder's checkpoint that was saved or continued since the last call."""
+        folder, self._latest_folder, head = self._latest_folder, None, self._attempt.last
+        if folder is None or head is None:
+            return None
+        return RunCheckpoint(folder, head, self._attempt.lineage)
 
     def continue_from(self, path: str, folders: Iterable[str]) -> None:
         """Continue the run of the checkpoint at `path`.
@@ -61,6 +70,7 @@ class NamedRun:
         for run_id, entries in listing.runs.items():
             if any(entry.save_id == restored.save_id for entry in entries):
                 self._attempt.resume(listing, listing.of_run(run_id), restored.head)
+                self._latest_folder = os.path.dirname(restored.path)
 
     def save(
         self,
@@ -85,7 +95,10 @@ class NamedRun:
         """
         located = Located(*locate(path, self._options, is_written=True))
         destination = _NamedDestination(located, self._attempt, is_in_run_folder)
+        earlier = self._attempt.last
         save_tree(destination, tree, options, step=step, metrics=metrics)
+        is_recorded = is_in_run_folder and self._attempt.last is not earlier
+        self._latest_folder = os.path.dirname(located) if is_recorded else None
 
     def delete(self, path: str) -> None:
         """Delete the symlink or checkpoint at `path`, unless another run or job has saved it."""

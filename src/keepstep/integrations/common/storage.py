@@ -72,7 +72,7 @@ class Storage:
 
     def remove_symlink(self, path: str) -> None:
         """Remove `path` if it is a symlink, so that a save there cannot overwrite its target."""
-        store, target = locate(path, self.options)
+        store, target = locate(path, self.options, is_written=True)
         if store.is_alias(target):
             store.delete(target)
 

@@ -7,12 +7,14 @@ from typing import Any, SupportsIndex
 
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
 from keepstep.adapters.host import assign
+from keepstep.integrations.common import check_command
+from keepstep.integrations.common.checks import watch
 from keepstep.integrations.common.managed_run import ManagedRun
 from keepstep.integrations.common.storage import (
     Location,
     Storage,
 )
-from keepstep.integrations.keras import array_batches, inputs, private, progress
+from keepstep.integrations.keras import array_batches, checking, inputs, private, progress
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import WarningScope
 
@@ -104,8 +106,7 @@ class CheckpointManagerCallback:
             directory,
             **manager_arguments,
         )
-        self.manager, self._closed = self._new_manager(), False
-        ManagedRun(self.manager).leave_rngs_to_trainer()
+        self._open_manager()
         self.restore_status: RestoreStatus | None = None
         self._feed: array_batches.Batches | None = None
         self._undo: list[Callable[[], None]] = []
@@ -129,7 +130,8 @@ class CheckpointManagerCallback:
 
         Further arguments are those of `Checkpoint.restore`.
         """
-        if path is None:
+        # Under `keepstep check`, the real run is not read, and a restart resumes the scratch run.
+        if path is None or check_command.resumes() or check_command.is_redirected(path):
             self.manager.restore_or_initialize(**as_restore)
             self.restore_status = self.manager.restore_status
         else:
@@ -192,10 +194,15 @@ class CheckpointManagerCallback:
             "shuffle": False,
         }
 
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)  # type: ignore[misc]
+        if check_command.is_running() and (owner := private.callback_list(model, self)):
+            checking.redirect_output(owner.callbacks, model)
+
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._clean_up()
         if self._closed:
-            self.manager, self._closed = self._new_manager(), False
+            self._open_manager()
         epoch, self._first_batch = self.initial_epoch, True
         ManagedRun(self.manager).watch_settings(Checkpoint(model=self._fit.model))
         if self._fit.pending is not None:
@@ -208,12 +215,15 @@ class CheckpointManagerCallback:
                 self._prefetch_rngs = inputs.prefetch_rngs(self._fit.model)
         if (owner := private.callback_list(self._fit.model, self)) is not None:
             self._reorder_callbacks(owner)
+            watch(self.manager.checkpoint, checking.watched(self._fit))
+        self._resume_checks.saves_every(self._batches or self.params.get("steps") or 1)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         fit, saved = self._fit, self._fit.pending
         self._clean_up()
         if saved is not None:
             fit.resume_callbacks(saved["callbacks"])
+            self._resume_checks.record_applied(fit.step)
             # Starting an epoch may draw random numbers, as a shuffling `DataLoader` does.
             progress.set_rng_states(saved.get("generators_at_start", saved["generators"]))
             if fit.batch:
@@ -242,7 +252,7 @@ class CheckpointManagerCallback:
         earlier, fit.step = fit.step, fit.step + done - fit.batch
         fit.batch, fit.logs = done, logs or {}
         due = self._batches is not None and fit.step // self._batches > earlier // self._batches
-        self._save(due)
+        self._save(due, force=self._resume_checks.step(fit.step))
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         fit = self._fit
@@ -270,6 +280,14 @@ class CheckpointManagerCallback:
     @property
     def _warnings(self) -> WarningScope:
         return ManagedRun(self.manager).warnings
+
+    def _open_manager(self) -> None:
+        self.manager, self._closed = self._new_manager(), False
+        run = ManagedRun(self.manager)
+        run.leave_rngs_to_trainer()
+        self._resume_checks = run.leave_steps_to_trainer(checking.facts_of(self._fit))
+        # On JAX, reading `model` copies the step's state back into the variables.
+        self._resume_checks.before_reading(lambda: self.model)
 
     def _save(
         self, due: bool, *, force: bool = False, metrics: Mapping[str, object] | None = None

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from keepstep.integrations.common.checks import Checks, PathPatterns
+from keepstep.integrations.common.resume_checks import ResumeCheck
 from keepstep.integrations.lightning import packages, private, rank_state, trainer_setup
+from keepstep.integrations.lightning.checking import FitChecks
 from keepstep.integrations.lightning.fit import Fit
 from keepstep.integrations.lightning.plugin import EXACT_RESUME, HasChecks
 
@@ -42,9 +44,21 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
     def __init__(self, *, harmless: PathPatterns = ()) -> None:
         self._checks = Checks(harmless)
         self._fit: Fit | None = None
+        self._last_fit_checks: FitChecks | None = None
+
+    @property
+    def resume_check(self) -> ResumeCheck:
+        """Whether the last `fit` has repeated the steps of the interrupted job that it resumed."""
+        if self._last_fit_checks is None:
+            return ResumeCheck("unchecked", reason="No fit has run in this process.")
+        return self._last_fit_checks.result
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fit": None, "_checks": self._checks.fresh()}
+        return vars(self) | {
+            "_fit": None,
+            "_last_fit_checks": None,
+            "_checks": self._checks.fresh(),
+        }
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         private.check(trainer)
@@ -56,6 +70,8 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
             trainer_setup.move_before_savers(trainer, self)
             self._fit.hooks.enter_context(trainer_setup.wrapping_loaders(trainer, warnings))
             self._fit.hooks.enter_context(trainer_setup.finding_last(trainer, warnings))
+            self._last_fit_checks = self._fit.resume_checks
+            self._last_fit_checks.attach(self._fit.hooks)
 
     def teardown(self, trainer: Any, pl_module: object, stage: str) -> None:
         if self._fit is not None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from keepstep.integrations.common.checks import Checks, method_reads
 from keepstep.integrations.common.overriding import overrides, shadowed
 from keepstep.integrations.lightning import private, rank_state
+from keepstep.integrations.lightning.checking import FitChecks
 from keepstep.integrations.lightning.packages import package_of
 from keepstep.integrations.lightning.private import Stage
 from keepstep.runtime.errors import listed
@@ -22,10 +23,12 @@ class Fit:
 
     Attributes:
         hooks: Closing this stack removes all overrides from the trainer and its parts.
+        resume_checks: Compares a resumed fit with the interrupted one.
     """
 
     def __init__(self, trainer: Any, checks: Checks) -> None:
-        self._trainer, self._checks, self._warnings = trainer, checks, checks.warnings
+        self._trainer, self._warnings = trainer, checks.warnings
+        self.resume_checks = FitChecks(trainer, checks)
         self.hooks, self.has_started = ExitStack(), False
         self._signal: _DeferredSignal | None = None
         self._first_settings: dict[str, Any] = {}
@@ -56,6 +59,7 @@ class Fit:
             self._before_validation = rank_state.capture(trainer, in_epoch=True)
             with shadowed(trainer, should_stop=False):
                 self._is_validation_forced = not private.will_validate(trainer)
+        self.resume_checks.on_batch_end()
         self.forward_signal()
 
     def on_validation_start(self) -> None:
@@ -101,13 +105,16 @@ class Fit:
         """Make the fit continue from a result of `capture`, or warn if the checkpoint has none."""
         trainer = self._trainer
         if saved is None:
+            self.resume_checks.record_no_resume("The checkpoint lacks the state of ExactResume.")
             self._warnings.warn(
                 "state-not-saved",
                 f"{trainer.ckpt_path} was saved without ExactResume, so it has no RNG state and no "
                 "position in the data. This resume is not exact. Later checkpoints will have both.",
             )
             return
+        change = ""
         if saved["stage"] == Stage.IN_A_STEP:
+            change = "The checkpoint was saved in the middle of a training step."
             self._warnings.warn(
                 "saved-mid-step",
                 f"{trainer.ckpt_path} was saved in the middle of a training step, as after an "
@@ -117,6 +124,7 @@ class Fit:
         ranks = saved["ranks"]
         own = ranks[trainer.global_rank if trainer.global_rank < len(ranks) else 0]
         if len(ranks) != trainer.world_size:
+            change = f"The world size has changed from {len(ranks)} to {trainer.world_size}."
             own = own | {"gradients": {}, "logs": [], "metrics": {}}
             own |= {} if trainer.global_rank < len(ranks) else {"generators": {}}
             self._warnings.warn(
@@ -125,12 +133,15 @@ class Fit:
                 f"{trainer.world_size}. The run continues, but not bit for bit.",
             )
 
+        self.resume_checks.record_no_resume(change or "The run has not trained since the restore.")
+
         def restore_rest() -> None:
             self._apply(saved["settings"])
             private.set_logged_metrics(trainer, saved["metrics"])
             self._validated = saved.get("validated", {})
             trainer.should_stop = saved["stops"] and _has_stopped_early(trainer)
             rank_state.restore(trainer, own)
+            self.resume_checks.record_resume(change)
 
         def run() -> None:
             once.close()
@@ -198,7 +209,7 @@ class Fit:
 
         found = [
             path
-            for path in self._checks.untracked_state(module)
+            for path in self.resume_checks.changed_attributes()
             if not method_reads(module, "on_save_checkpoint", path.split("/"))
             # Lightning recommends lists for collecting the outputs of steps, only to log them.
             and not _is_list(module, path)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import keepstep
-from keepstep import CheckpointOptions, NotFoundError
+from keepstep import CheckpointOptions, NotFoundError, UnsupportedError
+from keepstep.integrations.common import check_command
 from keepstep.integrations.common.checks import Checks
 from keepstep.integrations.common.named_run import Fallback, NamedRun
 from keepstep.integrations.common.storage import (
@@ -18,7 +19,7 @@ from keepstep.integrations.common.storage import (
     SavedTree,
     Storage,
 )
-from keepstep.integrations.lightning import contents, packages, private
+from keepstep.integrations.lightning import contents, packages, private, scratch
 from keepstep.runtime.warnings import WarningScope, current_scope
 
 # The key under which `ExactResume` stores its state in a checkpoint.
@@ -106,6 +107,11 @@ class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
 def options_of(plugin: KeepstepIO) -> CheckpointOptions | None:
     """Return the options as the user passed them, for operations that involve all ranks."""
     return plugin._shared_options
+
+
+def run_of(plugin: KeepstepIO, trainer: Any) -> NamedRun:
+    """Return the run that the plugin saves `trainer`'s checkpoints to."""
+    return plugin._run_of(trainer)
 
 
 def save(
@@ -215,3 +221,17 @@ def _is_resumable(saved: SavedTree) -> bool:
 
 def _has_lightning_files(folder: str) -> bool:
     return any(path.is_file() for path in Path(folder).glob("*.ckpt"))
+
+
+def _prepare_for_check(trainer: Any) -> None:
+    """Under `keepstep check`, make a trainer save to the scratch folder, and wait for each save."""
+    if trainer.state.fn == "fit" and not any(isinstance(c, HasChecks) for c in trainer.callbacks):
+        raise UnsupportedError("keepstep check needs ExactResume() among the trainer's callbacks.")
+    scratch.redirect_output(trainer)
+    io = trainer.strategy.checkpoint_io
+    io = getattr(io, "checkpoint_io", io)
+    trainer.strategy.checkpoint_io = io if isinstance(io, KeepstepIO) else KeepstepIO()
+
+
+for _package in packages.imported() if check_command.is_running() else ():
+    private.before_each_setup(_package, _prepare_for_check)

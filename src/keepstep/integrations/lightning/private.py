@@ -8,11 +8,12 @@ A `ResumableLoader` imports this module in any program that uses Lightning, so i
 import either of Lightning's packages.
 """
 
+import importlib
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from enum import StrEnum
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ HOOKS = dict.fromkeys(
     (
         "_accelerator_connector.cluster_environment",
         "_checkpoint_connector.resume_start",
+        "_default_root_dir",
         "_logger_connector._first_loop_iter",
         "_logger_connector._callback_metrics",
         "fit_loop._combined_loader_states_to_load",
@@ -97,10 +99,37 @@ def picks_checkpoint() -> bool:
     return any(frame.f_locals.get("ckpt_path") in (None, "last", "hpc") for frame in _frames("fit"))
 
 
-def resuming_from(trainer: Any, path: str) -> AbstractContextManager[None]:
-    """Return a context in which the trainer resumes from `path`, whatever it has chosen itself."""
-    connector, start = trainer._checkpoint_connector, trainer._checkpoint_connector.resume_start
-    return shadowed(connector, resume_start=lambda _, **kwargs: start(path, **kwargs))
+def resuming_from(trainer: Any, path: str | None) -> AbstractContextManager[object]:
+    """Return a context in which the trainer next resumes from `path`, whatever it has chosen."""
+    connector, once = trainer._checkpoint_connector, ExitStack()
+
+    def resume_start(_: object, **kwargs: object) -> None:
+        once.close()
+        connector.resume_start(path, **kwargs)
+
+    once.enter_context(shadowed(connector, resume_start=resume_start))
+    return once
+
+
+def before_each_setup(package: ModuleType, prepare: Callable[[Any], None]) -> None:
+    """Call `prepare` with each trainer of this process, before its loggers create their files.
+
+    No hook of a callback comes that early.
+    """
+    calls = importlib.import_module(f"{package.__name__}.trainer.call")
+    check_hooks(calls, {"_call_setup_hook": ()}, package.__name__.partition(".")[0], _TESTED)
+    set_up = calls._call_setup_hook
+
+    def prepare_and_set_up(trainer: Any) -> None:
+        prepare(trainer)
+        set_up(trainer)
+
+    vars(calls)["_call_setup_hook"] = prepare_and_set_up
+
+
+def set_root_folder(trainer: Any, folder: str) -> None:
+    """Change the trainer's `default_root_dir`."""
+    trainer._default_root_dir = folder
 
 
 class _NoCheckpoint(dict[str, Any]):
@@ -204,6 +233,16 @@ def training_modes(trainer: Any) -> dict[str, bool]:
         modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
         return dict(modes)
     return {name: module.training for name, module in trainer.lightning_module.named_modules()}
+
+
+def training_loaders(trainer: Any) -> list[object]:
+    """Return this rank's training loaders that have a state."""
+    loader = trainer.fit_loop._combined_loader
+    return (
+        [one for one in loader.flattened if hasattr(one, "state_dict")]
+        if loader is not None
+        else []
+    )
 
 
 def loader_states(trainer: Any) -> list[object]:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from keepstep import UnsupportedError
+from keepstep.integrations.common import check_command
 from keepstep.integrations.common.loaders import give_loader_own_generator, resumable
 from keepstep.integrations.common.overriding import shadowed
 from keepstep.integrations.lightning import plugin, private
@@ -51,12 +52,12 @@ def wrapping_loaders(trainer: Any, warnings: WarningScope) -> AbstractContextMan
     return shadowed(trainer.strategy, process_dataloader=wrap)
 
 
-def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager[None]:
+def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager[object]:
     """Return a context in which `ckpt_path="last"` works even if there is no `last.ckpt`.
 
     That happens if a run is killed after a numbered save and before its first `last.ckpt`.
     """
-    io = _plugin_of(trainer) if private.found_no_last() else None
+    io = _plugin_of(trainer) if private.found_no_last() and not check_command.is_running() else None
     if io and (path := plugin.newest_checkpoint(io, trainer)):
         warnings.warn(
             "last-checkpoint-missing",

@@ -113,9 +113,14 @@ def watched(trainer: Any) -> list[Watched]:
             warns=_can_stop(callback) or live_objects.holds_training_state(callback),
         )
         for index, (name, callback) in enumerate(named.items())
-        if not (isinstance(callback, trainer_callback.ExportableState) or has_state_dict(callback))
-        and not type(callback).__module__.startswith("transformers.")
+        if is_unsaved(callback)
     ]
+
+
+def is_unsaved(callback: object) -> bool:
+    """Return whether a callback saves no state, and is not one of transformers' own."""
+    is_saved = isinstance(callback, trainer_callback.ExportableState) or has_state_dict(callback)
+    return not (is_saved or type(callback).__module__.startswith("transformers."))
 
 
 def _can_stop(callback: object) -> bool:

@@ -11,13 +11,14 @@ from typing import Any
 import keepstep
 from keepstep import CheckpointManager, KeepstepError, MismatchError, RandomState
 from keepstep.integrations.accelerate.tracking import refuse_unsupported
+from keepstep.integrations.common import check_command
 from keepstep.integrations.common.checks import Checks
 from keepstep.integrations.common.loaders import give_loader_own_generator, resumable
 from keepstep.integrations.common.overriding import check_hooks, overrides, shadowed
 from keepstep.integrations.common.storage import (
     Storage,
 )
-from keepstep.integrations.transformers import arguments, callbacks, stock
+from keepstep.integrations.transformers import arguments, callbacks, checking, stock
 from keepstep.integrations.transformers.progress import EpochPosition
 from keepstep.integrations.transformers.train_call import TrainCall
 from keepstep.runtime.errors import listed, require
@@ -119,6 +120,9 @@ class Hooks:
         harmless = self.checkpointing.for_manager.get("harmless")
         self._keepstep_warnings = Checks(() if harmless is None else harmless).warnings
         self._keepstep_warn_of_overrides()
+        if check_command.is_running():
+            checking.redirect_output(self.args)
+            resume_from_checkpoint = check_command.resumes()
         self._keepstep_source = resume_from_checkpoint or None
         if self._keepstep_source and self.args.auto_find_batch_size:
             self._keepstep_take_saved_batch_size()
@@ -198,6 +202,7 @@ class Hooks:
             # An unwrapped loader draws a seed here. The same draw keeps the RNG state identical to
             # that of a plain `Trainer`.
             torch.empty((), dtype=torch.int64, device="cpu").random_()
+        run.resume_checks.record_applied(self.state.global_step)
         self._keepstep_resuming = False
         with shadowed(self, _load_rng_state=lambda path: None):
             super()._run_epoch(**asked)  # type: ignore[misc]
@@ -211,12 +216,14 @@ class Hooks:
         *args: object,
         **kwargs: object,
     ) -> None:
+        run, step = self._keepstep_run, self.state.global_step
+        # This is also called at the end of an epoch, which a resumed run may go through again.
+        is_planned = not run.progress.position.ended and run.resume_checks.step(step)
         self._keepstep_has_saved = False
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)  # type: ignore[misc]
-        manager = self._keepstep_run.manager
-        is_new = not self._keepstep_has_saved and not self._keepstep_run.progress.position.ended
+        is_new = not self._keepstep_has_saved and not run.progress.position.ended
         # The manager's `when` policy or a signal asks for a save.
-        if is_new and manager.should_save(self.state.global_step):
+        if is_new and (run.manager.should_save(step) or is_planned):
             self._save_checkpoint(model, trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 

@@ -17,7 +17,7 @@ from keepstep.integrations.common.checks import watch
 from keepstep.integrations.common.loaders import loads_at_random
 from keepstep.integrations.common.managed_run import keeps_live
 from keepstep.integrations.common.storage import Storage, step_in_name
-from keepstep.integrations.transformers import callbacks, stock
+from keepstep.integrations.transformers import callbacks, checking, stock
 from keepstep.integrations.transformers.folder import TrainerFolder
 from keepstep.integrations.transformers.progress import EpochPosition, Progress
 
@@ -42,6 +42,7 @@ class TrainCall:
 
     Attributes:
         rng_states: The global RNG state right after the restore, or `None` if none was restored.
+        resume_checks: Compares a resumed run with the interrupted one.
     """
 
     def __init__(
@@ -68,6 +69,8 @@ class TrainCall:
         )
         self.manager, self._managed = self.folder.manager, self.folder.run
         self._storage, self._warnings = self.folder.storage, self._managed.warnings
+        self.resume_checks = self._managed.leave_steps_to_trainer(checking.facts_of(trainer))
+        self.resume_checks.saves_every(checking.steps_between_saves(trainer, steps_per_epoch))
 
     def resume(self, source: str | bool) -> str | None:
         """Restore a checkpoint, and return its path, or `None` if the run has none yet.

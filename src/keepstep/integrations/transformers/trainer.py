@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keepstep.integrations.transformers import arguments, private
+from keepstep.integrations.transformers import arguments, checking, private
 from keepstep.runtime.errors import require
 
 transformers = require("transformers", "transformers")
@@ -29,6 +29,7 @@ class KeepstepMixin(private.Hooks):
         for value in (*args, *kwargs.values()):
             if isinstance(value, transformers.TrainingArguments):
                 arguments.refuse_unsupported(value)
+                checking.redirect_output(value)
         super().__init__(*args, **kwargs)
 
 
