@@ -16,7 +16,9 @@ import sys, torch, transformers
 from keepstep.integrations.transformers import KeepstepTrainer
 
 class Net(torch.nn.Linear):
-    temperature = 1.0
+    def __init__(self):
+        super().__init__(4, 4)
+        self.temperature = 1.0
 
     def forward(self, x):
         self.temperature *= 1.0 if sys.argv[1] == "intact" else 0.8
@@ -27,7 +29,7 @@ args = transformers.TrainingArguments(
     "run", num_train_epochs=4, learning_rate=0.1, save_strategy="epoch", use_cpu=True
 )
 data = [{"x": row} for row in torch.randn(32, 4)]
-KeepstepTrainer(Net(4, 4), args, train_dataset=data).train(*sys.argv[2:])
+KeepstepTrainer(Net(), args, train_dataset=data).train(*sys.argv[2:])
 """
 LIGHTNING = """
 import os, signal, sys, torch, lightning as L

@@ -15,7 +15,7 @@ from keepstep import Attributes, Checkpoint, CheckpointManager
 from keepstep.checks.untracked_state.check import UntrackedStateCheck
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.integrations.transformers import KeepstepMixin
-from tests.support.warns import warns
+from tests.support.warns import ignoring, warns
 from tests.trainers.with_trainer import arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*site-packages")
@@ -110,6 +110,7 @@ def test_ignites_state_is_quiet_except_for_what_the_user_adds(run):
         train(run / "b", lambda engine, _: setattr(engine.state, "seen", engine.state.iteration))
 
 
+@ignoring("untracked-object")  # It rightly names the variable `env` too.
 def test_stable_baselines_is_quiet_once_its_environments_are_tracked(run):
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -152,6 +153,7 @@ def test_litdatas_own_loader_is_quiet(run):
     assert keepstep.load(run / "run", select="step") == 15
 
 
+@ignoring("untracked-object")  # It rightly names the variable `generator` too.
 def test_opacus_is_quiet_except_for_a_noise_generator_of_its_own(run):
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer

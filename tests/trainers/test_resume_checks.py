@@ -173,8 +173,12 @@ def test_a_fit_from_another_folder_is_unchecked(run):
 
 def test_a_save_of_only_weights_does_not_end_the_probes(run):
     def weights():
-        return [pl.callbacks.ModelCheckpoint(run, "w{step}", every_n_train_steps=5, save_weights_only=True)]
+        return [
+            pl.callbacks.ModelCheckpoint(
+                run / "weights", every_n_train_steps=5, save_weights_only=True
+            )
+        ]
 
     interrupted(fit, run, stop=7, more=weights)
-    check = fit(run, "last", more=weights)
+    check = fit(run, run / "step=4.ckpt", more=weights)
     assert (check.verdict, check.step) == ("exact", 6)
