@@ -62,6 +62,17 @@ def test_a_callbacks_lost_counter_is_named(K, tmp_path):
     assert (check.verdict, check.step) == ("differs", 7)
 
 
+def test_data_whose_order_is_declared_harmless_is_unchecked(K, tmp_path):
+    def shuffled_fit(*more):
+        callback = CheckpointManagerCallback(model := model_of(K), tmp_path, harmless="fit/data")
+        model.fit(X, Y, batch_size=4, epochs=2, callbacks=[callback, *more], verbose=0)
+        return callback.manager.resume_check
+
+    with pytest.raises(Killed):
+        shuffled_fit(kill_at(K, 1, 5))
+    assert shuffled_fit().verdict == "unchecked"
+
+
 SCRIPT = """
 import keras, numpy as np
 from keepstep.integrations.keras import CheckpointManagerCallback

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from keepstep import Checkpoint, CheckpointOptions, UnsupportedError
+from keepstep import Checkpoint, CheckpointOptions
 from keepstep.graph import sample
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.integrations.common.checks import Checks, Watched, watch
@@ -79,11 +79,14 @@ class ResumeChecks:
         self._restored = head, own, change
         self._monitor.result = ResumeCheck("unchecked", reason=change or _NO_STEP_YET)
 
-    def record_applied(self, step: int) -> None:
-        """Start to check the last restore, now that the trainer is back at `step`."""
+    def record_applied(self, step: int, accepted: str = "") -> None:
+        """Start to check the last restore, now that the trainer is back at `step`.
+
+        `accepted` names a difference that the user has declared harmless, which ends the check.
+        """
         if self._restored is not None:
             (head, own, change), self._restored = self._restored, None
-            self._monitor.record_restore(head, own, step, change)
+            self._monitor.record_restore(head, own, step, change or accepted)
 
     def step(self, step: int) -> bool:
         """Count a step, before any save of it. Returns whether `keepstep check` needs it saved."""
@@ -95,7 +98,7 @@ class NamedRunChecks(ResumeChecks):
     """The resume check of a trainer that has no manager, and so also reports its saves.
 
     Args:
-        objects: Returns the live objects to compare, by name.
+        objects: Returns the live objects to compare, by name, with the model first.
         checks: The trainer's warning scope.
         options: The options of the run's saves, which determine the ranks.
     """
@@ -143,12 +146,15 @@ class NamedRunChecks(ResumeChecks):
         Returns the paths of the attributes that have changed since the last save, each only once.
         """
         observer = self._monitor.observer
-        # The save itself reports a value that it cannot store.
-        with contextlib.suppress(UnsupportedError), sample.comparing():
-            capture = ReadOnlyCapture.of(self._live())
-            observer.attributes.inspect_all(capture)
-            if not self._is_recording:
-                observer.variables.inspect(capture)
+        live = self._live()
+        # The save itself reports a value that it cannot store, and the model is still inspected.
+        for root in (live, dict(list(self._objects().items())[:1])):
+            with contextlib.suppress(Exception), sample.comparing():
+                capture = ReadOnlyCapture.of(root)
+                observer.attributes.inspect_all(capture)
+                if root is live and not self._is_recording:
+                    observer.variables.inspect(capture)
+                break
         return [attribute.path for attribute in observer.attributes.take()]
 
     def record_save(self, saved: RunCheckpoint | None, step: int) -> None:

@@ -223,7 +223,7 @@ class CheckpointManagerCallback:
         self._clean_up()
         if saved is not None:
             fit.resume_callbacks(saved["callbacks"])
-            self._resume_checks.record_applied(fit.step)
+            self._resume_checks.record_applied(fit.step, self._accepted_difference())
             # Starting an epoch may draw random numbers, as a shuffling `DataLoader` does.
             progress.set_rng_states(saved.get("generators_at_start", saved["generators"]))
             if fit.batch:
@@ -321,6 +321,17 @@ class CheckpointManagerCallback:
                 f"does not matter, pass harmless={inputs.PATH!r} to the callback.",
                 paths=[inputs.PATH],
             )
+
+    def _accepted_difference(self) -> str:
+        """Return a sentence about what `harmless=` allows this `fit` to do differently, or `""`."""
+        is_harmless = self._warnings.is_harmless
+        if self._feed is None and is_harmless("untracked-data", inputs.PATH):
+            return "The order of the data is declared harmless."
+        if is_harmless("untracked-rng", _RNG_PATH) and private.layers_with_hidden_rngs(
+            self._fit.model
+        ):
+            return "The random draws of layers are declared harmless."
+        return ""
 
     def _reorder_callbacks(self, owner: Any) -> None:
         """Move this callback after the others, but before any that swaps the weights."""

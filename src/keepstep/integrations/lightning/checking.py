@@ -36,11 +36,9 @@ class FitChecks:
 
     def __init__(self, trainer: Any, checks: Checks) -> None:
         self._trainer = trainer
-        # Behind an `AsyncCheckpointIO`, nothing tells the ranks which save has become durable.
+        self._run: NamedRun | None = None
         io = trainer.strategy.checkpoint_io
-        is_direct = isinstance(io, KeepstepIO)
-        self._run: NamedRun | None = plugin.run_of(io, trainer) if is_direct else None
-        options = plugin.options_of(io) if is_direct else None
+        options = plugin.options_of(io) if isinstance(io, KeepstepIO) else None
         options = options if trainer.world_size > 1 else Storage(options).local.options
         harmless = [_MODULE + path for path in checks.harmless]
         facts = TrainerFacts(harmless, self._own_objects, _advice)
@@ -59,7 +57,9 @@ class FitChecks:
             save(checkpoint, filepath, **rest)
             self._record_save(checkpoint)
 
-        if self._run is not None:
+        # Behind an `AsyncCheckpointIO`, nothing tells the ranks which save has become durable.
+        if isinstance(io := trainer.strategy.checkpoint_io, KeepstepIO):
+            self._run = plugin.run_of(io, trainer)
             self._run.take_latest()  # That is an earlier fit's.
             hooks.enter_context(shadowed(trainer.strategy, save_checkpoint=save_checkpoint))
         hooks.callback(self._checks.flush)
