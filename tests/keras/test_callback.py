@@ -75,10 +75,12 @@ def test_a_resume_names_the_dropout_of_tf_keras_that_has_no_generator(run):
         callback = CheckpointManagerCallback(model, run, **arguments)
         model.fit(X, Y, epochs=epochs, callbacks=[callback], **IN_ORDER)
 
-    fit(1)
-    with warns("untracked-rng", "dropout"):
+    with warns("untracked-rng", paths=["rng"]):
+        fit(1)
+    with warns("untracked-rng", "train_function"), warns("untracked-rng", "dropout"):
         fit(2)
     fit(3, harmless="fit/generators")
+    fit(4, harmless="rng")
 
 
 def test_a_feed_gives_each_sample_once_an_epoch_in_a_new_order(K, run):

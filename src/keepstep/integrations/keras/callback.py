@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
 from keepstep.adapters.host import assign
 from keepstep.integrations.common import check_command
-from keepstep.integrations.common.checks import watch
+from keepstep.integrations.common.checks import Checks, watch
 from keepstep.integrations.common.managed_run import ManagedRun
 from keepstep.integrations.common.storage import (
     Location,
@@ -20,6 +20,8 @@ from keepstep.runtime.warnings import WarningScope
 
 # The path that users pass in `harmless=` if the random draws of layers do not matter.
 _RNG_PATH = "fit/generators"
+# The manager warns of the same draws at a save, under another path. Either path silences both.
+_RNG_PATHS = (_RNG_PATH, "rng")
 
 
 class _Manager(CheckpointManager):
@@ -100,6 +102,9 @@ class CheckpointManagerCallback:
                 raise ValueError(f"{name} must be at least 1, not {count}.")
         self._period, self._at_end, self._batches = period, save_on_train_end, every_n_batches
         self._fit = progress.Progress(model)
+        given = Checks(manager_arguments.get("harmless") or ())
+        if any(given.warnings.is_harmless("untracked-rng", path) for path in _RNG_PATHS):
+            manager_arguments["harmless"] = [*given.harmless, *_RNG_PATHS]
         self._new_manager = functools.partial(
             _Manager,
             Checkpoint(model=model, fit=self._fit),
