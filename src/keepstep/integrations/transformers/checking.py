@@ -56,6 +56,8 @@ def _advice(lost: Unsaved) -> str:
         return ""
     if lost.kind == "attribute" or (owner and lost.kind in ("arrays", "numbers")):
         code = f'keepstep.Attributes({owner}, "{name}")'
+    elif f"keepstep.Attributes({lost.name})" in lost.advice:  # It has no state_dict.
+        code = f"keepstep.Attributes({lost.name})"
     elif lost.kind == "object":
         code = lost.name
     else:
