@@ -49,7 +49,7 @@ def test_each_removal_that_matters_is_reported_and_nothing_else_is(script, tmp_p
             assert result.checked["verdict"] == "differs", (result.removed, result.checked)
         else:
             assert (result.warnings, result.checked["verdict"]) == ([], "exact"), result.removed
-    assert table_row(results) == PUBLISHED[script.name]
+    assert table_row(results) == PUBLISHED.get(script.name)
 
 
 def test_the_published_totals_are_the_sums_of_the_rows():

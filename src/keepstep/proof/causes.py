@@ -49,7 +49,7 @@ class Losses:
             if after == one.digest or is_ignored(one.name) or is_ignored(one.key):
                 continue
             if one.kind == "attribute":
-                self.lost += [one] if after or one.changes else []
+                self.lost += [one] if after != "" or one.changes else []
             elif not one.changes and now is not None and then in (None, one.digest):
                 is_data = one.kind in ("arrays", "object") or one.name.endswith("indices")
                 if is_data and now != one.digest and after in (None, now):
@@ -99,9 +99,9 @@ class Losses:
         causes += describe(lost)
         if difference.rngs and not any(one.matters for one in lost) and not self.redrawn:
             causes.append(
-                f"The global RNG state of {listed(difference.rngs)} differs. The script may seed "
-                "or draw from it after the restore, or loop over a bare DataLoader. Seed before "
-                "restore_or_initialize, and wrap the loader in keepstep.ResumableLoader."
+                f"The global RNG state of {listed(difference.rngs)} differs, so the resumed job "
+                "seeds or draws from it where the first job did not. Seed only before the restore, "
+                "and loop over a keepstep.ResumableLoader instead of a bare DataLoader."
             )
         return causes or [UNKNOWN]
 
