@@ -216,6 +216,23 @@ def test_odd_variables_cost_no_save(run):
     assert all(manager.save(step) for step in range(3))
 
 
+def test_a_notebooks_variable_is_followed_from_cell_to_cell(run):
+    cells = [
+        "noise = np.random.default_rng(0); ckpt = Checkpoint(weights=np.zeros(2), step=0)",
+        "manager = CheckpointManager(ckpt, run, when=EverySteps(4))",
+        "manager.restore_or_initialize()",
+        "while ckpt.step < 6:\n ckpt.weights += noise.random(2)\n ckpt.step += 1\n"
+        " manager.save(ckpt.step)",
+    ]
+    for session in range(2):
+        kernel = globals() | {"__name__": "__main__", "__file__": None, "run": run}
+        with recorded() as found:
+            for number, cell in enumerate(cells):
+                exec(compile(cell, f"cell-{session}-{number}.py", "exec"), kernel)
+    assert [warning.code for warning in found] == ["resume-differs"]
+    assert "noise=noise" in kernel["manager"].resume_check.reason
+
+
 def test_the_bytecode_shows_what_a_loop_carries():
     def loop(data, total=0):
         for _ in range(2):

@@ -140,6 +140,24 @@ def test_a_restart_that_follows_a_rollback_and_a_restore_of_an_older_step_are_un
     assert "rolled back" in manager.resume_check.reason
 
 
+def test_a_second_manager_may_count_other_steps(run):
+    def start(stop):
+        ckpt = Checkpoint(weights=np.zeros(3), step=0)
+        best = CheckpointManager(ckpt, run / "best")
+        latest = CheckpointManager(ckpt, run / "latest", when=EverySteps(10))
+        latest.restore_or_initialize()
+        while ckpt.step < stop:
+            ckpt.weights += 1
+            ckpt.step += 1
+            latest.save(ckpt.step)
+            if ckpt.step % 7 == 0:
+                best.save(ckpt.step // 14)
+        return latest.resume_check.verdict, best.resume_check.verdict
+
+    start(13)
+    assert start(15) == ("exact", "unchecked")
+
+
 def test_partial_is_no_change_if_nothing_is_missing(run):
     train(run, 15)
     assert train(run, 15, restore={"partial": True})[0].resume_check.verdict == "exact"

@@ -75,6 +75,14 @@ def test_folders_list_their_own_entries_and_tell_absence_from_a_file(store):
         store.open(store.join(store.top, "b"))
 
 
+def test_a_small_file_is_put_and_overwritten(store):
+    put(store, "other")
+    path = store.join(store.join(store.top, "new"), "file")
+    for data in (b"first", b"first and second", b"short"):
+        store.put(path, data)
+        assert contents(store, path) == data
+
+
 @pytest.mark.parametrize("size", [0, 1, 70_000, (20 << 20) + 5])
 def test_a_file_is_written_in_any_order_by_any_thread_and_read_by_ranges(store, size):
     data, step = random.randbytes(size), 1 << 20

@@ -129,7 +129,8 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
     entering: dict[tuple[str, str], frozenset[str]] = {}
     for frame in _users_frames():
         code, around = frame.f_code, loops.around(frame.f_code, frame.f_lasti)
-        file = str(frame.f_globals.get("__file__", code.co_filename))
+        # A notebook's globals belong to no file, and each of its cells has another file name.
+        file = str(frame.f_globals.get("__file__") or frame.f_globals.get("__name__"))
         carried = modules.setdefault(id(frame.f_globals), (file, frame.f_globals, {}))[2]
         local = {} if code.co_name == "<module>" else locals_of(frame)
         iterated.update(

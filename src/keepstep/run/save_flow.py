@@ -191,7 +191,7 @@ class SaveFlow:
         called_at, began, run = time.perf_counter(), time.monotonic(), self._run
         self._raise_background_error()
         self._has_exited, numbers = False, metric_values(metrics or {})
-        watches_weights = self._weights.is_watching and step is not None
+        watches_weights = self._weights.is_watching and (step is not None or bool(self.timing.when))
         destination = RunDestination(run, step, needs_checksum=bool(numbers) or watches_weights)
         destination.on_durable.append(self._monitor.on_durable())
         if watches_weights:

@@ -261,10 +261,11 @@ class RunState:
         else:
             return False
         newer = [e for e in chosen.valid if lineage.head_of(e).order > head.order]
-        change = _ROLLED_BACK if self.attempt.has_saved or (holder and newer) else ""
+        change = _ROLLED_BACK if self.attempt.has_saved or newer else ""
         self.attempt.resume(listing, chosen, head)
         self.tiers.record_listing(listing)
-        self.check_resume(change)
+        if holder is not None:  # A linked run has no probes of it, and may count other steps.
+            self.check_resume(change)
         return True
 
     def _listing_at_restore(
