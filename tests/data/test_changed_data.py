@@ -14,6 +14,7 @@ from keepstep.graph.digest import digest
 from keepstep.graph.sample import comparing
 from tests.data import pipelines
 from tests.data.pipelines import events
+from tests.support.codes import ours
 from tests.support.warns import warns
 
 # Mid-epoch, after an epoch's last batch, between two epochs, and in the second epoch.
@@ -95,7 +96,7 @@ def test_data_that_is_drawn_anew_warns_once_and_a_seed_makes_it_exact(kind, stop
     is_replayed = kind in ("batches", "stream") and stop != 5
     with warns("data-position" if is_replayed else "data-changed") as caught:
         assert list(events(unseeded.data)) != rest
-    assert len(caught) == 1
+    assert len(ours(caught)) == 1
     assert stopped(unseeded, 0, path) == []
     (again := start(DRAWN[kind], 1)).restore(path)
     assert list(events(again.data, 3)) == list(events(unseeded.data, 3))

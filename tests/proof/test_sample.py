@@ -208,7 +208,7 @@ def test_jax_gathers_what_the_host_reads_in_one_transfer(monkeypatch):
     state |= {"key": jax.random.key(1), "keys": jax.random.split(jax.random.key(2), 40)}
     expected, calls = take(**state), counted(monkeypatch, jax_arrays)
     monkeypatch.setattr(jax_arrays, "_is_on_host", lambda _: False)
-    assert take(**state) == expected
+    assert take(**state).leaves() == expected.leaves()
     assert calls == [len(expected.leaves())] == [len(state)]
 
 
@@ -229,9 +229,10 @@ def test_jax_gathers_from_the_first_shard_under_a_mesh():
                 name: jax.device_put(values, jax.NamedSharding(mesh, Spec(*s)))
                 for name, s in specs.items()
             })
-            on_host = sample.take(ckpt)
+            on_host = sample.take(ckpt).leaves()
             arrays._is_on_host = lambda _: False
-            print(sample.take(ckpt) == on_host == sample.take(keepstep.Checkpoint(**parts)))
+            first = sample.take(keepstep.Checkpoint(**parts)).leaves()
+            print(sample.take(ckpt).leaves() == on_host == first)
     """
     assert run_python(script, preload=JAX).stdout.split() == ["True"]
 
@@ -244,9 +245,9 @@ def test_jax_gathers_from_the_first_shard_under_a_mesh():
 def test_tensorflow_gathers_what_the_host_reads_in_one_transfer(make, monkeypatch):
     state = {name: make(array) for name, array in mixed().items()}
     expected, calls = take(**mixed()), counted(monkeypatch, tf_tensors)
-    assert take(**state) == expected
+    assert take(**state).leaves() == expected.leaves()
     monkeypatch.setattr(tf_tensors.TensorAdapter, "on_host", lambda *_: False)
-    assert take(**state) == expected
+    assert take(**state).leaves() == expected.leaves()
     assert calls == [len(state)]
 
 
@@ -261,4 +262,4 @@ def test_a_gpu_gives_the_hosts_sample_after_its_queued_work():
     for tensor in (state["busy"], on_gpu["busy"]):
         for _ in range(200):
             tensor += 1
-    assert take(**on_gpu) == take(**state)
+    assert take(**on_gpu).leaves() == take(**state).leaves()

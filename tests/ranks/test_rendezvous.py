@@ -249,7 +249,8 @@ def test_ranks_at_any_pace_pick_the_same_steps_for_each_of_two_managers(
         rng, saved = np.random.default_rng(rank), []
         ckpt, every = keepstep.Checkpoint(w=np.ones(2)), keepstep.policies.EveryMinutes
         managers = [
-            keepstep.CheckpointManager(ckpt, run / str(n), when=every(n / 2e3)) for n in (1, 2)
+            keepstep.CheckpointManager(ckpt, run / str(n), when=every(n / 2e3), harmless="rng")
+            for n in (1, 2)
         ]
         for step in range(150):
             if step % 5 == 0:

@@ -29,7 +29,7 @@ TIMERS = """
     faulthandler.dump_traceback_later(120, exit=True)
     run, action, blocking = sys.argv[1], sys.argv[2], sys.argv[3] == "True"
     size = 600_000  # Enough for several threads to copy and to write.
-    manager = runs.manager_for(run, 2, size, blocking=blocking)
+    manager = runs.manager_for(run, 2, size, blocking=blocking, harmless="rng")
     ckpt, rng, inside, hits = manager.checkpoint, random.Random(0), False, 0
 
     def handle(*_):

@@ -22,7 +22,7 @@ from tests.support.warns import warns
 
 def warnings_of(ckpt, folder, change, saves=3):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        manager = CheckpointManager(ckpt, folder)
+        manager = CheckpointManager(ckpt, folder, harmless="untracked-object")
         for step in range(saves):
             change()
             manager.save(step)

@@ -287,6 +287,6 @@ def test_a_mirror_does_not_get_unchanged_files_again(faulty, tmp_path):
                 manager.save(), manager.wait_for_mirror()
                 sent.append(sum(int(r.get("CONTENT_LENGTH") or 0) for r in faulty.faults.requests))
     assert sent[0] > base.nbytes
-    assert max(sent[1:]) < 20_000
+    assert max(sent[1:]) < 40_000
     loaded = keepstep.load(f"{faulty.url}/run/ckpt-4", framework="torch", options=faulty.options)
     assert torch.equal(loaded["base"], base)

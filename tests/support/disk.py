@@ -73,6 +73,11 @@ def materialise(tree, root):
             materialise(child, Path(root, name))
 
 
+def _is_of_resume_check(path):
+    """Such a file is never synced, so each would double the outcomes. A power cut here drops it."""
+    return str(path).endswith(".jsonl")
+
+
 class Disk:
     """Stands in for `os`, for paths under `root`.
 
@@ -165,6 +170,8 @@ class Disk:
             yield
 
     def open(self, path, flags, mode=0o777):
+        if _is_of_resume_check(path):
+            return os.open(path, flags, mode)
         with self._operation() if flags & os.O_CREAT else self._lock:
             fd = os.open(path, flags, mode)
             if flags & os.O_CREAT:
@@ -209,6 +216,9 @@ class Disk:
             self._node(Path(path).parent).change(**moved)
 
     def unlink(self, path):
+        if _is_of_resume_check(path):
+            os.unlink(path)
+            return
         with self._operation():
             os.unlink(path)
             self._enter(path, None)

@@ -13,6 +13,8 @@ from tests.support import codes, files
 
 def manager_for(run, max_to_keep=1, size=8, **settings):
     ckpt = keepstep.Checkpoint(version=0, moving=np.zeros(size), still=np.arange(size))
+    # These runs save arbitrary steps and values, so a resumed one differs from the one before it.
+    settings = {"harmless": "resume-differs"} | settings
     return keepstep.CheckpointManager(ckpt, run, max_to_keep, **settings)
 
 

@@ -52,7 +52,7 @@ def read(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> tuple[dict[int,
             for index, (_, pattern) in wanted.items():
                 found[index] = gathered[start : start + pattern.stretches * pattern.width]
                 start += len(found[index])
-    return found, bool(by_device)
+    return found, bool(downloads) or any(device is not None for _, device in by_device)
 
 
 def _payloads(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> dict[int, Payload]:

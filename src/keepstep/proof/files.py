@@ -32,7 +32,7 @@ class HistoryFolder:
     """One rank's probe files and verdicts in one tier. A short-lived thread writes them."""
 
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path = store, path
+        self._store, self._path, self.is_local = store, path, isinstance(store, LocalStore)
         self._process, self._writing = os.getpid(), _thread.allocate_lock()
         self._waiting: dict[history.Name, Callable[[], bytes]] = {}
         self._probe_files: list[history.Name] | None = None
@@ -62,7 +62,7 @@ class HistoryFolder:
         done.acquire()
         with contextlib.suppress(RuntimeError):  # No more threads can be started.
             _thread.start_new_thread(self._run, (done, ranks))
-            if isinstance(self._store, LocalStore):
+            if self.is_local:
                 done.acquire(timeout=_WAIT_SECONDS)
 
     def flush(self) -> None:
@@ -72,7 +72,7 @@ class HistoryFolder:
 
     def settle(self) -> None:
         """After a blocking save, let a local write end too, so that the folder is at rest."""
-        if isinstance(self._store, LocalStore) and not self._is_slow:
+        if self.is_local and not self._is_slow:
             self._wait(_SETTLE_SECONDS)
             self._is_slow = self._writing.locked()
 

@@ -56,12 +56,13 @@ class Recording:
 
     def __init__(self, probe: Probe, ranks: int) -> None:
         self.baseline, self.position, self.process = Baseline(probe), 0, os.getpid()
-        self._ranks = ranks
+        self._ranks, self._is_next_save = ranks, False
         self._lines: list[bytes] = []
         self._files: list[tuple[HistoryFolder, history.Name]] = []
 
     def add(self, probe: Probe) -> None:
         """Append a probe."""
+        self._is_next_save = probe.saves and not self._lines
         first = [] if self._lines else [msgspec.json.encode(self.baseline)]
         self._lines = [*self._lines, *first, msgspec.json.encode(probe)]
         self._write()
@@ -73,7 +74,10 @@ class Recording:
 
     def _write(self) -> None:
         for folder, name in self._files if self._lines else ():
-            folder.write(name, lambda: b"\n".join([*self._lines, b""]), self._ranks)
+            # If every step saves, a probe is of use only if its save is lost. That is not worth
+            # two more requests to a bucket for each save.
+            if folder.is_local or not self._is_next_save:
+                folder.write(name, lambda: b"\n".join([*self._lines, b""]), self._ranks)
 
 
 @dataclasses.dataclass
@@ -83,7 +87,7 @@ class _Resume:
     Attributes:
         step: The step of the restored checkpoint, if that counts steps.
         probes: The interrupted run's probes that are still to be compared, by position.
-        rounding_from: The position at which rounding noise first showed.
+        rounding_from: The position at which any bit first differed, and `first_step` its step.
     """
 
     head: Head
@@ -95,6 +99,7 @@ class _Resume:
     losses: Losses | None = None
     position: int = 0
     rounding_from: int = 0
+    first_step: int | None = None
     has_saved: bool = False
     is_recorded: bool = False
 
@@ -267,13 +272,18 @@ class ResumeMonitor:
             found = structs.replace(found, variables=self.observer.variables.digests())
             resume.losses = Losses(resume.baseline, resume.restored, expected, found, is_ignored)
         step = found.step if found.step is not None else (resume.head.step or 0) + resume.position
+        first_step = step if resume.first_step is None else resume.first_step
         certain = resume.losses.certain(has_noise=difference.verdict == "rounding")
         if difference.verdict == "differs" or certain:
             paths = dict.fromkeys([*difference.paths, *(one.name for one in certain)])
             reason = "\n".join(resume.losses.explain(difference))
-            self.result, resume.probes = ResumeCheck("differs", step, tuple(paths), reason), {}
+            self.result, resume.probes = (
+                ResumeCheck("differs", first_step, tuple(paths), reason),
+                {},
+            )
         elif difference.verdict == "rounding":
             resume.rounding_from = first = resume.rounding_from or resume.position
+            resume.first_step = first_step
             last = first * comparison.ROUNDING_STEPS
             resume.probes = {at: probe for at, probe in resume.probes.items() if at <= last}
             reason = (

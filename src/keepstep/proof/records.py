@@ -21,8 +21,8 @@ class ResumeCheck:
         verdict: `"exact"` if all compared values are equal, `"rounding"` if they differ only as
             nondeterministic kernels make them, `"differs"` if they differ by more, and
             `"unchecked"` if nothing has been compared.
-        step: The first step that differs, or else the last step that has been compared.
-        paths: The paths of the compared values that differ at that step.
+        step: For `"differs"`, the first step that does. Otherwise the last step that was compared.
+        paths: The paths of the compared values that differ.
         reason: The likely cause of a difference, what was compared, or why nothing was.
 
     Examples:

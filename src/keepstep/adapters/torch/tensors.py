@@ -92,7 +92,8 @@ def _variables_of(holder: object) -> list[object]:
 def _payload(tensor: torch.Tensor) -> Payload:
     """Return a function that copies a slice of the tensor into a host buffer, for a save."""
     if (transfer := device_transfer.of(tensor.device)) is None:
-        return Gatherable(functools.partial(_read, tensor), tensor, tensor.device, _gather)
+        device = None if tensor.is_cpu else tensor.device
+        return Gatherable(functools.partial(_read, tensor), tensor, device, _gather)
     is_dense = tensor.is_contiguous() and not bits.has_lazy_conj_or_neg(tensor)
     return OnDevice(transfer, tensor, functools.partial(transfer.download_box, tensor), is_dense)
 
