@@ -81,7 +81,6 @@ def table_row(results):
         sum(bool(result.resume_report) for result in differing),
         sum(result.is_named_in(causes_in(result.resume_report)) for result in differing),
         sum(result.checked["verdict"] == "differs" for result in differing),
-        sum(result.is_named_in(result.checked["reason"]) for result in differing),
     ]
 
 

@@ -80,7 +80,8 @@ class Losses:
         alike = [p for p in difference.paths if type(restored.get(p)) is type(saved.get(p))]
         wrong = [path for path in alike if restored.get(path) != saved.get(path)]
         causes = []
-        if wrong:
+        # A trainer may apply a restored value late, so any other loss is the likelier cause.
+        if wrong and not any(one.changes or one.matters for one in self.lost):
             causes.append(
                 f"{listed(generalised(wrong), 3)} was already wrong just after the restore, so a "
                 "load_state_dict skips it."

@@ -324,7 +324,9 @@ def _is_object(value: object) -> bool:
 
 def _holds_arrays(value: Any, depth: int) -> bool:
     """Whether a value is or holds an array that is more than a scalar, such as a JAX key."""
-    adapter = registry.adapter_for_class(type(value))
+    if not registry.knows(type(value)):
+        return False
+    adapter, value = registry.resolve(value, "")
     if isinstance(adapter, ArrayAdapter):
         return bool(adapter.view(value).shape)
     if not (depth and isinstance(adapter, DataAdapter)):

@@ -14,7 +14,7 @@ torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
 compiled = torch.compile(model, backend="aot_eager")
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-scaler = torch.amp.GradScaler("cpu", init_scale=2.0**15, growth_interval=2)
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**12, growth_interval=2)
 
 ckpt = keepstep.Checkpoint(
     model=compiled,
