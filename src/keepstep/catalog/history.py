@@ -5,7 +5,7 @@ own run and ancestry, so pruning never depends on the history, and losing a hist
 checkpoint. The history adds what no checkpoint can record: a *decision* that no save has followed
 yet. A decision is a rollback or a choice between runs.
 
-Each rank also keeps a few small files there for the resume check, which `Name` describes.
+The folder also has the *log files* of the resume check and the timeline, which `Name` describes.
 
 In this module, the argument `run` is the path of a run folder.
 """
@@ -27,16 +27,18 @@ FOLDER = ".keepstep"
 _NAME = re.compile(rf"{ID_PATTERN}(?P<decision>-rollback|-choice)?\.json")
 _MOST_DECISIONS = 8
 _MOST_BYTES = 16 << 20
-_CHECK_NAME = re.compile(rf"([0-9a-f]+)-({ID_PATTERN})-(probes|verdict)-([0-9]{{1,9}})\.jsonl")
+_KINDS = "probes|verdict|timeline|archive"
+_LOG_NAME = re.compile(rf"([0-9a-f]+)-({ID_PATTERN})-({_KINDS})-([0-9]{{1,9}})\.jsonl")
 
 
 class Name(NamedTuple):
-    """The name of a file of the resume check.
+    """The name of a file of the resume check or of the timeline.
 
     Attributes:
         run: The run's id.
-        subject: For `probes`, the id of the save that they follow. For a `verdict`, the id of the
-            attempt that resumed.
+        subject: For `probes`, the id of the save that they follow. For a `verdict`, a `timeline` or
+            an `archive`, the id of the attempt that wrote the file.
+        rank: The rank that wrote the file. For a `timeline`, 1 instead marks the spare copy.
     """
 
     run: str
@@ -47,14 +49,14 @@ class Name(NamedTuple):
     def path_in(self, store: Store, run: str) -> str:
         """Return the file's path. Raises `ValueError` if an id, from a manifest, is not valid."""
         name = f"{self.run}-{self.subject}-{self.kind}-{self.rank}.jsonl"
-        if not _CHECK_NAME.fullmatch(name):
+        if not _LOG_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not the name of a history file.")
         return store.join(store.join(run, FOLDER), name)
 
 
-def check_files(store: Store, run: str, run_id: str | None = None) -> list[Name]:
-    """List the resume check's files, of one run or of all. Each run's oldest come first."""
-    found = filter(None, map(_CHECK_NAME.fullmatch, _all_names(store, run)))
+def log_files(store: Store, run: str, run_id: str | None = None) -> list[Name]:
+    """List the log files, of one run or of all. Each run's oldest come first."""
+    found = filter(None, map(_LOG_NAME.fullmatch, _all_names(store, run)))
     return [Name(m[1], m[2], m[3], int(m[4])) for m in found if run_id in (None, m[1])]
 
 
@@ -85,6 +87,11 @@ def decisions(store: Store, run: str) -> list[AttemptRecord]:
     return [record for _, record in _read_all(store, run, names[-_MOST_DECISIONS:])]
 
 
+def attempts(store: Store, run: str) -> list[AttemptRecord]:
+    """Read the records of all attempts, oldest first."""
+    return [record for _, record in _read_all(store, run, list(_names(store, run)))]
+
+
 def copy(source: Store, run: str, target: Store, other: str, run_id: str | None = None) -> None:
     """Copy history files from the folder `run` in `source` to the folder `other` in `target`.
 
@@ -97,9 +104,9 @@ def copy(source: Store, run: str, target: Store, other: str, run_id: str | None 
                 write(target, other, record)
 
 
-def copy_check_files(source: Store, run: str, target: Store, other: str) -> None:
-    """Copy the resume check's files, so that a resume from the copy of a run is checked too."""
-    for name in check_files(source, run):
+def copy_log_files(source: Store, run: str, target: Store, other: str) -> None:
+    """Copy the log files, so that the copy of a run has its timeline, and a resume is checked."""
+    for name in log_files(source, run):
         with contextlib.suppress(FileNotFoundError, EOFError):  # A running job has deleted it.
             target.put(name.path_in(target, other), read(source, name.path_in(source, run)))
 
@@ -110,7 +117,7 @@ def delete(store: Store, run: str, run_id: str) -> None:
     for name, record in _read_all(store, run, list(_names(store, run))):
         if record.lineage.run == run_id:
             store.delete(store.join(folder, name))
-    for file in check_files(store, run, run_id):
+    for file in log_files(store, run, run_id):
         store.delete(file.path_in(store, run))
     store.remove_folder(folder)
 

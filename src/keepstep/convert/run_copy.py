@@ -92,7 +92,7 @@ class _Copier:
                     for pin in entry.pins - scanning.inspect(store, path).pins:
                         table.writable(NATIVE).pin(store, path, pin)
         history.copy(self._source, listing.path, store, self._target)
-        history.copy_check_files(self._source, listing.path, store, self._target)
+        history.copy_log_files(self._source, listing.path, store, self._target)
         return done
 
     def _check(self, entry: RunEntry, path: str) -> None:

@@ -12,7 +12,7 @@ them. Nothing in this package changes a live value or a checkpoint.
 | `untracked_objects` | The early warning about a variable that changes and is not saved |
 | `comparison` | Comparing two probes, and telling rounding noise from lost state |
 | `causes` | Naming what was lost, and the line that saves it |
-| `files` | Reading and writing probes in a run's history |
+| `files` | Reading probes from a run's history, and writing to it in the background |
 | `monitor` | The check of every real resume |
 | `trial`, `judging` | A process under `keepstep check`, and the verdict on such processes |
 """

@@ -1,4 +1,4 @@
-"""Reading and writing probes and verdicts in a run's history, without ever holding up training.
+"""Reading probes from a run's history, and writing its log files without holding up training.
 
 `catalog/history.py` names the files. A probe file has one JSON value in each line: a `Baseline`,
 and then each `Probe`. It only ever grows, so a write that is cut short costs only its last line.
@@ -29,12 +29,12 @@ _READ_SECONDS = 5.0
 
 
 class HistoryFolder:
-    """One rank's probe files and verdicts in one tier. A short-lived thread writes them."""
+    """One rank's log files in one tier. A short-lived thread writes them."""
 
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path, self.is_local = store, path, isinstance(store, LocalStore)
+        self.store, self.path, self.is_local = store, path, isinstance(store, LocalStore)
         self._process, self._writing = os.getpid(), _thread.allocate_lock()
-        self._waiting: dict[history.Name, Callable[[], bytes]] = {}
+        self._waiting: dict[history.Name, Callable[[Store, str], None]] = {}
         self._probe_files: list[history.Name] | None = None
         self._has_failed = self._is_slow = False
 
@@ -43,8 +43,8 @@ class HistoryFolder:
         records: list[Probe] = []
         errors = OSError, EOFError, KeepstepError, ValueError, RecursionError
         with contextlib.suppress(*errors), outages.at_most(_READ_SECONDS):
-            path = name.path_in(self._store, self._path)
-            first, *rest = history.read(self._store, path).split(b"\n")
+            path = name.path_in(self.store, self.path)
+            first, *rest = history.read(self.store, path).split(b"\n")
             baseline = msgspec.json.decode(first, type=Baseline)
             for line in rest:
                 records.append(msgspec.json.decode(line, type=Probe))
@@ -52,16 +52,32 @@ class HistoryFolder:
 
     def write(self, name: history.Name, contents: Callable[[], bytes], ranks: int) -> None:
         """Start writing a file. `contents` is called later, so that it returns the latest data."""
+
+        def put(store: Store, run: str) -> None:
+            store.put(name.path_in(store, run), contents())
+            self._prune(name, ranks)
+
+        self.submit(name, put)
+
+    def submit(self, name: history.Name, task: Callable[[Store, str], None]) -> None:
+        """Start a task that writes a file, in place of any that still waits to write that file.
+
+        The task is called with the store and the run folder. Its errors are only logged.
+        """
         if self._process != os.getpid():  # The parent's thread may have held the lock at the fork.
             self._process, self._writing, self._waiting = os.getpid(), _thread.allocate_lock(), {}
-        self._waiting[name] = contents
+        self._waiting[name] = task
         if len(self._waiting) > 2 * _KEPT:  # The storage hangs.
             self._waiting.pop(next(iter(list(self._waiting))), None)
         background.do_at_the_end(self.flush)
         done = _thread.allocate_lock()
         done.acquire()
-        with contextlib.suppress(RuntimeError):  # No more threads can be started.
-            _thread.start_new_thread(self._run, (done, ranks))
+        try:
+            _thread.start_new_thread(self._run, (done,))
+        except RuntimeError:  # Some versions of Python start no thread in an exit handler.
+            if background.has_ended():
+                self._run(done)
+        else:
             if self.is_local:
                 done.acquire(timeout=_WAIT_SECONDS)
 
@@ -82,19 +98,17 @@ class HistoryFolder:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _run(self, done: _thread.LockType, ranks: int) -> None:
+    def _run(self, done: _thread.LockType) -> None:
         # If another thread is writing, it takes on the new file too.
         while self._waiting and self._writing.acquire(blocking=False):
             try:
                 with outages.at_most(0):
                     name = next(iter(list(self._waiting)))
-                    contents = self._waiting.pop(name)
-                    self._store.put(name.path_in(self._store, self._path), contents())
-                    self._prune(name, ranks)
+                    self._waiting.pop(name)(self.store, self.path)
             except BaseException as error:
                 if not self._has_failed:
                     self._has_failed = True
-                    log.info(f"Could not write to the history in {self._path}: {error}")
+                    log.info(f"Could not write to the history in {self.path}: {error}")
             finally:
                 self._writing.release()
         done.release()
@@ -106,10 +120,10 @@ class HistoryFolder:
         if self._probe_files is None:
             self._probe_files = [
                 name
-                for name in history.check_files(self._store, self._path, written.run)
+                for name in history.log_files(self.store, self.path, written.run)
                 if name.kind == "probes" and name.rank % ranks == written.rank
             ]
         if written not in self._probe_files:
             self._probe_files.append(written)
         while len(self._probe_files) > _KEPT:
-            self._store.delete(self._probe_files.pop(0).path_in(self._store, self._path))
+            self.store.delete(self._probe_files.pop(0).path_in(self.store, self.path))

@@ -116,6 +116,7 @@ class ResumeMonitor:
         save_interval: A number that divides each step at which the run can save.
         counts_calls: Whether the calls to a manager count the steps. A trainer counts them itself.
         asks_first: Whether the script calls `should_save`, and so may do more in a step that saves.
+        on_step: Called at each step, with its number if it has one.
     """
 
     def __init__(self, observer: Observer, folders: Sequence[HistoryFolder]) -> None:
@@ -123,6 +124,7 @@ class ResumeMonitor:
         self.result = ResumeCheck("unchecked", reason=_NOT_RESUMED)
         self.steps, self.save_interval = 0, 1
         self.counts_calls, self.asks_first = True, False
+        self.on_step: Callable[[int | None], None] = lambda _: None
         self._recording: Recording | None = None
         self._resume: _Resume | None = None
         self._step: int | None = None
@@ -163,6 +165,7 @@ class ResumeMonitor:
         self._probe_of_save = None
         if step is None or step != self._step:
             self._step, self.steps = step, self.steps + 1
+            self.on_step(step)
             recording, resume = self._recording, self._resume
             is_due = self.steps <= 2
             if recording is not None:

@@ -42,6 +42,7 @@ class Rendezvous:
         serve: On rank 0, the function that handles the requests that other ranks send with `call`.
         scattered: Whether the operation failed without hearing from all ranks, so that some of them
             may still be working on it.
+        seconds_in_rounds: How long this rank has spent in rounds, which includes all its waiting.
     """
 
     def __init__(self, world: World, timeout: float, channel: str = "main") -> None:
@@ -49,6 +50,7 @@ class Rendezvous:
         self._channel = Channel(world.key_value_store, channel)
         self.serve: Callable[[Any], object] | None = None
         self.scattered, self.timeout = False, timeout
+        self.seconds_in_rounds = 0.0
         self._answered: dict[int, bytes] = {}
         self._agreed_error: BaseException | None = None
         self._over, self._calling = threading.Event(), threading.Lock()
@@ -97,8 +99,16 @@ class Rendezvous:
         Each rank sends `mine`, and rank 0 calls `decide` with all the messages in rank order. It is
         an error if the ranks pass different labels.
         """
-        if self.rank:
-            return self._ask(_ROUND, label, mine)
+        began = time.monotonic()
+        try:
+            return self._ask(_ROUND, label, mine) if self.rank else self._lead(label, mine, decide)
+        finally:
+            self.seconds_in_rounds += time.monotonic() - began
+
+    def _lead(
+        self, label: str, mine: object, decide: Callable[[list[Any]], Answer]
+    ) -> tuple[Any, Any]:
+        """On rank 0: run one round."""
         asks = self._collect() if self.size > 1 else {}
         failures = {rank: body for rank, (kind, _, body) in asks.items() if kind == _ERROR}
         try:

@@ -135,6 +135,9 @@ class RunDestination(Destination):
             attempt.warn_of_other_runs(tier.path, listing.own)
         return Tidied(tuple(deleted), status)
 
+    def end(self, rendezvous: Rendezvous, label: str, seconds: float) -> None:
+        self._run.timeline.gather(rendezvous, label, seconds)
+
     def _next_number(self) -> int:
         """Return the step for a save without one: the highest step in use, plus one."""
         self._listing = self._tier.scan_for_save()

@@ -155,7 +155,7 @@ class SaveFlow:
         """After `wait`: free staging, finish the mirror, and restore the signal handlers."""
         self.queue.free()
         saves_of(self._checkpoint).direct.free()
-        with closing(self.preemption):
+        with closing(self.preemption), closing(self._run.timeline):
             self._monitor.flush()
             if not self._has_exited:
                 self._run.tiers.finish()
@@ -194,6 +194,7 @@ class SaveFlow:
         watches_weights = self._weights.is_watching and (step is not None or bool(self.timing.when))
         destination = RunDestination(run, step, needs_checksum=bool(numbers) or watches_weights)
         destination.on_durable.append(self._monitor.on_durable())
+        run.timeline.begin_save(destination.step, numbers)
         if watches_weights:
             destination.on_durable.append(partial(self._record_weights, self._monitor.steps))
         request = SaveRequest(
@@ -239,6 +240,7 @@ class SaveFlow:
 
     def _on_report(self, report: SaveReport) -> None:
         self.last_report = report
+        self._run.timeline.record_save(self._run.attempt.last, report)
         self.untracked_state.record_stall(report.held_seconds)
         self.timing.record_cost(report.held_seconds + report.waited_seconds)
         try:
@@ -262,4 +264,5 @@ class SaveFlow:
             self._run.tiers.finish(urgent=True)
         except Exception as error:
             self.preemption.fail(error, "the save after a signal did not reach the mirror.")
+        self._run.timeline.close(signal)
         self.preemption.exit(signal)

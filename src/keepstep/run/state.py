@@ -30,6 +30,7 @@ from keepstep.runtime import log
 from keepstep.runtime.errors import KeepstepError, listed
 from keepstep.runtime.warnings import WarningScope, warn
 from keepstep.storage import outages
+from keepstep.timeline.recorder import Timeline
 
 # How long optional reads and writes wait for a storage outage. Training continues if they fail.
 _MAX_OUTAGE_SECONDS = 5.0
@@ -47,14 +48,15 @@ class RunState:
         harmless: The manager's `harmless=`.
         warnings: The warning scope that applies `harmless`. It must be active during the
             construction.
-        attempt: The attempt of an earlier manager with the same objects and the same folder, if
-            any.
+        earlier: The run of an earlier manager with the same objects and the same folder, if any.
+            Its attempt continues.
         incremental: Whether unchanged files are linked.
 
     Attributes:
         harmless: The paths in which NaN does not count as divergence. It has no warning codes.
         warnings: The scope that is active whenever the manager does something that can warn.
         tiers: The locations that store the run.
+        timeline: Records what `keepstep log` shows.
         monitor: Checks each resume of the run.
         on_resume: Starts that check. A trainer replaces it, since it applies a restore later.
         previous_step: The step that was last saved or restored. It is the same on all ranks.
@@ -67,15 +69,19 @@ class RunState:
         observer: Observer,
         harmless: HarmlessArgument,
         warnings: WarningScope,
-        attempt: Attempt | None,
+        earlier: "RunState | None",
         *,
         incremental: bool,
     ) -> None:
         self.harmless_argument, self.harmless, self.warnings = harmless, harmless.paths, warnings
-        self.attempt = attempt or Attempt()
+        self.attempt: Attempt = earlier.attempt if earlier else Attempt()
+        self.timeline: Timeline = earlier.timeline if earlier else Timeline()
+        warnings.listener = self.timeline.record_warning
         self.tiers = Tiers(local, mirror, self.attempt, incremental=incremental)
         self.previous_step = (self.attempt.last and self.attempt.last.step) or 0
         self.monitor = new_monitor(observer, [HistoryFolder(t.store, t.path) for t in self.tiers])
+        self.monitor.on_step = self.timeline.record_step
+        self.timeline.store_in(self.monitor.folders, local.options)
         self.on_resume = self.monitor.record_restore
         self._is_restoring, self._change = False, ""
 
@@ -97,11 +103,11 @@ class RunState:
         over from an earlier manager of the same folder, or else from a restore that has already
         happened.
         """
-        earlier = saves.runs.get(key := (local.path, local.name))
-        attempt = earlier.attempt if isinstance(earlier, RunState) else None
-        run = cls(local, mirror, observer, harmless, warnings, attempt, incremental=incremental)
+        known = saves.runs.get(key := (local.path, local.name))
+        earlier = known if isinstance(known, RunState) else None
+        run = cls(local, mirror, observer, harmless, warnings, earlier, incremental=incremental)
         saves.add_run(key, run)
-        if attempt is None and (restored := saves.restored) is not None:
+        if earlier is None and (restored := saves.restored) is not None:
             with run.restoring():
                 run.record_restore(restored, is_of_another_run=False)
             run._join_run_of(restored, restored.time)
@@ -174,6 +180,7 @@ class RunState:
         own = job.decide(self.tiers.options, "starting a run", on_first_rank)
         if self.attempt.last is None:
             self.attempt.begin(msgspec.convert(own, Lineage), None)
+            self.timeline.begin(self.attempt.lineage, None)
         self.tiers.record_resume(None)
 
     def resume(
@@ -200,6 +207,9 @@ class RunState:
             job.decide(self.tiers.options, "resuming a run", on_first_rank), Lineage
         )
         self.attempt.begin(own, head, listing.checkpoints)
+        self.timeline.begin(own, head, is_rollback=decision == "rollback")
+        if decision == "rollback":  # No evaluator rolls back, so this need not wait for a step.
+            self.timeline.record_step(None)
         self.previous_step = step_of(restored)
         rollbacks = [d.lineage.resumed_from for d in listing.decisions if d.decision == "rollback"]
         if decision == "rollback" or head.save_id in rollbacks:
@@ -236,6 +246,7 @@ class RunState:
             return
         if is_of_another_run and restored.is_whole and self.attempt.last is not None:
             self.attempt.begin(lineage.new_run(), None)
+            self.timeline.begin(self.attempt.lineage, None)
 
     def _join_run_of(self, restored: Restored, saved_by: float | None) -> bool:
         """Continue the run in this manager's folders that a restored checkpoint is part of.
@@ -263,6 +274,7 @@ class RunState:
         newer = [e for e in chosen.valid if lineage.head_of(e).order > head.order]
         change = _ROLLED_BACK if self.attempt.has_saved or newer else ""
         self.attempt.resume(listing, chosen, head)
+        self.timeline.begin(self.attempt.lineage, head, is_rollback=bool(change and holder))
         self.tiers.record_listing(listing)
         if holder is not None:  # A linked run has no probes of it, and may count other steps.
             self.check_resume(change)

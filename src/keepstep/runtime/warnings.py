@@ -140,15 +140,21 @@ class WarningScope:
     It drops a warning if the user's `harmless=` argument lists its code or covers all its paths,
     and it remembers what was to be reported only once. A scope that has no `harmless=` of its own
     uses that of the current scope, so any object can create one just to avoid repeating a warning.
+
+    Attributes:
+        listener: Called with each warning that is issued. Like `harmless=`, it is inherited.
     """
 
     def __init__(self, harmless: Harmless | None = None) -> None:
         self._harmless = harmless
+        self.listener: Callable[[KeepstepWarning], None] | None = None
         self._issued: set[tuple[Code, Hashable, str | None]] = set()
 
     def fresh(self) -> "WarningScope":
         """A scope with the same `harmless=` that has not issued any warning yet."""
-        return WarningScope(self._harmless)
+        scope = WarningScope(self._harmless)
+        scope.listener = self.listener
+        return scope
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -197,7 +203,10 @@ class WarningScope:
         if subjects:
             remaining = [path for path in subjects if path is not None]
             text = message if isinstance(message, str) else message(remaining)
-            _issue(KeepstepWarning(text, code=code, paths=remaining))
+            warning = KeepstepWarning(text, code=code, paths=remaining)
+            if (listener := self.listener or current_scope().listener) is not None:
+                listener(warning)
+            _issue(warning)
 
 
 _PROCESS_SCOPE = WarningScope()

@@ -66,7 +66,7 @@ class Save:
         self.plan = earlier
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._began = time.perf_counter()
-        self._captured_at = 0.0
+        self._captured_at = self._own_seconds = 0.0
         self._held_seconds: float | None = None
         self._tidied = Tidied()
         self._changed: list[str] = []
@@ -78,7 +78,7 @@ class Save:
         request = self.request
         with self._phase("plan"):
             request.destination.settle(rendezvous, self._format)
-        with walking(), use_session(request.session):
+        with walking(), use_session(request.session), self._own_work(rendezvous):
             self._capture_plan_and_copy(root, rendezvous)
 
     def release_caller(self) -> None:
@@ -88,7 +88,7 @@ class Save:
     def finish(self, rendezvous: Rendezvous) -> None:
         """Complete the copy, and run the write, commit and tidy phases."""
         request = self.request
-        with self._phase("copy"):
+        with self._phase("copy"), self._own_work(rendezvous):
             self._copy.finish()
         with job.store_for_rank(rendezvous, request.destination.store, request.options) as store:
             with _with_failure_notes(request.path):
@@ -98,7 +98,7 @@ class Save:
                     if request.on_commit is not None:
                         request.on_commit()
                     self._tidy(committed.head, rendezvous)
-                rendezvous.agree("ending a save")
+                request.destination.end(rendezvous, "ending a save", self._own_seconds)
         if committed is None:
             assert request.overlap is not None
             request.overlap.is_on = False
@@ -209,7 +209,7 @@ class Save:
             )
             writer = plan.writer(write_job)
             try:
-                with self._phase("write"):
+                with self._phase("write"), self._own_work(rendezvous):
                     writer.write(self._copy.data())
                 with self._phase("commit"):
                     self._changed = self._copy.changed(rendezvous)
@@ -296,6 +296,13 @@ class Save:
         began = time.perf_counter()
         yield
         self._phases[name] += time.perf_counter() - began
+
+    @contextlib.contextmanager
+    def _own_work(self, rendezvous: Rendezvous) -> Iterator[None]:
+        """Measure a block without its rounds, in which every rank waits for the slowest."""
+        began = time.monotonic() - rendezvous.seconds_in_rounds
+        yield
+        self._own_seconds += max(time.monotonic() - rendezvous.seconds_in_rounds - began, 0.0)
 
 
 @contextlib.contextmanager

@@ -91,6 +91,10 @@ class Destination:
         """Clean up the folder. All ranks call this once the save is durable."""
         return Tidied()
 
+    def end(self, rendezvous: Rendezvous, label: str, seconds: float) -> None:
+        """Run the save's last round. This rank has worked for `seconds`, apart from waiting."""
+        rendezvous.agree(label)
+
 
 @dataclass(frozen=True)
 class SaveRequest:
