@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.graph.adapter import ContainerAdapter as ContainerAdapter
     from keepstep.graph.adapter import StateAdapter as StateAdapter
     from keepstep.graph.registry import register_adapter as register_adapter
+    from keepstep.loop.run import Run as Run
     from keepstep.options import CheckpointOptions as CheckpointOptions
     from keepstep.proof.records import ResumeCheck as ResumeCheck
     from keepstep.run.manager import CheckpointManager as CheckpointManager
@@ -67,6 +68,7 @@ _NAMES_BY_MODULE = {
     ),
     "graph.adapter": ("ContainerAdapter", "StateAdapter"),
     "graph.registry": ("register_adapter",),
+    "loop.run": ("Run",),
     "options": ("CheckpointOptions",),
     "proof.records": ("ResumeCheck",),
     "run.manager": ("CheckpointManager",),

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from keepstep.graph import registry
 from keepstep.options import CheckpointOptions
-from keepstep.ranks.rendezvous import Rendezvous
+from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.ranks.world import World
 from keepstep.storage.relay import RelayStore, Server
 from keepstep.storage.store import Store
@@ -54,6 +54,14 @@ def decide(options: CheckpointOptions | None, label: str, work: Callable[[], T])
     """
     with new_rendezvous(options) as rendezvous:
         return rendezvous.decide(label, work)
+
+
+def on_any_rank(options: CheckpointOptions | None, label: str, mine: bool) -> bool:
+    """Return whether any rank passes true. All ranks call this, and wait for each other."""
+    if world_of(options).size == 1:
+        return mine
+    with new_rendezvous(options) as rendezvous:
+        return bool(rendezvous.round(label, mine, lambda sent: Answer(any(sent)))[0])
 
 
 def is_relayed(options: CheckpointOptions | None) -> bool:

@@ -248,6 +248,11 @@ class ResumableLoader(Generic[Batch]):
                 )
 
 
+def strategy_of(loader: ResumableLoader[Any]) -> ResumeStrategy:
+    """Return the strategy by which a loader resumes."""
+    return loader._strategy
+
+
 def _count(name: str, value: SupportsIndex) -> int:
     if (number := whole_number(name, value)) < 0:
         raise ValueError(f"{name} must be at least 0, not {number}.")

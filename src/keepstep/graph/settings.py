@@ -54,7 +54,7 @@ class Settings:
 def read(root: object) -> Settings:
     """Read the settings under `root`. Unsupported objects are skipped: a save reports them."""
     found = Settings()
-    for path, adapter, obj in _objects(root):
+    for path, adapter, obj in objects(root):
         with contextlib.suppress(Exception):
             if isinstance(adapter, ArrayAdapter) and (role := adapter.view(obj).role):
                 found.trainable[path] = role == "trainable"
@@ -69,19 +69,19 @@ def read(root: object) -> Settings:
 
 def weights(root: object) -> Iterator[tuple[str, ArrayAdapter, object]]:
     """Yield the path, the adapter and the object of each array under `root` that `read` visits."""
-    for path, adapter, obj in _objects(root):
+    for path, adapter, obj in objects(root):
         if isinstance(adapter, ArrayAdapter):
             yield path, adapter, obj
 
 
 def watch_steps(root: object) -> None:
     """Make the optimizers under `root` record which gradients their steps use from now on."""
-    for _, adapter, obj in _objects(root):
+    for _, adapter, obj in objects(root):
         if isinstance(adapter, WatchesGradients):
             adapter.watch_steps(obj)
 
 
-def _objects(root: object) -> Iterator[tuple[str, Adapter, object]]:
+def objects(root: object) -> Iterator[tuple[str, Adapter, object]]:
     """Yield each object once, with its path in a save. No module's `state_dict` is called."""
     for path, adapter, obj, is_first in live.walk([("", root)], _expand, skip_errors=True):
         if is_first and not isinstance(adapter, ValueAdapter):

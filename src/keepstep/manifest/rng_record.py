@@ -27,10 +27,19 @@ class RngRecord(msgspec.Struct):
     rank: int | None = None
 
 
+def to_text(states: object) -> str:
+    """Encode plain values and integer vectors as JSON."""
+    return json.dumps(states, default=_encode_array, separators=(",", ":"))
+
+
+def from_text(text: str) -> Any:
+    """Decode a result of `to_text`."""
+    return json.loads(text, object_hook=_decode_array)
+
+
 def store(record: RngRecord, root: Node) -> None:
     """Put a record into a root node."""
-    text = json.dumps(msgspec.structs.asdict(record), default=_encode_array, separators=(",", ":"))
-    root.info = {**(root.info or {}), NAME: text}
+    root.info = {**(root.info or {}), NAME: to_text(msgspec.structs.asdict(record))}
 
 
 def read(root: Node | None) -> RngRecord | None:
@@ -39,7 +48,7 @@ def read(root: Node | None) -> RngRecord | None:
     if not isinstance(text, str):
         return None
     try:
-        return msgspec.convert(json.loads(text, object_hook=_decode_array), RngRecord)
+        return msgspec.convert(from_text(text), RngRecord)
     except (ValueError, TypeError, RecursionError):
         return None
 

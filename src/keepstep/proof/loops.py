@@ -18,37 +18,69 @@ class Loops(NamedTuple):
             it. Only then does its value carry over from one iteration to the next.
         iterated: The dotted names in the expressions that the `for` loops iterate over.
         entering: The variables that only later loops use, so that their values reach those loops.
+        header: The names in the expression that the innermost loop iterates over.
+        set_outside: The variables that the innermost loop only reads, and that each iteration of
+            an outer loop assigns anew.
     """
 
     carried: dict[str, bool]
     iterated: frozenset[tuple[str, ...]]
     entering: frozenset[str]
+    header: frozenset[str]
+    set_outside: frozenset[str]
 
 
 @functools.lru_cache(maxsize=256)
 def around(code: CodeType, offset: int) -> Loops:
     """Describe the loops that contain the instruction at `offset`. The innermost one decides."""
     instructions = list(dis.get_instructions(code))
-    # A loop runs from the target of a backward jump to the last jump to that target.
-    ends = {
-        op.argval: op.offset
-        for op in instructions
-        if "JUMP_BACKWARD" in op.opname and "NO_INTERRUPT" not in op.opname
-    }
+    ends = _loop_ends(instructions)
     carried: dict[str, bool] = {}
-    iterated: set[tuple[str, ...]] = set()
+    headers: list[list[tuple[str, ...]]] = []
+    only_read, set_outside = set[str](), set[str]()
     for start in sorted((s for s, end in ends.items() if s <= offset <= end), reverse=True):
         body = [op for op in instructions if start <= op.offset <= ends[start]]
-        for name, is_read in (use for op in body for use in _uses(op)):
-            carried.setdefault(name, is_read)
-        if next(op for op in body if op.opname != "EXTENDED_ARG").opname == "FOR_ITER":
-            before = [op for op in instructions if op.offset < start]
-            iterated.update(_header_names(before, body[0]))
+        uses = [use for op in body for use in _uses(op)]
+        first_uses = dict(reversed(uses))
+        carried = first_uses | carried
+        if headers:
+            set_outside |= {name for name in only_read if not first_uses.get(name, True)}
+        else:
+            only_read = first_uses.keys() - {name for name, is_read in uses if not is_read}
+        is_for = next(op for op in body if op.opname != "EXTENDED_ARG").opname == "FOR_ITER"
+        before = [op for op in instructions if op.offset < start]
+        headers.append(_header_names(before, body[0]) if is_for else [])
     inside, outside, last = set[str](), set[str](), max(ends.values(), default=0)
     for op in (op for op in instructions if offset < op.offset <= last):
         is_in_loop = any(offset < start <= op.offset <= end for start, end in ends.items())
         (inside if is_in_loop else outside).update(name for name, _ in _uses(op))
-    return Loops(carried, frozenset(iterated), frozenset(inside - outside))
+    return Loops(
+        carried,
+        frozenset(itertools.chain(*headers)),
+        frozenset(inside - outside),
+        frozenset(itertools.chain(*headers[0])) if headers else frozenset(),
+        frozenset(set_outside),
+    )
+
+
+def hands_on_variables(code: CodeType, offset: int) -> bool:
+    """Whether later code reads a variable that the innermost loop around `offset` assigns."""
+    instructions = list(dis.get_instructions(code))
+    spans = [span for span in _loop_ends(instructions).items() if span[0] <= offset <= span[1]]
+    start, end = max(spans, default=(offset, offset))
+    body = (use for op in instructions if start <= op.offset <= end for use in _uses(op))
+    later = [use for op in instructions if op.offset > end for use in _uses(op)]
+    is_read_first = dict(reversed(later))
+    return any(is_read_first.get(name) for name, is_read in body if not is_read)
+
+
+def _loop_ends(instructions: list[dis.Instruction]) -> dict[int, int]:
+    """Map the offset at which each loop starts to the offset of the last jump back to it."""
+    return {
+        op.argval: op.offset
+        for op in instructions
+        if "JUMP_BACKWARD" in op.opname and "NO_INTERRUPT" not in op.opname
+    }
 
 
 def _uses(op: dis.Instruction) -> Iterator[tuple[str, bool]]:

@@ -60,12 +60,14 @@ class UntrackedObjectsCheck(Check):
 
     Attributes:
         source: Finds the variables.
+        advice: Returns a sentence with the code that makes a checkpoint save a variable.
         warns: False inside a trainer, whose integration decides what is tracked.
         unsaved: The variables that the last save lacks.
     """
 
     def __init__(self, warnings: WarningScope, slow: set[str] | None) -> None:
         self.source: Callable[[Tracked | None], list[Variable]] = variables.of_script
+        self.advice: Callable[[Variable], str] = advice_for
         self.warns = True
         self.unsaved: list[Unsaved] = []
         self._warnings, self._slow = warnings, slow
@@ -158,7 +160,7 @@ class UntrackedObjectsCheck(Check):
         matters &= not (seen.is_copied and variable.kind == "arrays")
         named = named if matters else variable
         what = f"{type(named.value).__name__}, in {os.path.basename(named.root[0])}"
-        digest, advice = "" if is_stateless else _digest(seen.leaves), _advice(named)
+        digest, advice = "" if is_stateless else _digest(seen.leaves), self.advice(named)
         self.unsaved.append(
             Unsaved(variable.key, named.name, named.kind, what, digest, advice, changes, matters)
         )
@@ -254,10 +256,14 @@ def _digest(leaves: dict[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(leaves, order="sorted"))
 
 
-def _advice(variable: Variable) -> str:
+def key_for(variable: Variable) -> str:
+    """Return a name under which to track a variable."""
+    return [word.strip("_") for word in re.findall(r"[^\W\d]\w*", variable.name)][-1] or "state"
+
+
+def advice_for(variable: Variable) -> str:
     """Return a sentence with the code that makes a checkpoint save a variable."""
-    name, cls = variable.name, type(variable.value)
-    key = [word.strip("_") for word in re.findall(r"[^\W\d]\w*", name)][-1] or "state"
+    name, cls, key = variable.name, type(variable.value), key_for(variable)
     if variable.kind == "loader" and cls is not ResumableLoader:
         if hasattr(cls, "__next__") and readonly.has_adapter(cls):
             return f"Add {key}={name} to the Checkpoint."

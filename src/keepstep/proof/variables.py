@@ -52,6 +52,7 @@ class Variable:
         is_users: Whether no library's object leads to it at all.
         iterated: The `id` of each object that a `for` loop around the call iterates over.
         enters_loop: Whether a loop follows in its frame, and nothing uses it before that loop.
+        is_set_outside: Whether the innermost loop only reads `root`, which an outer loop assigns.
         skipped: The `id` of each object to leave out, since a trainer saves it in its own way.
         is_audited: Whether it is below a tracked object, and so left to the untracked-state check.
     """
@@ -69,6 +70,7 @@ class Variable:
     skipped: Set[int] = frozenset()
     is_audited: bool = False
     enters_loop: bool = False
+    is_set_outside: bool = False
 
     @property
     def is_advancing(self) -> bool:
@@ -126,7 +128,7 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
     found: dict[tuple[str, str, str], Variable] = {}
     modules: dict[int, tuple[str, dict[str, Any], dict[str, bool]]] = {}
     iterated: set[int] = set()
-    entering: dict[tuple[str, str], frozenset[str]] = {}
+    by_scope: dict[tuple[str, str], loops.Loops] = {}
     for frame in _users_frames():
         code, around = frame.f_code, loops.around(frame.f_code, frame.f_lasti)
         # A notebook's globals belong to no file, and each of its cells has another file name.
@@ -137,7 +139,7 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
             _iterated(names, ChainMap(local, frame.f_globals)) for names in around.iterated
         )
         scope = (file, "") if code.co_name == "<module>" else (code.co_filename, code.co_name)
-        entering.setdefault(scope, around.entering)
+        by_scope.setdefault(scope, around)
         for name in around.carried.keys() - local.keys():
             carried.setdefault(name, around.carried[name])
         for name, value in local.items():
@@ -154,7 +156,9 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
                 found[file, "", name] = Variable((file, "", name), name, value, carried.get(name))
     for variable in found.values():
         variable.iterated = iterated
-        variable.enters_loop = variable.name in entering.get(variable.root[:2], ())
+        if own := by_scope.get(variable.root[:2]):
+            variable.enters_loop = variable.name in own.entering
+            variable.is_set_outside = variable.name in own.set_outside
     # An object with several names gets the one that is most likely where the Checkpoint is made.
     return sorted(found.values(), key=lambda one: (one.name != "self", bool(one.root[1])))
 

@@ -28,7 +28,7 @@ from keepstep.run.save_flow import SaveFlow
 from keepstep.run.state import RunState
 from keepstep.run.tier import Tier
 from keepstep.runtime import background
-from keepstep.runtime.errors import printable
+from keepstep.runtime.errors import NotFoundError, printable
 from keepstep.runtime.signals import REQUESTED, Preemption
 from keepstep.runtime.warnings import WarningScope, warnings_raised_last
 from keepstep.saving.report import MirrorStatus, SaveReport
@@ -517,3 +517,27 @@ class CheckpointManager:
 def _warn_of_damage(listing: Listing) -> Listing:
     scanning.warn_of_damage(listing.checkpoints)
     return listing
+
+
+def parts_of(manager: CheckpointManager) -> tuple[RunState, SaveFlow]:
+    """Return a manager's run and the flow of its saves."""
+    return manager._run, manager._flow
+
+
+@warnings_raised_last()
+def restore_again(manager: CheckpointManager, rules: Rules) -> None:
+    """Restore the checkpoint that the run last saved or restored, within the same attempt."""
+    run = manager._run
+    manager.wait()
+    with run.warnings.active():
+        entries, last = run.scan(rescan_mirror=False).valid, run.attempt.last
+        assert last is not None
+        if not (found := [entry for entry in entries if entry.save_id == last.save_id]):
+            raise NotFoundError(
+                f"The checkpoint of step {last.step} has gone from {manager.directory} since it "
+                "was restored. If another job has continued the run, create the Run again."
+            )
+        with run.restoring():
+            manager._entry_restorer(manager._path_restorer(rules, None))(
+                min(found, key=lambda entry: entry.tier)
+            )

@@ -124,8 +124,13 @@ class SaveFlow:
         metrics: Mapping[str, object] | None,
         metadata: Mapping[Any, object] | None,
         options: CheckpointOptions | None,
+        prepare: Callable[[], bool] | None = None,
     ) -> str | None:
-        """Handle one call to the manager's `save`. Returns the path if the call has saved."""
+        """Handle one call to the manager's `save`. Returns the path if the call has saved.
+
+        `prepare` is called just before a save. If it returns false, which it must do on all ranks
+        or none, the save stays due until a later call.
+        """
         try:
             due = self.is_due(step, force)
             self._calls += 1
@@ -143,6 +148,8 @@ class SaveFlow:
         with self._run.warnings.active(), warnings_raised_last():
             if self._monitor.counts_calls:
                 self._monitor.step(step, saves=True)
+            if prepare is not None and not prepare():
+                return None
             return self._save_and_exit_if_preempted(
                 lambda: self._save(step, metrics, metadata, options)
             )

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NoReturn
 
-from keepstep.runtime import process
+from keepstep.runtime import log, process
 
 # Used instead of a signal number after `manager.preempt()`.
 REQUESTED = -1
@@ -57,7 +57,7 @@ class _Dispatcher:
             return False
         # A handler that other code has installed since stays in place.
         installed: object = signal.getsignal(self.number)
-        if installed is self and _is_main_thread():
+        if installed is self and is_main_thread():
             signal.signal(self.number, signal.SIG_DFL if self.earlier is None else self.earlier)
         was_pending, self.is_pending = self.is_pending, False
         return was_pending
@@ -86,7 +86,8 @@ def _take_default_action(number: int) -> None:
     signal.raise_signal(number)
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
+    """Whether this is the only thread that can install signal handlers."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -98,15 +99,25 @@ class Preemption:
     """
 
     def __init__(self, signals: Iterable[int] | int) -> None:
+        self.received: int | None = None
+        self._dispatchers: dict[int, _Dispatcher] = {}
+        self._answered: set[int] = set()
+        self._raises_interrupts = False
+        self.listen(signals)
+
+    def listen(self, signals: Iterable[int] | int, *, raises_interrupts: bool = False) -> None:
+        """Start to listen to some signals, also after `close`.
+
+        With `raises_interrupts`, Ctrl-C raises `KeyboardInterrupt` instead of `SystemExit` after
+        the save, and a second Ctrl-C raises it at once.
+        """
         numbers = [signal.Signals(s) for s in ([signals] if isinstance(signals, int) else signals)]
-        if numbers and not _is_main_thread():
+        if numbers and not is_main_thread():
             raise ValueError(
                 "Only the main thread can catch signals. Create the manager there, or leave out "
                 "signals= and call manager.preempt() from a handler of your own."
             )
-        self.received: int | None = None
-        self._dispatchers: dict[int, _Dispatcher] = {}
-        self._answered: set[int] = set()
+        self._raises_interrupts = raises_interrupts
         try:
             for number in dict.fromkeys(numbers):
                 dispatcher = self._dispatchers[number] = _dispatcher_for(number)
@@ -124,6 +135,11 @@ class Preemption:
 
     def request(self, number: int) -> None:
         """Ask for a last save. Any thread, and any signal handler, may call this."""
+        if number == signal.SIGINT and self._raises_interrupts:
+            if self.received == number:
+                self._answer()
+                raise KeyboardInterrupt
+            log.notice("Finishing this step and saving. Press Ctrl-C again to stop at once.")
         self._answered.discard(number)
         if self.received in (None, REQUESTED):
             self.received = number
@@ -141,6 +157,8 @@ class Preemption:
                 other._answered.add(number)
             self._answered.discard(number)
             dispatcher.call_earlier_handler()
+        if number == signal.SIGINT and self._raises_interrupts:
+            raise KeyboardInterrupt
         raise SystemExit(128 + (signal.SIGTERM if number == REQUESTED else number))
 
     def fail(self, error: Exception, headline: str = _NOT_SAVED) -> NoReturn:

@@ -31,6 +31,7 @@ Code = Literal[
     "untracked-data",
     "data-position",
     "data-changed",
+    "loop-restarts",
     "duplicate-batches",
     "loader-rebuilt",
     "unsupported-setting",

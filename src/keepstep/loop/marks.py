@@ -1,0 +1,156 @@
+"""Marks: copies of the RNG states and counters, taken where code begins that a resume replays.
+
+A mark maps paths to plain values. It has the global RNG states, and the RNGs, numbers and tiny
+integer arrays (such as JAX keys) near the top of the tracked objects.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from keepstep.checkpoint import global_rngs
+from keepstep.data import seeding
+from keepstep.graph import registry
+from keepstep.graph.adapter import (
+    ArrayAdapter,
+    CollectionAdapter,
+    ContainerAdapter,
+    Fill,
+    RandomGenerator,
+    Rebuildable,
+)
+from keepstep.manifest import boxes, dtypes, paths
+from keepstep.manifest.schema import ArrayInfo
+
+Mark = dict[str, Any]
+
+_GLOBAL = "%global/"  # No path has a bare percent sign.
+# A mark is taken in every epoch, so its cost must not grow with the model.
+_MOST_VISITS, _MOST_ITEMS, _MOST_VALUES, _MOST_ELEMENTS = 100, 32, 32, 4
+_NUMBERS = (bool, int, float)
+
+
+def take(root: object) -> Mark:
+    """Return a mark of the global RNGs and of the objects under `root`."""
+    mark = {_GLOBAL + name: state for name, state in global_rngs.live_states().items()}
+    for path, obj in _objects(root):
+        # An array may have been donated, or be spread over other processes.
+        with contextlib.suppress(Exception):
+            if len(mark) < _MOST_VALUES and (value := _read(obj)) is not None:
+                mark[path] = value
+    return mark
+
+
+def apply(mark: Mark, root: object) -> None:
+    """Set the global RNGs and the objects under `root` to their values in a mark."""
+    for name, generator in seeding.global_rngs().items():
+        # The devices may have changed. The restore reports that, and any other mismatch.
+        with contextlib.suppress(Exception):
+            if _GLOBAL + name in mark:
+                generator.set_state(mark[_GLOBAL + name])
+    _set(mark, root, "")
+
+
+def tracked_rngs(root: object) -> list[object]:
+    """Return the RNG objects that a mark of `root` covers."""
+    return [
+        obj
+        for _, obj in _objects(root)
+        if isinstance(registry.adapter_for_class(type(obj)), RandomGenerator)
+    ]
+
+
+def _objects(root: object) -> Iterator[tuple[str, object]]:
+    """Yield the objects nearest to `root`, each with its path."""
+    queue, visits = deque([("", root)]), _MOST_VISITS
+    while queue and visits:
+        path, obj = queue.popleft()
+        visits -= 1
+        yield path, obj
+        if len(queue) < visits:
+            queue += [(_join(path, key), child) for key, child in _children(obj).items()]
+
+
+def _join(path: str, key: object) -> str:
+    return paths.join(path, str(key))
+
+
+def _children(obj: Any) -> dict[Any, Any]:
+    adapter = registry.adapter_for_class(type(obj))
+    if not isinstance(adapter, ContainerAdapter):
+        return {}
+    with contextlib.suppress(Exception):  # The first save reports an object that cannot be read.
+        if not isinstance(adapter, CollectionAdapter) or len(obj) <= _MOST_ITEMS:
+            children = adapter.children(obj)
+            return children if isinstance(children, dict) else dict(enumerate(children))
+    return {}
+
+
+def _read(obj: object) -> object:
+    """Return a copy of a number, an RNG's state or a tiny integer array, and otherwise `None`."""
+    if type(obj) in _NUMBERS:
+        return obj
+    adapter, obj = registry.resolve(obj, "")
+    if isinstance(adapter, RandomGenerator):
+        return adapter.get_state(obj)
+    if not isinstance(adapter, ArrayAdapter):
+        return None
+    view = adapter.view(obj)
+    if view.shape is None or prod(view.shape) > _MOST_ELEMENTS or "int" not in view.dtype:
+        return None
+    data = np.empty(prod(view.shape) * dtypes.get(view.dtype).size, np.uint8)
+    payload = view.memory or adapter.payloads([obj])[0]
+    if isinstance(payload, memoryview):
+        data.data[:] = payload
+    else:
+        payload(boxes.whole(view.shape), data.data)
+    return data
+
+
+def _set(mark: Mark, obj: Any, path: str) -> object:
+    """Apply a mark below `path`. Return `obj`, or its replacement if it is immutable."""
+    if path in mark:
+        with contextlib.suppress(Exception):  # The script has another kind of object here by now.
+            return _write(obj, mark[path])
+        return obj
+    if path and not any(marked.startswith(path + "/") for marked in mark):
+        return obj
+    children = _children(obj)
+    new = {key: _set(mark, child, _join(path, key)) for key, child in children.items()}
+    changes = {key: child for key, child in new.items() if child is not children[key]}
+    adapter = registry.adapter_for_class(type(obj))
+    if changes and isinstance(adapter, ContainerAdapter) and adapter.mutable:
+        adapter.update(obj, changes)
+    elif changes and isinstance(adapter, Rebuildable):
+        is_list = isinstance(adapter.children(obj), list)
+        parts = list(new.values()) if is_list else new
+        return adapter.create(obj, None, adapter.info(obj) or {}, parts)
+    return obj
+
+
+def _write(given: object, value: Any) -> object:
+    """Load a result of `_read`. Return the object, or its replacement if it is immutable."""
+    if type(given) in _NUMBERS:
+        return value if type(value) in _NUMBERS else given
+    adapter, obj = registry.resolve(given, "")
+    if isinstance(adapter, RandomGenerator):
+        adapter.set_state(obj, value)
+    elif isinstance(adapter, ArrayAdapter) and not np.array_equal(_read(obj), value):  # type: ignore[arg-type]
+        view = adapter.view(obj)
+        assert view.shape is not None
+        if view.fill is Fill.IN_PLACE:
+            adapter.write(obj, view.dtype, boxes.whole(view.shape), value.data)
+            adapter.written([obj])
+            return given
+        info = ArrayInfo(key="", dtype=view.dtype, shape=view.shape, origin=view.origin)
+        new = adapter.allocate(info, obj, None)
+        new.reshape(-1).view(np.uint8)[:] = value
+        new = adapter.finish(new, info, obj, None)
+        if view.fill is Fill.REPLACE:
+            return new
+        adapter.adopt(obj, new)
+    return given

@@ -1,0 +1,198 @@
+"""`Replay`: resuming a run, and undoing what the script does on its way to the saved position."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import xxhash
+
+from keepstep import job
+from keepstep.checkpoint import global_rngs
+from keepstep.checkpoint.checkpoint import saves_of
+from keepstep.graph import settings
+from keepstep.graph.digest import digest
+from keepstep.loop import gradients, marks, position
+from keepstep.loop.position import Position
+from keepstep.manifest import rng_record
+from keepstep.manifest.patterns import generalised
+from keepstep.match.rules import Rules
+from keepstep.run.manager import CheckpointManager, parts_of, restore_again
+from keepstep.runtime import log
+from keepstep.runtime.errors import listed
+
+_SETUP = "setup"
+_EDITED = "The script has changed {} since it resumed."
+
+
+class Replay:
+    """Takes the tracked objects to the saved state, and back to it after replayed code.
+
+    Args:
+        keywords: The keywords for `restore_or_initialize`.
+
+    Attributes:
+        is_on: Whether the script is on its way to the saved position.
+        shown_step: During replayed code, the step at which that code first ran.
+    """
+
+    def __init__(
+        self, manager: CheckpointManager, place: Position, keywords: Mapping[str, Any]
+    ) -> None:
+        self._manager, self._position, self._keywords = manager, place, dict(keywords)
+        self._root, self._run = manager.checkpoint, parts_of(manager)[0]
+        self.is_on = False
+        self.shown_step: int | None = None
+        # The saved state, and whether no code of the script has run since the objects held it.
+        self._mark: marks.Mark = {}
+        self._digest: dict[str, str] = {}
+        self._is_untouched = True
+        self._rules, self._change = Rules(), ""
+        # The mark and the settings with which the setup code began, until the first loop.
+        self._before_setup: tuple[marks.Mark, dict[str, str]] | None = None
+
+    def resume(self) -> None:
+        """Restore the latest checkpoint, if there is one."""
+        if self._manager.restore_or_initialize(**self._keywords) is None:
+            return
+        place, root = self._position, self._root
+        if not place.was_restored:  # A manager without a `Run` has saved it.
+            place.counters.step = self._run.previous_step
+        # A later assignment has to replace the saved value, and must not be given it.
+        for name in place.facts.assigned:
+            if name not in vars(root):
+                setattr(root, name, None)
+        self.adopt_gradients()
+        self.begin()
+        rules = {k: v for k, v in self._keywords.items() if k not in ("options", "run_id")}
+        self._rules = Rules(**rules)
+
+    def adopt_gradients(self) -> None:
+        """After a restore, give the parameters the saved gradients, or none."""
+        if self._position.facts.has_gradients:
+            gradients.track(self._root)
+        else:
+            gradients.clear(self._root)
+
+    def begin(self) -> None:
+        """Start a replay. The objects are as in the checkpoint that was last saved or restored."""
+        if self._position.facts.has_gradients:
+            gradients.track(self._root)
+        self._mark, self._digest = marks.take(self._root), self._read()
+        self._rules, self._change = Rules(partial=True), ""
+        self.is_on, self._is_untouched, self._position.was_restored = True, True, False
+
+    def abandon(self) -> None:
+        """After a restore that the script has made by itself, take that state as it is."""
+        self.adopt_gradients()
+        gradients.untrack(self._root)
+        self.is_on, self.shown_step, self._before_setup = False, None, None
+
+    def begin_setup(self) -> None:
+        """Hand over to the code between the creation of the `Run` and its first loop."""
+        self.hand_over(_SETUP)
+        self.shown_step = None
+        self._before_setup = marks.take(self._root), self._settings()
+
+    def end_setup(self) -> bool:
+        """At the first loop, undo a replayed setup, or record what a first one has done.
+
+        Returns whether the script has edited a setting, so that the objects need a new save. An
+        edit is a new value for a setting that the setup of the earlier starts had left alone.
+        """
+        if self._before_setup is None:
+            return False
+        (mark, before), self._before_setup = self._before_setup, None
+        now, facts = self._settings(), self._position.facts
+        if not self.is_on:
+            after = marks.take(self._root)
+            drawn = {path: old for path, old in mark.items() if _differs(old, after.get(path))}
+            facts.marks[_SETUP] = self._position.counters.step, drawn
+            facts.settings = {path: text for path, text in now.items() if before.get(path) == text}
+            return False
+        edits = [
+            path
+            for path, first in facts.settings.items()
+            if path in now and now[path] not in (first, before.get(path))
+        ]
+        if undone := self.undo(edits):
+            log.notice(
+                "The code between Run(...) and the loop has changed "
+                f"{listed(generalised(undone))}. The resumed run continues with the saved values "
+                "instead."
+            )
+        facts.settings |= {path: now[path] for path in edits}
+        if not job.on_any_rank(self._run.tiers.options, "looking for edits", bool(edits)):
+            return False
+        self._run.check_resume(_EDITED.format(listed(edits) or "a setting"))
+        return True
+
+    def record(self, point: str) -> None:
+        """Take a mark for the code that follows a point in the script."""
+        self._position.facts.marks[point] = self._position.counters.step, marks.take(self._root)
+
+    def hand_over(self, point: str = "") -> None:
+        """Let the script run replayed code, with the mark that was taken at `point`, if any."""
+        self._is_untouched = False
+        if self.is_on and point in self._position.facts.marks:
+            self.shown_step, mark = self._position.facts.marks[point]
+            marks.apply(mark, self._root)
+
+    def arrive(self) -> None:
+        """End the replay, since the script has reached the saved position."""
+        if self.is_on:
+            self.undo()
+            gradients.untrack(self._root)
+            self.is_on, self._mark, self._digest = False, {}, {}
+            if not self._run.attempt.has_saved:  # Only now are the script's variables as they were.
+                self._run.check_resume()
+
+    def undo(self, kept: list[str] | None = None) -> list[str]:
+        """Return to the saved state, except at the paths in `kept`. Return what had changed."""
+        self.shown_step = None
+        if self._is_untouched:
+            return []
+        root, place, kept = self._root, self._position, kept or []
+        mark = {path: value for path, value in self._mark.items() if path not in kept}
+        marks.apply(mark, root)
+        self.adopt_gradients()
+        now = self._read()
+        changed = [p for p in now | self._digest if now.get(p) != self._digest.get(p)]
+        changed = [path for path in changed if path not in kept]
+        # Hashing the live arrays is much cheaper than another download, which is rarely needed.
+        if job.on_any_rank(self._run.tiers.options, "undoing a replay", bool(changed) or not now):
+            keep_live = [*self._rules.kept.texts, *kept]
+            place.is_locked = True
+            try:
+                restore_again(self._manager, replace(self._rules, keep_live=keep_live))
+            finally:
+                place.is_locked = False
+            global_rngs.resume(saves_of(root))
+            marks.apply(mark, root)
+            known, self._digest = self._digest, self._read()
+            changed = [path for path in changed if path in known]
+        self._is_untouched = True
+        return changed
+
+    def _tracked(self) -> dict[str, object]:
+        return {name: obj for name, obj in vars(self._root).items() if name != position.NAME}
+
+    def _read(self) -> dict[str, str]:
+        """Return a digest of each tracked value, or nothing if any of them cannot be read yet."""
+        with contextlib.suppress(Exception):
+            return {"": ""} | digest(self._tracked())
+        return {}
+
+    def _settings(self) -> dict[str, str]:
+        """Return a hash of each tracked number, and of each setting of an optimizer or a config."""
+        tracked = self._tracked()
+        found = settings.read(tracked)
+        numbers = {name: repr(obj) for name, obj in tracked.items() if type(obj) in (int, float)}
+        texts = found.of_training | found.of_configs | numbers
+        return {
+            path: xxhash.xxh3_64_hexdigest(ascii(text).encode()) for path, text in texts.items()
+        }
+
+
+def _differs(old: object, new: object) -> bool:
+    return rng_record.to_text(old) != rng_record.to_text(new)

@@ -1,0 +1,113 @@
+"""`Saving`: the saves that a `Run` makes between iterations, through its manager."""
+
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from keepstep import job
+from keepstep.loop import gradients
+from keepstep.loop.metrics import Metrics
+from keepstep.loop.position import Position
+from keepstep.policies import Moment, Overhead
+from keepstep.run.manager import CheckpointManager, parts_of
+from keepstep.runtime import background, log
+from keepstep.runtime.signals import is_main_thread
+
+
+@dataclass(frozen=True)
+class SparseOverhead(Overhead):
+    """A `Run`'s default policy: like `Overhead`, but with at least `seconds` between two saves."""
+
+    fraction: float = 0.01
+    seconds: float = 60.0
+
+    def due(self, moment: Moment) -> bool:
+        return (moment.cost is None or moment.idle >= self.seconds) and super().due(moment)
+
+
+class Saving:
+    """Saves a run at points where no step is half finished.
+
+    Args:
+        signals: The signals to catch while a loop runs, or `None` for SIGTERM and Ctrl-C.
+
+    Attributes:
+        is_requested: Whether the script has asked for a save at the next such point.
+    """
+
+    def __init__(
+        self, manager: CheckpointManager, position: Position, signals: Iterable[int] | int | None
+    ) -> None:
+        self._manager, self._position, self._signals = manager, position, signals
+        self._run, self._flow = parts_of(manager)
+        self.metrics, self.is_requested = Metrics(self._run), False
+        self._options = self._run.tiers.options
+
+    def save_if_due(
+        self, *, ends_epoch: bool = False, has_more: Callable[[], bool] | None = None
+    ) -> None:
+        """Save if a policy, a signal or a new best metric calls for it.
+
+        If `has_more` returns false, the loop is about to end, and the save waits for that.
+        """
+        self.metrics.go_to(self._position.counters.step)
+        is_best = self.metrics.has_new_best(ends_epoch=ends_epoch)
+        self._save(is_best or self.is_requested, partial(self._prepare, has_more, may_wait=True))
+
+    def save(self) -> None:
+        """Save now."""
+        self.metrics.go_to(self._position.counters.step)
+        self._save(True, partial(self._prepare, None, may_wait=False))
+
+    def listen(self) -> None:
+        """Catch signals from now on, since a loop will act on them."""
+        signals = self._signals
+        if signals is None:
+            # A shell makes its background jobs ignore Ctrl-C.
+            usual = (signal.SIGTERM, signal.SIGINT) if is_main_thread() else ()
+            signals = [number for number in usual if signal.getsignal(number) != signal.SIG_IGN]
+        self._flow.preemption.listen(signals, raises_interrupts=True)
+
+    def stop_listening(self) -> None:
+        """Give the signals back to their earlier handlers."""
+        self._flow.preemption.close()
+
+    def note_unsaved_steps(self) -> None:
+        """Tell the user at exit if the steps up to now are in no checkpoint by then."""
+        directory, step = self._manager.directory, self._position.counters.step
+        attempt = self._run.attempt
+
+        def report() -> None:
+            saved = (attempt.last and attempt.last.step) or 0
+            if saved < step:
+                log.notice(
+                    f"The loop was left in the middle of step {step + 1}, so {directory} has the "
+                    f"run only up to step {saved}. To keep the rest, call run.save() after the "
+                    "loop."
+                )
+
+        background.do_at_the_end(report)
+
+    def _save(self, force: bool, prepare: Callable[[], bool]) -> None:
+        step, flow = self._position.counters.step, self._flow
+        try:
+            path = flow.save_if_due(step, force, self.metrics.current, None, self._options, prepare)
+        finally:
+            gradients.untrack(self._manager.checkpoint)
+        if path is not None:
+            self.metrics.record_save()
+
+    def _prepare(self, has_more: Callable[[], bool] | None, *, may_wait: bool) -> bool:
+        """Add any accumulated gradients to the save. Return false if it has to wait."""
+        checkpoint, options = self._manager.checkpoint, self._options
+        accumulated = gradients.inspect(checkpoint)
+        waits = may_wait and (accumulated.are_hidden or not (has_more is None or has_more()))
+        self.is_requested = job.on_any_rank(options, "putting off a save", waits)
+        if self.is_requested:
+            return False
+        exist = job.on_any_rank(options, "looking for gradients", accumulated.exist)
+        self._position.facts.has_gradients = exist
+        if exist:
+            gradients.track(checkpoint)
+        return True
