@@ -44,6 +44,7 @@ class Loops:
         self._sources = position.sources
         # How many outermost loops have ended in this process, and how many loops in this epoch.
         self._outer = self._inner = 0
+        self._saves = 0  # As in `Counters`.
         # Tokens of the running loops, by which a generator knows that it has been left behind.
         self._outermost: object = None
         self._counting: object = None
@@ -67,16 +68,21 @@ class Loops:
 
     def save(self) -> None:
         """Save at the next point between two steps, or now if no loop is running."""
-        if self._position.was_restored and self._outermost is None:
-            self._adopt_restore()
-        if self._replay.is_on:  # This save has been made before, and the objects are not as then.
-            return
+        replay = self._replay
         if self._outermost is not None:
-            self._saving.is_requested = True
-        else:
-            self._has_failed = False
+            self._saving.is_requested |= not replay.is_on
+            return
+        if self._position.was_restored:
+            self._adopt_restore()
+        at = self._position.counters
+        self._saves += 1
+        if not replay.is_on:
+            replay.record_setup()
+            at.saves, self._has_failed = self._saves, False
             self._saving.save()
             self._manager.close()
+        elif self._saves == at.saves and self._outer >= at.outer + bool(at.call):
+            replay.arrive()  # This call has made the checkpoint.
 
     def epochs(self, n: int) -> Items:
         """Yield the epochs from the current one to `n`."""
@@ -105,14 +111,14 @@ class Loops:
     ) -> Items:
         """Run an outermost loop, unless the saved run had finished it. Then save and wait."""
         self._prepare_outermost(call)
-        at, replay = self._position.counters, self._replay
+        at, replay, self._saves = self._position.counters, self._replay, 0
         if replay.is_on and self._was_finished(call, has_work):
             self._pass_outermost(call)
             return
         if replay.is_on and at.call.partition("(")[0] != call.partition("(")[0]:
             self._give_up_position()
         self._outer = max(self._outer, at.outer)
-        at.outer, at.call = self._outer, call
+        at.outer, at.call, at.saves = self._outer, call, 0
         at.stopped.pop(str(at.outer), None)
         token = self._outermost = object()
         has_trained = has_work is None or has_work(at)
@@ -178,14 +184,15 @@ class Loops:
         """Go past a finished loop. If the checkpoint is from its end, the replay ends here."""
         at = self._position.counters
         is_last = self._outer >= at.outer or (call == at.call != _BATCHES)
-        if is_last and not at.done:
-            self._replay.arrive()
-            if at.stopped.get(str(at.outer)) == call and call != _BATCHES:
+        if is_last:
+            self._outer = max(self._outer, at.outer)
+            if at.stopped.get(str(at.outer)) == call != _BATCHES:
                 log.notice(
                     f"This run has already left run.{call} by break, at step {at.step}. To train "
                     "further, raise that number."
                 )
-            self._outer = max(self._outer, at.outer)
+        if is_last and not at.done and not at.saves:
+            self._replay.arrive()
         else:
             self._replay.hand_over(f"{_AFTER_OUTER}{self._outer}")
         self._outer += 1

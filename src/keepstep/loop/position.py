@@ -27,6 +27,7 @@ class Counters(msgspec.Struct):
             two such loops.
         loader: The name of that loop's loader, if it has one.
         passes: How many passes over loaders have begun outside an epoch's own loops.
+        saves: How often the script has called `Run.save` since the last loop ended.
         stopped: The `call` of each outermost loop that was left by `break`, by its number.
     """
 
@@ -38,6 +39,7 @@ class Counters(msgspec.Struct):
     done: int = 0
     loader: str = ""
     passes: int = 0
+    saves: int = 0
     stopped: dict[str, str] = {}
 
 

@@ -94,22 +94,27 @@ class Replay:
         self.shown_step = None
         self._before_setup = marks.take(self._root), self._settings()
 
+    def record_setup(self) -> None:
+        """At a run's first start, record what the setup code has drawn and changed so far."""
+        if self._before_setup is not None:
+            (mark, before), facts = self._before_setup, self._position.facts
+            after, now = marks.take(self._root), self._settings()
+            drawn = {path: old for path, old in mark.items() if _differs(old, after.get(path))}
+            facts.marks[_SETUP] = self._position.counters.step, drawn
+            facts.settings = {path: text for path, text in now.items() if before.get(path) == text}
+
     def end_setup(self) -> bool:
         """At the first loop, undo a replayed setup, or record what a first one has done.
 
         Returns whether the script has edited a setting, so that the objects need a new save. An
         edit is a new value for a setting that the setup of the earlier starts had left alone.
         """
-        if self._before_setup is None:
-            return False
-        (mark, before), self._before_setup = self._before_setup, None
-        now, facts = self._settings(), self._position.facts
         if not self.is_on:
-            after = marks.take(self._root)
-            drawn = {path: old for path, old in mark.items() if _differs(old, after.get(path))}
-            facts.marks[_SETUP] = self._position.counters.step, drawn
-            facts.settings = {path: text for path, text in now.items() if before.get(path) == text}
+            self.record_setup()
+        setup, self._before_setup = self._before_setup, None
+        if setup is None or not self.is_on:
             return False
+        before, now, facts = setup[1], self._settings(), self._position.facts
         edits = [
             path
             for path, first in facts.settings.items()

@@ -23,7 +23,7 @@ class GeneratorAdapter(RandomGenerator):
         return {"device": obj.device.type, "state": obj.get_state()}
 
     def set_state(self, obj: torch.Generator, state: dict[str, Any]) -> None:
-        obj.set_state(state["state"])
+        obj.set_state(torch.as_tensor(state["state"], device="cpu"))
 
     def signature(self, obj: torch.Generator) -> str:
         return f"torch.Generator({obj.device.type})"

@@ -1,0 +1,418 @@
+"""What a `Run` does by default, at the end of a loop, and when its script changes or fails."""
+
+import logging
+import signal
+import threading
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import keepstep
+from keepstep.policies import Best, EverySteps
+from tests.loop import scripts
+from tests.loop.scripts import parts, train
+from tests.loop.support import final_state, runs_in
+from tests.support.warns import warns
+
+
+class StopError(Exception):
+    pass
+
+
+def saved_steps(folder):
+    return [int(path.rpartition("-")[2]) for path in keepstep.list_checkpoints(folder)]
+
+
+def counting(folder, epochs, stop_at=None, **checkpointing):
+    """A run that lists its batches. It raises in the middle of step `stop_at`."""
+    run = keepstep.Run(folder, checkpointing={"max_to_keep": None} | checkpointing, seen=[])
+    try:
+        for epoch in run.epochs(epochs):
+            for letter in run.batches("abc"):
+                run.seen.append(f"{epoch}{letter}")
+                if run.step == stop_at:
+                    raise StopError
+    except StopError:
+        run.manager.wait()
+    return run
+
+
+def test_by_default_it_saves_after_the_first_step_then_each_minute_and_at_the_end(tmp_path, clock):
+    reports = []
+    run = keepstep.Run(tmp_path, checkpointing={"on_save": reports.append}, x=np.zeros(2))
+    for _ in run.steps(10):
+        run.manager.wait()
+        clock.advance(25)
+    assert [report.step for report in reports] == [1, 4, 7, 10]
+    assert "blocking=False" in repr(run.manager)
+
+
+def test_by_default_saves_take_at_most_a_hundredth_of_the_time(tmp_path, clock):
+    class Slow:
+        def state_dict(self):
+            clock.advance(2 * (run.step == 1))
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    run = keepstep.Run(tmp_path, slow=Slow())
+    for _ in run.steps(4):
+        run.manager.wait()
+        clock.advance(70)
+    assert saved_steps(tmp_path) == [1, 4]
+
+
+def test_a_mistake_shows_after_the_first_step(tmp_path):
+    run = keepstep.Run(tmp_path, thing=object())
+    with pytest.raises(keepstep.UnsupportedError, match="thing"):
+        list(run.steps(100))
+    assert run.step == 1
+
+
+def test_a_finished_script_trains_no_further_and_more_epochs_continue_it(tmp_path):
+    counting(tmp_path, 2)
+    files = sorted(tmp_path.rglob("*"))
+    for epochs in (2, 1):
+        assert counting(tmp_path, epochs, stop_at=0).seen == ["0a", "0b", "0c", "1a", "1b", "1c"]
+    assert sorted(tmp_path.rglob("*")) == files
+    assert counting(tmp_path, 3).seen == counting(tmp_path / "other", 3).seen
+
+
+def test_creating_the_run_loads_the_trained_weights(tmp_path):
+    trained = scripts.plain(runs_in(tmp_path))
+    model, optimizer, _ = parts()
+    run = keepstep.Run(tmp_path, model=model, optimizer=optimizer)
+    assert (run.epoch, run.step) == (3, 15)
+    assert torch.equal(model[0].weight, trained.model[0].weight)
+
+
+@pytest.mark.parametrize("stop_at", range(6))
+def test_an_exception_saves_no_half_finished_step(tmp_path, stop_at):
+    counting(tmp_path, 2, stop_at, when=EverySteps(1))
+    assert saved_steps(tmp_path) == list(range(1, stop_at + 1))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert counting(tmp_path, 2).seen == ["0a", "0b", "0c", "1a", "1b", "1c"]
+
+
+def test_an_exception_after_the_inner_loop_does_not_end_the_run(tmp_path):
+    def script(fails):
+        run = keepstep.Run(tmp_path, done=0)
+        for _ in tqdm(run.epochs(3), disable=True):
+            list(run.batches("ab"))
+            run.done += 1
+            run.done //= not fails
+        return run
+
+    with pytest.raises(ZeroDivisionError):
+        script(fails=True)
+    assert script(fails=False).done == 3
+
+
+def test_a_loop_that_is_run_again_after_an_exception_goes_back_to_the_last_save(tmp_path):
+    def cell(run, loader, fails_at=None):
+        for _ in run.epochs(3):
+            run.optimizer.param_groups[0]["lr"] *= 0.5
+            for batch in run.batches(loader):
+                run.model(batch).sum().backward()
+                if run.step == fails_at:
+                    raise StopError
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+
+    states = []
+    for name in ("unbroken", "broken"):
+        model, optimizer, loader = parts()
+        run = runs_in(tmp_path / name, when=EverySteps(3))(model=model, optimizer=optimizer)
+        if name == "broken":
+            with pytest.raises(StopError):
+                cell(run, loader, 7)
+        cell(run, loader)
+        states.append(final_state(run))
+    assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate, lambda loop: tqdm(loop, disable=True)])
+@pytest.mark.parametrize("at_top", [False, True])
+def test_a_break_between_epochs_finishes_the_run(tmp_path, wrap, at_top, caplog):
+    def script(epochs, last):
+        run = keepstep.Run(tmp_path, seen=[])
+        for _ in wrap(run.epochs(epochs)):
+            if at_top and len(run.seen) == last:
+                break
+            run.seen += list(run.batches("ab"))
+            if not at_top and len(run.seen) == last:
+                break
+        return run
+
+    assert script(10, 4).epoch == 2
+    assert keepstep.load(tmp_path)["seen"] == list("abab")
+    assert script(10, 6).step == 4
+    assert "raise that number" in caplog.text
+    assert script(11, 6).step == 6
+
+
+@pytest.mark.parametrize("loop", ["steps", "epochs"])
+def test_a_break_within_a_step_saves_nothing(tmp_path, loop):
+    def script(stop_at):
+        run = runs_in(tmp_path)(halves=0)
+        for step in getattr(run, loop)(6):
+            run.halves += 1
+            if step == stop_at:
+                break
+            run.halves += 1
+        return run
+
+    script(3)
+    assert keepstep.load(tmp_path)["halves"] == 6
+    assert script(None).halves == 12
+
+
+def test_a_save_after_a_break_finishes_the_run(tmp_path):
+    def script():
+        run = keepstep.Run(tmp_path, count=0)
+        for step in run.steps(100):
+            run.count += 1
+            if step == 4:
+                break
+        run.count *= 2
+        run.save()
+        return run
+
+    assert [script().count, script().count, keepstep.load(tmp_path)["count"]] == [10, 10, 10]
+
+
+def test_a_requested_save_waits_for_the_end_of_the_step(tmp_path):
+    run = runs_in(tmp_path, when=EverySteps(100))(count=0)
+    for step in run.steps(9):
+        if step == 4:
+            run.save()
+        run.count += 1
+    assert saved_steps(tmp_path) == [5, 9]
+    assert keepstep.load(tmp_path / "ckpt-5")["count"] == 5
+
+
+def test_a_setting_that_the_script_newly_edits_before_the_loop_is_kept(tmp_path):
+    def script(stop_at, lr=None):
+        model, optimizer, loader = parts()
+        run, rates = runs_in(tmp_path)(model=model, optimizer=optimizer), []
+        if lr:
+            optimizer.param_groups[0]["lr"] = lr
+        for _ in run.epochs(3):
+            optimizer.param_groups[0]["lr"] /= 2
+            for batch in run.batches(loader):
+                if run.step == stop_at:
+                    return rates
+                rates.append(optimizer.param_groups[0]["lr"])
+                train(model, optimizer, batch)
+        return rates
+
+    assert script(3) == [0.025] * 3
+    assert script(7, lr=0.5) == [0.5, 0.5, 0.25, 0.25]
+    assert script(11, lr=0.5) == [0.25, 0.25, 0.25, 0.125]
+
+
+def test_it_says_when_it_undoes_setup_code_and_restores_only_once_otherwise(tmp_path, caplog):
+    def script(steps, initializes):
+        model, optimizer, _ = parts()
+        run = keepstep.Run(tmp_path, model=model, optimizer=optimizer)
+        if initializes:
+            torch.nn.init.zeros_(model[0].weight)
+        for _ in run.steps(steps):
+            train(model, optimizer, torch.randn(2, 3))
+        return [r.message for r in caplog.records if r.message.startswith("Restored")]
+
+    script(2, initializes=False)
+    with caplog.at_level(logging.INFO, "keepstep"):
+        assert len(script(4, initializes=False)) == 1
+        assert "model/0/weight" not in caplog.text
+        assert len(script(6, initializes=True)) == 3
+    assert "model/0/weight" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["step", "epoch", "log", "manager", "save", "loop", "root", "when"]
+)
+def test_a_name_that_clashes_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=name):
+        keepstep.Run(tmp_path, **{name: 0})
+    with pytest.raises(ValueError, match=name):
+        setattr(keepstep.Run(tmp_path), name, 0)
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"'max_keep'.*max_to_keep"):
+        keepstep.Run(tmp_path, checkpointing={"max_keep": 1})
+    run = keepstep.Run(tmp_path)
+    with pytest.raises(TypeError, match=r"run\.steps"):
+        run.batches(10)
+    with pytest.raises(ValueError, match="at least 0"):
+        run.epochs(-1)
+    with pytest.raises(TypeError, match="'loss'"):
+        run.log(loss=torch.zeros(2))
+    with pytest.raises(AttributeError, match="params"):
+        _ = run.params
+
+
+def test_a_managers_run_is_taken_over_at_its_step(tmp_path):
+    keepstep.CheckpointManager(keepstep.Checkpoint(x=np.ones(2)), tmp_path).save(7)
+    run = keepstep.Run(tmp_path, checkpointing={"partial": True}, x=np.zeros(2))
+    assert (list(run.steps(9)), run.x.tolist()) == ([7, 8], [1, 1])
+
+
+def test_off_the_main_thread_it_works_without_signals(tmp_path):
+    thread = threading.Thread(target=counting, args=(tmp_path, 2))
+    thread.start()
+    thread.join()
+    assert saved_steps(tmp_path) == [1, 6]
+
+
+def test_the_loops_have_lengths_for_progress_bars(tmp_path):
+    run = counting(tmp_path, 2)
+    assert [len(run.epochs(5)), len(run.steps(10)), len(run.batches("abcd"))] == [3, 4, 4]
+
+
+def test_a_loop_that_outlives_its_epoch_raises(tmp_path):
+    run = keepstep.Run(tmp_path)
+    batches = run.batches("abc")
+    with pytest.raises(RuntimeError, match=r"run\.steps"):
+        [next(batches) for _ in run.epochs(2)]
+
+
+def interrupted(folder):
+    counting(folder, 1, stop_at=1)
+    return keepstep.Run(folder, seen=[])
+
+
+def test_a_wrapper_that_starts_again_warns(tmp_path):
+    run = interrupted(tmp_path / "enumerate")
+    with warns("loop-restarts", "enumerate"):
+        for _ in run.epochs(1):
+            for _ in enumerate(tqdm(run.batches("abc"), disable=True)):
+                pass
+    for name, wrap in {
+        "islice": lambda it: islice(it, 2),
+        "zip": lambda it: zip(it, "xyz", strict=False),
+    }.items():
+        run = interrupted(tmp_path / name)
+        with warns("loop-restarts", name):
+            [list(wrap(run.batches("abc"))) for _ in run.epochs(1)]
+
+
+def test_a_script_that_has_lost_its_loop_warns(tmp_path):
+    run = interrupted(tmp_path)
+    with warns("loop-restarts", "1 steps"):
+        list(run.steps(3))
+
+
+@pytest.mark.parametrize("stop_at", [3, 5])
+def test_data_that_is_drawn_anew_warns(tmp_path, stop_at):
+    def script(seed, stop_at):
+        loader = DataLoader(torch.manual_seed(seed) and torch.randn(10, 3), 2)
+        run = runs_in(tmp_path)()
+        for _ in run.epochs(2):
+            for _ in run.batches(loader):
+                if run.step == stop_at:
+                    return run.manager.wait()
+
+    script(0, stop_at)
+    with warns("data-changed"):
+        script(1, None)
+
+
+def test_a_forgotten_scheduler_is_named_in_the_terms_of_a_run(tmp_path):
+    model, optimizer, loader = parts()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    run = runs_in(tmp_path)(model=model, optimizer=optimizer)
+    with warns("untracked-object", "Add scheduler=scheduler to the Run"):
+        for batch in run.batches(loader):
+            train(model, optimizer, batch)
+            scheduler.step()
+
+
+def test_persistent_workers_last_from_epoch_to_epoch(tmp_path):
+    import os
+
+    loader = DataLoader(
+        range(2), num_workers=1, persistent_workers=True, collate_fn=lambda _: os.getpid()
+    )
+    run = keepstep.Run(tmp_path)
+    assert len({pid for _ in run.epochs(3) for pid in run.batches(loader)}) == 1
+
+
+def test_each_pass_has_another_order(tmp_path):
+    loader = DataLoader(range(30), 30, shuffle=True, generator=torch.Generator().manual_seed(0))
+    run, orders = keepstep.Run(tmp_path), []
+    for _ in run.epochs(2):
+        for data in (loader, loader, DataLoader(range(30), 30, shuffle=True)):
+            orders += [tuple(batch.tolist()) for batch in run.batches(data)]
+    assert len(set(orders)) == 6
+
+
+@pytest.mark.parametrize("spike", [4, 6, 7])
+@pytest.mark.parametrize("shape", ["epochs", "steps"])
+def test_a_loop_follows_a_rollback_and_keeps_an_edit(tmp_path, spike, shape):
+    run = runs_in(tmp_path, when=EverySteps(2), blocking=True)(seen=[], scale=1)
+
+    def step(item):
+        if run.step == spike and run.scale == 1:
+            run.manager.rollback(before=spike - 1)
+            run.scale = 2
+        else:
+            run.seen.append(item)
+
+    if shape == "steps":
+        for number in run.steps(9):
+            step(number)
+        assert run.seen == list(range(9))
+    else:
+        for epoch in run.epochs(3):
+            run.seen.append("top")
+            for letter in run.batches("abc"):
+                step(f"{epoch}{letter}")
+            run.seen.append("end")
+        assert run.seen == [x for e in range(3) for x in ("top", f"{e}a", f"{e}b", f"{e}c", "end")]
+    assert (run.scale, run.step) == (2, 9)
+
+
+def test_the_best_epoch_is_saved_and_kept(tmp_path):
+    def script(epochs):
+        keep = {"keep": Best("val"), "max_to_keep": 1}
+        run = keepstep.Run(tmp_path, checkpointing=keep, weights=np.zeros(1))
+        for epoch in run.epochs(epochs):
+            for _ in run.batches("ab"):
+                run.weights += 1
+                run.log(loss=torch.ones((), requires_grad=True))
+            run.log(val=[5, 3, 4, 6, 3.5, 7][epoch])
+        return run.manager.best_checkpoint
+
+    assert script(4) == script(6) == str(tmp_path / "ckpt-4")
+    assert keepstep.load(tmp_path / "ckpt-4")["weights"] == 4
+    assert saved_steps(tmp_path) == [4, 12]
+
+
+def test_a_metric_belongs_to_its_own_step_only(tmp_path):
+    run = runs_in(tmp_path, when=EverySteps(4), keep=Best("val"), max_to_keep=None)()
+    for step in run.steps(9):
+        run.log(loss=step)
+        if step in (2, 5):
+            run.log(val=step)
+    metrics = {}
+    for path in keepstep.list_checkpoints(tmp_path):
+        with keepstep.load_checkpoint(path) as reader:
+            metrics[reader.step] = reader.metrics
+    assert metrics == {3: {"loss": 2, "val": 2}, 4: {"loss": 3}, 8: {"loss": 7}, 9: {"loss": 8}}
+
+
+def test_gradients_are_only_in_the_checkpoints_that_need_them(tmp_path):
+    scripts.accumulation_across_epochs(runs_in(tmp_path, max_to_keep=None))
+    with_gradients = []
+    for step in range(1, 9):
+        with keepstep.load_checkpoint(tmp_path / f"ckpt-{step}") as reader:
+            assert not any(key.startswith("loop/") for key in reader.keys())  # noqa: SIM118
+            with_gradients += [step] * any("grad" in key for key in reader.keys())  # noqa: SIM118
+    assert with_gradients == [1, 2, 3, 5, 6, 7]
