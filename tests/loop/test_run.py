@@ -1,9 +1,12 @@
 """What a `Run` does by default, at the end of a loop, and when its script changes or fails."""
 
 import logging
+import os
 import signal
 import threading
+import time
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from tqdm import tqdm
 
 import keepstep
 from keepstep.policies import Best, EverySteps
+from keepstep.run import save_flow, timing
 from tests.loop import scripts
 from tests.loop.scripts import parts, train
 from tests.loop.support import final_state, runs_in
@@ -21,6 +25,27 @@ from tests.support.warns import warns
 
 class StopError(Exception):
     pass
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The lines of keepstep's log."""
+    lines = []
+    for level in ("info", "warning"):
+        monkeypatch.setattr(
+            logging.getLogger("keepstep"), level, lambda _, line, **__: lines.append(line)
+        )
+    return lines
+
+
+@pytest.fixture
+def seconds(monkeypatch):
+    """A list whose sum is the time, as the manager's policies see it."""
+    passed = []
+    for module in (timing, save_flow):
+        clock = SimpleNamespace(monotonic=lambda: sum(passed), perf_counter=time.perf_counter)
+        monkeypatch.setattr(module, "time", clock)
+    return passed
 
 
 def saved_steps(folder):
@@ -41,20 +66,22 @@ def counting(folder, epochs, stop_at=None, **checkpointing):
     return run
 
 
-def test_by_default_it_saves_after_the_first_step_then_each_minute_and_at_the_end(tmp_path, clock):
+def test_by_default_it_saves_after_the_first_step_then_each_minute_and_at_the_end(
+    tmp_path, seconds
+):
     reports = []
     run = keepstep.Run(tmp_path, checkpointing={"on_save": reports.append}, x=np.zeros(2))
     for _ in run.steps(10):
         run.manager.wait()
-        clock.advance(25)
-    assert [report.step for report in reports] == [1, 4, 7, 10]
+        seconds.append(59)
+    assert [report.step for report in reports] == [1, 3, 5, 7, 9, 10]
     assert "blocking=False" in repr(run.manager)
 
 
-def test_by_default_saves_take_at_most_a_hundredth_of_the_time(tmp_path, clock):
+def test_by_default_saves_take_at_most_a_hundredth_of_the_time(tmp_path, seconds):
     class Slow:
         def state_dict(self):
-            clock.advance(2 * (run.step == 1))
+            seconds.append(100 * (run.step == 1))
             return {}
 
         def load_state_dict(self, state):
@@ -63,7 +90,7 @@ def test_by_default_saves_take_at_most_a_hundredth_of_the_time(tmp_path, clock):
     run = keepstep.Run(tmp_path, slow=Slow())
     for _ in run.steps(4):
         run.manager.wait()
-        clock.advance(70)
+        seconds.append(1000)
     assert saved_steps(tmp_path) == [1, 4]
 
 
@@ -138,7 +165,7 @@ def test_a_loop_that_is_run_again_after_an_exception_goes_back_to_the_last_save(
 
 @pytest.mark.parametrize("wrap", [iter, enumerate, lambda loop: tqdm(loop, disable=True)])
 @pytest.mark.parametrize("at_top", [False, True])
-def test_a_break_between_epochs_finishes_the_run(tmp_path, wrap, at_top, caplog):
+def test_a_break_between_epochs_finishes_the_run(tmp_path, wrap, at_top, logged):
     def script(epochs, last):
         run = keepstep.Run(tmp_path, seen=[])
         for _ in wrap(run.epochs(epochs)):
@@ -152,7 +179,7 @@ def test_a_break_between_epochs_finishes_the_run(tmp_path, wrap, at_top, caplog)
     assert script(10, 4).epoch == 2
     assert keepstep.load(tmp_path)["seen"] == list("abab")
     assert script(10, 6).step == 4
-    assert "raise that number" in caplog.text
+    assert "raise that number" in "".join(logged)
     assert script(11, 6).step == 6
 
 
@@ -216,7 +243,7 @@ def test_a_setting_that_the_script_newly_edits_before_the_loop_is_kept(tmp_path)
     assert script(11, lr=0.5) == [0.25, 0.25, 0.25, 0.125]
 
 
-def test_it_says_when_it_undoes_setup_code_and_restores_only_once_otherwise(tmp_path, caplog):
+def test_it_says_when_it_undoes_setup_code_and_restores_only_once_otherwise(tmp_path, logged):
     def script(steps, initializes):
         model, optimizer, _ = parts()
         run = keepstep.Run(tmp_path, model=model, optimizer=optimizer)
@@ -224,14 +251,13 @@ def test_it_says_when_it_undoes_setup_code_and_restores_only_once_otherwise(tmp_
             torch.nn.init.zeros_(model[0].weight)
         for _ in run.steps(steps):
             train(model, optimizer, torch.randn(2, 3))
-        return [r.message for r in caplog.records if r.message.startswith("Restored")]
+        return [line for line in logged if line.startswith("Restored")]
 
     script(2, initializes=False)
-    with caplog.at_level(logging.INFO, "keepstep"):
-        assert len(script(4, initializes=False)) == 1
-        assert "model/0/weight" not in caplog.text
-        assert len(script(6, initializes=True)) == 3
-    assert "model/0/weight" in caplog.text
+    assert len(script(4, initializes=False)) == 1
+    assert "model/0/weight" not in "".join(logged)
+    assert len(script(6, initializes=True)) == 3
+    assert "model/0/weight" in "".join(logged)
 
 
 @pytest.mark.parametrize(
@@ -317,7 +343,8 @@ def test_data_that_is_drawn_anew_warns(tmp_path, stop_at):
         for _ in run.epochs(2):
             for _ in run.batches(loader):
                 if run.step == stop_at:
-                    return run.manager.wait()
+                    run.manager.wait()
+                    return
 
     script(0, stop_at)
     with warns("data-changed"):
@@ -335,8 +362,6 @@ def test_a_forgotten_scheduler_is_named_in_the_terms_of_a_run(tmp_path):
 
 
 def test_persistent_workers_last_from_epoch_to_epoch(tmp_path):
-    import os
-
     loader = DataLoader(
         range(2), num_workers=1, persistent_workers=True, collate_fn=lambda _: os.getpid()
     )

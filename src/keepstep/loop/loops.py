@@ -191,6 +191,8 @@ class Loops:
                     f"This run has already left run.{call} by break, at step {at.step}. To train "
                     "further, raise that number."
                 )
+        if is_last and not at.done:  # No step may follow to create a lazy optimizer's state.
+            self._manager.restore_status.expect_partial()
         if is_last and not at.done and not at.saves:
             self._replay.arrive()
         else:
@@ -228,8 +230,7 @@ class Loops:
 
         Any other may not.
         """
-        # An epoch that has no loop inside is itself a step.
-        is_mid_step |= not self._inner and at.step <= at.epoch
+        is_mid_step |= not (self._inner or at.has_inner)
         at.stopped[str(at.outer)] = at.call
         if was_in_epoch and self._inner:
             at.epoch, at.inner = at.epoch + 1, 0
@@ -260,8 +261,9 @@ class Loops:
                 self._give_up_position()
                 replay.arrive()
             at = position.counters
-            at.step, at.epoch, at.inner = at.step + (not self._inner), at.epoch + 1, 0
-            needs_mark = bool(self._inner) or time.monotonic() - began > _SHORT_EPOCH_SECONDS
+            at.epoch, at.inner, at.has_inner = at.epoch + 1, 0, bool(self._inner)
+            at.step += not at.has_inner
+            needs_mark = at.has_inner or time.monotonic() - began > _SHORT_EPOCH_SECONDS
             position.facts.marks.pop(_TOP, None)
             if at.epoch < n:
                 self._stopping_at_save(self._saving.save_if_due, ends_epoch=True)

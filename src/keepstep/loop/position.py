@@ -23,6 +23,7 @@ class Counters(msgspec.Struct):
         outer: Which of the script's outermost loops this is, from 0.
         call: The call that made that loop, such as `epochs(10)`.
         inner: How many loops have ended within the current epoch.
+        has_inner: Whether the last epoch had any loop inside. If not, each epoch is one step.
         done: How many steps the current loop over steps or batches has finished. It is 0 between
             two such loops.
         loader: The name of that loop's loader, if it has one.
@@ -36,6 +37,7 @@ class Counters(msgspec.Struct):
     outer: int = 0
     call: str = ""
     inner: int = 0
+    has_inner: bool = False
     done: int = 0
     loader: str = ""
     passes: int = 0
