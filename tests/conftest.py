@@ -16,6 +16,9 @@ from tests.support.hooks import installed_hooks
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+# trl and timm import these trackers if they are installed, and both report their use by default.
+os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["WANDB_ERROR_REPORTING"] = "true", "false"
+os.environ["WANDB_MODE"] = "disabled"
 os.environ["OMP_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 # `make versions` runs the tests that need no framework without one. The others import theirs.
