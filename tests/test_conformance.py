@@ -6,8 +6,10 @@ import weakref
 import pytest
 
 import keepstep
+from keepstep.runtime.log import byte_count
 from tests.specimens import CATALOGUE, of_jax, of_keras, of_tensorflow, of_torch  # noqa: F401
 from tests.support.compare import assert_same
+from tests.support.display import rows_of
 from tests.support.files import data_files, flip
 from tests.support.hooks import installed_hooks
 from tests.support.warns import ignoring
@@ -106,3 +108,18 @@ def test_pending_values_keep_no_model_alive(make, unbroken):
     gc.collect()
     assert [ref() for ref in watched] == [None] * len(watched)
     assert installed_hooks() == []
+
+
+def test_a_notebook_shows_the_size_of_a_save_and_builds_nothing(make, path):
+    run = make(0)
+    rows_of(run.ckpt)
+    run.train(0, 1)
+    rows = rows_of(run.ckpt)
+    assert_same(run.values(), make(0).train(0, 1).values())
+    run.ckpt.write(path)
+    _, count, size, _ = rows.pop("Total")
+    assert not any("Cannot" in notes for *_, notes in rows.values())
+    if size.startswith("≥"):
+        assert 0 < int(count.removeprefix("≥ ")) <= len(contents(path))
+    else:
+        assert (count, size) == (str(len(contents(path))), byte_count(run.ckpt.last_save.bytes))

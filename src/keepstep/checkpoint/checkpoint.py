@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from keepstep import job, pending, tf_spellings
 from keepstep.adapters.execution_modes import never_traced
-from keepstep.checkpoint import global_rngs
+from keepstep.checkpoint import display, global_rngs
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.open_checkpoint import OpenCheckpoint
@@ -95,6 +95,9 @@ class Checkpoint:
         root = [] if self.root is None else [f"root={type(self.root).__name__}"]
         names = root + [f"{name}={type(value).__name__}" for name, value in vars(self).items()]
         return f"Checkpoint({listed(names, 12)})"
+
+    def _repr_html_(self) -> str:
+        return display.html_table("Checkpoint", self)
 
     @property
     def last_save(self) -> SaveReport | None:

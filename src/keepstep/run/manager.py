@@ -8,7 +8,7 @@ from keepstep import tf_spellings
 from keepstep.adapters.execution_modes import never_traced, use_session
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
-from keepstep.checkpoint import global_rngs
+from keepstep.checkpoint import display, global_rngs
 from keepstep.checkpoint.checkpoint import Checkpoint, restore_into, saves_of
 from keepstep.checkpoint.saves import HarmlessArgument
 from keepstep.checkpoint.status import RestoreStatus
@@ -182,6 +182,9 @@ class CheckpointManager:
         if flow.last_report is not None:
             parts.append(f"last saved step {flow.last_report.step}")
         return printable(f"<CheckpointManager of {self.directory}: {', '.join(parts)}>")
+
+    def _repr_html_(self) -> str:
+        return display.html_table(repr(self)[1:-1], self.checkpoint)
 
     @property
     def directory(self) -> str:
