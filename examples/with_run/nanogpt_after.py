@@ -39,6 +39,7 @@ class GPT(nn.Module):
         self.block = nn.TransformerEncoderLayer(n_embd, 2, 64, dropout=0.1, batch_first=True)
         self.lm_head = nn.Linear(n_embd, len(chars), bias=False)
         self.wte.weight = self.lm_head.weight
+        nn.init.normal_(self.wpe.weight, std=0.02)
 
     def forward(self, idx, targets):
         mask = nn.Transformer.generate_square_subsequent_mask(block_size)
