@@ -11,6 +11,7 @@ from benchmarks import probes, timing
 from benchmarks.tables import table
 
 STEPS, EPOCH = 20_000, 1000
+DATA = torch.zeros(EPOCH, 8)
 LOSS = torch.ones((), requires_grad=True) * 2
 
 
@@ -45,7 +46,10 @@ LOOPS = {
     "`steps`, and `log` of a tensor and a float": steps_with_a_log,
     "`epochs` with no inner loop": epochs_alone,
     "`batches` of a list": batches_of(list(range(EPOCH))),
-    "`batches` of a `DataLoader`": batches_of(DataLoader(torch.zeros(EPOCH, 8), shuffle=True)),
+    "`batches` of a `DataLoader` of tensors": batches_of(DataLoader(DATA, shuffle=True)),
+    "`batches` of a `DataLoader` with code of your own": batches_of(
+        DataLoader(DATA, shuffle=True, collate_fn=torch.stack)
+    ),
 }
 
 
@@ -84,7 +88,9 @@ def cost(_, folder, rounds):
         for _ in range(rounds):
             timing.empty(folder)
             plain.append(per_iteration(loop, None))
-            ours.append(per_iteration(loop, keepstep.Run(folder, **probes.small_module())))
+            untrained = {"harmless": "weights-unchanged"}
+            run = keepstep.Run(folder, checkpointing=untrained, **probes.small_module())
+            ours.append(per_iteration(loop, run))
         rows.append([name, f"{median(plain):.1f}", f"{median(ours) - median(plain):.1f}"])
     manager, run = map(median, zip(*(resume_seconds(folder) for _ in range(rounds)), strict=True))
     print(table(["a loop", "plain, us", "added by a Run, us"], rows))

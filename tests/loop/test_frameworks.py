@@ -74,8 +74,10 @@ def keras_on_tensorflow(new_run):
                 loss = tf.reduce_mean(model(batch + noise, training=True) ** 2)
             optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
             run.log(loss=loss, rate=optimizer.learning_rate)
-    if not optimizer.built:  # A finished run takes no step that would build it.
+    # In a finished run, no step has built the optimizer and fetched its saved state.
+    if not optimizer.built:
         optimizer.build(model.trainable_weights)
+    run.manager.checkpoint.write(f"{run.manager.directory}-end")
     return run
 
 

@@ -86,7 +86,7 @@ def test_a_kill_at_any_line_ends_on_the_same_bits(tmp_path):
 def test_the_readmes_example_is_killed_and_ends_on_the_same_bits(tmp_path):
     run_script(tmp_path / "unbroken", README)
     folder = tmp_path / "killed"
-    stopped = run_script(folder, README, 82, signal.SIGINT, -signal.SIGINT, preload=())
+    stopped = run_script(folder, README, 82, signal.SIGINT, 1)
     assert stopped.stderr.endswith("KeyboardInterrupt\n")
     assert keepstep.latest_checkpoint(folder / "runs/a").endswith("ckpt-12")
     run_script(folder, README, 82, signal.SIGTERM, 128 + signal.SIGTERM)

@@ -441,3 +441,19 @@ def test_gradients_are_only_in_the_checkpoints_that_need_them(tmp_path):
             assert not any(key.startswith("loop/") for key in reader.keys())  # noqa: SIM118
             with_gradients += [step] * any("grad" in key for key in reader.keys())  # noqa: SIM118
     assert with_gradients == [1, 2, 3, 5, 6, 7]
+
+
+def test_a_loop_that_replaces_its_own_variable_is_told_to_use_the_runs(tmp_path):
+    def script(folder, uses_run):
+        state = np.zeros(3)
+        run = runs_in(folder)(state=state)
+        for _ in run.steps(4):
+            if uses_run:
+                run.state = run.state + 1
+            else:
+                state = state + 1
+        return keepstep.load(folder)["state"].tolist()
+
+    with warns("untracked-object", "run.state in place of state"):
+        script(tmp_path / "local", uses_run=False)
+    assert script(tmp_path / "advised", uses_run=True) == [4, 4, 4]

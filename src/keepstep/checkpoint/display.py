@@ -1,7 +1,7 @@
 """The table of tracked objects that a notebook shows for a `Checkpoint` or a manager."""
 
 import html
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any, Protocol
 
 from keepstep.graph import sizes
@@ -18,10 +18,10 @@ class _Tracked(Protocol):
     root: Any
 
 
-def html_table(heading: str, checkpoint: _Tracked) -> str:
+def html_table(heading: str, checkpoint: _Tracked, hidden: Container[str] = ()) -> str:
     """Return a table with a row for each object of a `Checkpoint`. The heading is plain text."""
     named = [] if checkpoint.root is None else [("root", checkpoint.root)]
-    named += vars(checkpoint).items()
+    named += [(name, obj) for name, obj in vars(checkpoint).items() if name not in hidden]
     shown, rows = named[:_MOST_ROWS], []
     arrays: dict[Hashable, int] = {}
     is_partial = len(named) > _MOST_ROWS

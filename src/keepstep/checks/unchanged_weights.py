@@ -45,7 +45,7 @@ class UnchangedWeightsCheck(Check):
                 "weights-unchanged",
                 f"No tracked weight has changed from step {first_step} to step {step}, so the "
                 "checkpoints do not hold the training. If the loop replaces its state, as in "
-                "state = train_step(state), write ckpt.state = state before each save. If the "
-                "model has been created again, as by a notebook's cell, create the Checkpoint "
-                "again too.",
+                "state = train_step(state), write run.state = train_step(run.state), or with a "
+                "manager ckpt.state = state before each save. If the model has been created again, "
+                "as by a notebook's cell, create the Run or the Checkpoint again too.",
             )

@@ -233,6 +233,9 @@ class ResumeStrategy:
 
     def iterate(self, index: int) -> Batches:
         """Make one pass over the iterable, seeding its batches as numbers `index` and up."""
+        if type(self.iterable) in (list, tuple, range):  # Nothing can draw, and seeding is slow.
+            yield from self.iterable
+            return
         # A generator function starts its workers only when it is asked for its first batch.
         with ExitStack() as starting:
             starting.enter_context(self.pass_context(self))

@@ -1,6 +1,6 @@
 """Hashes live objects, so that their values can be compared without keeping a copy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 
 import xxhash
@@ -13,15 +13,16 @@ from keepstep.manifest.saved import Holds, SavedGraph, children_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Entry, NodeRef
 
 
-def digest(root: object) -> dict[str, str]:
+def digest(root: object, mapper: Callable[..., Iterable[str]] = map) -> dict[str, str]:
     """Return a string for each value under `root`, by path, that changes if any of its bits do.
 
     For an array, the string has the dtype, the shape and a hash. Any other value gives a `repr`.
+    The arrays are hashed through `mapper`, which may be a thread pool's `map`.
     """
     capture = Capture()
     capture.walk(root)
     body = capture.body()
-    sums = list(map(_of_array, capture.arrays, capture.payloads))
+    sums = list(mapper(_of_array, capture.arrays, capture.payloads))
     return {
         path: sums[entry.index] if type(entry) is ArrayRef else repr(entry)
         for path, entry in _values(SavedGraph(body), body.root)

@@ -1,5 +1,8 @@
 """Telling the check for untracked variables what a `Run` takes care of by itself."""
 
+from collections.abc import Container
+from functools import partial
+
 from keepstep.graph import registry
 from keepstep.loop.sources import Sources
 from keepstep.proof import variables
@@ -7,8 +10,11 @@ from keepstep.proof.untracked_objects import UntrackedObjectsCheck, advice_for, 
 from keepstep.proof.variables import Tracked, Variable
 
 
-def adapt(check: UntrackedObjectsCheck, sources: Sources) -> None:
-    """Make the check pass over a run's loaders and replayed variables, and advise in its terms."""
+def adapt(check: UntrackedObjectsCheck, sources: Sources, names: Container[str]) -> None:
+    """Make the check pass over a run's loaders and replayed variables, and advise in its terms.
+
+    `names` are the names that the run tracks.
+    """
 
     def variables_of_script(tracked: Tracked | None) -> list[Variable]:
         loaders = [source.iterable for source in sources.live.values()]
@@ -22,18 +28,22 @@ def adapt(check: UntrackedObjectsCheck, sources: Sources) -> None:
             variable.is_audited = variable.is_set_outside
         return found
 
-    check.source, check.advice = variables_of_script, _advice
+    check.source, check.advice = variables_of_script, partial(_advice, names)
 
 
 def _has_position(loader: object) -> bool:
     return hasattr(loader, "__next__") or registry.adapter_for_class(type(loader)).stateful
 
 
-def _advice(variable: Variable) -> str:
+def _advice(names: Container[str], variable: Variable) -> str:
     name, key = variable.name, key_for(variable)
     if variable.kind == "loader" and not registry.knows(type(variable.value)):
         loader = "loader" if hasattr(variable.value, "__next__") else name
         return f"Take the batches from run.batches({loader})."
+    if name in names and variable.kind in ("numbers", "arrays"):
+        return f"The Run only has its first value. Write run.{name} in place of {name} in the loop."
+    if name in names:
+        return f"The Run has an earlier object of that name. Write run.{name} = {name}."
     if variable.kind in ("numbers", "arrays") and variable.holder is None:
         return f"Add {key}={name} to the Run, and use run.{key} in place of {name}."
     return advice_for(variable).replace("to the Checkpoint", "to the Run")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from keepstep.run.manager import CheckpointManager, parts_of, restore_again
 from keepstep.runtime import log
 from keepstep.runtime.errors import listed
 
+_THREADS = 8
 _SETUP = "setup"
 _EDITED = "The script has changed {} since it resumed."
 
@@ -184,8 +186,8 @@ class Replay:
 
     def _read(self) -> dict[str, str]:
         """Return a digest of each tracked value, or nothing if any of them cannot be read yet."""
-        with contextlib.suppress(Exception):
-            return {"": ""} | digest(self._tracked())
+        with contextlib.suppress(Exception), ThreadPoolExecutor(_THREADS) as pool:
+            return {"": ""} | digest(self._tracked(), pool.map)
         return {}
 
     def _settings(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, SupportsIndex, TypeVar, cast
 
+from keepstep.checkpoint import display
 from keepstep.checkpoint.checkpoint import Checkpoint
 from keepstep.graph import live, registry
 from keepstep.graph.whole_numbers import whole_number
@@ -27,6 +28,7 @@ _MANAGER_KEYWORDS = inspect.signature(CheckpointManager).parameters.keys() - {
 _RESTORE_KEYWORDS = inspect.signature(CheckpointManager.restore_or_initialize).parameters.keys() - {
     "self"
 }
+_OWN_ENTRIES = {position.NAME, gradients.NAME}
 # Someone who passes one of these directly means the setting, and must not get a tracked value.
 _MISPLACED = (_MANAGER_KEYWORDS - {"options"}) | {"partial", "keep_live"}
 
@@ -83,7 +85,8 @@ class Run:
         self._manager = CheckpointManager(
             checkpoint, directory, **_only(keywords, _MANAGER_KEYWORDS)
         )
-        advice.adapt(parts_of(self._manager)[0].monitor.observer.variables, self._position.sources)
+        check = parts_of(self._manager)[0].monitor.observer.variables
+        advice.adapt(check, self._position.sources, self._tracked)
         self._replay = Replay(self._manager, self._position, _only(keywords, _RESTORE_KEYWORDS))
         self._saving = Saving(self._manager, self._position, signals)
         self._loops = Loops(self._manager, self._position, self._replay, self._saving)
@@ -107,12 +110,15 @@ class Run:
             self._position.facts.assigned.append(name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self._tracked} - {position.NAME, gradients.NAME})
+        return sorted({*super().__dir__(), *self._tracked} - _OWN_ENTRIES)
 
     def __repr__(self) -> str:
         return printable(
             f"<Run in {self._manager.directory}: epoch {self.epoch}, step {self.step}>"
         )
+
+    def _repr_html_(self) -> str:
+        return display.html_table(repr(self)[1:-1], self._manager.checkpoint, _OWN_ENTRIES)
 
     @property
     def manager(self) -> CheckpointManager:
@@ -214,7 +220,7 @@ def _check_name(name: str) -> None:
             f"A Run counts run.{name} itself, so leave {name!r} out, or track yours under another "
             "name."
         )
-    if hasattr(Run, name) or name in vars(Checkpoint) or name in (position.NAME, gradients.NAME):
+    if hasattr(Run, name) or name in vars(Checkpoint) or name in _OWN_ENTRIES:
         raise ValueError(f"{name!r} is one of Run's own names. Track the object under another.")
 
 

@@ -1,9 +1,19 @@
 """Loading each batch of a map-style `DataLoader` under a seed derived from its position."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
-from torch.utils.data import DataLoader, get_worker_info
+import numpy as np
+import torch
+from torch.utils.data import (
+    DataLoader,
+    Subset,
+    TensorDataset,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
 
 from keepstep.data import seeding
 
@@ -20,6 +30,7 @@ class SeededBatches:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
         self._batched = loader.batch_sampler is not None
+        self._may_draw = _may_draw(self.dataset, self._collate)
         self._rngs = self._search()
         # The RNGs that the user's `worker_init_fn` has created.
         self._worker_init_rngs: list[object] = []
@@ -43,7 +54,7 @@ class SeededBatches:
     def _make(self, task: Task) -> object:
         seeds, position, indices = task
         dataset: Any = self.dataset
-        with seeding.Seeded(seeds, position, self._rngs):
+        with seeding.Seeded(seeds, position, self._rngs) if self._may_draw else nullcontext():
             if not self._batched:
                 return self._collate(dataset[indices])
             many = getattr(dataset, "__getitems__", None)
@@ -62,6 +73,15 @@ class SeededBatches:
         if is_new := bool(seeding.without(found, self._rngs)):
             self._rngs = found
         return is_new
+
+
+def _may_draw(dataset: Any, collate: object) -> bool:
+    """Whether making a batch runs any of the user's code. If not, it needs no seeding."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    parts = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    is_plain = all(type(part) in (torch.Tensor, np.ndarray, range) for part in parts)
+    return not (is_plain and collate in (default_collate, default_convert))
 
 
 class WorkerInit:
