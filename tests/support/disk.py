@@ -73,7 +73,7 @@ def materialise(tree, root):
             materialise(child, Path(root, name))
 
 
-def _is_of_resume_check(path):
+def _is_log_file(path):
     """Such a file is never synced, so each would double the outcomes. A power cut here drops it."""
     return str(path).endswith(".jsonl")
 
@@ -170,7 +170,7 @@ class Disk:
             yield
 
     def open(self, path, flags, mode=0o777):
-        if _is_of_resume_check(path):
+        if _is_log_file(path):
             return os.open(path, flags, mode)
         with self._operation() if flags & os.O_CREAT else self._lock:
             fd = os.open(path, flags, mode)
@@ -216,7 +216,7 @@ class Disk:
             self._node(Path(path).parent).change(**moved)
 
     def unlink(self, path):
-        if _is_of_resume_check(path):
+        if _is_log_file(path):
             os.unlink(path)
             return
         with self._operation():

@@ -12,7 +12,7 @@ In this module, the argument `run` is the path of a run folder.
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -25,7 +25,7 @@ FOLDER = ".keepstep"
 
 # A file's name shows whether its attempt began with a decision, so a scan reads only those files.
 _NAME = re.compile(rf"{ID_PATTERN}(?P<decision>-rollback|-choice)?\.json")
-_MOST_DECISIONS = 8
+_MOST_DECISIONS, _MOST_ATTEMPTS = 8, 2000
 _MOST_BYTES = 16 << 20
 _KINDS = "probes|verdict|timeline|archive"
 _LOG_NAME = re.compile(rf"([0-9a-f]+)-({ID_PATTERN})-({_KINDS})-([0-9]{{1,9}})\.jsonl")
@@ -87,9 +87,10 @@ def decisions(store: Store, run: str) -> list[AttemptRecord]:
     return [record for _, record in _read_all(store, run, names[-_MOST_DECISIONS:])]
 
 
-def attempts(store: Store, run: str) -> list[AttemptRecord]:
-    """Read the records of all attempts, oldest first."""
-    return [record for _, record in _read_all(store, run, list(_names(store, run)))]
+def attempts(store: Store, run: str, skipped: Container[str]) -> list[AttemptRecord]:
+    """Read the records of the attempts, oldest first, except those with an id in `skipped`."""
+    names = [name for name in _names(store, run) if re.split("[-.]", name)[0] not in skipped]
+    return [record for _, record in _read_all(store, run, names[-_MOST_ATTEMPTS:])]
 
 
 def copy(source: Store, run: str, target: Store, other: str, run_id: str | None = None) -> None:

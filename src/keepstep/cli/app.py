@@ -137,7 +137,7 @@ def _check(
 
 @app.command("ls")
 def _ls(
-    run: Annotated[str, typer.Argument(help="A run folder.")] = ".",
+    run: Annotated[str, typer.Argument(help="A run folder, or a folder of runs.")] = ".",
     best: Annotated[
         str | None, typer.Option(metavar="METRIC", help="By default a loss, or else an accuracy.")
     ] = None,
@@ -146,8 +146,25 @@ def _ls(
     ] = None,
     json: Json = False,
 ) -> None:
-    """List a run's checkpoints, oldest first."""
+    """List a run's checkpoints, oldest first, or the runs in a folder.
+
+    For a folder of runs, --best and --mode default to each run's own Best policy.
+    """
     _finish(lambda: ls_verify.ls(run, best, mode and mode.value), json)
+
+
+@app.command("log")
+def _log(
+    run: Annotated[str, typer.Argument(help="A run folder.")] = ".",
+    shows_all: Annotated[
+        bool, typer.Option("--all", help="Show all attempts, and not only the last 20.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Show a run's starts and resumes, saves and warnings, and plot its metrics."""
+    from keepstep.cli import log  # The other commands need none of what it imports.
+
+    _finish(lambda: log.run(run, shows_all), json)
 
 
 @app.command("show")

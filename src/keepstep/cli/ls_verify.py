@@ -1,8 +1,6 @@
 """`keepstep ls` and `keepstep verify`: listing the checkpoints of a run, and checking them."""
 
-import math
 import re
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
@@ -12,7 +10,7 @@ from keepstep.catalog.finding import identify
 from keepstep.catalog.listing import Listing, number_of
 from keepstep.catalog.scanning import scan
 from keepstep.checkpoint.reader import check_all
-from keepstep.cli import terminal
+from keepstep.cli import ls_runs, terminal
 from keepstep.cli.terminal import FAILURE, FINE, MISUSE, Cell, CommandResult, Styled
 from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.open_checkpoint import OpenCheckpoint
@@ -24,7 +22,6 @@ from keepstep.runtime.log import byte_count
 from keepstep.storage.locate import locate
 
 _COLOURS = {"ok": "green", "incomplete": "yellow", "damaged": "red", "unreadable": "red"}
-_AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 @dataclass
@@ -117,8 +114,35 @@ def _status(rows: list[_Row]) -> int:
 
 
 def ls(location: str, metric: str | None, mode: str | None) -> CommandResult:
-    """List a run. The sizes and headers of its files are checked, but no values are read."""
-    rows, listing = _survey(location, OpenCheckpoint.check_files)
+    """List the checkpoints of a run, or else the runs below a folder."""
+    store, path = locate(location)
+
+    def runs_beside(rows: list[_Row]) -> CommandResult | None:
+        with suppress(OSError):  # It is no folder, or cannot be listed.
+            return ls_runs.ls(store, path, {row.path for row in rows}, metric, mode)
+        return None
+
+    try:
+        rows, listing = _survey(location, OpenCheckpoint.check_files)
+    except (OSError, KeepstepError):
+        if (runs := runs_beside([])) is None:
+            raise
+        return runs
+    is_run_or_checkpoint = listing.all_runs or any(row.path == path for row in rows)
+    saved = [row for row in rows if row.state in ("ok", "damaged")]
+    if is_run_or_checkpoint or (runs := runs_beside(saved)) is None:
+        return _checkpoints(location, rows, listing, metric, mode)
+    if not saved:
+        return runs
+    own = _checkpoints(location, saved, listing, None, None)
+    lines = [*runs.lines, "", *own.lines]
+    return CommandResult(lines, runs.data | own.data, runs.status or own.status)
+
+
+def _checkpoints(
+    location: str, rows: list[_Row], listing: Listing, metric: str | None, mode: str | None
+) -> CommandResult:
+    """List checkpoints. The sizes and headers of their files are checked, but no values."""
     valid = [row for row in rows if row.state == "ok"]
     latest, problem = _latest(valid, listing)
     run_ids = list(listing.all_runs)
@@ -166,7 +190,7 @@ def _run_table(
     titles += ["run"] if show_runs else []
     lines: list[list[Cell]] = [[*(Styled(title, "dim") for title in titles), ""]]
     for row, state in zip(rows, states, strict=True):
-        cells: list[Cell] = [row.name, terminal.number(row.step), _age(row.time)]
+        cells: list[Cell] = [row.name, terminal.number(row.step), terminal.age(row.time)]
         cells.append("" if row.size is None else byte_count(row.size))
         cells += [terminal.number(row.metrics.get(name)) for name in metrics]
         cells += [row.format or ""] if show_formats else []
@@ -215,14 +239,6 @@ def _policy(metric: str | None, mode: str | None, names: list[str]) -> Best | No
         return None
     higher = mode == "max" if mode else "acc" in metric.lower() and "loss" not in metric.lower()
     return Best(metric, "max" if higher else "min")
-
-
-def _age(saved: float | None) -> str:
-    if saved is None or not math.isfinite(saved):
-        return ""
-    seconds = max(time.time() - saved, 0)
-    unit, length = next((pair for pair in _AGES if seconds >= 2 * pair[1]), _AGES[-1])
-    return f"{seconds // length:.0f} {unit}"
 
 
 def verify(location: str) -> CommandResult:

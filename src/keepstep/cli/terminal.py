@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import typer
 from keepstep.runtime.errors import printable
 
 FINE, FAILURE, MISUSE = 0, 1, 2
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 class Styled(NamedTuple):
@@ -106,6 +108,18 @@ def number(value: float | None) -> str:
     return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
+def duration(seconds: float) -> str:
+    """Format a length of time in one unit, such as `90 s` or `3 h`."""
+    seconds = max(seconds, 0)
+    unit, length = next((pair for pair in _UNITS if seconds >= 2 * pair[1]), _UNITS[-1])
+    return f"{seconds // length:.0f} {unit}"
+
+
+def age(moment: float | None) -> str:
+    """Format how long ago a moment was, which is given in seconds since the epoch."""
+    return "" if moment is None or not math.isfinite(moment) else duration(time.time() - moment)
+
+
 def counted(count: int, noun: str) -> str:
     """Format a count with its noun, such as `1 array` or `1,200 arrays`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -130,9 +144,14 @@ def short_path(path: str) -> str:
         return path
 
 
+def has_unicode() -> bool:
+    """Whether the output can show characters beyond ASCII."""
+    return "utf" in (sys.stdout.encoding or "").lower()
+
+
 def sparkline(values: Sequence[float | None], most: int = 60) -> str:
     """Draw one character per value, subsampled to at most `most`. A missing value is a space."""
-    bars = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-~=+*#"
+    bars = "▁▂▃▄▅▆▇█" if has_unicode() else "_.-~=+*#"
     if len(values) > most:
         values = [values[i * (len(values) - 1) // (most - 1)] for i in range(most)]
     # The values are halved, so that the difference between the largest floats cannot overflow.

@@ -117,6 +117,7 @@ class ResumeMonitor:
         counts_calls: Whether the calls to a manager count the steps. A trainer counts them itself.
         asks_first: Whether the script calls `should_save`, and so may do more in a step that saves.
         on_step: Called at each step, with its number if it has one.
+        on_probes: Called after a restore, with the last step that the interrupted run has probed.
     """
 
     def __init__(self, observer: Observer, folders: Sequence[HistoryFolder]) -> None:
@@ -125,6 +126,7 @@ class ResumeMonitor:
         self.steps, self.save_interval = 0, 1
         self.counts_calls, self.asks_first = True, False
         self.on_step: Callable[[int | None], None] = lambda _: None
+        self.on_probes: Callable[[int | None], None] = lambda _: None
         self._recording: Recording | None = None
         self._resume: _Resume | None = None
         self._step: int | None = None
@@ -157,6 +159,7 @@ class ResumeMonitor:
         if found := next(filter(None, (folder.read(name) for folder in self._reachable())), None):
             resume.baseline, resume.probes = found[0], {p.position: p for p in found[1]}
             self.result = ResumeCheck("unchecked", reason=_NOT_YET)
+            self.on_probes(found[1][-1].step)
         if found or world.size > 1:  # A `state_dict` may need all ranks.
             resume.restored = self.observer.after_restore()
 

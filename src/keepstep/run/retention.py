@@ -76,6 +76,16 @@ def as_saved(entry: RunEntry) -> Saved:
     return Saved(step_of(entry), head.time, _metrics(head), head.previous_step)
 
 
+def pinned_by(entries: Sequence[RunEntry]) -> list[Best]:
+    """Return the `Best` policies that have pinned any of these checkpoints."""
+    found: dict[Best, None] = {}
+    for entry in entries:
+        for name in lineage.head_of(entry).metrics if entry.pins else ():
+            both = Best(name, "min"), Best(name, "max")
+            found |= dict.fromkeys(policy for policy in both if _pin_of(policy) in entry.pins)
+    return sorted(found, key=lambda policy: (policy.metric, policy.mode))
+
+
 def step_of(entry: RunEntry) -> int:
     """The step number in an entry's name."""
     if entry.head is not None and entry.name.endswith(f"-{entry.head.step}"):

@@ -81,6 +81,7 @@ class RunState:
         self.previous_step = (self.attempt.last and self.attempt.last.step) or 0
         self.monitor = new_monitor(observer, [HistoryFolder(t.store, t.path) for t in self.tiers])
         self.monitor.on_step = self.timeline.record_step
+        self.monitor.on_probes = self.timeline.record_last_probe
         self.timeline.store_in(self.monitor.folders, local.options)
         self.on_resume = self.monitor.record_restore
         self._is_restoring, self._change = False, ""

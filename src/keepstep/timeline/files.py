@@ -17,6 +17,7 @@ from keepstep.storage.store import Store, write_whole
 from keepstep.timeline import thinning
 from keepstep.timeline.records import AttemptTimeline
 
+KINDS = "timeline", "archive"
 _MOST_FILES = 8
 _LOST = FileNotFoundError, IsADirectoryError, PermissionError, EOFError
 
@@ -24,7 +25,7 @@ _LOST = FileNotFoundError, IsADirectoryError, PermissionError, EOFError
 def names(store: Store, run: str, run_id: str | None = None) -> list[history.Name]:
     """List the timeline files and archives, of one run or of all. Each run's oldest come first."""
     found = history.log_files(store, run, run_id)
-    return [name for name in found if name.kind in ("timeline", "archive")]
+    return [name for name in found if name.kind in KINDS]
 
 
 def read(store: Store, run: str, name: history.Name) -> list[AttemptTimeline]:

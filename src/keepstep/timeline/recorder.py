@@ -37,7 +37,7 @@ Arguments = ParamSpec("Arguments")
 _MOST_HELD, _HOLD_SECONDS = 1024, 10.0
 # A bucket or a mirror is written this long after the last write if there has been a save or a
 # warning, and otherwise only after the longer time.
-_SOON_SECONDS, _IDLE_SECONDS = 10.0, 300.0
+_SOON_SECONDS, _IDLE_SECONDS = 10.0, 60.0
 _MOST_NAMES, _LONGEST_NAME = 100, 200
 _MOST_WARNINGS, _MOST_PER_CODE, _MOST_RANKS, _LONGEST_MESSAGE = 32, 3, 8, 600
 _MOST_BOUNDARIES = 8
@@ -89,7 +89,7 @@ class Timeline:
     def begin(self, own: Lineage, restored: Head | None, *, is_rollback: bool = False) -> None:
         """Begin the attempt `own`, which has restored a checkpoint or starts a new run."""
         warnings = [] if self._is_active else self._record.warnings  # They are this restore's.
-        self._end("restored")
+        self._end("restored", waits=False)
         began: Began = "start" if restored is None else "rollback" if is_rollback else "resume"
         record = AttemptTimeline(own.attempt, began, time.time(), warnings=warnings)
         if restored is not None:
@@ -99,6 +99,10 @@ class Timeline:
         self._process, self._is_active, self._next_tick = os.getpid(), False, float("-inf")
         self._held, self._boundaries = [], []
         self.store_in([place.folder for place in self._places], self._options)
+
+    def record_last_probe(self, step: int | None) -> None:
+        """Record how far the interrupted attempt got, since its probes will be deleted."""
+        self._record.parent_reached = step
 
     def record_step(self, step: int | None) -> None:
         """Record that the attempt is training, and has reached `step` if that is known."""
@@ -124,8 +128,10 @@ class Timeline:
         text = str(warning).removesuffix(f" [{warning.code}]")
         text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
         rank, step = job.world_of(self._options).rank, self._record.last_step
+        known = len(self._record.warnings)
         self._add_warning(Warned(warning.code, printable_lines(text), time.time(), step, [rank]))
-        self._note_news()
+        if len(self._record.warnings) > known:
+            self._note_news()
 
     def begin_save(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record the metrics of a save that is about to be made, and read all that are held."""
@@ -187,24 +193,22 @@ class Timeline:
         reason = "closed" if error is None else type(error).__name__
         if signal_number is not None:
             reason = "preempted" if signal_number == REQUESTED else _name_of(signal_number)
-        self._end(reason)
-        for place in self._places:
-            place.folder.flush()
+        self._end(reason, waits=True)
 
     @_never_fails
     def _at_exit(self) -> None:
         # In a script, Python sets `last_value` to the exception that has ended it.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self._end("exited" if error is None else type(error).__name__)
-        for place in self._places:
-            place.folder.flush()
+        self._end("exited" if error is None else type(error).__name__, waits=True)
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: str, *, waits: bool) -> None:
         background.forget(self._at_exit)
         if not self._record.ended:
             self._read_held()
             self._record.ended, self._next_tick = printable(reason), float("-inf")
             self._write(self._places)
+            for place in self._places if waits else ():
+                place.folder.flush()
 
     @_never_fails
     def _tick(self) -> None:

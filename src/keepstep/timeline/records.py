@@ -124,6 +124,7 @@ class AttemptTimeline(Struct, omit_defaults=True):
         updated: When this record was written. Of several copies, the latest counts.
         step: The step of the restored checkpoint.
         parent: The id of the attempt that saved the restored checkpoint.
+        parent_reached: The last step that `parent` has left a probe of.
         last_step: The last step that the attempt is known to have reached.
         ended: `closed`, `exited`, `restored`, `preempted`, or the name of a signal or an exception.
             It is empty if the job was killed or is still running.
@@ -136,6 +137,7 @@ class AttemptTimeline(Struct, omit_defaults=True):
     world_size: Positive | None = None
     step: Step | None = None
     parent: str = ""
+    parent_reached: Step | None = None
     last_step: Step | None = None
     ended: str = ""
     saves: list[Saves] = field(default_factory=list)

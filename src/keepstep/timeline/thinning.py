@@ -35,8 +35,9 @@ def with_values(
     numbers = [values[step] for step in steps]
     points = points[: bisect_left(points, steps[0], key=attrgetter("last"))]
     # Most new values would soon be merged anyway, and it is much faster to do that in slices.
-    total = sum(point.count for point in points) + len(steps)
-    width = 1 if len(points) + len(steps) <= most else _width(total, most)
+    width = 1
+    if len(points) + len(steps) > most:
+        width = _width(sum(point.count for point in points) + len(steps), most)
     # The last value stays by itself, since the same step may be logged again.
     cuts = {*range(0, len(steps), width), len(steps) - 1, len(steps)}
     cuts.update(bisect_left(steps, step + 1) for step in boundaries)
@@ -46,6 +47,11 @@ def with_values(
     if len(points) <= most:
         return points
     return [*_thinned(points[:-1], width, boundaries, merged_points), points[-1]]
+
+
+def at_most(points: list[Point], most: int) -> list[Point]:
+    """Return `points`, merged into fewer if there are more than `most`."""
+    return list(_thinned(points, _width_for(points, most), (), merged_points))
 
 
 def with_save(saves: list[Saves], new: Saves) -> list[Saves]:
