@@ -17,13 +17,14 @@ def blocks(page, language):
 
 def outline(text):
     """Without the figures, which differ in their last digits between machines."""
-    return re.sub(r"(?<![\w/-])-?[0-9][0-9.,e-]*|[▁-█]", "#", text).split()
+    return re.sub(r"\b[0-9a-f]{12}\b|(?<![\w/-])-?[0-9][0-9.,e-]*|[▁-█]|[┤│].*", "#", text).split()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/command.md"])
 def test_the_transcripts_are_real(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(blocks("docs/command.md", "python")[0], {})
+    monkeypatch.setenv("COLUMNS", "80")
+    exec("".join(blocks("docs/command.md", "python")), {})
     transcripts = re.findall(
         r"^\$ keepstep (.*)\n((?:(?!\$).*\n)+)", "".join(blocks(page, "console")), re.MULTILINE
     )

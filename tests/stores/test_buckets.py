@@ -211,7 +211,8 @@ def test_requests_for_a_save_do_not_grow_with_the_checkpoints_kept(faulty, way):
             ckpt.save(f"{faulty.url}/a/ckpt", options=options)
         else:
             manager.save(None if way == "numbered" else step)
-        counts.append(len(faulty.faults.requests))
+        # The timeline is written by the clock, so on a slow machine it may fall into any save.
+        counts.append(sum("-timeline-" not in r["RAW_URI"] for r in faulty.faults.requests))
     assert counts[-1] == counts[2] <= 30
     assert names(manager.checkpoints) == [f"ckpt-{step}" for step in range(1, 9)]
 
