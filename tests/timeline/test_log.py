@@ -46,7 +46,8 @@ def manager_of(run, **options):
 
 def advance(manager, until, metrics=lambda step: {"loss": step}):
     ckpt = manager.checkpoint
-    for ckpt.step in range(ckpt.step + 1, until + 1):
+    while ckpt.step < until:
+        ckpt.step += 1
         ckpt.w += 1
         manager._run.timeline.record_metrics(ckpt.step, metrics(ckpt.step))
         manager.save(ckpt.step)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -19,7 +20,8 @@ from keepstep.ranks.world import Disk
 from keepstep.run.retention import step_of
 from keepstep.run.state import RunState
 from keepstep.runtime.errors import KeepstepError, listed
-from keepstep.saving.request import Destination, Prepared, Tidied
+from keepstep.saving.report import SaveReport
+from keepstep.saving.request import ENDING, Destination, Prepared, Tidied
 
 
 class RunDestination(Destination):
@@ -135,8 +137,19 @@ class RunDestination(Destination):
             attempt.warn_of_other_runs(tier.path, listing.own)
         return Tidied(tuple(deleted), status)
 
-    def end(self, rendezvous: Rendezvous, label: str, seconds: float) -> None:
-        self._run.timeline.gather(rendezvous, label, seconds)
+    def end(
+        self, rendezvous: Rendezvous, seconds: float, report: Callable[[], SaveReport] | None
+    ) -> None:
+        timeline, head = self._run.timeline, self._run.attempt.last
+
+        # Rank 0 records the save before it answers, so that all ranks return to a folder at rest.
+        def record(messages: list[Any]) -> Answer:
+            if report is not None and head is not None:
+                timeline.record_save(head, report(), messages)
+            return Answer()
+
+        warnings = timeline.take_warnings() if rendezvous.rank and report else []
+        rendezvous.round(ENDING, (seconds, warnings), record)
 
     def _next_number(self) -> int:
         """Return the step for a save without one: the highest step in use, plus one."""

@@ -247,7 +247,6 @@ class SaveFlow:
 
     def _on_report(self, report: SaveReport) -> None:
         self.last_report = report
-        self._run.timeline.record_save(self._run.attempt.last, report)
         self.untracked_state.record_stall(report.held_seconds)
         self.timing.record_cost(report.held_seconds + report.waited_seconds)
         try:

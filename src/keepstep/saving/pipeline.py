@@ -98,26 +98,13 @@ class Save:
                     if request.on_commit is not None:
                         request.on_commit()
                     self._tidy(committed.head, rendezvous)
-                request.destination.end(rendezvous, "ending a save", self._own_seconds)
+                report = None if committed is None else partial(self._report_so_far, committed)
+                request.destination.end(rendezvous, self._own_seconds, report)
         if committed is None:
             assert request.overlap is not None
             request.overlap.is_on = False
             return
-        seconds = time.perf_counter() - self._began
-        self._report = SaveReport(
-            request.path,
-            request.step,
-            committed.head.data_size,
-            committed.bytes_written,
-            seconds
-            if self._held_seconds is None
-            else self._held_seconds + self._copy.stall_after_return,
-            seconds,
-            dict(self._phases),
-            self._began - request.called_at,
-            committed.head.finite,
-            *self._tidied,
-        )
+        self._report = self._report_so_far(committed)
 
     def announce(self) -> None:
         """Log the finished save, call the request's listeners, and warn if it has a problem."""
@@ -134,6 +121,23 @@ class Save:
             listener(self._report)
         assert self._saved_head is not None
         self.request.divergence.warn_if_first(self.request.path, self._saved_head)
+
+    def _report_so_far(self, committed: Committed) -> SaveReport:
+        request, seconds = self.request, time.perf_counter() - self._began
+        return SaveReport(
+            request.path,
+            request.step,
+            committed.head.data_size,
+            committed.bytes_written,
+            seconds
+            if self._held_seconds is None
+            else self._held_seconds + self._copy.stall_after_return,
+            seconds,
+            dict(self._phases),
+            self._began - request.called_at,
+            committed.head.finite,
+            *self._tidied,
+        )
 
     def _capture_plan_and_copy(self, root: object, rendezvous: Rendezvous) -> None:
         # This is a separate method so that the views of live arrays are freed when it returns,

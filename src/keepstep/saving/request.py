@@ -23,6 +23,8 @@ from keepstep.saving.overlapping import Overlap
 from keepstep.saving.report import MirrorStatus, SaveReport
 from keepstep.storage.store import Store
 
+ENDING = "ending a save"
+
 
 class Tidied(NamedTuple):
     """The outcome of `Destination.tidy`: the deleted checkpoints, and the mirror's status."""
@@ -91,9 +93,17 @@ class Destination:
         """Clean up the folder. All ranks call this once the save is durable."""
         return Tidied()
 
-    def end(self, rendezvous: Rendezvous, label: str, seconds: float) -> None:
-        """Run the save's last round. This rank has worked for `seconds`, apart from waiting."""
-        rendezvous.agree(label)
+    def end(
+        self, rendezvous: Rendezvous, seconds: float, report: Callable[[], SaveReport] | None
+    ) -> None:
+        """Run the save's last round. All ranks call this.
+
+        Args:
+            rendezvous: The ranks of the save.
+            seconds: How long this rank has worked on the save, without waiting for the others.
+            report: Returns the report so far. It is `None` if the save was dropped.
+        """
+        rendezvous.agree(ENDING)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from keepstep.catalog import history
 from keepstep.manifest.schema import Head, Lineage
 from keepstep.options import CheckpointOptions
 from keepstep.proof.files import HistoryFolder
-from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.runtime import background, log
 from keepstep.runtime.errors import printable, printable_lines
 from keepstep.runtime.signals import REQUESTED
@@ -79,7 +78,6 @@ class Timeline:
         self._held: list[tuple[int, dict[str, Any]]] = []
         self._next_tick = float("-inf")
         self._boundaries: list[int] = []
-        self._slowest: SlowestRank | None = None
 
     def store_in(self, folders: Sequence[HistoryFolder], options: CheckpointOptions | None) -> None:
         """Write to the history of these tiers from now on. The run folder comes first."""
@@ -139,26 +137,18 @@ class Timeline:
         self.record_metrics(step, metrics)
         self._read_held()
 
-    def gather(self, rendezvous: Rendezvous, label: str, seconds: float) -> None:
-        """End a save on all ranks, with a round that tells rank 0 their times and warnings.
-
-        `seconds` is how long this rank has worked on the save, without waiting for the others.
-        """
-        warnings: list[Warned] = []
-        if rendezvous.rank:
-            warnings, self._record.warnings = self._record.warnings, []
-
-        def collect(messages: list[Any]) -> Answer:
-            self._collect(messages)
-            return Answer()
-
-        rendezvous.round(label, (seconds, warnings), collect)
+    def take_warnings(self) -> list[Warned]:
+        """On a rank other than 0: return the warnings that rank 0 does not know yet."""
+        warnings, self._record.warnings = self._record.warnings, []
+        return warnings
 
     @_never_fails
-    def record_save(self, head: Head | None, report: SaveReport) -> None:
-        """Record a durable save, which has the header `head`. Any thread may call this."""
-        if head is None or head.lineage is None:
-            return
+    def record_save(self, head: Head, report: SaveReport, ranks: Sequence[Any]) -> None:
+        """On rank 0, and on any thread: record a durable save, which has the header `head`.
+
+        `ranks` has a pair from each rank: its own seconds of work, and its `take_warnings`.
+        """
+        assert head.lineage is not None
         step = head.step or 0
         if head.lineage.attempt != self._record.attempt and self._run_id:
             # A forked child continues as a new attempt.
@@ -169,7 +159,13 @@ class Timeline:
         record.attempt, self._run_id = head.lineage.attempt, head.lineage.run
         self._process = os.getpid()
         seconds = round(report.seconds, 6), round(held, 6)
-        new = Saves(step, step, 1, head.time, report.bytes, *seconds, self._slowest)
+        times = [round(own, 6) for own, _ in ranks]
+        longest, median = max(times), statistics.median_low(times)
+        slowest = SlowestRank(times.index(longest), longest, median) if times[1:] else None
+        for _, warnings in ranks:
+            for fields in warnings:
+                self._add_warning(Warned(**fields))
+        new = Saves(step, step, 1, head.time, report.bytes, *seconds, slowest)
         record.saves = thinning.with_save(record.saves, new)
         self._note_news()
         for place in self._places[:1]:
@@ -240,15 +236,6 @@ class Timeline:
                 most = thinning.most_points(max(len(record.metrics), len(by_name)))
                 points = record.metrics.get(name, [])
                 record.metrics[name] = thinning.with_values(points, values, most, self._boundaries)
-
-    @_never_fails
-    def _collect(self, messages: list[Any]) -> None:
-        times = [round(seconds, 6) for seconds, _ in messages]
-        slowest = SlowestRank(times.index(max(times)), max(times), statistics.median_low(times))
-        self._slowest = slowest if len(times) > 1 else None
-        for _, warnings in messages[1:]:
-            for fields in warnings:
-                self._add_warning(Warned(**fields))
 
     def _add_warning(self, new: Warned) -> None:
         """Add a warning, or count it as a repeat. Beyond a few texts, all with one code count."""
