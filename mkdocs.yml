@@ -17,7 +17,7 @@ plugins:
             filters: ["!^_", "!^on_", "!^(info|scope)$"]
 nav:
   - index.md
-  - Start: [tutorial.md, migrating.md]
+  - Start: [tutorial.md, run.md, migrating.md]
   - Tasks: [managing.md, checking.md, trackers.md, runs.md, restoring.md, state.md, data.md, distributed.md, buckets.md, mirror.md, snapshots.md, optimizers.md, command.md, formats.md]
   - Frameworks: [jax.md, keras.md, tensorflow.md]
   - Trainers: [transformers.md, accelerate.md, lightning.md]
