@@ -330,6 +330,19 @@ def phases(new_run):
     return run
 
 
+def unfreezing(new_run):
+    model, optimizer, loader = parts(6)
+    run = new_run(model=model, optimizer=optimizer)
+    model[0].requires_grad_(False)
+    for epoch in run.epochs(3):
+        if epoch == 1:
+            model[0].requires_grad_(True)
+            model[3].requires_grad_(False)
+        for batch in run.batches(loader):
+            train(model, optimizer, batch)
+    return run
+
+
 def early_stopping(new_run):
     model, optimizer, loader = parts(6)
     run = new_run(model=model, optimizer=optimizer, bad_epochs=0)

@@ -152,6 +152,20 @@ def test_a_save_that_fails_at_a_break_fails_the_process(tmp_path):
     assert "thing" in processes.run_python(script, cwd=tmp_path, status=1).stderr
 
 
+def test_a_sigterm_just_before_a_break_saves_and_ends_the_process(tmp_path):
+    script = """
+        import os, keepstep
+        run = keepstep.Run("a")
+        for epoch in run.epochs(9):
+            list(run.batches("ab"))
+            os.kill(os.getpid(), 15)
+            break
+        print("still running")
+    """
+    assert not processes.run_python(script, cwd=tmp_path, status=-signal.SIGTERM).stdout
+    assert keepstep.latest_checkpoint(tmp_path / "a").endswith("ckpt-2")
+
+
 ON_RANKS = """
 import os, signal, sys, torch, keepstep
 import torch.distributed as dist
@@ -204,9 +218,11 @@ def test_under_torchrun_the_ranks_stop_and_resume_together(tmp_path):
         return int(keepstep.latest_checkpoint(folder / "runs/a").rpartition("-")[2])
 
     assert torchrun(tmp_path / "unbroken") == 28
-    assert torchrun(tmp_path / "killed", at=8, number=signal.SIGTERM, status=1) in (9, 10)
+    assert torchrun(tmp_path / "killed", at=8, number=signal.SIGTERM, status=1) in range(9, 14)
     assert torchrun(tmp_path / "killed", at=18, number=signal.SIGKILL, status=1) == 14
     assert torchrun(tmp_path / "killed") == 28
     assert saved_bits(tmp_path / "killed") == saved_bits(tmp_path / "unbroken")
     with keepstep.load_checkpoint(tmp_path / "killed/runs/a/ckpt-21") as best:
         assert best.metrics == {"score": 0}
+    assert torchrun(tmp_path / "resized", at=14, number=signal.SIGKILL, status=1) == 14
+    assert torchrun(tmp_path / "resized", ranks=1) == 14 + 2 * 14

@@ -1,5 +1,6 @@
 """What a `Run` does by default, at the end of a loop, and when its script changes or fails."""
 
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,7 @@ from keepstep.run import save_flow, timing
 from tests.loop import scripts
 from tests.loop.scripts import parts, train
 from tests.loop.support import final_state, runs_in
+from tests.support.command import as_json
 from tests.support.warns import warns
 
 
@@ -126,18 +128,51 @@ def test_an_exception_saves_no_half_finished_step(tmp_path, stop_at):
     assert counting(tmp_path, 2).seen == ["0a", "0b", "0c", "1a", "1b", "1c"]
 
 
-def test_an_exception_after_the_inner_loop_does_not_end_the_run(tmp_path):
-    def script(fails):
-        run = keepstep.Run(tmp_path, done=0)
-        for _ in tqdm(run.epochs(3), disable=True):
+def failing():
+    yield "a"
+    raise StopError
+
+
+def passing_on(items):
+    yield from items
+
+
+def with_a_bar(loop):
+    return tqdm(loop, file=io.StringIO())
+
+
+@pytest.mark.parametrize("wrap", [iter, with_a_bar, passing_on])
+@pytest.mark.parametrize("where", ["call", "raise", "plain loop", "loader", "finally", "generator"])
+def test_no_exception_is_taken_for_a_break(tmp_path, wrap, where):
+    def epochs(run, where):
+        for _ in wrap(run.epochs(3)):
+            for _ in run.batches(failing() if where == "loader" else "ab"):
+                pass
+            run.done += 1
+            list(failing() if where == "call" else "")
+            for _ in failing() if where == "plain loop" else "":
+                pass
+            if where == "raise":
+                raise StopError
+            try:
+                list(failing() if where == "finally" else "")
+            finally:
+                run.done += 0
+
+    def as_generator(run):
+        for epoch in wrap(run.epochs(3)):
             list(run.batches("ab"))
             run.done += 1
-            run.done //= not fails
-        return run
+            yield epoch
+            list(failing())
 
-    with pytest.raises(ZeroDivisionError):
-        script(fails=True)
-    assert script(fails=False).done == 3
+    run = keepstep.Run(tmp_path, done=0)
+    with pytest.raises(StopError):
+        for _ in as_generator(run) if where == "generator" else [epochs(run, where)]:
+            pass
+    run = keepstep.Run(tmp_path, checkpointing={"harmless": "data-position"}, done=0)
+    epochs(run, "")
+    assert (run.done, run.step) == (3, 6)
 
 
 def test_a_loop_that_is_run_again_after_an_exception_goes_back_to_the_last_save(tmp_path):
@@ -163,7 +198,7 @@ def test_a_loop_that_is_run_again_after_an_exception_goes_back_to_the_last_save(
     assert states[0] == states[1]
 
 
-@pytest.mark.parametrize("wrap", [iter, enumerate, lambda loop: tqdm(loop, disable=True)])
+@pytest.mark.parametrize("wrap", [iter, enumerate, with_a_bar, passing_on])
 @pytest.mark.parametrize("at_top", [False, True])
 def test_a_break_between_epochs_finishes_the_run(tmp_path, wrap, at_top, logged):
     def script(epochs, last):
@@ -457,3 +492,20 @@ def test_a_loop_that_replaces_its_own_variable_is_told_to_use_the_runs(tmp_path)
     with warns("untracked-object", "run.state in place of state"):
         script(tmp_path / "local", uses_run=False)
     assert script(tmp_path / "advised", uses_run=True) == [4, 4, 4]
+
+
+def test_the_log_has_each_step_once_after_a_resume(tmp_path):
+    def script(stop_at):
+        run = runs_in(tmp_path, when=EverySteps(4), max_to_keep=1)()
+        for epoch in run.epochs(3):
+            for _ in run.batches("abc"):
+                run.log(loss=torch.tensor(run.step))
+                if run.step == stop_at:
+                    return run.manager.close()
+            run.log(val=epoch)
+        return run.manager.close()
+
+    script(5)
+    script(None)
+    print(as_json("log", tmp_path))
+    assert 0

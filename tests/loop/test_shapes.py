@@ -1,9 +1,13 @@
 """Each shape of loop ends on the unbroken run's bits, from whichever save it resumes."""
 
+import contextlib
+
 import pytest
 
+import keepstep
+from keepstep.policies import EverySteps
 from tests.loop import scripts
-from tests.loop.support import assert_resumes_from_each_save
+from tests.loop.support import assert_resumes_from_each_save, final_state, runs_in
 
 
 # PyTorch does not know that a restored optimizer has taken steps.
@@ -11,3 +15,20 @@ from tests.loop.support import assert_resumes_from_each_save
 @pytest.mark.parametrize("script", scripts.ALL, ids=lambda script: script.__name__)
 def test_a_script_resumes_from_each_save(script, tmp_path):
     assert_resumes_from_each_save(script, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("script", scripts.ALL, ids=lambda script: script.__name__)
+def test_a_script_is_preempted_after_every_step(script, tmp_path):
+    def preempted(**named):
+        run = keepstep.Run(tmp_path / "preempted", **named)
+        run.manager.preempt()
+        return run
+
+    expected = final_state(script(runs_in(tmp_path / "unbroken", when=EverySteps(100))))
+    runs = []
+    for _ in range(30):
+        with contextlib.suppress(SystemExit):
+            runs.append(script(preempted))
+            break
+    assert final_state(runs[0]) == expected

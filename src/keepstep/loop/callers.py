@@ -15,15 +15,30 @@ from keepstep.checks.untracked_state import expressions
 from keepstep.graph.introspection import attributes_of, is_installed_class
 from keepstep.proof import loops, variables
 
-# The instructions that drop the iterator of a `for` statement without an exception.
-_LEAVING = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+# The instructions that drop the iterator of a `for` statement, and that cannot raise.
+_DROPPING = ("POP_TOP", "POP_ITER", "END_FOR")
+# The instructions at which a generator is while it is being closed.
+_SUSPENDED = ("YIELD_VALUE", "RESUME")
 _MOST_ITEMS, _DEPTH = 32, 2
 
 
-def has_left_without_error() -> bool:
-    """While a loop's generator is being closed, return whether a `break` or `return` did that."""
+def current_instruction() -> object:
+    """Return a key for the instruction that is fetching an item, such as a `for` statement's."""
     frame = _script_frame()
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _LEAVING
+    return frame and (frame.f_code, frame.f_lasti)
+
+
+def has_left_without_error(fetching: object) -> bool:
+    """While a loop's generator is being closed, return whether no exception is the cause.
+
+    That is so after `break` and `return`, and if a wrapper such as `zip` has ended the loop.
+    `fetching` is what `current_instruction` returned when the loop began.
+    """
+    frame = _frame_above(lambda frame: _instruction(frame) in _SUSPENDED)
+    if frame is None:
+        return False
+    has_ended = (frame.f_code, frame.f_lasti) == fetching and _instruction(frame) == "FOR_ITER"
+    return has_ended or _instruction(frame) in _DROPPING
 
 
 def hands_on_variables() -> bool:
@@ -75,13 +90,18 @@ def wrappers_around(
 
 def _script_frame() -> FrameType | None:
     """Return the frame with the `for` statement, above keepstep's and those of any wrappers."""
+    return _frame_above(lambda frame: bool(frame.f_code.co_flags & inspect.CO_GENERATOR))
+
+
+def _frame_above(is_wrapper: Callable[[FrameType], bool]) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (
-        frame.f_code.co_flags & inspect.CO_GENERATOR
-        or frame.f_globals.get("__package__") == __package__
-    ):
+    while frame and (frame.f_globals.get("__package__") == __package__ or is_wrapper(frame)):
         frame = frame.f_back
     return frame
+
+
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _parts(name: str, value: object) -> list[tuple[str, object]]:

@@ -1,5 +1,4 @@
-"""`Loops`: the generators behind a `Run`, which follow the script and lead it to the saved
-position.
+"""`Loops`: the generators behind a `Run`, which lead the script to its saved position.
 
 An *outermost* loop runs inside no other loop of the run. A *counting* loop is a loop over steps or
 batches that is outermost or directly inside an epoch. Only it counts steps and saves. Any further
@@ -121,6 +120,7 @@ class Loops:
         at.outer, at.call, at.saves = self._outer, call, 0
         at.stopped.pop(str(at.outer), None)
         token = self._outermost = object()
+        fetching = callers.current_instruction()
         has_trained = has_work is None or has_work(at)
         self._saving.listen()
         try:
@@ -132,7 +132,7 @@ class Loops:
             self._end_outermost(saves=has_trained)
         except GeneratorExit:
             if self._outermost is token:
-                self._leave_outermost(is_a_break=callers.has_left_without_error())
+                self._leave_outermost(is_a_break=callers.has_left_without_error(fetching))
             raise
         except BaseException:
             if self._outermost is token:
@@ -142,9 +142,7 @@ class Loops:
     def _prepare_outermost(self, call: str) -> None:
         """Before an outermost loop, decide from which state it starts."""
         replay, position = self._replay, self._position
-        if (
-            self._outermost is not None
-        ):  # The script still holds the iterator of a loop it has left.
+        if self._outermost is not None:  # The script has left that loop, and kept its iterator.
             self._leave_outermost(is_a_break=False)
         if call != _BATCHES or not self._outer:
             self._sources.record_variables()
@@ -207,29 +205,21 @@ class Loops:
         self._manager.close()
 
     def _leave_outermost(self, *, is_a_break: bool) -> None:
-        """Clean up after `break` or an exception. An error cannot be raised from here."""
+        """Clean up after `break` or an exception."""
         at, was_in_epoch = self._position.counters, self._is_in_epoch
         is_mid_step = self._counting is not None or self._has_left_a_step or not was_in_epoch
         self._leave_counting()
         self._outermost, self._is_in_epoch = None, False
-        try:
+        with self._saving.finalizing():
             if not is_a_break or self._has_stopped_at_save:
                 self._has_failed = not (self._has_stopped_at_save or self._replay.is_on)
             elif self._replay.is_on:
                 self._replay.undo()
             else:
                 self._end_by_break(at, was_in_epoch, is_mid_step)
-        except Exception as error:
-            process.print_failure("the save at the end of the loop failed.", error)
-            background.do_at_the_end(process.fail_at_the_end)
-        finally:
-            self._saving.stop_listening()
 
     def _end_by_break(self, at: Counters, was_in_epoch: bool, is_mid_step: bool) -> None:
-        """A `break` between an epoch's steps ends the loop as its limit would.
-
-        Any other may not.
-        """
+        """Record the loop as finished, and save unless a step may be half finished."""
         is_mid_step |= not (self._inner or at.has_inner)
         at.stopped[str(at.outer)] = at.call
         if was_in_epoch and self._inner:
@@ -283,7 +273,7 @@ class Loops:
         self._position.counters.inner = number
         try:
             yield from self._count(iterable, has_work, may_only_evaluate=number > 0)
-        except GeneratorExit:
+        except BaseException:
             self._has_left_a_step = True
             raise
         finally:
@@ -330,8 +320,7 @@ class Loops:
                 at.step, at.done = at.step + 1, at.done + 1
                 if untrained is not None and not at.done & (at.done - 1):
                     untrained = untrained if self._sample() == untrained else None
-                # A resume after the last step would skip the loop, whose variables later code
-                # reads.
+                # A resume after the last step would not set the variables that later code reads.
                 if untrained is None and (has_work(at) if has_work else self._has_batches_left()):
                     self._stopping_at_save(saving.save_if_due, has_more=has_more)
         finally:

@@ -187,7 +187,12 @@ class Replay:
     def _read(self) -> dict[str, str]:
         """Return a digest of each tracked value, or nothing if any of them cannot be read yet."""
         with contextlib.suppress(Exception), ThreadPoolExecutor(_THREADS) as pool:
-            return {"": ""} | digest(self._tracked(), pool.map)
+            tracked = self._tracked()
+            digests = digest(tracked, pool.map)
+            frozen = [
+                path for path, trains in settings.read(tracked).trainable.items() if not trains
+            ]
+            return {"": ""} | digests | {path: f"frozen {digests.get(path)}" for path in frozen}
         return {}
 
     def _settings(self) -> dict[str, str]:

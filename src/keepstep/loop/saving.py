@@ -1,7 +1,8 @@
 """`Saving`: the saves that a `Run` makes between iterations, through its manager."""
 
+import contextlib
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,8 +12,8 @@ from keepstep.loop.metrics import Metrics
 from keepstep.loop.position import Position
 from keepstep.policies import Moment, Overhead
 from keepstep.run.manager import CheckpointManager, parts_of
-from keepstep.runtime import background, log
-from keepstep.runtime.signals import is_main_thread
+from keepstep.runtime import background, log, process
+from keepstep.runtime.signals import REQUESTED, is_main_thread
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,29 @@ class Saving:
             signals = [number for number in usual if signal.getsignal(number) != signal.SIG_IGN]
         self._flow.preemption.listen(signals, raises_interrupts=True)
 
-    def stop_listening(self) -> None:
-        """Give the signals back to their earlier handlers."""
-        self._flow.preemption.close()
+    @contextlib.contextmanager
+    def finalizing(self) -> Iterator[None]:
+        """Run a block in a generator's finalizer, and then give the signals back.
+
+        Python ignores an exception there. So a failure sets the exit status instead, and a signal
+        whose exit has been lost is raised again.
+        """
+        preemption = self._flow.preemption
+        received, lost_exit = preemption.received, False
+        try:
+            yield
+        except (SystemExit, KeyboardInterrupt) as leaving:
+            lost_exit = True
+            if leaving.args == (process.FAILED,):
+                background.do_at_the_end(process.fail_at_the_end)
+        except Exception as error:
+            process.print_failure("the save at the end of the loop failed.", error)
+            background.do_at_the_end(process.fail_at_the_end)
+        preemption.close()
+        if lost_exit and received not in (None, REQUESTED, signal.SIGINT):
+            assert received is not None
+            if signal.getsignal(received) == signal.SIG_DFL:
+                signal.raise_signal(received)
 
     def note_unsaved_steps(self) -> None:
         """Tell the user at exit if the steps up to now are in no checkpoint by then."""
