@@ -50,7 +50,7 @@ def write(store: Store, run: str, run_id: str, attempt: AttemptTimeline) -> None
     name, data = history.Name(run_id, attempt.attempt, "timeline", 0), _encode([attempt])
     if not isinstance(store, LocalStore):
         store.put(name.path_in(store, run), data)
-    elif store.exists(run):
+    else:
         # A file is overwritten in place, so without a spare copy a kill could cost all of it.
         store.put(spare := name._replace(rank=1).path_in(store, run), data)
         store.put(name.path_in(store, run), data)

@@ -277,11 +277,14 @@ class Timeline:
         self, place: _Place, name: history.Name, record: AttemptTimeline, store: Store, run: str
     ) -> None:
         """On a folder's own thread: write the record, and once look after earlier attempts'."""
+        if place.folder.is_local and not store.exists(run):
+            place.has_news = True  # The folder is created when its first checkpoint arrives.
+            return
         files.write(store, run, name.run, record)
         if record.began != "start" and not place.has_tidied:
-            place.has_tidied, local = True, self._places[0].folder
-            if place.folder is not local:
+            if place.folder is not (local := self._places[0].folder):
                 files.copy_earlier(local.store, local.path, store, run, name)
+            place.has_tidied = True
             files.archive_earlier(store, run, name)
 
 
