@@ -70,8 +70,9 @@ newest:
 	$(OTHER)/bin/pip install --quiet --no-compile -c constraints.txt -e . $(TESTING)
 	$(OTHER)/bin/pytest -q -n 2 -m "not slow" tests/core/test_round_trip.py tests/faults
 	$(NEWEST) -m venv --upgrade --system-site-packages $(OTHER)
-	$(OTHER)/bin/pip install --quiet --no-compile -e ".[torch]"
-	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/core tests/pytorch
+	$(OTHER)/bin/pip install --quiet --no-compile -e ".[torch]" $$(grep "^tqdm==" constraints.txt)
+	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/core tests/pytorch \
+		tests/loop/test_run.py tests/loop/test_shapes.py
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py

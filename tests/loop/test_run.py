@@ -507,5 +507,10 @@ def test_the_log_has_each_step_once_after_a_resume(tmp_path):
 
     script(5)
     script(None)
-    print(as_json("log", tmp_path))
-    assert 0
+    [logged] = as_json("log", tmp_path)["runs"]
+    points = {
+        name: [(p["last_step"], p["value"]) for p in found]
+        for name, found in logged["metrics"].items()
+    }
+    assert points == {"loss": [(n + 1, n) for n in range(9)], "val": [(3, 0), (6, 1), (9, 2)]}
+    assert logged["attempts"][1]["verdict"]["verdict"] == "exact"

@@ -47,7 +47,6 @@ class Start:
     traces: dict[int, Trace] = field(default_factory=dict)
     has_looked: bool = False
     change: str = ""
-    error: str = ""
     ranks: int = 1
     done: set[int] = field(default_factory=set)
 
@@ -66,7 +65,7 @@ class Start:
             max(self.ranks, event.ranks),
             self.has_looked or event.has_looked,
         )
-        self.change, self.error = event.change or self.change, event.error or self.error
+        self.change = event.change or self.change
         self.done.update([rank] if event.is_done else [])
 
 

@@ -18,7 +18,7 @@ from keepstep.loop.replaying import Replay
 from keepstep.loop.saving import Saving
 from keepstep.loop.sources import Source
 from keepstep.run.manager import CheckpointManager, parts_of
-from keepstep.runtime import background, log, process
+from keepstep.runtime import log
 
 Items = Generator[Any, None, None]
 

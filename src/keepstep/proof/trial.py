@@ -55,7 +55,6 @@ class Event(msgspec.Struct, omit_defaults=True):
     Attributes:
         probe: The state after a step. Its position counts from the start of the process.
         baseline: The state at the planned save. Its probe has the position of that step.
-        error: Why a step could not be compared.
     """
 
     ranks: int = 1
@@ -65,7 +64,6 @@ class Event(msgspec.Struct, omit_defaults=True):
     change: str = ""
     has_looked: bool = False
     is_done: bool = False
-    error: str = ""
 
 
 def plan() -> Plan | None:
@@ -127,11 +125,7 @@ class Trial(ResumeMonitor):
         self._step, self.steps = step, self.steps + 1
         if self.steps <= 2:
             self.observer.variables.observe(is_second_step=self.steps == 2)
-        try:
-            probe = self._probe = self.observer.complete_probe(step, saves=saves or is_planned)
-        except Exception as error:
-            self._report(Event(error=str(error)))
-            raise
+        probe = self._probe = self.observer.complete_probe(step, saves=saves or is_planned)
         probe.position = self.steps
         self._report(Event(probe=probe))
         if is_planned:
