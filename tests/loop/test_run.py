@@ -396,10 +396,13 @@ def test_a_forgotten_scheduler_is_named_in_the_terms_of_a_run(tmp_path):
             scheduler.step()
 
 
+def process_id(_):
+    return os.getpid()
+
+
+@pytest.mark.slow
 def test_persistent_workers_last_from_epoch_to_epoch(tmp_path):
-    loader = DataLoader(
-        range(2), num_workers=1, persistent_workers=True, collate_fn=lambda _: os.getpid()
-    )
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=process_id)
     run = keepstep.Run(tmp_path)
     assert len({pid for _ in run.epochs(3) for pid in run.batches(loader)}) == 1
 

@@ -18,7 +18,7 @@ from keepstep.proof import loops, variables
 # The instructions that drop the iterator of a `for` statement, and that cannot raise.
 _DROPPING = ("POP_TOP", "POP_ITER", "END_FOR")
 # The instructions at which a generator is while it is being closed.
-_SUSPENDED = ("YIELD_VALUE", "RESUME")
+_SUSPENDED = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
 _MOST_ITEMS, _DEPTH = 32, 2
 
 
