@@ -72,7 +72,7 @@ newest:
 	$(NEWEST) -m venv --upgrade --system-site-packages $(OTHER)
 	$(OTHER)/bin/pip install --quiet --no-compile -e ".[torch]" $$(grep "^tqdm==" constraints.txt)
 	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/core tests/pytorch \
-		tests/loop/test_run.py tests/loop/test_shapes.py
+		$(addprefix tests/loop/test_,breaks.py run.py shapes.py)
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py

@@ -368,6 +368,39 @@ def skipped_batches_and_a_limit(new_run):
     return run
 
 
+def step_limit_with_a_kept_bar(new_run):
+    model, optimizer, loader = parts(8)
+    run = new_run(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        bar = tqdm(enumerate(run.batches(loader)), disable=True)
+        for index, batch in bar:
+            train(model, optimizer, batch * index)
+            if index == 2:
+                break
+    return run
+
+
+def kept_bar_in_a_range(new_run):
+    model, optimizer, loader = parts(8)
+    run = new_run(model=model, optimizer=optimizer)
+    for _ in range(3):
+        bar = tqdm(enumerate(run.batches(loader)), disable=True)
+        for index, batch in bar:
+            train(model, optimizer, batch * index)
+            if index == 2:
+                break
+    return run
+
+
+def bar_around_the_loader(new_run):
+    model, optimizer, loader = parts(6)
+    run = new_run(model=model, optimizer=optimizer)
+    for _ in run.epochs(2):
+        for batch in run.batches(tqdm(loader, disable=True)):
+            train(model, optimizer, batch)
+    return run
+
+
 def two_optimizers(new_run):
     critic, critic_optimizer, loader = parts()
     generator = nn.Linear(3, 3)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -87,7 +88,7 @@ def test_the_readmes_example_is_killed_and_ends_on_the_same_bits(tmp_path):
     run_script(tmp_path / "unbroken", README)
     folder = tmp_path / "killed"
     stopped = run_script(folder, README, 82, signal.SIGINT, 1)
-    assert stopped.stderr.endswith("KeyboardInterrupt\n")
+    assert "KeyboardInterrupt: the run is saved" in stopped.stderr
     assert keepstep.latest_checkpoint(folder / "runs/a").endswith("ckpt-12")
     run_script(folder, README, 82, signal.SIGTERM, 128 + signal.SIGTERM)
     assert keepstep.latest_checkpoint(folder / "runs/a").endswith("ckpt-24")
@@ -130,14 +131,47 @@ def test_ctrl_c_finishes_the_step_and_a_second_one_stops_at_once(tmp_path, times
         if times == 2:
             os.killpg(job.pid, signal.SIGINT)
             job.wait(60)
-        assert job.communicate("\n", 60)[1].endswith("KeyboardInterrupt\n")
+        assert "KeyboardInterrupt" in job.communicate("\n", 60)[1]
     assert keepstep.load(tmp_path / "runs/a")["halves"] == (8 if times == 1 else 2)
 
 
 def test_steps_that_a_break_leaves_unsaved_are_reported_at_exit(tmp_path):
-    script = "import keepstep\nrun = keepstep.Run('a')\nfor s in run.steps(9):\n if s == 5: break\n"
-    assert "call run.save()" in processes.run_python(script, cwd=tmp_path).stderr
-    assert not processes.run_python(script + "run.save()", cwd=tmp_path).stderr
+    script = """
+import keepstep
+run = keepstep.Run("runs/a")
+for epoch in run.epochs(2):
+    kept = enumerate(run.batches("abcdefgh"))
+    for index, _ in kept:
+        stops = index == 5
+        if stops:
+            break
+        print(index)
+    break
+"""
+    [line] = run_script(tmp_path, script, preload=()).stderr.splitlines()
+    assert "call run.save()" in line
+    assert not run_script(tmp_path, script + "run.save()", preload=()).stderr
+
+
+def test_saved_values_without_an_object_warn_only_in_training(tmp_path):
+    run_script(tmp_path, README)
+    without_optimizer = README.replace(", optimizer=optimizer", "")
+    assert not run_script(tmp_path, without_optimizer).stderr
+    (tmp_path / "train.py").write_text(without_optimizer.replace("epochs(10)", "epochs(11)"))
+    assert "[unclaimed-values]" in processes.run("train.py", cwd=tmp_path, preload=TORCH).stderr
+
+
+def test_keepstep_check_finds_a_resumed_run_that_goes_on_for_too_long(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import keepstep, numpy as np\n"
+        "run, left = keepstep.Run('a', weights=np.ones(2)), 6\n"
+        "for step in run.steps(99):\n"
+        "    run.weights, left = run.weights / 2, left - 1\n"
+        "    if not left: break\n"
+    )
+    found = keepstep_command("check", "--", sys.executable, "train.py", cwd=tmp_path, status=1)
+    assert "went on" in found.output
+    assert "left" in found.output
 
 
 def test_a_save_that_fails_at_a_break_fails_the_process(tmp_path):
@@ -195,6 +229,7 @@ for epoch in run.epochs(4):
             with model.no_sync():
                 model(batch + noise).sum().backward()
         if run.step == at and rank == 1:
+            run.manager.wait()
             os.kill(os.getpid(), number)
     if rank == 0:
         run.log(score=abs(epoch - 2))

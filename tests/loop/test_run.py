@@ -1,7 +1,5 @@
 """What a `Run` does by default, at the end of a loop, and when its script changes or fails."""
 
-import io
-import logging
 import os
 import signal
 import threading
@@ -27,17 +25,6 @@ from tests.support.warns import warns
 
 class StopError(Exception):
     pass
-
-
-@pytest.fixture
-def logged(monkeypatch):
-    """The lines of keepstep's log."""
-    lines = []
-    for level in ("info", "warning"):
-        monkeypatch.setattr(
-            logging.getLogger("keepstep"), level, lambda _, line, **__: lines.append(line)
-        )
-    return lines
 
 
 @pytest.fixture
@@ -128,53 +115,6 @@ def test_an_exception_saves_no_half_finished_step(tmp_path, stop_at):
     assert counting(tmp_path, 2).seen == ["0a", "0b", "0c", "1a", "1b", "1c"]
 
 
-def failing():
-    yield "a"
-    raise StopError
-
-
-def passing_on(items):
-    yield from items
-
-
-def with_a_bar(loop):
-    return tqdm(loop, file=io.StringIO())
-
-
-@pytest.mark.parametrize("wrap", [iter, with_a_bar, passing_on])
-@pytest.mark.parametrize("where", ["call", "raise", "plain loop", "loader", "finally", "generator"])
-def test_no_exception_is_taken_for_a_break(tmp_path, wrap, where):
-    def epochs(run, where):
-        for _ in wrap(run.epochs(3)):
-            for _ in run.batches(failing() if where == "loader" else "ab"):
-                pass
-            run.done += 1
-            list(failing() if where == "call" else "")
-            for _ in failing() if where == "plain loop" else "":
-                pass
-            if where == "raise":
-                raise StopError
-            try:
-                list(failing() if where == "finally" else "")
-            finally:
-                run.done += 0
-
-    def as_generator(run):
-        for epoch in wrap(run.epochs(3)):
-            list(run.batches("ab"))
-            run.done += 1
-            yield epoch
-            list(failing())
-
-    run = keepstep.Run(tmp_path, done=0)
-    with pytest.raises(StopError):
-        for _ in as_generator(run) if where == "generator" else [epochs(run, where)]:
-            pass
-    run = keepstep.Run(tmp_path, checkpointing={"harmless": "data-position"}, done=0)
-    epochs(run, "")
-    assert (run.done, run.step) == (3, 6)
-
-
 def test_a_loop_that_is_run_again_after_an_exception_goes_back_to_the_last_save(tmp_path):
     def cell(run, loader, fails_at=None):
         for _ in run.epochs(3):
@@ -198,56 +138,6 @@ def test_a_loop_that_is_run_again_after_an_exception_goes_back_to_the_last_save(
     assert states[0] == states[1]
 
 
-@pytest.mark.parametrize("wrap", [iter, enumerate, with_a_bar, passing_on])
-@pytest.mark.parametrize("at_top", [False, True])
-def test_a_break_between_epochs_finishes_the_run(tmp_path, wrap, at_top, logged):
-    def script(epochs, last):
-        run = keepstep.Run(tmp_path, seen=[])
-        for _ in wrap(run.epochs(epochs)):
-            if at_top and len(run.seen) == last:
-                break
-            run.seen += list(run.batches("ab"))
-            if not at_top and len(run.seen) == last:
-                break
-        return run
-
-    assert script(10, 4).epoch == 2
-    assert keepstep.load(tmp_path)["seen"] == list("abab")
-    assert script(10, 6).step == 4
-    assert "raise that number" in "".join(logged)
-    assert script(11, 6).step == 6
-
-
-@pytest.mark.parametrize("loop", ["steps", "epochs"])
-def test_a_break_within_a_step_saves_nothing(tmp_path, loop):
-    def script(stop_at):
-        run = runs_in(tmp_path)(halves=0)
-        for step in getattr(run, loop)(6):
-            run.halves += 1
-            if step == stop_at:
-                break
-            run.halves += 1
-        return run
-
-    script(3)
-    assert keepstep.load(tmp_path)["halves"] == 6
-    assert script(None).halves == 12
-
-
-def test_a_save_after_a_break_finishes_the_run(tmp_path):
-    def script():
-        run = keepstep.Run(tmp_path, count=0)
-        for step in run.steps(100):
-            run.count += 1
-            if step == 4:
-                break
-        run.count *= 2
-        run.save()
-        return run
-
-    assert [script().count, script().count, keepstep.load(tmp_path)["count"]] == [10, 10, 10]
-
-
 def test_a_requested_save_waits_for_the_end_of_the_step(tmp_path):
     run = runs_in(tmp_path, when=EverySteps(100))(count=0)
     for step in run.steps(9):
@@ -268,6 +158,7 @@ def test_a_setting_that_the_script_newly_edits_before_the_loop_is_kept(tmp_path)
             optimizer.param_groups[0]["lr"] /= 2
             for batch in run.batches(loader):
                 if run.step == stop_at:
+                    run.manager.wait()
                     return rates
                 rates.append(optimizer.param_groups[0]["lr"])
                 train(model, optimizer, batch)
@@ -504,11 +395,12 @@ def test_the_log_has_each_step_once_after_a_resume(tmp_path):
             for _ in run.batches("abc"):
                 run.log(loss=torch.tensor(run.step))
                 if run.step == stop_at:
-                    return run.manager.close()
+                    run.manager.close()
+                    raise StopError
             run.log(val=epoch)
-        return run.manager.close()
 
-    script(5)
+    with pytest.raises(StopError):
+        script(5)
     script(None)
     [logged] = as_json("log", tmp_path)["runs"]
     points = {
@@ -517,3 +409,30 @@ def test_the_log_has_each_step_once_after_a_resume(tmp_path):
     }
     assert points == {"loss": [(n + 1, n) for n in range(9)], "val": [(3, 0), (6, 1), (9, 2)]}
     assert logged["attempts"][1]["verdict"]["verdict"] == "exact"
+
+
+def test_a_plain_loader_in_a_generator_warns(tmp_path):
+    model, optimizer, loader = parts()
+
+    def forever():
+        while True:
+            yield from loader
+
+    run, batches = keepstep.Run(tmp_path, model=model, optimizer=optimizer), forever()
+    with warns("untracked-object", "run.batches(loader)", "checkpointing="):
+        for _ in run.steps(3):
+            train(model, optimizer, next(batches))
+
+
+def test_a_mismatch_says_where_the_keywords_go(tmp_path):
+    keepstep.Run(tmp_path).save()
+    with pytest.raises(keepstep.MismatchError, match="checkpointing="):
+        keepstep.Run(tmp_path, new=np.zeros(2))
+
+
+def test_a_kill_during_the_first_save_is_no_reason_to_warn(tmp_path):
+    (tmp_path / "ckpt-1").mkdir()
+    assert keepstep.Run(tmp_path).step == 0
+    (tmp_path / ".keepstep").mkdir()  # The run had saved, so something has emptied the folder.
+    with pytest.warns(keepstep.KeepstepWarning, match="ckpt-1"):
+        keepstep.Run(tmp_path)

@@ -155,3 +155,9 @@ class RestoreStatus:
     def _assert_given_a_path(self) -> None:
         if self._restoration is None:
             raise AssertionError("No checkpoint was given, so nothing was restored.")
+
+
+def set_quiet(status: RestoreStatus, is_quiet: bool) -> None:
+    """Turn the warning about a restore's pending values off or on. The values stay pending."""
+    if status._restoration is not None:
+        status._restoration.is_quiet = is_quiet

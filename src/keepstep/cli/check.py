@@ -51,7 +51,8 @@ def _check(launcher: Launcher, at: int | None, steps: int) -> tuple[Judgement, i
     _require_steps(unbroken)
     killed = launcher.start("Running again, to be killed", Plan(at, steps, keeps=True))
     _require_steps(killed)
-    plan = Plan(None, len(killed.traces[0].after_save), resumes=True)
+    # If the script has ended early, one more step shows whether the resumed run ends there too.
+    plan = Plan(None, min(len(killed.traces[0].after_save) + 1, steps), resumes=True)
     resumed = launcher.start("Resuming after SIGKILL", plan)
     if any(trace.restored is None for trace in resumed.traces.values()) or not resumed.traces:
         reason = _FINDS_NOTHING if resumed.has_looked else _NEVER_RESTORES

@@ -4,6 +4,7 @@ from collections.abc import Container
 from functools import partial
 
 from keepstep.graph import registry
+from keepstep.graph.introspection import attributes_of
 from keepstep.loop.sources import Sources
 from keepstep.proof import variables
 from keepstep.proof.untracked_objects import UntrackedObjectsCheck, advice_for, key_for
@@ -17,7 +18,9 @@ def adapt(check: UntrackedObjectsCheck, sources: Sources, names: Container[str])
     """
 
     def variables_of_script(tracked: Tracked | None) -> list[Variable]:
-        loaders = [source.iterable for source in sources.live.values()]
+        loaders: list[object] = [source.iterable for source in sources.live.values()]
+        # A progress bar may be between the run and the loader.
+        loaders += [attributes_of(loader).get("iterable") for loader in loaders]
         followed = set(map(id, loaders))
         whole = {id(loader) for loader in loaders if _has_position(loader)}
         found = variables.of_script(tracked)

@@ -8,11 +8,14 @@ import gc
 import inspect
 import itertools
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from keepstep.checks.untracked_state import expressions
-from keepstep.graph.introspection import attributes_of, is_installed_class
+from keepstep.graph.introspection import attributes_of, is_installed_class, locals_of
+from keepstep.loop import syntax
+from keepstep.loop.syntax import Exit, Syntax
 from keepstep.proof import loops, variables
 
 # The instructions that drop the iterator of a `for` statement, and that cannot raise.
@@ -22,23 +25,67 @@ _SUSPENDED = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
 _MOST_ITEMS, _DEPTH = 32, 2
 
 
-def current_instruction() -> object:
-    """Return a key for the instruction that is fetching an item, such as a `for` statement's."""
-    frame = _script_frame()
-    return frame and (frame.f_code, frame.f_lasti)
+class Statement:
+    """The statement of the script that runs a loop. Create it when the first item is fetched.
 
-
-def has_left_without_error(fetching: object) -> bool:
-    """While a loop's generator is being closed, return whether no exception is the cause.
-
-    That is so after `break` and `return`, and if a wrapper such as `zip` has ended the loop.
-    `fetching` is what `current_instruction` returned when the loop began.
+    Attributes:
+        syntax: What its source says, if it is a `for` statement.
     """
-    frame = _frame_above(lambda frame: _instruction(frame) in _SUSPENDED)
-    if frame is None:
-        return False
-    has_ended = (frame.f_code, frame.f_lasti) == fetching and _instruction(frame) == "FOR_ITER"
-    return has_ended or _instruction(frame) in _DROPPING
+
+    def __init__(self) -> None:
+        frame = _script_frame()
+        self._code = frame.f_code if frame else None
+        self._offset, self._line = (frame.f_lasti, frame.f_lineno) if frame else (0, 0)
+        self.syntax = syntax.of_statement(self._code, self._line) if self._code else Syntax()
+
+    def how_left(self) -> Exit | None:
+        """While the loop's generator is being closed, return why.
+
+        The result is `None` if the script left the loop earlier, and has kept its iterator in a
+        variable until now.
+        """
+        frame = _frame_above(lambda frame: _instruction(frame) in _SUSPENDED)
+        if frame is None:
+            return Exit.ERROR
+        instruction = _instruction(frame)
+        if frame.f_code is not self._code:  # The loop is in a generator of the script's.
+            return Exit.MID_STEP if instruction in _DROPPING else Exit.ERROR
+        if instruction in _DROPPING:
+            is_at_header = frame.f_lineno == self._line and self._line not in self.syntax.exits
+            usual = Exit.WRAPPER if is_at_header and self.syntax.lines else Exit.MID_STEP
+            return self.syntax.exits.get(frame.f_lineno, usual)
+        if instruction == "FOR_ITER" and frame.f_lasti == self._offset:
+            return Exit.WRAPPER
+        return None if instruction.startswith(("STORE_", "DELETE_")) else Exit.ERROR
+
+    def how_left_earlier(self) -> Exit:
+        """Return how the script must have left a loop whose iterator it has kept."""
+        kinds = set(self.syntax.exits.values())
+        if self._frame() is None:
+            return Exit.ERROR
+        return kinds.pop() if len(kinds) == 1 else Exit.MID_STEP
+
+    def is_left(self) -> bool:
+        """Whether the script is known to be outside the statement."""
+        frame, lines = self._frame(), self.syntax.lines
+        return bool(lines) and frame is not None and frame.f_lineno not in lines
+
+    def values(self) -> dict[str, str]:
+        """Return the numbers and flags that the conditions for leaving the loop read, as text."""
+        frame, found = self._frame(), {}
+        names = {name for read in self.syntax.conditions.values() for name in read}
+        scope = ChainMap(locals_of(frame), frame.f_globals) if frame and names else {}
+        for name in names:
+            value: object = scope
+            for part in name.split("."):
+                parts = value if isinstance(value, dict | ChainMap) else attributes_of(value)
+                value = parts.get(part, ...)
+            if value is None or isinstance(value, int | float):
+                found[name] = repr(value)
+        return found
+
+    def _frame(self) -> FrameType | None:
+        return _frame_above(lambda frame: frame.f_code is not self._code)
 
 
 def hands_on_variables() -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from keepstep.loop import callers
+from keepstep.runtime.signals import SAVED
 from keepstep.runtime.warnings import WarningScope
 
 Item = TypeVar("Item")
@@ -60,7 +61,12 @@ class _Iterator(Generic[Item]):
     def __next__(self) -> Any:
         if _Iterator._is_counting:
             return None
-        item = next(self._items)
+        try:
+            item = next(self._items)
+        except KeyboardInterrupt as interrupt:
+            if interrupt.args == (SAVED,):  # keepstep's own frames would only hide the message.
+                raise interrupt.with_traceback(None) from None
+            raise
         if type(item) is not Resumed:
             return item
         self._advance_wrappers(item)

@@ -1,35 +1,26 @@
-"""`Loops`: the generators behind a `Run`, which lead the script to its saved position.
+"""`Loops`: a script's *outermost* loops, which run inside no other loop of the `Run`, and its
+epochs.
 
-An *outermost* loop runs inside no other loop of the run. A *counting* loop is a loop over steps or
-batches that is outermost or directly inside an epoch. Only it counts steps and saves. Any further
-loader, in a `zip` or inside a step, only has its position saved.
+They skip what the saved run had finished, and save when they end. `counting.py` has the rest.
 """
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
-from keepstep.data.replay import END
-from keepstep.graph import sample
-from keepstep.loop import callers, gradients, marks
-from keepstep.loop.iterators import Resumed
-from keepstep.loop.position import NAME, Counters, Position
+from keepstep.loop import gradients
+from keepstep.loop.callers import Statement
+from keepstep.loop.counting import LEFT_BEHIND, Counting, HasWork, Items
+from keepstep.loop.position import Position
 from keepstep.loop.replaying import Replay
 from keepstep.loop.saving import Saving
-from keepstep.loop.sources import Source
+from keepstep.loop.syntax import Exit
 from keepstep.run.manager import CheckpointManager, parts_of
-from keepstep.runtime import log
-
-Items = Generator[Any, None, None]
+from keepstep.runtime import background, log
 
 # A mark would be a large part of an epoch that has no loop inside and is shorter than this.
 _SHORT_EPOCH_SECONDS = 0.01
 _BATCHES = "batches"
-_TOP, _AFTER_INNER, _AFTER_OUTER = "top of the epoch", "after inner loop ", "after outer loop "
-_LEFT_BEHIND = (
-    "This loop of the Run has been left behind: its epoch has ended, or another loop has begun. To "
-    "take batches with next(), do that inside `for step in run.steps(n)`."
-)
+_TOP, _AFTER_OUTER = "top of the epoch", "after outer loop "
 
 
 class Loops:
@@ -40,39 +31,59 @@ class Loops:
     ) -> None:
         self._manager, self._run = manager, parts_of(manager)[0]
         self._position, self._replay, self._saving = position, replay, saving
-        self._sources = position.sources
-        # How many outermost loops have ended in this process, and how many loops in this epoch.
-        self._outer = self._inner = 0
-        self._saves = 0  # As in `Counters`.
-        # Tokens of the running loops, by which a generator knows that it has been left behind.
-        self._outermost: object = None
-        self._counting: object = None
-        self._is_in_epoch = self._has_left_a_step = False
-        # Whether an exception came from a save, at which no step is half finished.
-        self._has_stopped_at_save = False
+        self._counting = Counting(manager, position, replay, saving)
+        # As in `Counters`, but for this process, which may still be on its way there.
+        self._outer = self._saves = 0
+        # The outermost loop that is running, and what its conditions read when it began.
+        self._running: Statement | None = None
+        self._first_values: dict[str, str] = {}
         self._has_failed = False
-        # After a rollback: whether the rest of the epoch is being skipped.
-        self._is_rolling_back = False
 
     @property
     def step_in_progress(self) -> int:
         """The number that `run.step` will have at the next save."""
-        is_a_step = self._counting is not None or (self._is_in_epoch and not self._inner)
+        counting = self._counting
+        is_a_step = counting.running is not None or (counting.is_in_epoch and not counting.inner)
         return self._position.counters.step + is_a_step
 
     def steps_left(self, n: int) -> int:
         """How many steps `steps(n)` would yield."""
         at = self._position.counters
-        return max(n - (at.done if self._is_in_epoch else at.step), 0)
+        return max(n - (at.done if self._counting.is_in_epoch else at.step), 0)
+
+    def epochs(self, n: int) -> Items:
+        """Yield the epochs from the current one to `n`."""
+        yield from self._run_outermost(f"epochs({n})", lambda at: at.epoch < n, self._epochs(n))
+
+    def steps(self, n: int) -> Items:
+        """Yield step numbers: `n` in each epoch, or else up to `n`."""
+        counting = self._counting
+        if counting.is_in_epoch:
+            counting.leave()
+            yield from counting.in_epoch(None, lambda at: at.done < n)
+        else:
+            items = counting.count(None, lambda at: at.step < n)
+            yield from self._run_outermost(f"steps({n})", lambda at: at.step < n, items)
+
+    def batches(self, iterable: Iterable[object]) -> Items:
+        """Yield the batches of one pass over a loader."""
+        counting = self._counting
+        self._notice_left_loops()
+        if counting.running is not None:
+            yield from counting.follow(iterable)
+        elif counting.is_in_epoch:
+            yield from counting.in_epoch(iterable, None)
+        else:
+            yield from self._run_outermost(_BATCHES, None, counting.count(iterable, None))
 
     def save(self) -> None:
         """Save at the next point between two steps, or now if no loop is running."""
         replay = self._replay
-        if self._outermost is not None:
+        self._notice_left_loops()
+        if self._running is not None:
             self._saving.is_requested |= not replay.is_on
             return
-        if self._position.was_restored:
-            self._adopt_restore()
+        self._adopt_any_restore()
         at = self._position.counters
         self._saves += 1
         if not replay.is_on:
@@ -83,78 +94,98 @@ class Loops:
         elif self._saves == at.saves and self._outer >= at.outer + bool(at.call):
             replay.arrive()  # This call has made the checkpoint.
 
-    def epochs(self, n: int) -> Items:
-        """Yield the epochs from the current one to `n`."""
-        yield from self._run_outermost(f"epochs({n})", lambda at: at.epoch < n, self._epochs(n))
-
-    def steps(self, n: int) -> Items:
-        """Yield step numbers: `n` in each epoch, or else up to `n`."""
-        if self._is_in_epoch:
-            self._leave_counting()
-            yield from self._run_inner(None, lambda at: at.done < n)
-        else:
-            items = self._count(None, lambda at: at.step < n)
-            yield from self._run_outermost(f"steps({n})", lambda at: at.step < n, items)
-
-    def batches(self, iterable: Iterable[object]) -> Items:
-        """Yield the batches of one pass over a loader."""
-        if self._counting is not None:
-            yield from self._follow(iterable)
-        elif self._is_in_epoch:
-            yield from self._run_inner(iterable, None)
-        else:
-            yield from self._run_outermost(_BATCHES, None, self._count(iterable, None))
-
-    def _run_outermost(
-        self, call: str, has_work: Callable[[Counters], bool] | None, items: Items
-    ) -> Items:
+    def _run_outermost(self, call: str, has_work: HasWork | None, items: Items) -> Items:
         """Run an outermost loop, unless the saved run had finished it. Then save and wait."""
-        self._prepare_outermost(call)
-        at, replay, self._saves = self._position.counters, self._replay, 0
-        if replay.is_on and self._was_finished(call, has_work):
-            self._pass_outermost(call)
+        self._prepare(call)
+        position, replay, statement = self._position, self._replay, Statement()
+        self._first_values, self._saves = statement.values(), 0
+        if replay.is_on and self._was_finished(call, has_work, statement):
+            self._skip(call)
             return
-        if replay.is_on and at.call.partition("(")[0] != call.partition("(")[0]:
-            self._give_up_position()
+        if replay.is_on and _kind(position.counters.call) != _kind(call):
+            self._counting.give_up_position()
+        elif replay.is_on and position.before_break and self._outer == position.counters.outer:
+            position.go_to(position.before_break)
+        at = position.counters
         self._outer = max(self._outer, at.outer)
-        at.outer, at.call, at.saves = self._outer, call, 0
+        at.outer, at.call, at.saves, position.before_break = self._outer, call, 0, None
         at.stopped.pop(str(at.outer), None)
-        token = self._outermost = object()
-        fetching = callers.current_instruction()
         has_trained = has_work is None or has_work(at)
-        self._saving.listen()
+        self._begin(statement)
         try:
             for item in items:
                 yield item
-                if self._outermost is not token:
-                    raise RuntimeError(_LEFT_BEHIND)
+                if self._running is not statement:
+                    raise RuntimeError(LEFT_BEHIND)
+                position.counters.outer = (
+                    self._outer
+                )  # A rollback may have gone back to an earlier loop.
             replay.arrive()
-            self._end_outermost(saves=has_trained)
+            self._end(saves=has_trained)
         except GeneratorExit:
-            if self._outermost is token:
-                self._leave_outermost(is_a_break=callers.has_left_without_error(fetching))
+            if self._running is statement:
+                self._leave(statement, statement.how_left())
             raise
         except BaseException:
-            if self._outermost is token:
-                self._leave_outermost(is_a_break=False)
+            if self._running is statement:
+                self._leave(statement, Exit.ERROR)
             raise
 
-    def _prepare_outermost(self, call: str) -> None:
+    def _epochs(self, n: int) -> Items:
+        position, replay, counting, needs_mark = self._position, self._replay, self._counting, True
+        while position.counters.epoch < n:
+            if replay.is_on and position.counters.is_inside:
+                replay.hand_over(_TOP)
+            else:
+                replay.arrive()
+                if needs_mark:
+                    replay.record(_TOP)
+            counting.begin_epoch()
+            began = time.monotonic()
+            yield position.counters.epoch
+            counting.leave()
+            counting.is_in_epoch = False
+            if self._saving.has_raised:  # The script has caught that, and has left the inner loop.
+                self._saving.has_raised = False
+                counting.reset()
+            if position.was_restored:
+                counting.roll_back()
+            if counting.is_rolling_back:
+                continue
+            if replay.is_on:
+                counting.give_up_position()
+                replay.arrive()
+            self._count_epoch()
+            needs_mark = bool(counting.inner) or time.monotonic() - began > _SHORT_EPOCH_SECONDS
+            position.facts.marks.pop(_TOP, None)
+            if position.counters.epoch < n:
+                self._saving.save_if_due(ends_epoch=True)
+
+    def _count_epoch(self) -> None:
+        at = self._position.counters
+        at.epoch, at.inner, at.has_inner = at.epoch + 1, 0, bool(self._counting.inner)
+        at.step += not at.has_inner
+
+    def _prepare(self, call: str) -> None:
         """Before an outermost loop, decide from which state it starts."""
         replay, position = self._replay, self._position
-        if self._outermost is not None:  # The script has left that loop, and kept its iterator.
-            self._leave_outermost(is_a_break=False)
+        if self._running is not None:  # The script has left that loop, and kept its iterator.
+            self._leave(self._running, None)
         if call != _BATCHES or not self._outer:
-            self._sources.record_variables()
+            position.sources.record_variables()
         if self._has_failed and not position.was_restored:
             self._go_back_after_failure()
-        elif position.was_restored:
-            self._adopt_restore()
-        if replay.end_setup() or (position.counters.done and not replay.is_on):
+        self._adopt_any_restore()
+        if replay.end_setup() or (position.counters.is_inside and not replay.is_on):
             # The objects may have been edited since the last save, and a replay must keep that.
             self._saving.save()
             replay.begin()
-        self._has_failed = self._has_stopped_at_save = False
+        self._has_failed = self._saving.has_raised = False
+
+    def _adopt_any_restore(self) -> None:
+        if self._position.was_restored:
+            self._saving.metrics.forget()
+            self._replay.abandon()
 
     def _go_back_after_failure(self) -> None:
         """Drop the step that an exception has left half finished."""
@@ -162,23 +193,30 @@ class Loops:
         self._manager.wait()
         if self._run.attempt.last is None:
             gradients.clear(self._manager.checkpoint)
-            self._reset_counting()
             return
         self._replay.resume()
         step = self._position.counters.step
         log.notice(f"The last loop ended in the middle of a step. Going back to step {step}.")
 
-    def _was_finished(self, call: str, has_work: Callable[[Counters], bool] | None) -> bool:
+    def _was_finished(self, call: str, has_work: HasWork | None, statement: Statement) -> bool:
         at = self._position.counters
         if at.stopped.get(str(self._outer)) == call:
-            return True
+            return self._outer < at.outer or not self._has_other_limits(statement)
         if has_work is not None:
             return not has_work(at)
-        return self._outer < at.outer or (
-            self._outer == at.outer and at.call == call and not at.done
+        is_saved_loop = self._outer == at.outer and at.call == call
+        return self._outer < at.outer or (is_saved_loop and not at.is_inside)
+
+    def _has_other_limits(self, statement: Statement) -> bool:
+        """Whether the script has changed a condition by which the saved run left this loop."""
+        now = self._first_values
+        return bool(statement.syntax.lines) and any(
+            condition not in statement.syntax.conditions
+            or any(now.get(name, then) != then for name, then in values.items())
+            for condition, values in self._position.facts.limits.items()
         )
 
-    def _pass_outermost(self, call: str) -> None:
+    def _skip(self, call: str) -> None:
         """Go past a finished loop. If the checkpoint is from its end, the replay ends here."""
         at = self._position.counters
         is_last = self._outer >= at.outer or (call == at.call != _BATCHES)
@@ -186,254 +224,81 @@ class Loops:
             self._outer = max(self._outer, at.outer)
             if at.stopped.get(str(at.outer)) == call != _BATCHES:
                 log.notice(
-                    f"This run has already left run.{call} by break, at step {at.step}. To train "
-                    "further, raise that number."
+                    f"This run has already left run.{call} by break, after step {at.step}. To "
+                    "train further, change the limit in the break's condition, or raise that "
+                    "number."
                 )
-        if is_last and not at.done:  # No step may follow to create a lazy optimizer's state.
-            self._manager.restore_status.expect_partial()
-        if is_last and not at.done and not at.saves:
+        if is_last and not at.is_inside and not at.saves:
             self._replay.arrive()
         else:
             self._replay.hand_over(f"{_AFTER_OUTER}{self._outer}")
         self._outer += 1
 
-    def _end_outermost(self, *, saves: bool) -> None:
+    def _begin(self, statement: Statement) -> None:
+        self._running, self._counting.left = statement, None
+        self._replay.warn_of_unclaimed(True)
+        self._counting.warn_of_counters(statement)
+        self._saving.listen()
+        background.do_at_the_end(self._disown)
+
+    def _disown(self) -> None:
+        """Make the running loops do nothing when they are closed, as they are at Python's exit."""
+        background.forget(self._disown)
+        self._running = self._counting.running = None
+        self._counting.is_in_epoch = False
+
+    def _end(self, *, saves: bool) -> None:
         if saves:
-            self._stopping_at_save(self._saving.save)
-        self._record_mark(_AFTER_OUTER, self._outer)
-        self._outermost, self._outer = None, self._outer + 1
+            self._saving.save()
+        self._replay.record_after(_AFTER_OUTER, self._outer)
+        self._disown()
+        self._outer += 1
         self._manager.close()
 
-    def _leave_outermost(self, *, is_a_break: bool) -> None:
-        """Clean up after `break` or an exception."""
-        at, was_in_epoch = self._position.counters, self._is_in_epoch
-        is_mid_step = self._counting is not None or self._has_left_a_step or not was_in_epoch
-        self._leave_counting()
-        self._outermost, self._is_in_epoch = None, False
+    def _notice_left_loops(self) -> None:
+        """End any loop that the script has left while it keeps the iterator in a variable."""
+        if self._running is not None and self._running.is_left():
+            self._leave(self._running, None)
+        elif self._counting.running is not None and self._counting.running.is_left():
+            self._counting.leave()
+
+    def _leave(self, statement: Statement, how: Exit | None) -> None:
+        """Clean up after `break` or an exception. With `how=None`, later code has run since."""
+        counting, is_late = self._counting, how is None
+        how, was_in_epoch = how or statement.how_left_earlier(), counting.is_in_epoch
         with self._saving.finalizing():
-            if not is_a_break or self._has_stopped_at_save:
-                self._has_failed = not (self._has_stopped_at_save or self._replay.is_on)
+            counting.leave(how if how is Exit.ERROR or not was_in_epoch else None)
+            self._disown()
+            if how is Exit.ERROR or self._saving.has_raised:
+                self._has_failed = not (self._saving.has_raised or self._replay.is_on)
             elif self._replay.is_on:
                 self._replay.undo()
             else:
-                self._end_by_break(at, was_in_epoch, is_mid_step)
+                is_between_steps = self._record_break(statement, how, was_in_epoch)
+                if is_late or not is_between_steps:
+                    self._saving.note_unsaved_steps()
+                self._end(saves=is_between_steps and not is_late)
 
-    def _end_by_break(self, at: Counters, was_in_epoch: bool, is_mid_step: bool) -> None:
-        """Record the loop as finished, and save unless a step may be half finished."""
-        is_mid_step |= not (self._inner or at.has_inner)
+    def _record_break(self, statement: Statement, how: Exit, was_in_epoch: bool) -> bool:
+        """Record an outermost loop as finished. Return whether no step can be half finished."""
+        position, left, inner = self._position, self._counting.left, self._counting.inner
+        at = position.counters
         at.stopped[str(at.outer)] = at.call
-        if was_in_epoch and self._inner:
-            at.epoch, at.inner = at.epoch + 1, 0
-        if is_mid_step:
-            self._saving.note_unsaved_steps()
-        self._end_outermost(saves=not is_mid_step)
+        conditions = {*statement.syntax.own_conditions}
+        conditions.update(left.statement.syntax.own_conditions if left else ())
+        limits = dict(self._first_values.items() & statement.values().items())
+        position.facts.limits = {
+            condition: {name: limits[name] for name in names if name in limits}
+            for condition, names in statement.syntax.conditions.items()
+            if condition in conditions
+        }
+        position.before_break = left and left.place
+        if was_in_epoch and (inner or (how is Exit.AFTER_STEP and not at.has_inner)):
+            self._count_epoch()
+        if left is not None:
+            return left.how not in (Exit.ERROR, Exit.MID_STEP)
+        return bool(inner or at.has_inner) or how is not Exit.MID_STEP
 
-    def _epochs(self, n: int) -> Items:
-        position, replay, needs_mark = self._position, self._replay, True
-        while position.counters.epoch < n:
-            if replay.is_on and position.counters.done:
-                replay.hand_over(_TOP)
-            else:
-                replay.arrive()
-                if needs_mark:
-                    replay.record(_TOP)
-            self._is_in_epoch, self._inner, began = True, 0, time.monotonic()
-            self._has_left_a_step = self._is_rolling_back = False
-            yield position.counters.epoch
-            self._has_stopped_at_save = False
-            self._leave_counting()
-            self._is_in_epoch = False
-            if position.was_restored:
-                self._roll_back()
-            if self._is_rolling_back:
-                continue
-            if replay.is_on:
-                self._give_up_position()
-                replay.arrive()
-            at = position.counters
-            at.epoch, at.inner, at.has_inner = at.epoch + 1, 0, bool(self._inner)
-            at.step += not at.has_inner
-            needs_mark = at.has_inner or time.monotonic() - began > _SHORT_EPOCH_SECONDS
-            position.facts.marks.pop(_TOP, None)
-            if at.epoch < n:
-                self._stopping_at_save(self._saving.save_if_due, ends_epoch=True)
 
-    def _run_inner(
-        self, iterable: Iterable[object] | None, has_work: Callable[[Counters], bool] | None
-    ) -> Items:
-        """Run a loop inside an epoch, unless the saved run had finished it."""
-        if self._position.was_restored:
-            self._roll_back()
-        number, replay = self._inner, self._replay
-        self._inner += 1
-        if self._is_rolling_back or (replay.is_on and number < self._position.counters.inner):
-            yield from self._pass_inner(iterable)
-            replay.hand_over(f"{_AFTER_INNER}{number}")
-            return
-        self._position.counters.inner = number
-        try:
-            yield from self._count(iterable, has_work, may_only_evaluate=number > 0)
-        except BaseException:
-            self._has_left_a_step = True
-            raise
-        finally:
-            if not replay.is_on:
-                self._record_mark(_AFTER_INNER, number)
-
-    def _pass_inner(self, iterable: Iterable[object] | None) -> Items:
-        """Skip a finished loop. If later code needs its variables, replay one step to set them."""
-        if callers.hands_on_variables() and not isinstance(iterable, Iterator):
-            first = self._position.counters.step if iterable is None else next(iter(iterable), END)
-            self._counting = object()
-            try:
-                yield from [] if first is END else [first]
-            finally:
-                self._counting = None
-
-    def _count(
-        self,
-        iterable: Iterable[object] | None,
-        has_work: Callable[[Counters], bool] | None,
-        *,
-        may_only_evaluate: bool = False,
-    ) -> Items:
-        """Run a counting loop, over a loader's batches or else over step numbers."""
-        position, saving = self._position, self._saving
-        token = self._counting = object()
-        source = self._arrive_at(iterable)
-        if position.counters.done:
-            yield Resumed(position.counters.done, self._run.warnings)
-        # The sums of a validation loop are in no checkpoint, so it is repeated as a whole.
-        untrained = self._sample() if may_only_evaluate and not position.counters.done else None
-        has_more = None if source is None else source.look_ahead
-        try:
-            while (item := self._next_item(source, has_work)) is not END:
-                yield item
-                if self._counting is not token:
-                    raise RuntimeError(_LEFT_BEHIND)
-                if position.was_restored:
-                    self._roll_back()
-                    if self._is_in_epoch:
-                        return
-                    continue
-                at = position.counters
-                at.step, at.done = at.step + 1, at.done + 1
-                if untrained is not None and not at.done & (at.done - 1):
-                    untrained = untrained if self._sample() == untrained else None
-                # A resume after the last step would not set the variables that later code reads.
-                if untrained is None and (has_work(at) if has_work else self._has_batches_left()):
-                    self._stopping_at_save(saving.save_if_due, has_more=has_more)
-        finally:
-            if self._counting is token:
-                self._leave_counting()
-
-    def _next_item(
-        self, source: Source | None, has_work: Callable[[Counters], bool] | None
-    ) -> object:
-        at = self._position.counters
-        if source is not None:
-            return source.next()
-        return at.step if has_work and has_work(at) else END
-
-    def _has_batches_left(self) -> bool:
-        return not any(s.is_in_use and s.is_used_up() for s in self._sources.live.values())
-
-    def _arrive_at(self, iterable: Iterable[object] | None) -> Source | None:
-        """Begin a counting loop, which ends any replay. Return the source of its batches."""
-        at, replay = self._position.counters, self._replay
-        if at.done and bool(at.loader) != (iterable is not None):
-            self._give_up_position()
-        if iterable is None or not at.done:
-            replay.arrive()
-        if iterable is None:
-            return None
-        at.loader = at.loader or self._sources.name_of(iterable, counts_steps=True)
-        source = self._begin_pass(iterable, at.loader, is_an_epoch=self._is_in_epoch)
-        if replay.is_on:
-            # A generator that loads its earlier batches again needs the RNG states of the mark.
-            source.look_ahead()
-            replay.arrive()
-        return source
-
-    def _begin_pass(self, iterable: Iterable[object], name: str, *, is_an_epoch: bool) -> Source:
-        at, root = self._position.counters, self._manager.checkpoint
-        source = self._sources.take(name, iterable, lambda: marks.tracked_rngs(root))
-        is_new = not source.is_open and not is_an_epoch
-        source.begin(at.epoch if is_an_epoch else at.passes if name.startswith("#") else 0)
-        at.passes += is_new
-        return source
-
-    def _follow(self, iterable: Iterable[object]) -> Items:
-        """Yield the batches of a loader that does not count steps."""
-        if self._replay.is_on:
-            yield from iterable
-            return
-        name = self._sources.name_of(iterable)
-        source = self._begin_pass(iterable, name, is_an_epoch=False)
-        try:
-            while (batch := source.next()) is not END:
-                yield batch
-        finally:
-            source.is_in_use = False
-            if not self._has_stopped_at_save:
-                self._sources.close(name)
-
-    def _leave_counting(self) -> None:
-        """End the counting loop, if one is running. After a stop at a save, it can be continued."""
-        if self._counting is None:
-            return
-        self._counting = None
-        if source := self._sources.live.get(self._position.counters.loader):
-            source.is_in_use = False
-        if not (self._has_stopped_at_save or self._replay.is_on or self._position.was_restored):
-            self._reset_counting()
-
-    def _reset_counting(self) -> None:
-        at = self._position.counters
-        self._sources.close(at.loader)
-        at.done, at.loader = 0, ""
-
-    def _give_up_position(self) -> None:
-        """Forget where the saved loop was, since the script does not have that loop any more."""
-        at = self._position.counters
-        if at.done and (at.loader or at.call.startswith("epochs")):
-            self._run.warnings.warn(
-                "loop-restarts",
-                f"The checkpoint was saved after {at.done:,} steps of a loop that the script has "
-                "not reached this time. The run continues without the rest of that loop. For an "
-                "exact resume, make the same calls to epochs, batches and steps as before.",
-            )
-        self._reset_counting()
-
-    def _adopt_restore(self) -> None:
-        """Take over the state of a restore that the script has made by itself."""
-        self._position.was_restored = False
-        self._saving.metrics.forget()
-        self._replay.abandon()
-
-    def _roll_back(self) -> None:
-        """Continue from a restore that the script has made inside a loop."""
-        self._adopt_restore()
-        self._position.counters.outer = self._outer
-        # The save keeps what the script has changed since, such as the learning rate.
-        self._stopping_at_save(self._saving.save)
-        if self._position.counters.call.startswith("epochs"):
-            self._replay.begin()
-            self._replay.hand_over()
-            self._is_rolling_back = True
-
-    def _stopping_at_save(self, save: Callable[..., None], **keywords: object) -> None:
-        """Call a function that may save, and remember if it raises."""
-        self._has_stopped_at_save = True
-        save(**keywords)
-        self._has_stopped_at_save = False
-
-    def _record_mark(self, prefix: str, number: int) -> None:
-        """Take a mark after a loop, in place of the one after the previous loop."""
-        facts = self._position.facts
-        facts.marks = {at: mark for at, mark in facts.marks.items() if not at.startswith(prefix)}
-        self._replay.record(f"{prefix}{number}")
-
-    def _sample(self) -> dict[str, object]:
-        tracked = vars(self._manager.checkpoint)
-        return sample.take({name: obj for name, obj in tracked.items() if name != NAME}).leaves()
+def _kind(call: str) -> str:
+    return call.partition("(")[0]

@@ -24,8 +24,8 @@ class Counters(msgspec.Struct):
         call: The call that made that loop, such as `epochs(10)`.
         inner: How many loops have ended within the current epoch.
         has_inner: Whether the last epoch had any loop inside. If not, each epoch is one step.
-        done: How many steps the current loop over steps or batches has finished. It is 0 between
-            two such loops.
+        is_inside: Whether a loop over steps or batches is running.
+        done: How many steps that loop has finished.
         loader: The name of that loop's loader, if it has one.
         passes: How many passes over loaders have begun outside an epoch's own loops.
         saves: How often the script has called `Run.save` since the last loop ended.
@@ -38,6 +38,7 @@ class Counters(msgspec.Struct):
     call: str = ""
     inner: int = 0
     has_inner: bool = False
+    is_inside: bool = False
     done: int = 0
     loader: str = ""
     passes: int = 0
@@ -52,12 +53,15 @@ class ReplayFacts(msgspec.Struct):
         marks: By the name of a point in the script, the step there and a mark.
         settings: A hash of each setting that the setup code has left alone.
         assigned: The names of the data that the script has assigned after creating the `Run`.
+        limits: For each condition that may have ended the last loop by `break`, the values in it
+            that the loop did not change.
         has_gradients: Whether the checkpoint holds accumulated gradients.
     """
 
     marks: dict[str, tuple[int, Mark]] = {}
     settings: dict[str, str] = {}
     assigned: list[str] = []
+    limits: dict[str, dict[str, str]] = {}
     has_gradients: bool = False
 
 
@@ -65,36 +69,48 @@ class Position:
     """The state of a run's loops.
 
     Attributes:
+        before_break: If a `break` has ended the last loop in the middle of a pass, the `place` from
+            which the script would have gone on.
         was_restored: Set by each restore, so that a running loop can follow a rollback.
         is_locked: If set, a restore leaves the position alone.
     """
 
     def __init__(self) -> None:
         self.counters, self.facts, self.sources = Counters(), ReplayFacts(), Sources()
+        self.before_break: dict[str, Any] | None = None
         self.was_restored = self.is_locked = False
+
+    def place(self) -> dict[str, Any]:
+        """Return the counters and the loaders' states."""
+        counters: dict[str, Any] = msgspec.to_builtins(self.counters)
+        return counters | {"loaders": self.sources.get_state()}
+
+    def go_to(self, place: dict[str, Any]) -> None:
+        """Load a result of `place`."""
+        self.counters = msgspec.convert(place, Counters)
+        self.sources.set_state(place["loaders"])
 
 
 class _PositionAdapter(StateAdapter):
     holds_user_arrays = False
 
     def get_state(self, obj: Position) -> dict[str, Any]:
-        counters, loaders = obj.counters, obj.sources.get_state()
+        place = obj.place()
         if is_comparing.get():  # The rest may differ between two runs that train alike.
-            compared = {
+            loaders = {
                 name: {key: state[key] for key in ("epoch", "index", "order")}
-                for name, state in loaders.items()
+                for name, state in place["loaders"].items()
             }
-            return {"step": counters.step, "epoch": counters.epoch, "loaders": compared}
+            return {"step": place["step"], "epoch": place["epoch"], "loaders": loaders}
         # As text, the RNG states do not turn up among the checkpoint's tensors.
         facts = rng_record.to_text(msgspec.structs.asdict(obj.facts))
-        return msgspec.to_builtins(counters) | {"loaders": loaders, "replay": facts}  # type: ignore[no-any-return]
+        return place | {"before_break": obj.before_break, "replay": facts}
 
     def set_state(self, obj: Position, state: dict[str, Any]) -> None:
         if not obj.is_locked:
-            obj.counters = msgspec.convert(state, Counters)
+            obj.go_to(state)
             obj.facts = msgspec.convert(rng_record.from_text(state["replay"]), ReplayFacts)
-            obj.sources.set_state(state["loaders"])
-            obj.was_restored = True
+            obj.before_break, obj.was_restored = state["before_break"], True
 
     def scope(self, obj: Position) -> str:
         return ranks.PORTABLE  # Each loader reports by itself if it cannot change its world size.

@@ -11,6 +11,7 @@ import xxhash
 from keepstep import job
 from keepstep.checkpoint import global_rngs
 from keepstep.checkpoint.checkpoint import saves_of
+from keepstep.checkpoint.status import set_quiet
 from keepstep.graph import settings
 from keepstep.graph.digest import digest
 from keepstep.loop import gradients, marks, position
@@ -49,7 +50,7 @@ class Replay:
         self._mark: marks.Mark = {}
         self._digest: dict[str, str] = {}
         self._is_untouched = True
-        self._rules, self._change = Rules(), ""
+        self._rules, self._warns_of_unclaimed = Rules(), False
         # The mark and the settings with which the setup code began, until the first loop.
         self._before_setup: tuple[marks.Mark, dict[str, str]] | None = None
 
@@ -58,6 +59,7 @@ class Replay:
         if self._manager.restore_or_initialize(**self._keywords) is None:
             return
         place, root = self._position, self._root
+        self.warn_of_unclaimed(False)
         if not place.was_restored:  # A manager without a `Run` has saved it.
             place.counters.step = self._run.previous_step
         # A later assignment has to replace the saved value, and must not be given it.
@@ -68,6 +70,14 @@ class Replay:
         self.begin()
         rules = {k: v for k, v in self._keywords.items() if k not in ("options", "run_id")}
         self._rules = Rules(**rules)
+
+    def warn_of_unclaimed(self, warns: bool) -> None:
+        """Choose whether saved values without an object cause a warning, as they must in training.
+
+        A script that only evaluates, or has nothing left to train, needs no optimizer.
+        """
+        self._warns_of_unclaimed = warns
+        set_quiet(self._manager.restore_status, not warns)
 
     def adopt_gradients(self) -> None:
         """After a restore, give the parameters the saved gradients, or none."""
@@ -81,11 +91,12 @@ class Replay:
         if self._position.facts.has_gradients:
             gradients.track(self._root)
         self._mark, self._digest = marks.take(self._root), self._read()
-        self._rules, self._change = Rules(partial=True), ""
+        self._rules = Rules(partial=True)
         self.is_on, self._is_untouched, self._position.was_restored = True, True, False
 
     def abandon(self) -> None:
         """After a restore that the script has made by itself, take that state as it is."""
+        self._position.was_restored = False
         self.adopt_gradients()
         gradients.untrack(self._root)
         self.is_on, self.shown_step, self._before_setup = False, None, None
@@ -138,6 +149,12 @@ class Replay:
         """Take a mark for the code that follows a point in the script."""
         self._position.facts.marks[point] = self._position.counters.step, marks.take(self._root)
 
+    def record_after(self, loop: str, number: int) -> None:
+        """Take a mark after a loop, in place of the one after the previous loop of that kind."""
+        facts = self._position.facts
+        facts.marks = {at: mark for at, mark in facts.marks.items() if not at.startswith(loop)}
+        self.record(f"{loop}{number}")
+
     def hand_over(self, point: str = "") -> None:
         """Let the script run replayed code, with the mark that was taken at `point`, if any."""
         self._is_untouched = False
@@ -174,6 +191,7 @@ class Replay:
                 restore_again(self._manager, replace(self._rules, keep_live=keep_live))
             finally:
                 place.is_locked = False
+            self.warn_of_unclaimed(self._warns_of_unclaimed)
             global_rngs.resume(saves_of(root))
             marks.apply(mark, root)
             known, self._digest = self._digest, self._read()

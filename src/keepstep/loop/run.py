@@ -16,7 +16,7 @@ from keepstep.loop.replaying import Replay
 from keepstep.loop.saving import Saving, SparseOverhead
 from keepstep.manifest.saved import Holds
 from keepstep.run.manager import CheckpointManager, parts_of
-from keepstep.runtime.errors import listed, printable
+from keepstep.runtime.errors import KeepstepError, listed, printable
 from keepstep.storage.locate import Location
 
 Batch = TypeVar("Batch")
@@ -28,6 +28,7 @@ _MANAGER_KEYWORDS = inspect.signature(CheckpointManager).parameters.keys() - {
 _RESTORE_KEYWORDS = inspect.signature(CheckpointManager.restore_or_initialize).parameters.keys() - {
     "self"
 }
+_KEYWORD_HINT = "With a Run, such keywords go in checkpointing={...}."
 _OWN_ENTRIES = {position.NAME, gradients.NAME}
 # Someone who passes one of these directly means the setting, and must not get a tracked value.
 _MISPLACED = (_MANAGER_KEYWORDS - {"options"}) | {"partial", "keep_live"}
@@ -85,12 +86,19 @@ class Run:
         self._manager = CheckpointManager(
             checkpoint, directory, **_only(keywords, _MANAGER_KEYWORDS)
         )
-        check = parts_of(self._manager)[0].monitor.observer.variables
-        advice.adapt(check, self._position.sources, self._tracked)
+        state = parts_of(self._manager)[0]
+        state.tiers.local.saves_first_step = True
+        state.warnings.keyword_hint = _KEYWORD_HINT
+        advice.adapt(state.monitor.observer.variables, self._position.sources, self._tracked)
         self._replay = Replay(self._manager, self._position, _only(keywords, _RESTORE_KEYWORDS))
         self._saving = Saving(self._manager, self._position, signals)
         self._loops = Loops(self._manager, self._position, self._replay, self._saving)
-        self._replay.resume()
+        try:
+            self._replay.resume()
+        except KeepstepError as error:
+            if "=" in str(error):
+                error.add_note(_KEYWORD_HINT)
+            raise
         self._replay.begin_setup()
 
     def __getattr__(self, name: str) -> Any:
@@ -139,7 +147,7 @@ class Run:
     def epochs(self, n: SupportsIndex) -> Loop[int]:
         """Loop over the numbers of the epochs that are left, until the run has had `n`.
 
-        When the loop ends, or a `break` between two epochs' steps ends it, the run saves and waits.
+        When the loop ends, also by a `break` between two steps, the run saves and waits.
 
         Examples:
             >>> list(keepstep.Run("runs/a").epochs(2))
@@ -200,11 +208,10 @@ class Run:
         Examples:
             >>> run = keepstep.Run("runs/a")
             >>> for step in run.steps(100):
-            ...     if step == 7:
-            ...         break
-            >>> run.save()
-            >>> run.manager.latest_checkpoint
-            '.../runs/a/ckpt-7'
+            ...     if step == 6:
+            ...         run.save()
+            >>> run.manager.checkpoints
+            ['.../runs/a/ckpt-1', '.../runs/a/ckpt-7', '.../runs/a/ckpt-100']
         """
         self._loops.save()
 

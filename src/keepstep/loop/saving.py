@@ -8,6 +8,7 @@ from functools import partial
 
 from keepstep import job
 from keepstep.loop import gradients
+from keepstep.loop.gradients import Accumulated
 from keepstep.loop.metrics import Metrics
 from keepstep.loop.position import Position
 from keepstep.policies import Moment, Overhead
@@ -35,6 +36,8 @@ class Saving:
 
     Attributes:
         is_requested: Whether the script has asked for a save at the next such point.
+        has_raised: Whether the last save has raised, as it does after a signal. Unlike any other
+            exception in a loop, that leaves no step half finished.
     """
 
     def __init__(
@@ -43,23 +46,36 @@ class Saving:
         self._manager, self._position, self._signals = manager, position, signals
         self._run, self._flow = parts_of(manager)
         self.metrics, self.is_requested = Metrics(self._run), False
+        self.has_raised = False
         self._options = self._run.tiers.options
 
     def save_if_due(
-        self, *, ends_epoch: bool = False, has_more: Callable[[], bool] | None = None
+        self,
+        *,
+        ends_epoch: bool = False,
+        has_more: Callable[[], bool] | None = None,
+        needs_update: bool = False,
     ) -> None:
         """Save if a policy, a signal or a new best metric calls for it.
 
-        If `has_more` returns false, the loop is about to end, and the save waits for that.
+        Args:
+            has_more: If it returns false, the loop is about to end, and the save waits for that.
+            needs_update: Whether the save waits until no gradients are accumulated.
         """
+
+        def must_wait(accumulated: Accumulated) -> bool:
+            if accumulated.are_hidden or (needs_update and accumulated.exist):
+                return True
+            return has_more is not None and not has_more()
+
         self.metrics.go_to(self._position.counters.step)
         is_best = self.metrics.has_new_best(ends_epoch=ends_epoch)
-        self._save(is_best or self.is_requested, partial(self._prepare, has_more, may_wait=True))
+        self._save(is_best or self.is_requested, must_wait)
 
     def save(self) -> None:
         """Save now."""
         self.metrics.go_to(self._position.counters.step)
-        self._save(True, partial(self._prepare, None, may_wait=False))
+        self._save(True, lambda _: False)
 
     def listen(self) -> None:
         """Catch signals from now on, since a loop will act on them."""
@@ -110,20 +126,24 @@ class Saving:
 
         background.do_at_the_end(report)
 
-    def _save(self, force: bool, prepare: Callable[[], bool]) -> None:
-        step, flow = self._position.counters.step, self._flow
+    def _save(self, force: bool, must_wait: Callable[[Accumulated], bool]) -> None:
+        step, prepare = self._position.counters.step, partial(self._prepare, must_wait)
+        self.has_raised = True
         try:
-            path = flow.save_if_due(step, force, self.metrics.current, None, self._options, prepare)
+            path = self._flow.save_if_due(
+                step, force, self.metrics.current, None, self._options, prepare
+            )
         finally:
             gradients.untrack(self._manager.checkpoint)
+        self.has_raised = False
         if path is not None:
             self.metrics.record_save()
 
-    def _prepare(self, has_more: Callable[[], bool] | None, *, may_wait: bool) -> bool:
+    def _prepare(self, must_wait: Callable[[Accumulated], bool]) -> bool:
         """Add any accumulated gradients to the save. Return false if it has to wait."""
         checkpoint, options = self._manager.checkpoint, self._options
         accumulated = gradients.inspect(checkpoint)
-        waits = may_wait and (accumulated.are_hidden or not (has_more is None or has_more()))
+        waits = must_wait(accumulated)
         self.is_requested = job.on_any_rank(options, "putting off a save", waits)
         if self.is_requested:
             return False

@@ -51,6 +51,7 @@ class Restoration:
     Attributes:
         open: Whether it can still deliver pending values.
         expects_partial: Whether the user has called `expect_partial()`.
+        is_quiet: Whether pending values cause no warning, although they are kept.
         carry_overs: The `CarryOver` of each unfinished save that is copying pending values from
             this restore's checkpoint.
         on_close: A callback for when it closes.
@@ -61,7 +62,7 @@ class Restoration:
         self.earlier: weakref.WeakSet[Restoration] = weakref.WeakSet()
         self.source, self.graph, self.fetch, self.rules = source, graph, fetch, rules
         self.ledger = Ledger()
-        self.open, self.expects_partial = True, False
+        self.open, self.expects_partial, self.is_quiet = True, False, False
         # Values may be delivered long after the manager's call, and `harmless=` still applies.
         self._warnings = current_scope().fresh()
         self.on_close: Callable[[Restoration], None] = lambda _: None
@@ -240,7 +241,9 @@ class Restoration:
 
     def may_warn_of_unclaimed(self) -> bool:
         """Whether pending values are unexpected, and have not been warned about yet."""
-        return not (self.expects_partial or self._warnings.has_warned("unclaimed-values"))
+        return not (
+            self.expects_partial or self.is_quiet or self._warnings.has_warned("unclaimed-values")
+        )
 
     def warn_of_unclaimed(self, carried: bool) -> None:
         """Warn once about the values that are still pending.

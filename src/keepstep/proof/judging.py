@@ -96,6 +96,8 @@ def judge(
     is_a_time = (twins.unstable & numbers).__contains__
     losses = Losses(killed.baseline, resumed.restored, expected[0], found[0], is_a_time)
     if (first := _first_unequal(expected, found, ignored)) is None:
+        if len(found) > len(expected) and (found[-1].step or 0) > (expected[-1].step or 0):
+            return _ran_too_long(expected[-1], losses)
         return _without_difference(start, expected[: len(found)], losses, notes)
     index, paths = first
     measured = _measure(start, expected[index:], found[index:])
@@ -110,6 +112,14 @@ def judge(
     return Judgement(ResumeCheck("differs", step, tuple(paths), reason), [])
 
 
+def _ran_too_long(last: Probe, losses: Losses) -> Judgement:
+    """Judge a resumed run that has gone on after the step at which the script had ended."""
+    lost = _names(one for one in losses.lost if one.kind != "attribute")
+    reason = f"The script ends after step {_number(last)}, but the resumed run went on."
+    reason += f" These variables are not restored: {lost}." if lost else ""
+    return Judgement(ResumeCheck("differs", _number(last) + 1, ("step",), reason), [])
+
+
 def _without_difference(
     start: Probe, expected: list[Probe], losses: Losses, notes: list[str]
 ) -> Judgement:
@@ -122,7 +132,10 @@ def _without_difference(
     if weights and all(start.digests.get(p) == expected[-1].digests[p] for p in weights):
         return Judgement(ResumeCheck("unchecked", reason=_NO_TRAINING), notes)
     if lost := _names(one for one in losses.lost if one.kind != "attribute"):
-        notes = [*notes, f"These variables are not restored, which changed nothing here: {lost}."]
+        notes = [
+            *notes,
+            f"These variables are not restored, which changed nothing in these steps: {lost}.",
+        ]
     reason = f"{len(expected[-1].digests):,} values are equal in every bit after each step."
     return Judgement(ResumeCheck("exact", _number(expected[-1]), (), reason), notes)
 

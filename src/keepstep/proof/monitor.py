@@ -27,8 +27,8 @@ Arguments = ParamSpec("Arguments")
 
 _NOT_RESUMED = "The run has not been resumed."
 _NO_PROBES = (
-    "The history has no step after the checkpoint to compare with. The earlier job stopped right "
-    "after its save, or did not call save at each step, or its history is gone."
+    "The history has no step after the checkpoint to compare with. That is normal if the earlier "
+    "job stopped right after its save."
 )
 _NOT_YET = "The run has not yet repeated a step of the interrupted run."
 _OTHER_STEPS = "This job calls save at other steps than the interrupted one did."

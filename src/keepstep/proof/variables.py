@@ -11,7 +11,7 @@ import sys
 from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, replace
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from keepstep.checks.untracked_state import expressions
@@ -155,6 +155,8 @@ def of_script(tracked: Tracked | None = None) -> list[Variable]:
             if not is_hidden and name not in saved:
                 found[file, "", name] = Variable((file, "", name), name, value, carried.get(name))
     for variable in found.values():
+        if type(variable.value) is GeneratorType and variable.is_carried:
+            iterated.update(_used_by(variable.value))
         variable.iterated = iterated
         if own := by_scope.get(variable.root[:2]):
             variable.enters_loop = variable.name in own.entering
@@ -170,6 +172,13 @@ def _iterated(names: tuple[str, ...], variables: Mapping[str, object]) -> int:
         value = attributes_of(value).get(name)
     is_bar = type(value) is not ResumableLoader and "iterable" in attributes_of(value)
     return id(attributes_of(value)["iterable"] if is_bar else value)
+
+
+def _used_by(generator: "GeneratorType[object, object, object]") -> Iterator[int]:
+    """Yield the `id` of each object that a generator names, such as a loader that it repeats."""
+    if (frame := generator.gi_frame) is not None:
+        yield from map(id, locals_of(frame).values())
+        yield from (id(frame.f_globals.get(name)) for name in frame.f_code.co_names)
 
 
 def _users_frames() -> Iterator[FrameType]:

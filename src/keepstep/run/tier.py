@@ -12,7 +12,7 @@ from dataclasses import replace
 import msgspec
 
 from keepstep import job
-from keepstep.catalog import lineage, scanning
+from keepstep.catalog import history, lineage, scanning
 from keepstep.catalog.lineage import AttemptRecord
 from keepstep.catalog.listing import Listing
 from keepstep.catalog.lookalikes import lookalikes
@@ -37,6 +37,7 @@ class Tier:
     Attributes:
         shared: The listing that rank 0 last sent to all ranks.
         links: The files here that incremental saves have verified, and may link.
+        saves_first_step: Whether `<name>-1` holds only one step, as it does for a `Run`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Tier:
         self.store, self.path = locate(directory, options, is_written=True)
         self.name, self.retention, self.options = name, retention, options
         self.shared, self.links = Listing(self.path), VerifiedLinks()
+        self.saves_first_step = False
         self._pattern = re.compile(re.escape(name) + lineage.NAME_ENDING)
         self._damaged: dict[tuple[str, str], str] = {}
         # A mirror's tier warns on another thread, so the tier keeps its manager's `harmless=`.
@@ -129,7 +131,18 @@ class Tier:
                 f"{self.path} is a checkpoint, not a run folder. Give the manager the folder "
                 "above it, or restore it with Checkpoint.restore."
             )
-        self._warn_of_lookalikes(lookalikes(self.store, self.path, self._pattern.match))
+        found = lookalikes(self.store, self.path, self._pattern.match)
+        if not (self.saves_first_step and self._is_killed_first_save(found)):
+            self._warn_of_lookalikes(found)
+
+    def _is_killed_first_save(self, names: list[str]) -> bool:
+        """Whether these names are only an unfinished save of step 1, with no history beside it."""
+        first = self.path_for(1)
+        return (
+            names == [self.store.split(first)[1]]
+            and scanning.inspect(self.store, first).state is EntryState.UNFINISHED
+            and history.FOLDER not in self.store.names(self.path)
+        )
 
     def warn_of_other_names(self) -> None:
         """Warn about entries that look like checkpoints, except those named like this manager's.

@@ -18,6 +18,9 @@ from keepstep.runtime import log, process
 # Used instead of a signal number after `manager.preempt()`.
 REQUESTED = -1
 
+# The message of the `KeyboardInterrupt` after a save.
+SAVED = "the run is saved, and continues from here when it is started again"
+
 _Handler = Callable[[int, FrameType | None], object] | int | None
 
 _NOT_SAVED = "the save after a signal failed, so this step is not saved."
@@ -158,7 +161,7 @@ class Preemption:
             self._answered.discard(number)
             dispatcher.call_earlier_handler()
         if number == signal.SIGINT and self._raises_interrupts:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(SAVED)
         raise SystemExit(128 + (signal.SIGTERM if number == REQUESTED else number))
 
     def fail(self, error: Exception, headline: str = _NOT_SAVED) -> NoReturn:

@@ -92,6 +92,7 @@ Code = Literal[
 Message = str | Callable[[list[str]], str]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KEYWORDS = ("harmless=", "keep_live=", "partial=")
 # `torch.compiler.disable` puts a frame of this file between two of keepstep's.
 _COMPILER = os.path.join("torch", "_dynamo", "eval_frame.py")
 
@@ -144,17 +145,19 @@ class WarningScope:
 
     Attributes:
         listener: Called with each warning that is issued. Like `harmless=`, it is inherited.
+        keyword_hint: A sentence to add to each message that advises a keyword. It is inherited too.
     """
 
     def __init__(self, harmless: Harmless | None = None) -> None:
         self._harmless = harmless
         self.listener: Callable[[KeepstepWarning], None] | None = None
+        self.keyword_hint = ""
         self._issued: set[tuple[Code, Hashable, str | None]] = set()
 
     def fresh(self) -> "WarningScope":
         """A scope with the same `harmless=` that has not issued any warning yet."""
         scope = WarningScope(self._harmless)
-        scope.listener = self.listener
+        scope.listener, scope.keyword_hint = self.listener, self.keyword_hint
         return scope
 
     @contextlib.contextmanager
@@ -204,6 +207,8 @@ class WarningScope:
         if subjects:
             remaining = [path for path in subjects if path is not None]
             text = message if isinstance(message, str) else message(remaining)
+            hint = self.keyword_hint or current_scope().keyword_hint
+            text += f" {hint}" if hint and any(word in text for word in _KEYWORDS) else ""
             warning = KeepstepWarning(text, code=code, paths=remaining)
             if (listener := self.listener or current_scope().listener) is not None:
                 listener(warning)

@@ -186,7 +186,8 @@ class Timeline:
     def close(self, signal_number: int | None = None) -> None:
         """Record that the job has ended, perhaps after a signal, and write the timeline."""
         error = sys.exception()
-        reason = "closed" if error is None else type(error).__name__
+        # A `Run` closes from within its loop's generator after a `break`.
+        reason = "closed" if isinstance(error, GeneratorExit | None) else type(error).__name__
         if signal_number is not None:
             reason = "preempted" if signal_number == REQUESTED else _name_of(signal_number)
         self._end(reason, waits=True)

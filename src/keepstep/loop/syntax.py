@@ -1,0 +1,185 @@
+"""What the source of a script's `for` statement says about its `break` and `return` statements."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from enum import Enum, auto
+from types import CodeType
+from typing import NamedTuple
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_RUN_METHODS = ("epochs", "batches", "steps")
+_HARMLESS_CALLS = ("len", "print", "time.time", "time.monotonic", "time.perf_counter")
+
+
+class Exit(Enum):
+    """How a script has left a loop before its end."""
+
+    ERROR = auto()
+    MID_STEP = auto()  # By a `break` that may have skipped a part of the step.
+    BEFORE_STEP = auto()  # By a `break` at the top of the body.
+    AFTER_STEP = auto()  # By a `break` at the bottom of the body.
+    WRAPPER = auto()  # A wrapper such as `zip` has ended.
+
+
+class Syntax(NamedTuple):
+    """One `for` statement. If its source is not available, the defaults say that nothing is known.
+
+    Attributes:
+        lines: The lines of the statement.
+        exits: The kind of each line that leaves the loop.
+        conditions: The source of each condition that leaves it or a loop inside, with the dotted
+            names that the condition reads.
+        own_conditions: Those that leave this loop.
+        counters: The variables in its own conditions that start as constants and are counted up.
+        ends_outer_loop: Whether leaving it is followed by nothing but a check whether to leave the
+            loop around it.
+        hides_count: Whether it has an `enumerate` with another wrapper inside.
+    """
+
+    lines: range = range(0)
+    exits: dict[int, Exit] = {}  # noqa: RUF012 (It is never changed.)
+    conditions: dict[str, list[str]] = {}  # noqa: RUF012
+    own_conditions: tuple[str, ...] = ()
+    counters: tuple[str, ...] = ()
+    ends_outer_loop: bool = False
+    hides_count: bool = False
+
+
+@functools.lru_cache(maxsize=64)
+def of_statement(code: CodeType, line: int) -> Syntax:
+    """Describe the `for` statement whose header is at a line of some code."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except (SyntaxError, ValueError, RecursionError):
+        return Syntax()
+    for scope, block, index in _statements(tree):
+        loop = block[index]
+        if isinstance(loop, ast.For) and loop.lineno <= line <= (loop.iter.end_lineno or 0):
+            return _describe(loop, scope, block[index + 1 :])
+    return Syntax()
+
+
+def _describe(loop: ast.For, scope: ast.AST, following: list[ast.stmt]) -> Syntax:
+    exits = dict(_exits(loop.body))
+    kinds = dict.fromkeys(exits, Exit.MID_STEP)
+    kinds |= dict.fromkeys(_at_top(loop.body), Exit.BEFORE_STEP)
+    kinds |= dict.fromkeys(_at_bottom(loop.body), Exit.AFTER_STEP)
+    inside = [node for node in ast.walk(loop) if isinstance(node, ast.For)]
+    tests = [test for one in inside for _, test in _exits(one.body) if test is not None]
+    own_tests = [test for test in exits.values() if test is not None]
+    header = loop.iter
+    return Syntax(
+        range(loop.lineno, (loop.end_lineno or 0) + 1),
+        {node.lineno: kind for node, kind in kinds.items()},
+        {ast.unparse(test): _dotted_names(test) for test in tests},
+        tuple(map(ast.unparse, own_tests)),
+        tuple(sorted(_counters(loop, scope) & {n for t in own_tests for n in _dotted_names(t)})),
+        all(isinstance(node, ast.Return) for node in exits)
+        or bool(following and (isinstance(following[0], ast.Break) or _at_top(following))),
+        isinstance(header, ast.Call)
+        and ast.unparse(header.func) == "enumerate"
+        and not any(map(_is_run_loop, header.args[:1])),
+    )
+
+
+def _statements(
+    node: ast.AST, scope: ast.AST | None = None
+) -> Iterator[tuple[ast.AST, list[ast.stmt], int]]:
+    """Yield each statement's function or module, its block, and its index in that block."""
+    scope = node if scope is None or isinstance(node, _SCOPES) else scope
+    for _, block in ast.iter_fields(node):
+        for index, child in enumerate(block if isinstance(block, list) else ()):
+            if isinstance(child, ast.stmt):
+                yield scope, block, index
+            if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+                yield from _statements(child, scope)
+
+
+def _exits(
+    block: list[ast.stmt], test: ast.expr | None = None, *, breaks: bool = True
+) -> Iterator[tuple[ast.stmt, ast.expr | None]]:
+    """Yield the statements that leave a loop with this body, each with its nearest condition."""
+    for node in block:
+        if isinstance(node, ast.Return) or (breaks and isinstance(node, ast.Break)):
+            yield node, test
+        elif isinstance(node, _LOOPS):
+            yield from _exits(node.body, test, breaks=False)
+            yield from _exits(node.orelse, test, breaks=breaks)
+        elif not isinstance(node, _SCOPES):
+            parts = (ast.stmt, ast.ExceptHandler, ast.match_case)
+            inside: list = [n for n in ast.iter_child_nodes(node) if isinstance(n, parts)]  # type: ignore[type-arg]
+            yield from _exits(
+                inside, node.test if isinstance(node, ast.If) else test, breaks=breaks
+            )
+
+
+def _at_bottom(block: list[ast.stmt]) -> list[ast.stmt]:
+    """Return the statements that leave a loop with this body when it has nothing left to do."""
+    found: list[ast.stmt] = []
+    for node in reversed(block):
+        is_plain_if = isinstance(node, ast.If) and not node.orelse
+        if isinstance(node, ast.Break | ast.Return):
+            found.append(node)
+        elif isinstance(node, ast.With | ast.If) and (is_plain_if or isinstance(node, ast.With)):
+            found += _at_bottom(node.body)
+        if not (is_plain_if and _does_nothing(node)):
+            break
+    return found
+
+
+def _at_top(block: list[ast.stmt]) -> list[ast.stmt]:
+    """Return the statements that leave a loop with this body before it has done anything."""
+    found = []
+    for node in block:
+        if not (isinstance(node, ast.If) and not node.orelse and _does_nothing(node)):
+            break
+        found += _at_bottom(node.body)
+    return found
+
+
+def _does_nothing(node: ast.stmt) -> bool:
+    """Whether an `if` statement at most prints, sets flags and leaves."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Call) and ast.unparse(part.func) not in _HARMLESS_CALLS:
+            return False
+        is_flag = isinstance(part, ast.Assign) and isinstance(part.value, ast.Constant)
+        if isinstance(part, ast.Assign | ast.AugAssign | ast.AnnAssign) and not is_flag:
+            return False
+    return True
+
+
+def _counters(loop: ast.For, scope: ast.AST) -> set[str]:
+    """Return the variables that a loop adds to, and that are otherwise only set to constants."""
+    added_to = [node.target for node in ast.walk(loop) if isinstance(node, ast.AugAssign)]
+    counters = {target.id for target in added_to if isinstance(target, ast.Name)}
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Assign):
+            target, value = node.targets[0], node.value
+            is_paired = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+            pairs = zip(target.elts, value.elts, strict=False) if is_paired else [(target, value)]  # type: ignore[attr-defined]
+            for names, given in pairs:
+                counters -= set() if isinstance(given, ast.Constant) else {*_dotted_names(names)}
+    return counters
+
+
+def _dotted_names(expression: ast.AST) -> list[str]:
+    """Return the variables in an expression, with their attributes and constant keys, as `a.b`."""
+    if isinstance(expression, ast.Name):
+        return [expression.id]
+    if isinstance(expression, ast.Attribute):
+        return [f"{name}.{expression.attr}" for name in _dotted_names(expression.value)]
+    if isinstance(expression, ast.Subscript) and isinstance(expression.slice, ast.Constant):
+        return [f"{name}.{expression.slice.value!s}" for name in _dotted_names(expression.value)]
+    return [name for child in ast.iter_child_nodes(expression) for name in _dotted_names(child)]
+
+
+def _is_run_loop(node: ast.AST) -> bool:
+    """Whether an expression calls one of a `Run`'s loops, or a `zip` of those."""
+    if not isinstance(node, ast.Call):
+        return False
+    if isinstance(node.func, ast.Name) and node.func.id == "zip":
+        return all(map(_is_run_loop, node.args))
+    return isinstance(node.func, ast.Attribute) and node.func.attr in _RUN_METHODS
