@@ -1,5 +1,6 @@
 """Resuming a script from each checkpoint that it makes."""
 
+import contextlib
 import shutil
 
 import keepstep
@@ -50,3 +51,18 @@ def assert_resumes_from_each_save(script, tmp_path, state=final_state):
             folder.name
         )
         assert resumed.manager.resume_check.verdict in ("exact", "unchecked")
+
+
+def preempted_until_done(script, new_run, between=lambda: None):
+    """Stop a script after each save, and start it again until it finishes."""
+
+    def preempted(**named):
+        run = new_run(**named)
+        run.manager.preempt()
+        return run
+
+    for starts in range(1, 30):
+        with contextlib.suppress(SystemExit):
+            return script(preempted), starts
+        between()
+    raise AssertionError("The script does not finish.")

@@ -74,6 +74,7 @@ def at_the_bottom(run, loader, args):
             run.updates += 1
             if run.updates >= args.limit:
                 break
+        print("The epoch has ended after", run.updates, "updates")
         if run.updates >= args.limit:
             break
         run.optimizer.param_groups[0]["weight_decay"] *= 2

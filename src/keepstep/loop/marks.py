@@ -90,7 +90,7 @@ def _children(obj: Any) -> dict[Any, Any]:
     return {}
 
 
-def _read(obj: object) -> object:
+def _read(obj: object) -> Any:
     """Return a copy of a number, an RNG's state or a tiny integer array, and otherwise `None`."""
     if type(obj) in _NUMBERS:
         return obj
@@ -139,7 +139,7 @@ def _write(given: object, value: Any) -> object:
     adapter, obj = registry.resolve(given, "")
     if isinstance(adapter, RandomGenerator):
         adapter.set_state(obj, value)
-    elif isinstance(adapter, ArrayAdapter) and not np.array_equal(_read(obj), value):  # type: ignore[arg-type]
+    elif isinstance(adapter, ArrayAdapter) and not np.array_equal(_read(obj), value):
         view = adapter.view(obj)
         assert view.shape is not None
         if view.fill is Fill.IN_PLACE:

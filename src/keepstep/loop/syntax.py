@@ -2,14 +2,16 @@
 
 import ast
 import functools
+import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import CodeType
-from typing import NamedTuple
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_ACTING = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Delete, ast.With, *_LOOPS)
 _RUN_METHODS = ("epochs", "batches", "steps")
 _HARMLESS_CALLS = ("len", "print", "time.time", "time.monotonic", "time.perf_counter")
 
@@ -24,7 +26,8 @@ class Exit(Enum):
     WRAPPER = auto()  # A wrapper such as `zip` has ended.
 
 
-class Syntax(NamedTuple):
+@dataclass(frozen=True)
+class Syntax:
     """One `for` statement. If its source is not available, the defaults say that nothing is known.
 
     Attributes:
@@ -40,8 +43,8 @@ class Syntax(NamedTuple):
     """
 
     lines: range = range(0)
-    exits: dict[int, Exit] = {}  # noqa: RUF012 (It is never changed.)
-    conditions: dict[str, list[str]] = {}  # noqa: RUF012
+    exits: dict[int, Exit] = field(default_factory=dict)
+    conditions: dict[str, list[str]] = field(default_factory=dict)
     own_conditions: tuple[str, ...] = ()
     counters: tuple[str, ...] = ()
     ends_outer_loop: bool = False
@@ -77,8 +80,7 @@ def _describe(loop: ast.For, scope: ast.AST, following: list[ast.stmt]) -> Synta
         {ast.unparse(test): _dotted_names(test) for test in tests},
         tuple(map(ast.unparse, own_tests)),
         tuple(sorted(_counters(loop, scope) & {n for t in own_tests for n in _dotted_names(t)})),
-        all(isinstance(node, ast.Return) for node in exits)
-        or bool(following and (isinstance(following[0], ast.Break) or _at_top(following))),
+        all(isinstance(node, ast.Return) for node in exits) or _leaves_next(following),
         isinstance(header, ast.Call)
         and ast.unparse(header.func) == "enumerate"
         and not any(map(_is_run_loop, header.args[:1])),
@@ -99,7 +101,7 @@ def _statements(
 
 
 def _exits(
-    block: list[ast.stmt], test: ast.expr | None = None, *, breaks: bool = True
+    block: Iterable[ast.AST], test: ast.expr | None = None, *, breaks: bool = True
 ) -> Iterator[tuple[ast.stmt, ast.expr | None]]:
     """Yield the statements that leave a loop with this body, each with its nearest condition."""
     for node in block:
@@ -108,9 +110,8 @@ def _exits(
         elif isinstance(node, _LOOPS):
             yield from _exits(node.body, test, breaks=False)
             yield from _exits(node.orelse, test, breaks=breaks)
-        elif not isinstance(node, _SCOPES):
-            parts = (ast.stmt, ast.ExceptHandler, ast.match_case)
-            inside: list = [n for n in ast.iter_child_nodes(node) if isinstance(n, parts)]  # type: ignore[type-arg]
+        elif not isinstance(node, (ast.expr, *_SCOPES)):
+            inside = ast.iter_child_nodes(node)
             yield from _exits(
                 inside, node.test if isinstance(node, ast.If) else test, breaks=breaks
             )
@@ -140,13 +141,19 @@ def _at_top(block: list[ast.stmt]) -> list[ast.stmt]:
     return found
 
 
+def _leaves_next(block: list[ast.stmt]) -> bool:
+    """Whether some statements may leave their loop before they have done anything."""
+    idle = itertools.takewhile(_does_nothing, block)
+    return any(_exits(idle))
+
+
 def _does_nothing(node: ast.stmt) -> bool:
-    """Whether an `if` statement at most prints, sets flags and leaves."""
+    """Whether a statement at most prints, sets flags and leaves."""
     for part in ast.walk(node):
         if isinstance(part, ast.Call) and ast.unparse(part.func) not in _HARMLESS_CALLS:
             return False
         is_flag = isinstance(part, ast.Assign) and isinstance(part.value, ast.Constant)
-        if isinstance(part, ast.Assign | ast.AugAssign | ast.AnnAssign) and not is_flag:
+        if isinstance(part, _ACTING) and not is_flag:
             return False
     return True
 
@@ -157,9 +164,9 @@ def _counters(loop: ast.For, scope: ast.AST) -> set[str]:
     counters = {target.id for target in added_to if isinstance(target, ast.Name)}
     for node in ast.walk(scope):
         if isinstance(node, ast.Assign):
-            target, value = node.targets[0], node.value
-            is_paired = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
-            pairs = zip(target.elts, value.elts, strict=False) if is_paired else [(target, value)]  # type: ignore[attr-defined]
+            pairs = [(node.targets[0], node.value)]
+            if isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
+                pairs = list(zip(node.targets[0].elts, node.value.elts, strict=False))
             for names, given in pairs:
                 counters -= set() if isinstance(given, ast.Constant) else {*_dotted_names(names)}
     return counters
