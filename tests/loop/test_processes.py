@@ -109,14 +109,16 @@ def test_keepstep_check_finds_the_readmes_example_exact_and_a_lost_optimizer(tmp
 
 
 SLOW_STEP = """
-import sys, time, torch, keepstep
+import select, torch, keepstep
 run = keepstep.Run("runs/a", halves=0)
 loader = torch.utils.data.DataLoader(range(100), num_workers=1)
 for batch in run.batches(loader):
     run.halves += 1
     if run.step == 3:
+        run.manager.wait()
         print("in a step", flush=True)
-        sys.stdin.readline()
+        while not select.select([0], [], [], 0.01)[0]:
+            pass
     run.halves += 1
 """
 

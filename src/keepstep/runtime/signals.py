@@ -138,14 +138,15 @@ class Preemption:
 
     def request(self, number: int) -> None:
         """Ask for a last save. Any thread, and any signal handler, may call this."""
-        if number == signal.SIGINT and self._raises_interrupts:
-            if self.received == number:
-                self._answer()
-                raise KeyboardInterrupt
-            log.notice("Finishing this step and saving. Press Ctrl-C again to stop at once.")
+        is_interrupt = number == signal.SIGINT and self._raises_interrupts
+        if is_interrupt and self.received not in (None, REQUESTED):
+            self._answer()
+            raise KeyboardInterrupt
         self._answered.discard(number)
         if self.received in (None, REQUESTED):
             self.received = number
+        if is_interrupt:
+            log.notice("Finishing this step and saving. Press Ctrl-C again to stop at once.")
 
     def exit(self, number: int) -> NoReturn:
         """After the last save, call the signal's earlier handler and exit with 128 + the signal.
