@@ -1,6 +1,7 @@
 """Leaving a `Run`'s loop early: by `break`, by `return`, through a wrapper, or by an exception."""
 
 import io
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from keepstep.policies import EverySteps
 from tests.loop.scripts import parts, train
 from tests.loop.support import final_state, runs_in
 from tests.support.command import as_json
-from tests.support.warns import warns
+from tests.support.warns import ignoring, warns
 
 
 class StopError(Exception):
@@ -132,7 +133,29 @@ def out_of_epochs_alone(run, _, args):
             break
 
 
-LIMITED = [at_the_bottom, at_the_top, by_return, with_a_kept_bar, out_of_steps, out_of_epochs_alone]
+def through_islice(run, _, args):
+    for _ in islice(run.steps(99), args.limit - run.step):
+        train(run.model, run.optimizer, torch.randn(2, 3))
+
+
+def through_zip(run, _, args):
+    for _ in zip(run.steps(99), range(run.step, args.limit), strict=False):
+        train(run.model, run.optimizer, torch.randn(2, 3))
+
+
+def through_zip_as_the_last(run, _, args):
+    for _ in zip(range(run.step, args.limit), run.steps(99), strict=False):
+        train(run.model, run.optimizer, torch.randn(2, 3))
+
+
+LIMITED = [
+    at_the_bottom,
+    at_the_top,
+    by_return,
+    with_a_kept_bar,
+    out_of_steps,
+    out_of_epochs_alone,
+]
 
 
 @pytest.mark.parametrize("first_limit", [5, 7])
@@ -153,6 +176,36 @@ def test_a_break_between_steps_saves_and_a_raised_limit_continues(
     assert {one["ended"] for one in as_json("log", tmp_path / "a")["runs"][0]["attempts"]} == {
         "closed"
     }
+
+
+# keepstep cannot know that these wrappers allow for the steps that have been made.
+@ignoring("loop-restarts")
+@pytest.mark.parametrize("loop", [through_islice, through_zip, through_zip_as_the_last])
+def test_a_wrapper_that_ends_the_loop_counts_its_steps(tmp_path, loop):
+    def script(folder, limit):
+        model, optimizer, _ = parts()
+        run = keepstep.Run(tmp_path / folder, model=model, optimizer=optimizer)
+        loop(run, None, SimpleNamespace(limit=limit))
+        assert run.manager.latest_checkpoint.endswith(f"ckpt-{limit}")
+        return final_state(run)
+
+    script("a", 5)
+    assert script("a", 12) == script("unbroken", 12)
+
+
+def test_a_limit_for_each_epoch_still_holds_when_the_run_goes_on(tmp_path):
+    def script(last_epoch):
+        run = keepstep.Run(tmp_path, seen=[])
+        for epoch in run.epochs(9):
+            for letter in run.batches("abcd"):
+                run.seen.append(letter)
+                if letter == "b":
+                    break
+            if epoch == last_epoch:
+                break
+        return "".join(run.seen)
+
+    assert [script(0), script(2)] == ["ab", "ababab"]
 
 
 def test_an_edited_condition_continues_the_run(tmp_path):

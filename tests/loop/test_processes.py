@@ -188,18 +188,20 @@ def test_a_save_that_fails_at_a_break_fails_the_process(tmp_path):
     assert "thing" in processes.run_python(script, cwd=tmp_path, status=1).stderr
 
 
-def test_a_sigterm_just_before_a_break_saves_and_ends_the_process(tmp_path):
-    script = """
+@pytest.mark.parametrize("loop", ["epochs", "steps"])
+def test_a_sigterm_just_before_a_break_ends_the_process(tmp_path, loop):
+    script = f"""
         import os, keepstep
         run = keepstep.Run("a")
-        for epoch in run.epochs(9):
+        for number in run.{loop}(9):
             list(run.batches("ab"))
             os.kill(os.getpid(), 15)
             break
         print("still running")
     """
     assert not processes.run_python(script, cwd=tmp_path, status=-signal.SIGTERM).stdout
-    assert keepstep.latest_checkpoint(tmp_path / "a").endswith("ckpt-2")
+    # Python has no source for this script, so the step may be half finished.
+    assert len(keepstep.list_checkpoints(tmp_path / "a")) == (2 if loop == "epochs" else 0)
 
 
 ON_RANKS = """

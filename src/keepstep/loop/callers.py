@@ -51,11 +51,10 @@ class Statement:
         if frame.f_code is not self._code:  # The loop is in a generator of the script's.
             return Exit.MID_STEP if instruction in _DROPPING else Exit.ERROR
         if instruction in _DROPPING:
-            is_at_header = frame.f_lineno == self._line and self._line not in self.syntax.exits
-            usual = Exit.WRAPPER if is_at_header and self.syntax.lines else Exit.MID_STEP
+            usual = self.syntax.wrapper_exit if frame.f_lineno == self._line else Exit.MID_STEP
             return self.syntax.exits.get(frame.f_lineno, usual)
         if instruction == "FOR_ITER" and frame.f_lasti == self._offset:
-            return Exit.WRAPPER
+            return self.syntax.wrapper_exit
         return None if instruction.startswith(("STORE_", "DELETE_")) else Exit.ERROR
 
     def how_left_earlier(self) -> Exit:

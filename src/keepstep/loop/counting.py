@@ -34,7 +34,8 @@ class Left(NamedTuple):
     """A counting loop that the script has left before its end.
 
     Attributes:
-        place: The `Position.place` from which the loop would have gone on, if that is known.
+        place: The `Position.place` from which the loop would have gone on, if that is known. It
+            also has the loop's `conditions`.
     """
 
     how: Exit
@@ -258,7 +259,7 @@ class Counting:
         place = independent_copy(self._position.place())
         if how is Exit.BEFORE_STEP and at.loader:
             place["loaders"][at.loader]["index"] -= 1  # That batch has not been used.
-        return place
+        return place | {"conditions": list(statement.syntax.own_conditions)}
 
     def _sample(self) -> dict[str, object]:
         tracked = {name: obj for name, obj in vars(self._root).items() if name != NAME}

@@ -5,7 +5,7 @@ They skip what the saved run had finished, and save when they end. `counting.py`
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from keepstep.loop import gradients
 from keepstep.loop.callers import Statement
@@ -104,8 +104,8 @@ class Loops:
             return
         if replay.is_on and _kind(position.counters.call) != _kind(call):
             self._counting.give_up_position()
-        elif replay.is_on and position.before_break and self._outer == position.counters.outer:
-            position.go_to(position.before_break)
+        elif replay.is_on and self._outer == position.counters.outer:
+            self._return_to_break(statement)
         at = position.counters
         self._outer = max(self._outer, at.outer)
         at.outer, at.call, at.saves, position.before_break = self._outer, call, 0, None
@@ -201,20 +201,28 @@ class Loops:
     def _was_finished(self, call: str, has_work: HasWork | None, statement: Statement) -> bool:
         at = self._position.counters
         if at.stopped.get(str(self._outer)) == call:
-            return self._outer < at.outer or not self._has_other_limits(statement)
+            limits = self._position.facts.limits
+            return self._outer < at.outer or not self._has_other_limits(statement, limits)
         if has_work is not None:
             return not has_work(at)
         is_saved_loop = self._outer == at.outer and at.call == call
         return self._outer < at.outer or (is_saved_loop and not at.is_inside)
 
-    def _has_other_limits(self, statement: Statement) -> bool:
-        """Whether the script has changed a condition by which the saved run left this loop."""
+    def _has_other_limits(self, statement: Statement, conditions: Container[str]) -> bool:
+        """Whether the script has changed one of some conditions that ended the saved loop."""
         now = self._first_values
         return bool(statement.syntax.lines) and any(
             condition not in statement.syntax.conditions
             or any(now.get(name, then) != then for name, then in values.items())
             for condition, values in self._position.facts.limits.items()
+            if condition in conditions
         )
+
+    def _return_to_break(self, statement: Statement) -> None:
+        """Go back into the pass that a `break` has ended, if its condition has changed."""
+        place = self._position.before_break
+        if place is not None and self._has_other_limits(statement, place["conditions"]):
+            self._position.go_to(place)
 
     def _skip(self, call: str) -> None:
         """Go past a finished loop. If the checkpoint is from its end, the replay ends here."""
@@ -266,7 +274,7 @@ class Loops:
         """Clean up after `break` or an exception. With `how=None`, later code has run since."""
         counting, is_late = self._counting, how is None
         how, was_in_epoch = how or statement.how_left_earlier(), counting.is_in_epoch
-        with self._saving.finalizing():
+        with self._saving.finalizing(is_error=how is Exit.ERROR):
             counting.leave(how if how is Exit.ERROR or not was_in_epoch else None)
             self._disown()
             if how is Exit.ERROR or self._saving.has_raised:

@@ -87,28 +87,25 @@ class Saving:
         self._flow.preemption.listen(signals, raises_interrupts=True)
 
     @contextlib.contextmanager
-    def finalizing(self) -> Iterator[None]:
+    def finalizing(self, *, is_error: bool) -> Iterator[None]:
         """Run a block in a generator's finalizer, and then give the signals back.
 
         Python ignores an exception there. So a failure sets the exit status instead, and a signal
-        whose exit has been lost is raised again.
+        is raised again, unless that would hide the error that has ended the loop.
         """
         preemption = self._flow.preemption
-        received, lost_exit = preemption.received, False
+        received = None if is_error else preemption.received
         try:
             yield
         except (SystemExit, KeyboardInterrupt) as leaving:
-            lost_exit = True
             if leaving.args == (process.FAILED,):
                 background.do_at_the_end(process.fail_at_the_end)
         except Exception as error:
             process.print_failure("the save at the end of the loop failed.", error)
             background.do_at_the_end(process.fail_at_the_end)
         preemption.close()
-        if lost_exit and received not in (None, REQUESTED, signal.SIGINT):
-            assert received is not None
-            if signal.getsignal(received) == signal.SIG_DFL:
-                signal.raise_signal(received)
+        if received and received != REQUESTED and signal.getsignal(received) == signal.SIG_DFL:
+            signal.raise_signal(received)
 
     def note_unsaved_steps(self) -> None:
         """Tell the user at exit if the steps up to now are in no checkpoint by then."""

@@ -23,7 +23,6 @@ class Exit(Enum):
     MID_STEP = auto()  # By a `break` that may have skipped a part of the step.
     BEFORE_STEP = auto()  # By a `break` at the top of the body.
     AFTER_STEP = auto()  # By a `break` at the bottom of the body.
-    WRAPPER = auto()  # A wrapper such as `zip` has ended.
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Syntax:
     Attributes:
         lines: The lines of the statement.
         exits: The kind of each line that leaves the loop.
+        wrapper_exit: How the loop is left if a `zip` or an `islice` in its header ends it.
         conditions: The source of each condition that leaves it or a loop inside, with the dotted
             names that the condition reads.
         own_conditions: Those that leave this loop.
@@ -44,6 +44,7 @@ class Syntax:
 
     lines: range = range(0)
     exits: dict[int, Exit] = field(default_factory=dict)
+    wrapper_exit: Exit = Exit.MID_STEP
     conditions: dict[str, list[str]] = field(default_factory=dict)
     own_conditions: tuple[str, ...] = ()
     counters: tuple[str, ...] = ()
@@ -73,10 +74,12 @@ def _describe(loop: ast.For, scope: ast.AST, following: list[ast.stmt]) -> Synta
     inside = [node for node in ast.walk(loop) if isinstance(node, ast.For)]
     tests = [test for one in inside for _, test in _exits(one.body) if test is not None]
     own_tests = [test for test in exits.values() if test is not None]
-    header = loop.iter
+    header, (wrapper, wrapper_exit) = loop.iter, _wrapper(loop.iter)
+    tests, own_tests = tests + wrapper, own_tests + wrapper
     return Syntax(
         range(loop.lineno, (loop.end_lineno or 0) + 1),
         {node.lineno: kind for node, kind in kinds.items()},
+        wrapper_exit,
         {ast.unparse(test): _dotted_names(test) for test in tests},
         tuple(map(ast.unparse, own_tests)),
         tuple(sorted(_counters(loop, scope) & {n for t in own_tests for n in _dotted_names(t)})),
@@ -139,6 +142,18 @@ def _at_top(block: list[ast.stmt]) -> list[ast.stmt]:
             break
         found += _at_bottom(node.body)
     return found
+
+
+def _wrapper(header: ast.expr) -> tuple[list[ast.expr], Exit]:
+    """Return the call in a header that can end a `Run`'s loop, if any, and how it would do so."""
+    for call in (node for node in ast.walk(header) if isinstance(node, ast.Call) and node.args):
+        name = ast.unparse(call.func).removeprefix("itertools.")
+        if name in ("zip", "islice") and _is_run_loop(call.args[0]):
+            # A `zip` has fetched this loop's next item when a later iterable turns out to be empty.
+            return [call], Exit.BEFORE_STEP if name == "zip" else Exit.AFTER_STEP
+        if name == "zip" and [*filter(_is_run_loop, call.args)] == call.args[-1:]:
+            return [call], Exit.AFTER_STEP
+    return [], Exit.MID_STEP
 
 
 def _leaves_next(block: list[ast.stmt]) -> bool:
