@@ -49,6 +49,14 @@ def test_each_run_has_a_row_with_the_best_by_its_own_policy(tmp_path, in_bucket)
     assert second.endswith("last loss 0.7")
 
 
+def test_one_run_has_the_same_best_as_its_row(tmp_path):
+    manager = train(tmp_path, keep=Best("loss", "max"))
+    for options in [(), ("--best", "loss")]:
+        assert as_json("ls", tmp_path, *options)["best"] == manager.best_checkpoint
+    assert manager.best_checkpoint == str(tmp_path / "ckpt-2")
+    assert as_json("ls", tmp_path, "--mode", "min")["best"] == str(tmp_path / "ckpt-3")
+
+
 def test_a_metric_without_a_policy_needs_a_mode(tmp_path):
     train(tmp_path / "a")
     assert "--mode" in as_json("ls", tmp_path, "--best", "loss", status=2)["error"]

@@ -139,16 +139,17 @@ def _check(
 def _ls(
     run: Annotated[str, typer.Argument(help="A run folder, or a folder of runs.")] = ".",
     best: Annotated[
-        str | None, typer.Option(metavar="METRIC", help="By default a loss, or else an accuracy.")
+        str | None, typer.Option(metavar="METRIC", help="The metric that ranks the checkpoints.")
     ] = None,
     mode: Annotated[
-        Mode | None, typer.Option(help="By default min, or max for an accuracy.")
+        Mode | None, typer.Option(help="Whether its lowest or its highest value is best.")
     ] = None,
     json: Json = False,
 ) -> None:
     """List a run's checkpoints, oldest first, or the runs in a folder.
 
-    For a folder of runs, --best and --mode default to each run's own Best policy.
+    --best and --mode default to the run's own Best policy. A single run that has none is ranked by
+    its lowest loss, or else by its highest accuracy.
     """
     _finish(lambda: ls_verify.ls(run, best, mode and mode.value), json)
 

@@ -16,7 +16,7 @@ from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.policies import Best, Saved
 from keepstep.restoring.opening import open_listing
-from keepstep.run.retention import MILESTONE
+from keepstep.run.retention import MILESTONE, pinned_by
 from keepstep.runtime.errors import listed
 from keepstep.runtime.log import byte_count
 from keepstep.storage.locate import locate
@@ -148,8 +148,11 @@ def _checkpoints(
     run_ids = list(listing.all_runs)
     several = len(run_ids) > 1
     names = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    policy = _policy(metric, mode, names)
-    best = _best([r for r in valid if not several or (latest and r.run == latest.run)], policy)
+    own = [row for row in valid if not several or (latest and row.run == latest.run)]
+    paths = {row.path for row in own}
+    recorded = pinned_by([entry for entry in listing.entries if entry.path in paths])
+    policy = _policy(metric, mode, names, recorded)
+    best = _best(own, policy)
     states = [_state(row, row is latest, policy if row is best else None) for row in rows]
     text = [*_run_table(rows, states, names, show_runs=several), *_trends(rows, names)]
     text += [terminal.paint(Styled(row.fault, "red")) for row in rows if row.fault]
@@ -227,12 +230,16 @@ def _latest(valid: list[_Row], listing: Listing) -> tuple[_Row | None, str]:
         return None, str(error)
 
 
-def _policy(metric: str | None, mode: str | None, names: list[str]) -> Best | None:
-    """Return the policy that ranks checkpoints: by default a loss, or else an accuracy."""
+def _policy(
+    metric: str | None, mode: str | None, names: list[str], recorded: list[Best]
+) -> Best | None:
+    """Return the policy that ranks checkpoints: the run's own, else a loss, else an accuracy."""
     if metric is not None and metric not in names:
         raise NotFoundError(
             f"No checkpoint has the metric {metric!r}. They have: {listed(names) or 'none'}."
         )
+    if own := next((policy for policy in recorded if metric in (None, policy.metric)), None):
+        return own if mode is None else Best(own.metric, "max" if mode == "max" else "min")
     losses = sorted((n for n in names if "loss" in n.lower()), key=lambda n: "val" not in n.lower())
     metric = metric or next(iter(losses or [n for n in names if "acc" in n.lower()]), None)
     if metric is None:
