@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from tqdm import tqdm
 
 import keepstep
@@ -413,6 +413,73 @@ def two_optimizers(new_run):
             optimizer.zero_grad()
             critic(generator(torch.randn(2, 3))).mean().backward()
             optimizer.step()
+    return run
+
+
+def losses_by_epoch(new_run):
+    model, optimizer, loader = parts(6)
+    losses = []
+    run = new_run(model=model, optimizer=optimizer, losses=losses)
+    for _ in run.epochs(2):
+        losses.append([])
+        for batch in run.batches(loader):
+            losses[-1].append(train(model, optimizer, batch).item())
+    return run
+
+
+def shuffled_indices(new_run):
+    model, optimizer, loader = parts(8)
+    indices = np.arange(8)
+    run = new_run(model=model, optimizer=optimizer, indices=indices)
+    for _ in run.epochs(2):
+        np.random.shuffle(indices)
+        for batch in run.batches(loader.dataset[indices].split(2)):
+            train(model, optimizer, batch)
+    return run
+
+
+def shuffled_list(new_run):
+    model, optimizer, loader = parts(8)
+    rows = loader.dataset.tolist()
+    run = new_run(model=model, optimizer=optimizer, rows=rows)
+    for _ in run.epochs(2):
+        random.shuffle(rows)
+        for batch in run.batches(rows[start : start + 2] for start in range(0, 8, 2)):
+            train(model, optimizer, torch.tensor(batch))
+    return run
+
+
+def mode_from_an_earlier_epoch(new_run):
+    model, optimizer, loader = parts(4)
+    model.eval()
+    run = new_run(model=model, optimizer=optimizer)
+    for epoch in run.epochs(3):
+        for batch in run.batches(loader):
+            train(model, optimizer, batch)
+        if epoch == 0:
+            model.train()
+            model[1].eval()
+    return run
+
+
+class Noisy(Dataset):
+    level = 0.0
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index + self.level * torch.randn(3)
+
+
+def dataset_that_the_top_changes(new_run):
+    model, optimizer, _ = parts()
+    loader = DataLoader(Noisy(), 2, shuffle=True)
+    run = new_run(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        loader.dataset.level = random.random()
+        for batch in run.batches(loader):
+            train(model, optimizer, batch)
     return run
 
 

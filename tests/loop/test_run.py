@@ -18,7 +18,7 @@ from keepstep.policies import Best, EverySteps
 from keepstep.run import save_flow, timing
 from tests.loop import scripts
 from tests.loop.scripts import parts, train
-from tests.loop.support import final_state, runs_in
+from tests.loop.support import assert_resumes_from_each_save, final_state, runs_in
 from tests.support.command import as_json
 from tests.support.warns import warns
 
@@ -436,3 +436,61 @@ def test_a_kill_during_the_first_save_is_no_reason_to_warn(tmp_path):
     (tmp_path / ".keepstep").mkdir()  # The run had saved, so something has emptied the folder.
     with pytest.warns(keepstep.KeepstepWarning, match="ckpt-1"):
         keepstep.Run(tmp_path)
+
+
+def test_a_parameter_group_that_an_epoch_adds_gets_its_state(tmp_path):
+    def script(new_run):
+        model, _, loader = parts(4)
+        optimizer = torch.optim.AdamW(model[3].parameters(), 0.05)
+        run = new_run(model=model, optimizer=optimizer)
+        for epoch in run.epochs(3):
+            if epoch >= 1 and len(optimizer.param_groups) == 1:
+                optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.01})
+            for batch in run.batches(loader):
+                model.zero_grad()
+                train(model, optimizer, batch)
+        return run
+
+    def weights(run):
+        return {path: value for path, value in final_state(run).items() if "optimizer" not in path}
+
+    assert_resumes_from_each_save(script, tmp_path, weights)
+
+
+def test_a_mode_that_the_loops_have_left_alone_follows_the_script(tmp_path):
+    def modes_in_training(epochs, *, freezes_norm):
+        model, optimizer, loader = parts(4)
+        run = keepstep.Run(tmp_path, model=model, optimizer=optimizer)
+        model[1].train(not freezes_norm)
+        for epoch in run.epochs(epochs):
+            if epoch == 0:
+                model[2].eval()
+            for batch in run.batches(loader):
+                train(model, optimizer, batch)
+        return [module.training for module in model]
+
+    assert modes_in_training(1, freezes_norm=False) == [True, True, False, True]
+    assert modes_in_training(2, freezes_norm=True) == [True, False, False, True]
+
+
+def test_an_evaluation_between_an_interruption_and_the_same_loop_changes_nothing(tmp_path):
+    def script(folder, stop_at):
+        model, optimizer, loader = parts(8)
+        run = keepstep.Run(folder, model=model.eval(), optimizer=optimizer)
+
+        def loop():
+            for _ in run.epochs(2):
+                model.train()
+                for batch in run.batches(loader):
+                    train(model, optimizer, batch)
+                    if run.step == stop_at:
+                        signal.raise_signal(signal.SIGINT)
+
+        if stop_at:
+            with pytest.raises(KeyboardInterrupt):
+                loop()
+            model.eval()
+        loop()
+        return final_state(run)
+
+    assert script(tmp_path / "interrupted", 5) == script(tmp_path / "unbroken", None)

@@ -13,11 +13,14 @@ from keepstep.manifest.saved import Holds, SavedGraph, children_of
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Entry, NodeRef
 
 
-def digest(root: object, mapper: Callable[..., Iterable[str]] = map) -> dict[str, str]:
+def digest(
+    root: object, mapper: Callable[..., Iterable[str]] = map, *, with_empty: bool = False
+) -> dict[str, str]:
     """Return a string for each value under `root`, by path, that changes if any of its bits do.
 
     For an array, the string has the dtype, the shape and a hash. Any other value gives a `repr`.
-    The arrays are hashed through `mapper`, which may be a thread pool's `map`.
+    The arrays are hashed through `mapper`, which may be a thread pool's `map`. An empty container
+    counts as a value only `with_empty`.
     """
     capture = Capture()
     capture.walk(root)
@@ -25,11 +28,11 @@ def digest(root: object, mapper: Callable[..., Iterable[str]] = map) -> dict[str
     sums = list(mapper(_of_array, capture.arrays, capture.payloads))
     return {
         path: sums[entry.index] if type(entry) is ArrayRef else repr(entry)
-        for path, entry in _values(SavedGraph(body), body.root)
+        for path, entry in _values(SavedGraph(body), body.root, with_empty)
     }
 
 
-def _values(graph: SavedGraph, root: Entry) -> Iterator[tuple[str, Entry]]:
+def _values(graph: SavedGraph, root: Entry, with_empty: bool) -> Iterator[tuple[str, Entry]]:
     """Like `SavedGraph.walk`, but yield shared data at every path that leads to it."""
     seen: set[int] = set()
     stack: list[tuple[str, Entry, tuple[int, ...]]] = [("", root, ())]
@@ -38,6 +41,8 @@ def _values(graph: SavedGraph, root: Entry) -> Iterator[tuple[str, Entry]]:
         if type(entry) is not NodeRef:
             yield path, entry
             continue
+        if with_empty and not graph.nodes[entry.index].values:
+            yield path, graph.nodes[entry.index].kind
         is_new = entry.index not in seen
         if is_new or (entry.index not in above and Holds.OBJECTS not in graph.holds(entry)):
             seen.add(entry.index)

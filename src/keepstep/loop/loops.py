@@ -20,7 +20,7 @@ from keepstep.runtime import background, log
 # A mark would be a large part of an epoch that has no loop inside and is shorter than this.
 _SHORT_EPOCH_SECONDS = 0.01
 _BATCHES = "batches"
-_TOP, _AFTER_OUTER = "top of the epoch", "after outer loop "
+_AFTER_OUTER = "after outer loop "
 
 
 class Loops:
@@ -134,12 +134,7 @@ class Loops:
     def _epochs(self, n: int) -> Items:
         position, replay, counting, needs_mark = self._position, self._replay, self._counting, True
         while position.counters.epoch < n:
-            if replay.is_on and position.counters.is_inside:
-                replay.hand_over(_TOP)
-            else:
-                replay.arrive()
-                if needs_mark:
-                    replay.record(_TOP)
+            replay.begin_epoch(needs_mark=needs_mark)
             counting.begin_epoch()
             began = time.monotonic()
             yield position.counters.epoch
@@ -157,7 +152,7 @@ class Loops:
                 replay.arrive()
             self._count_epoch()
             needs_mark = bool(counting.inner) or time.monotonic() - began > _SHORT_EPOCH_SECONDS
-            position.facts.marks.pop(_TOP, None)
+            replay.end_epoch()
             if position.counters.epoch < n:
                 self._saving.save_if_due(ends_epoch=True)
 
@@ -176,6 +171,7 @@ class Loops:
         if self._has_failed and not position.was_restored:
             self._go_back_after_failure()
         self._adopt_any_restore()
+        replay.begin_loop()
         if replay.end_setup() or (position.counters.is_inside and not replay.is_on):
             # The objects may have been edited since the last save, and a replay must keep that.
             self._saving.save()

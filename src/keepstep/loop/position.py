@@ -51,6 +51,8 @@ class ReplayFacts(msgspec.Struct):
 
     Attributes:
         marks: By the name of a point in the script, the step there and a mark.
+        shuffles: For each value that this epoch has shuffled, the indices that take that back.
+        modes: Whether a module is in training mode, for each one whose mode a loop has changed.
         settings: A hash of each setting that the setup code has left alone.
         assigned: The names of the data that the script has assigned after creating the `Run`.
         limits: For each condition that may have ended the last loop by `break`, the values in it
@@ -59,6 +61,8 @@ class ReplayFacts(msgspec.Struct):
     """
 
     marks: dict[str, tuple[int, Mark]] = {}
+    shuffles: dict[str, Any] = {}
+    modes: dict[str, bool] = {}
     settings: dict[str, str] = {}
     assigned: list[str] = []
     limits: dict[str, dict[str, str]] = {}

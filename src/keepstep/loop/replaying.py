@@ -14,7 +14,7 @@ from keepstep.checkpoint.checkpoint import saves_of
 from keepstep.checkpoint.status import set_quiet
 from keepstep.graph import settings
 from keepstep.graph.digest import digest
-from keepstep.loop import gradients, marks, position
+from keepstep.loop import gradients, marks, modes, position, shuffles
 from keepstep.loop.position import Position
 from keepstep.manifest import rng_record
 from keepstep.manifest.patterns import generalised
@@ -24,7 +24,7 @@ from keepstep.runtime import log
 from keepstep.runtime.errors import listed
 
 _THREADS = 8
-_SETUP = "setup"
+_SETUP, _TOP = "setup", "top of the epoch"
 _EDITED = "The script has changed {} since it resumed."
 
 
@@ -53,6 +53,9 @@ class Replay:
         self._rules, self._warns_of_unclaimed = Rules(), False
         # The mark and the settings with which the setup code began, until the first loop.
         self._before_setup: tuple[marks.Mark, dict[str, str]] | None = None
+        # The modes with which the outermost loop began, and copies from the top of the epoch.
+        self._first_modes: dict[str, bool] = {}
+        self._unshuffled: dict[str, Any] | None = None
 
     def resume(self) -> None:
         """Restore the latest checkpoint, if there is one."""
@@ -100,6 +103,7 @@ class Replay:
         self.adopt_gradients()
         gradients.untrack(self._root)
         self.is_on, self.shown_step, self._before_setup = False, None, None
+        self._unshuffled = None
 
     def begin_setup(self) -> None:
         """Hand over to the code between the creation of the `Run` and its first loop."""
@@ -145,6 +149,46 @@ class Replay:
         self._run.check_resume(_EDITED.format(listed(edits) or "a setting"))
         return True
 
+    def begin_loop(self) -> None:
+        """Before an outermost loop, look at the modes, to tell later which ones it has changed."""
+        if self._position.counters.is_inside and not self.is_on:  # It was interrupted.
+            modes.apply(self._position.facts.modes, self._root)
+        self._first_modes = modes.read(self._root)
+
+    def begin_epoch(self, *, needs_mark: bool) -> None:
+        """Hand over to the top of an epoch. Unless that is replayed code, the replay ends here."""
+        place = self._position
+        if self.is_on and place.counters.is_inside:
+            shuffles.take_back(place.facts.shuffles, self._tracked())
+            self.hand_over(_TOP)
+        else:
+            self.arrive()
+            # A loader that got its state only in `batches` would lose what the top does to it.
+            place.sources.deliver(lambda: marks.tracked_rngs(self._root))
+            if not needs_mark:
+                return
+            self.record(_TOP)
+        self._unshuffled = shuffles.copies(self._tracked())
+
+    def end_epoch(self) -> None:
+        """Drop what was kept to replay the top of the epoch."""
+        facts = self._position.facts
+        facts.marks.pop(_TOP, None)
+        facts.shuffles, self._unshuffled = {}, None
+
+    def before_save(self) -> None:
+        """Record the modes that the loops have changed, and what this epoch has shuffled."""
+        if self.is_on:
+            return
+        facts, first = self._position.facts, self._first_modes
+        facts.modes = {
+            path: mode
+            for path, mode in modes.read(self._root).items()
+            if path in facts.modes or mode != first.get(path, mode)
+        }
+        if self._unshuffled is not None:
+            facts.shuffles = shuffles.since(self._unshuffled, self._tracked())
+
     def record(self, point: str) -> None:
         """Take a mark for the code that follows a point in the script."""
         self._position.facts.marks[point] = self._position.counters.step, marks.take(self._root)
@@ -166,6 +210,7 @@ class Replay:
         """End the replay, since the script has reached the saved position."""
         if self.is_on:
             self.undo()
+            modes.apply(self._position.facts.modes, self._root)
             gradients.untrack(self._root)
             self.is_on, self._mark, self._digest = False, {}, {}
             if not self._run.attempt.has_saved:  # Only now are the script's variables as they were.
@@ -206,7 +251,7 @@ class Replay:
         """Return a digest of each tracked value, or nothing if any of them cannot be read yet."""
         with contextlib.suppress(Exception), ThreadPoolExecutor(_THREADS) as pool:
             tracked = self._tracked()
-            digests = digest(tracked, pool.map)
+            digests = digest(tracked, pool.map, with_empty=True)
             frozen = [
                 path for path, trains in settings.read(tracked).trainable.items() if not trains
             ]

@@ -91,7 +91,7 @@ class Run:
         state.warnings.keyword_hint = _KEYWORD_HINT
         advice.adapt(state.monitor.observer.variables, self._position.sources, self._tracked)
         self._replay = Replay(self._manager, self._position, _only(keywords, _RESTORE_KEYWORDS))
-        self._saving = Saving(self._manager, self._position, signals)
+        self._saving = Saving(self._manager, self._position, self._replay, signals)
         self._loops = Loops(self._manager, self._position, self._replay, self._saving)
         try:
             self._replay.resume()

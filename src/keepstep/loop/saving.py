@@ -11,6 +11,7 @@ from keepstep.loop import gradients
 from keepstep.loop.gradients import Accumulated
 from keepstep.loop.metrics import Metrics
 from keepstep.loop.position import Position
+from keepstep.loop.replaying import Replay
 from keepstep.policies import Moment, Overhead
 from keepstep.run.manager import CheckpointManager, parts_of
 from keepstep.runtime import background, log, process
@@ -41,9 +42,14 @@ class Saving:
     """
 
     def __init__(
-        self, manager: CheckpointManager, position: Position, signals: Iterable[int] | int | None
+        self,
+        manager: CheckpointManager,
+        position: Position,
+        replay: Replay,
+        signals: Iterable[int] | int | None,
     ) -> None:
         self._manager, self._position, self._signals = manager, position, signals
+        self._replay = replay
         self._run, self._flow = parts_of(manager)
         self.metrics, self.is_requested = Metrics(self._run), False
         self.has_raised = False
@@ -148,4 +154,5 @@ class Saving:
         self._position.facts.has_gradients = exist
         if exist:
             gradients.track(checkpoint)
+        self._replay.before_save()
         return True

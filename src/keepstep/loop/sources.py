@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from keepstep.data import seeding
 from keepstep.data.loader import ResumableLoader, strategy_of
@@ -124,6 +124,13 @@ class Sources:
             strategy_of(source.loader).restored_rngs = tracked_rngs()
         self.live[name] = source
         return source
+
+    def deliver(self, tracked_rngs: Callable[[], list[object]]) -> None:
+        """Give the script's loaders their saved states, if those are from between two passes."""
+        for reference, name in self._names.values() if self._waiting else ():
+            loader, state = reference(), self._waiting.get(name)
+            if loader is not None and state is not None and not state["is_open"]:
+                self.take(name, cast("Iterable[object]", loader), tracked_rngs)
 
     def name_of(self, iterable: object, *, counts_steps: bool = False) -> str:
         """Return the name under which to save a loader that a loop is about to use."""
