@@ -439,3 +439,26 @@ def test_a_killed_process_leaves_its_probes(tmp_path, framework):
         arguments = script, tmp_path / variant, variant
         run_python(*arguments, status=-signal.SIGKILL, preload=preload)
         assert run_python(*arguments, preload=preload).stdout.startswith(wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("kind", ["StatefulDataLoader", "Loader"])
+def test_the_checks_start_no_pass_over_a_loader_of_torchdata(run, kind):
+    from torchdata import nodes
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    passes = []
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            passes.append(torch.rand(1))
+            return iter(range(4))
+
+    is_node = kind == "Loader"
+    idle = (
+        nodes.Loader(nodes.IterableWrapper(Stream())) if is_node else StatefulDataLoader(Stream())
+    )
+    count(run, 15)
+    assert count(run, 20).resume_check.verdict == "exact"
+    assert passes == []
+    assert len(list(idle)) == 4

@@ -16,6 +16,7 @@ from keepstep.adapters.torch import (
     rng,
     subclasses,
     tensors,
+    torchdata,
 )
 from keepstep.graph import registry
 
@@ -34,6 +35,7 @@ registry.add(keepstep_optim.KeepstepOptimizerAdapter(), keepstep_optim.Optimizer
 registry.add(keepstep_optim.NamedTensorAdapter(), keepstep_optim.Variable)
 registry.add(optimizers.SchedulerAdapter(), torch.optim.lr_scheduler.LRScheduler)
 registry.add(rng.GeneratorAdapter(), torch.Generator, names=("torch.Generator",))
+registry.add_rule(torchdata.LoaderAdapter(), torchdata.is_loader, first=True)
 registry.capabilities["torch"] = registry.Capabilities(
     generator=rng.GlobalRandom(),
     watch=hooks.watch,
