@@ -483,6 +483,39 @@ def dataset_that_the_top_changes(new_run):
     return run
 
 
+def wrappers_inside_batches(new_run):
+    model, optimizer, first = parts(6)
+    second = loader_of(6)
+    run = new_run(model=model, optimizer=optimizer)
+    for _ in run.epochs(2):
+        for index, (batch, noise) in run.batches(enumerate(zip(first, second, strict=True))):
+            train(model, optimizer, batch + index * noise)
+    return run
+
+
+def alternating_loaders(new_run):
+    model, optimizer, odd = parts(6)
+    generator = torch.Generator()
+    even = loader_of(4, generator=generator)
+    run = new_run(model=model, optimizer=optimizer)
+    for epoch in run.epochs(3):
+        generator.manual_seed(epoch)
+        for batch in run.batches(odd if epoch % 2 else even):
+            train(model, optimizer, batch)
+    return run
+
+
+def rng_behind_many_numbers(new_run):
+    model, optimizer, loader = parts(6)
+    rng, config = np.random.default_rng(0), {f"setting_{n}": n for n in range(30)}
+    run = new_run(model=model, optimizer=optimizer, configs=[config] * 4, state={"rngs": [rng]})
+    for _ in run.epochs(2):
+        order = rng.permutation(6).reshape(3, 2)
+        for index in run.batches(range(3)):
+            train(model, optimizer, loader.dataset[order[index]])
+    return run
+
+
 ALL = [
     value
     for value in list(vars().values())

@@ -1,5 +1,6 @@
 """What a `Run` does by default, at the end of a loop, and when its script changes or fails."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -494,3 +495,61 @@ def test_an_evaluation_between_an_interruption_and_the_same_loop_changes_nothing
         return final_state(run)
 
     assert script(tmp_path / "interrupted", 5) == script(tmp_path / "unbroken", None)
+
+
+def with_targets(folder, stop_at=None, *, on_the_run=False):
+    model, optimizer, loader = parts(6)
+    run = runs_in(folder, blocking=True)(model=model, optimizer=optimizer)
+    with contextlib.suppress(StopError):
+        for _ in run.epochs(3):
+            began, counts, noise = time.time(), torch.zeros(3), torch.randn(6, 3)
+            parameters = list(model.parameters())
+            if on_the_run:
+                run.targets = model(loader.dataset).detach()
+            else:
+                targets = model(loader.dataset).detach()
+            for index in run.batches(range(3)):
+                if run.step == stop_at:
+                    raise StopError
+                rows = slice(2 * index, 2 * index + 2)
+                train(
+                    model, optimizer, noise[rows] * (run.targets if on_the_run else targets)[rows]
+                )
+                counts[index] += parameters[0].detach().norm()
+                run.log(seconds=time.time() - began)
+    return run
+
+
+def test_an_array_that_the_top_computes_from_the_weights_warns(tmp_path):
+    with_targets(tmp_path, 4)
+    with warns("untracked-object", "run.targets", paths=["targets"]):
+        with_targets(tmp_path, 5)
+    assert with_targets(tmp_path, on_the_run=True).step == 9
+
+
+def test_such_an_array_resumes_exactly_on_the_run(tmp_path):
+    expected = final_state(with_targets(tmp_path / "unbroken", on_the_run=True))
+    with_targets(tmp_path / "stopped", 4, on_the_run=True)
+    assert final_state(with_targets(tmp_path / "stopped", on_the_run=True)) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("library", ["torchdata", "datasets"])
+def test_a_loader_with_a_state_of_its_own_resumes_with_no_warning(tmp_path, library):
+    import datasets
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def script(new_run):
+        model, optimizer, plain = parts(6)
+        rows = datasets.Dataset.from_dict({"x": plain.dataset.tolist()})
+        stream = rows.to_iterable_dataset(3).shuffle(seed=1, buffer_size=1).with_format("torch")
+        loader = DataLoader(stream, 2)
+        if library == "torchdata":
+            loader = StatefulDataLoader([{"x": row} for row in plain.dataset], 2, shuffle=True)
+        run = new_run(model=model, optimizer=optimizer)
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                train(model, optimizer, batch["x"])
+        return run
+
+    assert_resumes_from_each_save(script, tmp_path)

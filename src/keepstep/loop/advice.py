@@ -3,15 +3,19 @@
 from collections.abc import Container
 from functools import partial
 
+from keepstep.data.loader import ResumableLoader
 from keepstep.graph import registry
 from keepstep.graph.introspection import attributes_of
+from keepstep.loop.loops import Loops
 from keepstep.loop.sources import Sources
 from keepstep.proof import variables
 from keepstep.proof.untracked_objects import UntrackedObjectsCheck, advice_for, key_for
 from keepstep.proof.variables import Tracked, Variable
 
 
-def adapt(check: UntrackedObjectsCheck, sources: Sources, names: Container[str]) -> None:
+def adapt(
+    check: UntrackedObjectsCheck, loops: Loops, sources: Sources, names: Container[str]
+) -> None:
     """Make the check pass over a run's loaders and replayed variables, and advise in its terms.
 
     `names` are the names that the run tracks.
@@ -21,7 +25,7 @@ def adapt(check: UntrackedObjectsCheck, sources: Sources, names: Container[str])
         loaders: list[object] = [source.iterable for source in sources.live.values()]
         # A progress bar may be between the run and the loader.
         loaders += [attributes_of(loader).get("iterable") for loader in loaders]
-        followed = set(map(id, loaders))
+        followed = set(map(id, loaders + loops.passed()))
         whole = {id(loader) for loader in loaders if _has_position(loader)}
         found = variables.of_script(tracked)
         iterated = found[0].iterated - followed if found else frozenset()
@@ -32,6 +36,7 @@ def adapt(check: UntrackedObjectsCheck, sources: Sources, names: Container[str])
         return found
 
     check.source, check.advice = variables_of_script, partial(_advice, names)
+    check.loaders = lambda: [source.loader for source in sources.live.values()]
 
 
 def _has_position(loader: object) -> bool:
@@ -40,9 +45,10 @@ def _has_position(loader: object) -> bool:
 
 def _advice(names: Container[str], variable: Variable) -> str:
     name, key = variable.name, key_for(variable)
-    if variable.kind == "loader" and not registry.knows(type(variable.value)):
-        loader = "loader" if hasattr(variable.value, "__next__") else name
-        return f"Take the batches from run.batches({loader})."
+    is_iterator = hasattr(variable.value, "__next__")
+    is_loadable = is_iterator or type(variable.value) is ResumableLoader
+    if variable.kind == "loader" and not (is_loadable and registry.knows(type(variable.value))):
+        return f"Take the batches from run.batches({'loader' if is_iterator else name})."
     if name in names and variable.kind in ("numbers", "arrays"):
         return f"The Run only has its first value. Write run.{name} in place of {name} in the loop."
     if name in names:

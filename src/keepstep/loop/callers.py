@@ -9,14 +9,16 @@ import inspect
 import itertools
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 
 from keepstep.checks.untracked_state import expressions
+from keepstep.graph import readonly, sample
 from keepstep.graph.introspection import attributes_of, is_installed_class, locals_of
 from keepstep.loop import syntax
 from keepstep.loop.syntax import Exit, Syntax
 from keepstep.proof import loops, variables
+from keepstep.proof.untracked_objects import digest_of
 
 # The instructions that drop the iterator of a `for` statement, and that cannot raise.
 _DROPPING = ("POP_TOP", "POP_ITER", "END_FOR")
@@ -71,16 +73,38 @@ class Statement:
 
     def values(self) -> dict[str, str]:
         """Return the numbers and flags that the conditions for leaving the loop read, as text."""
-        frame, found = self._frame(), {}
-        names = {name for read in self.syntax.conditions.values() for name in read}
-        scope = ChainMap(locals_of(frame), frame.f_globals) if frame and names else {}
+        found = self._look_up({name for read in self.syntax.conditions.values() for name in read})
+        return {
+            name: repr(value)
+            for name, value in found.items()
+            if value is None or isinstance(value, int | float)
+        }
+
+    def passed(self) -> list[object]:
+        """Return the objects that the header passes to the `Run`, even inside a wrapper."""
+        return list(self._look_up(self.syntax.passed).values())
+
+    def inputs(self) -> dict[str, str]:
+        """Return a digest of each array or model that an outer loop assigns and this one reads."""
+        names = loops.around(self._code, self._offset).set_outside if self._code else ()
+        found = {
+            name: value
+            for name, value in self._look_up(names).items()
+            if readonly.is_module(type(value)) or variables.holds_arrays(value)
+        }
+        samples = sample.take_each(found, None) if found else {}
+        return {name: digest_of(one.leaves()) for name, one in samples.items()}
+
+    def _look_up(self, names: Collection[str]) -> dict[str, object]:
+        """Return the value of each dotted name in the statement's frame, or else `...`."""
+        frame, found = self._frame() if names else None, {}
+        scope = ChainMap(locals_of(frame), frame.f_globals) if frame else {}
         for name in names:
             value: object = scope
             for part in name.split("."):
                 parts = value if isinstance(value, dict | ChainMap) else attributes_of(value)
                 value = parts.get(part, ...)
-            if value is None or isinstance(value, int | float):
-                found[name] = repr(value)
+            found[name] = value
         return found
 
     def _frame(self) -> FrameType | None:
@@ -127,7 +151,7 @@ def wrappers_around(
     # Behind a generator, such as tqdm's, only the `for` statement shows a wrapper.
     frame = _script_frame()
     header = loops.around(frame.f_code, frame.f_lasti).header if frame else ()
-    if "enumerate" in header and not counters:
+    if "enumerate" in header and not counters and "enumerate" not in Statement().syntax.passed:
         others.append("enumerate")
     if any(type(holder) is itertools.islice for holder in holders):
         others.append("islice")

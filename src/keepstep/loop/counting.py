@@ -88,7 +88,11 @@ class Counting:
         statement = self.running = Statement()
         self.warn_of_counters(statement)
         try:
+            was_replayed = self._replay.is_on and position.counters.is_inside
             source = self._arrive_at(iterable)
+            if self.is_in_epoch:
+                changed = self._replay.watch_inputs(statement.inputs)
+                self._warn_of_inputs(changed if was_replayed else [])
             if position.counters.done:
                 yield Resumed(position.counters.done, self._warnings)
             # The sums of a validation loop are in no checkpoint, so it is repeated as a whole.
@@ -187,6 +191,19 @@ class Counting:
                 paths=statement.syntax.counters,
                 once=True,
             )
+
+    def _warn_of_inputs(self, changed: list[str]) -> None:
+        self._warnings.warn(
+            "untracked-object",
+            lambda names: (
+                f"The top of the epoch has computed other values for {', '.join(names)} than "
+                "before the restart, so the rest of this epoch differs. That happens if they "
+                "depend on the weights, or on an RNG with no seed. For an exact resume, assign to "
+                f"run.{names[0]} and use that in place of {names[0]}. If the run does not depend "
+                f"on it, pass harmless={names!r} to the manager."
+            ),
+            paths=changed,
+        )
 
     def _skip(self, iterable: Iterable[object] | None) -> Items:
         """Skip a finished loop. If later code needs its variables, replay one step to set them."""

@@ -46,6 +46,11 @@ class Loops:
         is_a_step = counting.running is not None or (counting.is_in_epoch and not counting.inner)
         return self._position.counters.step + is_a_step
 
+    def passed(self) -> list[object]:
+        """Return what the header of the running loop over steps or batches passes to the `Run`."""
+        running = self._counting.running
+        return [] if running is None else running.passed()
+
     def steps_left(self, n: int) -> int:
         """How many steps `steps(n)` would yield."""
         at = self._position.counters

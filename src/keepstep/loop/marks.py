@@ -30,7 +30,7 @@ Mark = dict[str, Any]
 
 _GLOBAL = "%global/"  # No path has a bare percent sign.
 # A mark is taken in every epoch, so its cost must not grow with the model.
-_MOST_VISITS, _MOST_ITEMS, _MOST_VALUES, _MOST_ELEMENTS = 100, 32, 32, 4
+_MOST_VISITS, _MOST_ITEMS, _MOST_ELEMENTS = 100, 32, 4
 _NUMBERS = (bool, int, float)
 
 
@@ -40,7 +40,7 @@ def take(root: object) -> Mark:
     for path, obj in _objects(root):
         # An array may have been donated, or be spread over other processes.
         with contextlib.suppress(Exception):
-            if len(mark) < _MOST_VALUES and (value := _read(obj)) is not None:
+            if (value := _read(obj)) is not None:
                 mark[path] = value
     return mark
 
@@ -71,8 +71,11 @@ def _objects(root: object) -> Iterator[tuple[str, object]]:
         path, obj = queue.popleft()
         visits -= 1
         yield path, obj
-        if len(queue) < visits:
-            queue += [(_join(path, key), child) for key, child in _children(obj).items()]
+        for key, child in _children(obj).items() if len(queue) < visits else ():
+            if type(child) in _NUMBERS:  # A config's many numbers must not crowd out an RNG.
+                yield _join(path, key), child
+            elif child is not None and type(child) is not str:
+                queue.append((_join(path, key), child))
 
 
 def _join(path: str, key: object) -> str:

@@ -52,6 +52,7 @@ class ReplayFacts(msgspec.Struct):
     Attributes:
         marks: By the name of a point in the script, the step there and a mark.
         shuffles: For each value that this epoch has shuffled, the indices that take that back.
+        inputs: A digest of each array that the top of the epoch has computed for the running loop.
         modes: Whether a module is in training mode, for each one whose mode a loop has changed.
         settings: A hash of each setting that the setup code has left alone.
         assigned: The names of the data that the script has assigned after creating the `Run`.
@@ -62,6 +63,7 @@ class ReplayFacts(msgspec.Struct):
 
     marks: dict[str, tuple[int, Mark]] = {}
     shuffles: dict[str, Any] = {}
+    inputs: dict[str, str] = {}
     modes: dict[str, bool] = {}
     settings: dict[str, str] = {}
     assigned: list[str] = []

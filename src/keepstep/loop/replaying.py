@@ -1,7 +1,7 @@
 """`Replay`: resuming a run, and undoing what the script does on its way to the saved position."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -50,12 +50,16 @@ class Replay:
         self._mark: marks.Mark = {}
         self._digest: dict[str, str] = {}
         self._is_untouched = True
+        self._saved_names: set[str] = set()
         self._rules, self._warns_of_unclaimed = Rules(), False
         # The mark and the settings with which the setup code began, until the first loop.
         self._before_setup: tuple[marks.Mark, dict[str, str]] | None = None
         # The modes with which the outermost loop began, and copies from the top of the epoch.
         self._first_modes: dict[str, bool] = {}
         self._unshuffled: dict[str, Any] | None = None
+        # Reads the inputs of the epoch's running loop, and what it read when that loop began.
+        self._read_inputs: Callable[[], dict[str, str]] = dict
+        self._first_inputs: dict[str, str] = {}
 
     def resume(self) -> None:
         """Restore the latest checkpoint, if there is one."""
@@ -94,7 +98,7 @@ class Replay:
         if self._position.facts.has_gradients:
             gradients.track(self._root)
         self._mark, self._digest = marks.take(self._root), self._read()
-        self._rules = Rules(partial=True)
+        self._rules, self._saved_names = Rules(partial=True), set(self._tracked())
         self.is_on, self._is_untouched, self._position.was_restored = True, True, False
 
     def abandon(self) -> None:
@@ -103,7 +107,7 @@ class Replay:
         self.adopt_gradients()
         gradients.untrack(self._root)
         self.is_on, self.shown_step, self._before_setup = False, None, None
-        self._unshuffled = None
+        self._unshuffled, self._first_inputs = None, {}
 
     def begin_setup(self) -> None:
         """Hand over to the code between the creation of the `Run` and its first loop."""
@@ -176,8 +180,16 @@ class Replay:
         facts.marks.pop(_TOP, None)
         facts.shuffles, self._unshuffled = {}, None
 
+    def watch_inputs(self, read: Callable[[], dict[str, str]]) -> list[str]:
+        """Read the inputs of an epoch's loop. Return those that differ from the saved ones."""
+        self._read_inputs, self._first_inputs = read, read()
+        saved = self._position.facts.inputs
+        return sorted(
+            name for name, now in self._first_inputs.items() if saved.get(name, now) != now
+        )
+
     def before_save(self) -> None:
-        """Record the modes that the loops have changed, and what this epoch has shuffled."""
+        """Record the modes that the loops have changed, and what the top of this epoch has done."""
         if self.is_on:
             return
         facts, first = self._position.facts, self._first_modes
@@ -186,6 +198,8 @@ class Replay:
             for path, mode in modes.read(self._root).items()
             if path in facts.modes or mode != first.get(path, mode)
         }
+        # An input that the loop changes is a sum, or another name for the weights.
+        facts.inputs = dict(sorted(self._first_inputs.items() & self._read_inputs().items()))
         if self._unshuffled is not None:
             facts.shuffles = shuffles.since(self._unshuffled, self._tracked())
 
@@ -230,7 +244,9 @@ class Replay:
         changed = [path for path in changed if path not in kept]
         # Hashing the live arrays is much cheaper than another download, which is rarely needed.
         if job.on_any_rank(self._run.tiers.options, "undoing a replay", bool(changed) or not now):
-            keep_live = [*self._rules.kept.texts, *kept]
+            # The script may assign data that it did not have when it made the checkpoint.
+            added = [name for name in place.facts.assigned if name not in self._saved_names]
+            keep_live = [*self._rules.kept.texts, *kept, *added]
             place.is_locked = True
             try:
                 restore_again(self._manager, replace(self._rules, keep_live=keep_live))

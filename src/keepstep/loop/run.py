@@ -89,10 +89,11 @@ class Run:
         state = parts_of(self._manager)[0]
         state.tiers.local.saves_first_step = True
         state.warnings.keyword_hint = _KEYWORD_HINT
-        advice.adapt(state.monitor.observer.variables, self._position.sources, self._tracked)
         self._replay = Replay(self._manager, self._position, _only(keywords, _RESTORE_KEYWORDS))
         self._saving = Saving(self._manager, self._position, self._replay, signals)
         self._loops = Loops(self._manager, self._position, self._replay, self._saving)
+        check = state.monitor.observer.variables
+        advice.adapt(check, self._loops, self._position.sources, self._tracked)
         try:
             self._replay.resume()
         except KeepstepError as error:

@@ -40,6 +40,7 @@ class Syntax:
         ends_outer_loop: Whether leaving it is followed by nothing but a check whether to leave the
             loop around it.
         hides_count: Whether it has an `enumerate` with another wrapper inside.
+        passed: The dotted names in what its header passes to a `Run`'s loops.
     """
 
     lines: range = range(0)
@@ -50,6 +51,7 @@ class Syntax:
     counters: tuple[str, ...] = ()
     ends_outer_loop: bool = False
     hides_count: bool = False
+    passed: tuple[str, ...] = ()
 
 
 @functools.lru_cache(maxsize=64)
@@ -87,6 +89,9 @@ def _describe(loop: ast.For, scope: ast.AST, following: list[ast.stmt]) -> Synta
         isinstance(header, ast.Call)
         and ast.unparse(header.func) == "enumerate"
         and not any(map(_is_run_loop, header.args[:1])),
+        tuple(
+            name for call in filter(_is_run_loop, ast.walk(header)) for name in _dotted_names(call)
+        ),
     )
 
 

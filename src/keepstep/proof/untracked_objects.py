@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ class UntrackedObjectsCheck(Check):
     Attributes:
         source: Finds the variables.
         advice: Returns a sentence with the code that makes a checkpoint save a variable.
+        loaders: Returns the loaders whose positions are saved as a part of another object.
         warns: False inside a trainer, whose integration decides what is tracked.
         unsaved: The variables that the last save lacks.
     """
@@ -68,6 +69,7 @@ class UntrackedObjectsCheck(Check):
     def __init__(self, warnings: WarningScope, slow: set[str] | None) -> None:
         self.source: Callable[[Tracked | None], list[Variable]] = variables.of_script
         self.advice: Callable[[Variable], str] = advice_for
+        self.loaders: Callable[[], Iterable[object]] = list
         self.warns = True
         self.unsaved: list[Unsaved] = []
         self._warnings, self._slow = warnings, slow
@@ -95,7 +97,7 @@ class UntrackedObjectsCheck(Check):
             keys = {one.key for one in self.unsaved if one.changes is not False}
             found = [variable for variable in found if variable.key in keys]
         samples = self._samples(found)
-        return {variable.key: _digest(samples[variable.key].leaves()) for variable in found}
+        return {variable.key: digest_of(samples[variable.key].leaves()) for variable in found}
 
     def entering_loop(self) -> list[str]:
         """Return the keys of the variables that no code touches between this call and the loop."""
@@ -146,11 +148,17 @@ class UntrackedObjectsCheck(Check):
         self._seen = updated
         return [updated[variable.key] for variable in found]
 
+    def _loaders(self, tracked: Tracked) -> Iterator[object]:
+        """Yield the loaders whose positions the save holds."""
+        objects = (one.obj for one in tracked.capture.stateful_objects)
+        yield from (obj for obj in objects if type(obj) is ResumableLoader)
+        yield from self.loaders()
+
     def _judge(self, variable: Variable, seen: _Seen, tracked: Tracked) -> None:
         """Record a variable that the save lacks, and keep a warning for it if it deserves one."""
         is_stateless = variable.is_advancing and not seen.changed
         changes = is_stateless or bool(seen.changed) or (False if seen.times > 1 else None)
-        if not is_stateless and _is_irrelevant(variable, seen, changes, tracked.capture):
+        if not is_stateless and _is_irrelevant(variable, seen, changes, self._loaders(tracked)):
             return
         named = _whole_of(variable, tracked)
         matters = bool(changes) and (variable.is_advancing or _is_state(variable, named, seen))
@@ -160,7 +168,7 @@ class UntrackedObjectsCheck(Check):
         matters &= not (seen.is_copied and variable.kind == "arrays")
         named = named if matters else variable
         what = f"{type(named.value).__name__}, in {os.path.basename(named.root[0])}"
-        digest, advice = "" if is_stateless else _digest(seen.leaves), self.advice(named)
+        digest, advice = "" if is_stateless else digest_of(seen.leaves), self.advice(named)
         self.unsaved.append(
             Unsaved(variable.key, named.name, named.kind, what, digest, advice, changes, matters)
         )
@@ -172,7 +180,7 @@ class UntrackedObjectsCheck(Check):
 
 
 def _is_irrelevant(
-    variable: Variable, seen: _Seen, changes: bool | None, capture: ReadOnlyCapture
+    variable: Variable, seen: _Seen, changes: bool | None, loaders: Iterable[object]
 ) -> bool:
     """Whether a variable cannot be the cause of a difference, or a tracked loader covers it."""
     is_rng = readonly.is_rng(variable.value)
@@ -181,7 +189,6 @@ def _is_irrelevant(
         return True
     if not (is_rng or variable.kind == "loader"):
         return False
-    loaders = [one.obj for one in capture.stateful_objects if type(one.obj) is ResumableLoader]
     return _is_held(variable.value, loaders)
 
 
@@ -249,10 +256,11 @@ def _is_held(value: object, holders: Iterable[object]) -> bool:
 
 def holds_number(one: Unsaved, number: int) -> bool:
     """Whether a recorded variable was this integer at the save."""
-    return one.digest == _digest({paths.spell(one.key): number})
+    return one.digest == digest_of({paths.spell(one.key): number})
 
 
-def _digest(leaves: dict[str, object]) -> str:
+def digest_of(leaves: dict[str, object]) -> str:
+    """Return a digest of the leaves of a `Sample`."""
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(leaves, order="sorted"))
 
 

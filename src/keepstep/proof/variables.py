@@ -263,7 +263,7 @@ def _expand(variable: Variable, tracked: Tracked | None) -> tuple[Variable | Non
     if registry.knows(cls):
         if parts := _items_with_objects(variable, adapter):
             return None, parts
-        return replace(variable, kind="arrays" if _holds_arrays(value, 6) else "numbers"), []
+        return replace(variable, kind="arrays" if holds_arrays(value) else "numbers"), []
     return None, _parts_of_plain_object(variable, tracked)
 
 
@@ -335,7 +335,7 @@ def _is_object(value: object) -> bool:
     return not _is_never_state(value) and package_of(cls) != "optax"
 
 
-def _holds_arrays(value: Any, depth: int) -> bool:
+def holds_arrays(value: Any, depth: int = 6) -> bool:
     """Whether a value is or holds an array that is more than a scalar, such as a JAX key."""
     if not registry.knows(type(value)):
         return False
@@ -345,7 +345,7 @@ def _holds_arrays(value: Any, depth: int) -> bool:
     if not (depth and isinstance(adapter, DataAdapter)):
         return False
     if isinstance(value, list | deque):
-        return bool(value) and _holds_arrays(value[0], depth - 1)
+        return bool(value) and holds_arrays(value[0], depth - 1)
     children = adapter.children(value)
     items = list(children.values() if isinstance(children, dict) else children)
-    return any(_holds_arrays(item, depth - 1) for item in items[:_MOST_ITEMS])
+    return any(holds_arrays(item, depth - 1) for item in items[:_MOST_ITEMS])
