@@ -1,5 +1,7 @@
 """A `Run` resumes loops in JAX, Keras and TensorFlow from each save."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -48,6 +50,22 @@ def flax_linen(new_run):
     return run
 
 
+def bare_optax_state(new_run):
+    params, adam = {"w": jnp.ones(3)}, optax.adam(0.1)
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, batch):
+        updates, state = adam.update(jax.grad(lambda p: (batch @ p["w"]).sum() ** 2)(params), state)
+        return optax.apply_updates(params, updates), state
+
+    run = new_run(params=params, state=adam.init(params), temperature=jnp.float32(1))
+    for _ in run.epochs(2):
+        run.temperature = temperature = run.temperature / 2
+        for batch in run.batches(DATA.reshape(3, 2, 3)):
+            run.params, run.state = step(run.params, run.state, batch * temperature)
+    return run
+
+
 def flax_nnx(new_run):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
@@ -91,6 +109,8 @@ def tensorflow_function(new_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", [flax_linen, flax_nnx, keras_on_tensorflow, tensorflow_function])
+@pytest.mark.parametrize(
+    "script", [flax_linen, bare_optax_state, flax_nnx, keras_on_tensorflow, tensorflow_function]
+)
 def test_a_script_resumes_from_each_save(script, tmp_path):
     assert_resumes_from_each_save(script, tmp_path)

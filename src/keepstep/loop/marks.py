@@ -1,7 +1,7 @@
 """Marks: copies of the RNG states and counters, taken where code begins that a resume replays.
 
 A mark maps paths to plain values. It has the global RNG states, and the RNGs, numbers and tiny
-integer arrays (such as JAX keys) near the top of the tracked objects.
+arrays (such as JAX keys, but no weights) near the top of the tracked objects.
 """
 
 import contextlib
@@ -94,16 +94,20 @@ def _children(obj: Any) -> dict[Any, Any]:
 
 
 def _read(obj: object) -> Any:
-    """Return a copy of a number, an RNG's state or a tiny integer array, and otherwise `None`."""
+    """Return a copy of a number, an RNG's state or a tiny array, and otherwise `None`."""
     if type(obj) in _NUMBERS:
         return obj
+    if isinstance(obj, np.integer | np.floating):
+        return [obj.dtype.name, float(obj) if isinstance(obj, np.floating) else int(obj)]
     adapter, obj = registry.resolve(obj, "")
     if isinstance(adapter, RandomGenerator):
         return adapter.get_state(obj)
     if not isinstance(adapter, ArrayAdapter):
         return None
     view = adapter.view(obj)
-    if view.shape is None or prod(view.shape) > _MOST_ELEMENTS or "int" not in view.dtype:
+    if view.shape is None or prod(view.shape) > _MOST_ELEMENTS:
+        return None
+    if "int" not in view.dtype and (view.shape or view.role):
         return None
     data = np.empty(prod(view.shape) * dtypes.get(view.dtype).size, np.uint8)
     payload = view.memory or adapter.payloads([obj])[0]
@@ -131,13 +135,15 @@ def _set(mark: Mark, obj: Any, path: str) -> object:
     elif changes and isinstance(adapter, Rebuildable):
         is_list = isinstance(adapter.children(obj), list)
         parts = list(new.values()) if is_list else new
-        return adapter.create(obj, None, adapter.info(obj) or {}, parts)
+        return adapter.create(obj, type(obj), adapter.info(obj) or {}, parts)
     return obj
 
 
 def _write(given: object, value: Any) -> object:
     """Load a result of `_read`. Return the object, or its replacement if it is immutable."""
-    if type(given) in _NUMBERS:
+    if type(given) in _NUMBERS or isinstance(given, np.number):
+        if type(value) is list:
+            return np.dtype(value[0]).type(value[1])
         return value if type(value) in _NUMBERS else given
     adapter, obj = registry.resolve(given, "")
     if isinstance(adapter, RandomGenerator):
