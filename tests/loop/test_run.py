@@ -1,10 +1,13 @@
 """What a `Run` does by default, at the end of a loop, and when its script changes or fails."""
 
 import contextlib
+import copy
+import dataclasses
 import os
 import signal
 import threading
 import time
+from collections import namedtuple
 from itertools import islice
 from types import SimpleNamespace
 
@@ -552,4 +555,48 @@ def test_a_loader_with_a_state_of_its_own_resumes_with_no_warning(tmp_path, libr
                 train(model, optimizer, batch["x"])
         return run
 
+    assert_resumes_from_each_save(script, tmp_path)
+
+
+Pair = namedtuple("Pair", ["count", "total"])
+
+
+@pytest.mark.parametrize("zero", [0, np.int64(0), np.float32(0)], ids=repr)
+@pytest.mark.parametrize(
+    "cls",
+    [
+        Pair,
+        dataclasses.make_dataclass("Frozen", Pair._fields, frozen=True),
+        dataclasses.make_dataclass("Mutable", Pair._fields),
+        SimpleNamespace,
+    ],
+)
+def test_the_top_of_an_epoch_sees_its_counter_in_any_container(tmp_path, cls, zero):
+    def script(new_run):
+        run = new_run(state=(cls(count=zero, total=np.zeros(5)),))
+        for _ in run.epochs(2):
+            first = run.state[0].count
+            assert (type(run.state[0]), type(first)) == (cls, type(zero))
+            for _ in run.batches("ab"):
+                (state,) = run.state
+                run.state = (cls(count=state.count + 1, total=state.total + first),)
+        return run
+
+    assert_resumes_from_each_save(script, tmp_path)
+
+
+@pytest.mark.parametrize("without", [{}, {"teacher": None}])
+def test_a_model_that_a_loop_replaces_needs_a_first_one(tmp_path, without):
+    def script(new_run, *, has_first=True):
+        model, optimizer, loader = parts(4)
+        first = {"teacher": copy.deepcopy(model)} if has_first else without
+        run = new_run(model=model, optimizer=optimizer, **first)
+        for _ in run.epochs(3):
+            run.teacher = copy.deepcopy(model).eval()
+            for batch in run.batches(loader):
+                train(model, optimizer, batch + run.teacher(batch).detach())
+        return run
+
+    with warns("restored-late", "teacher=", paths=["teacher"]):
+        script(runs_in(tmp_path / "late"), has_first=False)
     assert_resumes_from_each_save(script, tmp_path)

@@ -40,6 +40,11 @@ class Loops:
         self._has_failed = False
 
     @property
+    def is_running(self) -> bool:
+        """Whether the script is inside a loop."""
+        return self._running is not None and not self._running.is_left()
+
+    @property
     def step_in_progress(self) -> int:
         """The number that `run.step` will have at the next save."""
         counting = self._counting

@@ -111,11 +111,14 @@ class Run:
         if name in Run.__slots__:
             object.__setattr__(self, name, value)
             return
-        is_new = name not in self._tracked
+        is_new, was_none = name not in self._tracked, self._tracked.get(name) is None
         if is_new or name == position.NAME:
             _check_name(name)
         setattr(self._manager.checkpoint, name, value)
-        if is_new and name not in self._position.facts.assigned and _is_data(value):
+        if was_none and not _is_data(value):
+            if self._loops.is_running:
+                _warn_of_late_object(self._manager, name)
+        elif is_new and name not in self._position.facts.assigned:
             self._position.facts.assigned.append(name)
 
     def __dir__(self) -> list[str]:
@@ -230,6 +233,18 @@ def _check_name(name: str) -> None:
         )
     if hasattr(Run, name) or name in vars(Checkpoint) or name in _OWN_ENTRIES:
         raise ValueError(f"{name!r} is one of Run's own names. Track the object under another.")
+
+
+def _warn_of_late_object(manager: CheckpointManager, name: str) -> None:
+    parts_of(manager)[0].warnings.warn(
+        "restored-late",
+        f"run.{name} gets its first object inside a loop, so a resume has nothing to restore "
+        "into. The next one that the script assigns would get the saved state, even if it is meant "
+        f"to replace that. Pass a first one as {name}= when you create the Run, and replace it "
+        f"whenever you like. If the script only creates it when it is missing, pass "
+        f"harmless={[name]!r} to the manager.",
+        paths=[name],
+    )
 
 
 def _only(keywords: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
