@@ -600,3 +600,26 @@ def test_a_model_that_a_loop_replaces_needs_a_first_one(tmp_path, without):
     with warns("restored-late", "teacher=", paths=["teacher"]):
         script(runs_in(tmp_path / "late"), has_first=False)
     assert_resumes_from_each_save(script, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("first", "update"),
+    [
+        (0, lambda total, number: total + torch.ones(3) * number),
+        (torch.zeros(1), lambda total, number: total + torch.ones(2, 3) * number),
+        (np.zeros(2, int), lambda total, number: total + number / 7),
+        (np.zeros(0), np.append),
+    ],
+    ids=["number", "shape", "dtype", "length"],
+)
+def test_a_sum_that_the_top_resets_may_change_its_shape(tmp_path, first, update):
+    def script(new_run):
+        sums = {}
+        run = new_run(sums=sums)
+        for _ in run.epochs(2):
+            run.total, sums["total"] = copy.copy(first), copy.copy(first)
+            for number in run.batches([1.0, 2.0, 3.0]):
+                run.total, sums["total"] = update(run.total, number), update(sums["total"], -number)
+        return run
+
+    assert_resumes_from_each_save(script, tmp_path)

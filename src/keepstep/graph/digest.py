@@ -32,6 +32,11 @@ def digest(
     }
 
 
+def layout_in(text: str) -> str:
+    """Return the dtype and shape in an array's string from `digest`, or `""` for a number's."""
+    return text.rpartition(" ")[0]
+
+
 def _values(graph: SavedGraph, root: Entry, with_empty: bool) -> Iterator[tuple[str, Entry]]:
     """Like `SavedGraph.walk`, but yield shared data at every path that leads to it."""
     seen: set[int] = set()

@@ -55,6 +55,11 @@ def apply(mark: Mark, root: object) -> None:
     _set(mark, root, "")
 
 
+def clear(cleared: list[str], root: object) -> None:
+    """Put `None` at some paths under `root`, so that a restore creates the values there anew."""
+    _set(dict.fromkeys(cleared), root, "")
+
+
 def tracked_rngs(root: object) -> list[object]:
     """Return the RNG objects that a mark of `root` covers."""
     return [
@@ -141,6 +146,8 @@ def _set(mark: Mark, obj: Any, path: str) -> object:
 
 def _write(given: object, value: Any) -> object:
     """Load a result of `_read`. Return the object, or its replacement if it is immutable."""
+    if value is None:
+        return None
     if type(given) in _NUMBERS or isinstance(given, np.number):
         if type(value) is list:
             return np.dtype(value[0]).type(value[1])

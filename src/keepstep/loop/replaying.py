@@ -12,12 +12,13 @@ from keepstep import job
 from keepstep.checkpoint import global_rngs
 from keepstep.checkpoint.checkpoint import saves_of
 from keepstep.checkpoint.status import set_quiet
-from keepstep.graph import settings
-from keepstep.graph.digest import digest
+from keepstep.graph import live, registry, settings
+from keepstep.graph.digest import digest, layout_in
 from keepstep.loop import gradients, marks, modes, position, shuffles
 from keepstep.loop.position import Position
-from keepstep.manifest import rng_record
+from keepstep.manifest import paths, rng_record
 from keepstep.manifest.patterns import generalised
+from keepstep.manifest.saved import Holds
 from keepstep.match.rules import Rules
 from keepstep.run.manager import CheckpointManager, parts_of, restore_again
 from keepstep.runtime import log
@@ -247,6 +248,7 @@ class Replay:
             # The script may assign data that it did not have when it made the checkpoint.
             added = [name for name in place.facts.assigned if name not in self._saved_names]
             keep_live = [*self._rules.kept.texts, *kept, *added]
+            marks.clear(self._reshaped(changed, now), root)
             place.is_locked = True
             try:
                 restore_again(self._manager, replace(self._rules, keep_live=keep_live))
@@ -259,6 +261,18 @@ class Replay:
             changed = [path for path in changed if path in known]
         self._is_untouched = True
         return changed
+
+    def _reshaped(self, changed: list[str], now: dict[str, str]) -> list[str]:
+        """Return the paths of the data that has another dtype or shape now, as a reset sum has."""
+        data = {paths.spell(name) for name, obj in self._tracked().items() if is_data(obj)}
+        return [
+            path
+            for path in changed
+            if path in now
+            and path in self._digest
+            and path.partition("/")[0] in data
+            and layout_in(now[path]) != layout_in(self._digest[path])
+        ]
 
     def _tracked(self) -> dict[str, object]:
         return {name: obj for name, obj in vars(self._root).items() if name != position.NAME}
@@ -283,6 +297,11 @@ class Replay:
         return {
             path: xxhash.xxh3_64_hexdigest(ascii(text).encode()) for path, text in texts.items()
         }
+
+
+def is_data(value: object) -> bool:
+    """Whether a restore can create such a value without being given an object for it."""
+    return registry.knows(type(value)) and Holds.OBJECTS not in live.holds(value, "")
 
 
 def _differs(old: object, new: object) -> bool:

@@ -6,15 +6,13 @@ from typing import Any, SupportsIndex, TypeVar, cast
 
 from keepstep.checkpoint import display
 from keepstep.checkpoint.checkpoint import Checkpoint
-from keepstep.graph import live, registry
 from keepstep.graph.whole_numbers import whole_number
 from keepstep.loop import advice, gradients, position
 from keepstep.loop.iterators import Loop
 from keepstep.loop.loops import Loops
 from keepstep.loop.position import Position
-from keepstep.loop.replaying import Replay
+from keepstep.loop.replaying import Replay, is_data
 from keepstep.loop.saving import Saving, SparseOverhead
-from keepstep.manifest.saved import Holds
 from keepstep.run.manager import CheckpointManager, parts_of
 from keepstep.runtime.errors import KeepstepError, listed, printable
 from keepstep.storage.locate import Location
@@ -115,7 +113,7 @@ class Run:
         if is_new or name == position.NAME:
             _check_name(name)
         setattr(self._manager.checkpoint, name, value)
-        if was_none and not _is_data(value):
+        if was_none and not is_data(value):
             if self._loops.is_running:
                 _warn_of_late_object(self._manager, name)
         elif is_new and name not in self._position.facts.assigned:
@@ -249,11 +247,6 @@ def _warn_of_late_object(manager: CheckpointManager, name: str) -> None:
 
 def _only(keywords: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: keywords[name] for name in names if name in keywords}
-
-
-def _is_data(value: object) -> bool:
-    """Whether a restore can create such a value without being given an object for it."""
-    return registry.knows(type(value)) and Holds.OBJECTS not in live.holds(value, "")
 
 
 def _count(n: SupportsIndex) -> int:
