@@ -1,6 +1,7 @@
 """Training scripts, one for each shape of loop. Each takes a function that creates its `Run`."""
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -513,6 +514,25 @@ def rng_behind_many_numbers(new_run):
         order = rng.permutation(6).reshape(3, 2)
         for index in run.batches(range(3)):
             train(model, optimizer, loader.dataset[order[index]])
+    return run
+
+
+def tasks_with_their_own_loaders(new_run):
+    model, optimizer, loader = parts(4)
+    run = new_run(model=model, optimizer=optimizer)
+    for task in range(1, 3):
+        for number, _ in enumerate(run.epochs(2 * task), 1):
+            for batch in run.batches(loader):
+                train(model, optimizer, batch * number)
+        loader = loader_of(4)
+    return run
+
+
+def steps_zipped_with_a_cycle(new_run):
+    model, optimizer, loader = parts(6)
+    run = new_run(model=model, optimizer=optimizer)
+    for step, batch in zip(run.steps(5), run.batches(itertools.cycle(loader)), strict=False):
+        train(model, optimizer, batch * step)
     return run
 
 

@@ -333,6 +333,6 @@ def test_a_hidden_count_saves_only_whole_updates(tmp_path):
 
     with pytest.raises(SystemExit):
         script("a", 3)
-    with warns("loop-restarts", "after 6 steps"):
+    with warns("loop-restarts", "after 6 iterations"):
         resumed = script("a", None)
     assert resumed == script("unbroken", None)

@@ -536,28 +536,6 @@ def test_such_an_array_resumes_exactly_on_the_run(tmp_path):
     assert final_state(with_targets(tmp_path / "stopped", on_the_run=True)) == expected
 
 
-@pytest.mark.filterwarnings("ignore:.*set_vital")
-@pytest.mark.parametrize("library", ["torchdata", "datasets"])
-def test_a_loader_with_a_state_of_its_own_resumes_with_no_warning(tmp_path, library):
-    import datasets
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    def script(new_run):
-        model, optimizer, plain = parts(6)
-        rows = datasets.Dataset.from_dict({"x": plain.dataset.tolist()})
-        stream = rows.to_iterable_dataset(3).shuffle(seed=1, buffer_size=1).with_format("torch")
-        loader = DataLoader(stream, 2)
-        if library == "torchdata":
-            loader = StatefulDataLoader([{"x": row} for row in plain.dataset], 2, shuffle=True)
-        run = new_run(model=model, optimizer=optimizer)
-        for _ in run.epochs(2):
-            for batch in run.batches(loader):
-                train(model, optimizer, batch["x"])
-        return run
-
-    assert_resumes_from_each_save(script, tmp_path)
-
-
 Pair = namedtuple("Pair", ["count", "total"])
 
 

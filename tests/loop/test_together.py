@@ -1,4 +1,4 @@
-"""A `Run` together with a manager's other features: buckets, mirrors, overlap and sharding."""
+"""A `Run` together with other features: buckets, mirrors, overlap, stateful loaders, sharding."""
 
 import shutil
 
@@ -6,10 +6,16 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
 
 import keepstep
 from tests.loop import scripts
-from tests.loop.support import final_state, preempted_until_done, runs_in
+from tests.loop.support import (
+    assert_resumes_from_each_save,
+    final_state,
+    preempted_until_done,
+    runs_in,
+)
 from tests.support.ranks import on_ranks
 
 
@@ -27,6 +33,28 @@ def test_repeated_code_is_undone_with_each_kind_of_storage(tmp_path, feature):
         script, new_run, lambda: feature == "mirror" and shutil.rmtree(local)
     )
     assert (final_state(run), starts) == (expected, 16)
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("library", ["torchdata", "datasets"])
+def test_a_loader_with_a_state_of_its_own_resumes_with_no_warning(tmp_path, library):
+    import datasets
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def script(new_run):
+        model, optimizer, plain = scripts.parts(6)
+        rows = datasets.Dataset.from_dict({"x": plain.dataset.tolist()})
+        stream = rows.to_iterable_dataset(3).shuffle(seed=1, buffer_size=1).with_format("torch")
+        loader = DataLoader(stream, 2)
+        if library == "torchdata":
+            loader = StatefulDataLoader([{"x": row} for row in plain.dataset], 2, shuffle=True)
+        run = new_run(model=model, optimizer=optimizer)
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                scripts.train(model, optimizer, batch["x"])
+        return run
+
+    assert_resumes_from_each_save(script, tmp_path)
 
 
 def sharded(new_run):

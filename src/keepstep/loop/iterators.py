@@ -12,16 +12,17 @@ Item = TypeVar("Item")
 _REMEDIES = {
     "enumerate": "Put enumerate directly around the loop, as in "
     "tqdm(enumerate(run.batches(data))).",
-    "zip": "Pass each of the other iterables through run.batches too.",
+    "zip": "Pass each of the other iterables through run.batches too, or index them by "
+    "run.step or run.epoch.",
     "islice": "Loop over enumerate(run.batches(data)), and break after the last batch that you "
     "want.",
 }
 
 
 class Resumed(NamedTuple):
-    """What a loop's generator yields first if it continues after some finished steps."""
+    """What a loop's generator yields first if it continues after some iterations."""
 
-    steps: int
+    iterations: int
     warnings: WarningScope
 
 
@@ -81,13 +82,13 @@ class _Iterator(Generic[Item]):
         _Iterator._is_counting = True
         try:
             for counter in counters:
-                for _ in range(resumed.steps):
+                for _ in range(resumed.iterations):
                     next(counter)
         finally:
             _Iterator._is_counting = False
         for name in others:
             resumed.warnings.warn(
                 "loop-restarts",
-                f"The loop continues after {resumed.steps:,} steps, but the {name}() around it "
-                f"starts from its beginning. {_REMEDIES[name]}",
+                f"The loop continues after {resumed.iterations:,} iterations, but the {name}() "
+                f"around it starts from its beginning. {_REMEDIES[name]}",
             )

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable
 from keepstep.loop import gradients
 from keepstep.loop.callers import Statement
 from keepstep.loop.counting import LEFT_BEHIND, Counting, HasWork, Items
+from keepstep.loop.iterators import Resumed
 from keepstep.loop.position import Position
 from keepstep.loop.replaying import Replay
 from keepstep.loop.saving import Saving
@@ -52,8 +53,8 @@ class Loops:
         return self._position.counters.step + is_a_step
 
     def passed(self) -> list[object]:
-        """Return what the header of the running loop over steps or batches passes to the `Run`."""
-        running = self._counting.running
+        """Return what the header of the innermost running loop passes to the `Run`."""
+        running = self._counting.running or self._running
         return [] if running is None else running.passed()
 
     def steps_left(self, n: int) -> int:
@@ -117,6 +118,8 @@ class Loops:
         elif replay.is_on and self._outer == position.counters.outer:
             self._return_to_break(statement)
         at = position.counters
+        if not replay.is_on or self._outer > at.outer:
+            at.first_epoch = at.epoch
         self._outer = max(self._outer, at.outer)
         at.outer, at.call, at.saves, position.before_break = self._outer, call, 0, None
         at.stopped.pop(str(at.outer), None)
@@ -143,6 +146,9 @@ class Loops:
 
     def _epochs(self, n: int) -> Items:
         position, replay, counting, needs_mark = self._position, self._replay, self._counting, True
+        first, current = position.counters.first_epoch, position.counters.epoch
+        if first < current < n:
+            yield Resumed(current - first, self._run.warnings)
         while position.counters.epoch < n:
             replay.begin_epoch(needs_mark=needs_mark)
             counting.begin_epoch()
@@ -177,7 +183,7 @@ class Loops:
         if self._running is not None:  # The script has left that loop, and kept its iterator.
             self._leave(self._running, None)
         if call != _BATCHES or not self._outer:
-            position.sources.record_variables()
+            position.sources.record_variables(is_replay=replay.is_on)
         if self._has_failed and not position.was_restored:
             self._go_back_after_failure()
         self._adopt_any_restore()
@@ -244,6 +250,7 @@ class Loops:
                 )
         if is_last and not at.is_inside and not at.saves:
             self._replay.arrive()
+            self._replay.record_after(_AFTER_OUTER, self._outer)
         else:
             self._replay.hand_over(f"{_AFTER_OUTER}{self._outer}")
         self._outer += 1

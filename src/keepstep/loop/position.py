@@ -22,6 +22,7 @@ class Counters(msgspec.Struct):
         epoch: How many epochs have finished.
         outer: Which of the script's outermost loops this is, from 0.
         call: The call that made that loop, such as `epochs(10)`.
+        first_epoch: How many epochs had finished when that loop began.
         inner: How many loops have ended within the current epoch.
         has_inner: Whether the last epoch had any loop inside. If not, each epoch is one step.
         is_inside: Whether a loop over steps or batches is running.
@@ -36,6 +37,7 @@ class Counters(msgspec.Struct):
     epoch: int = 0
     outer: int = 0
     call: str = ""
+    first_epoch: int = 0
     inner: int = 0
     has_inner: bool = False
     is_inside: bool = False

@@ -93,13 +93,17 @@ class Sources:
         self._waiting: dict[str, dict[str, Any]] = {}
         self._names: dict[int, tuple[weakref.ref[object], str]] = {}
 
-    def record_variables(self) -> None:
+    def record_variables(self, *, is_replay: bool) -> None:
         """Record which loaders the script has now, before a loop."""
+        earlier = {name for _, name in self._names.values()}
         self._names = {key: found for key, found in self._names.items() if found[0]() is not None}
         for name, value in callers.iterables():
             # A list or a range has no weak reference, and no state that outlasts a pass.
             with contextlib.suppress(TypeError):
+                is_new = id(value) not in self._names
                 self._names.setdefault(id(value), (weakref.ref(value), name))
+                if is_new and name in earlier and not is_replay:
+                    self._waiting.pop(name, None)  # That was the state of its earlier loader.
 
     def take(
         self, name: str, iterable: Iterable[object], tracked_rngs: Callable[[], list[object]]
