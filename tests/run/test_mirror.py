@@ -292,7 +292,7 @@ def test_damage_is_not_copied_and_the_next_save_goes_instead(run, safe, gate):
             gate.open.set()
             with pytest.raises(OSError, match="damaged or gone"):
                 manager.wait_for_mirror()
-        assert list(safe.iterdir()) == []
+        assert entries(safe) == []
         manager.save(3)
         until(lambda: manager.mirror_status.step == 3)
 
