@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from keepstep import pending
 from tests.support.clock import Clock
+from tests.support.history import wait_for_history
 from tests.support.hooks import installed_hooks
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -65,6 +66,7 @@ def _isolated():
     if torch:
         torch.manual_seed(0)
     yield
+    wait_for_history()  # A late write would go through the next test's patches.
     # A restore must end by itself once its objects are gone, and take its hooks with it.
     if pending.active():
         gc.collect()

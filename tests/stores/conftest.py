@@ -14,6 +14,7 @@ import pytest
 from azure.storage.blob import BlobServiceClient
 
 from keepstep import CheckpointOptions
+from tests.support.history import wait_for_history
 from tests.support.ranks import free_port
 from tests.support.s3 import KEY, SECRET, Bucket, Faults, serve
 
@@ -97,6 +98,7 @@ def _bucket(request, server):
     port, faults = request.getfixturevalue(server)
     bucket = Bucket(port, faults)
     yield bucket
+    wait_for_history()  # The server is shared, so a late request would count in the next test.
     bucket.client.close()
     if faults:
         faults.choose, faults.page, faults.requests = lambda _: None, None, []

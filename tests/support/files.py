@@ -7,6 +7,7 @@ from pathlib import Path
 import xxhash
 
 from keepstep.formats import table
+from tests.support.history import wait_for_history
 
 # Those that hold any state. A Hugging Face folder needs a model of that library.
 FORMATS = [name for name in table.writable_names() if name != "huggingface"]
@@ -30,6 +31,7 @@ def snapshot(root):
 
     Probes are left out, since a step is recorded whether or not its save succeeds.
     """
+    wait_for_history()
     found = {}
     for folder, _, files in os.walk(root):
         found[os.path.relpath(folder, root)] = None

@@ -69,10 +69,9 @@ class Bucket:
         self.usual_options = CheckpointOptions(storage=storage | {"retry_config": None})
 
     def keys(self):
-        return sorted(
-            item["Key"]
-            for item in self.client.list_objects_v2(Bucket=self.name).get("Contents", ())
-        )
+        """Every key, without the history's log files, which are written by the clock."""
+        found = self.client.list_objects_v2(Bucket=self.name).get("Contents", ())
+        return sorted(item["Key"] for item in found if not item["Key"].endswith(".jsonl"))
 
 
 class Faults:
