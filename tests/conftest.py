@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from keepstep import pending
 from tests.support.clock import Clock
-from tests.support.history import wait_for_history
+from tests.support.history import allow_for_slow_writes, wait_for_history
 from tests.support.hooks import installed_hooks
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -26,6 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 if torch:
     torch.set_num_threads(1)
+allow_for_slow_writes()
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

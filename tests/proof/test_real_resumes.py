@@ -336,6 +336,7 @@ def test_a_failing_write_does_not_fail_training(run, monkeypatch):
 def test_a_hanging_write_does_not_hold_up_training(run, monkeypatch):
     released, calls = threading.Event(), []
     monkeypatch.setattr(LocalStore, "put", lambda *_: (calls.append(1), released.wait(60)))
+    monkeypatch.setattr(files, "_WAIT_SECONDS", 0.01)
     monkeypatch.setattr(files, "_FLUSH_SECONDS", 0.01)
     try:
         assert (count(run, 45).last_save.step, len(calls)) == (40, 1)
@@ -415,6 +416,8 @@ def update(ckpt): weights.assign_add(keras.random.uniform([40], seed=noise))
 }
 LOOP = """
 import signal, sys, keepstep
+from tests.support.history import allow_for_slow_writes
+allow_for_slow_writes()
 ckpt = keepstep.Checkpoint(weights=weights, step=0)
 if sys.argv[2] == "intact":
     ckpt.noise = noise

@@ -25,7 +25,9 @@ from tests.support.warns import warns
 
 SCRIPT = """
     import os, signal, sys, numpy as np, keepstep
+    from tests.support.history import allow_for_slow_writes
 
+    allow_for_slow_writes()
     ckpt, when = keepstep.Checkpoint(w=np.zeros(2), step=0), keepstep.policies.EverySteps(10)
     manager = keepstep.CheckpointManager(ckpt, sys.argv[1], 1, when=when, signals=signal.SIGTERM)
     manager.restore_or_initialize()
