@@ -65,9 +65,7 @@ if __name__ == "__main__":
     LOG = sys.argv[1]
     count_steps(sys.argv[2], int(sys.argv[3]))
     log_warnings()
-    files._WAIT_SECONDS = (
-        5.0  # So that the last probe is written before the kill on a busy machine.
-    )
+    files._WAIT_SECONDS = 5.0  # A busy machine must still write each probe before the kill.
     del sys.argv[:4]
     sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -34,6 +34,9 @@ KeepstepTrainer(Net(), args, train_dataset=data).train(*sys.argv[2:])
 LIGHTNING = """
 import os, signal, sys, torch, lightning as L
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
+from keepstep.proof import files
+
+files._WAIT_SECONDS = 5.0  # A busy machine must still write each probe before the kill.
 
 class Net(L.LightningModule):
     def __init__(self):
