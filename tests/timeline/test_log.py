@@ -19,6 +19,7 @@ from keepstep.storage.object_store import ObjectStore
 from keepstep.timeline import recorder
 from tests.support.command import as_json, keepstep_command
 from tests.support.files import snapshot
+from tests.support.history import wait_for_history
 from tests.support.processes import ROOT, run_python
 from tests.support.ranks import on_ranks
 from tests.support.warns import warns
@@ -333,6 +334,24 @@ def test_a_history_that_cannot_be_written_costs_nothing(run, monkeypatch):
             manager.save(step, metrics={"loss": step})
     assert not timelines(run)
     assert values(log_of(run)) == [(2, 2), (3, 3)]
+
+
+@pytest.mark.parametrize("call", ["save", "rollback", "restore_or_initialize", "restore"])
+def test_a_blocking_call_leaves_no_write_running_on_a_slow_disk(run, call, monkeypatch):
+    manager, put, ended = manager_of(run), LocalStore.put, []
+    advance(manager, 25)
+    monkeypatch.setattr("keepstep.proof.files._WAIT_SECONDS", 0)
+    monkeypatch.setattr("keepstep.proof.files._SETTLE_SECONDS", 60)
+    monkeypatch.setattr(LocalStore, "put", lambda *a: (time.sleep(0.1), ended.append(put(*a))))
+    if call == "save":
+        manager.save(25, force=True)
+    elif call == "restore":
+        manager.checkpoint.restore(manager.latest_checkpoint)
+    else:
+        getattr(manager, call)()
+    at_return = len(ended)
+    wait_for_history()
+    assert at_return == len(ended) > 0
 
 
 def test_a_kill_while_the_timeline_is_rewritten_costs_nothing(run):

@@ -87,7 +87,7 @@ class HistoryFolder:
         self._wait(_FLUSH_SECONDS)
 
     def settle(self) -> None:
-        """After a blocking save, let a local write end too, so that the folder is at rest."""
+        """After a blocking save or a restore, let a local write end, so the folder is at rest."""
         if self.is_local and not self._is_slow:
             self._wait(_SETTLE_SECONDS)
             self._is_slow = self._writing.locked()

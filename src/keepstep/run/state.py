@@ -211,6 +211,7 @@ class RunState:
         self.timeline.begin(own, head, is_rollback=decision == "rollback")
         if decision == "rollback":  # No evaluator rolls back, so this need not wait for a step.
             self.timeline.record_step(None)
+            self.timeline.settle()
         self.previous_step = step_of(restored)
         rollbacks = [d.lineage.resumed_from for d in listing.decisions if d.decision == "rollback"]
         if decision == "rollback" or head.save_id in rollbacks:

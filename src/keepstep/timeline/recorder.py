@@ -97,6 +97,7 @@ class Timeline:
         self._process, self._is_active, self._next_tick = os.getpid(), False, float("-inf")
         self._held, self._boundaries = [], []
         self.store_in([place.folder for place in self._places], self._options)
+        self.settle()
 
     def record_last_probe(self, step: int | None) -> None:
         """Record how far the interrupted attempt got, since its probes will be deleted."""
@@ -168,11 +169,15 @@ class Timeline:
         new = Saves(step, step, 1, head.time, report.bytes, *seconds, slowest)
         record.saves = thinning.with_save(record.saves, new)
         self._note_news()
-        for place in self._places[:1]:
-            place.folder.settle()
+        self.settle()
         # At exit, the timeline is ended after the mirror has got this save.
         background.forget(self._at_exit)
         background.do_at_the_end(self._at_exit)
+
+    def settle(self) -> None:
+        """Let a write to a local run folder end, so that the caller may copy or delete it."""
+        for place in self._places[:1]:
+            place.folder.settle()
 
     @_never_fails
     def flush(self) -> None:
