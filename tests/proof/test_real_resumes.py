@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 import uuid
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,11 +17,13 @@ import keepstep
 from keepstep import Checkpoint, CheckpointManager, KeepstepWarning, Mirror
 from keepstep.policies import EverySteps
 from keepstep.proof import files
+from keepstep.run.mirror.copier import Copier
 from keepstep.storage.local import LocalStore
 from tests.support import codes
 from tests.support.command import keepstep_command
 from tests.support.files import data_files, flip
 from tests.support.forgetful import recorded, train
+from tests.support.history import wait_for_history
 from tests.support.processes import JAX, TENSORFLOW, TORCH, run_python
 from tests.support.ranks import on_ranks
 from tests.support.warns import ignoring, warns
@@ -273,6 +276,34 @@ def test_a_resume_from_the_mirror_on_a_new_disk_is_checked(tmp_path, in_bucket):
     count(tmp_path / "disk", 15, mirror=Mirror(place))
     shutil.rmtree(tmp_path / "disk")
     assert count(tmp_path / "disk", 15, mirror=Mirror(place)).resume_check.verdict == "exact"
+
+
+def count_with_a_late_mirror(rank, disk, mirror):
+    """The mirror's folder is created only after the last probe, as with a large first copy."""
+    released, choose = threading.Event(), Copier.choose
+    ckpt = Checkpoint(weights=np.zeros(3), step=0)
+    with (
+        mock.patch.object(Copier, "choose", lambda *a, **k: released.wait(60) and choose(*a, **k)),
+        CheckpointManager(ckpt, disk, when=EverySteps(10), mirror=Mirror(mirror)) as manager,
+    ):
+        if manager.restore_or_initialize():
+            released.set()
+        while ckpt.step < 15:
+            ckpt.weights += 1
+            ckpt.step += 1
+            manager.save(ckpt.step)
+        wait_for_history()
+        assert rank or released.is_set() or not mirror.exists()
+        released.set()
+    return manager.resume_check.verdict
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_probes_reach_a_mirror_whose_folder_is_created_after_them(tmp_path, ranks):
+    folders = tmp_path / "disk", tmp_path / "mirror"
+    assert on_ranks(ranks, count_with_a_late_mirror, *folders) == ["unchecked"] * ranks
+    shutil.rmtree(tmp_path / "disk")
+    assert on_ranks(ranks, count_with_a_late_mirror, *folders) == ["exact"] * ranks
 
 
 def test_a_copy_of_a_run_is_checked_and_deleting_a_run_deletes_its_probes(run):

@@ -35,6 +35,8 @@ class HistoryFolder:
         self.store, self.path, self.is_local = store, path, isinstance(store, LocalStore)
         self._process, self._writing = os.getpid(), _thread.allocate_lock()
         self._waiting: dict[history.Name, Callable[[Store, str], None]] = {}
+        # A mirror's folder is created by its first copy. These tasks came before that.
+        self._too_early: dict[history.Name, Callable[[Store, str], None]] = {}
         self._probe_files: list[history.Name] | None = None
         self._has_failed = self._is_slow = False
 
@@ -62,14 +64,32 @@ class HistoryFolder:
     def submit(self, name: history.Name, task: Callable[[Store, str], None]) -> None:
         """Start a task that writes a file, in place of any that still waits to write that file.
 
-        The task is called with the store and the run folder. Its errors are only logged.
+        The task is called with the store and the run folder. Its errors are only logged. If the run
+        folder does not exist yet, the task is called again after a later write, or by `flush`.
         """
         if self._process != os.getpid():  # The parent's thread may have held the lock at the fork.
             self._process, self._writing, self._waiting = os.getpid(), _thread.allocate_lock(), {}
+            self._too_early = {}
         self._waiting[name] = task
         if len(self._waiting) > 2 * _KEPT:  # The storage hangs.
             self._waiting.pop(next(iter(list(self._waiting))), None)
         background.do_at_the_end(self.flush)
+        self._start()
+
+    def flush(self) -> None:
+        """Wait a few seconds at most for the files to be written."""
+        background.forget(self.flush)
+        if self._wait(_FLUSH_SECONDS) and self._too_early:
+            self._queue_again()
+            self._start()
+            self._wait(_FLUSH_SECONDS)
+
+    def settle(self) -> None:
+        """After a blocking save or a restore, let a local write end, so the folder is at rest."""
+        if self.is_local and not self._is_slow:
+            self._is_slow = not self._wait(_SETTLE_SECONDS) and self._process == os.getpid()
+
+    def _start(self) -> None:
         done = _thread.allocate_lock()
         done.acquire()
         try:
@@ -81,30 +101,20 @@ class HistoryFolder:
             if self.is_local:
                 done.acquire(timeout=_WAIT_SECONDS)
 
-    def flush(self) -> None:
-        """Wait a few seconds at most for the files to be written."""
-        background.forget(self.flush)
-        self._wait(_FLUSH_SECONDS)
-
-    def settle(self) -> None:
-        """After a blocking save or a restore, let a local write end, so the folder is at rest."""
-        if self.is_local and not self._is_slow:
-            self._wait(_SETTLE_SECONDS)
-            self._is_slow = self._writing.locked()
-
-    def _wait(self, seconds: float) -> None:
+    def _wait(self, seconds: float) -> bool:
+        """Return whether this process's writes have ended in time."""
         for _ in range(round(seconds / _POLL_SECONDS) if self._process == os.getpid() else 0):
             if not (self._waiting or self._writing.locked()):
-                return
+                return True
             time.sleep(_POLL_SECONDS)
+        return False
 
     def _run(self, done: _thread.LockType) -> None:
         # If another thread is writing, it takes on the new file too.
         while self._waiting and self._writing.acquire(blocking=False):
             try:
                 with outages.at_most(0):
-                    name = next(iter(list(self._waiting)))
-                    self._waiting.pop(name)(self.store, self.path)
+                    self._write_next()
             except BaseException as error:
                 if not self._has_failed:
                     self._has_failed = True
@@ -112,6 +122,22 @@ class HistoryFolder:
             finally:
                 self._writing.release()
         done.release()
+
+    def _write_next(self) -> None:
+        name = next(iter(list(self._waiting)))
+        task = self._waiting.pop(name)
+        self._too_early.pop(name, None)
+        try:
+            task(self.store, self.path)
+        except FileNotFoundError:
+            self._too_early = dict([*self._too_early.items(), (name, task)][-_KEPT:])
+        else:
+            self._queue_again()
+
+    def _queue_again(self) -> None:
+        too_early, self._too_early = self._too_early, {}
+        for name, task in too_early.items():
+            self._waiting.setdefault(name, task)
 
     def _prune(self, written: history.Name, ranks: int) -> None:
         """Delete this rank's oldest probe files, and those of ranks that no longer exist."""
