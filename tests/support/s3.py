@@ -16,6 +16,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from keepstep import CheckpointOptions
+from tests.support.history import wait_for_history
 from tests.support.processes import start_python
 
 KEY, SECRET = "dummy-key", "dummy-secret"
@@ -69,9 +70,9 @@ class Bucket:
         self.usual_options = CheckpointOptions(storage=storage | {"retry_config": None})
 
     def keys(self):
-        """Every key, without the history's log files, which are written by the clock."""
+        wait_for_history()
         found = self.client.list_objects_v2(Bucket=self.name).get("Contents", ())
-        return sorted(item["Key"] for item in found if not item["Key"].endswith(".jsonl"))
+        return sorted(item["Key"] for item in found)
 
 
 class Faults:
