@@ -1,7 +1,8 @@
 """Optimizers with TensorFlow's and Keras's update rules, so that a run can move between them.
 
 `Adam`, `SGD` and `RMSprop` are for PyTorch, which is imported when one of them is first used.
-`keepstep.optim.jax` has the same rules for optax. The schedules work with both.
+`keepstep.optim.tensorflow` has them for TensorFlow, and `keepstep.optim.jax` for optax. The
+schedules work with all three.
 """
 
 from importlib import import_module
@@ -34,15 +35,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "jax" and name not in __all__:
+    if name in ("jax", "tensorflow"):
+        return import_module(f"keepstep.optim.{name}")
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "jax":
-        return import_module("keepstep.optim.jax")
     try:
         import_module("torch")
     except ImportError as error:
         raise ImportError(
             f"keepstep.optim.{name} needs PyTorch ({error}). Install keepstep[torch], or use "
-            "keepstep.optim.jax."
+            "keepstep.optim.tensorflow or keepstep.optim.jax."
         ) from error
     return getattr(import_module("keepstep.optim.torch"), name)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
-from keepstep.optim import update_rules
+from keepstep.optim import frameworks, update_rules
 from keepstep.optim.hyperparams import Hyper, Variant, checked, evaluate
 
 try:
@@ -142,6 +142,7 @@ def _transformation(
     own: update_rules.Values,
 ) -> optax.GradientTransformation:
     """Build the optax transformation for a rule. `own` has the rule's other hyperparameters."""
+    frameworks.check_learning_rate(lr, rule.name, "jax")
     given = {"learning_rate": lr, "decay": decay, "variant": variant, **own}
     if given.get("epsilon", 0.0) is None:
         given["epsilon"] = update_rules.default_epsilon(rule, variant)
@@ -149,6 +150,8 @@ def _transformation(
     initial = rule.slots(settings)
 
     def init(params: object) -> object:
+        for leaf in jax.tree.leaves(params):
+            frameworks.check(leaf, rule.name, "jax")
         slots = {
             name: jax.tree.map(lambda p, first=first: jnp.full_like(p, first, p.dtype), params)
             for name, first in initial.items()

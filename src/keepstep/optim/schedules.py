@@ -1,16 +1,17 @@
 """Keras's learning-rate schedules. Like Keras, they compute in float32.
 
 A schedule is called with the number of steps taken so far. It returns a `float` for a number or a
-PyTorch tensor, and an array for a JAX array, also under `jit`.
+PyTorch tensor, and an array for one of JAX or TensorFlow, also while it is traced.
 """
 
 import dataclasses
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +36,8 @@ class Schedule(ABC):
 
     def __call__(self, step: Any) -> Any:
         """The value after `step` steps."""
+        if (tf := sys.modules.get("tensorflow")) is not None and tf.is_tensor(step):
+            return self._value(_tensorflow_namespace(tf), tf.cast(step, tf.float32))
         xp = step.__array_namespace__() if hasattr(step, "__array_namespace__") else np
         if xp is np:
             with np.errstate(under="ignore"):
@@ -43,7 +46,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def _value(self, xp: ModuleType, step: Any) -> Any:
-        """Compute the schedule's value at a float32 `step`. `xp` is NumPy or `jax.numpy`."""
+        """Compute the schedule's value at a float32 `step`. `xp` is NumPy, or works like it."""
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -56,6 +59,17 @@ class Schedule(ABC):
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Create a schedule from its config, or from that of Keras's class of the same name."""
         return cls(**config)
+
+
+def _tensorflow_namespace(tf: ModuleType) -> Any:
+    """Return the NumPy functions that the schedules use, for TensorFlow's tensors."""
+    return SimpleNamespace(
+        **{name: getattr(tf.math, name) for name in ("ceil", "cos", "floor", "maximum", "minimum")},
+        float32=np.float32,
+        where=tf.where,
+        asarray=tf.constant,
+        sum=tf.math.count_nonzero,
+    )
 
 
 @dataclass(frozen=True)
@@ -204,6 +218,12 @@ _STOCK: dict[str, type[Schedule]] = {
 def is_stock(value: object) -> bool:
     """Whether a value is one of this module's schedules, which can be stored as plain data."""
     return type(value) in _STOCK.values()
+
+
+def has_counterpart(value: object) -> bool:
+    """Whether a value is one of Keras's schedules that this module has too."""
+    cls = type(value)
+    return cls.__name__ in _STOCK and cls.__module__.startswith(("keras.", "tf_keras."))
 
 
 def serialize(schedule: Schedule) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""The update rules, written once for both PyTorch and JAX.
+"""The update rules, written once for PyTorch, JAX and TensorFlow.
 
-A rule updates `slots` by augmented assignment, which PyTorch does in place and JAX by creating new
-arrays. It returns the amount to subtract from the weight. `xp` is `torch` or `jax.numpy`.
+A rule updates `slots` by augmented assignment, which PyTorch does in place and the others by
+creating new arrays. It returns the amount to subtract from the weight. `xp` is `torch`, `jax.numpy`
+or `tensorflow`.
 """
 
 from abc import ABC, abstractmethod
@@ -25,6 +26,7 @@ def single(number: float) -> float:
 class Rule(ABC):
     """An optimizer's update rule, in the variants `"legacy"`, `"current"` and `"tf1"`."""
 
+    name: str
     # Every slot that it may have, in the order in which Keras lists them.
     all_slots: tuple[str, ...]
 
@@ -60,6 +62,12 @@ def _learning_rate(settings: Values, step: Any, cast: Cast) -> Any:
     return cast(settings["learning_rate"], True) / (1 + cast(settings["decay"], True) * step)
 
 
+def _with_complement(settings: Values, name: str, cast: Cast) -> Values:
+    """Return a decay factor, and 1 minus it. The `"current"` variant subtracts before rounding."""
+    factor = cast(settings[name], settings["variant"] != "current")
+    return {name: factor, f"1 - {name}": 1 - factor}
+
+
 def _has_momentum(settings: Values) -> bool:
     # A momentum that can change, such as a schedule, needs its slot even while it is 0.
     return not isinstance(settings["momentum"], int | float) or settings["momentum"] > 0
@@ -68,6 +76,7 @@ def _has_momentum(settings: Values) -> bool:
 class AdamRule(Rule):
     """Adam and AMSGrad. Epsilon is added to the square root of `v` before bias correction."""
 
+    name = "Adam"
     all_slots = ("m", "v", "vhat")
 
     def slots(self, settings: Values) -> dict[str, float]:
@@ -78,16 +87,16 @@ class AdamRule(Rule):
         first, second = (1 - cast(settings[b], True) ** (step + 1) for b in ("beta_1", "beta_2"))
         return {
             "lr": _learning_rate(settings, step, cast) * second**0.5 / first,
-            "beta_1": cast(settings["beta_1"], variant != "current"),
-            "beta_2": cast(settings["beta_2"], variant != "current"),
+            **_with_complement(settings, "beta_1", cast),
+            **_with_complement(settings, "beta_2", cast),
             "epsilon": cast(settings["epsilon"], variant == "tf1"),
         }
 
     def apply(
         self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any
     ) -> Any:
-        slots["m"] += (grad - slots["m"]) * (1 - factors["beta_1"])
-        slots["v"] += (grad * grad - slots["v"]) * (1 - factors["beta_2"])
+        slots["m"] += (grad - slots["m"]) * factors["1 - beta_1"]
+        slots["v"] += (grad * grad - slots["v"]) * factors["1 - beta_2"]
         if "vhat" in slots:
             slots["vhat"] = xp.maximum(slots["vhat"], slots["v"])
         root = xp.sqrt(slots.get("vhat", slots["v"]))
@@ -98,6 +107,7 @@ class AdamRule(Rule):
 class SGDRule(Rule):
     """Gradient descent. Keras's momentum includes the learning rate, and TF1's does not."""
 
+    name = "SGD"
     all_slots = ("momentum",)
 
     def slots(self, settings: Values) -> dict[str, float]:
@@ -133,6 +143,7 @@ class SGDRule(Rule):
 class RMSpropRule(Rule):
     """RMSprop. Epsilon is inside the square root, except in legacy Keras without momentum."""
 
+    name = "RMSprop"
     all_slots = ("rms", "momentum", "mg")
 
     def slots(self, settings: Values) -> dict[str, float]:
@@ -148,7 +159,7 @@ class RMSpropRule(Rule):
         variant = settings["variant"]
         return {
             "lr": _learning_rate(settings, step, cast),
-            "rho": cast(settings["rho"], variant != "current"),
+            **_with_complement(settings, "rho", cast),
             "momentum": cast(settings["momentum"], variant != "current"),
             "epsilon": cast(settings["epsilon"], variant == "tf1"),
         }
@@ -157,11 +168,11 @@ class RMSpropRule(Rule):
         self, xp: ModuleType, settings: Values, factors: Values, slots: Values, grad: Any
     ) -> Any:
         slots["rms"] *= factors["rho"]
-        slots["rms"] += grad * grad * (1 - factors["rho"])
+        slots["rms"] += grad * grad * factors["1 - rho"]
         spread = slots["rms"]
         if "mg" in slots:
             slots["mg"] *= factors["rho"]
-            slots["mg"] += grad * (1 - factors["rho"])
+            slots["mg"] += grad * factors["1 - rho"]
             spread = spread - slots["mg"] * slots["mg"]
         step = grad * factors["lr"]
         if "momentum" not in slots and settings["variant"] == "legacy":
@@ -183,6 +194,12 @@ def default_epsilon(rule: Rule, variant: str) -> float:
     if variant != "tf1":
         return 1e-7
     return 1e-8 if isinstance(rule, AdamRule) else 1e-10
+
+
+def is_stateless(rule: Rule, settings: Values) -> bool:
+    """Whether an optimizer stands for TF1's plain gradient descent, which has no variables."""
+    uses_count = callable(settings["learning_rate"]) or settings["decay"] != 0
+    return settings["variant"] == "tf1" and not rule.slots(settings) and not uses_count
 
 
 ADAM, SGD, RMSPROP = AdamRule(), SGDRule(), RMSpropRule()

@@ -8,7 +8,9 @@ from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
 from keepstep.adapters.torch.tensors import TensorAdapter
 from keepstep.graph.adapter import Adapter, BindsParameters, Group, HasNamedVariables, NamedVariable
 from keepstep.optim.torch import Optimizer as Optimizer
+from keepstep.optim.torch import groups
 from keepstep.optim.torch.lists import Variable as Variable
+from keepstep.optim.update_rules import is_stateless
 
 
 class KeepstepOptimizerAdapter(
@@ -35,7 +37,8 @@ class KeepstepOptimizerAdapter(
         ]
 
     def variables(self, obj: Optimizer) -> list[object]:
-        return list(obj.named_variables())
+        stateless = all(is_stateless(obj.rule, groups.read(group)) for group in obj.param_groups)
+        return [] if stateless else list(obj.named_variables())
 
     def bind(
         self, obj: Optimizer, group: int, params: list[tuple[str | None, torch.Tensor]]

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from keepstep.optim import schedules, update_rules
+from keepstep.optim import keras_config, schedules, update_rules
 from keepstep.optim.hyperparams import Hyper, Variant
 from keepstep.optim.torch import updates
 from keepstep.optim.torch.base import Optimizer
@@ -102,9 +102,8 @@ class Adam(Optimizer):
         return others
 
     def _fitted(self, values: list[Tensor], targets: list[tuple[str, Tensor]]) -> list[Tensor]:
-        # The oldest Keras versions list a placeholder for each weight's `vhat` even without
-        # AMSGrad.
-        if "vhat" not in self.get_slot_names() and len(values) == len(targets) // 2 * 3 + 1:
+        is_padded = keras_config.has_vhat_placeholders(len(values), len(targets))
+        if is_padded and "vhat" not in self.get_slot_names():
             values = values[: len(targets)]
         return super()._fitted(values, targets)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from keepstep.manifest.dtypes import Array
-from keepstep.optim import schedules, update_rules
+from keepstep.optim import frameworks, keras_config, schedules, update_rules
 from keepstep.optim.hyperparams import checked, evaluate
-from keepstep.optim.torch import differentiation, groups, keras_config, lists, updates
+from keepstep.optim.torch import differentiation, groups, lists, updates
 from keepstep.optim.torch.groups import Group, Setting
 from keepstep.optim.torch.updates import Batch, Update
 
@@ -51,6 +51,8 @@ class Optimizer(torch.optim.Optimizer):
     variant = Setting("variant")
 
     def __init__(self, params: Any, name: str, settings: dict[str, Any]) -> None:
+        for value in (params, settings["learning_rate"]):
+            frameworks.check(value, self.rule.name, "torch")
         if settings.get("epsilon", 0.0) is None:
             settings["epsilon"] = update_rules.default_epsilon(self.rule, settings["variant"])
         defaults: Group = {}
@@ -82,6 +84,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters with settings of their own, under Keras's names or PyTorch's."""
+        if isinstance(param_group, dict) and isinstance(param_group.get("params"), list):
+            for param in param_group["params"][:1]:
+                frameworks.check(param, self.rule.name, "torch")
         given = groups.read(param_group) if isinstance(param_group, dict) else {}
         own = {key: checked(key, given[key]) for key in self._keys if key in given}
         super().add_param_group(param_group)
@@ -91,7 +96,7 @@ class Optimizer(torch.optim.Optimizer):
         """Add variables to the first parameter group, unless they are already in a group."""
         known = {param for group in self.param_groups for param in group["params"]}
         new: dict[Tensor, str | None] = {}
-        for name, param in differentiation.named(var_list):
+        for name, param in self._named(var_list):
             if not param.is_leaf:
                 raise ValueError("A variable is the result of an operation. Pass leaf tensors.")
             if param not in known:
@@ -110,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
         Variables that are in no parameter group are added to the first. By default, the state is
         created for all of the optimizer's trainable parameters.
         """
-        wanted = None if var_list is None else differentiation.named(var_list)
+        wanted = None if var_list is None else self._named(var_list)
         self.bind(wanted or [])
         chosen = {param for _, param in wanted or ()}
         for group in self.param_groups:
@@ -292,6 +297,9 @@ class Optimizer(torch.optim.Optimizer):
             self.iterations = group.pop("iterations")
             self.load_settings(position, group)
 
+    def _named(self, var_list: object) -> differentiation.Named:
+        return differentiation.named(var_list, self.rule.name)
+
     def _labels(self) -> dict[Tensor, str]:
         """Map each parameter to its name, or to its position if its group has no names."""
         labels: dict[Tensor, str] = {}
@@ -308,7 +316,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _differentiate(self, loss: Tensor, var_list: object) -> list[tuple[object, object]]:
         """Return the gradients of a loss, as the pairs that `apply_gradients` takes."""
-        named = list({pair[1]: pair for pair in differentiation.named(var_list)}.values())
+        frameworks.check(loss, self.rule.name, "torch")
+        named = list({pair[1]: pair for pair in self._named(var_list)}.values())
         return list(zip(differentiation.of_loss(loss, [p for _, p in named]), named, strict=True))
 
     def _gather(
@@ -316,7 +325,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> Gradients:
         """Return the gradients by parameter, summed over any process group. Bind new parameters."""
         pairs = list(grads_and_vars)
-        named = differentiation.named([variable for _, variable in pairs])
+        named = self._named([variable for _, variable in pairs])
         grads = differentiation.by_parameter(
             (g, p) for (g, _), (_, p) in zip(pairs, named, strict=True)
         )

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from keepstep.optim import frameworks
+
 Named = list[tuple[str | None, Tensor]]
 
 # Codes for the kind of gradient that a rank has. The code of a sparse gradient is its number of
@@ -13,8 +15,12 @@ Named = list[tuple[str | None, Tensor]]
 _NONE, _DENSE = -1, 255
 
 
-def named(variables: Any) -> Named:
-    """Return pairs of an optional name and a tensor, from tensors, pairs, a dict or a module."""
+def named(variables: Any, algorithm: str) -> Named:
+    """Return pairs of an optional name and a tensor, from tensors, pairs, a dict or a module.
+
+    `algorithm` is the optimizer's class name, for the error about another framework's variables.
+    """
+    frameworks.check(variables, algorithm, "torch")
     if isinstance(variables, torch.nn.Module):
         variables = variables.named_parameters()
     elif isinstance(variables, Mapping):
@@ -24,6 +30,7 @@ def named(variables: Any) -> Named:
     pairs = [item if isinstance(item, tuple) else (None, item) for item in variables]
     for pair in pairs:
         if len(pair) != 2 or not isinstance(pair[1], Tensor) or isinstance(pair[0], Tensor):
+            frameworks.check(pair[-1], algorithm, "torch")
             raise TypeError(
                 "Variables must be tensors, or pairs of a name and a tensor, and one is a "
                 f"{type(pair[-1] if pair[0] is None else pair).__name__}."
