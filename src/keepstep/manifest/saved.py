@@ -6,7 +6,7 @@ reference to an array or to another node. An *edge* is the place where a node ho
 
 import re
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntFlag
 from math import prod
@@ -269,14 +269,19 @@ class SavedGraph:
         return found
 
     def walk(
-        self, entry: Entry, path: str = "", enter: Callable[[NodeRef], bool] | None = None
+        self,
+        entry: Entry,
+        path: str = "",
+        enter: Callable[[NodeRef], bool] | None = None,
+        above: Iterable[int] = (),
     ) -> Iterator[tuple[str, Entry]]:
         """Yield the path and the entry of each leaf below an entry, depth first.
 
         Each node is entered only once, at the first path to it. A node for which `enter` returns
-        false counts as a leaf, and is yielded at every path to it.
+        false counts as a leaf, and is yielded at every path to it. The nodes with the indices
+        `above` are not entered.
         """
-        seen: set[int] = set()
+        seen = set(above)
         stack = [(path, entry)]
         while stack:
             path, entry = stack.pop()
@@ -286,13 +291,15 @@ class SavedGraph:
                 seen.add(entry.index)
                 stack.extend(reversed(children_of(self.nodes[entry.index], path)))
 
-    def leaves(self, entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
+    def leaves(
+        self, entry: Entry, path: str, above: Iterable[int] = ()
+    ) -> Iterator[tuple[str, Entry]]:
         """Yield the values below an entry, with their paths, as they are reported to users.
 
         A state_dict-style object counts as one value, and so does a list or a dict of simple
-        values. `None` and placeholders are left out.
+        values. `None` and placeholders are left out. So is what lies below the nodes `above`.
         """
-        for below, leaf in self.walk(entry, path, self._has_parts):
+        for below, leaf in self.walk(entry, path, self._has_parts, above):
             node = self.node(leaf)
             is_empty_state = node is not None and node.kind == paths.FLAT and not node.values
             if leaf not in (None, ABSENT, CODE, LOST, UNBUILT, UNMAPPED) and not is_empty_state:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, OPEN, ROOT, Edge, SavedGraph
+from keepstep.manifest.saved import DONE, OPEN, PLAIN, ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, NodeRef
 
 
@@ -38,6 +38,13 @@ class Unclaimed(NamedTuple):
     edge: Edge
     path: str
     above: tuple[int, ...]
+
+    def values(self, graph: SavedGraph) -> Iterator[tuple[str, Entry]]:
+        """Return the path and the entry of each value below the edge.
+
+        A cycle that leads back to an ancestor has none.
+        """
+        return graph.leaves(graph.at(self.edge), self.path, self.above)
 
 
 @dataclass
@@ -128,10 +135,17 @@ class Claims:
         return [entry.index for entries in below for entry in entries if type(entry) is ArrayRef]
 
     def pending(self, graph: SavedGraph) -> Iterator[tuple[str, Entry]]:
-        """Yield the path and the entry of each saved value that no live object has claimed."""
+        """Yield the path and the entry of each saved value that no live object has claimed.
+
+        An empty list or dict is left out, although an object that appears there is still emptied.
+        """
         taken = self._taken(graph)
-        for edge, path, _ in self.unclaimed(graph):
-            yield from (leaf for leaf in graph.leaves(graph.at(edge), path) if leaf[1] not in taken)
+        for unclaimed in self.unclaimed(graph):
+            for path, entry in unclaimed.values(graph):
+                node = graph.node(entry)
+                is_empty = node is not None and node.kind in PLAIN and not node.values
+                if entry not in taken and not is_empty:
+                    yield path, entry
 
     def _taken(self, graph: SavedGraph) -> set[Entry]:
         """For a TensorFlow checkpoint, return the nodes and arrays that are claimed at any path.

@@ -91,7 +91,8 @@ def mismatch(
     if missing:
         lines += _section("Saved, and not live", list(unclaimed.items()))
         suggestion = suggest.remedies({m.path: m.what for m in missing}, unclaimed, layer_order)
-        remedies.update(dict.fromkeys(suggestion.lines))
+        if UNTIE not in remedies:  # A tied object has its values under only one of its paths.
+            remedies.update(dict.fromkeys(suggestion.lines))
         if not (wrong_names or suggestion.shifted):
             remedies["Pass partial=True to leave what was not saved as it is."] = None
     error = MismatchError("\n".join([*lines, *remedies]))

@@ -29,6 +29,8 @@ class Suggestion(NamedTuple):
 def remedies(missing: Specs, saved: Specs, layer_order: "LayerOrder | None" = None) -> Suggestion:
     """Suggest how to map live paths that were not saved to the saved paths that are unclaimed."""
     prefixes, fixed = _prefix_rules(missing, saved)
+    if layer_order is not None:
+        prefixes = _narrowed(prefixes, missing, saved, layer_order)
     if layer_order is None or layer_order.keeps_order(prefixes):
         return Suggestion(_advice(missing, saved, prefixes, fixed))
     if in_order := layer_order.in_order(prefixes):
@@ -77,7 +79,7 @@ def _prefix_rules(missing: Specs, saved: Specs) -> tuple[dict[str, str], int]:
     for path in list(missing)[:200]:
         if path not in left or len(rules) == _MOST_RULES:
             continue
-        candidates = _candidates(path, left[path], by_tail, free)
+        candidates = [c for c in _candidates(path, left[path], by_tail, free) if c[0] != c[1]]
         scored = [(_pairs(live, old, left, free), live, old) for live, old in candidates]
         if scored:
             pairs, live, old = max(scored, key=lambda s: (len(s[0]), _likeness(s[1], s[2])))
@@ -85,6 +87,19 @@ def _prefix_rules(missing: Specs, saved: Specs) -> tuple[dict[str, str], int]:
             for live_path, saved_path in pairs:
                 del left[live_path], free[saved_path]
     return rules, len(missing) - len(left)
+
+
+def _narrowed(
+    rules: dict[str, str], missing: Specs, saved: Specs, layer_order: "LayerOrder"
+) -> dict[str, str]:
+    """Replace each rule that would also move values that fit now by rules for single values."""
+    found: dict[str, str] = {}
+    for live, old in rules.items():
+        if layer_order.would_lose_values(live, old, missing):
+            found.update(_pairs(live, old, missing, saved))
+        else:
+            found[live] = old
+    return found
 
 
 def _tails(path: str) -> list[str]:
@@ -194,6 +209,18 @@ class LayerOrder:
 
     def __init__(self, live: Specs, saved: Specs) -> None:
         self._live, self._saved = _Side(live), _Side(saved)
+        self._live_specs, self._saved_specs = live, saved
+
+    def would_lose_values(self, live: str, old: str, missing: Specs) -> bool:
+        """Whether renaming the prefix `live` to `old` leaves a value that fits now without one."""
+        fitting = {
+            path: what
+            for path, what in self._live_specs.items()
+            if paths.is_under(path, live)
+            and path not in missing
+            and self._saved_specs.get(path) == what
+        }
+        return len(_pairs(live, old, fitting, self._saved_specs)) < len(fitting)
 
     def keeps_order(self, rules: dict[str, str]) -> bool:
         """Whether the rules keep the order of all layers that could be mistaken for each other."""

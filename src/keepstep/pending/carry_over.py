@@ -61,7 +61,7 @@ class CarryOver:
         for index, holder in self._holders.items():
             copier.copies[index] = self._capture.node_of(holder.obj)
         for pending in list(self._ledger.claims.unclaimed(self._graph)):
-            if not any(self._graph.leaves(self._graph.at(pending.edge), "")):
+            if not any(pending.values(self._graph)):
                 continue
             depth = max(
                 (i for i, n in enumerate(pending.above) if n in self._holders), default=None

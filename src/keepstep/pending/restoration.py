@@ -353,9 +353,9 @@ class Restoration:
         graph = self.graph
         self._frontier = {
             node
-            for edge, _, above in self.ledger.claims.unclaimed(graph)
-            if any(graph.leaves(graph.at(edge), ""))
-            for node in above
+            for unclaimed in self.ledger.claims.unclaimed(graph)
+            if any(unclaimed.values(graph))
+            for node in unclaimed.above
         }
         if not self._frontier or not self.open:
             self._waiting_anchors.clear()
