@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
+    from keepstep import errors as errors
     from keepstep import optim as optim
     from keepstep import policies as policies
     from keepstep.catalog.public import checkpoints_iterator as checkpoints_iterator
@@ -83,7 +84,7 @@ _NAMES_BY_MODULE = {
     "state.random_state": ("RandomState",),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-_SUBMODULES = ("migrate", "optim", "policies", "testing")
+_SUBMODULES = ("errors", "migrate", "optim", "policies", "testing")
 
 __all__ = sorted([*_MODULE_OF, *_SUBMODULES])
 

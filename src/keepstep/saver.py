@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, SupportsIndex
 
 from keepstep import job, pending, tf_spellings
-from keepstep.adapters.execution_modes import never_traced, use_session
+from keepstep.adapters.execution_modes import never_traced, traced_as_op, use_session
 from keepstep.catalog import scanning
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.entries import EntryState
@@ -62,7 +62,7 @@ class Saver:
         names = [_plain(name) for name, _ in self._pairs()]
         return f"<Saver of {listed(names, 3) or 'nothing'}>"
 
-    @never_traced
+    @traced_as_op(lambda self, *_, **__: self._root())
     @tf_spellings.keywords(save_path="prefix")
     def save(
         self,

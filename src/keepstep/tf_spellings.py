@@ -5,7 +5,7 @@ Nothing here imports TensorFlow. `docs/tensorflow.md` has the table of names.
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -90,8 +90,42 @@ def options_of_save(
     return replace(shared, enable_async=own.enable_async or shared.enable_async)
 
 
+class _Untracked:
+    """The base of `Trackable` in a program without TensorFlow. `object` could not be replaced."""
+
+    def _after_assignment(self, name: str) -> None:
+        """Do nothing, since no restore of TensorFlow's can be waiting for the attribute."""
+
+
+class Trackable(_Untracked):
+    """The base of `Checkpoint`. TensorFlow's adapters make it derive from TensorFlow's own class.
+
+    TensorFlow's utilities accept only instances of that class, which cannot be a base from the
+    start, since keepstep does not import TensorFlow.
+    """
+
+
+class TemplateObjects(dict[str, Any]):
+    """What `list_objects` returns for a TF1 template. Iterating it gives what TensorFlow's does.
+
+    That is the template and then the objects below it, and not their paths.
+    """
+
+    def __init__(self, template: object, by_path: dict[str, Any]) -> None:
+        super().__init__(by_path)
+        self._template = template
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self._template, *self.values()])
+
+
+def is_template(obj: object) -> bool:
+    """Whether an object comes from `tf.compat.v1.make_template`."""
+    return "tensorflow.python.ops.template.Template" in registry.mro_names(type(obj))
+
+
 class SaveCounter(int):
-    """An `int` with a `numpy()` method, like TensorFlow's `save_counter` variable."""
+    """An `int` that has `numpy()` and that a session can fetch, like TensorFlow's variable."""
 
     __slots__ = ()
 

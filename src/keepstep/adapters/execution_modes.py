@@ -1,9 +1,9 @@
 """How saves and restores behave under tracing, under `torch.compile` and in a TensorFlow session.
 
 `tf.function` and `jax.jit` run a function's Python code once to trace it, and afterwards run only
-the traced graph. A save inside such a function would happen once and never again, so keepstep
-raises an error. `torch.compile` can leave its graph at each call, so keepstep asks it for a graph
-break.
+the traced graph. A call inside such a function would happen once and never again, so keepstep
+raises an error, except that a save inside `tf.function` becomes an op. `torch.compile` can leave
+its graph at each call, so keepstep asks it for a graph break.
 
 Every save and restore goes through this module, so it imports no framework.
 """
@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from keepstep.graph import registry
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.patching import keep_from_autograph
 
@@ -62,19 +63,44 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+def traced_as_op(saved: Callable[..., object]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Like `never_traced`, for a save. Inside `tf.function`, it saves each time that that runs.
+
+    `saved` takes the decorated function's arguments, and returns the objects that it saves.
+    """
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        eager = never_traced(function)
+
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+            if not _is_tracing_tensorflow():
+                return eager(*args, **kwargs)
+            registry.load_imported_frameworks()
+            add_to_graph = registry.capabilities["tensorflow"].add_to_graph
+            assert add_to_graph is not None
+            result: T = add_to_graph(eager, saved(*args, **kwargs), args, kwargs)
+            return result
+
+        keep_from_autograph(wrapper)
+        return wrapper
+
+    return decorate
+
+
+def _is_tracing_tensorflow() -> bool:
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and tf.inside_function() and not tf.executing_eagerly()
+
+
 def _tracer() -> tuple[str, str] | None:
     """Return what is tracing this thread, such as `tf.function`, or `None` if nothing is.
 
     The result is the tracer's name and some advice, both for an error message.
     """
-    tensorflow, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
-    if (
-        tensorflow is not None
-        and tensorflow.inside_function()
-        and not tensorflow.executing_eagerly()
-    ):
+    if _is_tracing_tensorflow():
         return _TENSORFLOW
-    if torch is not None and _is_recording_torch():
+    if sys.modules.get("torch") is not None and _is_recording_torch():
         return _TORCH
     if sys.modules.get("jax") is not None:
         from keepstep.adapters.jax import private

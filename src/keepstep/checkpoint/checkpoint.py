@@ -3,18 +3,19 @@
 import os
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from keepstep import job, pending, tf_spellings
-from keepstep.adapters.execution_modes import never_traced
+from keepstep.adapters.execution_modes import never_traced, traced_as_op
 from keepstep.checkpoint import display, global_rngs
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph import registry
-from keepstep.graph.adapter import ExtendsRoot, OptimizerAdapter
+from keepstep.graph.adapter import ExtendsRoot, OptimizerAdapter, RefusedError
 from keepstep.graph.settings import watch_steps
 from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest.patterns import PathPatterns
@@ -29,14 +30,15 @@ from keepstep.storage.locate import Location, locate
 from keepstep.storage.urls import without_secrets
 
 
-class Checkpoint:
+class Checkpoint(tf_spellings.Trackable):
     """Objects to save and restore together. You can also set and read them as attributes.
 
     Arrays, modules and other mutable objects are restored in place. Numbers and other immutable
     values are replaced, so read them back from the `Checkpoint`, as in `ckpt.step`.
 
     Args:
-        root: An object whose children are saved under their own names, with no prefix.
+        root: An object whose children are saved under their own names, with no prefix. It may be
+            given as a weak reference.
         **named: Objects to save under these names. A `Checkpoint` may contain another.
 
     Attributes:
@@ -55,16 +57,17 @@ class Checkpoint:
         7
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_saves", "root", "save_counter")
+    __slots__ = ("_saves", "root", "save_counter")
 
     root: Any
     save_counter: int
     _saves: Saves
 
     def __init__(self, root: object = None, **named: object) -> None:
+        registry.load_imported_frameworks()  # TensorFlow's adapters make this a trackable object.
         self.root, self.save_counter, self._saves = root, 0, Saves()
         for name, value in named.items():
-            if name in Checkpoint.__slots__:
+            if name in (*Checkpoint.__slots__, "__dict__", "__weakref__"):
                 raise _reserved(name)
             setattr(self, name, value)
 
@@ -79,6 +82,7 @@ class Checkpoint:
             self.__dict__[name] = pending.offer(self, name, value)
             if isinstance(registry.adapter_for_class(type(value)), OptimizerAdapter):
                 watch_steps(value)
+            self._after_assignment(name)
 
     if TYPE_CHECKING:
 
@@ -104,7 +108,7 @@ class Checkpoint:
         """The report of the last finished save, or `None` if no save has finished."""
         return self._saves.last
 
-    @never_traced
+    @traced_as_op(lambda self, *_, **__: self)
     @tf_spellings.keywords(file_prefix="path")
     def write(
         self,
@@ -144,7 +148,7 @@ class Checkpoint:
             self._saves.save(self, self._saves.complete_request(request), blocking=blocking)
         return request.path
 
-    @never_traced
+    @traced_as_op(lambda self, *_, **__: self)
     @tf_spellings.keywords(file_prefix="prefix")
     def save(
         self,
@@ -412,7 +416,11 @@ class _CheckpointAdapter(ExtendsRoot):
         vars(obj).update(changes)
 
     def base(self, obj: Checkpoint) -> object:
-        return obj.root
+        if not isinstance(obj.root, weakref.ref):
+            return obj.root
+        if (root := obj.root()) is None:
+            raise RefusedError("it was given as a weak reference, and its object no longer exists")
+        return root
 
 
 registry.add(_CheckpointAdapter(), Checkpoint)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from keepstep import job
-from keepstep.adapters.execution_modes import never_traced
+from keepstep import job, tf_spellings
+from keepstep.adapters.execution_modes import never_traced, traced_as_op
 from keepstep.checks import create_checks
 from keepstep.graph import registry
 from keepstep.graph.adapter import ArrayAdapter
@@ -20,7 +20,7 @@ from keepstep.saving.request import Destination, SaveRequest
 from keepstep.storage.locate import Location, locate
 
 
-@never_traced
+@traced_as_op(lambda path, tree, **_: tree)
 def save(
     path: Location,
     tree: object,
@@ -134,6 +134,9 @@ def load(
 def list_objects(root: object) -> dict[str, Any]:
     """Every object that a save of `root` would hold, by the first path that leads to it.
 
+    For a TensorFlow 1 template, iterating the result gives the template and the objects, as
+    TensorFlow's function of this name does. Use `keys()` for the paths.
+
     Args:
         root: A `Checkpoint`, or anything that a `Checkpoint` can track.
 
@@ -146,4 +149,5 @@ def list_objects(root: object) -> dict[str, Any]:
     """
     capture = Capture(listing=True)
     capture.walk(root)
-    return {path: obj for path, obj in (capture.objects or {}).items() if path}
+    found = {path: obj for path, obj in (capture.objects or {}).items() if path}
+    return tf_spellings.TemplateObjects(root, found) if tf_spellings.is_template(root) else found

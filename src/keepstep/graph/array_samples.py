@@ -59,10 +59,10 @@ def _payloads(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> dict[int, 
     found: dict[int, Payload] = {}
     indirect: dict[ArrayAdapter, dict[int, object]] = defaultdict(dict)
     for index, (adapter, array, view) in enumerate(arrays):
-        if view.memory is None:
-            indirect[adapter][index] = array
-        else:
+        if view.memory is not None:
             found[index] = view.memory
+        elif not view.is_collective:
+            indirect[adapter][index] = array
     for adapter, some in indirect.items():
         with suppress(Exception):  # For example, TensorFlow's graph mode has no session now.
             found.update(zip(some, adapter.payloads(list(some.values())), strict=True))

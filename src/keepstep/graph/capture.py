@@ -89,6 +89,7 @@ class Capture:
             another.
         containers: The node and the path of each container that was reached, by its `id`.
         holders: The modules, optimizers, dataclasses and other stateful objects that were reached.
+        collective: The paths of the arrays that all ranks must read together, which `body` does.
         objects: With `listing`, each object by the first path that leads to it.
     """
 
@@ -102,6 +103,7 @@ class Capture:
         self.live: list[Met] = []
         self.containers: dict[int, tuple[Node, str]] = {}
         self.holders: list[StatefulObject] = []
+        self.collective: list[str] = []
         self.objects: dict[str, object] | None = {} if listing else None
         self._node_refs: dict[int, NodeRef] = {}
         self._alive: list[object] = []  # An id is unique only while its object lives.
@@ -396,7 +398,9 @@ class Capture:
             view_positions.record(self.arrays, views, self.live, self._plain, self.walked)
         self.payloads += map(attrgetter("memory"), views)
         for index in compress(count(), map(is_, self.payloads, repeat(None))):
-            adapter, obj, _ = self.live[index]
+            adapter, obj, path = self.live[index]
+            if views[index].is_collective:
+                self.collective.append(path)
             self._indirect[adapter][index], self.payloads[index] = obj, _NOT_YET
         # Not all of `nodes`, which may be shared with a graph that was read from a file.
         for node, _ in self.containers.values():

@@ -96,6 +96,8 @@ class Capabilities:
             process.
         run_ops: For variables that live in a session: writes the restored values to the session,
             then initializes the other variables among the objects that its argument returns.
+        add_to_graph: While a function is traced, adds an op that saves each time that it runs. It
+            takes the function that saves, what that saves, and its arguments and keywords.
         out_of_memory: Returns whether an error is the framework's out-of-memory error.
         hidden_draws: Set for a framework with RNGs that cannot be saved.
         issue_deferred_warnings: Issues the warnings that had to wait until the end of a save or a
@@ -107,6 +109,7 @@ class Capabilities:
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
     world: Callable[[Any], World | None] | None = None
     run_ops: Callable[[Callable[[], Iterable[Any]]], None] | None = None
+    add_to_graph: Callable[..., Any] | None = None
     out_of_memory: Callable[[BaseException], bool] | None = None
     hidden_draws: HiddenDraws | None = None
     issue_deferred_warnings: Callable[[], None] | None = None

@@ -110,7 +110,7 @@ def _read(obj: object) -> Any:
     if not isinstance(adapter, ArrayAdapter):
         return None
     view = adapter.view(obj)
-    if view.shape is None or prod(view.shape) > _MOST_ELEMENTS:
+    if view.shape is None or prod(view.shape) > _MOST_ELEMENTS or view.is_collective:
         return None
     if "int" not in view.dtype and (view.shape or view.role):
         return None

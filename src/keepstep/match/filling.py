@@ -44,7 +44,7 @@ def fill(
 def holds_saved_values(m: MatchState, adapter: ArrayAdapter, obj: object, array: int) -> bool:
     """Whether a live array already equals a saved one, bit for bit."""
     info, view = m.graph.arrays[array], adapter.view(obj)
-    if (info.dtype, info.shape) != (view.dtype, view.shape):
+    if (info.dtype, info.shape) != (view.dtype, view.shape) or view.is_collective:
         return False
     item_size = dtypes.get(info.dtype).size
     for box in boxes.cut(info.shape, item_size) if 0 not in info.shape else ():

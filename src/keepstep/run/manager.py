@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, SupportsIndex
 
 from keepstep import tf_spellings
-from keepstep.adapters.execution_modes import never_traced, use_session
+from keepstep.adapters.execution_modes import never_traced, traced_as_op, use_session
 from keepstep.catalog import scanning
 from keepstep.catalog.listing import Listing
 from keepstep.checkpoint import display, global_rngs
@@ -271,7 +271,7 @@ class CheckpointManager:
         """Whether `save(step)` would save now."""
         return self._flow.should_save(None if step is None else whole_number("step", step))
 
-    @never_traced
+    @traced_as_op(lambda self, *_, **__: self.checkpoint)
     @tf_spellings.keywords(checkpoint_number="step")
     def save(
         self,

@@ -1,6 +1,7 @@
 """The errors that keepstep raises. Plain I/O errors stay `OSError`."""
 
 import importlib
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -39,6 +40,8 @@ class KeepstepError(Exception):
 class NotFoundError(KeepstepError, FileNotFoundError):
     """There is no checkpoint at a path, or no such key in a checkpoint.
 
+    In a program that has imported TensorFlow, it is also a `tf.errors.NotFoundError`.
+
     Examples:
         >>> try:
         ...     keepstep.load("runs/none")
@@ -46,6 +49,28 @@ class NotFoundError(KeepstepError, FileNotFoundError):
         ...     print(error)
         There is no checkpoint at .../runs/none...
     """
+
+    # These are the attributes of TensorFlow's error.
+    op = node_def = None
+    error_code = 5
+
+    def __init__(self, message: str, *, file: str | None = None) -> None:
+        super().__init__(message, file=file)
+        theirs = getattr(
+            getattr(sys.modules.get("tensorflow"), "errors", None), "NotFoundError", None
+        )
+        if theirs is not None and not isinstance(self, theirs):
+            NotFoundError.__bases__ += (theirs,)
+
+    @property
+    def message(self) -> str:
+        """The error's text, under TensorFlow's name for it."""
+        return str(self)
+
+    @property
+    def experimental_payloads(self) -> dict[bytes, bytes]:
+        """Nothing. TensorFlow reads this when it passes an error on."""
+        return {}
 
 
 class CorruptError(KeepstepError, ValueError):

@@ -14,9 +14,10 @@ from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body
 from keepstep.pending import CarryOver, Restoration
+from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.restoring.fetch import CheckpointFetch
 from keepstep.runtime import nesting
-from keepstep.runtime.errors import KeepstepError, UnsupportedError
+from keepstep.runtime.errors import KeepstepError, UnsupportedError, listed
 
 # The wait for a restore's lock is limited, because a signal handler can wait for a background save
 # while the code that it interrupted holds that lock.
@@ -76,6 +77,7 @@ class Captured(NamedTuple):
 
 def capture(
     root: object,
+    rendezvous: Rendezvous,
     metadata: Mapping[Any, object] | None,
     checks: Sequence[Check] = (),
     annotators: Sequence[Callable[[Capture], None]] = (),
@@ -105,7 +107,32 @@ def capture(
                 if graft.has_values:
                     restoration.carry_overs.add(graft)
                     carried.append(Carried(restoration, graft))
+    if walk.collective:
+        _agree_to_read(walk.collective, rendezvous)
     return Captured(walk.body(), walk.payloads, carried=carried, live=walk.live)
+
+
+def _agree_to_read(paths: list[str], rendezvous: Rendezvous) -> None:
+    """Wait until all ranks are about to read the same arrays, each of which runs a collective.
+
+    Without this, a rank whose walk has failed would leave the others in a collective for ever.
+    """
+    if rendezvous.size == 1:
+        raise UnsupportedError(
+            f"Cannot save {listed(paths)} on one worker, since the value is a sum or a mean over "
+            "all workers. Make the same call on every worker, without local=True."
+        )
+
+    def compare(sent: list[list[str]]) -> Answer:
+        for rank, theirs in enumerate(sent):
+            if theirs != paths:
+                raise UnsupportedError(
+                    "Every worker must track the same sync-on-read variables in the same order. "
+                    f"Rank 0 has {listed(paths)}, and rank {rank} has {listed(theirs)}."
+                )
+        return Answer()
+
+    rendezvous.round("reading sync-on-read variables", paths, compare)
 
 
 def _validated_metadata(metadata: object) -> dict[object, object]:

@@ -144,7 +144,9 @@ class Save:
         # before the garbage collector is enabled again and traverses them all.
         with self._phase("capture"):
             request = self.request
-            captured = capture(root, request.metadata, request.checks, request.annotators)
+            captured = capture(
+                root, rendezvous, request.metadata, request.checks, request.annotators
+            )
             self.carried, self._captured_at = captured.carried, time.time()
         with self._phase("plan"):
             plan = self.plan = self._make_plan(captured, rendezvous)

@@ -154,6 +154,8 @@ class Snapshotter:
         directory: Each network goes to `<directory>/<name>`.
         example_inputs: A tuple for all networks, or a dict of those by name.
         time_delta_minutes: How long to wait between saves.
+        snapshot_ttl_seconds: Acme's hint to storage that expires files. As in Acme, nothing is
+            deleted for its age: each snapshot stays until the next save replaces it.
         methods: By name, the `methods` of `save_snapshot`.
         options: Rarely needed settings.
 
@@ -171,6 +173,7 @@ class Snapshotter:
         directory: Location,
         example_inputs: Inputs | Mapping[str, Inputs] | None = None,
         time_delta_minutes: float = 30,
+        snapshot_ttl_seconds: float | None = None,
         methods: Mapping[str, Mapping[str, Inputs]] | None = None,
         options: CheckpointOptions | None = None,
     ) -> None:
@@ -178,6 +181,9 @@ class Snapshotter:
             raise TypeError("objects_to_save must be a dict of networks by name.")
         if not (isinstance(time_delta_minutes, int | float) and time_delta_minutes >= 0):
             raise ValueError(f"time_delta_minutes must be at least 0, not {time_delta_minutes!r}.")
+        ttl = snapshot_ttl_seconds
+        if not (ttl is None or (isinstance(ttl, int | float) and ttl >= 0)):
+            raise ValueError(f"snapshot_ttl_seconds must be None or at least 0, not {ttl!r}.")
         self._objects, self._inputs, self._methods = objects_to_save, example_inputs, methods or {}
         by_name = example_inputs if isinstance(example_inputs, Mapping) else {}
         if unknown := [name for name in (*by_name, *self._methods) if name not in objects_to_save]:

@@ -37,7 +37,7 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         if raw is not None and keras.backend.backend() in ("tensorflow", "torch"):
             # The backend's own optimizers refer to the variable by this array.
             inner = registry.array_adapter(raw).view(raw)
-            view.identity = inner.identity
+            view.identity, view.is_collective = inner.identity, inner.is_collective
             if inner.fill is Fill.IN_PLACE and not view.accepts:
                 view.fill, view.memory = inner.fill, inner.memory
         return view

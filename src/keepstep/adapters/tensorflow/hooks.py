@@ -16,6 +16,7 @@ from keepstep.adapters.tensorflow import private
 from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS
 from keepstep.graph import registry
 from keepstep.graph.registry import Deliver
+from keepstep.optim.tensorflow import Optimizer
 from keepstep.runtime import patching
 from keepstep.runtime.errors import UnsupportedError
 from keepstep.runtime.patching import Patch
@@ -65,6 +66,7 @@ def _v1_step(
 watch = patching.Switch(
     Patch(private.Trackable, private.ON_ATTACH, _on_attach),
     Patch(tf.compat.v1.train.Optimizer, "apply_gradients", _v1_step),
+    Patch(Optimizer, "build", patching.after(deliver_below)),
 )
 
 

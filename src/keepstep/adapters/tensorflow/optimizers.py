@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keepstep.adapters.keras_common.slot_variables import Slots, SlotVariablesAdapter
 from keepstep.adapters.python.objects import builtin_optimizer_name
-from keepstep.adapters.tensorflow import private, variables
+from keepstep.adapters.tensorflow import private, sharded, variables
 from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS
 
 
@@ -25,7 +25,7 @@ def with_weights(by_key: dict[Hashable, dict[str, tf.Variable]]) -> Slots:
             weight = weight if graphs <= {weight.graph} else None
         if weight is not None or slots:
             found.append((next(iter(slots.values())) if weight is None else weight, slots))
-    return found
+    return sharded.joined(found)
 
 
 class V1Adapter(SlotVariablesAdapter):
@@ -48,4 +48,4 @@ class V1Adapter(SlotVariablesAdapter):
     def fresh_clone(
         self, obj: tf.compat.v1.train.Optimizer, weights: list[tf.Variable]
     ) -> tf.compat.v1.train.Optimizer:
-        return private.v1_fresh_clone(obj, weights)
+        return private.v1_fresh_clone(obj, sharded.split(weights))

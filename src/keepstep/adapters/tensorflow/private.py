@@ -8,12 +8,15 @@ import gc
 import random
 import re
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.client import session
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -50,6 +53,99 @@ _TRACED_BY_KERAS = re.compile(
 def let_through(error: type[Exception]) -> None:
     """Stop `tf.function` from replacing errors of this class with its own."""
     error.ag_pass_through = True  # type: ignore[attr-defined]
+
+
+def let_sessions_fetch(cls: type, convert: Callable[[Any], object]) -> None:
+    """Make `Session.run` accept instances of `cls`, and return `convert(instance)` for them."""
+
+    def fetch(obj: object) -> tuple[list[tf.Tensor], Callable[[object], object]]:
+        # A fetch of no tensor gives `None`. The graph may be finalized, so reuse a constant.
+        graph = tf.compat.v1.get_default_graph()
+        constants = (op.outputs[0] for op in graph.get_operations() if op.type == "Const")
+        found = next((c for c in constants if c.shape.rank == 0 and graph.is_fetchable(c)), None)
+        return [tf.constant(0) if found is None else found], lambda _: convert(obj)
+
+    session.register_session_run_conversion_functions(cls, fetch)
+
+
+class _Attributes(base.Trackable):  # type: ignore[misc]
+    """Holds what TensorFlow records about a `TrackedByAttributes`, outside of its attributes."""
+
+    def __init__(self, owner: "TrackedByAttributes") -> None:
+        self._owner = weakref.ref(owner)
+        # TensorFlow tells children apart by identity, so each container is wrapped only once.
+        self._wrappers: dict[str, object] = {}
+
+    def _trackable_children(
+        self, save_type: str = "checkpoint", **kwargs: object
+    ) -> dict[str, Any]:
+        owner: Any = self._owner()
+        root = owner.root() if isinstance(owner.root, weakref.ref) else owner.root
+        found = {}
+        if isinstance(root, base.Trackable):
+            found = dict(root._trackable_children(save_type, **kwargs))
+        for name, value in vars(owner).items():
+            if isinstance(child := self._wrapped(name, value), base.Trackable):
+                found[name] = child
+        if save_type != base.SaveType.CHECKPOINT:  # A SavedModel cannot hold an iterator.
+            return {n: c for n, c in found.items() if not isinstance(c, tf.data.Iterator)}
+        return found
+
+    def _lookup_dependency(self, name: str, *_: object, **__: object) -> object:
+        return self._trackable_children().get(name)
+
+    def _wrapped(self, name: str, value: object) -> object:
+        if isinstance(value, base.Trackable) or not isinstance(value, list | tuple | dict):
+            return value
+        parts = _leaves(value)
+        if not any(isinstance(part, base.Trackable) for part in parts):
+            return None
+        old = self._wrappers.get(name)
+        if old is None or list(map(id, _leaves(old))) != list(map(id, parts)):
+            # A wrapper changes the container that it wraps, so it gets a copy.
+            self._wrappers[name] = data_structures.wrap_or_unwrap(_copied(value))
+        return self._wrappers[name]
+
+
+def _leaves(value: object) -> list[object]:
+    if not isinstance(value, list | tuple | dict):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [leaf for item in items for leaf in _leaves(item)]
+
+
+def _copied(value: Any) -> object:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if hasattr(value, "_fields"):
+        return type(value)(*map(_copied, value))
+    return list(map(_copied, value)) if isinstance(value, list | tuple) else value
+
+
+_records: "weakref.WeakKeyDictionary[TrackedByAttributes, _Attributes]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class TrackedByAttributes(tf.__internal__.tracking.DelegatingTrackableMixin, base.Trackable):  # type: ignore[misc]
+    """A trackable object whose children are its `root`'s, and its own trackable attributes."""
+
+    @property
+    def _trackable(self) -> _Attributes:
+        if self not in _records:
+            _records[self] = _Attributes(self)
+            _records[self]._maybe_initialize_trackable()
+        return _records[self]
+
+    # The mixin forwards these, which would make TensorFlow ask the object for tensors of its own.
+    _serialize_to_tensors = base.Trackable._serialize_to_tensors
+    _restore_from_tensors = base.Trackable._restore_from_tensors
+
+    def _after_assignment(self, name: str) -> None:
+        """Give a new attribute the values that `tf.train.Checkpoint` is holding for it."""
+        is_waiting = self in _records and name in self._deferred_dependencies
+        if is_waiting and (child := self._lookup_dependency(name)) is not None:
+            self._handle_deferred_dependencies(name, child)
 
 
 def children(obj: Trackable) -> dict[str, object]:
@@ -92,6 +188,78 @@ def unwrap(variable: tf.Variable) -> tf.Variable:
     return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
 
 
+def sharded_container(variable: tf.Variable) -> object:
+    """Return the `ShardedVariable` that a variable is a shard of, or `None`."""
+    reference = vars(variable).get("_sharded_container") or getattr(
+        unwrap(variable), "_sharded_container", None
+    )
+    return None if reference is None else reference()
+
+
+def replica_ids(variable: tf.Variable) -> range:
+    """Return the positions, among all workers' replicas, of those that this process runs."""
+    count = len(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else 1
+    extended = getattr(getattr(variable, "distribute_strategy", None), "extended", None)
+    first = getattr(extended, "_id_in_cluster", 0) * count
+    return range(first, first + count)
+
+
+def resource_handles(obj: object) -> list[tf.Tensor]:
+    """Return the handles of a variable, an iterator or a table, and none for any other object."""
+    if isinstance(obj, tf.__internal__.distribute.ShardedVariable):
+        return [handle for shard in obj.variables for handle in resource_handles(shard)]
+    if isinstance(obj, tf.distribute.DistributedValues) and isinstance(obj, tf.Variable):
+        return [part.handle for part in obj.values]
+    if isinstance(obj, tf.Variable):
+        return [obj.handle]
+    if isinstance(obj, tf.data.Iterator):
+        return [obj._iterator_resource]
+    if isinstance(obj, tf.saved_model.experimental.TrackableResource):
+        return [obj.resource_handle]
+    is_keras_variable = isinstance(obj, base.Trackable) and hasattr(obj, "regularizer")
+    return resource_handles(obj.value) if is_keras_variable and hasattr(obj, "value") else []
+
+
+def is_compiled_by_xla() -> bool:
+    """Whether the function that is being traced has `jit_compile=True`, or is called by one."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+@dataclass(frozen=True)
+class ConfigStore:
+    """The key-value store of the coordination service that a multi-worker strategy starts."""
+
+    _context: Any
+
+    def insert(self, key: str, text: str) -> None:
+        """Set a key. Raises `tf.errors.AlreadyExistsError` if it is set."""
+        self._context.set_config_key_value(key, text)
+
+    def get(self, key: str, milliseconds: int) -> str:
+        """Wait until a key is set, and return its value."""
+        return str(self._context.get_config_key_value(key, milliseconds))
+
+    def delete(self, key: str) -> None:
+        """Delete a key, if it is set."""
+        self._context.delete_config_key_value(key)
+
+
+def coordinated_job() -> tuple[ConfigStore, int, int] | None:
+    """Return a multi-worker job's store, this task's position among its tasks, and their number.
+
+    Return `None` outside such a job. That includes an evaluator, and the coordinator of parameter
+    servers, which is the only process that runs the script.
+    """
+    current = context.context_safe()
+    server = None if current is None else current._collective_ops_server_def
+    if server is None or current.coordination_service is None:
+        return None
+    jobs = current.coordination_service.coordinated_job_list  # The chief comes first.
+    tasks = [(job.name, index) for job in jobs for index in range(job.num_tasks)]
+    task = server.job_name, server.task_index
+    return (ConfigStore(current), tasks.index(task), len(tasks)) if task in tasks else None
+
+
 def keys_of(variable: tf.Variable) -> list[Hashable]:
     """Return the keys under which optimizers store a variable's slots."""
     if in_graph_mode(variable):
@@ -126,7 +294,12 @@ def legacy_slots(
     optimizer: "tf_keras.optimizers.legacy.Optimizer",
 ) -> dict[Hashable, dict[str, tf.Variable]]:
     """Return the slots of a legacy `tf_keras` optimizer, by their weight's key and then by name."""
-    return {key: dict(slots) for key, slots in optimizer._slots.items()}
+    # It also lists each `ShardedVariable`, with the variable itself in place of its slots.
+    return {
+        key: dict(slots)
+        for key, slots in optimizer._slots.items()
+        if not str(key).endswith("_sharded")
+    }
 
 
 def make_legacy_slots(

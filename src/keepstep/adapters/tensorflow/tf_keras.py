@@ -15,7 +15,7 @@ from keepstep.adapters.keras_common.slot_variables import (
 )
 from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter
 from keepstep.adapters.python.objects import builtin_optimizer_name
-from keepstep.adapters.tensorflow import hooks, optimizers, private, traced_constants
+from keepstep.adapters.tensorflow import hooks, optimizers, private, sharded, traced_constants
 from keepstep.adapters.tensorflow.trackables import TRACKED_ITEMS, TrackableAdapter
 from keepstep.adapters.tensorflow.vocabularies import Vocabulary
 from keepstep.graph import registry
@@ -47,7 +47,8 @@ class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
         if weights := private.own_weights(obj):
             held = [child for name, child in private.children(obj).items() if name is not None]
             named = {id(part) for part in tf.nest.flatten(held)}
-            nameless = [weight for weight in weights if id(weight) not in named]
+            wholes = {id(whole): whole for whole in map(sharded.whole_of, weights)}
+            nameless = [whole for key, whole in wholes.items() if key not in named]
             children |= {f"weight-{index}": weight for index, weight in enumerate(nameless)}
         if (generator := private.layer_generator(obj)) is not None:
             children[_GENERATOR] = generator
@@ -162,7 +163,7 @@ class LegacyAdapter(_OptimizerAdapter):
 
     def fresh_clone(self, obj: _Legacy, weights: list[tf.Variable]) -> _Legacy:
         clone = type(obj).from_config(obj.get_config())
-        private.make_legacy_slots(clone, weights)
+        private.make_legacy_slots(clone, sharded.split(weights))
         return clone
 
 
@@ -183,7 +184,7 @@ class CurrentAdapter(_OptimizerAdapter):
 
     def fresh_clone(self, obj: _Current, weights: list[tf.Variable]) -> _Current:
         clone = type(obj).from_config(obj.get_config())
-        clone.build(weights)
+        clone.build(sharded.split(weights))
         return clone
 
     def _lists(self, obj: _Current) -> tuple[Slots, set[str]]:

@@ -8,10 +8,12 @@ from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter, Tracked
 from keepstep.adapters.tensorflow import private, resources
 from keepstep.graph.adapter import Adapter, RefusedError
 
-_STATELESS = (
+_NOT_STATE = (
     tf.data.Dataset,
     tf.types.experimental.PolymorphicFunction,
     tf.types.experimental.ConcreteFunction,
+    # A `keepstep.Checkpoint` among a module's attributes is what saves the module.
+    private.TrackedByAttributes,
 )
 
 
@@ -19,7 +21,7 @@ def tracks(obj: object) -> bool:
     """Whether an attribute is state, or an empty list or dict to which state may be added later."""
     if isinstance(obj, private.WRAPPERS):
         return isinstance(obj, list | Mapping) and not len(obj)
-    return isinstance(obj, private.Trackable) and not isinstance(obj, _STATELESS)
+    return isinstance(obj, private.Trackable) and not isinstance(obj, _NOT_STATE)
 
 
 TRACKED_ITEMS = TrackedItemsAdapter(tracks)

@@ -54,7 +54,9 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         _seen.update(dict.fromkeys(private.keys_of(variable), variable))
         dtype = tensors.dtype_name(variable.dtype.base_dtype) or ""
         role = "trainable" if variable.trainable else "frozen"
-        return View(id(variable), dtype, tuple(variable.shape), "tensorflow", role, fill=Fill.ADOPT)
+        view = View(id(variable), dtype, tuple(variable.shape), "tensorflow", role, fill=Fill.ADOPT)
+        view.is_collective = _is_collective(variable)
+        return view
 
     def name(self, obj: tf.Variable) -> str:
         return str(obj.name)
@@ -63,7 +65,8 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         fetched = iter(graph_mode.read([v for v in objs if private.in_graph_mode(v)]))
         with tf.init_scope():
             values = [
-                np.asarray(next(fetched)) if private.in_graph_mode(v) else _value(v) for v in objs
+                np.asarray(next(fetched)) if private.in_graph_mode(v) else current_value(v)
+                for v in objs
             ]
         return host.payloads_of(values)
 
@@ -81,9 +84,9 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
             value, replicas = tensors.from_host(new), _replicas(obj)
             on_read = obj.synchronization == tf.VariableSynchronization.ON_READ
             summed = on_read and obj.aggregation == tf.VariableAggregation.SUM
-            for index, replica in enumerate(replicas):
-                # For a summed variable, the first replica gets the whole value, since equal shares
-                # would not add up to the same bits.
+            for index, replica in zip(private.replica_ids(obj), replicas, strict=True):
+                # For a summed variable, the job's first replica gets the whole value, since equal
+                # shares would not add up to the same bits.
                 replica.assign(
                     tf.zeros_like(value) if summed and index else value, read_value=False
                 )
@@ -92,8 +95,19 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         return copy.deepcopy(obj)
 
 
-def _value(variable: tf.Variable) -> tf.Tensor:
+def current_value(variable: tf.Variable) -> tf.Tensor:
+    """Return a variable's value as a tensor, which later assignments do not change."""
     return tf.convert_to_tensor(private.unwrap(variable).value())
+
+
+def _is_collective(variable: tf.Variable) -> bool:
+    """Whether reading a variable reduces it over the replicas of several workers."""
+    return (
+        isinstance(variable, tf.distribute.DistributedValues)
+        and variable.synchronization == tf.VariableSynchronization.ON_READ
+        and variable.aggregation in (tf.VariableAggregation.SUM, tf.VariableAggregation.MEAN)
+        and variable.distribute_strategy.num_replicas_in_sync > len(variable.values)
+    )
 
 
 def _replicas(variable: tf.Variable) -> list[tf.Variable]:

@@ -35,6 +35,8 @@ class View(Struct, gc=False):
         is_abstract: Whether the array has a shape but no values, as on PyTorch's meta device.
         accepts: Other dtypes that may be restored into it. `finish` converts them.
         axes: The order of the axes in memory, as in `ArrayInfo`.
+        is_collective: Whether reading the array runs a collective, so that all ranks must read it
+            together. Only a save does that.
     """
 
     identity: Hashable
@@ -50,6 +52,7 @@ class View(Struct, gc=False):
     is_abstract: bool = False
     accepts: tuple[str, ...] = ()
     axes: str = ""
+    is_collective: bool = False
 
 
 class Placement(NamedTuple):

@@ -59,7 +59,6 @@ class CheckpointManagerCallback:
             codes in `harmless` also apply to this callback's own warnings.
 
     Attributes:
-        manager: The `CheckpointManager`. It is closed when `fit` ends.
         restore_status: The status of the last restore, or `None` before there has been one.
 
     Raises:
@@ -119,6 +118,11 @@ class CheckpointManagerCallback:
         self._prefetch_rngs: set[str] = set()
         # Otherwise tf_keras waits for each step, to convert its logs.
         self._supports_tf_logs = True
+
+    @property
+    def manager(self) -> CheckpointManager:
+        """The `CheckpointManager`. It is closed when `fit` ends."""
+        return self._manager
 
     def __repr__(self) -> str:
         return f"<CheckpointManagerCallback at epoch {self._fit.epoch}, with {self.manager!r}>"
@@ -287,7 +291,7 @@ class CheckpointManagerCallback:
         return ManagedRun(self.manager).warnings
 
     def _open_manager(self) -> None:
-        self.manager, self._closed = self._new_manager(), False
+        self._manager, self._closed = self._new_manager(), False
         run = ManagedRun(self.manager)
         run.leave_rngs_to_trainer()
         self._resume_checks = run.leave_steps_to_trainer(checking.facts_of(self._fit))
