@@ -55,6 +55,7 @@ PARTS = {
     "trainer": trainer.cost,
     "commit": ranks.commit,
     "adam": optimizers.adam,
+    "tensorflow-optimizers": optimizers.tensorflow,
     "snapshots": snapshots.snapshots,
     "imports": imports,
 }

@@ -17,6 +17,7 @@ MODULES = (
     ".migrate",
     ".optim",
     ".optim.jax",
+    ".optim.tensorflow",
     ".integrations.keras",
     ".integrations.lightning",
     ".integrations.accelerate",

@@ -1,5 +1,7 @@
 """A save or a restore inside traced code happens at each call, or is refused."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,8 +42,16 @@ def around(action):
     return step
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize(
+    ("tracer", "call"),
+    # `tests/tensorflow/test_traced_saves.py` has the saves inside `tf.function`.
+    [
+        (t, c)
+        for t in TRACERS
+        for c in CALLS
+        if t != "tf.function" or not re.search("save|write", c)
+    ],
+)
 def test_what_would_run_only_once_is_refused(tracer, call, run):
     ckpt = Checkpoint(w=np.ones(2))
     CheckpointManager(ckpt, run).save()
@@ -52,8 +62,8 @@ def test_what_would_run_only_once_is_refused(tracer, call, run):
 
 def test_the_refusal_passes_through_autograph(path):
     ckpt = Checkpoint(w=tf.Variable(1.0))
-    with pytest.raises(UnsupportedError, match="Checkpoint.write was called inside tf.function"):
-        tf.function(lambda: ckpt.write(path))()
+    with pytest.raises(UnsupportedError, match="Checkpoint.restore was called inside tf.function"):
+        tf.function(lambda: ckpt.restore(path))()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")

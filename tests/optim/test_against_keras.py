@@ -80,7 +80,10 @@ def reference(run):
         optimizer = getattr(library.optimizers.legacy, name)(**arguments)
     else:
         optimizer = getattr(library.optimizers, name)(**arguments)
+    return in_tensorflow(optimizer, weights, kinds, count)
 
+
+def in_tensorflow(optimizer, weights, kinds, count):
     def gradient(step, dtype, sparse):
         if not sparse:
             return tf.cast(tf.constant(DENSE)[step], dtype)
@@ -129,6 +132,16 @@ def test_pytorch_follows_tensorflow_with_dense_and_sparse_gradients(run):
         optimizer.apply_gradients(zip(grads, weights.values(), strict=True))
     for kind, weight in weights.items():
         assert_close(weight.numpy(), run, *kind)
+
+
+@each_run("legacy", "tf_keras", "tf1")
+def test_tensorflow_follows_its_own_optimizers_with_dense_and_sparse_gradients(run):
+    source, name, arguments = RUNS[run]
+    make, kinds = getattr(optim.tensorflow, name), list(reference(run))
+    optimizer = make(**with_schedule(arguments, optim), variant=SOURCES[source])
+    weights = [tf.Variable(START.astype(dtype)) for dtype, _ in kinds]
+    for kind, weight in in_tensorflow(optimizer, weights, kinds, tf.Variable(0)).items():
+        assert_close(weight, run, *kind)
 
 
 @each_run("legacy", "keras", "tf1")
@@ -201,6 +214,9 @@ def test_a_schedule_gives_kerass_values_and_takes_its_config(name, arguments):
         [ours(step) for step in range(30)],
         [ours(step) for step in torch.arange(30)],
         jax.jit(jax.vmap(ours))(np.arange(30)),
+        tf.function(lambda steps: tf.map_fn(ours, steps, fn_output_signature=tf.float32))(
+            tf.range(30)
+        ),
     ):
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-8)
     assert ours.get_config() == theirs.get_config()

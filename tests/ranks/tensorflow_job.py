@@ -18,7 +18,8 @@ STRATEGIES = [
     tf.distribute.MirroredStrategy(DEVICES),
     tf.distribute.experimental.CentralStorageStrategy(DEVICES, "CPU:0"),
 ]
-OPTIMIZERS = [tf_keras.optimizers.legacy.Adam, tf_keras.optimizers.Adam, keras.optimizers.Adam]
+LEGACY = [tf_keras.optimizers.legacy.Adam, keepstep.optim.tensorflow.Adam]
+OPTIMIZERS = [*LEGACY, tf_keras.optimizers.Adam, keras.optimizers.Adam]
 
 
 def build(strategy, make, start):
@@ -51,7 +52,7 @@ def build(strategy, make, start):
 
 
 for strategy, make in itertools.product(STRATEGIES, OPTIMIZERS):
-    if make is not OPTIMIZERS[0] and strategy is STRATEGIES[1]:
+    if make not in LEGACY and strategy is STRATEGIES[1]:
         continue  # Only legacy optimizers train under this one.
     saved, step, values = build(strategy, make, 1.0)
     step()
@@ -67,6 +68,38 @@ for strategy, make in itertools.product(STRATEGIES, OPTIMIZERS):
         fresh_step()
         assert fresh_values() == values(), (strategy, make, fresh_values(), values())
         status.assert_consumed()
+
+
+def trained(strategy, library, name, arguments, traced):
+    """Each copy of the weights and slots, after steps with dense and sparse gradients."""
+    with strategy.scope():
+        weights = [tf.Variable([1.0, 2.0]), tf.Variable([[1.0], [2.0], [3.0]])]
+    optimizer = getattr(library, name)(0.1, **arguments)
+
+    def on_replica():
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        loss = lambda: (weights[0] * tf.gather(weights[1], [replica, 0])) ** 2  # noqa: E731
+        optimizer.minimize(loss, weights)
+
+    step = (
+        tf.function(lambda: strategy.run(on_replica))
+        if traced
+        else lambda: strategy.run(on_replica)
+    )
+    step(), step()
+    copies = strategy.experimental_local_results
+    return [part for v in (*weights, *optimizer.variables()) for part in copies(v)]
+
+
+RULES = [("Adam", {}), ("SGD", {"momentum": 0.5}), ("RMSprop", {})]
+CASES = [(s, rule, t) for s in STRATEGIES for rule in RULES for t in (False, True)]
+for strategy, rule, traced in (*CASES, (STRATEGIES[0], ("SGD", {"global_clipnorm": 1}), True)):
+    libraries = keepstep.optim.tensorflow, tf_keras.optimizers.legacy
+    for ours, theirs in zip(
+        *(trained(strategy, one, *rule, traced) for one in libraries), strict=True
+    ):
+        assert ours.device == theirs.device
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5)
 
 with STRATEGIES[0].scope():
     named = tf.Variable(3.0, name="named")

@@ -51,6 +51,12 @@ def tf_module_legacy_adam(seed, width):
 
 
 @specimen
+def tf_module_keepstep_rmsprop(seed, width):
+    rmsprop = keepstep.optim.tensorflow.RMSprop(0.01 + seed / 100, momentum=0.5 + seed / 100)
+    return run_of(Lazy(seed, width), rmsprop, traced=True)
+
+
+@specimen
 def tf_template_v1_adam(seed, width):
     def network(x):
         start = v1.constant_initializer(0.1 + seed)

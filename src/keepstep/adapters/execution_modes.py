@@ -36,9 +36,26 @@ _NOT_COMPILED = "keepstep saves and restores outside the graph. Move the call ou
 
 def never_traced(function: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function so that it runs eagerly under `torch.compile`, and raises if traced."""
+    return _guarded(function, None)
 
+
+def traced_as_op(saved: Callable[..., object]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Like `never_traced`, for a save. Inside `tf.function`, it saves each time that that runs.
+
+    `saved` takes the decorated function's arguments, and returns the objects that it saves.
+    """
+    return functools.partial(_guarded, saved=saved)
+
+
+def _guarded(function: Callable[P, T], saved: Callable[..., object] | None) -> Callable[P, T]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
-        if (found := _tracer()) is not None:
+        if (found := _tracer()) is _TENSORFLOW and saved is not None:
+            registry.load_imported_frameworks()
+            add_to_graph = registry.capabilities["tensorflow"].add_to_graph
+            assert add_to_graph is not None
+            result: T = add_to_graph(function, saved(*args, **kwargs), args, kwargs)
+            return result
+        if found is not None:
             tracer, remedy = found
             raise UnsupportedError(
                 f"{function.__qualname__} was called inside {tracer}, so it would run only once, "
@@ -63,44 +80,19 @@ def never_traced(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def traced_as_op(saved: Callable[..., object]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Like `never_traced`, for a save. Inside `tf.function`, it saves each time that that runs.
-
-    `saved` takes the decorated function's arguments, and returns the objects that it saves.
-    """
-
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        eager = never_traced(function)
-
-        @functools.wraps(function)
-        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            if not _is_tracing_tensorflow():
-                return eager(*args, **kwargs)
-            registry.load_imported_frameworks()
-            add_to_graph = registry.capabilities["tensorflow"].add_to_graph
-            assert add_to_graph is not None
-            result: T = add_to_graph(eager, saved(*args, **kwargs), args, kwargs)
-            return result
-
-        keep_from_autograph(wrapper)
-        return wrapper
-
-    return decorate
-
-
-def _is_tracing_tensorflow() -> bool:
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and tf.inside_function() and not tf.executing_eagerly()
-
-
 def _tracer() -> tuple[str, str] | None:
     """Return what is tracing this thread, such as `tf.function`, or `None` if nothing is.
 
     The result is the tracer's name and some advice, both for an error message.
     """
-    if _is_tracing_tensorflow():
+    tensorflow, torch = sys.modules.get("tensorflow"), sys.modules.get("torch")
+    if (
+        tensorflow is not None
+        and tensorflow.inside_function()
+        and not tensorflow.executing_eagerly()
+    ):
         return _TENSORFLOW
-    if sys.modules.get("torch") is not None and _is_recording_torch():
+    if torch is not None and _is_recording_torch():
         return _TORCH
     if sys.modules.get("jax") is not None:
         from keepstep.adapters.jax import private

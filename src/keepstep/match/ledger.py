@@ -7,7 +7,7 @@ with it.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -198,6 +198,8 @@ class Ledger:
             it.
         arrays: The restored live arrays by `id`, each with its path and its saved array. They are
             recorded only while values are pending.
+        wrappers: For each restored wrapper such as a Keras variable, its `id` by the
+            `View.identity` that it shares with the array inside. An optimizer may hold either.
         optimizers: The pairing of each live optimizer, by its path.
         weights: The `id` of each restored weight, by path. A different `id` at that path later
             shows that the user has replaced the weight.
@@ -212,6 +214,7 @@ class Ledger:
     claims: Claims = field(default_factory=Claims)
     restored: dict[str, bool] = field(default_factory=dict)
     arrays: dict[int, tuple[Callable[[], object], str, int]] = field(default_factory=dict)
+    wrappers: dict[Hashable, int] = field(default_factory=dict)
     optimizers: dict[str, OptimizerPairing] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)
     rejected: dict[str, int] = field(default_factory=dict)
@@ -222,4 +225,8 @@ class Ledger:
     def saved_array(self, live: object) -> tuple[str, int] | None:
         """Return the path and the saved array's index for a restored live array, or else `None`."""
         known = self.arrays.get(id(live))
-        return known[1:] if known is not None and known[0]() is live else None
+        if known is not None and known[0]() is live:
+            return known[1:]
+        # A wrapper keeps its array alive, so no other object can have that array's `id`.
+        known = self.arrays.get(self.wrappers.get(id(live), 0))
+        return known[1:] if known is not None and known[0]() is not None else None

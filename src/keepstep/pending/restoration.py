@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from keepstep.graph import registry
-from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter
+from keepstep.graph.adapter import ArrayAdapter, ContainerAdapter, NamedVariable
 from keepstep.manifest import paths
 from keepstep.manifest.saved import Edge, SavedGraph
 from keepstep.manifest.schema import NodeRef
@@ -368,9 +368,12 @@ class Restoration:
                     self._plain_containers.add(id(obj))
                     if edge is not None and type(entry := graph.at(edge)) is NodeRef:
                         self._unwatched.add(entry.index)
-        for pair in m.arrays.pairs.values():
-            if isinstance(registry.resolve(pair.obj, pair.path)[0], ArrayAdapter):
+        for identity, pair in m.arrays.pairs.items():
+            adapter = registry.resolve(pair.obj, pair.path)[0]
+            if isinstance(adapter, ArrayAdapter):
                 self.ledger.arrays[id(pair.obj)] = reference(pair.obj), pair.path, pair.array
+            if isinstance(adapter, NamedVariable) and identity != id(pair.obj):
+                self.ledger.wrappers[identity] = id(pair.obj)
         self._waiting_anchors = {
             key for key, anchor in self._anchors.items() if self._is_needed(anchor)
         }

@@ -137,10 +137,6 @@ class TrackedByAttributes(tf.__internal__.tracking.DelegatingTrackableMixin, bas
             _records[self]._maybe_initialize_trackable()
         return _records[self]
 
-    # The mixin forwards these, which would make TensorFlow ask the object for tensors of its own.
-    _serialize_to_tensors = base.Trackable._serialize_to_tensors
-    _restore_from_tensors = base.Trackable._restore_from_tensors
-
     def _after_assignment(self, name: str) -> None:
         """Give a new attribute the values that `tf.train.Checkpoint` is holding for it."""
         is_waiting = self in _records and name in self._deferred_dependencies

@@ -1,8 +1,8 @@
 """Turns a save inside `tf.function` into an op, which saves each time that the function runs."""
 
-import ctypes
-import threading
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import TracebackType
 from typing import Any
 
 import tensorflow as tf
@@ -30,7 +30,6 @@ def add_to_graph(
             "A save inside strategy.run would happen once for each replica. Save after "
             "strategy.run has returned."
         )
-    caller = threading.get_ident()
     symbolic: list[tf.Tensor] = []
     _replaced((args, kwargs), symbolic.append)
 
@@ -40,13 +39,13 @@ def add_to_graph(
         try:
             return str(save(*own_args, **own_kwargs) or "")
         except SystemExit as leaving:
-            _exit_in(caller, leaving)
+            _keep_exit_status(leaving)
             raise
 
     # `tf.function` keeps two ops in order only if they use the same resource. So each resource is
     # used just before and just after the save.
     arguments = [v for v in (*args, *kwargs.values()) if isinstance(v, tf.Variable)]
-    handles = list(_handles([_replaced(root, lambda _: None), arguments]))
+    handles = [*_handles(_replaced(root, lambda _: None)), *_handles(arguments)]
     with tf.control_dependencies([_touch(handle) for handle in handles]):
         path = tf.py_function(run, symbolic, tf.string)
     with tf.control_dependencies([path]):
@@ -55,20 +54,20 @@ def add_to_graph(
     return tf.ensure_shape(path, ())
 
 
-def _exit_in(thread: int, leaving: SystemExit) -> None:
-    """Raise a copy of `leaving` in the thread that waits for the function, once it has returned.
+def _keep_exit_status(leaving: SystemExit) -> None:
+    """Make the process exit as `leaving` would, once the op's failure reaches the top uncaught.
 
-    A manager exits after its save for a signal. TensorFlow runs the op on a thread of its own, and
-    would report that exit as a failure of the op, with another exit status.
+    A manager exits after its save for a signal. TensorFlow turns that into a `tf.errors.OpError`,
+    whose exit status would tell a scheduler that the job has failed.
     """
+    earlier = sys.excepthook
 
-    class Leaving(SystemExit):
-        def __init__(self) -> None:  # Only a class can be sent to a thread.
-            super().__init__(leaving.code)
+    def hook(cls: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, tf.errors.OpError) and f"SystemExit: {leaving.code}" in error.message:
+            raise leaving
+        earlier(cls, error, trace)
 
-    if thread != threading.get_ident():
-        send = ctypes.pythonapi.PyThreadState_SetAsyncExc
-        send(ctypes.c_ulong(thread), ctypes.py_object(Leaving))
+    sys.excepthook = hook
 
 
 def _replaced(tree: Any, replace: Callable[[tf.Tensor], object]) -> Any:

@@ -86,7 +86,9 @@ class Optimizer(torch.optim.Optimizer):
         """Add parameters with settings of their own, under Keras's names or PyTorch's."""
         if isinstance(param_group, dict) and isinstance(param_group.get("params"), list):
             for param in param_group["params"][:1]:
-                frameworks.check(param, self.rule.name, "torch")
+                frameworks.check(
+                    param[-1] if isinstance(param, tuple) else param, self.rule.name, "torch"
+                )
         given = groups.read(param_group) if isinstance(param_group, dict) else {}
         own = {key: checked(key, given[key]) for key in self._keys if key in given}
         super().add_param_group(param_group)
