@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+import torch
 
 import keepstep
 from keepstep import optim
 from keepstep.integrations.keras import CheckpointManagerCallback
-from keepstep.optim.tensorflow import SGD, Adam
+from keepstep.optim.tensorflow import SGD, Adam, RMSprop
 
 v1, legacy = tf.compat.v1, tf_keras.optimizers.legacy
 RULES = {"Adam": {"amsgrad": True}, "SGD": {"momentum": 0.9}, "RMSprop": {"centered": True}}
@@ -124,6 +125,29 @@ def test_state_that_means_something_else_is_refused(other, path):
     step()
     with pytest.raises(keepstep.MismatchError, match="optimizer"):
         job(keepstep, other(), 1.0)[0].restore(old.write(path))
+
+
+@pytest.mark.parametrize("variant", ["legacy", "current", "tf1"])
+def test_a_run_moves_to_pytorch_with_its_variant(variant, path):
+    model = tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,))])
+    optimizer, layer = RMSprop(0.1, momentum=0.5, variant=variant), torch.nn.Linear(1, 1)
+    optimizer.minimize(lambda: model(tf.ones((1, 1))), model.weights)
+    moved = optim.RMSprop(layer.parameters(), variant=variant)
+    keepstep.save(path, {"model": model, "optimizer": optimizer})
+    keepstep.migrate.to_torch(path, layer, optimizer=moved)
+    assert (moved.variant, moved.momentum, int(moved.iterations)) == (variant, 0.5, 1)
+
+
+def test_a_loss_scale_optimizer_around_one_is_restored(path):
+    wrap = tf_keras.mixed_precision.LossScaleOptimizer
+    for library in keepstep, tf.train:
+        old, step = job(library, wrap(legacy.Adam(0.1)), 1.0)
+        new, new_step = job(library, wrap(Adam()), 5.0)
+        step()
+        status = new.read(old.write(f"{path}-{library is keepstep}"))
+        step(), new_step()
+        status.assert_consumed()
+        np.testing.assert_allclose(values(new), values(old), atol=1e-6)
 
 
 def test_the_slots_of_keras_3_weights_follow_them(path):

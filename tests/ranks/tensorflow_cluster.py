@@ -175,6 +175,31 @@ def fit(strategy, folder, epochs):
     return np.hstack([array.ravel() for array in model.get_weights()]).tolist()
 
 
+def loop(strategy, folder, epochs):
+    """A `Run` over a distributed dataset."""
+    with strategy.scope():
+        total = on_read("SUM", "int64")
+    data = strategy.experimental_distribute_dataset(tf.data.Dataset.range(12).batch(4))
+    run = keepstep.Run(folder, total=total)
+    for _ in run.epochs(int(epochs)):
+        for batch in run.batches(data):
+            strategy.run(lambda x: total.assign_add(tf.reduce_sum(x)), (batch,))
+    return run.step, int(total.read_value())
+
+
+def traced_saves(strategy, folder):
+    with strategy.scope():
+        total = on_read("SUM")
+    manager = CheckpointManager(Checkpoint(total=total), folder, None)
+
+    @tf.function
+    def step():
+        strategy.run(lambda: total.assign_add(1.0))
+        return manager.save()
+
+    return [float(keepstep.load(step().numpy().decode())["total"]) for _ in range(3)]
+
+
 def serve():
     job, index = TASK
     tf.distribute.Server(CONFIG["cluster"], job, index, "grpc").join()

@@ -6,6 +6,7 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 import tf_keras
 
@@ -100,6 +101,9 @@ for strategy, rule, traced in (*CASES, (STRATEGIES[0], ("SGD", {"global_clipnorm
     ):
         assert ours.device == theirs.device
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5)
+
+with pytest.raises(keepstep.UnsupportedError, match="Save after strategy.run"):
+    tf.function(lambda: STRATEGIES[0].run(lambda: saved.write(path)), autograph=False)()
 
 with STRATEGIES[0].scope():
     named = tf.Variable(3.0, name="named")

@@ -99,6 +99,16 @@ def test_fit_resumes_on_all_workers(tmp_path):
     np.testing.assert_allclose(resumed, whole, atol=1e-6)
 
 
+def test_a_run_resumes_on_all_workers_and_on_fewer_of_them(run):
+    assert on_tasks(WORKERS, "loop", run, 1) == [[3, 66]] * 2
+    assert on_tasks(WORKERS, "loop", run, 2) == [[6, 132]] * 2
+    assert on_tasks({"worker": 1}, "loop", run, 3) == [[9, 198]]
+
+
+def test_all_workers_save_together_inside_a_function(run):
+    assert on_tasks(WORKERS, "traced_saves", run) == [[2, 4, 6]] * 2
+
+
 def test_parameter_servers_resume_with_another_partitioner(tmp_path):
     jobs = {"chief": 1, "worker": 1, "ps": 2}
     assert on_tasks(jobs, "coordinate", tmp_path, waits_for=0)[0] < 1e-6

@@ -95,6 +95,28 @@ def test_a_keras_model_may_hold_the_checkpoint_that_saves_it(path):
     assert list(keepstep.list_objects(model)) == before
 
 
+@pytest.mark.parametrize("make", [tf.Module, tf_keras.layers.Layer])
+def test_a_checkpoint_among_a_modules_attributes_is_saved_with_it(make, path):
+    old, new, late = make(), make(), make()
+    old.w, new.w = tf.Variable(1.0), tf.Variable(0.0)
+    new.state = Checkpoint(v=tf.Variable(0.0), step=0)
+    Checkpoint(net=new).restore(Checkpoint(net=old).write(path))  # keepstep 0.1 left it out.
+    old.state = Checkpoint(v=tf.Variable(2.0), step=7)
+    Checkpoint(net=new).restore(Checkpoint(net=old).write(path)).assert_consumed()
+    status = Checkpoint(net=late).restore(path)
+    late.w, late.state = tf.Variable(0.0), Checkpoint(v=tf.Variable(0.0), step=0)
+    assert [(float(m.state.v), m.state.step) for m in (new, late)] == [(2, 7)] * 2
+    status.assert_consumed()
+
+
+def test_a_checkpoint_that_extends_an_object_around_it_is_refused(path):
+    outer = module(w=1.0)
+    outer.inner = module()
+    outer.inner.state = Checkpoint(outer, step=1)
+    with pytest.raises(keepstep.UnsupportedError, match="'inner/state'.*Give the root a name"):
+        keepstep.save(path, outer)
+
+
 def test_what_is_missing_is_tensorflows_error_too(path):
     keepstep.Saver({"a": tf.Variable(1.0)}).save(path)
     for call in (

@@ -470,6 +470,8 @@ class Capture:
         base = self.nodes[entry.index] if type(entry) is NodeRef else None
         if base is None or (own and (base.keys is None or base.kind == "optimizer")):
             raise RefusedError("its root has no names to put others beside. Give it a name too")
+        if own and len(base.values) < len(base.keys or ()):
+            raise RefusedError("its root is an object that contains it. Give the root a name")
         if not own:
             assert type(entry) is NodeRef
             self._node_refs[id(obj)], self.containers[id(obj)] = entry, (base, path)

@@ -15,8 +15,8 @@ class KeepstepOptimizerAdapter(SlotVariablesAdapter):
     """Handles any subclass of `keepstep.optim.tensorflow.Optimizer`."""
 
     def signature(self, obj: Optimizer) -> str:
-        # Only the slot of this rule means something else in TF1, so the two cannot be exchanged.
-        return "SGD (tf1)" if (obj.rule.name, obj.variant) == ("SGD", "tf1") else obj.rule.name
+        # The variants have the same slots, but use them differently.
+        return obj.rule.name if obj.variant == "legacy" else f"{obj.rule.name} ({obj.variant})"
 
     def all_slots(self, obj: Optimizer) -> Slots:
         return sharded.joined(obj.slots_by_weight())

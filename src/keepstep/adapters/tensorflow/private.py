@@ -122,9 +122,8 @@ def _copied(value: Any) -> object:
     return list(map(_copied, value)) if isinstance(value, list | tuple) else value
 
 
-_records: "weakref.WeakKeyDictionary[TrackedByAttributes, _Attributes]" = (
-    weakref.WeakKeyDictionary()
-)
+# By the `id` of their owner, which a subclass may have made unhashable.
+_records: dict[int, _Attributes] = {}
 
 
 class TrackedByAttributes(tf.__internal__.tracking.DelegatingTrackableMixin, base.Trackable):  # type: ignore[misc]
@@ -132,14 +131,15 @@ class TrackedByAttributes(tf.__internal__.tracking.DelegatingTrackableMixin, bas
 
     @property
     def _trackable(self) -> _Attributes:
-        if self not in _records:
-            _records[self] = _Attributes(self)
-            _records[self]._maybe_initialize_trackable()
-        return _records[self]
+        if id(self) not in _records:
+            _records[id(self)] = _Attributes(self)
+            _records[id(self)]._maybe_initialize_trackable()
+            weakref.finalize(self, _records.pop, id(self))
+        return _records[id(self)]
 
     def _after_assignment(self, name: str) -> None:
         """Give a new attribute the values that `tf.train.Checkpoint` is holding for it."""
-        is_waiting = self in _records and name in self._deferred_dependencies
+        is_waiting = id(self) in _records and name in self._deferred_dependencies
         if is_waiting and (child := self._lookup_dependency(name)) is not None:
             self._handle_deferred_dependencies(name, child)
 
@@ -294,7 +294,7 @@ def legacy_slots(
     return {
         key: dict(slots)
         for key, slots in optimizer._slots.items()
-        if not str(key).endswith("_sharded")
+        if all(isinstance(slot, tf.Variable) for slot in slots.values())
     }
 
 

@@ -52,12 +52,10 @@ class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
             children |= {f"weight-{index}": weight for index, weight in enumerate(nameless)}
         if (generator := private.layer_generator(obj)) is not None:
             children[_GENERATOR] = generator
-        return children | {key: Vocabulary(obj) for key in self.optional_children(obj)}
+        return children | {key: Vocabulary(obj) for key in _vocabularies(obj)}
 
     def optional_children(self, obj: tf_keras.layers.Layer) -> dict[str, bool]:
-        # In graph mode, a table has contents only in a session.
-        is_lookup = isinstance(obj, _LOOKUPS) and tf.compat.v1.executing_eagerly_outside_functions()
-        return {_VOCABULARY: False} if is_lookup else {}
+        return super().optional_children(obj) | dict.fromkeys(_vocabularies(obj), False)
 
     def may_add_weights(self, obj: tf_keras.layers.Layer) -> bool:
         is_stock = type(obj).__module__.startswith("tf_keras.")
@@ -76,15 +74,18 @@ class LayerAdapter(TrackableAdapter, layer_pairing.KerasLayerAdapter):
         return traced_constants.refresher(obj, finalize if is_due else None)
 
     def non_weights(self, obj: tf_keras.layers.Layer) -> list[str]:
-        return [_GENERATOR, *self.optional_children(obj)]
+        return [_GENERATOR, *_vocabularies(obj)]
 
     def info(self, obj: tf_keras.layers.Layer) -> Info | None:
-        names = (
-            list(self.optional_children(obj))
-            if private.layer_generator(obj) is None
-            else [_GENERATOR]
-        )
+        names = _vocabularies(obj) if private.layer_generator(obj) is None else [_GENERATOR]
         return {"unseen": " ".join(names)} if names else None
+
+
+def _vocabularies(layer: tf_keras.layers.Layer) -> list[str]:
+    """Return the key of a lookup layer's vocabulary, or no key for any other layer."""
+    # In graph mode, a table has contents only in a session.
+    is_lookup = isinstance(layer, _LOOKUPS) and tf.compat.v1.executing_eagerly_outside_functions()
+    return [_VOCABULARY] if is_lookup else []
 
 
 class ModelAdapter(LayerAdapter, ReadsModelFiles):

@@ -1,19 +1,18 @@
 """The adapter for `tf.Module` and other trackable objects. It uses TensorFlow's child names."""
 
+import weakref
 from collections.abc import Mapping
 
 import tensorflow as tf
 
 from keepstep.adapters.keras_common.tracked_items import InPlaceAdapter, TrackedItemsAdapter
 from keepstep.adapters.tensorflow import private, resources
-from keepstep.graph.adapter import Adapter, RefusedError
+from keepstep.graph.adapter import Adapter, HasOptionalChildren, RefusedError
 
-_NOT_STATE = (
+_STATELESS = (
     tf.data.Dataset,
     tf.types.experimental.PolymorphicFunction,
     tf.types.experimental.ConcreteFunction,
-    # A `keepstep.Checkpoint` among a module's attributes is what saves the module.
-    private.TrackedByAttributes,
 )
 
 
@@ -21,13 +20,13 @@ def tracks(obj: object) -> bool:
     """Whether an attribute is state, or an empty list or dict to which state may be added later."""
     if isinstance(obj, private.WRAPPERS):
         return isinstance(obj, list | Mapping) and not len(obj)
-    return isinstance(obj, private.Trackable) and not isinstance(obj, _NOT_STATE)
+    return isinstance(obj, private.Trackable) and not isinstance(obj, _STATELESS)
 
 
 TRACKED_ITEMS = TrackedItemsAdapter(tracks)
 
 
-class TrackableAdapter(InPlaceAdapter):
+class TrackableAdapter(InPlaceAdapter, HasOptionalChildren):
     """Handles any object that `tf.train.Checkpoint` accepts."""
 
     def resolve(self, obj: private.Trackable) -> tuple[Adapter, object]:
@@ -43,4 +42,18 @@ class TrackableAdapter(InPlaceAdapter):
         return self, obj
 
     def children(self, obj: private.Trackable) -> dict[str, object]:
-        return TRACKED_ITEMS.pick(private.children(obj).items())
+        named = private.children(obj).items()
+        return TRACKED_ITEMS.pick((name, child) for name, child in named if not _saves(child, obj))
+
+    def optional_children(self, obj: private.Trackable) -> dict[str, bool]:
+        # Checkpoints from keepstep 0.1 lack the `Checkpoint`s among an object's attributes.
+        named = private.children(obj).items()
+        return {name: False for name, c in named if isinstance(c, private.TrackedByAttributes)}
+
+
+def _saves(child: object, holder: object) -> bool:
+    """Whether an attribute is a `Checkpoint` that saves its holder, and so is no part of it."""
+    if not isinstance(child, private.TrackedByAttributes):
+        return False
+    root = child.root() if isinstance(child.root, weakref.ref) else child.root
+    return any(tracked is holder for tracked in (root, *vars(child).values()))

@@ -1,6 +1,6 @@
 """Every private API of TensorFlow and `tf_keras` that the optimizers use or implement.
 
-The tests in `tests/optim/tensorflow` fail if one of them changes.
+The tests in `tests/optim` and `tests/ranks` fail if one of them changes.
 """
 
 import functools
