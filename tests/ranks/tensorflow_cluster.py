@@ -110,12 +110,14 @@ def failures(strategy, folder):
     """Make one worker fail in several ways. Return each error's class, and then show health."""
     with strategy.scope():
         first, second = on_read("SUM"), on_read("SUM")
+        normalized = tf_keras.Sequential([tf_keras.layers.BatchNormalization(input_shape=(1,))])
     is_odd, live = RANK == 1, Checkpoint(w=tf.Variable([0.0] * (1 + RANK % 2)))
     good = Checkpoint(w=tf.Variable([1.0])).write(folder / "good")
     calls = [
         lambda: Checkpoint(first=first, other=object() if is_odd else 1).write(folder / "a"),
         lambda: keepstep.save(folder / "b", {"xy"[is_odd]: first, "yx"[is_odd]: second}),
         lambda: Checkpoint(first=first).write(folder / "c", CheckpointOptions(local=True)),
+        lambda: keepstep.save_snapshot(folder / "d", normalized, (tf.ones((2, 1)),)),
         lambda: live.restore(good),
         lambda: Checkpoint(w=1).write(folder / f"own-{RANK}"),
     ]
@@ -124,7 +126,7 @@ def failures(strategy, folder):
         try:
             errors.append(repr(call()))
         except Exception as error:
-            errors.append(type(error).__name__)
+            errors.append(f"{type(error).__name__}: {error}")
     if RANK == 0:
         keepstep.save(folder / "alone", live, options=CheckpointOptions(local=True))
     return errors, float(live.w[0]), count_replicas(strategy)

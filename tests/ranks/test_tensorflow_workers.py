@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 
@@ -78,8 +79,18 @@ def test_timed_saves_are_agreed_and_leave_the_collectives_of_training_alone(jobs
 
 
 def test_an_error_on_one_worker_is_raised_on_all_and_the_job_goes_on(tmp_path):
-    errors = [*["UnsupportedError"] * 3, "MismatchError", "RuntimeError"]
-    assert on_tasks(WITH_CHIEF, "failures", tmp_path) == [[errors, 0, 3]] * 3
+    expected = [
+        "UnsupportedError: .*Cannot track 'other'",
+        "UnsupportedError: .*the same sync-on-read variables",
+        "UnsupportedError: Cannot save first on one worker",
+        "UnsupportedError: .*needs all workers",
+        "MismatchError: .*does not fit",
+        "RuntimeError: .*the same calls",
+    ]
+    for errors, weight, replicas in on_tasks(WITH_CHIEF, "failures", tmp_path):
+        assert (weight, replicas) == (0, 3)
+        for pattern, error in zip(expected, errors, strict=True):
+            assert re.match(pattern, error)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "good"]
 
 

@@ -89,6 +89,8 @@ class _LiveArrays:
         capture = Capture()
         try:
             capture.walk(root)
+            if capture.collective:  # Another rank's walk may have failed, and it would not join.
+                return
             capture.body()
         except KeepstepError:  # Objects that have no values yet, as on the meta device.
             return

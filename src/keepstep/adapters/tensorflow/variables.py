@@ -55,7 +55,7 @@ class VariableAdapter(host.HostArrayAdapter, NamedVariable):
         dtype = tensors.dtype_name(variable.dtype.base_dtype) or ""
         role = "trainable" if variable.trainable else "frozen"
         view = View(id(variable), dtype, tuple(variable.shape), "tensorflow", role, fill=Fill.ADOPT)
-        view.is_collective = _is_collective(variable)
+        view.is_collective = is_collective(variable)
         return view
 
     def name(self, obj: tf.Variable) -> str:
@@ -100,7 +100,7 @@ def current_value(variable: tf.Variable) -> tf.Tensor:
     return tf.convert_to_tensor(private.unwrap(variable).value())
 
 
-def _is_collective(variable: tf.Variable) -> bool:
+def is_collective(variable: tf.Variable) -> bool:
     """Whether reading a variable reduces it over the replicas of several workers."""
     return (
         isinstance(variable, tf.distribute.DistributedValues)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from keepstep.adapters.tensorflow.private import has_own_state
+from keepstep.adapters.tensorflow.variables import is_collective
 from keepstep.manifest.dtypes import Array
 from keepstep.snapshots import introspection, nested
 from keepstep.snapshots.description import (
@@ -81,6 +82,13 @@ class TensorFlowNetwork(Network):
         specs: Sequence[object],
     ) -> tuple[Any, Any]:
         """Trace a method over a flat list of tensors. Returns the graph and its symbolic output."""
+        if shared := [
+            variable.name for variable in self._variables()[1] if is_collective(variable)
+        ]:
+            raise UnfaithfulError(
+                f"reading {shared[0]} needs all workers, but one worker saves a snapshot. Copy the "
+                "weights into a network that was built outside the strategy's scope"
+            )
         method, seen = introspection.method(self.root, name), []
         # Autograph turns a branch on a tensor into a part of the graph.
         converted = tf.autograph.to_graph(_apply)
