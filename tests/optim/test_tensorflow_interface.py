@@ -253,7 +253,7 @@ def test_bad_input_is_explained_and_changes_nothing(call, error, text):
 
 
 def test_weights_of_a_wrong_shape_change_nothing():
-    optimizer = RMSprop()
+    optimizer = RMSprop(name=None)
     optimizer.build([tf.Variable([1.0, 2.0])])
     with pytest.raises(ValueError, match=r"shape \[3\] for .*rms:0, which has shape \[2\]"):
         optimizer.set_weights([5, np.ones(3)])

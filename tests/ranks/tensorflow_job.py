@@ -105,6 +105,17 @@ for strategy, rule, traced in (*CASES, (STRATEGIES[0], ("SGD", {"global_clipnorm
 with pytest.raises(keepstep.UnsupportedError, match="Save after strategy.run"):
     tf.function(lambda: STRATEGIES[0].run(lambda: saved.write(path)), autograph=False)()
 
+with tf.Graph().as_default():
+    in_graph = tf.distribute.MirroredStrategy(DEVICES)
+    with in_graph.scope():
+        mirrored, sgd = tf.Variable(4.0), keepstep.optim.tensorflow.SGD(1.0)
+    update = in_graph.group(in_graph.run(lambda: sgd.apply_gradients([(1.0, mirrored)])))
+    with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
+        session.run(tf.compat.v1.global_variables_initializer())
+        sgd.lr = 0.25
+        session.run(update)
+        assert session.run([mirrored.values, sgd.lr.values]) == [(3.5, 3.5), (0.25, 0.25)]
+
 with STRATEGIES[0].scope():
     named = tf.Variable(3.0, name="named")
 keepstep.Saver([named]).save(path)

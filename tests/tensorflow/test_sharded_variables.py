@@ -98,6 +98,16 @@ def test_tensorflows_own_checkpoints_reshard_too(first, second, restoring, path)
     np.testing.assert_allclose(step(new), step(old), rtol=1e-6)
 
 
+def test_graph_mode_is_refused_with_the_remedy(path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        table = split(VALUES, 2)
+        session.run([shard.initializer for shard in table.variables])
+        with pytest.raises(keepstep.UnsupportedError, match="'table'.*Track its `variables`"):
+            Checkpoint(table=table).write(path)
+        shards = keepstep.load(keepstep.save(path, table.variables))
+    assert np.array_equal(np.concatenate(shards), VALUES)
+
+
 def test_another_shape_is_a_mismatch_and_a_template_is_copied(path):
     keepstep.save(path, {"table": split(VALUES, 2)})
     with pytest.raises(keepstep.MismatchError, match=r"table: live float32\[6, 3\]"):

@@ -29,6 +29,8 @@ class ShardedVariableAdapter(host.HostArrayAdapter, NamedVariable):
     def view(self, obj: ShardedVariable) -> View:
         if tensors.dtype_name(obj.dtype.base_dtype) is None:
             raise RefusedError(f"it is sharded, and of {obj.dtype.name}. Track its `variables`")
+        if private.in_graph_mode(obj.variables[0]):
+            raise RefusedError("it is sharded, which needs eager execution. Track its `variables`")
         first, *_ = map(VARIABLES.view, obj.variables)
         shape = tuple(obj.shape)
         return View(id(obj), first.dtype, shape, first.origin, first.role, fill=Fill.ADOPT)

@@ -90,7 +90,7 @@ class Optimizer(private.OptimizerProtocols):
         if settings.get("epsilon", 0.0) is None:
             settings["epsilon"] = update_rules.default_epsilon(self.rule, variant)
         frameworks.check_learning_rate(settings["learning_rate"], self.rule.name, "tensorflow")
-        self.name, self._settings = name, Hyperparameters(settings)
+        self.name, self._settings = name or self.rule.name, Hyperparameters(settings)
         self.clipvalue, self.clipnorm, self.global_clipnorm = clipvalue, clipnorm, global_clipnorm
         self._check_clipping()
         self.gradient_aggregator = gradient_aggregator

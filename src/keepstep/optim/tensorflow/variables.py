@@ -63,9 +63,10 @@ def write(variables: Sequence[tf.Variable], values: Sequence[npt.ArrayLike]) -> 
     """Assign values to variables. In graph mode this happens at once, and adds no op."""
     for variable, value in zip(variables, values, strict=True):
         if private.in_graph_mode(variable):
-            # An initializer op assigns its second input, so the value is fed as that input.
-            feed = {variable.initializer.inputs[1]: value}
-            _session([variable]).run(variable.initializer, feed)
+            is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
+            for copy in variable.values if is_mirrored else [variable]:
+                # An initializer op assigns its second input, so the value is fed as that input.
+                _session([copy]).run(copy.initializer, {copy.initializer.inputs[1]: value})
         else:
             variable.assign(value)
 
