@@ -171,7 +171,7 @@ class _Side:
 
     def __init__(self, specs: Specs) -> None:
         self._places = {path: place for place, path in enumerate(specs)}
-        self._specs = specs
+        self.specs = specs
         self._under: dict[str, list[str]] = {}
         for path in specs:
             above = path
@@ -183,7 +183,7 @@ class _Side:
         return layer in self._under
 
     def contents(self, layer: str) -> Specs:
-        return {path[len(layer) :]: self._specs[path] for path in self._under[layer]}
+        return {path[len(layer) :]: self.specs[path] for path in self._under[layer]}
 
     def siblings(self, layer: str) -> list[str]:
         parent = layer.rpartition("/")[0]
@@ -209,18 +209,17 @@ class LayerOrder:
 
     def __init__(self, live: Specs, saved: Specs) -> None:
         self._live, self._saved = _Side(live), _Side(saved)
-        self._live_specs, self._saved_specs = live, saved
 
     def would_lose_values(self, live: str, old: str, missing: Specs) -> bool:
         """Whether renaming the prefix `live` to `old` leaves a value that fits now without one."""
         fitting = {
             path: what
-            for path, what in self._live_specs.items()
+            for path, what in self._live.specs.items()
             if paths.is_under(path, live)
             and path not in missing
-            and self._saved_specs.get(path) == what
+            and self._saved.specs.get(path) == what
         }
-        return len(_pairs(live, old, fitting, self._saved_specs)) < len(fitting)
+        return len(_pairs(live, old, fitting, self._saved.specs)) < len(fitting)
 
     def keeps_order(self, rules: dict[str, str]) -> bool:
         """Whether the rules keep the order of all layers that could be mistaken for each other."""

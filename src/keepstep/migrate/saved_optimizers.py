@@ -95,11 +95,13 @@ def of_objects(stored: OpenCheckpoint, weights: set[int], path: str | None) -> S
     at = _choose_optimizer(stored.path, everything, weights, path)
     node = everything[at]
     own, info = arrays_in(graph, node, at), node.info or {}
-    name, _, variant = str(info.get("signature") or info.get("name", "")).partition(" (")
+    # `keepstep.optim.tensorflow` records a variant in its signature, as in `SGD (tf1)`.
+    signature = str(info.get("signature") or info.get("name", ""))
+    name, _, variant = signature.removesuffix(")").partition(" (")
     saved = SavedOptimizer(at, _algorithm(name))
     saved.variant = "legacy" if "iter" in own else "current" if "iterations" in own else "tf1"
-    if variant in ("current)", "tf1)"):  # `keepstep.optim.tensorflow` records its variant.
-        saved.variant = variant[:-1]
+    if variant in ("current", "tf1"):
+        saved.variant = variant
     saved.keras_2 = "_iterations" in named(node)
     _take_slots(saved, graph, node)
     _take_config(saved, everything, at)

@@ -25,6 +25,12 @@ from tensorflow.python.trackable import base, data_structures
 
 from keepstep.adapters.keras_common import Layer
 from keepstep.manifest import dtypes
+from keepstep.optim.tensorflow.private import ShardedVariable as ShardedVariable
+from keepstep.optim.tensorflow.private import in_graph_mode as in_graph_mode
+from keepstep.optim.tensorflow.private import is_sharded as is_sharded
+from keepstep.optim.tensorflow.private import sharded_container as sharded_container
+from keepstep.optim.tensorflow.private import sharded_variable as sharded_variable
+from keepstep.optim.tensorflow.private import unwrap as unwrap
 
 if TYPE_CHECKING:
     import tf_keras
@@ -80,7 +86,7 @@ class _Attributes(base.Trackable):  # type: ignore[misc]
         self, save_type: str = "checkpoint", **kwargs: object
     ) -> dict[str, Any]:
         owner: Any = self._owner()
-        root = owner.root() if isinstance(owner.root, weakref.ref) else owner.root
+        root = root_of(owner)
         found = {}
         if isinstance(root, base.Trackable):
             found = dict(root._trackable_children(save_type, **kwargs))
@@ -144,6 +150,11 @@ class TrackedByAttributes(tf.__internal__.tracking.DelegatingTrackableMixin, bas
             self._handle_deferred_dependencies(name, child)
 
 
+def root_of(checkpoint: TrackedByAttributes) -> object:
+    """Return a `Checkpoint`'s root, which may have been given as a weak reference."""
+    return checkpoint.root() if isinstance(checkpoint.root, weakref.ref) else checkpoint.root
+
+
 def children(obj: Trackable) -> dict[str, object]:
     """Return what TensorFlow's own checkpoints save below an object, by name."""
     return dict(obj._trackable_children())
@@ -174,24 +185,6 @@ def shared_memory(tensor: tf.Tensor) -> dtypes.Array:
     return np.asarray(tensor._numpy())
 
 
-def in_graph_mode(variable: tf.Variable) -> bool:
-    """Whether a variable has its value only in a session."""
-    return bool(variable._in_graph_mode)
-
-
-def unwrap(variable: tf.Variable) -> tf.Variable:
-    """Return the variable inside a mixed-precision `AutoCastVariable`, or else the variable."""
-    return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
-
-
-def sharded_container(variable: tf.Variable) -> object:
-    """Return the `ShardedVariable` that a variable is a shard of, or `None`."""
-    reference = vars(variable).get("_sharded_container") or getattr(
-        unwrap(variable), "_sharded_container", None
-    )
-    return None if reference is None else reference()
-
-
 def replica_ids(variable: tf.Variable) -> range:
     """Return the positions, among all workers' replicas, of those that this process runs."""
     count = len(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else 1
@@ -200,9 +193,9 @@ def replica_ids(variable: tf.Variable) -> range:
     return range(first, first + count)
 
 
-def resource_handles(obj: object) -> list[tf.Tensor]:
+def resource_handles(obj: Any) -> list[tf.Tensor]:
     """Return the handles of a variable, an iterator or a table, and none for any other object."""
-    if isinstance(obj, tf.__internal__.distribute.ShardedVariable):
+    if is_sharded(obj):
         return [handle for shard in obj.variables for handle in resource_handles(shard)]
     if isinstance(obj, tf.distribute.DistributedValues) and isinstance(obj, tf.Variable):
         return [part.handle for part in obj.values]

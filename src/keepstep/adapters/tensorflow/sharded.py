@@ -13,14 +13,12 @@ import tensorflow as tf
 from keepstep.adapters import host
 from keepstep.adapters.keras_common.slot_variables import Slots
 from keepstep.adapters.tensorflow import private, tensors
+from keepstep.adapters.tensorflow.private import ShardedVariable
 from keepstep.adapters.tensorflow.variables import VARIABLES, current_value
 from keepstep.graph.adapter import Fill, NamedVariable, RefusedError, View
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Box
-from keepstep.optim.tensorflow.private import ShardedVariable as ShardedVariable
-from keepstep.optim.tensorflow.private import is_sharded
-from keepstep.optim.tensorflow.private import joined as joined_variable
 
 
 class ShardedVariableAdapter(host.HostArrayAdapter, NamedVariable):
@@ -31,6 +29,7 @@ class ShardedVariableAdapter(host.HostArrayAdapter, NamedVariable):
             raise RefusedError(f"it is sharded, and of {obj.dtype.name}. Track its `variables`")
         if private.in_graph_mode(obj.variables[0]):
             raise RefusedError("it is sharded, which needs eager execution. Track its `variables`")
+        # Viewing each shard lets the optimizers find it by its key.
         first, *_ = map(VARIABLES.view, obj.variables)
         shape = tuple(obj.shape)
         return View(id(obj), first.dtype, shape, first.origin, first.role, fill=Fill.ADOPT)
@@ -77,7 +76,7 @@ def whole_of(variable: tf.Variable) -> tf.Variable | ShardedVariable:
 
 def split(weights: list[tf.Variable]) -> list[tf.Variable]:
     """Replace each `ShardedVariable` by its shards, which are what an optimizer updates."""
-    return [v for w in weights for v in (w.variables if is_sharded(w) else [w])]
+    return [v for w in weights for v in (w.variables if private.is_sharded(w) else [w])]
 
 
 def joined(found: Slots) -> Slots:
@@ -91,7 +90,9 @@ def joined(found: Slots) -> Slots:
             result[id(weight)] = weight, slots
         elif id(whole) not in result:
             shards = {name: [part[name] for part in parts if part] for name in slots}
-            named = {n: joined_variable(some, f"{whole.name}/{n}") for n, some in shards.items()}
+            named = {
+                n: private.sharded_variable(some, f"{whole.name}/{n}") for n, some in shards.items()
+            }
             result[id(whole)] = whole, named
     return list(result.values())
 

@@ -1,6 +1,5 @@
 """The adapter for `tf.Module` and other trackable objects. It uses TensorFlow's child names."""
 
-import weakref
 from collections.abc import Mapping
 
 import tensorflow as tf
@@ -55,5 +54,4 @@ def _saves(child: object, holder: object) -> bool:
     """Whether an attribute is a `Checkpoint` that saves its holder, and so is no part of it."""
     if not isinstance(child, private.TrackedByAttributes):
         return False
-    root = child.root() if isinstance(child.root, weakref.ref) else child.root
-    return any(tracked is holder for tracked in (root, *vars(child).values()))
+    return any(tracked is holder for tracked in (private.root_of(child), *vars(child).values()))

@@ -225,7 +225,7 @@ class Optimizer(private.OptimizerProtocols):
     def build(self, var_list: Any) -> None:
         """Create the optimizer's variables and these variables' slots now, without a step."""
         weights = list(map(self._unwrap, self._flatten(var_list)))
-        self._is_built = self.iterations is not None
+        self._iterations, self._is_built = self.iterations, True  # Reading it creates it.
         self._create_hyperparameters()
         for name in self._wanted_slots():
             for weight in weights:
@@ -240,10 +240,11 @@ class Optimizer(private.OptimizerProtocols):
         """Return one of a variable's slots, which its first step or `build` creates."""
         if private.is_sharded(var):
             shards = [self.get_slot(shard, slot_name) for shard in var.variables]
-            return private.joined(shards, f"{var.name}/{slot_name}")
+            return private.sharded_variable(shards, f"{var.name}/{slot_name}")
         # TensorFlow's checkpoints ask for the slot of every object, and expect `KeyError`.
         variable = _tensorflow_variable(var)
-        _, slots = self._slots.get(variable is not None and private.key_of(variable), (None, {}))
+        key = None if variable is None else private.key_of(variable)
+        slots = self._slots[key][1] if key in self._slots else {}
         if slot_name not in slots:
             there = f"has {', '.join(slots)}" if slots else "has none until its first step"
             raise KeyError(

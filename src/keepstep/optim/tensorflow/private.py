@@ -1,5 +1,6 @@
 """Every private API of TensorFlow and `tf_keras` that the optimizers use or implement.
 
+TensorFlow's adapters share the functions for variables, since they are in a higher layer.
 The tests in `tests/optim` and `tests/ranks` fail if one of them changes.
 """
 
@@ -21,10 +22,14 @@ ShardedVariable: TypeAlias = tf.__internal__.distribute.ShardedVariable
 Pairs = list[tuple[Any, Any]]
 
 
+def unwrap(variable: tf.Variable) -> tf.Variable:
+    """Return the variable inside a mixed-precision `AutoCastVariable`, or else the variable."""
+    return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
+
+
 def whole_variable(variable: tf.Variable) -> tf.Variable:
-    """Return the variable that an `AutoCastVariable` wraps, or that a replica's copy is part of."""
-    if type(variable).__name__ == "AutoCastVariable":
-        variable = variable._variable
+    """Like `unwrap`, and for a replica's copy return the distributed variable."""
+    variable = unwrap(variable)
     container = getattr(variable, "_distributed_container", None)
     if container is None and not isinstance(variable, tf.distribute.DistributedValues):
         container = getattr(getattr(variable, "_handle", None), "_distributed_container", None)
@@ -64,13 +69,21 @@ def is_sharded(obj: object) -> bool:
     return isinstance(obj, tf.__internal__.distribute.ShardedVariable)
 
 
-def joined(shards: list[tf.Variable], name: str) -> ShardedVariable:
-    """Return a `ShardedVariable` of these shards. It is the same one at each call."""
-    # The shards refer to their `ShardedVariable` only weakly.
-    if not hasattr(shards[0], "_keepstep_whole"):
+def sharded_container(variable: tf.Variable) -> ShardedVariable | None:
+    """Return the `ShardedVariable` that a variable is a shard of, or `None`."""
+    reference = vars(variable).get("_sharded_container") or getattr(
+        unwrap(variable), "_sharded_container", None
+    )
+    return None if reference is None else reference()
+
+
+def sharded_variable(shards: list[tf.Variable], name: str) -> ShardedVariable:
+    """Return the `ShardedVariable` of these shards, and create it if they have none."""
+    if (whole := sharded_container(shards[0])) is None:
         with tf.init_scope():
-            shards[0]._keepstep_whole = ShardedVariable(shards, name)
-    return shards[0]._keepstep_whole
+            # The shards refer to their `ShardedVariable` only weakly.
+            whole = shards[0]._keepstep_whole = ShardedVariable(shards, name)
+    return whole
 
 
 def needs_merge_call() -> bool:
