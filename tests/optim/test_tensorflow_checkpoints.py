@@ -205,3 +205,6 @@ def test_only_tf1s_plain_gradient_descent_gives_a_saver_no_variables(library):
     assert count(variant="tf1") == 0
     assert count() == count(variant="tf1", decay=0.1) == 1
     assert count(variant="tf1", learning_rate=optim.CosineDecay(0.1, 9)) == 1
+    changed = library.SGD(variant="tf1")
+    changed.decay, changed.iterations = 0.1, 3
+    assert len(keepstep.get_optimizer_variables(changed)) == 1

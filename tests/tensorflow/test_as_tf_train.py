@@ -16,6 +16,7 @@ from tensorflow.python.checkpoint import checkpoint as tf_utilities
 import keepstep
 from keepstep import Checkpoint
 from tests.support.processes import run_python
+from tests.support.warns import warns
 
 v1 = tf.compat.v1
 
@@ -100,7 +101,11 @@ def test_a_checkpoint_among_a_modules_attributes_is_saved_with_it(make, path):
     old, new, late = make(), make(), make()
     old.w, new.w = tf.Variable(1.0), tf.Variable(0.0)
     new.state = Checkpoint(v=tf.Variable(0.0), step=0)
-    Checkpoint(net=new).restore(Checkpoint(net=old).write(path))  # keepstep 0.1 left it out.
+    new.aliases = Checkpoint(w=new.w)
+    Checkpoint(net=old).write(path)  # keepstep 0.1 left both of those out.
+    with warns("state-not-saved", paths=["net/state"]):
+        Checkpoint(net=new).restore(path)
+    Checkpoint(net=new).restore(path, keep_live="net/state")
     old.state = Checkpoint(v=tf.Variable(2.0), step=7)
     Checkpoint(net=new).restore(Checkpoint(net=old).write(path)).assert_consumed()
     status = Checkpoint(net=late).restore(path)

@@ -198,7 +198,8 @@ def default_epsilon(rule: Rule, variant: str) -> float:
 
 def is_stateless(rule: Rule, settings: Values) -> bool:
     """Whether an optimizer stands for TF1's plain gradient descent, which has no variables."""
-    uses_count = callable(settings["learning_rate"]) or settings["decay"] != 0
+    has_decay = not isinstance(settings["decay"], float) or settings["decay"] > 0
+    uses_count = callable(settings["learning_rate"]) or has_decay
     return settings["variant"] == "tf1" and not rule.slots(settings) and not uses_count
 
 

@@ -45,13 +45,24 @@ class TrackableAdapter(InPlaceAdapter, HasOptionalChildren):
         return TRACKED_ITEMS.pick((name, child) for name, child in named if not _saves(child, obj))
 
     def optional_children(self, obj: private.Trackable) -> dict[str, bool]:
-        # Checkpoints from keepstep 0.1 lack the `Checkpoint`s among an object's attributes.
-        named = private.children(obj).items()
-        return {name: False for name, c in named if isinstance(c, private.TrackedByAttributes)}
+        # Checkpoints from keepstep 0.1 lack the `Checkpoint`s among an object's attributes. That
+        # loses nothing if one tracks only other attributes of the object.
+        named = private.children(obj)
+        siblings = set(map(id, named.values()))
+        return {
+            name: not siblings.issuperset(map(id, _tracked_by(child)))
+            for name, child in named.items()
+            if isinstance(child, private.TrackedByAttributes)
+        }
+
+
+def _tracked_by(checkpoint: private.TrackedByAttributes) -> list[object]:
+    root = private.root_of(checkpoint)
+    return [*([] if root is None else [root]), *vars(checkpoint).values()]
 
 
 def _saves(child: object, holder: object) -> bool:
     """Whether an attribute is a `Checkpoint` that saves its holder, and so is no part of it."""
     if not isinstance(child, private.TrackedByAttributes):
         return False
-    return any(tracked is holder for tracked in (private.root_of(child), *vars(child).values()))
+    return any(tracked is holder for tracked in _tracked_by(child))

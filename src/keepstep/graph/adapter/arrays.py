@@ -36,7 +36,7 @@ class View(Struct, gc=False):
         accepts: Other dtypes that may be restored into it. `finish` converts them.
         axes: The order of the axes in memory, as in `ArrayInfo`.
         is_collective: Whether reading the array runs a collective, so that all ranks must read it
-            together. Only a save does that.
+            together. Only a save and `keepstep check` do that.
     """
 
     identity: Hashable

@@ -258,7 +258,7 @@ class Optimizer(private.OptimizerProtocols):
 
     def is_stateless(self) -> bool:
         """Whether this is TF1's plain gradient descent, whose steps depend on no variable."""
-        return self._settings.is_stateless(self.rule)
+        return update_rules.is_stateless(self.rule, self._settings.for_rule())
 
     def variables(self) -> list[tf.Variable]:
         """Return the step count and then the slots, as far as they have been created."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keepstep.optim import keras_config, update_rules
+from keepstep.optim import keras_config
 from keepstep.optim.hyperparams import checked, evaluate
 from keepstep.optim.tensorflow import variables
 from keepstep.optim.update_rules import Rule, Values
@@ -25,8 +25,8 @@ class Hyperparameters:
     def __init__(self, settings: Values) -> None:
         self.current = {name: _checked(name, value) for name, value in settings.items()}
         self._first = dict(self.current)
-        # A variable's value is unknown while tracing, so this is remembered.
-        self._has_momentum = not _is_zero(self.current.get("momentum", 0.0))
+        # The settings that have always been 0. A variable's value is unknown while tracing.
+        self._zeros = {name for name, value in self.current.items() if _is_zero(value)}
 
     def variable_names(self) -> list[str]:
         """Return the names of the settings that a checkpoint holds, unless they are functions."""
@@ -41,7 +41,8 @@ class Hyperparameters:
     def assign(self, name: str, value: object) -> None:
         """Set a setting. A number goes into its variable, so that traced functions see it."""
         new, old = _checked(name, value), self.current[name]
-        self._has_momentum |= name == "momentum" and not _is_zero(new)
+        if not _is_zero(new):
+            self._zeros.discard(name)
         if isinstance(old, tf.Variable) and not (callable(new) or isinstance(new, tf.Variable)):
             variables.write([old], [new])
         else:
@@ -49,11 +50,7 @@ class Hyperparameters:
 
     def for_rule(self) -> Values:
         """Return the settings from which a rule chooses its slots and its formula."""
-        return self.current if self._has_momentum else self.current | {"momentum": 0.0}
-
-    def is_stateless(self, rule: Rule) -> bool:
-        """Whether these are the settings of TF1's plain gradient descent."""
-        return update_rules.is_stateless(rule, self.for_rule() | {"decay": self._first["decay"]})
+        return self.current | dict.fromkeys(self._zeros, 0.0)
 
     def config(self) -> Values:
         """Return the settings as plain data, as Keras 2's `get_config` does."""
