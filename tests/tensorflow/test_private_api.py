@@ -1,5 +1,10 @@
 """Each private part of TensorFlow that `adapters/tensorflow/private.py` uses."""
 
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import tensorflow as tf
 import tf_keras
@@ -60,3 +65,23 @@ def test_a_mixed_precision_weight_is_unwrapped():
     layer.build((1, 1))
     assert private.own_weights(layer)[0] is layer.kernel
     assert type(private.unwrap(layer.kernel)) is type(tf.Variable(1.0)) is not type(layer.kernel)
+
+
+def test_the_search_for_traced_functions_leaves_other_threads_alone():
+    """A tuple cannot grow while a list of all objects refers to it, as in a `tf.data` thread."""
+    is_done, _objects = threading.Event(), [[] for _ in range(500_000)]  # So that it takes a while.
+
+    def build_tuples():
+        while not is_done.is_set():
+            tuple(time.sleep(0) for _ in range(3))
+
+    interval = sys.getswitchinterval()
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(build_tuples)
+        try:
+            sys.setswitchinterval(1e-5)
+            found = [private.traced_functions(lambda _: False) for _ in range(10)]
+        finally:
+            is_done.set()
+            sys.setswitchinterval(interval)
+    assert (found, building.exception()) == ([[]] * 10, None)

@@ -24,6 +24,7 @@ from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 from tensorflow.python.trackable import base, data_structures
 
 from keepstep.adapters.keras_common import Layer
+from keepstep.graph import heap
 from keepstep.manifest import dtypes
 from keepstep.optim.tensorflow.private import ShardedVariable as ShardedVariable
 from keepstep.optim.tensorflow.private import in_graph_mode as in_graph_mode
@@ -423,7 +424,7 @@ def traced_functions(test: Callable[[FuncGraph], bool]) -> list[str]:
 def _traced_functions(test: Callable[[FuncGraph], bool]) -> list[str]:
     names = set()
     # TensorFlow keeps no list of what has been traced.
-    for graph in [obj for obj in gc.get_objects() if issubclass(type(obj), FuncGraph)]:
+    for graph in heap.instances(FuncGraph):
         if test(graph):
             while graph.is_control_flow_graph and isinstance(graph.outer_graph, FuncGraph):
                 graph = graph.outer_graph
