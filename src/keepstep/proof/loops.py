@@ -8,6 +8,14 @@ from types import CodeType
 from typing import NamedTuple
 
 _SCOPES = ("FAST", "NAME", "GLOBAL", "DEREF")
+_NO_FALL_THROUGH = (
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE",
+    "RERAISE",
+)
 
 
 class Loops(NamedTuple):
@@ -76,11 +84,28 @@ def hands_on_variables(code: CodeType, offset: int) -> bool:
 
 def _loop_ends(instructions: list[dis.Instruction]) -> dict[int, int]:
     """Map the offset at which each loop starts to the offset of the last jump back to it."""
-    return {
-        op.argval: op.offset
-        for op in instructions
-        if "JUMP_BACKWARD" in op.opname and "NO_INTERRUPT" not in op.opname
-    }
+    jumps = [op for op in instructions if "JUMP_BACKWARD" in op.opname]
+    jumps = [op for op in jumps if "NO_INTERRUPT" not in op.opname]
+    # Python 3.12 puts exception handlers last, and they return with the same jump as a loop's.
+    normal = _reached_without_exceptions(instructions)
+    starts = {op.argval for op in jumps if op.offset in normal or op.argval not in normal}
+    return {op.argval: op.offset for op in jumps if op.argval in starts}
+
+
+def _reached_without_exceptions(instructions: list[dis.Instruction]) -> set[int]:
+    """Return the offsets of the instructions that are not part of an exception handler."""
+    indices = {op.offset: index for index, op in enumerate(instructions)}
+    reached, waiting = set[int](), [0]
+    while waiting:
+        for op in itertools.islice(instructions, waiting.pop(), None):
+            if op.offset in reached:
+                break
+            reached.add(op.offset)
+            if op.opcode in dis.hasjrel:
+                waiting.append(indices[op.argval])
+            if op.opname.startswith(_NO_FALL_THROUGH):
+                break
+    return reached
 
 
 def _uses(op: dis.Instruction) -> Iterator[tuple[str, bool]]:
