@@ -127,7 +127,9 @@ class Seeded:
 
     def __enter__(self) -> None:
         seeds, position, shared = self._seeds, self._position, global_rngs()
-        self._global_states = [(generator, generator.host_state()) for generator in shared.values()]
+        self._global_states = [
+            (generator, generator.seeded_state()) for generator in shared.values()
+        ]
         adapters = [(adapter, obj) for obj in self._rngs if (adapter := _rng_adapter(obj))]
         self._rng_states = [(adapter, obj, adapter.get_state(obj)) for adapter, obj in adapters]
         try:
@@ -143,4 +145,4 @@ class Seeded:
         for adapter, obj, state in self._rng_states:
             adapter.set_state(obj, state)
         for generator, state in self._global_states:
-            generator.set_host_state(state)
+            generator.set_seeded_state(state)

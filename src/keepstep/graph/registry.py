@@ -38,13 +38,13 @@ class GlobalGenerator(Protocol):
         """Draw a number to seed another RNG with."""
 
     def seed(self, seed: int) -> None:
-        """Seed the RNG with a 64-bit number. RNGs on devices are left alone."""
+        """Seed the RNG with a 64-bit number. That includes the RNG of the device in use."""
 
-    def host_state(self) -> object:
+    def seeded_state(self) -> object:
         """Return only the state that `seed` changes, as cheaply as possible."""
 
-    def set_host_state(self, state: Any) -> None:
-        """Load what `host_state` returned."""
+    def set_seeded_state(self, state: Any) -> None:
+        """Load what `seeded_state` returned."""
 
 
 class SavedOnly:
@@ -60,10 +60,10 @@ class SavedOnly:
     def seed(self, seed: int) -> None:
         """Do nothing."""
 
-    def host_state(self) -> None:
+    def seeded_state(self) -> None:
         """Return `None`, since `seed` changes nothing."""
 
-    def set_host_state(self, state: None) -> None:
+    def set_seeded_state(self, state: None) -> None:
         """Do nothing."""
 
 
@@ -88,6 +88,7 @@ class Capabilities:
     """The optional parts of a framework's support.
 
     Attributes:
+        end_step: Called after each training step, and so at any point where a save might happen.
         watch: Installs the hooks that deliver pending values when given `True`, and else removes
             them.
         on_create: Returns a context manager in which new variables are passed to a function, by
@@ -105,6 +106,7 @@ class Capabilities:
     """
 
     generator: GlobalGenerator | None = None
+    end_step: Callable[[], None] | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
     world: Callable[[Any], World | None] | None = None
@@ -207,6 +209,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error says that the host or a device has run out of memory."""
     tests = (found.out_of_memory for found in list(capabilities.values()))
     return isinstance(error, MemoryError) or any(test(error) for test in tests if test)
+
+
+def end_step() -> None:
+    """Tell the frameworks' adapters that a training step has ended."""
+    for found in list(capabilities.values()):
+        if found.end_step is not None:
+            found.end_step()
 
 
 def issue_deferred_warnings() -> None:

@@ -14,6 +14,7 @@ from keepstep.checkpoint.saves import wait_for_all
 from keepstep.checks import create_checks
 from keepstep.checks.unchanged_weights import UnchangedWeightsCheck
 from keepstep.checks.untracked_gradients import UntrackedGradientsCheck
+from keepstep.graph import registry
 from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.policies import EverySteps, When
@@ -101,6 +102,7 @@ class SaveFlow:
 
     def should_save(self, step: int | None) -> bool:
         """Handle one call to the manager's `should_save`."""
+        registry.end_step()
         due, monitor = self.is_due(step), self._monitor
         if monitor.counts_calls:
             monitor.asks_first = True
@@ -131,6 +133,7 @@ class SaveFlow:
         `prepare` is called just before a save. If it returns false, which it must do on all ranks
         or none, the save stays due until a later call.
         """
+        registry.end_step()
         try:
             due = self.is_due(step, force)
             self._calls += 1

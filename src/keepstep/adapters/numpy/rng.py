@@ -183,11 +183,11 @@ class GlobalRandom:
     def seed(self, seed: int) -> None:
         np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
 
-    def host_state(self) -> TwisterState | State:
+    def seeded_state(self) -> TwisterState | State:
         bits = _global_bits()
         return TwisterState.of(bits) if type(bits) is np.random.MT19937 else self.get_state()
 
-    def set_host_state(self, state: TwisterState | State) -> None:
+    def set_seeded_state(self, state: TwisterState | State) -> None:
         if isinstance(state, TwisterState):
             state.put_back()
         else:

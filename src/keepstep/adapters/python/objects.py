@@ -193,10 +193,10 @@ class GlobalRandom:
     def seed(self, seed: int) -> None:
         random.seed(seed)
 
-    def host_state(self) -> tuple[object, ...]:
+    def seeded_state(self) -> tuple[object, ...]:
         return random.getstate()
 
-    def set_host_state(self, state: tuple[object, ...]) -> None:
+    def set_seeded_state(self, state: tuple[object, ...]) -> None:
         random.setstate(state)
 
 

@@ -38,6 +38,7 @@ registry.add(rng.GeneratorAdapter(), torch.Generator, names=("torch.Generator",)
 registry.add_rule(torchdata.LoaderAdapter(), torchdata.is_loader, first=True)
 registry.capabilities["torch"] = registry.Capabilities(
     generator=rng.GlobalRandom(),
+    end_step=rng.end_step,
     watch=hooks.watch,
     on_create=creation.on_create,
     world=distributed.world,

@@ -4,6 +4,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from keepstep.adapters.torch import devices, distributed
 from keepstep.graph.adapter import RandomGenerator
@@ -46,9 +47,8 @@ class GlobalRandom:
     def get_state(self) -> dict[str, object]:
         state: dict[str, object] = {"cpu": torch.get_rng_state(), "cuda": []}
         kind = devices.accelerator_kind()
-        module = _module_of(kind)
-        # Reading the RNG state of an unused device would initialize it, which takes memory.
-        if module is not None and getattr(module, "is_initialized", module.is_available)():
+        if (module := _module_in_use()) is not None:
+            end_step()
             state[kind] = [module.get_rng_state(index) for index in range(module.device_count())]
             state[_OWN] = _own_index(module)
         return state
@@ -64,12 +64,49 @@ class GlobalRandom:
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
+        if (module := _module_in_use()) is not None:
+            module.manual_seed(seed)
 
-    def host_state(self) -> torch.Tensor:
-        return torch.get_rng_state()
+    def seeded_state(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        module = _module_in_use()
+        on_device = None if module is None else module.get_rng_state(_own_index(module))
+        return torch.get_rng_state(), on_device
 
-    def set_host_state(self, state: torch.Tensor) -> None:
-        torch.set_rng_state(state)
+    def set_seeded_state(self, state: tuple[torch.Tensor, torch.Tensor | None]) -> None:
+        on_host, on_device = state
+        torch.set_rng_state(on_host)
+        if on_device is not None and (module := _module_in_use()) is not None:
+            module.set_rng_state(on_device, _own_index(module))
+
+
+def end_step() -> None:
+    """Make cuDNN's recurrent layers seed their dropout from the device's RNG at their next call.
+
+    They keep an RNG of their own, which cannot be read. PyTorch seeds it again only after the
+    device's RNG has been set, as a restore does. Setting that RNG to its current value after every
+    step gives an unbroken run the same dropout as a resumed one, and changes nothing else.
+    """
+    if torch.cuda.default_generators and uses_accelerator():
+        for generator in torch.cuda.default_generators:
+            generator.set_offset(generator.get_offset())
+
+
+def uses_accelerator() -> bool:
+    """Whether this process has started to use an accelerator that has an RNG."""
+    return _module_in_use() is not None
+
+
+def _module_in_use() -> ModuleType | None:
+    """Return the module of the accelerator, such as `torch.cuda`, if this process has used it.
+
+    Touching the RNG of an unused device would initialize it, which takes memory, and fails in a
+    forked process.
+    """
+    if (module := _module_of(devices.accelerator_kind())) is None:
+        return None
+    if hasattr(module, "is_initialized"):
+        return module if module.is_initialized() else None
+    return module if module.is_available() and get_worker_info() is None else None
 
 
 def _module_of(kind: str) -> ModuleType | None:

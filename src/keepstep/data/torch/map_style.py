@@ -275,6 +275,7 @@ class IndexStrategy(ResumeStrategy):
         loader = self.iterable
         settings = {name: getattr(loader, name) for name in _COPIED}
         current_settings = [id(loader.dataset), loader.collate_fn, loader.worker_init_fn, settings]
+        current_settings.append(torch.get_default_device())
         if self._inner is None or current_settings != self._inner_settings:
             self._inner_settings = current_settings
             self._inner = self._task_loader(self._tasks, settings)
@@ -287,7 +288,8 @@ class IndexStrategy(ResumeStrategy):
             sampler=tasks,
             collate_fn=_identity,
             worker_init_fn=WorkerInit(self.iterable.worker_init_fn),
-            generator=torch.Generator(),
+            # The loader draws its workers' base seed on the default device.
+            generator=torch.Generator(torch.get_default_device()),
             **settings,
         )
 

@@ -15,6 +15,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from keepstep.adapters.torch import rng
 from keepstep.data import seeding
 
 # The work for one batch: the base seeds, its epoch, index and rank, and its sample indices.
@@ -37,7 +38,10 @@ class SeededBatches:
         self._calls, self._searches, self._missed_one = 0, True, False
 
     def __getitem__(self, task: Task) -> tuple[object, bool]:
+        had_accelerator = not self._may_draw or rng.uses_accelerator()
         batch = self._make(task)
+        if not had_accelerator and rng.uses_accelerator():
+            batch = self._make(task)  # The device's RNG can be seeded only now that it exists.
         self._calls += 1
         # Searching for RNGs is too slow for every batch, so it follows calls 1, 2, 4, 8 and so on.
         if self._searches and self._calls.bit_count() == 1 and self._adopt_new_rngs():

@@ -30,7 +30,8 @@ def give_loader_own_generator(loader: Any) -> None:
 
     inner = getattr(loader, "base_dataloader", loader)
     if getattr(inner, "persistent_workers", False) and inner.generator is None:
-        inner.generator = torch.Generator().manual_seed(torch.initial_seed())
+        generator = torch.Generator(torch.get_default_device())
+        inner.generator = generator.manual_seed(torch.initial_seed())
 
 
 def loads_at_random(loader: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from keepstep import Checkpoint, CheckpointOptions
-from keepstep.graph import sample
+from keepstep.graph import registry, sample
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.integrations.common.checks import Checks, Watched, watch
 from keepstep.manifest.patterns import Patterns
@@ -90,6 +90,7 @@ class ResumeChecks:
 
     def step(self, step: int) -> bool:
         """Count a step, before any save of it. Returns whether `keepstep check` needs it saved."""
+        registry.end_step()
         self._monitor.step(step, saves=False)
         return self._monitor.wants_save(step)
 
