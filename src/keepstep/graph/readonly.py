@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple, Self
 
-from keepstep.graph import registry, sample
+from keepstep.graph import array_samples, registry, sample
 from keepstep.graph.adapter import (
     ArrayAdapter,
     CollectionAdapter,
@@ -22,6 +22,7 @@ from keepstep.graph.adapter import (
     RandomGenerator,
     RefusedError,
     SettingsAdapter,
+    Shardable,
     StateAdapter,
     Subtree,
     ValueAdapter,
@@ -193,7 +194,7 @@ def _by_name(children: object) -> dict[str, object]:
 
 
 class ReadOnlyArray:
-    """One live array. No method waits for a device.
+    """One live array.
 
     Attributes:
         array: The array without any wrapper.
@@ -210,11 +211,12 @@ class ReadOnlyArray:
             self._adapter, self._view = adapter, adapter.view(resolved)
         self.shape = self._view.shape if self.is_dense and not self._view.is_abstract else None
 
-    def host_bytes(self, max_copy_size: int) -> memoryview | None:
-        """The array's bytes, or `None` if they are on a device or need too large a copy."""
+    def all_bytes(self, max_copy_size: int) -> memoryview | None:
+        """The array's bytes, or `None` if they are hard to reach or need too large a copy."""
         if (memory := self._view.memory) is not None:
             return memory.toreadonly()
-        if self.shape is None or not self._adapter.on_host(self.array):
+        is_on_one_device = self._view.device and not isinstance(self._adapter, Shardable)
+        if self.shape is None or not (is_on_one_device or self._adapter.on_host(self.array)):
             return None
         size = prod(self.shape) * dtypes.get(self._view.dtype).size
         if size > max_copy_size:
@@ -222,6 +224,12 @@ class ReadOnlyArray:
         memory = memoryview(bytearray(size))
         self._adapter.read(self.array, boxes.whole(self.shape), memory)
         return memory
+
+    def device_samples(self) -> bytes | None:
+        """The bytes of a few values of an array on a device, or `None` for any other array."""
+        if not self._view.device:
+            return None
+        return array_samples.read([(self._adapter, self.array, self._view)])[0].get(0)
 
     def version(self) -> int:
         """A number that changes with each in-place write, if the framework counts those."""

@@ -1,8 +1,7 @@
 """Fingerprints: small values that show whether an attribute has changed between two saves.
 
-A fingerprint keeps no object alive, and taking one never waits for a device. An array that is not
-in host memory is identified by its identity and its version counter. Large arrays and long
-containers are only sampled.
+A fingerprint keeps no object alive. Large arrays and long containers are only sampled. An array
+whose values are hard to reach is identified by its identity and its version counter.
 """
 
 import itertools
@@ -58,7 +57,7 @@ class _Version:
 def digest(fingerprint: Hashable) -> str:
     """A short text that is equal in two processes for the fingerprints of equal values.
 
-    It is empty if the fingerprint could not read the value, as for an array on a device.
+    It is empty if the fingerprint could not read the value, as for a sparse tensor.
     """
     if isinstance(fingerprint, _Identity):
         return ""
@@ -194,12 +193,14 @@ def _ends(items: Any) -> list[Any]:
 
 
 def _of_array(array: ReadOnlyArray) -> Hashable:
-    """Fingerprint an array by a hash of its bytes in host memory, or else by its identity."""
+    """Fingerprint an array by a hash of its bytes, or else by its identity."""
     if not array.is_dense:
         return _Identity(array.array)
     if array.shape is None:
         return None
-    memory = array.host_bytes(max_copy_size=_WINDOWS * _WINDOW_BYTES)
+    memory = array.all_bytes(max_copy_size=_WINDOWS * _WINDOW_BYTES)
+    if memory is None and (on_device := array.device_samples()) is not None:
+        return array.shape, xxhash.xxh3_64_intdigest(on_device), _Version(array.version())
     if memory is None:
         return _Identity(array.array), array.version()
     if len(memory) <= _WINDOWS * _WINDOW_BYTES:
