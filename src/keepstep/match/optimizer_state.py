@@ -297,6 +297,14 @@ class OptimizerMatch:
                 f"{mismatch.RESIZE}\n{mismatch.TRANSFORM}" if param.path else mismatch.TRANSFORM
             )
             m.add_mismatch(path, f"parameter {list(view.shape)}", ArrayRef(array), remedy)
+        if (
+            view.device
+            and owner.array is not None
+            and m.graph.arrays[owner.array].device == view.device
+        ):
+            builder.beside = self.adapter.placement_as_saved(
+                self.obj, param.obj, param.group, name, was_on_host=not m.graph.arrays[saved].device
+            )
         dtype = info.dtype
         if m.rules.cast and owner.array is not None and not counter and view.dtype:
             was = m.graph.arrays[owner.array].dtype

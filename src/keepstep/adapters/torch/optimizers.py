@@ -165,6 +165,16 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
         on_host = name in _COUNTERS and not (settings.get("capturable") or settings.get("fused"))
         return None if on_host else subclasses.plain_part(param)
 
+    def placement_as_saved(
+        self, obj: OptimizerT, param: torch.Tensor, group: int, name: Hashable, *, was_on_host: bool
+    ) -> torch.Tensor | None:
+        plain = subclasses.plain_part(param)
+        # The live choice of implementation places the counters, and a sharded parameter its slots.
+        is_chosen = name in _COUNTERS and not _LOCAL.isdisjoint(obj.param_groups[group])
+        if is_chosen or private.is_dispatch_subclass(type(plain)):
+            return self.placement(obj, param, group, name)
+        return None if was_on_host else plain
+
     def is_counter(self, name: Hashable) -> bool:
         return name in _COUNTERS or name in ("eta", "mu")
 

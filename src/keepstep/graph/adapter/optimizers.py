@@ -75,6 +75,12 @@ class OptimizerAdapter(Adapter):
     def placement(self, obj: Any, param: Any, group: int, name: Any) -> Any:
         """Return an array on the device where a new slot belongs, or `None` for the host."""
 
+    def placement_as_saved(
+        self, obj: Any, param: Any, group: int, name: Any, *, was_on_host: bool
+    ) -> Any:
+        """Like `placement`, for a parameter that was saved from its current type of device."""
+        return self.placement(obj, param, group, name)
+
     @abstractmethod
     def is_counter(self, name: Any) -> bool:
         """Whether a slot is a counter, whose dtype and shape do not depend on its parameter's."""
