@@ -33,6 +33,10 @@ class DeviceTransfer(ABC):
         """Allocate host memory that the device can copy at full speed, such as pinned memory."""
 
     @abstractmethod
+    def release_unused(self) -> None:
+        """Return memory from `allocate` that is no longer referred to, to the operating system."""
+
+    @abstractmethod
     def lend(self) -> AbstractContextManager[memoryview]:
         """Lend `LENT_BYTES` of the memory that `allocate` gives. The block ends with `wait`."""
 

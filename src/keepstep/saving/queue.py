@@ -61,7 +61,8 @@ class SaveQueue:
 
     def free(self) -> None:
         """Release the staging buffers and the cached write plan."""
-        self._staging, self._plan = Staging(), None
+        staging, self._staging, self._plan = self._staging, Staging(), None
+        staging.free()
 
     @warnings_raised_last()
     def save(self, root: object, request: SaveRequest, *, blocking: bool = True) -> None:

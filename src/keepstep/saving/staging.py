@@ -72,13 +72,21 @@ class Staging:
         kept = self._buffers if transfer is self._allocator else []
         reusable = {at: old for at, old in enumerate(kept[: len(sizes)]) if len(old) >= sizes[at]}
         del kept
-        self._buffers, self._allocator = [], transfer  # Free the other buffers before allocating.
+        if len(reusable) < len(self._buffers):
+            self.free()  # The other buffers go before new ones are allocated.
+        self._allocator = transfer
         allocate = buffers.allocate if transfer is None else transfer.allocate
         self._buffers = [
             reusable[at] if at in reusable else allocate(buffers.round_up(max(size, 1)))
             for at, size in enumerate(sizes)
         ]
         return [memory[:size] for memory, size in zip(self._buffers, sizes, strict=True)]
+
+    def free(self) -> None:
+        """Drop the buffers. A device's allocator would otherwise keep their memory pinned."""
+        self._buffers = []
+        if self._allocator is not None:
+            self._allocator.release_unused()
 
 
 class ChunkBatch(NamedTuple):

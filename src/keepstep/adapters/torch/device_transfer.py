@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from keepstep.adapters.torch import bits, device_hashes, devices
+from keepstep.adapters.torch import bits, device_hashes, devices, private
 from keepstep.manifest import boxes
 from keepstep.manifest.device_transfer import LENT_BYTES, DeviceBox, DeviceTransfer
 from keepstep.manifest.sampling import Samples
@@ -58,6 +58,11 @@ class TorchTransfer(DeviceTransfer):
         # Like pinned memory, this is page-aligned, so that it is written to disk without a copy.
         plain = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device=devices.CPU)
         return plain[-plain.data_ptr() % mmap.PAGESIZE :][:size].numpy().data
+
+    def release_unused(self) -> None:
+        # The call crashes on a backend that has registered no cache for host memory.
+        if self._device.type == "cuda":
+            private.empty_pinned_memory_cache()
 
     @contextmanager
     def lend(self) -> Iterator[memoryview]:

@@ -305,6 +305,13 @@ def built_for() -> torch.device | None:
     return torch.accelerator.current_accelerator()
 
 
+def empty_pinned_memory_cache() -> None:
+    """Free the pinned host memory that PyTorch keeps for reuse, in the builds that can."""
+    public = getattr(torch.accelerator, "empty_host_cache", None)
+    if (empty := public or getattr(torch._C, "_host_emptyCache", None)) is not None:
+        empty()
+
+
 def store_of(group: "torch.distributed.ProcessGroup") -> Store:
     """Return the key-value store of a process group."""
     return torch.distributed.distributed_c10d._get_process_group_store(group)
