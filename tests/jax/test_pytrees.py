@@ -173,3 +173,11 @@ def test_rename_transform_and_cast_apply(path):
     ckpt = keepstep.Checkpoint(new=jnp.zeros((3, 2), "bfloat16"))
     ckpt.restore(path, rename={"new": "old"}, transform=lambda _, a, __: a.T, cast=True)
     assert (ckpt.new.dtype, ckpt.new.tolist()) == (jnp.bfloat16, [[0, 3], [1, 4], [2, 5]])
+
+
+def test_the_transfer_guard_lets_a_save_and_a_restore_through(path):
+    values = np.arange(4, dtype="float32")
+    ckpt = keepstep.Checkpoint(x=jax.device_put(values, jax.devices()[0]), key=jax.random.key(0))
+    with jax.transfer_guard("disallow"):
+        ckpt.restore(ckpt.write(path))
+    np.testing.assert_array_equal(ckpt.x, values)

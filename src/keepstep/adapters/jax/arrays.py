@@ -56,7 +56,8 @@ class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
         return View(id(obj), dtype, shape, origin, fill=Fill.REPLACE, is_abstract=is_abstract)
 
     def payloads(self, objs: Sequence[jax.Array]) -> list[Payload]:
-        return [_payload(jax.random.key_data(obj) if _is_key(obj) else obj) for obj in objs]
+        with jax.transfer_guard("allow"):
+            return [_payload(jax.random.key_data(obj) if _is_key(obj) else obj) for obj in objs]
 
     def allocate(
         self, info: ArrayInfo, like: "Leaf | None", device: "_Placement | str"
@@ -89,7 +90,7 @@ class JaxArrayAdapter(host.HostArrayAdapter, PytreeLeaf):
         like: "Leaf | None",
         device: "_Placement | str",
     ) -> jax.Array:
-        with private.outside_traces():
+        with private.outside_traces(), jax.transfer_guard("allow"):
             placement = _placement(like, info, device)
             if not isinstance(placement, jax.sharding.Sharding):
                 array: jax.Array = jax.device_put(new, placement)
@@ -140,14 +141,16 @@ def _part(new: dtypes.Array | LocalShards, index: Any) -> dtypes.Array:
 
 
 def _is_on_host(shard: jax.Array) -> bool:
-    return getattr(shard.device, "platform", None) == "cpu"
+    """Whether a shard is in host memory, as on a CPU or after offloading from an accelerator."""
+    is_offloaded = shard.sharding.memory_kind in ("pinned_host", "unpinned_host")
+    return is_offloaded or getattr(shard.device, "platform", None) == "cpu"
 
 
 def _fetch(shard: jax.Array, dtype: str, box: Box, out: memoryview) -> None:
     """Copy one slice of a single-device array into the host buffer `out`."""
     try:
         # If the user has set a mesh, JAX would place the slice on all of its devices.
-        with private.without_mesh(), private.outside_traces():
+        with private.without_mesh(), private.outside_traces(), jax.transfer_guard("allow"):
             # JAX caches an array's host copy. Using a new array frees that cache afterwards.
             part = shard.copy() if box.shape == shard.shape else shard[boxes.slices(box)]
             dtypes.view(out, dtype, box.shape)[...] = np.asarray(part)
@@ -164,9 +167,9 @@ def _sampled_bytes(arrays: list[jax.Array], patterns: tuple[Samples, ...]) -> ja
 
 
 def _gather(arrays: Sequence[tuple[jax.Array, Samples]]) -> bytes:
-    with private.without_mesh(), private.outside_traces():
+    with private.without_mesh(), private.outside_traces(), jax.transfer_guard("allow"):
         found = _sampled_bytes([array for array, _ in arrays], tuple(p for _, p in arrays))
-    return np.asarray(found).tobytes()
+        return np.asarray(found).tobytes()
 
 
 def _payload(array: jax.Array) -> Payload:
