@@ -55,12 +55,14 @@ class SparseAdapter(StateAdapter):
             _LAYOUTS[state["layout"]],
             (state["indices"], state["values"], state["shape"]),
         )
-        if layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(
-                *parts, is_coalesced=state["coalesced"], check_invariants=True
-            )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse .* tensor support is in beta")
+            # PyTorch 2.11 says this even to a caller that asks for the checks.
+            warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
+            if layout is torch.sparse_coo:
+                return torch.sparse_coo_tensor(
+                    *parts, is_coalesced=state["coalesced"], check_invariants=True
+                )
             return torch.sparse_compressed_tensor(
                 state["compressed"], *parts, layout=layout, check_invariants=True
             )

@@ -63,6 +63,15 @@ def of_all(
     return list(memories), starts, list(owns)
 
 
+def is_allocated(tensor: torch.Tensor) -> bool:
+    """Whether the storage of a tensor that is not empty still reaches to its last element."""
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    end = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return bool(end <= tensor.untyped_storage().nbytes())
+
+
 def base_of(tensor: torch.Tensor) -> tuple[int, bool]:
     """Return the address of a tensor's storage, and whether the tensor covers its allocation.
 

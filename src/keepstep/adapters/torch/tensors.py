@@ -165,7 +165,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
             view.fill, view.is_abstract = Fill.ADOPT, True
         elif 0 in shape:
             view.memory = _NOTHING
-        elif obj.untyped_storage().nbytes() == 0:
+        elif not memory.is_allocated(obj):
             raise RefusedError(memory.FREED)
         else:
             view.identity = (

@@ -118,6 +118,9 @@ def find(name: str) -> Callable[..., Any]:
     """The operator with a name like `aten.add.Tensor` or `python.mul`."""
     if name in PYTHON:
         return PYTHON[name]
+    if name == "aten.view.default":
+        # A kernel's output has other strides on another device, which may allow no view.
+        name = "aten.reshape.default"
     space, _, rest = name.partition(".")
     base, _, overload = rest.partition(".")
     if space != "aten" or not (base in ATEN or base.removesuffix("_") in ATEN):
