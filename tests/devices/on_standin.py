@@ -10,6 +10,7 @@ from keepstep.adapters.torch import device_hashes, device_transfer
 from keepstep.graph import sample
 from tests.devices import standin
 from tests.devices.standin import counting, limited
+from tests.devices.tensors import odd_tensors, on_host
 from tests.support.compare import assert_same
 from tests.support.files import data_files, flip
 from tests.support.ranks import on_ranks
@@ -29,10 +30,6 @@ def _nothing_is_left_and_the_device_is_never_waited_for():
 
 def on_device(*shape, device="acc"):
     return torch.rand(shape).to(device)
-
-
-def on_host(tree):
-    return {k: torch.empty(v.shape, dtype=v.dtype).copy_(v.detach()) for k, v in tree.items()}
 
 
 def mixed():
@@ -85,24 +82,6 @@ def test_a_blocking_save_and_a_restore_move_runs_through_a_few_pinned_buffers(pa
     loaded = keepstep.load(path, framework="torch", device="acc")
     assert {tensor.device.type for tensor in loaded.values()} == {"acc"}
     assert_same(on_host(loaded), expected)
-
-
-def odd_tensors(device):
-    base, numbers = torch.rand(6, 8), torch.rand(5, dtype=torch.complex64)
-    dtypes = (torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.bool, torch.int16)
-    found = {str(dtype): (base * 2).to(dtype).to(device) for dtype in dtypes}
-    return found | {
-        "transposed": base.to(device).T,
-        "stepped": base.to(device)[::2, 1::3],
-        "one": base.to(device)[2:3, 3],
-        "scalar": torch.rand(()).to(device),
-        "three bytes": torch.randint(99, (3,), dtype=torch.uint8).to(device),
-        "empty": torch.rand(0, 2).to(device),
-        "conjugate": numbers.to(device).conj(),
-        "channels last": torch.rand(2, 3, 4, 5).to(device, memory_format=torch.channels_last),
-        "on the host": torch.rand(3),
-        "on another": torch.rand(3).to("acc:1" if device != "cpu" else device),
-    }
 
 
 @BOTH_WAYS
@@ -280,6 +259,50 @@ def test_the_generator_follows_the_process_to_another_device(path):
         assert_same(standin.draw(), own)
         torch.accelerator.set_device_index(1 - index)
         assert_same(standin.draw(), other)
+
+
+class Augmented(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (standin.draw() for _ in range(4))
+
+
+def test_data_that_draws_on_the_device_resumes_and_leaves_its_generator_alone(path):
+    def tracked():
+        loader = keepstep.ResumableLoader(torch.utils.data.DataLoader(Augmented()))
+        return Checkpoint(data=loader, rng=keepstep.RandomState())
+
+    old, new = tracked(), tracked()
+    batches = iter(old.data)
+    next(batches), next(batches)
+    old.write(path)
+    expected = list(batches), standin.draw()
+    new.restore(path)
+    assert_same((list(new.data), standin.draw()), expected)
+
+
+@pytest.mark.parametrize("size", [3, 10**6])
+def test_an_unsaved_attribute_is_compared_by_value(size, run):
+    model = nn.Linear(2, 2)
+    with CheckpointManager(Checkpoint(model=model), run) as manager:
+        for number in range(2):
+            model.cache = torch.ones(size).to("acc")
+            manager.save(number)
+        model.cache.data.add_(1)
+        with warns("untracked-state", "model/cache"):
+            manager.save(2)
+
+
+def test_optimizer_state_comes_back_where_it_was(path):
+    def tracked():
+        weight = nn.Parameter(on_device(3))
+        return Checkpoint(weight=weight, optimizer=torch.optim.Optimizer([weight], {}))
+
+    old, new = tracked(), tracked()
+    slots = {"step": on_device(), "offloaded": torch.rand(3), "usual": on_device(3)}
+    old.optimizer.state[old.weight] = slots
+    new.restore(old.write(path))
+    found = new.optimizer.state[new.weight]
+    assert {k: v.device for k, v in found.items()} == {k: v.device for k, v in slots.items()}
 
 
 def test_generators_of_devices_that_are_not_there_are_told_of():

@@ -42,6 +42,7 @@ def load():
         device_count=lambda: len(generators),
         current_device=torch.accelerator.current_device_index,
         manual_seed_all=lambda seed: [one.manual_seed(seed) for one in generators],
+        manual_seed=lambda seed: generators[module.current_device()].manual_seed(seed),
         get_rng_state=lambda index: generators[index].get_state(),
         set_rng_state=lambda state, index: generators[index].set_state(state),
     )

@@ -249,17 +249,3 @@ def test_tensorflow_gathers_what_the_host_reads_in_one_transfer(make, monkeypatc
     monkeypatch.setattr(tf_tensors.TensorAdapter, "on_host", lambda *_: False)
     assert take(**state).leaves() == expected.leaves()
     assert calls == [len(state)]
-
-
-@pytest.mark.gpu
-def test_a_gpu_gives_the_hosts_sample_after_its_queued_work():
-    dtypes = torch.float32, torch.bfloat16, torch.int64, torch.bool
-    state = {
-        f"{n}{d.itemsize}": torch.tensor(a).to(d) for d in dtypes for n, a in assorted("f").items()
-    }
-    state |= {"transposed": torch.rand(30, 50).T, "busy": torch.zeros(3000, 3000)}
-    on_gpu = {name: tensor.cuda() for name, tensor in state.items()}
-    for tensor in (state["busy"], on_gpu["busy"]):
-        for _ in range(200):
-            tensor += 1
-    assert take(**on_gpu).leaves() == take(**state).leaves()

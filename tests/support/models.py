@@ -19,7 +19,7 @@ class Net(nn.Module):
 
 
 def batch(number=0):
-    return torch.randn(5, 4, generator=torch.Generator().manual_seed(number))
+    return torch.randn(5, 4, generator=torch.Generator().manual_seed(number), device="cpu")
 
 
 def train(model, optimizer, steps=1, first=0):

@@ -94,8 +94,8 @@ def fit(
     package.seed_everything(seed, verbose=False)
     keeping = {"filename": "{step}", "save_top_k": -1} | (saves or {"every_n_train_steps": 1})
     usual = {"max_epochs": 2, "accumulate_grad_batches": 2, "plugins": [KeepstepIO()], **QUIET}
+    usual["accelerator"] = "cpu"
     trainer = package.Trainer(
-        accelerator="cpu",
         default_root_dir=folder,
         callbacks=[
             ExactResume(),
