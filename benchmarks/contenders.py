@@ -4,6 +4,7 @@ import mmap
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -29,12 +30,16 @@ class Contender:
     def wait(self):
         pass
 
+    def around_step(self):
+        """The context that the optimizer's step needs during a background save."""
+        return nullcontext()
+
     def spoil(self):
         """Change a value that a restore must bring back."""
         self.state[next(reversed(self.state))].data.add_(1)
 
     def probe(self):
-        return self.state[next(reversed(self.state))].detach().numpy().tobytes()
+        return self.state[next(reversed(self.state))].detach().cpu().numpy().tobytes()
 
 
 class Keepstep(Contender):
@@ -176,6 +181,46 @@ class DistributedStaged(Distributed):
 
         super().__init__(state)
         self.stager = DefaultStager(StagingOptions(False, False, False, False))
+
+
+class DistributedPinned(Distributed):
+    """Copies from a GPU to pinned memory on a thread, which the optimizer's step waits for."""
+
+    name, save = "torch.distributed.checkpoint, overlapped", None
+
+    def __init__(self, state):
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+        super().__init__(state)
+        self.stager, self.future = DefaultStager(StagingOptions()), None
+        # PyTorch 2.11 closes this after each save, and then fails in the next.
+        self.stager._state_dict_stager.close = lambda: None
+
+    @contextmanager
+    def around_step(self):
+        self.future.staging_completion.result()
+        yield
+
+
+class TorchCheckpointing(Contender):
+    """Its defaults need a GPU. It copies on a thread, and writes in another process."""
+
+    name, save = "torch-checkpointing", None
+
+    def __init__(self, state):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(state)
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)  # That fails on ext4.
+        self.manager = CheckpointManager.Config(storage_config=storage).build()
+        self.around_step = self.manager.lock
+
+    def start(self, path):
+        self.future = self.manager.save(path, {"state": self.state})
+
+    def wait(self):
+        self.future.result()
 
 
 class Orbax(Contender):

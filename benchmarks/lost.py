@@ -16,13 +16,15 @@ import torch
 
 import keepstep
 from benchmarks import timing, workloads
-from benchmarks.contenders import Distributed, DistributedStaged, TorchSave
+from benchmarks.contenders import Contender, Distributed, DistributedStaged, TorchSave
 from benchmarks.tables import table, verdicts
 
 STEP_SECONDS, STEPS = 0.4, 8  # Which outlast any of the saves.
 
 
 class Loop:
+    steps = STEPS
+
     def __init__(self):
         self.state = workloads.large()
         shapes = workloads.gpt2_shapes()
@@ -32,24 +34,26 @@ class Loop:
             slots = {"exp_avg": self.state[f"m_{name}"], "exp_avg_sq": self.state[f"v_{name}"]}
             self.optimizer.state[weight] = {"step": torch.ones(())} | slots
         self.operations = 100_000
-        fastest = min(timing.seconds(partial(self.train, 1)) for _ in range(5))
+        fastest = min(timing.seconds(partial(self.train, 1, Nothing())) for _ in range(5))
         self.operations = round(self.operations * STEP_SECONDS / fastest)
 
-    def train(self, steps):
+    def train(self, steps, contender):
         """Returns the time that was spent in the optimizer's steps."""
         tiny, in_steps = torch.zeros(16), 0.0
         for _ in range(steps):
             for _ in range(self.operations):
                 tiny.add_(tiny)
             began = time.perf_counter()
-            self.optimizer.step()
+            with contender.around_step():
+                self.optimizer.step()
             in_steps += time.perf_counter() - began
         return in_steps
 
 
-class Managed:
+class Managed(Contender):
     def __init__(self, name, loop, folder, **how):
         ckpt = keepstep.Checkpoint(weights=loop.weights, optimizer=loop.optimizer)
+        how["harmless"] = ["order", "loop.data"]  # The benchmark's own RNGs.
         self.name, self.manager = name, keepstep.CheckpointManager(ckpt, folder, None, **how)
 
     def start(self, _):
@@ -63,13 +67,13 @@ class Plain(TorchSave):
     name, start = "torch.save", TorchSave.save
 
 
-class Nothing:
+class Nothing(Contender):
     name = "no save"
 
-    def start(self, _):
-        pass
+    def __init__(self):
+        super().__init__({})
 
-    def wait(self):
+    def start(self, _):
         pass
 
 
@@ -78,32 +82,38 @@ def stretch(loop, contender, folder):
     timing.empty(folder)
     in_steps = []
     held = timing.seconds(partial(contender.start, os.path.join(folder, "ckpt")))
-    training = timing.seconds(lambda: in_steps.append(loop.train(STEPS)), collect=False)
+    training = timing.seconds(
+        lambda: in_steps.append(loop.train(loop.steps, contender)), collect=False
+    )
     contender.wait()
     return held + in_steps[0], held + training
 
 
-def lost(_, folder, rounds):
-    torch.set_num_threads(1)
-    loop, times, order = Loop(), defaultdict(list), random.Random(0)
-    contenders = [
-        Nothing(),
-        overlapped := Managed("keepstep, overlapped", loop, folder, overlap=True),
-        first := Managed("keepstep, copy first", loop, folder, blocking=False),
-        Distributed(loop.state),
-        staged := DistributedStaged(loop.state),
-        Plain(loop.state),
-    ]
-    for number in range(max(rounds, 7) + 1):  # The first round warms everybody up.
+def measure(loop, contenders, folder, rounds):
+    """For each contender's name, the time that training was held and the time lost, by round."""
+    contenders, times, order = [Nothing(), *contenders], defaultdict(list), random.Random(0)
+    for number in range(rounds + 1):  # The first round warms everybody up.
         found = {
             c.name: stretch(loop, c, folder) for c in order.sample(contenders, len(contenders))
         }
         plain = found.pop(Nothing.name)
         for name, (held, total) in found.items() if number else ():
             times[name].append((held - plain[0], total - plain[1]))
+    return {c.name: tuple(zip(*times[c.name], strict=True)) for c in contenders[1:]}
+
+
+def lost(_, folder, rounds):
+    torch.set_num_threads(1)
+    loop = Loop()
+    contenders = [
+        overlapped := Managed("keepstep, overlapped", loop, folder, overlap=True),
+        first := Managed("keepstep, copy first", loop, folder, blocking=False),
+        Distributed(loop.state),
+        staged := DistributedStaged(loop.state),
+        Plain(loop.state),
+    ]
     held, loss, rows = {}, {}, []
-    for name in (contender.name for contender in contenders[1:]):
-        holds, losses = zip(*times[name], strict=True)
+    for name, (holds, losses) in measure(loop, contenders, folder, max(rounds, 7)).items():
         held[name], loss[name] = median(holds), median(losses)
         low, _, high = quantiles(losses)
         rows.append([name, loss[name], f"{low:.2f} to {high:.2f}", held[name]])

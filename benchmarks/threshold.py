@@ -153,10 +153,10 @@ class Training:
             if position:
                 self.step()
             if position in (0, *POSITIONS):
-                yield {lost: _probe(position, self.objects(lost)) for lost in losses}
+                yield {lost: probe(position, self.objects(lost)) for lost in losses}
 
 
-def _probe(position, objects):
+def probe(position, objects):
     arrays = sample.take(Checkpoint(**objects)).arrays
     return Probe(position, None, 0, sample.Sample(arrays=arrays), {})
 
