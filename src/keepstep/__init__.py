@@ -48,6 +48,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow the table below.
     from keepstep.state.gradients import Gradients as Gradients
     from keepstep.state.per_rank import PerRank as PerRank
     from keepstep.state.random_state import RandomState as RandomState
+    from keepstep.state.shards import mark_shard as mark_shard
 
 __version__ = "0.1.0"
 
@@ -82,6 +83,7 @@ _NAMES_BY_MODULE = {
     "data.loader": ("ResumableLoader",),
     "state.per_rank": ("PerRank",),
     "state.random_state": ("RandomState",),
+    "state.shards": ("mark_shard",),
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 _SUBMODULES = ("errors", "migrate", "optim", "policies", "testing")

@@ -124,6 +124,7 @@ class Capture:
     def walk(self, root: object, metadata: object = None) -> Entry:
         """Capture everything under `root`, and return its entry."""
         self.walked = root
+        registry.before_walk()
         with walking():
             self.root = self.visit(root, "", 0)
             # Optimizers come last, since their state is named after parameters found elsewhere.

@@ -22,7 +22,6 @@ from keepstep.graph.adapter import (
     RandomGenerator,
     RefusedError,
     SettingsAdapter,
-    Shardable,
     StateAdapter,
     Subtree,
     ValueAdapter,
@@ -215,7 +214,7 @@ class ReadOnlyArray:
         """The array's bytes, or `None` if they are hard to reach or need too large a copy."""
         if (memory := self._view.memory) is not None:
             return memory.toreadonly()
-        is_on_one_device = self._view.device and not isinstance(self._adapter, Shardable)
+        is_on_one_device = self._view.device and not self._view.is_sharded
         if self.shape is None or not (is_on_one_device or self._adapter.on_host(self.array)):
             return None
         size = prod(self.shape) * dtypes.get(self._view.dtype).size

@@ -88,6 +88,7 @@ class Capabilities:
     """The optional parts of a framework's support.
 
     Attributes:
+        before_walk: Called before a save or a restore looks at the live objects.
         end_step: Called after each training step, and so at any point where a save might happen.
         watch: Installs the hooks that deliver pending values when given `True`, and else removes
             them.
@@ -106,6 +107,7 @@ class Capabilities:
     """
 
     generator: GlobalGenerator | None = None
+    before_walk: Callable[[], None] | None = None
     end_step: Callable[[], None] | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
@@ -209,6 +211,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error says that the host or a device has run out of memory."""
     tests = (found.out_of_memory for found in list(capabilities.values()))
     return isinstance(error, MemoryError) or any(test(error) for test in tests if test)
+
+
+def before_walk() -> None:
+    """Tell the frameworks' adapters that the live objects are about to be looked at."""
+    for found in list(capabilities.values()):
+        if found.before_walk is not None:
+            found.before_walk()
 
 
 def end_step() -> None:

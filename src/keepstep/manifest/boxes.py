@@ -37,6 +37,27 @@ def cut(shape: Shape, item_size: int) -> Iterator[Box]:
             )
 
 
+def of_range(shape: Shape, start: int, count: int) -> list[Box]:
+    """Return, in order, the boxes that make up `count` elements of the flattened array.
+
+    Each is contiguous, and there are at most `2 * len(shape) - 1` of them.
+    """
+    found, stop = [], start + count
+    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop and shape:
+        corner = tuple(start // step % full for step, full in zip(strides, shape, strict=True))
+        axis = next(a for a, step in enumerate(strides) if start % step == 0 <= stop - start - step)
+        rows = min((stop - start) // strides[axis], shape[axis] - corner[axis])
+        found.append(Box(corner, (*(1,) * axis, rows, *shape[axis + 1 :])))
+        start += rows * strides[axis]
+    return found if shape or not count else [whole(())]
+
+
+def describe(box: Box) -> str:
+    """Return the box as it is written in an index, such as `[0:2,4:8]`."""
+    return f"[{','.join(f'{part.start}:{part.stop}' for part in slices(box))}]"
+
+
 def slices(box: Box) -> tuple[slice, ...]:
     """Return the NumPy index that selects the box."""
     return tuple(slice(at, at + n) for at, n in zip(box.start, box.shape, strict=True))

@@ -51,11 +51,20 @@ class Sharded:
     replicated: bool = False
     # Identifies the processes that hold the array. It is empty if all processes do.
     mesh: str = ""
+    # Whether the shards are only declared, so that they may leave gaps, or overlap and differ.
+    is_marked: bool = False
 
     def covers(self, box: Box) -> bool:
         """Whether this process holds all of a box."""
         shared = (boxes.overlap(box, held) for held in {shard.box for shard in self.shards})
         return sum(prod(part.shape) for part in shared if part) == prod(box.shape)
+
+    def part(self, box: Box) -> Payload:
+        """Return the payload of a box that this process holds, as an array of its own."""
+        exact = next((shard.payload for shard in self.shards if shard.box == box), None)
+        if exact is not None:
+            return exact
+        return lambda inner, out: self(boxes.shifted(inner, box.start), out)
 
     def __call__(self, box: Box, out: memoryview) -> None:
         assert self.covers(box)

@@ -12,8 +12,8 @@ from msgspec import structs
 
 from keepstep.manifest import paths
 from keepstep.manifest.graph_copy import GraphCopier, add_slots
-from keepstep.manifest.saved import RESTORED_WHOLE, SavedGraph, optimizer_parts
-from keepstep.manifest.schema import UNMAPPED, Body, Entry, Node, NodeRef, Owner
+from keepstep.manifest.saved import RESTORED_WHOLE, JoinedBody, SavedGraph, optimizer_parts
+from keepstep.manifest.schema import UNMAPPED, ArrayRef, Body, Entry, Node, NodeRef, Owner
 
 # A node's `info` may have a scope, which says how the node maps to ranks when the world size
 # changes.
@@ -22,6 +22,10 @@ OWN = "rank"  # Valid only on the rank that saved it.
 STREAM = "stream"  # Like `OWN`, unless all ranks saved the same value.
 PORTABLE = "any"  # Any rank's value is valid on any rank.
 SPREAD = "spread"  # An optimizer whose state is sharded across ranks by parameter.
+# An `info` key of an optimizer that has marked parameters.
+OF_SHARDS = "of_shards"
+# An `info` key that joining adds to an object whose state dict had other keys on other ranks.
+SPLIT = "split"
 
 
 @dataclass
@@ -53,7 +57,8 @@ def rank_view(body_of: Callable[[int], Body], saved_size: int, rank: int, size: 
     if size == saved_size and not spread:
         return RankView(own, saved_size, first)
     nodes = [structs.replace(node, values=list(node.values)) for node in own.nodes]
-    result = RankView(structs.replace(own, nodes=nodes), saved_size, first)
+    body = structs.replace(JoinedBody(**structs.asdict(own)), nodes=nodes)
+    result = RankView(body, saved_size, first)
     for other in range(saved_size):
         if other != first and (theirs := body_of(other)) is not own:
             _Merge(result, theirs, resized=size != saved_size).walk(own.root, theirs.root, "")
@@ -95,10 +100,13 @@ class _Merge:
         self._other = SavedGraph(other)
         self._copier = GraphCopier(self._other.nodes, self._nodes)
 
+        self._in_state_of_shards = False
+
     def walk(self, ours: Entry, theirs: Entry, path: str) -> None:
         if type(ours) is not NodeRef or type(theirs) is not NodeRef:
             if type(ours) is not type(theirs) or ours != theirs:
                 self._differ(path)
+                self._note_if_shard(ours, path)
             return
         if theirs.index in self._copier.copies:
             return
@@ -108,6 +116,9 @@ class _Merge:
             return
         if node.owners is not None and other.owners is not None:
             self._optimizer(node, other, path)
+        elif self._resized and self._is_split(node, other):
+            node.info = (node.info or {}) | {SPLIT: True}
+            self._children(node, theirs.index, path)
         elif node.kind in RESTORED_WHOLE or _scope(node) == OWN or not _alike(node, other):
             if self._resized and not self._same(ours, theirs, set()):
                 self._differ(path)
@@ -117,6 +128,23 @@ class _Merge:
     def _differ(self, path: str) -> None:
         if self._resized:
             self._result.differing[path] = None
+
+    def _is_split(self, node: Node, other: Node) -> bool:
+        """Whether two ranks' objects hold different arrays of one state dict, as stages do."""
+        if node.kind != "object" or _scope(node) or node.keys is None or other.keys is None:
+            return False
+        own, theirs = set(node.keys), zip(other.keys, other.values, strict=True)
+        return SPLIT in (node.info or ()) or any(
+            key not in own and self._other.holds(entry) for key, entry in theirs
+        )
+
+    def _note_if_shard(self, entry: Entry, path: str) -> None:
+        """Record an array that differs between ranks, if it is a weight or a shard's state."""
+        if self._resized and type(entry) is ArrayRef:
+            info, body = self._other.arrays[entry.index], self._result.body
+            assert isinstance(body, JoinedBody)
+            if info.role == "trainable" or (self._in_state_of_shards and info.shape):
+                body.unmarked_shards.setdefault(entry.index, path)
 
     def _same(self, ours: Entry, theirs: Entry, seen: set[tuple[int, int]]) -> bool:
         if type(ours) is not NodeRef or type(theirs) is not NodeRef:
@@ -137,7 +165,7 @@ class _Merge:
             if segment in places:
                 self.walk(node.values[places[segment]], theirs, below)
             # For example, another stage of a pipeline-parallel model.
-            elif self._resized and self._other.holds(theirs):
+            elif self._resized and (SPLIT in (node.info or ()) or self._other.holds(theirs)):
                 assert node.keys is not None
                 assert other.keys is not None
                 node.keys = [*node.keys, other.keys[position]]
@@ -171,9 +199,11 @@ class _Merge:
                 below = f"{path}/param_groups/{owner.group}"
                 self.walk(groups.values[owner.group], their_groups.values[theirs.group], below)
             if theirs.slots is not None and owner.slots is not None:
+                self._in_state_of_shards = OF_SHARDS in (node.info or ())
                 self.walk(
                     slots[owner.slots], their_slots[theirs.slots], f"{path}/state/{owner.slots}"
                 )
+                self._in_state_of_shards = False
             elif theirs.slots is not None:
                 copied = self._copier.copy(their_slots[theirs.slots])
                 owner.slots = add_slots(state, theirs.slots, copied)

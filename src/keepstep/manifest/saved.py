@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from enum import IntFlag
 from math import prod
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from keepstep.manifest import dtypes, module_metadata, paths
 from keepstep.manifest.schema import (
@@ -81,12 +81,24 @@ def children_of(node: Node, path: str) -> list[tuple[str, Entry]]:
     return [(paths.join(path, segment), child) for segment, child in below]
 
 
+class JoinedBody(Body):
+    """The graphs of several ranks, joined for a restore. It is never stored.
+
+    Attributes:
+        unmarked_shards: The path of each array that differed between ranks although training needs
+            one value for it, by the array's index.
+    """
+
+    unmarked_shards: dict[int, str] = field(default_factory=dict)
+
+
 class SavedGraph:
     """The graph of a validated manifest.
 
     Attributes:
         by_object: Whether a value with several paths counts as restored once any one of them is, as
             in TensorFlow's checkpoints.
+        unmarked_shards: As in `JoinedBody`. These arrays must not be restored or exported.
     """
 
     def __init__(self, body: Body) -> None:
@@ -94,6 +106,7 @@ class SavedGraph:
         # addressed by an `Edge` like any other entry.
         self.nodes = [*body.nodes, Node("list", [body.root, body.metadata])]
         self.arrays = body.arrays
+        self.unmarked_shards = body.unmarked_shards if isinstance(body, JoinedBody) else {}
         self._positions: dict[int, dict[str, int]] = {}
         self._holds: dict[int, Holds] = {}
         self._copies: dict[int, Node] = {}

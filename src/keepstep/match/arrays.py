@@ -125,7 +125,7 @@ def _match_array(
     pair = ArrayPair(obj, path, array, obj, None, m.in_sequence)
     if m.rules.resizable:
         view = _resized(m, adapter, view, m.graph.arrays[source].shape, path)
-    if fits(m, view, source, path, resizes=adapter.resizes is not None):
+    if fits(m, view, source, path, resizes=adapter.resizes is not None and not view.is_sharded):
         if view.fill is not Fill.IN_PLACE:
             pair.result = filling.fill(m, adapter, obj, view, source, path)
         elif views.match(m, adapter, view, pair, source, fixed_types):
@@ -178,7 +178,7 @@ def _match_tied(
 
 def _resized(m: MatchState, adapter: ArrayAdapter, view: View, shape: Shape, path: str) -> View:
     """Return a description of the array with the saved shape if `resize=` applies, else `view`."""
-    if view.shape in (None, shape) or adapter.resizes is None:
+    if view.shape in (None, shape) or adapter.resizes is None or view.is_sharded:
         return view
     change = path.rpartition("/")[2], view.shape, shape
     if m.rules.resizable.covering(path):

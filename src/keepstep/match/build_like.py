@@ -215,7 +215,7 @@ class ModuleStateBuilder(LikeBuilder):
             arrays.fits(self.m, view, index, path, any_shape=True)
             shape = self.graph.arrays[index].shape
             may_resize = adapter.resizes is Fill.ADOPT and self.m.rules.resizable.covering(path)
-            if may_resize and view.shape not in (None, shape):
+            if may_resize and not view.is_sharded and view.shape not in (None, shape):
                 self.m.arrays.resized[view.identity] = shape
                 self.resized[path[len(self._path) :].lstrip("/")] = like
             return self.new_array(index, like, view.dtype)

@@ -46,6 +46,7 @@ class Matcher:
     def __init__(self, state: MatchState) -> None:
         self.state = state
         self._visited: dict[int, _FirstVisit] = {}
+        registry.before_walk()
 
     def visit(self, obj: object, edge: Edge | None, path: str, fixed_types: bool = False) -> object:
         """Match a live object with what its saved edge leads to. See `Visit`."""

@@ -16,6 +16,11 @@ TRANSFORM = (
 )
 RESIZE = "If the run itself has grown or shrunk a parameter or an array, pass its path as resize=."
 KEEP_BOTH = "Pass all paths of a tied array as keep_live=, or none."
+MARK = (
+    "If each rank holds a part of one array, declare that with keepstep.mark_shard, resume on the "
+    "world size that saved it, and save again. To take one rank's values, use load(path, rank=)."
+)
+UNMARKED = "it differed between the ranks that saved it, and had no mark"
 TRACK_SHARDED = "Track the sharded optimizer itself, or have the wrapper hold it as an attribute."
 UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."
 TRACK_MODEL = "Track the model with its optimizer, so that its state can be matched by parameter."

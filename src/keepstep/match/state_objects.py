@@ -15,8 +15,8 @@ from keepstep.graph.adapter import (
     wrapped_optimizers,
 )
 from keepstep.graph.registry import array_adapter, class_name
-from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, Edge
+from keepstep.manifest import paths, ranks
+from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import Node, NodeRef
 from keepstep.match import inner_optimizers, mismatch, parameter_values
 from keepstep.match.build import is_module_state
@@ -42,8 +42,27 @@ def match(
     elif not _fits(adapter, obj, node):
         m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
     else:
-        m.claim(edge, path)
+        if ranks.SPLIT in (node.info or ()):
+            _claim_own_keys(m, adapter.get_state(obj), edge, entry.index, path)
+        else:
+            m.claim(edge, path)
         m.after_walk(lambda: _plan_load(m, visit, adapter, obj, entry.index, path))
+
+
+def _claim_own_keys(m: MatchState, live: Any, edge: Edge, index: int, path: str) -> None:
+    """Of a state dict that was joined from several ranks, take only the keys that `live` has.
+
+    An empty `live` shows nothing, and gets all keys.
+    """
+    added = paths.INNER_OPTIMIZERS, paths.PARAMETER_VALUES
+    own = {*live, *added} if isinstance(live, dict) and live else None
+    m.claims.mark(edge, OPEN)
+    m.restored.append(path)
+    for position, key in enumerate(m.graph.nodes[index].keys or ()):
+        if own is None or m.value(key) in own:
+            m.claims.mark(Edge(index, position), DONE)
+        else:
+            m.reserved.add(Edge(index, position))
 
 
 def match_inline(
@@ -120,7 +139,8 @@ def _plan_load(
     saved_class = (node.info or {}).get("class")
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
     own_keys = set(node.keys or ()) - {*paths.ADDED, paths.PARAMETER_VALUES}
-    if other and isinstance(old, dict) and set(old) != own_keys:
+    is_split = ranks.SPLIT in (node.info or ())
+    if other and not is_split and isinstance(old, dict) and set(old) != own_keys:
         m.plan.warnings.append(
             DeferredWarning(
                 "class-changed",

@@ -10,6 +10,7 @@ from keepstep.manifest.saved import ROOT, Holds
 from keepstep.manifest.schema import ArrayRef
 from keepstep.match import mismatch, suggest
 from keepstep.match.match_state import MatchState
+from keepstep.match.mismatch import Problem
 from keepstep.match.suggest import LayerOrder
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import DeferredWarning
@@ -17,6 +18,11 @@ from keepstep.runtime.warnings import DeferredWarning
 
 def check(m: MatchState, source: str, root: object = None) -> None:
     """Raise one `MismatchError` that lists all problems, if there are any."""
+    if unmarked := m.graph.unmarked_shards:
+        used = {fill.array for fill in m.plan.fills} | {new.array for new in m.plan.new_arrays}
+        used |= {pair.array for pair in m.arrays.pairs.values()}  # Those before `transform=`.
+        paths_used = (path for array, path in unmarked.items() if array in used)
+        m.problems += [Problem(path, mismatch.UNMARKED, mismatch.MARK) for path in paths_used]
     missing = [entry for entry in m.missing if entry.required]
     wrong_names = _wrong_names(m, root) if missing else ""
     if m.rules.partial and not wrong_names:

@@ -11,6 +11,7 @@ from keepstep.adapters.torch import (
     distributed,
     hooks,
     keepstep_optim,
+    marks,
     modules,
     optimizers,
     rng,
@@ -38,6 +39,7 @@ registry.add(rng.GeneratorAdapter(), torch.Generator, names=("torch.Generator",)
 registry.add_rule(torchdata.LoaderAdapter(), torchdata.is_loader, first=True)
 registry.capabilities["torch"] = registry.Capabilities(
     generator=rng.GlobalRandom(),
+    before_walk=marks.index_memory,
     end_step=rng.end_step,
     watch=hooks.watch,
     on_create=creation.on_create,

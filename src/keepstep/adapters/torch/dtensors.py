@@ -18,12 +18,12 @@ from keepstep.adapters import host
 from keepstep.adapters.torch import private, subclasses
 from keepstep.adapters.torch.tensors import DTYPES, TENSORS, TensorAdapter
 from keepstep.graph import registry
-from keepstep.graph.adapter import Adapter, RefusedError, Shardable, View
+from keepstep.graph.adapter import Adapter, RefusedError, View
 from keepstep.manifest.payload import Payload, Shard, Sharded
 from keepstep.manifest.schema import ArrayInfo, Box
 
 
-class DTensorAdapter(TensorAdapter[DTensor], Shardable):
+class DTensorAdapter(TensorAdapter[DTensor]):
     """Handles a `DTensor` on a device mesh with any number of dimensions."""
 
     resizes = None
@@ -44,7 +44,9 @@ class DTensorAdapter(TensorAdapter[DTensor], Shardable):
         weight = isinstance(obj, Parameter)
         role = "trainable" if obj.requires_grad and obj.is_leaf else "frozen" if weight else ""
         origin, shape = "torch.parameter" if weight else "torch", tuple(obj.shape)
-        return View((local.identity, shape), local.dtype, shape, origin, role, local.device)
+        return View(
+            (local.identity, shape), local.dtype, shape, origin, role, local.device, is_sharded=True
+        )
 
     def shards(self, obj: DTensor) -> list[tuple[Box, torch.Tensor]]:
         local = private.local_tensor(obj).detach()

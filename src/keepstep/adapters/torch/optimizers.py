@@ -13,7 +13,7 @@ from torch.optim import LBFGS, SGD, Adagrad, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from keepstep.adapters.python.objects import STATE_DICT, StateDictAdapter, builtin_optimizer_name
-from keepstep.adapters.torch import gradient_tracking, private, subclasses
+from keepstep.adapters.torch import gradient_tracking, marks, private, subclasses
 from keepstep.graph import registry
 from keepstep.graph.adapter import (
     Adapter,
@@ -53,6 +53,9 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
 
     def resolve(self, obj: OptimizerT) -> tuple[Adapter, object]:
         if _customised(obj):
+            for param in list(_state(obj)):  # This passes marks on, however the state is saved.
+                if isinstance(param, torch.Tensor):
+                    self.slots(obj, param)
             # If the state dict differs from `state`, as for a wrapper or an optimizer that packs
             # its state, only the state dict can be trusted.
             saved = obj.state_dict()
@@ -102,13 +105,16 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
                 _LOCAL | {"decoupled_weight_decay"} if isinstance(obj, AdamW) else _LOCAL,
                 ordered=isinstance(obj, LBFGS),
                 live=group,
+                has_marks=any(map(marks.of, group["params"])),
             )
             for group in obj.param_groups
         ]
 
     def slots(self, obj: OptimizerT, param: torch.Tensor) -> dict[str, object]:
         slots = obj.state.get(param, {})
-        return slots if isinstance(slots, dict) else {_WHOLE_STATE: slots}
+        named = slots if isinstance(slots, dict) else {_WHOLE_STATE: slots}
+        marks.share(param, (slot for name, slot in named.items() if not self.is_counter(name)))
+        return named
 
     def set_slots(self, obj: OptimizerT, param: torch.Tensor, slots: dict[str, object]) -> None:
         if slots:
@@ -171,7 +177,7 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
         plain = subclasses.plain_part(param)
         # The live choice of implementation places the counters, and a sharded parameter its slots.
         is_chosen = name in _COUNTERS and not _LOCAL.isdisjoint(obj.param_groups[group])
-        if is_chosen or private.is_dispatch_subclass(type(plain)):
+        if is_chosen or private.is_dispatch_subclass(type(plain)) or marks.of(plain):
             return self.placement(obj, param, group, name)
         return None if was_on_host else plain
 

@@ -18,6 +18,7 @@ from keepstep.adapters.torch import (
     compound,
     device_transfer,
     devices,
+    marks,
     memory,
     private,
     subclasses,
@@ -29,13 +30,14 @@ from keepstep.graph.adapter import (
     HasViews,
     Placement,
     RefusedError,
+    TakesMarks,
     Trainable,
     View,
     ViewsInBulk,
 )
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.device_transfer import OnDevice
-from keepstep.manifest.payload import Gatherable, Payload
+from keepstep.manifest.payload import Gatherable, Payload, Shard, Sharded
 from keepstep.manifest.sampling import Samples
 from keepstep.manifest.schema import ArrayInfo, Box, Shape
 
@@ -60,6 +62,20 @@ def _in_role_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         new.__dict__.update(tensor.__dict__)
         return new
     return new.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that holds this process's values, which a mark may say is another."""
+    mark = marks.of(tensor)
+    return tensor if mark is None else mark.local
+
+
+def _derived(tensor: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Return a function of a tensor's values, with the tensor's role and its mark."""
+    with _trainable_mode():
+        new = _in_role_of(tensor, make(_local(tensor).detach()))
+    mark = marks.of(tensor)
+    return new if mark is None else mark.given_to(new)
 
 
 def _host(data: memoryview, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
@@ -128,8 +144,8 @@ def _write(
         copy(tensor.detach()[boxes.slices(box)], source)
 
 
-class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
-    """Handles tensors and parameters."""
+class TensorAdapter(ViewsInBulk, HasViews, Trainable, TakesMarks, Generic[TensorT]):
+    """Handles tensors and parameters. One that has a mark stands for the whole array."""
 
     resizes: Fill | None = Fill.ADOPT
 
@@ -151,6 +167,29 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
         return (compound.QUANTIZED if obj.is_quantized else self), obj
 
     def view(self, obj: TensorT) -> View:
+        if (mark := marks.of(obj)) is None:
+            return self._view_whole(obj)
+        if mark.local.is_meta:
+            raise RefusedError("it is a shard on the meta device. Call to_empty, and then mark it")
+        if fault := mark.fault():
+            raise RefusedError(f"it has changed since it was marked, and {fault}. Mark it again")
+        local = self._view_whole(mark.local)
+        identity = (local.identity if mark.local.numel() else id(obj)), mark.shape, mark.offset
+        origin, device = "torch.parameter" if _is_parameter(obj) else "torch", local.device
+        return View(identity, local.dtype, mark.shape, origin, _role(obj), device, is_sharded=True)
+
+    def can_mark(self, obj: TensorT) -> bool:
+        is_plain = not (private.is_dispatch_subclass(type(obj)) or is_lazy(obj) or obj.is_nested)
+        return is_plain and obj.layout is torch.strided and obj.dtype in _NAMES
+
+    def mark(self, obj: TensorT, shape: Shape, offset: Shape | int) -> None:
+        marks.mark_for_user(obj, shape, offset)
+
+    def shards(self, obj: TensorT) -> list[tuple[Box, torch.Tensor]] | None:
+        mark = marks.of(obj)
+        return None if mark is None else mark.pieces()
+
+    def _view_whole(self, obj: torch.Tensor) -> View:
         dtype, shape = _NAMES.get(obj.dtype), tuple(obj.shape)
         if dtype is None:
             raise RefusedError(f"the dtype {obj.dtype} cannot be saved. View it as uint8")
@@ -196,7 +235,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
     def views(self, objs: Sequence[TensorT]) -> list[View]:
         # Mapping each attribute over all tensors takes a third of the time of calling `view`.
         classes = list(map(type, objs))
-        if not set(classes) <= _PLAIN_CLASSES.keys():
+        if not set(classes) <= _PLAIN_CLASSES.keys() or marks.may_have_any(objs):
             return list(map(self.view, objs))
         names = list(map(_REAL_NAMES.get, map(attrgetter("dtype"), objs), repeat("")))
         shapes = list(map(tuple, map(attrgetter("shape"), objs)))
@@ -220,11 +259,11 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
         memories = memory.of_all(objs, addresses, sizes)
         return list(map(View, identities, names, shapes, origins, roles, repeat(""), *memories))
 
-    def locate(self, obj: TensorT) -> Placement:
-        return memory.locate(obj)
+    def locate(self, obj: TensorT) -> Placement | None:
+        return memory.locate(obj) if marks.of(obj) is None else None
 
     def with_axes(self, new: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-        if type(new) is not torch.Tensor or new.requires_grad:
+        if type(new) is not torch.Tensor or new.requires_grad or marks.of(new):
             return new
         with _trainable_mode():
             laid_out = torch.empty_permuted(
@@ -254,7 +293,17 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
     def payloads(self, objs: Sequence[TensorT]) -> list[Payload]:
         self.prepare(objs)
         # A detached tensor keeps its current memory, even if `obj.data` is replaced later.
-        return [_payload(obj.detach()) for obj in objs]
+        return [
+            _payload(obj.detach()) if (mark := marks.of(obj)) is None else self._sharded(mark)
+            for obj in objs
+        ]
+
+    def _sharded(self, mark: marks.Mark) -> Sharded:
+        shards = [
+            Shard(box, self._view_whole(piece).memory or _payload(piece))
+            for box, piece in mark.pieces()
+        ]
+        return Sharded(_NAMES[mark.local.dtype], shards, is_marked=True)
 
     def targets(self, objs: Sequence[TensorT], dtypes: Sequence[str]) -> list[Payload]:
         self.prepare(objs)
@@ -263,6 +312,11 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
     def allocate(
         self, info: ArrayInfo, like: Any, device: torch.device | str | None
     ) -> torch.Tensor:
+        if isinstance(like, torch.Tensor) and (mark := marks.of(like)) is not None:
+            if info.shape != mark.shape:
+                return self.allocate(info, mark.local.new_empty(0), device)
+            with _trainable_mode():
+                return mark.given_to(torch.empty_like(mark.local, dtype=DTYPES[info.dtype]))
         dtype, where = DTYPES[info.dtype], devices.choose(like, device, info.device)
         # Fused optimizers assume that their state has the same memory layout as its parameter.
         alike = type(like) in (torch.Tensor, Parameter) and like.shape == info.shape
@@ -272,9 +326,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
             return torch.empty(info.shape, dtype=dtype, device=where)
 
     def clone(self, obj: TensorT, *, values: bool = True) -> torch.Tensor:
-        with _trainable_mode():
-            new = obj.detach().clone() if values else torch.empty_like(obj, requires_grad=False)
-        return _in_role_of(obj, new)
+        return _derived(obj, torch.clone if values else torch.empty_like)
 
     def refresh(self, obj: TensorT, view: View) -> View:
         # The view keeps its storage alive, so no other storage can have taken that address.
@@ -289,17 +341,15 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
         if device.type in ("cpu", "meta") or is_lazy(obj):
             return super().backup(obj)
 
-        def moved(tensor: torch.Tensor, to: torch.device | str) -> torch.Tensor:
-            with _trainable_mode():
-                return _in_role_of(tensor, tensor.detach().to(to))
-
-        return functools.partial(moved, moved(obj, "cpu"), device)
+        on_host = _derived(obj, torch.Tensor.cpu)
+        return lambda: _derived(on_host, lambda values: values.to(device))
 
     def supports(self, dtype: str) -> bool:
         return dtype in DTYPES
 
     def prepare(self, objs: Sequence[TensorT]) -> None:
-        for device in set(map(attrgetter("device"), objs)):
+        held = map(_local, objs) if marks.may_have_any(objs) else objs
+        for device in set(map(attrgetter("device"), held)):
             if (transfer := device_transfer.of(device)) is not None:
                 transfer.wait_for_current_stream()
 
@@ -312,7 +362,8 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
     ) -> torch.Tensor:
         trainable = info.role == "trainable" and (new.is_floating_point() or new.is_complex())
         if info.origin == "torch.parameter":
-            return Parameter(new, trainable)
+            parameter, mark = Parameter(new, trainable), marks.of(new)
+            return parameter if mark is None else mark.given_to(parameter)
         return new.requires_grad_() if trainable else new
 
     def adopt(self, obj: TensorT, new: torch.Tensor) -> None:
@@ -341,7 +392,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, Generic[TensorT]):
             obj.grad = None  # Otherwise an optimizer would keep applying the old gradient.
 
     def on_host(self, obj: TensorT) -> bool:
-        return bool(obj.is_cpu) and not private.is_dispatch_subclass(type(obj))
+        return bool(obj.is_cpu) and not (private.is_dispatch_subclass(type(obj)) or marks.of(obj))
 
     def version(self, obj: TensorT) -> int:
         return private.tensor_version(obj)

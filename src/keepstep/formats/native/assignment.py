@@ -17,8 +17,8 @@ from keepstep.manifest.schema import ArrayInfo
 from keepstep.ranks.rendezvous import Answer
 from keepstep.runtime.errors import UnsupportedError, listed
 
-# These replace the content hash for arrays whose framework declares how they are distributed.
-SHARDED, REPLICA = "sharded", "replica"
+# These replace the content hash for arrays that are declared to be distributed.
+SHARDED, MARKED, REPLICA = "sharded", "marked", "replica"
 # Two numbers about an array's shards: their element count, and the sum of their hashes.
 _Totals = NDArray[np.uint64]
 
@@ -28,7 +28,7 @@ class Signature(NamedTuple):
 
     Attributes:
         fields: The fields of the array's `ArrayInfo`.
-        content: A hash of the array's bytes, or else `SHARDED` or `REPLICA`.
+        content: A hash of the array's bytes, or else `SHARDED`, `MARKED` or `REPLICA`.
         mesh: For a sharded array that only some ranks hold, a string that identifies those ranks.
         repeat: A counter that distinguishes otherwise equal arrays on the same rank.
     """
@@ -76,7 +76,7 @@ class WriterAssignment:
 
         Each rank receives three lists: the indices of its extras in the merged list of arrays, the
         indices of the whole arrays that it must write, and the positions of those of its extras
-        whose shards it must not write.
+        whose shards it must not write. The common answer is whether any array is marked.
         """
         count = len(self._signatures)
         totals, more = np.zeros((count, 2), np.uint64), dict[Signature, _Totals]()
@@ -100,7 +100,7 @@ class WriterAssignment:
             ([places[s] for s in own], whole, [at for at, s in enumerate(own) if s in repeated])
             for own, whole in zip(extras, self._assign(some, len(reports)), strict=True)
         ]
-        return Answer(None, each)
+        return Answer(any(s.content == MARKED for s in self._signatures), each)
 
     def _add(
         self,
@@ -147,7 +147,9 @@ class WriterAssignment:
         """
         sizes = list(map(size_of, self.arrays))
         whole = [
-            at for at, signature in enumerate(self._signatures) if signature.content != SHARDED
+            at
+            for at, signature in enumerate(self._signatures)
+            if signature.content not in (SHARDED, MARKED)
         ]
         # Frozen arrays go first, so that they keep their writer and incremental saves can reuse
         # their files.

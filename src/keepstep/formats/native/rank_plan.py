@@ -16,8 +16,9 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from keepstep.formats import chunking
-from keepstep.formats.native import data_files
+from keepstep.formats.native import data_files, marked_shards
 from keepstep.formats.native.assignment import (
+    MARKED,
     REPLICA,
     SHARDED,
     RankArrays,
@@ -66,7 +67,7 @@ def _part_of(payload: Payload, box: Box | None) -> Payload:
     """Return the payload of the shard at `box`, or of this rank's replica if `box` is `None`."""
     if not isinstance(payload, Sharded) or not payload.shards:
         return payload
-    return next(shard.payload for shard in payload.shards if box in (None, shard.box))
+    return payload.shards[0].payload if box is None else payload.part(box)
 
 
 class _Agreement(NamedTuple):
@@ -90,22 +91,49 @@ def _agree(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: s
     shards = {
         at: _to_write(body.arrays[at], payload)
         for at, payload in enumerate(payloads)
-        if isinstance(payload, Sharded) and not payload.replicated
+        if isinstance(payload, Sharded) and not (payload.replicated or payload.is_marked)
     }
     mine, totals = _describe(body, payloads, shards)
     theirs, first_graph = rendezvous.decide(label, lambda: (mine, codec.checksum(_graph(body))))
     report, own = _report(mine, totals, list(map(Signature.of, theirs)))
     assignment = WriterAssignment(mine)
-    added, assigned, repeated = rendezvous.round(label, report, assignment.decide)[1]
+    has_marks, (added, assigned, repeated) = rendezvous.round(label, report, assignment.decide)
     index = [at if at < len(theirs) else added[at - len(theirs)] for at in own]
     left_out, whole = {len(theirs) + at for at in repeated}, set(assigned)
+    own_boxes = {at: [box for box, _ in some] for at, some in shards.items()}
+    if has_marks:
+        own_boxes |= _marked_boxes(body, payloads, index, assignment.arrays, rendezvous, label)
     sources: list[tuple[int, Box | None]] = []
     for at in range(len(body.arrays)):
         if index[at] in whole:
             sources.append((at, None))
         elif own[at] not in left_out:
-            sources += [(at, box) for box, _ in shards.get(at, ())]
+            sources += [(at, box) for box in own_boxes.get(at, ())]
     return _Agreement(index, sources, assignment.arrays, first_graph)
+
+
+def _marked_boxes(
+    body: Body,
+    payloads: list[Payload],
+    index: list[int],
+    all_arrays: list[ArrayInfo],
+    rendezvous: Rendezvous,
+    label: str,
+) -> dict[int, list[Box]]:
+    """On all ranks: return the boxes that this rank writes of each marked, captured array."""
+    marked = {
+        index[at]: (at, payload)
+        for at, payload in enumerate(payloads)
+        if isinstance(payload, Sharded) and payload.is_marked
+    }
+
+    def hasher(cells: list[tuple[int, Box]], on_host: bool) -> list[str]:
+        parts = [(marked[saved][0], box, marked[saved][1].part(box)) for saved, box in cells]
+        return _hashes(body, parts, on_host=on_host)
+
+    held = {saved: [shard.box for shard in p.shards] for saved, (_, p) in marked.items()}
+    written = marked_shards.choose(held, all_arrays, hasher, rendezvous, label)
+    return {marked[saved][0]: some for saved, some in written.items()}
 
 
 def _report(
@@ -185,18 +213,22 @@ def _describe(
     signatures, seen = [], Counter[Signature]()
     for at, info in enumerate(body.arrays):
         content = contents.get(at, SHARDED if at in shards else REPLICA)
+        content = MARKED if getattr(payloads[at], "is_marked", False) else content
         signature = Signature(structs.astuple(info), content, meshes[at], 0)
         signatures.append(signature._replace(repeat=seen[signature]))
         seen[signature] += 1
     return signatures, totals
 
 
-def _hashes(body: Body, held: list[tuple[int, Box, Payload]]) -> list[str]:
+def _hashes(
+    body: Body, held: list[tuple[int, Box, Payload]], *, on_host: bool = False
+) -> list[str]:
     """Return a content hash for each item, given as an array's index, a box and its payload."""
     infos = [structs.replace(body.arrays[at], shape=box.shape) for at, box, _ in held]
     pieces = chunking.cut(list(range(len(held))), infos, [payload for _, _, payload in held])
     sums = [""] * len(held)
-    for position, found in zip(pieces.arrays, _chunk_hashes(pieces.parts), strict=True):
+    hashes = Contents(pieces.parts).checksums() if on_host else _chunk_hashes(pieces.parts)
+    for position, found in zip(pieces.arrays, hashes, strict=True):
         sums[position] = (
             codec.checksum((sums[position] + found).encode()) if sums[position] else found
         )
@@ -221,8 +253,7 @@ def _as_array(region: Region) -> ArrayInfo:
     info, box = region.info, region.box
     if box.shape == info.shape:
         return info
-    spans = ",".join(f"{part.start}:{part.stop}" for part in boxes.slices(box))
-    return structs.replace(info, key=f"{info.key}[{spans}]", shape=box.shape)
+    return structs.replace(info, key=info.key + boxes.describe(box), shape=box.shape)
 
 
 def _graph(body: Body) -> bytes:

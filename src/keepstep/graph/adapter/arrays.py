@@ -37,6 +37,7 @@ class View(Struct, gc=False):
         axes: The order of the axes in memory, as in `ArrayInfo`.
         is_collective: Whether reading the array runs a collective, so that all ranks must read it
             together. Only a save and `keepstep check` do that.
+        is_sharded: Whether this process may hold only part of the array.
     """
 
     identity: Hashable
@@ -53,6 +54,7 @@ class View(Struct, gc=False):
     accepts: tuple[str, ...] = ()
     axes: str = ""
     is_collective: bool = False
+    is_sharded: bool = False
 
 
 class Placement(NamedTuple):
@@ -215,6 +217,18 @@ class Shardable(ArrayAdapter):
     @abstractmethod
     def shards(self, obj: Any) -> list[tuple[Box, Any]] | None:
         """Return each local shard as a box and a writable array, or `None` if it is not sharded."""
+
+
+class TakesMarks(Shardable):
+    """Optional protocol for arrays that `mark_shard` can declare to be part of a larger one."""
+
+    @abstractmethod
+    def can_mark(self, obj: Any) -> bool:
+        """Whether this array is plain enough to take a mark."""
+
+    @abstractmethod
+    def mark(self, obj: Any, shape: Shape, offset: Shape | int) -> None:
+        """Mark an array. Raise `ValueError` if it does not fit at that place."""
 
 
 class NamedVariable(ArrayAdapter):
