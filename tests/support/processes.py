@@ -27,7 +27,18 @@ JAX = ("jax", "optax")
 TENSORFLOW = ("tensorflow", "keras", "tf_keras")
 
 # Python and those modules read variables with these prefixes at their start or their import.
-_READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "CUDA_", "TORCH_", "XLA_", "JAX_", "KERAS_", "HF_")
+_READ_AT_IMPORT = (
+    "PYTHON",
+    "LD_",
+    "OMP_",
+    "CUDA_",
+    "TORCH_",
+    "XLA_",
+    "JAX_",
+    "KERAS_",
+    "HF_",
+    "DS_",
+)
 _STARTING = threading.Lock()
 
 

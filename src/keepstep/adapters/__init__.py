@@ -28,6 +28,7 @@ _MODULES = {
     "torch.distributed.optim": "torch.zero",
     "accelerate.optimizer": "torch.accelerate",
     "accelerate.scheduler": "torch.accelerate",
+    "deepspeed.runtime": "torch.deepspeed",
     "jax": "jax",
     "jaxlib": "jax",
     "flax.nnx": "jax.nnx",
@@ -36,5 +37,8 @@ _MODULES = {
     "keras": "keras",
     "omegaconf": "omegaconf",
 }
+# DeepSpeed empties a plain module's parameters, and changes a plain optimizer's.
+_EAGER = ("deepspeed.runtime",)
 for _package, _module in _MODULES.items():
-    registry.add_framework(_package, partial(import_module, f"{__name__}.{_module}"))
+    _load = partial(import_module, f"{__name__}.{_module}")
+    registry.add_framework(_package, _load, eager=_package in _EAGER)

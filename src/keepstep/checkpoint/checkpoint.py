@@ -14,7 +14,7 @@ from keepstep.checkpoint import display, global_rngs
 from keepstep.checkpoint.saves import Restored, Saves
 from keepstep.checkpoint.status import RestoreStatus
 from keepstep.formats.open_checkpoint import OpenCheckpoint
-from keepstep.graph import registry
+from keepstep.graph import companions, registry
 from keepstep.graph.adapter import ExtendsRoot, OptimizerAdapter, RefusedError
 from keepstep.graph.settings import watch_steps
 from keepstep.graph.whole_numbers import whole_number
@@ -413,7 +413,9 @@ class _CheckpointAdapter(ExtendsRoot):
     kind = "checkpoint"
 
     def children(self, obj: Checkpoint) -> dict[str, object]:
-        return dict(vars(obj))
+        # Adding the companions here shows them to the checks and the probes too.
+        registry.load_eager_frameworks()
+        return dict(companions.added(dict(vars(obj)), ""))
 
     def update(self, obj: Checkpoint, changes: dict[str, object]) -> None:
         vars(obj).update(changes)

@@ -36,7 +36,8 @@ class UntrackedGradientsCheck(Check):
     def report(self) -> None:
         findings, self._findings = self._findings, []
         if findings:
-            code, last_path = findings[-1]
+            # Tracking the gradients, as the other warning advises, would not save hidden ones.
+            code, last_path = max(reversed(findings), key=lambda found: found[0] == _UNREACHABLE)
             message = _untracked(last_path) if code == _UNTRACKED else _unreachable(last_path)
             paths = [path for found, path in findings if found == code]
             self._warnings.warn(code, message, paths=paths, once=True)
@@ -52,7 +53,8 @@ def _untracked(path: str) -> str:
 
 def _unreachable(path: str) -> str:
     return (
-        "This save comes between two accumulated batches, whose gradients FSDP keeps out of reach "
-        f"at {path or 'the root'}, so a resumed run would lack them. Save after an optimizer step, "
-        "or sync the gradients at each batch, as with accelerate's sync_each_batch=True."
+        "This save comes between two accumulated batches, whose gradients FSDP or DeepSpeed keeps "
+        f"out of reach at {path or 'the root'}, so a resumed run would lack them. Save after an "
+        "optimizer step. Under FSDP you can also sync the gradients at each batch, as with "
+        "accelerate's sync_each_batch=True."
     )

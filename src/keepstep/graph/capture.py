@@ -7,7 +7,7 @@ from itertools import compress, count, groupby, repeat
 from operator import attrgetter, is_, itemgetter
 from typing import NamedTuple
 
-from keepstep.graph import optimizer_helpers, registry, values, view_positions
+from keepstep.graph import companions, optimizer_helpers, registry, values, view_positions
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -125,6 +125,7 @@ class Capture:
         """Capture everything under `root`, and return its entry."""
         self.walked = root
         registry.before_walk()
+        companions.refuse_unnamed(root, "")
         with walking():
             self.root = self.visit(root, "", 0)
             # Optimizers come last, since their state is named after parameters found elsewhere.
@@ -271,6 +272,7 @@ class Capture:
             return self._extended(adapter, obj, path, depth)
         node = Node(obj.kind if type(obj) is Subtree else adapter.kind, [])
         node.info, children = adapter.info(obj), values.snapshot(adapter.children(obj))
+        children = companions.added(children, path)
         if self._helpers is not None and node.kind == "container":  # A restore must rebuild it.
             node.info = {"class": registry.class_name(type(obj))} | (node.info or {})
         if adapter.fixed_types and isinstance(children, dict):
@@ -465,6 +467,7 @@ class Capture:
 
     def _extended(self, adapter: ContainerAdapter, obj: object, path: str, depth: int) -> Entry:
         """Capture a container that adds children to another, as `Checkpoint(root, x=1)` does."""
+        companions.refuse_unnamed(extended_root(adapter, obj), path)
         entry, own = self.visit(extended_root(adapter, obj), path, depth), adapter.children(obj)
         if type(entry) is not NodeRef and not own:
             return entry

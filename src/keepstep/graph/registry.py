@@ -125,6 +125,7 @@ _by_class: dict[type, Adapter] = {}
 _by_rule: list[tuple[Callable[[type], bool], Adapter]] = []
 _by_name: dict[str, Adapter] = {}
 _unloaded: dict[str, Callable[[], object]] = {}
+_eager: list[str] = []
 _found: dict[type, Adapter] = {}
 
 classes: dict[str, type] = {}
@@ -191,13 +192,15 @@ def add_rule(
     add(adapter, names=names)
 
 
-def add_framework(package: str, load: Callable[[], object]) -> None:
+def add_framework(package: str, load: Callable[[], object], *, eager: bool = False) -> None:
     """Register a function that loads a package's adapters when they are first needed.
 
     That is when keepstep sees one of the package's classes, or one of its type names in a
-    checkpoint.
+    checkpoint. An `eager` package is loaded as soon as the program has imported it, because it
+    changes how another package's objects must be saved.
     """
     _unloaded[package] = load
+    _eager.extend([package] if eager else [])
 
 
 def load_imported_frameworks() -> None:
@@ -213,8 +216,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(test(error) for test in tests if test)
 
 
+def load_eager_frameworks() -> None:
+    """Load the adapters of each eager package that the program has imported."""
+    for package in _eager:
+        if sys.modules.get(package) is not None:
+            _load(package)
+
+
 def before_walk() -> None:
     """Tell the frameworks' adapters that the live objects are about to be looked at."""
+    load_eager_frameworks()
     for found in list(capabilities.values()):
         if found.before_walk is not None:
             found.before_walk()

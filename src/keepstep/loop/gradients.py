@@ -53,5 +53,5 @@ def _parameters(checkpoint: Checkpoint) -> list[Any]:
         if isinstance(obj, Gradients) and path != NAME:
             return []
         if isinstance(adapter, WatchesGradients):
-            found |= {id(param): param for group in adapter.groups(obj) for param in group.params}
+            found |= {id(param): param for param in adapter.gradient_holders(obj)}
     return list(found.values())

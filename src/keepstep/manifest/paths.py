@@ -29,6 +29,8 @@ METRIC_STATE, INNER_OPTIMIZERS = "_metric_state", "_inner_optimizers"
 ADDED = (METRIC_STATE, INNER_OPTIMIZERS)
 # The child of an optimizer that holds, by position, the parameters that no other object holds.
 PARAMETER_VALUES = "_parameter_values"
+# The slot with the copy of a weight that a mixed-precision optimizer updates.
+MASTER_WEIGHT = "_master_weight"
 
 _SPECIAL = re.compile(r"[%/]|\A\[(?=.*\]\Z)", re.DOTALL)
 

@@ -4,6 +4,7 @@ A *node* is a container or an object. An *entry* is one of its children: a plain
 reference to an array or to another node. An *edge* is the place where a node holds an entry.
 """
 
+import functools
 import re
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -116,6 +117,20 @@ class SavedGraph:
     def at(self, edge: Edge) -> Entry:
         """Return the entry that an edge leads to."""
         return self.nodes[edge.node].values[edge.position]
+
+    @functools.cached_property
+    def masters(self) -> dict[int, int]:
+        """The index of each weight's master copy in an optimizer's state, by the weight's index."""
+        found: dict[int, int] = {}
+        for node in [node for node in self.nodes if node.owners]:
+            state = optimizer_parts(node, self.nodes)[1]
+            slots = dict(zip(state.keys or (), map(self.node, state.values), strict=True))
+            for owner in node.owners or ():
+                own = slots.get(owner.slots)
+                if owner.array is not None and own and paths.MASTER_WEIGHT in (own.keys or ()):
+                    master = own.values[(own.keys or []).index(paths.MASTER_WEIGHT)]
+                    found |= {owner.array: master.index} if type(master) is ArrayRef else {}
+        return found
 
     def node(self, entry: Entry) -> Node | None:
         """The node that an entry refers to, if it refers to one."""

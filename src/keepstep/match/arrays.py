@@ -121,7 +121,8 @@ def _match_array(
             return earlier.result
         elif _is_tied(m, view, earlier, array, fixed_types):
             return _match_tied(m, adapter, obj, view, earlier, array, path)
-    source = array if m.rules.transform is None else m.fetch.transformed(array, path, None)
+    source = best_copy(m, view, array)
+    source = source if m.rules.transform is None else m.fetch.transformed(source, path, None)
     pair = ArrayPair(obj, path, array, obj, None, m.in_sequence)
     if m.rules.resizable:
         view = _resized(m, adapter, view, m.graph.arrays[source].shape, path)
@@ -138,6 +139,14 @@ def _match_array(
         m.arrays.weights.append((obj, path, source))
     m.made_arrays.setdefault(array, pair.result)
     return pair.result
+
+
+def best_copy(m: MatchState, view: View, array: int) -> int:
+    """Return a saved weight's master copy if only that has a dtype that fits, or else `array`."""
+    if view.dtype == m.graph.arrays[array].dtype:
+        return array
+    master = m.graph.masters.get(array, array)
+    return master if m.graph.arrays[master].dtype in (view.dtype, *view.accepts) else array
 
 
 def _from_earlier_pass(m: MatchState, obj: object) -> ArrayPair | None:

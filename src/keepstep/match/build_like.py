@@ -130,6 +130,8 @@ class ModuleStateBuilder(LikeBuilder):
         self._path = path
         # The live arrays that are to take the saved shape, by their paths below the module.
         self.resized: dict[str, object] = {}
+        # The live arrays that the module is going to fill.
+        self.filled: dict[ArrayAdapter, list[object]] = {}
         if m.rules.rename is not None:
             self._find_moves(like, path)
 
@@ -211,7 +213,8 @@ class ModuleStateBuilder(LikeBuilder):
             # The module checks shapes itself, since it may resize its arrays to fit.
             view = adapter.view(like)
             self.m.arrays.pair(like, view, index, path)
-            index = self.converted(index, path)
+            self.filled.setdefault(adapter, []).append(like)
+            index = self.converted(arrays.best_copy(self.m, view, index), path)
             arrays.fits(self.m, view, index, path, any_shape=True)
             shape = self.graph.arrays[index].shape
             may_resize = adapter.resizes is Fill.ADOPT and self.m.rules.resizable.covering(path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from keepstep.graph import live, values
+from keepstep.graph import companions, live, values
 from keepstep.graph.adapter import (
     AcceptsNewKeys,
     CachesValues,
@@ -52,7 +52,7 @@ def match(
 ) -> object:
     """Match a live container with the saved node, if any, that the edge leads to."""
     m.classes.met.add(type(obj))
-    children = values.snapshot(adapter.children(obj))
+    children = companions.added(values.snapshot(adapter.children(obj)), path)
     if edge is None:
         return _match_unsaved(m, visit, adapter, obj, children, path)
     entry = m.graph.at(edge)
@@ -195,6 +195,7 @@ def _by_key(
         if len(m.arrays.shaped) > shaped and isinstance(children, dict):
             _check_shapes(m, adapter, obj, children, path)
     if (base := extended_root(adapter, obj)) is not None:
+        companions.refuse_unnamed(base, path)
         m.reserved.update(used)
         m.after_walk(partial(_check_root_stays, visit(base, edge, path), base))
     result = _plan_update(m, adapter, obj, children, changes, path)

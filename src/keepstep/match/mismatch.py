@@ -20,6 +20,9 @@ MARK = (
     "If each rank holds a part of one array, declare that with keepstep.mark_shard, resume on the "
     "world size that saved it, and save again. To take one rank's values, use load(path, rank=)."
 )
+NO_MASTER = (
+    "Make the weights float32, or pass cast=True to round the optimizer's state to their dtype."
+)
 UNMARKED = "it differed between the ranks that saved it, and had no mark"
 TRACK_SHARDED = "Track the sharded optimizer itself, or have the wrapper hold it as an attribute."
 UNTIE = "Untie the live values, or pass rename= to send both paths to one saved value."

@@ -16,6 +16,7 @@ from keepstep.graph.adapter import (
     BindsParameters,
     CreatesSlots,
     Group,
+    HasMasterWeights,
     OptimizerAdapter,
     RefusedError,
     StateAdapter,
@@ -255,11 +256,14 @@ class OptimizerMatch:
             m.claims.mark(edge, DONE)
         if id(param.obj) in (self.groups[param.group].elsewhere or ()) or m.keeps_live_value(path):
             return
+        state_dtype = self._master(param, owner, path)
         if edge is not None:
             (index, node), builder = self._node_at(edge), self._builder
             existing = self.adapter.slots(self.obj, param.obj)
             for position, segment in enumerate(paths.segments_of(node)):
                 name = builder.value((node.keys or [])[position])
+                if name == paths.MASTER_WEIGHT:
+                    continue
                 builder.slot = param.label, str(name)
                 builder.beside = self.adapter.placement(self.obj, param.obj, param.group, name)
                 slot, below = Edge(index, position), f"{path}/{segment}"
@@ -270,9 +274,35 @@ class OptimizerMatch:
                 if (array := m.graph.array_at(slot)) is None:
                     slots[name] = builder.build(slot, existing.get(name), below)
                 else:
-                    slots[name] = self._slot(builder, array, name, existing.get(name), param, below)
+                    slots[name] = self._slot(
+                        builder, array, name, existing.get(name), param, below, state_dtype
+                    )
         set_slots = partial(self.adapter.set_slots, self.obj, param.obj)
         m.plan.changes.append(Change(self.path, set_slots, Derived(make_all, slots)))
+
+    def _master(self, param: Param, owner: Owner, path: str) -> str:
+        """Plan to fill the parameter's master copy, if it has one. Return the dtype of its state.
+
+        If no master copy was saved, the saved weight takes its place.
+        """
+        m, adapter = self.m, self.adapter
+        live = (
+            adapter.master(self.obj, param.obj) if isinstance(adapter, HasMasterWeights) else None
+        )
+        if owner.array is None:
+            return param.view.dtype
+        saved = m.graph.masters.get(owner.array, owner.array)
+        if live is None:
+            loses_bits = saved != owner.array and param.view.dtype != m.graph.arrays[saved].dtype
+            if loses_bits and not m.rules.cast:
+                text = f"live weight {param.view.dtype}, saved with a master copy"
+                m.problems.append(Problem(path, text, mismatch.NO_MASTER))
+            return param.view.dtype
+        of_master = registry.array_adapter(live)
+        view, source = of_master.view(live), m.fetch.transformed(saved, param.label, None)
+        if m.graph.arrays[source].shape == view.shape:  # If not, its weight is a mismatch.
+            filling.fill(m, of_master, live, view, source, f"{path}/{paths.MASTER_WEIGHT}")
+        return view.dtype
 
     def _slot(
         self,
@@ -282,6 +312,7 @@ class OptimizerMatch:
         old: object,
         param: Param,
         path: str,
+        state_dtype: str,
     ) -> object:
         """Plan one array of a parameter's state, with the parameter's current dtype and layout."""
         m, view, owner = self.m, param.view, self.owners[param.owner or 0]
@@ -306,10 +337,10 @@ class OptimizerMatch:
                 self.obj, param.obj, param.group, name, was_on_host=not m.graph.arrays[saved].device
             )
         dtype = info.dtype
-        if m.rules.cast and owner.array is not None and not counter and view.dtype:
-            was = m.graph.arrays[owner.array].dtype
-            if dtype == was and dtypes.get(dtype).floating and dtypes.get(view.dtype).floating:
-                dtype = view.dtype
+        if m.rules.cast and owner.array is not None and not counter and state_dtype:
+            was = m.graph.arrays[m.graph.masters.get(owner.array, owner.array)].dtype
+            if dtype == was and dtypes.get(dtype).floating and dtypes.get(state_dtype).floating:
+                dtype = state_dtype
         follows_parameter = follows and (
             owner.array is None or m.graph.arrays[owner.array].axes == info.axes
         )

@@ -9,6 +9,7 @@ from keepstep.adapters.torch import (
     device_transfer,
     devices,
     distributed,
+    flat_optimizers,
     hooks,
     keepstep_optim,
     marks,
@@ -28,9 +29,9 @@ registry.add(compound.QUANTIZED, names=(compound.QUANTIZED.name,))
 registry.add(compound.PACKED, torch.ScriptObject, names=(compound.PACKED.name,))
 registry.add(subclasses.SUBCLASSES, names=(subclasses.NAME,))
 registry.add(compound.NameAdapter(), torch.dtype, torch.device, torch.qscheme, names=compound.NAMES)
-registry.add(modules.ModuleAdapter(), torch.nn.Module)
+registry.add(modules.MODULES, torch.nn.Module)
 registry.add(modules.ExtraStateAdapter(), modules.ExtraState)
-registry.add(optimizers.TorchOptimizerAdapter(), torch.optim.Optimizer)
+registry.add(flat_optimizers.AnyOptimizerAdapter(), torch.optim.Optimizer)
 registry.add(optimizers.OwnSlotsAdapter(), optimizers.OwnSlots)
 registry.add(keepstep_optim.KeepstepOptimizerAdapter(), keepstep_optim.Optimizer)
 registry.add(keepstep_optim.NamedTensorAdapter(), keepstep_optim.Variable)

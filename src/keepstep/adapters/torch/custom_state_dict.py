@@ -14,7 +14,7 @@ from torch import nn
 
 from keepstep.adapters.torch import compound, huggingface, private, supplements
 from keepstep.adapters.torch.tensors import TENSORS
-from keepstep.adapters.torch.wrappers import unwrap
+from keepstep.adapters.torch.wrappers import parameters, unwrap
 from keepstep.graph.adapter import (
     HasMembers,
     IncompatibleKeys,
@@ -123,7 +123,7 @@ class CustomStateDictAdapter(StateAdapter, HasMembers, ReadsModelFiles):
 def members(module: nn.Module) -> dict[str, object]:
     """Return a module's direct parameters, buffers and submodules, saved or not."""
     module = unwrap(module).module
-    return private.parameters(module) | private.buffers(module) | private.submodules(module)
+    return parameters(module) | private.buffers(module) | private.submodules(module)
 
 
 def _supplemented(

@@ -77,8 +77,10 @@ class DTensorAdapter(TensorAdapter[DTensor]):
         self, info: ArrayInfo, like: DTensor, device: torch.device | str | None
     ) -> torch.Tensor:
         if info.shape == like.shape:
+            # Optimizers use `zeros_like`, whose result is plain even if the shards are wrapped.
+            make = torch.zeros_like if private.has_wrapped_shards(like) else torch.empty_like
             with torch.inference_mode(False):
-                return torch.empty_like(like, dtype=DTYPES[info.dtype], requires_grad=False)
+                return make(like, dtype=DTYPES[info.dtype], requires_grad=False)
         plain = TENSORS.allocate(info, private.local_tensor(like).new_empty(0), device)
         if not info.shape:
             return plain
@@ -94,6 +96,8 @@ class DTensorAdapter(TensorAdapter[DTensor]):
         return TENSORS.version(obj) + TENSORS.version(private.local_tensor(obj))
 
     def written(self, objs: Sequence[DTensor]) -> None:
+        for obj in objs:
+            private.drop_derived_values(obj)
         TENSORS.written([*objs, *map(private.local_tensor, objs)])
 
 

@@ -97,6 +97,11 @@ def of(tensor: torch.Tensor) -> Mark | None:
     return None
 
 
+def is_placeholder(param: torch.Tensor) -> bool:
+    """Whether a library keeps a parameter's shard, so that the parameter itself is unreliable."""
+    return any(hasattr(param, attribute) for attribute in finders if attribute != _ATTRIBUTE)
+
+
 def may_have_any(tensors: Sequence[torch.Tensor]) -> bool:
     """A quick test that is false only if none of the tensors has a mark."""
     return bool(_ids_by_memory) or any(any(map(hasattr, tensors, repeat(a))) for a in finders)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from keepstep.adapters.torch import huggingface, layer_sizes, private
+from keepstep.adapters.torch import huggingface, layer_sizes, private, wrappers
 from keepstep.adapters.torch.custom_state_dict import CustomStateDictAdapter, members
 from keepstep.adapters.torch.wrappers import unwrap
 from keepstep.graph.adapter import (
@@ -17,6 +17,7 @@ from keepstep.graph.adapter import (
     InlineState,
     ModelFile,
     ReadsModelFiles,
+    RefusedError,
 )
 from keepstep.manifest.schema import Entry, Shape
 
@@ -53,11 +54,20 @@ class ModuleAdapter(
     def resolve(self, obj: nn.Module) -> tuple[Adapter, object]:
         module = unwrap(obj).module
         private.reshard(module)
-        return (_CUSTOM_STATE_DICT if private.customises_state(module) else self), module
+        if not private.customises_state(module):
+            return MODULES, module
+        if not wrappers.bypasses_state_dict(module):
+            return _CUSTOM_STATE_DICT, module
+        if private.customises_saving(module):
+            raise RefusedError(
+                f"a {type(module).__name__} makes its own state dict, which cannot be done from "
+                "the shards of FSDP1 or ZeRO stage 3. Track its submodules, or use FSDP2"
+            )
+        return MODULES, module
 
     def children(self, obj: nn.Module) -> dict[str, object]:
         children: dict[str, object] = {
-            name: p for name, p in private.parameters(obj).items() if p is not None
+            name: p for name, p in wrappers.parameters(obj).items() if p is not None
         }
         if buffers := private.buffers(obj):
             # A buffer that is `None` can receive a saved value. The exception is a normalization
@@ -73,7 +83,7 @@ class ModuleAdapter(
         return children | private.submodules(obj)
 
     def hides_gradients(self, obj: nn.Module) -> bool:
-        return private.holds_back_gradients(obj)
+        return wrappers.hides_gradients(obj)
 
     def optional_children(self, obj: nn.Module) -> dict[str, bool]:
         # Only a normalization layer without momentum uses its batch count to compute.
@@ -111,3 +121,6 @@ class ModuleAdapter(
             for name, value in held.items()
             if isinstance(value, Tensor) and value.is_meta and value.is_leaf
         ]
+
+
+MODULES = ModuleAdapter()

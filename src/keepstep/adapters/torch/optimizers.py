@@ -49,7 +49,7 @@ def _customised(optimizer: Optimizer) -> bool:
 class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
     """Handles any subclass of `torch.optim.Optimizer`."""
 
-    state_dict_adapter = STATE_DICT
+    state_dict_adapter: StateDictAdapter | None = STATE_DICT
 
     def resolve(self, obj: OptimizerT) -> tuple[Adapter, object]:
         if _customised(obj):
@@ -106,6 +106,7 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
                 ordered=isinstance(obj, LBFGS),
                 live=group,
                 has_marks=any(map(marks.of, group["params"])),
+                elsewhere=_never_stepped_here(group["params"]),
             )
             for group in obj.param_groups
         ]
@@ -183,6 +184,14 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
 
     def is_counter(self, name: Hashable) -> bool:
         return name in _COUNTERS or name in ("eta", "mu")
+
+
+def _never_stepped_here(params: list[torch.Tensor]) -> frozenset[int] | None:
+    """Under FSDP1, return the `id` of each parameter with no elements, and so no state, here."""
+    flattened = [(p, mark) for p in params if marks.is_placeholder(p) and (mark := marks.of(p))]
+    return (
+        frozenset(id(p) for p, mark in flattened if not mark.local.numel()) if flattened else None
+    )
 
 
 def _identities(states: list[dict[str, object]]) -> set[tuple[str, int]]:

@@ -33,6 +33,11 @@ WRAPPERS = {
     "torch._dynamo.eval_frame.OptimizedModule": ("_orig_mod", "_orig_mod."),
     "torch.nn.parallel.data_parallel.DataParallel": ("module", "module."),
     "torch.nn.parallel.distributed.DistributedDataParallel": ("module", "module."),
+    "deepspeed.runtime.engine.DeepSpeedEngine": ("module", "module."),
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": (
+        FSDP1_MODULE := "_fsdp_wrapped_module",
+        "",
+    ),
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
         "_checkpoint_wrapped_module",
         "",
@@ -54,6 +59,8 @@ PER_GROUP = (
 PACKED_CLASSES = ("rnn.CellParamsBase", "quantized.LinearPackedParamsBase")
 _CUSTOM_CLASSES = "__torch__.torch.classes."
 
+# torchao wraps each shard of a weight in this class, to gather it in float8.
+_FLOAT8_WEIGHT = "WeightWithDynamicFloat8CastTensor"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 # These classes override one of `_METHODS` only to read checkpoints that are older than keepstep, or
@@ -148,7 +155,18 @@ def holds_back_gradients(module: Any) -> bool:
 def local_tensor(dtensor: "DTensor") -> torch.Tensor:
     """Return this rank's part of a `DTensor`. Unlike `to_local`, it is always the same object."""
     local: torch.Tensor = dtensor._local_tensor
-    return local
+    return getattr(local, "_tensor") if type(local).__name__ == _FLOAT8_WEIGHT else local  # noqa: B009
+
+
+def drop_derived_values(dtensor: "DTensor") -> None:
+    """Drop the scale that torchao has computed in advance from a float8 weight's old values."""
+    if type(local := dtensor._local_tensor).__name__ == _FLOAT8_WEIGHT:
+        setattr(local, "_precomputed_scale", None)  # noqa: B010
+
+
+def has_wrapped_shards(dtensor: "DTensor") -> bool:
+    """Whether `local_tensor` has to look inside a wrapper."""
+    return local_tensor(dtensor) is not dtensor._local_tensor
 
 
 def split_indices(placement: Any, indices: torch.Tensor, count: int) -> list[torch.Tensor]:
@@ -170,6 +188,16 @@ def customises_state(module: nn.Module) -> bool:
         or _count(own["_load_state_dict_pre_hooks"]) > ("_load_hook" in own)
         or "state_dict" in own
         or "load_state_dict" in own
+    )
+
+
+def customises_saving(module: nn.Module) -> bool:
+    """Whether a module's own code may change its state dict, and not only how one is loaded."""
+    bases = (base for base in type(module).__mro__ if base not in _IGNORED_OVERRIDES)
+    return bool(
+        any(name in vars(base) for base in bases for name in ("state_dict", "_save_to_state_dict"))
+        or module.__dict__["_state_dict_hooks"]
+        or "state_dict" in module.__dict__
     )
 
 

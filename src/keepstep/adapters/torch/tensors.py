@@ -18,6 +18,7 @@ from keepstep.adapters.torch import (
     compound,
     device_transfer,
     devices,
+    flat_buffers,
     marks,
     memory,
     private,
@@ -167,8 +168,13 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, TakesMarks, Generic[Tensor
         return (compound.QUANTIZED if obj.is_quantized else self), obj
 
     def view(self, obj: TensorT) -> View:
-        if (mark := marks.of(obj)) is None:
-            return self._view_whole(obj)
+        mark = marks.of(obj)
+        view = self._view_whole(obj) if mark is None else self._view_shard(obj, mark)
+        if view.role and any(has_master(obj) for has_master in flat_buffers.master_tests):
+            view.accepts = ("float32",)  # Its master takes the values with no loss.
+        return view
+
+    def _view_shard(self, obj: TensorT, mark: marks.Mark) -> View:
         if mark.local.is_meta:
             raise RefusedError("it is a shard on the meta device. Call to_empty, and then mark it")
         if fault := mark.fault():
@@ -356,6 +362,7 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, TakesMarks, Generic[Tensor
     def written(self, objs: Sequence[TensorT]) -> None:
         # This lets autograd raise an error if a graph that used the old values still exists.
         torch.autograd.graph.increment_version(objs)
+        flat_buffers.note_restored(objs)
 
     def finish(
         self, new: torch.Tensor, info: ArrayInfo, like: object, device: torch.device | str | None

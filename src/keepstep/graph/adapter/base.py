@@ -51,6 +51,14 @@ class HasMembers(Adapter):
         """Return those parts by name, such as a module's parameters, buffers and submodules."""
 
 
+class HasCompanions(Adapter):
+    """Optional protocol for models that own their optimizer. See `graph/companions.py`."""
+
+    @abstractmethod
+    def companions(self, obj: Any) -> dict[str, Any]:
+        """Return the objects to save beside the model, by name. They are restored in place."""
+
+
 class Proxy(Adapter):
     """Optional protocol for wrappers that save another object's attributes, like `Attributes`."""
 

@@ -116,6 +116,18 @@ class CreatesSlots(OptimizerAdapter):
         """Reset the slots, and the children that are not in `keep`, to their initial values."""
 
 
+class HasMasterWeights(OptimizerAdapter):
+    """Optional protocol for optimizers that update a copy of each weight, usually in float32.
+
+    If that copy has another dtype than its weight, `slots` has it under `paths.MASTER_WEIGHT`. A
+    restore fills it in place, and never passes it to `set_slots`.
+    """
+
+    @abstractmethod
+    def master(self, obj: Any, param: Any) -> Any:
+        """Return the array that is a parameter's master copy, or `None` if it has none."""
+
+
 class HasNamedVariables(OptimizerAdapter):
     """Optional protocol for optimizers whose variables have names, which `Saver` saves them by."""
 
@@ -138,6 +150,10 @@ class WatchesGradients(OptimizerAdapter):
     @abstractmethod
     def watch_steps(self, obj: Any) -> None:
         """From now on, record which gradients the optimizer's steps have used."""
+
+    def gradient_holders(self, obj: Any) -> list[Any]:
+        """Return the arrays whose gradients the optimizer's steps use."""
+        return [param for group in self.groups(obj) for param in group.params]
 
     @abstractmethod
     def unused_gradient(self, obj: Any, tracked: Iterable[object]) -> object:

@@ -41,7 +41,7 @@ def checkpoint(accelerator: Any, **named: object) -> Checkpoint:
             is saved under this name, so that the order of preparation no longer matters for it.
 
     Raises:
-        UnsupportedError: The accelerator uses DeepSpeed, Megatron-LM, XLA or FSDP1.
+        UnsupportedError: The accelerator uses Megatron-LM or XLA.
 
     Examples:
         >>> import accelerate
@@ -71,10 +71,10 @@ def checkpoint(accelerator: Any, **named: object) -> Checkpoint:
 def refuse_unsupported(accelerator: Any) -> None:
     """Raise `UnsupportedError` if keepstep cannot reach the accelerator's state."""
     kind = accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not accelerator.is_fsdp2):
+    if kind in ("MEGATRON_LM", "XLA"):
         raise UnsupportedError(
-            f"keepstep cannot save a run that uses {'FSDP1' if kind == 'FSDP' else kind}, which "
-            "keeps its state in a way of its own. Use DDP or FSDP2, or that library's checkpoints."
+            f"keepstep cannot save a run that uses {kind}, which keeps its state in a way of its "
+            "own. Use DDP, FSDP or DeepSpeed, or that library's checkpoints."
         )
 
 

@@ -53,7 +53,6 @@ def refuse_unsupported(args: "TrainingArguments") -> None:
     """Raise `UnsupportedError` if the `TrainingArguments` ask for something keepstep cannot do."""
     uploads_checkpoints = args.push_to_hub and "checkpoint" in args.hub_strategy
     refusals = [
-        ("deepspeed", args.deepspeed, "Use FSDP2, or Trainer with DeepSpeed's own checkpoints."),
         (
             "save_on_each_node",
             args.save_on_each_node,

@@ -19,6 +19,7 @@ NAME = re.compile("checkpoint-([0-9]+)")
 STATE = "trainer_state.json"
 # Glob patterns for the files that a resume needs in addition to the weights.
 _TRAINING_FILES = ("optimizer*", "scheduler.pt", "rng_state*.pth")
+_ENGINE = "global_step*"
 _REMEDY = "Resume from an earlier checkpoint, or load its weights with from_pretrained."
 
 
@@ -52,18 +53,28 @@ def read_checked(folder: str) -> dict[str, Any]:
     except ValueError as error:
         raise _damaged(folder, f"{STATE} cannot be read ({error})") from None
     lacking = [pattern for pattern in _TRAINING_FILES if not _files(folder, pattern)]
+    if has_engine(folder):  # DeepSpeed holds the optimizer, and perhaps the scheduler.
+        lacking = [pattern for pattern in lacking if pattern == _TRAINING_FILES[-1]]
     if 0 < len(lacking) < len(_TRAINING_FILES):
         raise _damaged(folder, f"it lacks {listed([name.replace('*', '') for name in lacking])}")
     for pattern in (*_TRAINING_FILES, "scaler.pt"):
         for path in filter(os.path.isfile, _files(folder, pattern)):
             _check_archive(folder, path)
-    _check_weights(folder)
+    for path in _files(folder, f"{_ENGINE}/*.pt"):
+        _check_archive(folder, path)
+    if not has_engine(folder):
+        _check_weights(folder)
     return state
 
 
 def has_only_weights(folder: str) -> bool:
     """Return whether a checkpoint that passed `read_checked` was saved with `save_only_model`."""
-    return not _files(folder, _TRAINING_FILES[0])
+    return not (_files(folder, _TRAINING_FILES[0]) or has_engine(folder))
+
+
+def has_engine(folder: str) -> bool:
+    """Return whether DeepSpeed has saved its engine in a stock checkpoint."""
+    return bool(_files(folder, _ENGINE))
 
 
 def _files(folder: str, pattern: str) -> list[str]:

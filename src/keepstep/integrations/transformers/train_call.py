@@ -106,8 +106,10 @@ class TrainCall:
 
     def start_saving(self) -> None:
         """Once any restore is done, drop the training state if `save_only_model` is set."""
-        for name in _TRAINING_STATE if self._trainer.args.save_only_model else ():
-            vars(self._checkpoint).pop(name, None)
+        if self._trainer.args.save_only_model:
+            vars(self._checkpoint)["model"] = self._trainer.model
+            for name in _TRAINING_STATE:
+                vars(self._checkpoint).pop(name, None)
 
     def save(self) -> None:
         """Save the trainer's current step."""
@@ -170,7 +172,8 @@ class TrainCall:
     def _objects(self) -> dict[str, object]:
         trainer = self._trainer
         own = {
-            "model": trainer.model,
+            # DeepSpeed's engine brings its loss scale and its counters along.
+            "model": trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model,
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,

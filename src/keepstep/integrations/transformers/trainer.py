@@ -25,7 +25,7 @@ class KeepstepMixin(private.Hooks):
         private.check()
         self.checkpointing = arguments.Checkpointing.of(checkpointing or {})
         self.tracked: dict[str, object] = {}
-        # Refuse unsupported arguments before `Trainer` sets up DeepSpeed or a signal handler.
+        # Refuse unsupported arguments before `Trainer` sets up a signal handler.
         for value in (*args, *kwargs.values()):
             if isinstance(value, transformers.TrainingArguments):
                 arguments.refuse_unsupported(value)
@@ -50,7 +50,7 @@ class KeepstepTrainer(KeepstepMixin, transformers.Trainer):  # type: ignore[misc
         checkpoint_manager: The manager of the last call to `train`.
 
     Raises:
-        UnsupportedError: An argument cannot be honoured, such as `deepspeed`.
+        UnsupportedError: An argument cannot be honoured, such as `save_on_each_node`.
 
     Examples:
         >>> import transformers

@@ -1,0 +1,108 @@
+"""DeepSpeed's optimizer wrappers, which step a master copy of their part of the weights."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+from torch.optim import Optimizer
+
+from keepstep.adapters.torch import marks
+from keepstep.adapters.torch.deepspeed import private
+from keepstep.adapters.torch.flat_buffers import Layout, Span
+from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
+from keepstep.graph import heap, registry
+from keepstep.graph.adapter import Adapter, RefusedError
+
+# Each inner optimizer's wrapper and layout.
+_known: "weakref.WeakKeyDictionary[Optimizer, tuple[weakref.ref[Any], Layout]]" = (
+    weakref.WeakKeyDictionary()
+)
+# The optimizers for which a search has found no wrapper, with the `id` of their first tensors.
+_unwrapped: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
+
+
+class WrapperAdapter(TorchOptimizerAdapter[Any]):
+    """Saves a wrapper as the optimizer inside it, which the script may track instead."""
+
+    def resolve(self, obj: Any) -> tuple[Adapter, object]:
+        if (inner := note_wrapper(obj)) is None:
+            raise RefusedError("it is DeepSpeed's stand-in for an optimizer. Track only the engine")
+        return registry.adapter_for_class(type(inner)).resolve(inner)
+
+
+def note_wrapper(wrapper: Any) -> Optimizer | None:
+    """Learn a wrapper's layout, and return its inner optimizer, if it has one."""
+    inner = private.inner_optimizer(wrapper)
+    if inner is not None and (inner not in _known or _known[inner][0]() is not wrapper):
+        _known[inner] = (
+            weakref.ref(wrapper),
+            Layout.of(private.spans(wrapper), has_masters=True),
+        )
+    return inner
+
+
+def find_layout(optimizer: Optimizer) -> Layout | None:
+    """Return the layout of an optimizer that one of DeepSpeed's wrappers steps."""
+    if optimizer not in _known:
+        # A wrapper replaces the parameters by its masters, or at stage 3 removes them.
+        groups = getattr(optimizer, "param_groups", ())
+        firsts = [tensor for group in groups for tensor in group["params"][:1]]
+        is_ordinary = any(isinstance(tensor, torch.nn.Parameter) for tensor in firsts)
+        if is_ordinary or _unwrapped.get(optimizer) == list(map(id, firsts)):
+            return None
+        for wrapper in heap.instances(DeepSpeedOptimizer):
+            if private.inner_optimizer(wrapper) is optimizer:
+                note_wrapper(wrapper)
+        _unwrapped[optimizer] = list(map(id, firsts))
+    return _known[optimizer][1] if optimizer in _known else None
+
+
+def has_master(param: torch.Tensor) -> bool:
+    """Whether a parameter has a master in a wrapper that keepstep has seen."""
+    return any(layout.span(id(param)) is not None for _, layout in list(_known.values()))
+
+
+def update_after_restore(written: Sequence[torch.Tensor]) -> None:
+    """Pass restored weights on to their masters, and drop gathered copies of the old weights.
+
+    Otherwise, after a restore of only the weights, the next step would put the old ones back.
+    """
+    params = [tensor for tensor in written if isinstance(tensor, torch.nn.Parameter)]
+    if not all(has_master(param) for param in params if param.requires_grad):
+        # The script tracks only the module. A search is needed at stage 0, where nothing links it.
+        linked = {id(one): one for one in map(private.wrapper_of, params) if one is not None}
+        for wrapper in linked.values() or heap.instances(DeepSpeedOptimizer):
+            inner = private.inner_optimizer(wrapper)
+            if inner is not None and _steps_any(wrapper, params):
+                note_wrapper(wrapper)
+    restored = {tensor.data_ptr() for tensor in written if type(tensor) is torch.Tensor}
+    for ref, layout in list(_known.values()):
+        spans = [span for param in params if (span := layout.span(id(param))) is not None]
+        for span in spans:
+            _update_master(span, restored)
+        if spans and (wrapper := ref()) is not None:
+            private.drop_gathered(wrapper)
+    for param in params:
+        if hasattr(param, private.SHARD):
+            private.release(param)
+
+
+def _steps_any(wrapper: Any, params: list[torch.nn.Parameter]) -> bool:
+    return not set(map(id, params)).isdisjoint(map(id, private.parameters(wrapper)))
+
+
+def _update_master(span: Span, restored: set[int]) -> None:
+    master = span.part_of(span.buffer)
+    if not span.count or master.data_ptr() in restored:
+        return
+    if (mark := marks.of(span.param)) is not None:
+        weight = mark.local
+    elif span.offset is None:
+        weight = span.param.detach()
+    else:
+        weight = span.param.detach().view(-1)[span.offset : span.offset + span.count]
+    # A master that still rounds to its weight has been restored, or the weight has not changed.
+    weight = weight.to(master.device)
+    master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
