@@ -5,13 +5,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep import Checkpoint, CheckpointManager
 from keepstep.graph.digest import digest
 from tests.data.conftest import _no_accelerator_is_left  # noqa: F401
 from tests.gpu import training
+from tests.ranks import test_deepspeed as with_deepspeed
+from tests.ranks import test_fsdp1 as with_fsdp1
+from tests.ranks.test_pytorch import in_float8
 from tests.support.compare import assert_same
 from tests.support.ranks import on_ranks
 from tests.trainers import with_accelerate, with_lightning, with_trainer
@@ -81,3 +84,28 @@ def test_accelerate(precision, tmp_path):
 
     train("stopped", until=5)
     assert_same(train("stopped", seed=1), train("unbroken"))
+
+
+def _on_the_gpu(rank, function, *arguments):
+    torch.use_deterministic_algorithms(True)
+    torch.cuda.set_device(0)
+    return function(rank, *arguments)
+
+
+@pytest.mark.parametrize("setup", ["1 bf16", "2 fp16", "2 offloaded", "3 bf16", "3 offloaded"])
+def test_deepspeed(setup, tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cuda")
+    assert max(on_ranks(2, _on_the_gpu, with_deepspeed.resumes_exactly, tmp_path, setup)) < 6
+
+
+@pytest.mark.parametrize(
+    "setup", ["flat", "original", "mixed precision", {"cpu_offload": CPUOffload(True)}], ids=str
+)
+def test_fsdp1(setup, tmp_path):
+    arguments = with_fsdp1.resumes_exactly, tmp_path, setup, "cuda:0"
+    assert on_ranks(2, _on_the_gpu, *arguments) == [None, None]
+
+
+def test_fsdp2_in_float8(path):
+    runs = [on_ranks(2, _on_the_gpu, in_float8, path, again, "cuda") for again in (False, True)]
+    assert_same(*runs)

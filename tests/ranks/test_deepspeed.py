@@ -18,7 +18,12 @@ from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+OWN_ADAM = {
+    "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 7, "warmup_max_lr": 0.01}},
+}
 SETUPS = {
+    "2 with DeepSpeed's Adam": engines.config(2, zero=OFFLOAD, **OWN_ADAM),
     "0 fp32": engines.config(0, "fp32"),
     "0 bf16": engines.config(0),
     "0 fp16": engines.config(0, "fp16"),
@@ -46,7 +51,9 @@ class Net(nn.Module):
         self.register_buffer("shift", torch.rand(5).bfloat16().float())
 
     def forward(self, tokens):
-        hidden = self.middle(self.frozen(self.embedding(tokens)) + self.shift.to(self.scale.bias.dtype))
+        hidden = self.middle(
+            self.frozen(self.embedding(tokens)) + self.shift.to(self.scale.bias.dtype)
+        )
         logits = self.scale(self.head(hidden)[..., None])[..., 0]
         return nn.functional.cross_entropy(logits.float(), tokens.roll(1))
 
@@ -54,9 +61,7 @@ class Net(nn.Module):
 def plain(seed):
     net = Net(seed)
     trained = [p for p in net.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim == n], "lr": 0.01 * n} for n in (1, 2)
-    ]
+    groups = [{"params": [p for p in trained if p.ndim == n], "lr": 0.01 * n} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups)
     return net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
@@ -65,6 +70,11 @@ def build(setup, seed=0):
     net, optimizer, scheduler = plain(seed)
     config = SETUPS[setup] if isinstance(setup, str) else setup
     parts = {"optimizer": optimizer, "lr_scheduler": scheduler, "config": config}
+    if "optimizer" in config:  # DeepSpeed makes its own, and its own scheduler.
+        parts = {
+            "model_parameters": [p for p in net.parameters() if p.requires_grad],
+            "config": config,
+        }
     return engines.start().initialize(model=net, **parts)[0]
 
 

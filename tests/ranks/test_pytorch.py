@@ -318,3 +318,47 @@ def test_an_epoch_goes_on_over_other_numbers_of_ranks_with_each_sample_once(path
     following = on_ranks(2, some_batches, path, 99)
     assert sorted(index for indices, _ in following for index in indices) == list(range(50))
     assert np.any(np.array(following[0][0][:6]) != legs[0][0][0])
+
+
+def in_float8(rank, path, restoring, device="cpu"):
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", keepstep.KeepstepWarning)
+    from torchao import float8
+
+    torch.manual_seed(restoring)
+    model = nn.Sequential(nn.Linear(48, 96), nn.Linear(96, 48)).to(device)
+    settings = {"enable_fsdp_float8_all_gather": True, "emulate": device == "cpu"}
+    float8.convert_to_float8_training(model, config=float8.Float8LinearConfig(**settings))
+    fully_shard(model, mesh=init_device_mesh(device, (dist.get_world_size(),)))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+    ckpt = keepstep.Checkpoint(model=model, optimizer=optimizer)
+
+    def train():
+        model(torch.linspace(-1, 1, 16 * 48, device=device).view(16, 48)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        float8.precompute_float8_dynamic_scale_for_fsdp(model)
+
+    def weights():
+        return {
+            k: v.to_local()._tensor.cpu().numpy().copy()
+            for k, v in ckpt.model.named_parameters()
+            if v.ndim == 2
+        }
+
+    float8.precompute_float8_dynamic_scale_for_fsdp(model)  # A restore must not keep this scale.
+    if restoring:
+        ckpt.restore(path).assert_consumed()
+    else:
+        train(), ckpt.write(path)
+    at_save = weights()
+    train(), train()
+    return at_save, weights()
+
+
+def test_fsdp2_with_weights_that_are_gathered_in_float8(path):
+    unbroken = on_ranks(2, in_float8, path, False)
+    assert_same(on_ranks(2, in_float8, path, True), unbroken)
+    saved = keepstep.load(path)["model"]["0"]["weight"]
+    for results in (unbroken, on_ranks(3, in_float8, path, True)):
+        assert_same(np.concatenate([at_save["0.weight"] for at_save, _ in results]), saved)

@@ -23,6 +23,7 @@ def start():
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     local = rank if os.environ["DS_ACCELERATOR"] == "cpu" else "0"
     os.environ.update(RANK=rank, LOCAL_RANK=local, WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
+    os.environ["LOCAL_WORLD_SIZE"] = size
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It is only slow on some CPUs.

@@ -104,6 +104,8 @@ def main():
     train = importlib.import_module(f"tests.trainers.with_{args.trainer}").resume_or_start
     torch.optim.Adam([torch.zeros(1)]).step()  # So that no job pays for its late imports.
     for layout in args.layouts:
+        if layout.startswith("zero"):
+            importlib.import_module("deepspeed")
         size, root = 1 if layout == "one" else 2, args.folder / layout
         unbroken, seconds = run_job(size, lambda now: now > 120, train, root / "unbroken", layout)
         kills, runs = Counter(), 0

@@ -109,7 +109,7 @@ def test_gradients_that_fsdp_holds_back_are_told_of(run):
     assert on_ranks(2, _save_between_sharded_batches, run) == [None, None]
 
 
-@pytest.mark.parametrize("kind", ["DEEPSPEED", "MEGATRON_LM", "XLA"])
+@pytest.mark.parametrize("kind", ["MEGATRON_LM", "XLA"])
 def test_state_that_is_out_of_reach_is_refused(kind):
     (accelerator := Accelerator(cpu=True)).state.distributed_type = DistributedType(kind)
     with pytest.raises(keepstep.UnsupportedError, match=kind):

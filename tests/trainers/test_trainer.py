@@ -334,7 +334,6 @@ def test_each_save_uploads_the_model(run):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("deepspeed", "zero.json"),
         ("save_on_each_node", True),
         ("enable_jit_checkpoint", True),
         ("hub_strategy", "checkpoint"),

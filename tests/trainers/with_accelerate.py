@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import keepstep
 from keepstep.integrations.accelerate import checkpoint
-from tests.trainers.sharding import turn_on_fsdp, whole_weights
+from tests.trainers.sharding import deepspeed_config, turn_on_fsdp, whole_weights
 from tests.trainers.with_trainer import Net, Samples
 
 
@@ -55,12 +55,19 @@ def train(folder, *, seed=0, until=None, samples=14, accelerator=None, **managin
     return whole_weights(accelerator.unwrap_model(model)), scheduler.get_last_lr(), count.steps
 
 
-def sharding(*, sync_each_batch):
+def sharding(*, sync_each_batch, version=2):
     plugin = accelerate.utils.GradientAccumulationPlugin(3, sync_each_batch=sync_each_batch)
-    return turn_on_fsdp(accelerate.Accelerator(cpu=True, gradient_accumulation_plugin=plugin))
+    return turn_on_fsdp(
+        accelerate.Accelerator(cpu=True, gradient_accumulation_plugin=plugin), version
+    )
 
 
 def resume_or_start(folder, layout):
     """The job that `killing.py` kills."""
-    accelerator = sharding(sync_each_batch=True) if layout == "fsdp" else None
+    accelerator = None
+    if layout.startswith("fsdp"):
+        accelerator = sharding(sync_each_batch=True, version=1 if layout == "fsdp1" else 2)
+    elif layout.startswith("zero"):
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=deepspeed_config(int(layout[-1]), 1))
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
     return train(folder, samples=28, accelerator=accelerator, blocking=layout != "one")

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from keepstep.integrations.transformers import KeepstepTrainer
-from tests.trainers.sharding import turn_on_fsdp, whole_weights
+from tests.trainers.sharding import deepspeed_config, turn_on_fsdp, whole_weights
 
 
 class Samples(torch.utils.data.Dataset):
@@ -81,17 +81,31 @@ def train(folder, cls=KeepstepTrainer, resume=None, **how):
 
 
 class Sharded(KeepstepTrainer):
+    version = 2
+
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
-        turn_on_fsdp(self.accelerator)
+        turn_on_fsdp(self.accelerator, self.version)
         self.is_fsdp_enabled = True
+
+
+class ShardedByFsdp1(Sharded):
+    version = 1
+
+
+def with_deepspeed(stage):
+    return {
+        "deepspeed": deepspeed_config(stage, 2),
+        "use_cpu": False,
+        "dataloader_pin_memory": False,
+    }
 
 
 def resume_or_start(folder, layout):
     """The job that `killing.py` kills."""
     trainer = build(
         folder,
-        Sharded if layout == "fsdp" else KeepstepTrainer,
+        {"fsdp": Sharded, "fsdp1": ShardedByFsdp1}.get(layout, KeepstepTrainer),
         data=lambda: Samples(28),
         more={"checkpointing": {"blocking": layout != "ddp"}},
         eval_strategy="steps",
@@ -100,9 +114,11 @@ def resume_or_start(folder, layout):
         load_best_model_at_end=True,
         save_total_limit=2,
         ddp_find_unused_parameters=False,
+        **with_deepspeed(int(layout[-1])) if layout.startswith("zero") else {},
     )
     trainer.train(resume_from_checkpoint=True)
-    assert hasattr(trainer.model.layers[0].weight, "full_tensor") == (layout == "fsdp")
+    assert hasattr(next(trainer.model.parameters()), "full_tensor") == (layout == "fsdp")
+    assert trainer.is_deepspeed_enabled == layout.startswith("zero")
     return outcome(trainer)
 
 

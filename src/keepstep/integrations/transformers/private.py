@@ -289,6 +289,16 @@ class Hooks:
         if run.rng_states is not None:
             RandomState().load_state_dict(run.rng_states)
 
+    def _keepstep_load_stock_engine(self: Any, path: str) -> None:
+        """Have DeepSpeed load the weights and the optimizer state that it has saved."""
+        if not self.is_deepspeed_enabled:
+            raise MismatchError(
+                f"Trainer saved {path} with DeepSpeed. Resume with the same deepspeed= argument, "
+                "and on as many ranks. The checkpoints from then on resume in any way."
+            )
+        is_whole = not hasattr(self.model, "peft_config")  # PEFT leaves frozen weights out.
+        transformers.integrations.deepspeed_load_checkpoint(self.model_wrapped, path, is_whole)
+
     def _keepstep_load_stock(self: Any, path: str) -> None:
         """Load the weights, optimizer, scheduler, scaler and RNGs that a plain `Trainer` saved."""
         self._keepstep_load_stock_weights(path)
@@ -297,6 +307,9 @@ class Hooks:
         self._load_rng_state(path)
 
     def _keepstep_load_stock_weights(self: Any, path: str) -> None:
+        if stock.has_engine(path):
+            self._keepstep_load_stock_engine(path)
+            return
         results: list[Any] = []
         with shadowed(self, _issue_warnings_after_load=results.append):
             self._load_from_checkpoint(path, self.model)
