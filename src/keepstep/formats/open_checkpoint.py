@@ -2,12 +2,13 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -60,7 +61,8 @@ class Ragged(NamedTuple):
 class OpenFile:
     """A data file.
 
-    If it is missing or has the wrong size, `file` is `None` and `error` says why.
+    If it is missing or has the wrong size, `file` is `None` and `error` says why. `data_size` is
+    the number of bytes that its chunks should take, if the format records that.
     """
 
     path: str
@@ -68,6 +70,7 @@ class OpenFile:
     error: str = ""
     header_size: int = 0
     header_checksum: str = checksum(b"")
+    data_size: int = 0
 
 
 class OpenCheckpoint:
@@ -77,6 +80,8 @@ class OpenCheckpoint:
     `sources`.
 
     Attributes:
+        chunks: The chunks of each array that are known so far. Use `chunks_of` or `chunks_in` to
+            get complete lists.
         checksummed: Whether the files store checksums for the arrays' bytes.
         ragged: The variable-length tensors by key. They are not among the graph's arrays.
         rank_files: For each rank that has its own graph, the index of that file in `sources`.
@@ -138,11 +143,18 @@ class OpenCheckpoint:
                 if isinstance(source.file, LazyFile) and not source.file.hold():
                     return
 
+    def hold_tables(self, wanted: Callable[[], object] = lambda: True) -> None:
+        """If the data files are held open, read the chunk tables that have not been read yet.
+
+        All arrays then stay readable if the checkpoint is deleted. Nothing is read unless `wanted`
+        returns a true value.
+        """
+
     def release_files(self, keep: Iterable[int]) -> None:
         """Stop holding the files open, after copying the arrays in `keep` to a temporary file."""
         for array in keep:
             with suppress(KeepstepError, OSError):  # The array then stays in its original file.
-                if not any(self._is_remote(chunk.file) for chunk in self.chunks[array]):
+                if not any(self._is_remote(chunk.file) for chunk in self.chunks_of(array)):
                     info = self.graph.arrays[array]
                     self.chunks[array] = self._spool_array(
                         array, info, partial(self.read_box, array)
@@ -189,7 +201,26 @@ class OpenCheckpoint:
     def fingerprint(self, array: int) -> object:
         """Return a value that is equal for two arrays only if their contents are equal."""
         info = self.graph.arrays[array]
-        return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks[array]]
+        return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks_of(array)]
+
+    def chunks_of(self, array: int) -> list[Chunk]:
+        """Return all chunks of an array. Raises `NotFoundError` if `repoint` has dropped it."""
+        if (chunks := self.chunks[array]) or self.readable(array):
+            return chunks
+        raise NotFoundError(
+            f"{self.graph.arrays[array].key!r} of {self.path} was released when the values still "
+            "pending were carried into a later save. Restore again to get it."
+        )
+
+    def chunks_in(self, array: int, box: Box) -> list[Chunk]:
+        """Return the chunks of an array that overlap a box."""
+        whole = boxes.whole(self.graph.arrays[array].shape)
+        return [c for c in self.chunks_of(array) if boxes.overlap(c.box or whole, box)]
+
+    def stored_size(self, arrays: Iterable[int]) -> int:
+        """Return the number of bytes that reading the arrays takes."""
+        chunks = chain.from_iterable(map(self.chunks.__getitem__, arrays))
+        return sum(map(attrgetter("size"), chunks))
 
     def window(self, array: int, box: Box) -> int:
         """Add an array that is one box of `array`, and return its index.
@@ -198,13 +229,12 @@ class OpenCheckpoint:
         """
         if (array, box) in self._windows:
             return self._windows[array, box]
-        self.fingerprint(array)  # For foreign formats, this is what computes the array's chunks.
         info, index = self.graph.arrays[array], len(self.chunks)
         chunks = []
-        for chunk in self.chunks[array] or self._no_chunks(array):
-            if boxes.overlap(held := chunk.box or boxes.whole(info.shape), box):
-                place = None if held == box else boxes.within(held, box)
-                chunks.append(structs.replace(chunk, array=index, box=place))
+        for chunk in self.chunks_in(array, box):
+            held = chunk.box or boxes.whole(info.shape)
+            place = None if held == box else boxes.within(held, box)
+            chunks.append(structs.replace(chunk, array=index, box=place))
         self.chunks.append(chunks)
         self.graph.arrays.append(structs.replace(info, shape=box.shape))
         self._windows[array, box] = index
@@ -218,10 +248,9 @@ class OpenCheckpoint:
         """
         index, chunks = len(self.chunks), []
         for array, place in pieces:
-            self.fingerprint(array)
             shape = self.graph.arrays[array].shape
             more = len(place.shape) - len(shape)
-            for chunk in self.chunks[array] or self._no_chunks(array):
+            for chunk in self.chunks_of(array):
                 held = chunk.box or boxes.whole(shape)
                 box = Box((0,) * more + held.start, (1,) * more + held.shape)
                 chunks.append(
@@ -247,12 +276,24 @@ class OpenCheckpoint:
             raise self._damage(index, str(error)) from None
         return body
 
-    def view_as_rank(self, rank: int, size: int) -> None:
-        """Switch to the graph that `rank` should restore from, in a world of `size` ranks."""
+    def view_as_rank(self, rank: int, size: int, others: Container[int] | None = None) -> None:
+        """Switch to the graph that `rank` should restore from, in a world of `size` ranks.
+
+        If `others` is given, only those saved ranks' graphs are read beside this rank's own. They
+        must show every difference between the saved graphs.
+        """
         if self.body.ranks or (
             rank and any(ranks.SCOPE in (n.info or ()) for n in self.body.nodes)
         ):
-            self.rank_view = ranks.rank_view(self.rank_body, len(self.body.ranks) or 1, rank, size)
+            saved_size = len(self.body.ranks) or 1
+            source = rank if rank < saved_size else 0
+            own = self.rank_body(source)
+
+            def body_of(saved: int) -> Body:
+                is_skipped = saved == source or (others is not None and saved not in others)
+                return own if is_skipped else self.rank_body(saved)
+
+            self.rank_view = ranks.rank_view(body_of, saved_size, rank, size)
             self.body, self.graph = self.rank_view.body, SavedGraph(self.rank_view.body)
 
     def unchanged(self) -> bool:
@@ -263,7 +304,7 @@ class OpenCheckpoint:
         """Check arrays against their checksums."""
         reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
         for array in arrays:
-            for chunk in self.chunks[array] or self._no_chunks(array):
+            for chunk in self.chunks_of(array):
                 reads[chunk.file].append((chunk, None))
         with self._naming_damage():
             read_pipeline.verify(self._by_file(reads), progress)
@@ -293,7 +334,7 @@ class OpenCheckpoint:
         """
         reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
         for array, target in targets:
-            for chunk in self.chunks[array] or self._no_chunks(array):
+            for chunk in self.chunks_of(array):
                 if chunk.box is None and type(target) is memoryview:
                     reads[chunk.file].append((chunk, target))
                 else:
@@ -306,7 +347,7 @@ class OpenCheckpoint:
     def read_array(self, array: int) -> dtypes.Array:
         """Read a whole array into new memory."""
         info = self.graph.arrays[array]
-        for chunk in self.chunks[array]:
+        for chunk in self.chunks[array] or self.chunks_of(array):
             # A file of the right size shows that the shape is safe to allocate.
             self._file(chunk.file)
         values = dtypes.empty(info.dtype, info.shape)
@@ -330,11 +371,11 @@ class OpenCheckpoint:
         """Read one box of an array, touching only the chunks that it overlaps."""
         info = self.graph.arrays[array]
         reads: dict[int, list[read_pipeline.Read]] = defaultdict(list)
-        for chunk in self.chunks[array] or self._no_chunks(array):
+        for chunk in self.chunks_in(array, box):
             held = chunk.box or boxes.whole(info.shape)
             if held == box:
                 reads[chunk.file].append((chunk, out))
-            elif boxes.overlap(held, box):
+            else:
                 reads[chunk.file].append((chunk, partial(boxes.copy_overlap, out, box, held)))
         with self._naming_damage():
             read_pipeline.deliver(self._by_file(reads), ProgressListener(), check=True)
@@ -345,10 +386,10 @@ class OpenCheckpoint:
         `moved` maps array indices in this checkpoint to those in `other`. All other arrays become
         unreadable.
         """
-        self.close()
         chunks: list[list[Chunk]] = [[] for _ in self.chunks]
         for old, new in moved.items():
-            chunks[old] = [structs.replace(chunk, array=old) for chunk in other.chunks[new]]
+            chunks[old] = [structs.replace(chunk, array=old) for chunk in other.chunks_of(new)]
+        self.close()
         self.sources, self.chunks = other.sources, chunks
         self._windows, self._spool = {}, None
 
@@ -375,15 +416,6 @@ class OpenCheckpoint:
         file = self.sources[index].file
         return isinstance(file, RemoteFile) and file.unchanged()
 
-    def _no_chunks(self, array: int) -> list[Chunk]:
-        """Return the empty chunk list of an empty array. Raises if `repoint` has dropped it."""
-        if self.readable(array):
-            return []
-        raise NotFoundError(
-            f"{self.graph.arrays[array].key!r} of {self.path} was released when the values still "
-            "pending were carried into a later save. Restore again to get it."
-        )
-
     def _file(self, index: int) -> ReadFile:
         source = self.sources[index]
         if source.file is None:
@@ -407,8 +439,11 @@ class OpenCheckpoint:
             )
             raise damaged(error.file.path, cause) from None
 
+    def _known_arrays_in(self, file: int) -> list[int]:
+        return [i for i, some in enumerate(self.chunks) if any(c.file == file for c in some)]
+
     def _damage(self, file: int, error: str) -> CorruptError:
-        held = [i for i, some in enumerate(self.chunks) if any(c.file == file for c in some)]
+        held = self._known_arrays_in(file)
         if held:
             error += f". It holds the array {self.graph.arrays[held[0]].key!r}"
         if len(held) > 1:

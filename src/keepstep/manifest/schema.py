@@ -154,6 +154,33 @@ class TableFile(Struct, gc=False):
     checksum: str
 
 
+class Layout(Struct, gc=False):
+    """How some sharded arrays of one shape are cut into chunks, and which table has each chunk.
+
+    Attributes:
+        arrays: Their indices in `Body.arrays`.
+        boxes: For each chunk in turn, the table's position in `Body.more_tables`, the box's start
+            and the box's shape, all in one flat list.
+    """
+
+    arrays: list[int]
+    boxes: list[int]
+
+
+class ChunkIndex(Struct):
+    """A summary of `Body.more_tables`, with which a reader finds the few tables that it needs.
+
+    Attributes:
+        files: The data files of each table.
+        chunks: The chunks of the arrays that are not sharded. `Chunk.file` counts through the files
+            of all tables.
+    """
+
+    files: list[list[DataFile]]
+    chunks: list[Chunk]
+    layouts: list[Layout]
+
+
 class RankGraph(Struct):
     """The object graph of one rank. Its array references index `Body.arrays`."""
 
@@ -177,6 +204,7 @@ class Body(Struct, omit_defaults=True):
     metadata: Entry = None
     more_tables: list[TableFile] = []
     ranks: list[TableFile | None] = []
+    index: ChunkIndex | None = None
 
 
 class Lineage(Struct, frozen=True, omit_defaults=True):

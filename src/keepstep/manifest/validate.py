@@ -4,6 +4,7 @@ A checksum only shows that a manifest has not changed. It may have been invalid 
 """
 
 import re
+from collections.abc import Container
 from math import prod
 
 from keepstep.manifest import boxes, codec, dtypes
@@ -18,12 +19,13 @@ from keepstep.manifest.schema import (
     Body,
     Chunk,
     ChunkTable,
+    DataFile,
     Entry,
     Key,
     Node,
     NodeRef,
 )
-from keepstep.runtime.errors import CorruptError
+from keepstep.runtime.errors import CorruptError, UnsupportedError
 
 _FILE_NAME = re.compile(r"[a-z]+-[0-9a-f]+-[0-9A-Za-z_-]{1,64}\.[a-z]+")
 _MAX_ARRAY_BYTES = 1 << 62
@@ -123,7 +125,53 @@ def chunks_by_array(
 
     If `whole` is true, also check that they tile each array.
     """
+    _check_files_are_covered(arrays, table)
     found: list[list[Chunk]] = [[] for _ in arrays]
+    for chunk in table.chunks:
+        found[chunk.array].append(chunk)
+    if whole:
+        _check_arrays_are_covered(arrays, found)
+    return found
+
+
+def group_chunks(arrays: list[ArrayInfo], table: ChunkTable) -> dict[int, list[Chunk]]:
+    """Return the chunks of just the arrays in a table, after checking that they tile its files."""
+    _check_files_are_covered(arrays, table)
+    found: dict[int, list[Chunk]] = {}
+    for chunk in table.chunks:
+        found.setdefault(chunk.array, []).append(chunk)
+    return found
+
+
+def indexed_chunks(
+    arrays: list[ArrayInfo], table: ChunkTable, sharded: Container[int]
+) -> list[list[Chunk]]:
+    """Like `chunks_by_array`, for a table that leaves out the chunks of the `sharded` arrays."""
+    _check_files(table.files)
+    found: list[list[Chunk]] = [[] for _ in arrays]
+    ends = [file.header_size for file in table.files]
+    for chunk in table.chunks:
+        if not (0 <= chunk.array < len(arrays) and 0 <= chunk.file < len(ends)):
+            raise CorruptError("a chunk belongs to an array or a file that is not there")
+        is_inside = ends[chunk.file] <= chunk.offset <= table.files[chunk.file].size - chunk.size
+        if not (is_inside and 0 < chunk.size <= MAX_CHUNK_BYTES) or chunk.array in sharded:
+            raise CorruptError(f"a chunk of {arrays[chunk.array].key!r} is out of place")
+        ends[chunk.file] = chunk.offset + chunk.size
+        found[chunk.array].append(chunk)
+    _check_arrays_are_covered(arrays, found, sharded)
+    return found
+
+
+def _check_files(files: list[DataFile]) -> None:
+    for file in files:
+        check_file_name(file.name)
+        if not 0 <= file.header_size <= file.size:
+            raise CorruptError(f"its chunks do not cover {file.name}")
+    if len({file.name for file in files}) < len(files):
+        raise CorruptError("it names a file twice")
+
+
+def _check_files_are_covered(arrays: list[ArrayInfo], table: ChunkTable) -> None:
     ends = [file.header_size for file in table.files]
     for chunk in table.chunks:
         if not (0 <= chunk.array < len(arrays) and 0 <= chunk.file < len(ends)):
@@ -131,28 +179,41 @@ def chunks_by_array(
         if chunk.offset != ends[chunk.file] or not 0 < chunk.size <= MAX_CHUNK_BYTES:
             raise CorruptError(f"a chunk of {arrays[chunk.array].key!r} is out of place")
         ends[chunk.file] += chunk.size
-        found[chunk.array].append(chunk)
+    _check_files(table.files)
     for file, end in zip(table.files, ends, strict=True):
-        check_file_name(file.name)
-        if file.header_size < 0 or end != file.size:
+        if end != file.size:
             raise CorruptError(f"its chunks do not cover {file.name}")
-    if len({file.name for file in table.files}) < len(table.files):
-        raise CorruptError("it names a file twice")
-    if whole:
-        _check_arrays_are_covered(arrays, found)
-    return found
 
 
-def _check_arrays_are_covered(arrays: list[ArrayInfo], found: list[list[Chunk]]) -> None:
+def _check_arrays_are_covered(
+    arrays: list[ArrayInfo], found: list[list[Chunk]], exempt: Container[int] = ()
+) -> None:
     sizes: dict[tuple[str, tuple[int, ...]], int] = {}
-    for info, chunks in zip(arrays, found, strict=True):
+    for array, (info, chunks) in enumerate(zip(arrays, found, strict=True)):
         size = sizes.get((info.dtype, info.shape))
         if size is None:
             size = sizes[info.dtype, info.shape] = checked_size(info)
         if len(chunks) == 1 and chunks[0].box is None and chunks[0].size == size:
             continue
-        if (size or chunks) and not _covers(chunks, info):
-            raise CorruptError(f"the chunks of {info.key!r} do not make up its shape")
+        if (size or chunks) and array not in exempt and not _covers(chunks, info):
+            raise not_covered(info)
+
+
+def not_covered(info: ArrayInfo) -> CorruptError:
+    """Return the error for an array whose chunks overlap or leave a gap."""
+    return CorruptError(f"the chunks of {info.key!r} do not make up its shape")
+
+
+def refuse_unreadable(arrays: list[ArrayInfo]) -> None:
+    """Before a save, raise `UnsupportedError` for an array whose shape a reader would reject."""
+    for info in {(info.dtype, info.shape): info for info in arrays}.values():
+        try:
+            checked_size(info)
+        except CorruptError:
+            raise UnsupportedError(
+                f"Cannot save {info.key!r}: an array may have at most {MAX_DIMENSIONS} axes, and "
+                "those that are not empty may span at most 2**62 bytes. Reshape it."
+            ) from None
 
 
 def checked_size(info: ArrayInfo) -> int:

@@ -1,9 +1,5 @@
 """Gives the matcher access to the array data of an open checkpoint."""
 
-from collections.abc import Iterable
-from itertools import chain
-from operator import attrgetter
-
 import numpy as np
 
 from keepstep.formats.open_checkpoint import OpenCheckpoint
@@ -109,14 +105,14 @@ class CheckpointFetch:
             self._files_checked = True
         unique = dict.fromkeys(arrays)
         with ProgressBar(
-            f"Verifying {self.stored.path}", self._size(unique), self._show
+            f"Verifying {self.stored.path}", self.stored.stored_size(unique), self._show
         ) as progress:
             self.stored.verify(unique, progress)
 
     def load(self, targets: list[tuple[int, Payload]], *, verified: bool) -> None:
         if not targets:
             return
-        stored, size = self.stored, self._size(array for array, _ in targets)
+        stored, size = self.stored, self.stored.stored_size(array for array, _ in targets)
         # Skip hashing again if the verified data is unchanged and small enough to be still in the
         # page cache. All ranks may be on this host, and share that cache.
         trusted = verified and size * self.ranks <= buffers.cache_budget() and stored.unchanged()
@@ -143,12 +139,8 @@ class CheckpointFetch:
 
     def release(self, wanted: list[int]) -> None:
         wanted = list(dict.fromkeys(wanted))
-        self.stored.release_files(wanted if self._size(wanted) <= _MOST_COPIED else [])
+        self.stored.release_files(wanted if self.stored.stored_size(wanted) <= _MOST_COPIED else [])
 
     def close(self) -> None:
         if self._owned:
             self.stored.close()
-
-    def _size(self, arrays: Iterable[int]) -> int:
-        chunks = chain.from_iterable(map(self.stored.chunks.__getitem__, arrays))
-        return sum(map(attrgetter("size"), chunks))

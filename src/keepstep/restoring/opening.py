@@ -12,7 +12,7 @@ from keepstep.match.rules import Rules
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.ranks.world import World
-from keepstep.restoring import rerooting
+from keepstep.restoring import rank_graphs, rerooting
 from keepstep.restoring.fetch import CheckpointFetch
 from keepstep.runtime import log
 from keepstep.runtime.errors import NotFoundError, listed
@@ -32,11 +32,12 @@ class _ReadAs(NamedTuple):
     """How to present a checkpoint: from which root, and as which rank.
 
     Attributes:
-        rank: A function from the saved world size to the rank and the world size to read as.
+        rank: A function from the saved world size to the rank and the world size to read as. It is
+            `None` if several ranks open the checkpoint, and `_view_together` follows.
     """
 
     view: rerooting.Reroot
-    rank: Callable[[int], tuple[int, int]] = lambda _: (0, 1)
+    rank: Callable[[int], tuple[int, int]] | None = lambda _: (0, 1)
 
 
 def open_stored(
@@ -60,7 +61,9 @@ def _open(store: Store, path: str, read_as: _ReadAs, *, complete: bool = True) -
             stored = read_as.view(stored)
             if complete:
                 stored.complete()
-            stored.view_as_rank(*read_as.rank(len(stored.body.ranks) or 1))
+            if read_as.rank is not None:
+                stored.hold_tables()
+                stored.view_as_rank(*read_as.rank(len(stored.body.ranks) or 1))
         except BaseException:
             stored.close()
             raise
@@ -97,13 +100,17 @@ def opened(
         return 0, 1
 
     with job.new_rendezvous(options, world) as rendezvous, ExitStack() as stack:
-        stored = _open_on_all(rendezvous, stack, path, options, _ReadAs(view, read_as))
+        alone = rendezvous.size == 1
+        how = _ReadAs(view, read_as if alone else None)
+        stored = _open_on_all(rendezvous, stack, path, options, how)
         if stored is None:
             yield None
         else:
             fetch = fetch_for(stored, rules, options)
             fetch.rendezvous, fetch.ranks = rendezvous, everyone.size
             try:
+                if not alone:
+                    _view_together(stored, rendezvous, *read_as(len(stored.body.ranks) or 1))
                 yield fetch
             except BaseException:
                 stored.close()
@@ -113,6 +120,12 @@ def opened(
         rendezvous.agree("ending a restore")
     if stored is not None:
         log.info(f"Restored {stored.path} in {time.perf_counter() - began:.2f} s")
+
+
+def _view_together(stored: OpenCheckpoint, rendezvous: Rendezvous, rank: int, size: int) -> None:
+    """On all ranks: switch to the graph of `rank` in a world of `size`, and share the reading."""
+    with walking():
+        stored.view_as_rank(rank, size, rank_graphs.representatives(stored, rendezvous))
 
 
 def _open_on_all(

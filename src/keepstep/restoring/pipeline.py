@@ -104,7 +104,10 @@ def _run(
             state = matcher.state
             with walking():
                 result = match(matcher)
-            unclaimed = state.claims.unclaimed_arrays(state.graph) if verify_pending else []
+            find_unclaimed = partial(state.claims.unclaimed_arrays, state.graph)
+            # Pending values must stay readable if the checkpoint is pruned.
+            _stored(restoration).hold_tables(find_unclaimed)
+            unclaimed = find_unclaimed() if verify_pending else []
             checked = verify(state.plan, state.graph.arrays, state.fetch, unclaimed)
             restoration.apply(state, checked)
             if state.skipped_unsaved:
@@ -130,9 +133,13 @@ def _run(
     return result, state.containers
 
 
+def _stored(restoration: Restoration) -> OpenCheckpoint:
+    assert isinstance(restoration.fetch, CheckpointFetch)
+    return restoration.fetch.stored
+
+
 def _is_about_another(error: CorruptError, restoration: Restoration) -> bool:
     """Whether the error is about a damaged file that user code read, not about this checkpoint."""
-    assert isinstance(restoration.fetch, CheckpointFetch)
-    stored = restoration.fetch.stored
+    stored = _stored(restoration)
     is_read_here = any(source.path == error.file for source in stored.sources)
     return not (error.file is None or is_read_here or error.file.startswith(stored.path))

@@ -5,9 +5,10 @@ checkpoint of the run. But the script has usually loaded the same weights again 
 live chunk that has the stored checksum equals the stored chunk, and can be used in its place.
 """
 
+import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from math import prod
 
 from keepstep.formats.entries import NATIVE
@@ -47,21 +48,21 @@ def _replace_damaged(live: "_LiveArrays", stored: OpenCheckpoint) -> tuple[list[
 
     Return the indices of the files with any replaced chunk, and of those with only replaced chunks.
     """
-    broken = {file for file in range(len(stored.sources)) if not _opens(stored, file)}
-    replaced: set[int] = set()
-    still_read: set[int] = set()
-    for info, chunks in zip(stored.graph.arrays, stored.chunks, strict=True):
-        for position, chunk in enumerate(chunks):
+    opens = functools.cache(functools.partial(_opens, stored))
+    replaced: Counter[int] = Counter()
+    for array, info in enumerate(stored.graph.arrays):
+        near = {c.box: c for box in live.boxes_like(info) for c in stored.chunks_in(array, box)}
+        for chunk in near.values():
             box = chunk.box or boxes.whole(info.shape)
-            is_damaged = live.may_hold(info, box) and (
-                chunk.file in broken or not _verifies(stored, chunk.array, box, chunk.size)
+            is_damaged = live.may_hold(info, box) and not (
+                opens(chunk.file) and _verifies(stored, array, box, chunk.size)
             )
             if is_damaged and (data := live.find(info, box, chunk.checksum)) is not None:
-                chunks[position] = stored.spool_chunk(chunk.array, chunk.box, data)
-                replaced.add(chunk.file)
-            else:
-                still_read.add(chunk.file)
-    return sorted(replaced), sorted(replaced - still_read)
+                replaced[chunk.file] += chunk.size
+                copy = stored.spool_chunk(array, chunk.box, data)
+                chunk.file, chunk.offset = copy.file, copy.offset
+    unneeded = [file for file, size in replaced.items() if size == stored.sources[file].data_size]
+    return sorted(replaced), sorted(unneeded)
 
 
 def _opens(stored: OpenCheckpoint, file: int) -> bool:
@@ -85,6 +86,7 @@ class _LiveArrays:
 
     def __init__(self, root: object) -> None:
         self._by_type: dict[tuple[str, Shape], dict[str, Payload]] = defaultdict(dict)
+        self._boxes: dict[tuple[str, Shape], set[Box]] = defaultdict(set)
         self._checksums: dict[tuple[str, Box], str] = {}
         capture = Capture()
         try:
@@ -96,6 +98,15 @@ class _LiveArrays:
             return
         for info, payload in zip(capture.arrays, capture.payloads, strict=True):
             self._by_type[info.dtype, info.shape][info.key] = payload
+            self._boxes[info.dtype, info.shape].update(
+                [shard.box for shard in payload.shards]
+                if isinstance(payload, Sharded)
+                else [boxes.whole(info.shape)]
+            )
+
+    def boxes_like(self, info: ArrayInfo) -> Iterable[Box]:
+        """Return the slices that this process holds of live arrays with this dtype and shape."""
+        return self._boxes[info.dtype, info.shape]
 
     def may_hold(self, info: ArrayInfo, box: Box) -> bool:
         """Whether any live array has this dtype and shape, with the slice `box` in this process."""

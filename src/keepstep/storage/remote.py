@@ -118,6 +118,11 @@ class LazyFile(RemoteFile):
                     _held.add(self)
             return self in _held
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the file is being held open."""
+        return self in _held
+
     def unchanged(self) -> bool:
         # A local file is read and verified a second time rather than cached.
         return isinstance(self._file, RemoteFile)

@@ -93,9 +93,10 @@ class ForeignCheckpoint(OpenCheckpoint):
         for check in self.index.other_checks:
             check()
 
-    def fingerprint(self, array: int) -> object:
-        self._index(array, Scratch())
-        return super().fingerprint(array)
+    def chunks_of(self, array: int) -> list[Chunk]:
+        if array in self._origins:
+            self._index(array, Scratch())
+        return super().chunks_of(array)
 
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
         arrays = list(arrays)
@@ -151,13 +152,9 @@ class ForeignCheckpoint(OpenCheckpoint):
             return np.array(origin(), dtypes.to_numpy(self.graph.arrays[array].dtype), order="C")
         return super().read_array(array)
 
-    def read_box(self, array: int, box: Box, out: memoryview) -> None:
-        self._index(array, Scratch())
-        super().read_box(array, box, out)
-
     def repoint(self, other: OpenCheckpoint, moved: dict[int, int]) -> None:
-        self._origins.clear()
         super().repoint(other, moved)
+        self._origins.clear()
 
     def _origin(self, array: int) -> Origin | None:
         """Return an array's origin, or `None` if its first pass is already done."""

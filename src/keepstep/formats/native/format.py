@@ -8,6 +8,7 @@ from keepstep.formats.entries import NATIVE, EntryState, RunEntry
 from keepstep.formats.format import Detected, Format
 from keepstep.formats.native import commit, data_files, folders, names, rank_plan, reader
 from keepstep.formats.native.writer import NativePlan
+from keepstep.manifest import validate
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import Body, Head
 from keepstep.ranks.rendezvous import Rendezvous
@@ -71,6 +72,7 @@ class NativeFormat(Format):
     def plan(
         self, body: Body, payloads: list[Payload], rendezvous: Rendezvous, name: str
     ) -> NativePlan:
+        validate.refuse_unreadable(body.arrays)
         if rendezvous.size > 1:
             return rank_plan.plan(body, payloads, rendezvous, f"saving {printable(name)}")
         chunking.refuse_partly_held(body.arrays, payloads)

@@ -7,13 +7,14 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from keepstep.formats.native import data_files, reader
+from keepstep.formats.native import data_files, names, reader
 from keepstep.formats.native.data_files import FileChunks, Region
+from keepstep.formats.native.index_lookup import IndexLookup
 from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
 from keepstep.formats.write_plan import LinkCheck, VerifiedLinks
 from keepstep.manifest import boxes, ranks
 from keepstep.manifest.codec import checksum
-from keepstep.manifest.schema import ArrayInfo, Box, Shape
+from keepstep.manifest.schema import ArrayInfo, Body, Box, Shape
 from keepstep.runtime.errors import CorruptError, KeepstepError
 from keepstep.runtime.warnings import warn
 from keepstep.storage.chunk_data import Contents, Part
@@ -54,7 +55,8 @@ class Unchanged:
 class Baseline:
     """The previous checkpoint that an incremental save compares itself with, if there is one."""
 
-    def __init__(self, store: Store, path: str | None, verified: VerifiedLinks) -> None:
+    def __init__(self, store: Store, path: str | None, verified: VerifiedLinks, rank: int) -> None:
+        self._rank = rank
         self.store, self.path, self._verified = store, path, verified
         self._checks: dict[str, LinkCheck] = {}
         self._still_valid: dict[str, LinkCheck] = {}
@@ -77,11 +79,9 @@ class Baseline:
         pieces = _hashed_pieces(planned)
         kept: list[tuple[list[int], OpenFile]] = []
         is_unchanged: dict[int, bool] = {}
-        if (previous := self._open()) is not None:
+        places = places or [Region(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)]
+        if (previous := self._open(places)) is not None:
             with closing(previous):
-                places = places or [
-                    Region(i, a, boxes.whole(a.shape)) for i, a in enumerate(arrays)
-                ]
                 kept, is_unchanged = self._compare(previous, places, sizes, pieces)
         linked = {index for members, _ in kept for index in members}
         groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
@@ -114,9 +114,19 @@ class Baseline:
         """Record that the save has committed, so that the next one can reuse its verifications."""
         self._verified.by_save = {save_id: self._checks}
 
-    def _open(self) -> OpenCheckpoint | None:
+    def _open(self, places: Sequence[Region]) -> OpenCheckpoint | None:
+        """Open the files on this disk that may hold earlier versions of `places`.
+
+        If the hosts share no file system, the folder has only the files that its own ranks wrote.
+        """
+        if not self.path:
+            return None
         try:
-            return reader.open_on_disk(self.store, self.path) if self.path else None
+            _, head, body = reader.read_manifest(self.store, self.path)
+            chosen = set(self.store.names(self.path))
+            if body.index is not None:
+                chosen &= {names.table(head.save_id, self._rank), *_tables_with(body, places)}
+            return reader.open_part(self.store, self.path, head, body, chosen)
         except (KeepstepError, FileNotFoundError):
             return None  # Everything is then written, which is always correct.
 
@@ -199,6 +209,21 @@ def can_be_linked(stored: OpenCheckpoint, file: int, is_recent: bool, remedy: st
         warn("damaged-shared-file", f"{error} {remedy}")
         return False
     return True
+
+
+def _tables_with(body: Body, places: Sequence[Region]) -> set[str]:
+    """Return the names of the chunk tables that hold any part of `places` in an earlier save.
+
+    An array that differed between ranks is left out, since only this rank's version is of use.
+    """
+    lookup, by_key = IndexLookup(body), defaultdict(list)
+    for array, info in enumerate(body.arrays):
+        by_key[ranks.base_key(info.key), info.shape].append(array)
+    tables: set[int] = set()
+    for place in places:
+        if len(found := by_key[place.info.key, place.info.shape]) == 1:
+            tables.update(lookup.tables_with(found[0], place.box))
+    return {body.more_tables[table].name for table in tables}
 
 
 def _is_recent(check: LinkCheck) -> bool:

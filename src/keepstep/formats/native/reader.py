@@ -1,16 +1,17 @@
 """Opens a native checkpoint: its manifest, and the files that the manifest lists."""
 
 from collections.abc import Container
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 from msgspec import structs
 
 from keepstep.formats import diagnose, leases
 from keepstep.formats.native import names
+from keepstep.formats.native.indexed_checkpoint import IndexedCheckpoint
 from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
 from keepstep.manifest import codec, validate
-from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head
+from keepstep.manifest.schema import MAX_MANIFEST_BYTES, Body, ChunkTable, DataFile, Head, TableFile
 from keepstep.runtime.errors import CorruptError, NotFoundError, UnsupportedError
 from keepstep.storage import thread_pool
 from keepstep.storage.remote import LazyFile
@@ -48,9 +49,14 @@ def open_checkpoint(store: Store, path: str) -> OpenCheckpoint:
                 _refuse_part(store, path, head)
                 raise
         else:
-            if all(source.file for source in stored.sources) or not _replaced(store, path, head):
+            if all(source.file for source in stored.sources):
                 return stored
-            stored.close()
+            with ExitStack() as stack:
+                stack.callback(stored.close)
+                if not _replaced(store, path, head):
+                    _refuse_part(store, path, head)
+                    stack.pop_all()
+                    return stored
     raise NotFoundError(f"{path} is overwritten faster than it can be opened. Try again.")
 
 
@@ -73,15 +79,6 @@ def open_part(
     # Listing the tables together with the graphs makes them part of `sources` too.
     body = structs.replace(body, table=table, more_tables=tables, ranks=[*graphs, *tables])
     return _open_files(store, path, head, body, whole=False)
-
-
-def open_on_disk(store: Store, path: str) -> OpenCheckpoint:
-    """Open those of a checkpoint's files that are in this folder.
-
-    If the hosts share no file system, the folder has only the files that its own ranks wrote.
-    """
-    _, head, body = read_manifest(store, path)
-    return open_part(store, path, head, body, set(store.names(path)))
 
 
 def _refuse_part(store: Store, path: str, head: Head) -> None:
@@ -121,21 +118,26 @@ def read_manifest(store: Store, folder: str) -> tuple[bytes, Head, Body]:
 def _open_files(
     store: Store, path: str, head: Head, body: Body, *, whole: bool = True
 ) -> OpenCheckpoint:
+    manifest = store.join(path, names.MANIFEST)
+    stored: OpenCheckpoint
     try:
-        table = _joined_tables(store, path, body)
-        chunks = validate.chunks_by_array(body.arrays, table, whole=whole)
-        for entry in filter(None, body.ranks):
+        for entry in filter(None, (*body.more_tables, *body.ranks)):
             validate.check_file_name(entry.name)
             codec.check_limits(size=entry.size)
+        if whole and body.index is not None:
+            read_table = partial(_read_table_later, store, path, head)
+            stored = indexed = IndexedCheckpoint(path, head, body, manifest, read_table)
+            files = indexed.lookup.files
+        else:
+            table = _joined_tables(store, path, body)
+            chunks = validate.chunks_by_array(body.arrays, table, whole=whole)
+            stored, files = OpenCheckpoint(path, head, body, [], chunks), table.files
     except CorruptError as error:
-        raise _error_for(store.join(path, names.MANIFEST), error) from None
-    stored = OpenCheckpoint(path, head, body, [], chunks)
+        raise _error_for(manifest, error) from None
     try:
         graphs = {rank: entry for rank, entry in enumerate(body.ranks) if entry is not None}
-        stored.rank_files = {rank: len(table.files) + at for at, rank in enumerate(graphs)}
-        files = table.files + [
-            DataFile(e.name, e.size, e.size, e.checksum) for e in graphs.values()
-        ]
+        stored.rank_files = {rank: len(files) + at for at, rank in enumerate(graphs)}
+        files = files + [DataFile(e.name, e.size, e.size, e.checksum) for e in graphs.values()]
         open_one = _open_source if len(files) <= _MOST_OPEN else partial(_lazy_source, head)
         stored.sources.extend(open_one(store, path, file) for file in files)
     except BaseException:
@@ -144,25 +146,47 @@ def _open_files(
     return stored
 
 
+def _read_table(store: Store, folder: str, entry: TableFile) -> bytes:
+    """Read a chunk table, and verify its checksum."""
+    try:
+        with closing(store.open(store.join(folder, entry.name))) as file:
+            raw = read_range(file, 0, file.size) if file.size == entry.size else b""
+    except (FileNotFoundError, IsADirectoryError, EOFError):
+        raise CorruptError(f"its chunk table {entry.name} is missing") from None
+    if codec.checksum(raw) != entry.checksum:
+        raise CorruptError(f"its chunk table {entry.name} does not match its checksum")
+    return raw
+
+
+def _read_table_later(store: Store, folder: str, head: Head, entry: TableFile) -> bytes:
+    """Like `_read_table`, for a checkpoint that may have been deleted since it was opened."""
+    try:
+        return _read_table(store, folder, entry)
+    except CorruptError:
+        _refuse_gone(store, folder, head)
+        raise
+
+
+def _refuse_gone(store: Store, folder: str, head: Head) -> None:
+    """Raise an error if a file of an open checkpoint is missing for another reason than damage."""
+    if _replaced(store, folder, head):
+        raise DeletedFileError(
+            f"{folder} was pruned or replaced after it was opened, and not all of its many "
+            "files were being held open. Open a later checkpoint. With a higher limit on open "
+            "files (ulimit -n), a Reader can hold more."
+        )
+    _refuse_part(store, folder, head)
+
+
 def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
     """Read and verify the per-rank chunk tables, and merge them with the manifest's."""
     if not body.more_tables:
         return body.table
     joined = ChunkTable(list(body.table.files), list(body.table.chunks))
-    if sum(max(entry.size, 0) for entry in body.more_tables) > MAX_MANIFEST_BYTES:
-        raise CorruptError("its chunk tables are larger than a manifest may be")
     tables: dict[int, ChunkTable] = {}
 
     def read(index: int, _: object) -> None:
-        entry = body.more_tables[index]
-        validate.check_file_name(entry.name)
-        try:
-            with closing(store.open(store.join(folder, entry.name))) as file:
-                raw = read_range(file, 0, file.size) if file.size == entry.size else b""
-        except (FileNotFoundError, IsADirectoryError, EOFError):
-            raise CorruptError(f"its chunk table {entry.name} is missing") from None
-        if codec.checksum(raw) != entry.checksum:
-            raise CorruptError(f"its chunk table {entry.name} does not match its checksum")
+        raw = _read_table(store, folder, body.more_tables[index])
         tables[index] = codec.decode(raw, ChunkTable)
 
     thread_pool.run(read, range(len(body.more_tables)), thread_pool.read_threads())
@@ -174,32 +198,28 @@ def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
 
 
 def _open_source(store: Store, folder: str, entry: DataFile) -> OpenFile:
-    path = store.join(folder, entry.name)
+    path, data_size = store.join(folder, entry.name), entry.size - entry.header_size
     try:
         file = store.open(path)
     except (FileNotFoundError, IsADirectoryError):
-        return OpenFile(path, None, diagnose.absence(store, path))
+        return OpenFile(path, None, diagnose.absence(store, path), data_size=data_size)
     if file.size != entry.size:
         with closing(file):
-            return OpenFile(path, None, diagnose.wrong_size(file, entry.size))
-    return OpenFile(path, file, "", entry.header_size, entry.header_checksum)
+            return OpenFile(path, None, diagnose.wrong_size(file, entry.size), data_size=data_size)
+    return OpenFile(path, file, "", entry.header_size, entry.header_checksum, data_size)
 
 
 def _lazy_source(head: Head, store: Store, folder: str, entry: DataFile) -> OpenFile:
     def open_now() -> ReadFile:
         source = _open_source(store, folder, entry)
-        if source.file is None and _replaced(store, folder, head):
-            raise DeletedFileError(
-                f"{folder} was pruned or replaced after it was opened, and not all of its many "
-                "files were being held open. Open a later checkpoint. With a higher limit on open "
-                "files (ulimit -n), a Reader can hold more."
-            )
         if source.file is None:
+            _refuse_gone(store, folder, head)
             raise diagnose.damaged(source.path, source.error)
         return source.file
 
     file = LazyFile(store.join(folder, entry.name), entry.size, open_now)
-    return OpenFile(file.path, file, "", entry.header_size, entry.header_checksum)
+    data_size = entry.size - entry.header_size
+    return OpenFile(file.path, file, "", entry.header_size, entry.header_checksum, data_size)
 
 
 def _error_for(path: str, error: Exception) -> Exception:

@@ -19,10 +19,11 @@ from msgspec import structs
 
 from keepstep.formats import chunking, finite, weights_checksum
 from keepstep.formats.finite import FileScan, Findings
-from keepstep.formats.native import data_files, names
+from keepstep.formats.native import data_files, indexing, names
 from keepstep.formats.native.commit import Commit, sees_marker
 from keepstep.formats.native.data_files import FileChunks, Region, cut_files
 from keepstep.formats.native.incremental import Baseline, Unchanged
+from keepstep.formats.native.indexing import TableSummary
 from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.formats.write_plan import ArrayData, Committed, WriteJob, WritePlan
 from keepstep.manifest import codec
@@ -30,6 +31,7 @@ from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head, TableFile
 from keepstep.ranks.rendezvous import Answer
+from keepstep.runtime.errors import UnsupportedError
 from keepstep.storage import write_pipeline
 from keepstep.storage.store import write_whole
 
@@ -78,6 +80,7 @@ class _RankFiles(NamedTuple):
     bytes_written: int
     findings: Findings
     weights: str = ""
+    summary: TableSummary | None = None
     disk: int = 0
 
 
@@ -108,7 +111,7 @@ class NativeWriter:
                 raise _not_shared(job.path)
             if job.links is not None:
                 beside = previous and store.join(store.split(job.path)[0], previous)
-                self._baseline = Baseline(store, beside, job.links)
+                self._baseline = Baseline(store, beside, job.links, job.rendezvous.rank)
             self._own = self._write_own(data)._replace(disk=job.disk.number)
 
     def commit(self) -> Committed:
@@ -143,13 +146,17 @@ class NativeWriter:
             self._manifest_table = table
             return _RankFiles(None, None, data_names, written, findings, of_weights)
         # Each chunk table gets its own file, so that no rank has to hold the tables of all ranks.
-        table_file = graph_file = None
+        table_file = graph_file = summary = None
         if table.files:
             table_file = self._put(names.table(self._save_id, rank), msgspec.json.encode(table))
+            sharded = {p.array for p in plan.places if p.box.shape != p.info.shape}
+            summary = indexing.summarize(table, sharded)
         if plan.graph is not None:
             graph_file = self._put(names.graph(self._save_id, rank), plan.graph)
         job.store.sync_folder(job.path)
-        return _RankFiles(table_file, graph_file, data_names, written, findings, of_weights)
+        return _RankFiles(
+            table_file, graph_file, data_names, written, findings, of_weights, summary
+        )
 
     def _findings(self) -> Findings:
         """Classify the non-finite arrays that this rank has found while writing."""
@@ -168,6 +175,7 @@ class NativeWriter:
         return weights_checksum.checksum_of_chunks(plan.body, chunks)
 
     def _put(self, name: str, data: bytes) -> _FileFields:
+        codec.check_limits(size=len(data))
         store = self._job.store.with_permissions(self._kept.manifest)
         write_whole(store, store.join(self._job.path, name), data)
         return name, len(data), codec.checksum(data)
@@ -239,6 +247,9 @@ class NativeWriter:
         if len(ranks) > 1:
             body.more_tables = [TableFile(*rank.table) for rank in ranks if rank.table]
             body.ranks = [TableFile(*rank.graph) if rank.graph else None for rank in ranks]
+            summaries = [msgspec.convert(r.summary, TableSummary) for r in ranks if r.table]
+            body.index = indexing.build(summaries, len(body.arrays))
+            indexing.refuse_unreadable(body)
             size = sum(map(size_of, body.arrays))
         files: dict[int, list[str]] = defaultdict(list)
         for rank in ranks:
@@ -250,7 +261,7 @@ class NativeWriter:
         with_nan = [key for rank in ranks for key in rank.findings[1]]
         head = self._job.conclude(head, Findings(diverged, with_nan))
         assert self._commit is not None
-        manifest, result = codec.encode(head, body), (head, sum(r.bytes_written for r in ranks))
+        manifest, result = _encode(head, body), (head, sum(r.bytes_written for r in ranks))
         if self._job.disk.total > 1:
             for_disk = {disk: (manifest, own) for disk, own in files.items()}
             return Answer(result, [for_disk.pop(rank.disk, None) for rank in ranks])
@@ -268,6 +279,16 @@ class NativeWriter:
         if commit is not None:
             commit.publish()
         rendezvous.agree("committing on each disk")
+
+
+def _encode(head: Head, body: Body) -> bytes:
+    """Serialise the manifest. The index is optional, so it is left out if it does not fit."""
+    try:
+        return codec.encode(head, body)
+    except UnsupportedError:
+        if body.index is None:
+            raise
+    return codec.encode(head, structs.replace(body, index=None))
 
 
 def _scan_now(scan: FileScan, file: FileChunks) -> dict[int, int]:
