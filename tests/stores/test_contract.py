@@ -218,3 +218,14 @@ def test_other_formats_are_written_and_replaced(format, place):
     for value in (1, 2):
         keepstep.save(path, tree := {"w": np.full(1_200_000, value)}, options=options)
         assert_same(keepstep.load(path, options=options), tree)
+
+
+def test_many_files_are_deleted_though_some_are_already_gone(place):
+    store, top = locate(*place)
+    store.make_folder(top)
+    paths = [store.join(top, f"file {number}") for number in range(6)]
+    for path in paths[1::2]:
+        write_whole(store, path, b"x")
+    store.delete_all([])
+    store.delete_all(paths[:-1])
+    assert store.names(top) == ["file 5"]

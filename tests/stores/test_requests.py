@@ -290,3 +290,16 @@ def test_a_mirror_does_not_get_unchanged_files_again(faulty, tmp_path):
     assert max(sent[1:]) < 40_000
     loaded = keepstep.load(f"{faulty.url}/run/ckpt-4", framework="torch", options=faulty.options)
     assert torch.equal(loaded["base"], base)
+
+
+def test_a_checkpoint_of_many_files_is_deleted_in_batches(faulty, monkeypatch):
+    monkeypatch.setattr("keepstep.formats.native.data_files.FILE_BYTES", 1)
+    monkeypatch.setattr("keepstep.storage.object_store._DELETED_AT_ONCE", 20)
+    keepstep.save(f"{faulty.url}/a", [np.full(2, n) for n in range(30)], options=faulty.options)
+    assert len(faulty.keys()) == 31
+    faulty.faults.requests.clear()
+    keepstep.delete(f"{faulty.url}/a", options=faulty.options)
+    sent = [(r["REQUEST_METHOD"], r["QUERY_STRING"]) for r in faulty.faults.requests]
+    # The manifest, the lease and the marker go one by one, since their order matters.
+    assert sum(method == "DELETE" or query.startswith("delete") for method, query in sent) == 3 + 2
+    assert faulty.keys() == []

@@ -151,6 +151,10 @@ class LocalStore:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
+    def delete_all(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            self.delete(path)
+
     def mark(self, path: str) -> LocalMarker:
         return LocalMarker(path, create=True, permissions=self._permissions)
 

@@ -11,12 +11,16 @@ from collections.abc import Iterable, Sequence
 
 import obstore
 
-from keepstep.storage import urls
+from keepstep.storage import thread_pool, urls
 from keepstep.storage.object_clients import Connection
 from keepstep.storage.object_files import ObjectReadFile
 from keepstep.storage.object_survey import CachedFile, Survey
 from keepstep.storage.object_uploads import ObjectReplacement, Upload
 from keepstep.storage.store import Permissions, ReadFile, Store
+
+# S3 takes this many keys in one request. obstore splits a batch for services that take fewer.
+_DELETED_AT_ONCE = 1000
+_DELETING_THREADS = 8
 
 
 class _Lease:
@@ -122,6 +126,15 @@ class ObjectStore:
             self._request(path, lambda bucket: obstore.delete(bucket, self._key(path)))
         except FileNotFoundError:
             return
+
+    def delete_all(self, paths: Sequence[str]) -> None:
+        for first in range(0, len(paths), _DELETED_AT_ONCE):
+            batch = paths[first : first + _DELETED_AT_ONCE]
+            keys = list(map(self._key, batch))
+            try:
+                self._request(batch[0], functools.partial(obstore.delete, paths=keys))
+            except FileNotFoundError:  # Some services then leave the rest of the batch alone.
+                thread_pool.run(lambda path, _: self.delete(path), batch, _DELETING_THREADS)
 
     def mark(self, path: str) -> _Lease:
         # A conditional request would reject its own retry if the first response was lost.

@@ -125,4 +125,4 @@ class RelayStore:
         raise PermissionError("With io_device, only the first rank commits and deletes.")
 
     make_folder = remove_folder = replacement = delete = mark = seize = _not_ours
-    permissions = writable = put = _not_ours
+    permissions = writable = put = delete_all = _not_ours

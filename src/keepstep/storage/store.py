@@ -174,6 +174,9 @@ class Store(Protocol):
     def delete(self, path: str) -> None:
         """Delete a file if it exists."""
 
+    def delete_all(self, paths: Sequence[str]) -> None:
+        """Delete those of the files that exist, in any order, and with few requests."""
+
     def mark(self, path: str) -> Marker:
         """Create a marker file and hold its lock. The path must not exist yet."""
 

@@ -282,9 +282,8 @@ def _delete_all_but_markers(store: Store, path: str, save_ids: set[str]) -> None
     store.sync_folder(path)
     for save_id in sorted(save_ids):
         # List the folder again, in case the writer created more files before it died.
-        for name in names.by_save(store.names(path)).get(save_id, ()):
-            if name != names.marker(save_id):
-                store.delete(store.join(path, name))
+        own = names.by_save(store.names(path)).get(save_id, ())
+        store.delete_all([store.join(path, name) for name in own if name != names.marker(save_id)])
     store.sync_folder(path)  # Data must not survive a crash without its marker.
 
 

@@ -79,7 +79,7 @@ class GatheredStore:
         raise PermissionError("A checkpoint on several disks can only be read here.")
 
     make_folder = sync_folder = remove_folder = _only_reads
-    permissions = with_permissions = writable = _only_reads
+    permissions = with_permissions = writable = delete_all = _only_reads
     create = link = replacement = delete = mark = put = seize = _only_reads
 
 
