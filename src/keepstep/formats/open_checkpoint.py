@@ -154,7 +154,8 @@ class OpenCheckpoint:
         """Stop holding the files open, after copying the arrays in `keep` to a temporary file."""
         for array in keep:
             with suppress(KeepstepError, OSError):  # The array then stays in its original file.
-                if not any(self._is_remote(chunk.file) for chunk in self.chunks_of(array)):
+                chunks = self.chunks[array] or self.chunks_of(array)
+                if not any(self._is_remote(chunk.file) for chunk in chunks):
                     info = self.graph.arrays[array]
                     self.chunks[array] = self._spool_array(
                         array, info, partial(self.read_box, array)

@@ -202,7 +202,9 @@ class _Files:
         size = dtypes.get(item.info.dtype).size
         if any(prod(box.shape) * size > place.size + _MOST_REPEATED for box, place in item.shards):
             raise MalformedError(f"{item.info.key!r} is larger than its file can hold")
-        return self._found.add(item.info, LazyOrigin(partial(self._origin, item.info, item.shards)))
+        find = partial(self._origin, item.info, item.shards, boxes.whole(item.info.shape))
+        find_part = partial(self._part, item.info, item.shards)
+        return self._found.add(item.info, LazyOrigin(find, find_part))
 
     def _path(self, place: _Range) -> str:
         return self._found.sources[self._sources[place.file]].path
@@ -220,15 +222,29 @@ class _Files:
         assert not isinstance(origin, LazyOrigin)
         return origins.shifted(origin, files=self._sources[place.file], offset=place.offset)
 
-    def _origin(self, info: ArrayInfo, shards: list[tuple[Box, _Range]]) -> Origin:
-        """Return a tensor's origin: its shards' byte ranges, or a function that assembles it."""
-        parts = [(box, self._shard(info, box, place)) for box, place in shards]
+    def _origin(self, info: ArrayInfo, shards: list[tuple[Box, _Range]], wanted: Box) -> Origin:
+        """Return the origin of the box `wanted`: byte ranges, or a function that assembles it.
+
+        Only the shards that overlap the box are opened.
+        """
+        parts = [
+            (box, self._shard(info, box, place))
+            for box, place in shards
+            if boxes.overlap(box, wanted)
+        ]
         extents = [
-            origin[0]._replace(box=None if box.shape == info.shape else box)
+            origin[0]._replace(box=None if box == wanted else boxes.within(box, wanted))
             for box, origin in parts
             if isinstance(origin, list)
         ]
-        return extents if len(extents) == len(parts) else partial(self._put_together, info, parts)
+        if len(extents) == len(parts):
+            return extents
+        return partial(self._put_together, info, parts, wanted)
+
+    def _part(self, info: ArrayInfo, shards: list[tuple[Box, _Range]], box: Box) -> Origin | None:
+        """Return the origin of a box, or `None` if all shards have to be read for it."""
+        needs_all = all(boxes.overlap(held, box) for held, _ in shards)
+        return None if needs_all else self._origin(info, shards, box)
 
     def _shard(self, info: ArrayInfo, box: Box, place: _Range) -> Origin:
         """Parse one shard's archive, check its dtype and shape, and return the shard's origin."""
@@ -240,13 +256,17 @@ class _Files:
                 raise MalformedError(f"a shard of {info.key!r} is not what {INDEX} says")
         return self._in_file(own.origins[0], place)
 
-    def _put_together(self, info: ArrayInfo, parts: list[tuple[Box, Origin]]) -> dtypes.Array:
-        """Assemble an array in memory, for when a shard is not stored contiguously in C order."""
-        whole = dtypes.empty(info.dtype, info.shape)
+    def _put_together(
+        self, info: ArrayInfo, parts: list[tuple[Box, Origin]], wanted: Box
+    ) -> dtypes.Array:
+        """Assemble a box in memory, for when a shard is not stored contiguously in C order."""
+        whole = dtypes.empty(info.dtype, wanted.shape)
         for box, origin in parts:
             own = ForeignIndex()
             own.sources = self._found.sources
             own.add(ArrayInfo(info.key, info.dtype, box.shape, info.origin), origin)
             shard = ForeignCheckpoint("", NAME, own, checksummed=True)
-            whole[boxes.slices(box)] = shard.read_array(0)
+            boxes.copy_overlap(
+                dtypes.bytes_of(whole), wanted, box, dtypes.bytes_of(shard.read_array(0))
+            )
         return whole

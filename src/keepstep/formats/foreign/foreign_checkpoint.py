@@ -13,11 +13,19 @@ from math import prod
 
 import numpy as np
 import xxhash
+from msgspec import structs
 from zlib_ng import zlib_ng
 
 from keepstep.formats.diagnose import damaged
 from keepstep.formats.entries import blank_head
-from keepstep.formats.foreign.origins import Decoder, Extent, ForeignIndex, LazyOrigin, Origin
+from keepstep.formats.foreign.origins import (
+    Decoder,
+    Extent,
+    ForeignIndex,
+    LazyOrigin,
+    Origin,
+    part_of,
+)
 from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.payload import Payload
@@ -97,6 +105,19 @@ class ForeignCheckpoint(OpenCheckpoint):
         if array in self._origins:
             self._index(array, Scratch())
         return super().chunks_of(array)
+
+    def window(self, array: int, box: Box) -> int:
+        """Add an array that is one box of `array`. If possible, it gets a first pass of its own."""
+        origin, info = self._origins.get(array), self.graph.arrays[array]
+        is_new = (array, box) not in self._windows and 0 < prod(box.shape) < prod(info.shape)
+        if origin is None or not is_new or (part := part_of(origin, info, box)) is None:
+            return super().window(array, box)
+        index, info = len(self.chunks), structs.replace(info, shape=box.shape)
+        self.chunks.append(_outline(index, info, part))
+        self.graph.arrays.append(info)
+        self._origins[index], self._locks[index] = part, threading.Lock()
+        self._windows[array, box] = index
+        return index
 
     def verify(self, arrays: Iterable[int], progress: ProgressListener) -> None:
         arrays = list(arrays)
@@ -197,7 +218,14 @@ class ForeignCheckpoint(OpenCheckpoint):
             origin = self._origin(array)
             if isinstance(origin, list):
                 passes = (self._in_place(array, extent, scratch, keep) for extent in origin)
-                self.chunks[array] = [chunk for chunks in passes for chunk in chunks]
+                whole = boxes.whole(self.graph.arrays[array].shape)
+                # The extents of a window may have chunks that lie outside it.
+                self.chunks[array] = [
+                    chunk
+                    for chunks in passes
+                    for chunk in chunks
+                    if chunk.box is None or boxes.overlap(chunk.box, whole)
+                ]
             elif origin is not None:
                 with self._decoding:
                     info = self.graph.arrays[array]
@@ -213,7 +241,7 @@ class ForeignCheckpoint(OpenCheckpoint):
         chunks = []
         for box in boxes.cut(outer.shape, item_size):
             start = tuple(a + b for a, b in zip(outer.start, box.start, strict=True))
-            place = None if box.shape == info.shape else Box(start, box.shape)
+            place = None if box.shape == info.shape and not any(start) else Box(start, box.shape)
             chunks.append(Chunk(array, extent.file, at, prod(box.shape) * item_size, "", place))
             at += chunks[-1].size
 
@@ -257,7 +285,8 @@ def _places_in(target: memoryview, info: ArrayInfo, extents: list[Extent]) -> li
     places, item_size = [], dtypes.get(info.dtype).size
     for extent in extents:
         box = extent.box or boxes.whole(info.shape)
-        if (first := boxes.flat_start(box, info.shape)) is None:
+        first = boxes.flat_start(box, info.shape) if boxes.inside(box, info.shape) else None
+        if first is None:
             return []
         places.append(target[first * item_size :][: prod(box.shape) * item_size])
     return places

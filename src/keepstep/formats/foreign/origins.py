@@ -6,12 +6,13 @@ read directly, or a function that decodes the array.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from msgspec import structs
 
 from keepstep.formats.open_checkpoint import OpenFile
-from keepstep.manifest import codec, dtypes, paths, validate
+from keepstep.manifest import boxes, codec, dtypes, paths, validate
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Box, ChunkTable, Entry, NodeRef
 
 
@@ -39,10 +40,14 @@ Origin = list[Extent] | Callable[[], dtypes.Array]
 
 @dataclass(frozen=True)
 class Decoder:
-    """An origin that can also decode its array directly into a buffer, which saves a copy."""
+    """An origin that can also decode its array directly into a buffer, which saves a copy.
+
+    `part` returns a decoder for just one box of the array.
+    """
 
     read: Callable[[], dtypes.Array]
     read_into: Callable[[memoryview], None]
+    part: "Callable[[Box], Decoder]"
 
     def __call__(self) -> dtypes.Array:
         return self.read()
@@ -50,9 +55,13 @@ class Decoder:
 
 @dataclass(frozen=True)
 class LazyOrigin:
-    """An origin that is looked up only when its array is read, so that listing arrays is fast."""
+    """An origin that is looked up only when its array is read, so that listing arrays is fast.
+
+    `find_part` looks up only one box. It returns that box's origin, as `part_of` does.
+    """
 
     find: Callable[[], Origin]
+    find_part: Callable[[Box], Origin | None]
 
 
 class ForeignIndex:
@@ -113,8 +122,36 @@ class ForeignIndex:
 
 def _moved(origin: Origin | LazyOrigin, files: int) -> Origin | LazyOrigin:
     if isinstance(origin, LazyOrigin):
-        return LazyOrigin(lambda: shifted(origin.find(), files=files))
+        return LazyOrigin(
+            lambda: shifted(origin.find(), files=files),
+            lambda box: (part := origin.find_part(box)) and shifted(part, files=files),
+        )
     return shifted(origin, files=files)
+
+
+def part_of(origin: Origin | LazyOrigin, info: ArrayInfo, box: Box) -> Origin | None:
+    """Return an origin for one box of an array, as if that box were an array of its own.
+
+    Its extents may reach beyond the box, since a checksum covers a whole extent. Returns `None` if
+    the whole array has to be read to get the box.
+    """
+    if isinstance(origin, LazyOrigin):
+        return origin.find_part(box)
+    if callable(origin):
+        return origin.part(box) if isinstance(origin, Decoder) else None
+    extents, elements = [], 0
+    for extent in origin:
+        held, offset = extent.box or boxes.whole(info.shape), extent.offset
+        if (shared := boxes.overlap(held, box)) is None:
+            continue
+        if extent.crc is None and held.shape:  # The rows outside the box need not be read.
+            row = prod(held.shape[1:]) * dtypes.get(info.dtype).size
+            offset += (shared.start[0] - held.start[0]) * row
+            held = Box(shared.start[:1] + held.start[1:], shared.shape[:1] + held.shape[1:])
+        place = None if held == box else boxes.within(held, box)
+        extents.append(extent._replace(offset=offset, box=place))
+        elements += prod(held.shape)
+    return extents if elements < prod(info.shape) else None
 
 
 def shifted(origin: Origin, *, files: int = 0, offset: int = 0) -> Origin:

@@ -1,33 +1,27 @@
 """The `Format` for Orbax checkpoints."""
 
-import os
 import re
-import shutil
-import tempfile
-import weakref
-from contextlib import closing
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from keepstep.formats import diagnose
-from keepstep.formats.foreign import file_streams, source_files, tree_nodes
+from keepstep.formats.foreign import source_files, tree_nodes
 from keepstep.formats.foreign.foreign_checkpoint import ForeignCheckpoint
 from keepstep.formats.foreign.orbax import detection, tree_reader
 from keepstep.formats.foreign.orbax.detection import AGGREGATE, DATABASE, DEFAULT, INDEX, STEP_INDEX
+from keepstep.formats.foreign.orbax.folder import Folder, open_folder
 from keepstep.formats.foreign.origins import ForeignIndex
 from keepstep.formats.foreign.tree_nodes import describe
 from keepstep.formats.format import Detected, Format
 from keepstep.manifest.schema import UNREADABLE, Atom, Entry
 from keepstep.runtime.errors import NotFoundError
-from keepstep.storage.local import LocalStore
 from keepstep.storage.store import Store
 
 NAME = "orbax"
 # The name of the item in which Orbax's manager stores metrics.
 _METRICS = "metrics"
-_BLOCK = 16 << 20
 
 
 class _Step(msgspec.Struct):
@@ -90,13 +84,13 @@ def _is_unfinished(store: Store, folder: str, names: list[str]) -> bool:
 
 def _read(store: Store, is_tree: bool, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
     names, index = store.names(folder), found.sources[0].path
-    step, files = _step(store, folder, names), _files_under(store, folder, index)
-    local = folder if isinstance(store, LocalStore) else _download(store, folder, files, found)
+    step, opened = _step(store, folder, names), open_folder(store, folder, index, found)
+    files = opened.files
     with diagnose.reading(folder):
         if is_tree:
-            found.body.root = tree_reader.add(found, local, folder, "")
+            found.body.root = tree_reader.add(found, opened, "")
         else:
-            found.body.root = _add_items(found, step, local, folder, files)
+            found.body.root = _add_items(found, step, opened)
         if isinstance(step.custom_metadata, dict):
             found.body.metadata = describe(step.custom_metadata, found.body)
     stored = ForeignCheckpoint(folder, NAME, found, checksummed=False)
@@ -122,59 +116,27 @@ def _items(files: list[str]) -> list[str]:
     return items
 
 
-def _add_items(
-    found: ForeignIndex, step: _Step, local: str, folder: str, files: list[str]
-) -> Entry:
-    """Add each item of a step to the graph, and return the entry that holds them all.
-
-    The files are read from the folder `local`. Messages refer to that folder as `folder`.
-    """
-    items = _items(files)
+def _add_items(found: ForeignIndex, step: _Step, folder: Folder) -> Entry:
+    """Add each item of a step to the graph, and return the entry that holds them all."""
+    items = _items(folder.files)
     expected = step.item_handlers if isinstance(step.item_handlers, dict) else {}
     # Without an index, only its folder shows that an item was saved.
     if step.item_handlers is None:
-        folders = (name for name in os.listdir(local) if os.path.isdir(f"{local}/{name}"))
+        folders = set(folder.names).difference(folder.files)
         expected = dict.fromkeys(name for name in folders if not name.startswith("."))
     if lacking := sorted(expected.keys() - {*items, _METRICS}):
         raise diagnose.MalformedError(f"it lacks its item {lacking[0]!r}")
     leaves: list[tuple[tree_nodes.Keys, Entry]] = []
     for item in items:
         keys = () if items == [DEFAULT] else (item,)
-        path, shown = tree_nodes.spelled(keys), f"{folder}/{item}"
-        if detection.is_tree_item(LocalStore(), f"{local}/{item}"):
-            leaves.append((keys, tree_reader.add(found, f"{local}/{item}", shown, path)))
-        elif texts := [n for n in detection.JSON_FILES if f"{item}/{n}" in files]:
-            value = source_files.json_at(LocalStore(), f"{local}/{item}/{texts[0]}", object, "JSON")
+        path, own = tree_nodes.spelled(keys), folder.below(item)
+        if detection.is_tree_item(own.store, own.path):
+            leaves.append((keys, tree_reader.add(found, own, path)))
+        elif texts := [name for name in detection.JSON_FILES if name in own.files]:
+            value = own.json(texts[0], object, "JSON")
             leaves.append((keys, describe(value, found.body)))
         else:
             leaves.append(
-                (keys, Atom(UNREADABLE, f"{shown} is an item that is neither a tree nor JSON"))
+                (keys, Atom(UNREADABLE, f"{own.shown} is an item that is neither a tree nor JSON"))
             )
     return tree_nodes.unflatten(found.body.nodes, leaves)
-
-
-def _files_under(store: Store, folder: str, index: str, depth: int = 0) -> list[str]:
-    """List a folder's files recursively. Symlinks are checked, as tensorstore follows them."""
-    if depth > tree_reader.DEEPEST_FOLDER:
-        raise diagnose.unreadable(folder, "its folders are nested too deeply, or form a cycle")
-    files = []
-    for name in sorted(store.names(folder)):
-        source_files.refuse_link_out(store, path := store.join(folder, name), index)
-        if store.is_alias(path) and os.path.isdir(path):
-            raise diagnose.unreadable(path, "it is a link to a folder. Copy it with cp -rL")
-        try:
-            files += [f"{name}/{below}" for below in _files_under(store, path, index, depth + 1)]
-        except (NotADirectoryError, FileNotFoundError):
-            files.append(name)
-    return files
-
-
-def _download(store: Store, folder: str, files: list[str], found: ForeignIndex) -> str:
-    """Copy a step to a temporary folder, since tensorstore cannot read through a `Store`."""
-    local = tempfile.mkdtemp(prefix="keepstep-")
-    weakref.finalize(found, shutil.rmtree, local, ignore_errors=True)
-    for name in files:
-        os.makedirs(os.path.dirname(target := os.path.join(local, name)), exist_ok=True)
-        with closing(store.open(f"{folder}/{name}")) as file, open(target, "wb") as output:
-            shutil.copyfileobj(file_streams.as_stream(file), output, _BLOCK)
-    return local

@@ -21,16 +21,14 @@ from keepstep.formats.diagnose import MalformedError
 from keepstep.formats.foreign import msgpack_trees, source_files, tree_nodes
 from keepstep.formats.foreign.orbax import aggregate, detection
 from keepstep.formats.foreign.orbax.detection import AGGREGATE, DATABASE, INDEX, NO_PATHS, STRINGS
+from keepstep.formats.foreign.orbax.folder import Folder
 from keepstep.formats.foreign.origins import Decoder, ForeignIndex
 from keepstep.formats.open_checkpoint import OpenFile
 from keepstep.graph import values
-from keepstep.manifest import dtypes, paths, validate
-from keepstep.manifest.schema import UNREADABLE, ArrayInfo, Atom, Entry, Node, NodeRef
+from keepstep.manifest import boxes, dtypes, paths, validate
+from keepstep.manifest.schema import UNREADABLE, ArrayInfo, Atom, Box, Entry, Node, NodeRef
 from keepstep.runtime.errors import UnsupportedError, require
-from keepstep.storage.local import LocalStore
 
-# A zarr 3 array has one level of folders for each axis.
-DEEPEST_FOLDER = 80
 _POSITION, _NAME = 1, 2
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _EMPTY = {"Dict": "dict", "List": "list", "Tuple": "tuple"}
@@ -76,9 +74,9 @@ class _Index(msgspec.Struct):
     store_array_data_equal_to_fill_value: bool = False
 
 
-def add(found: ForeignIndex, local: str, shown: str, path: str) -> Entry:
-    """Add the tree in the folder `local` to a graph. Messages refer to that folder as `shown`."""
-    tree = _Tree(found, local, shown)
+def add(found: ForeignIndex, folder: Folder, path: str) -> Entry:
+    """Add the tree in a folder to a graph, at `path`."""
+    tree = _Tree(found, folder)
     if tree.index is None:
         return tree.lone_array(path)
     leaves = list(tree.index.tree_metadata.values())
@@ -108,15 +106,10 @@ class _Tree:
             `None` if neither file lists the paths.
     """
 
-    def __init__(self, found: ForeignIndex, local: str, shown: str) -> None:
-        self._found, self._local, self._shown = found, local, shown
+    def __init__(self, found: ForeignIndex, folder: Folder) -> None:
+        self._found, self._folder, self._shown = found, folder, folder.shown
         self._arrays: dict[str, Any] = {}
-        self._size = sum(
-            os.path.getsize(path)
-            for folder, _, names in os.walk(local)
-            for name in names
-            if os.path.exists(path := os.path.join(folder, name))
-        )
+        self._size, self._unmeasured = 0, iter(folder.files)
         self._aggregate_source: int | None = None
         leaves = self._read_aggregate()
         # Keys are converted to strings, since one file may use a list index where the other uses a
@@ -127,8 +120,8 @@ class _Tree:
             if not aggregate.is_placeholder(value)
         }
         self.index: _Index | None = None
-        if os.path.lexists(path := os.path.join(local, INDEX)):
-            self.index = source_files.json_at(LocalStore(), path, _Index, "the index of a tree")
+        if INDEX in folder.names:
+            self.index = folder.json(INDEX, _Index, "the index of a tree")
         elif leaves:
             self.index = _Index({str(at): self._leaf(*leaf) for at, leaf in enumerate(leaves)})
         self._options = self.index or _Index({})
@@ -143,7 +136,7 @@ class _Tree:
             with self._converting_errors("its index"):
                 names = {os.fsdecode(key).partition("/")[0] for key in self._files.list().result()}
         else:
-            names = set(detection.array_names(os.listdir(self._local)))
+            names = set(detection.array_names(self._folder.names))
         if names != {AGGREGATE}:
             raise diagnose.damaged(self._shown, NO_PATHS)
         self.open([AGGREGATE])
@@ -195,10 +188,10 @@ class _Tree:
         return Atom(UNREADABLE, f"{self._shown} holds at {path!r} a {kind} that is not in zarr")
 
     def _read_aggregate(self) -> list[tuple[tree_nodes.Keys, object]]:
-        path, shown = os.path.join(self._local, AGGREGATE), f"{self._shown}/{AGGREGATE}"
-        if not os.path.lexists(path) or os.path.isdir(path):  # An array may have that name.
+        path, shown = self._folder.file(AGGREGATE), f"{self._shown}/{AGGREGATE}"
+        if AGGREGATE not in self._folder.files:  # It may also be the folder of an array.
             return []
-        file = source_files.open_needed(LocalStore(), path)
+        file = source_files.open_needed(self._folder.store, path)
         self._aggregate_source = len(self._found.sources)
         self._found.sources.append(OpenFile(shown, file))
         with diagnose.reading(shown):
@@ -209,7 +202,7 @@ class _Tree:
         parts = [_Key(key, _POSITION if isinstance(key, int) else _NAME) for key in keys]
         if not aggregate.is_placeholder(value):
             return _Leaf(parts, _Value("", skip_deserialize=True))
-        has_strings = os.path.exists(os.path.join(self._local, STRINGS))
+        has_strings = STRINGS in self._folder.names
         is_string = has_strings and ".".join(map(str, keys)) in self._strings
         return _Leaf(parts, _Value("string" if is_string else "np.ndarray"))
 
@@ -224,7 +217,7 @@ class _Tree:
 
     @property
     def _has_database(self) -> bool:
-        return os.path.exists(os.path.join(self._local, DATABASE))
+        return DATABASE in self._folder.names
 
     @functools.cached_property
     def _context(self) -> Any:
@@ -234,15 +227,14 @@ class _Tree:
 
     @functools.cached_property
     def _files(self) -> Any:
-        spec: dict[str, Any] = {"driver": "file", "path": f"{self._local}/"}
+        spec = self._folder.kvstore()
         if self._has_database:
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
         return require("tensorstore", "formats").KvStore.open(spec, context=self._context).result()
 
     @functools.cached_property
     def _strings(self) -> dict[str, str]:
-        path = os.path.join(self._local, STRINGS)
-        return source_files.json_at(LocalStore(), path, dict[str, str], "a table of strings")
+        return self._folder.json(STRINGS, dict[str, str], "a table of strings")
 
     def _array(self, name: str, kind: str, path: str) -> Entry:
         array = self._arrays[name]
@@ -253,19 +245,38 @@ class _Tree:
         info = ArrayInfo(path, dtype, tuple(array.shape), "jax" if kind == "jax.Array" else "numpy")
         chunk = ArrayInfo(path, dtype, tuple(array.chunk_layout.read_chunk.shape or ()), "")
         size = max(validate.checked_size(info), validate.checked_size(chunk))
-        if self._options.store_array_data_equal_to_fill_value and size > _BEST_RATIO * self._size:
+        is_all_stored = self._options.store_array_data_equal_to_fill_value
+        if is_all_stored and not self._has_bytes(size / _BEST_RATIO):
             raise MalformedError(f"{name!r} is larger than its files can hold")
-        read = partial(self._read, name)
         if kind == "scalar" and not info.shape:
-            return values.encode(read().item(), path)
-        return self._found.add(info, Decoder(read, partial(self._read_into, name)))
+            return values.encode(self._read(name, array).item(), path)
+        return self._found.add(info, self._decoder(name, array))
 
-    def _read(self, name: str) -> dtypes.Array:
+    def _has_bytes(self, least: float) -> bool:
+        """Return whether the tree's files have `least` bytes. Only as many as needed are opened."""
+        while self._size < least and (name := next(self._unmeasured, None)) is not None:
+            with (
+                contextlib.suppress(FileNotFoundError, IsADirectoryError),
+                contextlib.closing(self._folder.store.open(self._folder.file(name))) as file,
+            ):
+                self._size += file.size
+        return self._size >= least
+
+    def _decoder(self, name: str, array: Any) -> Decoder:
+        def part(box: Box) -> Decoder:
+            # tensorstore then reads only the zarr chunks that overlap the box.
+            return self._decoder(name, array[boxes.slices(box)].translate_to[0])
+
+        return Decoder(
+            partial(self._read, name, array), partial(self._read_into, name, array), part
+        )
+
+    def _read(self, name: str, array: Any) -> dtypes.Array:
         with diagnose.reading(self._shown), self._converting_errors(repr(name)):
-            return np.asarray(self._arrays[name].read().result())
+            return np.asarray(array.read().result())
 
-    def _read_into(self, name: str, memory: memoryview) -> None:
-        array, tensorstore = self._arrays[name], require("tensorstore", "formats")
+    def _read_into(self, name: str, array: Any, memory: memoryview) -> None:
+        tensorstore = require("tensorstore", "formats")
         target = np.frombuffer(memory, array.dtype.numpy_dtype).reshape(array.shape)
         with diagnose.reading(self._shown), self._converting_errors(repr(name)):
             tensorstore.array(target, copy=False, write=True).write(array).result()
@@ -276,6 +287,8 @@ class _Tree:
         try:
             yield
         except (ValueError, IndexError) as error:
+            if self._folder.served is not None:
+                self._folder.served.raise_failure()
             kind, _, cause = str(error).partition(" [")[0][:500].partition(": ")
             if kind in ("PERMISSION_DENIED", "UNAVAILABLE", "RESOURCE_EXHAUSTED", "UNKNOWN"):
                 raise OSError(errno.EIO, cause, self._shown) from None
