@@ -12,7 +12,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from msgspec import msgpack
+from msgspec import msgpack, structs
 from torch import multiprocessing, nn
 from torch.distributed.checkpoint import metadata, planner
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -155,21 +155,27 @@ ARRAYS = 1000
 
 
 class _Simulated(Rendezvous):
-    """Rank 0 of a job whose other ranks all say what it says. Only the transport is left out."""
+    """Rank 0 of a job whose other ranks say what it says, but about their own rows.
+
+    Only the transport is left out.
+    """
 
     def __init__(self, size):
-        super().__init__(World(0, size, self), 1)
+        super().__init__(World(), 1)
+        self.size = size
 
     def round(self, label, mine, decide):
-        token = os.urandom(8)
-        self._message = token + bytes(4) + msgpack.encode([0, label, mine])
-        return super().round(label, mine, decide)
+        sent = (msgpack.encode(_as_rank(mine, rank)) for rank in range(1, self.size))
+        answer = decide([mine, *map(msgpack.decode, sent)])
+        return answer.common, answer.each and answer.each[0]
 
-    def get(self, keys):
-        return [bytes(bytearray(self._message)) for _ in keys]
 
-    def put(self, values):
-        pass
+def _as_rank(message, rank):
+    if (summary := getattr(message, "summary", None)) is None:
+        return message
+    files = [structs.replace(f, name=f.name.replace(".", f"{rank}.")) for f in summary.files]
+    groups = [((rank, 0, 1, 4),)]
+    return message._replace(summary=structs.replace(summary, files=files, groups=groups))
 
 
 def _commit(size, path):
