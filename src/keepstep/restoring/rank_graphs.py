@@ -6,6 +6,9 @@ where others do too, as in their RNG states. So the ranks divide the graphs amon
 each graph is read once to find out whether it matters.
 """
 
+from itertools import chain
+from operator import itemgetter
+
 import msgspec
 import numpy as np
 import xxhash
@@ -53,7 +56,7 @@ def _choose(sent: list[list[_Outline]]) -> Answer:
     """Choose the first graph of each structure, and the first to differ from it at each entry."""
     chosen = []
     known: dict[str, tuple[NDArray[np.uint64], NDArray[np.bool_]]] = {}
-    for rank, structure, raw in sorted(tuple(one) for some in sent for one in some):
+    for rank, structure, raw in sorted(chain.from_iterable(sent), key=itemgetter(0)):
         hashes = np.frombuffer(raw, np.uint64)
         if structure not in known:
             known[structure] = hashes, np.ones(len(hashes), bool)

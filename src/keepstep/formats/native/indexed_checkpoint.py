@@ -45,7 +45,8 @@ class IndexedCheckpoint(OpenCheckpoint):
         self._unread = set(self.lookup.sharded)
         # A table is first kept as bytes, and then replaced by its chunks of each sharded array.
         self._read: dict[int, bytes | dict[int, list[Chunk]]] = {}
-        self._lock = threading.Lock()
+        # A signal handler that saves may need a table while this thread is reading one.
+        self._lock = threading.RLock()
 
     def chunks_of(self, array: int) -> list[Chunk]:
         if array in self._unread:
