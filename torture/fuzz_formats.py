@@ -40,6 +40,7 @@ ODD_BYTES = [
     b"../",
 ]
 SPECIMENS = sorted(Path(__file__).with_name("specimens").iterdir())
+DEEPSPEED = sorted(Path(__file__).parents[1].glob("tests/foreign/stored/deepspeed/*/global_step*"))
 STATE = b"""model_checkpoint_path: "ckpt"
 all_model_checkpoint_paths: "ckpt"
 all_model_checkpoint_timestamps: 1.5"""
@@ -119,6 +120,7 @@ class Target:
             ),
             *((self._write_zip, self._members(folder / name)) for name in ("a.npz", "torch")),
             *map(self._stored, SPECIMENS),
+            *((self._write_zips, self._pickles(folder)) for folder in DEEPSPEED),
         ]
         for number in range(len(self.specimens)):  # This imports libraries before memory is capped.
             self.try_bytes(bytes([number]))
@@ -245,6 +247,20 @@ class Target:
     def _members(self, path):
         with zipfile.ZipFile(path) as archive:
             return {name: archive.read(name) for name in archive.namelist()}
+
+    def _pickles(self, folder):
+        """The pickle in each of a folder's `torch.save` files, by that file and its name there."""
+        return {
+            (file, name): data
+            for file in sorted(folder.iterdir())
+            for name, data in self._members(file).items()
+            if name.endswith("data.pkl")
+        }
+
+    def _write_zips(self, parts):
+        for (file, name), data in parts.items():
+            self._write_zip(self._members(file) | {name: data}).rename(self.folder / file.name)
+        return self.folder
 
     def _write_zip(self, parts):
         with zipfile.ZipFile(memory := io.BytesIO(), "w") as archive:

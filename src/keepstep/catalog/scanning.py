@@ -42,7 +42,7 @@ def scan(store: Store, run: str, wanted: Wanted | None = None) -> Listing:
     for _ in range(ATTEMPTS):
         survey, names = _survey(store, run)
         entries = _entries(survey, run, names, wanted, on_error)
-        found = _other_steps(survey, run, names, entries) + entries
+        found = _with_other_steps(survey, run, names, entries)
         listing = Listing(run, other_runs.without_backups(found))
         # The entries that were listed may have been pruned since, in favour of a new checkpoint
         # that was not listed. In that case, scan again.
@@ -215,11 +215,18 @@ def _inspect_in_run(store: Store, path: str, *, numbered: bool) -> RunEntry:
     return replace(entry, alias=True)
 
 
-def _other_steps(store: Store, run: str, names: list[str], known: list[RunEntry]) -> list[RunEntry]:
-    """Return the checkpoints that another library has saved here under its own naming scheme."""
-    found = {entry.name for entry in known if entry.state is not EntryState.UNRELATED}
-    steps = other_runs.steps(store, run, [name for name in names if name not in found])
+def _with_other_steps(
+    store: Store, run: str, names: list[str], known: list[RunEntry]
+) -> list[RunEntry]:
+    """Add the checkpoints that another library has saved here under its own naming scheme."""
+    steps = [e for format in table.formats() for e in format.indexed_steps(store, run, names)]
+    if indexed := {entry.name for entry in steps}:
+        known = [entry for entry in known if entry.name not in indexed]
+    else:
+        found = {entry.name for entry in known if entry.state is not EntryState.UNRELATED}
+        steps = other_runs.steps(store, run, [name for name in names if name not in found])
+        steps.sort(key=lambda entry: number_of(entry.name) or 0)
     # The run has migrated to keepstep, so the other library's damaged checkpoints do not matter.
     if any(entry.is_checkpoint and entry.ours for entry in known):
         steps = [entry for entry in steps if entry.state is EntryState.COMMITTED]
-    return sorted(steps, key=lambda entry: number_of(entry.name) or 0)
+    return steps + known

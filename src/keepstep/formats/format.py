@@ -98,6 +98,15 @@ class Format:
     def explain_absence(self, store: Store, path: str) -> None:
         """Raise an error that explains why a path does not exist."""
 
+    # Other libraries' run folders.
+
+    def indexed_steps(self, store: Store, run: str, names: list[str]) -> list[RunEntry]:
+        """List a run's checkpoints, if a file of the format's library says which is the latest.
+
+        They may have any names. A restart tries the last one first.
+        """
+        return []
+
     # Run folders. Only a format with `keeps_runs` implements these.
 
     def inspect(self, store: Store, path: str) -> RunEntry | None:

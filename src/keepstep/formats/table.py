@@ -17,6 +17,7 @@ MODULES = [
     "keepstep.formats.foreign.torch_save.format",
     "keepstep.formats.foreign.npz",
     "keepstep.formats.foreign.dcp",
+    "keepstep.formats.foreign.deepspeed.format",
     "keepstep.formats.foreign.orbax.format",
     "keepstep.formats.foreign.keras.format",
     "keepstep.formats.foreign.huggingface.format",

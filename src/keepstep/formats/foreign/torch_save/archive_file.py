@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import re
+import threading
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,12 +53,14 @@ class Storage:
         offset: The storage's offset in the file, or `None` if it is compressed.
         crc: The storage's checksum, if it has one.
         read: Returns the bytes at a given offset and size, after verifying the whole storage.
+        check: Verifies the whole storage, unless that has already been done.
     """
 
     size: int
     offset: int | None
     crc: int | None
     read: Callable[[int, int], dtypes.Array]
+    check: Callable[[], None] = lambda: None
 
 
 def described(reference: Instance) -> tuple[str, str, int]:
@@ -81,11 +84,13 @@ class Archive:
     Attributes:
         root: The parsed records of the file's pickle.
         checksummed: Whether the file has checksums. Files in the legacy layout never do.
+        saved_as: The name that the file was written under, without its suffix, if it records one.
     """
 
     root: object
     checksummed = False
     is_big_endian = False
+    saved_as = ""
 
     def __init__(self, file: ReadFile) -> None:
         self.file = file
@@ -103,6 +108,13 @@ class Archive:
         Those are verified when their tensors are read.
         """
 
+    def check_all(self) -> None:
+        """Verify all checksummed contents, for a reader that does not read every tensor whole."""
+        self.check_rest()
+        with diagnose.reading(self.file.path):
+            for storage in self._storages.values():
+                storage.check()
+
     def _read(self, offset: int, size: int) -> dtypes.Array:
         memory = np.empty(size, np.uint8)
         self.file.read_into(offset, [memory.data])
@@ -119,6 +131,7 @@ class ZipArchive(Archive):
         top = next((m.filename[:-8] for m in members if m.filename.endswith("/data.pkl")), None)
         if top is None:
             raise MalformedError("it lacks its pickle")
+        self.saved_as = top.removesuffix("/")
         self._members = {m.filename.removeprefix(top): m for m in members}
         if "constants.pkl" in self._members:
             raise UnsupportedError(
@@ -126,7 +139,8 @@ class ZipArchive(Archive):
                 "torch.jit.load and save its state_dict()"
             )
         self.checksummed = any(member.CRC for member in members)
-        self._check = functools.cache(self._check_member)
+        self._checked: set[zipfile.ZipInfo] = set()
+        self._checking = threading.Lock()  # Several threads may read tensors of one storage.
         self.is_big_endian = "byteorder" in self._members and self._whole("byteorder") == b"big"
         pickled = self._whole("data.pkl")
         self.root = Parser(io.BytesIO(pickled), len(pickled)).parse()
@@ -137,7 +151,8 @@ class ZipArchive(Archive):
             offset = zips.data_offset(self.file, member) if is_plain else None
             read = functools.partial(self._read_storage, member, offset)
             crc = member.CRC if self.checksummed else None
-            self._storages[key] = Storage(member.file_size, offset, crc, read)
+            check = functools.partial(self._check, member)
+            self._storages[key] = Storage(member.file_size, offset, crc, read, check)
         return super().storage(key)
 
     def check_rest(self) -> None:
@@ -153,9 +168,11 @@ class ZipArchive(Archive):
         with zips.converting_errors():
             return self._zip.read(member)
 
-    def _check_member(self, member: zipfile.ZipInfo) -> None:
-        if self.checksummed:
-            zips.check(self._zip, member)
+    def _check(self, member: zipfile.ZipInfo) -> None:
+        with self._checking:
+            if self.checksummed and member not in self._checked:
+                zips.check(self._zip, member)
+                self._checked.add(member)
 
     def _read_storage(
         self, member: zipfile.ZipInfo, offset: int | None, first: int, size: int

@@ -49,11 +49,11 @@ def add(found: ForeignIndex, archive: Archive, source: int, path: str) -> Entry:
                 # Keep the key's original spelling.
                 info.key = name if info.key == paths.spell(name) else info.key
     for ref, record, _ in translator.dicts:
-        dotted.nest(body.nodes, ref.index, _metadata(record))
+        dotted.nest(body.nodes, ref.index, module_versions(record))
     return root
 
 
-def _metadata(state_dict: Instance) -> dict[str, Info]:
+def module_versions(state_dict: Instance) -> dict[str, Info]:
     """Return a state dict's `_metadata` by module prefix, omitting the default of version 1."""
     metadata = plain.attributes(state_dict).get(module_metadata.ATTRIBUTE)
     found = {}

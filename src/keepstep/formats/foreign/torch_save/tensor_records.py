@@ -37,7 +37,7 @@ _MOST_REPEATED = 256 << 20
 
 
 @dataclass(frozen=True)
-class _Tensor:
+class Tensor:
     """A view of a storage. `first` and `strides` are in bytes."""
 
     storage: Storage
@@ -48,6 +48,23 @@ class _Tensor:
     flags: frozenset[str] = frozenset()
     origin: str = "torch"
     role: str = ""
+
+    @property
+    def span(self) -> int:
+        """The number of bytes from the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        steps = zip(self.shape, self.strides, strict=True)
+        return dtypes.get(self.dtype).size + sum((length - 1) * stride for length, stride in steps)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements are stored in C order, with no gaps."""
+        size = dtypes.get(self.dtype).size
+        return all(
+            length == 1 or stride == size * prod(self.shape[axis + 1 :])
+            for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True))
+        )
 
 
 class TorchTranslator(Translator):
@@ -65,7 +82,7 @@ class TorchTranslator(Translator):
         self._refs: dict[Hashable, ArrayRef] = {}
 
     def translate(self, record: object, path: str) -> Entry:
-        if type(record) is _Tensor:
+        if type(record) is Tensor:
             return self._add(record, path)
         if type(record) is Global:
             return _named(record.name)
@@ -83,9 +100,10 @@ class TorchTranslator(Translator):
             return self.entry(record.arguments[0], path)
         if record.name == f"{_REBUILD}device_tensor_from_numpy":
             return self.entry(record.arguments[0], path)
-        return self._add(self._tensor(record), path)
+        return self._add(self.tensor(record), path)
 
-    def _tensor(self, record: Instance) -> _Tensor:
+    def tensor(self, record: Instance) -> Tensor:
+        """Parse a dense tensor without adding it. Raises `UnknownError` for any other record."""
         name, arguments = record.name, record.arguments
         if name == "torch._tensor._rebuild_from_type_v2":  # A tensor that has attributes.
             if arguments[1].name != "torch.Tensor":
@@ -95,7 +113,7 @@ class TorchTranslator(Translator):
             name, arguments = arguments[0].name, arguments[0].arguments
         if name in _PARAMETERS and arguments[0].name in _DENSE:
             role = "trainable" if arguments[1] else "frozen"
-            return replace(self._tensor(arguments[0]), origin="torch.parameter", role=role)
+            return replace(self.tensor(arguments[0]), origin="torch.parameter", role=role)
         if name == f"{_REBUILD}meta_tensor_no_storage":
             raise UnknownError("a tensor that was saved from the meta device, without values")
         if name not in _DENSE:
@@ -111,7 +129,7 @@ class TorchTranslator(Translator):
         role = "trainable" if len(arguments) > 4 and arguments[4] is True else ""
         return replace(self._view(arguments, dtype), flags=flags, role=role)
 
-    def _view(self, arguments: tuple[Any, ...], dtype: str | None) -> _Tensor:
+    def _view(self, arguments: tuple[Any, ...], dtype: str | None) -> Tensor:
         """Parse the storage, offset, shape and strides that begin a rebuild call's arguments."""
         reference, first, shape, strides = arguments[:4]
         kind, key, skipped = archive_file.described(reference)
@@ -123,20 +141,20 @@ class TorchTranslator(Translator):
         if len(shape) != len(strides):
             raise ValueError("its strides do not go with its shape")
         in_bytes = tuple(stride * element.size for stride in strides)
-        return _Tensor(self._archive.storage(key), dtype, first * element.size, shape, in_bytes)
+        return Tensor(self._archive.storage(key), dtype, first * element.size, shape, in_bytes)
 
-    def _add(self, tensor: _Tensor, path: str) -> ArrayRef:
+    def _add(self, tensor: Tensor, path: str) -> ArrayRef:
         info = ArrayInfo(path, tensor.dtype, tensor.shape, tensor.origin, tensor.role)
         size, identity = validate.checked_size(info), replace(tensor, origin="", role="")
         if identity in self._refs and size:
             return self._refs[identity]
-        storage, span = tensor.storage, _span(tensor) if size else 0
+        storage, span = tensor.storage, tensor.span
         if size and tensor.first + span > storage.size:
             raise MalformedError(f"{path!r} reaches past the end of its storage")
         if size > span and size > self._archive.file.size + _MOST_REPEATED:
             raise UnknownError("a tensor that repeats a few values too often")
-        origin: Origin = partial(self._gather, tensor, span)
-        as_stored = _is_contiguous(tensor) and not (tensor.flags or self._archive.is_big_endian)
+        origin: Origin = partial(self.read, tensor)
+        as_stored = tensor.is_contiguous and not (tensor.flags or self._archive.is_big_endian)
         if (
             as_stored
             and storage.offset is not None
@@ -146,10 +164,10 @@ class TorchTranslator(Translator):
         self._refs[identity] = self.found.add(info, origin)
         return self._refs[identity]
 
-    def _gather(self, tensor: _Tensor, span: int) -> dtypes.Array:
+    def read(self, tensor: Tensor) -> dtypes.Array:
         """Read a tensor through its strides, and apply any byte swap, conjugation or negation."""
         with diagnose.reading(self._archive.file.path):
-            memory = tensor.storage.read(tensor.first, span)
+            memory = tensor.storage.read(tensor.first, tensor.span)
         try:
             element = dtypes.to_numpy(tensor.dtype)
         except UnsupportedError:
@@ -158,7 +176,7 @@ class TorchTranslator(Translator):
             element = np.dtype(f"V{dtypes.get(tensor.dtype).size}")
         strides = [s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.strides, strict=True)]
         array: dtypes.Array = np.ndarray(
-            tensor.shape, element, memory, 0, strides if span else None
+            tensor.shape, element, memory, 0, strides if tensor.span else None
         )
         if self._archive.is_big_endian:
             array = array.byteswap()
@@ -187,7 +205,7 @@ class TorchTranslator(Translator):
             compressed, indices, values, shape = data
             parts = {"compressed": compressed, "indices": indices, "values": values}
         shape = numbers(shape)
-        signature = f"{name.removeprefix('torch.')} {self._tensor(values).dtype}{list(shape)}"
+        signature = f"{name.removeprefix('torch.')} {self.tensor(values).dtype}{list(shape)}"
         return self.compound(
             "torch.sparse", signature, {"layout": name, "shape": shape} | parts, path
         )
@@ -209,17 +227,3 @@ def numbers(record: Any) -> Shape:
     if not all(type(number) is int and 0 <= number < 1 << 62 for number in counts):
         raise ValueError("a size is not a valid integer")
     return counts
-
-
-def _span(tensor: _Tensor) -> int:
-    """Return the number of bytes from a tensor's first element to the end of its last."""
-    steps = zip(tensor.shape, tensor.strides, strict=True)
-    return dtypes.get(tensor.dtype).size + sum((length - 1) * stride for length, stride in steps)
-
-
-def _is_contiguous(tensor: _Tensor) -> bool:
-    size = dtypes.get(tensor.dtype).size
-    return all(
-        length == 1 or stride == size * prod(tensor.shape[axis + 1 :])
-        for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True))
-    )

@@ -1,0 +1,1 @@
+"""Reads the folders that DeepSpeed's `engine.save_checkpoint` writes, without DeepSpeed."""
