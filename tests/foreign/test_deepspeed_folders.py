@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import torch
 
 import keepstep
 from keepstep.formats.foreign.deepspeed import partitions, state_files
+from keepstep.storage.locate import locate
+from keepstep.storage.store import write_whole
 from tests.foreign.deepspeed_runs import STORED, build
 from tests.support import files
 from tests.support.command import as_json, keepstep_command
@@ -90,6 +93,16 @@ def test_the_model_is_exported(tmp_path):
 
 def test_a_single_file_still_opens_by_itself():
     assert keepstep.load(STORED / STAGE_2 / "early" / MODEL, select="global_steps") == 1
+
+
+def test_a_run_in_a_bucket_is_restored():
+    store, path = locate("memory://deepspeed/run")
+    for file in filter(Path.is_file, (STORED / STAGE_2).rglob("*")):
+        name = file.relative_to(STORED / STAGE_2).as_posix()
+        write_whole(store, store.join(path, name), file.read_bytes())
+    state = tracked()
+    state.restore("memory://deepspeed/run").assert_consumed()
+    assert_restored(state, STAGE_2)
 
 
 def test_a_manager_resumes_and_leaves_the_folders_alone(tmp_path):
