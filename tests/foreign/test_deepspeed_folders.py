@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ import safetensors.torch
 import torch
 
 import keepstep
+from keepstep.catalog.finding import open_path
 from keepstep.formats.foreign.deepspeed import partitions, state_files
+from keepstep.manifest.schema import Box
 from keepstep.storage.locate import locate
 from keepstep.storage.store import write_whole
 from tests.foreign.deepspeed_runs import STORED, build
@@ -218,6 +221,25 @@ def test_damage_changes_nothing_and_spares_the_other_partitions(tmp_path):
     assert_same(state.model.state_dict(), build(1)[0].state_dict())
     keepstep.load(folder, select="model")
     keepstep.load(folder, select="optimizer/state/model/embed/weight")
+
+
+def test_a_box_is_read_without_the_other_ranks_partitions(tmp_path):
+    folder = copied(STAGE_3, tmp_path) / "global_step2"
+    weight = torch.load(STORED / f"{STAGE_3}.pt")["model"]["embed.weight"].numpy()
+    file = folder / OPTIMIZER(1)
+    files.flip(file, file.read_bytes().index(weight[-1].tobytes()))
+    with closing(open_path(*locate(str(folder)))) as stored:
+        array = stored.graph.array_at(stored.find("model/embed/weight"))
+        assert_same(stored.read_array(stored.window(array, Box((1, 1), (2, 3)))), weight[1:3, 1:4])
+        with pytest.raises(keepstep.CorruptError, match=file.name):
+            stored.read_array(stored.window(array, Box((3, 0), (1, 5))))
+
+
+def test_the_live_optimizer_may_hold_frozen_parameters():
+    state = tracked()
+    state.optimizer.param_groups[0]["params"].insert(1, state.model.frozen.weight)
+    state.restore(STORED / STAGE_2).assert_consumed()
+    assert_restored(state, STAGE_2)
 
 
 def test_files_beyond_the_limit_are_opened_on_demand(monkeypatch):

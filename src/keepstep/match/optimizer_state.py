@@ -150,8 +150,10 @@ class OptimizerMatch:
     def _unsaved_parameter(self, param: Param, *, first: bool, waiting: bool) -> None:
         """Handle a live parameter that the saved optimizer did not have."""
         m = self.m
-        if self.groups[param.group].open and param.array is not None:
-            if first:  # It joined the optimizer after the save, so it had no state then.
+        # It joined the optimizer after the save, or it is frozen and DeepSpeed has left it out.
+        had_no_state = self.groups[param.group].open or param.view.role == "frozen"
+        if had_no_state and param.array is not None:
+            if first:
                 clear = partial(self.adapter.set_slots, self.obj, param.obj)
                 m.plan.changes.append(Change(self.path, clear, {}))
         elif not waiting and param.view.identity not in m.arrays.unpaired:

@@ -116,7 +116,7 @@ class GraphBuilder:
 
     def _weight(self, name: str, shape: Shape, pieces: Pieces, role: str) -> ArrayRef:
         info = ArrayInfo(_path(name), pieces.dtype, shape, "torch.parameter", role)
-        return self._found.add(info, pieces.origin(shape))
+        return self._found.add(info, pieces.origin(info))
 
     def _module(self, weights: dict[str, Entry]) -> NodeRef:
         """Nest the weights into module nodes."""
@@ -161,14 +161,14 @@ class GraphBuilder:
             if isinstance(held, Pieces):
                 shape = parameter.shape or ()
                 info = ArrayInfo(below, held.dtype, shape, "torch")
-                slots[key] = self._found.add(info, held.origin(shape))
+                slots[key] = self._found.add(info, held.origin(info))
             elif key == STEP:
                 info = ArrayInfo(below, "float32", (), "torch")
                 slots[key] = self._found.add(info, np.array(file.number(held), np.float32).copy)
             elif (tensor := file.tensor(held)) and not tensor.shape:
                 pieces = Pieces(tensor.dtype, [file.span(held)].copy)
                 info = ArrayInfo(below, tensor.dtype, (), "torch")
-                slots[key] = self._found.add(info, pieces.origin(()))
+                slots[key] = self._found.add(info, pieces.origin(info))
             else:
                 slots[key] = file.translator.entry(held, below)
         return self._add("dict", slots)

@@ -1,6 +1,6 @@
 """Assembles arrays from byte ranges of the ranks' flat partitions, without copying them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from keepstep.formats import diagnose
-from keepstep.formats.foreign.origins import Extent, LazyOrigin
+from keepstep.formats.foreign.origins import Extent, LazyOrigin, part_of
 from keepstep.formats.foreign.torch_save.archive_file import Storage
-from keepstep.manifest import dtypes
-from keepstep.manifest.schema import Box, Shape
+from keepstep.manifest import boxes, dtypes
+from keepstep.manifest.schema import ArrayInfo, Box, Shape
 from keepstep.storage.store import ReadFile, read_range
 
 
@@ -55,18 +55,22 @@ class Pieces:
     dtype: str
     spans: Callable[[], list[Span]]
 
-    def origin(self, shape: Shape) -> LazyOrigin:
-        """Return where the bytes are of the array with this shape."""
-        return LazyOrigin(partial(self._extents, shape))
+    def origin(self, info: ArrayInfo) -> LazyOrigin:
+        """Return where the bytes are of the array that `info` describes."""
+        extents = partial(self._extents, info.shape)
+        return LazyOrigin(
+            partial(extents, boxes.whole(info.shape)), lambda box: part_of(extents(box), info, box)
+        )
 
-    def _extents(self, shape: Shape) -> list[Extent]:
+    def _extents(self, shape: Shape, wanted: Box) -> list[Extent]:
+        """Return the extents that overlap a box. Only their partitions are verified."""
         extents, start, item_size = [], 0, dtypes.get(self.dtype).size
         for span in self.spans():
-            # A checksum covers a whole partition, so it cannot be left to the array's own read.
-            span.check()
             offset = span.offset
-            for box in _boxes(shape, start, start + span.length):
-                extents.append(Extent(span.source, offset, None if box.shape == shape else box))
+            for box in boxes.of_range(shape, start, span.length):
+                if boxes.overlap(box, wanted):
+                    span.check()  # Its checksum covers other arrays too.
+                    extents.append(Extent(span.source, offset, None if box.shape == shape else box))
                 offset += prod(box.shape) * item_size
             start += span.length
         return extents
@@ -114,21 +118,3 @@ def rounded(data: bytes, dtype: str, to: str) -> bytes | None:
             return np.frombuffer(data, "<f4").astype("<f2").tobytes()
     bits = np.frombuffer(data, "<u4").astype(np.uint64)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()
-
-
-def _boxes(shape: Shape, start: int, end: int) -> Iterator[Box]:
-    """Cover a range of a flattened array with boxes, in order."""
-    if not shape:
-        yield Box((), ())
-        return
-    row = prod(shape[1:])
-    while start < end:
-        index, within = divmod(start, row)
-        if not within and (rows := (end - start) // row):
-            yield Box((index, *(0,) * len(shape[1:])), (rows, *shape[1:]))
-            start += rows * row
-        else:
-            stop = min(row, within + end - start)
-            for box in _boxes(shape[1:], within, stop):
-                yield Box((index, *box.start), (1, *box.shape))
-            start += stop - within
