@@ -2,19 +2,26 @@
 PYTHON ?= python3
 # For `versions`. If these have no PyTorch of their own, pip fetches one.
 OLDEST ?= python3.11
+PYTHON_3_12 ?= python3.12
 NEWEST ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER := $(VENV)-other
 TESTING := hypothesis pytest pytest-timeout pytest-xdist safetensors
 
-.PHONY: test matrices quick bytecode lint format docs installs versions lowest-numpy oldest newest demo bench torture
+.PHONY: test gpu matrices quick bytecode lint format docs installs versions lowest-numpy oldest python-3.12 newest demo bench torture
 
 test: lint docs bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
 	$(BIN)/pytest -q -n 2 -m "not matrix"
 
 matrices: bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
 	$(BIN)/pytest -q -n 2 -m matrix
+
+# Needs a CUDA device, and builds of PyTorch and JAX for it. It installs nothing.
+gpu:
+	$(PYTHON) -c "import torch; torch.cuda.init()"
+	$(PYTHON) -m pytest -q -n 8 tests/gpu
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 quick: bytecode
 	$(BIN)/pytest -q -n 2 -m "not slow and not matrix"
@@ -39,7 +46,7 @@ docs: $(VENV)/has-dev
 installs:
 	$(PYTHON) tools/installs.py $(ARGS)
 
-versions: lowest-numpy oldest newest
+versions: lowest-numpy oldest python-3.12 newest
 
 lowest-numpy:
 	$(PYTHON) -m venv --clear $(OTHER)
@@ -63,6 +70,12 @@ oldest: $(VENV)/has-dev
 	$(BIN)/python -m tests.support.crossing $(OTHER)/newest
 	$(OTHER)/bin/python -m tests.support.crossing $(OTHER)/oldest $(OTHER)/newest
 	$(BIN)/python -m tests.support.crossing $(OTHER)/newest $(OTHER)/oldest
+
+# Its bytecode differs from that of both the oldest and the newest Python.
+python-3.12:
+	$(PYTHON_3_12) -m venv --clear $(OTHER)
+	$(OTHER)/bin/pip install --quiet --no-compile -c constraints.txt -e . $(TESTING)
+	$(OTHER)/bin/pytest -q tests/proof/test_loops.py tests/core/test_round_trip.py
 
 # The newest Python: with no framework, and then with PyTorch.
 newest:
@@ -97,6 +110,7 @@ $(VENV)/no-deps: constraints.txt | $(VENV)/has-dev
 	$(BIN)/python -m pip install --quiet --no-deps -c constraints.txt litdata timm
 	touch $@
 
+# With these variables, installing DeepSpeed compiles nothing and looks for no GPU.
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
 	touch $@

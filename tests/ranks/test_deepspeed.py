@@ -12,7 +12,7 @@ from torch import nn
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
 from tests.support import engines, processes
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, bits
 from tests.support.ranks import on_ranks
 from tests.support.warns import warns
 
@@ -183,6 +183,30 @@ def test_the_state_passes_through_other_stages_and_world_sizes_and_plain_pytorch
         found = on_ranks(size, _pass_on, source, target, setup, preload=engines.PRELOAD)[0]
         source = target
     assert_same(found, expected)
+
+
+def _from_its_own_folder(rank, run, setup, is_saving):
+    engine = build(setup, seed=not is_saving)
+    if is_saving:
+        train(engine, 5)
+        engine.save_checkpoint(run)
+    else:
+        manager = CheckpointManager(Checkpoint(model=engine), run)
+        manager.restore_or_initialize()
+        manager.restore_status.assert_consumed()
+    return repr(bits(progress(engine)[0])), train(engine, 3), repr(bits(progress(engine)))
+
+
+@pytest.mark.parametrize(
+    "setup", ["0 fp32", "0 bf16", "2 fp16", "2 with DeepSpeed's Adam", "3 bf16"]
+)
+def test_an_engine_resumes_from_deepspeeds_own_folder(setup, run):
+    def job(size, is_saving):
+        return on_ranks(size, _from_its_own_folder, run, setup, is_saving, preload=engines.PRELOAD)
+
+    expected = job(2, True)
+    assert job(2, False) == expected
+    assert setup != "3 bf16" or job(3, False)[2][0] == expected[0][0]
 
 
 def test_bfloat16_weights_without_a_master_need_cast(path):

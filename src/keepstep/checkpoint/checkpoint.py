@@ -21,7 +21,7 @@ from keepstep.graph.whole_numbers import whole_number
 from keepstep.manifest.patterns import PathPatterns
 from keepstep.match.rules import Rename, Rules, Transform
 from keepstep.options import CheckpointOptions
-from keepstep.restoring import opening, other_ranks, pipeline, repairing, rerooting
+from keepstep.restoring import opening, pipeline, repairing, rerooting
 from keepstep.runtime.errors import CorruptError, listed
 from keepstep.runtime.warnings import WarningScope, warn, warnings_raised_last
 from keepstep.saving.report import SaveReport
@@ -401,9 +401,6 @@ def _restore(
         # Data that is relayed through rank 0 can be read only during this call.
         verify_pending = resuming or job.is_relayed(options)
         restoration = pipeline.restore(checkpoint, fetch, rules, verify_pending=verify_pending)
-        saved = fetch.stored.rank_view
-        if fetch.rendezvous and saved and 1 < fetch.rendezvous.size != saved.saved_size:
-            other_ranks.settle(restoration, fetch.rendezvous)
     return fetch.stored, restoration, repaired
 
 

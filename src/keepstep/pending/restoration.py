@@ -201,13 +201,6 @@ class Restoration:
             if self.open:
                 self.fetch.release(self.ledger.claims.unclaimed_arrays(self.graph))
 
-    def recount(self) -> None:
-        """Find out again what is pending, after more of the ledger's edges have been claimed."""
-        with self.lock:
-            if self.open:
-                with self.matching(Pass(late=True)) as matcher:
-                    self._track(matcher.state)
-
     def is_root(self, obj: object) -> bool:
         """Whether `obj` is the top-level object of this restore, such as the `Checkpoint`."""
         return self.is_anchor(obj) and next(iter(self._anchors)) == id(obj)

@@ -1,4 +1,4 @@
-"""Settles the saved values that this rank has left unclaimed, but that another rank has restored.
+"""Settles the saved values that this rank has left unclaimed, but that another rank restores.
 
 After a change of world size, each rank is offered what any rank saved, such as all the stages of a
 pipeline. A value stays pending only if it is pending on all ranks.
@@ -12,15 +12,18 @@ from keepstep.manifest import paths
 from keepstep.manifest.saved import DONE, OPEN, Edge
 from keepstep.manifest.schema import NodeRef
 from keepstep.match.ledger import Unclaimed
-from keepstep.pending import Restoration
-from keepstep.ranks.rendezvous import Answer, Rendezvous
+from keepstep.match.match_state import MatchState
+from keepstep.ranks.rendezvous import Answer
+from keepstep.restoring.fetch import CheckpointFetch
 
 
-def settle(restoration: Restoration, rendezvous: Rendezvous) -> None:
-    """On all ranks: mark as claimed whatever any of them has claimed."""
-    graph, claims = restoration.graph, restoration.ledger.claims
+def settle(m: MatchState, fetch: CheckpointFetch) -> None:
+    """On all ranks, after the match: mark as claimed whatever any of them has claimed."""
+    graph, claims, rendezvous, saved = m.graph, m.claims, fetch.rendezvous, fetch.stored.rank_view
+    if rendezvous is None or saved is None or rendezvous.size in (1, saved.saved_size):
+        return
     mine = [_hash(path) for path, _ in claims.pending(graph)]
-    everywhere = set(rendezvous.round("ending a restore", mine, _intersect)[0])
+    everywhere = set(rendezvous.round("comparing claims", mine, _intersect)[0])
     stack, seen = list(claims.unclaimed(graph)), set[Edge]()
     while stack:
         edge, path, above = here = stack.pop()
@@ -34,7 +37,6 @@ def settle(restoration: Restoration, rendezvous: Rendezvous) -> None:
                 Unclaimed(Edge(entry.index, at), paths.join(path, segment), (*above, entry.index))
                 for segment, at in graph.positions(entry.index).items()
             ]
-    restoration.recount()
 
 
 def _hash(path: str) -> int:

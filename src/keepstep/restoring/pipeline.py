@@ -21,6 +21,7 @@ from keepstep.match.matcher import Matcher
 from keepstep.match.plan import Derived, make_all, make_checked
 from keepstep.match.rules import Rules
 from keepstep.pending import Restoration
+from keepstep.restoring import other_ranks
 from keepstep.restoring.fetch import CheckpointFetch
 from keepstep.restoring.opening import warn_of_world_size
 from keepstep.runtime import log, nesting
@@ -38,7 +39,12 @@ def restore(
     restoration = _restoration(fetch, rules)
     nesting.disturb(root)
     pending.deliver_before_restore()
-    match = partial(_match_objects, root, restoration.source)
+
+    def match(matcher: Matcher) -> object:
+        result = _match_objects(root, restoration.source, matcher)
+        other_ranks.settle(matcher.state, fetch)
+        return result
+
     pending.track(restoration, _run(restoration, match, verify_pending)[1])
     return restoration
 

@@ -19,6 +19,11 @@ FRAMEWORKS = frozenset(
 )
 # These flags switch a layer between training and evaluation. A loop sets them as needed.
 _MODE, _FLAX_MODES = "training", ("deterministic", "use_running_average", "decode")
+# At stage 3, DeepSpeed notes on each module when to gather its parameters.
+_SET_BY_ZERO = (
+    *("applied_pre_backward_ref_cnt", "ds_grads_remaining"),
+    *("ds_inflight_param_registry", "ds_recompute_parameters"),
+)
 _TRAINER, _OPTIMIZER = "transformers.trainer.Trainer", "torch.optim.optimizer.Optimizer"
 
 
@@ -42,6 +47,8 @@ def is_internal(cls: type, name: str) -> bool:
         return True
     if not readonly.is_container_or_optimizer(cls):
         return False
+    if name in _SET_BY_ZERO:
+        return True
     bases = [base for base in cls.__mro__ if package_of(base) in FRAMEWORKS]
     methods = [code for base in bases for code in _methods_by_name(base).get(name, ())]
     if name.startswith("_"):

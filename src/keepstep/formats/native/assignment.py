@@ -19,6 +19,7 @@ from keepstep.runtime.errors import UnsupportedError, listed
 
 # These replace the content hash for arrays that are declared to be distributed.
 SHARDED, MARKED, REPLICA = "sharded", "marked", "replica"
+_TINY_BYTES = 16
 # Two numbers about an array's shards: their element count, and the sum of their hashes.
 _Totals = NDArray[np.uint64]
 
@@ -155,6 +156,10 @@ class WriterAssignment:
         # their files.
         whole.sort(key=lambda at: (self.arrays[at].role != "frozen", -sizes[at]))
         assigned: list[list[int]] = [[] for _ in range(size)]
+        # Every rank reads scalars such as Adam's steps, so they go into one rank's files.
+        tiny = {at for at in whole if sizes[at] <= _TINY_BYTES and at not in holders}
+        assigned[0] += sorted(tiny)
+        whole = [at for at in whole if at not in tiny]
         queue = [(0, rank) for rank in range(size)]
         for at in (at for at in whole if at not in holders):
             load, rank = queue[0]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from deepspeed import comm
 from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from torch.optim import Optimizer
 
@@ -52,7 +53,7 @@ def find_layout(optimizer: Optimizer) -> Layout | None:
         is_ordinary = any(isinstance(tensor, torch.nn.Parameter) for tensor in firsts)
         if is_ordinary or _unwrapped.get(optimizer) == list(map(id, firsts)):
             return None
-        for wrapper in heap.instances(DeepSpeedOptimizer):
+        for wrapper in _all_wrappers():
             if private.inner_optimizer(wrapper) is optimizer:
                 note_wrapper(wrapper)
         _unwrapped[optimizer] = list(map(id, firsts))
@@ -73,7 +74,7 @@ def update_after_restore(written: Sequence[torch.Tensor]) -> None:
     if not all(has_master(param) for param in params if param.requires_grad):
         # The script tracks only the module. A search is needed at stage 0, where nothing links it.
         linked = {id(one): one for one in map(private.wrapper_of, params) if one is not None}
-        for wrapper in linked.values() or heap.instances(DeepSpeedOptimizer):
+        for wrapper in linked.values() or _all_wrappers():
             inner = private.inner_optimizer(wrapper)
             if inner is not None and _steps_any(wrapper, params):
                 note_wrapper(wrapper)
@@ -87,6 +88,11 @@ def update_after_restore(written: Sequence[torch.Tensor]) -> None:
     for param in params:
         if hasattr(param, private.SHARD):
             private.release(param)
+
+
+def _all_wrappers() -> list[Any]:
+    # Trainers import DeepSpeed if it is installed. Creating an engine also initializes this.
+    return heap.instances(DeepSpeedOptimizer) if comm.is_initialized() else []
 
 
 def _steps_any(wrapper: Any, params: list[torch.nn.Parameter]) -> bool:
