@@ -18,7 +18,7 @@ plugins:
 nav:
   - index.md
   - Start: [tutorial.md, run.md, migrating.md]
-  - Tasks: [managing.md, checking.md, trackers.md, runs.md, restoring.md, state.md, data.md, distributed.md, buckets.md, mirror.md, snapshots.md, optimizers.md, command.md, formats.md]
+  - Tasks: [managing.md, checking.md, trackers.md, runs.md, restoring.md, state.md, data.md, distributed.md, large-models.md, buckets.md, mirror.md, snapshots.md, optimizers.md, command.md, formats.md]
   - Frameworks: [jax.md, keras.md, tensorflow.md]
   - Trainers: [transformers.md, accelerate.md, lightning.md]
   - Reference: [troubleshooting.md, api.md, reference.md, reliability.md, performance.md, format.md]

@@ -115,8 +115,8 @@ def resumes_exactly(rank, folder, setup):
         return engine, losses
 
     unbroken, losses = run("unbroken", 0, 8)
-    run("stopped", 0, 5, overlap=True)
-    resumed, last = run("stopped", 1, 8)
+    run("stopped", 0, 5, overlap=True, incremental=True)
+    resumed, last = run("stopped", 1, 8, incremental=True)
     assert_same((last, progress(resumed)), (losses[-len(last) :], progress(unbroken)))
     Checkpoint(model=resumed).restore(folder / "unbroken" / "ckpt-6").assert_consumed()
     train(resumed, 2)
@@ -252,6 +252,10 @@ def _other_ways_to_track(rank, folder):
         ).assert_consumed()
         assert_same(full_state(fresh), full_state(critic))
     Checkpoint(actor=actor, critic=critic).write(folder / "two")
+    keepstep.save(folder / "earlier", {"model": nn.ModuleDict({"module": actor.module})})
+    as_before = {"rename": {"model": "model/module"}, "partial": True}
+    Checkpoint(model=(fresh := build("2 fp32", 1))).restore(folder / "earlier", **as_before).close()
+    assert_same(gathered(fresh), gathered(actor))
     for unnamed in (Checkpoint(actor), Checkpoint(models=[actor])):
         with pytest.raises(keepstep.UnsupportedError, match="needs a name"):
             unnamed.write(folder / "unnamed")

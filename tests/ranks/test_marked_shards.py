@@ -262,6 +262,24 @@ def test_unmarked_weights_that_differ_fit_only_their_own_world_size(path, tmp_pa
     assert keepstep.load(path, rank=1)["model"]["weight"].tolist() == [1, 1]
 
 
+def _mend(rank, old, new):
+    def unmarked_slice(whole):
+        ckpt = tracked(None, whole)
+        ckpt.model.weight.data = part("rows", whole, rank, 2)[0]
+        return ckpt
+
+    (ckpt := unmarked_slice(WHOLE)).model.train_for(ckpt.optimizer, 2)
+    (resumed := unmarked_slice(-WHOLE)).restore(ckpt.write(old))
+    mark_shard(resumed.model.weight, SHAPE, part("rows", WHOLE, rank, 2)[1])
+    resumed.write(new)
+
+
+@pytest.mark.slow
+def test_marks_that_are_added_after_a_restore_mend_a_run(tmp_path):
+    on_ranks(2, _mend, tmp_path / "old", tmp_path / "new")
+    on_ranks(3, _resume, tmp_path / "new", "columns")
+
+
 def _factored(rank, path, restoring):
     model = Slice("rows", WHOLE, rank, dist.get_world_size())
     ckpt = Checkpoint(model=model, optimizer=torch.optim.Adafactor([model.weight]))

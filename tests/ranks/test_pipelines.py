@@ -34,8 +34,8 @@ class OptimizersContainer:
 
     OPTIONS = flattening.StateDictOptions(flatten_optimizer_state_dict=True)
 
-    def __init__(self, model, optimizer):
-        self.model, self.optimizers = model, [optimizer]
+    def __init__(self, model, optimizers):
+        self.model, self.optimizers = model, optimizers
 
     def state_dict(self):
         return flattening.get_optimizer_state_dict(
@@ -49,17 +49,26 @@ class OptimizersContainer:
 
 
 def stage(numbers, steps, is_wrapped):
+    """Behind the wrappers, each layer has an optimizer of its own, as a virtual stage does."""
     model = nn.ModuleDict({str(number): nn.Linear(4, 4) for number in numbers})
-    optimizer = torch.optim.AdamW(model.parameters(), 0.1 * steps)
-    for number, layer in model.items():
+    parts = list(model.values()) if is_wrapped else [model]
+    optimizers = [torch.optim.AdamW(part.parameters(), 0.1 * steps) for part in parts]
+    for index, (number, layer) in enumerate(model.items()):
         torch.manual_seed(int(number) + steps)
         layer.reset_parameters()
-        train(layer, optimizer, steps)
-    optimizer.zero_grad()
+        train(layer, optimizers[index * is_wrapped], steps)
+    model.zero_grad()
+    ckpt = Checkpoint(model=model, optimizer=optimizers[0])
     if is_wrapped:
-        wrappers = ModelWrapper(model), OptimizersContainer(model, optimizer)
-        return Checkpoint(model=wrappers[0], optimizer=wrappers[1]), model, optimizer
-    return Checkpoint(model=model, optimizer=optimizer), model, optimizer
+        ckpt = Checkpoint(
+            model=ModelWrapper(model), optimizer=OptimizersContainer(model, optimizers)
+        )
+
+    def state():
+        each = [(slots(model, one), one.param_groups[0]["lr"]) for one in optimizers]
+        return model.state_dict(), each
+
+    return ckpt, state
 
 
 def own_layers(rank, stages, layers=LAYERS):
@@ -72,12 +81,10 @@ def _save(rank, path, stages, is_wrapped):
 
 
 def _restore(rank, path, stages, is_wrapped, layers=LAYERS):
-    ckpt, *found = stage(own_layers(rank, stages, layers), 0, is_wrapped)
-    _, *expected = stage(own_layers(rank, stages, layers), 2, is_wrapped)
+    ckpt, found = stage(own_layers(rank, stages, layers), 0, is_wrapped)
+    _, expected = stage(own_layers(rank, stages, layers), 2, is_wrapped)
     status = ckpt.restore(path)
-    assert_same(found[0].state_dict(), expected[0].state_dict())
-    assert_same(slots(*found), slots(*expected))
-    assert found[1].param_groups[0]["lr"] == 0.2
+    assert_same(found(), expected())
     if not (pending := status.pending):
         ckpt.write(path.with_name("again"))
     status.close()

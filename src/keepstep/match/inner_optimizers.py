@@ -4,7 +4,7 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import local_shards
 from keepstep.graph.introspection import optimizer_states
 from keepstep.manifest import paths
-from keepstep.manifest.saved import OPEN
+from keepstep.manifest.saved import DONE, OPEN
 from keepstep.manifest.schema import ArrayRef, NodeRef
 from keepstep.match import mismatch
 from keepstep.match.match_state import MatchState, Visit
@@ -36,6 +36,16 @@ def match(m: MatchState, visit: Visit, inner: dict[str, object], node: int, path
             visit(optimizer, saved, below)
             found = True
     return found
+
+
+def leave_to_wrapper(m: MatchState, inner: dict[str, object], node: int, path: str) -> None:
+    """Match no inner optimizer, because the wrapper's own state dict restores all their state."""
+    if (edge := m.graph.child(node, paths.INNER_OPTIMIZERS)) is not None:
+        m.reserved.add(edge)
+        m.claims.mark(edge, DONE)
+    m.settled.append(paths.join(path, paths.INNER_OPTIMIZERS))
+    for optimizer in inner.values():
+        registry.resolve(optimizer, path)  # This shows which of the live state is sharded.
 
 
 def check_not_sharded(m: MatchState, live_state: object, node: int, path: str) -> None:

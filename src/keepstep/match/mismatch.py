@@ -17,8 +17,8 @@ TRANSFORM = (
 RESIZE = "If the run itself has grown or shrunk a parameter or an array, pass its path as resize=."
 KEEP_BOTH = "Pass all paths of a tied array as keep_live=, or none."
 MARK = (
-    "If each rank holds a part of one array, declare that with keepstep.mark_shard, resume on the "
-    "world size that saved it, and save again. To take one rank's values, use load(path, rank=)."
+    "If each rank holds a part of one array, restore it on the world size that saved it, then call "
+    "keepstep.mark_shard, and save again. To take one rank's values, use load(path, rank=)."
 )
 NO_MASTER = (
     "Make the weights float32, or pass cast=True to round the optimizer's state to their dtype."

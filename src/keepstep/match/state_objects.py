@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from keepstep.graph import optimizer_helpers
+from keepstep.graph import live, optimizer_helpers
 from keepstep.graph.adapter import (
     IncompatibleKeys,
     MayBeOptimizer,
@@ -16,7 +16,7 @@ from keepstep.graph.adapter import (
 )
 from keepstep.graph.registry import array_adapter, class_name
 from keepstep.manifest import paths, ranks
-from keepstep.manifest.saved import DONE, OPEN, Edge
+from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
 from keepstep.match import inner_optimizers, mismatch, parameter_values
 from keepstep.match.build import is_module_state
@@ -49,13 +49,13 @@ def match(
         m.after_walk(lambda: _plan_load(m, visit, adapter, obj, entry.index, path))
 
 
-def _claim_own_keys(m: MatchState, live: Any, edge: Edge, index: int, path: str) -> None:
-    """Of a state dict that was joined from several ranks, take only the keys that `live` has.
+def _claim_own_keys(m: MatchState, state: Any, edge: Edge, index: int, path: str) -> None:
+    """Of a state dict that was joined from several ranks, take only the keys that `state` has.
 
-    An empty `live` shows nothing, and gets all keys.
+    An empty live `state` shows nothing, and gets all keys.
     """
     added = paths.INNER_OPTIMIZERS, paths.PARAMETER_VALUES
-    own = {*live, *added} if isinstance(live, dict) and live else None
+    own = {*state, *added} if isinstance(state, dict) and state else None
     m.claims.mark(edge, OPEN)
     m.restored.append(path)
     for position, key in enumerate(m.graph.nodes[index].keys or ()):
@@ -150,7 +150,11 @@ def _plan_load(
                 paths=[path],
             )
         )
-    if not inner_optimizers.match(m, visit, wrapped_optimizers(adapter, obj, old), index, path):
+    inner = wrapped_optimizers(adapter, obj, old)
+    if is_split and inner and Holds.ARRAYS in live.holds(old, path):
+        # The stages have moved, so an optimizer's position in its wrapper means nothing.
+        inner_optimizers.leave_to_wrapper(m, inner, index, path)
+    elif not inner_optimizers.match(m, visit, inner, index, path):
         inner_optimizers.check_not_sharded(m, old, index, path)
     params = adapter.parameters(obj) if isinstance(adapter, MayBeOptimizer) else []
     parameter_values.match_by_position(m, visit, params, index, path)

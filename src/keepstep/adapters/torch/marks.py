@@ -78,6 +78,11 @@ def mark_for_user(tensor: torch.Tensor, shape: Shape, offset: Shape | int) -> No
     _marked_by_user[id(tensor)] = mark.given_to(tensor)
 
 
+def has_user_marks() -> bool:
+    """Whether any tensor that `mark_shard` has marked is alive."""
+    return bool(_marked_by_user)
+
+
 def index_memory() -> None:
     """Note where the user's marked tensors are now, since `to` may have moved them."""
     _ids_by_memory.clear()

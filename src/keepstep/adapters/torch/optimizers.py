@@ -52,10 +52,11 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
     state_dict_adapter: StateDictAdapter | None = STATE_DICT
 
     def resolve(self, obj: OptimizerT) -> tuple[Adapter, object]:
+        # This passes the marks on, also to state that is saved through a `state_dict`.
+        for param in list(_state(obj)) if marks.has_user_marks() else ():
+            if isinstance(param, torch.Tensor):
+                self.slots(obj, param)
         if _customised(obj):
-            for param in list(_state(obj)):  # This passes marks on, however the state is saved.
-                if isinstance(param, torch.Tensor):
-                    self.slots(obj, param)
             # If the state dict differs from `state`, as for a wrapper or an optimizer that packs
             # its state, only the state dict can be trusted.
             saved = obj.state_dict()
