@@ -121,7 +121,7 @@ def test_large_weights_on_a_device_that_differ_in_one_row_stay_apart(on_threads,
 @pytest.mark.parametrize("late", [0, 1])
 def test_messages_from_before_a_restart_are_not_heard(on_threads, late):
     stale = b"12345678", [0, "a", "stale"]
-    Channel(on_threads.key_value_store, "main").post({"main/ask/1": stale})
+    Channel(World(1, 2, on_threads.key_value_store), "main", 2).post({"main/ask/1": stale})
 
     def talk(rank):
         time.sleep(0.1 * (rank == late))

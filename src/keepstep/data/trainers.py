@@ -5,6 +5,7 @@ with that trainer. So the loader imports the integration's `LoaderHooks` itself,
 program has imported the trainer. All knowledge of a trainer's internals is in those hooks.
 """
 
+import contextlib
 import itertools
 import sys
 import time
@@ -12,6 +13,7 @@ from importlib import import_module
 from types import FrameType
 from typing import NamedTuple
 
+from keepstep.ranks.channel import Channel, pause
 from keepstep.ranks.world import World
 from keepstep.runtime.warnings import WarningScope
 
@@ -96,13 +98,16 @@ def warn_of_duplicate_batches(
 
     This waits only a few seconds for the other rank.
     """
-    if (store := world.key_value_store) is None or fingerprint is None:
+    if world.key_value_store is None or fingerprint is None:
         return
-    key, own = f"first-batch/{next(_comparisons)}", str(fingerprint).encode()
-    store.put({f"{key}/{world.rank}": own})
-    other, deadline = (world.rank + 1) % world.size, time.monotonic() + _WAIT_SECONDS
-    while not (theirs := store.get([f"{key}/{other}"])[0]) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    channel = Channel(world, "first-batch", _WAIT_SECONDS)
+    kind, own, theirs = str(next(_comparisons)), str(fingerprint).encode(), b""
+    other, began = (world.rank + 1) % world.size, time.monotonic()
+    with contextlib.suppress(ConnectionError, TimeoutError):  # The next save reports these.
+        channel.put({channel.key(kind, world.rank): own})
+        while not theirs and time.monotonic() - began < _WAIT_SECONDS:
+            pause(began, world.size)
+            [theirs] = channel.get([channel.key(kind, other)])
     if theirs == own:
         warnings.warn(
             "duplicate-batches",

@@ -9,7 +9,6 @@ Any call that is not in the counts is certain to see that rank 0 is choosing. Ra
 safely choose the first call that no rank has started.
 """
 
-import contextlib
 import time
 
 from keepstep.ranks.channel import TOKEN, Channel, pause, this_process
@@ -45,16 +44,19 @@ class Appointment:
         If any rank passes `wanted=True`, this call or one soon after it is chosen.
         """
         self._calls += 1
-        # Rank 0 may host the store and may already have exited. If it has crashed, the collectives
-        # of training will report that.
-        with contextlib.suppress(ConnectionError):
+        try:
             if self._chosen is None:
-                self._name = self._name or _new_name(world)
-                channel = Channel(world.key_value_store, self._name)
+                self._name = self._name or _new_name(world, self._timeout)
+                channel = Channel(world, self._name, self._timeout)
                 if world.rank == 0:
                     self._chosen = self._choose(channel, world.size, wanted)
                 else:
-                    self._chosen = self._follow(channel, world.rank, wanted)
+                    self._chosen = self._follow(channel, world, wanted)
+        except ConnectionError:
+            # Rank 0 may host the store and may have finished. If it has crashed, the collectives of
+            # training will report that. But a save that is wanted must not be dropped in silence.
+            if wanted:
+                raise
         return self._chosen is not None and self._calls >= self._chosen
 
     def _choose(self, channel: Channel, size: int, wanted: bool) -> int | None:
@@ -76,7 +78,7 @@ class Appointment:
         self._write(channel, "chosen", chosen)
         return chosen
 
-    def _follow(self, channel: Channel, rank: int, wanted: bool) -> int | None:
+    def _follow(self, channel: Channel, world: World, wanted: bool) -> int | None:
         """On other ranks: publish this rank's call count, and return rank 0's choice, if any.
 
         If `wanted`, first ask rank 0 for a meeting.
@@ -88,38 +90,42 @@ class Appointment:
             while (
                 self._read(channel, "chosen") is None and time.monotonic() - began < _GRACE_SECONDS
             ):
-                pause(began)
-            self._await_choice(channel)
-        self._write(channel, "calls", self._calls, rank)
-        return self._await_choice(channel)
+                pause(began, world.size)
+            self._await_choice(channel, world.size)
+        count = {channel.key("calls", world.rank): self._encode(self._calls)}
+        chosen = self._number(channel.exchange(count, [channel.key("chosen", 0)])[0])
+        return self._await_choice(channel, world.size) if chosen == _CHOOSING else chosen
 
-    def _await_choice(self, channel: Channel) -> int | None:
+    def _await_choice(self, channel: Channel, size: int) -> int | None:
         """Return the number of the chosen call, or `None`. Waits while rank 0 is still choosing."""
         began = time.monotonic()
         while (chosen := self._read(channel, "chosen")) == _CHOOSING:
             if time.monotonic() - began > self._timeout:
                 raise TimeoutError("Rank 0 began to choose the step of a save, and has died since.")
-            pause(began)
+            pause(began, size)
         return chosen
 
-    def _write(self, channel: Channel, kind: str, number: int, rank: int = 0) -> None:
-        channel.put({channel.key(kind, rank): self._token + b"%d" % number})
+    def _write(self, channel: Channel, kind: str, number: int) -> None:
+        channel.put({channel.key(kind, 0): self._encode(number)})
 
     def _read(self, channel: Channel, kind: str) -> int | None:
         return self._number(channel.get([channel.key(kind, 0)])[0])
+
+    def _encode(self, number: int) -> bytes:
+        return self._token + b"%d" % number
 
     def _number(self, value: bytes) -> int | None:
         """Decode a stored number, or return `None` if it was written before the last `reset`."""
         return int(value[TOKEN:]) if value[:TOKEN] == self._token else None
 
 
-def _new_name(world: World) -> str:
+def _new_name(world: World, timeout: float) -> str:
     """Return a new channel name for an `Appointment`.
 
     Each rank counts its own appointments, so the ranks get the same name without waiting for each
     other.
     """
-    channel, process = Channel(world.key_value_store, "appointments"), this_process() + b":"
+    channel, process = Channel(world, "appointments", timeout), this_process() + b":"
     key = channel.key("made", world.rank)
     [value] = channel.get([key])
     count = int(value.removeprefix(process)) if value.startswith(process) else 0

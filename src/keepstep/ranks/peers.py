@@ -1,4 +1,8 @@
-"""Requests from one rank to any other, which a background thread of that rank answers."""
+"""Requests from one rank to any other, which a background thread of that rank answers.
+
+A rank posts its request under a key of its own, and then changes the *bell* key of the rank that it
+asks. So an idle rank polls only one key, and reads all ranks' requests only when that has changed.
+"""
 
 import contextlib
 import os
@@ -9,7 +13,15 @@ from typing import Any
 
 from keepstep.ranks.channel import TOKEN, Channel, pause
 from keepstep.ranks.failures import pack, unpack
+from keepstep.ranks.store_thread import SilentStoreError
 from keepstep.ranks.world import World
+
+
+def new_occasion(world: World, timeout: float) -> bytes:
+    """On one rank, while the others wait: prepare the store for `Peers`, and return a new id."""
+    if world.size > 1:
+        Channel(world, "peers", timeout).clear_all("ask")
+    return os.urandom(TOKEN)
 
 
 class Peers:
@@ -18,13 +30,13 @@ class Peers:
     Args:
         world: The ranks.
         timeout: Seconds to wait for an answer.
-        occasion: A new random id that all ranks share. Requests with another id, such as those left
-            by a job that crashed, are ignored.
+        occasion: The id from `new_occasion`. Requests with another id, such as those left by a
+            job that crashed, are ignored.
     """
 
     def __init__(self, world: World, timeout: float, occasion: bytes) -> None:
         self._world, self._timeout, self._occasion = world, timeout, occasion
-        self._channel = Channel(world.key_value_store, "peers")
+        self._channel = Channel(world, "peers", timeout)
         self._asking = threading.Lock()
 
     def ask(self, rank: int, request: object) -> Any:
@@ -36,11 +48,12 @@ class Peers:
         question, reply = (channel.key(kind, self._world.rank) for kind in ("ask", "reply"))
         with self._asking:
             channel.post({question: (token, [self._occasion, rank, request])})
+            channel.put({channel.key("bell", rank): token})
             began = time.monotonic()
             while (raw := channel.get([reply])[0])[:TOKEN] != token:
                 if time.monotonic() - began > self._timeout:
                     raise TimeoutError(f"Rank {rank} has not answered for {self._timeout:g} s.")
-                pause(began)
+                pause(began, self._world.size)
             failure, answer = channel.read(reply, raw)
             channel.put({question: b""})
             channel.clear(reply, raw)
@@ -65,18 +78,21 @@ class Peers:
     def _serve(self, answer: Callable[[Any], object], over: threading.Event) -> None:
         keys = [self._channel.key("ask", rank) for rank in range(self._world.size)]
         seen: set[bytes] = set()
+        bell, rung = self._channel.key("bell", self._world.rank), b""
         idle_since = time.monotonic()
-        with contextlib.suppress(ConnectionError):  # The requesting rank gets the same error.
+        # The requesting rank gets the same error.
+        with contextlib.suppress(ConnectionError, SilentStoreError):
             while not over.is_set():
-                found = self._channel.get(keys)
-                for rank, raw in enumerate(found):
-                    if raw and raw[:TOKEN] not in seen:
-                        occasion, asked, request = self._channel.read(keys[rank], raw)
-                        if (occasion, asked) == (self._occasion, self._world.rank):
-                            self._reply(rank, raw[:TOKEN], answer, request)
-                            idle_since = time.monotonic()
-                seen = {raw[:TOKEN] for raw in found}
-                pause(idle_since)
+                before, [rung] = rung, self._channel.get([bell])
+                if rung != before:
+                    found = self._channel.get(keys)
+                    for rank, raw in enumerate(found):
+                        if raw and raw[:TOKEN] not in seen:
+                            occasion, asked, request = self._channel.read(keys[rank], raw)
+                            if (occasion, asked) == (self._occasion, self._world.rank):
+                                self._reply(rank, raw[:TOKEN], answer, request)
+                    seen, idle_since = {raw[:TOKEN] for raw in found}, time.monotonic()
+                pause(idle_since, self._world.size)
 
     def _reply(
         self, rank: int, token: bytes, answer: Callable[[Any], object], request: object

@@ -15,6 +15,7 @@ from msgspec import msgpack
 
 from keepstep.ranks.channel import ALONE, TOKEN, Channel, Watch, pause
 from keepstep.ranks.failures import PackedError, most_serious, pack, unpack
+from keepstep.ranks.store_thread import SilentStoreError
 from keepstep.ranks.world import World
 from keepstep.runtime import errors
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _DEPARTURE_SECONDS = 10.0
 _ROUND, _CALL, _ERROR = range(3)
+_LOST = ConnectionError, SilentStoreError
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Rendezvous:
     Messages can be anything that msgspec encodes.
 
     Attributes:
-        timeout: Seconds to wait for a rank that sends no heartbeat.
+        timeout: Seconds to wait for a rank that sends no heartbeat, or for the key-value store.
         serve: On rank 0, the function that handles the requests that other ranks send with `call`.
         scattered: Whether the operation failed without hearing from all ranks, so that some of them
             may still be working on it.
@@ -47,7 +49,9 @@ class Rendezvous:
 
     def __init__(self, world: World, timeout: float, channel: str = "main") -> None:
         self.rank, self.size = world.rank, world.size
-        self._channel = Channel(world.key_value_store, channel)
+        self._channel = Channel(world, channel, timeout)
+        # Rank 0 polls alone, and all ranks wait for it. But each of its polls reads many keys.
+        self._crowd = world.size if world.rank else 1 + world.size // 8
         self.serve: Callable[[Any], object] | None = None
         self.scattered, self.timeout = False, timeout
         self.seconds_in_rounds = 0.0
@@ -58,7 +62,11 @@ class Rendezvous:
     def __enter__(self) -> Self:
         if self.size > 1:
             if self.rank == 0:
-                self._channel.take_over(self.size)
+                try:
+                    self._channel.take_over()
+                except _LOST:
+                    self.scattered = True
+                    raise
             with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
                 threading.Thread(target=self._beat, name="keepstep-ranks", daemon=True).start()
         return self
@@ -135,7 +143,7 @@ class Rendezvous:
 
     def _share(self, error: BaseException | None) -> None:
         """Send the other ranks an error from outside a round, and raise the error they agree on."""
-        self.scattered |= isinstance(error, ConnectionError)
+        self.scattered |= isinstance(error, _LOST)
         if error is None or error is self._agreed_error or self.size == 1:
             return
         self._agreed_error, packed = error, pack(error, self.rank)
@@ -155,6 +163,7 @@ class Rendezvous:
             self._refuse(list(asks), worst, unpack(worst))
             raise unpack(worst)
         except Exception as agreed:
+            self.scattered |= isinstance(agreed, _LOST)
             # Prefer this rank's own error, which has more detail, if the agreed error has the same
             # class or only says that the other ranks were lost.
             if (
@@ -190,7 +199,7 @@ class Rendezvous:
         """Post a message to rank 0, and wait for the first part of the raw reply."""
         channel, [(key, (token, _))] = self._channel, ask.items()
         keys = [channel.key("reply", self.rank), channel.key("host", 0)]
-        known, watch = channel.get(keys[1:])[0], Watch(channel, self.timeout * 1.25 + 1)
+        [known], watch = channel.get(keys[1:]), Watch(channel, self.timeout * 1.25 + 1, self._crowd)
         channel.post(ask)
         while True:
             raw, host = channel.get(keys)
@@ -206,7 +215,7 @@ class Rendezvous:
     def _collect(self) -> dict[int, list[Any]]:
         """Wait for the message of every other rank, and serve their calls meanwhile."""
         asks: dict[int, list[Any]] = {}
-        missing, watch = list(range(1, self.size)), Watch(self._channel, self.timeout)
+        missing, watch = list(range(1, self.size)), Watch(self._channel, self.timeout, self._crowd)
         while True:
             keys = [self._channel.key("ask", rank) for rank in missing]
             for rank, key, raw in zip(missing, keys, self._channel.get(keys), strict=True):
@@ -214,7 +223,7 @@ class Rendezvous:
                     self._answered[rank], ask = raw[:TOKEN], self._channel.read(key, raw)
                     if ask[0] == _CALL:
                         self._serve(rank, ask[2])
-                        watch = Watch(self._channel, self.timeout)
+                        watch = Watch(self._channel, self.timeout, self._crowd)
                     else:
                         asks[rank] = ask
             if not (missing := [rank for rank in missing if rank not in asks]):
@@ -259,7 +268,7 @@ class Rendezvous:
                 found = self._channel.get([self._channel.key("ask", rank) for rank in left])
                 pairs = zip(left.items(), found, strict=True)
                 if left := {rank: token for (rank, token), raw in pairs if raw[:TOKEN] == token}:
-                    pause(began)
+                    pause(began, self._crowd)
             if left:  # Clear stale requests, or the next rendezvous would take them for new ones.
                 self._channel.put({self._channel.key("ask", rank): b"" for rank in left})
 

@@ -1,26 +1,37 @@
 """The processes of a job, the store through which they communicate, and their disks."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, Self
+
+from keepstep.ranks.store_thread import StoreThread
 
 
 class KeyValueStore(Protocol):
-    """A key-value store that all ranks see, and that any thread may use."""
+    """A key-value store that all ranks see. Its calls can block, so use it through `Channel`."""
 
     def put(self, values: dict[str, bytes]) -> None:
         """Set some keys. They become visible in order."""
 
     def get(self, keys: list[str]) -> list[bytes]:
-        """Return the values without waiting. A key that has never been set has the value `b""`."""
+        """Return the current values. A key that has never been set has the value `b""`."""
 
 
 @dataclass(frozen=True)
 class World:
-    """The group of processes that save and restore together, and this process's rank in it."""
+    """The group of processes that save and restore together, and this process's rank in it.
+
+    A framework returns the same instance for as long as the group exists.
+    """
 
     rank: int = 0
     size: int = 1
     key_value_store: KeyValueStore | None = None
+
+    @cached_property
+    def store_thread(self) -> StoreThread:
+        """The thread that makes all requests to `key_value_store`."""
+        return StoreThread()
 
 
 class Disk(NamedTuple):

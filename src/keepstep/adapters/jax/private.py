@@ -3,7 +3,7 @@
 The tests in `tests/jax` fail if one of them changes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from flax import nnx
 
 
-class Client(Protocol):
+class Client(Hashable, Protocol):
     """The methods that keepstep uses of the client of JAX's coordination service."""
 
     def key_value_set_bytes(self, key: str, value: bytes, allow_overwrite: bool) -> None: ...
 
     def key_value_try_get_bytes(self, key: str) -> bytes: ...
+
+    def key_value_dir_get_bytes(self, key: str) -> list[tuple[str, bytes]]: ...
 
 
 def key_layout(dtype: Any) -> tuple[str, tuple[int, ...]]:

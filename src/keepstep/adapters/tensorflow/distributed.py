@@ -49,12 +49,9 @@ class _KeyValueStore:
         return name
 
     def _replace(self, name: str, text: str) -> None:
-        is_done = False
-        while not is_done:  # Another writer may insert its value first.
-            try:
-                self._store.delete(name)
-            finally:  # Ctrl-C must not leave the key missing.
-                is_done = self._insert(name, text)
+        self._store.delete(name)
+        while not self._insert(name, text):  # Another writer has inserted its value first.
+            self._store.delete(name)
 
     def _insert(self, name: str, text: str) -> bool:
         """Set a key unless it exists, and return whether it was set."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -12,7 +11,7 @@ from keepstep.formats.entries import RunEntry
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit
 from keepstep.options import CheckpointOptions
-from keepstep.ranks.peers import Peers
+from keepstep.ranks.peers import Peers, new_occasion
 from keepstep.run.mirror.disks import Disks
 from keepstep.run.tier import Tier
 from keepstep.runtime.errors import CorruptError
@@ -94,10 +93,10 @@ def gathered(
     """
     run = disks.tier
     options = run.options or CheckpointOptions()
-    occasion = job.decide(options, "gathering a checkpoint", lambda: os.urandom(8))
-    peers = Peers(job.world_of(options), options.timeout, occasion)
+    world, timeout = job.world_of(options), options.timeout
+    occasion = job.decide(options, "gathering a checkpoint", lambda: new_occasion(world, timeout))
+    peers = Peers(world, timeout, occasion)
     store, server = GatheredStore(run, entry, holders, peers, mirrored), Server(run.store)
-    rank = job.world_of(options).rank
 
     def answer(request: list[Any]) -> object:
         action, path, *rest = request  # The folder may have a different path on each rank.
@@ -105,7 +104,7 @@ def gathered(
 
     with contextlib.ExitStack() as stack:
         stack.callback(server.close)
-        if rank in holders.values() and mirrored is None:
+        if world.rank in holders.values() and mirrored is None:
             stack.enter_context(peers.serving(answer))
         yield Located(store, entry.path)
         with job.new_rendezvous(options) as rendezvous:
