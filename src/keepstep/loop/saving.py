@@ -91,26 +91,30 @@ class Saving:
             usual = (signal.SIGTERM, signal.SIGINT) if is_main_thread() else ()
             signals = [number for number in usual if signal.getsignal(number) != signal.SIG_IGN]
         self._flow.preemption.listen(signals, raises_interrupts=True)
+        self._flow.timing.watch_ranks()
 
     @contextlib.contextmanager
     def finalizing(self, *, is_error: bool) -> Iterator[None]:
         """Run a block in a generator's finalizer, and then give the signals back.
 
         Python ignores an exception there. So a failure sets the exit status instead, and a signal
-        is raised again, unless that would hide the error that has ended the loop.
+        is raised again, unless that would hide the error that has ended the loop, or the failure.
         """
         preemption = self._flow.preemption
-        received = None if is_error else preemption.received
+        received, has_failed = None if is_error else preemption.received, False
         try:
             yield
         except (SystemExit, KeyboardInterrupt) as leaving:
-            if leaving.args == (process.FAILED,):
-                background.do_at_the_end(process.fail_at_the_end)
+            has_failed = leaving.args == (process.FAILED,)
         except Exception as error:
             process.print_failure("the save at the end of the loop failed.", error)
+            received, has_failed = received or preemption.received, True
+        if has_failed:
             background.do_at_the_end(process.fail_at_the_end)
-        preemption.close()
+        preemption.close(has_failed=has_failed)
         if received and received != REQUESTED and signal.getsignal(received) == signal.SIG_DFL:
+            if has_failed:  # The signal's own status would say that the run is saved.
+                process.fail_now("exiting after a signal, and this step is not saved.")
             signal.raise_signal(received)
 
     def note_unsaved_steps(self) -> None:

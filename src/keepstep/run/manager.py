@@ -483,6 +483,7 @@ class CheckpointManager:
     def _resume(self, restore: RestorePath, run_id: str | None) -> str | None:
         """Implement `restore_or_initialize`. `restore` restores one checkpoint, given its path."""
         with self._run.warnings.active():
+            self._flow.timing.watch_ranks()
             saves_of(self.checkpoint).start.record_again(self.checkpoint)
             background.wait_for(self.directory)
             self._run.monitor.record_start()

@@ -83,6 +83,7 @@ class SaveFlow:
         ]
         self.last_report: SaveReport | None = None
         self._calls, self._has_exited = 0, False
+        self.timing.watch_ranks()
 
     @property
     def queue(self) -> SaveQueue:
@@ -273,5 +274,6 @@ class SaveFlow:
             self._run.tiers.finish(urgent=True)
         except Exception as error:
             self.preemption.fail(error, "the save after a signal did not reach the mirror.")
+        self.preemption.record_last_save()
         self._run.timeline.close(signal)
         self.preemption.exit(signal)

@@ -10,6 +10,8 @@ from keepstep.policies import EveryMinutes, EverySteps, Moment, Overhead, When
 from keepstep.ranks.appointment import Appointment
 from keepstep.ranks.channel import TOKEN
 from keepstep.ranks.rendezvous import Answer
+from keepstep.ranks.watchdog import Watchdog
+from keepstep.ranks.world import World
 from keepstep.runtime.signals import Preemption
 from keepstep.runtime.warnings import WarningScope
 
@@ -35,6 +37,7 @@ class Timing:
         self._cost: float | None = None
         self._appointment = Appointment((options or CheckpointOptions).timeout)
         self._was_due = False
+        self._watchdog: Watchdog | None = None
         self._all_built_in = all(isinstance(p, EverySteps | EveryMinutes | Overhead) for p in when)
         self._all_count_steps = all(isinstance(policy, EverySteps) for policy in when)
 
@@ -50,6 +53,7 @@ class Timing:
         self.signal = self._preemption.received if world.size == 1 else None
         if world.size == 1:
             return due or self.signal is not None
+        self._watch(world)
         due_on_all = due and not (due_by and all(map(self._depends_on_clock, due_by)))
         # A user's own policy may depend on anything, so the ranks ask rank 0 at each call.
         if self._all_built_in and not self._was_due and not (due_on_all and self._may_differ()):
@@ -86,6 +90,17 @@ class Timing:
     def start_clock(self) -> None:
         """Count the time until the next save from now."""
         self._since = time.monotonic()
+
+    def watch_ranks(self) -> None:
+        """If signals are caught, make sure that one ends this process even if a rank has died."""
+        if self._preemption.catches:
+            self._watch(job.world_of(self._options))
+
+    def _watch(self, world: World) -> None:
+        if world.size > 1 and self._preemption.catches:
+            self._preemption.notice_signals_early()
+            if not (self._watchdog and self._watchdog.watches(world)):
+                self._watchdog = Watchdog(world, self._preemption)
 
     def _may_differ(self) -> bool:
         """Whether the ranks must synchronize even at a save that is due on all of them.

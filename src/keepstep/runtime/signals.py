@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NoReturn
 
-from keepstep.runtime import log, process
+from keepstep.runtime import log, process, wakeup
 
 # Used instead of a signal number after `manager.preempt()`.
 REQUESTED = -1
@@ -84,6 +84,11 @@ def _dispatcher_for(number: int) -> _Dispatcher:
     return dispatcher
 
 
+# The managers that want to learn of signals before the main thread has run their handler.
+_early_listeners: set["Preemption"] = set()
+process.at_fork(after_in_child=_early_listeners.clear)
+
+
 def _take_default_action(number: int) -> None:
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
@@ -105,7 +110,7 @@ class Preemption:
         self.received: int | None = None
         self._dispatchers: dict[int, _Dispatcher] = {}
         self._answered: set[int] = set()
-        self._raises_interrupts = False
+        self._raises_interrupts = self._owes_a_save = False
         self.listen(signals)
 
     def listen(self, signals: Iterable[int] | int, *, raises_interrupts: bool = False) -> None:
@@ -136,6 +141,23 @@ class Preemption:
         """Whether the manager is listening to any signal."""
         return bool(self._dispatchers)
 
+    def notice_signals_early(self) -> None:
+        """Make `owes_a_save` work while the main thread is in a call that Python cannot leave."""
+        if self not in _early_listeners and is_main_thread():
+            _note_arrivals()  # Earlier signals are not for this manager.
+            _early_listeners.add(self)
+            wakeup.start()
+
+    def owes_a_save(self) -> bool:
+        """Whether a last save was asked for, and has not succeeded. Any thread may call this."""
+        _note_arrivals()
+        return self._owes_a_save
+
+    def record_last_save(self) -> None:
+        """Record that the save which a signal has asked for is durable."""
+        _note_arrivals()
+        self._owes_a_save = False
+
     def request(self, number: int) -> None:
         """Ask for a last save. Any thread, and any signal handler, may call this."""
         is_interrupt = number == signal.SIGINT and self._raises_interrupts
@@ -143,6 +165,7 @@ class Preemption:
             self._answer()
             raise KeyboardInterrupt
         self._answered.discard(number)
+        self._owes_a_save = True
         if self.received in (None, REQUESTED):
             self.received = number
         if is_interrupt:
@@ -171,14 +194,20 @@ class Preemption:
         process.print_failure(headline, error)
         raise SystemExit(process.FAILED) from error
 
-    def close(self) -> None:
+    def close(self, *, has_failed: bool = False) -> None:
         """Stop listening. If this is the last listener, re-raise a signal that nobody has handled.
 
         While an exception is propagating, the signal is dropped, since it would hide the exception.
+        So it is with `has_failed`, which says that the last save has failed.
         """
         dispatchers, self._dispatchers, self.received = self._dispatchers, {}, None
         unanswered = [number for number, one in dispatchers.items() if one.remove(self)]
-        if unanswered and sys.exception() is None:
+        self._owes_a_save = False
+        if self in _early_listeners:
+            _early_listeners.discard(self)
+            if not _early_listeners and is_main_thread():
+                wakeup.stop()
+        if unanswered and not has_failed and sys.exception() is None:
             signal.raise_signal(unanswered[0])
 
     def _answer(self) -> None:
@@ -186,3 +215,11 @@ class Preemption:
         self.received = None
         for dispatcher in self._dispatchers.values():
             dispatcher.is_pending = False
+
+
+def _note_arrivals() -> None:
+    """Tell the managers that listen early about the signals that have arrived."""
+    if numbers := wakeup.arrived():
+        for listener in list(_early_listeners):
+            if any(number in listener._dispatchers for number in numbers):
+                listener._owes_a_save = True
