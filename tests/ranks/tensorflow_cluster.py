@@ -132,13 +132,13 @@ def failures(strategy, folder):
     return errors, float(live.w[0]), count_replicas(strategy)
 
 
-def death(strategy, folder, victim):
+def death(strategy, folder, victim, fate):
     ckpt = Checkpoint(step=1)
     manager = CheckpointManager(ckpt, folder, options=CheckpointOptions(timeout=3))
     manager.save(1)
     count_replicas(strategy)
     if int(victim) == RANK:
-        signal.raise_signal(signal.SIGKILL)
+        signal.raise_signal(signal.Signals[fate])
     try:
         manager.save(2)
     except (TimeoutError, ConnectionError):

@@ -201,3 +201,35 @@ def test_a_failed_save_at_the_end_of_a_loop_does_not_exit_with_the_signals_statu
     done = processes.run_python(script, run, status=1)
     assert "no room" in done.stderr
     assert done.stdout == ""
+
+
+def test_the_timeout_holds_when_jaxs_coordinator_is_silent(run):
+    script = """
+    import os, signal, sys, time
+    import jax
+    import keepstep
+
+    address, index = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
+    jax.distributed.initialize(
+        address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    keepstep.save(sys.argv[3], {"step": 1})
+    print("ready", flush=True)
+    sys.stdin.readline()
+    try:
+        keepstep.save(sys.argv[3], {"step": 2}, options=keepstep.CheckpointOptions(timeout=1))
+    except TimeoutError as error:
+        print(error, flush=True)
+    """
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for index in (0, 1):
+            ranks.append(processes.start_python(script, port, index, run, preload=processes.JAX))
+            stack.callback(stack.enter_context(ranks[-1]).kill)
+        assert [one.stdout.readline() for one in ranks] == ["ready\n"] * 2
+        ranks[0].send_signal(signal.SIGSTOP)
+        time.sleep(0.2)
+        print(file=ranks[1].stdin, flush=True)
+        assert "has not answered" in ranks[1].stdout.readline()
+    assert keepstep.load(run) == {"step": 1}

@@ -94,9 +94,9 @@ def test_an_error_on_one_worker_is_raised_on_all_and_the_job_goes_on(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "good"]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_worker_that_is_killed_fails_the_others_save(victim, run):
-    assert on_tasks(WORKERS, "death", run, victim, waits_for=1 - victim) == ["raised"]
+@pytest.mark.parametrize(("victim", "fate"), [(0, "SIGKILL"), (1, "SIGKILL"), (0, "SIGSTOP")])
+def test_a_worker_that_is_killed_or_frozen_fails_the_others_save(victim, fate, run):
+    assert on_tasks(WORKERS, "death", run, victim, fate, waits_for=1 - victim) == ["raised"]
     assert keepstep.latest_checkpoint(run) == str(run / "ckpt-1")
 
 
