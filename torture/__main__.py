@@ -8,7 +8,17 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from torture import damage, full_disk, fuzz, kills, lost_runs, mirrors, power_cuts, shared_folders
+from torture import (
+    damage,
+    full_disk,
+    fuzz,
+    hosts,
+    kills,
+    lost_runs,
+    mirrors,
+    power_cuts,
+    shared_folders,
+)
 
 TRIALS = {
     "kills": (kills.run, 1_000),
@@ -16,6 +26,7 @@ TRIALS = {
     "shared-folders": (shared_folders.run, 2_000),
     "power-cuts": (power_cuts.run, 180),
     "mirrors": (mirrors.run, 200),
+    "hosts": (hosts.run, 60),
     "damage": (damage.run, 10_000),
     "full-disk": (full_disk.run, 20),
     "mutations": (fuzz.run_seeded, 10_000),
