@@ -53,7 +53,7 @@ class Loop:
 class Managed(Contender):
     def __init__(self, name, loop, folder, **how):
         ckpt = keepstep.Checkpoint(weights=loop.weights, optimizer=loop.optimizer)
-        how["harmless"] = ["order", "loop.data"]  # The benchmark's own RNGs.
+        how["harmless"] = "untracked-object"  # The benchmark's own RNGs, and the peers' buffers.
         self.name, self.manager = name, keepstep.CheckpointManager(ckpt, folder, None, **how)
 
     def start(self, _):

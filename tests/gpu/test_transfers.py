@@ -134,7 +134,7 @@ def test_a_graph_can_be_captured_during_an_overlapped_save(run, held_copy):
             manager.wait()
     graph.replay()
     assert x.tolist() == [2] * 4
-    assert torch.equal(keepstep.load(run, framework="torch")["model"]["weight"], model.weight)
+    assert torch.equal(keepstep.load(run, framework="torch")["model"]["weight"], model.weight.cpu())
 
 
 def test_steps_between_saves_do_not_wait_for_the_gpu(run):

@@ -117,6 +117,20 @@ def test_it_resumes_and_rolls_back_bit_for_bit_with_any_state_dict_type(setup, t
     on_ranks(2, resumes_exactly, tmp_path, setup)
 
 
+def _as_if_offloaded(rank, path, setup):
+    train(saved := build(setup), 0, 1)
+    list(keepstep.list_objects(resumed := build(setup, 1)))  # This lets FSDP1 finish its setup.
+    for unit in FullyShardedDataParallel.fsdp_modules(resumed.model):
+        unit._flat_param._local_shard = unit._flat_param._local_shard.clone()  # As pinning does.
+    resumed.restore(saved.write(path))
+    assert train(resumed, 1, 3) == train(saved, 1, 3)
+
+
+@pytest.mark.parametrize("setup", ["flat", "original"])
+def test_the_first_step_uses_a_shard_that_offloading_has_copied(setup, path):
+    on_ranks(2, _as_if_offloaded, path, setup)
+
+
 def _pass_on(rank, source, target, setup):
     ckpt = build(setup, bool(source))
     ckpt.restore(source).assert_consumed() if source else train(ckpt, 0, 2)

@@ -71,10 +71,10 @@ def drop_gathered(wrapper: Any) -> None:
     from torch.distributed.fsdp._runtime_utils import _reshard
 
     handle = wrapper._handle
-    if handle.uses_sharded_strategy:
-        if not handle.needs_unshard():
-            _reshard(wrapper, handle, True)
-    elif handle.flat_param.data_ptr() != local_shard(handle.flat_param).data_ptr():
+    if handle.uses_sharded_strategy and not handle.needs_unshard():
+        _reshard(wrapper, handle, True)
+    # With CPU offloading, the shard is a pinned copy, which the first forward pass would ignore.
+    if handle.flat_param.data_ptr() != local_shard(handle.flat_param).data_ptr():
         handle._use_sharded_flat_param()
 
 
