@@ -184,7 +184,7 @@ def resume_check(_, rounds):
             saved = copy.deepcopy((*states, training.position, torch.cuda.get_rng_state()))
             for missing in kinds:
                 pair = [_probes(_resumed(training, saved, m), missing) for m in ("", missing)]
-                differences = threshold.judge(*pair, on_device=True)
+                differences = threshold.judge(*pair)
                 found = differences[-1].verdict, max(one.size for one in differences)
                 verdicts[model.__name__, missing].append(found)
     rows = []

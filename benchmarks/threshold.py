@@ -188,11 +188,10 @@ def resumes(seed):
             yield kind, case, list(map(pick, expected)), map(pick, resumed.probes([lost]))
 
 
-def judge(expected, found, *, on_device):
+def judge(expected, found):
     """Return the `Difference` of each probe that the monitor would compare."""
     differences, last = [], POSITIONS[-1]
     for old, new in itertools.islice(zip(expected, found, strict=True), 1, None):
-        new.sample.on_device = on_device
         differences.append(one := comparison.compare(expected[0], old, new, lambda _: False))
         if one.verdict == "rounding":
             last = min(last, old.position * comparison.ROUNDING_STEPS)
@@ -204,19 +203,18 @@ def judge(expected, found, *, on_device):
 def report(all_resumes):
     counts = defaultdict(Counter)
     for kind, _, expected, found in all_resumes:
-        found = list(found)
-        cpu, device = (judge(expected, found, on_device=flag) for flag in (False, True))
-        if kind in HARMLESS and not any(one.paths for one in cpu):
+        differences = judge(expected, found)
+        if kind in HARMLESS and not any(one.paths for one in differences):
             continue  # No sampled bit has changed, so there was no chance of a false alarm.
-        verdicts = {"cpu": cpu[-1], "device": device[-1], "first": cpu[0]}
+        verdicts = {"last": differences[-1], "first": differences[0]}
         counts[kind].update({key: one.verdict == "differs" for key, one in verdicts.items()}, all=1)
-    rows = [[kind, *(counts[kind][key] for key in ("all", "cpu", "device"))] for kind in HARMLESS]
-    print(table(["harmless change", "resumes", "false alarms, CPU rule", "device rule"], rows))
+    rows = [[kind, counts[kind]["all"], counts[kind]["last"]] for kind in HARMLESS]
+    print(table(["harmless change", "resumes", "false alarms"], rows))
     rows = [
-        [kind, own["all"], *(own["all"] - own[key] for key in ("cpu", "device", "first"))]
+        [kind, own["all"], *(own["all"] - own[key] for key in ("last", "first"))]
         for kind, own in ((kind, counts[kind]) for kind in HARMFUL)
     ]
-    print(table(["lost", "resumes", "missed, CPU rule", "device rule", "CPU rule, step 1"], rows))
+    print(table(["lost", "resumes", "missed", "missed at step 1"], rows))
 
 
 def errors(_, __, rounds):

@@ -211,7 +211,6 @@ def test_a_sample_equals_the_hosts_for_every_layout_and_dtype():
         with counting() as grown:
             samples.append(sample.take(Checkpoint(**odd_tensors(device), **counts)))
     assert samples[1].leaves() == samples[0].leaves()
-    assert [one.on_device for one in samples] == [False, True]
     assert {"transposed", "channels last", "scalar", "counts100"} <= set(samples[1].leaves())
     assert grown.waits == 2  # One for each device.
 

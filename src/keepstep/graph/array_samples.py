@@ -18,8 +18,8 @@ VALUES_PER_ARRAY = 16
 _WHOLE_BYTES = 8192
 
 
-def read(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> tuple[dict[int, bytes], bool]:
-    """Return the bytes of evenly spaced values of each array, and whether any is on a device.
+def read(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> dict[int, bytes]:
+    """Return the bytes of evenly spaced values of each array.
 
     The keys are indices into `arrays`. The positions depend only on an array's shape. A sharded
     array gives values of this process's first shard. An array that cannot be read is left out.
@@ -52,7 +52,7 @@ def read(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> tuple[dict[int,
             for index, (_, pattern) in wanted.items():
                 found[index] = gathered[start : start + pattern.stretches * pattern.width]
                 start += len(found[index])
-    return found, bool(downloads) or any(device is not None for _, device in by_device)
+    return found
 
 
 def _payloads(arrays: Sequence[tuple[ArrayAdapter, object, View]]) -> dict[int, Payload]:

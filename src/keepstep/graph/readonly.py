@@ -228,7 +228,7 @@ class ReadOnlyArray:
         """The bytes of a few values of an array on a device, or `None` for any other array."""
         if not self._view.device:
             return None
-        return array_samples.read([(self._adapter, self.array, self._view)])[0].get(0)
+        return array_samples.read([(self._adapter, self.array, self._view)]).get(0)
 
     def version(self) -> int:
         """A number that changes with each in-place write, if the framework counts those."""

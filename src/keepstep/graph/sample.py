@@ -82,14 +82,12 @@ class Sample(Struct, omit_defaults=True):
         numbers: Python's floats, as text, since JSON has no NaN.
         arrays: Values of the floating-point arrays, and of quantized weights and optimizer state.
         opaque: The paths of the objects whose state can differ between two equal runs.
-        on_device: Whether any of the arrays is on an accelerator.
     """
 
     discrete: dict[str, int | str] = field(default_factory=dict)
     numbers: dict[str, str] = field(default_factory=dict)
     arrays: dict[str, Values] = field(default_factory=dict)
     opaque: list[str] = field(default_factory=list)
-    on_device: bool = False
 
     def leaves(self) -> dict[str, object]:
         """Return all values by path."""
@@ -149,7 +147,7 @@ class _Sampler:
 
     def finish(self) -> Sample:
         """Read the arrays that the walk has chosen, and return the last sample."""
-        found, self._sample.on_device = array_samples.read(self._arrays)
+        found = array_samples.read(self._arrays)
         for index, data in found.items():
             (sample, path, is_number), view = self._destinations[index], self._arrays[index][2]
             if is_number:

@@ -16,9 +16,8 @@ from keepstep.graph.sample import Sample, Values
 from keepstep.manifest.dtypes import Array
 from keepstep.proof.records import Probe, Verdict
 
-# The largest ratio that counts as rounding, on a CPU and on an accelerator, whose kernels are far
-# less repeatable. `benchmarks/threshold.py` measures the choice.
-CPU_THRESHOLD, DEVICE_THRESHOLD = 0.04, 0.1
+# The largest ratio that counts as rounding. `benchmarks/threshold.py` and `gpu.py` measure it.
+THRESHOLD = 0.04
 # Training amplifies rounding noise. So once there is any, only this many steps are compared.
 ROUNDING_STEPS = 4
 # An object with fewer moving values than this has no reliable quartile of its own.
@@ -76,8 +75,7 @@ def compare(
     ]
     size = _size(start, old, new, is_ignored) if arrays else 0.0
     paths = list(dict.fromkeys([*decisive, *arrays, *numbers]))
-    threshold = DEVICE_THRESHOLD if old.on_device or new.on_device else CPU_THRESHOLD
-    if decisive or size > threshold or (arrays and rngs):
+    if decisive or size > THRESHOLD or (arrays and rngs):
         return Difference("differs", paths, size, rngs)
     if paths:
         return Difference("rounding", paths, size, rngs)
