@@ -117,9 +117,19 @@ def test_it_resumes_and_rolls_back_bit_for_bit_with_any_state_dict_type(setup, t
     on_ranks(2, resumes_exactly, tmp_path, setup)
 
 
+def _inner_unit_first(rank, path):
+    ckpt = build("original")
+    Checkpoint(middle=ckpt.model.middle).write(path)
+    return len(train(ckpt, 0, 1))
+
+
+def test_saving_an_inner_unit_does_not_make_it_the_root(path):
+    assert on_ranks(2, _inner_unit_first, path) == [1, 1]
+
+
 def _as_if_offloaded(rank, path, setup):
     train(saved := build(setup), 0, 1)
-    list(keepstep.list_objects(resumed := build(setup, 1)))  # This lets FSDP1 finish its setup.
+    assert (resumed := build(setup, 1)).model.check_is_root()  # This finishes FSDP1's setup.
     for unit in FullyShardedDataParallel.fsdp_modules(resumed.model):
         unit._flat_param._local_shard = unit._flat_param._local_shard.clone()  # As pinning does.
     resumed.restore(saved.write(path))

@@ -108,3 +108,8 @@ def test_a_layer_that_no_rank_takes_is_pending_on_all(is_wrapped, path):
     for pending in on_ranks(3, _restore, path, 3, is_wrapped, 3):
         weights = [one for one in pending if one.startswith("model")]
         assert [one.replace(".", "/") for one in weights] == ["model/3/weight", "model/3/bias"]
+
+
+def test_a_model_that_one_process_saved_is_divided_into_stages(path):
+    stage(range(LAYERS), 2, False)[0].write(path)
+    assert on_ranks(2, _restore, path, 2, False) == [[], []]

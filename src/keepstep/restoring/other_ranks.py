@@ -19,8 +19,8 @@ from keepstep.restoring.fetch import CheckpointFetch
 
 def settle(m: MatchState, fetch: CheckpointFetch) -> None:
     """On all ranks, after the match: mark as claimed whatever any of them has claimed."""
-    graph, claims, rendezvous, saved = m.graph, m.claims, fetch.rendezvous, fetch.stored.rank_view
-    if rendezvous is None or saved is None or rendezvous.size in (1, saved.saved_size):
+    graph, claims, rendezvous = m.graph, m.claims, fetch.rendezvous
+    if rendezvous is None or rendezvous.size in (1, len(fetch.stored.body.ranks)):
         return
     mine = [_hash(path) for path, _ in claims.pending(graph)]
     everywhere = set(rendezvous.round("comparing claims", mine, _intersect)[0])

@@ -95,7 +95,7 @@ def _find_mark(param: torch.Tensor) -> marks.Mark | None:
 
 def _find_layout(optimizer: torch.optim.Optimizer) -> Layout | None:
     """Describe an optimizer of flat parameters, which it has without `use_orig_params`."""
-    if optimizer in _layouts and _layouts[optimizer][0] == _sizes(optimizer):
+    if _layouts and optimizer in _layouts and _layouts[optimizer][0] == _sizes(optimizer):
         return _layouts[optimizer][1]
     groups = [group["params"] for group in getattr(optimizer, "param_groups", ())]
     if not any(hasattr(param, private.IS_FLAT) for group in groups for param in group):

@@ -31,10 +31,11 @@ class Original(NamedTuple):
 
 
 def flat_parameter(wrapper: Any) -> torch.Tensor | None:
-    """Return a wrapper's own flat parameter, after the setup that its first forward pass does."""
+    """Return a wrapper's own flat parameter, if it has one."""
     from torch.distributed.fsdp._runtime_utils import _lazy_init
 
-    _lazy_init(wrapper, wrapper)  # Under mixed precision, this changes the buffers' dtype.
+    if wrapper.mixed_precision.buffer_dtype is not None:
+        _lazy_init(wrapper, wrapper)  # The first forward pass would do it, and cast the buffers.
     return None if wrapper._handle is None else wrapper._handle.flat_param
 
 
@@ -71,6 +72,8 @@ def drop_gathered(wrapper: Any) -> None:
     from torch.distributed.fsdp._runtime_utils import _reshard
 
     handle = wrapper._handle
+    if not hasattr(handle.flat_param, "_local_shard"):  # There has been no forward pass.
+        return
     if handle.uses_sharded_strategy and not handle.needs_unshard():
         _reshard(wrapper, handle, True)
     # With CPU offloading, the shard is a pinned copy, which the first forward pass would ignore.
