@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import itertools
 import logging
 import os
 import tempfile
@@ -18,7 +17,6 @@ from benchmarks.tables import table
 
 DEVICE = "cuda"
 WORDS, WIDTH, LAYERS, LENGTH = 50304, 768, 12, 1024
-OTHER_KERNELS = "nothing, with other kernels"
 
 
 class Gpt2(nn.Module):
@@ -33,8 +31,7 @@ class Gpt2(nn.Module):
         )
         self.norm = nn.LayerNorm(WIDTH)
 
-    def forward(self, draws):
-        tokens = (WORDS**draws).long() - 1  # Zipf's law, roughly.
+    def forward(self, tokens):
         x = self.words(tokens) + self.places.weight
         mask = nn.Transformer.generate_square_subsequent_mask(LENGTH, x.device)
         for layer in self.layers:
@@ -43,40 +40,15 @@ class Gpt2(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 
-class Convolutional(nn.Module):
-    """Sixteen residual convolutions with batch norm, on images of 32 by 32."""
-
-    def __init__(self):
-        super().__init__()
-        self.stem, self.head = nn.Conv2d(3, 64, 3, padding=1), nn.Linear(64, 10)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(
-                nn.Conv2d(64, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()
-            )
-            for _ in range(16)
-        )
-        self.memory_format = torch.contiguous_format
-
-    def forward(self, draws):
-        labels = (draws[:, 0] * 10).long()
-        images = (draws.view(-1, 1, 32, 32) + labels.view(-1, 1, 1, 1) / 10).expand(-1, 3, -1, -1)
-        x = self.stem(images).contiguous(memory_format=self.memory_format)
-        for block in self.blocks:
-            x = x + block(x)
-        return nn.functional.cross_entropy(
-            self.head(nn.functional.dropout(x.mean((2, 3)), 0.1)), labels
-        )
-
-
 class Training:
     """bfloat16 autocast, dropout and fused AdamW, with PyTorch's nondeterministic kernels."""
 
     steps = 40  # Which outlast the copy and most of the write of each save.
 
-    def __init__(self, batch, seed=0, model=Gpt2):
+    def __init__(self, batch, seed=0):
         torch.manual_seed(seed)
         with torch.device(DEVICE):
-            self.model = model()
+            self.model = Gpt2()
         self.weights = dict(self.model.named_parameters())
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-4, fused=True)
         self.batch, self.position, self.data = batch, seed * 1000, torch.Generator(DEVICE)
@@ -87,7 +59,7 @@ class Training:
             self.data.manual_seed(self.position)
             draws = torch.rand(self.batch, LENGTH, device=DEVICE, generator=self.data)
             with torch.autocast(DEVICE, torch.bfloat16):
-                loss = self.model(draws)
+                loss = self.model((WORDS**draws).long() - 1)  # Zipf's law, roughly.
             loss.backward()
             with contender.around_step():
                 self.optimizer.step()
@@ -166,32 +138,29 @@ def _resumed(training, saved, missing):
         training.position += 500
     if missing != "RNG state":
         torch.cuda.set_rng_state(rng)
-    # Another layout makes cuDNN choose other kernels, as its autotuner or another GPU may.
-    is_other = missing == OTHER_KERNELS
-    training.model.memory_format = torch.channels_last if is_other else torch.contiguous_format
     return training
 
 
 def resume_check(_, rounds):
     """The verdicts on the sampled values alone, as in `threshold`. Each round is one seed."""
-    verdicts, losses = defaultdict(list), ["nothing", "optimizer", "RNG state", "data position"]
-    cases = [(Gpt2, 4, losses), (Convolutional, 64, [OTHER_KERNELS, *losses])]
-    for (model, batch, kinds), seed in itertools.product(cases, range(rounds)):
-        training = Training(batch, seed, model)
+    verdicts = defaultdict(list)
+    for seed in range(rounds):
+        training = Training(batch=4, seed=seed)
         for steps in threshold.CHECKPOINTS:
             training.train(steps, lost.Nothing())
             states = training.model.state_dict(), training.optimizer.state_dict()
             saved = copy.deepcopy((*states, training.position, torch.cuda.get_rng_state()))
-            for missing in kinds:
+            for missing in ("optimizer", "RNG state", "data position", "nothing"):
                 pair = [_probes(_resumed(training, saved, m), missing) for m in ("", missing)]
                 differences = threshold.judge(*pair)
-                found = differences[-1].verdict, max(one.size for one in differences)
-                verdicts[model.__name__, missing].append(found)
-    rows = []
-    for case, found in verdicts.items():
+                verdicts[missing].append(
+                    (differences[-1].verdict, max(d.size for d in differences))
+                )
+    columns, rows = ("exact", "rounding", "differs"), []
+    for missing, found in verdicts.items():
         names, sizes = zip(*found, strict=True)
-        rows.append([*case, names.count("differs"), " ".join(f"{s:.4f}" for s in sorted(sizes))])
-    print(table(["model", "lost", "said to differ", "largest ratio of each resume"], rows))
+        rows.append([missing, *map(names.count, columns), f"{min(sizes):.3f} to {max(sizes):.3f}"])
+    print(table(["lost", *columns, "largest ratio"], rows))
 
 
 PARTS = {"lost": time_lost, "large": saves_and_restores, "threshold": resume_check}

@@ -129,7 +129,8 @@ def test_saving_an_inner_unit_does_not_make_it_the_root(path):
 
 def _as_if_offloaded(rank, path, setup):
     train(saved := build(setup), 0, 1)
-    assert (resumed := build(setup, 1)).model.check_is_root()  # This finishes FSDP1's setup.
+    resumed = build(setup, 1)
+    assert resumed.model.check_is_root()  # This finishes FSDP1's setup.
     for unit in FullyShardedDataParallel.fsdp_modules(resumed.model):
         unit._flat_param._local_shard = unit._flat_param._local_shard.clone()  # As pinning does.
     resumed.restore(saved.write(path))
