@@ -412,14 +412,19 @@ def resume_on_rank(rank, run, forgotten_on_rank_1):
     return check.resume_check.verdict, [warning.code for warning in found]
 
 
+def train_as_a_replica(_, run):
+    train(run, 15)
+
+
 @pytest.mark.slow
 def test_each_rank_checks_its_own_state_and_another_world_size_is_unchecked(run):
     assert on_ranks(2, resume_on_rank, run, ()) == [("unchecked", [])] * 2
     assert on_ranks(2, resume_on_rank, run, ()) == [("exact", [])] * 2
     differing = on_ranks(2, resume_on_rank, run, ("rng",))
     assert differing == [("exact", []), ("differs", ["resume-differs"])]
+    on_ranks(2, train_as_a_replica, run.with_name("replicas"))
     with recorded():
-        check = train(run, 15)[0].resume_check
+        check = train(run.with_name("replicas"), 15)[0].resume_check
     assert (check.verdict, "world size" in check.reason) == ("unchecked", True)
 
 

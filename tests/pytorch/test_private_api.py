@@ -34,7 +34,8 @@ def test_a_modules_registries_hold_what_its_state_dict_does():
     assert private.EXTRA_STATE == nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 
 
-@pytest.mark.parametrize("name", private.WRAPPERS)
+# `tests/ranks/test_deepspeed.py` unwraps real engines.
+@pytest.mark.parametrize("name", [name for name in private.WRAPPERS if name.startswith("torch.")])
 def test_each_wrapper_is_where_it_was(name):
     module, _, cls = name.rpartition(".")
     source = inspect.getsource(getattr(importlib.import_module(module), cls))
