@@ -46,7 +46,7 @@ def test_a_run_goes_from_two_ranks_to_three(first, second, run):
     saved = on_ranks(2, _job, run, first, 3, preload=PRELOAD)[0][0]
     resumed = on_ranks(3, _job, run, second, preload=PRELOAD)
     assert [start for start, _ in resumed] == [saved] * 3
-    last = keepstep.load(run)
+    last = keepstep.load(run, rank=0)
     assert last["deepspeed"]["global_steps"] == last["trainer"]["global_step"] > 3
 
 
