@@ -1,6 +1,8 @@
 """torch.distributed.checkpoint's folders, with its own loader as the reference."""
 
+import argparse
 import os
+import signal
 
 import pytest
 import torch
@@ -174,3 +176,18 @@ def test_a_manager_does_not_choose_between_two_runs(run):
             keepstep.CheckpointManager(keepstep.Checkpoint(step=0), run).restore_or_initialize()
             is None
         )
+
+
+def test_megatrons_common_file_is_read_and_checked(path):
+    dcp.save({"decoder.weight": torch.ones(3)}, checkpoint_id=path)
+    arguments = argparse.Namespace(lr=0.5, dtype=torch.bfloat16, kind=signal.Signals.SIGINT)
+    common = {"iteration": 7, "args": arguments, "scale": torch.full((8,), 1.5)}
+    torch.save(common, file := path / "common.pt")
+    ckpt = keepstep.Checkpoint(common_pt={"iteration": 0, "scale": torch.zeros(8)})
+    ckpt.restore(path).expect_partial()
+    assert_same([ckpt.common_pt[k] for k in ("iteration", "scale")], [7, common["scale"]])
+    loaded = keepstep.load(path)
+    assert (loaded["common_pt"]["args"]["lr"], loaded["decoder.weight"].sum()) == (0.5, 3)
+    files.flip(file, file.read_bytes().index(common["scale"].numpy().tobytes()))
+    with pytest.raises(keepstep.CorruptError, match="common.pt"):
+        keepstep.load(path)

@@ -25,12 +25,14 @@ from keepstep.formats.foreign.torch_save.tensor_records import numbers
 from keepstep.formats.format import Detected, Format
 from keepstep.formats.open_checkpoint import OpenFile
 from keepstep.manifest import boxes, dotted, dtypes, validate
-from keepstep.manifest.schema import ArrayInfo, ArrayRef, Box, Entry, Shape
+from keepstep.manifest.schema import CODE, ArrayInfo, ArrayRef, Box, Entry, Shape, is_unreadable
 from keepstep.runtime.errors import KeepstepError, NotFoundError, UnsupportedError
 from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import Store, read_range
 
 NAME, INDEX, DATA = "dcp", ".metadata", ".distcp"
+# Megatron keeps what is not sharded, such as the iteration and the scheduler, in this file.
+_COMMON, _COMMON_KEY = "common.pt", "common_pt"
 # If a checkpoint has more files than this, each is opened only when it is first read.
 _MOST_OPEN = 128
 # A broadcast shard, which repeats its elements, may be this many bytes larger than its archive.
@@ -51,8 +53,8 @@ class DcpFormat(Format):
     def detect_folder(self, store: Store, folder: str, names: list[str]) -> Detected | None:
         if INDEX not in names:
             return None
-        index = store.join(folder, INDEX)
-        found = source_files.detected(NAME, store, folder, [index], partial(_read, store))
+        files = [store.join(folder, name) for name in (INDEX, _COMMON) if name in names]
+        found = source_files.detected(NAME, store, folder, files, partial(_read, store))
         return found._replace(is_step=True)
 
     def explain_folder(self, store: Store, folder: str, names: list[str]) -> None:
@@ -90,8 +92,9 @@ class _Item:
 
 
 def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
-    index = found.sources[0]
+    index, has_common = found.sources[0], len(found.sources) > 1
     assert index.file is not None
+    common, is_checked = _add_common(found) if has_common else (None, True)
     with diagnose.reading(index.path):
         if cause := diagnose.describe_wrong_content(diagnose.start_of(index.file)):
             raise MalformedError(cause)
@@ -104,11 +107,26 @@ def _read(store: Store, folder: str, found: ForeignIndex) -> ForeignCheckpoint:
             raise MalformedError(f"it is not an index of shards ({error!r})") from None
         files = _Files(store, found, [place for item in items for _, place in item.shards])
         leaves = [(item.keys, files.entry(item)) for item in items]
+        if has_common:
+            leaves.append(((_COMMON_KEY,), common))
         first = len(found.body.nodes)
         found.body.root = tree_nodes.unflatten(found.body.nodes, leaves)
     for node in range(first, len(found.body.nodes)):
         dotted.nest(found.body.nodes, node)
-    return ForeignCheckpoint(folder, NAME, found, checksummed=files.has_checksums())
+    return ForeignCheckpoint(folder, NAME, found, checksummed=is_checked and files.has_checksums())
+
+
+def _add_common(found: ForeignIndex) -> tuple[Entry, bool]:
+    """Add Megatron's `common.pt` to the graph. Return its entry, and whether it has checksums."""
+    source = found.sources[1]
+    assert source.file is not None
+    with diagnose.reading(source.path):
+        archive = open_archive(source.file)
+        entry = torch_reader.add(found, archive, 1, _COMMON_KEY)
+    # Its arguments always hold enums and functions, which must not keep the weights from loading.
+    for node in found.body.nodes:
+        node.values = [CODE if is_unreadable(value) else value for value in node.values]
+    return entry, archive.checksummed
 
 
 def _items(metadata: Instance) -> list[_Item]:
