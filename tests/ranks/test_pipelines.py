@@ -1,4 +1,4 @@
-"""The stages of a pipeline, on another world size than the one that saved them."""
+"""The stages of a pipeline, divided among the ranks in another way than at the save."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from keepstep import Checkpoint
 from tests.support.compare import assert_same
 from tests.support.models import slots, train
 from tests.support.ranks import on_ranks
+from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
 LAYERS = 4
@@ -93,7 +94,19 @@ def _restore(rank, path, stages, is_wrapped, layers=LAYERS):
 
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["bare", "wrapped"])
 @pytest.mark.parametrize(
-    ("saved", "resumed"), [((4, 2), (2, 2)), ((2, 2), (3, 3)), ((4, 4), (1, 1))]
+    ("saved", "resumed"),  # Each is a world size and a number of stages.
+    [
+        ((4, 2), (2, 2)),
+        ((2, 2), (3, 3)),
+        ((4, 4), (1, 1)),
+        ((3, 3), (4, 4)),
+        ((1, 1), (2, 2)),
+        ((3, 1), (2, 2)),
+        ((2, 1), (2, 2)),
+        ((2, 2), (2, 1)),
+        ((4, 2), (4, 4)),
+        ((3, 3), (3, 2)),
+    ],
 )
 def test_each_rank_gets_its_own_layers_and_none_is_left_over(saved, resumed, is_wrapped, path):
     on_ranks(saved[0], _save, path, saved[1], is_wrapped)
@@ -110,6 +123,53 @@ def test_a_layer_that_no_rank_takes_is_pending_on_all(is_wrapped, path):
         assert [one.replace(".", "/") for one in weights] == ["model/3/weight", "model/3/bias"]
 
 
-def test_a_model_that_one_process_saved_is_divided_into_stages(path):
-    stage(range(LAYERS), 2, False)[0].write(path)
-    assert on_ranks(2, _restore, path, 2, False) == [[], []]
+class Cache:
+    """Its keys wander between the ranks, as samples do."""
+
+    def __init__(self, *keys):
+        self.state = {key: torch.full((2,), float(dist.get_rank())) for key in keys}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def _not_stages(rank, path):
+    def tracked(cache, **more):
+        torch.manual_seed(0)
+        return Checkpoint(model=nn.Linear(2, 2), cache=cache, **more)
+
+    tracked(Cache("ab"[rank]), late=torch.ones(2)).write(path)
+    ckpt = tracked(Cache("ba"[rank]), **({} if rank else {"late": torch.zeros(2)}))
+    status = ckpt.restore(path)
+    assert_same(ckpt.cache.state, Cache("ab"[rank]).state)
+    if rank:
+        ckpt.late = torch.zeros(2)
+    status.assert_consumed()
+    assert_same(ckpt.late, torch.ones(2))
+
+
+def test_other_differences_between_the_ranks_are_not_taken_for_moved_stages(path):
+    on_ranks(2, _not_stages, path)
+
+
+def _swapped_stages(rank, folder):
+    def run(number, steps):
+        ckpt, state = stage([number], steps, True)
+        ckpt.loss = float(rank)
+        return ckpt, state, keepstep.CheckpointManager(ckpt, folder)
+
+    with run(rank, 2)[2] as manager:
+        manager.save(2)
+    _, found, manager = run(1 - rank, 0)
+    with manager, warns("world-size-changed", "divided differently", "loss"):
+        manager.restore_or_initialize()
+        manager.restore_status.assert_consumed()
+    assert_same(found(), stage([1 - rank], 2, True)[1]())
+    return manager.resume_check.verdict
+
+
+def test_a_manager_resumes_stages_that_have_swapped_ranks(run):
+    assert on_ranks(2, _swapped_stages, run) == ["unchecked"] * 2

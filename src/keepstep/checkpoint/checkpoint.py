@@ -364,6 +364,8 @@ def _deliberate_change(
     rules, saved_size = restoration.rules, stored.rank_view.saved_size if stored.rank_view else 1
     if saved_size != size:
         return f"The world size has changed from {saved_size} to {size}."
+    if stored.rank_view and stored.rank_view.has_moved:
+        return "The ranks hold other parts of the model than at the save."
     used = {
         "keep_live": rules.kept,
         "rename": rules.rename,

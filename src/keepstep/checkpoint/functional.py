@@ -90,7 +90,8 @@ def load(
     Raises:
         NotFoundError: There is no checkpoint at the path, or nothing at `select`.
         CorruptError: The checkpoint is damaged.
-        MismatchError: The checkpoint does not fit `like`.
+        MismatchError: The checkpoint does not fit `like`. Or a trainable weight differed between
+            ranks and had no mark, and `rank` is not given.
 
     Examples:
         >>> path = keepstep.save("runs/final", {"model": {"bias": np.ones(2, "f4")}, "step": 100})

@@ -1,7 +1,7 @@
 """Converting one checkpoint or averaging several, a chunk at a time to limit memory use."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from keepstep.convert.reshaping import Reshaped
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Box
-from keepstep.match.mismatch import MARK, spec
+from keepstep.match.mismatch import refuse_unmarked_shards, spec
 from keepstep.options import CheckpointOptions
 from keepstep.runtime.errors import MismatchError, listed
 from keepstep.runtime.walking import walking
@@ -49,10 +49,10 @@ def write_mean(
     with walking():
         body, sources = last.compact()
     readers = [BoxReader(one.stored) for one in inputs]
-    _refuse_unmarked_shards(last, sources)
+    refuse_unmarked_shards(last.stored.graph, sources, last.stored.path)
     partners = [_partners(one, last) for one in inputs[:-1]]
     for one, found in zip(inputs, partners, strict=False):
-        _refuse_unmarked_shards(one, found.values())
+        refuse_unmarked_shards(one.stored.graph, found.values(), one.stored.path)
     mixer, payloads, left_out = _Mixer(), list[Payload](), list(last.unreadable)
     for info, source in zip(body.arrays, sources, strict=True):
         parts = [(readers[-1], source)]
@@ -83,15 +83,6 @@ def write_mean(
         message = f"Values of {listed(overflowed)} were too large for {cast}."
         warn("cast-overflow", message, paths=overflowed)
     return body, left_out
-
-
-def _refuse_unmarked_shards(one: Reshaped, arrays: Iterable[int]) -> None:
-    """Raise rather than write one rank's slice of a weight as if it were the whole."""
-    unmarked = one.stored.graph.unmarked_shards
-    if found := [unmarked[array] for array in arrays if array in unmarked]:
-        raise MismatchError(
-            f"In {one.stored.path}, {listed(found)} differed between ranks, and had no mark. {MARK}"
-        )
 
 
 def _is_averaged(info: ArrayInfo, path: str) -> bool:

@@ -105,6 +105,7 @@ class OpenCheckpoint:
         self.ragged: dict[str, Ragged] = {}
         self.rank_files: dict[int, int] = {}
         self.rank_view: ranks.RankView | None = None
+        self._first_body: Body | None = None  # Rank 0's graph, once `body` is another rank's.
         self.open_whole: Callable[[], OpenCheckpoint] | None = None
         self.other_parts: list[str] = []
         self.is_one_object = False
@@ -264,7 +265,7 @@ class OpenCheckpoint:
     def rank_body(self, rank: int) -> Body:
         """Return the graph that the given rank saved."""
         if not self.body.ranks or (entry := self.body.ranks[rank]) is None:
-            return self.body
+            return self._first_body or self.body
         index = self.rank_files[rank]
         self.check_file(index)
         try:
@@ -277,11 +278,13 @@ class OpenCheckpoint:
             raise self._damage(index, str(error)) from None
         return body
 
-    def view_as_rank(self, rank: int, size: int, others: Container[int] | None = None) -> None:
+    def view_as_rank(
+        self, rank: int, size: int, others: Container[int] | None = None, *, has_moved: bool = False
+    ) -> None:
         """Switch to the graph that `rank` should restore from, in a world of `size` ranks.
 
         If `others` is given, only those saved ranks' graphs are read beside this rank's own. They
-        must show every difference between the saved graphs.
+        must show every difference between the saved graphs. `has_moved` is as in `RankView`.
         """
         if self.body.ranks or (
             rank and any(ranks.SCOPE in (n.info or ()) for n in self.body.nodes)
@@ -294,7 +297,8 @@ class OpenCheckpoint:
                 is_skipped = saved == source or (others is not None and saved not in others)
                 return own if is_skipped else self.rank_body(saved)
 
-            self.rank_view = ranks.rank_view(body_of, saved_size, rank, size)
+            self.rank_view = ranks.rank_view(body_of, saved_size, rank, size, has_moved=has_moved)
+            self._first_body = self._first_body or self.body
             self.body, self.graph = self.rank_view.body, SavedGraph(self.rank_view.body)
 
     def unchanged(self) -> bool:

@@ -69,8 +69,6 @@ class OptimizerCapture:
             node.info["signature"] = signature
         if any(group.elsewhere is not None for group in groups):
             node.info[ranks.SCOPE] = ranks.SPREAD
-        if any(group.has_marks for group in groups):
-            node.info[ranks.OF_SHARDS] = True
         params = [] if adapter.optional else [param for g in groups for param in g.params]
         # A slot may stand in for a weight that cannot be found.
         stand_ins: set[int] = set()

@@ -2,8 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -89,6 +89,10 @@ class Capabilities:
 
     Attributes:
         before_walk: Called before a save or a restore looks at the live objects.
+        after_capture: Called with a save's `Capture`, and whether other ranks take part in the
+            save. It may refuse the save, or add facts about the arrays.
+        around_restore: Returns a context manager in which a restore changes the live objects. It
+            takes the arrays that the restore fills, and whether the user's code loads any state.
         end_step: Called after each training step, and so at any point where a save might happen.
         watch: Installs the hooks that deliver pending values when given `True`, and else removes
             them.
@@ -108,6 +112,8 @@ class Capabilities:
 
     generator: GlobalGenerator | None = None
     before_walk: Callable[[], None] | None = None
+    after_capture: Callable[[Any, bool], None] | None = None
+    around_restore: Callable[[Sequence[object], bool], AbstractContextManager[None]] | None = None
     end_step: Callable[[], None] | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
@@ -229,6 +235,23 @@ def before_walk() -> None:
     for found in list(capabilities.values()):
         if found.before_walk is not None:
             found.before_walk()
+
+
+def after_capture(capture: object, has_other_ranks: bool) -> None:
+    """Let the frameworks' adapters inspect what a save has captured."""
+    for found in list(capabilities.values()):
+        if found.after_capture is not None:
+            found.after_capture(capture, has_other_ranks)
+
+
+@contextmanager
+def around_restore(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
+    """Let the frameworks' adapters watch a restore while it changes the live objects."""
+    with ExitStack() as stack:
+        for found in list(capabilities.values()):
+            if found.around_restore is not None:
+                stack.enter_context(found.around_restore(filled, runs_user_code))
+        yield
 
 
 def end_step() -> None:

@@ -1,8 +1,8 @@
 """Building the graph that one rank restores from, out of the graphs that all ranks saved.
 
-If the world size is unchanged, each rank gets its own graph. Otherwise each rank gets everything
-that any rank saved. Where the ranks saved different values, a rank gets those of the saved rank
-with the same number, or those of rank 0 if there was no such rank.
+If the world size and the pipeline stages are unchanged, each rank gets its own graph. Otherwise
+each rank gets everything that any rank saved. Where the ranks saved different values, a rank gets
+those of the saved rank with the same number, or those of rank 0 if there was no such rank.
 """
 
 from collections.abc import Callable
@@ -22,8 +22,6 @@ OWN = "rank"  # Valid only on the rank that saved it.
 STREAM = "stream"  # Like `OWN`, unless all ranks saved the same value.
 PORTABLE = "any"  # Any rank's value is valid on any rank.
 SPREAD = "spread"  # An optimizer whose state is sharded across ranks by parameter.
-# An `info` key of an optimizer that has marked parameters.
-OF_SHARDS = "of_shards"
 # An `info` key that joining adds to an object whose state dict had other keys on other ranks.
 SPLIT = "split"
 
@@ -34,6 +32,7 @@ class RankView:
 
     Attributes:
         source: The saved rank whose values the graph has.
+        has_moved: Whether the world size is the same, but the ranks hold other pipeline stages.
         differing: The paths at which the saved ranks had different values. After a change of world
             size, some of those values go to no rank or to several.
         unmapped: The paths at which this rank has no saved value, and keeps its live one.
@@ -42,11 +41,19 @@ class RankView:
     body: Body
     saved_size: int
     source: int
+    has_moved: bool = False
     differing: dict[str, None] = field(default_factory=dict)
     unmapped: list[str] = field(default_factory=list)
 
 
-def rank_view(body_of: Callable[[int], Body], saved_size: int, rank: int, size: int) -> RankView:
+def rank_view(
+    body_of: Callable[[int], Body],
+    saved_size: int,
+    rank: int,
+    size: int,
+    *,
+    has_moved: bool = False,
+) -> RankView:
     """Build the graph that `rank` restores from, in a job of `size` ranks.
 
     `saved_size` is the world size at the save. `body_of` returns a saved rank's graph, and must
@@ -54,14 +61,15 @@ def rank_view(body_of: Callable[[int], Body], saved_size: int, rank: int, size: 
     """
     own = body_of(first := rank if rank < saved_size else 0)
     spread = any(_scope(node) == SPREAD for node in own.nodes if node.owners)
-    if size == saved_size and not spread:
+    resized = has_moved or size != saved_size
+    if not (resized or spread):
         return RankView(own, saved_size, first)
     nodes = [structs.replace(node, values=list(node.values)) for node in own.nodes]
     body = structs.replace(JoinedBody(**structs.asdict(own)), nodes=nodes)
-    result = RankView(body, saved_size, first)
+    result = RankView(body, saved_size, first, has_moved)
     for other in range(saved_size):
         if other != first and (theirs := body_of(other)) is not own:
-            _Merge(result, theirs, resized=size != saved_size).walk(own.root, theirs.root, "")
+            _Merge(result, theirs, resized=resized).walk(own.root, theirs.root, "")
     if rank >= saved_size:
         _unmap(result)
     return result
@@ -100,13 +108,11 @@ class _Merge:
         self._other = SavedGraph(other)
         self._copier = GraphCopier(self._other.nodes, self._nodes)
 
-        self._in_state_of_shards = False
-
     def walk(self, ours: Entry, theirs: Entry, path: str) -> None:
         if type(ours) is not NodeRef or type(theirs) is not NodeRef:
             if type(ours) is not type(theirs) or ours != theirs:
                 self._differ(path)
-                self._note_if_shard(ours, path)
+                self._note_shards(ours, theirs, path, set())
             return
         if theirs.index in self._copier.copies:
             return
@@ -120,8 +126,11 @@ class _Merge:
             node.info = (node.info or {}) | {SPLIT: True}
             self._children(node, theirs.index, path)
         elif node.kind in RESTORED_WHOLE or _scope(node) == OWN or not _alike(node, other):
-            if self._resized and not self._same(ours, theirs, set()):
+            # An empty state dict, as FSDP1 makes with `rank0_only=True`, has no value to lose.
+            is_empty = other.kind == "object" and not other.values
+            if self._resized and not is_empty and not self._same(ours, theirs, set()):
                 self._differ(path)
+                self._note_shards(ours, theirs, path, set())
         else:
             self._children(node, theirs.index, path)
 
@@ -138,13 +147,22 @@ class _Merge:
             key not in own and self._other.holds(entry) for key, entry in theirs
         )
 
-    def _note_if_shard(self, entry: Entry, path: str) -> None:
-        """Record an array that differs between ranks, if it is a weight or a shard's state."""
-        if self._resized and type(entry) is ArrayRef:
-            info, body = self._other.arrays[entry.index], self._result.body
+    def _note_shards(self, ours: Entry, theirs: Entry, path: str, seen: set[int]) -> None:
+        """Record the arrays under two entries that differ, if they are weights or their state."""
+        if self._resized and type(ours) is ArrayRef and ours != theirs:
+            info, body = self._other.arrays[ours.index], self._result.body
             assert isinstance(body, JoinedBody)
-            if info.role == "trainable" or (self._in_state_of_shards and info.shape):
-                body.unmarked_shards.setdefault(entry.index, path)
+            if info.role == "trainable" or info.needs_mark:
+                body.unmarked_shards.setdefault(ours.index, path)
+        elif type(ours) is NodeRef and type(theirs) is NodeRef and ours.index not in seen:
+            seen.add(ours.index)
+            node, other = self._nodes[ours.index], self._other.nodes[theirs.index]
+            # The user has said that a per-rank value belongs to no other rank.
+            places = {} if _scope(node) else self._other.positions(theirs.index)
+            for segment, entry in zip(paths.segments_of(node), node.values, strict=True):
+                if segment in places:
+                    below = paths.join(path, segment)
+                    self._note_shards(entry, other.values[places[segment]], below, seen)
 
     def _same(self, ours: Entry, theirs: Entry, seen: set[tuple[int, int]]) -> bool:
         if type(ours) is not NodeRef or type(theirs) is not NodeRef:
@@ -199,11 +217,9 @@ class _Merge:
                 below = f"{path}/param_groups/{owner.group}"
                 self.walk(groups.values[owner.group], their_groups.values[theirs.group], below)
             if theirs.slots is not None and owner.slots is not None:
-                self._in_state_of_shards = OF_SHARDS in (node.info or ())
                 self.walk(
                     slots[owner.slots], their_slots[theirs.slots], f"{path}/state/{owner.slots}"
                 )
-                self._in_state_of_shards = False
             elif theirs.slots is not None:
                 copied = self._copier.copy(their_slots[theirs.slots])
                 owner.slots = add_slots(state, theirs.slots, copied)

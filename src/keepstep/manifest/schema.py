@@ -100,6 +100,8 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
             memory, such as `1 0`.
         place: For plain data, the array's position in the allocation that it was a view of. See
             `graph.view_positions`.
+        needs_mark: Whether it is a copy of a trainable weight, or the optimizer state of a shard.
+            If such an array differs between ranks, it fits no other world size.
     """
 
     key: str
@@ -110,6 +112,7 @@ class ArrayInfo(Struct, array_like=True, gc=False, omit_defaults=True):
     device: str = ""
     axes: str = ""
     place: str = ""
+    needs_mark: bool = False
 
 
 class Box(Struct, array_like=True, frozen=True, gc=False):

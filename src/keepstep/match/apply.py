@@ -14,6 +14,7 @@ from keepstep.graph.adapter import (
     HasViews,
     IncompatibleKeys,
     RefusedError,
+    Scheduler,
     local_shards,
 )
 from keepstep.manifest.payload import Payload
@@ -57,19 +58,22 @@ def apply(
     Returns the keys that `load_state_dict` calls reported as missing or unused.
     """
     loading = StateLoader(plan.loads)
-    fetch.agree()
-    incompatible = loading.run(partial_ok)
-    try:
-        # No more user code runs between here and the fills.
-        if plan.runs_user_code or plan.loads or plan.changes:
-            _refresh(plan.fills)
-        fills = _local_fills(_without_repeats(plan.fills), fetch)
+    adapters = [load.adapter for load in plan.loads if not isinstance(load.adapter, Scheduler)]
+    runs_user_code = any(adapter.holds_user_arrays for adapter in adapters)
+    with registry.around_restore([fill.obj for fill in plan.fills], runs_user_code):
         fetch.agree()
-    except BaseException as error:
-        loading.roll_back(error)
-        raise
-    verified = checked.issuperset([fill.array for fill in fills])
-    _change(plan, fills, arrays, fetch, verified)
+        incompatible = loading.run(partial_ok)
+        try:
+            # No more user code runs between here and the fills.
+            if plan.runs_user_code or plan.loads or plan.changes:
+                _refresh(plan.fills)
+            fills = _local_fills(_without_repeats(plan.fills), fetch)
+            fetch.agree()
+        except BaseException as error:
+            loading.roll_back(error)
+            raise
+        verified = checked.issuperset([fill.array for fill in fills])
+        _change(plan, fills, arrays, fetch, verified)
     for warning in plan.warnings:
         warning.issue()
     return incompatible

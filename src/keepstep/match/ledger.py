@@ -209,6 +209,8 @@ class Ledger:
         skipped_arrays: The saved arrays that were skipped because of `keep_live`.
         newer_restores: The objects that newer restores have filled while this one had pending
             values.
+        divided: The paths of the objects that take only their own keys of a saved state dict,
+            because other ranks take the rest.
     """
 
     claims: Claims = field(default_factory=Claims)
@@ -221,6 +223,7 @@ class Ledger:
     kept: set[int] = field(default_factory=set)
     skipped_arrays: set[int] = field(default_factory=set)
     newer_restores: NewerRestores = field(default_factory=NewerRestores)
+    divided: set[str] = field(default_factory=set)
 
     def saved_array(self, live: object) -> tuple[str, int] | None:
         """Return the path and the saved array's index for a restored live array, or else `None`."""

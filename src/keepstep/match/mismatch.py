@@ -1,6 +1,6 @@
 """Writes the `MismatchError` that lists every problem with its remedy, and the related warnings."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from keepstep.manifest.saved import SavedGraph
@@ -18,7 +18,8 @@ RESIZE = "If the run itself has grown or shrunk a parameter or an array, pass it
 KEEP_BOTH = "Pass all paths of a tied array as keep_live=, or none."
 MARK = (
     "If each rank holds a part of one array, restore it on the world size that saved it, then call "
-    "keepstep.mark_shard, and save again. To take one rank's values, use load(path, rank=)."
+    "keepstep.mark_shard, and save again. For optimizer state, also track the optimizer itself, "
+    "and not its state_dict(). To take one rank's values, use load(path, rank=)."
 )
 NO_MASTER = (
     "Make the weights float32, or pass cast=True to round the optimizer's state to their dtype."
@@ -167,3 +168,12 @@ def not_in_file(lost: list[str]) -> str:
         f"The library that wrote this checkpoint left out {listed(lost)}. They keep their "
         "current values, so the resume may not be exact. If that is fine, pass them as keep_live=."
     )
+
+
+def refuse_unmarked_shards(graph: SavedGraph, arrays: Iterable[int], source: str) -> None:
+    """Raise rather than pass one rank's slice of a weight on as if it were the whole."""
+    unmarked = graph.unmarked_shards
+    if unmarked and (found := [unmarked[array] for array in arrays if array in unmarked]):
+        raise MismatchError(
+            f"In {source}, {listed(found)} differed between ranks, and had no mark. {MARK}"
+        )

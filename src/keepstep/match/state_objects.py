@@ -42,22 +42,26 @@ def match(
     elif not _fits(adapter, obj, node):
         m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
     else:
-        if ranks.SPLIT in (node.info or ()):
-            _claim_own_keys(m, adapter.get_state(obj), edge, entry.index, path)
+        if _is_split(m, node, path):
+            m.claims.mark(edge, OPEN)
+            m.restored.append(path)
         else:
             m.claim(edge, path)
         m.after_walk(lambda: _plan_load(m, visit, adapter, obj, entry.index, path))
 
 
-def _claim_own_keys(m: MatchState, state: Any, edge: Edge, index: int, path: str) -> None:
-    """Of a state dict that was joined from several ranks, take only the keys that `state` has.
+def _is_split(m: MatchState, node: Node, path: str) -> bool:
+    """Whether a saved state dict has the keys of several pipeline stages."""
+    return ranks.SPLIT in (node.info or ()) or path in m.ledger.divided
+
+
+def _claim_own_keys(m: MatchState, state: object, index: int) -> None:
+    """Of a state dict that has the keys of several stages, take only the keys that `state` has.
 
     An empty live `state` shows nothing, and gets all keys.
     """
     added = paths.INNER_OPTIMIZERS, paths.PARAMETER_VALUES
     own = {*state, *added} if isinstance(state, dict) and state else None
-    m.claims.mark(edge, OPEN)
-    m.restored.append(path)
     for position, key in enumerate(m.graph.nodes[index].keys or ()):
         if own is None or m.value(key) in own:
             m.claims.mark(Edge(index, position), DONE)
@@ -137,11 +141,13 @@ class _Resizing(StateAdapter):
 def _plan_load(
     m: MatchState, visit: Visit, adapter: StateAdapter, obj: object, index: int, path: str
 ) -> None:
+    # Every rank makes exactly one call, since `state_dict` may run a collective.
     old, node = adapter.get_state(obj), m.graph.nodes[index]
     saved_class = (node.info or {}).get("class")
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
     own_keys = set(node.keys or ()) - {*paths.ADDED, paths.PARAMETER_VALUES}
-    is_split = ranks.SPLIT in (node.info or ())
+    if is_split := _is_split(m, node, path):
+        _claim_own_keys(m, old, index)
     if other and not is_split and isinstance(old, dict) and set(old) != own_keys:
         m.plan.warnings.append(
             DeferredWarning(

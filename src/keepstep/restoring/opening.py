@@ -128,6 +128,16 @@ def _view_together(stored: OpenCheckpoint, rendezvous: Rendezvous, rank: int, si
         stored.view_as_rank(rank, size, rank_graphs.representatives(stored, rendezvous))
 
 
+def view_all_stages(fetch: CheckpointFetch) -> None:
+    """On all ranks: offer each what any rank has saved, even on the same world size."""
+    stored, rendezvous = fetch.stored, fetch.rendezvous
+    assert rendezvous is not None
+    if (own := stored.rank_view) is not None and own.saved_size == rendezvous.size:
+        with walking():
+            others = rank_graphs.representatives(stored, rendezvous, has_moved=True)
+            stored.view_as_rank(own.source, own.saved_size, others, has_moved=True)
+
+
 def _open_on_all(
     rendezvous: Rendezvous,
     stack: ExitStack,
@@ -197,6 +207,8 @@ def warn_of_world_size(
 
     def message(paths: list[str]) -> str:
         parts = [f"{stored.path} was saved with another world size, {rank_view.saved_size}."]
+        if rank_view.has_moved:
+            parts = [f"{stored.path} was saved with the model divided differently among the ranks."]
         if from_one := [path for path in paths if path not in kept]:
             parts.append(
                 f"These values differed between ranks, and are restored from rank "

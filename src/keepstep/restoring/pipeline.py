@@ -12,7 +12,7 @@ from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.graph import registry
 from keepstep.manifest import paths
 from keepstep.manifest.saved import ROOT
-from keepstep.match import keep_live, validation
+from keepstep.match import keep_live, mismatch, validation
 from keepstep.match.apply import verify
 from keepstep.match.build import Builder
 from keepstep.match.ledger import MatchedContainer
@@ -21,9 +21,9 @@ from keepstep.match.matcher import Matcher
 from keepstep.match.plan import Derived, make_all, make_checked
 from keepstep.match.rules import Rules
 from keepstep.pending import Restoration
-from keepstep.restoring import other_ranks
+from keepstep.restoring import stages
 from keepstep.restoring.fetch import CheckpointFetch
-from keepstep.restoring.opening import warn_of_world_size
+from keepstep.restoring.opening import view_all_stages, warn_of_world_size
 from keepstep.runtime import log, nesting
 from keepstep.runtime.errors import CorruptError, MismatchError, listed
 from keepstep.runtime.walking import walking
@@ -36,16 +36,28 @@ def restore(
 
     With `verify_pending`, also verify the checksums of the arrays that have no live object yet.
     """
-    restoration = _restoration(fetch, rules)
+    restoration, has_moved = _restoration(fetch, rules), False
     nesting.disturb(root)
     pending.deliver_before_restore()
 
     def match(matcher: Matcher) -> object:
-        result = _match_objects(root, restoration.source, matcher)
-        other_ranks.settle(matcher.state, fetch)
+        result = _match_objects(root, matcher)
+        if not has_moved:
+            stages.check_unmoved(matcher.state, fetch)
+        _validate(root, restoration.source, matcher)
+        stages.settle(matcher.state, fetch, has_moved=has_moved)
         return result
 
-    pending.track(restoration, _run(restoration, match, verify_pending)[1])
+    try:
+        _, containers = _run(restoration, match, verify_pending)
+    except stages.StagesMovedError as moved:
+        divided, has_moved = moved.divided, True
+    if has_moved:
+        view_all_stages(fetch)
+        restoration = _restoration(fetch, rules)
+        restoration.ledger.divided = divided
+        _, containers = _run(restoration, match, verify_pending)
+    pending.track(restoration, containers)
     return restoration
 
 
@@ -55,7 +67,13 @@ def restore_once(root: object, fetch: CheckpointFetch, rules: Rules) -> tuple[ob
     Return `root`, or its replacement if it is immutable, and the closed `Restoration`.
     """
     restoration = _restoration(fetch, rules)
-    result, _ = _run(restoration, partial(_match_objects, root, restoration.source))
+
+    def match(matcher: Matcher) -> object:
+        result = _match_objects(root, matcher)
+        _validate(root, restoration.source, matcher)
+        return result
+
+    result, _ = _run(restoration, match)
     restoration.close()
     return result, restoration
 
@@ -66,9 +84,14 @@ def build(fetch: CheckpointFetch, select: str, framework: str | None, device: ob
 
     def match(matcher: Matcher) -> object:
         builder = Builder(stored.graph, matcher.state.plan, framework, device)
+        recipe: object
         if parts := stored.graph.flat_names_under(select):
-            return Derived(make_all, {k: builder.build(edge, None, k) for k, edge in parts.items()})
-        return builder.build(stored.find(select), None, select)
+            recipe = Derived(make_all, {k: builder.build(at, None, k) for k, at in parts.items()})
+        else:
+            recipe = builder.build(stored.find(select), None, select)
+        wanted = (new.array for new in matcher.state.plan.new_arrays)
+        mismatch.refuse_unmarked_shards(stored.graph, wanted, stored.path)
+        return recipe
 
     tree, _ = _run(_restoration(fetch, Rules()), match)
     warn_of_world_size(stored, lambda path: paths.is_under(path, select))
@@ -90,15 +113,18 @@ def _restoration(fetch: CheckpointFetch, rules: Rules) -> Restoration:
     return restoration
 
 
-def _match_objects(root: object, source: str, matcher: Matcher) -> object:
+def _match_objects(root: object, matcher: Matcher) -> object:
     state = matcher.state
     result = matcher.visit(root, state.locate("", ROOT), "")
     state.finish()
     if state.rules.kept:
         keep_live.finish(state)
-    validation.check(state, source, root)
-    validation.warn_of_abstract_arrays(state)
     return result
+
+
+def _validate(root: object, source: str, matcher: Matcher) -> None:
+    validation.check(matcher.state, source, root)
+    validation.warn_of_abstract_arrays(matcher.state)
 
 
 def _run(
@@ -129,6 +155,8 @@ def _run(
             with walking():
                 result = make_checked(result)
         registry.issue_deferred_warnings()
+    except stages.StagesMovedError:
+        raise  # The files stay open for the second match.
     except BaseException as error:
         restoration.close()
         if isinstance(error, CorruptError) and _is_about_another(error, restoration):

@@ -24,13 +24,16 @@ from keepstep.ranks.rendezvous import Answer, Rendezvous
 _Outline = tuple[int, str, bytes]
 
 
-def representatives(stored: OpenCheckpoint, rendezvous: Rendezvous) -> set[int] | None:
+def representatives(
+    stored: OpenCheckpoint, rendezvous: Rendezvous, *, has_moved: bool = False
+) -> set[int] | None:
     """Return saved ranks whose graphs together show every difference. All ranks call this.
 
-    Returns `None` if the world size is unchanged, or if all saved ranks had the same graph.
+    Returns `None` if all saved ranks had the same graph, or if each rank needs only its own. That
+    is so on the same world size, unless `has_moved` says that the pipeline stages have moved.
     """
     saved = stored.body.ranks
-    if len(saved) == rendezvous.size or not any(saved):
+    if (len(saved) == rendezvous.size and not has_moved) or not any(saved):
         return None
     share = range(rendezvous.rank, len(saved), rendezvous.size)
     outlines = [_outline(rank, stored.rank_body(rank)) for rank in share]

@@ -92,6 +92,7 @@ def capture(
     walk, carried = Capture(), []
     walk.walk(root, None if metadata is None else _validated_metadata(metadata))
     nesting.check_not_restoring(walk.ids)
+    registry.after_capture(walk, rendezvous.size > 1)
     for annotate in annotators:
         annotate(walk)
     read_only = ReadOnlyCapture(walk)

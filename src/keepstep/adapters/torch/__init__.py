@@ -9,6 +9,7 @@ from keepstep.adapters.torch import (
     device_transfer,
     devices,
     distributed,
+    flat_buffers,
     flat_optimizers,
     hooks,
     keepstep_optim,
@@ -19,6 +20,7 @@ from keepstep.adapters.torch import (
     subclasses,
     tensors,
     torchdata,
+    weight_copies,
 )
 from keepstep.graph import registry
 
@@ -41,6 +43,8 @@ registry.add_rule(torchdata.LoaderAdapter(), torchdata.is_loader, first=True)
 registry.capabilities["torch"] = registry.Capabilities(
     generator=rng.GlobalRandom(),
     before_walk=marks.index_memory,
+    after_capture=weight_copies.inspect,
+    around_restore=flat_buffers.around_restore,
     end_step=rng.end_step,
     watch=hooks.watch,
     on_create=creation.on_create,

@@ -5,7 +5,8 @@ usually in float32, that each step updates and then writes to the parameters.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +38,9 @@ class Span(NamedTuple):
         return marks.Mark(part, shape, self.offset).given_to(part)
 
 
+_WeakSpan = tuple["weakref.ref[torch.Tensor]", "weakref.ref[torch.Tensor]", int, int, int | None]
+
+
 @dataclass
 class Layout:
     """Where each parameter lies in an optimizer's buffers. It keeps no tensor alive.
@@ -50,7 +54,7 @@ class Layout:
 
     groups: list[list[int]]
     has_masters: bool
-    _spans: dict[int, tuple["weakref.ref[torch.Tensor]", "weakref.ref[torch.Tensor]", Span]]
+    _spans: dict[int, _WeakSpan]
     sizes: dict[int, int]
     restored: dict[int, dict[int, dict[str, object] | None]] = field(default_factory=dict)
 
@@ -60,7 +64,7 @@ class Layout:
         layout = cls([[id(span.param) for span in group] for group in groups], has_masters, {}, {})
         for span in (span for group in groups for span in group):
             refs = weakref.ref(span.param), weakref.ref(span.buffer)
-            layout._spans[id(span.param)] = *refs, span._replace(param=_NONE, buffer=_NONE)
+            layout._spans[id(span.param)] = *refs, span.start, span.count, span.offset
             layout.sizes[id(span.buffer)] = layout.sizes.get(id(span.buffer), 0) + 1
         return layout
 
@@ -69,14 +73,13 @@ class Layout:
         if (known := self._spans.get(param)) is None:
             return None
         live, buffer = known[0](), known[1]()
-        return None if live is None or buffer is None else Span(live, buffer, *known[2][2:])
+        return None if live is None or buffer is None else Span(live, buffer, *known[2:])
 
 
-_NONE = torch.empty(0, device="cpu")
 # Functions that return an optimizer's layout, or `None` if it is not of their library.
 finders: list[Callable[[torch.optim.Optimizer], Layout | None]] = []
-# Functions to call with the tensors that a restore has written to.
-after_restore: list[Callable[[Sequence[torch.Tensor]], None]] = []
+# Each library's part of `around_restore`.
+restore_watchers: list[Callable[[Sequence[object], bool], AbstractContextManager[None]]] = []
 # Whether a parameter has a master.
 master_tests: list[Callable[[torch.Tensor], bool]] = []
 
@@ -86,10 +89,13 @@ def layout_of(optimizer: torch.optim.Optimizer) -> Layout | None:
     return next(filter(None, (find(optimizer) for find in finders)), None)
 
 
-def note_restored(tensors: Sequence[torch.Tensor]) -> None:
-    """Let each library update what it has derived from tensors that a restore has written to."""
-    for update in after_restore:
-        update(tensors)
+@contextmanager
+def around_restore(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
+    """Let each library update what it has derived from the weights that a restore changes."""
+    with ExitStack() as stack:
+        for watch in restore_watchers:
+            stack.enter_context(watch(filled, runs_user_code))
+        yield
 
 
 def overlap(start: int, size: int, first: int, count: int) -> tuple[int, int, int]:

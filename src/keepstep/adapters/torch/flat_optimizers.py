@@ -38,7 +38,7 @@ class FlatOptimizerAdapter(TorchOptimizerAdapter[Optimizer], HasMasterWeights):
         groups, layout = super().groups(obj), _layout(obj)
         for group, params in zip(groups, layout.groups, strict=True):
             group.params = [span.param for span in map(layout.span, params) if span is not None]
-            group.names, group.has_marks, group.elsewhere = None, True, None
+            group.names = group.elsewhere = None
         return groups
 
     def master(self, obj: Optimizer, param: torch.Tensor) -> torch.Tensor | None:

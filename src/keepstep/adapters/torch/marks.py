@@ -66,6 +66,8 @@ class Mark(NamedTuple):
 finders: dict[str, Callable[[torch.Tensor], Mark | None]] = {
     _ATTRIBUTE: lambda tensor: Mark(tensor.detach(), *getattr(tensor, _ATTRIBUTE))
 }
+# The attributes of the parameters that a library empties, while it keeps their shards elsewhere.
+emptied_by: list[str] = []
 _marked_by_user: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 _ids_by_memory: dict[Hashable, int] = {}
 

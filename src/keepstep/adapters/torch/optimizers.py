@@ -106,7 +106,6 @@ class TorchOptimizerAdapter(WatchesGradients, HasMembers, Generic[OptimizerT]):
                 _LOCAL | {"decoupled_weight_decay"} if isinstance(obj, AdamW) else _LOCAL,
                 ordered=isinstance(obj, LBFGS),
                 live=group,
-                has_marks=any(map(marks.of, group["params"])),
                 elsewhere=_never_stepped_here(group["params"]),
             )
             for group in obj.param_groups

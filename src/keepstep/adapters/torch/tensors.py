@@ -156,8 +156,9 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, TakesMarks, Generic[Tensor
             if subclasses.can_flatten(obj) and not obj.is_meta:
                 return subclasses.SUBCLASSES, obj
             raise RefusedError(
-                f"a {cls.__name__} does not hold its own values. Track plain tensors, or give "
-                "it an adapter with keepstep.register_adapter"
+                f"a {cls.__name__} does not hold its own values. If it is from a module's "
+                "state_dict(), track the module itself. Otherwise track plain tensors, or give it "
+                "an adapter with keepstep.register_adapter"
             )
         if obj.layout is torch.strided and obj.dtype in _NAMES and not obj.is_nested:
             return self, obj
@@ -362,7 +363,6 @@ class TensorAdapter(ViewsInBulk, HasViews, Trainable, TakesMarks, Generic[Tensor
     def written(self, objs: Sequence[TensorT]) -> None:
         # This lets autograd raise an error if a graph that used the old values still exists.
         torch.autograd.graph.increment_version(objs)
-        flat_buffers.note_restored(objs)
 
     def finish(
         self, new: torch.Tensor, info: ArrayInfo, like: object, device: torch.device | str | None

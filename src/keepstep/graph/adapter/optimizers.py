@@ -22,8 +22,6 @@ class Group:
         open: Whether the group gains parameters as they appear. A restore then adds the saved ones.
         elsewhere: If the optimizer state is sharded, the `id` of each parameter whose state is
             on another rank.
-        has_marks: Whether any parameter is marked as a shard. State that differs between ranks
-            then belongs to those shards.
         live: The optimizer's own object for the group, which its state may refer to.
     """
 
@@ -35,7 +33,6 @@ class Group:
     open: bool = False
     elsewhere: frozenset[int] | None = None
     live: object = None
-    has_marks: bool = False
 
 
 class OptimizerAdapter(Adapter):

@@ -1,7 +1,6 @@
 """DeepSpeed's optimizer wrappers, which step a master copy of their part of the weights."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from deepspeed import comm
 from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from torch.optim import Optimizer
 
-from keepstep.adapters.torch import marks
 from keepstep.adapters.torch.deepspeed import private
-from keepstep.adapters.torch.flat_buffers import Layout, Span
+from keepstep.adapters.torch.flat_buffers import Layout
 from keepstep.adapters.torch.optimizers import TorchOptimizerAdapter
 from keepstep.graph import heap, registry
 from keepstep.graph.adapter import Adapter, RefusedError
@@ -53,7 +51,7 @@ def find_layout(optimizer: Optimizer) -> Layout | None:
         is_ordinary = any(isinstance(tensor, torch.nn.Parameter) for tensor in firsts)
         if is_ordinary or _unwrapped.get(optimizer) == list(map(id, firsts)):
             return None
-        for wrapper in _all_wrappers():
+        for wrapper in all_wrappers():
             if private.inner_optimizer(wrapper) is optimizer:
                 note_wrapper(wrapper)
         _unwrapped[optimizer] = list(map(id, firsts))
@@ -65,50 +63,12 @@ def has_master(param: torch.Tensor) -> bool:
     return any(layout.span(id(param)) is not None for _, layout in list(_known.values()))
 
 
-def update_after_restore(written: Sequence[torch.Tensor]) -> None:
-    """Pass restored weights on to their masters, and drop gathered copies of the old weights.
-
-    Otherwise, after a restore of only the weights, the next step would put the old ones back.
-    """
-    params = [tensor for tensor in written if isinstance(tensor, torch.nn.Parameter)]
-    if not all(has_master(param) for param in params if param.requires_grad):
-        # The script tracks only the module. A search is needed at stage 0, where nothing links it.
-        linked = {id(one): one for one in map(private.wrapper_of, params) if one is not None}
-        for wrapper in linked.values() or _all_wrappers():
-            inner = private.inner_optimizer(wrapper)
-            if inner is not None and _steps_any(wrapper, params):
-                note_wrapper(wrapper)
-    restored = {tensor.data_ptr() for tensor in written if type(tensor) is torch.Tensor}
-    for ref, layout in list(_known.values()):
-        spans = [span for param in params if (span := layout.span(id(param))) is not None]
-        for span in spans:
-            _update_master(span, restored)
-        if spans and (wrapper := ref()) is not None:
-            private.drop_gathered(wrapper)
-    for param in params:
-        if hasattr(param, private.SHARD):
-            private.release(param)
+def layout_of_wrapper(wrapper: Any) -> Layout | None:
+    """Return a wrapper's layout, or `None` if it steps no optimizer."""
+    return None if (inner := note_wrapper(wrapper)) is None else _known[inner][1]
 
 
-def _all_wrappers() -> list[Any]:
+def all_wrappers() -> list[Any]:
+    """Search the process for DeepSpeed's optimizer wrappers."""
     # Trainers import DeepSpeed if it is installed. Creating an engine also initializes this.
     return heap.instances(DeepSpeedOptimizer) if comm.is_initialized() else []
-
-
-def _steps_any(wrapper: Any, params: list[torch.nn.Parameter]) -> bool:
-    return not set(map(id, params)).isdisjoint(map(id, private.parameters(wrapper)))
-
-
-def _update_master(span: Span, restored: set[int]) -> None:
-    master = span.part_of(span.buffer)
-    if not span.count or master.data_ptr() in restored:
-        return
-    if (mark := marks.of(span.param)) is not None:
-        weight = mark.local
-    elif span.offset is None:
-        weight = span.param.detach()
-    else:
-        weight = span.param.detach().view(-1)[span.offset : span.offset + span.count]
-    # A master that still rounds to its weight has been restored, or the weight has not changed.
-    weight = weight.to(master.device)
-    master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))

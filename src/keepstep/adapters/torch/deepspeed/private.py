@@ -163,8 +163,3 @@ def parameters(wrapper: Any) -> list[torch.Tensor]:
     """Return the parameters that a wrapper of any kind trains."""
     names = ("bit16_groups", "bf16_groups", "fp16_groups")
     return [param for name in names for group in vars(wrapper).get(name, ()) for param in group]
-
-
-def wrapper_of(param: torch.Tensor) -> Any:
-    """Return the wrapper that trains a parameter, if the parameter refers to it."""
-    return getattr(param, "_z3_optimizer", None) or getattr(param, "_zero_optimizer", None)

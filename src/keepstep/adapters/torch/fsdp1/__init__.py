@@ -6,8 +6,10 @@ Without `use_orig_params`, the original objects are gone, so empty parameters st
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep.adapters.torch import flat_buffers, marks
 from keepstep.adapters.torch.flat_buffers import Layout, Span
-from keepstep.adapters.torch.fsdp1 import private
+from keepstep.adapters.torch.fsdp1 import private, rank0_only
 
 
 @dataclass
@@ -23,13 +25,20 @@ class _Unit:
     """What is known of one flat parameter. It must not keep that parameter alive."""
 
     params: list[nn.Parameter]
-    ranges: list[tuple[int, int, int]]
     wrapper: "weakref.ref[nn.Module] | None" = None
     keeps_shapes: bool = False
 
 
+class _Place(NamedTuple):
+    """Where an original parameter lies. `span` is as the last three fields of a `Span`."""
+
+    flat: "weakref.ref[torch.Tensor]"
+    shape: tuple[int, ...]
+    span: tuple[int, int, int]
+
+
+# The `_Unit` of each flat parameter, and the `_Place` of each original one.
 _units = WeakIdKeyDictionary()
-# For each original parameter: its flat parameter, its shape, and its start, count and offset.
 _places = WeakIdKeyDictionary()
 _params_of: "weakref.WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]]" = (
     weakref.WeakKeyDictionary()
@@ -70,16 +79,15 @@ def holds_back_gradients(module: nn.Module) -> bool:
 
 def _unit_of(flat: torch.Tensor) -> _Unit:
     if flat not in _units:
-        unit, originals = _Unit([], []), private.originals(flat)
+        unit, originals = _Unit([]), private.originals(flat)
         for places, shape, start, count, offset, param in originals:
             if param is None:
                 param = nn.Parameter(flat.new_empty(0), flat.requires_grad)
                 setattr(param, private.FLATTENED, True)
             for module, name in places:
                 _params_of.setdefault(module, {})[name] = param
-            _places[param] = weakref.ref(flat), shape, start, count, offset
+            _places[param] = _Place(weakref.ref(flat), shape, (start, count, offset))
             unit.params.append(param)
-            unit.ranges.append((start, count, offset))
         _units[flat] = unit
     found: _Unit = _units[flat]
     return found
@@ -88,7 +96,7 @@ def _unit_of(flat: torch.Tensor) -> _Unit:
 def _find_mark(param: torch.Tensor) -> marks.Mark | None:
     if param not in _places:
         return None
-    flat, shape, start, count, offset = _places[param]
+    flat, shape, (start, count, offset) = _places[param]
     local, unit = private.local_shard(flat())[start : start + count], _units[flat()]
     return marks.Mark(local.view(shape) if unit.keeps_shapes else local, shape, offset)
 
@@ -112,12 +120,13 @@ def _sizes(optimizer: torch.optim.Optimizer) -> list[int]:
 def _spans_in(param: torch.Tensor) -> list[Span]:
     if not hasattr(param, private.IS_FLAT):  # FSDP1 was told to ignore it.
         return [Span(param, param, 0, param.numel(), None)]
-    unit = _unit_of(param)
-    return [Span(one, param, *place) for one, place in zip(unit.params, unit.ranges, strict=True)]
+    return [Span(one, param, *_places[one].span) for one in _unit_of(param).params]
 
 
-def _drop_gathered(written: Sequence[torch.Tensor]) -> None:
-    flats = [_places[param][0]() for param in written if param in _places] if _wrapper_of else []
+@contextmanager
+def _drop_gathered_afterwards(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
+    yield
+    flats = [_places[param].flat() for param in filled if param in _places] if _wrapper_of else []
     for flat in {id(flat): flat for flat in flats}.values():
         if (ref := _units[flat].wrapper) is not None and (wrapper := ref()) is not None:
             private.drop_gathered(wrapper)
@@ -125,4 +134,4 @@ def _drop_gathered(written: Sequence[torch.Tensor]) -> None:
 
 marks.finders[private.FLATTENED] = _find_mark
 flat_buffers.finders.append(_find_layout)
-flat_buffers.after_restore.append(_drop_gathered)
+flat_buffers.restore_watchers += _drop_gathered_afterwards, rank0_only.share_while_restoring

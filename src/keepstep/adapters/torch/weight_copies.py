@@ -1,0 +1,207 @@
+"""Recognizes weights and optimizer state that reach a save through a state dict.
+
+`state_dict` returns detached tensors, which no longer say what they are. That matters in two cases.
+Under ZeRO stage 3 they are empty, and the save would lose the weights. And if they differ between
+ranks, they are shards that no other world size can use. So the tensors that a save finds outside
+any module or optimizer are compared with the modules and optimizers of the whole process.
+"""
+
+import contextlib
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from keepstep.adapters.torch import flat_buffers, marks, memory, private
+from keepstep.graph import heap, registry
+from keepstep.graph.adapter import RefusedError, local_shards
+from keepstep.graph.capture import Capture
+from keepstep.manifest import paths
+from keepstep.runtime.errors import UnsupportedError
+
+_EMPTIED = (
+    "it is the empty tensor that ZeRO stage 3 leaves in place of a weight, so the weight would be "
+    "lost. Track the engine or the module itself, and not its state_dict()"
+)
+_DIGITS = re.compile("[0-9]+")
+_SAMPLES = 16
+# The errors of an object that is half built, or of a kind that keepstep refuses.
+_UNUSABLE = AttributeError, KeyError, RuntimeError, RefusedError, UnsupportedError
+
+
+@dataclass
+class _Findings:
+    """What the searches for one root object have found. A search at every save would be too slow.
+
+    Attributes:
+        searched: The path of each tensor that has been looked at, and whether it was empty. Digits
+            are left out, so that a list that grows causes no new search.
+        trained: The paths of the tensors that are trainable weights or sharded optimizer state.
+    """
+
+    searched: set[tuple[str, bool]] = field(default_factory=set)
+    trained: set[str] = field(default_factory=set)
+
+
+_findings: "weakref.WeakKeyDictionary[Any, _Findings]" = weakref.WeakKeyDictionary()
+
+
+def inspect(capture: Capture, has_other_ranks: bool) -> None:
+    """Refuse the empty weights of ZeRO stage 3, and set `ArrayInfo.needs_mark` where it applies."""
+    may_be_emptied = bool(marks.emptied_by) and any(a.shape == (0,) for a in capture.arrays)
+    if not (has_other_ranks or may_be_emptied):
+        return
+    loose = _loose_tensors(capture)
+    if not has_other_ranks:
+        loose = {path: tensor for path, tensor in loose.items() if not tensor.numel()}
+    trained = _trained(capture.walked, loose) if loose else set()
+    of_shards = tuple(
+        paths.join(holder.path, "state/")
+        for holder in capture.holders
+        if isinstance(holder.obj, Optimizer) and _has_marks(holder.obj)
+    )
+    for info, (_, array, path) in zip(capture.arrays, capture.live, strict=False):
+        if has_other_ranks and info.shape and (path in trained or path.startswith(of_shards)):
+            info.needs_mark = type(array) is torch.Tensor and marks.of(array) is None
+
+
+def _loose_tensors(capture: Capture) -> dict[str, torch.Tensor]:
+    """Return the plain floating-point tensors that no tracked module or optimizer holds."""
+    held: set[int] = set()
+    optimizers = []
+    for holder in capture.holders:
+        if isinstance(holder.obj, torch.nn.Module):
+            held.update(map(id, private.buffers(holder.obj).values()))
+        elif isinstance(holder.obj, Optimizer):
+            optimizers.append(paths.join(holder.path, ""))
+    below_optimizers = tuple(optimizers)
+    # An empty NumPy array may have been made from an empty tensor.
+    converted = {
+        info.key: torch.empty(0, device="cpu")
+        for info in capture.arrays
+        if info.shape == (0,) and info.origin == "numpy" and marks.emptied_by
+    }
+    return converted | {
+        path: array
+        for _, array, path in capture.live
+        if type(array) is torch.Tensor
+        and id(array) not in held
+        and not path.startswith(below_optimizers)
+        and array.ndim
+        and array.is_floating_point()
+        and marks.of(array) is None
+    }
+
+
+def _trained(root: object, loose: dict[str, torch.Tensor]) -> set[str]:
+    """Return the paths of the loose tensors that are trainable weights or sharded state."""
+    findings = _Findings()
+    with contextlib.suppress(TypeError):  # A dict allows no weak reference.
+        findings = _findings.setdefault(root, findings)
+    patterns = {(_DIGITS.sub("", path), not one.numel()) for path, one in loose.items()}
+    if not patterns <= findings.searched:
+        search = _Search()
+        for path, tensor in loose.items():
+            if search.is_emptied(path, tensor):
+                raise registry.refusal(path, _EMPTIED)
+        findings.trained |= {path for path, one in loose.items() if search.is_trained(path, one)}
+        findings.searched |= patterns
+    return findings.trained
+
+
+class _Search:
+    """The weights and the sharded optimizer state of the whole process.
+
+    A tensor is one of them if it has the same memory. A copy, as from `clone` or `cpu`, is
+    recognized by having a weight's name, shape and values.
+    """
+
+    def __init__(self) -> None:
+        self._memory: set[Hashable] = set()
+        self._weights: dict[Hashable, list[torch.Tensor]] = defaultdict(list)
+        self._samples: dict[Hashable, set[Hashable]] = {}
+        self._emptied: dict[str, list[torch.Tensor]] = defaultdict(list)
+        for holder in heap.instances(torch.nn.Module, Optimizer):
+            with contextlib.suppress(*_UNUSABLE):
+                if isinstance(holder, Optimizer):
+                    self._memory.update(map(_memory, _sharded_state(holder)))
+                    continue
+                for name, param in private.parameters(holder).items():
+                    if param is not None and not is_lazy(param):
+                        self._add_parameter(name, param)
+
+    def _add_parameter(self, name: str, param: torch.Tensor) -> None:
+        if any(hasattr(param, attribute) for attribute in marks.emptied_by):
+            self._emptied[name].append(param)
+        if param.requires_grad:
+            shards = local_shards(*registry.resolve(param, name)) or ()
+            for values in filter(_is_dense, (param, *(part for _, part in shards))):
+                self._memory.add(_memory(values))
+                self._weights[name, values.shape].append(values)
+
+    def is_emptied(self, path: str, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is the empty data of a parameter whose values a library keeps."""
+        emptied = chain.from_iterable(self._emptied.values())
+        return tensor.shape == (0,) and (
+            _last_name(path) in self._emptied
+            or any(one.device == tensor.device and tensor.is_set_to(one) for one in emptied)
+        )
+
+    def is_trained(self, path: str, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is a trainable weight, or the state of a sharded optimizer."""
+        if not _is_dense(tensor):
+            return False
+        if _memory(tensor) in self._memory:
+            return True
+        if (alike := (_last_name(path), tensor.shape)) not in self._weights:
+            return False
+        if alike not in self._samples:
+            self._samples[alike] = set(map(_sample, self._weights[alike]))
+        return _sample(tensor) in self._samples[alike]
+
+
+def _has_marks(optimizer: Optimizer) -> bool:
+    groups = getattr(optimizer, "param_groups", ())
+    return any(marks.of(param) for group in groups for param in group.get("params", ()))
+
+
+def _sharded_state(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """Yield an optimizer's state and the tensors that it steps, if those are shards."""
+    if _has_marks(optimizer) or flat_buffers.layout_of(optimizer) is not None:
+        for stepped, slots in list(optimizer.state.items()):
+            values = slots.values() if isinstance(slots, dict) else ()
+            yield from filter(_is_dense, (stepped, *values))
+
+
+def _is_dense(value: object) -> bool:
+    """Whether a value is a tensor that has elements, and holds them in memory of its own."""
+    return (
+        isinstance(value, torch.Tensor)
+        and not private.is_dispatch_subclass(type(value))
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_nested)
+        and value.numel() > 0
+        and value.data_ptr() != 0
+        and memory.is_allocated(value)
+    )
+
+
+def _memory(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _sample(tensor: torch.Tensor) -> Hashable:
+    """Return a few of a tensor's values, rounded so that a copy in half precision has the same."""
+    step = max(tensor.numel() // _SAMPLES, 1)
+    return tuple(tensor.detach().flatten()[::step].real.half().bfloat16().tolist())
+
+
+def _last_name(path: str) -> str:
+    return re.split("[./]", path)[-1]
