@@ -1,6 +1,7 @@
 """Sharded models and optimizers that keepstep sees only through the user's `state_dict`."""
 
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from tests.support.ranks import on_ranks
 from tests.support.warns import warns
 
 pytestmark = pytest.mark.slow
+HALVES = torch.float16, torch.bfloat16
 
 
 class Stateful:
@@ -218,6 +220,20 @@ def test_unmarked_slices_in_a_state_dict_fit_only_their_own_world_size(tmp_path)
     assert keepstep.load(tmp_path / "wrapper", select="model/bias").tolist() == [0, 0]
 
 
+def _rounded(rank, path):
+    torch.manual_seed(rank)
+    layers = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))
+    copies = {str(dtype): changed(layers, lambda v, d=dtype: v.to(d)) for dtype in HALVES}
+    Checkpoint(**copies).write(path)
+
+
+def test_every_copy_of_a_slice_in_half_precision_is_recognized(path):
+    on_ranks(2, _rounded, path)
+    for dtype, layer in itertools.product(HALVES, range(4)):
+        with pytest.raises(MismatchError, match="mark_shard"):
+            keepstep.load(path, select=f"{dtype}/net/{layer}.weight")
+
+
 def _replicas(rank, path, is_saving):
     model = unmarked(2 * rank)  # Only its buffer differs.
     own = {"weight": torch.full((2,), rank + 0.5)}
@@ -296,14 +312,14 @@ def _searches(rank, folder):
     optimizer.step()
     optimizer.zero_grad()
     counts = []
-    for ckpt in (
-        Checkpoint(model=model, optimizer=optimizer, rng=keepstep.RandomState()),
-        Checkpoint(model=model.state_dict(), history=history),
+    for tree in (
+        {"model": model, "optimizer": optimizer, "rng": keepstep.RandomState()},
+        {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "history": history},
     ):
         with mock.patch.object(heap, "instances", wraps=heap.instances) as search:
             for _ in range(3):
                 history.append(torch.rand(2))
-                ckpt.save(folder / str(len(counts)) / "ckpt")
+                keepstep.save(folder / "ckpt", dict(tree))
         counts.append(search.call_count)
     return counts
 

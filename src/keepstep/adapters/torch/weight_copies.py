@@ -11,11 +11,10 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -35,22 +34,10 @@ _SAMPLES = 16
 # The errors of an object that is half built, or of a kind that keepstep refuses.
 _UNUSABLE = AttributeError, KeyError, RuntimeError, RefusedError, UnsupportedError
 
-
-@dataclass
-class _Findings:
-    """What the searches for one root object have found. A search at every save would be too slow.
-
-    Attributes:
-        searched: The path of each tensor that has been looked at, and whether it was empty. Digits
-            are left out, so that a list that grows causes no new search.
-        trained: The paths of the tensors that are trainable weights or sharded optimizer state.
-    """
-
-    searched: set[tuple[str, bool]] = field(default_factory=set)
-    trained: set[str] = field(default_factory=set)
-
-
-_findings: "weakref.WeakKeyDictionary[Any, _Findings]" = weakref.WeakKeyDictionary()
+# Searching the heap at every save would be too slow. These are the modules and optimizers that
+# searches have found, by `id`, and the `_pattern` of each tensor that a search could not explain.
+_holders: "weakref.WeakValueDictionary[int, Module | Optimizer]" = weakref.WeakValueDictionary()
+_unexplained: set[tuple[str, bool]] = set()
 
 
 def inspect(capture: Capture, has_other_ranks: bool) -> None:
@@ -61,7 +48,7 @@ def inspect(capture: Capture, has_other_ranks: bool) -> None:
     loose = _loose_tensors(capture)
     if not has_other_ranks:
         loose = {path: tensor for path, tensor in loose.items() if not tensor.numel()}
-    trained = _trained(capture.walked, loose) if loose else set()
+    trained = _trained(loose) if loose else set()
     of_shards = tuple(
         paths.join(holder.path, "state/")
         for holder in capture.holders
@@ -77,7 +64,7 @@ def _loose_tensors(capture: Capture) -> dict[str, torch.Tensor]:
     held: set[int] = set()
     optimizers = []
     for holder in capture.holders:
-        if isinstance(holder.obj, torch.nn.Module):
+        if isinstance(holder.obj, Module):
             held.update(map(id, private.buffers(holder.obj).values()))
         elif isinstance(holder.obj, Optimizer):
             optimizers.append(paths.join(holder.path, ""))
@@ -100,35 +87,44 @@ def _loose_tensors(capture: Capture) -> dict[str, torch.Tensor]:
     }
 
 
-def _trained(root: object, loose: dict[str, torch.Tensor]) -> set[str]:
+def _trained(loose: dict[str, torch.Tensor]) -> set[str]:
     """Return the paths of the loose tensors that are trainable weights or sharded state."""
-    findings = _Findings()
-    with contextlib.suppress(TypeError):  # A dict allows no weak reference.
-        findings = _findings.setdefault(root, findings)
-    patterns = {(_DIGITS.sub("", path), not one.numel()) for path, one in loose.items()}
-    if not patterns <= findings.searched:
-        search = _Search()
-        for path, tensor in loose.items():
-            if search.is_emptied(path, tensor):
-                raise registry.refusal(path, _EMPTIED)
-        findings.trained |= {path for path, one in loose.items() if search.is_trained(path, one)}
-        findings.searched |= patterns
-    return findings.trained
+    trained, others = _compare(loose)
+    if not others <= _unexplained:
+        _holders.update({id(one): one for one in heap.instances(Module, Optimizer)})
+        trained, others = _compare(loose)
+        _unexplained.update(others)
+    return trained
 
 
-class _Search:
-    """The weights and the sharded optimizer state of the whole process.
+def _compare(loose: dict[str, torch.Tensor]) -> tuple[set[str], set[tuple[str, bool]]]:
+    """Return the paths of the tensors that `_holders` train, and the `_pattern` of the others."""
+    known = _TrainingState(list(_holders.values()))
+    for path, tensor in loose.items():
+        if known.is_emptied(path, tensor):
+            raise registry.refusal(path, _EMPTIED)
+    trained = {path for path, tensor in loose.items() if known.is_trained(path, tensor)}
+    return trained, {_pattern(path, one) for path, one in loose.items() if path not in trained}
+
+
+def _pattern(path: str, tensor: torch.Tensor) -> tuple[str, bool]:
+    """Return a path without its digits, which a growing list changes, and whether it is empty."""
+    return _DIGITS.sub("", path), not tensor.numel()
+
+
+class _TrainingState:
+    """The weights and the sharded optimizer state of some modules and optimizers.
 
     A tensor is one of them if it has the same memory. A copy, as from `clone` or `cpu`, is
     recognized by having a weight's name, shape and values.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, holders: list[Module | Optimizer]) -> None:
         self._memory: set[Hashable] = set()
         self._weights: dict[Hashable, list[torch.Tensor]] = defaultdict(list)
         self._samples: dict[Hashable, set[Hashable]] = {}
         self._emptied: dict[str, list[torch.Tensor]] = defaultdict(list)
-        for holder in heap.instances(torch.nn.Module, Optimizer):
+        for holder in holders:
             with contextlib.suppress(*_UNUSABLE):
                 if isinstance(holder, Optimizer):
                     self._memory.update(map(_memory, _sharded_state(holder)))
@@ -162,9 +158,9 @@ class _Search:
             return True
         if (alike := (_last_name(path), tensor.shape)) not in self._weights:
             return False
-        if alike not in self._samples:
-            self._samples[alike] = set(map(_sample, self._weights[alike]))
-        return _sample(tensor) in self._samples[alike]
+        if (key := (alike, tensor.dtype)) not in self._samples:
+            self._samples[key] = {_sample(one, tensor.dtype) for one in self._weights[alike]}
+        return _sample(tensor, tensor.dtype) in self._samples[key]
 
 
 def _has_marks(optimizer: Optimizer) -> bool:
@@ -197,10 +193,10 @@ def _memory(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def _sample(tensor: torch.Tensor) -> Hashable:
-    """Return a few of a tensor's values, rounded so that a copy in half precision has the same."""
+def _sample(tensor: torch.Tensor, dtype: torch.dtype) -> Hashable:
+    """Return a few of a tensor's values, as a copy of it in `dtype` would have them."""
     step = max(tensor.numel() // _SAMPLES, 1)
-    return tuple(tensor.detach().flatten()[::step].real.half().bfloat16().tolist())
+    return tuple(tensor.detach().flatten()[::step].real.to(dtype).tolist())
 
 
 def _last_name(path: str) -> str:
