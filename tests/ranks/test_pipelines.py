@@ -143,6 +143,7 @@ def _not_stages(rank, path):
 
     tracked(Cache("ab"[rank]), late=torch.ones(2)).write(path)
     ckpt = tracked(Cache("ba"[rank]), **({} if rank else {"late": torch.zeros(2)}))
+    ckpt.cache.state["placeholder"] = object()
     status = ckpt.restore(path)
     assert_same(ckpt.cache.state, Cache("ab"[rank]).state)
     if rank:

@@ -5,6 +5,7 @@ pipeline. On the same world size it is offered only its own values, unless the r
 stages have moved. A value then stays pending only if it is pending on all ranks.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate, chain
@@ -13,7 +14,7 @@ from typing import Any
 import xxhash
 
 from keepstep.graph import live
-from keepstep.graph.adapter import ArrayAdapter, HasViews
+from keepstep.graph.adapter import ArrayAdapter, HasViews, RefusedError
 from keepstep.manifest import paths, ranks
 from keepstep.manifest.saved import DONE, OPEN, ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, NodeRef
@@ -21,6 +22,7 @@ from keepstep.match.ledger import Unclaimed
 from keepstep.match.match_state import MatchState
 from keepstep.ranks.rendezvous import Answer
 from keepstep.restoring.fetch import CheckpointFetch
+from keepstep.runtime.errors import UnsupportedError
 
 
 class StagesMovedError(Exception):
@@ -108,13 +110,15 @@ def _has_variables(m: MatchState, state: dict[Any, object], path: str) -> bool:
     The keys of other state, such as a cache, may change without any stage having moved.
     """
     known = m.views.in_models
-    for adapter, obj in live.survey(state, path):
-        if isinstance(adapter, HasViews) and adapter not in known:
-            known[adapter] = adapter.variables_in_process()
-        if isinstance(adapter, ArrayAdapter):
-            view = adapter.view(obj)
-            if view.role or view.is_sharded or view.identity in known.get(adapter, ()):
-                return True
+    # The live state is only replaced, so it may hold what no save could.
+    with contextlib.suppress(RefusedError, UnsupportedError):
+        for adapter, obj in live.survey(state, path):
+            if isinstance(adapter, HasViews) and adapter not in known:
+                known[adapter] = adapter.variables_in_process()
+            if isinstance(adapter, ArrayAdapter):
+                view = adapter.view(obj)
+                if view.role or view.is_sharded or view.identity in known.get(adapter, ()):
+                    return True
     return False
 
 
