@@ -91,8 +91,6 @@ class Capabilities:
         before_walk: Called before a save or a restore looks at the live objects.
         after_capture: Called with a save's `Capture`, and whether other ranks take part in the
             save. It may refuse the save, or add facts about the arrays.
-        around_restore: Returns a context manager in which a restore changes the live objects. It
-            takes the arrays that the restore fills, and whether the user's code loads any state.
         end_step: Called after each training step, and so at any point where a save might happen.
         watch: Installs the hooks that deliver pending values when given `True`, and else removes
             them.
@@ -113,7 +111,6 @@ class Capabilities:
     generator: GlobalGenerator | None = None
     before_walk: Callable[[], None] | None = None
     after_capture: Callable[[Any, bool], None] | None = None
-    around_restore: Callable[[Sequence[object], bool], AbstractContextManager[None]] | None = None
     end_step: Callable[[], None] | None = None
     watch: Callable[[bool], None] | None = None
     on_create: Callable[[Deliver], AbstractContextManager[None]] | None = None
@@ -138,6 +135,9 @@ classes: dict[str, type] = {}
 # The stored names of classes that have moved since checkpoints first recorded them.
 stored_names: dict[type, str] = {}
 capabilities: dict[str, Capabilities] = {}
+# Each returns a context manager in which a restore changes the live objects. It takes the arrays
+# that the restore fills, and whether the restore calls a `load_state_dict` of the user's.
+restore_watchers: list[Callable[[Sequence[object], bool], AbstractContextManager[None]]] = []
 
 
 def register_adapter(type: type, adapter: Adapter | None = None) -> None:
@@ -206,7 +206,8 @@ def add_framework(package: str, load: Callable[[], object], *, eager: bool = Fal
     changes how another package's objects must be saved.
     """
     _unloaded[package] = load
-    _eager.extend([package] if eager else [])
+    if eager:
+        _eager.append(package)
 
 
 def load_imported_frameworks() -> None:
@@ -245,12 +246,11 @@ def after_capture(capture: object, has_other_ranks: bool) -> None:
 
 
 @contextmanager
-def around_restore(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
-    """Let the frameworks' adapters watch a restore while it changes the live objects."""
+def around_restore(filled: Sequence[object], has_user_loads: bool) -> Iterator[None]:
+    """Let each library update what it has derived from the weights that a restore changes."""
     with ExitStack() as stack:
-        for found in list(capabilities.values()):
-            if found.around_restore is not None:
-                stack.enter_context(found.around_restore(filled, runs_user_code))
+        for watch in restore_watchers:
+            stack.enter_context(watch(filled, has_user_loads))
         yield
 
 

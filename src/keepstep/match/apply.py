@@ -59,8 +59,8 @@ def apply(
     """
     loading = StateLoader(plan.loads)
     adapters = [load.adapter for load in plan.loads if not isinstance(load.adapter, Scheduler)]
-    runs_user_code = any(adapter.holds_user_arrays for adapter in adapters)
-    with registry.around_restore([fill.obj for fill in plan.fills], runs_user_code):
+    has_user_loads = any(adapter.holds_user_arrays for adapter in adapters)
+    with registry.around_restore([fill.obj for fill in plan.fills], has_user_loads):
         fetch.agree()
         incompatible = loading.run(partial_ok)
         try:

@@ -115,6 +115,7 @@ def _match_module(
         loader = _Resizing(adapter, builder.resized) if builder.resized else adapter
         is_model = not m.kind.late and path in m.models
         m.plan.loads.append(Load(path, loader, obj, state, old, is_model))
+        # A library may have derived values from the old weights, as torchao does its scales.
         for of_arrays, arrays in builder.filled.items():
             m.plan.changes.append(Change(path, of_arrays.written, arrays))
 

@@ -5,8 +5,7 @@ usually in float32, that each step updates and then writes to the parameters.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -78,8 +77,6 @@ class Layout:
 
 # Functions that return an optimizer's layout, or `None` if it is not of their library.
 finders: list[Callable[[torch.optim.Optimizer], Layout | None]] = []
-# Each library's part of `around_restore`.
-restore_watchers: list[Callable[[Sequence[object], bool], AbstractContextManager[None]]] = []
 # Whether a parameter has a master.
 master_tests: list[Callable[[torch.Tensor], bool]] = []
 
@@ -87,15 +84,6 @@ master_tests: list[Callable[[torch.Tensor], bool]] = []
 def layout_of(optimizer: torch.optim.Optimizer) -> Layout | None:
     """Return an optimizer's layout, or `None` if it steps ordinary parameters."""
     return next(filter(None, (find(optimizer) for find in finders)), None)
-
-
-@contextmanager
-def around_restore(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
-    """Let each library update what it has derived from the weights that a restore changes."""
-    with ExitStack() as stack:
-        for watch in restore_watchers:
-            stack.enter_context(watch(filled, runs_user_code))
-        yield
 
 
 def overlap(start: int, size: int, first: int, count: int) -> tuple[int, int, int]:

@@ -16,5 +16,5 @@ marks.finders[private.SHARD] = private.mark_of
 marks.emptied_by.append(private.SHARD)
 flat_buffers.finders.append(masters.find_layout)
 flat_buffers.master_tests.append(masters.has_master)
-flat_buffers.restore_watchers.append(restores.watch)
+registry.restore_watchers.append(restores.watch)
 wrappers.gradient_tests[DeepSpeedEngine] = private.is_accumulating

@@ -20,10 +20,10 @@ _Hashes = dict[tuple[int, bool], str]
 
 
 @contextmanager
-def watch(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
+def watch(filled: Sequence[object], has_user_loads: bool) -> Iterator[None]:
     """After a restore, update the masters of the weights that it has changed."""
     tensors = [one for one in filled if isinstance(one, torch.Tensor)]
-    wrappers = masters.all_wrappers() if tensors or runs_user_code else []
+    wrappers = masters.all_wrappers() if tensors or has_user_loads else []
     known = set(map(id, tensors))
     others = [p for one in wrappers for p in private.parameters(one) if id(p) not in known]
     before, changed = _hashes(others), set[int]()

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from keepstep.adapters.torch import flat_buffers, marks
 from keepstep.adapters.torch.flat_buffers import Layout, Span
 from keepstep.adapters.torch.fsdp1 import private, rank0_only
+from keepstep.graph import registry
 
 
 @dataclass
@@ -124,7 +125,7 @@ def _spans_in(param: torch.Tensor) -> list[Span]:
 
 
 @contextmanager
-def _drop_gathered_afterwards(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
+def _drop_gathered_afterwards(filled: Sequence[object], has_user_loads: bool) -> Iterator[None]:
     yield
     flats = [_places[param].flat() for param in filled if param in _places] if _wrapper_of else []
     for flat in {id(flat): flat for flat in flats}.values():
@@ -134,4 +135,4 @@ def _drop_gathered_afterwards(filled: Sequence[object], runs_user_code: bool) ->
 
 marks.finders[private.FLATTENED] = _find_mark
 flat_buffers.finders.append(_find_layout)
-flat_buffers.restore_watchers += _drop_gathered_afterwards, rank0_only.share_while_restoring
+registry.restore_watchers += _drop_gathered_afterwards, rank0_only.share_while_restoring

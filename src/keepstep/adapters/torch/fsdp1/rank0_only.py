@@ -16,11 +16,11 @@ from keepstep.graph import heap
 
 
 @contextmanager
-def share_while_restoring(filled: Sequence[object], runs_user_code: bool) -> Iterator[None]:
+def share_while_restoring(filled: Sequence[object], has_user_loads: bool) -> Iterator[None]:
     """During a restore, send rank 0's weights to the ranks on which FSDP1 is given none."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     with ExitStack() as stack:
-        if runs_user_code and fsdp is not None and dist.is_initialized():
+        if has_user_loads and fsdp is not None and dist.is_initialized():
             for unit in heap.instances(fsdp.FullyShardedDataParallel):
                 if hasattr(unit, "process_group"):  # Otherwise its constructor has failed.
                     stack.enter_context(unit.register_load_state_dict_pre_hook(_share))

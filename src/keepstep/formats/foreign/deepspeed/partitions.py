@@ -113,8 +113,5 @@ def rounded(data: bytes, dtype: str, to: str) -> bytes | None:
         return data
     if dtype != "float32" or to not in ("float16", "bfloat16"):
         return None
-    if to == "float16":
-        with np.errstate(all="ignore"):
-            return np.frombuffer(data, "<f4").astype("<f2").tobytes()
-    bits = np.frombuffer(data, "<u4").astype(np.uint64)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()
+    with np.errstate(all="ignore"):
+        return np.frombuffer(data, "<f4").astype(dtypes.to_numpy(to)).tobytes()
