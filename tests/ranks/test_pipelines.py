@@ -174,3 +174,23 @@ def _swapped_stages(rank, folder):
 
 def test_a_manager_resumes_stages_that_have_swapped_ranks(run):
     assert on_ranks(2, _swapped_stages, run) == ["unchecked"] * 2
+
+
+class CloningWrapper(ModelWrapper):
+    def state_dict(self):
+        return {name: value.clone() for name, value in self.model.state_dict().items()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state, strict=False)
+
+
+def _swapped_copies(rank, path):
+    def wrapped(number, steps):
+        return Checkpoint(model=CloningWrapper(stage([number], steps, False)[0].model))
+
+    (resumed := wrapped(1 - rank, 0)).restore(wrapped(rank, 2).write(path)).assert_consumed()
+    assert_same(resumed.model.state_dict(), wrapped(1 - rank, 2).model.state_dict())
+
+
+def test_stages_may_move_behind_a_wrapper_that_returns_copies(path):
+    on_ranks(2, _swapped_copies, path)

@@ -234,6 +234,25 @@ def test_every_copy_of_a_slice_in_half_precision_is_recognized(path):
             keepstep.load(path, select=f"{dtype}/net/{layer}.weight")
 
 
+def _renamed(rank, path):
+    torch.manual_seed(rank)
+    layers = nn.Linear(8, 8), nn.Linear(8, 8)
+    weights = [layer.weight.detach() for layer in layers]
+    copies = {"w": weights[0].clone(), "list": [weights[1].clone()], "other": torch.rand(8, 8)}
+    copies |= {"view": weights[0].numpy(), "array": weights[1].double().numpy()}
+    for _ in range(2):  # The second save does not search the process again.
+        Checkpoint(**copies).write(path)
+
+
+def test_a_copy_of_a_slice_is_recognized_under_any_name_and_as_a_numpy_array(path):
+    on_ranks(2, _renamed, path)
+    for name in ("w", "list", "view", "array"):
+        with pytest.raises(MismatchError, match="mark_shard"):
+            keepstep.load(path, select=name)
+    with warns("world-size-changed", "other"):
+        keepstep.load(path, select="other")
+
+
 def _replicas(rank, path, is_saving):
     model = unmarked(2 * rank)  # Only its buffer differs.
     own = {"weight": torch.full((2,), rank + 0.5)}

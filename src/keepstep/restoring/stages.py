@@ -97,11 +97,17 @@ def _compare_state_dicts(m: MatchState) -> tuple[set[int], dict[str, set[int]]]:
         saved = dict(zip(node.keys or (), node.values, strict=False))
         unsaved = [key for key in own if type(key) is str and key not in saved]
         unused = saved.keys() - {*own, *paths.ADDED, paths.PARAMETER_VALUES}
-        if (unsaved or unused) and _has_variables(m, own, load.path):
+        if (unsaved or unused) and (_had_weights(m, entry) or _has_variables(m, own, load.path)):
             lacking |= {_hash(paths.join(load.path, paths.spell(key))) for key in unsaved}
             below = (m.graph.walk(saved[k], paths.join(load.path, paths.spell(k))) for k in unused)
             surplus[load.path] = _hashes(chain.from_iterable(below))
     return lacking, surplus
+
+
+def _had_weights(m: MatchState, saved: NodeRef) -> bool:
+    """Whether the save recorded that a state dict had weights, which may have been copies."""
+    arrays = (entry.index for entry in m.graph.reach(saved) if type(entry) is ArrayRef)
+    return any(m.graph.arrays[index].needs_mark for index in arrays)
 
 
 def _has_variables(m: MatchState, state: dict[Any, object], path: str) -> bool:

@@ -12,7 +12,9 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
@@ -30,6 +32,7 @@ _EMPTIED = (
     "lost. Track the engine or the module itself, and not its state_dict()"
 )
 _DIGITS = re.compile("[0-9]+")
+_FLOATS = np.float16, np.float32, np.float64
 _SAMPLES = 16
 # The errors of an object that is half built, or of a kind that keepstep refuses.
 _UNUSABLE = AttributeError, KeyError, RuntimeError, RefusedError, UnsupportedError
@@ -55,8 +58,14 @@ def inspect(capture: Capture, has_other_ranks: bool) -> None:
         if isinstance(holder.obj, Optimizer) and _has_marks(holder.obj)
     )
     for info, (_, array, path) in zip(capture.arrays, capture.live, strict=False):
-        if has_other_ranks and info.shape and (path in trained or path.startswith(of_shards)):
-            info.needs_mark = type(array) is torch.Tensor and marks.of(array) is None
+        if path in trained:
+            info.needs_mark = True
+        elif has_other_ranks and info.shape and path.startswith(of_shards):
+            info.needs_mark = _is_unmarked(array)
+
+
+def _is_unmarked(array: object) -> bool:
+    return type(array) is torch.Tensor and marks.of(array) is None
 
 
 def _loose_tensors(capture: Capture) -> dict[str, torch.Tensor]:
@@ -69,22 +78,23 @@ def _loose_tensors(capture: Capture) -> dict[str, torch.Tensor]:
         elif isinstance(holder.obj, Optimizer):
             optimizers.append(paths.join(holder.path, ""))
     below_optimizers = tuple(optimizers)
-    # An empty NumPy array may have been made from an empty tensor.
-    converted = {
-        info.key: torch.empty(0, device="cpu")
-        for info in capture.arrays
-        if info.shape == (0,) and info.origin == "numpy" and marks.emptied_by
-    }
-    return converted | {
-        path: array
+    tensors = {
+        path: _as_tensor(array)
         for _, array, path in capture.live
-        if type(array) is torch.Tensor
-        and id(array) not in held
-        and not path.startswith(below_optimizers)
-        and array.ndim
-        and array.is_floating_point()
-        and marks.of(array) is None
+        if id(array) not in held and not path.startswith(below_optimizers)
     }
+    return {
+        path: one
+        for path, one in tensors.items()
+        if one is not None and one.ndim and one.is_floating_point()
+    }
+
+
+def _as_tensor(array: Any) -> torch.Tensor | None:
+    """Return an unmarked tensor, or view a NumPy array as the tensor that it may have been."""
+    if type(array) is np.ndarray and array.dtype in _FLOATS and array.flags.writeable:
+        return torch.from_numpy(array) if array.flags.forc else None
+    return array if _is_unmarked(array) else None
 
 
 def _trained(loose: dict[str, torch.Tensor]) -> set[str]:
@@ -116,18 +126,22 @@ class _TrainingState:
     """The weights and the sharded optimizer state of some modules and optimizers.
 
     A tensor is one of them if it has the same memory. A copy, as from `clone` or `cpu`, is
-    recognized by having a weight's name, shape and values.
+    recognized by having a weight's shape and values. If those are all alike, as in a new bias, it
+    must have the weight's name too.
     """
 
     def __init__(self, holders: list[Module | Optimizer]) -> None:
         self._memory: set[Hashable] = set()
-        self._weights: dict[Hashable, list[torch.Tensor]] = defaultdict(list)
-        self._samples: dict[Hashable, set[Hashable]] = {}
+        self._unsharded_state: set[Hashable] = set()
+        self._weights: dict[torch.Size, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+        self._names_by_sample: dict[Hashable, dict[tuple[float, ...], set[str]]] = {}
         self._emptied: dict[str, list[torch.Tensor]] = defaultdict(list)
         for holder in holders:
             with contextlib.suppress(*_UNUSABLE):
                 if isinstance(holder, Optimizer):
-                    self._memory.update(map(_memory, _sharded_state(holder)))
+                    is_sharded = _has_marks(holder) or flat_buffers.layout_of(holder) is not None
+                    found = self._memory if is_sharded else self._unsharded_state
+                    found.update(map(_memory, _state_of(holder)))
                     continue
                 for name, param in private.parameters(holder).items():
                     if param is not None and not is_lazy(param):
@@ -140,7 +154,7 @@ class _TrainingState:
             shards = local_shards(*registry.resolve(param, name)) or ()
             for values in filter(_is_dense, (param, *(part for _, part in shards))):
                 self._memory.add(_memory(values))
-                self._weights[name, values.shape].append(values)
+                self._weights[values.shape].append((name, values))
 
     def is_emptied(self, path: str, tensor: torch.Tensor) -> bool:
         """Whether a tensor is the empty data of a parameter whose values a library keeps."""
@@ -156,11 +170,16 @@ class _TrainingState:
             return False
         if _memory(tensor) in self._memory:
             return True
-        if (alike := (_last_name(path), tensor.shape)) not in self._weights:
+        # Reading a sample waits for the device, so rule out what is cheap to rule out.
+        if _memory(tensor) in self._unsharded_state or tensor.shape not in self._weights:
             return False
-        if (key := (alike, tensor.dtype)) not in self._samples:
-            self._samples[key] = {_sample(one, tensor.dtype) for one in self._weights[alike]}
-        return _sample(tensor, tensor.dtype) in self._samples[key]
+        if (alike := (tensor.shape, tensor.dtype)) not in self._names_by_sample:
+            self._names_by_sample[alike] = defaultdict(set)
+            for name, weight in self._weights[tensor.shape]:
+                self._names_by_sample[alike][_sample(weight, tensor.dtype)].add(name)
+        sample = _sample(tensor, tensor.dtype)
+        names = self._names_by_sample[alike].get(sample, ())
+        return bool(names) and (len(set(sample)) > 1 or _last_name(path) in names)
 
 
 def _has_marks(optimizer: Optimizer) -> bool:
@@ -168,12 +187,11 @@ def _has_marks(optimizer: Optimizer) -> bool:
     return any(marks.of(param) for group in groups for param in group.get("params", ()))
 
 
-def _sharded_state(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    """Yield an optimizer's state and the tensors that it steps, if those are shards."""
-    if _has_marks(optimizer) or flat_buffers.layout_of(optimizer) is not None:
-        for stepped, slots in list(optimizer.state.items()):
-            values = slots.values() if isinstance(slots, dict) else ()
-            yield from filter(_is_dense, (stepped, *values))
+def _state_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """Yield an optimizer's state, and the tensors that it steps."""
+    for stepped, slots in list(optimizer.state.items()):
+        values = slots.values() if isinstance(slots, dict) else ()
+        yield from filter(_is_dense, (stepped, *values))
 
 
 def _is_dense(value: object) -> bool:
@@ -193,7 +211,7 @@ def _memory(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def _sample(tensor: torch.Tensor, dtype: torch.dtype) -> Hashable:
+def _sample(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[float, ...]:
     """Return a few of a tensor's values, as a copy of it in `dtype` would have them."""
     step = max(tensor.numel() // _SAMPLES, 1)
     return tuple(tensor.detach().flatten()[::step].real.to(dtype).tolist())
