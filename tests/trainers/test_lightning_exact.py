@@ -18,19 +18,21 @@ import keepstep
 from keepstep.integrations.lightning import ExactResume, KeepstepIO, private
 from tests.support.compare import assert_same
 from tests.support.warns import warns
-from tests.trainers.with_lightning import QUIET, Net, Samples, Stream, Training, fit, loaders
+from tests.trainers.with_lightning import (
+    EPOCH_END,
+    QUIET,
+    Net,
+    Samples,
+    SavingEachBatch,
+    Stream,
+    Training,
+    assert_resumes_from_each_save,
+    fit,
+    loaders,
+)
 
 EACH_BATCH = {"train_time_interval": datetime.timedelta(microseconds=1)}
-EPOCH_END = {"every_n_epochs": 1, "save_on_train_epoch_end": True}
 VALIDATION_END = {"every_n_epochs": 1, "save_on_train_epoch_end": False}
-
-
-class SavingEachBatch(callbacks.Checkpoint):
-    """Also between accumulated batches, where ModelCheckpoint saves only after a resume."""
-
-    def on_train_batch_end(self, trainer, *_):
-        name = f"batch={trainer.fit_loop.total_batch_idx}.ckpt"
-        trainer.save_checkpoint(os.path.join(trainer.default_root_dir, name))
 
 
 class ByTrainingLoss(Net):
@@ -159,15 +161,7 @@ FITS = {
 
 @pytest.mark.parametrize("kind", FITS)
 def test_a_fit_resumes_from_each_save(kind, run):
-    unbroken = fit(run / "a", **FITS[kind])
-    assert 0 < unbroken[2] < 20
-    paths = sorted((run / "a").glob("*.ckpt"))
-    assert len(paths) >= 2
-    for path in paths:
-        try:
-            assert_same(fit(run / path.stem, path, seed=1, **FITS[kind]), unbroken)
-        except AssertionError as error:
-            raise AssertionError(f"It differs after {path.name}.") from error
+    assert_resumes_from_each_save(run, **FITS[kind])
 
 
 def test_saves_in_the_background_resume_too(run):

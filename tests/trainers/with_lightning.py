@@ -1,5 +1,6 @@
 """A small run under Lightning, with dropout, augmentation, accumulation and validation."""
 
+import os
 import random
 
 import lightning.pytorch
@@ -11,9 +12,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
+from tests.support.compare import assert_same
 from tests.trainers.sharding import whole_weights
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+EPOCH_END = {"every_n_epochs": 1, "save_on_train_epoch_end": True}
 
 
 class Samples(torch.utils.data.Dataset):
@@ -108,6 +111,47 @@ def fit(
     whole = whole_weights(model)
     schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
     return whole, schedulers, trainer.global_step, dict(sorted(trainer.callback_metrics.items()))
+
+
+class SavingEachBatch(lightning.pytorch.callbacks.Checkpoint):
+    """Also between accumulated batches, where ModelCheckpoint saves only after a resume."""
+
+    def on_train_batch_end(self, trainer, *_):
+        name = f"batch={trainer.fit_loop.total_batch_idx}.ckpt"
+        trainer.save_checkpoint(os.path.join(trainer.default_root_dir, name))
+
+
+def assert_resumes_from_each_save(folder, **how):
+    unbroken = fit(folder / "a", **how)
+    assert 0 < unbroken[2] < 30
+    paths = sorted((folder / "a").glob("*.ckpt"))
+    assert len(paths) >= 2
+    for path in paths:
+        try:
+            assert_same(fit(folder / path.stem, path, seed=1, **how), unbroken)
+        except AssertionError as error:
+            raise AssertionError(f"It differs after {path.name}.") from error
+
+
+def seen_batches(module, data, *, with_keepstep=False, **settings):
+    """The batches of two epochs, each a dict of lists."""
+
+    def record(trainer, module, batch, index):
+        seen.append({name: None if part is None else part.tolist() for name, part in batch.items()})
+
+    seen, hook = [], lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=record)
+    trainer = lightning.Trainer(
+        callbacks=[hook, *[ExactResume()] * with_keepstep],
+        max_epochs=2,
+        limit_val_batches=0,
+        enable_checkpointing=False,
+        accelerator="cpu",
+        **QUIET | settings,
+    )
+    model = module()
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 1e-4)
+    trainer.fit(model, *data())
+    return seen
 
 
 class Sharded(Net):

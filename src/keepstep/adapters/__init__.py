@@ -42,3 +42,7 @@ _EAGER = ("deepspeed.runtime",)
 for _package, _module in _MODULES.items():
     _load = partial(import_module, f"{__name__}.{_module}")
     registry.add_framework(_package, _load, eager=_package in _EAGER)
+# An `Accelerator` is tracked through its private API, whose uses are all in the integration.
+registry.add_framework(
+    "accelerate.accelerator", partial(import_module, "keepstep.integrations.accelerate")
+)

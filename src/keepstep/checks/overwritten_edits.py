@@ -1,6 +1,7 @@
 """The check for an edited setting, such as a learning rate, that a restore has overwritten."""
 
 import re
+from collections.abc import Iterable
 
 from keepstep.checks.base import Check, OverwrittenEdit, RestoreSummary
 from keepstep.manifest.patterns import generalised
@@ -20,20 +21,28 @@ class OverwrittenEditsCheck(Check):
     """Warns if the script starts with an edited setting, and a restore has set it back."""
 
     def after_restore(self, summary: RestoreSummary) -> None:
-        edits = {edit.path: edit for edit in summary.overwritten_edits}
+        edits = summary.overwritten_edits
+        has_schedule = any(edit.path.endswith("/initial_lr") for edit in edits)
+        warn_of_edits(edits, summary.source, "the manager", _SCHEDULE_HINT * has_schedule)
 
-        def message(paths: list[str]) -> str:
-            has_schedule = any(path.endswith("/initial_lr") for path in paths)
-            return (
-                "The script starts with different settings than the run did, and restoring "
-                f"{summary.source} has overwritten these edits: "
-                f"{listed([_describe(edits[path]) for path in paths], _MAX_SHOWN)}. "
-                f"To keep them, pass keep_live={generalised(paths)!r} for one restart. To continue "
-                "with the run's values, undo the edits or pass their paths as harmless= to the "
-                f"manager.{_SCHEDULE_HINT if has_schedule else ''}"
-            )
 
-        warn("overwritten-edit", message, paths=edits)
+def warn_of_edits(
+    overwritten: Iterable[OverwrittenEdit], source: str, keyword_of: str, hint: str = ""
+) -> None:
+    """Warn that restoring `source` has overwritten edits. `keyword_of` takes `harmless=`."""
+    edits = {edit.path: edit for edit in overwritten}
+
+    def message(paths: list[str]) -> str:
+        return (
+            "The script starts with different settings than the run did, and restoring "
+            f"{source} has overwritten these edits: "
+            f"{listed([_describe(edits[path]) for path in paths], _MAX_SHOWN)}. "
+            f"To keep them, pass keep_live={generalised(paths)!r} for one restart. To continue "
+            "with the run's values, undo the edits or pass their paths as harmless= to "
+            f"{keyword_of}.{hint}"
+        )
+
+    warn("overwritten-edit", message, paths=edits)
 
 
 def _describe(edit: OverwrittenEdit) -> str:

@@ -37,10 +37,10 @@ _NUMBERS = (bool, int, float)
 def take(root: object) -> Mark:
     """Return a mark of the global RNGs and of the objects under `root`."""
     mark = {_GLOBAL + name: state for name, state in global_rngs.live_states().items()}
-    for path, obj in _objects(root):
+    for path, obj in nearest_objects(root):
         # An array may have been donated, or be spread over other processes.
         with contextlib.suppress(Exception):
-            if (value := _read(obj)) is not None:
+            if (value := read(obj)) is not None:
                 mark[path] = value
     return mark
 
@@ -64,12 +64,12 @@ def tracked_rngs(root: object) -> list[object]:
     """Return the RNG objects that a mark of `root` covers."""
     return [
         obj
-        for _, obj in _objects(root)
+        for _, obj in nearest_objects(root)
         if isinstance(registry.adapter_for_class(type(obj)), RandomGenerator)
     ]
 
 
-def _objects(root: object) -> Iterator[tuple[str, object]]:
+def nearest_objects(root: object) -> Iterator[tuple[str, object]]:
     """Yield the objects nearest to `root`, each with its path."""
     queue, visits = deque([("", root)]), _MOST_VISITS
     while queue and visits:
@@ -98,8 +98,11 @@ def _children(obj: Any) -> dict[Any, Any]:
     return {}
 
 
-def _read(obj: object) -> Any:
-    """Return a copy of a number, an RNG's state or a tiny array, and otherwise `None`."""
+def read(obj: object, *, with_floats: bool = False) -> Any:
+    """Return a copy of a number, an RNG's state or a tiny array, and otherwise `None`.
+
+    A floating-point variable or vector counts only `with_floats`, and never if it is trainable.
+    """
     if type(obj) in _NUMBERS:
         return obj
     if isinstance(obj, np.integer | np.floating):
@@ -112,7 +115,8 @@ def _read(obj: object) -> Any:
     view = adapter.view(obj)
     if view.shape is None or prod(view.shape) > _MOST_ELEMENTS or view.is_collective:
         return None
-    if "int" not in view.dtype and (view.shape or view.role):
+    is_left_out = view.role == "trainable" if with_floats else view.shape or view.role
+    if "int" not in view.dtype and is_left_out:
         return None
     data = np.empty(prod(view.shape) * dtypes.get(view.dtype).size, np.uint8)
     payload = view.memory or adapter.payloads([obj])[0]
@@ -127,7 +131,7 @@ def _set(mark: Mark, obj: Any, path: str) -> object:
     """Apply a mark below `path`. Return `obj`, or its replacement if it is immutable."""
     if path in mark:
         with contextlib.suppress(Exception):  # The script has another kind of object here by now.
-            return _write(obj, mark[path])
+            return write(obj, mark[path])
         return obj
     if path and not any(marked.startswith(path + "/") for marked in mark):
         return obj
@@ -144,8 +148,8 @@ def _set(mark: Mark, obj: Any, path: str) -> object:
     return obj
 
 
-def _write(given: object, value: Any) -> object:
-    """Load a result of `_read`. Return the object, or its replacement if it is immutable."""
+def write(given: object, value: Any, *, with_floats: bool = False) -> object:
+    """Load a result of `read`. Return the object, or its replacement if it is immutable."""
     if value is None:
         return None
     if type(given) in _NUMBERS or isinstance(given, np.number):
@@ -155,7 +159,9 @@ def _write(given: object, value: Any) -> object:
     adapter, obj = registry.resolve(given, "")
     if isinstance(adapter, RandomGenerator):
         adapter.set_state(obj, value)
-    elif isinstance(adapter, ArrayAdapter) and not np.array_equal(_read(obj), value):
+    elif isinstance(adapter, ArrayAdapter):
+        if np.array_equal(read(obj, with_floats=with_floats), value):
+            return given
         view = adapter.view(obj)
         assert view.shape is not None
         if view.fill is Fill.IN_PLACE:

@@ -8,6 +8,7 @@ from keepstep.graph import registry
 from keepstep.graph.adapter import StateAdapter
 from keepstep.graph.sample import is_comparing
 from keepstep.loop.marks import Mark
+from keepstep.loop.rewinding import Snapshot
 from keepstep.loop.sources import Sources
 from keepstep.manifest import ranks, rng_record
 
@@ -54,6 +55,7 @@ class ReplayFacts(msgspec.Struct):
     Attributes:
         marks: By the name of a point in the script, the step there and a mark.
         shuffles: For each value that this epoch has shuffled, the indices that take that back.
+        rewind: The small attributes that have changed since the top of this epoch.
         inputs: A digest of each array that the top of the epoch has computed for the running loop.
         modes: Whether a module is in training mode, for each one whose mode a loop has changed.
         settings: A hash of each setting that the setup code has left alone.
@@ -65,6 +67,7 @@ class ReplayFacts(msgspec.Struct):
 
     marks: dict[str, tuple[int, Mark]] = {}
     shuffles: dict[str, Any] = {}
+    rewind: Snapshot = {}
     inputs: dict[str, str] = {}
     modes: dict[str, bool] = {}
     settings: dict[str, str] = {}

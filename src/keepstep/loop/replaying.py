@@ -14,7 +14,7 @@ from keepstep.checkpoint.checkpoint import saves_of
 from keepstep.checkpoint.status import set_quiet
 from keepstep.graph import live, registry, settings
 from keepstep.graph.digest import digest, layout_in
-from keepstep.loop import gradients, marks, modes, position, shuffles
+from keepstep.loop import gradients, marks, modes, position, rewinding, shuffles
 from keepstep.loop.position import Position
 from keepstep.manifest import paths, rng_record
 from keepstep.manifest.patterns import generalised
@@ -58,6 +58,8 @@ class Replay:
         # The modes with which the outermost loop began, and copies from the top of the epoch.
         self._first_modes: dict[str, bool] = {}
         self._unshuffled: dict[str, Any] | None = None
+        self._at_top: rewinding.Snapshot = {}
+        self._rewound: rewinding.Rewound | None = None
         # Reads the inputs of the epoch's running loop, and what it read when that loop began.
         self._read_inputs: Callable[[], dict[str, str]] = dict
         self._first_inputs: dict[str, str] = {}
@@ -108,7 +110,7 @@ class Replay:
         self.adopt_gradients()
         gradients.untrack(self._root)
         self.is_on, self.shown_step, self._before_setup = False, None, None
-        self._unshuffled, self._first_inputs = None, {}
+        self._unshuffled, self._first_inputs, self._at_top, self._rewound = None, {}, {}, None
 
     def begin_setup(self) -> None:
         """Hand over to the code between the creation of the `Run` and its first loop."""
@@ -166,6 +168,7 @@ class Replay:
         if self.is_on and place.counters.is_inside:
             shuffles.take_back(place.facts.shuffles, self._tracked())
             self.hand_over(_TOP)
+            self._rewound = rewinding.Rewound(place.facts.rewind, self._owners)
         else:
             self.arrive()
             # A loader that got its state only in `batches` would lose what the top does to it.
@@ -174,12 +177,14 @@ class Replay:
                 return
             self.record(_TOP)
         self._unshuffled = shuffles.copies(self._tracked())
+        self._at_top = rewinding.read(self._owners())
 
     def end_epoch(self) -> None:
         """Drop what was kept to replay the top of the epoch."""
         facts = self._position.facts
         facts.marks.pop(_TOP, None)
         facts.shuffles, self._unshuffled = {}, None
+        facts.rewind, self._at_top = {}, {}
 
     def watch_inputs(self, read: Callable[[], dict[str, str]]) -> list[str]:
         """Read the inputs of an epoch's loop. Return those that differ from the saved ones."""
@@ -203,6 +208,7 @@ class Replay:
         facts.inputs = dict(sorted(self._first_inputs.items() & self._read_inputs().items()))
         if self._unshuffled is not None:
             facts.shuffles = shuffles.since(self._unshuffled, self._tracked())
+            facts.rewind = rewinding.changes(self._at_top, self._owners())
 
     def record(self, point: str) -> None:
         """Take a mark for the code that follows a point in the script."""
@@ -237,6 +243,9 @@ class Replay:
         if self._is_untouched:
             return []
         root, place, kept = self._root, self._position, kept or []
+        if self._rewound is not None:
+            self._rewound.forward()
+            self._rewound = None
         mark = {path: value for path, value in self._mark.items() if path not in kept}
         marks.apply(mark, root)
         self.adopt_gradients()
@@ -276,6 +285,9 @@ class Replay:
 
     def _tracked(self) -> dict[str, object]:
         return {name: obj for name, obj in vars(self._root).items() if name != position.NAME}
+
+    def _owners(self) -> rewinding.Owners:
+        return rewinding.owners_under(self._tracked())
 
     def _read(self) -> dict[str, str]:
         """Return a digest of each tracked value, or nothing if any of them cannot be read yet."""

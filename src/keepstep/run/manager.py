@@ -529,8 +529,12 @@ def parts_of(manager: CheckpointManager) -> tuple[RunState, SaveFlow]:
 
 
 @warnings_raised_last()
-def restore_again(manager: CheckpointManager, rules: Rules) -> None:
-    """Restore the checkpoint that the run last saved or restored, within the same attempt."""
+def restore_again(manager: CheckpointManager, how: Rules | Callable[[str], RestoreStatus]) -> None:
+    """Restore the checkpoint that the run last saved or restored, within the same attempt.
+
+    `how` has the rules of that restore, or is a function that restores the checkpoint at a path.
+    """
+    restore = manager._path_restorer(how, None) if isinstance(how, Rules) else how
     run = manager._run
     manager.wait()
     with run.warnings.active():
@@ -539,9 +543,7 @@ def restore_again(manager: CheckpointManager, rules: Rules) -> None:
         if not (found := [entry for entry in entries if entry.save_id == last.save_id]):
             raise NotFoundError(
                 f"The checkpoint of step {last.step} has gone from {manager.directory} since it "
-                "was restored. If another job has continued the run, create the Run again."
+                "was restored. If another job has continued the run, start this one again."
             )
         with run.restoring():
-            manager._entry_restorer(manager._path_restorer(rules, None))(
-                min(found, key=lambda entry: entry.tier)
-            )
+            manager._entry_restorer(restore)(min(found, key=lambda entry: entry.tier))

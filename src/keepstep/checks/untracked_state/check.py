@@ -3,10 +3,11 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from keepstep.checks.base import Check
+from keepstep.checks.untracked_state import callback_state
 from keepstep.checks.untracked_state.advice import tracking_code
 from keepstep.checks.untracked_state.fingerprints import digest
 from keepstep.checks.untracked_state.keras_settings import InitialKerasSettings
@@ -79,6 +80,8 @@ class UntrackedStateCheck(Check):
         self._scanned_by: dict[int, Hashable] = {}
         self._changed: set[str] = set()
         self._reported: set[str] = set()
+        self._callbacks: list[Callable[[], object]] = []
+        self._of_callbacks: set[str] = set()
         self._times_reported: Counter[Link] = Counter()
         self._saves = self._position = 0
         # The seconds allowed for inspections so far, and the seconds used. They need no lock,
@@ -116,6 +119,7 @@ class UntrackedStateCheck(Check):
     def inspect_all(self, capture: ReadOnlyCapture) -> None:
         """Inspect all captured objects, however long that takes."""
         self._scanned_by.clear()
+        self._callbacks = [one.ref for one in watched_with(capture.root) if one.is_callback]
         scanner = AttributeScanner(capture, self._expressions, self._scanned_by)
         objects = _in_order(capture)
         self._record_alike([new for one in objects for new in self._inspect_object(scanner, one)])
@@ -149,7 +153,14 @@ class UntrackedStateCheck(Check):
         return found
 
     def report(self) -> None:
-        if found := self.take():
+        taken = self.take()
+        of_callbacks = [one.path for one in taken if one.path in self._of_callbacks]
+        self._warnings.warn(
+            "untracked-state",
+            lambda paths: callback_message(paths, "harmless={} to the manager"),
+            paths=of_callbacks,
+        )
+        if found := [one for one in taken if one.path not in self._of_callbacks]:
             paths = [attribute.path for attribute in found]
             patterns = generalised(paths)
             self._warnings.warn(
@@ -182,9 +193,15 @@ class UntrackedStateCheck(Check):
                         new.append(attribute)
                     elif now != "None":
                         changed.append(attribute)
-            if not isinstance(one, Watched) or one.warns:
-                self._record(changed)
-                return new
+            if isinstance(one, Watched) and one.is_callback:
+                callback, new = one.ref(), []
+                changed = [a for a in changed if callback_state.matters(callback, a.links[0][1])]
+                self._of_callbacks.update(attribute.path for attribute in changed)
+            else:
+                live = [reference() for reference in self._callbacks]
+                changed = [a for a in changed if not callback_state.is_set_by(live, *a.links[-1])]
+            self._record(changed)
+            return new
         return []
 
     def _record_alike(self, new: Iterable[Attribute]) -> None:
@@ -222,6 +239,17 @@ def _in_order(capture: ReadOnlyCapture) -> list[CapturedObject | Watched]:
 def _key(one: CapturedObject | Watched) -> Hashable:
     """What identifies an object's scan. A watched object may share its path with a captured one."""
     return (one.expression,) if isinstance(one, Watched) else one.path
+
+
+def callback_message(paths: list[str], keyword: str) -> str:
+    """The warning about callbacks' attributes. `keyword` says how to pass `{}` as harmless."""
+    patterns = generalised(paths)
+    return (
+        "These attributes of callbacks change from save to save and are in no checkpoint, so a "
+        f"resumed run would lack them: {listed(patterns, _MAX_PATTERNS)}. Return them from the "
+        "callback's state_dict, and set them in its load_state_dict. If the run does not depend on "
+        f"them, pass {keyword.format(patterns[:_MAX_PATTERNS])}."
+    )
 
 
 def remedy(attributes: Sequence[Attribute]) -> str:

@@ -12,13 +12,13 @@ class Watched(NamedTuple):
         ref: A weak reference to the object.
         path: What the paths of its attributes start with.
         expression: How the user's code reaches it, such as `trainer`.
-        warns: Whether a change in it is warned about, rather than only listed by `unsaved`.
+        is_callback: If so, only the changes that `callback_state` selects are warned about.
     """
 
     ref: "weakref.ref[object]"
     path: str
     expression: str
-    warns: bool = True
+    is_callback: bool = False
 
 
 _BY_ROOT: dict[int, Sequence[Watched]] = {}

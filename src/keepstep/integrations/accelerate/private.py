@@ -11,7 +11,6 @@ from keepstep.data.trainers import LoaderHooks
 from keepstep.integrations.common.overriding import check_hooks
 from keepstep.runtime.warnings import WarningScope
 
-_TESTED = "1.16.0"
 _LISTS = {
     "model": "_models",
     "optimizer": "_optimizers",
@@ -31,7 +30,7 @@ HOOKS = dict.fromkeys(
 
 def check(accelerator: object) -> None:
     """Raise `UnsupportedError` if this version of accelerate lacks anything in `HOOKS`."""
-    check_hooks(accelerator, HOOKS, "accelerate", _TESTED)
+    check_hooks(accelerator, HOOKS, "accelerate")
 
 
 def prepared(accelerator: Any) -> dict[str, list[object]]:

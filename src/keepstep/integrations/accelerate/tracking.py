@@ -92,11 +92,16 @@ class _Accumulation:
 
 
 class _Prepared:
-    """The checkpoint's root. It asks the accelerator for its objects at each save or restore."""
+    """Asks an accelerator for its objects at each save or restore.
 
-    def __init__(self, accelerator: Any, named: dict[str, object]) -> None:
-        self._accelerator, self._named = accelerator, named
-        self._own = {"accumulation": _Accumulation(accelerator), "rng": RandomState()}
+    As the root of a checkpoint, it also has the global RNG state and accumulated gradients. A `Run`
+    saves those by itself.
+    """
+
+    def __init__(self, accelerator: Any, named: dict[str, object], *, is_root: bool = True) -> None:
+        self._accelerator, self._named, self._is_root = accelerator, named, is_root
+        self._own: dict[str, object] = {"accumulation": _Accumulation(accelerator)}
+        self._own |= {"rng": RandomState()} if is_root else {}
         self._gradients: dict[int, Gradients] = {}
 
     def parts(self) -> dict[str, object]:
@@ -117,7 +122,7 @@ class _Prepared:
                 if live_objects.identity(obj) not in names:
                     names[live_objects.identity(obj)] = name = self._free_name(kind, found)
                     found[name] = obj
-        if Gradients not in kinds:
+        if self._is_root and Gradients not in kinds:
             # Without accumulation, the optimizer has already used any gradients that a save sees.
             for model in by_kind["model"] if accelerator.gradient_accumulation_steps > 1 else ():
                 name = self._free_name(f"{names[live_objects.identity(model)]}_gradients", found)
@@ -137,7 +142,17 @@ class _PreparedAdapter(ContainerAdapter):
         """Do nothing, because all children are restored in place."""
 
 
+class _AcceleratorAdapter(_PreparedAdapter):
+    """Tracks an `Accelerator` that is passed by name, as to a `Run`."""
+
+    def children(self, obj: Any) -> dict[Any, Any]:
+        private.check(obj)
+        refuse_unsupported(obj)
+        return _Prepared(obj, {}, is_root=False).parts()
+
+
 register_adapter(_Prepared, _PreparedAdapter())
+register_adapter(accelerate.Accelerator, _AcceleratorAdapter())
 
 
 def _find_untracked(

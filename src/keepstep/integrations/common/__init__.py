@@ -12,6 +12,9 @@ keepstep's packages for its own framework. import-linter enforces that. The inte
 | `resume_checks` | Checking each resume against the interrupted run: `ResumeChecks` |
 | `check_command` | Leaving the real run alone under `keepstep check` |
 | `live_objects` | What keepstep's adapters know about a live object |
+| `callbacks` | Naming callbacks, and reporting the state that they do not save |
+| `start_hooks` | Making the hooks at an epoch's start take effect once: `StartHooks` |
+| `edits` | Keeping or reporting an edited learning rate without a manager: `Edits` |
 | `loaders` | Making PyTorch's data loaders resumable |
 | `overriding` | Checking and temporarily overriding a trainer's methods |
 """

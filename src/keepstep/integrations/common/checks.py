@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable
 from keepstep import Checkpoint
 from keepstep.checkpoint.checkpoint import saves_of
 from keepstep.checks.base import Check
+from keepstep.checks.untracked_state.callback_state import (
+    is_set_at_each_start as is_set_at_each_start,
+)
+from keepstep.checks.untracked_state.check import callback_message as callback_message
 from keepstep.checks.untracked_state.reads import method_reads as method_reads
 from keepstep.checks.untracked_state.watching import Watched as Watched
 from keepstep.checks.untracked_state.watching import watch as watch
 from keepstep.graph.readonly import ReadOnlyCapture
 from keepstep.manifest.patterns import PathPatterns as PathPatterns
-from keepstep.manifest.patterns import Patterns
+from keepstep.manifest.patterns import Patterns as Patterns
 from keepstep.runtime.warnings import DeferredWarning, WarningScope
 
 # Takes all the objects that a checkpoint tracks, and returns warnings about what is missing.

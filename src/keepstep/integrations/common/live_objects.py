@@ -5,10 +5,6 @@ from collections.abc import Mapping
 from keepstep.adapters.python.objects import has_state_dict as has_state_dict
 from keepstep.graph import optimizer_helpers, registry
 from keepstep.graph.adapter import (
-    ArrayAdapter,
-    ContainerAdapter,
-    RandomGenerator,
-    StateAdapter,
     WatchesGradients,
 )
 from keepstep.graph.digest import digest
@@ -24,19 +20,6 @@ def identity(obj: object) -> int:
 def differ(first: object, second: object) -> bool:
     """Return whether saves of two objects would differ in any bit."""
     return digest(first) != digest(second)
-
-
-def holds_training_state(obj: object) -> bool:
-    """Return whether `obj` holds an array, a module or an RNG, directly or in a list or dict."""
-    held = list(attributes_of(obj).values())
-    for value in list(held):
-        held += value.values() if type(value) is dict else value if type(value) is list else ()
-    adapters = [registry.adapter_for_class(type(value)) for value in held]
-    return any(
-        isinstance(adapter, ArrayAdapter | RandomGenerator)
-        or (isinstance(adapter, ContainerAdapter | StateAdapter) and adapter.kind == "module")
-        for adapter in adapters
-    )
 
 
 def watch_steps(optimizer: object) -> None:

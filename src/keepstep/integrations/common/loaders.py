@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from keepstep import RandomState, ResumableLoader
+from keepstep.data import seeding
+from keepstep.data.loader import strategy_of
 from keepstep.data.position import fingerprint
 
 Batch = TypeVar("Batch")
@@ -18,6 +20,13 @@ def resumable(loader: Iterable[Batch]) -> ResumableLoader[Batch]:
     wrapped = ResumableLoader(loader)
     rngs.load_state_dict(before)
     return wrapped
+
+
+def set_apart(loader: ResumableLoader[Any], number: int) -> None:
+    """Give one of several results of `resumable` its own seeds, or they would all shuffle alike."""
+    if number:
+        strategy = strategy_of(loader)
+        strategy.seeds = {name: seeding.mix(seed, number) for name, seed in strategy.seeds.items()}
 
 
 def give_loader_own_generator(loader: Any) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from keepstep import CheckpointManager, CheckpointOptions, RestoreStatus
+from keepstep import CheckpointManager, CheckpointOptions, RestoreStatus, job
 from keepstep.catalog import lineage
 from keepstep.checkpoint.checkpoint import restore_into, saves_of
 from keepstep.integrations.common.resume_checks import ResumeChecks, TrainerFacts
 from keepstep.match.rules import Rules
+from keepstep.run.manager import restore_again
 from keepstep.run.retention import step_of
 from keepstep.runtime.warnings import WarningScope
 
@@ -56,6 +57,23 @@ class ManagedRun:
         checkpoint, rules = self._manager.checkpoint, Rules(**keywords)
         with self.warnings.active():
             return restore_into(checkpoint, path, rules, options, resuming=True)
+
+    def resume_again(self, how: Callable[[str], RestoreStatus] | Mapping[str, Any]) -> None:
+        """Restore the checkpoint that the manager has resumed from once more.
+
+        `how` is a function as for `resume`, or has the keywords of `restore_or_initialize`.
+        """
+        if isinstance(how, Mapping):
+            rules = {
+                name: value for name, value in how.items() if name not in ("options", "run_id")
+            }
+            restore_again(self._manager, Rules(**rules))
+        else:
+            restore_again(self._manager, how)
+
+    def on_any_rank(self, mine: bool) -> bool:
+        """Return whether any rank passes true. All ranks must call it."""
+        return job.on_any_rank(self._state.tiers.options, "undoing a replay", mine)
 
     @contextmanager
     def path_of_step(self, step: int) -> Iterator[str | None]:

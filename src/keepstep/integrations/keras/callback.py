@@ -7,14 +7,15 @@ from typing import Any, SupportsIndex
 
 from keepstep import Checkpoint, CheckpointManager, MismatchError, RestoreStatus
 from keepstep.adapters.host import assign
-from keepstep.integrations.common import check_command
+from keepstep.integrations.common import callbacks, check_command
 from keepstep.integrations.common.checks import Checks, watch
 from keepstep.integrations.common.managed_run import ManagedRun
-from keepstep.integrations.common.storage import (
-    Location,
-    Storage,
-)
+from keepstep.integrations.common.overriding import check_version
+from keepstep.integrations.common.start_hooks import StartHooks
+from keepstep.integrations.common.storage import Location, Storage
 from keepstep.integrations.keras import array_batches, checking, inputs, private, progress
+from keepstep.integrations.keras.other_callbacks import OtherCallbacks
+from keepstep.runtime import log
 from keepstep.runtime.errors import listed
 from keepstep.runtime.warnings import WarningScope
 
@@ -100,7 +101,12 @@ class CheckpointManagerCallback:
             if count is not None and operator.index(count) < 1:
                 raise ValueError(f"{name} must be at least 1, not {count}.")
         self._period, self._at_end, self._batches = period, save_on_train_end, every_n_batches
-        self._fit = progress.Progress(model)
+        if private.package_of(model).__name__ == "keras":
+            check_version("keras")
+        start_hooks = StartHooks(self._trained, lambda: self._fit.stateful())
+        self._fit: progress.Progress = progress.Progress(model, start_hooks)
+        self._others: OtherCallbacks | None = None
+        self._restore_again: Callable[[], object] = lambda: None
         given = Checks(manager_arguments.get("harmless") or ())
         if any(given.warnings.is_harmless("untracked-rng", path) for path in _RNG_PATHS):
             manager_arguments["harmless"] = [*given.harmless, *_RNG_PATHS]
@@ -143,9 +149,11 @@ class CheckpointManagerCallback:
         if path is None or check_command.resumes() or check_command.is_redirected(path):
             self.manager.restore_or_initialize(**as_restore)
             self.restore_status = self.manager.restore_status
+            self._restore_again = lambda: ManagedRun(self.manager).resume_again(as_restore)
         else:
             with self._warnings.active():
                 self.restore_status = self.manager.checkpoint.restore(path, **as_restore)
+            self._restore_again = lambda: self.restore(path, **as_restore)
         return self.restore_status
 
     def feed(
@@ -205,8 +213,14 @@ class CheckpointManagerCallback:
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)  # type: ignore[misc]
-        if check_command.is_running() and (owner := private.callback_list(model, self)):
+        if (owner := private.callback_list(model, self)) is None:
+            return
+        if check_command.is_running():
             checking.redirect_output(owner.callbacks, model)
+        self._others = OtherCallbacks(owner, self)
+        self._others.take_over_train_begin(
+            lambda: self._restore_if(self._fit.pending is not None), self._resume_callbacks
+        )
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._clean_up()
@@ -222,23 +236,22 @@ class CheckpointManagerCallback:
             self._check_resume()
             if self._fit.batch:
                 self._prefetch_rngs = inputs.prefetch_rngs(self._fit.model)
+        # Keras calls this method directly only if its list of callbacks was given no model.
         if (owner := private.callback_list(self._fit.model, self)) is not None:
-            self._reorder_callbacks(owner)
-            watch(self.manager.checkpoint, checking.watched(self._fit))
+            self._others = OtherCallbacks(owner, self)
+        if self._others is not None:
+            self._adopt_callbacks(self._others)
+        if owner is not None:
+            self._resume_callbacks()
         self._resume_checks.saves_every(self._batches or self.params.get("steps") or 1)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         fit, saved = self._fit, self._fit.pending
         self._clean_up()
-        if saved is not None:
-            fit.resume_callbacks(saved["callbacks"])
-            self._resume_checks.record_applied(fit.step, self._accepted_difference())
-            # Starting an epoch may draw random numbers, as a shuffling `DataLoader` does.
-            progress.set_rng_states(saved.get("generators_at_start", saved["generators"]))
-            if fit.batch:
-                self._skip_batches(saved)
+        if saved is not None and fit.batch:
+            self._begin_epoch_again(epoch, logs, saved)
         else:
-            fit.batch = 0
+            self._begin_new_epoch(epoch, logs, saved)
         fit.epoch, fit.rng_states_at_start = epoch, progress.rng_states()
 
     def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
@@ -246,7 +259,7 @@ class CheckpointManagerCallback:
         if fit.pending is not None and not fit.batch:
             # With `steps_per_epoch`, an uninterrupted run had started its iterator before the save.
             if private.fit_arguments(fit.model).get("steps_per_epoch") is not None:
-                progress.set_rng_states(fit.pending["generators"])
+                progress.set_rng_states(fit.rng_states_at_start)
             fit.pending = None
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
@@ -283,7 +296,7 @@ class CheckpointManagerCallback:
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._clean_up()
-        self._closed, self._feed = True, None
+        self._closed, self._feed, self._others = True, None, None
         self.manager.close()
 
     @property
@@ -342,20 +355,77 @@ class CheckpointManagerCallback:
             return "The random draws of layers are declared harmless."
         return ""
 
-    def _reorder_callbacks(self, owner: Any) -> None:
-        """Move this callback after the others, but before any that swaps the weights."""
-        others = self._fit.other_callbacks = [
-            other for other in owner.callbacks if other is not self
-        ]
-        swaps = [i for i, other in enumerate(others) if getattr(other, "swap_on_epoch", False)]
-        place = min(swaps, default=len(others))
-        owner.callbacks = [*others[:place], self, *others[place:]]
-        if late := [name for name, c in self._fit.stateful().items() if c in others[place:]]:
+    def _adopt_callbacks(self, others: OtherCallbacks) -> None:
+        """Save and check the other callbacks of this `fit` from now on."""
+        self._fit.other_callbacks, after = others.all, others.move_own_last()
+        watch(self.manager.checkpoint, callbacks.watched(others.all))
+        if late := [name for name, one in self._fit.stateful().items() if one in after]:
             self._warnings.warn(
                 "callback-order",
                 f"The counters of {listed(late)} are saved an epoch behind, since a save has to "
                 "come before the weights are swapped. List SwapEMAWeights after them.",
             )
+
+    def _resume_callbacks(self) -> None:
+        """Once all callbacks have reset their counters for this `fit`, load the saved ones."""
+        fit = self._fit
+        if fit.pending is None or self._others is None:
+            return
+        fit.resume_callbacks(fit.pending["callbacks"])
+        if self._others.have_stopped_early():
+            log.notice("EarlyStopping has ended this run. To train further, raise its patience.")
+            self._undo.append(private.start_at(fit.model, self.params["epochs"]))
+            fit.pending = fit.pending | {"callbacks": {}}  # A later `fit` starts its own count.
+
+    def _begin_new_epoch(
+        self, epoch: int, logs: dict[str, Any] | None, saved: dict[str, Any] | None
+    ) -> None:
+        """Call the other callbacks. `saved` is set if the run resumes from the last epoch's end."""
+        fit, others = self._fit, self._others
+        fit.batch = 0
+        if saved is not None:
+            self._resume_checks.record_applied(fit.step, self._accepted_difference())
+            progress.set_rng_states(saved["generators"])
+        if others is not None:
+            if saved is not None and epoch:
+                others.swap_as_after_save(epoch - 1)
+            if others.have_start_hooks():
+                fit.start_hooks.record()
+            others.begin_epoch(epoch, logs)
+
+    def _begin_epoch_again(
+        self, epoch: int, logs: dict[str, Any] | None, saved: dict[str, Any]
+    ) -> None:
+        """Call the other callbacks for an epoch that they have seen begin before the save."""
+        fit, others = self._fit, self._others
+
+        def state() -> dict[str, object]:
+            return self._trained() | {"fit": fit.callback_states()}
+
+        if others is not None and others.have_start_hooks():
+            fit.start_hooks.load(saved.get("epoch_start", ""))
+            with fit.start_hooks.replaying(state, self._restore_if):
+                others.begin_epoch(epoch, logs)
+        elif others is not None:
+            others.begin_epoch(epoch, logs)
+        self._resume_checks.record_applied(fit.step, self._accepted_difference())
+        # Starting an epoch may draw random numbers, as a shuffling `DataLoader` does.
+        progress.set_rng_states(saved.get("generators_at_start", saved["generators"]))
+        self._skip_batches(saved)
+
+    def _restore_if(self, is_needed: bool) -> None:
+        """Restore the same checkpoint again, if any rank passes true."""
+        if ManagedRun(self.manager).on_any_rank(is_needed):
+            self._restore_again()
+            if self._fit.pending is not None:
+                self._fit.resume_callbacks(self._fit.pending["callbacks"])
+
+    def _trained(self) -> dict[str, object]:
+        """Return the tracked objects that a callback may change."""
+        tracked = {
+            name: obj for name, obj in vars(self.manager.checkpoint).items() if name != "fit"
+        }
+        return {"optimizer": getattr(self._fit.model, "optimizer", None)} | tracked
 
     def _skip_batches(self, saved: dict[str, Any]) -> None:
         """Make `fit` load the batches that the saved run has trained on, without training."""
@@ -403,7 +473,8 @@ class CheckpointManagerCallback:
 
     def _set_callbacks(self, change: Callable[[list[Any]], list[Any]]) -> None:
         """Change the list of callbacks that `fit` calls, until the next `_clean_up`."""
-        if (owner := private.callback_list(self._fit.model, self)) is not None:
+        if self._others is not None:
+            owner = self._others.owner
             self._undo.append(functools.partial(setattr, owner, "callbacks", owner.callbacks))
             owner.callbacks = change(owner.callbacks)
 

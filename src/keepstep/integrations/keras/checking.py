@@ -1,16 +1,15 @@
 """What the resume check and `keepstep check` need to know about `fit` and its callbacks."""
 
 import os
-import weakref
 from typing import Any
 
 from keepstep.integrations.common import check_command
-from keepstep.integrations.common.checks import Watched
+from keepstep.integrations.common.callbacks import is_stock
 from keepstep.integrations.common.resume_checks import TrainerFacts, Unsaved
 from keepstep.integrations.keras.progress import Progress
 
 # A thread that prefetches data may draw from the global RNGs at any time, and logs may have times.
-_IGNORED = ("fit/generators", "fit/generators_at_start", "fit/logs")
+_IGNORED = ("fit/generators", "fit/generators_at_start", "fit/epoch_start", "fit/logs")
 # For each of Keras's callbacks that write files, the attribute that says where.
 _OUTPUTS = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}
 
@@ -19,19 +18,9 @@ def facts_of(fit: Progress) -> TrainerFacts:
     """Return what the resume check must know about a `fit`."""
 
     def own_objects() -> list[object]:
-        return [*fit.stateful().values(), *filter(_is_librarys, fit.other_callbacks)]
+        return [*fit.stateful().values(), *filter(is_stock, fit.other_callbacks)]
 
     return TrainerFacts(_IGNORED, own_objects, _advice)
-
-
-def watched(fit: Progress) -> list[Watched]:
-    """Return the user's callbacks that save no state, so that a lost attribute can be named."""
-    saved = set(map(id, fit.stateful().values()))
-    return [
-        Watched(weakref.ref(one), type(one).__name__, type(one).__name__, warns=False)
-        for one in fit.other_callbacks
-        if id(one) not in saved and not _is_librarys(one)
-    ]
 
 
 def redirect_output(callbacks: list[Any], model: object) -> None:
@@ -42,10 +31,6 @@ def redirect_output(callbacks: list[Any], model: object) -> None:
                 file = os.path.basename(os.fspath(path)) or name
                 setattr(callback, name, os.path.join(check_command.new_folder(), file))
                 callback.set_model(model)  # `TensorBoard` derives its folders there.
-
-
-def _is_librarys(callback: object) -> bool:
-    return type(callback).__module__.startswith(("keras.", "tf_keras."))
 
 
 def _advice(lost: Unsaved) -> str:

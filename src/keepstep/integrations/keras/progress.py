@@ -10,12 +10,13 @@ import numpy as np
 from keepstep import RandomState
 from keepstep.integrations.common import live_objects
 from keepstep.integrations.common.live_objects import has_state_dict
+from keepstep.integrations.common.start_hooks import StartHooks
 
 # For each of Keras's own stateful callbacks, the attributes that hold its counters.
 _COUNTERS = {
-    "EarlyStopping": ("wait", "best", "best_epoch", "best_weights"),
+    "EarlyStopping": ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
     "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
-    "ModelCheckpoint": ("best",),
+    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
 }
 
 
@@ -27,10 +28,12 @@ class Progress:
         epoch: How many epochs are finished.
         batch: How many batches of the current epoch are finished.
         step: How many batches are finished, over all epochs.
+        start_hooks: What the other callbacks saw at the start of this epoch.
         pending: A restored state that has not been applied to `fit` yet.
     """
 
     model: Any
+    start_hooks: StartHooks
     epoch: int = 0
     batch: int = 0
     step: int = 0
@@ -48,13 +51,13 @@ class Progress:
         if self.batch:
             within = {
                 "generators_at_start": self.rng_states_at_start,
+                "epoch_start": self.start_hooks.to_text(),
                 "metrics": [np.asarray(variable.numpy()) for variable in self.metric_variables()],
                 "logs": {
                     name: np.asarray(value).tolist() for name, value in _to_numpy(self.logs).items()
                 },
             }
-        callbacks = {name: _state_of(callback) for name, callback in self.stateful().items()}
-        return state | {"generators": rng_states(), "callbacks": callbacks} | within
+        return state | {"generators": rng_states(), "callbacks": self.callback_states()} | within
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the position. The rest stays pending, because `fit` resets it when it begins."""
@@ -73,6 +76,10 @@ class Progress:
                 found[f"{kind}-{seen[kind]}"] = callback
                 seen[kind] += 1
         return found
+
+    def callback_states(self) -> dict[str, object]:
+        """Return the states of the other callbacks."""
+        return {name: _state_of(callback) for name, callback in self.stateful().items()}
 
     def resume_callbacks(self, saved: dict[str, Any]) -> None:
         """Load the saved states into the other callbacks."""

@@ -1,14 +1,13 @@
 """The resume check of one `fit`: what it compares, and which saves and restores it follows."""
 
 import os
-import weakref
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from keepstep.integrations.common import check_command
-from keepstep.integrations.common.checks import Checks, Watched
+from keepstep.integrations.common import callbacks, check_command
+from keepstep.integrations.common.checks import Checks
 from keepstep.integrations.common.named_run import NamedRun
 from keepstep.integrations.common.overriding import shadowed
 from keepstep.integrations.common.resume_checks import (
@@ -24,7 +23,6 @@ from keepstep.integrations.lightning.plugin import EXACT_RESUME, KeepstepIO
 from keepstep.integrations.lightning.private import Stage
 
 _MODULE = "module/"
-_LIBRARIES = ("lightning.", "pytorch_lightning.", "keepstep.")
 _NOT_OF_RUN = (
     "The checkpoint is not in a folder of this trainer's ModelCheckpoint, or was not saved and "
     "loaded directly by KeepstepIO."
@@ -63,12 +61,7 @@ class FitChecks:
             self._run.take_latest()  # That is an earlier fit's.
             hooks.enter_context(shadowed(trainer.strategy, save_checkpoint=save_checkpoint))
         hooks.callback(self._checks.flush)
-        self._checks.watch(
-            [
-                Watched(weakref.ref(callback), name, name, warns=False)
-                for name, callback in self._users_callbacks().items()
-            ]
-        )
+        self._checks.watch(callbacks.watched(trainer.callbacks))
         if check_command.is_running():
             self._checks.record_start()
             path = self._planned_path() if check_command.resumes() else None
@@ -89,10 +82,14 @@ class FitChecks:
         if self._checks.step(self._trainer.global_step):
             self._trainer.save_checkpoint(self._planned_path(), weights_only=False)
 
-    def changed_attributes(self) -> list[str]:
-        """At a save, return the module's unsaved attributes that have changed since the last."""
-        paths = self._checks.inspect()
-        return [path.removeprefix(_MODULE) for path in paths if path.startswith(_MODULE)]
+    def changed_attributes(self) -> tuple[list[str], list[str]]:
+        """At a save, return the unsaved attributes that have changed since the last.
+
+        The first list has those of the module, and the second those of callbacks.
+        """
+        paths, named = self._checks.inspect(), self._users_callbacks()
+        of_module = [path.removeprefix(_MODULE) for path in paths if path.startswith(_MODULE)]
+        return of_module, [path for path in paths if path.partition("/")[0] in named]
 
     def _record_save(self, checkpoint: dict[str, Any]) -> None:
         saved, exact = self._latest_of_first_rank(), checkpoint.get(EXACT_RESUME)
@@ -133,10 +130,8 @@ class FitChecks:
         return [trainer, trainer.strategy, trainer.datamodule, *trainer.callbacks, *trainer.loggers]
 
     def _users_callbacks(self) -> dict[str, object]:
-        classes = ((type(callback), callback) for callback in self._trainer.callbacks)
-        return {
-            cls.__name__: one for cls, one in classes if not cls.__module__.startswith(_LIBRARIES)
-        }
+        named = callbacks.by_name(self._trainer.callbacks)
+        return {name: one for name, one in named.items() if not callbacks.is_stock(one)}
 
 
 def _advice(lost: Unsaved) -> str:

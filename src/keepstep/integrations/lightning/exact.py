@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from keepstep.integrations.common.checks import Checks, PathPatterns
+from keepstep.integrations.common.checks import Checks, PathPatterns, Patterns
 from keepstep.integrations.common.resume_checks import ResumeCheck
 from keepstep.integrations.lightning import packages, private, rank_state, trainer_setup
 from keepstep.integrations.lightning.checking import FitChecks
@@ -26,6 +26,9 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
             path, in which `*` is a wildcard, names an attribute of the module that may change
             without being saved. The codes also apply to the warnings of this trainer's `KeepstepIO`
             and training loaders.
+        keep_live: The paths of settings of optimizers and schedulers, such as
+            `optimizer/param_groups/*/lr`, that take the script's values and not the checkpoint's. A
+            scheduled value gets the one that the script's schedule has at the restored step.
 
     Examples:
         >>> import lightning
@@ -41,8 +44,8 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
         ['.../runs/a/epoch=0-step=2.ckpt']
     """
 
-    def __init__(self, *, harmless: PathPatterns = ()) -> None:
-        self._checks = Checks(harmless)
+    def __init__(self, *, harmless: PathPatterns = (), keep_live: PathPatterns = ()) -> None:
+        self._checks, self._keep_live = Checks(harmless), Patterns(keep_live, "keep_live").texts
         self._fit: Fit | None = None
         self._last_fit_checks: FitChecks | None = None
 
@@ -68,7 +71,7 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
         trainer_setup.take_over_strategy(trainer)
         if stage == "fit":
             trainer_setup.move_before_savers(trainer, self)
-            self._fit.hooks.enter_context(trainer_setup.wrapping_loaders(trainer, warnings))
+            self._fit.attach(self._keep_live)
             self._fit.hooks.enter_context(trainer_setup.finding_last(trainer, warnings))
             self._last_fit_checks = self._fit.resume_checks
             self._last_fit_checks.attach(self._fit.hooks)
@@ -116,14 +119,14 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
     def on_save_checkpoint(
         self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]
     ) -> None:
-        if self._fit is not None and self._fit.has_started:
+        if self._fit is not None and self._fit.has_started and not private.is_outside_run():
             checkpoint[EXACT_RESUME] = self._fit.capture()
             private.drop_loader_states(checkpoint)
 
     def on_load_checkpoint(
         self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn == "fit":
+        if trainer.state.fn == "fit" and not private.is_outside_run():
             self._current.resume(checkpoint.get(EXACT_RESUME))
 
     @property

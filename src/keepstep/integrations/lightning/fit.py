@@ -1,5 +1,6 @@
 """The state that `ExactResume` saves at each stage of one `fit`, and resuming from that state."""
 
+import math
 import signal
 import threading
 from contextlib import ExitStack
@@ -7,15 +8,26 @@ from typing import Any
 
 import torch.distributed as dist
 
-from keepstep.integrations.common.checks import Checks, method_reads
+from keepstep.integrations.common.checks import (
+    Checks,
+    PathPatterns,
+    callback_message,
+    is_set_at_each_start,
+    method_reads,
+)
+from keepstep.integrations.common.edits import Edits
 from keepstep.integrations.common.overriding import overrides, shadowed
-from keepstep.integrations.lightning import private, rank_state
+from keepstep.integrations.lightning import private, rank_state, stock_callbacks
 from keepstep.integrations.lightning.checking import FitChecks
 from keepstep.integrations.lightning.packages import package_of
+from keepstep.integrations.lightning.plugin import EXACT_RESUME
 from keepstep.integrations.lightning.private import Stage
+from keepstep.integrations.lightning.replaying import Replays
+from keepstep.integrations.lightning.training_data import TrainingData
 from keepstep.runtime.errors import listed
 
 _IN_EPOCH = (Stage.IN_A_STEP, Stage.BATCH, Stage.VALIDATION, Stage.BETWEEN_BATCHES)
+_TRACKS = "track_running_stats"  # Lightning's finetuning callbacks set it on batch norm layers.
 
 
 class Fit:
@@ -40,6 +52,31 @@ class Fit:
         self._validated: dict[str, int] = {}
         self._metrics_before_validation: dict[str, Any] = {}
         self._skipping = self.hooks.enter_context(ExitStack())
+        self._replays, self._edits = Replays(trainer), Edits([], [])
+        self._data = TrainingData(trainer, self._warnings, self._replays.record_load)
+
+    def attach(self, keep_live: PathPatterns) -> None:
+        """Add the overrides that a `fit` needs. Call this before the trainer restores anything."""
+        trainer, strategy = self._trainer, self._trainer.strategy
+        set_up, load = strategy.setup, strategy.load_model_state_dict
+
+        def setup(*args: object) -> None:
+            set_up(*args)  # This creates the optimizers.
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            self._edits = Edits(trainer.optimizers, schedulers, keep_live)
+
+        def load_model_state_dict(checkpoint: dict[str, Any], **rest: object) -> None:
+            if saved := checkpoint.get(EXACT_RESUME, {}).get("callbacks"):
+                weights = stock_callbacks.loadable_weights(trainer, checkpoint["state_dict"], saved)
+                checkpoint = checkpoint | {"state_dict": weights}
+            load(checkpoint, **rest)
+
+        self.hooks.enter_context(
+            shadowed(strategy, setup=setup, load_model_state_dict=load_model_state_dict)
+        )
+        self._data.attach(self.hooks)
+        self._replays.attach(self.hooks)
+        stock_callbacks.prepare_load(trainer, self.hooks)
 
     def on_start(self) -> None:
         """Record the settings that the script starts with."""
@@ -56,7 +93,7 @@ class Fit:
         self._call_module_now("on_train_batch_end", *arguments)
         self._module_hook_has_run = True
         if private.will_validate(trainer):
-            self._before_validation = rank_state.capture(trainer, in_epoch=True)
+            self._before_validation = self._own_state(in_epoch=True)
             with shadowed(trainer, should_stop=False):
                 self._is_validation_forced = not private.will_validate(trainer)
         self.resume_checks.on_batch_end()
@@ -99,7 +136,12 @@ class Fit:
         gathered = _gathered(trainer, state["ranks"][0])
         state["ranks"] = [rank_state.storable(own) for own in gathered if own is not None]
         self._warn_of_untracked_state()
-        return state | {"metrics": private.logged_metrics(trainer), "validated": self._validated}
+        return state | {
+            "metrics": private.logged_metrics(trainer),
+            "validated": self._validated,
+            "began_with": self._edits.initial,
+            "callbacks": stock_callbacks.capture(trainer),
+        }
 
     def resume(self, saved: dict[str, Any] | None) -> None:
         """Make the fit continue from a result of `capture`, or warn if the checkpoint has none."""
@@ -135,22 +177,42 @@ class Fit:
 
         self.resume_checks.record_no_resume(change or "The run has not trained since the restore.")
 
+        stage, counters = Stage(saved["stage"]), saved["counters"]
+        replays, of_callbacks = own.get("replays", {}), saved.get("callbacks", {})
+
+        def load_data() -> None:
+            anew = stock_callbacks.restore_found(trainer, of_callbacks)
+            self._replays.load_data(
+                replays, lambda: self._data.load(counters["loaded_in"], anew=anew)
+            )
+            self._data.restore(own["loaders"], own.get("fetching"))
+            self._data.load_validation(counters.get("validation_loaded_in", -math.inf))
+
         def restore_rest() -> None:
-            self._apply(saved["settings"])
+            stock_callbacks.restore(trainer, of_callbacks)
+            with self._warnings.active():
+                began_with, source = saved.get("began_with", {}), str(trainer.ckpt_path)
+                has_kept = self._edits.apply(began_with, source, "ExactResume")
+            settings = self._settings() | saved["settings"]
+            if stage in _IN_EPOCH:
+                self._replays.begin_epoch(replays)
+            until_replayed.close()
+            self._apply(settings)
             private.set_logged_metrics(trainer, saved["metrics"])
             self._validated = saved.get("validated", {})
             trainer.should_stop = saved["stops"] and _has_stopped_early(trainer)
             rank_state.restore(trainer, own)
-            self.resume_checks.record_resume(change)
+            if stage is Stage.BETWEEN_EPOCHS:
+                self._replays.rewind_epoch(replays)
+            self.resume_checks.record_resume(change or "The restore used keep_live=." * has_kept)
 
         def run() -> None:
             once.close()
-            private.continue_fit(
-                trainer, Stage(saved["stage"]), saved["counters"], own["loaders"], restore_rest
-            )
+            private.continue_fit(trainer, stage, counters, load_data, restore_rest)
 
-        once = self.hooks.enter_context(ExitStack())
+        once, until_replayed = (self.hooks.enter_context(ExitStack()) for _ in range(2))
         once.enter_context(shadowed(trainer.fit_loop, run=run))
+        stock_callbacks.skip_searches(trainer, until_replayed)
 
     def _capture_at(self, stage: Stage) -> dict[str, Any]:
         """Return the loop counters, the changed settings and this rank's state at `stage`."""
@@ -161,7 +223,7 @@ class Fit:
         if stage is Stage.EPOCH_END and not self._epoch_has_ended:
             # A callback before this one is saving, so some hooks have not run yet.
             stage = Stage.BETWEEN_BATCHES
-        own = rank_state.capture(trainer, in_epoch=stage in _IN_EPOCH)
+        own = self._own_state(in_epoch=stage in _IN_EPOCH)
         if self._before_validation is not None and not self._has_validated and stage in _IN_EPOCH:
             own = self._before_validation
         now, first = self._settings(), self._first_settings
@@ -173,17 +235,24 @@ class Fit:
             "ranks": [own],
         }
 
+    def _own_state(self, *, in_epoch: bool) -> dict[str, Any]:
+        has_begun = in_epoch or private.is_starting_epoch(self._trainer)
+        replays = self._replays.capture(has_epoch_begun=has_begun)
+        return rank_state.capture(self._trainer, in_epoch=in_epoch) | {"replays": replays}
+
     def _settings(self) -> dict[str, Any]:
         """Return the settings that hooks may change at an epoch's start.
 
-        They must be saved, because a resume in mid-epoch does not call those hooks again.
+        They must be saved, because a resume does not call the hooks of earlier epochs.
         """
         trainer = self._trainer
         weights = trainer.lightning_module.named_parameters()
+        parts = trainer.lightning_module.named_modules()
         return (
             {"accumulate_grad_batches": trainer.accumulate_grad_batches}
             | {f"training/{name}": mode for name, mode in private.training_modes(trainer).items()}
             | {f"requires_grad/{name}": weight.requires_grad for name, weight in weights}
+            | {f"{_TRACKS}/{n}": getattr(one, _TRACKS) for n, one in parts if hasattr(one, _TRACKS)}
         )
 
     def _apply(self, settings: dict[str, Any]) -> None:
@@ -193,6 +262,8 @@ class Fit:
         trainer.accumulate_grad_batches = accumulated
         for name, part in module.named_modules():
             part.training = settings.get(f"training/{name}", part.training)
+            if f"{_TRACKS}/{name}" in settings:
+                setattr(part, _TRACKS, settings[f"{_TRACKS}/{name}"])
         for name, weight in module.named_parameters():
             weight.requires_grad_(settings.get(f"requires_grad/{name}", weight.requires_grad))
 
@@ -207,14 +278,22 @@ class Fit:
                 f"pass ExactResume(harmless={paths[:8]!r})."
             )
 
+        of_module, of_callbacks = self.resume_checks.changed_attributes()
         found = [
             path
-            for path in self.resume_checks.changed_attributes()
+            for path in of_module
             if not method_reads(module, "on_save_checkpoint", path.split("/"))
             # Lightning recommends lists for collecting the outputs of steps, only to log them.
             and not _is_list(module, path)
+            and (name := path.rpartition("/")[2]) != _TRACKS
+            and not is_set_at_each_start([type(module)], name)
         ]
         self._warnings.warn("untracked-state", message, paths=found)
+        self._warnings.warn(
+            "untracked-state",
+            lambda paths: callback_message(paths, "ExactResume(harmless={})"),
+            paths=of_callbacks,
+        )
 
     def _module_overrides(self, hook: str) -> bool:
         cls = type(self._trainer.lightning_module)

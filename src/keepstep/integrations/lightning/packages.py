@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from keepstep.integrations.common.overriding import check_version, release_of
 from keepstep.runtime.errors import require
 
 _NAMES = ("lightning.pytorch", "pytorch_lightning")
@@ -25,7 +26,11 @@ def imported() -> list[ModuleType]:
     keepstep's callback and plugin inherit from the base classes of both, so that either package
     accepts them.
     """
-    return [require(name, "lightning") for name in _installed_names() or _NAMES]
+    packages = [require(name, "lightning") for name in _installed_names() or _NAMES]
+    # `lightning` installs `pytorch_lightning` too, but a program may use either of them alone.
+    newest = max(packages, key=lambda package: release_of(package.__version__))
+    check_version(newest.__name__.partition(".")[0])
+    return packages
 
 
 def attribute_dict() -> Any:

@@ -63,7 +63,7 @@ class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
         super().__init__()
         self._shared_options = options
         self._storage = Storage(options).local  # Lightning gathers the state and saves on one rank.
-        self._run = NamedRun(options)
+        self._run, self._loaded_path = NamedRun(options), ""
         self._trainer: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,15 +93,30 @@ class KeepstepIO(*_PLUGIN_BASES):  # type: ignore[misc]
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint of this run, in an order that is safe if the process crashes."""
-        self._run.delete(self._storage.absolute(path))
+        self._run_of(None).delete(self._storage.absolute(path))
 
     def _run_of(self, trainer: Any) -> NamedRun:
         """Return the run of `trainer`. A second trainer that reuses the plugin starts a new run."""
+        if private.is_outside_run():
+            return NamedRun(self._storage.options)
         if trainer is not None:
             if self._trainer is not None and self._trainer() is not trainer:
                 self._run = NamedRun(self._storage.options)
             self._trainer = weakref.ref(trainer)
         return self._run
+
+
+def plugin_of(trainer: Any) -> KeepstepIO | None:
+    """Return the trainer's plugin, if it has one."""
+    io = trainer.strategy.checkpoint_io
+    io = getattr(io, "checkpoint_io", io)  # The plugin may be inside an `AsyncCheckpointIO`.
+    return io if isinstance(io, KeepstepIO) else None
+
+
+def loaded_path(trainer: Any) -> str:
+    """Return the checkpoint that the fit has resumed from, even if that was a fallback."""
+    io = plugin_of(trainer)
+    return (io and io._loaded_path) or str(trainer.ckpt_path)
 
 
 def options_of(plugin: KeepstepIO) -> CheckpointOptions | None:
@@ -126,7 +141,8 @@ def save(
     else:
         logged = private.logged_metrics(trainer) if trainer else {}
     metrics = {name: float(value) for name, value in logged.items() if value.numel() == 1}
-    is_in_run_folder = trainer is not None and _is_directly_in(path, checkpoint_folders(trainer))
+    is_of_run = trainer is not None and not private.is_outside_run()
+    is_in_run_folder = is_of_run and _is_directly_in(path, checkpoint_folders(trainer))
     if is_in_run_folder and "://" in path and "://" not in "".join(checkpoint_folders(trainer)):
         raise ValueError(
             f"Lightning takes the folder of {path} for a local one, since its URL has been through "
@@ -163,6 +179,8 @@ def load_latest(
     If `fit` loads a checkpoint from one of its own folders, later saves continue that run.
     """
     path, trainer = plugin._storage.absolute(path), private.calling_trainer()
+    if private.is_outside_run():
+        return load_one(path)
     folders, warnings = checkpoint_folders(trainer) if trainer else [], _warning_scope(trainer)
     with warnings.active():
         if _LATEST.fullmatch(os.path.basename(path)):
@@ -172,6 +190,7 @@ def load_latest(
             found = path, load_one(path)
     if found is not None:
         source, loaded = found
+        plugin._loaded_path = source
         # A checkpoint from any other folder is only the starting point of a new run.
         if trainer is None or (
             trainer.state.fn == "fit"
@@ -228,9 +247,7 @@ def _prepare_for_check(trainer: Any) -> None:
     if trainer.state.fn == "fit" and not any(isinstance(c, HasChecks) for c in trainer.callbacks):
         raise UnsupportedError("keepstep check needs ExactResume() among the trainer's callbacks.")
     scratch.redirect_output(trainer)
-    io = trainer.strategy.checkpoint_io
-    io = getattr(io, "checkpoint_io", io)
-    trainer.strategy.checkpoint_io = io if isinstance(io, KeepstepIO) else KeepstepIO()
+    trainer.strategy.checkpoint_io = plugin_of(trainer) or KeepstepIO()
 
 
 for _package in packages.imported() if check_command.is_running() else ():

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API. `tests/trainers/test_lightning_exact.py` pins `HOOKS`.
+"""The private API of Lightning's loops. `tests/trainers/test_lightning_exact.py` pins `HOOKS`.
 
 Lightning saves in the middle of its loops, and resumes at the next batch. It skips whatever came in
 between, such as a validation, a plateau scheduler's step or the end of the epoch. `continue_fit`
@@ -9,6 +9,7 @@ import either of Lightning's packages.
 """
 
 import importlib
+import math
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -22,26 +23,30 @@ from keepstep.data.trainers import LoaderHooks, TrainerLoop
 from keepstep.integrations.common.overriding import check_hooks, shadowed
 from keepstep.integrations.lightning.packages import attribute_dict, module_of, package_of
 
-_TESTED = "2.6.6"
-_MODULES = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.")
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
-_TRAINING_LOOPS = ("_FitLoop", "_TrainingEpochLoop")
+_MODULES = tuple(package + part for package in _PACKAGES for part in ("trainer.", "tuner."))
+_OWN_LOOP = "TrainingData"
+_TRAINING_LOOPS = ("_FitLoop", "_TrainingEpochLoop", _OWN_LOOP)
 HOOKS = dict.fromkeys(
     (
         "_accelerator_connector.cluster_environment",
+        "_checkpoint_connector.restore",
+        "_checkpoint_connector.restore_loops",
         "_checkpoint_connector.resume_start",
         "_default_root_dir",
         "_logger_connector._first_loop_iter",
         "_logger_connector._callback_metrics",
         "fit_loop._combined_loader_states_to_load",
         "fit_loop._data_fetcher",
+        "fit_loop._data_source.is_module",
         "fit_loop._last_train_dl_reload_epoch",
-        "fit_loop._resuming_from_checkpoint",
+        "fit_loop.on_advance_start",
         "fit_loop.on_iteration_done",
         "fit_loop.epoch_loop._batches_that_stepped",
         "fit_loop.epoch_loop._num_ready_batches_reached",
         "fit_loop.epoch_loop._results",
         "fit_loop.epoch_loop._should_accumulate",
+        "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
         "fit_loop.epoch_loop.val_loop._module_mode.mode",
     ),
     (),
@@ -67,7 +72,7 @@ class Stage(StrEnum):
 
 def check(trainer: Any) -> None:
     """Raise `UnsupportedError` if this version of Lightning lacks anything in `HOOKS`."""
-    check_hooks(trainer, HOOKS, package_of(type(trainer)).__name__.partition(".")[0], _TESTED)
+    check_hooks(trainer, HOOKS, package_of(type(trainer)).__name__.partition(".")[0])
 
 
 def _frames(function: str) -> list[FrameType]:
@@ -86,6 +91,61 @@ def calling_trainer() -> Any:
         caller = frame.f_locals["self"]
         return getattr(caller, "trainer", caller)
     return None
+
+
+def is_outside_run() -> bool:
+    """Return whether a save or a load is no part of the run: a tuner's, or `restore_again`."""
+    return any(map(_frames, ("_lr_find", "_scale_batch_size", "restore")))
+
+
+def restore_again(trainer: Any, path: str) -> None:
+    """Load a checkpoint into everything but the loops, in the middle of a fit."""
+    connector = trainer._checkpoint_connector
+    given = {name: value for frame in _frames("fit") for name, value in frame.f_locals.items()}
+    with shadowed(connector, restore_loops=_nothing, _ckpt_path=connector._ckpt_path):
+        connector.restore(
+            path, **{name: given[name] for name in ("weights_only",) if name in given}
+        )
+
+
+def showing_epoch(trainer: Any, epoch: float) -> AbstractContextManager[object]:
+    """Return a context in which `current_epoch` is `epoch`, unless that is infinite."""
+    counts = {"processed": epoch, "completed": epoch} if math.isfinite(epoch) else {}
+    return shadowed(trainer.fit_loop.epoch_progress.current, **counts)
+
+
+def step_counters(trainer: Any) -> dict[str, object]:
+    """Return the dicts that hold `global_step` and the count of all batches, by name."""
+    loop = trainer.fit_loop.epoch_loop
+    return {
+        "steps": vars(loop.automatic_optimization.optim_progress.optimizer.step.total),
+        "manual steps": vars(loop.manual_optimization.optim_step_progress.total),
+        "batches": vars(loop.batch_progress.total),
+    }
+
+
+def before_each_epoch(trainer: Any, prepare: Callable[[], None]) -> AbstractContextManager[None]:
+    """Return a context that calls `prepare` before the hooks of each epoch's start."""
+    fit, begin = trainer.fit_loop, trainer.fit_loop.on_advance_start
+
+    def on_advance_start() -> None:
+        fit.setup_data()
+        prepare()
+        begin()
+
+    return shadowed(fit, on_advance_start=on_advance_start)
+
+
+def call_epoch_start_hooks(trainer: Any) -> None:
+    """Call `on_train_epoch_start` of the callbacks and of the module."""
+    module_of(type(trainer), "trainer.call")._call_callback_hooks(trainer, "on_train_epoch_start")
+    call_module_hook(trainer, "on_train_epoch_start")
+
+
+def is_starting_epoch(trainer: Any) -> bool:
+    """Return whether the hooks of an epoch's start are running."""
+    epochs = trainer.fit_loop.epoch_progress.total
+    return bool(epochs.ready > epochs.started)
 
 
 def found_no_last() -> bool:
@@ -117,7 +177,7 @@ def before_each_setup(package: ModuleType, prepare: Callable[[Any], None]) -> No
     No hook of a callback comes that early.
     """
     calls = importlib.import_module(f"{package.__name__}.trainer.call")
-    check_hooks(calls, {"_call_setup_hook": ()}, package.__name__.partition(".")[0], _TESTED)
+    check_hooks(calls, {"_call_setup_hook": ()}, package.__name__.partition(".")[0])
     set_up = calls._call_setup_hook
 
     def prepare_and_set_up(trainer: Any) -> None:
@@ -150,7 +210,7 @@ def create_module(
 ) -> Any:
     """Create a module from a loaded checkpoint, as Lightning's `load_from_checkpoint` does."""
     saving = module_of(cls, "core.saving")
-    check_hooks(saving, {"_load_state": ("strict",)}, saving.__name__.partition(".")[0], _TESTED)
+    check_hooks(saving, {"_load_state": ("strict",)}, saving.__name__.partition(".")[0])
     checkpoint = saving._pl_migrate_checkpoint(checkpoint)
     # A single `Namespace` argument was saved as a dict, but the constructor reads attributes.
     checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_TYPE, attribute_dict())
@@ -175,6 +235,7 @@ def logged_metrics(trainer: Any) -> dict[str, torch.Tensor]:
 
 def set_logged_metrics(trainer: Any, metrics: dict[str, torch.Tensor]) -> None:
     """Load a result of `logged_metrics`."""
+    trainer._logger_connector._callback_metrics.clear()
     trainer._logger_connector._callback_metrics.update(metrics)
 
 
@@ -245,12 +306,6 @@ def training_loaders(trainer: Any) -> list[object]:
     )
 
 
-def loader_states(trainer: Any) -> list[object]:
-    """Return the states of this rank's training loaders."""
-    loader = trainer.fit_loop._combined_loader
-    return [] if loader is None else list(loader._state_dicts())
-
-
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:
     """Remove rank 0's loader states from a checkpoint. Lightning would load them on every rank."""
     checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
@@ -304,6 +359,7 @@ def counters(trainer: Any, stage: Stage) -> dict[str, Any]:
         "batches": batches,
         "stepped": fit.epoch_loop._batches_that_stepped,
         "loaded_in": fit._last_train_dl_reload_epoch,
+        "validation_loaded_in": fit.epoch_loop.val_loop._last_val_dl_reload_epoch,
     }
 
 
@@ -311,7 +367,7 @@ def continue_fit(
     trainer: Any,
     stage: Stage,
     saved: dict[str, Any],
-    loaders: list[object] | None,
+    load_data: Callable[[], None],
     restore_rest: Callable[[], None],
 ) -> None:
     """Replace the fit loop's `run`: finish the work that followed the save, then keep training.
@@ -320,31 +376,22 @@ def continue_fit(
         trainer: A trainer that Lightning has restored. Its loop must have its own `run` again.
         stage: Where the loops were at the save.
         saved: The result of `counters` at the save.
-        loaders: The result of `loader_states` at the save, if there is one for this rank.
+        load_data: Sets up the loaders, and restores them.
         restore_rest: Restores the remaining state. It is called after all setup that could change
             that state.
     """
     fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     _set_counters(fit, saved)
-    fit._combined_loader_states_to_load = loaders or []
-    if fit._data_fetcher is not None and fit._data_fetcher.length is None:
-        # `estimated_stepping_batches` has already fetched a batch, so set up the data again.
-        fit._combined_loader = None
-    fit.setup_data()
+    load_data()
     if fit._combined_loader is None or (stage is Stage.BETWEEN_EPOCHS and fit.skip):
         return
-    fit._combined_loader._load_state_dicts(fit._combined_loader_states_to_load)
-    fit._combined_loader_states_to_load = []
     torch.set_grad_enabled(True)
     fit.on_run_start()
     _set_counters(fit, saved)
-    fit._last_train_dl_reload_epoch = saved["loaded_in"]
     restore_rest()
     if stage is Stage.EPOCH_END:
         _finish_epoch_end(trainer)
     elif stage is not Stage.BETWEEN_EPOCHS:
-        if trainer.progress_bar_callback is not None:
-            trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
         trainer._logger_connector._first_loop_iter = False  # Makes Lightning report step metrics.
         loop.on_run_start(fit._data_fetcher)
         _finish_batch(loop, stage, fit._data_fetcher)
@@ -367,10 +414,9 @@ def _set_counters(fit: Any, saved: dict[str, Any]) -> None:
     fit.epoch_progress.load_state_dict(saved["epochs"])
     fit.epoch_loop.batch_progress.load_state_dict(saved["batches"])
     fit.epoch_loop._batches_that_stepped = saved["stepped"]
-    # The loops must behave as if they had never stopped, but must not restart the data.
+    # The loops must behave as if they had never stopped.
     for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
         loop.on_iteration_done()
-    fit._resuming_from_checkpoint = True
 
 
 def _finish_batch(loop: Any, stage: Stage, fetcher: object) -> None:
@@ -402,18 +448,22 @@ class _LoaderHooks(LoaderHooks):
     def calling_loop(self, caller: FrameType | None) -> TrainerLoop | None:
         # The search ends at the first frame outside Lightning, so that a user's hook which iterates
         # over a loader is not mistaken for Lightning's loop.
-        while caller is not None and caller.f_globals.get("__name__", "").startswith(_PACKAGES):
+        inside = (*_PACKAGES, f"{__package__}.training_data")
+        while caller is not None and caller.f_globals.get("__name__", "").startswith(inside):
             loop = caller.f_locals.get("self")
             kind = type(loop).__name__
-            if kind.endswith("Loop") and (trainer := getattr(loop, "trainer", None)):
+            if kind.endswith(("Loop", _OWN_LOOP)) and (trainer := getattr(loop, "trainer", None)):
                 if kind not in _TRAINING_LOOPS:
                     return TrainerLoop(is_training=False)
                 fit = trainer.fit_loop
                 _fix_loader_resume(fit, is_fetching_early=kind == "_FitLoop")
+                # A `training_step` that takes `dataloader_iter` may fetch several batches.
+                is_manual = hasattr(fit._data_fetcher, "iterator_wrapper")
+                ready = fit.epoch_loop.batch_progress.current.ready
                 return TrainerLoop(
                     is_training=True,
                     epoch=fit.epoch_progress.current.processed,
-                    batches_done=fit.epoch_loop.batch_progress.current.ready,
+                    batches_done=fit._data_fetcher.fetched if is_manual else ready,
                     has_one_loader=len(fit._combined_loader.flattened) == 1,
                 )
             caller = caller.f_back

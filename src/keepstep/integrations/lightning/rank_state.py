@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from keepstep import RandomState
 from keepstep.adapters.torch import supplements
 from keepstep.integrations.common import live_objects
-from keepstep.integrations.lightning import private
+from keepstep.integrations.lightning import private, training_data
 
 
 def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
@@ -19,7 +19,8 @@ def capture(trainer: Any, *, in_epoch: bool) -> dict[str, Any]:
     metrics = _metrics(trainer.lightning_module).items()
     return {
         "generators": RandomState().state_dict(),
-        "loaders": private.loader_states(trainer),
+        "loaders": training_data.loader_states(trainer),
+        "fetching": training_data.fetching_state(trainer) if in_epoch else None,
         "gradients": _gradients(trainer) if _has_unused_gradients(trainer, in_epoch) else {},
         "logs": private.running_logs(trainer),
         "metrics": {

@@ -5,11 +5,8 @@ from typing import Any
 
 from keepstep import UnsupportedError
 from keepstep.integrations.common import check_command
-from keepstep.integrations.common.loaders import give_loader_own_generator, resumable
-from keepstep.integrations.common.overriding import shadowed
 from keepstep.integrations.lightning import plugin, private
 from keepstep.integrations.lightning.packages import package_of
-from keepstep.integrations.lightning.plugin import KeepstepIO
 from keepstep.integrations.lightning.sharded import ShardedIO
 from keepstep.runtime.warnings import WarningScope
 
@@ -26,7 +23,7 @@ def take_over_strategy(trainer: Any) -> None:
             f"{type(strategy).__name__} saves in a way of its own, so keepstep cannot resume it. "
             "Use DDP, or ModelParallelStrategy for FSDP2."
         )
-    if isinstance(strategy, strategies.ModelParallelStrategy) and (io := _plugin_of(trainer)):
+    if isinstance(strategy, strategies.ModelParallelStrategy) and (io := plugin.plugin_of(trainer)):
         vars(strategy).update(ShardedIO(strategy, io).methods())
 
 
@@ -37,27 +34,16 @@ def move_before_savers(trainer: Any, callback: object) -> None:
     trainer.callbacks = [*others[:place], callback, *others[place:]]
 
 
-def wrapping_loaders(trainer: Any, warnings: WarningScope) -> AbstractContextManager[None]:
-    """Return a context that makes training loaders resumable after Lightning has sharded them."""
-    process = trainer.strategy.process_dataloader
-
-    def wrap(loader: object) -> object:
-        if trainer.training:
-            processed = process(loader)
-            with warnings.active():  # The loader keeps this scope for its own warnings.
-                return resumable(processed)
-        give_loader_own_generator(loader)
-        return process(loader)
-
-    return shadowed(trainer.strategy, process_dataloader=wrap)
-
-
 def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager[object]:
     """Return a context in which `ckpt_path="last"` works even if there is no `last.ckpt`.
 
     That happens if a run is killed after a numbered save and before its first `last.ckpt`.
     """
-    io = _plugin_of(trainer) if private.found_no_last() and not check_command.is_running() else None
+    io = (
+        plugin.plugin_of(trainer)
+        if private.found_no_last() and not check_command.is_running()
+        else None
+    )
     if io and (path := plugin.newest_checkpoint(io, trainer)):
         warnings.warn(
             "last-checkpoint-missing",
@@ -65,9 +51,3 @@ def finding_last(trainer: Any, warnings: WarningScope) -> AbstractContextManager
         )
         return private.resuming_from(trainer, path)
     return nullcontext()
-
-
-def _plugin_of(trainer: Any) -> KeepstepIO | None:
-    io = trainer.strategy.checkpoint_io
-    io = getattr(io, "checkpoint_io", io)  # The plugin may be inside an `AsyncCheckpointIO`.
-    return io if isinstance(io, KeepstepIO) else None

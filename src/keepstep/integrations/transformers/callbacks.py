@@ -1,12 +1,12 @@
 """Saving the state of a `Trainer`'s callbacks, and finding callbacks that affect a save."""
 
-import inspect
 import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from keepstep.integrations.common import live_objects
+from keepstep.integrations.common import callbacks as common
+from keepstep.integrations.common.callbacks import by_name
 from keepstep.integrations.common.checks import Watched
 from keepstep.integrations.common.live_objects import has_state_dict
 from keepstep.integrations.common.overriding import overrides
@@ -14,20 +14,8 @@ from keepstep.runtime.errors import require
 
 trainer_callback = require("transformers.trainer_callback", "transformers")
 
-_STOPS = {"should_training_stop", "should_epoch_stop"}
 # These loggers upload checkpoints only if an environment variable is set.
 _UPLOAD_SWITCHES = {"WandbCallback": "WANDB_LOG_MODEL", "MLflowCallback": "HF_MLFLOW_LOG_ARTIFACTS"}
-
-
-def by_name(callbacks: Sequence[object]) -> dict[str, Any]:
-    """Return the callbacks by class name. Duplicates get the suffixes `_1`, `_2` and so on."""
-    named: dict[str, Any] = {}
-    for index, callback in enumerate(callbacks):
-        earlier = sum(
-            type(other).__name__ == type(callback).__name__ for other in callbacks[:index]
-        )
-        named[type(callback).__name__ + (f"_{earlier}" if earlier else "")] = callback
-    return named
 
 
 class CallbackStates:
@@ -99,31 +87,17 @@ def any_reads_checkpoints(callbacks: Sequence[object]) -> bool:
 
 
 def watched(trainer: Any) -> list[Watched]:
-    """Return the trainer and its callbacks that save no state, for the untracked-state check.
-
-    Most callbacks only time or log a run. So a change in a callback is warned about only if the
-    callback can stop the run, or if it holds arrays, modules or RNGs.
-    """
-    named = by_name(trainer.callback_handler.callbacks)
-    return [Watched(weakref.ref(trainer), "trainer", "trainer")] + [
-        Watched(
-            weakref.ref(callback),
-            name,
-            f"trainer.callback_handler.callbacks[{index}]",
-            warns=_can_stop(callback) or live_objects.holds_training_state(callback),
-        )
-        for index, (name, callback) in enumerate(named.items())
-        if is_unsaved(callback)
-    ]
+    """Return the trainer and the user's callbacks, for the untracked-state check."""
+    callbacks = trainer.callback_handler.callbacks
+    return [Watched(weakref.ref(trainer), "trainer", "trainer"), *common.watched(callbacks)]
 
 
 def is_unsaved(callback: object) -> bool:
     """Return whether a callback saves no state, and is not one of transformers' own."""
     is_saved = isinstance(callback, trainer_callback.ExportableState) or has_state_dict(callback)
-    return not (is_saved or type(callback).__module__.startswith("transformers."))
+    return not (is_saved or common.is_stock(callback))
 
 
-def _can_stop(callback: object) -> bool:
-    """Return whether a callback's code mentions `should_training_stop` or `should_epoch_stop`."""
-    methods = inspect.getmembers(type(callback), inspect.isfunction)
-    return any(_STOPS.intersection(method.__code__.co_names) for _, method in methods)
+def have_start_hooks(callbacks: Sequence[object]) -> bool:
+    """Return whether anything that runs at an epoch's start could change saved state."""
+    return any(common.has_own_hook(callback, "on_epoch_begin") for callback in callbacks)

@@ -14,24 +14,26 @@ from keepstep.integrations.accelerate.tracking import refuse_unsupported
 from keepstep.integrations.common import check_command
 from keepstep.integrations.common.checks import Checks
 from keepstep.integrations.common.loaders import give_loader_own_generator, resumable
-from keepstep.integrations.common.overriding import check_hooks, overrides, shadowed
+from keepstep.integrations.common.overriding import check_hooks, check_version, overrides, shadowed
 from keepstep.integrations.common.storage import (
     Storage,
 )
-from keepstep.integrations.transformers import arguments, callbacks, checking, stock
+from keepstep.integrations.transformers import arguments, callbacks, checking, libraries, stock
 from keepstep.integrations.transformers.progress import EpochPosition
 from keepstep.integrations.transformers.train_call import TrainCall
 from keepstep.runtime.errors import listed, require
 from keepstep.runtime.warnings import WarningScope
 
+accelerate = require("accelerate", "transformers")
 torch = require("torch", "transformers")
 transformers = require("transformers", "transformers")
 
-_TESTED = "5.27.1"
+check_version("transformers")
+check_version("accelerate")
+
 # The methods that are replaced or called here, with the arguments that are passed by name.
 HOOKS = {
     "set_initial_training_values": ("args", "dataloader"),
-    "get_resumed_dataloader": (),
     "_init_training_state": (
         "max_steps",
         "num_update_steps_per_epoch",
@@ -60,7 +62,8 @@ _NOT_CALLED = ("_save_optimizer_and_scheduler", "_save_rng_state", "_save_scaler
 
 def check() -> None:
     """Raise `UnsupportedError` if this version of transformers lacks anything in `HOOKS`."""
-    check_hooks(transformers.Trainer, HOOKS, "transformers", _TESTED)
+    check_hooks(transformers.Trainer, HOOKS, "transformers")
+    check_version("accelerate")
 
 
 class _Saving(transformers.Trainer):  # type: ignore[misc,name-defined]
@@ -77,7 +80,7 @@ class _EpochBoundaries(transformers.TrainerCallback):  # type: ignore[misc,name-
         self._hooks = hooks
 
     def on_epoch_begin(self, *_: object, **__: object) -> None:
-        self._hooks._keepstep_reapply_restore()
+        self._hooks._keepstep_begin_epoch()
 
     def on_epoch_end(self, *_: object, **__: object) -> None:
         self._hooks._keepstep_record_position(ended=True)
@@ -92,6 +95,7 @@ class Hooks:
     _keepstep_source: str | bool | None = None
     _keepstep_closing: ExitStack
     _keepstep_warnings: WarningScope  # For warnings that come before there is a manager.
+    _keepstep_replaying: ExitStack  # Open while the hooks of a resumed epoch's start run again.
     _keepstep_resuming = False  # True from a restore until the first epoch runs.
     _keepstep_has_saved = False
 
@@ -126,7 +130,7 @@ class Hooks:
         self._keepstep_source = resume_from_checkpoint or None
         if self._keepstep_source and self.args.auto_find_batch_size:
             self._keepstep_take_saved_batch_size()
-        with ExitStack() as self._keepstep_closing:
+        with ExitStack() as self._keepstep_closing, ExitStack() as self._keepstep_replaying:
             self.callback_handler.callbacks.insert(0, _EpochBoundaries(self))
             self._keepstep_closing.callback(self.remove_callback, _EpochBoundaries)
             return super().train(None, *args, **kwargs)  # type: ignore[misc]
@@ -156,14 +160,20 @@ class Hooks:
         parent._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial
         )
-        model, loader = parent._prepare_for_training(max_steps, self._keepstep_loader, None)
+        with libraries.recording_layer_schedulers() as schedulers:
+            model, loader = parent._prepare_for_training(max_steps, self._keepstep_loader, None)
         if self._keepstep_run is not None:  # `auto_find_batch_size` tries more than once.
             self._keepstep_run.manager.close()
         directory = self._get_output_dir(trial=trial)
         with self._keepstep_warnings.active():  # The loader keeps this scope for its own warnings.
             data = resumable(loader)
         run = TrainCall(
-            self, data, directory, num_update_steps_per_epoch, self._keepstep_load_stock
+            self,
+            data,
+            directory,
+            num_update_steps_per_epoch,
+            self._keepstep_load_stock,
+            libraries.state_of(self) | libraries.layerwise_state(schedulers),
         )
         self._keepstep_run, self._keepstep_prepared = run, (model, data)
         # The workers of an epoch that is left unfinished end with it.
@@ -187,10 +197,8 @@ class Hooks:
     def _run_epoch(self: Any, **asked: Any) -> None:
         run, epoch = self._keepstep_run, asked["epoch"]
         self._keepstep_steps_in_epoch = asked["steps_in_epoch"]
-        is_under_way = self._keepstep_resuming and asked["steps_trained_in_current_epoch"] > 0
-        if is_under_way:
-            # Callbacks have just seen this epoch begin a second time.
-            self._keepstep_reapply_restore()
+        self._keepstep_replaying.close()
+        if self._keepstep_resuming and asked["steps_trained_in_current_epoch"] > 0:
             # `Trainer` counts the skipped batches only if this is set.
             asked["resume_from_checkpoint"] = run.manager.directory
             self.control.should_training_stop = run.is_finished()
@@ -204,8 +212,14 @@ class Hooks:
             torch.empty((), dtype=torch.int64, device="cpu").random_()
         run.resume_checks.record_applied(self.state.global_step)
         self._keepstep_resuming = False
-        with shadowed(self, _load_rng_state=lambda path: None):
+        # Older versions of `Trainer` call this function in place of `get_resumed_dataloader`.
+        skipping = shadowed(transformers.trainer, skip_first_batches=_skipping_no_resumable)
+        with shadowed(self, _load_rng_state=lambda path: None), skipping:
             super()._run_epoch(**asked)  # type: ignore[misc]
+
+    def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
+        with libraries.saving(self):
+            super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(
         self: Any,
@@ -276,10 +290,20 @@ class Hooks:
         position.out_of_batches |= has_run_out or self.control.should_epoch_stop
         position.ended = ended
 
+    def _keepstep_begin_epoch(self: Any) -> None:
+        """Prepare for the callbacks' `on_epoch_begin`, which a resumed epoch has had before."""
+        run = self._keepstep_run
+        if self._keepstep_resuming:
+            self._keepstep_reapply_restore()
+        if not callbacks.have_start_hooks(self.callback_handler.callbacks):
+            return
+        if self._keepstep_resuming and run.starting_point()[0] == run.progress.position.epoch:
+            self._keepstep_replaying.enter_context(run.replaying_start_hooks())
+        else:
+            run.start_hooks.record()
+
     def _keepstep_reapply_restore(self: Any) -> None:
         """Undo the effects of whatever ran since the restore, such as an initial evaluation."""
-        if not self._keepstep_resuming:
-            return
         run = self._keepstep_run
         run.progress.restore_callbacks()
         self.control.should_training_stop = False
@@ -357,6 +381,12 @@ class Hooks:
             ),
             paths=[name for name in _NOT_CALLED if overrides(cls, transformers.Trainer, name)],
         )
+
+
+def _skipping_no_resumable(loader: object, count: int) -> object:
+    """Like `skip_first_batches`, but leave the resumed loader, or the list in its place, alone."""
+    is_in_place = isinstance(loader, keepstep.ResumableLoader | list)
+    return loader if is_in_place else accelerate.skip_first_batches(loader, count)
 
 
 def _really_missing(model: Any, missing: list[str]) -> list[str]:

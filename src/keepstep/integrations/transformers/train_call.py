@@ -5,7 +5,7 @@ A *stock* checkpoint is one that a plain `Trainer` has written.
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,14 +13,17 @@ import torch
 
 from keepstep import Checkpoint, NotFoundError, RandomState, RestoreStatus, ResumableLoader
 from keepstep.data.samplers import samplers_of
+from keepstep.integrations.common.callbacks import by_name
 from keepstep.integrations.common.checks import watch
 from keepstep.integrations.common.loaders import loads_at_random
 from keepstep.integrations.common.managed_run import keeps_live
+from keepstep.integrations.common.start_hooks import StartHooks
 from keepstep.integrations.common.storage import Storage, step_in_name
-from keepstep.integrations.transformers import callbacks, checking, stock
+from keepstep.integrations.transformers import callbacks, checking, libraries, stock
 from keepstep.integrations.transformers.folder import TrainerFolder
 from keepstep.integrations.transformers.progress import EpochPosition, Progress
 
+_START_HOOKS = "epoch_start"
 # What `save_only_model` leaves out.
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng", "data")
 # Samplers whose order depends only on the epoch's number, or that add no order of their own.
@@ -39,9 +42,11 @@ class TrainCall:
         directory: The run folder.
         steps_per_epoch: How many optimizer steps an epoch has.
         load_stock: Loads a plain `Trainer`'s checkpoint into the model, optimizer and RNGs.
+        of_libraries: The state of the library that the trainer or its optimizer comes from.
 
     Attributes:
         rng_states: The global RNG state right after the restore, or `None` if none was restored.
+        start_hooks: What the callbacks saw at the start of this epoch.
         resume_checks: Compares a resumed run with the interrupted one.
     """
 
@@ -52,12 +57,17 @@ class TrainCall:
         directory: str,
         steps_per_epoch: int,
         load_stock: Callable[[str], None],
+        of_libraries: Mapping[str, object],
     ) -> None:
         self._trainer, self.data, self._steps_per_epoch = trainer, data, steps_per_epoch
         self._load_stock, self._saved_step = load_stock, -1
         self.rng_states: dict[str, Any] | None = None
         all_callbacks = list(trainer.callback_handler.callbacks)
         self.progress = Progress(trainer.state, callbacks.CallbackStates(all_callbacks))
+        self.start_hooks = StartHooks(self._trained, self._owners)
+        # Earlier releases did not save these, and nor does `save_only_model`.
+        self._optional = {_START_HOOKS: self.start_hooks, **of_libraries}
+        self._restore_again: Callable[[], object] = lambda: None
         self._checkpoint = Checkpoint(**self._objects())
         watch(self._checkpoint, callbacks.watched(trainer))
         self.folder = TrainerFolder(
@@ -108,8 +118,19 @@ class TrainCall:
         """Once any restore is done, drop the training state if `save_only_model` is set."""
         if self._trainer.args.save_only_model:
             vars(self._checkpoint)["model"] = self._trainer.model
-            for name in _TRAINING_STATE:
+            for name in (*_TRAINING_STATE, *self._optional):
                 vars(self._checkpoint).pop(name, None)
+
+    def replaying_start_hooks(self) -> AbstractContextManager[None]:
+        """Return the context in which the callbacks see the resumed epoch begin again."""
+
+        def restore_if(has_changed: bool) -> None:
+            if self._managed.on_any_rank(has_changed):
+                self._restore_again()
+
+        return self.start_hooks.replaying(
+            lambda: self._trained() | {"trainer": self.progress}, restore_if
+        )
 
     def save(self) -> None:
         """Save the trainer's current step."""
@@ -180,10 +201,22 @@ class TrainCall:
             "rng": RandomState(),
             "data": self.data,
             "trainer": self.progress,
+            **self._optional,
         }
         for name in own.keys() & trainer.tracked.keys():
             raise ValueError(f"The trainer tracks its own {name!r}. Give yours another name.")
         return {name: obj for name, obj in own.items() if obj is not None} | dict(trainer.tracked)
+
+    def _trained(self) -> dict[str, object]:
+        """Return the tracked objects that a callback may change."""
+        objects = self._objects()
+        return {n: objects[n] for n in objects if n not in ("rng", "data", "trainer", _START_HOOKS)}
+
+    def _owners(self) -> dict[str, object]:
+        named = by_name(self._trainer.callback_handler.callbacks)
+        return {f"trainer/{name}": one for name, one in named.items()} | {
+            "trainer": vars(self._trainer.state)
+        }
 
     def _resume_newest(self) -> str | None:
         # A manager does not list the sharded checkpoints that `Trainer` writes under FSDP.
@@ -191,6 +224,7 @@ class TrainCall:
         if unlisted and not self._managed.has_checkpoints():
             return self._resume_from(unlisted[-1])
         run_id = self._trainer.checkpointing.for_restore.get("run_id")
+        self._restore_again = lambda: self._managed.resume_again(self._restore)
         return self._managed.resume(self._restore, run_id)
 
     def _resume_from(self, source: str) -> str:
@@ -199,6 +233,7 @@ class TrainCall:
             # A run folder means its latest checkpoint, even if it also holds a saved model.
             path = self._storage.latest_in(path, "checkpoint") or path
         self.manager.restore_status = self._restore(path)
+        self._restore_again = lambda: self._restore(path)
         return path
 
     def _restore(self, path: str) -> RestoreStatus:
@@ -206,15 +241,19 @@ class TrainCall:
             self._restore_stock(path)
             return RestoreStatus(self._checkpoint, None)
         args = self._trainer.args
-        has_only_weights = self._storage.on_first_rank(
-            "opening", lambda: self._is_weights_only(path)
-        )
+        names = self._storage.on_first_rank("opening", lambda: self._saved_names(path))
+        has_only_weights = "optimizer" not in names
         live = [
             name for name in _TRAINING_STATE if has_only_weights and name in vars(self._checkpoint)
         ]
         live += ["data"] if args.ignore_data_skip and not has_only_weights else []
         keywords = self._trainer.checkpointing.restore_keywords(live)
-        status = self._managed.restore(path, keywords, self._storage.options)
+        tracked = vars(self._checkpoint)
+        lacking = {n: tracked.pop(n) for n in self._optional if n in tracked and n not in names}
+        try:
+            status = self._managed.restore(path, keywords, self._storage.options)
+        finally:
+            tracked.update(lacking)
         self._trainer.tracked.update(
             {n: getattr(self._checkpoint, n) for n in self._trainer.tracked}
         )
@@ -222,6 +261,7 @@ class TrainCall:
             self._continue_from_weights(path)
         else:
             self.rng_states = RandomState().state_dict()
+            self._warn_of_unsaved(list(lacking), path)
             if keeps_live(keywords, "optimizer/param_groups/0/lr"):
                 self._follow_schedule()
         return status
@@ -238,15 +278,15 @@ class TrainCall:
             for group, base, factor in zip(*parts, strict=True):
                 group["lr"] = base * factor(schedule.last_epoch)
 
-    def _is_weights_only(self, path: str) -> bool:
+    def _saved_names(self, path: str) -> list[str]:
         with self._storage.local.open(path) as saved:
-            has_trainer, has_optimizer = "trainer" in saved, "optimizer" in saved
-        if not has_trainer:
+            names = [name for name in ("trainer", "optimizer", *self._optional) if name in saved]
+        if "trainer" not in names:
             raise NotFoundError(
                 f"{path} is not a checkpoint of a Trainer, so no run can be resumed from it. To "
                 "start from its weights, load them into the model, and call train() without it."
             )
-        return not has_optimizer
+        return names
 
     def _restore_stock(self, path: str) -> None:
         saved = stock.read_checked(path)
@@ -285,10 +325,15 @@ class TrainCall:
                 f"Trainer did not save the order of the samples in {path}, so the rest of this "
                 "epoch may repeat or miss some. Checkpoints from now on have it.",
             )
-        if self._trainer.tracked:
+        self._warn_of_unsaved([*self._trainer.tracked, *self._optional], path)
+
+    def _warn_of_unsaved(self, names: list[str], path: str) -> None:
+        needless = [_START_HOOKS, *libraries.needless(self._trainer)]
+        if names := [name for name in names if name not in needless]:
             self._warnings.warn(
                 "state-not-saved",
-                f"Trainer did not save {', '.join(self._trainer.tracked)} in {path}.",
+                f"The trainer did not save {', '.join(names)} in {path}, so this resume may not be "
+                "exact. Later checkpoints will have that state.",
             )
 
     def _continue_from_weights(self, path: str) -> None:
@@ -305,4 +350,4 @@ class TrainCall:
         self.data.set_epoch(self.progress.position.epoch)
         if not (self.progress.position.out_of_batches or trainer.args.ignore_data_skip):
             steps = trainer.state.global_step % self._steps_per_epoch
-            self.data.skip(steps * trainer.args.gradient_accumulation_steps)
+            self.data.skip(steps * trainer.args.gradient_accumulation_steps - self.data.index)

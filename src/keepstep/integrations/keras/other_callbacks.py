@@ -1,0 +1,124 @@
+"""The other callbacks of one `fit`, whose hooks must run in a certain order around a resume."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from keepstep.integrations.common import callbacks
+from keepstep.integrations.common.overriding import shadowed
+
+# These restore a checkpoint of their own when `fit` begins.
+_RESTORERS = ("BackupAndRestore",)
+
+
+def is_a(callback: object, *names: str) -> bool:
+    """Return whether a callback has one of these classes, of either Keras package."""
+    return any(cls.__name__ in names for cls in type(callback).__mro__)
+
+
+class OtherCallbacks:
+    """Takes over the start of training and of each epoch from a `CallbackList`.
+
+    Args:
+        owner: The `CallbackList`.
+        own: keepstep's callback. At an epoch's start, the list now calls only that one.
+    """
+
+    def __init__(self, owner: Any, own: Any) -> None:
+        self.owner, self._own = owner, own
+        self._replace("on_epoch_begin", lambda epoch, logs=None: own.on_epoch_begin(epoch, logs))
+
+    @property
+    def all(self) -> list[Any]:
+        """The callbacks, in the order in which they are called."""
+        return [other for other in self.owner.callbacks if other is not self._own]
+
+    def take_over_train_begin(
+        self, restore_again: Callable[[], None], then: Callable[[], None]
+    ) -> None:
+        """Keep a backup from replacing the restored state, and a log from losing its rows.
+
+        `then` is called after all the hooks.
+        """
+
+        def on_train_begin(logs: dict[str, Any] | None = None) -> None:
+            listed = list(self.owner.callbacks)
+            backups = [one for one in listed if is_a(one, *_RESTORERS)]
+            tables = [one for one in listed if is_a(one, "CSVLogger") and not one.append]
+            for one in backups:
+                one.on_train_begin(logs or {})
+            if backups:
+                restore_again()
+            for one in listed:
+                if not any(one is other for other in (*backups, *tables)):
+                    one.on_train_begin(logs or {})
+            for one in tables:
+                one.append = _keep_rows(one.filename, one.sep, self._own.initial_epoch)
+                one.on_train_begin(logs or {})
+                one.append = False
+            then()
+
+        self._replace("on_train_begin", on_train_begin)
+
+    def move_own_last(self) -> list[Any]:
+        """Move keepstep's callback after the others, but before any that swaps the weights.
+
+        Returns the callbacks that are still after it.
+        """
+        others = self.all
+        place = min((others.index(one) for one in self._swapping()), default=len(others))
+        self.owner.callbacks = [*others[:place], self._own, *others[place:]]
+        return others[place:]
+
+    def have_start_hooks(self) -> bool:
+        """Return whether anything that runs at an epoch's start could change saved state."""
+        return any(
+            callbacks.has_own_hook(one, "on_epoch_begin") or is_a(one, "LearningRateScheduler")
+            for one in self.all
+        )
+
+    def begin_epoch(self, epoch: int, logs: dict[str, Any] | None) -> None:
+        """Call the hooks of an epoch's start."""
+        for one in self.all:
+            one.on_epoch_begin(epoch, logs or {})
+
+    def swap_as_after_save(self, epoch: int) -> None:
+        """Swap the weights as the run did after saving `epoch`. On TensorFlow, that rounds them."""
+        for one in self._swapping():
+            one.on_epoch_end(epoch, {})
+
+    def have_stopped_early(self) -> bool:
+        """Return whether a restored `EarlyStopping` had ended the run, and would do so again."""
+        stopping = [one for one in self.all if is_a(one, "EarlyStopping")]
+        for one in stopping:
+            if one.wait < one.patience:  # The script has raised the patience.
+                one.stopped_epoch = 0
+        return any(one.stopped_epoch for one in stopping)
+
+    def _replace(self, name: str, hook: Callable[..., None]) -> None:
+        """Make the list call `hook` in place of its callbacks' method `name`."""
+
+        def call(*args: object, **kwargs: object) -> None:
+            with shadowed(self.owner, callbacks=[]):  # The list has bookkeeping of its own.
+                getattr(type(self.owner), name)(self.owner, *args, **kwargs)
+            hook(*args, **kwargs)
+
+        vars(self.owner)[name] = call
+
+    def _swapping(self) -> list[Any]:
+        return [one for one in self.all if getattr(one, "swap_on_epoch", False)]
+
+
+def _keep_rows(filename: str, separator: str, epochs: int) -> bool:
+    """Cut a `CSVLogger`'s file after the rows of some epochs. Return whether it has any to keep."""
+    if not (epochs and os.path.isfile(filename)):
+        return False
+    lines, size = Path(filename).read_bytes().splitlines(keepends=True), 0
+    for number, line in enumerate(lines):
+        epoch = line.partition(separator.encode())[0]
+        if not line.endswith(b"\n") or (number and epoch.isdigit() and int(epoch) >= epochs):
+            break
+        size += len(line)
+    os.truncate(filename, size)
+    return True

@@ -1,0 +1,122 @@
+"""A fit resumes exactly from each of its saves with Lightning's callbacks, and with its tuner."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.tuner import Tuner
+
+import keepstep
+from keepstep.integrations.lightning import ExactResume, KeepstepIO
+from tests.support.compare import assert_same
+from tests.trainers.cases.with_lightning import CALLBACKS, Plain, Sized, halve_rate, of
+from tests.trainers.with_lightning import (
+    EPOCH_END,
+    QUIET,
+    Net,
+    SavingEachBatch,
+    assert_resumes_from_each_save,
+    fit,
+    loaders,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|SWA is currently)")
+PRUNING = {"pruning_fn": "l1_unstructured", "amount": 0.2}
+STATEFUL = (
+    *("BackboneFinetuning", "BaseFinetuning", "BatchSizeFinder", "LambdaCallback"),
+    *("LearningRateFinder", "ModelPruning", "StochasticWeightAveraging"),
+)
+FITS = {name: CALLBACKS[name] for name in STATEFUL} | {
+    "pruning with no reset": of("ModelPruning", use_lottery_ticket_hypothesis=False, **PRUNING),
+    "pruning that keeps its masks": of("ModelPruning", make_pruning_permanent=False, **PRUNING),
+    "pruning after validation": of("ModelPruning", prune_on_train_epoch_end=False, **PRUNING),
+    "pruning whole rows": of(
+        "ModelPruning", "random_structured", (), ["weight"], False, 0.2, pruning_dim=0
+    ),
+    "averaging with no batch norm": of(
+        "StochasticWeightAveraging",
+        0.01,
+        2,
+        annealing_epochs=2,
+        module=type(
+            "NoNorm", (Net,), {"lr": 0.05, "configure_optimizers": Plain.configure_optimizers}
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FITS)
+def test_a_fit_resumes_from_each_save(kind, run):
+    case = {"max_epochs": 3, "saves": EPOCH_END} | FITS[kind]
+    case["callbacks"] = lambda: [*FITS[kind]["callbacks"](), SavingEachBatch()]
+    assert_resumes_from_each_save(run, **case)
+
+
+def test_pruned_weights_stay_pruned_when_a_start_hook_makes_the_fit_restore_again(run):
+    class Shrinking(Net):
+        def on_train_epoch_start(self):
+            next(self.parameters()).data.mul_(0.9)
+
+    pruning = of("ModelPruning", module=Shrinking, use_lottery_ticket_hypothesis=False, **PRUNING)
+    assert_resumes_from_each_save(run, **pruning)
+
+
+def test_spike_detection_keeps_its_running_mean(run):
+    def window(folder, resume=None):
+        detection = callbacks.SpikeDetection(window=9, rtol=1e6)
+        fit(folder, resume, callbacks=lambda: [detection])
+        return detection.running_mean.compute()
+
+    unbroken = window(run / "a")
+    assert_same(window(run / "b", run / "a/step=4.ckpt"), unbroken)
+
+
+def test_a_save_among_the_start_hooks_resumes_before_them(run):
+    def save(trainer, module):
+        trainer.save_checkpoint(f"{trainer.default_root_dir}/start={trainer.current_epoch}.ckpt")
+
+    def hooks():
+        return [callbacks.LambdaCallback(on_train_epoch_start=one) for one in (halve_rate, save)]
+
+    assert_resumes_from_each_save(run, callbacks=hooks)
+    assert not list((run / "step=4").glob("start=*"))  # The hook ran again, but did not save.
+
+
+def test_an_attribute_that_each_epochs_start_sets_is_not_reported(run):
+    class Annealing(Net):
+        def on_train_epoch_start(self):
+            self.layers[1].p = 0.1 * self.current_epoch
+
+    class Setting(callbacks.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.layers[1].p = 0.1 * trainer.current_epoch
+
+    assert_resumes_from_each_save(run / "module", module=Annealing)
+    assert_resumes_from_each_save(run / "callback", callbacks=lambda: [Setting()])
+
+
+@pytest.mark.parametrize(
+    ("search", "module", "length"),
+    [("lr_find", Plain, {"num_training": 15}), ("scale_batch_size", Sized, {"max_trials": 1})],
+)
+def test_the_tuner_is_no_part_of_the_run(search, module, length, run):
+    def tune_and_fit(folder, epochs):
+        torch.manual_seed(0)
+        saves = callbacks.ModelCheckpoint(folder, save_last=True)
+        trainer = lightning.Trainer(
+            plugins=[KeepstepIO()],
+            callbacks=[ExactResume(), saves],
+            default_root_dir=folder,
+            max_epochs=epochs,
+            accelerator="cpu",
+            **QUIET,
+        )
+        model, data = module(), loaders() if module is Plain else ()
+        getattr(Tuner(trainer), search)(model, *data, **length)
+        trainer.fit(model, *data, ckpt_path="last")
+        return model.state_dict()
+
+    tune_and_fit(run / "b", 1)
+    assert_same(tune_and_fit(run / "b", 2), tune_and_fit(run / "a", 2))
+    assert not list((run / "b").glob(".*.ckpt"))
+    assert keepstep.load(run / "b/last.ckpt", select="epoch") == 1
