@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 OTHER := $(VENV)-other
 TESTING := hypothesis pytest pytest-timeout pytest-xdist safetensors
 
-.PHONY: test gpu matrices quick bytecode lint format docs installs versions lowest-numpy oldest python-3.12 newest demo bench torture
+.PHONY: test gpu matrices quick bytecode lint format docs installs versions lowest-numpy oldest oldest-trainers python-3.12 newest demo bench torture
 
 test: lint docs bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
 	$(BIN)/pytest -q -n 2 -m "not matrix"
@@ -46,7 +46,7 @@ docs: $(VENV)/has-dev
 installs:
 	$(PYTHON) tools/installs.py $(ARGS)
 
-versions: lowest-numpy oldest python-3.12 newest
+versions: lowest-numpy oldest oldest-trainers python-3.12 newest
 
 lowest-numpy:
 	$(PYTHON) -m venv --clear $(OTHER)
@@ -70,6 +70,14 @@ oldest: $(VENV)/has-dev
 	$(BIN)/python -m tests.support.crossing $(OTHER)/newest
 	$(OTHER)/bin/python -m tests.support.crossing $(OTHER)/oldest $(OTHER)/newest
 	$(BIN)/python -m tests.support.crossing $(OTHER)/newest $(OTHER)/oldest
+
+# The oldest trainers that pyproject.toml admits. The oldest Lightning and Flax exclude each other.
+oldest-trainers:
+	$(OLDEST) -m venv --clear --system-site-packages $(OTHER)
+	$(OTHER)/bin/pip install --quiet --no-compile -c constraints-oldest.txt \
+		-e ".[lightning,transformers]" $(TESTING) tensorboard
+	$(OTHER)/bin/pytest -q -n 2 -rs -k "not keras" $(addprefix tests/trainers/test_,accelerate.py \
+		lightning_*.py start_hooks.py trainer.py trainer_hooks.py trainer_stock.py versions.py)
 
 # Its bytecode differs from that of both the oldest and the newest Python.
 python-3.12:

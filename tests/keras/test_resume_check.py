@@ -8,7 +8,7 @@ import pytest
 from keepstep.integrations.keras import CheckpointManagerCallback
 from tests.keras.fitting import Killed, X, Y, kill_at, model_of
 from tests.support.command import keepstep_command
-from tests.support.warns import warns
+from tests.support.warns import ignoring, warns
 
 
 def decay_of(K, *, is_saved):
@@ -54,6 +54,7 @@ def test_an_intact_fit_is_exact(K, saving, last_compared, tmp_path):
     assert (check.verdict, check.step) == ("exact", last_compared)
 
 
+@ignoring("untracked-state")  # The saves report the counter too.
 def test_a_callbacks_lost_counter_is_named(K, tmp_path):
     with pytest.raises(Killed):
         fit(K, tmp_path, kill_at(K, 1, 5), is_saved=False)

@@ -1,25 +1,18 @@
 """A library's own attributes get no warning, unless they hold a stateful object that is unsaved."""
 
-import copy
 import itertools
 
 import pytest
 import torch
-import transformers
-import trl
-from datasets import Dataset
 from torch import nn
 
 import keepstep
 from keepstep import Attributes, Checkpoint, CheckpointManager
 from keepstep.checks.untracked_state.check import UntrackedStateCheck
 from keepstep.graph.readonly import ReadOnlyCapture
-from keepstep.integrations.transformers import KeepstepMixin
 from tests.support.warns import ignoring, warns
-from tests.trainers.with_trainer import arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*site-packages")
-SHORT = {"max_steps": 3, "gradient_accumulation_steps": 1, "bf16": False}
 
 
 def unsaved(checkpoint):
@@ -27,72 +20,6 @@ def unsaved(checkpoint):
     check = UntrackedStateCheck()
     check.inspect_all(ReadOnlyCapture.of(checkpoint))
     return {(one.owner, one.name) for one in check.unsaved(10_000)}
-
-
-def mixed(cls):
-    return type("Mixed", (KeepstepMixin, cls), {})
-
-
-def language_model():
-    vocabulary = {"<|endoftext|>": 0, "a": 1, "b": 2}
-    tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], pad_token="<|endoftext|>")
-    config = transformers.GPT2Config(vocab_size=3, n_embd=4, n_layer=1, n_head=1, eos_token_id=0)
-    return transformers.GPT2LMHeadModel(config), tokenizer
-
-
-def test_grpo_is_quiet_and_its_buffers_are_listed(run):
-    def reward(completions, **_):
-        return [float(text.count("a")) for text in completions]
-
-    model, tokenizer = language_model()
-    args = arguments(run, trl.GRPOConfig, num_generations=2, max_completion_length=2, **SHORT)
-    prompts = Dataset.from_dict({"prompt": ["a", "b", "ab", "ba"]})
-    trainer = mixed(trl.GRPOTrainer)(model, reward, args, prompts, processing_class=tokenizer)
-    trainer.train()
-    found = unsaved(trainer.checkpoint_manager.checkpoint)
-    assert {("trainer", "_step"), ("trainer", "_buffered_inputs")} <= found
-
-
-def test_dpos_reference_model_is_warned_about_until_it_is_tracked(run):
-    def build(folder):
-        model, tokenizer = language_model()
-        args = arguments(
-            folder, trl.DPOConfig, sync_ref_model=True, ref_model_sync_steps=1, **SHORT
-        )
-        pairs = Dataset.from_list([{"prompt": "a", "chosen": "ab", "rejected": "bb"}] * 6)
-        options = {"args": args, "train_dataset": pairs, "processing_class": tokenizer}
-        return mixed(trl.DPOTrainer)(model, copy.deepcopy(model), **options)
-
-    with warns("untracked-state", 'keepstep.Attributes(trainer, "ref_model")'):
-        build(run / "a").train()
-    trainer = build(run / "b")
-    trainer.tracked["reference"] = Attributes(trainer, "ref_model")
-    trainer.train()
-
-
-def test_sentence_transformers_is_quiet_and_the_weights_of_its_loss_are_saved(run):
-    import sentence_transformers as library
-    from sentence_transformers.sentence_transformer import losses
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
-    tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
-    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
-    bert = transformers.BertModel(
-        transformers.BertConfig(vocab_size=7, intermediate_size=4, **sizes)
-    )
-    tokenizer.save_pretrained(run / "bert"), bert.save_pretrained(run / "bert")
-    data = Dataset.from_dict({"one": ["a", "b"] * 3, "two": ["a b"] * 6, "label": [0, 1] * 3})
-
-    def train(folder, make_loss):
-        model = library.SentenceTransformer(str(run / "bert"), device="cpu")
-        args = arguments(folder, library.SentenceTransformerTrainingArguments, **SHORT)
-        options = {"args": args, "train_dataset": data, "loss": make_loss(model)}
-        mixed(library.SentenceTransformerTrainer)(model=model, **options).train()
-
-    train(run / "a", losses.MultipleNegativesRankingLoss)
-    train(run / "b", lambda model: losses.SoftmaxLoss(model, 4, num_labels=2))
-    saved = keepstep.load(run / "b", select="optimizer/_parameter_values")
-    assert (2, 12) in [weight.shape for weight in saved.values()]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")

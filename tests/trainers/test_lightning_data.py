@@ -98,6 +98,9 @@ def test_loaders_of_one_length_are_shuffled_differently_in_each_epoch():
             rows = torch.arange(20.0)[:, None].expand(-1, 4)
             return {name: DataLoader(rows, 20, shuffle=True) for name in ("a", "b")}
 
+        def val_dataloader(self):
+            return loaders()[1]
+
     seen = seen_batches(Both, tuple, with_keepstep=True, reload_dataloaders_every_n_epochs=1)
     assert len({str(order) for batch in seen for order in batch.values()}) == 4
 

@@ -8,6 +8,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
+from tests.support.codes import ours
 from tests.support.warns import warns
 from tests.trainers.with_lightning import QUIET
 
@@ -72,7 +73,7 @@ def test_an_overwritten_edit_warns_until_its_advice_is_followed(run):
         with warns("overwritten-edit", "optimizer/param_groups/0/lr", "ExactResume") as caught:
             assert rates(run / "b", 0.3, steps)[0] == [old[steps - 1]]
     assert rates(run / "b", 0.3, 5, harmless="overwritten-edit")[0] == [old[4]]
-    assert rates(run / "b", 0.3, 6, keep_live=caught[0].message.paths)[0] == [new[5]]
+    assert rates(run / "b", 0.3, 6, keep_live=ours(caught)[0].paths)[0] == [new[5]]
 
 
 @pytest.mark.parametrize("path", ["optimizer", "model/layer", "optimiser/param_groups/0/lr"])

@@ -158,12 +158,11 @@ class OneScheduler(with_lightning.Net):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
-def test_weight_averaging_that_loses_its_scheduler_in_mid_epoch_differs(run):
+def test_weight_averaging_that_resumes_in_mid_epoch_is_exact(run):
     swa = pl.callbacks.StochasticWeightAveraging
     how = {"module": OneScheduler, "more": lambda: [swa(0.01, swa_epoch_start=1)]}
     interrupted(fit, run, stop=7, **how)
-    with warns("resume-differs", "number_of_schedulers"):
-        assert fit(run, "last", **how).verdict == "differs"
+    assert fit(run, "last", **how).verdict == "exact"
 
 
 def test_a_fit_from_another_folder_is_unchecked(run):

@@ -1,4 +1,4 @@
-"""In every trainer and in a `Run`, the hooks of an epoch's start take effect once after a resume."""
+"""In every trainer and in a `Run`, an epoch's start hooks take effect once after a resume."""
 
 import contextlib
 import random
@@ -215,7 +215,7 @@ def with_lightning(folder, cls, kill, every):
 
 
 def with_lightning_module(folder, cls, kill, every):
-    """The module saves the hook's state, and its data is a stream, of which Lightning reads ahead."""
+    """The module saves the hook's state. Its data is a stream, which Lightning reads ahead."""
 
     class Stream(torch.utils.data.IterableDataset):
         def __init__(self):

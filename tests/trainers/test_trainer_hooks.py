@@ -31,7 +31,7 @@ def test_trainers_own_save_has_no_step_that_is_unknown():
 @pytest.mark.parametrize("hook", private.HOOKS)
 def test_a_version_that_lacks_a_hook_is_refused(hook, monkeypatch, run):
     monkeypatch.delattr(transformers.Trainer, hook)
-    with pytest.raises(keepstep.UnsupportedError, match=f"lacks {hook}.*transformers=="):
+    with pytest.raises(keepstep.UnsupportedError, match=f"lacks {hook}.*5.3 to"):
         build(run)
 
 

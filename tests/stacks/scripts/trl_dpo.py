@@ -43,6 +43,5 @@ training_args = DPOConfig(
 trainer = Trainer(
     model, ref_model, args=training_args, train_dataset=preferences, processing_class=tokenizer
 )
-trainer.tracked["reference"] = trainer.ref_model  # tracked: trainer.ref_model
 trainer.train(resume_from_checkpoint=True)
 print_digest(model, ref_model)

@@ -7,7 +7,6 @@ from datasets import Dataset
 from digest import print_digest
 from trl import GRPOConfig, GRPOTrainer
 
-import keepstep
 from keepstep.integrations.transformers import KeepstepMixin
 
 
@@ -45,7 +44,5 @@ training_args = GRPOConfig(
 trainer = Trainer(
     model, reward_early_letters, training_args, train_dataset=prompts, processing_class=tokenizer
 )
-rollout = keepstep.Attributes(trainer, "_step", "_buffered_inputs")
-trainer.tracked["rollout"] = rollout  # tracked: trainer._buffered_inputs
 trainer.train(resume_from_checkpoint=True)
 print_digest(model)

@@ -3,7 +3,7 @@
 import keras
 
 from keepstep.integrations.keras import CheckpointManagerCallback
-from tests.keras.fitting import X, Y, model_of, state_of
+from tests.keras.fitting import X, Y, model_of
 
 # The batches before which a run is killed. An epoch has 4.
 KILLS = (9, 10)
@@ -66,10 +66,15 @@ def train(name, folder, seed, before_batch, K=keras, **saving):
     folder.mkdir(parents=True, exist_ok=True)
     optimizer = K.optimizers.Adam(0.01, use_ema=name == "SwapEMAWeights")
     model = model_of(K, seed, optimizer, run_eagerly=K.backend.backend() == "tensorflow")
-    model(X[:1])
+    if name == "BackupAndRestore":  # It refuses a model that is not built.
+        model(X[:1])
     saves = CheckpointManagerCallback(model, folder / "run", **saving or {"every_n_batches": 1})
     others = [K.callbacks.LambdaCallback(on_batch_begin=hook), CASES[name](K, folder)]
     data = saves.feed(X, Y, batch_size=6)
-    model.fit(**data, epochs=4, callbacks=[saves, *others], verbose=0)
+    try:
+        model.fit(**data, epochs=4, callbacks=[saves, *others], verbose=0)
+    finally:
+        if name == "CSVLogger":
+            others[1].csv_file.close()
     files = sorted(path.name for path in folder.glob("*.h5"))
-    return state_of(model), files, [path.read_text() for path in folder.glob("*.csv")]
+    return model.get_weights(), files, [path.read_text() for path in folder.glob("*.csv")]

@@ -72,7 +72,6 @@ def language_model(seed):
 
 
 OF_TRL = {"max_steps": 8, "gradient_accumulation_steps": 1, "bf16": False}
-OF_TRL["gradient_checkpointing"] = False
 WORDS = ["a", "b", "ab", "ba", "aa", "bb", "aab", "abb"]
 
 

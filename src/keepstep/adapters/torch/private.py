@@ -363,6 +363,13 @@ def metric_defaults(metric: "torchmetrics.Metric") -> dict[str, object]:
     return dict(metric._defaults)
 
 
-def clear_metric_cache(metric: "torchmetrics.Metric") -> None:
-    """Make a torchmetrics metric forget the cached result of its `compute` method."""
+def metric_count(metric: "torchmetrics.Metric") -> int:
+    """Return how often a torchmetrics metric was updated. A `Running` one has its own count."""
+    return int(getattr(metric, "_num_vals_seen", metric.update_count))
+
+
+def refresh_metric(metric: "torchmetrics.Metric") -> None:
+    """After a load, update what a torchmetrics metric derives from its states and its count."""
+    if hasattr(metric, "_num_vals_seen"):
+        metric._num_vals_seen = metric.update_count
     metric._computed = None

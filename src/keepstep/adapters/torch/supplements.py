@@ -36,7 +36,7 @@ class Supplement(NamedTuple):
 
 def metric_state(metric: "Metric") -> Entries:
     """Return the values that a torchmetrics metric has accumulated."""
-    return {METRIC_STATE: {**metric.metric_state, "_update_count": metric.update_count}}
+    return {METRIC_STATE: {**metric.metric_state, "_update_count": private.metric_count(metric)}}
 
 
 def load_metric(metric: "Metric", entries: Entries) -> None:
@@ -60,7 +60,7 @@ def load_metric(metric: "Metric", entries: Entries) -> None:
         )
     for name, value in saved.items():
         setattr(metric, name, _own_copy(value, metric.device))
-    private.clear_metric_cache(metric)
+    private.refresh_metric(metric)
 
 
 def _own_copy(value: object, device: torch.device) -> object:

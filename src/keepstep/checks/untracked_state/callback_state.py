@@ -10,7 +10,6 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from math import prod
 from types import CodeType
 from typing import Any
 
@@ -51,10 +50,10 @@ def is_set_by(callbacks: Iterable[object], owner: type, name: str) -> bool:
 
 
 def _holds_training_state(value: Any) -> bool:
-    """Whether a value is an array, a module or an RNG, or is a list or a dict of them."""
+    """Whether a value, or an item of it, is a module, an RNG or an array that is no scalar."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return any(
-        readonly.is_module(type(one)) or readonly.is_rng(one) or prod(getattr(one, "shape", ())) > 1
+        readonly.is_module(type(one)) or readonly.is_rng(one) or bool(getattr(one, "shape", ()))
         for one in (value, next(iter(items), None))
     )
 

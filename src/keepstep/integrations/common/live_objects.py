@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from keepstep import pending
 from keepstep.adapters.python.objects import has_state_dict as has_state_dict
 from keepstep.graph import optimizer_helpers, registry
 from keepstep.graph.adapter import (
@@ -20,6 +21,11 @@ def identity(obj: object) -> int:
 def differ(first: object, second: object) -> bool:
     """Return whether saves of two objects would differ in any bit."""
     return digest(first) != digest(second)
+
+
+def deliver_pending() -> None:
+    """Give the variables that have been created since a restore their saved values now."""
+    pending.deliver_to_new_objects()
 
 
 def watch_steps(optimizer: object) -> None:

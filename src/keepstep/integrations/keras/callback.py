@@ -372,10 +372,20 @@ class CheckpointManagerCallback:
         if fit.pending is None or self._others is None:
             return
         fit.resume_callbacks(fit.pending["callbacks"])
+        if self._others.use_weights() and not _has_weights(fit.model):
+            # On TensorFlow, `fit` builds a model only in its first step, after these callbacks.
+            x = private.fit_arguments(fit.model).get("x")
+            is_arrays = isinstance(x, list | tuple | dict)
+            if (first := array_batches.first_inputs((x,) if is_arrays else x)) is not None:
+                fit.model(first)
         if self._others.have_stopped_early():
             log.notice("EarlyStopping has ended this run. To train further, raise its patience.")
             self._undo.append(private.start_at(fit.model, self.params["epochs"]))
             fit.pending = fit.pending | {"callbacks": {}}  # A later `fit` starts its own count.
+        elif fit.epoch < self.params["epochs"]:
+            return
+        if not _has_weights(fit.model):  # Nothing will build it, so `set_weights` would fail.
+            self._others.forget_best_weights()
 
     def _begin_new_epoch(
         self, epoch: int, logs: dict[str, Any] | None, saved: dict[str, Any] | None

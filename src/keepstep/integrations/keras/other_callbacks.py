@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keepstep.integrations.common import callbacks
+from keepstep.integrations.common import callbacks, live_objects
 from keepstep.integrations.common.overriding import shadowed
 
 # These restore a checkpoint of their own when `fit` begins.
@@ -78,6 +78,18 @@ class OtherCallbacks:
             for one in self.all
         )
 
+    def use_weights(self) -> bool:
+        """Return whether a restored callback may need the weights before the first step."""
+        has_best = any(getattr(one, "best_weights", None) is not None for one in self.all)
+        hooked = any(callbacks.has_own_hook(one, "on_epoch_begin") for one in self.all)
+        return has_best or hooked or bool(self._swapping())
+
+    def forget_best_weights(self) -> None:
+        """Keep `EarlyStopping` from loading its best weights at the end."""
+        for one in self.all:
+            if is_a(one, "EarlyStopping"):
+                one.best_weights = None
+
     def begin_epoch(self, epoch: int, logs: dict[str, Any] | None) -> None:
         """Call the hooks of an epoch's start."""
         for one in self.all:
@@ -86,6 +98,12 @@ class OtherCallbacks:
     def swap_as_after_save(self, epoch: int) -> None:
         """Swap the weights as the run did after saving `epoch`. On TensorFlow, that rounds them."""
         for one in self._swapping():
+            model = one.model
+            if not model.trainable_variables:
+                return
+            if not model.optimizer.built:
+                model.optimizer.build(model.trainable_variables)
+                live_objects.deliver_pending()
             one.on_epoch_end(epoch, {})
 
     def have_stopped_early(self) -> bool:

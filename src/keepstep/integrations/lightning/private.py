@@ -457,13 +457,10 @@ class _LoaderHooks(LoaderHooks):
                     return TrainerLoop(is_training=False)
                 fit = trainer.fit_loop
                 _fix_loader_resume(fit, is_fetching_early=kind == "_FitLoop")
-                # A `training_step` that takes `dataloader_iter` may fetch several batches.
-                is_manual = hasattr(fit._data_fetcher, "iterator_wrapper")
-                ready = fit.epoch_loop.batch_progress.current.ready
                 return TrainerLoop(
                     is_training=True,
                     epoch=fit.epoch_progress.current.processed,
-                    batches_done=fit._data_fetcher.fetched if is_manual else ready,
+                    batches_done=fit.epoch_loop.batch_progress.current.ready,
                     has_one_loader=len(fit._combined_loader.flattened) == 1,
                 )
             caller = caller.f_back

@@ -35,7 +35,8 @@ class TrainingData:
         self._fit = fit = trainer.fit_loop
         self._set_up, self._start = fit.setup_data, fit.epoch_loop.on_run_start
         self._process = trainer.strategy.process_dataloader
-        self._wrapped: list[ResumableLoader[object]] = []
+        # The loaders that have been wrapped so far, or `None` unless training loaders are set up.
+        self._wrapped: list[ResumableLoader[object]] | None = None
         self._restored: dict[str, Any] | None = None
 
     def attach(self, hooks: ExitStack) -> None:
@@ -55,9 +56,9 @@ class TrainingData:
             self._fit.setup_data()
 
     def load_validation(self, epoch: float) -> None:
-        """If the trainer reloads its loaders, set up those for validation as it did in `epoch`."""
+        """Set up the validation loaders as the saved run did in `epoch`, if it had any."""
         trainer, loop = self.trainer, self._fit.epoch_loop.val_loop
-        if trainer.reload_dataloaders_every_n_epochs and math.isfinite(epoch):
+        if math.isfinite(epoch) and loop._last_val_dl_reload_epoch != epoch:
             loop._combined_loader, trainer.validating = None, True
             with private.showing_epoch(trainer, epoch):
                 loop.setup_data()
@@ -71,7 +72,7 @@ class TrainingData:
 
     def _wrap(self, loader: object) -> object:
         """Wrap a training loader once Lightning has sharded it."""
-        if not self.trainer.training:
+        if self._wrapped is None:
             loaders.give_loader_own_generator(loader)
             return self._process(loader)
         processed = self._process(loader)
@@ -86,7 +87,7 @@ class TrainingData:
             return
         if fit._data_source.is_module():
             self._before_load()
-        select, self._wrapped = module._select_data_fetcher, []
+        select, wrapped = module._select_data_fetcher, list[ResumableLoader[object]]()
 
         def select_lazy(*args: object) -> object:
             fetcher = select(*args)
@@ -95,10 +96,10 @@ class TrainingData:
                 fetcher.prefetch_batches = 0
             return fetcher
 
-        with shadowed(module, _select_data_fetcher=select_lazy):
+        with shadowed(module, _select_data_fetcher=select_lazy), shadowed(self, _wrapped=wrapped):
             self._set_up()
         if fit._combined_loader is not None and len(fit._combined_loader.flattened) > 1:
-            for number, loader in enumerate(self._wrapped):
+            for number, loader in enumerate(wrapped):
                 if not (loader.epoch or loader.index):
                     loaders.set_apart(loader, number)
                     loader.set_epoch(self.trainer.current_epoch)  # It may have been reloaded.
@@ -109,9 +110,14 @@ class TrainingData:
             return
         progress, combined = self._fit.epoch_loop.batch_progress, self._fit._combined_loader
         saved, self._restored = self._restored or {}, None
-        for loader in combined.flattened if saved else ():
-            loader.index = max(loader.index - saved["ahead"], 0)
         done, reset = saved.get("taken", progress.current.ready), fetcher.reset
+        for loader in combined.flattened:
+            if saved:
+                loader.index = max(loader.index - saved["ahead"], 0)
+            elif not done and len(combined.flattened) == 1:
+                loader.set_epoch(self.trainer.current_epoch)
+            elif not done and loader.index:  # One of several loaders counts its own passes.
+                loader.set_epoch(loader.epoch + 1)
 
         def reset_to_position() -> None:
             reset()

@@ -68,10 +68,12 @@ def recording_layer_schedulers() -> Iterator[list[Any]]:
         yield created
 
 
-def layerwise_state(schedulers: list[Any]) -> dict[str, object]:
+def layerwise_state(optimizer: object, schedulers: list[Any]) -> dict[str, object]:
     """Return the objects to track for an optimizer such as `galore_adamw_layerwise`, by name."""
-    layers = [{"optimizer": one.optimizer, "scheduler": one} for one in schedulers]
-    return {"layerwise": layers} if layers else {}
+    inner = getattr(optimizer, "optimizer", optimizer)  # accelerate has wrapped it.
+    if not (by_weight := getattr(inner, "optimizer_dict", None)):
+        return {}
+    return {"layerwise": {"optimizers": list(by_weight.values()), "schedulers": schedulers}}
 
 
 def _is_tracked(trainer: Any, name: str) -> bool:

@@ -41,7 +41,13 @@ HOOKS = {
         "trial",
     ),
     "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
-    "_run_epoch": ("epoch", "train_dataloader", "steps_in_epoch", "resume_from_checkpoint"),
+    "_run_epoch": (
+        "epoch",
+        "epochs_trained",
+        "train_dataloader",
+        "steps_in_epoch",
+        "resume_from_checkpoint",
+    ),
     "_maybe_log_save_evaluate": (),
     "_finalize_training": (),
     "_get_output_dir": ("trial",),
@@ -173,7 +179,7 @@ class Hooks:
             directory,
             num_update_steps_per_epoch,
             self._keepstep_load_stock,
-            libraries.state_of(self) | libraries.layerwise_state(schedulers),
+            libraries.state_of(self) | libraries.layerwise_state(self.optimizer, schedulers),
         )
         self._keepstep_run, self._keepstep_prepared = run, (model, data)
         # The workers of an epoch that is left unfinished end with it.
@@ -182,6 +188,7 @@ class Hooks:
         source = self._keepstep_source
         self._keepstep_resuming = source is not None and run.resume(source) is not None
         run.start_saving()
+        self._keepstep_missing_epochs = 0
         if not self._keepstep_resuming:
             return 0, 0
         if self.args.restore_callback_states_from_checkpoint:
@@ -189,12 +196,17 @@ class Hooks:
                 self._load_callback_state()
             self.control = transformers.TrainerControl()
             run.progress.callbacks.replace_callbacks(self.callback_handler.callbacks)
-        return run.starting_point()
+        # `Trainer` has fixed its last epoch, so it must count from a lower one. `_run_epoch` adds
+        # the difference back.
+        (epoch, batches), self._keepstep_missing_epochs = run.starting_point(), run.missing_epochs()
+        return epoch - self._keepstep_missing_epochs, batches
 
     def _prepare_for_training(self: Any, *_: object, **__: object) -> Any:
         return self._keepstep_prepared
 
     def _run_epoch(self: Any, **asked: Any) -> None:
+        for name in ("epoch", "epochs_trained"):
+            asked[name] += self._keepstep_missing_epochs
         run, epoch = self._keepstep_run, asked["epoch"]
         self._keepstep_steps_in_epoch = asked["steps_in_epoch"]
         self._keepstep_replaying.close()

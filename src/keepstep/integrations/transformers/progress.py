@@ -38,12 +38,17 @@ class Progress:
         callbacks: Reads and writes the callbacks' states.
         position: The epoch that the run is in.
         unlogged: The sum of the losses since the last log entry, and the step of that entry.
+        steps_per_epoch: How many optimizer steps an epoch has.
+        has_other_epochs: Whether the restored run had another number of steps in an epoch.
         exported: The `stateful_callbacks` of the restored checkpoint.
         callback_states: The callbacks' states in the restored checkpoint.
     """
 
-    def __init__(self, state: "TrainerState", callbacks: CallbackStates) -> None:
+    def __init__(
+        self, state: "TrainerState", callbacks: CallbackStates, steps_per_epoch: int
+    ) -> None:
         self._state, self.callbacks = state, callbacks
+        self.steps_per_epoch, self.has_other_epochs = steps_per_epoch, False
         self.position, self.unlogged = EpochPosition(), (0.0, 0)
         self.exported: dict[str, Any] = {}
         self.callback_states: dict[str, Any] = {}
@@ -54,6 +59,7 @@ class Progress:
             "log_history": json.dumps(self._state.log_history, default=str),
             "stateful_callbacks": json.dumps(self._state.stateful_callbacks, default=str),
             "train_batch_size": self._state.train_batch_size,
+            "steps_per_epoch": self.steps_per_epoch,
             "place": asdict(self.position),
             "unlogged": self.unlogged,
             "callbacks": self.callbacks.get(),
@@ -67,6 +73,7 @@ class Progress:
         self.position = EpochPosition(
             *(saved["place"][field.name] for field in fields(EpochPosition))
         )
+        self.has_other_epochs = saved.get("steps_per_epoch") not in (None, self.steps_per_epoch)
         self.unlogged, self.callback_states = saved["unlogged"], saved["callbacks"]
         self.restore_callbacks()
 

@@ -4,6 +4,7 @@ A *stock* checkpoint is one that a plain `Trainer` has written.
 """
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -63,7 +64,9 @@ class TrainCall:
         self._load_stock, self._saved_step = load_stock, -1
         self.rng_states: dict[str, Any] | None = None
         all_callbacks = list(trainer.callback_handler.callbacks)
-        self.progress = Progress(trainer.state, callbacks.CallbackStates(all_callbacks))
+        self.progress = Progress(
+            trainer.state, callbacks.CallbackStates(all_callbacks), steps_per_epoch
+        )
         self.start_hooks = StartHooks(self._trained, self._owners)
         # Earlier releases did not save these, and nor does `save_only_model`.
         self._optional = {_START_HOOKS: self.start_hooks, **of_libraries}
@@ -113,6 +116,21 @@ class TrainCall:
         if position.out_of_batches or self.is_finished():  # Only the end of the epoch is left.
             return position.epoch, self._steps_per_epoch * accumulated
         return position.epoch, self.data.index // accumulated * accumulated
+
+    def missing_epochs(self) -> int:
+        """Return how many more epochs than `Trainer` has planned a resume needs for `max_steps`.
+
+        It plans as if all epochs had been as long as they are now, even on another world size.
+        """
+        state = self._trainer.state
+        if (
+            self._trainer.args.max_steps <= 0
+            or not self.progress.has_other_epochs
+            or self.is_finished()
+        ):
+            return 0
+        needed = math.ceil((state.max_steps - state.global_step) / self._steps_per_epoch) + 1
+        return max(self.starting_point()[0] + needed - int(state.num_train_epochs), 0)
 
     def start_saving(self) -> None:
         """Once any restore is done, drop the training state if `save_only_model` is set."""
