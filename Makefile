@@ -75,7 +75,7 @@ oldest: $(VENV)/has-dev
 oldest-trainers:
 	$(OLDEST) -m venv --clear --system-site-packages $(OTHER)
 	$(OTHER)/bin/pip install --quiet --no-compile -c constraints-oldest.txt \
-		-e ".[lightning,transformers]" $(TESTING) tensorboard
+		-e ".[cloud,lightning,transformers]" $(TESTING) datasets omegaconf peft tensorboard
 	$(OTHER)/bin/pytest -q -n 2 -rs -k "not keras" $(addprefix tests/trainers/test_,accelerate.py \
 		lightning_*.py start_hooks.py trainer.py trainer_hooks.py trainer_stock.py versions.py)
 

@@ -6,7 +6,6 @@ from kill_and_resume import digits, prove
 from torch import nn
 
 import keepstep
-from keepstep.integrations.accelerate import checkpoint
 
 
 def train(folder, tick):
@@ -19,18 +18,15 @@ def train(folder, tick):
         torch.optim.Adam(model.parameters(), 0.01),
         torch.utils.data.DataLoader(data, 32, shuffle=True),
     )
-    ckpt = checkpoint(accelerator, data=keepstep.ResumableLoader(loader), step=0)
-    with keepstep.CheckpointManager(ckpt, folder, when=keepstep.policies.EverySteps(10)) as manager:
-        manager.restore_or_initialize()
-        while ckpt.data.epoch < 3:
-            for images, labels in ckpt.data:
-                with accelerator.accumulate(model):
-                    accelerator.backward(nn.functional.cross_entropy(model(images), labels.long()))
-                    optimizer.step()
-                    optimizer.zero_grad()
-                ckpt.step += 1
-                tick(ckpt.step)
-                manager.save(ckpt.step)
+    saves = {"when": keepstep.policies.EverySteps(10), "blocking": True}
+    run = keepstep.Run(folder, checkpointing=saves, accelerator=accelerator)
+    for _ in run.epochs(3):
+        for images, labels in run.batches(loader):
+            with accelerator.accumulate(model):
+                accelerator.backward(nn.functional.cross_entropy(model(images), labels.long()))
+                optimizer.step()
+                optimizer.zero_grad()
+            tick(run.step + 1)
     return [tensor.cpu() for tensor in model.state_dict().values()]
 
 

@@ -1,5 +1,6 @@
 """Trainers take so many batches, and never see an epoch's end. Their epochs are full even so."""
 
+import contextlib
 import itertools
 
 import accelerate
@@ -8,9 +9,11 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 from keepstep import Checkpoint, ResumableLoader
+from keepstep.integrations.lightning import ExactResume
 from tests.data.pipelines import Augmented, Stream, hf_stream, plain
 from tests.support.warns import warns
 
@@ -74,6 +77,32 @@ def test_lightning_validates_on_whole_epochs_and_cycles_a_shorter_loader():
     assert [batch["long"] for _, batch in model.seen] == [*range(5)] * 3
     assert [batch["short"] for _, batch in model.seen] == [0, 1, 2, 0, 1] * 3
     assert model.validated == 2 + 3 * 4
+
+
+@pytest.mark.parametrize(
+    ("mode", "step", "is_exact"),
+    [("max_size", 1, True), ("max_size", 3, False), ("max_size_cycle", 3, True)],
+)
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+def test_lightning_alone_warns_if_it_loses_the_place_of_a_shorter_loader(
+    mode, step, is_exact, tmp_path
+):
+    def fit(path=None, *more):
+        saves = ModelCheckpoint(
+            tmp_path / str(len(more)), "{step}", None, save_top_k=-1, every_n_train_steps=1
+        )
+        trainer = lightning.Trainer(
+            max_epochs=2, limit_val_batches=0, callbacks=[saves, *more], **QUIET
+        )
+        both = [ResumableLoader(range(5)), ResumableLoader(range(2))]
+        trainer.fit(model := Recording(), CombinedLoader(both, mode), ckpt_path=path)
+        return model.seen
+
+    unbroken = fit()
+    with contextlib.nullcontext() if is_exact else warns("data-position", "ExactResume"):
+        assert (fit(tmp_path / f"0/step={step}.ckpt") == unbroken[step:]) == is_exact
+    fit(None, ExactResume())
+    assert fit(tmp_path / f"1/step={step}.ckpt", ExactResume()) == unbroken[step:]
 
 
 def test_a_loop_of_ones_own_inside_lightning_is_left_alone():

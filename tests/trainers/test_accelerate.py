@@ -11,11 +11,13 @@ from torch.utils.data import DataLoader
 import keepstep
 from keepstep import ResumableLoader
 from keepstep.integrations.accelerate import checkpoint, private
-from tests.support.compare import assert_same
+from tests.support import processes
+from tests.support.compare import assert_same, bits
 from tests.support.ranks import on_ranks
+from tests.support.versions import needs
 from tests.support.warns import warns
 from tests.trainers.with_accelerate import Count, prepare, sharding, train
-from tests.trainers.with_trainer import Net, Samples
+from tests.trainers.with_trainer import KilledError, Net, Samples
 
 
 def with_scaler():
@@ -105,6 +107,7 @@ def _save_between_sharded_batches(rank, folder):
         train(folder, until=1, accelerator=sharding(sync_each_batch=False))
 
 
+@needs("accelerate", "1.16")  # Older versions cannot shard on a CPU.
 def test_gradients_that_fsdp_holds_back_are_told_of(run):
     assert on_ranks(2, _save_between_sharded_batches, run) == [None, None]
 
@@ -129,3 +132,58 @@ def test_accelerates_own_save_holds_nothing_that_is_unknown():
         *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "scaler"),
         *("_save_model_state_pre_hook", "step", "state", "project_configuration"),
     }
+
+
+def train_in_run(folder, seed=0, kill=None, *, is_prepared_first=True, **named):
+    accelerate.utils.set_seed(seed)
+    accelerator = with_scaler()
+    prepared = prepare(accelerator) if is_prepared_first else None
+    saves = {"when": keepstep.policies.EverySteps(1), "blocking": True}
+    named = {name: prepared[place] for name, place in named.items()}
+    run = keepstep.Run(folder, checkpointing=saves, accelerator=accelerator, **named)
+    model, optimizer, scheduler, loader = prepared or prepare(accelerator)
+    for _ in run.epochs(2):
+        for batch in run.batches(loader):
+            if run.step == kill:
+                raise KilledError
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step(), scheduler.step(), optimizer.zero_grad()
+    return bits([model.state_dict(), scheduler.get_last_lr(), accelerator.scaler.get_scale()])
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"model": 0}, {"is_prepared_first": False}], ids=["alone", "and model", "early"]
+)
+def test_a_run_that_takes_the_accelerator_resumes_from_each_batch(how, run):
+    unbroken = train_in_run(run / "a", **how)
+    assert set(keepstep.load(run / "a", select="accelerator")) == {
+        *("model", "optimizer", "scheduler", "scaler", "accumulation")
+    }
+    for batch in range(1, 14):
+        with pytest.raises(KilledError):
+            train_in_run(run / str(batch), kill=batch, **how)
+        assert train_in_run(run / str(batch), 1, **how) == unbroken, batch
+
+
+def _run_on_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    with pytest.raises(KilledError):
+        train_in_run(folder / "b", kill=5)
+    return train_in_run(folder / "b", 1) == train_in_run(folder / "a")
+
+
+def test_a_run_that_takes_the_accelerator_resumes_on_two_ranks(run):
+    assert on_ranks(2, _run_on_rank, run) == [True, True]
+
+
+def test_a_run_takes_an_accelerator_with_no_import_of_the_integration(run):
+    script = """
+import sys, accelerate, torch, keepstep
+accelerator = accelerate.Accelerator(cpu=True)
+accelerator.prepare(torch.nn.Linear(1, 1))
+keepstep.Run(sys.argv[1], accelerator=accelerator).save()
+"""
+    processes.run("-c", script, run)
+    assert list(keepstep.load(run, select="accelerator/model")) == ["weight", "bias"]

@@ -9,7 +9,7 @@ from lightning.pytorch.tuner import Tuner
 import keepstep
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
 from tests.support.compare import assert_same
-from tests.trainers.cases.with_lightning import CALLBACKS, Plain, Sized, halve_rate, of
+from tests.trainers.cases.with_lightning import CALLBACKS, Plain, Sized, halve_rate, of, pruning
 from tests.trainers.with_lightning import (
     EPOCH_END,
     QUIET,
@@ -27,12 +27,10 @@ STATEFUL = (
     *("LearningRateFinder", "ModelPruning", "StochasticWeightAveraging"),
 )
 FITS = {name: CALLBACKS[name] for name in STATEFUL} | {
-    "pruning with no reset": of("ModelPruning", use_lottery_ticket_hypothesis=False, **PRUNING),
-    "pruning that keeps its masks": of("ModelPruning", make_pruning_permanent=False, **PRUNING),
-    "pruning after validation": of("ModelPruning", prune_on_train_epoch_end=False, **PRUNING),
-    "pruning whole rows": of(
-        "ModelPruning", "random_structured", (), ["weight"], False, 0.2, pruning_dim=0
-    ),
+    "pruning with no reset": pruning(use_lottery_ticket_hypothesis=False, **PRUNING),
+    "pruning that keeps its masks": pruning(make_pruning_permanent=False, **PRUNING),
+    "pruning after validation": pruning(prune_on_train_epoch_end=False, **PRUNING),
+    "pruning whole rows": pruning("random_structured", (), ["weight"], False, 0.2, pruning_dim=0),
     "averaging with no batch norm": of(
         "StochasticWeightAveraging",
         0.01,
@@ -57,8 +55,8 @@ def test_pruned_weights_stay_pruned_when_a_start_hook_makes_the_fit_restore_agai
         def on_train_epoch_start(self):
             next(self.parameters()).data.mul_(0.9)
 
-    pruning = of("ModelPruning", module=Shrinking, use_lottery_ticket_hypothesis=False, **PRUNING)
-    assert_resumes_from_each_save(run, **pruning)
+    case = pruning(module=Shrinking, use_lottery_ticket_hypothesis=False, **PRUNING)
+    assert_resumes_from_each_save(run, **case)
 
 
 def test_spike_detection_keeps_its_running_mean(run):

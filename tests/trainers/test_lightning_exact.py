@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import keepstep
 from keepstep.integrations.lightning import ExactResume, KeepstepIO, private
 from tests.support.compare import assert_same
+from tests.support.versions import has, needs
 from tests.support.warns import warns
 from tests.trainers.with_lightning import (
     EPOCH_END,
@@ -150,13 +151,14 @@ FITS = {
         "callbacks": lambda: [callbacks.GradientAccumulationScheduler({0: 2, 1: 3})],
         "accumulate_grad_batches": 1,
     },
-    "averaging": {"callbacks": lambda: [callbacks.EMAWeightAveraging(decay=0.5)]},
     "stops early": {
         "callbacks": lambda: [callbacks.EarlyStopping("val_loss", mode="max", patience=1)],
         "saves": EPOCH_END,
         "max_epochs": 20,
     },
 }
+if has("lightning", "2.6"):
+    FITS["averaging"] = {"callbacks": lambda: [callbacks.EMAWeightAveraging(decay=0.5)]}
 
 
 @pytest.mark.parametrize("kind", FITS)
@@ -166,6 +168,7 @@ def test_a_fit_resumes_from_each_save(kind, run):
 
 def test_saves_in_the_background_resume_too(run):
     unbroken = fit(run / "a", plugins=[AsyncCheckpointIO(KeepstepIO())])
+    assert private.async_io_copies(lightning.Trainer(**QUIET)) == has("lightning", "2.6")
     assert_same(fit(run / "b", run / "a/step=2.ckpt", seed=1), unbroken)
 
 
@@ -200,6 +203,7 @@ def test_slurms_signal_waits_until_a_step_has_ended(hook, run):
     assert_same(fit(run / "c", run / "b/hpc_ckpt_1.ckpt", seed=1), unbroken)
 
 
+@needs("lightning", "2.6")
 def test_a_save_in_the_middle_of_a_step_is_told_of(run):
     class Failing(Net):
         def on_before_optimizer_step(self, optimizer):

@@ -35,7 +35,7 @@ def cases_of(trainer):
 def test_each_entry_is_killed_twice_in_one_epoch_and_ends_on_the_same_bits(trainer, run):
     listed = table()[trainer]
     assert sorted(listed) == sorted(cases_of(trainer).CASES)
-    done = processes.run("-m", "tests.trainers.cases", trainer, run, *listed, timeout=900)
+    done = processes.run("-m", "tests.trainers.cases", trainer, run, *listed)
     assert done.stdout.splitlines() == [f"{name}: same bits, no warning" for name in listed]
 
 

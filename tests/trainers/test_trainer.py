@@ -11,7 +11,6 @@ import peft
 import pytest
 import torch
 import transformers
-import trl
 from torch import nn
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
@@ -20,6 +19,7 @@ from keepstep.integrations.transformers import KeepstepMixin, KeepstepTrainer
 from keepstep.policies import EverySteps
 from tests.support.compare import assert_same
 from tests.support.files import data_files, entries, flip
+from tests.support.versions import needs
 from tests.support.warns import warns
 from tests.trainers.with_trainer import (
     Kill,
@@ -405,7 +405,10 @@ def test_the_mixin_on_seq2seq_trainer(run):
     assert_same(dict(opened.state_dict()), dict(trainer.model.state_dict()))
 
 
+@needs("transformers", "5.27")  # TRL is tested only with the newest version.
 def test_the_mixin_on_trls_trainer_keeps_its_model_card(run):
+    import trl
+
     class Mixed(KeepstepMixin, trl.SFTTrainer):
         pass
 

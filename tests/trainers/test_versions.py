@@ -30,7 +30,9 @@ def test_an_old_version_is_refused_with_the_range_that_works(kind, run, monkeypa
     package, version, start = OLD[kind]
     monkeypatch.setattr(f"{package.__name__}.__version__", version)
     oldest, newest = VERSIONS[package.__name__]
-    with pytest.raises(keepstep.UnsupportedError, match=f"{version} is too old.*{oldest} to {newest}"):
+    with pytest.raises(
+        keepstep.UnsupportedError, match=f"{version} is too old.*{oldest} to {newest}"
+    ):
         start(run)
     assert not run.exists()
 
@@ -51,7 +53,9 @@ def test_the_range_is_the_one_that_is_admitted_tested_and_documented(package):
         return re.search(rf"^{package}==(\d+\.\d+)", (ROOT / file).read_text(), re.M)[1]
 
     oldest, newest = VERSIONS[package]
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     assert f"{package}>={oldest}" in extras[package]
     assert (pinned("constraints-oldest.txt"), pinned("constraints.txt")) == (oldest, newest)
     assert f"| `{package}` | {oldest} to {newest} |" in (ROOT / "docs/trainers.md").read_text()

@@ -227,6 +227,8 @@ class ResumableLoader(Generic[Batch]):
 
     def _follow_trainer(self, loop: trainers.TrainerLoop) -> bool:
         """Move to the trainer's position, and return whether its epoch has any batches left."""
+        if loop.lost_position:
+            self._strategy.warn_inexact("The trainer combines several loaders", loop.lost_position)
         if not (loop.is_training and loop.has_one_loader):
             if self.index and not loop.batches_done:
                 self._go_to(self.epoch + 1)

@@ -36,12 +36,15 @@ class TrainerLoop(NamedTuple):
         batches_done: How many batches of this epoch the trainer has trained on.
         has_one_loader: Whether this is the only training loader. If there are several, the
             trainer may cycle through one of them more than once in an epoch.
+        lost_position: If the trainer has just resumed, and cannot tell which batches of several
+            loaders it has had, a sentence about how to avoid that.
     """
 
     is_training: bool
     epoch: int = 0
     batches_done: int = 0
     has_one_loader: bool = True
+    lost_position: str = ""
 
 
 class LoaderHooks:

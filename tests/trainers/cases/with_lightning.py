@@ -71,6 +71,15 @@ def of(name, *args, module=Net, settings=None, **kwargs):
     }
 
 
+def pruning(*args, module=Net, **kwargs):
+    class OnlyWeights(callbacks.ModelPruning):
+        def filter_parameters_to_prune(self, found):
+            # Lightning 2.5 also finds the attribute `weight` of a metric.
+            return [pair for pair in found if isinstance(getattr(*pair), nn.Parameter)]
+
+    return {"callbacks": lambda: [OnlyWeights(*args, **kwargs)], "module": module}
+
+
 LOGS = {"logger": True, "log_every_n_steps": 1}
 BAR = {"enable_progress_bar": True}
 CALLBACKS = {
@@ -89,7 +98,7 @@ CALLBACKS = {
     "LearningRateFinder": of("LearningRateFinder", 1e-3, 0.1, 15, module=Plain),
     "LearningRateMonitor": of("LearningRateMonitor", settings=LOGS),
     "ModelCheckpoint": {},
-    "ModelPruning": of("ModelPruning", "l1_unstructured", amount=0.2),
+    "ModelPruning": pruning("l1_unstructured", amount=0.2),
     "ModelSummary": of("ModelSummary"),
     "OnExceptionCheckpoint": {},
     "RichModelSummary": of("RichModelSummary"),

@@ -21,9 +21,12 @@ class _InnerLoaderProxy:
     def __init__(self, loader: Any, batches: Batches) -> None:
         self.dataset, self.sampler = loader.dataset, loader.sampler
         self.batch_sampler, self._loader, self._batches = loader.batch_sampler, loader, batches
+        self.is_empty = True
 
     def __iter__(self) -> Batches:
-        return self._batches
+        for batch in self._batches:
+            self.is_empty = False
+            yield batch
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -49,6 +52,8 @@ class AccelerateWrapper:
         with closing(batches):
             try:
                 for batch in copy:
+                    if copy.base_dataloader.is_empty:  # Older versions yield `None` in that case.
+                        return
                     prepared.end_of_dataloader = copy.end_of_dataloader
                     prepared.remainder = copy.remainder
                     yield batch

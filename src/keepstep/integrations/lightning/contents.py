@@ -4,6 +4,7 @@ The stored tree has extra keys for what plain data would lose: the types of hype
 devices of tensors, and the version metadata of modules.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,8 @@ _VERSIONS = "state_dict_metadata"
 _NOTES = "hyper_parameter_notes"
 _DEVICES = "tensor_devices"
 OPTIMIZERS = "optimizer_states"
+# The schedulers' states, and the key of the one in the state of `StochasticWeightAveraging`.
+_SCHEDULERS, _OF_AVERAGING = "lr_schedulers", "scheduler_state"
 # `_pack_helpers` replaces an object by a dict, and stores the object's class name under this key.
 _CLASS = "_keepstep_class"
 # This key replaces `state_dict` if all ranks have saved the module itself.
@@ -45,6 +48,16 @@ def to_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
             stored[key], notes[key] = hyperparameters.flatten(stored[key])
     if OPTIMIZERS in stored:
         stored[OPTIMIZERS] = _pack_helpers(stored[OPTIMIZERS])
+
+    if _SCHEDULERS in stored:
+        stored[_SCHEDULERS] = [_without_functions(state) for state in stored[_SCHEDULERS]]
+    if isinstance(callbacks := stored.get("callbacks"), dict):
+        stored["callbacks"] = {
+            name: state | {_OF_AVERAGING: _without_functions(state[_OF_AVERAGING])}
+            if isinstance(state, dict) and _OF_AVERAGING in state
+            else state
+            for name, state in callbacks.items()
+        }
 
     def record_device(path: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device.type != "cpu":
@@ -104,6 +117,13 @@ def without_pickled_hyperparameters(saved: SavedTree, read: Callable[..., Any]) 
         for key, path in saved.children("").items()
         if key not in HYPERPARAMETERS.values()
     }
+
+
+def _without_functions(state: object) -> object:
+    """Drop the functions in a scheduler's state, as an older `SWALR` has. The live ones stay."""
+    if not isinstance(state, dict):
+        return state
+    return {name: value for name, value in state.items() if not inspect.isroutine(value)}
 
 
 def _pack_helpers(states: object) -> object:

@@ -68,6 +68,7 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
         self.teardown(trainer, pl_module, stage)
         self._checks = self._checks.fresh()
         self._fit, warnings = Fit(trainer, self._checks), self._checks.warnings
+        trainer_setup.avoid_unsafe_background_saves(trainer)
         trainer_setup.take_over_strategy(trainer)
         if stage == "fit":
             trainer_setup.move_before_savers(trainer, self)

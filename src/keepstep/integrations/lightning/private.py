@@ -187,6 +187,11 @@ def before_each_setup(package: ModuleType, prepare: Callable[[Any], None]) -> No
     vars(calls)["_call_setup_hook"] = prepare_and_set_up
 
 
+def async_io_copies(trainer: Any) -> bool:
+    """Return whether `AsyncCheckpointIO` copies a checkpoint's tensors before training goes on."""
+    return hasattr(module_of(type(trainer), "plugins.io.async_plugin"), "_clone_tensor")
+
+
 def set_root_folder(trainer: Any, folder: str) -> None:
     """Change the trainer's `default_root_dir`."""
     trainer._default_root_dir = folder
@@ -456,15 +461,30 @@ class _LoaderHooks(LoaderHooks):
                 if kind not in _TRAINING_LOOPS:
                     return TrainerLoop(is_training=False)
                 fit = trainer.fit_loop
+                is_lost = _loses_position(fit)
                 _fix_loader_resume(fit, is_fetching_early=kind == "_FitLoop")
                 return TrainerLoop(
                     is_training=True,
                     epoch=fit.epoch_progress.current.processed,
                     batches_done=fit.epoch_loop.batch_progress.current.ready,
                     has_one_loader=len(fit._combined_loader.flattened) == 1,
+                    lost_position="Add ExactResume() to the trainer's callbacks." * is_lost,
                 )
             caller = caller.f_back
         return None
+
+
+def _loses_position(fit: Any) -> bool:
+    """Return whether Lightning's own way to resume this epoch drops or repeats batches.
+
+    It does not save the batch that it has fetched ahead, nor which of several loaders have ended.
+    """
+    combined, done = fit._combined_loader, fit.epoch_loop.batch_progress.current.ready
+    if not (fit.restarting and done and len(combined.flattened) > 1):
+        return False
+    if fit._data_fetcher.length is None:
+        return True
+    return combined._mode == "max_size" and any(limit < done for limit in combined.limits)
 
 
 def _fix_loader_resume(fit: Any, *, is_fetching_early: bool) -> None:

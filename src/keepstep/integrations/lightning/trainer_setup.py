@@ -8,6 +8,7 @@ from keepstep.integrations.common import check_command
 from keepstep.integrations.lightning import plugin, private
 from keepstep.integrations.lightning.packages import package_of
 from keepstep.integrations.lightning.sharded import ShardedIO
+from keepstep.runtime import log
 from keepstep.runtime.warnings import WarningScope
 
 
@@ -25,6 +26,15 @@ def take_over_strategy(trainer: Any) -> None:
         )
     if isinstance(strategy, strategies.ModelParallelStrategy) and (io := plugin.plugin_of(trainer)):
         vars(strategy).update(ShardedIO(strategy, io).methods())
+
+
+def avoid_unsafe_background_saves(trainer: Any) -> None:
+    """Make saves block if `AsyncCheckpointIO` would write tensors that training is changing."""
+    strategy, io = trainer.strategy, trainer.strategy.checkpoint_io
+    is_async = isinstance(io, package_of(type(trainer)).plugins.AsyncCheckpointIO)
+    if is_async and not private.async_io_copies(trainer):
+        log.notice("AsyncCheckpointIO is not safe in this version of Lightning, so saves block.")
+        strategy.checkpoint_io = io.checkpoint_io
 
 
 def move_before_savers(trainer: Any, callback: object) -> None:
