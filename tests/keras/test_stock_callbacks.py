@@ -23,7 +23,7 @@ def test_each_callback_is_covered_or_exempted(K):
 
 
 @pytest.mark.parametrize("saving", [{"every_n_batches": 3}, {"period": 2}], ids=["batch", "epoch"])
-@pytest.mark.parametrize("name", [*STATEFUL, "SwapEMAWeights"])
+@pytest.mark.parametrize("name", [*STATEFUL, "OrbaxCheckpoint", "SwapEMAWeights"])
 def test_a_fit_resumes_exactly(K, name, saving, tmp_path):
     if name not in stock_callbacks(K):
         pytest.skip(f"{K.__name__} has no {name}")

@@ -14,6 +14,7 @@ def pytest_collection_modifyitems(items):
         "ignore:.*(LeafSpec|does not have many|DataLoader will create|multi-threaded)",
         "ignore:.*(exists and is not empty|Be aware that when|in eval mode at the start)",
         "ignore:.*(dirpath has changed|no last checkpoint available|manual optimization and)",
+        "ignore:Could not find a config file",  # An older PEFT, of a model that has no folder.
     )
     for item in items:
         if item.path.parent.name == "trainers":

@@ -34,3 +34,21 @@ def whole_weights(module):
             return {name: value.clone() for name, value in module.state_dict().items()}
     weights = module.state_dict().items()
     return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in weights}
+
+
+class Curriculum:
+    """A callback's part that changes its small and its large state, and an unsaved dataset."""
+
+    def __init__(self):
+        self.level, self.table = 0, torch.zeros(100)
+
+    def state_dict(self):
+        return {"level": self.level, "table": self.table}
+
+    def load_state_dict(self, state):
+        self.level, self.table = state["level"], state["table"]
+
+    def advance(self, samples, optimizer):
+        self.level, self.table = self.level + 1, self.table + 1
+        samples.scale = 1 + self.level / 4 + torch.rand(()).item()
+        optimizer.param_groups[0]["eps"] *= 10

@@ -8,6 +8,7 @@ from lightning.pytorch.tuner import Tuner
 
 import keepstep
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
+from keepstep.integrations.lightning.fit import Fit
 from tests.support.compare import assert_same
 from tests.trainers.cases.with_lightning import CALLBACKS, Plain, Sized, halve_rate, of, pruning
 from tests.trainers.with_lightning import (
@@ -18,6 +19,7 @@ from tests.trainers.with_lightning import (
     assert_resumes_from_each_save,
     fit,
     loaders,
+    streams,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|SWA is currently)")
@@ -118,3 +120,31 @@ def test_the_tuner_is_no_part_of_the_run(search, module, length, run):
     assert_same(tune_and_fit(run / "b", 2), tune_and_fit(run / "a", 2))
     assert not list((run / "b").glob(".*.ckpt"))
     assert keepstep.load(run / "b/last.ckpt", select="epoch") == 1
+
+
+def test_a_checkpoint_from_before_start_hooks_were_recorded_resumes(run, monkeypatch):
+    def capture_as_before(self, capture=Fit.capture):
+        state = capture(self)
+        del state["began_with"], state["callbacks"]
+        state["counters"].pop("validation_loaded_in", None)
+        for own in state["ranks"]:
+            del own["replays"], own["fetching"]
+        return state
+
+    monkeypatch.setattr(Fit, "capture", capture_as_before)
+    assert_resumes_from_each_save(run, data=streams, **CALLBACKS["LambdaCallback"])
+
+
+def test_a_checkpoint_that_is_replaced_before_its_second_read_is_refused(run):
+    class Replacing(Net):
+        def on_train_epoch_start(self):
+            next(self.parameters()).data.mul_(0.9)
+
+        def on_train_start(self):
+            if self.global_step:
+                keepstep.delete(run / "step=1.ckpt")
+                (run / "step=2.ckpt").rename(run / "step=1.ckpt")
+
+    fit(run, module=Replacing)
+    with pytest.raises(keepstep.MismatchError, match="had step 1.*now has step 2"):
+        fit(run, run / "step=1.ckpt", module=Replacing)

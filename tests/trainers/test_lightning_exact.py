@@ -25,11 +25,11 @@ from tests.trainers.with_lightning import (
     Net,
     Samples,
     SavingEachBatch,
-    Stream,
     Training,
     assert_resumes_from_each_save,
     fit,
     loaders,
+    streams,
 )
 
 EACH_BATCH = {"train_time_interval": datetime.timedelta(microseconds=1)}
@@ -107,10 +107,6 @@ class Reloading(Net):
 
 class OfOtherPackage(Training, pytorch_lightning.LightningModule):
     pass
-
-
-def streams():
-    return DataLoader(Stream(), 2), loaders()[1]
 
 
 def two_loaders():

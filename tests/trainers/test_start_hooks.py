@@ -83,7 +83,21 @@ def shrinks_weights(self, at):
     at.scale_weights(0.5 + random.random() / 4)
 
 
-EFFECTS = [halves_rate, sets_curriculum, reads_counters, advances_and_sets, draws, shrinks_weights]
+def does_it_all(self, at):
+    for effect in (advances_and_sets, shrinks_weights):
+        effect(self, at)
+    at.data.scale += at.epoch + at.step() / 4 + self.rng.random()
+
+
+EFFECTS = [
+    halves_rate,
+    sets_curriculum,
+    reads_counters,
+    advances_and_sets,
+    draws,
+    shrinks_weights,
+    does_it_all,
+]
 
 
 def torch_view(model, optimizer, **rest):
@@ -314,7 +328,7 @@ def test_a_hook_takes_effect_once(train, effect, run):
 
 @pytest.mark.parametrize("train", [with_trainer, with_lightning, with_keras])
 def test_a_hook_takes_effect_once_after_a_save_at_each_epochs_end(train, run):
-    cls = type("Hook", (Hook,), {"effect": lambda *both: [f(*both) for f in EFFECTS]})
+    cls = type("Hook", (Hook,), {"effect": does_it_all})
     unbroken = outcome(train, run / "unbroken", cls, every=STEPS)
     assert_same(outcome(train, run / "broken", cls, (4, 8), every=STEPS), unbroken)
 
@@ -383,3 +397,20 @@ def test_state_that_a_callback_does_not_save_is_reported(train, run):
 def test_a_callback_that_only_logs_is_not_reported(train, run):
     unbroken = outcome(train, run / "a", Logging)[0]
     assert_same(outcome(train, run / "b", Logging, (4,))[0], unbroken)
+
+
+def test_a_buffer_that_a_hook_advances_is_rewound(run):
+    def train(folder, _, kill, every):
+        class Leveled(Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("level", torch.ones(2))
+
+            def on_train_epoch_start(self):
+                data.scale = self.level.mul_(1.5).sum().item()
+
+        model, data = Leveled(), Scaled()
+        lightning_trainer(folder, kill, every).fit(model, DataLoader(data, 2), ckpt_path="last")
+        return model.state_dict()
+
+    assert_same(outcome(train, run / "b", None, (4, 5)), outcome(train, run / "a", None))

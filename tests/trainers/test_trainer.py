@@ -320,6 +320,7 @@ def test_an_edited_rate_is_told_of_and_can_be_kept(run):
     assert rates(run, checkpointing=checkpointing) == rates(run / "c")[3:]
 
 
+@needs("transformers", "5.27")  # Older versions reach the Hub through other names.
 def test_each_save_uploads_the_model(run):
     uploaded = []
     with mock.patch("transformers.trainer.hf_api") as api:

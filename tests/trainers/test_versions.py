@@ -39,8 +39,8 @@ def test_an_old_version_is_refused_with_the_range_that_works(kind, run, monkeypa
 
 def test_the_import_refuses_a_version_whose_modules_differ():
     script = """
-import pytest, transformers, keepstep
-transformers.__version__ = "5.2.0"
+import sys, pytest, keepstep, transformers.trainer
+sys.modules["transformers"].__version__ = "5.2.0"
 with pytest.raises(keepstep.UnsupportedError, match="5.2.0 is too old"):
     import keepstep.integrations.transformers
 """

@@ -13,13 +13,15 @@ from torch.utils.data import DataLoader
 
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
 from tests.support.compare import assert_same
-from tests.trainers.sharding import whole_weights
+from tests.trainers.sharding import Curriculum, whole_weights
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 EPOCH_END = {"every_n_epochs": 1, "save_on_train_epoch_end": True}
 
 
 class Samples(torch.utils.data.Dataset):
+    scale = 1
+
     def __init__(self, count=10, augmented=True):
         self.x = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
         self.augmented = augmented
@@ -29,7 +31,7 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         noise = torch.rand(4) + random.random() + np.random.rand() if self.augmented else 0
-        return self.x[index] + noise
+        return self.x[index] * self.scale + noise
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -79,6 +81,10 @@ class Net(Training, lightning.LightningModule):
 def loaders():
     """An epoch has 5 batches."""
     return DataLoader(Samples(), 2, shuffle=True), DataLoader(Samples(4, augmented=False), 2)
+
+
+def streams():
+    return DataLoader(Stream(), 2), loaders()[1]
 
 
 def fit(
@@ -160,6 +166,11 @@ class Sharded(Net):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
+class Advancing(Curriculum, lightning.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        self.advance(trainer.train_dataloader.dataset, trainer.optimizers[0])
+
+
 def resume_or_start(folder, layout):
     """The job that `killing.py` kills."""
     strategies = lightning.pytorch.strategies
@@ -175,4 +186,6 @@ def resume_or_start(folder, layout):
     # The latest two, and last.ckpt.
     saves = {"every_n_train_steps": 1, "save_last": True, "save_top_k": 2}
     saves |= {"monitor": "step", "mode": "max"}
-    return fit(folder, "last", saves=saves, max_epochs=3, **how[layout])
+    hooks = [Advancing()]
+    ended = fit(folder, "last", saves=saves, max_epochs=3, callbacks=hooks.copy, **how[layout])
+    return ended, hooks[0].state_dict()

@@ -8,10 +8,12 @@ import transformers
 from torch import nn
 
 from keepstep.integrations.transformers import KeepstepTrainer
-from tests.trainers.sharding import deepspeed_config, turn_on_fsdp, whole_weights
+from tests.trainers.sharding import Curriculum, deepspeed_config, turn_on_fsdp, whole_weights
 
 
 class Samples(torch.utils.data.Dataset):
+    scale = 1
+
     def __init__(self, count=14, augmented=True):
         self.x = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
         self.augmented = augmented
@@ -21,7 +23,10 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         noise = torch.rand(4) + random.random() + np.random.rand() if self.augmented else 0
-        return {"x": self.x[index] + noise, "labels": self.x[index].sum(0, keepdim=True)}
+        return {
+            "x": self.x[index] * self.scale + noise,
+            "labels": self.x[index].sum(0, keepdim=True),
+        }
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -101,13 +106,21 @@ def with_deepspeed(stage):
     }
 
 
+class Advancing(Curriculum, transformers.TrainerCallback):
+    def on_epoch_begin(self, *_, train_dataloader, optimizer, **__):
+        self.advance(train_dataloader.dataset, optimizer)
+
+
 def resume_or_start(folder, layout):
     """The job that `killing.py` kills."""
     trainer = build(
         folder,
         {"fsdp": Sharded, "fsdp1": ShardedByFsdp1}.get(layout, KeepstepTrainer),
         data=lambda: Samples(28),
-        more={"checkpointing": {"blocking": layout != "ddp"}},
+        more={
+            "checkpointing": {"blocking": layout != "ddp"},
+            "callbacks": [curriculum := Advancing()],
+        },
         eval_strategy="steps",
         eval_steps=1,
         logging_steps=1,
@@ -119,7 +132,7 @@ def resume_or_start(folder, layout):
     trainer.train(resume_from_checkpoint=True)
     assert hasattr(next(trainer.model.parameters()), "full_tensor") == (layout == "fsdp")
     assert trainer.is_deepspeed_enabled == layout.startswith("zero")
-    return outcome(trainer)
+    return outcome(trainer), curriculum.state_dict()
 
 
 class KilledError(Exception):

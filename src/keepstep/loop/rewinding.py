@@ -46,7 +46,7 @@ def owners_under(root: object, others: Owners | None = None) -> Owners:
                     modules.append(path)
             elif isinstance(adapter, StateAdapter) and adapter.holds_user_arrays:
                 found[path] = obj
-            elif isinstance(adapter, ArrayAdapter) and adapter.view(obj).role:
+            elif isinstance(adapter, ArrayAdapter):
                 found[path] = {"": obj}
     for path, owner in list(found.items()):
         for name, value in attributes_of(owner).items():
@@ -130,8 +130,7 @@ def _values(owner: object) -> dict[str, Any]:
     if isinstance(owner, dict):
         return {name: value for name, value in owner.items() if type(name) is str}
     # A module's own dicts, such as those of its hooks, must stay the same objects.
-    own = {n: v for n, v in attributes_of(owner).items() if n[0] != "_" or not isinstance(v, dict)}
-    return own | dict(readonly.members(owner))
+    return {n: v for n, v in attributes_of(owner).items() if n[0] != "_" or not isinstance(v, dict)}
 
 
 def _copy(value: Any) -> Any:
@@ -174,5 +173,5 @@ def _assign(owner: object, name: str, live: Any, copied: Any, *, is_own: bool = 
 def _bind(owner: object, name: str, value: object) -> None:
     if isinstance(owner, dict):
         owner[name] = value
-    elif name in attributes_of(owner):
+    else:
         object.__setattr__(owner, name, value)

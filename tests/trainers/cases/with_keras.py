@@ -61,7 +61,7 @@ def train(name, folder, seed, before_batch, K=keras, **saving):
     """Returns the model's state, and what the callback has written."""
 
     def hook(batch, logs):
-        before_batch(int(model.optimizer.iterations.numpy()))
+        before_batch(int(others[0].model.optimizer.iterations.numpy()))
 
     folder.mkdir(parents=True, exist_ok=True)
     optimizer = K.optimizers.Adam(0.01, use_ema=name == "SwapEMAWeights")

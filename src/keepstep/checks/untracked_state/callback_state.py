@@ -118,8 +118,8 @@ def is_set_at_each_start(classes: Iterable[type], name: str, *, has_items: bool 
 def _assigns_first(ops: list[dis.Instruction], name: str) -> bool:
     """Whether a method assigns the attribute before it reads it, and not only under a condition."""
     uses = [ops[index] for index in _uses(ops, name)]
-    stores = [op for op in uses if op.opname == "STORE_ATTR"]
-    if not stores or uses[0] is not stores[0]:
+    stores = list(itertools.takewhile(lambda op: op.opname == "STORE_ATTR", uses))
+    if not stores:
         return False
     jumps = [op for op in ops if op.opcode in dis.hasjrel and op.offset < stores[0].offset]
     return len(stores) > 1 or all(op.argval <= stores[0].offset for op in jumps)

@@ -73,7 +73,7 @@ class StartHooks:
                 if the hooks have changed more than small values.
         """
         before, restored = _digests(saved), marks.take(self._tracked())
-        rewound = self.rewind()
+        rewound, recorded = self.rewind(), (self._mark, self._first)
         yield
 
         def forward() -> None:
@@ -83,6 +83,7 @@ class StartHooks:
         forward()
         restore_if(before is None or _digests(saved) != before)
         forward()  # The script may have edited a value, such as a learning rate, since the restore.
+        self._mark, self._first = recorded  # The restore may have loaded this object too.
 
     def _owners(self) -> rewinding.Owners:
         return rewinding.owners_under(self._tracked(), self._other_owners())

@@ -372,6 +372,7 @@ class CheckpointManagerCallback:
         if fit.pending is None or self._others is None:
             return
         fit.resume_callbacks(fit.pending["callbacks"])
+        self._others.skip_repeated_saves()
         if self._others.use_weights() and not _has_weights(fit.model):
             # On TensorFlow, `fit` builds a model only in its first step, after these callbacks.
             x = private.fit_arguments(fit.model).get("x")

@@ -7,6 +7,7 @@ from typing import Any
 
 from keepstep.integrations.common import callbacks, live_objects
 from keepstep.integrations.common.overriding import shadowed
+from keepstep.integrations.keras import private
 
 # These restore a checkpoint of their own when `fit` begins.
 _RESTORERS = ("BackupAndRestore",)
@@ -77,6 +78,12 @@ class OtherCallbacks:
             callbacks.has_own_hook(one, "on_epoch_begin") or is_a(one, "LearningRateScheduler")
             for one in self.all
         )
+
+    def skip_repeated_saves(self) -> None:
+        """Keep `OrbaxCheckpoint` from failing at the steps that the interrupted job has saved."""
+        for one in self.all:
+            if is_a(one, "OrbaxCheckpoint") and (latest := one.checkpointer.latest) is not None:
+                private.skip_orbax_saves(one, latest.step)
 
     def use_weights(self) -> bool:
         """Return whether a restored callback may need the weights before the first step."""

@@ -1,4 +1,4 @@
-"""Every use of `fit`'s private API. `test_callback.py` and `test_inputs.py` cover each use."""
+"""Every use of `fit`'s private API. The tests in `tests/keras` cover each use."""
 
 import inspect
 import sys
@@ -144,6 +144,12 @@ def _joins_batches_on_jax() -> bool:
     from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
     return "super_batch" in inspect.signature(ArrayDataAdapter.get_jax_iterator).parameters
+
+
+def skip_orbax_saves(callback: Any, last_step: int) -> None:
+    """Make an `OrbaxCheckpoint` save only the steps after `last_step`."""
+    save = callback._save_checkpoint
+    callback._save_checkpoint = lambda step, logs=None: step > last_step and save(step, logs)
 
 
 def set_train_function(model: object, function: object) -> None:

@@ -128,7 +128,7 @@ class ExactResume(HasChecks, *_CALLBACK_BASES):  # type: ignore[misc]
         self, trainer: Any, pl_module: object, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit" and not private.is_outside_run():
-            self._current.resume(checkpoint.get(EXACT_RESUME))
+            self._current.resume(checkpoint)
 
     @property
     def _current(self) -> Fit:

@@ -143,9 +143,9 @@ class Fit:
             "callbacks": stock_callbacks.capture(trainer),
         }
 
-    def resume(self, saved: dict[str, Any] | None) -> None:
+    def resume(self, checkpoint: dict[str, Any]) -> None:
         """Make the fit continue from a result of `capture`, or warn if the checkpoint has none."""
-        trainer = self._trainer
+        trainer, saved = self._trainer, checkpoint.get(EXACT_RESUME)
         if saved is None:
             self.resume_checks.record_no_resume("The checkpoint lacks the state of ExactResume.")
             self._warnings.warn(
@@ -212,6 +212,7 @@ class Fit:
 
         once, until_replayed = (self.hooks.enter_context(ExitStack()) for _ in range(2))
         once.enter_context(shadowed(trainer.fit_loop, run=run))
+        self._replays.keep_data_state(checkpoint)
         stock_callbacks.skip_searches(trainer, until_replayed)
 
     def _capture_at(self, stage: Stage) -> dict[str, Any]:

@@ -22,6 +22,7 @@ import torch
 from keepstep.data.trainers import LoaderHooks, TrainerLoop
 from keepstep.integrations.common.overriding import check_hooks, shadowed
 from keepstep.integrations.lightning.packages import attribute_dict, module_of, package_of
+from keepstep.runtime.errors import MismatchError
 
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 _MODULES = tuple(package + part for package in _PACKAGES for part in ("trainer.", "tuner."))
@@ -30,6 +31,7 @@ _TRAINING_LOOPS = ("_FitLoop", "_TrainingEpochLoop", _OWN_LOOP)
 HOOKS = dict.fromkeys(
     (
         "_accelerator_connector.cluster_environment",
+        "_checkpoint_connector._loaded_checkpoint",
         "_checkpoint_connector.restore",
         "_checkpoint_connector.restore_loops",
         "_checkpoint_connector.resume_start",
@@ -102,7 +104,15 @@ def restore_again(trainer: Any, path: str) -> None:
     """Load a checkpoint into everything but the loops, in the middle of a fit."""
     connector = trainer._checkpoint_connector
     given = {name: value for frame in _frames("fit") for name, value in frame.f_locals.items()}
-    with shadowed(connector, restore_loops=_nothing, _ckpt_path=connector._ckpt_path):
+
+    def check_step() -> None:
+        if (step := connector._loaded_checkpoint["global_step"]) != trainer.global_step:
+            raise MismatchError(
+                f"{path} had step {trainer.global_step} when this fit resumed, and now has step "
+                f"{step}. Stop the other job that saves there, and start this one again."
+            )
+
+    with shadowed(connector, restore_loops=check_step, _ckpt_path=connector._ckpt_path):
         connector.restore(
             path, **{name: given[name] for name in ("weights_only",) if name in given}
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 from keepstep.integrations.common import callbacks
@@ -18,6 +19,7 @@ class Replays:
         self._loading = StartHooks(self._trained, self._owners)
         self._epoch = StartHooks(self._trained, self._owners)
         self._at_start: dict[str, Any] = {}
+        self._data_state: object = None
 
     def attach(self, hooks: ExitStack) -> None:
         """Record the start of each epoch until `hooks` is closed."""
@@ -32,13 +34,21 @@ class Replays:
         epoch = {"epoch": self._epoch.to_text(), **self._at_start} if has_epoch_begun else {}
         return {"loading": self._loading.to_text(), **epoch}
 
+    def keep_data_state(self, checkpoint: dict[str, Any]) -> None:
+        """Copy the data module's state from the checkpoint that is being restored."""
+        self._data_state = deepcopy(checkpoint.get(type(self._trainer.datamodule).__qualname__))
+
     def load_data(self, saved: dict[str, Any], load: Callable[[], None]) -> None:
         """Call `load`, which sets up the training loaders, given a result of `capture`."""
-        if not saved.get("loading"):
-            load()
-            return
-        self._loading.load(saved["loading"])
-        with self._replaying(self._loading, self._small_state, always_restores=False):
+        data, restored, self._data_state = self._trainer.datamodule, self._data_state, None
+
+        def restore_if(has_changed: bool) -> None:
+            if has_changed and restored is not None:
+                data.load_state_dict(restored)
+
+        self._loading.load(saved.get("loading", ""))
+        state = dict if restored is None else data.state_dict
+        with self._loading.replaying(state, restore_if), self._without_output():
             load()
 
     def begin_epoch(self, saved: dict[str, Any]) -> None:
@@ -53,9 +63,15 @@ class Replays:
         # Nothing shows which attributes `on_load_checkpoint` sets, so it has to set them again.
         hooked = (trainer.lightning_module, *trainer.callbacks)
         has_own_state = any(callbacks.has_own_hook(one, "on_load_checkpoint") for one in hooked)
+
+        def restore_if(has_changed: bool) -> None:
+            if has_own_state or trainer.strategy.reduce_boolean_decision(has_changed, all=False):
+                private.restore_again(trainer, plugin.loaded_path(trainer))
+
         private.set_logged_metrics(trainer, saved.get("metrics", {}))
         with (
-            self._replaying(self._epoch, self._state, always_restores=has_own_state),
+            self._epoch.replaying(dict if has_own_state else self._state, restore_if),
+            self._without_output(),
             _without_later_groups(trainer.optimizers, saved.get("groups", [])),
         ):
             private.call_epoch_start_hooks(trainer)
@@ -72,22 +88,6 @@ class Replays:
             self._epoch.record()
             groups = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
             self._at_start = {"metrics": private.logged_metrics(trainer), "groups": groups}
-
-    @contextmanager
-    def _replaying(
-        self, hooks: StartHooks, state: Callable[[], dict[str, object]], *, always_restores: bool
-    ) -> Iterator[None]:
-        trainer = self._trainer
-
-        def restore_if(has_changed: bool) -> None:
-            if always_restores or trainer.strategy.reduce_boolean_decision(has_changed, all=False):
-                private.restore_again(trainer, plugin.loaded_path(trainer))
-
-        with (
-            hooks.replaying(dict if always_restores else state, restore_if),
-            self._without_output(),
-        ):
-            yield
 
     def _without_output(self) -> ExitStack:
         """Return a context that drops saves and logs, since the saved run has made them."""
@@ -115,11 +115,9 @@ class Replays:
     def _owners(self) -> dict[str, object]:
         return self._stateful() | private.step_counters(self._trainer)
 
-    def _small_state(self) -> dict[str, object]:
-        return {name: one.state_dict() for name, one in self._stateful().items()}
-
     def _state(self) -> dict[str, object]:
-        return self._trained() | self._small_state() | {"scaler": self._trainer.scaler}
+        states = {name: one.state_dict() for name, one in self._stateful().items()}
+        return self._trained() | states | {"scaler": self._trainer.scaler}
 
 
 def _drop(*_: object, **__: object) -> None:
