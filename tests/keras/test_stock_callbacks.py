@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.keras.fitting import Killed
+from keepstep.integrations.keras import CheckpointManagerCallback
+from tests.keras.fitting import Killed, X, Y, model_of
 from tests.support.compare import assert_same
 from tests.trainers.cases.with_keras import CALLBACKS, EXEMPT, stock_callbacks, train
 
@@ -46,3 +47,24 @@ def test_a_run_that_has_stopped_early_goes_on_with_more_patience(K, tmp_path, mo
     monkeypatch.setitem(CALLBACKS, "EarlyStopping", lambda *_: patient)
     train("EarlyStopping", tmp_path, 0, (batches := []).append, K)
     assert batches == [12, 13, 14, 15]
+
+
+@pytest.mark.parametrize("kill", [8, 17], ids=["between the fits", "in the second"])
+def test_each_of_two_fits_keeps_its_own_best_weights(K, kill, tmp_path):
+    def both_fits(folder, at):
+        model = model_of(K, run_eagerly=K.backend.backend() == "tensorflow")
+        saves = CheckpointManagerCallback(model, folder)
+        killer = K.callbacks.LambdaCallback(
+            on_batch_begin=lambda batch, logs: killing(at)(
+                int(killer.model.optimizer.iterations.numpy())
+            )
+        )
+        for epochs in (2, 5):
+            best = K.callbacks.EarlyStopping("loss", 9, patience=9, restore_best_weights=True)
+            data = saves.feed(X, Y, batch_size=6)
+            model.fit(**data, epochs=epochs, callbacks=[saves, best, killer], verbose=0)
+        return model.get_weights()
+
+    with pytest.raises(Killed):
+        both_fits(tmp_path / "b", kill)
+    assert_same(both_fits(tmp_path / "b", None), both_fits(tmp_path / "a", None))

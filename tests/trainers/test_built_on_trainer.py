@@ -18,6 +18,7 @@ CASES = {
         "GRPO", num_iterations=1, steps_per_generation=2, per_device_train_batch_size=1
     ),
     "adaptive entropy": online("GRPO", {"blocking": False}, **ADAPTIVE),
+    "GaLore with Adafactor": galore("galore_adafactor"),
     "layer-wise GaLore": galore("galore_adamw_layerwise"),
 }
 

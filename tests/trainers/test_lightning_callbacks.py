@@ -10,6 +10,7 @@ import keepstep
 from keepstep.integrations.lightning import ExactResume, KeepstepIO
 from keepstep.integrations.lightning.fit import Fit
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 from tests.trainers.cases.with_lightning import CALLBACKS, Plain, Sized, halve_rate, of, pruning
 from tests.trainers.with_lightning import (
     EPOCH_END,
@@ -133,6 +134,9 @@ def test_a_checkpoint_from_before_start_hooks_were_recorded_resumes(run, monkeyp
 
     monkeypatch.setattr(Fit, "capture", capture_as_before)
     assert_resumes_from_each_save(run, data=streams, **CALLBACKS["LambdaCallback"])
+    fit(run / "pruned", **CALLBACKS["ModelPruning"])
+    with warns("state-not-saved", "ModelPruning"):
+        fit(run / "resumed", run / "pruned/step=4.ckpt", **CALLBACKS["ModelPruning"])
 
 
 def test_a_checkpoint_that_is_replaced_before_its_second_read_is_refused(run):
@@ -148,3 +152,27 @@ def test_a_checkpoint_that_is_replaced_before_its_second_read_is_refused(run):
     fit(run, module=Replacing)
     with pytest.raises(keepstep.MismatchError, match="had step 1.*now has step 2"):
         fit(run, run / "step=1.ckpt", module=Replacing)
+
+
+class Logging(Net):
+    def on_train_epoch_start(self):
+        self.mean.reset()
+        self.log("drawn", torch.rand(()))
+        self.layers[1].p = float(self.trainer.callback_metrics.get("val_loss", 1)) % 0.5
+
+
+class Restarting(Net):
+    def on_train_epoch_start(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+class Rescheduling(Plain):
+    def on_train_epoch_start(self):
+        config = self.trainer.lr_scheduler_configs[0]
+        config.scheduler = torch.optim.lr_scheduler.LinearLR(self.trainer.optimizers[0])
+        config.interval = "step"
+
+
+@pytest.mark.parametrize("module", [Logging, Restarting, Rescheduling])
+def test_a_start_hook_may_log_read_metrics_and_replace_optimizers(module, run):
+    assert_resumes_from_each_save(run, module=module, max_epochs=3, val_check_interval=2)

@@ -83,6 +83,10 @@ def shrinks_weights(self, at):
     at.scale_weights(0.5 + random.random() / 4)
 
 
+def toggles_freezing(self, at):
+    at.toggle()
+
+
 def does_it_all(self, at):
     for effect in (advances_and_sets, shrinks_weights):
         effect(self, at)
@@ -101,10 +105,12 @@ EFFECTS = [
 
 
 def torch_view(model, optimizer, **rest):
+    *_, bias = model.parameters()
     return SimpleNamespace(
         rate=lambda: optimizer.param_groups[0]["lr"],
         set_rate=lambda rate: optimizer.param_groups[0].update(lr=rate),
         scale_weights=lambda factor: next(model.parameters()).data.mul_(factor),
+        toggle=lambda: bias.requires_grad_(not bias.requires_grad),
         **rest,
     )
 
@@ -324,6 +330,11 @@ def test_a_hook_takes_effect_once(train, effect, run):
     # In the first epoch, twice in one epoch, and at an epoch's last step.
     for number, kills in enumerate([(1,), (4, 5), (6,)]):
         assert_same(outcome(train, run / str(number), cls, kills), unbroken)
+
+
+@pytest.mark.parametrize("train", [with_run, with_trainer, with_lightning])
+def test_a_hook_that_freezes_and_unfreezes_takes_effect_once(train, run):
+    test_a_hook_takes_effect_once(train, toggles_freezing, run)
 
 
 @pytest.mark.parametrize("train", [with_trainer, with_lightning, with_keras])

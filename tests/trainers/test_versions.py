@@ -21,6 +21,11 @@ OLD = {
     "transformers": (transformers, "4.57.6", build),
     "accelerate under Trainer": (accelerate, "1.5.2", build),
     "accelerate": (accelerate, "0.34.2", lambda _: checkpoint(accelerate.Accelerator(cpu=True))),
+    "accelerate in a Run": (
+        accelerate,
+        "1.1.1",
+        lambda run: keepstep.Run(run, accelerator=accelerate.Accelerator(cpu=True)),
+    ),
     "lightning": (lightning, "2.4.0", fit),
 }
 

@@ -290,15 +290,7 @@ class Replay:
         return rewinding.owners_under(self._tracked())
 
     def _read(self) -> dict[str, str]:
-        """Return a digest of each tracked value, or nothing if any of them cannot be read yet."""
-        with contextlib.suppress(Exception), ThreadPoolExecutor(_THREADS) as pool:
-            tracked = self._tracked()
-            digests = digest(tracked, pool.map, with_empty=True)
-            frozen = [
-                path for path, trains in settings.read(tracked).trainable.items() if not trains
-            ]
-            return {"": ""} | digests | {path: f"frozen {digests.get(path)}" for path in frozen}
-        return {}
+        return digests(self._tracked)
 
     def _settings(self) -> dict[str, str]:
         """Return a hash of each tracked number, and of each setting of an optimizer or a config."""
@@ -309,6 +301,16 @@ class Replay:
         return {
             path: xxhash.xxh3_64_hexdigest(ascii(text).encode()) for path, text in texts.items()
         }
+
+
+def digests(objects: Callable[[], Mapping[str, object]]) -> dict[str, str]:
+    """Return a digest of each value in `objects()`, or nothing if any of them cannot be read."""
+    with contextlib.suppress(Exception), ThreadPoolExecutor(_THREADS) as pool:
+        tracked = objects()
+        found = digest(tracked, pool.map, with_empty=True)
+        frozen = [path for path, trains in settings.read(tracked).trainable.items() if not trains]
+        return {"": ""} | found | {path: f"frozen {found.get(path)}" for path in frozen}
+    return {}
 
 
 def is_data(value: object) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, SupportsIndex, TypeVar, cast
 
 from keepstep.checkpoint import display
 from keepstep.checkpoint.checkpoint import Checkpoint
+from keepstep.graph import registry
 from keepstep.graph.whole_numbers import whole_number
 from keepstep.loop import advice, gradients, position
 from keepstep.loop.iterators import Loop
@@ -75,8 +76,10 @@ class Run:
                 f"checkpointing= has no keyword {listed(sorted(map(repr, unknown)))}. It takes "
                 f"{', '.join(sorted(_MANAGER_KEYWORDS | _RESTORE_KEYWORDS))}."
             )
-        for name in named:
+        for name, value in named.items():
             _check_name(name)
+            if registry.knows(type(value)):  # Its adapter may refuse it, as for an old version.
+                registry.resolve(value, name)
         signals = keywords.pop("signals", None)
         self._position = Position()
         checkpoint = Checkpoint(**named, **{position.NAME: self._position})

@@ -145,9 +145,12 @@ class _PreparedAdapter(ContainerAdapter):
 class _AcceleratorAdapter(_PreparedAdapter):
     """Tracks an `Accelerator` that is passed by name, as to a `Run`."""
 
-    def children(self, obj: Any) -> dict[Any, Any]:
+    def resolve(self, obj: Any) -> tuple[ContainerAdapter, object]:
         private.check(obj)
         refuse_unsupported(obj)
+        return self, obj
+
+    def children(self, obj: Any) -> dict[Any, Any]:
         return _Prepared(obj, {}, is_root=False).parts()
 
 

@@ -6,19 +6,17 @@ What they do to saved state is undone, because the checkpoint has that effect al
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from keepstep.graph import registry
 from keepstep.graph.adapter import StateAdapter
-from keepstep.graph.digest import digest
 from keepstep.graph.sample import is_comparing
 from keepstep.loop import marks, rewinding
+from keepstep.loop.replaying import digests
 from keepstep.manifest import ranks, rng_record
 
 Named = Callable[[], Mapping[str, object]]
-_THREADS = 8
 
 
 class StartHooks:
@@ -72,7 +70,7 @@ class StartHooks:
             restore_if: Restores the checkpoint again if any rank passes true. That is needed only
                 if the hooks have changed more than small values.
         """
-        before, restored = _digests(saved), marks.take(self._tracked())
+        before, restored = digests(saved), marks.take(self._tracked())
         rewound, recorded = self.rewind(), (self._mark, self._first)
         yield
 
@@ -81,19 +79,12 @@ class StartHooks:
             marks.apply(restored, self._tracked())
 
         forward()
-        restore_if(before is None or _digests(saved) != before)
+        restore_if(not before or digests(saved) != before)
         forward()  # The script may have edited a value, such as a learning rate, since the restore.
         self._mark, self._first = recorded  # The restore may have loaded this object too.
 
     def _owners(self) -> rewinding.Owners:
         return rewinding.owners_under(self._tracked(), self._other_owners())
-
-
-def _digests(saved: Named) -> dict[str, str] | None:
-    """Return a digest of each saved value, or `None` if keepstep cannot read them all."""
-    with suppress(Exception), ThreadPoolExecutor(_THREADS) as pool:
-        return digest(saved(), pool.map, with_empty=True)
-    return None
 
 
 class _StartHooksAdapter(StateAdapter):

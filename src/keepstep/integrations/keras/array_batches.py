@@ -75,7 +75,21 @@ def _map_arrays(function: Callable[[Any], object], tree: object) -> object:
     return function(tree)
 
 
-def first_inputs(dataset: Any) -> object:
+def build(model: Any, dataset: object) -> bool:
+    """If a model has no weights, call it on a dataset's first batch. Return whether it has any."""
+    if not _has_weights(model) and (first := _first_inputs(dataset)) is not None:
+        model(first)
+    return _has_weights(model)
+
+
+def _has_weights(model: Any) -> bool:
+    try:
+        return bool(model.trainable_weights)
+    except ValueError:  # tf_keras raises this if the weights have not been created.
+        return False
+
+
+def _first_inputs(dataset: Any) -> object:
     """Return the inputs of a dataset's first batch, or `None` if reading would consume them."""
     if dataset is None or hasattr(dataset, "__next__"):
         return None

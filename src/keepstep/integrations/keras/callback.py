@@ -217,10 +217,14 @@ class CheckpointManagerCallback:
             return
         if check_command.is_running():
             checking.redirect_output(owner.callbacks, model)
-        self._others = OtherCallbacks(owner, self)
-        self._others.take_over_train_begin(
-            lambda: self._restore_if(self._fit.pending is not None), self._resume_callbacks
-        )
+        others = OtherCallbacks(owner, self)
+
+        def prepare(has_backup: bool) -> None:
+            self._others = others  # Not before now, since the list may be that of an evaluation.
+            if has_backup:
+                self._restore_if(self._fit.pending is not None)
+
+        others.take_over_train_begin(prepare, self._resume_callbacks)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._clean_up()
@@ -368,25 +372,17 @@ class CheckpointManagerCallback:
 
     def _resume_callbacks(self) -> None:
         """Once all callbacks have reset their counters for this `fit`, load the saved ones."""
-        fit = self._fit
-        if fit.pending is None or self._others is None:
+        fit, epochs = self._fit, self.params["epochs"]
+        # A checkpoint from beyond this fit's last epoch has the counters of a later one.
+        if fit.pending is None or self._others is None or fit.epoch + bool(fit.batch) > epochs:
             return
         fit.resume_callbacks(fit.pending["callbacks"])
-        self._others.skip_repeated_saves()
-        if self._others.use_weights() and not _has_weights(fit.model):
-            # On TensorFlow, `fit` builds a model only in its first step, after these callbacks.
-            x = private.fit_arguments(fit.model).get("x")
-            is_arrays = isinstance(x, list | tuple | dict)
-            if (first := array_batches.first_inputs((x,) if is_arrays else x)) is not None:
-                fit.model(first)
-        if self._others.have_stopped_early():
+        has_stopped = self._others.resume(fit.model, has_epochs_left=fit.epoch < epochs)
+        if has_stopped:
             log.notice("EarlyStopping has ended this run. To train further, raise its patience.")
-            self._undo.append(private.start_at(fit.model, self.params["epochs"]))
+            self._undo.append(private.start_at(fit.model, epochs))
+        if has_stopped or fit.epoch == epochs:
             fit.pending = fit.pending | {"callbacks": {}}  # A later `fit` starts its own count.
-        elif fit.epoch < self.params["epochs"]:
-            return
-        if not _has_weights(fit.model):  # Nothing will build it, so `set_weights` would fail.
-            self._others.forget_best_weights()
 
     def _begin_new_epoch(
         self, epoch: int, logs: dict[str, Any] | None, saved: dict[str, Any] | None
@@ -532,16 +528,7 @@ def build_checkpoint_callback(
         ('.../logs/save', 0)
     """
     callback = CheckpointManagerCallback(model, Storage().absolute(log_dir, "save"), save_period)
-    if (ckpt_path or callback.manager.latest_checkpoint) and not _has_weights(model):
-        first = array_batches.first_inputs(dataset)
-        if first is not None:
-            model(first)
+    if ckpt_path or callback.manager.latest_checkpoint:
+        array_batches.build(model, dataset)
     callback.restore(ckpt_path or None)
     return callback, callback.initial_epoch
-
-
-def _has_weights(model: Any) -> bool:
-    try:
-        return bool(model.trainable_weights)
-    except ValueError:  # tf_keras raises this if the weights have not been created.
-        return False

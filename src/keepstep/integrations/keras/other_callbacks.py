@@ -7,15 +7,12 @@ from typing import Any
 
 from keepstep.integrations.common import callbacks, live_objects
 from keepstep.integrations.common.overriding import shadowed
-from keepstep.integrations.keras import private
-
-# These restore a checkpoint of their own when `fit` begins.
-_RESTORERS = ("BackupAndRestore",)
+from keepstep.integrations.keras import array_batches, private
 
 
-def is_a(callback: object, *names: str) -> bool:
-    """Return whether a callback has one of these classes, of either Keras package."""
-    return any(cls.__name__ in names for cls in type(callback).__mro__)
+def _is_a(callback: object, name: str) -> bool:
+    """Return whether a callback has the class of this name, of either Keras package."""
+    return any(cls.__name__ == name for cls in type(callback).__mro__)
 
 
 class OtherCallbacks:
@@ -36,21 +33,21 @@ class OtherCallbacks:
         return [other for other in self.owner.callbacks if other is not self._own]
 
     def take_over_train_begin(
-        self, restore_again: Callable[[], None], then: Callable[[], None]
+        self, prepare: Callable[[bool], None], then: Callable[[], None]
     ) -> None:
         """Keep a backup from replacing the restored state, and a log from losing its rows.
 
-        `then` is called after all the hooks.
+        `prepare` is called after any `BackupAndRestore`, with whether there is one, and before the
+        other hooks. `then` is called after all of them.
         """
 
         def on_train_begin(logs: dict[str, Any] | None = None) -> None:
             listed = list(self.owner.callbacks)
-            backups = [one for one in listed if is_a(one, *_RESTORERS)]
-            tables = [one for one in listed if is_a(one, "CSVLogger") and not one.append]
+            backups = [one for one in listed if _is_a(one, "BackupAndRestore")]
+            tables = [one for one in listed if _is_a(one, "CSVLogger") and not one.append]
             for one in backups:
                 one.on_train_begin(logs or {})
-            if backups:
-                restore_again()
+            prepare(bool(backups))
             for one in listed:
                 if not any(one is other for other in (*backups, *tables)):
                     one.on_train_begin(logs or {})
@@ -75,27 +72,30 @@ class OtherCallbacks:
     def have_start_hooks(self) -> bool:
         """Return whether anything that runs at an epoch's start could change saved state."""
         return any(
-            callbacks.has_own_hook(one, "on_epoch_begin") or is_a(one, "LearningRateScheduler")
+            callbacks.has_own_hook(one, "on_epoch_begin") or _is_a(one, "LearningRateScheduler")
             for one in self.all
         )
 
-    def skip_repeated_saves(self) -> None:
-        """Keep `OrbaxCheckpoint` from failing at the steps that the interrupted job has saved."""
-        for one in self.all:
-            if is_a(one, "OrbaxCheckpoint") and (latest := one.checkpointer.latest) is not None:
-                private.skip_orbax_saves(one, latest.step)
-
-    def use_weights(self) -> bool:
-        """Return whether a restored callback may need the weights before the first step."""
-        has_best = any(getattr(one, "best_weights", None) is not None for one in self.all)
-        hooked = any(callbacks.has_own_hook(one, "on_epoch_begin") for one in self.all)
-        return has_best or hooked or bool(self._swapping())
-
-    def forget_best_weights(self) -> None:
-        """Keep `EarlyStopping` from loading its best weights at the end."""
-        for one in self.all:
-            if is_a(one, "EarlyStopping"):
+    def resume(self, model: object, *, has_epochs_left: bool) -> bool:
+        """Prepare the restored callbacks. Return whether `EarlyStopping` has ended the run."""
+        stopping = [one for one in self.all if _is_a(one, "EarlyStopping")]
+        for one in stopping:
+            if one.wait < one.patience:  # The script has raised the patience.
+                one.stopped_epoch = 0
+        has_stopped = any(one.stopped_epoch for one in stopping)
+        is_over = has_stopped or not has_epochs_left
+        sets_best = is_over and any(one.best_weights is not None for one in stopping)
+        is_hooked = any(callbacks.has_own_hook(one, "on_epoch_begin") for one in self.all)
+        if sets_best or is_hooked or self._swapping():
+            # These may use the weights, which on TensorFlow only the first step would create.
+            x = private.fit_arguments(model).get("x")
+            is_built = array_batches.build(model, (x,) if isinstance(x, list | tuple | dict) else x)
+            for one in stopping if is_over and not is_built else ():
                 one.best_weights = None
+        for one in self.all:  # Orbax would fail at a step that the interrupted job has saved.
+            if _is_a(one, "OrbaxCheckpoint") and (latest := one.checkpointer.latest) is not None:
+                private.skip_orbax_saves(one, latest.step)
+        return has_stopped
 
     def begin_epoch(self, epoch: int, logs: dict[str, Any] | None) -> None:
         """Call the hooks of an epoch's start."""
@@ -112,14 +112,6 @@ class OtherCallbacks:
                 model.optimizer.build(model.trainable_variables)
                 live_objects.deliver_pending()
             one.on_epoch_end(epoch, {})
-
-    def have_stopped_early(self) -> bool:
-        """Return whether a restored `EarlyStopping` had ended the run, and would do so again."""
-        stopping = [one for one in self.all if is_a(one, "EarlyStopping")]
-        for one in stopping:
-            if one.wait < one.patience:  # The script has raised the patience.
-                one.stopped_epoch = 0
-        return any(one.stopped_epoch for one in stopping)
 
     def _replace(self, name: str, hook: Callable[..., None]) -> None:
         """Make the list call `hook` in place of its callbacks' method `name`."""

@@ -66,10 +66,8 @@ class Fit:
             self._edits = Edits(trainer.optimizers, schedulers, keep_live)
 
         def load_model_state_dict(checkpoint: dict[str, Any], **rest: object) -> None:
-            if saved := checkpoint.get(EXACT_RESUME, {}).get("callbacks"):
-                weights = stock_callbacks.loadable_weights(trainer, checkpoint["state_dict"], saved)
-                checkpoint = checkpoint | {"state_dict": weights}
-            load(checkpoint, **rest)
+            saved = checkpoint.get(EXACT_RESUME, {}).get("callbacks", {})
+            load(stock_callbacks.with_loadable_weights(trainer, checkpoint, saved), **rest)
 
         self.hooks.enter_context(
             shadowed(strategy, setup=setup, load_model_state_dict=load_model_state_dict)
@@ -93,7 +91,7 @@ class Fit:
         self._call_module_now("on_train_batch_end", *arguments)
         self._module_hook_has_run = True
         if private.will_validate(trainer):
-            self._before_validation = self._own_state(in_epoch=True)
+            self._before_validation = rank_state.capture(trainer, in_epoch=True)
             with shadowed(trainer, should_stop=False):
                 self._is_validation_forced = not private.will_validate(trainer)
         self.resume_checks.on_batch_end()
@@ -154,6 +152,12 @@ class Fit:
                 "position in the data. This resume is not exact. Later checkpoints will have both.",
             )
             return
+        if "callbacks" not in saved and (lacking := stock_callbacks.needing_capture(trainer)):
+            self._warnings.warn(
+                "state-not-saved",
+                f"An earlier keepstep saved {trainer.ckpt_path} without the state of "
+                f"{listed(lacking)}, so this resume may not be exact. Later checkpoints have it.",
+            )
         change = ""
         if saved["stage"] == Stage.IN_A_STEP:
             change = "The checkpoint was saved in the middle of a training step."
@@ -176,7 +180,12 @@ class Fit:
             )
 
         self.resume_checks.record_no_resume(change or "The run has not trained since the restore.")
+        self._replays.keep_data_state(checkpoint)
+        self._continue_from(saved, own, change)
 
+    def _continue_from(self, saved: dict[str, Any], own: dict[str, Any], change: str) -> None:
+        """Replace the fit loop's next run. `change` says why the resume cannot be exact."""
+        trainer = self._trainer
         stage, counters = Stage(saved["stage"]), saved["counters"]
         replays, of_callbacks = own.get("replays", {}), saved.get("callbacks", {})
 
@@ -212,7 +221,6 @@ class Fit:
 
         once, until_replayed = (self.hooks.enter_context(ExitStack()) for _ in range(2))
         once.enter_context(shadowed(trainer.fit_loop, run=run))
-        self._replays.keep_data_state(checkpoint)
         stock_callbacks.skip_searches(trainer, until_replayed)
 
     def _capture_at(self, stage: Stage) -> dict[str, Any]:
@@ -224,9 +232,11 @@ class Fit:
         if stage is Stage.EPOCH_END and not self._epoch_has_ended:
             # A callback before this one is saving, so some hooks have not run yet.
             stage = Stage.BETWEEN_BATCHES
-        own = self._own_state(in_epoch=stage in _IN_EPOCH)
+        own = rank_state.capture(trainer, in_epoch=stage in _IN_EPOCH)
         if self._before_validation is not None and not self._has_validated and stage in _IN_EPOCH:
             own = self._before_validation
+        has_begun = stage in _IN_EPOCH or private.is_starting_epoch(trainer)
+        own = own | {"replays": self._replays.capture(has_epoch_begun=has_begun)}
         now, first = self._settings(), self._first_settings
         return {
             "stage": str(stage),
@@ -235,11 +245,6 @@ class Fit:
             "stops": trainer.should_stop,
             "ranks": [own],
         }
-
-    def _own_state(self, *, in_epoch: bool) -> dict[str, Any]:
-        has_begun = in_epoch or private.is_starting_epoch(self._trainer)
-        replays = self._replays.capture(has_epoch_begun=has_begun)
-        return rank_state.capture(self._trainer, in_epoch=in_epoch) | {"replays": replays}
 
     def _settings(self) -> dict[str, Any]:
         """Return the settings that hooks may change at an epoch's start.

@@ -38,6 +38,11 @@ def capture(trainer: Any) -> dict[str, Any]:
     return {name: part for name, part in state.items() if part}
 
 
+def needing_capture(trainer: Any) -> list[str]:
+    """Return the callbacks that cannot resume exactly without a result of `capture`."""
+    return [name for name in ("BatchSizeFinder", "ModelPruning") if _of(trainer, name)]
+
+
 def prepare_load(trainer: Any, hooks: ExitStack) -> None:
     """Let Lightning load the checkpoints of these callbacks, until `hooks` is closed."""
     for one in _of(trainer, "SpikeDetection"):  # Its `load_state_dict` uses the wrong name.
@@ -54,13 +59,13 @@ def skip_searches(trainer: Any, until: ExitStack) -> None:
             until.enter_context(shadowed(one, **{method: lambda *_: None}))
 
 
-def loadable_weights(
-    trainer: Any, weights: dict[str, Any], saved: dict[str, Any]
+def with_loadable_weights(
+    trainer: Any, checkpoint: dict[str, Any], saved: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return a saved `state_dict` with the keys that the module has now, whether pruned or not."""
-    if not saved.get("pruned"):
-        return weights
-    loadable, live = weights.copy(), _pruned_names(trainer.lightning_module)
+    """Return a checkpoint whose weights have the keys that the module has now, pruned or not."""
+    if "pruned" not in saved or "state_dict" not in checkpoint:
+        return checkpoint
+    loadable, live = checkpoint["state_dict"].copy(), _pruned_names(trainer.lightning_module)
     for name, parts in saved["pruned"].items():
         for suffix in ("", "_orig", "_mask"):
             loadable.pop(name + suffix, None)
@@ -68,7 +73,7 @@ def loadable_weights(
             loadable |= {f"{name}_orig": parts["original"], f"{name}_mask": parts["mask"]}
         else:
             loadable[name] = parts["original"] * parts["mask"]
-    return loadable
+    return checkpoint | {"state_dict": loadable}
 
 
 def restore_found(trainer: Any, saved: dict[str, Any]) -> bool:
