@@ -83,7 +83,7 @@ def test_lightning_validates_on_whole_epochs_and_cycles_a_shorter_loader():
     ("mode", "step", "is_exact"),
     [("max_size", 1, True), ("max_size", 3, False), ("max_size_cycle", 3, True)],
 )
-@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`|Checkpoint directory")
 def test_lightning_alone_warns_if_it_loses_the_place_of_a_shorter_loader(
     mode, step, is_exact, tmp_path
 ):

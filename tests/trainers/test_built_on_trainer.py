@@ -98,7 +98,7 @@ def _on_rank(rank, folder, kill):
     return killed(SHARED, folder, kill) if kill else bits(finished(SHARED, folder))
 
 
-def test_each_rank_gets_its_own_completions_back_and_another_world_size_makes_new_ones(run):
+def test_each_rank_gets_its_own_completions_back_and_another_world_size_reaches_max_steps(run):
     unbroken = on_ranks(2, _on_rank, run / "a", None)
     for folder in ("b", "c"):
         on_ranks(2, _on_rank, run / folder, 3)

@@ -43,6 +43,7 @@ class Timing:
 class Holding:
     def __init__(self):
         self.mean, self.rng, self.outputs = torch.ones(1), random.Random(), [torch.ones(2)]
+        self.state = {"mean": torch.ones(2)}
 
 
 class Saving(Stopping):
@@ -56,7 +57,7 @@ class Saving(Stopping):
         (Stopping, "best bad", "last"),
         (Warming, "seen is_late", "epoch began took"),
         (Timing, "", "total last loss"),
-        (Holding, "mean rng outputs", ""),
+        (Holding, "mean rng outputs state", ""),
         (Saving, "bad", "best"),
     ],
 )

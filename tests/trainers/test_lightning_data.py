@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from tests.trainers.cases.with_lightning import Combining, combined, reloading
 from tests.trainers.with_lightning import (
     EPOCH_END,
+    Estimating,
     Net,
     Samples,
     SavingEachBatch,
@@ -57,7 +58,8 @@ def test_a_resumed_fit_builds_the_loaders_of_the_right_epoch(epochs, run):
     assert_resumes_from_each_save(run / "ends", **reloading(epochs), max_epochs=4, saves=EPOCH_END)
 
 
-def test_a_data_module_that_counts_its_loads_counts_each_once(run):
+@pytest.mark.parametrize("module", [Net, Estimating])
+def test_a_data_module_that_counts_its_loads_counts_each_once(module, run):
     class Stages(lightning.LightningDataModule):
         def __init__(self):
             super().__init__()
@@ -77,7 +79,7 @@ def test_a_data_module_that_counts_its_loads_counts_each_once(run):
             self.stage = state["stage"]
 
     every = {"reload_dataloaders_every_n_epochs": 1, "max_epochs": 3}
-    assert_resumes_from_each_save(run, data=lambda: [Stages()], **every)
+    assert_resumes_from_each_save(run, module=module, data=lambda: [Stages()], **every)
 
 
 def test_a_step_that_fetches_two_batches_resumes(run):

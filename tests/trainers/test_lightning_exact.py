@@ -22,6 +22,7 @@ from tests.support.warns import warns
 from tests.trainers.with_lightning import (
     EPOCH_END,
     QUIET,
+    Estimating,
     Net,
     Samples,
     SavingEachBatch,
@@ -89,12 +90,6 @@ class Sparse(Net):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05)
-
-
-class Estimating(Net):
-    def configure_optimizers(self):
-        assert self.trainer.estimated_stepping_batches
-        return super().configure_optimizers()
 
 
 class Reloading(Net):

@@ -78,6 +78,12 @@ class Net(Training, lightning.LightningModule):
     pass
 
 
+class Estimating(Net):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 def loaders():
     """An epoch has 5 batches."""
     return DataLoader(Samples(), 2, shuffle=True), DataLoader(Samples(4, augmented=False), 2)

@@ -32,9 +32,10 @@ _STARTS = re.compile(r"on_\w+_(begin|start)")
 
 def matters(callback: object, name: str) -> bool:
     """Whether a resumed run would miss an attribute of a callback that changes between saves."""
-    if any(method_reads(callback, method, [name]) for method in _SAVING_METHODS):
-        return False
     cls: type = type(callback)
+    saving = [method for method in _SAVING_METHODS if callable(getattr(cls, method, None))]
+    if any(method_reads(callback, method, [name]) for method in saving):
+        return False
     value = attributes_of(callback).get(name)
     if is_set_at_each_start([cls], name, has_items=isinstance(value, list | dict)):
         return False

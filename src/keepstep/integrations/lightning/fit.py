@@ -190,10 +190,8 @@ class Fit:
         replays, of_callbacks = own.get("replays", {}), saved.get("callbacks", {})
 
         def load_data() -> None:
-            anew = stock_callbacks.restore_found(trainer, of_callbacks)
-            self._replays.load_data(
-                replays, lambda: self._data.load(counters["loaded_in"], anew=anew)
-            )
+            stock_callbacks.restore_found(trainer, of_callbacks)
+            self._replays.load_data(replays, lambda: self._data.load(counters["loaded_in"]))
             self._data.restore(own["loaders"], own.get("fetching"))
             self._data.load_validation(counters.get("validation_loaded_in", -math.inf))
 

@@ -478,7 +478,7 @@ class _LoaderHooks(LoaderHooks):
                     epoch=fit.epoch_progress.current.processed,
                     batches_done=fit.epoch_loop.batch_progress.current.ready,
                     has_one_loader=len(fit._combined_loader.flattened) == 1,
-                    lost_position="Add ExactResume() to the trainer's callbacks." * is_lost,
+                    lost_position="Only a save with ExactResume() has their places." * is_lost,
                 )
             caller = caller.f_back
         return None

@@ -46,6 +46,8 @@ class Replays:
             if has_changed and restored is not None:
                 data.load_state_dict(restored)
 
+        if restored is not None and private.training_loaders(self._trainer):
+            data.load_state_dict(deepcopy(restored))  # `estimated_stepping_batches` has used it.
         self._loading.load(saved.get("loading", ""))
         state = dict if restored is None else data.state_dict
         with self._loading.replaying(state, restore_if), self._without_output():

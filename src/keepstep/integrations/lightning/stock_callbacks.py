@@ -76,12 +76,11 @@ def with_loadable_weights(
     return checkpoint | {"state_dict": loadable}
 
 
-def restore_found(trainer: Any, saved: dict[str, Any]) -> bool:
-    """Set the attributes that the finders had chosen. Return whether there are any."""
+def restore_found(trainer: Any, saved: dict[str, Any]) -> None:
+    """Set the attributes that the finders had chosen."""
     parsing = module_of(type(trainer), "utilities.parsing")
     for name, value in saved.get("found", {}).items():
         parsing.lightning_setattr(trainer.lightning_module, name, value)
-    return "found" in saved
 
 
 def restore(trainer: Any, saved: dict[str, Any]) -> None:

@@ -45,13 +45,9 @@ class TrainingData:
         hooks.enter_context(shadowed(self._fit, setup_data=self._set_up_lazily))
         hooks.enter_context(shadowed(self._fit.epoch_loop, on_run_start=self._start_fetching))
 
-    def load(self, epoch: float, *, anew: bool) -> None:
-        """Set up the loaders as the saved run did in `epoch`.
-
-        Those that `estimated_stepping_batches` has set up are kept, unless they are needed `anew`.
-        """
-        if anew or epoch > 0:
-            self._fit._combined_loader = None
+    def load(self, epoch: float) -> None:
+        """Set up the loaders as the saved run did in `epoch`."""
+        self._fit._combined_loader = None  # `estimated_stepping_batches` may have set up others.
         with private.showing_epoch(self.trainer, epoch):
             self._fit.setup_data()
 
