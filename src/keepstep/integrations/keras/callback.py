@@ -262,7 +262,8 @@ class CheckpointManagerCallback:
         fit = self._fit
         if fit.pending is not None and not fit.batch:
             # With `steps_per_epoch`, an uninterrupted run had started its iterator before the save.
-            if private.fit_arguments(fit.model).get("steps_per_epoch") is not None:
+            has_steps = private.fit_arguments(fit.model).get("steps_per_epoch") is not None
+            if has_steps and not fit.has_ended_fit:
                 progress.set_rng_states(fit.rng_states_at_start)
             fit.pending = None
 
@@ -382,7 +383,9 @@ class CheckpointManagerCallback:
             log.notice("EarlyStopping has ended this run. To train further, raise its patience.")
             self._undo.append(private.start_at(fit.model, epochs))
         if has_stopped or fit.epoch == epochs:
-            fit.pending = fit.pending | {"callbacks": {}}  # A later `fit` starts its own count.
+            # The saved run ended this `fit`. A later one has its own counters and draws.
+            fit.pending, fit.has_ended_fit = fit.pending | {"callbacks": {}}, True
+            progress.set_rng_states(fit.pending["generators"])
 
     def _begin_new_epoch(
         self, epoch: int, logs: dict[str, Any] | None, saved: dict[str, Any] | None
@@ -392,7 +395,7 @@ class CheckpointManagerCallback:
         fit.batch = 0
         if saved is not None:
             self._resume_checks.record_applied(fit.step, self._accepted_difference())
-            progress.set_rng_states(saved["generators"])
+            progress.set_rng_states({} if fit.has_ended_fit else saved["generators"])
         if others is not None:
             if saved is not None and epoch:
                 others.swap_as_after_save(epoch - 1)

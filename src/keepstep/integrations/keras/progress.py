@@ -36,6 +36,7 @@ class Progress:
         step: How many batches are finished, over all epochs.
         start_hooks: What the other callbacks saw at the start of this epoch.
         pending: A restored state that has not been applied to `fit` yet.
+        has_ended_fit: Whether a `fit` that ends at that state has returned since the restore.
     """
 
     model: Any
@@ -47,6 +48,7 @@ class Progress:
     other_callbacks: list[Any] = field(default_factory=list)
     rng_states_at_start: dict[str, Any] = field(default_factory=dict)
     pending: dict[str, Any] | None = None
+    has_ended_fit: bool = False
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, RNG state, callbacks' counters and the epoch's running metrics."""
@@ -68,7 +70,7 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the position. The rest stays pending, because `fit` resets it when it begins."""
         self.epoch, self.batch, self.step = state["epoch"], state["batch"], state["step"]
-        self.pending = state
+        self.pending, self.has_ended_fit = state, False
 
     def metric_variables(self) -> list[Any]:
         """Return the variables of those of the model's metrics that have been built."""
