@@ -36,6 +36,8 @@ _MODULES = {
     "tf_keras": "tensorflow.tf_keras",
     "keras": "keras",
     "omegaconf": "omegaconf",
+    "mujoco": "mujoco",
+    "ale_py": "ale",
 }
 # DeepSpeed empties a plain module's parameters, and changes a plain optimizer's.
 _EAGER = ("deepspeed.runtime",)

@@ -1,6 +1,7 @@
 """Walks over live objects to answer questions about them, without building a graph to save."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from keepstep.graph import registry, values
@@ -21,6 +22,22 @@ from keepstep.manifest.saved import Holds
 
 # Live objects, each with its path.
 Parts = list[tuple[str, object]]
+
+
+@dataclass(slots=True)
+class Resolved:
+    """An object together with the adapter to use for it, which its class would not lead to."""
+
+    adapter: Adapter
+    obj: object
+
+
+class _ResolvedAdapter(Adapter):
+    def resolve(self, obj: Resolved) -> tuple[Adapter, object]:
+        return obj.adapter, obj.obj
+
+
+registry.add(_ResolvedAdapter(), Resolved)
 
 
 class Reached(NamedTuple):

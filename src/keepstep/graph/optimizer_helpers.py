@@ -80,7 +80,7 @@ class HelperClasses:
         It is safe if creating and deleting an instance runs none of the class's code.
         """
         is_registered = registry.classes.get(registry.class_name(cls)) is cls
-        return _is_inert(cls) and (is_registered or package_of(cls) in self._own_packages())
+        return is_inert(cls) and (is_registered or package_of(cls) in self._own_packages())
 
     def find(self, name: str) -> type | None:
         """Return the class with a stored name, if the program has defined it and it is allowed."""
@@ -139,7 +139,7 @@ def classes_for(adapter: StateAdapter, obj: object, state: object) -> HelperClas
     return HelperClasses(map(type, (obj, *inner))) if inner or is_optimizer else None
 
 
-def _is_inert(cls: Any) -> bool:
+def is_inert(cls: Any) -> bool:
     """Whether creating and deleting an instance of a class runs none of the class's code."""
     if cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
         return False
@@ -165,7 +165,7 @@ def _all_classes() -> list[type]:
 def refusal(obj: object) -> str:
     """Return why an object in an optimizer's state cannot be saved, and what to do about it."""
     name = type(obj).__qualname__
-    if _is_inert(type(obj)):
+    if is_inert(type(obj)):
         remedy = f"Call keepstep.register_adapter({name}) to have its attributes saved"
     else:
         remedy = "Register a keepstep.StateAdapter for it that defines `create`"

@@ -19,6 +19,7 @@ from keepstep.graph.adapter import (
     InlineState,
     OptimizerAdapter,
     Proxy,
+    SavesInnerObjects,
     RandomGenerator,
     RefusedError,
     SettingsAdapter,
@@ -96,7 +97,7 @@ class ReadOnlyCapture:
             CapturedObject(
                 obj,
                 path,
-                state,
+                _with_excluded(adapter, obj, state) if isinstance(adapter, Proxy) else state,
                 adapter.subject(obj) if isinstance(adapter, Proxy) else obj,
                 isinstance(adapter, InlineState),
             )
@@ -126,7 +127,20 @@ class ReadOnlyCapture:
 
     def has(self, obj: object) -> bool:
         """Whether this exact container, object or array was captured."""
-        return self._capture.has(obj)
+        return self._capture.has(obj) or self.describes(obj)
+
+    def describes(self, obj: object) -> bool:
+        """Whether the save has all of an object's attributes, as part of an RL environment."""
+        return id(obj) in self._inner_ids
+
+    @functools.cached_property
+    def _inner_ids(self) -> set[int]:
+        return {
+            key
+            for adapter, _, _, state in self._capture.holders
+            if isinstance(adapter, SavesInnerObjects)
+            for key in adapter.inner_ids(state)
+        }
 
     def index_of(self, array: object) -> int | None:
         """The index of the captured array that has the same memory as `array`, if there is one."""
@@ -185,6 +199,11 @@ class ReadOnlyCapture:
                     yield UnusedGradient(path, gradient)
             elif isinstance(adapter, HidesGradients) and adapter.hides_gradients(obj):
                 yield UnusedGradient(path, None)
+
+
+def _with_excluded(adapter: Proxy, obj: object, state: Any) -> object:
+    """Add the attributes that the user has excluded to a state, so that no check misses them."""
+    return dict.fromkeys(adapter.excluded(obj)) | state
 
 
 def _by_name(children: object) -> dict[str, object]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from keepstep.graph import registry, values
+from keepstep.graph import optimizer_helpers, registry, values
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
@@ -223,11 +223,13 @@ class Classes:
     """Finds classes by their stored names, without importing anything.
 
     It knows the classes of live objects, registered classes, and any enum or named tuple that the
-    program has defined, since creating one of those runs none of its code.
+    program has defined, since creating one of those runs none of its code. It also knows the plain
+    classes in the packages of `owners`, the classes whose attributes are tracked.
     """
 
     def __init__(self) -> None:
         self.met: set[type] = set()
+        self.owners: set[type] = set()
         self.lost: dict[str, None] = {}
         self._found: dict[str, type | None] = {}
 
@@ -238,6 +240,8 @@ class Classes:
             candidates = [*registry.subclasses(Enum), *registry.subclasses(tuple), *self.met]
             named = {registry.class_name(c): c for c in candidates if c.__name__ == short}
             self._found[name] = registry.classes.get(name) or named.get(name)
+            if self._found[name] is None and self.owners:
+                self._found[name] = optimizer_helpers.HelperClasses(self.owners).find(name)
             if self._found[name] is None:
                 self.lost[name] = None
         return self._found[name]

@@ -75,6 +75,7 @@ class LikeBuilder(Builder):
             return self._visit(like, edge, path)  # It cannot be rebuilt, so fill the live one.
         info = node.info or {}
         is_object = node.kind not in PLAIN and {"type", paths.DOTTED}.isdisjoint(info)
+        is_object &= not (node.kind == "container" and isinstance(like, dict))
         is_config = node.kind == "dict" and "class" in info
         if is_object or (is_config and like is None):
             self.warn_of_plain_dict(node, path)

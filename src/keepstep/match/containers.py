@@ -18,6 +18,7 @@ from keepstep.graph.adapter import (
     HasLazyArrays,
     HasOptionalChildren,
     PairsChildren,
+    Proxy,
     Rebuildable,
     Refresh,
     SettingsAdapter,
@@ -52,6 +53,8 @@ def match(
 ) -> object:
     """Match a live container with the saved node, if any, that the edge leads to."""
     m.classes.met.add(type(obj))
+    if isinstance(adapter, Proxy):
+        m.classes.owners.add(type(adapter.subject(obj)))
     children = companions.added(values.snapshot(adapter.children(obj)), path)
     if edge is None:
         return _match_unsaved(m, visit, adapter, obj, children, path)
@@ -61,7 +64,9 @@ def match(
     if _is_other_kind(adapter, obj, node):
         m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
         return obj
-    if isinstance(adapter, CollectionAdapter) and _takes_contents(m, obj, children, edge, path):
+    if isinstance(adapter, CollectionAdapter) and _takes_contents(
+        m, live.Resolved(adapter, obj), children, edge, path
+    ):
         if node.kind == "data" or (node.keys is None) != isinstance(children, list):
             m.claim(edge, path)
             return build_saved(m, visit, edge, path)
@@ -82,9 +87,10 @@ def _match_unsaved(
 ) -> object:
     """Match a container that was not saved. A collection of simple values counts as one value."""
     is_collection = isinstance(adapter, CollectionAdapter) and type(obj) is not Subtree
-    if not is_collection or (children and (m.rules.rename or live.holds(obj, path, enough=_ANY))):
+    root = live.Resolved(adapter, obj)
+    if not is_collection or (children and (m.rules.rename or live.holds(root, path, enough=_ANY))):
         return _by_key(m, visit, adapter, obj, children, None, path)
-    if not live.is_empty(obj, path):  # An empty collection leaves nothing unrestored.
+    if not live.is_empty(root, path):  # An empty collection leaves nothing unrestored.
         m.add_missing(path, type(obj).__name__)
     return obj
 
@@ -95,12 +101,12 @@ def _is_other_kind(adapter: ContainerAdapter, obj: object, node: Node) -> bool:
     return bool(signature) and signature != (node.info or {}).get("signature")
 
 
-def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, path: str) -> bool:
+def _takes_contents(m: MatchState, root: live.Resolved, children: Children, edge: Edge, path: str) -> bool:
     """Whether a collection is plain data that gets the saved keys or length.
 
     If not, it keeps its own keys and is matched child by child.
     """
-    if type(obj) is Subtree and obj.kind == paths.FLAT:
+    if type(root.obj) is Subtree and root.obj.kind == paths.FLAT:
         return False
     if m.kind.late and m.ledger.claims.of(edge.node).get(edge.position) == OPEN:
         return False
@@ -113,8 +119,8 @@ def _takes_contents(m: MatchState, obj: object, children: Children, edge: Edge, 
         return True
     if isinstance(children, list) and node.keys is None:
         same_length = len(children) == len(node.values)
-        return not (saved and same_length) and Holds.OBJECTS not in live.holds(obj, path)
-    return not saved and not live.holds(obj, path, enough=_ANY)
+        return not (saved and same_length) and Holds.OBJECTS not in live.holds(root, path)
+    return not saved and not live.holds(root, path, enough=_ANY)
 
 
 def child_edge(

@@ -197,11 +197,12 @@ class Matcher:
     ) -> object:
         """Match one live object whose two paths were saved with different values."""
         m = self.state
-        if not adapter.stateful and live.only_replaceable(obj, path):
+        root = live.Resolved(adapter, obj)
+        if not adapter.stateful and live.only_replaceable(root, path):
             # Sharing immutable arrays, as `target = params` does, does not tie them together.
-            return self._dispatch(copy.copy(obj), edge, path, False)
+            return self._match(adapter, copy.copy(obj), edge, path, False)
         is_item = m.in_sequence or first.in_sequence
-        if is_item and Holds.OBJECTS not in live.holds(obj, path):
+        if is_item and Holds.OBJECTS not in live.holds(root, path):
             m.claim(edge, path)  # Such as one transition that a replay buffer holds twice.
             return build_saved(m, self.visit, edge, path)
         m.add_tie_conflict(path, first.path)
@@ -236,7 +237,7 @@ class Matcher:
         """
         m = self.state
         entry = m.graph.at(edge)
-        holds = Holds.OBJECTS if adapter.stateful else live.holds(obj, path)
+        holds = Holds.OBJECTS if adapter.stateful else live.holds(live.Resolved(adapter, obj), path)
         is_empty = isinstance(adapter, ContainerAdapter) and not adapter.children(obj)
         if Holds.OBJECTS not in holds | m.graph.holds(entry) and (
             entry is None or (is_empty if type(entry) is ArrayRef else not holds)

@@ -10,6 +10,7 @@ from keepstep.graph import live, optimizer_helpers
 from keepstep.graph.adapter import (
     IncompatibleKeys,
     MayBeOptimizer,
+    SavesInnerObjects,
     Scheduler,
     StateAdapter,
     wrapped_optimizers,
@@ -144,6 +145,8 @@ def _plan_load(
 ) -> None:
     # Every rank makes exactly one call, since `state_dict` may run a collective.
     old, node = adapter.get_state(obj), m.graph.nodes[index]
+    if isinstance(adapter, SavesInnerObjects):
+        m.classes.owners.add(type(obj))
     saved_class = (node.info or {}).get("class")
     other = node.kind == "object" and saved_class not in (None, class_name(type(obj)))
     own_keys = set(node.keys or ()) - {*paths.ADDED, paths.PARAMETER_VALUES}

@@ -7,6 +7,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from keepstep.graph import optimizer_helpers
 from keepstep.graph.adapter import Children, CollectionAdapter, DataAdapter, Info, Subtree
 from keepstep.graph.introspection import read_at_once
 from keepstep.graph.registry import class_name
@@ -144,6 +145,9 @@ class _Record(DataAdapter):
         if type(obj) is dict:
             obj.update(changes)
             return
+        if not dataclasses.is_dataclass(obj):
+            optimizer_helpers.ADAPTER.update(obj, changes)
+            return
         for name, value in changes.items():
             object.__setattr__(obj, name, value)
 
@@ -181,8 +185,8 @@ class DataclassAdapter(_Record):
         return read_at_once(obj, names)
 
     def can_create(self, cls: type, keys: list[Key]) -> bool:
-        if not dataclasses.is_dataclass(cls):
-            return False
+        if not dataclasses.is_dataclass(cls):  # `Attributes` stores a list's plain objects so.
+            return optimizer_helpers.is_inert(cls) and all(type(key) is str for key in keys)
         fields = dataclasses.fields(cls)
         return {f.name for f in fields if f.init} <= set(keys) <= {f.name for f in fields}
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
+from keepstep.adapters.environments import EnvironmentAdapter
 from keepstep.graph import values
 from keepstep.graph.adapter import (
     Adapter,
@@ -15,6 +16,7 @@ from keepstep.graph.adapter import (
     RefusedError,
     StateAdapter,
 )
+from keepstep.graph.attributes import is_environment
 from keepstep.graph.introspection import held_optimizers, is_code, optimizer_states
 from keepstep.manifest import dtypes
 from keepstep.manifest.paths import spell
@@ -47,11 +49,15 @@ class StateDictAdapter(MayBeOptimizer):
 
 
 STATE_DICT = StateDictAdapter()
-_CODE = CodeAdapter()
+_CODE, _ENVIRONMENT = CodeAdapter(), EnvironmentAdapter()
 
 
 def has_get_state(cls: type) -> bool:
-    """Whether a class has both `get_state` and `set_state`."""
+    """Whether a class has `get_state`, and a `set_state` that takes its result."""
+    # Gymnasium's MuJoCo environments have a `set_state(qpos, qvel)`.
+    code = getattr(getattr(cls, "set_state", None), "__code__", None)
+    if code is not None and code.co_argcount - len(cls.set_state.__defaults__ or ()) > 2:  # type: ignore[attr-defined]
+        return False
     return all(callable(getattr(cls, name, None)) for name in ("get_state", "set_state"))
 
 
@@ -74,8 +80,9 @@ class GetStateAdapter(StateAdapter):
 class Unknown(Adapter):
     """The fallback for classes that have no adapter.
 
-    It accepts code, such as a function, and an object that has `state_dict` and `load_state_dict`
-    even though its class does not, such as a proxy. For anything else it raises an error.
+    It accepts code, such as a function, an RL environment, and an object that has `state_dict` and
+    `load_state_dict` even though its class does not, such as a proxy. For anything else it raises
+    an error.
     """
 
     def resolve(self, obj: object) -> tuple[Adapter, object]:
@@ -83,6 +90,8 @@ class Unknown(Adapter):
             return STATE_DICT, obj
         if is_code(obj):
             return _CODE, obj
+        if is_environment(type(obj)):
+            return _ENVIRONMENT, obj
         name = type(obj).__qualname__
         if hasattr(obj, "__iter__") and not isinstance(obj, type):
             hint = "If it yields batches, wrap it in keepstep.ResumableLoader. Otherwise track"

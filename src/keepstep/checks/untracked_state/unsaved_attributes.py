@@ -127,7 +127,7 @@ class AttributeScanner:
             visit = _Visit(subject, path, f"{proxy}.obj", lost=self._lost(subject))
             visit.whole = (proxy, "obj") if _is_saved_whole(subject) else None
             return self._scan(visit, path) if self._takes(subject, path) else {}
-        if not is_helper(obj):
+        if not is_helper(obj) or self._capture.describes(obj):
             return {}
         cls, expression = type(obj), self._expressions.of(obj, path)
         visit = _Visit(obj, path, expression, state=state, read=reads.of_state(cls))

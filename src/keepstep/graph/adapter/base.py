@@ -1,7 +1,7 @@
 """The base of all adapters, the optional protocols that any adapter can add, and value adapters."""
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from keepstep.manifest.schema import Atom, Key
@@ -65,6 +65,10 @@ class Proxy(Adapter):
     @abstractmethod
     def subject(self, obj: Any) -> object:
         """Return the object whose attributes are saved."""
+
+    @abstractmethod
+    def excluded(self, obj: Any) -> Iterable[str]:
+        """Return the names of the attributes that the user has chosen not to save."""
 
 
 class SingleValue(Adapter):

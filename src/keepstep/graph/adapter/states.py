@@ -80,6 +80,14 @@ class InlineState(StateAdapter):
     """Optional protocol for objects that are saved as just their state, with no node around it."""
 
 
+class SavesInnerObjects(StateAdapter):
+    """Optional protocol for objects whose state has all attributes of the objects below them."""
+
+    @abstractmethod
+    def inner_ids(self, state: Any) -> set[int]:
+        """Return the `id` of each live object that a state from `get_state` describes."""
+
+
 class ReadsUntyped(StateAdapter):
     """Optional protocol for built-in types that also load from formats that store no types."""
 

@@ -20,6 +20,11 @@ _KERAS_MODEL = """
     train_function test_function predict_function train_tf_function
     _distribution_strategy _jit_compile _nodes_by_depth _run_eagerly
 """
+# An environment's description, the arguments that it was made with, and its clocks.
+_ENVIRONMENT = """
+    metadata render_mode spec _cached_spec _ezpickle_* _metadata _saved_kwargs
+    episode_start_time episode_start_times t_start
+"""
 
 # For each qualified class name, patterns for the internal attributes of it and its subclasses.
 _BY_CLASS = {
@@ -49,6 +54,15 @@ _BY_CLASS = {
         _metric_attributes _param_requires_grad_state _strict_loading _trainer
         """,
     ),
+    "gymnasium.core.Env": _ENVIRONMENT,
+    "gymnasium.vector.vector_env.VectorEnv": f"{_ENVIRONMENT} closed env_fns",
+    "gymnasium.vector.async_vector_env.AsyncVectorEnv": """
+        context daemon error_queue max_concurrency parent_pipes processes shared_memory _state
+    """,
+    "gymnasium.spaces.box.Box": "bounded_* high* low*",
+    "stable_baselines3.common.vec_env.base_vec_env.VecEnv": f"""
+        {_ENVIRONMENT} class_attributes closed processes remotes waiting work_remotes
+    """,
     "flax.nnx.pytreelib.Pytree": "_pytree__* _object__*",
     "flax.nnx.object.Object": "_object__*",
     "tensorflow.python.trackable.base.Trackable": "_self_*",
