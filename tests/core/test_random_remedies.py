@@ -221,6 +221,7 @@ def register_a_dataclass(scene):
     class Episode:
         reward: float
 
+    Episode.__module__ = "another_package"  # The package of a tracked object would be searched.
     saved, live = scene.save([Episode(0.5)], [])
     scene.warned("restored-as-data", "keepstep.register_adapter")
     live.clear()  # As after a restart.

@@ -7,7 +7,7 @@ fact about an object gets a new function or method here.
 import functools
 from collections.abc import Iterator, Mapping
 from math import prod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from keepstep.graph import array_samples, registry, sample
 from keepstep.graph.adapter import (
@@ -19,9 +19,9 @@ from keepstep.graph.adapter import (
     InlineState,
     OptimizerAdapter,
     Proxy,
-    SavesInnerObjects,
     RandomGenerator,
     RefusedError,
+    SavesInnerObjects,
     SettingsAdapter,
     StateAdapter,
     Subtree,

@@ -101,7 +101,9 @@ def _is_other_kind(adapter: ContainerAdapter, obj: object, node: Node) -> bool:
     return bool(signature) and signature != (node.info or {}).get("signature")
 
 
-def _takes_contents(m: MatchState, root: live.Resolved, children: Children, edge: Edge, path: str) -> bool:
+def _takes_contents(
+    m: MatchState, root: live.Resolved, children: Children, edge: Edge, path: str
+) -> bool:
     """Whether a collection is plain data that gets the saved keys or length.
 
     If not, it keeps its own keys and is matched child by child.

@@ -80,7 +80,9 @@ class Attributes:
 
     def __repr__(self) -> str:
         exclude = [f"exclude={self._exclude.texts}"] if self._exclude else []
-        return f"Attributes({', '.join([type(self.obj).__name__, *map(repr, self.names), *exclude])})"
+        return (
+            f"Attributes({', '.join([type(self.obj).__name__, *map(repr, self.names), *exclude])})"
+        )
 
 
 @dataclass(frozen=True)

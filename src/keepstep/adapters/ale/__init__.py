@@ -39,7 +39,10 @@ class EmulatorAdapter(StateAdapter):
             later = _play(obj, now, frames)
             obj.restoreState(ale_py.ALEState(now))
             moved = abs(_PADDLE.unpack_from(later)[0] - _PADDLE.unpack_from(now)[0])
-            state["sticky"] = {"leads_to": xxhash.xxh3_64_hexdigest(later), "paddle": moved // frames}
+            state["sticky"] = {
+                "leads_to": xxhash.xxh3_64_hexdigest(later),
+                "paddle": moved // frames,
+            }
         return state
 
     def set_state(self, obj: Any, state: dict[str, Any]) -> None:
@@ -65,13 +68,18 @@ def _repeated_frames(emulator: Any, state: bytes) -> int:
     numbers = list(map(int, _TWISTER.findall(state)[-1].split()))
     twister = np.random.MT19937(0)
     key, position = np.array(numbers[:_WORDS], np.uint32), [*numbers, _WORDS][_WORDS]
-    twister.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": min(position, _WORDS)}}
+    twister.state = {
+        "bit_generator": "MT19937",
+        "state": {"key": key, "pos": min(position, _WORDS)},
+    }
     # Each frame draws once for each of the two players.
     draws = twister.random_raw(2 * _MOST_REPEATS)[::2] / 2**32
     return int(np.argmax(draws >= probability))
 
 
-def _play(emulator: Any, state: bytes, frames: int, action: int = 0, strength: float = 1.0) -> bytes:
+def _play(
+    emulator: Any, state: bytes, frames: int, action: int = 0, strength: float = 1.0
+) -> bytes:
     emulator.restoreState(ale_py.ALEState(state))
     for _ in range(frames):
         emulator.act(action, strength)

@@ -191,7 +191,9 @@ class Loader:
         name, state = saved[TYPE], saved[STATE]
         if name == reading.OBJECT_ARRAY:
             held = live.ravel().tolist() if isinstance(live, np.ndarray) else None
-            items = [self._value(old, new, place, False) for old, new in _pairs(held, state["items"])]
+            items = [
+                self._value(old, new, place, False) for old, new in _pairs(held, state["items"])
+            ]
             return np.fromiter(items, object, len(items)).reshape(state["shape"])
         adapter = reading.own_state(live)
         if adapter is not None and adapter.name == name and (self._take(live) or not name):
@@ -214,7 +216,9 @@ class Loader:
             held = dict(enumerate(live if isinstance(live, list | tuple | deque) else ()))
             wanted = dict(enumerate(saved))
         stays = {k: v for k, v in held.items() if self._reader.leaves_alone(v, place.below(k))}
-        if any(is_environment(type(held[key])) for key in held.keys() - wanted.keys() - stays.keys()):
+        if any(
+            is_environment(type(held[key])) for key in held.keys() - wanted.keys() - stays.keys()
+        ):
             raise _mismatch(place, f"{len(held)} items", str(len(wanted)))
         items = {
             key: self._value(held.get(key), item, place.below(key), is_shared)

@@ -38,7 +38,13 @@ OBJECT_ARRAY = "numpy.object_array"
 SCALARS = frozenset({int, float, bool, str, type(None)})
 
 # These only show or record what happens, so a resumed run can use its own.
-_OUTPUT_TYPES = (logging.Logger, ModuleType, re.Pattern, type(threading.Lock()), type(threading.RLock()))
+_OUTPUT_TYPES = (
+    logging.Logger,
+    ModuleType,
+    re.Pattern,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
 _OUTPUT_PACKAGES = frozenset({"matplotlib", "pygame", "pyglet", "tqdm"})
 _OUTPUT_CLASSES = frozenset(
     {
@@ -139,7 +145,7 @@ class Reader:
     def tree_of(self, value: Any, place: Place, depth: int = 0) -> object:
         """Return the tree for any value."""
         cls: type = type(value)
-        if cls in SCALARS or isinstance(adapter := registry.adapter_for_class(cls), ValueAdapter):
+        if cls in SCALARS or isinstance(registry.adapter_for_class(cls), ValueAdapter):
             return value
         if id(value) in self.trees:
             return self.trees[id(value)]
@@ -211,7 +217,7 @@ class Reader:
             tree.extend([item_tree(*pair) for pair in enumerate(list(value))])
             return tree
         for key, item in list(value.items()):
-            if not (self._is_comparing and key == "t" and _EPISODE_RECORD <= value.keys()):
+            if not (self._is_comparing and key == "t" and value.keys() >= _EPISODE_RECORD):
                 tree[key] = item_tree(key, item)
         return tree
 

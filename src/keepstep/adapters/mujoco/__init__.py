@@ -82,7 +82,9 @@ def _computed_names() -> list[str]:
     before, after = _example(), mujoco.MjData(_example().model)
     mujoco.mj_forward(after.model, after)
     names = _number_names(before)
-    return [name for name in names if np.size(getattr(before, name)) == np.size(getattr(after, name))]
+    return [
+        name for name in names if np.size(getattr(before, name)) == np.size(getattr(after, name))
+    ]
 
 
 @functools.cache
