@@ -38,6 +38,7 @@ _MODULES = {
     "omegaconf": "omegaconf",
     "mujoco": "mujoco",
     "ale_py": "ale",
+    "torchrl._torchrl": "torchrl",
 }
 # DeepSpeed empties a plain module's parameters, and changes a plain optimizer's.
 _EAGER = ("deepspeed.runtime",)

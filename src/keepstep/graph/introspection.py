@@ -69,12 +69,12 @@ def is_code(obj: object) -> bool:
     if registry.knows(type(obj)):
         return False
     held = attributes_of(obj)
-    return not held or "__wrapped__" in held or type(obj).__module__ == "numpy"
+    return not held or "__wrapped__" in held or registry.module_name(type(obj)) == "numpy"
 
 
 def package_of(cls: type) -> str:
     """Return the name of the top-level package that defines a class."""
-    return str(cls.__module__).partition(".")[0]
+    return registry.module_name(cls).partition(".")[0]
 
 
 def is_standard(cls: type) -> bool:
@@ -100,7 +100,7 @@ def is_installed(file: str) -> bool:
 
 def is_installed_class(cls: type) -> bool:
     """Whether a class is defined in a file for which `is_installed` is true, or is built in."""
-    file = getattr(sys.modules.get(str(cls.__module__)), "__file__", None)
+    file = getattr(sys.modules.get(registry.module_name(cls)), "__file__", None)
     return is_installed(file) if isinstance(file, str) else is_standard(cls)
 
 

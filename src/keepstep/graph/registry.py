@@ -268,9 +268,14 @@ def issue_deferred_warnings() -> None:
             found.issue_deferred_warnings()
 
 
+def module_name(cls: type) -> str:
+    """Return the name of a class's module. Classes that SWIG has made may have none."""
+    return str(getattr(cls, "__module__", "builtins"))
+
+
 def class_name(cls: type) -> str:
     """Return the name under which a class is stored in a manifest."""
-    return stored_names.get(cls) or printable(f"{cls.__module__}.{cls.__qualname__}")
+    return stored_names.get(cls) or printable(f"{module_name(cls)}.{cls.__qualname__}")
 
 
 def mro_names(cls: type) -> list[str]:
@@ -355,7 +360,7 @@ def _load(package: str) -> None:
 
 def _load_frameworks_of(cls: type) -> None:
     for base in cls.__mro__:
-        for package in itertools.accumulate(str(base.__module__).split("."), "{}.{}".format):
+        for package in itertools.accumulate(module_name(base).split("."), "{}.{}".format):
             _load(package)
 
 
@@ -363,7 +368,7 @@ def _search(cls: type) -> Adapter:
     _load_frameworks_of(cls)
     adapter = next((_by_class[base] for base in cls.__mro__ if base in _by_class), None)
     if adapter is None:
-        if cls.__module__ != "builtins":
+        if module_name(cls) != "builtins":
             load_imported_frameworks()  # A framework may have a rule for other packages' classes.
         adapter = next(adapter for rule, adapter in _by_rule if rule(cls))
     _found[cls] = adapter

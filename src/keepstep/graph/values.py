@@ -97,6 +97,26 @@ def plain(stored: Any) -> Any:
     return decode(stored, lambda _: None, lambda kind: "." not in kind or "numpy" in kind)
 
 
+def encode_metadata(obj: object) -> Key:
+    """Return the stored form of a value in a state dict's `_metadata`."""
+    try:
+        return encode(obj, "")
+    except UnsupportedError:
+        raise RefusedError(
+            f"its state dict's _metadata holds a {type(obj).__name__}, which is not a plain value. "
+            "Put that into the state dict itself"
+        ) from None
+
+
+def decode_metadata(stored: Key) -> Any:
+    """Rebuild a value of a state dict's `_metadata`, without importing a framework for it."""
+    return decode(
+        stored,
+        registry.classes.get,
+        lambda kind: "." not in kind or kind.partition(".")[0] in sys.modules,
+    )
+
+
 def snapshot(children: Children) -> Children:
     """Return a consistent copy of a list or a dict, even if another thread is changing it."""
     if isinstance(children, list):

@@ -4,6 +4,7 @@ A container that holds objects or arrays is matched key by key. A collection of 
 saved keys or length instead.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from keepstep.graph.adapter import (
     Subtree,
     extended_root,
 )
-from keepstep.manifest import paths
+from keepstep.manifest import module_metadata, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
 from keepstep.match import dialects
@@ -64,6 +65,8 @@ def match(
     if _is_other_kind(adapter, obj, node):
         m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
         return obj
+    if isinstance(obj, OrderedDict):
+        _plan_metadata(m, obj, node, path)
     if isinstance(adapter, CollectionAdapter) and _takes_contents(
         m, live.Resolved(adapter, obj), children, edge, path
     ):
@@ -75,6 +78,12 @@ def match(
         m.add_mismatch(path, type(obj).__name__, entry)
         return obj
     return _by_key(m, visit, adapter, obj, children, edge, path)
+
+
+def _plan_metadata(m: MatchState, state_dict: object, node: Node, path: str) -> None:
+    if metadata := module_metadata.of_dict(node.info or {}, values.decode_metadata):
+        set_metadata = partial(setattr, state_dict, module_metadata.ATTRIBUTE)
+        m.plan.changes.append(Change(path, set_metadata, metadata))
 
 
 def _match_unsaved(

@@ -148,7 +148,7 @@ class Loader:
 
     def _fill(self, obj: Any, saved: dict[str, Any], place: Place, *, is_shared: bool) -> object:
         cls: type = type(obj)
-        self._loaded[id(saved)], held = obj, attributes_of(obj)
+        self._loaded[id(saved)], held = obj, reading.spaces_of_class(obj) | attributes_of(obj)
         place = Place(place.path) if is_environment(cls) else place
         own, internal = registry.adapter_for_class(cls), internal_names(cls)
         if STATE in saved and isinstance(own, StateAdapter):

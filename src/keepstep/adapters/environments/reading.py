@@ -121,7 +121,7 @@ class Reader:
         """Return the attributes of an object that belong to its state."""
         return {
             name: value
-            for name, value in tracked_attributes(obj).items()
+            for name, value in (spaces_of_class(obj) | tracked_attributes(obj)).items()
             if not self.leaves_alone(value, place.below(name))
         }
 
@@ -228,6 +228,12 @@ def _read_worker(exclude: Patterns, is_comparing: bool, worker: workers.Worker) 
         return Reader(exclude).read(worker)
     finally:
         sample.is_comparing.reset(token)
+
+
+def spaces_of_class(obj: object) -> dict[str, Any]:
+    """Return the spaces that an environment's class defines. Each has an RNG of its own."""
+    found = {name: getattr(type(obj), name, None) for name in ("observation_space", "action_space")}
+    return {name: space for name, space in found.items() if is_environment(type(space))}
 
 
 def is_object(value: object) -> bool:

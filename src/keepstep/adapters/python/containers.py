@@ -11,7 +11,7 @@ from keepstep.graph import optimizer_helpers
 from keepstep.graph.adapter import Children, CollectionAdapter, DataAdapter, Info, Subtree
 from keepstep.graph.introspection import read_at_once
 from keepstep.graph.registry import class_name
-from keepstep.graph.values import snapshot
+from keepstep.graph.values import decode_metadata, encode_metadata, snapshot
 from keepstep.manifest import module_metadata
 from keepstep.manifest.schema import Key
 
@@ -55,8 +55,10 @@ class DictAdapter(_Collection):
             factory = next((k for k, v in _FACTORIES.items() if v is obj.default_factory), None)
             return {"container": "defaultdict", "factory": factory}
         name = next((name for name, cls in _DICT_TYPES.items() if isinstance(obj, cls)), None)
-        metadata = getattr(obj, "__dict__", {}).get(module_metadata.ATTRIBUTE) if name else None
-        return {"container": name, **module_metadata.dict_info(metadata)} if name else None
+        if name is None:
+            return None
+        metadata = vars(obj).get(module_metadata.ATTRIBUTE)
+        return {"container": name, **module_metadata.dict_info(metadata, encode_metadata)}
 
     def reset(self, obj: dict[Hashable, object], children: dict[Hashable, object]) -> None:
         obj.clear()
@@ -69,14 +71,14 @@ class DictAdapter(_Collection):
         info: Info,
         children: dict[Hashable, object],
     ) -> dict[Hashable, object]:
-        if like is not None:
-            return copy.copy(like)  # A copy keeps the factory, or a state dict's `_metadata`.
-        if info.get("container") == "defaultdict":
-            return defaultdict(_FACTORIES.get(info.get("factory")))
-        if metadata := module_metadata.of_dict(info):
-            state_dict: OrderedDict[Hashable, object] = OrderedDict()
+        if metadata := module_metadata.of_dict(info, decode_metadata):
+            state_dict = copy.copy(like) if isinstance(like, OrderedDict) else OrderedDict()
             setattr(state_dict, module_metadata.ATTRIBUTE, metadata)
             return state_dict
+        if like is not None:
+            return copy.copy(like)  # A copy keeps the class, and a `defaultdict`'s factory.
+        if info.get("container") == "defaultdict":
+            return defaultdict(_FACTORIES.get(info.get("factory")))
         return _DICT_TYPES.get(info.get("container"), dict)()
 
 

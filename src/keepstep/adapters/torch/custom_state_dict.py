@@ -18,13 +18,13 @@ from keepstep.adapters.torch.wrappers import parameters, unwrap
 from keepstep.graph.adapter import (
     HasMembers,
     IncompatibleKeys,
-    Info,
     ModelFile,
     ReadsModelFiles,
     RefusedError,
     StateAdapter,
     Subtree,
 )
+from keepstep.graph.values import decode_metadata, encode_metadata
 from keepstep.manifest import module_metadata, paths
 from keepstep.manifest.schema import Entry
 from keepstep.runtime.errors import MismatchError
@@ -154,7 +154,7 @@ def _nest(
     flat: dict[str, object], metadata: dict[str, dict[str, object]], level: _Level
 ) -> Subtree:
     """Turn a flat state dict into a tree with one level for each submodule."""
-    info = _info(metadata.get(level.metadata[:-1]))
+    info = module_metadata.module_info(metadata.get(level.metadata[:-1]) or {}, encode_metadata)
     tree = Subtree("module", info | huggingface.info(level.module))
     names = [] if level.module is None else [n for n, _ in private.submodules(level.module).items()]
     children = {name: level.child(name) for name in names}
@@ -175,18 +175,11 @@ def _nest(
     return tree
 
 
-def _info(metadata: dict[str, object] | None) -> Info:
-    try:
-        return module_metadata.module_info(metadata or {})
-    except (TypeError, ValueError) as error:
-        raise RefusedError(f"its state dict's metadata is not plain JSON ({error})") from None
-
-
 def _flatten(
     tree: Subtree, metadata: dict[str, dict[str, object]], level: _Level, path: str
 ) -> Iterator[tuple[str, str, object]]:
     """Yield the state dict key, the path and the value of each entry, and fill in `metadata`."""
-    metadata[level.metadata[:-1]] = module_metadata.of_module(tree.info)
+    metadata[level.metadata[:-1]] = module_metadata.of_module(tree.info, decode_metadata)
     for name, value in tree.items():
         below = paths.join(path, paths.spell(str(name)))
         if type(value) is Subtree:

@@ -133,7 +133,7 @@ def _container(node: Node, children: dict[Any, Any]) -> object:
     if node.keys is None:
         return tuple(children.values()) if node.kind == "tuple" else list(children.values())
     name = (node.info or {}).get("container")
-    if metadata := module_metadata.of_dict(node.info or {}):
+    if metadata := module_metadata.of_dict(node.info or {}, _atom):
         state = StateDict(metadata)
         state.update(children)
         return state
@@ -160,7 +160,7 @@ def _tensor(node: Node, parts: dict[str, Any]) -> Quantized | Instance | None:
 
 
 def _state_dict(node: Node, children: dict[Any, Any]) -> StateDict:
-    state = StateDict(metadata := {"": module_metadata.of_module(node.info or {})})
+    state = StateDict(metadata := {"": module_metadata.of_module(node.info or {}, _atom)})
     saved = dict(zip(map(simplified, node.keys or ()), node.values, strict=False))
     for key, child in children.items():
         if isinstance(child, StateDict):
