@@ -127,14 +127,20 @@ VECTORS = {
     "async": lambda: vector.AsyncVectorEnv([like_cleanrl] * 2, context="fork"),
     "async_pipes": lambda: vector.AsyncVectorEnv([cart_pole] * 2, False, context="fork"),
     "async_wrapped": lambda: vector_wrappers(vector.AsyncVectorEnv([pendulum] * 2, context="fork")),
-    "async_mujoco": lambda: vector.AsyncVectorEnv([lambda: gym.make("Hopper-v5")] * 2, context="fork"),
-    "async_atari": lambda: vector.AsyncVectorEnv([lambda: gym.make("ALE/Pong-v5")] * 2, context="fork"),
+    "async_mujoco": lambda: vector.AsyncVectorEnv(
+        [lambda: gym.make("Hopper-v5")] * 2, context="fork"
+    ),
+    "async_atari": lambda: vector.AsyncVectorEnv(
+        [lambda: gym.make("ALE/Pong-v5")] * 2, context="fork"
+    ),
     "dummy": lambda: sb3_wrappers(vec_env.DummyVecEnv([pendulum] * 2)),
     "subproc": lambda: sb3_wrappers(vec_env.SubprocVecEnv([pendulum] * 2, "fork")),
 }
 
 
-@pytest.mark.parametrize("track", [lambda env: env, keepstep.Attributes], ids=["bare", "Attributes"])
+@pytest.mark.parametrize(
+    "track", [lambda env: env, keepstep.Attributes], ids=["bare", "Attributes"]
+)
 @pytest.mark.parametrize("name", VECTORS)
 def test_a_vector_environment_resumes_also_with_a_reset_pending(name, track, tmp_path):
     assert_resumes(VECTORS[name], tmp_path, saves=(0, 8, 9, 10, 24), steps=12, track=track)
@@ -193,7 +199,11 @@ class Maze(gym.Env):
 
 @pytest.mark.parametrize(
     "build",
-    [Maze, lambda: vector.SyncVectorEnv([Maze] * 2), lambda: vec_env.SubprocVecEnv([Maze] * 2, "fork")],
+    [
+        Maze,
+        lambda: vector.SyncVectorEnv([Maze] * 2),
+        lambda: vec_env.SubprocVecEnv([Maze] * 2, "fork"),
+    ],
     ids=["alone", "sync", "subproc"],
 )
 def test_a_users_environment_resumes_and_its_constants_stay(build, tmp_path):
@@ -261,7 +271,11 @@ def test_workers_that_cannot_answer_are_refused(name, tmp_path):
 @pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")
 @pytest.mark.parametrize(
     "around",
-    [lambda f: f(), lambda f: vector.SyncVectorEnv([f] * 2), lambda f: vec_env.SubprocVecEnv([f], "fork")],
+    [
+        lambda f: f(),
+        lambda f: vector.SyncVectorEnv([f] * 2),
+        lambda f: vec_env.SubprocVecEnv([f], "fork"),
+    ],
     ids=["alone", "sync", "subproc"],
 )
 @pytest.mark.parametrize("name", ["LunarLander-v3", "BipedalWalker-v3"])
@@ -324,7 +338,9 @@ def test_an_action_space_that_is_held_outside_stays_the_environments(tmp_path):
 
 def test_a_save_in_the_background_has_the_values_of_its_call(tmp_path):
     old, new = start(VECTORS["dummy"]()), VECTORS["dummy"]()
-    with keepstep.CheckpointManager(keepstep.Checkpoint(env=old), tmp_path, blocking=False) as manager:
+    with keepstep.CheckpointManager(
+        keepstep.Checkpoint(env=old), tmp_path, blocking=False
+    ) as manager:
         manager.save(0)
         expected = play(old, 20)
     keepstep.Checkpoint(env=new).restore(tmp_path / "ckpt-0")

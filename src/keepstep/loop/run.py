@@ -1,6 +1,5 @@
 """`Run`, the public API for a training loop of one's own. `loops.py` runs the loops."""
 
-import inspect
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, SupportsIndex, TypeVar, cast
 
@@ -13,24 +12,17 @@ from keepstep.loop.iterators import Loop
 from keepstep.loop.loops import Loops
 from keepstep.loop.position import Position
 from keepstep.loop.replaying import Replay, is_data
-from keepstep.loop.saving import Saving, SparseOverhead
+from keepstep.loop.saving import Saving
+from keepstep.run.checkpointing import MANAGER_KEYWORDS, Checkpointing
 from keepstep.run.manager import CheckpointManager, parts_of
-from keepstep.runtime.errors import KeepstepError, listed, printable
+from keepstep.runtime.errors import printable
 from keepstep.storage.locate import Location
 
 Batch = TypeVar("Batch")
 
-_MANAGER_KEYWORDS = inspect.signature(CheckpointManager).parameters.keys() - {
-    "checkpoint",
-    "directory",
-}
-_RESTORE_KEYWORDS = inspect.signature(CheckpointManager.restore_or_initialize).parameters.keys() - {
-    "self"
-}
-_KEYWORD_HINT = "With a Run, such keywords go in checkpointing={...}."
 _OWN_ENTRIES = {position.NAME, gradients.NAME}
 # Someone who passes one of these directly means the setting, and must not get a tracked value.
-_MISPLACED = (_MANAGER_KEYWORDS - {"options"}) | {"partial", "keep_live"}
+_MISPLACED = (MANAGER_KEYWORDS - {"options"}) | {"partial", "keep_live"}
 
 
 class Run:
@@ -70,37 +62,24 @@ class Run:
         checkpointing: Mapping[str, Any] | None = None,
         **named: object,
     ) -> None:
-        keywords = {"when": SparseOverhead(), "blocking": False, **(checkpointing or {})}
-        if unknown := keywords.keys() - _MANAGER_KEYWORDS - _RESTORE_KEYWORDS:
-            raise TypeError(
-                f"checkpointing= has no keyword {listed(sorted(map(repr, unknown)))}. It takes "
-                f"{', '.join(sorted(_MANAGER_KEYWORDS | _RESTORE_KEYWORDS))}."
-            )
+        keywords = Checkpointing({"blocking": False, **(checkpointing or {})}, "a Run")
         for name, value in named.items():
             _check_name(name)
             if registry.knows(type(value)):  # Its adapter may refuse it, as for an old version.
                 registry.resolve(value, name)
-        signals = keywords.pop("signals", None)
         self._position = Position()
         checkpoint = Checkpoint(**named, **{position.NAME: self._position})
         self._tracked = vars(checkpoint)
-        self._manager = CheckpointManager(
-            checkpoint, directory, **_only(keywords, _MANAGER_KEYWORDS)
-        )
+        self._manager = keywords.manager(checkpoint, directory)
         state = parts_of(self._manager)[0]
         state.tiers.local.saves_first_step = True
-        state.warnings.keyword_hint = _KEYWORD_HINT
-        self._replay = Replay(self._manager, self._position, _only(keywords, _RESTORE_KEYWORDS))
-        self._saving = Saving(self._manager, self._position, self._replay, signals)
+        self._replay = Replay(self._manager, self._position, keywords.for_restore)
+        self._saving = Saving(self._manager, self._position, self._replay, keywords)
         self._loops = Loops(self._manager, self._position, self._replay, self._saving)
         check = state.monitor.observer.variables
         advice.adapt(check, self._loops, self._position.sources, self._tracked)
-        try:
+        with keywords.explaining_errors():
             self._replay.resume()
-        except KeepstepError as error:
-            if "=" in str(error):
-                error.add_note(_KEYWORD_HINT)
-            raise
         self._replay.begin_setup()
 
     def __getattr__(self, name: str) -> Any:
@@ -246,10 +225,6 @@ def _warn_of_late_object(manager: CheckpointManager, name: str) -> None:
         f"harmless={[name]!r} to the manager.",
         paths=[name],
     )
-
-
-def _only(keywords: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: keywords[name] for name in names if name in keywords}
 
 
 def _count(n: SupportsIndex) -> int:

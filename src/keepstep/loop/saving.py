@@ -2,8 +2,7 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from keepstep import job
@@ -12,28 +11,14 @@ from keepstep.loop.gradients import Accumulated
 from keepstep.loop.metrics import Metrics
 from keepstep.loop.position import Position
 from keepstep.loop.replaying import Replay
-from keepstep.policies import Moment, Overhead
+from keepstep.run.checkpointing import Checkpointing
 from keepstep.run.manager import CheckpointManager, parts_of
 from keepstep.runtime import background, log, process
-from keepstep.runtime.signals import REQUESTED, is_main_thread
-
-
-@dataclass(frozen=True)
-class SparseOverhead(Overhead):
-    """A `Run`'s default policy: like `Overhead`, but with at least `seconds` between two saves."""
-
-    fraction: float = 0.01
-    seconds: float = 60.0
-
-    def due(self, moment: Moment) -> bool:
-        return (moment.cost is None or moment.idle >= self.seconds) and super().due(moment)
+from keepstep.runtime.signals import REQUESTED
 
 
 class Saving:
     """Saves a run at points where no step is half finished.
-
-    Args:
-        signals: The signals to catch while a loop runs, or `None` for SIGTERM and Ctrl-C.
 
     Attributes:
         is_requested: Whether the script has asked for a save at the next such point.
@@ -46,9 +31,9 @@ class Saving:
         manager: CheckpointManager,
         position: Position,
         replay: Replay,
-        signals: Iterable[int] | int | None,
+        keywords: Checkpointing,
     ) -> None:
-        self._manager, self._position, self._signals = manager, position, signals
+        self._manager, self._position, self._keywords = manager, position, keywords
         self._replay = replay
         self._run, self._flow = parts_of(manager)
         self.metrics, self.is_requested = Metrics(self._run), False
@@ -85,13 +70,7 @@ class Saving:
 
     def listen(self) -> None:
         """Catch signals from now on, since a loop will act on them."""
-        signals = self._signals
-        if signals is None:
-            # A shell makes its background jobs ignore Ctrl-C.
-            usual = (signal.SIGTERM, signal.SIGINT) if is_main_thread() else ()
-            signals = [number for number in usual if signal.getsignal(number) != signal.SIG_IGN]
-        self._flow.preemption.listen(signals, raises_interrupts=True)
-        self._flow.timing.watch_ranks()
+        self._keywords.listen(self._manager)
 
     @contextlib.contextmanager
     def finalizing(self, *, is_error: bool) -> Iterator[None]:

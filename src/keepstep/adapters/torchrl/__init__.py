@@ -36,6 +36,11 @@ class SegmentTreeAdapter(StateAdapter):
         obj[np.arange(len(obj))] = leaves
 
 
-for _name in ("SumSegmentTreeFp32", "SumSegmentTreeFp64", "MinSegmentTreeFp32", "MinSegmentTreeFp64"):
+for _name in (
+    "SumSegmentTreeFp32",
+    "SumSegmentTreeFp64",
+    "MinSegmentTreeFp32",
+    "MinSegmentTreeFp64",
+):
     _cls = getattr(_MODULE, _name)
     registry.add(SegmentTreeAdapter(_cls), _cls)

@@ -13,6 +13,7 @@ keepstep's packages for its own framework. import-linter enforces that. The inte
 | `check_command` | Leaving the real run alone under `keepstep check` |
 | `live_objects` | What keepstep's adapters know about a live object |
 | `callbacks` | Naming callbacks, and reporting the state that they do not save |
+| `trainer_objects` | Saving the attributes of a trainer and its callbacks: `TrainerObjects` |
 | `start_hooks` | Making the hooks at an epoch's start take effect once: `StartHooks` |
 | `edits` | Keeping or reporting an edited learning rate without a manager: `Edits` |
 | `loaders` | Making PyTorch's data loaders resumable |

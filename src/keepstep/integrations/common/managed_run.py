@@ -9,6 +9,7 @@ from keepstep.catalog import lineage
 from keepstep.checkpoint.checkpoint import restore_into, saves_of
 from keepstep.integrations.common.resume_checks import ResumeChecks, TrainerFacts
 from keepstep.match.rules import Rules
+from keepstep.run.checkpointing import Checkpointing as Checkpointing
 from keepstep.run.manager import restore_again
 from keepstep.run.retention import step_of
 from keepstep.runtime.warnings import WarningScope

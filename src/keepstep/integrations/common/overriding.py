@@ -15,6 +15,7 @@ VERSIONS = {
     "keras": ("3.10", "3.16"),
     "lightning": ("2.5", "2.6"),
     "pytorch_lightning": ("2.5", "2.6"),
+    "stable_baselines3": ("2.6", "2.9"),
     "transformers": ("5.3", "5.27"),
 }
 
