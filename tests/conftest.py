@@ -36,7 +36,7 @@ settings.load_profile("quick")
 
 # The slow tests of other libraries, which `make matrices` runs.
 MATRICES = re.compile(
-    r"tests/(trainers/|data/test_pipelines|state/test_(killed_runs|stock_objects)"
+    r"tests/(trainers/|rl/test_table|data/test_pipelines|state/test_(killed_runs|stock_objects)"
     r"|keras/test_objects.py::.*other_backends|test_docs.py::.*(distilgpt2|each_frameworks))"
 )
 # These stay in `make test`: one short resume with each trainer.

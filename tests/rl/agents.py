@@ -23,7 +23,11 @@ OFF_POLICY = {"buffer_size": 60, "learning_starts": 12, "batch_size": 8}
 def envs(name, count=1, cls=vec_env.DummyVecEnv):
     options = {"start_method": "fork"} if cls is vec_env.SubprocVecEnv else {}
     return make_vec_env(
-        lambda: gym.make(name, max_episode_steps=11), count, 0, vec_env_cls=cls, vec_env_kwargs=options
+        lambda: gym.make(name, max_episode_steps=11),
+        count,
+        0,
+        vec_env_cls=cls,
+        vec_env_kwargs=options,
     )
 
 

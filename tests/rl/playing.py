@@ -26,9 +26,9 @@ def play(env, steps):
         else:
             result = env.step(np.stack([env.action_space.sample() for _ in range(env.num_envs)]))
         result = _without_times(result)
-        if isinstance(env, gym.Env) and (result[2] or result[3]):
-            if not isinstance(env, gym.wrappers.Autoreset):
-                result.append(_without_times(env.reset()))
+        resets_itself = not isinstance(env, gym.Env) or isinstance(env, gym.wrappers.Autoreset)
+        if not resets_itself and (result[2] or result[3]):
+            result.append(_without_times(env.reset()))
         seen.append(result)
     return seen
 
@@ -36,6 +36,6 @@ def play(env, steps):
 def _without_times(value):
     if isinstance(value, dict):
         return {key: _without_times(item) for key, item in value.items() if key != "t"}
-    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == object:
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
         return [_without_times(item) for item in value]
     return copy.copy(value)

@@ -1,7 +1,9 @@
 """`learn` trains as `model.learn` does, and a crash changes nothing about how it ends."""
 
+import ast
 import os
 import signal
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +12,8 @@ import torch
 from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keepstep
@@ -30,7 +34,8 @@ from tests.rl.agents import (
     result,
 )
 from tests.support import processes
-from tests.support.compare import assert_same, bits
+from tests.support.command import keepstep_command
+from tests.support.compare import bits
 from tests.support.warns import warns
 
 IN_PROCESS = [name for name in AGENTS if "Subproc" not in name]
@@ -45,11 +50,6 @@ def crash(model, run, at=42, total=TOTAL, callbacks=(), checkpointing=OFTEN, **a
 def resume(model, run, total=TOTAL, callbacks=(), checkpointing=OFTEN, **as_learn):
     callbacks = [*callbacks, crash_at(None)]
     return learn(model, run, total, checkpointing=checkpointing, callback=callbacks, **as_learn)
-
-
-def verdicts(run):
-    printed = processes.run("-m", "keepstep", "log", run).stdout
-    return printed
 
 
 def stored_bytes(run):
@@ -174,6 +174,66 @@ def test_a_callbacks_settings_stay_out_of_the_run_folder_and_can_be_edited(run):
     assert (callback.token, callback.client) == ("hunter3", {"key": "hunter3"})
 
 
+class Broker:
+    def __init__(self, key):
+        self.key, self.orders = key, 0
+
+
+class Market(gym.Wrapper):
+    """It has settings that are secret, one that training changes, and text that is state."""
+
+    def __init__(self, config, level="easy"):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=11))
+        self.config, self.level, self.broker = config, level, Broker(config["key"])
+        self.header = f"Bearer {os.environ['MARKET_TOKEN']}"
+        self.mood = str(np.random.default_rng().choice(["up", "down"]))
+
+    def step(self, action):
+        self.broker.orders += 1
+        self.level = "harder" if self.broker.orders == 19 else self.level
+        observation, reward, *rest = super().step(action)
+        return observation, reward * len(self.level) + len(self.mood), *rest
+
+
+@pytest.mark.parametrize("start_method", [None, "fork"], ids=["here", "worker"])
+def test_an_environments_settings_stay_out_of_the_run_folder(start_method, run, monkeypatch):
+    def train(start, secret):
+        monkeypatch.setenv("MARKET_TOKEN", secret)
+        builders = [lambda: Market({"key": secret + "!", "fee": 0.1})]
+        env = SubprocVecEnv(builders, start_method) if start_method else DummyVecEnv(builders)
+        evaluation = stock.EvalCallback(Monitor(builders[0]()), n_eval_episodes=1, warn=False)
+        start(agent(PPO, env, 0), run, callbacks=[] if start_method else [evaluation])
+        found = [env.get_attr(name)[0] for name in ("config", "header", "level", "mood")]
+        env.close()
+        return found
+
+    mood = train(crash, "hunter-one")[3]
+    expected = [{"key": "hunter-two!", "fee": 0.1}, "Bearer hunter-two", "harder", mood]
+    assert train(resume, "hunter-two") == expected
+    assert b"hunter" not in stored_bytes(run)
+
+
+@pytest.mark.parametrize("build", [ppo, dqn])
+def test_a_kill_during_the_first_save_is_no_reason_to_warn(build, run):
+    crash(build(), run / "real", 6, checkpointing={})
+    (first,) = run.glob("real/ckpt-*")
+    (run / "killed" / first.name).mkdir(parents=True)
+    assert resume(build(), run / "killed").num_timesteps == TOTAL
+
+
+@pytest.mark.parametrize("at", [18, 22, 42])
+def test_the_agent_that_has_crashed_can_be_passed_again(at, run, monkeypatch):
+    def build():
+        env = Market({"key": "k"})
+        env.mood = "up"
+        return agent(PPO, env, 0)
+
+    monkeypatch.setenv("MARKET_TOKEN", "a long token")
+    expected = bits(result(build().learn(TOTAL)))
+    crash(model := build(), run, at)
+    assert bits(result(resume(model, run))) == expected
+
+
 def test_callbacks_can_be_added_and_removed_between_starts(run):
     expected = bits(result(ppo().learn(TOTAL)))
     crash(ppo(), run, callbacks=[stock.StopTrainingOnMaxEpisodes(99)])
@@ -210,7 +270,7 @@ def test_state_that_is_kept_elsewhere_is_reported_and_the_advice_works(run):
         return start(model, folder, callbacks=[callback])
 
     train(crash, run / "lost", False)
-    with warns("resume-differs", "agent/ent_coef"):
+    with warns("resume-differs", "drawn", "Keep it in an attribute of a callback"):
         train(resume, run / "lost", False)
     train(crash, run / "kept", True)
     kept = bits(result(train(resume, run / "kept", True)))
@@ -221,7 +281,7 @@ def test_state_that_is_kept_elsewhere_is_reported_and_the_advice_works(run):
 def test_the_history_says_that_the_resume_was_exact(name, run):
     crash(AGENTS[name](0), run, 46)
     resume(AGENTS[name](0), run)
-    assert "exact" in verdicts(run)
+    assert "exact" in keepstep_command("log", run).stdout
 
 
 def test_the_best_checkpoint_by_episode_reward_is_kept(run):
@@ -256,8 +316,10 @@ def test_box2d_is_refused_before_training_and_the_advice_works(run):
     with pytest.raises(keepstep.UnsupportedError, match="'world' is a Box2D") as caught:
         learn(build(), run, TOTAL, callback=Calling(seen.append))
     assert not seen
-    advice = str(caught.value).partition("checkpointing=")[2].partition("}")[0]
-    keywords = OFTEN | eval(advice + "}")
+    assert caught.value.__notes__ == ["With learn, such keywords go in checkpointing={...}."]
+    names = str(caught.value).partition("exclude=")[2].partition(")")[0]
+    keywords = OFTEN | {"exclude": ast.literal_eval(names)}
+    keywords["harmless"] = "resume-differs"  # The episode in progress starts again.
     crash(build(), run, checkpointing=keywords)
     assert resume(build(), run, checkpointing=keywords).num_timesteps == TOTAL
 
@@ -308,8 +370,7 @@ def test_sigterm_to_the_job_and_its_workers_saves_first(run):
         return processes.run(*arguments, preload=processes.TORCH, **options)
 
     for at, saved in ((2, 8), (42, 48)):
-        stopped = start("stopped", str(at), check=False)
-        assert stopped.returncode in (128 + signal.SIGTERM, -signal.SIGTERM)
+        start("stopped", at, status=128 + signal.SIGTERM)
         assert (run / f"stopped/ckpt-{saved}").exists()
     assert start("stopped", "").stdout == start("unbroken", "").stdout
 
@@ -318,6 +379,7 @@ def test_sigterm_to_the_job_and_its_workers_saves_first(run):
 @pytest.mark.parametrize("name", ["PPO with VecNormalize", "DQN"])
 def test_keepstep_check_passes_and_writes_nothing(name, run, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    done = processes.run("-m", "keepstep", "check", "--", "python", script, name, run, "")
+    env = os.environ | {"PYTHONPATH": str(processes.ROOT)}
+    done = keepstep_command("check", "--", sys.executable, script, name, run, "", env=env)
     assert "exact" in done.stdout
     assert os.listdir(tmp_path) == ["train.py"]

@@ -40,9 +40,13 @@ def accepts_attribute(obj: object, name: object) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=4096)
 def is_environment(cls: type) -> bool:
     """Whether a class is an environment or a space of Gymnasium or Stable-Baselines3."""
+    return _has_environment_base(cls)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_environment_base(cls: type) -> bool:
     return not _ENVIRONMENTS.isdisjoint(registry.mro_names(cls))
 
 

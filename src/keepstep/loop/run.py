@@ -70,9 +70,8 @@ class Run:
         self._position = Position()
         checkpoint = Checkpoint(**named, **{position.NAME: self._position})
         self._tracked = vars(checkpoint)
-        self._manager = keywords.manager(checkpoint, directory)
+        self._manager = keywords.manager(checkpoint, directory, first_step=1)
         state = parts_of(self._manager)[0]
-        state.tiers.local.saves_first_step = True
         self._replay = Replay(self._manager, self._position, keywords.for_restore)
         self._saving = Saving(self._manager, self._position, self._replay, keywords)
         self._loops = Loops(self._manager, self._position, self._replay, self._saving)

@@ -26,7 +26,7 @@ _DEEPEST = 16
 def _stored_as_it_is(value: object) -> Key:
     if not isinstance(value, (Atom, *_JSON_TYPES)):
         raise TypeError(f"a {type(value).__name__} is not a stored value")
-    return value  # type: ignore[return-value]
+    return value
 
 
 def of_module(info: Mapping[str, Key], decode: Decode = _stored_as_it_is) -> dict[str, Any]:

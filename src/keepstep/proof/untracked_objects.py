@@ -280,13 +280,9 @@ def advice_for(variable: Variable) -> str:
             f"Add data=keepstep.ResumableLoader({loader}) to the Checkpoint, and take the batches "
             "from ckpt.data."
         )
-    if variable.kind == "environment" or (
-        variable.kind == "object" and not readonly.has_adapter(cls)
-    ):
-        is_vector = isinstance(attributes_of(variable.value).get("envs"), list)
-        code = f"[keepstep.Attributes(e) for e in {name}.envs]" if is_vector else ""
-        return f"Add {key}={code or f'keepstep.Attributes({name})'} to the Checkpoint."
-    if variable.kind in ("object", "loader"):
+    if variable.kind in ("environment", "object") and not readonly.has_adapter(cls):
+        return f"Add {key}=keepstep.Attributes({name}) to the Checkpoint."
+    if variable.kind in ("environment", "object", "loader"):
         return f"Add {key}={name} to the Checkpoint."
     if variable.holder is not None:
         owner, attribute = variable.holder

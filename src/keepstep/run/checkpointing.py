@@ -62,10 +62,16 @@ class Checkpointing:
         self.for_restore = {name: given[name] for name in _RESTORE_KEYWORDS & given.keys()}
         self._hint = f"With {owner}, such keywords go in checkpointing={{...}}."
 
-    def manager(self, checkpoint: Checkpoint, directory: Location) -> CheckpointManager:
-        """Create the manager. It catches no signal until `listen` is called."""
+    def manager(
+        self, checkpoint: Checkpoint, directory: Location, *, first_step: int | None
+    ) -> CheckpointManager:
+        """Create the manager. It catches no signal until `listen` is called.
+
+        `first_step` is where the loop could first save. A kill there loses nothing worth a warning.
+        """
         manager = CheckpointManager(checkpoint, directory, **self._for_manager)
-        parts_of(manager)[0].warnings.keyword_hint = self._hint
+        state = parts_of(manager)[0]
+        state.warnings.keyword_hint, state.tiers.local.first_step = self._hint, first_step
         return manager
 
     def listen(self, manager: CheckpointManager) -> None:

@@ -37,7 +37,7 @@ class Tier:
     Attributes:
         shared: The listing that rank 0 last sent to all ranks.
         links: The files here that incremental saves have verified, and may link.
-        saves_first_step: Whether `<name>-1` holds only one step, as it does for a `Run`.
+        first_step: The step at which a run could first save, if its loop has said so.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Tier:
         self.store, self.path = locate(directory, options, is_written=True)
         self.name, self.retention, self.options = name, retention, options
         self.shared, self.links = Listing(self.path), VerifiedLinks()
-        self.saves_first_step = False
+        self.first_step: int | None = None
         self._pattern = re.compile(re.escape(name) + lineage.NAME_ENDING)
         self._damaged: dict[tuple[str, str], str] = {}
         # A mirror's tier warns on another thread, so the tier keeps its manager's `harmless=`.
@@ -132,12 +132,12 @@ class Tier:
                 "above it, or restore it with Checkpoint.restore."
             )
         found = lookalikes(self.store, self.path, self._pattern.match)
-        if not (self.saves_first_step and self._is_killed_first_save(found)):
+        if self.first_step is None or not self._is_killed_first_save(found, self.first_step):
             self._warn_of_lookalikes(found)
 
-    def _is_killed_first_save(self, names: list[str]) -> bool:
-        """Whether these names are only an unfinished save of step 1, with no history beside it."""
-        first = self.path_for(1)
+    def _is_killed_first_save(self, names: list[str], step: int) -> bool:
+        """Whether these names are only an unfinished save of `step`, with no history beside it."""
+        first = self.path_for(step)
         return (
             names == [self.store.split(first)[1]]
             and scanning.inspect(self.store, first).state is EntryState.UNFINISHED

@@ -9,6 +9,7 @@ be sent to the worker processes of a vector environment.
 | `reading` | Turning live objects into a tree |
 | `loading` | Giving live objects the values of a tree |
 | `global_values` | The values that an environment shares with a module or a class |
+| `settings` | The paths and tokens that a trainer leaves out of its environments |
 | `workers` | Reaching the environments in other processes |
 """
 

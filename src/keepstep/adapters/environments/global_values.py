@@ -8,6 +8,7 @@ apart, a save records which global values the environment holds.
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from types import ModuleType
 
 from keepstep.graph.introspection import package_of
 
@@ -25,9 +26,10 @@ def names(classes: Iterable[type]) -> dict[int, str]:
     """
     bases = {base for cls in classes for base in cls.__mro__ if package_of(base) not in _LIBRARIES}
     modules = {sys.modules[base.__module__] for base in bases if base.__module__ in sys.modules}
+    scopes: list[type | ModuleType] = [*bases, *modules]
     queue = deque(
         (name, value, 0)
-        for scope in sorted([*bases, *modules], key=lambda scope: scope.__name__)
+        for scope in sorted(scopes, key=lambda scope: scope.__name__)
         for name, value in list(vars(scope).items())
         if not name.startswith("__")
     )

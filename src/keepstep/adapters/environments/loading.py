@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from keepstep.adapters.environments import global_values, reading, workers
+from keepstep.adapters.environments import global_values, reading, settings, workers
 from keepstep.adapters.environments.reading import (
     CLASS,
     GLOBALS,
     SCALARS,
+    SETTINGS,
     STATE,
     TYPE,
     WORKERS,
@@ -163,6 +164,7 @@ class Loader:
         # With `self.level = self.levels[i]`, each live level must go with its place in the list.
         names.sort(key=lambda name: not reading.is_collection(held.get(name)))
         changes = {n: self._value(held.get(n), saved[n], place.below(n), is_shared) for n in names}
+        changes |= settings.to_undo(obj, saved.get(SETTINGS, ()))
         self._plan(optimizer_helpers.ADAPTER.update, obj, changes)
         self._keep_views(held, changes, functools.partial(optimizer_helpers.ADAPTER.update, obj))
         if not (is_installed_class(cls) or STATE in saved):
@@ -170,7 +172,7 @@ class Loader:
             self._missing += [
                 place.below(name).path
                 for name, value in unsaved
-                if name not in saved and value is not None
+                if name not in (*saved, *saved.get(SETTINGS, ())) and value is not None
             ]
         if workers.has_workers(obj):
             self._plan_workers(obj, saved.get(WORKERS, []), place)

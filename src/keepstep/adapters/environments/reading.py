@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepstep.adapters.environments import global_values, workers
+from keepstep.adapters.environments import global_values, settings, workers
 from keepstep.graph import registry, sample
 from keepstep.graph.adapter import (
     CollectionAdapter,
@@ -34,6 +34,7 @@ from keepstep.runtime.walking import walking
 
 # The keys that are not attributes. `docs/format.md` describes them.
 CLASS, TYPE, STATE, GLOBALS, WORKERS = "__class", "__type", "__state", "__globals", "__workers"
+SETTINGS = "__settings"
 OBJECT_ARRAY = "numpy.object_array"
 SCALARS = frozenset({int, float, bool, str, type(None)})
 
@@ -186,8 +187,10 @@ class Reader:
         own = registry.adapter_for_class(cls)
         if isinstance(own, StateAdapter):
             tree[STATE] = self._state_of(own, obj)
+        if left_out := settings.unchanged(obj):
+            tree[SETTINGS] = left_out
         for name, value in self.attributes(obj, place).items():
-            if self._is_comparing and name in _DURATIONS:
+            if name in left_out or (self._is_comparing and name in _DURATIONS):
                 continue
             # The class's own state method has the last word on what else to save.
             is_wanted = STATE not in tree or name == "_np_random" or is_environment(type(value))
@@ -220,6 +223,24 @@ class Reader:
             if not (self._is_comparing and key == "t" and value.keys() >= _EPISODE_RECORD):
                 tree[key] = item_tree(key, item)
         return tree
+
+
+class _SettingsRecorder(Reader):
+    """Records the settings of the environments below an object, and those of their helpers."""
+
+    def attributes(self, obj: Any, place: Place) -> dict[str, Any]:
+        found = super().attributes(obj, place)
+        # A restore may have to create an item of a list, and then needs all of its attributes.
+        if is_environment(type(obj)) or not re.search(r"/\d+(/|$)", place.inner):
+            settings.record(obj, found)
+        if workers.has_workers(obj):
+            workers.run(obj, [functools.partial(record_settings, self.exclude)] * obj.num_envs)
+        return found
+
+
+def record_settings(exclude: Patterns, env: object) -> None:
+    """Leave an environment's paths and tokens out of its state while they do not change."""
+    _SettingsRecorder(exclude).survey(env, "")
 
 
 def _read_worker(exclude: Patterns, is_comparing: bool, worker: workers.Worker) -> Tree:

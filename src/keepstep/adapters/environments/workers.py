@@ -2,7 +2,7 @@
 
 Neither library can run a function of the whole environment in a worker, and Gymnasium keeps a
 pending auto-reset in a local variable there. So this module depends on the names of the workers'
-variables. `tests/rl/test_workers.py` fails when they change.
+variables. `tests/rl/test_environments.py` fails when they change.
 """
 
 import ctypes

@@ -1,6 +1,6 @@
 """The adapter for the segment trees in the state of TorchRL's prioritized samplers.
 
-The trees are written in C++, in a private module. `tests/rl/test_torchrl.py` fails when they change.
+The trees are C++ classes in a private module. `tests/rl/test_torchrl.py` fails when they change.
 """
 
 import importlib

@@ -6,13 +6,10 @@ takes effect and no secret reaches a checkpoint. A setting is saved only once tr
 it, which is measured against its value at the start.
 """
 
-import functools
-import inspect
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from keepstep.adapters.environments import reading
+from keepstep.adapters.environments import reading, settings
 from keepstep.adapters.environments.loading import Loader
 from keepstep.adapters.environments.reading import Place, Reader, Tree
 from keepstep.graph import registry
@@ -52,6 +49,12 @@ class TrainerObjects:
         self.at_start: dict[str, str] | None = None
         self.changed: set[str] = set()
 
+    def record_environments(self) -> None:
+        """Record the settings of the objects' environments, before they are reset."""
+        for value in [value for obj in self.objects().values() for value in vars(obj).values()]:
+            if is_environment(type(value)):
+                reading.record_settings(self.exclude, value)
+
     def record_settings(self) -> dict[str, str]:
         """Record the settings now that training is about to start, and return their digests."""
         found: dict[str, str] = {}
@@ -77,11 +80,10 @@ class _Reader(Reader):
         found, cls = super().attributes(obj, place), type(obj)
         if self._reads_settings or _is_in_environment(place):
             return found
-        arguments = _arguments_of(cls)
         return {
             name: value
             for name, value in found.items()
-            if not _is_setting(value, is_argument=name.lstrip("_") in arguments)
+            if not _is_setting(value, is_argument=settings.is_argument(cls, name))
             or self._has_changed(value, place.below(name))
         }
 
@@ -125,21 +127,11 @@ def _is_in_environment(place: Place) -> bool:
     return place.path != place.inner
 
 
-@functools.lru_cache(maxsize=1024)
-def _arguments_of(cls: type) -> set[str]:
-    """Return the names of the arguments of a class's constructor and of those of its bases."""
-    constructors = (vars(base).get("__init__") for base in cls.__mro__)
-    signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
-    return {name.lstrip("_") for signature in signatures for name in signature.parameters}
-
-
 def _is_setting(value: Any, *, is_argument: bool) -> bool:
     """Whether a value is a schedule, has text in it, or is an argument that holds no object."""
-    leaves = list(_leaves(value, set()))
-    if any(_is_stateful(leaf) for leaf in leaves):
+    if any(map(_is_stateful, settings.leaves(value))):
         return False
-    is_text = any(isinstance(leaf, str | bytes | os.PathLike) for leaf in leaves)
-    return is_argument or is_text or callable(value)
+    return is_argument or settings.has_text(value) or callable(value)
 
 
 def _is_stateful(value: Any) -> bool:
@@ -147,15 +139,6 @@ def _is_stateful(value: Any) -> bool:
     return registry.adapter_for_class(cls).stateful or (
         reading.is_object(value) and not callable(value)
     )
-
-
-def _leaves(value: Any, seen: set[int]) -> Iterable[object]:
-    if not reading.is_collection(value):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        for item in list(value.values() if isinstance(value, dict) else value):
-            yield from _leaves(item, seen)
 
 
 class _Adapter(SavesInnerObjects):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 
 from keepstep.integrations.common import check_command
+from keepstep.integrations.common.checks import PathPatterns
 from keepstep.integrations.common.resume_checks import TrainerFacts, Unsaved
 from keepstep.integrations.common.trainer_objects import TrainerObjects
 
@@ -21,6 +22,14 @@ def facts_of(training: TrainerObjects) -> TrainerFacts:
     callbacks = [f"training/{name}" for name in training.objects() if name != "agent"]
     ignored = ["progress", "replay_infos", "training/__changed", *callbacks]
     return TrainerFacts(ignored, lambda: training.objects().values(), _advice)
+
+
+def with_learning_rates(harmless: PathPatterns) -> list[str]:
+    """Add the learning rates to `harmless=`. The agent sets them itself before each update."""
+    return [
+        *([harmless] if isinstance(harmless, str) else harmless),
+        "*optimizer/param_groups/*/lr",
+    ]
 
 
 def digest_of(settings: Mapping[str, str], total_timesteps: int) -> str:

@@ -17,7 +17,17 @@ from keepstep.integrations.common.trainer_objects import TrainerObjects
 from keepstep.integrations.sb3 import private
 
 # What a replay buffer gets from the agent, and HER's settings. HER's `infos` are saved apart.
-_NOT_BUFFER_STATE = ["action_space", "device", "env", "observation_space", "copy_info_dict", "goal_selection_strategy", "her_ratio", "infos", "n_sampled_goal"]
+_NOT_BUFFER_STATE = [
+    "action_space",
+    "device",
+    "env",
+    "observation_space",
+    "copy_info_dict",
+    "goal_selection_strategy",
+    "her_ratio",
+    "infos",
+    "n_sampled_goal",
+]
 # A callback's views of the variables of `learn`.
 _VARIABLES = ("globals", "locals")
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 from stable_baselines3.common import logger as sb3_logger
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFrequencyUnit
+from stable_baselines3.common.utils import safe_mean
 
 import keepstep
 from keepstep.integrations.common import check_command
@@ -66,7 +66,7 @@ def learn(
     return model
 
 
-class _Hooks(CallbackList):
+class _Hooks(CallbackList):  # type: ignore[misc]
     """Restores after the start hooks of the user's callbacks, and saves before their end hooks."""
 
     def __init__(self, callbacks: list[BaseCallback], call: "_LearnCall") -> None:
@@ -100,15 +100,18 @@ class _LearnCall:
         self._model, self._total, self._arguments = model, total, bound.arguments
         self._as_learn, self._callbacks = as_learn, _as_list(as_learn.get("callback"))
         self._is_off_policy = isinstance(model, OffPolicyAlgorithm)
-        # A background save would need the memory for a second replay buffer.
+        # Saves block by default, or they would need the memory for a second replay buffer.
         keywords = {"incremental": self._is_off_policy, **checkpointing}
+        keywords["harmless"] = checking.with_learning_rates(keywords.get("harmless", ()))
         self._checkpointing = Checkpointing(keywords, "learn", own=["exclude"])
         self._options, exclude = keywords.get("options"), keywords.get("exclude", ())
         self._progress = contents.Progress(model)
         self._training = contents.training_objects(model, self._callbacks, exclude)
         checkpoint = contents.checkpoint_of(model, self._training, self._progress, exclude)
         with self._checkpointing.explaining_errors():
-            self._manager = self._checkpointing.manager(checkpoint, directory)
+            self._manager = self._checkpointing.manager(
+                checkpoint, directory, first_step=_steps_per_rollout(model)
+            )
         facts = checking.facts_of(self._training)
         self._checks = ManagedRun(self._manager).leave_steps_to_trainer(facts)
         self._counted_step = self._saved_step = -1
@@ -130,6 +133,8 @@ class _LearnCall:
             self._same_tensorboard_folder(),
             private.overriding(model, **methods),
         ):
+            self._checkpointing.listen(self._manager)  # The workers then ignore those signals.
+            self._training.record_environments()
             start = 0 if self._arguments["reset_num_timesteps"] else model.num_timesteps
             model.learn(self._total - start, **arguments)
 
@@ -137,6 +142,7 @@ class _LearnCall:
         """Restore the run, now that the agent and the callbacks have set themselves up."""
         model, progress = self._model, self._progress
         settings = checking.digest_of(self._training.record_settings(), self._total)
+        keepstep.list_objects(self._manager.checkpoint)  # Refuses what cannot be saved.
         if self._manager.restore_or_initialize(**self._checkpointing.for_restore):
             self._saved_step = model.num_timesteps
             change = "" if settings == progress.settings else checking.CHANGED_SETTINGS
@@ -147,7 +153,6 @@ class _LearnCall:
         progress.settings, self._counted_step = settings, model.num_timesteps
         if model.tensorboard_log is not None and not private.has_own_logger(model):
             progress.log_number = int(model.logger.dir.rpartition("_")[2])
-        self._checkpointing.listen(self._manager)
 
     def finish(self) -> None:
         """Save the end of the run."""
@@ -180,7 +185,7 @@ class _LearnCall:
         step = self._counted_step = self._model.num_timesteps
         if self._checks.step(step) or force or self._manager.should_save(step):
             rewards = [episode["r"] for episode in self._model.ep_info_buffer]
-            metrics = {"ep_rew_mean": np.mean(rewards)} if rewards else None
+            metrics = {"ep_rew_mean": safe_mean(rewards)}
             self._manager.save(step, metrics=metrics, force=True)
             self._saved_step = step
 
@@ -204,6 +209,13 @@ class _LearnCall:
             if (path := self._manager.latest_checkpoint) is not None:
                 return int(keepstep.load(path, select="progress/log_number", options=self._options))
         return 0
+
+
+def _steps_per_rollout(model: Any) -> int | None:
+    if not isinstance(model, OffPolicyAlgorithm):
+        return int(model.n_steps * model.n_envs)
+    count, unit = model.train_freq
+    return int(count * model.n_envs) if unit is TrainFrequencyUnit.STEP else None
 
 
 def _as_list(callback: Any) -> list[BaseCallback]:

@@ -20,7 +20,19 @@ _HOOKS = {
 # The attributes of agents and stock callbacks that each `learn` call sets, or that follow from
 # their settings. The batch norm statistics are lists of the policy's own buffers.
 NOT_STATE = frozenset(
-    ["batch_norm_stats", "batch_norm_stats_target", "actor_batch_norm_stats", "actor_batch_norm_stats_target", "critic_batch_norm_stats", "critic_batch_norm_stats_target", "start_time", "_custom_logger", "_num_timesteps_at_start", "_total_timesteps", "_total_max_episodes"]
+    [
+        "batch_norm_stats",
+        "batch_norm_stats_target",
+        "actor_batch_norm_stats",
+        "actor_batch_norm_stats_target",
+        "critic_batch_norm_stats",
+        "critic_batch_norm_stats_target",
+        "start_time",
+        "_custom_logger",
+        "_num_timesteps_at_start",
+        "_total_timesteps",
+        "_total_max_episodes",
+    ]
 )
 
 
