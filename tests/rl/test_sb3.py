@@ -332,6 +332,11 @@ def test_another_agents_run_is_refused_and_stays(run):
     assert sorted(run.glob("ckpt-*")) == before
 
 
+def test_an_agent_in_a_checkpoint_is_refused_with_a_pointer_to_learn(run):
+    with pytest.raises(keepstep.UnsupportedError, match=r"'model'.*PPO.*integrations\.sb3\.learn"):
+        keepstep.save(run, {"model": ppo()})
+
+
 def test_bad_arguments_are_refused_before_anything_is_written(run):
     with pytest.raises(TypeError, match="such as PPO, not a Linear"):
         learn(torch.nn.Linear(1, 1), run, 8)

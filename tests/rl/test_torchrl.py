@@ -8,6 +8,7 @@ import torch
 
 import keepstep
 from tests.support.compare import assert_same
+from tests.support.warns import warns
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Its C++ parts load only with one version of PyTorch.
@@ -15,6 +16,7 @@ with warnings.catch_warnings():
     from tensordict import TensorDict
     from tensordict.nn import TensorDictParams
     from torchrl.data.replay_buffers import samplers
+    from torchrl.envs import GymEnv
 
 # The `newest` target has a PyTorch with which they load.
 needs_trees = pytest.mark.skipif(
@@ -84,6 +86,24 @@ def test_a_module_with_tensordict_parameters_is_restored(tmp_path):
     old, new = build(), build()
     keepstep.Checkpoint(m=new).restore(keepstep.save(tmp_path / "c", {"m": old})).assert_consumed()
     assert_same(new.state_dict(), old.state_dict())
+
+
+def test_the_gymnasium_inside_torchrls_environment_is_reported_and_the_advice_works(run):
+    def train(folder, seed, steps, *names):
+        env = GymEnv("Pendulum-v1", max_episode_steps=7)
+        torch.manual_seed(env.set_seed(seed))
+        env.reset()
+        tracked = {name: keepstep.Attributes(env, name) for name in names}
+        often = {"when": keepstep.policies.EverySteps(2)}
+        loop = keepstep.Run(run / folder, checkpointing=often, env=env, **tracked)
+        for _ in loop.steps(steps):
+            last = env.step_and_maybe_reset(TensorDict(action=torch.rand(1)))[1]
+        return last["observation"]
+
+    with warns("untracked-state", 'keepstep.Attributes(env, "_env")'):
+        train("lost", 0, 6)
+    train("kept", 0, 4, "_env")
+    assert_same(train("kept", 1, 20, "_env"), train("unbroken", 0, 20, "_env"))
 
 
 NOTES = [

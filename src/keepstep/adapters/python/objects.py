@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypedDict
 import numpy as np
 
 from keepstep.adapters.environments import EnvironmentAdapter
-from keepstep.graph import values
+from keepstep.graph import registry, values
 from keepstep.graph.adapter import (
     Adapter,
     CodeAdapter,
@@ -77,6 +77,9 @@ class GetStateAdapter(StateAdapter):
         obj.set_state(state)
 
 
+_AGENT = "stable_baselines3.common.base_class.BaseAlgorithm"
+
+
 class Unknown(Adapter):
     """The fallback for classes that have no adapter.
 
@@ -92,7 +95,13 @@ class Unknown(Adapter):
             return _CODE, obj
         if is_environment(type(obj)):
             return _ENVIRONMENT, obj
-        name = type(obj).__qualname__
+        cls: type = type(obj)
+        name = cls.__qualname__
+        if _AGENT in registry.mro_names(cls):
+            raise RefusedError(
+                f"it is a {name} of Stable-Baselines3. Train it with "
+                "keepstep.integrations.sb3.learn, or track its parts, such as model.policy"
+            )
         if hasattr(obj, "__iter__") and not isinstance(obj, type):
             hint = "If it yields batches, wrap it in keepstep.ResumableLoader. Otherwise track"
         else:

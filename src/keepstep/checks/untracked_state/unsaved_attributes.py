@@ -238,7 +238,7 @@ class AttributeScanner:
         visit.links = (*parent.links, (type(parent.obj), name)) if is_link else parent.links
         visit.lost = "all" if parent.lost == "all" else self._lost(value)
         visit.whole = parent.whole if is_member or parent.lost == "all" else None
-        if visit.whole is None and _is_saved_whole(value):
+        if visit.whole is None and (_is_saved_whole(value) or _is_environment(value)):
             visit.whole = parent.expression, name
         # Models and stacks of environment wrappers are scanned however deep they are.
         is_nested = is_member or _is_environment(value)
