@@ -601,3 +601,25 @@ def test_a_sum_that_the_top_resets_may_change_its_shape(tmp_path, first, update)
         return run
 
     assert_resumes_from_each_save(script, tmp_path)
+
+
+def test_a_token_that_an_epoch_fetches_and_no_state_dict_has_is_not_stored(tmp_path):
+    class Client:
+        def __init__(self):
+            self.token = None
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    often = {"when": keepstep.policies.EverySteps(1), "harmless": "client/token"}
+    run = keepstep.Run(tmp_path, checkpointing=often, client=(client := Client()))
+    for _ in run.epochs(1):
+        client.token = "hunter2"
+        for _ in run.steps(3):
+            pass
+    files = [path for path in tmp_path.glob("ckpt-*/*") if path.is_file()]
+    assert files
+    assert not [path for path in files if b"hunter2" in path.read_bytes()]

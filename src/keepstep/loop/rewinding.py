@@ -10,6 +10,7 @@ An *owner* is such an object, or a dict whose values are all saved, such as a pa
 
 import contextlib
 import copy
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -68,12 +69,12 @@ def read(owners: Owners) -> Snapshot:
 
 
 def changes(first: Snapshot, owners: Owners) -> Snapshot:
-    """Return the first and the current copy of each value that has changed since `first`."""
+    """Return the first copy and the current digest of each value that has changed since `first`."""
     found: Snapshot = {}
     for path, owner in owners.items() if first else ():
         values = _values(owner)
         for name, then in first.get(path, {}).items():
-            if name in values and not _are_equal(then, now := _copy(values[name])):
+            if name in values and _digest(then) != (now := _digest(_copy(values[name]))):
                 found.setdefault(path, {})[name] = [then, now]
     return found
 
@@ -101,7 +102,7 @@ class Rewound:
                 if first is None and not is_all_saved:
                     continue
                 now = _copy(value)
-                is_restored = is_all_saved or _are_equal(now, saved)
+                is_restored = is_all_saved or _digest(now) == saved
                 if is_restored and (first is not None or now is not None):
                     held[name] = value, now
                 if is_restored and first is not None:
@@ -156,8 +157,9 @@ def _parts(value: Any) -> Iterator[bool]:
         yield is_short_text or value is None or kind in (bool, int, float)
 
 
-def _are_equal(first: object, second: object) -> bool:
-    return rng_record.to_text(first) == rng_record.to_text(second)
+def _digest(copied: object) -> str:
+    """The attribute may be one that its owner does not save, so its value must not be stored."""
+    return hashlib.blake2b(rng_record.to_text(copied).encode(), digest_size=8).hexdigest()
 
 
 def _assign(owner: object, name: str, live: Any, copied: Any, *, is_own: bool = False) -> None:
