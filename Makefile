@@ -4,6 +4,8 @@ PYTHON ?= python3
 OLDEST ?= python3.11
 PYTHON_3_12 ?= python3.12
 NEWEST ?= python3.14
+# TorchRL's prioritized samplers need a release that was built for the PyTorch of `NEWEST`.
+TORCHRL ?= torchrl==0.11.1 tensordict==0.11.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER := $(VENV)-other
@@ -75,9 +77,10 @@ oldest: $(VENV)/has-dev
 oldest-trainers:
 	$(OLDEST) -m venv --clear --system-site-packages $(OTHER)
 	$(OTHER)/bin/pip install --quiet --no-compile -c constraints-oldest.txt \
-		-e ".[cloud,lightning,transformers]" $(TESTING) datasets omegaconf peft tensorboard
+		-e ".[cloud,lightning,sb3,transformers]" $(TESTING) datasets omegaconf peft tensorboard
 	$(OTHER)/bin/pytest -q -n 2 -rs -k "not keras" $(addprefix tests/trainers/test_,accelerate.py \
 		lightning_*.py start_hooks.py trainer.py trainer_hooks.py trainer_stock.py versions.py)
+	$(OTHER)/bin/pytest -q -n 2 -k "not box2d" tests/rl/test_sb3.py tests/rl/test_sb3_private.py
 
 # Its bytecode differs from that of both the oldest and the newest Python.
 python-3.12:
@@ -94,6 +97,9 @@ newest:
 	$(OTHER)/bin/pip install --quiet --no-compile -e ".[torch]" $$(grep "^tqdm==" constraints.txt)
 	$(OTHER)/bin/pytest -q -n 2 -rs -m "not slow" tests/core tests/pytorch \
 		$(addprefix tests/loop/test_,breaks.py run.py shapes.py)
+	$(OTHER)/bin/pip install --quiet --no-compile $(TORCHRL)
+	$(OTHER)/bin/python -c "import torch, torchrl._torchrl"
+	$(OTHER)/bin/pytest -q tests/rl/test_torchrl.py -k "priorit and not new"
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py

@@ -21,6 +21,7 @@ MODULES = (
     ".integrations.keras",
     ".integrations.lightning",
     ".integrations.accelerate",
+    ".integrations.sb3",
     ".integrations.transformers",
 )
 

@@ -33,6 +33,7 @@ EXTRAS = {
     "accelerate": [ROOT / "examples/resume_accelerate.py"],
     "transformers": ["-c", first_example("docs/transformers.md")],
     "lightning": [ROOT / "examples/resume_lightning.py"],
+    "sb3": ["-c", first_example("docs/rl.md")],
 }
 
 

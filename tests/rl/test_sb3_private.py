@@ -1,7 +1,5 @@
 """What keepstep assumes about Stable-Baselines3 beyond its documented API."""
 
-import inspect
-
 import pytest
 from stable_baselines3.common import callbacks as stock
 from stable_baselines3.common.logger import Logger
@@ -9,7 +7,6 @@ from stable_baselines3.common.logger import Logger
 import keepstep
 from keepstep.integrations.sb3 import learn, private
 from tests.rl.agents import AGENTS, ppo
-from tests.rl.cases import with_sb3
 
 
 def test_the_attributes_that_are_left_out_still_exist():
@@ -58,9 +55,3 @@ def test_a_version_that_lacks_a_method_is_refused(run, monkeypatch):
     monkeypatch.delattr("stable_baselines3.common.base_class.BaseAlgorithm._excluded_save_params")
     with pytest.raises(keepstep.UnsupportedError, match="lacks _excluded_save_params"):
         learn(ppo(), run, 8)
-
-
-def test_each_stock_callback_is_in_the_table():
-    classes = inspect.getmembers(stock, inspect.isclass)
-    names = {name for name, cls in classes if issubclass(cls, stock.BaseCallback)}
-    assert names - with_sb3.BASES == set(with_sb3.CALLBACKS)

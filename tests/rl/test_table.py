@@ -1,11 +1,14 @@
 """The table in the docs, of what was killed with SIGKILL and ended on the unbroken run's bits."""
 
 import importlib
+import inspect
 import os
 import re
 
 import pytest
+from stable_baselines3.common import callbacks as stock
 
+from tests.rl.cases import with_sb3
 from tests.support import processes
 
 PAGE = processes.ROOT / "docs/rl.md"
@@ -31,3 +34,9 @@ def test_each_entry_is_killed_twice_and_ends_on_the_same_bits(loop, run):
     names, kind = listed(loop), LOOPS[loop]
     assert sorted(names) == sorted(importlib.import_module(f"tests.rl.cases.with_{kind}").CASES)
     assert verdicts(kind, run, *names) == [f"{name}: same bits, no warning" for name in names]
+
+
+def test_each_stock_callback_is_in_the_table():
+    classes = inspect.getmembers(stock, inspect.isclass)
+    names = {name for name, cls in classes if issubclass(cls, stock.BaseCallback)}
+    assert names - with_sb3.BASES == set(with_sb3.CALLBACKS)

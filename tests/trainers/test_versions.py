@@ -52,15 +52,19 @@ with pytest.raises(keepstep.UnsupportedError, match="5.2.0 is too old"):
     processes.run("-c", script)
 
 
-@pytest.mark.parametrize("package", ["accelerate", "keras", "lightning", "transformers"])
-def test_the_range_is_the_one_that_is_admitted_tested_and_documented(package):
-    def pinned(file):
-        return re.search(rf"^{package}==(\d+\.\d+)", (ROOT / file).read_text(), re.M)[1]
+@pytest.mark.parametrize("extra", ["accelerate", "keras", "lightning", "sb3", "transformers"])
+def test_the_range_is_the_one_that_is_admitted_tested_and_documented(extra):
+    package = "stable-baselines3" if extra == "sb3" else extra
 
-    oldest, newest = VERSIONS[package]
+    def pinned(file):
+        return re.search(
+            rf"^{package.replace('-', '[-_]')}==(\d+\.\d+)", (ROOT / file).read_text(), re.M
+        )[1]
+
+    oldest, newest = VERSIONS[package.replace("-", "_")]
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert f"{package}>={oldest}" in extras[package]
+    assert f"{package}>={oldest}" in extras[extra]
     assert (pinned("constraints-oldest.txt"), pinned("constraints.txt")) == (oldest, newest)
     assert f"| `{package}` | {oldest} to {newest} |" in (ROOT / "docs/trainers.md").read_text()

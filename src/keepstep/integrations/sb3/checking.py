@@ -9,6 +9,8 @@ from keepstep.integrations.common.checks import PathPatterns
 from keepstep.integrations.common.resume_checks import TrainerFacts, Unsaved
 from keepstep.integrations.common.trainer_objects import TrainerObjects
 
+# The learning rate comes from the schedule, and gSDE draws its noise at the start of a rollout.
+_DERIVED = ("*optimizer/param_groups/*/lr", "*/action_dist")
 CHANGED_SETTINGS = "total_timesteps or a setting of the agent has changed."
 # The attributes in which agents and stock callbacks keep the places that they write to.
 _OUTPUTS = ("best_model_save_path", "log_path", "save_path", "tensorboard_log")
@@ -24,12 +26,9 @@ def facts_of(training: TrainerObjects) -> TrainerFacts:
     return TrainerFacts(ignored, lambda: training.objects().values(), _advice)
 
 
-def with_learning_rates(harmless: PathPatterns) -> list[str]:
-    """Add the learning rates to `harmless=`. The agent sets them itself before each update."""
-    return [
-        *([harmless] if isinstance(harmless, str) else harmless),
-        "*optimizer/param_groups/*/lr",
-    ]
+def with_derived_values(harmless: PathPatterns) -> list[str]:
+    """Add to `harmless=` the values that an agent computes anew before it uses them."""
+    return [*([harmless] if isinstance(harmless, str) else harmless), *_DERIVED]
 
 
 def digest_of(settings: Mapping[str, str], total_timesteps: int) -> str:

@@ -102,7 +102,7 @@ class _LearnCall:
         self._is_off_policy = isinstance(model, OffPolicyAlgorithm)
         # Saves block by default, or they would need the memory for a second replay buffer.
         keywords = {"incremental": self._is_off_policy, **checkpointing}
-        keywords["harmless"] = checking.with_learning_rates(keywords.get("harmless", ()))
+        keywords["harmless"] = checking.with_derived_values(keywords.get("harmless", ()))
         self._checkpointing = Checkpointing(keywords, "learn", own=["exclude"])
         self._options, exclude = keywords.get("options"), keywords.get("exclude", ())
         self._progress = contents.Progress(model)
