@@ -37,6 +37,8 @@ PARTS = {
     "many": lambda *args: compare("many", workloads.many(), *args),
     "cold": loading.cold,
     "incremental": extras.incremental,
+    "buffers": extras.buffers,
+    "dense": extras.dense,
     "mirror": mirror.cost,
     "memory": extras.memory,
     "scaling": extras.scaling,

@@ -3,9 +3,13 @@
 import os
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from unittest import mock
+
+import numpy as np
+import torch
 
 import keepstep
 from benchmarks import timing, workloads
@@ -28,8 +32,7 @@ def incremental(peers, folder, rounds):
         for contender in contenders if number > 1 else ():
             others[contender.name].append(time_save(contender, scratch)[1])
         timing.empty(scratch)
-    alone = [f.stat() for f in Path(manager.latest_checkpoint).iterdir() if f.stat().st_nlink == 1]
-    share = sum(stat.st_size for stat in alone) / workloads.size_of(state)
+    share = _unshared_bytes(manager.latest_checkpoint) / workloads.size_of(state)
     rows = [
         ["keepstep, incremental", median(ours[2:]), f"{share:.1%}"],
         ["keepstep, incremental: the save that verifies the links", ours[1], f"{share:.1%}"],
@@ -38,6 +41,81 @@ def incremental(peers, folder, rounds):
     print(table(["frozen", "durable save", "bytes written"], rows))
     if fastest := min((row[1] for row in rows[3:]), default=None):
         print(f"Incremental, to the fastest peer: {rows[0][1] / fastest:.2f}x (target 0.2x)\n")
+
+
+def buffers(_peers, folder, rounds):
+    """Replay buffers in which a window of 1% moves on at each save, and wraps around once."""
+    rows = []
+    for layout, megabytes in product(("one array", "100 views", "Atari columns"), (30, 1000)):
+        state, arrays = _buffer(layout, megabytes * 10**6)
+        ckpt, size = keepstep.Checkpoint(buffer=state), sum(array.nbytes for array in arrays)
+        timing.empty(folder)
+        full = keepstep.CheckpointManager(ckpt, f"{folder}/full", 1)
+        plain = median(timing.seconds(full.save) for _ in range(rounds))
+        times, shares, last = [], [], 3 * rounds + 2
+        for number in range(last + 1):
+            if number in (0, last):
+                manager = keepstep.CheckpointManager(
+                    ckpt, f"{folder}/run", 2, incremental=True, harmless=["arrays"]
+                )
+                manager.restore_or_initialize()
+            _advance(arrays, 0.965 + number / 100)
+            times.append(timing.seconds(manager.save))
+            shares.append(_unshared_bytes(manager.latest_checkpoint) / size)
+        written = f"{median(shares[1:]):.1%}", f"{max(shares[1:]):.1%}"
+        count = len(os.listdir(manager.latest_checkpoint))
+        seconds = median(times[2:last]), times[0], times[last], plain
+        rows.append([f"{layout}, {megabytes:,} MB", *written, count, *seconds])
+    saves = ["durable save", "first save", "first after a restart", "not incremental"]
+    print(table(["1% changed", "bytes written", "at most (target 5%)", "files", *saves], rows))
+
+
+def dense(_peers, folder, rounds):
+    """What `incremental=True` costs if everything changes, in alternating rounds."""
+    rows = []
+    for name, kind in product(("large", "many"), ("parameters", "tensors")):
+        state = getattr(workloads, name)()
+        if kind == "parameters":
+            state = {key: torch.nn.Parameter(tensor) for key, tensor in state.items()}
+        timing.empty(folder)
+        ckpt, times = keepstep.Checkpoint(state=state), {True: [], False: []}
+        managers = {
+            flag: keepstep.CheckpointManager(ckpt, f"{folder}/{flag}", 1, incremental=flag)
+            for flag in times
+        }
+        for number in range(3 * rounds + 2):
+            for tensor in state.values():
+                tensor.data.add_(1)
+            for flag in (True, False) if number % 2 else (False, True):
+                times[flag].append(timing.seconds(managers[flag].save))
+        plain, ours = median(times[False][2:]), median(times[True][2:])
+        rows.append([f"{name}, {kind}", plain, ours, f"{ours / plain:.2f}x", *times[True][:2]])
+    print(
+        table(["all changed", "not incremental", "incremental", "ratio", "first", "second"], rows)
+    )
+
+
+def _buffer(layout, size):
+    """Return the state to track, and the arrays whose first axis is the ring."""
+    random = partial(np.random.default_rng(0).integers, 256, dtype=np.uint8)
+    if layout == "Atari columns":  # As Stable-Baselines3 has them.
+        length = size // (2 * 4 * 84 * 84)
+        state = {name: random(size=(length, 1, 4, 84, 84)) for name in ("seen", "next")}
+        state |= {name: np.zeros((length, 1), np.float32) for name in ("action", "reward", "done")}
+        return state, list(state.values())
+    array = random(size=(size // 1000, 1000))
+    return array if layout == "one array" else np.split(array, 100), [array]
+
+
+def _advance(arrays, start):
+    for array in arrays:
+        array[(int(start * len(array)) + np.arange(len(array) // 100)) % len(array)] += 1
+
+
+def _unshared_bytes(folder):
+    """The bytes in those files of a checkpoint that no other checkpoint links."""
+    stats = (file.stat() for file in Path(folder).iterdir())
+    return sum(stat.st_size for stat in stats if stat.st_nlink == 1)
 
 
 def memory(_peers, folder, _rounds):

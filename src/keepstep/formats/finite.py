@@ -138,7 +138,7 @@ def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Finding
     findings = Findings([], [])
     slots = slots_of(body) if found else set()
     for index, info, kind in found:
-        if index in slots or _is_parameter(info):
+        if index in slots or is_parameter(info):
             findings.diverged.append(info.key)
         elif kind == NAN and not _GRADIENT.search(info.key):
             findings.with_nan.append(info.key)
@@ -157,7 +157,8 @@ def scan_whole(body: Body, payloads: list[Payload]) -> Findings:
     return classify(body, found)
 
 
-def _is_parameter(info: ArrayInfo) -> bool:
+def is_parameter(info: ArrayInfo) -> bool:
+    """Whether an array is a parameter of a model."""
     if info.role == "trainable" or info.origin == "torch.parameter":
         return True
     return info.origin.startswith("jax") and "params" in info.key.split("/")  # Flax's convention.

@@ -34,7 +34,7 @@ from keepstep.manifest.schema import (
 from keepstep.runtime.errors import CorruptError, KeepstepError, NotFoundError, listed, printable
 from keepstep.storage import read_pipeline
 from keepstep.storage.buffers import Scratch
-from keepstep.storage.chunk_data import Contents, bytes_of
+from keepstep.storage.chunk_data import bytes_of
 from keepstep.storage.progress_bar import ProgressListener
 from keepstep.storage.remote import LazyFile, RemoteFile
 from keepstep.storage.spool import Spool
@@ -172,9 +172,10 @@ class OpenCheckpoint:
         """
         info = structs.replace(self.graph.arrays[array], dtype=dtype, shape=values.shape)
         data = dtypes.bytes_of(values)
-        pieces = chunking.cut([0], [info], [data])
-        sums = list(zip(pieces.boxes, Contents(pieces.parts).checksums(), strict=True))
-        if self.fingerprint(array) == (dtype, values.shape, sums):
+        saved = self.graph.arrays[array]
+        if (saved.dtype, saved.shape) == (dtype, values.shape) and self._matches(
+            array, lambda box, out: boxes.copy_overlap(out, box, boxes.whole(saved.shape), data)
+        ):
             return array
         index = len(self.chunks)
         self.chunks.append(self._spool_array(index, info, data))
@@ -200,10 +201,30 @@ class OpenCheckpoint:
             if index not in self.unneeded_files:
                 self.check_file(index)
 
-    def fingerprint(self, array: int) -> object:
-        """Return a value that is equal for two arrays only if their contents are equal."""
-        info = self.graph.arrays[array]
-        return info.dtype, info.shape, [(c.box, c.checksum) for c in self.chunks_of(array)]
+    def are_equal(self, first: int, second: int) -> bool:
+        """Return whether two arrays have the same contents.
+
+        Their checksums decide that, unless the two were cut into different chunks.
+        """
+        one, other = self.graph.arrays[first], self.graph.arrays[second]
+        if (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        sums, others = ({c.box: c.checksum for c in self.chunks_of(a)} for a in (first, second))
+        if sums.keys() == others.keys():
+            return sums == others
+        return self._matches(first, partial(self.read_box, second))
+
+    def _matches(self, array: int, read: Callable[[Box, memoryview], None]) -> bool:
+        """Return whether `read` gives, for the box of each of an array's chunks, the same bytes."""
+        shape, scratch = self.graph.arrays[array].shape, Scratch()
+        for chunk in self.chunks_of(array):
+            box = chunk.box or boxes.whole(shape)
+            if not boxes.inside(box, shape):  # A window's chunks may extend beyond it.
+                return False
+            read(box, data := scratch.take(chunk.size))
+            if checksum(data) != chunk.checksum:
+                return False
+        return True
 
     def chunks_of(self, array: int) -> list[Chunk]:
         """Return all chunks of an array. Raises `NotFoundError` if `repoint` has dropped it."""

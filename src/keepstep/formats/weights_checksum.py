@@ -5,7 +5,7 @@ model. That excludes RNG state and the data position, which an evaluation change
 weights, the whole state is hashed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -32,6 +32,11 @@ def checksum_of_payloads(body: Body, payloads: list[Payload]) -> str:
     pieces = chunking.cut(list(range(len(payloads))), body.arrays, payloads)
     infos, sums = map(body.arrays.__getitem__, pieces.arrays), Contents(pieces.parts).checksums()
     return checksum_of_chunks(body, zip(infos, sums, strict=True))
+
+
+def coverage(body: Body) -> Callable[[ArrayInfo], bool]:
+    """Return a function that tells whether the checksum depends on an array."""
+    return _is_weight if any(map(_is_weight, body.arrays)) else lambda _: True
 
 
 def _is_weight(info: ArrayInfo) -> bool:

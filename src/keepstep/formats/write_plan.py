@@ -17,30 +17,43 @@ MAX_SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class LinkCheck:
-    """Records when a linked file was last verified, and which of its arrays are not finite.
+class Verification:
+    """Records that a file's bytes matched their checksums.
 
     Attributes:
         at: The time of the verification, in seconds since the epoch.
+        modified: On a disk, the file's modification time. If that changes, the file is read again.
+    """
+
+    at: float
+    modified: int | None
+
+
+@dataclass(frozen=True)
+class LinkCheck:
+    """Records when a linked file was last verified, and which of its tensors are not finite.
+
+    Attributes:
         saves_since: The number of saves that have linked the file since then.
         not_finite: The result of `FileScan.found` for the file.
     """
 
-    at: float
+    verified: Verification
     saves_since: int
     not_finite: dict[int, int]
 
 
 @dataclass
 class VerifiedLinks:
-    """The verification results that one incremental save passes on to the next.
+    """What one incremental save passes on to the next.
 
     Attributes:
-        by_save: The record of each linked file, by save id and then by the checksum of the file's
-            header.
+        by_save: The record of each linked file, by save id and then by the file's name.
+        layout: The format's own record of how that save divided the arrays among files.
     """
 
     by_save: dict[str, dict[str, LinkCheck]] = field(default_factory=dict)
+    layout: object = None
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class CheckpointFetch:
             self.rendezvous.agree("restoring")
 
     def same(self, first: int, second: int) -> bool:
-        return self.stored.fingerprint(first) == self.stored.fingerprint(second)
+        return self.stored.are_equal(first, second)
 
     def readable(self, array: int) -> bool:
         return self.stored.readable(array)

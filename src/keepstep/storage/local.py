@@ -139,6 +139,13 @@ class LocalStore:
             return False
         return True
 
+    def modified(self, path: str) -> int | None:
+        """Return when a file was last written, in nanoseconds, or `None` if it is missing."""
+        try:
+            return os.stat(path).st_mtime_ns
+        except FileNotFoundError:
+            return None
+
     def replace(self, source: str, path: str) -> None:
         """Atomically rename `source` to `path`, replacing any file that is there."""
         os.replace(source, path)

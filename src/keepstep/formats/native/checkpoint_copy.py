@@ -7,7 +7,6 @@ the ranks.
 
 import contextlib
 import errno
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,9 +17,10 @@ import xxhash
 from keepstep.formats.diagnose import damaged
 from keepstep.formats.native import names, reader
 from keepstep.formats.native.commit import Commit, sees_marker
-from keepstep.formats.native.incremental import VERIFY_AFTER_SECONDS, can_be_linked
 from keepstep.formats.native.kept_permissions import KeptPermissions
+from keepstep.formats.native.linking import Link, link_intact, verification_now
 from keepstep.formats.open_checkpoint import OpenCheckpoint, OpenFile
+from keepstep.formats.write_plan import Verification
 from keepstep.manifest.schema import Body, Chunk, Head
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.ranks.world import Disk
@@ -52,10 +52,10 @@ _Contents = tuple[_Span, ...]
 class KnownFiles:
     """Records when each file of the previous copy was last verified in the target.
 
-    `since` maps a file's fingerprint to that time, in seconds since the epoch.
+    `verified` maps a file's fingerprint to that record.
     """
 
-    since: dict[_Contents, float] = field(default_factory=dict)
+    verified: dict[_Contents, Verification] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -160,11 +160,13 @@ class _Copy:
         with contextlib.closing(stored):
             files = list(zip(stored.sources, self._checked_contents(stored), strict=True))
             linked = self._link(mine, files)
-            rest = [(file, contents) for file, contents in files if file.path not in linked]
+            rest = [(file, contents) for file, contents in files if self._new(file) not in linked]
             thread_pool.run(self._copy_file, rest, _FILES_AT_ONCE)
         target.store.sync_folder(target)
-        now, known = time.time(), job.known.since
-        job.known.since = {c: known[c] if file.path in linked else now for file, c in files}
+        job.known.verified = {
+            contents: linked.get(self._new(file)) or verification_now(target.store, self._new(file))
+            for file, contents in files
+        }
         return [self._name(file) for file, _ in files], sum(c[-1].end for _, c in rest)
 
     def publish(self, copied: list[tuple[list[str], int]]) -> Answer:
@@ -188,42 +190,35 @@ class _Copy:
                     raise damaged(source.path, source.error)
         return _contents(stored)
 
-    def _link(self, mine: set[str], files: list[tuple[OpenFile, _Contents]]) -> set[str]:
-        """Link the files that the `beside` checkpoint already has. Returns their source paths."""
-        job, store, linked = self._job, self._job.target.store, set[str]()
+    def _link(
+        self, mine: set[str], files: list[tuple[OpenFile, _Contents]]
+    ) -> dict[str, Verification]:
+        """Link the files that the `beside` checkpoint already has. Returns them by new path."""
+        job, store, verified = self._job, self._job.target.store, self._job.known.verified
         if job.beside is None:
-            return linked
+            return {}
         path = store.join(store.split(job.target)[0], job.beside)
-        # If that checkpoint cannot be opened, everything is copied, which is always correct.
-        with contextlib.suppress(KeepstepError, FileNotFoundError):
+        try:
             _, head, body = reader.read_manifest(store, path)
             chosen = {name.replace(job.save_id, head.save_id) for name in mine}
-            with contextlib.closing(reader.open_part(store, path, head, body, chosen)) as earlier:
-                there = {contents: index for index, contents in enumerate(_contents(earlier))}
-                for file, contents in files:
-                    index, new = there.get(contents), store.join(job.target, self._name(file))
-                    if (
-                        index is not None
-                        and self._is_intact(earlier, index, contents)
-                        and self._store_for(file).link(earlier.sources[index].path, new)
-                    ):
-                        linked.add(file.path)
-                        job.progress.advance(contents[-1].end)
-        return linked
-
-    def _is_intact(self, earlier: OpenCheckpoint, index: int, contents: _Contents) -> bool:
-        since = self._job.known.since
-        is_recent = 0 <= time.time() - since.get(contents, 0) < VERIFY_AFTER_SECONDS
-        if not can_be_linked(earlier, index, is_recent, "The file is copied instead of linked."):
-            return False
-        if not is_recent:
-            since[contents] = time.time()
-        return True
+            earlier = reader.open_part(store, path, head, body, chosen, to_link=True)
+        except (KeepstepError, FileNotFoundError):
+            return {}  # Everything is then copied, which is always correct.
+        with contextlib.closing(earlier):
+            there = {contents: index for index, contents in enumerate(_contents(earlier))}
+            links = [
+                Link(there[c], self._store_for(file), self._new(file), verified.get(c))
+                for file, c in files
+                if c in there
+            ]
+            made = link_intact(earlier, links, "The file is copied instead of linked.")
+        job.progress.advance(sum(c[-1].end for file, c in files if self._new(file) in made))
+        return made
 
     def _copy_file(self, task: tuple[OpenFile, _Contents], scratch: Scratch) -> None:
         source, contents = task
         store = self._store_for(source)
-        path, size = store.join(self._job.target, self._name(source)), contents[-1].end
+        path, size = self._new(source), contents[-1].end
         blocks = _checked_blocks(source, contents, scratch.take(_BLOCK))
         with contextlib.closing(store.create(path, size)) as file:
             for offset in range(0, size, _BLOCK):
@@ -236,6 +231,9 @@ class _Copy:
     def _store_for(self, file: OpenFile) -> Store:
         kept = self.kept.data if names.is_data(self._name(file)) else self.kept.manifest
         return self._job.target.store.with_permissions(kept)
+
+    def _new(self, file: OpenFile) -> str:
+        return self._job.target.store.join(self._job.target, self._name(file))
 
     def _name(self, file: OpenFile) -> str:
         return self._job.source.store.split(file.path)[1]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec import structs
+
 from keepstep.formats import chunking
 from keepstep.formats.safetensors_header import Span, TensorEntry, encode_header
 from keepstep.formats.write_plan import ArrayData, WritePlan
@@ -32,6 +34,13 @@ class Region(NamedTuple):
         """Convert a chunk's box within the region to its box within the whole array."""
         box = self.box if chunk is None else boxes.shifted(chunk, self.box.start)
         return None if box.shape == self.info.shape else box
+
+    def as_array(self) -> ArrayInfo:
+        """Describe the region as a tensor of a data file. A part has its box added to its key."""
+        info, box = self.info, self.box
+        if box.shape == info.shape:
+            return info
+        return structs.replace(info, key=info.key + boxes.describe(box), shape=box.shape)
 
 
 def split(group: Iterable[int], arrays: list[ArrayInfo], sizes: list[int]) -> list[list[int]]:
@@ -66,11 +75,10 @@ def _alignment(dtype: str) -> int:
     return min(size & -size, 16)
 
 
-def header(members: list[int], arrays: list[ArrayInfo], sizes: list[int]) -> bytes:
+def header(infos: list[ArrayInfo], sizes: list[int]) -> bytes:
     """Build a file's safetensors header, padded so that the data starts on a page boundary."""
-    infos = [arrays[index] for index in members]
     codes = {dtype: dtypes.get(dtype).code for dtype in {info.dtype for info in infos}}
-    offsets = list(accumulate(map(sizes.__getitem__, members), initial=0))
+    offsets = list(accumulate(sizes, initial=0))
     entries = [
         TensorEntry(code, info.shape, span)
         if (code := codes[info.dtype])
@@ -102,13 +110,17 @@ class FileChunks:
     """The chunks of one data file that is about to be written.
 
     Attributes:
-        members: The indices of the file's arrays, in order.
+        members: For each of the file's tensors in order, the index of its array.
+        tensors: The description of each tensor, which is an array or a box of one.
+        sizes: The size of each tensor in bytes.
         arrays: For each chunk, the index of its array.
         boxes: For each chunk, its box within that array, or `None` if it is the whole array.
         contents: The chunks' bytes.
     """
 
     members: list[int]
+    tensors: list[ArrayInfo]
+    sizes: list[int]
     arrays: list[int]
     boxes: list[Box | None]
     contents: Contents
@@ -120,7 +132,7 @@ def cut_files(plan: WritePlan, data: ArrayData) -> list[FileChunks]:
     for position, members in enumerate(plan.files):
         pieces = chunking.cut(members, plan.arrays, data.payloads)
         image = None if data.images is None else data.images[position]
-        files.append(
-            FileChunks(members, pieces.arrays, pieces.boxes, Contents(pieces.parts, image))
-        )
+        tensors = list(map(plan.arrays.__getitem__, members))
+        sizes, contents = list(map(plan.sizes.__getitem__, members)), Contents(pieces.parts, image)
+        files.append(FileChunks(members, tensors, sizes, pieces.arrays, pieces.boxes, contents))
     return files

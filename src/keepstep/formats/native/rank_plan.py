@@ -160,7 +160,7 @@ def plan(body: Body, payloads: list[Payload], rendezvous: Rendezvous, label: str
         Region(index[at], body.arrays[at], box or boxes.whole(body.arrays[at].shape))
         for at, box in sources
     ]
-    arrays = list(map(_as_array, regions))
+    arrays = list(map(Region.as_array, regions))
     sizes = list(map(size_of, arrays))
     files, graph = data_files.split(range(len(arrays)), arrays, sizes), None
     if rendezvous.rank == 0:
@@ -246,14 +246,6 @@ def _chunk_hashes(chunks: list[Part]) -> list[str]:
         hashes = transfer and transfer.fingerprints(list(map(device_box_of, some)))
         found.update(zip(positions, hashes or Contents(some).checksums(), strict=True))
     return [found[at] for at in range(len(chunks))]
-
-
-def _as_array(region: Region) -> ArrayInfo:
-    """Describe a region as an array of a data file. A shard has its box appended to its key."""
-    info, box = region.info, region.box
-    if box.shape == info.shape:
-        return info
-    return structs.replace(info, key=info.key + boxes.describe(box), shape=box.shape)
 
 
 def _graph(body: Body) -> bytes:

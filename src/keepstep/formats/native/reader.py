@@ -18,7 +18,7 @@ from keepstep.storage.remote import LazyFile
 from keepstep.storage.store import ATTEMPTS, DeletedFileError, ReadFile, Store, read_range
 
 # If a checkpoint has more files than this, each is opened only when it is first read.
-_MOST_OPEN = 128
+_MOST_OPEN, _MOST_OPEN_TO_LINK = 128, 16
 
 
 def read_head(store: Store, folder: str) -> Head:
@@ -66,19 +66,26 @@ def files_of_ranks(body: Body) -> list[str]:
 
 
 def open_part(
-    store: Store, path: str, head: Head, body: Body, chosen: Container[str]
+    store: Store,
+    path: str,
+    head: Head,
+    body: Body,
+    chosen: Container[str],
+    *,
+    to_link: bool = False,
 ) -> OpenCheckpoint:
     """Open only the `chosen` chunk tables and graphs of a checkpoint, with their data files.
 
     Choosing the manifest's name selects the chunk table that is stored in the manifest. Arrays in
-    the result may be missing some of their chunks.
+    the result may be missing some of their chunks. With `to_link`, the files need not stay readable
+    if the checkpoint is pruned, so fewer are opened at once.
     """
     tables = [entry for entry in body.more_tables if entry.name in chosen]
     graphs = [entry for entry in body.ranks if entry is not None and entry.name in chosen]
     table = body.table if names.MANIFEST in chosen else ChunkTable([], [])
     # Listing the tables together with the graphs makes them part of `sources` too.
     body = structs.replace(body, table=table, more_tables=tables, ranks=[*graphs, *tables])
-    return _open_files(store, path, head, body, whole=False)
+    return _open_files(store, path, head, body, whole=False, to_link=to_link)
 
 
 def _refuse_part(store: Store, path: str, head: Head) -> None:
@@ -116,7 +123,7 @@ def read_manifest(store: Store, folder: str) -> tuple[bytes, Head, Body]:
 
 
 def _open_files(
-    store: Store, path: str, head: Head, body: Body, *, whole: bool = True
+    store: Store, path: str, head: Head, body: Body, *, whole: bool = True, to_link: bool = False
 ) -> OpenCheckpoint:
     manifest = store.join(path, names.MANIFEST)
     stored: OpenCheckpoint
@@ -138,7 +145,8 @@ def _open_files(
         graphs = {rank: entry for rank, entry in enumerate(body.ranks) if entry is not None}
         stored.rank_files = {rank: len(files) + at for at, rank in enumerate(graphs)}
         files = files + [DataFile(e.name, e.size, e.size, e.checksum) for e in graphs.values()]
-        open_one = _open_source if len(files) <= _MOST_OPEN else partial(_lazy_source, head)
+        most = _MOST_OPEN_TO_LINK if to_link else _MOST_OPEN
+        open_one = _open_source if len(files) <= most else partial(_lazy_source, head)
         stored.sources.extend(open_one(store, path, file) for file in files)
     except BaseException:
         stored.close()

@@ -9,7 +9,6 @@ import errno
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import repeat
 from operator import sub
 from typing import NamedTuple
@@ -22,11 +21,12 @@ from keepstep.formats.finite import FileScan, Findings
 from keepstep.formats.native import data_files, indexing, names
 from keepstep.formats.native.commit import Commit, sees_marker
 from keepstep.formats.native.data_files import FileChunks, Region, cut_files
-from keepstep.formats.native.incremental import Baseline, Unchanged
+from keepstep.formats.native.extents import OwnArrays
+from keepstep.formats.native.incremental import Baseline
 from keepstep.formats.native.indexing import TableSummary
 from keepstep.formats.native.kept_permissions import KeptPermissions
 from keepstep.formats.write_plan import ArrayData, Committed, WriteJob, WritePlan
-from keepstep.manifest import codec
+from keepstep.manifest import boxes, codec
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import size_of
 from keepstep.manifest.schema import Body, Chunk, ChunkTable, DataFile, Head, TableFile
@@ -59,13 +59,19 @@ class NativePlan(WritePlan):
         chunking.refuse_partly_held(body.arrays, payloads)
         return replace(self, body=body, arrays=body.arrays)
 
-    def header(self, index: int, members: list[int]) -> bytes:
+    def header(self, index: int, file: FileChunks) -> bytes:
         """Return a data file's header. In an incremental save, files may differ from the plan."""
-        if index >= len(self.files) or members != self.files[index]:
-            return data_files.header(members, self.arrays, self.sizes)
+        planned = self.files[index] if index < len(self.files) else None
+        if file.members != planned or sum(map(self.sizes.__getitem__, planned)) != sum(file.sizes):
+            return data_files.header(file.tensors, file.sizes)
         if index not in self.headers:
-            self.headers[index] = data_files.header(members, self.arrays, self.sizes)
+            self.headers[index] = data_files.header(file.tensors, file.sizes)
         return self.headers[index]
+
+    def own_arrays(self, payloads: list[Payload]) -> OwnArrays:
+        """Return the arrays that this process writes, together with their payloads."""
+        whole = (Region(at, info, boxes.whole(info.shape)) for at, info in enumerate(self.arrays))
+        return OwnArrays(self.arrays, self.sizes, payloads, list(self.places or whole))
 
     def writer(self, job: WriteJob) -> "NativeWriter":
         return NativeWriter(self, job)
@@ -111,7 +117,7 @@ class NativeWriter:
                 raise _not_shared(job.path)
             if job.links is not None:
                 beside = previous and store.join(store.split(job.path)[0], previous)
-                self._baseline = Baseline(store, beside, job.links, job.rendezvous.rank)
+                self._baseline = Baseline(store, beside, job.links, job.rendezvous)
             self._own = self._write_own(data)._replace(disk=job.disk.number)
 
     def commit(self) -> Committed:
@@ -125,6 +131,8 @@ class NativeWriter:
         return Committed(msgspec.convert(head, Head), written)
 
     def close(self) -> None:
+        if self._baseline is not None:
+            self._baseline.close()
         if self._commit is not None:
             self._commit.close(scattered=self._job.rendezvous.scattered)
 
@@ -141,7 +149,7 @@ class NativeWriter:
         table, written = self._write_data(data)
         data_names = [file.name for file in table.files]
         findings = self._findings()
-        of_weights = self._weights_checksum(table) if job.needs_weights_checksum else ""
+        of_weights = self._weights_checksum(table, data) if job.needs_weights_checksum else ""
         if job.rendezvous.size == 1:
             self._manifest_table = table
             return _RankFiles(None, None, data_names, written, findings, of_weights)
@@ -168,10 +176,15 @@ class NativeWriter:
                 found.append((index, plan.arrays[index], kind))
         return finite.classify(plan.body, found)
 
-    def _weights_checksum(self, table: ChunkTable) -> str:
+    def _weights_checksum(self, table: ChunkTable, data: ArrayData) -> str:
+        """Compute the checksum from the chunks of a full save, however this one cut the arrays."""
         plan = self._plan
-        infos = {place.array: place.info for place in plan.places} or dict(enumerate(plan.arrays))
-        chunks = ((infos[chunk.array], chunk.checksum) for chunk in table.chunks)
+        if self._baseline is None:
+            infos = {p.array: p.info for p in plan.places} or dict(enumerate(plan.arrays))
+            chunks = [(infos[chunk.array], chunk.checksum) for chunk in table.chunks]
+        else:
+            is_covered = weights_checksum.coverage(plan.body)
+            chunks = plan.own_arrays(data.payloads).usual_checksums(table.chunks, is_covered)
         return weights_checksum.checksum_of_chunks(plan.body, chunks)
 
     def _put(self, name: str, data: bytes) -> _FileFields:
@@ -183,41 +196,30 @@ class NativeWriter:
     def _write_data(self, data: ArrayData) -> tuple[ChunkTable, int]:
         """Write or link the data files. Returns the chunk table and the number of bytes written."""
         job, plan, store = self._job, self._plan, self._job.store.with_permissions(self._kept.data)
-        files = cut_files(plan, data)
-        unchanged: dict[int, Unchanged] = {}
-        if self._baseline is not None and files:
-            files, unchanged = self._baseline.regroup(plan.arrays, plan.sizes, files, plan.places)
-        outputs, to_write, scans = [], [], []
-        for index, file in enumerate(files):
-            name = names.data(self._save_id, index, job.rendezvous.rank)
-            header = plan.header(index, file.members)
-            infos = list(map(plan.arrays.__getitem__, file.members))
-            scan = FileScan(infos, map(plan.sizes.__getitem__, file.members))
-            output = write_pipeline.FileJob(
-                store.join(job.path, name), header, file.contents, scan.look
-            )
-            outputs.append(output)
-            old = unchanged.get(index)
-            if (
-                self._baseline is not None
-                and old is not None
-                and old.link(store, header, output.path)
-            ):
-                output.checksums = old.checksums
-                self._record_not_finite(
-                    file, self._baseline.record_link(old, partial(_scan_now, scan, file))
-                )
-                job.progress.advance(file.contents.size)
-            else:
-                to_write.append(output)
-                scans.append((file, scan))
+        if self._baseline is not None and plan.files:
+            files = self._baseline.regroup(plan.own_arrays(data.payloads), plan.body)
+        else:
+            files = cut_files(plan, data)
+        outputs, scans = [], [FileScan(file.tensors, file.sizes) for file in files]
+        for index, (file, scan) in enumerate(zip(files, scans, strict=True)):
+            path = store.join(job.path, names.data(self._save_id, index, job.rendezvous.rank))
+            header = plan.header(index, file)
+            outputs.append(write_pipeline.FileJob(path, header, file.contents, scan.look))
+        linked: dict[int, dict[int, int]] = {}
+        if self._baseline is not None:
+            linked = self._baseline.link(store, outputs, lambda i: _scan_now(scans[i], files[i]))
+            self._baseline.close()
+        job.progress.advance(sum(outputs[index].contents.size for index in linked))
+        to_write = [output for index, output in enumerate(outputs) if index not in linked]
         write_pipeline.write_files(store.create, to_write, job.progress)
-        for file, scan in scans:
-            self._record_not_finite(file, scan.found())
+        for index, (file, scan) in enumerate(zip(files, scans, strict=True)):
+            self._record_not_finite(file, linked[index] if index in linked else scan.found())
         return self._table(files, outputs), sum(output.contents.size for output in to_write)
 
     def _record_not_finite(self, file: FileChunks, found: dict[int, int]) -> None:
-        self._not_finite |= {file.members[position]: kind for position, kind in found.items()}
+        for position, kind in found.items():
+            array = file.members[position]
+            self._not_finite[array] = max(kind, self._not_finite.get(array, kind))
 
     def _table(self, files: list[FileChunks], outputs: list[write_pipeline.FileJob]) -> ChunkTable:
         """Build the chunk table for the files that this rank has written or linked."""
