@@ -6,6 +6,7 @@ import numpy as np
 
 from keepstep import tf_spellings
 from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.graph.columns.stored import StoredColumns, sequences
 from keepstep.manifest import dtypes
 from keepstep.manifest.saved import METADATA
 from keepstep.manifest.schema import ArrayRef, NodeRef
@@ -160,6 +161,8 @@ def check_all(stored: OpenCheckpoint, options: CheckpointOptions | None) -> None
     for ragged in stored.ragged.values():
         ragged.read()
     stored.complete()
+    for path, node in sequences(stored.graph).items():
+        StoredColumns(stored.graph, node, path, stored)  # It validates what it reads.
     stored.check_rest()
 
 

@@ -4,18 +4,24 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from keepstep.cli import measures, terminal
+from keepstep.cli.diff_columns import DIFFERENT, SAME, UNKNOWN, Comparison
 from keepstep.cli.terminal import FAILURE, FINE, Cell, CommandResult, Styled
 from keepstep.convert import items
 from keepstep.convert.items import BoxReader, Item
 from keepstep.convert.reshaping import Reshaped
 from keepstep.formats.open_checkpoint import OpenCheckpoint
-from keepstep.manifest.saved import size_of
+from keepstep.graph.columns.stored import StoredColumns, sequences
+from keepstep.manifest.saved import ROOT, SavedGraph, size_of
 from keepstep.match.mismatch import spec
 from keepstep.restoring.opening import open_stored
 from keepstep.storage.progress_bar import ProgressBar, ProgressListener
 
 _Facts = dict[str, Any]
+# How many of the differing items of a sequence in columns are listed. The rest are counted.
+_MOST_ITEMS = 10
 
 
 def run(
@@ -26,7 +32,9 @@ def run(
         closing(open_stored(first, select=selects[0])) as a,
         closing(open_stored(second, select=selects[1])) as b,
     ):
-        old, new = _items(a, selects[0]), _items(b, selects[1])
+        graphs = Reshaped(a, selects[0]).graph(), Reshaped(b, selects[1]).graph()
+        same_items, unlisted = _expand_differences((a, b), graphs, tolerance)
+        old, new = (list(items.items(graph, graph.at(ROOT))) for graph in graphs)
         pairs = items.pair(old, new)
         paired = [item for item in old if item.path in pairs]
         removed = [{"path": i.path} | _facts(a, i) for i in items.unpaired(old, paired)]
@@ -43,7 +51,8 @@ def run(
             for item in paired:
                 if change := _change(readers, item, pairs[item.path], tolerance, progress):
                     changed.append(change)
-    same = len(paired) - len(changed)
+    same = len(paired) - len(changed) + same_items
+    changed += unlisted
     data = {"a": a.path, "b": b.path, "removed": removed, "added": added, "changed": changed}
     rows: list[list[Cell]] = [[Styled(f"- {r['path']}", "red"), _text(r)] for r in removed]
     rows += [[Styled(f"+ {r['path']}", "green"), _text(r)] for r in added]
@@ -55,9 +64,42 @@ def run(
     return CommandResult(lines, data | {"same": same}, FAILURE if rows else FINE)
 
 
-def _items(stored: OpenCheckpoint, select: str) -> list[Item]:
-    part = Reshaped(stored, select)
-    return list(items.items(part.graph(), part.root))
+def _expand_differences(
+    stored: tuple[OpenCheckpoint, OpenCheckpoint],
+    graphs: tuple[SavedGraph, SavedGraph],
+    tolerance: float | None,
+) -> tuple[int, list[_Facts]]:
+    """Give ordinary entries to the items of columns that are to be compared one by one.
+
+    Return how many other items are the same, and a change for each sequence in which more differ.
+    """
+    same, unlisted = 0, []
+    while True:  # An item may hold columns, which the next round finds.
+        found = [sequences(graph) for graph in graphs]
+        # A sequence that only one side has is listed by its columns.
+        wanted = [p for p in found[0] | found[1] if all(graph.route(p) for graph in graphs)]
+        if not wanted:
+            return same, unlisted
+        for path in wanted:
+            sides = [
+                StoredColumns(graph, nodes[path], path, one)
+                for one, graph, nodes in zip(stored, graphs, found, strict=True)
+                if path in nodes
+            ]
+            if len(sides) == 1:
+                sides[0].expand()
+                continue
+            lengths = [side.top.count for side in sides]
+            verdicts = np.full(max(lengths), DIFFERENT)
+            verdicts[: min(lengths)] = Comparison(sides[0], sides[1], tolerance).verdicts()
+            different = np.flatnonzero(verdicts == DIFFERENT)
+            listed = np.union1d(np.flatnonzero(verdicts == UNKNOWN), different[:_MOST_ITEMS])
+            for side in sides:
+                side.expand_only(listed[listed < side.top.count])
+            same += int(np.count_nonzero(verdicts == SAME))
+            if more := len(different[_MOST_ITEMS:]):
+                a, b = ({"length": length} for length in lengths)
+                unlisted.append({"path": path, "a": a, "b": b, "more_items": more})
 
 
 def _facts(stored: OpenCheckpoint, item: Item) -> _Facts:
@@ -103,6 +145,8 @@ def _equal(first: object, second: object) -> bool:
 
 
 def _text(facts: _Facts) -> str:
+    if "length" in facts:
+        return terminal.counted(facts["length"], "item")
     return (
         terminal.brief(facts["value"]) if "value" in facts else spec(facts["dtype"], facts["shape"])
     )
@@ -111,6 +155,8 @@ def _text(facts: _Facts) -> str:
 def _change_text(change: _Facts) -> list[Cell]:
     before, after = _text(change["a"]), _text(change["b"])
     cells: list[Cell] = [before if before == after else f"{before} -> {after}"]
+    if more := change.get("more_items"):
+        cells.append(f"{more:,} more differ{'s' * (more == 1)}")
     if "elements" in change:
         amounts = [f"{change['elements']:,} differ{'s' * (change['elements'] == 1)}"]
         if change["largest"] is not None:

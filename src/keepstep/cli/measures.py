@@ -45,7 +45,8 @@ def is_numeric(dtype: str) -> bool:
     return dtype not in ("complex32", "float4_e2m1fn_x2") and dtype[0] not in "SUdt"
 
 
-def _wide(window: dtypes.Array) -> dtypes.Array:
+def widened(window: dtypes.Array) -> dtypes.Array:
+    """Convert numbers to 64-bit floats, or to complex numbers of those."""
     return window.astype(complex if window.dtype.kind == "c" else float)
 
 
@@ -58,7 +59,7 @@ def stats(reader: BoxReader, array: int, progress: ProgressListener) -> Stats:
         elements = dtypes.view(data, info.dtype, (-1,)) if is_numeric(info.dtype) else np.empty(0)
         for _, window in items.windows(elements):
             with np.errstate(all="ignore"):
-                wide = np.abs(_wide(window)) if window.dtype.kind == "c" else _wide(window)
+                wide = np.abs(widened(window)) if window.dtype.kind == "c" else widened(window)
                 if not (finite := np.isfinite(wide)).all():
                     found.nan += (nans := int(np.isnan(wide).sum()))
                     found.inf += len(wide) - int(finite.sum()) - nans
@@ -95,7 +96,7 @@ def difference(
         others = dtypes.view(y, other.dtype, (-1,))
         for at, window in items.windows(dtypes.view(x, one.dtype, (-1,))):
             with np.errstate(all="ignore"):
-                old, new = _wide(window), _wide(others[at])
+                old, new = widened(window), widened(others[at])
                 gap, size = np.abs(new - old), np.abs(old)
                 if not np.isfinite(gap).all():
                     same = (old == new) | (np.isnan(old) & np.isnan(new))

@@ -9,7 +9,8 @@ import numpy as np
 from keepstep.convert import items
 from keepstep.convert.items import BoxReader
 from keepstep.convert.reshaping import Reshaped
-from keepstep.manifest import dtypes
+from keepstep.formats import table
+from keepstep.manifest import columns, dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body, Box
 from keepstep.match.mismatch import refuse_unmarked_shards, spec
@@ -46,6 +47,10 @@ def write_mean(
         The graph that was saved, and the paths of the values that the format could not hold.
     """
     last = inputs[-1]
+    # Only keepstep's format holds columns, and those of two checkpoints need not line up.
+    if len(inputs) > 1 or not table.writable(options.format).native:
+        for one in inputs:
+            one.expand()
     with walking():
         body, sources = last.compact()
     readers = [BoxReader(one.stored) for one in inputs]
@@ -58,7 +63,7 @@ def write_mean(
         parts = [(readers[-1], source)]
         if _is_averaged(info, info.key):
             parts[:0] = [(r, found[source]) for r, found in zip(readers, partners, strict=False)]
-        if cast not in (None, info.dtype) and info.shape and dtypes.get(info.dtype).floating:
+        if cast not in (None, info.dtype) and _is_cast(info):
             info.dtype = str(cast)
         elif len(parts) == 1:
             payloads.append(partial(last.stored.read_box, source))
@@ -83,6 +88,13 @@ def write_mean(
         message = f"Values of {listed(overflowed)} were too large for {cast}."
         warn("cast-overflow", message, paths=overflowed)
     return body, left_out
+
+
+def _is_cast(info: ArrayInfo) -> bool:
+    """Whether an array is floating-point, and neither a scalar nor a column of scalars."""
+    return (
+        len(info.shape) > info.origin.startswith(columns.PREFIX) and dtypes.get(info.dtype).floating
+    )
 
 
 def _is_averaged(info: ArrayInfo, path: str) -> bool:

@@ -1,14 +1,16 @@
 """Changing a saved graph, without touching its arrays: selecting a part, and renaming."""
 
 import re
+from collections.abc import Container
 from urllib.parse import unquote
 
 from msgspec import structs
 
 from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.graph.columns.stored import StoredColumns, sequences
 from keepstep.manifest import paths, rng_record, started
 from keepstep.manifest.graph_copy import GraphCopier
-from keepstep.manifest.saved import Edge, SavedGraph
+from keepstep.manifest.saved import ROOT, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Body, ChunkTable, Entry, Key, Node, NodeRef
 from keepstep.runtime.errors import NotFoundError, printable
 
@@ -20,24 +22,38 @@ class Reshaped:
     """
 
     def __init__(self, stored: OpenCheckpoint, select: str = "") -> None:
-        self.stored, body = stored, stored.body
+        self.stored = stored
         self.unreadable: list[str] = []
-        self.nodes = [
-            structs.replace(node, values=list(node.values), keys=node.keys and list(node.keys))
-            for node in body.nodes
-        ]
-        self.root = body.root
-        if select := stored.selected(select):
-            self._select(select)
+        select = stored.selected(select)
+        # This comes first, since finding an item of columns adds nodes to the graph.
+        named = stored.graph.flat_names_under(select) if select else {}
+        edge = ROOT if named else stored.find(select)
+        self._take_nodes(stored.graph)
+        self.root = stored.graph.at(edge)
+        if named:
+            self.root = self._add(paths.FLAT, {k: stored.graph.at(at) for k, at in named.items()})
+        elif select and type(self.root) is not NodeRef:
+            # A single value is wrapped in a dict under its own name.
+            self.root = self._add("dict", {unquote(select.rpartition("/")[2]): self.root})
 
     def graph(self) -> SavedGraph:
         """Return the graph with all edits so far."""
         table, metadata = ChunkTable([], []), self.stored.body.metadata
         return SavedGraph(Body(self.root, self.nodes, self.stored.graph.arrays, table, metadata))
 
+    def expand(self, but: Container[str] = ()) -> None:
+        """Give ordinary entries to the items of all columns, but those at the given paths."""
+        graph = self.graph()
+        while found := [one for one in sequences(graph).items() if one[0] not in but]:
+            for path, index in found:  # An item may hold columns, which the next round finds.
+                StoredColumns(graph, index, path, self.stored).expand()
+            self._take_nodes(graph)
+
     def rename(self, old: str, new: str) -> None:
         """Move the value or subtree at path `old` to path `new`. An empty path means the root."""
         old, new = old.strip("/"), new.strip("/")
+        whole = [path for path in sequences(self.graph()) if not _is_below(path, old, new)]
+        self.expand(but=whole)
         root = self.graph().node(self.root)
         if root is not None and root.kind == paths.FLAT:
             self._rename_flat(root, old, new)
@@ -80,14 +96,11 @@ class Reshaped:
                 ]
         return body, list(moved)
 
-    def _select(self, path: str) -> None:
-        graph = self.stored.graph
-        if named := graph.flat_names_under(path):
-            self.root = self._add(paths.FLAT, {k: graph.at(edge) for k, edge in named.items()})
-        elif type(entry := graph.at(self.stored.find(path))) is NodeRef:
-            self.root = entry
-        else:  # A single value is wrapped in a dict under its own name.
-            self.root = self._add("dict", {unquote(path.rpartition("/")[2]): entry})
+    def _take_nodes(self, graph: SavedGraph) -> None:
+        self.nodes = [
+            structs.replace(node, values=list(node.values), keys=node.keys and list(node.keys))
+            for node in graph.nodes[:-1]
+        ]
 
     def _add(self, kind: str, children: dict[str, Entry]) -> NodeRef:
         self.nodes.append(Node(kind, list(children.values()), list(children)))
@@ -158,6 +171,11 @@ class Reshaped:
             f"There is nothing to rename at {printable(path)} in {self.stored.path}. Paths start "
             "from what was selected, after any earlier renames."
         )
+
+
+def _is_below(sequence: str, old: str, new: str) -> bool:
+    """Whether a rename moves something out of the sequence at a path, or into it."""
+    return paths.is_under(new, sequence) or (old != sequence and paths.is_under(old, sequence))
 
 
 def _with_keys(node: Node) -> list[Key]:

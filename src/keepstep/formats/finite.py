@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keepstep.formats import chunking
+from keepstep.manifest import columns
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.saved import GRADIENTS, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import ArrayInfo, ArrayRef, Body, Entry
@@ -140,7 +141,7 @@ def classify(body: Body, found: Sequence[tuple[int, ArrayInfo, int]]) -> Finding
     for index, info, kind in found:
         if index in slots or is_parameter(info):
             findings.diverged.append(info.key)
-        elif kind == NAN and not _GRADIENT.search(info.key):
+        elif kind == NAN and not (_GRADIENT.search(info.key) or columns.holds_values(info)):
             findings.with_nan.append(info.key)
     return findings
 

@@ -15,6 +15,7 @@ from msgspec import structs
 
 from keepstep.formats import chunking
 from keepstep.formats.diagnose import damaged
+from keepstep.graph.columns import stored as stored_columns
 from keepstep.manifest import boxes, codec, dtypes, ranks, validate
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.device_transfer import OnDevice
@@ -112,6 +113,7 @@ class OpenCheckpoint:
         self.unneeded_files: set[int] = set()
         self.unchecked: list[str] = []
         self._windows: dict[tuple[int, Box], int] = {}
+        self._columns: dict[tuple[SavedGraph, int], stored_columns.StoredColumns] = {}
         self._spool: tuple[Spool, int] | None = None
 
     def complete(self) -> None:
@@ -177,8 +179,12 @@ class OpenCheckpoint:
             array, lambda box, out: boxes.copy_overlap(out, box, boxes.whole(saved.shape), data)
         ):
             return array
+        return self.add_array(info, values)
+
+    def add_array(self, info: ArrayInfo, values: dtypes.Array) -> int:
+        """Add an array that is not in the checkpoint's files, and return its index."""
         index = len(self.chunks)
-        self.chunks.append(self._spool_array(index, info, data))
+        self.chunks.append(self._spool_array(index, info, dtypes.bytes_of(values)))
         self.graph.arrays.append(info)
         return index
 
@@ -385,13 +391,19 @@ class OpenCheckpoint:
 
         Raises `NotFoundError`, and suggests similar paths, if nothing is saved there.
         """
-        if (route := self.graph.route(path)) is not None:
-            return route[-1]
+        if (edge := stored_columns.find(self.graph, path, self._kept_columns)) is not None:
+            return edge
         known = [found for found, _ in islice(self.graph.leaves(self.graph.at(ROOT), ""), 5000)]
         near = [other for other in known if other.endswith(f"/{path}")]
         near = near or difflib.get_close_matches(path[:200], known)
         hint = f"Did you mean {listed(near, 3)}?" if near else f"It has {listed(known)}."
         raise NotFoundError(f"{printable(path)} not found in checkpoint {self.path}. {hint}")
+
+    def _kept_columns(self, node: int, path: str) -> stored_columns.StoredColumns:
+        # A reader that asks for one item is likely to ask for more.
+        if (key := (self.graph, node)) not in self._columns:
+            self._columns[key] = stored_columns.StoredColumns(self.graph, node, path, self)
+        return self._columns[key]
 
     def read_box(self, array: int, box: Box, out: memoryview) -> None:
         """Read one box of an array, touching only the chunks that it overlaps."""

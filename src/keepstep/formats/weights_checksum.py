@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from keepstep.formats import chunking
+from keepstep.manifest import columns
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Body
@@ -40,4 +41,5 @@ def coverage(body: Body) -> Callable[[ArrayInfo], bool]:
 
 
 def _is_weight(info: ArrayInfo) -> bool:
-    return bool(info.role) or "float" in info.dtype or "complex" in info.dtype
+    is_floating = "float" in info.dtype or "complex" in info.dtype
+    return bool(info.role) or (is_floating and not columns.holds_values(info))

@@ -1,11 +1,11 @@
 """Walks live objects and builds the graph of a manifest, without copying or changing them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator
 from functools import partial
 from itertools import compress, count, groupby, repeat
 from operator import attrgetter, is_, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keepstep.graph import companions, optimizer_helpers, registry, values, view_positions
 from keepstep.graph.adapter import (
@@ -15,6 +15,7 @@ from keepstep.graph.adapter import (
     CodeAdapter,
     ContainerAdapter,
     CreatesSlots,
+    HasViews,
     InlineState,
     MayBeOptimizer,
     OptimizerAdapter,
@@ -28,7 +29,8 @@ from keepstep.graph.adapter import (
     wrapped_optimizers,
 )
 from keepstep.graph.capture_optimizers import OptimizerCapture
-from keepstep.manifest import codec, paths, ranks, validate
+from keepstep.graph.columns.sequences import SHORTEST, LongSequence, LongSequences
+from keepstep.manifest import codec, columns, dtypes, paths, ranks, validate
 from keepstep.manifest.graph_copy import renumbered
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import (
@@ -79,6 +81,8 @@ class Capture:
             values, such as meta tensors, are then allowed.
         is_part: Whether the root is only a part of what is tracked. An optimizer's parameters are
             then not captured through the optimizer, since an object outside the root may hold them.
+        columns_except: If given, long sequences of similar records are stored as columns, except
+            those with these `id`s.
 
     Attributes:
         walked: The root object.
@@ -93,7 +97,13 @@ class Capture:
         objects: With `listing`, each object by the first path that leads to it.
     """
 
-    def __init__(self, *, listing: bool = False, is_part: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        listing: bool = False,
+        is_part: bool = False,
+        columns_except: Container[int] | None = None,
+    ) -> None:
         self.walked: object = None
         self.root: Entry = None
         self.metadata: Entry = None
@@ -120,6 +130,9 @@ class Capture:
         self._met_by_memory: dict[Hashable, ArrayRef] | None = None
         self._array_refs: dict[Hashable, ArrayRef] = {}
         self._indirect: dict[ArrayAdapter, dict[int, object]] = defaultdict(dict)
+        self._sequences = LongSequences(columns_except)
+        self._bases: list[Hashable] = []  # The `View.base` of the first arrays in `met`.
+        self._columns: dict[int, tuple[str, str]] = {}  # Each column's origin and device, by `id`.
 
     def walk(self, root: object, metadata: object = None) -> Entry:
         """Capture everything under `root`, and return its entry."""
@@ -128,11 +141,15 @@ class Capture:
         companions.refuse_unnamed(root, "")
         with walking():
             self.root = self.visit(root, "", 0)
+            self._settle_sequences()
+            self._sequences.close()
             # Optimizers come last, since their state is named after parameters found elsewhere.
             while self._optimizers:
                 self._optimizers.pop(0)()
             if metadata is not None:
                 self.metadata = self.visit(metadata, "metadata", 0)
+            self._settle_sequences()
+            self._sequences.store(self.add_node, self._add_column)
             self._describe_arrays()
         return self.root
 
@@ -161,7 +178,8 @@ class Capture:
     def has(self, obj: object) -> bool:
         """Whether the walk reached this very container, object or array."""
         key = id(obj)
-        return key in self._met_by_id or key in self.containers or key in self._of_optimizers.slots
+        is_met = key in self._met_by_id or key in self._of_optimizers.slots
+        return is_met or key in self.containers or self._sequences.has(obj)
 
     def identities(self) -> set[Hashable]:
         """Return the `View.identity` of every array that the walk reached."""
@@ -281,8 +299,41 @@ class Capture:
             self.holders.append(StatefulObject(adapter, obj, path, children))
         ref = self._add_node_for(obj, node, path)
         is_plain = not (self._states_entered or view_positions.holds_variables(adapter, obj))
-        self._fill(node, children, path, depth, is_plain=is_plain)
+        is_long = len(children) >= SHORTEST and self._helpers is None
+        if not (is_long and self._defer(obj, node, children, path, depth)):
+            self._fill(node, children, path, depth, is_plain=is_plain)
         return ref
+
+    def _defer(self, obj: object, node: Node, items: Children, path: str, depth: int) -> bool:
+        """Leave a sequence to be stored as columns, if it suits them. Return whether it does."""
+        return isinstance(items, list) and self._sequences.offer(
+            obj, LongSequence(node, items, path, depth, self._states_entered)
+        )
+
+    def _settle_sequences(self) -> None:
+        self._sequences.settle(self._visit_items, self._addresses, self.walked)
+
+    def _visit_items(
+        self, sequence: LongSequence, items: list[Any], path_of: columns.PathOf
+    ) -> list[Entry]:
+        """Capture the values of a long sequence that are not stored in its columns."""
+        outer, self._states_entered = self._states_entered, sequence.states_entered
+        paths_of = map(path_of, range(len(items)))
+        entries = list(map(self.visit, items, paths_of, repeat(sequence.depth + 1)))
+        self._plain.update(() if self._states_entered else map(id, items))
+        self._states_entered = outer
+        return entries
+
+    def _addresses(self) -> Iterator[int]:
+        """Yield the `id` of each container and array reached so far, and the base of each array."""
+        for met in self.met[len(self._bases) :]:
+            self._bases.append(_view(*met).base if isinstance(met[0], HasViews) else None)
+        yield from self.ids()
+        yield from (base for base in self._bases if isinstance(base, int))
+
+    def _add_column(self, data: dtypes.Array, path: str, origin: str, device: str) -> Entry:
+        self._columns[id(data)] = origin, device
+        return self.visit(data, path, 0)
 
     def _object(self, adapter: StateAdapter, obj: object, path: str, depth: int) -> Entry:
         node, children = self._state(adapter, obj)
@@ -397,6 +448,8 @@ class Capture:
             views = self._keep_distinct(views)
         facts = (map(attrgetter(name), views) for name in _FACTS)
         self.arrays += map(ArrayInfo, map(itemgetter(2), self.live), *facts)
+        for info, (_, obj, _) in zip(self.arrays, self.live, strict=True) if self._columns else ():
+            info.origin, info.device = self._columns.get(id(obj), (info.origin, info.device))
         if self._plain and self.objects is None:
             view_positions.record(self.arrays, views, self.live, self._plain, self.walked)
         self.payloads += map(attrgetter("memory"), views)

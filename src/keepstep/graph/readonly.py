@@ -86,7 +86,7 @@ class ReadOnlyCapture:
         Raises:
             UnsupportedError: An object cannot be tracked.
         """
-        capture = Capture(listing=listing)
+        capture = Capture(listing=listing, columns_except=None if listing else ())
         capture.walk(root)
         return cls(capture)
 

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 from keepstep.graph.adapter import (
     Adapter,
     ArrayAdapter,
+    BulkArrays,
+    BulkRecords,
     ContainerAdapter,
     HasMembers,
     OptimizerAdapter,
@@ -135,6 +137,9 @@ classes: dict[str, type] = {}
 # The stored names of classes that have moved since checkpoints first recorded them.
 stored_names: dict[type, str] = {}
 capabilities: dict[str, Capabilities] = {}
+# What can be stored as columns: arrays by their exact class, and records by their adapter's.
+bulk_arrays: dict[type, BulkArrays] = {}
+bulk_records: dict[type[Adapter], BulkRecords] = {}
 # Each returns a context manager in which a restore changes the live objects. It takes the arrays
 # that the restore fills, and whether the restore calls a `load_state_dict` of the user's.
 restore_watchers: list[Callable[[Sequence[object], bool], AbstractContextManager[None]]] = []

@@ -86,6 +86,13 @@ class NumpyBufferFinder:
 _lenders: weakref.WeakKeyDictionary[Any, NumpyBufferFinder] = weakref.WeakKeyDictionary()
 
 
+def lenders_for(root: object) -> NumpyBufferFinder | None:
+    """Return the finder for the saves of a root object, or `None` if it gets no search."""
+    with contextlib.suppress(TypeError):
+        return _lenders.setdefault(root, NumpyBufferFinder())
+    return None
+
+
 def record(
     infos: Sequence[ArrayInfo],
     views: Sequence[View],
@@ -104,9 +111,7 @@ def record(
     bases = [base for base in map(attrgetter("base"), views) if base is not None] if chosen else []
     if len(set(bases)) == len(bases) and all(views[at].owns for at in chosen):
         return
-    lenders = None
-    with contextlib.suppress(TypeError):
-        lenders = _lenders.setdefault(root, NumpyBufferFinder())
+    lenders = lenders_for(root)
     placements: dict[int, Placement] = {}
     members: dict[Hashable, list[int]] = defaultdict(list)
     for at, (adapter, obj, _) in enumerate(live):
@@ -136,6 +141,11 @@ def _place(placement: Placement, label: str, *, is_alone: bool) -> str:
 def position(placement: Placement) -> str:
     """Format an array's buffer size, offset and strides, as text that is equal across processes."""
     return " ".join(map(str, (placement.base_size, placement.offset, *placement.strides)))
+
+
+def place_of_row(sequence: str, base: int, base_size: int, offset: int) -> str:
+    """Return the `place` of a view in the columns of the sequence at a path, given its numbers."""
+    return f"{_hash(f'{sequence} {base}')} {base_size} {offset}" if base_size else ""
 
 
 def file_place(placement: Placement) -> str:

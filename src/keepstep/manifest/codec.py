@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from keepstep.manifest.schema import (
-    FORMAT_VERSION,
+    COLUMNS_VERSION,
     MAX_ARRAYS,
     MAX_MANIFEST_BYTES,
     Body,
@@ -76,9 +76,9 @@ def decode_head(data: bytes, file_size: int) -> Head:
     if checksum(raw).encode() != _opening(data)[1]:
         raise CorruptError("its header does not match its checksum")
     version = decode(raw, _Version).version
-    if version > FORMAT_VERSION:
+    if version > COLUMNS_VERSION:
         raise UnsupportedError(
-            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"it has format version {version}, and this release reads up to {COLUMNS_VERSION}. "
             "Upgrade keepstep"
         )
     head = decode(raw, Head)

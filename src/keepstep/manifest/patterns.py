@@ -46,6 +46,12 @@ def without_inner(path: str) -> str:
     return _INNER.sub("", path)
 
 
+def may_lie_under(pattern: str, path: str) -> bool:
+    """Whether a pattern could match something below `path`."""
+    fixed, star, _ = pattern.strip("/").partition("*")
+    return not path or fixed.startswith(path + "/") or bool(star and path.startswith(fixed))
+
+
 def generalised(paths: Iterable[str]) -> list[str]:
     """Summarise paths as patterns, with `*` where several paths differ only in an index."""
     alike: dict[str, list[str]] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from keepstep.manifest import paths
+from keepstep.manifest import columns, paths
 from keepstep.manifest.graph_copy import GraphCopier, add_slots
 from keepstep.manifest.saved import RESTORED_WHOLE, JoinedBody, SavedGraph, optimizer_parts
 from keepstep.manifest.schema import UNMAPPED, ArrayRef, Body, Entry, Node, NodeRef, Owner
@@ -238,6 +238,8 @@ class _Merge:
 
 def _alike(node: Node, other: Node) -> bool:
     """Whether two containers can be compared child by child."""
+    if columns.is_columns(node) or columns.is_columns(other):
+        return False
     if (node.owners is None) != (other.owners is None) or (node.keys is None) != (
         other.keys is None
     ):

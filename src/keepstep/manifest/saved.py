@@ -14,7 +14,7 @@ from math import prod
 
 from msgspec import Struct, field, structs
 
-from keepstep.manifest import dtypes, module_metadata, paths
+from keepstep.manifest import columns, dtypes, module_metadata, paths
 from keepstep.manifest.schema import (
     ABSENT,
     CODE,
@@ -33,7 +33,7 @@ from keepstep.manifest.schema import (
 SEQUENCES = frozenset({"list", "tuple", "deque"})
 RECORDS = frozenset({"namedtuple", "dataclass"})
 # Node kinds that are plain data, and so can be created without a live object to restore into.
-PLAIN = SEQUENCES | RECORDS | {"dict", paths.FLAT, "data"}
+PLAIN = SEQUENCES | RECORDS | {"dict", paths.FLAT, "data", columns.COLUMNS, columns.COLUMN}
 # Node kinds whose children are restored together, as for a state_dict-style object.
 RESTORED_WHOLE = frozenset({"object", "data"})
 # The signature of an optimizer node whose per-parameter state is gradients.
@@ -285,7 +285,7 @@ class SavedGraph:
             return self._holds[entry.index]
         arrays = objects = False
         for part in self.reach(entry):
-            if type(part) is ArrayRef:
+            if type(part) is ArrayRef and not columns.holds_values(self.arrays[part.index]):
                 arrays, objects = True, objects or bool(self.arrays[part.index].role)
             elif type(part) is NodeRef:
                 objects = objects or self.nodes[part.index].kind not in PLAIN
@@ -324,8 +324,9 @@ class SavedGraph:
     ) -> Iterator[tuple[str, Entry]]:
         """Yield the values below an entry, with their paths, as they are reported to users.
 
-        A state_dict-style object counts as one value, and so does a list or a dict of simple
-        values. `None` and placeholders are left out. So is what lies below the nodes `above`.
+        A state_dict-style object counts as one value, and so do columns, and a list or a dict of
+        simple values. `None` and placeholders are left out. So is what lies below the nodes
+        `above`.
         """
         for below, leaf in self.walk(entry, path, self._has_parts, above):
             node = self.node(leaf)
@@ -336,4 +337,5 @@ class SavedGraph:
     def _has_parts(self, ref: NodeRef) -> bool:
         """Whether `leaves` reports a node's children separately, and not the node as one value."""
         kind = self.nodes[ref.index].kind
-        return kind not in RESTORED_WHOLE and (kind not in PLAIN or bool(self.holds(ref)))
+        is_whole = kind in RESTORED_WHOLE or kind == columns.COLUMNS
+        return not is_whole and (kind not in PLAIN or bool(self.holds(ref)))

@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 FORMAT_VERSION = 1
+# The version of a checkpoint that has columns, which a reader of version 1 would misread.
+COLUMNS_VERSION = 2
 
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_ARRAYS = 5_000_000

@@ -7,7 +7,7 @@ import re
 from collections.abc import Container
 from math import prod
 
-from keepstep.manifest import boxes, codec, dtypes
+from keepstep.manifest import boxes, codec, columns, dtypes
 from keepstep.manifest.paths import FLAT
 from keepstep.manifest.schema import (
     MAX_CHUNK_BYTES,
@@ -54,8 +54,17 @@ def check_graph(body: Body) -> None:
             _check_atoms(list(node.info.values()))
         if node.owners is not None:
             _check_owners(node, body)
+    _check_columns_are_unshared(body)
     if too_deep(body):
         raise CorruptError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+def _check_columns_are_unshared(body: Body) -> None:
+    """Check that no column is used twice, by which a small file could describe endless rows."""
+    kinds = columns.COLUMNS, columns.COLUMN
+    used = [entry for node in body.nodes if node.kind in kinds for entry in node.values]
+    if len(set(used)) < len(used):
+        raise CorruptError("it uses a column twice")
 
 
 def _check_entries(entries: list[Entry], body: Body) -> None:

@@ -16,10 +16,12 @@ from keepstep.graph.adapter import (
     StateAdapter,
     Subtree,
 )
-from keepstep.manifest import paths
-from keepstep.manifest.saved import PLAIN, RESTORED_WHOLE, SEQUENCES, Edge, SavedGraph
+from keepstep.graph.columns.pairing import pairs
+from keepstep.manifest import columns, paths
+from keepstep.manifest.saved import RECORDS, RESTORED_WHOLE, SEQUENCES, Edge, SavedGraph
 from keepstep.manifest.schema import CODE, ArrayRef, Key, Node, NodeRef
-from keepstep.match.plan import Derived, NewArray, NewContainer, Plan
+from keepstep.match.assembly import Assembly
+from keepstep.match.plan import Derived, Fetch, NewArray, NewContainer, Plan
 from keepstep.runtime.errors import CorruptError
 
 
@@ -27,13 +29,19 @@ class Builder:
     """Plans the plain data that `keepstep.load` returns. Its methods return values or `Recipe`s.
 
     A value that was saved once is built once, so shared values stay shared. A subclass can take
-    types and devices from live objects, which the methods receive as `like`.
+    types and devices from live objects, which the methods receive as `like`. Only a builder with a
+    `fetch` can build a sequence that was saved as columns.
     """
 
     def __init__(
-        self, graph: SavedGraph, plan: Plan, framework: str | None = None, device: object = None
+        self,
+        graph: SavedGraph,
+        plan: Plan,
+        framework: str | None = None,
+        device: object = None,
+        fetch: Fetch | None = None,
     ) -> None:
-        self.graph, self.plan = graph, plan
+        self.graph, self.plan, self.fetch = graph, plan, fetch
         self.framework, self.device = framework, device
         self.has_path_rules = False  # Whether `stays` may hold for a plain value.
         self.made_nodes: dict[int, object] = {}
@@ -98,6 +106,8 @@ class Builder:
     def node(self, edge: Edge, index: int, like: object, path: str) -> object:
         """Return the recipe for a saved container or object."""
         node = self.graph.nodes[index]
+        if columns.is_columns(node):
+            return self.sequence(index, like, path)
         if node.kind not in RESTORED_WHOLE:
             return self.container(index, like, path, self.made_nodes)
         name = str((node.info or {}).get("type", ""))
@@ -114,6 +124,34 @@ class Builder:
         recipe.source = self.state(index, None, path)
         self.framework, self.device = framework, device
         return recipe
+
+    def sequence(self, index: int, like: object, path: str) -> NewContainer:
+        """Return the recipe for a sequence that was saved as columns."""
+        if self.fetch is None:
+            raise CorruptError(f"The manifest has columns at {path!r}, where none can be.")
+        stored, node = self.fetch.columns(index, path), columns.as_ordinary(self.graph.nodes[index])
+        adapter, example, cls = self.container_type(node, like)
+        items = [] if example is None else list(adapter.children(example))
+        if self.needs_each_item(NodeRef(index), path if items else None):
+            stored.expand()
+            return self.container(index, like, path, self.made_nodes)
+        assembly = Assembly(stored, path)
+        recipe = NewContainer(adapter, example, cls, node.info or {}, assembly)
+        self.made_nodes[index] = recipe
+        for pair in pairs(stored, items, path):
+            if pair.fits:
+                assembly.imitate(pair)
+            else:
+                assembly.match_each(pair, lambda live, edge, at: self.build(edge, live, at))
+        assembly.finish(self)
+        return recipe
+
+    def needs_each_item(self, sequence: NodeRef, live_path: str | None) -> bool:
+        """Whether a sequence's columns have to be expanded into ordinary entries.
+
+        `live_path` is the path of the live sequence, or `None` if that has no items.
+        """
+        return False
 
     def state(self, index: int, like: object, path: str) -> object:
         """Return the recipe for the state that a saved object's `set_state` is to be given."""
@@ -147,7 +185,7 @@ class Builder:
 
         The last two are `None` here. A subclass supplies them.
         """
-        kind = node.kind if node.kind in PLAIN - RESTORED_WHOLE else "dict"
+        kind = node.kind if node.kind in SEQUENCES | RECORDS | {paths.FLAT} else "dict"
         if (kind in SEQUENCES) != (node.keys is None):
             kind = "list" if node.keys is None else "dict"
         adapter = registry.named(kind)

@@ -15,7 +15,7 @@ from keepstep.graph.adapter import (
     Subtree,
 )
 from keepstep.manifest import paths
-from keepstep.manifest.saved import DONE, PLAIN, RECORDS, RESTORED_WHOLE, Edge
+from keepstep.manifest.saved import DONE, PLAIN, RECORDS, RESTORED_WHOLE, Edge, Holds
 from keepstep.manifest.schema import ABSENT, CODE, LOST, ArrayRef, Node, NodeRef
 from keepstep.match import arrays, keep_live, mismatch
 from keepstep.match.build import Builder, is_module_state
@@ -37,7 +37,7 @@ class LikeBuilder(Builder):
     """
 
     def __init__(self, m: MatchState, visit: Visit, *, transform: bool = True) -> None:
-        super().__init__(m.graph, m.plan)
+        super().__init__(m.graph, m.plan, fetch=m.fetch)
         self.m, self._visit, self.transform = m, visit, transform
         self.has_path_rules = m.has_path_rules
         self.slot: tuple[str, str] | None = None
@@ -51,6 +51,13 @@ class LikeBuilder(Builder):
 
     def stays(self, edge: Edge, path: str) -> bool:
         return super().stays(edge, path) or (self.has_path_rules and self.m.keeps_live_value(path))
+
+    def needs_each_item(self, sequence: NodeRef, live_path: str | None) -> bool:
+        if self.transform and self.m.rules.transform is not None:
+            return True
+        if live_path is not None and self.m.rules.reach_below(live_path):
+            return True
+        return Holds.OBJECTS in self.graph.holds(sequence) or CODE in self.graph.reach(sequence)
 
     def array(self, index: int, like: object, path: str) -> object:
         adapter, like = try_resolve(like)
@@ -231,15 +238,21 @@ def build_saved(m: MatchState, visit: Visit, edge: Edge, path: str, like: object
     entry = m.graph.at(edge)
     if not isinstance(entry, NodeRef | ArrayRef):
         return m.value(entry, like)
-    builder, deferred = LikeBuilder(m, visit), Deferred()
-    builder.has_path_rules = False  # It has no live parts to keep.
-    builder.made_nodes, builder.made_arrays = m.made_nodes, m.made_arrays
+    builder, deferred = shared_builder(m, visit), Deferred()
 
     def build() -> None:
         deferred.value = builder.build(edge, None, path)
 
     m.after_walk(build)
     return deferred
+
+
+def shared_builder(m: MatchState, visit: Visit) -> LikeBuilder:
+    """Return a builder whose values are shared with all that the pass has matched or built."""
+    builder = LikeBuilder(m, visit)
+    builder.has_path_rules = False  # It has no live parts to keep.
+    builder.made_nodes, builder.made_arrays = m.made_nodes, m.made_arrays
+    return builder
 
 
 def try_resolve(like: object) -> tuple[Adapter | None, object]:

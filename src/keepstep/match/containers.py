@@ -27,10 +27,10 @@ from keepstep.graph.adapter import (
     Subtree,
     extended_root,
 )
-from keepstep.manifest import module_metadata, paths
+from keepstep.manifest import columns, module_metadata, paths
 from keepstep.manifest.saved import DONE, OPEN, Edge, Holds
 from keepstep.manifest.schema import Node, NodeRef
-from keepstep.match import dialects
+from keepstep.match import dialects, sequences
 from keepstep.match.arrays import is_number
 from keepstep.match.build import keyed
 from keepstep.match.build_like import build_saved
@@ -62,6 +62,10 @@ def match(
     entry = m.graph.at(edge)
     if (node := m.graph.node(entry)) is None:
         return _by_key(m, visit, adapter, obj, children, edge, path)
+    if columns.is_columns(node):
+        if (result := sequences.match(m, visit, adapter, obj, children, edge, path)) is not None:
+            return result
+        node = m.graph.node(entry) or node
     if _is_other_kind(adapter, obj, node):
         m.add_mismatch(path, adapter.signature(obj) or type(obj).__name__, entry)
         return obj
@@ -131,7 +135,15 @@ def _takes_contents(
     if isinstance(children, list) and node.keys is None:
         same_length = len(children) == len(node.values)
         return not (saved and same_length) and Holds.OBJECTS not in live.holds(root, path)
+    if m.in_resized and isinstance(children, dict) and _lacks_keys(m, children, node):
+        return Holds.OBJECTS not in live.holds(root, path)
     return not saved and not live.holds(root, path, enough=_ANY)
+
+
+def _lacks_keys(m: MatchState, children: dict[Any, object], node: Node) -> bool:
+    """Whether a saved dict has all the keys of a live one, and more."""
+    keys = node.keys or ()
+    return len(keys) > len(children) and children.keys() <= set(map(m.value, keys))
 
 
 def child_edge(
@@ -409,7 +421,9 @@ def _resize(
     if is_simple and all(map(as_is, node.values)) and not m.rules.kept:
         new = list(node.values)
     else:
+        outer, m.in_resized = m.in_resized, True
         new = _saved_contents(m, visit, adapter, children, edge, entry.index, path)
+        m.in_resized = outer
     if m.graph.holds(entry):
         m.claims.mark(edge, DONE)
         m.settled.append(path)

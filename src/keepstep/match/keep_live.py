@@ -2,6 +2,7 @@
 
 from keepstep.graph.capture import Capture
 from keepstep.manifest import rng_record
+from keepstep.manifest.patterns import may_lie_under
 from keepstep.manifest.saved import DONE, Edge
 from keepstep.manifest.schema import ArrayRef
 from keepstep.match import mismatch
@@ -57,7 +58,7 @@ def finish(m: MatchState) -> None:
         if text not in m.patterns_used
         and not _keeps_global_rngs(m, text)
         and len(m.rules.kept.covering(text.strip("/"))) == 1
-        and not any(_may_lie_under(text, path) for path in waiting)
+        and not any(may_lie_under(text, path) for path in waiting)
     ]
     if idle:
         m.plan.warnings.append(
@@ -77,9 +78,3 @@ def _keeps_global_rngs(m: MatchState, pattern: str) -> bool:
     return pattern.strip("/") == rng_record.NAME and not any(
         getattr(load.adapter, "name", "") == "RandomState" for load in m.plan.loads
     )
-
-
-def _may_lie_under(pattern: str, path: str) -> bool:
-    """Whether a `keep_live` pattern could match something below `path`."""
-    fixed, star, _ = pattern.strip("/").partition("*")
-    return fixed.startswith(path + "/") or bool(star and path.startswith(fixed))

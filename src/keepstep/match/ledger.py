@@ -105,10 +105,12 @@ class Claims:
         """Add this pass's marks to those of the earlier passes."""
         self._base.update(self._marks)
 
-    def unclaimed(self, graph: SavedGraph) -> Iterator[Unclaimed]:
-        """Yield the topmost edges that have no mark, in the order of the graph."""
+    def unclaimed(
+        self, graph: SavedGraph, start: Edge = ROOT, path: str = ""
+    ) -> Iterator[Unclaimed]:
+        """Yield the topmost edges from `start` on that have no mark, in the order of the graph."""
         seen: set[int] = set()
-        stack: list[Unclaimed] = [Unclaimed(ROOT, "", ())]
+        stack: list[Unclaimed] = [Unclaimed(start, path, ())]
         taken = self._taken(graph)
         while stack:
             here = stack.pop()

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol
 
+import numpy as np
 from msgspec import Struct
 
 from keepstep.graph import registry, values
 from keepstep.graph.adapter import ArrayAdapter, View
 from keepstep.graph.view_positions import NumpyBufferFinder
 from keepstep.manifest import paths
+from keepstep.manifest.dtypes import Array
 from keepstep.manifest.saved import DONE, OPEN, Edge, SavedGraph
 from keepstep.manifest.schema import ArrayRef, Entry, Key, NodeRef, Shape
 from keepstep.match import mismatch
@@ -151,9 +153,13 @@ class MatchState:
         made_nodes: The object or recipe for each saved node by index, so that shared nodes stay
             shared.
         made_arrays: The same for saved arrays.
+        visited: What the matcher knows of each live container and object, by its `id`.
+        in_columns: The sorted addresses of the live objects that are filled from columns.
         models: The paths of the live modules that are not inside another module.
         patterns_used: The `keep_live` patterns that have matched.
         in_sequence: Whether the walk is now inside a list, a tuple or a deque.
+        in_resized: Whether the walk is now inside a collection that takes the saved keys or length.
+            Nothing in such a collection can stay pending.
         in_variables: Whether the walk is now in a container for which `holds_variables` is true.
         required: Whether, at this point of the walk, a live value that was not saved is an error.
     """
@@ -177,11 +183,13 @@ class MatchState:
         self.reserved: set[Edge] = set()
         self.made_nodes: dict[int, object] = {}
         self.made_arrays: dict[int, object] = {}
+        self.visited: dict[int, Any] = {}
+        self.in_columns: Array = np.empty(0, np.int64)
         self.skipped_unsaved: list[str] = []
         self._needed_unsaved: list[str] = []
         self.models: list[str] = []
         self.patterns_used: set[str] = set()
-        self.in_sequence = self.in_variables = False
+        self.in_sequence = self.in_resized = self.in_variables = False
         self.required = not kind.late
         # Whether `keep_live=` or `rename=` may apply to a part of a state that is loaded whole.
         self.has_path_rules = bool(rules.kept) or rules.rename is not None
@@ -242,7 +250,9 @@ class MatchState:
         saved = self.rules.saved_path(path)
         if saved is None:
             return default
-        route = self.graph.route(saved)
+        if (route := self.graph.route(saved)) is None:
+            self.fetch.expand_along(saved)
+            route = self.graph.route(saved)
         if (
             route is None
             and saved != NOWHERE

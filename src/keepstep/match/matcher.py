@@ -45,7 +45,7 @@ class Matcher:
 
     def __init__(self, state: MatchState) -> None:
         self.state = state
-        self._visited: dict[int, _FirstVisit] = {}
+        self._visited: dict[int, _FirstVisit] = state.visited
         registry.before_walk()
 
     def visit(self, obj: object, edge: Edge | None, path: str, fixed_types: bool = False) -> object:

@@ -76,7 +76,7 @@ def describe_node(node: Node) -> str:
     """Describe a saved container or object in a few words."""
     info = node.info or {}
     name = str(info.get("class", "")).rpartition(".")[2]
-    return str(info.get("signature") or info.get("type") or name or node.kind)
+    return str(info.get("signature") or info.get("type") or name or info.get("of") or node.kind)
 
 
 def mismatch(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ from keepstep.graph.adapter import (
     StateAdapter,
     View,
 )
+from keepstep.graph.columns.stored import StoredColumns
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -43,6 +44,12 @@ class Fetch(Protocol):
 
     def variant(self, array: int, values: dtypes.Array) -> int:
         """Derive an array whose `values` were computed from a saved array."""
+
+    def columns(self, node: int, path: str) -> StoredColumns:
+        """Read and verify the columns of the sequence at a node."""
+
+    def expand_along(self, path: str) -> None:
+        """Give ordinary entries to the items of the columns into which a saved path leads."""
 
     def agree(self) -> None:
         """Wait for the other ranks of the restore, and raise if any of them has failed."""
@@ -85,8 +92,10 @@ def make(value: object) -> object:
     return value.make() if isinstance(value, Recipe) else value
 
 
-def make_all(children: Children) -> Children:
-    """Call `make` on each child."""
+def make_all(children: Children | Recipe) -> Children:
+    """Call `make` on each child, or on the recipe for a list of them all."""
+    if isinstance(children, Recipe):
+        return cast("list[Any]", children.make())
     if isinstance(children, list):
         return list(map(make, children))
     return dict(zip(children, map(make, children.values()), strict=True))
@@ -115,7 +124,7 @@ class NewContainer(Recipe):
     like: object
     cls: object
     info: Info
-    children: Children
+    children: Children | Recipe
     _made: list[object] = field(default_factory=list)
 
     def make(self) -> object:
@@ -123,7 +132,8 @@ class NewContainer(Recipe):
             return self._made[0]
         adapter = self.adapter
         if adapter.mutable:
-            self._made.append(adapter.create(self.like, self.cls, self.info, type(self.children)()))
+            empty: Children = {} if isinstance(self.children, dict) else []
+            self._made.append(adapter.create(self.like, self.cls, self.info, empty))
             adapter.reset(self._made[0], make_all(self.children))
         else:
             children = make_all(self.children)

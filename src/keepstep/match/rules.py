@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from keepstep.manifest import paths
 from keepstep.manifest.dtypes import Array
-from keepstep.manifest.patterns import PathPatterns, Patterns, without_inner
+from keepstep.manifest.patterns import PathPatterns, Patterns, may_lie_under, without_inner
 
 # The saved path for `rename={path: None}`. No real path has a bare percent sign.
 NOWHERE = "%"
@@ -45,6 +46,12 @@ class Rules:
         if not isinstance(self.rename, Mapping):
             return False
         return NOWHERE in (self.whole_saved_path(path), self.whole_saved_path(without_inner(path)))
+
+    def reach_below(self, path: str) -> bool:
+        """Whether `keep_live=` or `rename=` could apply to something below a live path."""
+        if callable(self.rename) or any(may_lie_under(text, path) for text in self.kept.texts):
+            return True
+        return any(live != path and paths.is_under(live, path) for live in self.rename or ())
 
     def whole_saved_path(self, path: str) -> str:
         """Return the saved path for a live path, applying `rename=` to its parents too."""

@@ -7,7 +7,7 @@ memory-mapped file.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -232,12 +232,17 @@ def _tile_base(group: list[_Candidate]) -> bool:
 
 def _is_in_model(m: MatchState, one: _Candidate) -> bool:
     """Whether the view has the memory of a model's array, as in a filtered state dict."""
-    if not isinstance(one.adapter, HasViews):
-        return False
+    return one.view.identity in variables_of_models(m, one.adapter)
+
+
+def variables_of_models(m: MatchState, adapter: ArrayAdapter) -> Set[Hashable]:
+    """Return the `View.identity` of each array of any model in the process."""
+    if not isinstance(adapter, HasViews):
+        return frozenset()
     known = m.views.in_models
-    if one.adapter not in known:
-        known[one.adapter] = one.adapter.variables_in_process()
-    return one.view.identity in known[one.adapter]
+    if adapter not in known:
+        known[adapter] = adapter.variables_in_process()
+    return known[adapter]
 
 
 def _fill(m: MatchState, one: _Candidate, view: View) -> object:

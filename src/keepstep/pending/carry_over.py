@@ -8,6 +8,7 @@ from functools import partial
 from msgspec import structs
 
 from keepstep.graph.capture import Capture
+from keepstep.graph.columns.stored import sequences
 from keepstep.manifest import paths
 from keepstep.manifest.graph_copy import GraphCopier, add_slots
 from keepstep.manifest.saved import Edge, SavedGraph, optimizer_parts
@@ -54,8 +55,15 @@ class CarryOver:
         # The nodes added for saved containers that have no live one, by saved node index.
         self._between: dict[int, tuple[Node, str]] = {}
 
-    def add(self) -> None:
-        """Add each pending value to the capture, under its closest live ancestor."""
+    def add(self, *, as_columns: bool) -> None:
+        """Add each pending value to the capture, under its closest live ancestor.
+
+        `as_columns` says whether the new checkpoint's format can hold columns.
+        """
+        for pending in [] if as_columns else list(self._ledger.claims.unclaimed(self._graph)):
+            while found := sequences(self._graph, pending.edge):
+                for path, index in found.items():
+                    self._fetch.columns(index, paths.join(pending.path, path)).expand()
         optimizers: dict[int, None] = {}
         copier = GraphCopier(self._graph.nodes, self._capture.nodes, self._copy_array)
         for index, holder in self._holders.items():

@@ -3,6 +3,7 @@
 import numpy as np
 
 from keepstep.formats.open_checkpoint import OpenCheckpoint
+from keepstep.graph.columns.stored import StoredColumns, expand_along
 from keepstep.manifest import dtypes
 from keepstep.manifest.payload import Payload
 from keepstep.manifest.schema import ArrayInfo, Box
@@ -71,6 +72,12 @@ class CheckpointFetch:
         name = dtypes.name_of(values.dtype)
         assert name is not None
         return self.stored.add_variant(array, np.asarray(values, order="C"), name)
+
+    def columns(self, node: int, path: str) -> StoredColumns:
+        return StoredColumns(self.stored.graph, node, path, self.stored)
+
+    def expand_along(self, path: str) -> None:
+        expand_along(self.stored.graph, path, self.columns)
 
     def agree(self) -> None:
         if self.rendezvous is not None:

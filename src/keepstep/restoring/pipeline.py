@@ -83,7 +83,7 @@ def build(fetch: CheckpointFetch, select: str, framework: str | None, device: ob
     stored = fetch.stored
 
     def match(matcher: Matcher) -> object:
-        builder = Builder(stored.graph, matcher.state.plan, framework, device)
+        builder = Builder(stored.graph, matcher.state.plan, framework, device, fetch)
         recipe: object
         if parts := stored.graph.flat_names_under(select):
             recipe = Derived(make_all, {k: builder.build(at, None, k) for k, at in parts.items()})

@@ -18,7 +18,7 @@ from keepstep.manifest import boxes, dtypes
 from keepstep.manifest.codec import checksum
 from keepstep.manifest.payload import Payload, Sharded
 from keepstep.manifest.ranks import base_key
-from keepstep.manifest.schema import ArrayInfo, Box, Shape
+from keepstep.manifest.schema import COLUMNS_VERSION, ArrayInfo, Box, Shape
 from keepstep.ranks.rendezvous import Answer, Rendezvous
 from keepstep.runtime.errors import CorruptError, KeepstepError
 
@@ -31,7 +31,10 @@ def use_live_chunks(root: object, stored: OpenCheckpoint, rendezvous: Rendezvous
     Returns:
         The paths of the files in which any rank has replaced a chunk.
     """
-    own = _replace_damaged(_LiveArrays(root), stored) if stored.format == NATIVE else ([], [])
+    own: tuple[list[int], list[int]] = [], []
+    if stored.format == NATIVE:
+        live = _LiveArrays(root, as_columns=stored.head.version >= COLUMNS_VERSION)
+        own = _replace_damaged(live, stored)
 
     def join(sent: list[tuple[list[int], list[int]]]) -> Answer:
         return Answer(
@@ -84,11 +87,11 @@ def _verifies(stored: OpenCheckpoint, array: int, box: Box, size: int) -> bool:
 class _LiveArrays:
     """Searches the live arrays under a root by checksum. Each box is hashed at most once."""
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, *, as_columns: bool) -> None:
         self._by_type: dict[tuple[str, Shape], dict[str, Payload]] = defaultdict(dict)
         self._boxes: dict[tuple[str, Shape], set[Box]] = defaultdict(set)
         self._checksums: dict[tuple[str, Box], str] = {}
-        capture = Capture()
+        capture = Capture(columns_except=() if as_columns else None)
         try:
             capture.walk(root)
             if capture.collective:  # Another rank's walk may have failed, and it would not join.

@@ -81,15 +81,20 @@ def capture(
     metadata: Mapping[Any, object] | None,
     checks: Sequence[Check] = (),
     annotators: Sequence[Callable[[Capture], None]] = (),
+    *,
+    as_columns: bool = False,
 ) -> Captured:
     """Walk the objects under `root`, and run the checks on them. No array is copied.
 
-    `metadata`, `checks` and `annotators` are as in `SaveRequest`.
+    `metadata`, `checks` and `annotators` are as in `SaveRequest`. `as_columns` says whether the
+    format can hold long sequences as columns.
     """
     if isinstance(root, Captured):
         return root
     anchored = pending.deliver_before_save(root)
-    walk, carried = Capture(), []
+    # Pending values may have to be added to these containers, item by item.
+    matched = {id(one.obj) for _, containers in anchored for one in containers}
+    walk, carried = Capture(columns_except=matched if as_columns else None), []
     walk.walk(root, None if metadata is None else _validated_metadata(metadata))
     nesting.check_not_restoring(walk.ids)
     registry.after_capture(walk, rendezvous.size > 1)
@@ -104,7 +109,7 @@ def capture(
                 graft = CarryOver(
                     walk, restoration.graph, restoration.fetch, restoration.ledger, containers
                 )
-                graft.add()
+                graft.add(as_columns=as_columns)
                 if graft.has_values:
                     restoration.carry_overs.add(graft)
                     carried.append(Carried(restoration, graft))

@@ -18,7 +18,8 @@ from keepstep.formats.entries import EntryState, RunEntry
 from keepstep.formats.finite import Findings
 from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.formats.write_plan import Committed, WriteJob, WritePlan
-from keepstep.manifest.schema import FORMAT_VERSION, Head
+from keepstep.manifest import columns
+from keepstep.manifest.schema import Head
 from keepstep.options import CheckpointOptions
 from keepstep.ranks.rendezvous import Rendezvous
 from keepstep.runtime import log
@@ -145,7 +146,12 @@ class Save:
         with self._phase("capture"):
             request = self.request
             captured = capture(
-                root, rendezvous, request.metadata, request.checks, request.annotators
+                root,
+                rendezvous,
+                request.metadata,
+                request.checks,
+                request.annotators,
+                as_columns=self._format.native,
             )
             self.carried, self._captured_at = captured.carried, time.time()
         with self._phase("plan"):
@@ -202,7 +208,7 @@ class Save:
             write_job = WriteJob(
                 store,
                 path,
-                self._head(order),
+                self._head(order, plan),
                 rendezvous,
                 progress,
                 conclude=partial(self._conclude, previous),
@@ -250,12 +256,12 @@ class Save:
                     return NanBaseline(stored.head, stored.graph.arrays)
         return None
 
-    def _head(self, order: int) -> Head:
+    def _head(self, order: int, plan: WritePlan) -> Head:
         """Return the initial manifest header. The writer fills in the save id and the sizes."""
         request = self.request
         metrics = {k: v if math.isfinite(v) else str(v) for k, v in request.metrics.items()}
         return Head(
-            FORMAT_VERSION,
+            columns.version_for(plan.body.arrays),
             "",
             order,
             self._captured_at,

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from keepstep.adapters.numpy import arrays, rng
+from keepstep.adapters.numpy import arrays, bulk, rng
 from keepstep.graph import registry
 
 registry.add(arrays.NumpyArrayAdapter(), np.ndarray, names=("numpy",))
+registry.bulk_arrays[np.ndarray] = bulk.BulkNumpy()
 registry.add(arrays.ScalarAdapter(), np.generic, names=("numpy.scalar",))
 registry.add(arrays.DTypeAdapter(), np.dtype, names=("numpy.dtype",))
 for _adapter in rng.ADAPTERS:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import PurePath
 
-from keepstep.adapters.python import configs, containers, objects, values
+from keepstep.adapters.python import bulk, configs, containers, objects, values
 from keepstep.graph import registry
 from keepstep.graph.adapter import Subtree
 
@@ -22,6 +22,7 @@ def _is_frozen_dataclass(cls: type) -> bool:
 
 registry.add(containers.SubtreeAdapter(), Subtree)
 registry.add(objects.RandomAdapter(), random.Random, names=("random",))
+registry.bulk_records.update(bulk.BY_ADAPTER)
 registry.capabilities["python"] = registry.Capabilities(generator=objects.GlobalRandom())
 
 # Earlier rules take precedence. An enum may also be an int, and a dict may have a `state_dict`.

@@ -4,6 +4,7 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from keepstep.adapters.torch import (
+    bulk,
     compound,
     creation,
     device_transfer,
@@ -24,6 +25,7 @@ from keepstep.adapters.torch import (
 from keepstep.graph import registry
 
 registry.add(tensors.TENSORS, torch.Tensor, names=("torch", "torch.parameter"))
+registry.bulk_arrays[torch.Tensor] = bulk.BulkTensors()
 registry.add(tensors.LazyAdapter(), UninitializedParameter, UninitializedBuffer)
 registry.add(compound.SPARSE, names=(compound.SPARSE.name,))
 registry.add(compound.QUANTIZED, names=(compound.QUANTIZED.name,))

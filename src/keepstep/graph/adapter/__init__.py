@@ -43,6 +43,7 @@ from keepstep.graph.adapter.base import (
     SingleValue,
     ValueAdapter,
 )
+from keepstep.graph.adapter.bulk import BulkArrays, BulkRecords, RowType
 from keepstep.graph.adapter.containers import (
     AcceptsNewKeys,
     CachesValues,
@@ -88,6 +89,8 @@ __all__ = [
     "Adapter",
     "ArrayAdapter",
     "BindsParameters",
+    "BulkArrays",
+    "BulkRecords",
     "CachesValues",
     "Children",
     "CodeAdapter",
@@ -123,6 +126,7 @@ __all__ = [
     "Rebuildable",
     "Refresh",
     "RefusedError",
+    "RowType",
     "RunsUserCodeLater",
     "SavesInnerObjects",
     "Scheduler",

@@ -1,0 +1,1 @@
+"""Turns long sequences of similar records into columns during a capture."""
