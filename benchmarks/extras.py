@@ -46,7 +46,7 @@ def incremental(peers, folder, rounds):
 def buffers(_peers, folder, rounds):
     """Replay buffers in which a window of 1% moves on at each save, and wraps around once."""
     rows = []
-    for layout, megabytes in product(("one array", "100 views", "Atari columns"), (30, 1000)):
+    for layout, megabytes in product(("one array", "100 views", "Atari arrays"), (30, 1000)):
         state, arrays = _buffer(layout, megabytes * 10**6)
         ckpt, size = keepstep.Checkpoint(buffer=state), sum(array.nbytes for array in arrays)
         timing.empty(folder)
@@ -98,7 +98,7 @@ def dense(_peers, folder, rounds):
 def _buffer(layout, size):
     """Return the state to track, and the arrays whose first axis is the ring."""
     random = partial(np.random.default_rng(0).integers, 256, dtype=np.uint8)
-    if layout == "Atari columns":  # As Stable-Baselines3 has them.
+    if layout == "Atari arrays":  # As Stable-Baselines3 has them.
         length = size // (2 * 4 * 84 * 84)
         state = {name: random(size=(length, 1, 4, 84, 84)) for name in ("seen", "next")}
         state |= {name: np.zeros((length, 1), np.float32) for name in ("action", "reward", "done")}

@@ -234,9 +234,9 @@ def test_the_layout_of_a_save_is_not_applied_to_another_checkpoint(run):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_of_changes_comes_back(seed, run, monkeypatch):
     """Small arrays count as buffers here, so that odd shapes and dtypes are cut in odd places."""
-    monkeypatch.setattr("keepstep.formats.native.tables._SMALLEST_TABLE", 1)
-    monkeypatch.setattr("keepstep.formats.native.tables._SMALLEST_SHARE", 1)
-    monkeypatch.setattr("keepstep.formats.native.columns._SMALLEST_DIVIDED_BLOCK", 1)
+    monkeypatch.setattr("keepstep.formats.native.buffers._SMALLEST_BUFFER", 1)
+    monkeypatch.setattr("keepstep.formats.native.buffers._SMALLEST_SHARE", 1)
+    monkeypatch.setattr("keepstep.formats.native.rings._SMALLEST_DIVIDED_BLOCK", 1)
     rng, tree = np.random.default_rng(seed), {}
     shapes = [(), (0, 3), (1,), (300,), (300, 7), (301, 2, 3), (3, 300, 5), (2, 2, 70), (5, 3)]
     dtypes = ["uint8", "float16", "float32", "complex128", "S3", "U2", "bool"]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from keepstep.formats.native import changes
+from keepstep.formats.native.buffers import find_buffers
 from keepstep.formats.native.changes import Changes, SameFile
 from keepstep.formats.native.data_files import FileChunks, Region
 from keepstep.formats.native.extents import Extent, OwnArrays
 from keepstep.formats.native.regrouping import Regrouping
 from keepstep.formats.native.stripes import Stripes
-from keepstep.formats.native.tables import find_tables
 from keepstep.formats.open_checkpoint import OpenCheckpoint
 from keepstep.manifest.schema import Body
 
@@ -46,13 +46,13 @@ class Layout:
     ) -> "Layout":
         """Return the layout for the next save. `previous` is the checkpoint to compare with."""
         found = Changes({}, []) if previous is None else changes.compare(own, previous)
-        tables = find_tables(own, body, found.arrays, self.replaced, world_size)
-        kept, new = Regrouping(own, found, Stripes(own, tables, is_alone=world_size == 1)).files()
+        buffers = find_buffers(own, body, found.arrays, self.replaced, world_size)
+        kept, new = Regrouping(own, found, Stripes(own, buffers, is_alone=world_size == 1)).files()
         chunks = [file.chunks for file in kept] + new
         changed = sum(change.changed for change in found.arrays.values())
         written = sum(own.sizes) - sum(file.size for file in kept)
         is_all_new = changed >= (1 - _UNCHANGED_SHARE) * written
-        is_settled = is_all_new and not any(table.striped for table in tables)
+        is_settled = is_all_new and not any(buffer.striped for buffer in buffers)
         keys = frozenset(own.infos[a].key for a, c in found.arrays.items() if c.is_throughout)
         files, replaced = list(map(own.file, chunks)), keys if found.arrays else None
         return Layout(own.places, kept, files, chunks, replaced, is_settled)

@@ -1,7 +1,7 @@
 """Cuts large buffers into stripes, so that a small change touches only a few small files.
 
 A file is linked whole or not at all, so the bytes that change together must lie together. A
-*stripe* is one file with the same rows of every column of a table. A *bank* is a set of stripes
+*stripe* is one file with the same rows of every field of a buffer. A *bank* is a set of stripes
 that covers all rows.
 """
 
@@ -12,11 +12,11 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
-from keepstep.formats.native.columns import Column
+from keepstep.formats.native.buffers import Buffer
 from keepstep.formats.native.extents import Extent, OwnArrays
-from keepstep.formats.native.tables import Table
+from keepstep.formats.native.rings import Field
 
-# A window of 1% of the rows touches at most two stripes, which are 3.6% of the table. Two banks
+# A window of 1% of the rows touches at most two stripes, which are 3.6% of the buffer. Two banks
 # leave room for the other files among the 128 that a reader holds open.
 STRIPES, BANKS = 56, 2
 # An extent is not cut where a stripe ends, if a stripe has room for this many of its size.
@@ -35,26 +35,26 @@ class Stripes:
 
     Args:
         own: The arrays that this process writes.
-        tables: The large buffers among them.
-        is_alone: Whether this is the only process that saves. Otherwise a table gets only one bank.
+        buffers: The large buffers among them.
+        is_alone: Whether this is the only process that saves. Otherwise a buffer gets one bank.
 
     Attributes:
-        in_use: The striped arrays of the tables that are in use.
+        in_use: The striped arrays of the buffers that are in use.
     """
 
-    def __init__(self, own: OwnArrays, tables: list[Table], *, is_alone: bool) -> None:
+    def __init__(self, own: OwnArrays, buffers: list[Buffer], *, is_alone: bool) -> None:
         self._own = own
         self._cells: dict[int, list[Cell]] = defaultdict(list)
-        self.in_use = {a for t in tables if t.is_in_use for c in t.striped for a in c.arrays}
-        striped = [table.striped for table in tables if table.striped]
-        for number, columns in enumerate(striped):
-            rings = _rings(columns)
+        self.in_use = {a for t in buffers if t.is_in_use for c in t.striped for a in c.arrays}
+        striped = [buffer.striped for buffer in buffers if buffer.striped]
+        for number, fields in enumerate(striped):
+            rings = _rings(fields)
             has_all_banks = is_alone and len(striped) == 1
             banks = _halves(rings) if has_all_banks else [number % BANKS] * len(rings)
             for ring, bank in zip(rings, banks, strict=True):
                 self._cut(ring, bank)
-        # The other columns share files, but their chunks are fine enough to show how they change.
-        for ring in _rings([column for table in tables for column in table.others]):
+        # The other fields share files, but their chunks are fine enough to show how they change.
+        for ring in _rings([field for buffer in buffers for field in buffer.others]):
             for extent in ring:
                 if extent.size < own.sizes[extent.array]:
                     self._cells[extent.array].append(Cell(extent, None))
@@ -89,14 +89,14 @@ def _size(ring: list[Extent]) -> int:
     return sum(extent.size for extent in ring)
 
 
-def _rings(columns: list[Column]) -> list[list[Extent]]:
-    """Return a table's rings, with those of one environment or one object next to each other."""
-    placed = [(at / len(c.rings), ring) for c in columns for at, ring in enumerate(c.rings)]
+def _rings(fields: list[Field]) -> list[list[Extent]]:
+    """Return a buffer's rings, with those of one environment or one object next to each other."""
+    placed = [(at / len(c.rings), ring) for c in fields for at, ring in enumerate(c.rings)]
     return [ring for _, ring in sorted(placed)]
 
 
 def _halves(rings: list[list[Extent]]) -> list[int]:
-    """Give each half of a table a bank, so that it costs less if the halves change differently."""
+    """Give each half of a buffer a bank, so that it costs less if the halves change differently."""
     ends = list(accumulate(map(_size, rings)))
     last = min(range(len(ends)), key=lambda ring: abs(2 * ends[ring] - ends[-1]))
     is_even = ends[-1] <= 4 * ends[last] <= 3 * ends[-1]

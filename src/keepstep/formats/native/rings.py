@@ -1,6 +1,6 @@
-"""Arranges possible buffers as columns, and finds the axis along which each one is filled.
+"""Arranges possible buffers as fields, and finds the axis along which each one is filled.
 
-A *column* is one array, or many numbered arrays or views that are treated as if concatenated. It
+A *field* is one array, or many numbered arrays or views that are treated as if concatenated. It
 has one *ring* of rows, or several that are filled side by side, such as one for each environment.
 """
 
@@ -28,7 +28,7 @@ _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 @dataclass(eq=False)
-class Column:
+class Field:
     """One array, or many that are treated as if they were concatenated.
 
     Attributes:
@@ -58,29 +58,30 @@ class _Blocks(NamedTuple):
 
     @property
     def geometry(self) -> tuple[int, int]:
-        """A value that is equal for the columns of one buffer."""
+        """A value that is equal for the fields of one buffer."""
         return len(self.extents), self.rows
 
 
-class ColumnFinder:
-    """Divides arrays into columns, and those into rings."""
+class FieldFinder:
+    """Divides arrays into fields, and those into rings."""
 
     def __init__(self, own: OwnArrays, changes: Mapping[int, Change]) -> None:
         self._own, self._changes = own, changes
 
-    def columns(self, arrays: list[int]) -> Iterator[Column]:
-        """Yield columns that together hold each of the arrays once."""
-        lists, single = list(map(self._listed_blocks, self._siblings(arrays))), []
+    def fields(self, arrays: list[int]) -> Iterator[Field]:
+        """Yield fields that together hold each of the arrays once."""
+        lists = list(map(self._listed_blocks, self._siblings(arrays)))
+        single: list[_Blocks] = []
         for blocks, are_rings in zip(lists, self._are_rings(lists), strict=True):
             if are_rings:
                 single += map(self._leading_blocks, blocks.extents)
             else:
-                yield self._column([self._finer(blocks)], sum(map(self._length, blocks.extents)))
+                yield self._field([self._finer(blocks)], sum(map(self._length, blocks.extents)))
         for blocks, are_rings in zip(single, self._are_rings(single), strict=True):
             if are_rings:
-                yield self._column([self._quarters(e) for e in blocks.extents], blocks.rows)
+                yield self._field([self._quarters(e) for e in blocks.extents], blocks.rows)
             else:
-                yield self._column([self._finer(blocks)], self._length(blocks.extents[0]))
+                yield self._field([self._finer(blocks)], self._length(blocks.extents[0]))
 
     def _siblings(self, arrays: list[int]) -> list[list[Extent]]:
         """Group the arrays with equal rows that are views of one base, or differ by a number."""
@@ -126,7 +127,7 @@ class ColumnFinder:
     def _are_rings(self, some: list[_Blocks]) -> list[bool]:
         """Decide which blocks are separate rings: those of which most have changed, but in part.
 
-        The columns of a buffer are decided alike, since some of them may not have changed. A window
+        The fields of a buffer are decided alike, since some of them may not have changed. A window
         of one ring may lie in two blocks, so three or fewer always count as rings.
         """
         seen: dict[tuple[int, int], bool] = {}
@@ -157,11 +158,11 @@ class ColumnFinder:
         unit = self._own.row_size(block.array, block.size // CHUNKS_PER_BLOCK)
         return _divided(block, CHUNKS_PER_BLOCK, unit)
 
-    def _column(self, rings: list[list[Extent]], rows: int) -> Column:
+    def _field(self, rings: list[list[Extent]], rows: int) -> Field:
         arrays = {extent.array for ring in rings for extent in ring}
         change = Change.total(self._changes[a] for a in arrays if a in self._changes)
         size = sum(map(self._own.sizes.__getitem__, arrays))
-        return Column(arrays, rings, rows, size, change, self._allocations(arrays))
+        return Field(arrays, rings, rows, size, change, self._allocations(arrays))
 
 
 def _divided(extent: Extent, count: int, unit: int) -> list[Extent]:

@@ -1,6 +1,6 @@
 """Finds the large buffers among the arrays, and decides which of them to store in stripes.
 
-A replay buffer changes the same few rows in each of its arrays, which are the columns of a *table*.
+A replay buffer changes the same few rows in each of its *fields*, such as actions and rewards.
 Weights change throughout or not at all, and stripes would only give them more files.
 
 All this is a guess about later changes. A wrong guess only makes a later save write more, because
@@ -14,66 +14,66 @@ from typing import NamedTuple
 
 from keepstep.formats import finite
 from keepstep.formats.native.changes import Change
-from keepstep.formats.native.columns import CHUNKS_PER_BLOCK, Column, ColumnFinder
 from keepstep.formats.native.extents import OwnArrays
+from keepstep.formats.native.rings import CHUNKS_PER_BLOCK, Field, FieldFinder
 from keepstep.manifest.schema import Body
 
-# The smallest table that is worth cutting, and the smallest share of it that one rank would cut.
-_SMALLEST_TABLE, _SMALLEST_SHARE = 16 << 20, 2 << 20
-# The smallest columns are stored whole, up to this share of their table. They cost little, and
+# The smallest buffer that is worth cutting, and the smallest share of it that one rank would cut.
+_SMALLEST_BUFFER, _SMALLEST_SHARE = 16 << 20, 2 << 20
+# The smallest fields are stored whole, up to this share of their buffer. They cost little, and
 # scattered changes, as to the priorities of a replay buffer, then leave the stripes alone.
-_WHOLE_COLUMNS = 0.005
-# Columns of one table may differ in length by this factor, as when one has an extra row.
+_WHOLE_FIELDS = 0.005
+# Fields of one buffer may differ in length by this factor, as when one has an extra row.
 _LENGTH_TOLERANCE = 1.005
-# A table with more separate arrays than this looks like the layers of a model.
+# A buffer with more separate arrays than this looks like the layers of a model.
 _LIKELY_ARRAYS = 32
-# Stripes suit a change up to this share of a column, even if it is always in the same place.
+# Stripes suit a change up to this share of a field, even if it is always in the same place.
 _SMALL_CHANGE = 0.02
-# A table in this many files was stored in stripes.
+# A buffer in this many files was stored in stripes.
 _STRIPED_FILES = 28
 
 
-class Table(NamedTuple):
-    """Columns of one length.
+class Buffer(NamedTuple):
+    """Fields of one length, which may be those of a replay buffer.
 
     Attributes:
-        striped: The columns to store in stripes.
-        others: The columns to store like any other array.
+        striped: The fields to store in stripes.
+        others: The fields to store like any other array.
         is_in_use: Whether it has just changed as a buffer does.
     """
 
-    striped: list[Column]
-    others: list[Column]
+    striped: list[Field]
+    others: list[Field]
     is_in_use: bool
 
 
-def find_tables(
+def find_buffers(
     own: OwnArrays,
     body: Body,
     changes: Mapping[int, Change],
     replaced_before: Set[str] | None,
     world_size: int,
-) -> list[Table]:
-    """Return the tables that are large enough for stripes, from the largest to the smallest.
+) -> list[Buffer]:
+    """Return the buffers that are large enough for stripes, from the largest to the smallest.
 
     `replaced_before` has the keys of the arrays that had changed throughout at the previous save.
     It is `None` if that is not known.
     """
-    smallest = max(_SMALLEST_TABLE // world_size, _SMALLEST_SHARE)
+    smallest = max(_SMALLEST_BUFFER // world_size, _SMALLEST_SHARE)
     arrays = _possible_buffers(own, body, changes) if sum(own.sizes) >= smallest else []
     if (size := sum(map(own.sizes.__getitem__, arrays))) < smallest:
         return []
-    groups: list[list[Column]] = []
-    for column in sorted(ColumnFinder(own, changes).columns(arrays), key=attrgetter("rows")):
-        if not groups or column.rows > groups[-1][0].rows * _LENGTH_TOLERANCE:
+    groups: list[list[Field]] = []
+    for field in sorted(FieldFinder(own, changes).fields(arrays), key=attrgetter("rows")):
+        if not groups or field.rows > groups[-1][0].rows * _LENGTH_TOLERANCE:
             groups.append([])
-        groups[-1].append(column)
-    groups = [_large_columns(group) for group in groups if _size(group) >= smallest]
+        groups[-1].append(field)
+    groups = [_large_fields(group) for group in groups if _size(group) >= smallest]
     groups.sort(key=_size, reverse=True)
-    # Before any change is seen, a few arrays that make up most of the state are taken for buffers.
+    # Before any change is seen, a few arrays that make up most of the state are likely buffers.
     are_buffers = 2 * sum(map(_size, filter(_has_few_arrays, groups))) >= size
     usage = _Usage(own, changes, replaced_before)
-    return [usage.table(g, is_likely=are_buffers and _has_few_arrays(g)) for g in groups]
+    return [usage.as_buffer(g, is_likely=are_buffers and _has_few_arrays(g)) for g in groups]
 
 
 def _possible_buffers(own: OwnArrays, body: Body, changes: Mapping[int, Change]) -> list[int]:
@@ -93,19 +93,19 @@ def _possible_buffers(own: OwnArrays, body: Body, changes: Mapping[int, Change])
     ]
 
 
-def _size(columns: list[Column]) -> int:
-    return sum(column.size for column in columns)
+def _size(fields: list[Field]) -> int:
+    return sum(field.size for field in fields)
 
 
-def _has_few_arrays(columns: list[Column]) -> bool:
-    allocations = [column.allocations for column in columns]
+def _has_few_arrays(fields: list[Field]) -> bool:
+    allocations = [field.allocations for field in fields]
     return max(map(len, allocations)) == 1 and len(set().union(*allocations)) <= _LIKELY_ARRAYS
 
 
-def _large_columns(columns: list[Column]) -> list[Column]:
-    by_size = sorted(columns, key=attrgetter("size"))
-    ends = list(accumulate(column.size for column in by_size))
-    return [c for c, end in zip(by_size, ends, strict=True) if end > ends[-1] * _WHOLE_COLUMNS]
+def _large_fields(fields: list[Field]) -> list[Field]:
+    by_size = sorted(fields, key=attrgetter("size"))
+    ends = list(accumulate(field.size for field in by_size))
+    return [c for c, end in zip(by_size, ends, strict=True) if end > ends[-1] * _WHOLE_FIELDS]
 
 
 class _Usage:
@@ -121,42 +121,42 @@ class _Usage:
         if replaced_before is not None:
             self._replaced_before = {a for a in changes if own.infos[a].key in replaced_before}
 
-    def table(self, columns: list[Column], *, is_likely: bool) -> Table:
-        """Choose the columns for stripes. `is_likely` is the guess that the table is a buffer."""
-        is_in_use = any(map(self._is_in_use, columns))
-        change = Change.total(column.change for column in columns)
+    def as_buffer(self, fields: list[Field], *, is_likely: bool) -> Buffer:
+        """Choose the fields for stripes. `is_likely` is the guess that they are not weights."""
+        is_in_use = any(map(self._is_in_use, fields))
+        change = Change.total(field.change for field in fields)
         was_striped = len(change.files) >= _STRIPED_FILES
         striped = []
         if is_in_use or was_striped or is_likely:
-            # A buffer may be refilled once. Otherwise such a column would change every stripe.
+            # A buffer may be refilled once. Otherwise such a field would change every stripe.
             is_refilled = was_striped and change.is_throughout and not is_in_use
             striped = [
-                column
-                for column in columns
-                if not self._is_trained(column) and (is_refilled or not _is_replaced(column))
+                field
+                for field in fields
+                if not self._is_trained(field) and (is_refilled or not _is_replaced(field))
             ]
         chosen = set(striped)
-        return Table(striped, [c for c in columns if c not in chosen], is_in_use)
+        return Buffer(striped, [c for c in fields if c not in chosen], is_in_use)
 
-    def _is_in_use(self, column: Column) -> bool:
+    def _is_in_use(self, field: Field) -> bool:
         """Return whether a part of an array has changed, or other arrays than the last time."""
-        if not column.change.same or column.change.is_throughout:
+        if not field.change.same or field.change.is_throughout:
             return False
         before = self._replaced_before
-        has_moved = before is not None and bool((column.arrays & self._replaced) - before)
-        return has_moved or not self._partly_same.isdisjoint(column.arrays)
+        has_moved = before is not None and bool((field.arrays & self._replaced) - before)
+        return has_moved or not self._partly_same.isdisjoint(field.arrays)
 
-    def _is_trained(self, column: Column) -> bool:
+    def _is_trained(self, field: Field) -> bool:
         """Return whether the same arrays have been replaced twice, and the others not touched."""
-        replaced = column.arrays & self._replaced
+        replaced = field.arrays & self._replaced
         return (
-            column.change.changed > _SMALL_CHANGE * column.size
-            and column.change.chunks >= CHUNKS_PER_BLOCK
-            and replaced == column.arrays & (self._replaced_before or set())
-            and self._partly_same.isdisjoint(column.arrays)
+            field.change.changed > _SMALL_CHANGE * field.size
+            and field.change.chunks >= CHUNKS_PER_BLOCK
+            and replaced == field.arrays & (self._replaced_before or set())
+            and self._partly_same.isdisjoint(field.arrays)
         )
 
 
-def _is_replaced(column: Column) -> bool:
-    """Return whether nearly all of a column has changed, seen in enough chunks to tell."""
-    return column.change.chunks >= CHUNKS_PER_BLOCK and column.change.is_throughout
+def _is_replaced(field: Field) -> bool:
+    """Return whether nearly all of a field has changed, seen in enough chunks to tell."""
+    return field.change.chunks >= CHUNKS_PER_BLOCK and field.change.is_throughout
