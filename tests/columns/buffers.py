@@ -122,7 +122,7 @@ def write(path, **named):
 
 @contextlib.contextmanager
 def columns_from(length):
-    with mock.patch.object(capture, "SHORTEST", length):
+    with mock.patch.object(capture, "is_long", lambda items: len(items) >= length):
         yield
 
 

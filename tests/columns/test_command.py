@@ -30,7 +30,9 @@ def test_diff_compares_items_and_not_how_they_are_stored(tmp_path):
 
 
 def test_diff_tells_none_from_zero(tmp_path):
-    paths = [write(tmp_path / str(one), it=[(at, one) for at in range(LENGTH)]) for one in (None, 0)]
+    paths = [
+        write(tmp_path / str(one), it=[(at, one) for at in range(LENGTH)]) for one in (None, 0)
+    ]
     keepstep_command("diff", *paths, status=1)
 
 

@@ -88,6 +88,17 @@ def test_the_current_observation_is_still_the_last_next_one(path, array, length)
     assert_alike(live, saved)
 
 
+@pytest.mark.parametrize("live", [0, 1, 50])
+def test_a_few_long_episodes_are_columns_and_the_last_is_still_the_current_one(path, live):
+    def played(count, seed):
+        episodes = [transitions(200 + 3 * at, seed + at) for at in range(count)]
+        return {"episodes": episodes, "current": episodes[-1] if episodes else []}
+
+    write(path, it=played(45, 0))
+    assert stored_arrays(path) < 500
+    assert_alike(restore(path, it=played(live, 99)).it, played(45, 0))
+
+
 def test_two_buffers_share_their_records(path):
     saved = transitions(3000, record=Record)
     ckpt = restore(write(path, all=saved, recent=saved[-1000:]), all=[], recent=[])

@@ -10,6 +10,7 @@ import torch
 
 import keepstep
 from keepstep import Checkpoint, CheckpointManager
+from keepstep.policies import EverySteps
 from tests.columns.buffers import LENGTH, Record, assert_alike, has_columns, transitions
 from tests.support import files
 from tests.support.command import keepstep_command
@@ -41,9 +42,9 @@ def test_a_run_goes_over_to_columns_as_its_buffer_grows_and_falls_back_from_dama
             paths.append(manager.save(length))
     assert list(map(has_columns, paths)) == [False, True, True]
     files.flip(files.data_files(paths[-1])[0], -1)
-    with CheckpointManager(Checkpoint(replay=(live := [])), run, 5) as manager:
-        with pytest.warns(keepstep.KeepstepWarning, match="ckpt-1201"):
-            manager.restore_or_initialize()
+    manager = CheckpointManager(Checkpoint(replay=(live := [])), run, 5)
+    with manager, pytest.warns(keepstep.KeepstepWarning, match="ckpt-1201"):
+        manager.restore_or_initialize()
     assert_alike(live, transitions())
 
 
@@ -85,7 +86,7 @@ def test_the_check_command_finds_an_exact_resume(tmp_path):
 def test_the_resume_check_compares_a_restored_buffer(run):
     def train(stop):
         ckpt = Checkpoint(replay=deque(maxlen=LENGTH), obs=np.zeros(4, "f4"), step=0)
-        with CheckpointManager(ckpt, run, when=keepstep.EverySteps(10)) as manager:
+        with CheckpointManager(ckpt, run, when=EverySteps(10)) as manager:
             manager.restore_or_initialize()
             while ckpt.step < stop:
                 ckpt.replay.extend(transitions(600, ckpt.step))

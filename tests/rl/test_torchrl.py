@@ -1,5 +1,6 @@
 """TorchRL's replay buffers restore and go on, and a state dict keeps its metadata."""
 
+import signal
 import warnings
 from collections import OrderedDict
 
@@ -8,6 +9,7 @@ import torch
 
 import keepstep
 from tests.support.compare import assert_same
+from tests.support.processes import run_python
 from tests.support.warns import warns
 
 with warnings.catch_warnings():
@@ -171,3 +173,25 @@ def test_the_metadata_is_in_a_file_for_pytorch(tmp_path):
 def test_metadata_that_cannot_be_saved_is_refused(tmp_path):
     with pytest.raises(keepstep.UnsupportedError, match=r"'best'.*_metadata holds a Storage"):
         keepstep.save(tmp_path / "c", {"best": state_dict({"owner": Storage()})})
+
+
+SIGNALLED = """
+    import os, signal, sys, torch, keepstep
+    from torchrl.data import LazyMemmapStorage, ReplayBuffer
+
+    replay = ReplayBuffer(storage=LazyMemmapStorage(20))
+    run = keepstep.Run(sys.argv[1], replay=replay)
+    for step in run.steps(9):
+        replay.add(torch.tensor([step]))
+        if step == int(sys.argv[2]):
+            os.kill(os.getpid(), signal.SIGTERM)
+    print(replay[:].flatten().tolist())
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_saves_before_torchrl_deletes_its_memory_mapped_files(run):
+    for step in (3, 6):
+        run_python(SIGNALLED, run, step, status=-signal.SIGTERM)
+        assert keepstep.load_checkpoint(run).step == step + 1
+    assert str(list(range(9))) in run_python(SIGNALLED, run, 99).stdout

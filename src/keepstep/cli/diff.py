@@ -73,7 +73,7 @@ def _expand_differences(
 
     Return how many other items are the same, and a change for each sequence in which more differ.
     """
-    same, unlisted = 0, []
+    same, unlisted = 0, list[_Facts]()
     while True:  # An item may hold columns, which the next round finds.
         found = [sequences(graph) for graph in graphs]
         # A sequence that only one side has is listed by its columns.

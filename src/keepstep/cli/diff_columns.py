@@ -57,9 +57,9 @@ class Comparison:
             return self._arrays(one.data[rows], other.data[others], one.row.dtype)
         if one.form == columns.TEXT:
             a, b = self._first.values(one, rows), self._second.values(other, others)
-            return DIFFERENT * np.array(list(map(ne, a, b)))
+            return np.where(list(map(ne, a, b)), DIFFERENT, SAME)
         x, y = one.data[rows], other.data[others]
-        return DIFFERENT * ((x != y) & ((x == x) | (y == y)))
+        return np.where((x != y) & ((x == x) | (y == y)), DIFFERENT, SAME)
 
     def _ragged(self, one: Column, rows: Array, other: Column, others: Array, depth: int) -> Array:
         is_as_long = one.data[rows] == other.data[others]

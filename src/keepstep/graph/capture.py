@@ -29,7 +29,7 @@ from keepstep.graph.adapter import (
     wrapped_optimizers,
 )
 from keepstep.graph.capture_optimizers import OptimizerCapture
-from keepstep.graph.columns.sequences import SHORTEST, LongSequence, LongSequences
+from keepstep.graph.columns.sequences import LongSequence, LongSequences, is_long
 from keepstep.manifest import codec, columns, dtypes, paths, ranks, validate
 from keepstep.manifest.graph_copy import renumbered
 from keepstep.manifest.payload import Payload
@@ -299,16 +299,16 @@ class Capture:
             self.holders.append(StatefulObject(adapter, obj, path, children))
         ref = self._add_node_for(obj, node, path)
         is_plain = not (self._states_entered or view_positions.holds_variables(adapter, obj))
-        is_long = len(children) >= SHORTEST and self._helpers is None
-        if not (is_long and self._defer(obj, node, children, path, depth)):
+        if not self._defer(obj, node, children, path, depth):
             self._fill(node, children, path, depth, is_plain=is_plain)
         return ref
 
     def _defer(self, obj: object, node: Node, items: Children, path: str, depth: int) -> bool:
         """Leave a sequence to be stored as columns, if it suits them. Return whether it does."""
-        return isinstance(items, list) and self._sequences.offer(
-            obj, LongSequence(node, items, path, depth, self._states_entered)
-        )
+        if not isinstance(items, list) or self._helpers is not None or not is_long(items):
+            return False
+        sequence = LongSequence(node, items, path, depth, self._states_entered)
+        return self._sequences.offer(obj, sequence)
 
     def _settle_sequences(self) -> None:
         self._sequences.settle(self._visit_items, self._addresses, self.walked)

@@ -188,7 +188,9 @@ def item_rows(ragged: Column, rows: dtypes.Array, lengths: dtypes.Array) -> dtyp
     """Return where the first `lengths` items of some rows of a `RAGGED` column are in its part."""
     all_lengths = ragged.data.astype(np.int64)
     starts = (all_lengths.cumsum() - all_lengths)[rows]
-    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+    shifts: dtypes.Array = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    shifts += np.arange(len(shifts))
+    return shifts
 
 
 def text_of(column: Column) -> str:

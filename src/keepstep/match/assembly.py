@@ -135,7 +135,7 @@ class Assembly(Recipe):
         node = column.record
         keys = None if node.keys is None else [builder.value(key) for key in node.keys]
         found, _, cls = builder.container_type(node, self._examples.get(column))
-        adapter: object = found
+        adapter: Any = found
         if cls is None:  # It is one of Python's containers, or a record that becomes a dict.
             cls = type(found.create(None, None, node.info or {}, [] if keys is None else {}))
             adapter = registry.adapter_for_class(cls)
@@ -175,9 +175,12 @@ class Assembly(Recipe):
         deque(map(objects.__setitem__, new.tolist(), created), maxlen=0)
         for pair in self._reused[column]:
             deque(map(objects.__setitem__, pair.rows.tolist(), pair.live.objects()), maxlen=0)
-            assert isinstance(pair.live, Arrays | Records)
-            fill = _reset if column.form == columns.RAGGED else type(pair.live).fill
-            self._fills.append(partial(fill, pair.live, _contents(column, parts, pair.rows)))
+            live, contents = pair.live, _contents(column, parts, pair.rows)
+            assert isinstance(live, Arrays | Records)
+            if isinstance(live, Records) and column.form == columns.RAGGED:
+                self._fills.append(partial(_reset, live, contents))
+            else:
+                self._fills.append(partial(live.fill, contents))
         return objects
 
 

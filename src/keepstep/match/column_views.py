@@ -1,8 +1,8 @@
 """Chooses which live views to fill from columns, by the rules of `match.views`, many at a time.
 
-A view that covers its *base*, the underlying buffer, is filled. The other views of a base are filled
-only if they are all where they were at the save, and no base of the same size has views that moved.
-The rest are samples of some data, and are replaced.
+A view that covers its *base*, the underlying buffer, is filled. The other views of a base are
+filled only if they are all where they were at the save, and no base of the same size has views that
+moved. The rest are samples of some data, and are replaced.
 """
 
 from typing import NamedTuple

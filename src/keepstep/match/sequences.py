@@ -133,7 +133,7 @@ def _is_made(m: MatchState, entry: Entry) -> bool:
 
 
 def _addresses_in_use(m: MatchState) -> Array:
-    """Return the addresses of the live objects and the memory that ordinary matching has reached."""
+    """Return the addresses of the live objects and memory that ordinary matching has reached."""
     arrays = (id(pair.obj) for pair in m.arrays.pairs.values())
     found: list[Iterable[object]] = [
         m.visited,

@@ -1,9 +1,7 @@
 """Stacks many small NumPy arrays into one and back, for columns."""
 
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable
-from itertools import repeat
-from operator import attrgetter, setitem, sub
+from operator import attrgetter, sub
 from typing import Any
 
 import numpy as np
@@ -67,4 +65,5 @@ class BulkNumpy(BulkArrays):
         return list(map(np.ndarray.copy, rows))
 
     def fill(self, arrays: list[Array], rows: Array) -> None:
-        deque(map(setitem, arrays, repeat(...), rows), maxlen=0)
+        for array, row in zip(arrays, rows, strict=True):
+            array[...] = row

@@ -101,7 +101,8 @@ class _Dataclasses(BulkRecords):
 
     def fill(self, records: list[Any], keys: list[Any], fields: list[list[Any]]) -> None:
         # `setattr` is faster, and does the same unless the class is frozen or overrides it.
-        is_plain = not records or type(records[0]).__setattr__ is object.__setattr__
+        own: object = type(records[0]).__setattr__ if records else None
+        is_plain = own is object.__setattr__
         for key, values in zip(keys, fields, strict=True):
             _run(map(setattr if is_plain else object.__setattr__, records, repeat(key), values))
 

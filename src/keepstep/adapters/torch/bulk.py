@@ -77,7 +77,7 @@ class BulkTensors(BulkArrays):
         where, made = devices.choose(like, device, saved_device), list[torch.Tensor]()
         with torch.inference_mode(False):
             for _, some in _batches(rows):
-                made += torch.unbind_copy(some.to(where))
+                made += torch.ops.aten.unbind_copy(some.to(where))
         return made
 
     def fill(self, arrays: list[torch.Tensor], rows: Array) -> None:

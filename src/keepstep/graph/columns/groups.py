@@ -247,4 +247,4 @@ def contains(ascending: Array, wanted: Array) -> Array:
 def union(some: Iterable[Array]) -> Array:
     """Return the distinct addresses in some arrays, in ascending order."""
     ascending = np.sort(np.concatenate([np.empty(0, np.int64), *some]))
-    return ascending[np.diff(ascending, prepend=-1) != 0]
+    return ascending.compress(np.diff(ascending, prepend=-1) != 0)

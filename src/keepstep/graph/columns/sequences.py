@@ -21,6 +21,8 @@ from keepstep.manifest.schema import MAX_DEPTH, Entry, Node, NodeRef
 
 # A shorter sequence costs little in the ordinary way, and keeps its checkpoint at version 1.
 SHORTEST = 1000
+# A shorter sequence of lists, such as episodes, must have this many items in those lists.
+_FEWEST_NESTED = 10 * SHORTEST
 _SAMPLES = 64
 # How much of the sample must be records or arrays that suit columns.
 _LEAST_SHARE = 0.75
@@ -29,6 +31,15 @@ _FEWEST = 8
 # Storing one object in the ordinary way can force that on others, which takes another split.
 _MOST_SPLITS = 4
 _NOTHING = np.empty(0, np.int64)
+
+
+def is_long(items: list[Any]) -> bool:
+    """Whether a sequence has enough items for columns, or is one of lists that together have."""
+    if len(items) >= SHORTEST:
+        return True
+    if len(items) < _FEWEST or type(items[0]) is not list:
+        return False
+    return sum(len(item) for item in items if type(item) is list) >= _FEWEST_NESTED
 
 
 @dataclass(eq=False)

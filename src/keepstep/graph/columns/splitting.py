@@ -1,6 +1,5 @@
 """Splits the items of one sequence into columns."""
 
-from collections.abc import Hashable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -78,7 +77,7 @@ class Split:
         self.others: list[Others] = []
         self.fitted = 0
         self._taken, self._fewest, self._lenders = taken, fewest, lenders
-        self._numbers: dict[Hashable, _Numbers] = {}
+        self._numbers: dict[object, _Numbers] = {}
         self._count = 0
         self._arrays: list[tuple[Column, Arrays]] = []
         self._owners: list[Array] = []

@@ -1,7 +1,7 @@
 """Gives access to a saved sequence's columns, and *expands* rows into ordinary nodes and arrays.
 
-Code that needs one item at a time, such as a foreign format's writer or a `keep_live` pattern, works
-on expanded rows. That is as slow as a sequence without columns, and has exactly the same result.
+Code that needs one item at a time, such as a foreign format's writer or a `keep_live` pattern,
+works on expanded rows. That is as slow as a sequence without columns, and has the same result.
 """
 
 from collections import defaultdict
