@@ -139,8 +139,8 @@ def test_a_mismatch_or_a_newer_format_never_causes_a_fallback(run, newest):
     runs.save(manager, 30, 3)
     with pytest.raises(keepstep.MismatchError, match="ckpt-30"):
         runs.resume(run)
-    files.edit_manifest(run / "ckpt-30", lambda head, _: head.update(version=2))
-    with pytest.raises(keepstep.UnsupportedError, match="version 2.*Upgrade keepstep"):
+    files.edit_manifest(run / "ckpt-30", lambda head, _: head.update(version=3))
+    with pytest.raises(keepstep.UnsupportedError, match="version 3.*Upgrade keepstep"):
         runs.resume(run)
 
 

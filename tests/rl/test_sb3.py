@@ -126,12 +126,12 @@ def test_a_loaded_agent_goes_on_from_its_own_steps(run, tmp_path):
 
 
 @pytest.mark.parametrize("build", [ppo, dqn])
-def test_a_run_that_a_callback_has_ended_stays_ended_until_the_total_grows(build, run, capfd):
+def test_a_run_that_a_callback_has_ended_stays_ended_until_the_total_grows(build, run, caplog):
     def train(total):
         return learn(build(0), run, total, callback=Calling(lambda step: step != 30)).num_timesteps
 
     assert [train(TOTAL), train(TOTAL)] == [30, 30]
-    assert "raise total_timesteps" in capfd.readouterr().err
+    assert "raise total_timesteps" in caplog.text
     assert train(2 * TOTAL) >= 2 * TOTAL
 
 

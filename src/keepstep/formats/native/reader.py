@@ -207,14 +207,15 @@ def _joined_tables(store: Store, folder: str, body: Body) -> ChunkTable:
 
 def _open_source(store: Store, folder: str, entry: DataFile) -> OpenFile:
     path, data_size = store.join(folder, entry.name), entry.size - entry.header_size
+    recorded = entry.header_size, entry.header_checksum, data_size
     try:
         file = store.open(path)
     except (FileNotFoundError, IsADirectoryError):
-        return OpenFile(path, None, diagnose.absence(store, path), data_size=data_size)
+        return OpenFile(path, None, diagnose.absence(store, path), *recorded)
     if file.size != entry.size:
         with closing(file):
-            return OpenFile(path, None, diagnose.wrong_size(file, entry.size), data_size=data_size)
-    return OpenFile(path, file, "", entry.header_size, entry.header_checksum, data_size)
+            return OpenFile(path, None, diagnose.wrong_size(file, entry.size), *recorded)
+    return OpenFile(path, file, "", *recorded)
 
 
 def _lazy_source(head: Head, store: Store, folder: str, entry: DataFile) -> OpenFile:
