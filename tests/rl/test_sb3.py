@@ -1,9 +1,11 @@
 """`learn` trains as `model.learn` does, and a crash changes nothing about how it ends."""
 
 import ast
+import logging
 import os
 import signal
 import sys
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -126,12 +128,13 @@ def test_a_loaded_agent_goes_on_from_its_own_steps(run, tmp_path):
 
 
 @pytest.mark.parametrize("build", [ppo, dqn])
-def test_a_run_that_a_callback_has_ended_stays_ended_until_the_total_grows(build, run, caplog):
+def test_a_run_that_a_callback_has_ended_stays_ended_until_the_total_grows(build, run):
     def train(total):
         return learn(build(0), run, total, callback=Calling(lambda step: step != 30)).num_timesteps
 
-    assert [train(TOTAL), train(TOTAL)] == [30, 30]
-    assert "raise total_timesteps" in caplog.text
+    with mock.patch.object(logging.getLogger("keepstep"), "warning") as notices:
+        assert [train(TOTAL), train(TOTAL)] == [30, 30]
+    assert "raise total_timesteps" in str(notices.call_args)
     assert train(2 * TOTAL) >= 2 * TOTAL
 
 
