@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import multiprocessing
 import os
 import random
 import re
@@ -22,6 +23,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["WANDB_ERROR_REPORTING"] = "t
 os.environ["WANDB_MODE"] = "disabled"
 os.environ["OMP_NUM_THREADS"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+multiprocessing.get_start_method()  # This fixes the default, which TorchRL would change on import.
 # `make versions` runs the tests that need no framework without one. The others import theirs.
 torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
 if torch:

@@ -37,11 +37,13 @@ def test_a_method_without_its_protocol_is_found():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")  # As PyTorch imports ZeRO.
+@pytest.mark.filterwarnings("ignore:::torchrl")
 def test_each_built_in_adapter_subclasses_the_protocols_whose_methods_it_has():
     for package in ("adapters", "checkpoint", "data", "state"):
         root = importlib.import_module(f"keepstep.{package}")
         for module in pkgutil.walk_packages(root.__path__, f"{root.__name__}."):
-            importlib.import_module(module.name)
+            if module.name != "keepstep.adapters.torchrl":  # It needs C++ parts that may not load.
+                importlib.import_module(module.name)
     built_in = {c for c in subclasses(protocols.Adapter) if c.__module__.startswith("keepstep.")}
     assert len(built_in) > 100
     assert {cls: names for cls in built_in if (names := ignored_members(cls))} == {}
