@@ -146,4 +146,7 @@ def result(model):
     counters = model.num_timesteps, model._n_updates, model._episode_num
     following = model.env.step(model.predict(model._last_obs)[0])[:3]
     draws = torch.rand(1), np.random.rand(), model.action_space.sample()
-    return model.get_parameters(), stored, episodes, counters, following, draws
+    weights = model.get_parameters()
+    for group in (group for state in weights.values() for group in state.get("param_groups", ())):
+        group.pop("decoupled_weight_decay", None)  # PyTorch 2.6's Adam gains this at any load.
+    return weights, stored, episodes, counters, following, draws
