@@ -214,7 +214,10 @@ def test_every_rank_reports_the_bytes_of_the_whole_job(on_threads, run, blocking
 
 def test_a_save_from_within_a_save_is_refused_on_several_ranks(on_threads, run):
     class Saves:
+        calls = 0
+
         def state_dict(self):
+            self.calls += 1
             return {"path": self.manager.save(2)}
 
         def load_state_dict(self, state):
@@ -225,8 +228,10 @@ def test_a_save_from_within_a_save_is_refused_on_several_ranks(on_threads, run):
         manager.checkpoint.inner.manager = manager
         with pytest.raises(keepstep.UnsupportedError, match="in the middle of another"):
             manager.save(1)
+        return manager.checkpoint.inner.calls
 
-    on_threads(2, save)
+    # The resume check calls `state_dict` too, and must not go on until the stack is full.
+    assert max(on_threads(2, save)) < 20
 
 
 def test_a_reader_of_very_many_files_outlives_their_deletion(on_threads, path):

@@ -71,6 +71,8 @@ class Observer:
 
     def probe(self, step: int | None, *, saves: bool) -> Probe:
         """Sample the tracked objects and the global RNGs. The caller sets the `position`."""
+        if sample.is_comparing.get():  # A `state_dict` that saves would be called without end.
+            raise RuntimeError("a save was requested in the middle of a probe")
         digests = {name: _rng_digest(state) for name, state in global_rngs.live_states().items()}
         return Probe(0, step, time.time(), sample.take(self.root(), self._slow), digests, saves)
 
