@@ -92,9 +92,9 @@ def write_mean(
 
 def _is_cast(info: ArrayInfo) -> bool:
     """Whether an array is floating-point, and neither a scalar nor a column of scalars."""
-    return (
-        len(info.shape) > info.origin.startswith(columns.PREFIX) and dtypes.get(info.dtype).floating
-    )
+    is_column = info.origin.startswith(columns.PREFIX)
+    value_shape = info.shape[1:] if is_column else info.shape
+    return bool(value_shape) and dtypes.get(info.dtype).floating
 
 
 def _is_averaged(info: ArrayInfo, path: str) -> bool:

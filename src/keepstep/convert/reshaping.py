@@ -52,7 +52,7 @@ class Reshaped:
     def rename(self, old: str, new: str) -> None:
         """Move the value or subtree at path `old` to path `new`. An empty path means the root."""
         old, new = old.strip("/"), new.strip("/")
-        whole = [path for path in sequences(self.graph()) if not _is_below(path, old, new)]
+        whole = [path for path in sequences(self.graph()) if not _crosses(path, old, new)]
         self.expand(but=whole)
         root = self.graph().node(self.root)
         if root is not None and root.kind == paths.FLAT:
@@ -173,7 +173,7 @@ class Reshaped:
         )
 
 
-def _is_below(sequence: str, old: str, new: str) -> bool:
+def _crosses(sequence: str, old: str, new: str) -> bool:
     """Whether a rename moves something out of the sequence at a path, or into it."""
     return paths.is_under(new, sequence) or (old != sequence and paths.is_under(old, sequence))
 
