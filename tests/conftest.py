@@ -62,6 +62,18 @@ def pytest_collection_finish():
     gc.freeze()  # Tests that collect garbage then need not look through PyTorch's own objects.
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Hide what a file's tests leave behind from the garbage collector and from heap searches.
+
+    The frameworks cache what they trace and compile. Each search would otherwise go through all
+    of that, and a test would be slower for every test that ran before it.
+    """
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _isolated():
     random.seed(0)
