@@ -10,14 +10,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER := $(VENV)-other
 TESTING := hypothesis pytest pytest-timeout pytest-xdist safetensors
+# Without bytecode, each of the tests' processes would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test gpu matrices quick bytecode lint format docs installs versions lowest-numpy oldest oldest-trainers python-3.12 newest demo bench torture
+.PHONY: test gpu matrices quick lint format docs installs versions lowest-numpy oldest oldest-trainers python-3.12 newest demo bench torture
 
-test: lint docs bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
-	$(BIN)/pytest -q -n 2 -m "not matrix"
+test: lint docs $(VENV)/distilgpt2 $(VENV)/no-deps
+	$(BIN)/pytest -q -n 2 --durations=10 -m "not matrix"
 
-matrices: bytecode $(VENV)/distilgpt2 $(VENV)/no-deps
-	$(BIN)/pytest -q -n 2 -m matrix
+matrices: $(VENV)/distilgpt2 $(VENV)/no-deps
+	$(BIN)/pytest -q -n 2 --durations=10 -m matrix
 
 # Needs a CUDA device, and builds of PyTorch and JAX for it. It installs nothing.
 gpu:
@@ -25,12 +27,8 @@ gpu:
 	$(PYTHON) -m pytest -q -n 8 tests/gpu
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
-quick: bytecode
+quick: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 2 -m "not slow and not matrix"
-
-# Where Python is told not to write bytecode, each of the tests' processes would compile keepstep.
-bytecode: $(VENV)/has-dev
-	$(BIN)/python -m compileall -q src tests/support
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
