@@ -1,12 +1,12 @@
 """A `fit` that stops some batches after a save checks its own resume."""
 
 import os
-import sys
 
 import pytest
 
 from keepstep.integrations.keras import CheckpointManagerCallback
 from tests.keras.fitting import Killed, X, Y, kill_at, model_of
+from tests.support import processes
 from tests.support.command import keepstep_command
 from tests.support.warns import ignoring, warns
 
@@ -93,6 +93,7 @@ model.fit(**saving.feed(x, x[:, :1], batch_size=4), epochs=9, callbacks=[*writer
 def test_the_command_leaves_the_run_and_other_callbacks_files_alone(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "log.csv").write_text("real")
-    keepstep_command("check", "--", sys.executable, "train.py", cwd=tmp_path)
+    python = processes.python_command(processes.TENSORFLOW)
+    keepstep_command("check", "--", *python, "train.py", cwd=tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["log.csv", "train.py"]
     assert (tmp_path / "log.csv").read_text() == "real"

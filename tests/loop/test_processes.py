@@ -74,7 +74,7 @@ def saved_bits(folder):
 
 
 def test_a_kill_at_any_line_ends_on_the_same_bits(tmp_path):
-    options = {"preload": ("numpy", "keepstep", "keepstep.loop.run")}
+    options = {"preload": processes.KEEPSTEP}
     run_script(tmp_path / "unbroken", EVERY_KIND_OF_LINE, **options)
     for line in range(6, 43):
         folder = tmp_path / str(line)

@@ -38,7 +38,7 @@ def check(tmp_path):
             assert old in script
             script = script.replace(old, new)
         (tmp_path / "train.py").write_text(script)
-        python = processes.python_command(("keepstep", "keepstep.run.manager"))
+        python = processes.python_command(processes.KEEPSTEP)
         arguments = "check", "--json", *options, "--", *python, "train.py"
         return json.loads(keepstep_command(*arguments, status=status, cwd=tmp_path).stdout)
 

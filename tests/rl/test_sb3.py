@@ -4,7 +4,6 @@ import ast
 import logging
 import os
 import signal
-import sys
 from unittest import mock
 
 import gymnasium as gym
@@ -369,13 +368,15 @@ saving = CheckpointCallback(10, sys.argv[2] + "-zips")
 learn(model, sys.argv[2], TOTAL, callback=[Calling(signal_the_job), saving])
 print(hashlib.sha256(repr(bits(result(model))).encode()).hexdigest())
 """
+PRELOAD = (*processes.TORCH, *processes.KEEPSTEP, "stable_baselines3")
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(processes.ROOT)}
 
 
 @pytest.mark.slow
 def test_sigterm_to_the_job_and_its_workers_saves_first(run):
     def start(folder, at, **options):
         arguments = "-c", SCRIPT, "PPO with SubprocVecEnv", run / folder, at
-        return processes.run(*arguments, preload=processes.TORCH, **options)
+        return processes.run(*arguments, preload=PRELOAD, env=ENVIRONMENT, **options)
 
     for at, saved in ((2, 8), (42, 48)):
         start("stopped", at, status=128 + signal.SIGTERM)
@@ -387,7 +388,7 @@ def test_sigterm_to_the_job_and_its_workers_saves_first(run):
 @pytest.mark.parametrize("name", ["PPO with VecNormalize", "DQN"])
 def test_keepstep_check_passes_and_writes_nothing(name, run, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    env = os.environ | {"PYTHONPATH": str(processes.ROOT)}
-    done = keepstep_command("check", "--", sys.executable, script, name, run, "", env=env)
+    python = processes.python_command(PRELOAD, ENVIRONMENT)
+    done = keepstep_command("check", "--", *python, script, name, run, "", env=ENVIRONMENT)
     assert "exact" in done.stdout
     assert os.listdir(tmp_path) == ["train.py"]

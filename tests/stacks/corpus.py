@@ -20,7 +20,7 @@ FOLDER = Path(__file__).with_name("scripts")
 _MARKER = re.compile(r"^( *).*  # tracked: (\S+)(?: -> (.+))?$", re.MULTILINE)
 
 # Most of a job's time would go to imports, including those that libraries make on first use.
-_KEEPSTEP = ("keepstep",)
+_KEEPSTEP = processes.KEEPSTEP
 _TORCH = (*processes.TORCH, *_KEEPSTEP, "keepstep.adapters.torch", "tqdm")
 PYTORCH = (*_TORCH, "torch.distributed.run")
 LIBRARIES = (

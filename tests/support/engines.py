@@ -12,7 +12,9 @@ from tests.support import ranks
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 # DeepSpeed builds its optimizer for the CPU with ninja, which pip has put beside Python.
 os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
-PRELOAD = (*ranks.PRELOAD, "deepspeed")
+# Each engine imports the second module, which takes more than a second.
+MODULES = ("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")
+PRELOAD = (*ranks.PRELOAD, *MODULES)
 
 
 def start():

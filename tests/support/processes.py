@@ -7,6 +7,8 @@ So a test of what is imported, of the order of imports or of hashing passes no `
 
 import atexit
 import functools
+import gc
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -18,6 +20,8 @@ import textwrap
 import threading
 from pathlib import Path
 
+from keepstep.formats import table
+
 ROOT = Path(__file__).parents[2]
 
 # Values for `preload`. Each distinct value costs one parent in each pytest worker, so share these.
@@ -25,6 +29,13 @@ ROOT = Path(__file__).parents[2]
 TORCH = ("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.optim")
 JAX = ("jax", "optax")
 TENSORFLOW = ("tensorflow", "keras", "tf_keras")
+KEEPSTEP = (
+    "keepstep",
+    "keepstep.run.manager",
+    "keepstep.loop.run",
+    "keepstep.adapters.numpy",
+    *table.MODULES,
+)
 
 # Python and those modules read variables with these prefixes at their start or their import.
 _READ_AT_IMPORT = (
@@ -82,6 +93,13 @@ def python_command(preload, env=None):
     parent = _parent_for(preload, dict(os.environ if env is None else env))
     parent.wait_until_ready()
     return [sys.executable, "-S", str(Path(__file__).with_name("fork_client.py")), parent.address]
+
+
+def prepare_to_fork(*modules):
+    """For a program that forks its own jobs: do once what each of them would have to do."""
+    for module in (*KEEPSTEP, *modules):
+        importlib.import_module(module)
+    gc.freeze()  # Or a job's first collection would copy every page of the heap.
 
 
 def has_ended(pid):

@@ -16,12 +16,18 @@ from tests.support import processes
 from tests.support.versions import has
 
 # A rank imports the test module that has its function, and so pytest.
-PRELOAD = (*processes.TORCH, "pytest")
+PRELOAD = (*processes.TORCH, *processes.KEEPSTEP, "keepstep.adapters.torch", "pytest")
 _SCRIPT = "from tests.support.ranks import _main; _main()"
 
 
 def free_port():
+    """A port for a server that starts later, and that sets `SO_REUSEADDR` as servers do.
+
+    A closed connection keeps the kernel from giving the port to anyone else for a minute.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return probe.getsockname()[1]
 
 

@@ -21,7 +21,7 @@ import keepstep
 from keepstep.catalog.scanning import scan
 from keepstep.formats.entries import EntryState
 from keepstep.storage.locate import locate
-from tests.support import codes
+from tests.support import codes, engines, processes
 from tests.support.compare import bits
 from tests.support.ranks import free_port, join_job
 
@@ -103,9 +103,9 @@ def main():
     logging.disable(logging.WARNING)
     train = importlib.import_module(f"tests.trainers.with_{args.trainer}").resume_or_start
     torch.optim.Adam([torch.zeros(1)]).step()  # So that no job pays for its late imports.
+    # Accelerate imports DeepSpeed, if it is installed, when it first unwraps a model.
+    processes.prepare_to_fork(*(["gcsfs"] if args.trainer == "lightning" else engines.MODULES))
     for layout in args.layouts:
-        if layout.startswith("zero"):
-            importlib.import_module("deepspeed")
         size, root = 1 if layout == "one" else 2, args.folder / layout
         unbroken, seconds = run_job(size, lambda now: now > 120, train, root / "unbroken", layout)
         kills, runs = Counter(), 0

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import keepstep
+from tests.support import ranks
 from tests.support.compare import assert_same, bits
 from tests.support.ranks import on_ranks
 from tests.support.warns import warns
@@ -12,6 +13,7 @@ from tests.trainers.cases.with_trainer import dpo, galore, online, train_case
 from tests.trainers.with_trainer import KilledError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*(site-packages|trl|transformers)")
+PRELOAD = (*ranks.PRELOAD, "trl.trainer.grpo_trainer", "deepspeed")
 ADAPTIVE = {"use_adaptive_entropy": True, "entropy_coef": 0.1, "entropy_target": 9.0}
 CASES = {
     "completions that span steps": online(
@@ -99,9 +101,9 @@ def _on_rank(rank, folder, kill):
 
 
 def test_each_rank_gets_its_own_completions_back_and_another_world_size_reaches_max_steps(run):
-    unbroken = on_ranks(2, _on_rank, run / "a", None)
+    unbroken = on_ranks(2, _on_rank, run / "a", None, preload=PRELOAD)
     for folder in ("b", "c"):
-        on_ranks(2, _on_rank, run / folder, 3)
-    assert on_ranks(2, _on_rank, run / "b", None) == unbroken
+        on_ranks(2, _on_rank, run / folder, 3, preload=PRELOAD)
+    assert on_ranks(2, _on_rank, run / "b", None, preload=PRELOAD) == unbroken
     with warns("world-size-changed|data-position"):
         assert finished(SHARED, run / "c")[0][1] == 8

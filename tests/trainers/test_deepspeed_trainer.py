@@ -14,7 +14,7 @@ from tests.support.ranks import on_ranks
 from tests.trainers import with_trainer
 from tests.trainers.sharding import whole_weights
 
-PRELOAD = (*engines.PRELOAD, "transformers")
+PRELOAD = (*engines.PRELOAD, "transformers.trainer")
 
 
 def _job(rank, folder, stage, stop=None, cls=KeepstepTrainer):

@@ -3,23 +3,23 @@
 import importlib
 import sys
 
+from tests.support import processes
 from tests.support.killed_cases import print_verdicts
 
 # What the cases would otherwise import in each process.
 PRELOAD = {
     "trainer": (
         *("trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"),
-        *("sentence_transformers", "galore_torch", "torch._dynamo"),
+        *("sentence_transformers", "galore_torch", "torch._dynamo", "deepspeed"),
     ),
-    "lightning": ("torch._dynamo",),
-    "accelerate": ("torch._dynamo",),
+    "lightning": ("torch._dynamo", "gcsfs", "omegaconf"),
+    "accelerate": ("torch._dynamo", "deepspeed"),
 }
 
 
 def main(trainer, folder, *names):
     cases = importlib.import_module(f"tests.trainers.cases.with_{trainer}")
-    for module in PRELOAD.get(trainer, ()):
-        importlib.import_module(module)
+    processes.prepare_to_fork(*PRELOAD.get(trainer, ()))
     print_verdicts(cases, folder, names)
 
 
