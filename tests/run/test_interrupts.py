@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import torch
 
 import keepstep
 from keepstep.storage import thread_pool
@@ -193,6 +194,28 @@ def test_a_save_in_the_middle_of_a_restore_is_refused_if_it_has_its_objects(run,
     else:
         manager.restore_or_initialize()
     assert path.exists() != related
+
+
+def test_a_save_in_the_middle_of_the_resume_check_is_whole(run, tmp_path):
+    class Interrupting:
+        def state_dict(self):
+            if action := vars(self).pop("action", None):
+                action()
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    loader = keepstep.ResumableLoader(torch.utils.data.DataLoader(range(12), 2))
+    ckpt = keepstep.Checkpoint(loader=loader, it=Interrupting())
+    manager = keepstep.CheckpointManager(ckpt, run, when=keepstep.policies.EverySteps(100))
+    next(batches := iter(loader))
+    manager.save(1, force=True)
+    next(batches)
+    ckpt.it.action = lambda: ckpt.write(tmp_path / "during")
+    assert manager.save(2) is None  # It only takes a probe.
+    after = keepstep.load(ckpt.write(tmp_path / "after"))
+    assert keepstep.load(tmp_path / "during")["loader"] == after["loader"]
 
 
 def test_a_save_whose_thread_did_not_start_is_written_before_the_next(run, monkeypatch):

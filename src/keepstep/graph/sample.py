@@ -48,13 +48,13 @@ is_comparing = ContextVar("keepstep compares states", default=False)
 
 
 @contextlib.contextmanager
-def comparing() -> Iterator[None]:
+def comparing(*, enabled: bool = True) -> Iterator[None]:
     """Make each loader's `state_dict` fit for comparing two runs, and not for restoring.
 
     It then never calls the iterable, which for a save may even have to fetch a batch. It also
     leaves out settings such as `num_workers`, which an exact resume may change.
     """
-    token = is_comparing.set(True)
+    token = is_comparing.set(enabled)
     try:
         yield
     finally:

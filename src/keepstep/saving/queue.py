@@ -6,7 +6,7 @@ from functools import partial
 
 from keepstep import job
 from keepstep.formats.write_plan import WritePlan
-from keepstep.graph import registry
+from keepstep.graph import registry, sample
 from keepstep.ranks.world import World
 from keepstep.runtime import background, nesting
 from keepstep.runtime.background import BackgroundSave
@@ -65,6 +65,7 @@ class SaveQueue:
         staging.free()
 
     @warnings_raised_last()
+    @sample.comparing(enabled=False)  # A signal handler may save in the middle of a probe.
     def save(self, root: object, request: SaveRequest, *, blocking: bool = True) -> None:
         """Save the current state of `root`. A bad object or path raises in this call."""
         nesting.disturb(root)
