@@ -20,8 +20,7 @@ FOLDER = Path(__file__).with_name("scripts")
 _MARKER = re.compile(r"^( *).*  # tracked: (\S+)(?: -> (.+))?$", re.MULTILINE)
 
 # Most of a job's time would go to imports, including those that libraries make on first use.
-_KEEPSTEP = processes.KEEPSTEP
-_TORCH = (*processes.TORCH, *_KEEPSTEP, "keepstep.adapters.torch", "tqdm")
+_TORCH = (*processes.TORCH, *processes.KEEPSTEP, "keepstep.adapters.torch", "tqdm")
 PYTORCH = (*_TORCH, "torch.distributed.run")
 LIBRARIES = (
     *_TORCH,
@@ -41,8 +40,8 @@ TRAINERS = (
     "keepstep.integrations.lightning",
     "lightning",
 )
-JAX = (*processes.JAX, *_KEEPSTEP, "flax.linen", "flax.nnx", "flax.training.train_state")
-TENSORFLOW = ("tensorflow", "keras", *_KEEPSTEP, "keepstep.integrations.keras")
+JAX = (*processes.JAX, *processes.KEEPSTEP, "flax.linen", "flax.nnx", "flax.training.train_state")
+TENSORFLOW = ("tensorflow", "keras", *processes.KEEPSTEP, "keepstep.integrations.keras")
 
 # Methods that are called once for each step.
 MANAGER = "keepstep:CheckpointManager.save"
